@@ -1,0 +1,44 @@
+"""Train agents by self-play in multi-agent games, and check the result against exact answers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sparring.catalogue import entries as list  # noqa: F401
+    from sparring.errors import Interrupted, SparringError
+    from sparring.exact import exploit
+    from sparring.games import Game, Outcome, State, View, load_game
+    from sparring.learn import train
+    from sparring.play import play
+    from sparring.policies import Decision, Policy, Request, load_policy
+    from sparring.tables import Results, Steps
+
+# `sparring.list` is public too. It is left out so that a star import does not hide the builtin.
+__all__ = [
+    "Decision", "Game", "Interrupted", "Outcome", "Policy", "Request", "Results", "SparringError", "State", "Steps",
+    "View", "exploit", "load_game", "load_policy", "play", "train",
+]
+
+_HOMES = {
+    "errors": ("Interrupted", "SparringError"),
+    "exact": ("exploit",),
+    "games": ("Game", "Outcome", "State", "View", "load_game"),
+    "learn": ("train",),
+    "play": ("play",),
+    "policies": ("Decision", "Policy", "Request", "load_policy"),
+    "tables": ("Results", "Steps"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, which keeps `import sparring` instant."""
+    if name == "list":
+        return import_module("sparring.catalogue").entries
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"sparring.{home}"), name)
+    raise AttributeError(f"module 'sparring' has no attribute {name!r}")
+
+
+def __dir__() -> Any:
+    return sorted([*__all__, "list"])

@@ -1,0 +1,208 @@
+"""Names to classes, imported only when they are used.
+
+Wherever a name is accepted, so is `name:argument`, `name(key=value)`, `package.module:Class`,
+`file.py:Class`, a table or TOML file with a `kind`, a class, or a ready object. Other packages add
+names through the entry-point groups `sparring.games`, `sparring.policies` and so on.
+"""
+
+import dataclasses
+import inspect
+import runpy
+import sys
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module, metadata, util
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pydantic import ConfigDict, ValidationError
+
+from sparring.errors import SparringError, extras_explained, unknown
+from sparring.files import read_toml
+from sparring.seeds import derive
+from sparring.specs import split_call
+
+STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)  # for every class whose fields are its settings
+
+_BUILT_IN = {
+    "game": {
+        "kuhn": "sparring.games.poker:Kuhn",
+        "leduc": "sparring.games.poker:Leduc",
+        "tic-tac-toe": "sparring.games.boards:TicTacToe",
+        "connect-four": "sparring.games.boards:ConnectFour",
+        "mini-hanabi": "sparring.games.hanabi:MiniHanabi",
+        "simple-hanabi": "sparring.games.hanabi:SimpleHanabi",
+        "openspiel": "sparring.games.openspiel:OpenSpielGame",
+    },
+    "policy": {
+        "random": "sparring.policies.uniform:Uniform",
+        "mcts": "sparring.policies.mcts:MCTS",
+        "cfr": "sparring.policies.cfr:CFR",
+        "table": "sparring.policies.table:Table",
+        "trainable-table": "sparring.policies.trainable_table:TrainableTable",
+        "hf": "sparring.policies.lm.policy:LanguageModel",
+    },
+    "estimator": {
+        "mars": "sparring.credit.mars:MARS",
+        "grpo": "sparring.credit.grpo:GRPO",
+        "role-baseline": "sparring.credit.role_baseline:RoleBaseline",
+        "state-baseline": "sparring.credit.state_baseline:StateBaseline",
+    },
+    "loss": {
+        "reinforce": "sparring.learn.losses.reinforce:Reinforce",
+        "ppo-clip": "sparring.learn.losses.ppo_clip:PPOClip",
+    },
+    "learner": {"policy-gradient": "sparring.learn.policy_gradient:PolicyGradient"},
+}
+_PLURALS = {kind: f"{kind}s" for kind in [*_BUILT_IN, "recipe"]} | {"policy": "policies", "loss": "losses"}
+_FILE_MODULE = "sparring_user_"
+_REQUIRED = inspect.Parameter.empty
+
+
+@cache
+def names(kind: str) -> dict[str, str]:
+    """Every name of a kind, with the `module:Class` that it stands for."""
+    added = metadata.entry_points(group=f"sparring.{_PLURALS[kind]}")
+    return _BUILT_IN[kind] | {point.name: point.value for point in added if point.name not in _BUILT_IN[kind]}
+
+
+def recipes() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
+
+
+def build(kind: str, spec: Any, **offered: Any) -> Any:
+    """The object that `spec` names. Each `offered` value is passed only to a class that asks for it."""
+    if not isinstance(spec, str | Path | Mapping | type):
+        return spec
+    cls, settings = parse(kind, spec)
+    defaults, label = _defaults(cls), _name_of(kind, cls)
+    settings = {key: value for key, value in offered.items() if key in defaults} | settings
+    if all(p.kind != p.VAR_KEYWORD for p in inspect.signature(cls).parameters.values()):
+        for key in settings.keys() - defaults.keys():
+            raise unknown(f"{label} setting", key, defaults.keys() - offered.keys())
+    for key, default in defaults.items():
+        if default is _REQUIRED and key not in settings:
+            raise SparringError(f"The {kind} {label} needs its {key}, as in {label}({key}=...).")
+    try:
+        with extras_explained():
+            return cls(**settings)
+    except ValidationError as error:
+        raise SparringError(f"Bad {label} setting: {explain(error)}") from error
+
+
+def parse(kind: str, spec: Any) -> tuple[Any, dict[str, Any]]:
+    """The class that `spec` names, and the settings that it gives."""
+    if isinstance(spec, type):
+        return spec, {}
+    if isinstance(spec, Mapping):
+        if "kind" not in spec:
+            raise SparringError(f"The {kind} is given as a table, so it needs a `kind`: {', '.join(names(kind))}.")
+        cls, settings = parse(kind, spec["kind"])
+        return cls, settings | {key: value for key, value in spec.items() if key != "kind"}
+    head, settings = split_call(str(spec))
+    name, _, argument = head.partition(":")
+    if name in names(kind):
+        cls = _import(names(kind)[name])
+        if argument and getattr(cls, "verbatim", False):  # the brackets are part of the argument
+            argument, settings = str(spec).strip().partition(":")[2], {}
+        if argument and not _defaults(cls):
+            raise SparringError(f"The {kind} {name} takes no argument, but got {argument!r}.")
+        return cls, ({next(iter(_defaults(cls))): argument} if argument else {}) | settings
+    if head.endswith(".toml"):
+        return parse(kind, read_toml(Path(head).expanduser()) | settings)
+    if argument and ("." in head.rpartition(":")[0] or name in sys.modules or util.find_spec(name or "_")):
+        return _import(head), settings
+    raise unknown(kind, name, names(kind))
+
+
+def describe(kind: str, built: Any, spec: Any = None) -> dict[str, Any]:
+    """A table from which `build` makes `built` again, with every default written out."""
+    given = parse(kind, spec)[1] if isinstance(spec, str | Path | Mapping | type) else None
+    table = {"kind": _name_of(kind, type(built)), **(given or {})}
+    for key in _defaults(type(built)):
+        value = getattr(built, key, _REQUIRED)
+        if isinstance(value, str | int | float | list | tuple | dict):
+            table[key] = value
+        elif key in _BUILT_IN and hasattr(built, key):
+            table[key] = describe(key, value, table.get(key))
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            table[key] = {k: v for k, v in dataclasses.asdict(value).items() if v is not None}
+        elif value is not None and given is None:
+            raise SparringError(
+                f"Cannot record the {kind} {table['kind']} for a later resume: keep its argument {key!r} as "
+                "an attribute of that name, holding text, a number, a list or a dict."
+            )
+    return {key: value for key, value in table.items() if value is not None}
+
+
+def entries(kind: str | None = None) -> dict[str, list[dict[str, Any]]]:
+    """The catalogue: for each kind, in the plural, its names with a summary and their parameters."""
+    kinds = [singular for singular, plural in _PLURALS.items() if kind in (None, singular, plural)]
+    if not kinds:
+        raise unknown("kind", str(kind), _PLURALS.values())
+    return {
+        _PLURALS[kind]: [_entry(kind, name) for name in (recipes() if kind == "recipe" else names(kind))]
+        for kind in kinds
+    }
+
+
+def explain(error: ValidationError) -> str:
+    """Pydantic's first complaint as one sentence."""
+    problem = error.errors()[0]
+    place = ".".join(str(part) for part in problem["loc"] if isinstance(part, int) or part.isidentifier())
+    message = problem["msg"].removeprefix("Value error, ")
+    if not place:
+        return f"{message}."
+    got = "" if problem["type"] == "missing" else f" (got {problem['input']!r})"
+    return f"{place}: {message[0].lower()}{message[1:]}{got}."
+
+
+def _entry(kind: str, name: str) -> dict[str, Any]:
+    if kind == "recipe":
+        return {"name": name, "summary": recipes()[name].read_text("utf-8").splitlines()[0][2:], "parameters": {}}
+    try:
+        cls = _import(names(kind)[name])
+    except SparringError as error:
+        return {"name": name, "summary": str(error), "parameters": {}}
+    parameters = {
+        key: "required" if default is _REQUIRED else default
+        for key, default in _defaults(cls).items()
+        if key != "game" or kind == "game"  # a policy is handed its game
+    }
+    return {"name": name, "summary": (inspect.getdoc(cls) or "").partition("\n")[0], "parameters": parameters}
+
+
+def _defaults(cls: type) -> dict[str, Any]:
+    parameters = inspect.signature(cls).parameters.values()
+    return {p.name: p.default for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+
+
+def _name_of(kind: str, cls: type) -> str:
+    from_file = cls.__module__.startswith(_FILE_MODULE)
+    target = f"{sys.modules[cls.__module__].__file__ if from_file else cls.__module__}:{cls.__qualname__}"
+    return next((name for name, other in names(kind).items() if other == target), target)
+
+
+def _import(target: str) -> Any:
+    source, _, name = target.rpartition(":")
+    try:
+        with extras_explained():
+            module = _run_file(Path(source)) if source.endswith(".py") else import_module(source)
+    except (ImportError, SyntaxError) as error:
+        raise SparringError(f"Cannot import {source}: {error}.") from error
+    if not hasattr(module, name):
+        raise unknown(f"name in {source},", name, [key for key in vars(module) if not key.startswith("_")])
+    return getattr(module, name)
+
+
+def _run_file(path: Path) -> ModuleType:
+    path = path.expanduser().resolve()
+    if not path.is_file():
+        raise SparringError(f"There is no file {path}.")
+    name = f"{_FILE_MODULE}{derive(str(path), path.stat().st_mtime_ns)}"  # an edited file is run afresh
+    if name not in sys.modules:
+        module = ModuleType(name)
+        vars(module).update(runpy.run_path(str(path), run_name=name))
+        sys.modules[name] = module
+    return sys.modules[name]

@@ -1,0 +1,53 @@
+import json
+from collections.abc import Mapping
+
+import numpy as np
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.credit.estimator import Formula, Fraction
+from sparring.credit.maths import decisions_left, total_rewards
+from sparring.tables import Steps
+from sparring.tables.table import Floats, first_rows
+
+
+@dataclass(kw_only=True, config=STRICT)
+class RoleBaseline(Formula):
+    """An episode's return less a running mean per game and seat, kept from call to call.
+
+        A_t = gamma^(T-1-t) * (R - b),  and then  b <- decay * b + (1 - decay) * R
+
+    `b` starts at 0, and episodes are taken in table order.
+
+    "SPIRAL", arXiv:2506.24119. Follows the authors' code, but keeps rows whose advantage is 0.
+
+    Attributes:
+        decay: How much of the baseline survives each episode.
+        gamma: Discount per decision, counted back from the agent's last.
+    """
+
+    decay: Fraction = 0.95
+    gamma: Fraction = 1.0
+
+    def __post_init__(self) -> None:
+        self._baselines: dict[str, float] = {}
+
+    def advantages(self, steps: Steps) -> Floats:
+        trajectory = steps.trajectories()
+        columns = [column for column in ("game", "agent", "policy") if column in steps]
+        role = steps.ids(*columns)
+        names = [json.dumps([str(steps.arrow[c][row]) for c in columns]) for row in first_rows(role)]
+        first, returns = first_rows(trajectory), total_rewards(steps)
+        surprise = np.empty(len(returns))
+        for index in np.argsort(steps.ids("group", "episode")[first], kind="stable"):
+            name = names[role[first[index]]]
+            baseline = self._baselines.get(name, 0.0)
+            surprise[index] = returns[index] - baseline
+            self._baselines[name] = float(self.decay * baseline + (1 - self.decay) * returns[index])
+        return self.gamma ** decisions_left(steps) * surprise[trajectory]
+
+    def state_dict(self) -> dict[str, float]:
+        return dict(self._baselines)
+
+    def load_state_dict(self, state: Mapping[str, float]) -> None:
+        self._baselines = dict(state)

@@ -1,0 +1,42 @@
+"""Errors that a user can act on, and help with wording them."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from difflib import get_close_matches
+
+_TRAIN_EXTRA = {"peft", "safetensors", "torch", "transformers"}
+
+
+class SparringError(Exception):
+    """Bad input or a broken surrounding. The message names the cause and the fix."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Training was stopped by a signal and has been saved. The message says how to resume."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> SparringError:
+    """The error for a name that does not exist: it offers the nearest one, or else lists them."""
+    names = sorted(known)
+    same_leaf = [other for other in names if other.rpartition(".")[2] == name.rpartition(".")[2]]
+    if nearest := same_leaf or get_close_matches(name, names, n=1, cutoff=0.7):
+        return SparringError(f"Unknown {what} {name!r}. Did you mean {nearest[0]!r}?")
+    listed = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
+    return SparringError(f"Unknown {what} {name!r}. " + (f"Known: {listed}." if names else "There are none."))
+
+
+@contextmanager
+def extras_explained() -> Iterator[None]:
+    """Turn the import error of an optional dependency into the line that installs it."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in _TRAIN_EXTRA:
+            raise
+        raise SparringError(
+            f"This needs {error.name}, from the extra sparring[train]. In the checkout, run: pip install '.[train]'"
+        ) from error

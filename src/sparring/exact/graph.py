@@ -1,0 +1,128 @@
+"""A whole game as arrays. States with equal keys are merged, so it is a graph and not always a tree."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import product
+from math import fsum
+
+import numpy as np
+
+from sparring.errors import SparringError
+from sparring.games import EnumerableGame, EnumerableState, Game, View
+from sparring.games.interface import name_of
+from sparring.policies import Policy, Request
+from sparring.policies.interface import knows_probabilities
+from sparring.policies.table import Strategy
+from sparring.tables.table import Floats, Ints
+
+MAX_STATES = 1_000_000
+ROOT, END = 0, 1  # the states before the deal and after the last move
+NO_CHOICE = 0  # stands for the move of an agent that is not to act; its probability is 1
+_Edge = tuple[int, int, float, list[int], list[float]]
+
+
+class NotEnumerable(SparringError):
+    """The game is too large, or does not say what can happen in it."""
+
+
+class GameGraph:
+    """Every way that a game can go. A *choice* is one move in one information state.
+
+    Attributes:
+        parent, child, chance: [edges] One edge for each state, joint move and turn of luck.
+        choice, reward: [edges, agents]
+        levels: The edges by the depth of their parent, so that an edge comes after all that lead to it.
+        situations: For each information state, its agent and view.
+        first_choice: For each information state, the index of its first choice; the others follow.
+    """
+
+    def __init__(self, game: Game, max_states: int = MAX_STATES) -> None:
+        self.name, self.agents, self._max_states = name_of(game), tuple(game.agents), max_states
+        if not isinstance(game, EnumerableGame):
+            raise NotEnumerable(f"{self.name} cannot be enumerated: it has no `starts()`.")
+        # The estimate is rough, and counts histories where we count merged states, so it must be far over.
+        if hasattr(game, "estimate_size") and (size := game.estimate_size()) > 10 * max(max_states, MAX_STATES):
+            raise self._too_large(f"about {size:.0e} histories")
+        self.situations: list[tuple[str, View]] = []
+        self.first_choice: list[int] = []
+        self.choices = 1
+        self._information: dict[Hashable, int] = {}
+        self._states: dict[Hashable, int] = {}
+        self._unvisited: list[tuple[int, EnumerableState]] = []
+        nobody = [NO_CHOICE] * len(self.agents)
+        edges = [(ROOT, self._number(state), chance, nobody, [0.0] * len(nobody)) for chance, state in game.starts()]
+        while self._unvisited:
+            edges += self._edges_from(*self._unvisited.pop())
+        self.parent, self.child, self.chance, self.choice, self.reward = map(np.array, zip(*edges, strict=True))
+        self.states = len(self._states) + 2
+        depth = self._depths()[self.parent]
+        self.levels = np.split(np.argsort(depth, kind="stable"), np.cumsum(np.bincount(depth))[:-1])
+
+    def profile(self, policies: Mapping[str, Policy]) -> Floats:
+        """[choices]: the probability of each. A policy is asked once about each distinct view."""
+        known: dict[tuple[str, View], Sequence[float]] = {}
+        for agent, policy in policies.items():
+            if not knows_probabilities(policy):
+                raise SparringError(
+                    f"The policy for {agent} does not know its own probabilities, so it has no exact value. "
+                    "Tables, cfr, random and language models in choose mode do; use `play` for the others."
+                )
+            views = list(dict.fromkeys(view for other, view in self.situations if other == agent))
+            for view, row in zip(views, policy.probabilities([Request(view=v, agent=agent) for v in views]), strict=True):
+                if len(row) != len(view.actions or ()) or min(row) < 0 or not abs(fsum(row) - 1) < 1e-5:
+                    raise SparringError(f"{agent} at {view.observation!r} has the probabilities {list(row)}.")
+                known[agent, view] = row
+        return np.concatenate([[1.0], *(known[situation] for situation in self.situations)])
+
+    def strategy(self, profile: Floats) -> Strategy:
+        """A profile in the form of a table file."""
+        strategy: Strategy = {agent: {} for agent in self.agents}
+        for (agent, view), first in zip(self.situations, self.first_choice, strict=True):
+            strategy[agent][view.observation] = {a: float(profile[first + i]) for i, a in enumerate(view.actions or ())}
+        return strategy
+
+    def _number(self, state: EnumerableState) -> int:
+        if not state.to_act():
+            return END
+        key = state.key()
+        if key not in self._states:
+            if len(self._states) == self._max_states:
+                raise self._too_large(f"more than {self._max_states:,} states")
+            self._states[key] = len(self._states) + 2
+            self._unvisited.append((self._states[key], state))
+        return self._states[key]
+
+    def _edges_from(self, number: int, state: EnumerableState) -> Iterator[_Edge]:
+        movers = state.to_act()
+        for joint in product(*(self._choices_of(state, agent) for agent in movers)):
+            chosen = dict(zip(movers, joint, strict=True))
+            choices = [chosen[agent][0] if agent in chosen else NO_CHOICE for agent in self.agents]
+            for chance, after, outcome in state.successors({agent: move for agent, (_, move) in chosen.items()}):
+                child = END if outcome.terminated or outcome.truncated else self._number(after)
+                yield number, child, chance, choices, [float(outcome.rewards.get(a, 0)) for a in self.agents]
+
+    def _choices_of(self, state: EnumerableState, agent: str) -> Iterator[tuple[int, str]]:
+        index = self._information.setdefault((agent, state.information_key(agent)), len(self.situations))
+        if index == len(self.situations):
+            view = state.view(agent)
+            if not view.actions:
+                raise NotEnumerable(f"{self.name} cannot be enumerated: its moves are free text.")
+            self.situations.append((agent, view))
+            self.first_choice.append(self.choices)
+            self.choices += len(view.actions)
+        return enumerate(self.situations[index][1].actions or (), self.first_choice[index])
+
+    def _depths(self) -> Ints:
+        """The longest way to each state."""
+        depth = np.zeros(self.states, np.int64)
+        for _ in range(self.states):
+            before = depth.copy()
+            np.maximum.at(depth, self.child, before[self.parent] + 1)
+            if (depth == before).all():
+                return depth
+        raise NotEnumerable(f"{self.name} can return to an earlier state. Put the turn number into its `key()`.")
+
+    def _too_large(self, size: str) -> NotEnumerable:
+        return NotEnumerable(
+            f"{self.name} is too large to enumerate: it has {size}, and the limit is {self._max_states:,} states. "
+            "Raise it with --max-states, or measure by sampling with `play`."
+        )

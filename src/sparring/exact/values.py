@@ -1,0 +1,40 @@
+"""Expected returns and best responses, by backward induction over a game graph."""
+
+import numpy as np
+
+from sparring.exact.graph import ROOT, GameGraph
+from sparring.tables.table import Floats
+
+
+def state_values(graph: GameGraph, profile: Floats) -> Floats:
+    """[states, agents]: each agent's expected return from each state on."""
+    weight = graph.chance * profile[graph.choice].prod(axis=1)
+    values = np.zeros((graph.states, len(graph.agents)))
+    for edges in reversed(graph.levels):
+        np.add.at(values, graph.parent[edges], weight[edges, None] * (graph.reward[edges] + values[graph.child[edges]]))
+    return values
+
+
+def best_response(graph: GameGraph, profile: Floats, seat: int) -> Floats:
+    """The profile in which this seat plays as well as it can against the others, knowing only what it may.
+
+    Each sweep takes the best choice in every information state, given the later choices of the sweep
+    before. That settles the seat's last decisions first, and one more of them each time.
+    """
+    others = graph.chance * np.delete(profile[graph.choice], seat, axis=1).prod(axis=1)
+    reach = np.zeros(graph.states)  # the chance of getting there, if this seat tries to
+    reach[ROOT] = 1
+    for edges in graph.levels:
+        np.add.at(reach, graph.child[edges], reach[graph.parent[edges]] * others[edges])
+    first = np.array(graph.first_choice)
+    mine = np.array([agent == graph.agents[seat] for agent, _ in graph.situations])
+    situation = np.searchsorted(first, np.arange(graph.choices), side="right") - 1
+    response = profile
+    for _ in graph.levels:
+        after = graph.reward[:, seat] + state_values(graph, response)[graph.child, seat]
+        worth = np.bincount(graph.choice[:, seat], reach[graph.parent] * others * after, graph.choices)
+        previous, response = response, np.where(mine[situation] & (situation >= 0), 0.0, profile)
+        response[np.lexsort((-worth, situation))[first[mine]]] = 1
+        if (response == previous).all():
+            break
+    return response

@@ -1,0 +1,107 @@
+"""Reading the small files that people write, and writing files whole or not at all."""
+
+import codecs
+import json
+import os
+import shutil
+import tomllib
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from sparring.errors import SparringError
+
+PARTIAL = ".partial"
+
+
+def read_text(path: Path) -> str:
+    """The text of a UTF-8 or UTF-16 file, with or without a byte-order mark, and with any line ends."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise SparringError(f"Cannot read {path}: {error.strerror}.") from error
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise SparringError(f"{path}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from error
+    return text if "\n" in text else text.replace("\r", "\n")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise SparringError(f"{path} is not valid TOML: {error}.") from error
+
+
+def read_json(path: Path) -> Any:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(mapping := dict(pairs)) < len(pairs):
+            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+            raise SparringError(f"{path} has the key {key!r} twice in one object. Keep one.")
+        return mapping
+
+    try:
+        return json.loads(read_text(path), object_pairs_hook=without_repeats)
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise SparringError(f"{path} is not valid JSON: {error}.") from error
+
+
+def check_version(path: Path, content: Any, newest: int) -> None:
+    """Refuse stored content whose `version` this release cannot read."""
+    version = str(content.get("version") if isinstance(content, dict) else None).removesuffix(".0")
+    if not version.isdecimal():
+        raise SparringError(f"{path} has no format version. It needs the key 'version', set to {newest}.")
+    if int(version) > newest:
+        raise SparringError(f"{path} has format version {version}; this release reads up to {newest}. Upgrade it.")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name the file when the system refuses a write, as on a full disk."""
+    try:
+        yield
+    except Exception as error:
+        # The safetensors and tokenizers libraries report Rust's I/O errors under classes of their own.
+        if not isinstance(error, OSError) and "(os error" not in str(error):
+            raise
+        code = getattr(error, "errno", None)
+        raise SparringError(f"Cannot write {path}: {os.strerror(code) if code else error}.") from error
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a scratch path for a file or folder, which becomes `path` once it is whole and on disk."""
+    scratch = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch
+            for file in scratch.rglob("*") if scratch.is_dir() else [scratch]:
+                if file.is_file():
+                    with file.open("rb+") as handle:
+                        os.fsync(handle.fileno())
+            scratch.replace(path)
+        finally:
+            remove(scratch)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_text(path, json.dumps(content, indent=1, ensure_ascii=False) + "\n")
+
+
+def remove(path: Path) -> None:
+    """Delete a file or folder. A folder is renamed first, so that nobody finds half of it."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path if path.name.endswith(PARTIAL) else path.rename(path.with_name(f".{path.name}{PARTIAL}")))
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,95 @@
+"""Recipes, and the settings that are laid over them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import NonNegativeInt, PositiveInt, ValidationError, field_validator
+
+from sparring import catalogue
+from sparring.arena.evaluation import EvaluationSettings
+from sparring.errors import SparringError, unknown
+from sparring.files import check_version, read_toml
+from sparring.play.episode import Referee
+from sparring.runs.folder import VERSION
+from sparring.specs import assign, flatten
+
+# These do not change what is learnt, so a resumed run may change them.
+FREE_ON_RESUME = ("updates", "checkpoint_every", "steps_every", "evaluate.every")
+
+
+class Config(Referee):
+    """All that defines a run. The referee's keys are top-level ones too.
+
+    Attributes:
+        game: One game, or a list whose members take turns group by group.
+        policy: What is trained. It plays every seat.
+        learner: How it is trained.
+        updates: How many batches to learn from.
+        episodes: In each batch.
+        group_size: How many episodes share one deal.
+        checkpoint_every: Keep a checkpoint after this many updates. The first, best and last are kept anyway.
+        steps_every: Store the step table of every so-manieth update, and of the last. 0: only the last.
+    """
+
+    game: list[Any]
+    policy: Any
+    learner: Any = "policy-gradient"
+    seed: int = 0
+    updates: NonNegativeInt = 100
+    episodes: PositiveInt = 256
+    group_size: PositiveInt = 1
+    checkpoint_every: PositiveInt = 50
+    steps_every: NonNegativeInt = 1
+    evaluate: EvaluationSettings = EvaluationSettings()
+
+    @field_validator("game", mode="before")
+    @classmethod
+    def _one_or_more(cls, game: Any) -> Any:
+        if game == []:
+            raise ValueError("name at least one game")
+        return game if isinstance(game, list | tuple) else [game]
+
+    @field_validator("learner")
+    @classmethod
+    def _default_kind(cls, learner: Any) -> Any:
+        return {"kind": "policy-gradient", **learner} if isinstance(learner, Mapping) else learner
+
+
+def read_recipe(recipe: str | Path | Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(recipe, Mapping):
+        return dict(recipe)
+    path = catalogue.recipes().get(str(recipe), Path(recipe).expanduser())
+    if path.suffix != ".toml" and not path.is_file():
+        raise unknown("recipe", str(recipe), catalogue.recipes())
+    table = read_toml(path)
+    check_version(path, {"version": VERSION, **table}, VERSION)
+    return table
+
+
+def configure(table: Mapping[str, Any], settings: Mapping[str, Any], source: str) -> Config:
+    """Lay dotted settings over a recipe, and check the result. `source` names the recipe in a message."""
+    for key, value in settings.items():
+        table = assign(table, key, value)
+    table = {key: value for key, value in table.items() if key != "version"}
+    try:
+        return Config.model_validate(table)
+    except ValidationError as error:
+        for problem in error.errors():
+            if problem["type"] == "extra_forbidden":
+                key = ".".join(map(str, problem["loc"]))
+                inner = [f"evaluate.{name}" for name in EvaluationSettings.model_fields]
+                known = {*Config.model_fields, *inner, *(k for k in flatten(table) if not k.startswith(key))}
+                raise SparringError(f"{source}: {unknown('key', key, known)}") from error
+        raise SparringError(f"{source}: {catalogue.explain(error)}") from error
+
+
+def check_unchanged(config: Config, saved: Mapping[str, Any], run: Path) -> None:
+    """Refuse to resume under settings other than those that the checkpoint was trained with."""
+    now, then = flatten(config.model_dump(mode="json")), flatten(Config.model_validate(saved).model_dump(mode="json"))
+    for key in sorted((now.keys() | then.keys()) - set(FREE_ON_RESUME)):
+        if now.get(key) != then.get(key):
+            raise SparringError(
+                f"{run} was trained with {key} = {then.get(key)!r}, not {now.get(key)!r}. A resume may change only "
+                f"{', '.join(FREE_ON_RESUME)}. To go on under other settings, start a new run with policy={run}."
+            )

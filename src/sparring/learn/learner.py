@@ -1,0 +1,52 @@
+"""What the loop asks of a learner, and how a learner's state is stored."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from sparring.errors import SparringError
+from sparring.files import read_json, write_json
+from sparring.policies.interface import Trainable
+from sparring.specs import flatten
+from sparring.tables import Steps
+
+
+class Learner(Protocol):
+    def attach(self, policy: Trainable, updates: int) -> None:
+        """Get ready to train this policy, for a run that is planned to have this many updates."""
+
+    def update(self, steps: Steps) -> tuple[Steps, dict[str, float]]:
+        """Learn from a batch. Returns it with the columns that were worked out, and metrics."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """All that a resume needs, apart from the policy. A value is JSON data or a dict of tensors."""
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+def save_state(state: Mapping[str, Any], folder: Path) -> None:
+    from safetensors.torch import save_file
+    from torch import Tensor
+
+    tensors = {
+        key: value
+        for key, value in state.items()
+        if isinstance(value, dict) and any(isinstance(x, Tensor) for x in value.values())
+    }
+    save_file(flatten(tensors), folder / "learner.safetensors")
+    write_json(folder / "learner.json", {key: value for key, value in state.items() if key not in tensors})
+
+
+def load_state(folder: Path) -> dict[str, Any]:
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    state = read_json(folder / "learner.json")
+    try:
+        tensors = load_file(folder / "learner.safetensors")
+    except (OSError, SafetensorError) as error:
+        raise SparringError(f"{folder} is damaged ({error}). Delete it to resume from the one before.") from error
+    for path, tensor in tensors.items():
+        key, _, name = path.partition(".")
+        state.setdefault(key, {})[name] = tensor
+    return state

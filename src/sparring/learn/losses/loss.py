@@ -1,0 +1,63 @@
+"""What every policy loss shares: its input, and how its terms are summed."""
+
+from abc import ABC, abstractmethod
+from typing import Literal, NamedTuple
+
+import numpy as np
+from pydantic import PositiveInt
+from pydantic.dataclasses import dataclass
+from torch import Tensor
+
+from sparring.catalogue import STRICT
+from sparring.tables.table import Floats, Ints
+
+Aggregate = Literal["token-mean", "token-sum", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
+
+
+class Positions(NamedTuple):
+    """Flat arrays with no padding. Only `logprob` has a gradient."""
+
+    logprob: Tensor
+    old_logprob: Tensor
+    advantage: Tensor
+
+    def ratio(self) -> Tensor:
+        return (self.logprob - self.old_logprob).clamp(-20, 20).exp()
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class Loss(ABC):
+    """A policy term, with the rule that sums it.
+
+    Attributes:
+        aggregate: A *sequence* is one agent's whole episode. The `token-sum` kinds keep the direction of the
+            true gradient; `seq-mean-token-mean` shrinks long episodes. Follows verl's code.
+        horizon: The constant that `seq-mean-token-sum-norm` divides by.
+    """
+
+    aggregate: Aggregate = "token-mean"
+    horizon: PositiveInt | None = None
+
+    def __post_init__(self) -> None:
+        if self.aggregate == "seq-mean-token-sum-norm" and self.horizon is None:
+            raise ValueError("seq-mean-token-sum-norm needs a horizon")
+
+    @abstractmethod
+    def __call__(self, positions: Positions) -> tuple[Tensor, dict[str, Tensor]]:
+        """The term to minimise at each position, and per-position values whose means are logged."""
+
+    def weights(self, sequence: Ints) -> Floats:
+        """The weight of each position, given the sequence that it belongs to.
+
+        These are fixed once for the whole update, so any split into passes gives the same gradient.
+        """
+        length = np.bincount(sequence)
+        sequences = np.count_nonzero(length)
+        divisor = {
+            "token-mean": len(sequence),
+            "token-sum": 1,
+            "seq-mean-token-mean": sequences * length[sequence],
+            "seq-mean-token-sum": sequences,
+            "seq-mean-token-sum-norm": sequences * (self.horizon or 1),
+        }[self.aggregate]
+        return np.ones(len(sequence)) / divisor

@@ -1,0 +1,34 @@
+from typing import Annotated
+
+from pydantic import Field, NonNegativeFloat
+from pydantic.dataclasses import dataclass
+from torch import Tensor
+
+from sparring.catalogue import STRICT
+from sparring.learn.losses.loss import Loss, Positions
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class PPOClip(Loss):
+    """PPO's clipped ratio, which matters from the second pass over a batch on.
+
+        max(-A * r, -A * clip(r, 1 - clip_low, 1 + clip_high)),  r = exp(logprob - old_logprob)
+
+    arXiv:1707.06347. Follows verl's code, but dual clip is off unless it is set.
+
+    Attributes:
+        clip_low, clip_high: How far the ratio may fall and rise.
+        dual_clip: Where A is negative, also cap the ratio at this.
+    """
+
+    clip_low: NonNegativeFloat = 0.2
+    clip_high: NonNegativeFloat = 0.2
+    dual_clip: Annotated[float, Field(gt=1)] | None = None
+
+    def __call__(self, positions: Positions) -> tuple[Tensor, dict[str, Tensor]]:
+        ratio, advantage = positions.ratio(), positions.advantage
+        free, clipped = -advantage * ratio, -advantage * ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
+        terms = clipped.where(clipped > free, free)
+        if self.dual_clip is not None:
+            terms = terms.minimum(-advantage * self.dual_clip).where(advantage < 0, terms)
+        return terms, {"clip_fraction": clipped > free}

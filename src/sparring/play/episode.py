@@ -1,0 +1,179 @@
+"""One episode's bookkeeping: whose turn it is, who is owed what, and what an invalid move costs."""
+
+from collections.abc import Mapping
+from functools import partial
+from math import isfinite
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel, NonNegativeInt, PositiveInt
+
+from sparring.catalogue import STRICT
+from sparring.errors import SparringError
+from sparring.games import Game, Outcome
+from sparring.games.interface import name_of
+from sparring.policies import Decision, Policy, Request
+from sparring.seeds import derive, pick
+
+Seats = Mapping[str, tuple[str, Policy]]  # each agent's policy, with the label that its rows get
+
+
+class Referee(BaseModel):
+    """The rules that hold in every game.
+
+    Attributes:
+        retries: How often an agent may try again after an invalid move. Each try is a row.
+        invalid: What follows when no try is left: `forfeit` at the game's worst payoff, or a `random` move.
+        max_turns: An episode is truncated after this many decisions.
+    """
+
+    model_config = STRICT
+    retries: NonNegativeInt = 0
+    invalid: Literal["forfeit", "random"] = "forfeit"
+    max_turns: PositiveInt = 10_000
+
+
+class Plan(NamedTuple):
+    """An episode to play. The episodes of a group share `group_seed`, and with it the deal."""
+
+    game: Game
+    seats: Seats
+    group: int
+    episode: int
+    group_seed: int
+
+
+class Episode:
+    """Ask `requests`, `record` each decision, then `advance`, until `outcome` is set."""
+
+    def __init__(self, plan: Plan, referee: Referee) -> None:
+        self.plan, self._referee = plan, referee
+        self._state = plan.game.start(plan.group_seed)
+        self._about = {"game": name_of(plan.game), "group": plan.group, "episode": plan.episode}
+        self.rows: list[dict[str, Any]] = []
+        self.columns: list[Mapping[str, Any]] = []  # what the policies added to each row
+        self.outcome: str | None = None
+        self._returns = dict.fromkeys(plan.game.agents, 0.0)
+        self._latest: dict[str, dict[str, Any]] = {}
+        self._memory: dict[str, Any] = {}
+        self._metrics: dict[str, float] = {}
+        self._tick = 0
+        self._open_tick()
+
+    def requests(self) -> list[Request]:
+        branch = getattr(self._state, "branch", None)
+        return [
+            Request(
+                view=self._state.view(agent),
+                agent=agent,
+                episode=self.plan.episode,
+                seed=derive(self.plan.group_seed, self.plan.episode, agent, self._tick, tries),
+                memory=self._memory.get(agent),
+                branch=branch and partial(branch, agent),
+            )
+            for agent, tries in self._waiting.items()
+        ]
+
+    def record(self, request: Request, decision: Decision) -> None:
+        agent, legal, action = request.agent, request.view.actions, decision.action
+        invalid = not isinstance(action, str) or (legal is not None and action not in legal)
+        if invalid and self._waiting[agent] < self._referee.retries:
+            self._waiting[agent] += 1
+            action = None
+        else:
+            del self._waiting[agent]
+            if invalid:
+                substitute = self._referee.invalid == "random" and legal
+                action = substitute[pick([1] * len(substitute), request.seed, "substitute")] if substitute else None
+            self._actions[agent] = action
+        row = {
+            **self._about,
+            "agent": agent,
+            "turn": len(self.rows),
+            "tick": self._tick,
+            "policy": self.plan.seats[agent][0],
+            "observation": request.view.observation,
+            "action": action,
+            "reward": 0.0 if agent in self._latest else self._returns[agent],
+            "terminated": False,
+            "truncated": False,
+            "invalid": invalid,
+        }
+        self.rows.append(row)
+        said = {"response": str(decision.action)} if invalid and decision.action is not None else None
+        self.columns.append(said | dict(decision.columns) if said else decision.columns)
+        self._latest[agent], self._memory[agent] = row, decision.memory
+
+    def advance(self) -> None:
+        """Play the moves once every agent that is to move has one."""
+        if self._waiting:
+            return
+        moves = {agent: action for agent, action in self._actions.items() if action is not None}
+        if offenders := [agent for agent in self._actions if agent not in moves]:
+            self._pay(self._forfeit(offenders))
+            return self._finish("forfeit")
+        outcome = self._state.step(moves)
+        self._pay(outcome)
+        self._tick += 1
+        if outcome.terminated or outcome.truncated:
+            return self._finish("finished" if outcome.terminated else "truncated")
+        self._open_tick()
+
+    def results(self) -> list[dict[str, Any]]:
+        results = {
+            agent: {
+                **self._metrics,
+                **self._about,
+                "seed": self.plan.group_seed,
+                "agent": agent,
+                "policy": self.plan.seats[agent][0],
+                "return": total,
+                "outcome": self.outcome,
+                "decisions": 0,
+                "invalid_moves": 0,
+                "prompt_tokens": 0,
+                "response_tokens": 0,
+            }
+            for agent, total in self._returns.items()
+        }
+        for row, columns in zip(self.rows, self.columns, strict=True):
+            result: dict[str, Any] = results[row["agent"]]
+            result["decisions"] += 1
+            result["invalid_moves"] += row["invalid"]
+            result["prompt_tokens"] += len(columns.get("prompt_tokens", ()))
+            result["response_tokens"] += len(columns.get("tokens", ()))
+        return list(results.values())
+
+    def _open_tick(self) -> None:
+        self._waiting = dict.fromkeys(self._state.to_act(), 0)  # with the tries that each has used
+        self._actions: dict[str, str | None] = {}
+        if not self._waiting:
+            self._finish("finished")
+        elif len(self.rows) >= self._referee.max_turns:
+            self._finish("truncated")
+
+    def _forfeit(self, offenders: list[str]) -> Outcome:
+        if not hasattr(self._state, "forfeit"):
+            raise SparringError(
+                f"{offenders[0]} made an invalid move, and {self._about['game']} does not say what that costs. "
+                "Give its state a `forfeit(agents)` method, or set invalid=random."
+            )
+        return self._state.forfeit(offenders)
+
+    def _pay(self, outcome: Outcome) -> None:
+        self._metrics |= outcome.metrics
+        for agent, reward in outcome.rewards.items():
+            if agent not in self._returns or not isfinite(reward):
+                raise SparringError(
+                    f"{self._about['game']} gave {agent!r} the reward {reward} in episode {self.plan.episode}. "
+                    f"Rewards must be finite, and go to {' or '.join(self._returns)}."
+                )
+            self._returns[agent] += reward
+            if agent in self._latest:
+                self._latest[agent]["reward"] += reward
+
+    def _finish(self, outcome: str) -> None:
+        self.outcome = outcome
+        for row in self._latest.values():
+            row["truncated" if outcome == "truncated" else "terminated"] = True
+        if close := getattr(self._state, "close", None):
+            close()

@@ -1,0 +1,49 @@
+"""Drawing a move from known probabilities."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from math import log
+from typing import NamedTuple
+
+from sparring.errors import SparringError
+from sparring.games import View
+from sparring.policies.interface import Decision, Request
+from sparring.seeds import pick
+
+
+class Menu(NamedTuple):
+    """Every decision that one view can lead to, worked out once however often the view comes up."""
+
+    probabilities: Sequence[float]
+    decisions: Sequence[Decision]
+
+    def draw(self, seed: int) -> Decision:
+        return self.decisions[pick(self.probabilities, seed)]
+
+
+class Distribution(ABC):
+    """A policy that is given by its probabilities."""
+
+    @abstractmethod
+    def distribution(self, agent: str, view: View) -> Sequence[float]: ...
+
+    def probabilities(self, requests: Sequence[Request]) -> list[Sequence[float]]:
+        return [self.distribution(request.agent, request.view) for request in requests]
+
+    def act(self, requests: Sequence[Request]) -> list[Decision]:
+        keys = [(request.agent, request.view) for request in requests]
+        menus = {key: self._menu(*key) for key in dict.fromkeys(keys)}
+        return [menus[key].draw(request.seed) for key, request in zip(keys, requests, strict=True)]
+
+    def _menu(self, agent: str, view: View) -> Menu:
+        chances, legal = self.distribution(agent, view), legal_moves(view)
+        columns = [{"legal": legal, "logprob": log(chance) if chance else None} for chance in chances]
+        return Menu(chances, [Decision(action, columns=c) for action, c in zip(legal, columns, strict=True)])
+
+
+def legal_moves(view: View) -> Sequence[str]:
+    if not view.actions:
+        raise SparringError(
+            "This game lists no moves to choose from, so it needs a policy that writes, such as hf:NAME(mode=reason)."
+        )
+    return view.actions

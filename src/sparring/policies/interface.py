@@ -1,0 +1,89 @@
+"""What a policy must offer, and what it may."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeGuard, runtime_checkable
+
+from sparring.games import State, View
+from sparring.tables import Steps
+from sparring.tables.table import Ints
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(slots=True, kw_only=True)
+class Request:
+    """One decision to make.
+
+    Attributes:
+        view: All that the agent may know.
+        agent: The seat that is to move.
+        episode: Tells apart the episodes of one batch.
+        seed: The source of all chance in this decision.
+        memory: What the policy returned with this agent's last decision in this episode.
+        branch: Where the game allows, makes from a seed a copy of the state with all hidden things redrawn.
+    """
+
+    view: View
+    agent: str
+    episode: int = 0
+    seed: int = 0
+    memory: Any = None
+    branch: Callable[[int], State] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """A move (None for an invalid reply), more columns for its row, and what to remember."""
+
+    action: str | None
+    columns: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    memory: Any = field(default=None, kw_only=True)
+
+
+class Policy(Protocol):
+    """Decides for a batch of requests, over many episodes and seats.
+
+    One that also has `probabilities(requests)`, giving the chance of each legal move in order, can be
+    judged exactly.
+    """
+
+    def act(self, requests: Sequence[Request]) -> Sequence[Decision]: ...
+
+
+class Scores(NamedTuple):
+    """Part of a table, scored. A position is a token, or the whole decision where there are no tokens."""
+
+    positions: Ints  # indices into all positions of the table, in row order
+    logprob: "Tensor"
+    entropy: "Tensor"
+
+
+@runtime_checkable
+class Trainable(Policy, Protocol):
+    def start_training(self, seed: int) -> None:
+        """Make the weights trainable, drawing any new ones from `seed`."""
+
+    def weights(self) -> Mapping[str, "Tensor"]:
+        """The trainable weights by name. Scoring may add new ones, which start at 0."""
+
+    def learning(self) -> AbstractContextManager[None]:
+        """Spans one update, so that work done in sampling can be used again for the gradient."""
+
+    def score(self, steps: Steps, *, entropy: bool = True) -> Iterator[Scores]:
+        """Score the moves in `steps`, whole rows at a time. Each part has its own graph."""
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        """Write the weights, and return the table that builds the policy, with "." for the folder."""
+
+
+class Transparent(Policy, Protocol):
+    def probabilities(self, requests: Sequence[Request]) -> Sequence[Sequence[float]]: ...
+
+
+def knows_probabilities(policy: Policy) -> TypeGuard[Transparent]:
+    """A policy that has the method may still answer None, as a language model that reasons does."""
+    return hasattr(policy, "probabilities") and policy.probabilities([]) is not None

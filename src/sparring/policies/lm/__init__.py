@@ -1,0 +1,1 @@
+"""Language models as policies. `docs/architecture.md` explains how the files fit together."""

@@ -1,0 +1,129 @@
+"""A Transformers model that runs a chosen range of its layers, with attention supplied by the caller.
+
+This is the only file that reaches into the model. It goes through Transformers' attention interface, so the
+model's own code still does everything else, and a call from outside behaves as it always did.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from sparring.policies.lm.model import decoder_layers
+
+# (layer, query [tokens, kv heads, group, d], key and value [tokens, kv heads, d], scale) -> shaped as query
+Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+_NAME = "sparring"
+
+
+class Unsupported(Exception):
+    """The tuned path cannot run this model. The message says why."""
+
+
+@dataclass
+class _Pass:
+    attend: Attend
+    layers: range
+    boundary: int
+    trunk: Tensor | None
+    layer: int = 0
+
+
+class Decoder:
+    """The body and head of a model.
+
+    Attributes:
+        depth: The number of layers.
+        trunk_depth: How many of the lowest layers are frozen under trainable ones; 0 if there is no such trunk.
+        reach: The longest sequence in which every token sees all earlier ones.
+    """
+
+    def __init__(self, model: Any) -> None:
+        config = model.config.get_text_config()
+        if kinds := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+            raise Unsupported(f"it has layers of type {', '.join(sorted(kinds))}")
+        if config._attn_implementation not in ("sdpa", _NAME):
+            raise Unsupported("it does not use PyTorch's attention")
+        self.body, self.head, self.device = model.base_model, model.get_output_embeddings(), model.device
+        if not isinstance(self.head, nn.Linear):
+            raise Unsupported("its output head is not a plain linear layer")
+        layers = decoder_layers(model)
+        self.depth, self.trunk_depth = len(layers), _frozen_depth(model, layers)
+        self.reach: float = getattr(config, "sliding_window", None) or float("inf")
+        AttentionInterface.register(_NAME, _attention)
+        AttentionMaskInterface.register(_NAME, sdpa_mask)
+        model.set_attn_implementation(_NAME)
+        for index, layer in enumerate(layers):
+            layer.forward = partial(_gated_layer, layer, index)
+        if self.device.type == "cpu" and torch.backends.mkl.is_available():
+            for module in model.modules():
+                if type(module) is nn.Linear and min(module.weight.shape) >= 128:
+                    module.forward = partial(_linear, module)  # type: ignore[method-assign]
+
+    def run(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, layers: range, trunk: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The final hidden states of a flat run of tokens, and the trunk's output for them.
+
+        If `layers` starts above the trunk, `trunk` stands in for it. If it stops there, only the second
+        result has a meaning.
+        """
+        state = _Pass(attend, layers, self.trunk_depth, trunk)
+        output = self.body(
+            input_ids=tokens[None],
+            position_ids=positions[None],
+            attention_mask=torch.ones(1, 1, 1, 1, dtype=torch.bool, device=self.device),  # 4-D: none is built
+            use_cache=False,
+            sparring_pass=state,
+        )
+        if state.trunk is None:
+            raise Unsupported("it does not hand extra arguments on to its layers")
+        return output.last_hidden_state[0], state.trunk
+
+
+def _frozen_depth(model: nn.Module, layers: nn.ModuleList) -> int:
+    trainable = {weight for weight in model.parameters() if weight.requires_grad}
+    if not trainable or trainable - set(layers.parameters()):
+        return 0
+    return next(index for index, layer in enumerate(layers) if trainable & set(layer.parameters()))
+
+
+def _gated_layer(layer: nn.Module, index: int, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if state := kwargs.get("sparring_pass"):
+        if index == state.boundary:
+            if state.trunk is None:
+                state.trunk = hidden[0].detach()
+            else:
+                hidden = state.trunk[None]
+        if index not in state.layers:
+            return hidden
+        state.layer = index
+    return type(layer).forward(layer, hidden, *args, **kwargs)
+
+
+def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    state = kwargs.pop("sparring_pass", None)
+    if state is None:
+        return sdpa_attention_forward(module, query, key, value, *args, **kwargs)
+    for extra in ("softcap", "s_aux", "position_bias"):
+        if kwargs.get(extra) is not None:
+            raise Unsupported(f"its attention uses {extra}")
+    scale = kwargs.get("scaling") or query.shape[-1] ** -0.5
+    query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    output = state.attend(state.layer, query.unflatten(1, (key.shape[1], -1)), key, value, scale)
+    return output.flatten(1, 2)[None], None
+
+
+def _linear(module: nn.Linear, x: Tensor) -> Tensor:
+    """For a few dozen rows, as in decoding, MKL computes W x' much faster than x W'."""
+    rows = x.numel() // x.shape[-1]
+    if not 8 <= rows <= 56:
+        return nn.functional.linear(x, module.weight, module.bias)
+    output = (module.weight @ x.reshape(rows, -1).T).T.contiguous().view(*x.shape[:-1], -1)
+    return output if module.bias is None else output + module.bias

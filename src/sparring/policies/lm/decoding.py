@@ -1,0 +1,141 @@
+"""Generation with one key-value cache for each shared prefix.
+
+A reply attends to three spans: what all prompts of the batch share, the rest of its own prompt, which its
+group shares, and its own tokens. Only the last is stored once per reply.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparring.policies.lm.decoder import Decoder
+from sparring.policies.lm.engine import Context
+from sparring.policies.lm.sampling import Sample, Sampler
+from sparring.policies.lm.tree import Tree, common_length, packs
+from sparring.tables.table import Ints
+
+
+def waves(samples: Sequence[Sample], max_new_tokens: int, budget: int) -> Iterator[list[Sample]]:
+    """Batches whose cache, with its padding, holds at most `budget` tokens, or else a single sample."""
+    wave: list[Sample] = []
+    prompts = longest = 0
+    for sample in sorted(samples, key=lambda sample: sample.prompt):
+        prompts += not wave or sample.prompt != wave[-1].prompt
+        longest = max(longest, len(sample.prompt))
+        if wave:
+            stem = common_length(wave[0].prompt, sample.prompt)
+            if stem + prompts * (longest - stem) + (len(wave) + 1) * max_new_tokens > budget:
+                yield wave
+                wave, prompts, longest = [], 1, len(sample.prompt)
+        wave.append(sample)
+    if wave:
+        yield wave
+
+
+@torch.no_grad()
+def decode(
+    decoder: Decoder, samples: Sequence[Sample], sampler: Sampler, token_budget: int
+) -> dict[Context, tuple[Tensor, Tensor]]:
+    """Write a reply into each sample. Returns the trunk's output along each prompt and reply."""
+    prompts = sorted({sample.prompt for sample in samples})
+    number = {prompt: index for index, prompt in enumerate(prompts)}
+    owner = np.array([number[sample.prompt] for sample in samples])
+    tree = Tree(decoder, range(decoder.depth))
+    paths = [path for pack in packs(prompts, token_budget) for path in tree.extend(prompts[pack])]
+    cache = _Cache(tree, paths, common_length(prompts[0], prompts[-1]), owner, sampler.max_new_tokens)
+    hidden = tree.hidden[[paths[index][-1] for index in owner]]
+    trunk = hidden.new_empty(len(samples), sampler.max_new_tokens, hidden.shape[1])
+    live = np.arange(len(samples))
+    while True:
+        sampler.extend([samples[row] for row in live], decoder.head(hidden))
+        going = np.array([not samples[row].finish_reason for row in live])
+        if not going.any():
+            break
+        if not going.all():
+            live = live[going]
+            cache.keep(np.flatnonzero(going))
+        rows = [samples[row] for row in live]
+        inputs = torch.tensor([[s.tokens[-1], len(s.prompt) + cache.length] for s in rows], device=decoder.device)
+        hidden, trunk[live, cache.length] = decoder.run(inputs[:, 0], inputs[:, 1], cache, tree.layers)
+        cache.length += 1
+    along = [tree.trunk[path] for path in paths]
+    return {
+        Context(s.prompt, tuple(s.tokens[:-1])): (along[owner[row]], trunk[row, : len(s.tokens) - 1].clone())
+        for row, s in enumerate(samples)
+    }
+
+
+class _SharedSpan:
+    """Keys and values [owners, kv heads, length, d] that several replies read. Each reply has one owner."""
+
+    def __init__(self, nodes: Sequence[Sequence[int]], owner: Ints, device: torch.device) -> None:
+        length = max(map(len, nodes))
+        self._nodes = torch.tensor([[*row, *[-1] * (length - len(row))] for row in nodes], device=device)
+        self._padding = (self._nodes < 0)[:, None, None] if min(map(len, nodes)) < length else None
+        self._keys: dict[int, Tensor] = {}
+        self._values: dict[int, Tensor] = {}
+        self.seat(owner)
+
+    def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        self._keys[layer], self._values[layer] = (x[self._nodes].transpose(1, 2).contiguous() for x in (keys, values))
+
+    def seat(self, owner: Ints) -> None:
+        """Lay the replies out as [owners, width], so that an owner's replies share one product."""
+        self.owner, order, rank = owner, np.argsort(owner, kind="stable"), np.empty_like(owner)
+        rank[order] = np.arange(len(owner)) - np.searchsorted(owner[order], owner[order])
+        self._width = int(rank.max()) + 1
+        seats, sitters = owner * self._width + rank, np.zeros(len(self._nodes) * self._width, np.int64)
+        sitters[seats] = np.arange(len(owner))
+        self._seats, self._sitters = (torch.from_numpy(x).to(self._nodes.device) for x in (seats, sitters))
+
+    def scores(self, layer: int, query: Tensor) -> Tensor:
+        scores = self._by_owner(query) @ self._keys[layer].mT
+        return self._by_reply(scores if self._padding is None else scores.masked_fill_(self._padding, -torch.inf))
+
+    def mix(self, layer: int, weights: Tensor) -> Tensor:
+        return self._by_reply(self._by_owner(weights) @ self._values[layer])
+
+    def _by_owner(self, x: Tensor) -> Tensor:
+        """[replies, kv heads, group, n] -> [owners, kv heads, width * group, n]"""
+        return x.index_select(0, self._sitters).unflatten(0, (-1, self._width)).transpose(1, 2).flatten(2, 3)
+
+    def _by_reply(self, x: Tensor) -> Tensor:
+        return x.unflatten(2, (self._width, -1)).transpose(1, 2).flatten(0, 1).index_select(0, self._seats)
+
+
+class _Cache:
+    """The attention of one decoding step. It takes the prompts' keys and values out of `tree`."""
+
+    def __init__(self, tree: Tree, paths: list[list[int]], stem: int, owner: Ints, room: int) -> None:
+        self.length = 0
+        spans = [([paths[0][:stem]], np.zeros_like(owner)), ([path[stem:] for path in paths], owner)]
+        self._shared = [_SharedSpan(nodes, who, tree.hidden.device) for nodes, who in spans if any(nodes)]
+        self._own: dict[int, list[Tensor]] = {}  # keys and values, [replies, kv heads, room, d]
+        for layer in tree.layers:
+            keys, values = tree.keys.pop(layer), tree.values.pop(layer)
+            self._own[layer] = [x.new_empty(len(owner), x.shape[1], room, x.shape[2]) for x in (keys, values)]
+            for span in self._shared:
+                span.store(layer, keys, values)
+
+    def keep(self, rows: Ints) -> None:
+        """Drop the other replies, which have finished."""
+        for span in self._shared:
+            span.seat(span.owner[rows])
+        for pair in self._own.values():
+            for index, x in enumerate(pair):
+                x[: len(rows), :, : self.length] = x[rows, :, : self.length]
+                pair[index] = x[: len(rows)]
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        keys, values = (x[:, :, : self.length + 1] for x in self._own[layer])
+        keys[:, :, -1], values[:, :, -1] = key, value
+        query = query * scale
+        scores = [query @ keys.mT, *(span.scores(layer, query) for span in self._shared)]
+        weights = torch.cat(scores, -1).softmax(-1, dtype=torch.float32).to(query.dtype)
+        own, *shared = weights.split([x.shape[-1] for x in scores], -1)
+        output = own @ values
+        for span, part in zip(self._shared, shared, strict=True):
+            output += span.mix(layer, part)
+        return output

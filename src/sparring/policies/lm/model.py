@@ -1,0 +1,148 @@
+"""Loading, adapting and saving a Transformers model."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from sparring.errors import SparringError, unknown
+from sparring.files import read_json
+
+
+class Model:
+    """A causal language model with its tokenizer, and perhaps a LoRA adapter.
+
+    Attributes:
+        network: The Transformers model, with any adapter inside it.
+        source: Where it came from: a name on the Hugging Face Hub, or an absolute path.
+        revision: The commit of the base model, if that is on the Hub.
+        ends: The tokens that end a reply.
+    """
+
+    def __init__(self, source: str, revision: str | None, device: torch.device, dtype: torch.dtype) -> None:
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+
+        folder = Path(source).expanduser()
+        self.source = base = str(folder.resolve()) if folder.is_dir() else source
+        self._peft: Any = None
+        if has_adapter := (folder / "adapter_config.json").is_file():
+            adapter = read_json(folder / "adapter_config.json")
+            base, revision = adapter["base_model_name_or_path"], revision or adapter.get("revision")
+        with _loading(base):
+            self.network = AutoModelForCausalLM.from_pretrained(
+                base, revision=revision, dtype=dtype, trust_remote_code=False, use_safetensors=True
+            )
+            self.tokenizer = AutoTokenizer.from_pretrained(base, revision=revision, trust_remote_code=False)
+        self.revision = None if Path(base).is_dir() else _commit(base, revision)
+        self.network.requires_grad_(False).to(device)
+        if has_adapter:
+            from peft import PeftModel
+
+            with _loading(source):
+                self._peft = PeftModel.from_pretrained(self.network, self.source, is_trainable=True)
+        self.network.eval()  # also in training: dropout would make the sampler and the trainer disagree
+        listed = self.network.generation_config.eos_token_id
+        ends = [self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+        self.ends: list[int] = [token for token in dict.fromkeys(ends) if token is not None]
+        if not self.ends:
+            raise SparringError(f"The model {source} has no end token, so its replies could never finish.")
+
+    def make_trainable(self, rank: int, alpha: float, top: int | None, targets: Sequence[str], seed: int) -> None:
+        """Add an adapter of this rank, or for rank 0 unfreeze the weights. A loaded adapter is kept."""
+        if self._peft is not None:
+            return
+        layers = decoder_layers(self.network)
+        if top and top > len(layers):
+            raise SparringError(f"layers is {top}, but {self.source} has only {len(layers)}.")
+        chosen = layers[-top:] if top else layers
+        if rank == 0:
+            (chosen if top else self.network).requires_grad_(True)
+            return
+        from peft import LoraConfig, get_peft_model
+        from transformers.pytorch_utils import Conv1D
+
+        inside = set(chosen.modules())
+        linear = {n: m for n, m in self.network.named_modules() if m in inside and isinstance(m, nn.Linear | Conv1D)}
+        kinds = sorted({name.rpartition(".")[2] for name in linear})
+        for target in set(targets) - set(kinds):
+            raise unknown("lora_targets entry", target, kinds)
+        config = LoraConfig(
+            task_type="CAUSAL_LM",
+            r=rank,
+            lora_alpha=alpha,
+            target_modules=[name for name in linear if name.rpartition(".")[2] in (targets or kinds)],
+            fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
+        )
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            self._peft = get_peft_model(self.network, config, revision=self.revision)
+        self.network.eval()
+
+    def save(self, folder: Path) -> None:
+        """Write the adapter in PEFT's layout, or else the whole model with its tokenizer."""
+        with _quiet():
+            if self._peft is not None:
+                self._peft.save_pretrained(folder, save_embedding_layers=False)
+                (folder / "README.md").unlink(missing_ok=True)  # an empty model card
+            else:
+                self.network.save_pretrained(folder)
+                self.tokenizer.save_pretrained(folder)
+
+
+def decoder_layers(network: Any) -> nn.ModuleList:
+    """The stack of layers, whatever the architecture calls it."""
+    stacks = [module for module in network.modules() if isinstance(module, nn.ModuleList)]
+    return max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()))
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        return torch.empty(0, device=name).device
+    except (AssertionError, RuntimeError, ImportError) as error:
+        raise SparringError(f"Cannot use the device {name!r}: {str(error).splitlines()[0]}") from error
+
+
+def choose_dtype(name: str, device: torch.device, *, full_weights: bool) -> torch.dtype:
+    """bfloat16 crawls on most CPUs, and rounds small updates of full weights away."""
+    if name == "auto":
+        native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if native and not full_weights else torch.float32
+    return getattr(torch, name)
+
+
+def _commit(name: str, revision: str | None) -> str | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    cached = try_to_load_from_cache(name, "config.json", revision=revision)
+    return Path(cached).parent.name if isinstance(cached, str) else revision  # .../snapshots/COMMIT/config.json
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Keep Transformers' progress bars out of ours."""
+    from transformers.utils import logging
+
+    previous = logging.set_tqdm_hook(lambda tqdm, args, kwargs: tqdm(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(previous)
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    from safetensors import SafetensorError
+
+    try:
+        with _quiet():
+            yield
+    except (OSError, ValueError, SafetensorError) as error:
+        raise SparringError(
+            f"Cannot load the model {name!r}. It must be a causal language model with safetensors weights, in a "
+            f"folder or on the Hugging Face Hub. Cause: {str(error).strip().splitlines()[0]}"
+        ) from error

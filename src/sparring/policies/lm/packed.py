@@ -1,0 +1,105 @@
+"""The tuned path: sequences packed into prefix trees, in sampling and in the update."""
+
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from sparring.policies.lm.decoder import Decoder, Unsupported
+from sparring.policies.lm.decoding import decode, waves
+from sparring.policies.lm.engine import Context, Features
+from sparring.policies.lm.padded import Padded
+from sparring.policies.lm.sampling import Sample, Sampler
+from sparring.policies.lm.tree import Tree, packs
+from sparring.policies.lm.trunk import TrunkCache
+
+
+class Packed:
+    """Raises `Unsupported` for a model on which it would not match the plain path."""
+
+    def __init__(self, plain: Padded, trunk_budget: int, ends: Collection[int]) -> None:
+        self._plain, self._budget = plain, plain.token_budget
+        self._decoder = decoder = Decoder(plain.model)
+        self._all, self._top = range(decoder.depth), range(decoder.trunk_depth, decoder.depth)
+        self._trunk_budget = trunk_budget if decoder.trunk_depth else 0
+        self.trunk_cache = TrunkCache(decoder, self._trunk_budget, ends)
+        self.reset()
+        self._check()
+
+    def reset(self, *, learning: bool = False) -> None:
+        self._learning = learning
+        # What sampling has computed at these weights. While learning it has a graph, which the update uses.
+        self._kept = Tree(self._decoder, self._top if self._trunk_budget else self._all)
+        self._decoded: dict[Context, tuple[Tensor, Tensor]] = {}
+        self._decoded_size = 0
+
+    def forward(self, contexts: Sequence[Context], *, sampling: bool = False) -> Iterator[Features]:
+        beyond_window = [context for context in contexts if len(context.tokens) > self._decoder.reach]
+        contexts = sorted((c for c in contexts if len(c.tokens) <= self._decoder.reach), key=lambda c: c.tokens)
+        if self._learning and torch.is_grad_enabled() and not sampling:
+            contexts = yield from self._use_kept(contexts)
+        for pack in packs([context.tokens for context in contexts], self._budget):
+            yield self._sample(contexts[pack]) if sampling else self._score(contexts[pack])
+        yield from self._plain.forward(beyond_window)
+
+    def generate(self, samples: Sequence[Sample], sampler: Sampler) -> None:
+        for wave in waves(samples, sampler.max_new_tokens, self._plain.kv_budget):
+            if max(len(sample.prompt) for sample in wave) + sampler.max_new_tokens > self._decoder.reach:
+                self._plain.generate(wave, sampler)
+                continue
+            trunks = decode(self._decoder, wave, sampler, self._budget)
+            size = sum(part.nbytes for part in {part for parts in trunks.values() for part in parts})
+            if self._learning and self._decoded_size + size <= self._trunk_budget:
+                self._decoded |= trunks
+                self._decoded_size += size
+
+    def _use_kept(self, contexts: list[Context]) -> Generator[Features, None, list[Context]]:
+        """Serve what sampling has left a graph for, which works once, and return the other contexts."""
+        tree, self._kept, self._learning = self._kept, Tree(self._decoder, self._kept.layers), False
+        paths = {context: tree.path(context.tokens) for context in contexts}
+        if whole := {context: path for context, path in paths.items() if len(path) == len(context.tokens)}:
+            yield self._features(tree, list(whole), list(whole.values()))
+        return [context for context in contexts if context not in whole]
+
+    def _sample(self, contexts: Sequence[Context]) -> Features:
+        sequences = [context.tokens for context in contexts]
+        fits = len(self._kept) + self._kept.missing(sequences) <= self._budget
+        tree = self._kept.fork()
+        with torch.set_grad_enabled(fits and self._learning):
+            paths = tree.extend(sequences, self._trunk_of(contexts))
+        if fits:
+            self._kept = tree
+        return self._features(tree, contexts, paths)
+
+    def _score(self, contexts: Sequence[Context]) -> Features:
+        trunk = self._trunk_of(contexts)
+        tree = Tree(self._decoder, self._top if trunk else self._all)
+        return self._features(tree, contexts, tree.extend([context.tokens for context in contexts], trunk))
+
+    def _trunk_of(self, contexts: Sequence[Context]) -> Callable[[int], Tensor] | None:
+        if self._trunk_budget and all(context.choices for context in contexts):
+            return lambda index: self.trunk_cache(contexts[index])
+        if all(context in self._decoded for context in contexts):
+            return lambda index: torch.cat(self._decoded[contexts[index]])
+        return None
+
+    def _features(self, tree: Tree, contexts: Sequence[Context], paths: Sequence[list[int]]) -> Features:
+        rows = [path[len(context.prompt) - 1 :] for context, path in zip(contexts, paths, strict=True)]
+        return Features(contexts, rows, tree.hidden, self._decoder.head)
+
+    @torch.no_grad()
+    def _check(self) -> None:
+        """Compare the two paths on a small tree, which catches what no list of architectures could."""
+        decoder, contexts = self._decoder, [Context((5,), (6, 7)), Context((5,), (8, 9))]
+        sequences = [context.tokens for context in contexts]
+        try:
+            below, above = Tree(decoder, range(decoder.trunk_depth)), Tree(decoder, self._top)
+            paths = below.extend(sequences)
+            above.extend(sequences, lambda index: below.trunk[paths[index]])
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+            raise Unsupported(f"its layers cannot be run on a tree ({error})") from error
+        expected = torch.cat([features.values for features in self._plain.forward(contexts)]).float()
+        logits = decoder.head(above.hidden[paths[0] + paths[1]])
+        tolerance = max(1e-4, 8 * torch.finfo(logits.dtype).eps) * expected.abs().max()
+        if not (logits - expected).abs().max() <= tolerance:
+            raise Unsupported("a tree gives other logits than plain rows do")

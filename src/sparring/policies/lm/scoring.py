@@ -1,0 +1,95 @@
+"""Log-probabilities of replies, with the output head applied only where a token is scored."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from sparring.policies.lm.chat import Choices, Tokens
+from sparring.policies.lm.engine import Context, Engine, Features
+from sparring.policies.softmax import log_distribution, logprob_and_entropy
+
+_LOGITS_AT_ONCE = 2**22
+
+
+class Reply(NamedTuple):
+    prompt: Tokens
+    tokens: Tokens
+    choices: Choices | None = None
+
+    def open_positions(self) -> Sequence[int]:
+        """Where the model had a say. Any other token was the only way on, and has probability 1."""
+        positions = range(len(self.tokens))
+        return [t for t in positions if self.tokens[:t] in self.choices.forks] if self.choices else positions
+
+
+def score_replies(
+    engine: Engine, replies: Sequence[Reply], temperature: float, *, entropy: bool = True, sampling: bool = False
+) -> Iterator[tuple[list[int], Tensor]]:
+    """Yield some replies' indices and [2, their tokens]: the log-probability and entropy at each.
+
+    Either all of the replies have choices, or none has.
+    """
+    readers: dict[Context, list[int]] = {}
+    forced = []
+    for index, reply in enumerate(replies):
+        if positions := reply.open_positions():
+            readers.setdefault(Context(reply.prompt, reply.tokens[: positions[-1]], reply.choices), []).append(index)
+        else:
+            forced.append(index)
+    if forced:
+        yield forced, torch.zeros(2, sum(len(replies[index].tokens) for index in forced))
+    for features in engine.forward(list(readers), sampling=sampling):
+        pairs = [(i, rows) for c, rows in zip(features.contexts, features.rows, strict=True) for i in readers[c]]
+        scores = _score(features, [(replies[index], rows) for index, rows in pairs], temperature, entropy)
+        del features  # or the plain path's logits would live through the next forward pass
+        yield [index for index, _ in pairs], scores
+
+
+def _score(features: Features, replies: list[tuple[Reply, Sequence[int]]], temperature: float, entropy: bool) -> Tensor:
+    rows, targets, options, places, length = [], [], [], [], 0
+    for reply, reply_rows in replies:
+        for t in reply.open_positions():
+            rows.append(reply_rows[t])
+            targets.append(reply.tokens[t])
+            places.append(length + t)
+            if reply.choices:
+                options.append(reply.choices.forks[reply.tokens[:t]])
+        length += len(reply.tokens)
+    device = features.values.device
+    # Here and elsewhere `index_select`, since the gradient of plain indexing sums in no fixed order.
+    values = features.values.index_select(0, torch.tensor(rows, device=device))
+    if options:
+        chosen = torch.tensor([row.index(target) for row, target in zip(options, targets, strict=True)], device=device)
+        log_probs = log_distribution(_logits_of(options, values, features.head), temperature)
+        scores = logprob_and_entropy(log_probs, chosen, entropy=entropy)
+    else:
+        scores = _among_all(values, features.head, torch.tensor(targets, device=device), temperature, entropy)
+    return scores.new_zeros(2, length).index_copy(1, torch.tensor(places, device=device), scores)
+
+
+def _logits_of(options: list[Tokens], values: Tensor, head: nn.Linear | None) -> Tensor:
+    """Each row's logits for its own options, padded with -inf. Only those rows of the head are used."""
+    width = max(map(len, options))
+    tokens = torch.tensor([(*row, *[-1] * (width - len(row))) for row in options], device=values.device)
+    columns = tokens.clamp(min=0)
+    if head is not None:
+        used, columns = columns.unique(return_inverse=True)
+        bias = None if head.bias is None else head.bias.index_select(0, used)
+        values = nn.functional.linear(values, head.weight.index_select(0, used), bias)
+    return values.gather(1, columns).masked_fill(tokens < 0, -torch.inf)
+
+
+def _among_all(values: Tensor, head: nn.Linear | None, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
+    def score(values: Tensor, targets: Tensor) -> Tensor:
+        logits = values if head is None else head(values)
+        return logprob_and_entropy(log_distribution(logits, temperature), targets, entropy=entropy)
+
+    if head is None:
+        return score(values, targets)
+    # The backward pass recomputes each chunk's logits, so only one chunk of them exists at a time.
+    size = max(128, _LOGITS_AT_ONCE // head.out_features)
+    chunks = zip(values.split(size), targets.split(size), strict=True)
+    return torch.cat([checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks], 1)

@@ -1,0 +1,106 @@
+"""A softmax per observation. It plays with NumPy alone; only training needs torch."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from math import exp
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from sparring.files import check_version, read_json, write_json
+from sparring.games import View
+from sparring.policies.distribution import Distribution, legal_moves
+from sparring.policies.interface import Scores
+from sparring.policies.table import Strategy, write_table
+from sparring.tables import Steps
+from sparring.tables.table import Floats, first_rows
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+VERSION = 1
+_BLOCK = 4096  # the table grows by whole blocks, so that no weight ever changes shape under the optimiser
+
+
+class TrainableTable(Distribution):
+    """One logit per agent, observation and action. It starts uniform and grows as it meets new states.
+
+    Attributes:
+        start: A checkpoint folder to go on from.
+    """
+
+    def __init__(self, start: str | None = None) -> None:
+        self.start = start and str(Path(start).resolve())
+        self._slots: dict[tuple[str, str, str], int] = {}
+        self._blocks: list[Floats] = []
+        self._weights: dict[str, Tensor] = {}
+        if start:
+            path = Path(start) / "logits.json"
+            check_version(path, saved := read_json(path), VERSION)
+            for agent, observation, action, logit in saved["logits"]:
+                block, offset = divmod(self._claim(agent, observation, action), _BLOCK)
+                self._blocks[block][offset] = logit
+
+    def distribution(self, agent: str, view: View) -> list[float]:
+        return self._softmax(agent, view.observation, legal_moves(view))
+
+    def start_training(self, seed: int) -> None:
+        """Nothing to draw: every logit starts at 0."""
+
+    def learning(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def weights(self) -> dict[str, "Tensor"]:
+        import torch
+
+        for index in range(len(self._weights), len(self._blocks)):
+            self._weights[f"block{index}"] = torch.from_numpy(self._blocks[index]).requires_grad_()
+        return self._weights
+
+    def score(self, steps: Steps, *, entropy: bool = True) -> Iterator[Scores]:
+        import torch
+
+        from sparring.policies.softmax import log_distribution, logprob_and_entropy
+
+        columns = ("agent", "observation", "legal", "action")
+        case = steps.ids(*columns)
+        cases = steps.arrow.select(columns).take(first_rows(case)).to_pylist()
+        slots = np.full((len(cases), max(len(row["legal"]) for row in cases)), -1)
+        for index, row in enumerate(cases):
+            slots[index, : len(row["legal"])] = [self._claim(row["agent"], row["observation"], a) for a in row["legal"]]
+        flat = torch.cat(list(self.weights().values())).index_select(0, torch.from_numpy(slots.clip(0).ravel()))
+        logits = flat.view(slots.shape).masked_fill(torch.from_numpy(slots < 0), -torch.inf)
+        chosen = torch.tensor([row["legal"].index(row["action"]) for row in cases])
+        scores = logprob_and_entropy(log_distribution(logits, 1.0), chosen, entropy=entropy)
+        yield Scores(np.arange(len(steps)), *scores.index_select(1, torch.tensor(case)))
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        logits = [[*key, self._logit(*key)] for key in self._slots]
+        write_json(folder / "logits.json", {"version": VERSION, "logits": logits})
+        moves: dict[tuple[str, str], list[str]] = {}
+        for agent, observation, action in self._slots:
+            moves.setdefault((agent, observation), []).append(action)
+        strategy: Strategy = {}
+        for (agent, observation), legal in moves.items():
+            chances = self._softmax(agent, observation, legal)
+            strategy.setdefault(agent, {})[observation] = dict(zip(legal, chances, strict=True))
+        write_table(folder / "table.json", strategy, complete=False)
+        return {"kind": "trainable-table", "start": "."}
+
+    def _softmax(self, agent: str, observation: str, legal: Sequence[str]) -> list[float]:
+        logits = [self._logit(agent, observation, action) for action in legal]
+        top = max(logits)
+        total = sum(odds := [exp(logit - top) for logit in logits])
+        return [x / total for x in odds]
+
+    def _logit(self, agent: str, observation: str, action: str) -> float:
+        slot = self._slots.get((agent, observation, action))
+        return 0.0 if slot is None else float(self._blocks[slot // _BLOCK][slot % _BLOCK])
+
+    def _claim(self, agent: str, observation: str, action: str) -> int:
+        """The slot of a logit. Only training claims slots, so evaluation cannot change a run."""
+        slot = self._slots.setdefault((agent, observation, action), len(self._slots))
+        if slot == len(self._blocks) * _BLOCK:
+            self._blocks.append(np.zeros(_BLOCK))
+        return slot

@@ -1,0 +1,44 @@
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from sparring.files import check_version, read_json, write_json
+
+VERSION = 1
+MANIFEST = "checkpoint.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A folder with the policy after some update, what training needs to go on, and a manifest."""
+
+    path: Path
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        manifest = read_json(self.path / MANIFEST)
+        check_version(self.path / MANIFEST, manifest, VERSION)
+        return manifest
+
+    @property
+    def update(self) -> int:
+        return self.manifest["update"]
+
+    @property
+    def score(self) -> float | None:
+        """How well it did in evaluation (higher is better), if it was evaluated."""
+        return self.manifest["score"]
+
+    @property
+    def policy(self) -> dict[str, Any]:
+        """The table that builds the saved policy. On disk "." stands for this folder, so it can be moved."""
+        return {key: str(self.path) if value == "." else value for key, value in self.manifest["policy"].items()}
+
+    @property
+    def strategies(self) -> Path:
+        """The file with the policy's probabilities in the games that were judged exactly, if there were any."""
+        return self.path / "strategies.json"
+
+    def write_manifest(self, **content: Any) -> None:
+        write_json(self.path / MANIFEST, {"version": VERSION, **content})

@@ -1,0 +1,154 @@
+"""One run's folder. Whenever the writing process dies, what is left can be read and resumed."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from filelock import FileLock, Timeout
+
+from sparring.errors import SparringError
+from sparring.files import PARTIAL, atomic, check_version, read_text, read_toml, remove, write_text, writing
+from sparring.runs.checkpoint import MANIFEST, Checkpoint
+from sparring.tables import Steps
+
+VERSION = 1
+_LOCK = ".lock"
+_MARK = "# A Sparring run."
+
+
+class Run:
+    """The folder of a training run."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.report = self.path / "report.html"
+        self._config = self.path / "config.toml"
+        self._metrics = self.path / "metrics.jsonl"
+        self._steps = self.path / "steps"
+        self._checkpoints = self.path / "checkpoints"
+
+    def config(self) -> dict[str, Any]:
+        if not self._config.is_file():
+            raise SparringError(f"There is no run in {self.path}: it has no config.toml. Start one with --out.")
+        config = read_toml(self._config)
+        check_version(self._config, config, VERSION)
+        return config
+
+    def metrics(self) -> list[dict[str, Any]]:
+        """One row per update. A last line that was cut off by a crash is left out."""
+        lines = read_text(self._metrics).split("\n")[:-1] if self._metrics.exists() else []
+        try:
+            return [json.loads(line) for line in lines if line.strip()]
+        except json.JSONDecodeError as error:
+            raise SparringError(f"{self._metrics} has a damaged line: {error.doc[:60]!r}.") from error
+
+    def step_files(self) -> list[Path]:
+        return _numbered(self._steps)
+
+    def checkpoints(self) -> list[Checkpoint]:
+        return [Checkpoint(path) for path in _numbered(self._checkpoints)]
+
+    def best(self) -> Checkpoint | None:
+        """The checkpoint with the highest score; of equals, the earliest."""
+        scored = [checkpoint for checkpoint in self.checkpoints() if checkpoint.score is not None]
+        return max(scored, key=lambda checkpoint: checkpoint.score or 0.0, default=None)
+
+    def checkpoint(self, which: str = "last") -> Checkpoint:
+        """The `last` checkpoint, the `best` one, or that of a numbered update."""
+        kept = self.checkpoints()
+        if not kept:
+            raise SparringError(f"{self.path} has no checkpoint. If it holds a language model, write hf:{self.path}.")
+        named = {str(checkpoint.update): checkpoint for checkpoint in kept} | {"last": kept[-1]}
+        if best := self.best():
+            named["best"] = best
+        which = str(int(which)) if which.isdecimal() else which
+        if which not in named:
+            raise SparringError(f"{self.path} has no checkpoint {which!r}. It has: {', '.join(named)}.")
+        return named[which]
+
+    def check_free(self, *, force: bool) -> None:
+        """Raise unless a new run may start here. Even `force` only ever replaces a run."""
+        if self.path.exists() and not self.path.is_dir():
+            raise SparringError(f"{self.path} is a file. A run needs a folder.")
+        if self._config.is_file() and _MARK.encode() in self._config.read_bytes():
+            if not force:
+                raise SparringError(
+                    f"{self.path} already holds a run. Continue it with --resume, choose another --out, "
+                    "or pass --force to replace it."
+                )
+        elif any(path.name != _LOCK and not path.name.endswith(PARTIAL) for path in self.path.glob("*")):
+            raise SparringError(f"{self.path} is not empty, and holds no run. Choose a new or empty folder.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep a second trainer out. The system frees the lock when its holder dies."""
+        lock = FileLock(self.path / _LOCK, blocking=False)
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except Timeout:
+                raise SparringError(f"Another process is training in {self.path}.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def clear(self) -> None:
+        for path in (self._checkpoints, self._steps, self._metrics, self.report):
+            remove(path)
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        write_text(self._config, f"{_MARK}\n{tomli_w.dumps({'version': VERSION, **config})}")
+
+    def write_steps(self, update: int, steps: Steps) -> None:
+        steps.write(self._steps / f"{update:06}.parquet", force=True)
+
+    def log(self, row: Mapping[str, Any]) -> None:
+        with writing(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
+            file.flush()
+            os.fsync(file.fileno())  # a checkpoint must never be ahead of the log
+
+    @contextmanager
+    def new_checkpoint(self, update: int) -> Iterator[Checkpoint]:
+        with atomic(self._checkpoints / f"{update:06}") as scratch:
+            scratch.mkdir()
+            yield Checkpoint(scratch)
+
+    def prune(self) -> None:
+        """Keep the checkpoints that were saved to be kept, the best and the last."""
+        best = self.best()
+        for checkpoint in self.checkpoints()[:-1]:
+            if not checkpoint.manifest["keep"] and checkpoint != best:
+                remove(checkpoint.path)
+
+    def rewind(self, update: int) -> None:
+        """Drop what was written after `update`, which a resumed run is about to write again."""
+        for folder in (self.path, self._steps, self._checkpoints):
+            for leftover in folder.glob(f".*{PARTIAL}"):
+                remove(leftover)
+        for path in self.step_files():
+            if int(path.stem) > update:
+                remove(path)
+        write_text(self._metrics, "".join(json.dumps(r) + "\n" for r in self.metrics() if r["update"] <= update))
+        self.prune()
+
+
+def find_checkpoint(name: str) -> Checkpoint | None:
+    """The checkpoint meant by `RUN`, `RUN@best`, `RUN@120` or its own path; None if no folder is meant."""
+    folder, _, which = name.rpartition("@")
+    if not folder or Path(name).expanduser().is_dir():
+        folder, which = name, "last"
+    run = Run(folder)
+    if (run.path / MANIFEST).is_file() and which == "last":
+        return Checkpoint(run.path)
+    return run.checkpoint(which) if run.path.is_dir() else None
+
+
+def _numbered(folder: Path) -> list[Path]:
+    return sorted((path for path in folder.glob("*") if path.stem.isdecimal()), key=lambda path: int(path.stem))

@@ -1,0 +1,67 @@
+"""The small language that names things: `name:argument(key=value)` and `dotted.key=value`."""
+
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from sparring.errors import SparringError
+
+
+def parse_value(text: str) -> Any:
+    """A TOML value. Anything else is taken as a string, and `[a, b]` as a list of them."""
+    text = text.strip()
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        if text.startswith("[") and text.endswith("]"):
+            return [parse_value(part) for part in _split_commas(text[1:-1])]
+        return text
+
+
+def parse_assignment(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip():
+        raise SparringError(f"Expected key=value, got {text.strip()!r}.")
+    return key.strip(), parse_value(value)
+
+
+def split_call(text: str) -> tuple[str, dict[str, Any]]:
+    """Split `name(key=value, ...)` into the name and the settings."""
+    call = re.fullmatch(r"(.+?)\((\s*|\s*\w+\s*=.*)\)", text.strip(), re.DOTALL)
+    if not call:
+        return text.strip(), {}
+    return call[1].strip(), dict(map(parse_assignment, _split_commas(call[2])))
+
+
+def _split_commas(text: str) -> Iterator[str]:
+    """Split at the commas that are outside brackets and quotes."""
+    depth = start = 0
+    for token in re.finditer(r""""(?:\\.|[^"])*"|'[^']*'|[][(){},]""", text):
+        depth += (token[0] in "([{") - (token[0] in ")]}")
+        if token[0] == "," and depth == 0:
+            yield text[start : token.start()]
+            start = token.end()
+    if text[start:].strip():
+        yield text[start:]
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested tables as one, with dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def assign(table: Mapping[str, Any], key: str, value: Any) -> dict[str, Any]:
+    """A copy of `table` with a dotted key set. A name that gains a setting becomes a table's `kind`."""
+    head, _, rest = key.partition(".")
+    if rest:
+        inner = table.get(head, {})
+        if isinstance(inner, str):
+            inner = {"kind": inner}
+        if not isinstance(inner, Mapping):
+            raise SparringError(f"Cannot set {key}: {head} is {inner!r}, not a table.")
+        value = assign(inner, rest, value)
+    return {**table, head: value}

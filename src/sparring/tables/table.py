@@ -1,0 +1,127 @@
+"""What the step and result tables share: Arrow underneath, NumPy columns on top."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from sparring.errors import SparringError
+from sparring.tables import storage
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float64]
+
+
+class Table:
+    """An immutable table. Columns that it does not know are kept.
+
+    It is made from an Arrow table, a pandas or Polars frame, a list of rows or a dict of columns.
+    """
+
+    required: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, data: Any) -> None:
+        try:
+            self.arrow: pa.Table = from_rows(data) if isinstance(data, Sequence) else pa.table(data)
+        except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+            raise SparringError(f"Cannot make a table of this data: {error}.") from error
+        self._codes: dict[tuple[str, ...], Ints] = {}
+        self.require(*self.required)
+        self._validate()
+
+    @classmethod
+    def read(cls, path: str | Path) -> Self:
+        """Read a Parquet, JSON Lines or CSV file."""
+        arrow = storage.read(Path(path))
+        try:
+            return cls(arrow)
+        except SparringError as error:
+            raise SparringError(f"{path}: {error}") from error
+
+    def write(self, path: str | Path, *, force: bool = False) -> None:
+        """Write a Parquet, JSON Lines or CSV file, whole or not at all."""
+        storage.write(self.arrow, Path(path), force=force)
+
+    def __len__(self) -> int:
+        return self.arrow.num_rows
+
+    def __contains__(self, column: str) -> bool:
+        return column in self.arrow.column_names
+
+    def __getitem__(self, column: str) -> NDArray[Any]:
+        self.require(column)
+        return self.arrow[column].to_numpy()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({len(self)} rows: {', '.join(self.arrow.column_names)})"
+
+    def rows(self) -> list[dict[str, Any]]:
+        return self.arrow.to_pylist()
+
+    def require(self, *columns: str) -> None:
+        for column in columns:
+            if column not in self:
+                present = ", ".join(self.arrow.column_names) or "none"
+                raise SparringError(f"The table has no column {column!r}. Its columns: {present}.")
+
+    def take(self, rows: NDArray[Any]) -> Self:
+        """The rows at these indices, or where this mask is true."""
+        if rows.dtype == bool and rows.all():
+            return self
+        return self._like(self.arrow.filter(rows) if rows.dtype == bool else self.arrow.take(rows))
+
+    def with_columns(self, columns: Mapping[str, Any]) -> Self:
+        """A copy with these columns added or replaced."""
+        table = self._like(pa.table({name: self.arrow[name] for name in self.arrow.column_names} | dict(columns)))
+        table._codes = {key: codes for key, codes in self._codes.items() if columns.keys().isdisjoint(key)}
+        return table
+
+    def ids(self, *columns: str) -> Ints:
+        """Number the distinct keys 0, 1, ... by first appearance. An absent column counts as constant."""
+        key = tuple(column for column in columns if column in self)
+        if key not in self._codes:
+            if len(key) > 1:
+                last = self.ids(key[-1])
+                codes = _encode(pa.array(self.ids(*key[:-1]) * (last.max(initial=0) + 1) + last))
+            else:
+                codes = _encode(self.arrow[key[0]].combine_chunks()) if key else np.zeros(len(self), np.int64)
+            codes.flags.writeable = False
+            self._codes[key] = codes
+        return self._codes[key]
+
+    def _validate(self) -> None:
+        """Raise if the content breaks the table's contract."""
+
+    def _like(self, arrow: pa.Table) -> Self:
+        table = object.__new__(type(self))
+        table.arrow, table._codes = arrow, {}
+        return table
+
+
+def from_rows(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
+    """A table with every key that any row has (Arrow alone would look at the first row only)."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    return pa.table({name: [row.get(name) for row in rows] for name in names})
+
+
+def first_rows(ids: Ints) -> Ints:
+    """The first row of each id, for ids numbered by first appearance."""
+    return np.flatnonzero(np.diff(np.maximum.accumulate(ids), prepend=-1))
+
+
+def _encode(column: pa.Array) -> Ints:
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
+        # Arrow cannot hash lists, but it can hash each list's element codes seen as one byte string.
+        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+        offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]) * 8
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(_encode(column.flatten()))]
+        column = pa.Array.from_buffers(pa.large_binary(), len(column), buffers)
+    if pa.types.is_null(column.type):
+        return np.zeros(len(column), np.int64)
+    return column.dictionary_encode(null_encoding="encode").indices.to_numpy().astype(np.int64)
