@@ -15,8 +15,22 @@ if TYPE_CHECKING:
 
 # `sparring.list` is public too. It is left out so that a star import does not hide the builtin.
 __all__ = [
-    "Decision", "Game", "Interrupted", "Outcome", "Policy", "Request", "Results", "SparringError", "State", "Steps",
-    "View", "exploit", "load_game", "load_policy", "play", "train",
+    "Decision",
+    "Game",
+    "Interrupted",
+    "Outcome",
+    "Policy",
+    "Request",
+    "Results",
+    "SparringError",
+    "State",
+    "Steps",
+    "View",
+    "exploit",
+    "load_game",
+    "load_policy",
+    "play",
+    "train",
 ]
 
 _HOMES = {

@@ -67,7 +67,9 @@ class GameGraph:
                     "Tables, cfr, random and language models in choose mode do; use `play` for the others."
                 )
             views = list(dict.fromkeys(view for other, view in self.situations if other == agent))
-            for view, row in zip(views, policy.probabilities([Request(view=v, agent=agent) for v in views]), strict=True):
+            for view, row in zip(
+                views, policy.probabilities([Request(view=v, agent=agent) for v in views]), strict=True
+            ):
                 if len(row) != len(view.actions or ()) or min(row) < 0 or not abs(fsum(row) - 1) < 1e-5:
                     raise SparringError(f"{agent} at {view.observation!r} has the probabilities {list(row)}.")
                 known[agent, view] = row

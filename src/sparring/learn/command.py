@@ -81,7 +81,9 @@ def _resume(run: Run, settings: Mapping[str, Any], progress: Progress) -> Traine
         if last:
             check_unchanged(config, last.manifest["config"], run.path)
             if config.updates < last.update:
-                raise SparringError(f"{run.path} has done {last.update} updates, so updates cannot be {config.updates}.")
+                raise SparringError(
+                    f"{run.path} has done {last.update} updates, so updates cannot be {config.updates}."
+                )
         loop = Loop(config, last)
         run.rewind(last.update if last else -1)
         return _finish(loop, run, progress)

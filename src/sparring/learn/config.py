@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import NonNegativeInt, PositiveInt, ValidationError, field_validator
+from pydantic import NonNegativeInt, PositiveInt, ValidationError, field_validator, model_validator
 
 from sparring import catalogue
 from sparring.arena.evaluation import EvaluationSettings
@@ -49,6 +49,12 @@ class Config(Referee):
         if game == []:
             raise ValueError("name at least one game")
         return game if isinstance(game, list | tuple) else [game]
+
+    @model_validator(mode="after")
+    def _whole_groups(self) -> Self:
+        if self.episodes % self.group_size:
+            raise ValueError(f"episodes ({self.episodes}) must be a multiple of group_size ({self.group_size})")
+        return self
 
     @field_validator("learner")
     @classmethod

@@ -33,7 +33,7 @@ def save_state(state: Mapping[str, Any], folder: Path) -> None:
         for key, value in state.items()
         if isinstance(value, dict) and any(isinstance(x, Tensor) for x in value.values())
     }
-    save_file(flatten(tensors), folder / "learner.safetensors")
+    save_file({name: x.contiguous() for name, x in flatten(tensors).items()}, folder / "learner.safetensors")
     write_json(folder / "learner.json", {key: value for key, value in state.items() if key not in tensors})
 
 

@@ -1,9 +1,11 @@
 """The one training loop: play, learn, evaluate, save."""
 
+import gc
 import logging
 import shlex
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from sparring import catalogue
@@ -52,7 +54,7 @@ class Loop:
         """Train up to `updates`. Update 0 only evaluates and saves the starting policy."""
         resume = f"resume with: sparring train --resume {shlex.quote(str(run.path))}"
         try:
-            with stop_requests() as stops:
+            with stop_requests() as stops, _old_objects_frozen():
                 for update in range(self._first, self._config.updates + 1):
                     row, evaluation = self._step(run, update)
                     run.log(row)
@@ -109,6 +111,16 @@ class Loop:
             "learner": catalogue.describe("learner", self._learner, config.learner),
             "evaluate": config.evaluate.model_dump(exclude={"held_out"}) | {"held_out": others},
         }
+
+
+@contextmanager
+def _old_objects_frozen() -> Iterator[None]:
+    """Episodes make many small objects, and each collection that they set off would walk all of torch's."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _describe(games: list[Game], specs: list[Any]) -> list[Any]:

@@ -1,7 +1,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
@@ -16,6 +16,7 @@ from sparring.learn.losses.kl import KL, KLKind
 from sparring.learn.losses.loss import Positions
 from sparring.learn.optimizer import Optimizer
 from sparring.learn.schedule import Scheduled
+from sparring.learn.shampoo import Shampoo
 from sparring.policies.interface import Trainable
 from sparring.tables import Steps
 from sparring.tables.table import Floats
@@ -34,7 +35,7 @@ class _Batch(NamedTuple):
 
 @dataclass(kw_only=True, config={**catalogue.STRICT, "validate_default": True})
 class PolicyGradient:
-    """Advantages from an estimator, then AdamW on a policy loss with KL and entropy terms.
+    """Advantages from an estimator, then gradient steps on a policy loss with KL and entropy terms.
 
         total = policy term + kl_coef * KL - entropy_coef * entropy
 
@@ -44,8 +45,10 @@ class PolicyGradient:
         learning_rate, entropy_coef, kl_coef: A number, or a schedule such as {start=1e-3, end=0}.
         kl_kind: Which estimate of the divergence from the policy that training started with.
         epochs: Optimiser steps on each batch.
+        optimizer: `shampoo`, for LoRA, tells similar prompts apart far sooner. Its rate is about 30 times Adam's.
         betas: Adam's. Self-play goes round in circles under momentum, so the first is 0.
-        weight_decay: AdamW's.
+        optimism: Looks this many steps ahead, which damps that circling further.
+        weight_decay: Decoupled, as in AdamW.
         max_grad_norm: The gradient is scaled down to this norm. 0: never.
         invalid_penalty: An invalid move's advantage is at most 0, so that it is never credited with what
             a retry or a substitute earned, and this is taken off it.
@@ -58,7 +61,9 @@ class PolicyGradient:
     kl_coef: Scheduled = 0.0  # type: ignore[assignment]
     kl_kind: KLKind = "k3"
     epochs: PositiveInt = 1
+    optimizer: Literal["adam", "shampoo"] = "adam"
     betas: tuple[_Beta, _Beta] = (0.0, 0.99)
+    optimism: NonNegativeFloat = 0.0
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: NonNegativeFloat = 1.0
     invalid_penalty: NonNegativeFloat = 0.0
@@ -72,7 +77,7 @@ class PolicyGradient:
         self.learning_rate, self.entropy_coef, self.kl_coef = (
             schedule.lasting(updates) for schedule in (self.learning_rate, self.entropy_coef, self.kl_coef)
         )
-        self._optimizer = Optimizer(policy.weights, self.betas, self.weight_decay)
+        self._optimizer = Optimizer(policy.weights, self._rule(), self.optimism)
         start = {} if self.kl_coef.always_zero else policy.weights()
         self._reference = {name: weight.detach().clone() for name, weight in start.items()}
 
@@ -104,6 +109,11 @@ class PolicyGradient:
         self._reference = {name: x.to(weights[name].device).clone() for name, x in state["reference"].items()}
         if "estimator" in state:
             self.estimator.load_state_dict(state["estimator"])
+
+    def _rule(self) -> torch.optim.Optimizer:
+        if self.optimizer == "adam":
+            return torch.optim.AdamW([{"params": []}], betas=self.betas, weight_decay=self.weight_decay, foreach=True)
+        return Shampoo(list(self._policy.weights().values()), self.weight_decay)
 
     def _batch(self, steps: Steps) -> _Batch:
         if "token_logprobs" in steps:

@@ -22,7 +22,9 @@ class SelfPlay:
 
     def next(self, update: int) -> tuple[Steps, dict[str, float]]:
         config, first = self._config, (update - 1) * self._config.episodes
-        played = run(plan(self._seated, config.episodes, config.group_size, derive(config.seed, "train"), first), config)
+        played = run(
+            plan(self._seated, config.episodes, config.group_size, derive(config.seed, "train"), first), config
+        )
         count = len(played.steps)
         steps = played.steps.with_columns({"update": np.full(count, update), "trained": np.ones(count, bool)})
         return steps, self._metrics(played)

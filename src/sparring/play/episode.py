@@ -106,17 +106,19 @@ class Episode:
     def advance(self) -> None:
         """Play the moves once every agent that is to move has one."""
         if self._waiting:
-            return
+            return None
         moves = {agent: action for agent, action in self._actions.items() if action is not None}
         if offenders := [agent for agent in self._actions if agent not in moves]:
             self._pay(self._forfeit(offenders))
-            return self._finish("forfeit")
+            self._finish("forfeit")
+            return
         outcome = self._state.step(moves)
         self._pay(outcome)
         self._tick += 1
         if outcome.terminated or outcome.truncated:
-            return self._finish("finished" if outcome.terminated else "truncated")
-        self._open_tick()
+            self._finish("finished" if outcome.terminated else "truncated")
+        else:
+            self._open_tick()
 
     def results(self) -> list[dict[str, Any]]:
         results = {

@@ -1,1 +1,80 @@
-def write_report(run): pass
+"""The report of a run, made from its folder alone."""
+
+from typing import Any
+
+import numpy as np
+import tomli_w
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from sparring.errors import SparringError
+from sparring.exact.graph import GameGraph
+from sparring.files import read_json, write_text
+from sparring.games import Game, load_game
+from sparring.games.interface import name_of, scoring_of
+from sparring.policies import load_policy
+from sparring.policies.table import Strategy
+from sparring.report import plots
+from sparring.runs import Run
+from sparring.tables import Steps
+
+_EPISODES_SHOWN = 6
+_TURNS_SHOWN = 60
+_SITUATIONS_SHOWN = 40
+
+
+def write_report(run: Run) -> None:
+    config, rows = run.config(), run.metrics()
+    specs = config["game"] if isinstance(config["game"], list) else [config["game"]]
+    games = {name_of(game): game for game in map(load_game, specs)}
+    saved = run.checkpoint().strategies
+    strategies = read_json(saved)["games"] if saved.exists() else {}
+    templates = Environment(loader=PackageLoader("sparring.report", "."), autoescape=True, undefined=StrictUndefined)
+    page = templates.get_template("run.html").render(
+        name=run.path.resolve().name,
+        games=list(games),
+        config=config,
+        config_text=tomli_w.dumps(config),
+        first=rows[0],
+        last=rows[-1],
+        best=run.best(),
+        charts={title: plots.curves(rows, names) for title, names in plots.charts(rows).items()},
+        strategies=[_compare(game, strategies[name]) for name, game in games.items() if name in strategies],
+        episodes=_episodes(run),
+        turns_shown=_TURNS_SHOWN,
+    )
+    write_text(run.report, page)
+
+
+def _compare(game: Game, learnt: Strategy) -> dict[str, Any]:
+    """The learnt strategy beside an equilibrium, earliest situations first."""
+    equilibrium = _equilibrium(game)
+    situations = [
+        {"agent": agent, "observation": seen, "learnt": moves, "equilibrium": equilibrium.get(agent, {}).get(seen)}
+        for agent, rows in learnt.items()
+        for seen, moves in rows.items()
+    ]
+    situations.sort(key=lambda row: (len(row["observation"]) // 20, -len(row["learnt"]), row["agent"]))
+    shown = sorted(situations[:_SITUATIONS_SHOWN], key=lambda row: (row["agent"], row["observation"]))
+    return {"game": name_of(game), "rows": shown, "total": len(situations), "solved": bool(equilibrium)}
+
+
+def _equilibrium(game: Game) -> Strategy:
+    """Empty where CFR cannot solve the game, or has no guarantee of finding an equilibrium."""
+    if len(game.agents) != 2 or scoring_of(game) not in ("win-loss", "margin"):
+        return {}
+    try:
+        solver = load_policy("cfr", game)
+    except SparringError:
+        return {}
+    graph = GameGraph(game)
+    return graph.strategy(graph.profile(dict.fromkeys(game.agents, solver)))
+
+
+def _episodes(run: Run) -> list[list[dict[str, Any]]]:
+    """The first episode of each of the first few groups in the last batch."""
+    if not (files := run.step_files()):
+        return []
+    steps = Steps.read(files[-1])
+    episode, group = steps.ids("group", "episode"), steps.ids("group")
+    shown = [episode[np.argmax(group == index)] for index in range(min(_EPISODES_SHOWN, group.max() + 1))]
+    return [steps.take(episode == index).rows() for index in shown]

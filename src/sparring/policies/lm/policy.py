@@ -158,7 +158,9 @@ class LanguageModel:
         for indices, scores in score_replies(self._engine, replies, self.temperature, sampling=True):
             parts = scores.cpu().split([len(replies[index].tokens) for index in indices], 1)
             scored |= {index: part.tolist() for index, part in zip(indices, parts, strict=True)}
-        samples = (Sample(r.prompt, 0, list(r.tokens), scored[i][0], scored[i][1], "stop") for i, r in enumerate(replies))
+        samples = (
+            Sample(r.prompt, 0, list(r.tokens), scored[i][0], scored[i][1], "stop") for i, r in enumerate(replies)
+        )
         for view in views:
             decisions = [self._decision(view, next(samples), action, action) for action in legal_moves(view)]
             odds = np.array([exp(decision.columns["logprob"]) for decision in decisions])

@@ -1,0 +1,110 @@
+"""Results on stdout, progress on stderr. Text from a model, a game or a file is never read as markup."""
+
+import json
+import logging
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Table
+
+_SECONDS_BETWEEN_LINES = 15  # of progress, where there is no terminal to draw a bar in
+
+
+class Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print_text(record.getMessage(), error=True)
+
+
+def print_json(content: Any) -> None:
+    print(json.dumps(content, default=str))
+
+
+def print_text(text: str, *, error: bool = False) -> None:
+    print(_plain(text), file=sys.stderr if error else sys.stdout, flush=True)
+
+
+def print_by_agent(titles: Sequence[str], columns: Sequence[Mapping[str, Any]]) -> None:
+    _print_table(["agent", *titles], [[agent, *(column[agent] for column in columns)] for agent in columns[0]])
+
+
+def print_training(history: Sequence[Mapping[str, Any]]) -> None:
+    """The headline figures before and after."""
+    first, last = history[0], history[-1]
+    rows = [[name, first.get(name), last[name]] for name in _headlines(last)]
+    _print_table(["", f"update {first['update']}", f"update {last['update']}"], rows)
+
+
+def print_catalogue(catalogue: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
+    table = Table(box=None, show_header=False, pad_edge=False)
+    table.add_column(no_wrap=True)
+    for kind, entries in catalogue.items():
+        table.add_row(kind, style="bold")
+        for entry in entries:
+            table.add_row(f"  {entry['name']}", entry["summary"])
+            if settings := [f"{key}={json.dumps(x, default=str)}" for key, x in entry["parameters"].items()]:
+                table.add_row("", ", ".join(settings).replace('"', ""), style="dim")
+    _console().print(table)
+
+
+@contextmanager
+def training_progress() -> Iterator[Callable[[dict[str, Any], int], None]]:
+    with _bar("update") as (bar, task):
+        live, printed = "", -float("inf")
+
+        def show(row: dict[str, Any], updates: int) -> None:
+            nonlocal live, printed
+            if "score" in row or not live.startswith(("score", "exploitability")):
+                name = next((name for name in ("exploitability", "score", "loss") if name in row), None)
+                live = f"{name} {row[name]:.4f}" if name else live
+            bar.update(task, completed=row["update"], total=updates, live=live)
+            if bar.disable and time.monotonic() - printed > _SECONDS_BETWEEN_LINES:
+                printed = time.monotonic()
+                print_text(f"update {row['update']}/{updates}  {live}", error=True)
+
+        yield show
+
+
+@contextmanager
+def episode_progress(episodes: int) -> Iterator[Callable[[int], None]]:
+    with _bar("episode") as (bar, task):
+        yield lambda finished: bar.update(task, advance=finished, total=episodes)
+
+
+@contextmanager
+def _bar(unit: str) -> Iterator[tuple[bars.Progress, bars.TaskID]]:
+    console = _console(stderr=True)
+    columns = (unit, bars.MofNCompleteColumn(), bars.BarColumn(), bars.TimeRemainingColumn(), "{task.fields[live]}")
+    with bars.Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+    ) as bar:
+        yield bar, bar.add_task("", total=None, live="")
+
+
+def _headlines(row: Mapping[str, Any]) -> list[str]:
+    evaluated = [name for name in row if name.endswith(("exploitability", "/return"))]
+    failing = [name for name in row if name.endswith("invalid_rate") and row[name]]
+    return (evaluated or [name for name in row if "return/" in name]) + failing
+
+
+def _print_table(titles: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for title in titles:
+        table.add_column(title, overflow="fold")
+    for row in rows:
+        table.add_row(*("" if x is None else f"{x:.4f}" if isinstance(x, float) else _plain(str(x)) for x in row))
+    _console().print(table)
+
+
+def _console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def _plain(text: str) -> str:
+    """Control characters could steer the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)

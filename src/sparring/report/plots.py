@@ -1,0 +1,55 @@
+"""Learning curves."""
+
+import base64
+import io
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+Rows = Sequence[Mapping[str, Any]]
+_COLOURS = ("#2f6db3", "#d9822b", "#3a9679", "#a1569c", "#7a7a7a")
+# Which metrics share a chart, in order of interest. The first group of a pattern is the game, if it is named.
+_CHARTS = {
+    r"(.+/)?exploitability": "Exploitability (exact; 0 is an equilibrium)",
+    r"(.+/)?vs_(.+)/return(?:/.+)?": "Return against {}",
+    r"(?!.*vs_)(.+/)?return/.+": "Return in self-play",
+    r"()entropy": "Entropy per decision (nats)",
+    r"()invalid_rate": "Share of invalid moves",
+    r"()kl": "Divergence from the starting policy",
+}
+
+
+def charts(rows: Rows) -> dict[str, list[str]]:
+    """Each chart's title, with the metrics that it shows. One that is 0 throughout is left out."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    found: dict[str, list[str]] = {}
+    for pattern, title in _CHARTS.items():
+        for name in names:
+            if match := re.fullmatch(pattern, name):
+                game = f"{match[1][:-1]}: " if match[1] else ""
+                found.setdefault(game + title.format(*match.groups()[1:]), []).append(name)
+    return {title: shown for title, shown in found.items() if any(row.get(n) for row in rows for n in shown)}
+
+
+def curves(rows: Rows, names: Sequence[str]) -> str:
+    """A chart of these metrics against the update, as a data URL."""
+    figure = Figure(figsize=(4.8, 2.7), layout="constrained")
+    axes = figure.subplots()
+    for index, name in enumerate(names):
+        updates, values = zip(*((row["update"], row[name]) for row in rows if name in row), strict=True)
+        label = name.rpartition("/")[2].replace("return", "all seats").replace("$", r"\$")
+        marker = "." if len(updates) < 40 else ""
+        axes.plot(updates, values, marker=marker, linewidth=1.3, color=_COLOURS[index % len(_COLOURS)], label=label)
+    if "return" not in names[0]:
+        axes.set_ylim(bottom=0)
+    if len(names) > 1:
+        axes.legend(frameon=False, fontsize=9)
+    axes.set_xlabel("update")
+    axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color="#e6e6e6")
+    figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"

@@ -1,0 +1,118 @@
+import random
+
+import pytest
+
+import sparring
+from sparring import SparringError, load_game
+from sparring.games.openspiel_state import OpenSpielState
+from tests.helpers import Script
+
+NAMED = ["kuhn", "leduc", "tic-tac-toe", "connect-four", "mini-hanabi", "simple-hanabi"]
+OTHERS = ["kuhn_poker(players=3)", "matrix_rps", "goofspiel(num_cards=3)", "2048", "coop_box_pushing", "negotiation"]
+
+
+def dealt(name, *history):
+    game = load_game(name)
+    spiel = game.spiel.new_initial_state()
+    for action in history:
+        spiel.apply_action(action)
+    return OpenSpielState(game, spiel, 0)
+
+
+@pytest.mark.parametrize("name", NAMED + [f"openspiel:{other}" for other in OTHERS])
+def test_a_seed_repeats_and_rewards_add_up_to_openspiels_returns(name):
+    game = load_game(name)
+
+    def episode(seed):
+        state, draw, seen, totals = game.start(seed), random.Random(seed), [], dict.fromkeys(game.agents, 0)
+        while movers := state.to_act():
+            seen += [state.view(agent) for agent in game.agents]
+            for agent, reward in state.step({a: draw.choice(state.view(a).actions) for a in movers}).rewards.items():
+                totals[agent] += reward
+        assert list(totals.values()) == pytest.approx(state.spiel.returns())
+        return seen, totals, [state.view(agent) for agent in game.agents]
+
+    assert [episode(seed) for seed in range(8)] == [episode(seed) for seed in reversed(range(8))][::-1]
+
+
+def test_the_second_seat_in_kuhn_sees_the_same_whatever_the_first_holds():
+    jack, king = (dealt("kuhn", card, 1, 0).view("player_1") for card in (0, 2))
+    assert jack == king
+    assert (jack.observation, jack.actions) == ("Moves so far: opponent pass. Your card: queen", ("pass", "bet"))
+
+
+def test_leduc_in_words():
+    state = dealt("leduc", 0, 3, 2, 1, 5, 2)
+    assert state.view("player_1") == dealt("leduc", 4, 3, 2, 1, 5, 2).view("player_1")
+    assert state.view("player_1").observation == (
+        "Round 1: opponent raise, you call.\nShared card: king.\nRound 2: opponent raise.\nPot: 10. Your card: queen"
+    )
+    assert state.view("player_1").actions == ("fold", "call", "raise")
+
+
+def test_boards_in_words():
+    assert dealt("tic-tac-toe", 4, 0, 5).view("player_1").observation == "You are O.\nO 1 2\n3 X X\n6 7 8"
+    lines = dealt("connect-four", 3, 3).view("player_0").observation.splitlines()
+    assert lines[:2] + lines[-2:] == ["You are X.", "0 1 2 3 4 5 6", ". . . O . . .", ". . . X . . ."]
+
+
+def test_hanabi_shows_the_partners_cards_and_hides_ones_own():
+    red1, red2, yellow1, yellow2 = range(4)
+    first, second = (dealt("mini-hanabi", red1, red2, yellow1, own, red1, yellow1) for own in (yellow1, yellow2))
+    for state in (first, second):
+        state.step({"player_0": "hint red"})
+    assert first.view("player_1") == second.view("player_1")
+    assert first.view("player_0") != second.view("player_0")
+    assert first.view("player_1").observation == (
+        "Lives: 3. Hint tokens: 2. Deck: 2.\n"
+        "Stacks: red 0, yellow 0. Discards: none.\n"
+        "Partner's last move: hint red.\n"
+        "Partner's cards: red 1 (knows nothing); red 2 (knows nothing); yellow 1 (knows nothing).\n"
+        "You know of card 0: yellow; card 1: red; card 2: yellow."
+    )
+
+
+@pytest.mark.parametrize("name", ["mini-hanabi", "simple-hanabi"])
+def test_hanabis_move_names_mean_what_openspiel_does(name):
+    state = load_game(name).start(0)
+    state.step({"player_0": "hint 1"})
+    for move, action in state.moves(1).items():
+        verb, what = move.split()
+        hint = f"Reveal player +1 {'rank' if what.isdigit() else 'color'} {what[0].upper()}"
+        assert state.spiel.action_to_string(action) == f"({hint if verb == 'hint' else move.capitalize()})"
+
+
+def test_a_simultaneous_move_is_not_seen_by_the_other_seat():
+    views = set()
+    for move in ("Rock", "Paper", "Scissors"):
+        sparring.play("openspiel:matrix_rps", Script(move), second := Script("Rock"), episodes=1)
+        views.add(second.requests[0].view)
+    assert len(views) == 1
+
+
+def test_a_branch_redraws_only_what_is_hidden():
+    state = dealt("kuhn", 0, 1, 0)
+    branches = [state.branch("player_1", seed) for seed in range(30)]
+    assert {branch.view("player_1") for branch in branches} == {state.view("player_1")}
+    assert {branch.spiel.history()[0] for branch in branches} == {0, 2}
+
+
+def test_an_illegal_move_never_reaches_openspiel():
+    with pytest.raises(SparringError, match="cannot play 'fold'"):
+        load_game("leduc").start(0).step({"player_0": "fold"})
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("khun", "Did you mean 'kuhn'"),
+        ("openspiel:liar_dice", "Did you mean 'liars_dice'"),
+        ("openspiel:kuhn_poker(seats=3)", "Unknown parameter 'seats'"),
+        ("openspiel:mfg_crowd_modelling", "mean-field"),
+        ("kuhn:3", "takes no argument"),
+    ],
+)
+def test_a_bad_name_gets_one_message(name, message, capfd):
+    with pytest.raises(SparringError, match=message):
+        load_game(name)
+    assert capfd.readouterr().err == ""

@@ -1,0 +1,57 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from sparring import Decision, Steps
+
+ROOT = Path(__file__).parent.parent
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPARRING = [sys.executable, "-m", "sparring"]
+
+
+def reference_cases(name):
+    """Expected values from other projects' code. They are kept beside the checkout, not in it."""
+    path = ROOT.parent / "shared" / "reference" / f"{name}.json"
+    if not path.exists():
+        pytest.skip("no reference vectors")
+    return json.loads(path.read_text())["cases"]
+
+
+def make_steps(episodes, **columns):
+    """One list of rewards for each episode. Each other column has one value for each episode."""
+    return Steps(
+        [
+            {"episode": index, "reward": reward, **{name: values[index] for name, values in columns.items()}}
+            for index, rewards in enumerate(episodes)
+            for reward in rewards
+        ]
+    )
+
+
+def cli(*arguments, **options):
+    return subprocess.run([*SPARRING, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+class Script:
+    """Plays the listed moves in order, whichever seat asks, and remembers what it was asked."""
+
+    def __init__(self, *moves):
+        self.moves, self.requests = iter(moves), []
+
+    def act(self, requests):
+        self.requests += requests
+        return [Decision(next(self.moves)) for _ in requests]
+
+
+def run_contents(path):
+    """All that a run has learnt and logged, in a form that can be compared."""
+    path = Path(path)
+    weights = [p for p in path.glob("checkpoints/*/*") if p.suffix == ".safetensors" or p.name == "logits.json"]
+    return {
+        "metrics": (path / "metrics.jsonl").read_text().splitlines(),
+        "steps": {p.name: Steps.read(p).rows() for p in (path / "steps").iterdir()},
+        "weights": {str(p.relative_to(path)): p.read_bytes() for p in weights},
+    }

@@ -1,0 +1,154 @@
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import sparring
+from sparring import SparringError
+from sparring.credit import MARS
+from sparring.learn.optimizer import Optimizer
+from sparring.learn.policy_gradient import PolicyGradient
+from sparring.learn.shampoo import Shampoo
+from sparring.policies.trainable_table import TrainableTable
+from tests.helpers import make_steps
+
+
+@pytest.fixture
+def gradients(monkeypatch):
+    """The gradient of each optimiser step, flattened."""
+    seen, step = [], Optimizer.step
+
+    def recording(self, *arguments):
+        seen.append(torch.cat([weight.grad.flatten() for weight in self._weights().values()]))
+        return step(self, *arguments)
+
+    monkeypatch.setattr(Optimizer, "step", recording)
+    return seen
+
+
+def learner_of(policy, **settings):
+    policy.start_training(0)
+    learner = PolicyGradient(**settings)
+    learner.attach(policy, 10)
+    return learner
+
+
+def bandit(rewards, actions, **columns):
+    count = len(rewards)
+    same = {"agent": "a" * count, "observation": "o" * count, "legal": [["x", "y"]] * count}
+    return make_steps([[r] for r in rewards], action=actions, logprob=[np.log(0.5)] * count, **same, **columns)
+
+
+@pytest.mark.parametrize("loss", ["reinforce", "ppo-clip"])
+def test_the_gradient_is_the_closed_form_with_no_second_whitening(gradients, loss):
+    learner_of(TrainableTable(), loss=loss).update(bandit([30, 10], "xy"))  # advantages of 10 and -10
+    assert_allclose(gradients[0][:2], [-5, 5])
+
+
+@pytest.mark.parametrize(("settings", "optimum"), [({"entropy_coef": 0.5}, 2), ({"kl_coef": 2, "kl_kind": "k2"}, 0.5)])
+def test_a_regularised_bandit_settles_at_the_softmax_of_its_rewards(tmp_path, settings, optimum):
+    class Bandit:
+        agents = ("a",)
+
+        def start(self, seed):
+            return self
+
+        def to_act(self):
+            return self.agents
+
+        def view(self, agent):
+            return sparring.View(observation="", actions=["x", "y"])
+
+        def step(self, actions):
+            return sparring.Outcome(rewards={"a": actions["a"] == "x"}, terminated=True)
+
+    learner = {"learning_rate": {"start": 0.1, "end": 0}, **settings}
+    recipe = {
+        "game": Bandit(),
+        "policy": "trainable-table",
+        "learner": learner,
+        "updates": 80,
+        "evaluate": {"every": 0},
+    }
+    x, y = sparring.train(recipe, out=tmp_path).policy.distribution("a", Bandit().view("a"))
+    assert np.log(x / y) == pytest.approx(optimum, abs=0.05)
+
+
+def test_an_invalid_move_is_not_credited_with_its_substitutes_success():
+    steps = bandit([3, 3, 0, -6], "xxyy", invalid=[True, False, False, True])
+    learnt, _ = learner_of(TrainableTable(), invalid_penalty=0.5).update(steps)
+    assert learnt["advantage"].tolist() == [-0.5, 3, 0, -6.5]
+
+
+def test_a_batch_with_nothing_to_train_on_is_skipped(gradients):
+    _, metrics = learner_of(TrainableTable(), kl_coef=1).update(bandit([1, 0], "xy", failed=[True, True]))
+    assert (gradients, metrics["groups_without_signal"]) == ([], 1)
+
+
+def test_later_epochs_are_clipped():
+    _, metrics = learner_of(TrainableTable(), loss="ppo-clip", epochs=2, learning_rate=1).update(bandit([1, 0], "xy"))
+    assert (metrics["ratio_gap"], metrics["clip_fraction"], metrics["grad_norm"]) == (0, 1, 0)
+
+
+@pytest.mark.parametrize("mode", ["choose", "reason"])
+def test_the_token_budget_does_not_change_the_gradient(tiny, gradients, mode):
+    for budget in (1, 300, 10_000):
+        policy = sparring.load_policy(f"hf:{tiny()}(mode={mode}, max_new_tokens=6, token_budget={budget})")
+        learner = learner_of(
+            policy, estimator=MARS(), loss="ppo-clip", entropy_coef=0.1, kl_coef=0.1, invalid_penalty=1
+        )
+        with policy.learning():
+            _, metrics = learner.update(sparring.play("kuhn", policy, episodes=8, invalid="random").steps)
+        assert metrics["ratio_gap"] < 1e-4
+    assert gradients[0].norm() > 0.01
+    assert_allclose(gradients[1], gradients[0], atol=1e-5)
+    assert_allclose(gradients[2], gradients[0], atol=1e-5)
+
+
+def test_the_reference_is_the_adapter_that_training_started_from(tiny, tmp_path):
+    learner = {"learning_rate": 0.02, "kl_coef": 0.1}
+    recipe = {"game": "kuhn", "policy": f"hf:{tiny()}(layers=2)", "learner": learner, "updates": 3, "episodes": 16}
+    assert sparring.train(recipe, out=tmp_path / "first").metrics["kl"] > 1e-3
+    history = sparring.train(recipe | {"policy": str(tmp_path / "first")}, out=tmp_path / "second").history
+    assert history[1]["kl"] < 1e-8
+    assert history[2]["kl"] > 1e-4
+
+
+def test_optimism_converges_where_plain_steps_spiral_out():
+    def distance(optimism):
+        weight = torch.tensor([1.0, 1.0], requires_grad=True)
+        optimizer = Optimizer(lambda: {"w": weight}, torch.optim.SGD([weight]), optimism)
+        for _ in range(300):  # one player minimises x * y, and the other maximises it
+            weight.grad = torch.stack([weight[1], -weight[0]]).detach()
+            optimizer.step(0.1, 0)
+        return weight.norm().item()
+
+    assert distance(0) == pytest.approx(2**0.5 * 1.01**150, rel=1e-3)
+    assert distance(3) < 0.01
+
+
+@pytest.mark.parametrize("shape", [(2, 30), (30, 2)])
+def test_shampoo_matches_its_formula(shape):
+    weight, draw, seen = torch.zeros(shape, dtype=torch.float64), torch.Generator().manual_seed(0), []
+    optimizer = Shampoo([weight], 0)
+    optimizer.param_groups[0]["lr"] = 1
+    for _ in range(11):
+        weight.zero_().grad = torch.randn(shape, generator=draw, dtype=torch.float64)
+        optimizer.step()
+        seen.append(weight.grad if shape[0] == 2 else weight.grad.T)
+        values, vectors = torch.linalg.eigh(torch.stack([g.T @ g for g in seen[-8:]]).mean(0))
+        expected = -seen[-1] @ vectors @ (values + 1e-6 * values[-1]).rsqrt().diag() @ vectors.T
+        assert_allclose(weight if shape[0] == 2 else weight.T, expected, atol=1e-8)
+
+
+def test_shampoo_is_for_adapters():
+    with pytest.raises(SparringError, match="only LoRA adapters"):
+        learner_of(TrainableTable(), optimizer="shampoo")
+
+
+def test_a_gradient_that_is_not_finite_changes_no_weight():
+    weight = torch.ones(1, requires_grad=True)
+    weight.grad = torch.tensor([torch.nan])
+    with pytest.raises(SparringError, match="diverged"):
+        Optimizer(lambda: {"w": weight}, torch.optim.SGD([weight]), 0).step(1, 1)
+    assert weight.item() == 1

@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+from sparring import SparringError, catalogue
+from sparring.learn.losses.kl import KL
+from sparring.learn.losses.loss import Positions
+from sparring.learn.losses.ppo_clip import PPOClip
+from sparring.learn.losses.reinforce import Reinforce
+from sparring.learn.schedule import Schedule
+from tests.helpers import reference_cases
+
+
+def tensor(values):
+    return torch.tensor(values, dtype=torch.float64, requires_grad=True)
+
+
+@pytest.mark.parametrize("name", ["reinforce", "ppo-clip"])
+def test_policy_loss_vectors(name):
+    for case in reference_cases(f"losses/{name}"):
+        loss, given = catalogue.build("loss", {"kind": name, **case["params"]}), case["input"]
+        mask = torch.tensor(given["mask"]).bool()
+        logprob, old, advantage = (tensor(given[key]) for key in ("logprob", "old_logprob", "advantage"))
+        terms, logged = loss(Positions(logprob[mask], old[mask], advantage[mask]))
+        total = terms @ torch.tensor(loss.weights(mask.nonzero()[:, 0].numpy()))
+        total.backward()
+        assert total.item() == pytest.approx(case["expected"]["loss"], abs=1e-7)
+        assert_allclose(logprob.grad, case["expected"]["grad"], atol=1e-7)
+        for key, values in logged.items():
+            assert values.double().mean().item() == pytest.approx(case["expected"][key], abs=1e-6)
+
+
+def test_aggregate_vectors():
+    for case in reference_cases("losses/aggregate"):
+        values, mask = np.array(case["input"]["values"]), np.array(case["input"]["mask"], bool)
+        assert values[mask] @ Reinforce(**case["params"]).weights(mask.nonzero()[0]) == pytest.approx(case["expected"])
+
+
+def test_kl_vectors():
+    for case in reference_cases("losses/kl"):
+        if case["params"]["clamp"]:
+            logprob = tensor(case["input"]["logprob"])
+            value = KL[case["params"]["kind"]](logprob - tensor(case["input"]["ref_logprob"]))
+            value.sum().backward()
+            assert_allclose(value.detach(), case["expected"]["value"], atol=1e-7)
+            assert_allclose(logprob.grad, case["expected"]["grad"], atol=1e-7)
+
+
+@pytest.mark.parametrize(("kind", "direction"), [("k1", "none"), ("k2", "to"), ("k3+", "to"), ("k3", "from")])
+def test_the_mean_gradient_of_each_kl(kind, direction):
+    logits, reference = tensor([0.3, -0.5, 1.0]), tensor([0.0, 0.4, 0.1]).log_softmax(0)
+    own = logits.log_softmax(0)
+    exact = {"none": 0 * own.sum(), "to": own.exp() @ (own - reference), "from": reference.exp() @ (reference - own)}
+    [sampled] = torch.autograd.grad(own.exp().detach() @ KL[kind](own - reference), logits, retain_graph=True)
+    assert_allclose(sampled, torch.autograd.grad(exact[direction], logits)[0], atol=1e-12)
+
+
+def test_where_ppo_has_a_gradient():
+    ratio, advantage = tensor([1, 1.3, 0.7, 0.7, 1.3, 4]), tensor([2, 1, 1, -1, -1, -1])
+    logprob = tensor(ratio.log().tolist())
+    PPOClip(dual_clip=3)(Positions(logprob, 0 * ratio, advantage))[0].sum().backward()
+    assert_allclose(logprob.grad, [-2, 0, -0.7, 0, 1.3, 0])
+
+
+@pytest.mark.parametrize(
+    ("aggregate", "expected"),
+    [("token-mean", 0.6), ("token-sum", 3), ("seq-mean-token-mean", 0), ("seq-mean-token-sum", 1.5)],
+)
+def test_replies_of_one_and_four_tokens(aggregate, expected):
+    assert PPOClip(aggregate=aggregate).weights(np.array([0, 1, 1, 1, 1])) @ [-1, 1, 1, 1, 1] == pytest.approx(expected)
+
+
+def test_a_horizon_is_required():
+    with pytest.raises(SparringError, match="needs a horizon"):
+        catalogue.build("loss", "reinforce(aggregate=seq-mean-token-sum-norm)")
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [4] * 5),
+        ({"end": 1}, [4, 3, 2, 1, 1]),
+        ({"end": 0, "shape": "cosine"}, [4, 3, 1, 0, 0]),
+        ({"end": 0, "over": 5}, [4, 3, 2, 1, 0]),
+        ({"warmup": 4}, [1, 2, 3, 4, 4]),
+    ],
+)
+def test_schedules(settings, expected):
+    assert [Schedule(start=4, **settings).lasting(4)(update) for update in range(1, 6)] == pytest.approx(expected)

@@ -1,0 +1,160 @@
+import json
+
+import pytest
+
+import sparring
+from sparring import SparringError, Steps, catalogue
+from sparring.credit import GRPO
+from sparring.runs import Run
+from tests.helpers import run_contents
+
+QUICK = {"updates": 2, "episodes": 16}
+
+
+@pytest.fixture(scope="module")
+def kuhn(tmp_path_factory):
+    return sparring.train("kuhn-table", out=tmp_path_factory.mktemp("kuhn"))
+
+
+@pytest.mark.xdist_group("kuhn-table")
+class TestKuhnTable:
+    def test_it_reaches_its_target(self, kuhn):
+        assert kuhn.history[0]["exploitability"] == pytest.approx(11 / 24)
+        assert kuhn.metrics["exploitability"] <= 0.02
+
+    def test_checkpoints_by_name(self, kuhn):
+        logged = {row["update"]: row["exploitability"] for row in kuhn.history if "exploitability" in row}
+        last = Run(kuhn.path).checkpoint().path
+        for name, expected in {
+            kuhn.path: kuhn.metrics["exploitability"],
+            last: kuhn.metrics["exploitability"],
+            f"table:{last}/table.json": kuhn.metrics["exploitability"],
+            f"{kuhn.path}@50": logged[50],
+            f"{kuhn.path}@best": min(logged.values()),
+        }.items():
+            assert sparring.exploit("kuhn", name).exploitability == pytest.approx(expected, abs=1e-12)
+        with pytest.raises(SparringError, match=r"no checkpoint '7'. It has: 0, 50, "):
+            sparring.exploit("kuhn", f"{kuhn.path}@7")
+        assert len(Run(kuhn.path).checkpoints()) <= 6
+
+    def test_the_report(self, kuhn):
+        page = (kuhn.path / "report.html").read_text()
+        for text in ("Exploitability (exact", "<th>Equilibrium</th>", "Your card: queen", "Episodes from the last"):
+            assert text in page
+        assert f"<strong>{kuhn.metrics['exploitability']:.4f}</strong>" in page
+
+
+@pytest.mark.parametrize("estimator", catalogue.names("estimator"))
+def test_every_estimator_learns(tmp_path, estimator):
+    settings = {"updates": 15, "episodes": 256, "group_size": 8, "learner.estimator": estimator, "learner.optimism": 1}
+    assert sparring.train("kuhn-table", out=tmp_path, settings=settings).metrics["exploitability"] < 0.25
+
+
+@pytest.mark.parametrize("recipe", [name for name in catalogue.recipes() if name != "generalist-lm"])
+def test_every_recipe_changes_its_policy(tiny, tmp_path, recipe):
+    model = {"policy.model": tiny(), "policy.layers": 1, "evaluate.episodes": 2} if "-lm" in recipe else {}
+    settings = {"learner.invalid_penalty": 1, **QUICK, **model}
+    assert sparring.train(recipe, out=tmp_path, settings=settings).metrics["grad_norm"] > 0
+
+
+def test_the_generalist_mixes_three_games_and_is_judged_on_six(tiny, tmp_path):
+    settings = {"policy.model": tiny(), "policy.layers": 1, "updates": 1, "episodes": 6, "evaluate.episodes": 2}
+    metrics = sparring.train("generalist-lm", out=tmp_path, settings=settings).metrics
+    steps = Steps.read(Run(tmp_path).step_files()[0])
+    assert set(zip(steps["episode"], steps["game"], strict=True)) == set(
+        enumerate(["tic-tac-toe", "kuhn", "mini-hanabi"] * 2)
+    )
+    for held_out in ("connect-four/vs_mcts:10", "leduc/vs_cfr", "simple-hanabi/vs_self"):
+        assert {f"{held_out}/return/player_0", f"{held_out}/return/player_1"} <= metrics.keys()
+    trained = [
+        metrics["tic-tac-toe/vs_mcts:100/return"],
+        -metrics["kuhn/exploitability"],
+        metrics["mini-hanabi/vs_self/return"],
+    ]
+    assert metrics["score"] == pytest.approx(sum(trained) / 3)
+
+
+def test_a_match_gives_each_seats_own_return(tmp_path):
+    settings = {"updates": 0, "evaluate.opponents": ["random"], "evaluate.episodes": 1500}
+    metrics = sparring.train("kuhn-table", out=tmp_path, settings={"game": "tic-tac-toe", **settings}).metrics
+    assert metrics["vs_random/return/player_0"] == pytest.approx(0.2968, abs=0.07)
+    assert metrics["vs_random/return/player_1"] == pytest.approx(-0.2968, abs=0.07)
+
+
+def test_evaluation_never_uses_a_training_deal(tmp_path):
+    game, seeds = sparring.load_game("connect-four"), []
+    start, game.start = game.start, lambda seed: seeds.append(seed) or start(seed)
+    sparring.train("kuhn-table", out=tmp_path, settings={"game": game, "evaluate.episodes": 16, **QUICK})
+    before, training, after = seeds[:32], seeds[32:64], seeds[64:]
+    assert before == after
+    assert len(set(training) - set(before)) == 32
+
+
+def test_objects_are_recorded_so_that_the_run_resumes(tmp_path):
+    settings = {"learner.estimator": GRPO(scale="none"), "group_size": 4, **QUICK}
+    whole = sparring.train("kuhn-table", out=tmp_path / "whole", settings=settings | {"evaluate.every": 1})
+    sparring.train("kuhn-table", out=tmp_path / "part", settings=settings | {"evaluate.every": 1, "updates": 1})
+    assert sparring.train(resume=tmp_path / "part", settings={"updates": 2}).history == whole.history
+
+
+def test_a_runs_own_config_repeats_it(tmp_path):
+    first = sparring.train("kuhn-table", out=tmp_path / "a", settings=QUICK, seed=3)
+    assert run_contents(sparring.train(first.path / "config.toml", out=tmp_path / "b").path) == run_contents(first.path)
+
+
+def test_groups_of_one_under_grpo_are_pointed_out(tmp_path, caplog):
+    trained = sparring.train("kuhn-table", out=tmp_path, settings={"learner.estimator": "grpo", **QUICK})
+    assert trained.metrics["groups_without_signal"] == 16
+    assert "group_size of 2 or more" in caplog.text
+
+
+def test_text_from_a_game_stays_text_in_the_report(tmp_path, monkeypatch):
+    monkeypatch.setattr("sparring.games.poker._kuhn_words", lambda state, seat: f"<script>{state}</script>")
+    page = (sparring.train("kuhn-table", out=tmp_path, settings=QUICK).path / "report.html").read_text()
+    assert "&lt;script&gt;0pb" in page
+    assert "<script" not in page
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"update": 3}, "Unknown key 'update'. Did you mean 'updates'"),
+        ({"estimator": "grpo"}, "Did you mean 'learner.estimator'"),
+        ({"evaluate.evry": 1}, "Did you mean 'evaluate.every'"),
+        ({"learner.learning_rat": 1}, "Did you mean 'learning_rate'"),
+        ({"learner.learning_rate.begin": 1}, "learning_rate.begin"),
+        ({"learner.learning_rate": -1}, "greater than or equal to 0"),
+        ({"learner.estimator": "marz"}, "Did you mean 'mars'"),
+        ({"evaluate.opponents.leduc": ["random"]}, "Unknown game in evaluate.opponents"),
+        ({"evaluate.held_out": ["kuhn"]}, "named twice"),
+        ({"episodes": "many"}, "episodes: input should be a valid integer"),
+        ({"episodes": 10, "group_size": 4}, "multiple of group_size"),
+        ({"game": "poker"}, "Unknown game 'poker'"),
+        ({"policy": "random"}, "cannot be trained"),
+        ({"policy": "hf:/no/such/model"}, "Cannot load the model '/no/such/model'"),
+    ],
+)
+def test_bad_settings_leave_no_folder_and_replace_no_run(tmp_path, settings, message):
+    with pytest.raises(SparringError, match=message):
+        sparring.train("kuhn-table", out=tmp_path / "run", settings=settings, force=True)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_used_folder(tmp_path):
+    before = run_contents(sparring.train("kuhn-table", out=tmp_path / "run", settings=QUICK).path)
+    with pytest.raises(SparringError, match=r"already holds a run.*--resume.*--force"):
+        sparring.train("kuhn-table", out=tmp_path / "run")
+    with pytest.raises(SparringError, match="not empty, and holds no run"):
+        sparring.train("kuhn-table", out=tmp_path, force=True)
+    assert run_contents(tmp_path / "run") == before
+    replaced = sparring.train("kuhn-table", out=tmp_path / "run", settings={"updates": 1}, force=True)
+    assert [checkpoint.update for checkpoint in Run(replaced.path).checkpoints()] == [0, 1]
+
+
+def test_a_checkpoint_from_a_later_release_is_refused(tmp_path):
+    manifest = (
+        Run(sparring.train("kuhn-table", out=tmp_path, settings=QUICK).path).checkpoint().path / "checkpoint.json"
+    )
+    manifest.write_text(json.dumps({"version": 99}))
+    with pytest.raises(SparringError, match="format version 99"):
+        sparring.load_policy(tmp_path)

@@ -1,0 +1,192 @@
+"""The tuned and plain paths against the slowest possible oracle: a stock model, one row at a time."""
+
+import random
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import sparring
+from sparring import Request, Steps, View
+from sparring.policies.lm.decoder import Decoder
+from sparring.policies.lm.packed import Packed
+from sparring.policies.lm.tree import packs
+from tests.conftest import ARCHITECTURES
+
+MOVES = [("1", "10", "11", "2"), ("play 0", "play 1", "hint red", "hint 1"), ("pass", "bet"), ("only",)]
+FALLS_BACK = {"scaled-logits", "recurrent"}
+
+
+def requests(count=14, seed=0):
+    draw = random.Random(seed)
+    words = ["the king", "a queen", "card", "Both players", "pot"]
+    views = [
+        View(
+            observation=" ".join(draw.choices(words, k=draw.randint(1, 9))), actions=MOVES[i % 4], rules="Win the pot."
+        )
+        for i in range(7)
+    ]
+    return [Request(view=views[i % 7], agent="a", seed=draw.getrandbits(60)) for i in range(count)]
+
+
+def trained_a_little(model, **settings):
+    policy = sparring.load_policy({"kind": "hf", "model": model, "max_new_tokens": 9, "temperature": 0.7, **settings})
+    policy.start_training(0)
+    noise = torch.Generator().manual_seed(1)
+    with torch.no_grad():  # a fresh adapter is 0, which would hide half of its gradient
+        for weight in policy.weights().values():
+            weight += 0.05 * torch.randn(weight.shape, generator=noise)
+    return policy
+
+
+def sample(policy, asked):
+    """In two rounds, as in a game, so that the second attends to what the first has left."""
+    decisions = policy.act(asked[:3]) + policy.act(asked[3:])
+    return Steps([{"episode": i, "reward": 0, **decision.columns} for i, decision in enumerate(decisions)])
+
+
+def objective(positions, logprob, entropy):
+    return (torch.sin(torch.as_tensor(positions) + 1.0) * (logprob + 0.3 * entropy)).sum() / 10
+
+
+def oracle(policy, base, steps, folder):
+    policy.save(folder)
+    if policy.lora_rank:
+        model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder, is_trainable=True)
+        model = model.get_base_model().eval()
+    else:
+        model = AutoModelForCausalLM.from_pretrained(folder)
+    tokenizer, logprobs, entropies = AutoTokenizer.from_pretrained(base), [], []
+    for row in steps.rows():
+        prompt, reply = row["prompt_tokens"], row["tokens"]
+        logits = model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 :] / policy.temperature
+        moves = [[*tokenizer.encode(move, add_special_tokens=False), 1] for move in row["legal"]]
+        for t, token in enumerate(reply):
+            allowed = sorted({move[t] for move in moves if move[:t] == reply[:t]})
+            allowed = allowed if policy.mode == "choose" else list(range(logits.shape[1]))
+            distribution = torch.distributions.Categorical(logits=logits[t, allowed])
+            logprobs.append(distribution.logits[allowed.index(token)])
+            entropies.append(distribution.entropy())
+    logprobs, entropies = torch.stack(logprobs), torch.stack(entropies)
+    objective(range(len(logprobs)), logprobs, entropies).backward()
+    return logprobs.detach(), entropies.detach(), {name: weight.grad for name, weight in model.named_parameters()}
+
+
+def check(model, folder, **settings):
+    policy = trained_a_little(model, **settings)
+    with policy.learning():
+        steps = sample(policy, requests())
+        logprobs, entropies, gradients = oracle(policy, model, steps, folder)
+        seen = []
+        for scores in policy.score(steps):
+            torch.testing.assert_close(scores.logprob, logprobs[scores.positions], atol=1e-4, rtol=0)
+            torch.testing.assert_close(scores.entropy, entropies[scores.positions], atol=1e-4, rtol=0)
+            if scores.logprob.requires_grad:
+                objective(*scores).backward()
+            seen += scores.positions.tolist()
+    assert sorted(seen) == list(range(len(logprobs)))
+    sampled = torch.tensor([x for row in steps.rows() for x in row["token_logprobs"]])
+    torch.testing.assert_close(sampled, logprobs, atol=1e-4, rtol=0)  # so every first ratio is 1
+    assert max(gradients[name].abs().max() for name in policy.weights()) > 0.01
+    for name, weight in policy.weights().items():
+        torch.testing.assert_close(weight.grad, gradients[name], atol=1e-4, rtol=0)
+    return policy
+
+
+@pytest.mark.parametrize("mode", ["choose", "reason"])
+@pytest.mark.parametrize("settings", [{}, {"layers": 1}, {"tuned": False}], ids=str)
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_architectures(tiny, tmp_path, name, mode, settings):
+    policy = check(tiny(name), tmp_path, mode=mode, **settings)
+    assert isinstance(policy._engine, Packed) == (policy.tuned and name not in FALLS_BACK)
+
+
+@pytest.mark.parametrize("mode", ["choose", "reason"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"lora_rank": 0},
+        {"lora_rank": 0, "layers": 2},
+        {"token_budget": 1, "kv_budget": 1},
+        {"token_budget": 100, "kv_budget": 200},
+        {"token_budget": 100, "kv_budget": 200, "tuned": False},
+        {"token_budget": 100, "layers": 2, "trunk_cache_mb": 0.02},
+        {"layers": 2, "trunk_cache_mb": 0},
+    ],
+    ids=str,
+)
+def test_full_weights_and_tight_budgets(tiny, tmp_path, mode, settings):
+    check(tiny(), tmp_path, mode=mode, **settings)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_reply_depends_on_its_seed_and_not_on_its_batch_or_padding(tiny, name):
+    tuned, plain = (trained_a_little(tiny(name), mode="reason", tuned=tuned) for tuned in (True, False))
+    alone = [plain.act([request])[0].columns["tokens"] for request in requests()]
+    assert len(set(map(len, alone))) > 2
+    for policy in (tuned, plain):
+        assert [decision.columns["tokens"] for decision in policy.act(requests())] == alone
+
+
+def test_a_cached_trunk_value_does_not_depend_on_what_came_before(tiny):
+    fresh, used, forgetful = (trained_a_little(tiny("wide-llama"), layers=1, trunk_cache_mb=mb) for mb in (9, 9, 0.05))
+    used.probabilities(requests()[::-2] + requests(seed=5))
+    with used.learning():
+        assert used.probabilities(requests()) == fresh.probabilities(requests()) == forgetful.probabilities(requests())
+    assert forgetful._engine.trunk_cache.size <= 0.05 * 2**20 < fresh._engine.trunk_cache.size
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Every pass through the model, as (tokens, layers)."""
+    seen, run = [], Decoder.run
+
+    def counted(self, tokens, positions, attend, layers, *rest):
+        seen.append((len(tokens), layers))
+        return run(self, tokens, positions, attend, layers, *rest)
+
+    monkeypatch.setattr(Decoder, "run", counted)
+    return seen
+
+
+def prefixes(steps):
+    return {tuple(prompt[:n]) for prompt in steps["prompt_tokens"] for n in range(1, len(prompt) + 1)}
+
+
+@pytest.mark.parametrize("layers", [0, 1])
+def test_an_update_computes_each_prefix_once(tiny, passes, layers):
+    policy = trained_a_little(tiny(), layers=layers, temperature=5)
+    for _ in range(2):  # the second finds the trunk cached
+        passes.clear()
+        with policy.learning():
+            steps = sparring.play("kuhn", policy, episodes=200).steps
+            assert all(scores.logprob.requires_grad for scores in policy.score(steps))
+    assert sum(tokens for tokens, _ in passes) == len(prefixes(steps))
+    assert {run for _, run in passes} == {range(3 - (layers or 3), 3)}
+
+
+def test_generation_shares_prompts_and_drops_finished_replies(tiny, passes):
+    policy = trained_a_little(tiny(), mode="reason")
+    passes.clear()
+    steps = Steps([{"episode": 0, "reward": 0, **decision.columns} for decision in policy.act(requests())])
+    assert sum(tokens for tokens, _ in passes) == len(prefixes(steps)) + sum(len(t) - 1 for t in steps["tokens"])
+
+
+@pytest.mark.parametrize("mode", ["choose", "reason"])
+def test_no_pass_exceeds_the_token_budget(tiny, passes, mode):
+    policy = trained_a_little(tiny(), mode=mode, token_budget=150)
+    with policy.learning():
+        steps = sample(policy, requests())
+        list(policy.score(steps))
+    assert max(tokens for tokens, _ in passes) <= 150 < len(prefixes(steps))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_packs_cover_every_sequence_within_the_budget(seed):
+    draw = random.Random(seed)
+    sequences = sorted(tuple(draw.choices(range(3), k=draw.randint(1, 12))) for _ in range(40))
+    parts = [sequences[pack] for pack in packs(sequences, 10)]
+    assert [sequence for part in parts for sequence in part] == sequences
+    for part in parts:
+        assert len(part) == 1 or len({s[: n + 1] for s in part for n in range(len(s))}) <= 10

@@ -1,0 +1,83 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+import sparring
+from sparring import catalogue
+from sparring.credit import MARS
+from sparring.seeds import derive
+from sparring.specs import parse_value
+from tests.helpers import cli
+
+
+def python(code, **environment):
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | environment)
+    return done.stdout.strip() or done.stderr.strip()
+
+
+@pytest.mark.parametrize(
+    "spec",
+    ["mars(gamma=0.5)", "mars:0.5", "sparring.credit:MARS(gamma = 0.5, by_agent=True)", {"kind": "mars", "gamma": 0.5}],
+)
+def test_ways_to_name_one_thing(spec):
+    built = catalogue.build("estimator", spec)
+    assert built == MARS(gamma=0.5)
+    assert catalogue.describe("estimator", built) == {"kind": "mars", "gamma": 0.5, "by_agent": True}
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("3", 3), ("1e-3", 0.001), ("Org/Model-1.5B", "Org/Model-1.5B"), ("[a, f(x=1, y=2)]", ["a", "f(x=1, y=2)"])],
+)
+def test_values(text, value):
+    assert parse_value(text) == value
+
+
+def test_a_class_or_function_in_a_file_and_a_toml_file(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from dataclasses import dataclass\n"
+        "import sparring\n"
+        "@dataclass\n"
+        "class Always:\n"
+        "    move: str\n"
+        "    def act(self, requests):\n"
+        "        return [sparring.Decision(self.move) for _ in requests]\n"
+        "def timid(view):\n"
+        "    return 'pass'\n"
+    )
+    (tmp_path / "bold.toml").write_text(f"kind = '{tmp_path}/mine.py:Always'\nmove = 'bet'")
+    assert sparring.play("kuhn", tmp_path / "bold.toml", f"{tmp_path}/mine.py:timid").returns["player_0"] == 1
+
+
+def test_another_package_adds_a_name(tmp_path):
+    info = tmp_path / "extra-1.dist-info"
+    info.mkdir()
+    (info / "METADATA").write_text("Name: extra\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[sparring.games]\ntiny-poker = sparring.games.poker:Kuhn\n")
+    assert "0.4583" in cli("exploit", "tiny-poker", "random", env=os.environ | {"PYTHONPATH": str(tmp_path)}).stdout
+
+
+def test_seeds_do_not_depend_on_the_process():
+    assert python("from sparring.seeds import derive; print(derive(0, 'a'))", PYTHONHASHSEED="7") == str(derive(0, "a"))
+    assert derive(1, 23) != derive(12, 3)
+
+
+def test_nothing_heavy_is_imported_up_front():
+    assert (
+        python("import sys, sparring, sparring.cli; print({'torch', 'pyarrow', 'pyspiel'} & {*sys.modules})") == "set()"
+    )
+
+
+def test_without_torch_play_works_and_training_says_what_to_install(tmp_path):
+    start = "import sys; sys.modules['torch'] = None; import sparring; "
+    assert python(start + "print(len(sparring.play('kuhn', 'cfr').results), len(sparring.list()))") == "200 6"
+    assert python(start + f"sparring.train('kuhn-table', out='{tmp_path}')").endswith("pip install '.[train]'")
+
+
+def test_play_is_both_a_function_and_a_package():
+    from sparring.play import Played
+
+    assert isinstance(sparring.play("kuhn", "random"), sparring.play.Played)
+    assert sparring.play.Played is Played

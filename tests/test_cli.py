@@ -1,0 +1,52 @@
+import json
+
+import pytest
+
+from sparring import Steps
+from tests.helpers import cli
+
+
+def as_json(*arguments):
+    done = cli(*arguments, "--json")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_exploit():
+    result = as_json("exploit", "kuhn", "random")
+    assert (result["nash_conv"], result["exploitability"]) == pytest.approx((11 / 12, 11 / 24))
+    assert result["values"] == pytest.approx({"player_0": 0.125, "player_1": -0.125})
+    assert result["gains"] == pytest.approx({"player_0": 0.375, "player_1": 13 / 24})
+
+
+def test_play_writes_the_steps_that_it_reports(tmp_path):
+    result = as_json("play", "kuhn", "cfr", "random", "--episodes", 50, "-o", tmp_path / "steps.csv")
+    steps = Steps.read(tmp_path / "steps.csv")
+    assert result["returns"]["player_0"] == pytest.approx(steps["reward"][steps["policy"] == "cfr"].sum() / 50)
+
+
+def test_list():
+    listed = as_json("list")
+    assert list(listed) == ["games", "policies", "estimators", "losses", "learners", "recipes"]
+    assert listed["estimators"][0]["parameters"] == {"gamma": 1.0, "by_agent": True}
+    assert all(entry["summary"] for entries in listed.values() for entry in entries)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("play chess random", "Unknown game 'chess'"),
+        ("play kuhn random -o steps.xlsx", "Cannot tell the format"),
+        ("exploit connect-four random", "too large to enumerate"),
+        ("list gmes", "Did you mean 'games'"),
+        ("train kuhn --out run", "Unknown recipe 'kuhn'"),
+        ("train kuhn-table", "--out"),
+        ("train kuhn-table --out run --set updates", "Expected key=value"),
+        ("train --resume run", "There is no run in run"),
+    ],
+)
+def test_bad_input_exits_2_with_one_line(tmp_path, command, message):
+    done = cli(*command.split(), "--json", cwd=tmp_path)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert message in done.stderr
+    assert not list(tmp_path.iterdir())
