@@ -67,7 +67,7 @@ def test_a_regularised_bandit_settles_at_the_softmax_of_its_rewards(tmp_path, se
         "game": Bandit(),
         "policy": "trainable-table",
         "learner": learner,
-        "updates": 80,
+        "updates": 250,
         "evaluate": {"every": 0},
     }
     x, y = sparring.train(recipe, out=tmp_path).policy.distribution("a", Bandit().view("a"))

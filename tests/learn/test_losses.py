@@ -23,6 +23,8 @@ def test_policy_loss_vectors(name):
         mask = torch.tensor(given["mask"]).bool()
         logprob, old, advantage = (tensor(given[key]) for key in ("logprob", "old_logprob", "advantage"))
         terms, logged = loss(Positions(logprob[mask], old[mask], advantage[mask]))
+        if "is_weight" in given:
+            terms = terms * tensor(given["is_weight"])[mask]
         total = terms @ torch.tensor(loss.weights(mask.nonzero()[:, 0].numpy()))
         total.backward()
         assert total.item() == pytest.approx(case["expected"]["loss"], abs=1e-7)

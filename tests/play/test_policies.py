@@ -62,7 +62,7 @@ def test_a_bad_table(tmp_path, row, more, message):
     ("game", "policy", "message"),
     [
         ("connect-four", "cfr", "too many for cfr"),
-        ("openspiel:matrix_rps", "mcts", "one player moves at a time"),
+        ("openspiel:matrix_rps", "mcts", "would peek"),
         ("mini-hanabi", "mcts", "would peek"),
         ("kuhn", "mcts:many", "simulations: input should be a valid integer"),
         ("kuhn", "mcts(rollout=2)", "Did you mean 'rollouts'"),

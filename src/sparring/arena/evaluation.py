@@ -13,7 +13,7 @@ from sparring.exact.exploitability import measure
 from sparring.exact.graph import GameGraph, NotEnumerable
 from sparring.games import Game
 from sparring.games.interface import name_of, scoring_of
-from sparring.play.episode import Referee
+from sparring.play.episode import Plan, Referee
 from sparring.play.runner import plan, run
 from sparring.policies import Policy, load_policy
 from sparring.policies.interface import knows_probabilities
@@ -108,7 +108,7 @@ class Evaluator:
     def _match(self, game: Game, opponent: Policy) -> dict[str, float]:
         """The policy's return in each seat, with the opponent in all others, on the same deals."""
         count, seed = self._settings.episodes, derive(self._seed, "evaluate", name_of(game))
-        plans = []
+        plans: list[Plan] = []
         for seats in [game.agents] if opponent is self._policy else [[agent] for agent in game.agents]:
             table = {a: (_JUDGED, self._policy) if a in seats else ("opponent", opponent) for a in game.agents}
             plans += [p._replace(episode=p.episode + len(plans)) for p in plan([(game, table)], count, 1, seed)]

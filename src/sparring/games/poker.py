@@ -59,7 +59,7 @@ _LEDUC_MOVES = ("fold", "call", "raise")
 
 @cache
 def _kuhn_words(information_state: str, seat: int) -> str:
-    card, *letters = information_state
+    card, letters = information_state[0], information_state[1:]
     moves = [{"p": "pass", "b": "bet"}[letter] for letter in letters]
     # The card comes last, so that the three deals of one situation share all the text before it.
     return f"Moves so far: {_moves_in_words(moves, seat)}. Your card: {_RANKS[int(card)]}"

@@ -92,5 +92,5 @@ def _resume(run: Run, settings: Mapping[str, Any], progress: Progress) -> Traine
 def _finish(loop: Loop, run: Run, progress: Progress) -> Trained:
     run.write_config(loop.resolved)
     loop.run(run, progress)
-    write_report(run)
+    write_report(run, loop.games)
     return Trained(run.path, run.metrics(), loop.policy)

@@ -41,7 +41,7 @@ class Loop:
         policy = load_policy(checkpoint.policy if checkpoint else config.policy, games[0])
         if not isinstance(policy, Trainable):
             raise SparringError(f"The policy {label(config.policy)} cannot be trained. Use hf:NAME or trainable-table.")
-        self.policy = policy
+        self.policy, self.games = policy, games
         policy.start_training(derive(config.seed, "weights"))
         self._learner.attach(policy, config.updates)
         self._source = SelfPlay(games, policy, config)

@@ -106,7 +106,7 @@ class Episode:
     def advance(self) -> None:
         """Play the moves once every agent that is to move has one."""
         if self._waiting:
-            return None
+            return
         moves = {agent: action for agent, action in self._actions.items() if action is not None}
         if offenders := [agent for agent in self._actions if agent not in moves]:
             self._pay(self._forfeit(offenders))

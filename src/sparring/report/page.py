@@ -1,5 +1,6 @@
-"""The report of a run, made from its folder alone."""
+"""The report of a run."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from sparring.errors import SparringError
 from sparring.exact.graph import GameGraph
 from sparring.files import read_json, write_text
-from sparring.games import Game, load_game
+from sparring.games import Game
 from sparring.games.interface import name_of, scoring_of
 from sparring.policies import load_policy
 from sparring.policies.table import Strategy
@@ -22,10 +23,9 @@ _TURNS_SHOWN = 60
 _SITUATIONS_SHOWN = 40
 
 
-def write_report(run: Run) -> None:
+def write_report(run: Run, trained_on: Sequence[Game]) -> None:
     config, rows = run.config(), run.metrics()
-    specs = config["game"] if isinstance(config["game"], list) else [config["game"]]
-    games = {name_of(game): game for game in map(load_game, specs)}
+    games = {name_of(game): game for game in trained_on}
     saved = run.checkpoint().strategies
     strategies = read_json(saved)["games"] if saved.exists() else {}
     templates = Environment(loader=PackageLoader("sparring.report", "."), autoescape=True, undefined=StrictUndefined)
@@ -48,7 +48,7 @@ def write_report(run: Run) -> None:
 def _compare(game: Game, learnt: Strategy) -> dict[str, Any]:
     """The learnt strategy beside an equilibrium, earliest situations first."""
     equilibrium = _equilibrium(game)
-    situations = [
+    situations: list[dict[str, Any]] = [
         {"agent": agent, "observation": seen, "learnt": moves, "equilibrium": equilibrium.get(agent, {}).get(seen)}
         for agent, rows in learnt.items()
         for seen, moves in rows.items()

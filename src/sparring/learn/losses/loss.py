@@ -52,12 +52,12 @@ class Loss(ABC):
         These are fixed once for the whole update, so any split into passes gives the same gradient.
         """
         length = np.bincount(sequence)
-        sequences = np.count_nonzero(length)
-        divisor = {
+        sequences = int(np.count_nonzero(length))
+        divisors: dict[str, int | Ints] = {
             "token-mean": len(sequence),
             "token-sum": 1,
             "seq-mean-token-mean": sequences * length[sequence],
             "seq-mean-token-sum": sequences,
             "seq-mean-token-sum-norm": sequences * (self.horizon or 1),
-        }[self.aggregate]
-        return np.ones(len(sequence)) / divisor
+        }
+        return np.ones(len(sequence)) / divisors[self.aggregate]

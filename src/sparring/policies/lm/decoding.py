@@ -47,15 +47,15 @@ def decode(
     cache = _Cache(tree, paths, common_length(prompts[0], prompts[-1]), owner, sampler.max_new_tokens)
     hidden = tree.hidden[[paths[index][-1] for index in owner]]
     trunk = hidden.new_empty(len(samples), sampler.max_new_tokens, hidden.shape[1])
-    live = np.arange(len(samples))
+    live = list(range(len(samples)))
     while True:
         sampler.extend([samples[row] for row in live], decoder.head(hidden))
-        going = np.array([not samples[row].finish_reason for row in live])
-        if not going.any():
+        going = [index for index, row in enumerate(live) if not samples[row].finish_reason]
+        if not going:
             break
-        if not going.all():
-            live = live[going]
-            cache.keep(np.flatnonzero(going))
+        if len(going) < len(live):
+            live = [live[index] for index in going]
+            cache.keep(np.array(going))
         rows = [samples[row] for row in live]
         inputs = torch.tensor([[s.tokens[-1], len(s.prompt) + cache.length] for s in rows], device=decoder.device)
         hidden, trunk[live, cache.length] = decoder.run(inputs[:, 0], inputs[:, 1], cache, tree.layers)
