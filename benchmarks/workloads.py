@@ -24,5 +24,9 @@ WORKLOADS = {
 }
 
 
+def gigabytes(usage):
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
 def peak_gb():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    return gigabytes(resource.getrusage(resource.RUSAGE_SELF))

@@ -51,7 +51,8 @@ def test_leduc_in_words():
 
 
 def test_boards_in_words():
-    assert dealt("tic-tac-toe", 4, 0, 5).view("player_1").observation == "You are O.\nO 1 2\n3 X X\n6 7 8"
+    assert dealt("tic-tac-toe", 4, 0, 5).view("player_1").observation == "Theirs: 4 5\nYours: 0"
+    assert dealt("tic-tac-toe", 4).view("player_0").observation == "Theirs: none\nYours: 4"
     lines = dealt("connect-four", 3, 3).view("player_0").observation.splitlines()
     assert lines[:2] + lines[-2:] == ["You are X.", "0 1 2 3 4 5 6", ". . . O . . .", ". . . X . . ."]
 

@@ -46,32 +46,14 @@ def test_the_gradient_is_the_closed_form_with_no_second_whitening(gradients, los
 
 
 @pytest.mark.parametrize(("settings", "optimum"), [({"entropy_coef": 0.5}, 2), ({"kl_coef": 2, "kl_kind": "k2"}, 0.5)])
-def test_a_regularised_bandit_settles_at_the_softmax_of_its_rewards(tmp_path, settings, optimum):
-    class Bandit:
-        agents = ("a",)
-
-        def start(self, seed):
-            return self
-
-        def to_act(self):
-            return self.agents
-
-        def view(self, agent):
-            return sparring.View(observation="", actions=["x", "y"])
-
-        def step(self, actions):
-            return sparring.Outcome(rewards={"a": actions["a"] == "x"}, terminated=True)
-
-    learner = {"learning_rate": {"start": 0.1, "end": 0}, **settings}
-    recipe = {
-        "game": Bandit(),
-        "policy": "trainable-table",
-        "learner": learner,
-        "updates": 250,
-        "evaluate": {"every": 0},
-    }
-    x, y = sparring.train(recipe, out=tmp_path).policy.distribution("a", Bandit().view("a"))
-    assert np.log(x / y) == pytest.approx(optimum, abs=0.05)
+def test_a_regularised_bandit_settles_at_the_softmax_of_its_rewards(settings, optimum):
+    policy, view = TrainableTable(), sparring.View(observation="o", actions=["x", "y"])
+    learner = learner_of(policy, learning_rate={"start": 0.1, "end": 0, "over": 150}, **settings)
+    for _ in range(150):
+        wins = round(1000 * policy.distribution("a", view)[0])  # the expected count, so there is no sampling noise
+        learner.update(bandit([1] * wins + [0] * (1000 - wins), "x" * wins + "y" * (1000 - wins)))
+    x, y = policy.distribution("a", view)
+    assert np.log(x / y) == pytest.approx(optimum, abs=0.02)
 
 
 def test_an_invalid_move_is_not_credited_with_its_substitutes_success():

@@ -158,3 +158,24 @@ def test_a_checkpoint_from_a_later_release_is_refused(tmp_path):
     manifest.write_text(json.dumps({"version": 99}))
     with pytest.raises(SparringError, match="format version 99"):
         sparring.load_policy(tmp_path)
+
+
+def test_a_game_may_be_an_object_of_a_local_class(tmp_path):
+    class Bandit:
+        agents = ("a",)
+
+        def start(self, seed):
+            return self
+
+        def to_act(self):
+            return self.agents
+
+        def view(self, agent):
+            return sparring.View(observation="", actions=["x", "y"])
+
+        def step(self, actions):
+            return sparring.Outcome(rewards={"a": actions["a"] == "x"}, terminated=True)
+
+    recipe = {"game": Bandit(), "policy": "trainable-table", "learner": {"learning_rate": 0.2}, "updates": 15}
+    assert sparring.train(recipe, out=tmp_path).metrics["score"] > 0.9
+    assert "Bandit" in (tmp_path / "report.html").read_text()

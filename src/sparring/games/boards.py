@@ -17,23 +17,30 @@ class _Board(OpenSpielGame):
 
 
 class TicTacToe(_Board):
-    """Tic-tac-toe, with the cells numbered 0 to 8."""
+    """Tic-tac-toe, with the cells numbered 0 to 8.
+
+    The observation lists each side's cells. From a drawn grid, a small language model can tell which cells are
+    free but hardly whose the others are, so it cannot learn to finish or block a line.
+    """
 
     name = "tic-tac-toe"
     rules = (
-        "You are playing tic-tac-toe on a 3 by 3 board. X moves first, and then the players take turns to mark "
-        "a free cell. The first to get three marks in a row, a column or a diagonal wins. A full board with no "
-        "such line is a draw. The cells are numbered 0 to 8, row by row from the top left, and a free cell "
-        "shows its number. A move is the number of a free cell."
+        "You are playing tic-tac-toe on a board with these cells:\n0 1 2\n3 4 5\n6 7 8\n"
+        "You and your opponent take turns to mark a free cell. The first to hold a whole row, column or diagonal "
+        "wins. A full board with no such line is a draw. You are told which cells are theirs and which are yours. "
+        "A move is the number of a free cell."
     )
 
     def __init__(self) -> None:
         super().__init__("tic_tac_toe")
 
     def observe(self, state: Any, seat: int) -> str:
-        marks = state.observation_string(seat).replace("\n", "").upper()
-        cells = [str(cell) if mark == "." else mark for cell, mark in enumerate(marks)]
-        return "\n".join([f"You are {'XO'[seat]}.", *(" ".join(cells[row : row + 3]) for row in (0, 3, 6))])
+        marks = state.observation_string(seat).replace("\n", "")
+        theirs, yours = (
+            " ".join(str(cell) for cell, mark in enumerate(marks) if mark == "xo"[side]) or "none"
+            for side in (1 - seat, seat)
+        )
+        return f"Theirs: {theirs}\nYours: {yours}"
 
 
 class ConnectFour(_Board):
