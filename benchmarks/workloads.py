@@ -1,10 +1,11 @@
 """What one update consists of, in each benchmark."""
 
+import os
 import resource
 import sys
 from typing import NamedTuple
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = os.environ.get("BENCHMARK_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 PROMPT_TOKENS, REPLY_TOKENS = 200, 64
 
 

@@ -14,6 +14,7 @@ GROUPED = {**SIZES, "num_key_value_heads": 2}
 ARCHITECTURES = {
     "llama": ("llama", GROUPED),
     "wide-llama": ("llama", {**GROUPED, "hidden_size": 128, "intermediate_size": 128, "mlp_bias": True}),
+    "deep-llama": ("llama", {**GROUPED, "num_hidden_layers": 5}),
     "qwen2": ("qwen2", GROUPED),
     "qwen3": ("qwen3", {**GROUPED, "head_dim": 16}),
     "gpt2": ("gpt2", {"n_embd": 32, "n_layer": 3, "n_head": 4}),  # with its default dropout of 0.1

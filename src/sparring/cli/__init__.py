@@ -1,5 +1,3 @@
 """The command line: parse, call, print."""
 
-from sparring.cli.app import main
-
-__all__ = ["main"]
+from sparring.cli.app import main as main

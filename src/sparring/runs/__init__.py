@@ -1,6 +1,5 @@
-"""Run folders on disk: configuration, metrics, step tables and checkpoints."""
+"""Run folders on disk: configuration, metrics, step tables and checkpoints. The format is public; this code is not."""
 
-from sparring.runs.checkpoint import Checkpoint
-from sparring.runs.folder import Run, find_checkpoint
-
-__all__ = ["Checkpoint", "Run", "find_checkpoint"]
+from sparring.runs.checkpoint import Checkpoint as Checkpoint
+from sparring.runs.folder import Run as Run
+from sparring.runs.folder import find_checkpoint as find_checkpoint

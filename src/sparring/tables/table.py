@@ -70,6 +70,7 @@ class Table:
 
     def take(self, rows: NDArray[Any]) -> Self:
         """The rows at these indices, or where this mask is true."""
+        rows = np.asarray(rows)
         if rows.dtype == bool and rows.all():
             return self
         return self._like(self.arrow.filter(rows) if rows.dtype == bool else self.arrow.take(rows))

@@ -1,0 +1,30 @@
+"""The benchmarks reach into private parts, so they would rot unseen. Here they run on a tiny model, untimed."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("update_speed.py kuhn --layers 4 --repeats 1", "| kuhn | top 4 | warm |"),
+        ("update_speed.py nothing-shared --layers 0 --repeats 1", "| nothing-shared | all | none |"),
+        ("contributions.py", "| + trunk cache |"),
+        ("learning.py short.toml 0", "exploitability: 0.4583 -> "),
+    ],
+)
+def test_a_benchmark_runs(tiny, tmp_path, command, expected):
+    (tmp_path / "short.toml").write_text('game = "kuhn"\npolicy = "trainable-table"\nupdates = 2')
+    script, *arguments = command.split()
+    output = subprocess.check_output(
+        [sys.executable, ROOT / "benchmarks" / script, *arguments],
+        env=os.environ | {"BENCHMARK_MODEL": tiny("deep-llama")},
+        cwd=tmp_path,
+        text=True,
+    )
+    assert expected in output

@@ -1,0 +1,81 @@
+"""Runs what the README and the manual show, page by page, with training cut short."""
+
+import pkgutil
+import re
+import shlex
+import subprocess
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import sparring
+from sparring.cli.app import app
+from sparring.learn.config import Config
+from tests.helpers import REAL_MODEL, ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SHORT = {"updates": 2, "episodes": 16, "evaluate.episodes": 4}
+
+
+def run_command(line, model):
+    program, *arguments = shlex.split(line.replace(REAL_MODEL, model), comments=True)
+    if program == "make":  # `make test` is what runs this, so only Sparring's own commands are followed
+        recipe = subprocess.check_output(["make", "--dry-run", *arguments], cwd=ROOT, text=True)
+        for command in re.findall(r"^\.venv/bin/(sparring .*)", recipe, re.MULTILINE):
+            run_command(command, model)
+    elif program == "sparring":
+        if arguments[0] == "train":
+            settings = {"updates": 3} if "--resume" in arguments else SHORT
+            settings = settings | ({"policy.model": model} if arguments[1].endswith("-lm") else {})
+            arguments += [f"--set={key}={value}" for key, value in settings.items()]
+        result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+    elif program == "python":  # test_benchmarks.py runs these
+        assert f'"{Path(arguments[0]).name}' in (ROOT / "tests/test_benchmarks.py").read_text()
+    else:
+        assert program in ("source", "pip"), f"nothing tests: {line}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_code_and_links(page, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = page.read_text("utf-8")
+    for saved_as, language, code in re.findall(r"(?:Saved as `(\S+)`:\n\n)?```(\w+)\n(.*?)```", text, re.DOTALL):
+        if name := saved_as or "".join(re.findall(r"\A# (\w+\.\w+)\n", code)):
+            Path(name).write_text(code)
+        elif language == "sh":
+            for line in code.splitlines():
+                run_command(line, tiny("deep-llama"))
+        elif language == "python":
+            exec(code, {})
+        else:
+            assert language == "text"
+    for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", text):
+        linked = page.parent / (target or page.name)
+        assert linked.exists()
+        if anchor:
+            assert f"# {anchor.replace('-', ' ')}\n" in linked.read_text("utf-8").lower()
+
+
+def test_the_methods_page_is_what_the_catalogue_says():
+    generated = subprocess.check_output([sys.executable, ROOT / "docs/methods.py"], text=True)
+    assert generated in (ROOT / "docs/methods.md").read_text("utf-8")
+
+
+def test_every_setting_is_in_the_manual():
+    manual = "".join(page.read_text("utf-8") for page in PAGES)
+    [learner], policies = sparring.list("learners")["learners"], sparring.list("policies")["policies"]
+    [model] = [policy for policy in policies if policy["name"] == "hf"]
+    settings = {*Config.model_fields, *Config(game="", policy="").evaluate.model_dump()}
+    settings |= {*learner["parameters"], *model["parameters"]}
+    assert {key for key in settings if f"`{key}`" not in manual} == {"learner", "evaluate", "model"}
+
+
+def test_the_public_names_are_those_on_the_architecture_page():
+    packages = [f"sparring.{found.name}" for found in pkgutil.iter_modules(sparring.__path__) if found.ispkg]
+    exported = {name for package in ["sparring", *packages] for name in vars(import_module(package)).get("__all__", ())}
+    rows = re.findall(r"^\| `sparring.*? \| (.*)", (ROOT / "docs/architecture.md").read_text("utf-8"), re.MULTILINE)
+    assert set(re.findall(r"`(\w+)`", " ".join(rows))) == exported | {"list"}
