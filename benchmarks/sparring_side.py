@@ -5,6 +5,7 @@ import json
 import random
 import sys
 import time
+from statistics import median
 from types import SimpleNamespace
 
 import numpy as np
@@ -71,11 +72,14 @@ def main(workload, layers, repeats):
     cached = layers and trainer.workload.game  # prompts that are always new never meet a warm cache
     for number in range(1, repeats + 1):
         for cache in ("cold", "warm") if cached else ("cold" if layers else "none",):
-            if cache == "cold":
-                trainer.policy._engine.trunk_cache.clear()
-            taken, steps = trainer.update(number)
+            timings = []
+            while len(timings) < 5 and sum(timings) < 5:  # a short timing is noisy, so it is taken again
+                if cache == "cold":
+                    trainer.policy._engine.trunk_cache.clear()
+                taken, steps = trainer.update(number)
+                timings.append(taken)
             assert len(steps) == trainer.workload.decisions, len(steps)
-            seconds.setdefault(cache, []).append(taken)
+            seconds.setdefault(cache, []).append(median(timings))
         batches.append([row["messages"] for row in steps.rows()])
     # A move is one token and the end token; TRL is let off with the one.
     reply = {"reply_tokens": 1 if trainer.workload.game else REPLY_TOKENS}

@@ -14,14 +14,13 @@ class Workload(NamedTuple):
     episodes: int
     group_size: int
     decisions: int
-    trl_micro_batch: int
 
 
 WORKLOADS = {
-    "kuhn": Workload("kuhn", episodes=32, group_size=1, decisions=64, trl_micro_batch=8),
-    "tic-tac-toe": Workload("tic-tac-toe", episodes=10, group_size=1, decisions=64, trl_micro_batch=8),
-    "free-text": Workload(None, episodes=32, group_size=8, decisions=32, trl_micro_batch=4),
-    "nothing-shared": Workload(None, episodes=16, group_size=1, decisions=16, trl_micro_batch=4),
+    "kuhn": Workload("kuhn", episodes=32, group_size=1, decisions=64),
+    "tic-tac-toe": Workload("tic-tac-toe", episodes=10, group_size=1, decisions=64),
+    "free-text": Workload(None, episodes=32, group_size=8, decisions=32),
+    "nothing-shared": Workload(None, episodes=16, group_size=1, decisions=16),
 }
 
 

@@ -1,7 +1,7 @@
 """A Transformers model that runs a chosen range of its layers, with attention supplied by the caller.
 
-This is the only file that reaches into the model. It goes through Transformers' attention interface, so the
-model's own code still does everything else, and a call from outside behaves as it always did.
+It goes through Transformers' attention interface, so the model's own code still does everything else, and a
+call from outside behaves as it always did.
 """
 
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from sparring.policies.lm.linear import speed_up
 from sparring.policies.lm.model import decoder_layers
 
 # (layer, query [tokens, kv heads, group, d], key and value [tokens, kv heads, d], scale) -> shaped as query
@@ -61,10 +62,7 @@ class Decoder:
         model.set_attn_implementation(_NAME)
         for index, layer in enumerate(layers):
             layer.forward = partial(_gated_layer, layer, index)
-        if self.device.type == "cpu" and torch.backends.mkl.is_available():
-            for module in model.modules():
-                if type(module) is nn.Linear and min(module.weight.shape) >= 128:
-                    module.forward = partial(_linear, module)  # type: ignore[method-assign]
+        speed_up(model)
 
     def run(
         self, tokens: Tensor, positions: Tensor, attend: Attend, layers: range, trunk: Tensor | None = None
@@ -118,12 +116,3 @@ def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *ar
     query, key, value = (x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     output = state.attend(state.layer, query.unflatten(1, (key.shape[1], -1)), key, value, scale)
     return output.flatten(1, 2)[None], None
-
-
-def _linear(module: nn.Linear, x: Tensor) -> Tensor:
-    """For a few dozen rows, as in decoding, MKL computes W x' much faster than x W'."""
-    rows = x.numel() // x.shape[-1]
-    if not 8 <= rows <= 56:
-        return nn.functional.linear(x, module.weight, module.bias)
-    output = (module.weight @ x.reshape(rows, -1).T).T.contiguous().view(*x.shape[:-1], -1)
-    return output if module.bias is None else output + module.bias

@@ -62,7 +62,7 @@ class LanguageModel:
     lora_alpha: PositiveFloat = 16.0
     lora_targets: tuple[str, ...] = ()
     layers: NonNegativeInt = 0
-    token_budget: PositiveInt = 1024
+    token_budget: PositiveInt = 512
     kv_budget: PositiveInt = 16_384
     trunk_cache_mb: NonNegativeFloat = 1024.0
     tuned: bool = True
