@@ -1,12 +1,13 @@
 # Each target sets up .venv for itself. Needs Python 3.11 or newer.
 PYTHON ?= python3
+SEED ?= 0
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .PHONY: demo test lint benchmark
 
 demo: .venv/.train
-	$(BIN)/sparring train kuhn-lm --out runs/demo --force
+	$(BIN)/sparring train kuhn-lm --seed $(SEED) --out runs/demo --force
 	$(BIN)/sparring exploit kuhn runs/demo
 
 test: lint
