@@ -47,8 +47,8 @@ def test_a_class_or_function_in_a_file_and_a_toml_file(tmp_path):
         "def timid(view):\n"
         "    return 'pass'\n"
     )
-    (tmp_path / "bold.toml").write_text(f"kind = '{tmp_path}/mine.py:Always'\nmove = 'bet'")
-    assert sparring.play("kuhn", tmp_path / "bold.toml", f"{tmp_path}/mine.py:timid").returns["player_0"] == 1
+    (tmp_path / "bold.TOML").write_text(f"kind = '{tmp_path}/mine.py:Always'\nmove = 'bet'")
+    assert sparring.play("kuhn", tmp_path / "bold.TOML", f"{tmp_path}/mine.py:timid").returns["player_0"] == 1
 
 
 def test_another_package_adds_a_name(tmp_path):

@@ -109,7 +109,7 @@ def parse(kind: str, spec: Any) -> tuple[Any, dict[str, Any]]:
         if argument and not _defaults(cls):
             raise SparringError(f"The {kind} {name} takes no argument, but got {argument!r}.")
         return cls, ({next(iter(_defaults(cls))): argument} if argument else {}) | settings
-    if head.endswith(".toml"):
+    if head.lower().endswith(".toml"):
         return parse(kind, read_toml(Path(head).expanduser()) | settings)
     if argument and ("." in head.rpartition(":")[0] or name in sys.modules or util.find_spec(name or "_")):
         return _import(head), settings

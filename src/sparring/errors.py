@@ -22,11 +22,15 @@ class Interrupted(KeyboardInterrupt):
 def unknown(what: str, name: str, known: Iterable[str]) -> SparringError:
     """The error for a name that does not exist: it offers the nearest one, or else lists them."""
     names = sorted(known)
-    same_leaf = [other for other in names if other.rpartition(".")[2] == name.rpartition(".")[2]]
+    same_leaf = [other for other in names if _leaf(other) == _leaf(name)]
     if nearest := same_leaf or get_close_matches(name, names, n=1, cutoff=0.7):
         return SparringError(f"Unknown {what} {name!r}. Did you mean {nearest[0]!r}?")
     listed = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
     return SparringError(f"Unknown {what} {name!r}. " + (f"Known: {listed}." if names else "There are none."))
+
+
+def _leaf(name: str) -> str:
+    return name.rpartition(".")[2].casefold()
 
 
 @contextmanager

@@ -50,6 +50,7 @@ def test_gaps_in_a_table_are_filled_only_on_request(tmp_path):
         ({"bet": float("nan")}, {}, "nan, not a number"),
         ({"bett": 1}, {}, "Did you mean 'bet'"),
         ([0.5, 0.5], {}, "must be a JSON object"),
+        ({"bet": 1}, {"missing": "Uniform."}, 'can only be "uniform"'),
         ({"bet": 1}, {"version": 2}, "format version 2"),
     ],
 )
@@ -66,6 +67,7 @@ def test_a_bad_table(tmp_path, row, more, message):
         ("mini-hanabi", "mcts", "would peek"),
         ("kuhn", "mcts:many", "simulations: input should be a valid integer"),
         ("kuhn", "mcts(rollout=2)", "Did you mean 'rollouts'"),
+        ("kuhn", "CFR", "Did you mean 'cfr'"),
         ("kuhn", "hf", "needs its model"),
         ("kuhn", "runs/none@best", "no run folder"),
     ],

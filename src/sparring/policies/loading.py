@@ -52,9 +52,9 @@ def expand(spec: Any) -> Any:
         return spec
     if checkpoint := find_checkpoint(name):
         return checkpoint.policy | settings
-    if name.endswith(".json"):
+    if name.lower().endswith(".json"):
         raise SparringError(f"Write table:{name} to play from that file.")
-    if ":" not in name and not name.endswith(".toml") and {"/", "\\", "@"} & set(name):
+    if ":" not in name and not name.lower().endswith(".toml") and {"/", "\\", "@"} & set(name):
         raise SparringError(f"There is no run folder {name}. For a language model, write hf:{name}.")
     return str(spec)
 

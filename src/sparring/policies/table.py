@@ -26,6 +26,8 @@ class Table(Distribution):
         self.path = str(path)
         content = read_json(Path(path).expanduser())
         check_version(Path(path), content, VERSION)
+        if content.get("missing") not in (None, "uniform"):
+            raise SparringError(f'{path}: "missing" can only be "uniform", not {content["missing"]!r}.')
         self._fill_gaps = content.get("missing") == "uniform"
         self.strategy: Strategy = {
             agent: {
