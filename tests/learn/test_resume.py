@@ -74,7 +74,7 @@ def test_a_crash_at_any_write_is_resumed(tmp_path, unbroken, monkeypatch):
 
         return wrapped
 
-    monkeypatch.setattr("sparring.learn.command.write_report", lambda run: None)
+    monkeypatch.setattr("sparring.learn.command.write_report", lambda *_: None)
     with monkeypatch.context() as patch:
         for name in ("replace", "rename", "fsync", "rmdir"):
             patch.setattr(os, name, after_a_copy(getattr(os, name)))

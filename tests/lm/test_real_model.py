@@ -39,7 +39,8 @@ def test_a_prompt_is_one_rendering_and_game_text_cannot_end_a_message(writer):
 
 
 def test_it_learns_kuhn_and_its_adapter_loads_in_plain_peft(tmp_path):
-    trained = sparring.train("kuhn-lm", out=tmp_path, settings={"updates": 20, "episodes": 256})
+    settings = {"updates": 24, "episodes": 256, "learner.learning_rate.over": 24}  # to end on small steps
+    trained = sparring.train("kuhn-lm", out=tmp_path, settings=settings)
     assert trained.metrics["exploitability"] < 0.4 < 0.8 < trained.history[0]["exploitability"]
     assert max(row["ratio_gap"] for row in trained.history[1:]) < 1e-4
     assert sparring.exploit("kuhn", tmp_path).exploitability == trained.metrics["exploitability"]
