@@ -10,6 +10,7 @@ import typer
 
 import sparring
 from sparring.cli import display
+from sparring.cli.options import Force, GameName, Json, Settings
 from sparring.errors import Interrupted, SparringError, extras_explained
 from sparring.specs import parse_assignment
 
@@ -21,9 +22,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
-Force = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
-GameName = Annotated[str, typer.Argument(help="Such as kuhn or openspiel:liars_dice.")]
 PolicyNames = Annotated[
     list[str], typer.Argument(help="One for all seats, or one each: random, mcts:100, cfr, hf:NAME, RUN@best, ...")
 ]
@@ -33,9 +31,7 @@ PolicyNames = Annotated[
 def train(
     recipe: Annotated[str | None, typer.Argument(help="A name from `sparring list recipes`, or a TOML file.")] = None,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="The folder of the new run.")] = None,
-    settings: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting; may be repeated.")
-    ] = None,
+    settings: Settings = None,
     seed: Annotated[int | None, typer.Option(help="Short for --set seed=N.")] = None,
     resume: Annotated[Path | None, typer.Option(help="Go on with the run in this folder.")] = None,
     force: Force = False,

@@ -30,14 +30,14 @@ def print_text(text: str, *, error: bool = False) -> None:
 
 
 def print_by_agent(titles: Sequence[str], columns: Sequence[Mapping[str, Any]]) -> None:
-    _print_table(["agent", *titles], [[agent, *(column[agent] for column in columns)] for agent in columns[0]])
+    print_table(["agent", *titles], [[agent, *(column[agent] for column in columns)] for agent in columns[0]])
 
 
 def print_training(history: Sequence[Mapping[str, Any]]) -> None:
     """The headline figures before and after."""
     first, last = history[0], history[-1]
     rows = [[name, first.get(name), last[name]] for name in _headlines(last)]
-    _print_table(["", f"update {first['update']}", f"update {last['update']}"], rows)
+    print_table(["", f"update {first['update']}", f"update {last['update']}"], rows)
 
 
 def print_catalogue(catalogue: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
@@ -54,7 +54,7 @@ def print_catalogue(catalogue: Mapping[str, Sequence[Mapping[str, Any]]]) -> Non
 
 @contextmanager
 def training_progress() -> Iterator[Callable[[dict[str, Any], int], None]]:
-    with _bar("update") as (bar, task):
+    with progress_bar("update") as (bar, task):
         live, printed = "", -float("inf")
 
         def show(row: dict[str, Any], updates: int) -> None:
@@ -72,12 +72,12 @@ def training_progress() -> Iterator[Callable[[dict[str, Any], int], None]]:
 
 @contextmanager
 def episode_progress(episodes: int) -> Iterator[Callable[[int], None]]:
-    with _bar("episode") as (bar, task):
+    with progress_bar("episode") as (bar, task):
         yield lambda finished: bar.update(task, advance=finished, total=episodes)
 
 
 @contextmanager
-def _bar(unit: str) -> Iterator[tuple[bars.Progress, bars.TaskID]]:
+def progress_bar(unit: str) -> Iterator[tuple[bars.Progress, bars.TaskID]]:
     console = _console(stderr=True)
     columns = (unit, bars.MofNCompleteColumn(), bars.BarColumn(), bars.TimeRemainingColumn(), "{task.fields[live]}")
     with bars.Progress(
@@ -92,7 +92,7 @@ def _headlines(row: Mapping[str, Any]) -> list[str]:
     return (evaluated or [name for name in row if "return/" in name]) + failing
 
 
-def _print_table(titles: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+def print_table(titles: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
     table = Table(box=None, pad_edge=False)
     for title in titles:
         table.add_column(title, overflow="fold")
