@@ -28,6 +28,7 @@ class Config(Referee):
         updates: How many batches to learn from.
         episodes: In each batch.
         group_size: How many episodes share one deal.
+        resample: Deal a group again, up to this many times, while all of its returns are equal.
         checkpoint_every: Keep a checkpoint after this many updates. The first, best and last are kept anyway.
         steps_every: Store the step table of every so-manieth update, and of the last. 0: only the last.
     """
@@ -39,6 +40,7 @@ class Config(Referee):
     updates: NonNegativeInt = 100
     episodes: PositiveInt = 256
     group_size: PositiveInt = 1
+    resample: NonNegativeInt = 0
     checkpoint_every: PositiveInt = 50
     steps_every: NonNegativeInt = 1
     evaluate: EvaluationSettings = EvaluationSettings()
