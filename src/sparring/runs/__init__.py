@@ -1,4 +1,4 @@
-"""Run folders on disk: configuration, metrics, step tables and checkpoints. The format is public; this code is not."""
+"""The folders of runs and comparisons on disk. Their format is public; this code is not."""
 
 from sparring.runs.checkpoint import Checkpoint as Checkpoint
 from sparring.runs.folder import Run as Run

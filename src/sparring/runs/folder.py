@@ -8,24 +8,24 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
-from filelock import FileLock, Timeout
 
 from sparring.errors import SparringError
-from sparring.files import PARTIAL, atomic, check_version, read_text, read_toml, remove, write_text, writing
+from sparring.files import atomic, check_version, read_text, read_toml, remove, write_text, writing
 from sparring.runs.checkpoint import MANIFEST, Checkpoint
+from sparring.runs.workspace import Workspace, remove_leftovers
 from sparring.tables import Steps
 
 VERSION = 1
-_LOCK = ".lock"
 _MARK = "# A Sparring run."
 
 
-class Run:
+class Run(Workspace):
     """The folder of a training run."""
 
+    holds = "run"
+
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
-        self.report = self.path / "report.html"
+        super().__init__(path)
         self._config = self.path / "config.toml"
         self._metrics = self.path / "metrics.jsonl"
         self._steps = self.path / "steps"
@@ -70,33 +70,12 @@ class Run:
             raise SparringError(f"{self.path} has no checkpoint {which!r}. It has: {', '.join(named)}.")
         return named[which]
 
-    def check_free(self, *, force: bool) -> None:
-        """Raise unless a new run may start here. Even `force` only ever replaces a run."""
-        if self.path.exists() and not self.path.is_dir():
-            raise SparringError(f"{self.path} is a file. A run needs a folder.")
-        if self._config.is_file() and _MARK.encode() in self._config.read_bytes():
-            if not force:
-                raise SparringError(
-                    f"{self.path} already holds a run. Continue it with --resume, choose another --out, "
-                    "or pass --force to replace it."
-                )
-        elif any(path.name != _LOCK and not path.name.endswith(PARTIAL) for path in self.path.glob("*")):
-            raise SparringError(f"{self.path} is not empty, and holds no run. Choose a new or empty folder.")
+    def started(self) -> bool:
+        return self._config.is_file() and _MARK.encode() in self._config.read_bytes()
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep a second trainer out. The system frees the lock when its holder dies."""
-        lock = FileLock(self.path / _LOCK, blocking=False)
-        with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire()
-            except Timeout:
-                raise SparringError(f"Another process is training in {self.path}.") from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def finished(self, updates: int) -> bool:
+        """Whether it has ended after just this many updates. The report is the last thing that a run writes."""
+        return self.report.is_file() and [row["update"] for row in self.metrics()[-1:]] == [updates]
 
     def clear(self) -> None:
         for path in (self._checkpoints, self._steps, self._metrics, self.report):
@@ -130,8 +109,7 @@ class Run:
     def rewind(self, update: int) -> None:
         """Drop what was written after `update`, which a resumed run is about to write again."""
         for folder in (self.path, self._steps, self._checkpoints):
-            for leftover in folder.glob(f".*{PARTIAL}"):
-                remove(leftover)
+            remove_leftovers(folder)
         for path in self.step_files():
             if int(path.stem) > update:
                 remove(path)
