@@ -1,1 +1,1 @@
-"""One self-contained HTML page for a run."""
+"""One self-contained HTML page for a run or a comparison."""

@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 import tomli_w
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from sparring.errors import SparringError
 from sparring.exact.graph import GameGraph
-from sparring.files import read_json, write_text
+from sparring.files import read_json
 from sparring.games import Game
 from sparring.games.interface import name_of, scoring_of
 from sparring.policies import load_policy
 from sparring.policies.table import Strategy
 from sparring.report import plots
+from sparring.report.template import write_page
 from sparring.runs import Run
 from sparring.tables import Steps
 
@@ -28,9 +28,9 @@ def write_report(run: Run, trained_on: Sequence[Game]) -> None:
     games = {name_of(game): game for game in trained_on}
     saved = run.checkpoint().strategies
     strategies = read_json(saved)["games"] if saved.exists() else {}
-    templates = Environment(loader=PackageLoader("sparring.report", "."), autoescape=True, undefined=StrictUndefined)
-    page = templates.get_template("run.html").render(
-        name=run.path.resolve().name,
+    write_page(
+        run,
+        "run.html",
         games=list(games),
         config=config,
         config_text=tomli_w.dumps(config),
@@ -42,7 +42,6 @@ def write_report(run: Run, trained_on: Sequence[Game]) -> None:
         episodes=_episodes(run),
         turns_shown=_TURNS_SHOWN,
     )
-    write_text(run.report, page)
 
 
 def _compare(game: Game, learnt: Strategy) -> dict[str, Any]:

@@ -6,11 +6,15 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from sparring.runs.intervals import Estimate
+
 Rows = Sequence[Mapping[str, Any]]
 _COLOURS = ("#2f6db3", "#d9822b", "#3a9679", "#a1569c", "#7a7a7a")
+_DASHES = ("-", "--", ":", "-.")
 # Which metrics share a chart, in order of interest. The first group of a pattern is the game, if it is named.
 _CHARTS = {
     r"(.+/)?exploitability": "Exploitability (exact; 0 is an equilibrium)",
@@ -36,20 +40,48 @@ def charts(rows: Rows) -> dict[str, list[str]]:
 
 def curves(rows: Rows, names: Sequence[str]) -> str:
     """A chart of these metrics against the update, as a data URL."""
-    figure = Figure(figsize=(4.8, 2.7), layout="constrained")
-    axes = figure.subplots()
+    figure, axes = _chart()
     for index, name in enumerate(names):
-        updates, values = zip(*((row["update"], row[name]) for row in rows if name in row), strict=True)
-        label = name.rpartition("/")[2].replace("return", "all seats").replace("$", r"\$")
-        marker = "." if len(updates) < 40 else ""
-        axes.plot(updates, values, marker=marker, linewidth=1.3, color=_COLOURS[index % len(_COLOURS)], label=label)
+        label = name.rpartition("/")[2].replace("return", "all seats")
+        _line(axes, {row["update"]: row[name] for row in rows if name in row}, index, label)
     if "return" not in names[0]:
         axes.set_ylim(bottom=0)
     if len(names) > 1:
         axes.legend(frameon=False, fontsize=9)
+    return _data_url(figure)
+
+
+def bands(named: Mapping[str, Mapping[int, Estimate]]) -> str:
+    """A chart of these means against the update, each in the band of its interval, as a data URL."""
+    figure, axes = _chart(legend_rows=len(named))
+    for index, (name, curve) in enumerate(named.items()):
+        colour = _line(axes, {update: point.mean for update, point in curve.items()}, index, name)
+        if bounded := [(update, point.low, point.high) for update, point in curve.items() if point.low is not None]:
+            updates, low, high = zip(*bounded, strict=True)
+            axes.fill_between(updates, low, high, color=colour, alpha=0.15, linewidth=0)
+    figure.legend(loc="outside lower left", frameon=False, fontsize=9)
+    return _data_url(figure)
+
+
+def _chart(legend_rows: int = 0) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(4.8, 2.7 + 0.19 * legend_rows), layout="constrained")
+    axes = figure.subplots()
     axes.set_xlabel("update")
     axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="#e6e6e6")
+    return figure, axes
+
+
+def _line(axes: Axes, values: Mapping[int, float], index: int, label: str) -> str:
+    """Draw the line with this number, and return its colour. Once the colours run out, the dashes change."""
+    lap, place = divmod(index, len(_COLOURS))
+    style: dict[str, Any] = {"color": _COLOURS[place], "linestyle": _DASHES[lap % len(_DASHES)], "linewidth": 1.3}
+    marker = "." if len(values) < 40 else ""
+    axes.plot(list(values), list(values.values()), marker=marker, label=label.replace("$", r"\$"), **style)
+    return _COLOURS[place]
+
+
+def _data_url(figure: Figure) -> str:
     figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
