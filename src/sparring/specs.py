@@ -26,6 +26,15 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     return key.strip(), parse_value(value)
 
 
+def parse_alternatives(text: str) -> tuple[str, list[Any]]:
+    """Split `key=a,b` into the key and its values. A comma inside brackets or quotes belongs to a value."""
+    key, equals, values = text.partition("=")
+    parts = list(_split_commas(values))
+    if not (equals and key.strip() and parts and all(map(str.strip, parts))):
+        raise SparringError(f"Expected key=value,value, got {text.strip()!r}.")
+    return key.strip(), [parse_value(part) for part in parts]
+
+
 def split_call(text: str) -> tuple[str, dict[str, Any]]:
     """Split `name(key=value, ...)` into the name and the settings."""
     call = re.fullmatch(r"(.+?)\((\s*|\s*\w+\s*=.*)\)", text.strip(), re.DOTALL)

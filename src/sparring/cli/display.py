@@ -62,10 +62,12 @@ def training_progress() -> Iterator[Callable[[dict[str, Any], int], None]]:
             if "score" in row or not live.startswith(("score", "exploitability")):
                 name = next((name for name in ("exploitability", "score", "loss") if name in row), None)
                 live = f"{name} {row[name]:.4f}" if name else live
-            bar.update(task, completed=row["update"], total=updates, live=live)
+            done = row.get("done", row["update"])  # a comparison counts over all of its runs
+            text = f"{_plain(row['variant'])}, seed {row['seed']}  {live}" if "variant" in row else live
+            bar.update(task, completed=done, total=updates, live=text)
             if bar.disable and time.monotonic() - printed > _SECONDS_BETWEEN_LINES:
                 printed = time.monotonic()
-                print_text(f"update {row['update']}/{updates}  {live}", error=True)
+                print_text(f"update {done}/{updates}  {text}", error=True)
 
         yield show
 
@@ -79,7 +81,8 @@ def episode_progress(episodes: int) -> Iterator[Callable[[int], None]]:
 @contextmanager
 def progress_bar(unit: str) -> Iterator[tuple[bars.Progress, bars.TaskID]]:
     console = _console(stderr=True)
-    columns = (unit, bars.MofNCompleteColumn(), bars.BarColumn(), bars.TimeRemainingColumn(), "{task.fields[live]}")
+    live = bars.TextColumn("{task.fields[live]}", markup=False)
+    columns = (unit, bars.MofNCompleteColumn(), bars.BarColumn(), bars.TimeRemainingColumn(), live)
     with bars.Progress(
         *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
     ) as bar:

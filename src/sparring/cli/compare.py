@@ -1,0 +1,69 @@
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import sparring
+from sparring.cli import display
+from sparring.cli.options import Force, Json, Settings
+from sparring.errors import Interrupted, SparringError
+from sparring.specs import parse_alternatives, parse_assignment
+
+if TYPE_CHECKING:
+    from sparring.learn import Compared
+
+
+def compare(
+    recipe: Annotated[str | None, typer.Argument(help="A name from `sparring list recipes`, or a TOML file.")] = None,
+    vary: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=A,B", help="The values to try for a setting; may be repeated.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="The folder of the new comparison.")] = None,
+    seeds: Annotated[int | None, typer.Option(help="How many runs each variant gets; 3 by default.")] = None,
+    settings: Settings = None,
+    seed: Annotated[int | None, typer.Option(help="The first seed; short for --set seed=N.")] = None,
+    metric: Annotated[str | None, typer.Option(help="What to compare; by default the evaluation's score.")] = None,
+    resume: Annotated[Path | None, typer.Option(help="Go on with the comparison in this folder.")] = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Train a recipe over a grid of settings and seeds, and compare the results."""
+    grid, changes = _parse_grid(vary or []), dict(map(parse_assignment, settings or ()))
+    options: dict[str, Any] = {"seeds": seeds, "seed": seed, "metric": metric, "resume": resume, "force": force}
+    try:
+        with display.training_progress() as progress:
+            compared = sparring.compare(recipe, vary=grid, out=out, settings=changes, progress=progress, **options)
+    except Interrupted as stop:
+        display.print_text(str(stop), error=True)
+        raise typer.Exit(128 + stop.signal) from None
+    if as_json:
+        display.print_json(dataclasses.asdict(compared))
+    else:
+        _print(compared)
+
+
+def _parse_grid(texts: list[str]) -> dict[str, list[Any]]:
+    grid: dict[str, list[Any]] = {}
+    for key, values in map(parse_alternatives, texts):
+        if key in grid:
+            raise SparringError(f"{key} is varied twice. Give all of its values at once: --vary {key}=a,b.")
+        grid[key] = values
+    return grid
+
+
+def _print(compared: "Compared") -> None:
+    """Two narrow tables, since one wide table would fold its numbers in 80 columns."""
+    count, variants = len(compared.seeds), compared.variants
+    seeds = f"{count} seeds, with 95% intervals" if count > 1 else "1 seed"
+    display.print_text(
+        f"{compared.metric} over {seeds}" + (f"; {compared.better} is better" if compared.better else "")
+    )
+    tables = {
+        "final": [[variant.name, variant.final, variant.final_difference] for variant in variants],
+        "average": [[variant.name, variant.average, variant.average_difference] for variant in variants],
+    }
+    for title, rows in tables.items():
+        display.print_text("")
+        display.print_table(["variant", title, "minus the first"], rows)
+    display.print_text("\n".join(["", *compared.findings, f"Report: {compared.path / 'report.html'}"]))

@@ -1,0 +1,96 @@
+"""From a recipe and the values to try, to the configuration of each variant."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sparring import catalogue
+from sparring.errors import SparringError
+from sparring.learn.config import Config, configure
+from sparring.runs.comparison import Cell, Grid
+
+# A policy is not among these: every run needs a fresh one, and an object would come with its weights.
+_REBUILT = ("game", "learner", "estimator", "loss")
+_FOLDER_LENGTH = 60
+
+
+def make_grid(recipe: Mapping[str, Any], settings: Mapping[str, Any], vary: Mapping[str, Iterable[Any]]) -> Grid:
+    """Every combination of the varied values. The last key changes fastest."""
+    if not vary:
+        raise SparringError("Say what to compare, as in --vary learner.estimator=grpo,mars.")
+    for key in vary.keys() & settings.keys():
+        raise SparringError(f"{key} is both set and varied. Keep one.")
+    choices = {key: _choices(key, values) for key, values in vary.items()}
+    leaves = [key.rpartition(".")[2] for key in vary]
+    titles = leaves if len(set(leaves)) == len(leaves) else list(vary)
+    cells = []
+    for number, values in enumerate(product(*choices.values()), 1):
+        name = ", ".join(f"{title}={_spell(value)}" for title, value in zip(titles, values, strict=True))
+        folder = re.sub(r"[^a-z0-9_.]+", "-", f"{number}-{name.lower()}")[:_FOLDER_LENGTH].rstrip("-.")
+        cells.append(Cell(name=name, folder=folder, settings=dict(zip(vary, values, strict=True))))
+    return Grid(recipe=_storable("", recipe), settings=_storable("", settings), variants=cells)
+
+
+def settings_of(grid: Grid, cell: Cell) -> dict[str, Any]:
+    """Shorter keys come first, or a varied `learner.estimator` would wipe out a `learner.estimator.gamma`."""
+    return dict(sorted((grid.settings | cell.settings).items(), key=lambda item: item[0].count(".")))
+
+
+def config_of(grid: Grid, cell: Cell) -> Config:
+    return configure(grid.recipe, settings_of(grid, cell), f"The variant {cell.name}")
+
+
+@contextmanager
+def blamed(name: str) -> Iterator[None]:
+    """Say which variant an error came from."""
+    try:
+        yield
+    except SparringError as error:
+        # The loop wraps an error in advice on resuming the one run, which would mislead here.
+        cause = error.__cause__ if isinstance(error.__cause__, SparringError) else error
+        raise SparringError(f"The variant {name}: {cause}") from error
+
+
+def _choices(key: str, values: Iterable[Any]) -> list[Any]:
+    if key == "seed":
+        raise SparringError("Every variant gets the same seeds. Give their number with --seeds, the first with --seed.")
+    listed = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+    if not (choices := [_storable(key, value) for value in values] if listed else []):
+        raise SparringError(f"To vary {key}, give a list of values; got {values!r}.")
+    for index, value in enumerate(choices):
+        if _spell(value) in map(_spell, choices[:index]):
+            raise SparringError(f"{key} is given the value {_spell(value)} twice. Keep one.")
+    return choices
+
+
+def _storable(key: str, value: Any) -> Any:
+    """The value as JSON data. A first start trains from this too, so it does just what a resume would."""
+    if isinstance(value, Mapping):
+        return {name: _storable(name, inner) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_storable(key, inner) for inner in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Path):
+        return str(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if (kind := key.rpartition(".")[2]) in _REBUILT:
+        return _storable(key, catalogue.describe(kind, catalogue.build(kind, value), value))
+    raise SparringError(f"A comparison cannot store {key} = {value!r} for a later resume. Give a name or a table.")
+
+
+def _spell(value: Any) -> str:
+    """Much as it is typed after --vary."""
+    if isinstance(value, dict):
+        inner = ",".join(f"{key}={_spell(x)}" for key, x in value.items() if key != "kind")
+        return f"{{{inner}}}" if "kind" not in value else _spell(value["kind"]) + (f"({inner})" if inner else "")
+    if isinstance(value, list):
+        return f"[{','.join(map(_spell, value))}]"
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,67 @@
+"""Finding bad settings in any variant before the first one is trained."""
+
+import gc
+import inspect
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError, create_model
+
+from sparring import catalogue
+from sparring.errors import SparringError, unknown
+from sparring.games import load_game
+from sparring.learn.config import Config
+from sparring.learn.grid import blamed, config_of
+from sparring.learn.loop import Loop
+from sparring.policies.loading import expand, label
+from sparring.runs.comparison import Cell, Grid
+
+
+def check_variants(grid: Grid, metric: str, replaced: Path) -> None:
+    """Variants that share a model share one trial of it. `replaced` is a folder that is about to be deleted."""
+    trials: dict[Hashable, Cell] = {}
+    for cell in grid.variants:
+        config = config_of(grid, cell)
+        with blamed(cell.name):
+            trials.setdefault(_check(config, metric, replaced), cell)
+    for cell in trials.values():
+        with blamed(cell.name):
+            Loop(config_of(grid, cell))
+        gc.collect()
+
+
+def _check(config: Config, metric: str, replaced: Path) -> Hashable:
+    """Build all that is cheap to build. Returns what tells this variant's model from another's."""
+    if metric == "score" and not config.evaluate.every:
+        raise SparringError("evaluate.every is 0, so there is no score to compare. Raise it, or choose a --metric.")
+    for game in [*config.game, *config.evaluate.held_out]:
+        load_game(game)
+    catalogue.build("learner", config.learner)
+    opponents = config.evaluate.opponents
+    for names in [opponents] if isinstance(opponents, list) else opponents.values():
+        for opponent in set(names) - {"self"}:
+            _check_policy(opponent, replaced)
+    return _check_policy(config.policy, replaced)
+
+
+def _check_policy(spec: Any, replaced: Path) -> Hashable:
+    """Check a policy's settings without building it. Returns its class and its source, as in `hf:SOURCE`."""
+    cls, settings = catalogue.parse("policy", expand(spec))
+    parameters = inspect.signature(cls).parameters
+    if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for key in settings.keys() - parameters.keys():
+            raise unknown(f"{label(spec)} setting", key, parameters)
+    fields: dict[str, Any] = {
+        key: (field.annotation, field)
+        for key, field in getattr(cls, "__pydantic_fields__", {}).items()
+        if key in settings
+    }
+    try:
+        create_model("Settings", __config__=catalogue.STRICT, **fields)(**{key: settings[key] for key in fields})
+    except ValidationError as error:
+        raise SparringError(f"Bad {label(spec)} setting: {catalogue.explain(error)}") from error
+    source = str(settings.get(next(iter(parameters), ""), ""))
+    if source and Path(source).expanduser().resolve().is_relative_to(replaced.resolve()):
+        raise SparringError(f"It needs {source}, which --force would delete. Choose another --out.")
+    return cls, source
