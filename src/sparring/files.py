@@ -22,13 +22,24 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise SparringError(f"Cannot read {path}: {error.strerror}.") from error
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = _encoding(data)
     try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
+        if error.reason in ("unexpected end of data", "truncated data"):
+            raise SparringError(f"{path} is cut off on line {line}, or is not UTF-8 text. Save it again.") from error
         raise SparringError(f"{path}, line {line}, is not UTF-8 text. Save the file as UTF-8.") from error
     return text if "\n" in text else text.replace("\r", "\n")
+
+
+def _encoding(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    # Without a mark, UTF-16 shows in the zero byte beside each of the first letters.
+    return {(False, True): "utf-16-le", (True, False): "utf-16-be"}.get(
+        (data[:1] == b"\0", data[1:2] == b"\0"), "utf-8-sig"
+    )
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -1,12 +1,17 @@
 """The step table: one row per decision of one agent."""
 
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from sparring.errors import SparringError
+from sparring.tables import cells, storage
+from sparring.tables.logs import recognise
+from sparring.tables.logs.log import not_finite
 from sparring.tables.table import Ints, Table, first_rows
 
 
@@ -19,6 +24,13 @@ class Steps(Table):
 
     required = ("episode", "reward")
 
+    @classmethod
+    def read(cls, path: str | Path, columns: Mapping[str, str] | None = None) -> Self:
+        """Read a step table, or another tool's log. `columns` maps our names to the file's."""
+        table = storage.read(path, columns)
+        with storage.naming(path):
+            return cls(recognise(table).steps)
+
     def trajectories(self) -> Ints:
         """For each row, the number of its trajectory: one agent's rows in one episode."""
         return self.ids("group", "episode", "agent")
@@ -30,7 +42,12 @@ class Steps(Table):
         """A true-or-false column, in which an absent value is false."""
         if column not in self:
             return np.zeros(len(self), bool)
-        return self.arrow[column].cast(pa.bool_()).fill_null(False).to_numpy()
+        values = self.arrow[column]
+        return (
+            (cells.flags(column, values) if cells.is_text(values) else values.cast(pa.bool_()))
+            .fill_null(False)
+            .to_numpy()
+        )
 
     def _validate(self) -> None:
         self._check_numbers("reward")
@@ -39,7 +56,10 @@ class Steps(Table):
             keys = self.ids("group", "episode", "agent", "turn")
             first = first_rows(keys)[keys]
             for row in np.flatnonzero(first != np.arange(len(self))):
-                raise SparringError(f"Rows {first[row] + 1} and {row + 1} have the same episode, agent and turn.")
+                raise SparringError(
+                    f"Rows {first[row] + 1} and {row + 1} have the same episode, agent and turn. Delete one, or name "
+                    "the column that tells them apart, as in --column group=NAME or --column agent=NAME."
+                )
 
     def _check_numbers(self, column: str) -> None:
         values = self.arrow[column]
@@ -48,6 +68,6 @@ class Steps(Table):
         except pa.ArrowException as error:
             raise SparringError(f"The column {column!r} must hold numbers: {error}.") from error
         for row in np.flatnonzero(~np.isfinite(numbers) & ~self.flag("failed")):
-            raise SparringError(f"Row {row + 1} has the {column} {values[row].as_py()}; it must be finite.")
+            raise not_finite(int(row), column, values[row].as_py())
         if not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
             self.arrow = self.with_columns({column: numbers}).arrow

@@ -1,97 +1,123 @@
-"""Tables on disk, as Parquet, JSON Lines or CSV."""
+"""The one reader and writer of tables: Parquet, JSON Lines, JSON, CSV and TSV."""
 
-import csv
-import io
-import json
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.csv
-import pyarrow.json
 import pyarrow.parquet as pq
 
 from sparring.errors import SparringError
 from sparring.files import atomic, check_version, read_text
+from sparring.tables import delimited, records
+from sparring.tables.columns import Raw, clean
 
 VERSION = 1
 _VERSION_KEY = b"sparring.version"
-_SUFFIXES = (".parquet", ".jsonl", ".csv")
-# CSV has no types. Without these, the move "4" would come back as a number and token ids as text.
-_TEXT = ("observation", "action", "response", "reasoning", "agent", "game", "policy")
-_NESTED = ("legal", "messages", "prompt_tokens", "tokens", "token_logprobs", "token_entropies")
-# A spreadsheet runs a cell that starts with one of these. A leading apostrophe keeps it text.
-_ESCAPED = ("=", "+", "-", "@", "\t", "\r", "'")
+_SUFFIXES = (".parquet", ".jsonl", ".json", ".csv", ".tsv")
+_ALSO_READ = {".pq": ".parquet", ".ndjson": ".jsonl", ".txt": ".csv"}  # Excel's "Unicode Text" ends in .txt
 
 
 def check_target(path: Path, *, force: bool) -> None:
     """Raise unless a table may be written to `path`."""
     _suffix(path)
-    if path.is_dir():
-        raise SparringError(f"{path} is a folder. Name a file.")
     if path.exists() and not force:
         raise SparringError(f"{path} already exists. Choose another name, or pass --force to replace it.")
 
 
 def write(table: pa.Table, path: Path, *, force: bool) -> None:
     check_target(path, force=force)
+    suffix = _suffix(path)
     with atomic(path) as scratch:
-        if _suffix(path) == ".parquet":
-            pq.write_table(table.replace_schema_metadata({_VERSION_KEY: str(VERSION)}), scratch, compression="zstd")
+        if suffix == ".parquet":
+            try:
+                pq.write_table(table.replace_schema_metadata({_VERSION_KEY: str(VERSION)}), scratch, compression="zstd")
+            except pa.ArrowNotImplementedError as error:
+                raise SparringError(f"Cannot write {path}: {error} JSON Lines can hold it.") from error
             return
-        rows = (row for batch in table.to_batches(4096) for row in batch.to_pylist())
         with scratch.open("w", encoding="utf-8", newline="") as file:
-            if _suffix(path) == ".jsonl":
-                file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+            if suffix in (".csv", ".tsv"):
+                delimited.write(table, file, "," if suffix == ".csv" else "\t")
             else:
-                writer = csv.writer(file)
-                writer.writerow(table.column_names)
-                writer.writerows(map(_to_cell, row.values()) for row in rows)
+                records.write(table, file, lines=suffix == ".jsonl")
 
 
-def read(path: Path) -> pa.Table:
+def read(source: Any, columns: Mapping[str, str] | None = None, needs: Collection[str] = ()) -> pa.Table:
+    """A table whose columns have our names and types, whatever it is a table of.
+
+    Args:
+        source: A path, one of our tables, an Arrow table, a pandas or Polars frame, rows, or a dict of columns.
+        columns: Our names to the source's. The source's columns are kept too.
+        needs: Columns that the caller will use. They are found in any letter case, and a bad cell is an error.
+    """
+    columns = columns or {}
+    if isinstance(source, str | PathLike):
+        raw = _read_file(Path(source).expanduser(), [*columns.values(), *needs])
+    else:
+        raw = Raw(_in_memory(source))
+    with naming(source):
+        return clean(raw, columns, needs)
+
+
+@contextmanager
+def naming(source: Any) -> Iterator[None]:
+    """Start an error's message with the file that it is about."""
     try:
-        if _suffix(path) == ".parquet":
-            with pq.ParquetFile(path) as file:
-                version = (file.schema_arrow.metadata or {}).get(_VERSION_KEY, b"1")
-                check_version(path, {"version": version.decode()}, VERSION)
-                return file.read()
-        data = io.BytesIO(read_text(path).encode())
-        return pyarrow.json.read_json(data) if _suffix(path) == ".jsonl" else _read_csv(data)
-    except (OSError, pa.ArrowException, json.JSONDecodeError) as error:
-        raise SparringError(f"Cannot read {path}: {error}") from error
+        yield
+    except SparringError as error:
+        if not isinstance(source, str | PathLike):
+            raise
+        raise SparringError(f"{source}: {error}") from error
 
 
-def _suffix(path: Path) -> str:
-    if path.suffix.lower() not in _SUFFIXES:
-        raise SparringError(f"Cannot tell the format of {path}. End its name with {', '.join(_SUFFIXES)}.")
-    return path.suffix.lower()
+def _suffix(path: Path, aliases: Mapping[str, str] | None = None) -> str:
+    if path.is_dir():
+        raise SparringError(f"{path} is a folder. Name a file.")
+    suffix = (aliases or {}).get(path.suffix.lower(), path.suffix.lower())
+    if suffix not in _SUFFIXES:
+        raise SparringError(f"Cannot tell the format of {path}. Tables are saved as {', '.join(_SUFFIXES)}.")
+    return suffix
 
 
-def _to_cell(value: Any) -> Any:
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False)
-    return f"'{value}" if isinstance(value, str) and value.startswith(_ESCAPED) else value
+def _read_file(path: Path, expected: Collection[str]) -> Raw:
+    suffix = _suffix(path, _ALSO_READ)
+    if suffix == ".parquet":
+        return Raw(_read_parquet(path))
+    text = _unfenced(read_text(path))
+    with naming(path):
+        if not text or text.isspace():
+            raise SparringError("The file is empty.")
+        return delimited.read(text, expected) if suffix in (".csv", ".tsv") else Raw(records.read(text))
 
 
-def _from_cell(column: str, text: str | None) -> Any:
-    if text is None:
-        return None
-    if column in _NESTED:
-        return json.loads(text)
-    return text[1:] if text.startswith("'") and text[1:].startswith(_ESCAPED) else text
+def _read_parquet(path: Path) -> pa.Table:
+    try:
+        with path.open("rb") as handle, pq.ParquetFile(handle) as file:
+            version = (file.schema_arrow.metadata or {}).get(_VERSION_KEY, b"1")
+            check_version(path, {"version": version.decode()}, VERSION)
+            return file.read()
+    except (OSError, pa.ArrowException) as error:
+        reason = getattr(error, "strerror", None) or f"it is cut off or is not Parquet. Copy it again ({error})"
+        raise SparringError(f"Cannot read {path}: {reason}.") from error
 
 
-def _read_csv(data: io.BytesIO) -> pa.Table:
-    table = pyarrow.csv.read_csv(
-        data,
-        parse_options=pyarrow.csv.ParseOptions(newlines_in_values=True),
-        convert_options=pyarrow.csv.ConvertOptions(
-            column_types=dict.fromkeys(_TEXT + _NESTED, pa.string()), null_values=[""], strings_can_be_null=True
-        ),
-    )
-    columns = {
-        name: [_from_cell(name, text) for text in column.to_pylist()] if column.type == pa.string() else column
-        for name, column in zip(table.column_names, table.columns, strict=True)
-    }
-    return pa.table(columns)
+def _unfenced(text: str) -> str:
+    """Without the code fence of a table that was copied from a chat. Lines keep their numbers."""
+    if opening := re.match(r"(\s*)```\w*", text):
+        return opening[1] + text[opening.end() :].rstrip().removesuffix("```")
+    return text
+
+
+def _in_memory(data: Any) -> pa.Table:
+    data = getattr(data, "__dict__", {}).get("arrow", data)  # getattr would find a frame's column of that name
+    try:
+        if isinstance(data, Mapping) or hasattr(data, "columns") or hasattr(data, "__arrow_c_stream__"):
+            return pa.table(data)
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise SparringError(f"Cannot make a table of this data: {error}.") from error
+    if not isinstance(data, Iterable):
+        raise SparringError(f"Expected a path, a table, a frame or a list of rows, got {type(data).__name__}.")
+    return records.from_records(data)

@@ -1,0 +1,161 @@
+"""Columns of text read as numbers, flags or lists, in the spellings that people and spreadsheets use."""
+
+import json
+import unicodedata
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparring.errors import SparringError
+
+Column = Any  # an Arrow array, chunked or not
+
+_MISSING = ("", "na", "n/a", "#n/a", "null", "none")
+_TRUE, _FALSE = ("true", "t", "yes", "y", "1", "1.0"), ("false", "f", "no", "n", "0", "0.0")
+_OTHER_MARK = {".": ",", ",": "."}
+_NUMBER = {
+    mark: rf"^[+-]?(((\d+|[1-9]\d?\d?([{other} ]\d\d\d)+)([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?|nan|inf|infinity)$"
+    for mark, other in _OTHER_MARK.items()
+}
+_INTEGER = r"^(0|-?[1-9]\d{0,17})$"
+_CODE = r"^\s*(0\d|\+\d+$|-?\d{19,}$)"  # spelt like a number, but a number would lose some of it
+
+
+def array(values: Sequence[Any]) -> Column:
+    """Python values as a column. Where no Arrow type holds them all, those that are not text become JSON."""
+    with suppress(pa.ArrowException, OverflowError, TypeError, UnicodeError):
+        column = pa.array(values)
+        if "struct<>" not in str(column.type):  # Parquet cannot store an object without keys
+            return column
+    return as_json(values)
+
+
+def as_json(values: Iterable[Any]) -> Column:
+    texts = (x if x is None or isinstance(x, str) else json.dumps(x, ensure_ascii=False, default=str) for x in values)
+    # A reply that was cut in the middle of an emoji holds half a character, which UTF-8 cannot store.
+    return pa.array([text and text.encode(errors="replace").decode() for text in texts], pa.string())
+
+
+def is_text(column: Column) -> bool:
+    return column.type in (pa.string(), pa.large_string())
+
+
+def decimal_marks(column: Column) -> set[str]:
+    """The decimal marks with which every cell is a number."""
+    text = _tidy(column)
+    return {mark for mark, pattern in _NUMBER.items() if _all_match(text, pattern)}
+
+
+def numbers(name: str, column: Column, decimal: str | None = ".") -> Column:
+    """A column as numbers. `decimal` is the file's decimal mark, if known, for a column that does not show its own."""
+    if pa.types.is_nested(column.type) or pa.types.is_temporal(column.type):
+        raise SparringError(f"The column {name!r} must hold numbers, not {column.type}.")
+    return _parsed(name, column, decimal) if is_text(column) else column
+
+
+def _parsed(name: str, column: Column, decimal: str | None) -> Column:
+    text = _tidy(column)
+    if _all_match(text, _INTEGER):
+        return text.cast(pa.int64())
+    if _all_match(text, "^(true|false|yes|no)$"):  # success as a reward
+        return flags(name, text).cast(pa.int64())
+    misfits = {mark: _misfits(text, pattern) for mark, pattern in _NUMBER.items()}
+    readings = {
+        mark: pc.replace_substring(pc.replace_substring_regex(text, f"[{other} ]", ""), mark, ".").cast(pa.float64())
+        for mark, other in _OTHER_MARK.items()
+        if not len(misfits[mark])
+    }
+    if not readings:
+        row = min(misfits.values(), key=len)[0]
+        raise SparringError(
+            f"Row {row + 1} has the {name} {_shown(column, row)}, but {name!r} must hold numbers, "
+            "all with the same decimal mark. Correct it."
+        )
+    if len(readings) == 1:
+        return readings.popitem()[1]
+    # Other columns can vouch for a decimal mark, but not for a thousands mark: 1,234 stays doubtful beside 0.5.
+    doubtful = _misfits(text, {".": "^[^,]*$", ",": "^[^.]*$", None: "^[^.,]*$"}[decimal])
+    for row in doubtful[:1]:
+        raise SparringError(
+            f"Row {row + 1} has the {name} {_shown(column, row)}, which could be {readings['.'][row].as_py():g} or "
+            f"{readings[','][row].as_py():g}. Save the file with decimal points, commas between cells "
+            "and no thousands marks."
+        )
+    return readings[decimal or "."]
+
+
+def flags(name: str, column: Column) -> Column:
+    text = _tidy(as_json(column.to_pylist()) if pa.types.is_nested(column.type) else column.cast(pa.string()))
+    for row in _misfits(text, f"^({'|'.join(_TRUE + _FALSE)}|nan)$".replace(".", r"\."))[:1]:
+        raise SparringError(f"Row {row + 1} has {_shown(column, row)} in the column {name!r}. Write true or false.")
+    return pc.if_else(pc.equal(text, "nan"), None, pc.is_in(text, pa.array(_TRUE)))
+
+
+def lists(name: str, column: Column) -> Column:
+    """Cells that hold JSON."""
+    values = []
+    for row, text in enumerate(column.to_pylist()):
+        try:
+            values.append(json.loads(text) if text else None)
+        except (ValueError, RecursionError) as error:
+            raise SparringError(
+                f"Row {row + 1} has {_shown(column, row)} in the column {name!r}. Write a list as JSON, as in [1, 2]."
+            ) from error
+    return array(values)
+
+
+def labels(column: Column) -> Column:
+    """Ids. They become integers only if all are plain ones: 7 or 7.0, but not 007 or 7.10."""
+    text = pc.utf8_trim_whitespace(column)
+    if _all_match(text, _INTEGER):
+        return text.cast(pa.int64())
+    if _all_match(text, _INTEGER.replace("$", r"(\.0)?$")):
+        return pc.replace_substring(text, ".0", "").cast(pa.int64())
+    return text
+
+
+def infer(column: Column, decimal: str | None) -> Column:
+    """A column of which nothing is known. It stays text unless every cell plainly is something else."""
+    with suppress(SparringError):
+        if column.null_count == len(column):
+            return pa.nulls(len(column))
+        if _all_match(column, r"(?i)^\s*(true|false)\s*$"):
+            return flags("", column)
+        if _all_match(column, r"(?s)^(\[.*\]|\{.*\})$"):
+            return lists("", column)
+        plain_number = rf"(?i)^\s*[-+]?(\d*[{decimal or '.'}]?\d+(e[-+]?\d+)?|nan|inf)\s*$"  # not the square "1,2"
+        if _all_match(column, plain_number) and not _any_match(column, _CODE):
+            parsed = numbers("", column, decimal)
+            if pc.count_distinct(parsed) == pc.count_distinct(column):  # versions 1.1 and 1.10 are not one
+                return parsed
+    return column
+
+
+def _tidy(column: Column) -> Column:
+    if not pc.all(pc.string_is_ascii(column), min_count=0).as_py():  # no-break spaces, full-width digits
+        plain = [x and unicodedata.normalize("NFKC", x).replace("\N{MINUS SIGN}", "-") for x in column.to_pylist()]
+        column = pa.array(plain, column.type)
+    text = pc.ascii_lower(pc.ascii_trim_whitespace(column))
+    return pc.if_else(pc.is_in(text, pa.array(_MISSING)), None, text)
+
+
+def _misfits(text: Column, pattern: str) -> Any:
+    fits = pc.match_substring_regex(text, pattern).fill_null(True)
+    return np.flatnonzero(~fits.to_numpy(zero_copy_only=False))
+
+
+def _all_match(text: Column, pattern: str) -> bool:
+    return not len(_misfits(text[:100], pattern)) and not len(_misfits(text, pattern))  # most fail early
+
+
+def _any_match(text: Column, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(text, pattern)).as_py())
+
+
+def _shown(column: Column, row: int) -> str:
+    value = repr(column[row].as_py())
+    return value if len(value) < 60 else f"{value[:56]}..."

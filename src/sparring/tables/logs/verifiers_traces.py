@@ -1,0 +1,83 @@
+"""The traces.jsonl of verifiers 1 and prime-rl: for each episode, a tree of messages for each agent."""
+
+import json
+import math
+from typing import Any
+
+import pyarrow as pa
+
+from sparring.errors import SparringError
+from sparring.tables.logs.conversation import ended, step
+from sparring.tables.logs.log import Log, Row, decoded, field, not_finite, numbered, replaced, spread, values
+
+_LIMITS = ("max_turns", "max_input_tokens", "max_output_tokens", "max_total_tokens", "context_length")
+
+
+def matches(columns: set[str]) -> bool:
+    return {"traces", "task"} <= columns
+
+
+def convert(table: pa.Table) -> Log:
+    steps = []
+    for row, episode in enumerate(table.to_pylist()):
+        try:
+            steps.append(_episode(episode))
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise SparringError(
+                f"Row {row + 1} has 'traces' that are not as verifiers writes them: {error}."
+            ) from error
+        for own in steps[-1]:
+            if not own["failed"] and not math.isfinite(own["reward"]):
+                raise not_finite(row, "reward", own["reward"])
+    groups = [field(group, "id") if isinstance(decoded(group), dict) else group for group in values(table, "group")]
+    notes = ["Episodes with the same environment and task are a group."] if None in groups else []
+    if notes:
+        groups = numbered(zip(values(table, "env"), values(table, "task"), groups, strict=True))
+    table = replaced(table, {"group": groups, "episode": range(len(table))})
+    return Log("verifiers (traces)", spread(table, steps, ["traces"]), notes)
+
+
+def _episode(episode: Row) -> list[Row]:
+    traces = decoded(episode["traces"]) or []
+    names = [field(trace, "agent", "name") or "agent" for trace in traces]
+    rows = []
+    for name in dict.fromkeys(names) or ["agent"]:  # an agent that ran twice has one trajectory, with both rewards
+        runs = [trace for trace, other in zip(traces, names, strict=True) if other == name] or [{}]
+        rows += [{"agent": name, **row} for trace in runs for row in _trace(trace, episode.get("reward"))]
+    if all(row.get("timestamp") is not None for row in rows):
+        rows.sort(key=lambda row: row["timestamp"])
+    last = {row["agent"]: turn for turn, row in enumerate(rows)}
+    failed = not traces or any(part.get("ok") is False for part in (episode, *traces)) or bool(episode.get("failed"))
+    errors = decoded(episode.get("errors"))
+    status = {"failed": failed, "error": json.dumps(errors, ensure_ascii=False) if failed and errors else None}
+    going_on = {"terminated": False, "truncated": False}
+    return [
+        {"turn": turn, **row, **status, **({} if turn == last[row["agent"]] else going_on)}
+        for turn, row in enumerate(rows)
+    ]
+
+
+def _trace(trace: Row, reward: Any) -> list[Row]:
+    nodes = trace.get("nodes") or []
+    steps = [
+        step(_ancestors(nodes, node), node["message"]) | {"timestamp": node.get("timestamp")}
+        for node in nodes
+        if node.get("sampled")
+    ]
+    if reward is None:  # unless the user has mapped one
+        parts = [part for part in (trace.get("rewards") or {}).values() if part]
+        reward = sum(part["score"] * (1 if part.get("weight") is None else part["weight"]) for part in parts)
+    finishes = [call.get("finish_reason") for call in trace.get("calls") or () if not call.get("error")]
+    truncated = trace.get("stop_condition") in _LIMITS or finishes[-1:] == ["length"]
+    trained = field(trace, "agent", "trainable") is not False
+    return [row | {"trained": trained} for row in ended(steps, reward, truncated)]
+
+
+def _ancestors(nodes: list[Row], node: Row) -> list[Row]:
+    messages: list[Row] = []
+    while node.get("parent") is not None:
+        node = nodes[node["parent"]]
+        messages.append(node["message"])
+        if len(messages) > len(nodes):
+            raise ValueError("a message is its own ancestor")
+    return messages[::-1]
