@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
-_TRAIN_EXTRA = {"peft", "safetensors", "torch", "transformers"}
+_EXTRAS = {"peft": "train", "safetensors": "train", "torch": "train", "transformers": "train", "trl": "trl"}
 
 
 class SparringError(Exception):
@@ -39,8 +39,8 @@ def extras_explained() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in _TRAIN_EXTRA:
+        if not (extra := _EXTRAS.get((error.name or "").partition(".")[0])):
             raise
         raise SparringError(
-            f"This needs {error.name}, from the extra sparring[train]. In the checkout, run: pip install '.[train]'"
+            f"This needs {error.name}, from the extra sparring[{extra}]. In the checkout, run: pip install '.[{extra}]'"
         ) from error
