@@ -10,7 +10,7 @@ demo: .venv/.train
 	$(BIN)/sparring train kuhn-lm --seed $(SEED) --out runs/demo --force
 	$(BIN)/sparring exploit kuhn runs/demo
 
-test: lint
+test: lint .venv/verl
 	$(BIN)/pytest --numprocesses 2
 
 lint: .venv/.dev
@@ -29,3 +29,8 @@ $(BIN)/python:
 .venv/.train .venv/.dev: .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) --editable '.[train,$*]'
 	@touch $@
+
+# verl asks for older versions than constraints.txt has, so it gets a folder that only its own tests import from.
+.venv/verl: tests/bridges/verl-requirements.txt | $(BIN)/python
+	rm -rf $@
+	$(PIP) --no-deps --no-compile --target $@ --requirement $<

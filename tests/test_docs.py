@@ -42,7 +42,7 @@ def run_command(line, model):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_code_and_links(page, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text = page.read_text("utf-8")
+    text, names = page.read_text("utf-8"), {}  # a block of code may go on from an earlier one
     for saved_as, language, code in re.findall(r"(?:Saved as `(\S+)`:\n\n)?```(\w+)\n(.*?)```", text, re.DOTALL):
         if name := saved_as or "".join(re.findall(r"\A# (\w+\.\w+)\n", code)):
             Path(name).write_text(code)
@@ -50,7 +50,7 @@ def test_commands_code_and_links(page, tiny, tmp_path, monkeypatch):
             for line in code.splitlines():
                 run_command(line, tiny("deep-llama"))
         elif language == "python":
-            exec(code, {})
+            exec(code.replace(REAL_MODEL, tiny("deep-llama")), names)
         else:
             assert language == "text"
     for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", text):
