@@ -56,7 +56,7 @@ class Trainer:
     def update(self, number, **changes):
         """Seconds taken, and the steps that were learnt from."""
         size = {"episodes": self.workload.episodes, "group_size": self.workload.group_size} | changes
-        source = SelfPlay([self.game], self.policy, Config(game="", policy="", **size))
+        source = SelfPlay([self.game], self.policy, self.learner, Config(game="", policy="", **size))
         start = time.perf_counter()
         with self.policy.learning():
             steps, _ = source.next(number)

@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sparring.catalogue import entries as list  # noqa: F401
+    from sparring.credit import credit
     from sparring.errors import Interrupted, SparringError
-    from sparring.exact import exploit
+    from sparring.exact import audit, exploit
     from sparring.games import Game, Outcome, State, View, load_game
-    from sparring.learn import train
+    from sparring.learn import compare, train
     from sparring.play import play
     from sparring.policies import Decision, Policy, Request, load_policy
     from sparring.tables import Results, Steps
@@ -26,6 +27,9 @@ __all__ = [
     "State",
     "Steps",
     "View",
+    "audit",
+    "compare",
+    "credit",
     "exploit",
     "load_game",
     "load_policy",
@@ -34,10 +38,11 @@ __all__ = [
 ]
 
 _HOMES = {
+    "credit": ("credit",),
     "errors": ("Interrupted", "SparringError"),
-    "exact": ("exploit",),
+    "exact": ("audit", "exploit"),
     "games": ("Game", "Outcome", "State", "View", "load_game"),
-    "learn": ("train",),
+    "learn": ("compare", "train"),
     "play": ("play",),
     "policies": ("Decision", "Policy", "Request", "load_policy"),
     "tables": ("Results", "Steps"),

@@ -18,6 +18,7 @@ from typing import Any
 
 from pydantic import ConfigDict, ValidationError
 
+from sparring.built_in import CLASSES, PRESETS
 from sparring.errors import SparringError, extras_explained, unknown
 from sparring.files import read_toml
 from sparring.seeds import derive
@@ -25,46 +26,17 @@ from sparring.specs import split_call
 
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)  # for every class whose fields are its settings
 
-_BUILT_IN = {
-    "game": {
-        "kuhn": "sparring.games.poker:Kuhn",
-        "leduc": "sparring.games.poker:Leduc",
-        "tic-tac-toe": "sparring.games.boards:TicTacToe",
-        "connect-four": "sparring.games.boards:ConnectFour",
-        "mini-hanabi": "sparring.games.hanabi:MiniHanabi",
-        "simple-hanabi": "sparring.games.hanabi:SimpleHanabi",
-        "openspiel": "sparring.games.openspiel:OpenSpielGame",
-    },
-    "policy": {
-        "random": "sparring.policies.uniform:Uniform",
-        "mcts": "sparring.policies.mcts:MCTS",
-        "cfr": "sparring.policies.cfr:CFR",
-        "table": "sparring.policies.table:Table",
-        "trainable-table": "sparring.policies.trainable_table:TrainableTable",
-        "hf": "sparring.policies.lm.policy:LanguageModel",
-    },
-    "estimator": {
-        "mars": "sparring.credit.mars:MARS",
-        "grpo": "sparring.credit.grpo:GRPO",
-        "role-baseline": "sparring.credit.role_baseline:RoleBaseline",
-        "state-baseline": "sparring.credit.state_baseline:StateBaseline",
-    },
-    "loss": {
-        "reinforce": "sparring.learn.losses.reinforce:Reinforce",
-        "ppo-clip": "sparring.learn.losses.ppo_clip:PPOClip",
-    },
-    "learner": {"policy-gradient": "sparring.learn.policy_gradient:PolicyGradient"},
-}
-_PLURALS = {kind: f"{kind}s" for kind in [*_BUILT_IN, "recipe"]} | {"policy": "policies", "loss": "losses"}
+_PLURALS = {kind: f"{kind}s" for kind in [*CLASSES, "recipe"]} | {"policy": "policies", "loss": "losses"}
 _FILE_MODULE = "sparring_user_"
 _REQUIRED = inspect.Parameter.empty
 
 
 @cache
 def names(kind: str) -> dict[str, str]:
-    """Every name of a kind, with the `module:Class` that it stands for."""
+    """Every name of a kind, with the `module:Class` or the preset that it stands for."""
     added = metadata.entry_points(group=f"sparring.{_PLURALS[kind]}")
-    return _BUILT_IN[kind] | {point.name: point.value for point in added if point.name not in _BUILT_IN[kind]}
+    ours = CLASSES[kind] | {name: spec for name, (spec, _) in PRESETS.get(kind, {}).items()}
+    return ours | {point.name: point.value for point in added if point.name not in ours}
 
 
 def recipes() -> dict[str, Path]:
@@ -103,12 +75,7 @@ def parse(kind: str, spec: Any) -> tuple[Any, dict[str, Any]]:
     head, settings = split_call(str(spec))
     name, _, argument = head.partition(":")
     if name in names(kind):
-        cls = _import(names(kind)[name])
-        if argument and getattr(cls, "verbatim", False):  # the brackets are part of the argument
-            argument, settings = str(spec).strip().partition(":")[2], {}
-        if argument and not _defaults(cls):
-            raise SparringError(f"The {kind} {name} takes no argument, but got {argument!r}.")
-        return cls, ({next(iter(_defaults(cls))): argument} if argument else {}) | settings
+        return _look_up(kind, name, argument, settings, str(spec))
     if head.lower().endswith(".toml"):
         return parse(kind, read_toml(Path(head).expanduser()) | settings)
     if argument and ("." in head.rpartition(":")[0] or name in sys.modules or util.find_spec(name or "_")):
@@ -124,7 +91,7 @@ def describe(kind: str, built: Any, spec: Any = None) -> dict[str, Any]:
         value = getattr(built, key, _REQUIRED)
         if isinstance(value, str | int | float | list | tuple | dict):
             table[key] = value
-        elif key in _BUILT_IN and hasattr(built, key):
+        elif key in CLASSES and hasattr(built, key):
             table[key] = describe(key, value, table.get(key))
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):
             table[key] = {k: v for k, v in dataclasses.asdict(value).items() if v is not None}
@@ -158,19 +125,34 @@ def explain(error: ValidationError) -> str:
     return f"{place}: {message[0].lower()}{message[1:]}{got}."
 
 
+def _look_up(kind: str, name: str, argument: str, settings: dict[str, Any], spec: str) -> tuple[Any, dict[str, Any]]:
+    if name in PRESETS.get(kind, {}):
+        if argument:
+            raise SparringError(f"The {kind} {name} takes settings only by name, as in {name}(key={argument}).")
+        cls, preset = parse(kind, names(kind)[name])
+        return cls, preset | settings
+    cls = _import(names(kind)[name])
+    if argument and getattr(cls, "verbatim", False):  # the brackets are part of the argument
+        argument, settings = spec.strip().partition(":")[2], {}
+    if argument and not _defaults(cls):
+        raise SparringError(f"The {kind} {name} takes no argument, but got {argument!r}.")
+    return cls, ({next(iter(_defaults(cls))): argument} if argument else {}) | settings
+
+
 def _entry(kind: str, name: str) -> dict[str, Any]:
     if kind == "recipe":
         return {"name": name, "summary": recipes()[name].read_text("utf-8").splitlines()[0][2:], "parameters": {}}
     try:
-        cls = _import(names(kind)[name])
+        cls, preset = parse(kind, name)
     except SparringError as error:
         return {"name": name, "summary": str(error), "parameters": {}}
     parameters = {
         key: "required" if default is _REQUIRED else default
-        for key, default in _defaults(cls).items()
+        for key, default in (_defaults(cls) | preset).items()
         if key != "game" or kind == "game"  # a policy is handed its game
     }
-    return {"name": name, "summary": (inspect.getdoc(cls) or "").partition("\n")[0], "parameters": parameters}
+    summary = PRESETS[kind][name][1] if preset else (inspect.getdoc(cls) or "").partition("\n")[0]
+    return {"name": name, "summary": summary, "parameters": parameters}
 
 
 def _defaults(cls: type) -> dict[str, Any]:

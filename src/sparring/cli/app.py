@@ -10,6 +10,9 @@ import typer
 
 import sparring
 from sparring.cli import display
+from sparring.cli.audit import audit
+from sparring.cli.compare import compare
+from sparring.cli.credit import credit
 from sparring.cli.options import Force, GameName, Json, Settings
 from sparring.errors import Interrupted, SparringError, extras_explained
 from sparring.specs import parse_assignment
@@ -103,6 +106,11 @@ def exploit(
         return
     display.print_text(f"Exploitability {result.exploitability:.4f} (NashConv {result.nash_conv:.4f})")
     display.print_by_agent(["value", "gain from a best response"], [result.values, result.gains])
+
+
+app.command()(credit)
+app.command()(audit)
+app.command()(compare)
 
 
 @app.command("list")

@@ -2,60 +2,140 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, ClassVar, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import Field
 
+from sparring.credit.columns import check_columns
+from sparring.credit.tokens import Tokens, as_lists, token_counts
 from sparring.errors import SparringError
 from sparring.tables import Steps
 from sparring.tables.table import Floats
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+Scale = Literal["group", "none"]
+ORDER, CONSTANT, SHIFT = ALL = ("row-order", "constant-groups", "shifted-rewards")
 
 
 class Estimator(Protocol):
-    """Turns rewards into advantages. One that keeps state also has `state_dict` and `load_state_dict`."""
+    """Turns rewards into advantages.
+
+    It may also have `wants` (columns that it uses if they are there), `invariances` (its claims, which the
+    audit checks), and `state_dict` with `load_state_dict`.
+    """
 
     @property
     def needs(self) -> Collection[str]:
         """The columns that it reads, beyond the defaults."""
 
-    def __call__(self, steps: Steps) -> Mapping[str, NDArray[Any]]:
+    def __call__(self, steps: Steps) -> Mapping[str, Any]:
         """New columns in row order: `advantage`, and any others."""
 
 
 class Formula(ABC):
     """An estimator whose formula never sees a failed episode. Such episodes are missing data and get 0."""
 
-    needs: ClassVar[Collection[str]] = ()
+    claims: Collection[str] = ALL
 
-    def __call__(self, steps: Steps) -> dict[str, Floats]:
-        steps.require(*self.needs)
-        episode = steps.ids("group", "episode")
-        sound = np.bincount(episode, steps.flag("failed"))[episode] == 0
-        advantage = np.zeros(len(steps))
-        if sound.any():
-            advantage[sound] = self.advantages(steps.take(sound))
-        return {"advantage": advantage}
+    @property
+    def needs(self) -> Collection[str]:
+        return ()
+
+    @property
+    def wants(self) -> Collection[str]:
+        return ()
+
+    @property
+    def invariances(self) -> Collection[str]:
+        """A discount makes the same return worth more the sooner it comes, which leaves only the order."""
+        return [claim for claim in self.claims if claim == ORDER or getattr(self, "gamma", 1) == 1]
+
+    def __call__(self, steps: Steps) -> dict[str, Any]:
+        check_columns(steps, self.needs, self.wants)
+        sound = ~in_failed_episode(steps)
+        result = self.advantages(steps.take(sound)) if sound.any() else np.zeros(0)
+        columns = dict(result) if isinstance(result, Mapping) else {"advantage": result}
+        return columns if sound.all() else {name: _with_zeros(x, sound, steps) for name, x in columns.items()}
 
     @abstractmethod
-    def advantages(self, steps: Steps) -> Floats: ...
+    def advantages(self, steps: Steps) -> Floats | Mapping[str, Any]: ...
 
 
-def estimate(estimator: Estimator, steps: Steps) -> Steps:
-    """`steps` with the columns of any estimator, a user's own included, once they are checked."""
-    steps.require(*getattr(estimator, "needs", ()))
+def asked_for(estimator: Estimator) -> set[str]:
+    return {*getattr(estimator, "needs", ()), *getattr(estimator, "wants", ())}
+
+
+def in_failed_episode(steps: Steps) -> NDArray[np.bool_]:
+    failed = steps.flag("failed")
+    if not failed.any():
+        return failed
+    episode = steps.ids("group", "episode")
+    return np.bincount(episode, failed)[episode] > 0
+
+
+def pools(steps: Steps, *columns: str) -> NDArray[np.int64]:
+    """Number the rows that may be compared: one seat's tries at one deal, split further by `columns`."""
+    return steps.ids("policy", "game", "group", "agent", *columns)
+
+
+def batches(steps: Steps) -> NDArray[np.int64]:
+    """What "the whole batch" means in a formula: the rows of one policy."""
+    return steps.ids("policy")
+
+
+def run(estimator: Estimator, steps: Steps) -> dict[str, Any]:
+    """The columns of any estimator, a user's own included, once they are checked."""
+    if not callable(estimator):
+        raise SparringError(f"{type(estimator).__name__} is not an estimator: it needs a __call__(steps) method.")
+    if not isinstance(estimator, Formula):
+        check_columns(steps, getattr(estimator, "needs", ()))
     columns = estimator(steps)
     advantage = np.asarray(columns.get("advantage", ()) if isinstance(columns, Mapping) else (), float)
     if advantage.shape != (len(steps),) or not np.isfinite(advantage).all():
         raise SparringError(
             f"{type(estimator).__name__} must return a dict whose 'advantage' has a finite number for each row."
         )
-    return steps.with_columns({**columns, "advantage": advantage})
+    for name, column in columns.items():
+        if not hasattr(column, "__len__") or len(column) != len(steps):
+            raise SparringError(f"{type(estimator).__name__} returned a {name!r} without one entry for each row.")
+    return {**columns, "advantage": advantage}
+
+
+def estimate(estimator: Estimator, steps: Steps) -> Steps:
+    """`steps` with the estimator's columns. Token-level results of an earlier estimator are dropped."""
+    columns = run(estimator, steps)
+    return steps.without("token_advantages", "token_mask").with_columns(columns)
 
 
 def groups_without_signal(steps: Steps) -> int:
-    """How many groups have an advantage of 0 on every row."""
-    return int((np.bincount(steps.ids("group"), steps["advantage"] != 0) == 0).sum())
+    return int((~_groups_with_signal(steps)).sum())
+
+
+def in_group_with_signal(steps: Steps) -> NDArray[np.bool_]:
+    return _groups_with_signal(steps)[steps.ids("group")]
+
+
+def _groups_with_signal(steps: Steps) -> NDArray[np.bool_]:
+    """For each group, whether any row or token has an advantage other than 0."""
+    signal = steps["advantage"] != 0
+    if "token_advantages" in steps:
+        tokens = Tokens(steps, "token_advantages")
+        signal |= np.bincount(tokens.row, tokens["token_advantages"] != 0, len(steps)) > 0
+    return np.bincount(steps.ids("group"), signal) > 0
+
+
+def _with_zeros(column: Any, sound: NDArray[np.bool_], steps: Steps) -> Any:
+    """A column of the sound rows, with zeros put in for the others."""
+    if not isinstance(column, pa.Array):
+        whole = np.zeros(len(sound))
+        whole[sound] = column
+        return whole
+    counts = token_counts(steps)
+    counts[sound] = column.value_lengths().to_numpy()
+    entries = column.flatten().to_numpy(zero_copy_only=False)
+    whole = np.zeros(counts.sum(), entries.dtype)
+    whole[np.repeat(sound, counts)] = entries
+    return as_lists(whole, counts)

@@ -1,48 +1,61 @@
-"""Sums and means over trajectories and pools, in float64."""
+"""Statistics over pools of values, in float64. Each gives one result for each value."""
 
 import numpy as np
 
-from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints
 
 CONSTANT_RANGE = 1e-9
 
 
-def centre(values: Floats, pool: Ints) -> Floats:
+def total(values: Floats, pool: Ints) -> Floats:
+    return np.bincount(pool, values).astype(np.float64, copy=False)[pool]
+
+
+def count(pool: Ints) -> Ints:
+    return np.bincount(pool)[pool]
+
+
+def mean(values: Floats, pool: Ints, weights: Floats | None = None) -> Floats:
+    """The mean of each value's pool; 0 where the pool has no weight."""
+    sums, sizes = np.bincount(pool, values if weights is None else values * weights), np.bincount(pool, weights)
+    return (sums / np.where(sizes > 0, sizes, 1))[pool]
+
+
+def highest(values: Floats, pool: Ints) -> Floats:
+    return _highest(values, pool)[pool]
+
+
+def centre(values: Floats, pool: Ints, weights: Floats | None = None) -> Floats:
     """Each value less the mean of its pool. A constant pool gives exactly 0, not rounding error."""
-    size = np.bincount(pool)
-    high, low = np.full(len(size), -np.inf), np.full(len(size), np.inf)
-    np.maximum.at(high, pool, values)
-    np.minimum.at(low, pool, values)
-    mean = np.bincount(pool, values) / np.maximum(size, 1)
-    return np.where((high - low < CONSTANT_RANGE)[pool], 0.0, values - mean[pool])
+    constant = _highest(values, pool) + _highest(-values, pool) < CONSTANT_RANGE
+    return np.where(constant[pool], 0.0, values - mean(values, pool, weights))
 
 
-def deviation(centred: Floats, pool: Ints) -> Floats:
-    """For each value, the sample standard deviation (ddof 1) of its pool; 0 in a pool of one."""
-    return np.sqrt(np.bincount(pool, centred**2) / np.maximum(np.bincount(pool) - 1, 1))[pool]
+def deviation(centred: Floats, pool: Ints, ddof: int = 1) -> Floats:
+    """The standard deviation of each value's pool; 0 in a pool of one."""
+    return np.sqrt(np.bincount(pool, centred**2) / np.maximum(np.bincount(pool) - ddof, 1))[pool]
 
 
-def total_rewards(steps: Steps) -> Floats:
-    """The undiscounted return of each trajectory."""
-    return np.bincount(steps.trajectories(), steps["reward"]).astype(np.float64)
+def standardise(values: Floats, pool: Ints, ddof: int = 1) -> Floats:
+    centred = centre(values, pool)
+    return centred / (deviation(centred, pool, ddof) + 1e-6)
 
 
-def decisions_left(steps: Steps) -> Ints:
-    """For each row, how many more decisions its agent makes in that episode."""
-    trajectory = steps.trajectories()
-    order = np.lexsort((steps.turns(), trajectory))
-    left = np.empty(len(steps), np.int64)
-    left[order] = np.cumsum(np.bincount(trajectory))[trajectory[order]] - 1 - np.arange(len(steps))
-    return left
+def whiten(values: Floats, pool: Ints) -> Floats:
+    """As `standardise`, but with verl's guard against dividing by 0."""
+    centred = centre(values, pool)
+    return centred / np.sqrt(deviation(centred, pool) ** 2 + 1e-8)
 
 
-def rewards_to_go(steps: Steps, gamma: float) -> Floats:
-    """G_t = r_t + gamma * G_(t+1), along each agent's own decisions."""
-    trajectory, left = steps.trajectories(), decisions_left(steps)
-    returns = steps["reward"].astype(np.float64)
-    following = np.zeros(trajectory.max() + 1)
-    for rows in np.split(np.argsort(left, kind="stable"), np.cumsum(np.bincount(left))[:-1]):
-        returns[rows] += gamma * following[trajectory[rows]]
-        following[trajectory[rows]] = returns[rows]
-    return returns
+def rank(values: Floats, pool: Ints) -> Ints:
+    """Each value's place in its pool, from 0 for the lowest. Ties keep their order."""
+    order, sizes = np.lexsort((values, pool)), np.bincount(pool)
+    ranks = np.empty(len(values), np.int64)
+    ranks[order] = np.arange(len(values)) - (np.cumsum(sizes) - sizes)[pool[order]]
+    return ranks
+
+
+def _highest(values: Floats, pool: Ints) -> Floats:
+    top = np.full(pool.max(initial=-1) + 1, -np.inf)
+    np.maximum.at(top, pool, values)
+    return top

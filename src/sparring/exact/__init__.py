@@ -1,5 +1,7 @@
 """Exact answers for games that are small enough to enumerate."""
 
+from sparring.exact.auditing import audit
 from sparring.exact.exploitability import Exploitation, exploit
+from sparring.exact.findings import Audited
 
-__all__ = ["Exploitation", "exploit"]
+__all__ = ["Audited", "Exploitation", "audit", "exploit"]

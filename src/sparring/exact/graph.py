@@ -82,6 +82,10 @@ class GameGraph:
             strategy[agent][view.observation] = {a: float(profile[first + i]) for i, a in enumerate(view.actions or ())}
         return strategy
 
+    def situation_of_choice(self) -> Ints:
+        """[choices]: the information state of each; -1 for NO_CHOICE."""
+        return np.searchsorted(self.first_choice, np.arange(self.choices), side="right") - 1
+
     def _number(self, state: EnumerableState) -> int:
         if not state.to_act():
             return END

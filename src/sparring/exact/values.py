@@ -28,7 +28,7 @@ def best_response(graph: GameGraph, profile: Floats, seat: int) -> Floats:
         np.add.at(reach, graph.child[edges], reach[graph.parent[edges]] * others[edges])
     first = np.array(graph.first_choice)
     mine = np.array([agent == graph.agents[seat] for agent, _ in graph.situations])
-    situation = np.searchsorted(first, np.arange(graph.choices), side="right") - 1
+    situation = graph.situation_of_choice()
     response = profile
     for _ in graph.levels:
         after = graph.reward[:, seat] + state_values(graph, response)[graph.child, seat]

@@ -1,6 +1,7 @@
 """What the loop asks of a learner, and how a learner's state is stored."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,8 +13,16 @@ from sparring.tables import Steps
 
 
 class Learner(Protocol):
+    estimator: Any  # tells the source which columns to supply
+
     def attach(self, policy: Trainable, updates: int) -> None:
         """Get ready to train this policy, for a run that is planned to have this many updates."""
+
+    def sampling(self) -> AbstractContextManager[None]:
+        """Inside, the policy plays with the weights that the next batch is to be sampled from."""
+
+    def reference(self) -> AbstractContextManager[None]:
+        """Inside, the policy plays as it did when training started."""
 
     def update(self, steps: Steps) -> tuple[Steps, dict[str, float]]:
         """Learn from a batch. Returns it with the columns that were worked out, and metrics."""

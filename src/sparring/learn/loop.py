@@ -44,7 +44,7 @@ class Loop:
         self.policy, self.games = policy, games
         policy.start_training(derive(config.seed, "weights"))
         self._learner.attach(policy, config.updates)
-        self._source = SelfPlay(games, policy, config)
+        self._source = SelfPlay(games, policy, self._learner, config)
         self._evaluator = Evaluator(policy, games, held_out, config.evaluate, config, config.seed)
         if checkpoint:
             self._learner.load_state_dict(load_state(checkpoint.path))

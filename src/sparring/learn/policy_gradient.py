@@ -1,36 +1,37 @@
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Annotated, Any, Literal, NamedTuple
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Annotated, Any, Literal
 
 import numpy as np
-import pyarrow.compute as pc
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from pydantic.dataclasses import dataclass
-from torch import Tensor
 
 from sparring import catalogue
-from sparring.credit.estimator import estimate, groups_without_signal
+from sparring.credit.columns import check_trainable
+from sparring.credit.estimator import (
+    asked_for,
+    estimate,
+    groups_without_signal,
+    in_failed_episode,
+    in_group_with_signal,
+)
+from sparring.credit.tokens import Tokens
+from sparring.errors import SparringError
+from sparring.learn.batch import Batch, penalise_invalid
+from sparring.learn.critic import Critic, CriticSettings
+from sparring.learn.losses.importance import Importance
 from sparring.learn.losses.kl import KL, KLKind
-from sparring.learn.losses.loss import Positions
+from sparring.learn.objective import Objective, Terms, logprobs
 from sparring.learn.optimizer import Optimizer
 from sparring.learn.schedule import Scheduled
 from sparring.learn.shampoo import Shampoo
-from sparring.policies.interface import Trainable
+from sparring.learn.snapshots import playing_as, scoring_as, snapshot
+from sparring.policies.interface import HasStates, Trainable
 from sparring.tables import Steps
-from sparring.tables.table import Floats
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
-
-
-class _Batch(NamedTuple):
-    """One value for each position of the update."""
-
-    weight: Floats
-    old_logprob: Floats
-    advantage: Floats
-    ref_logprob: Floats
+_REFERENCE_SCORES = {"ref_logprob", "ref_token_logprobs"}
 
 
 @dataclass(kw_only=True, config={**catalogue.STRICT, "validate_default": True})
@@ -52,6 +53,11 @@ class PolicyGradient:
         max_grad_norm: The gradient is scaled down to this norm. 0: never.
         invalid_penalty: An invalid move's advantage is at most 0, so that it is never credited with what
             a retry or a substitute earned, and this is taken off it.
+        critic: Used if the estimator needs values.
+        imitation_coef: Adds this times the mean of -logprob over the episodes with a return above 0.
+        skip_constant_groups: Leave groups without a signal out of the loss, and out of its denominator.
+        sync_every: The sampler gets the new weights only after this many updates.
+        importance: Corrects for that with a weight, and takes the ratio against the weights before the update.
     """
 
     estimator: Any = "mars"
@@ -67,96 +73,105 @@ class PolicyGradient:
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: NonNegativeFloat = 1.0
     invalid_penalty: NonNegativeFloat = 0.0
+    critic: CriticSettings = CriticSettings()
+    imitation_coef: NonNegativeFloat = 0.0
+    skip_constant_groups: bool = False
+    sync_every: PositiveInt = 1
+    importance: Importance | None = None
 
     def __post_init__(self) -> None:
         self.estimator = catalogue.build("estimator", self.estimator)
         self.loss = catalogue.build("loss", self.loss)
+        self._asked = asked_for(self.estimator)
+        check_trainable(getattr(self.estimator, "needs", ()), has_tokens=True)
+        if self.importance and self.loss.corrects_sampler:
+            raise SparringError("This loss corrects for the sampler by itself. Leave learner.importance out.")
 
     def attach(self, policy: Trainable, updates: int) -> None:
-        self._policy, self._updates = policy, 0
+        check_trainable(getattr(self.estimator, "needs", ()), has_tokens=isinstance(policy, HasStates))
+        self._policy, self._updates, self._planned = policy, 0, updates
         self.learning_rate, self.entropy_coef, self.kl_coef = (
             schedule.lasting(updates) for schedule in (self.learning_rate, self.entropy_coef, self.kl_coef)
         )
         self._optimizer = Optimizer(policy.weights, self._rule(), self.optimism)
-        start = {} if self.kl_coef.always_zero else policy.weights()
-        self._reference = {name: weight.detach().clone() for name, weight in start.items()}
+        self._scores_reference = not self.kl_coef.always_zero or bool(self._asked & _REFERENCE_SCORES)
+        self._reference = snapshot(policy) if self._scores_reference or "ref_return" in self._asked else {}
+        self._sampler = snapshot(policy) if self.sync_every > 1 else {}
+        needs_critic, per_token = self._asked & {"value", "token_values"}, "token_values" in self._asked
+        self._critic = Critic(self.critic, policy, per_token=per_token) if needs_critic else None
+
+    def sampling(self) -> AbstractContextManager[None]:
+        return playing_as(self._policy, self._sampler) if self._stale else nullcontext()
+
+    def reference(self) -> AbstractContextManager[None]:
+        return playing_as(self._policy, self._reference)
 
     def update(self, steps: Steps) -> tuple[Steps, dict[str, float]]:
-        self._updates += 1
-        steps = estimate(self.estimator, steps)
-        advantage = steps["advantage"]
-        advantage = np.where(steps.flag("invalid"), np.minimum(advantage, 0) - self.invalid_penalty, advantage)
-        steps = steps.with_columns({"advantage": advantage})
-        rate = self.learning_rate(self._updates)
-        metrics = {"learning_rate": rate, "groups_without_signal": groups_without_signal(steps)}
-        trained = steps.take(~steps.flag("failed"))
-        batch = self._batch(trained)
-        for epoch in range(self.epochs if len(batch.weight) else 0):
-            measured = self._backward(trained, batch)
-            if epoch:
-                del measured["ratio_gap"]  # only before the first step must it be 0
-            metrics |= measured | {"grad_norm": self._optimizer.step(rate, self.max_grad_norm)}
-        return steps, metrics
+        steps = penalise_invalid(estimate(self.estimator, self._annotate(steps)), self.invalid_penalty)
+        sound, number = ~in_failed_episode(steps), self._updates + 1
+        metrics = {"learning_rate": self.learning_rate(number), "groups_without_signal": groups_without_signal(steps)}
+        if self._critic:
+            metrics |= self._critic.learn(steps, sound)
+        if not self._critic or number > self.critic.warmup:
+            rows = sound & in_group_with_signal(steps) if self.skip_constant_groups else sound
+            metrics |= self._improve(Batch(steps.take(rows)), number)
+        self._updates = number
+        if self.sync_every > 1 and not self._stale:
+            self._sampler = snapshot(self._policy)
+        return steps.without("embedding"), metrics  # it would dwarf the rest of a stored table
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"updates": self._updates, "optimizer": self._optimizer.state_dict(), "reference": self._reference}
+        state = {"updates": self._updates, "planned": self._planned, "optimizer": self._optimizer.state_dict()}
+        state |= {"reference": self._reference, "sampler": self._sampler}
+        state |= {"critic": self._critic.head.state} if self._critic else {}
         return state | ({"estimator": self.estimator.state_dict()} if hasattr(self.estimator, "state_dict") else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         weights = self._policy.weights()
-        self._updates = state["updates"]
+        self._updates, self._planned = state["updates"], state.get("planned", self._planned)
         self._optimizer.load_state_dict(state["optimizer"])
-        self._reference = {name: x.to(weights[name].device).clone() for name, x in state["reference"].items()}
+        self._reference, self._sampler = (
+            {name: x.to(weights[name].device).clone() for name, x in state.get(key, {}).items()}
+            for key in ("reference", "sampler")
+        )
+        if self._critic:
+            self._critic.head.state = state["critic"]
         if "estimator" in state:
             self.estimator.load_state_dict(state["estimator"])
+
+    @property
+    def _stale(self) -> bool:
+        return self._updates % self.sync_every > 0
 
     def _rule(self) -> torch.optim.Optimizer:
         if self.optimizer == "adam":
             return torch.optim.AdamW([{"params": []}], betas=self.betas, weight_decay=self.weight_decay, foreach=True)
         return Shampoo(list(self._policy.weights().values()), self.weight_decay)
 
-    def _batch(self, steps: Steps) -> _Batch:
-        if "token_logprobs" in steps:
-            sampled = steps.arrow["token_logprobs"].combine_chunks()
-            row, old = pc.list_parent_indices(sampled).to_numpy(), sampled.flatten().to_numpy()
-        else:
-            row, old = np.arange(len(steps)), steps["logprob"]
-        reference = np.zeros(len(row))
-        if len(row) and not self.kl_coef.always_zero:
-            with torch.no_grad(), _swapped(self._policy.weights(), self._reference):
-                for scores in self._policy.score(steps, entropy=False):
-                    reference[scores.positions] = scores.logprob.cpu().numpy()
-        return _Batch(self.loss.weights(steps.trajectories()[row]), old, steps["advantage"][row], reference)
+    def _annotate(self, steps: Steps) -> Steps:
+        """Add the columns that only the learner knows."""
+        columns: dict[str, Any] = {}
+        if "progress" in self._asked:
+            columns["progress"] = np.full(len(steps), min(1.0, self._updates / max(self._planned, 1)))
+        if self._scores_reference:
+            tokens = Tokens(steps, "token_logprobs")
+            with scoring_as(self._policy, self._reference):
+                scores = logprobs(self._policy, steps, len(tokens.row))
+            columns["ref_logprob"] = np.bincount(tokens.row, scores, len(steps))
+            columns["ref_token_logprobs"] = tokens.lists(scores)
+        steps = steps.with_columns(columns)
+        return self._critic.annotate(steps) if self._critic else steps
 
-    def _backward(self, steps: Steps, batch: _Batch) -> dict[str, float]:
-        """Add up the gradient over all passes, and return what was measured on the way."""
-        entropy_coef, kl_coef = self.entropy_coef(self._updates), self.kl_coef(self._updates)
-        means: dict[str, float] = defaultdict(float)
-        gap = 0.0
-        for positions, logprob, entropy in self._policy.score(steps, entropy=entropy_coef > 0):
-            weight, old, advantage, reference = (logprob.new_tensor(column[positions]) for column in batch)
-            terms, logged = self.loss(Positions(logprob, old, advantage))
-            if not self.kl_coef.always_zero:
-                logged["kl"] = KL[self.kl_kind](logprob - reference)
-                terms = terms + kl_coef * logged["kl"]
-            loss = (weight * (terms - entropy_coef * entropy)).sum()
-            if loss.requires_grad:  # it does not where every move was forced
-                loss.backward()
-            means["loss"] += loss.item()
-            for name, values in logged.items():
-                means[name] += values.sum().item() / len(batch.weight)
-            gap = max(gap, (logprob - old).expm1().abs().max().item())
-        return {**means, "ratio_gap": gap}
-
-
-@contextmanager
-def _swapped(weights: Mapping[str, Tensor], others: Mapping[str, Tensor]) -> Iterator[None]:
-    """Run the policy on other weights for a while. One that was added since is 0, as it was when it started."""
-    own = {name: weight.data for name, weight in weights.items()}
-    for name in own:
-        weights[name].data = others[name] if name in others else torch.zeros_like(own[name])
-    try:
-        yield
-    finally:
-        for name, data in own.items():
-            weights[name].data = data
+    def _improve(self, batch: Batch, number: int) -> dict[str, float]:
+        if not batch.counted.any():
+            return {}
+        reference = None if self.kl_coef.always_zero else Tokens(batch.steps, "token_logprobs")["ref_token_logprobs"]
+        terms = Terms(self.entropy_coef(number), self.imitation_coef, self.kl_coef(number), KL[self.kl_kind], reference)
+        objective = Objective(self._policy, batch, self.loss, terms, self.importance, stale=self._stale)
+        metrics: dict[str, float] = {}
+        for epoch in range(self.epochs):
+            measured = objective.backward()
+            if epoch:
+                del measured["ratio_gap"]  # it is about the sampler, so only the first step's counts
+            metrics |= measured | {"grad_norm": self._optimizer.step(self.learning_rate(number), self.max_grad_norm)}
+        return metrics

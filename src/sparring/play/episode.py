@@ -1,6 +1,6 @@
 """One episode's bookkeeping: whose turn it is, who is owed what, and what an invalid move costs."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from math import isfinite
 from typing import Any, Literal, NamedTuple
@@ -12,6 +12,7 @@ from sparring.errors import SparringError
 from sparring.games import Game, Outcome
 from sparring.games.interface import name_of
 from sparring.policies import Decision, Policy, Request
+from sparring.policies.interface import HasStates
 from sparring.seeds import derive, pick
 
 Seats = Mapping[str, tuple[str, Policy]]  # each agent's policy, with the label that its rows get
@@ -33,13 +34,18 @@ class Referee(BaseModel):
 
 
 class Plan(NamedTuple):
-    """An episode to play. The episodes of a group share `group_seed`, and with it the deal."""
+    """An episode to play. The episodes of a group share `group_seed`, and with it the deal.
+
+    A branch first replays the decisions of its `opening`, and its next reply starts with the tokens of `prefix`.
+    """
 
     game: Game
     seats: Seats
     group: int
     episode: int
     group_seed: int
+    opening: Sequence[Decision] = ()
+    prefix: Sequence[int] = ()
 
 
 class Episode:
@@ -52,12 +58,22 @@ class Episode:
         self.rows: list[dict[str, Any]] = []
         self.columns: list[Mapping[str, Any]] = []  # what the policies added to each row
         self.outcome: str | None = None
-        self._returns = dict.fromkeys(plan.game.agents, 0.0)
+        self.returns = dict.fromkeys(plan.game.agents, 0.0)
         self._latest: dict[str, dict[str, Any]] = {}
         self._memory: dict[str, Any] = {}
+        self._memories: list[Any] = []  # after each row
         self._metrics: dict[str, float] = {}
         self._tick = 0
         self._open_tick()
+        for decision in plan.opening:
+            self.record(self.requests()[0], decision)
+            self.advance()
+
+    def fork(self, turn: int, episode: int, prefix: Sequence[int] = ()) -> Plan:
+        """An episode with the same deal and the same moves before `turn`, and with new seeds from there on."""
+        moves = zip(self.rows[:turn], self.columns, self._memories, strict=False)
+        opening = [Decision(row["action"], columns=columns, memory=memory) for row, columns, memory in moves]
+        return self.plan._replace(episode=episode, opening=opening, prefix=prefix)
 
     def requests(self) -> list[Request]:
         branch = getattr(self._state, "branch", None)
@@ -69,8 +85,9 @@ class Episode:
                 seed=derive(self.plan.group_seed, self.plan.episode, agent, self._tick, tries),
                 memory=self._memory.get(agent),
                 branch=branch and partial(branch, agent),
+                prefix=self.plan.prefix if not place and len(self.rows) == len(self.plan.opening) else (),
             )
-            for agent, tries in self._waiting.items()
+            for place, (agent, tries) in enumerate(self._waiting.items())
         ]
 
     def record(self, request: Request, decision: Decision) -> None:
@@ -93,7 +110,7 @@ class Episode:
             "policy": self.plan.seats[agent][0],
             "observation": request.view.observation,
             "action": action,
-            "reward": 0.0 if agent in self._latest else self._returns[agent],
+            "reward": 0.0 if agent in self._latest else self.returns[agent],
             "terminated": False,
             "truncated": False,
             "invalid": invalid,
@@ -102,6 +119,7 @@ class Episode:
         said = {"response": str(decision.action)} if invalid and decision.action is not None else None
         self.columns.append(said | dict(decision.columns) if said else decision.columns)
         self._latest[agent], self._memory[agent] = row, decision.memory
+        self._memories.append(decision.memory)
 
     def advance(self) -> None:
         """Play the moves once every agent that is to move has one."""
@@ -135,7 +153,7 @@ class Episode:
                 "prompt_tokens": 0,
                 "response_tokens": 0,
             }
-            for agent, total in self._returns.items()
+            for agent, total in self.returns.items()
         }
         for row, columns in zip(self.rows, self.columns, strict=True):
             result: dict[str, Any] = results[row["agent"]]
@@ -164,12 +182,12 @@ class Episode:
     def _pay(self, outcome: Outcome) -> None:
         self._metrics |= outcome.metrics
         for agent, reward in outcome.rewards.items():
-            if agent not in self._returns or not isfinite(reward):
+            if agent not in self.returns or not isfinite(reward):
                 raise SparringError(
                     f"{self._about['game']} gave {agent!r} the reward {reward} in episode {self.plan.episode}. "
-                    f"Rewards must be finite, and go to {' or '.join(self._returns)}."
+                    f"Rewards must be finite, and go to {' or '.join(self.returns)}."
                 )
-            self._returns[agent] += reward
+            self.returns[agent] += reward
             if agent in self._latest:
                 self._latest[agent]["reward"] += reward
 
@@ -177,5 +195,10 @@ class Episode:
         self.outcome = outcome
         for row in self._latest.values():
             row["truncated" if outcome == "truncated" else "terminated"] = True
+            if outcome == "truncated":  # a critic must be able to value the state that no row saw
+                view, policy = self._state.view(row["agent"]), self.plan.seats[row["agent"]][1]
+                row["next_observation"] = view.observation
+                if isinstance(policy, HasStates):
+                    row["next_prompt_tokens"] = policy.prompt_tokens(view)
         if close := getattr(self._state, "close", None):
             close()

@@ -39,16 +39,18 @@ def plan(seated: Sequence[tuple[Game, Seats]], episodes: int, group_size: int, s
 
 def run(plans: Sequence[Plan], referee: Referee, advance: Callable[[int], None] = lambda episodes: None) -> Played:
     """Play the episodes. `advance` is told whenever some of them finish."""
-    parts = [
-        _run_together([Episode(plan, referee) for plan in plans[start : start + _EPISODES_AT_ONCE]], advance)
-        for start in range(0, len(plans), _EPISODES_AT_ONCE)
-    ]
-    steps, results = (pa.concat_tables(tables, promote_options="permissive") for tables in zip(*parts, strict=True))
-    return Played(Steps(steps), Results(results))
+    starts = range(0, len(plans), _EPISODES_AT_ONCE)
+    parts = [tabulate(play_out(plans[start : start + _EPISODES_AT_ONCE], referee, advance)) for start in starts]
+    steps = pa.concat_tables([part.steps.arrow for part in parts], promote_options="permissive")
+    results = pa.concat_tables([part.results.arrow for part in parts], promote_options="permissive")
+    return parts[0] if len(parts) == 1 else Played(Steps(steps), Results(results))
 
 
-def _run_together(episodes: list[Episode], advance: Callable[[int], None]) -> tuple[pa.Table, pa.Table]:
-    live = episodes
+def play_out(
+    plans: Sequence[Plan], referee: Referee, advance: Callable[[int], None] = lambda episodes: None
+) -> list[Episode]:
+    """Play all of the episodes side by side, and return them finished."""
+    live = episodes = [Episode(plan, referee) for plan in plans]
     while live:
         asked = [(episode, request) for episode in live for request in episode.requests()]
         policies = [episode.plan.seats[request.agent][1] for episode, request in asked]
@@ -60,7 +62,11 @@ def _run_together(episodes: list[Episode], advance: Callable[[int], None]) -> tu
                 episode.advance()
         before, live = len(live), [episode for episode in live if not episode.outcome]
         advance(before - len(live))
-    return _step_table(episodes), from_rows([row for episode in episodes for row in episode.results()])
+    return episodes
+
+
+def tabulate(episodes: list[Episode]) -> Played:
+    return Played(Steps(_step_table(episodes)), Results([row for episode in episodes for row in episode.results()]))
 
 
 def _decide(policies: list[Policy], requests: list[Request]) -> list[Decision]:

@@ -17,8 +17,12 @@ class Menu(NamedTuple):
     probabilities: Sequence[float]
     decisions: Sequence[Decision]
 
-    def draw(self, seed: int) -> Decision:
-        return self.decisions[pick(self.probabilities, seed)]
+    def draw(self, seed: int, prefix: Sequence[int] = ()) -> Decision:
+        chances = self.probabilities
+        if prefix:
+            fits = [[*d.columns["tokens"][: len(prefix)]] == [*prefix] for d in self.decisions]
+            chances = [chance * fit for chance, fit in zip(chances, fits, strict=True)]
+        return self.decisions[pick(chances, seed)]
 
 
 class Distribution(ABC):
@@ -37,7 +41,8 @@ class Distribution(ABC):
 
     def _menu(self, agent: str, view: View) -> Menu:
         chances, legal = self.distribution(agent, view), legal_moves(view)
-        columns = [{"legal": legal, "logprob": log(chance) if chance else None} for chance in chances]
+        entropy = -sum(chance * log(chance) for chance in chances if chance)
+        columns = [{"legal": legal, "logprob": log(p) if p else None, "entropy": entropy} for p in chances]
         return Menu(chances, [Decision(action, columns=c) for action, c in zip(legal, columns, strict=True)])
 
 

@@ -25,6 +25,7 @@ class Request:
         seed: The source of all chance in this decision.
         memory: What the policy returned with this agent's last decision in this episode.
         branch: Where the game allows, makes from a seed a copy of the state with all hidden things redrawn.
+        prefix: For a language model, the tokens that its reply must start with.
     """
 
     view: View
@@ -33,6 +34,7 @@ class Request:
     seed: int = 0
     memory: Any = None
     branch: Callable[[int], State] | None = None
+    prefix: Sequence[int] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +80,14 @@ class Trainable(Policy, Protocol):
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Write the weights, and return the table that builds the policy, with "." for the folder."""
+
+
+@runtime_checkable
+class HasStates(Protocol):
+    def prompt_tokens(self, view: View) -> Sequence[int]: ...
+
+    def hidden_states(self, steps: Steps, *, layer: int | None, per_token: bool = False) -> tuple[Ints, Any]:
+        """[distinct, width] hidden states, and which of them comes before each row's reply, or each token."""
 
 
 class Transparent(Policy, Protocol):

@@ -75,19 +75,25 @@ class Table:
             return self
         return self._like(self.arrow.filter(rows) if rows.dtype == bool else self.arrow.take(rows))
 
+    def slice(self, start: int, stop: int) -> Self:
+        return self._like(self.arrow.slice(start, stop - start))
+
     def with_columns(self, columns: Mapping[str, Any]) -> Self:
         """A copy with these columns added or replaced."""
         table = self._like(pa.table({name: self.arrow[name] for name in self.arrow.column_names} | dict(columns)))
         table._codes = {key: codes for key, codes in self._codes.items() if columns.keys().isdisjoint(key)}
         return table
 
+    def without(self, *columns: str) -> Self:
+        present = [column for column in columns if column in self]
+        return self._like(self.arrow.drop_columns(present)) if present else self
+
     def ids(self, *columns: str) -> Ints:
         """Number the distinct keys 0, 1, ... by first appearance. An absent column counts as constant."""
         key = tuple(column for column in columns if column in self)
         if key not in self._codes:
             if len(key) > 1:
-                last = self.ids(key[-1])
-                codes = _encode(pa.array(self.ids(*key[:-1]) * (last.max(initial=0) + 1) + last))
+                codes = combine(self.ids(*key[:-1]), self.ids(key[-1]))
             else:
                 codes = _encode(self.arrow[key[0]].combine_chunks()) if key else np.zeros(len(self), np.int64)
             codes.flags.writeable = False
@@ -107,6 +113,11 @@ def from_rows(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
     """A table with every key that any row has (Arrow alone would look at the first row only)."""
     names = dict.fromkeys(name for row in rows for name in row)
     return pa.table({name: [row.get(name) for row in rows] for name in names})
+
+
+def combine(first: Ints, second: Ints) -> Ints:
+    """Number the distinct pairs of two arrays of ids 0, 1, ... by first appearance."""
+    return _encode(pa.array(first * (second.max(initial=0) + 1) + second))
 
 
 def first_rows(ids: Ints) -> Ints:

@@ -20,9 +20,13 @@ class Positions(NamedTuple):
     logprob: Tensor
     old_logprob: Tensor
     advantage: Tensor
+    shared_log_ratio: Tensor | None = None  # of the turn or episode that the position is in
 
     def ratio(self) -> Tensor:
-        return (self.logprob - self.old_logprob).clamp(-20, 20).exp()
+        if self.shared_log_ratio is None:
+            return (self.logprob - self.old_logprob).clamp(-20, 20).exp()
+        # The value is the shared one, but each token keeps its own gradient, and with it its own advantage.
+        return (self.shared_log_ratio.clamp(max=10) + (self.logprob - self.logprob.detach())).exp()
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -35,6 +39,7 @@ class Loss(ABC):
         horizon: The constant that `seq-mean-token-sum-norm` divides by.
     """
 
+    corrects_sampler = False
     aggregate: Aggregate = "token-mean"
     horizon: PositiveInt | None = None
 
@@ -45,6 +50,14 @@ class Loss(ABC):
     @abstractmethod
     def __call__(self, positions: Positions) -> tuple[Tensor, dict[str, Tensor]]:
         """The term to minimise at each position, and per-position values whose means are logged."""
+
+    @property
+    def shares_ratio(self) -> bool:
+        return False
+
+    def shared_log_ratio(self, gap: Floats, turn: Ints, sequence: Ints) -> Floats:
+        """From each position's own log-ratio, the one that it shares with others."""
+        return gap
 
     def weights(self, sequence: Ints) -> Floats:
         """The weight of each position, given the sequence that it belongs to.

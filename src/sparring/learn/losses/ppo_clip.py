@@ -1,11 +1,13 @@
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from sparring.catalogue import STRICT
+from sparring.credit import maths
 from sparring.learn.losses.loss import Loss, Positions
+from sparring.tables.table import Floats, Ints
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -19,11 +21,23 @@ class PPOClip(Loss):
     Attributes:
         clip_low, clip_high: How far the ratio may fall and rise.
         dual_clip: Where A is negative, also cap the ratio at this.
+        ratio: One for each `token`; the geometric mean over a `turn` (StepPO) or an `episode` (GSPO); or the
+            product over a turn, `turn-product` (our reading of Turn-PPO).
     """
 
     clip_low: NonNegativeFloat = 0.2
     clip_high: NonNegativeFloat = 0.2
     dual_clip: Annotated[float, Field(gt=1)] | None = None
+    ratio: Literal["token", "turn", "turn-product", "episode"] = "token"
+
+    @property
+    def shares_ratio(self) -> bool:
+        return self.ratio != "token"
+
+    def shared_log_ratio(self, gap: Floats, turn: Ints, sequence: Ints) -> Floats:
+        if self.ratio == "turn-product":
+            return maths.total(gap, turn)
+        return maths.mean(gap, turn if self.ratio == "turn" else sequence)
 
     def __call__(self, positions: Positions) -> tuple[Tensor, dict[str, Tensor]]:
         ratio, advantage = positions.ratio(), positions.advantage

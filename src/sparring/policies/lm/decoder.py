@@ -16,7 +16,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from sparring.policies.lm.linear import speed_up
-from sparring.policies.lm.model import decoder_layers
+from sparring.policies.lm.model import decoder_layers, frozen_depth
 
 # (layer, query [tokens, kv heads, group, d], key and value [tokens, kv heads, d], scale) -> shaped as query
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
@@ -55,7 +55,7 @@ class Decoder:
         if not isinstance(self.head, nn.Linear):
             raise Unsupported("its output head is not a plain linear layer")
         layers = decoder_layers(model)
-        self.depth, self.trunk_depth = len(layers), _frozen_depth(model, layers)
+        self.depth, self.trunk_depth = len(layers), frozen_depth(model, layers)
         self.reach: float = getattr(config, "sliding_window", None) or float("inf")
         AttentionInterface.register(_NAME, _attention)
         AttentionMaskInterface.register(_NAME, sdpa_mask)
@@ -83,13 +83,6 @@ class Decoder:
         if state.trunk is None:
             raise Unsupported("it does not hand extra arguments on to its layers")
         return output.last_hidden_state[0], state.trunk
-
-
-def _frozen_depth(model: nn.Module, layers: nn.ModuleList) -> int:
-    trainable = {weight for weight in model.parameters() if weight.requires_grad}
-    if not trainable or trainable - set(layers.parameters()):
-        return 0
-    return next(index for index, layer in enumerate(layers) if trainable & set(layer.parameters()))
 
 
 def _gated_layer(layer: nn.Module, index: int, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -98,6 +98,14 @@ def decoder_layers(network: Any) -> nn.ModuleList:
     return max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()))
 
 
+def frozen_depth(model: nn.Module, layers: nn.ModuleList) -> int:
+    """How many of the lowest layers are frozen under trainable ones; 0 if there is no such trunk."""
+    trainable = {weight for weight in model.parameters() if weight.requires_grad}
+    if not trainable or trainable - set(layers.parameters()):
+        return 0
+    return next(index for index, layer in enumerate(layers) if trainable & set(layer.parameters()))
+
+
 def choose_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"

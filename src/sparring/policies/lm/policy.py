@@ -24,8 +24,9 @@ from sparring.policies.lm.model import Model, choose_device, choose_dtype
 from sparring.policies.lm.padded import Padded
 from sparring.policies.lm.sampling import Sample, Sampler
 from sparring.policies.lm.scoring import Reply, score_replies
+from sparring.policies.lm.states import HiddenStates
 from sparring.tables import Steps
-from sparring.tables.table import first_rows
+from sparring.tables.table import Ints, first_rows
 
 _MENUS_KEPT = 16_384
 
@@ -95,21 +96,32 @@ class LanguageModel:
             logging.getLogger("sparring").warning("%s runs on the slower plain path: %s.", self.model, reason)
             return plain
 
+    @cached_property
+    def _states(self) -> HiddenStates:
+        return HiddenStates(self._model.network)
+
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         if self.mode == "reason":
             return self._reason(requests)
-        return [menu.draw(r.seed) for menu, r in zip(self._choose(requests), requests, strict=True)]
+        return [menu.draw(r.seed, r.prefix) for menu, r in zip(self._choose(requests), requests, strict=True)]
 
     def probabilities(self, requests: Sequence[Request]) -> list[Sequence[float]] | None:
         """The chance of each legal move, or None in `reason` mode, where it cannot be known."""
         return [menu.probabilities for menu in self._choose(requests)] if self.mode == "choose" else None
+
+    def prompt_tokens(self, view: View) -> Sequence[int]:
+        return self._chat.prompt(view).tokens
+
+    def hidden_states(self, steps: Steps, *, layer: int | None, per_token: bool = False) -> tuple[Ints, Any]:
+        return self._states.of_rows(steps, layer, per_token=per_token)
 
     def start_training(self, seed: int) -> None:
         if self.temperature == 0:
             raise SparringError("A policy cannot learn at temperature 0, where it tries nothing new. Use 1.")
         self._model.make_trainable(self.lora_rank, self.lora_alpha, self.layers, self.lora_targets, seed)
         self._weights = self._find_weights()
-        vars(self).pop("_engine", None)  # the frozen trunk has changed
+        for name in ("_engine", "_states"):  # the frozen trunk has changed
+            vars(self).pop(name, None)
         self._forget()
 
     def weights(self) -> dict[str, Tensor]:
@@ -170,12 +182,13 @@ class LanguageModel:
     @torch.no_grad()
     def _reason(self, requests: Sequence[Request]) -> list[Decision]:
         self._forget_if_changed()
-        prompts = [self._prompt(request.view, room=self.max_new_tokens) for request in requests]
-        samples = [Sample(prompt.tokens, request.seed) for prompt, request in zip(prompts, requests, strict=True)]
+        prompts = [self._prompt(request.view, room=len(request.prefix) + self.max_new_tokens) for request in requests]
+        samples = [Sample((*p.tokens, *r.prefix), r.seed) for p, r in zip(prompts, requests, strict=True)]
         self._engine.generate(samples, Sampler(self.temperature, self.max_new_tokens, self._model.ends))
         decisions = []
         for request, prompt, sample in zip(requests, prompts, samples, strict=True):
-            text = self._chat.tokenizer.decode(sample.tokens[: -1 if sample.finish_reason == "stop" else None])
+            written = [*request.prefix, *sample.tokens[: -1 if sample.finish_reason == "stop" else None]]
+            text = self._chat.tokenizer.decode(written[: self.max_new_tokens])
             action, reasoning = read_reply(text, request.view.actions, thinking=prompt.thinking)
             decisions.append(self._decision(request.view, sample, action, text, reasoning=reasoning))
         return decisions
@@ -186,6 +199,7 @@ class LanguageModel:
         columns = {
             "legal": view.actions,
             "logprob": logprob,
+            "entropy": sum(sample.entropies),
             "messages": self._chat.prompt(view).messages,
             "response": text,
             **more,

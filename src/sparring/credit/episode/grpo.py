@@ -5,10 +5,11 @@ from pydantic import PositiveFloat
 from pydantic.dataclasses import dataclass
 
 from sparring.catalogue import STRICT
-from sparring.credit.estimator import Formula
-from sparring.credit.maths import centre, deviation, total_rewards
+from sparring.credit import maths
+from sparring.credit.cohorts import Cohorts, Singleton
+from sparring.credit.estimator import Formula, batches
 from sparring.tables import Steps
-from sparring.tables.table import Floats, first_rows
+from sparring.tables.table import Floats
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -25,22 +26,19 @@ class GRPO(Formula):
         scale: Whose std divides: the group's, the whole batch's, or none.
         eps: Keeps the division finite.
         singleton: What a group of one gets: 0, as in TRL, or its raw return, as in verl.
+        whiten: Then standardise over all rows of the batch.
     """
 
     scale: Literal["group", "batch", "none"] = "group"
     eps: PositiveFloat = 1e-6
-    singleton: Literal["zero", "raw"] = "zero"
+    singleton: Singleton = "zero"
+    whiten: bool = False
 
     def advantages(self, steps: Steps) -> Floats:
-        trajectory = steps.trajectories()  # [rows]
-        first = first_rows(trajectory)  # [trajectories]
-        cohort = steps.ids("game", "group", "agent", "policy")[first]
-        returns = total_rewards(steps)
-        advantage = centre(returns, cohort)
-        pool = steps.ids("policy")[first] if self.scale == "batch" else cohort
-        spread = deviation(centre(returns, pool), pool)
-        if self.singleton == "raw":
-            alone = np.bincount(cohort)[cohort] == 1
-            advantage[alone] = returns[alone]
-            spread[alone & (spread == 0)] = 1
-        return (advantage if self.scale == "none" else advantage / (spread + self.eps))[trajectory]
+        cohorts = Cohorts(steps)
+        scores = cohorts.z(self.eps) if self.scale == "group" else cohorts.centred
+        if self.scale == "batch":
+            spread = maths.deviation(maths.centre(cohorts.returns, cohorts.batch), cohorts.batch)
+            scores = scores / (np.where(spread > 0, spread, 1) + self.eps)
+        scores = np.where(cohorts.alone & (self.singleton == "zero"), 0.0, scores)[cohorts.trajectory]
+        return maths.whiten(scores, batches(steps)) if self.whiten else scores

@@ -1,8 +1,9 @@
 from pydantic.dataclasses import dataclass
 
 from sparring.catalogue import STRICT
+from sparring.credit.chain import rewards_to_go
 from sparring.credit.estimator import Formula, Fraction
-from sparring.credit.maths import centre, rewards_to_go
+from sparring.credit.maths import centre
 from sparring.tables import Steps
 from sparring.tables.table import Floats
 

@@ -5,8 +5,8 @@ import numpy as np
 from pydantic.dataclasses import dataclass
 
 from sparring.catalogue import STRICT
+from sparring.credit.chain import Chain
 from sparring.credit.estimator import Formula, Fraction
-from sparring.credit.maths import decisions_left, total_rewards
 from sparring.tables import Steps
 from sparring.tables.table import Floats, first_rows
 
@@ -26,6 +26,7 @@ class RoleBaseline(Formula):
         gamma: Discount per decision, counted back from the agent's last.
     """
 
+    claims = ()
     decay: Fraction = 0.95
     gamma: Fraction = 1.0
 
@@ -37,14 +38,14 @@ class RoleBaseline(Formula):
         columns = [column for column in ("game", "agent", "policy") if column in steps]
         role = steps.ids(*columns)
         names = [json.dumps([str(steps.arrow[c][row]) for c in columns]) for row in first_rows(role)]
-        first, returns = first_rows(trajectory), total_rewards(steps)
+        first, returns = first_rows(trajectory), np.bincount(trajectory, steps["reward"])
         surprise = np.empty(len(returns))
         for index in np.argsort(steps.ids("group", "episode")[first], kind="stable"):
             name = names[role[first[index]]]
             baseline = self._baselines.get(name, 0.0)
             surprise[index] = returns[index] - baseline
             self._baselines[name] = float(self.decay * baseline + (1 - self.decay) * returns[index])
-        return self.gamma ** decisions_left(steps) * surprise[trajectory]
+        return self.gamma ** Chain.of(steps).backwards().index * surprise[trajectory]
 
     def state_dict(self) -> dict[str, float]:
         return dict(self._baselines)

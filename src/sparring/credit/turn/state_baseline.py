@@ -1,9 +1,12 @@
+from collections.abc import Collection
+
 import numpy as np
 from pydantic.dataclasses import dataclass
 
 from sparring.catalogue import STRICT
+from sparring.credit.chain import rewards_to_go
 from sparring.credit.estimator import Formula, Fraction
-from sparring.credit.maths import centre, rewards_to_go
+from sparring.credit.maths import centre
 from sparring.tables import Steps
 from sparring.tables.table import Floats
 
@@ -21,8 +24,11 @@ class StateBaseline(Formula):
         gamma: Discount per decision of the agent.
     """
 
-    needs = ("observation",)
     gamma: Fraction = 1.0
+
+    @property
+    def needs(self) -> Collection[str]:
+        return ("observation",)
 
     def advantages(self, steps: Steps) -> Floats:
         returns = advantage = rewards_to_go(steps, self.gamma)

@@ -1,0 +1,1 @@
+"""Estimators that give a whole episode one score."""

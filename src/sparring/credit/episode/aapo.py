@@ -1,0 +1,39 @@
+from collections.abc import Collection
+
+import numpy as np
+from pydantic import PositiveFloat
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.credit.cohorts import Cohorts
+from sparring.credit.estimator import ORDER, Formula
+from sparring.tables import Steps
+from sparring.tables.table import Floats
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class AAPO(Formula):
+    """GRPO plus a margin over the reference policy, which keeps a signal in constant groups.
+
+        A = z + clip(R - ref_return, low, high)
+
+    arXiv:2505.14264. Follows the authors' code, which we read but did not run.
+    """
+
+    claims = (ORDER,)
+    low: float = -0.2
+    high: float = 0.28
+    eps: PositiveFloat = 1e-4
+
+    def __post_init__(self) -> None:
+        if self.low > self.high:
+            raise ValueError("low must not be above high")
+
+    @property
+    def needs(self) -> Collection[str]:
+        return ("ref_return",)
+
+    def advantages(self, steps: Steps) -> Floats:
+        cohorts = Cohorts(steps)
+        margin = cohorts.returns[cohorts.trajectory] - steps["ref_return"]
+        return np.where(cohorts.alone, 0.0, cohorts.z(self.eps))[cohorts.trajectory] + margin.clip(self.low, self.high)

@@ -1,0 +1,34 @@
+import numpy as np
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.credit import maths
+from sparring.credit.cohorts import Cohorts, EpisodeFormula, Singleton
+from sparring.credit.estimator import CONSTANT, ORDER
+from sparring.tables.table import Floats
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class ADORA(EpisodeFormula):
+    """GRPO, turned down on tasks where success came without longer reasoning.
+
+        A = z if the longest success is longer than the mean failure, else weight * z
+
+    A success has R > `success_above`. Failures of `length_cap` tokens or more are not counted.
+
+    Follows the authors' code (ShadeCloak/ADORA).
+    """
+
+    claims = (ORDER, CONSTANT)
+    weight: NonNegativeFloat = 0.1
+    success_above: float = 0.5
+    length_cap: PositiveInt = 4054
+    eps: PositiveFloat = 1e-6
+    singleton: Singleton = "zero"
+
+    def scores(self, cohorts: Cohorts) -> Floats:
+        lengths, success = cohorts.lengths, cohorts.returns > self.success_above
+        longest = maths.highest(np.where(success, lengths, -np.inf), cohorts.cohort)
+        usual = cohorts.mean(lengths, ~success & (lengths < self.length_cap))
+        return cohorts.z(self.eps) * np.where(longest > usual, 1, self.weight)

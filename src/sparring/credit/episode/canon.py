@@ -1,0 +1,63 @@
+from collections.abc import Collection
+from typing import Literal
+
+import numpy as np
+from pydantic import PositiveFloat
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.credit import maths
+from sparring.credit.cohorts import Cohorts, EpisodeFormula, Singleton
+from sparring.credit.columns import check_columns
+from sparring.credit.estimator import CONSTANT, SHIFT, Fraction
+from sparring.credit.tokens import Tokens, token_counts
+from sparring.tables.table import Floats
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class CANON(EpisodeFormula):
+    """Splits a group in two by length or entropy, and compares each episode with both halves.
+
+        A = mu * (w * R - w' * mean(R of the other half)) + (1 - mu) * (R - mean(R of its own half))
+
+    A half's weight w is `alpha` if it is the longer half, or the one of lower entropy, and otherwise 1. Ties in the
+    metric are settled by row order.
+
+    arXiv:2509.23962. Follows the authors' code, but does not divide by the longest reply.
+    """
+
+    metric: Literal["length", "entropy"] = "length"
+    mu: Fraction = 1.0
+    alpha: PositiveFloat = 1.0
+    singleton: Singleton = "zero"
+
+    @property
+    def wants(self) -> Collection[str]:
+        return ("token_entropies", "entropy") if self.metric == "entropy" else ()
+
+    @property
+    def invariances(self) -> Collection[str]:
+        return (CONSTANT, SHIFT) if self.alpha == 1 else ()
+
+    def scores(self, cohorts: Cohorts) -> Floats:
+        metric = cohorts.lengths if self.metric == "length" else _mean_entropy(cohorts)
+        high = maths.rank(metric, cohorts.cohort) >= cohorts.size // 2
+        # Working with centred returns keeps a constant group at exactly 0.
+        centred, level = cohorts.centred, cohorts.returns - cohorts.centred
+        upper, lower = (cohorts.mean(centred, half & ~cohorts.alone) for half in (high, ~high))
+        own, other = np.where(high, upper, lower), np.where(high, lower, upper)
+        damped = high == (self.metric == "length")
+        w_own, w_other = np.where(damped, self.alpha, 1), np.where(damped, 1, self.alpha)
+        between = w_own * centred - w_other * other + (w_own - w_other) * level
+        return self.mu * between + (1 - self.mu) * (centred - own)
+
+
+def _mean_entropy(cohorts: Cohorts) -> Floats:
+    steps = cohorts.steps
+    if "token_entropies" in steps:
+        tokens = Tokens(steps, "token_entropies")
+        sums = np.bincount(tokens.row, tokens["token_entropies"], len(steps))
+    else:
+        check_columns(steps, ["entropy"])
+        sums = steps["entropy"]
+    return cohorts.total(sums) / np.maximum(cohorts.total(token_counts(steps, "token_entropies")), 1)

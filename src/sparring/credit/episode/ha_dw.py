@@ -1,0 +1,48 @@
+from collections.abc import Mapping
+from statistics import fmean
+
+import numpy as np
+from pydantic import PositiveFloat, PositiveInt
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.credit.cohorts import Cohorts, EpisodeFormula
+from sparring.credit.estimator import batches
+from sparring.tables.table import Floats, first_rows
+
+
+@dataclass(kw_only=True, config=STRICT)
+class HADW(EpisodeFormula):
+    """GRPO, reweighted by how hard the task is beside recent batches. It is meant for returns of 0 and 1.
+
+        A = scale * exp(-sign(z) * (mean(R) - C)) * z
+
+    C is the mean of the last `window` batches' mean returns, kept from call to call. The first batch uses its own.
+
+    arXiv:2601.08521. Follows the paper's simpler variant; the window and the first anchor are our own.
+    """
+
+    scale: PositiveFloat = 1.3
+    window: PositiveInt = 10
+    eps: PositiveFloat = 1e-6
+
+    def __post_init__(self) -> None:
+        self._history: dict[str, list[float]] = {}
+
+    def scores(self, cohorts: Cohorts) -> Floats:
+        steps, batch = cohorts.steps, cohorts.batch
+        rows = first_rows(batches(steps))
+        policies = steps.arrow["policy"].take(rows).to_pylist() if "policy" in steps else [""]
+        anchors = []
+        for policy, mean in zip(policies, np.bincount(batch, cohorts.returns) / np.bincount(batch), strict=True):
+            history = self._history.get(str(policy), [])
+            anchors.append(fmean(history or [mean]))
+            self._history[str(policy)] = [*history, float(mean)][-self.window :]
+        z = cohorts.z(self.eps)
+        return self.scale * np.exp(-np.sign(z) * (cohorts.mean(cohorts.returns) - np.array(anchors)[batch])) * z
+
+    def state_dict(self) -> dict[str, list[float]]:
+        return dict(self._history)
+
+    def load_state_dict(self, state: Mapping[str, list[float]]) -> None:
+        self._history = dict(state)

@@ -1,0 +1,35 @@
+import numpy as np
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.credit import maths
+from sparring.credit.cohorts import Cohorts
+from sparring.credit.estimator import Formula
+from sparring.errors import unknown
+from sparring.tables import Steps
+from sparring.tables.table import Floats, combine, first_rows
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class PublicBaseline(Formula):
+    """An episode's return less one baseline that a whole team shares.
+
+        A = R - mean(R over the group's episodes and the team's agents)
+
+    `teams` gives each agent's team. The agents that it leaves out form one team together.
+
+    "AdvEvo-MARL". Our own reading of the abstract.
+    """
+
+    teams: dict[str, str | int] | None = None
+
+    def advantages(self, steps: Steps) -> Floats:
+        cohorts, agent = Cohorts(steps), steps.ids("agent")
+        names = [str(name) for name in steps["agent"][first_rows(agent)]] if "agent" in steps else [""]
+        for name in (self.teams or {}).keys() - set(names):
+            if set(names).isdisjoint(self.teams or ()):  # one agent may just not have moved
+                raise unknown("agent in teams:", name, names)
+        teams = [(self.teams or {}).get(name) for name in names]
+        team = np.array([teams.index(other) for other in teams])[agent]
+        pool = combine(steps.ids("policy", "game", "group"), team)[cohorts.first]
+        return maths.centre(cohorts.returns, pool)[cohorts.trajectory]

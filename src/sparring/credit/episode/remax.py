@@ -1,0 +1,28 @@
+from collections.abc import Collection
+
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.credit.chain import rewards_to_go
+from sparring.credit.estimator import ORDER, Formula
+from sparring.tables import Steps
+from sparring.tables.table import Floats
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class ReMax(Formula):
+    """The return from each turn on, less that of one greedy rollout of the same task.
+
+        A_t = G_t - greedy_return
+
+    arXiv:2310.10505. Follows verl's code.
+    """
+
+    claims = (ORDER,)
+
+    @property
+    def needs(self) -> Collection[str]:
+        return ("greedy_return",)
+
+    def advantages(self, steps: Steps) -> Floats:
+        return rewards_to_go(steps, 1) - steps["greedy_return"]

@@ -1,0 +1,39 @@
+from collections.abc import Collection
+from typing import Literal
+
+import numpy as np
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.credit import maths
+from sparring.credit.cohorts import Cohorts, EpisodeFormula
+from sparring.credit.estimator import CONSTANT, ORDER, Fraction, pools
+from sparring.tables.table import Floats
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class Staged(EpisodeFormula):
+    """For groups whose episodes start from different prefixes of one search tree.
+
+        a = R - alpha * V(prefix),  A = a - mean(a)
+
+    V is the share of successes (R > `success_above`) among the group's episodes with that `prefix`. If `baseline` is
+    `optimistic` it is 1 when any succeeded, and if `pessimistic` when all did. Only you can give `prefix`.
+
+    "Tree-OPO". Follows a summary of the paper.
+    """
+
+    claims = (ORDER, CONSTANT)
+    alpha: Fraction = 0.5
+    baseline: Literal["expectation", "optimistic", "pessimistic"] = "expectation"
+    success_above: float = 0.0
+
+    @property
+    def needs(self) -> Collection[str]:
+        return ("prefix",)
+
+    def scores(self, cohorts: Cohorts) -> Floats:
+        success = (cohorts.returns > self.success_above).astype(float)
+        rate = maths.mean(success, pools(cohorts.steps, "prefix")[cohorts.first])
+        value = {"expectation": rate, "optimistic": np.ceil(rate), "pessimistic": np.floor(rate)}[self.baseline]
+        return maths.centre(cohorts.returns - self.alpha * value, cohorts.cohort)

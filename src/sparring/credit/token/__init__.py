@@ -1,0 +1,1 @@
+"""Estimators that work on tokens, or on segments between branch points."""

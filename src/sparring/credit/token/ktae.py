@@ -1,0 +1,82 @@
+from collections.abc import Collection
+from functools import cache
+from math import comb
+from typing import Any
+
+import numpy as np
+from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.credit import maths
+from sparring.credit.cohorts import Cohorts
+from sparring.credit.estimator import CONSTANT, ORDER, Formula
+from sparring.credit.tokens import Tokens
+from sparring.tables import Steps
+from sparring.tables.table import Floats, combine, first_rows
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class KTAE(Formula):
+    """GRPO, plus a bonus for each token id that goes with success in its group.
+
+        A = z + tanh(D * (w_fisher * F + w_info * I) / (w_fisher + w_info) / 2)
+
+    F is exp(-2p) of Fisher's exact test, I the information gain, and D the direction, from how many successes and
+    failures hold the id and how often. A success has R > `success_above`.
+
+    arXiv:2505.16826. Follows the authors' code, but runs Fisher's test in whole numbers.
+    """
+
+    claims = (ORDER, CONSTANT)
+    w_fisher: NonNegativeFloat = 1.0
+    w_info: NonNegativeFloat = 1.0
+    success_above: float = 0.0
+    eps: PositiveFloat = 1e-6
+
+    def __post_init__(self) -> None:
+        if not self.w_fisher + self.w_info:
+            raise ValueError("w_fisher and w_info cannot both be 0")
+
+    @property
+    def needs(self) -> Collection[str]:
+        return ("tokens",)
+
+    def advantages(self, steps: Steps) -> dict[str, Any]:
+        cohorts, tokens = Cohorts(steps), Tokens(steps, "tokens")
+        trajectory = cohorts.trajectory[tokens.row]
+        z = np.where(cohorts.alone, 0.0, cohorts.z(self.eps))[trajectory]
+        word = combine(cohorts.cohort[trajectory], np.unique(tokens["tokens"], return_inverse=True)[1])
+        first_use = np.bincount(first_rows(combine(word, trajectory)), minlength=len(word))
+        example = trajectory[first_rows(word)]  # [words]: a trajectory in the word's cohort
+        success = cohorts.returns > self.success_above
+        # Each of these is [2, words]: for the successes, and for the failures.
+        sides = np.array([success, ~success], float)
+        holding, uses = (np.array([np.bincount(word, s[trajectory] * x) for s in sides]) for x in (first_use, 1))
+        episodes, lengths = (
+            np.array([maths.total(s * x, cohorts.cohort)[example] for s in sides]) for x in (1, cohorts.lengths)
+        )
+        bonus, mixed = np.zeros(len(example)), (lengths > 0).all(0)
+        bonus[mixed] = self._bonus(*(x[:, mixed] for x in (holding, episodes, uses, lengths)))
+        return tokens.columns(z + bonus[word])
+
+    def _bonus(self, holding: Floats, episodes: Floats, uses: Floats, lengths: Floats) -> Floats:
+        fisher = np.array([_fisher(*table) for table in np.concatenate([holding, episodes]).T.astype(int).tolist()])
+        gain = (_bits(episodes) - _bits(holding) - _bits(episodes - holding)) / episodes.sum(0)
+        share = uses / lengths
+        good, bad = 3 * share / (share + 1 + 2 * lengths / lengths.sum(0))
+        angles = np.arcsin(np.sqrt(holding / episodes))
+        direction = angles[0] - angles[1] + good / (bad + 1e-5) - bad / (good + 1e-5)
+        return np.tanh(direction * (self.w_fisher * fisher + self.w_info * gain) / (self.w_fisher + self.w_info) / 2)
+
+
+@cache
+def _fisher(good: int, bad: int, successes: int, failures: int) -> float:
+    ways = [comb(successes, k) * comb(failures, good + bad - k) for k in range(good + bad + 1)]
+    rare = sum(count for count in ways if count <= ways[good])
+    return 0.0 if rare == sum(ways) else float(np.exp(-2 * (rare / sum(ways))))
+
+
+def _bits(counts: Floats) -> Floats:
+    """The entropy of two counts, times their sum."""
+    return (counts * np.log2(np.maximum(counts.sum(0), 1) / np.maximum(counts, 1))).sum(0)

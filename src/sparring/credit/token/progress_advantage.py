@@ -1,0 +1,62 @@
+from collections.abc import Collection
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import PositiveFloat
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.credit import maths
+from sparring.credit.chain import Chain
+from sparring.credit.estimator import ORDER, SHIFT, Formula
+from sparring.credit.tokens import Tokens
+from sparring.tables import Steps
+from sparring.tables.table import Floats, Ints
+
+Summary = Literal["sum", "mean", "last", "min", "max"]
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class ProgressAdvantage(Formula):
+    """Scores a move with no reward, by how much likelier training has made it.
+
+        A_t = beta * (agg(the policy's token log-probabilities) - agg(the reference's))
+
+    `progress_score` sums up an episode's A as `score` says. The method is for judging a trained policy: while the
+    policy is its own reference, as at the start of a run, every A is 0.
+
+    arXiv:2606.26080. Follows the authors' code, which we read but did not run.
+    """
+
+    claims = (ORDER, SHIFT)
+    beta: PositiveFloat = 1.0
+    agg: Summary = "sum"
+    score: Summary | Literal["lowest-tenth"] = "sum"
+
+    @property
+    def needs(self) -> Collection[str]:
+        return ("logprob", "ref_logprob") if self.agg == "sum" else ("token_logprobs", "ref_token_logprobs")
+
+    def advantages(self, steps: Steps) -> dict[str, Floats]:
+        own, reference = (self._per_row(steps, column) for column in self.needs)
+        advantage, chain = self.beta * (own - reference), Chain.of(steps)
+        if self.score == "lowest-tenth":
+            low = maths.rank(advantage, chain.trajectory) < np.ceil(maths.count(chain.trajectory) / 10)
+            score = maths.mean(advantage, chain.trajectory, low * 1.0)
+        else:
+            score = _summarise(self.score, advantage, chain.trajectory, chain.last)
+        return {"advantage": advantage, "progress_score": score}
+
+    def _per_row(self, steps: Steps, column: str) -> Floats:
+        if self.agg == "sum":
+            return steps[column].astype(np.float64)
+        tokens = Tokens(steps, column)
+        last = np.diff(tokens.row, append=-1) != 0
+        return np.bincount(tokens.row, last * _summarise(self.agg, tokens[column], tokens.row, last), len(steps))
+
+
+def _summarise(how: Summary, values: Floats, pool: Ints, last: NDArray[np.bool_]) -> Floats:
+    if how in ("min", "max"):
+        return maths.highest(values, pool) if how == "max" else -maths.highest(-values, pool)
+    return maths.mean(values, pool) if how == "mean" else maths.total(values * (last | (how == "sum")), pool)

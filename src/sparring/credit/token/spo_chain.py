@@ -1,0 +1,52 @@
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import PositiveInt
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.credit.cohorts import Cohorts
+from sparring.credit.estimator import ORDER, Formula, Fraction
+from sparring.credit.tokens import Tokens
+from sparring.errors import SparringError
+from sparring.tables import Steps
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class SPOChain(Formula):
+    """Cuts an episode before some of its uncertain tokens, and values each cut by fresh rollouts from there.
+
+        A = V(the next cut, or R at the end) - V(the last cut)
+
+    Of the tokens with a probability under `threshold`, every `interval`-th is cut at. The other tokens get 0, and
+    `token_mask` keeps them out of the loss. For a policy without tokens, each decision is one.
+
+    "Segment Policy Optimization", arXiv:2505.23564. Follows the authors' code; the default of `rollouts` is our own.
+    """
+
+    claims = (ORDER,)
+    threshold: Fraction = 0.9
+    interval: PositiveInt = 5
+    rollouts: PositiveInt = 4
+
+    @property
+    def needs(self) -> Collection[str]:
+        return ("token_logprobs", "branch_values")
+
+    def cuts(self, steps: Steps) -> NDArray[np.bool_]:
+        """The tokens for which `branch_values` needs an entry."""
+        tokens = Tokens(steps, "token_logprobs")
+        unsure = np.exp(tokens["token_logprobs"]) < self.threshold
+        return unsure & ((tokens.chain.backwards().sums(unsure) - 1) % self.interval == 0)
+
+    def advantages(self, steps: Steps) -> dict[str, Any]:
+        tokens, cut = Tokens(steps, "token_logprobs"), self.cuts(steps)
+        chain, value, chance = tokens.chain, tokens["branch_values"], np.exp(tokens["token_logprobs"])
+        for row in tokens.row[cut & ~np.isfinite(value)]:
+            raise SparringError(f"In episode {steps['episode'][row]}, branch_values has no number at a cut.")
+        at_end = np.where(chain.last, Cohorts(steps).returns[chain.trajectory], 0.0)
+        after = chain.backwards().carry(at_end + chain.following(np.where(cut, value, 0.0)), chain.following(cut, True))
+        advantage = np.where(chance > self.threshold, 0.0, chain.carry(after - value, cut))
+        return tokens.columns(advantage) | {"token_mask": tokens.lists(chance < self.threshold)}

@@ -1,0 +1,65 @@
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from pydantic import PositiveFloat
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.credit import maths
+from sparring.credit.estimator import ORDER, Formula, Fraction, batches
+from sparring.credit.tokens import Tokens
+from sparring.credit.turn.gae import Bootstrap, cut_off, generalised, value_after
+from sparring.errors import SparringError
+from sparring.tables import Steps
+from sparring.tables.table import Floats
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class TokenGAE(Formula):
+    """GAE over an agent's own tokens, from turn to turn. A row's reward sits on its last token.
+
+    Observations are skipped, and cost no discount. It also gives `token_value_targets`.
+
+    The recursion follows verl's code. `length_alpha` and `target_lam` follow a summary of VAPO
+    (arXiv:2504.05118), and `finished_targets` is our own reading of T-PPO (arXiv:2506.15050).
+
+    Attributes:
+        gamma, lam, whiten, bootstrap: As in GAE, per token.
+        length_alpha: Replace `lam` by 1 - 1 / (length_alpha * L), for a trajectory of L tokens, and at least 0.
+        target_lam: The `lam` of the critic's targets, if it differs.
+        finished_targets: Give the critic no targets in a truncated episode.
+    """
+
+    claims = (ORDER,)
+    gamma: Fraction = 1.0
+    lam: Fraction = 1.0
+    whiten: bool = False
+    bootstrap: Bootstrap = "next"
+    length_alpha: PositiveFloat | None = None
+    target_lam: Fraction | None = None
+    finished_targets: bool = False
+
+    @property
+    def needs(self) -> Collection[str]:
+        return ("token_values",)
+
+    def advantages(self, steps: Steps) -> dict[str, Any]:
+        tokens = Tokens(steps, "token_values")
+        for row in np.flatnonzero(tokens.counts == 0):
+            raise SparringError(f"A row of episode {steps['episode'][row]} has no token to carry its reward.")
+        chain, value, closing = tokens.chain, tokens["token_values"], np.cumsum(tokens.counts) - 1
+        reward = np.bincount(closing, steps["reward"])
+        end = value_after(steps, self.bootstrap, chain.last[closing], value[closing])[tokens.row]
+        lam: float | Floats = self.lam
+        if self.length_alpha:
+            lam = np.maximum(1 - 1 / (self.length_alpha * maths.count(chain.trajectory)), 0)
+        advantage = generalised(chain, reward, value, self.gamma, lam, end)
+        own = (
+            advantage
+            if self.target_lam is None
+            else generalised(chain, reward, value, self.gamma, self.target_lam, end)
+        )
+        unfinished = self.finished_targets & (maths.total(cut_off(steps)[tokens.row] * 1.0, chain.trajectory) > 0)
+        columns = tokens.columns(maths.whiten(advantage, batches(steps)[tokens.row]) if self.whiten else advantage)
+        return columns | {"token_value_targets": tokens.lists(np.where(unfinished, np.nan, own + value))}

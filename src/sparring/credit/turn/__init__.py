@@ -1,0 +1,1 @@
+"""Estimators that tell the turns of an episode apart."""

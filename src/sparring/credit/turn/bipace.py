@@ -1,0 +1,94 @@
+from collections.abc import Collection
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field, NonNegativeFloat
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.credit import maths
+from sparring.credit.chain import rewards_to_go
+from sparring.credit.columns import check_columns
+from sparring.credit.estimator import CONSTANT, SHIFT, Formula, Fraction, Scale, pools
+from sparring.credit.tokens import Tokens
+from sparring.credit.turn.gigpo import EpisodeStats, episode_term
+from sparring.errors import SparringError
+from sparring.tables import Steps
+from sparring.tables.table import Floats, Ints, combine
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class BiPACE(Formula):
+    """GiGPO with clusters of the policy's own hidden states, and a value for each action.
+
+        A_t = (R - mean(R)) + step_weight * (mean(G in the cluster with this action) - mean(G in the cluster))
+
+    Without an `embedding` column, as for a table, equal observations form the clusters.
+
+    arXiv:2606.25556. Follows the paper's formula; there is no code, so the details of clustering are our own.
+
+    Attributes:
+        radius: A row joins the nearest centroid whose cosine distance is at most this.
+        variant: `q` is the formula above. `diff-peer` is G_t less the mean over the other actions, and `none`
+            is G_t less the mean over the cluster.
+        layer: Whose hidden state training supplies, counted down from the top.
+        step_weight, gamma, scale, episode_stats: As in GiGPO, but `scale` applies only to the episode term.
+    """
+
+    claims = (CONSTANT, SHIFT)
+    radius: NonNegativeFloat = 0.1
+    variant: Literal["q", "diff-peer", "none"] = "q"
+    step_weight: NonNegativeFloat = 1.0
+    gamma: Fraction = 0.95
+    scale: Scale = "none"
+    episode_stats: EpisodeStats = "rows"
+    layer: Annotated[int, Field(lt=0)] = -8
+
+    @property
+    def needs(self) -> Collection[str]:
+        return ("action",)
+
+    @property
+    def wants(self) -> Collection[str]:
+        return ("embedding",)
+
+    def advantages(self, steps: Steps) -> dict[str, NDArray[Any]]:
+        if "embedding" in steps:
+            cluster = _clusters(steps, self.radius)
+        else:
+            check_columns(steps, ["observation"])
+            cluster = pools(steps, "observation")
+        step = maths.centre(rewards_to_go(steps, self.gamma), cluster)
+        same = combine(cluster, steps.ids("action"))
+        others = maths.count(cluster) - maths.count(same)
+        if self.variant == "q":
+            step = np.where(others > 0, maths.mean(step, same), 0.0)
+        elif self.variant == "diff-peer":
+            step = np.where(others > 0, step + maths.total(step, same) / np.maximum(others, 1), 0.0)
+        advantage = episode_term(steps, self.scale, self.episode_stats) + self.step_weight * step
+        return {"advantage": advantage, "cluster_size": maths.count(cluster)}
+
+
+def _clusters(steps: Steps, radius: float) -> Ints:
+    """One pass over each pool in row order. A cluster is numbered by the row that founded it."""
+    entries = Tokens(steps, "embedding")
+    if not 0 < entries.counts.min() == entries.counts.max():
+        raise SparringError("Every row's embedding must have the same length, of 1 or more.")
+    points = _unit(entries["embedding"].astype(np.float64).reshape(len(steps), -1))
+    sums, centroids, cluster = points.copy(), points.copy(), np.arange(len(steps))
+    founders: dict[int, list[int]] = {}
+    for row, pool in enumerate(pools(steps).tolist()):
+        known = founders.setdefault(pool, [])
+        cosines = centroids[known] @ points[row]
+        if known and 1 - cosines.max() <= radius + 1e-9:
+            cluster[row] = home = known[cosines.argmax()]
+            sums[home] += points[row]
+            centroids[home] = _unit(sums[home])
+        else:
+            known.append(row)
+    return cluster
+
+
+def _unit(vectors: Floats) -> Floats:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=-1, keepdims=True), 1e-30)

@@ -1,0 +1,41 @@
+from collections.abc import Collection
+from typing import Literal
+
+import numpy as np
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.credit import maths
+from sparring.credit.chain import Chain
+from sparring.credit.estimator import ORDER, Formula, pools
+from sparring.tables import Steps
+from sparring.tables.table import Floats, combine
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class Blockwise(Formula):
+    """Each row is a block of text with an objective of its own, and gets credit for that alone.
+
+        A_t = r_t - mean(r over the group's rows with the same t and stratum)
+
+    `stratum` is an outcome of the earlier blocks, such as whether the answer was right; only you can give it. The
+    other baselines are the mean at this t over the `group` or the `batch`, and `none`.
+
+    Follows the paper on blockwise advantage estimation.
+    """
+
+    claims = (ORDER,)
+    baseline: Literal["outcome", "group", "batch", "none"] = "outcome"
+
+    @property
+    def needs(self) -> Collection[str]:
+        return ("stratum",) if self.baseline == "outcome" else ()
+
+    def advantages(self, steps: Steps) -> Floats:
+        reward, block = steps["reward"].astype(np.float64), Chain.of(steps).index
+        if self.baseline == "none":
+            return reward
+        pool = combine(steps.ids("policy", "game", "agent") if self.baseline == "batch" else pools(steps), block)
+        if self.baseline == "outcome":
+            pool = combine(pool, steps.ids("stratum") * (block > 0))
+        return maths.centre(reward, pool)

@@ -1,0 +1,74 @@
+from collections.abc import Collection
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.credit import maths
+from sparring.credit.chain import Chain
+from sparring.credit.estimator import ORDER, Formula, Fraction, batches
+from sparring.errors import SparringError
+from sparring.tables import Steps
+from sparring.tables.table import Floats
+
+Bootstrap = Literal["next", "last", "zero"]
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class GAE(Formula):
+    """Generalised advantage estimation over an agent's own decisions, with a critic.
+
+        d_t = r_t + gamma * V_(t+1) - V_t,  A_t = d_t + gamma * lam * A_(t+1)
+
+    It also gives `value_target`, which is A + V before any whitening. After a truncated episode, V is the column
+    `next_value`, the `last` value, or `zero`, as `bootstrap` says.
+
+    arXiv:1506.02438. Follows verl's code, which always whitens and never bootstraps.
+    """
+
+    claims = (ORDER,)
+    gamma: Fraction = 1.0
+    lam: Fraction = 1.0
+    whiten: bool = False
+    bootstrap: Bootstrap = "next"
+
+    @property
+    def needs(self) -> Collection[str]:
+        return ("value",)
+
+    def advantages(self, steps: Steps) -> dict[str, Floats]:
+        chain, value = Chain.of(steps), steps["value"]
+        end = value_after(steps, self.bootstrap, chain.last, value)
+        advantage = generalised(chain, steps["reward"], value, self.gamma, self.lam, end)
+        return {
+            "advantage": maths.whiten(advantage, batches(steps)) if self.whiten else advantage,
+            "value_target": advantage + value,
+        }
+
+
+def generalised(
+    chain: Chain, reward: Floats, value: Floats, gamma: float, lam: float | Floats, end: float | Floats = 0.0
+) -> Floats:
+    return chain.sums(reward + gamma * chain.following(value, end) - value, gamma * lam)
+
+
+def cut_off(steps: Steps) -> NDArray[np.bool_]:
+    """The rows at which an episode was truncated. Where both flags are set, termination wins."""
+    return steps.flag("truncated") & ~steps.flag("terminated")
+
+
+def value_after(steps: Steps, bootstrap: Bootstrap, last: NDArray[np.bool_], value: Floats) -> Floats:
+    """For each row that is the last of its trajectory, what the state after it is worth."""
+    cut = cut_off(steps) & last
+    if bootstrap == "zero" or not cut.any():
+        return np.zeros(len(steps))
+    if bootstrap == "next":
+        value = steps["next_value"].astype(np.float64) if "next_value" in steps else np.full(len(steps), np.nan)
+        for row in np.flatnonzero(cut & ~np.isfinite(value)):
+            raise SparringError(
+                f"Episode {steps['episode'][row]} was truncated, and its last row has no 'next_value'. Add that "
+                "column, or say what to assume with bootstrap=last or bootstrap=zero."
+            )
+    return np.where(cut, value, 0.0)

@@ -1,0 +1,40 @@
+from collections.abc import Collection
+
+import numpy as np
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.credit import maths
+from sparring.credit.chain import Chain
+from sparring.credit.estimator import Formula, Fraction, Scale, pools
+from sparring.credit.turn.gae import generalised
+from sparring.tables import Steps
+from sparring.tables.table import Floats
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class GAGPO(Formula):
+    """GAE whose critic is a table made from the group itself.
+
+        V_t = mean(G over the group's rows with this observation),  A = GAE(V) less its mean over the group
+
+    With `scale` set to `group`, A is then divided by its std.
+
+    arXiv:2605.13217. Our own reading of the abstract, which agrees with one public implementation.
+    """
+
+    gamma: Fraction = 0.95
+    lam: Fraction = 0.8
+    scale: Scale = "group"
+
+    @property
+    def needs(self) -> Collection[str]:
+        return ("observation",)
+
+    def advantages(self, steps: Steps) -> Floats:
+        chain, pool = Chain.of(steps), pools(steps)
+        returns = chain.sums(steps["reward"], self.gamma)
+        value = returns - maths.centre(returns, pools(steps, "observation"))
+        centred = maths.centre(generalised(chain, steps["reward"], value, self.gamma, self.lam), pool)
+        spread = np.maximum(maths.deviation(centred, pool, ddof=0), 1e-6) + 1e-6
+        return centred / spread if self.scale == "group" else centred

@@ -1,0 +1,49 @@
+from collections.abc import Collection
+
+import numpy as np
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.credit.chain import Chain
+from sparring.credit.estimator import ORDER, Formula, Fraction
+from sparring.credit.turn.gae import cut_off
+from sparring.tables import Steps
+from sparring.tables.table import Floats
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class HAE(Formula):
+    """GAE at two levels, for an agent that each turn keeps or switches its subgoal and then acts.
+
+    A segment runs from one `switch` to the next. `advantage` is GAE on `value` within it, `subgoal_advantage` is GAE
+    on `value_high` from segment to segment, and `switch_advantage` is the rest of the segment less `value_switch`.
+    Only you can give `switch` and the three values.
+
+    "HiPER", arXiv:2602.16165. Follows the authors' code, without its penalties and whitening.
+    """
+
+    claims = (ORDER,)
+    gamma: Fraction = 1.0
+    lam_low: Fraction = 1.0
+    lam_high: Fraction = 0.95
+    bootstrap_truncated: bool = False
+
+    @property
+    def needs(self) -> Collection[str]:
+        return ("switch", "value", "value_high", "value_switch")
+
+    def advantages(self, steps: Steps) -> dict[str, Floats]:
+        chain, gamma = Chain.of(steps), self.gamma
+        reward, value, high = steps["reward"], steps["value"], steps["value_high"]
+        starts = steps.flag("switch") | (chain.index == 0)
+        ends = chain.following(starts, True)
+        cut = cut_off(steps) & self.bootstrap_truncated
+        after = np.where(ends, chain.following(high, cut * value), chain.following(value))
+        beyond = ends * chain.following(high, cut * chain.carry(high, starts))
+        rest = chain.sums(reward + gamma * beyond, gamma * ~ends)
+        subgoal = chain.sums(starts * (rest - high), gamma * np.where(ends, self.lam_high, 1.0))
+        return {
+            "advantage": chain.sums(reward + gamma * after - value, gamma * self.lam_low * ~ends),
+            "subgoal_advantage": np.where(starts, subgoal, 0.0),
+            "switch_advantage": rest - steps["value_switch"],
+        }

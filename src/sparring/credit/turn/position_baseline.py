@@ -1,0 +1,52 @@
+from collections.abc import Collection
+
+import numpy as np
+from pydantic import NonNegativeFloat
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.credit import maths
+from sparring.credit.chain import Chain
+from sparring.credit.estimator import ORDER, Formula, Fraction, batches, pools
+from sparring.tables import Steps
+from sparring.tables.table import Floats, combine
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class PositionBaseline(Formula):
+    """The return from each turn on, less that of the group's episodes that got as far.
+
+        A_t = G_t - mean(G_t over the episodes that reach step t)
+
+    "ProRL", arXiv:2605.28293. Follows the authors' code; taking `mu` and `sd` from the batch is our own.
+
+    Attributes:
+        gamma: Discount per decision of the agent.
+        center: First replace each reward by (r - mu) / max(sd, 0.1), so that going on does not pay by itself.
+        mu, sd: By default those of the batch.
+        stop: The action whose reward is left as it is.
+    """
+
+    gamma: Fraction = 1.0
+    center: bool = False
+    mu: float | None = None
+    sd: NonNegativeFloat | None = None
+    stop: str = "stop"
+
+    @property
+    def needs(self) -> Collection[str]:
+        return ("action",) if self.center else ()
+
+    @property
+    def invariances(self) -> Collection[str]:
+        return (ORDER,) if self.center else super().invariances
+
+    def advantages(self, steps: Steps) -> Floats:
+        chain, reward = Chain.of(steps), steps["reward"].astype(np.float64)
+        if self.center:
+            going = steps["action"] != self.stop
+            pool = combine(batches(steps), going.astype(np.int64))
+            centred = maths.centre(reward, pool)
+            spread = np.maximum(maths.deviation(centred, pool) if self.sd is None else self.sd, 0.1)
+            reward = np.where(going, (centred if self.mu is None else reward - self.mu) / spread, reward)
+        return maths.centre(chain.sums(reward, self.gamma), combine(pools(steps), chain.index))

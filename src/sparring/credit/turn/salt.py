@@ -1,0 +1,40 @@
+from typing import Any
+
+from pydantic import PositiveInt
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.credit import maths
+from sparring.credit.chain import Chain
+from sparring.credit.estimator import pools, run
+from sparring.credit.wrapper import Wrapper
+from sparring.errors import SparringError
+from sparring.tables import Steps
+from sparring.tables.table import combine
+
+
+@dataclass(kw_only=True, config=STRICT)
+class SALT(Wrapper):
+    """A step that good and bad episodes share gets the mean of their advantages.
+
+        A_t = mean(the estimator's A over the group's rows with the same state, action and next state)
+
+    A state is the last `history` pairs of action and observation.
+
+    arXiv:2510.20022. Our own reading of the abstract.
+    """
+
+    own_needs = ("observation", "action")
+    estimator: Any = "grpo"
+    history: PositiveInt = 3
+
+    def advantages(self, steps: Steps) -> dict[str, Any]:
+        chain, action = Chain.of(steps), steps.ids("action")
+        state = pair = combine(pools(steps, "observation"), chain.preceding(action + 1))
+        for _ in range(min(self.history - 1, chain.index.max())):
+            state = combine(pair, chain.preceding(state + 1))
+        edge = combine(combine(state, action), chain.following(state + 1))
+        columns = run(self.estimator, steps)
+        if "token_advantages" in columns:
+            raise SparringError("salt averages whole turns, so it cannot wrap a token-level estimator.")
+        return columns | {"advantage": maths.mean(columns["advantage"], edge)}

@@ -1,0 +1,45 @@
+from collections.abc import Collection
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field, NonNegativeFloat
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.credit import maths
+from sparring.credit.cohorts import Cohorts
+from sparring.credit.estimator import Formula, pools
+from sparring.tables import Steps
+from sparring.tables.table import Floats, combine
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class StraTA(Formula):
+    """For an agent that writes a strategy and then plays several episodes with it.
+
+    A move gets GRPO's advantage among the episodes with the same `strategy`, less `penalty` if its row is marked
+    `off_strategy`. A strategy scores the mean return of its best episodes, a share `top` of them. GRPO's advantage
+    among those scores is `strategy_advantage`, and goes to the rows that are marked `writes_strategy`. Only you can
+    give these three columns; the two marks may be left out.
+
+    arXiv:2605.06642. Follows a summary of the paper; the numbers and the normalisation are our own.
+    """
+
+    top: Annotated[float, Field(gt=0, le=1)] = 0.5
+    penalty: NonNegativeFloat = 0.1
+
+    @property
+    def needs(self) -> Collection[str]:
+        return ("strategy",)
+
+    def advantages(self, steps: Steps) -> dict[str, Floats]:
+        cohorts, writes = Cohorts(steps), steps.flag("writes_strategy")
+        plays = cohorts.total(~writes) > 0  # a strategy's row may be an episode of its own
+        row_strategy = pools(steps, "strategy")
+        pool = combine(row_strategy[cohorts.first], plays.astype(np.int64))
+        best = maths.rank(-cohorts.returns, pool) < np.ceil(self.top * maths.count(pool) - 1e-9)
+        leader = plays & (maths.rank(cohorts.returns, pool) == 0)  # one episode stands for each strategy
+        scores = maths.standardise(maths.mean(cohorts.returns, pool, best * 1.0)[leader], cohorts.cohort[leader])
+        strategy = np.bincount(row_strategy[cohorts.first][leader], scores, row_strategy.max() + 1)[row_strategy]
+        move = maths.standardise(cohorts.returns, pool)[cohorts.trajectory] - self.penalty * steps.flag("off_strategy")
+        return {"advantage": np.where(writes, strategy, move), "strategy_advantage": strategy}

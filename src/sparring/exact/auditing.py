@@ -1,0 +1,150 @@
+"""Estimated against exact gradients."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sparring import catalogue
+from sparring.credit.columns import COLUMNS
+from sparring.credit.estimator import asked_for
+from sparring.credit.invariances import check_invariances
+from sparring.errors import SparringError, unknown
+from sparring.exact.findings import Audited, Finding, finding
+from sparring.exact.gradient import exact_gradient
+from sparring.exact.graph import MAX_STATES, GameGraph
+from sparring.exact.moments import Gauge, Moments
+from sparring.exact.samples import Sample, Sampler
+from sparring.exact.stacking import Runner, fastest_runner
+from sparring.games import load_game
+from sparring.policies.loading import load_seats
+from sparring.seeds import derive
+from sparring.tables.table import Floats
+
+ORACLE = "oracle"
+_DEFAULT_EPISODES = 2**19  # over all batches
+_BLOCKS = 40
+_LARGEST_BLOCK = 2**22  # batches times choices
+
+
+def audit(
+    game: Any,
+    *methods: Any,
+    policy: Any = "random",
+    episodes: int = 64,
+    group_size: int = 8,
+    batches: int | None = None,
+    against: str = "reinforce",
+    value_noise: float = 0.0,
+    seed: int = 0,
+    max_states: int = MAX_STATES,
+    progress: Callable[[int, int], None] = lambda done, batches: None,
+) -> Audited:
+    """Measure how well estimators point along the exact policy gradient, all on the same batches.
+
+    Args:
+        game: One that can be enumerated.
+        methods: Names such as `gigpo(gamma=1)` or `file.py:Class`, or estimators. By default the whole catalogue.
+            `reinforce` and `oracle`, the exact advantage, are always there.
+        policy: One whose probabilities are known, or a list with one for each seat.
+        episodes: In each batch.
+        group_size: How many episodes share one deal.
+        batches: By default as many as hold half a million episodes.
+        against: The method from which paired differences are taken.
+        value_noise: The standard deviation of the error in each state's value, for methods with a critic.
+        seed: The same seed gives the same batches.
+        max_states: A larger game is refused.
+        progress: Told how many of the batches are done.
+    """
+    if episodes < 1 or group_size < 1 or episodes % group_size:
+        raise SparringError(f"episodes ({episodes}) must be a positive multiple of group_size ({group_size}).")
+    batches = max(_DEFAULT_EPISODES // episodes, _BLOCKS) if batches is None else batches
+    if batches < 3 or not 0 <= value_noise < np.inf:
+        raise SparringError(f"batches ({batches}) must be 3 or more, and value_noise ({value_noise}) 0 or more.")
+    trials = _trials(methods or list(catalogue.names("estimator")))
+    if against not in trials:
+        raise unknown("method to compare against:", against, trials)
+    game = load_game(game)
+    graph = GameGraph(game, max_states)
+    seats = load_seats(policy if isinstance(policy, list | tuple) else [policy], game)
+    policies = {agent: seated for agent, (_, seated) in seats.items()}
+    profile = graph.profile(policies)
+    exact = exact_gradient(graph, profile)
+    sampler, gauge = Sampler(graph, profile, exact, value_noise, derive(seed, "audit")), Gauge(graph, profile, exact)
+    for trial in trials.values():
+        if "embedding" in asked_for(trial.estimator):
+            trial.embeddings = sampler.embeddings(policies, getattr(trial.estimator, "layer", -1))
+
+    blocks: dict[str, list[Moments]] = {name: [] for name in trials}
+    count = min(batches, max(_BLOCKS, batches * graph.choices // _LARGEST_BLOCK))
+    for block in [] if gauge.flat[0] else np.array_split(np.arange(batches), count):
+        sample = sampler.draw(len(block), episodes, group_size)
+        for name, trial in trials.items():
+            advantage = exact.advantage[sample.choice] if name == ORACLE else trial.advantages(sample)
+            if advantage is not None:
+                blocks[name].append(gauge.measure(sample, advantage, len(block), episodes))
+        progress(int(block[-1]) + 1, batches)
+
+    if reason := trials[against].obstacle:
+        raise SparringError(f"Cannot compare against {against}: {reason}")
+    return Audited(
+        game=graph.name,
+        episodes=episodes,
+        group_size=group_size,
+        batches=batches,
+        against=against,
+        zero_gradient=[agent for agent, flat in zip(graph.agents, gauge.flat[1:], strict=True) if flat],
+        methods=_findings(trials, blocks, gauge, graph.agents, against),
+        not_applicable={name: trial.obstacle for name, trial in trials.items() if trial.obstacle},
+    )
+
+
+@dataclass
+class _Trial:
+    """One estimator's way through the batches. `obstacle` says why it dropped out."""
+
+    estimator: Any
+    embeddings: Any = None
+    obstacle: str = ""
+    invariances: Mapping[str, bool] | None = None
+    _runner: Runner | None = None
+
+    def advantages(self, sample: Sample) -> Floats | None:
+        steps = sample.steps
+        if self.embeddings is not None:
+            steps = steps.with_columns({"embedding": self.embeddings.take(sample.choice)})
+        if missing := [name for name in getattr(self.estimator, "needs", ()) if name not in steps]:
+            about = f" ({COLUMNS[missing[0]].meaning})" if missing[0] in COLUMNS else ""
+            self.obstacle = "It works on tokens." if "token" in missing[0] else f"It needs {missing[0]}{about}."
+        if self.obstacle:
+            return None
+        try:
+            if self._runner is None:
+                self._runner = fastest_runner(self.estimator, steps, sample.batch)
+                self.invariances = check_invariances(self.estimator, steps.take(steps["group"] < 64))
+            return self._runner(self.estimator, steps, sample.batch)
+        except SparringError as error:
+            self.obstacle = str(error)
+            return None
+
+
+def _trials(methods: Sequence[Any]) -> dict[str, _Trial]:
+    trials = {"reinforce": _Trial(catalogue.build("estimator", "reinforce")), ORACLE: _Trial(None)}
+    for method in methods:
+        if isinstance(method, str):
+            name = method
+        else:
+            name = getattr(method, "__name__", None) or type(method).__name__
+            name = str(method) if isinstance(method, Mapping) else name
+            name += f" #{len(trials) - 1}" if name in trials else ""
+        if name not in trials:
+            trials[name] = _Trial(catalogue.build("estimator", method))
+    return trials
+
+
+def _findings(
+    trials: Mapping[str, _Trial], blocks: Mapping[str, list[Moments]], gauge: Gauge, agents: Sequence[str], against: str
+) -> list[Finding]:
+    figures = {name: gauge.figures(blocks[name]) for name in trials if blocks[name] and not trials[name].obstacle}
+    return [finding(name, own, figures[against], agents, trials[name].invariances) for name, own in figures.items()]

@@ -1,0 +1,74 @@
+"""Very many episodes at once, drawn on a game's graph. It follows the runner's rules for rows and rewards."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from sparring.exact.graph import END, NO_CHOICE, ROOT, GameGraph
+from sparring.tables.table import Floats, Ints
+
+
+class Rows(NamedTuple):
+    """One entry for each decision, episode by episode in the order of play, and [episodes, agents] `returns`."""
+
+    episode: Ints
+    seat: Ints
+    choice: Ints
+    reward: Floats
+    last: np.ndarray
+    returns: Floats
+
+
+class _Lottery:
+    """Draws from many distributions at once. Each is a run of equal `owners`."""
+
+    def __init__(self, owners: Ints, weights: Floats) -> None:
+        first = np.flatnonzero(np.diff(owners, prepend=-1))
+        self.sizes = np.diff(first, append=len(owners))
+        run = np.repeat(np.arange(len(first)), self.sizes)
+        sums = np.cumsum(weights)
+        within = sums - (sums - weights)[first][run]
+        self._bounds = run + within / within[first + self.sizes - 1][run]
+        self._run = np.zeros(owners.max() + 1, np.int64)
+        self._run[owners] = run
+
+    def __call__(self, owners: Ints, uniform: Floats) -> Ints:
+        return np.searchsorted(self._bounds, self._run[owners] + uniform * (1 - 1e-9), side="right")
+
+
+class Simulator:
+    def __init__(self, graph: GameGraph, profile: Floats) -> None:
+        self._graph = graph
+        # A move is what all agents do in one state; luck then picks one of its edges.
+        new = np.diff(np.column_stack([graph.parent, graph.choice]), axis=0, prepend=-1).any(axis=1)
+        self._moves = _Lottery(graph.parent[new], profile[graph.choice[new]].prod(axis=1))
+        self._edges = _Lottery(np.cumsum(new) - 1, graph.chance)
+
+    def deal(self, groups: int, random: np.random.Generator) -> Floats:
+        """[groups, draws]: all of each group's luck."""
+        return random.random((groups, len(self._graph.levels) + 1))
+
+    def play(self, luck: Floats, group_size: int, random: np.random.Generator) -> Rows:
+        graph, count = self._graph, len(luck) * group_size
+        live, state, draws = np.arange(count), np.full(count, ROOT), np.zeros(count, np.int64)
+        returns, latest = np.zeros((count, len(graph.agents))), np.full((count, len(graph.agents)), -1)
+        decisions, payments, size = [], [], 0
+        while len(live):
+            move = self._moves(state, random.random(len(live)))
+            edge = self._edges(move, luck[live // group_size, draws[live]])
+            draws[live] += self._edges.sizes[move] > 1
+            place, seat = np.nonzero(graph.choice[edge] != NO_CHOICE)
+            episode, rows = live[place], np.arange(size, size := size + len(place))
+            decisions.append((episode, seat, graph.choice[edge[place], seat]))
+            payments.append((rows, np.where(latest[episode, seat] < 0, returns[episode, seat], 0)))  # earlier rewards
+            latest[episode, seat] = rows
+            returns[live] += graph.reward[edge]
+            moved = latest[live] >= 0
+            payments.append((latest[live][moved], graph.reward[edge][moved]))
+            going = graph.child[edge] != END
+            live, state = live[going], graph.child[edge][going]
+        episode, seat, choice = map(np.concatenate, zip(*decisions, strict=True))
+        paid, amounts = map(np.concatenate, zip(*payments, strict=True))
+        last = latest[episode, seat] == np.arange(size)
+        order = np.argsort(episode, kind="stable")
+        return Rows(episode[order], seat[order], choice[order], np.bincount(paid, amounts)[order], last[order], returns)

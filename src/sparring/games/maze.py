@@ -1,0 +1,54 @@
+"""A small maze: a sparse reward, and states that come round again."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from pydantic import PositiveInt
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.games.interface import Outcome, View
+from sparring.games.solo import AGENT, SoloState
+from sparring.seeds import pick
+
+_MAP = ("SSS#", "S#..", "..#.", "#..E")  # S: a start, E: the exit, #: a wall
+_CELLS = {(row, column): mark for row, line in enumerate(_MAP) for column, mark in enumerate(line) if mark != "#"}
+_STARTS = [cell for cell, mark in _CELLS.items() if mark == "S"]
+_MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
+_Place = tuple[tuple[int, int], int]  # the cell, and the moves that are left
+
+
+@dataclass(frozen=True, config=STRICT)
+class Maze:
+    """Find the exit of a 4 by 4 maze, from one of four starts. Only the exit pays.
+
+    Attributes:
+        moves: The episode is lost after this many. The observation is the bare cell, and does not count them.
+    """
+
+    name = "maze"
+    agents = (AGENT,)
+    moves: PositiveInt = 12
+
+    def start(self, seed: int) -> SoloState:
+        return SoloState(self, (_STARTS[pick([1] * len(_STARTS), seed)], self.moves), seed)
+
+    def starts(self) -> Iterator[tuple[float, SoloState]]:
+        return ((1 / len(_STARTS), SoloState(self, (cell, self.moves))) for cell in _STARTS)
+
+    def view(self, place: _Place) -> View:
+        row, column = place[0]
+        rules = (
+            "You are in a maze of 4 rows and 4 columns, counted from 0 at the top left. Walls block some moves. "
+            f"You win if you reach the exit, in row 3 and column 3, within {self.moves} moves."
+        )
+        return View(observation=f"You are in row {row}, column {column}.", actions=[*_exits(place[0])], rules=rules)
+
+    def outcomes(self, place: _Place, action: str) -> Sequence[tuple[float, _Place, Outcome]]:
+        cell, left = _exits(place[0])[action], place[1] - 1
+        found = _CELLS[cell] == "E"
+        return [(1.0, (cell, left), Outcome(rewards={AGENT: float(found)}, terminated=found or not left))]
+
+
+def _exits(cell: tuple[int, int]) -> Mapping[str, tuple[int, int]]:
+    beside = {move: (cell[0] + down, cell[1] + right) for move, (down, right) in _MOVES.items()}
+    return {move: other for move, other in beside.items() if other in _CELLS}
