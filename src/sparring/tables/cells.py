@@ -1,5 +1,6 @@
 """Columns of text read as numbers, flags or lists, in the spellings that people and spreadsheets use."""
 
+import ast
 import json
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -63,6 +64,9 @@ def _parsed(name: str, column: Column, decimal: str | None) -> Column:
         return text.cast(pa.int64())
     if _all_match(text, "^(true|false|yes|no)$"):  # success as a reward
         return flags(name, text).cast(pa.int64())
+    if decimal == ".":
+        with suppress(pa.ArrowInvalid):  # the usual case, which needs none of the work below
+            return text.cast(pa.float64())
     misfits = {mark: _misfits(text, pattern) for mark, pattern in _NUMBER.items()}
     readings = {
         mark: pc.replace_substring(pc.replace_substring_regex(text, f"[{other} ]", ""), mark, ".").cast(pa.float64())
@@ -95,13 +99,21 @@ def flags(name: str, column: Column) -> Column:
     return pc.if_else(pc.equal(text, "nan"), None, pc.is_in(text, pa.array(_TRUE)))
 
 
+def structure(text: str) -> Any:
+    """A list or object as JSON, or in Python's spelling, which pandas uses in CSV. Raises ValueError."""
+    try:
+        return ast.literal_eval(text) if text.startswith(("['", "[{'", "{'")) else json.loads(text)
+    except (SyntaxError, TypeError, RecursionError, MemoryError) as error:
+        raise ValueError(error) from error
+
+
 def lists(name: str, column: Column) -> Column:
     """Cells that hold JSON."""
     values = []
     for row, text in enumerate(column.to_pylist()):
         try:
-            values.append(json.loads(text) if text else None)
-        except (ValueError, RecursionError) as error:
+            values.append(structure(text) if text else None)
+        except ValueError as error:
             raise SparringError(
                 f"Row {row + 1} has {_shown(column, row)} in the column {name!r}. Write a list as JSON, as in [1, 2]."
             ) from error

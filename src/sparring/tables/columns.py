@@ -77,7 +77,7 @@ def _spelling(wanted: str, names: Collection[str]) -> str | None:
 
 
 def _decoded(column: Column) -> Column:
-    """Few of Arrow's functions take the categories of pandas or the string views of Polars."""
+    """Few of Arrow's functions take the categories of pandas or string views."""
     if pa.types.is_dictionary(column.type):
         values = column.combine_chunks()
         column = _decoded(values.dictionary).take(values.indices)

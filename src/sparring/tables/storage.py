@@ -113,8 +113,10 @@ def _unfenced(text: str) -> str:
 
 def _in_memory(data: Any) -> pa.Table:
     data = getattr(data, "__dict__", {}).get("arrow", data)  # getattr would find a frame's column of that name
+    if hasattr(type(data), "to_arrow"):  # Polars would otherwise hand over string views, which Arrow cannot slice
+        data = data.to_arrow()
     try:
-        if isinstance(data, Mapping) or hasattr(data, "columns") or hasattr(data, "__arrow_c_stream__"):
+        if isinstance(data, Mapping) or hasattr(type(data), "columns") or hasattr(data, "__arrow_c_stream__"):
             return pa.table(data)
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise SparringError(f"Cannot make a table of this data: {error}.") from error

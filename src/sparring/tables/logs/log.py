@@ -76,8 +76,8 @@ def values(table: pa.Table, name: str) -> list[Any]:
 def decoded(value: Any) -> Any:
     """A list or object, also one that is held as JSON because its column mixes types."""
     if isinstance(value, str) and value.startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
+        with suppress(ValueError):
+            return cells.structure(value)
     return value
 
 

@@ -1,0 +1,57 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import sparring
+from sparring.cli import display
+from sparring.cli.options import Force, Json, Settings
+from sparring.errors import SparringError
+from sparring.specs import parse_assignment
+
+Columns = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="OURS=THEIRS", help="Name a column, as in reward=score; may be repeated."),
+]
+
+
+def credit(
+    file: Annotated[
+        Path, typer.Argument(help="A step table, a log of verl, TRL, verifiers or tau-bench, or OpenAI messages.")
+    ],
+    method: Annotated[str, typer.Option(help="A name from `sparring list estimators`, or file.py:Class.")],
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="Write the steps: .parquet, .jsonl, .json, .csv or .tsv.")
+    ] = None,
+    settings: Settings = None,
+    columns: Columns = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Add advantages to a log, and count the groups that give no signal."""
+    changes = dict(map(parse_assignment, settings or ()))
+    result = sparring.credit(file, method, settings=changes, columns=parse_columns(columns), out=out, force=force)
+    if as_json:
+        display.print_json({key: value for key, value in vars(result).items() if key != "steps"})
+        return
+    lines = [
+        f"Read as: {result.format}",
+        f"Rows: {result.rows:,}",
+        f"Episodes: {result.episodes:,} ({result.failed_episodes:,} failed, {result.truncated_episodes:,} truncated)",
+        f"Groups: {result.groups:,} ({result.groups_without_signal:,} without signal)",
+        *result.notes,
+        f"Steps: {out}" if out else "To save the advantages, add -o FILE.",
+    ]
+    display.print_text("\n".join(lines))
+
+
+def parse_columns(flags: list[str] | None) -> dict[str, str]:
+    """Unlike a setting, a column's name is always text."""
+    columns: dict[str, str] = {}
+    for flag in flags or ():
+        ours, _, theirs = (part.strip() for part in flag.partition("="))
+        if not ours or not theirs:
+            raise SparringError(f"Expected --column OURS=THEIRS, as in reward=score, got {flag!r}.")
+        if columns.setdefault(ours, theirs) != theirs:
+            raise SparringError(f"--column names {ours!r} twice. Keep one.")
+    return columns

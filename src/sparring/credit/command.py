@@ -1,0 +1,113 @@
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sparring import catalogue
+from sparring.credit.estimator import Estimator, estimate, groups_without_signal, pools
+from sparring.errors import SparringError
+from sparring.specs import assign
+from sparring.tables import Steps, storage
+from sparring.tables.logs import recognise
+from sparring.tables.table import first_rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class Credited:
+    """A log with its advantages.
+
+    Attributes:
+        steps: The log's steps, in order, with the estimator's columns.
+        format: What the log was taken for, such as `step table` or `tau-bench`.
+        groups_without_signal: Groups in which every advantage is 0.
+        failed_episodes: They get advantage 0 and join no baseline.
+        notes: What was assumed about the log, and why it has no learning signal if it has none.
+    """
+
+    steps: Steps
+    format: str
+    rows: int
+    episodes: int
+    groups: int
+    groups_without_signal: int
+    failed_episodes: int
+    truncated_episodes: int
+    notes: tuple[str, ...]
+
+
+def credit(
+    source: Any,
+    method: Any,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    columns: Mapping[str, str] | None = None,
+    out: str | Path | None = None,
+    force: bool = False,
+) -> Credited:
+    """Add an estimator's advantages to a step table or to another tool's log.
+
+    Args:
+        source: A path, `Steps`, a pandas or Polars frame, or a list of rows.
+        method: A name such as `grpo` or `mars(gamma=0.9)`, or an estimator.
+        settings: The estimator's parameters, with dotted keys for nested ones.
+        columns: Our column names to the source's, such as `{"reward": "score"}`.
+        out: Where to write the steps, as .parquet, .jsonl, .json, .csv or .tsv.
+        force: Replace `out` if it exists.
+    """
+    estimator = _build(method, settings or {})
+    if out is not None:
+        storage.check_target(Path(out), force=force)
+    table = storage.read(source, columns, getattr(estimator, "needs", ()))
+    with storage.naming(source):
+        if not len(table):
+            raise SparringError("The table has no rows.")
+        log = recognise(table)
+        steps = Steps(log.steps)
+        episode = steps.ids("group", "episode")
+        failed = np.bincount(episode, steps.flag("failed")) > 0
+        if failed.all():
+            causes = [cause for cause in steps["error"] if cause] if "error" in steps else []
+            raise SparringError("Every episode failed." + (f" The first error: {causes[0]}" if causes else ""))
+        steps = estimate(estimator, steps)
+    if out is not None:
+        steps.write(out, force=force)
+    groups, silent = int(steps.ids("group").max()) + 1, groups_without_signal(steps)
+    return Credited(
+        steps=steps,
+        format=log.format,
+        rows=len(steps),
+        episodes=len(failed),
+        groups=groups,
+        groups_without_signal=silent,
+        failed_episodes=int(failed.sum()),
+        truncated_episodes=len(np.unique(episode[steps.flag("truncated") & ~steps.flag("terminated")])),
+        notes=(*log.notes, *([_why_no_signal(steps.take(~failed[episode]))] if silent == groups else [])),
+    )
+
+
+def _build(method: Any, settings: Mapping[str, Any]) -> Estimator:
+    if not settings:
+        return catalogue.build("estimator", method)
+    if not isinstance(method, str | Path | Mapping | type):
+        raise SparringError("Settings need a method's name or class. This estimator is already made.")
+    cls, given = catalogue.parse("estimator", method)
+    for key, value in settings.items():
+        given = assign(given, key, value)
+    return catalogue.build("estimator", {"kind": cls, **given})
+
+
+def _why_no_signal(steps: Steps) -> str:
+    trajectory = steps.trajectories()
+    returns = np.bincount(trajectory, steps["reward"])
+    _, first, cohort = np.unique(pools(steps)[first_rows(trajectory)], return_index=True, return_inverse=True)
+    reasons = []
+    if alone := len(returns) == len(first):
+        reasons.append("no group has two episodes of the same agent and policy to compare")
+    if np.ptp(returns) == 0:
+        reasons.append(f"every return is {returns[0]:g}")
+    elif not alone and (returns == returns[first][cohort]).all():
+        reasons.append("within each group, an agent's return is the same in every episode")
+    why = ", and ".join(reasons) or "the returns differ, but this method gives every row an advantage of 0"
+    return f"No learning signal: {why}."
