@@ -62,7 +62,7 @@ def play(
     game: GameName,
     policies: PolicyNames,
     episodes: Annotated[int, typer.Option(help="How many to play.")] = 100,
-    out: Annotated[Path | None, typer.Option("--out", "-o", help="Write the steps: .parquet, .jsonl or .csv.")] = None,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="Write the steps: .parquet, .jsonl, .csv...")] = None,
     seed: Annotated[int, typer.Option(help="The same seed gives the same episodes.")] = 0,
     group_size: Annotated[int, typer.Option(help="How many episodes share one deal.")] = 1,
     retries: Annotated[int, typer.Option(help="How often an agent may try again after an invalid move.")] = 0,

@@ -48,7 +48,7 @@ class Cohorts:
         return self.centred / (self.std + eps)
 
     def total(self, rows: np.ndarray) -> Floats:
-        return np.bincount(self.trajectory, rows).astype(np.float64, copy=False)
+        return maths.sum_by(self.trajectory, rows)
 
     def mean(self, values: np.ndarray, weights: np.ndarray | None = None) -> Floats:
         return maths.mean(values, self.cohort, weights)

@@ -7,8 +7,13 @@ from sparring.tables.table import Floats, Ints
 CONSTANT_RANGE = 1e-9
 
 
+def sum_by(pool: Ints, values: np.ndarray, pools: int = 0) -> Floats:
+    """Unlike the rest, this gives one result for each pool."""
+    return np.bincount(pool, values, pools).astype(np.float64, copy=False)
+
+
 def total(values: Floats, pool: Ints) -> Floats:
-    return np.bincount(pool, values).astype(np.float64, copy=False)[pool]
+    return sum_by(pool, values)[pool]
 
 
 def count(pool: Ints) -> Ints:

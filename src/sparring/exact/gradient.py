@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparring.credit.maths import sum_by
 from sparring.exact.graph import NO_CHOICE, ROOT, GameGraph
 from sparring.exact.values import state_values
 from sparring.tables.table import Floats
@@ -31,10 +32,10 @@ def exact_gradient(graph: GameGraph, profile: Floats) -> Exact:
         np.add.at(reach, graph.child[edges], reach[graph.parent[edges]] * weight[edges])
     after = graph.reward + state_values(graph, profile)[graph.child]  # [edges, agents]
     flow = np.broadcast_to((reach[graph.parent] * weight)[:, None], after.shape)
-    visits, earned = (np.bincount(graph.choice.ravel(), x.ravel(), graph.choices) for x in (flow, flow * after))
+    visits, earned = (sum_by(graph.choice.ravel(), x.ravel(), graph.choices) for x in (flow, flow * after))
     visits[NO_CHOICE] = earned[NO_CHOICE] = 0
     situation = graph.situation_of_choice().clip(0)
-    value = _ratio(np.bincount(situation, earned), np.bincount(situation, visits))[situation]
+    value = _ratio(sum_by(situation, earned), sum_by(situation, visits))[situation]
     gradient = earned - visits * value
     return Exact(gradient, _ratio(gradient, visits), value)
 

@@ -46,8 +46,9 @@ class Gauge:
         squares = estimates**2 @ self._scopes
         cosines = estimates @ self._toward / self._length / np.sqrt(squares).clip(1e-300)
         exact = self._exact.advantage[sample.choice]
-        rows = (np.bincount(sample.choice, x, size) @ self._scopes for x in (advantage**2, advantage * exact, exact**2))
-        return Moments(np.full(len(self.flat), batches), cosines.sum(0), squares.sum(0), *rows, estimates.sum(0))
+        rows = [np.bincount(sample.choice, x, size) @ self._scopes for x in (advantage**2, advantage * exact, exact**2)]
+        counts = np.full(len(self.flat), batches)
+        return Moments._make([counts, cosines.sum(0), squares.sum(0), *rows, estimates.sum(0)])
 
     def figures(self, blocks: list[Moments]) -> dict[str, Floats]:
         """[1 + blocks, scopes] for each figure: from all blocks, and then with each left out. NaN: undefined."""

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparring.credit.maths import sum_by
 from sparring.exact.graph import END, NO_CHOICE, ROOT, GameGraph
 from sparring.tables.table import Floats, Ints
 
@@ -69,6 +70,6 @@ class Simulator:
             live, state = live[going], graph.child[edge][going]
         episode, seat, choice = map(np.concatenate, zip(*decisions, strict=True))
         paid, amounts = map(np.concatenate, zip(*payments, strict=True))
-        last = latest[episode, seat] == np.arange(size)
+        reward, last = sum_by(paid, amounts), latest[episode, seat] == np.arange(size)
         order = np.argsort(episode, kind="stable")
-        return Rows(episode[order], seat[order], choice[order], np.bincount(paid, amounts)[order], last[order], returns)
+        return Rows(episode[order], seat[order], choice[order], reward[order], last[order], returns)

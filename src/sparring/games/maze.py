@@ -10,7 +10,7 @@ from sparring.games.interface import Outcome, View
 from sparring.games.solo import AGENT, SoloState
 from sparring.seeds import pick
 
-_MAP = ("SSS#", "S#..", "..#.", "#..E")  # S: a start, E: the exit, #: a wall
+_MAP = ("S..S", ".#..", "S#E#", "..##")  # S: a start, E: the exit, #: a wall
 _CELLS = {(row, column): mark for row, line in enumerate(_MAP) for column, mark in enumerate(line) if mark != "#"}
 _STARTS = [cell for cell, mark in _CELLS.items() if mark == "S"]
 _MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
@@ -19,7 +19,7 @@ _Place = tuple[tuple[int, int], int]  # the cell, and the moves that are left
 
 @dataclass(frozen=True, config=STRICT)
 class Maze:
-    """Find the exit of a 4 by 4 maze, from one of four starts. Only the exit pays.
+    """Find the exit of a 4 by 4 maze, from one of three starts. Only the exit pays.
 
     Attributes:
         moves: The episode is lost after this many. The observation is the bare cell, and does not count them.
@@ -39,7 +39,7 @@ class Maze:
         row, column = place[0]
         rules = (
             "You are in a maze of 4 rows and 4 columns, counted from 0 at the top left. Walls block some moves. "
-            f"You win if you reach the exit, in row 3 and column 3, within {self.moves} moves."
+            f"You win if you reach the exit, in row 2 and column 2, within {self.moves} moves."
         )
         return View(observation=f"You are in row {row}, column {column}.", actions=[*_exits(place[0])], rules=rules)
 

@@ -13,7 +13,7 @@ from sparring.errors import SparringError
 from sparring.tables import storage
 
 Ints = NDArray[np.int64]
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating[Any]]
 
 
 class Table:
@@ -25,6 +25,8 @@ class Table:
     required: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, data: Any) -> None:
+        if hasattr(data, "to_arrow"):  # Polars would otherwise hand over string views, which Arrow cannot take from
+            data = data.to_arrow()
         try:
             self.arrow: pa.Table = from_rows(data) if isinstance(data, Sequence) else pa.table(data)
         except (pa.ArrowInvalid, pa.ArrowTypeError) as error:

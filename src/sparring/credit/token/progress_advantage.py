@@ -53,7 +53,7 @@ class ProgressAdvantage(Formula):
             return steps[column].astype(np.float64)
         tokens = Tokens(steps, column)
         last = np.diff(tokens.row, append=-1) != 0
-        return np.bincount(tokens.row, last * _summarise(self.agg, tokens[column], tokens.row, last), len(steps))
+        return maths.sum_by(tokens.row, last * _summarise(self.agg, tokens[column], tokens.row, last), len(steps))
 
 
 def _summarise(how: Summary, values: Floats, pool: Ints, last: NDArray[np.bool_]) -> Floats:

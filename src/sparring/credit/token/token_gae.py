@@ -49,7 +49,7 @@ class TokenGAE(Formula):
         for row in np.flatnonzero(tokens.counts == 0):
             raise SparringError(f"A row of episode {steps['episode'][row]} has no token to carry its reward.")
         chain, value, closing = tokens.chain, tokens["token_values"], np.cumsum(tokens.counts) - 1
-        reward = np.bincount(closing, steps["reward"])
+        reward = maths.sum_by(closing, steps["reward"])
         end = value_after(steps, self.bootstrap, chain.last[closing], value[closing])[tokens.row]
         lam: float | Floats = self.lam
         if self.length_alpha:

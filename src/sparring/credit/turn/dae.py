@@ -66,7 +66,7 @@ class DAE(Formula):
 
         def adjoint(errors: Floats) -> Floats:
             earlier = chain.backwards().sums(errors, self.gamma)
-            return np.bincount(choice, earlier + weight * maths.total(errors - earlier, state))
+            return maths.sum_by(choice, earlier + weight * maths.total(errors - earlier, state))
 
         operator = LinearOperator((len(state), choice.max() + 1), returns, adjoint, dtype=np.float64)
         return lsqr(operator, chain.sums(reward, self.gamma), atol=1e-14, btol=1e-14, iter_lim=10_000)[0]

@@ -1,0 +1,124 @@
+"""One suite, over the whole catalogue."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from sparring import SparringError, Steps, catalogue
+from sparring.credit.estimator import estimate, groups_without_signal
+from sparring.credit.invariances import check_invariances
+from tests.credit.tables import EVERY, advantages, columns_of, random_rows
+from tests.helpers import make_steps
+
+VARIANTS = [
+    *(f"{name}(gamma=1)" for name in ("gigpo", "hgpo", "bipace", "gagpo", "turn-gae")),
+    "gigpo(gamma=1, scale=group)",
+    "canon(metric=entropy, mu=0.3)",
+    "qae(interpolation=linear)",
+    "grpo(scale=batch)",
+    "dae(luck=false)",
+    "capo(estimator=ktae)",
+    "progress-advantage(agg=max)",
+]
+
+
+@pytest.mark.parametrize("spec", EVERY + VARIANTS)
+class TestEveryEstimator:
+    def test_its_claims_hold(self, spec):
+        estimator = catalogue.build("estimator", spec)
+        for seed in range(4):
+            assert check_invariances(estimator, Steps(random_rows(seed))) == dict.fromkeys(estimator.invariances, True)
+
+    def test_it_gives_a_signal_and_keeps_the_table(self, spec):
+        steps = Steps(rows := random_rows(0))
+        result = estimate(catalogue.build("estimator", spec), steps)
+        assert groups_without_signal(result) < 3
+        assert steps.rows() == result.arrow.select(steps.arrow.column_names).to_pylist() == rows
+
+    def test_a_failed_episode_is_missing_data(self, spec):
+        rows = random_rows(1)
+        outage = [rows[0] | {"episode": 99, "reward": 5}, rows[1] | {"episode": 99, "reward": None, "failed": True}]
+        sound, broken = columns_of(spec, rows), columns_of(spec, outage + rows)
+        assert_allclose(broken["advantage"], [0, 0, *sound["advantage"]], atol=1e-9)
+        if "token_advantages" in sound:
+            assert broken["token_advantages"] == [[0] * len(r["tokens"]) for r in outage] + sound["token_advantages"]
+        assert advantages(spec, outage) == [0, 0]
+
+    def test_policies_are_never_pooled(self, spec):
+        first, second = ([row | {"policy": str(seed)} for row in random_rows(seed)] for seed in (2, 3))
+        second = [row | {"episode": row["episode"] + 50} for row in second]
+        assert_allclose(advantages(spec, first + second), advantages(spec, first) + advantages(spec, second), atol=1e-7)
+
+    def test_a_missing_column_is_named(self, spec):
+        steps = Steps(random_rows(0))
+        for column in catalogue.build("estimator", spec).needs:
+            with pytest.raises(SparringError, match=f"no column '{column}'.*(give it|supplies it|record it)"):
+                advantages(spec, steps.without(column))
+
+    def test_one_row_is_finite_or_refused(self, spec):
+        if spec in ("grpo-passk", "mapo"):
+            with pytest.raises(SparringError, match="episode 0 is alone"):
+                advantages(spec, random_rows(0)[:1])
+        else:
+            assert np.isfinite(advantages(spec, random_rows(0)[:1]))
+
+
+@pytest.mark.parametrize(
+    ("spec", "claim"),
+    [("role-baseline", "row-order"), ("reinforce", "constant-groups"), ("mars(gamma=0.5)", "shifted-rewards")],
+)
+def test_a_false_claim_is_caught(spec, claim):
+    class Boastful:
+        invariances = (claim,)
+
+        def __call__(self, steps):
+            return catalogue.build("estimator", spec)(steps)
+
+    assert check_invariances(Boastful(), Steps(random_rows(0))) == {claim: False}
+
+
+@pytest.mark.parametrize("spec", ["grpo", "gigpo(scale=group)", "hgpo(episode_level=true)", "gagpo", "bipace", "salt"])
+@pytest.mark.parametrize("reward", [0.7, 10, 10.1])
+def test_rounding_in_identical_float32_episodes_is_no_signal(spec, reward):
+    rewards = np.tile(np.array([0] * 5 + [reward], np.float32), 8)
+    table = {"episode": np.arange(48) // 6, "reward": rewards, "observation": [*"abcdef"] * 8, "action": ["x"] * 48}
+    assert not any(advantages(spec, Steps(table)))
+
+
+@pytest.mark.parametrize("spec", ["grpo", "mars", "state-baseline", "gigpo", "qae", "position-baseline", "dae"])
+@pytest.mark.parametrize("column", ["agent", "game"])
+def test_seats_and_games_are_never_pooled(spec, column):
+    steps = make_steps([[1], [-1]] * 2, observation="xxxx", action="pqpq", logprob=[-1] * 4, **{column: "abab"})
+    assert not any(advantages(spec, steps))
+
+
+@pytest.mark.parametrize(
+    ("spec", "change", "message"),
+    [
+        ("gae", {"value": float("nan")}, "Row 3 has nan as its value"),
+        ("gigpo", {"observation": None}, "Row 3 has nothing as its observation"),
+        ("token-gae", {"token_values": [0.5, None]}, r"Row 3 has \[0.5, None\] as its token_values"),
+        ("token-gae", {"token_values": []}, "no token to carry its reward"),
+        ("spo-chain", {"branch_values": [0.0] * 9}, "branch_values and token_logprobs differ in length"),
+        ("mapo", {"reward": -3}, "returns of 0 or more, but episode 0 has -"),
+        ("a-grae", {"reward": 2}, "returns from 0 to 1"),
+        ("public-baseline(teams={x=1})", {}, "Unknown agent in teams: 'x'"),
+        ("salt(estimator=ktae)", {}, "cannot wrap a token-level"),
+        ("mars(gamma=2)", {}, "gamma: input should be less than or equal to 1"),
+        ("dr-grpo:raw", {}, "only by name"),
+    ],
+)
+def test_errors_name_their_cause(spec, change, message):
+    rows = random_rows(0)
+    rows[2] |= change
+    with pytest.raises(SparringError, match=message):
+        advantages(spec, rows)
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [({"advantage": [0.0]}, "finite number for each row"), ({"advantage": [0, 0], "mine": [1]}, "'mine' without one")],
+)
+def test_the_result_of_a_users_estimator_is_checked(result, message):
+    with pytest.raises(SparringError, match=message):
+        estimate(lambda steps: result, make_steps([[1], [2]]))
