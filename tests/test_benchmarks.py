@@ -15,6 +15,9 @@ from tests.helpers import ROOT
         ("update_speed.py kuhn --layers 4 --repeats 1", "| kuhn | top 4 | warm |"),
         ("update_speed.py nothing-shared --layers 0 --repeats 1", "| nothing-shared | all | none |"),
         ("contributions.py", "| + trunk cache |"),
+        ("credit_speed.py 1000", "as fast as a plain loop"),
+        ("which_estimator.py table --small", "| `oracle` |"),
+        ("which_estimator.py model --small", "| `gigpo` |"),
         ("learning.py short.toml 0", "exploitability: 0.4583 -> "),
     ],
 )

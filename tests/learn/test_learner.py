@@ -39,7 +39,7 @@ def bandit(rewards, actions, **columns):
     return make_steps([[r] for r in rewards], action=actions, logprob=[np.log(0.5)] * count, **same, **columns)
 
 
-@pytest.mark.parametrize("loss", ["reinforce", "ppo-clip"])
+@pytest.mark.parametrize("loss", ["reinforce", "ppo-clip", "gspo", "cispo", "sao"])
 def test_the_gradient_is_the_closed_form_with_no_second_whitening(gradients, loss):
     learner_of(TrainableTable(), loss=loss).update(bandit([30, 10], "xy"))  # advantages of 10 and -10
     assert_allclose(gradients[0][:2], [-5, 5])
@@ -60,6 +60,71 @@ def test_an_invalid_move_is_not_credited_with_its_substitutes_success():
     steps = bandit([3, 3, 0, -6], "xxyy", invalid=[True, False, False, True])
     learnt, _ = learner_of(TrainableTable(), invalid_penalty=0.5).update(steps)
     assert learnt["advantage"].tolist() == [-0.5, 3, 0, -6.5]
+
+
+def test_constant_groups_can_be_left_out_of_the_denominator(gradients):
+    for skip in (False, True):
+        learner = learner_of(TrainableTable(), estimator="dr-grpo", skip_constant_groups=skip)
+        learner.update(bandit([30, 10, 1, 1], "xyxy", group="aabb"))
+    assert [gradient[0].item() for gradient in gradients] == [-2.5, -5]
+
+
+def test_imitation_adds_the_likelihood_of_successes(gradients):
+    learner_of(TrainableTable(), estimator="grpo", imitation_coef=0.1).update(bandit([1, 0], "xy", group="ab"))
+    assert_allclose(gradients[0][:2], [-0.05, 0.05])
+
+
+@pytest.mark.parametrize("settings", [{"importance": {"upper": 9}}, {"loss": "sao(clip_low=1)"}, {"loss": "cispo"}])
+def test_a_stale_sampler_is_corrected_for(gradients, settings):
+    # The sampler took x four times in five. The policy is uniform, so the true gradient is (3 - 1) / 4.
+    steps = bandit([3, 3, 3, 3, 1], "xxxxy").with_columns({"logprob": np.log([0.8] * 4 + [0.2])})
+    learner = learner_of(TrainableTable(), estimator="reinforce", sync_every=5, **settings)
+    learner._updates = 1
+    learner.update(steps)
+    assert_allclose(gradients[0][:2], [-0.5, 0.5])
+
+
+@pytest.mark.parametrize("ratio", ["token", "turn", "turn-product", "episode"])
+def test_shared_ratios_and_token_credit_match_a_plain_loop(tiny, gradients, ratio):
+    """Off-policy, and with an episode's turns in different passes."""
+    policy = sparring.load_policy(f"hf:{tiny()}(mode=reason, max_new_tokens=4, token_budget=1)")
+    policy.start_training(0)
+    draw, rows = (
+        np.random.default_rng(0),
+        sparring.play("maze(moves=3)", policy, episodes=2, invalid="random").steps.rows(),
+    )
+    for row in rows:
+        size = len(row["tokens"])
+        row |= {"invalid": False, "token_logprobs": row["token_logprobs"] + draw.normal(0, 0.2, size)}
+        row |= {"credit": draw.normal(size=size), "mask": [True, *(draw.random(size - 1) < 0.7)]}
+
+    def estimator(steps):
+        return {
+            "advantage": steps["reward"],
+            "token_advantages": steps.arrow["credit"],
+            "token_mask": steps.arrow["mask"],
+        }
+
+    learner = learner_of(policy, estimator=estimator, loss=f"ppo-clip(ratio={ratio})", sync_every=5, learning_rate=0)
+    learner._updates = 1
+    learner.update(sparring.Steps(rows))
+
+    for row in rows:
+        logits = policy._model.network(torch.tensor([row["prompt_tokens"] + row["tokens"]])).logits[0]
+        own = logits[len(row["prompt_tokens"]) - 1 : -1].log_softmax(-1)[range(len(row["tokens"])), row["tokens"]]
+        row["gap"] = (own - torch.tensor(row["token_logprobs"]))[torch.tensor(row["mask"])]
+    terms = []
+    for row in rows:
+        episode = torch.cat([other["gap"] for other in rows if other["episode"] == row["episode"]]).mean()
+        shared = {"token": row["gap"], "turn": row["gap"].mean(), "turn-product": row["gap"].sum(), "episode": episode}
+        r, credit = (
+            (shared[ratio].detach() + row["gap"] - row["gap"].detach()).exp(),
+            torch.tensor(row["credit"][row["mask"]]),
+        )
+        terms.append(torch.maximum(-credit * r, -credit * r.clamp(0.8, 1.2)))
+    expected = torch.autograd.grad(torch.cat(terms).mean(), list(policy.weights().values()))
+    assert gradients[0].norm() > 0.01
+    assert_allclose(gradients[0], torch.cat([x.flatten() for x in expected]), atol=1e-4)
 
 
 def test_a_batch_with_nothing_to_train_on_is_skipped(gradients):

@@ -4,10 +4,12 @@ import torch
 from numpy.testing import assert_allclose
 
 from sparring import SparringError, catalogue
+from sparring.learn.losses.importance import Importance
 from sparring.learn.losses.kl import KL
 from sparring.learn.losses.loss import Positions
 from sparring.learn.losses.ppo_clip import PPOClip
 from sparring.learn.losses.reinforce import Reinforce
+from sparring.learn.losses.value import value_loss
 from sparring.learn.schedule import Schedule
 from tests.helpers import reference_cases
 
@@ -16,16 +18,18 @@ def tensor(values):
     return torch.tensor(values, dtype=torch.float64, requires_grad=True)
 
 
-@pytest.mark.parametrize("name", ["reinforce", "ppo-clip"])
+@pytest.mark.parametrize("name", ["reinforce", "ppo-clip", "gspo", "cispo"])
 def test_policy_loss_vectors(name):
     for case in reference_cases(f"losses/{name}"):
         loss, given = catalogue.build("loss", {"kind": name, **case["params"]}), case["input"]
         mask = torch.tensor(given["mask"]).bool()
         logprob, old, advantage = (tensor(given[key]) for key in ("logprob", "old_logprob", "advantage"))
-        terms, logged = loss(Positions(logprob[mask], old[mask], advantage[mask]))
+        sequence, gap = mask.nonzero()[:, 0].numpy(), (logprob - old)[mask].detach().numpy()
+        shared = torch.tensor(loss.shared_log_ratio(gap, None, sequence)) if loss.shares_ratio else None
+        terms, logged = loss(Positions(logprob[mask], old[mask], advantage[mask], shared))
         if "is_weight" in given:
             terms = terms * tensor(given["is_weight"])[mask]
-        total = terms @ torch.tensor(loss.weights(mask.nonzero()[:, 0].numpy()))
+        total = terms @ torch.tensor(loss.weights(sequence))
         total.backward()
         assert total.item() == pytest.approx(case["expected"]["loss"], abs=1e-7)
         assert_allclose(logprob.grad, case["expected"]["grad"], atol=1e-7)
@@ -37,6 +41,53 @@ def test_aggregate_vectors():
     for case in reference_cases("losses/aggregate"):
         values, mask = np.array(case["input"]["values"]), np.array(case["input"]["mask"], bool)
         assert values[mask] @ Reinforce(**case["params"]).weights(mask.nonzero()[0]) == pytest.approx(case["expected"])
+
+
+def test_importance_vectors():
+    for case in reference_cases("losses/is-weight"):
+        old, sampler, mask = (np.array(case["input"][key]) for key in ("old_logprob", "sampler_logprob", "mask"))
+        weights = Importance(**case["params"])((old - sampler)[mask == 1], mask.nonzero()[0])
+        assert_allclose(weights, np.array(case["expected"])[mask == 1], atol=1e-7)
+
+
+def test_value_loss_vectors():
+    for case in reference_cases("losses/value-loss"):
+        value, old, target, mask = (tensor(case["input"][key]) for key in ("value", "old_value", "target", "mask"))
+        loss = value_loss(value, old, target, case["params"]["value_clip"])[mask == 1].mean()
+        loss.backward()
+        assert loss.item() == pytest.approx(case["expected"]["loss"], abs=1e-7)
+        assert_allclose(value.grad, case["expected"]["grad"], atol=1e-7)
+
+
+def test_a_value_gains_nothing_beyond_its_clip():
+    assert value_loss(tensor([0.25, 1.5, -1]), tensor([0, 0, 0]), tensor([2, 2, 2]), 0.5).tolist() == [
+        1.53125,
+        1.125,
+        4.5,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [2, 0.5, 1]),
+        ({"mode": "mask", "lower": 0.6}, [0, 0, 1]),
+        ({"level": "sequence"}, [1.5, 1.5, 1]),
+        ({"level": "sequence", "normalize": True}, [1.2, 1.2, 0.8]),
+    ],
+)
+def test_importance_weights(settings, expected):
+    assert_allclose(Importance(**settings)(np.log([3, 0.5, 1]), np.array([0, 0, 1])), expected)
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"),
+    [("cispo(clip_low=0.2)", [-0.8, 0.8, -2, 5]), ("sao", [0, 0, -2, 0]), ("reinforce", [-1, 1, -1, 1])],
+)
+def test_the_weight_that_each_loss_gives_a_token(spec, expected):
+    logprob = tensor(np.log([0.5, 0.5, 2, 7]))
+    catalogue.build("loss", spec)(Positions(logprob, tensor([0] * 4), tensor([1, -1, 1, -1])))[0].sum().backward()
+    assert_allclose(logprob.grad, expected)
 
 
 def test_kl_vectors():

@@ -84,4 +84,4 @@ def _with_interval(figures: "Figures", name: str, spec: str) -> str:
     value, interval = getattr(figures, name), figures.intervals[name]
     if value is None:
         return "no signal"
-    return format(value, spec) + (f" ±{interval[1] - value:{spec.lstrip('+')}}" if interval else "")
+    return format(value, spec) + (f" ±{value - interval[0]:{spec.lstrip('+')}}" if interval else "")

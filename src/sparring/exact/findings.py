@@ -77,11 +77,19 @@ def finding(
 ) -> Finding:
     return Finding(
         method=method,
-        **_summary(own, 0),
-        agents={agent: Figures(**_summary(own, scope)) for scope, agent in enumerate(agents, 1)},
+        **_figures(own, 0),
+        agents={agent: Figures(**_figures(own, scope)) for scope, agent in enumerate(agents, 1)},
         difference=Figures(**_summary({name: own[name] - other[name] for name in own}, 0)),
         invariances=dict(invariances or {}),
     )
+
+
+def _figures(figures: Mapping[str, Floats], scope: int) -> dict[str, Any]:
+    """No bias is below 0. When the mean happens to fall very near g, the jackknife alone would say that it is."""
+    summary = _summary(figures, scope)
+    if interval := summary["intervals"]["bias"]:
+        summary["intervals"]["bias"] = (interval[0], max(interval[1], 0.0))
+    return summary
 
 
 def _summary(figures: Mapping[str, Floats], scope: int) -> dict[str, Any]:

@@ -36,7 +36,7 @@ class CriticSettings:
     value_clip: PositiveFloat = 0.5
     warmup: NonNegativeInt = 0
     layer: Annotated[int, Field(lt=0)] | None = None
-    ridge: PositiveFloat = 0.01
+    ridge: PositiveFloat = 1e-4
 
 
 class Critic:

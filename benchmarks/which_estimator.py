@@ -1,0 +1,88 @@
+"""Make the tables of docs/estimators.md, from audits and from comparisons.
+
+    python benchmarks/which_estimator.py table|model [--keep FOLDER] [--small]
+
+`table` audits every estimator that can be, and trains a table with each. `model` trains the language model.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from workloads import MODEL
+
+import sparring
+
+GAMES = ("kuhn", "maze")
+WITH_THE_MODEL = ["grpo", "gigpo", "bipace", "qae"]
+
+
+def compared(recipe, methods, folder, seeds, settings):
+    if (folder / "comparison.json").exists():
+        return sparring.compare(resume=folder, seeds=seeds)
+    return sparring.compare(recipe, vary={"learner.estimator": methods}, seeds=seeds, settings=settings, out=folder)
+
+
+def with_interval(estimate, sign=""):
+    return f"{estimate.mean:{sign}.2f} ± {estimate.high - estimate.mean:.2f}" if estimate else ""
+
+
+def print_table(titles, rows):
+    for cells in [titles, ["---"] * len(titles), *rows]:
+        print("| " + " | ".join(cells) + " |")
+
+
+def audit_cells(audited, name):
+    if name in audited.not_applicable:
+        return ["-", "-"]
+    found = audited[name]
+    clear = found.intervals["bias"] and found.intervals["bias"][0] > 0
+    return [f"{found.alignment:.2f}", f"**{found.bias:.4f}**" if clear else "0"]
+
+
+def table(folder, small):
+    audits = [sparring.audit(game, batches=10 if small else None) for game in GAMES]
+    names = [found.method for found in sorted(audits[-1].methods, key=lambda found: -found.alignment)]
+    trained = ["grpo"] if small else [*(name for name in names if name != "oracle"), "spo-chain", "spo-tree"]
+    variants = compared("maze-table", trained, folder, 2 if small else 5, {"updates": 2} if small else {}).variants
+    learnt = {variant.settings["learner.estimator"]: variant.average for variant in variants}
+    rows = [
+        [
+            f"`{name}`",
+            *(cell for audited in audits for cell in audit_cells(audited, name)),
+            with_interval(learnt.get(name)),
+        ]
+        for name in dict.fromkeys([*names, *trained])
+    ]
+    print_table(
+        ["estimator", *(f"{game}: {x}" for game in GAMES for x in ("alignment", "bias")), "maze: learning"], rows
+    )
+
+
+def model(folder, small):
+    settings = {"policy.model": MODEL} | ({"updates": 1, "episodes": 8} if small else {})
+    result = compared("maze-lm", WITH_THE_MODEL[: 2 if small else None], folder, 2 if small else 3, settings)
+    rows = [
+        [
+            f"`{variant.settings['learner.estimator']}`",
+            ", ".join(f"{value:.2f}" for value in variant.final.values),
+            with_interval(variant.average),
+            with_interval(variant.average_difference, "+"),
+        ]
+        for variant in result.variants
+    ]
+    print_table(["estimator", "final success, by seed", "mean over training", "less `grpo`'s"], rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", choices=["table", "model"])
+    parser.add_argument("--keep", type=Path, help="leave the comparison in this folder, or go on with the one there")
+    parser.add_argument("--small", action="store_true", help="only check that it runs")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        {"table": table, "model": model}[options.part](options.keep or Path(scratch), options.small)
+
+
+if __name__ == "__main__":
+    main()
