@@ -9,7 +9,6 @@ import sys
 import time
 import tracemalloc
 from collections import defaultdict
-from statistics import fmean, stdev
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +18,8 @@ from sparring import Steps, catalogue
 METHODS = ("grpo", "mars", "gae", "gigpo")
 
 
-def make_table(rows):
-    """Two agents, episodes of 1 to 19 turns in groups of 8, and 50 observations, in no order."""
+def make_table(rows, shuffled=True):
+    """Two agents, episodes of 1 to 19 turns in groups of 8, and 50 observations."""
     draw = np.random.default_rng(0)
     lengths = draw.integers(1, 20, rows // 5)
     episode = np.repeat(np.arange(len(lengths)), lengths)[:rows]
@@ -34,7 +33,7 @@ def make_table(rows):
         "reward": draw.random(rows),
         "value": draw.random(rows),
     }
-    return pa.table(columns).take(draw.permutation(rows))
+    return pa.table(columns).take(draw.permutation(rows) if shuffled else np.arange(rows))
 
 
 def plain_grpo(table):
@@ -44,7 +43,8 @@ def plain_grpo(table):
         groups[group, agent][episode] += reward
     scores = {}
     for (group, agent), returns in groups.items():
-        mean, spread = fmean(returns.values()), stdev(returns.values()) if len(returns) > 1 else 0
+        mean = sum(returns.values()) / len(returns)
+        spread = (sum((x - mean) ** 2 for x in returns.values()) / max(len(returns) - 1, 1)) ** 0.5
         scores |= {(group, agent, episode): (x - mean) / (spread + 1e-6) for episode, x in returns.items()}
     return [scores[key] for key in keys]
 
@@ -76,17 +76,23 @@ def estimate(name, table):
 
 def main(sizes):
     print("| rows | method | seconds | ns per row | times the sort | bytes per row |\n" + "|---" * 6 + "|")
-    for rows in sizes:
-        table = make_table(rows)
+    middle = min(max(sizes), 1_000_000)
+    for rows, shuffled in [*((rows, True) for rows in sizes), (middle, False)]:
+        table = make_table(rows, shuffled)
         sort = seconds(np.lexsort, (table["turn"].to_numpy(), table["episode"].to_numpy()))
-        print(f"| {rows:,} | sort | {sort:.3f} | {sort / rows * 1e9:.0f} | | |")
+        print(
+            f"| {rows:,}, {'shuffled' if shuffled else 'in order'} | sort | {sort:.3f} | {sort / rows * 1e9:.0f} | | |"
+        )
         for name in METHODS:
             taken, peak = seconds(estimate, name, table), peak_bytes(estimate, name, table)
             print(f"| | `{name}` | {taken:.3f} | {taken / rows * 1e9:.0f} | {taken / sort:.1f} | {peak / rows:.0f} |")
-    table = make_table(rows := min(max(sizes), 1_000_000))
-    assert np.allclose(plain_grpo(table), estimate("grpo", table))
-    ratio = seconds(plain_grpo, table) / seconds(estimate, "grpo", table)
-    print(f"\nOn {rows:,} rows, grpo is {ratio:.0f}x as fast as a plain loop over the groups.")
+    for shuffled in (True, False):
+        table = make_table(middle, shuffled)
+        assert np.allclose(plain_grpo(table), estimate("grpo", table))
+        ratio = seconds(plain_grpo, table) / seconds(estimate, "grpo", table)
+        print(
+            f"{middle:,} rows, {'shuffled' if shuffled else 'in order'}: grpo is {ratio:.0f}x as fast as a plain loop."
+        )
 
 
 if __name__ == "__main__":

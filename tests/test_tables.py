@@ -53,3 +53,13 @@ def test_ids_number_keys_by_first_appearance():
 def test_a_bad_table_names_its_fault(columns, message):
     with pytest.raises(SparringError, match=message):
         Steps(columns)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_ids_match_a_dict_however_the_keys_are_spread(seed):
+    draw = np.random.default_rng(seed)
+    episode = draw.integers(-20, 20, 50) * draw.choice([1, 7, 2**57])
+    group = episode // 2 if seed % 2 else draw.integers(0, 30, 50)
+    seen = {}
+    expected = [seen.setdefault(key, len(seen)) for key in zip(group, episode, strict=True)]
+    assert Steps({"group": group, "episode": episode, "reward": [0] * 50}).trajectories().tolist() == expected

@@ -53,9 +53,10 @@ class Steps(Table):
         self._check_numbers("reward")
         if "turn" in self:
             self._check_numbers("turn")
-            keys = self.ids("group", "episode", "agent", "turn")
-            first = first_rows(keys)[keys]
-            for row in np.flatnonzero(first != np.arange(len(self))):
+            if not np.diff(np.sort(self.trajectories() * len(self) + self.ids("turn"))).all():
+                keys = self.ids("group", "episode", "agent", "turn")
+                first = first_rows(keys)[keys]
+                row = np.argmax(first != np.arange(len(self)))
                 raise SparringError(
                     f"Rows {first[row] + 1} and {row + 1} have the same episode, agent and turn. Delete one, or name "
                     "the column that tells them apart, as in --column group=NAME or --column agent=NAME."

@@ -14,6 +14,7 @@ from sparring.tables import storage
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.floating[Any]]
+_SPARSEST = 2  # possible keys for each row
 
 
 class Table:
@@ -119,12 +120,29 @@ def from_rows(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
 
 def combine(first: Ints, second: Ints) -> Ints:
     """Number the distinct pairs of two arrays of ids 0, 1, ... by first appearance."""
-    return _encode(pa.array(first * (second.max(initial=0) + 1) + second))
+    width = int(second.max(initial=0)) + 1
+    if width * int(first.max(initial=0)) > _SPARSEST * len(first):
+        owner = np.empty(width, np.int64)
+        owner[second] = first
+        if (owner[second] == first).all():  # as where no episode id is in two groups
+            return _number(second)
+    return _number(first * width + second)
 
 
 def first_rows(ids: Ints) -> Ints:
     """The first row of each id, for ids numbered by first appearance."""
     return np.flatnonzero(np.diff(np.maximum.accumulate(ids), prepend=-1))
+
+
+def _number(keys: Ints) -> Ints:
+    """Number whole numbers by first appearance. Where they lie close together, a plain array beats hashing."""
+    if not len(keys) or (span := int(keys.max()) - int(low := keys.min()) + 1) > _SPARSEST * len(keys):
+        return pa.array(keys).dictionary_encode().indices.to_numpy().astype(np.int64)
+    keys, first = keys - low if low else keys, np.full(span, len(keys))
+    np.minimum.at(first, keys, np.arange(len(keys)))
+    in_order = keys[np.sort(first[first < len(keys)])]
+    first[in_order] = np.arange(len(in_order))
+    return first[keys]
 
 
 def _encode(column: pa.Array) -> Ints:
@@ -136,6 +154,8 @@ def _encode(column: pa.Array) -> Ints:
         offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]) * 8
         buffers = [None, pa.py_buffer(offsets), pa.py_buffer(_encode(column.flatten()))]
         column = pa.Array.from_buffers(pa.large_binary(), len(column), buffers)
+    if pa.types.is_signed_integer(column.type) and not column.null_count:
+        return _number(column.to_numpy().astype(np.int64, copy=False))
     if pa.types.is_null(column.type):
         return np.zeros(len(column), np.int64)
     return column.dictionary_encode(null_encoding="encode").indices.to_numpy().astype(np.int64)
