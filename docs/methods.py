@@ -1,19 +1,43 @@
-"""Prints the catalogue's part of methods.md: python docs/methods.py"""
+"""Writes methods.md from the catalogue: python docs/methods.py > docs/methods.md"""
 
 import inspect
 import json
 
 import sparring
 from sparring import catalogue
+from sparring.built_in import PRESETS
+
+INTRODUCTION = """# Methods
+
+Set these as `learner.estimator` and `learner.loss`, or give an estimator to `credit`, `audit` or a
+[bridge](bridges.md), with any settings: `"grpo(scale=none)"`. [Which estimator?](estimators.md) compares them.
+
+R is an agent's return in an episode, G_t its return from its t-th decision on, A the advantage, and z GRPO's. A mean
+or std over a group takes one seat's rows, and no formula pools different policies. Where there is a `singleton`
+setting, a group of one gets 0, or with `raw` is taken to have mean 0 and std 1, as in verl. *Claims* are
+[invariances](audit.md#invariances), at the default settings. This page is made from the catalogue."""
 
 
-def section(title, kind):
-    lines = [f"## {title}"]
+def entry_text(kind, entry):
+    built, name = catalogue.build(kind, entry["name"]), entry["name"]
+    if name in PRESETS[kind]:
+        text = f"{entry['summary']}\n\nIt is `{PRESETS[kind][name][0]}`."
+    else:
+        text, _, attributes = inspect.getdoc(built).partition("\nAttributes:\n")
+        for line in attributes.replace("\n        ", " ").splitlines():
+            keys, _, meaning = line.strip().partition(": ")
+            text += f"\n- `{keys}`: {meaning}"
+    facts = {
+        "Defaults": [f"{key}={json.dumps(value)}" for key, value in entry["parameters"].items()],
+        "Needs": getattr(built, "needs", ()),
+        "Claims": getattr(built, "invariances", ()),
+    }
+    listed = " ".join(f"{title}: `{', '.join(items)}`." for title, items in facts.items() if items)
+    return f"### `{name}`\n\n{text.strip()}\n\n{listed}".strip()
+
+
+print(INTRODUCTION)
+for title, kind in [("Estimators", "estimator"), ("Losses", "loss")]:
+    print(f"\n## {title}")
     for entry in next(iter(sparring.list(kind).values())):
-        settings = ", ".join(f"{key}={json.dumps(value)}" for key, value in entry["parameters"].items())
-        text = inspect.getdoc(catalogue.parse(kind, entry["name"])[0]).partition("\nAttributes:")[0].strip()
-        lines += [f"### `{entry['name']}`", text, f"Defaults: `{settings}`"]
-    return "\n\n".join(lines)
-
-
-print(section("Estimators", "estimator"), section("Losses", "loss"), sep="\n\n")
+        print(f"\n{entry_text(kind, entry)}")

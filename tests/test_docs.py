@@ -65,6 +65,10 @@ def test_the_methods_page_is_what_the_catalogue_says():
     assert generated in (ROOT / "docs/methods.md").read_text("utf-8")
 
 
+def test_the_example_on_the_audit_page_is_the_one_that_ships():
+    assert (ROOT / "examples/turn_centred.py").read_text() in (ROOT / "docs/audit.md").read_text("utf-8")
+
+
 def test_every_setting_is_in_the_manual():
     manual = "".join(page.read_text("utf-8") for page in PAGES)
     [learner], policies = sparring.list("learners")["learners"], sparring.list("policies")["policies"]
