@@ -36,6 +36,8 @@ def audit_cells(audited, name):
     if name in audited.not_applicable:
         return ["-", "-"]
     found = audited[name]
+    if found.bias is None:
+        return [f"{found.alignment:.2f}", "?"]
     clear = found.intervals["bias"] and found.intervals["bias"][0] > 0
     return [f"{found.alignment:.2f}", f"**{found.bias:.4f}**" if clear else "0"]
 

@@ -48,6 +48,8 @@ def build(kind: str, spec: Any, **offered: Any) -> Any:
     if not isinstance(spec, str | Path | Mapping | type):
         return spec
     cls, settings = parse(kind, spec)
+    if kind == "estimator" and inspect.isfunction(cls) and not settings:
+        return cls
     defaults, label = _defaults(cls), _name_of(kind, cls)
     settings = {key: value for key, value in offered.items() if key in defaults} | settings
     if all(p.kind != p.VAR_KEYWORD for p in inspect.signature(cls).parameters.values()):
@@ -85,6 +87,8 @@ def parse(kind: str, spec: Any) -> tuple[Any, dict[str, Any]]:
 
 def describe(kind: str, built: Any, spec: Any = None) -> dict[str, Any]:
     """A table from which `build` makes `built` again, with every default written out."""
+    if inspect.isfunction(built):
+        return {"kind": _name_of(kind, built)}
     given = parse(kind, spec)[1] if isinstance(spec, str | Path | Mapping | type) else None
     table = {"kind": _name_of(kind, type(built)), **(given or {})}
     for key in _defaults(type(built)):
@@ -160,7 +164,7 @@ def _defaults(cls: type) -> dict[str, Any]:
     return {p.name: p.default for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
 
 
-def _name_of(kind: str, cls: type) -> str:
+def _name_of(kind: str, cls: Any) -> str:
     from_file = cls.__module__.startswith(_FILE_MODULE)
     target = f"{sys.modules[cls.__module__].__file__ if from_file else cls.__module__}:{cls.__qualname__}"
     return next((name for name, other in names(kind).items() if other == target), target)

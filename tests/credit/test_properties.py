@@ -37,7 +37,10 @@ class TestEveryEstimator:
 
     def test_a_failed_episode_is_missing_data(self, spec):
         rows = random_rows(1)
-        outage = [rows[0] | {"episode": 99, "reward": 5}, rows[1] | {"episode": 99, "reward": None, "failed": True}]
+        outage = [
+            rows[0] | {"episode": 99, "reward": 5, "value": None},
+            rows[1] | {"episode": 99, "reward": None, "failed": True},
+        ]
         sound, broken = columns_of(spec, rows), columns_of(spec, outage + rows)
         assert_allclose(broken["advantage"], [0, 0, *sound["advantage"]], atol=1e-9)
         if "token_advantages" in sound:
@@ -104,6 +107,7 @@ def test_seats_and_games_are_never_pooled(spec, column):
         ("a-grae", {"reward": 2}, "returns from 0 to 1"),
         ("public-baseline(teams={x=1})", {}, "Unknown agent in teams: 'x'"),
         ("salt(estimator=ktae)", {}, "cannot wrap a token-level"),
+        ("salt(estimator=spo-tree)", {}, "cannot wrap a token-level"),
         ("mars(gamma=2)", {}, "gamma: input should be less than or equal to 1"),
         ("dr-grpo:raw", {}, "only by name"),
     ],
@@ -122,3 +126,8 @@ def test_errors_name_their_cause(spec, change, message):
 def test_the_result_of_a_users_estimator_is_checked(result, message):
     with pytest.raises(SparringError, match=message):
         estimate(lambda steps: result, make_steps([[1], [2]]))
+
+
+def test_observations_may_be_objects():
+    steps = make_steps([[1], [0], [0]], observation=[{"room": 1}, {"room": 1}, {"room": 2}])
+    assert advantages("hgpo(scale=none)", steps) == pytest.approx([0.5, -0.5, 0], abs=1e-5)

@@ -75,11 +75,12 @@ def test_a_tree_of_depth_one_is_dr_grpo():
     assert_allclose(advantages("spo-tree", random_rows(0)), advantages("dr-grpo", random_rows(0)), atol=1e-12)
 
 
-def test_a_node_is_the_plain_mean_of_its_children():
+@pytest.mark.parametrize("kind", [int, float, str])
+def test_a_node_is_the_plain_mean_of_its_children(kind):
     # Episode 0 forks before turn 1 into itself, 2 and 4; 2 forks before turn 2 into itself and 3.
     # So V is 6 at 2's fork, (0 + 6 + 3) / 3 = 3 at 0's, and (3 + 1) / 2 = 2 at the root.
     episodes = [[0, 0, 0], [1], [0, 0, 4], [0, 0, 8], [0, 3]]
-    steps = make_steps(episodes, parent_episode=[None, None, 0, 2, 2], parent_turn=[None, None, 1, 2, 1])
+    steps = make_steps(episodes, parent_episode=[None, None, *map(kind, (0, 2, 2))], parent_turn=[None, None, 1, 2, 1])
     got = columns_of("spo-tree", steps.with_columns({"turn": [0, 1, 2, 0, 0, 1, 2, 0, 1, 2, 0, 1]}))
     assert got["advantage"] == [1, -3, -3, -1, 0, 3, -2, 0, 0, 2, 0, 0]
     assert np.flatnonzero(~np.concatenate(got["token_mask"])).tolist() == [4, 7, 8, 10]

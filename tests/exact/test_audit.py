@@ -210,3 +210,33 @@ def test_the_command():
 def test_bad_input(options, message):
     with pytest.raises(SparringError, match=message):
         sparring.audit("kuhn", "grpo", **options)
+
+
+def test_an_estimator_that_counts_its_calls_gets_one_for_each_batch():
+    class Late:
+        calls = 0
+
+        def __call__(self, steps):
+            self.calls += 1
+            return {"advantage": steps["reward"] * ~steps["invalid"]}
+
+    sparring.audit("stopping", late := Late(), batches=400)
+    assert late.calls == 400
+
+
+def test_a_broken_estimator_is_an_error_and_a_false_claim_is_not():
+    def bare(steps):
+        return steps["reward"]
+
+    def root(steps):
+        return {"advantage": np.where(steps["reward"] <= 1, steps["reward"], np.nan)}
+
+    with pytest.raises(SparringError, match="bare must return a dict"):
+        sparring.audit("maze", bare, batches=3)
+    root.invariances = ["shifted-rewards"]
+    assert sparring.audit("maze", root, batches=3)["root"].invariances == {"shifted-rewards": False}
+
+
+def test_near_an_equilibrium_noise_is_not_taken_for_bias():
+    solver = sparring.load_policy("cfr", "kuhn")
+    assert {sparring.audit("kuhn", "rloo", policy=solver, batches=40, seed=s)["rloo"].bias for s in range(8)} == {None}

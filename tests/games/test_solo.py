@@ -28,7 +28,9 @@ def test_the_maze_is_lost_when_the_moves_run_out_and_its_states_repeat():
     assert len(set(steps["observation"])) < 6
 
 
-@pytest.mark.parametrize(("game", "value", "best"), [("stopping", 0.368, 2 * 0.8**3), ("maze(moves=3)", 1 / 18, 1 / 3)])
+@pytest.mark.parametrize(
+    ("game", "value", "best"), [("stopping", 0.368, 2 * 0.8**3), ("maze(moves=3)", (1 / 12 + 1 / 18) / 3, 1 / 3)]
+)
 def test_exact_values_worked_by_hand(game, value, best):
     result = sparring.exploit(game, "random")
     assert (result.values["player_0"], result.nash_conv) == pytest.approx((value, best - value))

@@ -90,7 +90,7 @@ def test_the_reference_still_plays_as_at_the_start():
 def test_branch_values_are_means_of_rollouts_from_the_cut():
     steps = Parts("maze(moves=4)", config={"episodes": 8}, estimator="spo-chain(interval=1, rollouts=600)").update()
     starts = {row["observation"]: row["branch_values"][0] for row in steps.rows() if row["turn"] == 0}
-    exact = {"You are in row 0, column 0.": 1 / 36, "You are in row 0, column 3.": 1 / 6}
+    exact = {"You are in row 0, column 0.": 1 / 36, "You are in row 0, column 3.": 1 / 12 + 1 / 18}
     for observation, value in starts.items():
         assert value == pytest.approx(exact.get(observation, 0), abs=0.05)
     steps = Parts("stopping", estimator="spo-chain(interval=1, rollouts=50)").update()
@@ -208,3 +208,18 @@ def test_a_recipe_trains(tiny, tmp_path, recipe):
     trained = sparring.train(recipe, out=tmp_path, settings=settings | {"learner.critic.warmup": 1})
     assert trained.metrics["grad_norm"] > 0
     assert Steps.read(Run(tmp_path).step_files()[-1])["advantage"].any()
+
+
+def test_a_users_function_trains_and_resumes_and_bad_state_is_named(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "def last(steps):\n"
+        "    return {'advantage': steps['reward']}\n"
+        "class Odd:\n"
+        "    __call__ = lambda self, steps: last(steps)\n"
+        "    state_dict = lambda self: {'seen': {1}}\n"
+    )
+    settings = {"learner.estimator": f"{tmp_path}/mine.py:last", "updates": 1}
+    sparring.train("maze-table", out=tmp_path / "run", settings=settings)
+    assert sparring.train(resume=tmp_path / "run", settings={"updates": 2}).metrics["grad_norm"] > 0
+    with pytest.raises(SparringError, match="state_dict may hold only"):
+        sparring.train("maze-table", out=tmp_path / "odd", settings={"learner.estimator": f"{tmp_path}/mine.py:Odd"})

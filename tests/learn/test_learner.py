@@ -199,3 +199,8 @@ def test_a_gradient_that_is_not_finite_changes_no_weight():
     with pytest.raises(SparringError, match="diverged"):
         Optimizer(lambda: {"w": weight}, torch.optim.SGD([weight]), 0).step(1, 1)
     assert weight.item() == 1
+
+
+def test_an_invalid_move_is_not_imitated(gradients):
+    learner_of(TrainableTable(), estimator="grpo", imitation_coef=0.1).update(bandit([1], "x", invalid=[True]))
+    assert not gradients[0].any()

@@ -5,6 +5,8 @@ import pytest
 
 import sparring
 from sparring import Decision, Outcome, SparringError, View
+from sparring.play.episode import Plan, Referee
+from sparring.play.runner import play_out
 from tests.helpers import Script
 
 
@@ -141,3 +143,12 @@ def test_sampled_returns_agree_with_the_exact_value():
 def test_errors(game, policies, options, message):
     with pytest.raises(SparringError, match=message):
         sparring.play(game, *policies, **options)
+
+
+def test_a_fork_gives_each_move_back_to_the_agent_that_made_it():
+    game, referee = sparring.load_game("openspiel:matrix_rps"), Referee(retries=1)
+    seats = dict.fromkeys(game.agents, ("script", script := Script("?", "Rock", "Paper", "Scissors")))
+    [parent] = play_out([Plan(game, seats, 0, 0, 0)], referee)
+    [branch] = play_out([parent.fork(2, 1, prefix=[7])], referee)
+    assert [(row["agent"][-1], row["action"]) for row in branch.rows] == [("0", None), ("1", "Rock"), ("0", "Scissors")]
+    assert [request.prefix for request in script.requests] == [(), (), (), [7]]

@@ -70,6 +70,8 @@ def _print(audited: "Audited") -> None:
         f"{audited.batches} batches of {audited.episodes} episodes, in groups of {audited.group_size}. "
         "± is a 95% interval.\n* marks a bias whose interval leaves out 0. --json has each agent's figures."
     )
+    if any(found.bias is None for found in audited.methods):
+        display.print_text("Lost in noise: the mean estimate cannot be told from 0. More --batches may show it.")
     claims = [(found.method, *claim) for found in audited.methods for claim in found.invariances.items()]
     display.print_text(f"Claimed invariances: {sum(held for *_, held in claims)} of {len(claims)} hold.")
     for method, claim, held in claims:
@@ -83,5 +85,5 @@ def _print(audited: "Audited") -> None:
 def _with_interval(figures: "Figures", name: str, spec: str) -> str:
     value, interval = getattr(figures, name), figures.intervals[name]
     if value is None:
-        return "no signal"
+        return "lost in noise"
     return format(value, spec) + (f" ±{value - interval[0]:{spec.lstrip('+')}}" if interval else "")

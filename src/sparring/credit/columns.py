@@ -52,7 +52,7 @@ COLUMNS = {
 
 
 def check_columns(steps: Steps, needs: Collection[str], wants: Collection[str] = ()) -> None:
-    """Raise unless `needs` are there, and they and any of `wants` are filled in every row that has not failed."""
+    """Raise unless `needs` are there, and they and any of `wants` are filled in every episode that has not failed."""
     for name in needs:
         if name not in steps:
             about = f" ({COLUMNS[name].meaning}). {COLUMNS[name].source}" if name in COLUMNS else ""
@@ -62,7 +62,7 @@ def check_columns(steps: Steps, needs: Collection[str], wants: Collection[str] =
             )
     for name in (*needs, *wants):
         if name in steps and name in COLUMNS and (holds := COLUMNS[name].holds) != "anything":
-            for row in np.flatnonzero(_unfit(steps, name, holds) & ~steps.flag("failed")):
+            for row in np.flatnonzero(_unfit(steps, name, holds) & ~steps.in_failed_episode()):
                 found = "nothing" if (x := steps.arrow[name][row].as_py()) is None else repr(x)[:60]
                 raise SparringError(f"Row {row + 1} has {found} as its {name}, where {holds} is needed.")
 

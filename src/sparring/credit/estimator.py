@@ -20,6 +20,10 @@ Scale = Literal["group", "none"]
 ORDER, CONSTANT, SHIFT = ALL = ("row-order", "constant-groups", "shifted-rewards")
 
 
+class BrokenEstimator(SparringError):
+    """The fault is in the estimator, and not in the table."""
+
+
 class Estimator(Protocol):
     """Turns rewards into advantages.
 
@@ -55,7 +59,7 @@ class Formula(ABC):
 
     def __call__(self, steps: Steps) -> dict[str, Any]:
         check_columns(steps, self.needs, self.wants)
-        sound = ~in_failed_episode(steps)
+        sound = ~steps.in_failed_episode()
         result = self.advantages(steps.take(sound)) if sound.any() else np.zeros(0)
         columns = dict(result) if isinstance(result, Mapping) else {"advantage": result}
         return columns if sound.all() else {name: _with_zeros(x, sound, steps) for name, x in columns.items()}
@@ -66,14 +70,6 @@ class Formula(ABC):
 
 def asked_for(estimator: Estimator) -> set[str]:
     return {*getattr(estimator, "needs", ()), *getattr(estimator, "wants", ())}
-
-
-def in_failed_episode(steps: Steps) -> NDArray[np.bool_]:
-    failed = steps.flag("failed")
-    if not failed.any():
-        return failed
-    episode = steps.ids("group", "episode")
-    return np.bincount(episode, failed)[episode] > 0
 
 
 def pools(steps: Steps, *columns: str) -> NDArray[np.int64]:
@@ -88,19 +84,18 @@ def batches(steps: Steps) -> NDArray[np.int64]:
 
 def run(estimator: Estimator, steps: Steps) -> dict[str, Any]:
     """The columns of any estimator, a user's own included, once they are checked."""
+    label = getattr(estimator, "__name__", type(estimator).__name__)
     if not callable(estimator):
-        raise SparringError(f"{type(estimator).__name__} is not an estimator: it needs a __call__(steps) method.")
+        raise BrokenEstimator(f"{label} is not an estimator: it needs a __call__(steps) method.")
     if not isinstance(estimator, Formula):
         check_columns(steps, getattr(estimator, "needs", ()))
     columns = estimator(steps)
     advantage = np.asarray(columns.get("advantage", ()) if isinstance(columns, Mapping) else (), float)
     if advantage.shape != (len(steps),) or not np.isfinite(advantage).all():
-        raise SparringError(
-            f"{type(estimator).__name__} must return a dict whose 'advantage' has a finite number for each row."
-        )
+        raise BrokenEstimator(f"{label} must return a dict whose 'advantage' has a finite number for each row.")
     for name, column in columns.items():
         if not hasattr(column, "__len__") or len(column) != len(steps):
-            raise SparringError(f"{type(estimator).__name__} returned a {name!r} without one entry for each row.")
+            raise BrokenEstimator(f"{label} returned a {name!r} without one entry for each row.")
     return {**columns, "advantage": advantage}
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from sparring.credit.chain import Chain
 from sparring.credit.cohorts import Cohorts
-from sparring.credit.estimator import CONSTANT, ORDER, SHIFT, Estimator, run
-from sparring.errors import unknown
+from sparring.credit.estimator import CONSTANT, ORDER, SHIFT, BrokenEstimator, Estimator, run
+from sparring.errors import SparringError, unknown
 from sparring.tables import Steps
 from sparring.tables.table import Floats
 
@@ -21,12 +21,18 @@ def check_invariances(estimator: Estimator, steps: Steps) -> dict[str, bool]:
     steps = steps.with_columns({"turn": steps.turns()}).take(~cohorts.alone[cohorts.trajectory])
     claims = getattr(estimator, "invariances", ())
     for claim in set(claims) - _CHECKS.keys():
-        raise unknown("invariance", claim, _CHECKS)
+        raise BrokenEstimator(str(unknown("invariance", claim, _CHECKS)))
 
     def advantages(table: Steps) -> Floats:
         return run(copy.deepcopy(estimator), table)["advantage"]  # a copy, as it may have state
 
-    return {claim: _CHECKS[claim](advantages, steps) for claim in claims if len(steps)}
+    def holds(claim: str) -> bool:
+        try:
+            return _CHECKS[claim](advantages, steps)
+        except SparringError:  # it cannot take the changed table at all
+            return False
+
+    return {claim: holds(claim) for claim in claims if len(steps)}
 
 
 def _row_order(advantages: _Advantages, steps: Steps) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from sparring import catalogue
 from sparring.credit.columns import COLUMNS
-from sparring.credit.estimator import asked_for
+from sparring.credit.estimator import BrokenEstimator, asked_for
 from sparring.credit.invariances import check_invariances
 from sparring.errors import SparringError, unknown
 from sparring.exact.findings import Audited, Finding, finding
@@ -124,6 +124,8 @@ class _Trial:
                 self._runner = fastest_runner(self.estimator, steps, sample.batch)
                 self.invariances = check_invariances(self.estimator, steps.take(steps["group"] < 64))
             return self._runner(self.estimator, steps, sample.batch)
+        except BrokenEstimator:
+            raise
         except SparringError as error:
             self.obstacle = str(error)
             return None

@@ -10,6 +10,7 @@ from sparring.exact.samples import Sample
 from sparring.tables.table import Floats
 
 _NEGLIGIBLE = 1e-9
+_CLEAR = 10  # the mean has a direction only once its square is this many times its own variance
 
 
 class Moments(NamedTuple):
@@ -59,7 +60,8 @@ class Gauge:
             along, raw_square = mean @ self._toward / self._length, mean**2 @ self._scopes
             variance = (sums.squares - sums.batches * raw_square).clip(0) / (sums.batches - 1)
             square = raw_square - variance / sums.batches  # or noise in the mean would pass for bias
-            square = np.where((square > 0) & ~self.flat, square, np.nan)
+            clear = square[0] > _CLEAR * variance[0] / sums.batches[0]
+            square = np.where(clear & (square > 0) & ~self.flat, square, np.nan)
             fit = np.nan_to_num(sums.products.clip(0) ** 2 / (sums.own_squares * sums.exact_squares))
             return {
                 "alignment": sums.cosines / sums.batches,

@@ -61,6 +61,7 @@ class Sampler:
             "turn": Chain(rows.episode, np.arange(len(group))).index,
             "reward": rows.reward,
             "terminated": rows.last,
+            **dict.fromkeys(("truncated", "invalid"), np.zeros(len(group), bool)),
             "greedy_return": self._greedy.play(luck, 1, self._random).returns[group, rows.seat],
             "ref_return": self._usual.play(luck, group_size, self._random).returns[rows.episode, rows.seat],
         }

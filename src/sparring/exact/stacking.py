@@ -16,11 +16,17 @@ _BATCHES_TRIED = 8
 
 
 def fastest_runner(estimator: Estimator, steps: Steps, batch: Ints) -> Runner:
-    """A way to run all batches in one call, if a trial shows that it changes nothing; else one call each."""
-    tried = batch < _BATCHES_TRIED
-    steps, batch = steps.take(tried), batch[tried]
-    expected = one_by_one(copy.deepcopy(estimator), steps, batch)
-    for runner in (_as_policies, _in_a_row) if batch.max() + 1 == _BATCHES_TRIED and expected.any() else ():
+    """A way to run all batches in one call, if a trial shows that it changes nothing; else one call each.
+
+    No trial can vouch for an estimator with state. It must say that it `streams`, episode by episode.
+    """
+    tried, twin = batch < _BATCHES_TRIED, copy.deepcopy(estimator)
+    steps, batch, before = steps.take(tried), batch[tried], repr(getattr(twin, "__dict__", None))
+    expected = one_by_one(twin, steps, batch)
+    runners: list[Runner] = [_as_policies, _in_a_row]
+    if hasattr(twin, "state_dict") or repr(getattr(twin, "__dict__", None)) != before:
+        runners = [_in_a_row] if getattr(twin, "streams", False) else []
+    for runner in runners if batch.max() + 1 == _BATCHES_TRIED and expected.any() else ():
         try:
             if np.allclose(runner(copy.deepcopy(estimator), steps, batch), expected, rtol=1e-7, atol=1e-9):
                 return runner

@@ -14,7 +14,7 @@ class Batch:
         turn, sequence: The row, and the agent's episode, that each position is in.
         sampled: Its log-probability when it was sampled.
         counted: Whether it is in the loss at all.
-        won: Whether its episode had a return above 0.
+        won: Whether it is part of a valid move, in an episode with a return above 0.
     """
 
     def __init__(self, steps: Steps) -> None:
@@ -24,7 +24,8 @@ class Batch:
         self.sampled = tokens["token_logprobs"] if "token_logprobs" in steps else steps["logprob"]
         self.advantage = tokens["token_advantages"] if "token_advantages" in steps else steps["advantage"][self.turn]
         self.counted = tokens["token_mask"].astype(bool) if "token_mask" in steps else np.ones(len(self.turn), bool)
-        self.won = self.counted & (maths.total(steps["reward"], steps.trajectories())[self.turn] > 0)
+        won = (maths.total(steps["reward"], steps.trajectories()) > 0) & ~steps.flag("invalid")
+        self.won = self.counted & won[self.turn]
 
     def spread(self, values: np.ndarray) -> np.ndarray:
         """Values for the counted positions, with 0 for the others."""

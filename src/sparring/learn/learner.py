@@ -43,7 +43,10 @@ def save_state(state: Mapping[str, Any], folder: Path) -> None:
         if isinstance(value, dict) and any(isinstance(x, Tensor) for x in value.values())
     }
     save_file({name: x.contiguous() for name, x in flatten(tensors).items()}, folder / "learner.safetensors")
-    write_json(folder / "learner.json", {key: value for key, value in state.items() if key not in tensors})
+    try:
+        write_json(folder / "learner.json", {key: value for key, value in state.items() if key not in tensors})
+    except TypeError as error:
+        raise SparringError(f"A state_dict may hold only text, numbers, lists and dicts: {error}.") from error
 
 
 def load_state(folder: Path) -> dict[str, Any]:

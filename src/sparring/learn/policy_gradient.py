@@ -13,7 +13,6 @@ from sparring.credit.estimator import (
     asked_for,
     estimate,
     groups_without_signal,
-    in_failed_episode,
     in_group_with_signal,
 )
 from sparring.credit.tokens import Tokens
@@ -108,7 +107,7 @@ class PolicyGradient:
 
     def update(self, steps: Steps) -> tuple[Steps, dict[str, float]]:
         steps = penalise_invalid(estimate(self.estimator, self._annotate(steps)), self.invalid_penalty)
-        sound, number = ~in_failed_episode(steps), self._updates + 1
+        sound, number = ~steps.in_failed_episode(), self._updates + 1
         metrics = {"learning_rate": self.learning_rate(number), "groups_without_signal": groups_without_signal(steps)}
         if self._critic:
             metrics |= self._critic.learn(steps, sound)

@@ -36,7 +36,8 @@ class Referee(BaseModel):
 class Plan(NamedTuple):
     """An episode to play. The episodes of a group share `group_seed`, and with it the deal.
 
-    A branch first replays the decisions of its `opening`, and its next reply starts with the tokens of `prefix`.
+    A branch first replays its `opening` of agents and decisions. Then `prefix` names an agent, and the tokens that
+    its next reply starts with.
     """
 
     game: Game
@@ -44,8 +45,8 @@ class Plan(NamedTuple):
     group: int
     episode: int
     group_seed: int
-    opening: Sequence[Decision] = ()
-    prefix: Sequence[int] = ()
+    opening: Sequence[tuple[str, Decision]] = ()
+    prefix: tuple[str, Sequence[int]] | None = None
 
 
 class Episode:
@@ -64,16 +65,18 @@ class Episode:
         self._memories: list[Any] = []  # after each row
         self._metrics: dict[str, float] = {}
         self._tick = 0
+        self._prefixes: dict[str, Sequence[int]] = {}
         self._open_tick()
-        for decision in plan.opening:
-            self.record(self.requests()[0], decision)
+        for agent, decision in plan.opening:
+            self.record(next(request for request in self.requests() if request.agent == agent), decision)
             self.advance()
+        self._prefixes.update([plan.prefix] if plan.prefix else [])
 
     def fork(self, turn: int, episode: int, prefix: Sequence[int] = ()) -> Plan:
         """An episode with the same deal and the same moves before `turn`, and with new seeds from there on."""
         moves = zip(self.rows[:turn], self.columns, self._memories, strict=False)
-        opening = [Decision(row["action"], columns=columns, memory=memory) for row, columns, memory in moves]
-        return self.plan._replace(episode=episode, opening=opening, prefix=prefix)
+        opening = [(row["agent"], Decision(row["action"], columns=said, memory=memory)) for row, said, memory in moves]
+        return self.plan._replace(episode=episode, opening=opening, prefix=(self.rows[turn]["agent"], prefix))
 
     def requests(self) -> list[Request]:
         branch = getattr(self._state, "branch", None)
@@ -85,9 +88,9 @@ class Episode:
                 seed=derive(self.plan.group_seed, self.plan.episode, agent, self._tick, tries),
                 memory=self._memory.get(agent),
                 branch=branch and partial(branch, agent),
-                prefix=self.plan.prefix if not place and len(self.rows) == len(self.plan.opening) else (),
+                prefix=self._prefixes.pop(agent, ()),
             )
-            for place, (agent, tries) in enumerate(self._waiting.items())
+            for agent, tries in self._waiting.items()
         ]
 
     def record(self, request: Request, decision: Decision) -> None:

@@ -49,6 +49,14 @@ class Steps(Table):
             .to_numpy()
         )
 
+    def in_failed_episode(self) -> NDArray[np.bool_]:
+        """One failed row makes its whole episode missing data."""
+        failed = self.flag("failed")
+        if not failed.any():
+            return failed
+        episode = self.ids("group", "episode")
+        return np.bincount(episode, failed)[episode] > 0
+
     def _validate(self) -> None:
         self._check_numbers("reward")
         if "turn" in self:
@@ -68,7 +76,7 @@ class Steps(Table):
             numbers = values.cast(pa.float64(), safe=False).to_numpy()
         except pa.ArrowException as error:
             raise SparringError(f"The column {column!r} must hold numbers: {error}.") from error
-        for row in np.flatnonzero(~np.isfinite(numbers) & ~self.flag("failed")):
+        for row in np.flatnonzero(~np.isfinite(numbers) & ~self.in_failed_episode()):
             raise not_finite(int(row), column, values[row].as_py())
         if not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
             self.arrow = self.with_columns({column: numbers}).arrow

@@ -95,7 +95,9 @@ def _read_file(path: Path, expected: Collection[str]) -> Raw:
 
 def _read_parquet(path: Path) -> pa.Table:
     try:
-        with path.open("rb") as handle, pq.ParquetFile(handle) as file:
+        path.open("rb").close()  # for the system's own words, if it cannot be opened
+        # Given a Python file, Arrow's threads may still hold its buffers at exit, which aborts the process.
+        with pa.OSFile(str(path)) as handle, pq.ParquetFile(handle) as file:
             version = (file.schema_arrow.metadata or {}).get(_VERSION_KEY, b"1")
             check_version(path, {"version": version.decode()}, VERSION)
             return file.read()

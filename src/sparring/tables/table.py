@@ -154,6 +154,8 @@ def _encode(column: pa.Array) -> Ints:
         offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]) * 8
         buffers = [None, pa.py_buffer(offsets), pa.py_buffer(_encode(column.flatten()))]
         column = pa.Array.from_buffers(pa.large_binary(), len(column), buffers)
+    if pa.types.is_nested(column.type):
+        column = pa.array([repr(value) for value in column.to_pylist()], pa.large_string())
     if pa.types.is_signed_integer(column.type) and not column.null_count:
         return _number(column.to_numpy().astype(np.int64, copy=False))
     if pa.types.is_null(column.type):

@@ -27,6 +27,7 @@ class RoleBaseline(Formula):
     """
 
     claims = ()
+    streams = True  # where one call ends and the next begins makes no difference
     decay: Fraction = 0.95
     gamma: Fraction = 1.0
 

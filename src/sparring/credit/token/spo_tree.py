@@ -70,19 +70,24 @@ class SPOTree(Formula):
         return {"advantage": advantage, "token_mask": as_lists(np.repeat(own, counts), counts)}
 
 
+def _name(episode: Any) -> str:
+    """The two columns may differ in type. With nulls, pandas makes whole numbers into floats."""
+    return str(int(episode) if isinstance(episode, float) and episode.is_integer() else episode)
+
+
 def _origins(cohorts: Cohorts) -> list[_Node]:
     """The node that each trajectory starts from, named by the oldest line that runs through it.
 
     A line whose parent is not in the table for this agent, or that is played afresh from its start, is a root.
     """
     table = cohorts.steps.arrow.select(["episode", "parent_episode", "parent_turn"]).take(cohorts.first).to_pylist()
-    lines = {(cohorts.cohort[line], row["episode"]): line for line, row in enumerate(table)}
-    parents = [lines.get((cohorts.cohort[line], row["parent_episode"])) for line, row in enumerate(table)]
+    lines = {(cohorts.cohort[line], _name(row["episode"])): line for line, row in enumerate(table)}
+    parents = [lines.get((cohorts.cohort[line], _name(row["parent_episode"]))) for line, row in enumerate(table)]
     origins = []
     for line, row in enumerate(table):
         parent, start, seen = parents[line], row["parent_turn"], {line}
-        if parent is not None and start is None:
-            raise SparringError(f"Episode {row['episode']} has a parent_episode but no parent_turn.")
+        if parent is not None and not (isinstance(start, int | float) and np.isfinite(start)):
+            raise SparringError(f"Episode {row['episode']} has a parent_episode but no number as its parent_turn.")
         while parent is not None and parents[parent] is not None and start <= (table[parent]["parent_turn"] or 0):
             if parent in seen:
                 raise SparringError(f"Episode {row['episode']} descends from itself.")

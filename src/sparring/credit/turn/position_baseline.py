@@ -31,7 +31,7 @@ class PositionBaseline(Formula):
     center: bool = False
     mu: float | None = None
     sd: NonNegativeFloat | None = None
-    stop: str = "stop"
+    stop: str | int = "stop"
 
     @property
     def needs(self) -> Collection[str]:
@@ -44,7 +44,7 @@ class PositionBaseline(Formula):
     def advantages(self, steps: Steps) -> Floats:
         chain, reward = Chain.of(steps), steps["reward"].astype(np.float64)
         if self.center:
-            going = steps["action"] != self.stop
+            going = steps["action"].astype(str) != str(self.stop)
             pool = combine(batches(steps), going.astype(np.int64))
             centred = maths.centre(reward, pool)
             spread = np.maximum(maths.deviation(centred, pool) if self.sd is None else self.sd, 0.1)

@@ -35,6 +35,6 @@ class SALT(Wrapper):
             state = combine(pair, chain.preceding(state + 1))
         edge = combine(combine(state, action), chain.following(state + 1))
         columns = run(self.estimator, steps)
-        if "token_advantages" in columns:
+        if columns.keys() & {"token_advantages", "token_mask"}:
             raise SparringError("salt averages whole turns, so it cannot wrap a token-level estimator.")
         return columns | {"advantage": maths.mean(columns["advantage"], edge)}
