@@ -15,6 +15,7 @@ from accelerate.utils import gather_object
 from sparring import catalogue
 from sparring.bridges.episodes import Episode, padded, token_advantages
 from sparring.bridges.trl_rows import Completion, Row, with_rewards
+from sparring.credit.estimator import asked_for
 from sparring.errors import SparringError
 from sparring.files import read_json, write_json
 from sparring.tables.table import Floats
@@ -57,7 +58,7 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     @property
     def _asked(self) -> set[str]:
-        return {*getattr(self.estimator, "needs", ()), *getattr(self.estimator, "wants", ())}
+        return asked_for(self.estimator)
 
     def _generate(self, prompts: list[Any]) -> tuple[Any, ...]:
         """Keep the masks from here: later, `mask_truncated_completions` blanks them."""
