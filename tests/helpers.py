@@ -9,6 +9,7 @@ from sparring import Decision, Steps
 
 ROOT = Path(__file__).parent.parent
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ON_THE_MAZE = ["maze-lm", "dapo", "steppo", "turn-ppo", "vl-dac", "vapo", "canopy", "off-policy-grpo"]  # with a model
 SPARRING = [sys.executable, "-m", "sparring"]
 
 

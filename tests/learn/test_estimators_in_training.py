@@ -13,7 +13,7 @@ from sparring.learn.config import Config
 from sparring.learn.policy_gradient import PolicyGradient
 from sparring.learn.self_play import SelfPlay
 from sparring.runs import Run
-from tests.helpers import run_contents
+from tests.helpers import ON_THE_MAZE, run_contents
 
 USERS_OWN = ["hae", "blockwise", "staged", "strata"]
 TRAINABLE = [name for name in catalogue.names("estimator") if name not in USERS_OWN]
@@ -200,9 +200,7 @@ def test_a_resume_is_exact(tiny, tmp_path, state, model):
     assert run_contents(tmp_path) == unbroken
 
 
-@pytest.mark.parametrize(
-    "recipe", ["maze-lm", "dapo", "steppo", "turn-ppo", "vl-dac", "vapo", "canopy", "off-policy-grpo"]
-)
+@pytest.mark.parametrize("recipe", ON_THE_MAZE)
 def test_a_recipe_trains(tiny, tmp_path, recipe):
     settings = {"policy.model": tiny("deep-llama"), "policy.temperature": 5, "updates": 2, "episodes": 32}
     trained = sparring.train(recipe, out=tmp_path, settings=settings | {"learner.critic.warmup": 1})

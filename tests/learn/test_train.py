@@ -6,7 +6,7 @@ import sparring
 from sparring import SparringError, Steps, catalogue
 from sparring.credit import GRPO
 from sparring.runs import Run
-from tests.helpers import run_contents
+from tests.helpers import ON_THE_MAZE, run_contents
 
 QUICK = {"updates": 2, "episodes": 16}
 
@@ -44,13 +44,16 @@ class TestKuhnTable:
         assert f"<strong>{kuhn.metrics['exploitability']:.4f}</strong>" in page
 
 
-@pytest.mark.parametrize("estimator", catalogue.names("estimator"))
-def test_every_estimator_learns(tmp_path, estimator):
+@pytest.mark.parametrize("estimator", ["mars", "grpo", "role-baseline", "state-baseline"])
+def test_self_play_nears_an_equilibrium(tmp_path, estimator):
+    """The rest of the catalogue, much of which is made for returns of 0 and 1, learns the maze in another file."""
     settings = {"updates": 15, "episodes": 256, "group_size": 8, "learner.estimator": estimator, "learner.optimism": 1}
     assert sparring.train("kuhn-table", out=tmp_path, settings=settings).metrics["exploitability"] < 0.25
 
 
-@pytest.mark.parametrize("recipe", [name for name in catalogue.recipes() if name != "generalist-lm"])
+@pytest.mark.parametrize(
+    "recipe", [name for name in catalogue.recipes() if name not in ["generalist-lm", *ON_THE_MAZE]]
+)
 def test_every_recipe_changes_its_policy(tiny, tmp_path, recipe):
     model = {"policy.model": tiny(), "policy.layers": 1, "evaluate.episodes": 2} if "-lm" in recipe else {}
     settings = {"learner.invalid_penalty": 1, **QUICK, **model}
