@@ -49,15 +49,25 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise SparringError(f"{path} is not valid TOML: {error}.") from error
 
 
-def read_json(path: Path) -> Any:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(mapping := dict(pairs)) < len(pairs):
-            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-            raise SparringError(f"{path} has the key {key!r} twice in one object. Keep one.")
-        return mapping
+class RepeatedKey(ValueError):
+    def __init__(self, key: str) -> None:
+        super().__init__(f"an object has the key {key!r} twice. Keep one")
+        self.key = key
 
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A hook for a JSON decoder, which would otherwise keep the last value without a word."""
+    if len(mapping := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise RepeatedKey(key)
+    return mapping
+
+
+def read_json(path: Path) -> Any:
     try:
         return json.loads(read_text(path), object_pairs_hook=without_repeats)
+    except RepeatedKey as error:
+        raise SparringError(f"{path} has the key {error.key!r} twice in one object. Keep one.") from error
     except (json.JSONDecodeError, RecursionError) as error:
         raise SparringError(f"{path} is not valid JSON: {error}.") from error
 

@@ -14,7 +14,7 @@ from sparring.cli.audit import audit
 from sparring.cli.compare import compare
 from sparring.cli.credit import credit
 from sparring.cli.options import Force, GameName, Json, Settings
-from sparring.errors import Interrupted, SparringError, extras_explained
+from sparring.errors import SparringError, extras_explained
 from sparring.specs import parse_assignment
 
 app = typer.Typer(
@@ -42,14 +42,10 @@ def train(
 ) -> None:
     """Train a policy by self-play."""
     changes = dict(map(parse_assignment, settings or ()))
-    try:
-        with display.training_progress() as progress:
-            trained = sparring.train(
-                recipe, out=out, settings=changes, seed=seed, resume=resume, force=force, progress=progress
-            )
-    except Interrupted as stop:
-        display.print_text(str(stop), error=True)
-        raise typer.Exit(128 + stop.signal) from None
+    with display.exit_if_interrupted(), display.training_progress() as progress:
+        trained = sparring.train(
+            recipe, out=out, settings=changes, seed=seed, resume=resume, force=force, progress=progress
+        )
     if as_json:
         display.print_json(trained.metrics)
         return

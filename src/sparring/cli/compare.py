@@ -7,7 +7,7 @@ import typer
 import sparring
 from sparring.cli import display
 from sparring.cli.options import Force, Json, Settings
-from sparring.errors import Interrupted, SparringError
+from sparring.errors import SparringError
 from sparring.specs import parse_alternatives, parse_assignment
 
 if TYPE_CHECKING:
@@ -31,12 +31,8 @@ def compare(
     """Train a recipe over a grid of settings and seeds, and compare the results."""
     grid, changes = _parse_grid(vary or []), dict(map(parse_assignment, settings or ()))
     options: dict[str, Any] = {"seeds": seeds, "seed": seed, "metric": metric, "resume": resume, "force": force}
-    try:
-        with display.training_progress() as progress:
-            compared = sparring.compare(recipe, vary=grid, out=out, settings=changes, progress=progress, **options)
-    except Interrupted as stop:
-        display.print_text(str(stop), error=True)
-        raise typer.Exit(128 + stop.signal) from None
+    with display.exit_if_interrupted(), display.training_progress() as progress:
+        compared = sparring.compare(recipe, vary=grid, out=out, settings=changes, progress=progress, **options)
     if as_json:
         display.print_json(dataclasses.asdict(compared))
     else:

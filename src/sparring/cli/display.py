@@ -9,9 +9,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import typer
 from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
+
+from sparring.errors import Interrupted
 
 _SECONDS_BETWEEN_LINES = 15  # of progress, where there is no terminal to draw a bar in
 
@@ -50,6 +53,16 @@ def print_catalogue(catalogue: Mapping[str, Sequence[Mapping[str, Any]]]) -> Non
             if settings := [f"{key}={json.dumps(x, default=str)}" for key, x in entry["parameters"].items()]:
                 table.add_row("", ", ".join(settings).replace('"', ""), style="dim")
     _console().print(table)
+
+
+@contextmanager
+def exit_if_interrupted() -> Iterator[None]:
+    """Say how to resume, and exit with the status that a shell expects after the signal."""
+    try:
+        yield
+    except Interrupted as stop:
+        print_text(str(stop), error=True)
+        raise typer.Exit(128 + stop.signal) from None
 
 
 @contextmanager

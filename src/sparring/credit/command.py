@@ -82,7 +82,7 @@ def credit(
         groups=groups,
         groups_without_signal=silent,
         failed_episodes=int(failed.sum()),
-        truncated_episodes=len(np.unique(episode[steps.flag("truncated") & ~steps.flag("terminated")])),
+        truncated_episodes=len(np.unique(episode[steps.cut_off()])),
         notes=(*log.notes, *([_why_no_signal(steps.take(~failed[episode]))] if silent == groups else [])),
     )
 

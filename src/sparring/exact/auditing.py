@@ -18,6 +18,7 @@ from sparring.exact.moments import Gauge, Moments
 from sparring.exact.samples import Sample, Sampler
 from sparring.exact.stacking import Runner, fastest_runner
 from sparring.games import load_game
+from sparring.play.runner import check_groups
 from sparring.policies.loading import load_seats
 from sparring.seeds import derive
 from sparring.tables.table import Floats
@@ -57,8 +58,7 @@ def audit(
         max_states: A larger game is refused.
         progress: Told how many of the batches are done.
     """
-    if episodes < 1 or group_size < 1 or episodes % group_size:
-        raise SparringError(f"episodes ({episodes}) must be a positive multiple of group_size ({group_size}).")
+    check_groups(episodes, group_size)
     batches = max(_DEFAULT_EPISODES // episodes, _BLOCKS) if batches is None else batches
     if batches < 3 or not 0 <= value_noise < np.inf:
         raise SparringError(f"batches ({batches}) must be 3 or more, and value_noise ({value_noise}) 0 or more.")

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from sparring.credit.maths import sum_by
-from sparring.exact.graph import NO_CHOICE, ROOT, GameGraph
-from sparring.exact.values import state_values
+from sparring.exact.graph import NO_CHOICE, GameGraph
+from sparring.exact.values import reach_of, state_values
 from sparring.tables.table import Floats
 
 
@@ -26,10 +26,7 @@ class Exact(NamedTuple):
 
 def exact_gradient(graph: GameGraph, profile: Floats) -> Exact:
     weight = graph.chance * profile[graph.choice].prod(axis=1)
-    reach = np.zeros(graph.states)
-    reach[ROOT] = 1
-    for edges in graph.levels:
-        np.add.at(reach, graph.child[edges], reach[graph.parent[edges]] * weight[edges])
+    reach = reach_of(graph, weight)
     after = graph.reward + state_values(graph, profile)[graph.child]  # [edges, agents]
     flow = np.broadcast_to((reach[graph.parent] * weight)[:, None], after.shape)
     visits, earned = (sum_by(graph.choice.ravel(), x.ravel(), graph.choices) for x in (flow, flow * after))

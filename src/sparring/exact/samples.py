@@ -71,10 +71,10 @@ class Sampler:
 
     def embeddings(self, policies: Mapping[str, Policy], layer: int) -> Any:
         """[choices]: the hidden state before each, as a list column; None unless every seat has a language model."""
-        vectors = []
-        for agent, view in self._graph.situations:
+        vectors = {}
+        for agent, view in dict.fromkeys(self._graph.situations):  # many information states can look the same
             if not isinstance(policy := policies[agent], HasStates):
                 return None
             row = Steps([{"episode": 0, "reward": 0, "prompt_tokens": policy.prompt_tokens(view)}])
-            vectors.append(policy.hidden_states(row, layer=layer)[1][0])
-        return pa.array(vectors).take(self._situation.clip(0))
+            vectors[agent, view] = policy.hidden_states(row, layer=layer)[1][0]
+        return pa.array([vectors[situation] for situation in self._graph.situations]).take(self._situation.clip(0))

@@ -15,6 +15,15 @@ def state_values(graph: GameGraph, profile: Floats) -> Floats:
     return values
 
 
+def reach_of(graph: GameGraph, weight: Floats) -> Floats:
+    """[states]: the chance of getting to each, given that of taking each edge."""
+    reach = np.zeros(graph.states)
+    reach[ROOT] = 1
+    for edges in graph.levels:
+        np.add.at(reach, graph.child[edges], reach[graph.parent[edges]] * weight[edges])
+    return reach
+
+
 def best_response(graph: GameGraph, profile: Floats, seat: int) -> Floats:
     """The profile in which this seat plays as well as it can against the others, knowing only what it may.
 
@@ -22,10 +31,7 @@ def best_response(graph: GameGraph, profile: Floats, seat: int) -> Floats:
     before. That settles the seat's last decisions first, and one more of them each time.
     """
     others = graph.chance * np.delete(profile[graph.choice], seat, axis=1).prod(axis=1)
-    reach = np.zeros(graph.states)  # the chance of getting there, if this seat tries to
-    reach[ROOT] = 1
-    for edges in graph.levels:
-        np.add.at(reach, graph.child[edges], reach[graph.parent[edges]] * others[edges])
+    reach = reach_of(graph, others)  # the chance of getting there, if this seat tries to
     first = np.array(graph.first_choice)
     mine = np.array([agent == graph.agents[seat] for agent, _ in graph.situations])
     situation = graph.situation_of_choice()

@@ -35,7 +35,8 @@ class Objective:
     def __init__(
         self, policy: Trainable, batch: Batch, loss: Loss, terms: Terms, importance: Importance | None, *, stale: bool
     ) -> None:
-        self._policy, self._batch, self._loss, self._terms, self._stale = policy, batch, loss, terms, stale
+        self._policy, self._batch, self._loss, self._terms = policy, batch, loss, terms
+        self._now = None if stale else batch.sampled  # the log-probabilities at the present weights, once known
         counted = batch.counted
         self._weight = batch.spread(loss.weights(batch.sequence[counted]))
         self._imitation = terms.imitation_coef * batch.won / max(batch.won.sum(), 1)
@@ -66,7 +67,7 @@ class Objective:
             for name, values in logged.items():
                 means[name] += (values * counted).sum().item() / int(batch.counted.sum())
             gap = max(gap, (logprob - logprob.new_tensor(batch.sampled[places])).expm1().abs().max().item())
-        self._stale = True  # a step is about to be taken
+        self._now = None  # a step is about to be taken
         return {**means, "ratio_gap": gap}
 
     def _shared_log_ratio(self) -> Floats | None:
@@ -78,8 +79,9 @@ class Objective:
         return batch.spread(self._loss.shared_log_ratio(gap, batch.turn[counted], batch.sequence[counted]))
 
     def _current(self) -> Floats:
-        batch = self._batch
-        return logprobs(self._policy, batch.steps, len(batch.turn)) if self._stale else batch.sampled
+        if self._now is None:
+            self._now = logprobs(self._policy, self._batch.steps, len(self._batch.turn))
+        return self._now
 
 
 @torch.no_grad()

@@ -29,10 +29,14 @@ class Played:
         return {agent: results.mean_return() for agent, results in self.results.split("agent").items()}
 
 
-def plan(seated: Sequence[tuple[Game, Seats]], episodes: int, group_size: int, seed: int, first: int = 0) -> list[Plan]:
-    """Episodes numbered from `first`, in groups that take the games in turn."""
+def check_groups(episodes: int, group_size: int) -> None:
     if episodes < 1 or group_size < 1 or episodes % group_size:
         raise SparringError(f"episodes ({episodes}) must be a positive multiple of group_size ({group_size}).")
+
+
+def plan(seated: Sequence[tuple[Game, Seats]], episodes: int, group_size: int, seed: int, first: int = 0) -> list[Plan]:
+    """Episodes numbered from `first`, in groups that take the games in turn."""
+    check_groups(episodes, group_size)
     groups = ((episode // group_size, episode) for episode in range(first, first + episodes))
     return [Plan(*seated[group % len(seated)], group, episode, derive(seed, group)) for group, episode in groups]
 
@@ -41,9 +45,11 @@ def run(plans: Sequence[Plan], referee: Referee, advance: Callable[[int], None] 
     """Play the episodes. `advance` is told whenever some of them finish."""
     starts = range(0, len(plans), _EPISODES_AT_ONCE)
     parts = [tabulate(play_out(plans[start : start + _EPISODES_AT_ONCE], referee, advance)) for start in starts]
+    if len(parts) == 1:
+        return parts[0]
     steps = pa.concat_tables([part.steps.arrow for part in parts], promote_options="permissive")
     results = pa.concat_tables([part.results.arrow for part in parts], promote_options="permissive")
-    return parts[0] if len(parts) == 1 else Played(Steps(steps), Results(results))
+    return Played(Steps(steps), Results(results))
 
 
 def play_out(

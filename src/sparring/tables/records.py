@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any, TextIO
@@ -10,6 +9,7 @@ from typing import Any, TextIO
 import pyarrow as pa
 
 from sparring.errors import SparringError
+from sparring.files import without_repeats
 from sparring.tables import cells
 
 _BETWEEN = re.compile(r"(?:[\s\ufeff]+|//[^\r\n]*)*")  # joining files leaves byte-order marks inside
@@ -49,7 +49,7 @@ def from_records(records: Iterable[Any]) -> pa.Table:
 
 
 def _values(text: str) -> Iterator[Any]:
-    decoder, position = json.JSONDecoder(object_pairs_hook=_without_repeats), 0
+    decoder, position = json.JSONDecoder(object_pairs_hook=without_repeats), 0
     while (gap := _BETWEEN.match(text, position)) and (position := gap.end()) < len(text):
         try:
             value, position = decoder.raw_decode(text, position)
@@ -76,13 +76,6 @@ def _explained(error: Exception, text: str, start: int) -> SparringError:
         f"Bad JSON on line {error.lineno}, column {error.colno}{began}: {error.msg.removesuffix(' at')}. "
         "Correct it, or copy the file again if it was cut off."
     )
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(mapping := dict(pairs)) < len(pairs):
-        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"an object has the key {key!r} twice. Keep one")
-    return mapping
 
 
 def _unwrapped(value: Any) -> Iterable[Any]:

@@ -49,6 +49,10 @@ class Steps(Table):
             .to_numpy()
         )
 
+    def cut_off(self) -> NDArray[np.bool_]:
+        """The rows at which an episode was truncated. Where both flags are set, termination wins."""
+        return self.flag("truncated") & ~self.flag("terminated")
+
     def in_failed_episode(self) -> NDArray[np.bool_]:
         """One failed row makes its whole episode missing data."""
         failed = self.flag("failed")

@@ -113,10 +113,14 @@ def _unfenced(text: str) -> str:
     return text
 
 
+def from_polars(data: Any) -> Any:
+    """A Polars frame as an Arrow table. Left to Arrow it would have string views, which Arrow cannot slice."""
+    return data.to_arrow() if hasattr(type(data), "to_arrow") else data
+
+
 def _in_memory(data: Any) -> pa.Table:
     data = getattr(data, "__dict__", {}).get("arrow", data)  # getattr would find a frame's column of that name
-    if hasattr(type(data), "to_arrow"):  # Polars would otherwise hand over string views, which Arrow cannot slice
-        data = data.to_arrow()
+    data = from_polars(data)
     try:
         if isinstance(data, Mapping) or hasattr(type(data), "columns") or hasattr(data, "__arrow_c_stream__"):
             return pa.table(data)

@@ -26,8 +26,7 @@ class Table:
     required: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, data: Any) -> None:
-        if hasattr(data, "to_arrow"):  # Polars would otherwise hand over string views, which Arrow cannot take from
-            data = data.to_arrow()
+        data = storage.from_polars(data)
         try:
             self.arrow: pa.Table = from_rows(data) if isinstance(data, Sequence) else pa.table(data)
         except (pa.ArrowInvalid, pa.ArrowTypeError) as error:

@@ -9,7 +9,7 @@ from sparring.catalogue import STRICT
 from sparring.credit import maths
 from sparring.credit.estimator import ORDER, Formula, Fraction, batches
 from sparring.credit.tokens import Tokens
-from sparring.credit.turn.gae import Bootstrap, cut_off, generalised, value_after
+from sparring.credit.turn.gae import Bootstrap, generalised, value_after
 from sparring.errors import SparringError
 from sparring.tables import Steps
 from sparring.tables.table import Floats
@@ -60,6 +60,6 @@ class TokenGAE(Formula):
             if self.target_lam is None
             else generalised(chain, reward, value, self.gamma, self.target_lam, end)
         )
-        unfinished = self.finished_targets & (maths.total(cut_off(steps)[tokens.row] * 1.0, chain.trajectory) > 0)
+        unfinished = self.finished_targets & (maths.total(steps.cut_off()[tokens.row] * 1.0, chain.trajectory) > 0)
         columns = tokens.columns(maths.whiten(advantage, batches(steps)[tokens.row]) if self.whiten else advantage)
         return columns | {"token_value_targets": tokens.lists(np.where(unfinished, np.nan, own + value))}

@@ -54,14 +54,9 @@ def generalised(
     return chain.sums(reward + gamma * chain.following(value, end) - value, gamma * lam)
 
 
-def cut_off(steps: Steps) -> NDArray[np.bool_]:
-    """The rows at which an episode was truncated. Where both flags are set, termination wins."""
-    return steps.flag("truncated") & ~steps.flag("terminated")
-
-
 def value_after(steps: Steps, bootstrap: Bootstrap, last: NDArray[np.bool_], value: Floats) -> Floats:
     """For each row that is the last of its trajectory, what the state after it is worth."""
-    cut = cut_off(steps) & last
+    cut = steps.cut_off() & last
     if bootstrap == "zero" or not cut.any():
         return np.zeros(len(steps))
     if bootstrap == "next":

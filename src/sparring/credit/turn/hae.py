@@ -6,7 +6,6 @@ from pydantic.dataclasses import dataclass
 from sparring.catalogue import STRICT
 from sparring.credit.chain import Chain
 from sparring.credit.estimator import ORDER, Formula, Fraction
-from sparring.credit.turn.gae import cut_off
 from sparring.tables import Steps
 from sparring.tables.table import Floats
 
@@ -37,7 +36,7 @@ class HAE(Formula):
         reward, value, high = steps["reward"], steps["value"], steps["value_high"]
         starts = steps.flag("switch") | (chain.index == 0)
         ends = chain.following(starts, True)
-        cut = cut_off(steps) & self.bootstrap_truncated
+        cut = steps.cut_off() & self.bootstrap_truncated
         after = np.where(ends, chain.following(high, cut * value), chain.following(value))
         beyond = ends * chain.following(high, cut * chain.carry(high, starts))
         rest = chain.sums(reward + gamma * beyond, gamma * ~ends)
