@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sparring.catalogue import entries as list  # noqa: F401
     from sparring.credit import credit
-    from sparring.errors import Interrupted, SparringError
+    from sparring.errors import Interrupted, Outage, SparringError
     from sparring.exact import audit, exploit
     from sparring.games import Game, Outcome, State, View, load_game
     from sparring.learn import compare, train
@@ -19,6 +19,7 @@ __all__ = [
     "Decision",
     "Game",
     "Interrupted",
+    "Outage",
     "Outcome",
     "Policy",
     "Request",
@@ -39,7 +40,7 @@ __all__ = [
 
 _HOMES = {
     "credit": ("credit",),
-    "errors": ("Interrupted", "SparringError"),
+    "errors": ("Interrupted", "Outage", "SparringError"),
     "exact": ("audit", "exploit"),
     "games": ("Game", "Outcome", "State", "View", "load_game"),
     "learn": ("compare", "train"),

@@ -18,6 +18,7 @@ CLASSES = {
         "cfr": "sparring.policies.cfr:CFR",
         "table": "sparring.policies.table:Table",
         "trainable-table": "sparring.policies.trainable_table:TrainableTable",
+        "bot": "sparring.policies.bot:Bot",
         "hf": "sparring.policies.lm.policy:LanguageModel",
     },
     "estimator": {

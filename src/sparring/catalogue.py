@@ -22,7 +22,7 @@ from sparring.built_in import CLASSES, PRESETS
 from sparring.errors import SparringError, extras_explained, unknown
 from sparring.files import read_toml
 from sparring.seeds import derive
-from sparring.specs import split_call
+from sparring.specs import anchored, split_call
 
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)  # for every class whose fields are its settings
 
@@ -79,16 +79,24 @@ def parse(kind: str, spec: Any) -> tuple[Any, dict[str, Any]]:
     if name in names(kind):
         return _look_up(kind, name, argument, settings, str(spec))
     if head.lower().endswith(".toml"):
-        return parse(kind, read_toml(Path(head).expanduser()) | settings)
+        path = Path(head).expanduser()
+        table = anchored(read_toml(path), path.parent)
+        implied = {"kind": "task", "name": path.stem} if kind == "game" and table.get("kind", "task") == "task" else {}
+        return parse(kind, implied | table | settings)
     if argument and ("." in head.rpartition(":")[0] or name in sys.modules or util.find_spec(name or "_")):
         return _import(head), settings
     raise unknown(kind, name, names(kind))
 
 
 def describe(kind: str, built: Any, spec: Any = None) -> dict[str, Any]:
-    """A table from which `build` makes `built` again, with every default written out."""
+    """A table from which `build` makes `built` again, with every default written out.
+
+    An object with an `as_table()` gives its settings itself.
+    """
     if inspect.isfunction(built):
         return {"kind": _name_of(kind, built)}
+    if hasattr(built, "as_table"):
+        return {"kind": _name_of(kind, type(built)), **built.as_table()}
     given = parse(kind, spec)[1] if isinstance(spec, str | Path | Mapping | type) else None
     table = {"kind": _name_of(kind, type(built)), **(given or {})}
     for key in _defaults(type(built)):

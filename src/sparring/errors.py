@@ -1,14 +1,29 @@
 """Errors that a user can act on, and help with wording them."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from pathlib import Path
+from traceback import extract_tb
 
-_EXTRAS = {"peft": "train", "safetensors": "train", "torch": "train", "transformers": "train", "trl": "trl"}
+_EXTRAS = {
+    **dict.fromkeys(("peft", "safetensors", "torch", "transformers"), "train"),
+    **dict.fromkeys(("gymnasium", "pettingzoo", "pygame", "textarena"), "envs"),
+    "openai": "api",
+    "trl": "trl",
+}
 
 
 class SparringError(Exception):
     """Bad input or a broken surrounding. The message names the cause and the fix."""
+
+
+class Outage(Exception):
+    """Something that an episode depends on is down. Raise it in a tool, a reward, a game or a policy.
+
+    The episode becomes missing data: it is counted and shown, and never scored.
+    """
 
 
 class Interrupted(KeyboardInterrupt):
@@ -27,6 +42,18 @@ def unknown(what: str, name: str, known: Iterable[str]) -> SparringError:
         return SparringError(f"Unknown {what} {name!r}. Did you mean {nearest[0]!r}?")
     listed = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
     return SparringError(f"Unknown {what} {name!r}. " + (f"Known: {listed}." if names else "There are none."))
+
+
+def cause_of(error: BaseException) -> str:
+    """An exception in one line. A crash also gets the deepest place in the user's own code."""
+    text = " ".join(str(error).split())
+    if isinstance(error, Outage):
+        return text or "An outage."
+    frames = extract_tb(error.__traceback__)
+    elsewhere = (str(Path(__file__).parent), sys.prefix, sys.base_prefix, "<")
+    frames = [frame for frame in frames if not frame.filename.startswith(elsewhere)] or frames  # type: ignore[assignment]
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}{': ' if text else ''}{text}{place}"
 
 
 def _leaf(name: str) -> str:

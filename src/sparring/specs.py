@@ -1,11 +1,15 @@
 """The small language that names things: `name:argument(key=value)` and `dotted.key=value`."""
 
+import os
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from sparring.errors import SparringError
+
+_FILE = re.compile(r"(\w{2,}:)?([^\n:]+\.(?:py|toml|jsonl?|csv|tsv|parquet|txt))(:[\w.]+)?(\(.*\))?", re.I | re.DOTALL)
 
 
 def parse_value(text: str) -> Any:
@@ -53,6 +57,17 @@ def _split_commas(text: str) -> Iterator[str]:
             start = token.end()
     if text[start:].strip():
         yield text[start:]
+
+
+def anchored(value: Any, folder: Path) -> Any:
+    """Make each name of a file that is in `folder` absolute, so that a TOML file works from anywhere."""
+    if isinstance(value, Mapping):
+        return {key: anchored(inner, folder) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [anchored(inner, folder) for inner in value]
+    if isinstance(value, str) and (named := _FILE.fullmatch(value)) and os.path.isfile(folder / named[2]):  # noqa: PTH113
+        return f"{named[1] or ''}{(folder / named[2]).resolve()}{named[3] or ''}{named[4] or ''}"
+    return value
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -6,7 +6,8 @@ from numpy.testing import assert_allclose
 
 import sparring
 from sparring import Request, SparringError, View
-from sparring.policies.lm.chat import Chat, read_reply
+from sparring.policies.conversation import read_reply
+from sparring.policies.lm.chat import Chat
 from sparring.policies.lm.sampling import Sample, Sampler
 from sparring.policies.softmax import log_distribution, logprob_and_entropy
 

@@ -5,7 +5,7 @@ import pytest
 
 import sparring
 from sparring import Decision, Outcome, SparringError, View
-from sparring.play.episode import Plan, Referee
+from sparring.play.plans import Plan, Referee
 from sparring.play.runner import play_out
 from tests.helpers import Script
 
@@ -115,12 +115,11 @@ def test_a_group_shares_its_deal_but_not_its_draws():
     assert len({request.seed for request in script.requests}) == 160
 
 
-def test_episodes_do_not_depend_on_batching_or_global_generators(monkeypatch):
+def test_episodes_do_not_depend_on_batching_or_global_generators():
     expected = sparring.play("leduc", "random", "mcts:5", episodes=12).steps.rows()
-    monkeypatch.setattr("sparring.play.runner._EPISODES_AT_ONCE", 5)
     random.seed(1)
     np.random.seed(1)
-    assert sparring.play("leduc", "random", "mcts:5", episodes=12).steps.rows() == expected
+    assert sparring.play("leduc", "random", "mcts:5", episodes=12, at_once=5).steps.rows() == expected
     assert sparring.play("leduc", "random", "mcts:5", episodes=12, seed=1).steps.rows() != expected
 
 

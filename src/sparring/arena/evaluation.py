@@ -13,8 +13,8 @@ from sparring.exact.exploitability import measure
 from sparring.exact.graph import GameGraph, NotEnumerable
 from sparring.games import Game
 from sparring.games.interface import name_of, scoring_of
-from sparring.play.episode import Plan, Referee
-from sparring.play.runner import plan, run
+from sparring.play.plans import Plan, Referee, plan
+from sparring.play.runner import run
 from sparring.policies import Policy, load_policy
 from sparring.policies.interface import knows_probabilities
 from sparring.policies.table import Strategy

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -13,7 +13,8 @@ from sparring.cli import display
 from sparring.cli.audit import audit
 from sparring.cli.compare import compare
 from sparring.cli.credit import credit
-from sparring.cli.options import Force, GameName, Json, Settings
+from sparring.cli.options import Force, GameName, Json, PolicyNames, Settings
+from sparring.cli.play import play
 from sparring.errors import SparringError, extras_explained
 from sparring.specs import parse_assignment
 
@@ -24,10 +25,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-PolicyNames = Annotated[
-    list[str], typer.Argument(help="One for all seats, or one each: random, mcts:100, cfr, hf:NAME, RUN@best, ...")
-]
 
 
 @app.command()
@@ -53,39 +50,7 @@ def train(
     display.print_text(f"Run: {trained.path}\nReport: {trained.path / 'report.html'}")
 
 
-@app.command()
-def play(
-    game: GameName,
-    policies: PolicyNames,
-    episodes: Annotated[int, typer.Option(help="How many to play.")] = 100,
-    out: Annotated[Path | None, typer.Option("--out", "-o", help="Write the steps: .parquet, .jsonl, .csv...")] = None,
-    seed: Annotated[int, typer.Option(help="The same seed gives the same episodes.")] = 0,
-    group_size: Annotated[int, typer.Option(help="How many episodes share one deal.")] = 1,
-    retries: Annotated[int, typer.Option(help="How often an agent may try again after an invalid move.")] = 0,
-    invalid: Annotated[str, typer.Option(help="What follows then: forfeit, or a random move.")] = "forfeit",
-    max_turns: Annotated[int, typer.Option(help="Truncate an episode after this many decisions.")] = 10_000,
-    force: Force = False,
-    as_json: Json = False,
-) -> None:
-    """Play episodes, and show each agent's mean return."""
-    options: dict[str, Any] = {"group_size": group_size, "retries": retries, "invalid": invalid, "max_turns": max_turns}
-    with display.episode_progress(episodes) as progress:
-        played = sparring.play(
-            game, *policies, episodes=episodes, seed=seed, out=out, force=force, progress=progress, **options
-        )
-    agents = played.results.split("agent")
-    columns = {
-        "policies": {agent: own["policy"][0] for agent, own in agents.items()},
-        "returns": played.returns,
-        "standard_errors": {agent: own.standard_error() for agent, own in agents.items()},
-        "invalid_rates": {agent: own.invalid_rate() for agent, own in agents.items()},
-    }
-    outcomes = {outcome: len(part) // len(agents) for outcome, part in played.results.split("outcome").items()}
-    if as_json:
-        display.print_json({"episodes": episodes, "outcomes": outcomes, **columns})
-        return
-    display.print_by_agent(["policy", "mean return", "standard error", "invalid rate"], list(columns.values()))
-    display.print_text("Episodes: " + ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items()))
+app.command()(play)
 
 
 @app.command()

@@ -32,6 +32,12 @@ def print_text(text: str, *, error: bool = False) -> None:
     print(_plain(text), file=sys.stderr if error else sys.stdout, flush=True)
 
 
+def print_figures(title: str, figures: Mapping[str, float]) -> None:
+    """One line, or none if there are no figures."""
+    if shown := [f"{name} {x:,}" if isinstance(x, int) else f"{name} {x:.4g}" for name, x in figures.items()]:
+        print_text(f"{title}: {', '.join(shown)}")
+
+
 def print_by_agent(titles: Sequence[str], columns: Sequence[Mapping[str, Any]]) -> None:
     print_table(["agent", *titles], [[agent, *(column[agent] for column in columns)] for agent in columns[0]])
 

@@ -18,7 +18,7 @@ from sparring.exact.moments import Gauge, Moments
 from sparring.exact.samples import Sample, Sampler
 from sparring.exact.stacking import Runner, fastest_runner
 from sparring.games import load_game
-from sparring.play.runner import check_groups
+from sparring.play.plans import check_groups
 from sparring.policies.loading import load_seats
 from sparring.seeds import derive
 from sparring.tables.table import Floats

@@ -1,5 +1,18 @@
-"""The game interface, and our games."""
+"""The game interface, our games, tasks without a class, and other libraries' environments."""
 
 from sparring.games.interface import EnumerableGame, EnumerableState, Game, Outcome, State, View, load_game
+from sparring.games.messages import Message, Tool, ToolCall, read_move
 
-__all__ = ["EnumerableGame", "EnumerableState", "Game", "Outcome", "State", "View", "load_game"]
+__all__ = [
+    "EnumerableGame",
+    "EnumerableState",
+    "Game",
+    "Message",
+    "Outcome",
+    "State",
+    "Tool",
+    "ToolCall",
+    "View",
+    "load_game",
+    "read_move",
+]

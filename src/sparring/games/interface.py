@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from sparring import catalogue
-from sparring.errors import SparringError
+from sparring.errors import SparringError, unknown
+from sparring.games.messages import Message, Tool
 
 Scoring = Literal["win-loss", "margin", "solo", "team"]
 
@@ -18,15 +19,25 @@ class View:
         observation: The current state as this agent knows it, without the rules.
         actions: The names of the legal moves, or None where any text is a move.
         rules: How the game is played. Text that is the same in every view is computed only once.
+        messages: In a game that is a conversation, all of it so far. It only ever grows. A language model then
+            reads this in place of `observation`, which holds what is new.
+        tools: What a move in such a game may call.
     """
 
     observation: str
     actions: Sequence[str] | None = None
     rules: str = ""
+    messages: Sequence[Message] = ()
+    tools: Sequence[Tool] = ()
 
     def __post_init__(self) -> None:
         if self.actions is not None and not isinstance(self.actions, tuple):
             object.__setattr__(self, "actions", tuple(self.actions))  # views are cache keys
+        if self.messages != () or self.tools != ():
+            object.__setattr__(self, "messages", tuple(self.messages))
+            object.__setattr__(self, "tools", tuple(self.tools))
+            if self.tools and not self.messages:
+                raise SparringError("A view with `tools` needs `messages`, in which their results come back.")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,8 +53,12 @@ class Outcome:
 class State(Protocol):
     """One episode in progress.
 
-    It may also have `forfeit(agents) -> Outcome`, which ends the episode after their invalid moves, and
-    `branch(agent, seed) -> State`, a copy in which all that the agent cannot see is drawn afresh.
+    It may also have:
+        forfeit(agents) -> Outcome: Ends the episode after their invalid moves.
+        branch(agent, seed) -> State: A copy in which all that the agent cannot see is drawn afresh.
+        wind_up() -> Outcome: The episode is being truncated, so score it as it stands. The cast may still move.
+        task: The name of the task that it poses.
+        close(): Called once, however the episode ends.
     """
 
     def to_act(self) -> Sequence[str]:
@@ -55,7 +70,17 @@ class State(Protocol):
 
 
 class Game(Protocol):
-    """Starts episodes. It may also have a `name`, and say how it is scored with `scoring`."""
+    """Starts episodes.
+
+    It may also have:
+        name, scoring: What it is called, and how it is scored.
+        cast: For agents that are part of the game, such as a simulated user, the policy that plays each.
+        bots: Scripted players by name, for `bot:NAME`. Each is a policy or a function of a view.
+        task_count: If its tasks are a fixed list, how many. `start(seed)` then poses task `seed % task_count`.
+        splits, for_split(name) -> Game: The names of its sets of tasks, and the same game on one of them.
+        score_group(states) -> outcomes: Final rewards for the ended episodes of one group, seen together.
+        concurrency: How many of its episodes may take a step at once, each on a thread. By default 1.
+    """
 
     @property
     def agents(self) -> Sequence[str]: ...
@@ -93,6 +118,23 @@ def load_game(spec: Any) -> Game:
 
 def name_of(game: Game) -> str:
     return getattr(game, "name", type(game).__name__)
+
+
+def cast_of(game: Game) -> Mapping[str, Any]:
+    return getattr(game, "cast", None) or {}
+
+
+def players_of(game: Game) -> list[str]:
+    """The agents whose policies are the user's to give."""
+    return [agent for agent in game.agents if agent not in cast_of(game)]
+
+
+def on_split(game: Game, split: str | None = None) -> Game:
+    """The game on one set of its tasks: by default `test`, if it has such a set."""
+    splits = getattr(game, "splits", ())
+    if split is not None and split not in splits:
+        raise unknown(f"split of {name_of(game)},", split, splits)
+    return game.for_split(split or "test") if (split or "test") in splits else game  # type: ignore[attr-defined]
 
 
 def scoring_of(game: Game) -> Scoring:

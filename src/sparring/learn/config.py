@@ -10,9 +10,9 @@ from sparring import catalogue
 from sparring.arena.evaluation import EvaluationSettings
 from sparring.errors import SparringError, unknown
 from sparring.files import check_version, read_toml
-from sparring.play.episode import Referee
+from sparring.play.plans import Referee
 from sparring.runs.folder import VERSION
-from sparring.specs import assign, flatten
+from sparring.specs import anchored, assign, flatten
 
 # These do not change what is learnt, so a resumed run may change them.
 FREE_ON_RESUME = ("updates", "checkpoint_every", "steps_every", "evaluate.every")
@@ -72,7 +72,7 @@ def read_recipe(recipe: str | Path | Mapping[str, Any]) -> dict[str, Any]:
         raise unknown("recipe", str(recipe), catalogue.recipes())
     table = read_toml(path)
     check_version(path, {"version": VERSION, **table}, VERSION)
-    return table
+    return anchored(table, path.parent)
 
 
 def configure(table: Mapping[str, Any], settings: Mapping[str, Any], source: str) -> Config:

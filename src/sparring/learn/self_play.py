@@ -10,8 +10,10 @@ from sparring.games import Game
 from sparring.learn.config import Config
 from sparring.learn.learner import Learner
 from sparring.play.episode import Episode
-from sparring.play.runner import Played, plan, play_out, tabulate
+from sparring.play.plans import plan
+from sparring.play.runner import play_out
 from sparring.play.supply import Supplier
+from sparring.play.tabulation import Played, tabulate
 from sparring.policies import Policy
 from sparring.seeds import derive
 from sparring.tables import Steps

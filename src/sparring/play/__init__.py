@@ -2,7 +2,7 @@
 
 from sparring.callable_package import call_through
 from sparring.play.command import play
-from sparring.play.runner import Played
+from sparring.play.tabulation import Played
 
 __all__ = ["Played", "play"]
 

@@ -2,13 +2,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
-from sparring import catalogue
-from sparring.errors import SparringError
 from sparring.games import load_game
-from sparring.play.episode import Referee
-from sparring.play.runner import Played, plan, run
+from sparring.play.plans import Referee, plan
+from sparring.play.runner import run
+from sparring.play.tabulation import Played
+from sparring.policies.budget import spending_limit
 from sparring.policies.loading import load_seats
 from sparring.seeds import derive
 from sparring.tables.storage import check_target
@@ -23,6 +21,9 @@ def play(
     invalid: str = "forfeit",
     retries: int = 0,
     max_turns: int = 10_000,
+    timeout: float = 300.0,
+    at_once: int = 4096,
+    max_cost: float | None = None,
     out: str | Path | None = None,
     force: bool = False,
     progress: Callable[[int], None] = lambda episodes: None,
@@ -38,19 +39,20 @@ def play(
         invalid: What follows an invalid move once `retries` are used up: `forfeit` or a `random` move.
         retries: How often an agent may try again after an invalid move.
         max_turns: An episode is truncated after this many decisions.
+        timeout: An episode fails if the game takes more seconds over one step. 0 waits for ever.
+        at_once: The most episodes in progress.
+        max_cost: Stop once API policies have spent this much.
         out: Where to write the steps, as .parquet, .jsonl or .csv.
         force: Replace `out` if it exists.
         progress: Told how many more episodes have finished.
     """
-    try:
-        referee = Referee.model_validate({"invalid": invalid, "retries": retries, "max_turns": max_turns})
-    except ValidationError as error:
-        raise SparringError(catalogue.explain(error)) from error
+    referee = Referee.of(invalid=invalid, retries=retries, max_turns=max_turns, timeout=timeout, at_once=at_once)
     if out is not None:
         check_target(Path(out), force=force)
     game = load_game(game)
     plans = plan([(game, load_seats(policies, game))], episodes, group_size, derive(seed, "play"))
-    played = run(plans, referee, progress)
+    with spending_limit(max_cost):
+        played = run(plans, referee, progress)
     if out is not None:
         played.steps.write(out, force=force)
     return played

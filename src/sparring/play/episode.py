@@ -1,76 +1,58 @@
-"""One episode's bookkeeping: whose turn it is, who is owed what, and what an invalid move costs."""
+"""One episode's bookkeeping: whose turn it is, who is owed what, and what an invalid move or an outage costs."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import isfinite
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
-from pydantic import BaseModel, NonNegativeInt, PositiveInt
-
-from sparring.catalogue import STRICT
-from sparring.errors import SparringError
-from sparring.games import Game, Outcome
-from sparring.games.interface import name_of
-from sparring.policies import Decision, Policy, Request
-from sparring.policies.interface import HasStates
+from sparring.errors import Outage, SparringError, cause_of
+from sparring.games import Outcome, View
+from sparring.games.interface import cast_of, name_of
+from sparring.play.plans import Plan, Referee
+from sparring.policies import Decision, Request
 from sparring.seeds import derive, pick
 
-Seats = Mapping[str, tuple[str, Policy]]  # each agent's policy, with the label that its rows get
-
-
-class Referee(BaseModel):
-    """The rules that hold in every game.
-
-    Attributes:
-        retries: How often an agent may try again after an invalid move. Each try is a row.
-        invalid: What follows when no try is left: `forfeit` at the game's worst payoff, or a `random` move.
-        max_turns: An episode is truncated after this many decisions.
-    """
-
-    model_config = STRICT
-    retries: NonNegativeInt = 0
-    invalid: Literal["forfeit", "random"] = "forfeit"
-    max_turns: PositiveInt = 10_000
-
-
-class Plan(NamedTuple):
-    """An episode to play. The episodes of a group share `group_seed`, and with it the deal.
-
-    A branch first replays its `opening` of agents and decisions. Then `prefix` names an agent, and the tokens that
-    its next reply starts with.
-    """
-
-    game: Game
-    seats: Seats
-    group: int
-    episode: int
-    group_seed: int
-    opening: Sequence[tuple[str, Decision]] = ()
-    prefix: tuple[str, Sequence[int]] | None = None
+_CAST_TURNS = 10_000  # beyond the limit on the players' turns
 
 
 class Episode:
-    """Ask `requests`, `record` each decision, then `advance`, until `outcome` is set."""
+    """`advance`, ask `requests`, `record` each decision, and so on until `outcome` is set.
+
+    Only `advance` and `close` call the game, so only they can get stuck.
+
+    Attributes:
+        rows, columns: Each row, and what its policy added to it.
+        returns: What the game has paid each agent.
+        earned: The same by the plan's own `rewards`. It is what the agent's rows sum to.
+        reason: Why it was truncated, or failed.
+        crash: The exception that made it fail, if there was one.
+        last_views: Of a truncated episode, or one with a policy that is to be told how it ended.
+    """
 
     def __init__(self, plan: Plan, referee: Referee) -> None:
-        self.plan, self._referee = plan, referee
-        self._state = plan.game.start(plan.group_seed)
-        self._about = {"game": name_of(plan.game), "group": plan.group, "episode": plan.episode}
+        self.plan, self._referee, self._cast = plan, referee, cast_of(plan.game)
+        self.about: dict[str, Any] = {"game": name_of(plan.game), "group": plan.group, "episode": plan.episode}
+        self.state: Any = None
         self.rows: list[dict[str, Any]] = []
-        self.columns: list[Mapping[str, Any]] = []  # what the policies added to each row
+        self.columns: list[Mapping[str, Any]] = []
         self.outcome: str | None = None
+        self.reason: str | None = None
+        self.crash: Exception | None = None
         self.returns = dict.fromkeys(plan.game.agents, 0.0)
-        self._latest: dict[str, dict[str, Any]] = {}
-        self._memory: dict[str, Any] = {}
+        self.earned = dict(self.returns)
+        self.metrics: dict[str, float] = {}
+        self.latest: dict[str, dict[str, Any]] = {}
+        self.memory: dict[str, Any] = {}
+        self.last_views: dict[str, View] = {}
         self._memories: list[Any] = []  # after each row
-        self._metrics: dict[str, float] = {}
-        self._tick = 0
+        self._tick = self._turns = 0
         self._prefixes: dict[str, Sequence[int]] = {}
-        self._open_tick()
-        for agent, decision in plan.opening:
-            self.record(next(request for request in self.requests() if request.agent == agent), decision)
-            self.advance()
-        self._prefixes.update([plan.prefix] if plan.prefix else [])
+        self._wound_up = self._closed = False
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome == "failed"
 
     def fork(self, turn: int, episode: int, prefix: Sequence[int] = ()) -> Plan:
         """An episode with the same deal and the same moves before `turn`, and with new seeds from there on."""
@@ -79,14 +61,14 @@ class Episode:
         return self.plan._replace(episode=episode, opening=opening, prefix=(self.rows[turn]["agent"], prefix))
 
     def requests(self) -> list[Request]:
-        branch = getattr(self._state, "branch", None)
+        branch = getattr(self.state, "branch", None)
         return [
             Request(
-                view=self._state.view(agent),
+                view=self._views[agent],
                 agent=agent,
                 episode=self.plan.episode,
                 seed=derive(self.plan.group_seed, self.plan.episode, agent, self._tick, tries),
-                memory=self._memory.get(agent),
+                memory=self.memory.get(agent),
                 branch=branch and partial(branch, agent),
                 prefix=self._prefixes.pop(agent, ()),
             )
@@ -95,113 +77,187 @@ class Episode:
 
     def record(self, request: Request, decision: Decision) -> None:
         agent, legal, action = request.agent, request.view.actions, decision.action
-        invalid = not isinstance(action, str) or (legal is not None and action not in legal)
+        if decision.truncated is not None and agent not in self._cast:
+            self.reason = self.reason or decision.truncated
+            return
+        error = decision.truncated if decision.error is None else decision.error
+        invalid = error is None and (not isinstance(action, str) or (legal is not None and action not in legal))
         if invalid and self._waiting[agent] < self._referee.retries:
             self._waiting[agent] += 1
             action = None
         else:
             del self._waiting[agent]
-            if invalid:
+            if invalid and agent in self._cast:  # no player is to blame, and a guess would be a made-up score
+                action, error = None, f"The {agent} gave no valid reply."
+            elif invalid:
                 substitute = self._referee.invalid == "random" and legal
                 action = substitute[pick([1] * len(substitute), request.seed, "substitute")] if substitute else None
             self._actions[agent] = action
+        self._add_row(request, decision, action, invalid=invalid)
+        if error is not None or self.failed:
+            self.fail(error or self.reason or "An outage.")
+
+    def advance(self) -> None:
+        """Start the game, or play the moves once every agent that is to move has one."""
+        if not self.outcome:
+            self.guarded(self._start if self.state is None else self._play)
+        if self.outcome and (self.failed or not hasattr(self.plan.game, "score_group")):
+            self.close()
+
+    def close(self) -> None:
+        if not self._closed and hasattr(self.state, "close"):
+            self._closed = True
+            self.guarded(self.state.close)
+
+    def guarded(self, work: Callable[[], None]) -> None:
+        """A crash in the game costs this episode only. A broken contract would cost them all, and is raised."""
+        try:
+            work()
+        except SparringError:
+            raise
+        except Exception as error:
+            if not self.failed:
+                self.fail(cause_of(error), None if isinstance(error, Outage) else error)
+
+    def fail(self, cause: str, crash: Exception | None = None) -> None:
+        self.outcome, self.reason, self.crash = "failed", cause, crash
+        for row in self.rows:
+            row.update(failed=True, error=cause, terminated=False, truncated=False)
+
+    def abandoned(self, cause: str) -> "Episode":
+        """A failed copy, which whatever is stuck in this episode can no longer change."""
+        twin = copy.copy(self)
+        twin.rows, twin.columns, twin.state = [dict(row) for row in self.rows], list(self.columns), None
+        twin.returns, twin.metrics = dict(self.returns), dict(self.metrics)
+        twin.fail(self.reason if self.failed and self.reason else cause)
+        return twin
+
+    def pay(self, outcome: Outcome) -> None:
+        if not isinstance(outcome, Outcome):
+            raise SparringError(f"{self.about['game']} returned {outcome!r:.60} where an Outcome is needed.")
+        for agent, reward in outcome.rewards.items():
+            if agent not in self.returns or not _is_finite(reward):
+                raise SparringError(
+                    f"{self.about['game']} gave {agent!r} the reward {reward} in episode {self.plan.episode}. "
+                    f"Rewards must be finite, and go to {' or '.join(self.returns)}."
+                )
+            self.returns[agent] += float(reward)
+            if agent not in self.plan.rewards:
+                self._credit(agent, float(reward))
+        for name, value in outcome.metrics.items():
+            if not _is_finite(value):
+                raise SparringError(f"{self.about['game']} gave the metric {name!r} as {value!r}, not a finite number.")
+            self.metrics[name] = float(value)
+        for agent, weights in self.plan.rewards.items():
+            if agent in self.returns:
+                totals = self.metrics | self.returns
+                self._credit(agent, sum(w * totals.get(key, 0.0) for key, w in weights.items()) - self.earned[agent])
+
+    def _credit(self, agent: str, reward: float) -> None:
+        self.earned[agent] += reward
+        if agent in self.latest:
+            self.latest[agent]["reward"] += reward
+
+    def _add_row(self, request: Request, decision: Decision, action: str | None, *, invalid: bool) -> None:
+        agent = request.agent
         row = {
-            **self._about,
+            **self.about,
             "agent": agent,
             "turn": len(self.rows),
             "tick": self._tick,
             "policy": self.plan.seats[agent][0],
             "observation": request.view.observation,
             "action": action,
-            "reward": 0.0 if agent in self._latest else self.returns[agent],
+            "reward": 0.0 if agent in self.latest else self.earned[agent],
             "terminated": False,
             "truncated": False,
             "invalid": invalid,
+            "failed": False,
         }
         self.rows.append(row)
         said = {"response": str(decision.action)} if invalid and decision.action is not None else None
         self.columns.append(said | dict(decision.columns) if said else decision.columns)
-        self._latest[agent], self._memory[agent] = row, decision.memory
+        self.latest[agent], self.memory[agent] = row, decision.memory
         self._memories.append(decision.memory)
+        self._turns += agent not in self._cast
 
-    def advance(self) -> None:
-        """Play the moves once every agent that is to move has one."""
-        if self._waiting:
-            return
-        moves = {agent: action for agent, action in self._actions.items() if action is not None}
-        if offenders := [agent for agent in self._actions if agent not in moves]:
-            self._pay(self._forfeit(offenders))
-            self._finish("forfeit")
-            return
-        outcome = self._state.step(moves)
-        self._pay(outcome)
+    def _start(self) -> None:
+        self.state = self.plan.game.start(self.plan.group_seed)
+        if isinstance(task := getattr(self.state, "task", None), str | int):
+            self.about["task"] = str(task)
+        self._open_tick()
+        for agent, decision in self.plan.opening:
+            if self.outcome:
+                raise Outage("A branch did not repeat the episode that it came from.")
+            self.record(next(request for request in self.requests() if request.agent == agent), decision)
+            self._play()
+        self._prefixes.update([self.plan.prefix] if self.plan.prefix else [])
+
+    def _play(self) -> None:
+        if self.reason and not self._wound_up:
+            self._truncate(self.reason)
+        elif not self._waiting:
+            moves = {agent: action for agent, action in self._actions.items() if action is not None}
+            if offenders := [agent for agent in self._actions if agent not in moves]:
+                self.pay(self._forfeit(offenders))
+                self._finish("forfeit")
+            else:
+                self._go_on(self.state.step(moves))
+
+    def _go_on(self, outcome: Outcome) -> None:
+        self.pay(outcome)
         self._tick += 1
         if outcome.terminated or outcome.truncated:
             self._finish("finished" if outcome.terminated else "truncated")
         else:
             self._open_tick()
 
-    def results(self) -> list[dict[str, Any]]:
-        results = {
-            agent: {
-                **self._metrics,
-                **self._about,
-                "seed": self.plan.group_seed,
-                "agent": agent,
-                "policy": self.plan.seats[agent][0],
-                "return": total,
-                "outcome": self.outcome,
-                "decisions": 0,
-                "invalid_moves": 0,
-                "prompt_tokens": 0,
-                "response_tokens": 0,
-            }
-            for agent, total in self.returns.items()
-        }
-        for row, columns in zip(self.rows, self.columns, strict=True):
-            result: dict[str, Any] = results[row["agent"]]
-            result["decisions"] += 1
-            result["invalid_moves"] += row["invalid"]
-            result["prompt_tokens"] += len(columns.get("prompt_tokens", ()))
-            result["response_tokens"] += len(columns.get("tokens", ()))
-        return list(results.values())
-
     def _open_tick(self) -> None:
-        self._waiting = dict.fromkeys(self._state.to_act(), 0)  # with the tries that each has used
+        self._waiting = dict.fromkeys(self.state.to_act(), 0)  # with the tries that each has used
         self._actions: dict[str, str | None] = {}
+        if not self._waiting.keys() <= self.returns.keys():
+            raise SparringError(
+                f"to_act() of {self.about['game']} gave {self.state.to_act()!r}. "
+                f"It must give a list of these agents: {', '.join(self.returns)}."
+            )
         if not self._waiting:
             self._finish("finished")
-        elif len(self.rows) >= self._referee.max_turns:
+        elif (self._wound_up or self._turns >= self._referee.max_turns) and self._waiting.keys() - self._cast.keys():
+            self._truncate("The turn limit was reached.")
+        elif len(self.rows) - self._turns > self._referee.max_turns + _CAST_TURNS:
+            raise Outage("The game's cast goes on without an end.")
+        else:
+            self._views = {agent: self.state.view(agent) for agent in self._waiting}
+
+    def _truncate(self, reason: str) -> None:
+        self.reason, again, self._wound_up = self.reason or reason, self._wound_up, True
+        if again or not hasattr(self.state, "wind_up"):
             self._finish("truncated")
+        else:
+            self._go_on(self.state.wind_up())
 
     def _forfeit(self, offenders: list[str]) -> Outcome:
-        if not hasattr(self._state, "forfeit"):
+        if not hasattr(self.state, "forfeit"):
             raise SparringError(
-                f"{offenders[0]} made an invalid move, and {self._about['game']} does not say what that costs. "
+                f"{offenders[0]} made an invalid move, and {self.about['game']} does not say what that costs. "
                 "Give its state a `forfeit(agents)` method, or set invalid=random."
             )
-        return self._state.forfeit(offenders)
-
-    def _pay(self, outcome: Outcome) -> None:
-        self._metrics |= outcome.metrics
-        for agent, reward in outcome.rewards.items():
-            if agent not in self.returns or not isfinite(reward):
-                raise SparringError(
-                    f"{self._about['game']} gave {agent!r} the reward {reward} in episode {self.plan.episode}. "
-                    f"Rewards must be finite, and go to {' or '.join(self.returns)}."
-                )
-            self.returns[agent] += reward
-            if agent in self._latest:
-                self._latest[agent]["reward"] += reward
+        return self.state.forfeit(offenders)
 
     def _finish(self, outcome: str) -> None:
-        self.outcome = outcome
-        for row in self._latest.values():
-            row["truncated" if outcome == "truncated" else "terminated"] = True
-            if outcome == "truncated":  # a critic must be able to value the state that no row saw
-                view, policy = self._state.view(row["agent"]), self.plan.seats[row["agent"]][1]
-                row["next_observation"] = view.observation
-                if isinstance(policy, HasStates):
-                    row["next_prompt_tokens"] = policy.prompt_tokens(view)
-        if close := getattr(self._state, "close", None):
-            close()
+        self.outcome = "truncated" if self._wound_up else outcome
+        cut = self.outcome == "truncated"
+        for agent, (_, policy) in self.plan.seats.items():
+            if (cut and agent in self.latest) or hasattr(policy, "ended"):
+                self.last_views[agent] = self.state.view(agent)
+        for agent, row in self.latest.items():
+            row["truncated" if cut else "terminated"] = True
+            if cut:  # a critic must be able to value the state that no row saw
+                row["next_observation"] = self.last_views[agent].observation
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        return isfinite(value)
+    except TypeError:
+        return False

@@ -1,101 +1,131 @@
 """Plays many episodes side by side, so that each policy gets its requests in one batch."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-
-import pyarrow as pa
+import logging
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 
 from sparring.errors import SparringError
-from sparring.games import Game
-from sparring.play.episode import Episode, Plan, Referee, Seats
-from sparring.policies import Decision, Policy, Request
-from sparring.seeds import derive
+from sparring.play.episode import Episode
+from sparring.play.plans import Plan, Referee, batches
+from sparring.play.tabulation import Played, tabulate
+from sparring.play.watchdog import Watchdog
+from sparring.policies.dispatch import decide
+from sparring.policies.interface import HasStates
 from sparring.tables import Results, Steps
-from sparring.tables.table import from_rows
 
-_EPISODES_AT_ONCE = 4096
-
-
-@dataclass(frozen=True)
-class Played:
-    """What some episodes gave: a row per decision, and a row per agent and episode."""
-
-    steps: Steps
-    results: Results
-
-    @property
-    def returns(self) -> dict[str, float]:
-        """Each agent's mean return."""
-        return {agent: results.mean_return() for agent, results in self.results.split("agent").items()}
+Progress = Callable[[int], None]
+_FAILED_AT_FIRST = 32  # episodes, after which no more are tried
+_STUCK_AT_FIRST = 5  # groups, after which no more are waited for
 
 
-def check_groups(episodes: int, group_size: int) -> None:
-    if episodes < 1 or group_size < 1 or episodes % group_size:
-        raise SparringError(f"episodes ({episodes}) must be a positive multiple of group_size ({group_size}).")
+def run(plans: Sequence[Plan], referee: Referee, progress: Progress = lambda episodes: None) -> Played:
+    """Play the episodes, and report those that fail. `progress` is told whenever some of them end."""
+    parts: list[Played] = []
+    failed: list[Episode] = []
+    count = 0
+    for batch in batches(plans, referee.at_once):
+        episodes = _Batch(batch, referee).play(progress)
+        failed += [episode for episode in episodes if episode.failed]
+        count += len(episodes)
+        if len(failed) == count >= _FAILED_AT_FIRST:
+            break
+        parts.append(tabulate(episodes))
+    report_failures(failed, count)
+    return Played(Steps.joined([part.steps for part in parts]), Results.joined([part.results for part in parts]))
 
 
-def plan(seated: Sequence[tuple[Game, Seats]], episodes: int, group_size: int, seed: int, first: int = 0) -> list[Plan]:
-    """Episodes numbered from `first`, in groups that take the games in turn."""
-    check_groups(episodes, group_size)
-    groups = ((episode // group_size, episode) for episode in range(first, first + episodes))
-    return [Plan(*seated[group % len(seated)], group, episode, derive(seed, group)) for group, episode in groups]
+def play_out(plans: Sequence[Plan], referee: Referee, progress: Progress = lambda episodes: None) -> list[Episode]:
+    """Play the episodes, and return them ended. Some may have failed."""
+    return [episode for batch in batches(plans, referee.at_once) for episode in _Batch(batch, referee).play(progress)]
 
 
-def run(plans: Sequence[Plan], referee: Referee, advance: Callable[[int], None] = lambda episodes: None) -> Played:
-    """Play the episodes. `advance` is told whenever some of them finish."""
-    starts = range(0, len(plans), _EPISODES_AT_ONCE)
-    parts = [tabulate(play_out(plans[start : start + _EPISODES_AT_ONCE], referee, advance)) for start in starts]
-    if len(parts) == 1:
-        return parts[0]
-    steps = pa.concat_tables([part.steps.arrow for part in parts], promote_options="permissive")
-    results = pa.concat_tables([part.results.arrow for part in parts], promote_options="permissive")
-    return Played(Steps(steps), Results(results))
+def report_failures(failed: Sequence[Episode], played: int) -> None:
+    """Warn of failed episodes, or stop with the commonest cause if there are no others."""
+    if not failed:
+        return
+    [(cause, count)] = Counter(episode.reason or "" for episode in failed).most_common(1)
+    said = f"{'The cause' if count == len(failed) else f'The cause of {count}'}: {cause.rstrip('.')}."
+    if len(failed) == played:
+        crash = next(episode.crash for episode in failed if episode.reason == cause)
+        raise SparringError(f"Every episode failed ({played} of {played}). {said}") from crash
+    logging.getLogger("sparring").warning("%d of %d episodes failed, and are left out. %s", len(failed), played, said)
 
 
-def play_out(
-    plans: Sequence[Plan], referee: Referee, advance: Callable[[int], None] = lambda episodes: None
-) -> list[Episode]:
-    """Play all of the episodes side by side, and return them finished."""
-    live = episodes = [Episode(plan, referee) for plan in plans]
-    while live:
-        asked = [(episode, request) for episode in live for request in episode.requests()]
+class _Batch:
+    """Episodes in step with each other."""
+
+    def __init__(self, plans: Sequence[Plan], referee: Referee) -> None:
+        self._episodes = [Episode(plan, referee) for plan in plans]
+        self._lanes = [index % getattr(plan.game, "concurrency", 1) for index, plan in enumerate(plans)]
+        self._watchdog = Watchdog(referee.timeout)
+        self._stuck = f"The game did not answer within {referee.timeout:g} s (the setting `timeout`)."
+
+    def play(self, progress: Progress) -> list[Episode]:
+        episodes, live = self._episodes, list(range(len(self._episodes)))
+        with self._watchdog:
+            try:
+                while live:
+                    self._in_game(([index], episodes[index].advance) for index in live)
+                    before, live = len(live), [index for index in live if not episodes[index].outcome]
+                    progress(before - len(live))
+                    self._ask([episodes[index] for index in live])
+                self._in_game((group, partial(self._score, [episodes[i] for i in group])) for group in self._groups())
+            finally:
+                self._watchdog.interrupt()
+                self._in_game(([i], e.close) for i, e in enumerate(episodes) if hasattr(e.state, "close"))
+        for episode in episodes:
+            if episode.last_views and not episode.failed:
+                _show_the_end(episode)
+        return episodes
+
+    def _in_game(self, work: Iterable[tuple[list[int], Callable[[], None]]]) -> None:
+        """Do each piece of work. If one gets stuck, the episodes that it names fail."""
+        episodes, pieces, stuck = self._episodes, list(work), set()
+        jobs = ((self._lanes[indices[0]], (number, job)) for number, (indices, job) in enumerate(pieces))
+        for number in self._watchdog.run(jobs):
+            for index in pieces[number][0]:
+                episodes[index] = episodes[index].abandoned(self._stuck)
+                stuck.add(episodes[index].plan.group)
+            hopeless = len(stuck) >= _STUCK_AT_FIRST and len(pieces) == len(episodes) and not self._watchdog.progressed
+            if hopeless:
+                for episode in episodes:
+                    episode.state = None  # or closing each would wait as long
+                raise SparringError(f"Every episode so far is stuck. {self._stuck}")
+
+    def _ask(self, episodes: list[Episode]) -> None:
+        asked = [(episode, request) for episode in episodes for request in episode.requests()]
         policies = [episode.plan.seats[request.agent][1] for episode, request in asked]
-        decisions = _decide(policies, [request for _, request in asked])
-        for (episode, request), decision in zip(asked, decisions, strict=True):
+        for (episode, request), decision in zip(asked, decide(policies, [r for _, r in asked]), strict=True):
             episode.record(request, decision)
-        for episode in live:
-            if not episode.outcome:
-                episode.advance()
-        before, live = len(live), [episode for episode in live if not episode.outcome]
-        advance(before - len(live))
-    return episodes
+
+    def _groups(self) -> Iterable[list[int]]:
+        """Of the games that score a whole group at once."""
+        groups: dict[Hashable, list[int]] = {}
+        for index, episode in enumerate(self._episodes):
+            if hasattr(episode.plan.game, "score_group") and not episode.failed:
+                groups.setdefault((episode.plan.group, episode.plan.group_seed), []).append(index)
+        return groups.values()
+
+    @staticmethod
+    def _score(group: list[Episode]) -> None:
+        def pay_all() -> None:
+            outcomes = list(first.plan.game.score_group([e.state for e in group]))  # type: ignore[attr-defined]
+            if len(outcomes) != len(group):
+                raise SparringError(f"score_group gave {len(outcomes)} outcomes for {len(group)} episodes.")
+            for episode, outcome in zip(group, outcomes, strict=True):
+                episode.pay(outcome)
+
+        first, *others = group
+        first.guarded(pay_all)
+        for episode in others if first.failed else ():
+            episode.fail(first.reason or "", first.crash)
 
 
-def tabulate(episodes: list[Episode]) -> Played:
-    return Played(Steps(_step_table(episodes)), Results([row for episode in episodes for row in episode.results()]))
-
-
-def _decide(policies: list[Policy], requests: list[Request]) -> list[Decision]:
-    """Ask each policy once, and return the decisions in the order of the requests."""
-    answers = {}
-    for key, policy in {id(policy): policy for policy in policies}.items():
-        batch = [request for request, other in zip(requests, policies, strict=True) if other is policy]
-        decisions = list(policy.act(batch))
-        if len(decisions) != len(batch) or not all(isinstance(decision, Decision) for decision in decisions):
-            raise SparringError(f"{type(policy).__name__}.act must return one Decision for each request.")
-        answers[key] = iter(decisions)
-    return [next(answers[id(policy)]) for policy in policies]
-
-
-def _step_table(episodes: list[Episode]) -> pa.Table:
-    table = from_rows([row for episode in episodes for row in episode.rows])
-    # Equal decisions are one object, so a long prompt is converted once however many rows hold it.
-    extras = [columns for episode in episodes for columns in episode.columns]
-    distinct = {id(columns): columns for columns in extras}
-    place = {key: index for index, key in enumerate(distinct)}
-    source, rows = from_rows(list(distinct.values())), pa.array([place[id(columns)] for columns in extras])
-    for name in source.column_names:
-        if name in table.column_names:
-            raise SparringError(f"A policy cannot add the column {name!r}, which every row already has.")
-        table = table.append_column(name, source[name].take(rows))
-    return table
+def _show_the_end(episode: Episode) -> None:
+    for agent, view in episode.last_views.items():
+        policy = episode.plan.seats[agent][1]
+        if episode.outcome == "truncated" and agent in episode.latest and isinstance(policy, HasStates):
+            episode.latest[agent]["next_prompt_tokens"] = policy.prompt_tokens(view, episode.memory[agent])
+        if hasattr(policy, "ended"):
+            policy.ended(agent, view, episode.returns[agent])

@@ -10,8 +10,10 @@ import pyarrow as pa
 
 from sparring.credit.estimator import asked_for
 from sparring.credit.tokens import Tokens, as_lists, token_counts
-from sparring.play.episode import Episode, Plan, Referee
-from sparring.play.runner import play_out, tabulate
+from sparring.play.episode import Episode
+from sparring.play.plans import Plan, Referee
+from sparring.play.runner import play_out
+from sparring.play.tabulation import tabulate
 from sparring.policies import Policy
 from sparring.policies.greedy import Greedy
 from sparring.policies.interface import HasStates

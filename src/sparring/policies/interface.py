@@ -39,18 +39,31 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    """A move (None for an invalid reply), more columns for its row, and what to remember."""
+    """A move, or why there is none.
+
+    Attributes:
+        action: None for an invalid reply.
+        columns: More columns for its row.
+        memory: Comes back with this agent's next request in this episode.
+        error: The cause of an outage, which makes the episode missing data.
+        truncated: Why the agent cannot go on, as with a full context. The episode ends there.
+    """
 
     action: str | None
     columns: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     memory: Any = field(default=None, kw_only=True)
+    error: str | None = field(default=None, kw_only=True)
+    truncated: str | None = field(default=None, kw_only=True)
 
 
 class Policy(Protocol):
     """Decides for a batch of requests, over many episodes and seats.
 
-    One that also has `probabilities(requests)`, giving the chance of each legal move in order, can be
-    judged exactly.
+    It may also have:
+        probabilities(requests): The chance of each legal move in order, with which it can be judged exactly.
+        name: What tables call it.
+        ended(agent, view, total): Told each episode's last view and return. Its episodes are played one by one.
+        forget(): Drops caches that could change the rounding of later results.
     """
 
     def act(self, requests: Sequence[Request]) -> Sequence[Decision]: ...
@@ -84,7 +97,7 @@ class Trainable(Policy, Protocol):
 
 @runtime_checkable
 class HasStates(Protocol):
-    def prompt_tokens(self, view: View) -> Sequence[int]: ...
+    def prompt_tokens(self, view: View, memory: Any = None) -> Sequence[int]: ...
 
     def hidden_states(self, steps: Steps, *, layer: int | None, per_token: bool = False) -> tuple[Ints, Any]:
         """[distinct, width] hidden states, and which of them comes before each row's reply, or each token."""

@@ -1,27 +1,20 @@
 """From a name, a run folder or a plain function to a policy."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from sparring import catalogue
 from sparring.errors import SparringError
-from sparring.games import View, load_game
-from sparring.policies.interface import Decision, Policy, Request
+from sparring.games import Game, load_game
+from sparring.games.interface import cast_of, players_of
+from sparring.policies.function import as_policy
+from sparring.policies.interface import Policy
 from sparring.runs import find_checkpoint
 from sparring.specs import split_call
 
-
-@dataclass(frozen=True)
-class FunctionPolicy:
-    """A plain function from one view to a move."""
-
-    function: Callable[[View], str | None]
-
-    def act(self, requests: Sequence[Request]) -> list[Decision]:
-        return [Decision(self.function(request.view)) for request in requests]
+Seat = tuple[str, Policy]  # with the label that its rows get
 
 
 def load_policy(spec: Any, game: Any = None) -> Policy:
@@ -32,12 +25,7 @@ def load_policy(spec: Any, game: Any = None) -> Policy:
     spec = expand(spec)
     if isinstance(spec, str | Mapping) and inspect.isfunction(named := catalogue.parse("policy", spec)[0]):
         spec = named
-    policy = catalogue.build("policy", spec, **({} if game is None else {"game": load_game(game)}))
-    if hasattr(policy, "act"):
-        return policy
-    if callable(policy):
-        return FunctionPolicy(policy)
-    raise SparringError(f"{spec} is not a policy: a policy has `act(requests)`, or is a function of a view.")
+    return as_policy(catalogue.build("policy", spec, **({} if game is None else {"game": load_game(game)})), spec)
 
 
 def expand(spec: Any) -> Any:
@@ -66,16 +54,31 @@ def label(spec: Any) -> str:
     return str(spec) if isinstance(spec, str | Path) else getattr(spec, "__name__", type(spec).__name__)
 
 
-def load_seats(specs: Sequence[Any], game: Any) -> dict[str, tuple[str, Policy]]:
-    """Each agent's policy, with its label. A single policy fills every seat, and none is loaded twice."""
-    if len(specs) not in (1, len(game.agents)):
-        raise SparringError(f"Give one policy for all seats, or one for each of {len(game.agents)}; got {len(specs)}.")
-    loaded: list[tuple[str, Policy]] = []
+def load_seat(spec: Any, game: Game) -> Seat:
+    policy = load_policy(spec, game)
+    name = getattr(policy, "name", None)
+    return name if name and isinstance(name, str) else label(spec), policy
+
+
+def load_cast(game: Game) -> dict[str, Seat]:
+    """The seats that the game fills itself. Their labels differ from any player's, so that no baseline pools them."""
+    seats = {agent: load_seat(spec, game) for agent, spec in cast_of(game).items()}
+    return {agent: (f"{name} as {agent}", policy) for agent, (name, policy) in seats.items()}
+
+
+def load_seats(specs: Sequence[Any], game: Game) -> dict[str, Seat]:
+    """Each agent's policy, with its label. A single policy fills every free seat, and none is loaded twice."""
+    players = players_of(game)
+    if len(specs) not in (1, len(players), len(game.agents)):
+        raise SparringError(f"Give one policy for all seats, or one for each of {len(players)}; got {len(specs)}.")
+    loaded: list[Seat] = []
     for spec in specs:
         first = specs.index(spec)
         if first < len(loaded):
             loaded.append(loaded[first])
         else:
-            taken = any(name == label(spec) for name, _ in loaded)
-            loaded.append((label(spec) + (f" #{first + 1}" if taken else ""), load_policy(spec, game)))
-    return {agent: loaded[seat % len(loaded)] for seat, agent in enumerate(game.agents)}
+            name, policy = load_seat(spec, game)
+            loaded.append((f"{name} #{first + 1}" if name in dict(loaded) else name, policy))
+    if len(specs) == len(game.agents):
+        return dict(zip(game.agents, loaded, strict=True))
+    return {agent: loaded[seat % len(loaded)] for seat, agent in enumerate(players)} | load_cast(game)

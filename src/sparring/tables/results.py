@@ -1,12 +1,20 @@
 """The result table: one row per agent per episode."""
 
-import numpy as np
+from typing import Self
 
-from sparring.tables.table import Table
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparring.tables.table import Table, first_rows
+
+USAGE = ("cached_tokens", "reasoning_tokens", "cost", "seconds")  # summed over the rows that have them
+_COUNTS = ("decisions", "invalid_moves", "prompt_tokens", "response_tokens")
+_OURS = {"game", "group", "episode", "task", "seed", "agent", "policy", "return", *_COUNTS, *USAGE}
 
 
 class Results(Table):
-    """One row per agent per episode, also for an agent that never moved."""
+    """One row per agent per episode, also for an agent that never moved. No statistic counts a failed episode."""
 
     required = ("episode", "agent", "return")
 
@@ -15,15 +23,39 @@ class Results(Table):
         values = self[column]
         return {value: self.take(values == value) for value in dict.fromkeys(values)}
 
+    def sound(self) -> Self:
+        """Without the episodes that failed."""
+        return self.take(self["outcome"] != "failed") if "outcome" in self else self
+
+    def outcomes(self) -> dict[str, int]:
+        """How many episodes ended in each way."""
+        return {outcome: len(part) for outcome, part in self._by_episode().split("outcome").items()}
+
     def mean_return(self) -> float:
-        return float(self["return"].mean())
+        return float(self.sound()["return"].mean())
 
     def standard_error(self) -> float | None:
-        """Of the mean return. A group shares one deal, so it counts once; a single group has no error."""
-        groups = self.ids("group" if "group" in self else "episode")
-        means = np.bincount(groups, self["return"]) / np.bincount(groups)
+        """Of the mean return. A task or a group shares one deal, so it counts once; a single one has no error."""
+        sound = self.sound()
+        deals = sound.ids(next((name for name in ("task", "group") if name in sound), "episode"))
+        means = np.bincount(deals, sound["return"]) / np.bincount(deals)
         return float(means.std(ddof=1) / np.sqrt(len(means))) if len(means) > 1 else None
 
     def invalid_rate(self) -> float:
         """The share of decisions that were not a legal move."""
-        return float(self["invalid_moves"].sum() / max(self["decisions"].sum(), 1))
+        sound = self.sound()
+        return float(sound["invalid_moves"].sum() / max(sound["decisions"].sum(), 1))
+
+    def metrics(self) -> dict[str, float]:
+        """The mean of each of the game's own metrics, over the episodes that have it."""
+        episodes = self.sound()._by_episode().arrow
+        own = [field.name for field in episodes.schema if field.name not in _OURS and pa.types.is_floating(field.type)]
+        return {name: mean for name in own if (mean := pc.mean(episodes[name]).as_py()) is not None}
+
+    def usage(self) -> dict[str, float]:
+        """Tokens by kind and cost, in total. Failed episodes count here, as they were paid for."""
+        names = [name for name in ("prompt_tokens", "response_tokens", *USAGE) if name in self]
+        return {name: total for name in names if (total := pc.sum(self.arrow[name]).as_py())}
+
+    def _by_episode(self) -> Self:
+        return self.take(first_rows(self.ids("game", "group", "episode")))

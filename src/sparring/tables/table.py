@@ -44,6 +44,13 @@ class Table:
         except SparringError as error:
             raise SparringError(f"{path}: {error}") from error
 
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """The rows of all parts. A column that a part lacks is null there."""
+        if len(parts) == 1:
+            return parts[0]
+        return parts[0]._like(pa.concat_tables([part.arrow for part in parts], promote_options="permissive"))
+
     def write(self, path: str | Path, *, force: bool = False) -> None:
         """Write a Parquet, JSON Lines or CSV file, whole or not at all."""
         storage.write(self.arrow, Path(path), force=force)

@@ -76,24 +76,3 @@ class Choices:
                 following.setdefault(sequence[:length], {})[token] = None
         # The model is consulted only where there is more than one way on.
         self.forks = {prefix: tuple(tokens) for prefix, tokens in following.items() if len(tokens) > 1}
-
-
-def read_reply(text: str, actions: Sequence[str] | None, *, thinking: bool = False) -> tuple[str | None, str]:
-    """The move in a reply (None if it has no valid one), and the reasoning that led to it.
-
-    The move is the last thing in square brackets after any thinking. In a free-text game it is all that
-    follows the thinking.
-    """
-    thought, closed, answer = text.rpartition("</think>")
-    if "<think>" in answer or (thinking and not closed):
-        return None, text.replace("<think>", "").strip()
-    thought = thought.replace("<think>", "").strip()
-    if actions is None:
-        return answer.strip(), thought
-    marked = answer[: answer.rfind("]") + 1]
-    for action in sorted(actions, key=len, reverse=True):  # a move's own name may hold brackets
-        if marked.endswith(f"[{action}]"):
-            return action, thought or marked.removesuffix(f"[{action}]").strip()
-    before, opened, inside = marked[:-1].rpartition("[")
-    alike = [action for action in actions if action.casefold() == inside.strip().casefold()]
-    return (alike[0], thought or before.strip()) if opened and len(alike) == 1 else (None, thought)

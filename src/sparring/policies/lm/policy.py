@@ -16,9 +16,10 @@ from torch import Tensor
 from sparring import catalogue
 from sparring.errors import SparringError
 from sparring.games import View
+from sparring.policies.conversation import read_reply
 from sparring.policies.distribution import Menu, legal_moves
 from sparring.policies.interface import Decision, Request, Scores
-from sparring.policies.lm.chat import Chat, Choices, Prompt, read_reply
+from sparring.policies.lm.chat import Chat, Choices, Prompt
 from sparring.policies.lm.engine import Engine
 from sparring.policies.lm.model import Model, choose_device, choose_dtype
 from sparring.policies.lm.padded import Padded
@@ -109,7 +110,7 @@ class LanguageModel:
         """The chance of each legal move, or None in `reason` mode, where it cannot be known."""
         return [menu.probabilities for menu in self._choose(requests)] if self.mode == "choose" else None
 
-    def prompt_tokens(self, view: View) -> Sequence[int]:
+    def prompt_tokens(self, view: View, memory: Any = None) -> Sequence[int]:
         return self._chat.prompt(view).tokens
 
     def hidden_states(self, steps: Steps, *, layer: int | None, per_token: bool = False) -> tuple[Ints, Any]:

@@ -1,0 +1,46 @@
+from typing import Annotated, Any
+
+import typer
+
+import sparring
+from sparring.cli import display, options
+
+
+def play(
+    game: options.GameName,
+    policies: options.PolicyNames,
+    episodes: Annotated[int, typer.Option(help="How many to play.")] = 100,
+    out: options.StepsFile = None,
+    seed: Annotated[int, typer.Option(help="The same seed gives the same episodes.")] = 0,
+    group_size: Annotated[int, typer.Option(help="How many episodes share one deal.")] = 1,
+    retries: options.Retries = 0,
+    invalid: options.Invalid = "forfeit",
+    max_turns: options.MaxTurns = 10_000,
+    timeout: options.Timeout = 300.0,
+    at_once: options.AtOnce = 4096,
+    max_cost: options.MaxCost = None,
+    force: options.Force = False,
+    as_json: options.Json = False,
+) -> None:
+    """Play episodes, and show each agent's mean return."""
+    rules: dict[str, Any] = {"retries": retries, "invalid": invalid, "max_turns": max_turns, "timeout": timeout}
+    rules |= {"group_size": group_size, "at_once": at_once, "max_cost": max_cost}
+    with display.episode_progress(episodes) as progress:
+        played = sparring.play(
+            game, *policies, episodes=episodes, seed=seed, out=out, force=force, progress=progress, **rules
+        )
+    results, agents = played.results, played.results.split("agent")
+    columns = {
+        "policies": {agent: own["policy"][0] for agent, own in agents.items()},
+        "returns": played.returns,
+        "standard_errors": {agent: own.standard_error() for agent, own in agents.items()},
+        "invalid_rates": {agent: own.invalid_rate() for agent, own in agents.items()},
+    }
+    totals = {"outcomes": results.outcomes(), "metrics": results.metrics(), "usage": results.usage()}
+    if as_json:
+        display.print_json({"episodes": sum(results.outcomes().values()), **totals, **columns})
+        return
+    display.print_by_agent(["policy", "mean return", "standard error", "invalid rate"], list(columns.values()))
+    display.print_text("Episodes: " + ", ".join(f"{count} {name}" for name, count in results.outcomes().items()))
+    display.print_figures("Mean of the game's metrics", results.metrics())
+    display.print_figures("Used", results.usage())

@@ -1,0 +1,108 @@
+"""Which episodes to play, and under what rules."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from itertools import groupby
+from typing import Any, Literal, NamedTuple, Self
+
+from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
+
+from sparring import catalogue
+from sparring.errors import SparringError
+from sparring.games import Game
+from sparring.policies import Decision
+from sparring.policies.loading import Seat
+from sparring.seeds import derive
+
+Seats = Mapping[str, Seat]
+
+
+class Referee(BaseModel):
+    """The rules that hold in every game.
+
+    Attributes:
+        retries: How often an agent may try again after an invalid move. Each try is a row.
+        invalid: What follows when no try is left: `forfeit` at the game's worst payoff, or a `random` move.
+        max_turns: An episode is truncated after this many decisions. Those of the game's cast do not count.
+        timeout: An episode fails if the game takes more seconds over one step. 0 waits for ever, and runs the game
+            on the caller's thread.
+        at_once: The most episodes in progress. A group is never split.
+    """
+
+    model_config = catalogue.STRICT
+    retries: NonNegativeInt = 0
+    invalid: Literal["forfeit", "random"] = "forfeit"
+    max_turns: PositiveInt = 10_000
+    timeout: NonNegativeFloat = 300.0
+    at_once: PositiveInt = 4096
+
+    @classmethod
+    def of(cls, **settings: Any) -> Self:
+        try:
+            return cls.model_validate(settings)
+        except ValidationError as error:
+            raise SparringError(catalogue.explain(error)) from error
+
+
+class Plan(NamedTuple):
+    """An episode to play. The episodes of a group share `group_seed`, and with it the deal.
+
+    A branch first replays its `opening` of agents and decisions. Then `prefix` names an agent, and the tokens that
+    its next reply starts with. An agent in `rewards` gets on its rows a weighted sum of agents' rewards and the
+    game's metrics, in place of its own reward.
+    """
+
+    game: Game
+    seats: Seats
+    group: int
+    episode: int
+    group_seed: int
+    opening: Sequence[tuple[str, Decision]] = ()
+    prefix: tuple[str, Sequence[int]] | None = None
+    rewards: Mapping[str, Mapping[str, float]] = {}
+
+
+def check_groups(episodes: int, group_size: int) -> None:
+    if episodes < 1 or group_size < 1 or episodes % group_size:
+        raise SparringError(f"episodes ({episodes}) must be a positive multiple of group_size ({group_size}).")
+
+
+def plan(seated: Sequence[tuple[Game, Seats]], episodes: int, group_size: int, seed: int, first: int = 0) -> list[Plan]:
+    """Episodes numbered from `first`, in groups that take the games in turn.
+
+    A game with a fixed list of tasks poses each once, in a shuffled order, before any comes again.
+    """
+    check_groups(episodes, group_size)
+    plans = []
+    for group, numbers in groupby(range(first, first + episodes), lambda episode: episode // group_size):
+        lap, place = divmod(group, len(seated))
+        (game, seats), deal = seated[place], derive(seed, group)
+        if size := task_count(game):
+            deal = deal // 2 // size * size + _shuffled(size, derive(seed, "tasks", lap // size))[lap % size]
+        plans += [Plan(game, seats, group, episode, deal) for episode in numbers]
+    return plans
+
+
+def task_count(game: Game) -> int | None:
+    return getattr(game, "task_count", None)
+
+
+def batches(plans: Sequence[Plan], at_once: int) -> Iterator[list[Plan]]:
+    """Whole groups, of up to `at_once` episodes where they are no larger. A person plays one group at a time."""
+    seatings = {id(plan.seats): plan.seats for plan in plans}.values()
+    if any(hasattr(policy, "ended") for seats in seatings for _, policy in seats.values()):
+        at_once = 1
+    batch: list[Plan] = []
+    for _, members in groupby(plans, lambda plan: plan.group):
+        group = list(members)
+        if batch and len(batch) + len(group) > at_once:
+            yield batch
+            batch = []
+        batch += group
+    if batch:
+        yield batch
+
+
+@lru_cache(8)
+def _shuffled(size: int, seed: int) -> list[int]:
+    return sorted(range(size), key=lambda task: derive(seed, task))

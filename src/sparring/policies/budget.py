@@ -1,0 +1,28 @@
+"""One limit on what all of a command's API policies may spend together."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from sparring.errors import SparringError
+
+
+@dataclass
+class Budget:
+    limit: float
+    spent: float = 0.0
+
+
+BUDGET: ContextVar[Budget | None] = ContextVar("budget", default=None)
+
+
+@contextmanager
+def spending_limit(max_cost: float | None) -> Iterator[None]:
+    if max_cost is not None and not max_cost >= 0:
+        raise SparringError(f"max_cost must be 0 or more, not {max_cost}.")
+    token = BUDGET.set(BUDGET.get() if max_cost is None else Budget(max_cost))
+    try:
+        yield
+    finally:
+        BUDGET.reset(token)

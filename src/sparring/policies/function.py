@@ -1,0 +1,31 @@
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sparring.errors import Outage, SparringError, cause_of
+from sparring.games import View
+from sparring.policies.interface import Decision, Policy, Request
+
+
+@dataclass(frozen=True)
+class FunctionPolicy:
+    """A plain function from one view to a move."""
+
+    function: Callable[[View], str | None]
+
+    def act(self, requests: Sequence[Request]) -> list[Decision]:
+        return [self._decide(request.view) for request in requests]
+
+    def _decide(self, view: View) -> Decision:
+        try:
+            return Decision(self.function(view))
+        except Outage as outage:
+            return Decision(None, error=cause_of(outage))
+
+
+def as_policy(player: Any, spec: Any) -> Policy:
+    if hasattr(player, "act"):
+        return player
+    if callable(player):
+        return FunctionPolicy(player)
+    raise SparringError(f"{spec} is not a policy: a policy has `act(requests)`, or is a function of a view.")
