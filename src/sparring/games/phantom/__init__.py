@@ -1,0 +1,1 @@
+"""Multi-hop questions about generated worlds."""

@@ -1,0 +1,1 @@
+"""Games made of prompts and plain functions, without a class of their own."""

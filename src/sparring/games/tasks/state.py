@@ -1,0 +1,119 @@
+"""One episode of a task: the agent talks and calls tools, the user answers, and at the end the judge scores."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from sparring.errors import Outage
+from sparring.games.interface import Outcome, View
+from sparring.games.messages import Message, read_move
+from sparring.games.solo import AGENT
+from sparring.games.tasks.cast import JUDGE, USER, chat_view, fill, judge_view, read_user, user_view
+from sparring.games.tasks.rewards import Parts, check_weights, joined
+from sparring.games.tasks.rows import Row
+
+if TYPE_CHECKING:
+    from sparring.games.tasks.task import Task
+
+
+class TaskState:
+    def __init__(self, game: "Task", task: str, row: Row) -> None:
+        self.task, self._game, self._row = task, game, row
+        opening = game.opening(row)
+        briefing = [game.system, *(message.content for message in opening if message.role == "system")]
+        self._rules = "\n\n".join(filter(None, briefing))
+        self._messages = [message for message in opening if message.role != "system"]
+        self._instructions, self._rubric = (
+            fill("instructions", game.instructions, row),
+            fill("rubric", game.rubric, row),
+        )
+        self._next: str | None = AGENT if self._messages else USER
+        self._reply, self._turns, self._paid = "", 0, 0.0
+        self._counts: Parts = {"tool_calls": 0, "tool_errors": 0} if game.toolbox.tools else {}
+        self._turn_parts: Parts = {}
+        self._end_parts: Parts = {}
+        self._state = game.toolbox.open(row)
+
+    def to_act(self) -> Sequence[str]:
+        return [self._next] if self._next else []
+
+    def view(self, agent: str) -> View:
+        if agent == USER:
+            return user_view(self._instructions, self._messages)
+        if agent == JUDGE:
+            briefing = [Message("system", self._rules)] if self._rules else []
+            return judge_view(self._rubric, self._game.scores, briefing + self._messages)
+        return chat_view(self._rules, self._messages, self._game.toolbox.tools)
+
+    def step(self, actions: Mapping[str, str]) -> Outcome:
+        if self._next == JUDGE:
+            return self._end({JUDGE: self._game.scores[actions[JUDGE]]})
+        if self._next == USER:
+            return self._hear(*read_user(actions[USER]))
+        move = read_move(actions[AGENT], self._game.toolbox.tools)
+        self._play(move)
+        if self._turns >= self._game.turns or not (move.calls or USER in self._game.cast):
+            return self.wind_up()
+        self._next = AGENT if move.calls else USER
+        return self._outcome()
+
+    def wind_up(self) -> Outcome:
+        """The talking is over."""
+        if JUDGE not in self._game.cast:
+            return self._end({})
+        self._next = JUDGE
+        return self._outcome()
+
+    def forfeit(self, agents: Sequence[str]) -> Outcome:
+        """An unfinished reply counts as an empty one, and gets the judge's worst score."""
+        self._play(Message("assistant", ""))
+        worst = min(self._game.scores.values(), key=lambda score: score * self._game.weights.get(JUDGE, 1.0))
+        return self._end({JUDGE: worst} if JUDGE in self._game.cast else {})
+
+    def close(self) -> None:
+        self._game.toolbox.close(self._state)
+
+    def facts(self) -> dict[str, Any]:
+        """What a reward can ask for, beside the row's fields."""
+        return {"reply": self._reply, "messages": list(self._messages), "state": self._state, "row": self._row}
+
+    def complete(self, parts: Parts) -> Outcome:
+        """Pay the last parts of the reward."""
+        self._end_parts = joined([self._end_parts, parts])
+        if self._turns:
+            check_weights(self._game.weights, self._turn_parts | self._end_parts)
+        return self._outcome()
+
+    def _play(self, move: Message) -> None:
+        answers = self._game.toolbox.run(move.calls, self._state)
+        self._messages += [move, *(Message("tool", answer.text) for answer in answers)]
+        self._reply, self._turns = "" if move.calls else move.content, self._turns + 1
+        if answers:
+            self._counts["tool_calls"] += len(answers)
+            self._counts["tool_errors"] += sum(answer.failed for answer in answers)
+        for name, value in self._score("turn_reward").items():
+            self._turn_parts[name] = self._turn_parts.get(name, 0.0) + value
+
+    def _hear(self, said: str, leaving: bool) -> Outcome:
+        if not self._turns and not said:
+            raise Outage("The user opened the conversation with no words.")
+        if said or not leaving:
+            self._messages.append(Message("user", said))
+        if leaving and self._turns:  # the agent always gets its say
+            return self.wind_up()
+        self._next = AGENT
+        return self._outcome()
+
+    def _end(self, verdict: Parts) -> Outcome:
+        self._next, self._end_parts = None, joined([self._score("reward"), verdict])
+        self._counts = joined([self._counts, self._score("metrics")])
+        return self._outcome() if self._game.group_reward else self.complete({})
+
+    def _score(self, setting: str) -> Parts:
+        return self._game.scorers[setting].score(self.facts(), self.task)
+
+    def _outcome(self) -> Outcome:
+        """Pays what has been earned since the last one."""
+        parts = joined([self._turn_parts, self._end_parts])
+        before, self._paid = self._paid, sum(self._game.weights.get(name, 1.0) * parts[name] for name in parts)
+        shown = {f"reward/{name}": value for name, value in parts.items() if name != "reward" or len(parts) > 1}
+        return Outcome(rewards={AGENT: self._paid - before}, terminated=not self._next, metrics=self._counts | shown)

@@ -1,0 +1,176 @@
+"""A game from prompts, tools and a reward."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import PositiveInt, ValidationError, field_validator, model_validator
+from pydantic.dataclasses import dataclass
+
+from sparring import catalogue
+from sparring.errors import SparringError, unknown
+from sparring.files import read_text
+from sparring.games.interface import Outcome
+from sparring.games.messages import Message
+from sparring.games.solo import AGENT
+from sparring.games.tasks.awaiting import is_async
+from sparring.games.tasks.cast import JUDGE, USER, fill
+from sparring.games.tasks.references import recall, refer
+from sparring.games.tasks.rewards import Scorers
+from sparring.games.tasks.rows import Row, read_prompt, spelling
+from sparring.games.tasks.splits import Splits
+from sparring.games.tasks.state import TaskState
+from sparring.games.tasks.tools import Toolbox
+
+_SCORERS = ("reward", "turn_reward", "group_reward", "metrics")
+_ASYNC_CONCURRENCY = 16
+
+
+@dataclass(config=catalogue.STRICT, eq=False, repr=False)
+class Task:
+    """Your own task: prompts, a reward function, and perhaps tools, a simulated user and a judge.
+
+    A function is given as itself, or as `file.py:name`. A reward asks by the names of its parameters for `reply`,
+    `messages`, `state`, `row`, or any field of the row.
+
+    Attributes:
+        data: A file, list or frame of rows, or a function that makes a row from a seed.
+        reward: Paid at the end. A function, a list of them, or a table that names each.
+        tools: Functions, and at most one class, which is made for each episode and whose public methods are tools.
+        system: The agent's system prompt.
+        prompt: The field that holds the prompt.
+        test: The rows of the test split, or the fraction of `data` to hold out.
+        turns: The episode ends after this many moves of the agent.
+        turn_reward: Paid after each move of the agent.
+        group_reward: Paid once a group has ended. It gets and returns lists, with an entry for each episode.
+        weights: Of the reward's parts, by name. The others have weight 1.
+        metrics: Like `reward`, but only shown.
+        user, instructions: The policy that plays the user, and what only it is told.
+        judge, rubric, scores: The policy that judges, what it goes by, and what it picks from.
+        max_result: A tool's result is cut after this many characters.
+        concurrency: How many episodes may be in a tool or reward at once: 16 if all of these are async, or else 1.
+        checksum: Of the rows. A run records it, so that a resume notices a change.
+    """
+
+    data: Any
+    reward: Any = None
+    tools: Any = ()
+    system: str = ""
+    prompt: str = "prompt"
+    test: Any = None
+    split: str = "train"
+    turns: PositiveInt = 10
+    turn_reward: Any = None
+    group_reward: Any = None
+    weights: dict[str, float] = dataclasses.field(default_factory=dict)
+    metrics: Any = None
+    user: Any = None
+    instructions: str = ""
+    judge: Any = None
+    rubric: str = ""
+    scores: dict[str, float] = dataclasses.field(default_factory=lambda: {"fail": 0.0, "pass": 1.0})
+    max_result: PositiveInt = 4000
+    concurrency: PositiveInt | None = None
+    name: str = "task"
+    checksum: str | None = None
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _explained(cls, settings: Any, validate: Callable[[Any], Self]) -> Self:
+        try:
+            return validate(settings)
+        except ValidationError as error:
+            raise SparringError(f"Bad task setting: {catalogue.explain(error)}") from error
+
+    @field_validator("system", "instructions", "rubric", mode="before")
+    @classmethod
+    def _from_file(cls, text: Any) -> Any:
+        named = isinstance(text, str) and text.endswith(".txt") and (Path(text).is_absolute() or " " not in text)
+        return read_text(Path(text)).strip() if named or isinstance(text, Path) else text
+
+    def __post_init__(self) -> None:
+        self._check_settings()
+        self.cast = {seat: recall(spec) for seat, spec in ((USER, self.user), (JUDGE, self.judge)) if spec is not None}
+        self.agents = (AGENT, *self.cast)
+        self.toolbox = Toolbox(self.tools or (), self.max_result)
+        ours = ["reply", "messages", "row", *(["state"] if self.toolbox.maker else [])]
+        self.scorers = {key: Scorers(key, getattr(self, key), ours, plural=key == "group_reward") for key in _SCORERS}
+        scoring = [asker for scorers in self.scorers.values() for asker in scorers.askers]
+        self._askers = [*scoring, *filter(None, [self.toolbox.maker])]
+        fields = [name for asker in self._askers for name in asker.fields]
+        self._splits = Splits(self.data, self.test, self.prompt, fields, self._check_row)
+        self.splits = self._splits.names
+        self._check_split(self.split)
+        if self.checksum not in (None, self._splits.table.get("checksum")):
+            sources = " or ".join(str(spec) for spec in (self.data, self.test) if isinstance(spec, str | Path))
+            raise SparringError(
+                f"The rows in {sources or 'data'} have changed since the run began. Put the old ones back to resume "
+                "it, or start a new run, without the setting `checksum`."
+            )
+        functions = [*self.toolbox.functions.values(), *(asker.function for asker in scoring)]
+        self.concurrency = self.concurrency or (
+            _ASYNC_CONCURRENCY if functions and all(map(is_async, functions)) else 1
+        )
+        # Named at once, so that making the task again is enough to resume a run on it.
+        code = [key for key in (*_SCORERS, "tools", USER, JUDGE) if getattr(self, key) is not None]
+        self._names = {key: refer(getattr(self, key)) for key in code} | self._splits.table
+        if self.group_reward:
+            self.score_group = self._score_group
+
+    def __repr__(self) -> str:
+        return f"Task(name={self.name!r}, split={self.split!r}, task_count={self.task_count})"
+
+    @property
+    def task_count(self) -> int | None:
+        return self._splits.count(self.split)
+
+    def for_split(self, name: str) -> Self:
+        self._check_split(name)
+        other = copy.copy(self)
+        other.split = name
+        return other
+
+    def start(self, seed: int) -> TaskState:
+        return TaskState(self, *self._splits.pose(self.split, seed))
+
+    def as_table(self) -> dict[str, Any]:
+        table = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)} | self._names
+        return {key: value for key, value in table.items() if value is not None}
+
+    def opening(self, row: Row) -> list[Message]:
+        """The row's prompt. Without one, the simulated user speaks first."""
+        key = spelling(row, self.prompt)
+        if USER in self.cast and (key is None or row[key] in (None, "")):
+            return []
+        if key is None:
+            problem = unknown("field", self.prompt, map(str, row))
+            raise SparringError(f"{problem} The setting `prompt` names the field that holds the prompt.")
+        return read_prompt(row[key])
+
+    def _score_group(self, states: Sequence[TaskState]) -> list[Outcome]:
+        scored = self.scorers["group_reward"].score_together([state.facts() for state in states], states[0].task)
+        return [state.complete(parts) for state, parts in zip(states, scored, strict=True)]
+
+    def _check_row(self, row: Row) -> str:
+        opening = self.opening(row)
+        for asker in self._askers:
+            asker.check(row, self.prompt)
+        fill("rubric", self.rubric, row)
+        said = [fill("instructions", self.instructions, row), *(message.content for message in opening)]
+        return " ".join(" ".join(said).split())
+
+    def _check_split(self, name: str) -> None:
+        if name not in self.splits:
+            raise SparringError(f"{unknown('split', name, self.splits)} The setting `test` makes a test split.")
+
+    def _check_settings(self) -> None:
+        if not (self.reward or self.turn_reward or self.group_reward) and self.judge is None:
+            raise SparringError("A task needs a `reward`, as in reward = 'file.py:name', or a `judge`.")
+        if (self.judge is None) != (not self.rubric):
+            raise SparringError("A `judge` and a `rubric` go together. Give both.")
+        if self.instructions and self.user is None:
+            raise SparringError("`instructions` are for a simulated `user`. The agent's own go in `system`.")
+        if len(self.scores) < 2:
+            raise SparringError("The judge needs two `scores` or more, as in {fail = 0, pass = 1}.")
