@@ -11,8 +11,10 @@ import typer
 import sparring
 from sparring.cli import display
 from sparring.cli.audit import audit
+from sparring.cli.check import check
 from sparring.cli.compare import compare
 from sparring.cli.credit import credit
+from sparring.cli.eval import evaluate
 from sparring.cli.options import Force, GameName, Json, PolicyNames, Settings
 from sparring.cli.play import play
 from sparring.errors import SparringError, extras_explained
@@ -51,6 +53,8 @@ def train(
 
 
 app.command()(play)
+app.command()(check)
+app.command("eval")(evaluate)
 
 
 @app.command()

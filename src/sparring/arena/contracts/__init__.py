@@ -1,0 +1,1 @@
+"""Finding the contracts that a game breaks."""

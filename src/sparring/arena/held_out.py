@@ -1,0 +1,169 @@
+"""`eval`: several policies on the same held-out tasks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from math import isfinite
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sparring.arena.scores import Difference, Score, Scorer
+from sparring.errors import SparringError
+from sparring.games import Game, load_game
+from sparring.games.interface import name_of, on_split, players_of, scoring_of
+from sparring.play.plans import Plan, Referee, Seats, plan, task_count
+from sparring.play.runner import run
+from sparring.play.tabulation import Played
+from sparring.policies import Policy, load_policy
+from sparring.policies.budget import spending_limit
+from sparring.policies.interface import Trainable
+from sparring.policies.loading import load_cast, load_seat
+from sparring.seeds import derive
+from sparring.tables import Results, Steps
+from sparring.tables.storage import check_target
+
+_Table = TypeVar("_Table", Steps, Results)
+_SEEDS = 100  # the tasks of a game that has no fixed list
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    """What `eval` found.
+
+    Attributes:
+        split: The set of tasks, if the game has such sets.
+        unscored: Each policy that could not be played to the end, with the cause.
+        steps, results: Of all policies. `group` numbers the tasks, and `evaluated` names the policy under test.
+    """
+
+    game: str
+    split: str | None
+    tasks: int
+    repeats: int
+    pass_at: float
+    policies: list[Score]
+    differences: list[Difference]
+    unscored: dict[str, str]
+    notes: list[str]
+    steps: Steps = field(repr=False)
+    results: Results = field(repr=False)
+
+
+def evaluate(
+    game: Any,
+    *policies: Any,
+    split: str | None = None,
+    repeats: int = 1,
+    tasks: int | None = None,
+    opponent: Any = None,
+    pass_at: float = 1.0,
+    seed: int = 0,
+    invalid: str = "forfeit",
+    retries: int = 0,
+    max_turns: int = 10_000,
+    timeout: float = 300.0,
+    at_once: int = 4096,
+    max_cost: float | None = None,
+    out: str | Path | None = None,
+    force: bool = False,
+    progress: Callable[[int, int], None] = lambda episodes, total: None,
+) -> Evaluated:
+    """Score policies on the same tasks, and set each against each. The other arguments are those of `play`.
+
+    Args:
+        game: A name such as `phantom`, or a game.
+        policies: Names such as `RUN@best` or `api:MODEL@URL`, policies, or functions of a view.
+        split: Which of the game's sets of tasks. By default `test`, if it has one.
+        repeats: How often each task is played from each seat.
+        tasks: How many. By default all of a fixed list, or else 100 seeds.
+        opponent: Takes the other seats. By default `random`, and in a team game the policy itself.
+        pass_at: The least return that is a pass.
+        seed: The same seed gives the same tasks and the same luck, whichever policies are listed.
+        progress: Told how many more episodes have finished, and how many there are in all.
+    """
+    referee = Referee.of(invalid=invalid, retries=retries, max_turns=max_turns, timeout=timeout, at_once=at_once)
+    if not policies or repeats < 1 or not isfinite(pass_at):
+        raise SparringError("Give at least one policy, `repeats` of 1 or more, and a finite `pass_at`.")
+    if out is not None:
+        check_target(Path(out), force=force)
+    whole = load_game(game)
+    game, split = on_split(whole, split), split or ("test" if "test" in getattr(whole, "splits", ()) else None)
+    tasks, (seatings, others) = _how_many(game, tasks), _seatings(game, opponent)
+    deals = plan([(game, {})], tasks * repeats, repeats, derive(seed, "eval"))
+    loaders, each = _loaders(policies, game), len(deals) * len(seatings)
+    played: dict[str, Played] = {}
+    unscored: dict[str, str] = {}
+    with spending_limit(max_cost):
+        for place, (name, load) in enumerate(loaders.items()):
+            try:
+                tables = [others | dict.fromkeys(seats, seat) for seat in [(name, load())] for seats in seatings]
+                played[name] = run(_plans(deals, tables), referee, lambda done: progress(done, each * len(loaders)))
+            except SparringError as error:  # what the others have played, and perhaps paid for, is kept
+                if not played and place == len(loaders) - 1:
+                    raise
+                unscored[name] = str(error)
+            tables = []  # frees a model before the next is loaded
+    filed = partial(_filed, tasks=tasks, each=each)
+    results = {name: filed(own.results, name, place) for place, (name, own) in enumerate(played.items())}
+    steps = Steps.joined([filed(own.steps, name, place) for place, (name, own) in enumerate(played.items())])
+    if out is not None:
+        steps.write(out, force=force)
+    scorer = Scorer(results, len(seatings), repeats, scoring_of(game))
+    notes = []
+    if split is None and task_count(game):
+        notes.append(f"{name_of(game)} has no test split, so these are the tasks that training sees.")
+    scores, joined = [scorer.score(name, pass_at) for name in results], Results.joined(list(results.values()))
+    return Evaluated(
+        name_of(game), split, tasks, repeats, pass_at, scores, scorer.differences(), unscored, notes, steps, joined
+    )
+
+
+def _how_many(game: Game, tasks: int | None) -> int:
+    listed = task_count(game)
+    if tasks is not None and tasks < 1:
+        raise SparringError(f"tasks must be 1 or more, not {tasks}.")
+    if tasks and listed and tasks > listed:
+        raise SparringError(
+            f"{name_of(game)} has {listed} such tasks, not {tasks}. For more episodes, raise `repeats`."
+        )
+    return tasks or listed or _SEEDS
+
+
+def _seatings(game: Game, opponent: Any) -> tuple[list[list[str]], dict[str, Any]]:
+    """The seats that the policy takes at a time, and who sits everywhere else."""
+    players = players_of(game)
+    if len(players) == 1 and opponent is not None:
+        raise SparringError(f"{name_of(game)} has one player, so there is no seat for an opponent.")
+    if len(players) == 1 or (opponent is None and scoring_of(game) == "team"):
+        return [players], load_cast(game)
+    name, policy = load_seat("random" if opponent is None else opponent, game)
+    return [[agent] for agent in players], dict.fromkeys(players, (f"{name} as opponent", policy)) | load_cast(game)
+
+
+def _loaders(specs: Sequence[Any], game: Game) -> dict[str, Callable[[], Policy]]:
+    """Each policy is made now, so that a bad one is found before any plays. Of several models, none is kept."""
+    loaders: dict[str, Callable[[], Policy]] = {}
+    for place, spec in enumerate(specs, 1):
+        name, policy = load_seat(spec, game)
+        kept = spec if len(specs) > 1 and isinstance(policy, Trainable) else policy
+        loaders[f"{name} #{place}" if name in loaders else name] = partial(load_policy, kept, game)
+        del policy
+    return loaders
+
+
+def _plans(deals: Sequence[Plan], tables: Sequence[Seats]) -> list[Plan]:
+    """Each seating has groups of its own, or a game that scores a group would set the seats against each other."""
+    groups = deals[-1].group + 1
+    return [
+        deal._replace(seats=seats, group=deal.group + lap * groups, episode=deal.episode + lap * len(deals))
+        for lap, seats in enumerate(tables)
+        for deal in deals
+    ]
+
+
+def _filed(table: _Table, name: str, place: int, tasks: int, each: int) -> _Table:
+    """All policies play under the same episode numbers, which give them the same luck. A table needs different ones."""
+    if not len(table):
+        return table
+    numbers = {"group": table["group"] % tasks, "episode": table["episode"] + place * each}
+    return table.with_columns(numbers | {"evaluated": [name] * len(table)})
