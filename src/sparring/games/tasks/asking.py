@@ -45,14 +45,15 @@ class Asker:
     def __init__(self, function: Callable[..., Any], ours: Collection[str], *, plural: bool = False) -> None:
         self.function, self.name, self.parameters = function, called(function), parameters_of(function)
         self._ours = ours
+        self._takes_all = any(p.kind == p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
         self.fields = [name for name in self.parameters if name not in ours]
         hints = {} if plural else {name: self.parameters[name].annotation for name in self.fields}
         self._types = {name: adapter for name, hint in hints.items() if (adapter := _adapter(hint))}
 
     def check(self, row: Row, prompt: str) -> None:
         """Raise unless this row can supply it."""
-        for name in self.parameters:
-            if name in self._ours and name in row and name != prompt:
+        for name in self._ours:
+            if self._asks_for(name) and name in row and name != prompt:
                 raise SparringError(
                     f"{self.name} asks for {name!r}, which is both a field of the row and a name that the task "
                     "supplies. Rename the field."
@@ -60,10 +61,14 @@ class Asker:
         self._from(row)
 
     def arguments(self, row: Row, ours: Mapping[str, Any]) -> dict[str, Any]:
-        return self._from(row) | {name: ours[name] for name in self.parameters if name in self._ours}
+        rest = {str(key): value for key, value in row.items()} if self._takes_all else {}
+        return rest | self._from(row) | {name: ours[name] for name in self._ours if self._asks_for(name)}
 
     def __call__(self, arguments: Row) -> Any:
         return call_with(self.function, self.parameters, arguments)
+
+    def _asks_for(self, name: str) -> bool:
+        return self._takes_all or name in self.parameters
 
     def _from(self, row: Row) -> dict[str, Any]:
         values = {}

@@ -7,7 +7,7 @@ from string import Formatter
 
 from sparring.errors import SparringError, unknown
 from sparring.games.interface import View
-from sparring.games.messages import Message
+from sparring.games.messages import Message, Tool
 from sparring.games.tasks.rows import Row, spelling
 
 USER, JUDGE = "user", "judge"
@@ -38,7 +38,7 @@ def fill(setting: str, template: str, row: Row) -> str:
     return filled
 
 
-def chat_view(rules: str, messages: Sequence[Message], tools: Sequence = ()) -> View:
+def chat_view(rules: str, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> View:
     """Its observation is all that came after the viewer last spoke."""
     spoke = max((index for index, message in enumerate(messages) if message.role == "assistant"), default=-1)
     news = "\n".join(message.content for message in messages[spoke + 1 :])

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -76,9 +76,15 @@ def called(function: Callable[..., Any]) -> str:
 
 
 def fingerprint(content: Any) -> str:
-    """Of all that is text or numbers in it. The same in every process."""
-    text = json.dumps(content, default=lambda other: type(other).__name__, skipkeys=True)
-    return f"{derive(text):016x}"
+    """The same in every process."""
+    return f"{derive(json.dumps(content, default=_steady, skipkeys=True)):016x}"
+
+
+def _steady(value: Any) -> Any:
+    """Without what differs between processes: a set's order, and an object's address."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return sorted(map(repr, value)) if isinstance(value, Set) else re.sub(r" at 0x\w+", "", repr(value))
 
 
 def _traits(thing: Any) -> Any:

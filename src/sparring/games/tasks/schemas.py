@@ -25,9 +25,7 @@ class _Untitled(GenerateJsonSchema):
 
 
 class Signature:
-    """Attributes:
-    tool: The description comes from the docstring, and the schema from the type hints.
-    """
+    """A function as a `tool`: its description comes from the docstring, and its schema from the type hints."""
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self.parameters = parameters_of(function)
