@@ -60,6 +60,11 @@ def test_json_values_of_mixed_types_stay_as_they_are(rows, tmp_path):
     assert json.dumps(rows_of(path)) == json.dumps(rows)
 
 
+def test_a_csv_file_of_one_column(tmp_path):
+    (path := tmp_path / "rows.csv").write_text('Prompt\r\na; b\r\n"c, ""d""\ne"\r\nf, g | h\r\n\r\n')
+    assert [row["prompt"] for row in rows_of(path)] == ["a; b", 'c, "d"\ne', "f, g | h"]
+
+
 def test_type_hints_convert_the_cells_of_a_csv_file(tmp_path):
     def reward(total: int, the_names: list[str], limit: float | None, bonus=7):
         return (total, the_names, limit, bonus) == (12, ["a"], None, 7)

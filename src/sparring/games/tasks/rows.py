@@ -1,5 +1,7 @@
 """A task's rows, with every field as the user wrote it."""
 
+import csv
+import io
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -77,13 +79,23 @@ def _message(written: Mapping[str, Any]) -> Message:
 
 
 def _read_file(path: Path, prompt: str, expected: Collection[str]) -> list[Any]:
-    """JSON does not go through Arrow, which would give all values of a field one type."""
-    if storage._suffix(path, storage._ALSO_READ) not in (".json", ".jsonl"):
-        raw = storage._read_file(path, [prompt, *expected])
-        rows, names = raw.table.to_pylist(), raw.table.column_names
-        for name in {name for name in names if names.count(name) > 1}:
-            raise SparringError(f"{path} has two columns named {name!r}. Rename one.")
-        return [{key: cell or "" for key, cell in row.items()} for row in rows] if raw.untyped else rows
+    suffix = storage._suffix(path, storage._ALSO_READ)
+    if suffix in (".json", ".jsonl"):
+        return _read_json(path, prompt)
+    if suffix != ".parquet" and plain((parts := read_text(path).partition("\n"))[0].strip('"\r')) == plain(prompt):
+        # With only one column, whatever looks like a separator is part of a prompt.
+        with suppress(csv.Error):  # the reader of tables explains it
+            lines = csv.reader(io.StringIO(parts[2], newline=""), strict=True)
+            return [text for line in lines if (text := ",".join(line)).strip()]
+    raw = storage._read_file(path, [prompt, *expected])
+    rows, names = raw.table.to_pylist(), raw.table.column_names
+    for name in {name for name in names if names.count(name) > 1}:
+        raise SparringError(f"{path} has two columns named {name!r}. Rename one.")
+    return rows if suffix == ".parquet" else [{key: cell or "" for key, cell in row.items()} for row in rows]
+
+
+def _read_json(path: Path, prompt: str) -> list[Any]:
+    """Not through Arrow, which would give all values of a field one type."""
     text = storage._unfenced(read_text(path))
     with storage.naming(path):
         values = list(records._values(text))
