@@ -50,6 +50,11 @@ def test_it_takes_example_moves_but_not_the_names_of_speakers():
     assert played.count("[0]") + played.count("[1]") > 150
 
 
+def test_as_a_simulated_user_it_both_talks_and_leaves():
+    view = View(observation="", rules="Reply with [END] to leave.", messages=[Message("user", "How can I help?")])
+    assert 70 < moves(view).count("[END]") < 130
+
+
 @pytest.mark.parametrize("text", ["", "Say anything at all."])
 def test_a_move_depends_on_its_seed_alone(text):
     view = View(observation=text)

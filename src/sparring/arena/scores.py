@@ -115,7 +115,8 @@ class Scorer:
 
 def _completed(results: Results, name: str, seatings: int) -> dict[int, list[list[float]]]:
     """The returns by task and seat. A task that lacks a seat is left out, since seats are not equally good."""
-    own, episodes = results.take(results["policy"] == name).sound(), defaultdict(dict[str, float])
+    own = results.take(results["policy"] == name).sound()
+    episodes: dict[tuple[int, int], dict[str, float]] = defaultdict(dict)
     for task, episode, agent, total in zip(
         *(own[c].tolist() for c in ("group", "episode", "agent", "return")), strict=True
     ):

@@ -42,7 +42,9 @@ class _Babbler:
             tool = draw.choice(self._tools)
             return write_move("", [ToolCall(tool.name, self._object(tool.parameters, tool.parameters, 0))])
         lines = [found for line in self._text.splitlines() if (found := _EXAMPLE.findall(line))]
-        if not lines or (self._tools and draw.random() < 0.5):  # brackets in a tool's result are rarely moves
+        # Brackets in a tool's result are rarely moves, and a lone example may be the word that ends a conversation.
+        doubtful = self._tools or len({example for line in lines for example in line}) == 1
+        if not lines or (doubtful and draw.random() < 0.5):
             return self._phrase()
         return draw.choice(lines[-1] if draw.random() < 0.8 else draw.choice(lines))  # the last is likeliest to hold
 

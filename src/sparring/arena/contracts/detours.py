@@ -1,6 +1,6 @@
 """Replays that leave the record: another move, a forfeit, a truncation, a branch."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -13,6 +13,8 @@ from sparring.errors import SparringError
 from sparring.games.interface import cast_of, players_of, scoring_of
 
 _NEW_MOVES = 10  # tried for each episode
+_FOLDS = 100  # moves, among which one is sought that pays what a forfeit does
+_ROUNDING = 1e-9
 _ONWARD = 30  # steps of a branch, or of the cast after a truncation
 _SHARING = Fault(
     "branch",
@@ -67,16 +69,14 @@ def forfeits(bench: Bench, records: Sequence[Record]) -> None:
 
 
 def truncations(bench: Bench, records: Sequence[Record]) -> None:
-    cast = cast_of(bench.game).keys()
     for record, step in _places(records):
         with Walk(bench, record.seed) as walk:
             walk.follow(record, step)
             if not hasattr(walk.state, "wind_up"):
                 return
-            if set(walk.now.movers) - cast:
+            if set(walk.now.movers) - cast_of(bench.game).keys():
                 walk.cut_short("wind_up")
-                while walk.now.movers and set(walk.now.movers) <= cast and walk.record.steps < step + _ONWARD:
-                    walk.step(random_moves(walk.now.views, record.seed, walk.record.steps))
+                _play_on(walk, cast_of(bench.game))
 
 
 def branches(bench: Bench, records: Sequence[Record]) -> None:
@@ -93,8 +93,7 @@ def branches(bench: Bench, records: Sequence[Record]) -> None:
                 if difference := contrast(agent, parent.now.views[agent], seen) if seen else f"{agent} is not to move":
                     fix = "Redraw only what the agent cannot see."
                     child.stop(Fault("branch", f"branch() changed what its agent knows: {difference}.", fix))
-                while child.now.movers and child.record.steps < _ONWARD:
-                    child.step(random_moves(child.now.views, record.seed, child.record.steps))
+                _play_on(child, bench.game.agents)
             parent.blame = _SHARING
             parent.follow(record, record.steps)
 
@@ -111,16 +110,32 @@ def _weigh_forfeit(walk: Walk, record: Record, step: int, offender: str) -> None
     bench = walk.bench
     for agent in players_of(bench.game) if scoring_of(bench.game) == "team" else [offender]:
         paid, legal = walk.record.total(agent), record.total(agent)
-        if paid <= legal + 1e-9:
+        if paid <= legal + _ROUNDING:
             continue
-        moves = record.moments[step].views[offender].actions or ()
-        others = (detour(bench, record, step, record.moves[step] | {offender: move}) for move in moves[:100])
-        if not any(other and other.ended and other.total(agent) >= paid - 1e-9 for other in others):
+        moves = (record.moments[step].views[offender].actions or ("",))[:_FOLDS]
+        ends = (_ending(bench, record, step, record.moves[step] | {offender: move}) for move in moves)
+        if not any(end.ended and end.total(agent) >= paid - _ROUNDING for end in ends):
             message = (
                 f"A forfeit by {offender} leaves {agent} with {paid:g}, and legal play from there left it with "
                 f"{legal:g}. A policy would learn to make invalid moves."
             )
             walk.report(Fault("forfeit", message, "Pay the game's worst return for a forfeit, or what a fold pays."))
+
+
+def _ending(bench: Bench, record: Record, step: int, moves: Moves) -> Record:
+    """Where these moves lead without another by a player."""
+    with Walk(bench, record.seed) as walk:
+        walk.follow(record, step)
+        walk.step(moves)
+        _play_on(walk, cast_of(bench.game))
+    return walk.record
+
+
+def _play_on(walk: Walk, agents: Collection[str]) -> None:
+    """At random, for as long as only these agents are to move."""
+    for step in range(_ONWARD):
+        if walk.now.movers and all(agent in agents for agent in walk.now.movers):
+            walk.step(random_moves(walk.now.views, walk.record.seed, step))
 
 
 def _places(records: Sequence[Record]) -> list[tuple[Record, int]]:

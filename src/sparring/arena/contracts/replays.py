@@ -70,9 +70,15 @@ def side_by_side(bench: Bench, records: Sequence[Record]) -> None:
 
 def in_new_processes(bench: Bench, records: Sequence[Record], spec: str) -> None:
     """Two of them, with hash seeds of their own. They load the game by its name."""
-    command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()"]
+    command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()", spec]
+    unable = {"hash": "The episodes could not be replayed in a new process."}
+    try:
+        packed = pickle.dumps((bench.timeout, records))
+    except (pickle.PicklingError, AttributeError, TypeError):  # a view holds an object of the game's own
+        bench.notes |= unable
+        return
     with TemporaryDirectory() as scratch, ExitStack() as stack:
-        (job := Path(scratch, "job")).write_bytes(pickle.dumps((spec, bench.timeout, records)))
+        (job := Path(scratch, "job")).write_bytes(packed)
         children = {}
         for hash_seed in "12":
             env = os.environ | {"PYTHONHASHSEED": hash_seed, "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -83,16 +89,18 @@ def in_new_processes(bench: Bench, records: Sequence[Record], spec: str) -> None
         for answer, child in children.items():
             child.wait()
             if not answer.exists():
-                bench.notes["hash"] = "The game did not load in a new process, so it was not replayed in one."
+                bench.notes |= unable
             elif problem := pickle.loads(answer.read_bytes()):
                 bench.problems.setdefault((problem.kind, problem.fix), problem)
 
 
 def _serve() -> None:
-    spec, timeout, records = pickle.loads(Path(sys.argv[1]).read_bytes())
-    with bench_for(load_game(spec), timeout) as bench:
+    spec, job, answer = sys.argv[1:]
+    game = load_game(spec)  # first, as the records may name its classes
+    timeout, records = pickle.loads(Path(job).read_bytes())
+    with bench_for(game, timeout) as bench:
         _replay(bench, records, _HASH)
-    Path(sys.argv[2]).write_bytes(pickle.dumps(bench.problems.get((_HASH.kind, _HASH.fix))))
+    Path(answer).write_bytes(pickle.dumps(bench.problems.get((_HASH.kind, _HASH.fix))))
 
 
 def _replay(bench: Bench, records: Sequence[Record], blame: Fault, **manner: Any) -> None:

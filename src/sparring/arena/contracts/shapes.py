@@ -51,7 +51,7 @@ def of_view(view: Any, agent: str, *, to_move: bool) -> Iterator[Fault]:
         fix = "Leave the agent out of to_act(), offer a move such as 'pass', or give actions=None for free text."
         yield Fault("moves", f"{agent} is to move, but its view lists no moves.", fix)
     if odd := [
-        m for m in view.messages if not (isinstance(m, Message) and m.role in _ROLES and type(m.content) is str)
+        m for m in view.messages if not (isinstance(m, Message) and m.role in _ROLES and isinstance(m.content, str))
     ]:
         fix = f"Give each as a sparring.games.Message(role, text), with a role from {', '.join(_ROLES)}."
         yield Fault("type", f"{whose} the message {brief(odd[0])}.", fix)
