@@ -99,12 +99,16 @@ def episode_progress(episodes: int) -> Iterator[Callable[[int], None]]:
 
 @contextmanager
 def progress_bar(unit: str) -> Iterator[tuple[bars.Progress, bars.TaskID]]:
+    """The bar goes away for good once a person is asked for a move."""
+    from sparring.policies.human import sharing_terminal
+
     console = _console(stderr=True)
     live = bars.TextColumn("{task.fields[live]}", markup=False)
     columns = (unit, bars.MofNCompleteColumn(), bars.BarColumn(), bars.TimeRemainingColumn(), live)
-    with bars.Progress(
+    bar = bars.Progress(
         *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
-    ) as bar:
+    )
+    with bar, sharing_terminal(bar.live.stop):
         yield bar, bar.add_task("", total=None, live="")
 
 

@@ -13,6 +13,10 @@ class Budget:
     limit: float
     spent: float = 0.0
 
+    def exceeded(self, *, cached: bool) -> SparringError:
+        rerun = "pays nothing twice, as the replies are cached" if cached else "pays again, as the cache is off"
+        return SparringError(f"Stopped at max_cost {self.limit:g}, after spending {self.spent:.6g}. A rerun {rerun}.")
+
 
 BUDGET: ContextVar[Budget | None] = ContextVar("budget", default=None)
 

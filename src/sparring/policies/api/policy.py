@@ -1,0 +1,69 @@
+import logging
+from collections.abc import Sequence
+
+from pydantic.dataclasses import dataclass
+
+from sparring import catalogue
+from sparring.errors import Outage, SparringError, cause_of
+from sparring.policies.api import background
+from sparring.policies.api.address import check_keyless, find_key
+from sparring.policies.api.cache import Cache
+from sparring.policies.api.server import Server, TooLong
+from sparring.policies.api.settings import Settings
+from sparring.policies.api.traffic import Answer, Line, Traffic
+from sparring.policies.api.wire import to_send, to_store
+from sparring.policies.budget import BUDGET
+from sparring.policies.conversation import Conversation, hear
+from sparring.policies.interface import Decision, Request
+
+
+@dataclass(config=catalogue.STRICT, eq=False)
+class ChatAPI(Settings):
+    """A model behind an OpenAI-compatible server, as in api:MODEL@URL."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        key = find_key(str(self.url), self.api_key_env)
+        check_keyless([self.model, self.url, self.name, self.extra_body], key)
+        self._line = Line(self, Server(str(self.url), key), Cache(self.cache) if self.cache else None)
+        self._warned = False
+
+    def act(self, requests: Sequence[Request]) -> list[Decision]:
+        budget = None if self.free else BUDGET.get()
+        if budget and self.input_price is None:
+            raise SparringError(
+                f"max_cost needs the prices of {self.name}. Set its input_price and output_price, for a million "
+                "tokens each. For a free model, set them to 0."
+            )
+        traffic = Traffic(self._line, budget)
+        return background.finish(traffic.gather(self._decide(request, traffic) for request in requests))
+
+    async def _decide(self, request: Request, traffic: Traffic) -> Decision:
+        conversation = hear(request.view, request.memory)
+        while True:
+            try:
+                answer = await traffic.fetch(self.fields(request.seed) | to_send(conversation), request.seed)
+            except Outage as outage:
+                return Decision(None, error=cause_of(outage))
+            except TooLong as cause:
+                if self.overflow == "truncate" or not (shorter := conversation.shortened()):
+                    return self._truncation(cause)
+                conversation = shorter
+            else:
+                return self._decision(request, conversation, answer)
+
+    def _decision(self, request: Request, conversation: Conversation, answer: Answer) -> Decision:
+        view = request.view
+        move, reply, said = answer.completion.read(view)
+        used = {**answer.completion.tokens(), "cost": answer.cost, "seconds": answer.seconds}
+        columns = {"legal": view.actions, "messages": to_store(conversation), **said, **used}
+        memory = conversation.after(reply, valid=move is not None) if view.messages or self.history else None
+        return Decision(move, columns=columns, memory=memory)
+
+    def _truncation(self, cause: TooLong) -> Decision:
+        """A `max_tokens` that is too large truncates every episode, and the user must hear why."""
+        reason = f"The context of {self.name} is full. {cause}"
+        if not self._warned:
+            self._warned = True
+            logging.getLogger("sparring").warning("%s Such episodes are truncated.", reason)
+        return Decision(None, truncated=reason)

@@ -1,0 +1,97 @@
+from collections.abc import Mapping
+from dataclasses import KW_ONLY
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic.dataclasses import dataclass
+
+from sparring import catalogue
+from sparring.errors import SparringError
+from sparring.policies.api.address import KEY_ADVICE, locate
+
+_SAMPLING = ("temperature", "top_p", "max_tokens", "max_completion_tokens", "reasoning_effort")
+_RESERVED = {"model", "messages", "tools", "stream", "n"}
+
+
+@dataclass(config=catalogue.STRICT, eq=False)
+class Settings:
+    """All that a user says about an API model.
+
+    Attributes:
+        model: Its name on the server, or `MODEL@URL`.
+        url: The server's base URL.
+        name: What tables call it. By default `model`.
+        api_key_env: The environment variable with the key. OPENAI_API_KEY goes unasked only to OpenAI's own host
+            and to that of OPENAI_BASE_URL.
+        temperature, top_p, max_tokens, max_completion_tokens, reasoning_effort: Each is sent only if it is set.
+        send_seed: Send each decision's seed.
+        extra_body: More fields for every request.
+        history: Keep each agent's chat through an episode. A game that is a conversation always does.
+        overflow: What a prompt that is too long does: `truncate` the episode, or `drop-oldest` turns.
+        concurrency: The most requests in flight.
+        requests_per_minute: The most requests that start, retries included. They are evenly spaced.
+        max_retries: Further tries after a timeout, a lost connection, 408, 409, 429, 5xx or an unreadable answer.
+        timeout: Seconds for one try.
+        deadline: Seconds for all tries of one request, with the waits between them.
+        input_price, output_price, cached_price: For a million tokens. Cached input costs `input_price` by default.
+        cache: The folder for replies. True is the user's cache folder, and false keeps none.
+    """
+
+    model: str
+    _: KW_ONLY
+    url: str | None = None
+    name: str | None = None
+    api_key_env: str | None = None
+    temperature: NonNegativeFloat | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    reasoning_effort: str | None = None
+    send_seed: bool = False
+    extra_body: dict[str, JsonValue] | None = None
+    history: bool = False
+    overflow: Literal["truncate", "drop-oldest"] = "truncate"
+    concurrency: PositiveInt = 32
+    requests_per_minute: PositiveFloat | None = None
+    max_retries: NonNegativeInt = 4
+    timeout: PositiveFloat = 600.0
+    deadline: PositiveFloat = 900.0
+    input_price: NonNegativeFloat | None = None
+    output_price: NonNegativeFloat | None = None
+    cached_price: NonNegativeFloat | None = None
+    cache: bool | str | Path = True
+
+    def __post_init__(self) -> None:
+        self.model, self.url = locate(self.model, self.url)
+        self.name = self.name or self.model
+        self.cache = str(self.cache) if isinstance(self.cache, Path) else self.cache
+        if reserved := _RESERVED.intersection(self.extra_body or ()):
+            raise SparringError(f"extra_body cannot set {min(reserved)!r}, which Sparring decides. Remove it.")
+        if "api_key" in (self.extra_body or ()):
+            raise SparringError(f"extra_body is stored with a run, so it cannot hold a key. {KEY_ADVICE}")
+        if None in (self.input_price, self.output_price) and self._prices != {None}:
+            raise SparringError(f"The API model {self.name} needs both input_price and output_price, or no price.")
+
+    @property
+    def free(self) -> bool:
+        return self._prices - {None} == {0}
+
+    def cost(self, tokens: Mapping[str, int | None]) -> float | None:
+        """None where a price or a count is not known."""
+        read, written = tokens["input_tokens"], tokens["output_tokens"]
+        if self.input_price is None or self.output_price is None or read is None or written is None:
+            return 0.0 if self.free else None
+        cached = min(tokens["cached_tokens"] or 0, read)
+        cached_price = self.input_price if self.cached_price is None else self.cached_price
+        return ((read - cached) * self.input_price + cached * cached_price + written * self.output_price) / 1e6
+
+    def fields(self, seed: int) -> dict[str, Any]:
+        """A request's body, but for the conversation."""
+        sampling = {name: value for name in _SAMPLING if (value := getattr(self, name)) is not None}
+        seeding = {"seed": seed % 2**31} if self.send_seed else {}  # some servers take no more than 32 bits
+        return {"model": self.model, **sampling, **seeding, **(self.extra_body or {})}
+
+    @property
+    def _prices(self) -> set[float | None]:
+        return {self.input_price, self.output_price, self.cached_price}

@@ -1,0 +1,61 @@
+"""Whole games against `transformers serve` with a real model."""
+
+import re
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+import sparring
+from sparring import SparringError, View
+from tests.api.faulty import ask
+from tests.helpers import REAL_MODEL
+
+pytestmark = pytest.mark.xdist_group("real model")
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory):
+    log = tmp_path_factory.mktemp("serve") / "log"
+    options = ["--host=127.0.0.1", "--port=0", "--device=cpu", "--dtype=float32", "--max-model-len=512"]
+    with log.open("w") as output:
+        command = [sys.executable, "-m", "transformers.cli.transformers", "serve", REAL_MODEL, *options]
+        process = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+    try:
+        deadline = time.monotonic() + 600  # it may have to download the model
+        while not (ready := re.search(r"running on (http://127\.0\.0\.1:\d+) ", log.read_text())):
+            assert process.poll() is None, log.read_text()
+            assert time.monotonic() < deadline, log.read_text()
+            time.sleep(0.1)
+        yield f"{ready[1]}/v1"
+    finally:
+        for member in [*process.children(recursive=True), process] if process.poll() is None else []:
+            member.kill()
+        process.wait()
+
+
+def test_whole_games_and_a_rerun_from_the_cache(url):
+    from transformers import AutoTokenizer
+
+    spec = f"api:{REAL_MODEL}@{url}(max_tokens=8, temperature=0, history=true, input_price=1, output_price=3)"
+    played, again = (sparring.play("kuhn", spec, episodes=2, invalid="random", max_cost=limit) for limit in (1, 0))
+    assert played.results.outcomes() == {"finished": 2}
+    assert played.returns["player_0"] == -played.returns["player_1"]
+    tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
+    for row in played.steps.rows():
+        prompt = tokenizer.apply_chat_template(row["messages"], add_generation_prompt=True)["input_ids"]
+        assert row["input_tokens"] == len(prompt)
+        assert row["response"]
+        assert row["invalid"] if row["finish_reason"] == "length" else row["output_tokens"] <= 8
+        assert row["cost"] == pytest.approx((len(prompt) + 3 * row["output_tokens"]) / 1e6)
+    assert again.steps["response"].tolist() == played.steps["response"].tolist()
+
+
+def test_a_free_text_answer_a_full_context_and_a_wrong_name(url):
+    policy = sparring.load_policy(f"api:{REAL_MODEL}@{url}(max_tokens=16, temperature=0)")
+    assert "Paris" in ask(policy, View(observation="What is the capital of France?")).action
+    assert "at most 512" in ask(policy, View(observation="word " * 600)).truncated
+    with pytest.raises(SparringError, match=f"pinned to '{REAL_MODEL}'"):
+        sparring.play("kuhn", f"api:other@{url}", episodes=2)
