@@ -316,12 +316,13 @@ def test_the_cast_is_never_loaded_and_every_state_is_closed_once():
 
 def test_the_command_finds_the_order_of_a_set_in_a_new_process(tmp_path):
     nim = (ROOT / "examples/nim.py").read_text()
+    nim = nim.replace("terminated=True", "terminated=True, metrics={'speed': None}")  # must not be told again
     (tmp_path / "nim.py").write_text(
         nim.replace("rules=RULES", "rules=str(set(RULES.split()))").replace("import random", "import random; print(1)")
     )
     done = cli("check", "nim.py:Nim", "--episodes", 2, "--json", cwd=tmp_path)
     assert done.returncode == 1
-    assert [problem["kind"] for problem in json.loads(done.stdout)["problems"]] == ["hash-seed"]
+    assert [problem["kind"] for problem in json.loads(done.stdout)["problems"]] == ["metric", "hash-seed"]
 
 
 def test_the_command_prints_the_way_to_a_problem(tmp_path):

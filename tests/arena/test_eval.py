@@ -1,4 +1,3 @@
-import gc
 import json
 import weakref
 from collections import Counter
@@ -201,7 +200,7 @@ def test_only_one_model_is_in_memory_at_a_time():
     alive, most = weakref.WeakSet(), []
 
     def made(self):
-        gc.collect(1)
+        self.cycle = self
         alive.add(self)
         most.append(len(alive))
 

@@ -1,5 +1,6 @@
 """`eval`: several policies on the same held-out tasks."""
 
+import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -145,10 +146,19 @@ def _loaders(specs: Sequence[Any], game: Game) -> dict[str, Callable[[], Policy]
     loaders: dict[str, Callable[[], Policy]] = {}
     for place, spec in enumerate(specs, 1):
         name, policy = load_seat(spec, game)
-        kept = spec if len(specs) > 1 and isinstance(policy, Trainable) else policy
-        loaders[f"{name} #{place}" if name in loaders else name] = partial(load_policy, kept, game)
-        del policy
+        name = f"{name} #{place}" if name in loaders else name
+        if len(specs) > 1 and isinstance(policy, Trainable) and policy is not spec:
+            loaders[name] = partial(_load_again, spec, game)
+            del policy
+            gc.collect()
+        else:
+            loaders[name] = partial(load_policy, policy)
     return loaders
+
+
+def _load_again(spec: Any, game: Game) -> Policy:
+    gc.collect()  # a model refers to itself, so the last one may still be there
+    return load_policy(spec, game)
 
 
 def _plans(deals: Sequence[Plan], tables: Sequence[Seats]) -> list[Plan]:

@@ -73,7 +73,7 @@ def in_new_processes(bench: Bench, records: Sequence[Record], spec: str) -> None
     command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()", spec]
     unable = {"hash": "The episodes could not be replayed in a new process."}
     try:
-        packed = pickle.dumps((bench.timeout, records))
+        packed = pickle.dumps((bench.timeout, bench.problems, records))
     except (pickle.PicklingError, AttributeError, TypeError):  # a view holds an object of the game's own
         bench.notes |= unable
         return
@@ -97,8 +97,9 @@ def in_new_processes(bench: Bench, records: Sequence[Record], spec: str) -> None
 def _serve() -> None:
     spec, job, answer = sys.argv[1:]
     game = load_game(spec)  # first, as the records may name its classes
-    timeout, records = pickle.loads(Path(job).read_bytes())
+    timeout, known, records = pickle.loads(Path(job).read_bytes())
     with bench_for(game, timeout) as bench:
+        bench.problems |= known  # or each would be blamed on the new process
         _replay(bench, records, _HASH)
     Path(answer).write_bytes(pickle.dumps(bench.problems.get((_HASH.kind, _HASH.fix))))
 

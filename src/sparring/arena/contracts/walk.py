@@ -46,6 +46,7 @@ class Walk:
         return self
 
     def __exit__(self, kind: type | None, *details: object) -> bool:
+        self.bench.watchdog.interrupt()  # after Ctrl-C the game may still be at work
         if kind is not Stuck and hasattr(self.state, "close"):
             with suppress(Stop):
                 self.call("close()", self.state.close)
