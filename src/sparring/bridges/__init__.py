@@ -1,4 +1,4 @@
-"""Our estimators inside other trainers: a subclass for TRL, and a plug-in that verl loads by itself."""
+"""Our estimators inside other trainers (a subclass for TRL, a plug-in for verl), and our games inside PettingZoo."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,15 +6,19 @@ from typing import TYPE_CHECKING, Any
 from sparring.errors import extras_explained
 
 if TYPE_CHECKING:
+    from sparring.bridges.pettingzoo_env import to_pettingzoo
     from sparring.bridges.trl_trainer import GRPOTrainer
 
-__all__ = ["GRPOTrainer"]
+__all__ = ["GRPOTrainer", "to_pettingzoo"]
+
+_HOMES = {"GRPOTrainer": ("trl", "trl_trainer"), "to_pettingzoo": ("pettingzoo", "pettingzoo_env")}
 
 
 def __getattr__(name: str) -> Any:
-    """Import on first use, so that verl's plug-in does not need TRL."""
-    if name not in __all__:
+    """Import on first use, so that each bridge needs only its own library."""
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    library, module = _HOMES[name]
     with extras_explained():
-        import_module("trl")  # before torch, as its extra brings both
-        return getattr(import_module(f"{__name__}.trl_trainer"), name)
+        import_module(library)  # before what it builds on, so that the right extra is named
+        return getattr(import_module(f"{__name__}.{module}"), name)

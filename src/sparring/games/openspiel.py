@@ -46,6 +46,8 @@ class OpenSpielGame:
         self._shows_history = self.has_information_state and not whole_board
         if kind.dynamics == _Type.Dynamics.MEAN_FIELD:
             raise SparringError(f"{self.name} is a mean-field game, which has no seats to fill.")
+        if kind.action_structs_only:
+            raise SparringError(f"{self.name} takes its moves as structures, and does not list them.")
         if not (self.has_information_state or kind.provides_observation_string):
             raise SparringError(f"{self.name} gives its players no text to observe.")
 

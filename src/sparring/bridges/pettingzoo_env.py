@@ -1,0 +1,143 @@
+"""Any game of ours as a PettingZoo environment in which the agents take turns."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+from gymnasium import spaces
+from pettingzoo import AECEnv
+
+from sparring.bridges.pettingzoo_spaces import AnyText, Numbering, number_moves
+from sparring.errors import Outage, SparringError
+from sparring.games import Game, View, load_game
+from sparring.games.interface import name_of
+from sparring.play.episode import Episode
+from sparring.play.plans import Plan, Referee
+from sparring.policies import Decision, Request
+from sparring.seeds import derive
+
+
+def to_pettingzoo(
+    game: Any, *, moves: Sequence[str] | None = None, invalid: str = "forfeit", max_turns: int = 10_000
+) -> AECEnv:
+    """A game as a PettingZoo AEC environment. Its cast, such as a simulated user, are agents like any other.
+
+    An observation has `text`, and an `action_mask` where the actions are numbers. The `info` of the agent to move
+    has its whole `view`, and `moves`: the name of each legal action. A move's name works as an action too.
+
+    Args:
+        game: A name such as `kuhn`, or a game.
+        moves: Every move that the game can offer, in the order of the actions. By default they are found by
+            playing it at random, and an agent that is asked for free text gets a space of texts.
+        invalid: What follows a move that is not legal: `forfeit` or a `random` move.
+        max_turns: An episode is truncated after this many decisions.
+    """
+    referee, game = Referee.of(invalid=invalid, max_turns=max_turns, timeout=0), load_game(game)
+    return GameEnv(game, number_moves(game, moves), referee)
+
+
+class _Caller:
+    """Stands in each seat for whoever steps the environment."""
+
+    def act(self, requests: Sequence[Request]) -> Sequence[Decision]:
+        raise NotImplementedError
+
+    def ended(self, agent: str, view: View, total: float) -> None:
+        """For a policy with this method, an episode keeps the last views before it closes the game."""
+
+
+class GameEnv(AECEnv):
+    """Agents that move at once are asked one by one, and the game hears of no move until it has them all."""
+
+    def __init__(self, game: Game, numberings: dict[str, Numbering | None], referee: Referee) -> None:
+        super().__init__()
+        self.metadata = {"name": name_of(game), "render_modes": ["ansi"], "is_parallelizable": False}
+        self.render_mode, self.possible_agents = "ansi", list(game.agents)
+        self._game, self._numberings, self._referee = game, numberings, referee
+        self._seed = secrets.randbits(63)
+        self._episode: Any = None
+        self.action_spaces, self.observation_spaces = {}, {}
+        for agent, numbering in numberings.items():
+            self.action_spaces[agent] = spaces.Discrete(numbering.size) if numbering else AnyText()
+            mask = {"action_mask": spaces.MultiBinary(numbering.size)} if numbering else {}
+            self.observation_spaces[agent] = spaces.Dict({"text": AnyText(), **mask})
+
+    def action_space(self, agent: str) -> Any:
+        return self.action_spaces[agent]
+
+    def observation_space(self, agent: str) -> Any:
+        return self.observation_spaces[agent]
+
+    def reset(self, seed: int | None = None, options: Any = None) -> None:
+        self.close()
+        self._seed = derive(self._seed, "next") if seed is None else int(seed)
+        seats = dict.fromkeys(self.possible_agents, ("pettingzoo", _Caller()))
+        self._episode = Episode(Plan(self._game, seats, 0, 0, self._seed), self._referee)
+        self.agents = list(self.possible_agents)
+        self._cumulative_rewards = dict.fromkeys(self.agents, 0.0)
+        self._advance()
+
+    def observe(self, agent: str) -> dict[str, Any]:
+        episode = self._started()
+        moving = self._request is not None and self._request.agent == agent
+        view = self._request.view if moving else episode.last_views.get(agent) or episode.state.view(agent)  # type: ignore[union-attr]
+        observation: dict[str, Any] = {"text": view.observation}
+        if numbering := self._numberings[agent]:
+            observation["action_mask"] = numbering.mask(self._moves if moving else ())
+        return observation
+
+    def step(self, action: Any) -> None:
+        episode, agent = self._started(), self.agent_selection
+        if not self.agents:
+            raise SparringError("The episode is over. Call reset() for another.")
+        if self._request is None:
+            self._was_dead_step(action)
+            return
+        if not isinstance(action, str):
+            if action is None or action not in self.action_spaces[agent]:
+                raise SparringError(f"{agent} cannot play {action!r}, which is not in {self.action_spaces[agent]}.")
+            action = self._moves.get(int(action))
+        episode.record(self._request, Decision(action))
+        self._cumulative_rewards[agent] = 0.0
+        self._advance()
+
+    def render(self) -> str:
+        """What the selected agent sees."""
+        return self.observe(self.agent_selection)["text"]
+
+    def close(self) -> None:
+        if self._episode:
+            self._episode.close()
+            self._episode = None
+
+    def _started(self) -> Episode:
+        if not self._episode:
+            raise SparringError("No episode is in progress. Call reset() first.")
+        return self._episode
+
+    def _advance(self) -> None:
+        episode, before = self._episode, dict(self._episode.returns)
+        episode.advance()
+        if episode.outcome and not episode.failed and hasattr(self._game, "score_group"):
+            episode.guarded(lambda: episode.pay(*self._game.score_group([episode.state])))
+        if episode.outcome:
+            episode.close()
+        if episode.failed:  # no reward could stand for missing data
+            self._episode = None
+            raise episode.crash or Outage(episode.reason)
+        self.rewards = {agent: episode.returns[agent] - before[agent] for agent in self.agents}
+        self._accumulate_rewards()
+        self.truncations = dict.fromkeys(self.agents, episode.outcome == "truncated")
+        self.terminations = dict.fromkeys(self.agents, episode.outcome in ("finished", "forfeit"))
+        self._select(None if episode.outcome else episode.requests()[0])
+
+    def _select(self, request: Request | None) -> None:
+        episode = self._episode
+        self._request, self.agent_selection = request, request.agent if request else self.agents[0]
+        if request is None:
+            self.infos = {a: {"view": episode.last_views[a], "metrics": dict(episode.metrics)} for a in self.agents}
+            return
+        numbering = self._numberings[request.agent]
+        self._moves = numbering.legal(episode.state, request.agent, request.view) if numbering else {}
+        self.infos = {agent: {} for agent in self.agents}
+        self.infos[request.agent] = {"view": request.view, "moves": dict(self._moves)}

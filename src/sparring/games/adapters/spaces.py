@@ -1,0 +1,86 @@
+"""From Gymnasium's spaces to text, and to lists of moves."""
+
+from collections.abc import Mapping
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+MAX_MOVES = 100_000
+MAX_NUMBERS = 10_000  # in one observation
+
+
+def as_text(value: Any) -> str:
+    """Every number is written in full, so that different observations never read the same."""
+    if isinstance(value, Mapping):
+        shown = {key: inner for key, inner in value.items() if key != "action_mask"}
+        if len(shown) == 1 and "observation" in shown:
+            return as_text(shown["observation"])
+        texts = {key: as_text(inner) for key, inner in shown.items()}
+        return "\n".join(f"{key}:\n{text}" if "\n" in text else f"{key}: {text}" for key, text in texts.items())
+    if isinstance(value, np.ndarray) and value.ndim > 1:
+        return ("\n" * (value.ndim - 1)).join(map(as_text, value))
+    if isinstance(value, np.ndarray):
+        return " ".join(map(str, (value.astype(int) if value.dtype == bool else value).flat))
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(as_text, value))})"
+    return str(value)
+
+
+def mask_in(observation: Any, info: Any) -> Any:
+    """An environment may put its mask in either place, or have none."""
+    holders = [holder for holder in (observation, info) if isinstance(holder, Mapping) and "action_mask" in holder]
+    return holders[0]["action_mask"] if holders else None
+
+
+def choices(space: Any, mask: Any = None) -> list[Any]:
+    """The actions that a mask allows. It has the form that the space's own `sample` takes."""
+    if isinstance(space, spaces.Discrete):
+        return [int(space.start + index) for index in (range(space.n) if mask is None else np.flatnonzero(mask))]
+    if isinstance(space, spaces.MultiBinary) and mask is not None:
+        mask = [(bit != 1, bit != 0) for bit in mask]  # 2 leaves a bit free
+    parts = _parts(space) or {}
+    menus = product(*(choices(part, None if mask is None else mask[key]) for key, part in parts.items()))
+    if isinstance(space, spaces.Dict):
+        return [dict(zip(parts, menu, strict=True)) for menu in menus]
+    return [menu if isinstance(space, spaces.Tuple) else np.array(menu, space.dtype) for menu in menus]
+
+
+def objection(actions: Any, observations: Any) -> str | None:
+    """Why an agent with these spaces cannot be played, if it cannot."""
+    if not isinstance(actions, spaces.Text):
+        if (count := _count(actions)) is None:
+            kind = "continuous" if "Box" in repr(actions) else "of a kind that cannot be listed"
+            return f"its actions are {kind}, and a move must be one of a list, or text. Wrap it to have such actions"
+        if count > MAX_MOVES:
+            return f"it has over {MAX_MOVES:,} moves to choose from. Wrap it to take a move in several steps"
+    if _numbers(observations) > MAX_NUMBERS:
+        return f"an observation has over {MAX_NUMBERS:,} numbers, too many to read. Wrap it to give fewer, or text"
+    return None
+
+
+def _parts(space: Any) -> dict[Any, Any] | None:
+    if isinstance(space, spaces.Dict):
+        return dict(space.spaces)
+    if isinstance(space, spaces.Tuple):
+        return dict(enumerate(space.spaces))
+    if isinstance(space, spaces.MultiDiscrete) and len(space.shape) == 1:
+        return {index: space[index] for index in range(len(space))}
+    if isinstance(space, spaces.MultiBinary) and len(space.shape) == 1:
+        return dict.fromkeys(range(space.shape[0]), spaces.Discrete(2))
+    return None
+
+
+def _count(space: Any) -> int | None:
+    if isinstance(space, spaces.Discrete):
+        return int(space.n)
+    counts = [_count(part) for part in (_parts(space) or {}).values()]
+    return prod(count or 0 for count in counts) or None if counts else None
+
+
+def _numbers(space: Any) -> int:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return sum(_numbers(part) for key, part in (_parts(space) or {}).items() if key != "action_mask")
+    return prod(getattr(space, "shape", None) or ())
