@@ -13,6 +13,7 @@ from workloads import MODEL, PROMPT_TOKENS, REPLY_TOKENS, WORKLOADS, peak_gb
 
 from sparring import Outcome, View, load_game, load_policy
 from sparring.learn.config import Config
+from sparring.learn.lineup import Lineup
 from sparring.learn.policy_gradient import PolicyGradient
 from sparring.learn.self_play import SelfPlay
 
@@ -46,17 +47,16 @@ class Trainer:
         self.policy = load_policy({"kind": "hf", "model": MODEL, "device": "cpu", **settings})
         if not workload.game:
             self.policy._model.ends = [0]  # hardly ever sampled, so that replies have the full length on both sides
-        self.policy.start_training(0)
         self.learner = PolicyGradient(loss="ppo-clip", learning_rate=1e-6, betas=(0.9, 0.999))
-        self.learner.attach(self.policy, 100)
         self.game = load_game(workload.game or FreeText(self.policy._chat))
-        self.update(0, episodes=1, group_size=1)  # to warm up
+        self.lineup = Lineup(Config(game="", policy=self.policy, learner=self.learner), [self.game])
+        self.update(1, episodes=1, group_size=1)  # to warm up
         gc.freeze()
 
     def update(self, number, **changes):
         """Seconds taken, and the steps that were learnt from."""
         size = {"episodes": self.workload.episodes, "group_size": self.workload.group_size} | changes
-        source = SelfPlay([self.game], self.policy, self.learner, Config(game="", policy="", **size))
+        source = SelfPlay([self.game], self.lineup, Config(game="", **size))
         start = time.perf_counter()
         with self.policy.learning():
             steps, _ = source.next(number)

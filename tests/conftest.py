@@ -5,9 +5,11 @@ import pytest
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests themselves run in parallel
 
+# With `thinking` it opens each reply with a tag, and drops the thinking of earlier replies.
 CHAT_TEMPLATE = (
-    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+    "{% for m in messages %}<|start|>{{ m.role }}\n"
+    "{{ m.content.split('</think>')[-1] if thinking else m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{{ '<think>' if thinking }}{% endif %}"
 )
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 4}
 GROUPED = {**SIZES, "num_key_value_heads": 2}

@@ -10,6 +10,7 @@ from sparring import Decision, Steps
 ROOT = Path(__file__).parent.parent
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_THE_MAZE = ["maze-lm", "dapo", "steppo", "turn-ppo", "vl-dac", "vapo", "canopy", "off-policy-grpo"]  # with a model
+WITH_A_CHAT = ["tool-lm", "phantom-lm", "tool-4b", "mars-generalist"]
 SPARRING = [sys.executable, "-m", "sparring"]
 
 
@@ -50,7 +51,7 @@ class Script:
 def run_contents(path):
     """All that a run has learnt and logged, in a form that can be compared."""
     path = Path(path)
-    weights = [p for p in path.glob("checkpoints/*/*") if p.suffix == ".safetensors" or p.name == "logits.json"]
+    weights = [p for p in path.glob("checkpoints/**/*") if p.suffix == ".safetensors" or p.name == "logits.json"]
     return {
         "metrics": (path / "metrics.jsonl").read_text().splitlines(),
         "steps": {p.name: Steps.read(p).rows() for p in (path / "steps").iterdir()},

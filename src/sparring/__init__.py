@@ -4,17 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sparring.arena import check
+    from sparring.arena import evaluate as eval  # noqa: F401
     from sparring.catalogue import entries as list  # noqa: F401
     from sparring.credit import credit
     from sparring.errors import Interrupted, Outage, SparringError
     from sparring.exact import audit, exploit
     from sparring.games import Game, Outcome, State, View, load_game
+    from sparring.games.tasks.task import Task
     from sparring.learn import compare, train
     from sparring.play import play
     from sparring.policies import Decision, Policy, Request, load_policy
     from sparring.tables import Results, Steps
 
-# `sparring.list` is public too. It is left out so that a star import does not hide the builtin.
+# `sparring.list` and `sparring.eval` are public too. They are left out so that a star import hides no builtin.
 __all__ = [
     "Decision",
     "Game",
@@ -27,8 +30,10 @@ __all__ = [
     "SparringError",
     "State",
     "Steps",
+    "Task",
     "View",
     "audit",
+    "check",
     "compare",
     "credit",
     "exploit",
@@ -38,11 +43,14 @@ __all__ = [
     "train",
 ]
 
+_ALIASES = {"eval": ("arena", "evaluate"), "list": ("catalogue", "entries")}
 _HOMES = {
+    "arena": ("check",),
     "credit": ("credit",),
     "errors": ("Interrupted", "Outage", "SparringError"),
     "exact": ("audit", "exploit"),
     "games": ("Game", "Outcome", "State", "View", "load_game"),
+    "games.tasks.task": ("Task",),
     "learn": ("compare", "train"),
     "play": ("play",),
     "policies": ("Decision", "Policy", "Request", "load_policy"),
@@ -52,8 +60,9 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     """Import on first use, which keeps `import sparring` instant."""
-    if name == "list":
-        return import_module("sparring.catalogue").entries
+    if name in _ALIASES:
+        home, name = _ALIASES[name]
+        return getattr(import_module(f"sparring.{home}"), name)
     for home, names in _HOMES.items():
         if name in names:
             return getattr(import_module(f"sparring.{home}"), name)
@@ -61,4 +70,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> Any:
-    return sorted([*__all__, "list"])
+    return sorted([*__all__, *_ALIASES])

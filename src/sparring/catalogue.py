@@ -19,7 +19,7 @@ from typing import Any
 from pydantic import ConfigDict, ValidationError
 
 from sparring.built_in import CLASSES, PRESETS
-from sparring.errors import SparringError, extras_explained, unknown
+from sparring.errors import SparringError, cause_of, extras_explained, unknown
 from sparring.files import read_toml
 from sparring.seeds import derive
 from sparring.specs import anchored, split_call
@@ -50,7 +50,7 @@ def build(kind: str, spec: Any, **offered: Any) -> Any:
     cls, settings = parse(kind, spec)
     if kind == "estimator" and inspect.isfunction(cls) and not settings:
         return cls
-    defaults, label = _defaults(cls), _name_of(kind, cls)
+    defaults, label = _defaults(cls), name_of(kind, cls)
     settings = {key: value for key, value in offered.items() if key in defaults} | settings
     if all(p.kind != p.VAR_KEYWORD for p in inspect.signature(cls).parameters.values()):
         for key in settings.keys() - defaults.keys():
@@ -84,7 +84,7 @@ def parse(kind: str, spec: Any) -> tuple[Any, dict[str, Any]]:
         implied = {"kind": "task", "name": path.stem} if kind == "game" and table.get("kind", "task") == "task" else {}
         return parse(kind, implied | table | settings)
     if argument and ("." in head.rpartition(":")[0] or name in sys.modules or util.find_spec(name or "_")):
-        return _import(head), settings
+        return load_object(head), settings
     raise unknown(kind, name, names(kind))
 
 
@@ -94,11 +94,11 @@ def describe(kind: str, built: Any, spec: Any = None) -> dict[str, Any]:
     An object with an `as_table()` gives its settings itself.
     """
     if inspect.isfunction(built):
-        return {"kind": _name_of(kind, built)}
+        return {"kind": name_of(kind, built)}
     if hasattr(built, "as_table"):
-        return {"kind": _name_of(kind, type(built)), **built.as_table()}
+        return {"kind": name_of(kind, type(built)), **built.as_table()}
     given = parse(kind, spec)[1] if isinstance(spec, str | Path | Mapping | type) else None
-    table = {"kind": _name_of(kind, type(built)), **(given or {})}
+    table = {"kind": name_of(kind, type(built)), **(given or {})}
     for key in _defaults(type(built)):
         value = getattr(built, key, _REQUIRED)
         if isinstance(value, str | int | float | list | tuple | dict):
@@ -143,7 +143,7 @@ def _look_up(kind: str, name: str, argument: str, settings: dict[str, Any], spec
             raise SparringError(f"The {kind} {name} takes settings only by name, as in {name}(key={argument}).")
         cls, preset = parse(kind, names(kind)[name])
         return cls, preset | settings
-    cls = _import(names(kind)[name])
+    cls = load_object(names(kind)[name])
     if argument and getattr(cls, "verbatim", False):  # the brackets are part of the argument
         argument, settings = spec.strip().partition(":")[2], {}
     if argument and not _defaults(cls):
@@ -172,19 +172,24 @@ def _defaults(cls: type) -> dict[str, Any]:
     return {p.name: p.default for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
 
 
-def _name_of(kind: str, cls: Any) -> str:
+def name_of(kind: str, cls: Any) -> str:
     from_file = cls.__module__.startswith(_FILE_MODULE)
     target = f"{sys.modules[cls.__module__].__file__ if from_file else cls.__module__}:{cls.__qualname__}"
     return next((name for name, other in names(kind).items() if other == target), target)
 
 
-def _import(target: str) -> Any:
+def load_object(target: str) -> Any:
+    """What `file.py:name` or `package.module:name` stands for."""
     source, _, name = target.rpartition(":")
     try:
         with extras_explained():
-            module = _run_file(Path(source)) if source.endswith(".py") else import_module(source)
+            module = _run_file(Path(source)) if source.lower().endswith(".py") else import_module(source)
     except (ImportError, SyntaxError) as error:
         raise SparringError(f"Cannot import {source}: {error}.") from error
+    except SparringError:
+        raise
+    except Exception as error:
+        raise SparringError(f"Cannot import {source}: {cause_of(error)}.") from error
     if not hasattr(module, name):
         raise unknown(f"name in {source},", name, [key for key in vars(module) if not key.startswith("_")])
     return getattr(module, name)
@@ -196,6 +201,8 @@ def _run_file(path: Path) -> ModuleType:
         raise SparringError(f"There is no file {path}.")
     name = f"{_FILE_MODULE}{derive(str(path), path.stat().st_mtime_ns)}"  # an edited file is run afresh
     if name not in sys.modules:
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # for its neighbours; at the end, so that they hide no library
         module = ModuleType(name)
         vars(module).update(runpy.run_path(str(path), run_name=name))
         sys.modules[name] = module

@@ -14,7 +14,7 @@ import pytest
 
 import sparring
 from sparring import Interrupted, SparringError, catalogue
-from sparring.learn import loop
+from sparring.learn import lineup
 from sparring.runs.intervals import Estimate
 from sparring.specs import parse_alternatives
 from tests.helpers import SPARRING, cli, run_contents
@@ -71,14 +71,14 @@ def finished(unbroken, tmp_path):
 @pytest.fixture
 def loaded(monkeypatch):
     """A weak reference to each policy that training loads. Loading one while another lives is an error."""
-    policies, load = [], loop.load_policy
+    policies, load = [], lineup.load_policy
 
     def recorded(*arguments):
         assert not any(earlier() for earlier in policies)
         policies.append(weakref.ref(policy := load(*arguments)))
         return policy
 
-    monkeypatch.setattr(loop, "load_policy", recorded)
+    monkeypatch.setattr(lineup, "load_policy", recorded)
     return policies
 
 

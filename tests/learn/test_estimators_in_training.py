@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 import sparring
 from sparring import Request, SparringError, Steps, View, catalogue
 from sparring.learn.config import Config
+from sparring.learn.lineup import Lineup
 from sparring.learn.policy_gradient import PolicyGradient
 from sparring.learn.self_play import SelfPlay
 from sparring.runs import Run
@@ -24,10 +25,12 @@ class Parts:
 
     def __init__(self, game, policy="trainable-table", config=None, **learner):
         self.policy, self.learner = sparring.load_policy(policy), PolicyGradient(**learner)
-        self.policy.start_training(0)
-        self.learner.attach(self.policy, 10)
-        config = Config(game="", policy="", **{"episodes": 32, "group_size": 8, **(config or {})})
-        self.source, self.updates = SelfPlay([sparring.load_game(game)], self.policy, self.learner, config), 0
+        settings = {"updates": 10, "episodes": 32, "group_size": 8, **(config or {})}
+        config, games = (
+            Config(game="", policy=self.policy, learner=self.learner, **settings),
+            [sparring.load_game(game)],
+        )
+        self.source, self.updates = SelfPlay(games, Lineup(config, games), config), 0
 
     def update(self, times=1):
         for _ in range(times):

@@ -189,4 +189,4 @@ def test_packs_cover_every_sequence_within_the_budget(seed):
     parts = [sequences[pack] for pack in packs(sequences, 10)]
     assert [sequence for part in parts for sequence in part] == sequences
     for part in parts:
-        assert len(part) == 1 or len({s[: n + 1] for s in part for n in range(len(s))}) <= 10
+        assert len({s[: n + 1] for s in part for n in range(len(s))}) <= max(10, *map(len, part))

@@ -9,6 +9,7 @@ from sparring import Request, SparringError, View
 from sparring.policies.conversation import read_reply
 from sparring.policies.lm.chat import Chat
 from sparring.policies.lm.sampling import Sample, Sampler
+from sparring.policies.lm.template import Template
 from sparring.policies.softmax import log_distribution, logprob_and_entropy
 
 CELLS = [str(cell) for cell in range(9)]
@@ -110,7 +111,7 @@ def test_a_template_without_a_system_role_still_gets_the_rules(tiny):
     tokenizer.chat_template = (
         "{% if messages|length > 1 %}{{ raise_exception('no') }}{% endif %}{{ messages[0].content }}"
     )
-    prompt = Chat(tokenizer, reason=True).prompt(View(observation="Your turn", rules="Be kind."))
+    prompt = Chat(Template(tokenizer, {}), reason=True).prompt(View(observation="Your turn", rules="Be kind."))
     assert tokenizer.decode(prompt.tokens) == "Be kind.\n\nYour turn"
 
 

@@ -1,6 +1,7 @@
 """Judging a policy during training: exactly where the game allows, else by matches."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
@@ -12,16 +13,16 @@ from sparring.errors import SparringError, unknown
 from sparring.exact.exploitability import measure
 from sparring.exact.graph import GameGraph, NotEnumerable
 from sparring.games import Game
-from sparring.games.interface import name_of, scoring_of
-from sparring.play.plans import Plan, Referee, plan
+from sparring.games.interface import name_of, on_split, players_of, scoring_of
+from sparring.play.plans import Plan, Referee, Seats, plan, task_count
 from sparring.play.runner import run
 from sparring.policies import Policy, load_policy
-from sparring.policies.interface import knows_probabilities
+from sparring.policies.interface import forget, knows_probabilities
 from sparring.policies.table import Strategy
 from sparring.seeds import derive
 
 SELF = "self"
-_JUDGED = "learner"
+_JUDGED = "the judged"
 
 
 class EvaluationSettings(BaseModel):
@@ -29,8 +30,8 @@ class EvaluationSettings(BaseModel):
 
     Attributes:
         every: Evaluate after this many updates, and also before the first and after the last. 0: never.
-        opponents: Policies to play, for all games or by game; `self` is the policy in every seat. A game
-            with none is judged exactly if it can be, else against `random` (or `self`, for a team).
+        opponents: Policies to play, for all games or by game; `self` is the seating of training. A game with
+            none is judged exactly if it can be, else against `random` (or `self`, if no two trained seats are rivals).
         episodes: For each opponent and seat.
         held_out: Games that are evaluated but never trained on. They do not count towards the score.
         max_states: A larger game is not judged exactly.
@@ -53,20 +54,23 @@ class Evaluation:
 
 
 class Evaluator:
-    """Every evaluation of a run uses the same deals, which no training episode shares."""
+    """Every evaluation of a run uses the same deals, which no training episode shares, and a game's test split.
+
+    The policies with the labels in `judged` are judged. Any other seat is filled as it is in training.
+    """
 
     def __init__(
         self,
-        policy: Policy,
-        games: Sequence[Game],
-        held_out: Sequence[Game],
+        games: Sequence[tuple[Game, Seats]],
+        held_out: Sequence[tuple[Game, Seats]],
+        judged: Collection[str],
         settings: EvaluationSettings,
         referee: Referee,
         seed: int,
     ) -> None:
-        self._policy, self._settings, self._referee, self._seed = policy, settings, referee, seed
-        self._games = {name_of(game): game for game in [*games, *held_out]}
-        self._trained = [name_of(game) for game in games]
+        self._judged, self._settings, self._referee, self._seed = judged, settings, referee, seed
+        self._games = {name_of(game): (on_split(game), seats) for game, seats in [*games, *held_out]}
+        self._trained = [name_of(game) for game, _ in games]
         if len(self._games) < len(games) + len(held_out):
             raise SparringError("A game is named twice in `game` and `evaluate.held_out`. Name each once.")
         by_game = settings.opponents
@@ -74,21 +78,29 @@ class Evaluator:
             by_game = dict.fromkeys(self._games, by_game)
         for name in by_game.keys() - self._games.keys():
             raise unknown("game in evaluate.opponents:", name, self._games)
-        self._judges = {name: self._judge(game, by_game.get(name, [])) for name, game in self._games.items()}
+        for game, _ in games if settings.every else ():
+            if task_count(game) and "test" not in getattr(game, "splits", ()):
+                logging.getLogger("sparring").warning(
+                    "%s has no test split, so it is evaluated on the tasks that it is trained on.", name_of(game)
+                )
+        self._judges = {name: self._judge(*seated, by_game.get(name, [])) for name, seated in self._games.items()}
 
     def __call__(self) -> Evaluation:
         evaluation, scores = Evaluation(), {}
         for name, judge in self._judges.items():
-            game = self._games[name]
+            game, seats = self._games[name]
+            for _, policy in seats.values():
+                forget(policy)
             if isinstance(judge, GameGraph):
-                profile = judge.profile(dict.fromkeys(game.agents, self._policy))
+                profile = judge.profile({agent: policy for agent, (_, policy) in seats.items()})
                 exact = measure(judge, profile)
                 metrics = {"exploitability": exact.exploitability, "nash_conv": exact.nash_conv}
                 metrics |= {f"value/{agent}": value for agent, value in exact.values.items()}
-                scores[name] = fmean(exact.values.values()) if _one_side(game) else -exact.exploitability
+                value = fmean(exact.values[agent] for agent in self._own(seats))
+                scores[name] = value if self._by_return(game, seats) else -exact.exploitability
                 evaluation.strategies[name] = judge.strategy(profile)
             else:
-                matches = {label: self._match(game, opponent) for label, opponent in judge.items()}
+                matches = {label: self._match(game, seats, opponent) for label, opponent in judge.items()}
                 metrics = {f"vs_{label}/{key}": x for label, match in matches.items() for key, x in match.items()}
                 scores[name] = fmean(match["return"] for match in matches.values())
             prefix = f"{name}/" if len(self._games) > 1 else ""
@@ -96,28 +108,38 @@ class Evaluator:
         evaluation.metrics["score"] = fmean(scores[name] for name in self._trained)
         return evaluation
 
-    def _judge(self, game: Game, opponents: list[str]) -> GameGraph | dict[str, Policy]:
-        if not opponents and knows_probabilities(self._policy):
+    def _own(self, seats: Seats) -> list[str]:
+        return [agent for agent, (label, _) in seats.items() if label in self._judged]
+
+    def _by_return(self, game: Game, seats: Seats) -> bool:
+        """Whether the return as seated is what counts, as it is not in self-play between rivals."""
+        players = players_of(game)
+        return scoring_of(game) == "team" or len(players) == 1 or not set(players) <= set(self._own(seats))
+
+    def _judge(self, game: Game, seats: Seats, opponents: list[str]) -> GameGraph | dict[str, Policy | None]:
+        if not self._own(seats):
+            raise SparringError(f"No trained role has a seat in {name_of(game)}.")
+        if not opponents and all(knows_probabilities(policy) for _, policy in seats.values()):
             try:
                 return GameGraph(game, self._settings.max_states)
             except NotEnumerable:
                 pass
-        names = opponents or [SELF if _one_side(game) else "random"]
-        return {name: self._policy if name == SELF else load_policy(name, game) for name in names}
+        names = opponents or [SELF if self._by_return(game, seats) else "random"]
+        return {name: None if name == SELF else load_policy(name, game) for name in names}
 
-    def _match(self, game: Game, opponent: Policy) -> dict[str, float]:
-        """The policy's return in each seat, with the opponent in all others, on the same deals."""
+    def _match(self, game: Game, seats: Seats, opponent: Policy | None) -> dict[str, float]:
+        """The return in each judged seat, with the opponent in all other players' seats, on the same deals."""
         count, seed = self._settings.episodes, derive(self._seed, "evaluate", name_of(game))
+        others = dict(seats) | ({} if opponent is None else dict.fromkeys(players_of(game), ("opponent", opponent)))
         plans: list[Plan] = []
-        for seats in [game.agents] if opponent is self._policy else [[agent] for agent in game.agents]:
-            table = {a: (_JUDGED, self._policy) if a in seats else ("opponent", opponent) for a in game.agents}
+        for own in [self._own(seats)] if opponent is None else [[agent] for agent in self._own(seats)]:
+            table = others | {agent: (_JUDGED, seats[agent][1]) for agent in own}
             plans += [p._replace(episode=p.episode + len(plans)) for p in plan([(game, table)], count, 1, seed)]
         results = run(plans, self._referee).results.split("policy")[_JUDGED]
         metrics = {"return": results.mean_return(), "invalid_rate": results.invalid_rate()}
         if (error := results.standard_error()) is not None:
             metrics["stderr"] = error
-        return metrics | {f"return/{agent}": own.mean_return() for agent, own in results.split("agent").items()}
-
-
-def _one_side(game: Game) -> bool:
-    return scoring_of(game) == "team" or len(game.agents) == 1
+        if failed := results.outcomes().get("failed"):
+            metrics["failed_episodes"] = failed
+        metrics |= {f"game/{key}": value for key, value in results.metrics().items()}
+        return metrics | {f"return/{agent}": own.mean_return() for agent, own in results.sound().split("agent").items()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import isfinite
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from sparring import catalogue
@@ -32,6 +33,8 @@ class View:
 
     def __post_init__(self) -> None:
         if self.actions is not None and not isinstance(self.actions, tuple):
+            if isinstance(self.actions, str):
+                raise SparringError(f"A view's actions are a list of moves, as in [{self.actions!r}], not one string.")
             object.__setattr__(self, "actions", tuple(self.actions))  # views are cache keys
         if self.messages != () or self.tools != ():
             object.__setattr__(self, "messages", tuple(self.messages))
@@ -79,6 +82,7 @@ class Game(Protocol):
         task_count: If its tasks are a fixed list, how many. `start(seed)` then poses task `seed % task_count`.
         splits, for_split(name) -> Game: The names of its sets of tasks, and the same game on one of them.
         score_group(states) -> outcomes: Final rewards for the ended episodes of one group, seen together.
+        simultaneous: Tells `check` that moves which it asks for one by one are made at once.
         concurrency: How many of its episodes may take a step at once, each on a thread. By default 1.
     """
 
@@ -139,3 +143,11 @@ def on_split(game: Game, split: str | None = None) -> Game:
 
 def scoring_of(game: Game) -> Scoring:
     return getattr(game, "scoring", "solo")
+
+
+def is_finite(value: Any) -> bool:
+    """Whether it can be a reward or a metric."""
+    try:
+        return isfinite(value)
+    except (TypeError, ValueError, OverflowError):
+        return False

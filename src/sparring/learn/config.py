@@ -2,12 +2,23 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import NonNegativeInt, PositiveInt, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from sparring import catalogue
 from sparring.arena.evaluation import EvaluationSettings
+from sparring.arena.pool import PoolSettings
 from sparring.errors import SparringError, unknown
 from sparring.files import check_version, read_toml
 from sparring.play.plans import Referee
@@ -15,7 +26,45 @@ from sparring.runs.folder import VERSION
 from sparring.specs import anchored, assign, flatten
 
 # These do not change what is learnt, so a resumed run may change them.
-FREE_ON_RESUME = ("updates", "checkpoint_every", "steps_every", "evaluate.every")
+FREE_ON_RESUME = ("updates", "checkpoint_every", "steps_every", "evaluate.every", "timeout", "max_cost")
+
+
+class RoleSettings(BaseModel):
+    """A `[roles.NAME]` table: seats with a policy of their own.
+
+    Attributes:
+        agents: By default the one that has the role's name.
+        policy: By default a separate copy of the run's. A table without a `kind` changes that copy's settings.
+        train: By default a copy is trained, and a policy that the role names is frozen.
+        learner: Laid over the run's.
+    """
+
+    model_config = catalogue.STRICT
+    agents: list[str] = []
+    policy: Any = None
+    train: bool | None = None
+    learner: dict[str, Any] = {}
+
+
+class Horizon(BaseModel):
+    """The turn limit in training: each of `limits` for `every` updates, and then the last. As in ScalingInter-RL."""
+
+    model_config = catalogue.STRICT
+    limits: Annotated[list[PositiveInt], Field(min_length=1)]
+    every: PositiveInt
+
+    def __call__(self, update: int) -> int:
+        """The limit at an update, counted from 0."""
+        return self.limits[min(update // self.every, len(self.limits) - 1)]
+
+
+class WarmStart(BaseModel):
+    """In the first `updates` the `teacher` plays the trained seats, and its moves are imitated."""
+
+    model_config = catalogue.STRICT
+    teacher: Any
+    updates: NonNegativeInt
+    learning_rate: PositiveFloat | None = None  # by default that of the learner's first update
 
 
 class Config(Referee):
@@ -23,8 +72,11 @@ class Config(Referee):
 
     Attributes:
         game: One game, or a list whose members take turns group by group.
-        policy: What is trained. It plays every seat.
+        policy: What is trained. It plays every seat that no role takes.
         learner: How it is trained.
+        roles: Seats with policies of their own, by name.
+        rewards: For an agent, the weights of agents' rewards and of the game's metrics that it is trained on.
+        max_cost: Stop once API policies have spent this much, counted from each start or resume.
         updates: How many batches to learn from.
         episodes: In each batch.
         group_size: How many episodes share one deal.
@@ -34,8 +86,14 @@ class Config(Referee):
     """
 
     game: list[Any]
-    policy: Any
+    policy: Any = None
     learner: Any = "policy-gradient"
+    roles: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], RoleSettings] = Field(default_factory=dict)
+    rewards: dict[str, dict[str, float]] = Field(default_factory=dict)
+    pool: PoolSettings | None = None
+    horizon: Horizon | None = None
+    warm_start: WarmStart | None = None
+    max_cost: NonNegativeFloat | None = None
     seed: int = 0
     updates: NonNegativeInt = 100
     episodes: PositiveInt = 256
@@ -44,6 +102,10 @@ class Config(Referee):
     checkpoint_every: PositiveInt = 50
     steps_every: NonNegativeInt = 1
     evaluate: EvaluationSettings = EvaluationSettings()
+
+    @property
+    def warm_updates(self) -> int:
+        return self.warm_start.updates if self.warm_start else 0
 
     @field_validator("game", mode="before")
     @classmethod
@@ -86,7 +148,14 @@ def configure(table: Mapping[str, Any], settings: Mapping[str, Any], source: str
         for problem in error.errors():
             if problem["type"] == "extra_forbidden":
                 key = ".".join(map(str, problem["loc"]))
-                inner = [f"evaluate.{name}" for name in EvaluationSettings.model_fields]
+                tables: dict[str, Any] = {
+                    "evaluate": EvaluationSettings,
+                    "pool": PoolSettings,
+                    "horizon": Horizon,
+                    "warm_start": WarmStart,
+                }
+                tables |= {key.rpartition(".")[0]: RoleSettings} if key.startswith("roles.") else {}
+                inner = [f"{table}.{name}" for table, model in tables.items() for name in model.model_fields]
                 known = {*Config.model_fields, *inner, *(k for k in flatten(table) if not k.startswith(key))}
                 raise SparringError(f"{source}: {unknown('key', key, known)}") from error
         raise SparringError(f"{source}: {catalogue.explain(error)}") from error
@@ -94,7 +163,7 @@ def configure(table: Mapping[str, Any], settings: Mapping[str, Any], source: str
 
 def check_unchanged(config: Config, saved: Mapping[str, Any], run: Path) -> None:
     """Refuse to resume under settings other than those that the checkpoint was trained with."""
-    now, then = flatten(config.model_dump(mode="json")), flatten(Config.model_validate(saved).model_dump(mode="json"))
+    now, then = (flatten(x.model_dump(mode="json", fallback=repr)) for x in (config, Config.model_validate(saved)))
     for key in sorted((now.keys() | then.keys()) - set(FREE_ON_RESUME)):
         if now.get(key) != then.get(key):
             raise SparringError(

@@ -27,6 +27,9 @@ class Learner(Protocol):
     def update(self, steps: Steps) -> tuple[Steps, dict[str, float]]:
         """Learn from a batch. Returns it with the columns that were worked out, and metrics."""
 
+    def imitate(self, steps: Steps, learning_rate: float | None) -> tuple[Steps, dict[str, float]]:
+        """Before the first update, make the moves in `steps` likelier."""
+
     def state_dict(self) -> dict[str, Any]:
         """All that a resume needs, apart from the policy. A value is JSON data or a dict of tensors."""
 

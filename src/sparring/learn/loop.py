@@ -11,20 +11,19 @@ from typing import Any
 from sparring import catalogue
 from sparring.arena.evaluation import Evaluation, Evaluator
 from sparring.errors import Interrupted, SparringError
-from sparring.files import write_json
+from sparring.files import check_version, read_json, write_json
 from sparring.games import Game, load_game
 from sparring.learn.config import Config
-from sparring.learn.learner import Learner, load_state, save_state
+from sparring.learn.lineup import Lineup
 from sparring.learn.self_play import SelfPlay
 from sparring.learn.stopping import stop_requests
-from sparring.policies import load_policy
-from sparring.policies.interface import Trainable
-from sparring.policies.loading import expand, label
+from sparring.policies.budget import spending_limit
+from sparring.policies.loading import describe_policy
 from sparring.policies.table import VERSION as TABLE_VERSION
 from sparring.runs import Checkpoint, Run
-from sparring.seeds import derive
 
 Progress = Callable[[dict[str, Any], int], None]
+_POOL_VERSION = 1
 
 
 class Loop:
@@ -37,24 +36,24 @@ class Loop:
     def __init__(self, config: Config, checkpoint: Checkpoint | None = None) -> None:
         self._config, self._first = config, checkpoint.update + 1 if checkpoint else 0
         games, held_out = ([load_game(spec) for spec in specs] for specs in (config.game, config.evaluate.held_out))
-        self._learner: Learner = catalogue.build("learner", config.learner)
-        policy = load_policy(checkpoint.policy if checkpoint else config.policy, games[0])
-        if not isinstance(policy, Trainable):
-            raise SparringError(f"The policy {label(config.policy)} cannot be trained. Use hf:NAME or trainable-table.")
-        self.policy, self.games = policy, games
-        policy.start_training(derive(config.seed, "weights"))
-        self._learner.attach(policy, config.updates)
-        self._source = SelfPlay(games, policy, self._learner, config)
-        self._evaluator = Evaluator(policy, games, held_out, config.evaluate, config, config.seed)
-        if checkpoint:
-            self._learner.load_state_dict(load_state(checkpoint.path))
-        self.resolved = config.model_dump() if checkpoint else self._resolve(games, held_out)
+        self.games, self._lineup = games, Lineup(config, games, checkpoint)
+        self.policy, self._source = self._lineup.policy, SelfPlay(games, self._lineup, config)
+        seated, unseen = ([(game, self._lineup.seats(game)) for game in some] for some in (games, held_out))
+        judged = [trainee.name for trainee in self._lineup.trained]
+        self._evaluator = Evaluator(seated, unseen, judged, config.evaluate, config, config.seed)
+        self._pool = self._source.opponents.pool if self._source.opponents else None
+        if checkpoint and self._pool:
+            check_version(checkpoint.pool, state := read_json(checkpoint.pool), _POOL_VERSION)
+            self._pool.load_state_dict(state)
+        self.resolved = config.model_dump(exclude_none=True) if checkpoint else self._resolve(games, held_out)
 
     def run(self, run: Run, progress: Progress) -> None:
         """Train up to `updates`. Update 0 only evaluates and saves the starting policy."""
         resume = f"resume with: sparring train --resume {shlex.quote(str(run.path))}"
+        if self._source.opponents:
+            self._source.opponents.run = run
         try:
-            with stop_requests() as stops, _old_objects_frozen():
+            with stop_requests() as stops, _old_objects_frozen(), spending_limit(self._config.max_cost):
                 for update in range(self._first, self._config.updates + 1):
                     row, evaluation = self._step(run, update)
                     run.log(row)
@@ -73,44 +72,58 @@ class Loop:
     def _step(self, run: Run, update: int) -> tuple[dict[str, Any], Evaluation]:
         config, row = self._config, dict[str, Any](update=update)
         if update:
-            with self.policy.learning():
+            with self._lineup.learning():
                 steps, played = self._source.next(update)
-                steps, learnt = self._learner.update(steps)
+                steps, learnt = self._lineup.update(steps, imitate=update <= config.warm_updates)
             row |= played | learnt
             if update == config.updates or (config.steps_every and update % config.steps_every == 0):
                 run.write_steps(update, steps)
-            if update == 1 and learnt.get("groups_without_signal") == config.episodes // config.group_size:
+            if (
+                update == config.warm_updates + 1
+                and learnt.get("groups_without_signal") == config.episodes // config.group_size
+            ):
                 logging.getLogger("sparring").warning(
                     "Every advantage in the first batch is 0, so nothing was learnt from it. Either all returns "
                     "were equal, or the estimator compares within groups and needs group_size of 2 or more."
                 )
-        every = config.evaluate.every
-        evaluation = self._evaluator() if every and (update % every == 0 or update == config.updates) else Evaluation()
+        due = (every := config.evaluate.every) and (
+            update % every == 0 or update in (config.warm_updates, config.updates)
+        )
+        evaluation = self._evaluator() if due else Evaluation()
         return row | evaluation.metrics, evaluation
 
     def _save_if_due(self, run: Run, update: int, evaluation: Evaluation, *, stopping: bool) -> None:
         """Every evaluated update is saved, since it may be the best; pruning drops it once it is not."""
-        keep = update % self._config.checkpoint_every == 0
+        keep = update % self._config.checkpoint_every == 0 or update == self._config.warm_updates
+        if self._pool and self._pool.admits(update):
+            self._pool.admit(update)
+            keep = True
         if not (keep or stopping or evaluation.metrics or update == self._config.updates):
             return
         with run.new_checkpoint(update) as checkpoint:
-            policy = self.policy.save(checkpoint.path)
-            save_state(self._learner.state_dict(), checkpoint.path)
+            about = {"update": update, "score": evaluation.metrics.get("score"), "keep": keep}
+            policy = self._lineup.save(checkpoint, **about)
+            if self._pool:
+                write_json(checkpoint.pool, {"version": _POOL_VERSION, **self._pool.state_dict()})
             if evaluation.strategies:
                 write_json(checkpoint.strategies, {"version": TABLE_VERSION, "games": evaluation.strategies})
-            score = evaluation.metrics.get("score")
-            checkpoint.write_manifest(update=update, score=score, keep=keep, policy=policy, config=self.resolved)
+            checkpoint.write_manifest(**about, policy=policy, config=self.resolved)
         run.prune()
 
     def _resolve(self, games: list[Game], held_out: list[Game]) -> dict[str, Any]:
         config = self._config
         names, others = _describe(games, config.game), _describe(held_out, config.evaluate.held_out)
-        return config.model_dump(exclude={"game", "policy", "learner", "evaluate"}) | {
-            "game": names[0] if len(names) == 1 else names,
-            "policy": catalogue.describe("policy", self.policy, expand(config.policy)),
-            "learner": catalogue.describe("learner", self._learner, config.learner),
-            "evaluate": config.evaluate.model_dump(exclude={"held_out"}) | {"held_out": others},
-        }
+        ours = {"game", "policy", "learner", "roles", "pool", "warm_start", "evaluate"}
+        resolved = config.model_dump(exclude=ours, exclude_none=True) | self._lineup.resolved()
+        if self._source.opponents:
+            resolved["pool"] = self._source.opponents.resolved
+        if config.warm_start and self._source.teacher:
+            teacher = describe_policy(self._source.teacher, config.warm_start.teacher)
+            resolved["warm_start"] = config.warm_start.model_dump(exclude={"teacher"}, exclude_none=True) | {
+                "teacher": teacher
+            }
+        evaluate = config.evaluate.model_dump(exclude={"held_out"}) | {"held_out": others}
+        return resolved | {"game": names[0] if len(names) == 1 else names, "evaluate": evaluate}
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparring.credit.tokens import token_counts
 from sparring.learn.batch import Batch
 from sparring.learn.losses.importance import Importance
 from sparring.learn.losses.loss import Loss, Positions
@@ -82,6 +83,16 @@ class Objective:
         if self._now is None:
             self._now = logprobs(self._policy, self._batch.steps, len(self._batch.turn))
         return self._now
+
+
+def imitation_loss(policy: Trainable, steps: Steps) -> float:
+    """Add the gradient of the mean -logprob over all positions, and return that mean."""
+    total, positions = 0.0, int(token_counts(steps).sum())
+    for scores in policy.score(steps, entropy=False):
+        if (loss := -scores.logprob.sum() / positions).requires_grad:
+            loss.backward()
+        total += loss.item()
+    return total
 
 
 @torch.no_grad()

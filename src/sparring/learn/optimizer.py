@@ -40,6 +40,9 @@ class Optimizer:
                 state["last_step"] = step
         return norm
 
+    def reset(self) -> None:
+        self._rule.state.clear()
+
     def state_dict(self) -> dict[str, Tensor]:
         state = self._rule.state
         return {f"{name}/{key}": x for name, w in self._weights().items() for key, x in state.get(w, {}).items()}

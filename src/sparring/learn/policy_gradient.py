@@ -21,7 +21,7 @@ from sparring.learn.batch import Batch, penalise_invalid
 from sparring.learn.critic import Critic, CriticSettings
 from sparring.learn.losses.importance import Importance
 from sparring.learn.losses.kl import KL, KLKind
-from sparring.learn.objective import Objective, Terms, logprobs
+from sparring.learn.objective import Objective, Terms, imitation_loss, logprobs
 from sparring.learn.optimizer import Optimizer
 from sparring.learn.schedule import Scheduled
 from sparring.learn.shampoo import Shampoo
@@ -94,8 +94,7 @@ class PolicyGradient:
         )
         self._optimizer = Optimizer(policy.weights, self._rule(), self.optimism)
         self._scores_reference = not self.kl_coef.always_zero or bool(self._asked & _REFERENCE_SCORES)
-        self._reference = snapshot(policy) if self._scores_reference or "ref_return" in self._asked else {}
-        self._sampler = snapshot(policy) if self.sync_every > 1 else {}
+        self._take_snapshots()
         needs_critic, per_token = self._asked & {"value", "token_values"}, "token_values" in self._asked
         self._critic = Critic(self.critic, policy, per_token=per_token) if needs_critic else None
 
@@ -106,6 +105,8 @@ class PolicyGradient:
         return playing_as(self._policy, self._reference)
 
     def update(self, steps: Steps) -> tuple[Steps, dict[str, float]]:
+        if not self._updates:
+            self._optimizer.reset()  # imitation's gradients have another scale
         steps = penalise_invalid(estimate(self.estimator, self._annotate(steps)), self.invalid_penalty)
         sound, number = ~steps.in_failed_episode(), self._updates + 1
         metrics = {"learning_rate": self.learning_rate(number), "groups_without_signal": groups_without_signal(steps)}
@@ -118,6 +119,14 @@ class PolicyGradient:
         if self.sync_every > 1 and not self._stale:
             self._sampler = snapshot(self._policy)
         return steps.without("embedding"), metrics  # it would dwarf the rest of a stored table
+
+    def imitate(self, steps: Steps, learning_rate: float | None) -> tuple[Steps, dict[str, float]]:
+        if not len(shown := steps.take(~steps.flag("invalid"))):
+            return steps, {}
+        rate, loss = learning_rate or self.learning_rate(1), imitation_loss(self._policy, shown)
+        metrics = {"learning_rate": rate, "loss": loss, "grad_norm": self._optimizer.step(rate, self.max_grad_norm)}
+        self._take_snapshots()
+        return steps, metrics
 
     def state_dict(self) -> dict[str, Any]:
         state = {"updates": self._updates, "planned": self._planned, "optimizer": self._optimizer.state_dict()}
@@ -141,6 +150,10 @@ class PolicyGradient:
     @property
     def _stale(self) -> bool:
         return self._updates % self.sync_every > 0
+
+    def _take_snapshots(self) -> None:
+        self._reference = snapshot(self._policy) if self._scores_reference or "ref_return" in self._asked else {}
+        self._sampler = snapshot(self._policy) if self.sync_every > 1 else {}
 
     def _rule(self) -> torch.optim.Optimizer:
         if self.optimizer == "adam":

@@ -42,7 +42,13 @@ def _check(config: Config, metric: str, replaced: Path) -> Hashable:
     for names in [opponents] if isinstance(opponents, list) else opponents.values():
         for opponent in set(names) - {"self"}:
             _check_policy(opponent, replaced)
-    return _check_policy(config.policy, replaced)
+    named = [
+        role.policy for role in config.roles.values() if isinstance(role.policy, str) or "kind" in (role.policy or ())
+    ]
+    specs = [config.policy, *named, *(config.pool.fixed if config.pool else ())]
+    specs += [config.warm_start.teacher] if config.warm_start else []
+    models = [_check_policy(spec, replaced) for spec in specs if spec is not None]
+    return *models, repr((config.roles, config.pool and config.pool.mode, config.rewards))
 
 
 def _check_policy(spec: Any, replaced: Path) -> Hashable:

@@ -1,68 +1,102 @@
-"""The source of training data: the policy against itself."""
+"""The source of training data: the run's roles against each other, or against a pool."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from itertools import islice
 
 import numpy as np
-import pyarrow.compute as pc
 
+from sparring.errors import SparringError, unknown
 from sparring.games import Game
 from sparring.learn.config import Config
-from sparring.learn.learner import Learner
+from sparring.learn.lineup import Lineup
+from sparring.learn.metrics import batch_metrics
+from sparring.learn.opponents import Opponents
 from sparring.play.episode import Episode
-from sparring.play.plans import plan
-from sparring.play.runner import play_out
+from sparring.play.plans import Plan, Referee, Seats, plan
+from sparring.play.runner import play_out, report_failures
 from sparring.play.supply import Supplier
-from sparring.play.tabulation import Played, tabulate
-from sparring.policies import Policy
+from sparring.play.tabulation import Played, merged, rows_of, tabulate
+from sparring.policies import load_policy
+from sparring.policies.teacher import Taught
 from sparring.seeds import derive
 from sparring.tables import Steps
 
 
 class SelfPlay:
-    """It has no state: an update's episodes depend only on the seed, the update's number and the weights."""
+    """An update's episodes depend only on the seed, the update's number, the weights, and the pool if there is one.
 
-    def __init__(self, games: Sequence[Game], policy: Policy, learner: Learner, config: Config) -> None:
-        self._seated = [(game, dict.fromkeys(game.agents, ("learner", policy))) for game in games]
-        self._learner, self._config = learner, config
-        self._supply = Supplier(learner.estimator, policy, config, learner.reference)
+    Attributes:
+        teacher: Of a warm start, as it plays the first game.
+    """
+
+    def __init__(self, games: Sequence[Game], lineup: Lineup, config: Config) -> None:
+        self._games, self._lineup, self._config = games, lineup, config
+        self.opponents = config.pool and Opponents(config.pool, lineup, games)
+        self._teachers = [load_policy(config.warm_start.teacher, game) for game in games] if config.warm_start else []
+        self.teacher = next(iter(self._teachers), None)
 
     def next(self, update: int) -> tuple[Steps, dict[str, float]]:
         """The metrics are those of the first deal of each group, which no filter has touched."""
-        config, first = self._config, (update - 1) * self._config.episodes
-        plans = plan(self._seated, config.episodes, config.group_size, derive(config.seed, "train"), first)
-        with self._learner.sampling():
-            episodes = play_out(plans, config)
+        config, warm = self._config, update <= self._config.warm_updates
+        referee, metrics = config, dict[str, float]()
+        if config.horizon and not warm:
+            metrics["max_turns"] = limit = min(config.horizon(update - config.warm_updates - 1), config.max_turns)
+            referee = config.model_copy(update={"max_turns": limit})
+        with ExitStack() as stack:
+            for trainee in self._lineup.trained:
+                stack.enter_context(trainee.learner.sampling())
+            episodes = play_out(self._plans(update, warm=warm), referee)
+            report_failures([episode for episode in episodes if episode.failed], len(episodes))
             played = tabulate(episodes)
-            metrics = self._metrics(played)
-            if config.resample:
-                played = tabulate(episodes := self._resampled(episodes))
-            steps = self._supply(episodes, played.steps)
-        count = len(steps)
-        return steps.with_columns({"update": np.full(count, update), "trained": np.ones(count, bool)}), metrics
+            self._check(played, episodes, first=update == 1)
+            metrics |= batch_metrics(played, self._games, self._lineup, warm=warm)
+            if self.opponents and not warm:
+                metrics |= self.opponents.record(episodes)
+            if config.resample and not warm:
+                played = tabulate(episodes := self._resampled(episodes, referee))
+            steps = played.steps if warm else self._supplied(episodes, played.steps, referee)
+        return steps.with_columns({"update": np.full(len(steps), update)}), metrics
 
-    def _resampled(self, episodes: list[Episode]) -> list[Episode]:
+    def _plans(self, update: int, *, warm: bool) -> list[Plan]:
+        config, first = self._config, (update - 1) * self._config.episodes
+        seated = [(game, self._taught(i) if warm else self._lineup.seats(game)) for i, game in enumerate(self._games)]
+        size = 1 if warm else config.group_size  # a teacher would only repeat itself
+        plans = plan(seated, config.episodes, size, derive(config.seed, "warm" if warm else "train"), first)
+        if config.rewards:
+            plans = [planned._replace(rewards=config.rewards) for planned in plans]
+        return self.opponents.seat(plans) if self.opponents and not warm else plans
+
+    def _taught(self, index: int) -> Seats:
+        taught = {t.name: (t.name, Taught(self._teachers[index], t.policy)) for t in self._lineup.trained}
+        return {agent: taught.get(seat[0], seat) for agent, seat in self._lineup.seats(self._games[index]).items()}
+
+    def _check(self, played: Played, episodes: list[Episode], *, first: bool) -> None:
+        if not len(played.steps):
+            cause = next((episode.reason for episode in episodes if episode.reason), "They ended as they began.")
+            raise SparringError(f"No episode had a single move to learn from. {cause}")
+        known = {name for episode in episodes for name in [*episode.returns, *episode.metrics]} if first else set()
+        for agent, weights in self._config.rewards.items() if first else ():
+            for name in weights.keys() - known:
+                raise unknown(f"agent or metric in rewards.{agent}:", name, known)
+
+    def _resampled(self, episodes: list[Episode], referee: Referee) -> list[Episode]:
         size = self._config.group_size
         groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
         for _ in range(self._config.resample):
-            constant = [group for group in groups if all(e.returns == group[0].returns for e in group)]
+            constant = [group for group in groups if len({(*e.earned.values(),) for e in group if not e.failed}) <= 1]
             plans = [e.plan._replace(group_seed=derive(e.plan.group_seed, "again")) for g in constant for e in g]
-            again = iter(play_out(plans, self._config))
+            again = iter(play_out(plans, referee))
             for group in constant:
                 group[:] = islice(again, size)
         return [episode for group in groups for episode in group]
 
-    def _metrics(self, played: Played) -> dict[str, float]:
-        steps = played.steps
-        metrics = {"decisions": len(steps), "invalid_rate": played.results.invalid_rate()}
-        if "token_entropies" in steps:
-            entropies = pc.list_flatten(steps.arrow["token_entropies"]).to_numpy()
-            metrics |= {"entropy": float(entropies.sum()) / len(steps), "response_tokens": len(entropies) / len(steps)}
-        elif "logprob" in steps:
-            metrics["entropy"] = -float(steps["logprob"].mean())
-        for game, results in played.results.split("game").items():
-            prefix = f"{game}/" if len(self._seated) > 1 else ""
-            for agent, own in results.split("agent").items():
-                metrics[f"{prefix}return/{agent}"] = own.mean_return()
-                metrics[f"{prefix}invalid_rate/{agent}"] = own.invalid_rate()
-        return metrics
+    def _supplied(self, episodes: list[Episode], steps: Steps, referee: Referee) -> Steps:
+        parts, left = [], np.ones(len(steps), bool)
+        for trainee in self._lineup.trained:
+            own, rows = rows_of(steps, trainee.name)
+            if rows.any():
+                learner, seat = trainee.learner, (trainee.name, trainee.policy)
+                parts.append(Supplier(learner.estimator, seat, referee, learner.reference)(episodes, own))
+                left &= ~rows
+        return merged([*parts, steps.take(left)] if left.any() or not parts else parts)

@@ -3,12 +3,11 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from math import isfinite
 from typing import Any
 
 from sparring.errors import Outage, SparringError, cause_of
 from sparring.games import Outcome, View
-from sparring.games.interface import cast_of, name_of
+from sparring.games.interface import cast_of, is_finite, name_of
 from sparring.play.plans import Plan, Referee
 from sparring.policies import Decision, Request
 from sparring.seeds import derive, pick
@@ -127,7 +126,7 @@ class Episode:
     def abandoned(self, cause: str) -> "Episode":
         """A failed copy, which whatever is stuck in this episode can no longer change."""
         twin = copy.copy(self)
-        twin.rows, twin.columns, twin.state = [dict(row) for row in self.rows], list(self.columns), None
+        twin.rows, twin.columns = [dict(row) for row in self.rows], list(self.columns)
         twin.returns, twin.metrics = dict(self.returns), dict(self.metrics)
         twin.fail(self.reason if self.failed and self.reason else cause)
         return twin
@@ -136,7 +135,7 @@ class Episode:
         if not isinstance(outcome, Outcome):
             raise SparringError(f"{self.about['game']} returned {outcome!r:.60} where an Outcome is needed.")
         for agent, reward in outcome.rewards.items():
-            if agent not in self.returns or not _is_finite(reward):
+            if agent not in self.returns or not is_finite(reward):
                 raise SparringError(
                     f"{self.about['game']} gave {agent!r} the reward {reward} in episode {self.plan.episode}. "
                     f"Rewards must be finite, and go to {' or '.join(self.returns)}."
@@ -145,7 +144,7 @@ class Episode:
             if agent not in self.plan.rewards:
                 self._credit(agent, float(reward))
         for name, value in outcome.metrics.items():
-            if not _is_finite(value):
+            if not is_finite(value):
                 raise SparringError(f"{self.about['game']} gave the metric {name!r} as {value!r}, not a finite number.")
             self.metrics[name] = float(value)
         for agent, weights in self.plan.rewards.items():
@@ -254,10 +253,3 @@ class Episode:
             row["truncated" if cut else "terminated"] = True
             if cut:  # a critic must be able to value the state that no row saw
                 row["next_observation"] = self.last_views[agent].observation
-
-
-def _is_finite(value: Any) -> bool:
-    try:
-        return isfinite(value)
-    except TypeError:
-        return False

@@ -24,8 +24,7 @@ class Referee(BaseModel):
         retries: How often an agent may try again after an invalid move. Each try is a row.
         invalid: What follows when no try is left: `forfeit` at the game's worst payoff, or a `random` move.
         max_turns: An episode is truncated after this many decisions. Those of the game's cast do not count.
-        timeout: An episode fails if the game takes more seconds over one step. 0 waits for ever, and runs the game
-            on the caller's thread.
+        timeout: An episode fails if the game takes more seconds over one step. 0 waits for ever.
         at_once: The most episodes in progress. A group is never split.
     """
 

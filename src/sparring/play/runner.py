@@ -3,13 +3,14 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import closing
 from functools import partial
 
 from sparring.errors import SparringError
+from sparring.play.alarm import watch
 from sparring.play.episode import Episode
 from sparring.play.plans import Plan, Referee, batches
 from sparring.play.tabulation import Played, tabulate
-from sparring.play.watchdog import Watchdog
 from sparring.policies.dispatch import decide
 from sparring.policies.interface import HasStates
 from sparring.tables import Results, Steps
@@ -58,12 +59,12 @@ class _Batch:
     def __init__(self, plans: Sequence[Plan], referee: Referee) -> None:
         self._episodes = [Episode(plan, referee) for plan in plans]
         self._lanes = [index % getattr(plan.game, "concurrency", 1) for index, plan in enumerate(plans)]
-        self._watchdog = Watchdog(referee.timeout)
+        self._watchdog = watch(referee.timeout, max(self._lanes) + 1)
         self._stuck = f"The game did not answer within {referee.timeout:g} s (the setting `timeout`)."
 
     def play(self, progress: Progress) -> list[Episode]:
         episodes, live = self._episodes, list(range(len(self._episodes)))
-        with self._watchdog:
+        with closing(self._watchdog):
             try:
                 while live:
                     self._in_game(([index], episodes[index].advance) for index in live)
@@ -83,15 +84,19 @@ class _Batch:
         """Do each piece of work. If one gets stuck, the episodes that it names fail."""
         episodes, pieces, stuck = self._episodes, list(work), set()
         jobs = ((self._lanes[indices[0]], (number, job)) for number, (indices, job) in enumerate(pieces))
-        for number in self._watchdog.run(jobs):
-            for index in pieces[number][0]:
-                episodes[index] = episodes[index].abandoned(self._stuck)
-                stuck.add(episodes[index].plan.group)
-            hopeless = len(stuck) >= _STUCK_AT_FIRST and len(pieces) == len(episodes) and not self._watchdog.progressed
-            if hopeless:
-                for episode in episodes:
-                    episode.state = None  # or closing each would wait as long
-                raise SparringError(f"Every episode so far is stuck. {self._stuck}")
+        with closing(self._watchdog.run(jobs)) as given_up:
+            for number in given_up:
+                for index in pieces[number][0]:
+                    episodes[index] = episodes[index].abandoned(self._stuck)
+                    stuck.add(episodes[index].plan.group)
+                if len(stuck) >= _STUCK_AT_FIRST and not self._watchdog.progressed:
+                    self._stop_unless_any_ended_well()
+
+    def _stop_unless_any_ended_well(self) -> None:
+        if all(episode.outcome in (None, "failed") for episode in self._episodes):
+            for episode in self._episodes:
+                episode.state = None  # or closing each might wait as long
+            raise SparringError(f"Every episode so far is stuck. {self._stuck}")
 
     def _ask(self, episodes: list[Episode]) -> None:
         asked = [(episode, request) for episode in episodes for request in episode.requests()]

@@ -1,88 +1,101 @@
 """The columns that an estimator asks for and that take more play: other rollouts, branches, hidden states."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from itertools import count
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from sparring.credit.estimator import asked_for
 from sparring.credit.tokens import Tokens, as_lists, token_counts
 from sparring.play.episode import Episode
-from sparring.play.plans import Plan, Referee
+from sparring.play.plans import Referee
 from sparring.play.runner import play_out
-from sparring.play.tabulation import tabulate
-from sparring.policies import Policy
+from sparring.play.tabulation import rows_of, tabulate
 from sparring.policies.greedy import Greedy
 from sparring.policies.interface import HasStates
+from sparring.policies.loading import Seat
 from sparring.tables import Steps
 from sparring.tables.table import Floats
 
 
 class Supplier:
-    """Makes the step table of self-play episodes, with what `estimator` needs. A column's settings are its own.
+    """Gives one seated policy's rows the columns that `estimator` needs. A column's settings are the estimator's.
 
-    Inside `reference()` the policy must play as the reference does.
+    Inside `reference()` the policy must play as the reference does. Where a further rollout fails, the episode that
+    it was for becomes missing data too.
     """
 
     def __init__(
-        self, estimator: Any, policy: Policy, referee: Referee, reference: Callable[[], AbstractContextManager[None]]
+        self, estimator: Any, seat: Seat, referee: Referee, reference: Callable[[], AbstractContextManager[None]]
     ) -> None:
-        self._estimator, self._policy, self._referee, self._reference = estimator, policy, referee, reference
+        self._estimator, self._referee, self._reference = estimator, referee, reference
+        self._label, self._policy = seat
 
     def __call__(self, episodes: list[Episode], steps: Steps) -> Steps:
-        """`steps` is the table of `episodes`. The result also has the rows of any branches."""
-        asked = asked_for(self._estimator)
+        """`steps` has the policy's rows in the `episodes` that did not fail. The result also has those of branches."""
+        asked, numbers = asked_for(self._estimator), count(max(episode.plan.episode for episode in episodes) + 1)
+        episodes = [episode for episode in episodes if not episode.failed]
         if "parent_episode" in asked:
-            episodes, steps = self._tree(episodes)
+            episodes, steps = self._tree(episodes, numbers)
         if "token_logprobs" in asked and "token_logprobs" not in steps:
             steps = steps.with_columns({"token_logprobs": as_lists(steps["logprob"], token_counts(steps))})
         if "embedding" in asked and isinstance(self._policy, HasStates):
             steps = steps.with_columns({"embedding": embeddings(self._policy, steps, self._estimator)})
-        makers = {"greedy_return": self._greedy, "ref_return": self._by_reference, "branch_values": self._branch_values}
-        return steps.with_columns({name: make(episodes, steps) for name, make in makers.items() if name in asked})
+        for name, rollouts in {"greedy_return": self._greedy, "ref_return": self._by_reference}.items():
+            if name in asked:
+                other = dict(zip(episodes, rollouts(episodes), strict=True))
+                returns = np.array([_earned(other[e], e.rows[turn]["agent"]) for e, turn in self._places(episodes)])
+                steps = _missing(steps.with_columns({name: np.nan_to_num(returns)}), np.isnan(returns))
+        return self._with_branch_values(episodes, steps, numbers) if "branch_values" in asked else steps
 
-    def _greedy(self, episodes: list[Episode], steps: Steps) -> list[float]:
-        seat = ("greedy", Greedy(self._policy))
-        plans = {e.plan.group: e.plan._replace(seats=dict.fromkeys(e.plan.seats, seat), opening=()) for e in episodes}
+    def _places(self, episodes: list[Episode]) -> list[tuple[Episode, int]]:
+        """The episode and turn of each of the policy's rows."""
+        return [(e, row["turn"]) for e in episodes for row in e.rows if row["policy"] == self._label]
+
+    def _greedy(self, episodes: list[Episode]) -> list[Episode]:
+        greedy, plans = ("greedy", Greedy(self._policy)), {}
+        for plan in (episode.plan for episode in episodes):
+            seats = {agent: greedy if seat[0] == self._label else seat for agent, seat in plan.seats.items()}
+            plans[plan.group] = plan._replace(seats=seats, opening=())
         played = dict(zip(plans, play_out(list(plans.values()), self._referee), strict=True))
-        return [played[e.plan.group].returns[row["agent"]] for e in episodes for row in e.rows]
+        return [played[episode.plan.group] for episode in episodes]
 
-    def _by_reference(self, episodes: list[Episode], steps: Steps) -> list[float]:
+    def _by_reference(self, episodes: list[Episode]) -> list[Episode]:
         plans = [e.plan._replace(episode=-1 - e.plan.episode, opening=()) for e in episodes]  # with seeds of their own
         with self._reference():
-            played = play_out(plans, self._referee)
-        return [other.returns[row["agent"]] for e, other in zip(episodes, played, strict=True) for row in e.rows]
+            return play_out(plans, self._referee)
 
-    def _branch_values(self, episodes: list[Episode], steps: Steps) -> pa.Array:
+    def _with_branch_values(self, episodes: list[Episode], steps: Steps, numbers: Iterator[int]) -> Steps:
         tokens, rollouts = Tokens(steps, "token_logprobs"), getattr(self._estimator, "rollouts", 4)
-        cuts = np.flatnonzero(self._estimator.cuts(steps))
-        places = [(episode, turn) for episode in episodes for turn in range(len(episode.rows))]
-        starts, numbers = np.cumsum(tokens.counts) - tokens.counts, _new_numbers(episodes)
+        cuts, places = np.flatnonzero(self._estimator.cuts(steps)), self._places(episodes)
+        starts = np.cumsum(tokens.counts) - tokens.counts
         plans, agents = [], []
         for cut, row in zip(cuts, tokens.row[cuts], strict=True):
             episode, turn = places[row]
             prefix = tuple(episode.columns[turn].get("tokens", ())[: cut - starts[row]])
             plans += [episode.fork(turn, next(numbers), prefix) for _ in range(rollouts)]
             agents += [episode.rows[turn]["agent"]] * rollouts
-        returns = [e.returns[agent] for e, agent in zip(play_out(plans, self._referee), agents, strict=True)]
+        returns = [_earned(e, agent) for e, agent in zip(play_out(plans, self._referee), agents, strict=True)]
+        means = np.ma.masked_invalid(np.reshape(returns, (-1, rollouts))).mean(1)
         values = np.full(len(tokens.row), np.nan)
-        values[cuts] = np.reshape(returns, (-1, rollouts)).mean(1)
-        return tokens.lists(values)
+        values[cuts] = means.filled(0.0)
+        lost = np.isin(np.arange(len(steps)), tokens.row[cuts][np.ma.getmaskarray(means)])
+        return _missing(steps.with_columns({"branch_values": tokens.lists(values)}), lost)
 
-    def _tree(self, episodes: list[Episode]) -> tuple[list[Episode], Steps]:
-        tree, numbers = self._estimator, _new_numbers(episodes)
-        parents: list[tuple[int | None, int | None]] = [(None, None)] * len(episodes)
+    def _tree(self, episodes: list[Episode], numbers: Iterator[int]) -> tuple[list[Episode], Steps]:
+        tree = self._estimator
+        parents: dict[Episode, tuple[int | None, int | None]] = dict.fromkeys(episodes, (None, None))
         for turn in range(tree.interval, tree.interval * tree.depth + 1, tree.interval):
-            lines = [episode for episode in episodes if len(episode.rows) > turn for _ in range(tree.width - 1)]
-            plans: Sequence[Plan] = [line.fork(turn, next(numbers)) for line in lines]
-            episodes = episodes + play_out(plans, self._referee)
-            parents += [(line.plan.episode, turn) for line in lines]
-        by_row = zip(*(parent for parent, e in zip(parents, episodes, strict=True) for _ in e.rows), strict=True)
+            lines = [episode for episode in parents if len(episode.rows) > turn for _ in range(tree.width - 1)]
+            branches = play_out([line.fork(turn, next(numbers)) for line in lines], self._referee)
+            parents |= {b: (line.plan.episode, turn) for b, line in zip(branches, lines, strict=True) if not b.failed}
+        by_row = zip(*(parents[episode] for episode, _ in self._places([*parents])), strict=True)
         columns = dict(zip(("parent_episode", "parent_turn"), (pa.array(x, pa.int64()) for x in by_row), strict=True))
-        return episodes, tabulate(episodes).steps.with_columns(columns)
+        return [*parents], rows_of(tabulate([*parents]).steps, self._label)[0].with_columns(columns)
 
 
 def embeddings(policy: HasStates, steps: Steps, estimator: Any) -> pa.Array:
@@ -92,6 +105,9 @@ def embeddings(policy: HasStates, steps: Steps, estimator: Any) -> pa.Array:
     return as_lists(vectors.ravel(), np.full(len(steps), vectors.shape[1]))
 
 
-def _new_numbers(episodes: list[Episode]) -> "count[int]":
-    """Episode numbers that are free in every group. An episode's seeds derive from its number."""
-    return count(max(episode.plan.episode for episode in episodes) + 1)
+def _earned(episode: Episode, agent: str) -> float:
+    return np.nan if episode.failed else episode.earned[agent]
+
+
+def _missing(steps: Steps, rows: NDArray[np.bool_]) -> Steps:
+    return steps.with_columns({"failed": steps.flag("failed") | rows}) if rows.any() else steps

@@ -4,7 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from sparring.errors import SparringError
 from sparring.play.episode import Episode
@@ -30,6 +33,26 @@ class Played:
 
 def tabulate(episodes: Sequence[Episode]) -> Played:
     return Played(Steps(_step_table(episodes)), Results([row for episode in episodes for row in _results(episode)]))
+
+
+def rows_of(steps: Steps, policy: str) -> tuple[Steps, NDArray[np.bool_]]:
+    """One policy's rows in episodes that did not fail, without the columns that only others fill; and which rows."""
+    if "policy" not in steps:
+        return steps, np.zeros(0, bool)
+    rows = pc.equal(steps.arrow["policy"], policy).to_numpy() & ~steps.in_failed_episode()
+    if rows.all():
+        return steps, rows
+    own = steps.take(rows)
+    empty = [name for name in own.arrow.column_names if own.arrow[name].null_count == len(own) and name != "action"]
+    return own.without(*empty) if len(own) else own, rows
+
+
+def merged(parts: Sequence[Steps]) -> Steps:
+    """The rows of several policies, back in the order of play."""
+    if len(parts) == 1:
+        return parts[0]
+    steps = Steps.joined(parts)
+    return steps.take(np.lexsort((steps["turn"], steps["episode"])))
 
 
 def _step_table(episodes: Sequence[Episode]) -> pa.Table:

@@ -4,9 +4,8 @@ import ctypes
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterable
 from queue import Empty, SimpleQueue
-from typing import Self
 
 Job = tuple[int, Callable[[], None]]  # with a number that tells it from the others
 
@@ -14,7 +13,7 @@ Job = tuple[int, Callable[[], None]]  # with a number that tells it from the oth
 class Watchdog:
     """Jobs of one lane run in order on one thread, as a database connection may demand. Lanes run side by side.
 
-    With a `timeout` of 0 all jobs run on the caller's thread. The threads never keep the process from exiting.
+    The threads never keep the process from exiting.
     """
 
     def __init__(self, timeout: float) -> None:
@@ -23,10 +22,7 @@ class Watchdog:
         self._busy: dict[_Lane, Hashable] = {}
         self._reports: SimpleQueue[_Lane] = SimpleQueue()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *details: object) -> None:
+    def close(self) -> None:
         for lane in self._lanes.values():
             lane.stop()
 
@@ -41,12 +37,8 @@ class Watchdog:
             self._lanes.pop(name).stop()
         self._busy.clear()
 
-    def run(self, jobs: Iterable[tuple[Hashable, Job]]) -> Iterator[int]:
+    def run(self, jobs: Iterable[tuple[Hashable, Job]]) -> Generator[int, None, None]:
         """Run each job in its lane, and yield the numbers of those that are given up."""
-        if not self._timeout:
-            for _, (_, work) in jobs:
-                work()
-            return
         queues: dict[Hashable, deque[Job]] = {}
         for lane in self._lanes.values():
             lane.progressed = False

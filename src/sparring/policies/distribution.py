@@ -20,7 +20,7 @@ class Menu(NamedTuple):
     def draw(self, seed: int, prefix: Sequence[int] = ()) -> Decision:
         chances = self.probabilities
         if prefix:
-            fits = [[*d.columns["tokens"][: len(prefix)]] == [*prefix] for d in self.decisions]
+            fits = [[*d.columns.get("tokens", prefix)[: len(prefix)]] == [*prefix] for d in self.decisions]
             chances = [chance * fit for chance, fit in zip(chances, fits, strict=True)]
         return self.decisions[pick(chances, seed)]
 
@@ -49,6 +49,6 @@ class Distribution(ABC):
 def legal_moves(view: View) -> Sequence[str]:
     if not view.actions:
         raise SparringError(
-            "This game lists no moves to choose from, so it needs a policy that writes, such as hf:NAME(mode=reason)."
+            "This game lists no moves to choose from, so it needs a policy that writes, such as hf:NAME."
         )
     return view.actions

@@ -13,7 +13,7 @@ class Greedy:
     policy: Any
 
     def act(self, requests: Sequence[Request]) -> Sequence[Decision]:
-        if knows_probabilities(self.policy):
+        if knows_probabilities(self.policy) and not any(r.view.messages or r.view.actions is None for r in requests):
             chances = map(list, self.policy.probabilities(requests))
             return [Decision(legal_moves(r.view)[p.index(max(p))]) for r, p in zip(requests, chances, strict=True)]
         usual, self.policy.temperature = self.policy.temperature, 0.0

@@ -91,6 +91,9 @@ class Trainable(Policy, Protocol):
     def score(self, steps: Steps, *, entropy: bool = True) -> Iterator[Scores]:
         """Score the moves in `steps`, whole rows at a time. Each part has its own graph."""
 
+    def follow(self, request: Request, action: str) -> Decision:
+        """The decision that makes another's move, with all the columns that `score` needs."""
+
     def save(self, folder: Path) -> dict[str, Any]:
         """Write the weights, and return the table that builds the policy, with "." for the folder."""
 
@@ -110,3 +113,9 @@ class Transparent(Policy, Protocol):
 def knows_probabilities(policy: Policy) -> TypeGuard[Transparent]:
     """A policy that has the method may still answer None, as a language model that reasons does."""
     return hasattr(policy, "probabilities") and policy.probabilities([]) is not None
+
+
+def forget(policy: Policy) -> None:
+    """A resumed run starts with empty caches, so an unbroken one must empty them too, to round alike."""
+    if hasattr(policy, "forget"):
+        policy.forget()

@@ -1,7 +1,7 @@
 """From a name, a run folder or a plain function to a policy."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from sparring import catalogue
 from sparring.errors import SparringError
 from sparring.games import Game, load_game
 from sparring.games.interface import cast_of, players_of
-from sparring.policies.function import as_policy
+from sparring.policies.function import FunctionPolicy, as_policy
 from sparring.policies.interface import Policy
 from sparring.runs import find_checkpoint
 from sparring.specs import split_call
@@ -39,6 +39,8 @@ def expand(spec: Any) -> Any:
     if isinstance(spec, str) and name.partition(":")[0] in catalogue.names("policy"):
         return spec
     if checkpoint := find_checkpoint(name):
+        if "role" in settings:
+            checkpoint = checkpoint.role(str(settings.pop("role")))
         return checkpoint.policy | settings
     if name.lower().endswith(".json"):
         raise SparringError(f"Write table:{name} to play from that file.")
@@ -54,15 +56,22 @@ def label(spec: Any) -> str:
     return str(spec) if isinstance(spec, str | Path) else getattr(spec, "__name__", type(spec).__name__)
 
 
+def describe_policy(policy: Policy, spec: Any) -> dict[str, Any]:
+    """The table that builds the policy again from any folder. Its game is handed to it, and is left out."""
+    if isinstance(policy, FunctionPolicy):
+        return catalogue.describe("policy", policy.function)
+    return {key: x for key, x in catalogue.describe("policy", policy, expand(spec)).items() if key != "game"}
+
+
 def load_seat(spec: Any, game: Game) -> Seat:
     policy = load_policy(spec, game)
     name = getattr(policy, "name", None)
     return name if name and isinstance(name, str) else label(spec), policy
 
 
-def load_cast(game: Game) -> dict[str, Seat]:
+def load_cast(game: Game, taken: Collection[str] = ()) -> dict[str, Seat]:
     """The seats that the game fills itself. Their labels differ from any player's, so that no baseline pools them."""
-    seats = {agent: load_seat(spec, game) for agent, spec in cast_of(game).items()}
+    seats = {agent: load_seat(spec, game) for agent, spec in cast_of(game).items() if agent not in taken}
     return {agent: (f"{name} as {agent}", policy) for agent, (name, policy) in seats.items()}
 
 

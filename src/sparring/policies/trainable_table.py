@@ -11,7 +11,7 @@ import numpy as np
 from sparring.files import check_version, read_json, write_json
 from sparring.games import View
 from sparring.policies.distribution import Distribution, legal_moves
-from sparring.policies.interface import Scores
+from sparring.policies.interface import Decision, Request, Scores
 from sparring.policies.table import Strategy, write_table
 from sparring.tables import Steps
 from sparring.tables.table import Floats, first_rows
@@ -74,6 +74,9 @@ class TrainableTable(Distribution):
         chosen = torch.tensor([row["legal"].index(row["action"]) for row in cases])
         scores = logprob_and_entropy(log_distribution(logits, 1.0), chosen, entropy=entropy)
         yield Scores(np.arange(len(steps)), *scores.index_select(1, torch.tensor(case)))
+
+    def follow(self, request: Request, action: str) -> Decision:
+        return Decision(action, columns={"legal": legal_moves(request.view)})
 
     def save(self, folder: Path) -> dict[str, Any]:
         logits = [[*key, self._logit(*key)] for key in self._slots]

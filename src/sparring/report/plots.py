@@ -20,9 +20,12 @@ _CHARTS = {
     r"(.+/)?exploitability": "Exploitability (exact; 0 is an equilibrium)",
     r"(.+/)?vs_(.+)/return(?:/.+)?": "Return against {}",
     r"(?!.*vs_)(.+/)?return/.+": "Return in self-play",
-    r"()entropy": "Entropy per decision (nats)",
+    r"()pool/rating": "Rating in the pool (Elo scale)",
+    r"(?!.*vs_)(.+/)?game/(.+)": "{} in training",
+    r"()failed_episodes": "Failed episodes",
+    r"(.+/)?entropy": "Entropy per decision (nats)",
     r"()invalid_rate": "Share of invalid moves",
-    r"()kl": "Divergence from the starting policy",
+    r"(.+/)?kl": "Divergence from the starting policy",
 }
 
 
@@ -44,7 +47,7 @@ def curves(rows: Rows, names: Sequence[str]) -> str:
     for index, name in enumerate(names):
         label = name.rpartition("/")[2].replace("return", "all seats")
         _line(axes, {row["update"]: row[name] for row in rows if name in row}, index, label)
-    if "return" not in names[0]:
+    if all(row.get(name, 0) >= 0 for row in rows for name in names) and "return" not in names[0]:
         axes.set_ylim(bottom=0)
     if len(names) > 1:
         axes.legend(frameon=False, fontsize=9)

@@ -3,10 +3,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from sparring.errors import unknown
 from sparring.files import check_version, read_json, write_json
 
 VERSION = 1
 MANIFEST = "checkpoint.json"
+ROLES = "roles"
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,16 @@ class Checkpoint:
     def strategies(self) -> Path:
         """The file with the policy's probabilities in the games that were judged exactly, if there were any."""
         return self.path / "strategies.json"
+
+    @property
+    def pool(self) -> Path:
+        return self.path / "pool.json"
+
+    def role(self, name: str) -> "Checkpoint":
+        """Of a run that trains several roles, the part that holds one."""
+        if not (self.path / ROLES / name / MANIFEST).is_file():
+            raise unknown(f"role in {self.path},", name, [folder.name for folder in self.path.glob(f"{ROLES}/*")])
+        return Checkpoint(self.path / ROLES / name)
 
     def write_manifest(self, **content: Any) -> None:
         write_json(self.path / MANIFEST, {"version": VERSION, **content})

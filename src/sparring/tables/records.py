@@ -27,9 +27,9 @@ def write(table: pa.Table, file: TextIO, *, lines: bool) -> None:
 
 def read(text: str) -> pa.Table:
     """One record after another, or one value that holds them all, whatever the file's name promises."""
-    values = _values(text)
+    values = json_values(text)
     head = list(islice(values, 2))
-    return from_records(_unwrapped(head[0]) if len(head) == 1 else chain(head, values))
+    return from_records(unwrapped(head[0]) if len(head) == 1 else chain(head, values))
 
 
 def from_records(records: Iterable[Any]) -> pa.Table:
@@ -48,7 +48,7 @@ def from_records(records: Iterable[Any]) -> pa.Table:
     return pa.table({str(name): cells.array(values) for name, values in columns.items()})
 
 
-def _values(text: str) -> Iterator[Any]:
+def json_values(text: str) -> Iterator[Any]:
     decoder, position = json.JSONDecoder(object_pairs_hook=without_repeats), 0
     while (gap := _BETWEEN.match(text, position)) and (position := gap.end()) < len(text):
         try:
@@ -78,7 +78,7 @@ def _explained(error: Exception, text: str, start: int) -> SparringError:
     )
 
 
-def _unwrapped(value: Any) -> Iterable[Any]:
+def unwrapped(value: Any) -> Iterable[Any]:
     """The records of a file's only value: a list, columns as pandas saves them, or a list under one key."""
     if not isinstance(value, dict) or not value:
         return value if isinstance(value, list) else [value]

@@ -18,19 +18,19 @@ from sparring.tables.columns import Raw, clean
 VERSION = 1
 _VERSION_KEY = b"sparring.version"
 _SUFFIXES = (".parquet", ".jsonl", ".json", ".csv", ".tsv")
-_ALSO_READ = {".pq": ".parquet", ".ndjson": ".jsonl", ".txt": ".csv"}  # Excel's "Unicode Text" ends in .txt
+ALSO_READ = {".pq": ".parquet", ".ndjson": ".jsonl", ".txt": ".csv"}  # Excel's "Unicode Text" ends in .txt
 
 
 def check_target(path: Path, *, force: bool) -> None:
     """Raise unless a table may be written to `path`."""
-    _suffix(path)
+    format_of(path)
     if path.exists() and not force:
         raise SparringError(f"{path} already exists. Choose another name, or pass --force to replace it.")
 
 
 def write(table: pa.Table, path: Path, *, force: bool) -> None:
     check_target(path, force=force)
-    suffix = _suffix(path)
+    suffix = format_of(path)
     with atomic(path) as scratch:
         if suffix == ".parquet":
             try:
@@ -55,9 +55,9 @@ def read(source: Any, columns: Mapping[str, str] | None = None, needs: Collectio
     """
     columns = columns or {}
     if isinstance(source, str | PathLike):
-        raw = _read_file(Path(source).expanduser(), [*columns.values(), *needs])
+        raw = read_raw(Path(source).expanduser(), [*columns.values(), *needs])
     else:
-        raw = Raw(_in_memory(source))
+        raw = Raw(from_memory(source))
     with naming(source):
         return clean(raw, columns, needs)
 
@@ -73,7 +73,7 @@ def naming(source: Any) -> Iterator[None]:
         raise SparringError(f"{source}: {error}") from error
 
 
-def _suffix(path: Path, aliases: Mapping[str, str] | None = None) -> str:
+def format_of(path: Path, aliases: Mapping[str, str] | None = None) -> str:
     if path.is_dir():
         raise SparringError(f"{path} is a folder. Name a file.")
     suffix = (aliases or {}).get(path.suffix.lower(), path.suffix.lower())
@@ -82,11 +82,11 @@ def _suffix(path: Path, aliases: Mapping[str, str] | None = None) -> str:
     return suffix
 
 
-def _read_file(path: Path, expected: Collection[str]) -> Raw:
-    suffix = _suffix(path, _ALSO_READ)
+def read_raw(path: Path, expected: Collection[str]) -> Raw:
+    suffix = format_of(path, ALSO_READ)
     if suffix == ".parquet":
         return Raw(_read_parquet(path))
-    text = _unfenced(read_text(path))
+    text = unfenced(read_text(path))
     with naming(path):
         if not text or text.isspace():
             raise SparringError("The file is empty.")
@@ -106,7 +106,7 @@ def _read_parquet(path: Path) -> pa.Table:
         raise SparringError(f"Cannot read {path}: {reason}.") from error
 
 
-def _unfenced(text: str) -> str:
+def unfenced(text: str) -> str:
     """Without the code fence of a table that was copied from a chat. Lines keep their numbers."""
     if opening := re.match(r"(\s*)```\w*", text):
         return opening[1] + text[opening.end() :].rstrip().removesuffix("```")
@@ -118,7 +118,7 @@ def from_polars(data: Any) -> Any:
     return data.to_arrow() if hasattr(type(data), "to_arrow") else data
 
 
-def _in_memory(data: Any) -> pa.Table:
+def from_memory(data: Any) -> pa.Table:
     data = getattr(data, "__dict__", {}).get("arrow", data)  # getattr would find a frame's column of that name
     data = from_polars(data)
     try:

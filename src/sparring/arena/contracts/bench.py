@@ -2,13 +2,14 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from sparring.arena.contracts.findings import Moves, Problem
 from sparring.games import Game, View
+from sparring.play.alarm import Alarm, watch
 from sparring.play.watchdog import Watchdog
 from sparring.policies import Request
 from sparring.policies.uniform import Uniform
@@ -23,7 +24,7 @@ class Stuck(Exception):
 class Bench:
     game: Game
     timeout: float
-    watchdog: Watchdog
+    watchdog: Alarm | Watchdog
     problems: dict[tuple[str, str], Problem] = field(default_factory=dict)  # by kind and fix
     notes: dict[str, str] = field(default_factory=dict)  # by topic
     outages: list[str] = field(default_factory=list)
@@ -37,7 +38,7 @@ def bench_for(game: Game, timeout: float) -> Iterator[Bench]:
     """A check seeds the global generators, so the caller gets them back as they were."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with Watchdog(timeout) as watchdog:
+        with closing(watch(timeout)) as watchdog:
             yield Bench(game, timeout, watchdog)
     except Stuck:
         pass

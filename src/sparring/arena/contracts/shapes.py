@@ -1,12 +1,11 @@
 """Whether what a game hands over has the right form."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from math import isfinite
 from typing import Any, get_args
 
 from sparring.arena.contracts.findings import Fault, brief
 from sparring.games import Game, Message, Outcome, Tool, View
-from sparring.games.interface import Scoring, cast_of, scoring_of
+from sparring.games.interface import Scoring, cast_of, is_finite, scoring_of
 
 _ROLES = ("system", "user", "assistant", "tool")
 
@@ -94,13 +93,6 @@ def of_messages(earlier: View, view: View, agent: str) -> Iterator[Fault]:
     if view.messages[: len(earlier.messages)] != earlier.messages:
         message = f"The messages of {agent} no longer start with the {len(earlier.messages)} that it saw before."
         yield Fault("messages", message, "Only append to `messages`: a policy reads just those that are new.")
-
-
-def is_finite(value: Any) -> bool:
-    try:
-        return isfinite(value)
-    except (TypeError, OverflowError):
-        return False
 
 
 def _are_names(names: Any) -> bool:

@@ -13,6 +13,7 @@ from sparring.arena.contracts.findings import Fault, Moves, Problem
 from sparring.arena.contracts.record import Moment, Record, contrast
 from sparring.errors import Outage, cause_of
 from sparring.games import Outcome, View
+from sparring.games.interface import is_finite
 from sparring.seeds import derive
 
 _FIXES = {
@@ -95,8 +96,8 @@ class Walk:
     def paid(self, outcome: Outcome, source: str) -> dict[str, float]:
         self.require(shapes.of_outcome(outcome, source))
         self.report(*shapes.of_numbers(outcome, source, self._agents))
-        self.metrics |= {name: x for name, x in outcome.metrics.items() if shapes.is_finite(x)}
-        return {agent: float(x) for agent, x in outcome.rewards.items() if shapes.is_finite(x) and x}
+        self.metrics |= {name: x for name, x in outcome.metrics.items() if is_finite(x)}
+        return {agent: float(x) for agent, x in outcome.rewards.items() if is_finite(x) and x}
 
     def call(self, doing: str, work: Callable[[], Any]) -> Any:
         results: list[Any] = []

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sparring import catalogue
-from sparring.errors import SparringError, cause_of
+from sparring.errors import SparringError
 from sparring.seeds import derive
 from sparring.specs import anchored
 
@@ -36,14 +36,7 @@ def recall(spec: Any) -> Any:
 
 def resolve(spec: Any) -> Any:
     """The object that `file.py:name` or `module:name` stands for. Anything else is returned as it is."""
-    if not is_code(spec := recall(spec)):
-        return spec
-    try:
-        return catalogue._import(spec)
-    except SparringError:
-        raise
-    except Exception as error:
-        raise SparringError(f"Cannot import {spec.rpartition(':')[0]}: {cause_of(error)}.") from error
+    return catalogue.load_object(spec) if is_code(spec := recall(spec)) else spec
 
 
 def keep(label: str, thing: Any) -> str:
@@ -62,7 +55,7 @@ def refer(thing: Any) -> Any:
     if isinstance(thing, list | tuple):
         return [refer(inner) for inner in thing]
     with suppress(AttributeError, SparringError):
-        name = catalogue._name_of("game", thing)
+        name = catalogue.name_of("game", thing)
         if thing.__module__ != "__main__" and resolve(name) is thing:
             return name
     if getattr(thing, "__qualname__", "").isidentifier():  # by its name alone, so that it can be corrected

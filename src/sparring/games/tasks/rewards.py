@@ -1,12 +1,11 @@
 """Reward functions, and the named parts that they give."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
-from math import isfinite
 from typing import Any
 
 from sparring.errors import Outage, SparringError, cause_of, unknown
+from sparring.games.interface import is_finite
 from sparring.games.tasks.asking import Asker
 from sparring.games.tasks.awaiting import finish
 from sparring.games.tasks.references import resolve
@@ -66,7 +65,7 @@ class Scorers:
 
     def _parts(self, asker: Asker, result: Any, where: str) -> Parts:
         parts = result if isinstance(result, Mapping) else {asker.name: result}
-        if not all(map(_is_number, parts.values())):
+        if not all(map(is_finite, parts.values())):
             raise SparringError(
                 f"The {self._setting} function {asker.name} returned {result!r:.80} {where}. It must return a finite "
                 "number, or a dict of them. To leave an episode out, raise sparring.Outage."
@@ -87,9 +86,3 @@ def check_weights(weights: Mapping[str, float], parts: Parts) -> None:
     for name in weights.keys() - parts.keys():
         problem = unknown("part of the reward", name, parts)
         raise SparringError(f"weights: {problem} A part that has a weight must be returned in every episode.")
-
-
-def _is_number(value: Any) -> bool:
-    with suppress(TypeError, ValueError, OverflowError):
-        return isfinite(value)
-    return False

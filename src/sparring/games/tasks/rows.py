@@ -22,7 +22,7 @@ def read_rows(source: Any, prompt: str, expected: Collection[str]) -> list[Row]:
     if isinstance(source, str | Path):
         found = _read_file(Path(source).expanduser(), prompt, expected)
     elif isinstance(source, Mapping) or hasattr(type(source), "columns"):
-        found = storage._in_memory(source).to_pylist()
+        found = storage.from_memory(source).to_pylist()
     elif isinstance(source, Iterable):
         found = list(source)
     else:
@@ -79,7 +79,7 @@ def _message(written: Mapping[str, Any]) -> Message:
 
 
 def _read_file(path: Path, prompt: str, expected: Collection[str]) -> list[Any]:
-    suffix = storage._suffix(path, storage._ALSO_READ)
+    suffix = storage.format_of(path, storage.ALSO_READ)
     if suffix in (".json", ".jsonl"):
         return _read_json(path, prompt)
     if suffix != ".parquet" and plain((parts := read_text(path).partition("\n"))[0].strip('"\r')) == plain(prompt):
@@ -87,7 +87,7 @@ def _read_file(path: Path, prompt: str, expected: Collection[str]) -> list[Any]:
         with suppress(csv.Error):  # the reader of tables explains it
             lines = csv.reader(io.StringIO(parts[2], newline=""), strict=True)
             return [text for line in lines if (text := ",".join(line)).strip()]
-    raw = storage._read_file(path, [prompt, *expected])
+    raw = storage.read_raw(path, [prompt, *expected])
     rows, names = raw.table.to_pylist(), raw.table.column_names
     for name in {name for name in names if names.count(name) > 1}:
         raise SparringError(f"{path} has two columns named {name!r}. Rename one.")
@@ -96,11 +96,11 @@ def _read_file(path: Path, prompt: str, expected: Collection[str]) -> list[Any]:
 
 def _read_json(path: Path, prompt: str) -> list[Any]:
     """Not through Arrow, which would give all values of a field one type."""
-    text = storage._unfenced(read_text(path))
+    text = storage.unfenced(read_text(path))
     with storage.naming(path):
-        values = list(records._values(text))
+        values = list(records.json_values(text))
         if len(values) != 1:
             return values
         row = as_row(values[0], prompt)
         held = row.get(spelling(row, prompt) or prompt)
-        return values if isinstance(held, str) or _is_chat(held) else list(records._unwrapped(values[0]))
+        return values if isinstance(held, str) or _is_chat(held) else list(records.unwrapped(values[0]))

@@ -5,6 +5,7 @@ group shares, and its own tokens. Only the last is stored once per reply.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from sparring.policies.lm.decoder import Decoder
 from sparring.policies.lm.engine import Context
+from sparring.policies.lm.past import Past
 from sparring.policies.lm.sampling import Sample, Sampler
 from sparring.policies.lm.tree import Tree, common_length, packs
 from sparring.tables.table import Ints
@@ -36,14 +38,17 @@ def waves(samples: Sequence[Sample], max_new_tokens: int, budget: int) -> Iterat
 
 @torch.no_grad()
 def decode(
-    decoder: Decoder, samples: Sequence[Sample], sampler: Sampler, token_budget: int
+    decoder: Decoder, samples: Sequence[Sample], sampler: Sampler, token_budget: int, past: Past
 ) -> dict[Context, tuple[Tensor, Tensor]]:
     """Write a reply into each sample. Returns the trunk's output along each prompt and reply."""
     prompts = sorted({sample.prompt for sample in samples})
     number = {prompt: index for index, prompt in enumerate(prompts)}
     owner = np.array([number[sample.prompt] for sample in samples])
     tree = Tree(decoder, range(decoder.depth))
+    past.recall(prompts, tree)
     paths = [path for pack in packs(prompts, token_budget) for path in tree.extend(prompts[pack])]
+    if carried := any(sample.goes_on for sample in samples):
+        past.keep(prompts, [0] * len(prompts), partial(_along_prompts, tree, paths))
     cache = _Cache(tree, paths, common_length(prompts[0], prompts[-1]), owner, sampler.max_new_tokens)
     hidden = tree.hidden[[paths[index][-1] for index in owner]]
     trunk = hidden.new_empty(len(samples), sampler.max_new_tokens, hidden.shape[1])
@@ -51,6 +56,10 @@ def decode(
     while True:
         sampler.extend([samples[row] for row in live], decoder.head(hidden))
         going = [index for index, row in enumerate(live) if not samples[row].finish_reason]
+        if carried and (ended := [index for index, row in enumerate(live) if samples[row].finish_reason]):
+            done = [samples[live[index]] for index in ended]
+            planes = partial(_along_replies, cache, trunk, np.array(ended), np.array(live))
+            past.keep([(*s.prompt, *s.tokens[:-1]) for s in done], [len(s.prompt) for s in done], planes)
         if not going:
             break
         if len(going) < len(live):
@@ -65,6 +74,19 @@ def decode(
         Context(s.prompt, tuple(s.tokens[:-1])): (along[owner[row]], trunk[row, : len(s.tokens) - 1].clone())
         for row, s in enumerate(samples)
     }
+
+
+def _along_prompts(tree: Tree, paths: list[list[int]], prompts: list[int], positions: list[int]) -> list[Tensor]:
+    nodes = torch.tensor([paths[i][t] for i, t in zip(prompts, positions, strict=True)], device=tree.trunk.device)
+    return [plane.index_select(0, nodes) for plane in tree.planes()]
+
+
+def _along_replies(
+    cache: "_Cache", trunk: Tensor, ended: Ints, live: Ints, replies: list[int], positions: list[int]
+) -> list[Tensor]:
+    rows = ended[replies]
+    keys, values = ([pair[side][rows.tolist(), :, positions] for pair in cache.own.values()] for side in (0, 1))
+    return [trunk[live[rows].tolist(), positions], *keys, *values]
 
 
 class _SharedSpan:
@@ -112,10 +134,10 @@ class _Cache:
         self.length = 0
         spans = [([paths[0][:stem]], np.zeros_like(owner)), ([path[stem:] for path in paths], owner)]
         self._shared = [_SharedSpan(nodes, who, tree.hidden.device) for nodes, who in spans if any(nodes)]
-        self._own: dict[int, list[Tensor]] = {}  # keys and values, [replies, kv heads, room, d]
+        self.own: dict[int, list[Tensor]] = {}  # keys and values, [replies, kv heads, room, d]
         for layer in tree.layers:
             keys, values = tree.keys.pop(layer), tree.values.pop(layer)
-            self._own[layer] = [x.new_empty(len(owner), x.shape[1], room, x.shape[2]) for x in (keys, values)]
+            self.own[layer] = [x.new_empty(len(owner), x.shape[1], room, x.shape[2]) for x in (keys, values)]
             for span in self._shared:
                 span.store(layer, keys, values)
 
@@ -123,13 +145,13 @@ class _Cache:
         """Drop the other replies, which have finished."""
         for span in self._shared:
             span.seat(span.owner[rows])
-        for pair in self._own.values():
+        for pair in self.own.values():
             for index, x in enumerate(pair):
                 x[: len(rows), :, : self.length] = x[rows, :, : self.length]
                 pair[index] = x[: len(rows)]
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        keys, values = (x[:, :, : self.length + 1] for x in self._own[layer])
+        keys, values = (x[:, :, : self.length + 1] for x in self.own[layer])
         keys[:, :, -1], values[:, :, -1] = key, value
         query = query * scale
         scores = [query @ keys.mT, *(span.scores(layer, query) for span in self._shared)]

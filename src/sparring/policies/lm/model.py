@@ -10,6 +10,7 @@ from torch import nn
 
 from sparring.errors import SparringError, unknown
 from sparring.files import read_json
+from sparring.policies.lm.bases import commit_of, leaves_base_alone, load_base, twin
 
 
 class Model:
@@ -23,7 +24,7 @@ class Model:
     """
 
     def __init__(self, source: str, revision: str | None, device: torch.device, dtype: torch.dtype) -> None:
-        from transformers import AutoModelForCausalLM, AutoTokenizer
+        from transformers import AutoTokenizer
 
         folder = Path(source).expanduser()
         self.source = base = str(folder.resolve()) if folder.is_dir() else source
@@ -32,12 +33,10 @@ class Model:
             adapter = read_json(folder / "adapter_config.json")
             base, revision = adapter["base_model_name_or_path"], revision or adapter.get("revision")
         with _loading(base):
-            self.network = AutoModelForCausalLM.from_pretrained(
-                base, revision=revision, dtype=dtype, trust_remote_code=False, use_safetensors=True
-            )
+            self._base = load_base(base, revision, device, dtype)  # held, so that others find it loaded
+            self.network = twin(self._base, share=not has_adapter or leaves_base_alone(folder, adapter))
             self.tokenizer = AutoTokenizer.from_pretrained(base, revision=revision, trust_remote_code=False)
-        self.revision = None if Path(base).is_dir() else _commit(base, revision)
-        self.network.requires_grad_(False).to(device)
+        self.revision = None if Path(base).is_dir() else commit_of(base, revision)
         if has_adapter:
             from peft import PeftModel
 
@@ -54,6 +53,8 @@ class Model:
         """Add an adapter of this rank, or for rank 0 unfreeze the weights. A loaded adapter is kept."""
         if self._peft is not None:
             return
+        if rank == 0 and self._base is not None:
+            self.network, self._base = twin(self._base, share=False), None
         layers = decoder_layers(self.network)
         if top and top > len(layers):
             raise SparringError(f"layers is {top}, but {self.source} has only {len(layers)}.")
@@ -121,13 +122,6 @@ def choose_dtype(name: str, device: torch.device, *, full_weights: bool) -> torc
         native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native and not full_weights else torch.float32
     return getattr(torch, name)
-
-
-def _commit(name: str, revision: str | None) -> str | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    cached = try_to_load_from_cache(name, "config.json", revision=revision)
-    return Path(cached).parent.name if isinstance(cached, str) else revision  # .../snapshots/COMMIT/config.json
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from sparring.policies.lm.decoder import Decoder, Unsupported
 from sparring.policies.lm.decoding import decode, waves
 from sparring.policies.lm.engine import Context, Features
 from sparring.policies.lm.padded import Padded
+from sparring.policies.lm.past import Past
 from sparring.policies.lm.sampling import Sample, Sampler
 from sparring.policies.lm.tree import Tree, packs
 from sparring.policies.lm.trunk import TrunkCache
@@ -32,22 +33,25 @@ class Packed:
         self._kept = Tree(self._decoder, self._top if self._trunk_budget else self._all)
         self._decoded: dict[Context, tuple[Tensor, Tensor]] = {}
         self._decoded_size = 0
+        self._past = Past(self._plain.kv_budget)
 
     def forward(self, contexts: Sequence[Context], *, sampling: bool = False) -> Iterator[Features]:
         beyond_window = [context for context in contexts if len(context.tokens) > self._decoder.reach]
         contexts = sorted((c for c in contexts if len(c.tokens) <= self._decoder.reach), key=lambda c: c.tokens)
         if self._learning and torch.is_grad_enabled() and not sampling:
+            self._past = Past(self._plain.kv_budget)  # the gradient needs the memory
             contexts = yield from self._use_kept(contexts)
         for pack in packs([context.tokens for context in contexts], self._budget):
             yield self._sample(contexts[pack]) if sampling else self._score(contexts[pack])
         yield from self._plain.forward(beyond_window)
 
     def generate(self, samples: Sequence[Sample], sampler: Sampler) -> None:
+        self._past.next_turn({sample.prompt for sample in samples} if len(self._past) else ())
         for wave in waves(samples, sampler.max_new_tokens, self._plain.kv_budget):
             if max(len(sample.prompt) for sample in wave) + sampler.max_new_tokens > self._decoder.reach:
                 self._plain.generate(wave, sampler)
                 continue
-            trunks = decode(self._decoder, wave, sampler, self._budget)
+            trunks = decode(self._decoder, wave, sampler, self._budget, self._past)
             size = sum(part.nbytes for part in {part for parts in trunks.values() for part in parts})
             if self._learning and self._decoded_size + size <= self._trunk_budget:
                 self._decoded |= trunks

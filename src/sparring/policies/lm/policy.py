@@ -2,8 +2,8 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY
-from functools import cached_property, lru_cache
-from math import exp, isnan
+from functools import cached_property
+from math import inf
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,20 +16,18 @@ from torch import Tensor
 from sparring import catalogue
 from sparring.errors import SparringError
 from sparring.games import View
-from sparring.policies.conversation import read_reply
-from sparring.policies.distribution import Menu, legal_moves
 from sparring.policies.interface import Decision, Request, Scores
-from sparring.policies.lm.chat import Chat, Choices, Prompt
+from sparring.policies.lm.acting import Chooser, decision, write
+from sparring.policies.lm.chat import Chat
 from sparring.policies.lm.engine import Engine
 from sparring.policies.lm.model import Model, choose_device, choose_dtype
 from sparring.policies.lm.padded import Padded
 from sparring.policies.lm.sampling import Sample, Sampler
 from sparring.policies.lm.scoring import Reply, score_replies
 from sparring.policies.lm.states import HiddenStates
+from sparring.policies.lm.template import Template
 from sparring.tables import Steps
 from sparring.tables.table import Ints, first_rows
-
-_MENUS_KEPT = 16_384
 
 
 @dataclass(config=catalogue.STRICT, eq=False)
@@ -39,15 +37,23 @@ class LanguageModel:
     Attributes:
         model: A name on the Hugging Face Hub, or a folder with a model or a PEFT adapter.
         mode: `choose` picks among the legal moves' tokens, so it is never invalid and its probabilities are
-            exact. `reason` writes freely, and ends with its move in square brackets.
+            exact. `reason` writes freely, and ends with its move in square brackets. Where a game lists no
+            moves, both write freely.
         temperature: For sampling and training alike. 0 takes the likeliest token, and cannot be trained.
-        max_new_tokens: The longest reply in `reason` mode.
+        max_new_tokens: The longest reply that it writes freely.
+        history: Each seat keeps a chat through an episode. In a game that is a conversation it always does.
+        keep_reasoning: Earlier replies stay as they were written, also where the chat template would drop their
+            thinking. A chat is then always one sequence in training.
+        max_context: The most tokens of a prompt and its reply. By default all that the model can take.
+        overflow: When they do not fit, `truncate` ends the episode, and `drop-oldest` leaves out early turns.
+        thinking_budget: After this many tokens, an open <think> tag is closed for the model.
+        template_args: For the chat template, such as {enable_thinking = false}.
         lora_rank: Of the adapter that training adds. 0 trains the weights themselves.
         lora_alpha: The adapter is scaled by lora_alpha / lora_rank.
         lora_targets: The linear layers to adapt, such as q_proj. By default all of them.
         layers: Train only this many top layers, which lets the rest be cached. 0 trains all.
         token_budget: The most tokens in one forward pass, which bounds the memory of an update.
-        kv_budget: The most tokens in the key-value cache while generating.
+        kv_budget: The most tokens in the key-value cache while generating, and again between turns.
         trunk_cache_mb: Memory for the output of the frozen lower layers.
         tuned: False runs plain padded rows.
         revision: The base model's branch or commit on the Hub.
@@ -60,6 +66,12 @@ class LanguageModel:
     mode: Literal["choose", "reason"] = "choose"
     temperature: NonNegativeFloat = 1.0
     max_new_tokens: PositiveInt = 256
+    history: bool = False
+    keep_reasoning: bool = False
+    max_context: PositiveInt | None = None
+    overflow: Literal["truncate", "drop-oldest"] = "truncate"
+    thinking_budget: NonNegativeInt | None = None
+    template_args: dict[str, Any] | None = None
     lora_rank: NonNegativeInt = 8
     lora_alpha: PositiveFloat = 16.0
     lora_targets: tuple[str, ...] = ()
@@ -77,9 +89,17 @@ class LanguageModel:
         dtype = choose_dtype(self.dtype, device, full_weights=self.lora_rank == 0)
         self._model = Model(self.model, self.revision, device, dtype)
         self.model, self.revision = self._model.source, self._model.revision
-        self._chat = Chat(self._model.tokenizer, reason=self.mode == "reason")
-        self._choices = lru_cache(_MENUS_KEPT)(lambda legal: Choices(legal, self._chat, self._model.ends[0]))
-        self._menus: dict[View, Menu] = {}
+        positions = getattr(self._model.network.config.get_text_config(), "max_position_embeddings", None)
+        self._chat = Chat(
+            Template(self._model.tokenizer, self.template_args or {}, keep_reasoning=self.keep_reasoning),
+            reason=self.mode == "reason",
+            history=self.history,
+            limit=min(self.max_context or inf, positions or inf),
+            drops=self.overflow == "drop-oldest",
+        )
+        if (self.thinking_budget or -inf) + len(self._chat.end_of_thinking) >= self.max_new_tokens:
+            raise SparringError("thinking_budget leaves no room for an answer. Lower it, or raise max_new_tokens.")
+        self._chooser = Chooser(self._chat, self._model.ends[0])
         self._weights = self._find_weights()
         self._version = self._weights_version()
 
@@ -102,16 +122,33 @@ class LanguageModel:
         return HiddenStates(self._model.network)
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
-        if self.mode == "reason":
-            return self._reason(requests)
-        return [menu.draw(r.seed, r.prefix) for menu, r in zip(self._choose(requests), requests, strict=True)]
+        self._forget_if_changed()
+        sampler = Sampler(self.temperature, self.max_new_tokens, self._model.ends, self.thinking_budget)
+        chosen = [request for request in requests if not self._writes(request)]
+        menus = iter(self._chooser.menus(self._engine, chosen, self.temperature))
+        written = iter(write(self._engine, self._chat, sampler, list(filter(self._writes, requests))))
+        return [next(written) if self._writes(r) else next(menus).draw(r.seed, r.prefix) for r in requests]
 
     def probabilities(self, requests: Sequence[Request]) -> list[Sequence[float]] | None:
-        """The chance of each legal move, or None in `reason` mode, where it cannot be known."""
-        return [menu.probabilities for menu in self._choose(requests)] if self.mode == "choose" else None
+        """The chance of each legal move. None where a view does not settle it: in `reason` mode, or with a history."""
+        if self.mode == "reason" or self.history:
+            return None
+        self._forget_if_changed()
+        menus = self._chooser.menus(self._engine, requests, self.temperature) if requests else []
+        for reason in filter(None, (menu.decisions[0].truncated for menu in menus)):
+            raise SparringError(reason)
+        return [menu.probabilities for menu in menus]
+
+    def follow(self, request: Request, action: str) -> Decision:
+        if not (prompt := self._chat.fit(request, self.max_new_tokens if self._writes(request) else 0)):
+            return self._chat.full
+        text = self._chat.say(action, request.view, prompt) if self._writes(request) else action
+        sample = Sample(prompt.tokens, 0, [*self._chat.encode(text), self._model.ends[0]], finish_reason="stop")
+        return decision(self._chat, request, prompt, sample, action, text)
 
     def prompt_tokens(self, view: View, memory: Any = None) -> Sequence[int]:
-        return self._chat.prompt(view).tokens
+        fitting = self._chat.fit(Request(view=view, agent="", memory=memory), 0)
+        return fitting.tokens if fitting else self._chat.prompt(view, memory).tokens[-int(self._chat.limit) :]
 
     def hidden_states(self, steps: Steps, *, layer: int | None, per_token: bool = False) -> tuple[Ints, Any]:
         return self._states.of_rows(steps, layer, per_token=per_token)
@@ -138,7 +175,8 @@ class LanguageModel:
 
     def score(self, steps: Steps, *, entropy: bool = True) -> Iterator[Scores]:
         self._forget_if_changed()
-        columns = ["prompt_tokens", "tokens", *(["legal"] if self.mode == "choose" else [])]
+        optional = ["forced_tokens", *(["legal"] if self.mode == "choose" else [])]
+        columns = ["prompt_tokens", "tokens", *(name for name in optional if name in steps)]
         case = steps.ids(*columns)  # identical rows share one result
         replies = [self._reply(**row) for row in steps.arrow.select(columns).take(first_rows(case)).to_pylist()]
         sizes = np.array([len(reply.tokens) for reply in replies])
@@ -151,79 +189,26 @@ class LanguageModel:
             source = torch.from_numpy(start[owner[positions]] + offset[positions]).to(scores.device)
             yield Scores(positions, *scores.index_select(1, source))
 
+    def forget(self) -> None:
+        self._forget()
+
     def save(self, folder: Path) -> dict[str, Any]:
         self._model.save(folder)
         settings = catalogue.describe("policy", self)
         return {key: value for key, value in settings.items() if key != "revision"} | {"model": ".", "device": "auto"}
 
-    @torch.no_grad()
-    def _choose(self, requests: Sequence[Request]) -> list[Menu]:
-        self._forget_if_changed()
-        if len(self._menus) > _MENUS_KEPT:
-            self._menus.clear()
-        views = [view for view in dict.fromkeys(request.view for request in requests) if view not in self._menus]
-        replies = []
-        for view in views:
-            choices = self._choices(legal_moves(view))
-            prompt = self._prompt(view, room=max(map(len, choices.sequences)))
-            replies += [Reply(prompt.tokens, tokens, choices) for tokens in choices.sequences]
-        scored: dict[int, list[list[float]]] = {}
-        for indices, scores in score_replies(self._engine, replies, self.temperature, sampling=True):
-            parts = scores.cpu().split([len(replies[index].tokens) for index in indices], 1)
-            scored |= {index: part.tolist() for index, part in zip(indices, parts, strict=True)}
-        samples = (
-            Sample(r.prompt, 0, list(r.tokens), scored[i][0], scored[i][1], "stop") for i, r in enumerate(replies)
-        )
-        for view in views:
-            decisions = [self._decision(view, next(samples), action, action) for action in legal_moves(view)]
-            odds = np.array([exp(decision.columns["logprob"]) for decision in decisions])
-            self._menus[view] = Menu((odds / odds.sum()).tolist(), decisions)
-        return [self._menus[request.view] for request in requests]
+    def _writes(self, request: Request) -> bool:
+        return self.mode == "reason" or request.view.actions is None
 
-    @torch.no_grad()
-    def _reason(self, requests: Sequence[Request]) -> list[Decision]:
-        self._forget_if_changed()
-        prompts = [self._prompt(request.view, room=len(request.prefix) + self.max_new_tokens) for request in requests]
-        samples = [Sample((*p.tokens, *r.prefix), r.seed) for p, r in zip(prompts, requests, strict=True)]
-        self._engine.generate(samples, Sampler(self.temperature, self.max_new_tokens, self._model.ends))
-        decisions = []
-        for request, prompt, sample in zip(requests, prompts, samples, strict=True):
-            written = [*request.prefix, *sample.tokens[: -1 if sample.finish_reason == "stop" else None]]
-            text = self._chat.tokenizer.decode(written[: self.max_new_tokens])
-            action, reasoning = read_reply(text, request.view.actions, thinking=prompt.thinking)
-            decisions.append(self._decision(request.view, sample, action, text, reasoning=reasoning))
-        return decisions
-
-    def _decision(self, view: View, sample: Sample, action: str | None, text: str, **more: str) -> Decision:
-        if isnan(logprob := sum(sample.logprobs)):
-            raise SparringError(f"The model {self.model} gave probabilities that are not numbers.")
-        columns = {
-            "legal": view.actions,
-            "logprob": logprob,
-            "entropy": sum(sample.entropies),
-            "messages": self._chat.prompt(view).messages,
-            "response": text,
-            **more,
-            "finish_reason": sample.finish_reason,
-            "prompt_tokens": sample.prompt,
-            "tokens": sample.tokens,
-            "token_logprobs": sample.logprobs,
-            "token_entropies": sample.entropies,
-        }
-        return Decision(action, columns=columns)
-
-    def _reply(self, prompt_tokens: list[int], tokens: list[int], legal: list[str] | None = None) -> Reply:
-        return Reply(tuple(prompt_tokens), tuple(tokens), self._choices(tuple(legal)) if legal else None)
-
-    def _prompt(self, view: View, room: int) -> Prompt:
-        prompt = self._chat.prompt(view)
-        limit = getattr(self._model.network.config, "max_position_embeddings", None)
-        if limit and len(prompt.tokens) + room > limit:
-            raise SparringError(
-                f"A prompt of {len(prompt.tokens)} tokens and a reply of up to {room} do not fit the {limit} "
-                f"positions of {self.model}. Lower max_new_tokens, or use a model with a longer context."
-            )
-        return prompt
+    def _reply(
+        self,
+        prompt_tokens: list[int],
+        tokens: list[int],
+        legal: list[str] | None = None,
+        forced_tokens: list[int] | None = None,
+    ) -> Reply:
+        choices = self._chooser.choices(tuple(legal)) if legal else None
+        return Reply(tuple(prompt_tokens), tuple(tokens), choices, tuple(forced_tokens or ()))
 
     def _find_weights(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self._model.network.named_parameters() if weight.requires_grad}
@@ -236,6 +221,6 @@ class LanguageModel:
             self._forget()
 
     def _forget(self, *, learning: bool = False) -> None:
-        self._menus.clear()
+        self._chooser.forget()
         self._engine.reset(learning=learning)
         self._version = self._weights_version()

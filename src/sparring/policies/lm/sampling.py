@@ -1,6 +1,6 @@
 """Drawing tokens. Each reply has its own seed, so it does not depend on what it is batched with."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -13,7 +13,12 @@ from sparring.seeds import uniform
 
 @dataclass(eq=False)
 class Sample:
-    """A reply in the making."""
+    """A reply in the making.
+
+    Attributes:
+        goes_on: A later prompt may begin with it.
+        forced: By position, the tokens that are put in and not drawn. Each has probability 1.
+    """
 
     prompt: Tokens
     seed: int
@@ -21,15 +26,26 @@ class Sample:
     logprobs: list[float] = field(default_factory=list)
     entropies: list[float] = field(default_factory=list)
     finish_reason: str | None = None
+    goes_on: bool = False
+    forced: dict[int, int] = field(default_factory=dict)
+
+    def said(self) -> list[int]:
+        """Its tokens without the end token."""
+        return self.tokens[: -1 if self.finish_reason == "stop" else None]
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """Plain sampling at one temperature: no top-k, top-p or penalty, which training could not match."""
+    """Plain sampling at one temperature: no top-k, top-p or penalty, which training could not match.
+
+    After `thinking_budget` tokens, `stop_thinking` gives the tokens that a sample must go on with.
+    """
 
     temperature: float
     max_new_tokens: int
     ends: Collection[int]
+    thinking_budget: int | None = None
+    stop_thinking: Callable[[Sample], Sequence[int]] = lambda sample: ()
 
     def extend(self, samples: Sequence[Sample], logits: Tensor) -> None:
         """Add one token to each sample, from its row of `logits`."""
@@ -39,6 +55,11 @@ class Sampler:
         tokens = torch.searchsorted(totals, draws[:, None] * totals[:, -1:])[:, 0].clamp(max=totals.shape[1] - 1)
         logprobs, entropies = logprob_and_entropy(log_probs, tokens).tolist()
         for sample, token, logprob, entropy in zip(samples, tokens.tolist(), logprobs, entropies, strict=True):
+            position = len(sample.tokens)
+            if position == self.thinking_budget:
+                sample.forced = dict(enumerate(self.stop_thinking(sample), position))
+            if position in sample.forced:
+                token, logprob, entropy = sample.forced[position], 0.0, 0.0
             sample.tokens.append(token)
             sample.logprobs.append(logprob)
             sample.entropies.append(entropy)

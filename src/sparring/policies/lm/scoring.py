@@ -1,6 +1,7 @@
 """Log-probabilities of replies, with the output head applied only where a token is scored."""
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -18,20 +19,20 @@ class Reply(NamedTuple):
     prompt: Tokens
     tokens: Tokens
     choices: Choices | None = None
+    forced: Tokens = ()  # positions
 
     def open_positions(self) -> Sequence[int]:
         """Where the model had a say. Any other token was the only way on, and has probability 1."""
         positions = range(len(self.tokens))
-        return [t for t in positions if self.tokens[:t] in self.choices.forks] if self.choices else positions
+        if self.choices:
+            return [t for t in positions if self.tokens[:t] in self.choices.forks]
+        return [t for t in positions if t not in self.forced] if self.forced else positions
 
 
 def score_replies(
     engine: Engine, replies: Sequence[Reply], temperature: float, *, entropy: bool = True, sampling: bool = False
 ) -> Iterator[tuple[list[int], Tensor]]:
-    """Yield some replies' indices and [2, their tokens]: the log-probability and entropy at each.
-
-    Either all of the replies have choices, or none has.
-    """
+    """Yield some replies' indices and [2, their tokens]: the log-probability and entropy at each."""
     readers: dict[Context, list[int]] = {}
     forced = []
     for index, reply in enumerate(replies):
@@ -41,7 +42,8 @@ def score_replies(
             forced.append(index)
     if forced:
         yield forced, torch.zeros(2, sum(len(replies[index].tokens) for index in forced))
-    for features in engine.forward(list(readers), sampling=sampling):
+    listed, free = ([context for context in readers if (context.choices is None) == kind] for kind in (False, True))
+    for features in chain.from_iterable(engine.forward(part, sampling=sampling) for part in (listed, free) if part):
         pairs = [(i, rows) for c, rows in zip(features.contexts, features.rows, strict=True) for i in readers[c]]
         scores = _score(features, [(replies[index], rows) for index, rows in pairs], temperature, entropy)
         del features  # or the plain path's logits would live through the next forward pass

@@ -1,7 +1,7 @@
 """A prefix tree of tokens that have been through the model, so that each prefix is computed once."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from sparring.policies.lm.chat import Tokens
 from sparring.policies.lm.decoder import Decoder
 from sparring.tables.table import Ints
 
-_ROOT = -1
+ROOT = -1
 
 
 class Tree:
@@ -41,12 +41,18 @@ class Tree:
 
     def path(self, sequence: Tokens) -> list[int]:
         """The nodes of as much of `sequence` as is in the tree."""
-        nodes, node = [], _ROOT
-        for token in sequence:
-            if (child := self._children.get((node, token))) is None:
-                break
-            nodes.append(node := child)
-        return nodes
+        return walk(self._children, sequence)
+
+    def planes(self) -> list[Tensor]:
+        """All that later tokens need of the nodes."""
+        return [self.trunk, *self.keys.values(), *self.values.values()]
+
+    def adopt(self, children: dict[tuple[int, int], int], planes: Sequence[Tensor]) -> None:
+        """Start with nodes that were computed elsewhere. Their hidden states are not known, and read as 0."""
+        self._children, self.trunk, depth = children, planes[0], len(self.layers)
+        self.keys = dict(zip(self.layers, planes[1 : 1 + depth], strict=True))
+        self.values = dict(zip(self.layers, planes[1 + depth :], strict=True))
+        self.hidden = self.trunk.new_zeros(len(children), self._decoder.head.in_features)
 
     def missing(self, sequences: Sequence[Tokens]) -> int:
         """How many nodes these sorted sequences would add."""
@@ -66,7 +72,7 @@ class Tree:
             for token in sequence[len(path) :]:
                 node = first + len(new)
                 new.append((token, len(path), index))
-                self._children[path[-1] if path else _ROOT, token] = node
+                self._children[path[-1] if path else ROOT, token] = node
                 path.append(node)
             paths.append(path)
         if new:
@@ -119,6 +125,16 @@ class _TreeAttention:
         return torch.cat(outputs)
 
 
+def walk(children: Mapping[tuple[int, int], int], sequence: Tokens) -> list[int]:
+    """The nodes along a sequence, as far as they go. `children` has each node by its parent and token."""
+    nodes, node = [], ROOT
+    for token in sequence:
+        if (child := children.get((node, token))) is None:
+            break
+        nodes.append(node := child)
+    return nodes
+
+
 def common_length(a: Tokens, b: Tokens) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
@@ -131,6 +147,7 @@ def _overlaps(sequences: Sequence[Tokens]) -> list[int]:
 def packs(sequences: Sequence[Tokens], budget: int) -> Iterator[slice]:
     """Cut sorted sequences into trees of at most `budget` nodes, or of one sequence where that is longer.
 
+    A sequence takes along those that it begins with, so the turns of a conversation are computed as one.
     What is shared across a cut is computed twice, so each cut is made where that share is smallest.
     """
     shared, start = [*_overlaps(sequences), 0], 0
@@ -139,7 +156,10 @@ def packs(sequences: Sequence[Tokens], budget: int) -> Iterator[slice]:
         for end in range(start + 1, len(sequences) + 1):
             if shared[end] / size <= waste:
                 cut, waste = end, shared[end] / size
-            if end == len(sequences) or (size := size + len(sequences[end]) - shared[end]) > budget:
+            if end == len(sequences):
+                break
+            size += len(sequences[end]) - shared[end]
+            if size > max(budget, len(sequences[end])):
                 break
         yield slice(start, cut)
         start = cut

@@ -1,0 +1,41 @@
+"""What is logged of each batch of episodes."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow.compute as pc
+
+from sparring.games import Game
+from sparring.games.interface import name_of, players_of
+from sparring.learn.lineup import Lineup
+from sparring.play.tabulation import Played, rows_of
+from sparring.tables import Steps
+
+
+def batch_metrics(played: Played, games: Sequence[Game], lineup: Lineup, *, warm: bool) -> dict[str, float]:
+    """In a warm start the returns are the teacher's, and are named so."""
+    results, names = played.results, [trainee.name for trainee in lineup.trained]
+    own = results.take(np.isin(results["policy"], names)).sound()
+    metrics = {"decisions": len(played.steps), "invalid_rate": own.invalid_rate()}
+    metrics |= {f"{key}_episodes": n for key, n in results.outcomes().items() if key in ("failed", "truncated")}
+    metrics |= {"cost": cost} if (cost := results.usage().get("cost")) else {}
+    for name in () if warm else names:
+        prefix = f"{name}/" if len(names) > 1 else ""
+        metrics |= {prefix + key: x for key, x in _sampling_metrics(rows_of(played.steps, name)[0]).items()}
+    for game in games:
+        prefix = (f"{name_of(game)}/" if len(games) > 1 else "") + ("teacher_" if warm else "")
+        sound = results.take(results["game"] == name_of(game)).sound()
+        metrics |= {f"{prefix}game/{key}": value for key, value in sound.metrics().items()}
+        for agent, seat in sound.split("agent").items():
+            name = lineup.seats(game)[agent][0]
+            if len(seat := seat.take(seat["policy"] == name)) and (name in names or agent in players_of(game)):
+                metrics[f"{prefix}return/{agent}"] = seat.mean_return()
+                metrics[f"{prefix}invalid_rate/{agent}"] = seat.invalid_rate()
+    return metrics
+
+
+def _sampling_metrics(steps: Steps) -> dict[str, float]:
+    if len(steps) and "token_entropies" in steps:
+        entropies = pc.list_flatten(steps.arrow["token_entropies"]).to_numpy()
+        return {"entropy": float(entropies.sum()) / len(steps), "response_tokens": len(entropies) / len(steps)}
+    return {"entropy": -float(steps["logprob"].mean())} if len(steps) and "logprob" in steps else {}

@@ -1,0 +1,97 @@
+"""The ways in which models write tool calls."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from sparring.games import Message, Tool, ToolCall, read_move
+from sparring.games.messages import call_from_json
+
+
+class Dialect(NamedTuple):
+    write: Callable[[ToolCall], str]
+    read: Callable[[str, Sequence[Tool]], Message]
+
+    def say(self, message: Message) -> str:
+        return "\n".join(filter(None, [message.content, *map(self.write, message.calls)]))
+
+
+def describe_tools(tools: Sequence[Tool]) -> str:
+    """For a chat template that cannot. It asks for `PLAIN` calls, which take a third of the tokens of JSON."""
+    lines = ["Tools:"]
+    for tool in tools:
+        properties, required = tool.parameters.get("properties", {}), tool.parameters.get("required", ())
+        signature = ", ".join(f"{key}{'' if key in required else '?'}: {_type(x)}" for key, x in properties.items())
+        lines.append(f"{tool.name}({signature}) {tool.description}".strip())
+        lines += [f"  {key}: {x['description']}" for key, x in properties.items() if x.get("description")]
+        lines += [f"  {key}: {json.dumps(x)}" for key, x in tool.parameters.get("$defs", {}).items()]
+    example = ", ".join(f'{key}="..."' for key in list(tools[0].parameters.get("properties", ()))[:1])
+    return "\n".join([*lines, f"To use a tool, reply with nothing but the call: {tools[0].name}({example})"])
+
+
+def _type(schema: Mapping[str, Any]) -> str:
+    shape = {key: value for key, value in schema.items() if key not in ("description", "title", "default")}
+    return str(shape["type"]) if shape.keys() == {"type"} else json.dumps(shape) if shape else "any"
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _write_plain(call: ToolCall) -> str:
+    if isinstance(call.arguments, str):
+        return call.name + call.arguments
+    return f"{call.name}({', '.join(f'{key}={_json(value)}' for key, value in call.arguments.items())})"
+
+
+def _write_tagged(call: ToolCall) -> str:
+    return f"<tool_call>\n{_json({'name': call.name, 'arguments': call.arguments})}\n</tool_call>"
+
+
+def _write_bare(call: ToolCall) -> str:
+    return _json({"name": call.name, "parameters": call.arguments})
+
+
+def _read_bare(text: str, tools: Sequence[Tool]) -> Message:
+    body = text.strip().removeprefix("<|python_tag|>")
+    if re.match(r'\{.*"name".*"(parameters|arguments)"', body, re.DOTALL):
+        return Message("assistant", "", (call_from_json(body),))
+    return read_move(text, tools)
+
+
+def _write_xml(call: ToolCall) -> str:
+    pairs = () if isinstance(call.arguments, str) else call.arguments.items()
+    body = "".join(f"<parameter={key}>\n{x if isinstance(x, str) else _json(x)}\n</parameter>\n" for key, x in pairs)
+    return f"<tool_call>\n<function={call.name}>\n{body}</function>\n</tool_call>"
+
+
+def _read_xml(text: str, tools: Sequence[Tool]) -> Message:
+    message = read_move(text, tools)
+    return Message("assistant", message.content, tuple(_call_from_xml(call, tools) for call in message.calls))
+
+
+def _call_from_xml(call: ToolCall, tools: Sequence[Tool]) -> ToolCall:
+    """Values come without quotes, so only the schema tells the text "7" from the number."""
+    if call.name or not (found := re.fullmatch(r"<function=([^>]*)>(.*)</function>", str(call.arguments), re.DOTALL)):
+        return call
+    schemas: Any = next((tool.parameters.get("properties", {}) for tool in tools if tool.name == found[1]), {})
+    pairs = re.findall(r"<parameter=([^>]*)>\n?(.*?)\n?</parameter>", found[2], re.DOTALL)
+    return ToolCall(found[1], {key: _typed(text, schemas.get(key, {})) for key, text in pairs})
+
+
+def _typed(text: str, schema: Mapping[str, Any]) -> Any:
+    if any(kind.get("type") == "string" for kind in [schema, *schema.get("anyOf", ())]):
+        return text
+    try:
+        return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+    except (ValueError, RecursionError):
+        return text
+
+
+PLAIN = Dialect(_write_plain, read_move)
+NATIVE = (
+    Dialect(_write_tagged, read_move),  # Qwen2.5, Qwen3, Hermes
+    Dialect(_write_xml, _read_xml),  # Qwen3-Coder, Qwen3.5, Nemotron 3
+    Dialect(_write_bare, _read_bare),  # Llama 3.1 and later
+)

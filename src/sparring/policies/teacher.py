@@ -1,0 +1,24 @@
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from sparring.policies.interface import Decision, Policy, Request, Trainable
+
+
+@dataclass(frozen=True)
+class Taught:
+    """Plays the teacher's moves, and records each as if the student had made it, so that it can learn from them."""
+
+    teacher: Policy
+    student: Trainable
+
+    def act(self, requests: Sequence[Request]) -> list[Decision]:
+        memories = [request.memory or (None, None) for request in requests]
+        shown = self.teacher.act([replace(r, memory=memory[0]) for r, memory in zip(requests, memories, strict=True)])
+        return [self._follow(replace(r, memory=m[1]), d) for r, m, d in zip(requests, memories, shown, strict=True)]
+
+    def _follow(self, request: Request, shown: Decision) -> Decision:
+        legal = request.view.actions
+        if not isinstance(shown.action, str) or (legal is not None and shown.action not in legal):
+            return replace(shown, columns={}, memory=(shown.memory, request.memory))
+        followed = self.student.follow(request, shown.action)
+        return replace(followed, memory=(shown.memory, followed.memory))
