@@ -29,7 +29,8 @@ def run_command(line, model):
     elif program == "sparring":
         if arguments[0] == "train":
             settings = {"updates": 3} if "--resume" in arguments else SHORT
-            settings = settings | ({"policy.model": model} if arguments[1].endswith("-lm") else {})
+            if arguments[1].endswith("-lm"):
+                settings = settings | {"policy.model": model, "policy.layers": 2, "policy.max_new_tokens": 8}
             arguments += [f"--set={key}={value}" for key, value in settings.items()]
         result = CliRunner().invoke(app, arguments, catch_exceptions=False)
         assert result.exit_code == 0, result.output
@@ -75,11 +76,11 @@ def test_every_setting_is_in_the_manual():
     [model] = [policy for policy in policies if policy["name"] == "hf"]
     settings = {*Config.model_fields, *Config(game="", policy="").evaluate.model_dump()}
     settings |= {*learner["parameters"], *model["parameters"]}
-    assert {key for key in settings if f"`{key}`" not in manual} == {"learner", "evaluate", "model"}
+    assert {key for key in settings if f"`{key}`" not in manual} == set()
 
 
 def test_the_public_names_are_those_on_the_architecture_page():
     packages = [f"sparring.{found.name}" for found in pkgutil.iter_modules(sparring.__path__) if found.ispkg]
     exported = {name for package in ["sparring", *packages] for name in vars(import_module(package)).get("__all__", ())}
     rows = re.findall(r"^\| `sparring.*? \| (.*)", (ROOT / "docs/architecture.md").read_text("utf-8"), re.MULTILINE)
-    assert set(re.findall(r"`(\w+)`", " ".join(rows))) == exported | {"list"}
+    assert set(re.findall(r"`(\w+)`", " ".join(rows))) == exported | {"list", "eval"}

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 import sparring
 from sparring import Interrupted, Request, SparringError, Steps, View
 from sparring.runs import Run
-from tests.helpers import WITH_A_CHAT, run_contents
+from tests.helpers import ROOT, WITH_A_CHAT, run_contents
 from tests.learn.test_resume import signal_at
 
 TABLE = {"game": "kuhn", "policy": "trainable-table", "updates": 4, "episodes": 32, "learner": {"learning_rate": 0.3}}
@@ -189,3 +189,9 @@ def test_each_recipe_with_a_chat_runs_on_a_tiny_model(tiny, tmp_path, recipe):
 def test_bad_settings(tmp_path, changes, message):
     with pytest.raises(SparringError, match=message):
         sparring.train(TABLE | changes, out=tmp_path)
+
+
+def test_the_guides_two_roles_agree_on_a_code(tmp_path):
+    for file in (ROOT / "examples/roles").glob("*.*"):
+        assert file.read_text() in (ROOT / "docs/roles.md").read_text("utf-8")
+    assert sparring.train(ROOT / "examples/roles/hint.toml", out=tmp_path).metrics["score"] > 0.9  # chance is 1/3
