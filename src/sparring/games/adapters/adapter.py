@@ -39,7 +39,7 @@ class Adapter:
         if not isinstance(env, str):
             env = f"{env.__module__}:{getattr(env, '__qualname__', type(env).__name__)}"
         elif ":" in env and env.rpartition(":")[2].isidentifier():
-            self.factory = catalogue.parse("game", env)[0]
+            self.factory = catalogue.load_object(env)
             env = anchored(env, Path.cwd())
         self.source: str = env
         self._given = {key: value for key, value in ours.items() if value is not None} | self.settings

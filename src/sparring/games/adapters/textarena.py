@@ -75,7 +75,7 @@ class TextArenaGame(Adapter):
         try:
             env = self.factory(**self.settings) if self.factory else self.library.make(self.source, **self.settings)
         except SyntaxError as error:
-            if self.factory or sys.version_info >= (3, 12):
+            if self.factory or sys.version_info >= (3, 12) or "f-string" not in error.msg:
                 raise
             raise SparringError(f"{self.name} is written for Python 3.12 or later, and this is 3.11.") from error
         if not isinstance(env, self.library.Env):
