@@ -70,13 +70,18 @@ def test_a_hang_ends(server, limit, drip):
     assert "did not answer in time" in ask(server.policy(**limit)).error
 
 
+def test_the_deadline_also_ends_the_wait_for_a_turn_to_retry(server):
+    server.script = [fails(500)]
+    assert "answered 500" in ask(server.policy(requests_per_minute=0.001, deadline=0.8)).error
+
+
 def test_a_late_answer_is_neither_played_nor_counted(server, cache):
     retried = threading.Event()
     server.script = [replace(says("[pass]"), before=retried.wait), replace(says("[bet]"), before=retried.set)]
-    policy = server.policy(timeout=0.5, input_price=1, output_price=2)
+    policy = server.policy(timeout=1, input_price=1, output_price=2)
     decision = ask(policy)
     assert (decision.action, decision.columns["cost"]) == ("bet", pytest.approx(120e-6))
-    assert (ask(policy).action, len(server.bodies), len(list(cache.glob("*/*")))) == ("bet", 2, 1)
+    assert (ask(policy).action, len(server.bodies), len(list(cache.iterdir()))) == ("bet", 2, 1)
 
 
 @pytest.mark.parametrize("status", [500, 400], ids=["outage", "one prompt refused"])

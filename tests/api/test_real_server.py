@@ -37,15 +37,16 @@ def url(tmp_path_factory):
 
 
 def test_whole_games_and_a_rerun_from_the_cache(url):
-    from transformers import AutoTokenizer
+    from tokenizers import Tokenizer
 
     spec = f"api:{REAL_MODEL}@{url}(max_tokens=8, temperature=0, history=true, input_price=1, output_price=3)"
     played, again = (sparring.play("kuhn", spec, episodes=2, invalid="random", max_cost=limit) for limit in (1, 0))
     assert played.results.outcomes() == {"finished": 2}
     assert played.returns["player_0"] == -played.returns["player_1"]
-    tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
+    tokenizer = Tokenizer.from_pretrained(REAL_MODEL)
     for row in played.steps.rows():
-        prompt = tokenizer.apply_chat_template(row["messages"], add_generation_prompt=True)["input_ids"]
+        chat = "".join(f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in row["messages"])
+        prompt = tokenizer.encode(f"{chat}<|im_start|>assistant\n").ids
         assert row["input_tokens"] == len(prompt)
         assert row["response"]
         assert row["invalid"] if row["finish_reason"] == "length" else row["output_tokens"] <= 8

@@ -53,18 +53,19 @@ def test_equal_requests_in_one_batch_are_paid_once(server):
 def test_a_damaged_entry_is_asked_for_again(server, cache, damage):
     server.script = [says("[pass]"), says("[bet]")]
     ask(policy := server.policy())
-    [entry] = cache.glob("*/*")
+    [entry] = cache.iterdir()
     entry.write_text(damage(entry.read_text()))
     assert (ask(policy).action, ask(policy).action, len(server.bodies)) == ("bet", "bet", 2)
 
 
 def test_the_cache_can_be_moved_or_turned_off(server, cache, tmp_path):
-    for folder in (False, False, tmp_path / "here", str(tmp_path / "here")):
+    for folder in (False, "False", "False", tmp_path / "here", str(tmp_path / "here")):
         ask(server.policy(cache=folder))
-    assert (len(server.bodies), cache.exists()) == (3, False)
+    assert (len(server.bodies), cache.exists()) == (4, False)
     (tmp_path / "file").touch()
     with pytest.raises(SparringError, match=r"Cannot write .*file.*`cache` to another folder, or to false"):
-        server.policy(cache=tmp_path / "file")
+        ask(server.policy(cache=tmp_path / "file"))
+    assert len(server.bodies) == 4
 
 
 def test_processes_share_the_cache_and_a_kill_keeps_what_was_answered(server, cache):
@@ -80,7 +81,7 @@ def test_processes_share_the_cache_and_a_kill_keeps_what_was_answered(server, ca
         for process in processes:
             process.kill()
             process.wait()
-    assert [json.loads(entry.read_text())["version"] for entry in cache.glob("*/*")] == [1]
+    assert [json.loads(entry.read_text())["version"] for entry in cache.iterdir()] == [1]
     server.otherwise = first_move
     assert sparring.play("kuhn", spec, episodes=1).results.outcomes() == {"finished": 1}
     assert len(server.bodies) == 5
@@ -102,7 +103,7 @@ def test_requests_in_flight_at_the_limit_are_waited_for_and_cached(server, cache
     server.script = [slow, slow, slow, replace(slow, before=together.wait)]
     with pytest.raises(SparringError, match="after spending 4"):
         sparring.play("kuhn", server.policy(concurrency=4, **PRICES), episodes=50, max_cost=1)
-    assert len(server.bodies) == len(list(cache.glob("*/*"))) == 4
+    assert len(server.bodies) == len(list(cache.iterdir())) == 4
 
 
 def test_the_limit_ends_the_wait_for_a_turn_and_promises_no_cache_that_is_off(server):

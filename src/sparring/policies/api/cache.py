@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from hashlib import sha256
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from sparring.errors import SparringError
-from sparring.files import read_json, write_json, writing
+from sparring.files import PARTIAL, read_json, writing
 from sparring.policies.api.wire import Completion
 
 VERSION = 1
@@ -21,13 +22,17 @@ class Cache:
     def __init__(self, folder: str | Path | bool) -> None:
         usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "sparring", "api")
         self._folder = (usual if isinstance(folder, bool) else Path(folder)).expanduser().absolute()
-        with _explained(), writing(self._folder):  # before anything is paid for
+
+    def prepare(self) -> None:
+        """Find out that nothing can be stored before anything is paid for."""
+        with _writing(self._folder):
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            TemporaryFile(dir=self._folder).close()
 
     def entry(self, url: str, body: Mapping[str, Any], seed: int) -> Path:
         """With the seed in its name, two samples for one prompt stay two. The order of a tool's parameters counts."""
         name = sha256(json.dumps([VERSION, url, sorted(body.items()), seed]).encode()).hexdigest()
-        return self._folder / name[:2] / f"{name[2:]}.json"
+        return self._folder / f"{name}.json"
 
 
 def load(entry: Path) -> Completion | None:
@@ -40,13 +45,17 @@ def load(entry: Path) -> Completion | None:
 
 
 def store(entry: Path, completion: Completion) -> None:
-    with _explained():
-        write_json(entry, {"version": VERSION, "reply": completion.model_dump(exclude_unset=True)})
+    """Whole or not at all, but with no wait for the disk: every other request would wait too."""
+    scratch = entry.with_suffix(f".{os.getpid()}{PARTIAL}")
+    with _writing(entry):
+        scratch.write_text(json.dumps({"version": VERSION, "reply": completion.model_dump(exclude_unset=True)}))
+        scratch.replace(entry)
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _writing(path: Path) -> Iterator[None]:
     try:
-        yield
+        with writing(path):
+            yield
     except SparringError as error:
         raise SparringError(f"{error} Set the API model's `cache` to another folder, or to false.") from error

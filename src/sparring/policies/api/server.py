@@ -74,7 +74,8 @@ class Server:
         except openai.APIStatusError as error:
             failure = self._judge(error.status_code, error.response.text, error.response.headers)
         except openai.APIConnectionError as error:
-            failure = Unavailable(f"The connection to {self.url} failed: {self._quote(str(error.__cause__ or ''))}")
+            said = str(error.__cause__ or "") or error.message
+            failure = Unavailable(f"The connection to {self.url} failed: {self._quote(said)}")
         raise failure  # out here it is not chained to the client's error, which a traceback would print
 
     def _read(self, text: str) -> Completion:

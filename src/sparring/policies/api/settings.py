@@ -60,7 +60,7 @@ class Settings:
     input_price: NonNegativeFloat | None = None
     output_price: NonNegativeFloat | None = None
     cached_price: NonNegativeFloat | None = None
-    cache: bool | str | Path = True
+    cache: Annotated[bool | str | Path, Field(union_mode="left_to_right")] = True  # "False" is no folder
 
     def __post_init__(self) -> None:
         self.model, self.url = locate(self.model, self.url)

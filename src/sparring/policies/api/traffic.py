@@ -54,6 +54,8 @@ class Traffic:
         self._answered = 0
         self._failures: list[Outage] = []  # since the last answer
         self._spend(0.0)  # earlier batches may have left nothing
+        if line.cache:
+            line.cache.prepare()
 
     async def gather(self, jobs: Iterable[Awaitable[T]]) -> list[T]:
         """After an error no request starts. Those in flight are paid for, so they are waited for and cached."""
@@ -103,7 +105,7 @@ class Traffic:
             answer = Answer(completion, self._settings.cost(completion.tokens()), monotonic() - started)
             self._spend(answer.cost or 0.0)
         if entry:
-            await asyncio.to_thread(store, entry, completion)
+            store(entry, completion)
         if self._budget and answer.cost is None:
             raise SparringError(f"{self._line.server.url} does not count tokens, so max_cost cannot be kept. Omit it.")
         return answer
@@ -121,9 +123,13 @@ class Traffic:
                     raise
                 if failure.wait:  # the server would turn the other requests away too
                     self._line.next_start = max(self._line.next_start, monotonic() + wait)
+                try:
+                    async with asyncio.timeout(deadline - monotonic()):
+                        await self._sleep(wait)
+                        await self._take_turn()
+                except TimeoutError:
+                    raise failure from None
             retries, backoff = retries - 1, min(2 * backoff, _LONGEST_WAIT)
-            await self._sleep(wait)
-            await self._take_turn()
 
     async def _take_turn(self) -> None:
         """Wait until the rate limit lets a request start."""
