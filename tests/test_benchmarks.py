@@ -18,6 +18,8 @@ from tests.helpers import ROOT
         ("credit_speed.py 1000", "as fast as a plain loop"),
         ("which_estimator.py table --small", "| `oracle` |"),
         ("which_estimator.py model --small", "| `gigpo` |"),
+        ("library_coverage.py gym --max-turns 20", "| gym | 6 | 6 | 0 | 0 | 0 |"),
+        ("api_concurrency.py --episodes 2 --latency 0.01 --repeats 1", "times as fast"),
         ("learning.py short.toml 0", "exploitability: 0.4583 -> "),
     ],
 )

@@ -1,5 +1,6 @@
 """Errors that a user can act on, and help with wording them."""
 
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -24,6 +25,10 @@ class Outage(Exception):
 
     The episode becomes missing data: it is counted and shown, and never scored.
     """
+
+
+class Quit(SparringError):
+    """A person has left the table. The episodes that were finished are kept."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -54,6 +59,11 @@ def cause_of(error: BaseException) -> str:
     frames = [frame for frame in frames if not frame.filename.startswith(elsewhere)] or frames  # type: ignore[assignment]
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}{': ' if text else ''}{text}{place}"
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, as they could steer a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 def _leaf(name: str) -> str:

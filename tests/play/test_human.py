@@ -103,3 +103,9 @@ def test_the_progress_bar_leaves_the_terminal_to_the_person():
     assert re.findall(r"\x1b\[\?25[lh]", before) == ["\x1b[?25l", "\x1b[?25h"]  # it hid the cursor, and gave it back
     assert "Episode 2" in during
     assert "\x1b" not in during
+
+
+def test_quitting_keeps_the_episodes_that_were_finished(monkeypatch, caplog):
+    monkeypatch.setattr("sys.stdin", io.StringIO("bet\nbet\n/quit\n"))
+    assert sparring.play("kuhn", "human", "random", episodes=9).results.outcomes() == {"finished": 2}
+    assert "The 2 that were finished are kept" in caplog.text

@@ -15,7 +15,7 @@ from sparring.cli.check import check
 from sparring.cli.compare import compare
 from sparring.cli.credit import credit
 from sparring.cli.eval import evaluate
-from sparring.cli.options import Force, GameName, Json, PolicyNames, Settings
+from sparring.cli.options import Force, GameName, Json, MaxCost, PolicyNames, Settings
 from sparring.cli.play import play
 from sparring.errors import SparringError, extras_explained
 from sparring.specs import parse_assignment
@@ -36,11 +36,12 @@ def train(
     settings: Settings = None,
     seed: Annotated[int | None, typer.Option(help="Short for --set seed=N.")] = None,
     resume: Annotated[Path | None, typer.Option(help="Go on with the run in this folder.")] = None,
+    max_cost: MaxCost = None,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Train a policy by self-play."""
-    changes = dict(map(parse_assignment, settings or ()))
+    changes = dict(map(parse_assignment, settings or ())) | ({} if max_cost is None else {"max_cost": max_cost})
     with display.exit_if_interrupted(), display.training_progress() as progress:
         trained = sparring.train(
             recipe, out=out, settings=changes, seed=seed, resume=resume, force=force, progress=progress

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +13,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
-from sparring.errors import Interrupted
+from sparring.errors import Interrupted, printable
 
 _SECONDS_BETWEEN_LINES = 15  # of progress, where there is no terminal to draw a bar in
 
@@ -29,7 +28,7 @@ def print_json(content: Any) -> None:
 
 
 def print_text(text: str, *, error: bool = False) -> None:
-    print(_plain(text), file=sys.stderr if error else sys.stdout, flush=True)
+    print(printable(text), file=sys.stderr if error else sys.stdout, flush=True)
 
 
 def print_figures(title: str, figures: Mapping[str, float]) -> None:
@@ -82,7 +81,7 @@ def training_progress() -> Iterator[Callable[[dict[str, Any], int], None]]:
                 name = next((name for name in ("exploitability", "score", "loss") if name in row), None)
                 live = f"{name} {row[name]:.4f}" if name else live
             done = row.get("done", row["update"])  # a comparison counts over all of its runs
-            text = f"{_plain(row['variant'])}, seed {row['seed']}  {live}" if "variant" in row else live
+            text = f"{printable(row['variant'])}, seed {row['seed']}  {live}" if "variant" in row else live
             bar.update(task, completed=done, total=updates, live=text)
             if bar.disable and time.monotonic() - printed > _SECONDS_BETWEEN_LINES:
                 printed = time.monotonic()
@@ -123,14 +122,9 @@ def print_table(titles: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
     for title in titles:
         table.add_column(title, overflow="fold")
     for row in rows:
-        table.add_row(*("" if x is None else f"{x:.4f}" if isinstance(x, float) else _plain(str(x)) for x in row))
+        table.add_row(*("" if x is None else f"{x:.4f}" if isinstance(x, float) else printable(str(x)) for x in row))
     _console().print(table)
 
 
 def _console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-
-
-def _plain(text: str) -> str:
-    """Control characters could steer the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)

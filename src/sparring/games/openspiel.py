@@ -1,9 +1,6 @@
 """Any OpenSpiel game behind our interface. Our named games subclass it to put the state into words."""
 
-import os
-import sys
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
 from importlib import import_module
 from math import prod
 from typing import Any
@@ -12,7 +9,7 @@ import pyspiel
 
 from sparring.errors import SparringError, unknown
 from sparring.games.interface import Scoring
-from sparring.games.openspiel_state import OpenSpielState, chance_paths
+from sparring.games.openspiel_state import OpenSpielState, chance_paths, native_errors_hidden
 from sparring.seeds import derive, pick
 
 _Type = pyspiel.GameType
@@ -117,17 +114,3 @@ def _load(game: str) -> Any:
             return pyspiel.load_game(game)
     except (pyspiel.SpielError, LookupError, ValueError) as error:
         raise SparringError(f"OpenSpiel cannot load {game!r}: {' '.join(str(error).split())}") from error
-
-
-@contextmanager
-def native_errors_hidden() -> Iterator[None]:
-    """OpenSpiel prints each error from C++ before it raises it, which would double our message."""
-    sys.stderr.flush()
-    saved, sink = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-    os.dup2(sink, 2)
-    try:
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
-        os.close(sink)

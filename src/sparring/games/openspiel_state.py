@@ -1,6 +1,9 @@
 """An OpenSpiel episode in progress."""
 
+import os
+import sys
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import pyspiel
@@ -59,7 +62,8 @@ class OpenSpielState:
             return OpenSpielState(self.game, self.spiel.clone(), seed, self._paid)
         sampler = pyspiel.UniformProbabilitySampler(seed % 2**31, 0.0, 1.0)
         try:
-            redrawn = self.spiel.resample_from_infostate(self.game.agents.index(agent), sampler)
+            with native_errors_hidden():
+                redrawn = self.spiel.resample_from_infostate(self.game.agents.index(agent), sampler)
         except pyspiel.SpielError as error:
             raise SparringError(
                 f"{self.game.name} cannot redraw what a player does not see, so a search would peek. "
@@ -147,3 +151,17 @@ def chance_paths(spiel: Any) -> Iterator[tuple[float, Any]]:
     for outcome, probability in spiel.chance_outcomes():
         for rest, state in chance_paths(spiel.child(outcome)):
             yield probability * rest, state
+
+
+@contextmanager
+def native_errors_hidden() -> Iterator[None]:
+    """OpenSpiel prints each error from C++ before it raises it, which would double our message."""
+    sys.stderr.flush()
+    saved, sink = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(sink, 2)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+        os.close(sink)

@@ -14,7 +14,7 @@ from sparring.games import load_game
 from sparring.learn.config import Config
 from sparring.learn.grid import blamed, config_of
 from sparring.learn.loop import Loop
-from sparring.policies.loading import expand, label
+from sparring.policies.loading import expand
 from sparring.runs.comparison import Cell, Grid
 
 
@@ -54,10 +54,10 @@ def _check(config: Config, metric: str, replaced: Path) -> Hashable:
 def _check_policy(spec: Any, replaced: Path) -> Hashable:
     """Check a policy's settings without building it. Returns its class and its source, as in `hf:SOURCE`."""
     cls, settings = catalogue.parse("policy", expand(spec))
-    parameters = inspect.signature(cls).parameters
+    name, parameters = catalogue.name_of("policy", cls), inspect.signature(cls).parameters
     if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
         for key in settings.keys() - parameters.keys():
-            raise unknown(f"{label(spec)} setting", key, parameters)
+            raise unknown(f"{name} setting", key, parameters)
     fields: dict[str, Any] = {
         key: (field.annotation, field)
         for key, field in getattr(cls, "__pydantic_fields__", {}).items()
@@ -66,7 +66,7 @@ def _check_policy(spec: Any, replaced: Path) -> Hashable:
     try:
         create_model("Settings", __config__=catalogue.STRICT, **fields)(**{key: settings[key] for key in fields})
     except ValidationError as error:
-        raise SparringError(f"Bad {label(spec)} setting: {catalogue.explain(error)}") from error
+        raise SparringError(f"Bad {name} setting: {catalogue.explain(error)}") from error
     source = str(settings.get(next(iter(parameters), ""), ""))
     if source and Path(source).expanduser().resolve().is_relative_to(replaced.resolve()):
         raise SparringError(f"It needs {source}, which --force would delete. Choose another --out.")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import closing
 from functools import partial
 
-from sparring.errors import SparringError
+from sparring.errors import Quit, SparringError
 from sparring.play.alarm import watch
 from sparring.play.episode import Episode
 from sparring.play.plans import Plan, Referee, batches
@@ -26,7 +26,13 @@ def run(plans: Sequence[Plan], referee: Referee, progress: Progress = lambda epi
     failed: list[Episode] = []
     count = 0
     for batch in batches(plans, referee.at_once):
-        episodes = _Batch(batch, referee).play(progress)
+        try:
+            episodes = _Batch(batch, referee).play(progress)
+        except Quit as reason:
+            if not parts:
+                raise
+            logging.getLogger("sparring").warning("%s The %d that were finished are kept.", reason, count)
+            break
         failed += [episode for episode in episodes if episode.failed]
         count += len(episodes)
         if len(failed) == count >= _FAILED_AT_FIRST:

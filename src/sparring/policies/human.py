@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from difflib import get_close_matches
 from typing import NamedTuple
 
-from sparring.errors import SparringError
+from sparring.errors import Quit, printable
 from sparring.games import Message, Tool, View, read_move
 from sparring.games.messages import write_move
 from sparring.policies.interface import Decision, Request
@@ -66,7 +66,7 @@ def _ask(view: View) -> str:
         try:
             typed = _read_line()
             if typed.casefold() == _QUIT and typed not in (view.actions or ()):
-                raise SparringError("You quit before the last episode ended.")
+                raise Quit("You quit before the last episode ended.")
             return _free_text(typed, view.tools) if view.actions is None else _listed_move(typed, view.actions)
         except _Typo as typo:
             _say(f"{typo} To stop, type {_QUIT}.")
@@ -122,13 +122,11 @@ def _read_line() -> str:
         raise _Typo("That is not UTF-8 text.") from None
     except (EOFError, OSError, RuntimeError):  # the last two where there is no input at all
         _say("")
-        raise SparringError("The input ended while `human` had to move. Give more moves, or fewer episodes.") from None
+        raise Quit("The input ended while `human` had to move. Give more moves, or fewer episodes.") from None
     return line.removeprefix("\ufeff").strip()
 
 
 def _say(*lines: str, end: str = "\n") -> None:
-    """On stderr, so that stdout holds only results. Control characters could steer the terminal."""
+    """On stderr, so that stdout holds only results."""
     _STOP_DRAWING.get()()
-    text = "\n".join(lines).replace("\r\n", "\n")
-    shown = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
-    print(shown, end=end, file=sys.stderr, flush=True)
+    print(printable("\n".join(lines).replace("\r\n", "\n")), end=end, file=sys.stderr, flush=True)

@@ -6,7 +6,6 @@ from pydantic.dataclasses import dataclass
 
 from sparring.catalogue import STRICT
 from sparring.errors import SparringError
-from sparring.games.openspiel import native_errors_hidden
 from sparring.games.openspiel_state import OpenSpielState
 from sparring.policies.interface import Decision, Request
 from sparring.seeds import derive
@@ -33,8 +32,7 @@ class MCTS:
         return [Decision(self._search(request)) for request in requests]
 
     def _search(self, request: Request) -> str:
-        with native_errors_hidden():
-            state = request.branch(request.seed) if request.branch else None
+        state = request.branch(request.seed) if request.branch else None
         if not isinstance(state, OpenSpielState) or state.game.simultaneous:
             raise SparringError("mcts plays only OpenSpiel games in which one player moves at a time.")
         bot = pyspiel.MCTSBot(

@@ -1,15 +1,12 @@
-"""One event loop for all async tools and rewards. It outlives each call, as their clients' connections do."""
+"""Async tools and rewards, which all run on one event loop."""
 
-import asyncio
 import inspect
-import os
-import threading
 from collections.abc import Callable
-from concurrent.futures import wait
-from functools import cache
 from typing import Any
 
-_STARTING = threading.Lock()
+from sparring.background import Background
+
+_LOOP = Background("tools")
 
 
 def is_async(function: Any) -> bool:
@@ -30,22 +27,7 @@ def finish(work: Callable[[], Any], *, on_loop: bool = False) -> Any:
         except SystemExit as error:  # it would end the loop
             return None, error
 
-    with _STARTING:
-        future = asyncio.run_coroutine_threadsafe(attempt(), _loop(os.getpid()))
-    try:
-        while not future.done():
-            wait([future], timeout=0.2)  # a thread can be told to stop only between waits
-    finally:
-        future.cancel()
-    result, error = future.result()
+    result, error = _LOOP.finish(attempt())
     if error:
         raise error
     return result
-
-
-@cache
-def _loop(process: int) -> asyncio.AbstractEventLoop:
-    """A forked process inherits no threads, so it needs its own."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="sparring-async", daemon=True).start()
-    return loop

@@ -5,10 +5,9 @@ from pydantic.dataclasses import dataclass
 
 from sparring import catalogue
 from sparring.errors import Outage, SparringError, cause_of
-from sparring.policies.api import background
 from sparring.policies.api.address import check_keyless, find_key
 from sparring.policies.api.cache import Cache
-from sparring.policies.api.server import Server, TooLong
+from sparring.policies.api.server import LOOP, Server, TooLong
 from sparring.policies.api.settings import Settings
 from sparring.policies.api.traffic import Answer, Line, Traffic
 from sparring.policies.api.wire import to_send, to_store
@@ -36,7 +35,7 @@ class ChatAPI(Settings):
                 "tokens each. For a free model, set them to 0."
             )
         traffic = Traffic(self._line, budget)
-        return background.finish(traffic.gather(self._decide(request, traffic) for request in requests))
+        return LOOP.finish(traffic.gather(self._decide(request, traffic) for request in requests))
 
     async def _decide(self, request: Request, traffic: Traffic) -> Decision:
         conversation = hear(request.view, request.memory)

@@ -11,11 +11,12 @@ from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 from urllib.parse import parse_qsl
 
+from sparring.background import Background
 from sparring.errors import Outage, SparringError
-from sparring.policies.api import background
 from sparring.policies.api.address import KEY_ADVICE, hide, is_openai_host
 from sparring.policies.api.wire import Completion
 
+LOOP = Background("api")
 _CONNECT_SECONDS = 10
 _CAUSE_LENGTH = 400
 _PLAIN_HEADERS = ("accept", "content-type", "user-agent")
@@ -58,7 +59,7 @@ class Server:
         # The client also makes headers from other OPENAI_* variables.
         private = [] if is_openai_host(url) else [h for h in client.default_headers if h.lower() not in _PLAIN_HEADERS]
         self._headers = dict.fromkeys(private, openai.omit) | {"Authorization": f"Bearer {key}" if key else openai.omit}
-        weakref.finalize(self, lambda: background.start(client.close())).atexit = False
+        weakref.finalize(self, lambda: LOOP.start(client.close())).atexit = False
 
     async def ask(self, body: Mapping[str, Any], seconds: float) -> Completion:
         """After `seconds` the connection is closed, so a late answer never arrives."""

@@ -1,0 +1,43 @@
+"""Event loops on threads of their own. So the caller's thread may run another, as a notebook's does."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Coroutine
+from concurrent import futures
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_STARTING = threading.RLock()  # a finalizer may start work while it is held
+
+
+@dataclass(frozen=True)
+class Background:
+    """A loop that outlives each call, as a client's connections do."""
+
+    name: str
+
+    def start(self, work: Coroutine[Any, Any, T]) -> futures.Future[T]:
+        with _STARTING:
+            loop = _loop(self.name, os.getpid())
+        return asyncio.run_coroutine_threadsafe(work, loop)
+
+    def finish(self, work: Coroutine[Any, Any, T]) -> T:
+        """Wait for the result. Ctrl-C cancels the work, and returns at once."""
+        future = self.start(work)
+        try:
+            while not futures.wait([future], timeout=0.2).done:  # a thread can be told to stop only between waits
+                pass
+            return future.result()
+        finally:
+            future.cancel()
+
+
+@cache
+def _loop(name: str, process: int) -> asyncio.AbstractEventLoop:
+    """One for each process, since a fork inherits no thread."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name=f"sparring-{name}", daemon=True).start()
+    return loop
