@@ -2,7 +2,9 @@
 PYTHON ?= python3
 SEED ?= 0
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# Few of the installed modules are ever imported, so each is compiled on first use, and must then be kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint benchmark
 
@@ -33,4 +35,4 @@ $(BIN)/python:
 # verl asks for older versions than constraints.txt has, so it gets a folder that only its own tests import from.
 .venv/verl: tests/bridges/verl-requirements.txt | $(BIN)/python
 	rm -rf $@
-	$(PIP) --no-deps --no-compile --target $@ --requirement $<
+	$(PIP) --no-deps --target $@ --requirement $<

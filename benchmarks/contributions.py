@@ -20,7 +20,7 @@ def one_decision_at_a_time(policy):
 
     def act_alone(requests):
         for request in requests:
-            policy._menus.clear()
+            policy._chooser.forget()
             yield from act([request])
 
     def score_alone(steps, **options):

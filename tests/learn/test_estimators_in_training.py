@@ -52,7 +52,9 @@ def test_a_table_learns_the_maze(name):
 
 @pytest.mark.parametrize("name", TRAINABLE)
 def test_a_language_model_takes_a_step(tiny, name):
-    parts = Parts("maze(moves=6)", f"hf:{tiny()}(layers=1)", {"episodes": 48}, estimator=name, entropy_coef=0.01)
+    # progress-advantage is only as large as the distance from the reference, so the first step must be a real one.
+    learner = {"estimator": name, "entropy_coef": 0.01, "learning_rate": 1e-3}
+    parts = Parts("maze(moves=6)", f"hf:{tiny()}(layers=1)", {"episodes": 48}, **learner)
     parts.policy.temperature = 5.0
     assert parts.update(2)["advantage"].any()
     assert parts.metrics["ratio_gap"] < 1e-4 < parts.metrics["grad_norm"]
