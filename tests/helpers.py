@@ -14,12 +14,15 @@ WITH_A_CHAT = ["tool-lm", "phantom-lm", "tool-4b", "mars-generalist"]
 SPARRING = [sys.executable, "-m", "sparring"]
 
 
+def reference_file(name):
+    """Other projects' expected values and data. They are kept beside the checkout, not in it."""
+    if not (path := ROOT.parent / "shared" / "reference" / name).exists():
+        pytest.skip("no reference files")
+    return path
+
+
 def reference_cases(name):
-    """Expected values from other projects' code. They are kept beside the checkout, not in it."""
-    path = ROOT.parent / "shared" / "reference" / f"{name}.json"
-    if not path.exists():
-        pytest.skip("no reference vectors")
-    return json.loads(path.read_text())["cases"]
+    return json.loads(reference_file(f"{name}.json").read_text())["cases"]
 
 
 def make_steps(episodes, **columns):

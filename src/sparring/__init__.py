@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sparring.arena import check
+    from sparring.arena import arena, check
     from sparring.arena import evaluate as eval  # noqa: F401
     from sparring.catalogue import entries as list  # noqa: F401
     from sparring.credit import credit
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from sparring.learn import compare, train
     from sparring.play import play
     from sparring.policies import Decision, Policy, Request, load_policy
+    from sparring.rate import rate
     from sparring.tables import Results, Steps
 
 # `sparring.list` and `sparring.eval` are public too. They are left out so that a star import hides no builtin.
@@ -32,6 +33,7 @@ __all__ = [
     "Steps",
     "Task",
     "View",
+    "arena",
     "audit",
     "check",
     "compare",
@@ -40,12 +42,13 @@ __all__ = [
     "load_game",
     "load_policy",
     "play",
+    "rate",
     "train",
 ]
 
 _ALIASES = {"eval": ("arena", "evaluate"), "list": ("catalogue", "entries")}
 _HOMES = {
-    "arena": ("check",),
+    "arena": ("arena", "check"),
     "credit": ("credit",),
     "errors": ("Interrupted", "Outage", "SparringError"),
     "exact": ("audit", "exploit"),
@@ -54,6 +57,7 @@ _HOMES = {
     "learn": ("compare", "train"),
     "play": ("play",),
     "policies": ("Decision", "Policy", "Request", "load_policy"),
+    "rate": ("rate",),
     "tables": ("Results", "Steps"),
 }
 

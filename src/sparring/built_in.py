@@ -76,6 +76,27 @@ CLASSES = {
         "sao": "sparring.learn.losses.sao:SAO",
     },
     "learner": {"policy-gradient": "sparring.learn.policy_gradient:PolicyGradient"},
+    "rating": {
+        "bradley-terry": "sparring.rate.methods.bradley_terry:BradleyTerry",
+        "davidson": "sparring.rate.methods.davidson:Davidson",
+        "elo-online": "sparring.rate.methods.elo_online:EloOnline",
+        "elo-batch": "sparring.rate.methods.elo_batch:EloBatch",
+        "borda": "sparring.rate.methods.borda:Borda",
+        "copeland": "sparring.rate.methods.copeland:Copeland",
+        "kemeny": "sparring.rate.methods.kemeny:Kemeny",
+        "ranked-pairs": "sparring.rate.methods.ranked_pairs:RankedPairs",
+        "maximal-lottery": "sparring.rate.methods.maximal_lottery:MaximalLottery",
+        "soft-condorcet": "sparring.rate.methods.soft_condorcet:SoftCondorcet",
+        "nash-averaging": "sparring.rate.methods.nash_averaging:NashAveraging",
+        "nash-averaging-tasks": "sparring.rate.methods.nash_averaging_tasks:NashAveragingTasks",
+        "mean": "sparring.rate.methods.mean:Mean",
+    },
+    "schedule": {
+        "round-robin": "sparring.arena.schedules.round_robin:RoundRobin",
+        "uniform": "sparring.arena.schedules.uniform:Uniform",
+        "ucb": "sparring.arena.schedules.ucb:UCB",
+        "active": "sparring.arena.schedules.active:Active",
+    },
 }
 
 # A method that differs from another only in its settings: what it stands for, and its summary.

@@ -22,7 +22,7 @@ from sparring.built_in import CLASSES, PRESETS
 from sparring.errors import SparringError, cause_of, extras_explained, unknown
 from sparring.files import read_toml
 from sparring.seeds import derive
-from sparring.specs import anchored, split_call
+from sparring.specs import anchored, assign, split_call
 
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)  # for every class whose fields are its settings
 
@@ -86,6 +86,18 @@ def parse(kind: str, spec: Any) -> tuple[Any, dict[str, Any]]:
     if argument and ("." in head.rpartition(":")[0] or name in sys.modules or util.find_spec(name or "_")):
         return load_object(head), settings
     raise unknown(kind, name, names(kind))
+
+
+def changed(kind: str, spec: Any, settings: Mapping[str, Any] | None) -> Any:
+    """`spec` with these settings laid over its own. A dotted key reaches into a nested one."""
+    if not settings:
+        return spec
+    if not isinstance(spec, str | Path | Mapping | type):
+        raise SparringError(f"Settings need a method's name or class. This {kind} is already made.")
+    cls, given = parse(kind, spec)
+    for key, value in settings.items():
+        given = assign(given, key, value)
+    return {"kind": cls, **given}
 
 
 def describe(kind: str, built: Any, spec: Any = None) -> dict[str, Any]:

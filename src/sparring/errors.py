@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
@@ -32,7 +32,7 @@ class Quit(SparringError):
 
 
 class Interrupted(KeyboardInterrupt):
-    """Training was stopped by a signal and has been saved. The message says how to resume."""
+    """Training or an arena was stopped by a signal. The message says how to resume."""
 
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)
@@ -45,8 +45,14 @@ def unknown(what: str, name: str, known: Iterable[str]) -> SparringError:
     same_leaf = [other for other in names if _leaf(other) == _leaf(name)]
     if nearest := same_leaf or get_close_matches(name, names, n=1, cutoff=0.7):
         return SparringError(f"Unknown {what} {name!r}. Did you mean {nearest[0]!r}?")
-    listed = ", ".join(names[:30]) + (", ..." if len(names) > 30 else "")
-    return SparringError(f"Unknown {what} {name!r}. " + (f"Known: {listed}." if names else "There are none."))
+    return SparringError(
+        f"Unknown {what} {name!r}. " + (f"Known: {listed(names, 50)}." if names else "There are none.")
+    )
+
+
+def listed(names: Sequence[str], most: int = 6) -> str:
+    """Some names for a sentence, with the number of those that are left out."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def cause_of(error: BaseException) -> str:

@@ -19,7 +19,7 @@ def parse_value(text: str) -> Any:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         if text.startswith("[") and text.endswith("]"):
-            return [parse_value(part) for part in _split_commas(text[1:-1])]
+            return [parse_value(part) for part in split_commas(text[1:-1])]
         return text
 
 
@@ -33,7 +33,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
 def parse_alternatives(text: str) -> tuple[str, list[Any]]:
     """Split `key=a,b` into the key and its values. A comma inside brackets or quotes belongs to a value."""
     key, equals, values = text.partition("=")
-    parts = list(_split_commas(values))
+    parts = list(split_commas(values))
     if not (equals and key.strip() and parts and all(map(str.strip, parts))):
         raise SparringError(f"Expected key=value,value, got {text.strip()!r}.")
     return key.strip(), [parse_value(part) for part in parts]
@@ -44,10 +44,10 @@ def split_call(text: str) -> tuple[str, dict[str, Any]]:
     call = re.fullmatch(r"(.+?)\((\s*|\s*\w+\s*=.*)\)", text.strip(), re.DOTALL)
     if not call:
         return text.strip(), {}
-    return call[1].strip(), dict(map(parse_assignment, _split_commas(call[2])))
+    return call[1].strip(), dict(map(parse_assignment, split_commas(call[2])))
 
 
-def _split_commas(text: str) -> Iterator[str]:
+def split_commas(text: str) -> Iterator[str]:
     """Split at the commas that are outside brackets and quotes."""
     depth = start = 0
     for token in re.finditer(r""""(?:\\.|[^"])*"|'[^']*'|[][(){},]""", text):

@@ -11,10 +11,10 @@ from typer.testing import CliRunner
 
 import sparring
 from sparring import Decision, Outage, Outcome, SparringError, Steps, View
-from sparring.arena.figures import paired, pass_hat, student, wilson
 from sparring.cli.app import app
 from sparring.policies.interface import Trainable
 from sparring.policies.uniform import Uniform
+from sparring.rate.figures import paired, pass_hat, student, wilson
 
 
 class Quiz:

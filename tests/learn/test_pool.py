@@ -4,11 +4,11 @@ from math import log10
 
 import numpy as np
 import pytest
+from sparring.rate.bradley_terry import ELO, fit
 
 import sparring
 from sparring import Interrupted, SparringError
 from sparring.arena.pool import CURRENT, Pool, PoolSettings
-from sparring.rate.bradley_terry import ELO, fit
 from sparring.runs import Run
 from tests.helpers import run_contents
 from tests.learn.test_resume import signal_at

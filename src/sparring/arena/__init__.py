@@ -1,9 +1,24 @@
-"""Choosing and running matches, and checking the game that they are played in."""
+"""Choosing and running matches, and checking the game that they are played in. Calling this package calls `arena`."""
 
 from sparring.arena.contracts.command import check
 from sparring.arena.contracts.findings import Checked, Problem
-from sparring.arena.figures import Figure
 from sparring.arena.held_out import Evaluated, evaluate
 from sparring.arena.scores import Difference, Score
+from sparring.arena.tournament.command import Tournament, arena
+from sparring.callable_package import call_through
+from sparring.rate.figures import Figure
 
-__all__ = ["Checked", "Difference", "Evaluated", "Figure", "Problem", "Score", "check", "evaluate"]
+__all__ = [
+    "Checked",
+    "Difference",
+    "Evaluated",
+    "Figure",
+    "Problem",
+    "Score",
+    "Tournament",
+    "arena",
+    "check",
+    "evaluate",
+]
+
+call_through(__name__, arena)

@@ -8,7 +8,8 @@ import numpy as np
 from pydantic import BaseModel, Field, PositiveInt, model_validator
 
 from sparring.catalogue import STRICT
-from sparring.rate.bradley_terry import ELO, fit
+from sparring.rate.method import ELO
+from sparring.rate.methods.bradley_terry import strengths
 from sparring.seeds import pick, uniform
 
 CURRENT = "current"
@@ -77,9 +78,9 @@ class Pool:
         for (own, other), (points, games) in [*((pair, (0.5, 1)) for pair in prior), *self._games.items()]:
             wins[place[own], place[other]] += points
             wins[place[other], place[own]] += games - points
-        strengths = fit(wins)
-        origin = strengths[1] if self._fixed and not self._checkpoints else 0.0
-        return dict(zip(place, (ELO * (strengths - origin)).tolist(), strict=True))
+        found = strengths(wins)
+        origin = found[1 if self._fixed and not self._checkpoints else 0]
+        return dict(zip(place, (ELO * (found - origin)).tolist(), strict=True))
 
     def odds(self) -> dict[int | str, float]:
         """The weight with which each member is drawn."""

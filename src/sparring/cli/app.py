@@ -10,6 +10,7 @@ import typer
 
 import sparring
 from sparring.cli import display
+from sparring.cli.arena import arena
 from sparring.cli.audit import audit
 from sparring.cli.check import check
 from sparring.cli.compare import compare
@@ -17,6 +18,7 @@ from sparring.cli.credit import credit
 from sparring.cli.eval import evaluate
 from sparring.cli.options import Force, GameName, Json, MaxCost, PolicyNames, Settings
 from sparring.cli.play import play
+from sparring.cli.rate import rate
 from sparring.errors import SparringError, extras_explained
 from sparring.specs import parse_assignment
 
@@ -77,12 +79,14 @@ def exploit(
 app.command()(credit)
 app.command()(audit)
 app.command()(compare)
+app.command()(rate)
+app.command()(arena)
 
 
 @app.command("list")
 def list_(
     kind: Annotated[
-        str | None, typer.Argument(help="games, policies, estimators, losses, learners or recipes.")
+        str | None, typer.Argument(help="games, policies, estimators, losses, learners, ratings, schedules or recipes.")
     ] = None,
     as_json: Json = False,
 ) -> None:

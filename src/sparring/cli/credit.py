@@ -5,14 +5,8 @@ import typer
 
 import sparring
 from sparring.cli import display
-from sparring.cli.options import Force, Json, Settings
-from sparring.errors import SparringError
+from sparring.cli.options import Columns, Force, Json, Settings, parse_columns
 from sparring.specs import parse_assignment
-
-Columns = Annotated[
-    list[str] | None,
-    typer.Option("--column", metavar="OURS=THEIRS", help="Name a column, as in reward=score; may be repeated."),
-]
 
 
 def credit(
@@ -43,15 +37,3 @@ def credit(
         f"Steps: {out}" if out else "To save the advantages, add -o FILE.",
     ]
     display.print_text("\n".join(lines))
-
-
-def parse_columns(flags: list[str] | None) -> dict[str, str]:
-    """Unlike a setting, a column's name is always text."""
-    columns: dict[str, str] = {}
-    for flag in flags or ():
-        ours, _, theirs = (part.strip() for part in flag.partition("="))
-        if not ours or not theirs:
-            raise SparringError(f"Expected --column OURS=THEIRS, as in reward=score, got {flag!r}.")
-        if columns.setdefault(ours, theirs) != theirs:
-            raise SparringError(f"--column names {ours!r} twice. Keep one.")
-    return columns

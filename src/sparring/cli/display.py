@@ -16,6 +16,7 @@ from rich.table import Table
 from sparring.errors import Interrupted, printable
 
 _SECONDS_BETWEEN_LINES = 15  # of progress, where there is no terminal to draw a bar in
+_WIDEST = 1000
 
 
 class Notices(logging.Handler):
@@ -123,7 +124,9 @@ def print_table(titles: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
         table.add_column(title, overflow="fold")
     for row in rows:
         table.add_row(*("" if x is None else f"{x:.4f}" if isinstance(x, float) else printable(str(x)) for x in row))
-    _console().print(table)
+    console = _console()
+    console.width = console.width if console.is_terminal else _WIDEST  # in a file, a folded name could not be found
+    console.print(table)
 
 
 def _console(*, stderr: bool = False) -> Console:

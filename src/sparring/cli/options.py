@@ -1,9 +1,11 @@
 """Arguments and flags that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+from sparring.errors import SparringError
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
@@ -21,3 +23,23 @@ StepsFile = Annotated[Path | None, typer.Option("--out", "-o", help="Write the s
 PolicyNames = Annotated[
     list[str], typer.Argument(help="One for all seats, or one each: random, mcts:100, cfr, hf:NAME, RUN@best, ...")
 ]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="OURS=THEIRS", help="Name a column, as in reward=score; may be repeated."),
+]
+
+
+def parse_pairs(flag: str, example: str, given: list[str] | None, split: Any = str.partition) -> dict[str, str]:
+    """Unlike a setting's value, both sides are always text."""
+    pairs: dict[str, str] = {}
+    for text in given or ():
+        key, _, value = (part.strip() for part in split(text, "="))
+        if not key or not value:
+            raise SparringError(f"Expected {flag} {example}, got {text!r}.")
+        if pairs.setdefault(key, value) != value:
+            raise SparringError(f"{flag} names {key!r} twice. Keep one.")
+    return pairs
+
+
+def parse_columns(given: list[str] | None) -> dict[str, str]:
+    return parse_pairs("--column", "OURS=THEIRS, as in reward=score", given)

@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from sparring import catalogue
-from sparring.credit.estimator import Estimator, estimate, groups_without_signal, pools
+from sparring.credit.estimator import estimate, groups_without_signal, pools
 from sparring.errors import SparringError
-from sparring.specs import assign
 from sparring.tables import Steps, storage
 from sparring.tables.logs import recognise
 from sparring.tables.table import first_rows
@@ -56,7 +55,7 @@ def credit(
         out: Where to write the steps, as .parquet, .jsonl, .json, .csv or .tsv.
         force: Replace `out` if it exists.
     """
-    estimator = _build(method, settings or {})
+    estimator = catalogue.build("estimator", catalogue.changed("estimator", method, settings))
     if out is not None:
         storage.check_target(Path(out), force=force)
     table = storage.read(source, columns, getattr(estimator, "needs", ()))
@@ -85,17 +84,6 @@ def credit(
         truncated_episodes=len(np.unique(episode[steps.cut_off()])),
         notes=(*log.notes, *([_why_no_signal(steps.take(~failed[episode]))] if silent == groups else [])),
     )
-
-
-def _build(method: Any, settings: Mapping[str, Any]) -> Estimator:
-    if not settings:
-        return catalogue.build("estimator", method)
-    if not isinstance(method, str | Path | Mapping | type):
-        raise SparringError("Settings need a method's name or class. This estimator is already made.")
-    cls, given = catalogue.parse("estimator", method)
-    for key, value in settings.items():
-        given = assign(given, key, value)
-    return catalogue.build("estimator", {"kind": cls, **given})
 
 
 def _why_no_signal(steps: Steps) -> str:

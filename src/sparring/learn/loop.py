@@ -11,7 +11,7 @@ from typing import Any
 from sparring import catalogue
 from sparring.arena.evaluation import Evaluation, Evaluator
 from sparring.errors import Interrupted, SparringError
-from sparring.files import check_version, read_json, write_json
+from sparring.files import write_json
 from sparring.games import Game, load_game
 from sparring.learn.config import Config
 from sparring.learn.lineup import Lineup
@@ -23,7 +23,6 @@ from sparring.policies.table import VERSION as TABLE_VERSION
 from sparring.runs import Checkpoint, Run
 
 Progress = Callable[[dict[str, Any], int], None]
-_POOL_VERSION = 1
 
 
 class Loop:
@@ -43,8 +42,7 @@ class Loop:
         self._evaluator = Evaluator(seated, unseen, judged, config.evaluate, config, config.seed)
         self._pool = self._source.opponents.pool if self._source.opponents else None
         if checkpoint and self._pool:
-            check_version(checkpoint.pool, state := read_json(checkpoint.pool), _POOL_VERSION)
-            self._pool.load_state_dict(state)
+            self._pool.load_state_dict(checkpoint.read_pool())
         self.resolved = config.model_dump(exclude_none=True) if checkpoint else self._resolve(games, held_out)
 
     def run(self, run: Run, progress: Progress) -> None:
@@ -104,7 +102,7 @@ class Loop:
             about = {"update": update, "score": evaluation.metrics.get("score"), "keep": keep}
             policy = self._lineup.save(checkpoint, **about)
             if self._pool:
-                write_json(checkpoint.pool, {"version": _POOL_VERSION, **self._pool.state_dict()})
+                checkpoint.write_pool(self._pool.state_dict())
             if evaluation.strategies:
                 write_json(checkpoint.strategies, {"version": TABLE_VERSION, "games": evaluation.strategies})
             checkpoint.write_manifest(**about, policy=policy, config=self.resolved)

@@ -75,11 +75,18 @@ def plan(seated: Sequence[tuple[Game, Seats]], episodes: int, group_size: int, s
     plans = []
     for group, numbers in groupby(range(first, first + episodes), lambda episode: episode // group_size):
         lap, place = divmod(group, len(seated))
-        (game, seats), deal = seated[place], derive(seed, group)
-        if size := task_count(game):
-            deal = deal // 2 // size * size + _shuffled(size, derive(seed, "tasks", lap // size))[lap % size]
-        plans += [Plan(game, seats, group, episode, deal) for episode in numbers]
+        game, seats = seated[place]
+        group_seed = deal(game, seed, group, lap)
+        plans += [Plan(game, seats, group, episode, group_seed) for episode in numbers]
     return plans
+
+
+def deal(game: Game, seed: int, group: int, lap: int) -> int:
+    """The seed of a group that is this game's `lap`-th."""
+    drawn = derive(seed, group)
+    if size := task_count(game):
+        return drawn // 2 // size * size + _shuffled(size, derive(seed, "tasks", lap // size))[lap % size]
+    return drawn
 
 
 def task_count(game: Game) -> int | None:

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sparring.errors import SparringError
+from sparring.games.interface import scoring_of
 from sparring.play.episode import Episode
 from sparring.tables import Results, Steps
 from sparring.tables.results import USAGE
@@ -77,7 +78,9 @@ def _results(episode: Episode) -> list[dict[str, Any]]:
             **episode.metrics,
             **episode.about,
             "seed": episode.plan.group_seed,
+            "scoring": scoring_of(episode.plan.game),
             "agent": agent,
+            "seat": seat,
             "policy": episode.plan.seats[agent][0],
             "return": None if episode.failed else total,
             "outcome": episode.outcome,
@@ -87,7 +90,7 @@ def _results(episode: Episode) -> list[dict[str, Any]]:
             "prompt_tokens": 0,
             "response_tokens": 0,
         }
-        for agent, total in episode.returns.items()
+        for seat, (agent, total) in enumerate(episode.returns.items())
     }
     for row, columns in zip(episode.rows, episode.columns, strict=True):
         _count(results[row["agent"]], row, columns)

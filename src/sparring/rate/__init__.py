@@ -1,1 +1,9 @@
-"""Results in, ratings out."""
+"""Results in, a ranking out. Calling this package calls its `rate`."""
+
+from sparring.callable_package import call_through
+from sparring.rate.command import rate
+from sparring.rate.findings import Rated, SeatAdvantage, Standing
+
+__all__ = ["Rated", "SeatAdvantage", "Standing", "rate"]
+
+call_through(__name__, rate)

@@ -1,4 +1,4 @@
-"""The folders of runs and comparisons on disk. Their format is public; this code is not."""
+"""The folders of runs, comparisons and arenas on disk. Their format is public; this code is not."""
 
 from sparring.runs.checkpoint import Checkpoint as Checkpoint
 from sparring.runs.folder import Run as Run

@@ -46,6 +46,13 @@ class Checkpoint:
     def pool(self) -> Path:
         return self.path / "pool.json"
 
+    def read_pool(self) -> dict[str, Any]:
+        check_version(self.pool, state := read_json(self.pool), VERSION)
+        return state
+
+    def write_pool(self, state: dict[str, Any]) -> None:
+        write_json(self.pool, {"version": VERSION, **state})
+
     def role(self, name: str) -> "Checkpoint":
         """Of a run that trains several roles, the part that holds one."""
         if not (self.path / ROLES / name / MANIFEST).is_file():

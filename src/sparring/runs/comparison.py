@@ -5,15 +5,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, PositiveInt
 
 from sparring.errors import SparringError
-from sparring.files import check_version, read_json, remove, write_json
+from sparring.files import read_json, remove
 from sparring.runs.folder import Run
-from sparring.runs.workspace import Workspace, remove_leftovers
-
-VERSION = 1
-_MARK = "sparring-comparison"
+from sparring.runs.workspace import Described, remove_leftovers
 
 
 class Cell(BaseModel):
@@ -41,43 +38,30 @@ class Manifest(BaseModel):
     grid: Grid
 
 
-class Comparison(Workspace):
+class Comparison(Described[Manifest]):
     """The folder of a comparison."""
 
-    holds = "comparison"
+    holds, version, model = "comparison", 1, Manifest
+    mark, file = "sparring-comparison", "comparison.json"
 
     def __init__(self, path: str | Path) -> None:
         super().__init__(path)
         self.runs = self.path / "runs"
-        self._manifest = self.path / "comparison.json"
-
-    def started(self) -> bool:
-        return self._manifest.is_file() and _MARK.encode() in self._manifest.read_bytes()
 
     def run(self, cell: Cell, seed: int) -> Run:
         return Run(self.runs / cell.folder / f"seed-{seed}")
 
     def manifest(self) -> Manifest:
-        if not self.started():
-            raise SparringError(f"There is no comparison in {self.path}. Start one with --out.")
-        content = read_json(self._manifest)
-        check_version(self._manifest, content, VERSION)
-        try:
-            manifest = Manifest.model_validate(content)
-        except ValidationError as error:
-            key = ".".join(map(str, error.errors()[0]["loc"]))
-            raise SparringError(f"{self._manifest} is damaged: {key} is missing or wrong.") from error
-        if content.get("digest") != manifest.grid.digest():
+        manifest = super().manifest()
+        if read_json(self.path / self.file).get("digest") != manifest.grid.digest():
             raise SparringError(
-                f"The grid in {self._manifest} was changed after the comparison began. "
+                f"The grid in {self.path / self.file} was changed after the comparison began. "
                 "Undo the change, or start a new comparison."
             )
         return manifest
 
-    def write_manifest(self, manifest: Manifest) -> None:
-        remove_leftovers(self.path)
-        content = {"format": _MARK, "version": VERSION, **manifest.model_dump(), "digest": manifest.grid.digest()}
-        write_json(self._manifest, content)
+    def write_manifest(self, manifest: Manifest, **more: Any) -> None:
+        super().write_manifest(manifest, digest=manifest.grid.digest(), **more)
 
     def clear(self) -> None:
         """The manifest stays until a new one replaces it, so a kill leaves no run under another grid's name."""

@@ -15,7 +15,7 @@ from sparring.errors import SparringError
 
 Column = Any  # an Arrow array, chunked or not
 
-_MISSING = ("", "na", "n/a", "#n/a", "null", "none")
+MISSING = ("", "na", "n/a", "#n/a", "null", "none")
 _TRUE, _FALSE = ("true", "t", "yes", "y", "1", "1.0"), ("false", "f", "no", "n", "0", "0.0")
 _OTHER_MARK = {".": ",", ",": "."}
 _NUMBER = {
@@ -152,7 +152,7 @@ def _tidy(column: Column) -> Column:
         plain = [x and unicodedata.normalize("NFKC", x).replace("\N{MINUS SIGN}", "-") for x in column.to_pylist()]
         column = pa.array(plain, column.type)
     text = pc.ascii_lower(pc.ascii_trim_whitespace(column))
-    return pc.if_else(pc.is_in(text, pa.array(_MISSING)), None, text)
+    return pc.if_else(pc.is_in(text, pa.array(MISSING)), None, text)
 
 
 def _misfits(text: Column, pattern: str) -> Any:

@@ -51,20 +51,22 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
-def clean(raw: Raw, mapping: Mapping[str, str], needs: Collection[str]) -> pa.Table:
-    """Copy the columns of `mapping` (ours to theirs), respell ours, and give each its type."""
+def clean(raw: Raw, mapping: Mapping[str, str], needs: Collection[str], *, typed: bool = True) -> pa.Table:
+    """Copy the columns of `mapping` (ours to theirs), respell ours, and if `typed` give each its type."""
     names = raw.table.column_names
     for name in {name for name in names if names.count(name) > 1}:
         raise SparringError(f"There are two columns named {name!r}. Rename one.")
     theirs = {name: _decoded(raw.table[name]) for name in names}
     found = {name: (column, name in raw.untyped) for name, column in theirs.items()}
-    for ours in (KINDS.keys() | needs) - mapping.keys():
+    for ours in (KINDS.keys() | needs) - mapping.keys() if typed else ():
         if name := _spelling(ours, names):
             found = {ours if key == name else key: value for key, value in found.items()}
     for key, source in mapping.items():
         if (ours := plain(key) if plain(key) in KINDS else key) in found and source != ours:
             found[f"original_{ours}"] = found[ours]
         found[ours] = _mapped(ours, source, theirs, raw), _spelling(source, names) in raw.untyped
+    if not typed:
+        return pa.table({name: column for name, (column, _) in found.items()})
     strict = {*_STRICT, *needs}
     return pa.table({name: _typed(name, *found[name], raw.decimal, name in strict) for name in found})
 

@@ -20,6 +20,22 @@ from sparring.policies.interface import Decision, Request
 class ChatAPI(Settings):
     """A model behind an OpenAI-compatible server, as in api:MODEL@URL."""
 
+    # For an arena: the settings that do not change how it plays, and one that is no path, whatever it looks like.
+    incidental = (
+        "name",
+        "api_key_env",
+        "cache",
+        "input_price",
+        "output_price",
+        "cached_price",
+        "concurrency",
+        "requests_per_minute",
+        "max_retries",
+        "timeout",
+        "deadline",
+    )
+    literal = ("model",)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         key = find_key(str(self.url), self.api_key_env)

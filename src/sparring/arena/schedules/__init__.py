@@ -1,0 +1,1 @@
+"""Which two agents meet next. One schedule in each file."""

@@ -1,0 +1,98 @@
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from pydantic import PositiveInt
+from pydantic.dataclasses import dataclass
+from scipy.special import expit, ndtr, stdtr
+
+from sparring.arena.schedules.tally import Tally
+from sparring.catalogue import STRICT
+from sparring.rate.evidence import Evidence
+from sparring.rate.likelihood import Fit
+from sparring.rate.matches import Matches
+from sparring.rate.method import Level
+from sparring.rate.methods.bradley_terry import PRIOR, logistic
+from sparring.rate.sandwich import Sandwich
+from sparring.tables.table import Floats
+
+_L2 = 0.1  # firmer than a rating's prior, or one early loss would bury an agent
+_ACROSS, _INSIDE = 5.0, 2.0
+
+
+@dataclass(frozen=True, config=STRICT)
+class Active:
+    """Spends each match where it most reduces doubt about the top agents and their order. Our own method.
+
+    A Bradley-Terry fit gives each pair's gap a variance V, and z = gap / sqrt(V). The pair's risk is
+    w exp(-z^2 / 2) / V, where w is 5 if it straddles the edge of the top, 2 if both are inside, and else 0. The next
+    match is the one whose result would take the most off the sum of risk * V.
+
+    Attributes:
+        top: How many places matter.
+        stop: End the arena once these places are settled with this confidence, such as 0.95.
+    """
+
+    top: PositiveInt = 3
+    stop: Level | None = None
+
+    def __call__(self, tally: Tally, seed: int) -> Iterator[tuple[int, int]]:
+        strengths = Fit.of(Matches.of_wins(tally.points), logistic, _L2).strengths
+        gaps = strengths[:, None] - strengths
+        chance = expit(gaps)
+        information = chance * chance.T / _dispersion(tally, chance)  # of one more result
+        covariance = np.linalg.inv(_laplacian(tally.results * information) + 2 * _L2 * np.eye(len(gaps)))
+        inside = np.argsort(np.argsort(-strengths, kind="stable")) < self.top
+        weights = _ACROSS * (inside[:, None] != inside) + _INSIDE * np.outer(inside, inside)
+        np.fill_diagonal(weights, 0)
+        a, b = tally.pairs()
+        jitter = 1 + 1e-9 * np.random.default_rng(seed).random(len(a))  # among equals, no agent is always first
+        while True:
+            variance = _of_gaps(covariance) + 1e-12
+            log_risk = np.where(weights > 0, -(gaps**2) / variance / 2, -np.inf)
+            risk = weights * np.exp(log_risk - log_risk.max()) / variance
+            gain = information / (1 + information * variance)
+            worth = _of_gaps(covariance @ _laplacian(risk) @ covariance) * gain
+            best = (worth[a, b] * jitter).argmax()
+            yield int(a[best]), int(b[best])
+            shift = covariance[a[best]] - covariance[b[best]]
+            covariance = covariance - gain[a[best], b[best]] * np.outer(shift, shift)
+
+    def settled(self, evidence: Evidence) -> bool:
+        """Whether each top agent is clear of the next, and the last of them is clear of all the rest."""
+        if self.stop is None or evidence.components.any():
+            return False
+        order = np.argsort(-Fit.of(evidence.matches, logistic, PRIOR).strengths)
+        gaps = [(order[min(place, self.top - 1)], lower) for place, lower in enumerate(order[1:])]
+        return all(_is_clear(evidence.matches, *gap, (1 - self.stop) / len(gaps)) for gap in gaps)
+
+
+def _is_clear(matches: Matches, upper: int, lower: int, error: float) -> bool:
+    """A score test: fit the two as equals, and see how hard the games pull them apart.
+
+    Unlike an interval, that also works where one side never loses. The bar is Robbins' for a normal mixture, which may
+    be looked at after every batch.
+    """
+    same = np.where(np.arange(matches.agents + 1) == lower, upper, np.arange(matches.agents + 1))
+    tied = Fit.of(replace(matches, a=same[matches.a], b=same[matches.b]), logistic, PRIOR).parameters[same]
+    fit = Fit(matches, logistic, PRIOR, tied - np.append(np.full(matches.agents, tied[:-1].mean()), 0))
+    step = fit.step(fit.terms(matches.pairs))
+    variance, freedom = Sandwich(fit, 1 - error).spread(1).of_gaps(upper, lower)
+    bar = np.sqrt((1 + variance) * (np.log1p(1 / variance) - 2 * np.log(error)))
+    return bool(stdtr(freedom, (step[lower] - step[upper]) / np.sqrt(variance)) < ndtr(-bar))
+
+
+def _dispersion(tally: Tally, chance: Floats) -> float:
+    """How much results vary, against single wins and losses. Draws, margins and swapped seats all vary less."""
+    seen = tally.squares - 2 * chance * tally.points + chance**2 * tally.results
+    return float((seen.sum() + 2) / ((tally.results * chance * chance.T).sum() + 2))
+
+
+def _laplacian(weights: Floats) -> Floats:
+    return np.diag(weights.sum(1)) - weights
+
+
+def _of_gaps(form: Floats) -> Floats:
+    """x' form x, for each x that is one agent less another."""
+    own = form.diagonal()
+    return own[:, None] + own - 2 * form

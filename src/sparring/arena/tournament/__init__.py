@@ -1,0 +1,1 @@
+"""The command `arena`: who is entered, which games they play, and the loop that plays them."""

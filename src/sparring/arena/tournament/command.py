@@ -1,0 +1,200 @@
+import logging
+import shlex
+import signal
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from math import comb
+from pathlib import Path
+from typing import Any
+
+from sparring import catalogue
+from sparring.arena.tournament.entrants import Entrants, game_entry, recall_game
+from sparring.arena.tournament.fixtures import has_rivals
+from sparring.arena.tournament.loop import Loop
+from sparring.errors import Interrupted, SparringError
+from sparring.games import Game, load_game
+from sparring.games.interface import name_of, on_split, players_of
+from sparring.play.plans import Referee
+from sparring.policies.budget import spending_limit
+from sparring.rate import Rated, rate
+from sparring.rate.ranking import find_anchor
+from sparring.runs.arena import ArenaFolder, Manifest
+from sparring.specs import split_commas
+from sparring.tables import Results
+
+_PATIENCE = ("timeout", "at_once")  # the rules that a resume may change
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tournament(Rated):
+    """The ranking of an arena, with how far it has got.
+
+    Attributes:
+        games: How many were played, failed ones too, of the `budget`.
+        settled: Whether the schedule stopped it, as it needed no more.
+    """
+
+    games: int
+    budget: int
+    settled: bool
+    path: Path | None
+    results: Results = field(repr=False)
+
+
+def arena(
+    game: Any = None,
+    *policies: Any,
+    budget: int | None = None,
+    out: str | Path | None = None,
+    resume: str | Path | None = None,
+    add: Sequence[Any] = (),
+    schedule: Any = None,
+    split: str | None = None,
+    seed: int | None = None,
+    method: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    anchor: str | None = None,
+    invalid: str | None = None,
+    retries: int | None = None,
+    max_turns: int | None = None,
+    timeout: float | None = None,
+    at_once: int | None = None,
+    max_cost: float | None = None,
+    force: bool = False,
+    progress: Callable[[int, int], None] = lambda episodes, total: None,
+) -> Tournament:
+    """Choose matches, play them with the seats swapped, and rate the policies.
+
+    `method`, `settings` and `anchor` are those of `rate`, and the arguments after them are those of `play`.
+
+    Args:
+        game: A name, a game, a list of them, or names with commas between.
+        policies: Two or more.
+        budget: How many games in all, the earlier ones of a resumed arena among them.
+        out: A folder in which it is saved as it goes.
+        resume: The folder of an arena to go on with.
+        add: Policies that join a resumed arena. Without a new `budget`, it grows enough for them to catch up.
+        schedule: A name from `sparring.list("schedules")`, such as `active(top=3)`. By default `round-robin`.
+        split: Which of the games' sets of tasks. By default `test`, where there is one.
+        progress: Told how many more games have finished, and the budget.
+    """
+    rules = {"invalid": invalid, "retries": retries, "max_turns": max_turns, "timeout": timeout, "at_once": at_once}
+    rules = {key: value for key, value in rules.items() if value is not None}
+    catalogue.build("rating", catalogue.changed("rating", method or "bradley-terry", settings))  # before any game
+    if budget is not None and budget < 1:
+        raise SparringError(f"budget must be 1 or more, not {budget}.")
+    folder = ArenaFolder(path) if (path := resume or out) else None
+    with ExitStack() as stack:
+        if resume and folder:
+            if game is not None or policies or out:
+                raise SparringError("A resume has its games, policies and folder. To enter a policy, use --add.")
+            folder.manifest()  # before the lock, which would make the folder
+            stack.enter_context(folder.locked())
+            manifest, past = folder.manifest(), folder.results()
+            _check_unchanged(manifest, {"seed": seed, "split": split, **rules})
+            games, entrants, notes = _reopen(manifest, past, [add] if isinstance(add, str) else add, budget)
+        else:
+            if folder:
+                folder.check_free(force=force)
+            manifest, games, entrants = _open(game, [*policies, *add], budget, seed or 0, split, stored=bool(folder))
+            past, notes = None, []
+        chooser = catalogue.build("schedule", schedule or manifest.schedule)
+        manifest.schedule = catalogue.describe("schedule", chooser, schedule or manifest.schedule)
+        manifest.referee = Referee.of(**manifest.referee | rules).model_dump()
+        if anchor is not None:
+            find_anchor(anchor, entrants.names)
+        loop = Loop(manifest, games, entrants, chooser, past)
+        if folder and not resume:
+            stack.enter_context(folder.locked())
+            folder.clear()
+        if folder:
+            folder.write_manifest(manifest)
+        for note in notes:
+            logging.getLogger("sparring").warning("%s", note)
+        with spending_limit(max_cost):
+            return _finish(loop, manifest, folder, notes, progress, method=method, settings=settings, anchor=anchor)
+
+
+def _open(
+    game: Any, policies: Sequence[Any], budget: int | None, seed: int, split: str | None, *, stored: bool
+) -> tuple[Manifest, list[Game], Entrants]:
+    if game is None or len(policies) < 2 or budget is None:
+        raise SparringError("An arena needs a game, two policies or more, and a --budget of games; or else --resume.")
+    specs = (
+        [x.strip() for x in split_commas(game)]
+        if isinstance(game, str)
+        else game
+        if isinstance(game, list | tuple)
+        else [game]
+    )
+    whole = [load_game(spec) for spec in specs]
+    if not whole or len({name_of(game) for game in whole}) < len(whole):
+        raise SparringError("Name at least one game, and each game once.")
+    games = [on_split(game, split) for game in whole]
+    least = max(len(players_of(game)) * (1 if has_rivals(game) else 2) for game in games)
+    if budget < least:
+        raise SparringError(f"Comparing two policies from every seat takes {least} games. Raise the budget.")
+    entries = [game_entry(game, spec, stored=stored) for game, spec in zip(whole, specs, strict=True)]
+    start = {"schedule": {"kind": "round-robin"}, "referee": {}, "entrants": [], "founders": len(policies)}
+    manifest = Manifest.model_validate({"games": entries, "budget": budget, "seed": seed, "split": split, **start})
+    entrants = Entrants(manifest.entrants, games)
+    for spec in policies:
+        entrants.enter(spec, again=True)
+    return manifest, games, entrants
+
+
+def _check_unchanged(manifest: Manifest, given: Mapping[str, Any]) -> None:
+    stored = {"seed": manifest.seed, "split": manifest.split, **manifest.referee}
+    for key, value in given.items():
+        if value not in (None, stored.get(key)) and key not in _PATIENCE:
+            raise SparringError(f"This arena's {key} is {stored.get(key)!r}, and a resume cannot change it.")
+
+
+def _reopen(
+    manifest: Manifest, past: Results | None, add: Sequence[Any], budget: int | None
+) -> tuple[list[Game], Entrants, list[str]]:
+    games = [on_split(recall_game(entry), manifest.split) for entry in manifest.games]
+    entrants, before, played = Entrants(manifest.entrants, games), len(manifest.entrants), _count(past)
+    notes = [*filter(None, [entrants.enter(spec) for spec in add]), *entrants.recall()]
+    if budget is not None and budget < played + (len(manifest.entrants) > before):
+        raise SparringError(f"The budget counts all games, and {played:,} have been played. Give a higher one.")
+    if budget is None:
+        able, seats = len(entrants.policies), 2 if any(map(has_rivals, games)) else 1
+        new = comb(able, seats) - comb(able - (len(manifest.entrants) - before), seats)
+        budget = manifest.budget + round(manifest.budget * new / comb(before, seats))
+    manifest.budget = budget
+    if len(entrants.policies) < 2 and played < budget - 1:
+        raise SparringError(" ".join(["Fewer than two entrants can still play.", *notes]))
+    return games, entrants, notes
+
+
+def _finish(
+    loop: Loop, manifest: Manifest, folder: ArenaFolder | None, notes: list[str], progress: Any, **rating: Any
+) -> Tournament:
+    stands = (
+        f" What was saved stands; go on with: sparring arena --resume {shlex.quote(str(folder.path))}" if folder else ""
+    )
+    try:
+        loop.run(folder, progress)
+        assert loop.results is not None
+        rated = rate(loop.results, **rating)
+    except KeyboardInterrupt:
+        raise Interrupted(f"Stopped.{stands}", signal.SIGINT) from None
+    except SparringError as error:
+        raise SparringError(f"{error}{stands}") from error
+    unrated = [f"{x.name} has no game to be rated by." for x in manifest.entrants if x.name not in rated.ratings]
+    found: dict[str, Any] = vars(rated) | {"notes": [*notes, *loop.notes, *unrated, *rated.notes]}
+    path = folder.path if folder else None
+    return Tournament(
+        **found,
+        games=_count(loop.results),
+        budget=manifest.budget,
+        settled=loop.settled,
+        path=path,
+        results=loop.results,
+    )
+
+
+def _count(results: Results | None) -> int:
+    return int(results["episode"].max()) + 1 if results else 0

@@ -1,0 +1,113 @@
+"""Choose a batch of matches, play it, save it, and again."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from sparring.arena.schedules.tally import Schedule, Tally, batch_size
+from sparring.arena.tournament.entrants import Entrants
+from sparring.arena.tournament.fixtures import Fixture, Fixtures
+from sparring.errors import Quit
+from sparring.games import Game
+from sparring.play.plans import Referee
+from sparring.play.runner import run
+from sparring.policies.interface import forget
+from sparring.rate.evidence import Evidence
+from sparring.rate.layouts.episodes import NothingToCompare, from_results
+from sparring.runs.arena import ArenaFolder, Manifest
+from sparring.seeds import derive
+from sparring.tables import Results, Steps
+
+_Table = TypeVar("_Table", Steps, Results)
+_FAILURES = 6  # matches in a row, after which an entrant sits out
+_LARGEST = 2048  # episodes in a batch, which is what a kill can lose
+
+
+class Loop:
+    """What it plays depends only on the manifest and on the results so far.
+
+    Attributes:
+        results: Of all games so far.
+        settled: Whether the schedule has ended it.
+    """
+
+    def __init__(
+        self, manifest: Manifest, games: Sequence[Game], entrants: Entrants, schedule: Schedule, past: Results | None
+    ) -> None:
+        self._manifest, self._entrants, self._schedule = manifest, entrants, schedule
+        self._fixtures = Fixtures(games, entrants, manifest.founders, manifest.seed, past)
+        self._referee = Referee.of(**manifest.referee)
+        self._failures: Counter[int] = Counter()
+        self.results, self.settled, self.notes = past, False, list[str]()
+
+    def run(self, folder: ArenaFolder | None, progress: Callable[[int, int], None]) -> None:
+        budget = self._manifest.budget
+        progress(self._fixtures.episodes, budget)
+        while batch := self._choose():
+            for policy in (policy for policies in self._entrants.policies.values() for policy in policies):
+                forget(policy)
+            plans = [plan for fixture in batch for plan in fixture.plans]
+            try:
+                played = run(plans, self._referee, lambda done: progress(done, budget))
+            except Quit:
+                if self.results is None:
+                    raise
+                return
+            results = self._filed(played.results, batch)
+            if folder:
+                folder.append(self._filed(played.steps, batch), results)
+            self.results = Results.joined([self.results, results]) if self.results else results
+            if results["episode"].max() < plans[-1].episode:  # a person has left
+                return
+            self._bench(batch, results)
+
+    def _choose(self) -> list[Fixture]:
+        fixtures, names, evidence = self._fixtures, self._entrants.names, self._evidence()
+        everyone = evidence is not None and {names[x] for x in self._entrants.policies} <= set(evidence.names)
+        self.settled = everyone and hasattr(self._schedule, "settled") and self._schedule.settled(evidence)
+        if self.settled or len(self._entrants.policies) < 2:
+            return []
+        tally = Tally.of(evidence, names, fixtures.met)
+        tally.able = np.isin(np.arange(len(names)), list(self._entrants.policies))
+        size, start, batch = batch_size(fixtures.matches), fixtures.episodes, list[Fixture]()
+        for a, b in self._schedule(tally, derive(self._manifest.seed, "schedule", fixtures.matches)):
+            batch += (booked := fixtures.book(a, b, self._manifest.budget))
+            if not booked or len(batch) >= size or fixtures.episodes - start >= _LARGEST:
+                break
+        return batch
+
+    def _evidence(self) -> Evidence | None:
+        with suppress(NothingToCompare):
+            return from_results(self.results).evidence if self.results else None
+        return None
+
+    def _filed(self, table: _Table, batch: Sequence[Fixture]) -> _Table:
+        """With the columns that say which match each row belongs to."""
+        if not len(table):
+            return table
+        place = np.repeat(np.arange(len(batch)), [len(fixture.plans) for fixture in batch])
+        place = place[table["episode"] - batch[0].plans[0].episode]
+        tested = pa.array([self._entrants.names[x.a] if x.a == x.b else None for x in batch], pa.string())
+        columns: dict[str, Any] = {
+            "match": place + self._fixtures.matches - len(batch),
+            "evaluated": tested.take(place),
+        }
+        sides = np.array([(fixture.a, fixture.b) for fixture in batch])[place]
+        return table.with_columns(columns | {"entrant_a": sides[:, 0], "entrant_b": sides[:, 1]})
+
+    def _bench(self, batch: Sequence[Fixture], results: Results) -> None:
+        """An entrant whose server is down would otherwise use up the budget, as doubt about it never falls."""
+        failed = set(results["match"][results["outcome"] == "failed"])
+        for match, fixture in enumerate(batch, self._fixtures.matches - len(batch)):
+            for entrant in {fixture.a, fixture.b}:
+                self._failures[entrant] = self._failures[entrant] + 1 if match in failed else 0
+        [(worst, streak)] = self._failures.most_common(1)
+        if streak >= _FAILURES:
+            del self._entrants.policies[worst]
+            self._failures.clear()
+            name = self._entrants.names[worst]
+            self.notes.append(f"{name} sat out after {streak} matches in a row had failed. A resume tries it again.")

@@ -1,0 +1,84 @@
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import sparring
+from sparring.cli import display, options
+from sparring.specs import parse_assignment
+
+if TYPE_CHECKING:
+    from sparring.rate import Rated
+
+Method = Annotated[str | None, typer.Option(help="A name from `sparring list ratings`. By default bradley-terry.")]
+Anchor = Annotated[
+    str | None, typer.Option(metavar="NAME[=RATING]", help="Fix this agent's rating, by default at 1000.")
+]
+
+
+def rate(
+    file: Annotated[
+        Path, typer.Argument(help="Matches, votes, scores, payoffs or results; an arena's or a run's folder.")
+    ],
+    method: Method = None,
+    settings: options.Settings = None,
+    columns: Annotated[
+        list[str] | None,
+        typer.Option("--column", metavar="OURS=THEIRS", help="Name a column, as in a=challenger; may be repeated."),
+    ] = None,
+    outcomes: Annotated[
+        list[str] | None,
+        typer.Option("--outcome", metavar="VALUE=MEANING", help="Say that a value means a, b, draw or skip."),
+    ] = None,
+    anchor: Anchor = None,
+    max_agents: Annotated[int, typer.Option(help="Refuse more.")] = 10_000,
+    max_matches: Annotated[int, typer.Option(help="The most that are made from scores or votes.")] = 30_000_000,
+    as_json: options.Json = False,
+) -> None:
+    """Rank agents, and say what the data cannot support."""
+    rated = sparring.rate(
+        file,
+        method,
+        settings=dict(map(parse_assignment, settings or ())),
+        columns=options.parse_columns(columns),
+        outcomes=options.parse_pairs("--outcome", "VALUE=MEANING, as in resigned=b", outcomes, str.rpartition),
+        anchor=anchor,
+        max_agents=max_agents,
+        max_matches=max_matches,
+    )
+    show(rated, as_json=as_json)
+
+
+def show(rated: "Rated", *, as_json: bool) -> None:
+    if as_json:
+        found = {key: value for key, value in vars(rated).items() if key != "results"}
+        seat = rated.first_seat and dataclasses.asdict(rated.first_seat)
+        display.print_json(found | {"ranking": [vars(line) for line in rated.ranking], "first_seat": seat})
+        return
+    display.print_text(f"Read as: {rated.format}.\nRated by {rated.method}: {rated.unit}.\n")
+    digits = 1 if rated.unit.startswith("Elo") else 3
+
+    def number(value: float | None, places: int = digits) -> str | None:
+        return None if value is None else f"{value:z.{places}f}"
+
+    several = rated.ranking[-1].component > 0
+    rows: list[dict[str, Any]] = [
+        {
+            "group": line.component + 1 if several else None,
+            "rank": line.rank,
+            "agent": line.name,
+            "rating": number(line.rating),
+            "interval": None if line.low is None else f"[{number(line.low)}, {number(line.high)}]",
+            "games": number(line.games, 0),
+            "mean return": number(line.mean_return, 3),
+            "tokens per win": number(line.tokens_per_win, 0),
+            "clear of next": {True: "yes", False: "no", None: None}[line.above_next],
+        }
+        for line in rated.ranking
+    ]
+    titles = [title for title in rows[0] if any(row[title] is not None for row in rows)]
+    display.print_table(titles, [[row[title] for title in titles] for row in rows])
+    display.print_figures("\nAlso fitted", {key: x for key, x in rated.details.items() if isinstance(x, float)})
+    for place, note in enumerate(rated.notes):
+        display.print_text(("" if place else "\n") + f"Note: {note}")

@@ -1,0 +1,54 @@
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from sparring import catalogue
+from sparring.errors import SparringError
+from sparring.rate import layouts
+from sparring.rate.evidence import MAX_MATCHES
+from sparring.rate.findings import Rated
+from sparring.rate.ranking import rank
+
+
+def rate(
+    source: Any,
+    method: str | None = None,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    columns: Mapping[str, str] | None = None,
+    outcomes: Mapping[Any, str] | None = None,
+    anchor: str | None = None,
+    max_agents: int = 10_000,
+    max_matches: int = MAX_MATCHES,
+) -> Rated:
+    """Rank agents from matches, votes, scores on tasks, a payoff table, or Sparring's own results.
+
+    Args:
+        source: A file, the folder of an arena or a run, a pandas or Polars frame, a list of rows, or what `play`
+            or `eval` returned.
+        method: A name from `sparring.list("ratings")`. By default `bradley-terry`, or for payoffs `nash-averaging`.
+        settings: The method's parameters.
+        columns: Our column names to the source's, such as `{"a": "challenger"}`.
+        outcomes: What values of the outcome mean: `a`, `b`, `draw` or `skip`.
+        anchor: `NAME` or `NAME=RATING`. That agent gets this rating, by default 1000, and intervals are for gaps to it.
+        max_agents: More are refused, as memory grows with their square.
+        max_matches: The most that are made from scores or votes.
+    """
+    reading = layouts.read(source, columns or {}, outcomes or {})
+    evidence = reading.evidence
+    if len(evidence.names) < 2:
+        raise SparringError(
+            f"A ranking needs two agents or more, and there is only {evidence.names[0]!r}. Read as: {reading.layout}."
+        )
+    if len(evidence.names) > max_agents:
+        raise SparringError(
+            f"There are {len(evidence.names):,} agents, and the limit is {max_agents:,}. Raise it with --max-agents."
+        )
+    built = catalogue.build(
+        "rating",
+        catalogue.changed(
+            "rating", method or ("nash-averaging" if evidence.kind == "payoffs" else "bradley-terry"), settings
+        ),
+    )
+    reading = reading._replace(evidence=replace(evidence, max_matches=max_matches))
+    return rank(reading, built, catalogue.name_of("rating", type(built)), anchor)

@@ -1,0 +1,102 @@
+"""What the data cannot support, whichever method rates it."""
+
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import breadth_first_order, connected_components
+from scipy.special import ndtri
+
+from sparring.errors import SparringError
+from sparring.rate.evidence import Evidence
+from sparring.rate.findings import SeatAdvantage
+from sparring.rate.likelihood import Fit
+from sparring.rate.matches import Matches, distinct
+from sparring.rate.method import ELO, Method
+from sparring.rate.methods.bradley_terry import PRIOR, with_seats
+from sparring.rate.sandwich import Sandwich
+from sparring.tables.table import Floats, Ints
+
+_CYCLES = 3  # the most that are shown
+_SPLITS = 5
+_SMALL = 10_000_000  # agents times rows, up to which several splits are tried
+
+
+class HeadToHead:
+    """Each pair's lead, in standard errors: the clusters' margins, summed, over the root of their summed squares."""
+
+    def __init__(self, matches: Matches) -> None:
+        self._rows = matches.merged
+
+    @cached_property
+    def leads(self) -> Any:
+        """Sparse and antisymmetric."""
+        rows, size = self._rows, self._rows.agents
+        keys, pair = distinct(np.minimum(rows.a, rows.b) * size + np.maximum(rows.a, rows.b))
+        margin = np.where(rows.a < rows.b, 1, -1) * (2 * rows.score - 1)
+        if rows.cluster is None:
+            squares = np.bincount(pair, rows.count * margin**2)
+        else:
+            cells, cell = distinct(rows.cluster * len(keys) + pair)
+            squares = np.bincount(cells % len(keys), np.bincount(cell, rows.count * margin) ** 2)
+        lead = np.bincount(pair, rows.count * margin) / np.sqrt(squares + 1e-12)
+        upper = sparse.csr_array((lead, (keys // size, keys % size)), (size, size))
+        return upper - upper.T
+
+    def above(self, agents: Ints, others: Ints) -> Any:
+        return np.asarray(self.leads[agents, others] > ndtri(0.975)).ravel()
+
+    def cycles(self, *, clear: bool) -> list[list[int]]:
+        """A short one in each knot. The bar for a `clear` win rises with the number of pairs that could make one."""
+        wins = self.leads > (max(-ndtri(0.1 / max(self.leads.nnz, 1)), 1.64) if clear else 1e-6)
+        _, part = connected_components(wins, connection="strong")
+        cycles = []
+        for knot in np.flatnonzero(np.bincount(part) > 1)[:_CYCLES]:
+            order, before = breadth_first_order(wins, start := int((part == knot).argmax()))
+            cycle = [int(order[wins[:, [start]].toarray()[order, 0]][0])]
+            while cycle[-1] != start:
+                cycle.append(int(before[cycle[-1]]))
+            cycles.append(cycle[::-1])
+        return sorted(cycles)
+
+
+def seat_advantage(matches: Matches) -> SeatAdvantage:
+    fit = Fit.of(matches, with_seats, PRIOR)
+    lead, reach = ELO * fit.shared, ELO * Sandwich(fit, 0.95).shared_reach()
+    low, high = (None, None) if np.isnan(reach) else (lead - reach, lead + reach)
+    return SeatAdvantage(
+        share=float(matches.pairs.points.sum() / matches.pairs.games.sum()), lead=lead, low=low, high=high
+    )
+
+
+def seat_imbalance(matches: Matches) -> Floats:
+    """For each agent, the share of its games in the first seat less that in the second."""
+    a, b, games, *_ = matches.pairs
+    first, second = (np.bincount(side, games, matches.agents) for side in (a, b))
+    return (first - second) / np.maximum(first + second, 1e-12)
+
+
+def split_half(evidence: Evidence, method: Method) -> float | None:
+    """Kendall's tau-b between the halves' ratings, over the agents that both can compare; the mean of some splits."""
+    if len(evidence.tasks) < 2 or (evidence.played and evidence.played.cluster is None):
+        return None
+    rows, taus = len(evidence.played.a if evidence.played else evidence.scores.task), []
+    for split in range(_SPLITS if rows * len(evidence.names) < _SMALL else 1):
+        half = np.random.default_rng(split).permutation(len(evidence.tasks)) % 2 == 0
+        with suppress(SparringError):  # a half may have too little for this method
+            halves = [evidence.on_tasks(kept) for kept in (half, ~half)]
+            both = (halves[0].components == 0) & (halves[1].components == 0)
+            if both.sum() > 1:
+                taus += _tau(*(method(part).values[both].round(9) for part in halves))
+    return float(np.mean(taus)) if taus else None
+
+
+def _tau(first: Floats, second: Floats) -> list[float]:
+    """Empty if either side is all ties. It is not SciPy's, as that takes longer to import than most ratings do."""
+    sums = np.zeros(3)
+    for x, y in zip(first, second, strict=True):
+        one, other = np.sign(first - x), np.sign(second - y)
+        sums += one @ other, one @ one, other @ other
+    return [sums[0] / np.sqrt(sums[1] * sums[2])] if sums[1] and sums[2] else []

@@ -1,0 +1,36 @@
+"""Tells from a table's columns what it holds, and reads it as evidence."""
+
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from sparring.errors import SparringError, listed
+from sparring.rate.layouts import episodes, folders, matches, payoffs, scores, votes
+from sparring.rate.layouts.sheet import EXPECTED, Reading, Sheet
+from sparring.tables import storage
+from sparring.tables.columns import Raw
+
+_LAYOUTS = (episodes.read, matches.read, payoffs.read, votes.read, scores.read_long, scores.read_wide)
+
+
+def read(source: Any, columns: Mapping[str, str], outcomes: Mapping[Any, str]) -> Reading:
+    source = getattr(source, "__dict__", {}).get("results", source)  # of `play`, `eval` or `arena`
+    if not isinstance(source, str | PathLike):
+        raw = Raw(storage.from_memory(source))
+    elif (path := Path(source).expanduser()).is_dir():
+        return folders.read(path)
+    elif not path.exists():
+        raise SparringError(f"There is no file or folder {path}.")
+    else:
+        raw = storage.read_raw(path, [*EXPECTED, *columns.values()])
+    with storage.naming(source):
+        sheet = Sheet(raw, columns, outcomes)
+        for layout in _LAYOUTS:
+            if reading := layout(sheet):
+                return reading
+        raise SparringError(
+            f"Cannot tell what this table holds. Its columns: {listed(sheet.table.column_names, 20)}. For matches, "
+            "name them with --column a=NAME --column b=NAME --column winner=NAME. For scores, name agent, task "
+            "and score."
+        )

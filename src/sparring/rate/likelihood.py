@@ -1,0 +1,135 @@
+"""Fitting strengths to matches by Newton's method, for any model in which only the gap between two agents counts.
+
+The parameters are a strength for each agent, then one more that all matches share, such as the first seat's lead.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.linalg import LinAlgError, cho_factor, cho_solve
+from scipy.sparse.linalg import LinearOperator, cg
+
+from sparring.rate.matches import Matches, Pairs
+from sparring.tables.table import Floats
+
+_STEPS = 200
+_ENDLESS = 25  # log-odds, beyond which a parameter that runs away would seem to settle, by rounding
+_DENSE = 500  # agents, up to which a factorisation beats conjugate gradients
+
+
+class NoAnswer(Exception):
+    """The likelihood has no single peak at finite values."""
+
+
+class Terms(NamedTuple):
+    """For each pair: its log-likelihood, that one's slopes, and its curvatures with the sign turned."""
+
+    likelihood: Floats
+    gap: Floats
+    shared: Floats
+    gap_gap: Floats
+    gap_shared: Floats
+    shared_shared: Floats
+
+
+Model = Callable[[Pairs, Floats, float], Terms]  # also takes each pair's gap in strength, and the shared parameter
+
+
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """The peak of the log-likelihood less l2 * (the sum of the squared parameters).
+
+    A model that has no use for the shared parameter gives it no curvature, and it stays at 0.
+    """
+
+    matches: Matches
+    model: Model
+    l2: float
+    parameters: Floats
+
+    @classmethod
+    def of(cls, matches: Matches, model: Model, l2: float) -> "Fit":
+        fit = cls(matches, model, l2, np.zeros(matches.agents + 1))
+        height, terms = fit._height()
+        for _ in range(_STEPS):
+            step = fit.step(terms)
+            settled, before, start = np.abs(step).max() < 1e-8, height, fit.parameters
+            for halvings in range(40):  # a full step can overshoot on lopsided data
+                fit = cls(matches, model, l2, start + step / 2**halvings)
+                height, terms = fit._height()
+                if height >= before - 1e-12 * (1 + abs(before)):
+                    break
+            if abs(fit.shared) > _ENDLESS and not l2:
+                break
+            if settled:
+                return fit
+        raise NoAnswer
+
+    @property
+    def strengths(self) -> Floats:
+        """They have mean 0 in each component."""
+        return self.parameters[:-1]
+
+    @property
+    def shared(self) -> float:
+        return float(self.parameters[-1])
+
+    def terms(self, pairs: Pairs) -> Terms:
+        return self.model(pairs, self.parameters[pairs.a] - self.parameters[pairs.b], self.shared)
+
+    def step(self, terms: Terms) -> Floats:
+        """Newton's, from these parameters."""
+        size, (a, b, *_) = self.matches.agents, self.matches.pairs
+        slopes = np.append(np.bincount(a, terms.gap, size) - np.bincount(b, terms.gap, size), terms.shared.sum())
+        return self.solve(self.hessian(terms), slopes - 2 * self.l2 * self.parameters)
+
+    def hessian(self, terms: Terms) -> Any:
+        """With the sign turned. It is sparse if there are many agents."""
+        size, (a, b, *_) = len(self.parameters), self.matches.pairs
+        last, weight, mixed = np.full(len(a), size - 1), terms.gap_gap, terms.gap_shared
+        diagonal = np.bincount(a, weight, size) + np.bincount(b, weight, size) + 2 * self.l2
+        diagonal[-1] += terms.shared_shared.sum() if terms.shared_shared.any() else 1
+        parts = [(-weight, a, b), (mixed, a, last), (-mixed, b, last), (diagonal / 2, np.arange(size), np.arange(size))]
+        values, rows, columns = (np.concatenate(part) for part in zip(*parts, strict=True))
+        if self.matches.agents <= _DENSE:
+            half = np.bincount(rows * size + columns, values, size**2).reshape(size, size)
+        else:
+            half = sparse.csr_array((values, (rows, columns)), (size, size))
+        return half + half.T
+
+    def solve(self, hessian: Any, target: Floats) -> Floats:
+        """For a target that sums to 0 in each component, the solution that does too."""
+        if self.matches.agents <= _DENSE:
+            return cho_solve(self.factor(hessian), target, check_finite=False)
+        whole = LinearOperator(hessian.shape, lambda x: hessian @ x + self.level_of(x))
+        diagonal = hessian.diagonal()
+        solution, failed = cg(whole, target, rtol=1e-8, M=sparse.diags_array(1 / np.where(diagonal, diagonal, 1)))
+        if failed:
+            raise NoAnswer
+        return solution
+
+    def factor(self, hessian: Any) -> Any:
+        """Cholesky's, with each component's mean pinned, as no match says anything about that."""
+        dense = hessian.toarray(order="F") if sparse.issparse(hessian) else np.array(hessian, order="F")
+        part = self.matches.components
+        np.add(dense[:-1, :-1], 1 / np.bincount(part)[part], out=dense[:-1, :-1], where=part[:, None] == part)
+        scale = dense[-1, -1]
+        try:
+            factor = cho_factor(dense, overwrite_a=True, check_finite=False)
+        except LinAlgError:
+            raise NoAnswer from None
+        if not factor[0][-1, -1] ** 2 > 1e-12 * scale:  # the strengths could stand in for the shared parameter
+            raise NoAnswer
+        return factor
+
+    def level_of(self, values: Floats) -> Floats:
+        """For each agent, the mean of its component."""
+        part = self.matches.components
+        return np.append((np.bincount(part, values[:-1]) / np.bincount(part))[part], 0)
+
+    def _height(self) -> tuple[float, Terms]:
+        terms = self.terms(self.matches.pairs)
+        return terms.likelihood.sum() - self.l2 * self.parameters @ self.parameters, terms

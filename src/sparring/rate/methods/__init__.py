@@ -1,0 +1,1 @@
+"""One rating method in each file."""

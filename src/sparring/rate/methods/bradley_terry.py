@@ -1,0 +1,86 @@
+import numpy as np
+from pydantic import NonNegativeFloat
+from pydantic.dataclasses import dataclass
+from scipy.special import expit, log_expit
+
+from sparring.catalogue import STRICT
+from sparring.errors import SparringError, listed
+from sparring.rate.evidence import Evidence
+from sparring.rate.likelihood import Fit, NoAnswer, Terms
+from sparring.rate.matches import Matches, Pairs
+from sparring.rate.method import ELO, MIDDLE, Level, Ratings
+from sparring.rate.sandwich import Sandwich
+from sparring.tables.table import Floats
+
+PRIOR = 0.01
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class BradleyTerry:
+    """One fit to all matches, on the Elo scale, with intervals. The order of the matches plays no part.
+
+        P(a beats b) = sigmoid(theta_a - theta_b),  rating = 1000 + 173.7 theta
+
+    It maximises the log-likelihood less l2 * sum(theta^2), and a draw is half a win. The fit follows evalica's and
+    choix's code. With l2 = 0 and no clusters the intervals are those of arena-rank's code; otherwise they have our
+    corrections for small samples.
+
+    Attributes:
+        l2: The prior, which keeps an unbeaten agent finite. 0.01 is a normal one with a std of 1,228 points.
+        first_seat: Fit the first seat's lead too, and take it out of the ratings.
+        cluster: Count the matches of one task or seed as one piece of evidence in the intervals.
+        hessian_reg: Added to the Hessian's diagonal for each match, in arena-rank's intervals.
+    """
+
+    l2: NonNegativeFloat = PRIOR
+    first_seat: bool = False
+    cluster: bool = True
+    level: Level = 0.95
+    hessian_reg: NonNegativeFloat = 1e-5
+
+    def __call__(self, evidence: Evidence) -> Ratings:
+        matches = evidence.sampled_matches() if self.cluster else evidence.sampled_matches().independent()
+        if self.first_seat and not evidence.seated:
+            raise SparringError("first_seat needs matches that say who went first.")
+        if not self.l2:
+            check_finite(evidence, matches, "l2")
+        try:
+            fit = Fit.of(matches, with_seats if self.first_seat else logistic, self.l2)
+        except NoAnswer:
+            raise SparringError(
+                "Without a prior, these matches do not fix the first seat's lead: either seats were never swapped, "
+                "or one seat never lost. Set l2 above 0."
+            ) from None
+        ridge = self.hessian_reg if not self.l2 and matches.cluster is None else None
+        prior = f"prior l2={self.l2:g}" if self.l2 else "no prior"
+        return Ratings(
+            MIDDLE + ELO * fit.strengths,
+            f"Elo scale, {prior}" + ", the first seat's lead taken out" * self.first_seat,
+            elo=True,
+            spread=lambda: Sandwich(fit, self.level, ridge).spread(ELO),
+            details={"first_seat": ELO * fit.shared} if self.first_seat else {},
+        )
+
+
+def logistic(pairs: Pairs, gap: Floats, shared: float) -> Terms:
+    losses, win, loss, none = pairs.games - pairs.points, expit(gap), expit(-gap), np.zeros(len(gap))
+    likelihood = pairs.games * log_expit(gap) - losses * gap
+    return Terms(likelihood, pairs.points * loss - losses * win, none, pairs.games * win * loss, none, none)
+
+
+def with_seats(pairs: Pairs, gap: Floats, lead: float) -> Terms:
+    likelihood, slope, _, curvature, *_ = logistic(pairs, gap + lead, 0)
+    return Terms(likelihood, slope, slope, curvature, curvature, curvature)
+
+
+def strengths(wins: Floats) -> Floats:
+    """The plain fit, in log-odds, to a table of wins in which every split of the agents has a win each way."""
+    return Fit.of(Matches.of_wins(wins), logistic, 0).strengths
+
+
+def check_finite(evidence: Evidence, matches: Matches, prior: str) -> None:
+    for top in matches.dominant()[:1]:
+        raise SparringError(
+            f"Without a prior there is no finite rating: {listed([evidence.names[x] for x in top])} never dropped a "
+            f"point to the others. Set {prior} above 0."
+        )

@@ -1,0 +1,64 @@
+import numpy as np
+from pydantic import PositiveInt
+from pydantic.dataclasses import dataclass
+from scipy.sparse.csgraph import connected_components
+
+from sparring.catalogue import STRICT
+from sparring.errors import SparringError
+from sparring.rate.evidence import Evidence
+from sparring.rate.method import Ratings, from_order
+from sparring.tables.table import Floats
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class Kemeny:
+    """The order that agrees with the most preferences between two agents. Of equal ones, the first by name.
+
+    It gives OpenSpiel's answer, by a dynamic programme over subsets. Agents that beat all the rest head to head are
+    split off first, so only those that cycles or ties bind together count towards the limit.
+
+    Attributes:
+        max_agents: Each one more doubles the time and the memory.
+    """
+
+    max_agents: PositiveInt = 20
+
+    def __call__(self, evidence: Evidence) -> Ratings:
+        preferences, not_behind = evidence.preferences(), evidence.margins() >= 0
+        count, part = connected_components(not_behind, connection="strong")
+        blocks = sorted(
+            (np.flatnonzero(part == x) for x in range(count)), key=lambda block: -not_behind[block[0]].sum()
+        )
+        if (largest := max(map(len, blocks))) > self.max_agents:
+            raise SparringError(
+                f"kemeny would have to order {largest} agents at once, and its limit is {self.max_agents}. "
+                "Use soft-condorcet or ranked-pairs, or raise the limit with --set max_agents=N."
+            )
+        order = [int(block[x]) for block in blocks for x in _best_order(preferences[np.ix_(block, block)])]
+        return from_order(order, agreement=float(np.triu(preferences[np.ix_(order, order)]).sum()))
+
+
+def _best_order(preferences: Floats) -> list[int]:
+    """best(S) = the most, over a in S, of a's preferences over the rest of S, plus best(S without a)."""
+    size, half = len(preferences), len(preferences) // 2
+    subsets = np.arange(2**size)
+    low, high = (
+        part @ (subsets[: 2 ** part.shape[1]] >> np.arange(part.shape[1])[:, None] & 1)
+        for part in (preferences[:, :half], preferences[:, half:])
+    )
+    best, members = np.zeros(2**size), np.bitwise_count(subsets)
+
+    def with_first(agent: int, rest: np.ndarray | int) -> Floats:
+        return low[agent, rest % 2**half] + high[agent, rest >> half] + best[rest]
+
+    for count in range(1, size):
+        layer = subsets[members == count]
+        for agent in range(size):
+            rest = layer[layer >> agent & 1 == 0]
+            best[rest | 1 << agent] = np.maximum(best[rest | 1 << agent], with_first(agent, rest))
+    order, left = [], 2**size - 1
+    while left:
+        first = next(x for x in range(size) if left >> x & 1 and with_first(x, left ^ 1 << x) >= best[left] - 1e-9)
+        order.append(first)
+        left ^= 1 << first
+    return order

@@ -1,0 +1,57 @@
+import numpy as np
+from pydantic.dataclasses import dataclass
+from scipy import sparse
+
+from sparring.catalogue import STRICT
+from sparring.errors import SparringError
+from sparring.rate.evidence import Evidence, Scores
+from sparring.rate.figures import student, wilson
+from sparring.rate.method import Ratings, Spread
+from sparring.tables.table import Floats
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class Mean:
+    """The mean score over tasks, the mean return, the share of points in matches, or the mean of a row of payoffs.
+
+    The 95% interval is Wilson's for wins, draws and losses, and otherwise Student's over the tasks.
+
+    Attributes:
+        scale: First scale each task to [0, 1] over the agents, so that no task's units swamp the others.
+    """
+
+    scale: bool = False
+
+    def __call__(self, evidence: Evidence) -> Ratings:
+        if evidence.kind == "votes":
+            raise SparringError("Votes have no scores to average. Use borda, which counts places.")
+        scores, size = evidence.scores, len(evidence.names)
+        values = _scaled(scores) if self.scale else scores.score
+        count = np.bincount(scores.agent, minlength=size)
+        means = np.bincount(scores.agent, values, size) / np.maximum(count, 1)
+        unit = "the mean scaled score" if self.scale else "the mean score"
+        if evidence.kind == "payoffs":
+            return Ratings(means, "the mean payoff")
+
+        def spread() -> Spread:
+            pulls = (values - means[scores.agent]) / np.sqrt(np.maximum(count * (count - 1), 1))[scores.agent]
+            pulled = sparse.csr_array((pulls, (scores.task, scores.agent)), (scores.task.max() + 1, size))
+            return Spread((pulled.T @ pulled).toarray(), count - 1.0, 0.95)
+
+        uneven = evidence.kind == "matches" or count.min() < len(np.unique(scores.task))
+        note = "A mean takes no account of who met which tasks or opponents. bradley-terry does."
+        return Ratings(means, unit, spread=spread, bounds=_bounds(scores, values, count), notes=[note] * bool(uneven))
+
+
+def _scaled(scores: Scores) -> Floats:
+    low, high = np.full(scores.task.max() + 1, np.inf), np.full(scores.task.max() + 1, -np.inf)
+    np.minimum.at(low, scores.task, scores.score)
+    np.maximum.at(high, scores.task, scores.score)
+    return (scores.score - low[scores.task]) / np.where(high > low, high - low, 1)[scores.task]
+
+
+def _bounds(scores: Scores, values: Floats, count: np.ndarray) -> tuple[Floats, Floats]:
+    rates = np.isin(values, (0, 0.5, 1)).all()
+    own = (x.tolist() for x in np.split(values[np.argsort(scores.agent, kind="stable")], np.cumsum(count)[:-1]))
+    figures = [wilson(x or [0], 1) if rates else student(x or [0]) for x in own]
+    return np.array([x.low for x in figures], float), np.array([x.high for x in figures], float)

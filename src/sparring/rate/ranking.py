@@ -1,0 +1,116 @@
+"""From a method's ratings to a ranking that says what it cannot support."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from sparring.errors import SparringError, unknown
+from sparring.rate import doubts, notes
+from sparring.rate.evidence import Evidence
+from sparring.rate.findings import Rated, Standing
+from sparring.rate.layouts.sheet import Reading
+from sparring.rate.matches import Matches, sum_by
+from sparring.rate.method import MIDDLE, Method, Ratings
+from sparring.tables.table import Floats
+
+_FEW = 10  # agents among which even a cycle that may be chance is worth a word
+
+
+def rank(reading: Reading, method: Method, name: str, anchor: str | None = None) -> Rated:
+    evidence, names = reading.evidence, reading.evidence.names
+    fixed, ratings = None if anchor is None else find_anchor(anchor, names), method(evidence)
+    matches = evidence.matches if evidence.pairable else Matches.of_wins(np.zeros((len(names),) * 2, np.float32))
+    pairs, sampled = doubts.HeadToHead(matches), evidence.payoff is None
+
+    def named(groups: Iterable[Any]) -> list[list[str]]:
+        return [[names[agent] for agent in group] for group in groups]
+
+    ranking = _standings(evidence, ratings, pairs if sampled else None, fixed)
+    won, lost = matches.wins.sum(1) > 0, matches.wins.sum(0) > 0
+    unbeaten, winless = named(map(np.flatnonzero, [won & ~lost, lost & ~won]))
+    cycles = named(pairs.cycles(clear=sampled))
+    seat = doubts.seat_advantage(matches) if evidence.seated else None
+    tau = doubts.split_half(evidence, method)
+    left_out = {cause: count for cause, count in reading.left_out.items() if count}
+    said = [
+        *reading.notes,
+        *(f"Left out: {count:,} {cause}." for cause, count in left_out.items()),
+        *notes.on_names(names),
+        *notes.on_components(ranking),
+        *notes.on_sweeps(unbeaten, winless, named(top for top in matches.dominant() if len(top) > 1), ratings.elo),
+        *notes.on_cycles(cycles, named(pairs.cycles(clear=False)) if len(names) <= _FEW else []),
+        *(notes.on_seats(seat, doubts.seat_imbalance(matches), "first_seat" in ratings.details) if seat else ()),
+        *notes.on_neighbours(ranking),
+        *notes.on_halves(tau, len(evidence.tasks), "votes" if evidence.kind == "votes" else "tasks"),
+        *ratings.notes,
+    ]
+    return Rated(
+        method=name,
+        unit=ratings.unit + (f", with {names[fixed[0]]} at {fixed[1]:g}" if fixed else ""),
+        format=reading.layout,
+        ranking=ranking,
+        left_out=left_out,
+        unbeaten=unbeaten,
+        winless=winless,
+        cycles=cycles,
+        first_seat=seat,
+        split_half=tau,
+        details=ratings.details,
+        notes=said,
+    )
+
+
+def find_anchor(anchor: str, names: Sequence[str]) -> tuple[int, float]:
+    """`NAME` or `NAME=RATING`. A name may itself hold an equals sign."""
+    name, _, rating = anchor.rpartition("=") if anchor not in names and "=" in anchor else (anchor, "", str(MIDDLE))
+    if name not in names:
+        raise unknown("anchor", name, names)
+    if not re.fullmatch(r"\s*-?\d+(\.\d*)?\s*", rating):
+        raise SparringError(f"The anchor's rating must be a number, as in {name}=1000, not {rating!r}.")
+    return names.index(name), float(rating)
+
+
+def _standings(
+    evidence: Evidence, ratings: Ratings, pairs: doubts.HeadToHead | None, anchor: tuple[int, float] | None
+) -> list[Standing]:
+    values, part, agents = ratings.values.copy(), evidence.components, np.arange(len(evidence.names))
+    if anchor and not ratings.elo:
+        raise SparringError("Only ratings on the Elo scale can be anchored. Leave out --anchor, or use bradley-terry.")
+    spread = ratings.spread() if ratings.spread else None
+    reach = spread.reach(agents) if spread else np.full(len(agents), np.nan)
+    if anchor:
+        own = agents[part == part[anchor[0]]]
+        values[own] += anchor[1] - values[anchor[0]]
+        if spread:
+            reach[own] = np.where(own == anchor[0], 0, spread.reach(own, np.full(len(own), anchor[0])))
+    low, high = ratings.bounds or (values - reach, values + reach)
+    rounded = values.round(7)  # so that equal agents go by name, and not by rounding errors
+    order = np.lexsort((-rounded, part))
+    upper, lower = order[:-1], order[1:]
+    if spread:
+        above = values[upper] - values[lower] > spread.reach(upper, lower)
+    else:
+        above = (rounded[upper] > rounded[lower]) & (pairs.above(upper, lower) if pairs else True)
+    figures = {"rating": values, "low": low, "high": high, "games": _games(evidence)} | evidence.figures
+    ranking: list[Standing] = []
+    starts = np.searchsorted(part[order], part[order])  # of each one's component
+    for place, agent in enumerate(order):
+        tied = place > starts[place] and rounded[agent] == rounded[order[place - 1]]
+        last = place + 1 == len(order) or part[agent] != part[order[place + 1]]
+        known: dict[str, Any] = {key: None if np.isnan(x[agent]) else float(x[agent]) for key, x in figures.items()}
+        line = {
+            "name": evidence.names[agent],
+            "component": int(part[agent]),
+            "above_next": None if last or (above[place] and not (spread or pairs)) else bool(above[place]),
+        }
+        ranking.append(Standing(rank=ranking[-1].rank if tied else int(place - starts[place]) + 1, **line, **known))
+    return ranking
+
+
+def _games(evidence: Evidence) -> Floats:
+    if evidence.played:
+        a, b, games, *_ = evidence.played.pairs
+        return sum_by(np.r_[a, b], np.tile(games, 2), len(evidence.names))
+    return np.bincount(evidence.scored.agent) * 1.0 if evidence.scored else np.full(len(evidence.names), np.nan)
