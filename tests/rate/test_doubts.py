@@ -76,7 +76,9 @@ def test_an_unbeaten_agent_is_finite_marked_and_doubted():
 
 def test_a_few_equal_results_prove_little():
     assert lines(matches([("A", "B", 0.5)] * 3))[0].high > 1100
-    assert lines(matches([("A", "B", 1)]))[0].low is None
+    assert lines(matches([("A", "B", 1)]))[0].low < 1000
+    on_one_task = matches([("A", "B", 1), ("B", "A", 1), ("C", "B", 1), ("B", "C", 1)], task=[0, 1, 0, 0])
+    assert lines(on_one_task)[2].low is None
 
 
 @pytest.mark.parametrize("method", ["bradley-terry", "bradley-terry(l2=0)", "elo-batch", "borda", "kemeny", "mean"])

@@ -22,25 +22,26 @@ class Spread:
     """How far the ratings may be off.
 
     Attributes:
+        covariance: Of each of some agents with the one in the same place among others.
         freedom: Student's degrees of freedom for each agent. Where they are 0, nothing can be said.
     """
 
-    covariance: Floats
+    covariance: Callable[[Any, Any], Floats]
     freedom: Floats
     level: float
 
     def reach(self, agents: Any, others: Any = None) -> Floats:
         """Half the width of the interval for these ratings, or for their gaps to others. NaN where there is none."""
         if others is None:
-            return half_width(self.covariance[agents, agents], self.freedom[agents], self.level)
+            return half_width(self.covariance(agents, agents), self.freedom[agents], self.level)
         return half_width(*self.of_gaps(agents, others), self.level)
 
     def of_gaps(self, agents: Any, others: Any) -> tuple[Floats, Floats]:
         """Their variances, and their degrees of freedom, in which each side counts by the size of its doubt."""
-        own, other = self.covariance[agents, agents], self.covariance[others, others]
+        own, other = self.covariance(agents, agents), self.covariance(others, others)
         with np.errstate(divide="ignore", invalid="ignore"):
             freedom = np.fmax((own + other) / (own / self.freedom[agents] + other / self.freedom[others]), 0)
-        return own + other - 2 * self.covariance[agents, others], freedom
+        return own + other - 2 * self.covariance(agents, others), freedom
 
 
 @dataclass(frozen=True, eq=False)

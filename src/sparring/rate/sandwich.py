@@ -5,7 +5,7 @@ is too narrow on little data, so by default it gets four corrections (our own ch
 
 - A unit that holds the share h of an agent's information has pulled the fit towards itself. Its residuals are divided
   by sqrt(1 - h), after Bell and McCaffrey (2002).
-- An agent gets Student's interval, for 1 / (the sum of h squared) - 1 degrees of freedom.
+- With clusters, an agent gets Student's interval, for 1 / (the sum of h squared) - 1 degrees of freedom.
 - The prior's own variance is added, so an unbeaten agent's interval is wide.
 - Each agent gets the variance of one more game, so a few equal results do not give a width of 0.
 """
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import cho_solve
+from scipy.linalg.lapack import dpotri
 
 from sparring.rate.likelihood import Fit
 from sparring.rate.matches import Pairs, distinct, sum_by
@@ -35,34 +35,38 @@ class Sandwich:
         within, repeats = (np.ones(len(count)), count) if rows.cluster is None else (count, np.ones(len(count)))
         who = np.stack([rows.a, rows.b, np.full(len(count), size - 1)])
         pulls = np.stack([terms.gap, -terms.gap, terms.shared]) * within * np.sqrt(repeats)
+        self._freedom = np.full(size, np.inf)
         if ridge is None:
             information = np.stack([terms.gap_gap, terms.gap_gap, terms.shared_shared]) + 1e-300
             total = sum_by(who, information * count, size)
             share = information * within / total[who]
             if rows.cluster is not None:
                 share = _shares_of_clusters(share, who, unit, size)
-            # Each row's part of the sum over units of h squared.
-            squares = sum_by(who, share * information * count / total[who], size)
-            self._freedom = np.where(squares > 0, 1 / np.maximum(squares, 1e-300) - 1, 0)
+                squares = sum_by(who, share * information * count / total[who], size)  # the sum of h squared
+                self._freedom = np.where(squares > 0, 1 / np.maximum(squares, 1e-300) - 1, 0)
             pulls /= np.sqrt(np.maximum(1 - share[:2].max(0), 0.5))
             extra = 2 * fit.l2 + total / np.maximum(sum_by(who, np.broadcast_to(count, who.shape), size), 1)
         else:
-            self._freedom, extra = np.full(size, np.inf), np.zeros(size)
+            extra = np.zeros(size)
             self._hessian = self._hessian + sparse.eye_array(size) * ridge * count.sum()
         pulled = sparse.csr_array((pulls.ravel(), (np.tile(unit, 3), who.ravel())), (unit.max(initial=0) + 1, size))
         self._meat = (pulled.T @ pulled + sparse.diags_array(extra)).tocsr()
 
     def spread(self, scale: float) -> Spread:
         """Of the strengths, times `scale`, as distances from their component's mean."""
-        fit = self._fit
-        inverse = cho_solve(fit.factor(self._hessian), np.eye(len(fit.parameters), order="F"), overwrite_b=True)
-        inverse = inverse.T  # it is symmetric, and sparse products want this order
+        fit, inverse = self._fit, dpotri(self._fit.factor(self._hessian)[0], overwrite_c=True)[0].T
+        for place, row in enumerate(inverse):  # LAPACK fills in one half
+            row[place:] = inverse[place:, place]
         for row in inverse[:-1]:
             row -= fit.level_of(row)
-        meat = self._meat.toarray() if self._meat.nnz > inverse.size / 20 else self._meat
-        covariance = inverse @ (meat @ inverse)
-        covariance *= scale**2
-        return Spread(covariance[:-1, :-1], self._freedom[:-1], self._level)
+        pulled = inverse @ (self._meat.toarray() if self._meat.nnz > inverse.size / 20 else self._meat)
+
+        def covariance(agents: Any, others: Any) -> Floats:
+            """The whole matrix would cost more than all the rest."""
+            entries = [inverse[a] @ pulled[b] for a, b in zip(np.ravel(agents), np.ravel(others), strict=True)]
+            return scale**2 * np.reshape(entries, np.shape(agents))
+
+        return Spread(covariance, self._freedom[:-1], self._level)
 
     def shared_reach(self) -> float:
         """Half the width of the shared parameter's interval, or NaN."""

@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 from pydantic import PositiveInt
 from pydantic.dataclasses import dataclass
-from scipy.special import expit, ndtr, stdtr
+from scipy.special import expit
 
 from sparring.arena.schedules.tally import Tally
 from sparring.catalogue import STRICT
@@ -17,6 +17,7 @@ from sparring.rate.sandwich import Sandwich
 from sparring.tables.table import Floats
 
 _L2 = 0.1  # firmer than a rating's prior, or one early loss would bury an agent
+_SHARPEST = 32  # the scale of the stopping bar, in matches: it is lowest at some hundreds
 _ACROSS, _INSIDE = 5.0, 2.0
 
 
@@ -24,9 +25,9 @@ _ACROSS, _INSIDE = 5.0, 2.0
 class Active:
     """Spends each match where it most reduces doubt about the top agents and their order. Our own method.
 
-    A Bradley-Terry fit gives each pair's gap a variance V, and z = gap / sqrt(V). The pair's risk is
-    w exp(-z^2 / 2) / V, where w is 5 if it straddles the edge of the top, 2 if both are inside, and else 0. The next
-    match is the one whose result would take the most off the sum of risk * V.
+    A Bradley-Terry fit gives each pair's gap a variance V, and z = gap / sqrt(V), or that of their own
+    games if it is larger. The pair's risk is w exp(-z^2 / 2) / V, where w is 5 if it straddles the edge of the top,
+    2 if both are inside, and else 0. The next match is the one whose result takes most off the sum of risk * V.
 
     Attributes:
         top: How many places matter.
@@ -45,11 +46,15 @@ class Active:
         inside = np.argsort(np.argsort(-strengths, kind="stable")) < self.top
         weights = _ACROSS * (inside[:, None] != inside) + _INSIDE * np.outer(inside, inside)
         np.fill_diagonal(weights, 0)
+        # Where one side never loses, the fit stays unsure of the gap's size long after their games have shown its sign.
+        head_to_head = (2 * tally.points - tally.results) ** 2 / (
+            4 * (tally.squares - tally.points) + tally.results + 1
+        )
         a, b = tally.pairs()
         jitter = 1 + 1e-9 * np.random.default_rng(seed).random(len(a))  # among equals, no agent is always first
         while True:
             variance = _of_gaps(covariance) + 1e-12
-            log_risk = np.where(weights > 0, -(gaps**2) / variance / 2, -np.inf)
+            log_risk = np.where(weights > 0, -np.maximum(gaps**2 / variance, head_to_head) / 2, -np.inf)
             risk = weights * np.exp(log_risk - log_risk.max()) / variance
             gain = information / (1 + information * variance)
             worth = _of_gaps(covariance @ _laplacian(risk) @ covariance) * gain
@@ -77,9 +82,11 @@ def _is_clear(matches: Matches, upper: int, lower: int, error: float) -> bool:
     tied = Fit.of(replace(matches, a=same[matches.a], b=same[matches.b]), logistic, PRIOR).parameters[same]
     fit = Fit(matches, logistic, PRIOR, tied - np.append(np.full(matches.agents, tied[:-1].mean()), 0))
     step = fit.step(fit.terms(matches.pairs))
-    variance, freedom = Sandwich(fit, 1 - error).spread(1).of_gaps(upper, lower)
-    bar = np.sqrt((1 + variance) * (np.log1p(1 / variance) - 2 * np.log(error)))
-    return bool(stdtr(freedom, (step[lower] - step[upper]) / np.sqrt(variance)) < ndtr(-bar))
+    # The plain sandwich is enough here: n clusters can never give a score of more than sqrt(n) standard errors.
+    variance = Sandwich(fit, 1 - error, ridge=0).spread(1).of_gaps(upper, lower)[0] + 1e-12
+    seen = (matches.count.sum() if matches.cluster is None else len(np.unique(matches.cluster))) / _SHARPEST
+    bar = np.sqrt((1 + 1 / seen) * (np.log1p(seen) - 2 * np.log(error)))
+    return bool(step[upper] - step[lower] > bar * np.sqrt(variance))
 
 
 def _dispersion(tally: Tally, chance: Floats) -> float:

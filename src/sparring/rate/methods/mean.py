@@ -36,7 +36,8 @@ class Mean:
         def spread() -> Spread:
             pulls = (values - means[scores.agent]) / np.sqrt(np.maximum(count * (count - 1), 1))[scores.agent]
             pulled = sparse.csr_array((pulls, (scores.task, scores.agent)), (scores.task.max() + 1, size))
-            return Spread((pulled.T @ pulled).toarray(), count - 1.0, 0.95)
+            covariance = (pulled.T @ pulled).toarray()
+            return Spread(lambda a, b: covariance[a, b], count - 1.0, 0.95)
 
         uneven = evidence.kind == "matches" or count.min() < len(np.unique(scores.task))
         note = "A mean takes no account of who met which tasks or opponents. bradley-terry does."
