@@ -5,6 +5,7 @@ import traceback
 from pathlib import Path
 
 import pytest
+import tomli_w
 from typer.testing import CliRunner
 
 import sparring
@@ -64,6 +65,49 @@ def test_a_bad_setting_is_named_and_no_key_is_repeated(server, monkeypatch, spec
     with pytest.raises(SparringError, match=expected) as raised:
         sparring.load_policy(spec.replace("URL", server.url).replace("HOST", f"127.0.0.1:{server.server_port}"))
     assert "77c1e0b2" not in str(raised.value)
+
+
+KEYED = "api:small@http://127.0.0.1:9/v1?key=77c1e0b2"
+TEACHER = {"warm_start": {"teacher": "api:small", "updates": 1}}
+TASK = {"kind": "task", "data": ["Hello."], "judge": "random", "rubric": "Is it kind?"}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "vary"),
+    [
+        ({}, {"roles.player_1.policy": ["random", KEYED]}),
+        ({}, {"roles.player_1.policy": [KEYED, KEYED]}),
+        ({}, {"roles.player_1.policy": ["api:small@http://127.0.0.1:9(api_key=77c1e0b2)"]}),
+        ({}, {"evaluate.opponents": [["random"], [KEYED]]}),
+        ({}, {"evaluate.opponents": [["api:small@http://127.0.0.1:9(api_key_env=gsk_77c1e0b2)"]]}),
+        ({}, {"evaluate.opponents": [[f"api:small@http://127.0.0.1:9/{KEY}(api_key_env=MY_KEY)"]]}),
+        ({}, {"pool.fixed": [KEYED]}),
+        ({}, {"game": ["kuhn", f"support-desk(user={KEYED})"]}),
+        (TEACHER, {"warm_start.teacher.url": ["http://127.0.0.1:9", "http://me:77c1e0b2@127.0.0.1:9"]}),
+        ({"pool": {"fixed": [KEYED]}}, {"pool.fixed": [["random"]]}),
+    ],
+)
+def test_a_comparison_neither_stores_nor_repeats_a_key(tmp_path, monkeypatch, recipe, vary):
+    monkeypatch.setenv("MY_KEY", KEY)
+    with pytest.raises(SparringError, match="Put the key in an environment variable") as raised:
+        sparring.compare({"game": "kuhn", "policy": "trainable-table", **recipe}, vary=vary, out=tmp_path / "out")
+    assert "77c1e0b2" not in str(raised.value)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_comparison_checks_the_cast_before_it_writes(tmp_path):
+    recipe = {"game": TASK, "policy": "trainable-table"}
+    with pytest.raises(SparringError, match="Unknown policy 'randon'"):
+        sparring.compare(recipe, vary={"game.judge": ["random", "randon"]}, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_run_does_not_store_the_key_of_a_judge_that_a_role_replaces(tmp_path):
+    (tmp_path / "task.toml").write_text(tomli_w.dumps(TASK | {"judge": KEYED}))
+    recipe = {"game": tmp_path / "task.toml", "policy": "trainable-table", "roles": {"judge": {"policy": "random"}}}
+    with pytest.raises(SparringError, match="cannot hold a key"):
+        sparring.train(recipe, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
 
 
 def test_openai_variables_go_only_where_they_are_meant(server, monkeypatch):

@@ -7,6 +7,7 @@ from sparring.errors import SparringError, extras_explained
 from sparring.learn.config import check_unchanged, configure, read_recipe
 from sparring.learn.loop import Loop, Progress
 from sparring.policies import Policy
+from sparring.policies.api.address import refuse_keys
 from sparring.report.page import write_report
 from sparring.runs import Run
 
@@ -68,6 +69,7 @@ def _start(recipe: Any, run: Run, settings: Mapping[str, Any], progress: Progres
     config = configure(read_recipe(recipe), settings, "The recipe" if isinstance(recipe, Mapping) else str(recipe))
     run.check_free(force=force)
     loop = Loop(config)
+    refuse_keys(loop.resolved)  # this also has what the games' own files say
     with run.locked():
         run.check_free(force=force)  # again, as loading a model takes a while
         run.clear()

@@ -22,6 +22,7 @@ from sparring.arena.pool import PoolSettings
 from sparring.errors import SparringError, unknown
 from sparring.files import check_version, read_toml
 from sparring.play.plans import Referee
+from sparring.policies.api.address import refuse_keys
 from sparring.runs.folder import VERSION
 from sparring.specs import anchored, assign, flatten
 
@@ -142,6 +143,7 @@ def configure(table: Mapping[str, Any], settings: Mapping[str, Any], source: str
     for key, value in settings.items():
         table = assign(table, key, value)
     table = {key: value for key, value in table.items() if key != "version"}
+    refuse_keys(table)
     try:
         return Config.model_validate(table)
     except ValidationError as error:

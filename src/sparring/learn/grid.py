@@ -13,6 +13,7 @@ import numpy as np
 from sparring import catalogue
 from sparring.errors import SparringError
 from sparring.learn.config import Config, configure
+from sparring.policies.api.address import refuse_keys
 from sparring.runs.comparison import Cell, Grid
 
 # A policy is not among these: every run needs a fresh one, and an object would come with its weights.
@@ -26,6 +27,8 @@ def make_grid(recipe: Mapping[str, Any], settings: Mapping[str, Any], vary: Mapp
         raise SparringError("Say what to compare, as in --vary learner.estimator=grpo,mars.")
     for key in vary.keys() & settings.keys():
         raise SparringError(f"{key} is both set and varied. Keep one.")
+    stored = {"recipe": _storable("", recipe), "settings": _storable("", settings)}
+    refuse_keys(stored)
     choices = {key: _choices(key, values) for key, values in vary.items()}
     leaves = [key.rpartition(".")[2] for key in vary]
     titles = leaves if len(set(leaves)) == len(leaves) else list(vary)
@@ -34,7 +37,7 @@ def make_grid(recipe: Mapping[str, Any], settings: Mapping[str, Any], vary: Mapp
         name = ", ".join(f"{title}={_spell(value)}" for title, value in zip(titles, values, strict=True))
         folder = re.sub(r"[^a-z0-9_.]+", "-", f"{number}-{name.lower()}")[:_FOLDER_LENGTH].rstrip("-.")
         cells.append(Cell(name=name, folder=folder, settings=dict(zip(vary, values, strict=True))))
-    return Grid(recipe=_storable("", recipe), settings=_storable("", settings), variants=cells)
+    return Grid(**stored, variants=cells)
 
 
 def settings_of(grid: Grid, cell: Cell) -> dict[str, Any]:
@@ -63,6 +66,7 @@ def _choices(key: str, values: Iterable[Any]) -> list[Any]:
     listed = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
     if not (choices := [_storable(key, value) for value in values] if listed else []):
         raise SparringError(f"To vary {key}, give a list of values; got {values!r}.")
+    refuse_keys(choices)
     for index, value in enumerate(choices):
         if _spell(value) in map(_spell, choices[:index]):
             raise SparringError(f"{key} is given the value {_spell(value)} twice. Keep one.")

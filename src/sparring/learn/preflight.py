@@ -2,7 +2,7 @@
 
 import gc
 import inspect
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from pydantic import ValidationError, create_model
 from sparring import catalogue
 from sparring.errors import SparringError, unknown
 from sparring.games import load_game
+from sparring.games.interface import cast_of
 from sparring.learn.config import Config
 from sparring.learn.grid import blamed, config_of
 from sparring.learn.loop import Loop
@@ -35,8 +36,7 @@ def _check(config: Config, metric: str, replaced: Path) -> Hashable:
     """Build all that is cheap to build. Returns what tells this variant's model from another's."""
     if metric == "score" and not config.evaluate.every:
         raise SparringError("evaluate.every is 0, so there is no score to compare. Raise it, or choose a --metric.")
-    for game in [*config.game, *config.evaluate.held_out]:
-        load_game(game)
+    games = [load_game(game) for game in [*config.game, *config.evaluate.held_out]]
     catalogue.build("learner", config.learner)
     opponents = config.evaluate.opponents
     for names in [opponents] if isinstance(opponents, list) else opponents.values():
@@ -47,6 +47,7 @@ def _check(config: Config, metric: str, replaced: Path) -> Hashable:
     ]
     specs = [config.policy, *named, *(config.pool.fixed if config.pool else ())]
     specs += [config.warm_start.teacher] if config.warm_start else []
+    specs += [spec for game in games for spec in cast_of(game).values() if isinstance(spec, str | Mapping)]
     models = [_check_policy(spec, replaced) for spec in specs if spec is not None]
     return *models, repr((config.roles, config.pool and config.pool.mode, config.rewards))
 

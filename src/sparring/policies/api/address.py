@@ -4,10 +4,14 @@ import html
 import json
 import os
 import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qsl, quote, urlsplit
 
+from sparring import catalogue
 from sparring.errors import SparringError
+from sparring.specs import split_call
 
 _USUAL_VARIABLE = "OPENAI_API_KEY"
 KEY_ADVICE = "Put the key in an environment variable, and name that variable in the setting api_key_env."
@@ -44,10 +48,8 @@ def find_key(url: str, variable: str | None) -> str:
         variable = _USUAL_VARIABLE
         if not (is_openai_host(url) and os.environ.get(variable, "").strip()):
             return ""
-    if not (key := os.environ.get(variable, "").strip()):
-        if re.fullmatch(r"[A-Z_][A-Z\d_]*", variable):
-            raise SparringError(f"The environment variable {variable} is not set. Set it to the API key.")
-        raise SparringError(f"api_key_env is not the name of an environment variable that is set. {KEY_ADVICE}")
+    if not (key := _read_variable(variable)):
+        raise SparringError(f"The environment variable {variable} is not set. Set it to the API key.")
     if not (key.isascii() and key.isprintable()):
         raise SparringError(f"The key in {variable} has a character that cannot be sent. Copy it again.")
     return key
@@ -57,6 +59,20 @@ def check_keyless(settings: list[Any], key: str) -> None:
     """Settings are written to a run's folder."""
     if any(hide(settings, secret) != hide(settings, "") for secret in (key, os.environ.get(_USUAL_VARIABLE, ""))):
         raise SparringError(f"The name, URL or settings of an API model hold the key itself. {KEY_ADVICE}")
+
+
+def refuse_keys(settings: Any) -> None:
+    """Check every API model that is named anywhere in these settings, before a message or a file repeats them.
+
+    Building a model checks it too, but one that is overridden or only used later is stored without being built.
+    """
+    for given in _api_models(settings):
+        model, url, body = str(given.get("model", "unnamed")), given.get("url"), given.get("extra_body")
+        if url is not None or "://" in model:
+            locate(model, None if url is None else str(url))
+        if "api_key" in given or (isinstance(body, Mapping) and "api_key" in body):
+            raise SparringError(f"An API model's settings are stored, so they cannot hold a key. {KEY_ADVICE}")
+        check_keyless([*given.values()], _read_variable(str(given.get("api_key_env") or _USUAL_VARIABLE)))
 
 
 def hide(content: Any, key: str) -> Any:
@@ -72,6 +88,28 @@ def hide(content: Any, key: str) -> Any:
         for spelling in (key, escaped, escaped.replace("/", r"\/"), quote(key), quote(key, safe=""), html.escape(key)):
             content = content.replace(spelling, "[key]")
     return content.encode(errors="replace").decode()
+
+
+def _read_variable(variable: str) -> str:
+    """Empty if it is not set. What does not look like a variable's name may be the key itself."""
+    if not (key := os.environ.get(variable, "").strip()) and not re.fullmatch(r"[A-Z_][A-Z\d_]*", variable):
+        raise SparringError(f"api_key_env is not the name of an environment variable that is set. {KEY_ADVICE}")
+    return key
+
+
+def _api_models(value: Any) -> Iterator[dict[str, Any]]:
+    """The settings of each. A name that cannot be read is left for whatever builds it to refuse."""
+    inner = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    if isinstance(name := value.get("kind") if isinstance(value, Mapping) else value, str):
+        with suppress(SparringError):
+            head, arguments = split_call(name)
+            inner = [*inner, *arguments.values()]
+            if head.partition(":")[0] == "api" or head.lower().endswith(".toml"):
+                cls, given = catalogue.parse("policy", value)
+                if catalogue.name_of("policy", cls) == "api":
+                    yield given
+    for part in inner:
+        yield from _api_models(part)
 
 
 def _origin(url: str) -> tuple[str, str, int] | None:
