@@ -9,8 +9,9 @@ from sparring.built_in import PRESETS
 
 INTRODUCTION = """# Methods
 
-Set these as `learner.estimator` and `learner.loss`, or give an estimator to `credit`, `audit` or a
-[bridge](bridges.md), with any settings: `"grpo(scale=none)"`. [Which estimator?](estimators.md) compares them.
+Set an estimator as `learner.estimator` and a loss as `learner.loss`, or give an estimator to `credit`, `audit` or a
+[bridge](bridges.md), with any settings: `"grpo(scale=none)"`. [Which estimator?](estimators.md) compares them. A rating
+is the `--method` of [`rate`](rating.md), and a schedule is an [arena's](arena.md).
 
 R is an agent's return in an episode, G_t its return from its t-th decision on, A the advantage, and z GRPO's. A mean
 or std over a group takes one seat's rows, and no formula pools different policies. Where there is a `singleton`
@@ -20,7 +21,7 @@ setting, a group of one gets 0, or with `raw` is taken to have mean 0 and std 1,
 
 def entry_text(kind, entry):
     built, name = catalogue.build(kind, entry["name"]), entry["name"]
-    if name in PRESETS[kind]:
+    if name in PRESETS.get(kind, {}):
         text = f"{entry['summary']}\n\nIt is `{PRESETS[kind][name][0]}`."
     else:
         text, _, attributes = inspect.getdoc(built).partition("\nAttributes:\n")
@@ -37,7 +38,7 @@ def entry_text(kind, entry):
 
 
 print(INTRODUCTION)
-for title, kind in [("Estimators", "estimator"), ("Losses", "loss")]:
+for title, kind in [("Estimators", "estimator"), ("Losses", "loss"), ("Ratings", "rating"), ("Schedules", "schedule")]:
     print(f"\n## {title}")
     for entry in next(iter(sparring.list(kind).values())):
         print(f"\n{entry_text(kind, entry)}")

@@ -27,7 +27,7 @@ def test_play_writes_the_steps_that_it_reports(tmp_path):
 
 def test_list():
     listed = as_json("list")
-    assert list(listed) == ["games", "policies", "estimators", "losses", "learners", "recipes"]
+    assert list(listed) == ["games", "policies", "estimators", "losses", "learners", "ratings", "schedules", "recipes"]
     parameters = {entry["name"]: entry["parameters"] for entry in listed["estimators"]}
     assert parameters["mars"] == {"gamma": 1.0, "by_agent": True}
     assert parameters["dr-grpo"] == parameters["grpo"] | {"scale": "none"}

@@ -3,8 +3,9 @@
 import asyncio
 import os
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent import futures
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -26,11 +27,25 @@ class Background:
 
     def finish(self, work: Coroutine[Any, Any, T]) -> T:
         """Wait for the result. Ctrl-C cancels the work, and returns at once."""
+        with self.meanwhile(work) as result:
+            return result()
+
+    @contextmanager
+    def meanwhile(self, work: Coroutine[Any, Any, T]) -> Iterator[Callable[[], T]]:
+        """Yields what waits for the result. After an error elsewhere the work still ends, as it may be paid for."""
         future = self.start(work)
-        try:
+
+        def result() -> T:
             while not futures.wait([future], timeout=0.2).done:  # a thread can be told to stop only between waits
                 pass
             return future.result()
+
+        try:
+            yield result
+        except Exception:
+            with suppress(Exception):
+                result()
+            raise
         finally:
             future.cancel()
 

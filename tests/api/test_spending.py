@@ -8,7 +8,7 @@ import pytest
 
 import sparring
 from sparring import Request, SparringError
-from tests.api.faulty import CARD, ask, ask_many, first_move, says
+from tests.api.faulty import CARD, ask, ask_many, fails, first_move, says
 from tests.helpers import SPARRING
 
 PRICES = {"input_price": 9_000, "output_price": 10_000}  # so that a reply of the test server costs 1
@@ -121,3 +121,21 @@ def test_a_limit_that_cannot_be_kept_is_an_error(server):
     assert ask_many(server.policy(**PRICES), 1)[0].columns["cost"] is None
     with pytest.raises(SparringError, match="does not count tokens"):
         sparring.play("kuhn", server.policy(**PRICES), episodes=1, seed=1, max_cost=5)
+
+
+def test_the_models_of_an_arena_are_asked_at_the_same_time(server, tmp_path):
+    waiting, both = set(), threading.Event()
+
+    def once_both_have_asked(body):
+        waiting.add(body["model"])
+        if len(waiting) == 2:
+            both.set()
+        return first_move(body) if both.wait(5) else fails(400)
+
+    server.otherwise = once_both_have_asked
+    models = [f"api:{name}@{server.url}(cache='{tmp_path / name}')" for name in ("one", "two")]
+    found = sparring.arena("kuhn", *models, budget=4, out=tmp_path / "out")
+    assert (found.results.outcomes(), found.usage["response_tokens"]) == ({"finished": 4}, 80)
+    assert [line.tokens_per_win for line in found.ranking] == [220, 220]
+    # The cache has filled since, which does not make them other models.
+    assert [line.games for line in sparring.arena(resume=tmp_path / "out", budget=8).ranking] == [8, 8]

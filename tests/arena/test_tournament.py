@@ -151,7 +151,7 @@ def test_a_stopped_arena_resumes_exactly_from_anywhere(here, monkeypatch, game, 
 
     def stop_midway(count, total):
         done.append(count)
-        if sum(done) > 70:
+        if sum(done) > 90:
             raise KeyboardInterrupt
 
     with pytest.raises(Interrupted, match="sparring arena --resume out"):
@@ -280,7 +280,7 @@ def test_bad_input_costs_nothing(tmp_path, policies, options, message):
 
 def test_the_folder_is_guarded(here):
     (here / "game.py").write_text("from sparring.games.poker import Kuhn\n\n\nclass Mine(Kuhn):\n    rules = 'Bet.'\n")
-    sparring.arena("game.py:Mine", "random", "random", budget=40, out="out")
+    sparring.arena("game.py:Mine", "random", "random", budget=80, out="out")
 
     def refused(message, *arguments, **options):
         with pytest.raises(SparringError, match=message):
@@ -290,7 +290,7 @@ def test_the_folder_is_guarded(here):
     refused("There is no tournament", resume="nowhere")
     refused("use --add", "kuhn", resume="out")
     refused("seed is 0", resume="out", seed=1)
-    refused("40 have been played", resume="out", add=[CFR], budget=40)
+    refused("80 have been played", resume="out", add=[CFR], budget=80)
     with ArenaFolder("out").locked():
         refused("Another process is playing", resume="out")
     for file, old, new, message in [
@@ -315,3 +315,13 @@ def test_the_command(here):
     assert (found["games"], found["path"]) == (60, "out")
     assert found["ranking"] == run("rate out --anchor random=0")["ranking"]
     assert {"name", "rating", "low", "high", "component"} <= found["ranking"][0].keys()
+
+
+def test_a_game_that_does_not_say_how_it_is_scored():
+    class Silent:
+        agents = Bids().agents
+        start = staticmethod(Bids().start)
+
+    found = sparring.arena(Silent(), Bidder(1), Bidder(2), budget=8)
+    assert (names(found), "does not say how it is scored" in found.notes[0]) == (["bids 2", "bids 1"], True)
+    assert [*sparring.rate(sparring.play(Silent(), Bidder(1), Bidder(2), episodes=2)).ratings] == ["bids 2", "bids 1"]

@@ -4,7 +4,8 @@ from math import log10
 
 import numpy as np
 import pytest
-from sparring.rate.bradley_terry import ELO, fit
+from sparring.rate.method import ELO
+from sparring.rate.methods.bradley_terry import strengths
 
 import sparring
 from sparring import Interrupted, SparringError
@@ -29,14 +30,14 @@ def pool_with(mode, results=(), checkpoints=(), **settings):
 
 @pytest.mark.parametrize(("wins", "losses", "gap"), [(2, 1, 120.412), (3.5, 0.5, 338.039), (1.5, 0.5, 190.849)])
 def test_bradley_terry_on_two_players(wins, losses, gap):
-    assert -ELO * fit(np.array([[0, wins], [losses, 0.0]]))[1] == pytest.approx(gap, abs=1e-3)
+    assert -ELO * np.diff(strengths(np.array([[0, wins], [losses, 0.0]])))[0] == pytest.approx(gap, abs=1e-3)
 
 
 def test_bradley_terry_recovers_the_strengths_behind_expected_wins():
     draw = np.random.default_rng(0)
-    strengths, games = np.r_[0, draw.normal(0, 4, 11)], np.triu(draw.integers(1, 1000, (12, 12)), 1)
-    wins = (games + games.T) / (1 + np.exp(strengths - strengths[:, None]))
-    assert fit(wins) == pytest.approx(strengths, abs=1e-5)
+    true, games = np.r_[0, draw.normal(0, 4, 11)], np.triu(draw.integers(1, 1000, (12, 12)), 1)
+    wins = (games + games.T) / (1 + np.exp(true - true[:, None]))
+    assert strengths(wins) == pytest.approx(true - true.mean(), abs=1e-5)
 
 
 def test_who_each_mode_draws():

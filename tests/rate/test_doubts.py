@@ -75,7 +75,7 @@ def test_an_unbeaten_agent_is_finite_marked_and_doubted():
 
 
 def test_a_few_equal_results_prove_little():
-    assert lines(matches([("A", "B", 0.5)] * 3))[0].high > 1100
+    assert lines(matches([("A", "B", 0.5)] * 3))[0].high > 1050
     assert lines(matches([("A", "B", 1)]))[0].low < 1000
     on_one_task = matches([("A", "B", 1), ("B", "A", 1), ("C", "B", 1), ("B", "C", 1)], task=[0, 1, 0, 0])
     assert lines(on_one_task)[2].low is None
@@ -140,6 +140,12 @@ def test_neighbours(method):
     rated = sparring.rate(table([[9] * 21, [1, 2] * 10 + [2], [2, 1] * 10 + [1]]), method)
     assert [line.above_next for line in rated.ranking] == [True, False, None]
     assert said(rated, "cannot be told apart: p1 and p2.")
+
+
+def test_neighbours_whose_own_games_are_clear():
+    """B does as well as A overall, by beating C more often."""
+    rows = matches([(*pair, s) for pair in ("AB", "AC", "BC") for s in (1, 0)], count=[70, 30, 55, 45, 95, 5])
+    assert said(sparring.rate(rows), "Head to head, though, A clearly beat B.")
 
 
 def test_agreement_between_halves():

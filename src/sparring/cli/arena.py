@@ -53,3 +53,4 @@ def arena(
         settled = ", after which the top was settled" if found.settled else ""
         saved = f" Saved in {found.path}." if found.path else ""
         display.print_text(f"\n{found.games:,} of {found.budget:,} games were played{settled}.{saved}")
+        display.print_figures("Used", found.usage)

@@ -10,7 +10,6 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sparring.errors import SparringError
-from sparring.games.interface import scoring_of
 from sparring.play.episode import Episode
 from sparring.tables import Results, Steps
 from sparring.tables.results import USAGE
@@ -78,7 +77,7 @@ def _results(episode: Episode) -> list[dict[str, Any]]:
             **episode.metrics,
             **episode.about,
             "seed": episode.plan.group_seed,
-            "scoring": scoring_of(episode.plan.game),
+            "scoring": getattr(episode.plan.game, "scoring", None),
             "agent": agent,
             "seat": seat,
             "policy": episode.plan.seats[agent][0],

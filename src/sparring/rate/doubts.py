@@ -1,5 +1,6 @@
 """What the data cannot support, whichever method rates it."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -47,6 +48,12 @@ class HeadToHead:
 
     def above(self, agents: Ints, others: Ints) -> Any:
         return np.asarray(self.leads[agents, others] > ndtri(0.975)).ravel()
+
+    def decided(self, pairs: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+        """Those of the pairs in which one side is clearly ahead, with that side first."""
+        leads = [self.leads[pair] for pair in pairs]
+        bar = -ndtri(0.025 / max(len(pairs), 1))
+        return [(a, b) if lead > 0 else (b, a) for (a, b), lead in zip(pairs, leads, strict=True) if abs(lead) > bar]
 
     def cycles(self, *, clear: bool) -> list[list[int]]:
         """A short one in each knot. The bar for a `clear` win rises with the number of pairs that could make one."""

@@ -17,6 +17,12 @@ def on_cycles(clear: Sequence[Sequence[str]], doubtful: Sequence[Sequence[str]])
         yield f"{title}: {' beats '.join([*cycle, cycle[0]])}."
 
 
+def on_duels(duels: Sequence[Sequence[str]]) -> Iterator[str]:
+    if duels:
+        won = listed([f"{winner} clearly beat {loser}" for winner, loser in duels], 3)
+        yield f"Head to head, though, {won}. The rating also counts how each did against the others."
+
+
 def on_halves(tau: float | None, count: int, units: str) -> Iterator[str]:
     if tau is not None:
         yield f"The rankings from two halves of the {count:,} {units} agree with Kendall's tau {tau:.2f}."
@@ -36,13 +42,13 @@ def on_components(ranking: Sequence[Standing]) -> Iterator[str]:
         yield f"There are {len(groups):,} disconnected groups, with no order between them: {shown}."
 
 
-def on_sweeps(unbeaten: list[str], winless: list[str], tops: list[list[str]], elo: bool) -> Iterator[str]:
+def on_sweeps(unbeaten: list[str], winless: list[str], tops: list[list[str]], elo: bool, widens: bool) -> Iterator[str]:
     size = " The data sets no limit to such a gap, so its size comes from the method's prior or step." * elo
     if unbeaten or winless:
         said = [
             f"{title}: {listed(who)}." for title, who in [("Unbeaten", unbeaten), ("Without a point", winless)] if who
         ]
-        yield " ".join(said) + size
+        yield " ".join(said) + size + " That widens every interval, unless you --anchor another agent." * widens
     for top in [] if winless else tops[:3]:
         yield f"As a group, {listed(top)} never dropped a point to the rest.{size}"
 

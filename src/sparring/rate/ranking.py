@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,9 @@ def rank(reading: Reading, method: Method, name: str, anchor: str | None = None)
     ranking = _standings(evidence, ratings, pairs if sampled else None, fixed)
     won, lost = matches.wins.sum(1) > 0, matches.wins.sum(0) > 0
     unbeaten, winless = named(map(np.flatnonzero, [won & ~lost, lost & ~won]))
-    cycles = named(pairs.cycles(clear=sampled))
+    cycles, tops = named(pairs.cycles(clear=sampled)), named(top for top in matches.dominant() if len(top) > 1)
+    place = {name: agent for agent, name in enumerate(names)}
+    close = [(place[a.name], place[b.name]) for a, b in pairwise(ranking) if a.above_next is False]
     seat = doubts.seat_advantage(matches) if evidence.seated else None
     tau = doubts.split_half(evidence, method)
     left_out = {cause: count for cause, count in reading.left_out.items() if count}
@@ -39,10 +42,11 @@ def rank(reading: Reading, method: Method, name: str, anchor: str | None = None)
         *(f"Left out: {count:,} {cause}." for cause, count in left_out.items()),
         *notes.on_names(names),
         *notes.on_components(ranking),
-        *notes.on_sweeps(unbeaten, winless, named(top for top in matches.dominant() if len(top) > 1), ratings.elo),
+        *notes.on_sweeps(unbeaten, winless, tops, ratings.elo, ratings.elo and bool(ratings.spread) and not fixed),
         *notes.on_cycles(cycles, named(pairs.cycles(clear=False)) if len(names) <= _FEW else []),
         *(notes.on_seats(seat, doubts.seat_imbalance(matches), "first_seat" in ratings.details) if seat else ()),
         *notes.on_neighbours(ranking),
+        *notes.on_duels(named(pairs.decided(close)) if sampled else []),
         *notes.on_halves(tau, len(evidence.tasks), "votes" if evidence.kind == "votes" else "tasks"),
         *ratings.notes,
     ]

@@ -8,6 +8,8 @@ from sparring.arena.schedules.tally import Tally
 class RoundRobin:
     """Every pair equally often. The pair that has met least goes next, so a newcomer first catches up."""
 
+    least_batch = 32
+
     def __call__(self, tally: Tally, seed: int) -> Iterator[tuple[int, int]]:
         a, b = tally.pairs()
         while True:

@@ -62,6 +62,7 @@ class Schedule(Protocol):
 
     It may also have:
         settled(evidence) -> bool: Whether no more games are needed.
+        least_batch: How many matches it can choose at once without loss, if it makes no use of results.
     """
 
     def __call__(self, tally: Tally, seed: int) -> Iterator[tuple[int, int]]:

@@ -4,26 +4,20 @@ import signal
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from math import comb
 from pathlib import Path
 from typing import Any
 
 from sparring import catalogue
-from sparring.arena.tournament.entrants import Entrants, game_entry, recall_game
-from sparring.arena.tournament.fixtures import has_rivals
+from sparring.arena.tournament.fixtures import games_played
 from sparring.arena.tournament.loop import Loop
+from sparring.arena.tournament.opening import check_unchanged, on_scoring, open_new, reopen
 from sparring.errors import Interrupted, SparringError
-from sparring.games import Game, load_game
-from sparring.games.interface import name_of, on_split, players_of
 from sparring.play.plans import Referee
 from sparring.policies.budget import spending_limit
 from sparring.rate import Rated, rate
 from sparring.rate.ranking import find_anchor
 from sparring.runs.arena import ArenaFolder, Manifest
-from sparring.specs import split_commas
 from sparring.tables import Results
-
-_PATIENCE = ("timeout", "at_once")  # the rules that a resume may change
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,11 +27,13 @@ class Tournament(Rated):
     Attributes:
         games: How many were played, failed ones too, of the `budget`.
         settled: Whether the schedule stopped it, as it needed no more.
+        usage: Tokens by kind and cost, in total.
     """
 
     games: int
     budget: int
     settled: bool
+    usage: dict[str, float]
     path: Path | None
     results: Results = field(repr=False)
 
@@ -92,13 +88,13 @@ def arena(
             folder.manifest()  # before the lock, which would make the folder
             stack.enter_context(folder.locked())
             manifest, past = folder.manifest(), folder.results()
-            _check_unchanged(manifest, {"seed": seed, "split": split, **rules})
-            games, entrants, notes = _reopen(manifest, past, [add] if isinstance(add, str) else add, budget)
+            check_unchanged(manifest, {"seed": seed, "split": split, **rules})
+            games, entrants, notes = reopen(manifest, past, [add] if isinstance(add, str) else add, budget)
         else:
             if folder:
                 folder.check_free(force=force)
-            manifest, games, entrants = _open(game, [*policies, *add], budget, seed or 0, split, stored=bool(folder))
-            past, notes = None, []
+            manifest, games, entrants = open_new(game, [*policies, *add], budget, seed or 0, split, stored=bool(folder))
+            past, notes = None, on_scoring(games)
         chooser = catalogue.build("schedule", schedule or manifest.schedule)
         manifest.schedule = catalogue.describe("schedule", chooser, schedule or manifest.schedule)
         manifest.referee = Referee.of(**manifest.referee | rules).model_dump()
@@ -116,59 +112,6 @@ def arena(
             return _finish(loop, manifest, folder, notes, progress, method=method, settings=settings, anchor=anchor)
 
 
-def _open(
-    game: Any, policies: Sequence[Any], budget: int | None, seed: int, split: str | None, *, stored: bool
-) -> tuple[Manifest, list[Game], Entrants]:
-    if game is None or len(policies) < 2 or budget is None:
-        raise SparringError("An arena needs a game, two policies or more, and a --budget of games; or else --resume.")
-    specs = (
-        [x.strip() for x in split_commas(game)]
-        if isinstance(game, str)
-        else game
-        if isinstance(game, list | tuple)
-        else [game]
-    )
-    whole = [load_game(spec) for spec in specs]
-    if not whole or len({name_of(game) for game in whole}) < len(whole):
-        raise SparringError("Name at least one game, and each game once.")
-    games = [on_split(game, split) for game in whole]
-    least = max(len(players_of(game)) * (1 if has_rivals(game) else 2) for game in games)
-    if budget < least:
-        raise SparringError(f"Comparing two policies from every seat takes {least} games. Raise the budget.")
-    entries = [game_entry(game, spec, stored=stored) for game, spec in zip(whole, specs, strict=True)]
-    start = {"schedule": {"kind": "round-robin"}, "referee": {}, "entrants": [], "founders": len(policies)}
-    manifest = Manifest.model_validate({"games": entries, "budget": budget, "seed": seed, "split": split, **start})
-    entrants = Entrants(manifest.entrants, games)
-    for spec in policies:
-        entrants.enter(spec, again=True)
-    return manifest, games, entrants
-
-
-def _check_unchanged(manifest: Manifest, given: Mapping[str, Any]) -> None:
-    stored = {"seed": manifest.seed, "split": manifest.split, **manifest.referee}
-    for key, value in given.items():
-        if value not in (None, stored.get(key)) and key not in _PATIENCE:
-            raise SparringError(f"This arena's {key} is {stored.get(key)!r}, and a resume cannot change it.")
-
-
-def _reopen(
-    manifest: Manifest, past: Results | None, add: Sequence[Any], budget: int | None
-) -> tuple[list[Game], Entrants, list[str]]:
-    games = [on_split(recall_game(entry), manifest.split) for entry in manifest.games]
-    entrants, before, played = Entrants(manifest.entrants, games), len(manifest.entrants), _count(past)
-    notes = [*filter(None, [entrants.enter(spec) for spec in add]), *entrants.recall()]
-    if budget is not None and budget < played + (len(manifest.entrants) > before):
-        raise SparringError(f"The budget counts all games, and {played:,} have been played. Give a higher one.")
-    if budget is None:
-        able, seats = len(entrants.policies), 2 if any(map(has_rivals, games)) else 1
-        new = comb(able, seats) - comb(able - (len(manifest.entrants) - before), seats)
-        budget = manifest.budget + round(manifest.budget * new / comb(before, seats))
-    manifest.budget = budget
-    if len(entrants.policies) < 2 and played < budget - 1:
-        raise SparringError(" ".join(["Fewer than two entrants can still play.", *notes]))
-    return games, entrants, notes
-
-
 def _finish(
     loop: Loop, manifest: Manifest, folder: ArenaFolder | None, notes: list[str], progress: Any, **rating: Any
 ) -> Tournament:
@@ -177,7 +120,8 @@ def _finish(
     )
     try:
         loop.run(folder, progress)
-        assert loop.results is not None
+        if loop.results is None:
+            raise SparringError("The budget is too small for one match.")
         rated = rate(loop.results, **rating)
     except KeyboardInterrupt:
         raise Interrupted(f"Stopped.{stands}", signal.SIGINT) from None
@@ -188,13 +132,10 @@ def _finish(
     path = folder.path if folder else None
     return Tournament(
         **found,
-        games=_count(loop.results),
+        games=games_played(loop.results),
         budget=manifest.budget,
         settled=loop.settled,
+        usage=loop.results.usage(),
         path=path,
         results=loop.results,
     )
-
-
-def _count(results: Results | None) -> int:
-    return int(results["episode"].max()) + 1 if results else 0

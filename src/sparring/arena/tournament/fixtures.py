@@ -48,7 +48,7 @@ class Fixtures:
             matches, names = past.take(first_rows(past.ids("match"))), [name_of(game) for game in games]
             for game, a, b in zip(matches["game"], matches["entrant_a"], matches["entrant_b"], strict=True):
                 self._booked[names.index(game), a, b] += 1
-            self.matches, self.episodes = len(matches), int(past["episode"].max()) + 1
+            self.matches, self.episodes = len(matches), games_played(past)
             self.met += self._meetings().sum(0)
 
     def book(self, a: int, b: int, budget: int) -> list[Fixture]:
@@ -111,3 +111,7 @@ class Fixtures:
 
 def has_rivals(game: Game) -> bool:
     return len(players_of(game)) > 1 and scoring_of(game) in RIVALRIES
+
+
+def games_played(results: Results | None) -> int:
+    return int(results["episode"].max()) + 1 if results else 0

@@ -73,7 +73,8 @@ class Loop:
             return []
         tally = Tally.of(evidence, names, fixtures.met)
         tally.able = np.isin(np.arange(len(names)), list(self._entrants.policies))
-        size, start, batch = batch_size(fixtures.matches), fixtures.episodes, list[Fixture]()
+        size = max(batch_size(fixtures.matches), getattr(self._schedule, "least_batch", 0))
+        start, batch = fixtures.episodes, list[Fixture]()
         for a, b in self._schedule(tally, derive(self._manifest.seed, "schedule", fixtures.matches)):
             batch += (booked := fixtures.book(a, b, self._manifest.budget))
             if not booked or len(batch) >= size or fixtures.episodes - start >= _LARGEST:

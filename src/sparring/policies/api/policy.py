@@ -1,5 +1,6 @@
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 from pydantic.dataclasses import dataclass
 
@@ -44,6 +45,10 @@ class ChatAPI(Settings):
         self._warned = False
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
+        with self.act_meanwhile(requests) as decisions:
+            return decisions()
+
+    def act_meanwhile(self, requests: Sequence[Request]) -> AbstractContextManager[Callable[[], list[Decision]]]:
         budget = None if self.free else BUDGET.get()
         if budget and self.input_price is None:
             raise SparringError(
@@ -51,7 +56,7 @@ class ChatAPI(Settings):
                 "tokens each. For a free model, set them to 0."
             )
         traffic = Traffic(self._line, budget)
-        return LOOP.finish(traffic.gather(self._decide(request, traffic) for request in requests))
+        return LOOP.meanwhile(traffic.gather(self._decide(request, traffic) for request in requests))
 
     async def _decide(self, request: Request, traffic: Traffic) -> Decision:
         conversation = hear(request.view, request.memory)

@@ -21,6 +21,7 @@ from sparring.tables.table import Floats, Ints, first_rows
 
 RIVALRIES = ("win-loss", "margin")
 _KEYS = ("game", "group", "episode", "task", "seed", "agent", "policy", "evaluated", "scoring")
+_Comparisons = tuple[Ints, Ints, Floats, Ints]  # two policies, the first one's margin, and a row that it comes from
 
 
 class NothingToCompare(SparringError):
@@ -55,15 +56,9 @@ def from_results(results: Results) -> Reading:
     scoring = _scoring(results, episode, returns)
     rival = np.isin(scoring, RIVALRIES) & ~_has(results, "evaluated")
 
-    rows = np.flatnonzero(rival)[np.argsort(_seats(results)[rival], kind="stable")]
-    i, j = (rows[side] for side in pairs_within(episode[rows]))
-    left_out[SELF_PLAY] = len(np.setdiff1d(episode[i], episode[i[who[i] != who[j]]]))
-    i, j = i[who[i] != who[j]], j[who[i] != who[j]]
-    margins = np.where(scoring[i] == "margin", returns[i] - returns[j], np.sign(returns[i] - returns[j]))
-    a, b, margin, at = (
-        np.r_[x, y]
-        for x, y in zip((who[i], who[j], margins, i), _alone(results, ~rival, who, task, returns), strict=True)
-    )
+    met = _rivals(results, rival, who, returns, scoring == "margin")
+    left_out[SELF_PLAY] = len(np.setdiff1d(episode[rival & (np.bincount(episode)[episode] > 1)], episode[met[-1]]))
+    a, b, margin, at = (np.r_[both] for both in zip(met, _alone(results, ~rival, who, task, returns), strict=True))
     if not len(a):
         raise NothingToCompare(
             "No two policies met here, as rivals or on the same tasks. To rate some, play them with `sparring arena`."
@@ -104,7 +99,7 @@ def _sound(results: Results) -> tuple[Results, dict[str, int]]:
     if "outcome" in results:
         failed |= results["outcome"] == "failed"
     failed = (np.bincount(episode, failed) > 0)[episode]
-    match = results.ids("match") if "match" in results else episode
+    match = results.ids("match") if "match" in results and results["match"].dtype.kind == "i" else episode  # no metric
     broken = (np.bincount(match, failed) > 0)[match]
     if broken.all():
         raise NothingToCompare("Every episode failed, or belongs to a match in which another did.")
@@ -119,13 +114,6 @@ def _under_test(results: Results) -> Any:
     for name in pc.unique(agent).to_pylist():
         kept &= ~pc.and_(pc.equal(agent, name), pc.ends_with(policy, f" as {name}")).to_numpy()
     return kept
-
-
-def _seats(results: Results) -> Ints:
-    """Our tables list an episode's seats in order. Others go by the agents' names."""
-    return (
-        results["seat"] if "seat" in results and _has(results, "seat").all() else numbered(results.arrow["agent"])[1][0]
-    )
 
 
 def _task_names(results: Results) -> Any:
@@ -150,8 +138,17 @@ def _scoring(results: Results, episode: Ints, returns: Floats) -> Any:
     return scoring
 
 
-def _alone(results: Results, rows: Any, who: Ints, task: Ints, returns: Floats) -> tuple[Ints, Ints, Floats, Ints]:
-    """Two policies, the gap in their mean returns on a task, and a row of that task. `eval` has balanced the seats."""
+def _rivals(results: Results, rows: Any, who: Ints, returns: Floats, by_margin: Any) -> _Comparisons:
+    """Every two seats of an episode, the earlier one first. Without a column `seat`, the agents' names order them."""
+    seat = results["seat"] if _has(results, "seat").all() else numbered(results.arrow["agent"])[1][0]
+    rows = np.flatnonzero(rows)[np.argsort(seat[rows], kind="stable")]
+    i, j = (rows[side] for side in pairs_within(results.ids("game", "group", "episode")[rows]))
+    i, j = i[who[i] != who[j]], j[who[i] != who[j]]
+    return who[i], who[j], np.where(by_margin[i], returns[i] - returns[j], np.sign(returns[i] - returns[j])), i
+
+
+def _alone(results: Results, rows: Any, who: Ints, task: Ints, returns: Floats) -> _Comparisons:
+    """By mean returns on a task, from one seat. A policy that is evaluated has had every seat equally often."""
     seat = np.where(_has(results, "evaluated"), 0, results.ids("agent") + 1)
     _, first, situation = np.unique((task * (seat.max() + 1) + seat)[rows], return_index=True, return_inverse=True)
     means = Scores.averaged(who[rows], situation, returns[rows])

@@ -52,8 +52,10 @@ def scores_of(
             "--outcome VALUE=a, b, draw or skip. For margins or payoffs, name the column with --column payoff=NAME."
         )
     score = np.where(winner >= 0, winner == a, np.array([*meanings, np.nan], float)[code])
+    weights = sheet.counts()
+    counts = np.bincount(code + 1, weights, len(values) + 1)[1:].round().astype(int)
     told = [_told(values[x], meanings[x], counts[x], sheet, sides) for x in range(len(values)) if named[x] < 0]
-    by_name = [f"the winner's name ({int((winner >= 0).sum()):,})"] if winner.max() >= 0 else []
+    by_name = [f"the winner's name ({weights[winner >= 0].sum():,.0f})"] if winner.max() >= 0 else []
     return score, listed([*by_name, *told], 8)
 
 
