@@ -1,8 +1,10 @@
 import json
 
 import pytest
+from typer.testing import CliRunner
 
 from sparring import Steps
+from sparring.cli.app import app
 from tests.helpers import cli
 
 
@@ -23,6 +25,14 @@ def test_play_writes_the_steps_that_it_reports(tmp_path):
     result = as_json("play", "kuhn", "cfr", "random", "--episodes", 50, "-o", tmp_path / "steps.csv")
     steps = Steps.read(tmp_path / "steps.csv")
     assert result["returns"]["player_0"] == pytest.approx(steps["reward"][steps["policy"] == "cfr"].sum() / 50)
+
+
+def test_play_names_the_cast_apart_from_the_players():
+    arguments = ["play", "support-desk", "bot:solver", "--episodes", "2"]
+    result = json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)
+    assert (result["returns"], result["policies"]) == ({"player_0": 1}, {"player_0": "bot:solver"})
+    assert result["cast"] == {"user": "bot:customer"}
+    assert CliRunner().invoke(app, arguments).stdout.splitlines()[2] == "Cast: bot:customer as user"
 
 
 def test_list():

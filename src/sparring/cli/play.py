@@ -22,7 +22,7 @@ def play(
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
-    """Play episodes, and show each agent's mean return."""
+    """Play episodes, and show each player's mean return."""
     rules: dict[str, Any] = {"retries": retries, "invalid": invalid, "max_turns": max_turns, "timeout": timeout}
     rules |= {"group_size": group_size, "at_once": at_once, "max_cost": max_cost}
     with display.episode_progress(episodes) as progress:
@@ -30,6 +30,7 @@ def play(
             game, *policies, episodes=episodes, seed=seed, out=out, force=force, progress=progress, **rules
         )
     results, agents = played.results, played.results.split("agent")
+    cast = {agent: agents.pop(agent)["policy"][0].removesuffix(f" as {agent}") for agent in played.cast}
     columns = {
         "policies": {agent: own["policy"][0] for agent, own in agents.items()},
         "returns": played.returns,
@@ -38,9 +39,11 @@ def play(
     }
     totals = {"outcomes": results.outcomes(), "metrics": results.metrics(), "usage": results.usage()}
     if as_json:
-        display.print_json({"episodes": sum(results.outcomes().values()), **totals, **columns})
+        display.print_json({"episodes": sum(results.outcomes().values()), **totals, **columns, "cast": cast})
         return
     display.print_by_agent(["policy", "mean return", "standard error", "invalid rate"], list(columns.values()))
+    if cast:
+        display.print_text("Cast: " + ", ".join(f"{policy} as {agent}" for agent, policy in cast.items()))
     display.print_text("Episodes: " + ", ".join(f"{count} {name}" for name, count in results.outcomes().items()))
     display.print_figures("Mean of the game's metrics", results.metrics())
     display.print_figures("Used", results.usage())

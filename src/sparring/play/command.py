@@ -1,8 +1,10 @@
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from sparring.games import load_game
+from sparring.games.interface import cast_of
 from sparring.play.plans import Referee, plan
 from sparring.play.runner import run
 from sparring.play.tabulation import Played
@@ -55,4 +57,4 @@ def play(
         played = run(plans, referee, progress)
     if out is not None:
         played.steps.write(out, force=force)
-    return played
+    return replace(played, cast=tuple(cast_of(game)))

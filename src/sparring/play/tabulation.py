@@ -20,15 +20,21 @@ _NO_STEPS = pa.table({"episode": pa.array([], pa.int64()), "reward": pa.array([]
 
 @dataclass(frozen=True)
 class Played:
-    """What some episodes gave: a row per decision, and a row per agent and episode."""
+    """What some episodes gave: a row per decision, and a row per agent and episode.
+
+    Attributes:
+        cast: The agents that are part of the game, such as a simulated user. They have rows, but are no players.
+    """
 
     steps: Steps
     results: Results
+    cast: tuple[str, ...] = ()
 
     @property
     def returns(self) -> dict[str, float]:
-        """Each agent's mean return, over the episodes that did not fail."""
-        return {agent: results.mean_return() for agent, results in self.results.split("agent").items()}
+        """Each player's mean return, over the episodes that did not fail."""
+        agents = self.results.split("agent")
+        return {agent: results.mean_return() for agent, results in agents.items() if agent not in self.cast}
 
 
 def tabulate(episodes: Sequence[Episode]) -> Played:
