@@ -6,7 +6,7 @@ import sparring
 from sparring import SparringError, Steps, catalogue
 from sparring.credit import GRPO
 from sparring.runs import Run
-from tests.helpers import ON_THE_MAZE, WITH_A_CHAT, run_contents
+from tests.helpers import ON_THE_MAZE, ROOT, WITH_A_CHAT, run_contents
 
 QUICK = {"updates": 2, "episodes": 16}
 
@@ -111,6 +111,12 @@ def test_groups_of_one_under_grpo_are_pointed_out(tmp_path, caplog):
     assert "group_size of 2 or more" in caplog.text
 
 
+@pytest.mark.parametrize("game", ["gym:Taxi-v4", "nim.py:Nim", ROOT / "examples/tasks/shop.toml", object])
+def test_a_game_in_place_of_a_recipe_is_told_where_it_goes(tmp_path, game):
+    with pytest.raises(SparringError, match=r"is a game, not a recipe.*--set game=|is no recipe.*settings="):
+        sparring.train(game, out=tmp_path)
+
+
 def test_text_from_a_game_stays_text_in_the_report(tmp_path, monkeypatch):
     monkeypatch.setattr("sparring.games.poker._kuhn_words", lambda state, seat: f"<script>{state}</script>")
     page = (sparring.train("kuhn-table", out=tmp_path, settings=QUICK).path / "report.html").read_text()
@@ -122,6 +128,7 @@ def test_text_from_a_game_stays_text_in_the_report(tmp_path, monkeypatch):
     ("settings", "message"),
     [
         ({"update": 3}, "Unknown key 'update'. Did you mean 'updates'"),
+        ({"batches": 3, "batchez": 3}, "Unknown key 'batches'. Known: at_once, checkpoint_every"),
         ({"estimator": "grpo"}, "Did you mean 'learner.estimator'"),
         ({"evaluate.evry": 1}, "Did you mean 'evaluate.every'"),
         ({"learner.learning_rat": 1}, "Did you mean 'learning_rate'"),

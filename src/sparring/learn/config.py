@@ -1,6 +1,9 @@
 """Recipes, and the settings that are laid over them."""
 
+import re
+import shlex
 from collections.abc import Mapping
+from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -130,12 +133,23 @@ class Config(Referee):
 def read_recipe(recipe: str | Path | Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(recipe, Mapping):
         return dict(recipe)
+    if not isinstance(recipe, str | PathLike):
+        raise SparringError('A game is no recipe. Give it to one, as in train("tool-lm", settings={"game": game}).')
     path = catalogue.recipes().get(str(recipe), Path(recipe).expanduser())
     if path.suffix != ".toml" and not path.is_file():
-        raise unknown("recipe", str(recipe), catalogue.recipes())
-    table = read_toml(path)
+        named_game = re.search(r"\w\w:", str(recipe))  # as in file.py:Class or gym:Taxi-v4
+        raise _game_for_recipe(recipe) if named_game else unknown("recipe", str(recipe), catalogue.recipes())
+    if "data" in (table := read_toml(path)) and "game" not in table:
+        raise _game_for_recipe(recipe)
     check_version(path, {"version": VERSION, **table}, VERSION)
     return anchored(table, path.parent)
+
+
+def _game_for_recipe(game: str | Path) -> SparringError:
+    return SparringError(
+        f"{game} is a game, not a recipe. Name a recipe, and add --set {shlex.quote(f'game={game}')}: kuhn-table "
+        "trains a table, kuhn-lm a language model, and tool-lm one with tools. `sparring list recipes` has the rest."
+    )
 
 
 def configure(table: Mapping[str, Any], settings: Mapping[str, Any], source: str) -> Config:
@@ -158,7 +172,8 @@ def configure(table: Mapping[str, Any], settings: Mapping[str, Any], source: str
                 }
                 tables |= {key.rpartition(".")[0]: RoleSettings} if key.startswith("roles.") else {}
                 inner = [f"{table}.{name}" for table, model in tables.items() for name in model.model_fields]
-                known = {*Config.model_fields, *inner, *(k for k in flatten(table) if not k.startswith(key))}
+                given = [name for name in flatten(table) if name.startswith(("game.", "policy.", "learner."))]
+                known = {*Config.model_fields, *inner, *given}
                 raise SparringError(f"{source}: {unknown('key', key, known)}") from error
         raise SparringError(f"{source}: {catalogue.explain(error)}") from error
 
