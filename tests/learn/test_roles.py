@@ -80,6 +80,15 @@ def test_against_a_frozen_player_the_score_is_the_return_and_nears_the_best_resp
     assert sparring.train(resume=tmp_path, settings={"updates": 41}).metrics["update"] == 41
 
 
+@pytest.mark.parametrize(("roles", "name"), [({}, "learner"), ({"opener": {"agents": ["player_0"]}}, "opener")])
+def test_the_only_trained_role_goes_by_its_name(tmp_path, roles, name):
+    recipe = TABLE | {"roles": roles | {"player_1": {"policy": "random"}}, "updates": 1}
+    trained = sparring.train(recipe, out=tmp_path)
+    assert sparring.exploit("kuhn", f"{tmp_path}(role={name})", "random").values["player_0"] == trained.metrics["score"]
+    with pytest.raises(SparringError, match=f"Unknown trained role .* 'player_1'. Known: {name}"):
+        sparring.load_policy(f"{tmp_path}(role=player_1)")
+
+
 def test_a_role_is_trained_on_its_own_reward_and_judged_by_the_games(tmp_path):
     rewards = {"player_1": {"player_0": 1.0, "player_1": -0.5}}  # it wants to lose
     trained = sparring.train(TABLE | {"rewards": rewards, "updates": 30, "episodes": 128}, out=tmp_path)

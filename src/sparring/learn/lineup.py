@@ -13,12 +13,12 @@ from sparring.games import Game
 from sparring.games.interface import cast_of, name_of
 from sparring.learn.config import Config
 from sparring.learn.learner import Learner, load_state, save_state
-from sparring.learn.roles import MAIN, all_roles, laid_over
+from sparring.learn.roles import all_roles, laid_over
 from sparring.play.plans import Seats
 from sparring.play.tabulation import merged, rows_of
 from sparring.policies import Policy, load_policy
 from sparring.policies.interface import Trainable, forget
-from sparring.policies.loading import describe_policy, label, load_cast
+from sparring.policies.loading import MAIN, describe_policy, label, load_cast
 from sparring.policies.roles import ByAgent
 from sparring.runs import Checkpoint
 from sparring.runs.checkpoint import ROLES

@@ -7,9 +7,8 @@ from sparring.errors import SparringError, unknown
 from sparring.games import Game
 from sparring.games.interface import players_of
 from sparring.learn.config import Config, RoleSettings
+from sparring.policies.loading import MAIN
 from sparring.specs import assign, flatten
-
-MAIN = "learner"  # the role of the run's own `policy`
 
 
 def all_roles(config: Config, games: Sequence[Game]) -> dict[str, RoleSettings]:

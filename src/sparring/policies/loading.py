@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from sparring import catalogue
-from sparring.errors import SparringError
+from sparring.errors import SparringError, unknown
 from sparring.games import Game, load_game
 from sparring.games.interface import cast_of, players_of
 from sparring.policies.function import FunctionPolicy, as_policy
 from sparring.policies.interface import Policy
-from sparring.runs import find_checkpoint
+from sparring.runs import Checkpoint, find_checkpoint
 from sparring.specs import split_call
 
 Seat = tuple[str, Policy]  # with the label that its rows get
+MAIN = "learner"  # the role of a run's own `policy`
 
 
 def load_policy(spec: Any, game: Any = None) -> Policy:
@@ -40,13 +41,23 @@ def expand(spec: Any) -> Any:
         return spec
     if checkpoint := find_checkpoint(name):
         if "role" in settings:
-            checkpoint = checkpoint.role(str(settings.pop("role")))
+            checkpoint = _role(checkpoint, str(settings.pop("role")))
         return checkpoint.policy | settings
     if name.lower().endswith(".json"):
         raise SparringError(f"Write table:{name} to play from that file.")
     if ":" not in name and not name.lower().endswith(".toml") and {"/", "\\", "@"} & set(name):
         raise SparringError(f"There is no run folder {name}. For a language model, write hf:{name}.")
     return str(spec)
+
+
+def _role(checkpoint: Checkpoint, name: str) -> Checkpoint:
+    """Where only one role was trained, the checkpoint is that role's."""
+    if checkpoint.policy["kind"] == "roles":
+        return checkpoint.role(name)
+    roles = checkpoint.manifest.get("config", {}).get("roles", {})
+    if name != (trained := next((role for role, table in roles.items() if table["train"]), MAIN)):
+        raise unknown(f"trained role in {checkpoint.path},", name, [trained])
+    return checkpoint
 
 
 def label(spec: Any) -> str:
