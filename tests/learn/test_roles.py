@@ -1,12 +1,14 @@
 """Who plays what: separate and frozen roles, their rewards, a warm start and the turn limit."""
 
+from types import MappingProxyType
+
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import sparring
-from sparring import Interrupted, Request, SparringError, Steps, View
+from sparring import Interrupted, Outcome, Request, SparringError, Steps, View
 from sparring.runs import Run
 from tests.helpers import ROOT, WITH_A_CHAT, run_contents
 from tests.learn.test_resume import signal_at
@@ -87,6 +89,29 @@ def test_the_only_trained_role_goes_by_its_name(tmp_path, roles, name):
     assert sparring.exploit("kuhn", f"{tmp_path}(role={name})", "random").values["player_0"] == trained.metrics["score"]
     with pytest.raises(SparringError, match=f"Unknown trained role .* 'player_1'. Known: {name}"):
         sparring.load_policy(f"{tmp_path}(role=player_1)")
+
+
+class Heckled:
+    """The speaker gets 1, whatever is said."""
+
+    agents, cast = ("speaker", "heckler"), MappingProxyType({"heckler": "random"})
+
+    def start(self, seed):
+        return Heckled()
+
+    def to_act(self):
+        return self.agents
+
+    def view(self, agent):
+        return View(observation="", actions=("boo", "clap"))
+
+    def step(self, actions):
+        return Outcome(rewards={"speaker": 1}, terminated=True)
+
+
+def test_a_trained_seat_of_the_cast_does_not_dilute_the_score(tmp_path):
+    recipe = TABLE | {"game": Heckled, "roles": {"heckler": {}}, "rewards": {"heckler": {"speaker": -1}}, "updates": 1}
+    assert sparring.train(recipe, out=tmp_path).metrics["score"] == 1
 
 
 def test_a_role_is_trained_on_its_own_reward_and_judged_by_the_games(tmp_path):

@@ -96,7 +96,7 @@ class Evaluator:
                 exact = measure(judge, profile)
                 metrics = {"exploitability": exact.exploitability, "nash_conv": exact.nash_conv}
                 metrics |= {f"value/{agent}": value for agent, value in exact.values.items()}
-                value = fmean(exact.values[agent] for agent in self._own(seats))
+                value = fmean(exact.values[agent] for agent in self._own(game, seats))
                 scores[name] = value if self._by_return(game, seats) else -exact.exploitability
                 evaluation.strategies[name] = judge.strategy(profile)
             else:
@@ -108,16 +108,18 @@ class Evaluator:
         evaluation.metrics["score"] = fmean(scores[name] for name in self._trained)
         return evaluation
 
-    def _own(self, seats: Seats) -> list[str]:
-        return [agent for agent, (label, _) in seats.items() if label in self._judged]
+    def _own(self, game: Game, seats: Seats) -> list[str]:
+        """The judged seats. One of the cast's is among them only if no player's is, as the game is not about it."""
+        own = [agent for agent, (label, _) in seats.items() if label in self._judged]
+        return [agent for agent in own if agent in players_of(game)] or own
 
     def _by_return(self, game: Game, seats: Seats) -> bool:
         """Whether the return as seated is what counts, as it is not in self-play between rivals."""
         players = players_of(game)
-        return scoring_of(game) == "team" or len(players) == 1 or not set(players) <= set(self._own(seats))
+        return scoring_of(game) == "team" or len(players) == 1 or not set(players) <= set(self._own(game, seats))
 
     def _judge(self, game: Game, seats: Seats, opponents: list[str]) -> GameGraph | dict[str, Policy | None]:
-        if not self._own(seats):
+        if not self._own(game, seats):
             raise SparringError(f"No trained role has a seat in {name_of(game)}.")
         if not opponents and all(knows_probabilities(policy) for _, policy in seats.values()):
             try:
@@ -132,7 +134,8 @@ class Evaluator:
         count, seed = self._settings.episodes, derive(self._seed, "evaluate", name_of(game))
         others = dict(seats) | ({} if opponent is None else dict.fromkeys(players_of(game), ("opponent", opponent)))
         plans: list[Plan] = []
-        for own in [self._own(seats)] if opponent is None else [[agent] for agent in self._own(seats)]:
+        judged = self._own(game, seats)
+        for own in [judged] if opponent is None else [[agent] for agent in judged]:
             table = others | {agent: (_JUDGED, seats[agent][1]) for agent in own}
             plans += [p._replace(episode=p.episode + len(plans)) for p in plan([(game, table)], count, 1, seed)]
         results = run(plans, self._referee).results.split("policy")[_JUDGED]
