@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import sparring
-from sparring import Interrupted, Outcome, Request, SparringError, Steps, View
+from sparring import Decision, Interrupted, Outcome, Request, SparringError, Steps, View
 from sparring.runs import Run
 from tests.helpers import ROOT, WITH_A_CHAT, run_contents
 from tests.learn.test_resume import signal_at
@@ -112,6 +112,15 @@ class Heckled:
 def test_a_trained_seat_of_the_cast_does_not_dilute_the_score(tmp_path):
     recipe = TABLE | {"game": Heckled, "roles": {"heckler": {}}, "rewards": {"heckler": {"speaker": -1}}, "updates": 1}
     assert sparring.train(recipe, out=tmp_path).metrics["score"] == 1
+
+
+def test_a_teachers_cost_is_logged(tmp_path):
+    class Paid:
+        def act(self, requests):
+            return [Decision("bet", columns={"cost": 0.25, "response": "[bet]"}) for _ in requests]
+
+    recipe = TABLE | {"warm_start": {"teacher": Paid(), "updates": 1}, "updates": 1}
+    assert sparring.train(recipe, out=tmp_path).metrics["cost"] == 32 * 2 * 0.25
 
 
 def test_a_role_is_trained_on_its_own_reward_and_judged_by_the_games(tmp_path):

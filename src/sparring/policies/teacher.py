@@ -17,8 +17,8 @@ class Taught:
         return [self._follow(replace(r, memory=m[1]), d) for r, m, d in zip(requests, memories, shown, strict=True)]
 
     def _follow(self, request: Request, shown: Decision) -> Decision:
-        legal = request.view.actions
+        legal, paid = request.view.actions, {key: x for key, x in shown.columns.items() if key == "cost"}
         if not isinstance(shown.action, str) or (legal is not None and shown.action not in legal):
-            return replace(shown, columns={}, memory=(shown.memory, request.memory))
+            return replace(shown, columns=paid, memory=(shown.memory, request.memory))
         followed = self.student.follow(request, shown.action)
-        return replace(followed, memory=(shown.memory, followed.memory))
+        return replace(followed, columns={**followed.columns, **paid}, memory=(shown.memory, followed.memory))
