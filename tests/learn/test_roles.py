@@ -1,5 +1,6 @@
 """Who plays what: separate and frozen roles, their rewards, a warm start and the turn limit."""
 
+import re
 from types import MappingProxyType
 
 import numpy as np
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 
 import sparring
 from sparring import Decision, Interrupted, Outcome, Request, SparringError, Steps, View
+from sparring.cli.display import print_training
 from sparring.runs import Run
 from tests.helpers import ROOT, WITH_A_CHAT, run_contents
 from tests.learn.test_resume import signal_at
@@ -80,6 +82,20 @@ def test_against_a_frozen_player_the_score_is_the_return_and_nears_the_best_resp
     # With a king it wins 2, with a queen it breaks even, and with a jack it folds for 1.
     assert trained.metrics["score"] == trained.metrics["vs_self/return/player_0"] == pytest.approx(1 / 3, abs=0.08)
     assert sparring.train(resume=tmp_path, settings={"updates": 41}).metrics["update"] == 41
+
+
+def test_the_report_tells_the_trained_seat_from_the_frozen_one(tmp_path, capsys):
+    roles = {"house": {"agents": ["player_1"], "policy": "random"}}
+    trained = sparring.train(TABLE | {"roles": roles, "updates": 1}, out=tmp_path)
+    score = trained.metrics["value/player_0"]
+    head, rest = (tmp_path / "report.html").read_text().split("The learnt strategy")
+    strategy, episodes = rest.split("Episodes from the last update")
+    assert f"score went from 0.125 to <strong>{score:.3f}</strong>" in head
+    assert re.findall(r"<figcaption>(Return.*?)<", head) == ["Return (exact)", "Return in training"]
+    assert set(re.findall(r"<td>(player_.)", strategy)) == {"player_0"}
+    assert set(re.findall(r"<td>(player_.*)</td>", episodes)) == {"player_0", 'player_1<div class="note">house</div>'}
+    print_training(trained.history)
+    assert capsys.readouterr().out.splitlines()[1].split() == ["score", "0.1250", f"{score:.4f}"]
 
 
 @pytest.mark.parametrize(("roles", "name"), [({}, "learner"), ({"opener": {"agents": ["player_0"]}}, "opener")])

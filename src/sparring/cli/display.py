@@ -113,6 +113,8 @@ def progress_bar(unit: str) -> Iterator[tuple[bars.Progress, bars.TaskID]]:
 
 def _headlines(row: Mapping[str, Any]) -> list[str]:
     evaluated = [name for name in row if name.endswith(("exploitability", "/return"))]
+    if "exploitability" in row and row["score"] != -row["exploitability"]:
+        evaluated.insert(0, "score")  # the return, as against a frozen player
     failing = [name for name in row if name.endswith("invalid_rate") and row[name]]
     return (evaluated or [name for name in row if "return/" in name]) + failing
 

@@ -10,8 +10,9 @@ from sparring.errors import SparringError
 from sparring.exact.graph import GameGraph
 from sparring.files import read_json
 from sparring.games import Game
-from sparring.games.interface import name_of, scoring_of
+from sparring.games.interface import cast_of, name_of, scoring_of
 from sparring.policies import load_policy
+from sparring.policies.loading import MAIN
 from sparring.policies.table import Strategy
 from sparring.report import plots
 from sparring.report.template import write_page
@@ -28,6 +29,13 @@ def write_report(run: Run, trained_on: Sequence[Game]) -> None:
     games = {name_of(game): game for game in trained_on}
     saved = run.checkpoint().strategies
     strategies = read_json(saved)["games"] if saved.exists() else {}
+    roles = config.get("roles", {}).values()
+    trained = {agent: role["train"] for role in roles for agent in role["agents"]}
+    learnt = {
+        name: {agent: own for agent, own in strategies[name].items() if trained.get(agent, agent not in cast_of(game))}
+        for name, game in games.items()
+        if name in strategies
+    }
     write_page(
         run,
         "run.html",
@@ -38,8 +46,9 @@ def write_report(run: Run, trained_on: Sequence[Game]) -> None:
         last=rows[-1],
         best=run.best(),
         charts={title: plots.curves(rows, names) for title, names in plots.charts(rows).items()},
-        strategies=[_compare(game, strategies[name]) for name, game in games.items() if name in strategies],
+        strategies=[_compare(games[name], strategy) for name, strategy in learnt.items()],
         episodes=_episodes(run),
+        main=MAIN,
         turns_shown=_TURNS_SHOWN,
     )
 

@@ -18,8 +18,10 @@ _DASHES = ("-", "--", ":", "-.")
 # Which metrics share a chart, in order of interest. The first group of a pattern is the game, if it is named.
 _CHARTS = {
     r"(.+/)?exploitability": "Exploitability (exact; 0 is an equilibrium)",
-    r"(.+/)?vs_(.+)/return(?:/.+)?": "Return against {}",
-    r"(?!.*vs_)(.+/)?return/.+": "Return in self-play",
+    r"(?!.*game/)(.+/)?value/.+": "Return (exact)",
+    r"(.+/)?vs_self/return(?:/.+)?": "Return in evaluation",
+    r"(.+/)?vs_(?!self/)(.+)/return(?:/.+)?": "Return against {}",
+    r"(?!.*vs_)(.+/)?return/.+": "Return in training",
     r"()pool/rating": "Rating in the pool (Elo scale)",
     r"(?!.*vs_)(.+/)?game/(.+)": "{} in training",
     r"()failed_episodes": "Failed episodes",
@@ -47,7 +49,7 @@ def curves(rows: Rows, names: Sequence[str]) -> str:
     for index, name in enumerate(names):
         label = name.rpartition("/")[2].replace("return", "all seats")
         _line(axes, {row["update"]: row[name] for row in rows if name in row}, index, label)
-    if all(row.get(name, 0) >= 0 for row in rows for name in names) and "return" not in names[0]:
+    if all(row.get(name, 0) >= 0 for row in rows for name in names) and not re.search("return|value/", names[0]):
         axes.set_ylim(bottom=0)
     if len(names) > 1:
         axes.legend(frameon=False, fontsize=9)
