@@ -1,12 +1,16 @@
 """Who plays what: separate and frozen roles, their rewards, a warm start and the turn limit."""
 
+import re
+from types import MappingProxyType
+
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
 import sparring
-from sparring import Interrupted, Request, SparringError, Steps, View
+from sparring import Decision, Interrupted, Outcome, Request, SparringError, Steps, View
+from sparring.cli.display import print_training
 from sparring.runs import Run
 from tests.helpers import ROOT, WITH_A_CHAT, run_contents
 from tests.learn.test_resume import signal_at
@@ -78,6 +82,61 @@ def test_against_a_frozen_player_the_score_is_the_return_and_nears_the_best_resp
     # With a king it wins 2, with a queen it breaks even, and with a jack it folds for 1.
     assert trained.metrics["score"] == trained.metrics["vs_self/return/player_0"] == pytest.approx(1 / 3, abs=0.08)
     assert sparring.train(resume=tmp_path, settings={"updates": 41}).metrics["update"] == 41
+
+
+def test_the_report_tells_the_trained_seat_from_the_frozen_one(tmp_path, capsys):
+    roles = {"house": {"agents": ["player_1"], "policy": "random"}}
+    trained = sparring.train(TABLE | {"roles": roles, "updates": 1}, out=tmp_path)
+    score = trained.metrics["value/player_0"]
+    head, rest = (tmp_path / "report.html").read_text().split("The learnt strategy")
+    strategy, episodes = rest.split("Episodes from the last update")
+    assert f"score went from 0.125 to <strong>{score:.3f}</strong>" in head
+    assert re.findall(r"<figcaption>(Return.*?)<", head) == ["Return (exact)", "Return in training"]
+    assert set(re.findall(r"<td>(player_.)", strategy)) == {"player_0"}
+    assert set(re.findall(r"<td>(player_.*)</td>", episodes)) == {"player_0", 'player_1<div class="note">house</div>'}
+    print_training(trained.history)
+    assert capsys.readouterr().out.splitlines()[1].split() == ["score", "0.1250", f"{score:.4f}"]
+
+
+@pytest.mark.parametrize(("roles", "name"), [({}, "learner"), ({"opener": {"agents": ["player_0"]}}, "opener")])
+def test_the_only_trained_role_goes_by_its_name(tmp_path, roles, name):
+    recipe = TABLE | {"roles": roles | {"player_1": {"policy": "random"}}, "updates": 1}
+    trained = sparring.train(recipe, out=tmp_path)
+    assert sparring.exploit("kuhn", f"{tmp_path}(role={name})", "random").values["player_0"] == trained.metrics["score"]
+    with pytest.raises(SparringError, match=f"Unknown trained role .* 'player_1'. Known: {name}"):
+        sparring.load_policy(f"{tmp_path}(role=player_1)")
+
+
+class Heckled:
+    """The speaker gets 1, whatever is said."""
+
+    agents, cast = ("speaker", "heckler"), MappingProxyType({"heckler": "random"})
+
+    def start(self, seed):
+        return Heckled()
+
+    def to_act(self):
+        return self.agents
+
+    def view(self, agent):
+        return View(observation="", actions=("boo", "clap"))
+
+    def step(self, actions):
+        return Outcome(rewards={"speaker": 1}, terminated=True)
+
+
+def test_a_trained_seat_of_the_cast_does_not_dilute_the_score(tmp_path):
+    recipe = TABLE | {"game": Heckled, "roles": {"heckler": {}}, "rewards": {"heckler": {"speaker": -1}}, "updates": 1}
+    assert sparring.train(recipe, out=tmp_path).metrics["score"] == 1
+
+
+def test_a_teachers_cost_is_logged(tmp_path):
+    class Paid:
+        def act(self, requests):
+            return [Decision("bet", columns={"cost": 0.25, "response": "[bet]"}) for _ in requests]
+
+    recipe = TABLE | {"warm_start": {"teacher": Paid(), "updates": 1}, "updates": 1}
+    assert sparring.train(recipe, out=tmp_path).metrics["cost"] == 32 * 2 * 0.25
 
 
 def test_a_role_is_trained_on_its_own_reward_and_judged_by_the_games(tmp_path):
