@@ -81,3 +81,17 @@ def test_play_is_both_a_function_and_a_package():
 
     assert isinstance(sparring.play("kuhn", "random"), sparring.play.Played)
     assert sparring.play.Played is Played
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("auction.py", "as in auction.py:NAME"),
+        ("maze(3)", r"as in maze\(key=3\)"),
+        ("sparring.games.maze:Maze(3)", r"Maze\(key=3\)"),
+        ("__main__:Auction", "defined in a notebook"),
+    ],
+)
+def test_a_name_that_is_nearly_right_gets_a_hint(spec, message):
+    with pytest.raises(sparring.SparringError, match=message):
+        sparring.load_game(spec)

@@ -7,6 +7,7 @@ names through the entry-point groups `sparring.games`, `sparring.policies` and s
 
 import dataclasses
 import inspect
+import re
 import runpy
 import sys
 from collections.abc import Mapping
@@ -85,6 +86,10 @@ def parse(kind: str, spec: Any) -> tuple[Any, dict[str, Any]]:
         return parse(kind, implied | table | settings)
     if argument and ("." in head.rpartition(":")[0] or name in sys.modules or util.find_spec(name or "_")):
         return load_object(head), settings
+    if head.lower().endswith(".py"):
+        raise SparringError(f"Say which {kind} in that file is meant, as in {head}:NAME.")
+    if call := re.fullmatch(r"(.+?)\((.+)\)", head):
+        raise SparringError(f"Settings go by name, as in {call[1]}(key={call[2]}).")
     raise unknown(kind, name, names(kind))
 
 
@@ -202,6 +207,10 @@ def load_object(target: str) -> Any:
         raise
     except Exception as error:
         raise SparringError(f"Cannot import {source}: {cause_of(error)}.") from error
+    if not hasattr(module, name) and source == "__main__":
+        raise SparringError(f"{name} was defined in a notebook or a script. Go on from there, once it is defined.")
+    if not hasattr(module, name) and (call := re.fullmatch(r"(\w+)\((.+)\)", name)):
+        raise SparringError(f"Settings go by name, as in {source}:{call[1]}(key={call[2]}).")
     if not hasattr(module, name):
         raise unknown(f"name in {source},", name, [key for key in vars(module) if not key.startswith("_")])
     return getattr(module, name)

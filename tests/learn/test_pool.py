@@ -4,12 +4,12 @@ from math import log10
 
 import numpy as np
 import pytest
-from sparring.rate.method import ELO
-from sparring.rate.methods.bradley_terry import strengths
 
 import sparring
 from sparring import Interrupted, SparringError
 from sparring.arena.pool import CURRENT, Pool, PoolSettings
+from sparring.rate.method import ELO
+from sparring.rate.methods.bradley_terry import strengths
 from sparring.runs import Run
 from tests.helpers import run_contents
 from tests.learn.test_resume import signal_at

@@ -63,7 +63,14 @@ def test_more_layouts(rate):
 
 
 @pytest.mark.parametrize(
-    "text", [",a,b|a,0,3|b,-3,0", "agent,b,a,Total|a,3,-,3|b,-,-3,-3", "x,a,b|b,,0|a,0,3", "x,a,b|a,5,8|b,,5"]
+    "text",
+    [
+        ",a,b|a,0,3|b,-3,0",
+        "X,A,B|a,0,3|b,-3,0",
+        "agent,b,a,Total|a,3,-,3|b,-,-3,-3",
+        "x,a,b|b,,0|a,0,3",
+        "x,a,b|a,5,8|b,,5",
+    ],
 )
 def test_payoff_tables(rate, text):
     assert rate(text, None).ratings == {"a": 0, "b": -3}

@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that --help is instant."""
 
 import dataclasses
+import io
 import logging
 import sys
 from pathlib import Path
@@ -95,6 +96,8 @@ def list_(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name from a file may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger("sparring").addHandler(display.Notices())
     try:
         with extras_explained():

@@ -28,4 +28,4 @@ def as_policy(player: Any, spec: Any) -> Policy:
         return player
     if callable(player):
         return FunctionPolicy(player)
-    raise SparringError(f"{spec} is not a policy: a policy has `act(requests)`, or is a function of a view.")
+    raise SparringError(f"{spec!s:.80} is not a policy: a policy has `act(requests)`, or is a function of a view.")

@@ -1,5 +1,6 @@
 """The sentences that say what the data cannot support."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
@@ -29,10 +30,10 @@ def on_halves(tau: float | None, count: int, units: str) -> Iterator[str]:
 
 
 def on_names(names: Sequence[str]) -> Iterator[str]:
-    plain = [" ".join(name.casefold().split()) for name in names]
+    plain = [re.sub(r"[\s*_`\0-]+", "", name.casefold()) for name in names]
     counts = Counter(plain)
     if alike := [repr(name) for key, name in sorted(zip(plain, names, strict=True)) if counts[key] > 1]:
-        yield f"These names differ only in letter case or spaces, and are rated apart: {listed(alike)}."
+        yield f"These names differ only in letter case, spaces or marks, and are rated apart: {listed(alike)}."
 
 
 def on_components(ranking: Sequence[Standing]) -> Iterator[str]:

@@ -11,19 +11,21 @@ from sparring.rate.layouts.sheet import Reading, Sheet, squeezed
 def read(sheet: Sheet) -> Reading | None:
     """It is one if the names in some column are those of other columns."""
     headers = {name.strip(): name for name in sheet.table.column_names}
+    loose = {squeezed(name): name for name in sheet.table.column_names}
     if len(headers) <= len(sheet) - 1:
         return None
     for key in sheet.table.column_names:
         labels, [row] = sheet.labels(key)
-        names = [label for label in labels if label in headers or squeezed(label) not in SUMMARIES]
-        if len(labels) == len(sheet) and 2 * sum(name in headers for name in names) > len(names) > 1:
+        found = {label: headers.get(label) or loose.get(squeezed(label)) for label in labels}
+        names = [label for label in labels if squeezed(label) not in SUMMARIES]
+        if len(labels) == len(sheet) and 2 * sum(bool(found[name]) for name in names) > len(names) > 1:
             break
     else:
         return None
-    if absent := [name for name in names if name not in headers]:
+    if absent := [name for name in names if not found[name]]:
         raise SparringError(f"This looks like a payoff table, but it has no column for {listed(absent)}.")
     rows = np.argsort(row)[[labels.index(name) for name in names]]
-    payoff = np.stack([sheet.numbers(headers[name])[rows] for name in names], axis=1)
+    payoff = np.stack([sheet.numbers(str(found[name]))[rows] for name in names], axis=1)
     gaps = np.isnan(payoff) & ~np.eye(len(names), dtype=bool)
     for a, b in np.argwhere(gaps & gaps.T)[:1]:
         raise SparringError(f"The payoff table has no value for {names[a]!r} against {names[b]!r}, either way round.")
@@ -40,7 +42,7 @@ def read(sheet: Sheet) -> Reading | None:
             np.where(gaps, total - payoff.T, payoff),
             [f"An empty cell was taken as {total:g} less its mirror image."],
         )
-    if others := [name for name in headers if name not in {*names, key}]:
+    if others := [name for name in headers.values() if name not in {key, *map(found.get, names)}]:
         notes.append(f"These columns have no row, and are left out: {listed(others)}.")
     return Reading(
         Evidence(kind="payoffs", names=names, payoff=payoff), "payoffs of each row against each column", notes=notes
