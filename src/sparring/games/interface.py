@@ -23,6 +23,7 @@ class View:
         messages: In a game that is a conversation, all of it so far. It only ever grows. A language model then
             reads this in place of `observation`, which holds what is new.
         tools: What a move in such a game may call.
+        features: The same knowledge as numbers, for a network. A game always gives equally many.
     """
 
     observation: str
@@ -30,12 +31,15 @@ class View:
     rules: str = ""
     messages: Sequence[Message] = ()
     tools: Sequence[Tool] = ()
+    features: Sequence[float] = ()
 
     def __post_init__(self) -> None:
         if self.actions is not None and not isinstance(self.actions, tuple):
             if isinstance(self.actions, str):
                 raise SparringError(f"A view's actions are a list of moves, as in [{self.actions!r}], not one string.")
             object.__setattr__(self, "actions", tuple(self.actions))  # views are cache keys
+        if not isinstance(self.features, tuple):
+            object.__setattr__(self, "features", tuple(map(float, self.features)))
         if self.messages != () or self.tools != ():
             object.__setattr__(self, "messages", tuple(self.messages))
             object.__setattr__(self, "tools", tuple(self.tools))
@@ -61,6 +65,7 @@ class State(Protocol):
         branch(agent, seed) -> State: A copy in which all that the agent cannot see is drawn afresh.
         wind_up() -> Outcome: The episode is being truncated, so score it as it stands. The cast may still move.
         task: The name of the task that it poses.
+        round: In a repeated game, the number of the round, from 0. Its rows get it as a column.
         close(): Called once, however the episode ends.
     """
 

@@ -173,6 +173,8 @@ class Episode:
             "invalid": invalid,
             "failed": False,
         }
+        if self._round is not None:
+            row["round"] = self._round
         self.rows.append(row)
         said = {"response": str(decision.action)} if invalid and decision.action is not None else None
         self.columns.append(said | dict(decision.columns) if said else decision.columns)
@@ -227,6 +229,7 @@ class Episode:
             raise Outage("The game's cast goes on without an end.")
         else:
             self._views = {agent: self.state.view(agent) for agent in self._waiting}
+            self._round = number if type(number := getattr(self.state, "round", None)) is int else None
 
     def _truncate(self, reason: str) -> None:
         self.reason, again, self._wound_up = self.reason or reason, self._wound_up, True

@@ -1,0 +1,1 @@
+"""Games in which each agent has an interest of its own: dilemmas, negotiation and markets."""
