@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from sparring.exact import audit, exploit
     from sparring.games import Game, Outcome, State, View, load_game
     from sparring.games.tasks.task import Task
-    from sparring.learn import compare, train
+    from sparring.learn import compare, probe, train
     from sparring.play import play
     from sparring.policies import Decision, Policy, Request, load_policy
     from sparring.rate import rate
@@ -42,6 +42,7 @@ __all__ = [
     "load_game",
     "load_policy",
     "play",
+    "probe",
     "rate",
     "train",
 ]
@@ -54,7 +55,7 @@ _HOMES = {
     "exact": ("audit", "exploit"),
     "games": ("Game", "Outcome", "State", "View", "load_game"),
     "games.tasks.task": ("Task",),
-    "learn": ("compare", "train"),
+    "learn": ("compare", "probe", "train"),
     "play": ("play",),
     "policies": ("Decision", "Policy", "Request", "load_policy"),
     "rate": ("rate",),

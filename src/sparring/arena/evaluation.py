@@ -13,7 +13,7 @@ from sparring.errors import SparringError, unknown
 from sparring.exact.exploitability import measure
 from sparring.exact.graph import GameGraph, NotEnumerable
 from sparring.games import Game
-from sparring.games.interface import name_of, on_split, players_of, scoring_of
+from sparring.games.interface import name_of, on_split, players_of
 from sparring.play.plans import Plan, Referee, Seats, plan, task_count
 from sparring.play.runner import run
 from sparring.policies import Policy, load_policy
@@ -116,7 +116,8 @@ class Evaluator:
     def _by_return(self, game: Game, seats: Seats) -> bool:
         """Whether the return as seated is what counts, as it is not in self-play between rivals."""
         players = players_of(game)
-        return scoring_of(game) == "team" or len(players) == 1 or not set(players) <= set(self._own(game, seats))
+        own_or_shared = getattr(game, "scoring", None) in ("solo", "team")  # a game that does not say may have rivals
+        return own_or_shared or len(players) == 1 or not set(players) <= set(self._own(game, seats))
 
     def _judge(self, game: Game, seats: Seats, opponents: list[str]) -> GameGraph | dict[str, Policy | None]:
         if not self._own(game, seats):

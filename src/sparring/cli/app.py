@@ -19,6 +19,7 @@ from sparring.cli.credit import credit
 from sparring.cli.eval import evaluate
 from sparring.cli.options import Force, GameName, Json, MaxCost, PolicyNames, Settings
 from sparring.cli.play import play
+from sparring.cli.probe import probe
 from sparring.cli.rate import rate
 from sparring.errors import SparringError, extras_explained
 from sparring.specs import parse_assignment
@@ -80,6 +81,7 @@ def exploit(
 app.command()(credit)
 app.command()(audit)
 app.command()(compare)
+app.command()(probe)
 app.command()(rate)
 app.command()(arena)
 

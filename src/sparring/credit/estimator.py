@@ -18,6 +18,7 @@ from sparring.tables.table import Floats
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Scale = Literal["group", "none"]
 ORDER, CONSTANT, SHIFT = ALL = ("row-order", "constant-groups", "shifted-rewards")
+OPPONENTS = "opponents"  # in `wants`: training also gives it the rows of the seats that it does not train
 
 
 class BrokenEstimator(SparringError):
@@ -99,9 +100,13 @@ def run(estimator: Estimator, steps: Steps) -> dict[str, Any]:
     return {**columns, "advantage": advantage}
 
 
-def estimate(estimator: Estimator, steps: Steps) -> Steps:
-    """`steps` with the estimator's columns. Token-level results of an earlier estimator are dropped."""
-    columns = run(estimator, steps)
+def estimate(estimator: Estimator, steps: Steps, others: Steps | None = None) -> Steps:
+    """`steps` with the estimator's columns. Token-level results of an earlier estimator are dropped.
+
+    The estimator also sees the rows of `others`, and what it says of them is not kept.
+    """
+    columns = run(estimator, Steps.joined([steps, others]) if others else steps)
+    columns = {name: column[: len(steps)] for name, column in columns.items()} if others else columns
     return steps.without("token_advantages", "token_mask").with_columns(columns)
 
 

@@ -1,7 +1,8 @@
-"""The training loop, its learners and their losses, and comparisons of runs."""
+"""The training loop, its learners and their losses, and what trains repeatedly: comparisons and probes."""
 
 from sparring.learn.command import Trained, train
 from sparring.learn.comparison import compare
+from sparring.learn.probing import Meeting, Probed, probe
 from sparring.runs.summary import Compared
 
-__all__ = ["Compared", "Trained", "compare", "train"]
+__all__ = ["Compared", "Meeting", "Probed", "Trained", "compare", "probe", "train"]

@@ -24,8 +24,11 @@ class Learner(Protocol):
     def reference(self) -> AbstractContextManager[None]:
         """Inside, the policy plays as it did when training started."""
 
-    def update(self, steps: Steps) -> tuple[Steps, dict[str, float]]:
-        """Learn from a batch. Returns it with the columns that were worked out, and metrics."""
+    def update(self, steps: Steps, others: Steps | None = None) -> tuple[Steps, dict[str, float]]:
+        """Learn from a batch. Returns it with the columns that were worked out, and metrics.
+
+        `others` are the other seats' rows, which are given only if the estimator wants `opponents`.
+        """
 
     def imitate(self, steps: Steps, learning_rate: float | None) -> tuple[Steps, dict[str, float]]:
         """Before the first update, make the moves in `steps` likelier."""

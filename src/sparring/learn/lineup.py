@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from sparring import catalogue
+from sparring.credit.estimator import OPPONENTS, asked_for
 from sparring.errors import SparringError
 from sparring.games import Game
 from sparring.games.interface import cast_of, name_of
@@ -89,7 +90,9 @@ class Lineup:
         for trainee in self.trained:
             own, rows = rows_of(steps, trainee.name)
             if rows.any():
-                own, learnt = trainee.learner.imitate(own, rate or None) if imitate else trainee.learner.update(own)
+                learner, shapes = trainee.learner, OPPONENTS in asked_for(trainee.learner.estimator)
+                others = [steps.take(~rows & ~steps.in_failed_episode())] if shapes else []
+                own, learnt = learner.imitate(own, rate or None) if imitate else learner.update(own, *others)
                 parts.append(own.with_columns({"trained": np.ones(len(own), bool)}))
                 prefix = f"{trainee.name}/" if len(self.trained) > 1 else ""
                 metrics |= {prefix + key: value for key, value in learnt.items()}

@@ -104,10 +104,10 @@ class PolicyGradient:
     def reference(self) -> AbstractContextManager[None]:
         return playing_as(self._policy, self._reference)
 
-    def update(self, steps: Steps) -> tuple[Steps, dict[str, float]]:
+    def update(self, steps: Steps, others: Steps | None = None) -> tuple[Steps, dict[str, float]]:
         if not self._updates:
             self._optimizer.reset()  # imitation's gradients have another scale
-        steps = penalise_invalid(estimate(self.estimator, self._annotate(steps)), self.invalid_penalty)
+        steps = penalise_invalid(estimate(self.estimator, self._annotate(steps), others), self.invalid_penalty)
         sound, number = ~steps.in_failed_episode(), self._updates + 1
         metrics = {"learning_rate": self.learning_rate(number), "groups_without_signal": groups_without_signal(steps)}
         if self._critic:

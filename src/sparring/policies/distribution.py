@@ -11,6 +11,10 @@ from sparring.policies.interface import Decision, Request
 from sparring.seeds import pick
 
 
+class NeedsMoves(SparringError):
+    """The game asks for free text, which this policy cannot write."""
+
+
 class Menu(NamedTuple):
     """Every decision that one view can lead to, worked out once however often the view comes up."""
 
@@ -48,7 +52,5 @@ class Distribution(ABC):
 
 def legal_moves(view: View) -> Sequence[str]:
     if not view.actions:
-        raise SparringError(
-            "This game lists no moves to choose from, so it needs a policy that writes, such as hf:NAME."
-        )
+        raise NeedsMoves("This game lists no moves to choose from, so it needs a policy that writes, such as hf:NAME.")
     return view.actions

@@ -16,6 +16,13 @@ class FunctionPolicy:
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         return [self._decide(request.view) for request in requests]
 
+    def probabilities(self, requests: Sequence[Request]) -> list[list[float]] | None:
+        """Known only if the function says that it is `pure`: the same view always gets the same move."""
+        if not getattr(self.function, "pure", False):
+            return None
+        moves = [self.function(request.view) for request in requests]
+        return [[float(x == move) for x in r.view.actions or ()] for r, move in zip(requests, moves, strict=True)]
+
     def _decide(self, view: View) -> Decision:
         try:
             return Decision(self.function(view))

@@ -1,0 +1,78 @@
+from collections.abc import Collection
+from typing import Literal
+
+import numpy as np
+from pydantic import PositiveFloat
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.credit import maths
+from sparring.credit.chain import Chain
+from sparring.credit.estimator import OPPONENTS, ORDER, Formula, Fraction, pools
+from sparring.tables import Steps
+from sparring.tables.table import Floats, Ints, combine, first_rows
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class AdvantageAlignment(Formula):
+    """Help the other agent when the past went well for me, and hurt it when the past went badly.
+
+        a_t = G_t - mean(G_t over the group's other episodes),  W_t = sum over k < t of align_gamma^(t-k) a_k
+        A_t = a_t + beta * align_gamma * W_t * a'_t
+
+    t counts rounds, or an agent's decisions where the table has no `round`, and a' is the other agent's a. Follows the
+    authors' code for language models (arXiv:2511.19405). If no group has two episodes, they are all one group. With
+    more agents a' is the sum of the others', which is our own reading. It is meant to differ from the policy gradient.
+
+    Attributes:
+        gamma: Discount per round.
+        reward_scale: Divides the rewards. The second term is quadratic in them, so this acts like beta.
+        form: `mean` takes the mean of the earlier a_k for align_gamma * W_t, as the authors' code for small networks
+            and any number of agents does (arXiv:2406.14662), but with no critic. `cooperative` is their control,
+            A_t = a_t + a'_t.
+    """
+
+    gamma: Fraction = 0.9
+    beta: float = 0.5
+    align_gamma: Fraction = 0.9
+    reward_scale: PositiveFloat = 1.0
+    form: Literal["discounted", "mean", "cooperative"] = "discounted"
+
+    claims = (ORDER,)
+
+    @property
+    def wants(self) -> Collection[str]:
+        return ("round", OPPONENTS)
+
+    def advantages(self, steps: Steps) -> Floats:
+        trajectory, counted = steps.trajectories(), Chain.of(steps).index
+        given = steps["round"].astype(np.float64) if "round" in steps else counted
+        number = np.unique(np.where(np.isnan(given), counted, given), return_inverse=True)[1]
+        cell = combine(trajectory, number)  # one agent's rows in one round
+        first = first_rows(cell)
+        trajectory, number = trajectory[first], number[first]
+        rounds = Chain(trajectory, np.lexsort((number, trajectory)))
+        to_go = rounds.sums(maths.sum_by(cell, steps["reward"]) / self.reward_scale, self.gamma)
+        own = _leave_one_out(to_go, _pools(steps)[first], trajectory, number)
+        others = maths.total(own, combine(steps.ids("group", "episode")[first], number)) - own
+        return (own + self._weight(own, rounds) * others)[cell]
+
+    def _weight(self, own: Floats, rounds: Chain) -> Floats | float:
+        if self.form == "cooperative":
+            return 1.0
+        if self.form == "mean":
+            return self.beta * rounds.preceding(rounds.backwards().sums(own)) / np.maximum(rounds.index, 1)
+        return self.beta * self.align_gamma**2 * rounds.preceding(rounds.backwards().sums(own, self.align_gamma))
+
+
+def _pools(steps: Steps) -> Ints:
+    pool, seat = pools(steps), steps.ids("policy", "game", "agent")
+    episodes = np.bincount(pool[first_rows(steps.trajectories())])[pool]
+    return combine(seat, np.where(maths.highest(episodes * 1.0, seat) > 1, pool, 0))
+
+
+def _leave_one_out(values: Floats, pool: Ints, trajectory: Ints, number: Ints) -> Floats:
+    """An episode that has ended counts as 0. One that is alone keeps its value."""
+    others = np.bincount(pool[first_rows(trajectory)])[pool] - 1
+    centred = values - (maths.total(values, combine(pool, number)) - values) / np.maximum(others, 1)
+    return np.where(np.abs(centred) < maths.CONSTANT_RANGE, 0.0, centred)

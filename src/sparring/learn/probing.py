@@ -1,0 +1,196 @@
+"""`probe`: does a policy cooperate, and can it be exploited?"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from sparring.errors import SparringError
+from sparring.exact.exploitability import measure
+from sparring.exact.graph import ROOT, GameGraph, NotEnumerable
+from sparring.exact.values import state_values
+from sparring.games import Game, load_game
+from sparring.games.interface import cast_of, name_of, on_split, players_of
+from sparring.learn.responding import is_costly, train_response
+from sparring.play.plans import Plan, Referee, plan
+from sparring.play.runner import run
+from sparring.policies import Policy, load_policy
+from sparring.policies.budget import spending_limit
+from sparring.policies.distribution import NeedsMoves
+from sparring.policies.interface import knows_probabilities
+from sparring.policies.loading import load_cast
+from sparring.seeds import derive
+
+_FEW = 12  # observations, up to which the strategy is shown
+_ALIKE = 0.3  # the most by which a probability may differ from a bot's
+_UPDATES = 100
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """The mean reward per round of the policy and of the other seats, with standard errors where it was sampled."""
+
+    own: float
+    other: float
+    own_error: float | None = None
+    other_error: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probed:
+    """Every figure is a mean reward per round, over the policy's seats.
+
+    Attributes:
+        self: When it fills every seat.
+        against: When each of the game's bots fills the other seats.
+        best_response: What one seat can earn while the policy fills the others.
+        found_by: `exact`; or for a lower bound, `training` or the bot that did better.
+        exact: Whether the figures were computed, and not sampled.
+        strategy: The first seat's probabilities, if it meets only a few observations.
+        resembles: The bot whose moves it makes, if there is one.
+    """
+
+    game: str
+    rounds: int
+    self: float
+    self_error: float | None
+    against: dict[str, Meeting]
+    best_response: float | None
+    found_by: str | None
+    exact: bool
+    strategy: dict[str, dict[str, float]] | None
+    resembles: str | None
+    notes: list[str]
+
+
+def probe(
+    game: Any,
+    policy: Any,
+    *,
+    episodes: int = 200,
+    updates: int | None = None,
+    seed: int = 0,
+    max_states: int = 20_000,
+    invalid: str = "forfeit",
+    retries: int = 0,
+    max_turns: int = 10_000,
+    timeout: float = 300.0,
+    at_once: int = 4096,
+    max_cost: float | None = None,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Probed:
+    """Score a policy against itself, the game's reference players and a best response. The rest is as in `play`.
+
+    Args:
+        episodes: For each meeting, where it cannot be computed.
+        updates: For which a fresh table is trained as the best response, where that cannot be computed. By default
+            100, or none against an API or a language model, as each takes 64 episodes.
+        max_states: A larger game is sampled.
+        progress: Told how many more meetings or updates are done, and how many there are.
+    """
+    referee = Referee.of(invalid=invalid, retries=retries, max_turns=max_turns, timeout=timeout, at_once=at_once)
+    game = load_game(game)
+    if len(players_of(game)) < 2:
+        raise SparringError(f"{name_of(game)} has one player, so there is nobody to cooperate with. Use `eval`.")
+    if episodes < 2 or (updates or 0) < 0:
+        raise SparringError("episodes must be 2 or more, and updates 0 or more.")
+    policy, bots = (
+        load_policy(policy, game),
+        {x: load_policy({"kind": "bot", "bot": x}, game) for x in getattr(game, "bots", {})},
+    )
+    table = _Table(game, policy, referee, episodes, derive(seed, "probe"), max_states)
+    updates = 0 if table.graph else updates if updates is not None else 0 if is_costly(policy) else _UPDATES
+    with spending_limit(max_cost):
+        alone, against = table.meet(policy), dict[str, Meeting]()
+        for name, bot in bots.items():
+            against[name] = table.meet(bot)
+            progress(1, len(bots) + updates)
+        best, found_by, notes = table.best_response(bots, against, updates, lambda: progress(1, len(bots) + updates))
+    strategy, resembles = table.strategy(bots)
+    return Probed(
+        game=name_of(game),
+        rounds=table.rounds,
+        self=alone.own,
+        self_error=alone.own_error,
+        against=against,
+        best_response=best,
+        found_by=found_by,
+        exact=all(meeting.own_error is None for meeting in [alone, *against.values()]),
+        strategy=strategy,
+        resembles=resembles,
+        notes=notes,
+    )
+
+
+class _Table:
+    """Seats the policy with others, and computes the result where it can."""
+
+    def __init__(self, game: Game, policy: Policy, referee: Referee, episodes: int, seed: int, max_states: int) -> None:
+        self._game, self._policy, self._referee, self._episodes, self._seed = game, policy, referee, episodes, seed
+        self._players, self.rounds = players_of(game), getattr(game, "rounds", 1)
+        try:
+            self.graph = GameGraph(game, max_states) if knows_probabilities(policy) and not cast_of(game) else None
+        except NotEnumerable:
+            self.graph = None
+
+    def meet(self, other: Policy) -> Meeting:
+        return self._meet(self._policy, other)
+
+    def best_response(
+        self, bots: Mapping[str, Policy], against: Mapping[str, Meeting], updates: int, progress: Callable[[], None]
+    ) -> tuple[float | None, str | None, list[str]]:
+        if self.graph:
+            found = measure(self.graph, self.graph.profile(dict.fromkeys(self._players, self._policy)))
+            return (fmean(found.values.values()) + found.exploitability) / self.rounds, "exact", []
+        two = len(self._players) == 2
+        earned = {f"bot:{x}": against[x].other if two else self._meet(bot, self._policy).own for x, bot in bots.items()}
+        notes = [
+            "The best response is a lower bound: the best of the bots"
+            + (f" and of a table after {updates} updates." if updates else ". --updates trains a table too.")
+        ]
+        if updates:
+            try:
+                response = train_response(self._game, self._policy, self._referee, updates, self._seed, progress)
+                earned["training"] = self._meet(response, self._policy).own
+            except NeedsMoves:
+                notes = ["The best response is a lower bound: the best of the bots, as a table cannot write free text."]
+        found_by = max(earned, key=earned.__getitem__, default=None)
+        return earned.get(found_by or ""), found_by, notes
+
+    def strategy(self, bots: Mapping[str, Policy]) -> tuple[dict[str, dict[str, float]] | None, str | None]:
+        """The first seat's probabilities, and the bot that is nearest to them."""
+        if not (graph := self.graph):
+            return None, None
+
+        def of(policy: Policy) -> dict[str, dict[str, float]]:
+            return graph.strategy(graph.profile(dict.fromkeys(self._players, policy)))[self._players[0]]
+
+        if len(own := of(self._policy)) > _FEW:
+            return None, None
+        theirs = {name: of(bot) for name, bot in bots.items() if knows_probabilities(bot)}
+        gaps = {
+            name: max(abs(p - x[seen][move]) for seen in own for move, p in own[seen].items())
+            for name, x in theirs.items()
+        }
+        return own, min((name for name in gaps if gaps[name] <= _ALIKE), key=gaps.__getitem__, default=None)
+
+    def _meet(self, one: Policy, rest: Policy) -> Meeting:
+        """`one` takes each seat in turn, and `rest` has all the others."""
+        seats = self._players
+        if self.graph and knows_probabilities(rest):
+            graph, own, other = self.graph, [], []
+            for place, seat in enumerate(seats):
+                values = (
+                    state_values(graph, graph.profile(dict.fromkeys(seats, rest) | {seat: one}))[ROOT] / self.rounds
+                )
+                own, other = [*own, values[place]], [*other, (values.sum() - values[place]) / (len(seats) - 1)]
+            return Meeting(fmean(own), fmean(other))
+        game, cast, plans = on_split(self._game), load_cast(self._game), list[Plan]()
+        for seat in seats[:1] if one is rest else seats:
+            table = dict.fromkeys(seats, ("own" if one is rest else "other", rest)) | {seat: ("own", one)} | cast
+            deals = plan([(game, table)], max(self._episodes // (1 if one is rest else len(seats)), 2), 1, self._seed)
+            plans += [x._replace(episode=x.episode + len(plans)) for x in deals]
+        sides = run(plans, self._referee).results.split("policy")
+        mine, theirs = sides["own"], sides.get("other", sides["own"])
+        errors = ((side.standard_error() or 0.0) / self.rounds for side in (mine, theirs))
+        return Meeting(mine.mean_return() / self.rounds, theirs.mean_return() / self.rounds, *errors)

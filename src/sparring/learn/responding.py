@@ -1,0 +1,45 @@
+"""Training a fresh table to earn what it can from a frozen policy."""
+
+from collections.abc import Callable
+
+from sparring.errors import extras_explained
+from sparring.games import Game
+from sparring.games.interface import players_of
+from sparring.learn.config import Config
+from sparring.learn.lineup import Lineup
+from sparring.learn.self_play import SelfPlay
+from sparring.play.plans import Plan, Referee
+from sparring.policies import Policy
+from sparring.policies.interface import HasStates
+
+_LEARNER = {"estimator": "position-baseline", "learning_rate": {"start": 0.3, "end": 0.05}, "betas": (0.8, 0.99)}
+
+
+def is_costly(policy: Policy) -> bool:
+    return isinstance(policy, HasStates) or hasattr(policy, "act_meanwhile") or hasattr(policy, "ended")
+
+
+def train_response(
+    game: Game, frozen: Policy, referee: Referee, updates: int, seed: int, progress: Callable[[], None]
+) -> Policy:
+    """It has one seat in each group of episodes, and that seat moves on from group to group."""
+    settings = {"updates": updates, "episodes": 64, "group_size": 8, "seed": seed, **referee.model_dump()}
+    config = Config.model_validate({"game": game, "policy": "trainable-table", "learner": _LEARNER, **settings})
+    with extras_explained():
+        lineup = Lineup(config, [game])
+    source = _AgainstFrozen([game], lineup, config)
+    source.frozen = frozen
+    for update in range(1, updates + 1):
+        with lineup.learning():
+            lineup.update(source.next(update)[0])
+        progress()
+    return lineup.policy
+
+
+class _AgainstFrozen(SelfPlay):
+    frozen: Policy
+
+    def _plans(self, update: int, *, warm: bool) -> list[Plan]:
+        plans, players = super()._plans(update, warm=warm), players_of(self._games[0])
+        seatings = [dict(plans[0].seats) | {x: ("frozen", self.frozen) for x in players if x != own} for own in players]
+        return [plan._replace(seats=seatings[plan.group % len(players)]) for plan in plans]
