@@ -3,12 +3,14 @@ import shutil
 from collections import Counter
 from dataclasses import dataclass
 from itertools import combinations
+from types import ModuleType
 
 import pytest
 from typer.testing import CliRunner
 
 import sparring
 from sparring import Decision, Interrupted, Outage, Outcome, SparringError, View
+from sparring.arena.tournament import fingerprints
 from sparring.cli.app import app
 from sparring.runs.arena import ArenaFolder
 
@@ -325,3 +327,59 @@ def test_a_game_that_does_not_say_how_it_is_scored():
     found = sparring.arena(Silent(), Bidder(1), Bidder(2), budget=8)
     assert (names(found), "does not say how it is scored" in found.notes[0]) == (["bids 2", "bids 1"], True)
     assert [*sparring.rate(sparring.play(Silent(), Bidder(1), Bidder(2), episodes=2)).ratings] == ["bids 2", "bids 1"]
+
+
+def test_a_dead_entrant_blocks_no_resume(tmp_path):
+    def dead(view):
+        raise Outage("No answer.")
+
+    found = sparring.arena("kuhn", "random", "random", budget=200, out=(out := tmp_path / "out"))
+    later = sparring.arena(resume=out, add=[dead], budget=400)
+    assert (later.games, later.results.outcomes(), names(later).count("dead")) == (400, {"finished": 400}, 0)
+    assert later.results.rows()[:400] == found.results.rows()
+    assert "No answer" in later.notes[0]
+
+
+def test_a_newcomer_is_compared_only_on_deals_with_the_same_partners(tmp_path):
+    class Twin(Bidder):
+        name = "twin"
+
+    sparring.arena(Bids(2, "team"), *map(Bidder, (5, 6, 0)), budget=36, out=tmp_path)
+    found = sparring.arena(resume=tmp_path, add=[Bidder(5), Bidder(6), Twin(5)], budget=48)
+    assert found.ratings["twin"] == pytest.approx(found.ratings["bids 5"], abs=2)
+
+
+def test_one_deal_is_one_task():
+    assert len(sparring.arena("maze", "random", "random", budget=2).ranking) == 2
+    assert sparring.arena("kuhn", "random", "random", budget=2).split_half is None
+
+
+@pytest.mark.parametrize(
+    ("player", "file"),
+    [
+        ("from lib import moves\ndef play(view):\n    return moves.MOVE", "lib/moves.py"),
+        ("import lib\ndef play(view):\n    return lib.MOVE", "lib/__init__.py"),
+        ("ALL = []\n@ALL.append\ndef rule():\n    return 'bet'\ndef play(view):\n    return ALL[0]()", "player.py"),
+    ],
+)
+def test_a_fingerprint_follows_the_code(here, player, file):
+    (here / "lib").mkdir()
+    for name, text in {"player.py": player, "lib/__init__.py": "MOVE = 'bet'", "lib/moves.py": "MOVE = 'bet'"}.items():
+        (here / name).write_text(text)
+    before = fingerprints.of_table(table := {"kind": f"{here}/player.py:play"})
+    (here / "player.py").write_text(
+        f"import random\n{player}\ndef other(view):\n    return random.choice(view.actions)"
+    )
+    assert fingerprints.of_table(table) == before
+    (here / file).write_text((here / file).read_text().replace("bet", "pass"))
+    assert fingerprints.of_table(table) != before
+
+
+@pytest.mark.parametrize("value", ["MOVE", "settings.MOVE"])
+def test_a_fingerprint_follows_what_a_function_refers_to(value):
+    def made_with(move):
+        names = {"__name__": "__main__", "MOVE": move, "settings": ModuleType("settings")}
+        names["settings"].MOVE = move
+        return fingerprints.of_object(eval(f"lambda view: max(view.actions, key=lambda x: x == {value})", names))
+
+    assert made_with("bet") == made_with("bet") != made_with("pass")

@@ -146,6 +146,8 @@ def test_neighbours_whose_own_games_are_clear():
     """B does as well as A overall, by beating C more often."""
     rows = matches([(*pair, s) for pair in ("AB", "AC", "BC") for s in (1, 0)], count=[70, 30, 55, 45, 95, 5])
     assert said(sparring.rate(rows), "Head to head, though, A clearly beat B.")
+    lower = sparring.rate(rows | {"count": [700, 300, 510, 490, 999, 1]})
+    assert (lower.ranking[0].name, lower.ranking[0].above_next, said(lower, "A clearly beat B")) == ("B", True, True)
 
 
 def test_agreement_between_halves():

@@ -37,6 +37,16 @@ def rate(tmp_path):
         "model_a,model_b,winner_model_a,winner_model_b,winner_tie|X,Y,1,0,0|Y,X,0,1,0|X,Y,0,0,1|Y,X,1,0,0",
         "a,b,score,count|X,Y,1,2|X,Y,0,1|X,Y,0.5,1|X,Z,1,0",
         "a,b,score,failed|X,Y,1,false|Y,X,0,|X,Y,0.5,no|Y,X,1,false|Y,X,1,true",
+        "a,b,wins_a,wins_b,draws|X,Y,1,1,1|Y,X,0,1,0",
+        "a,b,win_rate,count|X,Y,0.625,4",
+        "HomeTeam,AwayTeam,Result|X,Y,H|Y,X,A|X,Y,D|X,Y,A",
+        "left,right,winner|X,Y,L|Y,X,R|X,Y,tie|X,Y,R",
+        "question_id,model_a,model_b,winner,turn|1,X,Y,model_a,1|1,X,Y,model_a,2|2,X,Y,tie,1|2,X,Y,model_b,2",
+        "game,a,b,score,turn|1,X,Y,1,1|1,X,Y,1,2|2,X,Y,0.5,1|2,X,Y,0,2",
+        "voter,agent,rank,count|1,X,1,2|1,Y,2,2|3,X,1,1|3,Y,1,1|4,X,2,1|4,Y,1,1",
+        "algorithm,env,seed,return|X,e,1,9|Y,e,1,2|X,e,2,5|Y,e,2,3|X,e,3,0|Y,e,3,0|X,e,4,1|Y,e,4,2",
+        "model,seed,t1,t2,t3,t4|X,0,9,5,1,0|X,1,9,3,1,0|Y,0,2,3,1,3",
+        "Model,Params (B),Average ⬆️,t1,t1_std,t2,t3,t4|X,1,0,9 ± 1,0,5,1,0|Y,70,9,2 ± 1,1,4,1,3",
         "a,b,payoff|X,Y,4|Y,X,-2|X,Y,0|Y,X,2",
         "game_id,move,a,b,score|1,1,X,Y,1|1,2,X,Y,1|2,1,Y,X,0|3,1,X,Y,0.5|4,1,Y,X,1|4,2,Y,X,1",
         "Season 3||a,b,score|X,Y,1|Y,X,0||X,Y,0.5|Y,X,1",
@@ -76,6 +86,24 @@ def test_payoff_tables(rate, text):
     assert rate(text, None).ratings == {"a": 0, "b": -3}
 
 
+def test_choosing_the_scores_of_a_wide_table(rate):
+    assert rate("model,loss|X,1|Y,0", "mean", columns={"score": "-1*loss"}).ratings == {"Y": 0, "X": -1}
+    assert rate("model,t1,price|X,1,0|Y,0,9", "mean", ignore=["Price"]).ratings == {"X": 1, "Y": 0}
+    nested = {"X": {"t1": 3, "t2": 1}, "Y": {"t1": 0}}
+    assert (
+        rate(json.dumps(nested), "mean", "t.json").ratings == sparring.rate(nested, "mean").ratings == {"X": 2, "Y": 0}
+    )
+
+
+def test_counts_and_failures_among_scores(rate):
+    text = "agent,task,score,count,failed|X,t,1,99,|X,t,0,1,|Y,t,1,3,|Y,t,0,2,|Y,t,0,50,true"
+    assert rate(text, "mean").ratings == {"X": 0.99, "Y": 0.6}
+
+
+def test_a_win_rate_is_no_surer_than_its_games(rate):
+    assert rate("a,b,score,count|X,Y,0.75,40", None).ranking == rate("a,b,score,count|X,Y,1,30|X,Y,0,10", None).ranking
+
+
 def test_names_stay_as_they_are_written(rate):
     assert set(rate("a,b,score|1.0,1.10,1|1.1,007,1|1.0,NA,0").ratings) == {"1.0", "1.10", "1.1", "007", "NA"}
     assert rate("a,b,winner|1,2,2|2,1,2").ratings == {"2": 2, "1": 0}
@@ -108,7 +136,9 @@ def test_columns_and_outcomes_can_be_named(rate):
         ("a,b,score|X,X,1", "between two different agents"),
         ("a,b,score", "no rows"),
         ("a,b,score,count|X,Y,1,-2", "Row 1 needs a number"),
-        ("a,b,score,turn|X,Y,1,1", "a row for each move"),
+        ("a,b,score,move|X,Y,1,1", "a row for each move"),
+        ("model_0,model_1,label|X,Y,0", "not known: '0'"),
+        ("model,task,metric,value|X,t,acc,1|X,t,stderr,0", "several metrics: acc, stderr"),
         ("winner,loser,draw|X,Y,true", "there is an outcome"),
         ("who,whom,how|X,Y,1|X,Z,0", "'X' is in several rows.*--column a=NAME"),
         ("who,whom|X,Y", "Cannot tell what this table holds"),

@@ -196,6 +196,7 @@ def test_a_count_is_that_many_rows(method):
         (matches([("A", "B", 1)]), "nash-averaging-tasks", "--column task=NAME"),
         (table([[1, np.nan], [2, 3]]), "nash-averaging-tasks", "'p0' has none on 't1'"),
         (table([[1, 2], [2, 3]]), "bradley-terry(first_seat=true)", "who went first"),
+        (table([[1, 2], [2, 3]]), "bradley-terry(cluster=false)", "not independent"),
         (square([[0, 1], [-1, 0]]), "bradley-terry", "how many games"),
         (votes(["ab"]), "mean", "Use borda"),
         (votes(["ab"]), "kemmeny", "Did you mean 'kemeny'"),

@@ -20,6 +20,10 @@ _FAILED_AT_FIRST = 32  # episodes, after which no more are tried
 _STUCK_AT_FIRST = 5  # groups, after which no more are waited for
 
 
+class AllFailed(SparringError):
+    """Not one episode of a batch could be played."""
+
+
 def run(plans: Sequence[Plan], referee: Referee, progress: Progress = lambda episodes: None) -> Played:
     """Play the episodes, and report those that fail. `progress` is told whenever some of them end."""
     parts: list[Played] = []
@@ -55,7 +59,7 @@ def report_failures(failed: Sequence[Episode], played: int) -> None:
     said = f"{'The cause' if count == len(failed) else f'The cause of {count}'}: {cause.rstrip('.')}."
     if len(failed) == played:
         crash = next(episode.crash for episode in failed if episode.reason == cause)
-        raise SparringError(f"Every episode failed ({played} of {played}). {said}") from crash
+        raise AllFailed(f"Every episode failed ({played} of {played}). {said}") from crash
     logging.getLogger("sparring").warning("%d of %d episodes failed, and are left out. %s", len(failed), played, said)
 
 

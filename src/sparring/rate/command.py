@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ def rate(
     settings: Mapping[str, Any] | None = None,
     columns: Mapping[str, str] | None = None,
     outcomes: Mapping[Any, str] | None = None,
+    ignore: Sequence[str] = (),
     anchor: str | None = None,
     max_agents: int = 10_000,
     max_matches: int = MAX_MATCHES,
@@ -30,11 +31,12 @@ def rate(
         settings: The method's parameters.
         columns: Our column names to the source's, such as `{"a": "challenger"}`.
         outcomes: What values of the outcome mean: `a`, `b`, `draw` or `skip`.
+        ignore: Columns to leave out.
         anchor: `NAME` or `NAME=RATING`. That agent gets this rating, by default 1000, and intervals are for gaps to it.
         max_agents: More are refused, as memory grows with their square.
         max_matches: The most that are made from scores or votes.
     """
-    reading = layouts.read(source, columns or {}, outcomes or {})
+    reading = layouts.read(source, columns or {}, outcomes or {}, [ignore] if isinstance(ignore, str) else ignore)
     evidence = reading.evidence
     if len(evidence.names) < 2:
         raise SparringError(

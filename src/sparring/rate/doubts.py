@@ -49,11 +49,13 @@ class HeadToHead:
     def above(self, agents: Ints, others: Ints) -> Any:
         return np.asarray(self.leads[agents, others] > ndtri(0.975)).ravel()
 
-    def decided(self, pairs: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
-        """Those of the pairs in which one side is clearly ahead, with that side first."""
-        leads = [self.leads[pair] for pair in pairs]
-        bar = -ndtri(0.025 / max(len(pairs), 1))
-        return [(a, b) if lead > 0 else (b, a) for (a, b), lead in zip(pairs, leads, strict=True) if abs(lead) > bar]
+    def duels(self, close: Sequence[tuple[int, int]], order: Ints) -> list[tuple[int, int]]:
+        """Clear wins that the ranking does not show: over a higher agent, or over a `close` neighbour below."""
+        leads, place = self.leads.tocoo(), np.argsort(order)
+        upsets = (place[leads.row] > place[leads.col]) & (leads.data > -ndtri(0.05 / max(leads.nnz, 1)))
+        widest = np.flatnonzero(upsets)[np.argsort(-leads.data[upsets].round(9), kind="stable")]
+        bar = -ndtri(0.025 / max(len(close), 1))
+        return [*zip(leads.row[widest], leads.col[widest], strict=True), *(x for x in close if self.leads[x] > bar)]
 
     def cycles(self, *, clear: bool) -> list[list[int]]:
         """A short one in each knot. The bar for a `clear` win rises with the number of pairs that could make one."""

@@ -34,6 +34,7 @@ def rank(reading: Reading, method: Method, name: str, anchor: str | None = None)
     cycles, tops = named(pairs.cycles(clear=sampled)), named(top for top in matches.dominant() if len(top) > 1)
     place = {name: agent for agent, name in enumerate(names)}
     close = [(place[a.name], place[b.name]) for a, b in pairwise(ranking) if a.above_next is False]
+    duels = pairs.duels(close, np.array([place[line.name] for line in ranking])) if sampled and len(names) > 2 else []
     seat = doubts.seat_advantage(matches) if evidence.seated else None
     tau = doubts.split_half(evidence, method)
     left_out = {cause: count for cause, count in reading.left_out.items() if count}
@@ -46,7 +47,7 @@ def rank(reading: Reading, method: Method, name: str, anchor: str | None = None)
         *notes.on_cycles(cycles, named(pairs.cycles(clear=False)) if len(names) <= _FEW else []),
         *(notes.on_seats(seat, doubts.seat_imbalance(matches), "first_seat" in ratings.details) if seat else ()),
         *notes.on_neighbours(ranking),
-        *notes.on_duels(named(pairs.decided(close)) if sampled else []),
+        *notes.on_duels(named(duels)),
         *notes.on_halves(tau, len(evidence.tasks), "votes" if evidence.kind == "votes" else "tasks"),
         *ratings.notes,
     ]
@@ -94,9 +95,11 @@ def _standings(
     order = np.lexsort((-rounded, part))
     upper, lower = order[:-1], order[1:]
     if spread:
-        above = values[upper] - values[lower] > spread.reach(upper, lower)
-    else:
-        above = (rounded[upper] > rounded[lower]) & (pairs.above(upper, lower) if pairs else True)
+        above = (values[upper] - values[lower] > spread.reach(upper, lower)).tolist()
+    elif pairs:
+        above = ((rounded[upper] > rounded[lower]) & pairs.above(upper, lower)).tolist()
+    else:  # with no counts to judge by, only a tie is known
+        above = [False if tie else None for tie in rounded[upper] == rounded[lower]]
     figures = {"rating": values, "low": low, "high": high, "games": _games(evidence)} | evidence.figures
     ranking: list[Standing] = []
     starts = np.searchsorted(part[order], part[order])  # of each one's component
@@ -107,7 +110,7 @@ def _standings(
         line = {
             "name": evidence.names[agent],
             "component": int(part[agent]),
-            "above_next": None if last or (above[place] and not (spread or pairs)) else bool(above[place]),
+            "above_next": None if last else above[place],
         }
         ranking.append(Standing(rank=ranking[-1].rank if tied else int(place - starts[place]) + 1, **line, **known))
     return ranking

@@ -1,6 +1,5 @@
 """Tells whether a policy or a game is still the one that it was. In doubt, it is not."""
 
-import ast
 import dataclasses
 import hashlib
 import inspect
@@ -8,12 +7,12 @@ import os
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from sparring.files import read_json, read_text
+from sparring.arena.tournament.sources import code_of, source_of
+from sparring.files import read_json
 from sparring.specs import anchored
 
 _DEEPEST = 24
@@ -61,9 +60,9 @@ def _settings(value: Any) -> Iterator[str | bytes]:
         yield repr(value)
     elif os.path.isabs(value) and value.strip(os.sep) and os.path.exists(value):  # noqa: PTH110, PTH117
         yield from _contents(Path(value))
-    elif (source := _source_of(value.rpartition(":")[0])) and value.rpartition(":")[2].isidentifier():
+    elif (source := source_of(value.rpartition(":")[0])) and value.rpartition(":")[2].isidentifier():
         yield value.rpartition(":")[2]
-        yield from _code(source, value.rpartition(":")[2], set())
+        yield from code_of(source, value.rpartition(":")[2], set())
     elif os.path.isabs(inner := value.partition(":")[2]) and "//" not in inner:  # noqa: PTH117
         yield value.partition(":")[0]
         yield from _settings(inner)
@@ -78,41 +77,6 @@ def _contents(path: Path) -> Iterator[str | bytes]:
                 yield from (str(file.relative_to(path)), hashlib.file_digest(handle, "sha256").digest())
     if (adapter := path / "adapter_config.json").is_file():
         yield from _settings(read_json(adapter).get("base_model_name_or_path"))
-
-
-def _source_of(name: str) -> Path | None:
-    if name.endswith(".py"):
-        return Path(name) if Path(name).is_file() else None
-    try:
-        origin = getattr(find_spec(name), "origin", None) if name.replace(".", "_").isidentifier() else None
-    except (ImportError, ValueError):
-        return None
-    return Path(origin) if origin and origin.endswith(".py") else None
-
-
-def _code(path: Path, name: str | None, seen: set[Path]) -> Iterator[str]:
-    """A file without its comments, and without the functions and classes that `name` does not use.
-
-    So a second player can be added to the file. Files beside it that it imports count whole.
-    """
-    seen.add(path)
-    try:
-        body = ast.parse(read_text(path)).body
-    except SyntaxError:
-        yield read_text(path)
-        return
-    unused = {x for x in body if isinstance(x, ast.FunctionDef | ast.ClassDef) and name not in (None, x.name)}
-    while True:
-        nodes = [node for statement in body if statement not in unused for node in ast.walk(statement)]
-        used = {node.id for node in nodes if isinstance(node, ast.Name)}
-        if not (needed := {x for x in unused if x.name in used}):
-            break
-        unused -= needed
-    yield from (ast.unparse(x) for x in body if x not in unused)
-    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    for module in [*modules, *(node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module)]:
-        if (neighbour := path.parent / f"{module.replace('.', '/')}.py").is_file() and neighbour not in seen:
-            yield from _code(neighbour, None, seen)
 
 
 def _parts(thing: Any, seen: dict[int, Any], depth: int) -> Iterator[str | bytes]:
@@ -153,11 +117,28 @@ def _code_taken_apart(thing: Any) -> tuple[str | bytes, list[Any]]:
     if inspect.ismethod(thing):
         return "", [thing.__func__, thing.__self__]
     home = getattr(thing, "__module__", None) or ""
-    file = getattr(sys.modules.get(home), "__file__", None) or ""
-    if not (home == "builtins" or file.startswith((sys.prefix, sys.base_prefix, _OUR_FOLDER))) or home == "__main__":
+    if not _is_library(home):
         if inspect.isfunction(thing):
-            outside = inspect.getclosurevars(thing)
-            return "", [thing.__code__, thing.__defaults__, thing.__kwdefaults__, outside.nonlocals, outside.globals]
+            return "", [thing.__code__, thing.__defaults__, thing.__kwdefaults__, _referred_to(thing)]
         if inspect.isclass(thing):
             return "", [{key: x for key, x in vars(thing).items() if callable(x) or key[:2] != "__"}, thing.__bases__]
     return f"{home}.{getattr(thing, '__name__', '')}", [getattr(thing, "__func__", None)]
+
+
+def _referred_to(function: Any) -> dict[str, Any]:
+    """The values from outside that it or any function within it names, also as attributes of a module."""
+    codes, names = [function.__code__], set[str]()
+    for code in codes:
+        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+        names.update(code.co_names)
+    values = {x: function.__globals__[x] for x in names & function.__globals__.keys()}
+    values |= inspect.getclosurevars(function).nonlocals
+    modules = {name: vars(x) for name, x in values.items() if isinstance(x, ModuleType) and not _is_library(x.__name__)}
+    return values | {f"{name}.{x}": own[x] for name, own in modules.items() for x in names & own.keys()}
+
+
+def _is_library(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return module != "__main__" and (
+        module in sys.stdlib_module_names or file.startswith((sys.prefix, sys.base_prefix, _OUR_FOLDER))
+    )

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +15,7 @@ from sparring.arena.tournament.fixtures import Fixture, Fixtures
 from sparring.errors import Quit
 from sparring.games import Game
 from sparring.play.plans import Referee
-from sparring.play.runner import run
+from sparring.play.runner import AllFailed, run
 from sparring.policies.interface import forget
 from sparring.rate.evidence import Evidence
 from sparring.rate.layouts.episodes import NothingToCompare, from_results
@@ -39,7 +40,8 @@ class Loop:
         self, manifest: Manifest, games: Sequence[Game], entrants: Entrants, schedule: Schedule, past: Results | None
     ) -> None:
         self._manifest, self._entrants, self._schedule = manifest, entrants, schedule
-        self._fixtures = Fixtures(games, entrants, manifest.founders, manifest.seed, past)
+        self._fixtures_after = partial(Fixtures, games, entrants, manifest.founders, manifest.seed)
+        self._fixtures = self._fixtures_after(past)
         self._referee = Referee.of(**manifest.referee)
         self._failures: Counter[int] = Counter()
         self.results, self.settled, self.notes = past, False, list[str]()
@@ -57,6 +59,13 @@ class Loop:
                 if self.results is None:
                     raise
                 return
+            except AllFailed as error:  # it may be one entrant's fault, as when a newcomer catches up
+                if len(self._entrants.policies) < 3:
+                    raise
+                [(worst, _)] = Counter(x for fixture in batch for x in {fixture.a, fixture.b}).most_common(1)
+                self._sit_out(worst, str(error))
+                self._fixtures = self._fixtures_after(self.results)
+                continue
             results = self._filed(played.results, batch)
             if folder:
                 folder.append(self._filed(played.steps, batch), results)
@@ -108,7 +117,9 @@ class Loop:
                 self._failures[entrant] = self._failures[entrant] + 1 if match in failed else 0
         [(worst, streak)] = self._failures.most_common(1)
         if streak >= _FAILURES:
-            del self._entrants.policies[worst]
-            self._failures.clear()
-            name = self._entrants.names[worst]
-            self.notes.append(f"{name} sat out after {streak} matches in a row had failed. A resume tries it again.")
+            self._sit_out(worst, f"Its last {streak} matches failed.")
+
+    def _sit_out(self, entrant: int, why: str) -> None:
+        del self._entrants.policies[entrant]
+        self._failures.clear()
+        self.notes.append(f"{self._entrants.names[entrant]} sat out, until the next resume. {why}")

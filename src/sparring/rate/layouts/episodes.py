@@ -47,7 +47,7 @@ def from_steps(steps: Steps) -> Reading:
 
 def from_results(results: Results) -> Reading:
     results, left_out = _sound(results)
-    results = results.take(_under_test(results))
+    results = results.with_columns({"partners": _partners(results)}).take(_under_test(results))
     names, [who] = numbered(results.arrow["policy"])
     if (who < 0).any():
         raise SparringError("Some rows have no policy. Fill them in.")
@@ -116,13 +116,23 @@ def _under_test(results: Results) -> Any:
     return kept
 
 
+def _partners(results: Results) -> Ints:
+    """Equal for episodes in which an evaluated policy had the same others at its table."""
+    other = _has(results, "evaluated") & ~pc.equal(_text(results, "policy"), _text(results, "evaluated")).to_numpy()
+    policy, episode = results.ids("policy"), results.ids("game", "group", "episode")
+    marks = np.random.default_rng(0).integers(2**40, size=policy.max() + 1)[policy]
+    return np.bincount(episode, marks * other).astype(np.int64)[episode]
+
+
 def _task_names(results: Results) -> Any:
     """What the episodes that share their luck have in common."""
     known = [
-        name
-        for name in ("task", "seed", "group")
-        if name in results and pc.count_distinct(results.arrow[name], mode="all").as_py() > 1
+        x
+        for x in ("task", "seed", "group")
+        if x in results and pc.count_distinct(results.arrow[x], mode="all").as_py() > 1
     ]
+    if "seat" in results and "seed" in results and "seed" not in known:  # in our own tables it is the deal's
+        known = ["seed"]
     parts = [results.arrow[name].cast(pa.string()) for name in (*known, "episode")]
     return pc.binary_join_element_wise(_text(results, "game"), pc.coalesce(*parts).fill_null(""), " ")
 
@@ -148,8 +158,8 @@ def _rivals(results: Results, rows: Any, who: Ints, returns: Floats, by_margin: 
 
 
 def _alone(results: Results, rows: Any, who: Ints, task: Ints, returns: Floats) -> _Comparisons:
-    """By mean returns on a task, from one seat. A policy that is evaluated has had every seat equally often."""
-    seat = np.where(_has(results, "evaluated"), 0, results.ids("agent") + 1)
+    """By mean returns on a task: from one seat, or if evaluated, with the same partners."""
+    seat = np.where(_has(results, "evaluated"), 2 * results.ids("partners"), 2 * results.ids("agent") + 1)
     _, first, situation = np.unique((task * (seat.max() + 1) + seat)[rows], return_index=True, return_inverse=True)
     means = Scores.averaged(who[rows], situation, returns[rows])
     i, j = pairs_within(means.task)
@@ -175,7 +185,7 @@ def _figures(results: Results, who: Ints, episode: Ints, returns: Floats, rival:
 def _rule(game: str, scoring: str, rivals: bool, widest: float) -> str:
     if rivals and scoring == "win-loss":
         return f"{game} by win or loss"
-    return f"{game} by {'margin' if rivals else 'return on the same tasks'}, where a gap of {widest:.4g} is a whole win"
+    return f"{game} by {'margin' if rivals else 'return on the same tasks'}, where a gap of {widest or 1:.4g} is a whole win"
 
 
 def _has(results: Results, column: str) -> Any:

@@ -1,95 +1,115 @@
 """A row for each match: two names, and who won."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparring.errors import SparringError
 from sparring.rate.evidence import Evidence
 from sparring.rate.layouts.outcomes import scores_of
-from sparring.rate.layouts.sheet import POINTS, SIDES, Reading, Sheet, compacted
+from sparring.rate.layouts.sheet import POINTS, SIDES, Reading, Sheet, compacted, squeezed
 from sparring.rate.matches import Matches
-from sparring.tables import cells
 from sparring.tables.table import Floats, Ints
 
 SELF_PLAY = "games against oneself, which say nothing of strength"
 _GAME_IDS = ("episode", "game", "gameid", "gamenumber", "match", "matchid", "uuid", "run")
+_WINS = [("winsa", "winsb"), ("awins", "bwins"), ("wins1", "wins2"), ("wins", "losses")]
+
+
+class _Results(NamedTuple):
+    """[kinds, rows]: a row of totals holds several kinds of result, and any other row holds one."""
+
+    score: Floats
+    games: Floats
+    how: str
 
 
 def read(sheet: Sheet) -> Reading | None:
-    in_seats, ordered = sheet.pair(("a", "b"), SIDES), sheet.pair(("winner", "loser"), [])
-    if not (sides := in_seats or ordered) or (not (found := _scores(sheet, sides, seated=bool(in_seats)))):
+    in_seats = sheet.pair(("a", "b"), SIDES)
+    if not (sides := in_seats or sheet.pair(("winner", "loser"), [])):
         return None
-    names, a, b, score, how = found
-    count, moves = sheet.counts(), sheet.column("movenumber", "move", "turn", "ply")
-    if moves:
-        count = count * _once_for_each_game(sheet, moves, a, b)
-        how += f"; a row for each {moves}, so each game counts once"
-    if failed := sheet.find("failed"):
-        score = np.where(cells.flags(failed, sheet.table[failed]).fill_null(False).to_numpy(), np.nan, score)
-    blank, mirror = np.isnan(score), (a == b) & ~np.isnan(score)
+    if not (found := _in_seats(sheet, sides) if in_seats else _winner_first(sheet)):
+        return None
+    (names, (a, b)), (score, count, how) = sheet.names(*sides), found
+    if (firsts := _first_moves(sheet, a, b, score[0])) is not None:
+        count, how = count * firsts, f"{how}; a row for each move, so each of the {firsts.sum():,} games counts once"
+    blank = np.isnan(score) | sheet.failed()
+    mirror = (a == b) & ~blank
     left_out = {"matches that failed or have no result": int(count[blank].sum()), SELF_PLAY: int(count[mirror].sum())}
-    kept = ~blank & ~mirror & (count > 0)
-    if not kept.any():
+    if not (kept := ~blank & ~mirror & (count > 0)).any():
         raise SparringError("No row has a result between two different agents.")
-    rows: Any = slice(None) if kept.all() else kept
+    rows = np.nonzero(kept)[1]
     names, (a, b) = compacted(names, a[rows], b[rows])
     tasks, cluster, clustered_by = _clusters(sheet, rows)
-    played = Matches(len(names), a, b, score[rows], count[rows], cluster)
+    played = Matches(len(names), a, b, score[kept], count[kept], cluster)
     figures = _tokens_per_win(sheet, played, rows)
     evidence = Evidence(kind="matches", names=names, tasks=tasks, played=played, seated=bool(in_seats), figures=figures)
-    counted = f"; each row counts {sheet.shown(column)} times" if (column := sheet.find("count")) else ""
-    return Reading(
-        evidence,
-        f"matches of {sheet.shown(sides[0])} against {sheet.shown(sides[1])}; {how}{counted}{clustered_by}",
-        left_out,
+    players = f"{sheet.shown(sides[0])} against {sheet.shown(sides[1])}"
+    return Reading(evidence, f"matches of {players}; {how}{clustered_by}", left_out)
+
+
+def _in_seats(sheet: Sheet, sides: tuple[str, str]) -> _Results | None:
+    outcome, payoff = sheet.find("winner", "score", "winrate"), sheet.column("payoff", "margin")
+    points, wins = sheet.pair(("score_a", "score_b"), POINTS), sheet.pair(("wins_a", "wins_b"), _WINS)
+    if payoff and ("payoff" in sheet.named or not (outcome or points or wins)):
+        widest = np.nanmax(np.abs(margin := sheet.numbers(payoff)), initial=0) or 1
+        how = f"{sheet.shown(payoff)} is the first one's margin, and {widest:g} a whole win"
+        return _counted(sheet, 0.5 + margin / widest / 2, how)
+    if wins and ("wins_a" in sheet.named or not outcome):
+        columns = [*wins, *filter(None, [sheet.column("draws", "ties")])]
+        counts = np.stack([sheet.counts(column) for column in columns])
+        return _Results(
+            np.array([[1], [0], [0.5]])[: len(columns)] + 0 * counts, counts, f"totals in {sheet.shown(*columns)}"
+        )
+    if points and ("score_a" in sheet.named or not outcome):
+        score = (1 + np.sign(sheet.numbers(points[0]) - sheet.numbers(points[1]))) / 2
+        return _counted(sheet, score, f"the higher of {sheet.shown(*points)} wins")
+    if outcome:
+        score, how = scores_of(sheet, outcome, sides)
+        return _counted(sheet, score, f"{sheet.shown(outcome)}: {how}")
+    if sheet.column("third") or all(map(sheet.is_numeric, sides)):
+        return None  # they are two places of a vote, or two tasks or opponents of a wide table
+    raise SparringError(
+        f"The players are in {sheet.shown(*sides)}, but no column says who won. Name it with --column "
+        "winner=NAME, or with --column score=NAME if it has the first player's points."
     )
 
 
-def _scores(sheet: Sheet, sides: tuple[str, str], *, seated: bool) -> tuple[list[str], Ints, Ints, Floats, str] | None:
-    outcome = sheet.find("winner", "score") if seated else sheet.column("result", "outcome")
-    points, payoff = sheet.pair(("score_a", "score_b"), POINTS), sheet.column("payoff", "margin")
-    if points and ("score_a" in sheet.named or not outcome) and "payoff" not in sheet.named:
-        score = (1 + np.sign(sheet.numbers(points[0]) - sheet.numbers(points[1]))) / 2
-        how = f"the higher of {sheet.shown(*points)} wins"
-    elif payoff and ("payoff" in sheet.named or not outcome):
-        margin = sheet.numbers(payoff)
-        widest = np.nanmax(np.abs(margin), initial=0) or 1
-        score, how = (
-            0.5 + margin / widest / 2,
-            f"{sheet.shown(payoff)} is the first one's margin, and {widest:g} a whole win",
-        )
-    elif outcome and seated:
-        names, (a, b) = sheet.names(*sides)
-        score, how = scores_of(sheet, outcome, sides, names, a, b)
-        return names, a, b, score, f"{sheet.shown(outcome)}: {how}"
-    elif not seated:
-        if outcome or sheet.column("draw", "tie"):
-            raise SparringError(
-                "Beside a winner and a loser there is an outcome. Name the two players with --column a=NAME "
-                "and b=NAME, and the outcome with --column result=NAME."
-            )
-        score, how = np.ones(len(sheet)), "the first won"
-    elif sheet.column("third") or all(map(sheet.is_numeric, sides)):
-        return None  # they are two places of a vote, or two tasks or opponents of a wide table
-    else:
+def _winner_first(sheet: Sheet) -> _Results:
+    if sheet.column("result", "outcome", "draw", "tie"):
         raise SparringError(
-            f"The players are in {sheet.shown(*sides)}, but no column says who won. Name it with --column "
-            "winner=NAME, or with --column score=NAME if it has the first player's points."
+            "Beside a winner and a loser there is an outcome. Name the two players with --column a=NAME "
+            "and b=NAME, and the outcome with --column result=NAME."
         )
-    names, (a, b) = sheet.names(*sides)
-    return names, a, b, score, how
+    return _counted(sheet, np.ones(len(sheet)), "the first won")
 
 
-def _once_for_each_game(sheet: Sheet, moves: str, a: Ints, b: Ints) -> Any:
-    """In a log of moves, each row repeats its game's result."""
+def _counted(sheet: Sheet, score: Floats, how: str) -> _Results:
+    """A share with a count is a mean, and hides how much the games varied. As wins and losses they vary the most."""
+    count = sheet.counts()
+    if column := sheet.find("count"):
+        how += f"; {sheet.shown(column)} is each row's number of games"
+        if ((score * 2 % 1 > 0) & (count > 1)).any():
+            shares = np.nan_to_num(np.stack([score, 1 - score]), nan=0.5)
+            return _Results(np.array([[1], [0]]) + 0 * score, shares * count, f"{how}, taken as wins and losses")
+    return _Results(score[None], count[None], how)
+
+
+def _first_moves(sheet: Sheet, a: Ints, b: Ints, score: Floats) -> Ints | None:
+    """A log of moves repeats each game's result on all of its rows. Gives 1 for one row of each game."""
+    if not (moves := sheet.column("movenumber", "move", "ply", "turn")):
+        return None
     if not (ids := [column for name in _GAME_IDS if (column := sheet.column(name))]):
+        if squeezed(moves) == "turn":  # as in a chat, whose turns are judged one by one
+            return None
         raise SparringError(
             f"With the column {moves!r} this looks like a row for each move, but no column tells the games apart. "
-            "Name one with --column episode=NAME, or rename that column if each row is a whole game."
+            f"Name one with --column episode=NAME, or if each row is a whole game, pass --ignore {moves}."
         )
     keys = np.stack([a, b, *(sheet.labels(column)[1][0] for column in ids)], axis=1)
-    return np.bincount(np.unique(keys, axis=0, return_index=True)[1], minlength=len(a))
+    _, first, game = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+    repeated = len(first) < len(a) and np.array_equal(score[first][game], score, equal_nan=True)
+    return np.bincount(first, minlength=len(a)) if repeated else None
 
 
 def _clusters(sheet: Sheet, rows: Any) -> tuple[list[str], Ints | None, str]:
@@ -98,8 +118,8 @@ def _clusters(sheet: Sheet, rows: Any) -> tuple[list[str], Ints | None, str]:
         tasks, [task] = sheet.labels(column)
         task = task[rows]
         if len(np.flatnonzero(np.bincount(task + 1)[1:])) > 1:
-            loose = np.flatnonzero(task < 0)
-            task[loose] = len(tasks) + np.arange(len(loose))
+            loose, own = np.unique(rows[task < 0], return_inverse=True)
+            task[task < 0] = len(tasks) + own
             tasks, [task] = compacted([*tasks, *(f"no task {x}" for x in range(len(loose)))], task)
             return tasks, task, f"; clustered by {sheet.shown(column)} ({len(tasks):,})"
     return [], None, ""

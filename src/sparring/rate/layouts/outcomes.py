@@ -8,7 +8,7 @@ import numpy as np
 
 from sparring.errors import SparringError, listed
 from sparring.rate.layouts.sheet import SIDES, Sheet, squeezed
-from sparring.tables.table import Floats, Ints
+from sparring.tables.table import Floats
 
 _MEANINGS = {"a": 1.0, "b": 0.0, "draw": 0.5, "skip": np.nan}
 _WORDS = {
@@ -20,13 +20,11 @@ _WORDS = {
 _WORDS_OF = {word: meaning for meaning, words in _WORDS.items() for word in words.split()}
 
 
-def scores_of(
-    sheet: Sheet, column: str, sides: tuple[str, str], names: Sequence[str], a: Ints, b: Ints
-) -> tuple[Floats, str]:
+def scores_of(sheet: Sheet, column: str, sides: tuple[str, str]) -> tuple[Floats, str]:
     """What `a` scored in each row, or NaN for no result; and how the values were read."""
-    values, [code] = sheet.labels(column)
+    (names, (a, b)), (values, [code]) = sheet.names(*sides), sheet.labels(column)
     said = _said(sheet.outcomes, values)
-    is_winner = squeezed(column) == "winner"
+    is_winner = squeezed(column) in ("winner", "label", "preference", "verdict")
     vocabulary = _vocabulary(sides)
     meanings = [
         said[value] if value in said else _meaning(value, vocabulary, numbers=not is_winner) for value in values
@@ -80,7 +78,8 @@ def _vocabulary(sides: tuple[str, str]) -> dict[str, float]:
         for side, word in enumerate(pair)
         for end in ("", "win", "wins", "won")
     }
-    return words | _WORDS_OF
+    letters = {"home": {"h": 1.0, "a": 0.0, "d": 0.5}, "left": {"l": 1.0, "r": 0.0}}.get(own[0][:4])
+    return {word: x for word, x in (words | _WORDS_OF).items() if not letters or len(word) > 1} | (letters or {})
 
 
 def _meaning(value: str, vocabulary: Mapping[str, float], *, numbers: bool) -> float | None:

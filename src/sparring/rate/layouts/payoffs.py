@@ -4,7 +4,7 @@ import numpy as np
 
 from sparring.errors import SparringError, listed
 from sparring.rate.evidence import Evidence
-from sparring.rate.layouts.scores import SUMMARIES
+from sparring.rate.layouts.scores import is_summary
 from sparring.rate.layouts.sheet import Reading, Sheet, squeezed
 
 
@@ -17,7 +17,7 @@ def read(sheet: Sheet) -> Reading | None:
     for key in sheet.table.column_names:
         labels, [row] = sheet.labels(key)
         found = {label: headers.get(label) or loose.get(squeezed(label)) for label in labels}
-        names = [label for label in labels if squeezed(label) not in SUMMARIES]
+        names = [label for label in labels if not is_summary(label)]
         if len(labels) == len(sheet) and 2 * sum(bool(found[name]) for name in names) > len(names) > 1:
             break
     else:

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +40,9 @@ _OTHER_NAMES = {
     "count": "weight",
     "ranking": "vote ballot order",
     "rank": "place position",
-    **dict.fromkeys(("a", "b", "score_a", "score_b", "loser", "payoff", "tokens_a", "tokens_b", "failed"), ""),
+    **dict.fromkeys(
+        ("a", "b", "score_a", "score_b", "wins_a", "wins_b", "loser", "payoff", "tokens_a", "tokens_b", "failed"), ""
+    ),
 }
 _OF_RESULTS = ("episode", "group", "game", "policy", "return", "reward", "outcome", "result", "scoring")
 EXPECTED = [
@@ -68,11 +71,18 @@ class Sheet:
         outcomes: What the user said that values of the outcome mean.
     """
 
-    def __init__(self, raw: Raw, columns: Mapping[str, str], outcomes: Mapping[Any, str]) -> None:
+    def __init__(
+        self, raw: Raw, columns: Mapping[str, str], outcomes: Mapping[Any, str], ignore: Sequence[str] = ()
+    ) -> None:
         for ours in columns.keys() - {*_OTHER_NAMES, *_OF_RESULTS}:
             raise SparringError(f"--column {ours}=...: {unknown('name', ours, [*_OTHER_NAMES, *_OF_RESULTS])}")
         if not len(raw.table):
             raise SparringError("The table has no rows.")
+        for name in ignore:
+            if not (same := [x for x in raw.table.column_names if squeezed(x) == squeezed(name)]):
+                raise SparringError(f"--ignore: {unknown('column', name, raw.table.column_names)}")
+            raw = replace(raw, table=raw.table.drop_columns(same))
+        self._names: dict[tuple[str, ...], tuple[list[str], list[Ints]]] = {}
         self.raw, self.named, self.outcomes = raw, columns, outcomes
         self.table = clean(raw, columns, (), typed=False)
 
@@ -108,6 +118,7 @@ class Sheet:
         values = self.table[column]
         if cells.is_text(values):
             values = pc.if_else(pc.is_in(pc.utf8_trim_whitespace(values), pa.array(_BLANKS)), None, values)
+            values = pc.replace_substring_regex(values, r"\s*(±|\+/-).*", "")
             if pc.all(pc.match_substring_regex(values, r"%\s*$")).as_py():
                 return self._finite(column, pc.replace_substring_regex(values, r"%\s*$", "")) / 100
         return self._finite(column, values)
@@ -126,17 +137,23 @@ class Sheet:
         """The names in these columns, in an order that the rows' own has no part in, and each cell's. Empty is -1."""
         return numbered(*(self.table[column] for column in columns))
 
-    def names(self, *columns: str, rows: Any = True) -> tuple[list[str], list[Ints]]:
-        """As `labels`, where none of these rows may be empty."""
-        names, codes = self.labels(*columns)
+    def names(self, *columns: str) -> tuple[list[str], list[Ints]]:
+        """As `labels`, where no cell may be empty."""
+        names, codes = self._names[columns] = self._names.get(columns) or self.labels(*columns)
         for column, own in zip(columns, codes, strict=True):
-            for row in np.flatnonzero((own < 0) & rows)[:1]:
+            for row in np.flatnonzero(own < 0)[:1]:
                 raise SparringError(f"Row {row + 1} has no name in the column {self.shown(column)!r}. Fill it in.")
         return names, codes
 
-    def counts(self) -> Floats:
-        """How many times each row counts."""
-        if not (column := self.find("count")):
+    def failed(self) -> Any:
+        column = self.find("failed")
+        return (
+            cells.flags(column, self.table[column]).fill_null(False).to_numpy() if column else np.zeros(len(self), bool)
+        )
+
+    def counts(self, column: str | None = None) -> Floats:
+        """By default, how many times each row counts."""
+        if not (column := column or self.find("count")):
             return np.ones(len(self))
         counts = self.numbers(column)
         for row in np.flatnonzero(~(counts >= 0) | (counts > 1e12))[:1]:

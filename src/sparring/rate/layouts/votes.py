@@ -19,22 +19,14 @@ _MOST_VOTES = 10_000_000
 
 
 def read(sheet: Sheet) -> Reading | None:
-    agent, rank, vote = (
-        sheet.find("agent"),
-        sheet.find("rank"),
-        sheet.find("task", "vote", "voter", "ballot", "judge", "game", "episode"),
-    )
+    agent, rank = sheet.find("agent"), sheet.find("rank")
+    vote = sheet.find("task", "vote", "voter", "ballot", "judge", "game", "episode")
     if agent and rank and vote and ("rank" in sheet.named or not sheet.find("score")):
-        (names, [who]), (_, [ballot]), place = sheet.names(agent), sheet.names(vote), sheet.numbers(rank)
-        ranked = ~np.isnan(place)
-        return _reading(
-            names,
-            who[ranked],
-            ballot[ranked],
-            place[ranked],
-            None,
-            f"{sheet.shown(rank)} of {sheet.shown(agent)} in each {sheet.shown(vote)}, lowest first",
-        )
+        (names, [who]), (votes, [ballot]), place = sheet.names(agent), sheet.names(vote), sheet.numbers(rank)
+        ranked, counts = ~np.isnan(place) & ~sheet.failed(), np.zeros(len(votes))
+        np.maximum.at(counts, ballot, sheet.counts())
+        how = f"{sheet.shown(rank)} of {sheet.shown(agent)} in each {sheet.shown(vote)}, lowest first"
+        return _reading(names, who[ranked], ballot[ranked], place[ranked], counts, how)
     if (column := sheet.find("ranking")) and not sheet.is_numeric(column):
         ballots, how = (
             [_levels(cell, row) for row, cell in enumerate(sheet.table[column].to_pylist())],
@@ -85,11 +77,10 @@ def _levels(cell: Any, row: int) -> list[list[Any]]:
     return [re.split(r"=(?![^(]*\))", level) for level in text.split(">")]  # not in mcts(simulations=10)
 
 
-def _reading(names: list[str], who: Ints, ballot: Ints, place: Floats, counts: Floats | None, how: str) -> Reading:
+def _reading(names: list[str], who: Ints, ballot: Ints, place: Floats, counts: Floats, how: str) -> Reading:
     keys, repeats = np.unique(ballot * len(names) + who, return_counts=True)
     for key in keys[repeats > 1][:1]:
         raise SparringError(f"Vote {key // len(names) + 1} ranks {names[key % len(names)]!r} twice. Keep one.")
-    counts = np.ones(ballot.max(initial=0) + 1) if counts is None else counts
     if (counts % 1).any() or counts.sum() > _MOST_VOTES:
         raise SparringError(f"The counts of votes must be whole numbers, and at most {_MOST_VOTES:,} in all.")
     # Votes are numbered by their content, so that the order of the rows plays no part.

@@ -40,6 +40,10 @@ class BradleyTerry:
 
     def __call__(self, evidence: Evidence) -> Ratings:
         matches = evidence.sampled_matches() if self.cluster else evidence.sampled_matches().independent()
+        if not self.cluster and evidence.scored and not evidence.seated:
+            raise SparringError(
+                "The matches that one score or vote gives are not independent, so they need cluster=true."
+            )
         if self.first_seat and not evidence.seated:
             raise SparringError("first_seat needs matches that say who went first.")
         if not self.l2:
