@@ -21,6 +21,7 @@ from tests.helpers import ROOT
         ("library_coverage.py gym --max-turns 20", "| gym | 6 | 6 | 0 | 0 | 0 |"),
         ("api_concurrency.py --episodes 2 --latency 0.01 --repeats 1", "times as fast"),
         ("active_evaluation.py mallows:0.3 plackett-luce --seeds 2 --rounds 20 --plot c.png", "| UCB | 0."),
+        ("dilemmas.py ipd-table 0 --set updates=1 --plot c.png", "| 0 | aligned | 2."),
         ("rating_coverage.py --trials 1", "named the wrong agent"),
         ("rating_speed.py --matches 1000 --agents 5 --many-agents 20", "20 intervals"),
         ("learning.py short.toml 0", "exploitability: 0.4583 -> "),

@@ -11,8 +11,9 @@ from sparring import Steps, catalogue
 from tests.credit.tables import advantages, columns_of
 from tests.helpers import ROOT, make_steps, reference_cases
 
-FILES = """a-grae adora canon dr-grpo gae gigpo grpo grpo-passk grpo-trl hae hgpo ktae mars mars-released opo
-position-baseline reinforce-pp reinforce-pp-baseline remax rloo role-baseline token-gae turn-gae""".split()  # noqa: SIM905
+FILES = """a-grae adora advantage-alignment canon dr-grpo gae gigpo grpo grpo-passk grpo-trl hae hgpo ktae mars
+mars-released opo position-baseline reinforce-pp reinforce-pp-baseline remax rloo
+role-baseline token-gae turn-gae""".split()  # noqa: SIM905
 
 
 @pytest.mark.parametrize("name", FILES)

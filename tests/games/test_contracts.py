@@ -4,6 +4,7 @@ import copy
 import random
 from collections import Counter
 from functools import cache
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -12,10 +13,18 @@ import sparring
 from sparring import Decision, Outage, load_game, load_policy
 from sparring.built_in import CLASSES
 from sparring.games.interface import cast_of, players_of, scoring_of
+from sparring.games.social.repeated import Place, RepeatedState
 from sparring.games.tasks.state import TaskState
 from tests.games.test_games import dealt
 
-ON_OTHERS = {"task", "openspiel", "pettingzoo", "gym", "textarena"}  # these need an argument, and are no one game
+ON_OTHERS = {
+    "task",
+    "matrix",
+    "openspiel",
+    "pettingzoo",
+    "gym",
+    "textarena",
+}  # these need an argument, and are no one game
 GAMES = [name for name in CLASSES["game"] if name not in ON_OTHERS]
 each_game = pytest.mark.parametrize("name", GAMES)
 
@@ -69,6 +78,11 @@ def hanabi(name, other, own):
     yield "player_1", [moved(dealt(name, *other, *own, card), "hint yellow") for card in (2, 3)]
 
 
+def trust_and_split():
+    game = load_game("trust-and-split")
+    yield "player_1", [RepeatedState(game, Place((hand, 1), said=("I have rock.",))) for hand in (0, 2)]
+
+
 def phantom():
     row = load_game("phantom").build().data(0)
     subject, articles = row["subject"], row["articles"]
@@ -93,6 +107,9 @@ HIDDEN = {
     "connect-four": None,
     "mini-hanabi": lambda: hanabi("mini-hanabi", [0, 1, 0], [0, 2]),
     "simple-hanabi": lambda: hanabi("simple-hanabi", [0, 1, 0, 4, 4], [0, 2, 4, 5]),
+    "ipd": None,
+    "split": None,
+    "trust-and-split": trust_and_split,
     "maze": None,
     "stopping": None,
     "phantom": phantom,
@@ -146,8 +163,10 @@ def test_each_seats_rows_sum_to_what_the_game_paid(name):
     game, steps, paid, summed = load_game(name), played(name).steps.rows(), Counter(), Counter()
     for episode, seed in {row["episode"]: row["seed"] for row in played(name).results.rows()}.items():
         state, rows = game.start(seed), [row for row in steps if row["episode"] == episode]
+        for _, together in groupby(rows, lambda row: row["tick"]):
+            rewards = state.step({row["agent"]: row["action"] for row in together}).rewards
+            paid.update({(episode, agent): x for agent, x in rewards.items()})
         for row in rows:
-            paid.update({(episode, a): x for a, x in state.step({row["agent"]: row["action"]}).rewards.items()})
             summed[episode, row["agent"]] += row["reward"]
         last = {row["agent"]: row["turn"] for row in rows}
         assert [row["turn"] for row in rows if row["terminated"]] == sorted(last.values())
@@ -165,7 +184,9 @@ def test_a_forfeit_pays_no_more_than_any_legal_play(name):
     assert results.outcomes() == {"forfeit": 4}
     assert set(results["agent"]) == set(game.agents)  # also those that never moved
     for agent in players_of(game) if scoring_of(game) == "team" else [offender]:
-        assert results.split("agent")[agent]["return"].max() <= legal[agent]["return"].min()
+        own = results.split("agent")[agent]
+        returns = own["return"] if scoring_of(game) == "team" else own["return"][own["invalid_moves"] > 0]
+        assert returns.max() <= legal[agent]["return"].min()
 
 
 @each_game

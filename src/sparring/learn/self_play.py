@@ -68,7 +68,8 @@ class SelfPlay:
         return self.opponents.seat(plans) if self.opponents and not warm else plans
 
     def _taught(self, index: int) -> Seats:
-        taught = {t.name: (t.name, Taught(self._teachers[index], t.policy)) for t in self._lineup.trained}
+        noise = self._config.warm_start.noise if self._config.warm_start else 0.0
+        taught = {t.name: (t.name, Taught(self._teachers[index], t.policy, noise)) for t in self._lineup.trained}
         return {agent: taught.get(seat[0], seat) for agent, seat in self._lineup.seats(self._games[index]).items()}
 
     def _check(self, played: Played, episodes: list[Episode], *, first: bool) -> None:

@@ -2,6 +2,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sparring.policies.interface import Decision, Policy, Request, Trainable
+from sparring.seeds import pick, uniform
 
 
 @dataclass(frozen=True)
@@ -10,6 +11,7 @@ class Taught:
 
     teacher: Policy
     student: Trainable
+    noise: float = 0.0
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         memories = [request.memory or (None, None) for request in requests]
@@ -20,5 +22,8 @@ class Taught:
         legal, paid = request.view.actions, {key: x for key, x in shown.columns.items() if key == "cost"}
         if not isinstance(shown.action, str) or (legal is not None and shown.action not in legal):
             return replace(shown, columns=paid, memory=(shown.memory, request.memory))
-        followed = self.student.follow(request, shown.action)
+        slips = uniform(request.seed, "slip") < self.noise
+        followed = self.student.follow(
+            request, legal[pick([1] * len(legal), request.seed, "to")] if legal and slips else shown.action
+        )
         return replace(followed, columns={**followed.columns, **paid}, memory=(shown.memory, followed.memory))

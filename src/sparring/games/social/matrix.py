@@ -16,6 +16,7 @@ from sparring.games.social.repeated import Place, Repeated, Rule, Settled
 
 class _Matrix(Repeated):
     recall: int
+    perfect_information = True  # but for the move that the other is making
 
     def _set_up(self, table: PayoffTable) -> None:
         self._moves, self._cells = table
@@ -71,7 +72,8 @@ class _Matrix(Repeated):
     def _rules_for(self, seat: int) -> str:
         cases = sorted(self._cells.items(), key=lambda cell: self._moves[seat].index(cell[0][seat]))
         lines = [
-            f"If you play {moves[seat]} and the other plays {moves[1 - seat]}, you get {pair[seat]:g} and the other gets {pair[1 - seat]:g}."
+            f"If you play {moves[seat]} and the other plays {moves[1 - seat]}, "
+            f"you get {pair[seat]:g} and the other gets {pair[1 - seat]:g}."
             for moves, pair in cases
         ]
         return " ".join(

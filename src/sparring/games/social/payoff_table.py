@@ -74,7 +74,8 @@ def _numbers(cell: Any, row: str, column: str, decimal: str | None) -> list[floa
         parts = parts[0].split(",")
     elif len(parts) == 1 and "," in text:
         raise SparringError(
-            f"The cell in row {row!r}, column {column!r} is {text!r}: one number, or two? Use a decimal point, and a / between payoffs."
+            f"The cell in row {row!r}, column {column!r} is {text!r}: one number, or two? "
+            "Use a decimal point, and a / between payoffs."
         )
     try:
         numbers = [float(str(part).replace(",", ".") if decimal != "." else str(part)) for part in parts]

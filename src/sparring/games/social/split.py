@@ -58,6 +58,7 @@ class Split(Repeated):
     recall: Recall = "full"
 
     name = "split"
+    perfect_information = True  # but for the move that the other is making
     deals = tuple((a, b) for a in _VALUES for b in _VALUES if sum(a) == sum(b) and a != b)
 
     def __post_init__(self) -> None:
@@ -79,7 +80,8 @@ class Split(Repeated):
         last = "This is the first round." if not place.past else in_summary(greedy, seat, "claimed more than was fair")
         if details:
             (moves, points), you, them = details, seat, 1 - seat
-            last = f"Last round you claimed {moves[you]} and scored {points[you]:.4g}. The other claimed {moves[them]} and scored {points[them]:.4g}."
+            last = f"Last round you claimed {moves[you]} and scored {points[you]:.4g}. "
+            last += f"The other claimed {moves[them]} and scored {points[them]:.4g}."
         values = "; ".join(
             f"{item} {a} to you and {b} to the other" for item, a, b in zip(_ITEMS, own, other, strict=True)
         )
