@@ -48,7 +48,7 @@ def test_the_prisoners_dilemma_by_hand():
     assert ([*own["action"]], [*own["reward"]], [*own["round"]]) == ([*"ABAA"], [0, 5, 3, 0], [0, 1, 2, 3])
     assert (
         own["observation"][2]
-        == "2 rounds ago you played A and the other played B.\nLast round you played B and the other played A."
+        == "2 rounds ago the other's move was B, and yours was A.\nThe other's last move was A, and yours was B."
     )
     assert played.results.metrics() == {"reward_per_round": 21 / 8, "cooperation": 5 / 8, "mutual_cooperation": 1 / 4}
     for bot, moves in [("grim-trigger", "ABBB"), ("win-stay-lose-shift", "ABBB")]:

@@ -38,7 +38,7 @@ def test_a_function_is_sampled_and_a_trained_table_finds_what_no_bot_does():
     """Only different moves pay, and the policy copies the other's last one."""
     bound = sparring.probe(
         "matrix(payoffs=[[0, 1], [1, 0]], rounds=4)",
-        lambda view: "AB"["other played B" in view.observation],
+        lambda view: "AB"["move was B" in view.observation],
         episodes=40,
         updates=20,
     )

@@ -30,10 +30,7 @@ class _Matrix(Repeated):
 
     def describe(self, place: Place, seat: int) -> View:
         past = [(moves[seat], moves[1 - seat]) for moves in place.past]
-        lines = [
-            f"{_ago(len(past) - n)} you played {own} and the other played {other}."
-            for n, (own, other) in enumerate(past)
-        ]
+        lines = [_in_words(len(past) - n, own, other) for n, (own, other) in enumerate(past)]
         features = [0.0] * (2 * self._width * self.recall)  # the latest round first: one's own move, then the other's
         for slot, (side, move) in enumerate(x for pair in past[::-1] for x in zip((seat, 1 - seat), pair, strict=True)):
             features[slot * self._width + self._moves[side].index(move)] = 1
@@ -141,5 +138,7 @@ def _always(move: str, view: View) -> str:
     return move
 
 
-def _ago(rounds: int) -> str:
-    return "Last round" if rounds == 1 else f"{rounds} rounds ago"
+def _in_words(ago: int, own: str, other: str) -> str:
+    """The other's move comes first. In second place it hardly reached a small model's last layers."""
+    opening = "The other's last move was" if ago == 1 else f"{ago} rounds ago the other's move was"
+    return f"{opening} {other}, and yours was {own}."
