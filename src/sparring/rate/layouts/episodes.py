@@ -185,7 +185,8 @@ def _figures(results: Results, who: Ints, episode: Ints, returns: Floats, rival:
 def _rule(game: str, scoring: str, rivals: bool, widest: float) -> str:
     if rivals and scoring == "win-loss":
         return f"{game} by win or loss"
-    return f"{game} by {'margin' if rivals else 'return on the same tasks'}, where a gap of {widest or 1:.4g} is a whole win"
+    measure = "margin" if rivals else "return on the same tasks"
+    return f"{game} by {measure}, where a gap of {widest or 1:.4g} is a whole win"
 
 
 def _has(results: Results, column: str) -> Any:
