@@ -20,11 +20,14 @@ from tests.helpers import ROOT
         ("which_estimator.py model --small", "| `gigpo` |"),
         ("library_coverage.py gym --max-turns 20", "| gym | 6 | 6 | 0 | 0 | 0 |"),
         ("api_concurrency.py --episodes 2 --latency 0.01 --repeats 1", "times as fast"),
+        ("rrps.py bots bots.csv --episodes 2 --throws 5", "0 of 172 episodes changed"),
+        ("rrps.py score bot:rockbot --episodes 2 --throws 5", "| bot:rockbot | test |"),
         ("learning.py short.toml 0", "exploitability: 0.4583 -> "),
     ],
 )
 def test_a_benchmark_runs(tiny, tmp_path, command, expected):
     (tmp_path / "short.toml").write_text('game = "kuhn"\npolicy = "trainable-table"\nupdates = 2')
+    (tmp_path / "bots.csv").write_text("agent,rockbot,copybot\nrockbot,0,-999\ncopybot,999,0")
     script, *arguments = command.split()
     output = subprocess.check_output(
         [sys.executable, ROOT / "benchmarks" / script, *arguments],

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sparring.arena import check
+    from sparring.arena import check, population
     from sparring.arena import evaluate as eval  # noqa: F401
     from sparring.catalogue import entries as list  # noqa: F401
     from sparring.credit import credit
@@ -40,12 +40,13 @@ __all__ = [
     "load_game",
     "load_policy",
     "play",
+    "population",
     "train",
 ]
 
 _ALIASES = {"eval": ("arena", "evaluate"), "list": ("catalogue", "entries")}
 _HOMES = {
-    "arena": ("check",),
+    "arena": ("check", "population"),
     "credit": ("credit",),
     "errors": ("Interrupted", "Outage", "SparringError"),
     "exact": ("audit", "exploit"),

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # api_test's adv
 
 WITH_ARGUMENT = {
     "openspiel": "openspiel:goofspiel(num_cards=3)",
+    "rrps": "rrps(throws=5)",
     "gym": "gym:FrozenLake-v1",
     "pettingzoo": "pettingzoo:classic/rps-v2(max_cycles=3)",
     "textarena": "textarena:TicTacToe-v0",

@@ -16,7 +16,8 @@ from sparring.games.tasks.state import TaskState
 from tests.games.test_games import dealt
 
 ON_OTHERS = {"task", "openspiel", "pettingzoo", "gym", "textarena"}  # these need an argument, and are no one game
-GAMES = [name for name in CLASSES["game"] if name not in ON_OTHERS]
+SHORT = {"rrps": "rrps(throws=5, recall=2)"}
+GAMES = [SHORT.get(name, name) for name in CLASSES["game"] if name not in ON_OTHERS]
 each_game = pytest.mark.parametrize("name", GAMES)
 
 
@@ -95,6 +96,7 @@ HIDDEN = {
     "simple-hanabi": lambda: hanabi("simple-hanabi", [0, 1, 0, 4, 4], [0, 2, 4, 5]),
     "maze": None,
     "stopping": None,
+    SHORT["rrps"]: None,
     "phantom": phantom,
     "support-desk": support_desk,
 }
@@ -114,7 +116,7 @@ def test_it_passes_the_check(name):
 def test_what_is_hidden_changes_no_byte_of_a_view(name):
     if HIDDEN[name] is None:
         game = load_game(name)
-        assert getattr(game, "perfect_information", len(game.agents) == 1)
+        assert getattr(game, "perfect_information", len(game.start(0).to_act()) == len(game.agents))
         return
     for agent, states in HIDDEN[name]():
         assert len({repr(state.view(agent)) for state in states}) == 1
@@ -146,8 +148,10 @@ def test_each_seats_rows_sum_to_what_the_game_paid(name):
     game, steps, paid, summed = load_game(name), played(name).steps.rows(), Counter(), Counter()
     for episode, seed in {row["episode"]: row["seed"] for row in played(name).results.rows()}.items():
         state, rows = game.start(seed), [row for row in steps if row["episode"] == episode]
+        for tick in dict.fromkeys(row["tick"] for row in rows):
+            moves = {row["agent"]: row["action"] for row in rows if row["tick"] == tick}
+            paid.update({(episode, a): x for a, x in state.step(moves).rewards.items()})
         for row in rows:
-            paid.update({(episode, a): x for a, x in state.step({row["agent"]: row["action"]}).rewards.items()})
             summed[episode, row["agent"]] += row["reward"]
         last = {row["agent"]: row["turn"] for row in rows}
         assert [row["turn"] for row in rows if row["terminated"]] == sorted(last.values())

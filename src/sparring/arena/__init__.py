@@ -4,6 +4,18 @@ from sparring.arena.contracts.command import check
 from sparring.arena.contracts.findings import Checked, Problem
 from sparring.arena.figures import Figure
 from sparring.arena.held_out import Evaluated, evaluate
+from sparring.arena.populations import Standing, population
 from sparring.arena.scores import Difference, Score
 
-__all__ = ["Checked", "Difference", "Evaluated", "Figure", "Problem", "Score", "check", "evaluate"]
+__all__ = [
+    "Checked",
+    "Difference",
+    "Evaluated",
+    "Figure",
+    "Problem",
+    "Score",
+    "Standing",
+    "check",
+    "evaluate",
+    "population",
+]

@@ -17,6 +17,7 @@ from sparring.cli.credit import credit
 from sparring.cli.eval import evaluate
 from sparring.cli.options import Force, GameName, Json, MaxCost, PolicyNames, Settings
 from sparring.cli.play import play
+from sparring.cli.population import population
 from sparring.errors import SparringError, extras_explained
 from sparring.specs import parse_assignment
 
@@ -56,6 +57,7 @@ def train(
 app.command()(play)
 app.command()(check)
 app.command("eval")(evaluate)
+app.command()(population)
 
 
 @app.command()

@@ -78,7 +78,9 @@ class Game(Protocol):
     It may also have:
         name, scoring: What it is called, and how it is scored.
         cast: For agents that are part of the game, such as a simulated user, the policy that plays each.
-        bots: Scripted players by name, for `bot:NAME`. Each is a policy or a function of a view.
+        bots: Scripted players by name, for `bot:NAME`. Each is a policy, its table, or a function of a view.
+        bot_splits: Named lists of those bots, for `population`.
+        decisions: How many a long episode has, so that `population` keeps fewer in progress.
         task_count: If its tasks are a fixed list, how many. `start(seed)` then poses task `seed % task_count`.
         splits, for_split(name) -> Game: The names of its sets of tasks, and the same game on one of them.
         score_group(states) -> outcomes: Final rewards for the ended episodes of one group, seen together.

@@ -20,8 +20,13 @@ _FAILED_AT_FIRST = 32  # episodes, after which no more are tried
 _STUCK_AT_FIRST = 5  # groups, after which no more are waited for
 
 
-def run(plans: Sequence[Plan], referee: Referee, progress: Progress = lambda episodes: None) -> Played:
-    """Play the episodes, and report those that fail. `progress` is told whenever some of them end."""
+def run(
+    plans: Sequence[Plan], referee: Referee, progress: Progress = lambda episodes: None, *, steps: bool = True
+) -> Played:
+    """Play the episodes, and report those that fail. `progress` is told whenever some of them end.
+
+    Without `steps` only the results are kept.
+    """
     parts: list[Played] = []
     failed: list[Episode] = []
     count = 0
@@ -37,7 +42,7 @@ def run(plans: Sequence[Plan], referee: Referee, progress: Progress = lambda epi
         count += len(episodes)
         if len(failed) == count >= _FAILED_AT_FIRST:
             break
-        parts.append(tabulate(episodes))
+        parts.append(tabulate(episodes, steps=steps))
     report_failures(failed, count)
     return Played(Steps.joined([part.steps for part in parts]), Results.joined([part.results for part in parts]))
 

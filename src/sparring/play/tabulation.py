@@ -31,8 +31,9 @@ class Played:
         return {agent: results.mean_return() for agent, results in self.results.split("agent").items()}
 
 
-def tabulate(episodes: Sequence[Episode]) -> Played:
-    return Played(Steps(_step_table(episodes)), Results([row for episode in episodes for row in _results(episode)]))
+def tabulate(episodes: Sequence[Episode], *, steps: bool = True) -> Played:
+    results = Results([row for episode in episodes for row in _results(episode)])
+    return Played(Steps(_step_table(episodes if steps else ())), results)
 
 
 def rows_of(steps: Steps, policy: str) -> tuple[Steps, NDArray[np.bool_]]:

@@ -1,0 +1,156 @@
+"""`population`: one policy against each of a game's bots."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sparring.arena.figures import Figure
+from sparring.arena.worst_case import Cells
+from sparring.errors import SparringError, unknown
+from sparring.games import Game, load_game
+from sparring.games.interface import name_of, on_split, players_of
+from sparring.play.duels import can_duel, duel
+from sparring.play.plans import Plan, Referee
+from sparring.play.runner import Progress, run
+from sparring.policies.bot import Bot
+from sparring.policies.budget import spending_limit
+from sparring.policies.loading import Seat, load_cast, load_seat
+from sparring.seeds import derive
+from sparring.tables import Results
+
+_ROWS = 256_000  # decisions that are held in memory at once
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What `population` found. Failed episodes are in no figure. A figure's `tasks` counts its episodes.
+
+    Attributes:
+        episodes: How many were planned against each bot.
+        mean_return: The population return: the mean over the bots of the return against each.
+        exploitability: The loss to the worst bot, which is chosen on one half of the episodes and scored on the other.
+        aggregate: The return less the exploitability.
+        naive_exploitability: The largest mean loss to a bot, as the paper has it. Noise makes it too high.
+        worst_bot: The bot that gave that loss.
+        outcomes, failures: How many episodes ended in each way, and how many failed for each cause.
+        usage: The policy's tokens and cost.
+        results: Of all seats. `bot` names the opponent of each episode.
+    """
+
+    game: str
+    policy: str
+    split: str | None
+    episodes: int
+    mean_return: Figure
+    exploitability: Figure
+    aggregate: Figure
+    naive_exploitability: float
+    worst_bot: str
+    against: dict[str, Figure]
+    outcomes: dict[str, int]
+    failures: dict[str, int]
+    invalid_rate: float
+    usage: dict[str, float]
+    notes: list[str]
+    results: Results = field(repr=False)
+
+
+def population(
+    game: Any,
+    policy: Any,
+    *,
+    episodes: int = 10,
+    split: str | None = None,
+    seed: int = 0,
+    invalid: str = "forfeit",
+    retries: int = 0,
+    max_turns: int = 10_000,
+    timeout: float = 300.0,
+    at_once: int = 4096,
+    max_cost: float | None = None,
+    progress: Callable[[int, int], None] = lambda episodes, total: None,
+) -> Standing:
+    """Score a policy against each of a game's bots (arXiv:2303.03196). The other arguments are those of `play`.
+
+    Args:
+        game: One with two players and `bots`, such as `rrps`.
+        policy: A name such as `predictor`, `bot:greenberg` or `hf:NAME`, a policy, or a function of a view.
+        episodes: How many against each bot. The policy takes the two seats in turn.
+        split: Which of the game's sets of bots, such as `train` or `test`. By default all bots.
+        seed: The same seed gives the same luck against a bot, whatever the policy and the split.
+        progress: Told how many more episodes have finished, and how many there are in all.
+    """
+    referee = Referee.of(invalid=invalid, retries=retries, max_turns=max_turns, timeout=timeout, at_once=at_once)
+    if episodes < 1:
+        raise SparringError(f"episodes must be 1 or more, not {episodes}.")
+    game = on_split(load_game(game))
+    bots = _bots(game, split)
+    name, _ = seat = load_seat(policy, game)
+    plans, opponents = _plans(game, seat, bots, episodes, seed)
+    with spending_limit(max_cost):
+        results = _play(plans, referee, lambda done: progress(done, len(plans)))
+    results = results.with_columns({"bot": [opponents[episode] for episode in results["episode"]]})
+    own = results.take(results["policy"] == name)
+    games = {bot: [*zip(its["agent"], its["return"], strict=True)] for bot, its in own.sound().split("bot").items()}
+    cells = Cells({bot: games[bot] for bot in bots if bot in games})
+    against, failed = cells.against(), own.take(own["outcome"] == "failed")
+    worst = min(against, key=lambda bot: against[bot].mean)
+    return Standing(
+        game=name_of(game),
+        policy=name,
+        split=split,
+        episodes=episodes,
+        mean_return=cells.mean(),
+        exploitability=cells.exploitability(),
+        aggregate=cells.aggregate(),
+        naive_exploitability=0 - against[worst].mean,
+        worst_bot=worst,
+        against=against,
+        outcomes=own.outcomes(),
+        failures=dict(Counter(failed["reason"]).most_common()) if len(failed) else {},
+        invalid_rate=own.invalid_rate(),
+        usage=own.usage(),
+        notes=_notes(bots, against),
+        results=results,
+    )
+
+
+def _bots(game: Game, split: str | None) -> list[str]:
+    if not getattr(game, "bots", None) or len(players_of(game)) != 2:
+        raise SparringError(f"{name_of(game)} has no population. That takes two players and `bots`, as in rrps.")
+    splits = getattr(game, "bot_splits", {})
+    if split is not None and split not in splits:
+        raise unknown(f"split of the bots of {name_of(game)},", split, splits)
+    return list(game.bots if split is None else splits[split])  # type: ignore[attr-defined]
+
+
+def _plans(game: Game, own: Seat, bots: Sequence[str], episodes: int, seed: int) -> tuple[list[Plan], dict[int, str]]:
+    """With the bot of each episode. The bots take turns, so that an outage costs them all alike."""
+    everyone, players, cast = sorted(game.bots), players_of(game), load_cast(game)  # type: ignore[attr-defined]
+    others = {bot: (f"bot:{bot} as opponent", Bot(bot, game=game)) for bot in bots}
+    plans, opponents = [], {}
+    for lap in range(episodes):
+        for bot, other in others.items():
+            number = lap * len(everyone) + everyone.index(bot)  # it seeds the moves, so no split may change it
+            seats = {players[lap % 2]: own, players[1 - lap % 2]: other} | cast
+            plans.append(Plan(game, seats, number, number, derive(seed, "population", bot, lap)))
+            opponents[number] = bot
+    return plans, opponents
+
+
+def _play(plans: Sequence[Plan], referee: Referee, progress: Progress) -> Results:
+    fitting = max(1, _ROWS // getattr(plans[0].game, "decisions", 1))
+    referee = referee.model_copy(update={"at_once": min(referee.at_once, fitting)})
+    if all(can_duel(plan, referee) for plan in plans):
+        return duel(plans, referee, progress)
+    return run(plans, referee, progress, steps=False).results
+
+
+def _notes(bots: Sequence[str], against: Mapping[str, Figure]) -> list[str]:
+    notes = []
+    if missing := [bot for bot in bots if bot not in against]:
+        notes.append(f"No episode was completed against {', '.join(missing)}, so the figures are for the other bots.")
+    if any(figure.tasks < 2 for figure in against.values()):
+        notes.append("A bot has only one episode, so the exploitability is the naive one, and there are no intervals.")
+    return notes

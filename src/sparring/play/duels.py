@@ -1,0 +1,61 @@
+"""The results of rrps without its views, requests and rows, where both seats are played by minds."""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+from sparring.games.rrps import RRPS, Throw, payoff
+from sparring.play.plans import Plan, Referee, batches
+from sparring.play.runner import Progress
+from sparring.policies import Policy
+from sparring.policies.rrps.player import Player
+from sparring.seeds import derive
+from sparring.tables import Results
+
+
+def can_duel(plan: Plan, referee: Referee) -> bool:
+    """A mind makes no invalid move and has no outage, so only the turn limit could call for a referee."""
+    whole = type(plan.game) is RRPS and plan.game.decisions <= referee.max_turns and not plan.opening
+    return whole and all(_player(policy) for _, policy in plan.seats.values())
+
+
+def duel(plans: Sequence[Plan], referee: Referee, progress: Progress = lambda episodes: None) -> Results:
+    """What `run` gives as its results, for plans of one game that all `can_duel`."""
+    rows = []
+    for batch in batches(plans, referee.at_once):
+        seats = [(plan, agent) for plan in batch for agent in RRPS.agents]
+        rows += [_result(*seat, total) for seat, total in zip(seats, _returns(seats), strict=True)]
+        progress(len(batch))
+    return Results(rows)
+
+
+def _player(policy: Policy) -> Any:
+    """The player that decides for it, also behind `bot:NAME`, if nothing but its mind does."""
+    act: Any = policy.act
+    return act.__self__ if getattr(act, "__func__", None) is Player.act else None
+
+
+def _returns(seats: Sequence[tuple[Plan, str]]) -> list[int]:
+    """Seats 2i and 2i + 1 face each other, so a seat's opponent is `seat ^ 1`."""
+    game: Any = seats[0][0].game
+    players, places = [_player(plan.seats[agent][1]) for plan, agent in seats], range(len(seats))
+    teams = [[*compress(places, (p is player for p in players))] for player in {id(p): p for p in players}.values()]
+    minds = [players[team[0]].mind(len(team)) for team in teams]
+    paths = [(plan.group_seed, plan.episode, agent) for plan, agent in seats]
+    throws: Sequence[Throw | None] = [None] * len(seats)
+    moves, totals = [0] * len(seats), [0] * len(seats)
+    for tick in range(game.throws):
+        for mind, team in zip(minds, teams, strict=True):
+            cues = [(throws[seat], derive(*paths[seat], tick, 0)) for seat in team]  # the seed of a first try
+            for seat, move in zip(team, mind(cues), strict=True):
+                moves[seat] = move
+        throws = [(moves[seat], moves[seat ^ 1]) for seat in places]
+        totals = [totals[seat] + payoff(moves[seat], moves[seat ^ 1]) for seat in places]
+    return totals
+
+
+def _result(plan: Plan, agent: str, total: int) -> dict[str, Any]:
+    game: Any = plan.game
+    about = {"game": game.name, "group": plan.group, "episode": plan.episode, "seed": plan.group_seed, "agent": agent}
+    ending = {"policy": plan.seats[agent][0], "return": float(total), "outcome": "finished", "decisions": game.throws}
+    return about | ending | dict.fromkeys(("invalid_moves", "prompt_tokens", "response_tokens"), 0)

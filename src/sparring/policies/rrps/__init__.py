@@ -1,0 +1,1 @@
+"""Policies for repeated rock-paper-scissors that follow a whole episode."""

@@ -1,0 +1,106 @@
+"""The predictor's experts: many simple guesses at the best move, from the throws so far.
+
+Every array has one row for each episode. A seat is 0 for the predictor's own and 1 for the other.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparring.tables.table import Ints
+
+Singles = NDArray[np.float32]
+ONE_HOT = np.eye(3, dtype=np.float32)
+
+_DEPTH = 6  # the most throws that a context looks back
+_FADING = np.array([1.0, 0.7], np.float32)  # what is left of a context's counts each time that it comes again
+_WINDOW, _LONGEST_MATCH = 1000, 30
+_UNPLAYED = 9  # equal to no move and to no pair of moves
+
+
+class _Context(NamedTuple):
+    """Which earlier moves of each seat it holds, with 0 for the latest.
+
+    A `relative` one counts every move from the other seat's latest, so it learns a rule for all three moves at once.
+    """
+
+    own: range = range(0)
+    other: range = range(0)
+    relative: bool = False
+
+
+_CONTEXTS = (
+    _Context(),
+    *(_Context(own=range(n)) for n in (1, 2, 3, 4, _DEPTH)),
+    *(_Context(other=range(n)) for n in (1, 2, 3, 4, _DEPTH)),
+    *(_Context(range(n), range(n)) for n in (1, 2, 3)),
+    *(_Context(range(n, n + 1), range(n, n + 1)) for n in (1, 2, 3, 4)),
+    *(_Context(range(n), range(1, n), relative=True) for n in (0, 1, 2, 3)),
+)
+
+
+def _place_values() -> Ints:
+    """[relative, seat, age, context], flat but for the last: it reads each context's moves as a number in base 3."""
+    values = np.zeros((2, 2, _DEPTH, len(_CONTEXTS)), np.int64)
+    for column, (*seats, relative) in enumerate(_CONTEXTS):
+        for power, (seat, age) in enumerate((seat, age) for seat, ages in enumerate(seats) for age in ages):
+            values[int(relative), seat, age, column] = 3**power
+    return values.reshape(-1, len(_CONTEXTS))
+
+
+_PLACE_VALUES = _place_values()
+_SIZES = 2 * _PLACE_VALUES.sum(0) + 1
+_RELATIVE = np.array([context.relative for context in _CONTEXTS])
+
+
+class Experts:
+    """Each guesses one seat's next move, and advises a reply to it and that reply's two rotations.
+
+    Guessing the predictor's own move serves against an opponent that does the same, and the rotations against one that
+    thinks a step further.
+    """
+
+    def __init__(self, episodes: int) -> None:
+        self._past = np.full((episodes, 3, _WINDOW), _UNPLAYED, np.int8)  # own, other's and both; the latest first
+        self._matched = np.zeros_like(self._past)  # for how many throws the past has repeated itself at each distance
+        self._counts = np.zeros((episodes * _SIZES.sum(), 3, 2, len(_FADING)), np.float32)  # [case, move, seat, fading]
+        self._firsts = np.arange(episodes)[:, None] * _SIZES.sum() + _SIZES.cumsum() - _SIZES
+        self._look_up()
+
+    def see(self, throws: Ints) -> None:
+        """`throws` is [episode, seat]."""
+        moves = (throws[:, None] - self._origins[:, :, None]) % 3  # [episode, context, seat]
+        seen = moves[:, :, None, :, None] == np.arange(3)[:, None, None]
+        self._counts[self._cases] = self._current * _FADING + seen
+        latest = np.column_stack([throws, throws @ (3, 1)]).astype(np.int8)[:, :, None]
+        self._matched = (self._matched + (self._matched < _LONGEST_MATCH)) * (self._past == latest)
+        self._past = np.concatenate([latest, self._past[:, :, :-1]], axis=2)
+        self._look_up()
+
+    def advice(self) -> Singles:
+        """[episode, move, expert]. An expert's votes sum to 0, and are all 0 if it has no opinion."""
+        votes = np.concatenate([*self._by_counts(), self._by_longest_match()], axis=2) - np.float32(1 / 3)
+        return np.ascontiguousarray(np.concatenate([np.roll(votes, turn, axis=1) for turn in range(3)], axis=2))
+
+    def _look_up(self) -> None:
+        recent = self._past[:, :2, :_DEPTH] % 3
+        origin = recent[:, 1:, :1]
+        digits = np.concatenate([recent, (recent - origin) % 3], axis=1).reshape(len(recent), -1)
+        self._cases, self._origins = self._firsts + digits @ _PLACE_VALUES, origin[:, 0] * _RELATIVE
+        self._current = self._counts[self._cases]
+
+    def _by_counts(self) -> list[Singles]:
+        """The best replies if a seat does as it did in this context, and if it avoids that. Equals share the vote."""
+        episodes, contexts = self._cases.shape
+        counted_as = (np.arange(3)[:, None] - self._origins[:, None]) % 3  # [episode, move, context]
+        places = 3 * np.arange(episodes * contexts).reshape(episodes, 1, contexts) + counted_as
+        counts = self._current.reshape(places.size, -1).take(places, axis=0).reshape(episodes, 3, -1)
+        gains = np.roll(counts, 1, axis=1) - np.roll(counts, -1, axis=1)
+        bests = [(gains == pick(gains, axis=1, keepdims=True)).astype(np.float32) for pick in (np.max, np.min)]
+        return [best / best.sum(1, keepdims=True) for best in bests]
+
+    def _by_longest_match(self) -> Singles:
+        """What each seat did next, the last time that the latest throws came for longest in just this order."""
+        followed = np.take_along_axis(self._past[:, :2], self._matched.argmax(2)[:, None], axis=2)
+        return ONE_HOT[(followed.reshape(len(followed), -1) + 1) % 3].swapaxes(1, 2)

@@ -1,0 +1,96 @@
+"""The benchmark's tabular baseline."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Annotated, NamedTuple
+
+from pydantic import Field, NonNegativeInt
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.games.rrps import RRPS, Throw, payoff
+from sparring.policies.bot import Bot
+from sparring.policies.rrps.player import Cue, Mind, Player
+from sparring.seeds import derive
+
+_Table = dict[tuple[Throw, ...], tuple[float, ...]]
+_UNTRIED = (0.0, 0.0, 0.0)
+
+
+@dataclass(frozen=True, config=STRICT)
+class QLearner(Player):
+    """Tabular Q-learning for rrps, whose state is the last few throws of both seats.
+
+        Q(s, a) += rate * (reward + discount * max Q(s', .) - Q(s, a))
+
+    It learns after every throw, and breaks ties at random. Each episode starts from the same table, and what it
+    learns there ends with it. That table is empty, or comes from `training` against the 33 bots of the train split.
+
+    The baseline of Lanctot et al. 2023 (arXiv:2303.03196). How it is trained, and the defaults, are our own reading.
+
+    Attributes:
+        recall: How many throws make a state. It remembers them itself, whatever the game's `recall`.
+        rate: The step size.
+        discount: The weight of the next state's value.
+        epsilon: The share of its moves that are random.
+        training: How many episodes of 1,000 throws it first plays against each training bot, in turn.
+        seed: The luck of that training.
+    """
+
+    recall: NonNegativeInt = 1
+    rate: Annotated[float, Field(gt=0, le=1)] = 0.1
+    discount: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    epsilon: Annotated[float, Field(ge=0, le=1)] = 0.05
+    training: NonNegativeInt = 0
+    seed: int = 0
+
+    def mind(self, episodes: int) -> Mind:
+        return _Learners([_Learner(self, self._trained) for _ in range(episodes)])
+
+    @cached_property
+    def _trained(self) -> _Table:
+        game, table = RRPS(), _Table()
+        for lap in range(self.training):
+            for name in game.bot_splits["train"]:
+                learner, bot = _Learner(self, table), Bot(name, game=game).mind(1)
+                throws: Sequence[Throw | None] = (None, None)
+                for tick in range(game.throws):
+                    cues: list[Cue] = [(throws[seat], derive(self.seed, lap, name, seat, tick)) for seat in (0, 1)]
+                    own, [other] = learner.move(*cues[0]), bot(cues[1:])
+                    throws = (own, other), (other, own)
+                table |= learner.learnt
+        return table
+
+
+class _Learner:
+    """One episode. It never writes to the table that it starts from."""
+
+    def __init__(self, settings: QLearner, start: _Table) -> None:
+        self._settings, self._start = settings, start
+        self._state: tuple[Throw, ...] = ()
+        self.learnt: _Table = {}
+
+    def move(self, throw: Throw | None, seed: int) -> int:
+        if throw:
+            self._learn(throw)
+        values, (draw, coin) = self._values(self._state), divmod(derive(seed), 2**32)
+        exploring, best = coin < self._settings.epsilon * 2**32, max(values)
+        moves = [move for move, value in enumerate(values) if exploring or value == best]
+        return moves[draw % len(moves)]
+
+    def _learn(self, throw: Throw) -> None:
+        settings, before = self._settings, self._state
+        self._state = (*before, throw)[len(before) == settings.recall :]
+        values, target = list(self._values(before)), payoff(*throw) + settings.discount * max(self._values(self._state))
+        values[throw[0]] += settings.rate * (target - values[throw[0]])
+        self.learnt[before] = tuple(values)
+
+    def _values(self, state: tuple[Throw, ...]) -> tuple[float, ...]:
+        return self.learnt.get(state) or self._start.get(state, _UNTRIED)
+
+
+class _Learners(NamedTuple):
+    learners: list[_Learner]
+
+    def __call__(self, cues: Sequence[Cue]) -> list[int]:
+        return [learner.move(*cue) for learner, cue in zip(self.learners, cues, strict=True)]
