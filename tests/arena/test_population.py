@@ -52,7 +52,7 @@ class Three:
 
 
 def headlines(found):
-    return found.mean_return.mean, found.exploitability.mean, found.aggregate.mean
+    return tuple(round(figure.mean, 9) for figure in (found.mean_return, found.exploitability, found.aggregate))
 
 
 def cells(**returns):

@@ -3,6 +3,7 @@
 Every array has one row for each episode. A seat is 0 for the predictor's own and 1 for the other.
 """
 
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -14,8 +15,9 @@ Singles = NDArray[np.float32]
 ONE_HOT = np.eye(3, dtype=np.float32)
 
 _DEPTH = 6  # the most throws that a context looks back
-_FADING = np.array([1.0, 0.7], np.float32)  # what is left of a context's counts each time that it comes again
+_FADING = (1.0, 0.7)  # what is left of a context's counts each time that it comes again
 _WINDOW, _LONGEST_MATCH = 1000, 30
+_ROTATIONS = (np.arange(3)[:, None] - np.arange(3)) % 3
 _UNPLAYED = 9  # equal to no move and to no pair of moves
 
 
@@ -53,6 +55,11 @@ _PLACE_VALUES = _place_values()
 _SIZES = 2 * _PLACE_VALUES.sum(0) + 1
 _RELATIVE = np.array([context.relative for context in _CONTEXTS])
 
+# A case of a context has one row of counts. These are its columns, and what each of the nine throws does to it.
+_COLUMNS = list(product(range(3), range(2), _FADING))
+_KEPT = np.array([fading for _, _, fading in _COLUMNS], np.float32)
+_ADDED = np.array([[t[seat] == move for move, seat, _ in _COLUMNS] for t in product(range(3), repeat=2)], np.float32)
+
 
 class Experts:
     """Each guesses one seat's next move, and advises a reply to it and that reply's two rotations.
@@ -64,15 +71,14 @@ class Experts:
     def __init__(self, episodes: int) -> None:
         self._past = np.full((episodes, 3, _WINDOW), _UNPLAYED, np.int8)  # own, other's and both; the latest first
         self._matched = np.zeros_like(self._past)  # for how many throws the past has repeated itself at each distance
-        self._counts = np.zeros((episodes * _SIZES.sum(), 3, 2, len(_FADING)), np.float32)  # [case, move, seat, fading]
+        self._counts = np.zeros((episodes * _SIZES.sum(), len(_KEPT)), np.float32)
         self._firsts = np.arange(episodes)[:, None] * _SIZES.sum() + _SIZES.cumsum() - _SIZES
         self._look_up()
 
     def see(self, throws: Ints) -> None:
         """`throws` is [episode, seat]."""
-        moves = (throws[:, None] - self._origins[:, :, None]) % 3  # [episode, context, seat]
-        seen = moves[:, :, None, :, None] == np.arange(3)[:, None, None]
-        self._counts[self._cases] = self._current * _FADING + seen
+        own, other = (throws.T[:, :, None] - self._origins) % 3
+        self._counts[self._cases] = self._current * _KEPT + _ADDED.take(3 * own + other, axis=0)
         latest = np.column_stack([throws, throws @ (3, 1)]).astype(np.int8)[:, :, None]
         self._matched = (self._matched + (self._matched < _LONGEST_MATCH)) * (self._past == latest)
         self._past = np.concatenate([latest, self._past[:, :, :-1]], axis=2)
@@ -81,14 +87,14 @@ class Experts:
     def advice(self) -> Singles:
         """[episode, move, expert]. An expert's votes sum to 0, and are all 0 if it has no opinion."""
         votes = np.concatenate([*self._by_counts(), self._by_longest_match()], axis=2) - np.float32(1 / 3)
-        return np.ascontiguousarray(np.concatenate([np.roll(votes, turn, axis=1) for turn in range(3)], axis=2))
+        return votes.take(_ROTATIONS, axis=1).reshape(len(votes), 3, -1)
 
     def _look_up(self) -> None:
         recent = self._past[:, :2, :_DEPTH] % 3
         origin = recent[:, 1:, :1]
         digits = np.concatenate([recent, (recent - origin) % 3], axis=1).reshape(len(recent), -1)
         self._cases, self._origins = self._firsts + digits @ _PLACE_VALUES, origin[:, 0] * _RELATIVE
-        self._current = self._counts[self._cases]
+        self._current = self._counts.take(self._cases, axis=0)
 
     def _by_counts(self) -> list[Singles]:
         """The best replies if a seat does as it did in this context, and if it avoids that. Equals share the vote."""
@@ -96,7 +102,7 @@ class Experts:
         counted_as = (np.arange(3)[:, None] - self._origins[:, None]) % 3  # [episode, move, context]
         places = 3 * np.arange(episodes * contexts).reshape(episodes, 1, contexts) + counted_as
         counts = self._current.reshape(places.size, -1).take(places, axis=0).reshape(episodes, 3, -1)
-        gains = np.roll(counts, 1, axis=1) - np.roll(counts, -1, axis=1)
+        gains = counts.take((2, 0, 1), axis=1) - counts.take((1, 2, 0), axis=1)  # what a move beats, less what beats it
         bests = [(gains == pick(gains, axis=1, keepdims=True)).astype(np.float32) for pick in (np.max, np.min)]
         return [best / best.sum(1, keepdims=True) for best in bests]
 

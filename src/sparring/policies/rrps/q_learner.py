@@ -37,7 +37,7 @@ class QLearner(Player):
         seed: The luck of that training.
     """
 
-    recall: NonNegativeInt = 1
+    recall: NonNegativeInt = 2
     rate: Annotated[float, Field(gt=0, le=1)] = 0.1
     discount: Annotated[float, Field(ge=0, lt=1)] = 0.5
     epsilon: Annotated[float, Field(ge=0, le=1)] = 0.05
