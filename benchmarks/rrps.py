@@ -37,7 +37,7 @@ def changed_by_order(game, standings):
             plans.append(Plan(game, table, len(plans), row["episode"], row["seed"]))
             before.append((row["agent"], row["return"]))
     random.Random(0).shuffle(plans)
-    again = {(row["group"], row["agent"]): row["return"] for row in duel(plans, Referee(at_once=50)).rows()}
+    again = {(row["group"], row["agent"]): row["return"] for row in duel(plans, Referee(at_once=5)).rows()}
     return sum(again[group, agent] != total for group, (agent, total) in enumerate(before)), len(plans)
 
 
@@ -69,9 +69,8 @@ def score(game, options):
         for split, names in {"all": [*game.bots], **game.bot_splits}.items():
             cells = Cells({bot: [*zip(own[bot]["agent"], own[bot]["return"], strict=True)] for bot in names})
             naive = -min(found.against[bot].mean for bot in names)
-            print(
-                f"| {policy} | {split} | {cells.mean()} | {cells.exploitability()} | {naive:.1f} | {cells.aggregate()} |"
-            )
+            figures = cells.mean(), cells.exploitability(), f"{naive:.1f}", cells.aggregate()
+            print(f"| {policy} | {split} |", *(f"{x} |" for x in figures))
         print(", ".join(f"{bot} {figure.mean:.0f}" for bot, figure in found.against.items()))
         print(f"{time.process_time() - start:.0f} CPU-seconds", flush=True)
 

@@ -4,7 +4,6 @@ import csv
 import ctypes
 import subprocess
 import sys
-from dataclasses import replace
 from random import Random
 
 import pyspiel

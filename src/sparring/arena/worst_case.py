@@ -52,14 +52,13 @@ class Cells:
 
     def _sum(self, weights: Floats) -> Figure:
         mean, reach, count = float(weights @ self._means), self._reach(weights, _TAIL), self._counts[weights > 0].sum()
-        return Figure(mean, *((mean - reach, mean + reach) if reach > 0 else (None, None)), int(count))
+        return _figure(mean, mean - reach, mean + reach, count)
 
     def _least(self, sums: Floats, estimate: float) -> Figure:
         """An interval for the least true sum. Any one sum may be low by luck, so the upper end allows for them all."""
         low = np.min([row @ self._means - self._reach(row, _TAIL) for row in sums])
         high = np.min([row @ self._means + self._reach(row, _TAIL / len(sums)) for row in sums])
-        ends = (min(float(low), estimate), max(float(high), estimate)) if high > low else (None, None)
-        return Figure(estimate, *ends, int(self._counts.sum()))
+        return _figure(estimate, float(low), float(high), self._counts.sum())
 
     def _reach(self, weights: Floats, tail: float) -> float:
         """Student's, with Welch's degrees of freedom. NaN if a bot has only one episode."""
@@ -69,6 +68,13 @@ class Cells:
         if not parts.sum() > 0:
             return float(parts.sum())
         return float(stdtrit(parts.sum() ** 2 / (parts**2 / (counts - 1)).sum(), 1 - tail) * np.sqrt(parts.sum()))
+
+
+def _figure(mean: float, low: float, high: float, count: int) -> Figure:
+    """It has no interval where there is no spread to judge by."""
+    if not high > low:
+        return Figure(mean, None, None, int(count))
+    return Figure(mean, min(low, mean), max(high, mean), int(count))
 
 
 def _mean(games: Games) -> float:

@@ -47,7 +47,7 @@ class RRPS:
     def bots(self) -> dict[str, Any]:
         import pyspiel
 
-        names = getattr(pyspiel, "roshambo_bot_names", list)()  # OpenSpiel can be built without them
+        names: list[str] = getattr(pyspiel, "roshambo_bot_names", list)()  # OpenSpiel can be built without them
         return {name: {"kind": "sparring.policies.rrps.roshambo:Roshambo", "bot": name} for name in sorted(names)}
 
     @property

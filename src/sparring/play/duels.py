@@ -12,6 +12,8 @@ from sparring.policies.rrps.player import Player
 from sparring.seeds import derive
 from sparring.tables import Results
 
+_FEW = 8  # episodes at once, unless a mind gains from more: many bots push each other out of the cache
+
 
 def can_duel(plan: Plan, referee: Referee) -> bool:
     """A mind makes no invalid move and has no outage, so only the turn limit could call for a referee."""
@@ -21,8 +23,8 @@ def can_duel(plan: Plan, referee: Referee) -> bool:
 
 def duel(plans: Sequence[Plan], referee: Referee, progress: Progress = lambda episodes: None) -> Results:
     """What `run` gives as its results, for plans of one game that all `can_duel`."""
-    rows = []
-    for batch in batches(plans, referee.at_once):
+    rows, wanted = [], max(_player(policy).together for plan in plans for _, policy in plan.seats.values())
+    for batch in batches(plans, min(referee.at_once, max(wanted, _FEW))):
         seats = [(plan, agent) for plan in batch for agent in RRPS.agents]
         rows += [_result(*seat, total) for seat, total in zip(seats, _returns(seats), strict=True)]
         progress(len(batch))
