@@ -92,12 +92,13 @@ def test_a_bot_in_the_second_seat_plays_as_in_openspiel_itself():
 
 
 def test_greenberg_earns_what_the_paper_says():
-    path = ROOT.parent / "shared/reference/rating/data/rrps-bots.csv"
+    path = ROOT.parent / "shared/reference/rating/data/rrps-crosstable.csv"
     if not path.exists():
         pytest.skip("no published table")
-    published = {row["agent"]: float(row["population_return"]) for row in csv.DictReader(path.read_text().splitlines())}
-    found = sparring.population("rrps", "bot:greenberg", episodes=1)
-    assert found.mean_return.mean == pytest.approx(published["greenberg"], abs=20)  # the next best is 33 lower
+    published = next(row for row in csv.DictReader(path.read_text().splitlines()) if row["agent"] == "greenberg")
+    found = sparring.population("rrps", "bot:greenberg", episodes=1, split="test")
+    gaps = [abs(figure.mean - float(published[bot])) for bot, figure in found.against.items()]
+    assert sum(gaps) / len(gaps) < 45  # an episode's spread is about 30, and the returns range from 0 to 900
 
 
 def test_no_order_or_batch_changes_an_episode_and_the_fast_path_agrees():
