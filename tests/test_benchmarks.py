@@ -23,11 +23,14 @@ from tests.helpers import ROOT
         ("active_evaluation.py mallows:0.3 plackett-luce --seeds 2 --rounds 20 --plot c.png", "| UCB | 0."),
         ("rating_coverage.py --trials 1", "named the wrong agent"),
         ("rating_speed.py --matches 1000 --agents 5 --many-agents 20", "20 intervals"),
+        ("rrps.py bots bots.csv --episodes 2 --throws 5", "0 of 172 episodes changed"),
+        ("rrps.py score bot:rockbot --episodes 2 --throws 5", "| bot:rockbot | test |"),
         ("learning.py short.toml 0", "exploitability: 0.4583 -> "),
     ],
 )
 def test_a_benchmark_runs(tiny, tmp_path, command, expected):
     (tmp_path / "short.toml").write_text('game = "kuhn"\npolicy = "trainable-table"\nupdates = 2')
+    (tmp_path / "bots.csv").write_text("agent,rockbot,copybot\nrockbot,0,-999\ncopybot,999,0")
     script, *arguments = command.split()
     output = subprocess.check_output(
         [sys.executable, ROOT / "benchmarks" / script, *arguments],

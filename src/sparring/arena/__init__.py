@@ -3,6 +3,7 @@
 from sparring.arena.contracts.command import check
 from sparring.arena.contracts.findings import Checked, Problem
 from sparring.arena.held_out import Evaluated, evaluate
+from sparring.arena.populations import PopulationScore, population
 from sparring.arena.scores import Difference, Score
 from sparring.arena.tournament.command import Tournament, arena
 from sparring.callable_package import call_through
@@ -13,12 +14,14 @@ __all__ = [
     "Difference",
     "Evaluated",
     "Figure",
+    "PopulationScore",
     "Problem",
     "Score",
     "Tournament",
     "arena",
     "check",
     "evaluate",
+    "population",
 ]
 
 call_through(__name__, arena)

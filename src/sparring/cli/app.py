@@ -19,6 +19,7 @@ from sparring.cli.credit import credit
 from sparring.cli.eval import evaluate
 from sparring.cli.options import Force, GameName, Json, MaxCost, PolicyNames, Settings
 from sparring.cli.play import play
+from sparring.cli.population import population
 from sparring.cli.rate import rate
 from sparring.errors import SparringError, extras_explained
 from sparring.specs import parse_assignment
@@ -59,6 +60,7 @@ def train(
 app.command()(play)
 app.command()(check)
 app.command("eval")(evaluate)
+app.command()(population)
 
 
 @app.command()

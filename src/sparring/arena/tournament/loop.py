@@ -26,6 +26,7 @@ from sparring.tables import Results, Steps
 _Table = TypeVar("_Table", Steps, Results)
 _FAILURES = 6  # matches in a row, after which an entrant sits out
 _LARGEST = 2048  # episodes in a batch, which is what a kill can lose
+_MOST_ROWS = 250_000  # which are held in memory until it ends
 
 
 class Loop:
@@ -83,10 +84,12 @@ class Loop:
         tally = Tally.of(evidence, names, fixtures.met)
         tally.able = np.isin(np.arange(len(names)), list(self._entrants.policies))
         size = max(batch_size(fixtures.matches), getattr(self._schedule, "least_batch", 0))
+        decisions = self.results["decisions"].sum() / fixtures.episodes if self.results else 0
+        largest = min(_LARGEST, _MOST_ROWS // max(decisions, 1))
         start, batch = fixtures.episodes, list[Fixture]()
         for a, b in self._schedule(tally, derive(self._manifest.seed, "schedule", fixtures.matches)):
             batch += (booked := fixtures.book(a, b, self._manifest.budget))
-            if not booked or len(batch) >= size or fixtures.episodes - start >= _LARGEST:
+            if not booked or len(batch) >= size or fixtures.episodes - start >= largest:
                 break
         return batch
 
