@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sparring.arena import arena, check
+    from sparring.arena import arena, check, population
     from sparring.arena import evaluate as eval  # noqa: F401
     from sparring.catalogue import entries as list  # noqa: F401
     from sparring.credit import credit
@@ -42,6 +42,7 @@ __all__ = [
     "load_game",
     "load_policy",
     "play",
+    "population",
     "probe",
     "rate",
     "train",
@@ -49,7 +50,7 @@ __all__ = [
 
 _ALIASES = {"eval": ("arena", "evaluate"), "list": ("catalogue", "entries")}
 _HOMES = {
-    "arena": ("arena", "check"),
+    "arena": ("arena", "check", "population"),
     "credit": ("credit",),
     "errors": ("Interrupted", "Outage", "SparringError"),
     "exact": ("audit", "exploit"),

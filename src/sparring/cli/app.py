@@ -19,6 +19,7 @@ from sparring.cli.credit import credit
 from sparring.cli.eval import evaluate
 from sparring.cli.options import Force, GameName, Json, MaxCost, PolicyNames, Settings
 from sparring.cli.play import play
+from sparring.cli.population import population
 from sparring.cli.probe import probe
 from sparring.cli.rate import rate
 from sparring.errors import SparringError, extras_explained
@@ -60,6 +61,7 @@ def train(
 app.command()(play)
 app.command()(check)
 app.command("eval")(evaluate)
+app.command()(population)
 
 
 @app.command()

@@ -24,8 +24,13 @@ class AllFailed(SparringError):
     """Not one episode of a batch could be played."""
 
 
-def run(plans: Sequence[Plan], referee: Referee, progress: Progress = lambda episodes: None) -> Played:
-    """Play the episodes, and report those that fail. `progress` is told whenever some of them end."""
+def run(
+    plans: Sequence[Plan], referee: Referee, progress: Progress = lambda episodes: None, *, steps: bool = True
+) -> Played:
+    """Play the episodes, and report those that fail. `progress` is told whenever some of them end.
+
+    Without `steps` only the results are kept.
+    """
     parts: list[Played] = []
     failed: list[Episode] = []
     count = 0
@@ -41,7 +46,7 @@ def run(plans: Sequence[Plan], referee: Referee, progress: Progress = lambda epi
         count += len(episodes)
         if len(failed) == count >= _FAILED_AT_FIRST:
             break
-        parts.append(tabulate(episodes))
+        parts.append(tabulate(episodes, steps=steps))
     report_failures(failed, count)
     return Played(Steps.joined([part.steps for part in parts]), Results.joined([part.results for part in parts]))
 
