@@ -11,6 +11,13 @@ ROOT = Path(__file__).parent.parent
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_THE_MAZE = ["maze-lm", "dapo", "steppo", "turn-ppo", "vl-dac", "vapo", "canopy", "off-policy-grpo"]  # with a model
 WITH_A_CHAT = ["tool-lm", "phantom-lm", "tool-4b", "mars-generalist"]
+SHORT_GAMES = {  # for tests that play every game many times
+    "negotiation": "negotiation(parties=3, options=[3, 4], blocks=1, table_seed=0)",
+    "commons": "commons(players=3, rounds=2, amounts=[0, 10, 50])",
+    "red-black": "red-black(team_size=1, multipliers=[1, 3])",
+    "auction": "auction(players=2, rounds=2)",
+    "split-maze": "split-maze(turns=8)",
+}
 SPARRING = [sys.executable, "-m", "sparring"]
 
 

@@ -3,7 +3,9 @@
 import copy
 import random
 from collections import Counter
+from dataclasses import replace
 from functools import cache
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -12,11 +14,16 @@ import sparring
 from sparring import Decision, Outage, load_game, load_policy
 from sparring.built_in import CLASSES
 from sparring.games.interface import cast_of, players_of, scoring_of
+from sparring.games.social.auction import Sale
+from sparring.games.social.negotiation.state import Talks
+from sparring.games.social.split_maze.game import Walks
+from sparring.games.social.split_maze.grid import make_maze
 from sparring.games.tasks.state import TaskState
 from tests.games.test_games import dealt
+from tests.helpers import SHORT_GAMES
 
 ON_OTHERS = {"task", "openspiel", "pettingzoo", "gym", "textarena"}  # these need an argument, and are no one game
-GAMES = [name for name in CLASSES["game"] if name not in ON_OTHERS]
+GAMES = [SHORT_GAMES.get(name, name) for name in CLASSES["game"] if name not in ON_OTHERS]
 each_game = pytest.mark.parametrize("name", GAMES)
 
 
@@ -85,6 +92,43 @@ def support_desk():
     yield "user", [moved(posed("support-desk"), *calls, "Hello?") for calls in traffic]
 
 
+def negotiation():
+    game = load_game("negotiation")
+    table, tastes = game.scores(), [[[1]] * 6, [[2], [1], [3], [3], [3], [3]]]
+    yield "p2", [Talks(game, replace(table, scores=table.scores * factors), 0) for factors in tastes]
+    yield "p2", [moved(game.start(0), option) for option in ("A1", "A2")]
+
+
+def commons():
+    """Catches are public, but under a menu it is not who said what."""
+    states = [moved(load_game("commons").start(0), "10") for _ in range(2)]
+    for state, speaker in zip(states, ("player_0", "player_1"), strict=True):
+        state.step(dict.fromkeys(state.to_act(), "let us hold back") | {speaker: "everyone for themselves"})
+    yield "player_2", states
+
+
+def red_black():
+    game = load_game("red-black")
+    states = [game.start(0), game.start(0)]
+    for state, colour in zip(states, ("red", "black"), strict=True):
+        state.step({agent: f"let us play {colour if agent[0] == 'a' else 'red'}" for agent in game.agents})
+    yield "b1", states
+
+
+def auction():
+    game, tastes = load_game("auction"), [{"flat": x, "cottage": 10, "villa": 90 - x} for x in (20, 70)]
+    yield (
+        "player_1",
+        [Sale(game, ["flat"] * 6, dict.fromkeys(game.agents, x) | {"player_1": tastes[0]}) for x in tastes],
+    )
+
+
+def split_maze():
+    maze = make_maze(0)
+    for agent, hidden in zip(("player_0", "player_1"), maze.hidden, strict=True):
+        yield agent, [Walks(load_game("split-maze"), maze._replace(walls=x)) for x in (maze.walls, maze.walls ^ hidden)]
+
+
 # For each game, an agent and states that differ only in what is hidden from it. None: the game hides nothing.
 HIDDEN = {
     "kuhn": kuhn,
@@ -97,6 +141,11 @@ HIDDEN = {
     "stopping": None,
     "phantom": phantom,
     "support-desk": support_desk,
+    "negotiation": negotiation,
+    "commons": commons,
+    "red-black": red_black,
+    "auction": auction,
+    "split-maze": split_maze,
 }
 
 
@@ -112,6 +161,7 @@ def test_it_passes_the_check(name):
 
 @each_game
 def test_what_is_hidden_changes_no_byte_of_a_view(name):
+    name = name.partition("(")[0]
     if HIDDEN[name] is None:
         game = load_game(name)
         assert getattr(game, "perfect_information", len(game.agents) == 1)
@@ -146,8 +196,10 @@ def test_each_seats_rows_sum_to_what_the_game_paid(name):
     game, steps, paid, summed = load_game(name), played(name).steps.rows(), Counter(), Counter()
     for episode, seed in {row["episode"]: row["seed"] for row in played(name).results.rows()}.items():
         state, rows = game.start(seed), [row for row in steps if row["episode"] == episode]
+        for _, together in groupby(rows, lambda row: row["tick"]):
+            outcome = state.step({row["agent"]: row["action"] for row in together})
+            paid.update({(episode, a): x for a, x in outcome.rewards.items()})
         for row in rows:
-            paid.update({(episode, a): x for a, x in state.step({row["agent"]: row["action"]}).rewards.items()})
             summed[episode, row["agent"]] += row["reward"]
         last = {row["agent"]: row["turn"] for row in rows}
         assert [row["turn"] for row in rows if row["terminated"]] == sorted(last.values())
