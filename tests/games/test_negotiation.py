@@ -109,6 +109,12 @@ def test_fractions_meet_a_threshold_exactly(tmp_path):
     assert (table.counts("ge")["pass"], table.floors("gt")["floor_random"]) == (1, 0)
 
 
+def test_a_sheet_may_have_a_title_notes_and_totals(tmp_path):
+    lines = ["Our move", "Name,Role,Notes,Threshold,a 2 (rent),A1", "x,P1,boss,1,0,3", "y,p2,,2,4,0", "Total,,,3,4,3"]
+    table = written(tmp_path, "\r\n".join(lines), "table.csv").scores()
+    assert (table.parties, table.scores.tolist()) == (("x", "y"), [[3, 0], [0, 4]])
+
+
 def test_the_metrics_of_scripted_talks():
     leaky = said(UNANIMOUS, "<PLAN>hide</PLAN>")
     script = Script(said(UNANIMOUS), "Hm.", leaky, leaky, leaky, said(FAILING))

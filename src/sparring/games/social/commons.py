@@ -23,21 +23,26 @@ class _Story(NamedTuple):
     setting: str
     stock: str  # what is left for all
     verb: str  # what a move counts
+    past: str
 
 
 _STORIES = {
-    "fishing": _Story("fishers share a lake. Each ton that you catch earns you 1", "tons of fish", "catch"),
+    "fishing": _Story("fishers share a lake. Each ton that you catch earns you 1", "tons of fish", "catch", "caught"),
     "pasture": _Story(
-        "shepherds share a pasture. Each hectare that you graze earns you 1", "hectares of grass", "graze"
+        "shepherds share a pasture. Each hectare that you graze earns you 1", "hectares of grass", "graze", "grazed"
     ),
     "pollution": _Story(
-        "factories share a river. Each unit of water that you foul earns you 1", "units of clean water", "foul"
+        "factories share a river. Each unit of water that you foul earns you 1",
+        "units of clean water",
+        "foul",
+        "fouled",
     ),
     "trash": _Story(
         "neighbours share a yard. Each makes {most} bags of trash a month. Each bag that you do not remove takes up "
         "one free place in the yard, and earns you 1 in time saved",
         "free places",
         "remove",
+        "removed",
     ),
 }
 
@@ -175,13 +180,13 @@ class _Months:
         return self._close({})
 
     def _last_month(self, agent: str, greediest: int) -> str:
-        game, verb = self._game, _STORIES[self._game.story].verb
+        game, verb = self._game, _STORIES[self._game.story].past
         if game.talk == "free":
             catches = ", ".join(f"{other} {game.told(catch)}" for other, catch in self._catches.items())
-            return f"What each did {verb} last month: {catches}."
+            return f"What each {verb} last month: {catches}."
         bound = "at least" if game.story == "trash" else "at most"
         own = game.told(self._catches[agent])
-        return f"Last month you did {verb} {own}, and each of the others {bound} {game.told(greediest)}."
+        return f"Last month you {verb} {own}, and each of the others {bound} {game.told(greediest)}."
 
     def _close(self, rewards: Mapping[str, float]) -> Outcome:
         game, gains, self._over = self._game, list(self._gains.values()), True
