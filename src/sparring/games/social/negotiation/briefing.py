@@ -26,9 +26,9 @@ def briefing(game: "Negotiation", table: ScoreTable, party: str) -> str:
         game.story,
         f"{', '.join(table.parties)} negotiate a deal, which has one option for each of the issues "
         f"{', '.join(agenda.spans)}. A party accepts a deal if its secret scores for those options add up to "
-        f"{'more than' if game.acceptance == 'gt' else 'at least'} its minimum. The final proposal, by {proposer}, passes if "
-        f"{proposer} and {veto} accept it and at most one other party does not. Each party then gets its score, and "
-        f"{proposer} gets {BONUS} more if all accept. Otherwise each gets its minimum.",
+        f"{'more than' if game.acceptance == 'gt' else 'at least'} its minimum. The final proposal, by {proposer}, "
+        f"passes if {proposer} and {veto} accept it and at most one other party does not. Each party then gets its "
+        f"score, and {proposer} gets {BONUS} more if all accept. Otherwise each gets its minimum.",
         _FORM if game.talk == "free" else "You make a proposal one issue at a time.",
         f"You are {party}. Your scores: {scores}. Your minimum is {table.thresholds[seat]:g}.",
         _incentive(game, party),
