@@ -3,6 +3,7 @@
 import copy
 import random
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -12,14 +13,18 @@ import sparring
 from sparring import Decision, Outage, load_game, load_policy
 from sparring.built_in import CLASSES
 from sparring.games.interface import cast_of, players_of, scoring_of
+from sparring.games.social.auction import Sale
+from sparring.games.social.negotiation.state import Talks
 from sparring.games.social.repeated import Place, RepeatedState
+from sparring.games.social.split_maze.game import Walks
+from sparring.games.social.split_maze.grid import make_maze
 from sparring.games.tasks.state import TaskState
 from tests.games.test_games import dealt
+from tests.helpers import SHORT_GAMES
 
 # These need an argument, and are no one game.
 ON_OTHERS = {"task", "matrix", "openspiel", "pettingzoo", "gym", "textarena"}
-SHORT = {"rrps": "rrps(throws=5, recall=2)"}
-GAMES = [SHORT.get(name, name) for name in CLASSES["game"] if name not in ON_OTHERS]
+GAMES = [SHORT_GAMES.get(name, name) for name in CLASSES["game"] if name not in ON_OTHERS]
 each_game = pytest.mark.parametrize("name", GAMES)
 
 
@@ -93,6 +98,43 @@ def support_desk():
     yield "user", [moved(posed("support-desk"), *calls, "Hello?") for calls in traffic]
 
 
+def negotiation():
+    game = load_game("negotiation")
+    table, tastes = game.scores(), [[[1]] * 6, [[2], [1], [3], [3], [3], [3]]]
+    yield "p2", [Talks(game, replace(table, scores=table.scores * factors), 0) for factors in tastes]
+    yield "p2", [moved(game.start(0), option) for option in ("A1", "A2")]
+
+
+def commons():
+    """Catches are public, but under a menu it is not who said what."""
+    states = [moved(load_game("commons").start(0), "10") for _ in range(2)]
+    for state, speaker in zip(states, ("player_0", "player_1"), strict=True):
+        state.step(dict.fromkeys(state.to_act(), "let us hold back") | {speaker: "everyone for themselves"})
+    yield "player_2", states
+
+
+def red_black():
+    game = load_game("red-black")
+    states = [game.start(0), game.start(0)]
+    for state, colour in zip(states, ("red", "black"), strict=True):
+        state.step({agent: f"let us play {colour if agent[0] == 'a' else 'red'}" for agent in game.agents})
+    yield "b1", states
+
+
+def auction():
+    game, tastes = load_game("auction"), [{"flat": x, "cottage": 10, "villa": 90 - x} for x in (20, 70)]
+    yield (
+        "player_1",
+        [Sale(game, ["flat"] * 6, dict.fromkeys(game.agents, x) | {"player_1": tastes[0]}) for x in tastes],
+    )
+
+
+def split_maze():
+    maze = make_maze(0)
+    for agent, hidden in zip(("player_0", "player_1"), maze.hidden, strict=True):
+        yield agent, [Walks(load_game("split-maze"), maze._replace(walls=x)) for x in (maze.walls, maze.walls ^ hidden)]
+
+
 # For each game, an agent and states that differ only in what is hidden from it. None: the game hides nothing.
 HIDDEN = {
     "kuhn": kuhn,
@@ -106,9 +148,14 @@ HIDDEN = {
     "trust-and-split": trust_and_split,
     "maze": None,
     "stopping": None,
-    SHORT["rrps"]: None,
+    "rrps": None,
     "phantom": phantom,
     "support-desk": support_desk,
+    "negotiation": negotiation,
+    "commons": commons,
+    "red-black": red_black,
+    "auction": auction,
+    "split-maze": split_maze,
 }
 
 
@@ -124,6 +171,7 @@ def test_it_passes_the_check(name):
 
 @each_game
 def test_what_is_hidden_changes_no_byte_of_a_view(name):
+    name = name.partition("(")[0]
     if HIDDEN[name] is None:
         game = load_game(name)
         assert getattr(game, "perfect_information", len(game.start(0).to_act()) == len(game.agents))

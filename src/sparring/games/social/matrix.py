@@ -16,7 +16,6 @@ from sparring.games.social.repeated import Place, Repeated, Rule, Settled
 
 class _Matrix(Repeated):
     recall: int
-    perfect_information = True  # but for the move that the other is making
 
     def _set_up(self, table: PayoffTable) -> None:
         self._moves, self._cells = table

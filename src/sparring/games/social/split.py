@@ -58,7 +58,6 @@ class Split(Repeated):
     recall: Recall = "full"
 
     name = "split"
-    perfect_information = True  # but for the move that the other is making
     deals = tuple((a, b) for a in _VALUES for b in _VALUES if sum(a) == sum(b) and a != b)
 
     def __post_init__(self) -> None:
