@@ -6,13 +6,17 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 # Few of the installed modules are ever imported, so each is compiled on first use, and must then be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test pytest lint benchmark
 
 demo: .venv/.train
 	$(BIN)/sparring train kuhn-lm --seed $(SEED) --out runs/demo --force
 	$(BIN)/sparring exploit kuhn runs/demo
 
-test: lint .venv/verl
+# Installing and linting each keep only one core busy, so two jobs run at a time.
+test: | $(BIN)/python
+	$(MAKE) --no-print-directory --jobs 2 lint pytest
+
+pytest: .venv/.dev .venv/verl
 	$(BIN)/pytest --numprocesses 2
 
 lint: .venv/.dev

@@ -1,12 +1,14 @@
 """The benchmarks reach into private parts, so they would rot unseen. Here they run on a tiny model, untimed."""
 
-import os
+import runpy
 import subprocess
 import sys
 
 import pytest
 
 from tests.helpers import ROOT
+
+FORKING = ("api_concurrency.py", "rating_speed.py", "library_coverage.py")
 
 
 @pytest.mark.parametrize(
@@ -29,14 +31,16 @@ from tests.helpers import ROOT
         ("learning.py short.toml 0", "exploitability: 0.4583 -> "),
     ],
 )
-def test_a_benchmark_runs(tiny, tmp_path, command, expected):
+def test_a_benchmark_runs(tiny, tmp_path, monkeypatch, capfd, command, expected):
     (tmp_path / "short.toml").write_text('game = "kuhn"\npolicy = "trainable-table"\nupdates = 2')
     (tmp_path / "bots.csv").write_text("agent,rockbot,copybot\nrockbot,0,-999\ncopybot,999,0")
     script, *arguments = command.split()
-    output = subprocess.check_output(
-        [sys.executable, ROOT / "benchmarks" / script, *arguments],
-        env=os.environ | {"BENCHMARK_MODEL": tiny("deep-llama")},
-        cwd=tmp_path,
-        text=True,
-    )
-    assert expected in output
+    monkeypatch.setenv("BENCHMARK_MODEL", tiny("deep-llama"))
+    monkeypatch.chdir(tmp_path)
+    if script in FORKING:
+        subprocess.run([sys.executable, ROOT / "benchmarks" / script, *arguments], check=True)
+    else:  # a new process would spend most of its time on imports
+        monkeypatch.syspath_prepend(ROOT / "benchmarks")
+        monkeypatch.setattr(sys, "argv", [script, *arguments])
+        runpy.run_path(str(ROOT / "benchmarks" / script), run_name="__main__")
+    assert expected in capfd.readouterr().out
