@@ -178,7 +178,7 @@ class _Table:
         """`one` takes each seat in turn, and `rest` has all the others."""
         seats = self._players
         if self.graph and knows_probabilities(rest):
-            graph, own, other = self.graph, [], []
+            graph, own, other = self.graph, list[float](), list[float]()
             for place, seat in enumerate(seats):
                 values = (
                     state_values(graph, graph.profile(dict.fromkeys(seats, rest) | {seat: one}))[ROOT] / self.rounds

@@ -81,7 +81,8 @@ def _numbers(cell: Any, row: str, column: str, decimal: str | None) -> list[floa
         numbers = [float(str(part).replace(",", ".") if decimal != "." else str(part)) for part in parts]
     except ValueError:
         numbers = []
-    if not 1 <= len(numbers) <= 2 or not all(map(isfinite, numbers)):
+    in_brackets = isinstance(cell, str) and text.startswith("(")  # round one number, they may mean a minus
+    if not 1 + in_brackets <= len(numbers) <= 2 or not all(map(isfinite, numbers)):
         shown = "empty" if cell is None else repr(cell)[:40]
         raise SparringError(
             f"The cell in row {row!r}, column {column!r} is {shown}. Write two finite payoffs, as in 3/0."

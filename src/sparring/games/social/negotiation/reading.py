@@ -13,7 +13,7 @@ from sparring.errors import SparringError, unknown
 from sparring.files import read_json
 from sparring.games.social.negotiation.agenda import Agenda, Deal
 from sparring.games.social.negotiation.table import ScoreTable
-from sparring.rate.layouts.scores import SUMMARIES
+from sparring.rate.layouts.scores import is_summary
 from sparring.tables import cells, records, storage
 from sparring.tables.columns import Raw, plain
 
@@ -52,7 +52,7 @@ def _row(party: Any) -> Any:
 
 
 def _table(raw: Raw, initial_deal: Any) -> ScoreTable:
-    while len(raw.table) and _texts(raw, "party")[-1].casefold() in SUMMARIES and not _texts(raw, "role")[-1]:
+    while len(raw.table) and is_summary(_texts(raw, "party")[-1]) and not _texts(raw, "role")[-1]:
         raw = replace(raw, table=raw.table.slice(0, len(raw.table) - 1))  # a spreadsheet's row of totals
     if len(raw.table) < 2:
         raise SparringError(f"A negotiation needs two parties or more, but the table has {len(raw.table)}.")
