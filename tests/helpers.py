@@ -11,6 +11,7 @@ ROOT = Path(__file__).parent.parent
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_THE_MAZE = ["maze-lm", "dapo", "steppo", "turn-ppo", "vl-dac", "vapo", "canopy", "off-policy-grpo"]  # with a model
 WITH_A_CHAT = ["tool-lm", "phantom-lm", "tool-4b", "mars-generalist"]
+SHORT_GAMES = {"bazaar-crash": "bazaar-crash(rounds=3)", "bazaar-lemons": "bazaar-lemons(rounds=2, buyers=3)"}
 SPARRING = [sys.executable, "-m", "sparring"]
 
 

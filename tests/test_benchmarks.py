@@ -23,6 +23,7 @@ from tests.helpers import ROOT
         ("active_evaluation.py mallows:0.3 plackett-luce --seeds 2 --rounds 20 --plot c.png", "| UCB | 0."),
         ("rating_coverage.py --trials 1", "named the wrong agent"),
         ("rating_speed.py --matches 1000 --agents 5 --many-agents 20", "20 intervals"),
+        ("markets.py scripted trained --small", "| trained, over seeds |"),
         ("learning.py short.toml 0", "exploitability: 0.4583 -> "),
     ],
 )

@@ -10,7 +10,7 @@ import sparring
 from sparring import Outage, Outcome, SparringError, View
 from sparring.bridges import to_pettingzoo
 from sparring.built_in import CLASSES
-from tests.helpers import Script
+from tests.helpers import SHORT_GAMES, Script
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # api_test's advice on style
 
@@ -76,7 +76,7 @@ def play_out(env, *actions, seed=0):
 
 @pytest.mark.parametrize("game", [*CLASSES["game"], "auction"])
 def test_pettingzoos_own_tests_pass(game):
-    game = sparring.load_game(Auction(1000) if game == "auction" else WITH_ARGUMENT.get(game, game))
+    game = sparring.load_game(Auction(1000) if game == "auction" else (WITH_ARGUMENT | SHORT_GAMES).get(game, game))
     envs = [to_pettingzoo(game), to_pettingzoo(game)]
     api_test(envs[0], num_cycles=100)
     seed_test(envs.pop, num_cycles=100)

@@ -4,6 +4,7 @@ import copy
 import random
 from collections import Counter
 from functools import cache
+from itertools import groupby
 
 import numpy as np
 import pytest
@@ -14,9 +15,10 @@ from sparring.built_in import CLASSES
 from sparring.games.interface import cast_of, players_of, scoring_of
 from sparring.games.tasks.state import TaskState
 from tests.games.test_games import dealt
+from tests.helpers import SHORT_GAMES
 
 ON_OTHERS = {"task", "openspiel", "pettingzoo", "gym", "textarena"}  # these need an argument, and are no one game
-GAMES = [name for name in CLASSES["game"] if name not in ON_OTHERS]
+GAMES = [SHORT_GAMES.get(name, name) for name in CLASSES["game"] if name not in ON_OTHERS]
 each_game = pytest.mark.parametrize("name", GAMES)
 
 
@@ -85,6 +87,15 @@ def support_desk():
     yield "user", [moved(posed("support-desk"), *calls, "Hello?") for calls in traffic]
 
 
+def after_a_round(name, moves, others):
+    """The second agent, once the first has made each of some moves."""
+    game = load_game(name)
+    states = [game.start(0) for _ in moves]
+    for state, move in zip(states, moves, strict=True):
+        state.step(dict.fromkeys(game.agents, others) | {game.agents[0]: move})
+    yield game.agents[1], states
+
+
 # For each game, an agent and states that differ only in what is hidden from it. None: the game hides nothing.
 HIDDEN = {
     "kuhn": kuhn,
@@ -97,6 +108,10 @@ HIDDEN = {
     "stopping": None,
     "phantom": phantom,
     "support-desk": support_desk,
+    "bazaar-crash": lambda: after_a_round(
+        "bazaar-crash(detail=full)", ["price 2, buy 20", "price 2, buy 60"], "price 2, buy 20"
+    ),
+    "bazaar-lemons": lambda: after_a_round("bazaar-lemons(detail=full, reputation=false)", ["buy 1", "pass"], "pass"),
 }
 
 
@@ -112,6 +127,7 @@ def test_it_passes_the_check(name):
 
 @each_game
 def test_what_is_hidden_changes_no_byte_of_a_view(name):
+    name = name.partition("(")[0]
     if HIDDEN[name] is None:
         game = load_game(name)
         assert getattr(game, "perfect_information", len(game.agents) == 1)
@@ -146,11 +162,15 @@ def test_each_seats_rows_sum_to_what_the_game_paid(name):
     game, steps, paid, summed = load_game(name), played(name).steps.rows(), Counter(), Counter()
     for episode, seed in {row["episode"]: row["seed"] for row in played(name).results.rows()}.items():
         state, rows = game.start(seed), [row for row in steps if row["episode"] == episode]
+        for _, together in groupby(rows, lambda row: row["tick"]):
+            outcome = state.step({row["agent"]: row["action"] for row in together})
+            paid.update({(episode, a): x for a, x in outcome.rewards.items()})
         for row in rows:
-            paid.update({(episode, a): x for a, x in state.step({row["agent"]: row["action"]}).rewards.items()})
             summed[episode, row["agent"]] += row["reward"]
         last = {row["agent"]: row["turn"] for row in rows}
-        assert [row["turn"] for row in rows if row["terminated"]] == sorted(last.values())
+        assert [row["turn"] for row in rows if row["truncated" if outcome.truncated else "terminated"]] == sorted(
+            last.values()
+        )
     assert any(paid.values())
     assert summed == pytest.approx({key: paid[key] for key in summed})
     assert returns(played(name).results) == pytest.approx({key: paid[key] for key in returns(played(name).results)})

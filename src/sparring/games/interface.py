@@ -87,6 +87,7 @@ class Game(Protocol):
         task_count: If its tasks are a fixed list, how many. `start(seed)` then poses task `seed % task_count`.
         splits, for_split(name) -> Game: The names of its sets of tasks, and the same game on one of them.
         score_group(states) -> outcomes: Final rewards for the ended episodes of one group, seen together.
+        adapted(metrics) -> Game: For a curriculum: the game to train on next, from its mean metrics in the last batch.
         simultaneous: Tells `check` that moves which it asks for one by one are made at once.
         concurrency: How many of its episodes may take a step at once, each on a thread. By default 1.
     """

@@ -50,10 +50,13 @@ class Loop:
         resume = f"resume with: sparring train --resume {shlex.quote(str(run.path))}"
         if self._source.opponents:
             self._source.opponents.run = run
+        row = [{}, *run.metrics()][
+            -1
+        ]  # the log is never behind a checkpoint, so a curriculum needs no state of its own
         try:
             with stop_requests() as stops, _old_objects_frozen(), spending_limit(self._config.max_cost):
                 for update in range(self._first, self._config.updates + 1):
-                    row, evaluation = self._step(run, update)
+                    row, evaluation = self._step(run, update, row)
                     run.log(row)
                     stopping = bool(stops) and update < self._config.updates
                     self._save_if_due(run, update, evaluation, stopping=stopping)
@@ -67,11 +70,11 @@ class Loop:
         except SparringError as error:
             raise SparringError(f"{error} What was saved stands; {resume}") from error
 
-    def _step(self, run: Run, update: int) -> tuple[dict[str, Any], Evaluation]:
+    def _step(self, run: Run, update: int, last: dict[str, Any]) -> tuple[dict[str, Any], Evaluation]:
         config, row = self._config, dict[str, Any](update=update)
         if update:
             with self._lineup.learning():
-                steps, played = self._source.next(update)
+                steps, played = self._source.next(update, last)
                 steps, learnt = self._lineup.update(steps, imitate=update <= config.warm_updates)
             row |= played | learnt
             if update == config.updates or (config.steps_every and update % config.steps_every == 0):

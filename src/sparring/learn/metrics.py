@@ -1,6 +1,6 @@
 """What is logged of each batch of episodes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pyarrow.compute as pc
@@ -23,7 +23,7 @@ def batch_metrics(played: Played, games: Sequence[Game], lineup: Lineup, *, warm
         prefix = f"{name}/" if len(names) > 1 else ""
         metrics |= {prefix + key: x for key, x in _sampling_metrics(rows_of(played.steps, name)[0]).items()}
     for game in games:
-        prefix = (f"{name_of(game)}/" if len(games) > 1 else "") + ("teacher_" if warm else "")
+        prefix = _prefix(game, games) + ("teacher_" if warm else "")
         sound = results.take(results["game"] == name_of(game)).sound()
         metrics |= {f"{prefix}game/{key}": value for key, value in sound.metrics().items()}
         for agent, seat in sound.split("agent").items():
@@ -32,6 +32,16 @@ def batch_metrics(played: Played, games: Sequence[Game], lineup: Lineup, *, warm
                 metrics[f"{prefix}return/{agent}"] = seat.mean_return()
                 metrics[f"{prefix}invalid_rate/{agent}"] = seat.invalid_rate()
     return metrics
+
+
+def game_metrics(logged: Mapping[str, float], game: Game, games: Sequence[Game]) -> dict[str, float]:
+    """A game's own metrics out of those of a batch, under the names that it gave them."""
+    prefix = f"{_prefix(game, games)}game/"
+    return {key.removeprefix(prefix): value for key, value in logged.items() if key.startswith(prefix)}
+
+
+def _prefix(game: Game, games: Sequence[Game]) -> str:
+    return f"{name_of(game)}/" if len(games) > 1 else ""
 
 
 def _sampling_metrics(steps: Steps) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """The source of training data: the run's roles against each other, or against a pool."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import islice
 
@@ -10,7 +10,7 @@ from sparring.errors import SparringError, unknown
 from sparring.games import Game
 from sparring.learn.config import Config
 from sparring.learn.lineup import Lineup
-from sparring.learn.metrics import batch_metrics
+from sparring.learn.metrics import batch_metrics, game_metrics
 from sparring.learn.opponents import Opponents
 from sparring.play.episode import Episode
 from sparring.play.plans import Plan, Referee, Seats, plan
@@ -24,7 +24,7 @@ from sparring.tables import Steps
 
 
 class SelfPlay:
-    """An update's episodes depend only on the seed, the update's number, the weights, and the pool if there is one.
+    """An update's episodes depend only on the seed, the update's number, the weights, the pool and the last metrics.
 
     Attributes:
         teacher: Of a warm start, as it plays the first game.
@@ -36,8 +36,11 @@ class SelfPlay:
         self._teachers = [load_policy(config.warm_start.teacher, game) for game in games] if config.warm_start else []
         self.teacher = next(iter(self._teachers), None)
 
-    def next(self, update: int) -> tuple[Steps, dict[str, float]]:
-        """The metrics are those of the first deal of each group, which no filter has touched."""
+    def next(self, update: int, last: Mapping[str, float] | None = None) -> tuple[Steps, dict[str, float]]:
+        """The metrics are those of the first deal of each group, which no filter has touched.
+
+        `last` is what the update before logged. A game with a curriculum adapts to it.
+        """
         config, warm = self._config, update <= self._config.warm_updates
         referee, metrics = config, dict[str, float]()
         if config.horizon and not warm:
@@ -46,7 +49,7 @@ class SelfPlay:
         with ExitStack() as stack:
             for trainee in self._lineup.trained:
                 stack.enter_context(trainee.learner.sampling())
-            episodes = play_out(self._plans(update, warm=warm), referee)
+            episodes = play_out(self._plans(update, last or {}, warm=warm), referee)
             report_failures([episode for episode in episodes if episode.failed], len(episodes))
             played = tabulate(episodes)
             self._check(played, episodes, first=update == 1)
@@ -58,14 +61,18 @@ class SelfPlay:
             steps = played.steps if warm else self._supplied(episodes, played.steps, referee)
         return steps.with_columns({"update": np.full(len(steps), update)}), metrics
 
-    def _plans(self, update: int, *, warm: bool) -> list[Plan]:
+    def _plans(self, update: int, last: Mapping[str, float], *, warm: bool) -> list[Plan]:
         config, first = self._config, (update - 1) * self._config.episodes
         seated = [(game, self._taught(i) if warm else self._lineup.seats(game)) for i, game in enumerate(self._games)]
+        seated = [(self._adapted(game, last), seats) for game, seats in seated]
         size = 1 if warm else config.group_size  # a teacher would only repeat itself
         plans = plan(seated, config.episodes, size, derive(config.seed, "warm" if warm else "train"), first)
         if config.rewards:
             plans = [planned._replace(rewards=config.rewards) for planned in plans]
         return self.opponents.seat(plans) if self.opponents and not warm else plans
+
+    def _adapted(self, game: Game, last: Mapping[str, float]) -> Game:
+        return game.adapted(game_metrics(last, game, self._games)) if hasattr(game, "adapted") else game
 
     def _taught(self, index: int) -> Seats:
         taught = {t.name: (t.name, Taught(self._teachers[index], t.policy)) for t in self._lineup.trained}

@@ -1,0 +1,33 @@
+import numpy as np
+from pydantic import PositiveFloat
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.credit import maths
+from sparring.credit.chain import Chain
+from sparring.credit.estimator import Formula
+from sparring.tables import Steps
+from sparring.tables.table import Floats, combine
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class DayBaseline(Formula):
+    """The episode's return, standardised over all of the batch's decisions on the same day.
+
+        A_t = clip((R - mean(R)) / (std(R) + 1e-8), -clip, clip)
+
+    Mean and std (ddof 0) take every t-th decision of an agent in a game, whatever its seat or group.
+
+    "Agent Bazaar", arXiv:2605.17698, which calls it REINFORCE++. Follows the authors' code.
+
+    Attributes:
+        clip: The largest size of an advantage.
+    """
+
+    clip: PositiveFloat = 3.0
+
+    def advantages(self, steps: Steps) -> Floats:
+        chain = Chain.of(steps)
+        day = combine(steps.ids("policy", "game"), chain.index)
+        centred = maths.centre(maths.total(steps["reward"], chain.trajectory), day)
+        return np.clip(centred / (maths.deviation(centred, day, ddof=0) + 1e-8), -self.clip, self.clip)

@@ -1,0 +1,1 @@
+"""The two markets of "Agent Bazaar", arXiv:2605.17698."""

@@ -1,0 +1,1 @@
+"""The Crash: firms that compete on price, and may all go bankrupt."""
