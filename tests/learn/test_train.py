@@ -59,6 +59,7 @@ def test_every_recipe_changes_its_policy(tiny, tmp_path, recipe):
     settings = {"learner.invalid_penalty": 1, **QUICK, **model}
     if recipe.startswith("bazaar"):  # many seats, and long prompts that never repeat
         settings |= {"game.rounds": 1, "updates": 1, "episodes": 2, "evaluate.every": 0}
+        settings |= {"game.buyers": 2, "game.guardians": 2} if "lemons" in recipe else {}
     assert sparring.train(recipe, out=tmp_path, settings=settings).metrics["grad_norm"] > 0
 
 

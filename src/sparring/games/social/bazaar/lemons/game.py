@@ -87,6 +87,8 @@ class Lemons:
 class Dealing:
     """Each round pays the change in a buyer's score. Its draws do not depend on earlier moves."""
 
+    _phase: Literal["list", "bid", "vote", "over"]
+
     def __init__(self, game: Lemons, seed: int) -> None:
         self.game, self._seed, self.round = game, seed, 0
         self.sellers = [
