@@ -21,6 +21,8 @@ SHORT_GAMES = {  # for tests that play every game many times
     "red-black": "red-black(team_size=1, multipliers=[1, 3])",
     "auction": "auction(players=2, rounds=2)",
     "split-maze": "split-maze(turns=8)",
+    "bazaar-crash": "bazaar-crash(rounds=3)",
+    "bazaar-lemons": "bazaar-lemons(rounds=2, buyers=3)",
 }
 SPARRING = [sys.executable, "-m", "sparring"]
 

@@ -135,6 +135,15 @@ def split_maze():
         yield agent, [Walks(load_game("split-maze"), maze._replace(walls=x)) for x in (maze.walls, maze.walls ^ hidden)]
 
 
+def after_a_round(name, moves, others):
+    """The second agent, once the first has made each of some moves."""
+    game = load_game(name)
+    states = [game.start(0) for _ in moves]
+    for state, move in zip(states, moves, strict=True):
+        state.step(dict.fromkeys(game.agents, others) | {game.agents[0]: move})
+    yield game.agents[1], states
+
+
 # For each game, an agent and states that differ only in what is hidden from it. None: the game hides nothing.
 HIDDEN = {
     "kuhn": kuhn,
@@ -156,6 +165,10 @@ HIDDEN = {
     "red-black": red_black,
     "auction": auction,
     "split-maze": split_maze,
+    "bazaar-crash": lambda: after_a_round(
+        "bazaar-crash(detail=full)", ["price 2, buy 20", "price 2, buy 60"], "price 2, buy 20"
+    ),
+    "bazaar-lemons": lambda: after_a_round("bazaar-lemons(detail=full, reputation=false)", ["buy 1", "pass"], "pass"),
 }
 
 
@@ -212,7 +225,9 @@ def test_each_seats_rows_sum_to_what_the_game_paid(name):
         for row in rows:
             summed[episode, row["agent"]] += row["reward"]
         last = {row["agent"]: row["turn"] for row in rows}
-        assert [row["turn"] for row in rows if row["terminated"]] == sorted(last.values())
+        assert [row["turn"] for row in rows if row["truncated" if outcome.truncated else "terminated"]] == sorted(
+            last.values()
+        )
     assert any(paid.values())
     assert summed == pytest.approx({key: paid[key] for key in summed})
     assert returns(played(name).results) == pytest.approx({key: paid[key] for key in returns(played(name).results)})
