@@ -221,7 +221,8 @@ def test_each_seats_rows_sum_to_what_the_game_paid(name):
         state, rows = game.start(seed), [row for row in steps if row["episode"] == episode]
         for tick in dict.fromkeys(row["tick"] for row in rows):
             moves = {row["agent"]: row["action"] for row in rows if row["tick"] == tick}
-            paid.update({(episode, a): x for a, x in state.step(moves).rewards.items()})
+            outcome = state.step(moves)
+            paid.update({(episode, a): x for a, x in outcome.rewards.items()})
         for row in rows:
             summed[episode, row["agent"]] += row["reward"]
         last = {row["agent"]: row["turn"] for row in rows}

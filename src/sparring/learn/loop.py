@@ -50,9 +50,8 @@ class Loop:
         resume = f"resume with: sparring train --resume {shlex.quote(str(run.path))}"
         if self._source.opponents:
             self._source.opponents.run = run
-        row = [{}, *run.metrics()][
-            -1
-        ]  # the log is never behind a checkpoint, so a curriculum needs no state of its own
+        # The log is never behind a checkpoint, so a curriculum needs no state of its own.
+        row = [{}, *run.metrics()][-1]
         try:
             with stop_requests() as stops, _old_objects_frozen(), spending_limit(self._config.max_cost):
                 for update in range(self._first, self._config.updates + 1):

@@ -1,6 +1,6 @@
 """Training a fresh table to earn what it can from a frozen policy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from sparring.errors import extras_explained
 from sparring.games import Game
@@ -39,7 +39,7 @@ def train_response(
 class _AgainstFrozen(SelfPlay):
     frozen: Policy
 
-    def _plans(self, update: int, *, warm: bool) -> list[Plan]:
-        plans, players = super()._plans(update, warm=warm), players_of(self._games[0])
+    def _plans(self, update: int, last: Mapping[str, float], *, warm: bool) -> list[Plan]:
+        plans, players = super()._plans(update, last, warm=warm), players_of(self._games[0])
         seatings = [dict(plans[0].seats) | {x: ("frozen", self.frozen) for x in players if x != own} for own in players]
         return [plan._replace(seats=seatings[plan.group % len(players)]) for plan in plans]
