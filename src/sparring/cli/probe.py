@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 def probe(
     game: options.GameName,
     policy: Annotated[str, typer.Argument(help="Such as RUN, bot:tit-for-tat, hf:NAME or api:MODEL@URL.")],
-    episodes: Annotated[int, typer.Option(help="For each meeting, where it cannot be computed.")] = 200,
+    episodes: Annotated[int | None, typer.Option(help="For each sampled meeting. By default up to 200.")] = None,
     updates: Annotated[
-        int | None, typer.Option(help="Train a best response this long. By default 100, or 0 against a model.")
+        int | None, typer.Option(help="Train a best response this long. By default 100, where that is cheap.")
     ] = None,
     seed: Annotated[int, typer.Option(help="The same seed gives the same episodes.")] = 0,
     max_states: Annotated[int, typer.Option(min=1, help="Sample a game with more states.")] = 20_000,

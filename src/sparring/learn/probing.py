@@ -23,7 +23,8 @@ from sparring.seeds import derive
 
 _FEW = 12  # observations, up to which the strategy is shown
 _ALIKE = 0.3  # the most by which a probability may differ from a bot's
-_UPDATES = 100
+_EPISODES, _UPDATES = 200, 100
+_SHORT = 100  # rounds times seats, beyond which a game is long
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def probe(
     game: Any,
     policy: Any,
     *,
-    episodes: int = 200,
+    episodes: int | None = None,
     updates: int | None = None,
     seed: int = 0,
     max_states: int = 20_000,
@@ -82,9 +83,9 @@ def probe(
     """Score a policy against itself, the game's reference players and a best response. The rest is as in `play`.
 
     Args:
-        episodes: For each meeting, where it cannot be computed.
+        episodes: For each meeting, where it cannot be computed. By default 200, or fewer of a long game.
         updates: For which a fresh table is trained as the best response, where that cannot be computed. By default
-            100, or none against an API or a language model, as each takes 64 episodes.
+            100; or none in a long game or against a model, as each takes 64 episodes.
         max_states: A larger game is sampled.
         progress: Told how many more meetings or updates are done, and how many there are.
     """
@@ -92,14 +93,14 @@ def probe(
     game = load_game(game)
     if len(players_of(game)) < 2:
         raise SparringError(f"{name_of(game)} has one player, so there is nobody to cooperate with. Use `eval`.")
-    if episodes < 2 or (updates or 0) < 0:
+    if (episodes is not None and episodes < 2) or (updates or 0) < 0:
         raise SparringError("episodes must be 2 or more, and updates 0 or more.")
-    policy, bots = (
-        load_policy(policy, game),
-        {x: load_policy({"kind": "bot", "bot": x}, game) for x in getattr(game, "bots", {})},
-    )
+    policy, length = load_policy(policy, game), getattr(game, "rounds", 1) * len(players_of(game))
+    bots = {name: load_policy({"kind": "bot", "bot": name}, game) for name in getattr(game, "bots", {})}
+    episodes = episodes or max(10, _EPISODES * _SHORT // max(length, _SHORT))
     table = _Table(game, policy, referee, episodes, derive(seed, "probe"), max_states)
-    updates = 0 if table.graph else updates if updates is not None else 0 if is_costly(policy) else _UPDATES
+    if table.graph or updates is None:
+        updates = 0 if table.graph or is_costly(policy) or length > _SHORT else _UPDATES
     with spending_limit(max_cost):
         alone, against = table.meet(policy), dict[str, Meeting]()
         for name, bot in bots.items():
@@ -190,7 +191,7 @@ class _Table:
             table = dict.fromkeys(seats, ("own" if one is rest else "other", rest)) | {seat: ("own", one)} | cast
             deals = plan([(game, table)], max(self._episodes // (1 if one is rest else len(seats)), 2), 1, self._seed)
             plans += [x._replace(episode=x.episode + len(plans)) for x in deals]
-        sides = run(plans, self._referee).results.split("policy")
+        sides = run(plans, self._referee, steps=False).results.split("policy")
         mine, theirs = sides["own"], sides.get("other", sides["own"])
         errors = ((side.standard_error() or 0.0) / self.rounds for side in (mine, theirs))
         return Meeting(mine.mean_return() / self.rounds, theirs.mean_return() / self.rounds, *errors)
