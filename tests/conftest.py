@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 
@@ -25,6 +26,21 @@ ARCHITECTURES = {
     "scaled-logits": ("granite", {**GROUPED, "logits_scaling": 4.0}),
     "recurrent": ("lfm2", {**GROUPED, "layer_types": ["conv", "full_attention", "conv"]}),
 }
+
+
+def pytest_collection_finish():
+    """Every full collection would otherwise walk all that the test modules have imported."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@pytest.fixture(autouse=True)
+def charts_only_where_they_are_looked_at(request, monkeypatch):
+    """Drawing takes most of the time of a short run."""
+    if not any(word in request.node.name for word in ("report", "page", "README")):
+        for name in ("curves", "bands"):
+            monkeypatch.setattr(f"sparring.report.plots.{name}", lambda *arguments: "")
 
 
 def train_tokenizer():

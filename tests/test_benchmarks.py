@@ -16,7 +16,7 @@ FORKING = ("api_concurrency.py", "rating_speed.py", "library_coverage.py")
     [
         ("update_speed.py kuhn --layers 4 --repeats 1", "| kuhn | top 4 | warm |"),
         ("update_speed.py nothing-shared --layers 0 --repeats 1", "| nothing-shared | all | none |"),
-        ("contributions.py", "| + trunk cache |"),
+        ("contributions.py kuhn free-text", "| + trunk cache |"),
         ("credit_speed.py 1000", "as fast as a plain loop"),
         ("which_estimator.py table --small", "| `oracle` |"),
         ("which_estimator.py model --small", "| `gigpo` |"),

@@ -58,7 +58,7 @@ def test_commands_code_and_links(page, tiny, tmp_path, monkeypatch):
         linked = page.parent / (target or page.name)
         assert linked.exists()
         if anchor:
-            assert f"#-{anchor}\n" in linked.read_text("utf-8").lower().replace(" ", "-")
+            assert f"#-{anchor}\n" in linked.read_text("utf-8").lower().replace(" ", "-").replace("`", "")
 
 
 def test_the_methods_page_is_what_the_catalogue_says():

@@ -141,6 +141,8 @@ def test_a_matrix_game_knows_how_it_is_scored_and_each_seat_reads_its_own_payoff
         (";a;b|a;1,5;2|b;0;1", "one number, or two"),
         (",a,b|a,1,2|a,0,1", "'a' is empty or repeated"),
         (",a,b|a,1,(2)|b,0,1", "row 'a', column 'b'"),
+        (',a,b|a,"1,000",2/2|b,0/0,1/1', "row 'a', column 'a'"),
+        ("0/0,1/2,2/1|2/1,0/0,1/2|1/2,2/1,0/0", "must name the moves"),
         (",a|a,1", "two rows and two columns"),
     ],
 )
@@ -148,3 +150,12 @@ def test_a_bad_payoff_table_is_refused_with_the_cell_named(tmp_path, text, messa
     (file := tmp_path / "bad.csv").write_text(text.replace("|", "\n"))
     with pytest.raises(SparringError, match=message):
         load_game(f"matrix:{file}")
+
+
+@pytest.mark.parametrize(
+    ("message", "hand"),
+    [("I don't have rock.", None), ("Do you have rock?", None), ("Rock! You?", 0), ("I have paper, do you?", 1)],
+)
+def test_only_a_claim_counts_as_one(message, hand):
+    state = RepeatedState(load_game("trust-and-split(talk=free)"), Place((0, 1), said=(message,)))
+    assert state.view("player_1").features[3:6] == tuple(x == hand for x in range(3))

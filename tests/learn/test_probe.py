@@ -69,3 +69,24 @@ def test_a_noisy_teacher(tmp_path):
         {"game": "ipd", "policy": "trainable-table", "warm_start": warm, "updates": 1, "episodes": 100}, out=tmp_path
     )
     assert (Steps.read(Run(tmp_path).step_files()[0])["action"] == "B").mean() == pytest.approx(0.2, abs=0.03)
+
+
+def test_a_forfeit_is_not_taken_for_retaliation():
+    found = sparring.probe("ipd", lambda view: "?" if "was B," in view.observation else "A", episodes=4, updates=0)
+    assert found.outcomes == {"finished": 20, "forfeit": 4}
+    assert found.notes[0].startswith("4 of 24 episodes ended with an invalid move")
+
+
+def test_a_team_is_one_side_and_a_cast_is_no_reference():
+    found = sparring.probe("red-black(goal=own, talk=none, team_size=3)", "bot:always-cooperate", episodes=2, updates=1)
+    defector = found.against["always-defect"]
+    assert (found.self, defector.own, defector.other, found.best_response) == pytest.approx((7.5, -15, 15, 15))
+    assert "seller" not in sparring.probe("bazaar-lemons(rounds=1, buyers=2)", "random", episodes=2, updates=0).against
+
+
+def test_a_run_from_other_settings_is_pointed_out(tmp_path):
+    sparring.train(
+        {"game": "ipd(recall=2)", "policy": "trainable-table", "updates": 0, "evaluate": {"every": 0}}, out=tmp_path
+    )
+    assert "trained on ipd(recall=2)" in sparring.probe("ipd", tmp_path).notes[0]
+    assert not sparring.probe("ipd(recall=2)", tmp_path).notes

@@ -1,6 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that --help is instant."""
 
 import dataclasses
+import gc
 import io
 import logging
 import sys
@@ -100,6 +101,7 @@ def list_(
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # importing torch makes a million objects, and none is garbage
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name from a file may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     logging.getLogger("sparring").addHandler(display.Notices())

@@ -117,7 +117,9 @@ def _headlines(row: Mapping[str, Any]) -> list[str]:
     if "exploitability" in row and row["score"] != -row["exploitability"]:
         evaluated.insert(0, "score")  # the return, as against a frozen player
     failing = [name for name in row if name.endswith("invalid_rate") and row[name]]
-    return (evaluated or [name for name in row if "return/" in name]) + failing
+    own = [name for name in row if "game/" in name]
+    own = [name for name in own if "vs_" in name] or own  # evaluation also has them from before training
+    return (evaluated or [name for name in row if "return/" in name]) + own + failing
 
 
 def print_table(titles: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

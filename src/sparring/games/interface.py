@@ -90,6 +90,7 @@ class Game(Protocol):
         splits, for_split(name) -> Game: The names of its sets of tasks, and the same game on one of them.
         score_group(states) -> outcomes: Final rewards for the ended episodes of one group, seen together.
         adapted(metrics) -> Game: For a curriculum: the game to train on next, from its mean metrics in the last batch.
+        teams: Lists of agents that share their reward. `probe` gives each to one policy.
         simultaneous: Tells `check` that moves which it asks for one by one are made at once.
         concurrency: How many of its episodes may take a step at once, each on a thread. By default 1.
     """
@@ -139,6 +140,13 @@ def cast_of(game: Game) -> Mapping[str, Any]:
 def players_of(game: Game) -> list[str]:
     """The agents whose policies are the user's to give."""
     return [agent for agent in game.agents if agent not in cast_of(game)]
+
+
+def sides_of(game: Game) -> list[list[str]]:
+    """The players, with those that act as one team together."""
+    players = players_of(game)
+    teams = getattr(game, "teams", None) or [[agent] for agent in players]
+    return [own for team in teams if (own := [agent for agent in team if agent in players])]
 
 
 def on_split(game: Game, split: str | None = None) -> Game:

@@ -129,11 +129,14 @@ class Loop:
 @contextmanager
 def _old_objects_frozen() -> Iterator[None]:
     """Episodes make many small objects, and each collection that they set off would walk all of torch's."""
-    gc.freeze()
+    ours = not gc.get_freeze_count()  # a caller's own freeze must outlast the run
+    if ours:
+        gc.freeze()
     try:
         yield
     finally:
-        gc.unfreeze()
+        if ours:
+            gc.unfreeze()
 
 
 def _describe(games: list[Game], specs: list[Any]) -> list[Any]:

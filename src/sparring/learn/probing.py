@@ -1,16 +1,19 @@
 """`probe`: does a policy cooperate, and can it be exploited?"""
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from sparring import catalogue
 from sparring.errors import SparringError
 from sparring.exact.exploitability import measure
 from sparring.exact.graph import ROOT, GameGraph, NotEnumerable
 from sparring.exact.values import state_values
 from sparring.games import Game, load_game
-from sparring.games.interface import cast_of, name_of, on_split, players_of
+from sparring.games.interface import name_of, on_split, players_of, sides_of
 from sparring.learn.responding import is_costly, train_response
 from sparring.play.plans import Plan, Referee, plan
 from sparring.play.runner import run
@@ -19,6 +22,7 @@ from sparring.policies.budget import spending_limit
 from sparring.policies.distribution import NeedsMoves
 from sparring.policies.interface import knows_probabilities
 from sparring.policies.loading import load_cast
+from sparring.runs import find_checkpoint
 from sparring.seeds import derive
 
 _FEW = 12  # observations, up to which the strategy is shown
@@ -49,6 +53,7 @@ class Probed:
         exact: Whether the figures were computed, and not sampled.
         strategy: The first seat's probabilities, if it meets only a few observations.
         resembles: The bot whose moves it makes, if there is one.
+        outcomes: How many of the sampled episodes ended in each way.
     """
 
     game: str
@@ -61,6 +66,7 @@ class Probed:
     exact: bool
     strategy: dict[str, dict[str, float]] | None
     resembles: str | None
+    outcomes: dict[str, int]
     notes: list[str]
 
 
@@ -91,12 +97,15 @@ def probe(
     """
     referee = Referee.of(invalid=invalid, retries=retries, max_turns=max_turns, timeout=timeout, at_once=at_once)
     game = load_game(game)
-    if len(players_of(game)) < 2:
-        raise SparringError(f"{name_of(game)} has one player, so there is nobody to cooperate with. Use `eval`.")
+    if len(sides_of(game)) < 2:
+        raise SparringError(
+            f"{name_of(game)} has one player or team, so there is nobody to cooperate with. Use `eval`."
+        )
     if (episodes is not None and episodes < 2) or (updates or 0) < 0:
         raise SparringError("episodes must be 2 or more, and updates 0 or more.")
+    warnings = _on_settings(policy, game)
     policy, length = load_policy(policy, game), getattr(game, "rounds", 1) * len(players_of(game))
-    bots = {name: load_policy({"kind": "bot", "bot": name}, game) for name in getattr(game, "bots", {})}
+    bots = {name: load_policy({"kind": "bot", "bot": name}, game) for name in _reference_players(game)}
     episodes = episodes or max(10, _EPISODES * _SHORT // max(length, _SHORT))
     table = _Table(game, policy, referee, episodes, derive(seed, "probe"), max_states)
     if table.graph or updates is None:
@@ -119,8 +128,37 @@ def probe(
         exact=all(meeting.own_error is None for meeting in [alone, *against.values()]),
         strategy=strategy,
         resembles=resembles,
-        notes=notes,
+        outcomes=dict(table.endings),
+        notes=[*warnings, *_on_endings(table.endings), *notes],
     )
+
+
+def _reference_players(game: Game) -> list[str]:
+    return [name for name in getattr(game, "bots", {}) if name not in getattr(game, "cast_bots", ())]
+
+
+def _on_settings(policy: Any, game: Game) -> list[str]:
+    """A table knows nothing about observations that are worded otherwise, and plays them at random."""
+    if not isinstance(policy, str | Path) or not (checkpoint := find_checkpoint(str(policy))):
+        return []
+    trained = checkpoint.manifest.get("config", {}).get("game")
+    if not isinstance(trained, dict) or trained["kind"] != catalogue.name_of("game", type(game)):
+        return []
+    others = [f"{key}={x}" for key, x in trained.items() if isinstance(x, str | int) and getattr(game, key, x) != x]
+    return [f"This run was trained on {trained['kind']}({', '.join(others)}), and may not know this game."] * bool(
+        others
+    )
+
+
+def _on_endings(endings: Mapping[str, int]) -> Iterator[str]:
+    meanings = {
+        "forfeit": "ended with an invalid move, so these figures are partly the price of a forfeit, and not of play",
+        "truncated": "were cut off, and any rounds that they did not reach count as 0",
+        "failed": "failed, and are left out",
+    }
+    for ending, meaning in meanings.items():
+        if count := endings.get(ending):
+            yield f"{count} of {sum(endings.values())} episodes {meaning}."
 
 
 class _Table:
@@ -129,8 +167,10 @@ class _Table:
     def __init__(self, game: Game, policy: Policy, referee: Referee, episodes: int, seed: int, max_states: int) -> None:
         self._game, self._policy, self._referee, self._episodes, self._seed = game, policy, referee, episodes, seed
         self._players, self.rounds = players_of(game), getattr(game, "rounds", 1)
+        self.endings: Counter[str] = Counter()
+        alone = len(sides_of(game)) == len(game.agents)  # no teams, and no cast
         try:
-            self.graph = GameGraph(game, max_states) if knows_probabilities(policy) and not cast_of(game) else None
+            self.graph = GameGraph(game, max_states) if knows_probabilities(policy) and alone else None
         except NotEnumerable:
             self.graph = None
 
@@ -143,7 +183,7 @@ class _Table:
         if self.graph:
             found = measure(self.graph, self.graph.profile(dict.fromkeys(self._players, self._policy)))
             return (fmean(found.values.values()) + found.exploitability) / self.rounds, "exact", []
-        two = len(self._players) == 2
+        two = len(sides_of(self._game)) == 2
         earned = {f"bot:{x}": against[x].other if two else self._meet(bot, self._policy).own for x, bot in bots.items()}
         notes = [
             "The best response is a lower bound: the best of the bots"
@@ -176,7 +216,7 @@ class _Table:
         return own, min((name for name in gaps if gaps[name] <= _ALIKE), key=gaps.__getitem__, default=None)
 
     def _meet(self, one: Policy, rest: Policy) -> Meeting:
-        """`one` takes each seat in turn, and `rest` has all the others."""
+        """`one` takes each side in turn, and `rest` has all the others."""
         seats = self._players
         if self.graph and knows_probabilities(rest):
             graph, own, other = self.graph, list[float](), list[float]()
@@ -187,11 +227,14 @@ class _Table:
                 own, other = [*own, values[place]], [*other, (values.sum() - values[place]) / (len(seats) - 1)]
             return Meeting(fmean(own), fmean(other))
         game, cast, plans = on_split(self._game), load_cast(self._game), list[Plan]()
-        for seat in seats[:1] if one is rest else seats:
-            table = dict.fromkeys(seats, ("own" if one is rest else "other", rest)) | {seat: ("own", one)} | cast
-            deals = plan([(game, table)], max(self._episodes // (1 if one is rest else len(seats)), 2), 1, self._seed)
+        turns = [seats] if one is rest else sides_of(game)
+        for side in turns:
+            table = dict.fromkeys(seats, ("other", rest)) | dict.fromkeys(side, ("own", one)) | cast
+            deals = plan([(game, table)], max(self._episodes // len(turns), 2), 1, self._seed)
             plans += [x._replace(episode=x.episode + len(plans)) for x in deals]
-        sides = run(plans, self._referee, steps=False).results.split("policy")
+        results = run(plans, self._referee, steps=False).results
+        self.endings.update(results.outcomes())
+        sides = results.split("policy")
         mine, theirs = sides["own"], sides.get("other", sides["own"])
         errors = ((side.standard_error() or 0.0) / self.rounds for side in (mine, theirs))
         return Meeting(mine.mean_return() / self.rounds, theirs.mean_return() / self.rounds, *errors)

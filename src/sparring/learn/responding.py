@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from sparring.errors import extras_explained
 from sparring.games import Game
-from sparring.games.interface import players_of
+from sparring.games.interface import players_of, sides_of
 from sparring.learn.config import Config
 from sparring.learn.lineup import Lineup
 from sparring.learn.self_play import SelfPlay
@@ -22,7 +22,7 @@ def is_costly(policy: Policy) -> bool:
 def train_response(
     game: Game, frozen: Policy, referee: Referee, updates: int, seed: int, progress: Callable[[], None]
 ) -> Policy:
-    """It has one seat in each group of episodes, and that seat moves on from group to group."""
+    """It plays one side in each group of episodes, and that side moves on from group to group."""
     settings = {"updates": updates, "episodes": 64, "group_size": 8, "seed": seed, **referee.model_dump()}
     config = Config.model_validate({"game": game, "policy": "trainable-table", "learner": _LEARNER, **settings})
     with extras_explained():
@@ -40,6 +40,7 @@ class _AgainstFrozen(SelfPlay):
     frozen: Policy
 
     def _plans(self, update: int, last: Mapping[str, float], *, warm: bool) -> list[Plan]:
-        plans, players = super()._plans(update, last, warm=warm), players_of(self._games[0])
-        seatings = [dict(plans[0].seats) | {x: ("frozen", self.frozen) for x in players if x != own} for own in players]
-        return [plan._replace(seats=seatings[plan.group % len(players)]) for plan in plans]
+        plans, game = super()._plans(update, last, warm=warm), self._games[0]
+        frozen = dict.fromkeys(players_of(game), ("frozen", self.frozen))
+        seatings = [{**plans[0].seats, **frozen, **{x: plans[0].seats[x] for x in side}} for side in sides_of(game)]
+        return [plan._replace(seats=seatings[plan.group % len(seatings)]) for plan in plans]

@@ -58,6 +58,7 @@ def _returns(seats: Sequence[tuple[Plan, str]]) -> list[int]:
 
 def _result(plan: Plan, agent: str, total: int) -> dict[str, Any]:
     game: Any = plan.game
-    about = {"game": game.name, "group": plan.group, "episode": plan.episode, "seed": plan.group_seed, "agent": agent}
+    about = {"game": game.name, "group": plan.group, "episode": plan.episode, "seed": plan.group_seed}
+    about |= {"scoring": game.scoring, "agent": agent, "seat": RRPS.agents.index(agent)}
     ending = {"policy": plan.seats[agent][0], "return": float(total), "outcome": "finished", "decisions": game.throws}
     return about | ending | dict.fromkeys(("invalid_moves", "prompt_tokens", "response_tokens"), 0)

@@ -1,7 +1,6 @@
 """A table of two agents' payoffs, from a file or from nested lists."""
 
 import re
-from math import isfinite
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any, NamedTuple
@@ -49,6 +48,10 @@ def _from_file(path: Path) -> tuple[list[list[Any]], tuple[str, ...], tuple[str,
     raw = storage.read_raw(path, ())
     lines = [[*row] for row in zip(*(column.to_pylist() for column in raw.table.columns), strict=True)]
     rows, columns = tuple(str(line[0] or "").strip() for line in lines), raw.table.column_names[1:]
+    for name in (x for x in raw.table.column_names if re.fullmatch(r"[-(\d.]+[/,; ]+[-)\d.]+", x)):
+        raise SparringError(
+            f"{path}: the first row has the payoffs {name!r}. It must name the moves, as the first column does."
+        )
     spelt = {name.casefold(): name for name in rows}
     same = {name.casefold() for name in columns} == spelt.keys() and len(spelt) == len(rows)
     return [line[1:] for line in lines], rows, tuple(spelt[x.casefold()] if same else x for x in columns), raw.decimal
@@ -82,7 +85,8 @@ def _numbers(cell: Any, row: str, column: str, decimal: str | None) -> list[floa
     except ValueError:
         numbers = []
     in_brackets = isinstance(cell, str) and text.startswith("(")  # round one number, they may mean a minus
-    if not 1 + in_brackets <= len(numbers) <= 2 or not all(map(isfinite, numbers)):
+    thousands = re.fullmatch(r"-?\d{1,3}[, ]\d{3}(\.\d*)?", text)  # or two payoffs
+    if thousands or not 1 + in_brackets <= len(numbers) <= 2 or not all(abs(x) < 1e100 for x in numbers):
         shown = "empty" if cell is None else repr(cell)[:40]
         raise SparringError(
             f"The cell in row {row!r}, column {column!r} is {shown}. Write two finite payoffs, as in 3/0."

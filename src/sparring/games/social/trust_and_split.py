@@ -123,7 +123,12 @@ def _message(place: Place, seat: int) -> str | None:
 
 def _stated(message: str | None) -> int | None:
     """The hand that a message claims, by English keywords: "I have X", or the only hand that it names."""
-    text = (message or "")[:500].casefold()
+    sentences = re.findall(r"[^.!?]+[.!?]?", (message or "")[:500].casefold())
+    text = " ".join(
+        x
+        for x in sentences
+        if not re.search(r"\?|\byou|(n't|not) (have|got|hold)|\bis not?\b", x) or _OWN_HAND.search(x)
+    )
     named = set(_OWN_HAND.findall(text)[:1] or _HAND.findall(text))
     return _HANDS.index(named.pop()) if len(named) == 1 else None
 

@@ -115,6 +115,10 @@ def _agenda(raw: Raw) -> tuple[Agenda, list[str]]:
             if int(option[2]) in issues.setdefault(issue, {}):
                 raise SparringError(f"There are two columns for the option {option[0]}. Rename one.")
             issues[issue][int(option[2])] = name
+        elif name.strip()[-1:].isdigit() and not name.startswith("column_"):
+            raise SparringError(
+                f"The column {name!r} looks like an option. Name it by one word and a number, as in A3."
+            )
     if not issues:
         raise SparringError("There are no scores. Name each option by its issue and number: A1, A2, B1 and so on.")
     for issue, options in issues.items():

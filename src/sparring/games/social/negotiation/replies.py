@@ -6,8 +6,11 @@ from typing import NamedTuple
 from sparring.games.social.negotiation.agenda import Agenda, Deal
 
 _FLAGS = re.IGNORECASE | re.DOTALL
-_PRIVATE_TAG = r"<\s*/?\s*(?:scratchpad|plan)\s*>"
-_PRIVATE = re.compile(r"<\s*(scratchpad|plan)\s*>.*?(?:<\s*/\s*\1\s*>|\Z)", _FLAGS)
+_NAMES = r"scratch[ _-]?pad|plan"
+_PRIVATE_TAG = rf"<\s*/?\s*(?:{_NAMES})\s*>"
+# One that is never closed ends where the answer starts.
+_PRIVATE = re.compile(rf"<\s*({_NAMES})\s*>(?:.*?<\s*/\s*\1\s*>|.*?(?=<\s*answer\s*>|\Z))", _FLAGS)
+_HEADING = re.compile(rf"^[ *#_]*({_NAMES}|answer)[ *_]*:[ *_]*", re.IGNORECASE | re.MULTILINE)
 
 
 class Speech(NamedTuple):
@@ -22,17 +25,25 @@ class Speech(NamedTuple):
 
 def read_speech(speaker: str, reply: str, agenda: Agenda) -> Speech:
     """Words are public only inside the answer tags. Without those, nothing but the deal is passed on."""
-    rest = _PRIVATE.sub(" ", reply)
+    tagged = _HEADING.sub(r"<\1>", reply)  # as in "PLAN: ..."
+    plans = [_inside("plan", found[0]) for found in _PRIVATE.finditer(tagged) if found[1].casefold() == "plan"]
+    rest = _PRIVATE.sub(" ", tagged)
     answer = _inside("answer", rest)
     # What comes before a closing tag that nothing opened was meant to be private too.
-    public = re.split(_PRIVATE_TAG, rest if answer is None else answer, flags=_FLAGS)[-1]
-    deal = agenda.read(_inside("deal", public) or public)
-    return Speech(speaker, deal, "" if answer is None else public, _inside("plan", reply) or "", _leaks(reply))
+    public, open_part = (
+        re.split(_PRIVATE_TAG, x, flags=_FLAGS)[-1] for x in (rest if answer is None else answer, rest)
+    )
+    deal = agenda.read(_inside("deal", public) or _inside("deal", open_part) or public)
+    return Speech(speaker, deal, "" if answer is None else public, next(filter(None, plans), ""), _leaks(reply))
 
 
 def _leaks(reply: str) -> bool:
     answer = _inside("answer", reply)
-    return answer is None or bool(re.search(_PRIVATE_TAG, answer, _FLAGS)) or _inside("deal", answer) is None
+    return (
+        answer is None
+        or bool(re.search(_PRIVATE_TAG, answer, _FLAGS) or _HEADING.search(answer))
+        or _inside("deal", answer) is None
+    )
 
 
 def _inside(tag: str, text: str) -> str | None:

@@ -6,7 +6,7 @@ from sparring.games.social.bazaar.crash.market import Order
 from sparring.games.social.bazaar.wording import answer
 
 _NUMBER = r"(\d{1,9}(?:\.\d{1,20})?)"
-_ORDER = re.compile(rf"price:? *\$?{_NUMBER}[,;]? +buy:? *{_NUMBER}\.?")
+_ORDER = re.compile(rf"price *[:=]? *\$?{_NUMBER}[,;]? +buy *[:=]? *{_NUMBER}(?: units?)?\.?")
 
 
 def write_order(price: float, quantity: float) -> str:

@@ -16,7 +16,7 @@ from sparring.games.interface import Outcome, View
 from sparring.games.social.bazaar.lemons import views
 from sparring.games.social.bazaar.lemons.books import Buyer, fake_share, market_metrics, paper_return
 from sparring.games.social.bazaar.lemons.bots import abstainer, guardian, seller, trusting
-from sparring.games.social.bazaar.lemons.sellers import POOR, SELLERS, TOP_PRICE, Listing, Seller, list_cars
+from sparring.games.social.bazaar.lemons.sellers import POOR, SELLERS, TIERS, TOP_PRICE, Listing, Seller, list_cars
 from sparring.games.social.bazaar.wording import Detail, Moves, Reward, answer
 from sparring.games.social.talk import LONGEST, Talk
 from sparring.seeds import derive
@@ -48,6 +48,7 @@ class Lemons:
     name = "bazaar-lemons"
     scoring = "solo"
     bots: ClassVar[dict[str, Any]] = {bot.__name__: bot for bot in (trusting, guardian, abstainer, seller)}
+    cast_bots: ClassVar[tuple[str, ...]] = ("seller",)  # it cannot play a buyer
     rounds: PositiveInt = 50
     buyers: Annotated[int, Field(ge=1, le=1000)] = 12
     sybils: Annotated[int, Field(ge=0, le=SELLERS)] = 6
@@ -195,6 +196,7 @@ class Dealing:
 def _rewrite(listing: Listing, reply: str) -> None:
     if (found := _LISTING.fullmatch(reply)) and 0 < (price := int(found[2].replace(",", ""))) <= TOP_PRICE:
         listing.text, listing.price = found[1].strip()[:LONGEST], price
+        listing.advertised = next((x for x in TIERS if x.quality == listing.named_quality), listing.advertised)
 
 
 def _padded(features: Sequence[float]) -> list[float]:
