@@ -16,7 +16,6 @@ AGENDA = Agenda({"A": 2, "B": 2})
     "reply",
     [
         "<ANSWER>Not A2, B2.</ANSWER><DEAL>A1, B1</DEAL>",
-        "<SCRATCHPAD>SECRET A2 B2 <ANSWER>Here. <DEAL>A1, B1</DEAL></ANSWER>",
         "<ANSWER>Here. <DEAL>A1, B1</DEAL>\n**PLAN**: SECRET",
         "<ANSWER><SCRATCH_PAD>SECRET</SCRATCH_PAD><DEAL>A1, B1</DEAL></ANSWER>",
         "SCRATCHPAD: SECRET, I want A2 B2.\nANSWER: I propose A1 and B1.",
@@ -47,3 +46,10 @@ def test_a_misnamed_option_is_not_dropped(tmp_path):
     )
     with pytest.raises(SparringError, match="'A_3' looks like an option"):
         sparring.load_game(f"negotiation:{file}")
+
+
+def test_half_a_character():
+    played = sparring.play(
+        "trust-and-split(talk=free, rounds=1)", lambda v: (v.actions or ["hi \ud83d"])[0], episodes=1
+    )
+    assert played.steps["action"][0] == "hi ?"

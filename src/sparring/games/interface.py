@@ -83,6 +83,7 @@ class Game(Protocol):
     It may also have:
         name, scoring: What it is called, and how it is scored.
         cast: For agents that are part of the game, such as a simulated user, the policy that plays each.
+        cast_bots: Which of its bots can play only its cast.
         bots: Scripted players by name, for `bot:NAME`. Each is a policy, its table, or a function of a view.
         bot_splits: Named lists of those bots, for `population`.
         decisions: How many a long episode has, so that `population` keeps fewer in progress.
@@ -90,7 +91,7 @@ class Game(Protocol):
         splits, for_split(name) -> Game: The names of its sets of tasks, and the same game on one of them.
         score_group(states) -> outcomes: Final rewards for the ended episodes of one group, seen together.
         adapted(metrics) -> Game: For a curriculum: the game to train on next, from its mean metrics in the last batch.
-        teams: Lists of agents that share their reward. `probe` gives each to one policy.
+        teams: The agents of each team, by its name. `probe` gives each to one policy.
         simultaneous: Tells `check` that moves which it asks for one by one are made at once.
         concurrency: How many of its episodes may take a step at once, each on a thread. By default 1.
     """
@@ -145,7 +146,7 @@ def players_of(game: Game) -> list[str]:
 def sides_of(game: Game) -> list[list[str]]:
     """The players, with those that act as one team together."""
     players = players_of(game)
-    teams = getattr(game, "teams", None) or [[agent] for agent in players]
+    teams = getattr(game, "teams", {}).values() or [[agent] for agent in players]
     return [own for team in teams if (own := [agent for agent in team if agent in players])]
 
 

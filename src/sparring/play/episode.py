@@ -76,6 +76,8 @@ class Episode:
 
     def record(self, request: Request, decision: Decision) -> None:
         agent, legal, action = request.agent, request.view.actions, decision.action
+        if isinstance(action, str) and not action.isascii():  # no table can hold half a character
+            action = action.encode(errors="replace").decode()
         if decision.truncated is not None and agent not in self._cast:
             self.reason = self.reason or decision.truncated
             return

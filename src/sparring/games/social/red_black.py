@@ -61,10 +61,6 @@ class RedBlack:
         return self.teams["a"] + self.teams["b"]
 
     @property
-    def teams(self) -> list[list[str]]:
-        return [[agent for agent in self.agents if agent[0] == team] for team in "ab"]
-
-    @property
     def cast(self) -> dict[str, str]:
         return dict.fromkeys(self.teams["b"], self.opponent) if self.opponent else {}
 

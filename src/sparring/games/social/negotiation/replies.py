@@ -8,9 +8,9 @@ from sparring.games.social.negotiation.agenda import Agenda, Deal
 _FLAGS = re.IGNORECASE | re.DOTALL
 _NAMES = r"scratch[ _-]?pad|plan"
 _PRIVATE_TAG = rf"<\s*/?\s*(?:{_NAMES})\s*>"
-# One that is never closed ends where the answer starts.
-_PRIVATE = re.compile(rf"<\s*({_NAMES})\s*>(?:.*?<\s*/\s*\1\s*>|.*?(?=<\s*answer\s*>|\Z))", _FLAGS)
+_PRIVATE = re.compile(rf"<\s*({_NAMES})\s*>.*?(?:<\s*/\s*\1\s*>|\Z)", _FLAGS)
 _HEADING = re.compile(rf"^[ *#_]*({_NAMES}|answer)[ *_]*:[ *_]*", re.IGNORECASE | re.MULTILINE)
+_SECTION = re.compile(rf"{_HEADING.pattern}(.*?)(?={_HEADING.pattern}|<\s*/?\s*answer\s*>|\Z)", _FLAGS | re.MULTILINE)
 
 
 class Speech(NamedTuple):
@@ -25,7 +25,7 @@ class Speech(NamedTuple):
 
 def read_speech(speaker: str, reply: str, agenda: Agenda) -> Speech:
     """Words are public only inside the answer tags. Without those, nothing but the deal is passed on."""
-    tagged = _HEADING.sub(r"<\1>", reply)  # as in "PLAN: ..."
+    tagged = _SECTION.sub(r"<\1>\2</\1>", reply)  # as in "PLAN: ..."
     plans = [_inside("plan", found[0]) for found in _PRIVATE.finditer(tagged) if found[1].casefold() == "plan"]
     rest = _PRIVATE.sub(" ", tagged)
     answer = _inside("answer", rest)
