@@ -90,3 +90,12 @@ def test_a_run_from_other_settings_is_pointed_out(tmp_path):
     )
     assert "trained on ipd(recall=2)" in sparring.probe("ipd", tmp_path).notes[0]
     assert not sparring.probe("ipd(recall=2)", tmp_path).notes
+
+
+def test_a_shared_table_is_one_for_both_seats_also_when_it_is_saved(tmp_path):
+    trained = sparring.train("ipd-table", out=tmp_path, settings={"updates": 2, "episodes": 16})
+    saved = Run(tmp_path).checkpoint().path
+    assert len(json.loads((saved / "logits.json").read_text())["logits"]) == 5 * 2
+    for policy in (tmp_path, f"table:{saved}/table.json"):
+        assert [*sparring.exploit("ipd", policy).values.values()] == pytest.approx([trained.metrics["score"]] * 2)
+    assert trained.metrics["score"] != pytest.approx(22.5)

@@ -10,6 +10,7 @@ from sparring.games import View
 from sparring.policies.distribution import Distribution, legal_moves
 
 VERSION = 1
+EVERY_SEAT = "*"  # stands for any agent that has no entry of its own
 Strategy = dict[str, dict[str, dict[str, float]]]  # agent, observation, action
 _ROUNDING = 0.011  # three times 0.33 is a distribution
 
@@ -39,7 +40,7 @@ class Table(Distribution):
 
     def distribution(self, agent: str, view: View) -> list[float]:
         legal = legal_moves(view)
-        row = self.strategy.get(agent, {}).get(view.observation)
+        row = self.strategy.get(agent, self.strategy.get(EVERY_SEAT, {})).get(view.observation)
         if row is None:
             if self._fill_gaps:
                 return [1 / len(legal)] * len(legal)

@@ -12,7 +12,7 @@ from sparring.files import check_version, read_json, write_json
 from sparring.games import View
 from sparring.policies.distribution import Distribution, legal_moves
 from sparring.policies.interface import Decision, Request, Scores
-from sparring.policies.table import Strategy, write_table
+from sparring.policies.table import EVERY_SEAT, Strategy, write_table
 from sparring.tables import Steps
 from sparring.tables.table import Floats, first_rows
 
@@ -28,16 +28,18 @@ class TrainableTable(Distribution):
 
     Attributes:
         start: A checkpoint folder to go on from.
+        shared: All seats have the same logits, as they do with a language model.
     """
 
-    def __init__(self, start: str | None = None) -> None:
-        self.start = start and str(Path(start).resolve())
+    def __init__(self, start: str | None = None, *, shared: bool = False) -> None:
+        self.start, self.shared = start and str(Path(start).resolve()), shared
         self._slots: dict[tuple[str, str, str], int] = {}
         self._blocks: list[Floats] = []
         self._weights: dict[str, Tensor] = {}
         if start:
             path = Path(start) / "logits.json"
             check_version(path, saved := read_json(path), VERSION)
+            self.shared |= any(agent == EVERY_SEAT for agent, *_ in saved["logits"])
             for agent, observation, action, logit in saved["logits"]:
                 block, offset = divmod(self._claim(agent, observation, action), _BLOCK)
                 self._blocks[block][offset] = logit
@@ -89,7 +91,7 @@ class TrainableTable(Distribution):
             chances = self._softmax(agent, observation, legal)
             strategy.setdefault(agent, {})[observation] = dict(zip(legal, chances, strict=True))
         write_table(folder / "table.json", strategy, complete=False)
-        return {"kind": "trainable-table", "start": "."}
+        return {"kind": "trainable-table", "start": ".", "shared": self.shared}
 
     def _softmax(self, agent: str, observation: str, legal: Sequence[str]) -> list[float]:
         logits = [self._logit(agent, observation, action) for action in legal]
@@ -98,12 +100,12 @@ class TrainableTable(Distribution):
         return [x / total for x in odds]
 
     def _logit(self, agent: str, observation: str, action: str) -> float:
-        slot = self._slots.get((agent, observation, action))
+        slot = self._slots.get((EVERY_SEAT if self.shared else agent, observation, action))
         return 0.0 if slot is None else float(self._blocks[slot // _BLOCK][slot % _BLOCK])
 
     def _claim(self, agent: str, observation: str, action: str) -> int:
         """The slot of a logit. Only training claims slots, so evaluation cannot change a run."""
-        slot = self._slots.setdefault((agent, observation, action), len(self._slots))
+        slot = self._slots.setdefault((EVERY_SEAT if self.shared else agent, observation, action), len(self._slots))
         if slot == len(self._blocks) * _BLOCK:
             self._blocks.append(np.zeros(_BLOCK))
         return slot
