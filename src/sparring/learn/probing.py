@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -91,7 +92,7 @@ def probe(
     Args:
         episodes: For each meeting, where it cannot be computed. By default 200, or fewer of a long game.
         updates: For which a fresh table is trained as the best response, where that cannot be computed. By default
-            100; or none in a long game or against a model, as each takes 64 episodes.
+            100; or none without torch, in a long game or against a model, as each takes 64 episodes.
         max_states: A larger game is sampled.
         progress: Told how many more meetings or updates are done, and how many there are.
     """
@@ -109,7 +110,7 @@ def probe(
     episodes = episodes or max(10, _EPISODES * _SHORT // max(length, _SHORT))
     table = _Table(game, policy, referee, episodes, derive(seed, "probe"), max_states)
     if table.graph or updates is None:
-        updates = 0 if table.graph or is_costly(policy) or length > _SHORT else _UPDATES
+        updates = 0 if table.graph or is_costly(policy) or length > _SHORT or not find_spec("torch") else _UPDATES
     with spending_limit(max_cost):
         alone, against = table.meet(policy), dict[str, Meeting]()
         for name, bot in bots.items():
