@@ -1,5 +1,3 @@
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -44,10 +42,8 @@ def arena(
     given |= {"split": split, "seed": seed, "method": method, "anchor": anchor, "max_cost": max_cost, "force": force}
     given |= {"retries": retries, "invalid": invalid, "max_turns": max_turns, "timeout": timeout, "at_once": at_once}
     given["settings"] = dict(map(parse_assignment, settings or ()))
-    with display.exit_if_interrupted(), display.progress_bar("game") as (bar, task), redirect_stdout(sys.stderr):
-        found = sparring.arena(
-            games, *policies or (), progress=lambda done, total: bar.update(task, advance=done, total=total), **given
-        )
+    with display.exit_if_interrupted(), display.counted_progress("game") as progress:
+        found = sparring.arena(games, *policies or (), progress=progress, **given)
     show(found, as_json=as_json)
     if not as_json:
         settled = ", after which the top was settled" if found.settled else ""

@@ -5,7 +5,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import typer
@@ -95,6 +95,13 @@ def training_progress() -> Iterator[Callable[[dict[str, Any], int], None]]:
 def episode_progress(episodes: int) -> Iterator[Callable[[int], None]]:
     with progress_bar("episode") as (bar, task):
         yield lambda finished: bar.update(task, advance=finished, total=episodes)
+
+
+@contextmanager
+def counted_progress(unit: str) -> Iterator[Callable[[int, int], None]]:
+    """For work that reports how much more is done, and of what total. Meanwhile, prints go to stderr."""
+    with progress_bar(unit) as (bar, task), redirect_stdout(sys.stderr):
+        yield lambda finished, total: bar.update(task, advance=finished, total=total)
 
 
 @contextmanager

@@ -1,6 +1,4 @@
 import dataclasses
-import sys
-from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -35,10 +33,8 @@ def evaluate(
     given: dict[str, Any] = {"split": split, "repeats": repeats, "tasks": tasks, "opponent": opponent, "seed": seed}
     given |= {"pass_at": pass_at, "out": out, "force": force, "max_cost": max_cost, "at_once": at_once}
     given |= {"retries": retries, "invalid": invalid, "max_turns": max_turns, "timeout": timeout}
-    with display.progress_bar("episode") as (bar, task), redirect_stdout(sys.stderr):
-        found = sparring.eval(
-            game, *policies, progress=lambda done, total: bar.update(task, advance=done, total=total), **given
-        )
+    with display.counted_progress("episode") as progress:
+        found = sparring.eval(game, *policies, progress=progress, **given)
     if as_json:
         figures = {name: value for name, value in vars(found).items() if name not in ("steps", "results")}
         lists = {name: [*map(dataclasses.asdict, figures[name])] for name in ("policies", "differences")}

@@ -1,6 +1,4 @@
 import dataclasses
-import sys
-from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -29,10 +27,8 @@ def population(
     """Score a policy against each of a game's bots: return, exploitability and their difference."""
     given: dict[str, Any] = {"episodes": episodes, "split": split, "seed": seed, "max_cost": max_cost}
     given |= {"retries": retries, "invalid": invalid, "max_turns": max_turns, "timeout": timeout, "at_once": at_once}
-    with display.progress_bar("episode") as (bar, task), redirect_stdout(sys.stderr):
-        found = sparring.population(
-            game, policy, progress=lambda done, total: bar.update(task, advance=done, total=total), **given
-        )
+    with display.counted_progress("episode") as progress:
+        found = sparring.population(game, policy, progress=progress, **given)
     (_print_json if as_json else _print)(found)
 
 

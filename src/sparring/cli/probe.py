@@ -1,6 +1,4 @@
 import dataclasses
-import sys
-from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -32,10 +30,8 @@ def probe(
     """Score a policy against itself, the game's reference players, and a best response."""
     given: dict[str, Any] = {"episodes": episodes, "updates": updates, "seed": seed, "max_states": max_states}
     given |= {"retries": retries, "invalid": invalid, "max_turns": max_turns, "timeout": timeout, "at_once": at_once}
-    with display.progress_bar("step") as (bar, task), redirect_stdout(sys.stderr):
-        found = sparring.probe(
-            game, policy, max_cost=max_cost, progress=lambda n, total: bar.update(task, advance=n, total=total), **given
-        )
+    with display.counted_progress("step") as progress:
+        found = sparring.probe(game, policy, max_cost=max_cost, progress=progress, **given)
     if as_json:
         display.print_json(dataclasses.asdict(found))
     else:

@@ -11,7 +11,7 @@ from sparring.credit.estimator import Formula, batches, pools
 from sparring.credit.tokens import token_counts
 from sparring.errors import SparringError
 from sparring.tables import Steps
-from sparring.tables.table import Floats, Ints, first_rows
+from sparring.tables.table import Floats, Ints, first_rows, sum_by
 
 Singleton = Literal["zero", "raw"]
 
@@ -48,7 +48,7 @@ class Cohorts:
         return self.centred / (self.std + eps)
 
     def total(self, rows: np.ndarray) -> Floats:
-        return maths.sum_by(self.trajectory, rows)
+        return sum_by(self.trajectory, rows)
 
     def mean(self, values: np.ndarray, weights: np.ndarray | None = None) -> Floats:
         return maths.mean(values, self.cohort, weights)

@@ -2,14 +2,9 @@
 
 import numpy as np
 
-from sparring.tables.table import Floats, Ints
+from sparring.tables.table import Floats, Ints, sum_by
 
 CONSTANT_RANGE = 1e-9
-
-
-def sum_by(pool: Ints, values: np.ndarray, pools: int = 0) -> Floats:
-    """Unlike the rest, this gives one result for each pool."""
-    return np.bincount(pool, values, pools).astype(np.float64, copy=False)
 
 
 def total(values: Floats, pool: Ints) -> Floats:

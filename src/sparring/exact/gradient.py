@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparring.credit.maths import sum_by
 from sparring.exact.graph import NO_CHOICE, GameGraph
 from sparring.exact.values import reach_of, state_values
-from sparring.tables.table import Floats
+from sparring.tables.table import Floats, sum_by
 
 
 class Exact(NamedTuple):

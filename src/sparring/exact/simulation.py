@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparring.credit.maths import sum_by
 from sparring.exact.graph import END, NO_CHOICE, ROOT, GameGraph
-from sparring.tables.table import Floats, Ints
+from sparring.tables.table import Floats, Ints, sum_by
 
 
 class Rows(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from sparring.tables.table import Floats, Ints
+from sparring.tables.table import Floats, Ints, sum_by
 
 
 class Pairs(NamedTuple):
@@ -93,10 +93,6 @@ class Matches:
         winner, loser = (part[side] for side in self.wins.nonzero())
         across = winner != loser
         return [np.flatnonzero(part == top) for top in np.setdiff1d(winner[across], loser[across])]
-
-
-def sum_by(ids: Ints, values: Any, size: int = 0) -> Floats:
-    return np.bincount(ids.ravel(), values.ravel(), size).astype(float, copy=False)
 
 
 def distinct(keys: Ints) -> tuple[Ints, Ints]:

@@ -12,9 +12,9 @@ from sparring.rate import doubts, notes
 from sparring.rate.evidence import Evidence
 from sparring.rate.findings import Rated, Standing
 from sparring.rate.layouts.sheet import Reading
-from sparring.rate.matches import Matches, sum_by
+from sparring.rate.matches import Matches
 from sparring.rate.method import MIDDLE, Method, Ratings
-from sparring.tables.table import Floats
+from sparring.tables.table import Floats, sum_by
 
 _FEW = 10  # agents among which even a cycle that may be chance is worth a word
 

@@ -17,9 +17,9 @@ from scipy import sparse
 from scipy.linalg.lapack import dpotri
 
 from sparring.rate.likelihood import Fit
-from sparring.rate.matches import Pairs, distinct, sum_by
+from sparring.rate.matches import Pairs, distinct
 from sparring.rate.method import Spread, half_width
-from sparring.tables.table import Floats
+from sparring.tables.table import Floats, sum_by
 
 
 class Sandwich:

@@ -167,3 +167,8 @@ def _encode(column: pa.Array) -> Ints:
     if pa.types.is_null(column.type):
         return np.zeros(len(column), np.int64)
     return column.dictionary_encode(null_encoding="encode").indices.to_numpy().astype(np.int64)
+
+
+def sum_by(ids: Ints, values: np.ndarray, size: int = 0) -> Floats:
+    """One sum for each id, and at least `size` of them."""
+    return np.bincount(ids.ravel(), values.ravel(), size).astype(np.float64, copy=False)

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparring.rate.evidence import Evidence
-from sparring.rate.matches import distinct, sum_by
-from sparring.tables.table import Floats, Ints
+from sparring.rate.matches import distinct
+from sparring.tables.table import Floats, Ints, sum_by
 
 
 @dataclass(eq=False)

@@ -13,7 +13,7 @@ from sparring.credit.cohorts import Cohorts
 from sparring.credit.estimator import CONSTANT, ORDER, Formula
 from sparring.credit.tokens import Tokens
 from sparring.tables import Steps
-from sparring.tables.table import Floats, combine, first_rows
+from sparring.tables.table import Floats, combine, first_rows, sum_by
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -52,7 +52,7 @@ class KTAE(Formula):
         success = cohorts.returns > self.success_above
         # Each of these is [2, words]: for the successes, and for the failures.
         sides = np.array([success, ~success], float)
-        holding, uses = (np.array([maths.sum_by(word, s[trajectory] * x) for s in sides]) for x in (first_use, 1))
+        holding, uses = (np.array([sum_by(word, s[trajectory] * x) for s in sides]) for x in (first_use, 1))
         episodes, lengths = (
             np.array([maths.total(s * x, cohorts.cohort)[example] for s in sides]) for x in (1, cohorts.lengths)
         )

@@ -12,7 +12,7 @@ from sparring.credit.chain import Chain
 from sparring.credit.estimator import ORDER, SHIFT, Formula
 from sparring.credit.tokens import Tokens
 from sparring.tables import Steps
-from sparring.tables.table import Floats, Ints
+from sparring.tables.table import Floats, Ints, sum_by
 
 Summary = Literal["sum", "mean", "last", "min", "max"]
 
@@ -53,7 +53,7 @@ class ProgressAdvantage(Formula):
             return steps[column].astype(np.float64)
         tokens = Tokens(steps, column)
         last = np.diff(tokens.row, append=-1) != 0
-        return maths.sum_by(tokens.row, last * _summarise(self.agg, tokens[column], tokens.row, last), len(steps))
+        return sum_by(tokens.row, last * _summarise(self.agg, tokens[column], tokens.row, last), len(steps))
 
 
 def _summarise(how: Summary, values: Floats, pool: Ints, last: NDArray[np.bool_]) -> Floats:

@@ -12,7 +12,7 @@ from sparring.credit.tokens import Tokens
 from sparring.credit.turn.gae import Bootstrap, generalised, value_after
 from sparring.errors import SparringError
 from sparring.tables import Steps
-from sparring.tables.table import Floats
+from sparring.tables.table import Floats, sum_by
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -49,7 +49,7 @@ class TokenGAE(Formula):
         for row in np.flatnonzero(tokens.counts == 0):
             raise SparringError(f"A row of episode {steps['episode'][row]} has no token to carry its reward.")
         chain, value, closing = tokens.chain, tokens["token_values"], np.cumsum(tokens.counts) - 1
-        reward = maths.sum_by(closing, steps["reward"])
+        reward = sum_by(closing, steps["reward"])
         end = value_after(steps, self.bootstrap, chain.last[closing], value[closing])[tokens.row]
         lam: float | Floats = self.lam
         if self.length_alpha:

@@ -10,7 +10,7 @@ from sparring.credit import maths
 from sparring.credit.chain import Chain
 from sparring.credit.estimator import OPPONENTS, ORDER, Formula, Fraction, pools
 from sparring.tables import Steps
-from sparring.tables.table import Floats, Ints, combine, first_rows
+from sparring.tables.table import Floats, Ints, combine, first_rows, sum_by
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -52,7 +52,7 @@ class AdvantageAlignment(Formula):
         first = first_rows(cell)
         trajectory, number = trajectory[first], number[first]
         rounds = Chain(trajectory, np.lexsort((number, trajectory)))
-        to_go = rounds.sums(maths.sum_by(cell, steps["reward"]) / self.reward_scale, self.gamma)
+        to_go = rounds.sums(sum_by(cell, steps["reward"]) / self.reward_scale, self.gamma)
         own = _leave_one_out(to_go, _pools(steps)[first], trajectory, number)
         others = maths.total(own, combine(steps.ids("group", "episode")[first], number)) - own
         return (own + self._weight(own, rounds) * others)[cell]

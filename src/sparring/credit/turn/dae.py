@@ -8,7 +8,7 @@ from sparring.credit import maths
 from sparring.credit.chain import Chain
 from sparring.credit.estimator import Formula, Fraction
 from sparring.tables import Steps
-from sparring.tables.table import Floats, Ints
+from sparring.tables.table import Floats, Ints, sum_by
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -66,7 +66,7 @@ class DAE(Formula):
 
         def adjoint(errors: Floats) -> Floats:
             earlier = chain.backwards().sums(errors, self.gamma)
-            return maths.sum_by(choice, earlier + weight * maths.total(errors - earlier, state))
+            return sum_by(choice, earlier + weight * maths.total(errors - earlier, state))
 
         operator = LinearOperator((len(state), choice.max() + 1), returns, adjoint, dtype=np.float64)
         return lsqr(operator, chain.sums(reward, self.gamma), atol=1e-14, btol=1e-14, iter_lim=10_000)[0]

@@ -10,7 +10,7 @@ LONGEST = 500  # characters
 _UNSEEN = re.compile("[\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def quoted(speaker: str, message: str, longest: int = LONGEST) -> str:
+def quoted(speaker: str, message: str) -> str:
     """On one line, and inside quotation marks that the message cannot close."""
-    text = _UNSEEN.sub(" ", " ".join(message.split()))[:longest]
+    text = _UNSEEN.sub(" ", " ".join(message.split()))[:LONGEST]
     return f"{speaker} said: {json.dumps(text, ensure_ascii=False)}"

@@ -12,7 +12,7 @@ from sparring.catalogue import STRICT
 from sparring.games.interface import View
 from sparring.games.social.repeated import Place, Repeated, Rule, Settled
 from sparring.games.social.split import QUANTITY, Recall, in_summary, split_rewards
-from sparring.games.social.talk import Talk, quoted
+from sparring.games.social.talk import LONGEST, Talk, quoted
 
 _HANDS = ("rock", "paper", "scissors")  # each beats the one before
 _MENU = tuple(f"I have {hand}." for hand in _HANDS)
@@ -123,7 +123,7 @@ def _message(place: Place, seat: int) -> str | None:
 
 def _stated(message: str | None) -> int | None:
     """The hand that a message claims, by English keywords: "I have X", or the only hand that it names."""
-    sentences = re.findall(r"[^.!?]+[.!?]?", (message or "")[:500].casefold())
+    sentences = re.findall(r"[^.!?]+[.!?]?", (message or "")[:LONGEST].casefold())
     text = " ".join(
         x
         for x in sentences
