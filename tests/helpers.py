@@ -5,12 +5,18 @@ from pathlib import Path
 
 import pytest
 
-from sparring import Decision, Steps
+from sparring import Decision, Steps, catalogue
+from sparring.files import read_toml
+from sparring.specs import flatten
 
 ROOT = Path(__file__).parent.parent
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_THE_MAZE = ["maze-lm", "dapo", "steppo", "turn-ppo", "vl-dac", "vapo", "canopy", "off-policy-grpo"]  # with a model
 WITH_A_CHAT = ["tool-lm", "phantom-lm", "tool-4b", "mars-generalist"]
+RECIPES = {name: flatten(read_toml(path)) for name, path in catalogue.recipes().items()}
+WITH_A_NETWORK = [
+    name for name, keys in RECIPES.items() if "network" in keys.get("policy.kind", keys.get("policy", ""))
+]
 SHORT_GAMES = {  # for tests that play every game many times
     "rrps": "rrps(throws=5, recall=2)",
     "ipd": "ipd(rounds=3)",
@@ -36,6 +42,16 @@ def reference_file(name):
 
 def reference_cases(name):
     return json.loads(reference_file(f"{name}.json").read_text())["cases"]
+
+
+def shortened(recipe):
+    """Settings under which a recipe for a network takes a moment."""
+    keys, learner = RECIPES[recipe], RECIPES[recipe].get("learner.kind") or RECIPES[recipe]["learner"]
+    fields = catalogue.parse("learner", learner)[0].__dataclass_fields__
+    small = {"gradient_steps": 2, "epochs": 2, "warmup": 4, "batch_size": 16, "buffer": 50}
+    settings = {f"learner.{key}": value for key, value in small.items() if key in fields}
+    settings |= {"data.episodes": 4} if "data.policy" in keys else {}
+    return settings | {"updates": 2, "episodes": 2 if "segment" in keys else 6, "evaluate.episodes": 2, "max_turns": 24}
 
 
 def make_steps(episodes, **columns):

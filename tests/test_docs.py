@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import sparring
 from sparring.cli.app import app
 from sparring.learn.config import Config
-from tests.helpers import REAL_MODEL, ROOT
+from tests.helpers import REAL_MODEL, ROOT, WITH_A_NETWORK, shortened
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SHORT = {"updates": 2, "episodes": 16, "evaluate.episodes": 4}
@@ -29,7 +29,9 @@ def run_command(line, model):
     elif program == "sparring":
         if arguments[0] == "train":
             settings = {"updates": 3} if "--resume" in arguments else SHORT
-            if arguments[1].endswith("-lm"):
+            if arguments[1] in WITH_A_NETWORK:
+                settings = shortened(arguments[1])
+            if "-lm" in arguments[1]:
                 settings = settings | {"policy.model": model, "policy.layers": 2, "policy.max_new_tokens": 8}
             arguments += [f"--set={key}={value}" for key, value in settings.items()]
         result = CliRunner().invoke(app, arguments, catch_exceptions=False)
@@ -72,7 +74,7 @@ def test_the_example_on_the_audit_page_is_the_one_that_ships():
 
 def test_every_setting_is_in_the_manual():
     manual = "".join(page.read_text("utf-8") for page in PAGES)
-    [learner], policies = sparring.list("learners")["learners"], sparring.list("policies")["policies"]
+    [learner, *_], policies = sparring.list("learners")["learners"], sparring.list("policies")["policies"]
     [model] = [policy for policy in policies if policy["name"] == "hf"]
     settings = {*Config.model_fields, *Config(game="", policy="").evaluate.model_dump()}
     settings |= {*learner["parameters"], *model["parameters"]}

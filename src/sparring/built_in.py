@@ -36,6 +36,7 @@ CLASSES = {
         "cfr": "sparring.policies.cfr:CFR",
         "table": "sparring.policies.table:Table",
         "trainable-table": "sparring.policies.trainable_table:TrainableTable",
+        "network": "sparring.policies.network.policy:Network",
         "bot": "sparring.policies.bot:Bot",
         "predictor": "sparring.policies.rrps.predictor:Predictor",
         "q-learner": "sparring.policies.rrps.q_learner:QLearner",
@@ -91,7 +92,11 @@ CLASSES = {
         "cispo": "sparring.learn.losses.cispo:CISPO",
         "sao": "sparring.learn.losses.sao:SAO",
     },
-    "learner": {"policy-gradient": "sparring.learn.policy_gradient:PolicyGradient"},
+    "learner": {
+        "policy-gradient": "sparring.learn.policy_gradient:PolicyGradient",
+        "ppo": "sparring.learn.networks.ppo:PPO",
+        "sac": "sparring.learn.networks.sac:SAC",
+    },
     "rating": {
         "bradley-terry": "sparring.rate.methods.bradley_terry:BradleyTerry",
         "davidson": "sparring.rate.methods.davidson:Davidson",
@@ -132,6 +137,17 @@ PRESETS = {
         "gspo": (
             "ppo-clip(ratio=episode, clip_low=3e-4, clip_high=4e-4, aggregate=seq-mean-token-mean)",
             "One ratio for a whole episode (arXiv:2507.18071). Follows verl's code, which keeps per-turn credit.",
+        ),
+    },
+    "learner": {
+        "mappo": (
+            "ppo(central=true, epochs=5, batch_size=0, learning_rate=5e-4, entropy_coef=0.01, value_clip=0.2, "
+            "max_grad_norm=10)",
+            "PPO for a team, with a critic that sees everything (arXiv:2103.01955). HARL's defaults, without Huber.",
+        ),
+        "sd-sac": (
+            "sac(q_agg=mean, q_clip=0.5, entropy_penalty=0.5, n_step=3, alpha=0.05, tune_alpha=false, batch_size=64)",
+            "Discrete SAC with averaged, clipped critics and a steady entropy (arXiv:2209.10081). The authors' code.",
         ),
     },
 }

@@ -10,7 +10,7 @@ from traceback import extract_tb
 
 _EXTRAS = {
     **dict.fromkeys(("peft", "safetensors", "torch", "transformers"), "train"),
-    **dict.fromkeys(("gymnasium", "pettingzoo", "pygame", "textarena"), "envs"),
+    **dict.fromkeys(("gymnasium", "mpe2", "pettingzoo", "pygame", "textarena"), "envs"),
     "openai": "api",
     "trl": "trl",
 }

@@ -6,7 +6,7 @@ import sparring
 from sparring import SparringError, Steps, catalogue
 from sparring.credit import GRPO
 from sparring.runs import Run
-from tests.helpers import ON_THE_MAZE, ROOT, WITH_A_CHAT, run_contents
+from tests.helpers import ON_THE_MAZE, ROOT, WITH_A_CHAT, WITH_A_NETWORK, run_contents
 
 QUICK = {"updates": 2, "episodes": 16}
 
@@ -52,7 +52,12 @@ def test_self_play_nears_an_equilibrium(tmp_path, estimator):
 
 
 @pytest.mark.parametrize(
-    "recipe", [name for name in catalogue.recipes() if name not in ["generalist-lm", *ON_THE_MAZE, *WITH_A_CHAT]]
+    "recipe",
+    [
+        name
+        for name in catalogue.recipes()
+        if name not in ["generalist-lm", *ON_THE_MAZE, *WITH_A_CHAT, *WITH_A_NETWORK]
+    ],
 )
 def test_every_recipe_changes_its_policy(tiny, tmp_path, recipe):
     model = {"policy.model": tiny(), "policy.layers": 1, "evaluate.episodes": 2} if "-lm" in recipe else {}

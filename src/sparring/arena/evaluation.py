@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
@@ -12,14 +13,16 @@ from sparring.catalogue import STRICT
 from sparring.errors import SparringError, unknown
 from sparring.exact.exploitability import measure
 from sparring.exact.graph import GameGraph, NotEnumerable
-from sparring.games import Game
+from sparring.games import Game, View
 from sparring.games.interface import name_of, on_split, players_of
+from sparring.play.lanes import play_in_lanes, suits_lanes
 from sparring.play.plans import Plan, Referee, Seats, plan, task_count
 from sparring.play.runner import run
-from sparring.policies import Policy, load_policy
-from sparring.policies.interface import forget, knows_probabilities
+from sparring.policies import Policy, Request, load_policy
+from sparring.policies.interface import Transparent, forget, knows_probabilities
 from sparring.policies.table import Strategy
 from sparring.seeds import derive
+from sparring.tables.table import Floats
 
 SELF = "self"
 _JUDGED = "the judged"
@@ -99,6 +102,9 @@ class Evaluator:
                 value = fmean(exact.values[agent] for agent in self._own(game, seats))
                 scores[name] = value if self._by_return(game, seats) else -exact.exploitability
                 evaluation.strategies[name] = judge.strategy(profile)
+            elif judge is None:
+                metrics = dict(game.judge(partial(_probabilities, seats)))  # type: ignore[attr-defined]
+                scores[name] = metrics["score"]
             else:
                 matches = {label: self._match(game, seats, opponent) for label, opponent in judge.items()}
                 metrics = {f"vs_{label}/{key}": x for label, match in matches.items() for key, x in match.items()}
@@ -119,10 +125,13 @@ class Evaluator:
         own_or_shared = getattr(game, "scoring", None) in ("solo", "team")  # a game that does not say may have rivals
         return own_or_shared or len(players) == 1 or not set(players) <= set(self._own(game, seats))
 
-    def _judge(self, game: Game, seats: Seats, opponents: list[str]) -> GameGraph | dict[str, Policy | None]:
+    def _judge(self, game: Game, seats: Seats, opponents: list[str]) -> GameGraph | dict[str, Policy | None] | None:
+        """None leaves it to the game."""
         if not self._own(game, seats):
             raise SparringError(f"No trained role has a seat in {name_of(game)}.")
         if not opponents and all(knows_probabilities(policy) for _, policy in seats.values()):
+            if hasattr(game, "judge"):
+                return None
             try:
                 return GameGraph(game, self._settings.max_states)
             except NotEnumerable:
@@ -133,6 +142,10 @@ class Evaluator:
     def _match(self, game: Game, seats: Seats, opponent: Policy | None) -> dict[str, float]:
         """The return in each judged seat, with the opponent in all other players' seats, on the same deals."""
         count, seed = self._settings.episodes, derive(self._seed, "evaluate", name_of(game))
+        if opponent is None and suits_lanes(game, seats):
+            return _in_lanes(
+                game, play_in_lanes(plan([(game, seats)], count, 1, seed), self._referee.max_turns).returns
+            )
         others = dict(seats) | ({} if opponent is None else dict.fromkeys(players_of(game), ("opponent", opponent)))
         plans: list[Plan] = []
         judged = self._own(game, seats)
@@ -147,3 +160,16 @@ class Evaluator:
             metrics["failed_episodes"] = failed
         metrics |= {f"game/{key}": value for key, value in results.metrics().items()}
         return metrics | {f"return/{agent}": own.mean_return() for agent, own in results.sound().split("agent").items()}
+
+
+def _probabilities(seats: Seats, agent: str, views: Sequence[View]) -> Sequence[Sequence[float]]:
+    policy = cast(Transparent, seats[agent][1])
+    return policy.probabilities([Request(view=view, agent=agent) for view in views])
+
+
+def _in_lanes(game: Game, returns: Floats) -> dict[str, float]:
+    """`returns` is [episodes, agents]."""
+    metrics = {"return": float(returns.mean())}
+    if len(returns) > 1:
+        metrics["stderr"] = float(returns.mean(1).std(ddof=1) / len(returns) ** 0.5)
+    return metrics | {f"return/{agent}": x for agent, x in zip(game.agents, returns.mean(0).tolist(), strict=True)}

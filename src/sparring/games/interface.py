@@ -1,15 +1,18 @@
 """What a game must offer, and what it may."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import isfinite
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from sparring import catalogue
 from sparring.errors import SparringError, unknown
+from sparring.games.box import Box
 from sparring.games.messages import Message, Tool
+from sparring.seeds import pick, uniform
 
 Scoring = Literal["win-loss", "margin", "solo", "team"]
+Action = Any  # text, or a tuple of floats where the view has a box
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -19,6 +22,7 @@ class View:
     Attributes:
         observation: The current state as this agent knows it, without the rules.
         actions: The names of the legal moves, or None where any text is a move.
+        box: In place of `actions`: a move is a list of numbers within these bounds.
         rules: How the game is played. Text that is the same in every view is computed only once.
         messages: In a game that is a conversation, all of it so far. It only ever grows. A language model then
             reads this in place of `observation`, which holds what is new.
@@ -31,13 +35,16 @@ class View:
     rules: str = ""
     messages: Sequence[Message] = ()
     tools: Sequence[Tool] = ()
-    features: Sequence[float] = ()
+    features: Sequence[float] = field(default=(), hash=False)
+    box: Box | None = None
 
     def __post_init__(self) -> None:
         if self.actions is not None and not isinstance(self.actions, tuple):
             if isinstance(self.actions, str):
                 raise SparringError(f"A view's actions are a list of moves, as in [{self.actions!r}], not one string.")
             object.__setattr__(self, "actions", tuple(self.actions))  # views are cache keys
+        if self.box and self.actions is not None:
+            raise SparringError("A view has `actions` or a `box`, not both.")
         if not isinstance(self.features, tuple):
             object.__setattr__(self, "features", tuple(map(float, self.features)))
         if self.messages != () or self.tools != ():
@@ -45,6 +52,12 @@ class View:
             object.__setattr__(self, "tools", tuple(self.tools))
             if self.tools and not self.messages:
                 raise SparringError("A view with `tools` needs `messages`, in which their results come back.")
+
+    def accepted(self, move: Any) -> Action | None:
+        """The move as the game takes it, or None if it is not legal."""
+        if self.box:
+            return self.box.read(move)
+        return move if isinstance(move, str) and (self.actions is None or move in self.actions) else None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -64,6 +77,7 @@ class State(Protocol):
         forfeit(agents) -> Outcome: Ends the episode after their invalid moves.
         branch(agent, seed) -> State: A copy in which all that the agent cannot see is drawn afresh.
         wind_up() -> Outcome: The episode is being truncated, so score it as it stands. The cast may still move.
+        global_features(): Numbers for a critic, which may hold what no agent sees.
         task: The name of the task that it poses.
         round: In a repeated game, the number of the round, from 0. Its rows get it as a column.
         close(): Called once, however the episode ends.
@@ -74,7 +88,7 @@ class State(Protocol):
 
     def view(self, agent: str) -> View: ...
 
-    def step(self, actions: Mapping[str, str]) -> Outcome: ...
+    def step(self, actions: Mapping[str, Action]) -> Outcome: ...
 
 
 class Game(Protocol):
@@ -93,6 +107,9 @@ class Game(Protocol):
         adapted(metrics) -> Game: For a curriculum: the game to train on next, from its mean metrics in the last batch.
         teams: The agents of each team, by its name. `probe` gives each to one policy.
         simultaneous: Tells `check` that moves which it asks for one by one are made at once.
+        moves: For a network, the names of all moves that there can ever be. Without them, random play finds them.
+        judge(probabilities) -> metrics: Judges a policy exactly in training. `probabilities(agent, views)` gives the
+            chance of each legal move in each view, and the metric `score` picks the best checkpoint.
         concurrency: How many of its episodes may take a step at once, each on a thread. By default 1.
     """
 
@@ -160,6 +177,30 @@ def on_split(game: Game, split: str | None = None) -> Game:
 
 def scoring_of(game: Game) -> Scoring:
     return getattr(game, "scoring", "solo")
+
+
+def any_move(view: View, *path: int | str) -> Action | None:
+    """A legal move, drawn uniformly for this path of seeds. None where a move is free text."""
+    if view.box:
+        bounds = enumerate(zip(view.box.low, view.box.high, strict=True))
+        return tuple(low + uniform(*path, place) * (high - low) for place, (low, high) in bounds)
+    return view.actions[pick([1] * len(view.actions), *path)] if view.actions else None
+
+
+def forfeit_at(
+    worst: float | None, offenders: Collection[str], paid: Mapping[str, float], scoring: Scoring, game: str
+) -> Outcome:
+    """The offenders end on the worst return. So does their team, while opponents share what they lose."""
+    if worst is None:
+        raise SparringError(
+            f"{next(iter(offenders))} made an invalid move, and nothing says what that costs in {game}. Give the "
+            "game its lowest possible return as the setting worst_return, or set invalid=random."
+        )
+    losers = paid if scoring == "team" else offenders
+    totals = {agent: min(worst, paid[agent]) for agent in losers}
+    if scoring in ("win-loss", "margin") and (others := [agent for agent in paid if agent not in losers]):
+        totals |= dict.fromkeys(others, -sum(totals.values()) / len(others))
+    return Outcome(rewards={agent: total - paid[agent] for agent, total in totals.items()}, terminated=True)
 
 
 def is_finite(value: Any) -> bool:

@@ -13,6 +13,7 @@ from sparring.games.openspiel_state import OpenSpielState, chance_paths, native_
 from sparring.seeds import derive, pick
 
 _Type = pyspiel.GameType
+_MOST_FEATURES = 1000  # every view has them, whoever plays
 
 
 class OpenSpielGame:
@@ -41,6 +42,7 @@ class OpenSpielGame:
         # A board is all there is to know; elsewhere OpenSpiel's observation may forget what was seen.
         whole_board = self.perfect_information and not self.simultaneous and kind.provides_observation_string
         self._shows_history = self.has_information_state and not whole_board
+        self._tensor = self._choose_tensor(kind)
         if kind.dynamics == _Type.Dynamics.MEAN_FIELD:
             raise SparringError(f"{self.name} is a mean-field game, which has no seats to fill.")
         if kind.action_structs_only:
@@ -79,11 +81,22 @@ class OpenSpielGame:
     def observe(self, state: Any, seat: int) -> str:
         return state.information_state_string(seat) if self._shows_history else state.observation_string(seat)
 
+    def features(self, state: Any, seat: int) -> tuple[float, ...]:
+        return tuple(getattr(state, self._tensor)(seat)) if self._tensor else ()
+
     def name_action(self, state: Any, seat: int, action: int) -> str:
         return state.action_to_string(seat, action).strip()
 
     def key(self, state: Any) -> Hashable:
         return tuple(state.history())
+
+    def _choose_tensor(self, kind: Any) -> str | None:
+        """The one that holds what the text does, if there is one."""
+        recalls = self._shows_history and kind.provides_information_state_tensor
+        name = "information_state_tensor" if recalls else "observation_tensor"
+        if not (recalls or kind.provides_observation_tensor):
+            return None
+        return name if getattr(self.spiel, f"{name}_size")() <= _MOST_FEATURES else None
 
     def _reseeded(self, seed: int) -> Any:
         """Such a game draws from a generator of its own, so each episode needs a newly seeded copy."""

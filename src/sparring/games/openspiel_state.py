@@ -37,8 +37,8 @@ class OpenSpielState:
 
     def view(self, agent: str) -> View:
         seat = self.game.agents.index(agent)
-        observation = self.game.observe(self.spiel, seat)
-        return View(observation=observation, actions=tuple(self.moves(seat)), rules=self.game.rules)
+        observation, features = self.game.observe(self.spiel, seat), self.game.features(self.spiel, seat)
+        return View(observation=observation, actions=tuple(self.moves(seat)), rules=self.game.rules, features=features)
 
     def step(self, actions: Mapping[str, str]) -> Outcome:
         self._apply(self.spiel, actions)

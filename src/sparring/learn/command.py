@@ -40,23 +40,26 @@ def train(
     *,
     out: str | Path | None = None,
     settings: Mapping[str, Any] | None = None,
+    columns: Mapping[str, str] | None = None,
     seed: int | None = None,
     resume: str | Path | None = None,
     force: bool = False,
     progress: Progress = lambda row, updates: None,
 ) -> Trained:
-    """Train a policy by self-play. Ctrl-C and SIGTERM save the run and raise `Interrupted`.
+    """Train a policy by self-play, or from data. Ctrl-C and SIGTERM save the run and raise `Interrupted`.
 
     Args:
         recipe: A name such as `kuhn-lm`, a TOML file, or the same as a dict.
         out: The folder of the new run.
         settings: Dotted keys laid over the recipe, such as {"learner.estimator": "grpo"}.
+        columns: Short for the setting `data.columns`: our names to those in the data.
         seed: Short for the setting `seed`.
         resume: The folder of a run to go on with, in place of `recipe` and `out`.
         force: Replace the run that is in `out`.
         progress: Called after each update with its metrics and the number of updates.
     """
     settings = {**(settings or {}), **({} if seed is None else {"seed": seed})}
+    settings |= {f"data.columns.{ours}": theirs for ours, theirs in (columns or {}).items()}
     with extras_explained():
         if resume is not None and recipe is None and out is None and not force:
             return _resume(Run(resume), settings, progress)
@@ -93,6 +96,8 @@ def _resume(run: Run, settings: Mapping[str, Any], progress: Progress) -> Traine
 
 def _finish(loop: Loop, run: Run, progress: Progress) -> Trained:
     run.write_config(loop.resolved)
+    if loop.data and not run.checkpoints():
+        loop.data.write(run.data)
     loop.run(run, progress)
     write_report(run, loop.games)
     return Trained(run.path, run.metrics(), loop.policy)

@@ -72,11 +72,45 @@ class WarmStart(BaseModel):
     noise: Annotated[float, Field(ge=0, le=1)] = 0.0  # the share of its listed moves that are replaced by random ones
 
 
+class DataSettings(BaseModel):
+    """The `[data]` table: steps to learn from. A bare file name is short for its `path`.
+
+    Attributes:
+        path: A step table, or a frame.
+        columns: Our names to the table's.
+        policy, episodes: Without a `path`, this policy plays so many episodes first. Those of a list take turns.
+        held_out: This share of the episodes is only used to measure their likelihood, at each evaluation.
+        patience: Stop once that has not risen for so many evaluations. It then also picks the best checkpoint.
+    """
+
+    model_config = catalogue.STRICT
+    path: Any = None
+    columns: dict[str, str] = {}
+    policy: Any = None
+    episodes: PositiveInt = 100
+    held_out: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    patience: NonNegativeInt = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_path(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return {"path": data}
+        return {"path" if key == "kind" else key: value for key, value in data.items()}  # see specs.assign
+
+    @model_validator(mode="after")
+    def _can_stop(self) -> Self:
+        if self.patience and not self.held_out:
+            raise ValueError("patience needs some episodes to judge by: set data.held_out, as to 0.2")
+        return self
+
+
 class Config(Referee):
     """All that defines a run. The referee's keys are top-level ones too.
 
     Attributes:
-        game: One game, or a list whose members take turns group by group.
+        game: One game, or a list whose members take turns group by group. With `data` there need be none.
+        data: Demonstrations or logs, for the learners that take them.
         policy: What is trained. It plays every seat that no role takes.
         learner: How it is trained.
         roles: Seats with policies of their own, by name.
@@ -84,13 +118,15 @@ class Config(Referee):
         max_cost: Stop once API policies have spent this much, counted from each start or resume.
         updates: How many batches to learn from.
         episodes: In each batch.
+        segment: An update takes only this many ticks of each episode, and the next goes on from there. 0: all.
         group_size: How many episodes share one deal.
         resample: Deal a group again, up to this many times, while all of its returns are equal.
         checkpoint_every: Keep a checkpoint after this many updates. The first, best and last are kept anyway.
         steps_every: Store the step table of every so-manieth update, and of the last. 0: only the last.
     """
 
-    game: list[Any]
+    game: list[Any] | None = None
+    data: DataSettings | None = None
     policy: Any = None
     learner: Any = "policy-gradient"
     roles: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], RoleSettings] = Field(default_factory=dict)
@@ -102,6 +138,7 @@ class Config(Referee):
     seed: int = 0
     updates: NonNegativeInt = 100
     episodes: PositiveInt = 256
+    segment: NonNegativeInt = 0
     group_size: PositiveInt = 1
     resample: NonNegativeInt = 0
     checkpoint_every: PositiveInt = 50
@@ -111,6 +148,10 @@ class Config(Referee):
     @property
     def warm_updates(self) -> int:
         return self.warm_start.updates if self.warm_start else 0
+
+    @property
+    def patience(self) -> int:
+        return self.data.patience if self.data else 0
 
     @field_validator("game", mode="before")
     @classmethod
@@ -123,6 +164,14 @@ class Config(Referee):
     def _whole_groups(self) -> Self:
         if self.episodes % self.group_size:
             raise ValueError(f"episodes ({self.episodes}) must be a multiple of group_size ({self.group_size})")
+        return self
+
+    @model_validator(mode="after")
+    def _something_to_learn_from(self) -> Self:
+        if not self.game and not (self.data and self.data.policy is None):
+            raise ValueError("name a `game`, or a file as `data`")
+        if self.patience and not self.evaluate.every:
+            raise ValueError("data.patience counts evaluations, so evaluate.every cannot be 0")
         return self
 
     @field_validator("learner")
@@ -140,7 +189,7 @@ def read_recipe(recipe: str | Path | Mapping[str, Any]) -> dict[str, Any]:
     if path.suffix != ".toml" and not path.is_file():
         named_game = re.search(r"\w\w:", str(recipe))  # as in file.py:Class or gym:Taxi-v4
         raise _game_for_recipe(recipe) if named_game else unknown("recipe", str(recipe), catalogue.recipes())
-    if "data" in (table := read_toml(path)) and "game" not in table:
+    if "data" in (table := read_toml(path)) and not {"game", "learner"} & table.keys():
         raise _game_for_recipe(recipe)
     check_version(path, {"version": VERSION, **table}, VERSION)
     return anchored(table, path.parent)
@@ -156,7 +205,7 @@ def _game_for_recipe(game: str | Path) -> SparringError:
 def configure(table: Mapping[str, Any], settings: Mapping[str, Any], source: str) -> Config:
     """Lay dotted settings over a recipe, and check the result. `source` names the recipe in a message."""
     for key, value in settings.items():
-        table = assign(table, key, value)
+        table = assign(table, _spelt_out(key, value), value)
     table = {key: value for key, value in table.items() if key != "version"}
     refuse_keys(table)
     try:
@@ -168,6 +217,7 @@ def configure(table: Mapping[str, Any], settings: Mapping[str, Any], source: str
                 tables: dict[str, Any] = {
                     "evaluate": EvaluationSettings,
                     "pool": PoolSettings,
+                    "data": DataSettings,
                     "horizon": Horizon,
                     "warm_start": WarmStart,
                 }
@@ -177,6 +227,11 @@ def configure(table: Mapping[str, Any], settings: Mapping[str, Any], source: str
                 known = {*Config.model_fields, *inner, *given}
                 raise SparringError(f"{source}: {unknown('key', key, known)}") from error
         raise SparringError(f"{source}: {catalogue.explain(error)}") from error
+
+
+def _spelt_out(key: str, value: Any) -> str:
+    """So that another file leaves the rest of a recipe's `[data]` as it is."""
+    return "data.path" if key == "data" and not (value is None or isinstance(value, Mapping)) else key
 
 
 def check_unchanged(config: Config, saved: Mapping[str, Any], run: Path) -> None:

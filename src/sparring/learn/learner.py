@@ -1,19 +1,45 @@
 """What the loop asks of a learner, and how a learner's state is stored."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from sparring.errors import SparringError
 from sparring.files import read_json, write_json
+from sparring.games import Game
 from sparring.policies.interface import Trainable
 from sparring.specs import flatten
 from sparring.tables import Steps
 
 
+class Lesson(NamedTuple):
+    """What a learner is to learn from.
+
+    Attributes:
+        agents: The seats that its policy plays.
+        data, held_out: Their rows of the recipe's `data`.
+        rewarded: False if those came without rewards.
+    """
+
+    games: Sequence[Game]
+    agents: Sequence[str]
+    seed: int
+    data: Steps | None = None
+    held_out: Steps | None = None
+    rewarded: bool = True
+
+
 class Learner(Protocol):
-    estimator: Any  # tells the source which columns to supply
+    """Turns batches into better weights.
+
+    It may also have:
+        prepare(policy, lesson): Called before `attach`. Only a learner that has it can be given `data`.
+        plays: False if it learns from the data alone. `update` then gets a table without rows.
+        held_out_logprob(): The mean log-probability of the lesson's held-out moves.
+    """
+
+    estimator: Any  # tells the source which columns to supply, or is None
 
     def attach(self, policy: Trainable, updates: int) -> None:
         """Get ready to train this policy, for a run that is planned to have this many updates."""

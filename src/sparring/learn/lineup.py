@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ from sparring import catalogue
 from sparring.credit.estimator import OPPONENTS, asked_for
 from sparring.errors import SparringError
 from sparring.games import Game
-from sparring.games.interface import cast_of, name_of
+from sparring.games.interface import cast_of, name_of, players_of
 from sparring.learn.config import Config
-from sparring.learn.learner import Learner, load_state, save_state
+from sparring.learn.data import Data
+from sparring.learn.learner import Learner, Lesson, load_state, save_state
 from sparring.learn.roles import all_roles, laid_over
 from sparring.play.plans import Seats
 from sparring.play.tabulation import merged, rows_of
@@ -37,8 +39,10 @@ class Trainee:
 class Lineup:
     """A role's name labels its rows, so no baseline pools two roles."""
 
-    def __init__(self, config: Config, games: Sequence[Game], checkpoint: Checkpoint | None = None) -> None:
-        self._config, self._game = config, games[0]
+    def __init__(
+        self, config: Config, games: Sequence[Game], checkpoint: Checkpoint | None = None, data: Data | None = None
+    ) -> None:
+        self._config, self._games, self._data = config, games, data
         self._roles = all_roles(config, games)
         self._role_of = {agent: name for name, role in self._roles.items() for agent in role.agents}
         self._seats: dict[int, Seats] = {}
@@ -53,6 +57,10 @@ class Lineup:
         self._trainees = {trainee.name: trainee.policy for trainee in self.trained}
         for game in games:
             self.seats(game)
+
+    @property
+    def plays(self) -> bool:
+        return any(getattr(trainee.learner, "plays", True) for trainee in self.trained)
 
     @property
     def policy(self) -> Policy:
@@ -89,18 +97,25 @@ class Lineup:
         rate = self._config.warm_start and self._config.warm_start.learning_rate
         for trainee in self.trained:
             own, rows = rows_of(steps, trainee.name)
-            if rows.any():
+            if rows.any() or not getattr(trainee.learner, "plays", True):
                 learner, shapes = trainee.learner, OPPONENTS in asked_for(trainee.learner.estimator)
                 others = [steps.take(~rows & ~steps.in_failed_episode())] if shapes else []
                 own, learnt = learner.imitate(own, rate or None) if imitate else learner.update(own, *others)
                 parts.append(own.with_columns({"trained": np.ones(len(own), bool)}))
-                prefix = f"{trainee.name}/" if len(self.trained) > 1 else ""
-                metrics |= {prefix + key: value for key, value in learnt.items()}
+                metrics |= {self._prefix(trainee) + key: value for key, value in learnt.items()}
                 left &= ~rows
         if count := int(left.sum()):
             zeros = {} if imitate else {"advantage": np.zeros(count)}
             parts.append(steps.take(left).with_columns({"trained": np.zeros(count, bool), **zeros}))
         return merged(parts) if parts else steps, metrics
+
+    def held_out_metrics(self) -> dict[str, float]:
+        """`held_out_logprob` is the mean over the roles."""
+        if not (self._data and self._data.holds_out):
+            return {}
+        with self.learning():
+            each = {self._prefix(t): t.learner.held_out_logprob() for t in self.trained}  # type: ignore[attr-defined]
+        return {f"{prefix}held_out_logprob": x for prefix, x in (each | {"": fmean(each.values())}).items()}
 
     def save(self, checkpoint: Checkpoint, **manifest: Any) -> dict[str, Any]:
         """Write all that is trained, and return the table that builds it as a policy."""
@@ -126,18 +141,33 @@ class Lineup:
 
     def _trainee(self, name: str, learner: Learner, checkpoint: Checkpoint | None) -> Trainee:
         config, spec = self._config, self._roles[name].policy
-        policy = load_policy(checkpoint.policy if checkpoint else spec, self._game)
+        policy = load_policy(checkpoint.policy if checkpoint else spec, self._games[0])
         if isinstance(policy, ByAgent):
             raise SparringError(f"{label(spec)} holds several roles. Name the one to train: RUN(role=NAME).")
         if not isinstance(policy, Trainable):
-            raise SparringError(f"The policy {label(spec)} cannot be trained. Use hf:NAME or trainable-table.")
+            raise SparringError(f"The policy {label(spec)} cannot be trained. Use hf:NAME, network or trainable-table.")
         if sum(role.policy is policy for role in self._roles.values()) > 1:
             raise SparringError(f"The role {name} is trained, so no other role can have the same policy object.")
         policy.start_training(derive(config.seed, "weights", *([] if name == MAIN else [name])))
+        if hasattr(learner, "prepare"):
+            learner.prepare(policy, self._lesson(name))
+        elif self._data:
+            raise SparringError("This learner learns from its own play, and has no use for `data`. Try learner=clone.")
         learner.attach(policy, max(config.updates - config.warm_updates, 0))
         if checkpoint:
             learner.load_state_dict(load_state(checkpoint.path))
         return Trainee(name, policy, learner)
+
+    def _prefix(self, trainee: Trainee) -> str:
+        return f"{trainee.name}/" if len(self.trained) > 1 else ""
+
+    def _lesson(self, name: str) -> Lesson:
+        seats = dict.fromkeys(
+            a for game in self._games for a in game.agents if a in self._role_of or a in players_of(game)
+        )
+        agents = [agent for agent in seats if self._role_of.get(agent, MAIN) == name]
+        lesson = Lesson(self._games, agents, derive(self._config.seed, "learner", name))
+        return self._data.lesson(lesson) if self._data else lesson
 
     def _frozen(self, name: str, game: Game) -> Policy:
         return load_policy(self._roles[name].policy, game)

@@ -10,6 +10,7 @@ from sparring.games.interface import name_of, players_of
 from sparring.learn.lineup import Lineup
 from sparring.play.tabulation import Played, rows_of
 from sparring.tables import Steps
+from sparring.tables.table import Floats
 
 
 def batch_metrics(played: Played, games: Sequence[Game], lineup: Lineup, *, warm: bool) -> dict[str, float]:
@@ -32,6 +33,17 @@ def batch_metrics(played: Played, games: Sequence[Game], lineup: Lineup, *, warm
                 metrics[f"{prefix}return/{agent}"] = seat.mean_return()
                 metrics[f"{prefix}invalid_rate/{agent}"] = seat.invalid_rate()
     return metrics
+
+
+def stretch_metrics(steps: Steps, ended: Sequence[tuple[Game, Floats]], games: Sequence[Game]) -> dict[str, float]:
+    """Of play in lanes. `ended` has each game's [episodes, agents] returns."""
+    metrics = {"decisions": len(steps), "ended_episodes": sum(len(returns) for _, returns in ended)}
+    logged: dict[str, float] = {**metrics, "entropy": float(steps["entropy"].mean())}
+    for game, returns in ended:
+        if len(returns):
+            means = zip(game.agents, returns.mean(0).tolist(), strict=True)
+            logged |= {f"{_prefix(game, games)}return/{agent}": mean for agent, mean in means}
+    return logged
 
 
 def game_metrics(logged: Mapping[str, float], game: Game, games: Sequence[Game]) -> dict[str, float]:

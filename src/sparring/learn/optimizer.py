@@ -10,6 +10,10 @@ from torch import Tensor
 from sparring.errors import SparringError
 
 
+def diverged(sign: str) -> SparringError:
+    return SparringError(f"Training has diverged: {sign}. Lower learner.learning_rate.")
+
+
 class Optimizer:
     """Drives a torch optimiser. `weights` is asked at every step, because a table grows as it meets new states.
 
@@ -23,13 +27,17 @@ class Optimizer:
     ) -> None:
         self._weights, self._rule, self._optimism = weights, rule, optimism
 
+    @property
+    def weights(self) -> list[Tensor]:
+        return list(self._weights().values())
+
     def step(self, learning_rate: float, max_norm: float) -> float:
         """Apply the gradients and clear them. Returns their norm before clipping."""
-        weights = list(self._weights().values())
+        weights = self.weights
         self._rule.param_groups[0].update(params=weights, lr=learning_rate)
         norm = float(torch.nn.utils.clip_grad_norm_(weights, max_norm or sys.float_info.max))
         if not isfinite(norm):
-            raise SparringError("Training has diverged: the gradient is not finite. Lower learner.learning_rate.")
+            raise diverged("the gradient is not finite")
         before = {weight: weight.detach().clone() for weight in weights if self._optimism and weight.grad is not None}
         self._rule.step()
         self._rule.zero_grad()

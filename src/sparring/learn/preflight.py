@@ -36,7 +36,7 @@ def _check(config: Config, metric: str, replaced: Path) -> Hashable:
     """Build all that is cheap to build. Returns what tells this variant's model from another's."""
     if metric == "score" and not config.evaluate.every:
         raise SparringError("evaluate.every is 0, so there is no score to compare. Raise it, or choose a --metric.")
-    games = [load_game(game) for game in [*config.game, *config.evaluate.held_out]]
+    games = [load_game(game) for game in [*(config.game or ()), *config.evaluate.held_out]]
     catalogue.build("learner", config.learner)
     opponents = config.evaluate.opponents
     for names in [opponents] if isinstance(opponents, list) else opponents.values():

@@ -18,6 +18,7 @@ from sparring.play.runner import play_out, report_failures
 from sparring.play.supply import Supplier
 from sparring.play.tabulation import Played, merged, rows_of, tabulate
 from sparring.policies import load_policy
+from sparring.policies.arrays import ArrayPolicy
 from sparring.policies.teacher import Taught
 from sparring.seeds import derive
 from sparring.tables import Steps
@@ -67,8 +68,9 @@ class SelfPlay:
         seated = [(self._adapted(game, last), seats) for game, seats in seated]
         size = 1 if warm else config.group_size  # a teacher would only repeat itself
         plans = plan(seated, config.episodes, size, derive(config.seed, "warm" if warm else "train"), first)
-        if config.rewards:
-            plans = [planned._replace(rewards=config.rewards) for planned in plans]
+        features = any(isinstance(trainee.policy, ArrayPolicy) for trainee in self._lineup.trained)
+        if config.rewards or features:
+            plans = [planned._replace(rewards=config.rewards, features=features) for planned in plans]
         return self.opponents.seat(plans) if self.opponents and not warm else plans
 
     def _adapted(self, game: Game, last: Mapping[str, float]) -> Game:

@@ -53,6 +53,7 @@ def play(
         check_target(Path(out), force=force)
     game = load_game(game)
     plans = plan([(game, load_seats(policies, game))], episodes, group_size, derive(seed, "play"))
+    plans = [planned._replace(features=True) for planned in plans]
     with spending_limit(max_cost):
         played = run(plans, referee, progress)
     if out is not None:

@@ -7,10 +7,10 @@ from typing import Any
 
 from sparring.errors import Outage, SparringError, cause_of
 from sparring.games import Outcome, View
-from sparring.games.interface import cast_of, is_finite, name_of
+from sparring.games.interface import Action, any_move, cast_of, is_finite, name_of
 from sparring.play.plans import Plan, Referee
 from sparring.policies import Decision, Request
-from sparring.seeds import derive, pick
+from sparring.seeds import derive
 
 _CAST_TURNS = 10_000  # beyond the limit on the players' turns
 
@@ -48,6 +48,7 @@ class Episode:
         self._tick = self._turns = 0
         self._prefixes: dict[str, Sequence[int]] = {}
         self._wound_up = self._closed = False
+        self._global: tuple[float, ...] = ()
 
     @property
     def failed(self) -> bool:
@@ -75,14 +76,15 @@ class Episode:
         ]
 
     def record(self, request: Request, decision: Decision) -> None:
-        agent, legal, action = request.agent, request.view.actions, decision.action
+        agent, action = request.agent, decision.action
         if isinstance(action, str) and not action.isascii():  # no table can hold half a character
             action = action.encode(errors="replace").decode()
         if decision.truncated is not None and agent not in self._cast:
             self.reason = self.reason or decision.truncated
             return
         error = decision.truncated if decision.error is None else decision.error
-        invalid = error is None and (not isinstance(action, str) or (legal is not None and action not in legal))
+        action = request.view.accepted(action)
+        invalid = error is None and action is None
         if invalid and self._waiting[agent] < self._referee.retries:
             self._waiting[agent] += 1
             action = None
@@ -91,8 +93,8 @@ class Episode:
             if invalid and agent in self._cast:  # no player is to blame, and a guess would be a made-up score
                 action, error = None, f"The {agent} gave no valid reply."
             elif invalid:
-                substitute = self._referee.invalid == "random" and legal
-                action = substitute[pick([1] * len(substitute), request.seed, "substitute")] if substitute else None
+                substitute = self._referee.invalid == "random"
+                action = any_move(request.view, request.seed, "substitute") if substitute else None
             self._actions[agent] = action
         self._add_row(request, decision, action, invalid=invalid)
         if error is not None or self.failed:
@@ -159,7 +161,7 @@ class Episode:
         if agent in self.latest:
             self.latest[agent]["reward"] += reward
 
-    def _add_row(self, request: Request, decision: Decision, action: str | None, *, invalid: bool) -> None:
+    def _add_row(self, request: Request, decision: Decision, action: Action | None, *, invalid: bool) -> None:
         agent = request.agent
         row = {
             **self.about,
@@ -179,10 +181,21 @@ class Episode:
             row["round"] = self._round
         self.rows.append(row)
         said = {"response": str(decision.action)} if invalid and decision.action is not None else None
+        if self.plan.features and request.view.features:
+            said = (said or {}) | self._numbers(request.view)
         self.columns.append(said | dict(decision.columns) if said else decision.columns)
         self.latest[agent], self.memory[agent] = row, decision.memory
         self._memories.append(decision.memory)
         self._turns += agent not in self._cast
+
+    def _numbers(self, view: View) -> dict[str, Any]:
+        """What a network learns from."""
+        columns = {"features": view.features, "legal": view.actions or None, "global_features": self._global or None}
+        return {name: value for name, value in columns.items() if value is not None}
+
+    def _look(self) -> None:
+        if self.plan.features and hasattr(self.state, "global_features"):
+            self._global = tuple(map(float, self.state.global_features()))
 
     def _start(self) -> None:
         self.state = self.plan.game.start(self.plan.group_seed)
@@ -217,7 +230,7 @@ class Episode:
 
     def _open_tick(self) -> None:
         self._waiting = dict.fromkeys(self.state.to_act(), 0)  # with the tries that each has used
-        self._actions: dict[str, str | None] = {}
+        self._actions: dict[str, Action | None] = {}
         if not self._waiting.keys() <= self.returns.keys():
             raise SparringError(
                 f"to_act() of {self.about['game']} gave {self.state.to_act()!r}. "
@@ -231,6 +244,7 @@ class Episode:
             raise Outage("The game's cast goes on without an end.")
         else:
             self._views = {agent: self.state.view(agent) for agent in self._waiting}
+            self._look()
             self._round = number if type(number := getattr(self.state, "round", None)) is int else None
 
     def _truncate(self, reason: str) -> None:
@@ -250,7 +264,8 @@ class Episode:
 
     def _finish(self, outcome: str) -> None:
         self.outcome = "truncated" if self._wound_up else outcome
-        cut = self.outcome == "truncated"
+        if cut := self.outcome == "truncated":
+            self._look()
         for agent, (_, policy) in self.plan.seats.items():
             if (cut and agent in self.latest) or hasattr(policy, "ended"):
                 self.last_views[agent] = self.state.view(agent)
@@ -258,3 +273,5 @@ class Episode:
             row["truncated" if cut else "terminated"] = True
             if cut:  # a critic must be able to value the state that no row saw
                 row["next_observation"] = self.last_views[agent].observation
+                if self.plan.features and self.last_views[agent].features:
+                    row |= {f"next_{name}": x for name, x in self._numbers(self.last_views[agent]).items()}

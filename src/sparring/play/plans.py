@@ -48,7 +48,7 @@ class Plan(NamedTuple):
 
     A branch first replays its `opening` of agents and decisions. Then `prefix` names an agent, and the tokens that
     its next reply starts with. An agent in `rewards` gets on its rows a weighted sum of agents' rewards and the
-    game's metrics, in place of its own reward.
+    game's metrics, in place of its own reward. With `features`, rows also hold what a network learns from.
     """
 
     game: Game
@@ -59,6 +59,7 @@ class Plan(NamedTuple):
     opening: Sequence[tuple[str, Decision]] = ()
     prefix: tuple[str, Sequence[int]] | None = None
     rewards: Mapping[str, Mapping[str, float]] = {}
+    features: bool = False
 
 
 def check_groups(episodes: int, group_size: int) -> None:

@@ -15,7 +15,7 @@ from sparring.tables import Results, Steps
 from sparring.tables.results import USAGE
 from sparring.tables.table import from_rows
 
-_NO_STEPS = pa.table({"episode": pa.array([], pa.int64()), "reward": pa.array([], pa.float64())})
+NO_STEPS = pa.table({"episode": pa.array([], pa.int64()), "reward": pa.array([], pa.float64())})
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,9 @@ def merged(parts: Sequence[Steps]) -> Steps:
 
 def _step_table(episodes: Sequence[Episode]) -> pa.Table:
     if not (rows := [row for episode in episodes for row in episode.rows]):
-        return _NO_STEPS
+        return NO_STEPS
+    if {type(row["action"]) for row in rows} >= {str, tuple}:  # one column cannot hold both
+        rows = [row | {"action": str([*row["action"]])} if type(row["action"]) is tuple else row for row in rows]
     table = from_rows(rows)
     # Equal decisions are one object, so a long prompt is converted once however many rows hold it.
     extras = [columns for episode in episodes for columns in episode.columns]

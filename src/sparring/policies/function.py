@@ -11,7 +11,7 @@ from sparring.policies.interface import Decision, Policy, Request
 class FunctionPolicy:
     """A plain function from one view to a move."""
 
-    function: Callable[[View], str | None]
+    function: Callable[[View], Any]
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         return [self._decide(request.view) for request in requests]

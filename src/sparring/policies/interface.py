@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeGuard, runtime_checkable
 
 from sparring.games import State, View
+from sparring.games.interface import Action
 from sparring.tables import Steps
 from sparring.tables.table import Ints
 
@@ -42,14 +43,14 @@ class Decision:
     """A move, or why there is none.
 
     Attributes:
-        action: None for an invalid reply.
+        action: Text, or numbers where the view has a box. None for an invalid reply.
         columns: More columns for its row.
         memory: Comes back with this agent's next request in this episode.
         error: The cause of an outage, which makes the episode missing data.
         truncated: Why the agent cannot go on, as with a full context. The episode ends there.
     """
 
-    action: str | None
+    action: Action | None
     columns: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     memory: Any = field(default=None, kw_only=True)
     error: str | None = field(default=None, kw_only=True)
@@ -91,7 +92,7 @@ class Trainable(Policy, Protocol):
     def score(self, steps: Steps, *, entropy: bool = True) -> Iterator[Scores]:
         """Score the moves in `steps`, whole rows at a time. Each part has its own graph."""
 
-    def follow(self, request: Request, action: str) -> Decision:
+    def follow(self, request: Request, action: Action) -> Decision:
         """The decision that makes another's move, with all the columns that `score` needs."""
 
     def save(self, folder: Path) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from sparring.games.interface import any_move
 from sparring.policies.interface import Decision, Policy, Request, Trainable
-from sparring.seeds import pick, uniform
+from sparring.seeds import uniform
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,10 @@ class Taught:
         return [self._follow(replace(r, memory=m[1]), d) for r, m, d in zip(requests, memories, shown, strict=True)]
 
     def _follow(self, request: Request, shown: Decision) -> Decision:
-        legal, paid = request.view.actions, {key: x for key, x in shown.columns.items() if key == "cost"}
-        if not isinstance(shown.action, str) or (legal is not None and shown.action not in legal):
+        paid = {key: x for key, x in shown.columns.items() if key == "cost"}
+        if (action := request.view.accepted(shown.action)) is None:
             return replace(shown, columns=paid, memory=(shown.memory, request.memory))
         slips = uniform(request.seed, "slip") < self.noise
-        followed = self.student.follow(
-            request, legal[pick([1] * len(legal), request.seed, "to")] if legal and slips else shown.action
-        )
+        slip = any_move(request.view, request.seed, "to") if slips else None
+        followed = self.student.follow(request, slip or action)
         return replace(followed, columns={**followed.columns, **paid}, memory=(shown.memory, followed.memory))

@@ -4,6 +4,7 @@ from random import Random
 from typing import Any
 
 from sparring.games import ToolCall, View
+from sparring.games.interface import Action, any_move
 from sparring.games.messages import write_move
 from sparring.policies.distribution import Distribution, legal_moves
 from sparring.policies.interface import Decision, Request
@@ -24,7 +25,11 @@ class Uniform(Distribution):
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         listed = iter(super().act([request for request in requests if request.view.actions is not None]))
-        return [Decision(_Babbler(r.view, r.seed).move()) if r.view.actions is None else next(listed) for r in requests]
+        return [Decision(_unlisted(r.view, r.seed)) if r.view.actions is None else next(listed) for r in requests]
+
+
+def _unlisted(view: View, seed: int) -> Action:
+    return any_move(view, seed) if view.box else _Babbler(view, seed).move()
 
 
 class _Babbler:

@@ -18,6 +18,7 @@ _DASHES = ("-", "--", ":", "-.")
 # Which metrics share a chart, in order of interest. The first group of a pattern is the game, if it is named.
 _CHARTS = {
     r"(.+/)?exploitability": "Exploitability (exact; 0 is an equilibrium)",
+    r"(.+/)?held_out_logprob": "Log-probability of held-out moves",
     r"(?!.*game/)(.+/)?value/.+": "Return (exact)",
     r"(.+/)?vs_self/return(?:/.+)?": "Return in evaluation",
     r"(.+/)?vs_(?!self/)(.+)/return(?:/.+)?": "Return against {}",
@@ -27,6 +28,7 @@ _CHARTS = {
     r"()failed_episodes": "Failed episodes",
     r"(.+/)?entropy": "Entropy per decision (nats)",
     r"()invalid_rate": "Share of invalid moves",
+    r"(.+/)?value_loss": "The critic's loss",
     r"(.+/)?kl": "Divergence from the starting policy",
 }
 

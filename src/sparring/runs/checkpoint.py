@@ -9,6 +9,7 @@ from sparring.files import check_version, read_json, write_json
 VERSION = 1
 MANIFEST = "checkpoint.json"
 ROLES = "roles"
+_LANES = "lanes.json"
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,17 @@ class Checkpoint:
 
     def write_pool(self, state: dict[str, Any]) -> None:
         write_json(self.pool, {"version": VERSION, **state})
+
+    def read_lanes(self) -> dict[str, Any]:
+        """The episodes that were in progress, if any were."""
+        if not (path := self.path / _LANES).exists():
+            return {}
+        check_version(path, state := read_json(path), VERSION)
+        return state
+
+    def write_lanes(self, state: dict[str, Any]) -> None:
+        if state:
+            write_json(self.path / _LANES, {"version": VERSION, **state})
 
     def role(self, name: str) -> "Checkpoint":
         """Of a run that trains several roles, the part that holds one."""

@@ -26,6 +26,7 @@ class Run(Workspace):
 
     def __init__(self, path: str | Path) -> None:
         super().__init__(path)
+        self.data = self.path / "data.parquet"
         self._config = self.path / "config.toml"
         self._metrics = self.path / "metrics.jsonl"
         self._steps = self.path / "steps"
@@ -74,11 +75,19 @@ class Run(Workspace):
         return self._config.is_file() and _MARK.encode() in self._config.read_bytes()
 
     def finished(self, updates: int) -> bool:
-        """Whether it has ended after just this many updates. The report is the last thing that a run writes."""
-        return self.report.is_file() and [row["update"] for row in self.metrics()[-1:]] == [updates]
+        """Whether it has ended after just this many updates, or early. The report is the last thing that it writes."""
+        if not self.report.is_file():
+            return False
+        done, patience = [row["update"] for row in self.metrics()[-1:]], self.config().get("data", {}).get("patience")
+        return done == [updates] or bool(patience and self.out_of_patience(patience))
+
+    def out_of_patience(self, evaluations: int) -> bool:
+        """Whether so many have gone by since the best score."""
+        scores = [row["score"] for row in self.metrics() if "score" in row]
+        return bool(scores) and len(scores) - 1 - scores.index(max(scores)) >= evaluations
 
     def clear(self) -> None:
-        for path in (self._checkpoints, self._steps, self._metrics, self.report):
+        for path in (self._checkpoints, self._steps, self._metrics, self.data, self.report):
             remove(path)
 
     def write_config(self, config: Mapping[str, Any]) -> None:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from sparring.errors import SparringError
 from sparring.tables import cells, storage
+from sparring.tables.columns import ROW_NUMBER
 from sparring.tables.logs import recognise
 from sparring.tables.logs.log import not_finite
 from sparring.tables.table import Ints, Table, first_rows
@@ -84,3 +85,8 @@ class Steps(Table):
             raise not_finite(int(row), column, values[row].as_py())
         if not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
             self.arrow = self.with_columns({column: numbers}).arrow
+
+
+def row_error(steps: Steps, row: Any, fault: str) -> SparringError:
+    """Names the row by its `row_number`, which part of a file's table has from the whole."""
+    return SparringError(f"Row {steps[ROW_NUMBER][row] if ROW_NUMBER in steps else row + 1} {fault}")

@@ -49,4 +49,4 @@ def bench_for(game: Game, timeout: float) -> Iterator[Bench]:
 
 def random_moves(views: dict[str, View], *path: int | str) -> Moves:
     requests = [Request(view=view, agent=agent, seed=derive(agent, *path)) for agent, view in views.items()]
-    return {agent: str(decision.action) for agent, decision in zip(views, Uniform().act(requests), strict=True)}
+    return {agent: decision.action for agent, decision in zip(views, Uniform().act(requests), strict=True)}

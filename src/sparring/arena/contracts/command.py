@@ -95,7 +95,7 @@ def _play(walk: Walk, episode: int, player: Policy, max_turns: int) -> None:
         walk.step(moves | _ask(walk, player, episode, memory))
 
 
-def _ask(walk: Walk, player: Policy, episode: int, memory: dict[str, Any]) -> dict[str, str]:
+def _ask(walk: Walk, player: Policy, episode: int, memory: dict[str, Any]) -> dict[str, Any]:
     """The policy's moves. It is the game that is checked, so an invalid one is just left out."""
     moves, branch = {}, getattr(walk.state, "branch", None)
     for agent, view in walk.now.views.items():
@@ -108,7 +108,7 @@ def _ask(walk: Walk, player: Policy, episode: int, memory: dict[str, Any]) -> di
                 walk.bench.outages.append(decision.error)
                 raise Stop
             memory[agent] = decision.memory
-            if isinstance(decision.action, str) and (view.actions is None or decision.action in view.actions):
+            if view.accepted(decision.action) is not None:
                 moves[agent] = decision.action
     return moves
 

@@ -1,9 +1,9 @@
 """What a check finds."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-Moves = dict[str, str]
+Moves = dict[str, Any]
 
 
 @dataclass(frozen=True)

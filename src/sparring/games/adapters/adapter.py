@@ -11,7 +11,7 @@ import tomli_w
 from sparring import catalogue
 from sparring.errors import SparringError, cause_of, extras_explained
 from sparring.games.adapters.surroundings import Surroundings
-from sparring.games.interface import Outcome, Scoring, View
+from sparring.games.interface import Action, Outcome, Scoring, View, forfeit_at
 from sparring.specs import anchored
 
 Source = str | Callable[..., Any]
@@ -81,7 +81,7 @@ class AdapterState(ABC):
         self._game, self._steps = game, 0
         self._paid = dict.fromkeys(game.agents, 0.0)
         self.movers: Sequence[str] = ()
-        seed = int(seed) % _SEEDS
+        seed = library_seed(seed)
         self.surroundings = Surroundings(seed, quiet=game.quiet)
         with self.surroundings.entered():
             self.reset(seed)
@@ -91,7 +91,7 @@ class AdapterState(ABC):
         """Make `env`, and start it."""
 
     @abstractmethod
-    def advance(self, moves: Mapping[str, str]) -> Outcome: ...
+    def advance(self, moves: Mapping[str, Action]) -> Outcome: ...
 
     @abstractmethod
     def view(self, agent: str) -> View: ...
@@ -99,13 +99,13 @@ class AdapterState(ABC):
     def to_act(self) -> Sequence[str]:
         return self.movers
 
-    def step(self, actions: Mapping[str, str]) -> Outcome:
+    def step(self, actions: Mapping[str, Action]) -> Outcome:
         if not self.movers:
             raise SparringError("The episode is over, so no move can be made.")
         for agent in self.movers:
-            move, legal = actions.get(agent), self.view(agent).actions
-            if not isinstance(move, str) or (legal is not None and move not in legal):
-                raise SparringError(f"{agent} cannot play {move!r}. Legal: {', '.join(legal or ['any text'])}.")
+            if (view := self.view(agent)).accepted(move := actions.get(agent)) is None:
+                legal = view.box or ", ".join(view.actions or ["any text"])
+                raise SparringError(f"{agent} cannot play {move!r}. Legal: {legal}.")
         with self.surroundings.entered():
             outcome = self.advance({agent: actions[agent] for agent in self.movers})
         for agent, reward in outcome.rewards.items():
@@ -117,23 +117,17 @@ class AdapterState(ABC):
         return Outcome(rewards=outcome.rewards, terminated=outcome.terminated, truncated=cut, metrics=outcome.metrics)
 
     def forfeit(self, agents: Collection[str]) -> Outcome:
-        """These agents end on the worst return. So does their team, while opponents share what they lose."""
-        game, worst = self._game, self._game.worst_return
-        if worst is None:
-            raise SparringError(
-                f"{next(iter(agents))} made an invalid move, and nothing says what that costs in {game.name}. Give the "
-                "game its lowest possible return as the setting worst_return, or set invalid=random."
-            )
-        losers = game.agents if game.scoring == "team" else agents
-        totals = {agent: min(worst, self._paid[agent]) for agent in losers}
-        if game.scoring in ("win-loss", "margin") and (others := [a for a in game.agents if a not in losers]):
-            totals |= dict.fromkeys(others, -sum(totals.values()) / len(others))
+        outcome = forfeit_at(self._game.worst_return, agents, self._paid, self._game.scoring, self._game.name)
         self.movers = ()
-        return Outcome(rewards={agent: total - self._paid[agent] for agent, total in totals.items()}, terminated=True)
+        return outcome
 
     def close(self) -> None:
         with self.surroundings.entered():
             self.env.close()
+
+
+def library_seed(seed: int) -> int:
+    return int(seed) % _SEEDS
 
 
 def _spelt(value: Any) -> str:

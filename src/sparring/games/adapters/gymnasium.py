@@ -1,5 +1,6 @@
 """Gymnasium's environments as games of one agent."""
 
+from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from sparring.errors import SparringError, unknown
 from sparring.games.adapters.gymnasium_words import WORDINGS
+from sparring.games.adapters.lanes import ByAgent, LibraryLanes
 from sparring.games.adapters.spaced import STEP_LIMIT, SpacedGame, SpacedState
 from sparring.games.adapters.wording import Wording
 from sparring.games.interface import Outcome
@@ -24,6 +26,10 @@ class GymGame(SpacedGame):
 
     def start(self, seed: int) -> "GymState":
         return GymState(self, seed)
+
+    @cached_property
+    def lanes(self) -> Any:
+        return partial(GymLanes, self) if GymLanes.suit(self) else None
 
     def look_up(self) -> type[Wording]:
         module, _, name = self.source.rpartition(":")
@@ -58,6 +64,17 @@ class GymState(SpacedState):
         self.see(AGENT, observation, info, None if terminated or truncated else self.env.action_space)
         rewards = {AGENT: float(np.asarray(reward).item())}
         return Outcome(rewards=rewards, terminated=bool(terminated), truncated=bool(truncated))
+
+
+class GymLanes(LibraryLanes):
+    def reset(self, env: Any, seed: int) -> tuple[ByAgent, ByAgent]:
+        observation, info = env.reset(seed=seed)
+        return {AGENT: observation}, {AGENT: info}
+
+    def act(self, env: Any, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
+        observation, reward, terminated, truncated, info = env.step(actions[AGENT])
+        paid = np.asarray(reward).item()
+        return {AGENT: observation}, {AGENT: paid}, {AGENT: terminated}, {AGENT: truncated}, {AGENT: info}
 
 
 def _time_limit(env: Any) -> int | None:

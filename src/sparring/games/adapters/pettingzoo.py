@@ -1,12 +1,15 @@
 """PettingZoo's environments, in which agents take turns (AEC) or move at once (parallel)."""
 
 from collections.abc import Mapping
+from functools import cached_property, partial
+from importlib import import_module
 from typing import Any
 
 import pettingzoo
 from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 
 from sparring.errors import SparringError, unknown
+from sparring.games.adapters.lanes import ByAgent, LibraryLanes
 from sparring.games.adapters.pettingzoo_words import WORDINGS
 from sparring.games.adapters.spaced import STEP_LIMIT, SpacedGame, SpacedState
 from sparring.games.adapters.wording import Wording
@@ -24,7 +27,18 @@ class PettingZooGame(SpacedGame):
     def start(self, seed: int) -> SpacedState:
         return ParallelState(self, seed) if self._parallel else TurnsState(self, seed)
 
+    @property
+    def layout(self) -> Any:
+        """Where agents take turns, the name of a move can depend on the position, so only play can find them."""
+        return super().layout if self._parallel else None
+
+    @cached_property
+    def lanes(self) -> Any:
+        return partial(ParallelLanes, self) if self._parallel and ParallelLanes.suit(self) else None
+
     def look_up(self) -> type[Wording]:
+        if self.source.startswith("mpe/"):
+            import_module("mpe2")  # which registers its ids
         for form in ("parallel", "aec"):
             try:
                 self._form, self._spec = form, pettingzoo.spec(form, self.source)
@@ -79,6 +93,14 @@ class ParallelState(_State):
                 self.see(agent, observations[agent], infos.get(agent), self.env.action_space(agent))
             elif agent in observations:
                 self.see(agent, observations[agent])
+
+
+class ParallelLanes(LibraryLanes):
+    def reset(self, env: Any, seed: int) -> tuple[ByAgent, ByAgent]:
+        return env.reset(seed=seed)
+
+    def act(self, env: Any, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
+        return env.step(actions)
 
 
 class TurnsState(_State):

@@ -3,16 +3,20 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
 from pydantic import FiniteFloat, PositiveInt, validate_call
 
 from sparring.errors import SparringError
 from sparring.games.adapters.adapter import Adapter, AdapterState, Source
-from sparring.games.adapters.spaces import choices, mask_in, objection
+from sparring.games.adapters.spaces import as_features, box_of, choices, feature_count, mask_in, objection
 from sparring.games.adapters.wording import Wording
-from sparring.games.interface import Outcome, Scoring, View
+from sparring.games.interface import Action, Outcome, Scoring, View
+from sparring.games.layout import Layout, one_box
 
 STEP_LIMIT = 1000  # for each agent, where the library sets none
 
@@ -54,7 +58,8 @@ class SpacedGame(Adapter):
                 self.scoring, self.rules = scoring or words.scoring, rules or words.rules
                 known = words.worst_return(self.step_limit or STEP_LIMIT)
         self.worst_return = known if worst_return is None else worst_return
-        self.agents = tuple(seats)
+        self.agents, self.spaces = tuple(seats), seats
+        self.widths = {agent: feature_count(observations) for agent, (_, observations) in seats.items()}
         for actions, observations in seats.values():
             self._check(actions, observations if self.wording is Wording else None)
 
@@ -68,6 +73,28 @@ class SpacedGame(Adapter):
     @abstractmethod
     def inspect(self, env: Any) -> dict[str, tuple[Any, Any]]:
         """Settle `step_limit`, and give each agent's action space and observation space."""
+
+    @cached_property
+    def menus(self) -> dict[str, dict[str, Any]]:
+        """Each agent's actions by name. Empty for a Box."""
+        with self.trial(), closing(self.make()) as made:
+            words = self.wording(made.unwrapped)
+            listed = {a: [] if box_of(space) else choices(space) for a, (space, _) in self.spaces.items()}
+            return {a: {self.name_move(words, a, x): x for x in actions} for a, actions in listed.items()}
+
+    @property
+    def layout(self) -> Layout:
+        if not all(self.widths.values()) or any(isinstance(space, spaces.Text) for space, _ in self.spaces.values()):
+            raise SparringError(
+                f"A network cannot play {self.name}: it needs numbers to read, and moves that are no text."
+            )
+        box = one_box({box_of(actions) for actions, _ in self.spaces.values()}, self.name)
+        return Layout(self.widths, {agent: tuple(menu) for agent, menu in self.menus.items()}, box)
+
+    def name_move(self, words: Wording, agent: Any, action: Any) -> str:
+        if self.move_names:
+            return self.move_names[action - self.spaces[str(agent)][0].start]
+        return words.name(agent, action)
 
     def _check(self, actions: Any, observations: Any) -> None:
         if reason := objection(actions, observations):
@@ -100,29 +127,37 @@ class SpacedState(AdapterState):
 
     def view(self, agent: str) -> View:
         view = self.views.get(agent) or View(observation="You are not in play.", rules=self.game.rules)
-        return view if agent in self.movers else View(observation=view.observation, actions=(), rules=view.rules)
+        return view if agent in self.movers else replace(view, actions=(), box=None)
 
-    def step(self, actions: Mapping[str, str]) -> Outcome:
-        texts = {a: self._menus[a] for a in self.movers if self.views[a].actions is None and a in actions}
+    def step(self, actions: Mapping[str, Action]) -> Outcome:
+        texts = {a: self._menus[a] for a in self.movers if isinstance(self._menus[a], spaces.Text) and a in actions}
         offenders = [agent for agent, space in texts.items() if actions[agent] not in space]
         return self.forfeit(offenders) if offenders else super().step(actions)
 
-    def advance(self, moves: Mapping[str, str]) -> Outcome:
+    def advance(self, moves: Mapping[str, Action]) -> Outcome:
         self._words.prepare()
-        return self.act(
-            {a: move if self.views[a].actions is None else self._menus[a][move] for a, move in moves.items()}
-        )
+        return self.act({agent: self._action(agent, move) for agent, move in moves.items()})
 
     def see(self, agent: Any, observation: Any, info: Any = None, space: Any = None) -> None:
         """`space` holds the actions of an agent that is to move."""
-        names = None
-        if isinstance(space, spaces.Text):
-            self._menus[str(agent)] = space
+        game, seat, names, box = self.game, str(agent), None, box_of(space)
+        if box or isinstance(space, spaces.Text):
+            self._menus[seat] = space
         elif space is not None:
-            legal, given = choices(space, mask_in(observation, info)), self.game.move_names
-            if not legal:
+            if not (legal := choices(space, mask_in(observation, info))):
                 raise ValueError(f"{agent} is to move, but its action_mask allows nothing")
-            names = [given[x - space.start] if given else self._words.name(agent, x) for x in legal]
-            self._menus[str(agent)] = dict(zip(names, legal, strict=True))
-        text = self._words.observe(agent, observation)
-        self.views[str(agent)] = View(observation=text, actions=names, rules=self.game.rules)
+            names = [game.name_move(self._words, agent, action) for action in legal]
+            self._menus[seat] = dict(zip(names, legal, strict=True))
+        self.views[seat] = View(
+            observation=self._words.observe(agent, observation),
+            actions=names,
+            box=box,
+            rules=f"{game.rules} A move is a list of numbers: {box}." if box else game.rules,
+            features=tuple(as_features(game.spaces[seat][1], observation).tolist()) if game.widths[seat] else (),
+        )
+
+    def _action(self, agent: str, move: Action) -> Any:
+        menu, view = self._menus[agent], self.views[agent]
+        if view.box:
+            return np.array(view.box.read(move), menu.dtype).reshape(menu.shape)
+        return move if view.actions is None else menu[move]

@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sparring.games.box import Box
+from sparring.tables.table import Floats
+
 MAX_MOVES = 100_000
 MAX_NUMBERS = 10_000  # in one observation
 
@@ -27,6 +30,28 @@ def as_text(value: Any) -> str:
     if isinstance(value, tuple | list):
         return f"({', '.join(map(as_text, value))})"
     return str(value)
+
+
+def box_of(space: Any) -> Box | None:
+    return Box(space.low.ravel(), space.high.ravel()) if isinstance(space, spaces.Box) else None
+
+
+def feature_count(space: Any) -> int:
+    """0 where observations are not a fixed list of numbers, or too long a one."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        counts = [feature_count(part) for key, part in (_parts(space) or {}).items() if key != "action_mask"]
+        return sum(counts) if all(counts) else 0
+    numeric = isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
+    return count if numeric and (count := spaces.flatdim(space)) <= MAX_NUMBERS else 0
+
+
+def as_features(space: Any, value: Any) -> Floats:
+    """As Gymnasium flattens it, so a discrete value is one-hot, but without the action mask."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        parts = (_parts(space) or {}).items()
+        return np.concatenate([as_features(part, value[key]) for key, part in parts if key != "action_mask"])
+    flat: Any = value if isinstance(space, spaces.Box) else spaces.flatten(space, value)
+    return np.asarray(flat, np.float32).ravel()
 
 
 def mask_in(observation: Any, info: Any) -> Any:
@@ -50,10 +75,12 @@ def choices(space: Any, mask: Any = None) -> list[Any]:
 
 def objection(actions: Any, observations: Any) -> str | None:
     """Why an agent with these spaces cannot be played, if it cannot."""
-    if not isinstance(actions, spaces.Text):
+    if isinstance(actions, spaces.Box):
+        if not (actions.is_bounded() and actions.dtype.kind == "f" and (actions.low < actions.high).all()):
+            return "its actions must be floats between a finite low and a higher high. Wrap it to have such actions"
+    elif not isinstance(actions, spaces.Text):
         if (count := _count(actions)) is None:
-            kind = "continuous" if "Box" in repr(actions) else "of a kind that cannot be listed"
-            return f"its actions are {kind}, and a move must be one of a list, or text. Wrap it to have such actions"
+            return "its actions can neither be listed nor are they one Box, or text. Wrap it to have such actions"
         if count > MAX_MOVES:
             return f"it has over {MAX_MOVES:,} moves to choose from. Wrap it to take a move in several steps"
     if _numbers(observations) > MAX_NUMBERS:

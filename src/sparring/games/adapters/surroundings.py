@@ -68,6 +68,12 @@ class Surroundings:
                 turn.outside.pop().install()
             turn.lock.release()
 
+    def drawn_from(self) -> bool:
+        """Whether anything inside has used the generators."""
+        with (fresh := Surroundings(self._seed)).entered():
+            pass
+        return self._own is not None and fresh._own is not None and self._own[:2] != fresh._own[:2]
+
 
 def _take_turn() -> _Turn:
     global _turn

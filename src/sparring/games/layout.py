@@ -1,0 +1,114 @@
+"""The sizes that a network needs to know of a game."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparring.errors import SparringError, listed
+from sparring.games.box import Box
+from sparring.games.interface import Game, View, any_move, name_of, players_of
+from sparring.seeds import derive
+
+_PROBED_EPISODES, _PROBED_TICKS = 200, 5000
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Agents with fewer features than others are padded with zeros, and their moves are pooled by name.
+
+    Attributes:
+        widths: How many features each agent has.
+        menus: All moves that each agent can ever make. They are empty where there is a `box`.
+        global_width: How many features the game has for a critic that may know everything.
+        numbered: The game itself has put the menus in order, so a log may give a move by its place.
+    """
+
+    widths: Mapping[str, int]
+    menus: Mapping[str, Sequence[str]]
+    box: Box | None = None
+    global_width: int = 0
+    numbered: bool = True
+
+    @cached_property
+    def agents(self) -> tuple[str, ...]:
+        return tuple(self.widths)
+
+    @cached_property
+    def width(self) -> int:
+        return max(self.widths.values())
+
+    @cached_property
+    def moves(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(move for menu in self.menus.values() for move in menu))
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        return {move: place for place, move in enumerate(self.moves)}
+
+    @cached_property
+    def allowed(self) -> NDArray[np.bool_]:
+        """[agents, moves]"""
+        return np.array([np.isin(self.moves, self.menus[agent]) for agent in self.agents], bool)
+
+    def summary(self) -> str:
+        return f"{self.width} features and the moves {self.box or listed(self.moves)}"
+
+    def as_table(self) -> dict[str, Any]:
+        menus, box = {agent: [*menu] for agent, menu in self.menus.items()}, self.box and vars(self.box)
+        sizes = {"widths": dict(self.widths), "global_width": self.global_width}
+        return {**sizes, "menus": menus, "box": box, "numbered": self.numbered}
+
+    @classmethod
+    def from_table(cls, table: Mapping[str, Any]) -> "Layout":
+        return cls(**{**table, "box": table["box"] and Box(**table["box"])})
+
+
+def layout_of(game: Game) -> Layout:
+    """As the game states it, or else as random play finds it."""
+    if isinstance(layout := getattr(game, "layout", None), Layout):
+        return layout
+    widths, menus, boxes, global_width = dict[str, int](), dict[str, set[str]](), set[Box | None](), 0
+    for agent, view, state in _random_views(game):
+        if not view.features:
+            raise SparringError(
+                f"A network needs numbers, and {name_of(game)} gives {agent} no `features` in its view."
+            )
+        if view.actions is None and view.box is None:
+            raise SparringError(f"{name_of(game)} asks {agent} for free text, which a network cannot write.")
+        widths[agent] = len(view.features)
+        menus.setdefault(agent, set()).update(view.actions or ())
+        boxes.add(view.box)
+        if hasattr(state, "global_features"):
+            global_width = len(state.global_features())
+    stated, agents = getattr(game, "moves", None), [agent for agent in game.agents if agent in widths]
+    stated = stated if isinstance(stated, list | tuple) else None
+    named = {agent: stated or sorted(menus[agent], key=lambda move: (len(move), move)) for agent in agents}
+    return Layout({a: widths[a] for a in agents}, named, one_box(boxes, name_of(game)), global_width, bool(stated))
+
+
+def one_box(boxes: set[Box | None], name: str) -> Box | None:
+    if len(boxes) != 1:
+        raise SparringError(f"A network needs all moves in {name} to be listed, or all to lie in the same box.")
+    return next(iter(boxes))
+
+
+def _random_views(game: Game) -> Iterator[tuple[str, View, Any]]:
+    ticks, players = 0, players_of(game)
+    for episode in range(_PROBED_EPISODES):
+        state = game.start(derive("layout", episode))
+        try:
+            while (movers := state.to_act()) and (ticks := ticks + 1) <= _PROBED_TICKS:
+                views = {agent: state.view(agent) for agent in movers}
+                yield from ((agent, view, state) for agent, view in views.items() if agent in players)
+                outcome = state.step({agent: any_move(view, ticks, agent) or "" for agent, view in views.items()})
+                if outcome.terminated or outcome.truncated:
+                    break
+        finally:
+            if hasattr(state, "close"):
+                state.close()
+        if ticks > _PROBED_TICKS:
+            return

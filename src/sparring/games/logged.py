@@ -1,0 +1,67 @@
+"""What stands in for a game that is known only from its logs."""
+
+from functools import cached_property
+from typing import Any, NoReturn
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparring.errors import SparringError
+from sparring.games.box import Box
+from sparring.games.layout import Layout
+from sparring.games.solo import AGENT
+from sparring.tables import Steps
+
+
+class LoggedGame:
+    """It has the agents, features and moves that the steps show, and cannot be played."""
+
+    name = "its data"
+
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+        self._agent = steps.arrow["agent"].cast(pa.string()) if "agent" in steps else pa.repeat(AGENT, len(steps))
+        self.agents = tuple(pc.unique(self._agent).drop_null().to_pylist())
+
+    def start(self, seed: int) -> NoReturn:
+        raise SparringError("This learner has to play, so the recipe needs a `game` beside its `data`.")
+
+    @cached_property
+    def layout(self) -> Layout:
+        steps = self._steps
+        steps.require("action")
+        if "features" not in steps or "list<" not in str(steps.arrow["features"].type):
+            raise SparringError(
+                "A network needs a list of numbers in the column 'features'. Add --column features=NAME."
+            )
+        widths = {a: _usual_length(steps.arrow["features"].filter(pc.equal(self._agent, a))) for a in self.agents}
+        whole = _usual_length(steps.arrow["global_features"]) if "global_features" in steps else 0
+        box = self._box(steps.arrow["action"].drop_null())
+        return Layout(widths, dict.fromkeys(self.agents, () if box else self._moves()), box, whole, numbered=False)
+
+    def _box(self, actions: Any) -> Box | None:
+        """The smallest that holds every move, unless they are names or whole numbers."""
+        if pa.types.is_nested(actions.type):
+            size = _usual_length(actions)
+            whole = actions.filter(pc.equal(pc.list_value_length(actions), size))
+            points = pc.list_flatten(whole).cast(pa.float64()).to_numpy().reshape(-1, size)
+        elif pa.types.is_floating(actions.type) and (actions.to_numpy() % 1).any():
+            points = actions.to_numpy()[:, None]
+        else:
+            return None
+        low, high = points.min(0), points.max(0)
+        return Box(low - (low == high), high + (low == high))
+
+    def _moves(self) -> list[str]:
+        lists = [self._steps.arrow[name] for name in ("legal", "next_legal") if name in self._steps]
+        columns = [self._steps.arrow["action"], *(pc.list_flatten(x) for x in lists if pa.types.is_nested(x.type))]
+        moves = {
+            move.strip() for column in columns for move in pc.unique(column.cast(pa.string())).drop_null().to_pylist()
+        }
+        return sorted(moves, key=lambda move: (len(move), move))
+
+
+def _usual_length(lists: Any) -> int:
+    """The commonest, so that it is the odd row that gets named."""
+    modes = pc.mode(pc.list_value_length(lists)) if pa.types.is_nested(lists.type) else []
+    return modes[0]["mode"].as_py() if len(modes) else 0

@@ -1,0 +1,109 @@
+"""Steps that exist before training starts: demonstrations, or logs."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparring.errors import SparringError, listed
+from sparring.games import Game
+from sparring.learn.config import Config, DataSettings
+from sparring.learn.learner import Lesson
+from sparring.play.plans import plan
+from sparring.play.runner import run
+from sparring.policies.loading import label, load_seats
+from sparring.seeds import derive
+from sparring.tables import Steps, storage
+from sparring.tables.columns import ROW_NUMBER
+from sparring.tables.logs import recognise
+from sparring.tables.steps import row_error
+
+_LISTS = ("features", "next_features", "global_features", "next_global_features", "legal", "next_legal")
+
+
+class Data:
+    """The rows of episodes that did not fail, each with its `row_number` in the source.
+
+    Attributes:
+        rewarded: False if it came without rewards. They then read as 0.
+    """
+
+    def __init__(self, config: Config, games: Sequence[Game], copy: Path | None = None) -> None:
+        """A resumed run reads its own `copy`, so the source may have changed or gone."""
+        self._settings = settings = config.data or DataSettings()
+        if not copy and settings.path is None and settings.policy is None:
+            raise SparringError("[data] needs the `path` of a table, or a `policy` whose play makes one.")
+        given = copy or (_played(config, settings, games) if settings.path is None else settings.path)
+        table = storage.read(given, {} if copy else settings.columns, _LISTS)
+        self.rewarded = "reward" in table.column_names and table["reward"].null_count < len(table)
+        with storage.naming(given):
+            steps = Steps(recognise(table if self.rewarded else _with_zero_rewards(table)).steps)
+            steps = steps if copy else steps.with_columns({ROW_NUMBER: np.arange(1, len(steps) + 1)})
+            self.steps = steps.take(~steps.in_failed_episode())
+            if not len(self.steps):
+                raise SparringError("There is no episode to learn from.")
+        self._held_out = self._chosen(derive(config.seed, "held out"))
+
+    def lesson(self, lesson: Lesson) -> Lesson:
+        """With the rows of its agents, all of whom must have some."""
+        known, own = [agent for game in lesson.games for agent in game.agents], np.ones(len(self.steps), bool)
+        if "agent" in self.steps:
+            names = pc.utf8_trim_whitespace(self.steps.arrow["agent"].cast(pa.string())).fill_null("").to_numpy()
+            for row in np.flatnonzero(~np.isin(names, known)):
+                raise row_error(self.steps, row, f"has the agent {names[row]!r}. The game has {listed(known)}.")
+            for agent in (agent for agent in lesson.agents if agent not in names):
+                raise SparringError(
+                    f"No row of the data has the agent {agent}. Add its rows, or give it a frozen role."
+                )
+            own = np.isin(names, lesson.agents)
+        elif len(set(known)) > 1:
+            raise SparringError(
+                f"The data has no column 'agent', and the game has {listed(known)}. Add --column agent=NAME."
+            )
+        training, held_out = self.steps.take(own & ~self._held_out), self.steps.take(own & self._held_out)
+        if not len(training) or (self.holds_out and not len(held_out)):
+            raise SparringError(f"There are too few episodes with {listed(lesson.agents)} to hold some out.")
+        return lesson._replace(data=training, held_out=held_out if self.holds_out else None, rewarded=self.rewarded)
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self._held_out.any())
+
+    def resolved(self) -> dict[str, Any]:
+        """The `[data]` table of a run's configuration. A frame or a policy object cannot be written there."""
+        settings, table = self._settings, self._settings.model_dump(exclude={"path", "policy"})
+        if isinstance(settings.path, str | Path):
+            return table | {"path": str(Path(settings.path).expanduser().resolve())}
+        named = [label(x) if not isinstance(x, Mapping) else x for x in _listed(settings.policy)]
+        return table | ({"policy": named} if settings.path is None else {})
+
+    def write(self, path: Path) -> None:
+        (self.steps if self.rewarded else self.steps.without("reward")).write(path, force=True)
+
+    def _chosen(self, seed: int) -> Any:
+        """Whole episodes, as the rows of one are far from independent."""
+        episode, share = self.steps.ids("group", "episode"), self._settings.held_out
+        count = int(episode.max()) + 1
+        if share and count < 2:
+            raise SparringError("The data has one episode, so none can be held out. Set data.held_out=0.")
+        held = min(max(round(share * count), 1), count - 1) if share else 0
+        return np.random.default_rng(seed).permutation(count)[episode] < held
+
+
+def _played(config: Config, settings: DataSettings, games: Sequence[Game]) -> Steps:
+    """The policies take turns episode by episode, each in all seats."""
+    seated = [(game, load_seats([spec], game)) for spec in _listed(settings.policy) for game in games]
+    plans = plan(seated, settings.episodes, 1, derive(config.seed, "data"))
+    return run([planned._replace(features=True) for planned in plans], config).steps
+
+
+def _listed(policy: Any) -> Sequence[Any]:
+    return policy if isinstance(policy, list | tuple) else [policy]
+
+
+def _with_zero_rewards(table: pa.Table) -> pa.Table:
+    table = table.drop_columns([name for name in table.column_names if name == "reward"])
+    return table.append_column("reward", pa.array(np.zeros(len(table))))

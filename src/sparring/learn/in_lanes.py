@@ -1,0 +1,81 @@
+"""The source of training data where one network plays all seats of games that have lanes."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from sparring.errors import SparringError
+from sparring.games import Game
+from sparring.games.interface import name_of
+from sparring.learn.config import Config
+from sparring.learn.lineup import Lineup
+from sparring.learn.metrics import stretch_metrics
+from sparring.play.lanes import Driver, Stretch, play_in_lanes, suits_lanes
+from sparring.play.plans import Plan, plan
+from sparring.seeds import derive
+from sparring.tables import Steps
+
+
+def trains_in_lanes(games: Sequence[Game], lineup: Lineup, config: Config) -> bool:
+    plain = lineup.plays and not (
+        config.pool or config.rewards or config.warm_start or config.resample or config.horizon
+    )
+    plain = plain and all(trainee.learner.estimator is None for trainee in lineup.trained)
+    suits = plain and all(suits_lanes(game, lineup.seats(game)) for game in games)
+    if config.segment and not (suits and len(games) == 1 == config.group_size):
+        raise SparringError(
+            "`segment` needs one network in all seats of one game that runs as arrays, a learner for networks, and "
+            "none of pool, rewards, warm_start, resample, horizon and group_size. Set segment=0 for whole episodes."
+        )
+    return suits
+
+
+class InLanes:
+    """Whole episodes, or with `segment` so many ticks of each episode in progress."""
+
+    def __init__(self, games: Sequence[Game], lineup: Lineup, config: Config) -> None:
+        self._seated, self._config = [(game, lineup.seats(game)) for game in games], config
+        self._learner, self._seed, self._begun = lineup.trained[0].learner, derive(config.seed, "train"), 0
+        self._driver = Driver(*self._seated[0], config.episodes, config.max_turns) if config.segment else None
+
+    def next(self, update: int, last: Mapping[str, float] | None = None) -> tuple[Steps, dict[str, float]]:
+        with self._learner.sampling():
+            stretches = {0: self._segment(self._driver)} if self._driver else self._whole(update)
+        steps, games = Steps.joined([stretch.steps for stretch in stretches.values()]), [g for g, _ in self._seated]
+        metrics = stretch_metrics(steps, [(games[i], stretch.returns) for i, stretch in stretches.items()], games)
+        return steps.with_columns({"update": np.full(len(steps), update)}), metrics
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"begun": self._begun, **self._driver.state_dict()} if self._driver and self._begun else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._driver and state:
+            self._begun, plans = state["begun"], [self._plan(number) for number in state["episodes"]]
+            self._driver.begin(np.arange(len(plans)), plans)
+            if not self._driver.replay(state):
+                logging.getLogger("sparring").warning(
+                    "%s did not repeat its episodes in progress, so this run differs from an unbroken one.",
+                    name_of(self._seated[0][0]),
+                )
+
+    def _whole(self, update: int) -> dict[int, Stretch]:
+        config = self._config
+        plans = plan(self._seated, config.episodes, config.group_size, self._seed, (update - 1) * config.episodes)
+        by_game = {index: [p for p in plans if p.game is game] for index, (game, _) in enumerate(self._seated)}
+        return {index: play_in_lanes(own, config.max_turns) for index, own in by_game.items() if own}
+
+    def _segment(self, driver: Driver) -> Stretch:
+        later = self._later()
+        if not self._begun:
+            driver.begin(np.arange(self._config.episodes), [next(later) for _ in range(self._config.episodes)])
+        return driver.drive(self._config.segment, later)
+
+    def _later(self) -> Iterator[Plan]:
+        while True:
+            self._begun += 1
+            yield self._plan(self._begun - 1)
+
+    def _plan(self, number: int) -> Plan:
+        return plan(self._seated, 1, 1, self._seed, number)[0]

@@ -1,0 +1,1 @@
+"""The learners for networks, a file for each, and what they share."""

@@ -1,0 +1,120 @@
+from math import log
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic.dataclasses import dataclass
+from torch import Tensor, nn
+
+from sparring.errors import SparringError
+from sparring.learn.networks.critics import Critic, Target
+from sparring.learn.networks.learner import SETTINGS, Fraction, Metrics
+from sparring.learn.networks.off_policy import OffPolicy
+from sparring.learn.networks.transitions import Transitions
+from sparring.policies.network.heads import Listed
+
+
+@dataclass(kw_only=True, config=SETTINGS)
+class SAC(OffPolicy):
+    """Soft actor-critic, for listed or continuous moves, with a tuned temperature.
+
+        y = r + gamma * (E Q_target(s', a') + alpha * H(s')),  critics: (Q - y)^2,  actor: -(E Q(s, a) + alpha * H(s))
+
+    Over listed moves the means are exact sums. arXiv:1812.05905, by our reading; the switches of SD-SAC follow its
+    authors' code. Any `data` is replayed along with the buffer.
+
+    Attributes:
+        alpha: The temperature, or where its tuning starts.
+        target_entropy: What tuning aims at. By default minus the size of the box, or half the log of the number
+            of legal moves.
+        target_rate: The share of the way to the critics that their targets go at each step.
+        q_agg: Whether the two critics' `min` or `mean` counts.
+        q_clip: A critic gains nothing by moving further than this from its target.
+        entropy_penalty: On the squared change of entropy since a move was made.
+    """
+
+    data_use: ClassVar = "optional"
+    extra: ClassVar = ("entropy",)
+
+    warmup: NonNegativeInt = 100
+    alpha: PositiveFloat = 1.0
+    tune_alpha: bool = True
+    target_entropy: float | None = None
+    target_rate: Fraction = 0.005
+    q_agg: Literal["min", "mean"] = "min"
+    q_clip: PositiveFloat | None = None
+    entropy_penalty: NonNegativeFloat = 0.0
+
+    def build(self) -> None:
+        if self.entropy_penalty and self.layout.box:
+            raise SparringError("learner.entropy_penalty is for listed moves, and these are continuous. Set it to 0.")
+        self.critic, self.temperature = Critic(self.layout, self.critic_shape, self.draw), Temperature(self.alpha)
+        self.target, self.critic_optimizer = Target(self.critic), self.adam(self.critic)
+        self.actor_optimizer = self.adam(self.policy.module, self.temperature)
+
+    def step(self, batch: Transitions) -> Metrics:
+        return self.fit_critics(batch) | self.fit_actor(batch)
+
+    def fit_critics(self, batch: Transitions) -> Metrics:
+        taken = batch.features, batch.seat, batch.action
+        with torch.no_grad():
+            value, entropy = self._expected(self.target, *batch.after)
+            y = batch.reward + batch.discount * (value + self.temperature.alpha * entropy)
+        q = self.critic(*taken)
+        loss = critic_loss(q, y, self.target(*taken) if self.q_clip else q, self.q_clip).sum()
+        self.descend(self.critic_optimizer, loss)
+        self.target.follow(self.target_rate)
+        return {"value": self.watched(q), "value_loss": loss}
+
+    def fit_actor(self, batch: Transitions) -> Metrics:
+        alpha, (value, entropy) = self.temperature.alpha, self._expected(self.critic, *batch.now)
+        loss = total = actor_loss(value, entropy, alpha, batch.extra["entropy"], self.entropy_penalty)
+        if self.tune_alpha:
+            total = loss + self.temperature.loss(entropy, self._aim(batch.legal))
+        return {"loss": loss, "alpha": alpha, "grad_norm": self.descend(self.actor_optimizer, total)}
+
+    def _expected(self, critic: nn.Module, features: Tensor, seat: Tensor, legal: Tensor) -> tuple[Tensor, Tensor]:
+        """The policy's mean Q and its entropy: exact, or from one draw."""
+        head = self.policy.head(features, seat, legal)
+        if isinstance(head, Listed):
+            with torch.no_grad():
+                q = aggregated(critic(features, seat), self.q_agg)
+            return (head.log_probs.exp() * q).sum(-1), head.entropy()
+        action, logprob = head.sample(torch.randn(head.mean.shape, generator=self.draw))
+        return aggregated(critic(features, seat, action), self.q_agg), -logprob
+
+    def _aim(self, legal: Tensor) -> Any:
+        if self.target_entropy is not None:
+            return self.target_entropy
+        return -len(self.layout.box) if self.layout.box else legal.sum(-1).log() / 2
+
+
+class Temperature(nn.Module):
+    def __init__(self, alpha: float) -> None:
+        super().__init__()
+        self.log_alpha = nn.Parameter(torch.tensor(log(alpha)))
+
+    @property
+    def alpha(self) -> float:
+        return self.log_alpha.detach().exp().item()
+
+    def loss(self, entropy: Tensor, aim: Any) -> Tensor:
+        return self.log_alpha * (entropy.detach() - aim).mean()
+
+
+def aggregated(q: Tensor, how: str) -> Tensor:
+    return q.amin(0) if how == "min" else q.mean(0)
+
+
+def critic_loss(q: Tensor, y: Tensor, target_q: Tensor, clip: float | None) -> Tensor:
+    """One for each critic. Unlike PPO's, the clipping compares two means over the batch."""
+    plain = (q - y).square().mean(-1)
+    return plain.maximum((target_q + (q - target_q).clamp(-clip, clip) - y).square().mean(-1)) if clip else plain
+
+
+def actor_loss(value: Tensor, entropy: Tensor, alpha: float, old_entropy: Tensor, penalty: float) -> Tensor:
+    """A row of a log may have no entropy, and then has no penalty."""
+    loss = -(value + alpha * entropy).mean()
+    if penalty:
+        loss = loss + penalty * (entropy - old_entropy.where(old_entropy.isfinite(), entropy.detach())).square().mean()
+    return loss

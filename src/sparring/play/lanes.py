@@ -1,0 +1,141 @@
+"""Plays one policy in all seats of many episodes, as arrays. The table is the runner's, without its text."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparring.errors import SparringError, cause_of
+from sparring.games import Game, luck
+from sparring.games.interface import name_of
+from sparring.games.lanes import Lanes, Seen, Stepped
+from sparring.games.layout import layout_of
+from sparring.play.plans import Plan, Seats
+from sparring.play.tape import Tape
+from sparring.policies.arrays import ArrayPolicy, Situations
+from sparring.seeds import derive
+from sparring.tables import Steps
+from sparring.tables.table import Floats, Ints
+
+
+class Stretch(NamedTuple):
+    steps: Steps
+    returns: Floats  # [episodes, agents], of those that ended in it, in that order
+
+
+def suits_lanes(game: Game, seats: Seats) -> bool:
+    first, *others = (policy for _, policy in seats.values())
+    return isinstance(first, ArrayPolicy) and all(x is first for x in others) and bool(getattr(game, "lanes", None))
+
+
+def play_in_lanes(plans: Sequence[Plan], max_turns: int) -> Stretch:
+    """Whole episodes of one game with one seating."""
+    with closing(Driver(plans[0].game, plans[0].seats, len(plans), max_turns)) as driver:
+        driver.begin(np.arange(len(plans)), plans)
+        return driver.drive()
+
+
+class Driver:
+    """Keeps the books of the episodes in a game's lanes."""
+
+    def __init__(self, game: Any, seats: Seats, count: int, max_turns: int) -> None:
+        self._game, self._layout, self._max_turns = game, layout_of(game), max_turns
+        self._label, self._policy = cast(tuple[str, ArrayPolicy], next(iter(seats.values())))
+        self._lanes: Lanes = game.lanes(count)
+        self._all, agents = np.arange(count), len(self._layout.agents)
+        self._group, self._episode, self._tick, self._turns = np.zeros((4, count), np.int64)
+        self._seeds, self._returns = np.zeros((count, agents), np.uint64), np.zeros((count, agents))
+        self._moves = deque[NDArray[Any]]()  # of the latest ticks, as far back as the oldest episode goes
+
+    def begin(self, lanes: Ints, plans: Sequence[Plan]) -> None:
+        with self._guarded():
+            self._lanes.start(lanes, np.array([plan.group_seed for plan in plans], np.uint64))
+        own = np.array([derive(plan.group_seed, plan.episode) for plan in plans], np.uint64)
+        self._seeds[lanes] = luck.mixed(own[:, None], np.arange(self._seeds.shape[1]))
+        self._group[lanes], self._episode[lanes] = [plan.group for plan in plans], [plan.episode for plan in plans]
+        self._tick[lanes], self._turns[lanes], self._returns[lanes] = 0, 0, 0
+
+    def drive(self, ticks: int | None = None, later: Iterator[Plan] | None = None) -> Stretch:
+        """Until all have ended; or for so many ticks, in which each that ends makes room for one of the `later`."""
+        tape, returns, lanes = Tape(self._layout), [self._returns[:0]], self._all
+        seen = self._lanes.see(lanes)
+        while len(lanes) and tape.ticks != ticks:
+            actions, columns = self._decide(lanes, seen)
+            about = {"group": self._group[lanes], "episode": self._episode[lanes], "tick": self._tick[lanes]}
+            stepped, after = self._step(lanes, actions, seen.acting)
+            tape.record(about, seen, actions, columns, stepped, after)
+            ended = ~(after.acting & ~stepped.terminated & ~stepped.truncated).any(1)
+            if later:
+                self._remember(actions)
+            if ended.any():
+                returns.append(self._returns[lanes[ended]])
+                if later:
+                    self.begin(lanes[ended], [next(later) for _ in range(ended.sum())])
+                lanes = lanes if later else lanes[~ended]
+            seen = self._lanes.see(lanes) if ended.any() and len(lanes) else after
+        return Stretch(tape.steps({"game": name_of(self._game), "policy": self._label}), np.concatenate(returns))
+
+    def state_dict(self) -> dict[str, Any]:
+        """An episode in progress is its number and its moves, so no environment has to be pickled."""
+        moves = np.array(self._moves)
+        return {
+            "episodes": self._episode.tolist(),
+            "moves": [
+                moves[len(moves) - tick :, lane].tolist() if tick else [] for lane, tick in enumerate(self._tick)
+            ],
+            "features": self._lanes.see(self._all).features.tolist(),
+        }
+
+    def replay(self, state: Mapping[str, Any]) -> bool:
+        """Make the saved moves in the same episodes, which have just begun. False if they lead elsewhere."""
+        lengths = np.array([len(moves) for moves in state["moves"]])
+        for left in range(lengths.max(), 0, -1):
+            lanes = np.flatnonzero(lengths >= left)
+            actions = np.array([state["moves"][lane][-left] for lane in lanes])
+            self._step(lanes, actions, self._lanes.see(lanes).acting)
+            self._moves.append(np.zeros((len(lengths), *actions.shape[1:]), actions.dtype))
+            self._moves[-1][lanes] = actions
+        return self._lanes.see(self._all).features.tolist() == state["features"]
+
+    def close(self) -> None:
+        self._lanes.close()
+
+    def _decide(self, lanes: Ints, seen: Seen) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:
+        (rows, seat), lasting = np.nonzero(seen.acting), self._seeds[lanes][seen.acting]
+        features, legal = seen.features[seen.acting], seen.legal[seen.acting]
+        if not np.isfinite(features).all() or (self._layout.moves and not legal.any(1).all()):
+            raise SparringError(f"{name_of(self._game)} gave a feature that is not finite, or left no move legal.")
+        seeds = luck.mixed(lasting, self._tick[lanes][rows])
+        made, columns = self._policy.act_on(Situations(self._layout, seat, features, legal, seeds, lasting))
+        actions = np.zeros((*seen.acting.shape, *made.shape[1:]), made.dtype)
+        actions[seen.acting] = made
+        return actions, columns
+
+    def _step(self, lanes: Ints, actions: NDArray[Any], acting: NDArray[np.bool_]) -> tuple[Stepped, Seen]:
+        with self._guarded():
+            stepped, after = self._lanes.step(lanes, actions), self._lanes.see(lanes)
+        if not np.isfinite(stepped.rewards).all():
+            raise SparringError(f"{name_of(self._game)} gave a reward that is not finite.")
+        self._returns[lanes] += stepped.rewards
+        self._tick[lanes] += 1
+        self._turns[lanes] += acting.sum(1)
+        limited = (self._turns[lanes] >= self._max_turns)[:, None] & ~stepped.terminated
+        return stepped._replace(truncated=stepped.truncated | limited), after
+
+    def _remember(self, actions: NDArray[Any]) -> None:
+        self._moves.append(actions)
+        while len(self._moves) > self._tick.max():
+            self._moves.popleft()
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """Lanes share their arrays, so a crash cannot be put down to one episode."""
+        try:
+            yield
+        except SparringError:
+            raise
+        except Exception as error:
+            raise SparringError(f"{name_of(self._game)} crashed: {cause_of(error).rstrip('.')}.") from error

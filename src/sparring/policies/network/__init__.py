@@ -1,0 +1,1 @@
+"""Small networks over a game's features."""

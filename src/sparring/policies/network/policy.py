@@ -1,0 +1,164 @@
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import NonNegativeFloat, PositiveInt
+from pydantic.dataclasses import dataclass
+from torch import Tensor, nn
+
+from sparring import catalogue
+from sparring.errors import SparringError
+from sparring.games import luck
+from sparring.games.interface import Action
+from sparring.games.layout import Layout, layout_of
+from sparring.policies.arrays import Situations
+from sparring.policies.interface import Decision, Request, Scores
+from sparring.policies.network import storage
+from sparring.policies.network.heads import Head, Listed, Squashed
+from sparring.policies.network.layers import Activation, Seated, Shape
+from sparring.policies.network.requests import decisions, situations_of
+from sparring.policies.network.rows import Rows
+from sparring.tables import Steps
+
+
+@dataclass(config=catalogue.STRICT, eq=False)
+class Network:
+    """A small network over a view's features, for listed moves or a box of them.
+
+    Attributes:
+        start: A checkpoint folder to go on from.
+        hidden: The widths of its hidden layers.
+        activation: `relu`, `tanh` or `silu`.
+        shared: All seats have the same weights.
+        seat_input: Shared weights are told which seat they play. Without it, one network serves any number of agents.
+        temperature: 0 plays the likeliest move, or the mean. The learners for networks explore whatever it is.
+        threads: For training. Small layers are quickest on one.
+    """
+
+    start: str | None = None
+    _: KW_ONLY
+    hidden: tuple[PositiveInt, ...] = (64, 64)
+    activation: Activation = "relu"
+    shared: bool = True
+    seat_input: bool = True
+    temperature: NonNegativeFloat = 1.0
+    threads: PositiveInt = 1
+    game: Any = None
+
+    def __post_init__(self) -> None:
+        if not (self.start or self.game):
+            raise SparringError("A new network takes its sizes from a game: load_policy('network', game).")
+        self.start = self.start and str(Path(self.start).expanduser().resolve())
+        self.layout = storage.read_layout(Path(self.start)) if self.start else layout_of(self.game)
+        self.module, self._random_share = self.build(torch.Generator().manual_seed(0)), 0.0
+        if self.start:
+            storage.load_weights(self.module, Path(self.start))
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.hidden, self.activation, len(self.layout.agents), self.shared, self.seat_input)
+
+    def build(self, draw: torch.Generator) -> nn.Module:
+        """It starts close to uniform."""
+        outputs = 2 * len(self.layout.box) if self.layout.box else len(self.layout.moves)
+        return Seated(self.layout.width, outputs, self.shape, draw, gain=0.01)
+
+    def head(self, features: Tensor, seat: Tensor, legal: Tensor) -> Any:
+        """The distribution at temperature 1. A Q-learner reads its logits as values."""
+        outputs = self.module(features, seat)[0]
+        return Squashed(outputs) if self.layout.box else Listed(outputs, legal)
+
+    def head_in(self, situations: Situations) -> tuple[Head, dict[str, NDArray[Any]]]:
+        """Also the columns that record how it came about."""
+        arrays = situations.features, self.seats(situations.layout)[situations.seat], situations.legal
+        return self.head(*map(torch.from_numpy, arrays)), {}
+
+    def seats(self, layout: Layout) -> NDArray[np.int64]:
+        """Its own seat for each agent of a game, which must be one that it fits."""
+        own = self.layout
+        if layout is not own and (layout.width, layout.moves, layout.box) != (own.width, own.moves, own.box):
+            raise SparringError(f"This network was made for {own.summary()}, and the game has {layout.summary()}.")
+        return np.array([self.seat_of(agent) for agent in layout.agents])
+
+    def seat_of(self, agent: str) -> int:
+        if self.shared and not self.seat_input:
+            return 0
+        if agent not in self.layout.agents:
+            raise SparringError(
+                f"This network has no seat for {agent}. To play any number of agents, train it with seat_input=false."
+            )
+        return self.layout.agents.index(agent)
+
+    @torch.inference_mode()
+    def act_on(self, situations: Situations) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:
+        box, (head, columns) = self.layout.box, self.head_in(situations)
+        draws = torch.from_numpy(luck.uniforms(situations.seeds, 1 + (len(box) if box else 1)))
+        action, entropy = head.at(draws[:, 1:], self.temperature), head.entropy()
+        if not entropy.isfinite().all():
+            raise SparringError("The network gave numbers that are not finite.")
+        if self._random_share:
+            legal, slips = torch.from_numpy(situations.legal), draws[:, :1] < self._random_share
+            random = 2 * draws[:, 1:].float() - 1 if box else Listed(legal * 0.0, legal).at(draws[:, 1:], 1.0)
+            action = random.where(slips if box else slips[:, 0], action)
+        columns |= {"logprob": head.log_prob(action).numpy(), "entropy": entropy.numpy()}
+        return box.stretched(action.numpy()) if box else action.numpy(), columns
+
+    def act(self, requests: Sequence[Request]) -> list[Decision]:
+        situations = situations_of(requests, self.layout, self.seat_of)
+        return decisions(situations, *self.act_on(situations)) if requests else []
+
+    @torch.inference_mode()
+    def probabilities(self, requests: Sequence[Request]) -> list[Sequence[float]] | None:
+        if self.layout.box or not requests:
+            return None if self.layout.box else []
+        head: Any = self.head_in(situations_of(requests, self.layout, self.seat_of))[0]
+        chances, places = head.chances(self.temperature).tolist(), self.layout.places
+        return [[row[places[move]] for move in r.view.actions or ()] for r, row in zip(requests, chances, strict=True)]
+
+    @contextmanager
+    def exploring(self, temperature: float, random_share: float = 0.0) -> Iterator[None]:
+        """Inside, it plays at this temperature, and this share of its moves is uniformly random."""
+        usual, self.temperature, self._random_share = self.temperature, temperature, random_share
+        try:
+            yield
+        finally:
+            self.temperature, self._random_share = usual, 0.0
+
+    def start_training(self, seed: int) -> None:
+        if not self.start:
+            self.module = self.build(torch.Generator().manual_seed(seed))
+
+    def weights(self) -> dict[str, Tensor]:
+        return dict(self.module.named_parameters())
+
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        usual = torch.get_num_threads()
+        torch.set_num_threads(self.threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(usual)
+
+    def score(self, steps: Steps, *, entropy: bool = True) -> Iterator[Scores]:
+        if self.temperature != 1:
+            raise SparringError("This learner needs a network that plays at temperature 1. Set policy.temperature=1.")
+        rows = Rows(steps, self.layout)
+        head = self.head(rows.features, rows.seat, rows.legal)
+        yield Scores(np.arange(len(steps)), head.log_prob(rows.action), head.entropy())
+
+    def follow(self, request: Request, action: Action) -> Decision:
+        return Decision(action)
+
+    def as_table(self) -> dict[str, Any]:
+        settings = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "game"}
+        return {key: value for key, value in settings.items() if value is not None}
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        storage.save(self.module, self.layout, folder)
+        return catalogue.describe("policy", self) | {"start": "."}
