@@ -86,6 +86,6 @@ def run_contents(path):
     weights = [p for p in path.glob("checkpoints/**/*") if p.suffix == ".safetensors" or p.name == "logits.json"]
     return {
         "metrics": (path / "metrics.jsonl").read_text().splitlines(),
-        "steps": {p.name: Steps.read(p).rows() for p in (path / "steps").iterdir()},
+        "steps": {p.name: Steps.read(p).rows() for p in path.glob("steps/*")},
         "weights": {str(p.relative_to(path)): p.read_bytes() for p in weights},
     }

@@ -94,6 +94,7 @@ CLASSES = {
     },
     "learner": {
         "policy-gradient": "sparring.learn.policy_gradient:PolicyGradient",
+        "clone": "sparring.learn.from_data.clone:Clone",
         "ppo": "sparring.learn.networks.ppo:PPO",
         "sac": "sparring.learn.networks.sac:SAC",
     },

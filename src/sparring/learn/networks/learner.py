@@ -74,7 +74,7 @@ class NetworkLearner(ABC):
     def prepare(self, policy: Any, lesson: Lesson) -> None:
         if not isinstance(policy, Network):
             raise SparringError(f"The learner {self._name} trains a network. Set policy=network.")
-        self.policy, self.lesson, self.layout = policy, lesson, self._layout(policy, lesson)
+        self.policy, self.lesson, self.layout = policy, lesson, taught_layout(policy, lesson)
         if (kind := "continuous" if self.layout.box else "listed") not in self.action_kinds:
             raise SparringError(f"The learner {self._name} needs {self.action_kinds[0]} moves, and these are {kind}.")
         if lesson.data is None and self.data_use == "needed":
@@ -85,7 +85,9 @@ class NetworkLearner(ABC):
             raise SparringError(
                 f"The learner {self._name} needs rewards, and the data has none. Add --column reward=NAME."
             )
-        self.data, self.held_out = (steps and self._checked(steps) for steps in (lesson.data, lesson.held_out))
+        self.data, self.held_out = (
+            steps and check_agents(self.trajectories(steps), lesson) for steps in (lesson.data, lesson.held_out)
+        )
 
     def attach(self, policy: Any, updates: int) -> None:
         vars(self).update({key: x.lasting(updates) for key, x in vars(self).items() if isinstance(x, Schedule)})
@@ -145,21 +147,22 @@ class NetworkLearner(ABC):
     def _parts(self) -> dict[str, Any]:
         return {name: part for name, part in vars(self).items() if isinstance(part, nn.Module | Optimizer | Replay)}
 
-    @staticmethod
-    def _layout(policy: Network, lesson: Lesson) -> Layout:
-        """The policy's, with the agents of all games if it serves any number."""
-        layouts = [layout_of(game) for game in lesson.games]
-        own = replace(policy.layout, global_width=layouts[0].global_width)
-        for layout in layouts:
-            if layout.numbered and own.numbered:  # or else the moves that were found depend on the data
-                policy.seats(layout)
-        added = {agent: layout for layout in layouts for agent in layout.agents if agent not in own.agents}
-        widths, menus = {a: x.widths[a] for a, x in added.items()}, {a: x.menus[a] for a, x in added.items()}
-        return replace(own, widths={**own.widths, **widths}, menus={**own.menus, **menus})
 
-    def _checked(self, steps: Steps) -> Trajectories:
-        """Where all agents always move, a row that is missing would join two states that do not follow each other."""
-        trajectories, (game, *others) = self.trajectories(steps), self.lesson.games
-        if isinstance(game, ArrayGame) and not others and len(self.lesson.agents) == len(game.agents):
-            trajectories.check_ticks()
-        return trajectories
+def taught_layout(policy: Network, lesson: Lesson) -> Layout:
+    """The policy's, with the agents of all games if it serves any number."""
+    layouts = [layout_of(game) for game in lesson.games]
+    own = replace(policy.layout, global_width=layouts[0].global_width)
+    for layout in layouts:
+        if layout.numbered and own.numbered:  # or else the moves that were found depend on the data
+            policy.seats(layout)
+    added = {agent: layout for layout in layouts for agent in layout.agents if agent not in own.agents}
+    widths, menus = {a: x.widths[a] for a, x in added.items()}, {a: x.menus[a] for a, x in added.items()}
+    return replace(own, widths={**own.widths, **widths}, menus={**own.menus, **menus})
+
+
+def check_agents(trajectories: Trajectories, lesson: Lesson) -> Trajectories:
+    """Where all agents always move, a row that is missing would join two states that do not follow each other."""
+    game, *others = lesson.games
+    if isinstance(game, ArrayGame) and not others and len(lesson.agents) == len(game.agents):
+        trajectories.check_ticks()
+    return trajectories

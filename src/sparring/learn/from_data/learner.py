@@ -1,0 +1,121 @@
+"""What these learners share: batches, the optimiser, stored state and the watch for divergence."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
+from math import isfinite
+from statistics import fmean
+from typing import Any, ClassVar, NoReturn
+
+import numpy as np
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic.dataclasses import dataclass
+
+from sparring import catalogue
+from sparring.errors import SparringError
+from sparring.learn.learner import Lesson
+from sparring.learn.networks.learner import SETTINGS
+from sparring.learn.optimizer import Optimizer, diverged
+from sparring.learn.schedule import Scheduled
+from sparring.policies.interface import Trainable
+from sparring.seeds import derive
+from sparring.tables import Steps
+from sparring.tables.table import Ints
+
+
+@dataclass(kw_only=True, config=SETTINGS)
+class FromData(ABC):
+    """A subclass says what its examples are, and what the gradient of a batch of them is.
+
+    Attributes:
+        learning_rate: Adam's, or a schedule.
+        gradient_steps: In each update.
+        batch_size: Examples in each of those. Each pass takes all of them once, in a new order. 0: all.
+        l2: Adds this times the sum of the squares of the trained weights.
+        max_grad_norm: The gradient is scaled down to this norm. 0: never.
+    """
+
+    estimator: ClassVar[None] = None
+    plays: ClassVar[bool] = False
+
+    learning_rate: Scheduled = 1e-3  # type: ignore[assignment]
+    gradient_steps: PositiveInt = 10
+    batch_size: NonNegativeInt = 64
+    l2: NonNegativeFloat = 0.0
+    max_grad_norm: NonNegativeFloat = 0.0
+
+    @abstractmethod
+    def read(self, lesson: Lesson) -> int:
+        """Take in the data, and say how many examples it has."""
+
+    @abstractmethod
+    def backward(self, examples: Ints) -> dict[str, float]:
+        """Add the gradient of their loss. The metrics are averaged over an update."""
+
+    @abstractmethod
+    def held_out_logprob(self) -> float: ...
+
+    @property
+    def name(self) -> str:
+        return catalogue.name_of("learner", type(self))
+
+    def prepare(self, policy: Trainable, lesson: Lesson) -> None:
+        if lesson.data is None:
+            raise SparringError(f"The learner {self.name} learns from a step table. Add --set data=FILE.")
+        self.policy, self._seed = policy, lesson.seed
+        self._count = self.read(lesson)
+
+    def attach(self, policy: Trainable, updates: int) -> None:
+        self.learning_rate, self._updates = self.learning_rate.lasting(updates), 0
+        self._optimizer = Optimizer(policy.weights, torch.optim.Adam([{"params": []}], fused=True), 0.0)
+
+    def sampling(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def reference(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def update(self, steps: Steps, others: Steps | None = None) -> tuple[Steps, dict[str, float]]:
+        rate, first = self.learning_rate(self._updates + 1), self._updates * self.gradient_steps
+        logged = [self._step(first + index, rate) for index in range(self.gradient_steps)]
+        if not all(weight.isfinite().all() for weight in self.policy.weights().values()):
+            raise diverged("a weight is not finite")
+        self._updates += 1
+        return steps, {"learning_rate": rate} | {name: fmean(row[name] for row in logged) for name in logged[0]}
+
+    def imitate(self, steps: Steps, learning_rate: float | None) -> NoReturn:
+        raise SparringError(f"{self.name} takes no warm_start. Name the teacher as data.policy.")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"updates": self._updates, "optimizer": self._optimizer.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._updates = state["updates"]
+        self._optimizer.load_state_dict(state["optimizer"])
+
+    def _step(self, number: int, rate: float) -> dict[str, float]:
+        metrics = self.backward(self._batch(number))
+        if self.l2:
+            penalty = self.l2 * torch.stack([weight.square().sum() for weight in self.policy.weights().values()]).sum()
+            penalty.backward()
+            metrics["loss"] += penalty.item()
+        for name in (name for name, value in metrics.items() if not isfinite(value)):
+            raise diverged(f"{name} is not finite")
+        return metrics | {"grad_norm": self._optimizer.step(rate, self.max_grad_norm)}
+
+    def _batch(self, number: int) -> Ints:
+        """It depends on the step's number alone, so a resumed run needs no position in the data."""
+        if not 0 < self.batch_size < self._count:
+            return np.arange(self._count)
+        passes, start = divmod(number * self.batch_size, self._count)
+        batch = _shuffled(self._count, derive(self._seed, passes))[start : start + self.batch_size]
+        if missing := self.batch_size - len(batch):
+            return np.concatenate([batch, _shuffled(self._count, derive(self._seed, passes + 1))[:missing]])
+        return batch
+
+
+@lru_cache(8)
+def _shuffled(count: int, seed: int) -> Ints:
+    return np.random.default_rng(seed).permutation(count)
