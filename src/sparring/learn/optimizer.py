@@ -27,13 +27,9 @@ class Optimizer:
     ) -> None:
         self._weights, self._rule, self._optimism = weights, rule, optimism
 
-    @property
-    def weights(self) -> list[Tensor]:
-        return list(self._weights().values())
-
     def step(self, learning_rate: float, max_norm: float) -> float:
         """Apply the gradients and clear them. Returns their norm before clipping."""
-        weights = self.weights
+        weights = list(self._weights().values())
         self._rule.param_groups[0].update(params=weights, lr=learning_rate)
         norm = float(torch.nn.utils.clip_grad_norm_(weights, max_norm or sys.float_info.max))
         if not isfinite(norm):

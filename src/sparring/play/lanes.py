@@ -67,15 +67,15 @@ class Driver:
             about = {"group": self._group[lanes], "episode": self._episode[lanes], "tick": self._tick[lanes]}
             stepped, after = self._step(lanes, actions, seen.acting)
             tape.record(about, seen, actions, columns, stepped, after)
-            ended = ~(after.acting & ~stepped.terminated & ~stepped.truncated).any(1)
+            ended = (after.acting <= (stepped.terminated | stepped.truncated)).all(1)
             if later:
                 self._remember(actions)
-            if ended.any():
+            if any_ended := ended.any():
                 returns.append(self._returns[lanes[ended]])
                 if later:
                     self.begin(lanes[ended], [next(later) for _ in range(ended.sum())])
                 lanes = lanes if later else lanes[~ended]
-            seen = self._lanes.see(lanes) if ended.any() and len(lanes) else after
+            seen = self._lanes.see(lanes) if any_ended and len(lanes) else after
         return Stretch(tape.steps({"game": name_of(self._game), "policy": self._label}), np.concatenate(returns))
 
     def state_dict(self) -> dict[str, Any]:

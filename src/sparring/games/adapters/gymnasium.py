@@ -73,7 +73,7 @@ class GymLanes(LibraryLanes):
 
     def act(self, env: Any, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
         observation, reward, terminated, truncated, info = env.step(actions[AGENT])
-        paid = np.asarray(reward).item()
+        paid = reward if type(reward) is float else np.asarray(reward).item()
         return {AGENT: observation}, {AGENT: paid}, {AGENT: terminated}, {AGENT: truncated}, {AGENT: info}
 
 

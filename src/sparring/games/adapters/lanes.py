@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import closing
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,19 +21,25 @@ _TRIAL_TICKS = 30
 ByAgent = Mapping[Any, Any]
 
 
+@dataclass(slots=True)
+class _Episode:
+    env: Any
+    words: Any
+    ticks: int = 0
+    seats: dict[Any, int] = field(default_factory=dict)  # of those who are to move, under the library's own names
+    gone: set[Any] = field(default_factory=set)
+
+
 class LibraryLanes(ABC):
     """Each episode gets a new environment, as some do not repeat themselves once they have been used."""
 
     def __init__(self, game: SpacedGame, count: int) -> None:
         self._game, self._layout = game, (layout := game.layout)
-        self._envs: list[Any] = [None] * count
-        self._words: list[Any] = [None] * count
-        self._clocks = np.zeros(count, np.int64)
+        self._episodes = [_Episode(None, None) for _ in range(count)]
         self._seats = {agent: seat for seat, agent in enumerate(layout.agents)}
         self._actions = [[game.menus[agent].get(move) for move in layout.moves] for agent in layout.agents]
         self._features = np.zeros((count, len(self._seats), layout.width), np.float32)
         self._legal = np.repeat(layout.allowed[None], count, 0)
-        self._live: list[list[Any]] = [[] for _ in range(count)]  # under the library's own names
         self._acting = np.zeros((count, len(self._seats)), bool)
 
     @abstractmethod
@@ -46,31 +53,31 @@ class LibraryLanes(ABC):
     def start(self, lanes: Ints, seeds: Seeds) -> None:
         for lane, seed in zip(lanes.tolist(), seeds.tolist(), strict=True):
             self._close(lane)
-            self._envs[lane] = env = self._game.make()
-            self._words[lane], self._clocks[lane] = self._game.wording(env.unwrapped), 0
-            self._take_in(lane, *self.reset(env, library_seed(seed)), left=set())
+            env = self._game.make()
+            self._episodes[lane] = _Episode(env, self._game.wording(env.unwrapped))
+            self._take_in(lane, *self.reset(env, library_seed(seed)))
 
     def see(self, lanes: Ints) -> Seen:
         return Seen(self._features[lanes], self._legal[lanes], np.zeros((len(lanes), 0)), self._acting[lanes])
 
     def step(self, lanes: Ints, actions: NDArray[Any]) -> Stepped:
-        rewards, terminated, cut = (np.zeros(actions.shape[:2], kind) for kind in (float, bool, bool))
-        self._clocks[lanes] += 1
-        for row, lane in enumerate(lanes.tolist()):
-            self._words[lane].prepare()
-            moves = {agent: self._action(str(agent), actions[row]) for agent in self._live[lane]}
-            observations, paid, ended, stopped, infos = self.act(self._envs[lane], moves)
-            at_limit = self._clocks[lane] == self._game.step_limit
-            for agent in moves:
-                place = row, self._seats[str(agent)]
-                rewards[place], terminated[place] = paid.get(agent, 0.0), ended.get(agent, False)
-                cut[place] = at_limit or stopped.get(agent, False)
-            left = {agent for agent in observations if at_limit or ended.get(agent) or stopped.get(agent)}
-            self._take_in(lane, observations, infos, left)
-        return Stepped(rewards, terminated, cut & ~terminated)
+        outcomes = np.zeros((*actions.shape[:2], 3))
+        for row, (lane, moves) in enumerate(zip(lanes.tolist(), actions.tolist(), strict=True)):
+            episode = self._episodes[lane]
+            episode.words.prepare()
+            episode.ticks += 1
+            made = {agent: self._action(seat, moves[seat]) for agent, seat in episode.seats.items()}
+            observations, paid, ended, stopped, infos = self.act(episode.env, made)
+            for agent, seat in episode.seats.items():
+                terminated, cut = ended.get(agent, False), stopped.get(agent) or episode.ticks == self._game.step_limit
+                outcomes[row, seat] = paid.get(agent, 0.0), terminated, cut and not terminated
+                if terminated or cut:
+                    episode.gone.add(agent)
+            self._take_in(lane, observations, infos)
+        return Stepped(outcomes[..., 0], outcomes[..., 1] > 0, outcomes[..., 2] > 0)
 
     def close(self) -> None:
-        for lane in range(len(self._envs)):
+        for lane in range(len(self._episodes)):
             self._close(lane)
 
     @classmethod
@@ -86,28 +93,29 @@ class LibraryLanes(ABC):
                     lanes.step(only, np.tile(box.low, (1, seats, 1)) if box else seen.legal.argmax(-1))
         return not surroundings.drawn_from()
 
-    def _action(self, agent: str, actions: NDArray[Any]) -> Any:
-        seat, space = self._seats[agent], self._game.spaces[agent][0]
+    def _action(self, seat: int, move: Any) -> Any:
         if self._layout.box:
-            return actions[seat].astype(space.dtype).reshape(space.shape)
-        return self._actions[seat][actions[seat]]
+            space = self._game.spaces[self._layout.agents[seat]][0]
+            return np.array(move, space.dtype).reshape(space.shape)
+        return self._actions[seat][move]
 
-    def _take_in(self, lane: int, observations: ByAgent, infos: ByAgent, left: set[Any]) -> None:
-        self._live[lane], self._acting[lane] = (
-            [a for a in observations if a not in left and str(a) in self._seats],
-            False,
-        )
+    def _take_in(self, lane: int, observations: ByAgent, infos: ByAgent) -> None:
+        episode, acting = self._episodes[lane], {}
         for agent, observation in observations.items():
-            if (seat := self._seats.get(str(agent))) is None:
+            if (seat := self._seats.get(name := str(agent))) is None:
                 continue
-            actions, space = self._game.spaces[str(agent)]
+            actions, space = self._game.spaces[name]
             features = as_features(space, observation)
-            self._features[lane, seat, : len(features)], self._acting[lane, seat] = features, agent not in left
+            self._features[lane, seat, : len(features)] = features
             if (mask := mask_in(observation, infos.get(agent))) is not None:
-                names = [self._game.name_move(self._words[lane], agent, x) for x in choices(actions, mask)]
+                names = [self._game.name_move(episode.words, agent, x) for x in choices(actions, mask)]
                 self._legal[lane, seat] = np.isin(self._layout.moves, names)
+            if agent not in episode.gone:
+                acting[agent] = seat
+        if acting != episode.seats:
+            episode.seats, self._acting[lane] = acting, np.isin(np.arange(len(self._seats)), [*acting.values()])
 
     def _close(self, lane: int) -> None:
-        if self._envs[lane] is not None:
-            self._envs[lane].close()
-            self._envs[lane] = None
+        if (env := self._episodes[lane].env) is not None:
+            self._episodes[lane].env = None
+            env.close()

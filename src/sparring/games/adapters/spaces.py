@@ -47,17 +47,20 @@ def feature_count(space: Any) -> int:
 
 def as_features(space: Any, value: Any) -> Floats:
     """As Gymnasium flattens it, so a discrete value is one-hot, but without the action mask."""
+    if isinstance(space, spaces.Box):
+        return np.asarray(value, np.float32).ravel()
     if isinstance(space, spaces.Dict | spaces.Tuple):
         parts = (_parts(space) or {}).items()
         return np.concatenate([as_features(part, value[key]) for key, part in parts if key != "action_mask"])
-    flat: Any = value if isinstance(space, spaces.Box) else spaces.flatten(space, value)
-    return np.asarray(flat, np.float32).ravel()
+    return np.asarray(spaces.flatten(space, value), np.float32)
 
 
 def mask_in(observation: Any, info: Any) -> Any:
     """An environment may put its mask in either place, or have none."""
-    holders = [holder for holder in (observation, info) if isinstance(holder, Mapping) and "action_mask" in holder]
-    return holders[0]["action_mask"] if holders else None
+    for holder in (observation, info):
+        if hasattr(holder, "keys") and "action_mask" in holder:
+            return holder["action_mask"]
+    return None
 
 
 def choices(space: Any, mask: Any = None) -> list[Any]:

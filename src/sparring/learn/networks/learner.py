@@ -17,9 +17,10 @@ from sparring.errors import SparringError
 from sparring.games import ArrayGame
 from sparring.games.layout import Layout, layout_of
 from sparring.learn.learner import Lesson
+from sparring.learn.networks.adam import Adam
 from sparring.learn.networks.replay import Replay
 from sparring.learn.networks.transitions import Trajectories
-from sparring.learn.optimizer import Optimizer, diverged
+from sparring.learn.optimizer import diverged
 from sparring.learn.schedule import Schedule, Scheduled
 from sparring.policies.network.layers import Shape
 from sparring.policies.network.policy import Network
@@ -96,11 +97,10 @@ class NetworkLearner(ABC):
     def trajectories(self, steps: Steps) -> Trajectories:
         return Trajectories(steps, self.layout, self.gamma, self.extra)
 
-    def adam(self, *modules: nn.Module, **settings: Any) -> Optimizer:
-        weights = dict(nn.ModuleList(modules).named_parameters())
-        return Optimizer(lambda: weights, torch.optim.Adam([{"params": []}], fused=True, **settings), 0.0)
+    def adam(self, *modules: nn.Module, **settings: Any) -> Adam:
+        return Adam(list(nn.ModuleList(modules).parameters()), **settings)
 
-    def descend(self, optimizer: Optimizer, loss: Tensor, share: float = 1.0) -> float:
+    def descend(self, optimizer: Adam, loss: Tensor, share: float = 1.0) -> float:
         """One step, at this share of the learning rate, for this optimiser's weights. Gives the gradient's norm."""
         loss.backward(inputs=optimizer.weights)
         return optimizer.step(share * self.learning_rate(self.updates + 1), self.max_grad_norm)
@@ -143,7 +143,7 @@ class NetworkLearner(ABC):
         return catalogue.name_of("learner", type(self))
 
     def _parts(self) -> dict[str, Any]:
-        return {name: part for name, part in vars(self).items() if isinstance(part, nn.Module | Optimizer | Replay)}
+        return {name: part for name, part in vars(self).items() if isinstance(part, nn.Module | Adam | Replay)}
 
     @staticmethod
     def _layout(policy: Network, lesson: Lesson) -> Layout:
