@@ -17,6 +17,7 @@ RECIPES = {name: flatten(read_toml(path)) for name, path in catalogue.recipes().
 WITH_A_NETWORK = [
     name for name, keys in RECIPES.items() if "network" in keys.get("policy.kind", keys.get("policy", ""))
 ]
+FROM_DATA = [name for name, keys in RECIPES.items() if "-lm" in name and "data.policy" in keys]
 SHORT_GAMES = {  # for tests that play every game many times
     "rrps": "rrps(throws=5, recall=2)",
     "ipd": "ipd(rounds=3)",

@@ -95,6 +95,8 @@ CLASSES = {
     "learner": {
         "policy-gradient": "sparring.learn.policy_gradient:PolicyGradient",
         "clone": "sparring.learn.from_data.clone:Clone",
+        "inverse-soft-q": "sparring.learn.from_data.inverse_soft_q:InverseSoftQ",
+        "shiq": "sparring.learn.from_data.shiq:ShiQ",
         "ppo": "sparring.learn.networks.ppo:PPO",
         "sac": "sparring.learn.networks.sac:SAC",
     },

@@ -72,7 +72,7 @@ def layout_of(game: Game) -> Layout:
     if isinstance(layout := getattr(game, "layout", None), Layout):
         return layout
     widths, menus, boxes, global_width = dict[str, int](), dict[str, set[str]](), set[Box | None](), 0
-    for agent, view, state in _random_views(game):
+    for agent, view, state in random_views(game):
         if not view.features:
             raise SparringError(
                 f"A network needs numbers, and {name_of(game)} gives {agent} no `features` in its view."
@@ -96,7 +96,7 @@ def one_box(boxes: set[Box | None], name: str) -> Box | None:
     return next(iter(boxes))
 
 
-def _random_views(game: Game) -> Iterator[tuple[str, View, Any]]:
+def random_views(game: Game) -> Iterator[tuple[str, View, Any]]:
     ticks, players = 0, players_of(game)
     for episode in range(_PROBED_EPISODES):
         state = game.start(derive("layout", episode))

@@ -1,6 +1,7 @@
 """A small maze: a sparse reward, and states that come round again."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 
 from pydantic import PositiveInt
 from pydantic.dataclasses import dataclass
@@ -29,6 +30,10 @@ class Maze:
     agents = (AGENT,)
     moves: PositiveInt = 12
 
+    @property
+    def bots(self) -> dict[str, Callable[[View], str]]:
+        return {"solver": lambda view: next(move for c, move in _way_out().items() if _say(c) == view.observation)}
+
     def start(self, seed: int) -> SoloState:
         return SoloState(self, (_STARTS[pick([1] * len(_STARTS), seed)], self.moves), seed)
 
@@ -36,17 +41,31 @@ class Maze:
         return ((1 / len(_STARTS), SoloState(self, (cell, self.moves))) for cell in _STARTS)
 
     def view(self, place: _Place) -> View:
-        row, column = place[0]
         rules = (
             "You are in a maze of 4 rows and 4 columns, counted from 0 at the top left. Walls block some moves. "
             f"You win if you reach the exit, in row 2 and column 2, within {self.moves} moves."
         )
-        return View(observation=f"You are in row {row}, column {column}.", actions=[*_exits(place[0])], rules=rules)
+        return View(observation=_say(place[0]), actions=[*_exits(place[0])], rules=rules)
 
     def outcomes(self, place: _Place, action: str) -> Sequence[tuple[float, _Place, Outcome]]:
         cell, left = _exits(place[0])[action], place[1] - 1
         found = _CELLS[cell] == "E"
         return [(1.0, (cell, left), Outcome(rewards={AGENT: float(found)}, terminated=found or not left))]
+
+
+def _say(cell: tuple[int, int]) -> str:
+    return f"You are in row {cell[0]}, column {cell[1]}."
+
+
+@cache
+def _way_out() -> dict[tuple[int, int], str]:
+    """For each cell, the first move of a shortest way to the exit."""
+    way, reached = {}, [cell for cell, mark in _CELLS.items() if mark == "E"]
+    for near in reached:  # it grows, nearest cells first
+        for cell in (cell for cell in _exits(near).values() if cell not in reached):
+            way[cell] = next(move for move, other in _exits(cell).items() if other == near)
+            reached.append(cell)
+    return way
 
 
 def _exits(cell: tuple[int, int]) -> Mapping[str, tuple[int, int]]:

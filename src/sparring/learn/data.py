@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from sparring.errors import SparringError, listed
 from sparring.games import Game
+from sparring.games.interface import players_of
 from sparring.learn.config import Config, DataSettings
 from sparring.learn.learner import Lesson
 from sparring.play.plans import plan
@@ -19,6 +20,7 @@ from sparring.seeds import derive
 from sparring.tables import Steps, storage
 from sparring.tables.columns import ROW_NUMBER
 from sparring.tables.logs import recognise
+from sparring.tables.logs.log import replaced
 from sparring.tables.steps import row_error
 
 _LISTS = ("features", "next_features", "global_features", "next_global_features", "legal", "next_legal")
@@ -38,10 +40,8 @@ class Data:
             raise SparringError("[data] needs the `path` of a table, or a `policy` whose play makes one.")
         given = copy or (_played(config, settings, games) if settings.path is None else settings.path)
         table = storage.read(given, {} if copy else settings.columns, _LISTS)
-        self.rewarded = "reward" in table.column_names and table["reward"].null_count < len(table)
         with storage.naming(given):
-            steps = Steps(recognise(table if self.rewarded else _with_zero_rewards(table)).steps)
-            steps = steps if copy else steps.with_columns({ROW_NUMBER: np.arange(1, len(steps) + 1)})
+            steps, self.rewarded = _recognised(table if copy else _numbered(table))
             self.steps = steps.take(~steps.in_failed_episode())
             if not len(self.steps):
                 raise SparringError("There is no episode to learn from.")
@@ -59,7 +59,7 @@ class Data:
                     f"No row of the data has the agent {agent}. Add its rows, or give it a frozen role."
                 )
             own = np.isin(names, lesson.agents)
-        elif len(set(known)) > 1:
+        elif len({agent for game in lesson.games for agent in players_of(game)}) > 1:
             raise SparringError(
                 f"The data has no column 'agent', and the game has {listed(known)}. Add --column agent=NAME."
             )
@@ -104,6 +104,18 @@ def _listed(policy: Any) -> Sequence[Any]:
     return policy if isinstance(policy, list | tuple) else [policy]
 
 
-def _with_zero_rewards(table: pa.Table) -> pa.Table:
-    table = table.drop_columns([name for name in table.column_names if name == "reward"])
-    return table.append_column("reward", pa.array(np.zeros(len(table))))
+def _numbered(table: pa.Table) -> pa.Table:
+    """Before a record of a log becomes several rows. As text, since a column of numbers may be taken for a reward."""
+    return replaced(table, {ROW_NUMBER: pa.array(np.arange(1, len(table) + 1)).cast(pa.string())})
+
+
+def _recognised(table: pa.Table) -> tuple[Steps, bool]:
+    """The steps, and whether they came with rewards, which a log may keep under another name."""
+    named = "reward" in table.column_names and table["reward"].null_count < len(table)
+    try:
+        found, rewarded = recognise(table if named else replaced(table, {}, ["reward"])), True
+    except SparringError:
+        if named:
+            raise
+        found, rewarded = recognise(replaced(table, {"reward": np.zeros(len(table))})), False
+    return Steps(replaced(found.steps, {ROW_NUMBER: found.steps[ROW_NUMBER].cast(pa.int64())})), rewarded

@@ -9,6 +9,7 @@ from sparring.errors import Outage, SparringError, cause_of
 from sparring.games import Outcome, View
 from sparring.games.interface import Action, any_move, cast_of, is_finite, name_of
 from sparring.play.plans import Plan, Referee
+from sparring.play.views import news
 from sparring.policies import Decision, Request
 from sparring.seeds import derive
 
@@ -49,6 +50,7 @@ class Episode:
         self._prefixes: dict[str, Sequence[int]] = {}
         self._wound_up = self._closed = False
         self._global: tuple[float, ...] = ()
+        self._shown: dict[str, View] = {}
 
     @property
     def failed(self) -> bool:
@@ -181,17 +183,20 @@ class Episode:
             row["round"] = self._round
         self.rows.append(row)
         said = {"response": str(decision.action)} if invalid and decision.action is not None else None
-        if self.plan.features and request.view.features:
-            said = (said or {}) | self._numbers(request.view)
+        if self.plan.features:
+            said = (said or {}) | self._seen(agent, request.view)
+            if not invalid:  # a table that is rid of its invalid rows must lose nothing else
+                self._shown[agent] = request.view
         self.columns.append(said | dict(decision.columns) if said else decision.columns)
         self.latest[agent], self.memory[agent] = row, decision.memory
         self._memories.append(decision.memory)
         self._turns += agent not in self._cast
 
-    def _numbers(self, view: View) -> dict[str, Any]:
-        """What a network learns from."""
-        columns = {"features": view.features, "legal": view.actions or None, "global_features": self._global or None}
-        return {name: value for name, value in columns.items() if value is not None}
+    def _seen(self, agent: str, view: View) -> dict[str, Any]:
+        """What another policy needs to learn from a row."""
+        told = news(view, self._shown.get(agent))
+        columns = {"features": view.features, "legal": view.actions, "global_features": view.features and self._global}
+        return {name: value for name, value in (columns | {"view": told}).items() if value}
 
     def _look(self) -> None:
         if self.plan.features and hasattr(self.state, "global_features"):
@@ -273,5 +278,5 @@ class Episode:
             row["truncated" if cut else "terminated"] = True
             if cut:  # a critic must be able to value the state that no row saw
                 row["next_observation"] = self.last_views[agent].observation
-                if self.plan.features and self.last_views[agent].features:
-                    row |= {f"next_{name}": x for name, x in self._numbers(self.last_views[agent]).items()}
+                if self.plan.features:
+                    row |= {f"next_{name}": x for name, x in self._seen(agent, self.last_views[agent]).items()}

@@ -48,7 +48,7 @@ class Plan(NamedTuple):
 
     A branch first replays its `opening` of agents and decisions. Then `prefix` names an agent, and the tokens that
     its next reply starts with. An agent in `rewards` gets on its rows a weighted sum of agents' rewards and the
-    game's metrics, in place of its own reward. With `features`, rows also hold what a network learns from.
+    game's metrics, in place of its own reward. With `features`, rows also hold what any policy learns from.
     """
 
     game: Game

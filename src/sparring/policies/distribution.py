@@ -1,11 +1,11 @@
 """Drawing a move from known probabilities."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import log
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sparring.errors import SparringError
+from sparring.errors import SparringError, listed
 from sparring.games import View
 from sparring.policies.interface import Decision, Request
 from sparring.seeds import pick
@@ -54,3 +54,17 @@ def legal_moves(view: View) -> Sequence[str]:
     if not view.actions:
         raise NeedsMoves("This game lists no moves to choose from, so it needs a policy that writes, such as hf:NAME.")
     return view.actions
+
+
+def shown_move(row: Mapping[str, Any], legal: Sequence[str] | None) -> str | None:
+    """The action in a row of data, which has to be legal. Only an invalid row may have none."""
+    action = row.get("action")
+    if action is None and not row.get("invalid"):
+        raise SparringError("has no action. Fill it in, or name its column with --column action=NAME.")
+    if action is None or legal is None or str(action) in legal:
+        return None if action is None else str(action)
+    for move in (move for move in legal if move.strip() == str(action).strip()):
+        return move
+    if row.get("invalid"):
+        return None
+    raise SparringError(f"has the action {action!r}. The legal moves there are {listed(legal, 12)}.")

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeGuard, runtime_checkable
 
+import numpy as np
+from numpy.typing import NDArray
+
 from sparring.games import State, View
 from sparring.games.interface import Action
 from sparring.tables import Steps
@@ -97,6 +100,24 @@ class Trainable(Policy, Protocol):
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Write the weights, and return the table that builds the policy, with "." for the folder."""
+
+
+@runtime_checkable
+class HasLogits(Trainable, Protocol):
+    """Learns from any policy's rows, and its logits can be read as Q-values."""
+
+    def repeat(self, request: Request | None, row: Mapping[str, Any], memory: Any) -> Decision:
+        """Like `follow`, for a row of a table. Without a request, the row itself has to say what was seen.
+
+        If it cannot make the row's invalid move, another stands in, and the column `blank` is true. An error says
+        what is wrong with the row, and reads on from "Row 7".
+        """
+
+    def open_positions(self, steps: Steps) -> NDArray[np.bool_]:
+        """At which positions it has a say. At any other there is only one way on."""
+
+    def soft_values(self, steps: Steps) -> Iterator[tuple[Ints, "Tensor"]]:
+        """Like `score`: some positions, and [2, those] with the log-probability and the logsumexp of the logits."""
 
 
 @runtime_checkable

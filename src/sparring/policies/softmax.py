@@ -20,3 +20,10 @@ def logprob_and_entropy(log_probs: Tensor, chosen: Tensor, *, entropy: bool = Tr
         return torch.stack([logprob, torch.zeros_like(logprob)])
     finite = log_probs.clamp(min=-1e4)  # or an impossible move would add 0 * -inf
     return torch.stack([logprob, -(finite.exp() * finite).sum(-1)])
+
+
+def logprob_and_value(logits: Tensor, temperature: float, chosen: Tensor) -> Tensor:
+    """[2, rows]: each row's log-probability of its chosen column, and the logsumexp of logits / temperature."""
+    logits = (logits if logits.dtype == torch.float64 else logits.float()) / temperature
+    value = logits.logsumexp(-1)
+    return torch.stack([logits.gather(-1, chosen[:, None])[:, 0] - value, value])

@@ -1,20 +1,22 @@
 """A softmax per observation. It plays with NumPy alone; only training needs torch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from math import exp
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from sparring.errors import SparringError
 from sparring.files import check_version, read_json, write_json
 from sparring.games import View
-from sparring.policies.distribution import Distribution, legal_moves
+from sparring.policies.distribution import Distribution, legal_moves, shown_move
 from sparring.policies.interface import Decision, Request, Scores
 from sparring.policies.table import EVERY_SEAT, Strategy, write_table
 from sparring.tables import Steps
-from sparring.tables.table import Floats, first_rows
+from sparring.tables.table import Floats, Ints, first_rows
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -61,24 +63,30 @@ class TrainableTable(Distribution):
         return self._weights
 
     def score(self, steps: Steps, *, entropy: bool = True) -> Iterator[Scores]:
-        import torch
-
         from sparring.policies.softmax import log_distribution, logprob_and_entropy
 
-        columns = ("agent", "observation", "legal", "action")
-        case = steps.ids(*columns)
-        cases = steps.arrow.select(columns).take(first_rows(case)).to_pylist()
-        slots = np.full((len(cases), max(len(row["legal"]) for row in cases)), -1)
-        for index, row in enumerate(cases):
-            slots[index, : len(row["legal"])] = [self._claim(row["agent"], row["observation"], a) for a in row["legal"]]
-        flat = torch.cat(list(self.weights().values())).index_select(0, torch.from_numpy(slots.clip(0).ravel()))
-        logits = flat.view(slots.shape).masked_fill(torch.from_numpy(slots < 0), -torch.inf)
-        chosen = torch.tensor([row["legal"].index(row["action"]) for row in cases])
+        logits, chosen, case = self._distinct(steps)
         scores = logprob_and_entropy(log_distribution(logits, 1.0), chosen, entropy=entropy)
-        yield Scores(np.arange(len(steps)), *scores.index_select(1, torch.tensor(case)))
+        yield Scores(np.arange(len(steps)), *scores.index_select(1, case))
+
+    def soft_values(self, steps: Steps) -> Iterator[tuple[Ints, "Tensor"]]:
+        from sparring.policies.softmax import logprob_and_value
+
+        logits, chosen, case = self._distinct(steps)
+        yield np.arange(len(steps)), logprob_and_value(logits, 1.0, chosen).index_select(1, case)
+
+    def open_positions(self, steps: Steps) -> NDArray[np.bool_]:
+        return np.ones(len(steps), bool)
 
     def follow(self, request: Request, action: str) -> Decision:
         return Decision(action, columns={"legal": legal_moves(request.view)})
+
+    def repeat(self, request: Request | None, row: Mapping[str, Any], memory: Any) -> Decision:
+        legal = request.view.actions if request else [str(move) for move in row.get("legal") or ()]
+        if not legal or row.get("observation") is None:
+            raise SparringError("does not say what was seen. A table needs its 'observation', and a list in 'legal'.")
+        move, seen = shown_move(row, legal), {"observation": str(row["observation"]), "legal": legal}
+        return Decision(move, columns={**seen, "action": move or legal[0], "blank": move is None})
 
     def save(self, folder: Path) -> dict[str, Any]:
         logits = [[*key, self._logit(*key)] for key in self._slots]
@@ -92,6 +100,21 @@ class TrainableTable(Distribution):
             strategy.setdefault(agent, {})[observation] = dict(zip(legal, chances, strict=True))
         write_table(folder / "table.json", strategy, complete=False)
         return {"kind": "trainable-table", "start": ".", "shared": self.shared}
+
+    def _distinct(self, steps: Steps) -> tuple["Tensor", "Tensor", "Tensor"]:
+        """The logits and the chosen column of each distinct row, and which of those each row is."""
+        import torch
+
+        columns = ("agent", "observation", "legal", "action")
+        case = steps.ids(*columns)
+        cases = steps.arrow.select(columns).take(first_rows(case)).to_pylist()
+        slots = np.full((len(cases), max(len(row["legal"]) for row in cases)), -1)
+        for index, row in enumerate(cases):
+            slots[index, : len(row["legal"])] = [self._claim(row["agent"], row["observation"], a) for a in row["legal"]]
+        flat = torch.cat(list(self.weights().values())).index_select(0, torch.from_numpy(slots.clip(0).ravel()))
+        logits = flat.view(slots.shape).masked_fill(torch.from_numpy(slots < 0), -torch.inf)
+        chosen = torch.tensor([row["legal"].index(row["action"]) for row in cases])
+        return logits, chosen, torch.tensor(case)
 
     def _softmax(self, agent: str, observation: str, legal: Sequence[str]) -> list[float]:
         logits = [self._logit(agent, observation, action) for action in legal]

@@ -24,7 +24,7 @@ _NAMES = {
     "flag": "terminated truncated failed trained invalid switch",
     "list": "legal messages prompt_tokens tokens token_logprobs token_entropies token_values token_advantages "
     "ref_token_logprobs forced_tokens action_probs embedding features next_features global_features branch_values "
-    "next_legal next_global_features",
+    "next_legal next_global_features next_prompt_tokens",
 }
 KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 # Any other column that does not fit its kind may be the file's own, under a name that we happen to use.

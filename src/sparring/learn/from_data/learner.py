@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from math import isfinite
 from statistics import fmean
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, Literal, NoReturn
 
 import numpy as np
 import torch
@@ -15,10 +15,12 @@ from pydantic.dataclasses import dataclass
 
 from sparring import catalogue
 from sparring.errors import SparringError
+from sparring.learn.from_data.demonstrations import demonstrations
 from sparring.learn.learner import Lesson
 from sparring.learn.networks.learner import SETTINGS
 from sparring.learn.optimizer import Optimizer, diverged
 from sparring.learn.schedule import Scheduled
+from sparring.learn.shampoo import Shampoo
 from sparring.policies.interface import Trainable
 from sparring.seeds import derive
 from sparring.tables import Steps
@@ -30,7 +32,8 @@ class FromData(ABC):
     """A subclass says what its examples are, and what the gradient of a batch of them is.
 
     Attributes:
-        learning_rate: Adam's, or a schedule.
+        learning_rate: A number, or a schedule.
+        optimizer: `shampoo`, for LoRA, tells similar prompts apart far sooner. Its rate is about 30 times Adam's.
         gradient_steps: In each update.
         batch_size: Examples in each of those. Each pass takes all of them once, in a new order. 0: all.
         l2: Adds this times the sum of the squares of the trained weights.
@@ -41,21 +44,19 @@ class FromData(ABC):
     plays: ClassVar[bool] = False
 
     learning_rate: Scheduled = 1e-3  # type: ignore[assignment]
+    optimizer: Literal["adam", "shampoo"] = "adam"
     gradient_steps: PositiveInt = 10
     batch_size: NonNegativeInt = 64
     l2: NonNegativeFloat = 0.0
     max_grad_norm: NonNegativeFloat = 0.0
 
     @abstractmethod
-    def read(self, lesson: Lesson) -> int:
+    def read(self, steps: Steps, lesson: Lesson) -> int:
         """Take in the data, and say how many examples it has."""
 
     @abstractmethod
     def backward(self, examples: Ints) -> dict[str, float]:
         """Add the gradient of their loss. The metrics are averaged over an update."""
-
-    @abstractmethod
-    def held_out_logprob(self) -> float: ...
 
     @property
     def name(self) -> str:
@@ -65,11 +66,15 @@ class FromData(ABC):
         if lesson.data is None:
             raise SparringError(f"The learner {self.name} learns from a step table. Add --set data=FILE.")
         self.policy, self._seed = policy, lesson.seed
-        self._count = self.read(lesson)
+        self._count = self.read(lesson.data, lesson)
+        self._held_out = lesson.held_out and demonstrations(policy, lesson.held_out, lesson)
 
     def attach(self, policy: Trainable, updates: int) -> None:
         self.learning_rate, self._updates = self.learning_rate.lasting(updates), 0
-        self._optimizer = Optimizer(policy.weights, torch.optim.Adam([{"params": []}], fused=True), 0.0)
+        weights = list(policy.weights().values())
+        fused = all(weight.is_cpu for weight in weights)  # elsewhere it would want its step count on the device
+        rule = Shampoo(weights, 0.0) if self.optimizer == "shampoo" else torch.optim.Adam([{"params": []}], fused=fused)
+        self._optimizer = Optimizer(policy.weights, rule, 0.0)
 
     def sampling(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -87,6 +92,12 @@ class FromData(ABC):
 
     def imitate(self, steps: Steps, learning_rate: float | None) -> NoReturn:
         raise SparringError(f"{self.name} takes no warm_start. Name the teacher as data.policy.")
+
+    @torch.no_grad()
+    def held_out_logprob(self) -> float:
+        assert self._held_out
+        rows = np.arange(len(self._held_out.sizes))
+        return sum(part.sum().item() for part in self._held_out.logprobs(rows)) / len(rows)
 
     def state_dict(self) -> dict[str, Any]:
         return {"updates": self._updates, "optimizer": self._optimizer.state_dict()}

@@ -53,7 +53,7 @@ class Chat:
         self.tokenizer, self.limit = (tokenizer := template.tokenizer), limit
         self.full = Decision(None, truncated=f"The context of {limit} tokens is full.")
         self.end_of_thinking = tuple(tokenizer.encode(_END_OF_THINKING, add_special_tokens=False))
-        self._first = lru_cache(_CACHED_PROMPTS)(lambda view: self._prompt(hear(view, reason=reason), ()))
+        self._first = lru_cache(_CACHED_PROMPTS)(lambda view: self.prompt_for(hear(view, reason=reason), ()))
 
     def encode(self, text: str) -> Tokens:
         """The tokens of text from a game, none of which is a special token."""
@@ -62,7 +62,7 @@ class Chat:
     def prompt(self, view: View, history: History | None = None) -> Prompt:
         if history is None:
             return self._first(view)
-        return self._prompt(hear(view, history.conversation, reason=self._reason), history.pieces)
+        return self.prompt_for(hear(view, history.conversation, reason=self._reason), history.pieces)
 
     def remembers(self, view: View) -> bool:
         return self._history or bool(view.messages)
@@ -78,7 +78,7 @@ class Chat:
         while len(prompt.tokens) + room > self.limit:
             if not (self._drops and (shorter := prompt.history.conversation.shortened())):
                 return None
-            prompt = self._prompt(shorter, prompt.history.pieces)
+            prompt = self.prompt_for(shorter, prompt.history.pieces)
         return prompt
 
     def read(self, text: str, view: View, prompt: Prompt) -> tuple[str | None, str]:
@@ -89,13 +89,17 @@ class Chat:
             action = write_move(message.content, message.calls)
         return action, reasoning
 
-    def say(self, action: str, view: View, prompt: Prompt) -> str:
-        """A reply that makes this move without any thought."""
+    def say(self, action: str, view: View, prompt: Prompt, thought: str = "") -> str:
+        """A reply that makes this move. The `thought` comes first only where the template has opened one."""
         if view.actions is None and view.tools:
             action = self._template.dialect.say(read_move(action, view.tools))
         elif view.actions and self._reason:
             action = f"[{action}]"
-        return _END_OF_THINKING + action if prompt.thinking() else action
+        return thought + _END_OF_THINKING + action if prompt.thinking() else action
+
+    def write(self, message: Message) -> str:
+        """A reply, with its tool calls in the model's own form."""
+        return self._template.dialect.say(message) if message.calls else message.content
 
     def after(self, prompt: Prompt, text: str, tokens: Sequence[int], *, valid: bool) -> History:
         """The history once a reply is added. Its `tokens` lack the end token, which the template supplies."""
@@ -103,7 +107,7 @@ class Chat:
         reply = Message("assistant", prompt.opening + text)
         return History(conversation.after(reply, valid=valid), (*pieces, (self._template.defuse(text), tuple(tokens))))
 
-    def _prompt(self, conversation: Conversation, earlier: Pieces) -> Prompt:
+    def prompt_for(self, conversation: Conversation, earlier: Pieces) -> Prompt:
         messages, text = self._template.render(conversation)
         pieces, done = [], 0
         for piece in earlier:

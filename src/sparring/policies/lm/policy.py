@@ -1,5 +1,5 @@
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY
 from functools import cached_property
@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 from torch import Tensor
@@ -17,12 +18,13 @@ from sparring import catalogue
 from sparring.errors import SparringError
 from sparring.games import View
 from sparring.policies.interface import Decision, Request, Scores
-from sparring.policies.lm.acting import Chooser, decision, write
+from sparring.policies.lm.acting import Chooser, write
 from sparring.policies.lm.chat import Chat
 from sparring.policies.lm.engine import Engine
 from sparring.policies.lm.model import Model, choose_device, choose_dtype
 from sparring.policies.lm.padded import Padded
-from sparring.policies.lm.sampling import Sample, Sampler
+from sparring.policies.lm.repeating import Repeater
+from sparring.policies.lm.sampling import Sampler
 from sparring.policies.lm.scoring import Reply, score_replies
 from sparring.policies.lm.states import HiddenStates
 from sparring.policies.lm.template import Template
@@ -100,6 +102,7 @@ class LanguageModel:
         if (self.thinking_budget or -inf) + len(self._chat.end_of_thinking) >= self.max_new_tokens:
             raise SparringError("thinking_budget leaves no room for an answer. Lower it, or raise max_new_tokens.")
         self._chooser = Chooser(self._chat, self._model.ends[0])
+        self._repeater = Repeater(self._chat, self._chooser, self._model.ends[0], self.max_new_tokens)
         self._weights = self._find_weights()
         self._version = self._weights_version()
 
@@ -140,11 +143,12 @@ class LanguageModel:
         return [menu.probabilities for menu in menus]
 
     def follow(self, request: Request, action: str) -> Decision:
-        if not (prompt := self._chat.fit(request, self.max_new_tokens if self._writes(request) else 0)):
-            return self._chat.full
-        text = self._chat.say(action, request.view, prompt) if self._writes(request) else action
-        sample = Sample(prompt.tokens, 0, [*self._chat.encode(text), self._model.ends[0]], finish_reason="stop")
-        return decision(self._chat, request, prompt, sample, action, text)
+        return self._repeater.in_view(request, {"action": action}, writes=self._writes(request))
+
+    def repeat(self, request: Request | None, row: Mapping[str, Any], memory: Any) -> Decision:
+        if request:
+            return self._repeater.in_view(request, row, writes=self._writes(request))
+        return self._repeater.as_logged(row, memory)
 
     def prompt_tokens(self, view: View, memory: Any = None) -> Sequence[int]:
         fitting = self._chat.fit(Request(view=view, agent="", memory=memory), 0)
@@ -174,20 +178,15 @@ class LanguageModel:
             self._forget()
 
     def score(self, steps: Steps, *, entropy: bool = True) -> Iterator[Scores]:
-        self._forget_if_changed()
-        optional = ["forced_tokens", *(["legal"] if self.mode == "choose" else [])]
-        columns = ["prompt_tokens", "tokens", *(name for name in optional if name in steps)]
-        case = steps.ids(*columns)  # identical rows share one result
-        replies = [self._reply(**row) for row in steps.arrow.select(columns).take(first_rows(case)).to_pylist()]
-        sizes = np.array([len(reply.tokens) for reply in replies])
-        owner = np.repeat(case, sizes[case])  # [positions]: the reply that each belongs to
-        offset = np.arange(len(owner)) - np.repeat(np.cumsum(sizes[case]) - sizes[case], sizes[case])
-        for indices, scores in score_replies(self._engine, replies, self.temperature, entropy=entropy):
-            start = np.full(len(replies), -1)
-            start[indices] = np.cumsum(sizes[indices]) - sizes[indices]
-            positions = np.flatnonzero(start[owner] >= 0)
-            source = torch.from_numpy(start[owner[positions]] + offset[positions]).to(scores.device)
-            yield Scores(positions, *scores.index_select(1, source))
+        return (Scores(positions, *scores) for positions, scores in self._scores(steps, entropy=entropy))
+
+    def soft_values(self, steps: Steps) -> Iterator[tuple[Ints, Tensor]]:
+        return self._scores(steps, values=True)
+
+    def open_positions(self, steps: Steps) -> NDArray[np.bool_]:
+        case, replies = self._distinct(steps)
+        masks = [np.isin(np.arange(len(reply.tokens)), reply.open_positions()) for reply in replies]
+        return np.concatenate([masks[index] for index in case])
 
     def forget(self) -> None:
         self._forget()
@@ -196,6 +195,26 @@ class LanguageModel:
         self._model.save(folder)
         settings = catalogue.describe("policy", self)
         return {key: value for key, value in settings.items() if key != "revision"} | {"model": ".", "device": "auto"}
+
+    def _distinct(self, steps: Steps) -> tuple[Ints, list[Reply]]:
+        """Identical rows share one reply."""
+        optional = ["forced_tokens", *(["legal"] if self.mode == "choose" else [])]
+        columns = ["prompt_tokens", "tokens", *(name for name in optional if name in steps)]
+        case = steps.ids(*columns)
+        return case, [self._reply(**row) for row in steps.arrow.select(columns).take(first_rows(case)).to_pylist()]
+
+    def _scores(self, steps: Steps, **what: bool) -> Iterator[tuple[Ints, Tensor]]:
+        self._forget_if_changed()
+        case, replies = self._distinct(steps)
+        sizes = np.array([len(reply.tokens) for reply in replies])
+        owner = np.repeat(case, sizes[case])  # [positions]: the reply that each belongs to
+        offset = np.arange(len(owner)) - np.repeat(np.cumsum(sizes[case]) - sizes[case], sizes[case])
+        for indices, scores in score_replies(self._engine, replies, self.temperature, **what):
+            start = np.full(len(replies), -1)
+            start[indices] = np.cumsum(sizes[indices]) - sizes[indices]
+            positions = np.flatnonzero(start[owner] >= 0)
+            source = torch.from_numpy(start[owner[positions]] + offset[positions]).to(scores.device)
+            yield positions, scores.index_select(1, source)
 
     def _writes(self, request: Request) -> bool:
         return self.mode == "reason" or request.view.actions is None

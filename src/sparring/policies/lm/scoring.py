@@ -1,6 +1,6 @@
 """Log-probabilities of replies, with the output head applied only where a token is scored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -10,9 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 from sparring.policies.lm.chat import Choices, Tokens
 from sparring.policies.lm.engine import Context, Engine, Features
-from sparring.policies.softmax import log_distribution, logprob_and_entropy
+from sparring.policies.softmax import log_distribution, logprob_and_entropy, logprob_and_value
 
 _LOGITS_AT_ONCE = 2**22
+_Measure = Callable[[Tensor, Tensor], Tensor]  # from logits and the chosen columns to [2, rows]
 
 
 class Reply(NamedTuple):
@@ -30,9 +31,21 @@ class Reply(NamedTuple):
 
 
 def score_replies(
-    engine: Engine, replies: Sequence[Reply], temperature: float, *, entropy: bool = True, sampling: bool = False
+    engine: Engine,
+    replies: Sequence[Reply],
+    temperature: float,
+    *,
+    entropy: bool = True,
+    values: bool = False,
+    sampling: bool = False,
 ) -> Iterator[tuple[list[int], Tensor]]:
-    """Yield some replies' indices and [2, their tokens]: the log-probability and entropy at each."""
+    """Yield some replies' indices and [2, their tokens]: the log-probability at each, and its entropy or its value."""
+
+    def measure(logits: Tensor, chosen: Tensor) -> Tensor:
+        if values:
+            return logprob_and_value(logits, temperature, chosen)
+        return logprob_and_entropy(log_distribution(logits, temperature), chosen, entropy=entropy)
+
     readers: dict[Context, list[int]] = {}
     forced = []
     for index, reply in enumerate(replies):
@@ -45,12 +58,12 @@ def score_replies(
     listed, free = ([context for context in readers if (context.choices is None) == kind] for kind in (False, True))
     for features in chain.from_iterable(engine.forward(part, sampling=sampling) for part in (listed, free) if part):
         pairs = [(i, rows) for c, rows in zip(features.contexts, features.rows, strict=True) for i in readers[c]]
-        scores = _score(features, [(replies[index], rows) for index, rows in pairs], temperature, entropy)
+        scores = _score(features, [(replies[index], rows) for index, rows in pairs], measure)
         del features  # or the plain path's logits would live through the next forward pass
         yield [index for index, _ in pairs], scores
 
 
-def _score(features: Features, replies: list[tuple[Reply, Sequence[int]]], temperature: float, entropy: bool) -> Tensor:
+def _score(features: Features, replies: list[tuple[Reply, Sequence[int]]], measure: _Measure) -> Tensor:
     rows, targets, options, places, length = [], [], [], [], 0
     for reply, reply_rows in replies:
         for t in reply.open_positions():
@@ -65,10 +78,9 @@ def _score(features: Features, replies: list[tuple[Reply, Sequence[int]]], tempe
     values = features.values.index_select(0, torch.tensor(rows, device=device))
     if options:
         chosen = torch.tensor([row.index(target) for row, target in zip(options, targets, strict=True)], device=device)
-        log_probs = log_distribution(_logits_of(options, values, features.head), temperature)
-        scores = logprob_and_entropy(log_probs, chosen, entropy=entropy)
+        scores = measure(_logits_of(options, values, features.head), chosen)
     else:
-        scores = _among_all(values, features.head, torch.tensor(targets, device=device), temperature, entropy)
+        scores = _among_all(values, features.head, torch.tensor(targets, device=device), measure)
     return scores.new_zeros(2, length).index_copy(1, torch.tensor(places, device=device), scores)
 
 
@@ -84,10 +96,9 @@ def _logits_of(options: list[Tokens], values: Tensor, head: nn.Linear | None) ->
     return values.gather(1, columns).masked_fill(tokens < 0, -torch.inf)
 
 
-def _among_all(values: Tensor, head: nn.Linear | None, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
+def _among_all(values: Tensor, head: nn.Linear | None, targets: Tensor, measure: _Measure) -> Tensor:
     def score(values: Tensor, targets: Tensor) -> Tensor:
-        logits = values if head is None else head(values)
-        return logprob_and_entropy(log_distribution(logits, temperature), targets, entropy=entropy)
+        return measure(values if head is None else head(values), targets)
 
     if head is None:
         return score(values, targets)

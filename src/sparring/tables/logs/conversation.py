@@ -36,9 +36,9 @@ def replies(prompt: Sequence[Row], completion: Sequence[Row]) -> list[Row]:
 def step(seen: Sequence[Row], reply: Row) -> Row:
     """The observation is what has come in since the assistant last spoke, without the system's rules."""
     spoke = max((index for index, message in enumerate(seen) if message.get("role") == "assistant"), default=-1)
-    news = [_text(message) for message in seen[spoke + 1 :] if message.get("role") not in ("system", "developer")]
+    news = [text_of(message) for message in seen[spoke + 1 :] if message.get("role") not in ("system", "developer")]
     calls = [_call(decoded(call)) for call in decoded(reply.get("tool_calls")) or ()]
-    row = {"observation": "\n".join(news), "action": "\n".join(calls) or _text(reply), "response": _text(reply)}
+    row = {"observation": "\n".join(news), "action": "\n".join(calls) or text_of(reply), "response": text_of(reply)}
     reasoning = {"reasoning": reply["reasoning_content"]} if reply.get("reasoning_content") else {}
     return row | reasoning | {"messages": list(seen)}
 
@@ -63,7 +63,7 @@ def as_steps(episodes: pa.Table, steps: Iterable[Sequence[Row]], without: Iterab
     return spread(with_defaults(episodes, episode=range(len(episodes))), turns, without)
 
 
-def _text(message: Row) -> str:
+def text_of(message: Row) -> str:
     content = message.get("content")
     if isinstance(content, list):  # parts, of which some may be images
         return "".join(part if isinstance(part, str) else field(part, "text") or "" for part in content)
