@@ -1,6 +1,5 @@
 """PPO on CartPole and SAC on Pendulum, beside Stable-Baselines3 with the same networks, batches and one thread.
 
-    pip install stable-baselines3
     python benchmarks/control.py ppo sac
 
 The settings are those of our recipes, which take them from Stable-Baselines3's own tuned ones. The two libraries take

@@ -10,7 +10,8 @@ from sparring.built_in import PRESETS
 INTRODUCTION = """# Methods
 
 Set an estimator as `learner.estimator` and a loss as `learner.loss`, or give an estimator to `credit`, `audit` or a
-[bridge](bridges.md), with any settings: `"grpo(scale=none)"`. [Which estimator?](estimators.md) compares them. A rating
+[bridge](bridges.md), with any settings: `"grpo(scale=none)"`. [Which estimator?](estimators.md) compares them. A learner
+is a recipe's `learner.kind`; those for networks [share some settings](networks.md#what-the-learners-share). A rating
 is the `--method` of [`rate`](rating.md), and a schedule is an [arena's](arena.md).
 
 R is an agent's return in an episode, G_t its return from its t-th decision on, A the advantage, and z GRPO's. A mean
@@ -29,7 +30,7 @@ def entry_text(kind, entry):
             keys, _, meaning = line.strip().partition(": ")
             text += f"\n- `{keys}`: {meaning}"
     facts = {
-        "Defaults": [f"{key}={json.dumps(value)}" for key, value in entry["parameters"].items()],
+        "Defaults": [f"{key}={json.dumps(value, default=vars)}" for key, value in entry["parameters"].items()],
         "Needs": getattr(built, "needs", ()),
         "Claims": getattr(built, "invariances", ()),
     }
@@ -38,7 +39,7 @@ def entry_text(kind, entry):
 
 
 print(INTRODUCTION)
-for title, kind in [("Estimators", "estimator"), ("Losses", "loss"), ("Ratings", "rating"), ("Schedules", "schedule")]:
-    print(f"\n## {title}")
+for kind in ("estimator", "loss", "learner", "rating", "schedule"):
+    print(f"\n## {next(iter(sparring.list(kind))).capitalize()}")
     for entry in next(iter(sparring.list(kind).values())):
         print(f"\n{entry_text(kind, entry)}")

@@ -223,7 +223,7 @@ def test_observations_are_written_in_full():
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ("gym:Pendulum-v1", "actions are continuous"),
+        ({"kind": "gym", "env": Dice, "actions": spaces.Box(-np.inf, 1)}, "between a finite low"),
         ("gym:Taxi-v3", "Did you mean 'Taxi-v4'"),
         ("gym:FrozenLake-v1(is_slipery=false)", "Cannot make .*is_slipery"),
         ("gym:FrozenLake-v1(step_limit=0)", "step_limit: input should be greater than 0"),

@@ -115,6 +115,14 @@ class Acrobot(_Control):
     readings = ("cos angle 1", "sin angle 1", "cos angle 2", "sin angle 2", "angular velocity 1", "angular velocity 2")
 
 
+class Pendulum(_Control):
+    rules = "Swing the pendulum up with a torque, and hold it there. Each step costs more the further it is from rest."
+    readings = ("cos angle", "sin angle", "angular velocity")
+
+    def worst_return(self, steps: int) -> float:
+        return -16.28 * steps  # hanging down, at full speed and torque
+
+
 # By entry point.
 WORDINGS: dict[str, type[Wording]] = {
     "gymnasium.envs.toy_text.frozen_lake:FrozenLakeEnv": FrozenLake,
@@ -124,4 +132,5 @@ WORDINGS: dict[str, type[Wording]] = {
     "gymnasium.envs.classic_control.cartpole:CartPoleEnv": CartPole,
     "gymnasium.envs.classic_control.mountain_car:MountainCarEnv": MountainCar,
     "gymnasium.envs.classic_control.acrobot:AcrobotEnv": Acrobot,
+    "gymnasium.envs.classic_control.pendulum:PendulumEnv": Pendulum,
 }

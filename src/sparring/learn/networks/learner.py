@@ -151,7 +151,7 @@ class NetworkLearner(ABC):
         layouts = [layout_of(game) for game in lesson.games]
         own = replace(policy.layout, global_width=layouts[0].global_width)
         for layout in layouts:
-            if layout.numbered and own.numbered:  # or else the moves that were found depend on the data
+            if layout.numbered:  # or else its moves are only those that were met
                 policy.seats(layout)
         added = {agent: layout for layout in layouts for agent in layout.agents if agent not in own.agents}
         widths, menus = {a: x.widths[a] for a, x in added.items()}, {a: x.menus[a] for a, x in added.items()}

@@ -117,8 +117,8 @@ class Network:
         if self.layout.box or not requests:
             return None if self.layout.box else []
         head: Any = self.head_in(situations_of(requests, self.layout, self.seat_of))[0]
-        chances, places = head.chances(self.temperature).tolist(), self.layout.places
-        return [[row[places[move]] for move in r.view.actions or ()] for r, row in zip(requests, chances, strict=True)]
+        chances = [dict(zip(self.layout.moves, row, strict=True)) for row in head.chances(self.temperature).tolist()]
+        return [[row.get(move, 0.0) for move in r.view.actions or ()] for r, row in zip(requests, chances, strict=True)]
 
     @contextmanager
     def exploring(self, temperature: float, random_share: float = 0.0) -> Iterator[None]:
