@@ -2,7 +2,14 @@
 PYTHON ?= python3
 SEED ?= 0
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+# UV=1 installs with uv, which is several times as fast but reads none of pip's settings.
+ifdef UV
+INSTALLER := $(BIN)/uv
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt
+else
+INSTALLER := $(BIN)/python
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+endif
 # Few of the installed modules are ever imported, so each is compiled on first use, and must then be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -13,7 +20,7 @@ demo: .venv/.train
 	$(BIN)/sparring exploit kuhn runs/demo
 
 # Installing and linting each keep only one core busy, so two jobs run at a time.
-test: | $(BIN)/python
+test: | $(INSTALLER)
 	$(MAKE) --no-print-directory --jobs 2 lint pytest
 
 pytest: .venv/.dev .venv/verl
@@ -32,11 +39,14 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv .venv
 
-.venv/.train .venv/.dev: .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
-	$(PIP) --editable '.[train,$*]'
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+
+.venv/.train .venv/.dev: .venv/.%: pyproject.toml constraints.txt | $(INSTALLER)
+	$(INSTALL) --editable '.[train,$*]'
 	@touch $@
 
 # verl asks for older versions than constraints.txt has, so it gets a folder that only its own tests import from.
-.venv/verl: tests/bridges/verl-requirements.txt | $(BIN)/python
+.venv/verl: tests/bridges/verl-requirements.txt | $(INSTALLER)
 	rm -rf $@
-	$(PIP) --no-deps --target $@ --requirement $<
+	$(INSTALL) --no-deps --target $@ --requirement $<
