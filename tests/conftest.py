@@ -1,10 +1,17 @@
 import gc
 import os
+import sys
 from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests themselves run in parallel
+STARTUP = str(Path(__file__).with_name("startup"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP]))
+gc.set_threshold(200_000)  # until the test modules are imported
 
 # With `thinking` it opens each reply with a tag, and drops the thinking of earlier replies.
 CHAT_TEMPLATE = (
@@ -28,11 +35,32 @@ ARCHITECTURES = {
 }
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """In a new environment, imports are mostly compiling. Workers then take turns, so that only the first does it."""
+    torch = find_spec("torch")
+    if "PYTEST_XDIST_WORKER" not in os.environ or sys.dont_write_bytecode or Path(torch.cached).exists():
+        return (yield)
+    with FileLock(Path(sys.prefix, "compiling.lock")):
+        return (yield)
+
+
 def pytest_collection_finish():
     """Every full collection would otherwise walk all that the test modules have imported."""
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000)
+    frozen = gc.get_freeze_count()
+    gc.get_freeze_count = lambda: frozen  # each run asks whether there are any, and counting walks them all
+
+
+@pytest.fixture(scope="module", autouse=True)
+def later_imports_are_frozen_too():
+    before = len(sys.modules)
+    yield
+    if len(sys.modules) > before + 20:
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +69,32 @@ def charts_only_where_they_are_looked_at(request, monkeypatch):
     if not any(word in request.node.name for word in ("report", "page", "README")):
         for name in ("curves", "bands"):
             monkeypatch.setattr(f"sparring.report.plots.{name}", lambda *arguments: "")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def each_game_is_solved_once():
+    """Every report of a run on Leduc poker asks OpenSpiel for the same equilibrium, which takes seconds."""
+    import pyspiel
+
+    real, solved = pyspiel.CFRPlusSolver, {}
+
+    class Solver:
+        def __init__(self, game):
+            self.game, self.iterations = game, 0
+
+        def evaluate_and_update_policy(self):
+            self.iterations += 1
+
+        def average_policy(self):
+            if (key := (str(self.game), self.iterations)) not in solved:
+                solved[key] = real(self.game)
+                for _ in range(self.iterations):
+                    solved[key].evaluate_and_update_policy()
+            return solved[key].average_policy()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(pyspiel, "CFRPlusSolver", Solver)
+        yield
 
 
 def train_tokenizer():

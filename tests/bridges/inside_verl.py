@@ -1,8 +1,10 @@
 """verl's real plug-in loader, registry, configuration and `compute_advantage`. test_verl.py runs this file."""
 
+import copy
 import re
 import shlex
 import sys
+from functools import cache
 
 import numpy as np
 import pytest
@@ -18,10 +20,15 @@ from sparring import SparringError, catalogue
 LOADED = set(sys.modules)
 
 
+@cache
+def composed(arguments):
+    with initialize_config_module("verl.trainer.config", version_base=None):
+        return compose("ppo_trainer", shlex.split(arguments)).algorithm
+
+
 def advantages(arguments, rewards, masks, groups):
     """As verl's trainers call it, with the configuration that these command-line arguments give."""
-    with initialize_config_module("verl.trainer.config", version_base=None):
-        algorithm = compose("ppo_trainer", shlex.split(arguments)).algorithm
+    algorithm = copy.deepcopy(composed(arguments))
     tensors = {"token_level_rewards": torch.tensor(rewards, dtype=torch.float32), "response_mask": torch.tensor(masks)}
     data = DataProto.from_dict(tensors, {} if groups is None else {"uid": np.array(list(groups), object)})
     by_std = algorithm.norm_adv_by_std_in_grpo

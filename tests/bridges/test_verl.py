@@ -15,7 +15,8 @@ FOLDER = Path(sys.prefix, "verl")  # where `make test` puts verl
 def test_inside_verl():
     """In a process of its own, so that verl's packages reach no other test."""
     command = [sys.executable, "-m", "pytest", "-q", Path(__file__).with_name("inside_verl.py")]
-    subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": str(FOLDER)}, check=True, timeout=300)
+    path = os.pathsep.join([str(FOLDER), os.environ["PYTHONPATH"]])
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"PYTHONPATH": path}, check=True, timeout=300)
 
 
 def test_a_failure_to_register_is_shown():

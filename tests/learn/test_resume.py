@@ -13,6 +13,7 @@ import tomli_w
 
 import sparring
 from sparring import Interrupted, SparringError
+from sparring.exact.graph import GameGraph
 from sparring.runs import Run
 from tests.helpers import SPARRING, cli, run_contents
 
@@ -37,6 +38,22 @@ def model_recipe(tiny, name):
 
 def signal_at(update, number=signal.SIGINT):
     return lambda row, updates: row["update"] == update and os.kill(os.getpid(), number)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _each_game_is_enumerated_once():
+    """Dozens of runs here would each spend most of their time on the same graph, which nothing changes."""
+    build, built = GameGraph.__init__, {}
+
+    def remembered(graph, game, *limits, **options):
+        if (key := repr((game.name, limits, options))) not in built:
+            build(graph, game, *limits, **options)
+            built[key] = vars(graph)
+        vars(graph).update(built[key])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(GameGraph, "__init__", remembered)
+        yield
 
 
 @pytest.fixture(scope="module")
