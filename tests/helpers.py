@@ -1,11 +1,15 @@
+import io
 import json
+import logging
 import subprocess
 import sys
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import pytest
 
 from sparring import Decision, Steps
+from sparring.cli import main
 
 ROOT = Path(__file__).parent.parent
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -51,6 +55,19 @@ def make_steps(episodes, **columns):
 
 def cli(*arguments, **options):
     return subprocess.run([*SPARRING, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def cli_here(*arguments, cwd="."):
+    """As `cli`, but in this process, which spares the imports."""
+    out, err, code = io.StringIO(), io.StringIO(), 0
+    with pytest.MonkeyPatch.context() as patch, chdir(cwd), redirect_stdout(out), redirect_stderr(err):
+        patch.setattr(sys, "argv", ["sparring", *map(str, arguments)])
+        patch.setattr(logging.getLogger("sparring"), "handlers", [])
+        try:
+            main()
+        except SystemExit as stop:
+            code = stop.code
+    return subprocess.CompletedProcess(arguments, code, out.getvalue(), err.getvalue())
 
 
 class Script:

@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from sparring import Steps
 from sparring.cli.app import app
-from tests.helpers import cli
+from tests.helpers import cli, cli_here
 
 
 def as_json(*arguments):
@@ -58,7 +58,8 @@ def test_list():
     ],
 )
 def test_bad_input_exits_2_with_one_line(tmp_path, command, message):
-    done = cli(*command.split(), "--json", cwd=tmp_path)
+    run = cli if "chess" in command else cli_here  # one shows that a new process prints nothing else
+    done = run(*command.split(), "--json", cwd=tmp_path)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert message in done.stderr
     assert not list(tmp_path.iterdir())

@@ -13,7 +13,7 @@ from sparring.exact.graph import ROOT as START
 from sparring.exact.graph import GameGraph
 from sparring.exact.samples import Sampler
 from sparring.exact.values import state_values
-from tests.helpers import ROOT, cli, make_steps
+from tests.helpers import ROOT, cli, cli_here, make_steps
 
 EXACT_BIAS = {"reinforce": 0, "rloo": 0, "state-baseline": 0, "grpo": 0.044, "gigpo": 0.0071, "mars": 0.0011}
 GAMES = ["kuhn", "stopping", "maze(moves=5)", "openspiel:matrix_rps", "openspiel:kuhn_poker(players=3)"]
@@ -186,12 +186,12 @@ def test_a_language_model_gives_its_own_hidden_states(tiny):
 
 
 def test_an_equilibrium_has_no_gradient():
-    assert "is 0, as at an equilibrium" in cli("audit", "openspiel:matrix_rps").stdout
+    assert "is 0, as at an equilibrium" in cli_here("audit", "openspiel:matrix_rps").stdout
 
 
 def test_the_command():
     command = ("audit", "kuhn", "--method", "gigpo(gamma=1)", "--method", "hae", "--batches", 50)
-    assert "Not applicable: hae. It needs switch" in cli(*command).stdout
+    assert "Not applicable: hae. It needs switch" in cli_here(*command).stdout
     methods = json.loads(cli(*command, "--json").stdout)["methods"]
     assert [found["method"] for found in methods] == ["reinforce", "oracle", "gigpo(gamma=1)"]
     assert {"alignment", "bias", "noise"} <= methods[2]["agents"]["player_1"].keys() <= methods[2].keys()

@@ -17,7 +17,7 @@ from sparring import Interrupted, SparringError, catalogue
 from sparring.learn import lineup
 from sparring.runs.intervals import Estimate
 from sparring.specs import parse_alternatives
-from tests.helpers import SPARRING, cli, run_contents
+from tests.helpers import SPARRING, cli, cli_here, run_contents
 
 RECIPE = {
     "game": "kuhn",
@@ -330,7 +330,7 @@ def test_the_command_is_locked_killed_and_resumed(tmp_path):
     ],
 )
 def test_bad_input_exits_2_with_one_line(tmp_path, command, message):
-    done = cli("compare", *command.split(), "--json", cwd=tmp_path)
+    done = cli_here("compare", *command.split(), "--json", cwd=tmp_path)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
     assert message in done.stderr
     assert not list(tmp_path.iterdir())

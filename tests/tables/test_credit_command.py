@@ -8,7 +8,7 @@ import pytest
 import sparring
 from sparring import SparringError, Steps
 from sparring.credit import MARS
-from tests.helpers import cli, make_steps
+from tests.helpers import cli, cli_here, make_steps
 
 ROWS = [
     {"group": "a", "episode": 0, "score": 1.0, "failed": False},
@@ -33,8 +33,8 @@ def test_the_command_writes_the_same_rows_with_advantages(log, tmp_path):
     assert counts.items() <= json.loads(cli(*arguments, "--json").stdout).items()
     expected = [row | {"reward": row["score"], "advantage": x} for row, x in zip(ROWS, ADVANTAGES, strict=True)]
     assert Steps.read(out).rows() == expected
-    assert "--force" in cli(*arguments).stderr
-    assert "Groups: 2 (1 without signal)" in cli(*arguments, "--force").stdout
+    assert "--force" in cli_here(*arguments).stderr
+    assert "Groups: 2 (1 without signal)" in cli_here(*arguments, "--force").stdout
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_the_command_writes_the_same_rows_with_advantages(log, tmp_path):
     ],
 )
 def test_bad_input_exits_2_and_writes_nothing(log, tmp_path, flags, message):
-    result = cli("credit", log, "--method", "grpo", "-o", tmp_path / "out.csv", "--json", *flags)
+    result = cli_here("credit", log, "--method", "grpo", "-o", tmp_path / "out.csv", "--json", *flags)
     assert (result.returncode, result.stdout, list(tmp_path.iterdir())) == (2, "", [log])
     assert message in result.stderr
 
