@@ -1,8 +1,11 @@
 """The benchmarks reach into private parts, so they would rot unseen. Here they run on a tiny model, untimed."""
 
+import io
+import json
 import runpy
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 
@@ -11,11 +14,18 @@ from tests.helpers import ROOT
 FORKING = ("api_concurrency.py", "rating_speed.py", "library_coverage.py")
 
 
+@pytest.fixture(autouse=True)
+def small_workloads(tiny, monkeypatch):
+    monkeypatch.setenv("BENCHMARK_MODEL", tiny("deep-llama"))
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.setattr("workloads.PROMPT_TOKENS", 60)
+    monkeypatch.setattr("workloads.REPLY_TOKENS", 6)
+
+
 @pytest.mark.parametrize(
     ("command", "expected"),
     [
         ("update_speed.py kuhn --layers 4 --repeats 1", "| kuhn | top 4 | warm |"),
-        ("update_speed.py nothing-shared --layers 0 --repeats 1", "| nothing-shared | all | none |"),
         ("contributions.py kuhn free-text", "| + trunk cache |"),
         ("credit_speed.py 1000", "as fast as a plain loop"),
         ("which_estimator.py table --small", "| `oracle` |"),
@@ -32,16 +42,28 @@ FORKING = ("api_concurrency.py", "rating_speed.py", "library_coverage.py")
         ("learning.py short.toml 0", "exploitability: 0.4583 -> "),
     ],
 )
-def test_a_benchmark_runs(tiny, tmp_path, monkeypatch, capfd, command, expected):
+def test_a_benchmark_runs(tmp_path, monkeypatch, capfd, command, expected):
     (tmp_path / "short.toml").write_text('game = "kuhn"\npolicy = "trainable-table"\nupdates = 2')
     (tmp_path / "bots.csv").write_text("agent,rockbot,copybot\nrockbot,0,-999\ncopybot,999,0")
     script, *arguments = command.split()
-    monkeypatch.setenv("BENCHMARK_MODEL", tiny("deep-llama"))
     monkeypatch.chdir(tmp_path)
     if script in FORKING:
         subprocess.run([sys.executable, ROOT / "benchmarks" / script, *arguments], check=True)
     else:  # a new process would spend most of its time on imports
-        monkeypatch.syspath_prepend(ROOT / "benchmarks")
         monkeypatch.setattr(sys, "argv", [script, *arguments])
         runpy.run_path(str(ROOT / "benchmarks" / script), run_name="__main__")
     assert expected in capfd.readouterr().out
+
+
+def test_both_sides_of_the_speed_benchmark_write_free_text(monkeypatch, capsys):
+    """In this process. The run on Kuhn poker, above, gives each side its own."""
+
+    def measure(script, **job):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(json.dumps(job)))
+        runpy.run_path(str(ROOT / "benchmarks" / script), run_name="__main__")
+        return json.loads(capsys.readouterr().out.splitlines()[-1])
+
+    monkeypatch.setattr("update_speed.measure", measure)
+    monkeypatch.setattr(sys, "argv", ["update_speed.py", "nothing-shared", "--layers", "0", "--repeats", "1"])
+    import_module("update_speed").main()
+    assert "| nothing-shared | all | none |" in capsys.readouterr().out

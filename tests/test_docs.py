@@ -40,6 +40,19 @@ def run_command(line, model):
         assert program in ("source", "pip"), f"nothing tests: {line}"
 
 
+def run_code(code, model, names):
+    def with_few_episodes(function):
+        def shortened(*arguments, settings=(), **options):
+            return function(*arguments, settings={"episodes": SHORT["episodes"], **dict(settings)}, **options)
+
+        return shortened
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("train", "compare"):
+            patch.setitem(vars(sparring), name, with_few_episodes(getattr(sparring, name)))
+        exec(code.replace(REAL_MODEL, model), names)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_code_and_links(page, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -51,7 +64,7 @@ def test_commands_code_and_links(page, tiny, tmp_path, monkeypatch):
             for line in code.splitlines():
                 run_command(line, tiny("deep-llama"))
         elif language == "python":
-            exec(code.replace(REAL_MODEL, tiny("deep-llama")), names)
+            run_code(code, tiny("deep-llama"), names)
         else:
             assert language == "text"
     for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", text):
