@@ -155,9 +155,11 @@ def test_it_plays_inside_a_running_event_loop(server):
     assert asyncio.run(cell()).results.outcomes() == {"finished": 2}
 
 
-def test_ctrl_c_ends_the_process_with_requests_in_flight(server):
+def test_ctrl_c_ends_the_process_with_requests_in_flight(server, request):
     asked = threading.Event()
     server.otherwise = lambda body: asked.set() or server.hang()
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would hand down "ignore"
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with subprocess.Popen([*SPARRING, "play", "kuhn", f"api:small@{server.url}"], stderr=subprocess.PIPE) as process:
         try:
             assert asked.wait(60)
