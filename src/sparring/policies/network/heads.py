@@ -24,7 +24,7 @@ class Listed:
     """A softmax over the legal moves."""
 
     def __init__(self, logits: Tensor, legal: Tensor) -> None:
-        self.logits = logits.masked_fill(~legal, ILLEGAL)
+        self.logits = logits if legal.numpy().all() else logits.masked_fill(~legal, ILLEGAL)
         self.log_probs = self.logits.log_softmax(-1)
 
     def log_prob(self, action: Tensor) -> Tensor:
@@ -73,4 +73,4 @@ class Squashed:
 
 def chosen(values: Tensor, action: Tensor) -> Tensor:
     """[..., moves] to [...]: each row's entry for its action. `values` may have one more leading axis."""
-    return values.gather(-1, action.expand(values.shape[:-1])[..., None])[..., 0]
+    return values.gather(-1, action.unsqueeze(-1).expand(*values.shape[:-1], 1)).squeeze(-1)

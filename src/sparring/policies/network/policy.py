@@ -70,7 +70,7 @@ class Network:
 
     def head(self, features: Tensor, seat: Tensor, legal: Tensor) -> Any:
         """The distribution at temperature 1. A Q-learner reads its logits as values."""
-        outputs = self.module(features, seat)[0]
+        outputs = self.module(features, seat).squeeze(0)
         return Squashed(outputs) if self.layout.box else Listed(outputs, legal)
 
     def head_in(self, situations: Situations) -> tuple[Head, dict[str, NDArray[Any]]]:
