@@ -10,10 +10,9 @@ from sparring.built_in import PRESETS
 INTRODUCTION = """# Methods
 
 Set an estimator as `learner.estimator` and a loss as `learner.loss`, or give an estimator to `credit`, `audit` or a
-[bridge](bridges.md), with any settings: `"grpo(scale=none)"`. [Which estimator?](estimators.md) compares them. A learner
-is a recipe's `learner.kind`; those for
-networks [share some settings](networks.md#what-the-learners-share). A rating
-is the `--method` of [`rate`](rating.md), and a schedule is an [arena's](arena.md).
+[bridge](bridges.md), with any settings: `"grpo(scale=none)"`. [Which estimator?](estimators.md) compares them. A
+learner is a recipe's `learner.kind`, and those for networks [share some settings](networks.md#what-the-learners-share).
+A rating is the `--method` of [`rate`](rating.md), and a schedule is an [arena's](arena.md).
 
 R is an agent's return in an episode, G_t its return from its t-th decision on, A the advantage, and z GRPO's. A mean
 or std over a group takes one seat's rows, and no formula pools different policies. Where there is a `singleton`

@@ -41,8 +41,8 @@ class PPOClip(Loss):
 
     def __call__(self, positions: Positions) -> tuple[Tensor, dict[str, Tensor]]:
         ratio, advantage = positions.ratio(), positions.advantage
-        free, clipped = -advantage * ratio, -advantage * ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
-        terms = clipped.where(clipped > free, free)
+        free, clipped = (cost := -advantage) * ratio, cost * ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
+        terms = clipped.where(binds := clipped > free, free)
         if self.dual_clip is not None:
             terms = terms.minimum(-advantage * self.dual_clip).where(advantage < 0, terms)
-        return terms, {"clip_fraction": clipped > free}
+        return terms, {"clip_fraction": binds}

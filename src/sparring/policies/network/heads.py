@@ -3,6 +3,7 @@
 from math import log, pi
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
@@ -39,8 +40,10 @@ class Listed:
         return torch.nn.functional.one_hot(self.logits.argmax(-1), self.logits.shape[-1]).double()
 
     def at(self, quantiles: Tensor, temperature: float) -> Tensor:
-        totals = self.chances(temperature).cumsum(-1)
-        return (totals < quantiles * totals[..., -1:]).sum(-1)
+        """In NumPy, whose calls cost a fraction of PyTorch's on the few rows of one tick."""
+        chances = np.exp(self.log_probs.numpy(force=True)) if temperature == 1 else self.chances(temperature).numpy(force=True)
+        totals = chances.cumsum(-1, dtype=float)
+        return torch.from_numpy((totals < quantiles.numpy() * totals[..., -1:]).sum(-1))
 
 
 class Squashed:

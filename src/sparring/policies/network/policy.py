@@ -97,15 +97,16 @@ class Network:
     @torch.inference_mode()
     def act_on(self, situations: Situations) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:
         box, (head, columns) = self.layout.box, self.head_in(situations)
-        draws = torch.from_numpy(luck.uniforms(situations.seeds, 1 + (len(box) if box else 1)))
-        action, entropy = head.at(draws[:, 1:], self.temperature), head.entropy()
-        if not entropy.isfinite().all():
+        draws = luck.uniforms(situations.seeds, 1 + (len(box) if box else 1))
+        quantiles = torch.from_numpy(draws[:, 1:])
+        action, entropy = head.at(quantiles, self.temperature), head.entropy().numpy()
+        if not np.isfinite(entropy).all():
             raise SparringError("The network gave numbers that are not finite.")
         if self._random_share:
-            legal, slips = torch.from_numpy(situations.legal), draws[:, :1] < self._random_share
-            random = 2 * draws[:, 1:].float() - 1 if box else Listed(legal * 0.0, legal).at(draws[:, 1:], 1.0)
+            legal, slips = map(torch.from_numpy, (situations.legal, draws[:, :1] < self._random_share))
+            random = 2 * quantiles.float() - 1 if box else Listed(legal * 0.0, legal).at(quantiles, 1.0)
             action = random.where(slips if box else slips[:, 0], action)
-        columns |= {"logprob": head.log_prob(action).numpy(), "entropy": entropy.numpy()}
+        columns |= {"logprob": head.log_prob(action).numpy(), "entropy": entropy}
         return box.stretched(action.numpy()) if box else action.numpy(), columns
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
