@@ -81,7 +81,9 @@ def test_every_way_to_save_a_log_gives_the_same_run(tmp_path):
     steps = sparring.play("gym:CartPole-v1", "random", episodes=3).steps
     frame = pd.DataFrame(steps.rows())[["episode", "features", "action", "reward"]]
     frame.assign(action=(frame.action == "right") * 1.0).to_csv(tmp_path / "numbered.csv", index=False)
-    frame.rename(columns={"action": "move", "features": "obs"}).to_json(tmp_path / "own.jsonl", orient="records", lines=True, double_precision=15)
+    frame.rename(columns={"action": "move", "features": "obs"}).to_json(
+        tmp_path / "own.jsonl", orient="records", lines=True, double_precision=15
+    )
     sources = [steps, frame, tmp_path / "numbered.csv"]
     sources += [{"path": tmp_path / "own.jsonl", "columns": {"action": "move", "features": "obs"}}]
     runs = [train(tmp_path / str(i), data, "gym:CartPole-v1", CLONE) for i, data in enumerate(sources)]

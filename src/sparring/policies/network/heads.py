@@ -41,7 +41,11 @@ class Listed:
 
     def at(self, quantiles: Tensor, temperature: float) -> Tensor:
         """In NumPy, whose calls cost a fraction of PyTorch's on the few rows of one tick."""
-        chances = np.exp(self.log_probs.numpy(force=True)) if temperature == 1 else self.chances(temperature).numpy(force=True)
+        chances = (
+            np.exp(self.log_probs.numpy(force=True))
+            if temperature == 1
+            else self.chances(temperature).numpy(force=True)
+        )
         totals = chances.cumsum(-1, dtype=float)
         return torch.from_numpy((totals < quantiles.numpy() * totals[..., -1:]).sum(-1))
 
