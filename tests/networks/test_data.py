@@ -49,7 +49,7 @@ def saved(path, rows):
 def test_a_row_that_does_not_fit_is_named(tmp_path, rows, change, message):
     """Also behind an episode that failed, and whichever episodes are held out."""
     rows = [rows[0] | {"episode": -1, "failed": True, "features": []}, *rows[:2], rows[2] | change, *rows[3:]]
-    with pytest.raises(SparringError, match=f"Row 4 {message}"):
+    with pytest.raises(SparringError, match=f"log.jsonl: Row 4 {message}"):
         train(tmp_path / "run", {"path": saved(tmp_path / "log.jsonl", rows), "held_out": 0.5}, Stroll())
     assert not (tmp_path / "run").exists()
 

@@ -24,7 +24,7 @@ class LoggedGame:
         self.agents = tuple(pc.unique(self._agent).drop_null().to_pylist())
 
     def start(self, seed: int) -> NoReturn:
-        raise SparringError("This learner has to play, so the recipe needs a `game` beside its `data`.")
+        raise SparringError("There is only data, and nothing to play. Give the recipe a `game`.")
 
     @cached_property
     def layout(self) -> Layout:

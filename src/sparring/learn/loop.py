@@ -26,6 +26,8 @@ from sparring.policies.loading import describe_policy
 from sparring.policies.table import VERSION as TABLE_VERSION
 from sparring.runs import Checkpoint, Run
 from sparring.tables import Steps
+from sparring.tables.steps import BadRow
+from sparring.tables.storage import naming
 
 Progress = Callable[[dict[str, Any], int], None]
 
@@ -43,7 +45,10 @@ class Loop:
         copy = Run(checkpoint.path.parent.parent).data if checkpoint else None
         self.data = Data(config, games, copy) if config.data else None
         self.games = games or [LoggedGame(cast(Data, self.data).steps)]
-        self._lineup = Lineup(config, self.games, checkpoint, self.data)
+        with naming(config.data and config.data.path, only=BadRow):
+            self._lineup = Lineup(config, self.games, checkpoint, self.data)
+        if self._lineup.plays and not games:
+            raise SparringError("This learner has to play, so the recipe needs a `game` beside its `data`.")
         self.policy, self._self_play = self._lineup.policy, SelfPlay(self.games, self._lineup, config)
         self._lanes = InLanes(games, self._lineup, config) if trains_in_lanes(games, self._lineup, config) else None
         if checkpoint and self._lanes:

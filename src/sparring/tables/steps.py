@@ -87,6 +87,10 @@ class Steps(Table):
             self.arrow = self.with_columns({column: numbers}).arrow
 
 
-def row_error(steps: Steps, row: Any, fault: str) -> SparringError:
+class BadRow(SparringError):
+    """A row does not fit the game. Whoever knows the file adds its name."""
+
+
+def row_error(steps: Steps, row: Any, fault: str) -> BadRow:
     """Names the row by its `row_number`, which part of a file's table has from the whole."""
-    return SparringError(f"Row {steps[ROW_NUMBER][row] if ROW_NUMBER in steps else row + 1} {fault}")
+    return BadRow(f"Row {steps[ROW_NUMBER][row] if ROW_NUMBER in steps else row + 1} {fault}")

@@ -63,11 +63,11 @@ def read(source: Any, columns: Mapping[str, str] | None = None, needs: Collectio
 
 
 @contextmanager
-def naming(source: Any) -> Iterator[None]:
+def naming(source: Any, only: type[SparringError] = SparringError) -> Iterator[None]:
     """Start an error's message with the file that it is about."""
     try:
         yield
-    except SparringError as error:
+    except only as error:
         if not isinstance(source, str | PathLike):
             raise
         raise SparringError(f"{source}: {error}") from error

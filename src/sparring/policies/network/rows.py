@@ -135,12 +135,15 @@ class Rows:
 
 
 def as_names(column: Any) -> Any:
-    """As text, so that 1, 1.0 and " 1" are the same name."""
+    """As text, without spaces around it."""
     if pa.types.is_nested(column.type):
         return pa.array(map(str, column.to_pylist()), pa.string())
     return pc.utf8_trim_whitespace(column.cast(pa.string()))
 
 
 def _places(names: Any, known: Any) -> Ints:
-    places = pc.index_in(names, pa.array([name.strip() for name in known], pa.string()))
+    """-1 for an unknown name. A spreadsheet or a frame may have made 1.0 of the name 1."""
+    options, whole = pa.array([name.strip() for name in known], pa.string()), r"^(-?\d+)\.0+$"
+    if (places := pc.index_in(names, options)).null_count:
+        places = pc.coalesce(places, pc.index_in(pc.replace_substring_regex(names, whole, r"\1"), options))
     return places.fill_null(-1).to_numpy().astype(np.int64)
