@@ -59,7 +59,7 @@ class Table:
         return self.arrow.num_rows
 
     def __contains__(self, column: str) -> bool:
-        return column in self.arrow.column_names
+        return bool(self.arrow.schema.get_all_field_indices(column))
 
     def __getitem__(self, column: str) -> NDArray[Any]:
         self.require(column)

@@ -1,3 +1,5 @@
+from collections.abc import Iterable, Sequence
+
 import numpy as np
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -41,7 +43,7 @@ class PPO(NetworkLearner):
     value_coef: NonNegativeFloat = 1.0
     max_grad_norm: NonNegativeFloat = 0.5
     central: bool = False
-    normalize_values: bool = True
+    normalize_values: bool = False
     value_clip: PositiveFloat | None = None
 
     def build(self) -> None:
@@ -53,22 +55,26 @@ class PPO(NetworkLearner):
     def learn(self, steps: Steps) -> Metrics:
         batch, number = self._batch(self.trajectories(steps)), self.updates + 1
         clipping = PPOClip(clip_low=self.clip(number), clip_high=self.clip(number))
-        count = len(batch[0])
         for _ in range(self.epochs):
-            for rows in torch.randperm(count, generator=self.draw).split(self.batch_size or count):
-                part = batch if len(rows) == count else [column.index_select(0, rows) for column in batch]
+            for part in self._minibatches(batch):
                 metrics = self._step(clipping, self.entropy_coef(number), *part)
         return metrics | {"clip_fraction": metrics["clip_fraction"].float().mean()}
 
+    def _minibatches(self, batch: list[Tensor]) -> Iterable[Sequence[Tensor]]:
+        if not 0 < self.batch_size < len(batch[0]):
+            return [batch]
+        order = torch.randperm(len(batch[0]), generator=self.draw)
+        return zip(*(column[order].split(self.batch_size) for column in batch), strict=True)
+
     def _step(self, clipping: PPOClip, entropy_coef: float, *columns: Tensor) -> Metrics:
         features, seat, legal, action, old_logprob, advantage, state, old_value, target = columns
-        head, value = self.policy.head(features, seat, legal), self.critic(state, seat)[0, :, 0]
+        head, value = self.policy.head(features, seat, legal), self.critic(state, seat).view(-1)
         terms, metrics = clipping(Positions(head.log_prob(action), old_logprob, advantage, None))
         if self.value_clip:
             error = value_loss(value, old_value, target, self.value_clip).mean()
         else:
             error = nn.functional.mse_loss(value, target) / 2
-        loss = terms.mean() + self.value_coef * error
+        loss = terms.mean().add(error, alpha=self.value_coef)
         if entropy_coef:
             loss = loss - entropy_coef * head.entropy().mean()
         return {**metrics, "loss": loss, "value_loss": error, "grad_norm": self.descend(self.optimizer, loss)}

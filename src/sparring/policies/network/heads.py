@@ -3,6 +3,7 @@
 from math import log, pi
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
@@ -24,7 +25,7 @@ class Listed:
     """A softmax over the legal moves."""
 
     def __init__(self, logits: Tensor, legal: Tensor) -> None:
-        self.logits = logits.masked_fill(~legal, ILLEGAL)
+        self.logits = logits if legal.numpy().all() else logits.masked_fill(~legal, ILLEGAL)
         self.log_probs = self.logits.log_softmax(-1)
 
     def log_prob(self, action: Tensor) -> Tensor:
@@ -39,8 +40,14 @@ class Listed:
         return torch.nn.functional.one_hot(self.logits.argmax(-1), self.logits.shape[-1]).double()
 
     def at(self, quantiles: Tensor, temperature: float) -> Tensor:
-        totals = self.chances(temperature).cumsum(-1)
-        return (totals < quantiles * totals[..., -1:]).sum(-1)
+        """In NumPy, whose calls cost a fraction of PyTorch's on the few rows of one tick."""
+        chances = (
+            np.exp(self.log_probs.numpy(force=True))
+            if temperature == 1
+            else self.chances(temperature).numpy(force=True)
+        )
+        totals = chances.cumsum(-1, dtype=float)
+        return torch.from_numpy((totals < quantiles.numpy() * totals[..., -1:]).sum(-1))
 
 
 class Squashed:
@@ -73,4 +80,4 @@ class Squashed:
 
 def chosen(values: Tensor, action: Tensor) -> Tensor:
     """[..., moves] to [...]: each row's entry for its action. `values` may have one more leading axis."""
-    return values.gather(-1, action.expand(values.shape[:-1])[..., None])[..., 0]
+    return values.gather(-1, action.unsqueeze(-1).expand(*values.shape[:-1], 1)).squeeze(-1)

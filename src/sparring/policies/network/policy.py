@@ -70,7 +70,7 @@ class Network:
 
     def head(self, features: Tensor, seat: Tensor, legal: Tensor) -> Any:
         """The distribution at temperature 1. A Q-learner reads its logits as values."""
-        outputs = self.module(features, seat)[0]
+        outputs = self.module(features, seat).squeeze(0)
         return Squashed(outputs) if self.layout.box else Listed(outputs, legal)
 
     def head_in(self, situations: Situations) -> tuple[Head, dict[str, NDArray[Any]]]:
@@ -97,15 +97,16 @@ class Network:
     @torch.inference_mode()
     def act_on(self, situations: Situations) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:
         box, (head, columns) = self.layout.box, self.head_in(situations)
-        draws = torch.from_numpy(luck.uniforms(situations.seeds, 1 + (len(box) if box else 1)))
-        action, entropy = head.at(draws[:, 1:], self.temperature), head.entropy()
-        if not entropy.isfinite().all():
+        draws = luck.uniforms(situations.seeds, 1 + (len(box) if box else 1))
+        quantiles = torch.from_numpy(draws[:, 1:])
+        action, entropy = head.at(quantiles, self.temperature), head.entropy().numpy()
+        if not np.isfinite(entropy).all():
             raise SparringError("The network gave numbers that are not finite.")
         if self._random_share:
-            legal, slips = torch.from_numpy(situations.legal), draws[:, :1] < self._random_share
-            random = 2 * draws[:, 1:].float() - 1 if box else Listed(legal * 0.0, legal).at(draws[:, 1:], 1.0)
+            legal, slips = map(torch.from_numpy, (situations.legal, draws[:, :1] < self._random_share))
+            random = 2 * quantiles.float() - 1 if box else Listed(legal * 0.0, legal).at(quantiles, 1.0)
             action = random.where(slips if box else slips[:, 0], action)
-        columns |= {"logprob": head.log_prob(action).numpy(), "entropy": entropy.numpy()}
+        columns |= {"logprob": head.log_prob(action).numpy(), "entropy": entropy}
         return box.stretched(action.numpy()) if box else action.numpy(), columns
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
@@ -117,8 +118,8 @@ class Network:
         if self.layout.box or not requests:
             return None if self.layout.box else []
         head: Any = self.head_in(situations_of(requests, self.layout, self.seat_of))[0]
-        chances, places = head.chances(self.temperature).tolist(), self.layout.places
-        return [[row[places[move]] for move in r.view.actions or ()] for r, row in zip(requests, chances, strict=True)]
+        chances = [dict(zip(self.layout.moves, row, strict=True)) for row in head.chances(self.temperature).tolist()]
+        return [[row.get(move, 0.0) for move in r.view.actions or ()] for r, row in zip(requests, chances, strict=True)]
 
     @contextmanager
     def exploring(self, temperature: float, random_share: float = 0.0) -> Iterator[None]:
