@@ -175,6 +175,14 @@ def test_a_bots_rows_get_the_prompts_of_play(tiny, tmp_path, game, teacher, sett
     assert sequences(own.take(~own.flag("blank"))) == sequences(played)
 
 
+def test_a_conversation_survives_the_loss_of_its_invalid_rows(tiny):
+    game, policy = load_game("phantom(people=12)"), model(tiny)
+    clean = sparring.play(game, Script("a", "b"), episodes=1, max_turns=1).steps
+    retried = sparring.play(game, Script(None, "a"), episodes=1, max_turns=2, retries=1).steps
+    assert retried.flag("invalid").tolist() == [True, False]
+    assert sequences(repeated(policy, retried.take([1]), [game])) == sequences(repeated(policy, clean, [game]))
+
+
 def test_the_state_after_a_truncated_conversation_is_the_next_prompt(tiny):
     game, policy = load_game("phantom(people=12)"), model(tiny)
     cut = sparring.play(game, "bot:solver", episodes=1, max_turns=1).steps

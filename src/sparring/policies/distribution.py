@@ -63,7 +63,8 @@ def shown_move(row: Mapping[str, Any], legal: Sequence[str] | None) -> str | Non
         raise SparringError("has no action. Fill it in, or name its column with --column action=NAME.")
     if action is None or legal is None or str(action) in legal:
         return None if action is None else str(action)
-    for move in (move for move in legal if move.strip() == str(action).strip()):
+    name = str(action).strip().removesuffix(".0" if isinstance(action, float) else "")  # as a frame may hold 1
+    for move in (move for move in legal if move.strip() == name):
         return move
     if row.get("invalid"):
         return None

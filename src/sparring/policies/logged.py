@@ -45,7 +45,8 @@ def _call(name: Any, arguments: Any) -> ToolCall:
 
 
 def _tools(schemas: Any) -> tuple[Tool, ...]:
-    functions = [_filled(decoded(field(x, "function") or x)) for x in schemas] if isinstance(schemas, list) else [None]
+    listed = schemas if isinstance(schemas, list) else [schemas]
+    functions = [_filled(decoded(field(schema, "function") or schema)) for schema in listed]
     if not all(field(function, "name") for function in functions):
         raise SparringError("needs in 'tools' a list of functions, each with a 'name', as OpenAI's API takes them.")
     return tuple(Tool(**{key: x[key] for key in ("name", "description", "parameters") if key in x}) for x in functions)

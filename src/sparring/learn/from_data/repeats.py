@@ -63,7 +63,8 @@ class _Repeater:
         return self._repeat(following, after | {"agent": row["agent"], "invalid": True}, memory)[0]
 
     def _repeat(self, view: View | None, row: Row, memory: Any) -> tuple[dict[str, Any], Any]:
-        decision = self._policy.repeat(view and Request(view=view, agent=row["agent"], memory=memory), row, memory)
+        request = Request(view=view, agent=row["agent"], memory=memory) if view else None
+        decision = self._policy.repeat(request, row, memory)
         if decision.truncated:
             raise SparringError(
                 f"is too long. {decision.truncated} Raise policy.max_context, lower policy.max_new_tokens, or leave "

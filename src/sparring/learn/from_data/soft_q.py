@@ -92,7 +92,7 @@ class SoftQ(FromData):
         """A residual joins positions of different passes. So one round finds the scores, and another their gradient."""
         steps, is_open, places = self._taken(examples)
         scores = self._scores(steps, len(is_open)).requires_grad_()
-        logprob, value = scores[:, is_open]
+        logprob, value = scores[:, torch.from_numpy(is_open)]
         if not (size := value.detach().abs().max().item() if len(value) else 0.0) <= self.max_value:
             raise diverged(f"a value has reached {size:.3g}, past learner.max_value")
         metrics = self.loss(Path(*(column[places] for column in self.path)), logprob, value)
@@ -104,7 +104,7 @@ class SoftQ(FromData):
 
     def all_scores(self) -> Tensor:
         """[2, places]: the log-probability and the value along all the data."""
-        return self._scores(self._steps, len(self._open))[:, self._open]
+        return self._scores(self._steps, len(self._open))[:, torch.from_numpy(self._open)]
 
     def _taken(self, trajectories: Ints) -> tuple[Steps, np.ndarray, Ints]:
         """Their rows, which of their positions are open, and the places of those."""

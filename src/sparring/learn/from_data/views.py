@@ -32,7 +32,7 @@ class Views:
         bare = View(observation=str(observation), actions=[*map(str, legal)] if legal else None)
         if not row["recorded"]:
             sightings = self._games.get(min(self._games) if len(self._games) == 1 else row.get("game", ""))
-            return sightings and sightings.complete(bare, row["agent"], guess=not row.get("messages"))
+            return sightings.complete(bare, row["agent"], guess=not row.get("messages")) if sightings else None
         if self._games and row.get("game") not in (None, *self._games):
             raise SparringError(
                 f"was played in {row['game']}, and the recipe has {listed([*self._games])}. Set `game`."

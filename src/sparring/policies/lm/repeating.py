@@ -102,9 +102,9 @@ class Repeater:
     def _token_columns(self, row: Row) -> dict[str, Any]:
         legal, tokens = tuple(map(str, row.get("legal") or ())), row.get("tokens")
         menu = self._chooser.choices(legal).sequences if legal else []
-        columns = {"tokens": tokens or [*menu, (self._end,)][0], "blank": not tokens}
-        columns |= {name: row.get(name) for name in ("prompt_tokens", "forced_tokens")}
-        return columns | ({"legal": legal} if tuple(columns["tokens"]) in menu else {})
+        reply = tuple(tokens) if tokens else menu[0] if menu else (self._end,)
+        columns = {name: row.get(name) for name in ("prompt_tokens", "forced_tokens")}
+        return columns | {"tokens": reply, "blank": not tokens, "legal": legal if reply in menu else None}
 
     def _if_it_fits(self, made: Decision) -> Decision:
         fits = len(made.columns["prompt_tokens"]) + len(made.columns["tokens"]) <= self._chat.limit
