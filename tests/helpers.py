@@ -49,6 +49,7 @@ def shortened(recipe):
     keys, learner = RECIPES[recipe], RECIPES[recipe].get("learner.kind") or RECIPES[recipe]["learner"]
     fields = catalogue.parse("learner", learner)[0].__dataclass_fields__
     small = {"gradient_steps": 2, "epochs": 2, "warmup": 4, "batch_size": 16, "buffer": 50}
+    small |= {"critic_warmup": 2}
     settings = {f"learner.{key}": value for key, value in small.items() if key in fields}
     settings |= {"data.episodes": 4} if "data.policy" in keys else {}
     return settings | {"updates": 2, "episodes": 2 if "segment" in keys else 6, "evaluate.episodes": 2, "max_turns": 24}

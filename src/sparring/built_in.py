@@ -24,6 +24,7 @@ CLASSES = {
         "split-maze": "sparring.games.social.split_maze.game:SplitMaze",
         "bazaar-crash": "sparring.games.social.bazaar.crash.game:Crash",
         "bazaar-lemons": "sparring.games.social.bazaar.lemons.game:Lemons",
+        "two-modes": "sparring.games.arrays.two_modes:TwoModes",
         "task": "sparring.games.tasks.task:Task",
         "openspiel": "sparring.games.openspiel:OpenSpielGame",
         "pettingzoo": "sparring.games.adapters.pettingzoo:PettingZooGame",
@@ -37,6 +38,7 @@ CLASSES = {
         "table": "sparring.policies.table:Table",
         "trainable-table": "sparring.policies.trainable_table:TrainableTable",
         "network": "sparring.policies.network.policy:Network",
+        "flow-network": "sparring.policies.network.flow:FlowNetwork",
         "bot": "sparring.policies.bot:Bot",
         "predictor": "sparring.policies.rrps.predictor:Predictor",
         "q-learner": "sparring.policies.rrps.q_learner:QLearner",
@@ -96,6 +98,8 @@ CLASSES = {
         "policy-gradient": "sparring.learn.policy_gradient:PolicyGradient",
         "ppo": "sparring.learn.networks.ppo:PPO",
         "sac": "sparring.learn.networks.sac:SAC",
+        "iql": "sparring.learn.networks.iql:IQL",
+        "fql": "sparring.learn.networks.fql:FQL",
     },
     "rating": {
         "bradley-terry": "sparring.rate.methods.bradley_terry:BradleyTerry",
@@ -148,6 +152,14 @@ PRESETS = {
         "sd-sac": (
             "sac(q_agg=mean, q_clip=0.5, entropy_penalty=0.5, n_step=3, alpha=0.05, tune_alpha=false, batch_size=64)",
             "Discrete SAC with averaged, clipped critics and a steady entropy (arXiv:2209.10081). The authors' code.",
+        ),
+        "riql": (
+            "iql(critics=5, quantile=0.25, sigma=1, standardize=true, squared_error=true)",
+            "IQL for a log with corrupted rows (arXiv:2310.12955). The authors' code.",
+        ),
+        "porl": (
+            "sac(warmup=5000, warmup_random=0.1, critic_warmup=2000, floor=0.01, alpha=0.1)",
+            "SAC that goes on from a trained policy, with new critics (arXiv:2505.16856). Our reading and numbers.",
         ),
     },
 }

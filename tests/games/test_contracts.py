@@ -158,6 +158,7 @@ HIDDEN = {
     "maze": None,
     "stopping": None,
     "rrps": None,
+    "two-modes": None,
     "phantom": phantom,
     "support-desk": support_desk,
     "negotiation": negotiation,

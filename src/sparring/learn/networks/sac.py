@@ -1,3 +1,4 @@
+from contextlib import AbstractContextManager
 from math import log
 from typing import Any, ClassVar, Literal
 
@@ -12,6 +13,7 @@ from sparring.learn.networks.learner import SETTINGS, Fraction, Metrics
 from sparring.learn.networks.off_policy import OffPolicy
 from sparring.learn.networks.transitions import Transitions
 from sparring.policies.network.heads import Listed
+from sparring.tables import Steps
 
 
 @dataclass(kw_only=True, config=SETTINGS)
@@ -21,7 +23,8 @@ class SAC(OffPolicy):
         y = r + gamma * (E Q_target(s', a') + alpha * H(s')),  critics: (Q - y)^2,  actor: -(E Q(s, a) + alpha * H(s))
 
     Over listed moves the means are exact sums. arXiv:1812.05905, by our reading; the switches of SD-SAC follow its
-    authors' code. Any `data` is replayed along with the buffer.
+    authors' code. Any `data` is replayed along with the buffer. The last three settings are for going on from a
+    trained policy, by our reading of PORL (arXiv:2505.16856).
 
     Attributes:
         alpha: The temperature, or where its tuning starts.
@@ -31,6 +34,10 @@ class SAC(OffPolicy):
         q_agg: Whether the two critics' `min` or `mean` counts.
         q_clip: A critic gains nothing by moving further than this from its target.
         entropy_penalty: On the squared change of entropy since a move was made.
+        warmup_random: The share of the `warmup`'s moves that are random. The policy makes the rest.
+        critic_warmup: The steps that the critics take alone after the `warmup`, before the policy listens to them.
+        floor: In those steps, each listed move is raised to about this probability. A move's gradient is in
+            proportion to its probability, so one that a log has ruled out would never come back.
     """
 
     data_use: ClassVar = "optional"
@@ -44,15 +51,30 @@ class SAC(OffPolicy):
     q_agg: Literal["min", "mean"] = "min"
     q_clip: PositiveFloat | None = None
     entropy_penalty: NonNegativeFloat = 0.0
+    warmup_random: Fraction = 1.0
+    critic_warmup: NonNegativeInt = 0
+    floor: Fraction = 0.0
 
     def build(self) -> None:
+        if self.floor and not self.critic_warmup:
+            raise SparringError("learner.floor is laid during learner.critic_warmup. Set both, or both to 0.")
         if self.entropy_penalty and self.layout.box:
             raise SparringError("learner.entropy_penalty is for listed moves, and these are continuous. Set it to 0.")
         self.critic, self.temperature = Critic(self.layout, self.critic_shape, self.draw), Temperature(self.alpha)
         self.target, self.critic_optimizer = Target(self.critic), self.adam(self.critic)
         self.actor_optimizer = self.adam(self.policy.module, self.temperature)
 
+    def sampling(self) -> AbstractContextManager[None]:
+        return self.policy.exploring(1.0, random_share=self.warmup_random * self.warming_up)
+
+    def learn(self, steps: Steps) -> Metrics:
+        self._untrained = self.warming_up or not self.updates
+        return super().learn(steps)
+
     def step(self, batch: Transitions) -> Metrics:
+        if self._untrained and self.critic_warmup:
+            self._untrained = False
+            self._warm_up()
         return self.fit_critics(batch) | self.fit_actor(batch)
 
     def fit_critics(self, batch: Transitions) -> Metrics:
@@ -72,6 +94,15 @@ class SAC(OffPolicy):
         if self.tune_alpha:
             total = loss + self.temperature.loss(entropy, self._aim(batch.legal))
         return {"loss": loss, "alpha": alpha, "grad_norm": self.descend(self.actor_optimizer, total)}
+
+    def _warm_up(self) -> None:
+        start, lifter = Target(self.policy.module), self.adam(self.policy.module)
+        for _ in range(self.critic_warmup):
+            self.fit_critics(batch := self.batch())
+            if self.floor and not self.layout.box:
+                chances = Listed(start(batch.features, batch.seat)[0], batch.legal).log_probs.exp()
+                floored = chances.clamp(min=self.floor) * batch.legal
+                self.descend(lifter, -(floored * self.policy.head(*batch.now).log_probs).sum(-1).mean())
 
     def _expected(self, critic: nn.Module, features: Tensor, seat: Tensor, legal: Tensor) -> tuple[Tensor, Tensor]:
         """The policy's mean Q and its entropy: exact, or from one draw."""

@@ -55,7 +55,10 @@ class Seated(nn.Module):
 
     Attributes:
         stacks: Where they are not shared, in the order of the seats.
+        scale: The mean and the std by which the first inputs are standardised, if they are.
     """
+
+    scale: Tensor | None
 
     def __init__(
         self, inputs: int, outputs: int, shape: Shape, draw: torch.Generator, copies: int = 1, gain: float = 1.0
@@ -66,11 +69,20 @@ class Seated(nn.Module):
         inputs += 0 if self._marks is None else shape.seats
         count = 1 if shape.shared else shape.seats
         self.stacks = nn.ModuleList(Stack(inputs, outputs, shape, draw, copies, gain) for _ in range(count))
+        self.register_buffer("scale", None)
+
+    def standardize(self, samples: Tensor) -> None:
+        """An input that is constant in the samples is only shifted, as it may vary elsewhere."""
+        std, mean = torch.std_mean(samples, 0, correction=0)
+        self.scale = torch.stack([mean, std.where(samples.amax(0) > samples.amin(0), 1.0)])
 
     def forward(self, inputs: Tensor, seat: Tensor) -> Tensor:
         """[..., inputs] and [...] to [copies, ..., outputs]"""
         if seat.ndim != 1:
             return self.forward(inputs.flatten(0, -2), seat.flatten()).unflatten(1, seat.shape)
+        if self.scale is not None:
+            mean, std = self.scale
+            inputs = torch.cat([(inputs[:, : len(mean)] - mean) / std, inputs[:, len(mean) :]], 1)
         if len(self.stacks) == 1:
             return self.stacks[0](inputs if self._marks is None else torch.cat([inputs, self._marks[seat]], 1))
         outputs = inputs.new_zeros(self._copies, len(seat), self._outputs)

@@ -29,6 +29,8 @@ def load_weights(module: nn.Module, folder: Path) -> None:
         weights = load_file(folder / _WEIGHTS)
     except (OSError, SafetensorError) as error:
         raise SparringError(f"{folder / _WEIGHTS} is damaged ({error}).") from error
+    if "scale" in weights:  # only training gives a network one
+        module.scale = weights["scale"]
     if {name: x.shape for name, x in weights.items()} != {name: x.shape for name, x in module.state_dict().items()}:
         raise SparringError(f"The network in {folder} has another shape. Leave out the settings that change it.")
     module.load_state_dict(weights)

@@ -1,0 +1,42 @@
+from typing import Any, NoReturn, cast
+
+import torch
+from numpy.typing import NDArray
+from pydantic.dataclasses import dataclass
+from torch import Tensor, nn
+
+from sparring import catalogue
+from sparring.errors import SparringError
+from sparring.games import Box, luck
+from sparring.policies.arrays import Situations
+from sparring.policies.network.layers import Seated
+from sparring.policies.network.policy import Network
+
+
+@dataclass(config=catalogue.STRICT, eq=False)
+class FlowNetwork(Network):
+    """A network that turns normal noise into a point of a box in one step, so its moves can have several modes.
+
+    `fql` trains it. It has the settings of `network`, and its `temperature` scales the noise.
+    """
+
+    def build(self, draw: torch.Generator) -> nn.Module:
+        if not (box := self.layout.box):
+            raise SparringError("A flow-network makes continuous moves, and these are listed. Try iql and network.")
+        return Seated(self.layout.width + len(box), len(box), self.shape, draw, gain=0.01)
+
+    def generate(self, features: Tensor, seat: Tensor, noise: Tensor) -> Tensor:
+        """A move that may lie outside the box."""
+        return self.module(torch.cat([features, noise], -1), seat)[0]
+
+    def head(self, features: Tensor, seat: Tensor, legal: Tensor) -> NoReturn:
+        raise SparringError("This learner needs the likelihood of a move, and a flow-network has none. Use fql.")
+
+    @torch.inference_mode()
+    def act_on(self, situations: Situations) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:
+        box, seat = cast(Box, self.layout.box), self.seats(situations.layout)[situations.seat]
+        noise = self.temperature * torch.special.ndtri(torch.from_numpy(luck.uniforms(situations.seeds, len(box))))
+        points = self.generate(torch.from_numpy(situations.features), torch.from_numpy(seat), noise.float())
+        if not points.isfinite().all():
+            raise SparringError("The network gave numbers that are not finite.")
+        return box.stretched(points.numpy()), {}
