@@ -10,6 +10,7 @@ CLASSES = {
         "simple-hanabi": "sparring.games.hanabi:SimpleHanabi",
         "maze": "sparring.games.maze:Maze",
         "stopping": "sparring.games.stopping:Stopping",
+        "mini-gems": "sparring.games.arrays.mini_gems:MiniGems",
         "rrps": "sparring.games.rrps:RRPS",
         "phantom": "sparring.games.phantom.game:Phantom",
         "support-desk": "sparring.games.desk.game:SupportDesk",

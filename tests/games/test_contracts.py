@@ -157,6 +157,7 @@ HIDDEN = {
     "trust-and-split": trust_and_split,
     "maze": None,
     "stopping": None,
+    "mini-gems": None,
     "rrps": None,
     "phantom": phantom,
     "support-desk": support_desk,

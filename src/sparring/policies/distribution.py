@@ -1,7 +1,7 @@
 """Drawing a move from known probabilities."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import log
 from typing import NamedTuple
 
@@ -48,6 +48,16 @@ class Distribution(ABC):
         entropy = -sum(chance * log(chance) for chance in chances if chance)
         columns = [{"legal": legal, "logprob": log(p) if p else None, "entropy": entropy} for p in chances]
         return Menu(chances, [Decision(action, columns=c) for action, c in zip(legal, columns, strict=True)])
+
+
+class Stated(Distribution):
+    """How a game gives a bot that mixes its moves: `chances(agent, view)` has one for each legal move."""
+
+    def __init__(self, chances: Callable[[str, View], Sequence[float]]) -> None:
+        self._chances = chances
+
+    def distribution(self, agent: str, view: View) -> Sequence[float]:
+        return self._chances(agent, view)
 
 
 def legal_moves(view: View) -> Sequence[str]:
