@@ -44,6 +44,9 @@ class OffPolicy(NetworkLearner):
     def step(self, batch: Transitions) -> Metrics:
         """The metrics are averaged over an update."""
 
+    def before_first_step(self) -> None:
+        """Called once, when there is first something to learn from."""
+
     @property
     def warming_up(self) -> bool:
         return self.plays and self.replay.added < self.warmup
@@ -61,10 +64,13 @@ class OffPolicy(NetworkLearner):
         return self.policy.exploring(1.0, random_share=self.warming_up)
 
     def learn(self, steps: Steps) -> Metrics:
+        first = self.warming_up or not self.updates
         if self.plays:
             self.replay.add(self.transitions(self.trajectories(steps)))
         if self.warming_up or not (self.logged or self.replay):
             return {}
+        if first:
+            self.before_first_step()
         logged = defaultdict[str, list[float]](list)
         for index in range(self.gradient_steps):
             self.steps_taken = self.updates * self.gradient_steps + index

@@ -13,7 +13,6 @@ from sparring.learn.networks.learner import SETTINGS, Fraction, Metrics
 from sparring.learn.networks.off_policy import OffPolicy
 from sparring.learn.networks.transitions import Transitions
 from sparring.policies.network.heads import Listed
-from sparring.tables import Steps
 
 
 @dataclass(kw_only=True, config=SETTINGS)
@@ -67,14 +66,16 @@ class SAC(OffPolicy):
     def sampling(self) -> AbstractContextManager[None]:
         return self.policy.exploring(1.0, random_share=self.warmup_random * self.warming_up)
 
-    def learn(self, steps: Steps) -> Metrics:
-        self._untrained = self.warming_up or not self.updates
-        return super().learn(steps)
+    def before_first_step(self) -> None:
+        start, lifter = Target(self.policy.module), self.adam(self.policy.module)
+        for _ in range(self.critic_warmup):
+            self.fit_critics(batch := self.batch())
+            if self.floor and not self.layout.box:
+                chances = Listed(start(batch.features, batch.seat)[0], batch.legal).log_probs.exp()
+                floored = chances.clamp(min=self.floor) * batch.legal
+                self.descend(lifter, -(floored * self.policy.head(*batch.now).log_probs).sum(-1).mean())
 
     def step(self, batch: Transitions) -> Metrics:
-        if self._untrained and self.critic_warmup:
-            self._untrained = False
-            self._warm_up()
         return self.fit_critics(batch) | self.fit_actor(batch)
 
     def fit_critics(self, batch: Transitions) -> Metrics:
@@ -94,15 +95,6 @@ class SAC(OffPolicy):
         if self.tune_alpha:
             total = loss + self.temperature.loss(entropy, self._aim(batch.legal))
         return {"loss": loss, "alpha": alpha, "grad_norm": self.descend(self.actor_optimizer, total)}
-
-    def _warm_up(self) -> None:
-        start, lifter = Target(self.policy.module), self.adam(self.policy.module)
-        for _ in range(self.critic_warmup):
-            self.fit_critics(batch := self.batch())
-            if self.floor and not self.layout.box:
-                chances = Listed(start(batch.features, batch.seat)[0], batch.legal).log_probs.exp()
-                floored = chances.clamp(min=self.floor) * batch.legal
-                self.descend(lifter, -(floored * self.policy.head(*batch.now).log_probs).sum(-1).mean())
 
     def _expected(self, critic: nn.Module, features: Tensor, seat: Tensor, legal: Tensor) -> tuple[Tensor, Tensor]:
         """The policy's mean Q and its entropy: exact, or from one draw."""
