@@ -1,5 +1,6 @@
 """What stands in for a game that is known only from its logs."""
 
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -11,6 +12,7 @@ from sparring.games.box import Box
 from sparring.games.layout import Layout
 from sparring.games.solo import AGENT
 from sparring.tables import Steps
+from sparring.tables.cells import is_text
 
 
 class LoggedGame:
@@ -41,6 +43,9 @@ class LoggedGame:
 
     def _box(self, actions: Any) -> Box | None:
         """The smallest that holds every move, unless they are names or whole numbers."""
+        if is_text(actions):  # as every move from a CSV file is
+            with suppress(pa.ArrowInvalid):
+                actions = pc.utf8_trim_whitespace(actions).cast(pa.float64())
         if pa.types.is_nested(actions.type):
             size = _usual_length(actions)
             whole = actions.filter(pc.equal(pc.list_value_length(actions), size))
