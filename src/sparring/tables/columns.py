@@ -88,11 +88,16 @@ def _decoded(column: Column) -> Column:
 
 
 def _mapped(ours: str, source: str, theirs: Mapping[str, Column], raw: Raw) -> Column:
-    """The column that `source` names: `score`, the field `info.score`, or the sum `accuracy + 0.5*format`."""
+    """The column that `source` names: `score`, the field `info.score`, the sum `a + 0.5*b`, or the list `x,y`."""
     if name := _spelling(source, theirs):
         return theirs[name]
     if source == ROW_NUMBER:
         return pa.array(np.arange(1, len(raw.table) + 1))
+    if "," in source:
+        names = [name for part in source.split(",") if (name := part.strip())] or [""]
+        parts = np.array([_floats(name, _mapped(ours, name, theirs, raw), raw.decimal) for name in names])
+        lists = pa.FixedSizeListArray.from_arrays(parts.T.ravel(), len(names), mask=pa.array(np.isnan(parts).all(0)))
+        return lists.cast(pa.list_(pa.float64()))
     if "+" in source or "*" in source:
         terms = [match.groups() for term in source.split("+") if (match := _TERM.fullmatch(term))]
         parts = np.array([_floats(name, _mapped(ours, name, theirs, raw), raw.decimal) for _, name in terms])
