@@ -24,6 +24,7 @@ FORKING = ("api_concurrency.py", "rating_speed.py", "library_coverage.py")
         ("api_concurrency.py --episodes 2 --latency 0.01 --repeats 1", "times as fast"),
         ("active_evaluation.py mallows:0.3 plackett-luce --seeds 2 --rounds 20 --plot c.png", "| UCB | 0."),
         ("dilemmas.py ipd-table 0 --set updates=1 --plot c.png", "| 0 | aligned | 2."),
+        ("offline.py mixed corrupted online modes --seeds 1 --small", "| `fql` minus `iql` |"),
         ("rating_coverage.py --trials 1", "named the wrong agent"),
         ("rating_speed.py --matches 1000 --agents 5 --many-agents 20", "20 intervals"),
         ("rrps.py bots bots.csv --episodes 2 --throws 5", "0 of 172 episodes changed"),
