@@ -20,6 +20,7 @@ WITH_A_NETWORK = [
 SHORT_GAMES = {  # for tests that play every game many times
     "rrps": "rrps(throws=5, recall=2)",
     "mini-gems": "mini-gems(ticks=5)",
+    "gems": "gems(size=3, ticks=5)",
     "ipd": "ipd(rounds=3)",
     "split": "split(rounds=3)",
     "trust-and-split": "trust-and-split(rounds=3)",

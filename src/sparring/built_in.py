@@ -11,6 +11,7 @@ CLASSES = {
         "maze": "sparring.games.maze:Maze",
         "stopping": "sparring.games.stopping:Stopping",
         "mini-gems": "sparring.games.arrays.mini_gems:MiniGems",
+        "gems": "sparring.games.arrays.gems:Gems",
         "rrps": "sparring.games.rrps:RRPS",
         "phantom": "sparring.games.phantom.game:Phantom",
         "support-desk": "sparring.games.desk.game:SupportDesk",
@@ -98,6 +99,9 @@ CLASSES = {
         "clone": "sparring.learn.from_data.clone:Clone",
         "ppo": "sparring.learn.networks.ppo:PPO",
         "sac": "sparring.learn.networks.sac:SAC",
+        "mamql": "sparring.learn.networks.mamql:MAMQL",
+        "ma-airl": "sparring.learn.networks.ma_airl:MAAIRL",
+        "equilibrium-fit": "sparring.learn.equilibrium_fit:EquilibriumFit",
     },
     "rating": {
         "bradley-terry": "sparring.rate.methods.bradley_terry:BradleyTerry",
@@ -146,6 +150,14 @@ PRESETS = {
             "ppo(central=true, epochs=5, batch_size=0, learning_rate=5e-4, entropy_coef=0.01, value_clip=0.2, "
             "max_grad_norm=10)",
             "PPO for a team, with a critic that sees everything (arXiv:2103.01955). HARL's defaults, without Huber.",
+        ),
+        "mamql-released": (
+            "mamql(value_on=rollout, chi2_on=expert, chi2=0.25)",
+            "MAMQL as in the authors' code (arXiv:2503.04679). Its loss has no lower bound, so long runs diverge.",
+        ),
+        "iq-learn": (
+            "mamql(value_on=expert, chi2_on=expert, chi2=0.25)",
+            "Offline IQ-Learn for each agent, which needs no game. The loss follows its authors' code.",
         ),
         "sd-sac": (
             "sac(q_agg=mean, q_clip=0.5, entropy_penalty=0.5, n_step=3, alpha=0.05, tune_alpha=false, batch_size=64)",

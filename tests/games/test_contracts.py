@@ -158,6 +158,7 @@ HIDDEN = {
     "maze": None,
     "stopping": None,
     "mini-gems": None,
+    "gems": None,
     "rrps": None,
     "phantom": phantom,
     "support-desk": support_desk,

@@ -120,7 +120,8 @@ def progress_bar(unit: str) -> Iterator[tuple[bars.Progress, bars.TaskID]]:
 
 
 def _headlines(row: Mapping[str, Any]) -> list[str]:
-    evaluated = [name for name in row if name.endswith(("exploitability", "return", "held_out_logprob"))]
+    evaluated = [name for name in row if name.endswith(("exploitability", "return", "held_out_logprob", "expert_kl"))]
+    evaluated += [name for name in row if "weight/" in name]
     if "exploitability" in row and row["score"] != -row["exploitability"]:
         evaluated.insert(0, "score")  # the return, as against a frozen player
     failing = [name for name in row if name.endswith("invalid_rate") and row[name]]

@@ -99,5 +99,6 @@ def _finish(loop: Loop, run: Run, progress: Progress) -> Trained:
     if loop.data and not run.checkpoints():
         loop.data.write(run.data)
     loop.run(run, progress)
+    loop.write_reward(run)
     write_report(run, loop.games)
     return Trained(run.path, run.metrics(), loop.policy)

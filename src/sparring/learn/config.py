@@ -81,6 +81,7 @@ class DataSettings(BaseModel):
         policy, episodes: Without a `path`, this policy plays so many episodes first. Those of a list take turns.
         held_out: This share of the episodes is only used to measure their likelihood, at each evaluation.
         patience: Stop once that has not risen for so many evaluations. It then also picks the best checkpoint.
+        resets: This share of the training episodes begins at a demonstrated state, with its clock.
     """
 
     model_config = catalogue.STRICT
@@ -90,6 +91,7 @@ class DataSettings(BaseModel):
     episodes: PositiveInt = 100
     held_out: Annotated[float, Field(ge=0, lt=1)] = 0.0
     patience: NonNegativeInt = 0
+    resets: Annotated[float, Field(ge=0, le=1)] = 0.0
 
     @model_validator(mode="before")
     @classmethod
@@ -152,6 +154,10 @@ class Config(Referee):
     @property
     def patience(self) -> int:
         return self.data.patience if self.data else 0
+
+    @property
+    def resets(self) -> float:
+        return self.data.resets if self.data else 0.0
 
     @field_validator("game", mode="before")
     @classmethod

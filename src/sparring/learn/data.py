@@ -69,6 +69,10 @@ class Data:
         return lesson._replace(data=training, held_out=held_out if self.holds_out else None, rewarded=self.rewarded)
 
     @property
+    def training(self) -> Steps:
+        return self.steps.take(~self._held_out)
+
+    @property
     def holds_out(self) -> bool:
         return bool(self._held_out.any())
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from sparring.errors import SparringError
 from sparring.games import Game
 from sparring.games.interface import name_of
 from sparring.learn.config import Config
+from sparring.learn.data import Data
 from sparring.learn.lineup import Lineup
 from sparring.learn.metrics import stretch_metrics
 from sparring.play.lanes import Driver, Stretch, play_in_lanes, suits_lanes
@@ -29,14 +30,23 @@ def trains_in_lanes(games: Sequence[Game], lineup: Lineup, config: Config) -> bo
             "`segment` needs one network in all seats of one game that runs as arrays, a learner for networks, and "
             "none of pool, rewards, warm_start, resample, horizon and group_size. Set segment=0 for whole episodes."
         )
+    if config.resets and not (suits and len(games) == 1):
+        raise SparringError(
+            "data.resets needs one network in all seats of one game that runs as arrays, a learner for networks that "
+            "plays, and none of pool, rewards, warm_start, resample and horizon. Set data.resets=0."
+        )
     return suits
 
 
 class InLanes:
     """Whole episodes, or with `segment` so many ticks of each episode in progress."""
 
-    def __init__(self, games: Sequence[Game], lineup: Lineup, config: Config) -> None:
+    def __init__(self, games: Sequence[Game], lineup: Lineup, config: Config, data: Data | None) -> None:
         self._seated, self._config = [(game, lineup.seats(game)) for game in games], config
+        if data and config.resets:
+            from sparring.learn.resets import WithResets  # needs torch
+
+            self._seated = [(cast(Game, WithResets(games[0], data.training, config.resets)), self._seated[0][1])]
         self._learner, self._seed, self._begun = lineup.trained[0].learner, derive(config.seed, "train"), 0
         self._driver = Driver(*self._seated[0], config.episodes, config.max_turns) if config.segment else None
 

@@ -20,6 +20,7 @@ class Lesson(NamedTuple):
         agents: The seats that its policy plays.
         data, held_out: Their rows of the recipe's `data`.
         rewarded: False if those came without rewards.
+        resets: Episodes begin at the data's states, so it has a use even for a learner that does not read it.
     """
 
     games: Sequence[Game]
@@ -28,6 +29,7 @@ class Lesson(NamedTuple):
     data: Steps | None = None
     held_out: Steps | None = None
     rewarded: bool = True
+    resets: bool = False
 
 
 class Learner(Protocol):
@@ -37,6 +39,7 @@ class Learner(Protocol):
         prepare(policy, lesson): Called before `attach`. Only a learner that has it can be given `data`.
         plays: False if it learns from the data alone. `update` then gets a table without rows.
         held_out_logprob(): The mean log-probability of the lesson's held-out moves.
+        recovered(): The reward that it has found in the data, as a `Recovered`.
     """
 
     estimator: Any  # tells the source which columns to supply, or is None

@@ -166,7 +166,9 @@ class Lineup:
             a for game in self._games for a in game.agents if a in self._role_of or a in players_of(game)
         )
         agents = [agent for agent in seats if self._role_of.get(agent, MAIN) == name]
-        lesson = Lesson(self._games, agents, derive(self._config.seed, "learner", name))
+        lesson = Lesson(
+            self._games, agents, derive(self._config.seed, "learner", name), resets=bool(self._config.resets)
+        )
         return self._data.lesson(lesson) if self._data else lesson
 
     def _frozen(self, name: str, game: Game) -> Policy:

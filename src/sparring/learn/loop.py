@@ -18,6 +18,7 @@ from sparring.learn.config import Config
 from sparring.learn.data import Data
 from sparring.learn.in_lanes import InLanes, trains_in_lanes
 from sparring.learn.lineup import Lineup
+from sparring.learn.recovered import write_recovered
 from sparring.learn.self_play import SelfPlay
 from sparring.learn.stopping import stop_requests
 from sparring.play.tabulation import NO_STEPS
@@ -45,7 +46,8 @@ class Loop:
         self.games = games or [LoggedGame(cast(Data, self.data).steps)]
         self._lineup = Lineup(config, self.games, checkpoint, self.data)
         self.policy, self._self_play = self._lineup.policy, SelfPlay(self.games, self._lineup, config)
-        self._lanes = InLanes(games, self._lineup, config) if trains_in_lanes(games, self._lineup, config) else None
+        in_lanes = trains_in_lanes(games, self._lineup, config)
+        self._lanes = InLanes(games, self._lineup, config, self.data) if in_lanes else None
         if checkpoint and self._lanes:
             self._lanes.load_state_dict(checkpoint.read_lanes())
         seated, unseen = ([(game, self._lineup.seats(game)) for game in some] for some in (games, held_out))
@@ -86,6 +88,14 @@ class Loop:
             raise Interrupted(f"Stopped. The last checkpoint stands; {resume}", signal.SIGINT) from None
         except SparringError as error:
             raise SparringError(f"{error} What was saved stands; {resume}") from error
+
+    def write_reward(self, run: Run) -> None:
+        """If a learner recovers one. With `patience` it is the best checkpoint's."""
+        if self.data and any(hasattr(trainee.learner, "recovered") for trainee in self._lineup.trained):
+            checkpoint = run.checkpoint("best" if self._config.patience else "last")
+            lineup = Lineup(self._config, self.games, checkpoint, self.data) if self._config.patience else self._lineup
+            learners = [trainee.learner for trainee in lineup.trained]
+            write_recovered(run, learners, self.games, checkpoint.update, rewarded=self.data.rewarded)
 
     def _step(self, run: Run, update: int, last: dict[str, Any]) -> tuple[dict[str, Any], Evaluation]:
         config, row = self._config, dict[str, Any](update=update)

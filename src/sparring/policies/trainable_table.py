@@ -40,9 +40,8 @@ class TrainableTable(Distribution):
             path = Path(start) / "logits.json"
             check_version(path, saved := read_json(path), VERSION)
             self.shared |= any(agent == EVERY_SEAT for agent, *_ in saved["logits"])
-            for agent, observation, action, logit in saved["logits"]:
-                block, offset = divmod(self._claim(agent, observation, action), _BLOCK)
-                self._blocks[block][offset] = logit
+            for entry in saved["logits"]:
+                self.assign(*entry)
 
     def distribution(self, agent: str, view: View) -> list[float]:
         return self._softmax(agent, view.observation, legal_moves(view))
@@ -76,6 +75,10 @@ class TrainableTable(Distribution):
         chosen = torch.tensor([row["legal"].index(row["action"]) for row in cases])
         scores = logprob_and_entropy(log_distribution(logits, 1.0), chosen, entropy=entropy)
         yield Scores(np.arange(len(steps)), *scores.index_select(1, torch.tensor(case)))
+
+    def assign(self, agent: str, observation: str, action: str, logit: float) -> None:
+        block, offset = divmod(self._claim(agent, observation, action), _BLOCK)
+        self._blocks[block][offset] = logit
 
     def follow(self, request: Request, action: str) -> Decision:
         return Decision(action, columns={"legal": legal_moves(request.view)})

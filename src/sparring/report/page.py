@@ -15,6 +15,7 @@ from sparring.policies import load_policy
 from sparring.policies.loading import MAIN
 from sparring.policies.table import Strategy
 from sparring.report import plots
+from sparring.report.reward import reward_section
 from sparring.report.template import write_page
 from sparring.runs import Run
 from sparring.tables import Steps
@@ -47,6 +48,7 @@ def write_report(run: Run, trained_on: Sequence[Game]) -> None:
         best=run.best(),
         charts={title: plots.curves(rows, names) for title, names in plots.charts(rows).items()},
         strategies=[_compare(games[name], strategy) for name, strategy in learnt.items()],
+        reward=reward_section(run),
         episodes=_episodes(run),
         main=MAIN,
         turns_shown=_TURNS_SHOWN,

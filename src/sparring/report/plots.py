@@ -13,11 +13,14 @@ from matplotlib.ticker import MaxNLocator
 from sparring.runs.intervals import Estimate
 
 Rows = Sequence[Mapping[str, Any]]
-_COLOURS = ("#2f6db3", "#d9822b", "#3a9679", "#a1569c", "#7a7a7a")
+COLOURS = ("#2f6db3", "#d9822b", "#3a9679", "#a1569c", "#7a7a7a")
 _DASHES = ("-", "--", ":", "-.")
 # Which metrics share a chart, in order of interest. The first group of a pattern is the game, if it is named.
 _CHARTS = {
     r"(.+/)?exploitability": "Exploitability (exact; 0 is an equilibrium)",
+    r"(.+/)?normalized_return": "Return, from uniform play (0) to the expert (1)",
+    r"(.+/)?expert_kl": "Divergence from the expert (nats)",
+    r"(.+/)?weight/.+": "Weights of the reward's terms",
     r"(.+/)?held_out_logprob": "Log-probability of held-out moves",
     r"(?!.*game/)(.+/)?value/.+": "Return (exact)",
     r"(.+/)?vs_self/return(?:/.+)?": "Return in evaluation",
@@ -55,7 +58,7 @@ def curves(rows: Rows, names: Sequence[str]) -> str:
         axes.set_ylim(bottom=0)
     if len(names) > 1:
         axes.legend(frameon=False, fontsize=9)
-    return _data_url(figure)
+    return data_url(figure)
 
 
 def bands(named: Mapping[str, Mapping[int, Estimate]]) -> str:
@@ -67,7 +70,7 @@ def bands(named: Mapping[str, Mapping[int, Estimate]]) -> str:
             updates, low, high = zip(*bounded, strict=True)
             axes.fill_between(updates, low, high, color=colour, alpha=0.15, linewidth=0)
     figure.legend(loc="outside lower left", frameon=False, fontsize=9)
-    return _data_url(figure)
+    return data_url(figure)
 
 
 def _chart(legend_rows: int = 0) -> tuple[Figure, Axes]:
@@ -82,13 +85,13 @@ def _chart(legend_rows: int = 0) -> tuple[Figure, Axes]:
 
 def _line(axes: Axes, values: Mapping[int, float], index: int, label: str) -> str:
     """Draw the line with this number, and return its colour. Once the colours run out, the dashes change."""
-    lap, place = divmod(index, len(_COLOURS))
-    style: dict[str, Any] = {"color": _COLOURS[place], "linestyle": _DASHES[lap % len(_DASHES)], "linewidth": 1.3}
+    lap, place = divmod(index, len(COLOURS))
+    style: dict[str, Any] = {"color": COLOURS[place], "linestyle": _DASHES[lap % len(_DASHES)], "linewidth": 1.3}
     marker = "." if len(values) < 40 else ""
     axes.plot(list(values), list(values.values()), marker=marker, label=label.replace("$", r"\$"), **style)
-    return _COLOURS[place]
+    return COLOURS[place]
 
 
-def _data_url(figure: Figure) -> str:
+def data_url(figure: Figure) -> str:
     figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"

@@ -10,10 +10,21 @@ from typing import Any
 import tomli_w
 
 from sparring.errors import SparringError
-from sparring.files import atomic, check_version, read_text, read_toml, remove, write_text, writing
+from sparring.files import (
+    atomic,
+    check_version,
+    read_json,
+    read_text,
+    read_toml,
+    remove,
+    write_json,
+    write_text,
+    writing,
+)
 from sparring.runs.checkpoint import MANIFEST, Checkpoint
 from sparring.runs.workspace import Workspace, remove_leftovers
 from sparring.tables import Steps
+from sparring.tables.table import Table
 
 VERSION = 1
 _MARK = "# A Sparring run."
@@ -27,6 +38,7 @@ class Run(Workspace):
     def __init__(self, path: str | Path) -> None:
         super().__init__(path)
         self.data = self.path / "data.parquet"
+        self.reward, self._about_reward = self._reward_files = self.path / "reward.parquet", self.path / "reward.json"
         self._config = self.path / "config.toml"
         self._metrics = self.path / "metrics.jsonl"
         self._steps = self.path / "steps"
@@ -87,7 +99,7 @@ class Run(Workspace):
         return bool(scores) and len(scores) - 1 - scores.index(max(scores)) >= evaluations
 
     def clear(self) -> None:
-        for path in (self._checkpoints, self._steps, self._metrics, self.data, self.report):
+        for path in (self._checkpoints, self._steps, self._metrics, self.data, self.report, *self._reward_files):
             remove(path)
 
     def write_config(self, config: Mapping[str, Any]) -> None:
@@ -95,6 +107,14 @@ class Run(Workspace):
 
     def write_steps(self, update: int, steps: Steps) -> None:
         steps.write(self._steps / f"{update:06}.parquet", force=True)
+
+    def write_reward(self, table: Table, **about: Any) -> None:
+        write_json(self._about_reward, {"version": VERSION, **about})
+        table.write(self.reward, force=True)
+
+    def read_reward(self) -> tuple[Table, dict[str, Any]]:
+        check_version(self._about_reward, about := read_json(self._about_reward), VERSION)
+        return Table.read(self.reward), about
 
     def log(self, row: Mapping[str, Any]) -> None:
         with writing(self._metrics), self._metrics.open("a", encoding="utf-8") as file:

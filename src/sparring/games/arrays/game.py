@@ -28,6 +28,11 @@ class ArrayGame(ABC):
         moves, box: The names of the moves, or the box that they lie in.
         ticks: An episode is truncated after this many.
         worst_return: No legal play ends on less. A forfeit ends on it.
+
+    It may also have:
+        restore(features, global_features) -> states: The states that look so, for `data.resets`.
+        all_states(), reward_terms(states, actions): For the equilibrium fit: every state, and by name the
+            [episodes, agents] terms of which the reward is thought to be a weighted sum.
     """
 
     agents: Sequence[str]

@@ -13,6 +13,10 @@ from sparring.games.interface import name_of
 _MAX_ENTRIES, _MAX_SWEEPS, _DAMPING = 5_000_000, 5000, 0.5
 
 
+class Unsolved(SparringError):
+    """The iteration did not settle."""
+
+
 class Model:
     """Of a game without chance after its start, whose `all_states()` lists every state.
 
@@ -75,7 +79,7 @@ class Model:
             q = q + _DAMPING * change
             if np.abs(change).max() < tolerance:
                 return q
-        raise SparringError(f"No equilibrium of {self._name} was found in {_MAX_SWEEPS} sweeps. Lower the discount.")
+        raise Unsolved(f"No equilibrium of {self._name} was found in {_MAX_SWEEPS} sweeps. Lower gamma or rationality.")
 
     def visits(self, policy: Array, ticks: int) -> Array:
         """A table of how often each case is expected to come up in an episode that starts in a uniform state."""

@@ -75,6 +75,8 @@ class NetworkLearner(ABC):
     def prepare(self, policy: Any, lesson: Lesson) -> None:
         if not isinstance(policy, Network):
             raise SparringError(f"The learner {self._name} trains a network. Set policy=network.")
+        if lesson.resets and (self.data_use == "none" or (self.data_use == "optional" and not lesson.rewarded)):
+            lesson = lesson._replace(data=None, rewarded=True)
         self.policy, self.lesson, self.layout = policy, lesson, taught_layout(policy, lesson)
         if (kind := "continuous" if self.layout.box else "listed") not in self.action_kinds:
             raise SparringError(f"The learner {self._name} needs {self.action_kinds[0]} moves, and these are {kind}.")
