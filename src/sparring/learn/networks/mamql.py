@@ -47,8 +47,9 @@ class MAMQL(Inverse):
         self.reward_optimizer = self.adam(self.reward)
 
     def step(self, batch: Transitions) -> Metrics:
-        now, later = self.policy.head(*batch.now), batch.discount * soft_value(self.policy.head(*batch.after))
-        q, value = chosen(now.logits, batch.action), soft_value(now)
+        both = self.policy.head(*(torch.stack(pair) for pair in zip(batch.now, batch.after, strict=True)))
+        q, (value, after) = chosen(both.logits[0], batch.action), soft_value(both)
+        later = batch.discount * after
         loss = critic_loss(q - later, value - later, self.batch_size, self.chi2, self.value_on, self.chi2_on)
         modelled = self.reward(batch.features, batch.seat, batch.action)[0]
         fit = reward_loss(modelled, (q - later).detach(), self.reward_penalty)
