@@ -57,8 +57,8 @@ def states_of(features):
 
 
 METHODS = {
-    **{name: (f"mini-gems-{name}", {}) for name in ("clone", "mamql", "ma-airl", "iq-learn", "equilibrium-fit")},
-    "mamql-released": ("mini-gems-mamql", {"learner.kind": "mamql-released"}),
+    **{name: (f"mini-gems-{name}", {}) for name in ("clone", "mamql", "ma-airl", "equilibrium-fit")},
+    **{name: ("mini-gems-mamql", {"learner.kind": name}) for name in ("mamql-released", "iq-learn")},
     "tabular-mamql": (
         "mini-gems-mamql",
         {"policy.kind": Tabular, "learner.kind": "mamql-released", "learner.learning_rate": 0.03, "learner.l2": 0},

@@ -39,7 +39,7 @@ def pytest_collection_finish():
 def charts_only_where_they_are_looked_at(request, monkeypatch):
     """Drawing takes most of the time of a short run."""
     if not any(word in request.node.name for word in ("report", "page", "README")):
-        for name in ("curves", "bands"):
+        for name in ("curves", "bands", "ranges"):
             monkeypatch.setattr(f"sparring.report.plots.{name}", lambda *arguments: "")
 
 

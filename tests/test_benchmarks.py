@@ -30,6 +30,7 @@ FORKING = ("api_concurrency.py", "rating_speed.py", "library_coverage.py")
         ("rrps.py score bot:rockbot --episodes 2 --throws 5", "| bot:rockbot | test |"),
         ("markets.py scripted trained --small", "| trained, over seeds |"),
         ("control.py ppo sac --small", "times as fast"),
+        ("demonstrations.py counts:2 tabular-mamql:2 --small", "| 0.22 | 0.24 | met |"),
         ("learning.py short.toml 0", "exploitability: 0.4583 -> "),
     ],
 )

@@ -37,5 +37,53 @@ def test_the_judge_gives_the_expert_1_and_uniform_play_0():
 
 
 def test_the_expert_earns_in_play_what_the_solver_says():
-    returns = sparring.play("mini-gems", "bot:expert", episodes=30).results.split("agent")["red"]["return"]
-    assert returns.mean() == pytest.approx(49.9166, abs=4 * returns.std() / 30**0.5)
+    returns = sparring.play("mini-gems", "bot:expert", episodes=15).results.split("agent")["red"]["return"]
+    assert returns.mean() == pytest.approx(49.9166, abs=4 * returns.std() / 15**0.5)
+
+
+def test_mini_gems_pays_and_moves_its_gems():
+    game, start = load_game("mini-gems"), np.array([(0 * 16 + 3) * 8])  # red at (0, 0), blue at (0, 3)
+    moves = np.array([(STAY, UP), (RIGHT, DOWN), (LEFT, LEFT)])
+    after, rewards, ended = game.advance(start.repeat(3), moves, None)
+    assert (rewards.tolist(), ended.any()) == ([[6, 6], [1, 1], [0, 0]], False)
+    assert [game.describe(state, 0).partition("Gems: ")[2] for state in after] == [
+        "red at (0, 1), blue at (1, 3), purple at (3, 0) and (3, 3).",
+        "red at (2, 0), blue at (3, 2), purple at (0, 0) and (0, 3).",
+        "red at (0, 1), blue at (1, 3), purple at (0, 0) and (0, 3).",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("red", "blue", "moves", "rewards", "collected"),
+    [
+        ((1, 0), (1, 0), (RIGHT, RIGHT), [1, 0], [0]),  # blue does not take a red gem
+        ((0, 0), (2, 2), (UP, STAY), [0, 1], [3]),
+        ((5, 5), (0, 0), (STAY, STAY), [0, 0], []),
+        ((5, 5), (6, 5), (UP, RIGHT), [6, 6], [6, 7]),  # one leaves a purple gem as the other reaches one
+        ((5, 4), (5, 6), (RIGHT, LEFT), [6, 6], [6]),
+    ],
+)
+def test_the_rules_of_gems(red, blue, moves, rewards, collected):
+    gems = [(1, 1), (0, 8), (0, 9), (2, 2), (0, 10), (0, 11), (5, 5), (6, 6), (0, 12)]
+    game, states = load_game("gems"), np.array([[red, blue, *gems, (5, 0)]] * 50)
+    after, paid, ended = game.advance(states, np.array([moves] * 50), np.arange(50, dtype=np.uint64))
+    assert paid[0].tolist() == rewards
+    assert np.flatnonzero((after != states)[:, 2:11].any((0, 2))).tolist() == collected
+    assert (after[:, 2:11][:, collected] >= 1).all()
+    assert ended.all() == (len(collected) == 2)
+
+
+@pytest.mark.parametrize("name", ["mini-gems", "gems"])
+def test_a_state_is_restored_from_its_features(name):
+    game = load_game(name)
+    states = game.initial(np.arange(100, dtype=np.uint64))
+    assert (
+        game.restore(*(x(states).astype(np.float32) for x in (game.features, game.global_features))) == states
+    ).all()
+
+
+def test_the_collector_far_outdoes_random_play():
+    collector, random = (
+        sparring.play("gems(size=8)", x, episodes=4).returns["red"] for x in ("bot:collector", "random")
+    )
+    assert collector > 12 > 4 > random

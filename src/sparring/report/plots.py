@@ -1,4 +1,4 @@
-"""Learning curves."""
+"""Learning curves, and other charts."""
 
 import base64
 import io
@@ -13,7 +13,7 @@ from matplotlib.ticker import MaxNLocator
 from sparring.runs.intervals import Estimate
 
 Rows = Sequence[Mapping[str, Any]]
-COLOURS = ("#2f6db3", "#d9822b", "#3a9679", "#a1569c", "#7a7a7a")
+_COLOURS = ("#2f6db3", "#d9822b", "#3a9679", "#a1569c", "#7a7a7a")
 _DASHES = ("-", "--", ":", "-.")
 # Which metrics share a chart, in order of interest. The first group of a pattern is the game, if it is named.
 _CHARTS = {
@@ -58,7 +58,7 @@ def curves(rows: Rows, names: Sequence[str]) -> str:
         axes.set_ylim(bottom=0)
     if len(names) > 1:
         axes.legend(frameon=False, fontsize=9)
-    return data_url(figure)
+    return _data_url(figure)
 
 
 def bands(named: Mapping[str, Mapping[int, Estimate]]) -> str:
@@ -70,7 +70,22 @@ def bands(named: Mapping[str, Mapping[int, Estimate]]) -> str:
             updates, low, high = zip(*bounded, strict=True)
             axes.fill_between(updates, low, high, color=colour, alpha=0.15, linewidth=0)
     figure.legend(loc="outside lower left", frameon=False, fontsize=9)
-    return data_url(figure)
+    return _data_url(figure)
+
+
+def ranges(named: Mapping[str, Mapping[str, Sequence[float]]], x: str, y: str) -> str:
+    """A chart of each name's (low, middle, high) by category, as a data URL."""
+    (figure, axes), categories = _chart(), [*dict.fromkeys(key for own in named.values() for key in own)]
+    for index, (name, own) in enumerate(item for item in named.items() if item[1]):
+        places = [categories.index(key) + 0.4 * (index + 0.5) / len(named) - 0.2 for key in own]
+        (low, middle, high), colour = zip(*own.values(), strict=True), _COLOURS[index % len(_COLOURS)]
+        axes.vlines(places, low, high, color=colour)
+        axes.plot(places, middle, "o", markersize=4, color=colour, label=name.replace("$", r"\$"))
+    axes.set_xticks(range(len(categories)), categories, parse_math=False, rotation=30 * (len(categories) > 6))
+    axes.set(xlabel=x, ylabel=y, xlim=(-0.5, max(len(categories), 1) - 0.5))
+    if len(named) > 1:
+        figure.legend(loc="outside upper right", ncols=2, frameon=False, fontsize=9)
+    return _data_url(figure)
 
 
 def _chart(legend_rows: int = 0) -> tuple[Figure, Axes]:
@@ -85,13 +100,13 @@ def _chart(legend_rows: int = 0) -> tuple[Figure, Axes]:
 
 def _line(axes: Axes, values: Mapping[int, float], index: int, label: str) -> str:
     """Draw the line with this number, and return its colour. Once the colours run out, the dashes change."""
-    lap, place = divmod(index, len(COLOURS))
-    style: dict[str, Any] = {"color": COLOURS[place], "linestyle": _DASHES[lap % len(_DASHES)], "linewidth": 1.3}
+    lap, place = divmod(index, len(_COLOURS))
+    style: dict[str, Any] = {"color": _COLOURS[place], "linestyle": _DASHES[lap % len(_DASHES)], "linewidth": 1.3}
     marker = "." if len(values) < 40 else ""
     axes.plot(list(values), list(values.values()), marker=marker, label=label.replace("$", r"\$"), **style)
-    return COLOURS[place]
+    return _COLOURS[place]
 
 
-def data_url(figure: Figure) -> str:
+def _data_url(figure: Figure) -> str:
     figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"

@@ -1,83 +1,69 @@
 """The part of a run's report that shows a reward recovered from demonstrations."""
 
-import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
-from sparring.report.plots import COLOURS, data_url
+from sparring.report import plots
 from sparring.runs import Run
 from sparring.tables.columns import ROW_NUMBER
 from sparring.tables.table import Table, first_rows
 
-_AGENTS_SHOWN, _SITUATIONS_SHOWN, _MOVES_SHOWN, _LEVELS_SHOWN = 4, 8, 10, 8
+_AGENTS_SHOWN, _SITUATIONS_SHOWN, _MOVES_SHOWN, _LEVELS_SHOWN = 4, 6, 10, 8
+_SPREAD = "reward: median, and 10% to 90%"
 
 
 def reward_section(run: Run) -> dict[str, Any] | None:
-    """`charts` are drawn at half the page's width, and `maps` at all of it."""
     if not run.reward.exists():
         return None
     table, about = run.read_reward()
+    counts = np.bincount(move := table.ids("action"), table["chosen"])
+    shown = np.sort(np.argsort(-counts, kind="stable")[:_MOVES_SHOWN])
+    moves, agents = table["action"][first_rows(move)[shown]].tolist(), [*dict.fromkeys(table["agent"])]
     charts = {"Weights, with 95% intervals": _weights(about["weights"])} if about["weights"] else {}
+    charts["Recovered reward by move, in the demonstrated situations"] = _by_move(table, moves)
     if "logged_reward" in table and np.nanmin(table["logged_reward"]) < np.nanmax(table["logged_reward"]):
-        charts["Demonstrated moves, by a logged reward that training never read"] = _against_logged(table)
-    agents = [*dict.fromkeys(table["agent"])][:_AGENTS_SHOWN]
-    maps = {f"{a}: the commonest situations": _situations(table.take(table["agent"] == a)) for a in agents}
-    images = ({title: data_url(figure) for title, figure in some.items()} for some in (charts, maps))
-    return about | dict(zip(("charts", "maps"), images, strict=True)) | {"file": run.reward.name}
+        charts["The same by the data's own rewards, which training never read"] = _by_logged(table)
+    situations = [row for a in agents[:_AGENTS_SHOWN] for row in _commonest(table.take(table["agent"] == a))]
+    return about | {"file": run.reward.name, "charts": charts, "moves": moves, "situations": situations}
 
 
-def _weights(weights: Sequence[Mapping[str, Any]]) -> Figure:
-    figure = Figure(figsize=(4.8, max(2.7, 0.3 * len(weights))), layout="constrained")
-    axes, errors = figure.subplots(), [1.96 * (row["stderr"] or 0) for row in weights]
-    colours = [COLOURS[-1 if row["stderr"] is None else 0] for row in weights]
-    axes.barh(range(len(weights)), [row["weight"] for row in weights], 0.5, xerr=errors, color=colours, capsize=4)
-    axes.set_yticks(range(len(weights)), [row["term"] for row in weights], parse_math=False)
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    return figure
+def _weights(weights: Sequence[Mapping[str, Any]]) -> str:
+    named: dict[str, dict[str, Any]] = {}
+    for row in (row for row in weights if row["stderr"] is not None):
+        interval = row["weight"] + row["stderr"] * np.array([-1.96, 0, 1.96])
+        named.setdefault(", ".join(row["agents"]), {})[row["term"]] = interval
+    return plots.ranges(named, "term", "weight")
 
 
-def _against_logged(table: Table) -> Figure:
-    """The moves are sorted by logged reward into equal ranges, each shown at its mean."""
-    made = table.take(np.repeat(np.arange(len(table)), table["chosen"]))
-    logged, figure = made["logged_reward"], Figure(figsize=(4.8, 2.7), layout="constrained")
-    level = np.rint((logged - logged.min()) / np.ptp(logged) * (_LEVELS_SHOWN - 1))
-    groups, axes = [level == value for value in np.unique(level)], figure.subplots()
-    low, middle, high = np.array([np.percentile(made["reward"][rows], [10, 50, 90]) for rows in groups]).T
-    places = [logged[rows].mean() for rows in groups]
-    axes.errorbar(places, middle, [middle - low, high - middle], fmt="o", color=COLOURS[0], capsize=3)
-    axes.set(xlabel="logged reward", ylabel="recovered: median, 10% to 90%")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(axis="y", color="#e6e6e6")
-    return figure
+def _by_move(table: Table, moves: Sequence[str]) -> str:
+    action, made = table["action"], table["chosen"] > 0
+    named = {
+        name: {move: _spread(table, kept) for move in moves if (kept := rows & (action == move)).any()}
+        for name, rows in (("where it was made", made), ("where it never was", ~made))
+    }
+    return plots.ranges(named, "move", _SPREAD)
 
 
-def _situations(table: Table) -> Figure:
-    """A cell has a move's reward, and in brackets how often it was made."""
-    situation, move = table.ids(ROW_NUMBER), table.ids("action")
-    first = first_rows(situation)
-    rows = np.argsort(-table["visits"][first], kind="stable")[:_SITUATIONS_SHOWN]
-    shown = np.isin(situation, rows)
-    columns = np.sort(np.argsort(-np.bincount(move, shown * (table["chosen"] + 1e-3)), kind="stable")[:_MOVES_SHOWN])
-    figure = Figure(figsize=(9.6, 0.5 + 0.38 * len(rows)), layout="constrained")
-    axes, cells = figure.subplots(), np.full((len(rows), len(columns)), np.nan)
-    for row in table.with_columns({"y": situation, "x": move}).take(shown & np.isin(move, columns)).rows():
-        y, x = rows.tolist().index(row["y"]), columns.tolist().index(row["x"])
-        cells[y, x] = row["reward"]
-        axes.text(x, y, f"{row['reward']:.2f} ({row['chosen']})", ha="center", va="center", fontsize=8)
-    axes.imshow(cells, cmap="Blues", alpha=0.6, aspect="auto", interpolation="none")
-    labels = [_label(row) for row in table.take(first[rows]).rows()]
-    axes.set_yticks(range(len(rows)), labels, fontsize=8, parse_math=False)
-    moves = [name[:14] for name in table["action"][first_rows(move)[columns]]]
-    axes.set_xticks(range(len(columns)), moves, fontsize=9, parse_math=False)
-    axes.tick_params(length=0, labeltop=True, labelbottom=False)
-    axes.spines[:].set_visible(False)
-    return figure
+def _by_logged(table: Table) -> str:
+    """The moves that were made, in equal ranges of logged reward, each named by its mean."""
+    logged = table["logged_reward"]
+    level = np.rint((logged - (low := np.nanmin(logged))) / (np.nanmax(logged) - low) * (_LEVELS_SHOWN - 1))
+    groups = [level == value for value in np.unique(level[np.isfinite(level)])]
+    spreads = {f"{logged[rows].mean():.3g}": _spread(table, rows) for rows in groups}
+    return plots.ranges({"": spreads}, "logged reward", _SPREAD)
 
 
-def _label(row: Mapping[str, Any]) -> str:
-    text = f"Row {row[ROW_NUMBER]}" + (f": {row['observation']}" if row.get("observation") else " of the data")
-    return textwrap.fill(text, 72, max_lines=2, placeholder=" ...")
+def _spread(table: Table, rows: Any) -> Any:
+    return np.percentile(table["reward"][rows], [10, 50, 90])
+
+
+def _commonest(table: Table) -> list[dict[str, Any]]:
+    """Each with its `cells` by move, whose `shade` runs from 0 for the lowest reward there to 1 for the highest."""
+    first, found = first_rows(situation := table.ids(ROW_NUMBER)), []
+    for index in np.argsort(-table["visits"][first], kind="stable")[:_SITUATIONS_SHOWN]:
+        own = table.take(situation == index)
+        rows = own.with_columns({"shade": (own["reward"] - own["reward"].min()) / (np.ptp(own["reward"]) or 1)}).rows()
+        found.append(rows[0] | {"cells": {row["action"]: row for row in rows}})
+    return found

@@ -73,10 +73,12 @@ class Model:
         Q_i(s, a_i) = E over the others' moves [R_i + gamma * logsumexp Q_i(s')], and each plays softmax Q.
         """
         q, discount = np.zeros(self.legal.shape) if start is None else start, gamma * self.goes_on
+        # Where nothing terminates, a constant in Q changes no play. It would settle slowest, so it is solved for.
+        jump = 1 / (1 - gamma) - _DAMPING if self.goes_on.all() else 0
         for _ in range(_MAX_SWEEPS):
             policy, values = self.soft(q)
             change = self.averaged(rewards + discount * values.take(self.following, 1), policy) - q
-            q = q + _DAMPING * change
+            q = q + _DAMPING * change + jump * change.mean((1, 2), keepdims=True)
             if np.abs(change).max() < tolerance:
                 return q
         raise Unsolved(f"No equilibrium of {self._name} was found in {_MAX_SWEEPS} sweeps. Lower gamma or rationality.")
