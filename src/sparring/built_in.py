@@ -148,7 +148,7 @@ PRESETS = {
     "learner": {
         "mappo": (
             "ppo(central=true, epochs=5, batch_size=0, learning_rate=5e-4, entropy_coef=0.01, value_clip=0.2, "
-            "max_grad_norm=10)",
+            "normalize_values=true, max_grad_norm=10)",
             "PPO for a team, with a critic that sees everything (arXiv:2103.01955). HARL's defaults, without Huber.",
         ),
         "mamql-released": (
