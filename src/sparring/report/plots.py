@@ -1,4 +1,4 @@
-"""Learning curves."""
+"""Learning curves, and other charts."""
 
 import base64
 import io
@@ -18,6 +18,9 @@ _DASHES = ("-", "--", ":", "-.")
 # Which metrics share a chart, in order of interest. The first group of a pattern is the game, if it is named.
 _CHARTS = {
     r"(.+/)?exploitability": "Exploitability (exact; 0 is an equilibrium)",
+    r"(.+/)?normalized_return": "Return, from uniform play (0) to the expert (1)",
+    r"(.+/)?expert_kl": "Divergence from the expert (nats)",
+    r"(.+/)?weight/.+": "Weights of the reward's terms",
     r"(.+/)?held_out_logprob": "Log-probability of held-out moves",
     r"(?!.*game/)(.+/)?value/.+": "Return (exact)",
     r"(.+/)?vs_self/return(?:/.+)?": "Return in evaluation",
@@ -67,6 +70,21 @@ def bands(named: Mapping[str, Mapping[int, Estimate]]) -> str:
             updates, low, high = zip(*bounded, strict=True)
             axes.fill_between(updates, low, high, color=colour, alpha=0.15, linewidth=0)
     figure.legend(loc="outside lower left", frameon=False, fontsize=9)
+    return _data_url(figure)
+
+
+def ranges(named: Mapping[str, Mapping[str, Sequence[float]]], x: str, y: str) -> str:
+    """A chart of each name's (low, middle, high) by category, as a data URL."""
+    (figure, axes), categories = _chart(), [*dict.fromkeys(key for own in named.values() for key in own)]
+    for index, (name, own) in enumerate(item for item in named.items() if item[1]):
+        places = [categories.index(key) + 0.4 * (index + 0.5) / len(named) - 0.2 for key in own]
+        (low, middle, high), colour = zip(*own.values(), strict=True), _COLOURS[index % len(_COLOURS)]
+        axes.vlines(places, low, high, color=colour)
+        axes.plot(places, middle, "o", markersize=4, color=colour, label=name.replace("$", r"\$"))
+    axes.set_xticks(range(len(categories)), categories, parse_math=False, rotation=30 * (len(categories) > 6))
+    axes.set(xlabel=x, ylabel=y, xlim=(-0.5, max(len(categories), 1) - 0.5))
+    if len(named) > 1:
+        figure.legend(loc="outside upper right", ncols=2, frameon=False, fontsize=9)
     return _data_url(figure)
 
 
