@@ -42,9 +42,8 @@ class TrainableTable(Distribution):
             path = Path(start) / "logits.json"
             check_version(path, saved := read_json(path), VERSION)
             self.shared |= any(agent == EVERY_SEAT for agent, *_ in saved["logits"])
-            for agent, observation, action, logit in saved["logits"]:
-                block, offset = divmod(self._claim(agent, observation, action), _BLOCK)
-                self._blocks[block][offset] = logit
+            for entry in saved["logits"]:
+                self.assign(*entry)
 
     def distribution(self, agent: str, view: View) -> list[float]:
         return self._softmax(agent, view.observation, legal_moves(view))
@@ -77,6 +76,10 @@ class TrainableTable(Distribution):
 
     def open_positions(self, steps: Steps) -> NDArray[np.bool_]:
         return np.ones(len(steps), bool)
+
+    def assign(self, agent: str, observation: str, action: str, logit: float) -> None:
+        block, offset = divmod(self._claim(agent, observation, action), _BLOCK)
+        self._blocks[block][offset] = logit
 
     def follow(self, request: Request, action: str) -> Decision:
         return Decision(action, columns={"legal": legal_moves(request.view)})
