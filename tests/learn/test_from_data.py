@@ -268,6 +268,14 @@ def test_a_log_may_keep_its_rewards_under_another_name():
     assert (data.rewarded, data.steps["reward"].tolist()) == (True, [1.0])
 
 
+@pytest.mark.parametrize(
+    "row", [{"prompt": "2+2?", "completion": 4}, {"messages": [{"role": "user", "content": "2+2?"}], "response": "4"}]
+)
+def test_single_replies_are_episodes_of_their_own(row):
+    steps = Data(configure({"data": {"path": [row, row]}}, {}, ""), []).steps
+    assert (steps.trajectories().tolist(), steps["response"].tolist()) == ([0, 1], ["4", "4"])
+
+
 def test_held_out_likelihood_is_for_a_whole_move(tiny):
     policy, game = model(tiny), load_game("maze")
     played, learner = sparring.play(game, policy, episodes=1).steps, catalogue.build("learner", "clone")

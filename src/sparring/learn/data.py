@@ -110,7 +110,9 @@ def _listed(policy: Any) -> Sequence[Any]:
 
 def _numbered(table: pa.Table) -> pa.Table:
     """Before a record of a log becomes several rows. As text, since a column of numbers may be taken for a reward."""
-    return replaced(table, {ROW_NUMBER: pa.array(np.arange(1, len(table) + 1)).cast(pa.string())})
+    numbers, names = pa.array(np.arange(1, len(table) + 1)).cast(pa.string()), set(table.column_names)
+    alone = {"messages", "response"} <= names and names.isdisjoint({"episode", "turn"})  # each reply stands alone
+    return replaced(table, dict.fromkeys([ROW_NUMBER, *(["episode"] if alone else [])], numbers))
 
 
 def _recognised(table: pa.Table) -> tuple[Steps, bool]:

@@ -17,8 +17,8 @@ def conversations(table: pa.Table, column: str, role: str | None = None) -> list
         parsed = [] if value is None else decoded(value)
         if isinstance(parsed, list) and all(field(message, "role") for message in parsed):
             found.append([decoded(message) for message in parsed])
-        elif role and isinstance(value, str):
-            found.append([{"role": role, "content": value}])
+        elif role and isinstance(value, str | int | float):  # a CSV column of answers may hold only numbers
+            found.append([{"role": role, "content": str(value)}])
         else:
             raise SparringError(f"Row {row + 1}: {column!r} must be a list of messages, each with a 'role'.")
     return found
