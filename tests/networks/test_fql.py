@@ -27,7 +27,7 @@ def test_a_linear_q_shifts_the_flow_by_k_over_twice_alpha(tmp_path, settings, sh
 
 
 def test_both_modes_are_kept(tmp_path):
-    """No normal distribution that is centred between the gaps puts over 0.3 in them."""
+    """One mode can get through often or go both ways, but not both: centred, it gets through a third of the time."""
     settings = {"updates": 7, "data.episodes": 400, "evaluate.every": 0, "learner.learning_rate.start": 0.01}
     run = sparring.train("two-modes-fql", out=tmp_path, settings=settings | {"learner.batch_size": 128})
     steps = sparring.play("two-modes", run.path, episodes=400).steps
