@@ -1,11 +1,15 @@
+import io
 import json
+import logging
 import subprocess
 import sys
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import pytest
 
 from sparring import Decision, Steps, catalogue
+from sparring.cli import main
 from sparring.files import read_toml
 from sparring.specs import flatten
 
@@ -17,9 +21,11 @@ RECIPES = {name: flatten(read_toml(path)) for name, path in catalogue.recipes().
 WITH_A_NETWORK = [
     name for name, keys in RECIPES.items() if "network" in keys.get("policy.kind", keys.get("policy", ""))
 ]
+FROM_DATA = [name for name, keys in RECIPES.items() if "-lm" in name and "data.policy" in keys]
 SHORT_GAMES = {  # for tests that play every game many times
     "rrps": "rrps(throws=5, recall=2)",
     "mini-gems": "mini-gems(ticks=5)",
+    "gems": "gems(size=3, ticks=5)",
     "ipd": "ipd(rounds=3)",
     "split": "split(rounds=3)",
     "trust-and-split": "trust-and-split(rounds=3)",
@@ -69,6 +75,19 @@ def make_steps(episodes, **columns):
 
 def cli(*arguments, **options):
     return subprocess.run([*SPARRING, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def cli_here(*arguments, cwd="."):
+    """As `cli`, but in this process, which spares the imports."""
+    out, err, code = io.StringIO(), io.StringIO(), 0
+    with pytest.MonkeyPatch.context() as patch, chdir(cwd), redirect_stdout(out), redirect_stderr(err):
+        patch.setattr(sys, "argv", ["sparring", *map(str, arguments)])
+        patch.setattr(logging.getLogger("sparring"), "handlers", [])
+        try:
+            main()
+        except SystemExit as stop:
+            code = stop.code
+    return subprocess.CompletedProcess(arguments, code, out.getvalue(), err.getvalue())
 
 
 class Script:

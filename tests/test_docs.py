@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import sparring
 from sparring.cli.app import app
 from sparring.learn.config import Config
-from tests.helpers import REAL_MODEL, ROOT, WITH_A_NETWORK, shortened
+from tests.helpers import FROM_DATA, REAL_MODEL, ROOT, WITH_A_NETWORK, shortened
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SHORT = {"updates": 2, "episodes": 16, "evaluate.episodes": 4}
@@ -31,6 +31,8 @@ def run_command(line, model):
             settings = {"updates": 3} if "--resume" in arguments else SHORT
             if arguments[1] in WITH_A_NETWORK:
                 settings = shortened(arguments[1])
+            if arguments[1] in FROM_DATA:
+                settings = {"updates": 1, "learner.gradient_steps": 1, "data.episodes": 4, "evaluate.every": 0}
             if "-lm" in arguments[1]:
                 settings = settings | {"policy.model": model, "policy.layers": 2, "policy.max_new_tokens": 8}
             arguments += [f"--set={key}={value}" for key, value in settings.items()]
@@ -40,6 +42,19 @@ def run_command(line, model):
         assert f'"{Path(arguments[0]).name}' in (ROOT / "tests/test_benchmarks.py").read_text()
     else:
         assert program in ("source", "pip"), f"nothing tests: {line}"
+
+
+def run_code(code, model, names):
+    def with_few_episodes(function):
+        def shortened(*arguments, settings=(), **options):
+            return function(*arguments, settings={"episodes": SHORT["episodes"], **dict(settings)}, **options)
+
+        return shortened
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("train", "compare"):
+            patch.setitem(vars(sparring), name, with_few_episodes(getattr(sparring, name)))
+        exec(code.replace(REAL_MODEL, model), names)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -53,7 +68,7 @@ def test_commands_code_and_links(page, tiny, tmp_path, monkeypatch):
             for line in code.splitlines():
                 run_command(line, tiny("deep-llama"))
         elif language == "python":
-            exec(code.replace(REAL_MODEL, tiny("deep-llama")), names)
+            run_code(code, tiny("deep-llama"), names)
         else:
             assert language == "text"
     for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", text):

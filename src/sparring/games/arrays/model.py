@@ -13,6 +13,10 @@ from sparring.games.interface import name_of
 _MAX_ENTRIES, _MAX_SWEEPS, _DAMPING = 5_000_000, 5000, 0.5
 
 
+class Unsolved(SparringError):
+    """The iteration did not settle."""
+
+
 class Model:
     """Of a game without chance after its start, whose `all_states()` lists every state.
 
@@ -69,13 +73,15 @@ class Model:
         Q_i(s, a_i) = E over the others' moves [R_i + gamma * logsumexp Q_i(s')], and each plays softmax Q.
         """
         q, discount = np.zeros(self.legal.shape) if start is None else start, gamma * self.goes_on
+        # Where nothing terminates, a constant in Q changes no play. It would settle slowest, so it is solved for.
+        jump = 1 / (1 - gamma) - _DAMPING if self.goes_on.all() else 0
         for _ in range(_MAX_SWEEPS):
             policy, values = self.soft(q)
             change = self.averaged(rewards + discount * values.take(self.following, 1), policy) - q
-            q = q + _DAMPING * change
+            q = q + _DAMPING * change + jump * change.mean((1, 2), keepdims=True)
             if np.abs(change).max() < tolerance:
                 return q
-        raise SparringError(f"No equilibrium of {self._name} was found in {_MAX_SWEEPS} sweeps. Lower the discount.")
+        raise Unsolved(f"No equilibrium of {self._name} was found in {_MAX_SWEEPS} sweeps. Lower gamma or rationality.")
 
     def visits(self, policy: Array, ticks: int) -> Array:
         """A table of how often each case is expected to come up in an episode that starts in a uniform state."""

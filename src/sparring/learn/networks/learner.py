@@ -75,6 +75,8 @@ class NetworkLearner(ABC):
     def prepare(self, policy: Any, lesson: Lesson) -> None:
         if not isinstance(policy, Network):
             raise SparringError(f"The learner {self._name} trains a network. Set policy=network.")
+        if lesson.resets and (self.data_use == "none" or (self.data_use == "optional" and not lesson.rewarded)):
+            lesson = lesson._replace(data=None, rewarded=True)
         self.policy, self.lesson, self.layout = policy, lesson, taught_layout(policy, lesson)
         if (kind := "continuous" if self.layout.box else "listed") not in self.action_kinds:
             raise SparringError(f"The learner {self._name} needs {self.action_kinds[0]} moves, and these are {kind}.")
@@ -153,7 +155,7 @@ def taught_layout(policy: Network, lesson: Lesson) -> Layout:
     layouts = [layout_of(game) for game in lesson.games]
     own = replace(policy.layout, global_width=layouts[0].global_width)
     for layout in layouts:
-        if layout.numbered and own.numbered:  # or else the moves that were found depend on the data
+        if layout.numbered:  # or else its moves are only those that were met
             policy.seats(layout)
     added = {agent: layout for layout in layouts for agent in layout.agents if agent not in own.agents}
     widths, menus = {a: x.widths[a] for a, x in added.items()}, {a: x.menus[a] for a, x in added.items()}
