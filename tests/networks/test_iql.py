@@ -7,6 +7,7 @@ from tests.helpers import reference_cases
 from tests.networks.toys import ONE_STATE, Arms, Parabola, recipe, trained
 
 QUICK = {"kind": "iql", "learning_rate": {"start": 0.03, "end": 0.001}, "target_rate": 0.5, "gradient_steps": 30}
+SETTLED = QUICK | {"learning_rate": {"start": 0.02, "end": 0.002}, "gradient_steps": 60}  # the actor trails the values
 
 
 def pulls(pays, **columns):
@@ -37,7 +38,7 @@ def test_the_robust_loss_is_hubers_divided_by_its_threshold():
 )
 def test_two_arms_and_one_that_the_log_never_pulls(tmp_path, settings, value, better):
     log = pulls([("a", 0), ("b", 1)])
-    learner = trained(tmp_path, Arms(pays=(0.0, 1.0, 9.0)), QUICK | settings, data={"path": log}, updates=4)
+    learner = trained(tmp_path, Arms(pays=(0.0, 1.0, 9.0)), SETTLED | settings, data={"path": log}, updates=4)
     assert learner.value(*ONE_STATE).item() == pytest.approx(value, abs=0.02)
     assert chances(learner) == pytest.approx([1 - better, better, 0], abs=0.015)
 
@@ -82,7 +83,7 @@ def test_the_scale_travels_with_the_policy_and_is_not_fitted_again(tmp_path):
         for side, pays in enumerate([(1, 0), (0, 1)])
         for move, pay in zip("ab", pays, strict=True)
     ]
-    sparring.train(recipe(None, QUICK | {"kind": "riql"}, data={"path": log}, updates=3), out=tmp_path / "first")
+    sparring.train(recipe(None, SETTLED | {"kind": "riql"}, data={"path": log}, updates=4), out=tmp_path / "first")
     other = [row | {"features": [0.0, 0.0]} for row in log]
     again = recipe(None, QUICK | {"kind": "riql"}, data={"path": other}, policy=str(tmp_path / "first"), updates=0)
     sparring.train(again, out=tmp_path / "second")

@@ -3,19 +3,19 @@ import torch
 
 import sparring
 from sparring import SparringError
-from tests.networks.test_iql import chances, pulls
+from tests.networks.test_iql import chances
 from tests.networks.toys import ONE_STATE, Arms, assert_resumes_exactly, recipe, trained
 
 PAYS = (0.5, 0.0, 1.0)
-PORL = {"kind": "porl", "warmup": 1000, "critic_warmup": 120, "learning_rate": 0.01, "tune_alpha": False}
+PORL = {"kind": "porl", "warmup": 1000, "critic_warmup": 150, "learning_rate": 0.01, "tune_alpha": False}
 
 
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
-    """A run that has cloned a log of nothing but the first arm, and is very sure of it."""
-    learner = {"kind": "iql", "beta": 0, "learning_rate": 0.1, "gradient_steps": 20}
-    table = recipe(Arms(pays=PAYS), learner, data={"path": pulls([("a", 0.5)])}, updates=1)
-    return str(sparring.train(table, out=tmp_path_factory.mktemp("start")).path)
+    """A policy as sure of the first arm as long cloning of nothing else would leave it."""
+    policy, folder = sparring.load_policy("network(hidden=[16])", Arms(pays=PAYS)), tmp_path_factory.mktemp("start")
+    policy.module.stacks[0].bias1.data[..., 0] = 24
+    return policy.save(folder) | {"start": str(folder)}
 
 
 def test_the_warm_up_finds_every_arms_value_and_spares_the_policy(tmp_path, start):
@@ -30,7 +30,7 @@ def test_the_warm_up_finds_every_arms_value_and_spares_the_policy(tmp_path, star
 @pytest.mark.parametrize(("floor", "best"), [(0.01, 0.9933), (0, 0)])
 def test_only_a_floor_brings_back_the_best_arm(tmp_path, start, floor, best):
     """With it, the policy is the softmax of the pays over alpha."""
-    learner = trained(tmp_path, Arms(pays=PAYS), PORL | {"floor": floor}, policy=start, episodes=1000, updates=2)
+    learner = trained(tmp_path, Arms(pays=PAYS), PORL | {"floor": floor}, policy=start, episodes=1000, updates=3)
     assert chances(learner)[2] == pytest.approx(best, abs=0.01)
 
 

@@ -1,5 +1,5 @@
 from math import log
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, cast
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
@@ -58,7 +58,8 @@ class IQL(OffPolicy):
         self.critic = Critic(self.layout, self.critic_shape, self.draw, self.critics)
         self.value = Seated(self.layout.width, 1, self.critic_shape, self.draw)
         if self.standardize and self.data:
-            for layers in (self.critic.layers, self.value, *([] if self.policy.start else [self.policy.module])):
+            new = [] if self.policy.start else [cast(Seated, self.policy.module)]
+            for layers in (self.critic.layers, self.value, *new):
                 layers.standardize(self.data.rows.features)
         self.target, self.optimizer = Target(self.critic), self.adam(self.critic, self.value, self.policy.module)
 

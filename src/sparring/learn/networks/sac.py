@@ -36,7 +36,7 @@ class SAC(OffPolicy):
         warmup_random: The share of the `warmup`'s moves that are random. The policy makes the rest.
         critic_warmup: The steps that the critics take alone after the `warmup`, before the policy listens to them.
         floor: In those steps, each listed move is raised to about this probability. A move's gradient is in
-            proportion to its probability, so one that a log has ruled out would never come back.
+            proportion to its probability, so one that a log has ruled out may never come back.
     """
 
     data_use: ClassVar = "optional"
