@@ -57,10 +57,10 @@ class IQL(OffPolicy):
     def build(self) -> None:
         self.critic = Critic(self.layout, self.critic_shape, self.draw, self.critics)
         self.value = Seated(self.layout.width, 1, self.critic_shape, self.draw)
-        if self.standardize and self.data:
+        if self.standardize:
             new = [] if self.policy.start else [cast(Seated, self.policy.module)]
             for layers in (self.critic.layers, self.value, *new):
-                layers.standardize(self.data.rows.features)
+                layers.standardize(cast(Transitions, self.logged).features)
         self.target, self.optimizer = Target(self.critic), self.adam(self.critic, self.value, self.policy.module)
 
     def step(self, batch: Transitions) -> Metrics:
