@@ -72,6 +72,12 @@ def test_it_bootstraps_on_truncation_and_never_on_termination(tmp_path):
     assert weights(run)["b"][0] == pytest.approx(expected, abs=0.005)
 
 
+def test_the_recipes_first_step_finds_that_purple_pays_most(tmp_path):
+    settings = {"updates": 1, "data.episodes": 3, "evaluate.every": 0}
+    metrics = sparring.train("mini-gems-equilibrium-fit", out=tmp_path, settings=settings).metrics
+    assert metrics["weight/purple"] > 3 * abs(metrics["weight/own_gem"]) > 0
+
+
 def test_held_out_episodes_are_scored(tmp_path):
     recipe = fit(Levers(), "b" * 10, evaluate={"every": 1}, updates=1)
     run = sparring.train(recipe | {"data": {"path": recipe["data"], "held_out": 0.2}}, out=tmp_path)
@@ -93,6 +99,7 @@ def changed(**methods):
         (changed(advance=lambda self, s, a, seeds: (s + 1, a, a[:, 0] < 0)), {}, "does not list"),
         (changed(all_states=lambda self: np.array([[0.0], [1.0]])), {}, "look the same to p0"),
         (changed(reward_terms=lambda self, s, a: {"flat": a[:, 0]}), {}, r"\[episodes, agents\] finite"),
+        (changed(legal=lambda self, s: np.zeros((len(s), 1, 2), bool)), {}, "no legal move"),
         (changed(legal=lambda self, s: np.tile([True, False], (len(s), 1, 1))), {}, "Row 2 .* not legal"),
     ],
 )

@@ -56,7 +56,7 @@ def test_self_play_nears_an_equilibrium(tmp_path, estimator):
     [
         name
         for name in catalogue.recipes()
-        if name not in ["generalist-lm", *ON_THE_MAZE, *WITH_A_CHAT, *WITH_A_NETWORK]
+        if name not in ["generalist-lm", "mini-gems-equilibrium-fit", *ON_THE_MAZE, *WITH_A_CHAT, *WITH_A_NETWORK]
     ],
 )
 def test_every_recipe_changes_its_policy(tiny, tmp_path, recipe):

@@ -61,6 +61,7 @@ class EquilibriumFit:
         if lesson.data is None:
             raise SparringError("The equilibrium fit learns from a step table. Add --set data=FILE.")
         self._policy, self._game, self._model = policy, game, Model(game)
+        self._known: tuple[Array, Array, Array] | None = None  # the curvature at the present weights
         self._read_game()
         self._steps, self._seen = self._located(lesson.data)
         self._held_out = lesson.held_out and self._located(lesson.held_out)[1]
@@ -156,8 +157,7 @@ class EquilibriumFit:
                     return
 
     def _adopt(self, weights: Array, q: Array) -> None:
-        self._weights, self._q = weights, q
-        self._known: tuple[Array, Array, Array] | None = None
+        self._weights, self._q, self._known = weights, q, None
         places = np.argwhere(self._model.legal).tolist()
         for (seat, move, state), logit in zip(places, q[self._model.legal].tolist(), strict=True):
             self._policy.assign(self._game.agents[seat], self._texts[seat][state], self._game.moves[move], logit)

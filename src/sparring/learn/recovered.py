@@ -1,6 +1,7 @@
 """The reward that a learner has recovered from demonstrations, on its way into the run's folder."""
 
 from collections.abc import Mapping, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +37,7 @@ def reward_table(steps: Steps, layout: Layout, chances: Floats, rewards: Floats)
     place, move = np.nonzero(rows.legal.numpy()[first])
     shape, row = (len(first), len(layout.moves)), first[place]
     made = np.ravel_multi_index((situation, rows.action.numpy()), shape)
-    chosen, paid = (sum_by(made, x, np.prod(shape)).reshape(shape) for x in (np.ones(len(steps)), steps["reward"]))
+    chosen, paid = (sum_by(made, x, prod(shape)).reshape(shape) for x in (np.ones(len(steps)), steps["reward"]))
     return Table(
         {
             "agent": pa.array(layout.agents).take(rows.seat.numpy()[row]),

@@ -81,6 +81,7 @@ def ranges(named: Mapping[str, Mapping[str, Sequence[float]]], x: str, y: str) -
         (low, middle, high), colour = zip(*own.values(), strict=True), _COLOURS[index % len(_COLOURS)]
         axes.vlines(places, low, high, color=colour)
         axes.plot(places, middle, "o", markersize=4, color=colour, label=name.replace("$", r"\$"))
+    axes.axhline(0, color=_COLOURS[-1], linewidth=0.6)
     axes.set_xticks(range(len(categories)), categories, parse_math=False, rotation=30 * (len(categories) > 6))
     axes.set(xlabel=x, ylabel=y, xlim=(-0.5, max(len(categories), 1) - 0.5))
     if len(named) > 1:

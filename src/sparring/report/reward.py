@@ -11,7 +11,7 @@ from sparring.tables.columns import ROW_NUMBER
 from sparring.tables.table import Table, first_rows
 
 _AGENTS_SHOWN, _SITUATIONS_SHOWN, _MOVES_SHOWN, _LEVELS_SHOWN = 4, 6, 10, 8
-_SPREAD = "reward: median, and 10% to 90%"
+_SPREAD = "median, 10% to 90%"
 
 
 def reward_section(run: Run) -> dict[str, Any] | None:
@@ -24,7 +24,7 @@ def reward_section(run: Run) -> dict[str, Any] | None:
     charts = {"Weights, with 95% intervals": _weights(about["weights"])} if about["weights"] else {}
     charts["Recovered reward by move, in the demonstrated situations"] = _by_move(table, moves)
     if "logged_reward" in table and np.nanmin(table["logged_reward"]) < np.nanmax(table["logged_reward"]):
-        charts["The same by the data's own rewards, which training never read"] = _by_logged(table)
+        charts["Recovered reward by the data's own rewards, which training never read"] = _by_logged(table)
     situations = [row for a in agents[:_AGENTS_SHOWN] for row in _commonest(table.take(table["agent"] == a))]
     return about | {"file": run.reward.name, "charts": charts, "moves": moves, "situations": situations}
 
@@ -52,7 +52,7 @@ def _by_logged(table: Table) -> str:
     level = np.rint((logged - (low := np.nanmin(logged))) / (np.nanmax(logged) - low) * (_LEVELS_SHOWN - 1))
     groups = [level == value for value in np.unique(level[np.isfinite(level)])]
     spreads = {f"{logged[rows].mean():.3g}": _spread(table, rows) for rows in groups}
-    return plots.ranges({"": spreads}, "logged reward", _SPREAD)
+    return plots.ranges({"": spreads}, "mean logged reward", _SPREAD)
 
 
 def _spread(table: Table, rows: Any) -> Any:

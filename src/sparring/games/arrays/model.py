@@ -1,6 +1,6 @@
 """A small array game written out in full, for exact returns and equilibria."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import Any
 
@@ -24,7 +24,7 @@ class Model:
     [agents, moves, states].
 
     Attributes:
-        following, goes_on: Tables of the next state's number, and of whether the episode has not terminated.
+        following, goes_on: Tables of the next state's number, and of whether the moves are legal and do not terminate.
         rewards: A table for each agent.
     """
 
@@ -34,13 +34,15 @@ class Model:
         if (entries := len(game.moves) ** agents * len(self.states)) > _MAX_ENTRIES:
             raise SparringError(f"{self._name} has {entries:,} states times joint moves, over {_MAX_ENTRIES:,}.")
         self.legal = np.moveaxis(np.asarray(game.legal(self.states), bool), 0, -1)
+        if not self.legal.any(1).all():
+            raise SparringError(f"{self._name} lists a state with no legal move. Leave out those that only end it.")
         seeds = np.arange(entries, dtype=np.uint64)
         outcome, other = (game.advance(*self.cases(), luck) for luck in (seeds, ~seeds))
         if not all(map(np.array_equal, outcome, other)):
             raise SparringError(f"{self._name} can be solved only if advance() leaves nothing to chance.")
         after, rewards, ended = outcome
-        self.rewards, self.goes_on = self.tables(rewards), ~np.broadcast_to(ended, entries).astype(bool)
-        self.goes_on = self.goes_on.reshape(self._shape)
+        ended = np.broadcast_to(ended, entries).astype(bool).reshape(self._shape)
+        self.rewards, self.goes_on = self.tables(rewards), ~ended & _joint(self.legal)
         self.following = places_in(self.states, after).reshape(self._shape)
         if (self.following[self.goes_on] < 0).any():
             raise SparringError(f"advance() of {self._name} leads to a state that all_states() does not list.")
@@ -57,8 +59,8 @@ class Model:
     def averaged(self, tables: Array, policy: Array) -> Array:
         """[agents, moves, states]: each agent's table, averaged over the others' moves."""
         seats = range(len(policy))
-        others = [[x for other in seats if other != seat for x in (policy[other], [other, ...])] for seat in seats]
-        return np.array([np.einsum(tables[seat], [*seats, ...], *others[seat], [seat, ...]) for seat in seats])
+        others = [[([other], policy[other]) for other in seats if other != seat] for seat in seats]
+        return np.array([_product([([*seats], tables[seat]), *others[seat]], [seat]) for seat in seats])
 
     def soft(self, q: Array) -> tuple[Array, Array]:
         """The softmax over the legal moves, and the [agents, states] log-sum-exp."""
@@ -92,12 +94,23 @@ class Model:
         return self.rewards.reshape(len(policy), -1) @ self.visits(policy, ticks).ravel()
 
     def _flows(self, policy: Array, ticks: int) -> Iterator[Array]:
-        seats, count = range(len(policy)), len(self.states)
-        joint = np.einsum(*[x for seat in seats for x in (policy[seat], [seat, ...])], [*seats, ...])
+        joint, count = _joint(policy), len(self.states)
         chances, following = np.full(count, 1 / count), self.following[self.goes_on]
         for _ in range(ticks):
             yield (flow := joint * chances)
             chances = np.bincount(following, flow[self.goes_on], count)
+
+
+def _joint(policy: Array) -> Array:
+    """A table of the product over the agents."""
+    return _product([([seat], own) for seat, own in enumerate(policy)], range(len(policy)))
+
+
+def _product(factors: Iterable[tuple[Iterable[int], Array]], kept: Iterable[int]) -> Array:
+    """Each factor has an axis for the moves of the seats beside it. Those that are not `kept` are summed over."""
+    operands: list[Any] = [x for seats, factor in factors for x in (factor, [*seats, ...])]
+    operands.append([*kept, ...])
+    return np.einsum(*operands)
 
 
 def places_in(known: Array, rows: Array) -> Array:

@@ -1,7 +1,6 @@
 """What the learners that recover a reward with networks share."""
 
-from abc import abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
@@ -46,6 +45,7 @@ class Inverse(OffPolicy):
 
     learning_rate: Scheduled = 3e-3  # type: ignore[assignment]
     gradient_steps: PositiveInt = 20
+    n_step: Literal[1] = 1  # a reward belongs to one move
     l2: NonNegativeFloat = 5e-6
     rationality: PositiveFloat = 1.0
 
@@ -58,11 +58,8 @@ class Inverse(OffPolicy):
         self.reward = Critic(self.layout, self.critic_shape, self.draw, copies=1)
         self.optimizer = self.adam(self.policy.module, weight_decay=2 * self.l2)
 
-    @abstractmethod
-    def step(self, batch: Transitions) -> dict[str, Any]:
-        """The first `batch_size` rows are demonstrated."""
-
     def batch(self) -> Transitions:
+        """The first `batch_size` rows are demonstrated."""
         assert self.logged
         sources = (self.logged, self.replay) if self.plays else (self.logged,)
         return Transitions.joined(*(source.sample(self.batch_size, self.draw) for source in sources))
