@@ -160,6 +160,7 @@ HIDDEN = {
     "mini-gems": None,
     "gems": None,
     "rrps": None,
+    "two-modes": None,
     "phantom": phantom,
     "support-desk": support_desk,
     "negotiation": negotiation,
