@@ -70,5 +70,5 @@ def _coverage(table: Table) -> str:
     visits = table["visits"][first_rows(table.ids(ROW_NUMBER))]
     return (
         f"The demonstrations show {len(visits):,} situations, {np.mean(visits == 1):.0%} of them only once. "
-        f"{np.mean(table['chosen'] == 0):.0%} of the moves in them were never made, so their values are extrapolated."
+        f"{np.mean(table['chosen'] == 0):.0%} of the moves in them were never made; such a value is extrapolated."
     )

@@ -26,7 +26,7 @@ _SHAPING = (
 )
 _SCALE = "Not identified: the scale. A larger reward and a more rational agent look alike, and training shrinks both."
 _OTHERS = "Not identified: how a reward depends on the other agents' moves. Each value is an average over those."
-_OFFLINE = "The learner never played, so it has seen nothing of where other moves lead than the demonstrated ones."
+_OFFLINE = "The learner never played, so it knows only where the demonstrated moves lead."
 
 
 @dataclass(kw_only=True, config=SETTINGS)
