@@ -57,6 +57,7 @@ def test_self_play_nears_an_equilibrium(tmp_path, estimator):
         name
         for name in catalogue.recipes()
         if name not in ["generalist-lm", *ON_THE_MAZE, *WITH_A_CHAT, *WITH_A_NETWORK, *FROM_DATA]
+        and "equilibrium-fit" not in name  # which takes no gradient
     ],
 )
 def test_every_recipe_changes_its_policy(tiny, tmp_path, recipe):
