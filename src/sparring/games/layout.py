@@ -41,6 +41,11 @@ class Layout:
     def width(self) -> int:
         return max(self.widths.values())
 
+    @property
+    def state_width(self) -> int:
+        """Of what a team's critic reads: the global features, or else those of all agents."""
+        return self.global_width or self.width * len(self.agents)
+
     @cached_property
     def moves(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(move for menu in self.menus.values() for move in menu))

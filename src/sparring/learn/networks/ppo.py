@@ -48,7 +48,7 @@ class PPO(NetworkLearner):
 
     def build(self) -> None:
         layout = self.layout
-        width = layout.global_width or layout.width * len(layout.agents) if self.central else layout.width
+        width = layout.state_width if self.central else layout.width
         self.critic, self.scale = Seated(width, 1, self.critic_shape, self.draw), _RunningScale()
         self.optimizer = self.adam(self.policy.module, self.critic, eps=1e-5)
 

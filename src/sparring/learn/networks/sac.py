@@ -48,32 +48,37 @@ class SAC(OffPolicy):
     def build(self) -> None:
         if self.entropy_penalty and self.layout.box:
             raise SparringError("learner.entropy_penalty is for listed moves, and these are continuous. Set it to 0.")
-        self.critic, self.temperature = Critic(self.layout, self.critic_shape, self.draw), Temperature(self.alpha)
+        self.critic, self.temperature = self.new_critic(), Temperature(self.alpha)
         self.target, self.critic_optimizer = Target(self.critic), self.adam(self.critic)
         self.actor_optimizer = self.adam(self.policy.module, self.temperature)
 
+    def new_critic(self) -> nn.Module:
+        return Critic(self.layout, self.critic_shape, self.draw)
+
     def step(self, batch: Transitions) -> Metrics:
-        return self.fit_critics(batch) | self.fit_actor(batch)
+        return self.fit_critics(batch) | self.fit_actor(batch, self.critic)
 
     def fit_critics(self, batch: Transitions) -> Metrics:
-        taken = batch.features, batch.seat, batch.action
         with torch.no_grad():
             value, entropy = self._expected(self.target, *batch.after)
             y = batch.reward + batch.discount * (value + self.temperature.alpha * entropy)
+        return self.regress(y, batch.features, batch.seat, batch.action)
+
+    def regress(self, y: Tensor, *taken: Tensor) -> Metrics:
         q = self.critic(*taken)
         loss = critic_loss(q, y, self.target(*taken) if self.q_clip else q, self.q_clip).sum()
         self.descend(self.critic_optimizer, loss)
         self.target.follow(self.target_rate)
         return {"value": self.watched(q), "value_loss": loss}
 
-    def fit_actor(self, batch: Transitions) -> Metrics:
-        alpha, (value, entropy) = self.temperature.alpha, self._expected(self.critic, *batch.now)
+    def fit_actor(self, batch: Transitions, critic: Any) -> Metrics:
+        alpha, (value, entropy) = self.temperature.alpha, self._expected(critic, *batch.now)
         loss = total = actor_loss(value, entropy, alpha, batch.extra["entropy"], self.entropy_penalty)
         if self.tune_alpha:
             total = loss + self.temperature.loss(entropy, self._aim(batch.legal))
         return {"loss": loss, "alpha": alpha, "grad_norm": self.descend(self.actor_optimizer, total)}
 
-    def _expected(self, critic: nn.Module, features: Tensor, seat: Tensor, legal: Tensor) -> tuple[Tensor, Tensor]:
+    def _expected(self, critic: Any, features: Tensor, seat: Tensor, legal: Tensor) -> tuple[Tensor, Tensor]:
         """The policy's mean Q and its entropy: exact, or from one draw."""
         head = self.policy.head(features, seat, legal)
         if isinstance(head, Listed):

@@ -58,6 +58,10 @@ class Transitions:
             return self.global_features[:, 0], self.next_global_features[:, 0]
         return self.features.flatten(1), self.next_features.flatten(1)
 
+    def team_target(self, next_value: Tensor) -> Tensor:
+        """[ticks]: the agents' mean reward, and the team's next value unless all of them have terminated."""
+        return self.reward.mean(1) + self.discount.amax(1) * next_value
+
     def columns(self) -> dict[str, Tensor]:
         return {name: x for name, x in vars(self).items() if name != "extra"} | self.extra
 
