@@ -39,6 +39,7 @@ def small_workloads(tiny, monkeypatch):
         ("rrps.py bots bots.csv --episodes 2 --throws 5", "0 of 172 episodes changed"),
         ("rrps.py score bot:rockbot --episodes 2 --throws 5", "| bot:rockbot | test |"),
         ("markets.py scripted trained --small", "| trained, over seeds |"),
+        ("teams.py two-step penalty trap spread logs --small --seeds 0", "| cfcql(alpha=1) | 0 | -"),
         ("control.py ppo sac --small", "times as fast"),
         ("learning.py short.toml 0", "exploitability: 0.4583 -> "),
     ],

@@ -24,6 +24,9 @@ CLASSES = {
         "split-maze": "sparring.games.social.split_maze.game:SplitMaze",
         "bazaar-crash": "sparring.games.social.bazaar.crash.game:Crash",
         "bazaar-lemons": "sparring.games.social.bazaar.lemons.game:Lemons",
+        "two-step": "sparring.games.arrays.team_matrix:TwoStep",
+        "trap": "sparring.games.arrays.team_matrix:Trap",
+        "penalty": "sparring.games.arrays.team_matrix:Penalty",
         "task": "sparring.games.tasks.task:Task",
         "openspiel": "sparring.games.openspiel:OpenSpielGame",
         "pettingzoo": "sparring.games.adapters.pettingzoo:PettingZooGame",
@@ -97,6 +100,9 @@ CLASSES = {
         "clone": "sparring.learn.from_data.clone:Clone",
         "ppo": "sparring.learn.networks.ppo:PPO",
         "sac": "sparring.learn.networks.sac:SAC",
+        "qmix": "sparring.learn.networks.qmix:QMIX",
+        "hasac": "sparring.learn.networks.hasac:HASAC",
+        "cfcql": "sparring.learn.networks.cfcql:CFCQL",
     },
     "rating": {
         "bradley-terry": "sparring.rate.methods.bradley_terry:BradleyTerry",
@@ -146,6 +152,7 @@ PRESETS = {
             "normalize_values=true, max_grad_norm=10)",
             "PPO for a team, with a critic that sees everything (arXiv:2103.01955). HARL's defaults, without Huber.",
         ),
+        "vdn": ("qmix(mixer=sum)", "Q-learning for a team, whose value is the sum of its agents' (arXiv:1706.05296)."),
         "sd-sac": (
             "sac(q_agg=mean, q_clip=0.5, entropy_penalty=0.5, n_step=3, alpha=0.05, tune_alpha=false, batch_size=64)",
             "Discrete SAC with averaged, clipped critics and a steady entropy (arXiv:2209.10081). The authors' code.",
