@@ -88,7 +88,7 @@ def trap(options):
     policy.save(habit)
     heading("alpha", "seed", "exact", "player_0", "player_1", "CPU s")
     for alpha, seed in product((1, 5, 10, 15), options.seeds):
-        exact, settings = HABIT, {"learner.alpha": alpha, "learner.critic_first": 8, "policy.start": str(habit)}
+        exact, settings = HABIT, {"learner.alpha": alpha, "learner.critic_warmup": 200, "policy.start": str(habit)}
         for _ in range(1000):
             exact = softmax(game.payoffs @ exact / alpha)
         run, seconds = train(options, "trap-hasac", f"trap-{alpha}", seed, settings)

@@ -25,10 +25,10 @@ def heads(learner):
 @pytest.fixture(scope="module")
 def knows_the_trap(tmp_path_factory):
     game = load_game("trap")
-    settings = FIXED | {"learning_rate": 0.1, "critic_first": 1}
+    settings = FIXED | {"learning_rate": 0.1}
     learner = untrained(tmp_path_factory.mktemp("trap"), game, settings, every_play(game), 1, policy=APART)
     for _ in range(150):
-        learner.step(learner.logged)
+        learner.fit_critics(learner.logged)
     return learner
 
 
@@ -91,17 +91,11 @@ class Mirror(Parabola):
 
 
 def test_agents_with_continuous_moves_answer_each_other(tmp_path):
-    rate = {"learning_rate": {"start": 0.04, "end": 0.01}, "gradient_steps": 30, "critic_first": 3, "batch_size": 128}
+    rate = {"learning_rate": {"start": 0.04, "end": 0.01}, "gradient_steps": 30, "critic_warmup": 90, "batch_size": 128}
     game, settings = Mirror(players=2, best=0.4), FIXED | rate | {"alpha": 0.02}
-    learner = trained(tmp_path, game, settings, updates=8, episodes=200, policy=APART)
+    learner = trained(tmp_path, game, settings, updates=5, episodes=300, policy=APART)
     moves = heads(learner).at(torch.linspace(0.005, 0.995, 100)[:, None, None], 1.0).detach()
     assert_allclose(moves.mean(0)[:, 0], [0.4, -0.4], atol=0.08)
-
-
-def test_the_critics_can_learn_first(tmp_path):
-    learner = {"kind": "hasac", "critic_first": 1, "gradient_steps": 1, "warmup": 0}
-    _, first, second = sparring.train(recipe("trap", learner, updates=2, policy=APART), out=tmp_path).history
-    assert ("value_loss" in first, "loss" in first, "loss" in second) == (True, False, True)
 
 
 def test_shared_weights_are_refused(tmp_path):

@@ -3,7 +3,6 @@ from functools import partial
 from typing import Any, ClassVar
 
 import torch
-from pydantic import NonNegativeInt
 from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
@@ -27,14 +26,9 @@ class HASAC(SAC):
     step, and an agent answers the new policies of those before it. arXiv:2306.10715; that follows the authors' code.
     The rest is our `sac`, with its settings and defaults: one temperature serves all agents, and an agent's own
     listed moves are summed over exactly, while the others' are drawn. With one agent it is `sac`.
-
-    Attributes:
-        critic_first: In so many updates at the start only the critics learn, which spares a policy that was given.
     """
 
     team: ClassVar = True
-
-    critic_first: NonNegativeInt = 0
 
     def build(self) -> None:
         if self.policy.shared and len(self.layout.agents) > 1:
@@ -45,17 +39,18 @@ class HASAC(SAC):
         return JointCritic(self.layout, self.critic_shape, self.draw)
 
     def step(self, batch: Transitions) -> Metrics:
+        metrics, agents = self.fit_critics(batch), batch.seat.shape[1]
+        each = [self.improve(batch, seat) for seat in torch.randperm(agents, generator=self.draw).tolist()]
+        return metrics | {name: sum(own[name] for own in each) / agents for name in each[0]}
+
+    def fit_critics(self, batch: Transitions) -> Metrics:
         (state, after), agents = batch.states(), batch.seat.shape[1]
         with torch.no_grad():
             others, their_entropy = self._others(batch.after, agents - 1)
             critic = partial(_alone, self.target, after, others, agents - 1)
             value, entropy = self._expected(critic, *(x[:, -1] for x in batch.after))
             y = batch.team_target(value + self.temperature.alpha * (entropy + their_entropy))
-        metrics = self.regress(y, state, *batch.action.unbind(1))
-        if self.updates < self.critic_first:
-            return metrics
-        each = [self.improve(batch, seat) for seat in torch.randperm(agents, generator=self.draw).tolist()]
-        return metrics | {name: sum(own[name] for own in each) / agents for name in each[0]}
+        return self.regress(y, state, *batch.action.unbind(1))
 
     def improve(self, batch: Transitions, seat: int) -> Metrics:
         """Only this agent's rows pass with a gradient, so the optimiser skips the others, and their momentum too."""
