@@ -21,7 +21,8 @@ class _Team(ArrayGame):
 
     def _chances(self, probabilities: Probabilities, state: State) -> Array:
         """[the first agent's moves, the second's]"""
-        return np.outer(*(probabilities(agent, [state.view(agent)])[0] for agent in self.agents))
+        first, second = (probabilities(agent, [state.view(agent)])[0] for agent in self.agents)
+        return np.outer(first, second)
 
 
 class _OneShot(_Team):

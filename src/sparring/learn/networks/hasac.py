@@ -82,7 +82,7 @@ class JointCritic(nn.Module):
         width = layout.state_width + (len(layout.agents) - 1) * len(layout.box or layout.moves)
         self.last = Critic(replace(layout, widths=dict.fromkeys(layout.agents, width)), shape._replace(seats=1), draw)
 
-    def forward(self, state: Tensor, *moves: Tensor | None) -> Tensor:
+    def forward(self, state: Tensor, *moves: Any) -> Tensor:
         """[copies, ticks], or if one agent's listed move is None [copies, ticks, its moves]."""
         *others, last = moves
         if any(move is None for move in others):
