@@ -29,6 +29,7 @@ FORKING = ("api_concurrency.py", "rating_speed.py", "library_coverage.py")
         ("rrps.py bots bots.csv --episodes 2 --throws 5", "0 of 172 episodes changed"),
         ("rrps.py score bot:rockbot --episodes 2 --throws 5", "| bot:rockbot | test |"),
         ("markets.py scripted trained --small", "| trained, over seeds |"),
+        ("varying_teams.py resource spread --small", "| spread, 6 agents |"),
         ("learning.py short.toml 0", "exploitability: 0.4583 -> "),
     ],
 )

@@ -24,6 +24,7 @@ CLASSES = {
         "split-maze": "sparring.games.social.split_maze.game:SplitMaze",
         "bazaar-crash": "sparring.games.social.bazaar.crash.game:Crash",
         "bazaar-lemons": "sparring.games.social.bazaar.lemons.game:Lemons",
+        "resource": "sparring.games.arrays.resource:Resource",
         "task": "sparring.games.tasks.task:Task",
         "openspiel": "sparring.games.openspiel:OpenSpielGame",
         "pettingzoo": "sparring.games.adapters.pettingzoo:PettingZooGame",
@@ -37,6 +38,7 @@ CLASSES = {
         "table": "sparring.policies.table:Table",
         "trainable-table": "sparring.policies.trainable_table:TrainableTable",
         "network": "sparring.policies.network.policy:Network",
+        "relational-network": "sparring.policies.network.relational:RelationalNetwork",
         "bot": "sparring.policies.bot:Bot",
         "predictor": "sparring.policies.rrps.predictor:Predictor",
         "q-learner": "sparring.policies.rrps.q_learner:QLearner",
@@ -96,6 +98,7 @@ CLASSES = {
         "policy-gradient": "sparring.learn.policy_gradient:PolicyGradient",
         "ppo": "sparring.learn.networks.ppo:PPO",
         "sac": "sparring.learn.networks.sac:SAC",
+        "mra": "sparring.learn.networks.mra:MRA",
     },
     "rating": {
         "bradley-terry": "sparring.rate.methods.bradley_terry:BradleyTerry",

@@ -158,6 +158,7 @@ HIDDEN = {
     "maze": None,
     "stopping": None,
     "rrps": None,
+    "resource": None,
     "phantom": phantom,
     "support-desk": support_desk,
     "negotiation": negotiation,

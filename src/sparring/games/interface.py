@@ -13,6 +13,7 @@ from sparring.seeds import pick, uniform
 
 Scoring = Literal["win-loss", "margin", "solo", "team"]
 Action = Any  # text, or a tuple of floats where the view has a box
+Entities = Sequence[tuple[str, int, int]]  # for each kind: its name, how many there are, and how many features each has
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -28,6 +29,7 @@ class View:
             reads this in place of `observation`, which holds what is new.
         tools: What a move in such a game may call.
         features: The same knowledge as numbers, for a network. A game always gives equally many.
+        entities: How `features` fall into runs of like things, for `relational-network`. The first is the agent itself.
     """
 
     observation: str
@@ -37,6 +39,7 @@ class View:
     tools: Sequence[Tool] = ()
     features: Sequence[float] = field(default=(), hash=False)
     box: Box | None = None
+    entities: Entities = field(default=(), hash=False, repr=False)
 
     def __post_init__(self) -> None:
         if self.actions is not None and not isinstance(self.actions, tuple):

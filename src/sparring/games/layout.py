@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from sparring.errors import SparringError, listed
 from sparring.games.box import Box
-from sparring.games.interface import Game, View, any_move, name_of, players_of
+from sparring.games.interface import Entities, Game, View, any_move, name_of, players_of
 from sparring.seeds import derive
 
 _PROBED_EPISODES, _PROBED_TICKS = 200, 5000
@@ -25,6 +25,7 @@ class Layout:
         menus: All moves that each agent can ever make. They are empty where there is a `box`.
         global_width: How many features the game has for a critic that may know everything.
         numbered: The game itself has put the menus in order, so a log may give a move by its place.
+        entities: Those of every view, if all have the same.
     """
 
     widths: Mapping[str, int]
@@ -32,6 +33,7 @@ class Layout:
     box: Box | None = None
     global_width: int = 0
     numbered: bool = True
+    entities: Entities = ()
 
     @cached_property
     def agents(self) -> tuple[str, ...]:
@@ -60,7 +62,7 @@ class Layout:
     def as_table(self) -> dict[str, Any]:
         menus, box = {agent: [*menu] for agent, menu in self.menus.items()}, self.box and vars(self.box)
         sizes = {"widths": dict(self.widths), "global_width": self.global_width}
-        return {**sizes, "menus": menus, "box": box, "numbered": self.numbered}
+        return {**sizes, "menus": menus, "box": box, "numbered": self.numbered, "entities": self.entities}
 
     @classmethod
     def from_table(cls, table: Mapping[str, Any]) -> "Layout":
@@ -72,6 +74,7 @@ def layout_of(game: Game) -> Layout:
     if isinstance(layout := getattr(game, "layout", None), Layout):
         return layout
     widths, menus, boxes, global_width = dict[str, int](), dict[str, set[str]](), set[Box | None](), 0
+    entities = set[Entities]()
     for agent, view, state in _random_views(game):
         if not view.features:
             raise SparringError(
@@ -82,12 +85,18 @@ def layout_of(game: Game) -> Layout:
         widths[agent] = len(view.features)
         menus.setdefault(agent, set()).update(view.actions or ())
         boxes.add(view.box)
+        entities.add(frozen(view.entities))
         if hasattr(state, "global_features"):
             global_width = len(state.global_features())
     stated, agents = getattr(game, "moves", None), [agent for agent in game.agents if agent in widths]
     stated = stated if isinstance(stated, list | tuple) else None
     named = {agent: stated or sorted(menus[agent], key=lambda move: (len(move), move)) for agent in agents}
-    return Layout({a: widths[a] for a in agents}, named, one_box(boxes, name_of(game)), global_width, bool(stated))
+    box, common = one_box(boxes, name_of(game)), entities.pop() if len(entities) == 1 else ()
+    return Layout({a: widths[a] for a in agents}, named, box, global_width, bool(stated), common)
+
+
+def frozen(entities: Entities) -> Entities:
+    return tuple((kind, count, width) for kind, count, width in entities)
 
 
 def one_box(boxes: set[Box | None], name: str) -> Box | None:

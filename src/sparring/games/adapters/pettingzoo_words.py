@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from sparring.games.adapters.wording import Wording, grid
+from sparring.games.interface import Entities
 
 _COLUMNS = "ABCDEFGHJKLMNOPQRSTUVWXYZ"  # of a Go board, which has no I
 
@@ -149,6 +150,15 @@ class Hanabi(Wording):
         return 0
 
 
+class Spread(Wording):
+    @property
+    def entities(self) -> Entities:  # type: ignore[override]
+        """What follows them is the agents' speech, and they are mute. A limited view has no fixed list."""
+        scenario, count = self.env.scenario, len(self.env.possible_agents)
+        limited = scenario.num_agent_neighbors or scenario.num_landmark_neighbors or scenario.radius
+        return () if limited else (("self", 1, 4), ("landmarks", count, 2), ("agents", count - 1, 2))
+
+
 WORDINGS: dict[str, type[Wording]] = {
     "classic/tictactoe-v3": TicTacToe,
     "classic/connect_four-v3": ConnectFour,
@@ -159,4 +169,5 @@ WORDINGS: dict[str, type[Wording]] = {
     "classic/texas_holdem-v4": Holdem,
     "classic/texas_holdem_no_limit-v6": NoLimitHoldem,
     "classic/hanabi-v5": Hanabi,
+    "mpe/simple_spread-v4": Spread,
 }

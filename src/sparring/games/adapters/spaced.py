@@ -31,6 +31,7 @@ class SpacedGame(Adapter):
         scoring: win-loss or margin if the returns sum to 0, team if all get the same, else solo.
         rules: What a language model is told about the game.
         move_names: A name for each of a discrete space's actions.
+        entities: How the features fall into runs, as in [["self", 1, 4], ["agents", 2, 2]].
     """
 
     wording: type[Wording] = Wording
@@ -44,10 +45,11 @@ class SpacedGame(Adapter):
         scoring: Scoring | None = None,
         rules: str | None = None,
         move_names: list[str] | None = None,
+        entities: list[tuple[str, int, int]] | None = None,
         **settings: Any,
     ) -> None:
         ours = {"step_limit": step_limit, "worst_return": worst_return, "scoring": scoring, "rules": rules}
-        super().__init__(env, settings, **ours, move_names=move_names)
+        super().__init__(env, settings, **ours, move_names=move_names, entities=entities)
         self.step_limit, self.move_names = step_limit, move_names
         with self.trial():
             if not self.factory:  # whereas a function may wrap a known environment into a different game
@@ -56,6 +58,7 @@ class SpacedGame(Adapter):
                 seats = self.inspect(made)
                 words = self.wording(made.unwrapped)
                 self.scoring, self.rules = scoring or words.scoring, rules or words.rules
+                self.entities = entities or words.entities
                 known = words.worst_return(self.step_limit or STEP_LIMIT)
         self.worst_return = known if worst_return is None else worst_return
         self.agents, self.spaces = tuple(seats), seats
@@ -89,7 +92,7 @@ class SpacedGame(Adapter):
                 f"A network cannot play {self.name}: it needs numbers to read, and moves that are no text."
             )
         box = one_box({box_of(actions) for actions, _ in self.spaces.values()}, self.name)
-        return Layout(self.widths, {agent: tuple(menu) for agent, menu in self.menus.items()}, box)
+        return Layout(self.widths, {agent: tuple(menu) for agent, menu in self.menus.items()}, box, entities=self.entities)
 
     def name_move(self, words: Wording, agent: Any, action: Any) -> str:
         if self.move_names:
@@ -154,6 +157,7 @@ class SpacedState(AdapterState):
             box=box,
             rules=f"{game.rules} A move is a list of numbers: {box}." if box else game.rules,
             features=tuple(as_features(game.spaces[seat][1], observation).tolist()) if game.widths[seat] else (),
+            entities=game.entities,
         )
 
     def _action(self, agent: str, move: Action) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from sparring.games.adapters.spaces import as_text
-from sparring.games.interface import Scoring
+from sparring.games.interface import Entities, Scoring
 
 
 class Wording:
@@ -13,11 +13,13 @@ class Wording:
     Attributes:
         env: The environment without its wrappers.
         moves: The names of the actions, in order.
+        entities: As in a `View`.
     """
 
     rules = "Earn as much as you can."
     moves: Sequence[str] = ()
     scoring: Scoring = "solo"
+    entities: Entities = ()
 
     def __init__(self, env: Any) -> None:
         self.env = env

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from sparring.errors import SparringError
 from sparring.games import luck
 from sparring.games.box import Box
-from sparring.games.interface import Action, Outcome, View, forfeit_at, name_of, scoring_of
+from sparring.games.interface import Action, Entities, Outcome, View, forfeit_at, name_of, scoring_of
 from sparring.games.lanes import Seen, Stepped
 from sparring.games.layout import Layout
 from sparring.games.luck import Seeds
@@ -28,6 +28,7 @@ class ArrayGame(ABC):
         moves, box: The names of the moves, or the box that they lie in.
         ticks: An episode is truncated after this many.
         worst_return: No legal play ends on less. A forfeit ends on it.
+        entities: As in a `View`.
     """
 
     agents: Sequence[str]
@@ -36,6 +37,7 @@ class ArrayGame(ABC):
     ticks: int = 1000
     rules: str = ""
     worst_return: float | None = None
+    entities: Entities = ()
     simultaneous = True
     uniforms = staticmethod(luck.uniforms)
 
@@ -82,7 +84,7 @@ class ArrayGame(ABC):
             wanted = f"(2, {len(self.agents)}, width)"
             raise SparringError(f"For 2 states, features() of {name_of(self)} gave the shape {shape}, not {wanted}.")
         widths, menus = dict.fromkeys(self.agents, int(shape[2])), dict.fromkeys(self.agents, tuple(self.moves))
-        return Layout(widths, menus, self.box, np.shape(self.global_features(states))[1])
+        return Layout(widths, menus, self.box, np.shape(self.global_features(states))[1], entities=self.entities)
 
 
 class ArrayLanes:
@@ -137,6 +139,7 @@ class ArrayState:
             box=game.box,
             rules=game.rules,
             features=tuple(self._seen.features[0, seat].tolist()),
+            entities=game.entities,
         )
 
     def global_features(self) -> Floats:

@@ -1,0 +1,198 @@
+from collections import defaultdict
+from statistics import fmean
+from typing import Any, ClassVar
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic.dataclasses import dataclass
+from torch import Tensor
+
+from sparring.errors import SparringError
+from sparring.games.interface import name_of
+from sparring.games.layout import Layout, layout_of
+from sparring.learn.learner import Lesson
+from sparring.learn.networks.critics import Target
+from sparring.learn.networks.learner import SETTINGS, Fraction, Metrics
+from sparring.learn.networks.off_policy import OffPolicy
+from sparring.learn.networks.relational_critics import Classifier, RelationalCritic
+from sparring.learn.networks.replay import Replay
+from sparring.learn.networks.transitions import Trajectories, Transitions
+from sparring.policies.network.heads import Listed, chosen
+from sparring.policies.network.policy import Network
+from sparring.policies.network.relational import RelationalNetwork
+from sparring.policies.network.relations import AGENTS, Graph, Scene
+from sparring.tables import Steps
+
+
+@dataclass(kw_only=True, config=SETTINGS)
+class MRA(OffPolicy):
+    """Meta representations for agents: one `relational-network` for games with different numbers of agents.
+
+    A latent z ~ p(z | number of agents) picks a graph g over what an agent sees. Each part has its own objective:
+
+        critics: (Q_i - y_i)^2,  y_i = r_i + gamma * (E Q_target_i(o', a') + alpha * H_i(o'))
+        policy, with g fixed: -(E Q_i + alpha * H_i)
+        graph: -I(g; a | o)      p and a classifier: -E log P(game | o, g)
+
+    Sums over an agent's own moves and over the latents are exact. An update visits each game in turn, with a buffer
+    for each. arXiv:2108.12988, by our reading: docs/varying-teams.md lists where it leaves the authors' code.
+
+    Attributes:
+        gradient_steps: Of the critics and the policy, in each visit to a game. The graph then takes one.
+        alpha: The temperature.
+        target_rate: The share of the way to the critics that their targets go at each step.
+        eta: Reptile's step: the policy keeps this share of what it has learnt in a visit.
+        critic_rate: The critics' learning rate, as a multiple of `learning_rate`.
+        graph_rate: The same for the graph. 0 leaves diversity out.
+        latent_rate: The same for p and the classifier, which take `gradient_steps` steps on all games together.
+        critics_first: In so many updates only the critics learn, as a run that starts from another has new ones.
+    """
+
+    team: ClassVar = True
+    action_kinds: ClassVar = ("listed",)
+    extra: ClassVar = ("latent",)
+
+    gamma: Fraction = 0.95
+    gradient_steps: PositiveInt = 10
+    alpha: NonNegativeFloat = 1 / 30
+    target_rate: Fraction = 0.05
+    eta: Fraction = 1.0
+    critic_rate: NonNegativeFloat = 1.0
+    graph_rate: NonNegativeFloat = 1.0
+    latent_rate: NonNegativeFloat = 1.0
+    critics_first: NonNegativeInt = 0
+
+    @property
+    def warming_up(self) -> bool:
+        return min(replay.added for replay in self.replays.values()) < self.warmup
+
+    def build(self) -> None:
+        self.network: Any = self.policy
+        module, latents = self.network.module, self.network.latents
+        self.layouts = {name_of(game): layout_of(game) for game in self.lesson.games}
+        self.replays = {name: Replay(self.buffer) for name in self.layouts}
+        self.critic = RelationalCritic(self.layout, latents, self.policy.hidden[0], self.critic_shape, self.draw)
+        self.target, self.critic_optimizer = Target(self.critic), self.adam(self.critic)
+        self.classifier = Classifier(self.layout.entities, len(self.layouts), self.draw)
+        self.actor_optimizer, self.graph_optimizer = self.adam(module.reader, module.actor), self.adam(module.attention)
+        self.latent_optimizer = self.adam(module.prior, self.classifier)
+
+    def learn(self, steps: Steps) -> Metrics:
+        for name, layout in self.layouts.items():
+            if len(rows := steps.take(steps["game"] == name)):
+                self.replays[name].add(self.transitions(Trajectories(rows, layout, self.gamma, self.extra)))
+        if self.warming_up or not all(self.replays.values()):
+            return {}
+        found = [metrics for name in self.replays for metrics in self.visit(name)]
+        if len(self.replays) > 1 and self._latents_learn:
+            found += [self.identify() for _ in range(self.gradient_steps)]
+        logged = defaultdict[str, list[float]](list)
+        for key, value in (item for metrics in found for item in metrics.items()):
+            logged[key].append(value)
+        return {key: fmean(values) for key, values in logged.items()}
+
+    def visit(self, name: str) -> list[Metrics]:
+        self._entities, weights = self.layouts[name].entities, self.actor_optimizer.weights
+        before = [weight.detach().clone() for weight in weights]
+        found = [self.step(self._sample(name)) for _ in range(self.gradient_steps)]
+        for weight, old in zip(weights, before, strict=True):
+            weight.detach().lerp_(old, 1 - self.eta)
+        return [*found, self.diversify(name)] if self._latents_learn else found
+
+    def step(self, batch: Transitions) -> Metrics:
+        latent = batch.extra["latent"].long()
+        now, after = (self._seen(features, latent) for features in (batch.features, batch.next_features))
+        y = batch.reward
+        if batch.discount.any():
+            with torch.no_grad():
+                y = y + batch.discount * self._soft_value(self.target, *after, latent, batch.next_legal)
+        q = chosen(self.critic(*now, latent, batch.action), batch.action)
+        value_loss = (q - y).square().mean()
+        self.descend(self.critic_optimizer, value_loss, self.critic_rate)
+        self.target.follow(self.target_rate)
+        metrics = {"value": self.watched(q), "value_loss": value_loss.item()}
+        if self._policy_learns:
+            loss = -self._soft_value(self.critic, *now, latent, batch.legal).mean()
+            metrics |= {"loss": loss.item(), "grad_norm": self.descend(self.actor_optimizer, loss)}
+        return metrics
+
+    def diversify(self, name: str) -> Metrics:
+        scene, legal = self._rows(name)
+        log_probs = self.network.head_for(scene, self._latents, legal).log_probs
+        information = diversity(log_probs, self.network.prior(scene.players).detach()).mean()
+        self.descend(self.graph_optimizer, -information, self.graph_rate)
+        return {"diversity": information.item()}
+
+    def identify(self) -> Metrics:
+        losses = []
+        for index, name in enumerate(self.replays):
+            scene, _ = self._rows(name)
+            with torch.no_grad():
+                graphs = self.network.module.attention(scene, self._latents)
+            losses.append(-self.network.prior(scene.players) @ self.classifier(scene, graphs)[..., index].mean(1))
+        loss = torch.stack(losses).mean()
+        self.descend(self.latent_optimizer, loss, self.latent_rate)
+        return {"identification_loss": loss.item()}
+
+    @property
+    def _policy_learns(self) -> bool:
+        return self.updates >= self.critics_first
+
+    @property
+    def _latents_learn(self) -> bool:
+        return self._policy_learns and self.network.latent is None
+
+    @property
+    def _latents(self) -> Tensor:
+        """All of them, on an axis before the rows."""
+        return torch.arange(self.network.latents)[:, None]
+
+    def _sample(self, name: str) -> Transitions:
+        return self.replays[name].sample(self.batch_size, self.draw)
+
+    def _rows(self, name: str) -> tuple[Scene, Tensor]:
+        """What one agent saw in each of a batch of ticks, and its legal moves."""
+        batch, layout = self._sample(name), self.layouts[name]
+        rows = torch.arange(len(batch)), torch.randint(len(layout.agents), (len(batch),), generator=self.draw)
+        return Scene.of(batch.features[rows], layout.entities), batch.legal[rows]
+
+    @torch.no_grad()
+    def _seen(self, features: Tensor, latent: Tensor) -> tuple[Scene, Graph]:
+        scene = Scene.of(features, self._entities)
+        return scene, self.network.module.attention(scene, latent)
+
+    def _soft_value(self, critic: Any, scene: Scene, graph: Graph, latent: Tensor, legal: Tensor) -> Tensor:
+        """Each agent's, against one draw of the others' moves."""
+        head = Listed(self.network.module(scene, graph, latent), legal)
+        with torch.no_grad():
+            action = head.at(1 - torch.rand(*latent.shape, 1, generator=self.draw), 1.0)
+            q = critic(scene, graph, latent, action).amin(0)
+        return (head.log_probs.exp() * q).sum(-1) + self.alpha * head.entropy()
+
+    def _parts(self) -> dict[str, Any]:
+        return super()._parts() | {f"replay{index}": replay for index, replay in enumerate(self.replays.values())}
+
+    @staticmethod
+    def _layout(policy: Network, lesson: Lesson) -> Layout:
+        if not isinstance(policy, RelationalNetwork):
+            raise SparringError("The learner mra needs a network over entities. Set policy=relational-network.")
+        for game in lesson.games:
+            policy.check(layout := layout_of(game))
+            others = next(count for kind, count, _ in layout.entities if kind == AGENTS)
+            if not set(layout.agents) <= set(lesson.agents):
+                raise SparringError(f"mra trains one policy in every seat of {name_of(game)}, so it takes no roles.")
+            if others != len(layout.agents) - 1:
+                raise SparringError(
+                    f"mra needs all {len(layout.agents) - 1} other agents among the entities of {name_of(game)}, "
+                    f"which list {others}."
+                )
+        return policy.layout
+
+
+def diversity(log_probs: Tensor, prior: Tensor) -> Tensor:
+    """I(z; a) for each row of [latents, rows, moves]: the mean KL of a latent's policy from the mixture of all.
+
+    The gradient has to flow through the chances of the moves too. That of the two logs alone is exactly 0.
+    """
+    mixture = (prior.log()[:, None, None] + log_probs).logsumexp(0)
+    return prior @ (log_probs.exp() * (log_probs - mixture)).sum(-1)

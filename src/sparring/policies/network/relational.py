@@ -1,0 +1,132 @@
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal, NoReturn, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic.dataclasses import dataclass
+from torch import Tensor, nn
+
+from sparring import catalogue
+from sparring.errors import SparringError
+from sparring.games import luck
+from sparring.games.interface import Entities
+from sparring.games.layout import Layout, frozen
+from sparring.policies.arrays import Situations
+from sparring.policies.interface import Decision, Request
+from sparring.policies.network.heads import Head, Listed
+from sparring.policies.network.policy import Network
+from sparring.policies.network.relations import AGENTS, Relations, Scene
+from sparring.policies.network.requests import decisions, situations_of
+
+T = TypeVar("T")
+_LATENT = 2**32  # a place in an agent's stream of luck that no tick reaches
+
+
+@dataclass(config=catalogue.STRICT, eq=False, kw_only=True)
+class RelationalNetwork(Network):
+    """A network over a view's entities, for any number of agents. The learner `mra` trains it.
+
+    Each agent draws a latent once per episode, with chances that depend on the number of agents. The latent picks
+    the attention head that weighs the entities of each kind, and is an input too. Its rows get the column `latent`.
+
+    Attributes:
+        latents: How many there are.
+        latent: Every agent takes this one, and none is drawn.
+    """
+
+    hidden: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (64,)
+    shared: Literal[True] = True
+    seat_input: Literal[False] = False
+    latents: PositiveInt = 6
+    latent: NonNegativeInt | None = None
+
+    def build(self, draw: torch.Generator) -> nn.Module:
+        if self.latent is not None and self.latent >= self.latents:
+            raise SparringError(f"There is no latent {self.latent}. This network has 0 to {self.latents - 1}.")
+        self.check(self.layout)
+        return Relations(self.layout.entities, len(self.layout.moves), self.latents, self.shape, draw)
+
+    def check(self, layout: Layout) -> None:
+        """Refuse a game that differs from its own in more than how many entities there are."""
+        if layout.box:
+            raise SparringError("relational-network needs listed moves, and these are continuous.")
+        _check_entities(layout.entities, min(layout.widths.values()))
+        if (theirs := _summary(layout)) != (own := _summary(self.layout)):
+            raise SparringError(f"This network was made for {own}, and the game has {theirs}.")
+
+    def prior(self, players: int) -> Tensor:
+        """The chance of each latent."""
+        module: Any = self.module
+        return module.chances(players) if self.latent is None else torch.eye(self.latents)[self.latent]
+
+    def head_for(self, scene: Scene, latent: Tensor, legal: Tensor) -> Listed:
+        module: Any = self.module
+        return Listed(module(scene, module.attention(scene, latent), latent), legal)
+
+    def head(self, features: Tensor, seat: Tensor, legal: Tensor) -> NoReturn:
+        raise SparringError("Only mra can train relational-network. Set learner=mra, or policy=network.")
+
+    def head_in(self, situations: Situations) -> tuple[Head, dict[str, NDArray[Any]]]:
+        scene, legal = self._seen(situations)
+        latent = self._drawn(situations, scene)
+        return self.head_for(scene, latent, legal), {"latent": latent.numpy()}
+
+    def act(self, requests: Sequence[Request]) -> list[Decision]:
+        return self._by_size(requests, lambda _, situations: decisions(situations, *self.act_on(situations)))
+
+    def probabilities(self, requests: Sequence[Request]) -> list[Sequence[float]]:
+        """Before an agent's first move its latent is still to be drawn, so they are a mixture."""
+        return self._by_size(requests, self._mixed)
+
+    @torch.inference_mode()
+    def _mixed(self, requests: Sequence[Request], situations: Situations) -> list[Sequence[float]]:
+        (scene, legal), places = self._seen(situations), self.layout.places
+        each = self.head_for(scene, torch.arange(self.latents)[:, None], legal).chances(self.temperature)
+        first = torch.tensor([[request.memory is None] for request in requests])
+        weights = self.prior(scene.players).where(first, torch.eye(self.latents)[self._drawn(situations, scene)])
+        chances = nn.functional.normalize((weights.T[..., None] * each).sum(0), 1).tolist()
+        return [[row[places[move]] for move in r.view.actions or ()] for r, row in zip(requests, chances, strict=True)]
+
+    def _seen(self, situations: Situations) -> tuple[Scene, Tensor]:
+        self.check(situations.layout)
+        features, legal = map(torch.from_numpy, (situations.features, situations.legal))
+        return Scene.of(features, situations.layout.entities), legal
+
+    def _drawn(self, situations: Situations, scene: Scene) -> Tensor:
+        totals = self.prior(scene.players).double().cumsum(0)
+        return (totals < torch.from_numpy(luck.uniforms(luck.mixed(situations.lasting, _LATENT), 1)) * totals[-1]).sum(1)
+
+    def _by_size(self, requests: Sequence[Request], answer: Callable[[list[Request], Situations], list[T]]) -> list[T]:
+        """One batch of requests may come from games of several sizes."""
+        rows, answers = defaultdict[tuple[int, Entities], list[int]](list), dict[int, T]()
+        for row, request in enumerate(requests):
+            rows[len(request.view.features), frozen(request.view.entities)].append(row)
+        for (width, entities), own in rows.items():
+            alike, layout = [requests[row] for row in own], Layout({"": width}, {"": self.layout.moves}, entities=entities)
+            self.check(layout)
+            answers |= zip(own, answer(alike, situations_of(alike, layout, self.seat_of)), strict=True)
+        return [answers[row] for row in range(len(requests))]
+
+
+def _check_entities(entities: Entities, width: int) -> None:
+    if not entities:
+        raise SparringError(
+            "relational-network needs a game that gives all agents the same `entities`, as in "
+            '[["self", 1, 4], ["agents", 2, 2]], and this one does not.'
+        )
+    kinds, counts, widths = zip(*entities, strict=True)
+    if counts[0] != 1 or AGENTS not in kinds[1:] or len(set(kinds)) < len(kinds) or min(counts + widths) < 0:
+        raise SparringError(
+            f"The entities {entities} must start with the one agent itself, list the others as {AGENTS!r}, name "
+            "each kind once, and have no negative size."
+        )
+    if (needed := np.dot(counts, widths)) > width:
+        raise SparringError(f"The entities {entities} take {needed} features, and the game has {width}.")
+
+
+def _summary(layout: Layout) -> str:
+    kinds = ", ".join(f"{kind} ({width} features)" for kind, _, width in layout.entities)
+    return f"the entities {kinds} and the moves {', '.join(layout.moves)}"
