@@ -1,11 +1,15 @@
+import io
 import json
+import logging
 import subprocess
 import sys
+from contextlib import chdir, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import pytest
 
 from sparring import Decision, Steps, catalogue
+from sparring.cli import main
 from sparring.files import read_toml
 from sparring.specs import flatten
 
@@ -17,8 +21,11 @@ RECIPES = {name: flatten(read_toml(path)) for name, path in catalogue.recipes().
 WITH_A_NETWORK = [
     name for name, keys in RECIPES.items() if "network" in keys.get("policy.kind", keys.get("policy", ""))
 ]
+FROM_DATA = [name for name, keys in RECIPES.items() if "-lm" in name and "data.policy" in keys]
 SHORT_GAMES = {  # for tests that play every game many times
     "rrps": "rrps(throws=5, recall=2)",
+    "mini-gems": "mini-gems(ticks=5)",
+    "gems": "gems(size=3, ticks=5)",
     "ipd": "ipd(rounds=3)",
     "split": "split(rounds=3)",
     "trust-and-split": "trust-and-split(rounds=3)",
@@ -49,6 +56,7 @@ def shortened(recipe):
     keys, learner = RECIPES[recipe], RECIPES[recipe].get("learner.kind") or RECIPES[recipe]["learner"]
     fields = catalogue.parse("learner", learner)[0].__dataclass_fields__
     small = {"gradient_steps": 2, "epochs": 2, "warmup": 4, "batch_size": 16, "buffer": 50}
+    small |= {"critic_warmup": 2}
     settings = {f"learner.{key}": value for key, value in small.items() if key in fields}
     settings |= {"data.episodes": 4} if "data.policy" in keys else {}
     return settings | {"updates": 2, "episodes": 2 if "segment" in keys else 6, "evaluate.episodes": 2, "max_turns": 24}
@@ -69,6 +77,19 @@ def cli(*arguments, **options):
     return subprocess.run([*SPARRING, *map(str, arguments)], capture_output=True, text=True, **options)
 
 
+def cli_here(*arguments, cwd="."):
+    """As `cli`, but in this process, which spares the imports."""
+    out, err, code = io.StringIO(), io.StringIO(), 0
+    with pytest.MonkeyPatch.context() as patch, chdir(cwd), redirect_stdout(out), redirect_stderr(err):
+        patch.setattr(sys, "argv", ["sparring", *map(str, arguments)])
+        patch.setattr(logging.getLogger("sparring"), "handlers", [])
+        try:
+            main()
+        except SystemExit as stop:
+            code = stop.code
+    return subprocess.CompletedProcess(arguments, code, out.getvalue(), err.getvalue())
+
+
 class Script:
     """Plays the listed moves in order, whichever seat asks, and remembers what it was asked."""
 
@@ -86,6 +107,6 @@ def run_contents(path):
     weights = [p for p in path.glob("checkpoints/**/*") if p.suffix == ".safetensors" or p.name == "logits.json"]
     return {
         "metrics": (path / "metrics.jsonl").read_text().splitlines(),
-        "steps": {p.name: Steps.read(p).rows() for p in (path / "steps").iterdir()},
+        "steps": {p.name: Steps.read(p).rows() for p in path.glob("steps/*")},
         "weights": {str(p.relative_to(path)): p.read_bytes() for p in weights},
     }

@@ -10,6 +10,8 @@ CLASSES = {
         "simple-hanabi": "sparring.games.hanabi:SimpleHanabi",
         "maze": "sparring.games.maze:Maze",
         "stopping": "sparring.games.stopping:Stopping",
+        "mini-gems": "sparring.games.arrays.mini_gems:MiniGems",
+        "gems": "sparring.games.arrays.gems:Gems",
         "rrps": "sparring.games.rrps:RRPS",
         "phantom": "sparring.games.phantom.game:Phantom",
         "support-desk": "sparring.games.desk.game:SupportDesk",
@@ -25,6 +27,7 @@ CLASSES = {
         "bazaar-crash": "sparring.games.social.bazaar.crash.game:Crash",
         "bazaar-lemons": "sparring.games.social.bazaar.lemons.game:Lemons",
         "resource": "sparring.games.arrays.resource:Resource",
+        "two-modes": "sparring.games.arrays.two_modes:TwoModes",
         "task": "sparring.games.tasks.task:Task",
         "openspiel": "sparring.games.openspiel:OpenSpielGame",
         "pettingzoo": "sparring.games.adapters.pettingzoo:PettingZooGame",
@@ -39,6 +42,7 @@ CLASSES = {
         "trainable-table": "sparring.policies.trainable_table:TrainableTable",
         "network": "sparring.policies.network.policy:Network",
         "relational-network": "sparring.policies.network.relational:RelationalNetwork",
+        "flow-network": "sparring.policies.network.flow:FlowNetwork",
         "bot": "sparring.policies.bot:Bot",
         "predictor": "sparring.policies.rrps.predictor:Predictor",
         "q-learner": "sparring.policies.rrps.q_learner:QLearner",
@@ -96,9 +100,17 @@ CLASSES = {
     },
     "learner": {
         "policy-gradient": "sparring.learn.policy_gradient:PolicyGradient",
+        "clone": "sparring.learn.from_data.clone:Clone",
+        "inverse-soft-q": "sparring.learn.from_data.inverse_soft_q:InverseSoftQ",
+        "shiq": "sparring.learn.from_data.shiq:ShiQ",
         "ppo": "sparring.learn.networks.ppo:PPO",
         "sac": "sparring.learn.networks.sac:SAC",
         "mra": "sparring.learn.networks.mra:MRA",
+        "iql": "sparring.learn.networks.iql:IQL",
+        "fql": "sparring.learn.networks.fql:FQL",
+        "mamql": "sparring.learn.networks.mamql:MAMQL",
+        "ma-airl": "sparring.learn.networks.ma_airl:MAAIRL",
+        "equilibrium-fit": "sparring.learn.equilibrium_fit:EquilibriumFit",
     },
     "rating": {
         "bradley-terry": "sparring.rate.methods.bradley_terry:BradleyTerry",
@@ -145,12 +157,28 @@ PRESETS = {
     "learner": {
         "mappo": (
             "ppo(central=true, epochs=5, batch_size=0, learning_rate=5e-4, entropy_coef=0.01, value_clip=0.2, "
-            "max_grad_norm=10)",
+            "normalize_values=true, max_grad_norm=10)",
             "PPO for a team, with a critic that sees everything (arXiv:2103.01955). HARL's defaults, without Huber.",
+        ),
+        "mamql-released": (
+            "mamql(value_on=rollout, chi2_on=expert, chi2=0.25)",
+            "MAMQL as in the authors' code (arXiv:2503.04679). Its loss has no lower bound, so long runs diverge.",
+        ),
+        "iq-learn": (
+            "mamql(value_on=expert, chi2_on=expert, chi2=0.25)",
+            "Offline IQ-Learn for each agent, which needs no game. The loss follows its authors' code.",
         ),
         "sd-sac": (
             "sac(q_agg=mean, q_clip=0.5, entropy_penalty=0.5, n_step=3, alpha=0.05, tune_alpha=false, batch_size=64)",
             "Discrete SAC with averaged, clipped critics and a steady entropy (arXiv:2209.10081). The authors' code.",
+        ),
+        "riql": (
+            "iql(critics=5, quantile=0.25, sigma=1, standardize=true, squared_error=true)",
+            "IQL for a log with corrupted rows (arXiv:2310.12955). The authors' code.",
+        ),
+        "porl": (
+            "sac(warmup=5000, warmup_random=0.1, critic_warmup=2000, floor=0.01, alpha=0.1)",
+            "SAC that goes on from a trained policy, with new critics (arXiv:2505.16856). Our reading and numbers.",
         ),
     },
 }

@@ -92,7 +92,9 @@ class SpacedGame(Adapter):
                 f"A network cannot play {self.name}: it needs numbers to read, and moves that are no text."
             )
         box = one_box({box_of(actions) for actions, _ in self.spaces.values()}, self.name)
-        return Layout(self.widths, {agent: tuple(menu) for agent, menu in self.menus.items()}, box, entities=self.entities)
+        return Layout(
+            self.widths, {agent: tuple(menu) for agent, menu in self.menus.items()}, box, entities=self.entities
+        )
 
     def name_move(self, words: Wording, agent: Any, action: Any) -> str:
         if self.move_names:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sparring.errors import SparringError
 from sparring.games.interface import name_of
-from sparring.games.layout import Layout, layout_of
+from sparring.games.layout import layout_of
 from sparring.learn.learner import Lesson
 from sparring.learn.networks.critics import Target
 from sparring.learn.networks.learner import SETTINGS, Fraction, Metrics
@@ -18,7 +18,6 @@ from sparring.learn.networks.relational_critics import Classifier, RelationalCri
 from sparring.learn.networks.replay import Replay
 from sparring.learn.networks.transitions import Trajectories, Transitions
 from sparring.policies.network.heads import Listed, chosen
-from sparring.policies.network.policy import Network
 from sparring.policies.network.relational import RelationalNetwork
 from sparring.policies.network.relations import AGENTS, Graph, Scene
 from sparring.tables import Steps
@@ -65,6 +64,21 @@ class MRA(OffPolicy):
     @property
     def warming_up(self) -> bool:
         return min(replay.added for replay in self.replays.values()) < self.warmup
+
+    def prepare(self, policy: Any, lesson: Lesson) -> None:
+        if not isinstance(policy, RelationalNetwork):
+            raise SparringError("The learner mra needs a network over entities. Set policy=relational-network.")
+        for game in lesson.games:
+            policy.check(layout := layout_of(game))
+            others = next(count for kind, count, _ in layout.entities if kind == AGENTS)
+            if not set(layout.agents) <= set(lesson.agents):
+                raise SparringError(f"mra trains one policy in every seat of {name_of(game)}, so it takes no roles.")
+            if others != len(layout.agents) - 1:
+                raise SparringError(
+                    f"mra needs all {len(layout.agents) - 1} other agents among the entities of {name_of(game)}, "
+                    f"which list {others}."
+                )
+        super().prepare(policy, lesson)
 
     def build(self) -> None:
         self.network: Any = self.policy
@@ -171,22 +185,6 @@ class MRA(OffPolicy):
 
     def _parts(self) -> dict[str, Any]:
         return super()._parts() | {f"replay{index}": replay for index, replay in enumerate(self.replays.values())}
-
-    @staticmethod
-    def _layout(policy: Network, lesson: Lesson) -> Layout:
-        if not isinstance(policy, RelationalNetwork):
-            raise SparringError("The learner mra needs a network over entities. Set policy=relational-network.")
-        for game in lesson.games:
-            policy.check(layout := layout_of(game))
-            others = next(count for kind, count, _ in layout.entities if kind == AGENTS)
-            if not set(layout.agents) <= set(lesson.agents):
-                raise SparringError(f"mra trains one policy in every seat of {name_of(game)}, so it takes no roles.")
-            if others != len(layout.agents) - 1:
-                raise SparringError(
-                    f"mra needs all {len(layout.agents) - 1} other agents among the entities of {name_of(game)}, "
-                    f"which list {others}."
-                )
-        return policy.layout
 
 
 def diversity(log_probs: Tensor, prior: Tensor) -> Tensor:

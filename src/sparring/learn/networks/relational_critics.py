@@ -27,7 +27,9 @@ class RelationalCritic(nn.Module):
     def forward(self, scene: Scene, graph: Graph, latent: Tensor, action: Tensor) -> Tensor:
         """From [ticks, agents] rows to [copies, ticks, agents, moves]. An agent's own action is not read."""
         seen, players = self.reader(scene, scene.even(), latent), scene.players
-        weights = torch.zeros(*action.shape, players).masked_scatter(~torch.eye(players, dtype=torch.bool), graph[AGENTS])
+        weights = torch.zeros(*action.shape, players).masked_scatter(
+            ~torch.eye(players, dtype=torch.bool), graph[AGENTS]
+        )
         others = weights @ through(self.encoder, [seen, self._marks[action]]).relu()
         return self.critic(side_by_side([seen, others, torch.tensor([log(players)])]), torch.zeros_like(action))
 

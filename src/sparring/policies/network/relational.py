@@ -57,6 +57,10 @@ class RelationalNetwork(Network):
         if (theirs := _summary(layout)) != (own := _summary(self.layout)):
             raise SparringError(f"This network was made for {own}, and the game has {theirs}.")
 
+    def seats(self, layout: Layout) -> NDArray[np.int64]:
+        self.check(layout)
+        return np.zeros(len(layout.agents), np.int64)
+
     def prior(self, players: int) -> Tensor:
         """The chance of each latent."""
         module: Any = self.module
@@ -83,12 +87,13 @@ class RelationalNetwork(Network):
 
     @torch.inference_mode()
     def _mixed(self, requests: Sequence[Request], situations: Situations) -> list[Sequence[float]]:
-        (scene, legal), places = self._seen(situations), self.layout.places
+        scene, legal = self._seen(situations)
         each = self.head_for(scene, torch.arange(self.latents)[:, None], legal).chances(self.temperature)
         first = torch.tensor([[request.memory is None] for request in requests])
         weights = self.prior(scene.players).where(first, torch.eye(self.latents)[self._drawn(situations, scene)])
-        chances = nn.functional.normalize((weights.T[..., None] * each).sum(0), 1).tolist()
-        return [[row[places[move]] for move in r.view.actions or ()] for r, row in zip(requests, chances, strict=True)]
+        mixed = nn.functional.normalize((weights.T[..., None] * each).sum(0), 1)
+        chances = [dict(zip(self.layout.moves, row, strict=True)) for row in mixed.tolist()]
+        return [[row.get(move, 0.0) for move in r.view.actions or ()] for r, row in zip(requests, chances, strict=True)]
 
     def _seen(self, situations: Situations) -> tuple[Scene, Tensor]:
         self.check(situations.layout)
@@ -97,7 +102,9 @@ class RelationalNetwork(Network):
 
     def _drawn(self, situations: Situations, scene: Scene) -> Tensor:
         totals = self.prior(scene.players).double().cumsum(0)
-        return (totals < torch.from_numpy(luck.uniforms(luck.mixed(situations.lasting, _LATENT), 1)) * totals[-1]).sum(1)
+        return (totals < torch.from_numpy(luck.uniforms(luck.mixed(situations.lasting, _LATENT), 1)) * totals[-1]).sum(
+            1
+        )
 
     def _by_size(self, requests: Sequence[Request], answer: Callable[[list[Request], Situations], list[T]]) -> list[T]:
         """One batch of requests may come from games of several sizes."""
@@ -105,7 +112,10 @@ class RelationalNetwork(Network):
         for row, request in enumerate(requests):
             rows[len(request.view.features), frozen(request.view.entities)].append(row)
         for (width, entities), own in rows.items():
-            alike, layout = [requests[row] for row in own], Layout({"": width}, {"": self.layout.moves}, entities=entities)
+            alike, layout = (
+                [requests[row] for row in own],
+                Layout({"": width}, {"": self.layout.moves}, entities=entities),
+            )
             self.check(layout)
             answers |= zip(own, answer(alike, situations_of(alike, layout, self.seat_of)), strict=True)
         return [answers[row] for row in range(len(requests))]
