@@ -75,7 +75,7 @@ def spread(folder, seeds, small):
     for game in map(sparring.load_game, recipe["evaluate"]["held_out"]):
         cells = []
         for policy in (run.policy, "random"):
-            played = sparring.play(game, policy, episodes=2 if small else 60, max_turns=2 if small else 25, seed=1)
+            played = sparring.play(game, policy, episodes=2 if small else 60, max_turns=2 if small else 1000, seed=1)
             returns = np.array([own["return"].mean() for own in played.results.split("episode").values()])
             cells.append(f"{returns.mean():.1f} ± {returns.std(ddof=1) / len(returns) ** 0.5:.1f}")
         print(f"| spread, {len(game.agents)} agents | {' | '.join(cells)} |", flush=True)

@@ -51,6 +51,7 @@ def opinionated(game, **settings):
     """A policy whose moves depend on all that it sees, and whose latents are not equally likely."""
     policy = load_policy(POLICY | settings, game)
     policy.module.actor.weight1.detach().mul_(200)
+    policy.module.actor.bias1.detach()[..., 1] += 2  # so that no move is all but certain in the resource game
     policy.module.prior.bias1.detach().copy_(4 * torch.arange(1.0, 7).log())
     policy.module.prior.weight1.detach().zero_()
     return policy
@@ -104,7 +105,8 @@ def test_diversity_is_summed_over_all_latents_by_their_chances():
 
 
 def test_diversity_moves_the_graph_alone_and_rises():
-    learner = after(1, "resource", opinionated("resource"), learning_rate=0.003, graph_rate=20, gradient_steps=1)
+    learner = after(1, "resource", graph_rate=100, gradient_steps=1)
+    learner.policy.module.load_state_dict(opinionated("resource").module.state_dict())
     before = {name: x.clone() for name, x in learner.policy.weights().items()}
     first, *_, last = (learner.diversify("resource(players=3)")["diversity"] for _ in range(10))
     assert last > first + 1e-4
@@ -166,7 +168,7 @@ def test_play_is_the_mixture_that_the_judge_is_given():
 
 def test_a_saved_policy_plays_any_number_and_keeps_its_latent_for_an_episode(tmp_path):
     policy = load_policy(table := opinionated(SPREAD.format(2)).save(tmp_path) | {"start": str(tmp_path)})
-    steps = sparring.play(SPREAD.format(5), table, episodes=3, max_turns=4).steps
+    steps = sparring.play(SPREAD.format(5), table, episodes=3, max_turns=20).steps
     drawn = {(row["episode"], row["agent"], row["latent"]) for row in steps.rows()}
     assert (len(steps), len(drawn)) == (60, 15)
     assert len({(episode, latent) for episode, _, latent in drawn}) > 3

@@ -24,19 +24,16 @@ _ONLY = np.zeros(1, np.int64)
 class ArrayGame(ABC):
     """A game in which all agents move at once, on every tick. The first axis of each array counts episodes.
 
-        Attributes:
-            moves, box: The names of the moves, or the box that they lie in.
-            ticks: An episode is truncated after this many.
-            worst_return: No legal play ends on less. A forfeit ends on it.
-    <<<<<<< HEAD
-            entities: As in a `View`.
-    =======
+    Attributes:
+        moves, box: The names of the moves, or the box that they lie in.
+        ticks: An episode is truncated after this many.
+        worst_return: No legal play ends on less. A forfeit ends on it.
+        entities: As in a `View`.
 
-        It may also have:
-            restore(features, global_features) -> states: The states that look so, for `data.resets`.
-            all_states(), reward_terms(states, actions): For the equilibrium fit: every state, and by name the
-                [episodes, agents] terms of which the reward is thought to be a weighted sum.
-    >>>>>>> main
+    It may also have:
+        restore(features, global_features) -> states: The states that look so, for `data.resets`.
+        all_states(), reward_terms(states, actions): For the equilibrium fit: every state, and by name the
+            [episodes, agents] terms of which the reward is thought to be a weighted sum.
     """
 
     agents: Sequence[str]
