@@ -55,7 +55,7 @@ def shortened(recipe):
     """Settings under which a recipe for a network takes a moment."""
     keys, learner = RECIPES[recipe], RECIPES[recipe].get("learner.kind") or RECIPES[recipe]["learner"]
     fields = catalogue.parse("learner", learner)[0].__dataclass_fields__
-    small = {"gradient_steps": 2, "epochs": 2, "warmup": 4, "batch_size": 16, "buffer": 50}
+    small = {"gradient_steps": 2, "epochs": 2, "warmup": 4, "critics_first": 1, "batch_size": 16, "buffer": 50}
     small |= {"critic_warmup": 2}
     settings = {f"learner.{key}": value for key, value in small.items() if key in fields}
     settings |= {"data.episodes": 4} if "data.policy" in keys else {}

@@ -78,11 +78,11 @@ class MRA(OffPolicy):
                     f"mra needs all {len(layout.agents) - 1} other agents among the entities of {name_of(game)}, "
                     f"which list {others}."
                 )
+        self.network = policy
         super().prepare(policy, lesson)
 
     def build(self) -> None:
-        self.network: Any = self.policy
-        module, latents = self.network.module, self.network.latents
+        module, latents = self.network.relations, self.network.latents
         self.layouts = {name_of(game): layout_of(game) for game in self.lesson.games}
         self.replays = {name: Replay(self.buffer) for name in self.layouts}
         self.critic = RelationalCritic(self.layout, latents, self.policy.hidden[0], self.critic_shape, self.draw)
@@ -142,7 +142,7 @@ class MRA(OffPolicy):
         for index, name in enumerate(self.replays):
             scene, _ = self._rows(name)
             with torch.no_grad():
-                graphs = self.network.module.attention(scene, self._latents)
+                graphs = self.network.relations.attention(scene, self._latents)
             losses.append(-self.network.prior(scene.players) @ self.classifier(scene, graphs)[..., index].mean(1))
         loss = torch.stack(losses).mean()
         self.descend(self.latent_optimizer, loss, self.latent_rate)
@@ -173,11 +173,11 @@ class MRA(OffPolicy):
     @torch.no_grad()
     def _seen(self, features: Tensor, latent: Tensor) -> tuple[Scene, Graph]:
         scene = Scene.of(features, self._entities)
-        return scene, self.network.module.attention(scene, latent)
+        return scene, self.network.relations.attention(scene, latent)
 
     def _soft_value(self, critic: Any, scene: Scene, graph: Graph, latent: Tensor, legal: Tensor) -> Tensor:
         """Each agent's, against one draw of the others' moves."""
-        head = Listed(self.network.module(scene, graph, latent), legal)
+        head = Listed(self.network.relations(scene, graph, latent), legal)
         with torch.no_grad():
             action = head.at(1 - torch.rand(*latent.shape, 1, generator=self.draw), 1.0)
             q = critic(scene, graph, latent, action).amin(0)

@@ -1,6 +1,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal, NoReturn, TypeVar
+from typing import Annotated, Any, Literal, NoReturn, TypeVar, cast
 
 import numpy as np
 import torch
@@ -43,6 +43,10 @@ class RelationalNetwork(Network):
     latents: PositiveInt = 6
     latent: NonNegativeInt | None = None
 
+    @property
+    def relations(self) -> Relations:
+        return cast(Relations, self.module)
+
     def build(self, draw: torch.Generator) -> nn.Module:
         if self.latent is not None and self.latent >= self.latents:
             raise SparringError(f"There is no latent {self.latent}. This network has 0 to {self.latents - 1}.")
@@ -63,12 +67,10 @@ class RelationalNetwork(Network):
 
     def prior(self, players: int) -> Tensor:
         """The chance of each latent."""
-        module: Any = self.module
-        return module.chances(players) if self.latent is None else torch.eye(self.latents)[self.latent]
+        return self.relations.chances(players) if self.latent is None else torch.eye(self.latents)[self.latent]
 
     def head_for(self, scene: Scene, latent: Tensor, legal: Tensor) -> Listed:
-        module: Any = self.module
-        return Listed(module(scene, module.attention(scene, latent), latent), legal)
+        return Listed(self.relations(scene, self.relations.attention(scene, latent), latent), legal)
 
     def head(self, features: Tensor, seat: Tensor, legal: Tensor) -> NoReturn:
         raise SparringError("Only mra can train relational-network. Set learner=mra, or policy=network.")
