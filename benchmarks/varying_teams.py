@@ -3,7 +3,7 @@
     python benchmarks/varying_teams.py resource spread [--seeds SEED...] [--small]
 
 resource: the exact gain from deviating with 4 and 12 agents, beside plain networks that SAC trains at the same
-temperature, on as many episodes and gradient steps. To adapt, MRA takes its best latent, and then all are fine-tuned.
+temperature, on as many episodes and gradient steps. To adapt, MRA takes its best latent, and all are fine-tuned.
 spread: the return of one run, beside random play.
 """
 
@@ -25,7 +25,8 @@ PLAIN = {
     "policy": {"kind": "network", "hidden": [32, 32], "seat_input": False},
     "learner": SAC | {"buffer": 1000, "learning_rate": {"start": 2e-3, "end": 0}},
 }
-FINE_TUNING = {"updates": 20, "episodes": 64, "learner.gradient_steps": 4}
+FINE_TUNING = {"updates": 30, "episodes": 64, "learner.gradient_steps": 8}
+GENTLY = {"critics_first": 12, "learning_rate.start": 5e-4, "critic_rate": 16, "batch_size": 64}  # for MRA
 SMALL = {"updates": 1, "episodes": 3, "learner.gradient_steps": 1, "evaluate.episodes": 2, "max_turns": 2}
 
 
@@ -58,10 +59,12 @@ def resource(folder, seeds, small):
             seconds.append(time.process_time() - start)
             for n, game in zip(UNSEEN, games(UNSEEN, announced), strict=True):
                 gains[f"{n}"].append(gain(best := str(run), game))
+                tuning = settings | FINE_TUNING
                 if latents := getattr(sparring.load_policy(best), "latents", 0):
                     least, best = min((gain(x, game), x) for x in (f"{run}(latent={z})" for z in range(latents)))
                     gains[f"{n}, best latent"].append(least)
-                tuned = train("tuned", seed, settings | FINE_TUNING | {"game": game, "policy": best})
+                    tuning |= {f"learner.{key}": value for key, value in GENTLY.items()}
+                tuned = train("tuned", seed, tuning | {"game": game, "policy": best})
                 gains[f"{n}, fine-tuned"].append(gain(str(tuned), game))
         cells = [f"{np.mean(x):.3f} ({min(x):.3f}-{max(x):.3f})" if (x := gains[key]) else "" for key in columns]
         print(f"| {name} | {' | '.join(cells)} | {np.mean(seconds):.0f} |", flush=True)
