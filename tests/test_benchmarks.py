@@ -41,6 +41,7 @@ def small_workloads(tiny, monkeypatch):
         ("rrps.py score bot:rockbot --episodes 2 --throws 5", "| bot:rockbot | test |"),
         ("markets.py scripted trained --small", "| trained, over seeds |"),
         ("teams.py two-step penalty trap spread logs --small --seeds 0", "| cfcql(alpha=1) | 0 | -"),
+        ("varying_teams.py resource spread --small", "| spread, 6 agents |"),
         ("control.py ppo sac --small", "times as fast"),
         ("demonstrations.py counts:2 tabular-mamql:2 --small", "| 0.22 | 0.24 | met |"),
         ("learning.py short.toml 0", "exploitability: 0.4583 -> "),

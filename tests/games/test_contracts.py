@@ -163,6 +163,7 @@ HIDDEN = {
     "two-step": None,
     "trap": None,
     "penalty": None,
+    "resource": None,
     "two-modes": None,
     "phantom": phantom,
     "support-desk": support_desk,
