@@ -100,7 +100,7 @@ def beside_random(options, runs):
     """`runs` has, by learner and seed, a run and its seconds. All play the same episodes, which no run has seen."""
     paths = [str(run.path) for run, _ in runs.values()]
     size = {"tasks": 2, "max_turns": 6} if options.small else {"tasks": 100}
-    found = sparring.eval(f"{SPREAD}(scoring=team)", "random", *paths, **size)  # or else the partners would be random
+    found = sparring.eval(SPREAD, "random", *paths, **size)
     heading("policy", "seed", "return [95% interval]", "CPU s to train")
     seconds = ["", *(f"{x:.0f}" for _, x in runs.values())]
     for names, score, taken in zip([("random", ""), *runs], found.policies, seconds, strict=True):

@@ -112,7 +112,9 @@ def test_a_move_that_it_has_never_met_is_left_out(run, caplog):
     [
         ("maze", "ppo", {}, "maze gives player_0 no `features`"),
         ("kuhn", "ppo", {"policy": "trainable-table"}, "trains a network. Set policy=network"),
-        ("kuhn", "mappo", {}, "every agent must move on every tick"),
+        ("kuhn", "mappo", {}, "every agent on every tick, and in kuhn it does not for player_1"),
+        (Arms(players=2), "qmix", {"roles": {"p1": {"policy": "random"}}}, "in arms it does not for p1"),
+        (Arms(), "clone", {"data": [{"episode": 0, "features": [1], "move": "a"}]}, "--column action=NAME"),
         (Arms(), "ppo", {"data": {"policy": "random"}}, "no use for `data`"),
         (Arms(), "policy-gradient", {"data": {"policy": "random"}}, "no use for `data`"),
         (Parabola(), "sd-sac", {}, "entropy_penalty is for listed moves"),
@@ -121,6 +123,13 @@ def test_a_move_that_it_has_never_met_is_left_out(run, caplog):
 def test_what_cannot_be_trained_is_refused(tmp_path, game, learner, settings, message):
     with pytest.raises(SparringError, match=message):
         sparring.train(recipe(game, learner, **settings), out=tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_policy_in_memory_keeps_what_it_has_learnt(tmp_path):
+    first = sparring.train(recipe(Arms(), {"kind": "ppo", "learning_rate": 0.03}, updates=5), out=tmp_path / "first")
+    again = sparring.train(recipe(Arms(), "ppo", updates=0, policy=first.policy), out=tmp_path / "again")
+    assert sparring.play(Arms(), again.path).returns["p0"] > 0.8
 
 
 def test_a_stored_network_has_a_version_and_a_shape(run):

@@ -13,6 +13,7 @@ from sparring.games.layout import Layout
 from sparring.games.solo import AGENT
 from sparring.tables import Steps
 from sparring.tables.cells import is_text
+from sparring.tables.steps import require_actions
 
 
 class LoggedGame:
@@ -31,7 +32,7 @@ class LoggedGame:
     @cached_property
     def layout(self) -> Layout:
         steps = self._steps
-        steps.require("action")
+        require_actions(steps)
         if "features" not in steps or "list<" not in str(steps.arrow["features"].type):
             raise SparringError(
                 "A network needs a list of numbers in the column 'features'. Add --column features=NAME."

@@ -88,9 +88,16 @@ class Steps(Table):
 
 
 class BadRow(SparringError):
-    """A row does not fit the game. Whoever knows the file adds its name."""
+    """A row, or every row, does not fit the game. Whoever knows the file adds its name."""
 
 
 def row_error(steps: Steps, row: Any, fault: str) -> BadRow:
     """Names the row by its `row_number`, which part of a file's table has from the whole."""
     return BadRow(f"Row {steps[ROW_NUMBER][row] if ROW_NUMBER in steps else row + 1} {fault}")
+
+
+def require_actions(steps: Steps) -> None:
+    if "action" not in steps:
+        raise BadRow(
+            "There is no column 'action', with each row's move. For a column of your own: --column action=NAME."
+        )

@@ -151,6 +151,9 @@ class Hanabi(Wording):
 
 
 class Spread(Wording):
+    rules = "Cover all landmarks with your team, one agent to each, and do not collide."
+    scoring = "team"  # but for a small penalty of one's own
+
     @property
     def entities(self) -> Entities:  # type: ignore[override]
         """What follows them is the agents' speech, and they are mute. A limited view has no fixed list."""

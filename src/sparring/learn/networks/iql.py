@@ -58,7 +58,7 @@ class IQL(OffPolicy):
         self.critic = Critic(self.layout, self.critic_shape, self.draw, self.critics)
         self.value = Seated(self.layout.width, 1, self.critic_shape, self.draw)
         if self.standardize:
-            new = [] if self.policy.start else [cast(Seated, self.policy.module)]
+            new = [] if self.policy.trained else [cast(Seated, self.policy.module)]
             for layers in (self.critic.layers, self.value, *new):
                 layers.standardize(cast(Transitions, self.logged).features)
         self.target, self.optimizer = Target(self.critic), self.adam(self.critic, self.value, self.policy.module)

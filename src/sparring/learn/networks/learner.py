@@ -15,7 +15,9 @@ from torch import Tensor, nn
 from sparring import catalogue
 from sparring.errors import SparringError
 from sparring.games import ArrayGame
+from sparring.games.interface import name_of
 from sparring.games.layout import Layout, layout_of
+from sparring.games.logged import LoggedGame
 from sparring.learn.learner import Lesson
 from sparring.learn.networks.adam import Adam
 from sparring.learn.networks.replay import Replay
@@ -97,6 +99,19 @@ class NetworkLearner(ABC):
         self.updates, self.draw = 0, torch.Generator().manual_seed(self.lesson.seed)
         with self.policy.learning():
             self.build()
+
+    def require_team(self) -> None:
+        """What the first tick shows is refused at once. A later gap is found in the rows."""
+        for game in (game for game in self.lesson.games if not isinstance(game, LoggedGame)):
+            state = game.start(0)
+            absent = [agent for agent in game.agents if agent not in self.lesson.agents or agent not in state.to_act()]
+            if hasattr(state, "close"):
+                state.close()
+            if absent:
+                raise SparringError(
+                    f"The learner {self._name} needs its policy to move for every agent on every tick, and in "
+                    f"{name_of(game)} it does not for {absent[0]}. Try ppo or sac, with their default settings."
+                )
 
     def trajectories(self, steps: Steps) -> Trajectories:
         return Trajectories(steps, self.layout, self.gamma, self.extra)

@@ -52,6 +52,8 @@ class OffPolicy(NetworkLearner):
         return self.plays and self.replay.added < self.warmup
 
     def attach(self, policy: Any, updates: int) -> None:
+        if self.team:
+            self.require_team()
         self.replay, self.logged = Replay(self.buffer), self.data and self.transitions(self.data)
         if self.data and not self.logged:
             raise SparringError("No row of the data says what came next. A truncated row needs `next_features`.")

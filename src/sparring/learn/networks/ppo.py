@@ -48,6 +48,8 @@ class PPO(NetworkLearner):
 
     def build(self) -> None:
         layout = self.layout
+        if self.central:
+            self.require_team()
         width = layout.state_width if self.central else layout.width
         self.critic, self.scale = Seated(width, 1, self.critic_shape, self.draw), _RunningScale()
         self.optimizer = self.adam(self.policy.module, self.critic, eps=1e-5)
@@ -85,15 +87,16 @@ class PPO(NetworkLearner):
         state, after, reward = (
             self._central(trajectories) if self.central else (rows.features, rows.next_features, rows.reward)
         )
-        value, next_value = (self.scale.restore(self.critic(x, rows.seat)[0, :, 0]).numpy() for x in (state, after))
+        old_value, after_it = (self.critic(x, rows.seat).view(-1) for x in (state, after))
+        value, next_value = (self.scale.restore(x).numpy() for x in (old_value, after_it))
         end = np.where(rows.discount.numpy() > 0, next_value, 0.0)
         gae = generalised(trajectories.chain, reward.numpy(), value, self.gamma, self.lam, end)
-        advantage, old_value, target = (torch.tensor(x, dtype=torch.float32) for x in (gae, value, gae + value))
+        advantage, target = (torch.tensor(x, dtype=torch.float32) for x in (gae, gae + value))
         if self.normalize_values:
             self.scale.update(target)
         advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
         logprob = self.policy.head(*rows.now).log_prob(rows.action)
-        return [*rows.now, rows.action, logprob, advantage, state, self.scale(old_value), self.scale(target)]
+        return [*rows.now, rows.action, logprob, advantage, state, old_value, self.scale(target)]
 
     def _central(self, trajectories: Trajectories) -> tuple[Tensor, Tensor, Tensor]:
         """For each row, the state now and next, and the team's reward."""

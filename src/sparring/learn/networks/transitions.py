@@ -15,7 +15,7 @@ from sparring.errors import SparringError
 from sparring.games.layout import Layout
 from sparring.policies.network.rows import Rows
 from sparring.tables import Steps
-from sparring.tables.steps import row_error
+from sparring.tables.steps import require_actions, row_error
 from sparring.tables.table import Ints, combine, first_rows
 
 
@@ -95,7 +95,7 @@ class Trajectories:
     """
 
     def __init__(self, steps: Steps, layout: Layout, gamma: float, extra: Collection[str] = ()) -> None:
-        steps.require("action")
+        require_actions(steps)
         self.steps = steps = steps.take(~(steps.arrow["action"].is_null().to_numpy() & steps.flag("invalid")))
         self.chain, self._layout, rows = Chain.of(steps), layout, Rows(steps, layout)
         self._next = self.chain.following(np.arange(len(steps)), np.arange(len(steps)))

@@ -56,6 +56,7 @@ class Network:
         self.start = self.start and str(Path(self.start).expanduser().resolve())
         self.layout = storage.read_layout(Path(self.start)) if self.start else layout_of(self.game)
         self.module, self._random_share = self.build(torch.Generator().manual_seed(0)), 0.0
+        self.trained = bool(self.start)
         if self.start:
             storage.load_weights(self.module, Path(self.start))
 
@@ -131,7 +132,7 @@ class Network:
             self.temperature, self._random_share = usual, 0.0
 
     def start_training(self, seed: int) -> None:
-        if not self.start:
+        if not self.trained:
             self.module = self.build(torch.Generator().manual_seed(seed))
 
     def weights(self) -> dict[str, Tensor]:
@@ -161,5 +162,6 @@ class Network:
         return {key: value for key, value in settings.items() if value is not None}
 
     def save(self, folder: Path) -> dict[str, Any]:
+        self.trained = True
         storage.save(self.module, self.layout, folder)
         return catalogue.describe("policy", self) | {"start": "."}

@@ -14,7 +14,7 @@ from sparring.errors import SparringError, listed
 from sparring.games.box import Box
 from sparring.games.layout import Layout
 from sparring.tables import Steps
-from sparring.tables.steps import row_error
+from sparring.tables.steps import require_actions, row_error
 from sparring.tables.table import Ints
 
 _SLACK = 1e-4  # a share of the box, for moves that were rounded when they were saved
@@ -54,7 +54,7 @@ class Rows:
     @cached_property
     def action(self) -> Tensor:
         """Places among the layout's moves, or points between -1 and 1."""
-        self.steps.require("action")
+        require_actions(self.steps)
         if self.layout.box:
             return self._points(self.layout.box)
         places = self._moves(names := as_names(self.steps.arrow["action"]), np.arange(len(self.steps)), "the action")
