@@ -1,7 +1,6 @@
 """What the learners that recover a reward with networks share."""
 
-from abc import abstractmethod
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
@@ -27,7 +26,7 @@ _SHAPING = (
 )
 _SCALE = "Not identified: the scale. A larger reward and a more rational agent look alike, and training shrinks both."
 _OTHERS = "Not identified: how a reward depends on the other agents' moves. Each value is an average over those."
-_OFFLINE = "The learner never played, so it has seen nothing of where other moves lead than the demonstrated ones."
+_OFFLINE = "The learner never played, so it knows only where the demonstrated moves lead."
 
 
 @dataclass(kw_only=True, config=SETTINGS)
@@ -46,6 +45,7 @@ class Inverse(OffPolicy):
 
     learning_rate: Scheduled = 3e-3  # type: ignore[assignment]
     gradient_steps: PositiveInt = 20
+    n_step: Literal[1] = 1  # a reward belongs to one move
     l2: NonNegativeFloat = 5e-6
     rationality: PositiveFloat = 1.0
 
@@ -58,11 +58,8 @@ class Inverse(OffPolicy):
         self.reward = Critic(self.layout, self.critic_shape, self.draw, copies=1)
         self.optimizer = self.adam(self.policy.module, weight_decay=2 * self.l2)
 
-    @abstractmethod
-    def step(self, batch: Transitions) -> dict[str, Any]:
-        """The first `batch_size` rows are demonstrated."""
-
     def batch(self) -> Transitions:
+        """The first `batch_size` rows are demonstrated."""
         assert self.logged
         sources = (self.logged, self.replay) if self.plays else (self.logged,)
         return Transitions.joined(*(source.sample(self.batch_size, self.draw) for source in sources))
