@@ -139,3 +139,13 @@ def test_the_models_of_an_arena_are_asked_at_the_same_time(server, tmp_path):
     assert [line.tokens_per_win for line in found.ranking] == [220, 220]
     # The cache has filled since, which does not make them other models.
     assert [line.games for line in sparring.arena(resume=tmp_path / "out", budget=8).ranking] == [8, 8]
+
+
+@pytest.mark.parametrize(
+    ("setting", "message", "most"), [({"max_cost": 3}, "Stopped at max_cost 3", 4), ({"learner.rate": 1}, "rate", 0)]
+)
+def test_making_a_recipes_data_keeps_to_the_limit_and_waits_for_good_settings(server, tmp_path, setting, message, most):
+    teacher = server.policy(concurrency=1, **PRICES)
+    with pytest.raises(SparringError, match=message):
+        sparring.train("kuhn-clone", out=tmp_path, settings={"data.policy": teacher, "data.episodes": 50, **setting})
+    assert len(server.bodies) <= most

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparring import catalogue
 from sparring.errors import SparringError, listed
 from sparring.games import Game
 from sparring.games.interface import players_of
@@ -15,6 +16,7 @@ from sparring.learn.config import Config, DataSettings
 from sparring.learn.learner import Lesson
 from sparring.play.plans import plan
 from sparring.play.runner import run
+from sparring.policies.budget import spending_limit
 from sparring.policies.loading import label, load_seats
 from sparring.seeds import derive
 from sparring.tables import Steps, storage
@@ -99,9 +101,11 @@ class Data:
 
 def _played(config: Config, settings: DataSettings, games: Sequence[Game]) -> Steps:
     """The policies take turns episode by episode, each in all seats."""
+    catalogue.build("learner", config.learner)  # a mistyped setting must not cost these episodes
     seated = [(game, load_seats([spec], game)) for spec in _listed(settings.policy) for game in games]
     plans = plan(seated, settings.episodes, 1, derive(config.seed, "data"))
-    return run([planned._replace(features=True) for planned in plans], config).steps
+    with spending_limit(config.max_cost):
+        return run([planned._replace(features=True) for planned in plans], config).steps
 
 
 def _listed(policy: Any) -> Sequence[Any]:
