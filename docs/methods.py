@@ -21,7 +21,8 @@ setting, a group of one gets 0, or with `raw` is taken to have mean 0 and std 1,
 
 
 def entry_text(kind, entry):
-    built, name = catalogue.build(kind, entry["name"]), entry["name"]
+    name = entry["name"]
+    built = catalogue.parse(kind, name)[0] if kind == "scorer" else catalogue.build(kind, name)
     if name in PRESETS.get(kind, {}):
         text = f"{entry['summary']}\n\nIt is `{PRESETS[kind][name][0]}`."
     else:
@@ -39,7 +40,7 @@ def entry_text(kind, entry):
 
 
 print(INTRODUCTION)
-for kind in ("estimator", "loss", "learner", "rating", "schedule"):
+for kind in ("estimator", "loss", "learner", "scorer", "rating", "schedule"):
     print(f"\n## {next(iter(sparring.list(kind))).capitalize()}")
     for entry in next(iter(sparring.list(kind).values())):
         print(f"\n{entry_text(kind, entry)}")

@@ -72,7 +72,7 @@ def test_nothing_heavy_is_imported_up_front():
 
 def test_without_torch_play_works_and_training_says_what_to_install(tmp_path):
     start = "import sys; sys.modules['torch'] = None; import sparring; "
-    assert python(start + "print(len(sparring.play('kuhn', 'cfr').results), len(sparring.list()))") == "200 8"
+    assert python(start + "print(len(sparring.play('kuhn', 'cfr').results), len(sparring.list()))") == "200 9"
     assert python(start + f"sparring.train('kuhn-table', out='{tmp_path}')").endswith("pip install '.[train]'")
 
 

@@ -37,7 +37,17 @@ def test_play_names_the_cast_apart_from_the_players():
 
 def test_list():
     listed = as_json("list")
-    assert list(listed) == ["games", "policies", "estimators", "losses", "learners", "ratings", "schedules", "recipes"]
+    assert list(listed) == [
+        "games",
+        "policies",
+        "estimators",
+        "losses",
+        "learners",
+        "scorers",
+        "ratings",
+        "schedules",
+        "recipes",
+    ]
     parameters = {entry["name"]: entry["parameters"] for entry in listed["estimators"]}
     assert parameters["mars"] == {"gamma": 1.0, "by_agent": True}
     assert parameters["dr-grpo"] == parameters["grpo"] | {"scale": "none"}

@@ -46,6 +46,7 @@ CLASSES = {
         "network": "sparring.policies.network.policy:Network",
         "relational-network": "sparring.policies.network.relational:RelationalNetwork",
         "flow-network": "sparring.policies.network.flow:FlowNetwork",
+        "best-of-n": "sparring.steer.best_of_n:BestOfN",
         "bot": "sparring.policies.bot:Bot",
         "predictor": "sparring.policies.rrps.predictor:Predictor",
         "q-learner": "sparring.policies.rrps.q_learner:QLearner",
@@ -106,6 +107,7 @@ CLASSES = {
         "clone": "sparring.learn.from_data.clone:Clone",
         "inverse-soft-q": "sparring.learn.from_data.inverse_soft_q:InverseSoftQ",
         "shiq": "sparring.learn.from_data.shiq:ShiQ",
+        "step-q": "sparring.learn.scoring.step_q:StepQ",
         "ppo": "sparring.learn.networks.ppo:PPO",
         "sac": "sparring.learn.networks.sac:SAC",
         "qmix": "sparring.learn.networks.qmix:QMIX",
@@ -117,6 +119,12 @@ CLASSES = {
         "mamql": "sparring.learn.networks.mamql:MAMQL",
         "ma-airl": "sparring.learn.networks.ma_airl:MAAIRL",
         "equilibrium-fit": "sparring.learn.equilibrium_fit:EquilibriumFit",
+    },
+    "scorer": {
+        "log-ratio": "sparring.steer.scorers.log_ratio:LogRatio",
+        "progress-advantage": "sparring.steer.scorers.log_ratio:ProgressAdvantage",
+        "majority": "sparring.steer.scorers.majority:Majority",
+        "exact-q": "sparring.steer.scorers.exact_q:ExactQ",
     },
     "rating": {
         "bradley-terry": "sparring.rate.methods.bradley_terry:BradleyTerry",

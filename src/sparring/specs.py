@@ -10,6 +10,7 @@ from typing import Any
 from sparring.errors import SparringError
 
 _FILE = re.compile(r"(\w{2,}:)?([^\n:]+\.(?:py|toml|jsonl?|csv|tsv|parquet|txt))(:[\w.]+)?(\(.*\))?", re.I | re.DOTALL)
+_RUN = re.compile(r"([^\n\0:@()]{1,250})((?:@\w+)?(?:\(.*\))?)")
 
 
 def parse_value(text: str) -> Any:
@@ -60,13 +61,21 @@ def split_commas(text: str) -> Iterator[str]:
 
 
 def anchored(value: Any, folder: Path) -> Any:
-    """Make each name of a file that is in `folder` absolute, so that a TOML file works from anywhere."""
+    """Make each name of a file or a run that is in `folder` absolute, so that a TOML file works from anywhere."""
     if isinstance(value, Mapping):
-        return {key: anchored(inner, folder) for key, inner in value.items()}
+        return {key: _anchored_run(key, anchored(inner, folder), folder) for key, inner in value.items()}
     if isinstance(value, list):
         return [anchored(inner, folder) for inner in value]
     if isinstance(value, str) and (named := _FILE.fullmatch(value)) and os.path.isfile(folder / named[2]):  # noqa: PTH113
         return f"{named[1] or ''}{(folder / named[2]).resolve()}{named[3] or ''}{named[4] or ''}"
+    return value
+
+
+def _anchored_run(key: str, value: Any, folder: Path) -> Any:
+    """Only a steered policy's parts, as a run may well be named after its game."""
+    if key in ("base", "scorer") and isinstance(value, str) and (run := _RUN.fullmatch(value)):
+        found = os.path.isdir(folder / run[1] / "checkpoints")  # noqa: PTH112
+        return f"{(folder / run[1]).resolve()}{run[2]}" if found else value
     return value
 
 

@@ -94,7 +94,8 @@ app.command()(arena)
 @app.command("list")
 def list_(
     kind: Annotated[
-        str | None, typer.Argument(help="games, policies, estimators, losses, learners, ratings, schedules or recipes.")
+        str | None,
+        typer.Argument(help="games, policies, estimators, losses, learners, scorers, ratings, schedules or recipes."),
     ] = None,
     as_json: Json = False,
 ) -> None:

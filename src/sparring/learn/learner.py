@@ -1,6 +1,6 @@
 """What the loop asks of a learner, and how a learner's state is stored."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from sparring.errors import SparringError
 from sparring.files import read_json, write_json
 from sparring.games import Game
+from sparring.play.plans import Plan, Referee
 from sparring.policies.interface import Trainable
 from sparring.specs import flatten
 from sparring.tables import Steps
@@ -20,12 +21,15 @@ class Lesson(NamedTuple):
         agents: The seats that its policy plays.
         data, held_out: Their rows of the recipe's `data`.
         rewarded: False if those came without rewards.
+        plans: The episodes of an update, counted from 0, for a learner that plays them in its own way.
         resets: Episodes begin at the data's states, so it has a use even for a learner that does not read it.
     """
 
     games: Sequence[Game]
     agents: Sequence[str]
     seed: int
+    plans: Callable[[int], list[Plan]]
+    referee: Referee
     data: Steps | None = None
     held_out: Steps | None = None
     rewarded: bool = True
@@ -37,7 +41,7 @@ class Learner(Protocol):
 
     It may also have:
         prepare(policy, lesson): Called before `attach`. Only a learner that has it can be given `data`.
-        plays: False if it learns from the data alone. `update` then gets a table without rows.
+        plays: False if it needs no batch of the policy's own play. `update` then gets a table without rows.
         held_out_logprob(): The mean log-probability of the lesson's held-out moves.
         recovered(): The reward that it has found in the data, as a `Recovered`.
     """

@@ -17,7 +17,7 @@ from sparring.learn.config import Config
 from sparring.learn.data import Data
 from sparring.learn.learner import Learner, Lesson, load_state, save_state
 from sparring.learn.roles import all_roles, laid_over
-from sparring.play.plans import Seats
+from sparring.play.plans import Plan, Seats, plan
 from sparring.play.tabulation import merged, rows_of
 from sparring.policies import Policy, load_policy
 from sparring.policies.interface import Trainable, forget
@@ -166,10 +166,14 @@ class Lineup:
             a for game in self._games for a in game.agents if a in self._role_of or a in players_of(game)
         )
         agents = [agent for agent in seats if self._role_of.get(agent, MAIN) == name]
-        lesson = Lesson(
-            self._games, agents, derive(self._config.seed, "learner", name), resets=bool(self._config.resets)
-        )
+        config, seed = self._config, derive(self._config.seed, "learner", name)
+        lesson = Lesson(self._games, agents, seed, self._plans, config, resets=bool(config.resets))
         return self._data.lesson(lesson) if self._data else lesson
+
+    def _plans(self, update: int) -> list[Plan]:
+        config, seated = self._config, [(game, self.seats(game)) for game in self._games]
+        plans = plan(seated, config.episodes, 1, derive(config.seed, "train"), update * config.episodes)
+        return [planned._replace(rewards=config.rewards) for planned in plans]
 
     def _frozen(self, name: str, game: Game) -> Policy:
         return load_policy(self._roles[name].policy, game)

@@ -13,6 +13,7 @@ from sparring.play.views import news
 from sparring.policies import Decision, Request
 from sparring.seeds import derive
 
+PAUSED = "paused"  # an outcome that only a search sees
 _CAST_TURNS = 10_000  # beyond the limit on the players' turns
 
 
@@ -25,6 +26,7 @@ class Episode:
         rows, columns: Each row, and what its policy added to it.
         returns: What the game has paid each agent.
         earned: The same by the plan's own `rewards`. It is what the agent's rows sum to.
+        asked: If it is traced, the request of each row.
         reason: Why it was truncated, or failed.
         crash: The exception that made it fail, if there was one.
         last_views: Of a truncated episode, or one with a policy that is to be told how it ended.
@@ -43,7 +45,8 @@ class Episode:
         self.earned = dict(self.returns)
         self.metrics: dict[str, float] = {}
         self.latest: dict[str, dict[str, Any]] = {}
-        self.memory: dict[str, Any] = {}
+        self.memory = dict(plan.memories)
+        self.asked: list[Request] = []
         self.last_views: dict[str, View] = {}
         self._memories: list[Any] = []  # after each row
         self._tick = self._turns = 0
@@ -59,8 +62,12 @@ class Episode:
     def fork(self, turn: int, episode: int, prefix: Sequence[int] = ()) -> Plan:
         """An episode with the same deal and the same moves before `turn`, and with new seeds from there on."""
         moves = zip(self.rows[:turn], self.columns, self._memories, strict=False)
-        opening = [(row["agent"], Decision(row["action"], columns=said, memory=memory)) for row, said, memory in moves]
-        return self.plan._replace(episode=episode, opening=opening, prefix=(self.rows[turn]["agent"], prefix))
+        opening = [
+            (row["agent"], row["observation"], Decision(row["action"], columns=said, memory=memory))
+            for row, said, memory in moves
+        ]
+        forced = (self.rows[turn]["agent"], prefix) if prefix else None
+        return self.plan._replace(episode=episode, opening=opening, prefix=forced, pause=None)
 
     def requests(self) -> list[Request]:
         branch = getattr(self.state, "branch", None)
@@ -182,6 +189,8 @@ class Episode:
         if self._round is not None:
             row["round"] = self._round
         self.rows.append(row)
+        if self.plan.traced:
+            self.asked.append(request)
         said = {"response": str(decision.action)} if invalid and decision.action is not None else None
         if self.plan.features:
             said = (said or {}) | self._seen(agent, request.view)
@@ -207,10 +216,11 @@ class Episode:
         if isinstance(task := getattr(self.state, "task", None), str | int):
             self.about["task"] = str(task)
         self._open_tick()
-        for agent, decision in self.plan.opening:
-            if self.outcome:
+        for agent, observation, decision in self.plan.opening:
+            asked = [] if self.outcome else [request for request in self.requests() if request.agent == agent]
+            if not asked or asked[0].view.observation != observation:
                 raise Outage("A branch did not repeat the episode that it came from.")
-            self.record(next(request for request in self.requests() if request.agent == agent), decision)
+            self.record(asked[0], decision)
             self._play()
         self._prefixes.update([self.plan.prefix] if self.plan.prefix else [])
 
@@ -251,6 +261,8 @@ class Episode:
             self._views = {agent: self.state.view(agent) for agent in self._waiting}
             self._look()
             self._round = number if type(number := getattr(self.state, "round", None)) is int else None
+            if (pause := self.plan.pause) and pause[0] in self._waiting and len(self.rows) >= pause[1]:
+                self.outcome = PAUSED
 
     def _truncate(self, reason: str) -> None:
         self.reason, again, self._wound_up = self.reason or reason, self._wound_up, True

@@ -46,9 +46,12 @@ class Referee(BaseModel):
 class Plan(NamedTuple):
     """An episode to play. The episodes of a group share `group_seed`, and with it the deal.
 
-    A branch first replays its `opening` of agents and decisions. Then `prefix` names an agent, and the tokens that
-    its next reply starts with. An agent in `rewards` gets on its rows a weighted sum of agents' rewards and the
-    game's metrics, in place of its own reward. With `features`, rows also hold what any policy learns from.
+    A branch first replays its `opening` of agents, observations and decisions. Then `prefix` names an agent, and the
+    tokens that its next reply starts with. An agent in `rewards` gets on its rows a weighted sum of agents' rewards and
+    the game's metrics, in place of its own reward. With `features`, rows also hold what another policy learns from.
+
+    For a search: a `traced` episode keeps its requests. It stops at `pause`, when that agent is to move and there are
+    at least so many rows. Its agents start with these `memories`.
     """
 
     game: Game
@@ -56,10 +59,13 @@ class Plan(NamedTuple):
     group: int
     episode: int
     group_seed: int
-    opening: Sequence[tuple[str, Decision]] = ()
+    opening: Sequence[tuple[str, str, Decision]] = ()
     prefix: tuple[str, Sequence[int]] | None = None
     rewards: Mapping[str, Mapping[str, float]] = {}
     features: bool = False
+    traced: bool = False
+    pause: tuple[str, int] | None = None
+    memories: Mapping[str, Any] = {}
 
 
 def check_groups(episodes: int, group_size: int) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 
 from sparring.errors import Quit, SparringError
 from sparring.play.alarm import watch
-from sparring.play.episode import Episode
+from sparring.play.episode import PAUSED, Episode
 from sparring.play.plans import Plan, Referee, batches
 from sparring.play.tabulation import Played, tabulate
 from sparring.policies.dispatch import decide
@@ -123,7 +123,7 @@ class _Batch:
         """Of the games that score a whole group at once."""
         groups: dict[Hashable, list[int]] = {}
         for index, episode in enumerate(self._episodes):
-            if hasattr(episode.plan.game, "score_group") and not episode.failed:
+            if hasattr(episode.plan.game, "score_group") and episode.outcome not in ("failed", PAUSED):
                 groups.setdefault((episode.plan.group, episode.plan.group_seed), []).append(index)
         return groups.values()
 

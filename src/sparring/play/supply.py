@@ -15,6 +15,7 @@ from sparring.play.episode import Episode
 from sparring.play.plans import Referee
 from sparring.play.runner import play_out
 from sparring.play.tabulation import rows_of, tabulate
+from sparring.play.tree import Explorer, Node, Tree
 from sparring.policies.greedy import Greedy
 from sparring.policies.interface import HasStates
 from sparring.policies.loading import Seat
@@ -87,12 +88,13 @@ class Supplier:
         return _missing(steps.with_columns({"branch_values": tokens.lists(values)}), lost)
 
     def _tree(self, episodes: list[Episode], numbers: Iterator[int]) -> tuple[list[Episode], Steps]:
-        tree = self._estimator
+        shape, explorer, tree = self._estimator, Explorer(self._referee), Tree("", numbers)  # any agent's turn may fork
         parents: dict[Episode, tuple[int | None, int | None]] = dict.fromkeys(episodes, (None, None))
-        for turn in range(tree.interval, tree.interval * tree.depth + 1, tree.interval):
-            lines = [episode for episode in parents if len(episode.rows) > turn for _ in range(tree.width - 1)]
-            branches = play_out([line.fork(turn, next(numbers)) for line in lines], self._referee)
-            parents |= {b: (line.plan.episode, turn) for b, line in zip(branches, lines, strict=True) if not b.failed}
+        for turn in range(shape.interval, shape.interval * shape.depth + 1, shape.interval):
+            forks = [Node(tree, line, turn) for line in parents if len(line.rows) > turn]
+            forks = [fork for fork in forks for _ in range(shape.width - 1)]
+            branches = zip(explorer.roll_out(forks), forks, strict=True)
+            parents |= {branch: (fork.line.plan.episode, turn) for branch, fork in branches if branch}
         by_row = zip(*(parents[episode] for episode, _ in self._places([*parents])), strict=True)
         columns = dict(zip(("parent_episode", "parent_turn"), (pa.array(x, pa.int64()) for x in by_row), strict=True))
         return [*parents], rows_of(tabulate([*parents]).steps, self._label)[0].with_columns(columns)

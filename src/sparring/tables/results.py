@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from sparring.tables.table import Table, first_rows
 
-USAGE = ("cached_tokens", "reasoning_tokens", "cost", "seconds")  # summed over the rows that have them
+USAGE = ("cached_tokens", "reasoning_tokens", "cost", "seconds", "calls", "scorer_calls")  # summed over the rows
 _COUNTS = ("decisions", "invalid_moves", "prompt_tokens", "response_tokens")
 _OURS = {"game", "group", "episode", "task", "seed", "agent", "policy", "return", *_COUNTS, *USAGE}
 

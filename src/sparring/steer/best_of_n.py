@@ -1,0 +1,55 @@
+from collections.abc import Sequence
+from math import fsum
+
+from pydantic import PositiveInt
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.policies import Decision, Request
+from sparring.policies.candidates import distinct, propose, usable
+from sparring.policies.distribution import legal_moves
+from sparring.policies.interface import knows_probabilities
+from sparring.steer.scorer import Ballot
+from sparring.steer.steered import Steered, settled
+
+
+@dataclass(kw_only=True, eq=False, config=STRICT)
+class BestOfN(Steered):
+    """At each decision, asks a `base` policy n times and makes the move that a `scorer` likes best.
+
+        P(a) = F(a)^n - (F(a) - base(a))^n,  F(a) = the base's mass on the moves that score at most as a does
+
+    Of equals it takes the first. A try that fails or is invalid drops out.
+
+    Attributes:
+        n: The tries. With 1 it is its base.
+    """
+
+    n: PositiveInt = 5
+
+    def act(self, requests: Sequence[Request]) -> list[Decision]:
+        tries = propose([self.policy] * len(requests), requests, self.n)
+        ballots = [Ballot(request, usable(own, request.view)) for request, own in zip(requests, tries, strict=True)]
+        choices = [len(distinct(ballot.candidates)) for ballot in ballots]
+        scores = iter(self.scored([ballot for ballot, count in zip(ballots, choices, strict=True) if count > 1]))
+        decisions = []
+        for own, ballot, count in zip(tries, ballots, choices, strict=True):
+            best = (row := next(scores)).index(max(row)) if count > 1 else 0
+            calls, failed = [x.columns for x in own], sum(x.error is not None for x in own)
+            decisions.append(settled(ballot.candidates[best], calls, count if count > 1 else 0, failed_calls=failed))
+        return decisions
+
+    def probabilities(self, requests: Sequence[Request]) -> list[list[float]] | None:
+        if not (getattr(self.judge, "by_move", False) and knows_probabilities(self.policy)):
+            return None
+        scores = self.scored([Ballot(r, [Decision(move) for move in legal_moves(r.view)]) for r in requests])
+        return [best_of(*both, self.n) for both in zip(self.policy.probabilities(requests), scores, strict=True)]
+
+
+def best_of(chances: Sequence[float], scores: Sequence[float], n: int) -> list[float]:
+    """Moves that score the same share their chance as the base would."""
+    result, pairs, total = [], list(zip(chances, scores, strict=True)), fsum(chances)
+    for chance, score in pairs:
+        below, level = fsum(p for p, x in pairs if x < score) / total, fsum(p for p, x in pairs if x == score) / total
+        result.append(((below + level) ** n - below**n) * chance / total / level if chance else 0.0)
+    return result

@@ -1,0 +1,59 @@
+"""How likely a table, a network or a language model finds moves that another policy has proposed."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparring.credit.tokens import token_counts
+from sparring.errors import SparringError
+from sparring.games import View
+from sparring.games.interface import Action
+from sparring.policies import Request
+from sparring.policies.interface import knows_probabilities
+from sparring.tables import Steps
+from sparring.tables.table import Floats, Ints, sum_by
+
+
+class Move(NamedTuple):
+    """The model reads the view alone, whatever the policy that proposed the move remembers."""
+
+    agent: str
+    view: View
+    action: Action
+
+
+def rows_for(model: Any, moves: Sequence[Move]) -> tuple[Steps, Ints]:
+    """A table that the model can `score`, and which move each of its positions belongs to."""
+    rows = []
+    for agent, view, action in moves:
+        followed = model.follow(Request(view=view, agent=agent), action)
+        if followed.truncated:
+            raise SparringError(f"The scorer cannot read this view. {followed.truncated}")
+        seen = {"observation": view.observation, "features": view.features, "legal": view.actions}
+        rows.append({"episode": len(rows), "reward": 0.0, "agent": agent, "action": action, **seen, **followed.columns})
+    return (steps := Steps(rows)), np.repeat(np.arange(len(rows)), token_counts(steps))
+
+
+def token_logprobs(model: Any, moves: Sequence[Move]) -> tuple[Floats, Ints]:
+    """At each position, and the move that it belongs to."""
+    import torch
+
+    steps, owner = rows_for(model, moves)
+    found = np.zeros(len(owner))
+    with torch.no_grad():
+        for scores in model.score(steps, entropy=False):
+            found[scores.positions] = scores.logprob.cpu().numpy()
+    return found, owner
+
+
+def logprobs(model: Any, moves: Sequence[Move]) -> Floats:
+    """Of each whole move. Listed ones need no more than the model's probabilities."""
+    if moves and not (all(move.view.actions for move in moves) and knows_probabilities(model)):
+        found, owner = token_logprobs(model, moves)
+        return sum_by(owner, found, len(moves))
+    places = list(dict.fromkeys((agent, view) for agent, view, _ in moves))
+    asked = model.probabilities([Request(view=view, agent=agent) for agent, view in places]) if places else []
+    chances = dict(zip(places, asked, strict=True))
+    found = np.array([chances[agent, view][list(view.actions or ()).index(action)] for agent, view, action in moves])
+    return np.log(found.clip(1e-300))

@@ -1,0 +1,63 @@
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sparring.errors import SparringError
+from sparring.exact.graph import MAX_STATES, GameGraph
+from sparring.exact.values import reach_of, state_values
+from sparring.games import View
+from sparring.policies import Request, load_policy
+from sparring.steer.scorer import Ballot
+
+_SLIP = 1e-9  # so that a view which the policy never reaches has a value too
+
+
+class ExactQ:
+    """The exact return of a move if `policy` plays on, in a game that can be enumerated. A yardstick for the others.
+
+    It reads only the view: states that look the same are averaged by how often they come up.
+
+    Attributes:
+        policy: Plays the scored agent's seat. Give it the base.
+        others: Plays the other seats. By default the same.
+    """
+
+    by_move = True
+
+    def __init__(self, policy: Any = "random", others: Any = None, max_states: int = MAX_STATES, *, game: Any) -> None:
+        self.policy, self.others, self.max_states = policy, others, max_states
+        self._graph, own = GameGraph(game, max_states), load_policy(policy, game)
+        rest = own if others is None else load_policy(others, game)
+        self._q: dict[tuple[str, View], dict[str, float]] = {}
+        self._v: dict[tuple[str, View], float] = {}
+        for seat, agent in enumerate(game.agents):
+            self._solve(seat, self._graph.profile(dict.fromkeys(game.agents, rest) | {agent: own}))
+
+    def scores(self, ballots: Sequence[Ballot]) -> list[list[float]]:
+        return [[self._q[self._key(request)][str(x.action)] for x in candidates] for request, candidates in ballots]
+
+    def values(self, requests: Sequence[Request]) -> list[float]:
+        return [self._v[self._key(request)] for request in requests]
+
+    def _key(self, request: Request) -> tuple[str, View]:
+        if (key := (request.agent, request.view)) not in self._q:
+            raise SparringError(f"exact-q never met {request.view.observation!r:.80} in {self._graph.name}.")
+        return key
+
+    def _solve(self, seat: int, profile: Any) -> None:
+        graph, slipping = self._graph, profile + _SLIP
+        others = graph.chance * np.delete(slipping[graph.choice], seat, axis=1).prod(axis=1)
+        weight = reach_of(graph, others * slipping[graph.choice[:, seat]])[graph.parent] * others
+        after = graph.reward[:, seat] + state_values(graph, profile)[graph.child, seat]
+        sums = np.array([np.bincount(graph.choice[:, seat], weight * x, graph.choices) for x in (after, 1)])
+        pooled: dict[tuple[str, View], Any] = defaultdict(float)
+        chances = {}
+        for (agent, view), first in zip(graph.situations, graph.first_choice, strict=True):
+            if agent == graph.agents[seat]:
+                own = slice(first, first + len(view.actions or ()))
+                pooled[agent, view], chances[agent, view] = pooled[agent, view] + sums[:, own], profile[own]
+        for key, (total, mass) in pooled.items():
+            q = (total / mass.clip(1e-300)).round(7)  # or the slips would break ties
+            self._q[key], self._v[key] = dict(zip(key[1].actions or (), q.tolist(), strict=True)), q @ chances[key]

@@ -1,0 +1,111 @@
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import KW_ONLY
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import PositiveFloat
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.errors import SparringError
+from sparring.games import load_game
+from sparring.games.interface import name_of
+from sparring.policies import load_policy
+from sparring.policies.interface import Trainable, forget
+from sparring.policies.loading import describe_policy, label
+from sparring.runs import Run, find_checkpoint
+from sparring.steer.likelihood import Move, logprobs
+from sparring.steer.scorer import Ballot, check_game
+from sparring.tables.table import Floats
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(eq=False, config=STRICT)
+class LogRatio:
+    """The step-level Q-value model: by how much training has made a move likelier. `step-q` trains it.
+
+        Q(s, a) = beta * (log model(a | s) - log reference(a | s))
+
+    It ranks the moves of one decision, and is no return. arXiv:2409.09345. It follows the paper, and not the authors'
+    code, which scores by another quantity than it trains. Only the move is scored, and not the reasoning before it.
+
+    Attributes:
+        model: `trainable-table`, `network` or `hf:NAME`. It need not be the policy that is steered.
+        reference: By default the model as it is before training.
+    """
+
+    by_move = True
+
+    model: Any = "trainable-table"
+    _: KW_ONLY
+    reference: Any = None
+    beta: PositiveFloat = 0.1
+    game: Any = None
+
+    def __post_init__(self) -> None:
+        self.reference = self.model if self.reference is None else self.reference
+        self.learnt, self.frozen = (load_policy(spec, self.game) for spec in (self.model, self.reference))
+        if self.learnt is self.frozen:
+            raise SparringError("A log-ratio needs two models. Give the `model` by its name, or add a `reference`.")
+        for model, spec in ((self.learnt, self.model), (self.frozen, self.reference)):
+            if not isinstance(model, Trainable):
+                raise SparringError(f"{label(spec)} cannot score moves. Use trainable-table, network or hf:NAME.")
+
+    def scores(self, ballots: Sequence[Ballot]) -> list[list[float]]:
+        moves = [[Move(request.agent, request.view, x.action) for x in candidates] for request, candidates in ballots]
+        different = list(dict.fromkeys(move for own in moves for move in own))
+        found = dict(zip(different, self.q(different).tolist(), strict=True))
+        return [[found[move] for move in own] for own in moves]
+
+    def q(self, moves: Sequence[Move]) -> Floats:
+        return self.beta * (logprobs(self.learnt, moves) - logprobs(self.frozen, moves))
+
+    def forget(self) -> None:
+        forget(self.learnt)
+        forget(self.frozen)
+
+    def start_training(self, seed: int) -> None:
+        self._trainable.start_training(0)  # the seed of an untrained network, so that it starts as its reference
+
+    def weights(self) -> Mapping[str, "Tensor"]:
+        return self._trainable.weights()
+
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        forget(self.frozen)
+        with self._trainable.learning():
+            yield
+
+    def as_table(self) -> dict[str, Any]:
+        model, reference = describe_policy(self.learnt, self.model), describe_policy(self.frozen, self.reference)
+        return {"model": model, "reference": reference, "beta": self.beta}
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        return {"kind": "log-ratio", **self.as_table(), "model": self._trainable.save(folder)}
+
+    @property
+    def _trainable(self) -> Trainable:
+        assert isinstance(self.learnt, Trainable)
+        return self.learnt
+
+
+class ProgressAdvantage:
+    """The same ratio for any run that has trained a policy, against its first checkpoint. It needs no more training.
+
+    As in progress-advantage:RUN. arXiv:2606.26080, with the sum over a move's tokens.
+    """
+
+    by_move = True
+
+    def __init__(self, run: str, *, any_game: bool = False, game: Any = None) -> None:
+        if not (checkpoint := find_checkpoint(str(run))):
+            raise SparringError(f"There is no run folder {run} for progress-advantage.")
+        self.run, start = str(checkpoint.path.resolve()), Run(checkpoint.path.parent.parent).checkpoint("0")
+        specs = checkpoint.manifest["config"].get("game", [])
+        if game and specs and not any_game:
+            check_game(run, [name_of(load_game(x)) for x in (specs if isinstance(specs, list) else [specs])], game)
+        ratio = LogRatio(checkpoint.policy, reference=start.policy, beta=1.0, game=game)
+        self.scores, self.forget = ratio.scores, ratio.forget

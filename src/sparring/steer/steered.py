@@ -1,0 +1,96 @@
+"""What all steered policies share: a frozen base, a scorer, and the count of what they spend."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields, replace
+from math import isnan
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from pydantic.dataclasses import dataclass
+
+from sparring import catalogue
+from sparring.errors import SparringError
+from sparring.games.interface import name_of
+from sparring.policies import Decision, load_policy
+from sparring.policies.candidates import spent
+from sparring.policies.interface import forget
+from sparring.policies.loading import describe_policy
+from sparring.steer.scorer import Ballot, TrainableScorer, load_scorer, save_scorer
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_SAID = ("legal", "messages", "response", "reasoning", "finish_reason")
+
+
+@dataclass(kw_only=True, eq=False, config=catalogue.STRICT)
+class Steered:
+    """A run trains its scorer, and never its base.
+
+    Attributes:
+        base: Any policy. It proposes the moves.
+        scorer: A run that has trained one, or the name of one that needs no training.
+        any_game: Use a scorer even if it was trained on another game.
+    """
+
+    base: Any
+    scorer: Any
+    any_game: bool = False
+    game: Any = None
+
+    def __post_init__(self) -> None:
+        self.policy = load_policy(self.base, self.game)
+        if hasattr(self.policy, "ended"):
+            raise SparringError("A person, or a policy that learns between episodes, cannot be the base of another.")
+        self.judge, self._folder, games = load_scorer(self.scorer, self.game, any_game=self.any_game)
+        self.trained_on = [*games] or ([name_of(self.game)] if self.game else [])
+
+    def scored(self, ballots: list[Ballot]) -> list[list[float]]:
+        scores = [[*map(float, row)] for row in self.judge.scores(ballots)] if ballots else []
+        if [*map(len, scores)] != [len(x.candidates) for x in ballots] or any(isnan(x) for row in scores for x in row):
+            raise SparringError(f"{type(self.judge).__name__}.scores must give a number for each candidate.")
+        return scores
+
+    def forget(self) -> None:
+        forget(self.policy)
+        forget(self.judge)
+
+    def as_table(self) -> dict[str, Any]:
+        settings = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "game"}
+        named = catalogue.describe("scorer", self.judge, self.scorer) if self._folder is None else {}
+        scorer = {key: value for key, value in named.items() if key != "game"} or str(self._folder)
+        settings |= {"base": describe_policy(self.policy, self.base), "scorer": scorer}
+        return {key: value for key, value in settings.items() if value is not None}
+
+    def start_training(self, seed: int) -> None:
+        if not isinstance(self.judge, TrainableScorer):
+            raise SparringError(
+                "This steered policy has nothing to train. To train against it, name it as the `policy` of a role."
+            )
+        self.judge.start_training(seed)
+
+    def weights(self) -> Mapping[str, "Tensor"]:
+        return self.judge.weights()
+
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        forget(self.policy)
+        with self.judge.learning():
+            yield
+
+    def score(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise SparringError("Of a steered policy only the scorer is trained, by a learner such as step-q.")
+
+    follow = score
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        save_scorer(self.judge, self.trained_on, folder)
+        return catalogue.describe("policy", self) | {"scorer": "."}
+
+
+def settled(chosen: Decision, calls: Iterable[Mapping[str, Any]], scorer_calls: int, **columns: Any) -> Decision:
+    """The base's decision as a steered policy's: with what all tries cost, and without the base's probabilities."""
+    said, used = {name: chosen.columns[name] for name in _SAID if name in chosen.columns}, spent(calls)
+    used["scorer_calls"] = used.get("scorer_calls", 0) + scorer_calls
+    return replace(chosen, columns=said | used | columns)
