@@ -22,6 +22,7 @@ WITH_A_NETWORK = [
     name for name, keys in RECIPES.items() if "network" in keys.get("policy.kind", keys.get("policy", ""))
 ]
 FROM_DATA = [name for name, keys in RECIPES.items() if "-lm" in name and "data.policy" in keys]
+STEERED = [name for name, keys in RECIPES.items() if "policy.base" in keys or "policy.base.kind" in keys]
 SHORT_GAMES = {  # for tests that play every game many times
     "rrps": "rrps(throws=5, recall=2)",
     "mini-gems": "mini-gems(ticks=5)",

@@ -124,6 +124,7 @@ CLASSES = {
         "log-ratio": "sparring.steer.scorers.log_ratio:LogRatio",
         "progress-advantage": "sparring.steer.scorers.log_ratio:ProgressAdvantage",
         "majority": "sparring.steer.scorers.majority:Majority",
+        "soft-self-consistency": "sparring.steer.scorers.soft_consistency:SoftSelfConsistency",
         "exact-q": "sparring.steer.scorers.exact_q:ExactQ",
     },
     "rating": {

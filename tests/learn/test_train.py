@@ -6,7 +6,7 @@ import sparring
 from sparring import SparringError, Steps, catalogue
 from sparring.credit import GRPO
 from sparring.runs import Run
-from tests.helpers import FROM_DATA, ON_THE_MAZE, ROOT, WITH_A_CHAT, WITH_A_NETWORK, run_contents
+from tests.helpers import FROM_DATA, ON_THE_MAZE, ROOT, STEERED, WITH_A_CHAT, WITH_A_NETWORK, run_contents
 
 QUICK = {"updates": 2, "episodes": 16}
 
@@ -56,7 +56,7 @@ def test_self_play_nears_an_equilibrium(tmp_path, estimator):
     [
         name
         for name in catalogue.recipes()
-        if name not in ["generalist-lm", *ON_THE_MAZE, *WITH_A_CHAT, *WITH_A_NETWORK, *FROM_DATA]
+        if name not in ["generalist-lm", *ON_THE_MAZE, *WITH_A_CHAT, *WITH_A_NETWORK, *FROM_DATA, *STEERED]
         and "equilibrium-fit" not in name  # which takes no gradient
     ],
 )
