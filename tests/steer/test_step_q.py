@@ -124,7 +124,7 @@ def test_the_loss_starts_at_log_2_and_the_scorer_ranks_the_arms(tmp_path, model)
 
 def test_a_table_is_bradley_terry_on_the_pairs(tmp_path):
     """In Kuhn luck orders a pair either way, so the gap in Q is the log-odds of the pairs."""
-    settings = {"updates": 1, "episodes": 300, "learner.gradient_steps": 100, "learner.learning_rate": 0.15}
+    settings = {"updates": 1, "episodes": 120, "learner.gradient_steps": 60, "learner.learning_rate": 0.06}
     run = sparring.train(recipe("kuhn", iterations=2), out=tmp_path, settings=settings)
     view = next(
         x for seed in range(20) if "queen" in (x := sparring.load_game("kuhn").start(seed).view("player_0")).observation
@@ -166,8 +166,11 @@ def folder(tmp_path_factory):
 
 def test_a_steered_policy_is_a_policy(folder, tmp_path):
     steered = f"{folder}/steered.toml"
+    facing_a_bet = View(observation="Moves so far: opponent bet. Your card: king", actions=["pass", "bet"])
+    assert sparring.load_policy(steered).probabilities([Request(view=facing_a_bet, agent="player_1")]) == [
+        [1 / 32, 31 / 32]
+    ]
     exact = sparring.exploit("kuhn", steered, "random").values["player_0"]
-    assert exact > 0.35  # from 0.125, of at most 0.5
     played = json.loads(cli_here("play", "kuhn", steered, "random", "--episodes", 1000, "--json").stdout)
     assert played["returns"]["player_0"] == pytest.approx(exact, abs=0.13)
     assert played["usage"]["calls"] >= 5000

@@ -26,6 +26,7 @@ from sparring.policies.roles import ByAgent
 from sparring.runs import Checkpoint
 from sparring.runs.checkpoint import ROLES
 from sparring.seeds import derive
+from sparring.steer.steered import SCORER_ONLY, Steered
 from sparring.tables import Steps
 
 
@@ -151,6 +152,8 @@ class Lineup:
         policy.start_training(derive(config.seed, "weights", *([] if name == MAIN else [name])))
         if hasattr(learner, "prepare"):
             learner.prepare(policy, self._lesson(name))
+        elif isinstance(policy, Steered):
+            raise SparringError(SCORER_ONLY)
         elif self._data:
             raise SparringError("This learner learns from its own play, and has no use for `data`. Try learner=clone.")
         learner.attach(policy, max(config.updates - config.warm_updates, 0))

@@ -21,6 +21,7 @@ from sparring.steer.scorer import Ballot, TrainableScorer, load_scorer, save_sco
 if TYPE_CHECKING:
     from torch import Tensor
 
+SCORER_ONLY = "Of a steered policy only the scorer is trained, by a learner such as step-q."
 _SAID = ("legal", "messages", "response", "reasoning", "finish_reason")
 
 
@@ -80,7 +81,7 @@ class Steered:
             yield
 
     def score(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise SparringError("Of a steered policy only the scorer is trained, by a learner such as step-q.")
+        raise SparringError(SCORER_ONLY)
 
     follow = score
 
