@@ -93,7 +93,7 @@ class Correlation:
 def measured(q, correlation, reward=None):
     """`q` is [agents, moves, states], as is `reward`."""
     policy, values = MODEL.soft(q)
-    judged = GAME.judge(lambda agent, views: policy[GAME.agents.index(agent)].T)
+    judged = GAME.exact_metrics(lambda agent, views: policy[GAME.agents.index(agent)].T)
     reward = q - values[:, None] if reward is None else reward
     return {"return": judged["normalized_return"], "kl": judged["expert_kl"], "correlation": correlation(reward)}
 

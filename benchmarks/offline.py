@@ -84,7 +84,7 @@ class Trial:
             return run.policy.probabilities([sparring.Request(view=view, agent=agent) for view in views])
 
         with run.policy.exploring(temperature):
-            return self.gems.judge(probabilities)["normalized_return"]
+            return self.gems.exact_metrics(probabilities)["normalized_return"]
 
 
 def show(part, trials):

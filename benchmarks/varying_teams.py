@@ -37,7 +37,7 @@ def games(sizes, announced=False):
 def gain(policy, game):
     policy, game = sparring.load_policy(policy), sparring.load_game(game)
     ask = lambda agent, views: policy.probabilities([sparring.Request(view=v, agent=agent) for v in views])  # noqa: E731
-    return game.judge(ask)["gain"]
+    return game.exact_metrics(ask)["gain"]
 
 
 def resource(folder, seeds, small):

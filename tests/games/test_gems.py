@@ -11,7 +11,9 @@ UP, RIGHT, DOWN, LEFT, STAY = range(5)
 
 
 def judged(game, policy):
-    return game.judge(lambda agent, views: policy.probabilities([Request(view=view, agent=agent) for view in views]))
+    return game.exact_metrics(
+        lambda agent, views: policy.probabilities([Request(view=view, agent=agent) for view in views])
+    )
 
 
 def test_the_solver_finds_the_known_equilibrium():

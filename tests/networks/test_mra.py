@@ -63,7 +63,7 @@ def first_request(game):
 
 
 def judged(players, large):
-    return Resource(players).judge(lambda agent, views: [[1 - large, large]])
+    return Resource(players).exact_metrics(lambda agent, views: [[1 - large, large]])
 
 
 @pytest.mark.parametrize(("n", "large"), [(2, 1), (3, 0.8074), (4, 0.7397), (6, 0.6918), (12, 0.6684)])
@@ -88,7 +88,7 @@ def test_the_judge_agrees_with_the_rules_when_the_seats_differ():
     best = [
         max(np.delete(chances, i, 1).prod(1) * (moves[:, i] == move) @ paid[:, i] for move in (0, 1)) for i in range(3)
     ]
-    found = game.judge(lambda agent, views: [[1 - large[int(agent[-1])], large[int(agent[-1])]]])
+    found = game.exact_metrics(lambda agent, views: [[1 - large[int(agent[-1])], large[int(agent[-1])]]])
     assert (found["gain"], found["return"]) == pytest.approx(((best - earned).mean(), earned.mean()))
 
 

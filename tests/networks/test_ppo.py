@@ -9,6 +9,7 @@ from sparring.games import ArrayGame
 from tests.networks.toys import ONE_STATE, Arms, Parabola, recipe, trained
 
 QUICK = {"kind": "ppo", "learning_rate": 0.02, "epochs": 4, "batch_size": 0}
+FALLING = {"learning_rate": {"start": 0.02, "end": 0}}
 
 
 @dataclass
@@ -61,7 +62,7 @@ def test_clipping_bounds_an_update_however_many_epochs_it_has(tmp_path):
 
 
 def test_it_finds_the_top_of_a_parabola(tmp_path):
-    policy = trained(tmp_path, Parabola(best=1.2, bound=2.0), QUICK, updates=25).policy
+    policy = trained(tmp_path, Parabola(best=1.2, bound=2.0), QUICK | FALLING, updates=25, episodes=256).policy
     policy.temperature = 0
     assert sparring.play(Parabola(bound=2.0), policy, episodes=1).steps["action"][0] == pytest.approx([1.2], abs=0.1)
 

@@ -99,5 +99,5 @@ def test_refusals(tmp_path, game, learner, message):
 @pytest.mark.parametrize(("game", "expected"), [("two-step", 4.75), ("trap", -85 / 9), ("penalty", -40 / 9)])
 def test_a_game_judges_uniform_play_exactly(game, expected):
     game = load_game(game)
-    judged = game.judge(lambda agent, views: [[1 / len(view.actions)] * len(view.actions) for view in views])
+    judged = game.exact_metrics(lambda agent, views: [[1 / len(view.actions)] * len(view.actions) for view in views])
     assert judged["score"] == pytest.approx(expected)

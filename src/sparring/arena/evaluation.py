@@ -103,7 +103,7 @@ class Evaluator:
                 scores[name] = value if self._by_return(game, seats) else -exact.exploitability
                 evaluation.strategies[name] = judge.strategy(profile)
             elif judge is None:
-                metrics = dict(game.judge(partial(_probabilities, seats)))  # type: ignore[attr-defined]
+                metrics = dict(game.exact_metrics(partial(_probabilities, seats)))  # type: ignore[attr-defined]
                 scores[name] = metrics["score"]
             else:
                 matches = {label: self._match(game, seats, opponent) for label, opponent in judge.items()}
@@ -130,7 +130,7 @@ class Evaluator:
         if not self._own(game, seats):
             raise SparringError(f"No trained role has a seat in {name_of(game)}.")
         if not opponents and all(knows_probabilities(policy) for _, policy in seats.values()):
-            if hasattr(game, "judge"):
+            if hasattr(game, "exact_metrics"):
                 return None
             try:
                 return GameGraph(game, self._settings.max_states)

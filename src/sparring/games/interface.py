@@ -111,8 +111,8 @@ class Game(Protocol):
         teams: The agents of each team, by its name. `probe` gives each to one policy.
         simultaneous: Tells `check` that moves which it asks for one by one are made at once.
         moves: For a network, the names of all moves that there can ever be. Without them, random play finds them.
-        judge(probabilities) -> metrics: Judges a policy exactly in training. `probabilities(agent, views)` gives the
-            chance of each legal move in each view, and the metric `score` picks the best checkpoint.
+        exact_metrics(probabilities): Judges a policy in training. `probabilities(agent, views)` gives the chance of
+            each legal move in each view. Of the metrics that it returns, `score` picks the best checkpoint.
         concurrency: How many of its episodes may take a step at once, each on a thread. By default 1.
     """
 

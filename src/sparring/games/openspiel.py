@@ -96,7 +96,11 @@ class OpenSpielGame:
         name = "information_state_tensor" if recalls else "observation_tensor"
         if not (recalls or kind.provides_observation_tensor):
             return None
-        return name if getattr(self.spiel, f"{name}_size")() <= _MOST_FEATURES else None
+        try:
+            with native_errors_hidden():
+                return name if getattr(self.spiel, f"{name}_size")() <= _MOST_FEATURES else None
+        except pyspiel.SpielError:  # some games claim one that they do not have
+            return None
 
     def _reseeded(self, seed: int) -> Any:
         """Such a game draws from a generator of its own, so each episode needs a newly seeded copy."""

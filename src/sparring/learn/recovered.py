@@ -62,7 +62,7 @@ def write_recovered(run: Run, learners: Sequence[Any], games: Sequence[Game], up
         for part in parts
         for term, estimate in part.weights.items()
     ]
-    notes += [] if all(hasattr(game, "judge") for game in games) else [_UNCHECKED]
+    notes += [] if all(hasattr(game, "exact_metrics") for game in games) else [_UNCHECKED]
     run.write_reward(table if rewarded else table.without("logged_reward"), update=update, notes=notes, weights=weights)
 
 

@@ -93,7 +93,7 @@ class MiniGems(ArrayGame):
     def solution(self) -> Solution:
         return _solved(self.own_gem, self.purple, self.rationality)
 
-    def judge(self, probabilities: Callable[[str, Sequence[View]], Any]) -> dict[str, float]:
+    def exact_metrics(self, probabilities: Callable[[str, Sequence[View]], Any]) -> dict[str, float]:
         policy = np.array([np.transpose(probabilities(agent, views)) for agent, views in self._views.items()])
         (model, _, expert), (uniform, best, visited) = self.solution, self._yardsticks
         returns, tiny = model.returns(policy, self.ticks), np.finfo(float).tiny

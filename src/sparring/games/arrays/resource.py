@@ -54,7 +54,9 @@ class Resource(ArrayGame):
     def describe(self, state: Array, seat: int) -> str:
         return f"There are {self.players} players. Small is worth {self.small:g}, and large {self.large:g}."
 
-    def judge(self, probabilities: Callable[[str, Sequence[View]], Sequence[Sequence[float]]]) -> dict[str, float]:
+    def exact_metrics(
+        self, probabilities: Callable[[str, Sequence[View]], Sequence[Sequence[float]]]
+    ) -> dict[str, float]:
         """`gain` is what a player would win by changing its own move alone, as a mean over the players.
 
         It is exact for a policy with latents too: each agent draws its own, so their moves are independent.

@@ -48,7 +48,7 @@ class _OneShot(_Team):
     def describe(self, state: Array, seat: int) -> str:
         return "Make your move."
 
-    def judge(self, probabilities: Probabilities) -> dict[str, float]:
+    def exact_metrics(self, probabilities: Probabilities) -> dict[str, float]:
         return _judged((self._chances(probabilities, self.start(0)) * self.payoffs).sum())
 
 
@@ -103,7 +103,7 @@ class TwoStep(_Team):
     def describe(self, state: Array, seat: int) -> str:
         return f"You are {self.agents[seat]}. {self._places[state]}"
 
-    def judge(self, probabilities: Probabilities) -> dict[str, float]:
+    def exact_metrics(self, probabilities: Probabilities) -> dict[str, float]:
         picks, values = self._chances(probabilities, self.start(0)).sum(1), []
         for move, payoffs in zip(self.moves, self._payoffs[1:], strict=True):
             (state := self.start(0)).step(dict.fromkeys(self.agents, move))
