@@ -108,6 +108,7 @@ CLASSES = {
         "inverse-soft-q": "sparring.learn.from_data.inverse_soft_q:InverseSoftQ",
         "shiq": "sparring.learn.from_data.shiq:ShiQ",
         "step-q": "sparring.learn.scoring.step_q:StepQ",
+        "mc-value": "sparring.learn.scoring.mc_value:MCValue",
         "ppo": "sparring.learn.networks.ppo:PPO",
         "sac": "sparring.learn.networks.sac:SAC",
         "qmix": "sparring.learn.networks.qmix:QMIX",
@@ -126,6 +127,7 @@ CLASSES = {
         "majority": "sparring.steer.scorers.majority:Majority",
         "soft-self-consistency": "sparring.steer.scorers.soft_consistency:SoftSelfConsistency",
         "exact-q": "sparring.steer.scorers.exact_q:ExactQ",
+        "value-model": "sparring.steer.scorers.value_model:ValueModel",
     },
     "rating": {
         "bradley-terry": "sparring.rate.methods.bradley_terry:BradleyTerry",

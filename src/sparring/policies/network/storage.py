@@ -15,7 +15,15 @@ _LAYOUT, _WEIGHTS = "network.json", "network.safetensors"
 
 
 def save(module: nn.Module, layout: Layout, folder: Path) -> None:
+    write_layout(layout, folder)
+    save_weights(module, folder)
+
+
+def write_layout(layout: Layout, folder: Path) -> None:
     write_json(folder / _LAYOUT, {"version": VERSION, "layout": layout.as_table()})
+
+
+def save_weights(module: nn.Module, folder: Path) -> None:
     save_file(module.state_dict(), folder / _WEIGHTS)
 
 

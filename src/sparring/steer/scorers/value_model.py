@@ -1,0 +1,110 @@
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import KW_ONLY
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import NegativeInt, PositiveInt
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.errors import SparringError, listed
+from sparring.games.layout import Layout, layout_of
+from sparring.policies import Request, load_policy
+from sparring.policies.interface import HasStates
+from sparring.policies.loading import describe_policy, label
+from sparring.steer.regressors.encoders import Features, States
+from sparring.steer.regressors.query import Query, Regressor
+from sparring.steer.regressors.table import ValueTable
+from sparring.steer.scorer import Ballot
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(eq=False, config=STRICT)
+class ValueModel:
+    """Regresses the value of a view, V(s), and of a move in it, Q(s, a). Until it is trained, all are 0.
+
+    `mc-value`, `qlass`, `digi-q` and `read-critics` train it.
+
+    Attributes:
+        model: A `table` by observation, a `network` over features, or `hf:NAME` for a head on that frozen model.
+        hidden: The widths of the hidden layers of a network or a head.
+        heads: How many of those are trained side by side. The largest answer counts, as in Digi-Q.
+        layer: The language model's layer that is read, counted down from -1 at the top.
+        team: The agents whose moves it judges together, in order. `read-critics` sets it.
+        start: A folder to go on from.
+    """
+
+    by_move = True
+
+    model: Any = "table"
+    _: KW_ONLY
+    hidden: tuple[PositiveInt, ...] = (64, 64)
+    heads: PositiveInt = 1
+    layer: NegativeInt = -1
+    team: tuple[str, ...] = ()
+    start: str | None = None
+    game: Any = None
+
+    def __post_init__(self) -> None:
+        self._seed = 0
+        self._layout: Layout | None = None
+        start = Path(self.start) if self.start else None
+        self.regressor: Regressor = ValueTable(start) if self.model == "table" else self._head(start)
+
+    def scores(self, ballots: Sequence[Ballot]) -> list[list[float]]:
+        found = iter(self._alone([Query.of(r.agent, r.view, x.action) for r, own in ballots for x in own]))
+        return [[next(found) for _ in ballot.candidates] for ballot in ballots]
+
+    def values(self, requests: Sequence[Request]) -> list[float]:
+        return self._alone([Query.of(request.agent, request.view) for request in requests])
+
+    def predict(self, queries: Sequence[Query]) -> list[float]:
+        different = list(dict.fromkeys(queries))
+        found = dict(zip(different, self.regressor.predict(different, len(self.team) or 1), strict=True))
+        return [found[query] for query in queries]
+
+    def inputs(self, queries: Sequence[Query]) -> "Tensor":
+        return self.regressor.inputs(queries, len(self.team) or 1, self._seed)
+
+    def start_training(self, seed: int) -> None:
+        self._seed = seed
+
+    def weights(self) -> Mapping[str, "Tensor"]:
+        return dict(module.named_parameters()) if (module := self.regressor.module) else {}
+
+    def learning(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def as_table(self) -> dict[str, Any]:
+        sizes = {"hidden": [*self.hidden], "heads": self.heads, "layer": self.layer}
+        return {"model": self.model, **sizes, "team": [*self.team]} | ({"start": self.start} if self.start else {})
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        self.regressor.save(folder)
+        if self._layout:
+            from sparring.policies.network.storage import write_layout
+
+            write_layout(self._layout, folder)
+        return {"kind": "value-model", **self.as_table(), "start": "."}
+
+    def _alone(self, queries: Sequence[Query]) -> list[float]:
+        if len(self.team) > 1:
+            raise SparringError(f"This value-model judges the moves of {listed(self.team)} together. Steer with veto.")
+        return self.predict(queries)
+
+    def _head(self, start: Path | None) -> Regressor:
+        from sparring.policies.network.storage import read_layout
+        from sparring.steer.regressors.head import Head
+
+        if self.model == "network":
+            if not (start or self.game):
+                raise SparringError("A new value-model with a network takes its sizes from a game.")
+            self._layout = read_layout(start) if start else layout_of(self.game)
+            return Head(Features(self._layout), self.hidden, self.heads, start)
+        if not isinstance(model := load_policy(self.model, self.game), HasStates):
+            raise SparringError(f"A value-model cannot be made of {label(self.model)}. Use table, network or hf:NAME.")
+        self.model = describe_policy(model, self.model)
+        return Head(States(model, self.layer), self.hidden, self.heads, start)
