@@ -48,7 +48,7 @@ class Episode:
         self.memory = dict(plan.memories)
         self.asked: list[Request] = []
         self.last_views: dict[str, View] = {}
-        self._memories: list[Any] = []  # after each row
+        self.memories: list[Any] = []  # after each row
         self._tick = self._turns = 0
         self._prefixes: dict[str, Sequence[int]] = {}
         self._wound_up = self._closed = False
@@ -61,7 +61,7 @@ class Episode:
 
     def fork(self, turn: int, episode: int, prefix: Sequence[int] = ()) -> Plan:
         """An episode with the same deal and the same moves before `turn`, and with new seeds from there on."""
-        moves = zip(self.rows[:turn], self.columns, self._memories, strict=False)
+        moves = zip(self.rows[:turn], self.columns, self.memories, strict=False)
         opening = [
             (row["agent"], row["observation"], Decision(row["action"], columns=said, memory=memory))
             for row, said, memory in moves
@@ -198,7 +198,7 @@ class Episode:
                 self._shown[agent] = request.view
         self.columns.append(said | dict(decision.columns) if said else decision.columns)
         self.latest[agent], self.memory[agent] = row, decision.memory
-        self._memories.append(decision.memory)
+        self.memories.append(decision.memory)
         self._turns += agent not in self._cast
 
     def _seen(self, agent: str, view: View) -> dict[str, Any]:

@@ -5,7 +5,7 @@ Many trees grow side by side, and each policy gets their requests in one batch.
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count
+from itertools import count, zip_longest
 from math import inf, log, sqrt
 from typing import Any
 
@@ -90,7 +90,7 @@ class Node:
         turns = [row["turn"] for row in line.rows[self.turn :] if row["agent"] == self.tree.agent]
         chain = [self]
         for made, turn in zip(turns, [*turns[1:], len(line.rows)], strict=False):
-            decision = Decision(line.rows[made]["action"], columns=line.columns[made])
+            decision = Decision(line.rows[made]["action"], columns=line.columns[made], memory=line.memories[made])
             chain.append(chain[-1].add(line, turn, decision))
         return chain[1:]
 
@@ -132,10 +132,14 @@ class Explorer:
         lines = zip(moves, self._play([node.tree for node, _ in moves], plans), strict=True)
         return [None if line.failed else node.add(line, len(line.rows), decision) for (node, decision), line in lines]
 
-    def roll_out(self, nodes: Sequence[Node]) -> list[Episode | None]:
-        """For each, a new line from there to the end."""
-        going = [node for node in nodes if not node.ended]
-        lines = iter(self._play([x.tree for x in going], [x.line.fork(x.turn, next(x.tree.numbers)) for x in going]))
+    def roll_out(self, nodes: Sequence[Node], rows: Sequence[int] = ()) -> list[Episode | None]:
+        """For each, a new line from there to the end, or to the agent's first decision after so many more `rows`."""
+        going = [(node, more) for node, more in zip_longest(nodes, rows) if not node.ended]
+        plans = [
+            x.line.fork(x.turn, next(x.tree.numbers))._replace(pause=(x.tree.agent, x.turn + more) if more else None)
+            for x, more in going
+        ]
+        lines = iter(self._play([node.tree for node, _ in going], plans))
         return [None if (line := node.line if node.ended else next(lines)).failed else line for node in nodes]
 
     def _play(self, trees: Sequence[Tree], plans: Sequence[Plan]) -> list[Episode]:

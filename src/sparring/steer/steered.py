@@ -16,7 +16,7 @@ from sparring.policies import Decision, load_policy
 from sparring.policies.candidates import spent
 from sparring.policies.interface import forget
 from sparring.policies.loading import describe_policy
-from sparring.steer.scorer import Ballot, TrainableScorer, load_scorer, save_scorer
+from sparring.steer.scorer import Ballot, Found, TrainableScorer, load_scorer, save_scorer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -44,8 +44,11 @@ class Steered:
         self.policy = load_policy(self.base, self.game)
         if hasattr(self.policy, "ended"):
             raise SparringError("A person, or a policy that learns between episodes, cannot be the base of another.")
-        self.judge, self._folder, games = load_scorer(self.scorer, self.game, any_game=self.any_game)
+        self.judge, self._folder, games = self.find_scorer()
         self.trained_on = [*games] or ([name_of(self.game)] if self.game else [])
+
+    def find_scorer(self) -> Found:
+        return load_scorer(self.scorer, self.game, any_game=self.any_game)
 
     def scored(self, ballots: list[Ballot]) -> list[list[float]]:
         scores = [[*map(float, row)] for row in self.judge.scores(ballots)] if ballots else []
@@ -59,9 +62,10 @@ class Steered:
 
     def as_table(self) -> dict[str, Any]:
         settings = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "game"}
-        named = catalogue.describe("scorer", self.judge, self.scorer) if self._folder is None else {}
-        scorer = {key: value for key, value in named.items() if key != "game"} or str(self._folder)
-        settings |= {"base": describe_policy(self.policy, self.base), "scorer": scorer}
+        settings["base"] = describe_policy(self.policy, self.base)
+        if self.judge is not None:
+            named = catalogue.describe("scorer", self.judge, self.scorer) if self._folder is None else {}
+            settings["scorer"] = {key: value for key, value in named.items() if key != "game"} or str(self._folder)
         return {key: value for key, value in settings.items() if value is not None}
 
     def start_training(self, seed: int) -> None:
