@@ -47,6 +47,7 @@ CLASSES = {
         "relational-network": "sparring.policies.network.relational:RelationalNetwork",
         "flow-network": "sparring.policies.network.flow:FlowNetwork",
         "best-of-n": "sparring.steer.best_of_n:BestOfN",
+        "particles": "sparring.steer.particles:Particles",
         "bot": "sparring.policies.bot:Bot",
         "predictor": "sparring.policies.rrps.predictor:Predictor",
         "q-learner": "sparring.policies.rrps.q_learner:QLearner",

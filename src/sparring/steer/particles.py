@@ -1,0 +1,121 @@
+from collections.abc import Sequence
+from dataclasses import dataclass as plain
+from itertools import count
+from random import Random
+from typing import Annotated, Literal, NamedTuple
+
+import numpy as np
+from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.errors import SparringError
+from sparring.play.tree import Node
+from sparring.seeds import derive, pick
+from sparring.steer.searching import Search, Searching
+
+
+class Particle(NamedTuple):
+    """A point of an episode, the agent's moves up to it, and the potential that its weight is counted from."""
+
+    node: Node
+    moves: int = 0
+    since: float = 0.0
+
+
+@plain
+class Pool:
+    search: Search
+    particles: list[Particle]
+
+    @property
+    def going(self) -> bool:
+        return not all(x.node.ended for x in self.particles)
+
+
+@dataclass(kw_only=True, eq=False, config=STRICT)
+class Particles(Searching):
+    """Agentic Monte Carlo: plays n episodes ahead, drops the poor ones and copies the good ones, then follows the best.
+
+        potential = reward so far + V(view),  weights = softmax(gain in potential since the last resampling / beta)
+
+    V is the `values` of the `scorer`. Without a scorer nothing is resampled, which is best-of-n whole episodes.
+    arXiv:2606.05296. It follows the authors' code but for `accumulate`. `final = "weight"` is ours.
+
+    Attributes:
+        n: The particles. With 1 it is its base.
+        beta: The lower, the more a better potential counts.
+        steps: Resample after so many of the agent's moves, as in [4, 12]. By default it checks after every move, and
+            resamples if 1 / sum(weights^2) < threshold * n.
+        accumulate: Keep the gains of checks that did not resample. The authors' code drops them.
+        final: Follow the particle with the highest `reward`, or one drawn by `weight`. As n grows, that is a draw from
+            base(episode) * exp(return / beta), whatever V is.
+    """
+
+    n: PositiveInt = 15
+    beta: PositiveFloat = 0.1
+    steps: list[PositiveInt] | None = None
+    threshold: Annotated[float, Field(ge=0, le=1)] = 0.5
+    accumulate: bool = True
+    final: Literal["reward", "weight"] = "reward"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.steps or self.judge is not None) and not hasattr(self.judge, "values"):
+            raise SparringError(
+                "To resample, particles needs a `scorer` that has `values`, such as exact-q. With one that only ranks "
+                "moves, use best-of-n or tree-search."
+            )
+
+    def search(self, searches: Sequence[Search]) -> None:
+        self.plant(searches, self.n)
+        pools = [Pool(search, [*map(Particle, search.roots)]) for search in searches]
+        for step in count(1) if self.steps is None and self.judge is not None else sorted({*(self.steps or ())}):
+            self._play(pools, step)
+            if not (going := [pool for pool in pools if pool.going]):
+                break
+            potential = self.worth([(pool.search, x.node) for pool in going for x in pool.particles])
+            for pool in going:
+                seed = derive(pool.search.request.seed, "resample", step)
+                pool.particles = self.check(pool.particles, [potential[x.node] for x in pool.particles], seed)
+        self._play(pools, self.horizon)
+        for pool in pools:
+            if pool.particles:
+                pool.search.take(self._final(pool))
+
+    def check(self, particles: Sequence[Particle], potentials: Sequence[float], seed: int) -> list[Particle]:
+        """The particles that go on from one check."""
+        chances = weights(particles, potentials, self.beta)
+        anew = [x._replace(since=potential) for x, potential in zip(particles, potentials, strict=True)]
+        if self.steps is None and 1 / sum(x * x for x in chances) >= self.threshold * self.n - 1e-9:
+            return [*particles] if self.accumulate else anew
+        return Random(seed).choices(anew, chances, k=self.n)
+
+    def _play(self, pools: Sequence[Pool], moves: int) -> None:
+        """Until each particle has made so many moves, or has ended. One that fails drops out."""
+
+        def is_behind(particle: Particle) -> bool:
+            return particle.moves < moves and not particle.node.ended
+
+        while behind := [x for pool in pools for x in pool.particles if is_behind(x)]:
+            lines = iter(self.explorer.roll_out([x.node for x in behind], [moves - x.moves for x in behind]))
+            for pool in pools:
+                before, pool.particles = pool.particles, []
+                for x in before:
+                    if not is_behind(x):
+                        pool.particles.append(x)
+                    elif (line := next(lines)) and (chain := x.node.follow(line)):
+                        pool.particles.append(Particle(chain[-1], x.moves + len(chain), x.since))
+
+    def _final(self, pool: Pool) -> Node:
+        ends = [x.node for x in pool.particles]
+        if self.final == "reward":
+            return max(ends, key=lambda end: (end.earned, end.line.outcome != "forfeit"))
+        chances = weights(pool.particles, [end.earned for end in ends], self.beta)
+        return ends[pick(chances, pool.search.request.seed, "final")]
+
+
+def weights(particles: Sequence[Particle], potentials: Sequence[float], beta: float) -> list[float]:
+    gains = np.subtract(potentials, [x.since for x in particles])
+    unscaled = np.exp((gains - gains.max()) / beta)
+    return (unscaled / unscaled.sum()).tolist()

@@ -1,0 +1,177 @@
+"""What the policies that search as they play share: redrawn worlds, the route that was found, and the bill."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass as plain
+from dataclasses import field, replace
+from itertools import pairwise
+from math import isfinite
+from typing import Any, Literal, NamedTuple
+
+from pydantic import PositiveInt
+from pydantic.dataclasses import dataclass
+
+from sparring.catalogue import STRICT
+from sparring.errors import SparringError
+from sparring.games import Game, State, View
+from sparring.games.interface import cast_of, name_of, players_of
+from sparring.play.plans import Plan, Referee
+from sparring.play.tree import Explorer, Node
+from sparring.policies import Decision, Request, load_policy
+from sparring.policies.dispatch import decide
+from sparring.policies.interface import forget
+from sparring.policies.loading import describe_policy, load_cast
+from sparring.seeds import derive
+from sparring.steer.scorer import Found
+from sparring.steer.steered import Steered, settled
+
+Route = Sequence[tuple[View, Decision]]
+
+
+class Memory(NamedTuple):
+    """The base's own, and the moves that are still planned, each with the view in which to make it."""
+
+    base: Any = None
+    ahead: Route = ()
+
+
+@plain(eq=False)
+class Search:
+    """For one decision.
+
+    Attributes:
+        roots: One in each redrawn world. `lost` are those whose world could not be made.
+        route: What it found. Empty if all branches failed.
+    """
+
+    request: Request
+    roots: list[Node] = field(default_factory=list)
+    lost: list[Node] = field(default_factory=list)
+    route: Route = ()
+    scorer_calls: int = 0
+
+    def take(self, end: Node) -> None:
+        steps = pairwise(reversed([*end.path()]))
+        self.route = [(node.request.view, child.decision) for node, child in steps if child.decision]
+
+
+class Onward:
+    """The rest of an episode as a game of its own. Each seed redraws all that the searching agent cannot see."""
+
+    def __init__(self, game: Game, branch: Callable[[int], State]) -> None:
+        self.name, self.agents, self.cast = name_of(game), game.agents, cast_of(game)
+        self.concurrency, self._branch = getattr(game, "concurrency", 1), branch
+
+    def start(self, seed: int) -> State:
+        return self._branch(seed)
+
+
+@dataclass(kw_only=True, eq=False, config=STRICT)
+class Searching(Steered):
+    """It follows the route that it found for as long as it sees what it expected, and then searches again.
+
+    Attributes:
+        others: Who is assumed to play the other seats. By default the base.
+        horizon: A branch is cut off after this many decisions.
+        invalid: What an invalid move leads to in a branch: `forfeit`, or a `random` move.
+    """
+
+    scorer: Any = None
+    others: Any = None
+    horizon: PositiveInt = 1000
+    invalid: Literal["forfeit", "random"] = "forfeit"
+
+    def __post_init__(self) -> None:
+        _check_game(self.game)
+        super().__post_init__()
+        self._rest = self.policy if self.others is None else load_policy(self.others, self.game)
+        if hasattr(self._rest, "ended"):
+            raise SparringError("A person, or a policy that learns between episodes, cannot play in a search.")
+        self._seats = dict.fromkeys(players_of(self.game), ("others", self._rest)) | load_cast(self.game)
+        self.explorer, self._warned = Explorer(Referee(max_turns=self.horizon, invalid=self.invalid)), False
+
+    def search(self, searches: Sequence[Search]) -> None:
+        """Give each its route."""
+        raise NotImplementedError
+
+    def act(self, requests: Sequence[Request]) -> list[Decision]:
+        searches = []
+        for request in requests:
+            memory, ahead = request.memory or Memory()
+            expected = ahead and ahead[0][0] == request.view
+            searches.append(Search(replace(request, memory=memory), route=ahead if expected else ()))
+        self.search([search for search in searches if not search.route])
+        stranded = [search.request for search in searches if not search.route]
+        unsteered = iter(decide([self.policy] * len(stranded), stranded))
+        return [self._decision(search, None if search.route else next(unsteered)) for search in searches]
+
+    def plant(self, searches: Sequence[Search], worlds: int) -> None:
+        """Where the first world cannot be made, no time is spent on the others."""
+        for numbers in (range(1), range(1, worlds)):
+            wanted = [(search, number) for search in searches if not search.lost for number in numbers]
+            plans = [self._plan(search.request, number) for search, number in wanted]
+            roots = self.explorer.plant(plans, [search.request.agent for search, _ in wanted])
+            for (search, _), root in zip(wanted, roots, strict=True):
+                (search.lost if root.ended else search.roots).append(root)
+
+    def worth(self, nodes: Sequence[tuple[Search, Node]]) -> dict[Node, float]:
+        """The reward since the root, and the scorer's value of what is still to come. All in one call."""
+        going = {node: search for search, node in nodes if not node.ended}
+        values = [*map(float, self.judge.values([node.request for node in going]))] if going else []
+        if len(values) != len(going) or not all(map(isfinite, values)):
+            raise SparringError(f"{type(self.judge).__name__}.values must give a finite number for each request.")
+        for search in going.values():
+            search.scorer_calls += 1
+        to_come = dict(zip(going, values, strict=True))
+        return {node: node.earned + to_come.get(node, 0.0) for _, node in nodes}
+
+    def find_scorer(self) -> Found:
+        return Found(None) if self.scorer is None else super().find_scorer()
+
+    def forget(self) -> None:
+        super().forget()
+        for _, policy in self._seats.values():
+            forget(policy)
+
+    def as_table(self) -> dict[str, Any]:
+        others = {} if self.others is None else {"others": describe_policy(self._rest, self.others)}
+        return super().as_table() | others
+
+    def _plan(self, request: Request, number: int) -> Plan:
+        if request.branch is None:
+            raise SparringError("A policy that searches needs an episode in progress, and was given only a view.")
+        seed, seats = derive(request.seed, "world", number), self._seats | {request.agent: ("base", self.policy)}
+        game, memories = Onward(self.game, request.branch), {request.agent: request.memory}
+        return Plan(game, seats, group=seed, episode=seed, group_seed=seed, memories=memories)
+
+    def _decision(self, search: Search, unsteered: Decision | None) -> Decision:
+        trees = [root.tree for root in (*search.roots, *search.lost)]
+        calls, errors = [x for tree in trees for x in tree.calls], [x for tree in trees for x in tree.errors]
+        if unsteered:
+            calls.append(unsteered.columns)
+            if errors and not self._warned:
+                self._warned = True
+                logging.getLogger("sparring").warning("A search failed, so its base moves alone. %s", errors[0])
+        chosen = unsteered or search.route[0][1]
+        chosen = replace(chosen, memory=Memory(chosen.memory, search.route[1:]))
+        return settled(chosen, calls, search.scorer_calls, failed_calls=len(errors))
+
+
+def _check_game(game: Game | None) -> None:
+    if game is None:
+        raise SparringError("A policy that searches needs its game, as in load_policy(spec, game).")
+    if hasattr(game, "score_group"):
+        raise SparringError(f"{name_of(game)} scores its episodes in groups, so a search cannot score just one.")
+    if len(game.agents) == 1:
+        return
+    state = game.start(0)
+    try:
+        if not hasattr(state, "branch"):
+            raise SparringError(
+                f"{name_of(game)} cannot redraw what a player does not see, so a search would peek. Give its state a "
+                "method branch(agent, seed), or use a policy that does not search, such as best-of-n."
+            )
+        for agent in state.to_act()[:1]:
+            state.branch(agent, 0)  # it may refuse
+    finally:
+        getattr(state, "close", lambda: None)()
