@@ -10,6 +10,7 @@ CLASSES = {
         "simple-hanabi": "sparring.games.hanabi:SimpleHanabi",
         "maze": "sparring.games.maze:Maze",
         "stopping": "sparring.games.stopping:Stopping",
+        "shop": "sparring.games.shop:Shop",
         "mini-gems": "sparring.games.arrays.mini_gems:MiniGems",
         "gems": "sparring.games.arrays.gems:Gems",
         "rrps": "sparring.games.rrps:RRPS",

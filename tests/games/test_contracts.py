@@ -157,6 +157,7 @@ HIDDEN = {
     "trust-and-split": trust_and_split,
     "maze": None,
     "stopping": None,
+    "shop": None,
     "mini-gems": None,
     "gems": None,
     "rrps": None,
