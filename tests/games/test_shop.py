@@ -39,4 +39,4 @@ def test_exact_values_worked_by_hand(game):
     by_chance = 1 / 4 * 1 / 3 * (1 / 4 + 3 / 4 * 0.5)
     result = sparring.exploit(game, "random")
     assert (result.values["player_0"], result.nash_conv) == pytest.approx((by_chance, 1 - by_chance))
-    assert sparring.exploit(game, "bot:solver").values["player_0"] == pytest.approx(1)
+    assert sparring.play(game, "bot:solver", episodes=36).returns["player_0"] == 1
