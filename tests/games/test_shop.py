@@ -1,6 +1,7 @@
 import pytest
 
 import sparring
+from sparring.exact.graph import GameGraph
 from tests.helpers import Script
 
 
@@ -32,6 +33,13 @@ def test_the_splits_share_no_start():
     train, test = (openings(sparring.load_game("shop").for_split(name)) for name in ("train", "test"))
     assert (len(train), len(test)) == (36, 12)
     assert len({view.observation for view in train + test}) == len({view.features for view in train + test}) == 48
+
+
+def test_no_view_of_a_test_episode_comes_up_in_training():
+    graphs = [GameGraph(sparring.load_game(f"shop(split={name})"), 10_000) for name in ("train", "test")]
+    train, test = ({view.observation for _, view in graph.situations} for graph in graphs)
+    assert len(test) == 12 * (1 + 4 + 12)
+    assert not train & test
 
 
 @pytest.mark.parametrize("game", ["shop", "shop(split=test)"])
