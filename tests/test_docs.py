@@ -33,7 +33,10 @@ def run_command(line, model):
                 settings = shortened(arguments[1])
             if arguments[1] in FROM_DATA:
                 settings = {"updates": 1, "learner.gradient_steps": 1, "data.episodes": 4, "evaluate.every": 0}
-            if "-lm" in arguments[1]:
+            if arguments[1] == "shop-step-q-lm":
+                settings = {"updates": 1, "episodes": 2, "learner.gradient_steps": 1, "evaluate.every": 0}
+                settings |= {"policy.base": "random", "policy.scorer.model": f"hf:{model}(layers=1)"}
+            elif "-lm" in arguments[1]:
                 settings = settings | {"policy.model": model, "policy.layers": 2, "policy.max_new_tokens": 8}
             arguments += [f"--set={key}={value}" for key, value in settings.items()]
         result = CliRunner().invoke(app, arguments, catch_exceptions=False)

@@ -10,8 +10,10 @@ import pytest
 
 import sparring
 from sparring import SparringError, View
+from sparring.steer.best_of_n import BestOfN
 from tests.api.faulty import ask
 from tests.helpers import REAL_MODEL
+from tests.steer.words import Word
 
 pytestmark = pytest.mark.xdist_group("real model")
 
@@ -60,3 +62,19 @@ def test_a_free_text_answer_a_full_context_and_a_wrong_name(url):
     assert "at most 512" in ask(policy, View(observation="word " * 600)).truncated
     with pytest.raises(SparringError, match=f"pinned to '{REAL_MODEL}'"):
         sparring.play("kuhn", f"api:other@{url}", episodes=2)
+
+
+def test_a_steered_episode_needs_no_log_probabilities(url):
+    class Last:
+        def scores(self, ballots):
+            [(_, self.tries)] = ballots
+            return [range(len(self.tries))]
+
+    end_at_once = {"2": 100.0}
+    two_tokens = {"generation_config": '{"do_sample": true, "min_new_tokens": 2}', "logit_bias": end_at_once}
+    base = {"kind": "api", "model": REAL_MODEL, "url": url, "temperature": 2, "send_seed": True}
+    steered = BestOfN(base=base | {"max_tokens": 8, "extra_body": two_tokens}, scorer=(scorer := Last()), n=3)
+    [row] = sparring.play(Word(listed=False), steered, episodes=1).steps.rows()
+    assert row["action"] == scorer.tries[2].action != scorer.tries[0].action
+    assert not any("logprob" in x.columns for x in scorer.tries)
+    assert (row["calls"], row["input_tokens"]) == (3, 3 * scorer.tries[0].columns["input_tokens"])
