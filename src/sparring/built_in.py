@@ -48,6 +48,7 @@ CLASSES = {
         "flow-network": "sparring.policies.network.flow:FlowNetwork",
         "best-of-n": "sparring.steer.best_of_n:BestOfN",
         "particles": "sparring.steer.particles:Particles",
+        "tree-search": "sparring.steer.tree_search:TreeSearch",
         "bot": "sparring.policies.bot:Bot",
         "predictor": "sparring.policies.rrps.predictor:Predictor",
         "q-learner": "sparring.policies.rrps.q_learner:QLearner",

@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 from sparring.errors import Outage, SparringError, cause_of
-from sparring.games import Outcome, View
+from sparring.games import Outcome, State, View
 from sparring.games.interface import Action, any_move, cast_of, is_finite, name_of
 from sparring.play.plans import Plan, Referee
+from sparring.play.replay import Replay
 from sparring.play.views import news
 from sparring.policies import Decision, Request
 from sparring.seeds import derive
@@ -70,7 +71,6 @@ class Episode:
         return self.plan._replace(episode=episode, opening=opening, prefix=forced, pause=None)
 
     def requests(self) -> list[Request]:
-        branch = getattr(self.state, "branch", None)
         return [
             Request(
                 view=self._views[agent],
@@ -78,7 +78,7 @@ class Episode:
                 episode=self.plan.episode,
                 seed=derive(self.plan.group_seed, self.plan.episode, agent, self._tick, tries),
                 memory=self.memory.get(agent),
-                branch=branch and partial(branch, agent),
+                branch=self._branch(agent),
                 prefix=self._prefixes.pop(agent, ()),
             )
             for agent, tries in self._waiting.items()
@@ -164,6 +164,11 @@ class Episode:
             if agent in self.returns:
                 totals = self.metrics | self.returns
                 self._credit(agent, sum(w * totals.get(key, 0.0) for key, w in weights.items()) - self.earned[agent])
+
+    def _branch(self, agent: str) -> Callable[[int], State] | None:
+        if branch := getattr(self.state, "branch", None):
+            return partial(branch, agent)
+        return Replay(self.plan.game, self.rows, self._views[agent]) if len(self.returns) == 1 else None
 
     def _credit(self, agent: str, reward: float) -> None:
         self.earned[agent] += reward

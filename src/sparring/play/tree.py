@@ -165,10 +165,14 @@ def search(
     for _ in range(iterations):
         leaves = [_descend(root, priority) for root in roots if not done(root)]
         explorer.expand([leaf for leaf in leaves if not leaf.ended], n)
-        for found, value in appraise(leaves):
-            for node in found.path():
-                node.visits += 1
-                back_up(node, value)
+        back_propagate(appraise(leaves), back_up)
+
+
+def back_propagate(values: Iterable[tuple[Node, float]], back_up: Callable[[Node, float], None]) -> None:
+    for found, value in values:
+        for node in found.path():
+            node.visits += 1
+            back_up(node, value)
 
 
 def uct(node: Node, exploration: float) -> float:

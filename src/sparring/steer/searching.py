@@ -12,10 +12,11 @@ from pydantic import PositiveInt
 from pydantic.dataclasses import dataclass
 
 from sparring.catalogue import STRICT
-from sparring.errors import SparringError
+from sparring.errors import Outage, SparringError
 from sparring.games import Game, State, View
 from sparring.games.interface import cast_of, name_of, players_of
 from sparring.play.plans import Plan, Referee
+from sparring.play.replay import TRIES, Replay, close
 from sparring.play.tree import Explorer, Node
 from sparring.policies import Decision, Request, load_policy
 from sparring.policies.dispatch import decide
@@ -29,10 +30,17 @@ Route = Sequence[tuple[View, Decision]]
 
 
 class Memory(NamedTuple):
-    """The base's own, and the moves that are still planned, each with the view in which to make it."""
+    """What it keeps between two decisions.
+
+    Attributes:
+        base: The base's own memory.
+        ahead: The moves that are still planned, each with the view in which to make it.
+        adrift: No world could be made. A replay only gets harder as the episode goes on, so it tries no more.
+    """
 
     base: Any = None
     ahead: Route = ()
+    adrift: bool = False
 
 
 @plain(eq=False)
@@ -48,6 +56,7 @@ class Search:
     roots: list[Node] = field(default_factory=list)
     lost: list[Node] = field(default_factory=list)
     route: Route = ()
+    adrift: bool = False
     scorer_calls: int = 0
 
     def take(self, end: Node) -> None:
@@ -97,10 +106,10 @@ class Searching(Steered):
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         searches = []
         for request in requests:
-            memory, ahead = request.memory or Memory()
+            memory, ahead, adrift = request.memory or Memory()
             expected = ahead and ahead[0][0] == request.view
-            searches.append(Search(replace(request, memory=memory), route=ahead if expected else ()))
-        self.search([search for search in searches if not search.route])
+            searches.append(Search(replace(request, memory=memory), route=ahead if expected else (), adrift=adrift))
+        self.search([search for search in searches if not (search.route or search.adrift)])
         stranded = [search.request for search in searches if not search.route]
         unsteered = iter(decide([self.policy] * len(stranded), stranded))
         return [self._decision(search, None if search.route else next(unsteered)) for search in searches]
@@ -108,11 +117,12 @@ class Searching(Steered):
     def plant(self, searches: Sequence[Search], worlds: int) -> None:
         """Where the first world cannot be made, no time is spent on the others."""
         for numbers in (range(1), range(1, worlds)):
-            wanted = [(search, number) for search in searches if not search.lost for number in numbers]
+            wanted = [(search, number) for search in searches if not search.adrift for number in numbers]
             plans = [self._plan(search.request, number) for search, number in wanted]
             roots = self.explorer.plant(plans, [search.request.agent for search, _ in wanted])
             for (search, _), root in zip(wanted, roots, strict=True):
                 (search.lost if root.ended else search.roots).append(root)
+                search.adrift = not search.roots
 
     def worth(self, nodes: Sequence[tuple[Search, Node]]) -> dict[Node, float]:
         """The reward since the root, and the scorer's value of what is still to come. All in one call."""
@@ -153,8 +163,8 @@ class Searching(Steered):
                 self._warned = True
                 logging.getLogger("sparring").warning("A search failed, so its base moves alone. %s", errors[0])
         chosen = unsteered or search.route[0][1]
-        chosen = replace(chosen, memory=Memory(chosen.memory, search.route[1:]))
-        return settled(chosen, calls, search.scorer_calls, failed_calls=len(errors))
+        chosen = replace(chosen, memory=Memory(chosen.memory, search.route[1:], search.adrift))
+        return settled(chosen, calls, search.scorer_calls, failed_branches=len(errors))
 
 
 def _check_game(game: Game | None) -> None:
@@ -162,16 +172,23 @@ def _check_game(game: Game | None) -> None:
         raise SparringError("A policy that searches needs its game, as in load_policy(spec, game).")
     if hasattr(game, "score_group"):
         raise SparringError(f"{name_of(game)} scores its episodes in groups, so a search cannot score just one.")
-    if len(game.agents) == 1:
-        return
     state = game.start(0)
     try:
-        if not hasattr(state, "branch"):
-            raise SparringError(
-                f"{name_of(game)} cannot redraw what a player does not see, so a search would peek. Give its state a "
-                "method branch(agent, seed), or use a policy that does not search, such as best-of-n."
-            )
         for agent in state.to_act()[:1]:
-            state.branch(agent, 0)  # it may refuse
+            if hasattr(state, "branch"):
+                state.branch(agent, 0)  # it may refuse
+            elif len(game.agents) > 1:
+                raise _unsearchable(game, "cannot redraw what a player does not see")
+            else:
+                close(Replay(game, [], state.view(agent))(0))
+    except Outage as error:
+        raise _unsearchable(game, f"did not show the same start again in {TRIES} tries") from error
     finally:
-        getattr(state, "close", lambda: None)()
+        close(state)
+
+
+def _unsearchable(game: Game, why: str) -> SparringError:
+    return SparringError(
+        f"{name_of(game)} {why}, so a search would have to peek. Give its state a method branch(agent, seed), or use "
+        "a policy that does not search, such as best-of-n."
+    )

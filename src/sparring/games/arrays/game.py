@@ -1,5 +1,6 @@
 """Rules that are written once, for arrays, and serve both single episodes and lanes."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
@@ -29,6 +30,7 @@ class ArrayGame(ABC):
         ticks: An episode is truncated after this many.
         worst_return: No legal play ends on less. A forfeit ends on it.
         entities: As in a `View`.
+        hides_nothing: Every agent can tell the whole state from its view. A search may then copy it.
 
     It may also have:
         restore(features, global_features) -> states: The states that look so, for `data.resets`.
@@ -43,6 +45,7 @@ class ArrayGame(ABC):
     rules: str = ""
     worst_return: float | None = None
     entities: Entities = ()
+    hides_nothing = False
     simultaneous = True
     uniforms = staticmethod(luck.uniforms)
 
@@ -74,7 +77,7 @@ class ArrayGame(ABC):
         return " ".join(f"{x:g}" for x in self.features(state[None])[0, seat].tolist())
 
     def start(self, seed: int) -> "ArrayState":
-        return ArrayState(self, seed)
+        return (OpenState if self.hides_nothing else ArrayState)(self, seed)
 
     def lanes(self, count: int) -> "ArrayLanes":
         return ArrayLanes(self, count)
@@ -119,6 +122,12 @@ class ArrayLanes:
         self.states[lanes], self.clocks[lanes] = states, clocks
         terminated = np.zeros(shape, bool) | np.reshape(ended, (-1, 1)).astype(bool)
         return Stepped(np.asarray(rewards, float), terminated, ~terminated & (clocks >= self._game.ticks)[:, None])
+
+    def copied(self, seeds: Seeds) -> "ArrayLanes":
+        """The same episodes, with other luck to come."""
+        twin = copy.copy(self)
+        twin.states, twin.clocks, twin._seeds = self.states.copy(), self.clocks.copy(), seeds
+        return twin
 
     def close(self) -> None:
         """Arrays need no closing."""
@@ -174,3 +183,12 @@ class ArrayState:
         if move in (legal := self._legal(seat)):
             return self._layout.places[move]
         raise SparringError(f"{self._game.agents[seat]} cannot play {move!r}. Legal: {box or ', '.join(legal)}.")
+
+
+class OpenState(ArrayState):
+    """Of a game that hides nothing."""
+
+    def branch(self, agent: str, seed: int) -> "OpenState":
+        twin = copy.copy(self)
+        twin._lane = self._lane.copied(np.array([seed % 2**64], np.uint64))
+        return twin

@@ -50,6 +50,7 @@ class MiniGems(ArrayGame):
     moves = MOVES
     scoring = "solo"
     worst_return = 0.0
+    hides_nothing = True
 
     own_gem: PositiveFloat = 1.0
     purple: PositiveFloat = 6.0

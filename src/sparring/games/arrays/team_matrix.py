@@ -18,6 +18,7 @@ Probabilities = Callable[[str, Sequence[View]], Sequence[Sequence[float]]]
 class _Team(ArrayGame):
     agents = ("player_0", "player_1")
     scoring = "team"
+    hides_nothing = True
 
     def _chances(self, probabilities: Probabilities, state: State) -> Array:
         """[the first agent's moves, the second's]"""
