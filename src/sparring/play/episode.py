@@ -226,6 +226,8 @@ class Episode:
             if not asked or asked[0].view.observation != observation:
                 raise Outage("A branch did not repeat the episode that it came from.")
             self.record(asked[0], decision)
+            if self.failed:
+                return
             self._play()
         self._prefixes.update([self.plan.prefix] if self.plan.prefix else [])
 
