@@ -286,3 +286,14 @@ def test_a_branch_of_an_open_array_game_has_its_own_state_and_luck():
     assert outcomes[0] == outcomes[1] != outcomes[2]
     assert outcomes[0].terminated
     assert (state.view("player_0"), state.to_act()) == (before, game.agents)
+
+
+def test_a_run_trains_the_value_of_its_particles_and_plays_with_them(tmp_path):
+    settings = {"policy.kind": "particles", "policy.n": 3, "updates": 1, "data.episodes": 20, "evaluate.every": 0}
+    sparring.train("maze-mc-value", out=tmp_path, settings=settings)
+    whole, by_scorer = (
+        sparring.play("maze", policy, episodes=2).steps
+        for policy in (tmp_path, {"kind": "particles", "base": "random", "n": 3, "scorer": str(tmp_path)})
+    )
+    assert whole["scorer_calls"].tolist() == by_scorer["scorer_calls"].tolist()
+    assert whole["scorer_calls"][0] > 0

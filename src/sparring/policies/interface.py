@@ -28,7 +28,8 @@ class Request:
         episode: Tells apart the episodes of one batch.
         seed: The source of all chance in this decision.
         memory: What the policy returned with this agent's last decision in this episode.
-        branch: Where the game allows, makes from a seed a copy of the state with all hidden things redrawn.
+        branch: Where the game allows, makes from a seed a copy of the state with all hidden things redrawn. A game
+            of one agent that has no such method is replayed, which raises an Outage if no replay fits.
         prefix: For a language model, the tokens that its reply must start with.
     """
 
