@@ -42,6 +42,7 @@ def small_workloads(tiny, monkeypatch):
         ("markets.py scripted trained --small", "| trained, over seeds |"),
         ("teams.py two-step penalty trap spread logs --small --seeds 0", "| cfcql(alpha=1) | 0 | -"),
         ("varying_teams.py resource spread --small", "| spread, 6 agents |"),
+        ("steering.py --small --plot c.png", "| tree-search, mc-value | "),
         ("control.py ppo sac --small", "times as fast"),
         ("demonstrations.py counts:2 tabular-mamql:2 --small", "| 0.22 | 0.24 | met |"),
         ("learning.py short.toml 0", "exploitability: 0.4583 -> "),

@@ -151,8 +151,9 @@ def test_training_goes_on_when_some_calls_fail(tmp_path):
     assert min(metrics["failed_branches"], metrics["examples"]) > 0
 
 
-def test_the_recipe_resumes_exactly(tmp_path):
-    assert_resumes_exactly(tmp_path, "tic-tac-toe-step-q", SHORT)
+@pytest.mark.parametrize("name", ["tic-tac-toe-step-q", "maze-step-q"])
+def test_a_recipe_resumes_exactly(tmp_path, name):
+    assert_resumes_exactly(tmp_path, name, SHORT)
 
 
 @pytest.fixture(scope="module")
