@@ -21,5 +21,4 @@ class MCValue(Regressing):
     gamma: Discount = 1.0
 
     def examples(self, logs: list[list[Logged]]) -> Labelled:
-        found = [(decision.query, total) for own in logs for decision, total in to_come(own, self.gamma)]
-        return Labelled(self.scorer, [(q.first(n), total) for q, total in found for n in range(len(q.moves) + 1)])
+        return Labelled(self.scorer, [(x.query, total) for own in logs for x, total in to_come(own, self.gamma)])

@@ -41,16 +41,21 @@ class Asked:
 
 
 class Labelled:
-    """Queries with fixed targets."""
+    """Queries with fixed targets. A target also holds for the same query with fewer of its moves, down to V."""
 
     def __init__(self, scorer: ValueModel, examples: Sequence[tuple[Query, float]]) -> None:
-        self._asked = Asked(scorer, [query for query, _ in examples])
-        self._targets = torch.tensor([target for _, target in examples], dtype=torch.float64)
+        shorter = [(query.first(n), target) for query, target in examples for n in range(len(query.moves) + 1)]
+        self._asked = Asked(scorer, [query for query, _ in shorter])
+        self._targets = torch.tensor([target for _, target in shorter], dtype=torch.float64)
+        self._sizes = np.array([len(query.moves) + 1 for query, _ in examples])
+        self._starts = np.cumsum(self._sizes) - self._sizes
 
     def __len__(self) -> int:
-        return len(self._targets)
+        return len(self._sizes)
 
-    def loss(self, rows: Ints) -> Tensor:
+    def loss(self, examples: Ints) -> Tensor:
+        sizes = self._sizes[examples]
+        rows = np.repeat(self._starts[examples] - np.cumsum(sizes) + sizes, sizes) + np.arange(sizes.sum())
         return (self._asked(rows) - self._targets[rows]).square().mean()
 
 
