@@ -178,7 +178,7 @@ def _entry(kind: str, name: str) -> dict[str, Any]:
     parameters = {
         key: "required" if default is _REQUIRED else default
         for key, default in (_defaults(cls) | preset).items()
-        if key != "game" or kind == "game"  # a policy is handed its game
+        if (key, kind) != ("base", "scorer") and (key != "game" or kind == "game")  # these are handed over
     }
     summary = PRESETS[kind][name][1] if preset else (inspect.getdoc(cls) or "").partition("\n")[0]
     return {"name": name, "summary": summary, "parameters": parameters}

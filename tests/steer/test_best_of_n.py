@@ -78,8 +78,8 @@ def test_one_try_is_the_base_move_for_move():
 @pytest.mark.parametrize(("game", "seed"), [*product(["kuhn", "stopping"], range(4))])
 def test_with_exact_q_it_is_never_worse_than_its_base(game, seed):
     base, *others = (Whim(seed + 10 * seat) for seat, _ in enumerate(sparring.load_game(game).agents))
-    scorer = load_scorer({"kind": "exact-q", "policy": base, "others": [None, *others][-1]}, sparring.load_game(game))
-    values = [sparring.exploit(game, steered(base, scorer.scorer, n), *others).values["player_0"] for n in (1, 2, 8)]
+    scorer = {"kind": "exact-q", "others": [None, *others][-1]}
+    values = [sparring.exploit(game, steered(base, scorer, n, game), *others).values["player_0"] for n in (1, 2, 8)]
     assert values[0] == pytest.approx(sparring.exploit(game, base, *others).values["player_0"])
     assert values[0] < values[1] < values[2]
 

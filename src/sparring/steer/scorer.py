@@ -62,9 +62,15 @@ class Found(NamedTuple):
     games: Sequence[str] = ()
 
 
-def load_scorer(spec: Any, game: Game | None, *, any_game: bool = False) -> Found:
-    """From a name such as `majority`, a run such as `RUN@best`, a table, or a scorer itself."""
-    offered, known = {"any_game": any_game, **({} if game is None else {"game": game})}, catalogue.names("scorer")
+def load_scorer(spec: Any, game: Game | None, *, any_game: bool = False, base: Any = None) -> Found:
+    """From a name such as `majority`, a run such as `RUN@best`, a table, or a scorer itself.
+
+    A class is handed the `game`, `any_game` and the `base` policy if it asks for them.
+    """
+    offered, known = (
+        {"any_game": any_game, "base": base, **({} if game is None else {"game": game})},
+        catalogue.names("scorer"),
+    )
     named = isinstance(spec, str) and spec.partition("(")[0].partition(":")[0] in known
     if named or not isinstance(spec, str | Path) or not (checkpoint := find_checkpoint(str(spec))):
         if not named and isinstance(spec, str) and "/" in spec and ":" not in spec and not spec.endswith(".toml"):

@@ -48,7 +48,7 @@ class Steered:
         self.trained_on = [*games] or ([name_of(self.game)] if self.game else [])
 
     def find_scorer(self) -> Found:
-        return load_scorer(self.scorer, self.game, any_game=self.any_game)
+        return load_scorer(self.scorer, self.game, any_game=self.any_game, base=self.policy)
 
     def scored(self, ballots: list[Ballot]) -> list[list[float]]:
         scores = [[*map(float, row)] for row in self.judge.scores(ballots)] if ballots else []

@@ -20,15 +20,17 @@ class ExactQ:
     It reads only the view: states that look the same are averaged by how often they come up.
 
     Attributes:
-        policy: Plays the scored agent's seat. Give it the base.
+        policy: Plays the scored agent's seat. By default the base.
         others: Plays the other seats. By default the same.
     """
 
     by_move = True
 
-    def __init__(self, policy: Any = "random", others: Any = None, max_states: int = MAX_STATES, *, game: Any) -> None:
+    def __init__(
+        self, policy: Any = None, others: Any = None, max_states: int = MAX_STATES, *, game: Any, base: Any = None
+    ) -> None:
         self.policy, self.others, self.max_states = policy, others, max_states
-        self._graph, own = GameGraph(game, max_states), load_policy(policy, game)
+        self._graph, own = GameGraph(game, max_states), load_policy(policy or base or "random", game)
         rest = own if others is None else load_policy(others, game)
         self._q: dict[tuple[str, View], dict[str, float]] = {}
         self._v: dict[tuple[str, View], float] = {}
@@ -40,6 +42,10 @@ class ExactQ:
 
     def values(self, requests: Sequence[Request]) -> list[float]:
         return [self._v[self._key(request)] for request in requests]
+
+    def as_table(self) -> dict[str, Any]:
+        named = {"policy": self.policy, "others": self.others, "max_states": self.max_states}
+        return {key: value for key, value in named.items() if value is not None}
 
     def _key(self, request: Request) -> tuple[str, View]:
         if (key := (request.agent, request.view)) not in self._q:
