@@ -94,7 +94,7 @@ def weights_at_each_check(potentials, **settings):
 
 
 def test_the_weights_of_the_authors_code():
-    for case in reference_cases("amc-weights"):
+    for case in reference_cases("rating/amc-weights"):
         lines = case["input"]["particles"]
         potentials = [
             [
