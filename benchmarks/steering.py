@@ -54,7 +54,8 @@ def retries(episodes, seed):
     """The calls and the return of the best of 1, 2, ... episodes from the same start."""
     results = sparring.play(GAME, BASE, episodes=episodes * MOST_RETRIES, group_size=MOST_RETRIES, seed=seed).results
     calls, returns = (results[name].reshape(episodes, MOST_RETRIES) for name in ("decisions", "return"))
-    return calls.cumsum(1).mean(0), np.maximum.accumulate(returns, 1).mean(0)
+    orders = np.concatenate([np.roll(returns, shift, 1) for shift in range(MOST_RETRIES)])  # each comes first once
+    return calls.mean() * np.arange(1, MOST_RETRIES + 1), np.maximum.accumulate(orders, 1).mean(0)
 
 
 def measured(settings, episodes, seed):
