@@ -25,7 +25,7 @@ class Move(NamedTuple):
 
 def rows_for(model: Any, moves: Sequence[Move]) -> tuple[Steps, Ints]:
     """A table that the model can `score`, and which move each of its positions belongs to."""
-    rows = []
+    rows = list[dict[str, Any]]()
     for agent, view, action in moves:
         followed = model.follow(Request(view=view, agent=agent), action)
         if followed.truncated:

@@ -91,7 +91,7 @@ class NetworkLearner(ABC):
                 f"The learner {self._name} needs rewards, and the data has none. Add --column reward=NAME."
             )
         self.data, self.held_out = (
-            steps and check_agents(self.trajectories(steps), lesson) for steps in (lesson.data, lesson.held_out)
+            check_agents(self.trajectories(x), lesson) if x else None for x in (lesson.data, lesson.held_out)
         )
 
     def attach(self, policy: Any, updates: int) -> None:

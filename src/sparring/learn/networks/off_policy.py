@@ -54,7 +54,7 @@ class OffPolicy(NetworkLearner):
     def attach(self, policy: Any, updates: int) -> None:
         if self.team:
             self.require_team()
-        self.replay, self.logged = Replay(self.buffer), self.data and self.transitions(self.data)
+        self.replay, self.logged = Replay(self.buffer), self.transitions(self.data) if self.data else None
         if self.data and not self.logged:
             raise SparringError("No row of the data says what came next. A truncated row needs `next_features`.")
         super().attach(policy, updates)
