@@ -10,8 +10,9 @@ from sparring.learn.learner import Lesson
 from sparring.learn.networks.learner import SETTINGS
 from sparring.learn.scoring.logs import trajectories
 from sparring.policies import Decision, Request, load_policy
+from sparring.policies.budget import spending_limit
 from sparring.policies.candidates import distinct, propose, usable
-from sparring.policies.loading import label
+from sparring.policies.loading import describe_policy, label
 from sparring.seeds import derive
 from sparring.steer.likelihood import Move, rows_for
 from sparring.steer.scorer import Ballot
@@ -44,6 +45,7 @@ class DigiQActor(FromData):
             raise SparringError(f"The teacher {label(self.teacher)} has no scorer with values. Name a run of digi-q.")
         if isinstance(self.policy, Steered):
             raise SparringError("digi-q-actor trains a plain policy. Use hf:NAME, network or trainable-table.")
+        self.teacher = describe_policy(teacher, self.teacher)  # so that a resumed run has the same checkpoint
         ballots, best = self._ballots(teacher, steps, lesson), dict[int, Move]()
         values = teacher.judge.values([ballot.request for ballot in ballots])
         for row, ((request, own), q, v) in enumerate(zip(ballots, teacher.scored(ballots), values, strict=True)):
@@ -69,7 +71,8 @@ class DigiQActor(FromData):
             Request(view=x.view, agent=x.agent, episode=row, seed=derive(lesson.seed, "actor", row))
             for row, x in enumerate(made)
         ]
-        tries = propose([teacher.policy] * len(made), requests, self.n - 1) if self.n > 1 else [[]] * len(made)
+        with spending_limit(getattr(lesson.referee, "max_cost", None)):  # the run's own limit starts only later
+            tries = propose([teacher.policy] * len(made), requests, self.n - 1) if self.n > 1 else [[]] * len(made)
         return [
             Ballot(request, distinct(usable([Decision(x.action), *own], x.view)))
             for x, request, own in zip(made, requests, tries, strict=True)

@@ -1,0 +1,50 @@
+import pytest
+from numpy.testing import assert_allclose
+
+import sparring
+from sparring import Steps
+from sparring.learn.scoring.qlass import QLASS, backed_up, scaled
+from sparring.play.plans import Referee, plan
+from sparring.play.tree import Explorer
+from sparring.policies.loading import load_seats
+from tests.helpers import reference_cases
+from tests.networks.toys import assert_resumes_exactly
+
+
+def test_the_reference_labels():
+    for case in reference_cases("rating/qlass-labels"):
+        q = backed_up(case["input"]["parent"], case["input"]["reward"], **case["params"])[1:]
+        assert_allclose([q, scaled(q)], [case["expected"]["q"], case["expected"]["label"]], atol=1e-8)
+
+
+def test_the_best_child_is_backed_up_even_if_it_loses():
+    assert backed_up([-1, 0, 1, 1, 0], [0, 1, -4, -2, 3], 0.5) == [1.5, 0, -4, -2, 3]
+    assert scaled([0, -4, 4]) == [0.5, 0, 1]
+    assert scaled([1, 1]) == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "leaves"),
+    [
+        ({"depth": 1}, 2),
+        ({"depth": 3}, 6),  # the root has 2 rollouts, and each new child one more, down to that depth
+        ({"depth": 3, "success": -1, "min_depth": 0}, 8),  # all of every chain is expanded
+        ({"depth": 3, "success": -1, "min_depth": 0, "rollouts": 7}, 7),
+    ],
+)
+def test_which_nodes_are_expanded(settings, leaves):
+    game, explorer = sparring.load_game("maze(moves=3)"), Explorer(Referee())
+    [root] = explorer.plant(plan([(game, load_seats(["random"], game))], 1, 1, 0), game.agents)
+    QLASS(**settings).grow(explorer, [root])
+    assert sum(node.ended for node in root.family()) == leaves
+
+
+def test_it_learns_the_maze_and_resumes_exactly(tmp_path):
+    run = sparring.train(
+        "maze-qlass", out=tmp_path / "run", settings={"updates": 3, "episodes": 6, "evaluate.every": 3}
+    )
+    assert run.history[0]["score"] < 0.25 < 0.45 < run.metrics["score"]
+    settings = {"game": "two-step", "policy.scorer": "value-model(model=network)", "learner.nodes": 3}
+    settings |= {"updates": 3, "episodes": 2, "learner.gradient_steps": 2, "evaluate.every": 0}
+    [last] = (assert_resumes_exactly(tmp_path, "maze-qlass", settings).path / "steps").iterdir()
+    assert len(Steps.read(last)) == 2 * 3
