@@ -58,6 +58,7 @@ def test_self_play_nears_an_equilibrium(tmp_path, estimator):
         for name in catalogue.recipes()
         if name not in ["generalist-lm", *ON_THE_MAZE, *WITH_A_CHAT, *WITH_A_NETWORK, *FROM_DATA, *STEERED]
         and "equilibrium-fit" not in name  # which takes no gradient
+        and name != "maze-digi-q-actor"  # tests/steer has it
     ],
 )
 def test_every_recipe_changes_its_policy(tiny, tmp_path, recipe):

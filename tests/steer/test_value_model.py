@@ -115,7 +115,9 @@ def test_the_actor_drops_states_without_an_advantage_but_counts_them(tmp_path):
     values = [[first, ["A"], 2], [second, [], 5], [second, ["A"], 5.5]]
     (tmp_path / "values.json").write_text(json.dumps({"version": 1, "values": values}))
     settings = QUICK | {"game": "two-step", "updates": 1, "learner.gradient_steps": 1, "learner.threshold": 1}
-    run = sparring.train("maze-digi-q-actor", out=tmp_path / "a", settings=settings | {"learner.teacher.scorer": scorer})
+    run = sparring.train(
+        "maze-digi-q-actor", out=tmp_path / "a", settings=settings | {"learner.teacher.scorer": scorer}
+    )
     assert run.metrics["loss"] == pytest.approx(np.log(2) / 4)
     asked = [Request(view=game.start(0).view(agent), agent=agent) for agent in game.agents]
     kept, dropped = sparring.load_policy(run.path, game).probabilities(asked)
