@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import sparring
 from sparring.cli.app import app
 from sparring.learn.config import Config
-from tests.helpers import FROM_DATA, REAL_MODEL, ROOT, WITH_A_NETWORK, shortened
+from tests.helpers import FROM_DATA, REAL_MODEL, RECIPES, ROOT, STEERED, WITH_A_NETWORK, shortened
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SHORT = {"updates": 2, "episodes": 16, "evaluate.episodes": 4}
@@ -33,7 +33,13 @@ def run_command(line, model):
                 settings = shortened(arguments[1])
             if arguments[1] in FROM_DATA:
                 settings = {"updates": 1, "learner.gradient_steps": 1, "data.episodes": 4, "evaluate.every": 0}
-            if "-lm" in arguments[1]:
+            if arguments[1] in STEERED:
+                settings = (
+                    settings
+                    | {"episodes": 4}
+                    | ({"data.episodes": 20} if "data.policy" in RECIPES[arguments[1]] else {})
+                )
+            elif "-lm" in arguments[1]:
                 settings = settings | {"policy.model": model, "policy.layers": 2, "policy.max_new_tokens": 8}
             arguments += [f"--set={key}={value}" for key, value in settings.items()]
         result = CliRunner().invoke(app, arguments, catch_exceptions=False)

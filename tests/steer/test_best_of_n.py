@@ -178,6 +178,7 @@ def test_the_progress_advantage_is_a_runs_change_in_log_probability(tmp_path):
     [
         ("random", "majorty", "Did you mean 'majority'"),
         ("random", "runs/absent", "no run folder runs/absent"),
+        ("random", "", "Unknown scorer ''"),
         ("random", 3, "not a scorer"),
         ("random", Liking({"pass": 0, "bet": float("nan")}), "a number for each candidate"),
         ("random", "log-ratio:cfr", "cfr cannot score moves"),

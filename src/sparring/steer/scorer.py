@@ -72,7 +72,7 @@ def load_scorer(spec: Any, game: Game | None, *, any_game: bool = False, base: A
         catalogue.names("scorer"),
     )
     named = isinstance(spec, str) and spec.partition("(")[0].partition(":")[0] in known
-    if named or not isinstance(spec, str | Path) or not (checkpoint := find_checkpoint(str(spec))):
+    if named or not (spec and isinstance(spec, str | Path)) or not (checkpoint := find_checkpoint(str(spec))):
         if not named and isinstance(spec, str) and "/" in spec and ":" not in spec and not spec.endswith(".toml"):
             raise SparringError(f"There is no run folder {spec} to take a scorer from.")
         if not hasattr(scorer := catalogue.build("scorer", spec, **offered), "scores"):

@@ -9,6 +9,7 @@ from sparring.exact.graph import MAX_STATES, GameGraph
 from sparring.exact.values import reach_of, state_values
 from sparring.games import View
 from sparring.policies import Request, load_policy
+from sparring.policies.loading import describe_policy
 from sparring.steer.scorer import Ballot
 
 _SLIP = 1e-9  # so that a view which the policy never reaches has a value too
@@ -32,6 +33,7 @@ class ExactQ:
         self.policy, self.others, self.max_states = policy, others, max_states
         self._graph, own = GameGraph(game, max_states), load_policy(policy or base or "random", game)
         rest = own if others is None else load_policy(others, game)
+        self._players = {"policy": own, "others": rest}
         self._q: dict[tuple[str, View], dict[str, float]] = {}
         self._v: dict[tuple[str, View], float] = {}
         for seat, agent in enumerate(game.agents):
@@ -44,8 +46,9 @@ class ExactQ:
         return [self._v[self._key(request)] for request in requests]
 
     def as_table(self) -> dict[str, Any]:
-        named = {"policy": self.policy, "others": self.others, "max_states": self.max_states}
-        return {key: value for key, value in named.items() if value is not None}
+        given = {key: spec for key in ("policy", "others") if (spec := getattr(self, key)) is not None}
+        tables = {key: describe_policy(self._players[key], spec) for key, spec in given.items()}
+        return {**tables, "max_states": self.max_states}
 
     def _key(self, request: Request) -> tuple[str, View]:
         if (key := (request.agent, request.view)) not in self._q:
