@@ -22,7 +22,7 @@ setting, a group of one gets 0, or with `raw` is taken to have mean 0 and std 1,
 
 def entry_text(kind, entry):
     name = entry["name"]
-    built = catalogue.parse(kind, name)[0] if kind == "scorer" else catalogue.build(kind, name)
+    built = catalogue.parse(kind, name)[0] if kind in ("learner", "scorer") else catalogue.build(kind, name)
     if name in PRESETS.get(kind, {}):
         text = f"{entry['summary']}\n\nIt is `{PRESETS[kind][name][0]}`."
     else:
