@@ -9,6 +9,7 @@ from sparring.exact.graph import MAX_STATES, GameGraph
 from sparring.exact.values import reach_of, state_values
 from sparring.games import View
 from sparring.policies import Request, load_policy
+from sparring.policies.loading import describe_policy
 from sparring.steer.scorer import Ballot
 
 _SLIP = 1e-9  # so that a view which the policy never reaches has a value too
@@ -20,16 +21,19 @@ class ExactQ:
     It reads only the view: states that look the same are averaged by how often they come up.
 
     Attributes:
-        policy: Plays the scored agent's seat. Give it the base.
+        policy: Plays the scored agent's seat. By default the base.
         others: Plays the other seats. By default the same.
     """
 
     by_move = True
 
-    def __init__(self, policy: Any = "random", others: Any = None, max_states: int = MAX_STATES, *, game: Any) -> None:
+    def __init__(
+        self, policy: Any = None, others: Any = None, max_states: int = MAX_STATES, *, game: Any, base: Any = None
+    ) -> None:
         self.policy, self.others, self.max_states = policy, others, max_states
-        self._graph, own = GameGraph(game, max_states), load_policy(policy, game)
+        self._graph, own = GameGraph(game, max_states), load_policy(policy or base or "random", game)
         rest = own if others is None else load_policy(others, game)
+        self._players = {"policy": own, "others": rest}
         self._q: dict[tuple[str, View], dict[str, float]] = {}
         self._v: dict[tuple[str, View], float] = {}
         for seat, agent in enumerate(game.agents):
@@ -40,6 +44,11 @@ class ExactQ:
 
     def values(self, requests: Sequence[Request]) -> list[float]:
         return [self._v[self._key(request)] for request in requests]
+
+    def as_table(self) -> dict[str, Any]:
+        given = {key: spec for key in ("policy", "others") if (spec := getattr(self, key)) is not None}
+        tables = {key: describe_policy(self._players[key], spec) for key, spec in given.items()}
+        return {**tables, "max_states": self.max_states}
 
     def _key(self, request: Request) -> tuple[str, View]:
         if (key := (request.agent, request.view)) not in self._q:
