@@ -20,6 +20,24 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SHORT = {"updates": 2, "episodes": 16, "evaluate.episodes": 4}
 
 
+def cut_short(arguments, model):
+    settings = {"updates": 3} if "--resume" in arguments else SHORT
+    if arguments[1] in WITH_A_NETWORK:
+        settings = shortened(arguments[1])
+    if arguments[1] in FROM_DATA:
+        settings = {"updates": 1, "learner.gradient_steps": 1, "data.episodes": 4, "evaluate.every": 0}
+    if arguments[1] == "shop-step-q-lm":
+        settings = {"updates": 1, "episodes": 2, "learner.gradient_steps": 1, "evaluate.every": 0}
+        settings |= {"policy.base": "random", "policy.scorer.model": f"hf:{model}(layers=1)"}
+    elif arguments[1] in STEERED:
+        settings = (
+            settings | {"episodes": 4} | ({"data.episodes": 20} if "data.policy" in RECIPES[arguments[1]] else {})
+        )
+    elif "-lm" in arguments[1]:
+        settings = settings | {"policy.model": model, "policy.layers": 2, "policy.max_new_tokens": 8}
+    return settings
+
+
 def run_command(line, model):
     program, *arguments = shlex.split(line.replace(REAL_MODEL, model), comments=True)
     if program == "make":  # `make test` is what runs this, so only Sparring's own commands are followed
@@ -28,23 +46,7 @@ def run_command(line, model):
             run_command(command, model)
     elif program == "sparring":
         if arguments[0] == "train":
-            settings = {"updates": 3} if "--resume" in arguments else SHORT
-            if arguments[1] in WITH_A_NETWORK:
-                settings = shortened(arguments[1])
-            if arguments[1] in FROM_DATA:
-                settings = {"updates": 1, "learner.gradient_steps": 1, "data.episodes": 4, "evaluate.every": 0}
-            if arguments[1] == "shop-step-q-lm":
-                settings = {"updates": 1, "episodes": 2, "learner.gradient_steps": 1, "evaluate.every": 0}
-                settings |= {"policy.base": "random", "policy.scorer.model": f"hf:{model}(layers=1)"}
-            elif arguments[1] in STEERED:
-                settings = (
-                    settings
-                    | {"episodes": 4}
-                    | ({"data.episodes": 20} if "data.policy" in RECIPES[arguments[1]] else {})
-                )
-            elif "-lm" in arguments[1]:
-                settings = settings | {"policy.model": model, "policy.layers": 2, "policy.max_new_tokens": 8}
-            arguments += [f"--set={key}={value}" for key, value in settings.items()]
+            arguments += [f"--set={key}={value}" for key, value in cut_short(arguments, model).items()]
         result = CliRunner().invoke(app, arguments, catch_exceptions=False)
         assert result.exit_code == 0, result.output
     elif program == "python":  # test_benchmarks.py runs these
