@@ -21,19 +21,19 @@ class Lesson(NamedTuple):
         agents: The seats that its policy plays.
         data, held_out: Their rows of the recipe's `data`.
         rewarded: False if those came without rewards.
-        plans: The episodes of an update, counted from 0, for a learner that plays them in its own way.
         resets: Episodes begin at the data's states, so it has a use even for a learner that does not read it.
+        plans: The episodes of an update, counted from 0, for a learner that plays them in its own way.
     """
 
     games: Sequence[Game]
     agents: Sequence[str]
     seed: int
-    plans: Callable[[int], list[Plan]]
-    referee: Referee
     data: Steps | None = None
     held_out: Steps | None = None
     rewarded: bool = True
     resets: bool = False
+    plans: Callable[[int], list[Plan]] = lambda update: []
+    referee: Referee = Referee()
 
 
 class Learner(Protocol):

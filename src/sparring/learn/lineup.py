@@ -170,7 +170,7 @@ class Lineup:
         )
         agents = [agent for agent in seats if self._role_of.get(agent, MAIN) == name]
         config, seed = self._config, derive(self._config.seed, "learner", name)
-        lesson = Lesson(self._games, agents, seed, self._plans, config, resets=bool(config.resets))
+        lesson = Lesson(self._games, agents, seed, resets=bool(config.resets), plans=self._plans, referee=config)
         return self._data.lesson(lesson) if self._data else lesson
 
     def _plans(self, update: int) -> list[Plan]:
