@@ -188,3 +188,9 @@ def test_the_progress_advantage_is_a_runs_change_in_log_probability(tmp_path):
 def test_refusals(base, scorer, message):
     with pytest.raises(SparringError, match=message):
         sparring.play("kuhn", steered(base, scorer, 9, "kuhn"))
+
+
+def test_rounding_between_a_model_and_its_reference_decides_nothing():
+    scorer = load_scorer("log-ratio", None).scorer
+    scorer.learnt.assign("a", VIEW.observation, "c", 1e-4)
+    assert steered(Fixed(), scorer, 5).probabilities(requests(1))[0] == pytest.approx(CHANCES)

@@ -22,6 +22,8 @@ from sparring.tables.table import Floats
 if TYPE_CHECKING:
     from torch import Tensor
 
+_ROUNDING = 1e-3  # two copies of one model differ by less, which must not decide between moves
+
 
 @dataclass(eq=False, config=STRICT)
 class LogRatio:
@@ -61,7 +63,8 @@ class LogRatio:
         return [[found[move] for move in own] for own in moves]
 
     def q(self, moves: Sequence[Move]) -> Floats:
-        return self.beta * (logprobs(self.learnt, moves) - logprobs(self.frozen, moves))
+        ratios = logprobs(self.learnt, moves) - logprobs(self.frozen, moves)
+        return self.beta * ratios * (abs(ratios) > _ROUNDING)
 
     def forget(self) -> None:
         forget(self.learnt)
