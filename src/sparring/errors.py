@@ -9,10 +9,10 @@ from pathlib import Path
 from traceback import extract_tb
 
 _EXTRAS = {
-    **dict.fromkeys(("peft", "safetensors", "torch", "transformers"), "train"),
+    **dict.fromkeys(("accelerate", "peft", "safetensors", "torch", "transformers"), "train"),
     **dict.fromkeys(("gymnasium", "mpe2", "pettingzoo", "pygame", "textarena"), "envs"),
     "openai": "api",
-    "trl": "trl",
+    **{name: name for name in ("ray", "tensorboard", "trl", "wandb")},
 }
 
 

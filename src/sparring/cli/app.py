@@ -5,7 +5,6 @@ import gc
 import io
 import logging
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -18,13 +17,13 @@ from sparring.cli.check import check
 from sparring.cli.compare import compare
 from sparring.cli.credit import credit
 from sparring.cli.eval import evaluate
-from sparring.cli.options import Columns, Force, GameName, Json, MaxCost, PolicyNames, Settings, parse_columns
+from sparring.cli.options import GameName, Json, PolicyNames
 from sparring.cli.play import play
 from sparring.cli.population import population
 from sparring.cli.probe import probe
 from sparring.cli.rate import rate
+from sparring.cli.train import train
 from sparring.errors import SparringError, extras_explained
-from sparring.specs import parse_assignment
 
 app = typer.Typer(
     help="Train agents by self-play, and check the result against exact answers.",
@@ -35,32 +34,7 @@ app = typer.Typer(
 )
 
 
-@app.command()
-def train(
-    recipe: Annotated[str | None, typer.Argument(help="A name from `sparring list recipes`, or a TOML file.")] = None,
-    out: Annotated[Path | None, typer.Option("--out", "-o", help="The folder of the new run.")] = None,
-    settings: Settings = None,
-    columns: Columns = None,
-    seed: Annotated[int | None, typer.Option(help="Short for --set seed=N.")] = None,
-    resume: Annotated[Path | None, typer.Option(help="Go on with the run in this folder.")] = None,
-    max_cost: MaxCost = None,
-    force: Force = False,
-    as_json: Json = False,
-) -> None:
-    """Train a policy by self-play, or from data."""
-    changes = dict(map(parse_assignment, settings or ())) | ({} if max_cost is None else {"max_cost": max_cost})
-    names = parse_columns(columns)
-    with display.exit_if_interrupted(), display.training_progress() as progress:
-        trained = sparring.train(
-            recipe, out=out, settings=changes, columns=names, seed=seed, resume=resume, force=force, progress=progress
-        )
-    if as_json:
-        display.print_json(trained.metrics)
-        return
-    display.print_training(trained.history)
-    display.print_text(f"Run: {trained.path}\nReport: {trained.path / 'report.html'}")
-
-
+app.command()(train)
 app.command()(play)
 app.command()(check)
 app.command("eval")(evaluate)

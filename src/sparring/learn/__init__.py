@@ -1,7 +1,8 @@
 """The training loop, its learners and their losses, and what trains repeatedly: comparisons and probes."""
 
-from sparring.learn.command import Trained, train
+from sparring.learn.command import train
 from sparring.learn.comparison import compare
+from sparring.learn.job import Trained
 from sparring.learn.probing import Meeting, Probed, probe
 from sparring.runs.summary import Compared
 

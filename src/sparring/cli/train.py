@@ -1,0 +1,34 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import sparring
+from sparring.cli import display
+from sparring.cli.options import Columns, Force, Json, MaxCost, Settings, parse_columns
+from sparring.specs import parse_assignment
+
+
+def train(
+    recipe: Annotated[str | None, typer.Argument(help="A name from `sparring list recipes`, or a TOML file.")] = None,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="The folder of the new run.")] = None,
+    settings: Settings = None,
+    columns: Columns = None,
+    seed: Annotated[int | None, typer.Option(help="Short for --set seed=N.")] = None,
+    resume: Annotated[Path | None, typer.Option(help="Go on with the run in this folder.")] = None,
+    max_cost: MaxCost = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Train a policy by self-play, or from data."""
+    changes = dict(map(parse_assignment, settings or ())) | ({} if max_cost is None else {"max_cost": max_cost})
+    names = parse_columns(columns)
+    with display.exit_if_interrupted(), display.training_progress() as progress:
+        trained = sparring.train(
+            recipe, out=out, settings=changes, columns=names, seed=seed, resume=resume, force=force, progress=progress
+        )
+    if as_json:
+        display.print_json(trained.metrics)
+        return
+    display.print_training(trained.history)
+    display.print_text(f"Run: {trained.path}\nReport: {trained.path / 'report.html'}")

@@ -1,0 +1,73 @@
+"""A run from beginning to end: take its folder, train, and write what is left to write."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sparring.errors import SparringError
+from sparring.learn.config import check_unchanged, configure, read_recipe
+from sparring.learn.loop import Loop, Progress
+from sparring.policies import Policy
+from sparring.policies.api.address import refuse_keys
+from sparring.report.page import write_report
+from sparring.runs import Run
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A finished run.
+
+    Attributes:
+        path: Its folder, which names its policy wherever one is accepted.
+        history: One row of metrics for each update, from update 0 on.
+        policy: The trained policy, still in memory.
+    """
+
+    path: Path
+    history: list[dict[str, Any]]
+    policy: Policy
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The last row."""
+        return self.history[-1]
+
+    def __repr__(self) -> str:
+        return f"Trained(path={str(self.path)!r}, metrics={self.metrics})"
+
+
+def start_run(recipe: Any, run: Run, settings: Mapping[str, Any], progress: Progress, *, force: bool) -> Trained:
+    config = configure(read_recipe(recipe), settings, "The recipe" if isinstance(recipe, Mapping) else str(recipe))
+    run.check_free(force=force)
+    loop = Loop(config)
+    refuse_keys(loop.resolved)  # this also has what the games' own files say
+    with run.locked():
+        run.check_free(force=force)  # again, as loading a model takes a while
+        run.clear()
+        return _finish(loop, run, progress)
+
+
+def resume_run(run: Run, settings: Mapping[str, Any], progress: Progress) -> Trained:
+    config = configure(run.config(), settings, str(run.path / "config.toml"))
+    with run.locked():
+        last = run.checkpoint() if run.checkpoints() else None
+        if last:
+            check_unchanged(config, last.manifest["config"], run.path)
+            if config.updates < last.update:
+                raise SparringError(
+                    f"{run.path} has done {last.update} updates, so updates cannot be {config.updates}."
+                )
+        loop = Loop(config, last)
+        run.rewind(last.update if last else -1)
+        return _finish(loop, run, progress)
+
+
+def _finish(loop: Loop, run: Run, progress: Progress) -> Trained:
+    run.write_config(loop.resolved)
+    if loop.data and not run.checkpoints():
+        loop.data.write(run.data)
+    loop.run(run, progress)
+    loop.write_reward(run)
+    write_report(run, loop.games)
+    return Trained(run.path, run.metrics(), loop.policy)
