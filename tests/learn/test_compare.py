@@ -54,7 +54,7 @@ def signal_at(done, number=signal.SIGINT):
 def _blank_run_reports():
     """Drawing a run's own report takes far longer than training it does here."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sparring.learn.command.write_report", lambda run, games: run.report.touch())
+        patch.setattr("sparring.learn.job.write_report", lambda run, games: run.report.touch())
         yield
 
 
