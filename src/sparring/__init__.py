@@ -1,4 +1,4 @@
-"""Train agents by self-play in multi-agent games, and check the result against exact answers."""
+"""Train, steer and rate agents in multi-turn, multi-agent games, and check the result against exact answers."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from sparring.policies import Decision, Policy, Request, load_policy
     from sparring.rate import rate
     from sparring.tables import Results, Steps
+
+__version__ = "0.1.0"
 
 # `sparring.list` and `sparring.eval` are public too. They are left out so that a star import hides no builtin.
 __all__ = [

@@ -26,12 +26,26 @@ from sparring.cli.train import train
 from sparring.errors import SparringError, extras_explained
 
 app = typer.Typer(
-    help="Train agents by self-play, and check the result against exact answers.",
+    help="Train, steer and rate agents in multi-turn games, and check the result against exact answers.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        display.print_text(f"sparring {sparring.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _shared(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Holds the flags that come before a command."""
 
 
 app.command()(train)

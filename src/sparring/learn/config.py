@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -30,7 +30,8 @@ from sparring.runs.folder import VERSION
 from sparring.specs import anchored, assign, flatten
 
 # These do not change what is learnt, so a resumed run may change them.
-FREE_ON_RESUME = ("updates", "checkpoint_every", "steps_every", "evaluate.every", "timeout", "max_cost")
+_STORAGE = ("checkpoint_every", "steps_every", "keep_checkpoints", "keep_steps", "track")
+FREE_ON_RESUME = ("updates", *_STORAGE, "evaluate.every", "timeout", "max_cost")
 
 
 class RoleSettings(BaseModel):
@@ -125,6 +126,8 @@ class Config(Referee):
         resample: Deal a group again, up to this many times, while all of its returns are equal.
         checkpoint_every: Keep a checkpoint after this many updates. The first, best and last are kept anyway.
         steps_every: Store the step table of every so-manieth update, and of the last. 0: only the last.
+        keep_checkpoints, keep_steps: Past so many of those, they are thinned out evenly over the run. 0: never.
+        track: Where the metrics go as well.
     """
 
     game: list[Any] | None = None
@@ -145,6 +148,9 @@ class Config(Referee):
     resample: NonNegativeInt = 0
     checkpoint_every: PositiveInt = 50
     steps_every: NonNegativeInt = 1
+    keep_checkpoints: NonNegativeInt = 10
+    keep_steps: NonNegativeInt = 100
+    track: list[Literal["tensorboard", "wandb"]] = []
     evaluate: EvaluationSettings = EvaluationSettings()
 
     @property
@@ -165,6 +171,11 @@ class Config(Referee):
         if game == []:
             raise ValueError("name at least one game")
         return game if isinstance(game, list | tuple) else [game]
+
+    @field_validator("track", mode="before")
+    @classmethod
+    def _one_name(cls, track: Any) -> Any:
+        return [track] if isinstance(track, str) else track
 
     @model_validator(mode="after")
     def _whole_groups(self) -> Self:

@@ -22,6 +22,7 @@ from sparring.files import (
     writing,
 )
 from sparring.runs.checkpoint import MANIFEST, Checkpoint
+from sparring.runs.thinning import thinned
 from sparring.runs.workspace import Workspace, remove_leftovers
 from sparring.tables import Steps
 from sparring.tables.table import Table
@@ -39,6 +40,7 @@ class Run(Workspace):
         super().__init__(path)
         self.data = self.path / "data.parquet"
         self.reward, self._about_reward = self._reward_files = self.path / "reward.parquet", self.path / "reward.json"
+        self.tensorboard, self.wandb = self.path / "tensorboard", self.path / "wandb"
         self._config = self.path / "config.toml"
         self._metrics = self.path / "metrics.jsonl"
         self._steps = self.path / "steps"
@@ -99,14 +101,19 @@ class Run(Workspace):
         return bool(scores) and len(scores) - 1 - scores.index(max(scores)) >= evaluations
 
     def clear(self) -> None:
-        for path in (self._checkpoints, self._steps, self._metrics, self.data, self.report, *self._reward_files):
+        tables = (self._steps, self._metrics, self.data, *self._reward_files)
+        for path in (self._checkpoints, *tables, self.report, self.tensorboard, self.wandb):
             remove(path)
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         write_text(self._config, f"{_MARK}\n{tomli_w.dumps({'version': VERSION, **config})}")
 
     def write_steps(self, update: int, steps: Steps) -> None:
+        """Store an update's steps, and thin out the earlier ones to `keep_steps`."""
         steps.write(self._steps / f"{update:06}.parquet", force=True)
+        earlier = {int(path.stem): path for path in self.step_files()[:-1]}
+        for dropped in earlier.keys() - thinned(earlier, self.config().get("keep_steps", 0)):
+            remove(earlier[dropped])
 
     def write_reward(self, table: Table, **about: Any) -> None:
         write_json(self._about_reward, {"version": VERSION, **about})
@@ -129,10 +136,16 @@ class Run(Workspace):
             yield Checkpoint(scratch)
 
     def prune(self) -> None:
-        """Keep the checkpoints that were saved to be kept, the best and the last."""
-        best = self.best()
-        for checkpoint in self.checkpoints()[:-1]:
-            if not checkpoint.manifest["keep"] and checkpoint != best:
+        """Thin the regular checkpoints out to `keep_checkpoints`, and drop the others unless they have a use."""
+        saved, config = self.checkpoints(), self.config()
+        if not saved:
+            return
+        last, regular = saved[-1], [c.update for c in saved if c.manifest["keep"] and c.update]
+        kept = thinned(regular, config.get("keep_checkpoints", 0))
+        kept |= {0, config.get("warm_start", {}).get("updates", 0), (self.best() or last).update, last.update}
+        kept |= set(last.read_pool()["checkpoints"] if last.pool.exists() else ())
+        for checkpoint in saved:
+            if checkpoint.update not in kept:
                 remove(checkpoint.path)
 
     def rewind(self, update: int) -> None:
