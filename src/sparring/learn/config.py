@@ -150,7 +150,7 @@ class Config(Referee):
     steps_every: NonNegativeInt = 1
     keep_checkpoints: NonNegativeInt = 10
     keep_steps: NonNegativeInt = 100
-    track: list[Literal["tensorboard", "wandb"]] = []
+    track: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
     evaluate: EvaluationSettings = EvaluationSettings()
 
     @property

@@ -1,0 +1,151 @@
+"""Writes the manual's reference pages from the code: python docs/reference.py"""
+
+import dataclasses
+import inspect
+import json
+import re
+from importlib import import_module
+from pathlib import Path
+
+import typer.main
+
+import sparring
+from sparring import catalogue
+from sparring.built_in import PRESETS
+from sparring.cli.app import app
+
+METHOD_KINDS = ("estimator", "loss", "learner", "scorer", "rating", "schedule")
+PACKAGES = ("", "arena", "bridges", "credit", "exact", "games", "learn", "learn.losses", "play", "rate", "report")
+METHODS = """# Methods
+
+Set an estimator as `learner.estimator` and a loss as `learner.loss`, or give an estimator to `credit`, `audit` or a
+[bridge](bridges.md), with any settings: `"grpo(scale=none)"`. [Which estimator?](estimators.md) compares them. A
+learner is a recipe's `learner.kind`, and those for networks [share some settings](networks.md#what-the-learners-share).
+A rating is the `--method` of [`rate`](rating.md), and a schedule is an [arena's](arena.md).
+
+R is an agent's return in an episode, G_t its return from its t-th decision on, A the advantage, and z GRPO's. A mean
+or std over a group takes one seat's rows, and no formula pools different policies. Where there is a `singleton`
+setting, a group of one gets 0, or with `raw` is taken to have mean 0 and std 1, as in verl. *Claims* are
+[invariances](audit.md#invariances), at the default settings.
+
+This page is made from the catalogue. Each method names its paper, if it has one, and says what it follows: the authors'
+code, another library's, the paper, a summary of it, or our own reading."""
+CATALOGUE = """# Games, policies and recipes
+
+This page is made from the catalogue, which `sparring list` prints. [Games and policies](games-and-policies.md) says how
+to name one with other settings, and leads to each one's guide."""
+COMMANDS = """# Commands
+
+This page is made from the command line's own help. Each command is also a [function](api.md) of the same name.
+Results go to stdout and progress to stderr. Bad input exits with status 2 and one message."""
+API = """# Python API
+
+This page is made from the code. These names are public, and later releases keep them working. Any other is private, even
+without an underscore. `sparring.eval` and `sparring.list` are left out of `__all__`, so that a star import hides no builtin."""
+
+
+def prose(thing):
+    """A docstring as Markdown: its sections become lists, and its papers links."""
+    text, *sections = re.split(r"\n+(?:Attributes|Args|It may also have):\n", inspect.getdoc(thing) or "")
+    for section in sections:
+        items, _, rest = section.partition("\n\n")
+        lines = items.replace("\n        ", " ").splitlines()
+        text += "\n\n" + "\n".join("- `{0}`: {2}".format(*line.strip().partition(": ")) for line in lines)
+        text += f"\n\n{rest}" if rest else ""
+    return re.sub(r"arXiv:(\d+\.\d+)", r"[\g<0>](https://arxiv.org/abs/\1)", text)
+
+
+def entry_text(kind, entry):
+    name, built_here = entry["name"], kind in ("estimator", "loss")  # their needs and claims depend on settings
+    built = catalogue.build(kind, name) if built_here else catalogue.parse(kind, name)[0]
+    preset = PRESETS.get(kind, {}).get(name)
+    text = f"{entry['summary']}\n\nIt is `{preset[0]}`." if preset else prose(built)
+    facts = {"Defaults": [f"{key}={json.dumps(value, default=vars)}" for key, value in entry["parameters"].items()]}
+    if built_here:
+        facts |= {"Needs": getattr(built, "needs", ()), "Claims": getattr(built, "invariances", ())}
+    listed = " ".join(f"{title}: `{', '.join(items)}`." for title, items in facts.items() if items)
+    return f"### `{name}`\n\n{text}\n\n{listed}".strip()
+
+
+def kinds(*names):
+    for kind in names:
+        [(plural, entries)] = sparring.list(kind).items()
+        yield f"## {plural.capitalize()}"
+        yield from (entry_text(kind, entry) for entry in entries)
+
+
+def table(titles, rows):
+    lines = [titles, ["---"] * len(titles), *([cell.replace("|", "\\|") for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def recipes():
+    yield "## Recipes"
+    yield table(["recipe", "trains"], [[f"`{r['name']}`", r["summary"]] for r in sparring.list("recipes")["recipes"]])
+
+
+def commands():
+    for name, command in typer.main.get_command(app).commands.items():
+        rows = []
+        for given in command.params:
+            label = ", ".join(given.opts) if given.param_type_name == "option" else given.name.upper()
+            has_default = isinstance(given.default, str | int | float) and given.default is not False
+            rows.append([f"`{label}`", f"`{given.default}`" if has_default else "", given.help or ""])
+        yield from (f"## `{name}`", command.help, table(["argument", "default", "meaning"], rows))
+
+
+def public_names():
+    """Each public thing once, under its shortest name."""
+    found = {}
+    for package in (import_module(f"sparring.{name}".rstrip(".")) for name in PACKAGES):
+        for name in sorted({*getattr(package, "__all__", ()), *(("eval", "list") if package is sparring else ())}):
+            thing = getattr(package, name)
+            found.setdefault(thing.__wrapped__ if inspect.ismodule(thing) else thing, f"{package.__name__}.{name}")
+    return {name: thing for thing, name in found.items()}
+
+
+def call(function):
+    """The arguments, without the types, which an editor shows better."""
+    bare = [
+        p.replace(annotation=p.empty, default=... if callable(p.default) and p.default is not p.empty else p.default)
+        for p in inspect.signature(function).parameters.values()
+        if p.name not in ("self", "cls")
+    ]
+    return str(inspect.Signature(bare)).replace("Ellipsis", "...")
+
+
+def members(cls):
+    for owner in (base for base in cls.__mro__ if base.__module__.startswith("sparring")):
+        for name, member in vars(owner).items():
+            function = getattr(member, "fget", getattr(member, "func", getattr(member, "__func__", member)))
+            if inspect.isfunction(function) and function.__doc__ and (name == "__call__" or name[0] != "_"):
+                shown = name if hasattr(member, "fget") or hasattr(member, "func") else name + call(function)
+                yield name, f"- `{shown}`: {' '.join(function.__doc__.partition(chr(10) * 2)[0].split())}"
+
+
+def api():
+    for name, thing in public_names().items():
+        yield f"## `{name}`"
+        if inspect.isfunction(thing):
+            yield f"`{name.rpartition('.')[2]}{call(thing)}`"
+        yield prose(thing)
+        if inspect.isclass(thing):
+            fields = getattr(thing, "_fields", ())
+            fields = [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else fields
+            yield f"Fields: `{', '.join(fields)}`." if fields else ""
+            yield "\n".join(reversed(dict(reversed([*members(thing)])).values()))
+
+
+def pages():
+    parts = {
+        "methods.md": [METHODS, *kinds(*METHOD_KINDS)],
+        "catalogue.md": [CATALOGUE, *kinds("game", "policy"), *recipes()],
+        "commands.md": [COMMANDS, *commands()],
+        "api.md": [API, *api()],
+    }
+    return {name: "\n\n".join(filter(None, blocks)) + "\n" for name, blocks in parts.items()}
+
+
+if __name__ == "__main__":
+    for name, text in pages().items():
+        Path(__file__).with_name(name).write_text(text, "utf-8")
