@@ -43,7 +43,7 @@ def after(updates, game, policy=POLICY, **learner):
     learner = loop._lineup.trained[0].learner
     with loop._lineup.learning():
         for update in range(1, updates + 1):
-            learner.update(loop._lanes.next(update)[0])
+            learner.update(loop._source.next(update, {})[0])
     return learner
 
 

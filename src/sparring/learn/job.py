@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from sparring.errors import SparringError
-from sparring.learn.config import check_unchanged, configure, read_recipe
+from sparring.learn.config import Config, check_unchanged, configure, read_recipe
 from sparring.learn.loop import Loop, Progress
 from sparring.policies import Policy
 from sparring.policies.api.address import refuse_keys
 from sparring.report.page import write_report
-from sparring.runs import Run
+from sparring.runs import Checkpoint, Run
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,16 @@ def resume_run(run: Run, settings: Mapping[str, Any], progress: Progress) -> Tra
     with run.locked():
         last = run.checkpoint() if run.checkpoints() else None
         if last:
-            check_unchanged(config, last.manifest["config"], run.path)
-            if config.updates < last.update:
-                raise SparringError(
-                    f"{run.path} has done {last.update} updates, so updates cannot be {config.updates}."
-                )
+            _check_resumable(config, run, last)
         loop = Loop(config, last)
         run.rewind(last.update if last else -1)
         return _finish(loop, run, progress)
+
+
+def _check_resumable(config: Config, run: Run, last: Checkpoint) -> None:
+    check_unchanged(config, last.manifest["config"], run.path)
+    if config.updates < last.update:
+        raise SparringError(f"{run.path} has done {last.update} updates, so updates cannot be {config.updates}.")
 
 
 def _finish(loop: Loop, run: Run, progress: Progress) -> Trained:

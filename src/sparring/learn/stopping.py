@@ -1,11 +1,15 @@
 """Ctrl-C and SIGTERM ask the loop to stop where it can save."""
 
 import logging
+import shlex
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
+
+from sparring.errors import Interrupted, SparringError
+from sparring.runs import Run
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -28,3 +32,24 @@ def stop_requests() -> Iterator[list[int]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def saved_and_stopped(run: Run, update: int, number: int) -> Interrupted:
+    return Interrupted(f"Saved update {update}; {_how_to_resume(run)}", number)
+
+
+@contextmanager
+def resume_explained(run: Run) -> Iterator[None]:
+    """Whatever stops the run says how to go on with it."""
+    try:
+        yield
+    except Interrupted:
+        raise
+    except KeyboardInterrupt:
+        raise Interrupted(f"Stopped. The last checkpoint stands; {_how_to_resume(run)}", signal.SIGINT) from None
+    except SparringError as error:
+        raise SparringError(f"{error} What was saved stands; {_how_to_resume(run)}") from error
+
+
+def _how_to_resume(run: Run) -> str:
+    return f"resume with: sparring train --resume {shlex.quote(str(run.path))}"
