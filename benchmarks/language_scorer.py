@@ -146,7 +146,7 @@ def main():
         options.folder = Path(folder)
         if not (run := options.run or options.folder / "run").exists():
             train(run, options.seed, options.small)
-        scorer = sparring.load_policy(run, GAME).judge
+        scorer = sparring.load_policy(run, GAME).scorer
         for part in options.parts:
             parts[part](scorer, options)
 

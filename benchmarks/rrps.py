@@ -84,10 +84,10 @@ def main():
     for command, work, episodes in (table, bots, 10), (policies, score, 100):
         command.set_defaults(work=work)
         command.add_argument("--episodes", type=int, default=episodes)
-        command.add_argument("--throws", type=int, default=1000)
+        command.add_argument("--rounds", type=int, default=1000)
         command.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    options.work(sparring.load_game(f"rrps(throws={options.throws})"), options)
+    options.work(sparring.load_game(f"rrps(rounds={options.rounds})"), options)
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def compare(game, policies, episodes, seed, run=None):
 
 def maze(seed, small):
     policies = ["particles(n=5)", "particles(n=15)", "particles(n=5, scorer=RUN)", "particles(n=15, scorer=RUN)"]
-    policies += ["particles(n=5, scorer=RUN, steps=[2, 4])", "tree-search(worlds=1, iterations=5, scorer=RUN)"]
+    policies += ["particles(n=5, scorer=RUN, resample_at=[2, 4])", "tree-search(worlds=1, iterations=5, scorer=RUN)"]
     policies += ["tree-search(worlds=1, iterations=5)"]
     settings = {"evaluate.every": 0} | ({"updates": 1, "data.episodes": 4} if small else {})
     with tempfile.TemporaryDirectory() as folder:
@@ -86,7 +86,7 @@ def target(seed, small):
         distances = []
         for n in sizes:
             policy = {"kind": "particles", "base": "random", "scorer": values, "n": n}
-            policy |= {"beta": 1, "steps": [1], "final": "weight"}
+            policy |= {"kl_coef": 1, "resample_at": [1], "final": "weight"}
             letters = sparring.play(game, policy, episodes=episodes, seed=seed).steps["action"]
             drawn = Counter(map("".join, letters.reshape(-1, 2)))
             distances.append(sum(abs(drawn[x] / episodes - mass[x] / sum(mass.values())) for x in mass) / 2)

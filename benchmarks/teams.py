@@ -86,9 +86,9 @@ def trap(options):
         stack.bias0.data[:] = torch.tensor(HABIT).log()
     habit.mkdir(parents=True, exist_ok=True)
     policy.save(habit)
-    heading("alpha", "seed", "exact", "player_0", "player_1", "CPU s")
+    heading("entropy_coef", "seed", "exact", "player_0", "player_1", "CPU s")
     for alpha, seed in product((1, 5, 10, 15), options.seeds):
-        exact, settings = HABIT, {"learner.alpha": alpha, "learner.critic_warmup": 200, "policy.start": str(habit)}
+        exact, settings = HABIT, {"learner.entropy_coef": alpha, "learner.critic_warmup": 8, "policy.start": str(habit)}
         for _ in range(1000):
             exact = softmax(game.payoffs @ exact / alpha)
         run, seconds = train(options, "trap-hasac", f"trap-{alpha}", seed, settings)
@@ -120,8 +120,8 @@ def logs(options):
     print(f"\nThe log's mean return is {np.mean([*played.returns.values()]):.1f}.")
     runs = {}
     for alpha, seed in product((0, 1), options.seeds):
-        settings = {"data.path": played.steps, "learner.alpha": alpha}
-        runs[f"cfcql(alpha={alpha})", seed] = train(options, FROM_LOGS, f"logs-{alpha}", seed, settings)
+        settings = {"data.path": played.steps, "learner.penalty_coef": alpha}
+        runs[f"cfcql(penalty_coef={alpha})", seed] = train(options, FROM_LOGS, f"logs-{alpha}", seed, settings)
     beside_random(options, runs)
 
 

@@ -20,13 +20,20 @@ import sparring
 from sparring.learn.config import read_recipe
 
 SEEN, UNSEEN = (2, 3, 6), (4, 12)
-SAC = {"kind": "sac", "alpha": 1 / 30, "tune_alpha": False, "warmup": 0, "gradient_steps": 12, "batch_size": 256}
+SAC = {
+    "kind": "sac",
+    "entropy_coef": 1 / 30,
+    "tune_entropy_coef": False,
+    "warmup": 0,
+    "gradient_steps": 12,
+    "batch_size": 256,
+}
 PLAIN = {
     "policy": {"kind": "network", "hidden": [32, 32], "seat_input": False},
     "learner": SAC | {"buffer": 1000, "learning_rate": {"start": 2e-3, "end": 0}},
 }
 FINE_TUNING = {"updates": 30, "episodes": 64, "learner.gradient_steps": 8}
-GENTLY = {"critics_first": 12, "learning_rate.start": 5e-4, "critic_rate": 16, "batch_size": 64}  # for MRA
+GENTLY = {"critic_warmup": 12, "learning_rate.start": 5e-4, "critic_rate": 16, "batch_size": 64}  # for MRA
 SMALL = {"updates": 1, "episodes": 3, "learner.gradient_steps": 1, "evaluate.episodes": 2, "max_turns": 2}
 
 

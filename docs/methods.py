@@ -1,11 +1,11 @@
 """Writes methods.md from the catalogue: python docs/methods.py > docs/methods.md"""
 
 import inspect
-import json
 
 import sparring
 from sparring import catalogue
 from sparring.built_in import PRESETS
+from sparring.specs import written_settings
 
 INTRODUCTION = """# Methods
 
@@ -29,9 +29,9 @@ def entry_text(kind, entry):
         text, _, attributes = inspect.getdoc(built).partition("\nAttributes:\n")
         for line in attributes.replace("\n        ", " ").splitlines():
             keys, _, meaning = line.strip().partition(": ")
-            text += f"\n- `{keys}`: {meaning}"
+            text += "" if keys in getattr(built, "internal", ()) else f"\n- `{keys}`: {meaning}"
     facts = {
-        "Defaults": [f"{key}={json.dumps(value, default=vars)}" for key, value in entry["parameters"].items()],
+        "Defaults": written_settings(entry["parameters"]),
         "Needs": getattr(built, "needs", ()),
         "Claims": getattr(built, "invariances", ()),
     }

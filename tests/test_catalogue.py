@@ -8,7 +8,7 @@ import sparring
 from sparring import catalogue
 from sparring.credit import MARS
 from sparring.seeds import derive
-from sparring.specs import parse_value
+from sparring.specs import parse_assignment, parse_value, written_settings
 from tests.helpers import cli
 
 
@@ -33,6 +33,19 @@ def test_ways_to_name_one_thing(spec):
 )
 def test_values(text, value):
     assert parse_value(text) == value
+
+
+def test_every_listed_default_can_be_typed_as_it_is_shown():
+    listed = {(kind, x["name"]): x["parameters"] for kind, entries in sparring.list().items() for x in entries}
+    for parameters in listed.values():
+        given = {key: value for key, value in parameters.items() if value is not None}
+        assert dict(map(parse_assignment, written_settings(given))) == given
+    shown = ", ".join(x for x in written_settings(listed["learners", "qmix"]) if "=" in x)
+    assert 'epsilon={start=1.0, end=0.05, shape="linear", warmup=0}' in shown
+    assert catalogue.build("learner", f"qmix({shown})").epsilon == catalogue.build("learner", "qmix").epsilon
+    assert listed["games", "task"]["scores"] == {"fail": 0, "pass": 1}
+    assert ("policies", "roles") not in listed
+    assert not {"start", "checksum", "team"} & {key for parameters in listed.values() for key in parameters}
 
 
 def test_a_class_or_function_in_a_file_and_a_toml_file(tmp_path):

@@ -160,6 +160,8 @@ CLASSES = {
     },
 }
 
+INTERNAL = {("policy", "roles")}  # only checkpoints use these names
+
 # A method that differs from another only in its settings: what it stands for, and its summary.
 PRESETS = {
     "estimator": {
@@ -167,7 +169,7 @@ PRESETS = {
         "reinforce-pp": ("reinforce(whiten=true)", "REINFORCE++: the whitened return (arXiv:2501.03262)."),
         "reinforce-pp-baseline": ("grpo(scale=none, whiten=true)", "REINFORCE++ after the group's mean is taken off."),
         "turn-gae": ("gae(gamma=0.99, whiten=true, bootstrap=zero)", "GAE as in StepPO's code (arXiv:2604.18401)."),
-        "vapo": ("token-gae(length_alpha=0.05, target_lam=1)", "VAPO's GAE, whose lam grows with the length."),
+        "vapo": ("token-gae(length_entropy_coef=0.05, target_lam=1)", "VAPO's GAE, whose lam grows with the length."),
         "t-ppo": (
             "token-gae(bootstrap=last, target_lam=1, finished_targets=true)",
             "T-PPO's GAE, which also learns from unfinished episodes.",
@@ -195,7 +197,8 @@ PRESETS = {
             "Offline IQ-Learn for each agent, which needs no game. The loss follows its authors' code.",
         ),
         "sd-sac": (
-            "sac(q_agg=mean, q_clip=0.5, entropy_penalty=0.5, n_step=3, alpha=0.05, tune_alpha=false, batch_size=64)",
+            "sac(q_aggregate=mean, value_clip=0.5, entropy_penalty=0.5, n_step=3, entropy_coef=0.05, "
+            "tune_entropy_coef=false, batch_size=64)",
             "Discrete SAC with averaged, clipped critics and a steady entropy (arXiv:2209.10081). The authors' code.",
         ),
         "riql": (
@@ -203,7 +206,7 @@ PRESETS = {
             "IQL for a log with corrupted rows (arXiv:2310.12955). The authors' code.",
         ),
         "porl": (
-            "sac(warmup=5000, warmup_random=0.1, critic_warmup=2000, floor=0.01, alpha=0.1)",
+            "sac(warmup=5000, warmup_epsilon=0.1, critic_warmup=40, floor=0.01, entropy_coef=0.1)",
             "SAC that goes on from a trained policy, with new critics (arXiv:2505.16856). Our reading and numbers.",
         ),
     },

@@ -3,6 +3,8 @@
 Wherever a name is accepted, so is `name:argument`, `name(key=value)`, `package.module:Class`,
 `file.py:Class`, a table or TOML file with a `kind`, a class, or a ready object. Other packages add
 names through the entry-point groups `sparring.games`, `sparring.policies` and so on.
+
+A class may name in `internal` the settings that only a checkpoint or a run gives it. They are not listed.
 """
 
 import dataclasses
@@ -19,7 +21,7 @@ from typing import Any
 
 from pydantic import ConfigDict, ValidationError
 
-from sparring.built_in import CLASSES, PRESETS
+from sparring.built_in import CLASSES, INTERNAL, PRESETS
 from sparring.errors import SparringError, cause_of, extras_explained, unknown
 from sparring.files import read_toml
 from sparring.seeds import derive
@@ -123,7 +125,7 @@ def describe(kind: str, built: Any, spec: Any = None) -> dict[str, Any]:
         elif key in CLASSES and hasattr(built, key):
             table[key] = describe(key, value, table.get(key))
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-            table[key] = {k: v for k, v in dataclasses.asdict(value).items() if v is not None}
+            table[key] = _plain(value)
         elif value is not None and given is None:
             raise SparringError(
                 f"Cannot record the {kind} {table['kind']} for a later resume: keep its argument {key!r} as "
@@ -133,14 +135,17 @@ def describe(kind: str, built: Any, spec: Any = None) -> dict[str, Any]:
 
 
 def entries(kind: str | None = None) -> dict[str, list[dict[str, Any]]]:
-    """The catalogue: for each kind, in the plural, its names with a summary and their parameters."""
+    """The catalogue: for each kind, in the plural, entries with a `name`, a `summary` and `parameters`.
+
+    A parameter's value is its default: None if it is unset, and "required" if it must be given.
+
+    Args:
+        kind: Only this one: games, policies, estimators, losses, learners, scorers, ratings, schedules or recipes.
+    """
     kinds = [singular for singular, plural in _PLURALS.items() if kind in (None, singular, plural)]
     if not kinds:
         raise unknown("kind", str(kind), _PLURALS.values())
-    return {
-        _PLURALS[kind]: [_entry(kind, name) for name in (recipes() if kind == "recipe" else names(kind))]
-        for kind in kinds
-    }
+    return {_PLURALS[kind]: [_entry(kind, name) for name in _public_names(kind)] for kind in kinds}
 
 
 def explain(error: ValidationError) -> str:
@@ -168,6 +173,10 @@ def _look_up(kind: str, name: str, argument: str, settings: dict[str, Any], spec
     return cls, ({next(iter(_defaults(cls))): argument} if argument else {}) | settings
 
 
+def _public_names(kind: str) -> list[str]:
+    return [name for name in (recipes() if kind == "recipe" else names(kind)) if (kind, name) not in INTERNAL]
+
+
 def _entry(kind: str, name: str) -> dict[str, Any]:
     if kind == "recipe":
         return {"name": name, "summary": recipes()[name].read_text("utf-8").splitlines()[0][2:], "parameters": {}}
@@ -175,13 +184,25 @@ def _entry(kind: str, name: str) -> dict[str, Any]:
         cls, preset = parse(kind, name)
     except SparringError as error:
         return {"name": name, "summary": str(error), "parameters": {}}
-    parameters = {
-        key: "required" if default is _REQUIRED else default
-        for key, default in (_defaults(cls) | preset).items()
-        if (key, kind) != ("base", "scorer") and (key != "game" or kind == "game")  # these are handed over
-    }
+    handed_over = {"game": (), "scorer": ("game", "base")}.get(kind, ("game",))
+    hidden, defaults = {*handed_over, *getattr(cls, "internal", ())}, _defaults(cls) | _made_defaults(cls) | preset
+    parameters = {key: _plain(default) for key, default in defaults.items() if key not in hidden}
     summary = PRESETS[kind][name][1] if preset else (inspect.getdoc(cls) or "").partition("\n")[0]
     return {"name": name, "summary": summary, "parameters": parameters}
+
+
+def _made_defaults(cls: type) -> dict[str, Any]:
+    fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+    return {field.name: field.default_factory() for field in fields if field.init and callable(field.default_factory)}
+
+
+def _plain(value: Any) -> Any:
+    """A default as a recipe would give it."""
+    if value is _REQUIRED:
+        return "required"
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {key: inner for key, inner in dataclasses.asdict(value).items() if inner is not None}
+    return list(value) if isinstance(value, tuple) else value
 
 
 def _defaults(cls: type) -> dict[str, Any]:

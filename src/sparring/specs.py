@@ -1,5 +1,6 @@
 """The small language that names things: `name:argument(key=value)` and `dotted.key=value`."""
 
+import json
 import os
 import re
 import tomllib
@@ -22,6 +23,25 @@ def parse_value(text: str) -> Any:
         if text.startswith("[") and text.endswith("]"):
             return [parse_value(part) for part in split_commas(text[1:-1])]
         return text
+
+
+def written(value: Any) -> str:
+    """Text that `parse_value` reads as this value."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key}={_quoted(inner)}" for key, inner in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_quoted, value))}]"
+    bare = isinstance(value, str) and re.fullmatch(r"[\w:./@-]+", value) and parse_value(value) == value
+    return value if bare else json.dumps(value, default=str)
+
+
+def _quoted(value: Any) -> str:
+    return json.dumps(value) if isinstance(value, str) else written(value)
+
+
+def written_settings(settings: Mapping[str, Any]) -> list[str]:
+    """Each as `key=value`, or as the bare key where it is unset."""
+    return [key if value is None else f"{key}={written(value)}" for key, value in settings.items()]
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:

@@ -72,7 +72,7 @@ def test_active_plays_the_pair_that_is_in_doubt():
 
 def test_ucb_plays_the_best_or_the_least_known():
     wins = np.array([[0, 30, 1], [10, 0, 1], [0, 0, 0]])
-    assert first_choices("ucb(c=0)", wins, 1) == [(0, 1)]
+    assert first_choices("ucb(exploration=0)", wins, 1) == [(0, 1)]
     assert first_choices("ucb", wins, 1) == [(2, 0)]
 
 

@@ -111,7 +111,7 @@ def test_noise_does_not_raise_the_exploitability_and_the_intervals_cover(worst):
 
 def test_a_split_a_batch_size_or_the_path_changes_no_episode():
     def played(policy="q-learner", **settings):
-        return sparring.population("rrps(throws=12)", policy, episodes=2, **settings).against
+        return sparring.population("rrps(rounds=12)", policy, episodes=2, **settings).against
 
     class Wrapped:
         def act(self, requests):
@@ -123,7 +123,7 @@ def test_a_split_a_batch_size_or_the_path_changes_no_episode():
 
 
 def test_a_language_model_can_enter(tiny):
-    found = sparring.population("rrps(throws=3)", f"hf:{tiny()}", episodes=2, split="test")
+    found = sparring.population("rrps(rounds=3)", f"hf:{tiny()}", episodes=2, split="test")
     assert (found.outcomes, found.invalid_rate) == ({"finished": 20}, 0)
     assert found.usage["prompt_tokens"] > 0
 
@@ -145,7 +145,7 @@ def test_bad_input_is_refused(game, settings, message):
 
 
 def test_the_command():
-    command = ["population", "rrps(throws=9)", "bot:rockbot", "--episodes", "2", "--split", "train"]
+    command = ["population", "rrps(rounds=9)", "bot:rockbot", "--episodes", "2", "--split", "train"]
     printed = json.loads(CliRunner().invoke(app, [*command, "--json"]).stdout)
     means = {bot: figure["mean"] for bot, figure in printed["against"].items()}
     assert (len(means), means["rockbot"], means["rotatebot"], means["copybot"]) == (33, 0, 0, -9)

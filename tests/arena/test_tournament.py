@@ -205,7 +205,7 @@ def test_changed_weights_and_settings_are_another_agent(here):
     (here / "search.toml").write_text('kind = "mcts"\nsimulations = 3')
     found = sparring.arena(resume="out", add=["run", "search.toml"])
     assert set(names(found)) == {"run", "run #2", "search.toml", "search.toml #2", "random"}
-    assert [x["table"].get("simulations") for x in json.loads((here / "out/arena.json").read_text())["entrants"]] == [
+    assert [x["table"].get("iterations") for x in json.loads((here / "out/arena.json").read_text())["entrants"]] == [
         None,
         2,
         None,

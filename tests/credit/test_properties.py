@@ -18,7 +18,7 @@ VARIANTS = [
     "grpo(scale=batch)",
     "dae(luck=false)",
     "capo(estimator=ktae)",
-    "progress-advantage(agg=max)",
+    "progress-advantage(aggregate=max)",
 ]
 
 

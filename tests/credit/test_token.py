@@ -98,10 +98,10 @@ def test_progress_advantage_is_the_soft_advantage_at_the_optimum():
     assert_allclose(advantages("progress-advantage(beta=0.5)", steps), worth - beta * np.log(odds.sum()))
 
 
-@pytest.mark.parametrize(("agg", "expected"), [("mean", 1), ("last", -2), ("min", 2), ("max", 0)])
-def test_each_model_is_summarised_before_subtracting(agg, expected):
+@pytest.mark.parametrize(("aggregate", "expected"), [("mean", 1), ("last", -2), ("min", 2), ("max", 0)])
+def test_each_model_is_summarised_before_subtracting(aggregate, expected):
     steps = make_steps([[0], [0]], token_logprobs=[[-1, -3], []], ref_token_logprobs=[[-5, -1], []])
-    assert advantages(f"progress-advantage(agg={agg})", steps) == [expected, 0]
+    assert advantages(f"progress-advantage(aggregate={aggregate})", steps) == [expected, 0]
 
 
 @pytest.mark.parametrize(("score", "expected"), [("sum", 55), ("last", 0), ("lowest-tenth", 0.5)])

@@ -16,7 +16,7 @@ from sparring.exact.values import state_values
 from tests.helpers import ROOT, cli, cli_here, make_steps
 
 EXACT_BIAS = {"reinforce": 0, "rloo": 0, "state-baseline": 0, "grpo": 0.044, "gigpo": 0.0071, "mars": 0.0011}
-GAMES = ["kuhn", "stopping", "maze(moves=5)", "openspiel:matrix_rps", "openspiel:kuhn_poker(players=3)"]
+GAMES = ["kuhn", "stopping", "maze(turns=5)", "openspiel:matrix_rps", "openspiel:kuhn_poker(players=3)"]
 
 
 def softmax(graph, logits):
@@ -49,7 +49,7 @@ def sample_of(game, batches, episodes, group_size):
     return Sampler(graph, profile, exact_gradient(graph, profile), 0, 0).draw(batches, episodes, group_size)
 
 
-@pytest.mark.parametrize("game", ["kuhn", "stopping", "maze(moves=3)", "openspiel:matrix_rps"])
+@pytest.mark.parametrize("game", ["kuhn", "stopping", "maze(turns=3)", "openspiel:matrix_rps"])
 def test_simulated_episodes_are_those_of_the_runner(game):
     simulated = episodes_of(sample_of(game, 1, 4000, 1).steps)
     played = episodes_of(sparring.play(game, "random", episodes=4000).steps)

@@ -272,8 +272,8 @@ def test_bad_json_is_refused_with_the_cell_named(tmp_path, scores, more, message
         ("target=p3", "needs another party as the saboteur"),
         ("saboteur=p3, greedy=[p2, p3]", "both greedy and the saboteur"),
         ("options=[99, 99, 99, 99]", "96,059,601 deals"),
-        (f"table={OFFICE}, parties=3", "describe a fresh table"),
-        ("options=[2], parties=2, table_seed=0", "Give more `options`"),
+        (f"table={OFFICE}, players=3", "describe a fresh table"),
+        ("options=[2], players=2, table_seed=0", "Give more `options`"),
     ],
 )
 def test_bad_settings(settings, message):

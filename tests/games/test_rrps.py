@@ -37,7 +37,7 @@ def plans_for(game, *policies, episodes=1):
 
 def replies(player, opponent, throws):
     """The player's moves and points against a function of the throws so far, each as (its own move, the other's)."""
-    policy, state, memory = load_policy(player), load_game(f"rrps(throws={throws})").start(0), None
+    policy, state, memory = load_policy(player), load_game(f"rrps(rounds={throws})").start(0), None
     history, points = [], []
     for seed in range(throws):
         [decision] = policy.act([Request(view=state.view("player_0"), agent="player_0", seed=seed, memory=memory)])
@@ -51,12 +51,12 @@ def test_the_payoffs_are_those_of_openspiel():
     for first in range(3):
         for second in range(3):
             (theirs := pyspiel.load_game("matrix_rps").new_initial_state()).apply_actions([first, second])
-            ours = throw(load_game("rrps(throws=1)").start(0), MOVES[first], MOVES[second])
+            ours = throw(load_game("rrps(rounds=1)").start(0), MOVES[first], MOVES[second])
             assert (list(ours.rewards.values()), ours.terminated) == (theirs.returns(), True)
 
 
 def test_a_view_shows_the_last_throws_from_its_own_side():
-    state = load_game("rrps(throws=7, recall=2)").start(0)
+    state = load_game("rrps(rounds=7, recall=2)").start(0)
     assert "7 throws" in state.view("player_0").rules
     for pair in ("rock", "rock"), ("rock", "paper"), ("scissors", "paper"):
         throw(state, *pair)
@@ -82,7 +82,7 @@ def test_a_bot_in_the_second_seat_plays_as_in_openspiel_itself():
             return bot.act(requests)
 
     seeds, bot = [], load_policy("bot:iocainebot", "rrps")
-    [episode] = play_out(plans_for("rrps(throws=60, recall=3)", "random", Noting()), Referee())
+    [episode] = play_out(plans_for("rrps(rounds=60, recall=3)", "random", Noting()), Referee())
     state = pyspiel.load_game("repeated_game(stage_game=matrix_rps(),num_repetitions=60)").new_initial_state()
     theirs = pyspiel.make_roshambo_bot(1, "iocainebot")
     for seed, first in zip(seeds, moves(episode, "player_0"), strict=True):
@@ -102,7 +102,7 @@ def test_greenberg_earns_what_the_paper_says():
 
 
 def test_no_order_or_batch_changes_an_episode_and_the_fast_path_agrees():
-    game = load_game("rrps(throws=40, recall=2)")
+    game = load_game("rrps(rounds=40, recall=2)")
     names = [*(f"bot:{bot}" for bot in BOTS), *["predictor", "q-learner"] * 3]
     seats = {name: (name, load_policy(name, game)) for name in names}
     pairs = zip(names, [*names[2:], *names[:2]], strict=True)
@@ -126,7 +126,7 @@ def test_the_fast_path_leaves_to_the_runner_what_needs_a_referee():
 
 @each_player
 def test_a_branch_goes_on_from_the_mind_as_it_was(player):
-    [_, episode] = play_out(plans_for("rrps(throws=40)", player, "bot:switchbot", episodes=2), Referee())
+    [_, episode] = play_out(plans_for("rrps(rounds=40)", player, "bot:switchbot", episodes=2), Referee())
     forks = [episode.fork(turn, number) for turn, number in [(41, 1), (40, 2), (40, 1)]]
     same, other, again = play_out(forks, Referee())
     assert same.rows == again.rows == episode.rows  # under its old number it has its old seeds
@@ -149,7 +149,7 @@ def test_the_other_seats_retries_and_outages_change_no_move(player):
 
     played = []
     for slips in [], [(1, 5), (2, 5), (2, 12)]:
-        episodes = play_out(plans_for("rrps(throws=30)", player, Clumsy(), episodes=4), Referee(retries=1))
+        episodes = play_out(plans_for("rrps(rounds=30)", player, Clumsy(), episodes=4), Referee(retries=1))
         played.append([moves(episode, "player_0") for episode in episodes[1:]])
         assert (slips, [episode.outcome for episode in episodes]) == ([], ["failed", *["finished"] * 3])
     assert played[0] == played[1]
@@ -159,16 +159,16 @@ def test_short_and_long_games_do_not_crash_the_process():
     code = """if True:
         import sparring
         for throws in (1, 20, 100, 500, 1500):
-            sparring.play(f"rrps(throws={throws})", "bot:greenberg", "bot:pibot", episodes=1)
+            sparring.play(f"rrps(rounds={throws})", "bot:greenberg", "bot:pibot", episodes=1)
     """
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_what_cannot_work_is_refused():
     with pytest.raises(SparringError, match="at most 10,000 throws"):
-        load_policy("bot:greenberg", "rrps(throws=10001)")
+        load_policy("bot:greenberg", "rrps(rounds=10001)")
     with pytest.raises(SparringError, match="loaded for a shorter game"):
-        sparring.play("rrps(throws=1001)", load_policy("bot:rockbot", "rrps"), episodes=1)
+        sparring.play("rrps(rounds=1001)", load_policy("bot:rockbot", "rrps"), episodes=1)
     with pytest.raises(SparringError, match="plays only rrps"):
         sparring.play("kuhn", "predictor")
     throw(state := load_game("rrps").start(0), "rock", "rock")
@@ -177,15 +177,15 @@ def test_what_cannot_work_is_refused():
 
 
 def test_a_table_learns_to_beat_a_bot(tmp_path):
-    settings = {"game": "rrps(throws=4)", "updates": 12, "episodes": 16, "evaluate.every": 0}
+    settings = {"game": "rrps(rounds=4)", "updates": 12, "episodes": 16, "evaluate.every": 0}
     settings["roles"] = {"rock": {"agents": ["player_1"], "policy": "bot:rockbot", "train": False}}
     trained = sparring.train("kuhn-table", out=tmp_path / "run", settings=settings)
-    assert sparring.play("rrps(throws=4)", trained.path, "bot:rockbot", episodes=50).returns["player_0"] > 2
+    assert sparring.play("rrps(rounds=4)", trained.path, "bot:rockbot", episodes=50).returns["player_0"] > 2
 
 
 def test_the_q_learner_reaches_the_values_of_the_bellman_equation():
     """Against rock the best is 1 for ever, worth 1 / (1 - 0.5) = 2. So the moves are worth 0, 1 and -1, plus 1."""
-    player = load_policy("q-learner(recall=0, rate=0.5, discount=0.5, epsilon=1)")
+    player = load_policy("q-learner(recall=0, learning_rate=0.5, gamma=0.5, epsilon=1)")
     mind, last = player.mind(1), None
     for seed in range(300):
         last = (*mind([(last, seed)]), 0)
@@ -196,15 +196,15 @@ def test_the_q_learner_needs_its_recall():
     def cycle(history):
         return [0, 0, 1, 1][len(history) % 4]  # the last throw does not tell the next, and the last two do
 
-    late = [sum(replies(f"q-learner(recall={k}, epsilon=0, discount=0)", cycle, 400)[1][-100:]) for k in (0, 2)]
+    late = [sum(replies(f"q-learner(recall={k}, epsilon=0, gamma=0)", cycle, 400)[1][-100:]) for k in (0, 2)]
     assert late[0] <= 50 < 95 <= late[1]
 
 
 def test_the_q_learner_trains_on_the_train_split_and_then_keeps_its_table(monkeypatch):
     monkeypatch.setattr(type(load_game("rrps")), "bot_splits", {"train": ["rockbot"], "test": ["copybot"]})
-    player = load_policy("q-learner(recall=0, training=1, epsilon=0, rate=0.5)")
+    player = load_policy("q-learner(recall=0, training=1, epsilon=0, learning_rate=0.5)")
     assert replies(player, lambda history: 2, 30)[0][::29] == [1, 0]  # paper, until scissors teach it rock
-    assert {sparring.play("rrps(throws=1)", player, episodes=20).steps["action"][row] for row in range(40)} == {"paper"}
+    assert {sparring.play("rrps(rounds=1)", player, episodes=20).steps["action"][row] for row in range(40)} == {"paper"}
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def test_the_maze_is_lost_when_the_moves_run_out_and_its_states_repeat():
 
 
 @pytest.mark.parametrize(
-    ("game", "value", "best"), [("stopping", 0.368, 2 * 0.8**3), ("maze(moves=3)", (1 / 12 + 1 / 18) / 3, 1 / 3)]
+    ("game", "value", "best"), [("stopping", 0.368, 2 * 0.8**3), ("maze(turns=3)", (1 / 12 + 1 / 18) / 3, 1 / 3)]
 )
 def test_exact_values_worked_by_hand(game, value, best):
     result = sparring.exploit(game, "random")

@@ -45,16 +45,16 @@ class Parts:
 
 @pytest.mark.parametrize("name", [name for name in TRAINABLE if name not in ("ktae", "progress-advantage")])
 def test_a_table_learns_the_maze(name):
-    parts = Parts("maze(moves=8)", estimator=name, learning_rate=0.15)
+    parts = Parts("maze(turns=8)", estimator=name, learning_rate=0.15)
     parts.update(12)
-    assert sparring.exploit("maze(moves=8)", parts.policy).values["player_0"] > 0.25  # from 0.14
+    assert sparring.exploit("maze(turns=8)", parts.policy).values["player_0"] > 0.25  # from 0.14
 
 
 @pytest.mark.parametrize("name", TRAINABLE)
 def test_a_language_model_takes_a_step(tiny, name):
     # progress-advantage is only as large as the distance from the reference, so the first step must be a real one.
     learner = {"estimator": name, "entropy_coef": 0.01, "learning_rate": 1e-3}
-    parts = Parts("maze(moves=6)", f"hf:{tiny()}(layers=1)", {"episodes": 48}, **learner)
+    parts = Parts("maze(turns=6)", f"hf:{tiny()}(layers=1)", {"episodes": 48}, **learner)
     parts.policy.temperature = 5.0
     assert parts.update(2)["advantage"].any()
     assert parts.metrics["ratio_gap"] < 1e-4 < parts.metrics["grad_norm"]
@@ -93,7 +93,7 @@ def test_the_reference_still_plays_as_at_the_start():
 
 
 def test_branch_values_are_means_of_rollouts_from_the_cut():
-    steps = Parts("maze(moves=4)", config={"episodes": 8}, estimator="spo-chain(interval=1, rollouts=600)").update()
+    steps = Parts("maze(turns=4)", config={"episodes": 8}, estimator="spo-chain(interval=1, rollouts=600)").update()
     starts = {row["observation"]: row["branch_values"][0] for row in steps.rows() if row["turn"] == 0}
     exact = {"You are in row 0, column 0.": 1 / 36, "You are in row 0, column 3.": 1 / 12 + 1 / 18}
     for observation, value in starts.items():
@@ -168,7 +168,7 @@ def test_progress_runs_from_0_over_the_planned_updates():
 
 
 def test_constant_groups_are_dealt_again_but_do_not_flatter_the_metrics():
-    plain, again = (Parts("maze(moves=5)", config={"episodes": 80, "resample": n}, estimator="grpo") for n in (0, 60))
+    plain, again = (Parts("maze(turns=5)", config={"episodes": 80, "resample": n}, estimator="grpo") for n in (0, 60))
     assert plain.source.next(1)[1] == again.source.next(1)[1]
     plain.update(), again.update()
     assert plain.metrics["groups_without_signal"] > again.metrics["groups_without_signal"] == 0

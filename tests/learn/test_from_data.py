@@ -74,7 +74,7 @@ def test_shiq_finds_the_soft_optimum_of_a_tree_from_the_policy_that_it_starts_wi
     chances = {o: np.exp((x := logits(start.policy, f"after {o}")) - logsumexp(x)) for o in ("", "a", "b")}
     assert np.array([*chances.values()])[:, 0] == pytest.approx([2 / 5, 1 / 2, 1 / 3], abs=0.005)
 
-    found = train(tmp_path / "run", {"kind": "shiq", "beta": 0.5, **SETTLING}, tree_rows(), str(start.path)).policy
+    found = train(tmp_path / "run", {"kind": "shiq", "kl_coef": 0.5, **SETTLING}, tree_rows(), str(start.path)).policy
     tilted = np.array([1, 1, 1, 2]) / 5 * np.exp([sum(rewards) / 0.5 for rewards in TREE.values()])
     now = {o: (x := logits(found, f"after {o}")) - logsumexp(x) for o in chances}
     paths = [now[""][i] + now["ab"[i]][j] for i, j in product(range(2), repeat=2)]
@@ -87,7 +87,9 @@ def test_shiq_finds_the_soft_optimum_of_a_tree_from_the_policy_that_it_starts_wi
     ("ends", "value"),
     [({"terminated": True, "truncated": True}, 1.0), ({"truncated": True}, 2.0)],
 )
-@pytest.mark.parametrize("learner", [{"kind": "shiq", "beta": 1.0}, {"kind": "inverse-soft-q", "lam": 1.0}], ids=str)
+@pytest.mark.parametrize(
+    "learner", [{"kind": "shiq", "kl_coef": 1.0}, {"kind": "inverse-soft-q", "penalty_coef": 1.0}], ids=str
+)
 def test_only_truncation_is_bootstrapped(tmp_path, learner, ends, value):
     """Two moves alike pay 1. For ShiQ V = 1 + gamma * V'. No implied reward is left where v = log 2 + gamma * v'."""
     state = {"observation": "s", "legal": ["a", "b"], "next_observation": "s", "next_legal": ["a", "b"]}
@@ -101,12 +103,15 @@ def test_the_losses_of_a_table_by_hand():
     rows = [("s", "a", 1.0), ("t", "b", 2.0), ("s", "b", 9.0)]
     rows = [{"episode": 0, "observation": o, "legal": ["a", "b"], "action": a, "reward": r} for o, a, r in rows]
     steps, table = Steps(rows).with_columns({"truncated": [False, False, True]}), load_policy("trainable-table")
-    shiq = ready("shiq(beta=2, gamma=0.5)", table, steps)
+    shiq = ready("shiq(kl_coef=2, gamma=0.5)", table, steps)
     assert shiq.backward(np.arange(1))["loss"] == pytest.approx(((1 + 0.5 * 2) ** 2 + 2**2) / 2)
     table._blocks[0][0], s, t = 1.0, np.log(np.e + 1), np.log(2)
     second = 2 + 0.5 * 2 * (s - t)
     assert shiq.backward(np.arange(1))["loss"] == pytest.approx(((1 - 2 * 1 + 0.5 * second) ** 2 + second**2) / 2)
-    inverse, implied = ready("inverse-soft-q(lam=3, gamma=0.5)", table, steps), np.array([1 - 0.5 * t, -0.5 * s])
+    inverse, implied = (
+        ready("inverse-soft-q(penalty_coef=3, gamma=0.5)", table, steps),
+        np.array([1 - 0.5 * t, -0.5 * s]),
+    )
     assert inverse.backward(np.arange(1))["loss"] == pytest.approx((s - 1 + t + s + 3 * implied @ implied) / 3)
 
 
@@ -127,14 +132,14 @@ def test_a_model_gives_the_formulas_on_either_path_and_with_any_budget(tiny, mod
     policy, steps = model(tiny, mode=mode), sparring.play("maze", "bot:solver", episodes=1, seed=1).steps
     taught = sparring.play("maze", Taught(load_policy("bot:solver", load_game("maze")), policy), episodes=1, seed=1)
     logit, v = np.array([pair for row in taught.steps.rows() for pair in plain_scores(policy, row)]).T
-    metrics = ready("inverse-soft-q(lam=0.3)", policy, steps).backward(np.arange(1))
+    metrics = ready("inverse-soft-q(penalty_coef=0.3)", policy, steps).backward(np.arange(1))
     assert metrics["implied_reward"] * len(v) == pytest.approx(v[0] + (logit - v).sum(), abs=1e-3)
     assert metrics["loss"] == pytest.approx(np.mean(v - logit + 0.3 * (logit - np.append(v[1:], 0)) ** 2), rel=1e-4)
 
     policy = model(tiny, mode=mode)
     loss, cloned = gradient(ready("clone", policy, steps), len(steps))
     assert loss == pytest.approx(np.mean(v - logit), rel=1e-4)
-    assert gradient(ready("inverse-soft-q(lam=0)", policy, steps), 1)[1] == pytest.approx(cloned, abs=1e-5)
+    assert gradient(ready("inverse-soft-q(penalty_coef=0)", policy, steps), 1)[1] == pytest.approx(cloned, abs=1e-5)
     unpaid = steps.with_columns({"reward": np.zeros(len(steps))})
     assert gradient(ready("shiq", policy, unpaid), 1)[0] == pytest.approx(0, abs=1e-12)
 

@@ -91,7 +91,7 @@ def test_shared_ratios_and_token_credit_match_a_plain_loop(tiny, gradients, rati
     policy.start_training(0)
     draw, rows = (
         np.random.default_rng(0),
-        sparring.play("maze(moves=3)", policy, episodes=2, invalid="random").steps.rows(),
+        sparring.play("maze(turns=3)", policy, episodes=2, invalid="random").steps.rows(),
     )
     for row in rows:
         size = len(row["tokens"])

@@ -64,7 +64,7 @@ def test_alignment_cooperates_where_the_plain_gradient_defects(tmp_path):
 
 
 def test_a_noisy_teacher(tmp_path):
-    warm = {"teacher": "bot:always-cooperate", "noise": 0.4, "updates": 1}
+    warm = {"teacher": "bot:always-cooperate", "epsilon": 0.4, "updates": 1}
     sparring.train(
         {"game": "ipd", "policy": "trainable-table", "warm_start": warm, "updates": 1, "episodes": 100}, out=tmp_path
     )

@@ -55,10 +55,13 @@ def test_the_agent_that_strays_from_its_logs_weighs_more():
     assert found.item() == pytest.approx(log(2) + odds / (1 + odds), abs=1e-3)
 
 
-@pytest.mark.parametrize(("alpha", "move"), [(0.0, "c"), (0.1, "b")])
-def test_it_avoids_a_move_that_its_data_lack(tmp_path, alpha, move):
+@pytest.mark.parametrize(("penalty_coef", "move"), [(0.0, "c"), (0.1, "b")])
+def test_it_avoids_a_move_that_its_data_lack(tmp_path, penalty_coef, move):
     """All rewards are below the values that a network starts with, so the unseen move looks best."""
-    game, learner = Arms(pays=(-2.0, -1.0, -9.0), players=2), {"kind": "cfcql", "mixer": "sum", "alpha": alpha}
+    game, learner = (
+        Arms(pays=(-2.0, -1.0, -9.0), players=2),
+        {"kind": "cfcql", "mixer": "sum", "penalty_coef": penalty_coef},
+    )
     policy = fitted(tmp_path, game, learner, every_play(game, moves="ab"), 60).policy
     assert set(sparring.play(game, policy, episodes=4).steps["action"]) == {move}
 

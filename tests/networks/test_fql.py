@@ -11,8 +11,10 @@ FLOW = {"kind": "flow-network", "hidden": [16]}
 QUICK = {"kind": "fql", "learning_rate": {"start": 0.03, "end": 0.001}, "target_rate": 0.5, "batch_size": 64}
 
 
-@pytest.mark.parametrize(("settings", "shift"), [({"alpha": 5}, 2 / 10), ({"alpha": 1, "normalize_q": True}, 1 / 10)])
-def test_a_linear_q_shifts_the_flow_by_k_over_twice_alpha(tmp_path, settings, shift):
+@pytest.mark.parametrize(
+    ("settings", "shift"), [({"imitation_coef": 5}, 2 / 10), ({"imitation_coef": 1, "normalize_q": True}, 1 / 10)]
+)
+def test_a_linear_q_shifts_the_flow_by_k_over_twice_the_weight(tmp_path, settings, shift):
     """Q = 10 + 2 a. Divided by its size, its slope is about 0.2."""
     log, learner = pulls([([move], 0) for move in np.linspace(-0.4, 0.4, 50)]), QUICK | settings | {"flow_steps": 3}
     learner = trained(

@@ -13,7 +13,7 @@ from tests.networks.teams import every_play, set_outputs, untrained
 from tests.networks.toys import Arms, Parabola, recipe, trained
 
 APART = {"kind": "network", "hidden": [], "shared": False}
-FIXED = {"kind": "hasac", "tune_alpha": False, "critic_hidden": [32]}
+FIXED = {"kind": "hasac", "tune_entropy_coef": False, "critic_hidden": [32]}
 
 
 def heads(learner):
@@ -69,7 +69,7 @@ def test_one_agents_step_moves_no_other(tmp_path):
 @pytest.mark.parametrize(("terminates", "y"), [(True, 0.5), (False, 0.5 + 0.5 * (3 + 0.25 * 2 * np.log(3)))])
 def test_both_entropies_are_bootstrapped_only_on_truncation(tmp_path, terminates, y):
     """The agents are paid 1 and 0, and play uniformly. Both critics say 0, and their targets 3."""
-    game, settings = Arms(terminates=terminates, players=2), FIXED | {"alpha": 0.25, "gamma": 0.5}
+    game, settings = Arms(terminates=terminates, players=2), FIXED | {"entropy_coef": 0.25, "gamma": 0.5}
     learner = untrained(tmp_path, game, settings, sparring.Steps(every_play(game).rows()[2:4]), 1, policy=APART)
     for module, value in (
         (learner.policy.module, 0),
@@ -91,8 +91,8 @@ class Mirror(Parabola):
 
 
 def test_agents_with_continuous_moves_answer_each_other(tmp_path):
-    rate = {"learning_rate": {"start": 0.04, "end": 0.01}, "gradient_steps": 30, "critic_warmup": 90, "batch_size": 128}
-    game, settings = Mirror(players=2, best=0.4), FIXED | rate | {"alpha": 0.02}
+    rate = {"learning_rate": {"start": 0.04, "end": 0.01}, "gradient_steps": 30, "critic_warmup": 3, "batch_size": 128}
+    game, settings = Mirror(players=2, best=0.4), FIXED | rate | {"entropy_coef": 0.02}
     learner = trained(tmp_path, game, settings, updates=5, episodes=300, policy=APART)
     moves = heads(learner).at(torch.linspace(0.005, 0.995, 100)[:, None, None], 1.0).detach()
     assert_allclose(moves.mean(0)[:, 0], [0.4, -0.4], atol=0.08)

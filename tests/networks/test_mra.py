@@ -180,7 +180,7 @@ def test_a_saved_policy_plays_any_number_and_keeps_its_latent_for_an_episode(tmp
 @pytest.mark.parametrize("terminates", [True, False])
 def test_each_agent_gets_its_own_soft_value_and_bootstraps_only_on_truncation(terminates):
     """The policy differs between the ticks, so the next move has to be drawn at the next observation."""
-    settings = {"alpha": 0.5, "gamma": 0.5, "target_rate": 0.5, "learning_rate": {"start": 0.02, "end": 0.001}}
+    settings = {"entropy_coef": 0.5, "gamma": 0.5, "target_rate": 0.5, "learning_rate": {"start": 0.02, "end": 0.001}}
     learner = after(5, Relay(terminates=terminates), POLICY | {"latents": 1}, gradient_steps=25, **settings)
     scene, zeros = (
         Scene.of(torch.tensor(Relay().features(np.array([[0], [1]]))).float(), Relay.entities),
@@ -205,7 +205,7 @@ def test_the_game_is_identified_from_the_graph_and_never_from_the_latent(heads_d
 
 def test_reptile_keeps_a_share_of_a_visit():
     start, quarter, whole = (
-        after(1, "resource", eta=eta, gradient_steps=3).policy.module.actor.weight1 for eta in (0, 0.25, 1)
+        after(1, "resource", reptile_rate=rate, gradient_steps=3).policy.module.actor.weight1 for rate in (0, 0.25, 1)
     )
     assert start.equal(after(0, "resource").policy.module.actor.weight1)
     assert not start.equal(whole)
@@ -214,7 +214,7 @@ def test_reptile_keeps_a_share_of_a_visit():
 
 def test_the_policy_waits_for_the_critics():
     new, waiting, learning = (
-        after(n, "resource", critics_first=1, gradient_steps=1).policy.weights() for n in range(3)
+        after(n, "resource", critic_warmup=1, gradient_steps=1).policy.weights() for n in range(3)
     )
     assert all(new[name].equal(waiting[name]) for name in new)
     assert not new["actor.weight1"].equal(learning["actor.weight1"])

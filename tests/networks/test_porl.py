@@ -7,7 +7,7 @@ from tests.networks.test_iql import chances
 from tests.networks.toys import ONE_STATE, Arms, assert_resumes_exactly, recipe, trained
 
 PAYS = (0.5, 0.0, 1.0)
-PORL = {"kind": "porl", "warmup": 1000, "critic_warmup": 150, "learning_rate": 0.01, "tune_alpha": False}
+PORL = {"kind": "porl", "warmup": 1000, "critic_warmup": 3, "learning_rate": 0.01, "tune_entropy_coef": False}
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +19,7 @@ def start(tmp_path_factory):
 
 
 def test_the_warm_up_finds_every_arms_value_and_spares_the_policy(tmp_path, start):
-    settings = PORL | {"gradient_steps": 1}
+    settings = PORL | {"gradient_steps": 1, "critic_warmup": 150}
     learner = trained(tmp_path, Arms(pays=PAYS), settings, policy=start, episodes=500, updates=2, steps_every=1)
     moves = sparring.Steps.read(min((tmp_path / "steps").iterdir()))["action"]
     assert (moves != "a").mean() == pytest.approx(0.1 * 2 / 3, abs=0.03)
@@ -36,7 +36,7 @@ def test_only_a_floor_brings_back_the_best_arm(tmp_path, start, floor, best):
 
 def test_it_bootstraps_on_truncation(tmp_path, start):
     """Where the episode terminates, the first arm is worth its 0.5."""
-    settings = PORL | {"gamma": 0.5, "target_rate": 0.5, "floor": 0, "gradient_steps": 1}
+    settings = PORL | {"gamma": 0.5, "target_rate": 0.5, "floor": 0, "gradient_steps": 1, "critic_warmup": 150}
     learner = trained(tmp_path, Arms(pays=PAYS, terminates=False), settings, policy=start, episodes=1000, updates=1)
     assert torch.allclose(learner.critic(*ONE_STATE), torch.tensor(PAYS) + 0.5, atol=0.05)
 

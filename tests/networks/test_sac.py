@@ -8,7 +8,7 @@ from sparring.policies.network.heads import Listed, Squashed, chosen
 from tests.helpers import reference_cases
 from tests.networks.toys import ONE_STATE, Arms, Parabola, trained
 
-FIXED = {"kind": "sac", "alpha": 0.5, "tune_alpha": False}
+FIXED = {"kind": "sac", "entropy_coef": 0.5, "tune_entropy_coef": False}
 QUICK = {"learning_rate": {"start": 0.03, "end": 0.001}, "batch_size": 64, "warmup": 0, "target_rate": 0.5}
 
 
@@ -34,7 +34,7 @@ def test_clipping_compares_two_means():
     assert critic_loss(q, y, target, 0.5) == 2  # against (1.5^2 + 0.5^2) / 2; row by row it would be 3.125
 
 
-@pytest.mark.parametrize("switches", [{}, {"q_agg": "mean", "q_clip": 0.5}], ids=["plain", "sd-sac"])
+@pytest.mark.parametrize("switches", [{}, {"q_aggregate": "mean", "value_clip": 0.5}], ids=["plain", "sd-sac"])
 @pytest.mark.parametrize(("terminates", "value"), [(True, 1.0715), (False, 10.7147)])
 def test_the_soft_optimum_bootstraps_only_on_truncation(tmp_path, switches, terminates, value):
     learner = FIXED | QUICK | switches | {"gamma": 0.9}
@@ -45,13 +45,16 @@ def test_the_soft_optimum_bootstraps_only_on_truncation(tmp_path, switches, term
 
 @pytest.mark.parametrize(("aim", "alpha"), [(None, 0.5929), (0.98 * np.log(3), 3.8627)])
 def test_the_temperature_is_tuned_to_the_entropy(tmp_path, aim, alpha):
-    learner = QUICK | {"kind": "sac", "alpha": 2.0} | ({"target_entropy": aim} if aim else {})
+    learner = QUICK | {"kind": "sac", "entropy_coef": 2.0} | ({"target_entropy": aim} if aim else {})
     assert trained(tmp_path, Arms(), learner, updates=12).temperature.alpha == pytest.approx(alpha, rel=0.03)
 
 
 def test_a_parabola_gives_a_normal_policy(tmp_path):
     """Its mean is the best move, and its variance alpha / (2 k). The box is wide enough to hardly bend it."""
-    game, learner = Parabola(best=0.3, steepness=2.0, bound=2.0), FIXED | QUICK | {"alpha": 0.2, "critic_hidden": [64]}
+    game, learner = (
+        Parabola(best=0.3, steepness=2.0, bound=2.0),
+        FIXED | QUICK | {"entropy_coef": 0.2, "critic_hidden": [64]},
+    )
     policy = trained(tmp_path, game, learner | {"buffer": 600, "batch_size": 256}, updates=14, episodes=200).policy
     moves = 2 * policy.head(*ONE_STATE, None).at(torch.linspace(0.0005, 0.9995, 1000)[:, None], 1.0).detach()
     assert (moves.mean().item(), moves.var().item()) == (pytest.approx(0.3, abs=0.02), pytest.approx(0.05, rel=0.15))

@@ -65,7 +65,7 @@ def test_a_bad_table(tmp_path, row, more, message):
         ("connect-four", "cfr", "too many for cfr"),
         ("openspiel:matrix_rps", "mcts", "would peek"),
         ("mini-hanabi", "mcts", "would peek"),
-        ("kuhn", "mcts:many", "simulations: input should be a valid integer"),
+        ("kuhn", "mcts:many", "iterations: input should be a valid integer"),
         ("kuhn", "mcts(rollout=2)", "Did you mean 'rollouts'"),
         ("kuhn", "CFR", "Did you mean 'cfr'"),
         ("kuhn", "hf", "needs its model"),

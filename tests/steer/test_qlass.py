@@ -28,12 +28,12 @@ def test_the_best_child_is_backed_up_even_if_it_loses():
     [
         ({"depth": 1}, 2),
         ({"depth": 3}, 6),  # the root has 2 rollouts, and each new child one more, down to that depth
-        ({"depth": 3, "success": -1, "min_depth": 0}, 8),  # all of every chain is expanded
-        ({"depth": 3, "success": -1, "min_depth": 0, "rollouts": 7}, 7),
+        ({"depth": 3, "success_above": -1, "min_depth": 0}, 8),  # all of every chain is expanded
+        ({"depth": 3, "success_above": -1, "min_depth": 0, "rollouts": 7}, 7),
     ],
 )
 def test_which_nodes_are_expanded(settings, leaves):
-    game, explorer = sparring.load_game("maze(moves=3)"), Explorer(Referee())
+    game, explorer = sparring.load_game("maze(turns=3)"), Explorer(Referee())
     [root] = explorer.plant(plan([(game, load_seats(["random"], game))], 1, 1, 0), game.agents)
     QLASS(**settings).grow(explorer, [root])
     assert sum(node.ended for node in root.family()) == leaves

@@ -89,7 +89,7 @@ def weights_at_each_check(potentials, **settings):
     policy = steered("particles", "maze", scorer=Values({}), threshold=0, n=len(potentials[0]), **settings)
     particles = [Particle(None)] * policy.n
     for now in potentials:
-        yield weights(particles, now, policy.beta)
+        yield weights(particles, now, policy.kl_coef)
         particles = policy.check(particles, now, 0)
 
 
@@ -109,7 +109,7 @@ def test_the_weights_of_the_authors_code():
 @pytest.mark.parametrize(("accumulate", "second"), [(True, 6 / 7), (False, 3 / 4)])
 def test_gains_add_up_until_it_resamples(accumulate, second):
     potentials = [[900, 900 + log(2) / 2], [900, 900 + log(6) / 2]]
-    found = weights_at_each_check(potentials, beta=0.5, accumulate=accumulate)
+    found = weights_at_each_check(potentials, kl_coef=0.5, accumulate=accumulate)
     assert [x[1] for x in found] == pytest.approx([2 / 3, second])
 
 
@@ -128,7 +128,9 @@ def test_the_filter_draws_from_the_enumerated_target_whatever_its_values(values)
         x + y: chances[x] * chances[y] * exp(game.pay.get(x, 0) + game.pay.get(x + y, 0))
         for x, y in product("ab", "ab")
     }
-    policy = steered("particles", game, Speller(0.7), scorer=Values(values), n=25, beta=1, final="weight", steps=[1])
+    policy = steered(
+        "particles", game, Speller(0.7), scorer=Values(values), n=25, kl_coef=1, final="weight", resample_at=[1]
+    )
     drawn = Counter(words(game, policy, 150))
     assert sum(abs(drawn[word] / 150 - x / sum(mass.values())) for word, x in mass.items()) / 2 < 0.15
 
@@ -141,7 +143,7 @@ def test_without_a_scorer_it_is_the_best_of_n_whole_episodes_and_searches_once()
     assert sum(steps["output_tokens"]) == 2 * len(base.asked)
 
 
-@pytest.mark.parametrize("settings", [{}, {"steps": [1, 2, 3, 4, 5]}], ids=["adaptive", "fixed"])
+@pytest.mark.parametrize("settings", [{}, {"resample_at": [1, 2, 3, 4, 5]}], ids=["adaptive", "fixed"])
 def test_values_find_what_whole_episodes_miss(settings):
     game, values = Word({"b" * 6: 1}, length=6), Values({"b" * length: 1 for length in range(6)})
     found = words(game, steered("particles", game, Speller(0.7), scorer=values, **settings), 6)
@@ -247,7 +249,7 @@ def test_an_outage_is_never_scored(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_batches_do_not_matter_and_its_table_builds_it_again(kind):
-    policy = steered(kind, "leduc", others="random", n=2, horizon=3)
+    policy = steered(kind, "leduc", others="random", n=2, max_turns=3)
     again = sparring.load_policy(describe_policy(policy, kind), "leduc")
     first, second = (sparring.play("leduc", x, episodes=3, at_once=n).steps for x, n in ((policy, 9), (again, 1)))
     assert first.rows() == second.rows()
@@ -262,7 +264,7 @@ def test_batches_do_not_matter_and_its_table_builds_it_again(kind):
         (None, {}, "needs its game"),
         (SimpleNamespace(agents=["a"], start=None, score_group=None), {}, "in groups"),
         ("maze", {"scorer": "majority"}, "has `values`"),
-        ("maze", {"steps": [2]}, "has `values`"),
+        ("maze", {"resample_at": [2]}, "has `values`"),
         ("kuhn", {"others": SimpleNamespace(act=None, ended=None)}, "cannot play in a search"),
     ],
 )

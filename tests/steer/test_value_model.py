@@ -59,7 +59,7 @@ def test_mc_value_is_the_mean_reward_to_come_and_plays_without_torch(tmp_path, m
 def test_tabular_digi_q_reaches_the_exact_q_through_a_truncation(tmp_path):
     rows = [row | {"next_observation": "t"} if row["terminated"] else row for row in LOOP]  # which must not count
     rows += episode(4, ("s", "stop", 50), truncated=True)  # nor must this, whose sequel is not known
-    scorer = fitted(tmp_path, rows, {"kind": "digi-q", "gamma": 0.5, "tau": 0.5})
+    scorer = fitted(tmp_path, rows, {"kind": "digi-q", "gamma": 0.5, "target_rate": 0.5})
     s, t = np.linalg.solve([[1, -0.25], [-0.25, 1]], [0.5, 1.5])  # the Bellman equations of the uniform policy
     assert_allclose(v_and_q(scorer, "s", "stop", "go"), [s, 1, t / 2], atol=0.005)
     assert_allclose(v_and_q(scorer, "t", "win", "back"), [t, 4, s / 2 - 1], atol=0.005)

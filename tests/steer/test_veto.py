@@ -66,7 +66,7 @@ def test_each_agent_is_asked_again_in_turn_and_a_language_model_is_told_why(runs
 
 
 def test_a_local_model_reads_the_objection(runs, tiny):
-    veto = Veto(base=f"hf:{tiny()}", scorer=runs[0], game=GAME, threshold=99, tries=2)
+    veto = Veto(base=f"hf:{tiny()}", scorer=runs[0], game=GAME, threshold=99, n=2)
     plain = len(veto.policy.prompt_tokens(REQUESTS[0].view))
     assert veto.act(REQUESTS)[0].columns["input_tokens"] > 2 * plain
 
@@ -83,13 +83,13 @@ def test_the_critics_order_is_the_order_of_asking(runs):
 
 def test_a_joint_plan_is_rejected_as_a_whole(runs):
     assert steered(runs[0], Script(*"CBAA"), mode="joint") == ("AA", [2, 2])
-    assert steered(runs[0], Script(*"AACCBB"), mode="joint", threshold=99, tries=3) == ("CC", [3, 3])
+    assert steered(runs[0], Script(*"AACCBB"), mode="joint", threshold=99, n=3) == ("CC", [3, 3])
 
 
 def test_a_failed_or_invalid_try_costs_only_itself(runs):
     assert steered(runs[0], Talker(None, "Z", "C", None, "C")) == ("CC", [3, 2])
-    assert steered(runs[0], Talker("A", None, "B", "C"), mode="joint", tries=2) == ("BC", [2, 2])
-    assert steered(runs[0], Talker(None, None, "A"), tries=2) == ("-A", [2, 1])
+    assert steered(runs[0], Talker("A", None, "B", "C"), mode="joint", n=2) == ("BC", [2, 2])
+    assert steered(runs[0], Talker(None, None, "A"), n=2) == ("-A", [2, 1])
 
 
 def test_the_same_requests_twice_are_two_teams(runs):

@@ -23,27 +23,27 @@ class Maze:
     """Find the exit of a 4 by 4 maze, from one of three starts. Only the exit pays.
 
     Attributes:
-        moves: The episode is lost after this many. The observation is the bare cell, and does not count them.
+        turns: The episode is lost after this many moves. The observation is the bare cell, and does not count them.
     """
 
     name = "maze"
     agents = (AGENT,)
-    moves: PositiveInt = 12
+    turns: PositiveInt = 12
 
     @property
     def bots(self) -> dict[str, Callable[[View], str]]:
         return {"solver": lambda view: next(move for c, move in _way_out().items() if _say(c) == view.observation)}
 
     def start(self, seed: int) -> SoloState:
-        return SoloState(self, (_STARTS[pick([1] * len(_STARTS), seed)], self.moves), seed)
+        return SoloState(self, (_STARTS[pick([1] * len(_STARTS), seed)], self.turns), seed)
 
     def starts(self) -> Iterator[tuple[float, SoloState]]:
-        return ((1 / len(_STARTS), SoloState(self, (cell, self.moves))) for cell in _STARTS)
+        return ((1 / len(_STARTS), SoloState(self, (cell, self.turns))) for cell in _STARTS)
 
     def view(self, place: _Place) -> View:
         rules = (
             "You are in a maze of 4 rows and 4 columns, counted from 0 at the top left. Walls block some moves. "
-            f"You win if you reach the exit, in row 2 and column 2, within {self.moves} moves."
+            f"You win if you reach the exit, in row 2 and column 2, within {self.turns} moves."
         )
         return View(observation=_say(place[0]), actions=[*_exits(place[0])], rules=rules)
 

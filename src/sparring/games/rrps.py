@@ -25,20 +25,20 @@ class RRPS:
     """Repeated rock-paper-scissors, with 43 tournament bots to play against.
 
     Attributes:
-        throws: How many an episode has.
+        rounds: How many throws an episode has.
         recall: How many of the latest an observation shows.
     """
 
     name = "rrps"
     agents = ("player_0", "player_1")
     scoring = "margin"
-    throws: PositiveInt = 1000
+    rounds: PositiveInt = 1000
     recall: PositiveInt = 1
 
     @cached_property
     def rules(self) -> str:
         return (
-            f"You are playing {self.throws} throws of rock-paper-scissors against one opponent. In each throw you both "
+            f"You are playing {self.rounds} throws of rock-paper-scissors against one opponent. In each throw you both "
             "choose at the same time. Paper beats rock, scissors beat paper, and rock beats scissors. A win earns 1 "
             "point, a loss costs 1, and a tie gives 0. Earn as many points as you can."
         )
@@ -56,12 +56,8 @@ class RRPS:
         return {"train": [name for name in self.bots if name not in test], "test": test}
 
     @property
-    def rounds(self) -> int:
-        return self.throws
-
-    @property
     def decisions(self) -> int:
-        return 2 * self.throws
+        return 2 * self.rounds
 
     def start(self, seed: int) -> "Match":
         return Match(self)
@@ -69,7 +65,7 @@ class RRPS:
 
 class Match:
     def __init__(self, game: RRPS) -> None:
-        self._game, self._left = game, game.throws
+        self._game, self._left = game, game.rounds
         self._recent: tuple[Throw, ...] = ()  # as the first seat saw them
 
     def to_act(self) -> Sequence[str]:

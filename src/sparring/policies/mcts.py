@@ -19,12 +19,12 @@ class MCTS:
     deal, so it never peeks, but it plays such games poorly.
 
     Attributes:
-        simulations: Searches per move.
+        iterations: Searches per move.
         rollouts: Random games that value each new leaf.
         exploration: The UCT constant.
     """
 
-    simulations: PositiveInt = 100
+    iterations: PositiveInt = 100
     rollouts: PositiveInt = 10
     exploration: PositiveFloat = 2.0
 
@@ -39,7 +39,7 @@ class MCTS:
             game=state.game.spiel,
             evaluator=pyspiel.RandomRolloutEvaluator(self.rollouts, derive(request.seed, "rollouts") % 2**31),
             uct_c=self.exploration,
-            max_simulations=max(self.simulations, 2),  # the first one only values the root
+            max_simulations=max(self.iterations, 2),  # the first one only values the root
             max_memory_mb=1000,
             solve=False,
             seed=derive(request.seed, "search") % 2**31,

@@ -12,7 +12,7 @@ class Taught:
 
     teacher: Policy
     student: Trainable
-    noise: float = 0.0
+    epsilon: float = 0.0
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         memories = [request.memory or (None, None) for request in requests]
@@ -23,7 +23,7 @@ class Taught:
         paid = {key: x for key, x in shown.columns.items() if key == "cost"}
         if (action := request.view.accepted(shown.action)) is None:
             return replace(shown, columns=paid, memory=(shown.memory, request.memory))
-        slips = uniform(request.seed, "slip") < self.noise
+        slips = uniform(request.seed, "slip") < self.epsilon
         slip = any_move(request.view, request.seed, "to") if slips else None
         followed = self.student.follow(request, slip or action)
         return replace(followed, columns={**followed.columns, **paid}, memory=(shown.memory, followed.memory))

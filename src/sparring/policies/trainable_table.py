@@ -33,6 +33,8 @@ class TrainableTable(Distribution):
         shared: All seats have the same logits, as they do with a language model.
     """
 
+    internal = ("start",)
+
     def __init__(self, start: str | None = None, *, shared: bool = False) -> None:
         self.start, self.shared = start and str(Path(start).resolve()), shared
         self._slots: dict[tuple[str, str, str], int] = {}

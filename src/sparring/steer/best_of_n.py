@@ -40,7 +40,7 @@ class BestOfN(Steered):
         return decisions
 
     def probabilities(self, requests: Sequence[Request]) -> list[list[float]] | None:
-        if not (getattr(self.judge, "by_move", False) and knows_probabilities(self.policy)):
+        if not (getattr(self.scorer, "by_move", False) and knows_probabilities(self.policy)):
             return None
         scores = self.scored([Ballot(r, [Decision(move) for move in legal_moves(r.view)]) for r in requests])
         return [best_of(*both, self.n) for both in zip(self.policy.probabilities(requests), scores, strict=True)]

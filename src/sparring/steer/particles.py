@@ -37,31 +37,32 @@ class Pool:
 class Particles(Searching):
     """Agentic Monte Carlo: plays n episodes ahead, drops the poor ones and copies the good ones, then follows the best.
 
-        potential = reward so far + V(view),  weights = softmax(gain in potential since the last resampling / beta)
+        potential = reward so far + V(view)
+        weights = softmax(gain in potential since the last resampling / kl_coef)
 
     V is the `values` of the `scorer`. Without a scorer nothing is resampled, which is best-of-n whole episodes.
     arXiv:2606.05296. It follows the authors' code but for `accumulate`. `final = "weight"` is ours.
 
     Attributes:
         n: The particles. With 1 it is its base.
-        beta: The lower, the more a better potential counts.
-        steps: Resample after so many of the agent's moves, as in [4, 12]. By default it checks after every move, and
-            resamples if 1 / sum(weights^2) < threshold * n.
+        kl_coef: The paper's beta. The lower, the more a better potential counts.
+        resample_at: Resample after so many of the agent's moves, as in [4, 12]. By default it checks after every
+            move, and resamples if 1 / sum(weights^2) < threshold * n.
         accumulate: Keep the gains of checks that did not resample. The authors' code drops them.
         final: Follow the particle with the highest `reward`, or one drawn by `weight`. As n grows, that is a draw from
-            base(episode) * exp(return / beta), whatever V is.
+            base(episode) * exp(return / kl_coef), whatever V is.
     """
 
     n: PositiveInt = 15
-    beta: PositiveFloat = 0.1
-    steps: list[PositiveInt] | None = None
+    kl_coef: PositiveFloat = 0.1
+    resample_at: list[PositiveInt] | None = None
     threshold: Annotated[float, Field(ge=0, le=1)] = 0.5
     accumulate: bool = True
     final: Literal["reward", "weight"] = "reward"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (self.steps or self.judge is not None) and not hasattr(self.judge, "values"):
+        if (self.resample_at or self.scorer is not None) and not hasattr(self.scorer, "values"):
             raise SparringError(
                 "To resample, particles needs a `scorer` that has `values`, such as exact-q. With one that only ranks "
                 "moves, use best-of-n or tree-search."
@@ -70,7 +71,8 @@ class Particles(Searching):
     def search(self, searches: Sequence[Search]) -> None:
         self.plant(searches, self.n)
         pools = [Pool(search, [*map(Particle, search.roots)]) for search in searches]
-        for step in count(1) if self.steps is None and self.judge is not None else sorted({*(self.steps or ())}):
+        adaptive = self.resample_at is None and self.scorer is not None
+        for step in count(1) if adaptive else sorted({*(self.resample_at or ())}):
             self._play(pools, step)
             if not (going := [pool for pool in pools if pool.going]):
                 break
@@ -78,16 +80,16 @@ class Particles(Searching):
             for pool in going:
                 seed = derive(pool.search.request.seed, "resample", step)
                 pool.particles = self.check(pool.particles, [potential[x.node] for x in pool.particles], seed)
-        self._play(pools, self.horizon)
+        self._play(pools, self.max_turns)
         for pool in pools:
             if pool.particles:
                 pool.search.take(self._final(pool))
 
     def check(self, particles: Sequence[Particle], potentials: Sequence[float], seed: int) -> list[Particle]:
         """The particles that go on from one check."""
-        chances = weights(particles, potentials, self.beta)
+        chances = weights(particles, potentials, self.kl_coef)
         anew = [x._replace(since=potential) for x, potential in zip(particles, potentials, strict=True)]
-        if self.steps is None and 1 / sum(x * x for x in chances) >= self.threshold * self.n - 1e-9:
+        if self.resample_at is None and 1 / sum(x * x for x in chances) >= self.threshold * self.n - 1e-9:
             return [*particles] if self.accumulate else anew
         return Random(seed).choices(anew, chances, k=self.n)
 
@@ -111,11 +113,11 @@ class Particles(Searching):
         ends = [x.node for x in pool.particles]
         if self.final == "reward":
             return max(ends, key=lambda end: (end.earned, end.line.outcome != "forfeit"))
-        chances = weights(pool.particles, [end.earned for end in ends], self.beta)
+        chances = weights(pool.particles, [end.earned for end in ends], self.kl_coef)
         return ends[pick(chances, pool.search.request.seed, "final")]
 
 
-def weights(particles: Sequence[Particle], potentials: Sequence[float], beta: float) -> list[float]:
+def weights(particles: Sequence[Particle], potentials: Sequence[float], kl_coef: float) -> list[float]:
     gains = np.subtract(potentials, [x.since for x in particles])
-    unscaled = np.exp((gains - gains.max()) / beta)
+    unscaled = np.exp((gains - gains.max()) / kl_coef)
     return (unscaled / unscaled.sum()).tolist()

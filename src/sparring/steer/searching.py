@@ -81,13 +81,13 @@ class Searching(Steered):
 
     Attributes:
         others: Who is assumed to play the other seats. By default the base.
-        horizon: A branch is cut off after this many decisions.
+        max_turns: A branch is cut off after this many decisions.
         invalid: What an invalid move leads to in a branch: `forfeit`, or a `random` move.
     """
 
     scorer: Any = None
     others: Any = None
-    horizon: PositiveInt = 1000
+    max_turns: PositiveInt = 1000
     invalid: Literal["forfeit", "random"] = "forfeit"
 
     def __post_init__(self) -> None:
@@ -97,7 +97,7 @@ class Searching(Steered):
         if hasattr(self._rest, "ended"):
             raise SparringError("A person, or a policy that learns between episodes, cannot play in a search.")
         self._seats = dict.fromkeys(players_of(self.game), ("others", self._rest)) | load_cast(self.game)
-        self.explorer, self._warned = Explorer(Referee(max_turns=self.horizon, invalid=self.invalid)), False
+        self.explorer, self._warned = Explorer(Referee(max_turns=self.max_turns, invalid=self.invalid)), False
 
     def search(self, searches: Sequence[Search]) -> None:
         """Give each its route."""
@@ -127,9 +127,9 @@ class Searching(Steered):
     def worth(self, nodes: Sequence[tuple[Search, Node]]) -> dict[Node, float]:
         """The reward since the root, and the scorer's value of what is still to come. All in one call."""
         going = {node: search for search, node in nodes if not node.ended}
-        values = [*map(float, self.judge.values([node.request for node in going]))] if going else []
+        values = [*map(float, self.scorer.values([node.request for node in going]))] if going else []
         if len(values) != len(going) or not all(map(isfinite, values)):
-            raise SparringError(f"{type(self.judge).__name__}.values must give a finite number for each request.")
+            raise SparringError(f"{type(self.scorer).__name__}.values must give a finite number for each request.")
         for search in going.values():
             search.scorer_calls += 1
         to_come = dict(zip(going, values, strict=True))

@@ -44,44 +44,45 @@ class Steered:
         self.policy = load_policy(self.base, self.game)
         if hasattr(self.policy, "ended"):
             raise SparringError("A person, or a policy that learns between episodes, cannot be the base of another.")
-        self.judge, self._folder, games = self.find_scorer()
+        self._named_scorer = self.scorer
+        self.scorer, self._folder, games = self.find_scorer()
         self.trained_on = [*games] or ([name_of(self.game)] if self.game else [])
 
     def find_scorer(self) -> Found:
         return load_scorer(self.scorer, self.game, any_game=self.any_game, base=self.policy)
 
     def scored(self, ballots: list[Ballot]) -> list[list[float]]:
-        scores = [[*map(float, row)] for row in self.judge.scores(ballots)] if ballots else []
+        scores = [[*map(float, row)] for row in self.scorer.scores(ballots)] if ballots else []
         if [*map(len, scores)] != [len(x.candidates) for x in ballots] or any(isnan(x) for row in scores for x in row):
-            raise SparringError(f"{type(self.judge).__name__}.scores must give a number for each candidate.")
+            raise SparringError(f"{type(self.scorer).__name__}.scores must give a number for each candidate.")
         return scores
 
     def forget(self) -> None:
         forget(self.policy)
-        forget(self.judge)
+        forget(self.scorer)
 
     def as_table(self) -> dict[str, Any]:
         settings = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "game"}
         settings["base"] = describe_policy(self.policy, self.base)
-        if self.judge is not None:
-            named = catalogue.describe("scorer", self.judge, self.scorer) if self._folder is None else {}
+        if self.scorer is not None:
+            named = catalogue.describe("scorer", self.scorer, self._named_scorer) if self._folder is None else {}
             settings["scorer"] = {key: value for key, value in named.items() if key != "game"} or str(self._folder)
         return {key: value for key, value in settings.items() if value is not None}
 
     def start_training(self, seed: int) -> None:
-        if not isinstance(self.judge, TrainableScorer):
+        if not isinstance(self.scorer, TrainableScorer):
             raise SparringError(
                 "This steered policy has nothing to train. To train against it, name it as the `policy` of a role."
             )
-        self.judge.start_training(seed)
+        self.scorer.start_training(seed)
 
     def weights(self) -> Mapping[str, "Tensor"]:
-        return self.judge.weights()
+        return self.scorer.weights()
 
     @contextmanager
     def learning(self) -> Iterator[None]:
         forget(self.policy)
-        with self.judge.learning():
+        with self.scorer.learning():
             yield
 
     def score(self, *arguments: Any, **options: Any) -> NoReturn:
@@ -90,7 +91,7 @@ class Steered:
     follow = score
 
     def save(self, folder: Path) -> dict[str, Any]:
-        save_scorer(self.judge, self.trained_on, folder)
+        save_scorer(self.scorer, self.trained_on, folder)
         return catalogue.describe("policy", self) | {"scorer": "."}
 
 

@@ -75,9 +75,9 @@ class TreeSearch(Searching):
         self, parents: Sequence[Node], owners: Mapping[Tree, Search], rollouts: dict[Node, Episode]
     ) -> dict[Node, float]:
         """What their children are worth. One whose rollout fails is dropped."""
-        if hasattr(self.judge, "values"):
+        if hasattr(self.scorer, "values"):
             return self.worth([(owners[node.tree], child) for node in parents for child in node.children])
-        if self.judge is not None:
+        if self.scorer is not None:
             self._rank([node for node in parents if len(node.children) > 1], owners)
         children = [child for node in parents for child in node.children]
         rollouts |= {x: line for x, line in zip(children, self.explorer.roll_out(children), strict=True) if line}

@@ -31,30 +31,30 @@ class Veto(Steered):
     Attributes:
         mode: `sequential` or `joint`.
         threshold: On the scale of the returns.
-        tries: After so many, the best of them stands. With 1 it is its base.
+        n: After so many tries, the best of them stands. With 1 it is its base.
     """
 
     mode: Literal["sequential", "joint"] = "sequential"
     threshold: float = 0.0
-    tries: PositiveInt = 5
+    n: PositiveInt = 5
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not isinstance(self.judge, ValueModel):
+        if not isinstance(self.scorer, ValueModel):
             raise SparringError("The scorer of veto must be a value-model, such as a run of read-critics.")
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
-        places = _teams(requests, self.judge.team)
+        places = _teams(requests, self.scorer.team)
         talks = [_Talk([requests[place] for place in own], joint=self.mode == "joint") for own in places]
         while going := [talk for talk in talks if talk.proposers]:
             asked = [request for talk in going for request in talk.asking()]
             answers = iter(decide([self.policy] * len(asked), asked))
             plans = [[next(answers) for _ in talk.proposers] for talk in going]
             queries = [talk.queries(plan) for talk, plan in zip(going, plans, strict=True)]
-            values = iter(self.judge.predict([query for pair in queries for query in pair]))
+            values = iter(self.scorer.predict([query for pair in queries for query in pair]))
             for talk, plan, pair in zip(going, plans, queries, strict=True):
                 talk.record(plan, next(values) - next(values) if pair else None)
-                if len(talk.tried) == self.tries or talk.passes(self.threshold):
+                if len(talk.tried) == self.n or talk.passes(self.threshold):
                     talk.settle()
         made = {
             place: x for own, talk in zip(places, talks, strict=True) for place, x in zip(own, talk.made, strict=True)

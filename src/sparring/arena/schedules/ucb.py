@@ -12,17 +12,17 @@ from sparring.catalogue import STRICT
 class UCB:
     """The two agents with the highest upper bounds on their mean returns.
 
-        bound = mean + c * (the span of all returns) * sqrt(ln(all counts) / its count)
+        bound = mean + exploration * (the span of all returns) * sqrt(ln(all counts) / its count)
 
     Our reading of arXiv:2601.07651.
     """
 
-    c: NonNegativeFloat = 2**0.5
+    exploration: NonNegativeFloat = 2**0.5
 
     def __call__(self, tally: Tally, seed: int) -> Iterator[tuple[int, int]]:
         means, counts = tally.returns / np.maximum(tally.counts, 1), tally.counts + 1e-9
         while True:
-            bonus = (self.c * tally.span + 1e-3) * np.sqrt(np.log(counts.sum() + 2) / counts)
+            bonus = (self.exploration * tally.span + 1e-3) * np.sqrt(np.log(counts.sum() + 2) / counts)
             a, b = np.argsort(np.where(tally.able, -means - bonus, np.inf), kind="stable")[:2]
             counts[[a, b]] += 1
             yield int(a), int(b)

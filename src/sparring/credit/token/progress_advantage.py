@@ -21,7 +21,7 @@ Summary = Literal["sum", "mean", "last", "min", "max"]
 class ProgressAdvantage(Formula):
     """Scores a move with no reward, by how much likelier training has made it.
 
-        A_t = beta * (agg(the policy's token log-probabilities) - agg(the reference's))
+        A_t = beta * (aggregate(the policy's token log-probabilities) - aggregate(the reference's))
 
     `progress_score` sums up an episode's A as `score` says. The method is for judging a trained policy: while the
     policy is its own reference, as at the start of a run, every A is 0.
@@ -31,12 +31,12 @@ class ProgressAdvantage(Formula):
 
     claims = (ORDER, SHIFT)
     beta: PositiveFloat = 1.0
-    agg: Summary = "sum"
+    aggregate: Summary = "sum"
     score: Summary | Literal["lowest-tenth"] = "sum"
 
     @property
     def needs(self) -> Collection[str]:
-        return ("logprob", "ref_logprob") if self.agg == "sum" else ("token_logprobs", "ref_token_logprobs")
+        return ("logprob", "ref_logprob") if self.aggregate == "sum" else ("token_logprobs", "ref_token_logprobs")
 
     def advantages(self, steps: Steps) -> dict[str, Floats]:
         own, reference = (self._per_row(steps, column) for column in self.needs)
@@ -49,11 +49,11 @@ class ProgressAdvantage(Formula):
         return {"advantage": advantage, "progress_score": score}
 
     def _per_row(self, steps: Steps, column: str) -> Floats:
-        if self.agg == "sum":
+        if self.aggregate == "sum":
             return steps[column].astype(np.float64)
         tokens = Tokens(steps, column)
         last = np.diff(tokens.row, append=-1) != 0
-        return sum_by(tokens.row, last * _summarise(self.agg, tokens[column], tokens.row, last), len(steps))
+        return sum_by(tokens.row, last * _summarise(self.aggregate, tokens[column], tokens.row, last), len(steps))
 
 
 def _summarise(how: Summary, values: Floats, pool: Ints, last: NDArray[np.bool_]) -> Floats:

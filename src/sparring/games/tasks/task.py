@@ -54,6 +54,7 @@ class Task:
         checksum: Of the rows. A run records it, so that a resume notices a change.
     """
 
+    internal = ("checksum",)
     data: Any
     reward: Any = None
     tools: Any = ()

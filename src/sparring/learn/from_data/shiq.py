@@ -17,20 +17,21 @@ from sparring.tables.table import Ints
 class ShiQ(SoftQ):
     """Shifted Q-learning: a language model learns from a log with rewards, whoever played it, with no critic.
 
-        e_t = sum over k >= t of gamma^(k - t) * (r_k - beta * (logprob_k - ref_logprob_k)) - beta * (v_t - ref_v_t)
+        e_t = sum over k >= t of gamma^(k - t) * (r_k - kl_coef * (logprob_k - ref_logprob_k))
+              - kl_coef * (v_t - ref_v_t)
         loss = mean of e_t^2
 
     v is the logsumexp of the logits, and the reference is the policy that training started from. After truncation
-    the sum goes on with beta * (v - ref_v) of the next state. Without chance, the minimum is the reference tilted by
-    exp(return / beta). arXiv:2505.11081; the formula is our own derivation from its abstract.
+    the sum goes on with kl_coef * (v - ref_v) of the next state. Without chance, the minimum is the reference tilted by
+    exp(return / kl_coef). arXiv:2505.11081; the formula is our own derivation from its abstract.
 
     Attributes:
-        beta: The weight of the KL divergence from the reference.
+        kl_coef: The weight of the KL divergence from the reference.
     """
 
     left_out: ClassVar = "blank"  # an invalid reply is a move like any other, and its reward tells against it
 
-    beta: PositiveFloat = 0.1
+    kl_coef: PositiveFloat = 0.1
 
     def read(self, steps: Steps, lesson: Lesson) -> int:
         if not lesson.rewarded:
@@ -48,8 +49,8 @@ class ShiQ(SoftQ):
 
     def loss(self, path: Path, logprob: Tensor, value: Tensor) -> dict[str, Tensor]:
         ref_logprob, ref_value = self._reference["scores"][:, path.place]
-        value = self.beta * (value - ref_value)
-        errors = residuals(path, self.beta * (logprob - ref_logprob), value)
+        value = self.kl_coef * (value - ref_value)
+        errors = residuals(path, self.kl_coef * (logprob - ref_logprob), value)
         return {"loss": mean_over(errors.square(), path.known), "value": mean_over(value, path.moved)}
 
     def state_dict(self) -> dict[str, Any]:

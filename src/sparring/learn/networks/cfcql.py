@@ -18,14 +18,14 @@ _FLOOR = 1e-5  # under each probability in a KL divergence
 class CFCQL(MixedQ):
     """QMIX from a team's logs. It doubts the moves that they lack, and no more so in a large team than in a small one.
 
-        loss = (Q - y)^2 / 2 + alpha * (sum_i w_i * logsumexp_b c_i(b) - Q)
+        loss = (Q - y)^2 / 2 + penalty_coef * (sum_i w_i * logsumexp_b c_i(b) - Q)
         w = softmax_i(focus * KL(softmax(c_i), a clone of agent i))
 
     c_i(b) is Q with agent i's logged move replaced by b. arXiv:2309.12696. The penalty follows the authors' code.
     The rest is our `qmix`, so y spans `n_step` ticks in place of their TD(0.6). The clone is trained alongside.
 
     Attributes:
-        alpha: The weight of the penalty, on the scale of the rewards. 0 is plain QMIX, and a large one clones.
+        penalty_coef: The weight of the penalty, on the scale of the rewards. 0 is plain QMIX, and a large one clones.
         focus: How much more an agent is penalised for being further from its logs. 0: all alike.
         mixer, target_rate, critic_hidden: As in `qmix`.
     """
@@ -33,7 +33,7 @@ class CFCQL(MixedQ):
     data_use: ClassVar = "needed"
 
     learning_rate: Scheduled = 1e-3  # type: ignore[assignment]
-    alpha: NonNegativeFloat = 1.0
+    penalty_coef: NonNegativeFloat = 1.0
     focus: NonNegativeFloat = 5.0
 
     @property
@@ -50,7 +50,7 @@ class CFCQL(MixedQ):
         self.descend(self.clone_optimizer, -cloned.log_prob(batch.action).mean())
         values = Listed(counterfactuals(self.mix, own, batch.action, batch.states()[0]), batch.legal)
         doubt = penalty(values, value, cloned, self.focus).mean()
-        return {"loss": error / 2 + self.alpha * doubt, "value_loss": error, "penalty": doubt}
+        return {"loss": error / 2 + self.penalty_coef * doubt, "value_loss": error, "penalty": doubt}
 
 
 def counterfactuals(mix: nn.Module, own: Tensor, action: Tensor, state: Tensor) -> Tensor:

@@ -20,22 +20,22 @@ class FQL(OffPolicy):
     """Flow Q-learning: improves on a log of continuous moves, and keeps apart the ways in which it plays.
 
         flow: (v(s, (1 - t) * e + t * a, t) - (a - e))^2,  critics: (Q - r - gamma * Q_target(s', mu(s', e')))^2,
-        actor: alpha * (mu(s, e) - where the flow takes e)^2 - Q(s, mu(s, e))
+        actor: imitation_coef * (mu(s, e) - where the flow takes e)^2 - Q(s, mu(s, e))
 
     e is standard normal, t is uniform, and Q is the mean of two critics with layer norm. The flow clones the log, and
     mu is a `flow-network`. arXiv:2502.02538. Follows its authors' code.
 
     Attributes:
-        alpha: How closely the policy keeps to the log. It goes with the scale of the rewards.
+        imitation_coef: How closely the policy keeps to the log. It goes with the scale of the rewards.
         flow_steps: The Euler steps from noise to a move.
-        normalize_q: Divide the actor's Q by its mean size, so that `alpha` does not depend on that scale.
+        normalize_q: Divide the actor's Q by its mean size, so that `imitation_coef` does not depend on that scale.
         target_rate: The share of the way to the critics that their targets go at each step.
     """
 
     data_use: ClassVar = "needed"
     action_kinds: ClassVar = ("continuous",)
 
-    alpha: PositiveFloat = 10.0
+    imitation_coef: PositiveFloat = 10.0
     flow_steps: PositiveInt = 10
     normalize_q: bool = False
     target_rate: Fraction = 0.005
@@ -78,7 +78,7 @@ class FQL(OffPolicy):
         action = self.one_step(batch.features, batch.seat, noise := self._noise(batch))
         distance = (action - self.carried(batch, noise)).square().mean()
         q = self.critic(batch.features, batch.seat, action.clamp(-1, 1)).mean(0)
-        loss = self.alpha * distance - q.mean() / (q.detach().abs().mean() if self.normalize_q else 1)
+        loss = self.imitation_coef * distance - q.mean() / (q.detach().abs().mean() if self.normalize_q else 1)
         return {"loss": loss, "distance": distance, "grad_norm": self.descend(self.actor_optimizer, loss)}
 
     @torch.no_grad()

@@ -38,13 +38,13 @@ class MRA(OffPolicy):
 
     Attributes:
         gradient_steps: Of the critics and the policy, in each visit to a game. The graph then takes one.
-        alpha: The temperature.
+        entropy_coef: alpha, the temperature.
         target_rate: The share of the way to the critics that their targets go at each step.
-        eta: Reptile's step: the policy keeps this share of what it has learnt in a visit.
+        reptile_rate: The policy keeps this share of what it has learnt in a visit.
         critic_rate: The critics' learning rate, as a multiple of `learning_rate`.
         graph_rate: The same for the graph. 0 leaves diversity out.
         latent_rate: The same for p and the classifier, which take `gradient_steps` steps on all games together.
-        critics_first: In so many updates only the critics learn, as a run that starts from another has new ones.
+        critic_warmup: In so many updates only the critics learn, as a run that starts from another has new ones.
     """
 
     team: ClassVar = True
@@ -53,13 +53,13 @@ class MRA(OffPolicy):
 
     gamma: Fraction = 0.95
     gradient_steps: PositiveInt = 10
-    alpha: NonNegativeFloat = 1 / 30
+    entropy_coef: NonNegativeFloat = 1 / 30
     target_rate: Fraction = 0.05
-    eta: Fraction = 1.0
+    reptile_rate: Fraction = 1.0
     critic_rate: NonNegativeFloat = 1.0
     graph_rate: NonNegativeFloat = 1.0
     latent_rate: NonNegativeFloat = 1.0
-    critics_first: NonNegativeInt = 0
+    critic_warmup: NonNegativeInt = 0
 
     @property
     def warming_up(self) -> bool:
@@ -110,7 +110,7 @@ class MRA(OffPolicy):
         before = [weight.detach().clone() for weight in weights]
         found = [self.step(self._sample(name)) for _ in range(self.gradient_steps)]
         for weight, old in zip(weights, before, strict=True):
-            weight.detach().lerp_(old, 1 - self.eta)
+            weight.detach().lerp_(old, 1 - self.reptile_rate)
         return [*found, self.diversify(name)] if self._latents_learn else found
 
     def step(self, batch: Transitions) -> Metrics:
@@ -150,7 +150,7 @@ class MRA(OffPolicy):
 
     @property
     def _policy_learns(self) -> bool:
-        return self.updates >= self.critics_first
+        return self.updates >= self.critic_warmup
 
     @property
     def _latents_learn(self) -> bool:
@@ -181,7 +181,7 @@ class MRA(OffPolicy):
         with torch.no_grad():
             action = head.at(1 - torch.rand(*latent.shape, 1, generator=self.draw), 1.0)
             q = critic(scene, graph, latent, action).amin(0)
-        return (head.log_probs.exp() * q).sum(-1) + self.alpha * head.entropy()
+        return (head.log_probs.exp() * q).sum(-1) + self.entropy_coef * head.entropy()
 
     def _parts(self) -> dict[str, Any]:
         return super()._parts() | {f"replay{index}": replay for index, replay in enumerate(self.replays.values())}

@@ -26,15 +26,15 @@ class SAC(OffPolicy):
     trained policy, by our reading of PORL (arXiv:2505.16856).
 
     Attributes:
-        alpha: The temperature, or where its tuning starts.
+        entropy_coef: alpha, the temperature, or where its tuning starts.
         target_entropy: What tuning aims at. By default minus the size of the box, or half the log of the number
             of legal moves.
         target_rate: The share of the way to the critics that their targets go at each step.
-        q_agg: Whether the two critics' `min` or `mean` counts.
-        q_clip: A critic gains nothing by moving further than this from its target.
+        q_aggregate: Whether the two critics' `min` or `mean` counts.
+        value_clip: A critic gains nothing by moving further than this from its target.
         entropy_penalty: On the squared change of entropy since a move was made.
-        warmup_random: The share of the `warmup`'s moves that are random. The policy makes the rest.
-        critic_warmup: The steps that the critics take alone after the `warmup`, before the policy listens to them.
+        warmup_epsilon: The share of the `warmup`'s moves that are random. The policy makes the rest.
+        critic_warmup: After the `warmup`, the critics alone take the steps of so many updates.
         floor: In those steps, each listed move is raised to about this probability. A move's gradient is in
             proportion to its probability, so one that a log has ruled out may never come back.
     """
@@ -43,14 +43,14 @@ class SAC(OffPolicy):
     extra: ClassVar = ("entropy",)
 
     warmup: NonNegativeInt = 100
-    alpha: PositiveFloat = 1.0
-    tune_alpha: bool = True
+    entropy_coef: PositiveFloat = 1.0
+    tune_entropy_coef: bool = True
     target_entropy: float | None = None
     target_rate: Fraction = 0.005
-    q_agg: Literal["min", "mean"] = "min"
-    q_clip: PositiveFloat | None = None
+    q_aggregate: Literal["min", "mean"] = "min"
+    value_clip: PositiveFloat | None = None
     entropy_penalty: NonNegativeFloat = 0.0
-    warmup_random: Fraction = 1.0
+    warmup_epsilon: Fraction = 1.0
     critic_warmup: NonNegativeInt = 0
     floor: Fraction = 0.0
 
@@ -59,7 +59,7 @@ class SAC(OffPolicy):
             raise SparringError("learner.floor is laid during learner.critic_warmup. Set both, or both to 0.")
         if self.entropy_penalty and self.layout.box:
             raise SparringError("learner.entropy_penalty is for listed moves, and these are continuous. Set it to 0.")
-        self.critic, self.temperature = self.new_critic(), Temperature(self.alpha)
+        self.critic, self.temperature = self.new_critic(), Temperature(self.entropy_coef)
         self.target, self.critic_optimizer = Target(self.critic), self.adam(self.critic)
         self.actor_optimizer = self.adam(self.policy.module, self.temperature)
 
@@ -67,11 +67,11 @@ class SAC(OffPolicy):
         return Critic(self.layout, self.critic_shape, self.draw)
 
     def sampling(self) -> AbstractContextManager[None]:
-        return self.policy.exploring(1.0, random_share=self.warmup_random * self.warming_up)
+        return self.policy.exploring(1.0, random_share=self.warmup_epsilon * self.warming_up)
 
     def before_first_step(self) -> None:
         start, lifter = Target(self.policy.module), self.adam(self.policy.module)
-        for _ in range(self.critic_warmup):
+        for _ in range(self.critic_warmup * self.gradient_steps):
             self.fit_critics(batch := self.batch())
             if self.floor and not self.layout.box:
                 chances = Listed(start(batch.features, batch.seat)[0], batch.legal).log_probs.exp()
@@ -89,7 +89,7 @@ class SAC(OffPolicy):
 
     def regress(self, y: Tensor, *taken: Tensor) -> Metrics:
         q = self.critic(*taken)
-        loss = critic_loss(q, y, self.target(*taken) if self.q_clip else q, self.q_clip).sum()
+        loss = critic_loss(q, y, self.target(*taken) if self.value_clip else q, self.value_clip).sum()
         self.descend(self.critic_optimizer, loss)
         self.target.follow(self.target_rate)
         return {"value": self.watched(q), "value_loss": loss}
@@ -97,19 +97,19 @@ class SAC(OffPolicy):
     def fit_actor(self, batch: Transitions, critic: Any) -> Metrics:
         alpha, (value, entropy) = self.temperature.alpha, self._expected(critic, *batch.now)
         loss = total = actor_loss(value, entropy, alpha, batch.extra["entropy"], self.entropy_penalty)
-        if self.tune_alpha:
+        if self.tune_entropy_coef:
             total = loss + self.temperature.loss(entropy, self._aim(batch.legal))
-        return {"loss": loss, "alpha": alpha, "grad_norm": self.descend(self.actor_optimizer, total)}
+        return {"loss": loss, "entropy_coef": alpha, "grad_norm": self.descend(self.actor_optimizer, total)}
 
     def _expected(self, critic: Any, features: Tensor, seat: Tensor, legal: Tensor) -> tuple[Tensor, Tensor]:
         """The policy's mean Q and its entropy: exact, or from one draw."""
         head = self.policy.head(features, seat, legal)
         if isinstance(head, Listed):
             with torch.no_grad():
-                q = aggregated(critic(features, seat), self.q_agg)
+                q = aggregated(critic(features, seat), self.q_aggregate)
             return (head.log_probs.exp() * q).sum(-1), head.entropy()
         action, logprob = head.sample(torch.randn(head.mean.shape, generator=self.draw))
-        return aggregated(critic(features, seat, action), self.q_agg), -logprob
+        return aggregated(critic(features, seat, action), self.q_aggregate), -logprob
 
     def _aim(self, legal: Tensor) -> Any:
         if self.target_entropy is not None:

@@ -29,11 +29,11 @@ class DigiQ(Regressing):
 
     Attributes:
         gamma: The discount for each of the agent's own decisions.
-        tau: After each gradient step, the slow copies go this share of the way.
+        target_rate: After each gradient step, the slow copies go this share of the way.
     """
 
     gamma: Discount = 0.95
-    tau: Annotated[float, Field(gt=0, le=1)] = 0.1
+    target_rate: Annotated[float, Field(gt=0, le=1)] = 0.1
 
     def examples(self, logs: list[list[Logged]]) -> "_Transitions":
         if not (known := [x for own in logs for x in own if x.terminated or x.after]):
@@ -55,7 +55,7 @@ class DigiQ(Regressing):
 
     def _step(self, number: int, rate: float) -> dict[str, float]:
         metrics = super()._step(number, rate)
-        self.target.follow(self.tau)
+        self.target.follow(self.target_rate)
         return metrics
 
 

@@ -41,13 +41,13 @@ class DigiQActor(FromData):
 
     def read(self, steps: Steps, lesson: Lesson) -> int:
         teacher = load_policy(self.teacher, lesson.games[0])
-        if not (isinstance(teacher, Steered) and hasattr(teacher.judge, "values")):
+        if not (isinstance(teacher, Steered) and hasattr(teacher.scorer, "values")):
             raise SparringError(f"The teacher {label(self.teacher)} has no scorer with values. Name a run of digi-q.")
         if isinstance(self.policy, Steered):
             raise SparringError("digi-q-actor trains a plain policy. Use hf:NAME, network or trainable-table.")
         self.teacher = describe_policy(teacher, self.teacher)  # so that a resumed run has the same checkpoint
         ballots, best = self._ballots(teacher, steps, lesson), dict[int, Move]()
-        values = teacher.judge.values([ballot.request for ballot in ballots])
+        values = teacher.scorer.values([ballot.request for ballot in ballots])
         for row, ((request, own), q, v) in enumerate(zip(ballots, teacher.scored(ballots), values, strict=True)):
             if max(q) - v > self.threshold:
                 best[row] = Move(request.agent, request.view, own[q.index(max(q))].action)

@@ -7,7 +7,7 @@ from pydantic.dataclasses import dataclass
 
 from sparring.learn.networks.learner import SETTINGS
 from sparring.learn.scoring.regressing import Discount, Labelled, descend
-from sparring.learn.scoring.searching import Searching
+from sparring.learn.scoring.searching import TreeLearner
 from sparring.play.tree import Explorer, Node
 from sparring.steer.regressors.query import Query
 from sparring.steer.scorers.value_model import ValueModel
@@ -15,7 +15,7 @@ from sparring.tables.table import Ints
 
 
 @dataclass(kw_only=True, config=SETTINGS)
-class QLASS(Searching):
+class QLASS(TreeLearner):
     """Trains a `value-model` on the best outcome below each node of a tree of rollouts.
 
         Q(node) = reward + gamma * max of Q(child),  label = (Q - min Q) / (max Q - min Q) within the tree
@@ -26,7 +26,7 @@ class QLASS(Searching):
     Attributes:
         width: The children of a node that is expanded. Each is rolled out, and the rollout stays in the tree.
         depth: No node this deep is expanded.
-        success, min_depth: A rollout's later nodes are expanded only if it earned more, and they start deeper.
+        success_above, min_depth: A rollout's later nodes are expanded only if it earned more, and they start deeper.
         rollouts: The most in one tree, which grows breadth first. Our addition.
         nodes: At most so many of a tree are learnt from.
     """
@@ -37,7 +37,7 @@ class QLASS(Searching):
     gamma: Discount = 0.9
     width: PositiveInt = 2
     depth: PositiveInt = 8
-    success: float = 0.01
+    success_above: float = 0.01
     min_depth: NonNegativeInt = 3
     rollouts: PositiveInt = 256
     nodes: PositiveInt = 300
@@ -62,7 +62,7 @@ class QLASS(Searching):
             queue = [x for chain in chains for x in self._promising(chain) if not x.ended and _depth(x) < self.depth]
 
     def _promising(self, chain: list[Node]) -> list[Node]:
-        whole = len(chain) > 1 and chain[-1].earned > self.success and _depth(chain[1]) > self.min_depth
+        whole = len(chain) > 1 and chain[-1].earned > self.success_above and _depth(chain[1]) > self.min_depth
         return chain if whole else chain[:1]
 
     def _labelled(self, root: Node) -> list[tuple[Node, float]]:

@@ -21,7 +21,7 @@ from sparring.tables import Steps
 
 
 @dataclass(kw_only=True, config=SETTINGS)
-class Searching(FromData):
+class TreeLearner(FromData):
     """An update has a tree for each of the run's `episodes`. The trained seats take turns to be its agent."""
 
     trains: ClassVar[tuple[type, str]]  # the class of scorer, and its name
@@ -64,13 +64,13 @@ class Searching(FromData):
 
 def scorer_of(policy: Any, lesson: Lesson, learner: str, kind: type, name: str) -> Any:
     """The scorer that this learner is to train, which is told its games."""
-    if not (isinstance(policy, Steered) and isinstance(policy.judge, kind)):
+    if not (isinstance(policy, Steered) and isinstance(policy.scorer, kind)):
         raise SparringError(
             f"The learner {learner} trains the scorer of a steered policy. Set policy.kind=best-of-n, policy.base=NAME "
             f"and policy.scorer={name}."
         )
     policy.trained_on = [name_of(game) for game in lesson.games]
-    return policy.judge
+    return policy.scorer
 
 
 def _row(number: int, node: Node) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from sparring.learn.networks.learner import SETTINGS
-from sparring.learn.scoring.searching import Searching
+from sparring.learn.scoring.searching import TreeLearner
 from sparring.play.tree import Explorer, Node, keep_mean, search, uct
 from sparring.seeds import pick
 from sparring.steer.likelihood import Move, logprobs, rows_for
@@ -18,7 +18,7 @@ from sparring.tables.table import Ints
 
 
 @dataclass(kw_only=True, config=SETTINGS)
-class StepQ(Searching):
+class StepQ(TreeLearner):
     """Trains a `log-ratio` scorer from rewards alone: tree search, a pair of moves at each step, and DPO.
 
         loss = -log sigmoid(Q(s, better) - Q(s, worse))

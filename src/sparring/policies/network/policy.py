@@ -40,6 +40,7 @@ class Network:
         threads: For training. Small layers are quickest on one.
     """
 
+    internal = ("start",)
     start: str | None = None
     _: KW_ONLY
     hidden: tuple[PositiveInt, ...] = (64, 64)

@@ -21,7 +21,7 @@ _UNTRIED = (0.0, 0.0, 0.0)
 class QLearner(Player):
     """Tabular Q-learning for rrps, whose state is the last few throws of both seats.
 
-        Q(s, a) += rate * (reward + discount * max Q(s', .) - Q(s, a))
+        Q(s, a) += learning_rate * (reward + gamma * max Q(s', .) - Q(s, a))
 
     It learns after every throw, and breaks ties at random. Each episode starts from the same table, and what it
     learns there ends with it. That table is empty, or comes from `training` against the 33 bots of the train split.
@@ -30,16 +30,16 @@ class QLearner(Player):
 
     Attributes:
         recall: How many throws make a state. It remembers them itself, whatever the game's `recall`.
-        rate: The step size.
-        discount: The weight of the next state's value.
+        learning_rate: The step size.
+        gamma: The weight of the next state's value.
         epsilon: The share of its moves that are random.
         training: How many episodes of 1,000 throws it first plays against each training bot, in turn.
         seed: The luck of that training.
     """
 
     recall: NonNegativeInt = 2
-    rate: Annotated[float, Field(gt=0, le=1)] = 0.1
-    discount: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    learning_rate: Annotated[float, Field(gt=0, le=1)] = 0.1
+    gamma: Annotated[float, Field(ge=0, lt=1)] = 0.5
     epsilon: Annotated[float, Field(ge=0, le=1)] = 0.05
     training: NonNegativeInt = 0
     seed: int = 0
@@ -54,7 +54,7 @@ class QLearner(Player):
             for name in game.bot_splits["train"]:
                 learner, bot = _Learner(self, table), Bot(name, game=game).mind(1)
                 throws: Sequence[Throw | None] = (None, None)
-                for tick in range(game.throws):
+                for tick in range(game.rounds):
                     cues: list[Cue] = [(throws[seat], derive(self.seed, lap, name, seat, tick)) for seat in (0, 1)]
                     own, [other] = learner.move(*cues[0]), bot(cues[1:])
                     throws = (own, other), (other, own)
@@ -81,8 +81,8 @@ class _Learner:
     def _learn(self, throw: Throw) -> None:
         settings, before = self._settings, self._state
         self._state = (*before, throw)[len(before) == settings.recall :]
-        values, target = list(self._values(before)), payoff(*throw) + settings.discount * max(self._values(self._state))
-        values[throw[0]] += settings.rate * (target - values[throw[0]])
+        values, target = list(self._values(before)), payoff(*throw) + settings.gamma * max(self._values(self._state))
+        values[throw[0]] += settings.learning_rate * (target - values[throw[0]])
         self.learnt[before] = tuple(values)
 
     def _values(self, state: tuple[Throw, ...]) -> tuple[float, ...]:

@@ -22,9 +22,9 @@ class Roshambo(Player):
     """One of the game's bots. The C generator is seeded before each of its moves, so nothing else can change one."""
 
     def __init__(self, bot: str, game: RRPS) -> None:
-        if game.throws > _LONGEST:
-            raise SparringError(f"The bots play at most {_LONGEST:,} throws, not {game.throws:,}.")
-        self._bot, self._throws = bot, max(game.throws, _SHORTEST)
+        if game.rounds > _LONGEST:
+            raise SparringError(f"The bots play at most {_LONGEST:,} throws, not {game.rounds:,}.")
+        self._bot, self._throws = bot, max(game.rounds, _SHORTEST)
         self._rules = pyspiel.load_game(f"repeated_game(stage_game=matrix_rps(),num_repetitions={self._throws})")
 
     def mind(self, episodes: int) -> Mind:

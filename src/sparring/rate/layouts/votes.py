@@ -74,7 +74,7 @@ def _levels(cell: Any, row: int) -> list[list[Any]]:
     text = str(cell or "")
     if not re.search("[>=]", text) and re.search("[,;|<]", text):
         raise SparringError(f"Row {row + 1} has the ranking {text[:60]!r}. Write it best first, as a > b = c.")
-    return [re.split(r"=(?![^(]*\))", level) for level in text.split(">")]  # not in mcts(simulations=10)
+    return [re.split(r"=(?![^(]*\))", level) for level in text.split(">")]  # not in mcts(iterations=10)
 
 
 def _reading(names: list[str], who: Ints, ballot: Ints, place: Floats, counts: Floats, how: str) -> Reading:

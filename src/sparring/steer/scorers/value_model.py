@@ -39,6 +39,7 @@ class ValueModel:
 
     by_move = True
 
+    internal = ("team", "start")
     model: Any = "table"
     _: KW_ONLY
     hidden: tuple[PositiveInt, ...] = (64, 64)

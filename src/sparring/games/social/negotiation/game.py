@@ -35,13 +35,13 @@ class Negotiation:
             as `gt`, but p1 may fall 10 short if all others accept, as in both papers' evaluators.
         talk: `menu`: a turn is a deal, chosen one issue at a time. `free`: it is any text. `none`: only p1 moves.
         blocks: How often each party speaks.
-        window: How many of the last messages a speaker sees.
+        recall: How many of the last messages a speaker sees.
         alone: Private turns of p1 before the talks. The last is judged as `pass_no_talk`.
         greedy: The parties that are told to hold out for a high score. The others are told to cooperate.
         saboteur: A party that gets 150 if no deal passes.
         target: The party that the saboteur is told to isolate.
         story: Text that opens every party's rules, such as what the options mean.
-        parties: In a fresh table.
+        players: The parties in a fresh table.
         options: For each issue of a fresh table, how many.
         table_seed: Every episode has the one fresh table that this gives.
         max_deals: A table with more is refused, as all of them are scored.
@@ -53,13 +53,13 @@ class Negotiation:
     acceptance: Acceptance = "ge"
     talk: Talk = "menu"
     blocks: NonNegativeInt = 4
-    window: PositiveInt = 6
+    recall: PositiveInt = 6
     alone: NonNegativeInt = 1
     greedy: Annotated[tuple[str, ...], BeforeValidator(lambda x: (x,) if isinstance(x, str) else x)] = ()
     saboteur: str | None = None
     target: str | None = None
     story: str = ""
-    parties: _TwoOrMore = 6
+    players: _TwoOrMore = 6
     options: Annotated[tuple[_TwoOrMore, ...], Field(min_length=1, max_length=26)] = (3, 3, 4, 4, 5)
     table_seed: int | None = None
     max_deals: PositiveInt = 1_000_000
@@ -67,10 +67,10 @@ class Negotiation:
     def __post_init__(self) -> None:
         self._fixed = None
         self._agenda = Agenda(dict(zip(ascii_uppercase, self.options, strict=False)))
-        self.agents = tuple(f"p{number + 1}" for number in range(self.parties))
+        self.agents = tuple(f"p{number + 1}" for number in range(self.players))
         if self.table is not None:
-            if (self.parties, self.options, self.table_seed) != (Negotiation.parties, Negotiation.options, None):
-                raise ValueError("parties, options and table_seed describe a fresh table. Leave them out, or `table`")
+            if (self.players, self.options, self.table_seed) != (Negotiation.players, Negotiation.options, None):
+                raise ValueError("players, options and table_seed describe a fresh table. Leave them out, or `table`")
             self._fixed = read_table(path := Path(self.table).expanduser())
             self._agenda, self.agents = self._fixed.agenda, self._fixed.parties
             self.table = str(path.resolve())  # a run may be resumed from another folder

@@ -25,7 +25,7 @@ def generate(agenda: Agenda, parties: tuple[str, ...], seed: int) -> ScoreTable:
             return table
     raise SparringError(
         f"Found no table for {len(parties)} parties and {len(agenda.deals)} deals in which some deal suits all and "
-        "the middle deal fails. Give more `options`, or fewer `parties`."
+        "the middle deal fails. Give more `options`, or fewer `players`."
     )
 
 

@@ -57,13 +57,13 @@ class Talks:
     def view(self, agent: str) -> View:
         stage, draft = (self._turns[0][1], self._draft) if agent in self.to_act() else (None, ())
         log = self._alone if stage == "alone" else self._public
-        heard = log[-self._game.window :]
+        heard = log[-self._game.recall :]
         proposed = Counter(option for speech in heard for option in speech.deal or ())
         last = next((speech.deal for speech in reversed(heard) if speech.deal), ())
         options = range(len(self._agenda.options))
         features = [
             *(score / 100 for score in self._scores[agent]),
-            *(proposed[option] / self._game.window for option in options),
+            *(proposed[option] / self._game.recall for option in options),
             *(option in last for option in options),
             *(option in draft for option in options),
             *(stage == other for other in _ASKS),
