@@ -24,13 +24,13 @@ WITH_A_NETWORK = [
 FROM_DATA = [name for name, keys in RECIPES.items() if "-lm" in name and "data.policy" in keys]
 STEERED = [name for name, keys in RECIPES.items() if "policy.base" in keys or "policy.base.kind" in keys]
 SHORT_GAMES = {  # for tests that play every game many times
-    "rrps": "rrps(throws=5, recall=2)",
+    "rrps": "rrps(rounds=5, recall=2)",
     "mini-gems": "mini-gems(ticks=5)",
     "gems": "gems(size=3, ticks=5)",
     "ipd": "ipd(rounds=3)",
     "split": "split(rounds=3)",
     "trust-and-split": "trust-and-split(rounds=3)",
-    "negotiation": "negotiation(parties=3, options=[3, 4], blocks=1, table_seed=0)",
+    "negotiation": "negotiation(players=3, options=[3, 4], blocks=1, table_seed=0)",
     "commons": "commons(players=3, rounds=2, amounts=[0, 10, 50])",
     "red-black": "red-black(team_size=1, multipliers=[1, 3])",
     "auction": "auction(players=2, rounds=2)",
@@ -56,8 +56,7 @@ def shortened(recipe):
     """Settings under which a recipe for a network takes a moment."""
     keys, learner = RECIPES[recipe], RECIPES[recipe].get("learner.kind") or RECIPES[recipe]["learner"]
     fields = catalogue.parse("learner", learner)[0].__dataclass_fields__
-    small = {"gradient_steps": 2, "epochs": 2, "warmup": 4, "critics_first": 1, "batch_size": 16, "buffer": 50}
-    small |= {"critic_warmup": 2}
+    small = {"gradient_steps": 2, "epochs": 2, "warmup": 4, "critic_warmup": 1, "batch_size": 16, "buffer": 50}
     settings = {f"learner.{key}": value for key, value in small.items() if key in fields}
     settings |= {"data.episodes": 4} if "data.policy" in keys else {}
     return settings | {"updates": 2, "episodes": 2 if "segment" in keys else 6, "evaluate.episodes": 2, "max_turns": 24}

@@ -69,7 +69,7 @@ class WarmStart(BaseModel):
     teacher: Any
     updates: NonNegativeInt
     learning_rate: PositiveFloat | None = None  # by default that of the learner's first update
-    noise: Annotated[float, Field(ge=0, le=1)] = 0.0  # the share of its listed moves that are replaced by random ones
+    epsilon: Annotated[float, Field(ge=0, le=1)] = 0.0  # the share of its listed moves that are made random
 
 
 class DataSettings(BaseModel):

@@ -77,8 +77,8 @@ class SelfPlay:
         return game.adapted(game_metrics(last, game, self._games)) if hasattr(game, "adapted") else game
 
     def _taught(self, index: int) -> Seats:
-        noise = self._config.warm_start.noise if self._config.warm_start else 0.0
-        taught = {t.name: (t.name, Taught(self._teachers[index], t.policy, noise)) for t in self._lineup.trained}
+        epsilon = self._config.warm_start.epsilon if self._config.warm_start else 0.0
+        taught = {t.name: (t.name, Taught(self._teachers[index], t.policy, epsilon)) for t in self._lineup.trained}
         return {agent: taught.get(seat[0], seat) for agent, seat in self._lineup.seats(self._games[index]).items()}
 
     def _check(self, played: Played, episodes: list[Episode], *, first: bool) -> None:

@@ -46,7 +46,7 @@ def _returns(seats: Sequence[tuple[Plan, str]]) -> list[int]:
     paths = [(plan.group_seed, plan.episode, agent) for plan, agent in seats]
     throws: Sequence[Throw | None] = [None] * len(seats)
     moves, totals = [0] * len(seats), [0] * len(seats)
-    for tick in range(game.throws):
+    for tick in range(game.rounds):
         for mind, team in zip(minds, teams, strict=True):
             cues = [(throws[seat], derive(*paths[seat], tick, 0)) for seat in team]  # the seed of a first try
             for seat, move in zip(team, mind(cues), strict=True):
@@ -60,5 +60,5 @@ def _result(plan: Plan, agent: str, total: int) -> dict[str, Any]:
     game: Any = plan.game
     about = {"game": game.name, "group": plan.group, "episode": plan.episode, "seed": plan.group_seed}
     about |= {"scoring": game.scoring, "agent": agent, "seat": RRPS.agents.index(agent)}
-    ending = {"policy": plan.seats[agent][0], "return": float(total), "outcome": "finished", "decisions": game.throws}
+    ending = {"policy": plan.seats[agent][0], "return": float(total), "outcome": "finished", "decisions": game.rounds}
     return about | ending | dict.fromkeys(("invalid_moves", "prompt_tokens", "response_tokens"), 0)
