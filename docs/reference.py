@@ -2,7 +2,6 @@
 
 import dataclasses
 import inspect
-import json
 import re
 from importlib import import_module
 from pathlib import Path
@@ -13,6 +12,7 @@ import sparring
 from sparring import catalogue
 from sparring.built_in import PRESETS
 from sparring.cli.app import app
+from sparring.specs import written_settings
 
 METHOD_KINDS = ("estimator", "loss", "learner", "scorer", "rating", "schedule")
 PACKAGES = ("", "arena", "bridges", "credit", "exact", "games", "learn", "learn.losses", "play", "rate", "report")
@@ -50,7 +50,9 @@ def prose(thing):
     for section in sections:
         items, _, rest = section.partition("\n\n")
         lines = items.replace("\n        ", " ").splitlines()
-        text += "\n\n" + "\n".join("- `{0}`: {2}".format(*line.strip().partition(": ")) for line in lines)
+        meanings = dict(line.strip().partition(": ")[::2] for line in lines)
+        hidden = getattr(thing, "internal", ())
+        text += "\n\n" + "\n".join(f"- `{key}`: {meaning}" for key, meaning in meanings.items() if key not in hidden)
         text += f"\n\n{rest}" if rest else ""
     return re.sub(r"arXiv:(\d+\.\d+)", r"[\g<0>](https://arxiv.org/abs/\1)", text)
 
@@ -60,7 +62,7 @@ def entry_text(kind, entry):
     built = catalogue.build(kind, name) if built_here else catalogue.parse(kind, name)[0]
     preset = PRESETS.get(kind, {}).get(name)
     text = f"{entry['summary']}\n\nIt is `{preset[0]}`." if preset else prose(built)
-    facts = {"Defaults": [f"{key}={json.dumps(value, default=vars)}" for key, value in entry["parameters"].items()]}
+    facts = {"Defaults": written_settings(entry["parameters"])}
     if built_here:
         facts |= {"Needs": getattr(built, "needs", ()), "Claims": getattr(built, "invariances", ())}
     listed = " ".join(f"{title}: `{', '.join(items)}`." for title, items in facts.items() if items)

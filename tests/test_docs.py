@@ -4,7 +4,6 @@ import pkgutil
 import re
 import shlex
 import subprocess
-import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 import sparring
+from docs import reference
 from sparring.cli.app import app
 from sparring.learn.config import Config
 from tests.helpers import FROM_DATA, REAL_MODEL, RECIPES, ROOT, STEERED, WITH_A_NETWORK, shortened
@@ -89,9 +89,9 @@ def test_commands_code_and_links(page, tiny, tmp_path, monkeypatch):
             assert f"#-{anchor}\n" in linked.read_text("utf-8").lower().replace(" ", "-").replace("`", "")
 
 
-def test_the_methods_page_is_what_the_catalogue_says():
-    generated = subprocess.check_output([sys.executable, ROOT / "docs/methods.py"], text=True)
-    assert generated in (ROOT / "docs/methods.md").read_text("utf-8")
+def test_the_reference_is_what_the_code_says():
+    stale = [name for name, text in reference.pages().items() if (ROOT / "docs" / name).read_text("utf-8") != text]
+    assert not stale, "run: python docs/reference.py"
 
 
 def test_the_example_on_the_audit_page_is_the_one_that_ships():
@@ -107,8 +107,7 @@ def test_every_setting_is_in_the_manual():
     assert {key for key in settings if f"`{key}`" not in manual} == set()
 
 
-def test_the_public_names_are_those_on_the_architecture_page():
-    packages = [f"sparring.{found.name}" for found in pkgutil.iter_modules(sparring.__path__) if found.ispkg]
-    exported = {name for package in ["sparring", *packages] for name in vars(import_module(package)).get("__all__", ())}
-    rows = re.findall(r"^\| `sparring.*? \| (.*)", (ROOT / "docs/architecture.md").read_text("utf-8"), re.MULTILINE)
-    assert set(re.findall(r"`(\w+)`", " ".join(rows))) == exported | {"list", "eval"}
+def test_every_package_that_exports_names_is_in_the_reference():
+    packages = [found.name for found in pkgutil.walk_packages(sparring.__path__, "sparring.") if found.ispkg]
+    exporting = {name for name in packages if "__all__" in vars(import_module(name))}
+    assert exporting <= {f"sparring.{name}" for name in reference.PACKAGES}
