@@ -10,6 +10,7 @@ from pydantic import BaseModel, Field, PositiveInt, model_validator
 from sparring.catalogue import STRICT
 from sparring.rate.method import ELO
 from sparring.rate.methods.bradley_terry import strengths
+from sparring.runs.thinning import thinned
 from sparring.seeds import pick, uniform
 
 CURRENT = "current"
@@ -26,6 +27,7 @@ class PoolSettings(BaseModel):
         every: A checkpoint joins after this many updates.
         active: How many checkpoints can be drawn, the current policy among them: the newest, or in the last two
             modes the closest in rating.
+        size: In the last two modes, the closest are sought among the newest and so many more, spread over the run.
         share: Of the groups, that draw an opponent at all. The others are self-play.
     """
 
@@ -34,6 +36,7 @@ class PoolSettings(BaseModel):
     fixed: list[Any] = []
     every: PositiveInt = 10
     active: PositiveInt = 5
+    size: PositiveInt = 50
     share: Annotated[float, Field(ge=0, le=1)] = 1.0
 
     @model_validator(mode="after")
@@ -82,17 +85,24 @@ class Pool:
         origin = found[1 if self._fixed and not self._checkpoints else 0]
         return dict(zip(place, (ELO * (found - origin)).tolist(), strict=True))
 
+    def candidates(self) -> list[int]:
+        """The checkpoints that may yet be drawn, newest first. The run keeps these. None ever comes back."""
+        newest = self._checkpoints[::-1]
+        recent = newest[: self._settings.active - 1]
+        if self._settings.mode in ("lagged", "random"):
+            return recent
+        return sorted({*recent, *thinned(newest, self._settings.size)}, reverse=True)
+
     def odds(self) -> dict[int | str, float]:
         """The weight with which each member is drawn."""
         mode, others = self._settings.mode, self._settings.active - 1
         if mode in ("mirror", "fixed"):
             return dict.fromkeys(self._fixed or [CURRENT], 1.0)
-        newest = self._checkpoints[::-1]
         if mode in ("lagged", "random"):
-            return dict.fromkeys([CURRENT, *newest[:others], *self._fixed], 1.0)
+            return dict.fromkeys([CURRENT, *self.candidates(), *self._fixed], 1.0)
         ratings = self.ratings()
         gap = {member: abs(rating - ratings[CURRENT]) for member, rating in ratings.items()}
-        members: list[int | str] = [*sorted(newest, key=gap.__getitem__)[:others], *self._fixed]
+        members: list[int | str] = [*sorted(self.candidates(), key=gap.__getitem__)[:others], *self._fixed]
         gaps = np.array([gap[member] for member in members])
         weights = np.cosh(gaps / ELO / 2) ** -2 if mode == "match-quality" else 1 - gaps / (gaps.sum() or 1)
         return dict(zip(members, (weights if weights.any() else weights + 1).tolist(), strict=True)) or {CURRENT: 1.0}
@@ -103,7 +113,8 @@ class Pool:
 
     def state_dict(self) -> dict[str, Any]:
         games = [{"of": own, "against": other, "points": p, "games": n} for (own, other), (p, n) in self._games.items()]
-        return {"checkpoints": self._checkpoints, "games": games, "ratings": self.ratings()}
+        members = {"checkpoints": self._checkpoints, "candidates": self.candidates()}
+        return members | {"games": games, "ratings": self.ratings()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._checkpoints = list(state["checkpoints"])

@@ -8,6 +8,7 @@ from typing import Any
 from sparring.errors import SparringError
 from sparring.learn.config import Config, check_unchanged, configure, read_recipe
 from sparring.learn.loop import Loop, Progress
+from sparring.learn.trackers import check_installed, tracking
 from sparring.policies import Policy
 from sparring.policies.api.address import refuse_keys
 from sparring.report.page import write_report
@@ -40,6 +41,7 @@ class Trained:
 def start_run(recipe: Any, run: Run, settings: Mapping[str, Any], progress: Progress, *, force: bool) -> Trained:
     config = configure(read_recipe(recipe), settings, "The recipe" if isinstance(recipe, Mapping) else str(recipe))
     run.check_free(force=force)
+    check_installed(config.track)
     loop = Loop(config)
     refuse_keys(loop.resolved)  # this also has what the games' own files say
     with run.locked():
@@ -50,6 +52,7 @@ def start_run(recipe: Any, run: Run, settings: Mapping[str, Any], progress: Prog
 
 def resume_run(run: Run, settings: Mapping[str, Any], progress: Progress) -> Trained:
     config = configure(run.config(), settings, str(run.path / "config.toml"))
+    check_installed(config.track)
     with run.locked():
         last = run.checkpoint() if run.checkpoints() else None
         if last:
@@ -69,7 +72,8 @@ def _finish(loop: Loop, run: Run, progress: Progress) -> Trained:
     run.write_config(loop.resolved)
     if loop.data and not run.checkpoints():
         loop.data.write(run.data)
-    loop.run(run, progress)
+    with tracking(run, loop.resolved["track"], progress) as tracked:
+        loop.run(run, tracked)
     loop.write_reward(run)
     write_report(run, loop.games)
     return Trained(run.path, run.metrics(), loop.policy)

@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
-from typing import Any
 
 from sparring.errors import SparringError
 from sparring.files import read_text, write_text
+from sparring.learn.loop import Progress, Row
 from sparring.runs import Run
 
-Log = Callable[[dict[str, Any]], None]
+Log = Callable[[Row], None]
 
 
 def check_installed(trackers: Sequence[str]) -> None:
@@ -20,12 +20,13 @@ def check_installed(trackers: Sequence[str]) -> None:
 
 
 @contextmanager
-def tracking(run: Run, trackers: Sequence[str]) -> Iterator[Log]:
-    """Yields what takes each new row. A tracker that is new to the run first gets the rows so far."""
+def tracking(run: Run, trackers: Sequence[str], progress: Progress) -> Iterator[Progress]:
+    """Yields a `progress` that also feeds the trackers. One that is new to the run first gets the rows so far."""
 
-    def log_all(row: dict[str, Any]) -> None:
+    def log_all(row: Row, updates: int) -> None:
         for log in logs:
             log(row)
+        progress(row, updates)
 
     with ExitStack() as stack:
         logs = [stack.enter_context(_TRACKERS[name](run)) for name in dict.fromkeys(trackers)]
@@ -36,7 +37,7 @@ def tracking(run: Run, trackers: Sequence[str]) -> Iterator[Log]:
 def _tensorboard(run: Run) -> Iterator[Log]:
     from torch.utils.tensorboard import SummaryWriter
 
-    def log(row: dict[str, Any]) -> None:
+    def log(row: Row) -> None:
         for name, value in row.items():
             if name != "update" and isinstance(value, int | float):
                 writer.add_scalar(name, value, row["update"])

@@ -143,7 +143,7 @@ class Run(Workspace):
         last, regular = saved[-1], [c.update for c in saved if c.manifest["keep"] and c.update]
         kept = thinned(regular, config.get("keep_checkpoints", 0))
         kept |= {0, config.get("warm_start", {}).get("updates", 0), (self.best() or last).update, last.update}
-        kept |= set(last.read_pool()["checkpoints"] if last.pool.exists() else ())
+        kept |= set(last.read_pool()["candidates"] if last.pool.exists() else ())
         for checkpoint in saved:
             if checkpoint.update not in kept:
                 remove(checkpoint.path)
