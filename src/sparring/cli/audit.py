@@ -44,7 +44,9 @@ def audit(
             progress=lambda done, total: bar.update(task, completed=done, total=total),
         )
     if as_json:
-        display.print_json(dataclasses.asdict(audited))
+        from sparring.runs.saved import stamped
+
+        display.print_json(stamped("audit", dataclasses.asdict(audited)))
     else:
         _print(audited)
 

@@ -1,4 +1,3 @@
-import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -52,11 +51,19 @@ def rate(
     show(rated, as_json=as_json)
 
 
+def _as_saved(rated: "Rated") -> dict[str, Any]:
+    from sparring.runs.saved import stamped
+
+    found = {key: value for key, value in vars(rated).items() if key != "results"}
+    found["ranking"] = [vars(line) for line in rated.ranking]
+    found["first_seat"] = rated.first_seat and vars(rated.first_seat)
+    found["head_to_head"] = {a: {b: vars(x) for b, x in row.items()} for a, row in rated.head_to_head.items()}
+    return stamped("rating", found)
+
+
 def show(rated: "Rated", *, as_json: bool) -> None:
     if as_json:
-        found = {key: value for key, value in vars(rated).items() if key != "results"}
-        seat = rated.first_seat and dataclasses.asdict(rated.first_seat)
-        display.print_json(found | {"ranking": [vars(line) for line in rated.ranking], "first_seat": seat})
+        display.print_json(_as_saved(rated))
         return
     display.print_text(f"Read as: {rated.format}.\nRated by {rated.method}: {rated.unit}.\n")
     digits = 1 if rated.unit.startswith("Elo") else 3

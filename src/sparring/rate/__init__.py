@@ -2,8 +2,8 @@
 
 from sparring.callable_package import call_through
 from sparring.rate.command import rate
-from sparring.rate.findings import Rated, SeatAdvantage, Standing
+from sparring.rate.findings import Rated, Record, SeatAdvantage, Standing
 
-__all__ = ["Rated", "SeatAdvantage", "Standing", "rate"]
+__all__ = ["Rated", "Record", "SeatAdvantage", "Standing", "rate"]
 
 call_through(__name__, rate)

@@ -40,6 +40,14 @@ class SeatAdvantage:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Record:
+    """One agent against another: its share of the points, or in a payoff table, which has no `games`, its payoff."""
+
+    score: float
+    games: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Rated:
     """A ranking, and what the data cannot support. `notes` says all of that in sentences.
 
@@ -51,6 +59,7 @@ class Rated:
         unbeaten, winless: Agents that never dropped a point, or never got one.
         cycles: Lists of agents that each beat the next, and the last the first, by more than chance would.
         split_half: Kendall's tau between the rankings from two halves of the tasks, if there are tasks.
+        head_to_head: Among the first 30 agents, each one's record against each that it met.
         details: What else the method found, such as Davidson's `nu`.
     """
 
@@ -64,6 +73,7 @@ class Rated:
     cycles: list[list[str]]
     first_seat: SeatAdvantage | None
     split_half: float | None
+    head_to_head: dict[str, dict[str, Record]] = field(repr=False)
     details: dict[str, Any] = field(repr=False)
     notes: list[str]
 

@@ -10,13 +10,14 @@ import numpy as np
 from sparring.errors import SparringError, unknown
 from sparring.rate import doubts, notes
 from sparring.rate.evidence import Evidence
-from sparring.rate.findings import Rated, Standing
+from sparring.rate.findings import Rated, Record, Standing
 from sparring.rate.layouts.sheet import Reading
 from sparring.rate.matches import Matches
 from sparring.rate.method import MIDDLE, Method, Ratings
 from sparring.tables.table import Floats, sum_by
 
 _FEW = 10  # agents among which even a cycle that may be chance is worth a word
+_HEAD_TO_HEAD = 30
 
 
 def rank(reading: Reading, method: Method, name: str, anchor: str | None = None) -> Rated:
@@ -62,6 +63,7 @@ def rank(reading: Reading, method: Method, name: str, anchor: str | None = None)
         cycles=cycles,
         first_seat=seat,
         split_half=tau,
+        head_to_head=_head_to_head(evidence, matches, [place[line.name] for line in ranking[:_HEAD_TO_HEAD]]),
         details=ratings.details,
         notes=said,
     )
@@ -114,6 +116,17 @@ def _standings(
         }
         ranking.append(Standing(rank=ranking[-1].rank if tied else int(place - starts[place]) + 1, **line, **known))
     return ranking
+
+
+def _head_to_head(evidence: Evidence, matches: Matches, agents: list[int]) -> dict[str, dict[str, Record]]:
+    names, points = [evidence.names[agent] for agent in agents], matches.wins[agents][:, agents].toarray()
+    games, records = (points + points.T).round(9), {name: dict[str, Record]() for name in names}
+    for a, b in np.argwhere(games):
+        if evidence.payoff is None:
+            records[names[a]][names[b]] = Record(score=float(points[a, b] / games[a, b]), games=float(games[a, b]))
+        elif not np.isnan(payoff := evidence.payoff[agents[a], agents[b]]):
+            records[names[a]][names[b]] = Record(score=float(payoff), games=None)
+    return records
 
 
 def _games(evidence: Evidence) -> Floats:

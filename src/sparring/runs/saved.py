@@ -1,0 +1,33 @@
+"""What `audit`, `rate` and `arena` print with --json, which `report` reads again."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from sparring.errors import SparringError
+from sparring.files import check_version, read_json
+
+VERSION = 1
+_LARGEST = 50_000_000  # bytes; a larger file is a log, which should not be read twice
+
+
+def stamped(kind: str, content: Mapping[str, Any]) -> dict[str, Any]:
+    return {"sparring": kind, "version": VERSION, **content}
+
+
+def read_saved(path: Path, kinds: Mapping[str, type]) -> Any:
+    """The result in a file, as the class for its kind. None if the file is something else."""
+    try:
+        content = read_json(path) if path.suffix.lower() == ".json" and path.stat().st_size < _LARGEST else None
+    except SparringError:
+        return None
+    if not isinstance(content, dict) or (kind := str(content.get("sparring"))) not in kinds:
+        return None
+    check_version(path, content, VERSION)
+    try:
+        return TypeAdapter(kinds[kind]).validate_python(content)
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise SparringError(f"{path} is a damaged {kind}: {key} is missing or wrong. Save it again.") from error
