@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from sparring.play import play
     from sparring.policies import Decision, Policy, Request, load_policy
     from sparring.rate import rate
+    from sparring.report import report
     from sparring.tables import Results, Steps
 
 __version__ = "0.1.0"
@@ -47,6 +48,7 @@ __all__ = [
     "population",
     "probe",
     "rate",
+    "report",
     "train",
 ]
 
@@ -62,6 +64,7 @@ _HOMES = {
     "play": ("play",),
     "policies": ("Decision", "Policy", "Request", "load_policy"),
     "rate": ("rate",),
+    "report": ("report",),
     "tables": ("Results", "Steps"),
 }
 

@@ -22,6 +22,7 @@ from sparring.cli.play import play
 from sparring.cli.population import population
 from sparring.cli.probe import probe
 from sparring.cli.rate import rate
+from sparring.cli.report import report
 from sparring.cli.train import train
 from sparring.errors import SparringError, extras_explained
 
@@ -77,6 +78,7 @@ app.command()(compare)
 app.command()(probe)
 app.command()(rate)
 app.command()(arena)
+app.command()(report)
 
 
 @app.command("list")

@@ -99,7 +99,7 @@ def _finish(folder: Comparison, manifest: Manifest, progress: Progress) -> Compa
         try:
             _train_all(jobs, manifest, progress, stop)
             compared = summarise(folder, manifest, list(dict.fromkeys(job.seed for job in jobs)))
-            write_comparison(folder, manifest.grid, compared)
+            write_comparison(folder, compared)
         except KeyboardInterrupt:
             count = sum(job.run.finished(job.updates) for job in jobs)
             raise Interrupted(f"Finished {count} of {len(jobs)} runs; {resume}", stop() or signal.SIGINT) from None

@@ -11,7 +11,7 @@ from sparring.learn.loop import Loop, Progress
 from sparring.learn.trackers import check_installed, tracking
 from sparring.policies import Policy
 from sparring.policies.api.address import refuse_keys
-from sparring.report.page import write_report
+from sparring.report.run import write_report
 from sparring.runs import Checkpoint, Run
 
 

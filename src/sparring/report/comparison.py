@@ -1,26 +1,102 @@
-"""The report of a comparison."""
+"""The page of a comparison, which may still be training."""
 
 import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
-from sparring.report import plots
-from sparring.report.template import write_page
-from sparring.runs.comparison import Comparison, Grid
-from sparring.runs.summary import Compared
+from sparring.errors import listed
+from sparring.report import alarms
+from sparring.report.charts import Curves, Span, axis_of, curves
+from sparring.report.page import Page
+from sparring.runs import Run
+from sparring.runs.comparison import Comparison
+from sparring.runs.intervals import Estimate
+from sparring.runs.summary import Compared, summarise
+
+Runs = Mapping[str, Mapping[int, Run]]  # by variant and seed
 
 
-def write_comparison(folder: Comparison, grid: Grid, compared: Compared) -> None:
-    first, *others = compared.variants
-    charts = {compared.metric: plots.bands({variant.name: variant.curve for variant in compared.variants})}
-    if others:
-        gaps = {
-            variant.name: {u: point.minus(first.curve[u]) for u, point in variant.curve.items() if u in first.curve}
-            for variant in compared.variants
-        }
-        charts["Difference from the first variant, paired by seed"] = plots.bands(gaps)
-    write_page(
-        folder,
-        "comparison.html",
-        compared=compared,
-        charts=charts,
-        grid_text=json.dumps({"recipe": grid.recipe, "settings": grid.settings}, indent=2, ensure_ascii=False),
+def write_comparison(folder: Comparison, compared: Compared) -> None:
+    comparison_page(folder, folder.report, compared).write(folder.report)
+
+
+def comparison_page(folder: Comparison, out: Path, compared: Compared | None = None) -> Page:
+    """Until it ends, only the seeds that every variant has finished are compared, so the differences stay paired."""
+    manifest = folder.manifest()
+    runs = {cell.name: folder.started_runs(cell) for cell in manifest.grid.variants}
+    done = [{seed for seed, run in own.items() if run.finished(run.config()["updates"])} for own in runs.values()]
+    paired = compared.seeds if compared else sorted(set.intersection(*done))
+    compared = compared or (summarise(folder, manifest, paired) if paired else None)
+    planned, finished = len(runs) * manifest.seeds, sum(map(len, done))
+    better = f"; {compared.better} is better" if compared and compared.better else ""
+    return Page(
+        kind="comparison",
+        title=folder.path.resolve().name,
+        summary=f"Variants by their {manifest.metric}{better}.",
+        facts={
+            "Variants": str(len(runs)),
+            "Seeds" + (f" that all have finished, of {manifest.seeds}" if finished < planned else ""): str(len(paired)),
+            "Runs" + (f" finished, of {planned}" if finished < planned else ""): str(finished),
+        },
+        alarms=[*_alarms(runs)],
+        content={
+            "compared": compared,
+            "axis": axis_of(_span(variant.final) for variant in compared.variants) if compared else None,
+            "span": _span,
+            "charts": [*_charts(compared)] if compared else [_first_runs(runs, manifest.metric)],
+            "seeds": sorted({seed for own in runs.values() for seed in own}),
+            "runs": {
+                name: {s: _cell(run, manifest.metric, out) for s, run in own.items()} for name, own in runs.items()
+            },
+            "config": json.dumps(manifest.grid.model_dump(exclude={"variants"}), indent=2, ensure_ascii=False).split(
+                "\n"
+            ),
+        },
     )
+
+
+def _span(estimate: Estimate) -> Span:
+    return Span(estimate.mean, estimate.low, estimate.high)
+
+
+def _charts(compared: Compared) -> Iterator[Curves]:
+    variants, first = compared.variants, compared.variants[0].curve
+    yield curves(compared.metric, {x.name: {u: _span(point) for u, point in x.curve.items()} for x in variants})
+    if len(variants) > 1:
+        gaps = {
+            x.name: {u: _span(point.minus(first[u])) for u, point in x.curve.items() if u in first} for x in variants
+        }
+        yield curves("Difference from the first variant, paired by seed", gaps)
+
+
+def _first_runs(runs: Runs, metric: str) -> Curves:
+    logs = {name: own[min(own)].metrics() for name, own in runs.items() if own}
+    lines = {name: {row["update"]: Span(row[metric]) for row in rows if metric in row} for name, rows in logs.items()}
+    return curves(f"{metric} so far, on the first seed", lines)
+
+
+def _cell(run: Run, metric: str, out: Path) -> dict[str, Any]:
+    rows, updates = run.metrics(), run.config()["updates"]
+    link = Path(os.path.relpath(run.report.resolve(), out.resolve().parent)).as_posix()
+    return {
+        "last": next((row[metric] for row in rows[::-1] if metric in row), None),
+        "link": quote(link) if run.report.exists() else None,
+        "progress": "" if run.finished(updates) else f"update {rows[-1]['update'] if rows else 0:,} of {updates:,}",
+    }
+
+
+def _alarms(runs: Runs) -> Iterator[alarms.Alarm]:
+    """Each kind once, with the runs that it is about, in the words for the first of them."""
+    found: dict[str, dict[str, str]] = {}
+    for name, own in runs.items():
+        for seed, run in own.items():
+            for title, text in alarms.of_training(run.metrics(), run.config()):
+                found.setdefault(title, {})[f"{name} (seed {seed})"] = text
+    for title, texts in found.items():
+        [(first, text), *others] = texts.items()
+        yield alarms.Alarm(
+            title, f"{first}: {text}" + (f" Likewise: {listed([x for x, _ in others])}." if others else "")
+        )

@@ -1,90 +1,80 @@
-"""The report of a run."""
+"""A page, and its way into one file that can load nothing and run nothing but its own script."""
 
-from collections.abc import Sequence
+import base64
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-import tomli_w
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
-from sparring.errors import SparringError
-from sparring.exact.graph import GameGraph
-from sparring.files import read_json
-from sparring.games import Game
-from sparring.games.interface import cast_of, name_of, scoring_of
-from sparring.policies import load_policy
-from sparring.policies.loading import MAIN
-from sparring.policies.table import Strategy
-from sparring.report import plots
-from sparring.report.reward import reward_section
-from sparring.report.template import write_page
-from sparring.runs import Run
-from sparring.tables import Steps
+from sparring.files import atomic
+from sparring.report.alarms import Alarm
+from sparring.report.text import counted, number, shortened
+from sparring.runs.workspace import SNAPSHOT
 
-_EPISODES_SHOWN = 6
-_TURNS_SHOWN = 60
-_SITUATIONS_SHOWN = 40
+_STYLES, _SCRIPTS = ("page.css", "viewer.css"), ("page.js", "viewer.js")
+_LONGEST_TEXT = 4000
 
 
-def write_report(run: Run, trained_on: Sequence[Game]) -> None:
-    config, rows = run.config(), run.metrics()
-    games = {name_of(game): game for game in trained_on}
-    saved = run.checkpoint().strategies
-    strategies = read_json(saved)["games"] if saved.exists() else {}
-    roles = config.get("roles", {}).values()
-    trained = {agent: role["train"] for role in roles for agent in role["agents"]}
-    learnt = {
-        name: {agent: own for agent, own in strategies[name].items() if trained.get(agent, agent not in cast_of(game))}
-        for name, game in games.items()
-        if name in strategies
-    }
-    write_page(
-        run,
-        "run.html",
-        games=list(games),
-        config=config,
-        config_text=tomli_w.dumps(config),
-        first=rows[0],
-        last=rows[-1],
-        best=run.best(),
-        charts={title: plots.curves(rows, names) for title, names in plots.charts(rows).items()},
-        strategies=[_compare(games[name], strategy) for name, strategy in learnt.items()],
-        reward=reward_section(run),
-        episodes=_episodes(run),
-        main=MAIN,
-        turns_shown=_TURNS_SHOWN,
+@dataclass(frozen=True, kw_only=True)
+class Page:
+    """`kind` names the template that `content` fills.
+
+    Attributes:
+        facts: The headline figures.
+        snapshot: Whether it shows work that had not ended.
+    """
+
+    kind: str
+    title: str
+    summary: str
+    facts: Mapping[str, str] = field(default_factory=dict)
+    alarms: Sequence[Alarm] = ()
+    content: Mapping[str, Any] = field(default_factory=dict)
+    snapshot: bool = False
+
+    def write(self, path: Path) -> None:
+        text = _templates().get_template(f"{self.kind}.html").render(page=self, **self.content)
+        with atomic(path) as scratch:
+            scratch.write_bytes(text.encode(errors="replace"))  # as bytes: the policy's hashes cover the line ends
+
+
+def as_json(content: Any) -> Markup:
+    """For a script element, which any "<" could end."""
+    text = json.dumps(content, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+    return Markup(text.replace("<", "\\u003c"))
+
+
+@cache
+def _templates() -> Environment:
+    """All content is escaped, so text from a model stays text, and is cut short, so that no name can swell a page."""
+    templates = Environment(
+        loader=PackageLoader("sparring.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: shortened(value, _LONGEST_TEXT) if type(value) is str else value,
     )
+    style, script = _joined(_STYLES), _joined(_SCRIPTS)
+    policy = (
+        f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; img-src data:; "
+        "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
+    )
+    templates.globals |= {"style": style, "script": script, "policy": Markup(policy), "snapshot": Markup(SNAPSHOT)}
+    templates.filters |= {"json": as_json, "number": number, "counted": counted, "short": shortened}
+    return templates
 
 
-def _compare(game: Game, learnt: Strategy) -> dict[str, Any]:
-    """The learnt strategy beside an equilibrium, earliest situations first."""
-    equilibrium = _equilibrium(game)
-    situations: list[dict[str, Any]] = [
-        {"agent": agent, "observation": seen, "learnt": moves, "equilibrium": equilibrium.get(agent, {}).get(seen)}
-        for agent, rows in learnt.items()
-        for seen, moves in rows.items()
-    ]
-    situations.sort(key=lambda row: (len(row["observation"]) // 20, -len(row["learnt"]), row["agent"]))
-    shown = sorted(situations[:_SITUATIONS_SHOWN], key=lambda row: (row["agent"], row["observation"]))
-    return {"game": name_of(game), "rows": shown, "total": len(situations), "solved": bool(equilibrium)}
+def _joined(names: Sequence[str]) -> Markup:
+    return Markup("".join(files("sparring.report").joinpath("templates", name).read_text("utf-8") for name in names))
 
 
-def _equilibrium(game: Game) -> Strategy:
-    """Empty where CFR cannot solve the game, or has no guarantee of finding an equilibrium."""
-    if len(game.agents) != 2 or scoring_of(game) not in ("win-loss", "margin"):
-        return {}
-    try:
-        solver = load_policy("cfr", game)
-    except SparringError:
-        return {}
-    graph = GameGraph(game)
-    return graph.strategy(graph.profile(dict.fromkeys(game.agents, solver)))
-
-
-def _episodes(run: Run) -> list[list[dict[str, Any]]]:
-    """The first episode of each of the first few groups in the last batch."""
-    if not (files := run.step_files()):
-        return []
-    steps = Steps.read(files[-1])
-    episode, group = steps.ids("group", "episode"), steps.ids("group")
-    shown = [episode[np.argmax(group == index)] for index in range(min(_EPISODES_SHOWN, group.max() + 1))]
-    return [steps.take(episode == index).rows() for index in shown]
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"

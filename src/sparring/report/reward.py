@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from sparring.report import plots
+from sparring.report.charts import Span, axis_of
+from sparring.report.text import shortened
 from sparring.runs import Run
 from sparring.tables.columns import ROW_NUMBER
 from sparring.tables.table import Table, first_rows
 
 _AGENTS_SHOWN, _SITUATIONS_SHOWN, _MOVES_SHOWN, _LEVELS_SHOWN = 4, 6, 10, 8
-_SPREAD = "median, 10% to 90%"
 
 
 def reward_section(run: Run) -> dict[str, Any] | None:
@@ -21,42 +21,45 @@ def reward_section(run: Run) -> dict[str, Any] | None:
     counts = np.bincount(move := table.ids("action"), table["chosen"])
     shown = np.sort(np.argsort(-counts, kind="stable")[:_MOVES_SHOWN])
     moves, agents = table["action"][first_rows(move)[shown]].tolist(), [*dict.fromkeys(table["agent"])]
-    charts = {"Weights, with 95% intervals": _weights(about["weights"])} if about["weights"] else {}
-    charts["Recovered reward by move, in the demonstrated situations"] = _by_move(table, moves)
+    charts = {"Recovered reward by move, in the demonstrated situations": _by_move(table, moves)}
     if "logged_reward" in table and np.nanmin(table["logged_reward"]) < np.nanmax(table["logged_reward"]):
         charts["Recovered reward by the data's own rewards, which training never read"] = _by_logged(table)
-    situations = [row for a in agents[:_AGENTS_SHOWN] for row in _commonest(table.take(table["agent"] == a))]
-    return about | {"file": run.reward.name, "charts": charts, "moves": moves, "situations": situations}
-
-
-def _weights(weights: Sequence[Mapping[str, Any]]) -> str:
-    named: dict[str, dict[str, Any]] = {}
-    for row in (row for row in weights if row["stderr"] is not None):
-        interval = row["weight"] + row["stderr"] * np.array([-1.96, 0, 1.96])
-        named.setdefault(", ".join(row["agents"]), {})[row["term"]] = interval
-    return plots.ranges(named, "term", "weight")
-
-
-def _by_move(table: Table, moves: Sequence[str]) -> str:
-    action, made = table["action"], table["chosen"] > 0
-    named = {
-        name: {move: _spread(table, kept) for move in moves if (kept := rows & (action == move)).any()}
-        for name, rows in (("where it was made", made), ("where it never was", ~made))
+    weights = [row | {"span": _interval(row)} for row in about["weights"]]
+    return about | {
+        "file": run.reward.name,
+        "weights": weights,
+        "axis": axis_of((row["span"] for row in weights if row["span"]), 0),
+        "charts": [(title, spans, axis_of(spans.values(), 0)) for title, spans in charts.items()],
+        "moves": moves,
+        "situations": [row for a in agents[:_AGENTS_SHOWN] for row in _commonest(table.take(table["agent"] == a))],
     }
-    return plots.ranges(named, "move", _SPREAD)
 
 
-def _by_logged(table: Table) -> str:
+def _interval(row: Mapping[str, Any]) -> Span | None:
+    weight, error = row["weight"], row["stderr"]
+    return None if error is None else Span(weight, weight - 1.96 * error, weight + 1.96 * error)
+
+
+def _by_move(table: Table, moves: Sequence[str]) -> dict[str, Span]:
+    action, made = table["action"], table["chosen"] > 0
+    return {
+        f"{shortened(move)}, {where}": _spread(table, kept)
+        for move in moves
+        for where, rows in (("where it was made", made), ("where it never was", ~made))
+        if (kept := rows & (action == move)).any()
+    }
+
+
+def _by_logged(table: Table) -> dict[str, Span]:
     """The moves that were made, in equal ranges of logged reward, each named by its mean."""
     logged = table["logged_reward"]
     level = np.rint((logged - (low := np.nanmin(logged))) / (np.nanmax(logged) - low) * (_LEVELS_SHOWN - 1))
     groups = [level == value for value in np.unique(level[np.isfinite(level)])]
-    spreads = {f"{logged[rows].mean():.3g}": _spread(table, rows) for rows in groups}
-    return plots.ranges({"": spreads}, "mean logged reward", _SPREAD)
+    return {f"logged {logged[rows].mean():.3g}": _spread(table, rows) for rows in groups}
 
 
-def _spread(table: Table, rows: Any) -> Any:
-    return np.percentile(table["reward"][rows], [10, 50, 90])
+def _spread(table: Table, rows: Any) -> Span:
+    return Span(*np.percentile(table["reward"][rows], [50, 10, 90]).tolist())
 
 
 def _commonest(table: Table) -> list[dict[str, Any]]:

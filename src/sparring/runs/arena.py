@@ -51,6 +51,10 @@ class ArenaFolder(Described[Manifest]):
             raise SparringError(f"{self._results} has lost a file: their numbers have a gap. Restore it.")
         return Results.joined([Results.read(file) for file in files]) if files else None
 
+    def step_files(self) -> list[Path]:
+        """Of the batches that count."""
+        return [path for batch in self._batches() if (path := self._steps / batch.name).exists()]
+
     def append(self, steps: Steps, results: Results) -> None:
         """A batch counts once its results are there."""
         name = f"{len(self._batches()):06}.parquet"
@@ -60,7 +64,7 @@ class ArenaFolder(Described[Manifest]):
 
     def clear(self) -> None:
         remove_leftovers(self.path)
-        for path in (self._results, self._steps):
+        for path in (self._results, self._steps, self.report):
             remove(path)
 
     def _batches(self) -> list[Path]:

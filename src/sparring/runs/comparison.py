@@ -51,6 +51,12 @@ class Comparison(Described[Manifest]):
     def run(self, cell: Cell, seed: int) -> Run:
         return Run(self.runs / cell.folder / f"seed-{seed}")
 
+    def started_runs(self, cell: Cell) -> dict[int, Run]:
+        """By seed."""
+        names = (path.name.removeprefix("seed-") for path in (self.runs / cell.folder).glob("seed-*"))
+        seeds = sorted(int(name) for name in names if name.removeprefix("-").isdecimal())
+        return {seed: run for seed in seeds if (run := self.run(cell, seed)).started()}
+
     def manifest(self) -> Manifest:
         manifest = super().manifest()
         if read_json(self.path / self.file).get("digest") != manifest.grid.digest():

@@ -23,7 +23,7 @@ from sparring.files import (
 )
 from sparring.runs.checkpoint import MANIFEST, Checkpoint
 from sparring.runs.thinning import thinned
-from sparring.runs.workspace import Workspace, remove_leftovers
+from sparring.runs.workspace import SNAPSHOT, Workspace, remove_leftovers
 from sparring.tables import Steps
 from sparring.tables.table import Table
 
@@ -90,7 +90,7 @@ class Run(Workspace):
 
     def finished(self, updates: int) -> bool:
         """Whether it has ended after just this many updates, or early. The report is the last thing that it writes."""
-        if not self.report.is_file():
+        if not self.report.is_file() or self.report.read_bytes().startswith(SNAPSHOT.encode()):
             return False
         done, patience = [row["update"] for row in self.metrics()[-1:]], self.config().get("data", {}).get("patience")
         return done == [updates] or bool(patience and self.out_of_patience(patience))

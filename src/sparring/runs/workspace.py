@@ -12,6 +12,8 @@ from pydantic import BaseModel, ValidationError
 from sparring.errors import SparringError
 from sparring.files import PARTIAL, check_version, read_json, remove, write_json, writing
 
+REPORT = "report.html"
+SNAPSHOT = "<!-- unfinished -->"  # opens a report that was asked for before the work had ended
 _LOCK = ".lock"
 _Manifest = TypeVar("_Manifest", bound=BaseModel)
 
@@ -24,7 +26,7 @@ class Workspace(ABC):
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
-        self.report = self.path / "report.html"
+        self.report = self.path / REPORT
 
     @abstractmethod
     def started(self) -> bool:

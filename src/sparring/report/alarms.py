@@ -1,0 +1,94 @@
+"""What has gone wrong with some training or some episodes, in plain words."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from math import isfinite
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from sparring.errors import listed
+from sparring.report.text import counted, number, shortened
+
+Rows = Sequence[Mapping[str, Any]]
+_SILENT = 0.5  # of the groups
+_INVALID = 0.1  # of the moves
+_COLLAPSED = 0.1  # of the highest entropy
+
+
+class Alarm(NamedTuple):
+    title: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.title}. {self.text}"
+
+
+def no_signal(share: float, where: str, *, alone: bool) -> Iterator[Alarm]:
+    """`alone`: no episode has another in its group."""
+    if share < _SILENT:
+        return
+    why = (
+        "Each group has one episode, so there is nothing to compare it with. Play several episodes of each task."
+        if alone
+        else "Their episodes end alike: the task is solved, too hard, or always played in one way. Larger groups, "
+        "other tasks or partial rewards would help."
+    )
+    yield Alarm(
+        "Groups without a signal", f"In {share:.0%} of {where}, every advantage is 0, so they teach nothing. {why}"
+    )
+
+
+def invalid_moves(shares: Mapping[str, float], where: str) -> Iterator[Alarm]:
+    """`shares` are by agent or policy."""
+    if many := [f"{share:.0%} by {shortened(who)}" for who, share in shares.items() if share >= _INVALID]:
+        advice = "The returns then say more about the form of the replies than about the play. Read some of them."
+        yield Alarm("Many invalid moves", f"Of the moves {where}, these were not legal: {listed(many)}. {advice}")
+
+
+def failures(count: float, where: str, cause: str | None) -> Iterator[Alarm]:
+    if count:
+        why = f" The commonest cause: {shortened(cause, 200)}" if cause else ""
+        meaning = "They count in no figure here, which misleads if failing depends on how the agents play."
+        yield Alarm("Failed episodes", f"{counted(count, 'episode')} {where} failed. {meaning}{why}")
+
+
+def collapse(entropies: Sequence[float], whose: str = "") -> Iterator[Alarm]:
+    """A continuous policy's entropy can be below 0, where a ratio means nothing."""
+    if len(entropies) < 2 or min(entropies) < 0:
+        return
+    highest, last = max(entropies), fmean(_latest(entropies))
+    if last < _COLLAPSED * highest:
+        yield Alarm(
+            "Entropy has collapsed",
+            f"The entropy{whose} fell from {number(highest)} to {number(last, 2)} nats, so the policy now hardly tries "
+            "anything new. That is fine if it has solved its task. If not, raise the entropy bonus or lower the rate.",
+        )
+
+
+def of_training(rows: Rows, config: Mapping[str, Any], cause: str | None = None) -> Iterator[Alarm]:
+    """What was wrong early on and has since been learnt away is no cause for alarm, but a failure always is."""
+    size = config.get("group_size", 1)
+    if silent := [fmean(_latest(values)) for values in _series(rows, "groups_without_signal").values()]:
+        share = min(1, max(silent) / max(config["episodes"] // size, 1))
+        yield from no_signal(share, "the latest updates' groups", alone=size == 1)
+    for name, entropies in _series(rows, "entropy").items():
+        yield from collapse(entropies, f" of {role}" if (role := name.rpartition("/")[0]) else "")
+    if rates := _series(rows, "invalid_rate").get("invalid_rate"):
+        yield from invalid_moves({"the trained policy": fmean(_latest(rates))}, "in the latest updates")
+    yield from failures(sum(map(sum, _series(rows, "failed_episodes").values())), "of this run", cause)
+    for row in [row for row in rows if not isfinite(row.get("loss") or 0)][:1]:
+        yield Alarm("Training diverged", f"The loss was {row['loss']} at update {row['update']}. Lower the rate.")
+
+
+def _series(rows: Rows, leaf: str) -> dict[str, list[float]]:
+    """Under each name that it has: a role's or an opponent's may come first. A game's own metric is none of ours."""
+    found: dict[str, list[float]] = {}
+    for row in rows:
+        for name, value in row.items():
+            if name.rpartition("/")[2] == leaf and not name.endswith(f"game/{leaf}") and isfinite(value):
+                found.setdefault(name, []).append(value)
+    return found
+
+
+def _latest(values: Sequence[float]) -> Sequence[float]:
+    """The last tenth."""
+    return values[-max(len(values) // 10, 1) :]

@@ -1,0 +1,66 @@
+"""The page of an audit."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from sparring.errors import listed
+from sparring.exact.auditing import ORACLE
+from sparring.exact.findings import Audited, Figures, Finding
+from sparring.report.alarms import Alarm
+from sparring.report.charts import Span, axis_of, logarithmic, through_zero
+from sparring.report.page import Page
+from sparring.report.text import counted, shortened
+
+_SMALL_BIAS = 1e-3
+_FIGURES = ("alignment", "bias", "scale", "noise")
+
+
+def audit_page(audited: Audited) -> Page:
+    rows = [_row(found) for found in sorted(audited.methods, key=lambda found: -(found.alignment or 0))]
+    best = next((row["name"] for row in rows if row["name"] != ORACLE), None)
+    return Page(
+        kind="audit",
+        title=f"Audit on {audited.game}",
+        summary=f"Each estimator against the exact policy gradient, on the same {audited.batches:,} batches of "
+        f"{counted(audited.episodes, 'episode')} in groups of {audited.group_size}.",
+        facts=({"Best aligned, but for the oracle": shortened(best, 40)} if best else {})
+        | {"Methods": str(len(rows)), "Clearly biased": str(sum(row["biased"] for row in rows))},
+        alarms=[*_alarms(audited)],
+        content={
+            "audited": audited,
+            "rows": rows,
+            "axis": axis_of(row["alignment"] for row in rows if row["alignment"]),
+            "scatter": _scatter(rows),
+        },
+    )
+
+
+def _row(found: Finding) -> dict[str, Any]:
+    spans = {name: _span(found, name) for name in _FIGURES}
+    biased = bool((bias := spans["bias"]) and (bias.low or 0) > 0)
+    return spans | {"name": found.method, "biased": biased, "difference": _span(found.difference, "alignment")}
+
+
+def _span(figures: Figures, name: str) -> Span | None:
+    value = getattr(figures, name)
+    return None if value is None else Span(value, *figures.intervals.get(name) or ())
+
+
+def _scatter(rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+    if not (points := [row for row in rows if row["bias"] and row["noise"] and row["noise"].value > 0]):
+        return None
+    x, y = logarithmic([row["noise"].value for row in points]), [row["bias"].value for row in points]
+    return {"points": points, "x": x, "y": through_zero(y, _SMALL_BIAS)}
+
+
+def _alarms(audited: Audited) -> Iterator[Alarm]:
+    if agents := ", ".join(audited.zero_gradient):
+        text = f"The exact gradient of {agents} is 0, as at an equilibrium, so there is none to estimate."
+        yield Alarm("No gradient", f"{text} Audit another policy.")
+    if lost := [found.method for found in audited.methods if found.bias is None]:
+        yield Alarm("Lost in noise", f"The mean estimate of {listed(lost)} cannot be told from 0. Try more batches.")
+    for found in audited.methods:
+        if broken := [claim for claim, held in found.invariances.items() if not held]:
+            yield Alarm(
+                "A claim does not hold", f"{found.method} claims an invariance that it lacks: {listed(broken)}."
+            )

@@ -1,0 +1,135 @@
+"""A step table seen episode by episode: what holds for all of it, and the turns of a sample."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+
+from sparring.credit.estimator import pools
+from sparring.report.text import number, shortened
+from sparring.tables import Steps
+from sparring.tables.cells import is_text
+from sparring.tables.logs.conversation import text_of
+from sparring.tables.table import Floats, Ints, first_rows
+
+MOST_TURNS, MOST_CHARACTERS = 200, 4000  # of one episode, and of one text
+TEXTS = ("observation", "reasoning", "response", "action", "error")
+LABELS = ("episode", "group", "agent", "policy", "game", "task", "update")
+_FROM_ONE_GROUP = 16  # episodes, before the next group has its turn
+_CHARACTERS_PER_TURN = 100  # which take as long to read as a turn without any
+
+
+class Episodes:
+    """Episodes are numbered by first appearance, and so are trajectories: one agent's rows in one episode."""
+
+    def __init__(self, steps: Steps) -> None:
+        self.steps, self.of_row, self.trajectory = steps, steps.ids("group", "episode"), steps.trajectories()
+        self.lengths = np.bincount(self.of_row)
+        self.sound = ~steps.in_failed_episode()
+        self.failed = self.where(~self.sound)
+        self.starts = first_rows(self.trajectory)
+        self.rewards = steps["reward"].astype(float)
+        self.returns = np.bincount(self.trajectory, np.where(self.sound, self.rewards, np.nan))
+        self.truncated = self.where(steps.cut_off())
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def where(self, rows: Any) -> Any:
+        """For each episode, whether it has such a row."""
+        return np.bincount(self.of_row, rows) > 0
+
+    @cached_property
+    def peers(self) -> tuple[Floats, Floats]:
+        """For each trajectory, the mean return and the number of its seat's sound tries at the same deal."""
+        pool, sound = pools(self.steps)[self.starts], self.sound[self.starts]
+        count = np.bincount(pool, sound)[pool]
+        return np.bincount(pool, np.where(sound, self.returns, 0))[pool] / np.where(count, count, np.nan), count
+
+    @property
+    def alone(self) -> bool:
+        """Whether no episode has another to be compared with."""
+        return bool(self.peers[1].max() <= 1)
+
+    def commonest_error(self) -> str | None:
+        failing = self.steps.flag("failed")
+        errors = self.steps.arrow["error"].filter(failing).to_pylist() if "error" in self.steps else []
+        return next((error for error, _ in Counter(map(str, filter(None, errors))).most_common(1)), None)
+
+    def sample(self, seed: int, most: int, work: int) -> Ints:
+        """Groups in random order, up to about `most` episodes and `work` turns.
+
+        If some must be left out, the last places go to the mishaps that the columns show, which may be rare.
+        """
+        random, group = np.random.default_rng(seed % 2**64), self.steps.ids("group")[first_rows(self.of_row)]
+        order = np.lexsort((random.random(len(self)), random.permutation(group.max() + 1)[group]))
+        starts = np.flatnonzero(np.diff(group[order], prepend=-1))
+        place_in_group = np.arange(len(self)) - np.repeat(starts, np.diff(starts, append=len(self)))
+        order = order[np.argsort(place_in_group // _FROM_ONE_GROUP, kind="stable")]
+        if len(self) <= most and self._work.sum() <= work:
+            return order
+        marks = (self.failed, self.where(self.steps.flag("invalid")), self.truncated)
+        marked = np.concatenate([self._within(order[mark[order]], most // 10, work // 10) for mark in marks])
+        drawn = self._within(order, most - len(marked), work - self._work[marked].sum())
+        return np.r_[drawn, np.setdiff1d(marked, drawn)]
+
+    def rows(self, episode: int) -> Ints:
+        """In order of play. Of a long episode, the first and the last."""
+        end = self._ends[episode]
+        rows = self._in_order[end - self.lengths[episode] : end]
+        return rows if len(rows) <= MOST_TURNS else np.r_[rows[: MOST_TURNS // 2], rows[-MOST_TURNS // 2 :]]
+
+    def turns(self, episodes: Ints) -> Iterator[list[dict[str, Any]]]:
+        """Of each episode, with the `row` that they come from, and without what is empty or false."""
+        parts = [self.rows(episode) for episode in episodes]
+        rows = np.concatenate(parts)
+        flags = {name: self.steps.flag(name) for name in ("invalid", "failed")} | {"truncated": self.steps.cut_off()}
+        columns = {name: flag[rows].tolist() for name, flag in flags.items()}
+        for name in (*TEXTS, *LABELS):
+            columns[name] = self._texts(name, rows, MOST_CHARACTERS if name in TEXTS else 80)
+        turns = (
+            {"row": row} | {name: cell for name, cell in zip(columns, cells, strict=True) if cell}
+            for row, *cells in zip(rows.tolist(), *columns.values(), strict=True)
+        )
+        return (list(islice(turns, len(part))) for part in parts)
+
+    def _texts(self, name: str, rows: Ints, most: int) -> list[str]:
+        sources = (name, "messages", "features") if name == "observation" else (name,)
+        if not (found := next((source for source in sources if source in self.steps), None)):
+            return [""] * len(rows)
+        return [shortened(_text(cell), most) for cell in self.steps.arrow[found].take(rows).to_pylist()]
+
+    def _within(self, episodes: Ints, most: int, work: float) -> Ints:
+        """The first of them, and at least one."""
+        return episodes[: np.searchsorted(np.cumsum(self._work[episodes[:most]]), work) + 1][:most]
+
+    @cached_property
+    def _work(self) -> Floats:
+        """About how many short turns each episode is worth to whoever reads it."""
+        columns = [self.steps.arrow[name] for name in TEXTS if name in self.steps]
+        sizes = [pc.binary_length(column).fill_null(0).to_numpy() for column in columns if is_text(column)]
+        each = sum(
+            (np.minimum(size, MOST_CHARACTERS) / _CHARACTERS_PER_TURN for size in sizes), np.ones(len(self.steps))
+        )
+        return np.bincount(self.of_row, each) * np.minimum(MOST_TURNS / self.lengths, 1)
+
+    @cached_property
+    def _in_order(self) -> Ints:
+        return np.lexsort((self.steps.turns(), self.of_row))
+
+    @cached_property
+    def _ends(self) -> Ints:
+        return np.cumsum(self.lengths)
+
+
+def _text(cell: Any) -> str:
+    """Of a conversation, the last message."""
+    if isinstance(cell, list) and cell and isinstance(cell[-1], dict):
+        return text_of(cell[-1])
+    if isinstance(cell, list) and all(isinstance(item, int | float) for item in cell):
+        return f"[{', '.join(map(number, cell))}]"
+    return "" if cell is None else str(cell)

@@ -1,0 +1,158 @@
+"""The page of a step table, or of another tool's log."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from scipy.special import stdtrit
+
+from sparring.errors import SparringError
+from sparring.rate import rate
+from sparring.report import alarms
+from sparring.report.charts import Curves, Span, axis_of, curves
+from sparring.report.credits import RECORDED, credits, has_numbers
+from sparring.report.episodes import Episodes
+from sparring.report.page import Page
+from sparring.report.rating import ranking
+from sparring.report.text import counted
+from sparring.report.viewer import Batch, viewer
+from sparring.tables import Steps
+from sparring.tables.table import Floats, Ints, combine, first_rows
+
+_SEATS_SHOWN = 24
+
+
+def log_page(steps: Steps, name: str, layout: str, notes: Sequence[str], seed: int) -> Page:
+    batch = Batch(episodes := Episodes(steps), credits(steps))
+    seats, entropy = _seats(episodes), _entropy(episodes)
+    charts = [
+        *_returns_by_update(episodes),
+        *([curves("Entropy per decision (nats)", {"entropy": entropy})] if entropy else []),
+    ]
+    facts = {"Episodes": len(episodes), "Groups": int(steps.ids("group").max()) + 1, "Turns": len(steps)}
+    facts |= {"Truncated": int(episodes.truncated.sum()), "Failed": int(episodes.failed.sum())}
+    return Page(
+        kind="log",
+        title=name or "Episodes",
+        summary=" ".join([f"Read as: {layout}.", *notes]),
+        facts={title: f"{count:,}" for title, count in facts.items()},
+        alarms=[
+            *_no_signal(batch),
+            *alarms.collapse([entropy[update].value for update in sorted(entropy)]),
+            *mishaps(episodes),
+        ],
+        content={
+            "seats": seats,
+            "all_seats": int(steps.ids("game", "agent", "policy").max()) + 1,
+            "axis": axis_of([seat["return"] for seat in seats if seat["return"]], 0),
+            "charts": charts,
+            "ranking": _ranking(steps),
+            "viewer": viewer([batch], seed),
+        },
+    )
+
+
+def mishaps(episodes: Episodes) -> Iterator[alarms.Alarm]:
+    steps = episodes.steps
+    column = "policy" if steps.ids("policy").any() else "agent"
+    who = steps.ids(column)
+    shares = _means(who, np.where(episodes.sound, steps.flag("invalid"), np.nan))
+    names = steps.arrow[column].take(first_rows(who)).to_pylist() if column in steps else ["the agent"]
+    yield from alarms.invalid_moves(dict(zip(map(str, names), shares.tolist(), strict=True)), "here")
+    yield from alarms.failures(episodes.failed.sum(), f"of {len(episodes):,}", episodes.commonest_error())
+
+
+def _no_signal(batch: Batch) -> Iterator[alarms.Alarm]:
+    """By the log's own advantages, or else by GRPO's. A group that failed altogether is another matter."""
+    episodes, name = batch.episodes, RECORDED if RECORDED in batch.credits else "grpo"
+    if name in batch.credits and episodes.sound.any():
+        group = episodes.steps.ids("group")
+        sound = np.bincount(group, episodes.sound) > 0
+        silent = np.bincount(group, np.abs(batch.credits[name].values) > 0)[sound] == 0
+        where = f"the {counted(len(silent), 'group')}" + ("" if name == RECORDED else f" under {name}")
+        yield from alarms.no_signal(silent.mean(), where, alone=episodes.alone)
+
+
+def _seats(episodes: Episodes) -> list[dict[str, Any]]:
+    steps, seat = episodes.steps, episodes.steps.ids("game", "agent", "policy")
+    names = [
+        name for name in ("game", "agent", "policy") if name in steps and (name != "game" or steps.ids(name).any())
+    ]
+    labels = {name: steps.arrow[name].take(first_rows(seat)[:_SEATS_SHOWN]).to_pylist() for name in names}
+    returns, counts = _mean_returns(episodes, seat), np.bincount(seat[episodes.starts])
+    invalid = _means(seat, np.where(episodes.sound, steps.flag("invalid"), np.nan))
+    return [
+        {
+            "name": " · ".join(str(own[place]) for own in labels.values()) or "agent",
+            "episodes": counts[place],
+            "turns": np.count_nonzero(seat == place) / counts[place],
+            "invalid": invalid[place] if "invalid" in steps and place in returns else None,
+            "return": returns.get(place),
+        }
+        for place in range(min(len(counts), _SEATS_SHOWN))
+    ]
+
+
+def _returns_by_update(episodes: Episodes) -> Iterator[Curves]:
+    steps = episodes.steps
+    if not (clock := _clock(episodes)):
+        return
+    cell = steps.ids(clock, "agent")
+    first, lines = first_rows(cell), dict[str, dict[float, Span]]()
+    updates, agents = steps[clock][first], steps["agent"][first] if "agent" in steps else ["return"] * len(first)
+    for place, span in _mean_returns(episodes, cell).items():
+        lines.setdefault(str(agents[place]), {})[float(updates[place])] = span
+    yield curves("Mean return", lines, clock)
+
+
+def _entropy(episodes: Episodes) -> dict[float, Span]:
+    """By update. The mean of -logprob over sampled moves estimates it."""
+    steps, clock = episodes.steps, _clock(episodes)
+    column = next((name for name in ("entropy", "logprob") if has_numbers(steps, name)), None)
+    if not (clock and column):
+        return {}
+    means = _means(update := steps.ids(clock), steps[column].astype(float)) * (1 if column == "entropy" else -1)
+    each = zip(steps[clock][first_rows(update)].tolist(), means.tolist(), strict=True)
+    return {x: Span(mean) for x, mean in each if np.isfinite(mean)}
+
+
+def _clock(episodes: Episodes) -> str | None:
+    """The column that counts updates. Other tools call it `step`, which may also count an episode's turns."""
+    steps = episodes.steps
+    for name in ("update", "step"):
+        counts = has_numbers(steps, name) and np.isfinite(steps[name]).all() and steps.ids(name).any()
+        if counts and combine(episodes.of_row, steps.ids(name)).max() < len(episodes):
+            return name
+    return None
+
+
+def _mean_returns(episodes: Episodes, cell: Ints) -> dict[int, Span]:
+    """For each cell of rows, with a 95% Student-t interval. A group shares its luck, so it counts once."""
+    starts = episodes.starts[episodes.sound[episodes.starts]]
+    group = episodes.steps.ids("group")
+    cell, returns = cell[starts], episodes.returns[episodes.trajectory[starts]]
+    if not len(starts):
+        return {}
+    cluster = combine(cell, (group if group.any() else episodes.of_row)[starts])
+    owner, means, sizes = cell[first_rows(cluster)], _means(cell, returns), np.bincount(cell)
+    squares, count = np.bincount(owner, np.bincount(cluster, returns - means[cell]) ** 2), np.bincount(owner)
+    with np.errstate(all="ignore"):
+        reach = stdtrit(count - 1, 0.975) * np.sqrt(squares * count / (count - 1)) / sizes
+    return {
+        place: Span(means[place], *((means[place] - x, means[place] + x) if np.isfinite(x := reach[place]) else ()))
+        for place in np.flatnonzero(sizes).tolist()
+    }
+
+
+def _means(ids: Ints, values: Floats) -> Floats:
+    """Of the values that are known. NaN for an id without any."""
+    count = np.bincount(ids, known := np.isfinite(values))
+    return np.bincount(ids, np.where(known, values, 0)) / np.where(count, count, np.nan)
+
+
+def _ranking(steps: Steps) -> dict[str, Any] | None:
+    """If the policies in it can be compared."""
+    with suppress(SparringError):
+        return ranking(rate(steps)) if "agent" in steps and steps.ids("policy").any() else None
+    return None

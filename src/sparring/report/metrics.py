@@ -1,0 +1,65 @@
+"""Which of a run's metrics are drawn, and which share a chart."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from sparring.report.charts import Curves, Span, curves
+from sparring.report.text import shortened
+
+Rows = Sequence[Mapping[str, Any]]
+MOST_CHARTS = 24
+# In order of interest. The first group of a pattern is the game or role, if it is named.
+_CHARTS = {
+    r"(.+/)?exploitability": "Exploitability (exact; 0 is an equilibrium)",
+    r"(.+/)?normalized_return": "Return, from uniform play (0) to the expert (1)",
+    r"(.+/)?expert_kl": "Divergence from the expert (nats)",
+    r"(.+/)?weight/.+": "Weights of the reward's terms",
+    r"(.+/)?held_out_logprob": "Log-probability of held-out moves",
+    r"(?!.*game/)(.+/)?value/.+": "Return (exact)",
+    r"(.+/)?vs_self/return(?:/.+)?": "Return in evaluation",
+    r"(.+/)?vs_(?!self/)(.+)/return(?:/.+)?": "Return against {}",
+    r"(?!.*vs_)(.+/)?return/.+": "Return in training",
+    r"()pool/rating": "Rating in the pool (Elo scale)",
+    r"()failed_episodes": "Failed episodes",
+    r"(.+/)?entropy": "Entropy per decision (nats)",
+    r"()invalid_rate": "Share of invalid moves",
+    r"(.+/)?groups_without_signal": "Groups without a signal",
+    r"(?!.*vs_)(.+/)?game/(.+)": "{} in training",
+    r"(.+/)?value_loss": "The critic's loss",
+    r"(.+/)?kl": "Divergence from the starting policy",
+    r"(?!.*game/)(.+/)?response_tokens": "Tokens per decision",
+}
+
+
+def metric_charts(rows: Rows) -> list[Curves]:
+    """One whose metrics are 0 throughout is left out."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    found: dict[str, list[str]] = {}
+    for pattern, title in _CHARTS.items():
+        for name in names:
+            if match := re.fullmatch(pattern, name):
+                game = f"{shortened(match[1][:-1])}: " if match[1] else ""
+                found.setdefault(game + title.format(*map(shortened, match.groups()[1:])), []).append(name)
+    shown = [(title, own) for title, own in found.items() if any(row.get(name) for row in rows for name in own)]
+    return [_chart(title, own, rows) for title, own in shown[:MOST_CHARTS]]
+
+
+def _chart(title: str, names: Sequence[str], rows: Rows) -> Curves:
+    lines = {
+        _label(name, names): {row["update"]: _span(row, name) for row in rows if row.get(name) is not None}
+        for name in names
+    }
+    never_negative = all(span.value >= 0 for line in lines.values() for span in line.values())
+    return curves(title, lines, zero=never_negative and not re.search("return|value/|rating", names[0]))
+
+
+def _label(name: str, names: Sequence[str]) -> str:
+    leaf = name.rpartition("/")[2]
+    return "all seats" if leaf == "return" and len(names) > 1 else leaf
+
+
+def _span(row: Mapping[str, Any], name: str) -> Span:
+    """A match's return is logged with its standard error."""
+    value, error = row[name], row.get(name.removesuffix("return") + "stderr")
+    return Span(value) if error is None else Span(value, value - 1.96 * error, value + 1.96 * error)

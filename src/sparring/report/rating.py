@@ -1,0 +1,60 @@
+"""The page of a ranking."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from sparring.rate import Rated
+from sparring.report import alarms
+from sparring.report.charts import Span, axis_of
+from sparring.report.page import Page
+from sparring.report.text import shortened
+
+_AGENTS_SHOWN = 200
+_SHADES = 5  # on each side of an even score
+
+
+def rating_page(rated: Rated, name: str) -> Page:
+    return Page(
+        kind="rating",
+        title=name or "Ranking",
+        summary=f"Read as: {rated.format}.",
+        facts=headlines(rated),
+        alarms=[*failures(rated)],
+        content={"ranking": ranking(rated)},
+    )
+
+
+def failures(rated: Rated) -> Iterator[alarms.Alarm]:
+    return alarms.failures(sum(n for cause, n in rated.left_out.items() if cause.startswith("failed")), "here", None)
+
+
+def headlines(rated: Rated) -> dict[str, str]:
+    best = rated.ranking[0]
+    lead = {True: ", clear of the next", False: ", not clear of the next", None: ""}[best.above_next]
+    return {f"First{lead}": shortened(best.name, 40), "Agents": f"{len(rated.ranking):,}", "Method": rated.method}
+
+
+def ranking(rated: Rated) -> dict[str, Any]:
+    lines = rated.ranking[:_AGENTS_SHOWN]
+    spans = [Span(line.rating, line.low, line.high) for line in lines]
+    return {
+        "rated": rated,
+        "lines": list(zip(lines, spans, strict=True)),
+        "axis": axis_of(spans),
+        "digits": 0 if rated.unit.startswith("Elo") else 3,
+        "map": _head_to_head(rated),
+    }
+
+
+def _head_to_head(rated: Rated) -> dict[str, Any] | None:
+    """A cell's `shade` runs from -5, for the row's heaviest loss, to 5."""
+    met = rated.head_to_head
+    if not (cells := [cell for row in met.values() for cell in row.values()]):
+        return None
+    payoffs = cells[0].games is None
+    even, widest = (0, max(abs(cell.score) for cell in cells) or 1) if payoffs else (0.5, 0.5)
+    rows = {
+        name: [(cell, cell and round(_SHADES * (cell.score - even) / widest)) for cell in map(row.get, met)]
+        for name, row in met.items()
+    }
+    return {"rows": rows, "payoffs": payoffs}

@@ -1,0 +1,107 @@
+"""The page of a run, which may still be training."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import tomli_w
+
+from sparring.errors import SparringError, cause_of
+from sparring.games import Game
+from sparring.report import alarms
+from sparring.report.credits import credits
+from sparring.report.episodes import Episodes
+from sparring.report.metrics import Rows, metric_charts
+from sparring.report.page import Page
+from sparring.report.reward import reward_section
+from sparring.report.strategy import solvable_games, strategies
+from sparring.report.text import counted, number, shortened
+from sparring.report.viewer import Batch, viewer
+from sparring.runs import Run
+from sparring.tables import Steps
+
+_Part = TypeVar("_Part")
+_TRIES = 3
+
+
+def write_report(run: Run, trained_on: Sequence[Game]) -> None:
+    """At the end of training, which has saved all else, and must not be lost for the sake of a page."""
+    try:
+        _page(run, trained_on, seed=0).write(run.report)
+    except Exception as error:
+        logging.getLogger("sparring").warning(
+            "The run is saved, but its report is not: %s Try again with: sparring report %s", cause_of(error), run.path
+        )
+
+
+def run_so_far(run: Run, seed: int) -> Page:
+    config = run.config()
+    finished = run.finished(config["updates"])  # asked first, as it may finish while the page is made
+    return replace(_page(run, [*solvable_games(config)], seed), snapshot=not finished)
+
+
+def _page(run: Run, games: Sequence[Game], seed: int) -> Page:
+    config, rows, unread = run.config(), run.metrics(), list[alarms.Alarm]()
+    batches = _settled(lambda: _batches(run, config), unread) or {}
+    best = _settled(lambda: (best := run.best()) and str(best.update), unread)
+    cause = next(filter(None, (batch.episodes.commonest_error() for batch in batches.values())), None)
+    source = f"From update{'s' * (len(batches) > 1)} {' and '.join(map(str, batches))}."
+    content = {
+        "charts": metric_charts(rows),
+        "strategies": _settled(lambda: strategies(run, games), unread) or [],
+        "reward": _settled(lambda: reward_section(run), unread),
+        "viewer": viewer([*batches.values()], seed, source) if batches else None,
+        "config": tomli_w.dumps(config).splitlines(),
+    }
+    return Page(
+        kind="run",
+        title=run.path.resolve().name,
+        summary=_summary(config, rows),
+        facts=_headlines(config, rows) | ({"Best checkpoint": best} if best else {}),
+        alarms=[*alarms.of_training(rows, config, cause), *dict.fromkeys(unread)],
+        content=content,
+    )
+
+
+def _settled(read: Callable[[], _Part], unread: list[alarms.Alarm]) -> _Part | None:
+    """Training deletes old files as it goes, so a read that fails is tried again. Damage costs only one part."""
+    for _ in range(_TRIES - 1):
+        with suppress(SparringError):
+            return read()
+    try:
+        return read()
+    except SparringError as error:
+        unread.append(alarms.Alarm("A part of this page is missing", str(error)))
+        return None
+
+
+def _batches(run: Run, config: Mapping[str, Any]) -> dict[int, Batch]:
+    """The first and the last that are stored, by their update."""
+    files, learner = run.step_files(), config.get("learner", {})
+    estimator = _kind(learner.get("estimator", learner)) or "each role's learner"
+    tables = {int(file.stem): Steps.read(file) for file in dict.fromkeys(files[:1] + files[-1:])}
+    return {update: Batch(Episodes(steps), credits(steps, estimator)) for update, steps in tables.items() if len(steps)}
+
+
+def _summary(config: Mapping[str, Any], rows: Rows) -> str:
+    policy, games = config.get("policy", {}), config.get("game", [])
+    who = policy.get("model") or _kind(policy) or " and ".join(config.get("roles", ()))
+    where = ", ".join(map(_kind, games if isinstance(games, list) else [games])) or "its data"
+    batch = f", {counted(config['episodes'], 'episode')} in each update" if rows and "decisions" in rows[-1] else ""
+    segment = f", {config['segment']} ticks at a time" if config.get("segment") else ""
+    return f"{who} on {where}{batch}{segment}, seed {config['seed']}."
+
+
+def _kind(spec: Any) -> str:
+    return shortened(spec.get("name") or spec.get("kind", "") if isinstance(spec, dict) else spec)
+
+
+def _headlines(config: Mapping[str, Any], rows: Rows) -> dict[str, str]:
+    facts, done = {}, rows[-1]["update"] if rows else 0
+    if scored := [row for row in rows if "score" in row]:
+        first, last = scored[0], scored[-1]
+        name = "exploitability" if all(row.get("exploitability") == -row["score"] for row in scored) else "score"
+        facts[f"{name.capitalize()}, from {number(first[name])}"] = number(last[name])
+    return facts | {"Updates" + (f", of {config['updates']:,}" if done < config["updates"] else ""): f"{done:,}"}

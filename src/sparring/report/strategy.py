@@ -1,0 +1,68 @@
+"""The part of a run's report that sets the learnt strategy beside an equilibrium."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from sparring import catalogue
+from sparring.built_in import CLASSES
+from sparring.errors import SparringError
+from sparring.exact.graph import GameGraph
+from sparring.files import read_json
+from sparring.games import Game, load_game
+from sparring.games.interface import cast_of, name_of, scoring_of
+from sparring.games.openspiel import OpenSpielGame
+from sparring.policies import load_policy
+from sparring.policies.table import Strategy
+from sparring.runs import Run
+
+_SITUATIONS_SHOWN, _MOVES_SHOWN = 24, 12
+
+
+def strategies(run: Run, games: Sequence[Game]) -> list[dict[str, Any]]:
+    """For each game that was judged exactly. One that is not among `games` goes without its equilibrium."""
+    if not run.checkpoints() or not (saved := run.checkpoint().strategies).exists():
+        return []
+    config, by_name = run.config(), {name_of(game): game for game in games}
+    trained = {agent: role["train"] for role in config.get("roles", {}).values() for agent in role["agents"]}
+    found = []
+    for name, strategy in read_json(saved)["games"].items():
+        cast = cast_of(game) if (game := by_name.get(name)) else {}
+        learnt = {agent: own for agent, own in strategy.items() if trained.get(agent, agent not in cast)}
+        found.append({"game": name} | _side_by_side(learnt, _equilibrium(game) if game else {}))
+    return found
+
+
+def solvable_games(config: Mapping[str, Any]) -> Iterator[Game]:
+    """Those of a run that are OpenSpiel's, the only kind that CFR solves. Loading another could run a user's code."""
+    specs = config.get("game", [])
+    for spec in specs if isinstance(specs, list) else [specs]:
+        with suppress(SparringError):
+            target = CLASSES["game"].get(spec.get("kind", "") if isinstance(spec, dict) else spec)
+            if target and issubclass(catalogue.load_object(target), OpenSpielGame):
+                yield load_game(spec)
+
+
+def _side_by_side(learnt: Strategy, equilibrium: Strategy) -> dict[str, Any]:
+    """The earliest situations, which have the shortest observations and the most moves."""
+    situations = [(agent, seen) for agent, rows in learnt.items() for seen in rows]
+    situations.sort(key=lambda key: (len(key[1]) // 20, -len(learnt[key[0]][key[1]]), key[0]))
+    rows = []
+    for agent, seen in sorted(situations[:_SITUATIONS_SHOWN]):
+        own, solved = learnt[agent][seen], equilibrium.get(agent, {}).get(seen, {})
+        likeliest = set(sorted(own, key=own.__getitem__, reverse=True)[:_MOVES_SHOWN])
+        moves = [(move, chance, solved.get(move, 0)) for move, chance in own.items() if move in likeliest]
+        rows.append({"agent": agent, "observation": seen, "moves": moves, "more": len(own) - len(moves)})
+    return {"rows": rows, "total": len(situations), "solved": bool(equilibrium)}
+
+
+def _equilibrium(game: Game) -> Strategy:
+    """Empty where CFR cannot solve the game, or has no guarantee of finding an equilibrium."""
+    if len(game.agents) != 2 or scoring_of(game) not in ("win-loss", "margin"):
+        return {}
+    try:
+        solver = load_policy("cfr", game)
+    except SparringError:
+        return {}
+    graph = GameGraph(game)
+    return graph.strategy(graph.profile(dict.fromkeys(game.agents, solver)))

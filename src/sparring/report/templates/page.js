@@ -1,0 +1,74 @@
+"use strict";
+
+// Text only ever enters the page as a text node, and the page's policy refuses any string as markup.
+function make(tag, properties, ...children) {
+  const element = Object.assign(document.createElement(tag), properties);
+  element.append(...children.flat().filter((child) => child || child === 0));
+  return element;
+}
+
+function dataOf(element) {
+  return JSON.parse(element.querySelector(":scope > script").textContent);
+}
+
+function linkSections() {
+  for (const heading of document.querySelectorAll("h2")) {
+    heading.id = `to-${heading.textContent.toLowerCase().replaceAll(" ", "-")}`;
+    document.querySelector("nav div").append(make("a", { href: `#${heading.id}` }, heading.textContent));
+  }
+}
+
+// The legend gives each line's value at the pointer, or where the arrow keys have led, or else at the end.
+function makeReadable(figure) {
+  const lines = dataOf(figure), plot = figure.querySelector(".plot"), cursor = figure.querySelector(".cursor");
+  const stops = [...new Map(lines.flat().map(([x, update]) => [x, update]))].sort((a, b) => a[0] - b[0]);
+  const nearest = (points, x) => points.reduce((a, b) => (Math.abs(b[0] - x) < Math.abs(a[0] - x) ? b : a));
+  let place;
+
+  function read(index, marked = true) {
+    place = Math.max(0, Math.min(index, stops.length - 1));
+    const [x, update] = stops[place];
+    figure.classList.toggle("reading", marked);
+    for (const end of ["x1", "x2"]) cursor.setAttribute(end, `${x}%`);
+    figure.querySelector(".legend .note").textContent = `${figure.dataset.unit} ${update}`;
+    figure.querySelectorAll(".legend b").forEach((value, line) => {
+      const [, own, text] = nearest(lines[line], x);
+      value.textContent = own === update ? text : `${text} at ${own}`;
+    });
+  }
+
+  if (!stops.length) return;
+  read(Infinity, false);
+  plot.addEventListener("pointermove", (event) => {
+    const box = plot.firstElementChild.getBoundingClientRect();
+    read(stops.indexOf(nearest(stops, (100 * (event.clientX - box.left)) / box.width)));
+  });
+  plot.addEventListener("keydown", (event) => {
+    const target = { ArrowLeft: place - 1, ArrowRight: place + 1, Home: 0, End: Infinity }[event.key];
+    if (target === undefined) return;
+    event.preventDefault();
+    read(target);
+  });
+  for (const leaving of ["pointerleave", "blur"]) plot.addEventListener(leaving, () => read(Infinity, false));
+}
+
+// Each label takes the first free place beside its point. One that finds none shows under the pointer.
+function placeLabels(figure) {
+  const frame = figure.getBoundingClientRect(), labels = [...figure.querySelectorAll(".point text")];
+  const taken = [...figure.querySelectorAll(".point rect, svg > text")].map((mark) => mark.getBoundingClientRect());
+  const touch = (a, b) => a.left < b.right && b.left < a.right && a.top + 2 < b.bottom && b.top + 2 < a.bottom;
+  const places = [4, -8, 16].flatMap((dy) => [[8, dy, "start"], [-8, dy, "end"]]);
+  places.splice(2, 0, [0, -9, "middle"], [0, 17, "middle"]);
+
+  function fits(label, [dx, dy, anchor]) {
+    for (const [name, value] of Object.entries({ dx, dy, "text-anchor": anchor })) label.setAttribute(name, value);
+    const box = label.getBoundingClientRect();
+    return box.left > frame.left && box.right < frame.right && !taken.some((other) => touch(box, other)) && taken.push(box);
+  }
+
+  for (const label of labels) label.classList.toggle("crowded", !places.some((place) => fits(label, place)));
+}
+
+linkSections();
+document.querySelectorAll(".curves").forEach(makeReadable);
+for (const figure of document.querySelectorAll(".scatter")) new ResizeObserver(() => placeLabels(figure)).observe(figure);
