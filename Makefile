@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 # Few of the installed modules are ever imported, so each is compiled on first use, and must then be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test pytest lint benchmark
+.PHONY: demo test pytest lint docs benchmark
 
 demo: .venv/.train
 	$(BIN)/sparring train kuhn-lm --seed $(SEED) --out runs/demo --force
@@ -25,6 +25,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/.docs
+	$(BIN)/mkdocs build
+
 benchmark: .venv/.dev
 	$(BIN)/python benchmarks/update_speed.py
 
@@ -32,7 +35,7 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
 	$(PYTHON) -m venv .venv
 
-.venv/.train .venv/.dev: .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.train .venv/.dev .venv/.docs: .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) --editable '.[train,$*]'
 	@touch $@
 

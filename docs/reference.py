@@ -5,6 +5,7 @@ import inspect
 import re
 from importlib import import_module
 from pathlib import Path
+from typing import Protocol
 
 import typer.main
 
@@ -15,7 +16,19 @@ from sparring.cli.app import app
 from sparring.specs import written_settings
 
 METHOD_KINDS = ("estimator", "loss", "learner", "scorer", "rating", "schedule")
-PACKAGES = ("", "arena", "bridges", "credit", "exact", "games", "learn", "learn.losses", "play", "rate", "report")
+PACKAGES = ("", "arena", "bridges", "credit", "exact", "games", "learn", "learn.losses", "play", "rate")
+PACKAGES += ("policies", "report", "steer", "tables")
+TABLE = "read write joined __getitem__ rows take with_columns ids"
+# All methods of a protocol are public, and of any other class only these.
+MEMBERS = {
+    "ArrayGame": "uniforms initial advance features legal global_features describe",
+    "Loss": "__call__",
+    "Played": "returns",
+    "Positions": "ratio",
+    "Results": f"{TABLE} mean_return standard_error outcomes invalid_rate metrics usage",
+    "Steps": f"{TABLE} trajectories flag in_failed_episode",
+    "Trained": "metrics",
+}
 METHODS = """# Methods
 
 Set an estimator as `learner.estimator` and a loss as `learner.loss`, or give an estimator to `credit`, `audit` or a
@@ -40,13 +53,15 @@ This page is made from the command line's own help. Each command is also a [func
 Results go to stdout and progress to stderr. Bad input exits with status 2 and one message."""
 API = """# Python API
 
-This page is made from the code. These names are public, and later releases keep them working. Any other is private, even
-without an underscore. `sparring.eval` and `sparring.list` are left out of `__all__`, so that a star import hides no builtin."""
+This page is made from the code. These names are public, and later releases keep them working. Any other is private,
+even without an underscore. `sparring.eval` and `sparring.list` are left out of `__all__`, so that a star import hides
+no builtin."""
 
 
 def prose(thing):
     """A docstring as Markdown: its sections become lists, and its papers links."""
-    text, *sections = re.split(r"\n+(?:Attributes|Args|It may also have):\n", inspect.getdoc(thing) or "")
+    written = (inspect.getdoc(thing) or "").replace("It may also have:\n", "It may also have:\nArgs:\n")
+    text, *sections = re.split(r"\n+(?:Attributes|Args):\n", written)
     for section in sections:
         items, _, rest = section.partition("\n\n")
         lines = items.replace("\n        ", " ").splitlines()
@@ -117,25 +132,30 @@ def call(function):
 
 
 def members(cls):
-    for owner in (base for base in cls.__mro__ if base.__module__.startswith("sparring")):
-        for name, member in vars(owner).items():
-            function = getattr(member, "fget", getattr(member, "func", getattr(member, "__func__", member)))
-            if inspect.isfunction(function) and function.__doc__ and (name == "__call__" or name[0] != "_"):
-                shown = name if hasattr(member, "fget") or hasattr(member, "func") else name + call(function)
-                yield name, f"- `{shown}`: {' '.join(function.__doc__.partition(chr(10) * 2)[0].split())}"
+    """Each public method as its function, and each public property as it is."""
+    own = [name for name, member in vars(cls).items() if callable(getattr(member, "fget", member)) and member.__doc__]
+    own = [name for name in own if name == "__call__" or name[0] != "_"]
+    names = own if Protocol in cls.__bases__ else MEMBERS.get(cls.__name__, "").split()
+    return {name: getattr(cls, name) for name in names}
+
+
+def fields(cls):
+    found = [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else getattr(cls, "_fields", ())
+    return [name for name in found if name[0] != "_" and name not in getattr(cls, "internal", ())]
 
 
 def api():
     for name, thing in public_names().items():
         yield f"## `{name}`"
         if inspect.isfunction(thing):
-            yield f"`{name.rpartition('.')[2]}{call(thing)}`"
-        yield prose(thing)
-        if inspect.isclass(thing):
-            fields = getattr(thing, "_fields", ())
-            fields = [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else fields
-            yield f"Fields: `{', '.join(fields)}`." if fields else ""
-            yield "\n".join(reversed(dict(reversed([*members(thing)])).values()))
+            yield from (f"`{name.rpartition('.')[2]}{call(thing)}`", prose(thing))
+            continue
+        yield from (prose(thing), f"Fields: `{', '.join(fields(thing))}`." if fields(thing) else "")
+        rows = [
+            [f"`{key}{call(member) if callable(member) else ''}`", " ".join(member.__doc__.split("\n\n")[0].split())]
+            for key, member in members(thing).items()
+        ]
+        yield table(["member", "meaning"], rows) if rows else ""
 
 
 def pages():

@@ -47,6 +47,7 @@ def small_workloads(tiny, monkeypatch):
         ("control.py ppo sac --small", "times as fast"),
         ("demonstrations.py counts:2 tabular-mamql:2 --small", "| 0.22 | 0.24 | met |"),
         ("language_scorer.py exact served --small", "| `random` | 0.052 |"),
+        ("long_run.py short.toml --times 2", "| 4 | "),
         ("learning.py short.toml 0", "exploitability: 0.4583 -> "),
     ],
 )

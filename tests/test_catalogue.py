@@ -1,12 +1,13 @@
 import os
 import subprocess
 import sys
+from dataclasses import dataclass
 
 import pytest
 
 import sparring
 from sparring import catalogue
-from sparring.credit import MARS
+from sparring.credit import GRPO, MARS
 from sparring.seeds import derive
 from sparring.specs import parse_assignment, parse_value, written_settings
 from tests.helpers import cli
@@ -62,6 +63,19 @@ def test_a_class_or_function_in_a_file_and_a_toml_file(tmp_path):
     )
     (tmp_path / "bold.TOML").write_text(f"kind = '{tmp_path}/mine.py:Always'\nmove = 'bet'")
     assert sparring.play("kuhn", tmp_path / "bold.TOML", f"{tmp_path}/mine.py:timid").returns["player_0"] == 1
+
+
+def test_a_plain_subclass_of_a_method_has_settings_of_its_own():
+    @dataclass(frozen=True, kw_only=True)
+    class Shifted(GRPO):
+        shift: float = 0.0
+
+    class Further(Shifted):
+        pass
+
+    for cls in (Shifted, Further):
+        built = catalogue.build("estimator", {"kind": cls, "shift": 2.0, "scale": "none"})
+        assert (built.shift, built.scale) == (2.0, "none")
 
 
 def test_another_package_adds_a_name(tmp_path):

@@ -1,4 +1,8 @@
 import json
+import os
+import subprocess
+import sysconfig
+from importlib import metadata
 
 import pytest
 from typer.testing import CliRunner
@@ -12,6 +16,22 @@ def as_json(*arguments):
     done = cli(*arguments, "--json")
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
+
+
+def test_the_version_is_the_installed_one():
+    assert cli_here("--version").stdout == f"sparring {metadata.version('sparring')}\n"
+
+
+def test_bash_completes_commands_flags_and_names():
+    lines = ["expl", "train --resu", "train kuhn-t", "play tic-tac", "play kuhn mct", "credit x --method gig"]
+    script = 'eval "$(_SPARRING_COMPLETE=source_bash sparring)"' + "".join(
+        f"\nCOMP_WORDS=(sparring {line}); COMP_CWORD={len(line.split())}"
+        "\n_sparring_completion sparring; echo $COMPREPLY"
+        for line in lines
+    )
+    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
+    offered = subprocess.check_output(["bash", "-c", script], env=os.environ | {"PATH": path}, text=True)
+    assert offered.split() == ["exploit", "--resume", "kuhn-table", "tic-tac-toe", "mcts", "gigpo"]
 
 
 def test_exploit():

@@ -4,6 +4,7 @@ import pkgutil
 import re
 import shlex
 import subprocess
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -92,6 +93,12 @@ def test_commands_code_and_links(page, tiny, tmp_path, monkeypatch):
 def test_the_reference_is_what_the_code_says():
     stale = [name for name, text in reference.pages().items() if (ROOT / "docs" / name).read_text("utf-8") != text]
     assert not stale, "run: python docs/reference.py"
+
+
+def test_the_manual_builds(tmp_path):
+    """Strictly: a page outside the menu, or a link that leads nowhere, is an error."""
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path], cwd=ROOT, check=True)
+    assert {page.stem for page in PAGES[1:]} <= {page.stem for page in tmp_path.glob("*.html")}
 
 
 def test_the_example_on_the_audit_page_is_the_one_that_ships():

@@ -145,7 +145,7 @@ def entries(kind: str | None = None) -> dict[str, list[dict[str, Any]]]:
     kinds = [singular for singular, plural in _PLURALS.items() if kind in (None, singular, plural)]
     if not kinds:
         raise unknown("kind", str(kind), _PLURALS.values())
-    return {_PLURALS[kind]: [_entry(kind, name) for name in _public_names(kind)] for kind in kinds}
+    return {_PLURALS[kind]: [_entry(kind, name) for name in public_names(kind)] for kind in kinds}
 
 
 def explain(error: ValidationError) -> str:
@@ -173,7 +173,7 @@ def _look_up(kind: str, name: str, argument: str, settings: dict[str, Any], spec
     return cls, ({next(iter(_defaults(cls))): argument} if argument else {}) | settings
 
 
-def _public_names(kind: str) -> list[str]:
+def public_names(kind: str) -> list[str]:
     return [name for name in (recipes() if kind == "recipe" else names(kind)) if (kind, name) not in INTERNAL]
 
 
@@ -206,7 +206,11 @@ def _plain(value: Any) -> Any:
 
 
 def _defaults(cls: type) -> dict[str, Any]:
-    parameters = inspect.signature(cls).parameters.values()
+    parameters = [*inspect.signature(cls).parameters.values()]
+    if hasattr(cls, "__signature__"):  # pydantic's, which a user's subclass inherits though it takes other arguments
+        owner = next(base for base in cls.__mro__ if {"__signature__", "__init__"} & vars(base).keys())
+        if "__signature__" not in vars(owner):
+            parameters = [*inspect.signature(vars(owner)["__init__"]).parameters.values()][1:]
     return {p.name: p.default for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
 
 

@@ -5,6 +5,7 @@ import typer
 
 import sparring
 from sparring.cli import display
+from sparring.cli.completion import names_of
 from sparring.cli.options import GameName, Json
 
 if TYPE_CHECKING:
@@ -14,7 +15,12 @@ if TYPE_CHECKING:
 def audit(
     game: GameName,
     methods: Annotated[
-        list[str] | None, typer.Option("--method", help="Such as 'gigpo(gamma=1)' or file.py:Class. By default all.")
+        list[str] | None,
+        typer.Option(
+            "--method",
+            help="Such as 'gigpo(gamma=1)' or file.py:Class. By default all.",
+            autocompletion=names_of("estimator"),
+        ),
     ] = None,
     policies: Annotated[
         list[str] | None, typer.Option("--policy", help="One for all seats, or one each. By default random.")

@@ -6,7 +6,7 @@ import typer
 
 import sparring
 from sparring.cli import display
-from sparring.cli.options import Force, Json, Settings
+from sparring.cli.options import Force, Json, RecipeName, Settings
 from sparring.errors import SparringError
 from sparring.specs import parse_alternatives, parse_assignment
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def compare(
-    recipe: Annotated[str | None, typer.Argument(help="A name from `sparring list recipes`, or a TOML file.")] = None,
+    recipe: RecipeName = None,
     vary: Annotated[
         list[str] | None, typer.Option(metavar="KEY=A,B", help="The values to try for a setting; may be repeated.")
     ] = None,

@@ -5,6 +5,7 @@ import typer
 
 import sparring
 from sparring.cli import display
+from sparring.cli.completion import names_of
 from sparring.cli.options import Columns, Force, Json, Settings, parse_columns
 from sparring.specs import parse_assignment
 
@@ -13,7 +14,12 @@ def credit(
     file: Annotated[
         Path, typer.Argument(help="A step table, a log of verl, TRL, verifiers or tau-bench, or OpenAI messages.")
     ],
-    method: Annotated[str, typer.Option(help="A name from `sparring list estimators`, or file.py:Class.")],
+    method: Annotated[
+        str,
+        typer.Option(
+            help="A name from `sparring list estimators`, or file.py:Class.", autocompletion=names_of("estimator")
+        ),
+    ],
     out: Annotated[
         Path | None, typer.Option("--out", "-o", help="Write the steps: .parquet, .jsonl, .json, .csv or .tsv.")
     ] = None,

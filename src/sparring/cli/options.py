@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from sparring.cli.completion import names_of
 from sparring.errors import SparringError
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
@@ -12,7 +13,9 @@ Force = Annotated[bool, typer.Option("--force", help="Replace the output if it e
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting; may be repeated.")
 ]
-GameName = Annotated[str, typer.Argument(help="Such as kuhn, gym:Taxi-v4, file.py:Class or task.toml.")]
+GameName = Annotated[
+    str, typer.Argument(help="Such as kuhn, gym:Taxi-v4, file.py:Class or task.toml.", autocompletion=names_of("game"))
+]
 Retries = Annotated[int, typer.Option(help="How often an agent may try again after an invalid move.")]
 Invalid = Annotated[str, typer.Option(help="What follows then: forfeit, or a random move.")]
 MaxTurns = Annotated[int, typer.Option(help="Truncate an episode after this many decisions.")]
@@ -20,8 +23,16 @@ Timeout = Annotated[float, typer.Option(help="Fail an episode whose game takes m
 AtOnce = Annotated[int, typer.Option(help="The most episodes in progress.")]
 MaxCost = Annotated[float | None, typer.Option(help="Stop once API policies have spent this much.")]
 StepsFile = Annotated[Path | None, typer.Option("--out", "-o", help="Write the steps: .parquet, .jsonl, .csv...")]
+RecipeName = Annotated[
+    str | None,
+    typer.Argument(help="A name from `sparring list recipes`, or a TOML file.", autocompletion=names_of("recipe")),
+]
 PolicyNames = Annotated[
-    list[str], typer.Argument(help="One for all seats, or one each: random, mcts:100, cfr, hf:NAME, RUN@best, ...")
+    list[str],
+    typer.Argument(
+        help="One for all seats, or one each: random, mcts:100, cfr, hf:NAME, RUN@best, ...",
+        autocompletion=names_of("policy"),
+    ),
 ]
 Columns = Annotated[
     list[str] | None,

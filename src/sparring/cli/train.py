@@ -5,12 +5,12 @@ import typer
 
 import sparring
 from sparring.cli import display
-from sparring.cli.options import Columns, Force, Json, MaxCost, Settings, parse_columns
+from sparring.cli.options import Columns, Force, Json, MaxCost, RecipeName, Settings, parse_columns
 from sparring.specs import parse_assignment
 
 
 def train(
-    recipe: Annotated[str | None, typer.Argument(help="A name from `sparring list recipes`, or a TOML file.")] = None,
+    recipe: RecipeName = None,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="The folder of the new run.")] = None,
     settings: Settings = None,
     columns: Columns = None,

@@ -2,6 +2,6 @@
 
 from sparring.exact.auditing import audit
 from sparring.exact.exploitability import Exploitation, exploit
-from sparring.exact.findings import Audited
+from sparring.exact.findings import Audited, Figures, Finding
 
-__all__ = ["Audited", "Exploitation", "audit", "exploit"]
+__all__ = ["Audited", "Exploitation", "Figures", "Finding", "audit", "exploit"]

@@ -89,9 +89,11 @@ class State(Protocol):
     def to_act(self) -> Sequence[str]:
         """One agent, several that move at once, or none at the end."""
 
-    def view(self, agent: str) -> View: ...
+    def view(self, agent: str) -> View:
+        """What this agent may know, also after the end."""
 
-    def step(self, actions: Mapping[str, Action]) -> Outcome: ...
+    def step(self, actions: Mapping[str, Action]) -> Outcome:
+        """Make a move for each agent that is to act."""
 
 
 class Game(Protocol):

@@ -4,6 +4,6 @@ from sparring.learn.command import train
 from sparring.learn.comparison import compare
 from sparring.learn.job import Trained
 from sparring.learn.probing import Meeting, Probed, probe
-from sparring.runs.summary import Compared
+from sparring.runs.summary import Compared, Variant
 
-__all__ = ["Compared", "Meeting", "Probed", "Trained", "compare", "probe", "train"]
+__all__ = ["Compared", "Meeting", "Probed", "Trained", "Variant", "compare", "probe", "train"]

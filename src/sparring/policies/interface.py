@@ -71,7 +71,8 @@ class Policy(Protocol):
         forget(): Drops caches that could change the rounding of later results.
     """
 
-    def act(self, requests: Sequence[Request]) -> Sequence[Decision]: ...
+    def act(self, requests: Sequence[Request]) -> Sequence[Decision]:
+        """A decision for each request, in order."""
 
 
 class Scores(NamedTuple):

@@ -32,6 +32,7 @@ class Results(Table):
         return {outcome: len(part) for outcome, part in self._by_episode().split("outcome").items()}
 
     def mean_return(self) -> float:
+        """Over all rows, so take one agent's first where they are rivals."""
         return float(self.sound()["return"].mean())
 
     def standard_error(self) -> float | None:

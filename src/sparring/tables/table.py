@@ -62,6 +62,7 @@ class Table:
         return bool(self.arrow.schema.get_all_field_indices(column))
 
     def __getitem__(self, column: str) -> NDArray[Any]:
+        """A column as a NumPy array. `column in table` says whether it is there, and `table.arrow` has them all."""
         self.require(column)
         return self.arrow[column].to_numpy()
 
@@ -69,6 +70,7 @@ class Table:
         return f"{type(self).__name__}({len(self)} rows: {', '.join(self.arrow.column_names)})"
 
     def rows(self) -> list[dict[str, Any]]:
+        """A dict for each row."""
         return self.arrow.to_pylist()
 
     def require(self, *columns: str) -> None:

@@ -23,6 +23,7 @@ class Positions(NamedTuple):
     shared_log_ratio: Tensor | None = None  # of the turn or episode that the position is in
 
     def ratio(self) -> Tensor:
+        """The probability now, over that under the weights which sampled it."""
         if self.shared_log_ratio is None:
             return (self.logprob - self.old_logprob).clamp(-20, 20).exp()
         # The value is the shared one, but each token keeps its own gradient, and with it its own advantage.
