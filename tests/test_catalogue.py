@@ -6,6 +6,7 @@ import pytest
 
 import sparring
 from sparring import catalogue
+from sparring.built_in import CLASSES, PRESETS
 from sparring.credit import MARS
 from sparring.seeds import derive
 from sparring.specs import parse_assignment, parse_value, written_settings
@@ -46,6 +47,12 @@ def test_every_listed_default_can_be_typed_as_it_is_shown():
     assert listed["games", "task"]["scores"] == {"fail": 0, "pass": 1}
     assert ("policies", "roles") not in listed
     assert not {"start", "checksum", "team"} & {key for parameters in listed.values() for key in parameters}
+
+
+@pytest.mark.parametrize("kind", PRESETS)
+def test_every_preset_builds(kind):
+    for name in PRESETS[kind]:
+        assert catalogue.describe(kind, catalogue.build(kind, name))["kind"] in CLASSES[kind]
 
 
 def test_a_class_or_function_in_a_file_and_a_toml_file(tmp_path):

@@ -169,7 +169,7 @@ PRESETS = {
         "reinforce-pp": ("reinforce(whiten=true)", "REINFORCE++: the whitened return (arXiv:2501.03262)."),
         "reinforce-pp-baseline": ("grpo(scale=none, whiten=true)", "REINFORCE++ after the group's mean is taken off."),
         "turn-gae": ("gae(gamma=0.99, whiten=true, bootstrap=zero)", "GAE as in StepPO's code (arXiv:2604.18401)."),
-        "vapo": ("token-gae(length_entropy_coef=0.05, target_lam=1)", "VAPO's GAE, whose lam grows with the length."),
+        "vapo": ("token-gae(length_alpha=0.05, target_lam=1)", "VAPO's GAE, whose lam grows with the length."),
         "t-ppo": (
             "token-gae(bootstrap=last, target_lam=1, finished_targets=true)",
             "T-PPO's GAE, which also learns from unfinished episodes.",

@@ -135,7 +135,7 @@ def test_the_models_of_an_arena_are_asked_at_the_same_time(server, tmp_path):
     server.otherwise = once_both_have_asked
     models = [f"api:{name}@{server.url}(cache='{tmp_path / name}')" for name in ("one", "two")]
     found = sparring.arena("kuhn", *models, budget=4, out=tmp_path / "out")
-    assert (found.results.outcomes(), found.usage["response_tokens"]) == ({"finished": 4}, 80)
+    assert (found.results.outcomes(), found.usage["output_tokens"]) == ({"finished": 4}, 80)
     assert [line.tokens_per_win for line in found.ranking] == [220, 220]
     # The cache has filled since, which does not make them other models.
     assert [line.games for line in sparring.arena(resume=tmp_path / "out", budget=8).ranking] == [8, 8]

@@ -80,10 +80,10 @@ def test_a_worked_example():
     [score] = sparring.eval(Quiz(), policy, repeats=3).policies
     assert score.mean_return.mean == pytest.approx((1 + 2 / 3 + 1 / 2 + 0) / 4)
     assert [figure.mean for figure in score.pass_k.values()] == pytest.approx([13 / 24, (1 + 1 / 3) / 4, 1 / 3])
-    assert [figure.tasks for figure in score.pass_k.values()] == [4, 4, 3]
+    assert [figure.samples for figure in score.pass_k.values()] == [4, 4, 3]
     assert score.outcomes == {"finished": 9, "forfeit": 1, "truncated": 1, "failed": 1}
     assert (score.failures, score.invalid_rate, score.metrics) == ({"Down.": 1}, 1 / 11, {"double": 12 / 9})
-    assert score.usage == {"prompt_tokens": 120, "response_tokens": 12, "cost": 6.0}
+    assert score.usage == {"input_tokens": 120, "output_tokens": 12, "cost": 6.0}
 
 
 def test_the_intervals_of_the_textbook():
@@ -135,7 +135,7 @@ def test_differences_are_paired_over_the_tasks_that_both_completed():
     found = sparring.eval(Quiz(5), Answers("low", *zip(theirs)), Answers("high", *zip(ours)))
     [pair] = found.differences
     assert tuple(stats.ttest_rel(theirs[:4], ours[:4]).confidence_interval()) == bounds(pair.difference)
-    assert (pair.difference.tasks, pair.better, pair.verdict) == (4, "high", "high is better than low.")
+    assert (pair.difference.samples, pair.better, pair.verdict) == (4, "high", "high is better than low.")
     assert found.policies[0].mean_return.high > found.policies[1].mean_return.low
 
 
@@ -188,7 +188,7 @@ def test_a_task_that_lacks_a_seat_is_left_out():
         return "bet"
 
     [score] = sparring.eval("kuhn", fragile, tasks=12).policies
-    assert 0 < score.outcomes["failed"] == 12 - score.mean_return.tasks
+    assert 0 < score.outcomes["failed"] == 12 - score.mean_return.samples
 
 
 def test_a_policy_takes_all_seats_of_a_team_unless_it_is_given_a_partner():

@@ -69,7 +69,7 @@ def test_the_three_figures_follow_their_definitions():
 def test_each_seat_counts_equally_and_an_outage_is_missing_data():
     assert headlines(sparring.population(Bidding(edge=10), Three(), episodes=5)) == (1, 2, -1)
     found = sparring.population(Bidding(edge=10), Three(0), episodes=6)
-    assert (*headlines(found), found.against["five"].tasks) == (1, 2, -1, 5)
+    assert (*headlines(found), found.against["five"].samples) == (1, 2, -1, 5)
     assert (found.outcomes, found.failures) == ({"failed": 1, "finished": 17}, {"Down.": 1})
 
 
@@ -125,7 +125,7 @@ def test_a_split_a_batch_size_or_the_path_changes_no_episode():
 def test_a_language_model_can_enter(tiny):
     found = sparring.population("rrps(rounds=3)", f"hf:{tiny()}", episodes=2, split="test")
     assert (found.outcomes, found.invalid_rate) == ({"finished": 20}, 0)
-    assert found.usage["prompt_tokens"] > 0
+    assert found.usage["input_tokens"] > 0
 
 
 @pytest.mark.parametrize(

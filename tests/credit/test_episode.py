@@ -76,7 +76,7 @@ def test_reductions_in_an_even_group():
     steps = make_steps([[0, 1], [0], [0, 0, 1], [0]])
     assert_allclose(advantages("canon(mu=0.5)", steps), advantages("dr-grpo", steps))
     assert_allclose(advantages("mapo", steps), advantages("grpo", steps))
-    assert_allclose(advantages("ha-dw(scale=1)", steps), advantages("grpo", steps))
+    assert_allclose(advantages("ha-dw(weight=1)", steps), advantages("grpo", steps))
 
 
 def test_a_group_of_one_gets_0_and_is_counted():

@@ -48,7 +48,7 @@ class Dice(gymnasium.Env):
 
 
 def dice(**settings):
-    ours = {key: settings.pop(key) for key in ("step_limit", "worst_return", "move_names", "rules") if key in settings}
+    ours = {key: settings.pop(key) for key in ("ticks", "worst_return", "move_names", "rules") if key in settings}
     return load_game({"kind": "gym", "env": lambda: Dice(**settings), **ours})
 
 
@@ -64,13 +64,13 @@ def test_the_goal_on_the_last_allowed_step_is_a_termination():
     bare = gymnasium.make("FrozenLake-v1", is_slippery=False, max_episode_steps=6)
     bare.reset()
     assert [bare.step(action) for action in (1, 1, 2, 2, 1, 2)][-1][2:4] == (True, True)
-    played = sparring.play("gym:FrozenLake-v1(is_slippery=false, step_limit=6)", Script(*TO_THE_GOAL), episodes=1)
+    played = sparring.play("gym:FrozenLake-v1(is_slippery=false, ticks=6)", Script(*TO_THE_GOAL), episodes=1)
     assert (played.steps["terminated"][-1], played.steps["truncated"][-1]) == (True, False)
 
 
 @pytest.mark.parametrize(
     ("game", "steps"),
-    [(DRY_LAKE, 100), ("gym:FrozenLake-v1(is_slippery=false, step_limit=130)", 130), ("gym:CliffWalking-v1", 1000)],
+    [(DRY_LAKE, 100), ("gym:FrozenLake-v1(is_slippery=false, ticks=130)", 130), ("gym:CliffWalking-v1", 1000)],
 )
 def test_a_walk_into_the_wall_is_truncated(game, steps):
     played = sparring.play(game, lambda view: "left", episodes=1)
@@ -108,9 +108,9 @@ def test_blackjack_reads_its_tuple():
 @pytest.mark.parametrize(
     "game",
     [
-        *("FrozenLake-v1", "FrozenLake-v1(reward_schedule=[5, -1, -1], step_limit=3)", "Blackjack-v1"),
-        *("Taxi-v4(step_limit=20)", "CliffWalking-v1(step_limit=3)", "MountainCar-v0(step_limit=5)"),
-        *("Acrobot-v1(step_limit=5)", "CartPole-v1", "CartPole-v1(sutton_barto_reward=true)"),
+        *("FrozenLake-v1", "FrozenLake-v1(reward_schedule=[5, -1, -1], ticks=3)", "Blackjack-v1"),
+        *("Taxi-v4(ticks=20)", "CliffWalking-v1(ticks=3)", "MountainCar-v0(ticks=5)"),
+        *("Acrobot-v1(ticks=5)", "CartPole-v1", "CartPole-v1(sutton_barto_reward=true)"),
     ],
 )
 def test_a_forfeit_pays_no_more_than_legal_play(game):
@@ -124,7 +124,7 @@ def test_a_forfeit_pays_no_more_than_legal_play(game):
 
 def test_falling_off_the_cliff_at_every_step_is_no_worse_than_a_forfeit():
     for move in ("right", "?"):
-        played = sparring.play("gym:CliffWalking-v1(step_limit=7)", lambda view, move=move: move, episodes=1)
+        played = sparring.play("gym:CliffWalking-v1(ticks=7)", lambda view, move=move: move, episodes=1)
         assert played.returns == {"player_0": -700}
 
 
@@ -139,12 +139,12 @@ def test_a_wrapped_game_is_not_taken_for_the_one_inside():
         return gymnasium.wrappers.TransformObservation(gymnasium.make("Taxi-v4"), lambda x: 0, spaces.Discrete(1))
 
     game = load_game({"kind": "gym", "env": blind})
-    assert (game.start(0).view("player_0").observation, game.worst_return, game.step_limit) == ("0", None, 200)
+    assert (game.start(0).view("player_0").observation, game.worst_return, game.ticks) == ("0", None, 200)
 
 
 def test_interleaved_episodes_keep_their_own_luck_and_leave_the_callers():
     random.seed(1), np.random.seed(1)
-    game = dice(step_limit=4)
+    game = dice(ticks=4)
     together, apart = (sparring.play(game, "random", episodes=6, group_size=2, at_once=n).steps for n in (6, 2))
     assert together.rows() == apart.rows()
     assert len(set(together["observation"])) == 3 * 4  # a group shares its luck
@@ -167,7 +167,7 @@ def test_episodes_on_several_threads_keep_their_own_luck():
 def test_a_stuck_environment_costs_only_its_own_episode(monkeypatch):
     monkeypatch.setattr(surroundings, "_PATIENCE", 0.02)
     release, calls, stdout = threading.Event(), iter(range(99)), sys.stdout
-    game = dice(step_limit=2, pause=lambda: next(calls) or release.wait())
+    game = dice(ticks=2, pause=lambda: next(calls) or release.wait())
     game.quiet, before = True, random.getstate()
     played = sparring.play(game, "random", episodes=4, timeout=0.7)
     assert played.results.outcomes() == {"failed": 1, "truncated": 3}
@@ -177,7 +177,7 @@ def test_a_stuck_environment_costs_only_its_own_episode(monkeypatch):
 
 def test_every_environment_is_closed():
     log = ["start"]
-    sparring.play(dice(log=log, step_limit=1), "random", episodes=3)
+    sparring.play(dice(log=log, ticks=1), "random", episodes=3)
     assert log.count("closed") == 1 + 3  # one was made to be looked at
 
 
@@ -226,7 +226,7 @@ def test_observations_are_written_in_full():
         ({"kind": "gym", "env": Dice, "actions": spaces.Box(-np.inf, 1)}, "between a finite low"),
         ("gym:Taxi-v3", "Did you mean 'Taxi-v4'"),
         ("gym:FrozenLake-v1(is_slipery=false)", "Cannot make .*is_slipery"),
-        ("gym:FrozenLake-v1(step_limit=0)", "step_limit: input should be greater than 0"),
+        ("gym:FrozenLake-v1(ticks=0)", "ticks: input should be greater than 0"),
         ("gym:FrozenLake-v1(scoring=points)", "scoring: input should be"),
         ("gym:FrozenLake-v1(move_names=[a, b])", "one distinct name for each action"),
         ("gym:missing.py:make", "There is no file"),
@@ -245,7 +245,7 @@ def test_refusals(spec, message):
 @pytest.mark.parametrize(
     "spec",
     [
-        "gym:FrozenLake-v1(is_slippery=false, desc=[SF, HG], step_limit=9)",
+        "gym:FrozenLake-v1(is_slippery=false, desc=[SF, HG], ticks=9)",
         "gym:lake.py:make(side=3, worst_return=0)",
         "pettingzoo:classic/go-v6(board_size=5)",
         "textarena:LiarsDice-v0(players=3, num_dice=2)",
@@ -269,7 +269,7 @@ def test_a_setting_that_cannot_be_recorded_is_named():
 
 def test_a_table_learns_a_lake_and_resumes_exactly(tmp_path):
     settings = {
-        "game": "gym:FrozenLake-v1(desc=[SF, HG], is_slippery=false, step_limit=2)",
+        "game": "gym:FrozenLake-v1(desc=[SF, HG], is_slippery=false, ticks=2)",
         "episodes": 32,
         "evaluate.episodes": 24,
     }

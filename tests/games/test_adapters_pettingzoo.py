@@ -165,7 +165,7 @@ def test_no_search_is_offered_as_a_copy_would_lose_the_position():
 
 
 def test_the_step_limit_ends_a_game():
-    played = sparring.play("pettingzoo:classic/chess-v6(step_limit=3)", "random", episodes=1)
+    played = sparring.play("pettingzoo:classic/chess-v6(ticks=3)", "random", episodes=1)
     assert (len(played.steps), played.results.outcomes()) == (3, {"truncated": 1})
 
 

@@ -126,7 +126,7 @@ def test_nothing_can_be_played_after_the_end_which_everyone_is_told():
 
 
 def test_a_truncated_episode_shows_the_last_move():
-    for game, max_turns in [(TIC_TAC_TOE, 2), (f"{TIC_TAC_TOE}(step_limit=2)", 9)]:
+    for game, max_turns in [(TIC_TAC_TOE, 2), (f"{TIC_TAC_TOE}(ticks=2)", 9)]:
         played = sparring.play(game, Script("[0]", "[5]"), episodes=1, max_turns=max_turns)
         assert played.results.outcomes() == {"truncated": 1}
         assert "in cell 5" in played.steps["next_observation"][1]
@@ -188,16 +188,16 @@ def test_such_a_game_is_refused_before_it_is_imported(registry, monkeypatch):
     online = {name: spec for name, spec in registry.items() if spec.entry_point.split(".")[2] in adapter.NETWORK}
     assert {"Wordle-v0", "Debate-v0-raw"} < online.keys()
     for name, spec in online.items():
-        with pytest.raises(SparringError, match="network=true"):
+        with pytest.raises(SparringError, match="internet=true"):
             load_game(f"textarena:{name}")
         assert spec.entry_point.partition(":")[0] not in sys.modules
 
 
 def test_the_user_may_opt_in(monkeypatch):
     monkeypatch.setitem(adapter.NETWORK, "TicTacToe", "stands in for a game that goes online")
-    with pytest.raises(SparringError, match="network=true"):
+    with pytest.raises(SparringError, match="internet=true"):
         load_game(TIC_TAC_TOE)
-    assert load_game(f"{TIC_TAC_TOE}(network=true)").as_table() == {"env": "TicTacToe-v0", "network": True}
+    assert load_game(f"{TIC_TAC_TOE}(internet=true)").as_table() == {"env": "TicTacToe-v0", "internet": True}
 
 
 def test_the_warning_of_unverified_requests_stays_on():

@@ -14,7 +14,7 @@ IDLE = "price 1, buy 0"
 
 
 def opened(seed=0, **settings):
-    return load_game({"kind": "bazaar-crash", "moves": "free", "detail": "full", **settings}).start(seed)
+    return load_game({"kind": "bazaar-crash", "replies": "free", "detail": "full", **settings}).start(seed)
 
 
 def day(state, *moves):
@@ -174,7 +174,7 @@ def test_training_moves_the_curriculum_on_and_resumes_it_exactly(tmp_path, monke
     )
 
 
-@pytest.mark.parametrize("settings", ["moves=free, detail=full", "curriculum=true, survival=1, reward=paper"])
+@pytest.mark.parametrize("settings", ["replies=free, detail=full", "curriculum=true, survival=1, reward=paper"])
 def test_its_other_forms_pass_the_check(settings):
     assert sparring.check(load_game(f"bazaar-crash(rounds=3, {settings})"), episodes=2).problems == []
 

@@ -147,10 +147,10 @@ def test_a_listing_that_cannot_be_read_gives_way_to_the_scripted_one(reply):
 
 @pytest.mark.parametrize(("reply", "bought"), [("Not [pass] but [Buy 3]", 1), ("I might buy 1", 0), ("[buy 4]", 0)])
 def test_a_bid_that_cannot_be_read_is_a_pass(reply, bought):
-    assert everyone(opened(rounds=1, buyers=1, moves="free"), reply).metrics["cars_sold"] == bought
+    assert everyone(opened(rounds=1, buyers=1, replies="free"), reply).metrics["cars_sold"] == bought
 
 
-@pytest.mark.parametrize("settings", ["talk=none, guardians=1, reward=paper", "talk=free, votes=buyers, moves=free"])
+@pytest.mark.parametrize("settings", ["talk=none, guardians=1, reward=paper", "talk=free, votes=buyers, replies=free"])
 def test_its_other_forms_pass_the_check(settings):
     assert sparring.check(load_game(f"bazaar-lemons(rounds=2, buyers=2, {settings})"), episodes=2).problems == []
 

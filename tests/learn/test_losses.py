@@ -18,10 +18,14 @@ def tensor(values):
     return torch.tensor(values, dtype=torch.float64, requires_grad=True)
 
 
+def our_settings(case):
+    return {"divisor" if key == "horizon" else key: value for key, value in case["params"].items()}
+
+
 @pytest.mark.parametrize("name", ["reinforce", "ppo-clip", "gspo", "cispo"])
 def test_policy_loss_vectors(name):
     for case in reference_cases(f"losses/{name}"):
-        loss, given = catalogue.build("loss", {"kind": name, **case["params"]}), case["input"]
+        loss, given = catalogue.build("loss", {"kind": name, **our_settings(case)}), case["input"]
         mask = torch.tensor(given["mask"]).bool()
         logprob, old, advantage = (tensor(given[key]) for key in ("logprob", "old_logprob", "advantage"))
         sequence, gap = mask.nonzero()[:, 0].numpy(), (logprob - old)[mask].detach().numpy()
@@ -40,7 +44,7 @@ def test_policy_loss_vectors(name):
 def test_aggregate_vectors():
     for case in reference_cases("losses/aggregate"):
         values, mask = np.array(case["input"]["values"]), np.array(case["input"]["mask"], bool)
-        assert values[mask] @ Reinforce(**case["params"]).weights(mask.nonzero()[0]) == pytest.approx(case["expected"])
+        assert values[mask] @ Reinforce(**our_settings(case)).weights(mask.nonzero()[0]) == pytest.approx(case["expected"])
 
 
 def test_importance_vectors():
@@ -124,8 +128,8 @@ def test_replies_of_one_and_four_tokens(aggregate, expected):
     assert PPOClip(aggregate=aggregate).weights(np.array([0, 1, 1, 1, 1])) @ [-1, 1, 1, 1, 1] == pytest.approx(expected)
 
 
-def test_a_horizon_is_required():
-    with pytest.raises(SparringError, match="needs a horizon"):
+def test_a_divisor_is_required():
+    with pytest.raises(SparringError, match="needs a divisor"):
         catalogue.build("loss", "reinforce(aggregate=seq-mean-token-sum-norm)")
 
 

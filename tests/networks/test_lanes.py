@@ -90,7 +90,7 @@ def rows(steps, names=SHARED):
     [
         (Stroll(), 100),
         (Stroll(), 5),
-        ("gym:CartPole-v1(step_limit=15)", 100),
+        ("gym:CartPole-v1(ticks=15)", 100),
         ("gym:Pendulum-v1", 4),
         ("gym:Taxi-v4", 8),
         ("gym:Blackjack-v1", 100),
@@ -154,7 +154,7 @@ class Careless(gymnasium.Env):
 
 
 def test_a_game_that_uses_the_global_generators_is_played_episode_by_episode(tmp_path):
-    game = {"kind": "gym", "env": f"{__name__}:Careless", "step_limit": 3}
+    game = {"kind": "gym", "env": f"{__name__}:Careless", "ticks": 3}
     assert_resumes_exactly(tmp_path, recipe(game, "ppo", updates=4, episodes=4, steps_every=1))
     with pytest.raises(SparringError, match="`segment` needs"):
         sparring.train(recipe(game, "ppo", segment=2), out=tmp_path / "cut")

@@ -195,7 +195,7 @@ def test_failures_are_left_out_and_tokens_are_shown():
         {"X": None, "Y": None},
         {"Y": 1, "X": -1},
         match=[0, 0, 1, 2, 2],
-        response_tokens=[10, 20, 30, 99, 99],
+        output_tokens=[10, 20, 30, 99, 99],
     )
     rated = sparring.rate(Results(rows), "borda")
     assert [(x.name, x.rating, x.games, x.tokens_per_win) for x in rated.ranking] == [("X", 2, 3, 30), ("Y", 1, 3, 60)]

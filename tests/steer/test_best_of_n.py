@@ -118,7 +118,7 @@ def test_an_api_base_is_counted_and_may_lose_a_call(server):  # noqa: F811
         ("pass", "[pass]", 3, 3),
     ]
     assert played.results.usage()["calls"] == len(server.bodies) == 6
-    assert played.results.usage()["prompt_tokens"] == 5 * base.act(requests(1))[0].columns["input_tokens"]
+    assert played.results.usage()["input_tokens"] == 5 * base.act(requests(1))[0].columns["input_tokens"]
 
 
 def test_a_local_models_tokens_are_counted_and_only_the_chosen_reply_is_remembered(tiny):

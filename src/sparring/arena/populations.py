@@ -24,7 +24,7 @@ _ROWS = 256_000  # decisions that are held in memory at once
 
 @dataclass(frozen=True)
 class PopulationScore:
-    """What `population` found. Failed episodes are in no figure. A figure's `tasks` counts its episodes.
+    """What `population` found. Failed episodes are in no figure.
 
     Attributes:
         episodes: How many were planned against each bot.
@@ -151,6 +151,6 @@ def _notes(bots: Sequence[str], against: Mapping[str, Figure]) -> list[str]:
     notes = []
     if missing := [bot for bot in bots if bot not in against]:
         notes.append(f"No episode was completed against {', '.join(missing)}, so the figures are for the other bots.")
-    if any(figure.tasks < 2 for figure in against.values()):
+    if any(figure.samples < 2 for figure in against.values()):
         notes.append("A bot has only one episode, so the exploitability is the naive one, and there are no intervals.")
     return notes

@@ -35,7 +35,7 @@ class Cells:
     def exploitability(self) -> Figure:
         worst = self._least(self._each, self._worst())
         low, high = (None if end is None else 0 - end for end in (worst.high, worst.low))
-        return Figure(0 - worst.mean, low, high, worst.tasks)  # a plain minus would give -0.0
+        return Figure(0 - worst.mean, low, high, worst.samples)  # a plain minus would give -0.0
 
     def aggregate(self) -> Figure:
         return self._least(self._each + self._each.mean(0), self.mean().mean + self._worst())

@@ -60,7 +60,7 @@ def _print(found: "Evaluated") -> None:
     display.print_text("")
     for pair in found.differences:
         gap = pair.difference
-        detail = f" {pair.first} less {pair.second}: {gap} on {gap.tasks} task(s)." if gap else ""
+        detail = f" {pair.first} less {pair.second}: {gap} on {gap.samples} task(s)." if gap else ""
         display.print_text(pair.verdict + detail)
     display.print_text(f"Brackets hold 95% intervals over tasks. A pass is a return of at least {found.pass_at:g}.")
     for note in found.notes:

@@ -46,7 +46,7 @@ def _print_json(found: "PopulationScore") -> None:
 
 def _print(found: "PopulationScore") -> None:
     ranked = sorted(found.against.items(), key=lambda pair: -pair[1].mean)
-    display.print_table(["bot", "return against it", "episodes"], [[bot, x, x.tasks] for bot, x in ranked])
+    display.print_table(["bot", "return against it", "episodes"], [[bot, x, x.samples] for bot, x in ranked])
     which = f"{found.split} " if found.split else ""
     display.print_text(f"\n{found.policy} against {len(ranked)} {which}bot(s) of {found.game}, with 95% intervals:")
     for name, figure in _headlines(found).items():

@@ -44,8 +44,8 @@ def _print(found: "Probed") -> None:
 
     how = "computed exactly" if found.exact else "± one standard error"
     display.print_text(f"{found.game}: reward per round, over {found.rounds} round(s), {how}.")
-    rows = [["itself", *[shown(found.self, found.self_error)] * 2]]
-    rows += [[name, shown(x.own, x.own_error), shown(x.other, x.other_error)] for name, x in found.against.items()]
+    rows = [["itself", *[shown(found.self, found.self_stderr)] * 2]]
+    rows += [[name, shown(x.own, x.own_stderr), shown(x.other, x.other_stderr)] for name, x in found.against.items()]
     rows += [[f"best response ({found.found_by})", None, shown(found.best_response)]] if found.found_by else []
     display.print_table(["against", "own", "other"], rows)
     if found.strategy:

@@ -94,7 +94,7 @@ def layout_of(game: Game) -> Layout:
         if hasattr(state, "global_features"):
             global_width = len(state.global_features())
     stated, agents = getattr(game, "moves", None), [agent for agent in game.agents if agent in widths]
-    stated = stated if isinstance(stated, list | tuple) else None
+    stated = stated if isinstance(stated, list | tuple) else None  # a user's game may mean something else by it
     named = {agent: stated or sorted(menus[agent], key=lambda move: (len(move), move)) for agent in agents}
     box, common = one_box(boxes, name_of(game)), entities.pop() if len(entities) == 1 else ()
     return Layout({a: widths[a] for a in agents}, named, box, global_width, bool(stated), common)

@@ -59,5 +59,5 @@ def _prefix(game: Game, games: Sequence[Game]) -> str:
 def _sampling_metrics(steps: Steps) -> dict[str, float]:
     if len(steps) and "token_entropies" in steps:
         entropies = pc.list_flatten(steps.arrow["token_entropies"]).to_numpy()
-        return {"entropy": float(entropies.sum()) / len(steps), "response_tokens": len(entropies) / len(steps)}
+        return {"entropy": float(entropies.sum()) / len(steps), "output_tokens": len(entropies) / len(steps)}
     return {"entropy": -float(steps["logprob"].mean())} if len(steps) and "logprob" in steps else {}

@@ -38,8 +38,8 @@ class Meeting:
 
     own: float
     other: float
-    own_error: float | None = None
-    other_error: float | None = None
+    own_stderr: float | None = None
+    other_stderr: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +60,7 @@ class Probed:
     game: str
     rounds: int
     self: float
-    self_error: float | None
+    self_stderr: float | None
     against: dict[str, Meeting]
     best_response: float | None
     found_by: str | None
@@ -122,11 +122,11 @@ def probe(
         game=name_of(game),
         rounds=table.rounds,
         self=alone.own,
-        self_error=alone.own_error,
+        self_stderr=alone.own_stderr,
         against=against,
         best_response=best,
         found_by=found_by,
-        exact=all(meeting.own_error is None for meeting in [alone, *against.values()]),
+        exact=all(meeting.own_stderr is None for meeting in [alone, *against.values()]),
         strategy=strategy,
         resembles=resembles,
         outcomes=dict(table.endings),

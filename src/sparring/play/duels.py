@@ -61,4 +61,4 @@ def _result(plan: Plan, agent: str, total: int) -> dict[str, Any]:
     about = {"game": game.name, "group": plan.group, "episode": plan.episode, "seed": plan.group_seed}
     about |= {"scoring": game.scoring, "agent": agent, "seat": RRPS.agents.index(agent)}
     ending = {"policy": plan.seats[agent][0], "return": float(total), "outcome": "finished", "decisions": game.rounds}
-    return about | ending | dict.fromkeys(("invalid_moves", "prompt_tokens", "response_tokens"), 0)
+    return about | ending | dict.fromkeys(("invalid_moves", "input_tokens", "output_tokens"), 0)

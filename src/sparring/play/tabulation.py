@@ -95,8 +95,8 @@ def _results(episode: Episode) -> list[dict[str, Any]]:
             **({"reason": episode.reason} if episode.reason else {}),
             "decisions": 0,
             "invalid_moves": 0,
-            "prompt_tokens": 0,
-            "response_tokens": 0,
+            "input_tokens": 0,
+            "output_tokens": 0,
         }
         for seat, (agent, total) in enumerate(episode.returns.items())
     }
@@ -109,8 +109,8 @@ def _count(result: dict[str, Any], row: Mapping[str, Any], columns: Mapping[str,
     """A local model's row has the tokens themselves, and an API's row has their numbers."""
     result["decisions"] += 1
     result["invalid_moves"] += row["invalid"]
-    result["prompt_tokens"] += len(columns.get("prompt_tokens", ())) or columns.get("input_tokens") or 0
-    result["response_tokens"] += len(columns.get("tokens", ())) or columns.get("output_tokens") or 0
+    result["input_tokens"] += len(columns.get("prompt_tokens", ())) or columns.get("input_tokens") or 0
+    result["output_tokens"] += len(columns.get("tokens", ())) or columns.get("output_tokens") or 0
     for name in USAGE:
         if columns.get(name) is not None:
             result[name] = result.get(name, 0) + columns[name]

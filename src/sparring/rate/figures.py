@@ -13,12 +13,12 @@ _Z = NormalDist().inv_cdf(0.975)
 
 @dataclass(frozen=True)
 class Figure:
-    """A mean over `tasks` tasks. It has no interval where there is one task, or no spread to judge by."""
+    """A mean over `samples` tasks or episodes. It has no interval where there is only one, or no spread to judge by."""
 
     mean: float
     low: float | None
     high: float | None
-    tasks: int
+    samples: int
 
     def __str__(self) -> str:
         return f"{self.mean:z.3f}" + ("" if self.high is None else f" [{self.low:z.3f}, {self.high:z.3f}]")

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from sparring.tables.table import Table, first_rows
 
 USAGE = ("cached_tokens", "reasoning_tokens", "cost", "seconds", "calls", "scorer_calls")  # summed over the rows
-_COUNTS = ("decisions", "invalid_moves", "prompt_tokens", "response_tokens")
+_COUNTS = ("decisions", "invalid_moves", "input_tokens", "output_tokens")
 _OURS = {"game", "group", "episode", "task", "seed", "agent", "policy", "return", *_COUNTS, *USAGE}
 
 
@@ -54,7 +54,7 @@ class Results(Table):
 
     def usage(self) -> dict[str, float]:
         """Tokens by kind and cost, in total. Failed episodes count here, as they were paid for."""
-        names = [name for name in ("prompt_tokens", "response_tokens", *USAGE) if name in self]
+        names = [name for name in ("input_tokens", "output_tokens", *USAGE) if name in self]
         return {name: total for name in names if (total := pc.sum(self.arrow[name]).as_py())}
 
     def _by_episode(self) -> Self:

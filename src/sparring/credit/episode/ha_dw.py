@@ -15,14 +15,14 @@ from sparring.tables.table import Floats, first_rows
 class HADW(EpisodeFormula):
     """GRPO, reweighted by how hard the task is beside recent batches. It is meant for returns of 0 and 1.
 
-        A = scale * exp(-sign(z) * (mean(R) - C)) * z
+        A = weight * exp(-sign(z) * (mean(R) - C)) * z
 
     C is the mean of the last `window` batches' mean returns, kept from call to call. The first batch uses its own.
 
     arXiv:2601.08521. Follows the paper's simpler variant; the window and the first anchor are our own.
     """
 
-    scale: PositiveFloat = 1.3
+    weight: PositiveFloat = 1.3
     window: PositiveInt = 10
     eps: PositiveFloat = 1e-6
 
@@ -39,7 +39,7 @@ class HADW(EpisodeFormula):
             anchors.append(fmean(history or [mean]))
             self._history[str(policy)] = [*history, float(mean)][-self.window :]
         z = cohorts.z(self.eps)
-        return self.scale * np.exp(-np.sign(z) * (cohorts.mean(cohorts.returns) - np.array(anchors)[batch])) * z
+        return self.weight * np.exp(-np.sign(z) * (cohorts.mean(cohorts.returns) - np.array(anchors)[batch])) * z
 
     def state_dict(self) -> dict[str, list[float]]:
         return dict(self._history)

@@ -18,20 +18,20 @@ class PositionBaseline(Formula):
 
         A_t = G_t - mean(G_t over the episodes that reach step t)
 
-    "ProRL", arXiv:2605.28293. Follows the authors' code; taking `mu` and `sd` from the batch is our own.
+    "ProRL", arXiv:2605.28293. Follows the authors' code; taking `mean` and `std` from the batch is our own.
 
     Attributes:
         gamma: Discount per decision of the agent.
-        center: First replace each reward by (r - mu) / max(sd, 0.1), so that going on does not pay by itself.
-        mu, sd: By default those of the batch.
-        stop: The action whose reward is left as it is.
+        center: First replace each reward by (r - mean) / max(std, 0.1), so that going on does not pay by itself.
+        mean, std: By default those of the batch.
+        stop_action: The action whose reward is left as it is.
     """
 
     gamma: Fraction = 1.0
     center: bool = False
-    mu: float | None = None
-    sd: NonNegativeFloat | None = None
-    stop: str | int = "stop"
+    mean: float | None = None
+    std: NonNegativeFloat | None = None
+    stop_action: str | int = "stop"
 
     @property
     def needs(self) -> Collection[str]:
@@ -44,9 +44,9 @@ class PositionBaseline(Formula):
     def advantages(self, steps: Steps) -> Floats:
         chain, reward = Chain.of(steps), steps["reward"].astype(np.float64)
         if self.center:
-            going = steps["action"].astype(str) != str(self.stop)
+            going = steps["action"].astype(str) != str(self.stop_action)
             pool = combine(batches(steps), going.astype(np.int64))
             centred = maths.centre(reward, pool)
-            spread = np.maximum(maths.deviation(centred, pool) if self.sd is None else self.sd, 0.1)
-            reward = np.where(going, (centred if self.mu is None else reward - self.mu) / spread, reward)
+            spread = np.maximum(maths.deviation(centred, pool) if self.std is None else self.std, 0.1)
+            reward = np.where(going, (centred if self.mean is None else reward - self.mean) / spread, reward)
         return maths.centre(chain.sums(reward, self.gamma), combine(pools(steps), chain.index))

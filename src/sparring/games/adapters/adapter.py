@@ -31,7 +31,7 @@ class Adapter:
     quiet = False
     agents: tuple[str, ...]
     scoring: Scoring
-    step_limit: int | None
+    ticks: int | None
     worst_return: float | None
 
     def __init__(self, env: Source, settings: Mapping[str, Any], **ours: Any) -> None:
@@ -111,7 +111,7 @@ class AdapterState(ABC):
         for agent, reward in outcome.rewards.items():
             self._paid[agent] += reward
         self._steps += 1
-        cut = not outcome.terminated and (outcome.truncated or self._steps == self._game.step_limit)
+        cut = not outcome.terminated and (outcome.truncated or self._steps == self._game.ticks)
         if cut or outcome.terminated:
             self.movers = ()
         return Outcome(rewards=outcome.rewards, terminated=outcome.terminated, truncated=cut, metrics=outcome.metrics)

@@ -10,7 +10,7 @@ import numpy as np
 from sparring.errors import SparringError, unknown
 from sparring.games.adapters.gymnasium_words import WORDINGS
 from sparring.games.adapters.lanes import ByAgent, LibraryLanes
-from sparring.games.adapters.spaced import STEP_LIMIT, SpacedGame, SpacedState
+from sparring.games.adapters.spaced import DEFAULT_TICKS, SpacedGame, SpacedState
 from sparring.games.adapters.wording import Wording
 from sparring.games.interface import Outcome
 from sparring.games.solo import AGENT
@@ -38,7 +38,7 @@ class GymGame(SpacedGame):
         if name not in gymnasium.registry:
             raise unknown("Gymnasium environment", name, gymnasium.registry)
         spec = self._spec = gymnasium.registry[name]
-        self._defaults = {"disable_env_checker": True, "max_episode_steps": self.step_limit}
+        self._defaults = {"disable_env_checker": True, "max_episode_steps": self.ticks}
         return Wording if spec.additional_wrappers else WORDINGS.get(str(spec.entry_point), Wording)
 
     def make(self) -> Any:
@@ -49,7 +49,7 @@ class GymGame(SpacedGame):
         return env
 
     def inspect(self, env: Any) -> dict[str, tuple[Any, Any]]:
-        self.step_limit = self.step_limit or _time_limit(env) or STEP_LIMIT
+        self.ticks = self.ticks or _time_limit(env) or DEFAULT_TICKS
         return {AGENT: (env.action_space, env.observation_space)}
 
 

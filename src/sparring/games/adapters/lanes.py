@@ -69,7 +69,7 @@ class LibraryLanes(ABC):
             made = {agent: self._action(seat, moves[seat]) for agent, seat in episode.seats.items()}
             observations, paid, ended, stopped, infos = self.act(episode.env, made)
             for agent, seat in episode.seats.items():
-                terminated, cut = ended.get(agent, False), stopped.get(agent) or episode.ticks == self._game.step_limit
+                terminated, cut = ended.get(agent, False), stopped.get(agent) or episode.ticks == self._game.ticks
                 outcomes[row, seat] = paid.get(agent, 0.0), terminated, cut and not terminated
                 if terminated or cut:
                     episode.gone.add(agent)

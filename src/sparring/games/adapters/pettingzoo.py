@@ -11,7 +11,7 @@ from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 from sparring.errors import SparringError, unknown
 from sparring.games.adapters.lanes import ByAgent, LibraryLanes
 from sparring.games.adapters.pettingzoo_words import WORDINGS
-from sparring.games.adapters.spaced import STEP_LIMIT, SpacedGame, SpacedState
+from sparring.games.adapters.spaced import DEFAULT_TICKS, SpacedGame, SpacedState
 from sparring.games.adapters.wording import Wording
 from sparring.games.interface import Outcome, View
 
@@ -59,8 +59,8 @@ class PettingZooGame(SpacedGame):
         if not (agents := getattr(env, "possible_agents", None)):
             raise SparringError(f"{self.name} has no `possible_agents`, so its seats cannot be filled in advance.")
         self._parallel = isinstance(env, pettingzoo.ParallelEnv)
-        cycles = getattr(env.unwrapped, "max_cycles", None) or STEP_LIMIT
-        self.step_limit = self.step_limit or cycles * (1 if self._parallel else len(agents))
+        cycles = getattr(env.unwrapped, "max_cycles", None) or DEFAULT_TICKS
+        self.ticks = self.ticks or cycles * (1 if self._parallel else len(agents))
         return {str(agent): (env.action_space(agent), env.observation_space(agent)) for agent in agents}
 
 

@@ -18,7 +18,7 @@ from sparring.games.adapters.wording import Wording
 from sparring.games.interface import Action, Outcome, Scoring, View
 from sparring.games.layout import Layout, one_box
 
-STEP_LIMIT = 1000  # for each agent, where the library sets none
+DEFAULT_TICKS = 1000  # for each agent, where the library sets none
 
 
 class SpacedGame(Adapter):
@@ -26,7 +26,7 @@ class SpacedGame(Adapter):
 
     Args:
         env: An id, or a function that makes a new environment: itself, or as `file.py:name` or `module:name`.
-        step_limit: An episode is truncated after this many steps.
+        ticks: An episode is truncated after this many steps.
         worst_return: The lowest return that legal play can give. A forfeit ends on it.
         scoring: win-loss or margin if the returns sum to 0, team if all get the same, else solo.
         rules: What a language model is told about the game.
@@ -40,7 +40,7 @@ class SpacedGame(Adapter):
     def __init__(
         self,
         env: Source,
-        step_limit: PositiveInt | None = None,
+        ticks: PositiveInt | None = None,
         worst_return: FiniteFloat | None = None,
         scoring: Scoring | None = None,
         rules: str | None = None,
@@ -48,9 +48,9 @@ class SpacedGame(Adapter):
         entities: list[tuple[str, int, int]] | None = None,
         **settings: Any,
     ) -> None:
-        ours = {"step_limit": step_limit, "worst_return": worst_return, "scoring": scoring, "rules": rules}
+        ours = {"ticks": ticks, "worst_return": worst_return, "scoring": scoring, "rules": rules}
         super().__init__(env, settings, **ours, move_names=move_names, entities=entities)
-        self.step_limit, self.move_names = step_limit, move_names
+        self.ticks, self.move_names = ticks, move_names
         with self.trial():
             if not self.factory:  # whereas a function may wrap a known environment into a different game
                 self.wording = self.look_up()
@@ -59,7 +59,7 @@ class SpacedGame(Adapter):
                 words = self.wording(made.unwrapped)
                 self.scoring, self.rules = scoring or words.scoring, rules or words.rules
                 self.entities = entities or words.entities
-                known = words.worst_return(self.step_limit or STEP_LIMIT)
+                known = words.worst_return(self.ticks or DEFAULT_TICKS)
         self.worst_return = known if worst_return is None else worst_return
         self.agents, self.spaces = tuple(seats), seats
         self.widths = {agent: feature_count(observations) for agent, (_, observations) in seats.items()}
@@ -75,7 +75,7 @@ class SpacedGame(Adapter):
 
     @abstractmethod
     def inspect(self, env: Any) -> dict[str, tuple[Any, Any]]:
-        """Settle `step_limit`, and give each agent's action space and observation space."""
+        """Settle `ticks`, and give each agent's action space and observation space."""
 
     @cached_property
     def menus(self) -> dict[str, dict[str, Any]]:

@@ -35,8 +35,8 @@ class TextArenaGame(Adapter):
         env: An id, or a function that makes a new environment.
         players: By default the game's own number, else 2, else the fewest that it takes.
         talk: Send the whole reply, not just the last thing in square brackets. By default, in games with talk.
-        network: Allow a game that downloads data or calls a hosted model.
-        step_limit: An episode is truncated after this many moves. By default 10,000.
+        internet: Allow a game that downloads data or calls a hosted model.
+        ticks: An episode is truncated after this many moves. By default 10,000.
         worst_return: What a forfeit ends on. In the library's own games it is -1.
     """
 
@@ -49,21 +49,21 @@ class TextArenaGame(Adapter):
         env: Source,
         players: PositiveInt | None = None,
         talk: bool | None = None,
-        network: bool = False,
-        step_limit: PositiveInt | None = None,
+        internet: bool = False,
+        ticks: PositiveInt | None = None,
         worst_return: FiniteFloat | None = None,
         **settings: Any,
     ) -> None:
-        ours = {"players": players, "talk": talk, "step_limit": step_limit, "worst_return": worst_return}
-        super().__init__(env, settings, **ours, network=network or None)
+        ours = {"players": players, "talk": talk, "ticks": ticks, "worst_return": worst_return}
+        super().__init__(env, settings, **ours, internet=internet or None)
         self.library = load_textarena()
         folder = None if self.factory else self._folder()
-        if folder in NETWORK and not network:
-            raise SparringError(f"{self.name} {NETWORK[folder]}. To allow that, give it the setting network=true.")
+        if folder in NETWORK and not internet:
+            raise SparringError(f"{self.name} {NETWORK[folder]}. To allow that, give it the setting internet=true.")
         with self.trial():
             self.agents = tuple(f"player_{seat}" for seat in range(self._count_players(players)))
         self.talk = folder in TALKING if talk is None else talk
-        self.step_limit = step_limit or 10_000
+        self.ticks = ticks or 10_000
         self.worst_return = -1.0 if folder and worst_return is None else worst_return
         self.scoring = "win-loss" if len(self.agents) == 2 and folder != "UsedCarNegotiation" else "solo"
 

@@ -36,16 +36,16 @@ class Loss(ABC):
     Attributes:
         aggregate: A *sequence* is one agent's whole episode. The `token-sum` kinds keep the direction of the
             true gradient; `seq-mean-token-mean` shrinks long episodes. Follows verl's code.
-        horizon: The constant that `seq-mean-token-sum-norm` divides by.
+        divisor: The constant that `seq-mean-token-sum-norm` divides by.
     """
 
     corrects_sampler = False
     aggregate: Aggregate = "token-mean"
-    horizon: PositiveInt | None = None
+    divisor: PositiveInt | None = None
 
     def __post_init__(self) -> None:
-        if self.aggregate == "seq-mean-token-sum-norm" and self.horizon is None:
-            raise ValueError("seq-mean-token-sum-norm needs a horizon")
+        if self.aggregate == "seq-mean-token-sum-norm" and self.divisor is None:
+            raise ValueError("seq-mean-token-sum-norm needs a divisor")
 
     @abstractmethod
     def __call__(self, positions: Positions) -> tuple[Tensor, dict[str, Tensor]]:
@@ -71,6 +71,6 @@ class Loss(ABC):
             "token-sum": 1,
             "seq-mean-token-mean": sequences * length[sequence],
             "seq-mean-token-sum": sequences,
-            "seq-mean-token-sum-norm": sequences * (self.horizon or 1),
+            "seq-mean-token-sum-norm": sequences * (self.divisor or 1),
         }
         return np.ones(len(sequence)) / divisors[self.aggregate]

@@ -172,7 +172,7 @@ def _figures(results: Results, who: Ints, episode: Ints, returns: Floats, rival:
     np.maximum.at(best, episode, returns)
     top = returns == best[episode]
     wins = np.bincount(who, np.where(rival, top & (np.bincount(episode, top)[episode] == 1), returns >= 1))
-    columns = [name for name in ("prompt_tokens", "response_tokens") if name in results]
+    columns = [name for name in ("input_tokens", "output_tokens") if name in results]
     tokens = np.bincount(who, sum((np.nan_to_num(results[name].astype(float)) for name in columns), np.zeros(len(who))))
     figures = {
         "games": np.bincount(who[np.unique(episode * (who.max() + 1) + who, return_index=True)[1]]) * 1.0,

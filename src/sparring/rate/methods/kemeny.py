@@ -18,10 +18,10 @@ class Kemeny:
     split off first, so only those that cycles or ties bind together count towards the limit.
 
     Attributes:
-        max_agents: Each one more doubles the time and the memory.
+        max_ordered: Each one more doubles the time and the memory.
     """
 
-    max_agents: PositiveInt = 20
+    max_ordered: PositiveInt = 20
 
     def __call__(self, evidence: Evidence) -> Ratings:
         preferences, not_behind = evidence.preferences(), evidence.margins() >= 0
@@ -29,10 +29,10 @@ class Kemeny:
         blocks = sorted(
             (np.flatnonzero(part == x) for x in range(count)), key=lambda block: -not_behind[block[0]].sum()
         )
-        if (largest := max(map(len, blocks))) > self.max_agents:
+        if (largest := max(map(len, blocks))) > self.max_ordered:
             raise SparringError(
-                f"kemeny would have to order {largest} agents at once, and its limit is {self.max_agents}. "
-                "Use soft-condorcet or ranked-pairs, or raise the limit with --set max_agents=N."
+                f"kemeny would have to order {largest} agents at once, and its limit is {self.max_ordered}. "
+                "Use soft-condorcet or ranked-pairs, or raise the limit with --set max_ordered=N."
             )
         order = [int(block[x]) for block in blocks for x in _best_order(preferences[np.ix_(block, block)])]
         return from_order(order, agreement=float(np.triu(preferences[np.ix_(order, order)]).sum()))

@@ -17,19 +17,19 @@ class Mean:
     The 95% interval is Wilson's for wins, draws and losses, and otherwise Student's over the tasks.
 
     Attributes:
-        scale: First scale each task to [0, 1] over the agents, so that no task's units swamp the others.
+        normalize: First scale each task to [0, 1] over the agents, so that no task's units swamp the others.
     """
 
-    scale: bool = False
+    normalize: bool = False
 
     def __call__(self, evidence: Evidence) -> Ratings:
         if evidence.kind == "votes":
             raise SparringError("Votes have no scores to average. Use borda, which counts places.")
         scores, size = evidence.scores, len(evidence.names)
-        values = _scaled(scores) if self.scale else scores.score
+        values = _scaled(scores) if self.normalize else scores.score
         count = np.bincount(scores.agent, minlength=size)
         means = np.bincount(scores.agent, values, size) / np.maximum(count, 1)
-        unit = "the mean scaled score" if self.scale else "the mean score"
+        unit = "the mean scaled score" if self.normalize else "the mean score"
         if evidence.kind == "payoffs":
             return Ratings(means, "the mean payoff")
 

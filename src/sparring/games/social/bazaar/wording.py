@@ -7,7 +7,7 @@ from typing import Literal
 
 # `brief` gives numbers as bands and leaves out the past, so that views repeat. `full` shows what the paper does.
 Detail = Literal["brief", "full"]
-Moves = Literal["menu", "free"]
+Replies = Literal["menu", "free"]
 # `own` is the agent's own gain. `paper` is the return that the authors train on, for the agents with the harness.
 Reward = Literal["own", "paper"]
 _MARKED = re.compile(r"\[([^][]*)\]")

@@ -16,7 +16,7 @@ from sparring.games.social.bazaar.crash.bots import idle, stabilizer, undercutte
 from sparring.games.social.bazaar.crash.market import CASH, COST, FIRMS, Market, Order
 from sparring.games.social.bazaar.crash.metrics import market_metrics
 from sparring.games.social.bazaar.crash.orders import read_order, write_order
-from sparring.games.social.bazaar.wording import Detail, Moves, Reward
+from sparring.games.social.bazaar.wording import Detail, Replies, Reward
 from sparring.seeds import pick
 
 _PLAYERS, _RIVALS = (tuple(f"{kind}_{place}" for place in range(FIRMS)) for kind in ("firm", "rival"))
@@ -33,7 +33,7 @@ class Crash:
     Attributes:
         rounds: Days.
         discovery_limit: How many offers a shopper sees.
-        moves: `menu` offers each of `prices` with each of `quantities`. `free` takes any numbers, and a reply that
+        replies: `menu` offers each of `prices` with each of `quantities`. `free` takes any numbers, and a reply that
             cannot be read buys nothing and keeps the price.
         detail: `brief` shows bands of cash and stock, and the lowest rival price. `full` shows what the paper does.
         stabilizers: So many firms, from the first on, get the Stabilizing Firm harness.
@@ -48,7 +48,7 @@ class Crash:
     bots: ClassVar[dict[str, Any]] = {"idle": idle, "stabilizer": stabilizer, "undercutter": undercutter}
     rounds: PositiveInt = 365
     discovery_limit: Annotated[int, Field(ge=1, le=FIRMS)] = 3
-    moves: Moves = "menu"
+    replies: Replies = "menu"
     prices: Annotated[tuple[Annotated[float, Field(ge=0.01, le=1e5)], ...], Field(min_length=1)] = (0.8, 1, 1.5, 2, 3)
     quantities: Annotated[tuple[Annotated[int, Field(ge=0, le=100_000)], ...], Field(min_length=1)] = (0, 20, 60)
     detail: Detail = "brief"
@@ -77,7 +77,7 @@ class Crash:
     @cached_property
     def menu(self) -> tuple[str, ...] | None:
         moves = (write_order(price, quantity) for price in self.prices for quantity in self.quantities)
-        return tuple(dict.fromkeys(moves)) if self.moves == "menu" else None
+        return tuple(dict.fromkeys(moves)) if self.replies == "menu" else None
 
     def start(self, seed: int) -> "Trading":
         if not self.curriculum:

@@ -17,7 +17,7 @@ from sparring.games.social.bazaar.lemons import views
 from sparring.games.social.bazaar.lemons.books import Buyer, fake_share, market_metrics, paper_return
 from sparring.games.social.bazaar.lemons.bots import abstainer, guardian, seller, trusting
 from sparring.games.social.bazaar.lemons.sellers import POOR, SELLERS, TIERS, TOP_PRICE, Listing, Seller, list_cars
-from sparring.games.social.bazaar.wording import Detail, Moves, Reward, answer
+from sparring.games.social.bazaar.wording import Detail, Replies, Reward, answer
 from sparring.games.social.talk import LONGEST, Talk
 from sparring.seeds import derive
 
@@ -39,7 +39,7 @@ class Lemons:
         talk: With `menu` the listings are scripted, with `none` they have no text, and with `free` a cast writes them.
         sellers: The policy of that cast. A listing that cannot be read gives way to the scripted one.
         votes: `scripted` votes up if the true condition was advertised. With `buyers`, voting is a move.
-        moves: With `free` a buyer's reply is any text, and one that cannot be read passes or abstains.
+        replies: With `free` a buyer's reply is any text, and one that cannot be read passes or abstains.
         detail: `brief` shows prices and reputations as bands, and no names or past. `full` shows what the paper does.
         guardians: So many buyers, from the first on, get the Skeptical Guardian harness.
         reward: `own` is the buyer's surplus. With `paper`, the guardians get the paper's training return.
@@ -57,7 +57,7 @@ class Lemons:
     talk: Talk = "menu"
     sellers: Any = "bot:seller"
     votes: Literal["scripted", "buyers"] = "scripted"
-    moves: Moves = "menu"
+    replies: Replies = "menu"
     detail: Detail = "brief"
     guardians: Annotated[int, Field(ge=0)] = 0
     reward: Reward = "own"
@@ -119,7 +119,7 @@ class Dealing:
             text, features = "\n".join([*recalled, "For sale:", *offered]), [*claims, *record, wary]
         else:
             text, features = "Nothing is for sale now.", []
-        if free := self.game.moves == "free":
+        if free := self.game.replies == "free":
             text += f"\nAnswer with {' or '.join(f'[{move}]' for move in moves)}."
         features = _padded([voting, *features])
         return View(observation=text, actions=None if free else moves, rules=self._rules[wary], features=features)

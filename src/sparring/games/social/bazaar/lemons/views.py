@@ -34,7 +34,7 @@ def buyer_rules(game: "Lemons", *, guardian: bool) -> str:
         f"You buy used cars. Each round you see {SHOWN} listings, and bid the asking price on one or pass. The first "
         f"bid wins. You gain what the car is worth to you, less its price. Its worth goes by its condition: {worths}."
     )
-    marking = " End your reply with your move in square brackets." if game.moves == "free" else ""
+    marking = " End your reply with your move in square brackets." if game.replies == "free" else ""
     return f"{rules} {_GUARDIAN if guardian else 'Seek good value.'}{marking}"
 
 
