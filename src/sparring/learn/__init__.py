@@ -2,8 +2,9 @@
 
 from sparring.learn.command import train
 from sparring.learn.comparison import compare
+from sparring.learn.exporting import Exported, export
 from sparring.learn.job import Trained
 from sparring.learn.probing import Meeting, Probed, probe
 from sparring.runs.summary import Compared
 
-__all__ = ["Compared", "Meeting", "Probed", "Trained", "compare", "probe", "train"]
+__all__ = ["Compared", "Exported", "Meeting", "Probed", "Trained", "compare", "export", "probe", "train"]

@@ -49,9 +49,13 @@ class Model:
         if not self.ends:
             raise SparringError(f"The model {source} has no end token, so its replies could never finish.")
 
+    @property
+    def has_adapter(self) -> bool:
+        return self._peft is not None
+
     def make_trainable(self, rank: int, alpha: float, top: int | None, targets: Sequence[str], seed: int) -> None:
         """Add an adapter of this rank, or for rank 0 unfreeze the weights. A loaded adapter is kept."""
-        if self._peft is not None:
+        if self.has_adapter:
             return
         if rank == 0 and self._base is not None:
             self.network, self._base = twin(self._base, share=False), None
@@ -82,10 +86,19 @@ class Model:
             self._peft = get_peft_model(self.network, config, revision=self.revision)
         self.network.eval()
 
+    def merge(self) -> None:
+        """Add the adapter to the weights, and drop it."""
+        self._base = None
+        for layer in [module.base_layer for module in self.network.modules() if hasattr(module, "base_layer")]:
+            # A weight may be shared with other policies on this base, or be tied to the embeddings.
+            for name, weight in [*layer.named_parameters(recurse=False)]:
+                setattr(layer, name, nn.Parameter(weight.detach().clone(), requires_grad=False))
+        self.network, self._peft = self._peft.merge_and_unload(safe_merge=True), None
+
     def save(self, folder: Path) -> None:
         """Write the adapter in PEFT's layout, or else the whole model with its tokenizer."""
         with _quiet():
-            if self._peft is not None:
+            if self.has_adapter:
                 self._peft.save_pretrained(folder, save_embedding_layers=False)
                 (folder / "README.md").unlink(missing_ok=True)  # an empty model card
             else:

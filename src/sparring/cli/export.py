@@ -1,0 +1,26 @@
+import dataclasses
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import sparring
+from sparring.cli import display
+from sparring.cli.options import Force, Json
+
+
+def export(
+    run: Annotated[str, typer.Argument(help="RUN, RUN@best or RUN@120; of several roles, RUN(role=NAME).")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The folder of the model.")],
+    merge: Annotated[bool, typer.Option("--merge", help="Write the whole model, with the adapter merged in.")] = False,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Write a trained language model as a folder that Transformers loads, with a model card."""
+    exported = sparring.export(run, out=out, merge=merge, force=force)
+    if as_json:
+        display.print_json(dataclasses.asdict(exported))
+        return
+    display.print_text(f"{'Adapter' if exported.adapter else 'Model'} of update {exported.update}: {exported.path}")
+    if exported.adapter and Path(exported.base_model).is_absolute():
+        display.print_text(f"It needs the folder {exported.base_model}. To use it on another machine, add --merge.")
