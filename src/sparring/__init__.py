@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from sparring.exact import audit, exploit
     from sparring.games import Game, Outcome, State, View, load_game
     from sparring.games.tasks.task import Task
-    from sparring.learn import compare, probe, train
+    from sparring.learn import compare, export, probe, train
     from sparring.play import play
     from sparring.policies import Decision, Policy, Request, load_policy
     from sparring.rate import rate
@@ -41,6 +41,7 @@ __all__ = [
     "compare",
     "credit",
     "exploit",
+    "export",
     "load_game",
     "load_policy",
     "play",
@@ -58,7 +59,7 @@ _HOMES = {
     "exact": ("audit", "exploit"),
     "games": ("Game", "Outcome", "State", "View", "load_game"),
     "games.tasks.task": ("Task",),
-    "learn": ("compare", "probe", "train"),
+    "learn": ("compare", "export", "probe", "train"),
     "play": ("play",),
     "policies": ("Decision", "Policy", "Request", "load_policy"),
     "rate": ("rate",),

@@ -17,6 +17,7 @@ from sparring.cli.check import check
 from sparring.cli.compare import compare
 from sparring.cli.credit import credit
 from sparring.cli.eval import evaluate
+from sparring.cli.export import export
 from sparring.cli.options import GameName, Json, PolicyNames
 from sparring.cli.play import play
 from sparring.cli.population import population
@@ -77,6 +78,7 @@ app.command()(compare)
 app.command()(probe)
 app.command()(rate)
 app.command()(arena)
+app.command()(export)
 
 
 @app.command("list")
