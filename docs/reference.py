@@ -111,10 +111,14 @@ def commands():
         yield from (f"## `{name}`", command.help, table(["argument", "default", "meaning"], rows))
 
 
+def packages():
+    return [import_module(f"sparring.{name}".rstrip(".")) for name in PACKAGES]
+
+
 def public_names():
     """Each public thing once, under its shortest name."""
     found = {}
-    for package in (import_module(f"sparring.{name}".rstrip(".")) for name in PACKAGES):
+    for package in packages():
         for name in sorted({*getattr(package, "__all__", ()), *(("eval", "list") if package is sparring else ())}):
             thing = getattr(package, name)
             found.setdefault(thing.__wrapped__ if inspect.ismodule(thing) else thing, f"{package.__name__}.{name}")

@@ -1,0 +1,54 @@
+"""Keeps this release's public names, and small folders that it wrote: python -m tests.releases.record"""
+
+import json
+import shutil
+import tempfile
+from contextlib import chdir
+from pathlib import Path
+
+import sparring
+from tests.helpers import shortened
+from tests.releases.surface import surface
+
+BRIEF = {"updates": 2, "episodes": 16, "evaluate.episodes": 4}
+NARROW = {"policy.hidden": [4]}
+RUNS = {
+    "table": ("kuhn-table", BRIEF),
+    "roles": ("kuhn-table", BRIEF | {"roles.player_1": {}}),
+    "pool": ("kuhn-table", BRIEF | {"pool.every": 1}),
+    "language-model": ("kuhn-lm", BRIEF | {"policy.layers": 1, "policy.rank": 1, "learner.optimizer": "adam"}),
+    "segments": ("cartpole-ppo", shortened("cartpole-ppo") | NARROW | {"segment": 4}),
+    "replay": ("two-step-qmix", shortened("two-step-qmix") | NARROW),
+    "demonstrations": ("mini-gems-mamql", shortened("mini-gems-mamql") | NARROW),
+    "scorer": ("tic-tac-toe-step-q", BRIEF | {"episodes": 2}),
+}
+
+
+def write_folders():
+    for name, (recipe, settings) in RUNS.items():
+        sparring.train(recipe, out=f"runs/{name}", settings=settings)
+    sparring.compare("kuhn-table", vary={"learner.estimator": ["mars"]}, seeds=1, settings=BRIEF, out="comparison")
+    sparring.arena("tic-tac-toe", "random", "mcts:2", budget=4, out="arena")
+    played = sparring.play("kuhn", "random", episodes=4)
+    for suffix in ("parquet", "csv", "jsonl"):
+        played.steps.write(f"steps.{suffix}")
+
+
+def resumed(run):
+    """Two updates on, since the optimiser's state shows only in what follows the first."""
+    return sparring.train(resume=run, settings={"updates": BRIEF["updates"] + 2}).metrics
+
+
+def one_per_line(table):
+    return "{\n" + ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in table.items()) + "\n}\n"
+
+
+if __name__ == "__main__":
+    release = Path(__file__).with_name(sparring.__version__)
+    release.mkdir()  # what a release has recorded is never written again
+    with chdir(release):
+        write_folders()
+    with tempfile.TemporaryDirectory() as scratch:
+        copy = shutil.copytree(release / "runs", Path(scratch, "runs"))
+        (release / "resumed.json").write_text(one_per_line({name: resumed(copy / name) for name in RUNS}))
+    (release / "surface.json").write_text(one_per_line(surface()))
