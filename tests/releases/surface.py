@@ -60,7 +60,10 @@ def catalogue():
 
 
 def recipe_keys(model=Config, name="recipe"):
-    yield name, takes(by_name=model.model_fields, required=[k for k, f in model.model_fields.items() if f.is_required()])
+    yield (
+        name,
+        takes(by_name=model.model_fields, required=[k for k, f in model.model_fields.items() if f.is_required()]),
+    )
     for key, field in model.model_fields.items():
         for inner in (field.annotation, *get_args(field.annotation)):
             if inspect.isclass(inner) and issubclass(inner, BaseModel):
