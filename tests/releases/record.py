@@ -12,11 +12,12 @@ from tests.releases.surface import surface
 
 BRIEF = {"updates": 2, "episodes": 16, "evaluate.episodes": 4}
 NARROW = {"policy.hidden": [4]}
+THIN = {"policy.layers": 1, "policy.lora_rank": 1}
 RUNS = {
     "table": ("kuhn-table", BRIEF),
     "roles": ("kuhn-table", BRIEF | {"roles.player_1": {}}),
     "pool": ("kuhn-table", BRIEF | {"pool.every": 1}),
-    "language-model": ("kuhn-lm", BRIEF | {"policy.layers": 1, "policy.rank": 1, "learner.optimizer": "adam"}),
+    "language-model": ("kuhn-lm", BRIEF | THIN | {"learner.optimizer": "adam", "learner.learning_rate": 1e-3}),
     "segments": ("cartpole-ppo", shortened("cartpole-ppo") | NARROW | {"segment": 4}),
     "replay": ("two-step-qmix", shortened("two-step-qmix") | NARROW),
     "demonstrations": ("mini-gems-mamql", shortened("mini-gems-mamql") | NARROW),
@@ -26,7 +27,8 @@ RUNS = {
 
 def write_folders():
     for name, (recipe, settings) in RUNS.items():
-        sparring.train(recipe, out=f"runs/{name}", settings=settings)
+        run = sparring.train(recipe, out=f"runs/{name}", settings=settings)
+        (run.path / "report.html").unlink()  # large, and made anew from the rest
     sparring.compare("kuhn-table", vary={"learner.estimator": ["mars"]}, seeds=1, settings=BRIEF, out="comparison")
     sparring.arena("tic-tac-toe", "random", "mcts:2", budget=4, out="arena")
     played = sparring.play("kuhn", "random", episodes=4)

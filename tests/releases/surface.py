@@ -36,7 +36,7 @@ def python_names():
         for key, member in reference.members(thing).items():
             yield f"{name}.{key}", arguments_of(member) if callable(member) else {}
     for package in reference.packages():
-        yield package.__name__, takes(by_name=getattr(package, "__all__", ()))
+        yield f"from {package.__name__} import", takes(by_name=getattr(package, "__all__", ()))
 
 
 def commands():
