@@ -7,7 +7,7 @@ import shutil
 import tomllib
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -106,6 +106,8 @@ def atomic(path: Path) -> Iterator[Path]:
                 if file.is_file():
                     with file.open("rb+") as handle:
                         os.fsync(handle.fileno())
+                    with suppress(OSError):  # safetensors would let only the owner read; some disks have no modes
+                        file.chmod(scratch.stat().st_mode & 0o666)
             scratch.replace(path)
         finally:
             remove(scratch)
