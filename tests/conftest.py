@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import sys
 from functools import cache
@@ -63,12 +64,14 @@ def later_imports_are_frozen_too():
         gc.freeze()
 
 
-@pytest.fixture(autouse=True)
-def charts_only_where_they_are_looked_at(request, monkeypatch):
-    """Drawing takes most of the time of a short run."""
-    if not any(word in request.node.name for word in ("report", "page", "README")):
-        for name in ("curves", "bands", "ranges"):
-            monkeypatch.setattr(f"sparring.report.plots.{name}", lambda *arguments: "")
+@pytest.fixture(scope="session", autouse=True)
+def every_run_gets_its_report():
+    """A run survives a fault in its report with a warning, which would hide that fault from these tests."""
+
+    def fail_on_a_lost_report(record):
+        return "but its report is not" not in str(record.msg) or pytest.fail(record.getMessage())
+
+    logging.getLogger("sparring").addFilter(fail_on_a_lost_report)
 
 
 @pytest.fixture(scope="session", autouse=True)

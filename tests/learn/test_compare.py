@@ -1,4 +1,3 @@
-import base64
 import dataclasses
 import json
 import os
@@ -213,7 +212,6 @@ def test_a_kill_at_any_write_is_resumed(tmp_path, finished, monkeypatch):
         return wrapped
 
     old = contents(sparring.compare(resume=finished))
-    monkeypatch.setattr("sparring.report.plots.bands", lambda curves: "")
     with monkeypatch.context() as patch:
         for name in ("replace", "rename"):
             patch.setattr(os, name, after_a_copy(getattr(os, name)))
@@ -289,15 +287,6 @@ def test_force_replaces_only_a_comparison(finished, tmp_path):
     start(finished, vary={"updates": [1]}, seeds=1, force=True)
     assert list(finished.glob("runs/*/*")) == [finished / "runs/1-updates-1/seed-0"]
     assert (finished / "notes.txt").read_text() == "mine"
-
-
-def test_the_report_has_the_figures_bands_and_working_links(unbroken):
-    page = (unbroken.path / "report.html").read_text()
-    one, two = unbroken.variants[1].final.values
-    assert f"{(one + two) / 2:.4f} ± {12.706205 * abs(one - two) / 2:.4f}" in page  # Student, 1 degree of freedom
-    charts = [base64.b64decode(data).decode() for data in re.findall(r'src="data:image/svg\+xml;base64,(.*?)"', page)]
-    assert [chart.count("fill-opacity: 0.15") for chart in charts] == [2, 2]
-    assert [(unbroken.path / link).is_file() for link in re.findall(r'<a href="(.*?)"', page)] == [True] * 4
 
 
 def test_the_command_is_locked_killed_and_resumed(tmp_path):

@@ -88,12 +88,11 @@ def test_the_report_tells_the_trained_seat_from_the_frozen_one(tmp_path, capsys)
     roles = {"house": {"agents": ["player_1"], "policy": "random"}}
     trained = sparring.train(TABLE | {"roles": roles, "updates": 1}, out=tmp_path)
     score = trained.metrics["value/player_0"]
-    head, rest = (tmp_path / "report.html").read_text().split("The learnt strategy")
-    strategy, episodes = rest.split("Episodes from the last update")
-    assert f"score went from 0.125 to <strong>{score:.3f}</strong>" in head
-    assert re.findall(r"<figcaption>(Return.*?)<", head) == ["Return (exact)", "Return in training"]
-    assert set(re.findall(r"<td>(player_.)", strategy)) == {"player_0"}
-    assert set(re.findall(r"<td>(player_.*)</td>", episodes)) == {"player_0", 'player_1<div class="note">house</div>'}
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert f"<dt>Score, from 0.125</dt><dd>{score:.3g}</dd>" in page
+    assert re.findall(r"<figcaption>(Return.*?)<", page) == ["Return (exact)", "Return in training"]
+    assert set(re.findall(r"<b>(player_.)</b>", page)) == {"player_0"}  # the strategy's cards
+    assert set(re.findall(r'"agent":"player_1","policy":"(.*?)"', page)) == {"house"}
     print_training(trained.history)
     assert capsys.readouterr().out.splitlines()[1].split() == ["score", "0.1250", f"{score:.4f}"]
 

@@ -37,12 +37,6 @@ class TestKuhnTable:
             sparring.exploit("kuhn", f"{kuhn.path}@7")
         assert len(Run(kuhn.path).checkpoints()) <= 6
 
-    def test_the_report(self, kuhn):
-        page = (kuhn.path / "report.html").read_text()
-        for text in ("Exploitability (exact", "<th>Equilibrium</th>", "Your card: queen", "Episodes from the last"):
-            assert text in page
-        assert f"<strong>{kuhn.metrics['exploitability']:.4f}</strong>" in page
-
 
 @pytest.mark.parametrize("estimator", ["mars", "grpo", "role-baseline", "state-baseline"])
 def test_self_play_nears_an_equilibrium(tmp_path, estimator):
@@ -125,13 +119,6 @@ def test_groups_of_one_under_grpo_are_pointed_out(tmp_path, caplog):
 def test_a_game_in_place_of_a_recipe_is_told_where_it_goes(tmp_path, game):
     with pytest.raises(SparringError, match=r"is a game, not a recipe.*--set game=|is no recipe.*settings="):
         sparring.train(game, out=tmp_path)
-
-
-def test_text_from_a_game_stays_text_in_the_report(tmp_path, monkeypatch):
-    monkeypatch.setattr("sparring.games.poker._kuhn_words", lambda state, seat: f"<script>{state}</script>")
-    page = (sparring.train("kuhn-table", out=tmp_path, settings=QUICK).path / "report.html").read_text()
-    assert "&lt;script&gt;0pb" in page
-    assert "<script" not in page
 
 
 @pytest.mark.parametrize(

@@ -169,9 +169,9 @@ def test_the_report_shows_each_roles_reward_and_what_is_not_identified(tmp_path)
     rows, page = run.read_reward()[0].rows(), run.report.read_text()
     paid = {("p0", "a"): 1, ("p0", "b"): 0, ("p0", "c"): -1, ("p1", "a"): 1, ("p1", "c"): -1}
     assert {(row["agent"], row["action"]): row["logged_reward"] for row in rows} == paid
-    for text in ("Not identified: the values themselves", "Nothing in this run sets", "by move", "never read"):
+    for text in ("Not identified:</b> the values themselves", "Nothing in this run sets", "By move", "never read"):
         assert text in page
-    assert f"{rows[-1]['reward']:.2f} ({rows[-1]['chosen']})" in page
+    assert f"{rows[-1]['reward']:z.2f}<small>{rows[-1]['chosen']}&times;" in page
     assert "&lt;script&gt;" in page
     (tmp_path / "reward.json").write_text(json.dumps({"version": 2}))
     with pytest.raises(SparringError, match="version"):

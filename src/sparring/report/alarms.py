@@ -60,7 +60,8 @@ def collapse(entropies: Sequence[float], whose: str = "") -> Iterator[Alarm]:
         yield Alarm(
             "Entropy has collapsed",
             f"The entropy{whose} fell from {number(highest)} to {number(last, 2)} nats, so the policy now hardly tries "
-            "anything new. That is fine if it has solved its task. If not, raise the entropy bonus or lower the rate.",
+            "anything new. That is fine if it has solved its task. If not, raise the entropy bonus or lower the "
+            "learning rate.",
         )
 
 
@@ -76,17 +77,19 @@ def of_training(rows: Rows, config: Mapping[str, Any], cause: str | None = None)
         yield from invalid_moves({"the trained policy": fmean(_latest(rates))}, "in the latest updates")
     yield from failures(sum(map(sum, _series(rows, "failed_episodes").values())), "of this run", cause)
     for row in [row for row in rows if not isfinite(row.get("loss") or 0)][:1]:
-        yield Alarm("Training diverged", f"The loss was {row['loss']} at update {row['update']}. Lower the rate.")
+        text = f"The loss was {row['loss']} at update {row['update']}. Lower the learning rate."
+        yield Alarm("Training diverged", text)
 
 
 def _series(rows: Rows, leaf: str) -> dict[str, list[float]]:
     """Under each name that it has: a role's or an opponent's may come first. A game's own metric is none of ours."""
-    found: dict[str, list[float]] = {}
-    for row in rows:
-        for name, value in row.items():
-            if name.rpartition("/")[2] == leaf and not name.endswith(f"game/{leaf}") and isfinite(value):
-                found.setdefault(name, []).append(value)
-    return found
+    names = dict.fromkeys(name for row in rows for name in row)
+    found = {
+        name: [row[name] for row in rows if row.get(name) is not None and isfinite(row[name])]
+        for name in names
+        if name.rpartition("/")[2] == leaf and not name.endswith(f"game/{leaf}")
+    }
+    return {name: values for name, values in found.items() if values}
 
 
 def _latest(values: Sequence[float]) -> Sequence[float]:

@@ -1,6 +1,7 @@
 """The page of an audit."""
 
 from collections.abc import Iterator, Sequence
+from statistics import median
 from typing import Any
 
 from sparring.errors import listed
@@ -23,7 +24,7 @@ def audit_page(audited: Audited) -> Page:
         title=f"Audit on {audited.game}",
         summary=f"Each estimator against the exact policy gradient, on the same {audited.batches:,} batches of "
         f"{counted(audited.episodes, 'episode')} in groups of {audited.group_size}.",
-        facts=({"Best aligned, but for the oracle": shortened(best, 40)} if best else {})
+        facts=({"Best aligned estimator": shortened(best, 40)} if best else {})
         | {"Methods": str(len(rows)), "Clearly biased": str(sum(row["biased"] for row in rows))},
         alarms=[*_alarms(audited)],
         content={
@@ -49,8 +50,10 @@ def _span(figures: Figures, name: str) -> Span | None:
 def _scatter(rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
     if not (points := [row for row in rows if row["bias"] and row["noise"] and row["noise"].value > 0]):
         return None
-    x, y = logarithmic([row["noise"].value for row in points]), [row["bias"].value for row in points]
-    return {"points": points, "x": x, "y": through_zero(y, _SMALL_BIAS)}
+    biases = [row["bias"] for row in points]
+    doubt = median(bias.value - bias.low if bias.low is not None else 0 for bias in biases)  # not to be magnified
+    y = through_zero([x for bias in biases for x in bias if x is not None], max(doubt, _SMALL_BIAS))
+    return {"points": points, "x": logarithmic([row["noise"].value for row in points]), "y": y}
 
 
 def _alarms(audited: Audited) -> Iterator[Alarm]:

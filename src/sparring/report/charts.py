@@ -10,6 +10,7 @@ import numpy as np
 from sparring.report.text import number, shortened
 
 _MOST_POINTS, _MOST_LINES = 200, 16
+_MARGIN = 0.04
 
 
 class Span(NamedTuple):
@@ -38,34 +39,32 @@ class Axis:
 
 
 def linear(values: Iterable[float | None], *, whole: bool = False) -> Axis:
-    """Between round numbers. With `whole`, as for updates, it ends where the values do."""
+    """A little wider than the values, but not past a 0 that ends them. With `whole`, as for updates, just as wide."""
     known = [x for x in values if x is not None and isfinite(x)] or [0]
     low, high = min(known), max(known)
     if high - low <= 1e-9 * max(abs(low), abs(high), 1e-9):
         low, high = (low, low + 1) if whole else (low - (abs(low) or 1) / 2, high + (abs(high) or 1) / 2)
-    unit = 10.0 ** floor(log10(least := max((high - low) / 5, whole)))
+    margin = 0 if whole else _MARGIN * (high - low)
+    low, high = low and low - margin, high and high + margin
+    unit = 10.0 ** floor(log10(least := max((high - low) / 6, whole)))
     step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= least * (1 - 1e-9))
-    ticks = [step * count for count in range(floor(low / step + 1e-9), ceil(high / step - 1e-9) + 1)]
-    return Axis(low, high, [x for x in ticks if low <= x <= high]) if whole else Axis(ticks[0], ticks[-1], ticks)
+    return Axis(low, high, [step * count for count in range(ceil(low / step - 1e-9), floor(high / step + 1e-9) + 1)])
 
 
 def logarithmic(values: Sequence[float]) -> Axis:
     """Of values above 0."""
-    powers = range(floor(log10(min(values))), floor(log10(max(values))) + 2)
-    marks = [factor * 10.0**power for power in powers for factor in ((1, 2, 5) if len(powers) < 4 else (1,))]
-    low, high = max(x for x in marks if x <= min(values)), min(x for x in marks if x > max(values))
+    low, high = min(values) / 1.25, max(values) * 1.25
+    factors = (1, 1.5, 2, 3, 5, 7) if high < 20 * low else (1, 3) if high < 1000 * low else (1,)
+    marks = [factor * 10.0**power for power in range(floor(log10(low)), ceil(log10(high))) for factor in factors]
     return Axis(low, high, [x for x in marks if low <= x <= high], log10)
 
 
 def through_zero(values: Sequence[float], small: float) -> Axis:
-    """Logarithmic, but linear within about `small` of 0, which is a power of ten."""
-    powers = range(round(log10(small)), ceil(log10(max(*values, 10 * small))) + 1)
-    return Axis(
-        min(*values, 0) - small / 2,
-        10.0 ** powers[-1],
-        [0, *(10.0**power for power in powers)],
-        lambda x: asinh(2 * x / small),
-    )
+    """Logarithmic, but linear within about `small` of 0."""
+    small = 10.0 ** round(log10(small))
+    low, high = min(*values, 0) - small / 4, 1.5 * max(*values, small)
+    marks = [sign * small * 10**power for sign in (-1, 1) for power in range(ceil(log10(max(high, -low) / small)))]
+    return Axis(low, high, [x for x in (0, *marks) if low <= x <= high], lambda x: asinh(2 * x / small))
 
 
 def axis_of(spans: Iterable[Span], *more: float) -> Axis:

@@ -12,7 +12,7 @@ MOST_CHARTS = 24
 # In order of interest. The first group of a pattern is the game or role, if it is named.
 _CHARTS = {
     r"(.+/)?exploitability": "Exploitability (exact; 0 is an equilibrium)",
-    r"(.+/)?normalized_return": "Return, from uniform play (0) to the expert (1)",
+    r"(.+/)?normalized_return": "Return (0 is uniform, 1 the expert)",
     r"(.+/)?expert_kl": "Divergence from the expert (nats)",
     r"(.+/)?weight/.+": "Weights of the reward's terms",
     r"(.+/)?held_out_logprob": "Log-probability of held-out moves",

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from sparring.rate import Rated
+from sparring.rate import Rated, Record
 from sparring.report import alarms
 from sparring.report.charts import Span, axis_of
 from sparring.report.page import Page
@@ -47,14 +47,18 @@ def ranking(rated: Rated) -> dict[str, Any]:
 
 
 def _head_to_head(rated: Rated) -> dict[str, Any] | None:
-    """A cell's `shade` runs from -5, for the row's heaviest loss, to 5."""
     met = rated.head_to_head
     if not (cells := [cell for row in met.values() for cell in row.values()]):
         return None
-    payoffs = cells[0].games is None
-    even, widest = (0, max(abs(cell.score) for cell in cells) or 1) if payoffs else (0.5, 0.5)
+    payoffs, widest = cells[0].games is None, max(abs(cell.score) for cell in cells) or 1
     rows = {
-        name: [(cell, cell and round(_SHADES * (cell.score - even) / widest)) for cell in map(row.get, met)]
-        for name, row in met.items()
+        name: [(cell, cell and _shade(cell, widest)) for cell in map(row.get, met)] for name, row in met.items()
     }
     return {"rows": rows, "payoffs": payoffs}
+
+
+def _shade(record: Record, widest_payoff: float) -> int:
+    """From -5, for the heaviest loss, to 5. Two draws are added, so that a single win does not look like a rout."""
+    if record.games is None:
+        return round(_SHADES * record.score / widest_payoff)
+    return round(_SHADES * (2 * record.score - 1) * record.games / (record.games + 2))

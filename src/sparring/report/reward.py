@@ -21,9 +21,9 @@ def reward_section(run: Run) -> dict[str, Any] | None:
     counts = np.bincount(move := table.ids("action"), table["chosen"])
     shown = np.sort(np.argsort(-counts, kind="stable")[:_MOVES_SHOWN])
     moves, agents = table["action"][first_rows(move)[shown]].tolist(), [*dict.fromkeys(table["agent"])]
-    charts = {"Recovered reward by move, in the demonstrated situations": _by_move(table, moves)}
+    charts = {"By move, in the demonstrated situations": _by_move(table, moves)}
     if "logged_reward" in table and np.nanmin(table["logged_reward"]) < np.nanmax(table["logged_reward"]):
-        charts["Recovered reward by the data's own rewards, which training never read"] = _by_logged(table)
+        charts["By the data's own rewards, which training never read"] = _by_logged(table)
     weights = [row | {"span": _interval(row)} for row in about["weights"]]
     return about | {
         "file": run.reward.name,
@@ -45,7 +45,7 @@ def _by_move(table: Table, moves: Sequence[str]) -> dict[str, Span]:
     return {
         f"{shortened(move)}, {where}": _spread(table, kept)
         for move in moves
-        for where, rows in (("where it was made", made), ("where it never was", ~made))
+        for where, rows in (("where made", made), ("where never made", ~made))
         if (kept := rows & (action == move)).any()
     }
 

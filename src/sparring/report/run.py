@@ -103,5 +103,5 @@ def _headlines(config: Mapping[str, Any], rows: Rows) -> dict[str, str]:
     if scored := [row for row in rows if "score" in row]:
         first, last = scored[0], scored[-1]
         name = "exploitability" if all(row.get("exploitability") == -row["score"] for row in scored) else "score"
-        facts[f"{name.capitalize()}, from {number(first[name])}"] = number(last[name])
+        facts[f"{name.capitalize()}, from {number(round(first[name], 4))}"] = number(last[name])
     return facts | {"Updates" + (f", of {config['updates']:,}" if done < config["updates"] else ""): f"{done:,}"}

@@ -126,10 +126,11 @@ def _sampling_note(batches: Sequence[Batch], read: int, shown: Sequence[Mapping[
     total, rows = sum(len(batch.episodes) for batch in batches), sum(len(batch.episodes.steps) for batch in batches)
     notes = [f"All {counted(total, 'episode')}." if total > 1 else "One episode."]
     if len(shown) < total:
-        among = f" of the {read:,} that triage read" if read < total else ""
+        among = f" among {read:,} that were read" if read < total else ""
+        flagged = f"those with the worst signals{among}, and " if any(x["signals"] for x in shown) else ""
         notes = [
-            f"A sample of {len(shown):,} of {total:,} episodes ({rows:,} rows): the worst{among}, and groups drawn at "
-            "random. Advantages were computed on all of them."
+            f"A sample of {len(shown):,} of {total:,} episodes ({rows:,} rows): {flagged}groups drawn at random. "
+            f"Advantages were computed on all {total:,}."
         ]
     if any(episode["length"] > MOST_TURNS for episode in shown):
         notes.append(f"Of a long episode, the first and last {MOST_TURNS // 2} turns are shown.")

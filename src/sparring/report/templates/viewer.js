@@ -3,13 +3,14 @@ const STRIP_TURNS = 40;
 const SEAT_COLOURS = 6;
 
 function written(value) {
+  if (value === null) return "–";
   const size = Math.abs(value);
   if (size && (size < 0.001 || size >= 1e7)) return value.toExponential(1).replace("-", "−");
   return String(size < 100 ? Number(value.toPrecision(3)) : Math.round(value)).replace("-", "−");
 }
 
 function signed(value) {
-  if (value === null) return "–";
+  if (value === null) return written(value);
   if (Math.abs(value) < 1e-9) return "0";
   const size = Math.abs(value);
   return (value > 0 ? "+" : "−") + (size >= 0.01 && size < 10 ? size.toFixed(2) : written(size));
@@ -128,14 +129,14 @@ class Viewer {
   }
 
   option(episode, index) {
-    const returns = episode.failed ? "" : episode.seats.slice(0, 3).map((seat) => signed(seat.return)).join("  ");
-    const update = this.episodes.some((other) => other.update !== episode.update) && ` update ${episode.update}`;
-    const title = make("span", {}, make("b", {}, `Episode ${episode.episode}`), make("span", { className: "note small" }, update));
+    const returns = episode.failed ? "" : episode.seats.slice(0, 3).map((seat) => written(seat.return)).join(" : ");
+    const update = this.episodes.some((other) => other.update !== episode.update) && `update ${episode.update}`;
+    const cells = episode.turns.slice(-STRIP_TURNS).map(() => make("i", { className: "shade" }));
     return make(
       "div",
       { id: `episode-${index}`, role: "option", ariaSelected: "false", onclick: () => this.open(episode) },
-      make("div", { className: "line" }, title, make("span", { className: "note", title: "Returns" }, returns)),
-      make("div", { className: "strip" }, episode.turns.slice(-STRIP_TURNS).map(() => make("i", { className: "shade" }))),
+      make("div", { className: "line" }, make("b", {}, `Episode ${episode.episode}`), make("span", { className: "note", title: "Returns" }, returns)),
+      make("div", { className: "line" }, make("div", { className: "strip" }, cells), update && make("small", { className: "note" }, update)),
       make("div", { className: "tags" }),
     );
   }
@@ -206,7 +207,7 @@ class Viewer {
 
   turn(episode, place) {
     const turn = episode.turns[place], reward = episode.rewards[place];
-    const block = (className, text) => text && make("pre", { className }, text);
+    const block = (className, text) => text && make("pre", { className }, text.replace(/^\n+/, ""));
     const folded = (title, text) => text && make("details", {}, make("summary", {}, title), block("reply", text));
     const signals = this.tags(episode.signals.filter(([, at]) => at === place));
     const said = make(
