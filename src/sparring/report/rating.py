@@ -51,9 +51,7 @@ def _head_to_head(rated: Rated) -> dict[str, Any] | None:
     if not (cells := [cell for row in met.values() for cell in row.values()]):
         return None
     payoffs, widest = cells[0].games is None, max(abs(cell.score) for cell in cells) or 1
-    rows = {
-        name: [(cell, cell and _shade(cell, widest)) for cell in map(row.get, met)] for name, row in met.items()
-    }
+    rows = {name: [(cell, cell and _shade(cell, widest)) for cell in map(row.get, met)] for name, row in met.items()}
     return {"rows": rows, "payoffs": payoffs}
 
 
