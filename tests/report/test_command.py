@@ -103,6 +103,9 @@ def test_damage_costs_one_part_of_the_page(run, tmp_path):
     [warning] = sparring.report(copy).warnings
     assert re.match(r"A part of this page is missing.*000003.parquet", warning)
     assert re.findall("<h2>(.*)</h2>", (copy / "report.html").read_text("utf-8"))[:2] == ["Curves", "Strategy"]
+    (copy / "metrics.jsonl").write_text('{"loss": 1}\n')
+    with pytest.raises(SparringError, match="names no update"):
+        sparring.report(copy)
 
 
 def test_a_run_outlives_a_report_that_cannot_be_written(tmp_path, caplog, monkeypatch):
@@ -191,6 +194,14 @@ def test_a_sample_follows_the_seed_and_keeps_the_whole_tables_advantages(tmp_pat
     shown = {int(episode["episode"]): episode["advantages"][1] for episode in viewed(pages[0])}
     assert len(shown) == 300
     assert shown == {x: [pytest.approx((x - 200) * 401 / 400, rel=1e-5)] for x in shown}  # by RLOO
+
+
+@pytest.mark.parametrize(
+    ("move", "looping", "muted"), [("get a", 2, []), ("get a", 8, ["loop"]), ("call", 2, ["loop"])]
+)
+def test_loops_do_not_count_where_they_are_normal_play(tmp_path, move, looping, muted):
+    steps = make_steps([[0] * (3 if number < looping else 1) for number in range(10)], action=[move] * 10)
+    assert f'"muted":{json.dumps(muted)}' in text_of(steps, tmp_path)
 
 
 def test_a_group_counts_once_in_an_interval(tmp_path):

@@ -52,6 +52,7 @@ def test_of_a_run(run, tmp_path, early, late, expected):
         ({}, ""),
         ({"group": [0, 1, 0, 1]}, "In 100% of the 2 groups under grpo, every advantage is 0"),
         ({"group": [0, 1, 2, 3]}, "Each group has one episode"),
+        ({"advantage": [float("nan")] * 4}, ""),
         ({"advantage": [0, 0, 1, -1]}, "In 50% of the 2 groups, every advantage is 0"),
         ({"invalid": [True, False, False, False], "policy": "aabb"}, "not legal: 50% by a."),
         ({"update": [0, 0, 1, 1], "logprob": [-1, -3, -0.1, -0.1]}, "The entropy fell from 2 to 0.1 nats"),

@@ -6,9 +6,9 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from sparring.errors import listed
+from sparring.report.metrics import Rows
 from sparring.report.text import counted, number, shortened
 
-Rows = Sequence[Mapping[str, Any]]
 _SILENT = 0.5  # of the groups
 _INVALID = 0.1  # of the moves
 _COLLAPSED = 0.1  # of the highest entropy
@@ -85,7 +85,7 @@ def _series(rows: Rows, leaf: str) -> dict[str, list[float]]:
     """Under each name that it has: a role's or an opponent's may come first. A game's own metric is none of ours."""
     names = dict.fromkeys(name for row in rows for name in row)
     found = {
-        name: [row[name] for row in rows if row.get(name) is not None and isfinite(row[name])]
+        name: [row[name] for row in rows if name in row and isfinite(row[name])]
         for name in names
         if name.rpartition("/")[2] == leaf and not name.endswith(f"game/{leaf}")
     }

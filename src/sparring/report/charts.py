@@ -62,9 +62,9 @@ def logarithmic(values: Sequence[float]) -> Axis:
 def through_zero(values: Sequence[float], small: float) -> Axis:
     """Logarithmic, but linear within about `small` of 0."""
     small = 10.0 ** round(log10(small))
-    low, high = min(*values, 0) - small / 4, 1.5 * max(*values, small)
-    marks = [sign * small * 10**power for sign in (-1, 1) for power in range(ceil(log10(max(high, -low) / small)))]
-    return Axis(low, high, [x for x in (0, *marks) if low <= x <= high], lambda x: asinh(2 * x / small))
+    marks = [small * 10**power for power in range(ceil(log10(max(*values, small) / small)) + 1)]
+    low = min(*values, 0) - small / 4
+    return Axis(low, marks[-1], [*(-x for x in marks if -x >= low), 0, *marks], lambda x: asinh(2 * x / small))
 
 
 def axis_of(spans: Iterable[Span], *more: float) -> Axis:

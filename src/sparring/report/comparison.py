@@ -10,6 +10,7 @@ from urllib.parse import quote
 from sparring.errors import listed
 from sparring.report import alarms
 from sparring.report.charts import Curves, Span, axis_of, curves
+from sparring.report.metrics import logged_numbers
 from sparring.report.page import Page
 from sparring.runs import Run
 from sparring.runs.comparison import Comparison
@@ -32,6 +33,7 @@ def comparison_page(folder: Comparison, out: Path, compared: Compared | None = N
     compared = compared or (summarise(folder, manifest, paired) if paired else None)
     planned, finished = len(runs) * manifest.seeds, sum(map(len, done))
     better = f"; {compared.better} is better" if compared and compared.better else ""
+    shared = json.dumps(manifest.grid.model_dump(exclude={"variants"}), indent=2, ensure_ascii=False)
     return Page(
         kind="comparison",
         title=folder.path.resolve().name,
@@ -51,9 +53,7 @@ def comparison_page(folder: Comparison, out: Path, compared: Compared | None = N
             "runs": {
                 name: {s: _cell(run, manifest.metric, out) for s, run in own.items()} for name, own in runs.items()
             },
-            "config": json.dumps(manifest.grid.model_dump(exclude={"variants"}), indent=2, ensure_ascii=False).split(
-                "\n"
-            ),
+            "config": shared.splitlines(),
         },
     )
 
@@ -73,13 +73,13 @@ def _charts(compared: Compared) -> Iterator[Curves]:
 
 
 def _first_runs(runs: Runs, metric: str) -> Curves:
-    logs = {name: own[min(own)].metrics() for name, own in runs.items() if own}
+    logs = {name: logged_numbers(own[min(own)]) for name, own in runs.items() if own}
     lines = {name: {row["update"]: Span(row[metric]) for row in rows if metric in row} for name, rows in logs.items()}
     return curves(f"{metric} so far, on the first seed", lines)
 
 
 def _cell(run: Run, metric: str, out: Path) -> dict[str, Any]:
-    rows, updates = run.metrics(), run.config()["updates"]
+    rows, updates = logged_numbers(run), run.config()["updates"]
     link = Path(os.path.relpath(run.report.resolve(), out.resolve().parent)).as_posix()
     return {
         "last": next((row[metric] for row in rows[::-1] if metric in row), None),
@@ -93,7 +93,7 @@ def _alarms(runs: Runs) -> Iterator[alarms.Alarm]:
     found: dict[str, dict[str, str]] = {}
     for name, own in runs.items():
         for seed, run in own.items():
-            for title, text in alarms.of_training(run.metrics(), run.config()):
+            for title, text in alarms.of_training(logged_numbers(run), run.config()):
                 found.setdefault(title, {})[f"{name} (seed {seed})"] = text
     for title, texts in found.items():
         [(first, text), *others] = texts.items()

@@ -55,4 +55,5 @@ def credits(steps: Steps, recorded_by: str = "") -> dict[str, Credit]:
 
 def has_numbers(steps: Steps, column: str) -> bool:
     kind = steps.arrow[column].type if column in steps else pa.null()
-    return pa.types.is_floating(kind) or pa.types.is_integer(kind)
+    numeric = pa.types.is_floating(kind) or pa.types.is_integer(kind)
+    return numeric and bool(np.isfinite(steps[column].astype(float)).any())

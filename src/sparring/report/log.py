@@ -15,7 +15,6 @@ from sparring.report.credits import RECORDED, credits, has_numbers
 from sparring.report.episodes import Episodes
 from sparring.report.page import Page
 from sparring.report.rating import ranking
-from sparring.report.text import counted
 from sparring.report.viewer import Batch, viewer
 from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints, combine, first_rows
@@ -70,7 +69,8 @@ def _no_signal(batch: Batch) -> Iterator[alarms.Alarm]:
         group = episodes.steps.ids("group")
         sound = np.bincount(group, episodes.sound) > 0
         silent = np.bincount(group, np.abs(batch.credits[name].values) > 0)[sound] == 0
-        where = f"the {counted(len(silent), 'group')}" + ("" if name == RECORDED else f" under {name}")
+        where = f"the {len(silent):,} groups" if len(silent) > 1 else "the groups"
+        where += "" if name == RECORDED else f" under {name}"
         yield from alarms.no_signal(silent.mean(), where, alone=episodes.alone)
 
 
@@ -136,8 +136,8 @@ def _mean_returns(episodes: Episodes, cell: Ints) -> dict[int, Span]:
         return {}
     cluster = combine(cell, (group if group.any() else episodes.of_row)[starts])
     owner, means, sizes = cell[first_rows(cluster)], _means(cell, returns), np.bincount(cell)
-    squares, count = np.bincount(owner, np.bincount(cluster, returns - means[cell]) ** 2), np.bincount(owner)
     with np.errstate(all="ignore"):
+        squares, count = np.bincount(owner, np.bincount(cluster, returns - means[cell]) ** 2), np.bincount(owner)
         reach = stdtrit(count - 1, 0.975) * np.sqrt(squares * count / (count - 1)) / sizes
     return {
         place: Span(means[place], *((means[place] - x, means[place] + x) if np.isfinite(x := reach[place]) else ()))

@@ -4,11 +4,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from sparring.errors import SparringError
 from sparring.report.charts import Curves, Span, curves
 from sparring.report.text import shortened
+from sparring.runs import Run
 
 Rows = Sequence[Mapping[str, Any]]
-MOST_CHARTS = 24
+_MOST_CHARTS = 24
 # In order of interest. The first group of a pattern is the game or role, if it is named.
 _CHARTS = {
     r"(.+/)?exploitability": "Exploitability (exact; 0 is an equilibrium)",
@@ -32,6 +34,14 @@ _CHARTS = {
 }
 
 
+def logged_numbers(run: Run) -> Rows:
+    """Its rows, without whatever cannot be drawn."""
+    rows = run.metrics()
+    if not all(isinstance(row, dict) and isinstance(row.get("update"), int) for row in rows):
+        raise SparringError(f"{run.path / 'metrics.jsonl'} has a damaged line, which names no update.")
+    return [{name: value for name, value in row.items() if isinstance(value, int | float)} for row in rows]
+
+
 def metric_charts(rows: Rows) -> list[Curves]:
     """One whose metrics are 0 throughout is left out."""
     names = dict.fromkeys(name for row in rows for name in row)
@@ -42,14 +52,11 @@ def metric_charts(rows: Rows) -> list[Curves]:
                 game = f"{shortened(match[1][:-1])}: " if match[1] else ""
                 found.setdefault(game + title.format(*map(shortened, match.groups()[1:])), []).append(name)
     shown = [(title, own) for title, own in found.items() if any(row.get(name) for row in rows for name in own)]
-    return [_chart(title, own, rows) for title, own in shown[:MOST_CHARTS]]
+    return [_chart(title, own, rows) for title, own in shown[:_MOST_CHARTS]]
 
 
 def _chart(title: str, names: Sequence[str], rows: Rows) -> Curves:
-    lines = {
-        _label(name, names): {row["update"]: _span(row, name) for row in rows if row.get(name) is not None}
-        for name in names
-    }
+    lines = {_label(name, names): {row["update"]: _span(row, name) for row in rows if name in row} for name in names}
     never_negative = all(span.value >= 0 for line in lines.values() for span in line.values())
     return curves(title, lines, zero=never_negative and not re.search("return|value/|rating", names[0]))
 

@@ -34,7 +34,8 @@ OF_USERS = {
     ),
     "correction": _any_of(
         r"i meant|not what i (?:asked|meant|said|wanted)|that(?: is|'s) (?:wrong|incorrect|not (?:right|correct))",
-        r"you misunderstood|misunderstanding|let me (?:rephrase|clarify)|as i (?:already )?said|i already (?:said|told)",
+        r"you misunderstood|misunderstanding|let me (?:rephrase|clarify)",
+        r"as i (?:already )?said|i already (?:said|told)",
         r"what do you mean|i don't understand|i'm confused|(?:can|could) you clarify",
     ),
     "thanks": _any_of(

@@ -13,7 +13,7 @@ from sparring.games import Game
 from sparring.report import alarms
 from sparring.report.credits import credits
 from sparring.report.episodes import Episodes
-from sparring.report.metrics import Rows, metric_charts
+from sparring.report.metrics import Rows, logged_numbers, metric_charts
 from sparring.report.page import Page
 from sparring.report.reward import reward_section
 from sparring.report.strategy import solvable_games, strategies
@@ -43,7 +43,7 @@ def run_so_far(run: Run, seed: int) -> Page:
 
 
 def _page(run: Run, games: Sequence[Game], seed: int) -> Page:
-    config, rows, unread = run.config(), run.metrics(), list[alarms.Alarm]()
+    config, rows, unread = run.config(), logged_numbers(run), list[alarms.Alarm]()
     batches = _settled(lambda: _batches(run, config), unread) or {}
     best = _settled(lambda: (best := run.best()) and str(best.update), unread)
     cause = next(filter(None, (batch.episodes.commonest_error() for batch in batches.values())), None)

@@ -1,5 +1,6 @@
 """What the episode viewer is given: the episodes most worth reading, and others at random, within a page's size."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import zip_longest
@@ -17,7 +18,6 @@ from sparring.report.triage import KINDS, Triaged, triage
 _READ, _WORK = 2000, 60_000  # the episodes that triage reads, and how many short turns they may be worth
 _SHOWN, _BYTES = 300, 4_000_000
 _EPISODE_CHARACTERS = 200_000
-_MAY_BE_PLAY = ("loop", "stagnation")
 
 
 class Batch(NamedTuple):
@@ -38,14 +38,13 @@ def viewer(batches: Sequence[Batch], seed: int, source: str = "") -> dict[str, A
     """`source` says which episodes the batches are, if not all that there were."""
     pools = [_candidates(batch, seed, len(batches)) for batch in batches]
     pool = [candidate for some in zip_longest(*pools) for candidate in some if candidate]
-    usual = Counter(kind for candidate in pool for kind in candidate.triaged.points)
-    muted = [kind for kind in _MAY_BE_PLAY if usual[kind] > max(len(pool) / 2, 4)]
+    muted = _normal_play(pool)
     idle = WITHIN_GROUPS if all(batch.episodes.alone for batch in batches) else ()
     names = [name for name in batches[-1].credits if name not in idle and all(name in x.credits for x in batches)]
     shown = list(_fitting(_chosen(pool, muted), names))
     scales = {name: max(batch.credits[name].scale for batch in batches) for name in names}
     return {
-        "note": f"{source} {_sampling_note(batches, len(pool), shown)}".strip(),
+        "note": f"{source} {_sampling_note(batches, len(pool), shown, muted)}".strip(),
         "data": {
             "estimators": [{"name": x, "meaning": batches[-1].credits[x].meaning, "scale": scales[x]} for x in names],
             "kinds": KINDS,
@@ -61,14 +60,26 @@ def _candidates(batch: Batch, seed: int, batches: int) -> list[_Candidate]:
     return [_Candidate(batch, number, turns, triage(turns)) for number, turns in each]
 
 
+def _normal_play(pool: Sequence[_Candidate]) -> list[str]:
+    """Repeating oneself is no fault where most episodes do it, or where moves are single words, such as `call`."""
+    counts = Counter(kind for candidate in pool for kind in candidate.triaged.points)
+    usual = {kind for kind in ("loop", "stagnation") if counts[kind] > max(len(pool) / 2, 4)}
+    moves = (turn.get("action") or turn.get("response", "") for candidate in pool for turn in candidate.turns)
+    return sorted(usual if any(re.search(r"[\s(]", move) for move in moves) else usual | {"loop"})
+
+
 def _chosen(pool: Sequence[_Candidate], muted: Sequence[str]) -> list[_Candidate]:
     """By turns, the worst that is left and the next of the random ones, so that both survive a cut."""
-    harm = [sum(min(x, 0) for kind, x in found.triaged.points.items() if kind not in muted) for found in pool]
+    harm = [_harm(found.triaged.points, muted) for found in pool]
     worst = sorted(np.flatnonzero(harm).tolist(), key=harm.__getitem__)
     places = dict.fromkeys(
         place for pair in zip_longest(worst, range(len(pool))) for place in pair if place is not None
     )
     return [pool[place] for place in places][:_SHOWN]
+
+
+def _harm(points: Mapping[str, int], muted: Sequence[str]) -> int:
+    return sum(min(x, 0) for kind, x in points.items() if kind not in muted)
 
 
 def _fitting(chosen: Sequence[_Candidate], estimators: Sequence[str]) -> Iterator[dict[str, Any]]:
@@ -122,12 +133,14 @@ def _rounded(values: Any) -> list[float | None]:
     return [float(f"{value:.6g}") if isfinite(value) else None for value in values]
 
 
-def _sampling_note(batches: Sequence[Batch], read: int, shown: Sequence[Mapping[str, Any]]) -> str:
+def _sampling_note(
+    batches: Sequence[Batch], read: int, shown: Sequence[Mapping[str, Any]], muted: Sequence[str]
+) -> str:
     total, rows = sum(len(batch.episodes) for batch in batches), sum(len(batch.episodes.steps) for batch in batches)
     notes = [f"All {counted(total, 'episode')}." if total > 1 else "One episode."]
     if len(shown) < total:
         among = f" among {read:,} that were read" if read < total else ""
-        flagged = f"those with the worst signals{among}, and " if any(x["signals"] for x in shown) else ""
+        flagged = f"those with the worst signals{among}, and " if any(_harm(x["points"], muted) for x in shown) else ""
         notes = [
             f"A sample of {len(shown):,} of {total:,} episodes ({rows:,} rows): {flagged}groups drawn at random. "
             f"Advantages were computed on all {total:,}."

@@ -56,7 +56,7 @@ function makeReadable(figure) {
 function placeLabels(figure) {
   const frame = figure.getBoundingClientRect(), labels = [...figure.querySelectorAll(".point text")];
   const taken = [...figure.querySelectorAll(".point rect, svg > text")].map((mark) => mark.getBoundingClientRect());
-  const touch = (a, b) => a.left < b.right && b.left < a.right && a.top + 2 < b.bottom && b.top + 2 < a.bottom;
+  const touch = (a, b) => a.left - 2 < b.right && b.left - 2 < a.right && a.top + 2 < b.bottom && b.top + 2 < a.bottom;
   const places = [4, -8, 16].flatMap((dy) => [[8, dy, "start"], [-8, dy, "end"]]);
   places.splice(2, 0, [0, -9, "middle"], [0, 17, "middle"]);
 

@@ -75,7 +75,7 @@ class Viewer {
     const switches = this.form.querySelector(".kinds");
     switches.hidden = !kinds.size;
     for (const name of [...kinds].sort()) {
-      const checked = !this.muted.includes(name), title = checked ? "" : "Most episodes have it, so it may be normal play.";
+      const checked = !this.muted.includes(name), title = checked ? "" : "It looks like normal play here.";
       switches.append(make("label", { title }, make("input", { type: "checkbox", name, checked }), name));
     }
   }
