@@ -119,7 +119,11 @@ def test_going_on_is_credited_from_returns():
 def test_centring_takes_the_pay_out_of_going_on():
     steps = Steps({"episode": [0, 1, 1], "reward": [0, 3, 0], "action": ["stop", "go", "stop"]})
     assert_allclose(advantages("position-baseline(center=true)", steps), [0, 0, 0])
-    assert advantages("position-baseline(center=true, stop_action=0)", steps.with_columns({"action": [0, 1, 0]})) == [0, 0, 0]
+    assert advantages("position-baseline(center=true, stop_action=0)", steps.with_columns({"action": [0, 1, 0]})) == [
+        0,
+        0,
+        0,
+    ]
     assert_allclose(advantages("position-baseline(center=true, mean=1, std=2)", steps), [-0.5, 0.5, 0])
 
 
