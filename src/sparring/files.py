@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sparring.errors import SparringError
+from sparring.limits import MB, NESTING, RECORD_MB, within_nesting
 
 PARTIAL = ".partial"
 
@@ -19,6 +20,7 @@ PARTIAL = ".partial"
 def read_text(path: Path) -> str:
     """The text of a UTF-8 or UTF-16 file, with or without a byte-order mark, and with any line ends."""
     try:
+        _refuse_giant_record(path)
         data = path.read_bytes()
     except OSError as error:
         raise SparringError(f"Cannot read {path}: {error.strerror}.") from error
@@ -33,6 +35,19 @@ def read_text(path: Path) -> str:
     return text if "\n" in text else text.replace("\r", "\n")
 
 
+def _refuse_giant_record(path: Path) -> None:
+    """Before the file is in memory. A .json file may rightly be one line, but each of its records has a quote."""
+    if path.stat().st_size <= (most := RECORD_MB.value * MB):
+        return
+    marks, line, length = (b'"',) if path.suffix.lower() == ".json" else (b"\n", b"\r"), 1, 0
+    with path.open("rb") as file:
+        while chunk := file.read(MB):  # no longer than the limit, so only a stretch between chunks can pass it
+            ends = [place for mark in marks for place in (chunk.find(mark), chunk.rfind(mark)) if place >= 0]
+            if (length := length + min(ends, default=len(chunk))) > most:
+                raise RECORD_MB.refusal(f"{path}, line {line}, has a record of")
+            line, length = line + chunk.count(b"\n"), len(chunk) - max(ends) - 1 if ends else length
+
+
 def _encoding(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
@@ -44,7 +59,9 @@ def _encoding(data: bytes) -> str:
 
 def read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_text(path))
+        return within_nesting(tomllib.loads(read_text(path)), f"{path} has")
+    except RecursionError:
+        raise NESTING.refusal(f"{path} has") from None
     except tomllib.TOMLDecodeError as error:
         raise SparringError(f"{path} is not valid TOML: {error}.") from error
 
@@ -65,10 +82,12 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(read_text(path), object_pairs_hook=without_repeats)
+        return within_nesting(json.loads(read_text(path), object_pairs_hook=without_repeats), f"{path} has")
+    except RecursionError:
+        raise NESTING.refusal(f"{path} has") from None
     except RepeatedKey as error:
         raise SparringError(f"{path} has the key {error.key!r} twice in one object. Keep one.") from error
-    except (json.JSONDecodeError, RecursionError) as error:
+    except json.JSONDecodeError as error:
         raise SparringError(f"{path} is not valid JSON: {error}.") from error
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sparring.errors import SparringError
+from sparring.limits import NESTING, within_nesting
 
 _FILE = re.compile(r"(\w{2,}:)?([^\n:]+\.(?:py|toml|jsonl?|csv|tsv|parquet|txt))(:[\w.]+)?(\(.*\))?", re.I | re.DOTALL)
 _RUN = re.compile(r"([^\n\0:@()]{1,250})((?:@\w+)?(?:\(.*\))?)")
@@ -16,12 +17,19 @@ _RUN = re.compile(r"([^\n\0:@()]{1,250})((?:@\w+)?(?:\(.*\))?)")
 
 def parse_value(text: str) -> Any:
     """A TOML value. Anything else is taken as a string, and `[a, b]` as a list of them."""
+    try:
+        return within_nesting(_value(text), "A setting has")
+    except RecursionError:
+        raise NESTING.refusal("A setting has") from None
+
+
+def _value(text: str) -> Any:
     text = text.strip()
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         if text.startswith("[") and text.endswith("]"):
-            return [parse_value(part) for part in split_commas(text[1:-1])]
+            return [_value(part) for part in split_commas(text[1:-1])]
         return text
 
 

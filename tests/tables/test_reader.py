@@ -84,7 +84,7 @@ BAD = [
     ("cut.parquet", b"PAR1\x15\x04\x15\x10", "cut off"),
     ("broken.jsonl", LINES.replace("false}", "false", 1), "starts on line 1"),
     ("key.jsonl", LINES + '{"reward": 0, "reward": 1}', "line 4 .*'reward' twice"),
-    ("deep.json", "[" * 100_000, "nested too deeply"),
+    ("deep.json", "[" * 100_000, "over 40 levels of nesting"),
     ("scalars.json", "[1, 2]", "Row 1 is not an object"),
     ("lists.json", json.dumps({"train": ROWS, "test": ROWS[:1]}), "'train' or 'test'"),
     ("latin.csv", CSV.encode("cp1252"), "line 2, is not UTF-8"),

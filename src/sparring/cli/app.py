@@ -24,6 +24,7 @@ from sparring.cli.probe import probe
 from sparring.cli.rate import rate
 from sparring.cli.train import train
 from sparring.errors import SparringError, extras_explained
+from sparring.limits import LIMITS, set_limits
 
 app = typer.Typer(
     help="Train, steer and rate agents in multi-turn games, and check the result against exact answers.",
@@ -44,8 +45,12 @@ def _shared(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
     ] = False,
+    limit: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=N", help=f"Change a limit: {', '.join(LIMITS)}. May be repeated.")
+    ] = None,
 ) -> None:
     """Holds the flags that come before a command."""
+    set_limits(limit or ())
 
 
 app.command()(train)
@@ -101,4 +106,7 @@ def main() -> None:
             app(prog_name="sparring")
     except SparringError as error:
         display.print_text(f"Error: {error}", error=True)
+        sys.exit(2)
+    except MemoryError:
+        display.print_text("Error: Out of memory. Give it less at once, or lower a limit that you raised.", error=True)
         sys.exit(2)

@@ -5,6 +5,8 @@ from itertools import product
 from math import fsum
 
 import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 
 from sparring.errors import SparringError
 from sparring.games import EnumerableGame, EnumerableState, Game, View
@@ -15,6 +17,7 @@ from sparring.policies.table import Strategy
 from sparring.tables.table import Floats, Ints
 
 MAX_STATES = 1_000_000
+_STATES_PER_TICK = 100  # of the limit, for each tick that an episode may last
 ROOT, END = 0, 1  # the states before the deal and after the last move
 NO_CHOICE = 0  # stands for the move of an agent that is not to act; its probability is 1
 _Edge = tuple[int, int, float, list[int], list[float]]
@@ -35,8 +38,10 @@ class GameGraph:
         first_choice: For each information state, the index of its first choice; the others follow.
     """
 
-    def __init__(self, game: Game, max_states: int = MAX_STATES) -> None:
-        self.name, self.agents, self._max_states = name_of(game), tuple(game.agents), max_states
+    def __init__(self, game: Game, max_states: int = MAX_STATES, raised_by: str = "--max-states") -> None:
+        self.name, self.agents = name_of(game), tuple(game.agents)
+        self._max_states, self._raised_by = max_states, raised_by
+        self._max_ticks = max(max_states, MAX_STATES) // _STATES_PER_TICK
         if not isinstance(game, EnumerableGame):
             raise NotEnumerable(f"{self.name} cannot be enumerated: it has no `starts()`.")
         # The estimate is rough, and counts histories where we count merged states, so it must be far over.
@@ -47,9 +52,9 @@ class GameGraph:
         self.choices = 1
         self._information: dict[Hashable, int] = {}
         self._states: dict[Hashable, int] = {}
-        self._unvisited: list[tuple[int, EnumerableState]] = []
+        self._unvisited: list[tuple[int, EnumerableState, int]] = []
         nobody = [NO_CHOICE] * len(self.agents)
-        edges = [(ROOT, self._number(state), chance, nobody, [0.0] * len(nobody)) for chance, state in game.starts()]
+        edges = [(ROOT, self._number(state, 0), chance, nobody, [0.0] * len(nobody)) for chance, state in game.starts()]
         while self._unvisited:
             edges += self._edges_from(*self._unvisited.pop())
         self.parent, self.child, self.chance, self.choice, self.reward = map(np.array, zip(*edges, strict=True))
@@ -86,24 +91,29 @@ class GameGraph:
         """[choices]: the information state of each; -1 for NO_CHOICE."""
         return np.searchsorted(self.first_choice, np.arange(self.choices), side="right") - 1
 
-    def _number(self, state: EnumerableState) -> int:
+    def _number(self, state: EnumerableState, tick: int) -> int:
         if not state.to_act():
             return END
         key = state.key()
         if key not in self._states:
             if len(self._states) == self._max_states:
                 raise self._too_large(f"more than {self._max_states:,} states")
+            if tick == self._max_ticks:  # the search is depth first, so an endless game soon comes here
+                raise NotEnumerable(
+                    f"{self.name} is too long to enumerate: an episode goes on past the limit of {tick:,} ticks. "
+                    f"If it does end, raise {self._raised_by} to {_STATES_PER_TICK} times its length."
+                )
             self._states[key] = len(self._states) + 2
-            self._unvisited.append((self._states[key], state))
+            self._unvisited.append((self._states[key], state, tick))
         return self._states[key]
 
-    def _edges_from(self, number: int, state: EnumerableState) -> Iterator[_Edge]:
+    def _edges_from(self, number: int, state: EnumerableState, tick: int) -> Iterator[_Edge]:
         movers = state.to_act()
         for joint in product(*(self._choices_of(state, agent) for agent in movers)):
             chosen = dict(zip(movers, joint, strict=True))
             choices = [chosen[agent][0] if agent in chosen else NO_CHOICE for agent in self.agents]
             for chance, after, outcome in state.successors({agent: move for agent, (_, move) in chosen.items()}):
-                child = END if outcome.terminated or outcome.truncated else self._number(after)
+                child = END if outcome.terminated or outcome.truncated else self._number(after, tick + 1)
                 yield number, child, chance, choices, [float(outcome.rewards.get(a, 0)) for a in self.agents]
 
     def _choices_of(self, state: EnumerableState, agent: str) -> Iterator[tuple[int, str]]:
@@ -119,16 +129,18 @@ class GameGraph:
 
     def _depths(self) -> Ints:
         """The longest way to each state."""
+        links = sparse.csr_array((np.ones(len(self.parent)), (self.parent, self.child)), (self.states, self.states))
+        if links.diagonal().any() or connected_components(links, connection="strong")[0] < self.states:
+            raise NotEnumerable(f"{self.name} can return to an earlier state. Put the turn number into its `key()`.")
         depth = np.zeros(self.states, np.int64)
-        for _ in range(self.states):
+        while True:
             before = depth.copy()
             np.maximum.at(depth, self.child, before[self.parent] + 1)
             if (depth == before).all():
                 return depth
-        raise NotEnumerable(f"{self.name} can return to an earlier state. Put the turn number into its `key()`.")
 
     def _too_large(self, size: str) -> NotEnumerable:
         return NotEnumerable(
             f"{self.name} is too large to enumerate: it has {size}, and the limit is {self._max_states:,} states. "
-            "Raise it with --max-states, or measure by sampling with `play`."
+            f"Raise it with {self._raised_by}, or measure by sampling with `play`."
         )

@@ -8,7 +8,7 @@ from typing import Any
 from sparring.errors import Outage, SparringError, cause_of
 from sparring.games import Outcome, State, View
 from sparring.games.interface import Action, any_move, cast_of, is_finite, name_of
-from sparring.play.plans import Plan, Referee
+from sparring.play.plans import Plan, Referee, turn_limit_reached
 from sparring.play.replay import Replay
 from sparring.play.views import news
 from sparring.policies import Decision, Request
@@ -261,7 +261,7 @@ class Episode:
         if not self._waiting:
             self._finish("finished")
         elif (self._wound_up or self._turns >= self._referee.max_turns) and self._waiting.keys() - self._cast.keys():
-            self._truncate("The turn limit was reached.")
+            self._truncate(self.reason or turn_limit_reached(self.about["game"], self._referee.max_turns))
         elif len(self.rows) - self._turns > self._referee.max_turns + _CAST_TURNS:
             raise Outage("The game's cast goes on without an end.")
         else:

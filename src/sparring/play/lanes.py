@@ -13,7 +13,7 @@ from sparring.games import Game, luck
 from sparring.games.interface import name_of
 from sparring.games.lanes import Lanes, Seen, Stepped
 from sparring.games.layout import layout_of
-from sparring.play.plans import Plan, Seats
+from sparring.play.plans import Plan, Seats, turn_limit_reached
 from sparring.play.tape import Tape
 from sparring.policies.arrays import ArrayPolicy, Situations
 from sparring.seeds import derive
@@ -123,6 +123,8 @@ class Driver:
         self._tick[lanes] += 1
         self._turns[lanes] += acting.sum(1)
         limited = (self._turns[lanes] >= self._max_turns)[:, None] & ~stepped.terminated
+        if limited.any() and (limited & ~stepped.truncated).any():
+            turn_limit_reached(name_of(self._game), self._max_turns)
         return stepped._replace(truncated=stepped.truncated | limited), after
 
     def _remember(self, actions: NDArray[Any]) -> None:

@@ -1,7 +1,8 @@
 """Which episodes to play, and under what rules."""
 
+import logging
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import groupby
 from typing import Any, Literal, NamedTuple, Self
 
@@ -41,6 +42,15 @@ class Referee(BaseModel):
             return cls.model_validate(settings)
         except ValidationError as error:
             raise SparringError(catalogue.explain(error)) from error
+
+
+@cache
+def turn_limit_reached(game: str, max_turns: int) -> str:
+    """The reason for the truncation. It is also said once, unless the limit was lowered on purpose."""
+    reason = f"An episode of {game} was truncated at the limit of {max_turns:,} turns."
+    if max_turns >= Referee().max_turns:
+        logging.getLogger("sparring").warning("%s Raise it with --max-turns, or in a recipe with max_turns.", reason)
+    return reason
 
 
 class Plan(NamedTuple):

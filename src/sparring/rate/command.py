@@ -34,7 +34,7 @@ def rate(
         ignore: Columns to leave out.
         anchor: `NAME` or `NAME=RATING`. That agent gets this rating, by default 1000, and intervals are for gaps to it.
         max_agents: More are refused, as memory grows with their square.
-        max_matches: The most that are made from scores or votes.
+        max_matches: The most that are made from scores or votes, or taken one by one from counts.
     """
     reading = layouts.read(source, columns or {}, outcomes or {}, [ignore] if isinstance(ignore, str) else ignore)
     evidence = reading.evidence

@@ -94,14 +94,22 @@ class Evidence:
             )
         return self.matches
 
+    def few_enough(self, matches: Matches) -> Matches:
+        """For a method that takes a row with a count as that many matches, one at a time."""
+        if (total := np.ceil(matches.count).sum()) > max(self.max_matches, len(matches.count)):
+            raise SparringError(
+                f"This method would take {total:,.0f} matches one by one, and the limit is {self.max_matches:,}. "
+                "Use bradley-terry, or raise --max-matches."
+            )
+        return matches
+
     def preferences(self) -> Floats:
         """[agents, agents]: how often the row came above the column. A tie is half of that each way."""
         return self.matches.wins.toarray()
 
     def margins(self) -> Floats:
-        return np.round(
-            (preferences := self.preferences()) - preferences.T, 9
-        )  # shares of a win may not cancel exactly
+        preferences = self.preferences()
+        return np.round(preferences - preferences.T, 9)  # shares of a win may not cancel exactly
 
     def votes(self) -> float:
         return float(self.played.count.sum() if self.played else len(np.unique(self.scores.task)))
@@ -116,7 +124,9 @@ class Evidence:
             return Scores(agent, task, self.payoff[agent, task])
         played = self.matches
         if played.cluster is None:
-            played = played.take(np.repeat(np.arange(len(played.a)), np.ceil(played.count).astype(np.int64)))
+            played = self.few_enough(played).take(
+                np.repeat(np.arange(len(played.a)), np.ceil(played.count).astype(np.int64))
+            )
         task = np.arange(len(played.a)) if played.cluster is None else played.cluster
         sides = np.r_[played.a, played.b], np.tile(task, 2), np.r_[played.score, 1 - played.score]
         return Scores.averaged(*sides, np.tile(played.count, 2))

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparring.errors import SparringError
+from sparring.limits import NESTING, nests_deeper
 
 Column = Any  # an Arrow array, chunked or not
 
@@ -24,6 +25,10 @@ _NUMBER = {
 }
 _INTEGER = r"^(0|-?[1-9]\d{0,17})$"
 _CODE = r"^\s*(0\d|\+\d+$|-?\d{19,}$)"  # spelt like a number, but a number would lose some of it
+
+
+class _TooDeep(ValueError):
+    """A ValueError, since text that only looks like a list must stay text."""
 
 
 def array(values: Sequence[Any]) -> Column:
@@ -102,9 +107,15 @@ def flags(name: str, column: Column) -> Column:
 def structure(text: str) -> Any:
     """A list or object as JSON, or in Python's spelling, which pandas uses in CSV. Raises ValueError."""
     try:
-        return ast.literal_eval(text) if text.startswith(("['", "[{'", "{'")) else json.loads(text)
-    except (SyntaxError, TypeError, RecursionError, MemoryError) as error:
-        raise ValueError(error) from error
+        value = ast.literal_eval(text) if text.startswith(("['", "[{'", "{'")) else json.loads(text)
+    except RecursionError:
+        raise _TooDeep from None
+    except (SyntaxError, TypeError, MemoryError) as error:
+        raise (_TooDeep if "too many nested" in str(error) else ValueError)(error) from error
+    # The cell's row is a level too. Most cells are one flat list, and need no look at the limit.
+    if text.count("[") + text.count("{") > 1 and nests_deeper(value, NESTING.value - 1):
+        raise _TooDeep
+    return value
 
 
 def lists(name: str, column: Column) -> Column:
@@ -113,6 +124,8 @@ def lists(name: str, column: Column) -> Column:
     for row, text in enumerate(column.to_pylist()):
         try:
             values.append(structure(text) if text else None)
+        except _TooDeep:
+            raise NESTING.refusal(f"In the column {name!r}, row {row + 1} has") from None
         except ValueError as error:
             raise SparringError(
                 f"Row {row + 1} has {_shown(column, row)} in the column {name!r}. Write a list as JSON, as in [1, 2]."

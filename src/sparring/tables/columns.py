@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparring.errors import SparringError, unknown
+from sparring.limits import OverLimit
 from sparring.tables import cells
 from sparring.tables.cells import Column
 
@@ -120,8 +121,8 @@ def _floats(name: str, column: Column, decimal: str | None) -> Any:
 def _typed(name: str, column: Column, untyped: bool, decimal: str | None, strict: bool) -> Column:
     try:
         return _convert(name, column, untyped, decimal)
-    except SparringError:
-        if strict:
+    except SparringError as error:
+        if strict or isinstance(error, OverLimit):
             raise
         return column
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any, TextIO
 
@@ -10,10 +10,13 @@ import pyarrow as pa
 
 from sparring.errors import SparringError
 from sparring.files import without_repeats
+from sparring.limits import NESTING, nests_deeper
 from sparring.tables import cells
 
 _BETWEEN = re.compile(r"(?:[\s\ufeff]+|//[^\r\n]*)*")  # joining files leaves byte-order marks inside
 _OF_ONE_EPISODE = {"reward", "messages", "traj", "traces", "completion"}
+
+Unwrap = Callable[[Any], Iterable[Any]]
 
 
 def write(table: pa.Table, file: TextIO, *, lines: bool) -> None:
@@ -25,11 +28,11 @@ def write(table: pa.Table, file: TextIO, *, lines: bool) -> None:
         file.writelines(chain("[", (f"{',' if index else ''}\n{text}" for index, text in enumerate(texts)), "\n]\n"))
 
 
-def read(text: str) -> pa.Table:
+def read(text: str, unwrap: Unwrap) -> pa.Table:
     """One record after another, or one value that holds them all, whatever the file's name promises."""
     values = json_values(text)
     head = list(islice(values, 2))
-    return from_records(unwrapped(head[0]) if len(head) == 1 else chain(head, values))
+    return from_records(unwrap(head[0]) if len(head) == 1 else chain(head, values))
 
 
 def from_records(records: Iterable[Any]) -> pa.Table:
@@ -50,11 +53,15 @@ def from_records(records: Iterable[Any]) -> pa.Table:
 
 def json_values(text: str) -> Iterator[Any]:
     decoder, position = json.JSONDecoder(object_pairs_hook=without_repeats), 0
+    levels = NESTING.value
     while (gap := _BETWEEN.match(text, position)) and (position := gap.end()) < len(text):
         try:
-            value, position = decoder.raw_decode(text, position)
+            value, end = decoder.raw_decode(text, position)
+            if text.count("[", position, end) + text.count("{", position, end) > levels and nests_deeper(value, levels):
+                raise RecursionError
         except (ValueError, RecursionError) as error:
             raise _explained(error, text, position) from error
+        position = end
         yield value
 
 
@@ -62,9 +69,10 @@ def _explained(error: Exception, text: str, start: int) -> SparringError:
     def line(position: int) -> int:
         return text.count("\n", 0, position) + 1
 
+    if isinstance(error, RecursionError):
+        return NESTING.refusal(f"The JSON that starts on line {line(start)} has")
     if not isinstance(error, json.JSONDecodeError):
-        reason = "is nested too deeply" if isinstance(error, RecursionError) else f"cannot be read: {error}"
-        return SparringError(f"The JSON that starts on line {line(start)} {reason}.")
+        return SparringError(f"The JSON that starts on line {line(start)} cannot be read: {error}.")
     end = len(text.rstrip())
     if error.pos >= end or (line(error.pos) == line(end) and not text.endswith(("}", "]"), 0, end)):
         return SparringError(

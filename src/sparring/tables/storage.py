@@ -1,5 +1,6 @@
 """The one reader and writer of tables: Parquet, JSON Lines, JSON, CSV and TSV."""
 
+import inspect
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,7 +13,8 @@ import pyarrow.parquet as pq
 
 from sparring.errors import SparringError
 from sparring.files import atomic, check_version, read_text
-from sparring.tables import delimited, records
+from sparring.limits import MB, NESTING, RECORD_MB
+from sparring.tables import delimited, records, sizes
 from sparring.tables.columns import Raw, clean
 
 VERSION = 1
@@ -82,28 +84,46 @@ def format_of(path: Path, aliases: Mapping[str, str] | None = None) -> str:
     return suffix
 
 
-def read_raw(path: Path, expected: Collection[str]) -> Raw:
+def read_raw(path: Path, expected: Collection[str], unwrap: records.Unwrap = records.unwrapped) -> Raw:
+    """`expected` are names that a header may have, and `unwrap` finds the records in a file of one JSON value."""
     suffix = format_of(path, ALSO_READ)
-    if suffix == ".parquet":
-        return Raw(_read_parquet(path))
+    raw = Raw(_read_parquet(path)) if suffix == ".parquet" else _read_written(path, suffix, expected, unwrap)
+    with naming(path):
+        sizes.check_rows(raw.table)
+    return raw
+
+
+def _read_written(path: Path, suffix: str, expected: Collection[str], unwrap: records.Unwrap) -> Raw:
     text = unfenced(read_text(path))
     with naming(path):
         if not text or text.isspace():
             raise SparringError("The file is empty.")
-        return delimited.read(text, expected) if suffix in (".csv", ".tsv") else Raw(records.read(text))
+        return delimited.read(text, expected) if suffix in (".csv", ".tsv") else Raw(records.read(text, unwrap))
 
 
 def _read_parquet(path: Path) -> pa.Table:
     try:
         path.open("rb").close()  # for the system's own words, if it cannot be opened
         # Given a Python file, Arrow's threads may still hold its buffers at exit, which aborts the process.
-        with pa.OSFile(str(path)) as handle, pq.ParquetFile(handle) as file:
+        with pa.OSFile(str(path)) as handle, pq.ParquetFile(handle, **_depth_allowed()) as file:
             version = (file.schema_arrow.metadata or {}).get(_VERSION_KEY, b"1")
             check_version(path, {"version": version.decode()}, VERSION)
+            with naming(path):
+                sizes.check_schema(file.schema_arrow)
+                for group in map(file.metadata.row_group, range(file.num_row_groups)):  # before it is decompressed
+                    RECORD_MB.check(group.total_byte_size / max(group.num_rows, 1) / MB, "A row has")
             return file.read()
     except (OSError, pa.ArrowException) as error:
+        if "too deeply nested" in str(error):
+            raise NESTING.refusal(f"{path} has") from error
         reason = getattr(error, "strerror", None) or f"it is cut off or is not Parquet. Copy it again ({error})"
         raise SparringError(f"Cannot read {path}: {reason}.") from error
+
+
+def _depth_allowed() -> dict[str, int]:
+    """Newer versions of Arrow have a limit of their own, for which a list counts twice."""
+    limited = "schema_depth_limit" in inspect.signature(pq.ParquetFile).parameters
+    return {"schema_depth_limit": 2 * NESTING.value + 2} if limited else {}
 
 
 def unfenced(text: str) -> str:

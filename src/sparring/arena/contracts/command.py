@@ -85,7 +85,7 @@ def _play(walk: Walk, episode: int, player: Policy, max_turns: int) -> None:
     while walk.now.movers:
         endless = max(turns.values(), default=0) >= max_turns
         if endless:
-            fix = "End it at a limit of its own, with Outcome(truncated=True). If it is only long, raise `max_turns`."
+            fix = "End it at a limit of its own, with Outcome(truncated=True). If it is only long, raise --max-turns."
             walk.report(Fault("endless", f"An episode had not ended after {max_turns:,} decisions.", fix))
         if endless or (walk.bench.found("endless") and record.steps >= _ONCE_ENDLESS):
             del record.moments[_ONCE_ENDLESS + 1 :], record.moves[_ONCE_ENDLESS:]

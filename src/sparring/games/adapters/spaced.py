@@ -13,7 +13,7 @@ from pydantic import FiniteFloat, PositiveInt, validate_call
 
 from sparring.errors import SparringError
 from sparring.games.adapters.adapter import Adapter, AdapterState, Source
-from sparring.games.adapters.spaces import as_features, box_of, choices, feature_count, mask_in, objection
+from sparring.games.adapters.spaces import as_features, box_of, check_sizes, choices, feature_count, mask_in, objection
 from sparring.games.adapters.wording import Wording
 from sparring.games.interface import Action, Outcome, Scoring, View
 from sparring.games.layout import Layout, one_box
@@ -102,8 +102,9 @@ class SpacedGame(Adapter):
         return words.name(agent, action)
 
     def _check(self, actions: Any, observations: Any) -> None:
-        if reason := objection(actions, observations):
+        if reason := objection(actions):
             raise SparringError(f"{self.name} cannot be played: {reason}.")
+        check_sizes(self.name, actions, observations)
         if (names := self.move_names) is None:
             return
         if not isinstance(actions, spaces.Discrete) or not actions.n == len(names) == len(set(names) - {""}):

@@ -9,10 +9,8 @@ import numpy as np
 from gymnasium import spaces
 
 from sparring.games.box import Box
+from sparring.limits import FEATURES, MOVES
 from sparring.tables.table import Floats
-
-MAX_MOVES = 100_000
-MAX_NUMBERS = 10_000  # in one observation
 
 
 def as_text(value: Any) -> str:
@@ -42,7 +40,7 @@ def feature_count(space: Any) -> int:
         counts = [feature_count(part) for key, part in (_parts(space) or {}).items() if key != "action_mask"]
         return sum(counts) if all(counts) else 0
     numeric = isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
-    return count if numeric and (count := spaces.flatdim(space)) <= MAX_NUMBERS else 0
+    return count if numeric and (count := spaces.flatdim(space)) <= FEATURES.value else 0
 
 
 def as_features(space: Any, value: Any) -> Floats:
@@ -76,18 +74,18 @@ def choices(space: Any, mask: Any = None) -> list[Any]:
     return [menu if isinstance(space, spaces.Tuple) else np.array(menu, space.dtype) for menu in menus]
 
 
-def objection(actions: Any, observations: Any) -> str | None:
-    """Why an agent with these spaces cannot be played, if it cannot."""
+def check_sizes(game: str, actions: Any, observations: Any) -> None:
+    MOVES.check(_count(actions) or 0, f"{game} has")
+    FEATURES.check(_numbers(observations), f"An observation of {game} has")
+
+
+def objection(actions: Any) -> str | None:
+    """Why an agent with these actions cannot be played, if it cannot."""
     if isinstance(actions, spaces.Box):
         if not (actions.is_bounded() and actions.dtype.kind == "f" and (actions.low < actions.high).all()):
             return "its actions must be floats between a finite low and a higher high. Wrap it to have such actions"
-    elif not isinstance(actions, spaces.Text):
-        if (count := _count(actions)) is None:
-            return "its actions can neither be listed nor are they one Box, or text. Wrap it to have such actions"
-        if count > MAX_MOVES:
-            return f"it has over {MAX_MOVES:,} moves to choose from. Wrap it to take a move in several steps"
-    if _numbers(observations) > MAX_NUMBERS:
-        return f"an observation has over {MAX_NUMBERS:,} numbers, too many to read. Wrap it to give fewer, or text"
+    elif not isinstance(actions, spaces.Text) and _count(actions) is None:
+        return "its actions can neither be listed nor are they one Box, or text. Wrap it to have such actions"
     return None
 
 

@@ -9,8 +9,9 @@ import numpy as np
 from sparring.errors import SparringError
 from sparring.games.arrays.game import Array
 from sparring.games.interface import name_of
+from sparring.limits import PAYOFFS
 
-_MAX_ENTRIES, _MAX_SWEEPS, _DAMPING = 5_000_000, 5000, 0.5
+_MAX_SWEEPS, _DAMPING = 5000, 0.5
 
 
 class Unsolved(SparringError):
@@ -31,8 +32,8 @@ class Model:
     def __init__(self, game: Any) -> None:
         self.states, self._name, agents = np.asarray(game.all_states()), name_of(game), len(game.agents)
         self._shape = (*[len(game.moves)] * agents, len(self.states))
-        if (entries := len(game.moves) ** agents * len(self.states)) > _MAX_ENTRIES:
-            raise SparringError(f"{self._name} has {entries:,} states times joint moves, over {_MAX_ENTRIES:,}.")
+        entries = len(game.moves) ** agents * len(self.states)
+        PAYOFFS.check(entries, f"With one for each state and joint move, {self._name} has")
         self.legal = np.moveaxis(np.asarray(game.legal(self.states), bool), 0, -1)
         if not self.legal.any(1).all():
             raise SparringError(f"{self._name} lists a state with no legal move. Leave out those that only end it.")

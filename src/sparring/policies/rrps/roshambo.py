@@ -23,7 +23,7 @@ class Roshambo(Player):
 
     def __init__(self, bot: str, game: RRPS) -> None:
         if game.rounds > _LONGEST:
-            raise SparringError(f"The bots play at most {_LONGEST:,} throws, not {game.rounds:,}.")
+            raise SparringError(f"The bots play at most {_LONGEST:,} throws, not {game.rounds:,}. Lower `rounds`.")
         self._bot, self._throws = bot, max(game.rounds, _SHORTEST)
         self._rules = pyspiel.load_game(f"repeated_game(stage_game=matrix_rps(),num_repetitions={self._throws})")
 

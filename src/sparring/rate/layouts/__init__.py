@@ -1,16 +1,14 @@
 """Tells from a table's columns what it holds, and reads it as evidence."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from sparring.errors import SparringError, listed
-from sparring.files import read_json
 from sparring.rate.layouts import episodes, folders, matches, payoffs, scores, votes
 from sparring.rate.layouts.sheet import EXPECTED, Reading, Sheet
-from sparring.tables import storage
+from sparring.tables import records, storage
 from sparring.tables.columns import Raw
 
 _LAYOUTS = (episodes.read, matches.read, payoffs.read, votes.read, scores.read_long, scores.read_wide)
@@ -25,10 +23,7 @@ def read(source: Any, columns: Mapping[str, str], outcomes: Mapping[Any, str], i
     elif not path.exists():
         raise SparringError(f"There is no file or folder {path}.")
     else:
-        raw = storage.read_raw(path, [*EXPECTED, *columns.values()])
-        if path.suffix.lower() == ".json" and len(raw.table) * raw.table.num_columns < 1_000_000:
-            with suppress(SparringError):  # the reader also takes what is not one JSON value
-                raw = Raw(storage.from_memory(rows)) if (rows := _unnested(read_json(path))) else raw
+        raw = storage.read_raw(path, [*EXPECTED, *columns.values()], lambda x: _unnested(x) or records.unwrapped(x))
     with storage.naming(source):
         sheet = Sheet(raw, columns, outcomes, ignore)
         for layout in _LAYOUTS:
@@ -45,7 +40,8 @@ def _unnested(value: Any) -> list[dict[str, Any]] | None:
     """Rows from {agent: {task: score}}. pandas saves {column: {row number: cell}}, which is left alone."""
     if not (isinstance(value, Mapping) and value and all(isinstance(x, Mapping) for x in value.values())):
         return None
-    cells = [(str(key), x) for inner in value.values() for key, x in inner.items()]
-    if all(key.isdecimal() for key, _ in cells) or any(isinstance(x, str | list | dict) for _, x in cells):
+    if any(isinstance(x, str | list | dict) for inner in value.values() for x in inner.values()):
+        return None
+    if all(str(key).isdecimal() for inner in value.values() for key in inner):
         return None
     return [{"agent": agent, **inner} for agent, inner in value.items()]

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparring.errors import SparringError
+from sparring.limits import VOTES
 from sparring.rate.evidence import Evidence, Scores
 from sparring.rate.layouts.sheet import Reading, Sheet, numbered, squeezed
 from sparring.tables import cells
@@ -15,7 +16,6 @@ from sparring.tables.table import Floats, Ints
 
 _ORDINALS = ("first", "second", "third", "fourth", "fifth", "sixth", "seventh", "eighth", "ninth", "tenth")
 _PLACE = re.compile(r"(?:rank|place|choice)(\d+)|(\d+)(?:st|nd|rd|th)(?:place|choice)?")
-_MOST_VOTES = 10_000_000
 
 
 def read(sheet: Sheet) -> Reading | None:
@@ -81,8 +81,9 @@ def _reading(names: list[str], who: Ints, ballot: Ints, place: Floats, counts: F
     keys, repeats = np.unique(ballot * len(names) + who, return_counts=True)
     for key in keys[repeats > 1][:1]:
         raise SparringError(f"Vote {key // len(names) + 1} ranks {names[key % len(names)]!r} twice. Keep one.")
-    if (counts % 1).any() or counts.sum() > _MOST_VOTES:
-        raise SparringError(f"The counts of votes must be whole numbers, and at most {_MOST_VOTES:,} in all.")
+    if (counts % 1).any():
+        raise SparringError("The counts of votes must be whole numbers.")
+    VOTES.check(counts.sum(), "The table has")
     # Votes are numbered by their content, so that the order of the rows plays no part.
     content: list[list[tuple[float, int]]] = [[] for _ in counts]
     for row, entry in zip(ballot.tolist(), zip(place.tolist(), who.tolist(), strict=True), strict=True):

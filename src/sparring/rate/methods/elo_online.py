@@ -30,7 +30,7 @@ class EloOnline:
         def gain(gap: float, score: float) -> float:
             return self.k * (score - 0.5 - tanh(gap / ELO / 2) / 2)
 
-        ratings = one_by_one(evidence.sampled_matches(), self.initial, gain)
+        ratings = one_by_one(evidence.few_enough(evidence.sampled_matches()), self.initial, gain)
         return Ratings(ratings, f"Elo scale, k={self.k:g}", elo=True, notes=[ORDER_MATTERS])
 
 

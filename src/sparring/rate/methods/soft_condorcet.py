@@ -42,7 +42,7 @@ class SoftCondorcet:
     def __call__(self, evidence: Evidence) -> Ratings:
         start = (self.lower + self.upper) / 2
         if self.online:
-            ratings = one_by_one(evidence.matches, start, self._gain, self.lower, self.upper)
+            ratings = one_by_one(evidence.few_enough(evidence.matches), start, self._gain, self.lower, self.upper)
             return Ratings(ratings, _UNIT, notes=[ORDER_MATTERS])
         return Ratings(self.descend(evidence, np.full(len(evidence.names), start), self.iterations), _UNIT)
 
