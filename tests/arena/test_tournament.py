@@ -197,12 +197,12 @@ def test_changed_weights_and_settings_are_another_agent(here):
         )
 
     train(0)
-    (here / "search.toml").write_text('kind = "mcts"\nsimulations = 2')
+    (here / "search.toml").write_text('kind = "mcts"\niterations = 2')
     sparring.arena("kuhn", "run", "search.toml", "random", budget=6, out="out")
     shutil.move("run", "moved")
     assert "moved was already in this arena, as run." in sparring.arena(resume="out", add=["moved"]).notes
     train(1)
-    (here / "search.toml").write_text('kind = "mcts"\nsimulations = 3')
+    (here / "search.toml").write_text('kind = "mcts"\niterations = 3')
     found = sparring.arena(resume="out", add=["run", "search.toml"])
     assert set(names(found)) == {"run", "run #2", "search.toml", "search.toml #2", "random"}
     assert [x["table"].get("iterations") for x in json.loads((here / "out/arena.json").read_text())["entrants"]] == [
