@@ -42,7 +42,9 @@ setting, a group of one gets 0, or with `raw` is taken to have mean 0 and std 1,
 [invariances](audit.md#invariances), at the default settings.
 
 This page is made from the catalogue. Each method names its paper, if it has one, and says what it follows: the authors'
-code, another library's, the paper, a summary of it, or our own reading."""
+code, another library's, the paper, a summary of it, or our own reading. The [steered policies](catalogue.md#best-of-n)
+do the same."""
+PRESET = "{summary}\n\nIt is `{spec}`.\n\nPaper: {paper}\nFollows: {follows}"
 CATALOGUE = """# Games, policies and recipes
 
 This page is made from the catalogue, which `sparring list` prints. [Games and policies](games-and-policies.md) says how
@@ -69,6 +71,10 @@ def prose(thing):
         hidden = getattr(thing, "internal", ())
         text += "\n\n" + "\n".join(f"- `{key}`: {meaning}" for key, meaning in meanings.items() if key not in hidden)
         text += f"\n\n{rest}" if rest else ""
+    return linked(text)
+
+
+def linked(text):
     return re.sub(r"arXiv:(\d+\.\d+)", r"[\g<0>](https://arxiv.org/abs/\1)", text)
 
 
@@ -76,7 +82,7 @@ def entry_text(kind, entry):
     name, built_here = entry["name"], kind in ("estimator", "loss")  # their needs and claims depend on settings
     built = catalogue.build(kind, name) if built_here else catalogue.parse(kind, name)[0]
     preset = PRESETS.get(kind, {}).get(name)
-    text = f"{entry['summary']}\n\nIt is `{preset[0]}`." if preset else prose(built)
+    text = linked(PRESET.format(**preset._asdict())) if preset else prose(built)
     facts = {"Defaults": written_settings(entry["parameters"])}
     if built_here:
         facts |= {"Needs": getattr(built, "needs", ()), "Claims": getattr(built, "invariances", ())}

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -6,6 +7,7 @@ from dataclasses import dataclass
 import pytest
 
 import sparring
+from docs import reference
 from sparring import catalogue
 from sparring.built_in import CLASSES, PRESETS
 from sparring.credit import GRPO, MARS
@@ -54,6 +56,22 @@ def test_every_listed_default_can_be_typed_as_it_is_shown():
 def test_every_preset_builds(kind):
     for name in PRESETS[kind]:
         assert catalogue.describe(kind, catalogue.build(kind, name))["kind"] in CLASSES[kind]
+
+
+@pytest.mark.parametrize("kind", [*reference.METHOD_KINDS, "policy"])
+def test_every_method_states_its_paper_and_what_it_follows(kind):
+    [entries] = sparring.list(kind).values()
+    methods = [x for x in entries if kind != "policy" or CLASSES[kind][x["name"]].startswith("sparring.steer")]
+    assert methods
+    for entry in methods:
+        stated = re.search(r"\n\nPaper: (.+)\nFollows: (.+)", reference.entry_text(kind, entry))
+        assert stated, entry["name"]
+        if re.search(r"arXiv:\d{4}\.\d{5}|\w \d{4}\.$", stated[1]):
+            fidelity = r"the authors' code|(\w+'s and )?\w+'s code|(a summary of )?the paper|our own reading"
+        else:
+            assert re.match(r"none\.|those of ", stated[1]), entry["name"]
+            fidelity = "our own design|the textbook method"
+        assert re.match(fidelity, stated[2]), entry["name"]
 
 
 def test_a_class_or_function_in_a_file_and_a_toml_file(tmp_path):

@@ -1,5 +1,7 @@
 """The names that ship with the package."""
 
+from typing import NamedTuple
+
 CLASSES = {
     "game": {
         "kuhn": "sparring.games.poker:Kuhn",
@@ -162,52 +164,107 @@ CLASSES = {
 
 INTERNAL = {("policy", "roles")}  # only checkpoints use these names
 
-# A method that differs from another only in its settings: what it stands for, and its summary.
+
+class Preset(NamedTuple):
+    """A method that differs from another only in its settings. `paper` and `follows` are as in a class's docstring."""
+
+    spec: str
+    summary: str
+    paper: str
+    follows: str
+
+
 PRESETS = {
     "estimator": {
-        "dr-grpo": ("grpo(scale=none)", "GRPO without the division by the std (arXiv:2503.20783)."),
-        "reinforce-pp": ("reinforce(whiten=true)", "REINFORCE++: the whitened return (arXiv:2501.03262)."),
-        "reinforce-pp-baseline": ("grpo(scale=none, whiten=true)", "REINFORCE++ after the group's mean is taken off."),
-        "turn-gae": ("gae(gamma=0.99, whiten=true, bootstrap=zero)", "GAE as in StepPO's code (arXiv:2604.18401)."),
-        "vapo": ("token-gae(length_alpha=0.05, target_lam=1)", "VAPO's GAE, whose lam grows with the length."),
-        "t-ppo": (
+        "dr-grpo": Preset(
+            "grpo(scale=none)",
+            "GRPO without the division by the std.",
+            paper="arXiv:2503.20783.",
+            follows="verl's code.",
+        ),
+        "reinforce-pp": Preset(
+            "reinforce(whiten=true)",
+            "REINFORCE++: the whitened return.",
+            paper="arXiv:2501.03262.",
+            follows="verl's code, with one position for each row.",
+        ),
+        "reinforce-pp-baseline": Preset(
+            "grpo(scale=none, whiten=true)",
+            "REINFORCE++ after the group's mean is taken off.",
+            paper="arXiv:2501.03262.",
+            follows="verl's code, with one position for each row.",
+        ),
+        "turn-gae": Preset(
+            "gae(gamma=0.99, whiten=true, bootstrap=zero)",
+            "StepPO's GAE, over whole turns.",
+            paper="arXiv:2604.18401.",
+            follows="the authors' code.",
+        ),
+        "vapo": Preset(
+            "token-gae(length_alpha=0.05, target_lam=1)",
+            "VAPO's GAE, whose lam grows with the length.",
+            paper="arXiv:2504.05118.",
+            follows="a summary of the paper.",
+        ),
+        "t-ppo": Preset(
             "token-gae(bootstrap=last, target_lam=1, finished_targets=true)",
             "T-PPO's GAE, which also learns from unfinished episodes.",
+            paper="arXiv:2506.15050.",
+            follows="our own reading.",
         ),
     },
     "loss": {
-        "gspo": (
+        "gspo": Preset(
             "ppo-clip(ratio=episode, clip_low=3e-4, clip_high=4e-4, aggregate=seq-mean-token-mean)",
-            "One ratio for a whole episode (arXiv:2507.18071). Follows verl's code, which keeps per-turn credit.",
+            "One ratio for a whole episode.",
+            paper="arXiv:2507.18071.",
+            follows="verl's code, which keeps per-turn credit.",
         ),
     },
     "learner": {
-        "mappo": (
+        "mappo": Preset(
             "ppo(central=true, epochs=5, batch_size=0, learning_rate=5e-4, entropy_coef=0.01, value_clip=0.2, "
             "normalize_values=true, max_grad_norm=10)",
-            "PPO for a team, with a critic that sees everything (arXiv:2103.01955). HARL's defaults, without Huber.",
+            "PPO for a team, with a critic that sees everything.",
+            paper="arXiv:2103.01955.",
+            follows="our own reading, with HARL's defaults, but without Huber's loss.",
         ),
-        "vdn": ("qmix(mixer=sum)", "Q-learning for a team, whose value is the sum of its agents' (arXiv:1706.05296)."),
-        "mamql-released": (
+        "vdn": Preset(
+            "qmix(mixer=sum)",
+            "Q-learning for a team, whose value is the sum of its agents'.",
+            paper="arXiv:1706.05296.",
+            follows="PyMARL's code, with the differences of `qmix`.",
+        ),
+        "mamql-released": Preset(
             "mamql(value_on=rollout, chi2_on=expert, chi2=0.25)",
-            "MAMQL as in the authors' code (arXiv:2503.04679). Its loss has no lower bound, so long runs diverge.",
+            "MAMQL as it was released. Its loss has no lower bound, so long runs diverge.",
+            paper="arXiv:2503.04679.",
+            follows="the authors' code for the loss.",
         ),
-        "iq-learn": (
+        "iq-learn": Preset(
             "mamql(value_on=expert, chi2_on=expert, chi2=0.25)",
-            "Offline IQ-Learn for each agent, which needs no game. The loss follows its authors' code.",
+            "Offline IQ-Learn for each agent, which needs no game.",
+            paper="arXiv:2106.12142.",
+            follows="the authors' code for the loss.",
         ),
-        "sd-sac": (
+        "sd-sac": Preset(
             "sac(q_aggregate=mean, value_clip=0.5, entropy_penalty=0.5, n_step=3, entropy_coef=0.05, "
             "tune_entropy_coef=false, batch_size=64)",
-            "Discrete SAC with averaged, clipped critics and a steady entropy (arXiv:2209.10081). The authors' code.",
+            "Discrete SAC with averaged, clipped critics and a steady entropy.",
+            paper="arXiv:2209.10081.",
+            follows="the authors' code.",
         ),
-        "riql": (
+        "riql": Preset(
             "iql(critics=5, quantile=0.25, sigma=1, standardize=true, squared_error=true)",
-            "IQL for a log with corrupted rows (arXiv:2310.12955). The authors' code.",
+            "IQL for a log with corrupted rows.",
+            paper="arXiv:2310.12955.",
+            follows="the authors' code, without its clamp on the targets.",
         ),
-        "porl": (
+        "porl": Preset(
             "sac(warmup=5000, warmup_epsilon=0.1, critic_warmup=40, floor=0.01, entropy_coef=0.1)",
-            "SAC that goes on from a trained policy, with new critics (arXiv:2505.16856). Our reading and numbers.",
+            "SAC that goes on from a trained policy, with new critics.",
+            paper="arXiv:2505.16856.",
+            follows="our own reading, with our own numbers.",
         ),
     },
 }

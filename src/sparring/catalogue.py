@@ -38,7 +38,7 @@ _REQUIRED = inspect.Parameter.empty
 def names(kind: str) -> dict[str, str]:
     """Every name of a kind, with the `module:Class` or the preset that it stands for."""
     added = metadata.entry_points(group=f"sparring.{_PLURALS[kind]}")
-    ours = CLASSES[kind] | {name: spec for name, (spec, _) in PRESETS.get(kind, {}).items()}
+    ours = CLASSES[kind] | {name: preset.spec for name, preset in PRESETS.get(kind, {}).items()}
     return ours | {point.name: point.value for point in added if point.name not in ours}
 
 
@@ -187,7 +187,7 @@ def _entry(kind: str, name: str) -> dict[str, Any]:
     handed_over = {"game": (), "scorer": ("game", "base")}.get(kind, ("game",))
     hidden, defaults = {*handed_over, *getattr(cls, "internal", ())}, _defaults(cls) | _made_defaults(cls) | preset
     parameters = {key: _plain(default) for key, default in defaults.items() if key not in hidden}
-    summary = PRESETS[kind][name][1] if preset else (inspect.getdoc(cls) or "").partition("\n")[0]
+    summary = PRESETS[kind][name].summary if preset else (inspect.getdoc(cls) or "").partition("\n")[0]
     return {"name": name, "summary": summary, "parameters": parameters}
 
 

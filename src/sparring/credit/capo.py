@@ -16,7 +16,8 @@ class CAPO(Wrapper):
 
         A = max(A, 0) while progress < switch
 
-    arXiv:2512.02580. Follows a summary of the paper; that the zeroed rows still count in the loss is our own.
+    Paper: arXiv:2512.02580.
+    Follows: a summary of the paper; that the zeroed rows still count in the loss is our own.
     """
 
     own_needs = ("progress",)

@@ -37,8 +37,11 @@ class EquilibriumFit:
         R_i = sum of w * term_i,  maximise the sum of log policy_w(a | s)
 
     policy_w is the logit quantal response equilibrium, and it is written into a `trainable-table`. An update is one
-    step of Fisher scoring, which also gives standard errors. Our own method. It needs a small `ArrayGame` that is
-    fully observed, has no chance after its start, and has `all_states()` and `reward_terms(states, actions)`.
+    step of Fisher scoring, which also gives standard errors. It needs a small `ArrayGame` that is fully observed, has
+    no chance after its start, and has `all_states()` and `reward_terms(states, actions)`.
+
+    Paper: none.
+    Follows: our own design.
 
     Attributes:
         gamma, rationality: The discount and the inverse temperature that the demonstrators are assumed to have.

@@ -39,6 +39,9 @@ class PolicyGradient:
 
         total = policy term + kl_coef * KL - entropy_coef * entropy
 
+    Paper: those of its estimator and its loss.
+    Follows: our own design for putting them together.
+
     Attributes:
         estimator: Gives the advantages, which are used as they are, with no second whitening.
         loss: The policy term, and how all three terms are summed.

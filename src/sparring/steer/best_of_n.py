@@ -21,6 +21,9 @@ class BestOfN(Steered):
 
     Of equals it takes the first. A try that fails or is invalid drops out.
 
+    Paper: none.
+    Follows: the textbook method.
+
     Attributes:
         n: The tries. With 1 it is its base.
     """

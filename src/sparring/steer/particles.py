@@ -41,7 +41,9 @@ class Particles(Searching):
         weights = softmax(gain in potential since the last resampling / kl_coef)
 
     V is the `values` of the `scorer`. Without a scorer nothing is resampled, which is best-of-n whole episodes.
-    arXiv:2606.05296. It follows the authors' code but for `accumulate`. `final = "weight"` is ours.
+
+    Paper: arXiv:2606.05296.
+    Follows: the authors' code but for `accumulate`. `final = "weight"` is ours.
 
     Attributes:
         n: The particles. With 1 it is its base.

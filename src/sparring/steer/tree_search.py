@@ -22,8 +22,11 @@ class TreeSearch(Searching):
 
     A new node is worth the reward so far plus the scorer's `values`, with all siblings in one call. `scores` hold only
     among siblings, so with a scorer that has no more, or with none, a node is worth the return of one rollout of the
-    base, and the scores decide between equals. arXiv:2602.02995. It is our own reading, as is the bonus, and the base
-    is not told of the branches that failed.
+    base, and the scores decide between equals.
+
+    Paper: arXiv:2602.02995.
+    Follows: our own reading of a summary of the paper. The bonus is ours, and the base is not told of the branches that
+    failed.
 
     Attributes:
         n: The tries of the base at each node.

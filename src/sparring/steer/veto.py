@@ -24,9 +24,12 @@ class Veto(Steered):
 
         sequential: Q_j - Q_(j-1) > threshold for each agent j in turn;  joint: Q_m - Q_0 > threshold
 
-    A language model is told what was rejected, with its score. ReAd, arXiv:2405.14314, in our own reading. The `scorer`
-    is a run of `read-critics`, and this policy must play all of that team. Any other `value-model` checks each agent
-    alone. A try that fails or is invalid drops out.
+    A language model is told what was rejected, with its score. The `scorer` is a run of `read-critics`, and this policy
+    must play all of that team. Any other `value-model` checks each agent alone. A try that fails or is invalid drops
+    out.
+
+    Paper: ReAd, arXiv:2405.14314.
+    Follows: our own reading of the abstract.
 
     Attributes:
         mode: `sequential` or `joint`.

@@ -23,11 +23,14 @@ _ACROSS, _INSIDE = 5.0, 2.0
 
 @dataclass(frozen=True, config=STRICT)
 class Active:
-    """Spends each match where it most reduces doubt about the top agents and their order. Our own method.
+    """Spends each match where it most reduces doubt about the top agents and their order.
 
     A Bradley-Terry fit gives each pair's gap a variance V, and z = gap / sqrt(V), or that of their own
     games if it is larger. The pair's risk is w exp(-z^2 / 2) / V, where w is 5 if it straddles the edge of the top,
     2 if both are inside, and else 0. The next match is the one whose result takes most off the sum of risk * V.
+
+    Paper: none.
+    Follows: our own design.
 
     Attributes:
         top: How many places matter.

@@ -6,7 +6,11 @@ from sparring.arena.schedules.tally import Tally
 
 
 class RoundRobin:
-    """Every pair equally often. The pair that has met least goes next, so a newcomer first catches up."""
+    """Every pair equally often. The pair that has met least goes next, so a newcomer first catches up.
+
+    Paper: none.
+    Follows: the textbook method.
+    """
 
     least_batch = 32
 

@@ -14,7 +14,8 @@ class UCB:
 
         bound = mean + exploration * (the span of all returns) * sqrt(ln(all counts) / its count)
 
-    Our reading of arXiv:2601.07651.
+    Paper: active evaluation, arXiv:2601.07651.
+    Follows: our own reading.
     """
 
     exploration: NonNegativeFloat = 2**0.5

@@ -5,7 +5,11 @@ from sparring.arena.schedules.tally import Tally
 
 
 class Uniform:
-    """Any pair, at random: the baseline of active evaluation (arXiv:2601.07651)."""
+    """Any pair, at random: the baseline for the others.
+
+    Paper: active evaluation, arXiv:2601.07651.
+    Follows: our own reading.
+    """
 
     def __call__(self, tally: Tally, seed: int) -> Iterator[tuple[int, int]]:
         pairs, draw = list(zip(*(side.tolist() for side in tally.pairs()), strict=True)), Random(seed)

@@ -19,8 +19,9 @@ class AGRAE(EpisodeFormula):
 
     p is the group's mean return and w the batch's.
 
-    arXiv:2602.05548. The variant `paper` has e = sqrt(1 - p). `code` follows the authors' code, in which
-    e = 1 - sqrt(p) and w counts each group once.
+    Paper: arXiv:2602.05548.
+    Follows: the paper, where e = sqrt(1 - p). The variant `code` follows the authors' code, in which e = 1 - sqrt(p)
+    and w counts each group once.
     """
 
     claims = (ORDER, CONSTANT)

@@ -17,7 +17,8 @@ class AAPO(Formula):
 
         A = z + clip(R - ref_return, low, high)
 
-    arXiv:2505.14264. Follows the authors' code, which we read but did not run.
+    Paper: arXiv:2505.14264.
+    Follows: the authors' code, which we read but did not run.
     """
 
     claims = (ORDER,)

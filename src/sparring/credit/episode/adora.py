@@ -17,7 +17,8 @@ class ADORA(EpisodeFormula):
 
     A success has R > `success_above`. Failures of `length_cap` tokens or more are not counted.
 
-    Follows the authors' code (ShadeCloak/ADORA).
+    Paper: arXiv:2602.10019.
+    Follows: the authors' code (ShadeCloak/ADORA) of March 2025, which is older than the paper.
     """
 
     claims = (ORDER, CONSTANT)

@@ -23,7 +23,8 @@ class CANON(EpisodeFormula):
     A half's weight w is `alpha` if it is the longer half, or the one of lower entropy, and otherwise 1. Ties in the
     metric are settled by row order.
 
-    arXiv:2509.23962. Follows the authors' code, but does not divide by the longest reply.
+    Paper: arXiv:2509.23962.
+    Follows: the authors' code, but does not divide by the longest reply.
     """
 
     metric: Literal["length", "entropy"] = "length"

@@ -20,7 +20,8 @@ class GRPO(Formula):
 
     Mean and std (ddof 1) count each episode of a group and agent once, so it needs groups of two or more.
 
-    "DeepSeekMath", arXiv:2402.03300. Follows verl's and TRL's code; keeping seats apart is our own.
+    Paper: "DeepSeekMath", arXiv:2402.03300.
+    Follows: verl's and TRL's code; keeping seats apart is our own.
 
     Attributes:
         scale: Whose std divides: the group's, the whole batch's, or none.

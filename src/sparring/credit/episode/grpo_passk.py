@@ -15,7 +15,10 @@ class GRPOPassK(EpisodeFormula):
 
         A = (best R - second best R) / (std(R) + eps)
 
-    A tie for the best gives nothing, and a group of one is an error. Follows verl's code.
+    A tie for the best gives nothing, and a group of one is an error.
+
+    Paper: arXiv:2503.19595.
+    Follows: verl's code.
     """
 
     scale: Scale = "group"

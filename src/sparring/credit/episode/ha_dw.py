@@ -19,7 +19,8 @@ class HADW(EpisodeFormula):
 
     C is the mean of the last `window` batches' mean returns, kept from call to call. The first batch uses its own.
 
-    arXiv:2601.08521. Follows the paper's simpler variant; the window and the first anchor are our own.
+    Paper: arXiv:2601.08521.
+    Follows: the paper's simpler variant; the window and the first anchor are our own.
     """
 
     weight: PositiveFloat = 1.3

@@ -15,7 +15,8 @@ class MAPO(EpisodeFormula):
 
     Returns must not be negative, and a group of one is an error.
 
-    arXiv:2509.18849. Follows the authors' code as we read it; it does not run as published.
+    Paper: arXiv:2509.18849.
+    Follows: the authors' code as we read it; it does not run as published.
     """
 
     claims = (ORDER, CONSTANT)

@@ -13,7 +13,8 @@ class OPO(EpisodeFormula):
 
         A = R - sum(L * R) / sum(L)
 
-    arXiv:2505.23585. Follows verl's code.
+    Paper: arXiv:2505.23585.
+    Follows: verl's code.
     """
 
     singleton: Singleton = "zero"

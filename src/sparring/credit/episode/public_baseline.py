@@ -18,7 +18,8 @@ class PublicBaseline(Formula):
 
     `teams` gives each agent's team. The agents that it leaves out form one team together.
 
-    "AdvEvo-MARL". Our own reading of the abstract.
+    Paper: "AdvEvo-MARL", arXiv:2510.01586.
+    Follows: our own reading of the abstract.
     """
 
     teams: dict[str, str | int] | None = None

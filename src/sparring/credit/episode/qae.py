@@ -16,8 +16,9 @@ class QAE(EpisodeFormula):
 
         A = (R - the group's k-quantile of R) / (std(R) + eps)
 
-    arXiv:2509.22611. `inverted-cdf` follows the paper. `linear` follows the authors' code, whose baseline can fall
-    between a failure and a success.
+    Paper: arXiv:2509.22611.
+    Follows: the paper with `inverted-cdf`, and with `linear` the authors' code, whose baseline can fall between a
+    failure and a success.
     """
 
     k: Annotated[float, Field(gt=0, lt=1)] = 0.4

@@ -13,7 +13,8 @@ class RAPO(EpisodeFormula):
 
         A = groups / groups with a signal * (R - mean(R)) / std(R),  with ddof 0
 
-    "Fathom-DeepResearch", arXiv:2509.24107. Follows the paper's advantage; its rules for sampling are left out.
+    Paper: "Fathom-DeepResearch", arXiv:2509.24107.
+    Follows: the paper's advantage; its rules for sampling are left out.
     """
 
     def scores(self, cohorts: Cohorts) -> Floats:

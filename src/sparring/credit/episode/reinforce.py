@@ -16,7 +16,10 @@ class Reinforce(Formula):
 
         A_t = G_t
 
-    It is unbiased at gamma 1, and noisy. Follows verl's code, with one position for each row.
+    It is unbiased at gamma 1, and noisy.
+
+    Paper: Williams 1992.
+    Follows: verl's code, with one position for each row.
 
     Attributes:
         gamma: Discount per decision of the agent.

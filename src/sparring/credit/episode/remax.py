@@ -15,7 +15,8 @@ class ReMax(Formula):
 
         A_t = G_t - greedy_return
 
-    arXiv:2310.10505. Follows verl's code.
+    Paper: arXiv:2310.10505.
+    Follows: verl's code.
     """
 
     claims = (ORDER,)

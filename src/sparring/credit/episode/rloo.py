@@ -12,7 +12,8 @@ class RLOO(EpisodeFormula):
 
         A = R - mean(the other R)
 
-    arXiv:2402.14740. Follows verl's code.
+    Paper: arXiv:2402.14740.
+    Follows: verl's code.
     """
 
     singleton: Singleton = "zero"

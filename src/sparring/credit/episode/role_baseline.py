@@ -19,7 +19,8 @@ class RoleBaseline(Formula):
 
     `b` starts at 0, and episodes are taken in table order.
 
-    "SPIRAL", arXiv:2506.24119. Follows the authors' code, but keeps rows whose advantage is 0.
+    Paper: "SPIRAL", arXiv:2506.24119.
+    Follows: the authors' code, but keeps rows whose advantage is 0.
 
     Attributes:
         decay: How much of the baseline survives each episode.

@@ -20,7 +20,8 @@ class Staged(EpisodeFormula):
     V is the share of successes (R > `success_above`) among the group's episodes with that `prefix`. If `baseline` is
     `optimistic` it is 1 when any succeeded, and if `pessimistic` when all did. Only you can give `prefix`.
 
-    "Tree-OPO". Follows a summary of the paper.
+    Paper: "Tree-OPO", arXiv:2509.09284.
+    Follows: a summary of the paper.
     """
 
     claims = (ORDER, CONSTANT)

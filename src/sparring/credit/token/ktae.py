@@ -25,7 +25,8 @@ class KTAE(Formula):
     F is exp(-2p) of Fisher's exact test, I the information gain, and D the direction, from how many successes and
     failures hold the id and how often. A success has R > `success_above`.
 
-    arXiv:2505.16826. Follows the authors' code, but runs Fisher's test in whole numbers.
+    Paper: arXiv:2505.16826.
+    Follows: the authors' code, but runs Fisher's test in whole numbers.
     """
 
     claims = (ORDER, CONSTANT)

@@ -26,7 +26,8 @@ class ProgressAdvantage(Formula):
     `progress_score` sums up an episode's A as `score` says. The method is for judging a trained policy: while the
     policy is its own reference, as at the start of a run, every A is 0.
 
-    arXiv:2606.26080. Follows the authors' code, which we read but did not run.
+    Paper: arXiv:2606.26080.
+    Follows: the authors' code, which we read but did not run.
     """
 
     claims = (ORDER, SHIFT)

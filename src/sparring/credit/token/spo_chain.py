@@ -23,7 +23,8 @@ class SPOChain(Formula):
     Of the tokens with a probability under `threshold`, every `interval`-th is cut at. The other tokens get 0, and
     `token_mask` keeps them out of the loss. For a policy without tokens, each decision is one.
 
-    "Segment Policy Optimization", arXiv:2505.23564. Follows the authors' code; the default of `rollouts` is our own.
+    Paper: "Segment Policy Optimization", arXiv:2505.23564.
+    Follows: the authors' code; the default of `rollouts` is our own.
     """
 
     claims = (ORDER,)

@@ -29,7 +29,8 @@ class SPOTree(Formula):
     out of the loss. In training each line forks into `width` before turns `interval`, 2 * `interval`, ..., `depth`
     times. With `scale` set to `group`, A is divided by the std among the parent's children.
 
-    "Segment Policy Optimization", arXiv:2505.23564. Follows the authors' code, but forks between turns.
+    Paper: "Segment Policy Optimization", arXiv:2505.23564.
+    Follows: the authors' code, but forks between turns.
     """
 
     width: Annotated[int, Field(ge=2)] = 2

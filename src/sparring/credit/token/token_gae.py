@@ -21,8 +21,9 @@ class TokenGAE(Formula):
 
     Observations are skipped, and cost no discount. It also gives `token_value_targets`.
 
-    The recursion follows verl's code. `length_alpha` and `target_lam` follow a summary of VAPO
-    (arXiv:2504.05118), and `finished_targets` is our own reading of T-PPO (arXiv:2506.15050).
+    Paper: arXiv:1506.02438; VAPO, arXiv:2504.05118; T-PPO, arXiv:2506.15050.
+    Follows: verl's code for the recursion, a summary of VAPO for `length_alpha` and `target_lam`, and our own reading
+    of T-PPO for `finished_targets`.
 
     Attributes:
         gamma, lam, whiten, bootstrap: As in GAE, per token.

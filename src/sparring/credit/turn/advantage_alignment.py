@@ -20,9 +20,12 @@ class AdvantageAlignment(Formula):
         a_t = G_t - mean(G_t over the group's other episodes),  W_t = sum over k < t of align_gamma^(t-k) a_k
         A_t = a_t + beta * align_gamma * W_t * a'_t
 
-    t counts rounds, or an agent's decisions where the table has no `round`, and a' is the other agent's a. Follows the
-    authors' code for language models (arXiv:2511.19405). If no group has two episodes, they are all one group. With
-    more agents a' is the sum of the others', which is our own reading. It is meant to differ from the policy gradient.
+    t counts rounds, or an agent's decisions where the table has no `round`, and a' is the other agent's a. If no group
+    has two episodes, they are all one group. It is meant to differ from the policy gradient.
+
+    Paper: arXiv:2406.14662, and for language models arXiv:2511.19405.
+    Follows: the authors' code for language models. With more agents a' is the sum of the others', which is our own
+    reading.
 
     Attributes:
         gamma: Discount per round.

@@ -26,7 +26,8 @@ class BiPACE(Formula):
 
     Without an `embedding` column, as for a table, equal observations form the clusters.
 
-    arXiv:2606.25556. Follows the paper's formula; there is no code, so the details of clustering are our own.
+    Paper: arXiv:2606.25556.
+    Follows: the paper's formula; there is no code, so the details of clustering are our own.
 
     Attributes:
         radius: A row joins the nearest centroid whose cosine distance is at most this.

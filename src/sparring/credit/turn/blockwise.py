@@ -21,7 +21,8 @@ class Blockwise(Formula):
     `stratum` is an outcome of the earlier blocks, such as whether the answer was right; only you can give it. The
     other baselines are the mean at this t over the `group` or the `batch`, and `none`.
 
-    Follows the paper on blockwise advantage estimation.
+    Paper: arXiv:2602.10231.
+    Follows: the paper.
     """
 
     claims = (ORDER,)

@@ -22,7 +22,8 @@ class DAE(Formula):
     gives the columns `luck` and `fitted_value`. With `luck` off, L is 0, which is right only on-policy or where
     nothing is random.
 
-    Off-policy direct advantage estimation. The identity is standard; the fit is our own reading of the abstract.
+    Paper: off-policy direct advantage estimation, "Skill or Luck?", arXiv:2402.12874.
+    Follows: our own reading of the abstract for the fit. The identity is standard.
     """
 
     gamma: Fraction = 1.0

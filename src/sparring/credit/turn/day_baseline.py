@@ -18,7 +18,8 @@ class DayBaseline(Formula):
 
     Mean and std (ddof 0) take every t-th decision of an agent in a game, whatever its seat or group.
 
-    "Agent Bazaar", arXiv:2605.17698, which calls it REINFORCE++. Follows the authors' code.
+    Paper: "Agent Bazaar", arXiv:2605.17698, which calls it REINFORCE++.
+    Follows: the authors' code.
 
     Attributes:
         clip: The largest size of an advantage.

@@ -25,7 +25,8 @@ class GAE(Formula):
     It also gives `value_target`, which is A + V before any whitening. After a truncated episode, V is the column
     `next_value`, the `last` value, or `zero`, as `bootstrap` says.
 
-    arXiv:1506.02438. Follows verl's code, which always whitens and never bootstraps.
+    Paper: arXiv:1506.02438.
+    Follows: verl's code, which always whitens and never bootstraps.
     """
 
     claims = (ORDER,)

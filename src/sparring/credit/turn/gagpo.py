@@ -20,7 +20,8 @@ class GAGPO(Formula):
 
     With `scale` set to `group`, A is then divided by its std.
 
-    arXiv:2605.13217. Our own reading of the abstract, which agrees with one public implementation.
+    Paper: arXiv:2605.13217.
+    Follows: our own reading of the abstract, which agrees with one public implementation.
     """
 
     gamma: Fraction = 0.95

@@ -25,7 +25,8 @@ class GiGPO(Formula):
 
     The observation must be the bare state, with no history or counter, or nothing ever matches.
 
-    arXiv:2505.10978. Follows the authors' code, without its penalty for invalid moves.
+    Paper: arXiv:2505.10978.
+    Follows: the authors' code, without its penalty for invalid moves.
 
     Attributes:
         gamma: Discount per decision of the agent.

@@ -18,7 +18,8 @@ class HAE(Formula):
     on `value_high` from segment to segment, and `switch_advantage` is the rest of the segment less `value_switch`.
     Only you can give `switch` and the three values.
 
-    "HiPER", arXiv:2602.16165. Follows the authors' code, without its penalties and whitening.
+    Paper: "HiPER", arXiv:2602.16165.
+    Follows: the authors' code, without its penalties and whitening.
     """
 
     claims = (ORDER,)

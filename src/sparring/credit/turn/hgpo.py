@@ -20,7 +20,8 @@ class HGPO(Formula):
         a_h = G_t - mean(G over the group's rows with the same last h + 1 observations)
         A_t = the mean of the a_h that are not 0, with weights (h + 2)^alpha
 
-    arXiv:2602.22817. Follows the authors' code, whose weights are one step above the paper's.
+    Paper: arXiv:2602.22817.
+    Follows: the authors' code, whose weights are one step above the paper's.
 
     Attributes:
         gamma: Discount per decision of the agent.

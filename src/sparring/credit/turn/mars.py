@@ -16,8 +16,8 @@ class MARS(Formula):
 
     Rows are pooled by `game` where that column exists, else by `group`. Each row counts once.
 
-    "MARS" (later "MARSHAL"), arXiv:2510.15414. Follows the paper's order, sum and then centre; the
-    authors' released trainer centres first.
+    Paper: "MARS" (later "MARSHAL"), arXiv:2510.15414.
+    Follows: the paper's order, sum and then centre; the authors' released trainer centres first.
 
     Attributes:
         gamma: Discount per decision of the agent.

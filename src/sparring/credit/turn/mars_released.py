@@ -18,7 +18,8 @@ class MARSReleased(Formula):
     takes the mean of the seat's distinct values, 0 among them, and whitens over all tokens again. So a seat that
     earns on average is charged for each further turn. A row without `tokens` counts as one token.
 
-    arXiv:2510.15414. Follows the authors' code, but values within 1e-9 count as one.
+    Paper: arXiv:2510.15414.
+    Follows: the authors' code, but values within 1e-9 count as one.
     """
 
     claims = (ORDER,)

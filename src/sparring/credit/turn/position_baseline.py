@@ -18,7 +18,8 @@ class PositionBaseline(Formula):
 
         A_t = G_t - mean(G_t over the episodes that reach step t)
 
-    "ProRL", arXiv:2605.28293. Follows the authors' code; taking `mean` and `std` from the batch is our own.
+    Paper: "ProRL", arXiv:2605.28293.
+    Follows: the authors' code; taking `mean` and `std` from the batch is our own.
 
     Attributes:
         gamma: Discount per decision of the agent.

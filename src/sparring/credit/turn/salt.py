@@ -21,7 +21,8 @@ class SALT(Wrapper):
 
     A state is the last `history` pairs of action and observation.
 
-    arXiv:2510.20022. Our own reading of the abstract.
+    Paper: arXiv:2510.20022.
+    Follows: our own reading of the abstract.
     """
 
     own_needs = ("observation", "action")

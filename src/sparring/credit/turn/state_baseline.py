@@ -17,8 +17,11 @@ class StateBaseline(Formula):
 
         A_t = G_t - mean(G over the rows of other episodes with this game, agent and observation)
 
-    With no such row the baseline is the agent's mean over other episodes, and then 0. Leaving the row's
-    own episode out keeps the baseline independent of the action that it judges. Our own method.
+    With no such row the baseline is the agent's mean over other episodes, and then 0. Leaving the row's own episode out
+    keeps the baseline independent of the action that it judges.
+
+    Paper: none.
+    Follows: our own design.
 
     Attributes:
         gamma: Discount per decision of the agent.

@@ -22,7 +22,8 @@ class StraTA(Formula):
     among those scores is `strategy_advantage`, and goes to the rows that are marked `writes_strategy`. Only you can
     give these three columns; the two marks may be left out.
 
-    arXiv:2605.06642. Follows a summary of the paper; the numbers and the normalisation are our own.
+    Paper: arXiv:2605.06642.
+    Follows: a summary of the paper; the numbers and the normalisation are our own.
     """
 
     top: Annotated[float, Field(gt=0, le=1)] = 0.5

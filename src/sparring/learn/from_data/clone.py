@@ -14,8 +14,11 @@ class Clone(FromData):
 
         loss = mean of -logprob + l2 * sum(weights^2)
 
-    The mean is over decisions, or over the tokens at which a language model has a say. An example is one row.
-    Rewards are not read, and invalid moves are left out. The textbook method.
+    The mean is over decisions, or over the tokens at which a language model has a say. An example is one row. Rewards
+    are not read, and invalid moves are left out.
+
+    Paper: none.
+    Follows: the textbook method.
     """
 
     def read(self, steps: Steps, lesson: Lesson) -> int:

@@ -14,9 +14,11 @@ class InverseSoftQ(SoftQ):
 
         r_t = v_t + logprob_t - gamma * v_(t+1),  loss = mean of (-logprob_t + penalty_coef * r_t^2)
 
-    v is the logsumexp of the logits, and 0 after termination. A truncated episode goes on with the v of its next
-    state, and has no penalty there if that is not known. The data's own rewards are not read. arXiv:2409.01369; the
-    loss is our own reconstruction from its abstract.
+    v is the logsumexp of the logits, and 0 after termination. A truncated episode goes on with the v of its next state,
+    and has no penalty there if that is not known. The data's own rewards are not read.
+
+    Paper: arXiv:2409.01369.
+    Follows: our own reading of the abstract, from which the loss is reconstructed.
 
     Attributes:
         penalty_coef: The weight of the penalty. 0 is cloning.

@@ -21,9 +21,12 @@ class ShiQ(SoftQ):
               - kl_coef * (v_t - ref_v_t)
         loss = mean of e_t^2
 
-    v is the logsumexp of the logits, and the reference is the policy that training started from. After truncation
-    the sum goes on with kl_coef * (v - ref_v) of the next state. Without chance, the minimum is the reference tilted by
-    exp(return / kl_coef). arXiv:2505.11081; the formula is our own derivation from its abstract.
+    v is the logsumexp of the logits, and the reference is the policy that training started from. After truncation the
+    sum goes on with kl_coef * (v - ref_v) of the next state. Without chance, the minimum is the reference tilted by
+    exp(return / kl_coef).
+
+    Paper: arXiv:2505.11081.
+    Follows: our own reading of the abstract, from which the formula is derived.
 
     Attributes:
         kl_coef: The weight of the KL divergence from the reference.

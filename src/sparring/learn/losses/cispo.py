@@ -12,7 +12,8 @@ class CISPO(Loss):
 
         -stop_gradient(clip(r, 1 - clip_low, 1 + clip_high)) * A * logprob
 
-    arXiv:2506.13585. Follows verl's code, with TRL's defaults.
+    Paper: arXiv:2506.13585.
+    Follows: verl's code, with TRL's defaults.
     """
 
     clip_low: NonNegativeFloat = 1.0

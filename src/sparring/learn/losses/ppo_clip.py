@@ -16,7 +16,8 @@ class PPOClip(Loss):
 
         max(-A * r, -A * clip(r, 1 - clip_low, 1 + clip_high)),  r = exp(logprob - old_logprob)
 
-    arXiv:1707.06347. Follows verl's code, but dual clip is off unless it is set.
+    Paper: arXiv:1707.06347.
+    Follows: verl's code, but dual clip is off unless it is set.
 
     Attributes:
         clip_low, clip_high: How far the ratio may fall and rise.

@@ -9,7 +9,8 @@ from sparring.learn.losses.loss import Loss, Positions
 class Reinforce(Loss):
     """The plain policy gradient, -A * logprob.
 
-    Follows verl's code.
+    Paper: Williams 1992.
+    Follows: verl's code.
     """
 
     def __call__(self, positions: Positions) -> tuple[Tensor, dict[str, Tensor]]:

@@ -14,7 +14,8 @@ class SAO(Loss):
 
     r is against the sampler, so `learner.importance` must stay off.
 
-    arXiv:2607.07508. Follows a summary of the paper; the stopped gradient is our own reading.
+    Paper: arXiv:2607.07508.
+    Follows: a summary of the paper; the stopped gradient is our own reading.
     """
 
     corrects_sampler = True

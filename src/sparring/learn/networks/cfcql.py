@@ -21,8 +21,11 @@ class CFCQL(MixedQ):
         loss = (Q - y)^2 / 2 + penalty_coef * (sum_i w_i * logsumexp_b c_i(b) - Q)
         w = softmax_i(focus * KL(softmax(c_i), a clone of agent i))
 
-    c_i(b) is Q with agent i's logged move replaced by b. arXiv:2309.12696. The penalty follows the authors' code.
-    The rest is our `qmix`, so y spans `n_step` ticks in place of their TD(0.6). The clone is trained alongside.
+    c_i(b) is Q with agent i's logged move replaced by b. The clone is trained alongside.
+
+    Paper: arXiv:2309.12696.
+    Follows: the authors' code for the penalty. The rest is our `qmix`, so y spans `n_step` ticks in place of their
+    TD(0.6).
 
     Attributes:
         penalty_coef: The weight of the penalty, on the scale of the rewards. 0 is plain QMIX, and a large one clones.

@@ -23,7 +23,10 @@ class FQL(OffPolicy):
         actor: imitation_coef * (mu(s, e) - where the flow takes e)^2 - Q(s, mu(s, e))
 
     e is standard normal, t is uniform, and Q is the mean of two critics with layer norm. The flow clones the log, and
-    mu is a `flow-network`. arXiv:2502.02538. Follows its authors' code.
+    mu is a `flow-network`.
+
+    Paper: arXiv:2502.02538.
+    Follows: the authors' code.
 
     Attributes:
         imitation_coef: How closely the policy keeps to the log. It goes with the scale of the rewards.

@@ -23,9 +23,12 @@ class HASAC(SAC):
         y = r + gamma * (E Q_target(s', a') + alpha * sum_i H_i(s')),  agent i: -(E Q(s, a) + alpha * H_i(s))
 
     The two critics read the state and all agents' moves, and r is the agents' mean reward. The order is drawn for each
-    step, and an agent answers the new policies of those before it. arXiv:2306.10715; that follows the authors' code.
-    The rest is our `sac`, with its settings and defaults: one temperature serves all agents, and an agent's own
-    listed moves are summed over exactly, while the others' are drawn. With one agent it is `sac`.
+    step, and an agent answers the new policies of those before it.
+
+    Paper: arXiv:2306.10715.
+    Follows: the authors' code for that. The rest is our `sac`, with its settings and defaults: one temperature serves
+    all agents, and an agent's own listed moves are summed over exactly, while the others' are drawn. With one agent it
+    is `sac`.
     """
 
     team: ClassVar = True

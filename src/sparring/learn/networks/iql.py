@@ -22,8 +22,9 @@ class IQL(OffPolicy):
         u = min Q_target(s, a) - V(s),  V: |expectile - [u < 0]| * u^2,  critics: (Q - r - gamma * V(s'))^2,
         actor: -min(exp(beta * u), max_weight) * log pi(a | s)
 
-    arXiv:2110.06169. The losses follow its authors' code, and the last five settings that of RIQL
-    (arXiv:2310.12955), without its clamp on the targets. Over a box the policy is our squashed normal.
+    Paper: arXiv:2110.06169; RIQL, arXiv:2310.12955.
+    Follows: the authors' code: IQL's for the losses, and RIQL's for the last five settings, without its clamp on the
+    targets. Over a box the policy is our squashed normal.
 
     Attributes:
         expectile: 0.5 values the log's own play. Towards 1, V is that of the best logged move.

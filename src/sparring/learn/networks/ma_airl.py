@@ -19,8 +19,11 @@ class MAAIRL(Inverse):
         f = g(s, a) + gamma * h(s') - h(s),  the logit of "demonstrated" = f - log policy(a | s)
         policy = softmax Q,  loss of Q: (Q(s, a) - f - gamma * logsumexp Q_target(s'))^2 / 2
 
-    g is the reward. arXiv:1907.13220. The discriminator follows the authors' code. Soft Q-learning in place of their
-    actor-critic is our choice, and so is h = 0 after termination.
+    g is the reward.
+
+    Paper: arXiv:1907.13220.
+    Follows: the authors' code for the discriminator. Soft Q-learning in place of their actor-critic is our choice, and
+    so is h = 0 after termination.
 
     Attributes:
         buffer: Keep it to about one update's rows. Against old play the discriminator diverges.

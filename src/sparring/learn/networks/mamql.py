@@ -21,9 +21,12 @@ class MAMQL(Inverse):
         loss = -mean_expert r + mean_value_on w + chi2 * mean_chi2_on r^2
         reward model: mean (R(s, a) - r)^2 + reward_penalty * mean R(s, a)^2
 
-    arXiv:2503.04679. The loss follows the authors' code, in which it is IQ-Learn for each agent on shared play.
-    Their settings leave it without a lower bound, so the defaults are IQ-Learn's. The reward model is our reading.
-    It is given only the agent's own move: over joint moves the loss is least where the others' make no difference.
+    The reward model is given only the agent's own move: over joint moves the loss is least where the others' make no
+    difference.
+
+    Paper: arXiv:2503.04679.
+    Follows: the authors' code for the loss, in which it is IQ-Learn for each agent on shared play. Their settings leave
+    it without a lower bound, so the defaults are IQ-Learn's. The reward model is our own reading.
 
     Attributes:
         value_on, chi2_on: The rows that each term is averaged over: `expert`, `rollout` or `both`. If both are

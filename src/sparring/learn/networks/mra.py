@@ -33,8 +33,11 @@ class MRA(OffPolicy):
         policy, with g fixed: -(E Q_i + alpha * H_i)
         graph: -I(g; a | o)      p and a classifier: -E log P(game | o, g)
 
-    Sums over an agent's own moves and over the latents are exact. An update visits each game in turn, with a buffer
-    for each. arXiv:2108.12988, by our reading: docs/varying-teams.md lists where it leaves the authors' code.
+    Sums over an agent's own moves and over the latents are exact. An update visits each game in turn, with a buffer for
+    each.
+
+    Paper: arXiv:2108.12988.
+    Follows: our own reading. The guide "Teams that vary" lists where it leaves the authors' code.
 
     Attributes:
         gradient_steps: Of the critics and the policy, in each visit to a game. The graph then takes one.

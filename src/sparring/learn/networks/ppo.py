@@ -23,7 +23,10 @@ class PPO(NetworkLearner):
 
         max(-A * r, -A * clip(r, 1 - clip, 1 + clip)) + value_coef * (V - target)^2 / 2 - entropy_coef * entropy
 
-    Advantages are standardised over the whole batch. arXiv:1707.06347; our reading of the paper.
+    Advantages are standardised over the whole batch.
+
+    Paper: arXiv:1707.06347.
+    Follows: our own reading of the paper.
 
     Attributes:
         epochs: Passes over each batch.

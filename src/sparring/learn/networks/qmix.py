@@ -59,8 +59,10 @@ class QMIX(MixedQ):
         Q = elu(q |W1| + b1) |w2| + v,  y = r + gamma * Q_target(s', each agent's best move),  loss: (Q - y)^2
 
     q holds the agents' values, networks make W1, b1, w2 and v from the state, and r is the agents' mean reward.
-    arXiv:1803.11485. The mixer and the loss follow the authors' code. Unlike there, the agents are feed-forward and
-    remember nothing, batches are ticks and not episodes, the optimiser is Adam, and targets follow at every step.
+
+    Paper: arXiv:1803.11485.
+    Follows: the authors' code for the mixer and the loss. Unlike there, the agents are feed-forward and remember
+    nothing, batches are ticks and not episodes, the optimiser is Adam, and targets follow at every step.
 
     Attributes:
         mixer: `monotone`, or `sum` for VDN.

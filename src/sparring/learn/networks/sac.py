@@ -21,9 +21,12 @@ class SAC(OffPolicy):
 
         y = r + gamma * (E Q_target(s', a') + alpha * H(s')),  critics: (Q - y)^2,  actor: -(E Q(s, a) + alpha * H(s))
 
-    Over listed moves the means are exact sums. arXiv:1812.05905, by our reading; the switches of SD-SAC follow its
-    authors' code. Any `data` is replayed along with the buffer. The last three settings are for going on from a
-    trained policy, by our reading of PORL (arXiv:2505.16856).
+    Over listed moves the means are exact sums. Any `data` is replayed along with the buffer. The last three settings
+    are for going on from a trained policy.
+
+    Paper: arXiv:1812.05905.
+    Follows: our own reading of the paper, and of PORL (arXiv:2505.16856) for those three. The switches of SD-SAC follow
+    its authors' code.
 
     Attributes:
         entropy_coef: alpha, the temperature, or where its tuning starts.

@@ -23,9 +23,11 @@ class DigiQ(Regressing):
 
         loss = (Q(s, a) - r - gamma * V'(s'))^2 + (V(s) - Q'(s, a))^2,  Q' and V' are slow copies
 
-    Digi-Q's critic, arXiv:2502.15760. It follows the authors' code, whose two pairs of Q and V are the scorer's
-    `heads`. Unlike there, V'(s') counts after a truncation, the features are not tuned first, and a head's Q and V
-    share their weights. A truncated row that does not say what came next is left out.
+    A truncated row that does not say what came next is left out.
+
+    Paper: Digi-Q's critic, arXiv:2502.15760.
+    Follows: the authors' code, whose two pairs of Q and V are the scorer's `heads`. Unlike there, V'(s') counts after a
+    truncation, the features are not tuned first, and a head's Q and V share their weights.
 
     Attributes:
         gamma: The discount for each of the agent's own decisions.

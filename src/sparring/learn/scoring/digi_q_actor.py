@@ -27,7 +27,8 @@ class DigiQActor(FromData):
 
         loss = -mean of [Q(s, best) - V(s) > threshold] * log policy(best | s)
 
-    Digi-Q's actor, arXiv:2502.15760. It follows the authors' code: the candidates are drawn once, before training.
+    Paper: Digi-Q's actor, arXiv:2502.15760.
+    Follows: the authors' code: the candidates are drawn once, before training.
 
     Attributes:
         teacher: A steered policy, such as a run of `digi-q`. Its base proposes, and its scorer gives Q and V.

@@ -11,8 +11,10 @@ class MCValue(Regressing):
 
         loss = mean of (V(s) - G)^2 and (Q(s, a) - G)^2,  G = r + gamma * r' + ...
 
-    V is the learned value of Agentic Monte Carlo (arXiv:2606.05296), as in the authors' code. Q is our addition, so
-    that the same scorer ranks moves. A truncated episode counts with the reward that it got.
+    A truncated episode counts with the reward that it got.
+
+    Paper: Agentic Monte Carlo, arXiv:2606.05296.
+    Follows: the authors' code for V. Q is our addition, so that the same scorer ranks moves.
 
     Attributes:
         gamma: The discount for each of the agent's own decisions.

@@ -20,8 +20,9 @@ class QLASS(TreeLearner):
 
         Q(node) = reward + gamma * max of Q(child),  label = (Q - min Q) / (max Q - min Q) within the tree
 
-    arXiv:2502.02584. It follows the authors' code, but a tree has no expert's episode, and any step may pay. The
-    maximum is too hopeful under chance or an opponent. V is the mean label, so it is no return.
+    Paper: arXiv:2502.02584.
+    Follows: the authors' code, but a tree has no expert's episode, and any step may pay. The maximum is too hopeful
+    under chance or an opponent. V is the mean label, so it is no return.
 
     Attributes:
         width: The children of a node that is expanded. Each is rolled out, and the rollout stays in the tree.

@@ -19,8 +19,10 @@ class ReAdCritics(Regressing):
 
         Q_j(s, a_1 .. a_j) -> the discounted return, for j = 0 .. m;  A_j = Q_j - Q_(j-1)
 
-    s is the views of all m agents that move at once. Their advantages add up to the joint one, Q_m - Q_0, in any
-    order. ReAd, arXiv:2405.14314. The formulas are our own reading.
+    s is the views of all m agents that move at once. Their advantages add up to the joint one, Q_m - Q_0, in any order.
+
+    Paper: ReAd, arXiv:2405.14314.
+    Follows: our own reading of the abstract.
 
     Attributes:
         gamma: The discount for each of an agent's own decisions.

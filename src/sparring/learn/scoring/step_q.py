@@ -24,8 +24,10 @@ class StepQ(TreeLearner):
         loss = -log sigmoid(Q(s, better) - Q(s, worse))
 
     A node's value is the mean return of the rollouts through it. A pair is the best and the worst child of a node.
-    arXiv:2409.09345. It follows the paper where the authors' code departs from it: UCT is the textbook's, and a child
-    that was never visited is in no pair. Unlike there, a move that ends the episode counts as visited.
+
+    Paper: arXiv:2409.09345.
+    Follows: the paper where the authors' code departs from it: UCT is the textbook's, and a child that was never
+    visited is in no pair. Unlike there, a move that ends the episode counts as visited.
 
     Attributes:
         iterations: Rollouts in each tree.

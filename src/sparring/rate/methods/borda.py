@@ -7,7 +7,8 @@ from sparring.rate.method import Ratings
 class Borda:
     """One point for each agent that is placed lower in each vote.
 
-    Follows OpenSpiel's code. A tie gives each side half a point, which is our own rule in every voting method.
+    Paper: "Evaluating Agents using Social Choice Theory", arXiv:2312.03121.
+    Follows: OpenSpiel's code. A tie gives each side half a point, which is our own rule in every voting method.
     """
 
     def __call__(self, evidence: Evidence) -> Ratings:

@@ -21,9 +21,11 @@ class BradleyTerry:
 
         P(a beats b) = sigmoid(theta_a - theta_b),  rating = 1000 + 173.7 theta
 
-    It maximises the log-likelihood less l2 * sum(theta^2), and a draw is half a win. The fit follows evalica's and
-    choix's code. With l2 = 0 and no clusters the intervals are those of arena-rank's code; otherwise they have our
-    corrections for small samples.
+    It maximises the log-likelihood less l2 * sum(theta^2), and a draw is half a win.
+
+    Paper: Bradley and Terry 1952.
+    Follows: evalica's and choix's code for the fit. With l2 = 0 and no clusters the intervals are those of arena-rank's
+    code; otherwise they have our corrections for small samples.
 
     Attributes:
         l2: The prior, which keeps an unbeaten agent finite. 0.01 is a normal one with a std of 1,228 points.

@@ -7,7 +7,8 @@ from sparring.rate.method import Ratings
 class Copeland:
     """One point for each agent that is beaten head to head, and half for a tie or for one that was never met.
 
-    Follows OpenSpiel's code.
+    Paper: "Evaluating Agents using Social Choice Theory", arXiv:2312.03121.
+    Follows: OpenSpiel's code.
     """
 
     def __call__(self, evidence: Evidence) -> Ratings:

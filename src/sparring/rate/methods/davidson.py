@@ -22,7 +22,8 @@ class Davidson:
 
         P(win) : P(draw) : P(loss) = exp(d) : 2 nu : exp(-d),  d = (theta_a - theta_b) / 2
 
-    Follows evalica's code (`newman`). The intervals are ours.
+    Paper: Davidson 1970.
+    Follows: evalica's code (`newman`). The intervals are ours.
 
     Attributes:
         l2: A prior as in `bradley-terry`. By default there is none, or 0.01 where the fit is not finite without.

@@ -11,7 +11,10 @@ from sparring.rate.methods.bradley_terry import check_finite, strengths
 class EloBatch:
     """Bradley-Terry after every agent gets `smoothing` of a win against every other, met or not. The lowest rates 0.
 
-    Follows OpenSpiel's code, run to convergence. This prior grows with the number of agents.
+    This prior grows with the number of agents.
+
+    Paper: active evaluation, arXiv:2601.07651.
+    Follows: OpenSpiel's code, run to convergence.
     """
 
     smoothing: NonNegativeFloat = 0.01

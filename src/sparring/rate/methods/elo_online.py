@@ -20,7 +20,8 @@ class EloOnline:
 
         r_a += k (s - E),  r_b -= k (s - E),  E = 1 / (1 + 10^((r_b - r_a) / 400))
 
-    Follows evalica's code, but a row with a count is that many matches in a row.
+    Paper: Elo 1978.
+    Follows: evalica's code, but a row with a count is that many matches in a row.
     """
 
     k: PositiveFloat = 4.0

@@ -14,8 +14,11 @@ from sparring.tables.table import Floats
 class Kemeny:
     """The order that agrees with the most preferences between two agents. Of equal ones, the first by name.
 
-    It gives OpenSpiel's answer, by a dynamic programme over subsets. Agents that beat all the rest head to head are
-    split off first, so only those that cycles or ties bind together count towards the limit.
+    Agents that beat all the rest head to head are split off first, so only those that cycles or ties bind together
+    count towards the limit.
+
+    Paper: "Evaluating Agents using Social Choice Theory", arXiv:2312.03121.
+    Follows: OpenSpiel's code in its answer, which we find by a dynamic programme over subsets.
 
     Attributes:
         max_ordered: Each one more doubles the time and the memory.

@@ -11,7 +11,8 @@ from sparring.rate.method import Ratings
 class MaximalLottery:
     """A lottery over the agents that no agent beats on average. A clone changes nobody else's chance.
 
-    Follows OpenSpiel's code (arXiv:2312.03121). Where there are several, we take the one with the most entropy.
+    Paper: "Evaluating Agents using Social Choice Theory", arXiv:2312.03121.
+    Follows: OpenSpiel's code. Where there are several, we take the one with the most entropy.
 
     Attributes:
         iterative: Take the lottery's agents off as the top level, and go on with the rest. An agent's rating is its

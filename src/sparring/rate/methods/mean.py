@@ -16,6 +16,9 @@ class Mean:
 
     The 95% interval is Wilson's for wins, draws and losses, and otherwise Student's over the tasks.
 
+    Paper: none.
+    Follows: the textbook method.
+
     Attributes:
         normalize: First scale each task to [0, 1] over the agents, so that no task's units swamp the others.
     """

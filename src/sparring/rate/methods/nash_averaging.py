@@ -10,7 +10,10 @@ class NashAveraging:
 
         rating = A p,  A = (payoffs - their transpose) / 2,  p = the equilibrium of A with the most entropy
 
-    Follows OpenSpiel's code (arXiv:1806.02643). From matches, A is wins less losses for each game.
+    From matches, A is wins less losses for each game.
+
+    Paper: arXiv:1806.02643.
+    Follows: OpenSpiel's code.
     """
 
     def __call__(self, evidence: Evidence) -> Ratings:

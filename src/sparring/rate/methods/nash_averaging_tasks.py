@@ -11,8 +11,10 @@ class NashAveragingTasks:
     """The mean score on the hardest mixture of tasks. Entering a task twice changes no rating.
 
     Each task is scaled to [0, 1] over the agents. The agents maximise that score and the tasks minimise it, and the
-    mixture is the equilibrium with the most entropy. Follows OpenSpiel's code (arXiv:1806.02643), but a task on which
-    all agents score the same is left out.
+    mixture is the equilibrium with the most entropy.
+
+    Paper: arXiv:1806.02643.
+    Follows: OpenSpiel's code, but a task on which all agents score the same is left out.
     """
 
     def __call__(self, evidence: Evidence) -> Ratings:

@@ -7,7 +7,10 @@ from sparring.rate.method import Ratings, from_order
 class RankedPairs:
     """Lock in head-to-head wins from the widest margin down, and skip any that would close a cycle.
 
-    Follows OpenSpiel's code. Equal margins, and agents that nothing orders, go by name.
+    Equal margins, and agents that nothing orders, go by name.
+
+    Paper: "Evaluating Agents using Social Choice Theory", arXiv:2312.03121.
+    Follows: OpenSpiel's code.
     """
 
     def __call__(self, evidence: Evidence) -> Ratings:

@@ -21,8 +21,11 @@ class SoftCondorcet:
 
         loss = the mean over votes, of the sum over each a above b, of sigmoid((r_b - r_a) / temperature)
 
-    Follows OpenSpiel's code (arXiv:2411.00119), with the full batch. Ratings start midway between the bounds. Far from
-    convergence the order is Borda's, and with many agents a higher `learning_rate` is needed to get beyond that.
+    Ratings start midway between the bounds. Far from convergence the order is Borda's, and with many agents a higher
+    `learning_rate` is needed to get beyond that.
+
+    Paper: arXiv:2411.00119.
+    Follows: OpenSpiel's code, with the full batch.
 
     Attributes:
         online: Take one step after each match in turn, in place of `iterations` steps on all of them.

@@ -20,6 +20,9 @@ class ExactQ:
 
     It reads only the view: states that look the same are averaged by how often they come up.
 
+    Paper: none.
+    Follows: the textbook method.
+
     Attributes:
         policy: Plays the scored agent's seat. By default the base.
         others: Plays the other seats. By default the same.

@@ -31,8 +31,10 @@ class LogRatio:
 
         Q(s, a) = beta * (log model(a | s) - log reference(a | s))
 
-    It ranks the moves of one decision, and is no return. arXiv:2409.09345. It follows the paper, and not the authors'
-    code, which scores by another quantity than it trains. Only the move is scored, and not the reasoning before it.
+    It ranks the moves of one decision, and is no return. Only the move is scored, and not the reasoning before it.
+
+    Paper: arXiv:2409.09345.
+    Follows: the paper, and not the authors' code, which scores by another quantity than it trains.
 
     Attributes:
         model: `trainable-table`, `network` or `hf:NAME`. It need not be the policy that is steered.
@@ -98,7 +100,10 @@ class LogRatio:
 class ProgressAdvantage:
     """The same ratio for any run that has trained a policy, against its first checkpoint. It needs no more training.
 
-    As in progress-advantage:RUN. arXiv:2606.26080, with the sum over a move's tokens.
+    As in progress-advantage:RUN.
+
+    Paper: arXiv:2606.26080.
+    Follows: the authors' code, which we read but did not run, with the sum over a move's tokens.
     """
 
     by_move = True

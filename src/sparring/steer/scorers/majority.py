@@ -5,9 +5,12 @@ from sparring.steer.scorer import Ballot
 
 
 class Majority:
-    """The move that was proposed most often, as in self-consistency (arXiv:2203.11171). It knows nothing of reward.
+    """The move that was proposed most often. It knows nothing of reward.
 
     Free texts count as the same if they differ only in spaces and letter case.
+
+    Paper: self-consistency, arXiv:2203.11171.
+    Follows: our own reading, as a vote on each move.
     """
 
     def scores(self, ballots: Sequence[Ballot]) -> list[list[int]]:

@@ -22,8 +22,11 @@ class SoftSelfConsistency:
 
         mean: mean p_t,  min: min p_t,  product: exp(mean log p_t)
 
-    It sharpens a policy, and knows nothing of reward. arXiv:2402.13212. Follows the authors' code, without their
-    adaptive number of tries. Of a listed move, only the tokens at which there was a choice count.
+    It sharpens a policy, and knows nothing of reward. Of a listed move, only the tokens at which there was a choice
+    count.
+
+    Paper: arXiv:2402.13212.
+    Follows: the authors' code, without their adaptive number of tries.
 
     Attributes:
         model: Scores the bare moves, as an API needs. By default the base's own probabilities of its whole reply.

@@ -28,6 +28,9 @@ class ValueModel:
 
     `mc-value`, `qlass`, `digi-q` and `read-critics` train it.
 
+    Paper: those of the learners that train it.
+    Follows: our own design.
+
     Attributes:
         model: A `table` by observation, a `network` over features, or `hf:NAME` for a head on that frozen model.
         hidden: The widths of the hidden layers of a network or a head.
