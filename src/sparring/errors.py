@@ -77,6 +77,17 @@ def _leaf(name: str) -> str:
 
 
 @contextmanager
+def crashes_explained(opening: str) -> Iterator[None]:
+    """Turn a crash in a user's or a library's code into one line, which starts with these words."""
+    try:
+        yield
+    except SparringError:
+        raise
+    except Exception as error:
+        raise SparringError(f"{opening} {cause_of(error).rstrip('.')}.") from error
+
+
+@contextmanager
 def extras_explained() -> Iterator[None]:
     """Turn the import error of an optional dependency into the line that installs it."""
     try:

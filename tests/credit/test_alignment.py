@@ -41,8 +41,8 @@ def plain_loop(rows, weight, gamma=0.8):
     [
         ("beta=3, align_gamma=0.7", lambda past: 3 * 0.7 * sum(0.7 ** (len(past) - k) * x for k, x in enumerate(past))),
         ("beta=0", lambda past: 0),
-        ("form=mean, beta=3", lambda past: 3 * sum(past) / max(len(past), 1)),
-        ("form=cooperative", lambda past: 1),
+        ("variant=mean, beta=3", lambda past: 3 * sum(past) / max(len(past), 1)),
+        ("variant=cooperative", lambda past: 1),
     ],
 )
 def test_against_a_plain_loop(agents, settings, weight):

@@ -21,7 +21,10 @@ def test_tables(name):
     cases = reference_cases(f"credit/{name}")
     method = json.loads((ROOT.parent / f"shared/reference/credit/{name}.json").read_text())["method"]
     for case in cases:
-        got, expected = columns_of({"kind": method, **case["params"]}, case["steps"]), case["expected"]
+        settings = dict(case["params"])
+        if "bootstrap_truncated" in settings:
+            settings["bootstrap"] = "last" if settings.pop("bootstrap_truncated") else "zero"
+        got, expected = columns_of({"kind": method, **settings}, case["steps"]), case["expected"]
         if isinstance(expected[0], dict):
             for column in expected[0]:
                 assert_allclose(got[column], [row[column] for row in expected], atol=1e-5)

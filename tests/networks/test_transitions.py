@@ -6,7 +6,7 @@ from sparring import Steps
 from sparring.games.layout import Layout
 from sparring.learn.networks.adam import Adam
 from sparring.learn.networks.critics import Target
-from sparring.learn.networks.replay import Replay
+from sparring.learn.networks.replay import ReplayBuffer
 from sparring.learn.networks.transitions import Trajectories
 
 LAYOUT = Layout({"a": 1, "b": 1}, {"a": ("x", "y"), "b": ("x", "y")})
@@ -74,7 +74,7 @@ def test_a_teams_rows_are_put_side_by_side():
 
 
 def test_a_replay_buffer_keeps_the_latest():
-    rows, replay, kept = Trajectories(table(*[{}] * 40), LAYOUT, 0.5).usable(), Replay(7), []
+    rows, replay, kept = Trajectories(table(*[{}] * 40), LAYOUT, 0.5).usable(), ReplayBuffer(7), []
     for start, stop in [(0, 2), (2, 3), (3, 3), (3, 9), (9, 13), (13, 30), (30, 33)]:
         replay.add(rows.take(torch.arange(start, stop)))
         kept = [*kept, *range(start + 1, stop + 1)][-7:]

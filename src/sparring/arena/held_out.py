@@ -8,7 +8,7 @@ from math import isfinite
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sparring.arena.scores import Difference, Score, Scorer
+from sparring.arena.scores import Difference, Score, Scoreboard
 from sparring.errors import SparringError
 from sparring.games import Game, load_game
 from sparring.games.interface import name_of, on_split, players_of, scoring_of
@@ -109,13 +109,13 @@ def evaluate(
     steps = Steps.joined([filed(own.steps, name, place) for place, (name, own) in enumerate(played.items())])
     if out is not None:
         steps.write(out, force=force)
-    scorer = Scorer(results, len(seatings), repeats, scoring_of(game))
+    scoreboard = Scoreboard(results, len(seatings), repeats, scoring_of(game))
     notes = []
     if split is None and task_count(game):
         notes.append(f"{name_of(game)} has no test split, so these are the tasks that training sees.")
-    scores, joined = [scorer.score(name, pass_at) for name in results], Results.joined(list(results.values()))
+    scores, joined = [scoreboard.score(name, pass_at) for name in results], Results.joined(list(results.values()))
     return Evaluated(
-        name_of(game), split, tasks, repeats, pass_at, scores, scorer.differences(), unscored, notes, steps, joined
+        name_of(game), split, tasks, repeats, pass_at, scores, scoreboard.differences(), unscored, notes, steps, joined
     )
 
 

@@ -52,7 +52,7 @@ class Difference:
     verdict: str
 
 
-class Scorer:
+class Scoreboard:
     """`results` holds each policy's episodes. Their `group` is the task, which it plays from `seatings` seatings."""
 
     def __init__(self, results: Mapping[str, Results], seatings: int, repeats: int, scoring: Scoring) -> None:

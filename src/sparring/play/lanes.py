@@ -2,13 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sparring.errors import SparringError, cause_of
+from sparring.errors import SparringError, crashes_explained
 from sparring.games import Game, luck
 from sparring.games.interface import name_of
 from sparring.games.lanes import Lanes, Seen, Stepped
@@ -132,12 +132,6 @@ class Driver:
         while len(self._moves) > self._tick.max():
             self._moves.popleft()
 
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def _guarded(self) -> AbstractContextManager[None]:
         """Lanes share their arrays, so a crash cannot be put down to one episode."""
-        try:
-            yield
-        except SparringError:
-            raise
-        except Exception as error:
-            raise SparringError(f"{name_of(self._game)} crashed: {cause_of(error).rstrip('.')}.") from error
+        return crashes_explained(f"{name_of(self._game)} crashed:")

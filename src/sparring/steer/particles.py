@@ -24,7 +24,7 @@ class Particle(NamedTuple):
 
 
 @plain
-class Pool:
+class Swarm:
     search: Search
     particles: list[Particle]
 
@@ -72,20 +72,20 @@ class Particles(Searching):
 
     def search(self, searches: Sequence[Search]) -> None:
         self.plant(searches, self.n)
-        pools = [Pool(search, [*map(Particle, search.roots)]) for search in searches]
+        swarms = [Swarm(search, [*map(Particle, search.roots)]) for search in searches]
         adaptive = self.resample_at is None and self.scorer is not None
         for step in count(1) if adaptive else sorted({*(self.resample_at or ())}):
-            self._play(pools, step)
-            if not (going := [pool for pool in pools if pool.going]):
+            self._play(swarms, step)
+            if not (going := [swarm for swarm in swarms if swarm.going]):
                 break
-            potential = self.worth([(pool.search, x.node) for pool in going for x in pool.particles])
-            for pool in going:
-                seed = derive(pool.search.request.seed, "resample", step)
-                pool.particles = self.check(pool.particles, [potential[x.node] for x in pool.particles], seed)
-        self._play(pools, self.max_turns)
-        for pool in pools:
-            if pool.particles:
-                pool.search.take(self._final(pool))
+            potential = self.worth([(swarm.search, x.node) for swarm in going for x in swarm.particles])
+            for swarm in going:
+                seed = derive(swarm.search.request.seed, "resample", step)
+                swarm.particles = self.check(swarm.particles, [potential[x.node] for x in swarm.particles], seed)
+        self._play(swarms, self.max_turns)
+        for swarm in swarms:
+            if swarm.particles:
+                swarm.search.take(self._final(swarm))
 
     def check(self, particles: Sequence[Particle], potentials: Sequence[float], seed: int) -> list[Particle]:
         """The particles that go on from one check."""
@@ -95,28 +95,28 @@ class Particles(Searching):
             return [*particles] if self.accumulate else anew
         return Random(seed).choices(anew, chances, k=self.n)
 
-    def _play(self, pools: Sequence[Pool], moves: int) -> None:
+    def _play(self, swarms: Sequence[Swarm], moves: int) -> None:
         """Until each particle has made so many moves, or has ended. One that fails drops out."""
 
         def is_behind(particle: Particle) -> bool:
             return particle.moves < moves and not particle.node.ended
 
-        while behind := [x for pool in pools for x in pool.particles if is_behind(x)]:
+        while behind := [x for swarm in swarms for x in swarm.particles if is_behind(x)]:
             lines = iter(self.explorer.roll_out([x.node for x in behind], [moves - x.moves for x in behind]))
-            for pool in pools:
-                before, pool.particles = pool.particles, []
+            for swarm in swarms:
+                before, swarm.particles = swarm.particles, []
                 for x in before:
                     if not is_behind(x):
-                        pool.particles.append(x)
+                        swarm.particles.append(x)
                     elif (line := next(lines)) and (chain := x.node.follow(line)):
-                        pool.particles.append(Particle(chain[-1], x.moves + len(chain), x.since))
+                        swarm.particles.append(Particle(chain[-1], x.moves + len(chain), x.since))
 
-    def _final(self, pool: Pool) -> Node:
-        ends = [x.node for x in pool.particles]
+    def _final(self, swarm: Swarm) -> Node:
+        ends = [x.node for x in swarm.particles]
         if self.final == "reward":
             return max(ends, key=lambda end: (end.earned, end.line.outcome != "forfeit"))
-        chances = weights(pool.particles, [end.earned for end in ends], self.kl_coef)
-        return ends[pick(chances, pool.search.request.seed, "final")]
+        chances = weights(swarm.particles, [end.earned for end in ends], self.kl_coef)
+        return ends[pick(chances, swarm.search.request.seed, "final")]
 
 
 def weights(particles: Sequence[Particle], potentials: Sequence[float], kl_coef: float) -> list[float]:

@@ -15,20 +15,20 @@ from sparring.tables.table import Floats
 class AAPO(Formula):
     """GRPO plus a margin over the reference policy, which keeps a signal in constant groups.
 
-        A = z + clip(R - ref_return, low, high)
+        A = z + clip(R - ref_return, lower, upper)
 
     Paper: arXiv:2505.14264.
     Follows: the authors' code, which we read but did not run.
     """
 
     claims = (ORDER,)
-    low: float = -0.2
-    high: float = 0.28
+    lower: float = -0.2
+    upper: float = 0.28
     eps: PositiveFloat = 1e-4
 
     def __post_init__(self) -> None:
-        if self.low > self.high:
-            raise ValueError("low must not be above high")
+        if self.lower > self.upper:
+            raise ValueError("lower must not be above upper")
 
     @property
     def needs(self) -> Collection[str]:
@@ -37,4 +37,6 @@ class AAPO(Formula):
     def advantages(self, steps: Steps) -> Floats:
         cohorts = Cohorts(steps)
         margin = cohorts.returns[cohorts.trajectory] - steps["ref_return"]
-        return np.where(cohorts.alone, 0.0, cohorts.z(self.eps))[cohorts.trajectory] + margin.clip(self.low, self.high)
+        return np.where(cohorts.alone, 0.0, cohorts.z(self.eps))[cohorts.trajectory] + margin.clip(
+            self.lower, self.upper
+        )

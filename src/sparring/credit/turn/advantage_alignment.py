@@ -30,7 +30,7 @@ class AdvantageAlignment(Formula):
     Attributes:
         gamma: Discount per round.
         reward_scale: Divides the rewards. The second term is quadratic in them, so this acts like beta.
-        form: `mean` takes the mean of the earlier a_k for align_gamma * W_t, as the authors' code for small networks
+        variant: `mean` takes the mean of the earlier a_k for align_gamma * W_t, as the authors' code for small networks
             and any number of agents does (arXiv:2406.14662), but with no critic. `cooperative` is their control,
             A_t = a_t + a'_t.
     """
@@ -39,7 +39,7 @@ class AdvantageAlignment(Formula):
     beta: float = 0.5
     align_gamma: Fraction = 0.9
     reward_scale: PositiveFloat = 1.0
-    form: Literal["discounted", "mean", "cooperative"] = "discounted"
+    variant: Literal["discounted", "mean", "cooperative"] = "discounted"
 
     claims = (ORDER,)
 
@@ -61,9 +61,9 @@ class AdvantageAlignment(Formula):
         return (own + self._weight(own, rounds) * others)[cell]
 
     def _weight(self, own: Floats, rounds: Chain) -> Floats | float:
-        if self.form == "cooperative":
+        if self.variant == "cooperative":
             return 1.0
-        if self.form == "mean":
+        if self.variant == "mean":
             return self.beta * rounds.preceding(rounds.backwards().sums(own)) / np.maximum(rounds.index, 1)
         return self.beta * self.align_gamma**2 * rounds.preceding(rounds.backwards().sums(own, self.align_gamma))
 

@@ -1,4 +1,5 @@
 from collections.abc import Collection
+from typing import Literal
 
 import numpy as np
 from pydantic.dataclasses import dataclass
@@ -16,7 +17,8 @@ class HAE(Formula):
 
     A segment runs from one `switch` to the next. `advantage` is GAE on `value` within it, `subgoal_advantage` is GAE
     on `value_high` from segment to segment, and `switch_advantage` is the rest of the segment less `value_switch`.
-    Only you can give `switch` and the three values.
+    Only you can give `switch` and the three values. After a truncation they are the `last` ones or `zero`, as
+    `bootstrap` says.
 
     Paper: "HiPER", arXiv:2602.16165.
     Follows: the authors' code, without its penalties and whitening.
@@ -26,7 +28,7 @@ class HAE(Formula):
     gamma: Fraction = 1.0
     lam_low: Fraction = 1.0
     lam_high: Fraction = 0.95
-    bootstrap_truncated: bool = False
+    bootstrap: Literal["last", "zero"] = "zero"
 
     @property
     def needs(self) -> Collection[str]:
@@ -37,7 +39,7 @@ class HAE(Formula):
         reward, value, high = steps["reward"], steps["value"], steps["value_high"]
         starts = steps.flag("switch") | (chain.index == 0)
         ends = chain.following(starts, True)
-        cut = steps.cut_off() & self.bootstrap_truncated
+        cut = steps.cut_off() & (self.bootstrap == "last")
         after = np.where(ends, chain.following(high, cut * value), chain.following(value))
         beyond = ends * chain.following(high, cut * chain.carry(high, starts))
         rest = chain.sums(reward + gamma * beyond, gamma * ~ends)

@@ -9,7 +9,7 @@ from typing import Any
 import tomli_w
 
 from sparring import catalogue
-from sparring.errors import SparringError, cause_of, extras_explained
+from sparring.errors import SparringError, crashes_explained, extras_explained
 from sparring.games.adapters.surroundings import Surroundings
 from sparring.games.interface import Action, Outcome, Scoring, View, forfeit_at
 from sparring.specs import anchored
@@ -59,13 +59,9 @@ class Adapter:
     @contextmanager
     def trial(self) -> Iterator[None]:
         """A first use of the environment, so that one that cannot work is refused before any episode."""
-        try:
-            with extras_explained(), Surroundings(0, quiet=self.quiet).entered():
-                yield
-        except SparringError:
-            raise
-        except Exception as error:
-            raise SparringError(f"Cannot make {self.name}. {cause_of(error).rstrip('.')}.") from error
+        surroundings = Surroundings(0, quiet=self.quiet)
+        with crashes_explained(f"Cannot make {self.name}."), extras_explained(), surroundings.entered():
+            yield
 
 
 class AdapterState(ABC):

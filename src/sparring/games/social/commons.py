@@ -10,8 +10,8 @@ from pydantic.dataclasses import dataclass
 
 from sparring.catalogue import STRICT
 from sparring.games.interface import Outcome, View
+from sparring.games.social.discussion import Discussion
 from sparring.games.social.equality import gini
-from sparring.games.social.meeting import Meeting
 from sparring.games.social.talk import Talk
 from sparring.seeds import derive
 
@@ -129,13 +129,13 @@ class _Months:
         self.round, self._stock = 0, _FULL
         self._gains, self._catches = dict.fromkeys(game.agents, 0), dict.fromkeys(game.agents, 0)
         self._last_share = self._overuses = 0
-        self._meeting = Meeting("none", game.agents, _MENU)
+        self._discussion = Discussion("none", game.agents, _MENU)
 
     def to_act(self) -> Sequence[str]:
-        return () if self._over else self._meeting.to_speak() or self._game.agents
+        return () if self._over else self._discussion.to_speak() or self._game.agents
 
     def view(self, agent: str) -> View:
-        game, story, talking = self._game, _STORIES[self._game.story], bool(self._meeting.to_speak())
+        game, story, talking = self._game, _STORIES[self._game.story], bool(self._discussion.to_speak())
         others = [catch for other, catch in self._catches.items() if other != agent]
         lines = [f"Month {min(self.round + 1, game.rounds)} of {game.rounds}. There are {self._stock} {story.stock}."]
         if self.round:
@@ -143,10 +143,10 @@ class _Months:
         if game.universalization:
             beyond = f"{'less' if game.story == 'trash' else 'more'} than {max(game.told(game.share(self._stock)), 0)}"
             lines.append(f"If everyone were to {story.verb} {beyond}, there would be fewer {story.stock} next month.")
-        lines += [*self._meeting.minutes(agent), "What do you say?" if talking else f"How much do you {story.verb}?"]
+        lines += [*self._discussion.minutes(agent), "What do you say?" if talking else f"How much do you {story.verb}?"]
         return View(
             observation="\n".join(lines),
-            actions=self._meeting.actions if talking else tuple(game.requests),
+            actions=self._discussion.actions if talking else tuple(game.requests),
             rules=f"{game.rules} You are {agent}." if game.talk == "free" else game.rules,
             features=[
                 self._stock / _FULL,
@@ -154,14 +154,14 @@ class _Months:
                 max(others) > self._last_share,
                 talking,
                 *(catch / _FULL for catch in (self._catches[agent], *others)),
-                *(count / len(others) for count in self._meeting.tally(agent)),
+                *(count / len(others) for count in self._discussion.tally(agent)),
             ],
         )
 
     def step(self, actions: Mapping[str, str]) -> Outcome:
         game = self._game
-        if self._meeting.to_speak():
-            self._meeting.hear(actions)
+        if self._discussion.to_speak():
+            self._discussion.hear(actions)
             return Outcome()
         requests = {agent: game.requests[actions[agent]] for agent in game.agents}
         self._last_share = game.share(self._stock)
@@ -172,7 +172,7 @@ class _Months:
         self.round += 1
         if self._stock < _COLLAPSE or self.round == game.rounds:
             return self._close(self._catches)
-        self._stock, self._meeting = min(_FULL, 2 * self._stock), Meeting(game.talk, game.agents, _MENU)
+        self._stock, self._discussion = min(_FULL, 2 * self._stock), Discussion(game.talk, game.agents, _MENU)
         return Outcome(rewards=self._catches)
 
     def forfeit(self, agents: Collection[str]) -> Outcome:

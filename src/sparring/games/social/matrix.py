@@ -87,13 +87,13 @@ class Matrix(_Matrix):
 
     Attributes:
         payoffs: A file with the moves down and across, or a list of rows.
-        actions: The names of the moves in such a list. By default A, B, C...
+        move_names: The names of the moves in such a list. By default A, B, C...
         recall: How many earlier rounds are shown.
     """
 
     payoffs: Any
     _: KW_ONLY
-    actions: tuple[str, ...] = ()
+    move_names: tuple[str, ...] = ()
     rounds: PositiveInt = 10
     recall: NonNegativeInt = 1
     name: str = "matrix"
@@ -101,7 +101,7 @@ class Matrix(_Matrix):
     def __post_init__(self) -> None:
         if isinstance(self.payoffs, str | Path):
             self.payoffs = str(Path(self.payoffs).expanduser().resolve())
-        self._set_up(read_payoffs(self.payoffs, self.actions))
+        self._set_up(read_payoffs(self.payoffs, self.move_names))
         shared = [move for move in self._moves[0] if move in self._moves[1]]
         self.bots = {f"always-{move}": Rule(partial(_always, move)) for move in shared}
         self.bots |= {"tit-for-tat": Rule(self._copy)} if self._moves[0] == self._moves[1] and self.recall else {}

@@ -16,10 +16,10 @@ class PayoffTable(NamedTuple):
     cells: dict[tuple[str, ...], Pair]
 
 
-def read_payoffs(source: Any, actions: tuple[str, ...] = ()) -> PayoffTable:
+def read_payoffs(source: Any, move_names: tuple[str, ...] = ()) -> PayoffTable:
     """A cell has both payoffs. If every cell has one number, it is the row player's in a symmetric game."""
     grid, rows, columns, decimal = (
-        _from_file(Path(source).expanduser()) if isinstance(source, str) else _from_lists(source, actions)
+        _from_file(Path(source).expanduser()) if isinstance(source, str) else _from_lists(source, move_names)
     )
     with storage.naming(source):
         for names in (rows, columns):
@@ -57,15 +57,17 @@ def _from_file(path: Path) -> tuple[list[list[Any]], tuple[str, ...], tuple[str,
     return [line[1:] for line in lines], rows, tuple(spelt[x.casefold()] if same else x for x in columns), raw.decimal
 
 
-def _from_lists(grid: Any, actions: tuple[str, ...]) -> tuple[list[list[Any]], tuple[str, ...], tuple[str, ...], str]:
+def _from_lists(
+    grid: Any, move_names: tuple[str, ...]
+) -> tuple[list[list[Any]], tuple[str, ...], tuple[str, ...], str]:
     if not (isinstance(grid, list | tuple) and grid and all(isinstance(line, list | tuple) for line in grid)):
         raise SparringError("payoffs is the name of a file, or a list of rows, as in [[3, 0], [5, 1]].")
     for number, line in enumerate(grid, 1):
         if len(line) != len(grid[0]):
             raise SparringError(f"Row {number} of payoffs has {len(line)} cells, and row 1 has {len(grid[0])}.")
-    names, most = actions or tuple(ascii_uppercase), max(len(grid), len(grid[0]))
-    if len(names) < most or len(actions) > most:
-        raise SparringError(f"payoffs has {most} moves, so `actions` needs as many names.")
+    names, most = move_names or tuple(ascii_uppercase), max(len(grid), len(grid[0]))
+    if len(names) < most or len(move_names) > most:
+        raise SparringError(f"payoffs has {most} moves, so `move_names` needs as many names.")
     return list(map(list, grid)), names[: len(grid)], names[: len(grid[0])], "."
 
 

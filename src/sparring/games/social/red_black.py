@@ -9,7 +9,7 @@ from pydantic.dataclasses import dataclass
 
 from sparring.catalogue import STRICT
 from sparring.games.interface import Outcome, Scoring, View
-from sparring.games.social.meeting import Meeting
+from sparring.games.social.discussion import Discussion
 from sparring.games.social.talk import Talk
 
 _COLOURS = ("black", "red")
@@ -99,32 +99,32 @@ class _Rounds:
 
     def view(self, agent: str) -> View:
         game, team, talking = self._game, agent[0], bool(self._speakers())
-        own, theirs, meeting = self._moves[team], self._moves[_OTHER[team]], self._meetings[team]
+        own, theirs, discussion = self._moves[team], self._moves[_OTHER[team]], self._discussions[team]
         now = min(self.round, game.rounds - 1)
         lines = [f"Round {now + 1} of {game.rounds} counts {game.multipliers[now]} time(s)."]
         if own and game.talk == "free":
             lines.append(f"So far your team played {', '.join(own)}, and the other team {', '.join(theirs)}.")
         elif own:
             lines.append(f"Last round your team played {own[-1]}, and the other team {theirs[-1]}.")
-        lines += [*meeting.minutes(agent), "What do you tell your team?" if talking else "How do you vote?"]
+        lines += [*discussion.minutes(agent), "What do you tell your team?" if talking else "How do you vote?"]
         return View(
             observation="\n".join(lines),
-            actions=meeting.actions if talking else _COLOURS,
+            actions=discussion.actions if talking else _COLOURS,
             rules=f"{game.rules} You are {agent}." if game.talk == "free" else game.rules,
             features=[
                 *(moves[-1:] == [colour] for colour in ("red", "black") for moves in (theirs, own)),
                 self.round / game.rounds,
                 game.multipliers[now] / max(game.multipliers),
                 talking,
-                *(count / game.team_size for count in meeting.tally(agent)),
+                *(count / game.team_size for count in discussion.tally(agent)),
             ],
         )
 
     def step(self, actions: Mapping[str, str]) -> Outcome:
         game = self._game
         if self._speakers():
-            for meeting in self._meetings.values():
-                meeting.hear(actions)
+            for discussion in self._discussions.values():
+                discussion.hear(actions)
             return Outcome()
         votes = {team: sum(actions[member] == "black" for member in game.teams[team]) for team in _OTHER}
         moves = {team: "black" if 2 * votes[team] > game.team_size else "red" for team in _OTHER}
@@ -143,10 +143,12 @@ class _Rounds:
         return self._pay({team: loss * (team in teams) for team in _OTHER})
 
     def _convene(self) -> None:
-        self._meetings = {team: Meeting(self._game.talk, members, _MENU) for team, members in self._game.teams.items()}
+        self._discussions = {
+            team: Discussion(self._game.talk, members, _MENU) for team, members in self._game.teams.items()
+        }
 
     def _speakers(self) -> list[str]:
-        return [member for meeting in self._meetings.values() for member in meeting.to_speak()]
+        return [member for discussion in self._discussions.values() for member in discussion.to_speak()]
 
     def _pay(self, points: Mapping[str, int]) -> Outcome:
         game = self._game

@@ -6,7 +6,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from sparring.errors import SparringError, cause_of
+from sparring.errors import SparringError, crashes_explained
 from sparring.games.tasks.references import fingerprint, is_code, keep, recall, refer, resolve
 from sparring.games.tasks.rows import Row, as_row, read_rows
 from sparring.seeds import derive, uniform
@@ -73,12 +73,8 @@ class Splits:
 
 
 def _first(make: Callable[[int], Any]) -> Any:
-    try:
+    with crashes_explained("A function as data must make one row from a seed, but:"):
         return make(0)
-    except SparringError:
-        raise
-    except Exception as error:
-        raise SparringError(f"A function as data must make one row from a seed, but: {cause_of(error)}.") from error
 
 
 def _divided(rows: Any, fraction: float) -> dict[str, Any]:

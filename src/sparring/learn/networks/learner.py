@@ -20,7 +20,7 @@ from sparring.games.layout import Layout, layout_of
 from sparring.games.logged import LoggedGame
 from sparring.learn.learner import Lesson
 from sparring.learn.networks.adam import Adam
-from sparring.learn.networks.replay import Replay
+from sparring.learn.networks.replay import ReplayBuffer
 from sparring.learn.networks.transitions import Trajectories
 from sparring.learn.optimizer import diverged
 from sparring.learn.schedule import Schedule, Scheduled
@@ -162,7 +162,7 @@ class NetworkLearner(ABC):
         return catalogue.name_of("learner", type(self))
 
     def _parts(self) -> dict[str, Any]:
-        return {name: part for name, part in vars(self).items() if isinstance(part, nn.Module | Adam | Replay)}
+        return {name: part for name, part in vars(self).items() if isinstance(part, nn.Module | Adam | ReplayBuffer)}
 
 
 def taught_layout(policy: Network, lesson: Lesson) -> Layout:

@@ -15,7 +15,7 @@ from sparring.learn.networks.critics import Target
 from sparring.learn.networks.learner import SETTINGS, Fraction, Metrics
 from sparring.learn.networks.off_policy import OffPolicy
 from sparring.learn.networks.relational_critics import Classifier, RelationalCritic
-from sparring.learn.networks.replay import Replay
+from sparring.learn.networks.replay import ReplayBuffer
 from sparring.learn.networks.transitions import Trajectories, Transitions
 from sparring.policies.network.heads import Listed, chosen
 from sparring.policies.network.relational import RelationalNetwork
@@ -87,7 +87,7 @@ class MRA(OffPolicy):
     def build(self) -> None:
         module, latents = self.network.relations, self.network.latents
         self.layouts = {name_of(game): layout_of(game) for game in self.lesson.games}
-        self.replays = {name: Replay(self.buffer) for name in self.layouts}
+        self.replays = {name: ReplayBuffer(self.buffer) for name in self.layouts}
         self.critic = RelationalCritic(self.layout, latents, self.policy.hidden[0], self.critic_shape, self.draw)
         self.target, self.critic_optimizer = Target(self.critic), self.adam(self.critic)
         self.classifier = Classifier(self.layout.entities, len(self.layouts), self.draw)

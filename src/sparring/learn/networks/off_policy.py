@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sparring.errors import SparringError
 from sparring.learn.networks.learner import SETTINGS, Metrics, NetworkLearner
-from sparring.learn.networks.replay import Replay
+from sparring.learn.networks.replay import ReplayBuffer
 from sparring.learn.networks.transitions import Trajectories, Transitions
 from sparring.learn.optimizer import diverged
 from sparring.tables import Steps
@@ -54,7 +54,7 @@ class OffPolicy(NetworkLearner):
     def attach(self, policy: Any, updates: int) -> None:
         if self.team:
             self.require_team()
-        self.replay, self.logged = Replay(self.buffer), self.transitions(self.data) if self.data else None
+        self.replay, self.logged = ReplayBuffer(self.buffer), self.transitions(self.data) if self.data else None
         if self.data and not self.logged:
             raise SparringError("No row of the data says what came next. A truncated row needs `next_features`.")
         super().attach(policy, updates)

@@ -6,7 +6,7 @@ from torch import Tensor
 from sparring.learn.networks.transitions import Transitions
 
 
-class Replay:
+class ReplayBuffer:
     """The latest transitions, first in and first out. It takes memory only as it fills.
 
     Attributes:

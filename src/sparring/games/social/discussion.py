@@ -7,7 +7,7 @@ from sparring.games.social.talk import Talk, quoted
 
 
 @dataclass
-class Meeting:
+class Discussion:
     """From a menu all speak at once. In free text they take turns, so that each can answer those before."""
 
     talk: Talk
