@@ -1,10 +1,14 @@
 import io
 import json
 import logging
+import os
 import subprocess
 import sys
 from contextlib import chdir, redirect_stderr, redirect_stdout
+from math import ceil
 from pathlib import Path
+from time import process_time
+from unittest import mock
 
 import pytest
 
@@ -88,6 +92,18 @@ def cli_here(*arguments, cwd="."):
         except SystemExit as stop:
             code = stop.code
     return subprocess.CompletedProcess(arguments, code, out.getvalue(), err.getvalue())
+
+
+def cli_capped(arguments, cwd, memory, seconds):
+    """As `cli_here`, for a child process: it keeps the cap on its bytes, and is killed after so much more CPU time."""
+    import resource
+
+    until = ceil(process_time()) + seconds
+    resource.setrlimit(resource.RLIMIT_CPU, (until, resource.getrlimit(resource.RLIMIT_CPU)[1]))
+    if sys.platform == "linux":
+        resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
+    with mock.patch.dict(os.environ):  # undoes what --limit sets
+        return cli_here(*arguments, cwd=cwd)
 
 
 class Script:

@@ -1,11 +1,15 @@
-"""Each limit in docs/limits.md is refused when passed, names what raises it, and can be raised."""
+"""Each limit in docs/limits.md is refused when passed, names what raises it, and can be raised.
+
+Every command here runs in a child process with a cap on its memory and CPU time.
+"""
 
 import inspect
 import json
 import os
 import re
 import shlex
-import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import pyarrow as pa
@@ -13,20 +17,19 @@ import pyarrow.parquet as pq
 import pytest
 
 import sparring
-from sparring import catalogue
 from sparring.arena.evaluation import EvaluationSettings
-from sparring.exact.graph import GameGraph
-from sparring.games.arrays.model import Model
-from sparring.learn.config import Config
 from sparring.limits import LIMITS
-from sparring.play.plans import turn_limit_reached
-from sparring.policies.rrps import roshambo
-from tests.helpers import ROOT, cli, cli_here
+from tests.helpers import ROOT, cli_capped
+
+pytest.importorskip("resource")
+pytestmark = pytest.mark.xdist_group("limits")
 
 GB = 10**9
 GAMES = """
 import gymnasium as gym
+import numpy as np
 from sparring import Outcome, View
+from sparring.games import ArrayGame
 
 class Walk:
     '''Each step pays 1. Without a length it never ends.'''
@@ -51,7 +54,49 @@ class Wide(gym.Env):
         self.action_space, self.observation_space = gym.spaces.Discrete(moves), gym.spaces.Box(0, 1, (numbers,))
     def reset(self, seed=None, options=None): return self.observation_space.low, {}
     def step(self, action): return self.observation_space.low, 1.0, True, False, {}
+
+class Vast(ArrayGame):
+    '''It has 4 payoffs for each state.'''
+    agents, moves = ("a", "b"), ("x", "y")
+    def __init__(self, states=1): self.states = states
+    def all_states(self): return np.arange(self.states)
+    def reward_terms(self, states, actions): return {"y": actions}
+    def initial(self, seeds): return np.zeros(len(seeds), int)
+    def features(self, states): return np.repeat(states[:, None, None], 2, 1)
+    def advance(self, states, actions, seeds): return states, actions * 1.0, np.ones(len(states), bool)
+
+class Long(Vast):
+    agents, scoring = tuple(f"p{i}" for i in range(20)), "team"
+    def features(self, states): return np.zeros((len(states), 20, 1))
+    def advance(self, states, actions, seeds): return states, actions * 1.0, np.zeros(len(states), bool)
 """
+FIT = "train mini-gems-equilibrium-fit --out fit --set data.policy=random --set updates=0 --set evaluate.every=0"
+# For each row of the page that refuses: an input that is just past the default, or far past it.
+PAST = {
+    "`--limit record_mb=N`": "credit giant.jsonl --method grpo",
+    "`--limit nesting=N`": f"train kuhn-table --out run --set game={'[' * 41}{']' * 41}",
+    "`--max-states`; `exact-q(max_states=N)`": "exploit connect-four random",
+    "`--max-states`, to 100 times the ticks": "exploit games.py:Walk random",
+    "`cfr(max_histories=N)`": "play connect-four cfr",
+    "`--limit payoffs=N`": f"{FIT} --set 'game=games.py:Vast(states=1250001)'",
+    "`negotiation(max_deals=N)`": "play 'negotiation(options=[9,9,9,9,9,9,9,9,9,9])' random",
+    "`--limit moves=N`": "play 'gym:games.py:Wide(moves=100001)' random",
+    "`--limit features=N`": "play 'gym:games.py:Wide(numbers=10001)' random",
+    "`--max-agents`": "rate ring-10001.csv",
+    "`--max-matches`": "rate counts.csv --method elo-online",
+    "`--limit votes=N`": "rate many-votes.csv",
+    "`kemeny(max_ordered=N)`": "rate ring-21.csv --method kemeny",
+    "nothing": "play 'rrps(rounds=10001)' bot:rockbot",
+}
+TURNS, ENDLESS = "`--max-turns`; in a recipe `max_turns`", "`check --max-turns`"
+JUDGED, PROBED = "`evaluate.max_states`", "`probe --max-states`"
+ROWS = re.findall(r"^\| .+? \| ([\d,]+) \| (.+?) \|", (ROOT / "docs/limits.md").read_text("utf-8"), re.MULTILINE)
+STATED = {raised_by: number for number, raised_by in ROWS}
+GIANTS = {
+    "giant.jsonl": '{"episode": 0}\n{"response": "',
+    "giant.csv": "a,b,winner\n",
+    "giant.json": '{"a": 1,\n"b": "',
+}
 ROW = {"episode": 0, "reward": 1, "a": "x", "b": "y", "winner": "a", "prompt": "Hi"}  # suits every reader
 READERS = [
     "credit {} --method reinforce",
@@ -61,29 +106,27 @@ READERS = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def here(tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def child():
+    """One process for all commands, which spares the imports. If a cap kills it, the later tests fail too."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        yield pool
+
+
+@pytest.fixture
+def run(child, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "games.py").write_text(GAMES)
-    for limit in LIMITS.values():
-        monkeypatch.setenv(limit.variable, "")  # so that what --limit sets is undone
-    turn_limit_reached.cache_clear()
-
-
-def capped(line):
-    """The command line in a process of its own, with 3 GB of memory and 15 s of CPU time."""
-    resource = pytest.importorskip("resource")
-
-    def cap():
-        resource.setrlimit(resource.RLIMIT_CPU, (15, 15))
-        if sys.platform == "linux":
-            resource.setrlimit(resource.RLIMIT_DATA, (3 * GB, 3 * GB))
-
-    return cli(*shlex.split(line), preexec_fn=cap)
-
-
-def run(line):
-    return cli_here(*shlex.split(line))
+    write("games.py", GAMES)
+    write("votes.csv", "ranking,count\nx > y > z,2\ny > z > x,2\nz > x > y,2\n")
+    write("many-votes.csv", "ranking,count\nx > y,10000000\ny > x,1\n")
+    write("counts.csv", "a,b,winner,count\nx,y,a,1000000000000\nx,y,b,1\n")
+    for size in (21, 10_001):
+        write(f"ring-{size}.csv", "a,b,winner\n" + "".join(f"p{i},p{(i + 1) % size},a\n" for i in range(size)))
+    for name, start in GIANTS.items():
+        os.truncate(write(name, start), 4 * GB)  # sparse, so it takes no disk
+    yield lambda line: child.submit(cli_capped, shlex.split(line), tmp_path, memory=3 * GB, seconds=20).result()
+    for name in GIANTS:
+        Path(name).unlink()
 
 
 def assert_refused(done, *words):
@@ -92,8 +135,7 @@ def assert_refused(done, *words):
     assert all(word in done.stderr for word in words), done.stderr
 
 
-def succeeded(line):
-    done = run(f"{line} --json")
+def result(done):
     assert not done.returncode, done.stderr
     return json.loads(done.stdout)
 
@@ -120,63 +162,34 @@ def nested(levels):
     return json.loads("[" * levels + "]" * levels)
 
 
-def test_the_page_has_the_numbers_of_the_code():
-    def default(function, name):
-        return inspect.signature(function).parameters[name].default
+def test_the_page_has_each_limit_once():
+    assert sorted(raised_by for _, raised_by in ROWS) == sorted([*PAST, TURNS, ENDLESS, JUDGED, PROBED])
+    assert {f"`--limit {name}=N`" for name in LIMITS} <= STATED.keys()
 
-    def setting(kind, name, key):
-        return default(catalogue.parse(kind, name)[0], key)
 
-    table = re.findall(r"^\| .+? \| ([\d,]+) \| (.+?) \|", (ROOT / "docs/limits.md").read_text(), re.MULTILINE)
-    players = (sparring.play, sparring.eval, sparring.population, sparring.probe)
-    [turns] = {default(command, "max_turns") for command in players} | {Config.model_fields["max_turns"].default}
-    [states] = {default(x, "max_states") for x in (sparring.exploit, sparring.audit)} | {
-        setting("scorer", "exact-q", "max_states")
-    }
-    assert {raised_by: int(number.replace(",", "")) for number, raised_by in table} == {
-        **{f"`--limit {name}=N`": limit.default for name, limit in LIMITS.items()},
-        "`--max-turns`; in a recipe `max_turns`": turns,
-        "`check --max-turns`": default(sparring.check, "max_turns"),
-        "`--max-states`; `exact-q(max_states=N)`": states,
-        "the same, to 100 times the ticks": GameGraph(sparring.load_game("kuhn"))._max_ticks,
-        "`cfr(max_histories=N)`": setting("policy", "cfr", "max_histories"),
-        "`negotiation(max_deals=N)`": setting("game", "negotiation", "max_deals"),
-        "`--max-agents`": default(sparring.rate, "max_agents"),
-        "`--max-matches`": default(sparring.rate, "max_matches"),
-        "`kemeny(max_ordered=N)`": setting("rating", "kemeny", "max_ordered"),
-        "nothing": roshambo._LONGEST,
-        "`evaluate.max_states`": EvaluationSettings().max_states,
-        "`probe --max-states`": default(sparring.probe, "max_states"),
-    }
+@pytest.mark.parametrize("raised_by", PAST)
+def test_what_passes_a_limit_is_refused_with_the_number_on_the_page(run, raised_by):
+    names = re.findall(r"--limit \w+=N|max[-_]\w+", raised_by)
+    assert_refused(run(PAST[raised_by]), f" {STATED[raised_by]}", *names[:1])
 
 
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("exploit connect-four random", ["1,000,000 states", "--max-states"]),
         ("audit openspiel:chess", ["1,000,000 states", "--max-states"]),
-        ("exploit games.py:Walk random", ["10,000 ticks", "--max-states"]),
-    ],
-)
-def test_a_huge_or_endless_game_is_refused_under_the_caps(line, words):
-    assert_refused(capped(line), *words)
-
-
-@pytest.mark.parametrize(
-    ("line", "words"),
-    [
-        ("exploit openspiel:chess random", ["--max-states"]),
         ("exploit 'games.py:Walk(loop=9000)' random", ["can return to an earlier state"]),
-        ("play connect-four 'best-of-n(base=random, scorer=exact-q)'", ["exact-q(max_states=N)"]),
-        ("play connect-four cfr", ["50,000", "cfr(max_histories=N)"]),
-        ("play 'negotiation(options=[9,9,9,9,9,9,9,9,9,9])' random", ["1,000,000", "max_deals"]),
-        ("play 'rrps(rounds=10001)' bot:rockbot", ["10,000 throws"]),
-        ("--limit nesting=201 list", ["from 1 to 200"]),
+        ("play connect-four 'best-of-n(base=random, scorer=exact-q)'", ["1,000,000", "exact-q(max_states=N)"]),
+        ("rate counts.csv --method mean", ["--max-matches"]),
+        ("rate counts.csv --method 'soft-condorcet(online=true)'", ["--max-matches"]),
+        ("credit giant.jsonl --method grpo", ["giant.jsonl, line 2"]),
+        ("rate giant.csv", ["giant.csv, line 2", "record_mb"]),
+        ("play kuhn table:giant.json", ["giant.json, line 2", "record_mb"]),
+        ("--limit nesting=61 list", ["from 1 to 60"]),
         ("--limit votes=many list", ["whole number"]),
         ("--limit vote=5 list", ["Did you mean 'votes'"]),
     ],
 )
-def test_other_refusals(line, words):
+def test_other_refusals(run, line, words):
     assert_refused(run(line), *words)
 
 
@@ -191,116 +204,81 @@ def test_other_refusals(line, words):
         ("play 'negotiation(max_deals={})' random --episodes 1", 719, 720),
         ("--limit moves={} play 'gym:games.py:Wide(moves=100001)' random --episodes 1", 100_000, 100_001),
         ("--limit features={} play 'gym:games.py:Wide(numbers=10001)' random --episodes 1", 10_000, 10_001),
+        (f"--limit payoffs={{}} {FIT} --force --set game=games.py:Vast", 3, 4),
         ("rate votes.csv --max-agents {}", 2, 3),
         ("rate votes.csv --max-matches {}", 17, 18),
         ("--limit votes={} rate votes.csv", 5, 6),
         ("rate votes.csv --method 'kemeny(max_ordered={})'", 2, 3),
     ],
 )
-def test_a_limit_holds_to_its_number_and_names_what_raises_it(line, too_low, enough):
-    write("votes.csv", "ranking,count\nx > y > z,2\ny > z > x,2\nz > x > y,2\n")
+def test_a_limit_holds_to_its_number_and_names_what_raises_it(run, line, too_low, enough):
     assert_refused(run(line.format(too_low)), re.search(r"([\w-]+)[ =]\{\}", line)[1])
-    assert succeeded(line.format(enough))
+    assert result(run(f"{line.format(enough)} --json"))
 
 
-def test_the_payoffs_of_an_array_game(monkeypatch):
-    game = sparring.load_game("mini-gems")
-    payoffs = len(game.all_states()) * len(game.moves) ** len(game.agents)
-    monkeypatch.setenv("SPARRING_LIMIT_PAYOFFS", str(payoffs - 1))
-    with pytest.raises(sparring.SparringError, match="--limit payoffs=N"):
-        Model(game)
-    monkeypatch.setenv("SPARRING_LIMIT_PAYOFFS", str(payoffs))
-    assert Model(game).rewards[0].size == payoffs
+def test_an_endless_episode_is_truncated(run):
+    done = run("play games.py:Walk random --episodes 2 --json")
+    assert result(done)["returns"] == {"a": 10_000, "b": -10_000}
+    assert done.stderr.count(f"limit of {STATED[TURNS]} turns. Raise it with --max-turns") == 1
 
 
-def test_an_endless_episode_is_truncated_under_the_caps():
-    done = capped("play games.py:Walk random --episodes 2 --json")
-    assert json.loads(done.stdout)["returns"] == {"a": 10_000, "b": -10_000}
-    assert done.stderr.count("limit of 10,000 turns. Raise it with --max-turns") == 1
+def test_so_is_one_that_is_played_as_arrays(run):
+    done = run("train cartpole-ppo --out run --set game=games.py:Long --set updates=0 --set evaluate.episodes=1")
+    assert f"Long was truncated at the limit of {STATED[TURNS]} turns" in done.stderr
 
 
-@pytest.mark.parametrize(
-    "line",
-    [
-        "eval games.py:Walk random --tasks 1",
-        "population games.py:Walk random --episodes 1",
-        "play 'mini-gems(ticks=6000)' random --episodes 1",
-    ],
-)
-def test_whatever_plays_names_the_limit_on_turns(line):
-    assert "Raise it with --max-turns" in run(line).stderr
-
-
-def test_the_limit_on_turns_can_be_raised_or_lowered_without_a_word():
+def test_the_limit_on_turns_can_be_raised_or_lowered_without_a_word(run):
     done = run("play 'games.py:Walk(length=10001)' random --episodes 1 --max-turns 10001 --json")
-    assert (json.loads(done.stdout)["outcomes"], done.stderr) == ({"finished": 1}, "")
+    assert (result(done)["outcomes"], done.stderr) == ({"finished": 1}, "")
     done = run("play games.py:Walk random --episodes 1 --max-turns 5 --json")
-    assert (json.loads(done.stdout)["outcomes"], done.stderr) == ({"truncated": 1}, "")
+    assert (result(done)["outcomes"], done.stderr) == ({"truncated": 1}, "")
 
 
-def test_large_tables_of_results_are_refused_under_the_caps():
-    ring = "a,b,winner\n" + "".join(f"p{i},p{(i + 1) % 50_000},a\n" for i in range(50_000))
-    assert_refused(capped(f"rate {write('ring.csv', ring)}"), "10,000", "--max-agents")
-    short = "a,b,winner\n" + "".join(f"p{i},p{(i + 1) % 40},a\n" for i in range(40))
-    assert_refused(capped(f"rate {write('short.csv', short)} --method kemeny"), "20", "max_ordered")
+def test_the_other_defaults_are_those_on_the_page():
+    def default(command, name):
+        return f"{inspect.signature(command).parameters[name].default:,}"
 
-
-@pytest.mark.parametrize("method", ["elo-online", "mean", "'soft-condorcet(online=true)'"])
-def test_a_huge_count_is_not_taken_one_by_one(method):
-    write("counts.csv", "a,b,winner,count\nx,y,a,1000000000000\nx,y,b,1\n")
-    assert_refused(run(f"rate counts.csv --method {method}"), "30,000,000", "--max-matches")
-
-
-@pytest.mark.parametrize(
-    ("name", "start", "line"),
-    [
-        ("giant.jsonl", '{"episode": 0}\n{"response": "', "credit giant.jsonl --method grpo"),
-        ("giant.csv", "a,b,winner\n", "rate giant.csv"),
-        ("giant.json", '{"version": 1,\n"agents": "', "play kuhn table:giant.json"),
-    ],
-)
-def test_a_line_larger_than_the_memory_is_refused_under_the_caps(name, start, line):
-    os.truncate(write(name, start), 4 * GB)  # sparse, so it takes no disk
-    try:
-        assert_refused(capped(line), f"{name}, line 2", "100 MB", "--limit record_mb=N")
-    finally:
-        os.truncate(name, 0)
+    assert {default(x, "max_turns") for x in (sparring.eval, sparring.population, sparring.probe)} == {STATED[TURNS]}
+    assert default(sparring.check, "max_turns") == STATED[ENDLESS]
+    assert default(sparring.probe, "max_states") == STATED[PROBED]
+    assert f"{EvaluationSettings().max_states:,}" == STATED[JUDGED]
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "tsv", "parquet"])
-def test_a_large_record_in_each_format(suffix):
+def test_a_large_record_in_each_format(run, suffix):
     name = with_cell(suffix, "x" * 1_100_000)
     for reader in READERS:
         assert_refused(run(f"--limit record_mb=1 {reader.format(name)}"), name, "--limit record_mb=N")
-    assert succeeded(f"--limit record_mb=2 {READERS[0].format(name)}")["rows"] == 1
+    assert result(run(f"--limit record_mb=2 {READERS[0].format(name)} --json"))["rows"] == 1
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet"])
-def test_it_is_one_record_that_counts_and_not_the_file(suffix):
+def test_it_is_one_record_that_counts_and_not_the_file(run, suffix):
     rows = [{"episode": i, "reward": 1, "response": f'{i} "said"\n' + "x" * 1000} for i in range(2500)]
     sparring.Steps(rows).write(f"small.{suffix}")
-    assert succeeded(f"--limit record_mb=1 credit small.{suffix} --method grpo")["rows"] == 2500
+    assert result(run(f"--limit record_mb=1 credit small.{suffix} --method grpo --json"))["rows"] == 2500
     rows[2000]["response"] *= 1100  # in CSV it spans lines, and in JSON it has quotes
     sparring.Steps(rows).write(f"large.{suffix}")
     assert_refused(run(f"--limit record_mb=1 credit large.{suffix} --method grpo"), "2001", "record_mb")
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "tsv", "parquet"])
-def test_deep_nesting_in_each_format(suffix):
+def test_deep_nesting_in_each_format(run, suffix):
     credit = READERS[0].format(f"rows.{suffix}")
     with_cell(suffix, nested(39))  # within a row
-    assert succeeded(credit)["rows"] == 1
-    for levels in (40, 199):
+    assert result(run(f"{credit} --json"))["rows"] == 1
+    for levels in (40, 59):
         name = with_cell(suffix, nested(levels))
         for reader in READERS[:1] if suffix.endswith("sv") else READERS:  # to the others that cell is only text
             assert_refused(run(reader.format(name)), name, "40 levels", "--limit nesting=N")
-    assert succeeded(f"--limit nesting=200 {credit} --out out.parquet")["rows"] == 1
-    assert sparring.Steps.read("out.parquet").rows()[0]["features"] == nested(199)
+    assert result(run(f"--limit nesting=60 {credit} --out out.parquet --json"))["rows"] == 1
+    assert result(run("--limit nesting=60 credit out.parquet --method reinforce --out out.jsonl --json"))
+    assert json.loads(Path("out.jsonl").read_text())["features"] == nested(59)
 
 
-def test_nesting_that_no_parser_could_follow():
+def test_nesting_that_no_parser_could_follow(run):
     deep = "[" * 100_000 + "]" * 100_000
-    assert_refused(capped(f"credit {write('deep.jsonl', deep)} --method grpo"), "--limit nesting=N")
+    assert_refused(run(f"credit {write('deep.jsonl', deep)} --method grpo"), "--limit nesting=N")
     for line in [
         f"credit {write('deep.csv', f'episode,reward,features{chr(10)}0,1,{deep}')} --method grpo",
         f"play kuhn table:{write('deep.json', deep)}",

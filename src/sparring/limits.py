@@ -52,7 +52,7 @@ class Limit:
 
 
 RECORD_MB = Limit("record_mb", 100, "MB")
-NESTING = Limit("nesting", 40, "levels of nesting", ceiling=200)  # Python's parsers recurse, and stop not far beyond
+NESTING = Limit("nesting", 40, "levels of nesting", ceiling=60)  # Arrow's C interface stops at 64
 VOTES = Limit("votes", 10_000_000, "votes")
 MOVES = Limit("moves", 100_000, "moves")
 FEATURES = Limit("features", 10_000, "numbers")

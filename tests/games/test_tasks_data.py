@@ -191,7 +191,8 @@ def test_the_guide_shows_the_examples_that_ship_and_every_setting():
     page, folder = (ROOT / "docs/tasks.md").read_text("utf-8"), ROOT / "examples/tasks"
     assert all(path.read_text() in page for path in folder.glob("*.*"))
     assert len((folder / "shop.py").read_text().splitlines()) <= 15
-    assert all(f"`{field.name}`" in page.partition("## Settings")[2] for field in dataclasses.fields(Task))
+    settings = {field.name for field in dataclasses.fields(Task)} - {*Task.internal}
+    assert all(f"`{name}`" in page.partition("## Settings")[2] for name in settings)
 
 
 def test_the_examples_pay_for_right_answers():
