@@ -234,7 +234,7 @@ def test_observations_are_written_in_full():
         ({"kind": "gym", "env": Dice()}, "Bad gym setting: env"),
         ({"kind": "gym", "env": lambda: gymnasium.make_vec("CartPole-v1", 2)}, "a single gymnasium.Env"),
         ({"kind": "gym", "env": Dice, "actions": spaces.MultiBinary(40)}, "over 100,000 moves"),
-        ({"kind": "gym", "env": Dice, "observations": spaces.Box(0, 1, (210, 160, 3))}, "too many to read"),
+        ({"kind": "gym", "env": Dice, "observations": spaces.Box(0, 1, (210, 160, 3))}, "over 10,000 numbers"),
     ],
 )
 def test_refusals(spec, message):

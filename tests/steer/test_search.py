@@ -103,7 +103,8 @@ def test_the_weights_of_the_authors_code():
             ]
             for t in range(1, case["input"]["steps"] + 1)
         ]
-        assert [*weights_at_each_check(potentials, **case["params"])] == [*map(pytest.approx, case["expected"])]
+        settings = {"kl_coef" if key == "beta" else key: value for key, value in case["params"].items()}
+        assert [*weights_at_each_check(potentials, **settings)] == [*map(pytest.approx, case["expected"])]
 
 
 @pytest.mark.parametrize(("accumulate", "second"), [(True, 6 / 7), (False, 3 / 4)])
@@ -115,7 +116,7 @@ def test_gains_add_up_until_it_resamples(accumulate, second):
 
 def test_it_resamples_when_few_particles_count_or_at_its_steps():
     particles = [*map(Particle, "wxyz")]
-    adaptive, fixed = (steered("particles", "maze", scorer=Values({}), n=4, steps=x) for x in (None, [1]))
+    adaptive, fixed = (steered("particles", "maze", scorer=Values({}), n=4, resample_at=x) for x in (None, [1]))
     assert adaptive.check(particles, [9, 9, 0, 0], 0) == particles  # two of four count, which is not below a half
     assert adaptive.check(particles, [0, 9, 0, 0], 0) == [Particle("x", since=9)] * 4
     assert {*fixed.check(particles, [9, 9, 0, 0], 0)} <= {Particle("w", since=9), Particle("x", since=9)}
