@@ -1,6 +1,7 @@
 """The tuned and plain paths against the slowest possible oracle: a stock model, one row at a time."""
 
 import random
+from math import inf
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import sparring
 from sparring import Request, Steps, View
 from sparring.policies.lm.decoder import Decoder
 from sparring.policies.lm.packed import Packed
+from sparring.policies.lm.recomputing import longest_stored
 from sparring.policies.lm.tree import packs
 from tests.conftest import ARCHITECTURES
 
@@ -113,11 +115,37 @@ def test_architectures(tiny, tmp_path, name, mode, settings):
         {"token_budget": 100, "kv_budget": 200, "tuned": False},
         {"token_budget": 100, "layers": 2, "trunk_cache_mb": 0.02},
         {"layers": 2, "trunk_cache_mb": 0},
+        {"gradient_checkpointing": True},
+        {"gradient_checkpointing": True, "layers": 2, "token_budget": 100},
+        {"gradient_checkpointing": True, "lora_rank": 0},
+        {"gradient_checkpointing": True, "tuned": False},
     ],
     ids=str,
 )
 def test_full_weights_and_tight_budgets(tiny, tmp_path, mode, settings):
     check(tiny(), tmp_path, mode=mode, **settings)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_gradient_checkpointing_gives_the_same_gradient(tiny, tmp_path, name):
+    check(tiny(name), tmp_path, mode="reason", gradient_checkpointing=True)
+
+
+@pytest.mark.parametrize("tuned", [True, False])
+@pytest.mark.parametrize("mode", ["choose", "reason"])
+def test_gradient_checkpointing_keeps_far_less_for_the_gradient(tiny, mode, tuned):
+    def bytes_kept(**settings):
+        policy, sizes = trained_a_little(tiny("deep-llama"), mode=mode, tuned=tuned, **settings), []
+        with policy.learning(), torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes), lambda _: 0):
+            list(policy.score(sample(policy, requests())))
+        return sum(sizes)
+
+    assert 4 * bytes_kept(gradient_checkpointing=True) < bytes_kept() == bytes_kept(gradient_checkpointing=False)
+
+
+@pytest.mark.parametrize(("device", "longest"), [("cpu", inf), ("cuda", 512), ("mps", 512)])
+def test_by_default_only_a_gpu_recomputes_and_only_past_the_budget(device, longest):
+    assert longest_stored("auto", torch.device(device), 512) == longest
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])

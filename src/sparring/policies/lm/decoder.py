@@ -32,7 +32,8 @@ class _Pass:
     attend: Attend
     layers: range
     boundary: int
-    trunk: Tensor | None
+    given: Tensor | None  # stands in for the trunk
+    trunk: Tensor | None = None
     layer: int = 0
 
 
@@ -88,10 +89,8 @@ class Decoder:
 def _gated_layer(layer: nn.Module, index: int, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if state := kwargs.get("sparring_pass"):
         if index == state.boundary:
-            if state.trunk is None:
-                state.trunk = hidden[0].detach()
-            else:
-                hidden = state.trunk[None]
+            hidden = hidden if state.given is None else state.given[None]
+            state.trunk = hidden[0].detach()
         if index not in state.layers:
             return hidden
         state.layer = index

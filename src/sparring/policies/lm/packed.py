@@ -10,6 +10,7 @@ from sparring.policies.lm.decoding import decode, waves
 from sparring.policies.lm.engine import Context, Features
 from sparring.policies.lm.padded import Padded
 from sparring.policies.lm.past import Past
+from sparring.policies.lm.recomputing import recomputed
 from sparring.policies.lm.sampling import Sample, Sampler
 from sparring.policies.lm.tree import Tree, packs
 from sparring.policies.lm.trunk import TrunkCache
@@ -23,6 +24,7 @@ class Packed:
         self._decoder = decoder = Decoder(plain.model)
         self._all, self._top = range(decoder.depth), range(decoder.trunk_depth, decoder.depth)
         self._trunk_budget = trunk_budget if decoder.trunk_depth else 0
+        self._keeps_graph = plain.longest_stored >= self._budget  # one that grows turn by turn cannot be run again
         self.trunk_cache = TrunkCache(decoder, self._trunk_budget, ends)
         self.reset()
         self._check()
@@ -60,7 +62,7 @@ class Packed:
     def _use_kept(self, contexts: list[Context]) -> Generator[Features, None, list[Context]]:
         """Serve what sampling has left a graph for, which works once, and return the other contexts."""
         tree, self._kept, self._learning = self._kept, Tree(self._decoder, self._kept.layers), False
-        paths = {context: tree.path(context.tokens) for context in contexts}
+        paths = {context: tree.path(context.tokens) for context in contexts if self._keeps_graph}
         if whole := {context: path for context, path in paths.items() if len(path) == len(context.tokens)}:
             yield self._features(tree, list(whole), list(whole.values()))
         return [context for context in contexts if context not in whole]
@@ -69,16 +71,18 @@ class Packed:
         sequences = [context.tokens for context in contexts]
         fits = len(self._kept) + self._kept.missing(sequences) <= self._budget
         tree = self._kept.fork()
-        with torch.set_grad_enabled(fits and self._learning):
+        with torch.set_grad_enabled(fits and self._learning and self._keeps_graph):
             paths = tree.extend(sequences, self._trunk_of(contexts))
         if fits:
             self._kept = tree
         return self._features(tree, contexts, paths)
 
     def _score(self, contexts: Sequence[Context]) -> Features:
-        trunk = self._trunk_of(contexts)
-        tree = Tree(self._decoder, self._top if trunk else self._all)
-        return self._features(tree, contexts, tree.extend([context.tokens for context in contexts], trunk))
+        trunk, sequences = self._trunk_of(contexts), [context.tokens for context in contexts]
+        tree = Tree(self._decoder, self._top if trunk else self._all, grows=False)
+        with recomputed(self._plain.model, wanted=tree.missing(sequences) > self._plain.longest_stored):
+            paths = tree.extend(sequences, trunk)
+        return self._features(tree, contexts, paths)
 
     def _trunk_of(self, contexts: Sequence[Context]) -> Callable[[int], Tensor] | None:
         if self._trunk_budget and all(context.choices for context in contexts):

@@ -8,12 +8,16 @@ from torch import Tensor
 
 from sparring.policies.lm.chat import Tokens
 from sparring.policies.lm.engine import Context, Features
+from sparring.policies.lm.recomputing import recomputed
 from sparring.policies.lm.sampling import Sample, Sampler
 
 
 class Padded:
-    def __init__(self, model: Any, token_budget: int, kv_budget: int) -> None:
+    """A pass of more than `longest_stored` tokens is run with gradient checkpointing."""
+
+    def __init__(self, model: Any, token_budget: int, kv_budget: int, longest_stored: float) -> None:
         self.model, self.token_budget, self.kv_budget = model, token_budget, kv_budget
+        self.longest_stored = longest_stored
 
     def reset(self, *, learning: bool = False) -> None:
         """Nothing is kept."""
@@ -30,7 +34,8 @@ class Padded:
         tokens, mask = self._pad([context.tokens for context in contexts], left=False)
         width = tokens.shape[1]
         rows = [range(i * width + len(c.prompt) - 1, i * width + len(c.tokens)) for i, c in enumerate(contexts)]
-        logits = self.model(input_ids=tokens, attention_mask=mask, use_cache=False).logits
+        with recomputed(self.model, wanted=tokens.numel() > self.longest_stored):
+            logits = self.model(input_ids=tokens, attention_mask=mask, use_cache=False).logits
         return Features(contexts, rows, logits.flatten(0, 1), None)
 
     def _generate(self, samples: Sequence[Sample], sampler: Sampler) -> None:

@@ -23,6 +23,7 @@ from sparring.policies.lm.chat import Chat
 from sparring.policies.lm.engine import Engine
 from sparring.policies.lm.model import Model, choose_device, choose_dtype
 from sparring.policies.lm.padded import Padded
+from sparring.policies.lm.recomputing import longest_stored
 from sparring.policies.lm.repeating import Repeater
 from sparring.policies.lm.sampling import Sampler
 from sparring.policies.lm.scoring import Reply, score_replies
@@ -55,6 +56,8 @@ class LanguageModel:
         lora_targets: The linear layers to adapt, such as q_proj. By default all of them.
         layers: Train only this many top layers, which lets the rest be cached. 0 trains all.
         token_budget: The most tokens in one forward pass, which bounds the memory of an update.
+        gradient_checkpointing: Run each layer again for the gradient, which saves most of a pass's memory. By
+            default only on a GPU, and for a sequence that is longer than `token_budget`.
         kv_budget: The most tokens in the key-value cache while generating, and again between turns.
         trunk_cache_mb: Memory for the output of the frozen lower layers.
         tuned: False runs plain padded rows.
@@ -79,6 +82,7 @@ class LanguageModel:
     lora_targets: tuple[str, ...] = ()
     layers: NonNegativeInt = 0
     token_budget: PositiveInt = 512
+    gradient_checkpointing: bool | Literal["auto"] = "auto"
     kv_budget: PositiveInt = 16_384
     trunk_cache_mb: NonNegativeFloat = 1024.0
     tuned: bool = True
@@ -108,7 +112,8 @@ class LanguageModel:
 
     @cached_property
     def _engine(self) -> Engine:
-        plain = Padded(self._model.network, self.token_budget, self.kv_budget)
+        stored = longest_stored(self.gradient_checkpointing, self._model.network.device, self.token_budget)
+        plain = Padded(self._model.network, self.token_budget, self.kv_budget, stored)
         if not self.tuned:
             return plain
         from sparring.policies.lm.decoder import Unsupported

@@ -19,12 +19,13 @@ class Tree:
     """Grows by one forward pass at a time. New nodes attend to old ones, and gradients flow back to them.
 
     Attributes:
+        grows: False if it is extended only once. It then stores no keys, so a layer may be run again.
         keys, values: For each layer that is run, [nodes, kv heads, d].
         hidden, trunk: [nodes, width], the model's final hidden states and the frozen trunk's output.
     """
 
-    def __init__(self, decoder: Decoder, layers: range) -> None:
-        self._decoder, self.layers = decoder, layers
+    def __init__(self, decoder: Decoder, layers: range, *, grows: bool = True) -> None:
+        self._decoder, self.layers, self.grows = decoder, layers, grows
         self._children: dict[tuple[int, int], int] = {}
         self.keys: dict[int, Tensor] = {}
         self.values: dict[int, Tensor] = {}
@@ -95,7 +96,7 @@ class _TreeAttention:
     """
 
     def __init__(self, tree: Tree, first: int, paths: list[list[int]], owners: Ints, device: torch.device) -> None:
-        self._tree = tree
+        self._stores = (tree.keys, tree.values) if tree.grows else None
         longest = max(map(len, paths))
         padded, depth = np.full((len(paths), longest), len(tree)), np.zeros(len(tree), np.int64)
         for index, path in enumerate(paths):
@@ -113,7 +114,7 @@ class _TreeAttention:
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         blocks = []
-        for store, new in ((self._tree.keys, key), (self._tree.values, value)):
+        for store, new in zip(self._stores or ({}, {}), (key, value), strict=True):
             store[layer] = torch.cat([store[layer], new]) if layer in store else new
             blocks.append(store[layer].index_select(0, self._visible).split([m.shape[1] for m in self._masks]))
         outputs = []
