@@ -7,6 +7,7 @@ from typing import Any
 
 from sparring.errors import SparringError
 from sparring.learn.config import Config, check_unchanged, configure, read_recipe
+from sparring.learn.data_parallel import data_parallel
 from sparring.learn.loop import Loop, Progress
 from sparring.learn.trackers import check_installed, tracking
 from sparring.policies import Policy
@@ -44,7 +45,7 @@ def start_run(recipe: Any, run: Run, settings: Mapping[str, Any], progress: Prog
     check_installed(config.track)
     loop = Loop(config)
     refuse_keys(loop.resolved)  # this also has what the games' own files say
-    with run.locked():
+    with data_parallel(loop.trained), run.locked():
         run.check_free(force=force)  # again, as loading a model takes a while
         run.clear()
         return _finish(loop, run, progress)
@@ -58,8 +59,9 @@ def resume_run(run: Run, settings: Mapping[str, Any], progress: Progress) -> Tra
         if last:
             _check_resumable(config, run, last)
         loop = Loop(config, last)
-        run.rewind(last.update if last else -1)
-        return _finish(loop, run, progress)
+        with data_parallel(loop.trained):
+            run.rewind(last.update if last else -1)
+            return _finish(loop, run, progress)
 
 
 def _check_resumable(config: Config, run: Run, last: Checkpoint) -> None:

@@ -42,6 +42,8 @@ class Learner(Protocol):
     It may also have:
         prepare(policy, lesson): Called before `attach`. Only a learner that has it can be given `data`.
         plays: False if it needs no batch of the policy's own play. `update` then gets a table without rows.
+        data_parallel: True if it reads every part that a policy scores, and takes a part's gradient before it asks
+            for the next. Only then may it run under `accelerate launch`.
         held_out_logprob(): The mean log-probability of the lesson's held-out moves.
         recovered(): The reward that it has found in the data, as a `Recovered`.
     """

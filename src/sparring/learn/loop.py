@@ -43,7 +43,7 @@ class Loop:
         with naming(config.data and config.data.path, only=BadRow):
             self._lineup = lineup = Lineup(config, self.games, checkpoint, self.data)
         self_play = SelfPlay(self.games, lineup, config)
-        self.policy, self._opponents = lineup.policy, self_play.opponents
+        self.policy, self.trained, self._opponents = lineup.policy, lineup.trained, self_play.opponents
         self._source = choose_source(config, games, lineup, self.data, self_play)
         self._evaluator = _evaluator(config, games, held_out, lineup)
         self.resolved = (

@@ -1,6 +1,6 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -58,6 +58,8 @@ class PolicyGradient:
         sync_every: The sampler gets the new weights only after this many updates.
         importance: Corrects for that with a weight, and takes the ratio against the weights before the update.
     """
+
+    data_parallel: ClassVar[bool] = True
 
     estimator: Any = "mars"
     loss: Any = "reinforce"

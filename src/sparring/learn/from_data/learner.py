@@ -42,6 +42,7 @@ class FromData(ABC):
 
     estimator: ClassVar[None] = None
     plays: ClassVar[bool] = False
+    data_parallel: ClassVar[bool] = True
 
     learning_rate: Scheduled = 1e-3  # type: ignore[assignment]
     optimizer: Literal["adam", "shampoo"] = "adam"

@@ -1,5 +1,5 @@
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY
 from functools import cached_property
@@ -26,7 +26,7 @@ from sparring.policies.lm.padded import Padded
 from sparring.policies.lm.recomputing import longest_stored
 from sparring.policies.lm.repeating import Repeater
 from sparring.policies.lm.sampling import Sampler
-from sparring.policies.lm.scoring import Reply, score_replies
+from sparring.policies.lm.scoring import Part, Reply, score_replies
 from sparring.policies.lm.states import HiddenStates
 from sparring.policies.lm.template import Template
 from sparring.tables import Steps
@@ -107,6 +107,7 @@ class LanguageModel:
             raise SparringError("thinking_budget leaves no room for an answer. Lower it, or raise max_new_tokens.")
         self._chooser = Chooser(self._chat, self._model.ends[0])
         self._repeater = Repeater(self._chat, self._chooser, self._model.ends[0], self.max_new_tokens)
+        self._score_elsewhere: Callable[..., Iterator[Part]] | None = None
         self._weights = self._find_weights()
         self._version = self._weights_version()
 
@@ -188,6 +189,24 @@ class LanguageModel:
     def soft_values(self, steps: Steps) -> Iterator[tuple[Ints, Tensor]]:
         return self._scores(steps, values=True)
 
+    def score_here(self, replies: Sequence[Reply], **what: bool) -> Iterator[Part]:
+        return score_replies(self._engine, replies, self.temperature, **what)
+
+    @contextmanager
+    def scoring_with(self, score: Callable[..., Iterator[Part]]) -> Iterator[None]:
+        """Inside, this takes the place of `score_here`."""
+        self._score_elsewhere = score
+        try:
+            yield
+        finally:
+            self._score_elsewhere = None
+
+    def blueprint(self) -> dict[str, Any]:
+        """The table that builds its like in another process, on that one's own device."""
+        network = self._model.network
+        like = {"kind": "hf", "device": network.device.type, "dtype": str(network.dtype).removeprefix("torch.")}
+        return catalogue.describe("policy", self) | like
+
     def open_positions(self, steps: Steps) -> NDArray[np.bool_]:
         case, replies = self._distinct(steps)
         masks = [np.isin(np.arange(len(reply.tokens)), reply.open_positions()) for reply in replies]
@@ -214,7 +233,7 @@ class LanguageModel:
         sizes = np.array([len(reply.tokens) for reply in replies])
         owner = np.repeat(case, sizes[case])  # [positions]: the reply that each belongs to
         offset = np.arange(len(owner)) - np.repeat(np.cumsum(sizes[case]) - sizes[case], sizes[case])
-        for indices, scores in score_replies(self._engine, replies, self.temperature, **what):
+        for indices, scores in (self._score_elsewhere or self.score_here)(replies, **what):
             start = np.full(len(replies), -1)
             start[indices] = np.cumsum(sizes[indices]) - sizes[indices]
             positions = np.flatnonzero(start[owner] >= 0)

@@ -13,6 +13,7 @@ from sparring.policies.lm.engine import Context, Engine, Features
 from sparring.policies.softmax import log_distribution, logprob_and_entropy, logprob_and_value
 
 _LOGITS_AT_ONCE = 2**22
+Part = tuple[list[int], Tensor]  # some replies' indices, and [2, their tokens]
 _Measure = Callable[[Tensor, Tensor], Tensor]  # from logits and the chosen columns to [2, rows]
 
 
@@ -38,7 +39,7 @@ def score_replies(
     entropy: bool = True,
     values: bool = False,
     sampling: bool = False,
-) -> Iterator[tuple[list[int], Tensor]]:
+) -> Iterator[Part]:
     """Yield some replies' indices and [2, their tokens]: the log-probability at each, and its entropy or its value."""
 
     def measure(logits: Tensor, chosen: Tensor) -> Tensor:

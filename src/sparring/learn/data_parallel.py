@@ -1,0 +1,72 @@
+"""Training under `accelerate launch`: the first process does the run, and the others help with its update."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import TYPE_CHECKING
+
+from sparring import catalogue
+from sparring.errors import SparringError, extras_explained
+from sparring.learn.lineup import Trainee
+
+if TYPE_CHECKING:
+    from sparring.policies.lm.policy import LanguageModel
+    from sparring.policies.lm.processes import Processes
+
+_SHARDING = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP", "MEGATRON_LM": "Megatron-LM"}
+
+
+@cache
+def lead_or_follow() -> "Processes | None":
+    """None without a launcher. Under one it returns only in the first process: the others serve it, and exit."""
+    if "LOCAL_RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
+        return None
+    _refuse_sharding()
+    with extras_explained():
+        from sparring.policies.lm.processes import Processes
+        from sparring.policies.lm.replicas import Replica
+
+    processes = Processes(Replica)
+    if not processes.leads:
+        processes.follow()
+        sys.exit(0)
+    del os.environ["LOCAL_RANK"]  # or a process that this one starts would take itself for one of the launcher's
+    return processes
+
+
+@contextmanager
+def data_parallel(trained: Sequence[Trainee]) -> Iterator[None]:
+    """Inside, all of the launcher's processes score for these policies."""
+    with ExitStack() as stack:
+        if processes := lead_or_follow():
+            from sparring.policies.lm.replicas import Replicas
+
+            models = list(map(_language_model, trained))
+            for model, replicas in zip(models, Replicas.of(models, processes), strict=True):
+                stack.enter_context(model.scoring_with(replicas.score))
+        yield
+
+
+def _language_model(trainee: Trainee) -> "LanguageModel":
+    from sparring.policies.lm.policy import LanguageModel
+
+    if not getattr(trainee.learner, "data_parallel", False):
+        what = f"The learner {catalogue.name_of('learner', type(trainee.learner))}"
+    elif not isinstance(trainee.policy, LanguageModel):
+        what = f"The policy {catalogue.name_of('policy', type(trainee.policy))}"
+    else:
+        return trainee.policy
+    raise SparringError(
+        f"{what} cannot be trained data-parallel. That takes a language model, with policy-gradient, clone, "
+        "inverse-soft-q or shiq. Start this run without `accelerate launch`."
+    )
+
+
+def _refuse_sharding() -> None:
+    for key, name in _SHARDING.items():
+        if os.environ.get(f"ACCELERATE_USE_{key}", "").lower() == "true":
+            if os.environ.get("RANK") != "0":
+                sys.exit(0)  # one message is enough
+            raise SparringError(f"Each process holds the whole model, so {name} is not used. Launch with --multi_gpu.")

@@ -1,0 +1,130 @@
+"""One model in several processes, each of which scores a share of the replies.
+
+The loss stays in the first process, which sees every score. It sends each share's slopes back, and the gradients
+are summed. So no process weighs a token by what its own share holds.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from sparring import catalogue
+from sparring.errors import SparringError
+from sparring.policies.lm.processes import Processes
+from sparring.policies.lm.scoring import Part, Reply
+from sparring.policies.lm.tree import common_length
+
+if TYPE_CHECKING:
+    from sparring.policies.lm.policy import LanguageModel
+
+
+class Replicas:
+    """The first process's handle on the copies of one model."""
+
+    def __init__(self, processes: Processes, number: int) -> None:
+        self._processes, self._number = processes, number
+
+    @classmethod
+    def of(cls, models: Sequence["LanguageModel"], processes: Processes) -> list["Replicas"]:
+        """Have the others load these, in place of any earlier ones."""
+        tables = [model.blueprint() for model in models]
+        own, *others = processes.call_each("load", [(models,), *[(tables,)] * (processes.count - 1)])
+        if any(shapes != own for shapes in others):
+            raise SparringError("The processes have loaded different models. Each must find the same files.")
+        return [cls(processes, number) for number in range(len(models))]
+
+    def score(self, replies: Sequence[Reply], **what: bool) -> Iterator[Part]:
+        """As `score_replies`, but a part's gradient must be taken before the next is asked for, and all be read."""
+        processes, shares = self._processes, share_out(replies, self._processes.count)
+        processes.call_each("begin", [(self._number, [replies[i] for i in share], what) for share in shares])
+        slopes: list[Tensor | None] = [None] * processes.count
+        sent_slopes = False
+        while any(parts := processes.call_each("advance", [(each, torch.is_grad_enabled()) for each in slopes])):
+            given = {rank: part for rank, part in enumerate(parts) if part}
+            scores = torch.cat([values.detach() for _, values in given.values()], 1)
+            scores.requires_grad_(any(values.requires_grad for _, values in given.values()))
+            yield [shares[rank][index] for rank, (indices, _) in given.items() for index in indices], scores
+            slopes = [None] * processes.count
+            if scores.grad is not None:
+                sent_slopes, widths = True, [values.shape[1] for _, values in given.values()]
+                for rank, each in zip(given, scores.grad.split(widths, 1), strict=True):
+                    slopes[rank] = each.clone()  # a view would be pickled with all that it is a view of
+        if sent_slopes:
+            processes.call("add_up", set().union(*processes.call("stage")))
+
+
+class Replica:
+    """What one process does. Whatever can fail is done in another call than an exchange, which would hang."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._leads = device, dist.get_rank() == 0
+
+    def load(self, models: Sequence[Any]) -> list[list[Any]]:
+        """The first process is given its models, and the others their tables. Returns what the weights are like."""
+        self._models = list(models) if self._leads else list(map(_built, models))
+        return [[(name, x.shape, x.dtype) for name, x in model.weights().items()] for model in self._models]
+
+    def begin(self, number: int, replies: Sequence[Reply], what: Mapping[str, bool]) -> None:
+        """The weights travel every time, as a reference's or a sampler's may have been swapped in."""
+        model = self._models[number]
+        self._weights: dict[str, Tensor] = model.weights()
+        weights = [weight.data.to(self._device) for weight in self._weights.values()]
+        _exchange(lambda x: dist.broadcast(x, 0, async_op=True), weights)
+        for weight, received in () if self._leads else zip(self._weights.values(), weights, strict=True):
+            weight.data, weight.grad = received.to(weight.device), None
+        self._parts: Iterator[Part] = model.score_here(replies, **what)
+        self._last: Part | None = None
+
+    def advance(self, slopes: Tensor | None, with_graph: bool) -> Part | None:
+        """Take the last part's gradient, and score the next."""
+        if slopes is not None and self._last and (scores := self._last[1]).requires_grad:
+            scores.backward(slopes.to(scores))
+        self._last = None  # its graph would live through the next pass
+        with torch.set_grad_enabled(with_graph):
+            self._last = next(self._parts, None)
+        if not self._last:
+            return None
+        indices, scores = self._last
+        return indices, scores.detach().cpu().requires_grad_(scores.requires_grad)
+
+    def stage(self) -> set[str]:
+        """Returns the weights that have a gradient. One that has none anywhere must keep none, or Adam moves it."""
+        self._gradients = {
+            name: (torch.zeros_like(weight) if weight.grad is None else weight.grad).to(self._device).contiguous()
+            for name, weight in self._weights.items()
+        }
+        return {name for name, weight in self._weights.items() if weight.grad is not None}
+
+    def add_up(self, names: set[str]) -> None:
+        gradients, self._gradients = {name: x for name, x in self._gradients.items() if name in names}, {}
+        _exchange(lambda x: dist.reduce(x, 0, async_op=True), list(gradients.values()))
+        for name, gradient in gradients.items():
+            self._weights[name].grad = gradient.to(self._weights[name].device) if self._leads else None
+
+
+def share_out(replies: Sequence[Reply], count: int) -> list[list[int]]:
+    """Runs of the sorted replies, so that prefixes stay together, with about as many tokens to compute in each."""
+    if not replies:
+        return [[] for _ in range(count)]
+    tokens = [reply.prompt + reply.tokens for reply in replies]
+    order = sorted(range(len(replies)), key=tokens.__getitem__)
+    # The first is set against the last: what all have in common, every process computes.
+    costs = np.array([1 + len(tokens[b]) - common_length(tokens[a], tokens[b]) for a, b in pairwise(order[-1:] + order)])
+    owners = (np.cumsum(costs) - costs / 2) * count // costs.sum()
+    return [np.array(order)[owners == rank].tolist() for rank in range(count)]
+
+
+def _built(table: Mapping[str, Any]) -> "LanguageModel":
+    model = catalogue.build("policy", table)
+    model.start_training(0)  # its own weights are never used
+    return model
+
+
+def _exchange(start: Callable[[Tensor], Any], tensors: Sequence[Tensor]) -> None:
+    for work in [start(tensor) for tensor in tensors]:
+        work.wait()
