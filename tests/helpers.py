@@ -1,6 +1,7 @@
 import io
 import json
 import logging
+import os
 import subprocess
 import sys
 from contextlib import chdir, redirect_stderr, redirect_stdout
@@ -75,6 +76,22 @@ def make_steps(episodes, **columns):
 
 def cli(*arguments, **options):
     return subprocess.run([*SPARRING, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+def launch(*arguments, **options):
+    """Start `accelerate launch` on the CPU and on loopback, at a port that is free, with no saved configuration."""
+    command = [sys.executable, "-m", "accelerate.commands.launch", "--main_process_port=0", *map(str, arguments)]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": loopback, "HF_HOME": str(Path.cwd() / "hf")}
+    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def finished(process):
+    try:
+        out, err = process.communicate(timeout=900)
+    finally:
+        process.terminate()
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 
 
 def cli_here(*arguments, cwd="."):

@@ -15,7 +15,7 @@ import sparring
 from docs import reference
 from sparring.cli.app import app
 from sparring.learn.config import Config
-from tests.helpers import FROM_DATA, REAL_MODEL, RECIPES, ROOT, STEERED, WITH_A_NETWORK, shortened
+from tests.helpers import FROM_DATA, REAL_MODEL, RECIPES, ROOT, STEERED, WITH_A_NETWORK, finished, launch, shortened
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SHORT = {"updates": 2, "episodes": 16, "evaluate.episodes": 4}
@@ -50,6 +50,12 @@ def run_command(line, model):
             arguments += [f"--set={key}={value}" for key, value in cut_short(arguments, model).items()]
         result = CliRunner().invoke(app, arguments, catch_exceptions=False)
         assert result.exit_code == 0, result.output
+    elif program == "accelerate":
+        assert arguments[0] == "launch"
+        arguments += [f"--set={k}={x}" for k, x in cut_short(arguments[arguments.index("train") :], model).items()]
+        done = finished(launch(*arguments[1:]))
+        assert done.returncode == 0, done.stderr
+        assert done.stdout.count("Report: ") == 1
     elif program == "python":  # test_benchmarks.py runs these
         assert f'"{Path(arguments[0]).name}' in (ROOT / "tests/test_benchmarks.py").read_text()
     else:

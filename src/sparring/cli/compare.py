@@ -29,6 +29,9 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Train a recipe over a grid of settings and seeds, and compare the results."""
+    from sparring.learn.data_parallel import lead_or_follow
+
+    lead_or_follow()  # before anything is printed
     grid, changes = _parse_grid(vary or []), dict(map(parse_assignment, settings or ()))
     options: dict[str, Any] = {"seeds": seeds, "seed": seed, "metric": metric, "resume": resume, "force": force}
     with display.exit_if_interrupted(), display.training_progress() as progress:

@@ -21,6 +21,9 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a policy by self-play, or from data."""
+    from sparring.learn.data_parallel import lead_or_follow
+
+    lead_or_follow()  # before anything is printed
     changes = dict(map(parse_assignment, settings or ())) | ({} if max_cost is None else {"max_cost": max_cost})
     names = parse_columns(columns)
     with display.exit_if_interrupted(), display.training_progress() as progress:

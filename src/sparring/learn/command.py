@@ -3,6 +3,7 @@ from pathlib import Path
 from typing import Any
 
 from sparring.errors import SparringError, extras_explained
+from sparring.learn.data_parallel import lead_or_follow
 from sparring.learn.job import Trained, resume_run, start_run
 from sparring.learn.loop import Progress
 from sparring.runs import Run
@@ -31,6 +32,7 @@ def train(
         force: Replace the run that is in `out`.
         progress: Called after each update with its metrics and the number of updates.
     """
+    lead_or_follow()
     settings = {**(settings or {}), **({} if seed is None else {"seed": seed})}
     settings |= {f"data.columns.{ours}": theirs for ours, theirs in (columns or {}).items()}
     with extras_explained():

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from sparring.errors import Interrupted, SparringError, extras_explained
 from sparring.learn.command import train
 from sparring.learn.config import read_recipe
+from sparring.learn.data_parallel import lead_or_follow
 from sparring.learn.grid import blamed, config_of, make_grid, settings_of
 from sparring.learn.loop import Progress
 from sparring.learn.overhearing import overheard_stops
@@ -55,6 +56,7 @@ def compare(
         progress: Called after each update with its metrics, and the number of updates in all runs together.
             The metrics also hold the `variant`, the `seed`, and how many of those updates are `done`.
     """
+    lead_or_follow()
     settings = {**(settings or {}), **({} if seed is None else {"seed": seed})}
     if seeds is not None and not (isinstance(seeds, int) and seeds >= 1):
         raise SparringError(f"--seeds is how many runs each variant gets, so it must be 1 or more; got {seeds!r}.")

@@ -59,8 +59,8 @@ def _language_model(trainee: Trainee) -> "LanguageModel":
     else:
         return trainee.policy
     raise SparringError(
-        f"{what} cannot be trained data-parallel. That takes a language model, with policy-gradient, clone, "
-        "inverse-soft-q or shiq. Start this run without `accelerate launch`."
+        f"{what} cannot be trained data-parallel. That takes a language model that plays, and a learner such as "
+        "policy-gradient or clone. Start this run without `accelerate launch`."
     )
 
 
