@@ -1,4 +1,4 @@
-"""A user's script for `accelerate launch`. Starting one is slow, so it does all the runs that a file lists."""
+"""A user's script for `accelerate launch`. Starting one is slow, so it does a file's runs and then a command."""
 
 import json
 import os
@@ -10,6 +10,7 @@ from unittest.mock import patch
 import torch
 
 import sparring
+from sparring.cli import main
 from sparring.learn.optimizer import Optimizer
 from sparring.policies.lm import replicas
 from sparring.policies.lm.policy import LanguageModel
@@ -32,7 +33,11 @@ def observed(keep_all=False, **arguments):
         seen["tokens"].append([sum(len(replies[index].tokens) for index in share) for share in shares])
         return shares
 
-    with patch.object(Optimizer, "step", noted_step), patch.object(replicas, "share_out", noted_shares):
+    with (
+        patch.object(Optimizer, "step", noted_step),
+        patch.object(replicas, "share_out", noted_shares),
+        patch("sparring.learn.job.write_report"),  # which takes longer than the run
+    ):
         try:
             seen["history"] = sparring.train(**arguments).history
         except sparring.SparringError as error:
@@ -53,7 +58,8 @@ def breaking(self, replies, score=LanguageModel.score_here, **what):
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the launcher sends it when a process dies
-    with patch.object(LanguageModel, "score_here", breaking), patch("sparring.report.plots.curves", lambda *_: ""):
-        for name, arguments in json.loads(Path(sys.argv[1]).read_text()).items():
+    with patch.object(LanguageModel, "score_here", breaking):
+        for name, arguments in json.loads(Path(sys.argv.pop(1)).read_text()).items():
             torch.save(observed(**arguments), f"{name}.pt")
             print(name, flush=True)
+        main()

@@ -10,10 +10,11 @@ import pytest
 import torch
 
 import sparring
+from sparring.learn.data_parallel import lead_or_follow
 from sparring.policies.lm.replicas import share_out
 from sparring.policies.lm.scoring import Reply
 from sparring.runs import Run
-from tests.helpers import cli, finished, launch, run_contents
+from tests.helpers import cli_here, finished, launch, run_contents
 from tests.learn import launched
 from tests.lm.test_paths_agree import trained_a_little
 
@@ -65,11 +66,13 @@ def two(start, tmp_path_factory):
     runs["first-fails"] = start("first-fails", {"policy.token_budget": launched.FIRST_FAILS})
     runs["second-fails"] = start("second-fails", {"policy.token_budget": launched.SECOND_FAILS})
     runs["afterwards"] = start("afterwards", COMPARED["choosing"])
-    runs["second-dies"] = start("second-dies", {"policy.token_budget": launched.SECOND_DIES})
+    last = ["train", "--resume=second-dies", "--set=updates=1"]
     with chdir(folder := tmp_path_factory.mktemp("two")):
         sparring.train(**start("alone", COMPARED["writing"] | {"updates": 1}))
+        sparring.train(**start("second-dies", {"policy.token_budget": launched.SECOND_DIES, "updates": 0}))
         Path("runs.json").write_text(json.dumps(runs))
-        done = finished(launch(*TWO, launched.__file__, "runs.json"))
+        done = finished(launch(*TWO, "--quiet", launched.__file__, "runs.json", *last))
+        Path("stderr").write_text(done.stderr)
     assert done.stdout.split() == list(runs), done.stderr  # once each, so only one process came back from `train`
     assert done.returncode != 0
     return folder
@@ -82,8 +85,8 @@ def seen(folder, name):
 def assert_same_gradients(found, expected):
     assert len(found) == len(expected) > 0
     for ours, theirs in zip(found, expected, strict=True):
-        assert max(gradient.abs().max() for gradient in theirs.values()) > 0.01
-        torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
+        assert (largest := max(gradient.abs().max().item() for gradient in theirs.values())) > 0
+        torch.testing.assert_close(ours, theirs, atol=1e-5 * min(largest, 1), rtol=0)
 
 
 @pytest.mark.parametrize("name", COMPARED)
@@ -126,7 +129,6 @@ def test_what_cannot_be_shared_out_is_refused_before_the_folder_is_touched(two):
     [
         ("first-fails", "The first has failed."),
         ("second-fails", "Process 1 of the launcher failed: MemoryError: none left"),
-        ("second-dies", "Another process of the launcher has died"),
     ],
 )
 def test_a_failure_in_any_process_is_the_first_one_s_error(two, name, message):
@@ -139,12 +141,12 @@ def test_a_failure_leaves_nothing_behind_for_the_next_run(two):
     assert run_contents(two / "afterwards") == run_contents(two / "choosing")
 
 
-def test_an_error_ends_all_processes_with_one_message(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    done = finished(launch(*TWO, "--quiet", "-m", "sparring", "train", "kuhn-table", "--out=run", "--set=no-value"))
-    assert (done.returncode, done.stdout, "Traceback" in done.stderr) == (1, "", False)
-    [message] = [line for line in done.stderr.splitlines() if line.startswith("Error: ")]
-    assert "no-value" in message
+def test_a_death_ends_the_command_with_one_message(two):
+    printed = (two / "stderr").read_text()
+    [message] = [line for line in printed.splitlines() if line.startswith("Error: ")]
+    assert message.startswith("Error: Another process of the launcher has died")
+    assert "Traceback" not in printed
+    assert Run(two / "second-dies").checkpoint().update == 0
 
 
 def test_ctrl_c_saves_the_run(tiny, tmp_path, monkeypatch):
@@ -158,13 +160,15 @@ def test_ctrl_c_saves_the_run(tiny, tmp_path, monkeypatch):
     assert done.stderr.count("Saved update") == done.stderr.count(f"Saved update {run.checkpoint().update};") == 1
     assert [row["update"] for row in run.metrics()] == list(range(run.checkpoint().update + 1))
     assert run.checkpoint().update > 0
+    assert "update 0/" not in done.stderr  # a second time
 
 
 @pytest.mark.parametrize(("rank", "status"), [(0, 2), (1, 0)])
 def test_sharding_is_refused_by_the_first_process(tmp_path, monkeypatch, rank, status):
     for name, value in {"ACCELERATE_USE_FSDP": "true", "WORLD_SIZE": 2, "RANK": rank, "LOCAL_RANK": rank}.items():
         monkeypatch.setenv(name, str(value))
-    done = cli("train", "kuhn-lm", "--out", tmp_path / "run")
+    lead_or_follow.cache_clear()
+    done = cli_here("train", "kuhn-lm", "--out", tmp_path / "run")
     assert (done.returncode, "FSDP is not used" in done.stderr) == (status, rank == 0)
 
 
