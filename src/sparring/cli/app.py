@@ -23,6 +23,7 @@ from sparring.cli.play import play
 from sparring.cli.population import population
 from sparring.cli.probe import probe
 from sparring.cli.rate import rate
+from sparring.cli.report import report
 from sparring.cli.train import train
 from sparring.errors import SparringError, extras_explained
 from sparring.limits import LIMITS, set_limits
@@ -83,6 +84,7 @@ app.command()(compare)
 app.command()(probe)
 app.command()(rate)
 app.command()(arena)
+app.command()(report)
 app.command()(export)
 
 
