@@ -11,8 +11,9 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from sparring.arena.tournament.sources import code_of, source_of
+from sparring.arena.tournament.sources import code_of
 from sparring.files import read_json
+from sparring.neighbours import source_of
 from sparring.specs import anchored
 
 _DEEPEST = 24

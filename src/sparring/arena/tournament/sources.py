@@ -3,20 +3,10 @@
 import ast
 import sys
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
 
 from sparring.files import read_text
-
-
-def source_of(name: str) -> Path | None:
-    if name.endswith(".py"):
-        return Path(name) if Path(name).is_file() else None
-    try:
-        origin = getattr(find_spec(name), "origin", None) if name.replace(".", "_").isidentifier() else None
-    except (ImportError, ValueError):
-        return None
-    return Path(origin) if origin and origin.endswith(".py") else None
+from sparring.neighbours import imported_by, modules_of
 
 
 def code_of(path: Path, name: str | None, seen: set[Path]) -> Iterator[str]:
@@ -38,7 +28,7 @@ def code_of(path: Path, name: str | None, seen: set[Path]) -> Iterator[str]:
             break
         idle = {x: names for x, names in idle.items() if not names & used}
     yield from (ast.unparse(x) for x in body if x not in idle)
-    for file in _imported(path, nodes):
+    for file in imported_by(path, nodes):
         if file not in seen:
             yield from code_of(file, None, seen)
 
@@ -48,31 +38,10 @@ def _only_defines(statement: ast.stmt) -> set[str]:
     if isinstance(statement, ast.FunctionDef | ast.ClassDef):
         hooks = [ast.unparse(x) for x in [*statement.decorator_list, *getattr(statement, "bases", ())]]
         return set() if any("dataclass" not in hook for hook in hooks) else {statement.name}
-    if isinstance(statement, ast.Import | ast.ImportFrom) and _modules(statement) <= {
+    if isinstance(statement, ast.Import | ast.ImportFrom) and modules_of(statement) <= {
         *sys.stdlib_module_names,
         "sparring",
         "numpy",
     }:
         return {(x.asname or x.name).partition(".")[0] for x in statement.names} - {"*"}
     return set()
-
-
-def _modules(node: ast.AST) -> set[str]:
-    if isinstance(node, ast.ImportFrom):
-        return {"." if node.level else (node.module or "").partition(".")[0]}
-    return {x.name.partition(".")[0] for x in node.names} if isinstance(node, ast.Import) else set()
-
-
-def _imported(path: Path, nodes: list[ast.AST]) -> list[Path]:
-    top = path
-    while (top.parent / "__init__.py").is_file() and top.parent != top:
-        top = top.parent
-    installed = str(top).startswith((sys.prefix, sys.base_prefix))  # its neighbours are then every library
-    names = sorted({name for node in nodes for name in _modules(node)} - {"."})
-    places = [top, *(top.parent / f"{name}{end}" for name in ([] if installed else names) for end in ("", ".py"))]
-    return [
-        file
-        for place in places
-        for file in (sorted(place.rglob("*.py")) if place.is_dir() else [place])
-        if file.is_file()
-    ]
