@@ -30,7 +30,7 @@ from sparring.specs import anchored, assign, split_call
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)  # for every class whose fields are its settings
 
 _PLURALS = {kind: f"{kind}s" for kind in [*CLASSES, "recipe"]} | {"policy": "policies", "loss": "losses"}
-_FILE_MODULE = "sparring_user_"
+FILE_MODULE = "sparring_user_"
 _REQUIRED = inspect.Parameter.empty
 
 
@@ -211,7 +211,7 @@ def _defaults(cls: type) -> dict[str, Any]:
 
 
 def name_of(kind: str, cls: Any) -> str:
-    from_file = cls.__module__.startswith(_FILE_MODULE)
+    from_file = cls.__module__.startswith(FILE_MODULE)
     target = f"{sys.modules[cls.__module__].__file__ if from_file else cls.__module__}:{cls.__qualname__}"
     return next((name for name, other in names(kind).items() if other == target), target)
 
@@ -241,7 +241,10 @@ def _run_file(path: Path) -> ModuleType:
     path = path.expanduser().resolve()
     if not path.is_file():
         raise SparringError(f"There is no file {path}.")
-    name = f"{_FILE_MODULE}{derive(str(path), path.stat().st_mtime_ns)}"  # an edited file is run afresh
+    return run_as(f"{FILE_MODULE}{derive(str(path), path.stat().st_mtime_ns)}", path)  # an edited file is run afresh
+
+
+def run_as(name: str, path: Path) -> ModuleType:
     if name not in sys.modules:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # for its neighbours; at the end, so that they hide no library

@@ -8,6 +8,7 @@ from sparring.games.interface import cast_of
 from sparring.play.plans import Referee, plan
 from sparring.play.runner import run
 from sparring.play.tabulation import Played
+from sparring.play.workers.scope import using_workers
 from sparring.policies.budget import spending_limit
 from sparring.policies.loading import load_seats
 from sparring.seeds import derive
@@ -26,6 +27,8 @@ def play(
     timeout: float = 300.0,
     at_once: int = 4096,
     max_cost: float | None = None,
+    workers: int = 0,
+    cluster: str | None = None,
     out: str | Path | None = None,
     force: bool = False,
     progress: Callable[[int], None] = lambda episodes: None,
@@ -44,6 +47,8 @@ def play(
         timeout: An episode fails if the game takes more seconds over one step. 0 waits for ever.
         at_once: The most episodes in progress.
         max_cost: Stop once API policies have spent this much.
+        workers: Play on so many Ray workers. The result does not depend on it. 0 plays in this process.
+        cluster: The address of a Ray cluster for the workers. By default they run on this machine.
         out: Where to write the steps, as .parquet, .jsonl or .csv.
         force: Replace `out` if it exists.
         progress: Told how many more episodes have finished.
@@ -54,7 +59,7 @@ def play(
     game = load_game(game)
     plans = plan([(game, load_seats(policies, game))], episodes, group_size, derive(seed, "play"))
     plans = [planned._replace(features=True) for planned in plans]
-    with spending_limit(max_cost):
+    with spending_limit(max_cost), using_workers(workers, cluster):
         played = run(plans, referee, progress)
     if out is not None:
         played.steps.write(out, force=force)

@@ -1,12 +1,13 @@
 """The results of rrps without its views, requests and rows, where both seats are played by minds."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
 from sparring.games.rrps import RRPS, Throw, payoff
 from sparring.play.plans import Plan, Referee, batches
-from sparring.play.runner import Progress
+from sparring.play.workers.pieces import Progress, spread
 from sparring.policies import Policy
 from sparring.policies.rrps.player import Player
 from sparring.seeds import derive
@@ -23,12 +24,18 @@ def can_duel(plan: Plan, referee: Referee) -> bool:
 
 def duel(plans: Sequence[Plan], referee: Referee, progress: Progress = lambda episodes: None) -> Results:
     """What `run` gives as its results, for plans of one game that all `can_duel`."""
-    rows, wanted = [], max(_player(policy).together for plan in plans for _, policy in plan.seats.values())
-    for batch in batches(plans, min(referee.at_once, max(wanted, _FEW))):
-        seats = [(plan, agent) for plan in batch for agent in RRPS.agents]
-        rows += [_result(*seat, total) for seat, total in zip(seats, _returns(seats), strict=True)]
+    margins = spread(plans, progress, partial(_margins, referee.at_once))
+    seats = ((plan, dict(zip(RRPS.agents, (x, -x), strict=True))) for plan, x in zip(plans, margins, strict=True))
+    return Results([_result(plan, agent, total) for plan, totals in seats for agent, total in totals.items()])
+
+
+def _margins(at_once: int, plans: Sequence[Plan], progress: Progress) -> list[int]:
+    """What the first seat wins in each episode."""
+    margins, wanted = [], max(_player(policy).together for plan in plans for _, policy in plan.seats.values())
+    for batch in batches(plans, min(at_once, max(wanted, _FEW))):
+        margins += _returns([(plan, agent) for plan in batch for agent in RRPS.agents])[::2]
         progress(len(batch))
-    return Results(rows)
+    return margins
 
 
 def _player(policy: Policy) -> Any:

@@ -15,6 +15,7 @@ from sparring.policies import Decision, Request
 from sparring.seeds import derive
 
 PAUSED = "paused"  # an outcome that only a search sees
+_BOOKS = ("about", "rows", "columns", "outcome", "reason", "returns", "earned", "metrics")
 _CAST_TURNS = 10_000  # beyond the limit on the players' turns
 
 
@@ -143,6 +144,14 @@ class Episode:
         twin.returns, twin.metrics = dict(self.returns), dict(self.metrics)
         twin.fail(self.reason if self.failed and self.reason else cause)
         return twin
+
+    def books(self, *, forkable: bool) -> "Episode":
+        """An ended episode without its plan, its game or its policies, so that it can go to another process."""
+        books = object.__new__(Episode)
+        vars(books).update({name: getattr(self, name) for name in _BOOKS}, crash=None)
+        if forkable:
+            books.memories = self.memories
+        return books
 
     def pay(self, outcome: Outcome) -> None:
         if not isinstance(outcome, Outcome):

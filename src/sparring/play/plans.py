@@ -42,6 +42,10 @@ class Referee(BaseModel):
         except ValidationError as error:
             raise SparringError(catalogue.explain(error)) from error
 
+    def alone(self) -> "Referee":
+        """Without what a subclass adds, such as the rest of a run's settings."""
+        return Referee.model_construct(**{name: getattr(self, name) for name in Referee.model_fields})
+
 
 class Plan(NamedTuple):
     """An episode to play. The episodes of a group share `group_seed`, and with it the deal.

@@ -11,11 +11,11 @@ from sparring.play.alarm import watch
 from sparring.play.episode import PAUSED, Episode
 from sparring.play.plans import Plan, Referee, batches
 from sparring.play.tabulation import Played, tabulate
+from sparring.play.workers.pieces import Progress, spread
 from sparring.policies.dispatch import decide
-from sparring.policies.interface import HasStates
+from sparring.policies.interface import HasStates, forget
 from sparring.tables import Results, Steps
 
-Progress = Callable[[int], None]
 _FAILED_AT_FIRST = 32  # episodes, after which no more are tried
 _STUCK_AT_FIRST = 5  # groups, after which no more are waited for
 
@@ -36,7 +36,7 @@ def run(
     count = 0
     for batch in batches(plans, referee.at_once):
         try:
-            episodes = _Batch(batch, referee).play(progress)
+            episodes = _play(batch, referee, progress, forkable=False)
         except Quit as reason:
             if not parts:
                 raise
@@ -51,9 +51,15 @@ def run(
     return Played(Steps.joined([part.steps for part in parts]), Results.joined([part.results for part in parts]))
 
 
-def play_out(plans: Sequence[Plan], referee: Referee, progress: Progress = lambda episodes: None) -> list[Episode]:
-    """Play the episodes, and return them ended. Some may have failed."""
-    return [episode for batch in batches(plans, referee.at_once) for episode in _Batch(batch, referee).play(progress)]
+def play_out(plans: Sequence[Plan], referee: Referee, *, forkable: bool = False) -> list[Episode]:
+    """Play the episodes, and return them ended. Some may have failed.
+
+    Only if they are to be `forkable` do the policies' memories come back from a worker.
+    """
+    parts = (
+        _play(batch, referee, lambda episodes: None, forkable=forkable) for batch in batches(plans, referee.at_once)
+    )
+    return [episode for part in parts for episode in part]
 
 
 def report_failures(failed: Sequence[Episode], played: int) -> None:
@@ -66,6 +72,25 @@ def report_failures(failed: Sequence[Episode], played: int) -> None:
         crash = next(episode.crash for episode in failed if episode.reason == cause)
         raise AllFailed(f"Every episode failed ({played} of {played}). {said}") from crash
     logging.getLogger("sparring").warning("%d of %d episodes failed, and are left out. %s", len(failed), played, said)
+
+
+def _play(plans: Sequence[Plan], referee: Referee, progress: Progress, *, forkable: bool) -> list[Episode]:
+    rules = referee.alone()
+    episodes = spread(plans, progress, partial(_here, rules), partial(_on_worker, rules, forkable))
+    for episode, plan in zip(episodes, plans, strict=True):
+        episode.plan = plan
+    return episodes
+
+
+def _here(referee: Referee, plans: Sequence[Plan], progress: Progress) -> list[Episode]:
+    return _Batch(plans, referee).play(progress)
+
+
+def _on_worker(referee: Referee, forkable: bool, plans: Sequence[Plan], progress: Progress) -> list[Episode]:
+    """What a worker happened to play before must not change its rounding."""
+    for policy in {id(policy): policy for plan in plans for _, policy in plan.seats.values()}.values():
+        forget(policy)
+    return [episode.books(forkable=forkable) for episode in _here(referee, plans, progress)]
 
 
 class _Batch:

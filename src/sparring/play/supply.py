@@ -36,6 +36,11 @@ class Supplier:
         self._estimator, self._referee, self._reference = estimator, referee, reference
         self._label, self._policy = seat
 
+    @staticmethod
+    def forks(estimator: Any) -> bool:
+        """Whether it branches from the episodes that it is given."""
+        return not {"parent_episode", "branch_values"}.isdisjoint(asked_for(estimator))
+
     def __call__(self, episodes: list[Episode], steps: Steps) -> Steps:
         """`steps` has the policy's rows in the `episodes` that did not fail. The result also has those of branches."""
         asked, numbers = asked_for(self._estimator), count(max(episode.plan.episode for episode in episodes) + 1)

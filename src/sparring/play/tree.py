@@ -143,7 +143,7 @@ class Explorer:
         return [None if (line := node.line if node.ended else next(lines)).failed else line for node in nodes]
 
     def _play(self, trees: Sequence[Tree], plans: Sequence[Plan]) -> list[Episode]:
-        lines = play_out(plans, self._referee)
+        lines = play_out(plans, self._referee, forkable=True)
         for tree, line in zip(trees, lines, strict=True):
             tree.calls += line.columns[len(line.plan.opening) :]
             tree.errors += [line.reason or "An outage."] if line.failed else []

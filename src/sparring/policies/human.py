@@ -11,6 +11,7 @@ from typing import NamedTuple
 from sparring.errors import Quit, printable
 from sparring.games import Message, Tool, View, read_move
 from sparring.games.messages import write_move
+from sparring.policies.home import PERSON, stay_home
 from sparring.policies.interface import Decision, Request
 
 _STOP_DRAWING: ContextVar[Callable[[], None]] = ContextVar("stop_drawing", default=lambda: None)
@@ -31,6 +32,7 @@ class Human:
     """You, at the terminal."""
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
+        stay_home(PERSON)
         return [self._decide(request) for request in requests]
 
     def ended(self, agent: str, view: View, total: float) -> None:

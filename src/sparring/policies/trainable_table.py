@@ -47,6 +47,10 @@ class TrainableTable(Distribution):
             for entry in saved["logits"]:
                 self.assign(*entry)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The weights are views of the blocks, which a copy makes anew. So it plays without torch."""
+        return vars(self) | {"_weights": {}}
+
     def distribution(self, agent: str, view: View) -> list[float]:
         return self._softmax(agent, view.observation, legal_moves(view))
 

@@ -14,6 +14,7 @@ from sparring.policies.api.traffic import Answer, Line, Traffic
 from sparring.policies.api.wire import to_send, to_store
 from sparring.policies.budget import BUDGET
 from sparring.policies.conversation import Conversation, hear
+from sparring.policies.home import API, stay_home
 from sparring.policies.interface import Decision, Request
 
 
@@ -38,6 +39,7 @@ class ChatAPI(Settings):
     literal = ("model",)
 
     def __post_init__(self) -> None:
+        stay_home(API)
         super().__post_init__()
         key = find_key(str(self.url), self.api_key_env)
         check_keyless([self.model, self.url, self.name, self.extra_body], key)

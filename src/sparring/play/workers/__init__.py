@@ -1,0 +1,1 @@
+"""Playing on Ray. Only `scope`, `pieces` and `mirror` are imported where no worker is asked for."""
