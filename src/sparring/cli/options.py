@@ -19,6 +19,10 @@ MaxTurns = Annotated[int, typer.Option(help="Truncate an episode after this many
 Timeout = Annotated[float, typer.Option(help="Fail an episode whose game takes more seconds over a step. 0: never.")]
 AtOnce = Annotated[int, typer.Option(help="The most episodes in progress.")]
 MaxCost = Annotated[float | None, typer.Option(help="Stop once API policies have spent this much.")]
+Workers = Annotated[int, typer.Option(help="Spread the work over so many Ray workers. 0: stay in this process.")]
+Cluster = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="The Ray cluster for the workers: HOST:PORT, or auto.")
+]
 StepsFile = Annotated[Path | None, typer.Option("--out", "-o", help="Write the steps: .parquet, .jsonl, .csv...")]
 PolicyNames = Annotated[
     list[str], typer.Argument(help="One for all seats, or one each: random, mcts:100, cfr, hf:NAME, RUN@best, ...")

@@ -1,23 +1,29 @@
 """One recipe, trained over a grid of settings and seeds."""
 
 import gc
+import json
+import re
 import shlex
 import signal
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from sparring.errors import Interrupted, SparringError, extras_explained
 from sparring.learn.command import train
 from sparring.learn.config import read_recipe
+from sparring.learn.far_runs import train_on
 from sparring.learn.grid import blamed, config_of, make_grid, settings_of
-from sparring.learn.loop import Progress
+from sparring.learn.loop import Progress, Row
 from sparring.learn.overhearing import overheard_stops
 from sparring.learn.preflight import check_variants
+from sparring.play.workers.scope import WORKERS, say_kept_here, using_workers
 from sparring.report.comparison import write_comparison
 from sparring.runs import Run
 from sparring.runs.comparison import Cell, Comparison, Grid, Manifest
 from sparring.runs.summary import Compared, read_curve, summarise
+
+_IN_MEMORY = re.compile(r'"(memory|__main__):')  # how a recipe names what no file holds
 
 
 class _Job(NamedTuple):
@@ -25,6 +31,10 @@ class _Job(NamedTuple):
     seed: int
     updates: int
     run: Run
+
+    @property
+    def name(self) -> str:
+        return f"{self.cell.name}, seed {self.seed}"
 
 
 def compare(
@@ -37,6 +47,8 @@ def compare(
     seed: int | None = None,
     metric: str | None = None,
     resume: str | Path | None = None,
+    workers: int = 0,
+    cluster: str | None = None,
     force: bool = False,
     progress: Progress = lambda row, updates: None,
 ) -> Compared:
@@ -51,6 +63,7 @@ def compare(
         seed: The first seed; short for the setting `seed`.
         metric: The key of a run's metrics to compare; `score` by default. A resume may change it.
         resume: The folder of a comparison to go on with.
+        workers, cluster: As in `play`. Each worker trains one run at a time.
         force: Replace the comparison that is in `out`.
         progress: Called after each update with its metrics, and the number of updates in all runs together.
             The metrics also hold the `variant`, the `seed`, and how many of those updates are `done`.
@@ -58,7 +71,7 @@ def compare(
     settings = {**(settings or {}), **({} if seed is None else {"seed": seed})}
     if seeds is not None and not (isinstance(seeds, int) and seeds >= 1):
         raise SparringError(f"--seeds is how many runs each variant gets, so it must be 1 or more; got {seeds!r}.")
-    with extras_explained():
+    with extras_explained(), using_workers(workers, cluster):
         if resume is not None:
             if recipe is not None or out is not None or vary or settings or force:
                 raise SparringError("With --resume, give only --seeds or --metric. Another grid needs a new --out.")
@@ -120,24 +133,44 @@ def _jobs(folder: Comparison, manifest: Manifest) -> list[_Job]:
 
 def _train_all(jobs: list[_Job], manifest: Manifest, progress: Progress, stop: Callable[[], int | None]) -> None:
     pending = [job for job in jobs if not job.run.finished(job.updates)]
-    total = sum(job.updates for job in jobs)
+    total, done = sum(job.updates for job in jobs), [0] * len(pending)
     before = total - sum(job.updates for job in pending)
 
-    def report(row: dict[str, Any], updates: int) -> None:
-        progress(row | {"variant": job.cell.name, "seed": job.seed, "done": before + row["update"]}, total)
+    def report(number: int, row: Row) -> None:
+        job, done[number] = pending[number], row["update"]
+        progress(row | {"variant": job.cell.name, "seed": job.seed, "done": before + sum(done)}, total)
 
-    for job in pending:
-        with blamed(f"{job.cell.name}, seed {job.seed}"):
-            _train(job, manifest.grid, report)
-            read_curve(job.run, manifest.metric)  # find a wrong name now, and not after the last run
-        gc.collect()  # a model holds cycles, and would still be in memory when the next one loads
-        before += job.updates
+    for number in _train_each([(job.run, _orders(job, manifest.grid)) for job in pending], report):
+        with blamed(pending[number].name):
+            read_curve(pending[number].run, manifest.metric)  # find a wrong name now, and not after the last run
+        done[number] = pending[number].updates
         if stop():
             raise KeyboardInterrupt
 
 
-def _train(job: _Job, grid: Grid, progress: Progress) -> None:
-    if job.run.started():
-        train(resume=job.run.path, settings={"updates": job.updates}, progress=progress)
-    else:
-        train(grid.recipe, out=job.run.path, settings=settings_of(grid, job.cell), seed=job.seed, progress=progress)
+def _orders(job: _Job, grid: Grid) -> dict[str, Any]:
+    settings = settings_of(grid, job.cell) | {"seed": job.seed}
+    return {"name": job.name, "updates": job.updates, "recipe": grid.recipe, "settings": settings}
+
+
+def _train_each(runs: list[tuple[Run, dict[str, Any]]], report: Callable[[int, Row], None]) -> Iterator[int]:
+    """Yields the number of each that is finished: first by the workers, and then here."""
+    left, workers = list(range(len(runs))), WORKERS.get()
+    if workers and _IN_MEMORY.search(json.dumps([orders for _, orders in runs])):
+        say_kept_here("their recipe has parts that were made in Python, and are in no file", "runs")
+    elif workers and runs:
+        for number in train_on(workers, _train, runs, report):
+            left.remove(number)
+            yield number
+    for number in left:
+        _train(*runs[number], lambda row, updates: report(number, row))  # noqa: B023
+        yield number
+
+
+def _train(run: Run, orders: Mapping[str, Any], progress: Progress) -> None:
+    with blamed(orders["name"]):
+        if run.started():
+            train(resume=run.path, settings={"updates": orders["updates"]}, progress=progress)
+        else:
+            train(orders["recipe"], out=run.path, settings=orders["settings"], progress=progress)
+    gc.collect()  # a model holds cycles, and would still be in memory when the next one loads
