@@ -15,6 +15,7 @@ from sparring.games.interface import name_of, on_split, players_of, scoring_of
 from sparring.play.plans import Plan, Referee, Seats, plan, task_count
 from sparring.play.runner import run
 from sparring.play.tabulation import Played
+from sparring.play.workers.scope import using_workers
 from sparring.policies import Policy, load_policy
 from sparring.policies.budget import spending_limit
 from sparring.policies.interface import Trainable
@@ -65,6 +66,8 @@ def evaluate(
     timeout: float = 300.0,
     at_once: int = 4096,
     max_cost: float | None = None,
+    workers: int = 0,
+    cluster: str | None = None,
     out: str | Path | None = None,
     force: bool = False,
     progress: Callable[[int, int], None] = lambda episodes, total: None,
@@ -94,7 +97,7 @@ def evaluate(
     loaders, each = _loaders(policies, game), len(deals) * len(seatings)
     played: dict[str, Played] = {}
     unscored: dict[str, str] = {}
-    with spending_limit(max_cost):
+    with spending_limit(max_cost), using_workers(workers, cluster):
         for place, (name, load) in enumerate(loaders.items()):
             try:
                 tables = [others | dict.fromkeys(seats, seat) for seat in [(name, load())] for seats in seatings]

@@ -11,7 +11,9 @@ from sparring.games import Game, load_game
 from sparring.games.interface import name_of, on_split, players_of
 from sparring.play.duels import can_duel, duel
 from sparring.play.plans import Plan, Referee
-from sparring.play.runner import Progress, run
+from sparring.play.runner import run
+from sparring.play.workers.pieces import Progress
+from sparring.play.workers.scope import using_workers
 from sparring.policies.bot import Bot
 from sparring.policies.budget import spending_limit
 from sparring.policies.loading import Seat, load_cast, load_seat
@@ -69,6 +71,8 @@ def population(
     timeout: float = 300.0,
     at_once: int = 4096,
     max_cost: float | None = None,
+    workers: int = 0,
+    cluster: str | None = None,
     progress: Callable[[int, int], None] = lambda episodes, total: None,
 ) -> PopulationScore:
     """Score a policy against each of a game's bots (arXiv:2303.03196). The other arguments are those of `play`.
@@ -88,7 +92,7 @@ def population(
     bots = _bots(game, split)
     name, _ = seat = load_seat(policy, game)
     plans, opponents = _plans(game, seat, bots, episodes, seed)
-    with spending_limit(max_cost):
+    with spending_limit(max_cost), using_workers(workers, cluster):
         results = _play(plans, referee, lambda done: progress(done, len(plans)))
     results = results.with_columns({"bot": [opponents[episode] for episode in results["episode"]]})
     own = results.take(results["policy"] == name)

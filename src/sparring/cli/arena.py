@@ -34,6 +34,8 @@ def arena(
     timeout: float | None = None,
     at_once: int | None = None,
     max_cost: options.MaxCost = None,
+    workers: options.Workers = 0,
+    cluster: options.Cluster = None,
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
@@ -42,6 +44,7 @@ def arena(
     given |= {"split": split, "seed": seed, "method": method, "anchor": anchor, "max_cost": max_cost, "force": force}
     given |= {"retries": retries, "invalid": invalid, "max_turns": max_turns, "timeout": timeout, "at_once": at_once}
     given["settings"] = dict(map(parse_assignment, settings or ()))
+    given |= {"workers": workers, "cluster": cluster}
     with display.exit_if_interrupted(), display.counted_progress("game") as progress:
         found = sparring.arena(games, *policies or (), progress=progress, **given)
     show(found, as_json=as_json)

@@ -26,6 +26,8 @@ def evaluate(
     timeout: options.Timeout = 300.0,
     at_once: options.AtOnce = 4096,
     max_cost: options.MaxCost = None,
+    workers: options.Workers = 0,
+    cluster: options.Cluster = None,
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
@@ -33,6 +35,7 @@ def evaluate(
     given: dict[str, Any] = {"split": split, "repeats": repeats, "tasks": tasks, "opponent": opponent, "seed": seed}
     given |= {"pass_at": pass_at, "out": out, "force": force, "max_cost": max_cost, "at_once": at_once}
     given |= {"retries": retries, "invalid": invalid, "max_turns": max_turns, "timeout": timeout}
+    given |= {"workers": workers, "cluster": cluster}
     with display.counted_progress("episode") as progress:
         found = sparring.eval(game, *policies, progress=progress, **given)
     if as_json:

@@ -19,12 +19,15 @@ def play(
     timeout: options.Timeout = 300.0,
     at_once: options.AtOnce = 4096,
     max_cost: options.MaxCost = None,
+    workers: options.Workers = 0,
+    cluster: options.Cluster = None,
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
     """Play episodes, and show each player's mean return."""
     rules: dict[str, Any] = {"retries": retries, "invalid": invalid, "max_turns": max_turns, "timeout": timeout}
     rules |= {"group_size": group_size, "at_once": at_once, "max_cost": max_cost}
+    rules |= {"workers": workers, "cluster": cluster}
     with display.episode_progress(episodes) as progress:
         played = sparring.play(
             game, *policies, episodes=episodes, seed=seed, out=out, force=force, progress=progress, **rules

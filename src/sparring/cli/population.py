@@ -22,11 +22,14 @@ def population(
     timeout: options.Timeout = 300.0,
     at_once: options.AtOnce = 4096,
     max_cost: options.MaxCost = None,
+    workers: options.Workers = 0,
+    cluster: options.Cluster = None,
     as_json: options.Json = False,
 ) -> None:
     """Score a policy against each of a game's bots: return, exploitability and their difference."""
     given: dict[str, Any] = {"episodes": episodes, "split": split, "seed": seed, "max_cost": max_cost}
     given |= {"retries": retries, "invalid": invalid, "max_turns": max_turns, "timeout": timeout, "at_once": at_once}
+    given |= {"workers": workers, "cluster": cluster}
     with display.counted_progress("episode") as progress:
         found = sparring.population(game, policy, progress=progress, **given)
     (_print_json if as_json else _print)(found)

@@ -25,11 +25,14 @@ def probe(
     timeout: options.Timeout = 300.0,
     at_once: options.AtOnce = 4096,
     max_cost: options.MaxCost = None,
+    workers: options.Workers = 0,
+    cluster: options.Cluster = None,
     as_json: options.Json = False,
 ) -> None:
     """Score a policy against itself, the game's reference players, and a best response."""
     given: dict[str, Any] = {"episodes": episodes, "updates": updates, "seed": seed, "max_states": max_states}
     given |= {"retries": retries, "invalid": invalid, "max_turns": max_turns, "timeout": timeout, "at_once": at_once}
+    given |= {"workers": workers, "cluster": cluster}
     with display.counted_progress("step") as progress:
         found = sparring.probe(game, policy, max_cost=max_cost, progress=progress, **given)
     if as_json:

@@ -1,11 +1,11 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import sparring
 from sparring.cli import display
-from sparring.cli.options import Columns, Force, Json, MaxCost, Settings, parse_columns
+from sparring.cli.options import Cluster, Columns, Force, Json, MaxCost, Settings, Workers, parse_columns
 from sparring.specs import parse_assignment
 
 
@@ -17,16 +17,17 @@ def train(
     seed: Annotated[int | None, typer.Option(help="Short for --set seed=N.")] = None,
     resume: Annotated[Path | None, typer.Option(help="Go on with the run in this folder.")] = None,
     max_cost: MaxCost = None,
+    workers: Workers = 0,
+    cluster: Cluster = None,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Train a policy by self-play, or from data."""
     changes = dict(map(parse_assignment, settings or ())) | ({} if max_cost is None else {"max_cost": max_cost})
-    names = parse_columns(columns)
+    given: dict[str, Any] = {"columns": parse_columns(columns), "seed": seed, "resume": resume, "force": force}
+    given |= {"workers": workers, "cluster": cluster}
     with display.exit_if_interrupted(), display.training_progress() as progress:
-        trained = sparring.train(
-            recipe, out=out, settings=changes, columns=names, seed=seed, resume=resume, force=force, progress=progress
-        )
+        trained = sparring.train(recipe, out=out, settings=changes, progress=progress, **given)
     if as_json:
         display.print_json(trained.metrics)
         return

@@ -5,6 +5,7 @@ from typing import Any
 from sparring.errors import SparringError, extras_explained
 from sparring.learn.job import Trained, resume_run, start_run
 from sparring.learn.loop import Progress
+from sparring.play.workers.scope import using_workers
 from sparring.runs import Run
 
 
@@ -16,6 +17,8 @@ def train(
     columns: Mapping[str, str] | None = None,
     seed: int | None = None,
     resume: str | Path | None = None,
+    workers: int = 0,
+    cluster: str | None = None,
     force: bool = False,
     progress: Progress = lambda row, updates: None,
 ) -> Trained:
@@ -28,12 +31,13 @@ def train(
         columns: Short for the setting `data.columns`: our names to those in the data.
         seed: Short for the setting `seed`.
         resume: The folder of a run to go on with, in place of `recipe` and `out`.
+        workers, cluster: As in `play`. They are no settings of the run, so a resume may have others.
         force: Replace the run that is in `out`.
         progress: Called after each update with its metrics and the number of updates.
     """
     settings = {**(settings or {}), **({} if seed is None else {"seed": seed})}
     settings |= {f"data.columns.{ours}": theirs for ours, theirs in (columns or {}).items()}
-    with extras_explained():
+    with extras_explained(), using_workers(workers, cluster):
         if resume is not None and recipe is None and out is None and not force:
             return resume_run(Run(resume), settings, progress)
         if resume is None and recipe is not None and out is not None:

@@ -18,6 +18,7 @@ from sparring.games.interface import name_of, on_split, players_of, sides_of
 from sparring.learn.responding import is_costly, train_response
 from sparring.play.plans import Plan, Referee, plan
 from sparring.play.runner import run
+from sparring.play.workers.scope import using_workers
 from sparring.policies import Policy, load_policy
 from sparring.policies.budget import spending_limit
 from sparring.policies.distribution import NeedsMoves
@@ -85,6 +86,8 @@ def probe(
     timeout: float = 300.0,
     at_once: int = 4096,
     max_cost: float | None = None,
+    workers: int = 0,
+    cluster: str | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Probed:
     """Score a policy against itself, the game's reference players and a best response. The rest is as in `play`.
@@ -111,7 +114,7 @@ def probe(
     table = _Table(game, policy, referee, episodes, derive(seed, "probe"), max_states)
     if table.graph or updates is None:
         updates = 0 if table.graph or is_costly(policy) or length > _SHORT or not find_spec("torch") else _UPDATES
-    with spending_limit(max_cost):
+    with spending_limit(max_cost), using_workers(workers, cluster):
         alone, against = table.meet(policy), dict[str, Meeting]()
         for name, bot in bots.items():
             against[name] = table.meet(bot)

@@ -50,7 +50,7 @@ class SelfPlay:
         with ExitStack() as stack:
             for trainee in self._lineup.trained:
                 stack.enter_context(trainee.learner.sampling())
-            episodes = play_out(self._plans(update, last or {}, warm=warm), referee)
+            episodes = self._play(self._plans(update, last or {}, warm=warm), referee)
             report_failures([episode for episode in episodes if episode.failed], len(episodes))
             played = tabulate(episodes)
             self._check(played, episodes, first=update == 1)
@@ -61,6 +61,9 @@ class SelfPlay:
                 played = tabulate(episodes := self._resampled(episodes, referee))
             steps = played.steps if warm else self._supplied(episodes, played.steps, referee)
         return steps.with_columns({"update": np.full(len(steps), update)}), metrics
+
+    def _play(self, plans: Sequence[Plan], referee: Referee) -> list[Episode]:
+        return play_out(plans, referee, forkable=any(Supplier.forks(t.learner.estimator) for t in self._lineup.trained))
 
     def _plans(self, update: int, last: Mapping[str, float], *, warm: bool) -> list[Plan]:
         config, first = self._config, (update - 1) * self._config.episodes
@@ -96,7 +99,7 @@ class SelfPlay:
         for _ in range(self._config.resample):
             constant = [group for group in groups if len({(*e.earned.values(),) for e in group if not e.failed}) <= 1]
             plans = [e.plan._replace(group_seed=derive(e.plan.group_seed, "again")) for g in constant for e in g]
-            again = iter(play_out(plans, referee))
+            again = iter(self._play(plans, referee))
             for group in constant:
                 group[:] = islice(again, size)
         return [episode for group in groups for episode in group]

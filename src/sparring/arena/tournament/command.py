@@ -13,6 +13,7 @@ from sparring.arena.tournament.loop import Loop
 from sparring.arena.tournament.opening import check_unchanged, on_scoring, open_new, reopen
 from sparring.errors import Interrupted, SparringError
 from sparring.play.plans import Referee
+from sparring.play.workers.scope import using_workers
 from sparring.policies.budget import spending_limit
 from sparring.rate import Rated, rate
 from sparring.rate.ranking import find_anchor
@@ -57,6 +58,8 @@ def arena(
     timeout: float | None = None,
     at_once: int | None = None,
     max_cost: float | None = None,
+    workers: int = 0,
+    cluster: str | None = None,
     force: bool = False,
     progress: Callable[[int, int], None] = lambda episodes, total: None,
 ) -> Tournament:
@@ -81,7 +84,7 @@ def arena(
     if budget is not None and budget < 1:
         raise SparringError(f"budget must be 1 or more, not {budget}.")
     folder = ArenaFolder(path) if (path := resume or out) else None
-    with ExitStack() as stack:
+    with using_workers(workers, cluster), ExitStack() as stack:
         if resume and folder:
             if game is not None or policies or out:
                 raise SparringError("A resume has its games, policies and folder. To enter a policy, use --add.")
