@@ -48,7 +48,7 @@ def play(
         at_once: The most episodes in progress.
         max_cost: Stop once API policies have spent this much.
         workers: Play on so many Ray workers. The result does not depend on it. 0 plays in this process.
-        cluster: The address of a Ray cluster for the workers. By default they run on this machine.
+        cluster: The address of a Ray cluster for the workers. Alone, it has one for each GPU, or else each CPU.
         out: Where to write the steps, as .parquet, .jsonl or .csv.
         force: Replace `out` if it exists.
         progress: Told how many more episodes have finished.

@@ -7,7 +7,7 @@ import socket
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from math import ceil
 from typing import Any
 from unittest.mock import patch
@@ -15,9 +15,10 @@ from urllib.parse import urlsplit
 
 import ray
 
-from sparring.errors import SparringError, cause_of
+from sparring.errors import SparringError
 
 _CONNECT_SECONDS = 10
+_ON_A_NODE = "The command has to run on one of the cluster's nodes."
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
@@ -33,7 +34,7 @@ def on_loopback() -> Iterator[None]:
     switches = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
     with ExitStack() as stack:
         stack.enter_context(_environment(switches))
-        stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))  # it is read on import
+        stack.enter_context(_not_looking_for_its_address())
         for idle in ("start_api_server", "start_monitor", "start_log_monitor"):
             stack.enter_context(patch.object(node.Node, idle))
         yield
@@ -66,11 +67,23 @@ def joined(address: str | None) -> Iterator[None]:
         return
     assert address
     _check_answers(address)
-    _init(address)
+    with _not_looking_for_its_address():  # it takes that of the cluster's node on this machine
+        _init(address)
     try:
         yield
     finally:
         ray.shutdown()
+
+
+def live_nodes() -> list[Mapping[str, float]]:
+    """Their resources."""
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
+
+
+def usual_count(nodes: Sequence[Mapping[str, float]]) -> int:
+    """One worker for each GPU, or else for each CPU."""
+    gpus, cpus = (int(sum(node.get(kind, 0) for node in nodes)) for kind in ("GPU", "CPU"))
+    return gpus or cpus or 1
 
 
 def share(nodes: Sequence[Mapping[str, float]], workers: int) -> dict[str, float]:
@@ -94,8 +107,10 @@ def _init(address: str, **options: Any) -> None:
         ray.init(address, **_QUIET, **options)
     except Exception as error:
         ray.shutdown()
-        doing = "start Ray" if address == "local" else f"join the Ray cluster at {address}"
-        raise SparringError(f"Cannot {doing}: {cause_of(error).rstrip('.')}.") from error
+        cause = " ".join(str(error).split()).rstrip(".")
+        if address == "local":
+            raise SparringError(f"Cannot start Ray: {cause}.") from error
+        raise SparringError(f"Cannot join the Ray cluster at {address}: {cause}. {_ON_A_NODE}") from error
     finally:
         if usual is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, usual)
@@ -107,14 +122,19 @@ def _check_answers(address: str) -> None:
         return
     advice = "Give the HOST:PORT that `ray start --head` printed, or auto."
     try:
-        parts = urlsplit(address if "://" in address else f"//{address}")
-        if not (parts.hostname and parts.port):
+        parts = urlsplit(f"//{address}")
+        if not (parts.hostname and parts.port) or parts.path:
             raise ValueError(address)
         socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
     except ValueError:
-        raise SparringError(f"{address!r} is not the address of a cluster. {advice}") from None
+        raise SparringError(f"{address!r} is not a cluster's address. {advice} {_ON_A_NODE}") from None
     except OSError as error:
         raise SparringError(f"No Ray cluster answers at {address}: {error.strerror or error}. {advice}") from error
+
+
+def _not_looking_for_its_address() -> AbstractContextManager[Any]:
+    """Ray read the switch for this from the environment when it was imported."""
+    return patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
 
 
 @contextmanager

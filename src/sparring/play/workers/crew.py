@@ -16,12 +16,13 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import sparring
 from sparring.errors import SparringError
-from sparring.play.workers.cluster import share
+from sparring.play.workers.cluster import live_nodes, share
 from sparring.play.workers.parcels import Order, Packer, Parcel
 from sparring.play.workers.worker import Driver, Errand, Post, Worker
 
 _TRIES = 3  # of one order, or to start one worker
 _POLL, _PATIENCE, _GRACE = 0.2, 60, 5  # seconds
+_NO_ROOM = "Waiting for a worker to start. Each needs {num_cpus} free CPUs and {num_gpus} free GPUs on one node."
 
 
 @dataclass(eq=False)
@@ -30,7 +31,7 @@ class _Hand:
 
     Attributes:
         awaited: Its next answer. It is free without one.
-        number: Of the order that it has. None while it starts.
+        number: Of the order that it has. None while it starts, or shows that it lives.
         shelf: The parcels that it is known to have.
     """
 
@@ -45,8 +46,7 @@ class Crew:
     """Each order is answered exactly once: an answer counts when it has arrived whole, and never before."""
 
     def __init__(self, count: int, packer: Packer, say: Callable[[str], None], *, apart: bool) -> None:
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        self._share = share(nodes, count)
+        self._share = share(live_nodes(), count)
         self._actor = ray.remote(scheduling_strategy="SPREAD", **self._share)(Worker)
         self._driver = Driver(sparring.__version__, str(Path.cwd()), sys.path, apart)
         self._packer, self._say = packer, say
@@ -68,14 +68,11 @@ class Crew:
                 if self._busy():
                     since = time.monotonic()
                 elif time.monotonic() - since > _PATIENCE:
-                    self._say(
-                        "Waiting for room on the cluster: each worker needs {num_cpus} CPUs and {num_gpus} GPUs.".format(
-                            **self._share
-                        )
-                    )
+                    self._say(_NO_ROOM.format(**self._share))
                 done = self._next_done()
-                for message in ray.get(self._post.collect.remote()) if hear else ():
-                    hear(*message)  # type: ignore[misc]
+                if hear:
+                    for message in ray.get(self._post.collect.remote()):
+                        hear(*message)
                 if done:
                     yield from self._take_answer(done, waiting, losses)
         finally:
@@ -85,8 +82,10 @@ class Crew:
         self._call_off()
         started = [hand.actor.leave.remote() for hand in self._hands if hand.awaited is None]
         ray.wait(started, num_returns=len(started), timeout=_GRACE)
-        for actor in [*(hand.actor for hand in self._hands), *filter(None, [vars(self).get("_post")])]:
-            ray.kill(actor)
+        for hand in self._hands:
+            ray.kill(hand.actor)
+        if "_post" in vars(self):
+            ray.kill(self._post)
 
     @cached_property
     def _post(self) -> Any:
@@ -104,9 +103,8 @@ class Crew:
         needed, alive = order.parcels(), set(self._packer.alive)
         enclosed = [parcel for key, parcel in needed.items() if key not in hand.shelf]
         weights = [(model.key, own.key if own else "") for model, own in order.models]
-        errand = Errand(
-            order.call.key, weights, [x.key for x in enclosed], alive, (self._post, number) if heard else None
-        )
+        post = (self._post, number) if heard else None
+        errand = Errand(order.call.key, weights, [parcel.key for parcel in enclosed], alive, post)
         hand.awaited = hand.actor.run.remote(errand, *map(_stored, enclosed))
         hand.number, hand.shelf = number, hand.shelf & alive | needed.keys()
 
@@ -124,8 +122,10 @@ class Crew:
             if number is not None:
                 losses[number] += 1
                 waiting.appendleft(number)
+                self._call_the_roll()
             self._replace(hand, error, 0 if number is None else losses[number])
             return
+        hand.false_starts = 0
         for notice in notices:
             self._say(notice)
         if isinstance(answer := pickle.loads(pickled), BaseException):
@@ -134,6 +134,11 @@ class Crew:
             raise answer
         if number is not None:
             yield number, answer
+
+    def _call_the_roll(self) -> None:
+        """Idle workers may have been lost with the same node, and an order is not to be blamed for them."""
+        for hand in self._hands:
+            hand.awaited = hand.awaited or hand.actor.answer_roll.remote()
 
     def _replace(self, hand: _Hand, error: Exception, losses: int) -> None:
         """`losses` counts the workers that its order has cost, and is 0 if it never started."""

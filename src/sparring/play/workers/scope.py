@@ -25,12 +25,13 @@ class Workers:
     def __init__(self, count: int, cluster: str | None, stack: ExitStack) -> None:
         with extras_explained():
             ray = import_module("ray")
-        from sparring.play.workers.cluster import joined
+        from sparring.play.workers.cluster import joined, live_nodes, usual_count
 
-        self.count, self.apart, self._stack = count, bool(cluster) or ray.is_initialized(), stack
+        self.apart, self._stack = bool(cluster) or ray.is_initialized(), stack
         self._said: set[str] = set()
         if self.apart:
             stack.enter_context(joined(cluster))
+        self.count = count or usual_count(live_nodes())
 
     @cached_property
     def packer(self) -> "Packer":
@@ -65,12 +66,12 @@ WORKERS: ContextVar[Workers | None] = ContextVar("workers", default=None)
 
 @contextmanager
 def using_workers(count: int, cluster: str | None = None) -> Iterator[None]:
-    """All that is played inside is spread over so many. With 0, an outer command's workers stay in use."""
+    """All that is played inside is spread over so many. With neither, an outer command's workers stay in use."""
     if not isinstance(count, int) or count < 0:
         raise SparringError(f"workers must be a whole number, 0 or more, not {count!r}.")
-    if cluster is not None and not (count and cluster):
-        raise SparringError("A cluster takes its address and the number of workers, as in --cluster auto --workers 8.")
-    if not count:
+    if cluster == "":
+        raise SparringError("The cluster's address is empty. Give HOST:PORT, or auto.")
+    if not (count or cluster):
         yield
         return
     with ExitStack() as stack:

@@ -81,6 +81,9 @@ class Worker:
     def run(self, errand: Errand, *contents: bytes) -> tuple[bytes, list[str]]:
         return self._answer(lambda: self._run(errand, contents))
 
+    def answer_roll(self) -> tuple[bytes, list[str]]:
+        return self._answer(lambda: None)
+
     def leave(self) -> None:
         if self._mirror:
             self._mirror.cleanup()
