@@ -1,0 +1,131 @@
+"""A real cluster on this machine. Its nodes cannot read the folder in which the tests work."""
+
+import os
+import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import psutil
+import pytest
+from ray.cluster_utils import Cluster
+
+import sparring
+from sparring import SparringError
+from sparring.play.workers.cluster import on_loopback
+from sparring.play.workers.scope import using_workers
+from tests.helpers import ROOT, run_contents
+from tests.workers.helpers import TABLE, assert_runs_alike, model_recipe
+
+pytestmark = pytest.mark.xdist_group("cluster")
+FAR = Path(__file__).with_name("far")
+
+
+@pytest.fixture(scope="module")
+def disk(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
+    shutil.copytree(ROOT / "examples", folder, dirs_exist_ok=True)
+    shutil.copy(FAR / "gated.py", folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def cluster(disk):
+    with TemporaryDirectory(prefix="ray", dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_TMPDIR", folder)  # or it would pass for the user's own cluster
+        add_node(cluster := Cluster(), "head", disk, include_dashboard=False)
+        yield cluster
+        cluster.shutdown()
+
+
+def add_node(cluster, name, disk, **options):
+    with on_loopback(), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(FAR / "startup"), prepend=os.pathsep)
+        patch.setenv("DRIVERS_DISK", str(disk))
+        patch.setenv("NODE", name)
+        return cluster.add_node(num_cpus=1, resources={"TPU": 0}, **options)
+
+
+@contextmanager
+def doomed_node(cluster, disk, signs):
+    """A second node. All of its processes are killed once its worker has come to the gate."""
+
+    def kill():
+        deadline = time.monotonic() + 280
+        while not (signs / "doomed").exists() and not (signs / "over").exists() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
+        for process in [raylet, *raylet.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        (signs / "killed").touch()
+
+    node = add_node(cluster, "doomed", disk)
+    with ThreadPoolExecutor() as pool:
+        killing = pool.submit(kill)
+        try:
+            yield
+        finally:
+            (signs / "over").touch()
+            killing.result()
+            cluster.remove_node(node, allow_graceful=False)
+    assert (signs / "doomed").exists()
+
+
+def gated(disk, signs, after):
+    game = {"kind": f"{disk}/gated.py:Gated", "signs": str(signs), "after": after}
+    return TABLE | {"game": game, "checkpoint_every": 1, "evaluate": {"episodes": 2}}
+
+
+def test_killing_a_node_in_mid_run_loses_and_repeats_no_episode(cluster, disk, tmp_path, answered, caplog):
+    def arm(row, updates):
+        if row["update"] == 2:
+            (tmp_path / "armed").touch()
+
+    recipe = gated(disk, tmp_path, after=2)
+    with doomed_node(cluster, disk, tmp_path):
+        sparring.train(recipe, out=disk / "killed", cluster=cluster.address, progress=arm)
+    assert "A worker was lost" in caplog.text
+    assert sum(map(len, answered)) == 4 * 32 + 2 * 4  # and two evaluations, of two episodes in each seat
+
+    ours = run_contents(disk / "killed")
+    first_turns = [row["episode"] for rows in ours["steps"].values() for row in rows if row["turn"] == 0]
+    assert sorted(first_turns) == [*range(4 * 32)]
+    assert ours == run_contents(sparring.train(recipe, out=disk / "unbroken").path)
+
+
+def test_a_comparisons_run_goes_on_from_its_checkpoint_on_another_node(cluster, disk, tmp_path, caplog):
+    (tmp_path / "armed").touch()
+    recipe, heard = gated(disk, tmp_path, after=80), []  # in the third update
+    options = {"vary": {"learner.estimator": ["mars", "grpo"]}, "seeds": 1}
+    with doomed_node(cluster, disk, tmp_path), using_workers(2, cluster.address):
+        spread = sparring.compare(recipe, out=disk / "far", progress=lambda row, _: heard.append(row), **options)
+    assert "A worker was lost" in caplog.text
+    assert sorted(row["update"] for row in heard) == sorted([*range(5)] * 2)
+
+    expected = sparring.compare(recipe, out=disk / "near", **options)
+    for ours, theirs in zip(spread.variants, expected.variants, strict=True):
+        [far], [near] = ours.runs, theirs.runs
+        assert run_contents(far) == run_contents(near)
+        assert (far / "config.toml").read_text() == (near / "config.toml").read_text()
+        assert sparring.train(resume=far, settings={"updates": 5}).metrics["update"] == 5
+
+
+def test_models_games_and_data_reach_a_node_that_cannot_read_them(cluster, disk, tiny, monkeypatch, answered):
+    monkeypatch.chdir(disk)
+    recipe = model_recipe(shutil.copytree(tiny(), disk / "model")) | {"game": "nim.py:Nim"}
+
+    def play():
+        return sparring.play("tasks/shop.toml", lambda view: "12", episodes=4).results.rows()
+
+    with using_workers(1, cluster.address):
+        sparring.train(recipe, out="spread")
+        results = play()
+        hidden = [str(disk / "nim.py")]
+        with pytest.raises(SparringError, match="It is on another machine"):
+            sparring.play("kuhn", lambda view: Path(hidden[0]).read_text(), episodes=1)
+    assert sum(map(len, answered)) == 3 * 16 + 4
+    assert_runs_alike("spread", sparring.train(recipe, out="alone").path)
+    assert results == play()

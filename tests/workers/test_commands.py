@@ -1,0 +1,115 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import tomli_w
+
+import sparring
+from sparring.play.workers.cluster import share, usual_count
+from sparring.play.workers.pieces import cut
+from tests.helpers import SPARRING, cli_here, run_contents
+from tests.workers.helpers import TABLE
+
+COMMANDS = [
+    "train kuhn-table --out run",
+    "compare kuhn-table --vary learner.estimator=mars,grpo --out runs",
+    "play kuhn random",
+    "eval kuhn random",
+    "arena kuhn random cfr --budget 8 --out arena",
+    "population rrps random",
+    "probe ipd random",
+]
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("flag", ["--workers=2", "--cluster=127.0.0.1:1"])
+def test_without_ray_each_command_says_how_to_install_it(tmp_path, monkeypatch, command, flag):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    result = cli_here(*command.split(), flag, cwd=tmp_path)
+    assert result.returncode == 2
+    assert "pip install '.[ray]'" in " ".join(result.stderr.split())
+    assert not [*tmp_path.iterdir()]
+
+
+def test_without_workers_ray_is_not_needed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert sparring.play("kuhn", "random", episodes=2).results.outcomes() == {"finished": 2}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"workers": -1}, "0 or more, not -1"),
+        ({"workers": 1.5}, "a whole number"),
+        ({"cluster": ""}, "address is empty"),
+        ({"cluster": "6379"}, "not a cluster's address"),
+        ({"cluster": "ray://127.0.0.1"}, "has to run on one of the cluster's nodes"),
+    ],
+)
+def test_bad_workers_are_refused(options, message):
+    with pytest.raises(sparring.SparringError, match=message):
+        sparring.play("kuhn", "random", **options)
+
+
+def test_a_cluster_that_does_not_answer_is_reported_before_a_run_is_replaced(tmp_path):
+    before = run_contents(sparring.train(TABLE, out=tmp_path).path)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with pytest.raises(sparring.SparringError, match="No Ray cluster answers at"):
+            sparring.train(TABLE, out=tmp_path, seed=1, force=True, cluster=f"127.0.0.1:{deaf.getsockname()[1]}")
+    assert run_contents(tmp_path) == before
+
+
+def test_a_run_with_one_worker_saves_at_ctrl_c_leaves_no_process_and_resumes_without(tmp_path):
+    (tmp_path / "long.toml").write_text(tomli_w.dumps(TABLE | {"updates": 100_000, "evaluate": {"every": 0}}))
+    run, command = tmp_path / "run", [*SPARRING, "train", "long.toml", "--out", "run", "--workers", "1"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, process_group=0) as process:
+        while process.poll() is None and len([*run.glob("steps/*.parquet")]) < 2:
+            time.sleep(0.02)
+        started = psutil.Process(process.pid).children(recursive=True)
+        assert sum(child.name().startswith("ray::Worker") for child in started) == 1
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+        said = process.communicate()[1]
+    assert process.returncode == 130
+    assert "Saved update" in said
+    assert "Traceback" not in said
+    _, left = psutil.wait_procs(started, timeout=20)
+    assert not [child for child in left if child.status() != psutil.STATUS_ZOMBIE]
+    assert "workers" not in (run / "config.toml").read_text()
+
+    settings = {"updates": len(run_contents(run)["metrics"]) + 1}
+    sparring.train(resume=run, settings=settings)
+    ours = run_contents(run)
+    theirs = run_contents(sparring.train(tmp_path / "long.toml", out=tmp_path / "alone", settings=settings).path)
+    assert (ours["metrics"], ours["steps"]) == (theirs["metrics"], theirs["steps"])
+    assert ours["weights"].items() >= theirs["weights"].items()
+
+
+@pytest.mark.parametrize(
+    ("nodes", "workers", "cpus", "gpus"),
+    [
+        ([{"CPU": 8}], 2, 4, 0),
+        ([{"CPU": 8}, {"CPU": 3}], 3, 3, 0),
+        ([{"CPU": 2}], 5, 1, 0),
+        ([{"CPU": 64}, {"CPU": 8, "GPU": 2}], 2, 4, 1),
+        ([{"CPU": 9, "GPU": 1}], 3, 3, 0.3333),
+    ],
+)
+def test_workers_share_out_a_cluster(nodes, workers, cpus, gpus):
+    assert share(nodes, workers) == {"num_cpus": cpus, "num_gpus": gpus}
+
+
+def test_a_cluster_gets_a_worker_for_each_gpu_or_else_each_cpu():
+    assert usual_count([{"CPU": 8.0}, {"CPU": 4.0}]) == 12
+    assert usual_count([{"CPU": 8.0}, {"CPU": 4.0, "GPU": 2.0}]) == 2
+
+
+def test_pieces_hold_whole_groups():
+    groups = [[place, place + 8] for place in range(8)]
+    assert [*cut(groups, 3, evenly=True)] == [[0, 1, 2, 8, 9, 10], [3, 4, 5, 11, 12, 13], [6, 7, 14, 15]]
+    assert [len(piece) // 2 for piece in cut(groups, 2, evenly=False)] == [2, 2, 1, 1, 1, 1]
