@@ -16,6 +16,7 @@ from sparring import Decision, Interrupted, SparringError
 from sparring.play.workers import crew
 from sparring.play.workers.scope import WORKERS, using_workers, without_workers
 from tests.api.faulty import FaultyServer
+from tests.games.test_contracts import GAMES
 from tests.helpers import ROOT, run_contents
 from tests.workers.helpers import TABLE, assert_rows_alike, assert_runs_alike, model_recipe
 
@@ -84,7 +85,6 @@ def _sockets(process):
     [
         ("kuhn", ["cfr:20", "random"]),
         ("tic-tac-toe", ["mcts:3"]),
-        ("ipd(rounds=3)", ["random"]),
         ("gym:CartPole-v1", ["random"]),
         (NIM, [f"{PLAYERS}:Careless", lambda view: view.actions[-1]]),
     ],
@@ -94,6 +94,14 @@ def test_play_gives_the_same_rows(answered, game, policies):
     played = sparring.play(game, *policies, progress=counted.append, **options)
     assert sum(map(len, answered)) == sum(counted) == 30
     assert tables(played) == tables(alone(sparring.play, game, *policies, **options))
+
+
+@pytest.mark.parametrize("name", GAMES)
+def test_every_game_travels_also_once_it_has_been_played(answered, name):
+    game, options = sparring.load_game(name), {"episodes": 2, "max_turns": 12}
+    expected = tables(alone(sparring.play, game, "random", **options))
+    assert tables(sparring.play(game, "random", **options)) == expected
+    assert sum(map(len, answered)) == 2
 
 
 @pytest.mark.parametrize(
@@ -116,23 +124,32 @@ def test_the_other_commands_give_the_same(answered, command):
     [
         {"evaluate.opponents": ["random"], "evaluate.episodes": 8, "resample": 1},
         {"pool": {"mode": "random", "every": 1, "fixed": ["random"]}},
-        {"learner.estimator": "vineppo", "episodes": 8},
         {"warm_start": {"teacher": "cfr:20", "updates": 2}},
     ],
-    ids=["matches", "pool", "branches", "teacher"],
+    ids=["matches", "pool", "teacher"],
 )
 def test_training_gives_the_same_rows_metrics_and_weights(tmp_path, answered, settings):
     sparring.train(TABLE, out=tmp_path / "spread", settings=settings)
-    assert sum(map(len, answered)) >= 4 * settings.get("episodes", 32)
+    assert sum(map(len, answered)) >= 4 * 32
     alone(sparring.train, TABLE, out=tmp_path / "alone", settings=settings)
     assert run_contents(tmp_path / "spread") == run_contents(tmp_path / "alone")
 
 
-@pytest.mark.parametrize("policy", [{}, {"mode": "reason"}, {"lora_rank": 0}], ids=["choose", "reason", "full"])
-def test_a_language_model_trains_alike(tiny, tmp_path, answered, policy):
+@pytest.mark.parametrize(
+    ("policy", "learner"),
+    [
+        ({}, {}),
+        ({"lora_rank": 0}, {}),
+        ({"mode": "reason"}, {}),
+        ({"mode": "reason", "history": True}, {"estimator": "spo-chain"}),
+    ],
+    ids=["adapter", "full", "reasoning", "branching"],
+)
+def test_a_language_model_trains_alike(tiny, tmp_path, answered, policy, learner):
     recipe = model_recipe(tiny(), **policy)
+    recipe["learner"] |= learner
     assert sparring.train(recipe, out=tmp_path / "spread").metrics["grad_norm"] > 0
-    assert sum(map(len, answered)) == 3 * 16
+    assert sum(map(len, answered)) >= 3 * 16
     alone(sparring.train, recipe, out=tmp_path / "alone")
     assert_runs_alike(tmp_path / "spread", tmp_path / "alone")
 

@@ -8,9 +8,10 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from ray import cloudpickle
@@ -20,6 +21,8 @@ from sparring.errors import SparringError, cause_of
 from sparring.play.workers import shelf
 from sparring.play.workers.mirror import ROOT, Luggage, is_installed
 from sparring.policies.home import API, Homebound
+
+_CACHED: Any = type(lru_cache(print))
 
 
 @dataclass(eq=False)
@@ -200,6 +203,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, type | FunctionType | ModuleType):
             self._is_users(thing.__name__ if isinstance(thing, ModuleType) else thing.__module__)
+        elif isinstance(thing, _CACHED) and isinstance(thing.__wrapped__, MethodType):
+            return _cached, (thing.__wrapped__, thing.cache_parameters())  # it has no name to be found by
         elif hasattr(type(thing), "act_meanwhile"):
             raise Homebound(API)
         elif thing is not self._whole and self._packer.goes_apart(thing):
@@ -232,6 +237,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not isinstance(value, str | Path) or (rooted := self.luggage.settings(str(value))) == str(value):
             return value
         return _Call(shelf.located, (rooted, type(value)))
+
+
+def _cached(method: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return lru_cache(**parameters)(method)
 
 
 def _is_language_model(thing: Any) -> bool:
