@@ -197,6 +197,14 @@ def test_an_api_model_stays_here_with_its_key(answered, caplog):
     assert "stay in this process, as an API model" in caplog.text
 
 
+def test_a_networks_matches_stay_here_and_the_others_are_spread(answered, caplog):
+    entrants = [sparring.load_policy("network", sparring.load_game("kuhn")), "random", "cfr:20"]
+    rows = sparring.arena("kuhn", *entrants, budget=24).results.rows()
+    assert sum(map(len, answered)) == 8  # one pairing of three
+    assert "stay in this process, as a small network" in caplog.text
+    assert rows == alone(sparring.arena, "kuhn", *entrants, budget=24).results.rows()
+
+
 def test_what_cannot_be_copied_stays_here(answered, caplog):
     class Counting:
         numbers = (number for number in range(10**6))

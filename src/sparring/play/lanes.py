@@ -17,6 +17,7 @@ from sparring.play.plans import Plan, Seats
 from sparring.play.tape import Tape
 from sparring.play.workers.scope import say_kept_here
 from sparring.policies.arrays import ArrayPolicy, Situations
+from sparring.policies.home import NETWORK
 from sparring.seeds import derive
 from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints
@@ -43,7 +44,7 @@ class Driver:
     """Keeps the books of the episodes in a game's lanes."""
 
     def __init__(self, game: Any, seats: Seats, count: int, max_turns: int) -> None:
-        say_kept_here("one network plays them as arrays, which is quicker than sending them")
+        say_kept_here(NETWORK)
         self._game, self._layout, self._max_turns = game, layout_of(game), max_turns
         self._label, self._policy = cast(tuple[str, ArrayPolicy], next(iter(seats.values())))
         self._lanes: Lanes = game.lanes(count)

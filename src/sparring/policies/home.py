@@ -4,6 +4,7 @@ import os
 
 ON_WORKER = "SPARRING_WORKER"  # in the environment, so that a game's own threads and processes know it too
 API = "an API model has its key, its cache and its limits here"
+NETWORK = "a small network plays them, whose numbers would round differently in smaller batches"
 PERSON = "a person, or a policy that learns between episodes, takes them one by one"
 
 

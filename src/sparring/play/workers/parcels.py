@@ -20,7 +20,7 @@ from sparring import catalogue
 from sparring.errors import SparringError, cause_of
 from sparring.play.workers import shelf
 from sparring.play.workers.mirror import ROOT, Luggage, is_installed
-from sparring.policies.home import API, Homebound
+from sparring.policies.home import API, NETWORK, Homebound
 
 _CACHED: Any = type(lru_cache(print))
 
@@ -207,6 +207,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (thing.__wrapped__, thing.cache_parameters())  # it has no name to be found by
         elif hasattr(type(thing), "act_meanwhile"):
             raise Homebound(API)
+        elif hasattr(type(thing), "act_on"):
+            raise Homebound(NETWORK)
         elif thing is not self._whole and self._packer.goes_apart(thing):
             parcel = self._packer.pack(thing)
             self.inner[parcel.key] = parcel
