@@ -107,8 +107,14 @@ def recipes():
     yield table(["recipe", "trains"], [[f"`{r['name']}`", r["summary"]] for r in sparring.list("recipes")["recipes"]])
 
 
+def command_line():
+    """Each command by name, after the program itself, whose flags come before a command."""
+    program = typer.main.get_command(app)
+    return {"sparring": program, **program.commands}
+
+
 def commands():
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in command_line().items():
         rows = []
         for given in command.params:
             label = ", ".join(given.opts) if given.param_type_name == "option" else given.name.upper()

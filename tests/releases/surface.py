@@ -3,12 +3,10 @@
 import inspect
 from typing import get_args
 
-import typer.main
 from pydantic import BaseModel
 
 import sparring
 from docs import reference
-from sparring.cli.app import app
 from sparring.learn.config import Config
 
 
@@ -40,10 +38,10 @@ def python_names():
 
 
 def commands():
-    for name, command in typer.main.get_command(app).commands.items():
+    for name, command in reference.command_line().items():
         flags = [given for given in command.params if given.param_type_name == "option"]
         yield (
-            f"sparring {name}",
+            f"command: {name}",
             takes(
                 in_order=[given.name for given in command.params if given not in flags],
                 by_name=[spelling for flag in flags for spelling in flag.opts + flag.secondary_opts],
