@@ -8,13 +8,14 @@ from typing import Any
 from sparring.errors import Outage, SparringError, cause_of
 from sparring.games import Outcome, State, View
 from sparring.games.interface import Action, any_move, cast_of, is_finite, name_of
-from sparring.play.plans import Plan, Referee
+from sparring.play.plans import Plan, Referee, turn_limit_reached
 from sparring.play.replay import Replay
 from sparring.play.views import news
 from sparring.policies import Decision, Request
 from sparring.seeds import derive
 
 PAUSED = "paused"  # an outcome that only a search sees
+_BOOKS = ("about", "rows", "columns", "outcome", "reason", "returns", "earned", "metrics")
 _CAST_TURNS = 10_000  # beyond the limit on the players' turns
 
 
@@ -144,6 +145,14 @@ class Episode:
         twin.fail(self.reason if self.failed and self.reason else cause)
         return twin
 
+    def books(self, *, forkable: bool) -> "Episode":
+        """An ended episode without its plan, its game or its policies, so that it can go to another process."""
+        books = object.__new__(Episode)
+        vars(books).update({name: getattr(self, name) for name in _BOOKS}, crash=None)
+        if forkable:
+            books.memories = self.memories
+        return books
+
     def pay(self, outcome: Outcome) -> None:
         if not isinstance(outcome, Outcome):
             raise SparringError(f"{self.about['game']} returned {outcome!r:.60} where an Outcome is needed.")
@@ -261,7 +270,7 @@ class Episode:
         if not self._waiting:
             self._finish("finished")
         elif (self._wound_up or self._turns >= self._referee.max_turns) and self._waiting.keys() - self._cast.keys():
-            self._truncate("The turn limit was reached.")
+            self._truncate(self.reason or turn_limit_reached(self.about["game"], self._referee.max_turns))
         elif len(self.rows) - self._turns > self._referee.max_turns + _CAST_TURNS:
             raise Outage("The game's cast goes on without an end.")
         else:
