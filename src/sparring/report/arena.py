@@ -43,7 +43,7 @@ def _mishaps(results: Results, played: int) -> Iterator[alarms.Alarm]:
 
 def _viewer(folder: ArenaFolder, seed: int) -> dict[str, Any] | None:
     files = folder.step_files()
-    places = np.unique(np.linspace(0, len(files) - 1, _BATCHES_READ).round().astype(int)) if files else []
+    places = np.linspace(0, len(files) - 1, min(_BATCHES_READ, len(files))).round().astype(int)
     if not (parts := [steps for place in places if len(steps := Steps.read(files[place]))]):
         return None
     steps = Steps.joined(parts)

@@ -108,7 +108,8 @@ def _thinned(points: Mapping[float, Span]) -> dict[float, Span]:
     if len(order) <= _MOST_POINTS:
         return {x: points[x] for x in order}
     parts = np.array_split(np.array([(x, *points[x]) for x in order], float), _MOST_POINTS)
-    return {part[-1, 0]: Span(*(y if isfinite(y) else None for y in part[:, 1:].mean(0).tolist())) for part in parts}
+    means = {part[-1, 0]: part[:, 1:].mean(0).tolist() for part in parts}
+    return {x: Span(y, low, high) if isfinite(low + high) else Span(y) for x, (y, low, high) in means.items()}
 
 
 def _line(label: str, points: Mapping[float, Span], x: Axis, y: Axis) -> Line:

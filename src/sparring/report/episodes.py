@@ -33,7 +33,7 @@ class Episodes:
         self.failed = self.where(~self.sound)
         self.starts = first_rows(self.trajectory)
         self.rewards = steps["reward"].astype(float)
-        self.returns = np.bincount(self.trajectory, np.where(self.sound, self.rewards, np.nan))
+        self.returns = np.bincount(self.trajectory, np.where(self.sound, self.rewards, np.nan)).astype(float)
         self.truncated = self.where(steps.cut_off())
 
     def __len__(self) -> int:
@@ -47,7 +47,7 @@ class Episodes:
     def peers(self) -> tuple[Floats, Floats]:
         """For each trajectory, the mean return and the number of its seat's sound tries at the same deal."""
         pool, sound = pools(self.steps)[self.starts], self.sound[self.starts]
-        count = np.bincount(pool, sound)[pool]
+        count = np.bincount(pool, sound)[pool].astype(float)
         return np.bincount(pool, np.where(sound, self.returns, 0))[pool] / np.where(count, count, np.nan), count
 
     @property
@@ -115,7 +115,7 @@ class Episodes:
         each = sum(
             (np.minimum(size, MOST_CHARACTERS) / _CHARACTERS_PER_TURN for size in sizes), np.ones(len(self.steps))
         )
-        return np.bincount(self.of_row, each) * np.minimum(MOST_TURNS / self.lengths, 1)
+        return np.bincount(self.of_row, each).astype(float) * np.minimum(MOST_TURNS / self.lengths, 1)
 
     @cached_property
     def _in_order(self) -> Ints:

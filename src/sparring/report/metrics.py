@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sparring.errors import SparringError
 from sparring.report.charts import Curves, Span, curves
 from sparring.report.text import shortened
 from sparring.runs import Run
@@ -36,10 +35,7 @@ _CHARTS = {
 
 def logged_numbers(run: Run) -> Rows:
     """Its rows, without whatever cannot be drawn."""
-    rows = run.metrics()
-    if not all(isinstance(row, dict) and isinstance(row.get("update"), int) for row in rows):
-        raise SparringError(f"{run.path / 'metrics.jsonl'} has a damaged line, which names no update.")
-    return [{name: value for name, value in row.items() if isinstance(value, int | float)} for row in rows]
+    return [{name: value for name, value in row.items() if isinstance(value, int | float)} for row in run.metrics()]
 
 
 def metric_charts(rows: Rows) -> list[Curves]:

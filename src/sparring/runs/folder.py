@@ -57,9 +57,12 @@ class Run(Workspace):
         """One row per update. A last line that was cut off by a crash is left out."""
         lines = read_text(self._metrics).split("\n")[:-1] if self._metrics.exists() else []
         try:
-            return [json.loads(line) for line in lines if line.strip()]
+            rows = [json.loads(line) for line in lines if line.strip()]
         except json.JSONDecodeError as error:
             raise SparringError(f"{self._metrics} has a damaged line: {error.doc[:60]!r}.") from error
+        if not all(isinstance(row, dict) and "update" in row for row in rows):
+            raise SparringError(f"{self._metrics} has a damaged line, which names no update.")
+        return rows
 
     def step_files(self) -> list[Path]:
         return _numbered(self._steps)
