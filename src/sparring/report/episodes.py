@@ -14,7 +14,7 @@ from sparring.report.text import number, shortened
 from sparring.tables import Steps
 from sparring.tables.cells import is_text
 from sparring.tables.logs.conversation import text_of
-from sparring.tables.table import Floats, Ints, first_rows
+from sparring.tables.table import Floats, Ints, first_rows, sum_by
 
 MOST_TURNS, MOST_CHARACTERS = 200, 4000  # of one episode, and of one text
 TEXTS = ("observation", "reasoning", "response", "action", "error")
@@ -33,7 +33,7 @@ class Episodes:
         self.failed = self.where(~self.sound)
         self.starts = first_rows(self.trajectory)
         self.rewards = steps["reward"].astype(float)
-        self.returns = np.bincount(self.trajectory, np.where(self.sound, self.rewards, np.nan)).astype(float)
+        self.returns = sum_by(self.trajectory, np.where(self.sound, self.rewards, np.nan))
         self.truncated = self.where(steps.cut_off())
 
     def __len__(self) -> int:
@@ -47,7 +47,7 @@ class Episodes:
     def peers(self) -> tuple[Floats, Floats]:
         """For each trajectory, the mean return and the number of its seat's sound tries at the same deal."""
         pool, sound = pools(self.steps)[self.starts], self.sound[self.starts]
-        count = np.bincount(pool, sound)[pool].astype(float)
+        count = sum_by(pool, sound)[pool]
         return np.bincount(pool, np.where(sound, self.returns, 0))[pool] / np.where(count, count, np.nan), count
 
     @property
@@ -115,7 +115,7 @@ class Episodes:
         each = sum(
             (np.minimum(size, MOST_CHARACTERS) / _CHARACTERS_PER_TURN for size in sizes), np.ones(len(self.steps))
         )
-        return np.bincount(self.of_row, each).astype(float) * np.minimum(MOST_TURNS / self.lengths, 1)
+        return sum_by(self.of_row, each) * np.minimum(MOST_TURNS / self.lengths, 1)
 
     @cached_property
     def _in_order(self) -> Ints:
