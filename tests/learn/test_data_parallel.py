@@ -85,7 +85,8 @@ def seen(folder, name):
 def assert_same_gradients(found, expected):
     assert len(found) == len(expected) > 0
     for ours, theirs in zip(found, expected, strict=True):
-        assert (largest := max(gradient.abs().max().item() for gradient in theirs.values())) > 0
+        largest = max(gradient.abs().max().item() for gradient in theirs.values())
+        assert largest > 0
         torch.testing.assert_close(ours, theirs, atol=1e-5 * min(largest, 1), rtol=0)
 
 

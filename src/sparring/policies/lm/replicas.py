@@ -114,9 +114,8 @@ def share_out(replies: Sequence[Reply], count: int) -> list[list[int]]:
     tokens = [reply.prompt + reply.tokens for reply in replies]
     order = sorted(range(len(replies)), key=tokens.__getitem__)
     # The first is set against the last: what all have in common, every process computes.
-    costs = np.array(
-        [1 + len(tokens[b]) - common_length(tokens[a], tokens[b]) for a, b in pairwise(order[-1:] + order)]
-    )
+    neighbours = pairwise(tokens[index] for index in order[-1:] + order)
+    costs = np.array([1 + len(own) - common_length(before, own) for before, own in neighbours])
     owners = (np.cumsum(costs) - costs / 2) * count // costs.sum()
     return [np.array(order)[owners == rank].tolist() for rank in range(count)]
 
