@@ -15,7 +15,7 @@ from sparring.learn.networks.critics import Target
 from sparring.learn.networks.learner import SETTINGS, Fraction, Metrics
 from sparring.learn.networks.off_policy import OffPolicy
 from sparring.learn.networks.relational_critics import Classifier, RelationalCritic
-from sparring.learn.networks.replay import Replay
+from sparring.learn.networks.replay import ReplayBuffer
 from sparring.learn.networks.transitions import Trajectories, Transitions
 from sparring.policies.network.heads import Listed, chosen
 from sparring.policies.network.relational import RelationalNetwork
@@ -33,8 +33,11 @@ class MRA(OffPolicy):
         policy, with g fixed: -(E Q_i + alpha * H_i)
         graph: -I(g; a | o)      p and a classifier: -E log P(game | o, g)
 
-    Sums over an agent's own moves and over the latents are exact. An update visits each game in turn, with a buffer
-    for each. arXiv:2108.12988, by our reading: docs/varying-teams.md lists where it leaves the authors' code.
+    Sums over an agent's own moves and over the latents are exact. An update visits each game in turn, with a buffer for
+    each.
+
+    Paper: arXiv:2108.12988.
+    Follows: our own reading. The guide "Teams that vary" lists where it leaves the authors' code.
 
     Attributes:
         gradient_steps: Of the critics and the policy, in each visit to a game. The graph then takes one.
@@ -84,7 +87,7 @@ class MRA(OffPolicy):
     def build(self) -> None:
         module, latents = self.network.relations, self.network.latents
         self.layouts = {name_of(game): layout_of(game) for game in self.lesson.games}
-        self.replays = {name: Replay(self.buffer) for name in self.layouts}
+        self.replays = {name: ReplayBuffer(self.buffer) for name in self.layouts}
         self.critic = RelationalCritic(self.layout, latents, self.policy.hidden[0], self.critic_shape, self.draw)
         self.target, self.critic_optimizer = Target(self.critic), self.adam(self.critic)
         self.classifier = Classifier(self.layout.entities, len(self.layouts), self.draw)

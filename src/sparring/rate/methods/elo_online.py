@@ -20,7 +20,8 @@ class EloOnline:
 
         r_a += k (s - E),  r_b -= k (s - E),  E = 1 / (1 + 10^((r_b - r_a) / 400))
 
-    Follows evalica's code, but a row with a count is that many matches in a row.
+    Paper: Elo 1978.
+    Follows: evalica's code, but a row with a count is that many matches in a row.
     """
 
     k: PositiveFloat = 4.0
@@ -30,7 +31,7 @@ class EloOnline:
         def gain(gap: float, score: float) -> float:
             return self.k * (score - 0.5 - tanh(gap / ELO / 2) / 2)
 
-        ratings = one_by_one(evidence.sampled_matches(), self.initial, gain)
+        ratings = one_by_one(evidence.few_enough(evidence.sampled_matches()), self.initial, gain)
         return Ratings(ratings, f"Elo scale, k={self.k:g}", elo=True, notes=[ORDER_MATTERS])
 
 
