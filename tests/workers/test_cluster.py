@@ -16,6 +16,7 @@ import sparring
 from sparring import SparringError
 from sparring.play.workers.cluster import on_loopback
 from sparring.play.workers.scope import using_workers
+from sparring.runs import Run
 from tests.helpers import ROOT, run_contents
 from tests.workers.helpers import TABLE, assert_runs_alike, model_recipe
 
@@ -109,7 +110,7 @@ def test_a_comparisons_run_goes_on_from_its_checkpoint_on_another_node(cluster, 
     for ours, theirs in zip(spread.variants, expected.variants, strict=True):
         [far], [near] = ours.runs, theirs.runs
         assert run_contents(far) == run_contents(near)
-        assert (far / "config.toml").read_text() == (near / "config.toml").read_text()
+        assert Run(far).config() == Run(near).config()
         assert sparring.train(resume=far, settings={"updates": 5}).metrics["update"] == 5
 
 
