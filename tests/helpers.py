@@ -1,10 +1,14 @@
 import io
 import json
 import logging
+import os
 import subprocess
 import sys
 from contextlib import chdir, redirect_stderr, redirect_stdout
+from math import ceil
 from pathlib import Path
+from time import process_time
+from unittest import mock
 
 import pytest
 
@@ -77,6 +81,22 @@ def cli(*arguments, **options):
     return subprocess.run([*SPARRING, *map(str, arguments)], capture_output=True, text=True, **options)
 
 
+def launch(*arguments, **options):
+    """Start `accelerate launch` on the CPU and on loopback, at a port that is free, with no saved configuration."""
+    command = [sys.executable, "-m", "accelerate.commands.launch", "--main_process_port=0", *map(str, arguments)]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": loopback, "HF_HOME": str(Path.cwd() / "hf")}
+    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def finished(process):
+    try:
+        out, err = process.communicate(timeout=900)
+    finally:
+        process.terminate()
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
 def cli_here(*arguments, cwd="."):
     """As `cli`, but in this process, which spares the imports."""
     out, err, code = io.StringIO(), io.StringIO(), 0
@@ -88,6 +108,18 @@ def cli_here(*arguments, cwd="."):
         except SystemExit as stop:
             code = stop.code
     return subprocess.CompletedProcess(arguments, code, out.getvalue(), err.getvalue())
+
+
+def cli_capped(arguments, cwd, memory, seconds):
+    """As `cli_here`, for a child process: it keeps the cap on its bytes, and is killed after so much more CPU time."""
+    import resource
+
+    until = ceil(process_time()) + seconds
+    resource.setrlimit(resource.RLIMIT_CPU, (until, resource.getrlimit(resource.RLIMIT_CPU)[1]))
+    if sys.platform == "linux":
+        resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
+    with mock.patch.dict(os.environ):  # undoes what --limit sets
+        return cli_here(*arguments, cwd=cwd)
 
 
 class Script:

@@ -23,6 +23,9 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a policy by self-play, or from data."""
+    from sparring.learn.data_parallel import lead_or_follow
+
+    lead_or_follow()  # before anything is printed
     changes = dict(map(parse_assignment, settings or ())) | ({} if max_cost is None else {"max_cost": max_cost})
     given: dict[str, Any] = {"columns": parse_columns(columns), "seed": seed, "resume": resume, "force": force}
     given |= {"workers": workers, "cluster": cluster}

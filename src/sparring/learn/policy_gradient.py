@@ -1,6 +1,6 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -39,6 +39,9 @@ class PolicyGradient:
 
         total = policy term + kl_coef * KL - entropy_coef * entropy
 
+    Paper: those of its estimator and its loss.
+    Follows: our own design for putting them together.
+
     Attributes:
         estimator: Gives the advantages, which are used as they are, with no second whitening.
         loss: The policy term, and how all three terms are summed.
@@ -58,6 +61,8 @@ class PolicyGradient:
         sync_every: The sampler gets the new weights only after this many updates.
         importance: Corrects for that with a weight, and takes the ratio against the weights before the update.
     """
+
+    data_parallel: ClassVar[bool] = True
 
     estimator: Any = "mars"
     loss: Any = "reinforce"

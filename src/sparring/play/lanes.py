@@ -2,18 +2,18 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sparring.errors import SparringError, cause_of
+from sparring.errors import SparringError, crashes_explained
 from sparring.games import Game, luck
 from sparring.games.interface import name_of
 from sparring.games.lanes import Lanes, Seen, Stepped
 from sparring.games.layout import layout_of
-from sparring.play.plans import Plan, Seats
+from sparring.play.plans import Plan, Seats, turn_limit_reached
 from sparring.play.tape import Tape
 from sparring.play.workers.scope import say_kept_here
 from sparring.policies.arrays import ArrayPolicy, Situations
@@ -126,6 +126,8 @@ class Driver:
         self._tick[lanes] += 1
         self._turns[lanes] += acting.sum(1)
         limited = (self._turns[lanes] >= self._max_turns)[:, None] & ~stepped.terminated
+        if limited.any() and (limited & ~stepped.truncated).any():
+            turn_limit_reached(name_of(self._game), self._max_turns)
         return stepped._replace(truncated=stepped.truncated | limited), after
 
     def _remember(self, actions: NDArray[Any]) -> None:
@@ -133,12 +135,6 @@ class Driver:
         while len(self._moves) > self._tick.max():
             self._moves.popleft()
 
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
+    def _guarded(self) -> AbstractContextManager[None]:
         """Lanes share their arrays, so a crash cannot be put down to one episode."""
-        try:
-            yield
-        except SparringError:
-            raise
-        except Exception as error:
-            raise SparringError(f"{name_of(self._game)} crashed: {cause_of(error).rstrip('.')}.") from error
+        return crashes_explained(f"{name_of(self._game)} crashed:")
