@@ -168,7 +168,9 @@ def test_only_weights_that_changed_travel(tiny, tmp_path, sent):
     sent.clear()
     played = sparring.play("kuhn", trained.policy, episodes=8, seed=1)
     assert 0 < sum(sent) < adapter
-    assert_rows_alike(played.steps.rows(), alone(sparring.play, "kuhn", trained.policy, episodes=8, seed=1).steps.rows())
+    assert_rows_alike(
+        played.steps.rows(), alone(sparring.play, "kuhn", trained.policy, episodes=8, seed=1).steps.rows()
+    )
 
 
 def test_a_comparison_is_the_same_also_after_ctrl_c(tmp_path, answered):
