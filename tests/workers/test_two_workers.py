@@ -141,7 +141,7 @@ def test_training_gives_the_same_rows_metrics_and_weights(tmp_path, answered, se
         ({}, {}),
         ({"lora_rank": 0}, {}),
         ({"mode": "reason"}, {}),
-        ({"mode": "reason", "history": True}, {"estimator": "spo-chain"}),
+        ({"mode": "reason", "history": True, "max_new_tokens": 3}, {"estimator": "spo-chain"}),
     ],
     ids=["adapter", "full", "reasoning", "branching"],
 )

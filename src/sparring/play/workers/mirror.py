@@ -1,4 +1,4 @@
-"""The files that a worker needs. On a disk of its own it keeps each under one root folder, at the path that it has here."""
+"""The files that a worker needs. On a disk of its own, it keeps each at our path under one root folder."""
 
 import ast
 import json

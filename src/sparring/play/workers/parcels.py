@@ -140,7 +140,8 @@ class Packer:
     def _model(self, model: Any, known: _Known) -> Parcel:
         """A worker loads a language model itself, once. From then on only the weights that are trained travel."""
         if known.parcel is None:
-            luggage, settings = Luggage(), catalogue.describe("policy", model)
+            luggage, kind = Luggage(), model.device.partition(":")[0]  # a worker sees only its own GPU
+            settings = model.blueprint() | {"device": kind}
             settings |= {"model": luggage.settings(model.model)} if self.with_files else {}
             known.parcel = self.call(shelf.load_model, settings, known.serial, needs=self.parcels_of(luggage))
             known.parcel.changes = True  # so whatever holds it is looked at in every round, and it with that

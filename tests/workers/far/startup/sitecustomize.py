@@ -1,4 +1,4 @@
-"""Runs first in each Python of a test cluster's nodes, and hides from it the folder that stands for the driver's disk."""
+"""Runs first in each Python of a test cluster's nodes, and hides the driver's folder from it."""
 
 import gc
 import os
