@@ -36,6 +36,7 @@ def disk(tmp_path_factory):
 def cluster(disk):
     with TemporaryDirectory(prefix="ray", dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_TMPDIR", folder)  # or it would pass for the user's own cluster
+        patch.delenv("RAY_ADDRESS", raising=False)
         add_node(cluster := Cluster(), "head", disk, include_dashboard=False)
         yield cluster
         cluster.shutdown()
@@ -45,6 +46,7 @@ def add_node(cluster, name, disk, **options):
     with on_loopback(), pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(FAR / "startup"), prepend=os.pathsep)
         patch.setenv("DRIVERS_DISK", str(disk))
+        patch.setenv("TMPDIR", os.environ["RAY_TMPDIR"])  # a killed worker cannot tidy up
         patch.setenv("NODE", name)
         return cluster.add_node(num_cpus=1, resources={"TPU": 0}, **options)
 
@@ -121,7 +123,7 @@ def test_models_games_and_data_reach_a_node_that_cannot_read_them(cluster, disk,
     def play():
         return sparring.play("tasks/shop.toml", lambda view: "12", episodes=4).results.rows()
 
-    with using_workers(1, cluster.address):
+    with using_workers(1, "auto"):
         sparring.train(recipe, out="spread")
         results = play()
         hidden = [str(disk / "nim.py")]

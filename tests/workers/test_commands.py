@@ -27,7 +27,7 @@ COMMANDS = [
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-@pytest.mark.parametrize("flag", ["--workers=2", "--cluster=127.0.0.1:1"])
+@pytest.mark.parametrize("flag", ["--workers=2", "--cluster=auto"])
 def test_without_ray_each_command_says_how_to_install_it(tmp_path, monkeypatch, command, flag):
     monkeypatch.setitem(sys.modules, "ray", None)
     result = cli_here(*command.split(), flag, cwd=tmp_path)
@@ -63,6 +63,18 @@ def test_a_cluster_that_does_not_answer_is_reported_before_a_run_is_replaced(tmp
         with pytest.raises(sparring.SparringError, match="No Ray cluster answers at"):
             sparring.train(TABLE, out=tmp_path, seed=1, force=True, cluster=f"127.0.0.1:{deaf.getsockname()[1]}")
     assert run_contents(tmp_path) == before
+
+
+def test_auto_takes_only_an_address_that_was_recorded(tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    with pytest.raises(sparring.SparringError, match="`ray start` has not been run"):
+        sparring.play("kuhn", "random", cluster="auto")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("RAY_ADDRESS", address := f"127.0.0.1:{deaf.getsockname()[1]}")
+        with pytest.raises(sparring.SparringError, match=f"No Ray cluster answers at {address}"):
+            sparring.play("kuhn", "random", cluster="auto")
 
 
 def test_a_run_with_one_worker_saves_at_ctrl_c_leaves_no_process_and_resumes_without(tmp_path):

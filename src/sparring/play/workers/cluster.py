@@ -18,6 +18,7 @@ import ray
 from sparring.errors import SparringError
 
 _CONNECT_SECONDS = 10
+_GIVE_IT = "Give the HOST:PORT that `ray start --head` printed."
 _ON_A_NODE = "The command has to run on one of the cluster's nodes."
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
@@ -66,7 +67,7 @@ def joined(address: str | None) -> Iterator[None]:
         yield
         return
     assert address
-    _check_answers(address)
+    _check_answers(address := _recorded_address() if address == "auto" else address)
     with _not_looking_for_its_address():  # it takes that of the cluster's node on this machine
         _init(address)
     try:
@@ -116,20 +117,26 @@ def _init(address: str, **options: Any) -> None:
             signal.signal(signal.SIGTERM, usual)
 
 
+def _recorded_address() -> str:
+    """Ray's own `auto` takes any Ray that it finds among the processes, such as that of another of our commands."""
+    from ray._private.utils import read_ray_address
+
+    if not (address := os.environ.get("RAY_ADDRESS") or read_ray_address()):
+        raise SparringError(f"`ray start` has not been run on this machine, and RAY_ADDRESS is not set. {_GIVE_IT}")
+    return address
+
+
 def _check_answers(address: str) -> None:
     """Ray itself would try for many minutes."""
-    if address == "auto":
-        return
-    advice = "Give the HOST:PORT that `ray start --head` printed, or auto."
     try:
         parts = urlsplit(f"//{address}")
         if not (parts.hostname and parts.port) or parts.path:
             raise ValueError(address)
         socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
     except ValueError:
-        raise SparringError(f"{address!r} is not a cluster's address. {advice} {_ON_A_NODE}") from None
+        raise SparringError(f"{address!r} is not a cluster's address. {_GIVE_IT} {_ON_A_NODE}") from None
     except OSError as error:
-        raise SparringError(f"No Ray cluster answers at {address}: {error.strerror or error}. {advice}") from error
+        raise SparringError(f"No Ray cluster answers at {address}: {error.strerror or error}. {_GIVE_IT}") from error
 
 
 def _not_looking_for_its_address() -> AbstractContextManager[Any]:
