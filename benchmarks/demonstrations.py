@@ -131,7 +131,8 @@ def learnt(cell, steps, seed, correlation, *, small):
             figures.update({"reward model": correlation(reward)} if method == "mamql" else {})
 
     with tempfile.TemporaryDirectory() as folder:
-        loop.run(Run(folder), measure)
+        (run := Run(folder)).write_config({})
+        loop.run(run, measure)
     return figures | ({"max Q at the end": np.abs(outputs(loop.policy.module)).max()} if cell == LONG else {})
 
 

@@ -7,7 +7,7 @@ from contextlib import chdir
 from pathlib import Path
 
 import sparring
-from tests.helpers import shortened
+from tests.helpers import cli_here, shortened
 from tests.releases.surface import surface
 
 BRIEF = {"updates": 2, "episodes": 16, "evaluate.episodes": 4}
@@ -34,6 +34,8 @@ def write_folders():
     played = sparring.play("kuhn", "random", episodes=4)
     for suffix in ("parquet", "csv", "jsonl"):
         played.steps.write(f"steps.{suffix}")
+    Path("audit.json").write_text(cli_here("audit", "kuhn", "--method", "grpo", "--batches", 20, "--json").stdout)
+    Path("rating.json").write_text(cli_here("rate", "arena", "--json").stdout)
 
 
 def resumed(run):

@@ -80,3 +80,9 @@ def test_a_step_table_is_read_whole(release, suffix):
     read = sparring.Steps.read(f"steps.{suffix}").rows()
     for column in ("agent", "observation", "legal", "action", "reward", "terminated"):
         assert [row[column] for row in read] == [row[column] for row in written]
+
+
+@each_release
+@pytest.mark.parametrize("kind", ["audit", "rating"])
+def test_a_saved_result_is_reported(release, kind):
+    assert sparring.report(f"{kind}.json").kind == kind

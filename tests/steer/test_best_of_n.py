@@ -124,9 +124,8 @@ def test_an_api_base_is_counted_and_may_lose_a_call(server):  # noqa: F811
 def test_a_local_models_tokens_are_counted_and_only_the_chosen_reply_is_remembered(tiny):
     base = sparring.load_policy(f"hf:{tiny()}(history=true)")
     plain = sparring.play("maze(turns=1)", base, episodes=1).results.usage()
-    assert sparring.play("maze(turns=1)", steered(base, "majority", 4), episodes=1).results.usage()[
-        "prompt_tokens"
-    ] == (4 * plain["prompt_tokens"])
+    voted = sparring.play("maze(turns=1)", steered(base, "majority", 4), episodes=1).results.usage()
+    assert voted["input_tokens"] == 4 * plain["input_tokens"] > 0
     *earlier, last = sparring.play("maze(turns=3)", steered(base, "majority", 4), episodes=1, seed=1).steps.rows()
     assert [m["content"] for m in last["messages"] if m["role"] == "assistant"] == [row["action"] for row in earlier]
 
