@@ -22,6 +22,7 @@ from tests.workers.helpers import TABLE, assert_runs_alike, model_recipe
 
 pytestmark = pytest.mark.xdist_group("cluster")
 FAR = Path(__file__).with_name("far")
+QUICK_TO_NOTICE = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 200}  # that a node has died
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +38,7 @@ def cluster(disk):
     with TemporaryDirectory(prefix="ray", dir="/tmp") as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_TMPDIR", folder)  # or it would pass for the user's own cluster
         patch.delenv("RAY_ADDRESS", raising=False)
-        add_node(cluster := Cluster(), "head", disk, include_dashboard=False)
+        add_node(cluster := Cluster(), "head", disk, include_dashboard=False, _system_config=QUICK_TO_NOTICE)
         yield cluster
         cluster.shutdown()
 
@@ -99,21 +100,23 @@ def test_killing_a_node_in_mid_run_loses_and_repeats_no_episode(cluster, disk, t
     assert ours == run_contents(sparring.train(recipe, out=disk / "unbroken").path)
 
 
-def test_a_comparisons_run_goes_on_from_its_checkpoint_on_another_node(cluster, disk, tmp_path, caplog):
+def test_a_comparisons_run_goes_on_from_its_checkpoint_on_another_node(cluster, disk, tmp_path, caplog, capfd):
     (tmp_path / "armed").touch()
     recipe, heard = gated(disk, tmp_path, after=80), []  # in the third update
     options = {"vary": {"learner.estimator": ["mars", "grpo"]}, "seeds": 1}
     with doomed_node(cluster, disk, tmp_path), using_workers(2, cluster.address):
         spread = sparring.compare(recipe, out=disk / "far", progress=lambda row, _: heard.append(row), **options)
     assert "A worker was lost" in caplog.text
+    assert not capfd.readouterr().out
     assert sorted(row["update"] for row in heard) == sorted([*range(5)] * 2)
 
     expected = sparring.compare(recipe, out=disk / "near", **options)
     for ours, theirs in zip(spread.variants, expected.variants, strict=True):
         [far], [near] = ours.runs, theirs.runs
         assert run_contents(far) == run_contents(near)
+        for run in (far, near):
+            assert sparring.train(resume=run, settings={"updates": 5}).metrics["update"] == 5
         assert Run(far).config() == Run(near).config()
-        assert sparring.train(resume=far, settings={"updates": 5}).metrics["update"] == 5
 
 
 def test_models_games_and_data_reach_a_node_that_cannot_read_them(cluster, disk, tiny, monkeypatch, answered):

@@ -102,10 +102,11 @@ def share(nodes: Sequence[Mapping[str, float]], workers: int) -> dict[str, float
 
 
 def _init(address: str, **options: Any) -> None:
-    """Ray would take over SIGTERM, on which a run is to be saved."""
+    """Ray would take over SIGTERM, on which a run is to be saved, and would print into the output of --json."""
     usual = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(address, **_QUIET, **options)
+        with patch("ray._private.worker.listen_error_messages"):
+            ray.init(address, **_QUIET, **options)
     except Exception as error:
         ray.shutdown()
         cause = " ".join(str(error).split()).rstrip(".")
