@@ -23,9 +23,7 @@ Timeout = Annotated[float, typer.Option(help="Fail an episode whose game takes m
 AtOnce = Annotated[int, typer.Option(help="The most episodes in progress.")]
 MaxCost = Annotated[float | None, typer.Option(help="Stop once API policies have spent this much.")]
 Workers = Annotated[int, typer.Option(help="Spread the work over so many Ray workers. 0: stay in this process.")]
-Cluster = Annotated[
-    str | None, typer.Option(metavar="ADDRESS", help="Use this Ray cluster: HOST:PORT, or auto.")
-]
+Cluster = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use this Ray cluster: HOST:PORT, or auto.")]
 StepsFile = Annotated[Path | None, typer.Option("--out", "-o", help="Write the steps: .parquet, .jsonl, .csv...")]
 RecipeName = Annotated[
     str | None,
