@@ -1,9 +1,10 @@
 """Time a CPU-bound arena in one process, and on Ray workers.
 
-    python benchmarks/workers.py [--workers 2] [--budget 192] [--iterations 200]
+    python benchmarks/workers.py [--workers 2] [--budget 288] [--iterations 200]
 
 Three tree searches of different sizes play Connect Four. Both times are of the whole call to `arena`, so the second
 includes importing, starting and stopping Ray. The machine should be idle, with a core for each worker.
+It takes several minutes: in a much shorter arena, the seconds that Ray takes to start would decide the ratio.
 """
 
 import argparse
@@ -22,7 +23,7 @@ def timed(policies, budget, workers):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--budget", type=int, default=192, help="games")
+    parser.add_argument("--budget", type=int, default=288, help="games")
     parser.add_argument("--iterations", type=int, default=200, help="of the middle search")
     options = parser.parse_args()
     policies = [f"mcts:{int(options.iterations * size)}" for size in (0.5, 1, 1.5)]

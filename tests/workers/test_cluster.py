@@ -135,3 +135,9 @@ def test_models_games_and_data_reach_a_node_that_cannot_read_them(cluster, disk,
     assert sum(map(len, answered)) == 3 * 16 + 4
     assert_runs_alike("spread", sparring.train(recipe, out="alone").path)
     assert results == play()
+
+
+def test_a_node_with_another_version_is_refused(cluster, monkeypatch):
+    monkeypatch.setattr("sparring.play.workers.crew.version", lambda name: "0.0.1")
+    with pytest.raises(SparringError, match=f"has Sparring {sparring.__version__}, and this is 0.0.1"):
+        sparring.play("kuhn", "random", cluster=cluster.address)

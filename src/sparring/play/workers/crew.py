@@ -7,6 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,6 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-import sparring
 from sparring.errors import SparringError
 from sparring.play.workers.cluster import live_nodes, share
 from sparring.play.workers.parcels import Order, Packer, Parcel
@@ -48,7 +48,7 @@ class Crew:
     def __init__(self, count: int, packer: Packer, say: Callable[[str], None], *, apart: bool) -> None:
         self._share = share(live_nodes(), count)
         self._actor = ray.remote(scheduling_strategy="SPREAD", **self._share)(Worker)
-        self._driver = Driver(sparring.__version__, str(Path.cwd()), sys.path, apart)
+        self._driver = Driver(version("sparring"), str(Path.cwd()), sys.path, apart)
         self._packer, self._say = packer, say
         self._hands = [self._hire() for _ in range(count)]
 

@@ -188,7 +188,7 @@ class _Call:
         return self.function, self.arguments
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):
     """Refers to what has a parcel of its own, and notes the user's code and files on the way.
 
     Attributes:

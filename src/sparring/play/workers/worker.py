@@ -8,6 +8,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Collection, Sequence
+from importlib.metadata import version
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,6 @@ from typing import Any, NamedTuple
 import ray
 from ray import cloudpickle
 
-import sparring
 from sparring.errors import SparringError, cause_of, extras_explained
 from sparring.play.workers import shelf
 from sparring.policies.home import ON_WORKER, Homebound
@@ -89,9 +89,9 @@ class Worker:
             self._mirror.cleanup()
 
     def _settle(self, driver: Driver) -> None:
-        if driver.version != sparring.__version__:
+        if driver.version != (own := version("sparring")):
             raise SparringError(
-                f"A node of the cluster has Sparring {sparring.__version__}, and this is {driver.version}. "
+                f"A node of the cluster has Sparring {own}, and this is {driver.version}. "
                 "Install the same version on all."
             )
         if driver.apart:
