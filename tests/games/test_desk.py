@@ -98,3 +98,8 @@ def test_any_policy_can_be_the_customer_and_is_recorded():
     assert user.requests[0].view.observation == "What is your email?"
     assert sparring.load_game(catalogue.describe("game", game)).cast == {"user": user}
     assert catalogue.describe("game", GAME)["user"] == "bot:customer"
+
+
+def test_the_customer_is_refused_as_the_agent():
+    with pytest.raises(sparring.SparringError, match="plays the user of support-desk, not its agent"):
+        sparring.play("support-desk", "bot:customer", episodes=1)

@@ -3,6 +3,7 @@
 import json
 import re
 
+from sparring.errors import SparringError
 from sparring.games.interface import View
 from sparring.games.tasks.cast import END
 
@@ -21,6 +22,8 @@ _SETTLED = re.compile(
 
 def customer(view: View) -> str:
     """Gives a detail only when asked for it, and leaves once the matter is settled or goes round in circles."""
+    if view.tools:
+        raise SparringError("bot:customer plays the user of support-desk, not its agent. Try bot:solver.")
     request, *said = (message.content for message in view.messages if message.role == "assistant")
     heard = view.observation.lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
     sentences = re.split(r"(?<=[.!?])\s+", heard)
