@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import signal
 import sys
 from functools import cache
 from importlib.util import find_spec
@@ -12,6 +13,7 @@ from filelock import FileLock
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests themselves run in parallel
 STARTUP = str(Path(__file__).with_name("startup"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP]))
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with it ignored
 gc.set_threshold(200_000)  # until the test modules are imported
 
 # With `thinking` it opens each reply with a tag, and drops the thinking of earlier replies.

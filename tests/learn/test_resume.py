@@ -15,7 +15,7 @@ import sparring
 from sparring import Interrupted, SparringError
 from sparring.exact.graph import GameGraph
 from sparring.runs import Run
-from tests.helpers import SPARRING, cli, run_contents
+from tests.helpers import SPARRING, cli_here, run_contents
 
 BASE = {"game": "kuhn", "updates": 6, "episodes": 12, "checkpoint_every": 4, "evaluate": {"every": 3, "episodes": 4}}
 SCHEDULES = {"entropy_coef": {"start": 0.2, "end": 0}, "kl_coef": 0.05, "optimism": 1}
@@ -119,13 +119,13 @@ def wait_for(process, folder, pattern):
         time.sleep(0.001)
 
 
-def test_sigkill_during_a_save_and_a_resume_in_a_new_process(tiny, tmp_path):
+def test_sigkill_during_a_save_and_a_resume_in_another_process(tiny, tmp_path):
     recipe = model_recipe(tiny, "cached trunk") | {"updates": 12, "checkpoint_every": 1}
     with start(recipe, tmp_path) as process:
         wait_for(process, tmp_path, "run/checkpoints/.00000[3-9].*.partial")
         process.kill()
     assert process.returncode == -signal.SIGKILL
-    resumed = cli("train", "--resume", tmp_path / "run", "--json")
+    resumed = cli_here("train", "--resume", tmp_path / "run", "--json")
     whole = sparring.train(recipe, out=tmp_path / "whole")
     assert json.loads(resumed.stdout) == whole.metrics
     assert run_contents(tmp_path / "run") == run_contents(whole.path)

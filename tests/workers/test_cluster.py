@@ -49,6 +49,7 @@ def add_node(cluster, name, disk, **options):
         patch.setenv("DRIVERS_DISK", str(disk))
         patch.setenv("TMPDIR", os.environ["RAY_TMPDIR"])  # a killed worker cannot tidy up
         patch.setenv("NODE", name)
+        patch.setattr("ray._private.utils.set_sigterm_handler", lambda handler: None)  # it would outlast the cluster
         return cluster.add_node(num_cpus=1, resources={"TPU": 0}, **options)
 
 

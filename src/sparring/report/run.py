@@ -79,8 +79,9 @@ def _settled(read: Callable[[], _Part], unread: list[alarms.Alarm]) -> _Part | N
 
 def _batches(run: Run, config: Mapping[str, Any]) -> dict[int, Batch]:
     """The first and the last that are stored, by their update."""
-    files, learner = run.step_files(), config.get("learner", {})
-    estimator = _kind(learner.get("estimator", learner)) or "each role's learner"
+    files, learner = run.step_files(), config.get("learner")
+    # Where every role has its own learner, a resume writes the unused default here, as a bare name.
+    estimator = _kind(learner.get("estimator", learner)) if isinstance(learner, dict) else "each role's learner"
     tables = {int(file.stem): Steps.read(file) for file in dict.fromkeys(files[:1] + files[-1:])}
     return {update: Batch(Episodes(steps), credits(steps, estimator)) for update, steps in tables.items() if len(steps)}
 
