@@ -43,7 +43,7 @@ class PaddedWithoutHead(Padded):
 
 
 def head_where_scored(policy):
-    policy._engine = PaddedWithoutHead(policy._model.network, policy.token_budget, policy.kv_budget, math.inf)
+    policy._engine = PaddedWithoutHead(policy._model.network, policy.token_budget, policy.kv_budget, float("inf"))
 
 
 def plain_generation(policy):
