@@ -173,7 +173,7 @@ def test_only_weights_that_changed_travel(tiny, tmp_path, sent):
     )
 
 
-def test_a_comparison_is_the_same_also_after_ctrl_c(tmp_path, answered):
+def test_a_comparison_is_the_same_also_after_ctrl_c(tmp_path, workers, answered):
     def interrupt(row, updates):
         if row["update"] == 2:
             signal.raise_signal(signal.SIGINT)
@@ -181,6 +181,8 @@ def test_a_comparison_is_the_same_also_after_ctrl_c(tmp_path, answered):
     options = {"vary": {"learner.estimator": ["mars", "grpo"]}, "seeds": 1}
     with pytest.raises(Interrupted, match="compare --resume"):
         sparring.compare(TABLE, out=tmp_path / "spread", progress=interrupt, **options)
+    # A command's own workers end with it. These are shared between tests, and must first let go of their runs.
+    ray.get([hand.actor.answer_roll.remote() for hand in workers.crew._hands])
     spread = sparring.compare(resume=tmp_path / "spread", seeds=2)
     assert len(answered) >= 2
     expected = alone(sparring.compare, TABLE, out=tmp_path / "alone", **options | {"seeds": 2})
