@@ -22,10 +22,10 @@ _NAMES = {
     "text": "observation next_observation action response reasoning finish_reason error",
     "number": "reward return turn tick round update parent_turn value next_value logprob ref_logprob entropy advantage "
     "greedy_return ref_return progress value_high value_switch",
-    "flag": "terminated truncated failed trained invalid switch",
-    "list": "legal messages prompt_tokens tokens token_logprobs token_entropies token_values token_advantages "
-    "ref_token_logprobs forced_tokens action_probs embedding features next_features global_features branch_values "
-    "next_legal next_global_features next_prompt_tokens",
+    "flag": "terminated truncated failed trained invalid switch cached",
+    "list": "legal messages final_messages prompt_tokens tokens token_logprobs token_entropies token_values "
+    "token_advantages ref_token_logprobs forced_tokens action_probs embedding features next_features global_features "
+    "branch_values next_legal next_global_features next_prompt_tokens",
 }
 KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 # Any other column that does not fit its kind may be the file's own, under a name that we happen to use.
