@@ -1,10 +1,13 @@
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from sparring.errors import SparringError
+from sparring.outputs import output_file
+from sparring.report.page import is_report
 from sparring.report.sources import Request, page_of
 from sparring.runs.workspace import REPORT
 
@@ -44,9 +47,12 @@ def report(
     path = _path_of(source)
     own = path / REPORT if path and path.is_dir() else None
     target = Path(out).expanduser() if out is not None else own or (path.with_suffix(".html") if path else Path(REPORT))
-    _check_target(target, force=force or bool(own and own.resolve() == target.resolve()))
-    page = page_of(path if path and not hasattr(source, "ranking") else source, Request(target, columns or {}, seed))
-    page.write(target)
+    if target.is_dir() or target.suffix.lower() not in (".html", ".htm"):
+        raise SparringError(f"A report is one HTML file, so it cannot be {target}. Give a name that ends in .html.")
+    refresh = own is not None and own.resolve() == target.resolve() and is_report(own)
+    with nullcontext(target.absolute()) if refresh else output_file(target, force=force) as file:
+        page = page_of(path if path and not hasattr(source, "ranking") else source, Request(file, columns or {}, seed))
+    page.write(file)
     return Reported(path=target, kind=page.kind, warnings=[str(alarm) for alarm in page.alarms])
 
 
@@ -58,10 +64,3 @@ def _path_of(source: Any) -> Path | None:
     if not (path := Path(named).expanduser()).exists():
         raise SparringError(f"There is no file or folder {path}.")
     return path
-
-
-def _check_target(target: Path, *, force: bool) -> None:
-    if target.is_dir() or target.suffix.lower() not in (".html", ".htm"):
-        raise SparringError(f"A report is one HTML file, so it cannot be {target}. Give a name that ends in .html.")
-    if target.exists() and not force:
-        raise SparringError(f"{target} already exists. Choose another name with -o, or pass --force to replace it.")

@@ -45,6 +45,14 @@ class Page:
             scratch.write_bytes(text.encode(errors="replace"))  # as bytes: the policy's hashes cover the line ends
 
 
+def is_report(path: Path) -> bool:
+    """Whether a file is a page that Sparring wrote, and not a user's own of the same name."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return " · Sparring</title>".encode() in file.read(4096)
+
+
 def as_json(content: Any) -> Markup:
     """For a script element, which any "<" could end."""
     text = json.dumps(content, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
