@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from sparring import SparringError, Steps, catalogue
-from sparring.credit.estimator import estimate, groups_without_signal
+from sparring.credit.estimator import compares_within_groups, estimate, groups_without_signal
 from sparring.credit.invariances import check_invariances
 from tests.credit.tables import EVERY, advantages, columns_of, random_rows
 from tests.helpers import make_steps
@@ -57,6 +57,16 @@ class TestEveryEstimator:
         for column in catalogue.build("estimator", spec).needs:
             with pytest.raises(SparringError, match=f"no column '{column}'.*(give it|supplies it|record it)"):
                 advantages(spec, steps.without(column))
+
+    def test_it_says_so_if_groups_of_one_give_it_no_signal(self, spec):
+        rows = [row | {"group": row["episode"]} for row in random_rows(0, groups=1) if row["turn"] == 0]
+        rows = [row | {"reward": row["episode"] % 2, "observation": "u"} for row in rows]
+        try:
+            signal = any(advantages(spec, rows))
+        except SparringError:
+            signal = False
+        grows_its_own_group = spec == "spo-tree"
+        assert signal or grows_its_own_group or compares_within_groups(catalogue.build("estimator", spec))
 
     def test_one_row_is_finite_or_refused(self, spec):
         if spec in ("grpo-passk", "mapo"):

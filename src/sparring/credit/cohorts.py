@@ -69,6 +69,8 @@ class Cohorts:
 class EpisodeFormula(Formula):
     """Gives all rows of a trajectory one score. A cohort of one gets 0, unless `singleton` is "raw"."""
 
+    grouped = True
+
     def advantages(self, steps: Steps) -> Floats:
         cohorts = Cohorts(steps)
         scores = self.scores(cohorts)

@@ -29,7 +29,8 @@ class Estimator(Protocol):
     """Turns rewards into advantages.
 
     It may also have `wants` (columns that it uses if they are there), `invariances` (its claims, which the
-    audit checks), and `state_dict` with `load_state_dict`.
+    audit checks), `grouped` (true if it compares the episodes of a group, so that training needs groups of two or
+    more), and `state_dict` with `load_state_dict`.
     """
 
     @property
@@ -44,6 +45,7 @@ class Formula(ABC):
     """An estimator whose formula never sees a failed episode. Such episodes are missing data and get 0."""
 
     claims: Collection[str] = ALL
+    grouped = False
 
     @property
     def needs(self) -> Collection[str]:
@@ -71,6 +73,11 @@ class Formula(ABC):
 
 def asked_for(estimator: Estimator) -> set[str]:
     return {*getattr(estimator, "needs", ()), *getattr(estimator, "wants", ())}
+
+
+def compares_within_groups(estimator: Estimator | None) -> bool:
+    """Whether a group of one episode leaves it without its baseline. `singleton=raw` says what to do with those."""
+    return bool(getattr(estimator, "grouped", False)) and getattr(estimator, "singleton", None) != "raw"
 
 
 def pools(steps: Steps, *columns: str) -> NDArray[np.int64]:

@@ -13,6 +13,7 @@ class Wrapper(Formula):
 
     def __post_init__(self) -> None:
         self.estimator = catalogue.build("estimator", self.estimator)
+        self.grouped = getattr(self.estimator, "grouped", False)
 
     @property
     def needs(self) -> Collection[str]:

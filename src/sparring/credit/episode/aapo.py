@@ -21,6 +21,7 @@ class AAPO(Formula):
     Follows: the authors' code, which we read but did not run.
     """
 
+    grouped = True
     claims = (ORDER,)
     lower: float = -0.2
     upper: float = 0.28

@@ -30,6 +30,7 @@ class GRPO(Formula):
         whiten: Then standardise over all rows of the batch.
     """
 
+    grouped = True
     scale: Literal["group", "batch", "none"] = "group"
     eps: PositiveFloat = 1e-6
     singleton: Singleton = "zero"

@@ -22,6 +22,7 @@ class PublicBaseline(Formula):
     Follows: our own reading of the abstract.
     """
 
+    grouped = True
     teams: dict[str, str | int] | None = None
 
     def advantages(self, steps: Steps) -> Floats:

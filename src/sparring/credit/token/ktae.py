@@ -29,6 +29,7 @@ class KTAE(Formula):
     Follows: the authors' code, but runs Fisher's test in whole numbers.
     """
 
+    grouped = True
     claims = (ORDER, CONSTANT)
     w_fisher: NonNegativeFloat = 1.0
     w_info: NonNegativeFloat = 1.0

@@ -37,6 +37,7 @@ class BiPACE(Formula):
         step_weight, gamma, scale, episode_stats: As in GiGPO, but `scale` applies only to the episode term.
     """
 
+    grouped = True
     claims = (CONSTANT, SHIFT)
     radius: NonNegativeFloat = 0.1
     variant: Literal["q", "diff-peer", "none"] = "q"

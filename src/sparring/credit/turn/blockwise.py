@@ -32,6 +32,10 @@ class Blockwise(Formula):
     def needs(self) -> Collection[str]:
         return ("stratum",) if self.baseline == "outcome" else ()
 
+    @property
+    def grouped(self) -> bool:  # type: ignore[override]
+        return self.baseline in ("outcome", "group")
+
     def advantages(self, steps: Steps) -> Floats:
         reward, block = steps["reward"].astype(np.float64), Chain.of(steps).index
         if self.baseline == "none":

@@ -24,6 +24,7 @@ class GAGPO(Formula):
     Follows: our own reading of the abstract, which agrees with one public implementation.
     """
 
+    grouped = True
     gamma: Fraction = 0.95
     lam: Fraction = 0.8
     scale: Scale = "group"

@@ -36,6 +36,7 @@ class GiGPO(Formula):
         similarity: Also match texts whose difflib ratio is this or more.
     """
 
+    grouped = True
     gamma: Fraction = 0.95
     step_weight: NonNegativeFloat = 1.0
     scale: Scale = "none"

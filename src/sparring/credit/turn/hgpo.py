@@ -31,6 +31,7 @@ class HGPO(Formula):
         episode_level: Add GiGPO's episode term, with weight 1.
     """
 
+    grouped = True
     gamma: Fraction = 0.95
     history: NonNegativeInt = 2
     alpha: NonNegativeFloat = 1.0

@@ -28,6 +28,7 @@ class PositionBaseline(Formula):
         stop_action: The action whose reward is left as it is.
     """
 
+    grouped = True
     gamma: Fraction = 1.0
     center: bool = False
     mean: float | None = None

@@ -26,6 +26,7 @@ class StraTA(Formula):
     Follows: a summary of the paper; the numbers and the normalisation are our own.
     """
 
+    grouped = True
     top: Annotated[float, Field(gt=0, le=1)] = 0.5
     penalty: NonNegativeFloat = 0.1
 
