@@ -18,8 +18,8 @@ from sparring.arena.simulation.error import top_k_error
 from sparring.arena.simulation.trial import trial
 from sparring.arena.simulation.worlds import AGENTS, World, mallows, plackett_luce
 from sparring.rate.evidence import Evidence, Scores
-from sparring.runs.intervals import Estimate
 from sparring.seeds import derive
+from sparring.stats import Estimate
 
 OURS, PEER, TOP = "active (ours)", "batch Elo", 3
 

@@ -23,8 +23,8 @@ import sparring
 from sparring import Request
 from sparring.games.solo import AGENT
 from sparring.policies.candidates import spent
-from sparring.runs.intervals import Estimate
 from sparring.seeds import derive
+from sparring.stats import Estimate
 from sparring.steer.best_of_n import BestOfN
 from sparring.steer.scorers.exact_q import ExactQ
 

@@ -10,7 +10,7 @@ import tempfile
 from statistics import fmean
 
 import sparring
-from sparring.runs.intervals import Estimate
+from sparring.stats import Estimate
 
 CRASH = ("bankruptcy_rate", "final_price", "units_sold")
 LEMONS = ("sybil_share", "detection_rate", "honest_bid_rate", "our_eas_welfare")

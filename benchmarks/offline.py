@@ -17,7 +17,7 @@ import numpy as np
 
 import sparring
 from sparring.runs import Run
-from sparring.runs.intervals import Estimate
+from sparring.stats import Estimate
 
 CLONE = {"kind": "clone", "learning_rate": {"start": 5e-3, "end": 0}, "gradient_steps": 50, "batch_size": 256}
 PLAIN_SAC = {"learner.warmup": 0, "learner.critic_warmup": 0, "learner.floor": 0}

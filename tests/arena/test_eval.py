@@ -14,7 +14,7 @@ from sparring import Decision, Outage, Outcome, SparringError, Steps, View
 from sparring.cli.app import app
 from sparring.policies.interface import Trainable
 from sparring.policies.uniform import Uniform
-from sparring.rate.figures import paired, pass_hat, student, wilson
+from sparring.stats import paired, pass_hat, student, wilson
 
 
 class Quiz:

@@ -7,7 +7,7 @@ from sparring.arena.populations import PopulationScore, population
 from sparring.arena.scores import Difference, Score
 from sparring.arena.tournament.command import Tournament, arena
 from sparring.callable_package import call_through
-from sparring.rate.figures import Figure
+from sparring.stats import Figure
 
 __all__ = [
     "Checked",

@@ -17,8 +17,8 @@ from sparring.play.workers.scope import using_workers
 from sparring.policies.bot import Bot
 from sparring.policies.budget import spending_limit
 from sparring.policies.loading import Seat, load_cast, load_seat
-from sparring.rate.figures import Figure
 from sparring.seeds import derive
+from sparring.stats import Figure
 from sparring.tables import Results
 
 _ROWS = 256_000  # decisions that are held in memory at once

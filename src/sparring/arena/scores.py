@@ -7,7 +7,7 @@ from itertools import combinations
 from statistics import fmean
 
 from sparring.games.interface import Scoring
-from sparring.rate.figures import Figure, Span, paired, pass_hat, student, wilson
+from sparring.stats import Figure, Span, paired, pass_hat, student, wilson
 from sparring.tables import Results
 
 _ROUNDING = 1e-9  # ten rewards of 0.1 are a pass at 1

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import numpy as np
 
-from sparring.rate.figures import Figure
+from sparring.stats import Figure
 from sparring.tables.table import Floats
 
 Games = Sequence[tuple[str, float]]  # against one bot: the policy's seat and its return, in the order of the episodes

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from sparring.errors import unknown
 from sparring.runs.comparison import Comparison, Manifest
 from sparring.runs.folder import Run
-from sparring.runs.intervals import Estimate
+from sparring.stats import Estimate
 
 Direction = Literal["higher", "lower"]
 _BETTER: dict[Direction, str] = {

@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparring.tables.table import Table, first_rows
+from sparring.stats import Figure, limits_of, mean_of, span_of
+from sparring.tables.table import Floats, Ints, Table, first_rows
 
 USAGE = ("cached_tokens", "reasoning_tokens", "cost", "seconds", "calls", "scorer_calls")  # summed over the rows
 _COUNTS = ("decisions", "invalid_moves", "input_tokens", "output_tokens")
@@ -35,11 +36,23 @@ class Results(Table):
         """Over all rows, so take one agent's first where they are rivals."""
         return float(self.sound()["return"].mean())
 
+    def return_interval(self) -> Figure:
+        """The mean return over tasks, with an interval that allows for failed episodes at their worst and best."""
+        sound = self.sound()
+        returns = sound["return"].astype(float)
+        span = span_of(returns.tolist(), self["scoring"][0] if "scoring" in self else None)
+        most = int(np.bincount(self._deals()).max())
+        figure = mean_of(sound._means(returns).tolist(), most, span)
+        if len(sound) == len(self):
+            return figure
+        failed = self["outcome"] == "failed"
+        filled = (np.where(failed, end, self["return"]).astype(float) for end in limits_of(returns.tolist(), span))
+        return figure.widened(*(mean_of(self._means(own).tolist(), most, span) for own in filled))
+
     def standard_error(self) -> float | None:
         """Of the mean return. A task or a group shares one deal, so it counts once; a single one has no error."""
         sound = self.sound()
-        deals = sound.ids(next((name for name in ("task", "group") if name in sound), "episode"))
-        means = np.bincount(deals, sound["return"]) / np.bincount(deals)
+        means = sound._means(sound["return"])
         return float(means.std(ddof=1) / np.sqrt(len(means))) if len(means) > 1 else None
 
     def invalid_rate(self) -> float:
@@ -57,6 +70,14 @@ class Results(Table):
         """Tokens by kind and cost, in total. Failed episodes count here, as they were paid for."""
         names = [name for name in ("input_tokens", "output_tokens", *USAGE) if name in self]
         return {name: total for name in names if (total := pc.sum(self.arrow[name]).as_py())}
+
+    def _deals(self) -> Ints:
+        return self.ids(next((name for name in ("task", "group") if name in self), "episode"))
+
+    def _means(self, returns: Floats) -> Floats:
+        """For each task or group."""
+        deals = self._deals()
+        return np.bincount(deals, returns) / np.bincount(deals)
 
     def _by_episode(self) -> Self:
         return self.take(first_rows(self.ids("game", "group", "episode")))

@@ -1,0 +1,158 @@
+"""Means with confidence intervals, and tests of differences. Intervals are at 95%."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from math import comb, sqrt
+from statistics import NormalDist, fmean, stdev
+from typing import Self
+
+Span = tuple[float, float]  # the lowest and the highest value that there can be
+ALPHA = 0.05
+_Z = NormalDist().inv_cdf(1 - ALPHA / 2)
+_NO_SPREAD = 1e-12
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A mean over `samples` tasks or episodes. It has no interval where there is only one, or no spread to judge by."""
+
+    mean: float
+    low: float | None
+    high: float | None
+    samples: int
+
+    def __str__(self) -> str:
+        return f"{self.mean:z.3f}" + ("" if self.high is None else f" [{self.low:z.3f}, {self.high:z.3f}]")
+
+    def widened(self, worst: "Figure", best: "Figure") -> "Figure":
+        """With an interval that reaches from that with the missing data at their worst to that at their best."""
+        low = worst.mean if worst.low is None else worst.low
+        high = best.mean if best.high is None else best.high
+        if high - low < _NO_SPREAD:
+            return self
+        return Figure(self.mean, min(low, self.mean), max(high, self.mean), self.samples)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean over n seeds with its 95% interval, mean ± t(0.975, n - 1) * std / sqrt(n). One seed has none.
+
+    Attributes:
+        values: One for each seed, in the order of the seeds.
+    """
+
+    mean: float
+    low: float | None
+    high: float | None
+    values: list[float]
+
+    @classmethod
+    def of(cls, samples: Iterable[float]) -> Self:
+        values = list(samples)
+        mean, count = fmean(values), len(values)
+        if count == 1:
+            return cls(mean, None, None, values)
+        reach = t_quantile(count - 1) * stdev(values) / sqrt(count)
+        return cls(mean, mean - reach, mean + reach, values)
+
+    def minus(self, other: Self) -> Self:
+        """The difference, paired by seed: luck that both sides shared cancels."""
+        return self.of(own - theirs for own, theirs in zip(self.values, other.values, strict=True))
+
+    def __str__(self) -> str:
+        return f"{self.mean:.4f}" + ("" if self.high is None else f" ± {self.high - self.mean:.4f}")
+
+
+def t_quantile(freedom: float, tail: float = ALPHA / 2) -> float:
+    """The value that Student's t with these degrees of freedom exceeds with probability `tail`."""
+    from scipy.special import stdtrit  # slow to import
+
+    return float(stdtrit(freedom, 1 - tail))
+
+
+def student(values: Sequence[float]) -> Figure:
+    """The mean with Student's t interval."""
+    found = Estimate.of(values)
+    low, high = (None, None) if max(values) - min(values) < _NO_SPREAD else (found.low, found.high)
+    return Figure(found.mean, low, high, len(values))
+
+
+def wilson(values: Sequence[float], episodes: int, span: Span = (0, 1)) -> Figure:
+    """The mean of a rate, or of a return within `span`. Each value is a mean over up to `episodes` episodes of a task.
+
+    Wilson's interval, for as many coin flips as would give the width of Student's interval over the tasks (after
+    Korn and Graubard, 1998). That is never fewer than the tasks, nor more than the episodes.
+    """
+    floor, width, count = span[0], span[1] - span[0], len(values)
+    rates = [(value - floor) / width for value in values]
+    rate, spread = fmean(rates), student(rates)
+    if count == 1:
+        return student(values)
+    flips = rate * (1 - rate) * (_Z / (spread.high - rate)) ** 2 if spread.high is not None else count
+    pull = _Z**2 / min(max(flips, count), count * episodes)
+    centre, reach = (rate + pull / 2) / (1 + pull), sqrt(pull * rate * (1 - rate) + pull**2 / 4) / (1 + pull)
+    low, high = (0.0 if rate == 0 else centre - reach), (1.0 if rate == 1 else centre + reach)
+    return Figure(fmean(values), floor + width * low, floor + width * high, count)
+
+
+def span_of(returns: Collection[float], scoring: str | None = None) -> Span | None:
+    """The span of returns that are wins and losses, or passes and fails. None for any others."""
+    if scoring == "win-loss" and set(returns) <= {-1, 0, 1}:
+        return (-1, 1)
+    return (0, 1) if scoring != "margin" and set(returns) <= {0, 1} else None
+
+
+def limits_of(returns: Collection[float], span: Span | None) -> Span:
+    """The worst and the best that a missing return is taken to be: the span's ends, or else the extremes seen and 0."""
+    return span or (min(0, *returns), max(0, *returns))
+
+
+def mean_of(values: Sequence[float], episodes: int, span: Span | None) -> Figure:
+    """The mean over tasks, with Wilson's interval if there is a `span`, and else Student's."""
+    return wilson(values, episodes, span) if span else student(values)
+
+
+def paired(differences: Sequence[float], episodes: int, span: Span | None) -> Figure:
+    """The mean of the differences on each task, with Student's interval over the `padded` ones."""
+    if span is None or len(differences) == 1:
+        return student(differences)
+    mean, width = fmean(differences), span[1] - span[0]
+    wider = Estimate.of(padded(differences, episodes, span))
+    assert wider.low is not None and wider.high is not None  # noqa: PT018
+    return Figure(mean, max(-width, min(mean, wider.low)), min(width, max(mean, wider.high)), len(differences))
+
+
+def padded(differences: Sequence[float], episodes: int, span: Span | None) -> list[float]:
+    """The differences and, with a `span`, two tasks on which one episode goes each way (after Bonett and Price, 2012).
+
+    Wins and losses differ on few tasks, or alike on all, which would make Student's interval too narrow.
+    """
+    if span is None:
+        return list(differences)
+    step = (span[1] - span[0]) / episodes
+    return [*differences, step, -step]
+
+
+def p_value(differences: Sequence[float]) -> float:
+    """Of Student's two-sided test that their mean is 0. Where they are all alike, of the sign test."""
+    from scipy.special import stdtr  # slow to import
+
+    mean, count = fmean(differences), len(differences)
+    if max(differences) - min(differences) < _NO_SPREAD:
+        return 2 / 2**count if abs(mean) > _NO_SPREAD else 1.0
+    return 2 * float(stdtr(count - 1, -abs(mean) * sqrt(count) / stdev(differences)))
+
+
+def holm(p_values: Sequence[float], alpha: float = ALPHA) -> list[bool]:
+    """Which of several tests are significant, with a chance of at most `alpha` that any is by luck (Holm, 1979)."""
+    significant = [False] * len(p_values)
+    for rank, test in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
+        if p_values[test] > alpha / (len(p_values) - rank):
+            break
+        significant[test] = True
+    return significant
+
+
+def pass_hat(passes: int, tries: int, k: int) -> float:
+    """The chance that k tries all pass, without bias: C(passes, k) / C(tries, k) (tau-bench, arXiv:2406.12045)."""
+    return comb(passes, k) / comb(tries, k)
