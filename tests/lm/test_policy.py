@@ -41,7 +41,27 @@ def test_other_shapes_of_reply():
     assert read_reply("I hold the king. [BET]", ["pass", "bet"]) == ("bet", "I hold the king.")
     assert read_reply("[take [a]]", ["a", "take [a]"])[0] == "take [a]"
     assert read_reply("<think>SECRET</think> hello", None) == ("hello", "SECRET")
-    assert read_reply("still thinking about [3]", CELLS, thinking=True)[0] is None
+    assert read_reply("the template opened it</think>hello", None) == ("hello", "the template opened it")
+    assert read_reply("I will. [THINK]", ["THINK", "ACT"]) == ("THINK", "I will.")
+    assert read_reply("<think>a</thought> SECRET", None)[0] is None
+    assert read_reply("<think>a</think>Write <thought>.", None) == ("Write <thought>.", "a")
+    assert read_reply('<|channel|>commentary to=functions.f<|message|>{"a": 1}', None)[0] is None
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("<thought>", "</thought>"),
+        ("[THINK]", "[/THINK]"),
+        ("<|channel>thought\n", "\n<channel|>"),
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+    ],
+)
+def test_reasoning_is_never_part_of_the_move(before, after):
+    assert read_reply(f"{before}SECRET [3]{after}I say [4]", None) == ("I say [4]", "SECRET [3]")
+    assert read_reply(f"{before}SECRET [3]{after}I say [4]", CELLS) == ("4", "SECRET [3]")
+    assert read_reply(f"{before}SECRET [3]{after}I pass", CELLS)[0] is None
+    assert read_reply(f"{before}SECRET [3]", None) == (None, "SECRET [3]")
 
 
 @pytest.mark.parametrize(

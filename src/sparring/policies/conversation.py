@@ -1,9 +1,17 @@
 """From views to the messages that a language model reads, here or behind an API, and from its reply to a move."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from sparring.games import Message, Tool, View
+from sparring.policies.reasoning import split_reasoning
+
+# How calls begin in the families' own formats. Left in a reply's text, such a call would pass for a final answer.
+_UNREAD_CALL = re.compile(
+    r"</?tool_call>|<function=|<\|tool_call|<\|python_tag\|>|\[TOOL_CALLS]|<.tool▁call|<.DSML.|<function_calls>"
+    r"|<atem:function_calls>|<\|content_invoke_tool|<\|START_ACTION\|>"
+)
 
 
 @dataclass(frozen=True)
@@ -57,16 +65,15 @@ def hear(view: View, earlier: Conversation | None = None, *, reason: bool = True
     return Conversation(rules.strip(), (*(earlier.messages if earlier else ()), *news), view.tools, len(view.messages))
 
 
-def read_reply(text: str, actions: Sequence[str] | None, *, thinking: bool = False) -> tuple[str | None, str]:
+def read_reply(text: str, actions: Sequence[str] | None) -> tuple[str | None, str]:
     """The move in a reply (None if it has no valid one), and the reasoning that led to it.
 
     The move is the last thing in square brackets after any thinking. In a free-text game it is all that
     follows the thinking.
     """
-    thought, closed, answer = text.rpartition("</think>")
-    if "<think>" in answer or (thinking and not closed):
-        return None, text.replace("<think>", "").strip()
-    thought = thought.replace("<think>", "").strip()
+    thought, answer = split_reasoning(text, actions or ())
+    if answer is None:
+        return None, thought
     if actions is None:
         return answer.strip(), thought
     marked = answer[: answer.rfind("]") + 1]
@@ -76,3 +83,8 @@ def read_reply(text: str, actions: Sequence[str] | None, *, thinking: bool = Fal
     before, opened, inside = marked[:-1].rpartition("[")
     alike = [action for action in actions if action.casefold() == inside.strip().casefold()]
     return (alike[0], thought or before.strip()) if opened and len(alike) == 1 else (None, thought)
+
+
+def has_malformed_call(reply: Message) -> bool:
+    """Whether a reply tries to call a tool in a way that cannot be read, which makes it an invalid move."""
+    return any(isinstance(call.arguments, str) for call in reply.calls) or bool(_UNREAD_CALL.search(reply.content))

@@ -83,7 +83,7 @@ class Chat:
 
     def read(self, text: str, view: View, prompt: Prompt) -> tuple[str | None, str]:
         """The move in a reply, or None, and the reasoning that led to it."""
-        action, reasoning = read_reply(text, view.actions, thinking=prompt.thinking())
+        action, reasoning = read_reply(prompt.opening + text, view.actions)
         if action and view.tools and view.actions is None:
             message = self._template.dialect.read(action, view.tools)
             action = write_move(message.content, message.calls)
