@@ -1,6 +1,5 @@
 """Reading the small files that people write, and writing files whole or not at all."""
 
-import codecs
 import json
 import os
 import shutil
@@ -24,9 +23,8 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise SparringError(f"Cannot read {path}: {error.strerror}.") from error
-    encoding = _encoding(data)
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))  # tells only the Unicode encodings apart, whatever the text is
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
         if error.reason in ("unexpected end of data", "truncated data"):
@@ -46,15 +44,6 @@ def _refuse_giant_record(path: Path) -> None:
             if (length := length + min(ends, default=len(chunk))) > most:
                 raise RECORD_MB.refusal(f"{path}, line {line}, has a record of")
             line, length = line + chunk.count(b"\n"), len(chunk) - max(ends) - 1 if ends else length
-
-
-def _encoding(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Without a mark, UTF-16 shows in the zero byte beside each of the first letters.
-    return {(False, True): "utf-16-le", (True, False): "utf-16-be"}.get(
-        (data[:1] == b"\0", data[1:2] == b"\0"), "utf-8-sig"
-    )
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -116,9 +105,10 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, which becomes `path` once it is whole and on disk."""
-    scratch = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
+    target = path.resolve()  # a symbolic link stays, and leads to the new content
+    scratch = target.with_name(f".{target.name}.{os.getpid()}{PARTIAL}")
     with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield scratch
             for file in scratch.rglob("*") if scratch.is_dir() else [scratch]:
@@ -127,7 +117,10 @@ def atomic(path: Path) -> Iterator[Path]:
                         os.fsync(handle.fileno())
                     with suppress(OSError):  # safetensors would let only the owner read; some disks have no modes
                         file.chmod(scratch.stat().st_mode & 0o666)
-            scratch.replace(path)
+            if target.is_file():
+                with suppress(OSError):
+                    shutil.copymode(target, scratch)
+            scratch.replace(target)
         finally:
             remove(scratch)
 

@@ -55,10 +55,9 @@ def credit(
         out: Where to write the steps, as .parquet, .jsonl, .json, .csv or .tsv.
         force: Replace `out` if it exists.
     """
-    estimator = catalogue.build("estimator", catalogue.changed("estimator", method, settings))
-    if out is not None:
-        storage.check_target(Path(out), force=force)
-    table = storage.read(source, columns, getattr(estimator, "needs", ()))
+    with storage.output_table(out, force=force) as target:
+        estimator = catalogue.build("estimator", catalogue.changed("estimator", method, settings))
+        table = storage.read(source, columns, getattr(estimator, "needs", ()))
     with storage.naming(source):
         if not len(table):
             raise SparringError("The table has no rows.")
@@ -70,8 +69,8 @@ def credit(
             causes = [cause for cause in steps["error"] if cause] if "error" in steps else []
             raise SparringError("Every episode failed." + (f" The first error: {causes[0]}" if causes else ""))
         steps = estimate(estimator, steps)
-    if out is not None:
-        steps.write(out, force=force)
+    if target:
+        steps.write(target, force=force)
     groups, silent = int(steps.ids("group").max()) + 1, groups_without_signal(steps)
     return Credited(
         steps=steps,

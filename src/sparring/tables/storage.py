@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from sparring.errors import SparringError
 from sparring.files import atomic, check_version, read_text
 from sparring.limits import MB, NESTING, RECORD_MB
+from sparring.outputs import output_file
 from sparring.tables import delimited, records, sizes
 from sparring.tables.columns import Raw, clean
 
@@ -28,6 +29,17 @@ def check_target(path: Path, *, force: bool) -> None:
     format_of(path)
     if path.exists() and not force:
         raise SparringError(f"{path} already exists. Choose another name, or pass --force to replace it.")
+
+
+@contextmanager
+def output_table(out: str | Path | None, *, force: bool) -> Iterator[Path | None]:
+    """As `output_file`, for a command that writes a table if it is given a name for it."""
+    if out is None:
+        yield None
+        return
+    format_of(Path(out))
+    with output_file(Path(out), force=force) as target:
+        yield target
 
 
 def write(table: pa.Table, path: Path, *, force: bool) -> None:
