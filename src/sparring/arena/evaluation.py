@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
-from typing import Any, cast
+from typing import Annotated, Any, cast
 
-from pydantic import BaseModel, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
 from sparring.catalogue import STRICT
 from sparring.errors import SparringError, unknown
@@ -37,6 +37,8 @@ class EvaluationSettings(BaseModel):
             none is judged exactly if it can be, else against `random` (or `self`, if no two trained seats are rivals).
         episodes: For each opponent and seat.
         held_out: Games that are evaluated but never trained on. They do not count towards the score.
+        hold_out: The share of a fixed list of tasks that is kept out of training for validation. A list without a test
+            split loses as much again, for `eval`. 0 trains on all.
         max_states: A larger game is not judged exactly.
     """
 
@@ -45,6 +47,7 @@ class EvaluationSettings(BaseModel):
     opponents: list[str] | dict[str, list[str]] = []
     episodes: PositiveInt = 200
     held_out: list[Any] = []
+    hold_out: Annotated[float, Field(ge=0, lt=0.5)] = 0.1
     max_states: PositiveInt = 10_000
 
 

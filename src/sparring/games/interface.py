@@ -16,6 +16,10 @@ Action = Any  # text, or a tuple of floats where the view has a box
 Entities = Sequence[tuple[str, int, int]]  # for each kind: its name, how many there are, and how many features each has
 
 
+class GameCrash(SparringError):
+    """A game or a reward raised, or gave no number. After a reply in free text that is an invalid move."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class View:
     """All that one agent may know.
@@ -107,8 +111,11 @@ class Game(Protocol):
         bot_splits: Named lists of those bots, for `population`.
         decisions: How many a long episode has, so that `population` keeps fewer in progress.
         task_count: If its tasks are a fixed list, how many. `start(seed)` then poses task `seed % task_count`.
+        task_keys: For each of those tasks a text, such as its prompt. Tasks with equal keys are never split up.
         splits, for_split(name) -> Game: The names of its sets of tasks, and the same game on one of them.
-        score_group(states) -> outcomes: Final rewards for the ended episodes of one group, seen together.
+        worst_return: The lowest return, which a forfeit gets. If it is None, the lowest that is seen in play stands in.
+        score_group(states) -> outcomes: Final rewards for the ended episodes of one group, seen together. If it raises,
+            it is called again on parts of the group.
         adapted(metrics) -> Game: For a curriculum: the game to train on next, from its mean metrics in the last batch.
         teams: The agents of each team, by its name. `probe` gives each to one policy.
         simultaneous: Tells `check` that moves which it asks for one by one are made at once.

@@ -42,6 +42,9 @@ class Splits:
     def count(self, split: str) -> int | None:
         return None if callable(self._sets[split]) else len(self._sets[split])
 
+    def keys(self, split: str) -> list[str] | None:
+        return None if callable(self._sets[split]) else [key for _, key, _ in self._sets[split]]
+
     def pose(self, split: str, seed: int) -> tuple[str, Row]:
         """A task's name, and a copy of its row that the episode is free to change."""
         if callable(rows := self._sets[split]):
