@@ -6,7 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
-from traceback import extract_tb
+from traceback import FrameSummary, extract_tb
+
+from sparring.redaction import redact
+
+CRASH = (Exception, SystemExit)  # what to catch around a user's code, whose `sys.exit` is not ours
 
 _EXTRAS = {
     **dict.fromkeys(("accelerate", "peft", "safetensors", "torch", "transformers"), "train"),
@@ -19,12 +23,25 @@ _EXTRAS = {
 class SparringError(Exception):
     """Bad input or a broken surrounding. The message names the cause and the fix."""
 
+    def __str__(self) -> str:
+        return redact(super().__str__())
+
 
 class Outage(Exception):
     """Something that an episode depends on is down. Raise it in a tool, a reward, a game or a policy.
 
     The episode becomes missing data: it is counted and shown, and never scored.
     """
+
+
+class Overdue(BaseException):
+    """Breaks off a call that has passed its time limit. No `except Exception` in that call swallows it.
+
+    Attributes:
+        awaited: The frames of the coroutine that the call was waiting for.
+    """
+
+    awaited: Sequence[FrameSummary] = ()
 
 
 class Quit(SparringError):
@@ -57,19 +74,27 @@ def listed(names: Sequence[str], most: int = 6) -> str:
 
 def cause_of(error: BaseException) -> str:
     """An exception in one line. A crash also gets the deepest place in the user's own code."""
-    text = " ".join(str(error).split())
+    text = " ".join(redact(str(error)).split())
     if isinstance(error, Outage):
         return text or "An outage."
     frames = extract_tb(error.__traceback__)
-    elsewhere = (str(Path(__file__).parent), sys.prefix, sys.base_prefix, "<")
-    frames = [frame for frame in frames if not frame.filename.startswith(elsewhere)] or frames  # type: ignore[assignment]
-    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    place = f" ({place_of((users_frames(frames) or frames)[-1])})" if frames else ""
     return f"{type(error).__name__}{': ' if text else ''}{text}{place}"
 
 
+def users_frames(frames: Iterable[FrameSummary]) -> list[FrameSummary]:
+    """Those that are neither ours nor a library's."""
+    elsewhere = (str(Path(__file__).parent), sys.prefix, sys.base_prefix, "<")
+    return [frame for frame in frames if not frame.filename.startswith(elsewhere)]
+
+
+def place_of(frame: FrameSummary) -> str:
+    return f"{Path(frame.filename).name}, line {frame.lineno}"
+
+
 def printable(text: str) -> str:
-    """With control characters spelt out, as they could steer a terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
+    """Without secrets, and with control characters spelt out, as they could steer a terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], redact(text))
 
 
 def _leaf(name: str) -> str:
@@ -83,7 +108,7 @@ def crashes_explained(opening: str) -> Iterator[None]:
         yield
     except SparringError:
         raise
-    except Exception as error:
+    except CRASH as error:
         raise SparringError(f"{opening} {cause_of(error).rstrip('.')}.") from error
 
 

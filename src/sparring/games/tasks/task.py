@@ -52,6 +52,8 @@ class Task:
         max_result: A tool's result is cut after this many characters.
         concurrency: How many episodes may be in a tool or reward at once: 16 if all of these are async, or else 1.
         checksum: Of the rows. A run records it, so that a resume notices a change.
+        worst_return: The lowest return, which a forfeit gets. By default the lowest that is seen in play.
+        safe_to_repeat: Its tools change nothing outside their own episode, so a search may run them in every branch.
     """
 
     internal = ("checksum",)
@@ -76,6 +78,8 @@ class Task:
     concurrency: PositiveInt | None = None
     name: str = "task"
     checksum: str | None = None
+    worst_return: float | None = None
+    safe_to_repeat: bool | None = None
 
     @model_validator(mode="wrap")
     @classmethod
@@ -126,6 +130,15 @@ class Task:
     @property
     def task_count(self) -> int | None:
         return self._splits.count(self.split)
+
+    @property
+    def task_keys(self) -> list[str] | None:
+        """The text by which equal tasks are known, for each task of a fixed list."""
+        return self._splits.keys(self.split)
+
+    @property
+    def side_effects(self) -> bool:
+        return bool(self.toolbox.tools) and not self.safe_to_repeat
 
     def for_split(self, name: str) -> Self:
         self._check_split(name)
