@@ -46,14 +46,15 @@ SPARRING = [sys.executable, "-m", "sparring"]
 
 
 def reference_file(name):
-    """Other projects' expected values and data. They are kept beside the checkout, not in it."""
+    """Other projects' logs and published tables, which are not ours to ship. They are kept beside the checkout."""
     if not (path := ROOT.parent / "shared" / "reference" / name).exists():
-        pytest.skip("no reference files")
+        pytest.skip("no copy of this published data")
     return path
 
 
 def reference_cases(name):
-    return json.loads(reference_file(f"{name}.json").read_text())["cases"]
+    """Inputs with the values that another project's code gives for them."""
+    return json.loads((ROOT / f"tests/reference/{name}.json").read_text())["cases"]
 
 
 def shortened(recipe):

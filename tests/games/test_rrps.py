@@ -16,7 +16,7 @@ from sparring.play.duels import can_duel, duel
 from sparring.play.plans import Plan, Referee, plan
 from sparring.play.runner import play_out, run
 from sparring.policies.loading import load_seats
-from tests.helpers import ROOT
+from tests.helpers import reference_file
 
 BOTS = list(load_game("rrps").bots)
 each_player = pytest.mark.parametrize("player", ["bot:greenberg", "predictor", "q-learner"])
@@ -92,9 +92,7 @@ def test_a_bot_in_the_second_seat_plays_as_in_openspiel_itself():
 
 
 def test_greenberg_earns_what_the_paper_says():
-    path = ROOT.parent / "shared/reference/rating/data/rrps-crosstable.csv"
-    if not path.exists():
-        pytest.skip("no published table")
+    path = reference_file("rating/data/rrps-crosstable.csv")
     published = next(row for row in csv.DictReader(path.read_text().splitlines()) if row["agent"] == "greenberg")
     found = sparring.population("rrps", "bot:greenberg", episodes=1, split="test")
     gaps = [abs(figure.mean - float(published[bot])) for bot, figure in found.against.items()]
