@@ -57,6 +57,16 @@ def pytest_collection_finish():
     gc.get_freeze_count = lambda: frozen  # each run asks whether there are any, and counting walks them all
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_test_writes_into_the_checkout(pytestconfig):
+    def listed():
+        return {path.name for path in pytestconfig.rootpath.iterdir() if not path.name.startswith((".", "__"))}
+
+    before = listed()
+    yield
+    assert listed() == before
+
+
 @pytest.fixture(scope="module", autouse=True)
 def later_imports_are_frozen_too():
     before = len(sys.modules)

@@ -290,7 +290,8 @@ def test_nesting_that_no_parser_could_follow(run):
         assert_refused(run(line), "--limit nesting=N")
 
 
-def test_text_that_looks_deeply_nested_stays_text():
+def test_text_that_looks_deeply_nested_stays_text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     text = "[" * 500 + "]" * 500
     write("said.csv", f"episode,reward,response,note\n0,1,{text},{text}\n")
     assert {key: sparring.Steps.read("said.csv")[key][0] for key in ("response", "note")} == {
