@@ -13,6 +13,7 @@ from tests.helpers import cli_here
 from tests.learn.test_equilibrium_fit import Levers, fit
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.xdist_group("browser"),
     pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH"),
 ]
@@ -226,6 +227,30 @@ def test_triage_order_filters_and_keys(show):
     assert (listed(), texts(page, "#count")) == (["looping"], ["1 of 4"])
     page.select_option("[name=group]", "1")
     assert texts(page, "#episode") == ["No episode fits these filters."]
+
+
+def test_after_back_and_forward_the_controls_agree_with_the_numbers(show, tmp_path):
+    def assert_agree():
+        estimator = page.locator("[name=estimator]:checked").input_value()
+        assert texts(page, "#episode .map .chosen th") == [estimator]
+        assert texts(page, "#count") == ["1 of 2" if page.get_by_role("searchbox").input_value() else "2 of 2"]
+
+    page = show(played("rich", 0, ("ann", "dig", 3)) + played("poor", 0, ("ann", "rest", 1)))
+    page.get_by_role("link", name="Returns").click()
+    page.get_by_role("radio", name="reinforce").check()
+    page.get_by_role("searchbox").fill("dig")
+    for move in (page.go_back, page.go_forward, page.reload):
+        move()
+        assert_agree()
+    page.get_by_role("radio", name="rloo").check()
+    page.get_by_role("searchbox").fill("dig")
+    show(played("other", 0, ("bob", "dig", 0))).go_back()
+    assert_agree()
+
+
+def test_the_list_names_every_return(show):
+    page = show(played(0, 0, *((name, "dig", pay) for pay, name in enumerate("abcdef"))))
+    assert texts(page, "#episodes .returns > span") == ["a 0", "b 1", "c 2", "d 3", "e 4", "f 5"]
 
 
 def test_markup_is_shown_as_text(show, tmp_path, monkeypatch):

@@ -208,3 +208,22 @@ def test_a_group_counts_once_in_an_interval(tmp_path):
     """The groups' means are 1, 2 and 6, with a standard error of sqrt(7/3). Student's factor is 4.3027."""
     steps = make_steps([[0], [2], [2], [2], [5], [7]], group=[0, 0, 1, 1, 2, 2])
     assert '3.000 <span class="note">± 6.572</span>' in text_of(steps, tmp_path)
+
+
+def test_every_message_of_a_chat_is_on_the_page(tmp_path):
+    said = [("system", "RULES"), ("user", "ASKED"), ("assistant", "TRIED"), ("system", "WARNED"), ("user", "AGAIN")]
+    said += [("assistant", "DONE"), ("user", "LAST WORD")]
+    chat = {"messages": [{"role": role, "content": text} for role, text in said], "reward": 1}
+    [episode] = viewed(text_of([chat], tmp_path))
+    assert [text for _, text in said if text not in json.dumps(episode["turns"])] == []
+
+
+def test_a_page_gives_the_interval_that_eval_gives(tmp_path):
+    page = text_of(make_steps([[1]] * 39), tmp_path)
+    assert '1.000 <span class="note">[0.910, 1.000]</span>' in page  # Wilson's: 39 / (39 + 1.96 ** 2)
+
+
+def test_the_headline_counts_the_tasks_that_were_not_passed(tmp_path):
+    page = text_of(make_steps([[1]] * 3 + [[0]] * 9), tmp_path)
+    facts = dict(re.findall("<dt>(.*?)</dt><dd>(.*?)</dd>", page))
+    assert facts == {"Episodes": "12", "Groups": "1", "Turns": "12", "Passed": "3", "Not passed": "9"}

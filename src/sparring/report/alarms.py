@@ -47,7 +47,7 @@ def invalid_moves(shares: Mapping[str, float], where: str) -> Iterator[Alarm]:
 def failures(count: float, where: str, cause: str | None) -> Iterator[Alarm]:
     if count:
         why = f" The commonest cause: {shortened(cause, 200)}" if cause else ""
-        meaning = "They count in no figure here, which misleads if failing depends on how the agents play."
+        meaning = "They are missing data: no mean counts them, and an interval allows for them."
         yield Alarm("Failed episodes", f"{counted(count, 'episode')} {where} failed. {meaning}{why}")
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from math import asinh, ceil, floor, isfinite, log10
+from functools import partial
+from math import asinh, ceil, floor, isclose, isfinite, log10
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,8 +45,8 @@ def linear(values: Iterable[float | None], *, whole: bool = False) -> Axis:
     low, high = min(known), max(known)
     if high - low <= 1e-9 * max(abs(low), abs(high), 1e-9):
         low, high = (low, low + 1) if whole else (low - (abs(low) or 1) / 2, high + (abs(high) or 1) / 2)
-    margin = 0 if whole else _MARGIN * (high - low)
-    low, high = low and low - margin, high and high + margin
+    padding = 0 if whole else _MARGIN * (high - low)
+    low, high = low and low - padding, high and high + padding
     unit = 10.0 ** floor(log10(least := max((high - low) / 6, whole)))
     step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= least * (1 - 1e-9))
     return Axis(low, high, [step * count for count in range(ceil(low / step - 1e-9), floor(high / step + 1e-9) + 1)])
@@ -103,12 +104,16 @@ def curves(title: str, named: Mapping[str, Mapping[Any, Span]], unit: str = "upd
 
 
 def _thinned(points: Mapping[float, Span]) -> dict[float, Span]:
-    """The means of neighbours, each at the last of them. The mean of their intervals errs on the wide side."""
+    """The means of neighbours, each at the last of them. The mean of their intervals errs on the wide side.
+
+    All are means of equally many, or the curve would look noisier in one part. So the first two may overlap.
+    """
     order = sorted(points)
     if len(order) <= _MOST_POINTS:
         return {x: points[x] for x in order}
-    parts = np.array_split(np.array([(x, *points[x]) for x in order], float), _MOST_POINTS)
-    means = {part[-1, 0]: part[:, 1:].mean(0).tolist() for part in parts}
+    rows, size = np.array([(x, *points[x]) for x in order], float), ceil(len(order) / _MOST_POINTS)
+    ends = sorted({size, *range(len(rows), size, -size)})
+    means = {rows[end - 1, 0]: rows[end - size : end, 1:].mean(0).tolist() for end in ends}
     return {x: Span(y, low, high) if isfinite(low + high) else Span(y) for x, (y, low, high) in means.items()}
 
 
@@ -127,4 +132,14 @@ def _line(label: str, points: Mapping[float, Span], x: Axis, y: Axis) -> Line:
 
 
 def reading(span: Span) -> str:
-    return number(span.value) + ("" if span.high is None else f" ± {number(span.high - span.value, 2)}")
+    return f"{number(span.value)} {margin(span, partial(number, digits=2))}".strip()
+
+
+def margin(span: Span, written: Callable[[float], str]) -> str:
+    """An interval as ± its half-width, or as both its ends where the value is not in its middle."""
+    if span.low is None or span.high is None:
+        return ""
+    above, below = span.high - span.value, span.value - span.low
+    return (
+        f"± {written(above)}" if isclose(above, below, rel_tol=1e-3) else f"[{written(span.low)}, {written(span.high)}]"
+    )

@@ -14,14 +14,14 @@ from sparring.report.metrics import logged_numbers
 from sparring.report.page import Page
 from sparring.runs import Run
 from sparring.runs.comparison import Comparison
-from sparring.runs.intervals import Estimate
 from sparring.runs.summary import Compared, summarise
+from sparring.stats import Estimate
 
 Runs = Mapping[str, Mapping[int, Run]]  # by variant and seed
 
 
 def write_comparison(folder: Comparison, compared: Compared) -> None:
-    comparison_page(folder, folder.report, compared).write(folder.report)
+    comparison_page(folder, folder.report, compared).refresh(folder.report)
 
 
 def comparison_page(folder: Comparison, out: Path, compared: Compared | None = None) -> Page:

@@ -2,16 +2,20 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparring.credit.estimator import pools
+from sparring.games import View
+from sparring.play.views import after_news
 from sparring.report.text import number, shortened
-from sparring.tables import Steps
+from sparring.tables import Results, Steps
 from sparring.tables.cells import is_text
 from sparring.tables.logs.conversation import text_of
 from sparring.tables.table import Floats, Ints, first_rows, sum_by
@@ -49,6 +53,26 @@ class Episodes:
         pool, sound = pools(self.steps)[self.starts], self.sound[self.starts]
         count = sum_by(pool, sound)[pool]
         return np.bincount(pool, np.where(sound, self.returns, 0))[pool] / np.where(count, count, np.nan), count
+
+    @cached_property
+    def scoring(self) -> str | None:
+        """A step table does not name its game's scoring, so the returns must tell. None is pass or fail."""
+        returns = set(np.unique(self.returns[self.sound[self.starts]]).tolist())
+        if returns <= {0, 1}:
+            return None
+        return "win-loss" if returns <= {-1, 0, 1} else "margin"
+
+    @cached_property
+    def results(self) -> Results:
+        """A row for each trajectory."""
+        group = self.steps.ids("group")
+        columns = {"episode": self.of_row, "agent": self.steps.ids("agent").astype(str)}
+        columns |= {"outcome": np.where(self.sound, "finished", "failed")} | ({"group": group} if group.any() else {})
+        results = {name: column[self.starts] for name, column in columns.items()}
+        results["return"] = pa.array(self.returns, from_pandas=True)
+        return Results(
+            pa.table(results | {"scoring": pa.repeat(pa.scalar(self.scoring, pa.string()), len(self.starts))})
+        )
 
     @property
     def alone(self) -> bool:
@@ -97,6 +121,24 @@ class Episodes:
         )
         return (list(islice(turns, len(part))) for part in parts)
 
+    def messages_before(self, row: int) -> str:
+        """What an agent's first observation leaves out: the system prompt, and any examples."""
+        messages = self._messages("messages", row)
+        if not messages and "view" in self.steps:
+            with suppress(ValueError, TypeError):  # another tool's log may have a column of that name
+                return after_news(View(observation=""), self.steps.arrow["view"][row].as_py()).rules
+        examples = max((place + 1 for place, x in enumerate(messages) if x.get("role") == "assistant"), default=0)
+        briefing = [message for message in messages[examples:] if message.get("role") in ("system", "developer")]
+        return _transcript(messages[:examples] + briefing)
+
+    def messages_after(self, row: int) -> str:
+        """What came after an agent's last reply."""
+        return _transcript(self._messages("final_messages", row))
+
+    def _messages(self, column: str, row: int) -> list[dict[str, Any]]:
+        cell = self.steps.arrow[column][row].as_py() if column in self.steps else None
+        return [message for message in cell if isinstance(message, dict)] if isinstance(cell, list) else []
+
     def _texts(self, name: str, rows: Ints, most: int) -> list[str]:
         sources = (name, "messages", "features") if name == "observation" else (name,)
         if not (found := next((source for source in sources if source in self.steps), None)):
@@ -124,6 +166,10 @@ class Episodes:
     @cached_property
     def _ends(self) -> Ints:
         return np.cumsum(self.lengths)
+
+
+def _transcript(messages: list[dict[str, Any]]) -> str:
+    return "\n\n".join(f"{message.get('role')}: {text_of(message)}" for message in messages)
 
 
 def _text(cell: Any) -> str:

@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
 
 from sparring.errors import SparringError
 from sparring.rate import rate
@@ -30,7 +29,7 @@ def log_page(steps: Steps, name: str, layout: str, notes: Sequence[str], seed: i
         *([curves("Entropy per decision (nats)", {"entropy": entropy})] if entropy else []),
     ]
     facts = {"Episodes": len(episodes), "Groups": int(steps.ids("group").max()) + 1, "Turns": len(steps)}
-    facts |= {"Truncated": int(episodes.truncated.sum()), "Failed": int(episodes.failed.sum())}
+    facts |= _outcomes(episodes)
     return Page(
         kind="log",
         title=name or "Episodes",
@@ -50,6 +49,15 @@ def log_page(steps: Steps, name: str, layout: str, notes: Sequence[str], seed: i
             "viewer": viewer([batch], seed),
         },
     )
+
+
+def _outcomes(episodes: Episodes) -> dict[str, int]:
+    """A reader takes "0 failed" to mean that every task was solved, so an outage is called missing data."""
+    returns, counts = episodes.returns, {}
+    if len(returns) == len(episodes) and episodes.scoring is None:
+        counts = {"Passed": np.count_nonzero(returns == 1), "Not passed": np.count_nonzero(returns == 0)}
+    rare = {"Truncated": episodes.truncated.sum(), "Missing data": episodes.failed.sum()}
+    return {name: int(count) for name, count in (counts | {k: n for k, n in rare.items() if n}).items()}
 
 
 def mishaps(episodes: Episodes) -> Iterator[alarms.Alarm]:
@@ -80,7 +88,7 @@ def _seats(episodes: Episodes) -> list[dict[str, Any]]:
         name for name in ("game", "agent", "policy") if name in steps and (name != "game" or steps.ids(name).any())
     ]
     labels = {name: steps.arrow[name].take(first_rows(seat)[:_SEATS_SHOWN]).to_pylist() for name in names}
-    returns, counts = _mean_returns(episodes, seat), np.bincount(seat[episodes.starts])
+    returns, counts = _mean_returns(episodes, seat, _SEATS_SHOWN), np.bincount(seat[episodes.starts])
     invalid = _means(seat, np.where(episodes.sound, steps.flag("invalid"), np.nan))
     return [
         {
@@ -127,22 +135,14 @@ def _clock(episodes: Episodes) -> str | None:
     return None
 
 
-def _mean_returns(episodes: Episodes, cell: Ints) -> dict[int, Span]:
-    """For each cell of rows, with a 95% Student-t interval. A group shares its luck, so it counts once."""
-    starts = episodes.starts[episodes.sound[episodes.starts]]
-    group = episodes.steps.ids("group")
-    cell, returns = cell[starts], episodes.returns[episodes.trajectory[starts]]
-    if not len(starts):
-        return {}
-    cluster = combine(cell, (group if group.any() else episodes.of_row)[starts])
-    owner, means, sizes = cell[first_rows(cluster)], _means(cell, returns), np.bincount(cell)
-    with np.errstate(all="ignore"):
-        squares, count = np.bincount(owner, np.bincount(cluster, returns - means[cell]) ** 2), np.bincount(owner)
-        reach = stdtrit(count - 1, 0.975) * np.sqrt(squares * count / (count - 1)) / sizes
-    return {
-        place: Span(means[place], *((means[place] - x, means[place] + x) if np.isfinite(x := reach[place]) else ()))
-        for place in np.flatnonzero(sizes).tolist()
-    }
+def _mean_returns(episodes: Episodes, cell: Ints, most: int | None = None) -> dict[int, Span]:
+    """For each cell of rows that has a finished episode, with the interval that `eval` would give."""
+    results, cell = episodes.results, cell[episodes.starts]
+    order = np.argsort(cell, kind="stable")
+    parts = np.split(order, np.flatnonzero(np.diff(cell[order])) + 1)
+    sound = episodes.sound[episodes.starts]
+    figures = {int(cell[rows[0]]): results.take(rows).return_interval() for rows in parts[:most] if sound[rows].any()}
+    return {place: Span(figure.mean, figure.low, figure.high) for place, figure in figures.items()}
 
 
 def _means(ids: Ints, values: Floats) -> Floats:

@@ -63,6 +63,8 @@ def _label(name: str, names: Sequence[str]) -> str:
 
 
 def _span(row: Mapping[str, Any], name: str) -> Span:
-    """A match's return is logged with its standard error."""
-    value, error = row[name], row.get(name.removesuffix("return") + "stderr")
-    return Span(value) if error is None else Span(value, value - 1.96 * error, value + 1.96 * error)
+    """A match's return is logged with the ends of its interval."""
+    if not name.endswith("/return"):
+        return Span(row[name])
+    match = name.removesuffix("return")
+    return Span(row[name], row.get(f"{match}low"), row.get(f"{match}high"))

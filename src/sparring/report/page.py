@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -15,6 +16,7 @@ from markupsafe import Markup
 
 from sparring.files import atomic
 from sparring.report.alarms import Alarm
+from sparring.report.charts import margin
 from sparring.report.text import counted, number, shortened
 from sparring.runs.workspace import SNAPSHOT
 
@@ -43,6 +45,13 @@ class Page:
         text = _templates().get_template(f"{self.kind}.html").render(page=self, **self.content)
         with atomic(path) as scratch:
             scratch.write_bytes(text.encode(errors="replace"))  # as bytes: the policy's hashes cover the line ends
+
+    def refresh(self, path: Path) -> None:
+        """Write a folder's own page, unless a user's file has its name."""
+        if path.is_file() and not is_report(path):
+            logging.getLogger("sparring").warning("%s is not Sparring's, so it is left as it is.", path)
+        else:
+            self.write(path)
 
 
 def is_report(path: Path) -> bool:
@@ -76,7 +85,7 @@ def _templates() -> Environment:
         "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
     )
     templates.globals |= {"style": style, "script": script, "policy": Markup(policy), "snapshot": Markup(SNAPSHOT)}
-    templates.filters |= {"json": as_json, "number": number, "counted": counted, "short": shortened}
+    templates.filters |= {"json": as_json, "number": number, "counted": counted, "short": shortened, "margin": margin}
     return templates
 
 

@@ -29,7 +29,7 @@ _TRIES = 3
 def write_report(run: Run, trained_on: Sequence[Game]) -> None:
     """At the end of training, which has saved all else, and must not be lost for the sake of a page."""
     try:
-        _page(run, trained_on, seed=0).write(run.report)
+        _page(run, trained_on, seed=0).refresh(run.report)
     except Exception as error:
         logging.getLogger("sparring").warning(
             "The run is saved, but its report is not: %s Try again with: sparring report %s", cause_of(error), run.path

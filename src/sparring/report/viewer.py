@@ -18,6 +18,7 @@ from sparring.report.triage import KINDS, Triaged, triage
 _READ, _WORK = 2000, 60_000  # the episodes that triage reads, and how many short turns they may be worth
 _SHOWN, _BYTES = 300, 4_000_000
 _EPISODE_CHARACTERS = 200_000
+_TEXTS = ("before", *TEXTS, "after")
 
 
 class Batch(NamedTuple):
@@ -93,8 +94,9 @@ def _fitting(chosen: Sequence[_Candidate], estimators: Sequence[str]) -> Iterato
 
 def _episode(candidate: _Candidate, estimators: Sequence[str]) -> dict[str, Any]:
     (episodes, credits), turns = candidate.batch, candidate.turns
+    turns = _with_context(episodes, turns)
     rows = [turn["row"] for turn in turns]
-    sizes = [len(turn[name]) for turn in turns for name in TEXTS if name in turn]
+    sizes = [len(turn[name]) for turn in turns for name in _TEXTS if name in turn]
     most = _EPISODE_CHARACTERS // len(sizes) if sum(sizes) > _EPISODE_CHARACTERS else None
     seats = {turn.get("agent", ""): turn for turn in turns}
     return {
@@ -110,6 +112,16 @@ def _episode(candidate: _Candidate, estimators: Sequence[str]) -> dict[str, Any]
     }
 
 
+def _with_context(episodes: Episodes, turns: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """With the messages `before` each agent's first turn and `after` its last."""
+    turns = [dict(turn) for turn in turns]
+    for name, read, order in [("before", episodes.messages_before, -1), ("after", episodes.messages_after, 1)]:
+        for turn in {turn.get("agent"): turn for turn in turns[::order]}.values():
+            if text := read(turn["row"]):
+                turn[name] = shortened(text, MOST_CHARACTERS)
+    return turns
+
+
 def _seat(episodes: Episodes, turn: Mapping[str, Any]) -> dict[str, Any]:
     trajectory = episodes.trajectory[turn["row"]]
     own, mean, peers = _rounded([values[trajectory] for values in (episodes.returns, *episodes.peers)])
@@ -123,7 +135,7 @@ def _seat(episodes: Episodes, turn: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _turn(turn: Mapping[str, Any], seat: int, most: int | None) -> dict[str, Any]:
-    texts = {name: turn[name] for name in TEXTS if name in turn}
+    texts = {name: turn[name] for name in _TEXTS if name in turn}
     if texts.get("response") == texts.get("action"):
         texts.pop("response", None)
     return {"seat": seat} | {name: shortened(text, most) if most else text for name, text in texts.items()}
@@ -147,6 +159,6 @@ def _sampling_note(
         ]
     if any(episode["length"] > MOST_TURNS for episode in shown):
         notes.append(f"Of a long episode, the first and last {MOST_TURNS // 2} turns are shown.")
-    if any("characters left out" in turn.get(name, "") for x in shown for turn in x["turns"] for name in TEXTS):
+    if any("characters left out" in turn.get(name, "") for x in shown for turn in x["turns"] for name in _TEXTS):
         notes.append(f"Long texts are cut to {MOST_CHARACTERS:,} characters or fewer, in the middle.")
     return " ".join(notes)

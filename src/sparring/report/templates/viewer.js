@@ -129,14 +129,15 @@ class Viewer {
   }
 
   option(episode, index) {
-    const returns = episode.failed ? "" : episode.seats.slice(0, 3).map((seat) => written(seat.return)).join(" : ");
+    const returns = episode.failed ? [] : episode.seats.map((seat) => make("span", {}, make("bdi", {}, seat.agent), ` ${written(seat.return)}`));
     const update = this.episodes.some((other) => other.update !== episode.update) && `update ${episode.update}`;
     const cells = episode.turns.slice(-STRIP_TURNS).map(() => make("i", { className: "shade" }));
     return make(
       "div",
       { id: `episode-${index}`, role: "option", ariaSelected: "false", onclick: () => this.open(episode) },
-      make("div", { className: "line" }, make("b", {}, `Episode ${episode.episode}`), make("span", { className: "note", title: "Returns" }, returns)),
-      make("div", { className: "line" }, make("div", { className: "strip" }, cells), update && make("small", { className: "note" }, update)),
+      make("div", { className: "line" }, make("b", {}, `Episode ${episode.episode}`), update && make("small", { className: "note" }, update)),
+      make("div", { className: "returns note", title: "Returns" }, returns),
+      make("div", { className: "strip" }, cells),
       make("div", { className: "tags" }),
     );
   }
@@ -214,10 +215,12 @@ class Viewer {
       "div",
       {},
       make("div", { className: "tags" }, make("span", { className: "note" }, this.number(episode, place)), this.who(episode, turn.seat), signals),
+      folded("Before this turn", turn.before),
       block("observation", turn.observation),
       folded("Reasoning", turn.reasoning),
       turn.action && folded("Whole reply", turn.response),
       block("action", turn.action ?? turn.response),
+      block("observation after", turn.after),
       block("error", turn.error),
     );
     const credit = [make("b", { title: "Advantage" }), make("div", { className: "meter" }, make("i")), reward ? make("span", {}, `reward ${written(reward)}`) : null];
