@@ -61,6 +61,7 @@ def our_ppo(seed, steps, watch):
 
     with tempfile.TemporaryDirectory() as out:
         settings = {"updates": steps // PPO_BATCH, "evaluate.every": 0}
+        settings |= {"learner.learning_rate.fraction": 1, "learner.clip.fraction": 1}  # down to 0, as theirs
         sparring.train("cartpole-ppo", out=out, seed=seed, settings=settings, progress=progress)
 
 

@@ -19,7 +19,7 @@ role-baseline token-gae turn-gae""".split()  # noqa: SIM905
 @pytest.mark.parametrize("name", FILES)
 def test_tables(name):
     cases = reference_cases(f"credit/{name}")
-    method = json.loads((ROOT.parent / f"shared/reference/credit/{name}.json").read_text())["method"]
+    method = json.loads((ROOT / f"tests/reference/credit/{name}.json").read_text())["method"]
     for case in cases:
         settings = dict(case["params"])
         if "bootstrap_truncated" in settings:

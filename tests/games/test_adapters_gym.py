@@ -272,6 +272,8 @@ def test_a_table_learns_a_lake_and_resumes_exactly(tmp_path):
         "game": "gym:FrozenLake-v1(desc=[SF, HG], is_slippery=false, ticks=2)",
         "episodes": 32,
         "evaluate.episodes": 24,
+        "learner.learning_rate": 0.2,
+        "learner.entropy_coef": 0.08,
     }
     whole = sparring.train("kuhn-table", out=tmp_path / "whole", settings=settings | {"updates": 8})
     sparring.train("kuhn-table", out=tmp_path / "parts", settings=settings | {"updates": 3})

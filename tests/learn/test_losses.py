@@ -142,8 +142,9 @@ def test_a_divisor_is_required():
         ({"end": 1}, [4, 3, 2, 1, 1]),
         ({"end": 0, "shape": "cosine"}, [4, 3, 1, 0, 0]),
         ({"end": 0, "over": 5}, [4, 3, 2, 1, 0]),
+        ({"end": 0, "fraction": 0.75}, [4, 2, 0, 0, 0]),
         ({"warmup": 4}, [1, 2, 3, 4, 4]),
     ],
 )
 def test_schedules(settings, expected):
-    assert [Schedule(start=4, **settings).lasting(4)(update) for update in range(1, 6)] == pytest.approx(expected)
+    assert [Schedule(start=4, **settings)(update, updates=4) for update in range(1, 6)] == pytest.approx(expected)

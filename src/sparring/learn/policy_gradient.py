@@ -1,5 +1,6 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -23,7 +24,7 @@ from sparring.learn.losses.importance import Importance
 from sparring.learn.losses.kl import KL, KLKind
 from sparring.learn.objective import Objective, Terms, imitation_loss, logprobs
 from sparring.learn.optimizer import Optimizer
-from sparring.learn.schedule import Scheduled
+from sparring.learn.schedule import Scheduled, default_rate
 from sparring.learn.shampoo import Shampoo
 from sparring.learn.snapshots import playing_as, scoring_as, snapshot
 from sparring.policies.interface import HasStates, Trainable
@@ -45,7 +46,9 @@ class PolicyGradient:
     Attributes:
         estimator: Gives the advantages, which are used as they are, with no second whitening.
         loss: The policy term, and how all three terms are summed.
-        learning_rate, entropy_coef, kl_coef: A number, or a schedule such as {start=1e-3, end=0}.
+        learning_rate: A number, or a schedule such as {start=1e-3, end=0}. By default 0.05 for a table, 3e-3 for a
+            network, and 1e-4 for a language model.
+        entropy_coef, kl_coef: Numbers or schedules.
         kl_kind: Which estimate of the divergence from the policy that training started with.
         epochs: Optimiser steps on each batch.
         optimizer: `shampoo`, for LoRA, tells similar prompts apart far sooner. Its rate is about 30 times Adam's.
@@ -66,7 +69,7 @@ class PolicyGradient:
 
     estimator: Any = "mars"
     loss: Any = "reinforce"
-    learning_rate: Scheduled = 1e-4  # type: ignore[assignment]
+    learning_rate: Scheduled | None = None
     entropy_coef: Scheduled = 0.0  # type: ignore[assignment]
     kl_coef: Scheduled = 0.0  # type: ignore[assignment]
     kl_kind: KLKind = "k3"
@@ -94,8 +97,9 @@ class PolicyGradient:
     def attach(self, policy: Trainable, updates: int) -> None:
         check_trainable(getattr(self.estimator, "needs", ()), has_tokens=isinstance(policy, HasStates))
         self._policy, self._updates, self._planned = policy, 0, updates
-        self.learning_rate, self.entropy_coef, self.kl_coef = (
-            schedule.lasting(updates) for schedule in (self.learning_rate, self.entropy_coef, self.kl_coef)
+        self.learning_rate = self.learning_rate or default_rate(policy, self.optimizer, for_language_model=1e-4)
+        self._rate, self._entropy_coef, self._kl_coef = (
+            partial(schedule, updates=updates) for schedule in (self.learning_rate, self.entropy_coef, self.kl_coef)
         )
         self._optimizer = Optimizer(policy.weights, self._rule(), self.optimism)
         self._scores_reference = not self.kl_coef.always_zero or bool(self._asked & _REFERENCE_SCORES)
@@ -114,7 +118,7 @@ class PolicyGradient:
             self._optimizer.reset()  # imitation's gradients have another scale
         steps = penalise_invalid(estimate(self.estimator, self._annotate(steps), others), self.invalid_penalty)
         sound, number = ~steps.in_failed_episode(), self._updates + 1
-        metrics = {"learning_rate": self.learning_rate(number), "groups_without_signal": groups_without_signal(steps)}
+        metrics = {"learning_rate": self._rate(number), "groups_without_signal": groups_without_signal(steps)}
         if self._critic:
             metrics |= self._critic.learn(steps, sound)
         if not self._critic or number > self.critic.warmup:
@@ -128,7 +132,7 @@ class PolicyGradient:
     def imitate(self, steps: Steps, learning_rate: float | None) -> tuple[Steps, dict[str, float]]:
         if not len(shown := steps.take(~steps.flag("invalid"))):
             return steps, {}
-        rate, loss = learning_rate or self.learning_rate(1), imitation_loss(self._policy, shown)
+        rate, loss = learning_rate or self._rate(1), imitation_loss(self._policy, shown)
         metrics = {"learning_rate": rate, "loss": loss, "grad_norm": self._optimizer.step(rate, self.max_grad_norm)}
         self._take_snapshots()
         return steps, metrics
@@ -183,12 +187,13 @@ class PolicyGradient:
         if not batch.counted.any():
             return {}
         reference = None if self.kl_coef.always_zero else Tokens(batch.steps, "token_logprobs")["ref_token_logprobs"]
-        terms = Terms(self.entropy_coef(number), self.imitation_coef, self.kl_coef(number), KL[self.kl_kind], reference)
+        entropy_coef, kl_coef = self._entropy_coef(number), self._kl_coef(number)
+        terms = Terms(entropy_coef, self.imitation_coef, kl_coef, KL[self.kl_kind], reference)
         objective = Objective(self._policy, batch, self.loss, terms, self.importance, stale=self._stale)
         metrics: dict[str, float] = {}
         for epoch in range(self.epochs):
             measured = objective.backward()
             if epoch:
                 del measured["ratio_gap"]  # it is about the sampler, so only the first step's counts
-            metrics |= measured | {"grad_norm": self._optimizer.step(self.learning_rate(number), self.max_grad_norm)}
+            metrics |= measured | {"grad_norm": self._optimizer.step(self._rate(number), self.max_grad_norm)}
         return metrics

@@ -1,37 +1,38 @@
 """A number that changes as training goes on."""
 
-import dataclasses
 from math import cos, pi
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
 from sparring.catalogue import STRICT
 
+_SHAMPOO_OVER_ADAM = 30
+
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class Schedule:
-    """Goes from `start` at the first update to `end` at update `over`, and stays there.
+    """Goes from `start` at the first update to `end` at the run's last. A resume with more `updates` stretches it.
 
     Attributes:
         end: By default the value stays at `start`.
-        over: By default the run's `updates` when it first starts. Raising those later does not move it.
+        fraction: Reach `end` after this fraction of the run instead, and stay there. Above 1 it is never reached.
+        over: Reach it at this update, however long the run is.
         warmup: The first updates get 1/warmup, 2/warmup, ... of the value.
     """
 
     start: NonNegativeFloat
     end: NonNegativeFloat | None = None
+    fraction: PositiveFloat | None = None
     over: PositiveInt | None = None
     shape: Literal["linear", "cosine"] = "linear"
     warmup: NonNegativeInt = 0
 
-    def lasting(self, updates: int) -> "Schedule":
-        return self if self.end is None or self.over else dataclasses.replace(self, over=max(updates, 1))
-
-    def __call__(self, update: int) -> float:
-        """The value at an update, counted from 1."""
-        done = min(1.0, (update - 1) / max((self.over or 1) - 1, 1))
+    def __call__(self, update: int, updates: int) -> float:
+        """The value at an update, counted from 1, in a run of so many."""
+        last = self.over or round((self.fraction or 1) * updates)
+        done = min(1.0, (update - 1) / max(last - 1, 1))
         if self.shape == "cosine":
             done = (1 - cos(pi * done)) / 2
         value = self.start if self.end is None else self.start + done * (self.end - self.start)
@@ -40,6 +41,12 @@ class Schedule:
     @property
     def always_zero(self) -> bool:
         return not (self.start or self.end)
+
+
+def default_rate(policy: Any, optimizer: str, for_language_model: float) -> Schedule:
+    """The learning rate where none is set: the policy's `typical_learning_rate`, if it has one."""
+    rate = getattr(policy, "typical_learning_rate", None) or for_language_model
+    return Schedule(start=rate * _SHAMPOO_OVER_ADAM if optimizer == "shampoo" else rate)
 
 
 def _from_number(value: Any) -> Any:

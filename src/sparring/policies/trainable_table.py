@@ -34,6 +34,7 @@ class TrainableTable(Distribution):
     """
 
     internal = ("start",)
+    typical_learning_rate = 0.05
 
     def __init__(self, start: str | None = None, *, shared: bool = False) -> None:
         self.start, self.shared = start and str(Path(start).resolve()), shared

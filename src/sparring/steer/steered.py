@@ -69,6 +69,10 @@ class Steered:
             settings["scorer"] = {key: value for key, value in named.items() if key != "game"} or str(self._folder)
         return {key: value for key, value in settings.items() if value is not None}
 
+    @property
+    def typical_learning_rate(self) -> float | None:
+        return getattr(self.scorer, "typical_learning_rate", None)
+
     def start_training(self, seed: int) -> None:
         if not isinstance(self.scorer, TrainableScorer):
             raise SparringError(

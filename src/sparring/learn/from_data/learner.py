@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import isfinite
 from statistics import fmean
 from typing import Any, ClassVar, Literal, NoReturn
@@ -19,7 +19,7 @@ from sparring.learn.from_data.demonstrations import demonstrations
 from sparring.learn.learner import Lesson
 from sparring.learn.networks.learner import SETTINGS
 from sparring.learn.optimizer import Optimizer, diverged
-from sparring.learn.schedule import Scheduled
+from sparring.learn.schedule import Scheduled, default_rate
 from sparring.learn.shampoo import Shampoo
 from sparring.policies.interface import Trainable
 from sparring.seeds import derive
@@ -32,7 +32,7 @@ class FromData(ABC):
     """A subclass says what its examples are, and what the gradient of a batch of them is.
 
     Attributes:
-        learning_rate: A number, or a schedule.
+        learning_rate: A number, or a schedule. By default 0.05 for a table, 3e-3 for a network, and else 1e-3.
         optimizer: `shampoo`, for LoRA, tells similar prompts apart far sooner. Its rate is about 30 times Adam's.
         gradient_steps: In each update.
         batch_size: Examples in each of those. Each pass takes all of them once, in a new order. 0: all.
@@ -44,7 +44,7 @@ class FromData(ABC):
     plays: ClassVar[bool] = False
     data_parallel: ClassVar[bool] = True
 
-    learning_rate: Scheduled = 1e-3  # type: ignore[assignment]
+    learning_rate: Scheduled | None = None
     optimizer: Literal["adam", "shampoo"] = "adam"
     gradient_steps: PositiveInt = 10
     batch_size: NonNegativeInt = 64
@@ -71,7 +71,8 @@ class FromData(ABC):
         self._held_out = lesson.held_out and demonstrations(policy, lesson.held_out, lesson)
 
     def attach(self, policy: Trainable, updates: int) -> None:
-        self.learning_rate, self._updates = self.learning_rate.lasting(updates), 0
+        self.learning_rate = self.learning_rate or default_rate(policy, self.optimizer, for_language_model=1e-3)
+        self._rate, self._updates = partial(self.learning_rate, updates=updates), 0
         weights = list(policy.weights().values())
         fused = all(weight.is_cpu for weight in weights)  # elsewhere it would want its step count on the device
         rule = Shampoo(weights, 0.0) if self.optimizer == "shampoo" else torch.optim.Adam([{"params": []}], fused=fused)
@@ -84,7 +85,7 @@ class FromData(ABC):
         return nullcontext()
 
     def update(self, steps: Steps, others: Steps | None = None) -> tuple[Steps, dict[str, float]]:
-        rate, first = self.learning_rate(self._updates + 1), self._updates * self.gradient_steps
+        rate, first = self._rate(self._updates + 1), self._updates * self.gradient_steps
         logged = [self._step(first + index, rate) for index in range(self.gradient_steps)]
         if not all(weight.isfinite().all() for weight in self.policy.weights().values()):
             raise diverged("a weight is not finite")

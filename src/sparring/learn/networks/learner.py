@@ -95,10 +95,14 @@ class NetworkLearner(ABC):
         )
 
     def attach(self, policy: Any, updates: int) -> None:
-        vars(self).update({key: x.lasting(updates) for key, x in vars(self).items() if isinstance(x, Schedule)})
+        self._planned = updates
         self.updates, self.draw = 0, torch.Generator().manual_seed(self.lesson.seed)
         with self.policy.learning():
             self.build()
+
+    def current(self, schedule: Schedule) -> float:
+        """Its value in the update that is under way."""
+        return schedule(self.updates + 1, self._planned)
 
     def require_team(self) -> None:
         """What the first tick shows is refused at once. A later gap is found in the rows."""
@@ -122,7 +126,7 @@ class NetworkLearner(ABC):
     def descend(self, optimizer: Adam, loss: Tensor, share: float = 1.0) -> float:
         """One step, at this share of the learning rate, for this optimiser's weights. Gives the gradient's norm."""
         loss.backward(inputs=optimizer.weights)
-        return optimizer.step(share * self.learning_rate(self.updates + 1), self.max_grad_norm)
+        return optimizer.step(share * self.current(self.learning_rate), self.max_grad_norm)
 
     def sampling(self) -> AbstractContextManager[None]:
         return self.policy.exploring(1.0)
@@ -137,8 +141,9 @@ class NetworkLearner(ABC):
             raise diverged(f"{name} is not finite")
         if not all(weight.isfinite().all() for weight in self.policy.weights().values()):
             raise diverged("a weight is not finite")
+        rate = self.current(self.learning_rate)
         self.updates += 1
-        return steps, {"learning_rate": self.learning_rate(self.updates), **metrics}
+        return steps, {"learning_rate": rate, **metrics}
 
     def imitate(self, steps: Steps, learning_rate: float | None) -> NoReturn:
         raise SparringError(f"{self._name} takes no warm_start. Train with clone first, and then set policy=RUN.")

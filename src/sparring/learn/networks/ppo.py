@@ -58,11 +58,11 @@ class PPO(NetworkLearner):
         self.optimizer = self.adam(self.policy.module, self.critic, eps=1e-5)
 
     def learn(self, steps: Steps) -> Metrics:
-        batch, number = self._batch(self.trajectories(steps)), self.updates + 1
-        clipping = PPOClip(clip_low=self.clip(number), clip_high=self.clip(number))
+        batch, clip = self._batch(self.trajectories(steps)), self.current(self.clip)
+        clipping = PPOClip(clip_low=clip, clip_high=clip)
         for _ in range(self.epochs):
             for part in self._minibatches(batch):
-                metrics = self._step(clipping, self.entropy_coef(number), *part)
+                metrics = self._step(clipping, self.current(self.entropy_coef), *part)
         return metrics | {"clip_fraction": metrics["clip_fraction"].float().mean()}
 
     def _minibatches(self, batch: list[Tensor]) -> Iterable[Sequence[Tensor]]:

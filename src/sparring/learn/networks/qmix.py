@@ -83,4 +83,4 @@ class QMIX(MixedQ):
         return epsilon
 
     def sampling(self) -> AbstractContextManager[None]:
-        return self.policy.exploring(0.0, 1.0 if self.warming_up else self.epsilon(self.updates + 1))
+        return self.policy.exploring(0.0, 1.0 if self.warming_up else self.current(self.epsilon))

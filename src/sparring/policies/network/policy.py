@@ -41,6 +41,7 @@ class Network:
     """
 
     internal = ("start",)
+    typical_learning_rate = 3e-3
     start: str | None = None
     _: KW_ONLY
     hidden: tuple[PositiveInt, ...] = (64, 64)

@@ -72,6 +72,10 @@ class LogRatio:
         forget(self.learnt)
         forget(self.frozen)
 
+    @property
+    def typical_learning_rate(self) -> float | None:
+        return getattr(self.learnt, "typical_learning_rate", None)
+
     def start_training(self, seed: int) -> None:
         self._trainable.start_training(0)  # the seed of an untrained network, so that it starts as its reference
 

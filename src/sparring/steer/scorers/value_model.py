@@ -73,6 +73,10 @@ class ValueModel:
     def inputs(self, queries: Sequence[Query]) -> "Tensor":
         return self.regressor.inputs(queries, len(self.team) or 1, self._seed)
 
+    @property
+    def typical_learning_rate(self) -> float | None:
+        return 0.05 if self.model == "table" else None
+
     def start_training(self, seed: int) -> None:
         self._seed = seed
 
