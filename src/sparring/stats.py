@@ -104,7 +104,7 @@ def span_of(returns: Collection[float], scoring: str | None = None) -> Span | No
 
 def limits_of(returns: Collection[float], span: Span | None) -> Span:
     """The worst and the best that a missing return is taken to be: the span's ends, or else the extremes seen and 0."""
-    return span or (min(0, *returns), max(0, *returns))
+    return span or (min([0, *returns]), max([0, *returns]))
 
 
 def mean_of(values: Sequence[float], episodes: int, span: Span | None) -> Figure:

@@ -11,7 +11,7 @@ from sparring.bridges.pettingzoo_spaces import AnyText, Numbering, number_moves
 from sparring.errors import Outage, SparringError
 from sparring.games import Game, View, load_game
 from sparring.games.interface import name_of
-from sparring.play.episode import Episode
+from sparring.play.episode import Episode, score_group
 from sparring.play.plans import Plan, Referee
 from sparring.policies import Decision, Request
 from sparring.seeds import derive
@@ -118,11 +118,11 @@ class GameEnv(AECEnv):
     def _advance(self) -> None:
         episode, before = self._episode, dict(self._episode.returns)
         episode.advance()
-        if episode.outcome and not episode.failed and hasattr(self._game, "score_group"):
-            episode.guarded(lambda: episode.pay(*self._game.score_group([episode.state])))
+        if episode.outcome and hasattr(self._game, "score_group"):
+            score_group([episode])
         if episode.outcome:
             episode.close()
-        if episode.failed:  # no reward could stand for missing data
+        if episode.failed or episode.fault:  # the caller's own loop decides what that costs
             self._episode = None
             raise episode.crash or Outage(episode.reason)
         self.rewards = {agent: episode.returns[agent] - before[agent] for agent in self.agents}

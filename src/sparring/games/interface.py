@@ -113,6 +113,8 @@ class Game(Protocol):
         task_count: If its tasks are a fixed list, how many. `start(seed)` then poses task `seed % task_count`.
         task_keys: For each of those tasks a text, such as its prompt. Tasks with equal keys are never split up.
         splits, for_split(name) -> Game: The names of its sets of tasks, and the same game on one of them.
+        return_bounds: The lowest and the highest return that a player can get. Ratings scale margins by them.
+        side_effects: True if playing it changes the outside world, so that no search may branch it.
         worst_return: The lowest return, which a forfeit gets. If it is None, the lowest that is seen in play stands in.
         score_group(states) -> outcomes: Final rewards for the ended episodes of one group, seen together. If it raises,
             it is called again on parts of the group.

@@ -51,7 +51,7 @@ class SelfPlay:
             for trainee in self._lineup.trained:
                 stack.enter_context(trainee.learner.sampling())
             episodes = self._play(self._plans(update, last or {}, warm=warm), referee)
-            report_failures([episode for episode in episodes if episode.failed], len(episodes))
+            report_failures(episodes, len(episodes))
             played = tabulate(episodes)
             self._check(played, episodes, first=update == 1)
             metrics |= batch_metrics(played, self._games, self._lineup, warm=warm)

@@ -7,6 +7,7 @@ from typing import Any
 
 from sparring.games.rrps import RRPS, Throw, payoff
 from sparring.play.plans import Plan, Referee, batches
+from sparring.play.tabulation import bounds_of
 from sparring.play.workers.pieces import Progress, spread
 from sparring.policies import Policy
 from sparring.policies.rrps.player import Player
@@ -66,6 +67,6 @@ def _returns(seats: Sequence[tuple[Plan, str]]) -> list[int]:
 def _result(plan: Plan, agent: str, total: int) -> dict[str, Any]:
     game: Any = plan.game
     about = {"game": game.name, "group": plan.group, "episode": plan.episode, "seed": plan.group_seed}
-    about |= {"scoring": game.scoring, "agent": agent, "seat": RRPS.agents.index(agent)}
+    about |= {"scoring": game.scoring, **bounds_of(game), "agent": agent, "seat": RRPS.agents.index(agent)}
     ending = {"policy": plan.seats[agent][0], "return": float(total), "outcome": "finished", "decisions": game.rounds}
     return about | ending | dict.fromkeys(("invalid_moves", "input_tokens", "output_tokens"), 0)

@@ -1,21 +1,30 @@
-"""One episode's bookkeeping: whose turn it is, who is owed what, and what an invalid move or an outage costs."""
+"""One episode's bookkeeping: whose turn it is, who is owed what, and what an invalid move or an outage costs.
+
+What an agent brought about is a forfeit: an invalid move, a full context, or a reply in free text after which the game
+crashes or hangs, or its cast cannot go on. Only what no player could have caused makes an episode fail.
+"""
 
 import copy
+import logging
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
 from sparring.errors import Outage, SparringError, cause_of
 from sparring.games import Outcome, State, View
-from sparring.games.interface import Action, any_move, cast_of, is_finite, name_of
+from sparring.games.interface import Action, GameCrash, any_move, cast_of, is_finite, name_of, players_of, scoring_of
+from sparring.play.blame import sole_culprit
 from sparring.play.plans import Plan, Referee, turn_limit_reached
 from sparring.play.replay import Replay
-from sparring.play.views import news
+from sparring.play.views import final_messages, news
 from sparring.policies import Decision, Request
 from sparring.seeds import derive
 
 PAUSED = "paused"  # an outcome that only a search sees
-_BOOKS = ("about", "rows", "columns", "outcome", "reason", "returns", "earned", "metrics")
+_BOOKS = ("about", "rows", "columns", "latest", "unanswered", "returns", "earned", "metrics")
+_ENDING = ("outcome", "reason", "fault", "debtors")
+_CRASHES = (Exception, SystemExit)
 _CAST_TURNS = 10_000  # beyond the limit on the players' turns
 
 
@@ -29,8 +38,11 @@ class Episode:
         returns: What the game has paid each agent.
         earned: The same by the plan's own `rewards`. It is what the agent's rows sum to.
         asked: If it is traced, the request of each row.
-        reason: Why it was truncated, or failed.
-        crash: The exception that made it fail, if there was one.
+        unanswered: The row that each agent would have had, if its context was full at its first turn.
+        reason: Why it was truncated or failed, or what other than an invalid move made it a forfeit.
+        fault: The same, if the game or its cast broke down after a player's reply.
+        crash: The exception behind a failure or a fault, if there was one.
+        debtors: The agents whose forfeit or stalling the game has not priced. `Forfeits` does.
         last_views: Of a truncated episode, or one with a policy that is to be told how it ended.
     """
 
@@ -42,7 +54,10 @@ class Episode:
         self.columns: list[Mapping[str, Any]] = []
         self.outcome: str | None = None
         self.reason: str | None = None
-        self.crash: Exception | None = None
+        self.fault: str | None = None
+        self.crash: BaseException | None = None
+        self.debtors: list[str] = []
+        self.unanswered: list[dict[str, Any]] = []
         self.returns = dict.fromkeys(plan.game.agents, 0.0)
         self.earned = dict(self.returns)
         self.metrics: dict[str, float] = {}
@@ -56,6 +71,9 @@ class Episode:
         self._wound_up = self._closed = False
         self._global: tuple[float, ...] = ()
         self._shown: dict[str, View] = {}
+        self._heard: dict[str, int] = {}  # how many messages each agent of a conversation had at its last row
+        self._writers: set[str] = set()  # the players that have played free text
+        self._suspects: list[str] = []  # those of them who made the players' latest moves
 
     @property
     def failed(self) -> bool:
@@ -89,26 +107,26 @@ class Episode:
         agent, action = request.agent, decision.action
         if isinstance(action, str) and not action.isascii():  # no table can hold half a character
             action = action.encode(errors="replace").decode()
-        if decision.truncated is not None and agent not in self._cast:
-            self.reason = self.reason or decision.truncated
+        if decision.truncated is not None and agent not in self._cast:  # there is no reply, so there is no row
+            del self._waiting[agent]
+            self._actions[agent], self.reason = None, self.reason or decision.truncated
+            if agent not in self.latest:
+                self.unanswered.append(self._row(request, None, invalid=True))
             return
-        error = decision.truncated if decision.error is None else decision.error
         action = request.view.accepted(action)
-        invalid = error is None and action is None
-        if invalid and self._waiting[agent] < self._referee.retries:
+        invalid = decision.error is None and action is None
+        if invalid and decision.truncated is None and self._waiting[agent] < self._referee.retries:
             self._waiting[agent] += 1
-            action = None
         else:
             del self._waiting[agent]
-            if invalid and agent in self._cast:  # no player is to blame, and a guess would be a made-up score
-                action, error = None, f"The {agent} gave no valid reply."
-            elif invalid:
-                substitute = self._referee.invalid == "random"
-                action = any_move(request.view, request.seed, "substitute") if substitute else None
+            if invalid and agent in self._cast:  # a guess would be a made-up score
+                self.reason = decision.truncated or f"The {agent} gave no valid reply."
+            elif invalid and self._referee.invalid == "random":
+                action = any_move(request.view, request.seed, "substitute")
             self._actions[agent] = action
         self._add_row(request, decision, action, invalid=invalid)
-        if error is not None or self.failed:
-            self.fail(error or self.reason or "An outage.")
+        if decision.error is not None or self.failed:
+            self.fail(decision.error or self.reason or "An outage.")
 
     def advance(self) -> None:
         """Start the game, or play the moves once every agent that is to move has one."""
@@ -118,37 +136,63 @@ class Episode:
             self.close()
 
     def close(self) -> None:
+        """The score stands whatever goes wrong here, or a reply that spoils the cleaning up would erase it."""
         if not self._closed and hasattr(self.state, "close"):
             self._closed = True
-            self.guarded(self.state.close)
+            try:
+                self.state.close()
+            except _CRASHES as error:
+                _warn_of_closing(cause_of(error))
 
     def guarded(self, work: Callable[[], None]) -> None:
-        """A crash in the game costs this episode only. A broken contract would cost them all, and is raised."""
         try:
             work()
-        except SparringError:
-            raise
-        except Exception as error:
-            if not self.failed:
-                self.fail(cause_of(error), None if isinstance(error, Outage) else error)
+        except _CRASHES as error:
+            self.crashed(error)
 
-    def fail(self, cause: str, crash: Exception | None = None) -> None:
+    def crashed(self, error: BaseException) -> None:
+        """A crash in the game costs this episode only. A broken contract would cost them all, and is raised."""
+        to_blame = self._suspects or self.debtors
+        if isinstance(error, SparringError) and not (isinstance(error, GameCrash) and to_blame):
+            raise error
+        if self.failed:
+            return
+        if isinstance(error, Outage):
+            self.fail(cause_of(error))
+            return
+        if self._suspects and len(self._writers) > 1:
+            culprit = sole_culprit(self.plan.game, self.plan.group_seed, self.rows, self._writers)
+            self._suspects = [culprit] if culprit else self._suspects
+        self._break_down(_cause(error), error)
+
+    def fail(self, cause: str, crash: BaseException | None = None) -> None:
         self.outcome, self.reason, self.crash = "failed", cause, crash
-        for row in self.rows:
+        self.fault, self.debtors = None, []
+        for row in [*self.rows, *self.unanswered]:
             row.update(failed=True, error=cause, terminated=False, truncated=False)
 
     def abandoned(self, cause: str) -> "Episode":
-        """A failed copy, which whatever is stuck in this episode can no longer change."""
+        """A copy that whatever is stuck cannot change. If it has not ended, its next `advance` is the forfeit."""
         twin = copy.copy(self)
         twin.rows, twin.columns = [dict(row) for row in self.rows], list(self.columns)
-        twin.returns, twin.metrics = dict(self.returns), dict(self.metrics)
-        twin.fail(self.reason if self.failed and self.reason else cause)
+        twin.latest = {row["agent"]: row for row in twin.rows}
+        twin.returns, twin.earned, twin.metrics = dict(self.returns), dict(self.earned), dict(self.metrics)
+        if self._closed:
+            _warn_of_closing(cause)
+        elif self.failed or not (self.debtors or self._suspects):
+            twin.fail(self.reason if self.failed and self.reason else cause)
+        else:
+            twin._waiting = {}
+            twin._blame(cause, None)
+            if self.outcome or self.debtors:  # it was the forfeit or the group's score that got stuck
+                twin._mark_end("forfeit")
+        self.outcome, self._closed = "failed", True  # so that a late answer neither forfeits nor closes again
         return twin
 
     def books(self, *, forkable: bool) -> "Episode":
         """An ended episode without its plan, its game or its policies, so that it can go to another process."""
         books = object.__new__(Episode)
-        vars(books).update({name: getattr(self, name) for name in _BOOKS}, crash=None)
+        vars(books).update({name: getattr(self, name) for name in _BOOKS + _ENDING}, crash=None)
         if forkable:
             books.memories = self.memories
         return books
@@ -158,33 +202,34 @@ class Episode:
             raise SparringError(f"{self.about['game']} returned {outcome!r:.60} where an Outcome is needed.")
         for agent, reward in outcome.rewards.items():
             if agent not in self.returns or not is_finite(reward):
-                raise SparringError(
+                raise (GameCrash if agent in self.returns else SparringError)(
                     f"{self.about['game']} gave {agent!r} the reward {reward} in episode {self.plan.episode}. "
                     f"Rewards must be finite, and go to {' or '.join(self.returns)}."
                 )
             self.returns[agent] += float(reward)
             if agent not in self.plan.rewards:
-                self._credit(agent, float(reward))
+                self.credit(agent, float(reward))
         for name, value in outcome.metrics.items():
             if not is_finite(value):
-                raise SparringError(f"{self.about['game']} gave the metric {name!r} as {value!r}, not a finite number.")
+                raise GameCrash(f"{self.about['game']} gave the metric {name!r} as {value!r}, not a finite number.")
             self.metrics[name] = float(value)
         for agent, weights in self.plan.rewards.items():
             if agent in self.returns:
                 totals = self.metrics | self.returns
-                self._credit(agent, sum(w * totals.get(key, 0.0) for key, w in weights.items()) - self.earned[agent])
+                self.credit(agent, sum(w * totals.get(key, 0.0) for key, w in weights.items()) - self.earned[agent])
+
+    def credit(self, agent: str, reward: float) -> None:
+        """Add to the agent's rows, and not to its return."""
+        self.earned[agent] += reward
+        if agent in self.latest:
+            self.latest[agent]["reward"] += reward
 
     def _branch(self, agent: str) -> Callable[[int], State] | None:
         if branch := getattr(self.state, "branch", None):
             return partial(branch, agent)
         return Replay(self.plan.game, self.rows, self._views[agent]) if len(self.returns) == 1 else None
 
-    def _credit(self, agent: str, reward: float) -> None:
-        self.earned[agent] += reward
-        if agent in self.latest:
-            self.latest[agent]["reward"] += reward
-
-    def _add_row(self, request: Request, decision: Decision, action: Action | None, *, invalid: bool) -> None:
+    def _row(self, request: Request, action: Action | None, *, invalid: bool) -> dict[str, Any]:
         agent = request.agent
         row = {
             **self.about,
@@ -202,7 +247,13 @@ class Episode:
         }
         if self._round is not None:
             row["round"] = self._round
+        return row
+
+    def _add_row(self, request: Request, decision: Decision, action: Action | None, *, invalid: bool) -> None:
+        agent, row = request.agent, self._row(request, action, invalid=invalid)
         self.rows.append(row)
+        if request.view.messages:
+            self._heard[agent] = len(request.view.messages)
         if self.plan.traced:
             self.asked.append(request)
         said = {"response": str(decision.action)} if invalid and decision.action is not None else None
@@ -241,15 +292,18 @@ class Episode:
         self._prefixes.update([self.plan.prefix] if self.plan.prefix else [])
 
     def _play(self) -> None:
-        if self.reason and not self._wound_up:
-            self._truncate(self.reason)
-        elif not self._waiting:
-            moves = {agent: action for agent, action in self._actions.items() if action is not None}
-            if offenders := [agent for agent in self._actions if agent not in moves]:
-                self.pay(self._forfeit(offenders))
-                self._finish("forfeit")
-            else:
-                self._go_on(self.state.step(moves))
+        if self._waiting:
+            return
+        silent = [agent for agent, action in self._actions.items() if action is None]
+        if offenders := self.debtors or [agent for agent in silent if agent not in self._cast]:
+            self._forfeit(offenders)
+        elif silent:
+            self._break_down(self.reason or "", None)
+        else:
+            if players := [agent for agent in self._actions if agent not in self._cast]:
+                self._suspects = [agent for agent in players if _takes_text(self._views[agent])]
+                self._writers.update(self._suspects)
+            self._go_on(self.state.step(dict(self._actions)))
 
     def _go_on(self, outcome: Outcome) -> None:
         self.pay(outcome)
@@ -270,7 +324,7 @@ class Episode:
         if not self._waiting:
             self._finish("finished")
         elif (self._wound_up or self._turns >= self._referee.max_turns) and self._waiting.keys() - self._cast.keys():
-            self._truncate(self.reason or turn_limit_reached(self.about["game"], self._referee.max_turns))
+            self._truncate(turn_limit_reached(self.about["game"], self._referee.max_turns))
         elif len(self.rows) - self._turns > self._referee.max_turns + _CAST_TURNS:
             raise Outage("The game's cast goes on without an end.")
         else:
@@ -281,30 +335,117 @@ class Episode:
                 self.outcome = PAUSED
 
     def _truncate(self, reason: str) -> None:
-        self.reason, again, self._wound_up = self.reason or reason, self._wound_up, True
-        if again or not hasattr(self.state, "wind_up"):
-            self._finish("truncated")
-        else:
+        self.reason, again, self._wound_up = reason, self._wound_up, True
+        if hasattr(self.state, "wind_up") and not again:
             self._go_on(self.state.wind_up())
+            return
+        self._finish("truncated")
+        players = players_of(self.plan.game)
+        without_rivals = len(players) == 1 or scoring_of(self.plan.game) == "team"
+        # A network's time limit is no stalling: its critic values the state at which it was cut off.
+        if without_rivals and not again and not any(view.features for view in self.last_views.values()):
+            self.debtors = players
 
-    def _forfeit(self, offenders: list[str]) -> Outcome:
-        if not hasattr(self.state, "forfeit"):
+    def _break_down(self, cause: str, crash: BaseException | None) -> None:
+        """The game or its cast cannot go on. There is no retry, as the state may be half changed."""
+        if self._suspects or self.debtors:
+            self._blame(cause, crash)
+            self._forfeit(self.debtors)
+        else:
+            self.fail(cause, crash)
+
+    def _blame(self, cause: str, crash: BaseException | None) -> None:
+        self.reason, self.fault, self.crash = cause, cause, crash
+        self.debtors = self.debtors or self._suspects
+        for agent in self.latest.keys() & self.debtors:
+            self.latest[agent].update(invalid=True, error=cause)
+
+    def _forfeit(self, offenders: list[str]) -> None:
+        """The game's price stands, unless it has none, has broken down, or has a `worst_return` to compare with."""
+        self.debtors, priced = offenders, False
+        # Where the moves are listed a game is expected to know its worst payoff, and is asked for it.
+        must_say = not self.reason and not any(_takes_text(self._views[agent]) for agent in offenders)
+        if hasattr(self.state, "forfeit"):
+            try:
+                self.pay(self.state.forfeit(offenders))
+                priced = not self.fault and not hasattr(self.plan.game, "worst_return")
+            except _CRASHES as error:
+                if must_say and isinstance(error, SparringError):
+                    raise
+                refused = isinstance(error, Outage | SparringError) and not isinstance(error, GameCrash)
+                if not refused and not self.fault:
+                    self._blame(_cause(error), error)
+        elif must_say:
             raise SparringError(
                 f"{offenders[0]} made an invalid move, and {self.about['game']} does not say what that costs. "
                 "Give its state a `forfeit(agents)` method, or set invalid=random."
             )
-        return self.state.forfeit(offenders)
+        self.debtors = [] if priced else offenders
+        self._mark_end("forfeit")
+        with suppress(*_CRASHES):  # a state that has broken down may have no view to give
+            self._look_back()
 
     def _finish(self, outcome: str) -> None:
-        self.outcome = "truncated" if self._wound_up else outcome
+        self._mark_end("truncated" if self._wound_up else outcome)
+        self._look_back()
+
+    def _mark_end(self, outcome: str) -> None:
+        self.outcome, cut = outcome, outcome == "truncated"
+        for row in self.latest.values():
+            row["terminated"], row["truncated"] = not cut, cut
+
+    def _look_back(self) -> None:
+        """Keep what the agents see at the end, which no row holds."""
         if cut := self.outcome == "truncated":
             self._look()
         for agent, (_, policy) in self.plan.seats.items():
             if (cut and agent in self.latest) or hasattr(policy, "ended"):
                 self.last_views[agent] = self.state.view(agent)
-        for agent, row in self.latest.items():
-            row["truncated" if cut else "terminated"] = True
-            if cut:  # a critic must be able to value the state that no row saw
-                row["next_observation"] = self.last_views[agent].observation
-                if self.plan.features:
-                    row |= {f"next_{name}": x for name, x in self._seen(agent, self.last_views[agent]).items()}
+        for agent, row in self.latest.items() if cut else ():  # a critic must be able to value that state
+            row["next_observation"] = self.last_views[agent].observation
+            if self.plan.features:
+                row |= {f"next_{name}": x for name, x in self._seen(agent, self.last_views[agent]).items()}
+        for agent, heard in self._heard.items():
+            with suppress(*_CRASHES):  # it is no part of the score, so it must not change it
+                if messages := final_messages(self.state.view(agent), heard):
+                    self.latest[agent]["final_messages"] = messages
+
+
+def score_group(group: Sequence[Episode]) -> None:
+    """Pay ended episodes of one group by their game's `score_group`. Only those that make it raise bear the crash."""
+    if not (group := [episode for episode in group if not episode.fault and not episode.failed]):
+        return
+    game: Any = group[0].plan.game
+    try:
+        outcomes = list(game.score_group([episode.state for episode in group]))
+    except _CRASHES as error:
+        culprits = [] if isinstance(error, Outage) else [e for e in group if _raises(game.score_group, [e.state])]
+        for episode in culprits or group:
+            episode.crashed(error)
+        score_group(group)
+        return
+    if len(outcomes) != len(group):
+        raise SparringError(f"score_group gave {len(outcomes)} outcomes for {len(group)} episodes.")
+    for episode, outcome in zip(group, outcomes, strict=True):
+        episode.guarded(partial(episode.pay, outcome))
+
+
+def _raises(function: Callable[[Any], Any], argument: Any) -> bool:
+    try:
+        list(function(argument))
+    except _CRASHES:
+        return True
+    return False
+
+
+def _takes_text(view: View) -> bool:
+    return view.actions is None and not view.box
+
+
+def _cause(error: BaseException) -> str:
+    return str(error) if isinstance(error, GameCrash) else cause_of(error)
+
+
+@cache
+def _warn_of_closing(cause: str) -> None:
+    logging.getLogger("sparring").warning("An episode could not be closed. %s", cause)

@@ -8,7 +8,8 @@ from functools import partial
 
 from sparring.errors import Quit, SparringError
 from sparring.play.alarm import watch
-from sparring.play.episode import PAUSED, Episode
+from sparring.play.episode import PAUSED, Episode, score_group
+from sparring.play.forfeits import Forfeits
 from sparring.play.plans import Plan, Referee, batches
 from sparring.play.tabulation import Played, tabulate
 from sparring.play.workers.pieces import Progress, spread
@@ -31,23 +32,31 @@ def run(
 
     Without `steps` only the results are kept.
     """
-    parts: list[Played] = []
-    failed: list[Episode] = []
+    forfeits, parts = _forfeits(referee), list[Played]()
+    troubled: list[Episode] = []
+    waiting: list[Episode] = []  # for the price of a forfeit, which all episodes bear on
     count = 0
     for batch in batches(plans, referee.at_once):
         try:
             episodes = _play(batch, referee, progress, forkable=False)
         except Quit as reason:
-            if not parts:
+            if not count:
                 raise
             logging.getLogger("sparring").warning("%s The %d that were finished are kept.", reason, count)
             break
-        failed += [episode for episode in episodes if episode.failed]
+        forfeits.observe(episodes)
+        troubled += [episode for episode in episodes if episode.failed or episode.debtors]
         count += len(episodes)
-        if len(failed) == count >= _FAILED_AT_FIRST:
+        if len(troubled) == count >= _FAILED_AT_FIRST and all(episode.failed for episode in troubled):
             break
-        parts.append(tabulate(episodes, steps=steps))
-    report_failures(failed, count)
+        if waiting or any(episode.debtors for episode in episodes):
+            waiting += episodes
+        else:
+            parts.append(tabulate(episodes, steps=steps, whole=True))
+    if waiting:
+        forfeits.settle(waiting)
+        parts.append(tabulate(waiting, steps=steps, whole=True))
+    report_failures(troubled, count)
     return Played(Steps.joined([part.steps for part in parts]), Results.joined([part.results for part in parts]))
 
 
@@ -59,19 +68,38 @@ def play_out(plans: Sequence[Plan], referee: Referee, *, forkable: bool = False)
     parts = (
         _play(batch, referee, lambda episodes: None, forkable=forkable) for batch in batches(plans, referee.at_once)
     )
-    return [episode for part in parts for episode in part]
+    episodes = [episode for part in parts for episode in part]
+    if any(episode.debtors for episode in episodes):
+        forfeits = _forfeits(referee)
+        forfeits.observe(episodes)
+        forfeits.settle(episodes)
+    return episodes
 
 
-def report_failures(failed: Sequence[Episode], played: int) -> None:
-    """Warn of failed episodes, or stop with the commonest cause if there are no others."""
-    if not failed:
-        return
-    [(cause, count)] = Counter(episode.reason or "" for episode in failed).most_common(1)
-    said = f"{'The cause' if count == len(failed) else f'The cause of {count}'}: {cause.rstrip('.')}."
-    if len(failed) == played:
-        crash = next(episode.crash for episode in failed if episode.reason == cause)
-        raise AllFailed(f"Every episode failed ({played} of {played}). {said}") from crash
-    logging.getLogger("sparring").warning("%d of %d episodes failed, and are left out. %s", len(failed), played, said)
+def report_failures(episodes: Sequence[Episode], played: int) -> None:
+    """Warn of those that failed or broke the game, or stop with the commonest cause if all that were played failed."""
+    log = logging.getLogger("sparring")
+    if broken := [episode for episode in episodes if episode.fault]:
+        said = _commonest_cause(broken)[1]
+        log.warning(
+            "In %d of %d episodes a reply broke the game, and is an invalid move. %s", len(broken), played, said
+        )
+    if failed := [episode for episode in episodes if episode.failed]:
+        example, said = _commonest_cause(failed)
+        if len(failed) == played:
+            raise AllFailed(f"Every episode failed ({played} of {played}). {said}") from example.crash
+        log.warning("%d of %d episodes failed, and are missing data. %s", len(failed), played, said)
+
+
+def _commonest_cause(episodes: Sequence[Episode]) -> tuple[Episode, str]:
+    """An episode that has it, and a sentence that names it."""
+    [(cause, count)] = Counter(episode.reason for episode in episodes).most_common(1)
+    said = f"{'The cause' if count == len(episodes) else f'The cause of {count}'}: {(cause or '').rstrip('.')}."
+    return next(episode for episode in episodes if episode.reason == cause), said
+
+
+def _forfeits(referee: Referee) -> Forfeits:
+    return Forfeits(lambda plans: _play(plans, referee, lambda episodes: None, forkable=False))
 
 
 def _play(plans: Sequence[Plan], referee: Referee, progress: Progress, *, forkable: bool) -> list[Episode]:
@@ -111,7 +139,7 @@ class _Batch:
                     before, live = len(live), [index for index in live if not episodes[index].outcome]
                     progress(before - len(live))
                     self._ask([episodes[index] for index in live])
-                self._in_game((group, partial(self._score, [episodes[i] for i in group])) for group in self._groups())
+                self._in_game((group, partial(score_group, [episodes[i] for i in group])) for group in self._groups())
             finally:
                 self._watchdog.interrupt()
                 self._in_game(([i], e.close) for i, e in enumerate(episodes) if hasattr(e.state, "close"))
@@ -151,20 +179,6 @@ class _Batch:
             if hasattr(episode.plan.game, "score_group") and episode.outcome not in ("failed", PAUSED):
                 groups.setdefault((episode.plan.group, episode.plan.group_seed), []).append(index)
         return groups.values()
-
-    @staticmethod
-    def _score(group: list[Episode]) -> None:
-        def pay_all() -> None:
-            outcomes = list(first.plan.game.score_group([e.state for e in group]))  # type: ignore[attr-defined]
-            if len(outcomes) != len(group):
-                raise SparringError(f"score_group gave {len(outcomes)} outcomes for {len(group)} episodes.")
-            for episode, outcome in zip(group, outcomes, strict=True):
-                episode.pay(outcome)
-
-        first, *others = group
-        first.guarded(pay_all)
-        for episode in others if first.failed else ():
-            episode.fail(first.reason or "", first.crash)
 
 
 def _show_the_end(episode: Episode) -> None:

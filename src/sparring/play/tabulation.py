@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sparring.errors import SparringError
+from sparring.games.interface import Game, players_of
 from sparring.play.episode import Episode
 from sparring.tables import Results, Steps
-from sparring.tables.results import USAGE
+from sparring.tables.results import BOUNDS, CUT_BY, USAGE
 from sparring.tables.table import from_rows
 
 NO_STEPS = pa.table({"episode": pa.array([], pa.int64()), "reward": pa.array([], pa.float64())})
@@ -37,9 +38,10 @@ class Played:
         return {agent: results.mean_return() for agent, results in agents.items() if agent not in self.cast}
 
 
-def tabulate(episodes: Sequence[Episode], *, steps: bool = True) -> Played:
+def tabulate(episodes: Sequence[Episode], *, steps: bool = True, whole: bool = False) -> Played:
+    """With `whole`, what failed or was forfeited before any decision has a row too. A learner has no use for those."""
     results = Results([row for episode in episodes for row in _results(episode)])
-    return Played(Steps(_step_table(episodes if steps else ())), results)
+    return Played(Steps(_step_table(episodes if steps else (), whole=whole)), results)
 
 
 def rows_of(steps: Steps, policy: str) -> tuple[Steps, NDArray[np.bool_]]:
@@ -62,14 +64,19 @@ def merged(parts: Sequence[Steps]) -> Steps:
     return steps.take(np.lexsort((steps["turn"], steps["episode"])))
 
 
-def _step_table(episodes: Sequence[Episode]) -> pa.Table:
-    if not (rows := [row for episode in episodes for row in episode.rows]):
+def _step_table(episodes: Sequence[Episode], *, whole: bool) -> pa.Table:
+    rows: list[dict[str, Any]] = []
+    extras: list[Mapping[str, Any]] = []
+    for episode in episodes:
+        added = _without_decision(episode) if whole else []
+        rows += episode.rows + added
+        extras += episode.columns + [{}] * len(added)
+    if not rows:
         return NO_STEPS
     if {type(row["action"]) for row in rows} >= {str, tuple}:  # one column cannot hold both
         rows = [row | {"action": str([*row["action"]])} if type(row["action"]) is tuple else row for row in rows]
     table = from_rows(rows)
     # Equal decisions are one object, so a long prompt is converted once however many rows hold it.
-    extras = [columns for episode in episodes for columns in episode.columns]
     distinct = {id(columns): columns for columns in extras}
     place = {key: index for index, key in enumerate(distinct)}
     source, order = from_rows(list(distinct.values())), pa.array([place[id(columns)] for columns in extras])
@@ -80,6 +87,25 @@ def _step_table(episodes: Sequence[Episode]) -> pa.Table:
     return table
 
 
+def _without_decision(episode: Episode) -> list[dict[str, Any]]:
+    rows = episode.unanswered
+    if episode.failed and not rows and not episode.rows:
+        agent = players_of(episode.plan.game)[0]
+        seat = {"agent": agent, "tick": 0, "policy": episode.plan.seats[agent][0], "observation": "", "action": None}
+        flags = {"truncated": False, "invalid": False, "failed": True, "error": episode.reason}
+        rows = [episode.about | seat | flags]
+    return [
+        row | {"turn": turn, "reward": episode.earned[row["agent"]], "terminated": not episode.failed}
+        for turn, row in enumerate(rows, len(episode.rows))
+    ]
+
+
+def bounds_of(game: Game) -> dict[str, float]:
+    """The result columns that hold its `return_bounds`, if it has any."""
+    bounds = getattr(game, "return_bounds", None)
+    return dict(zip(BOUNDS, map(float, bounds), strict=True)) if bounds else {}
+
+
 def _results(episode: Episode) -> list[dict[str, Any]]:
     results: dict[str, dict[str, Any]] = {
         agent: {
@@ -87,6 +113,7 @@ def _results(episode: Episode) -> list[dict[str, Any]]:
             **episode.about,
             "seed": episode.plan.group_seed,
             "scoring": getattr(episode.plan.game, "scoring", None),
+            **bounds_of(episode.plan.game),
             "agent": agent,
             "seat": seat,
             "policy": episode.plan.seats[agent][0],
@@ -114,3 +141,8 @@ def _count(result: dict[str, Any], row: Mapping[str, Any], columns: Mapping[str,
     for name in USAGE:
         if columns.get(name) is not None:
             result[name] = result.get(name, 0) + columns[name]
+    if columns.get("cached"):
+        result["cached_replies"] = result.get("cached_replies", 0) + 1
+    if columns.get("finish_reason") == "length":
+        name = CUT_BY["max_tokens" if "cost" in columns else "max_new_tokens"]
+        result[name] = result.get(name, 0) + 1

@@ -17,6 +17,11 @@ def news(view: View, earlier: View | None) -> str | None:
     return json.dumps(told, default=str) if told else None
 
 
+def final_messages(view: View, heard: int) -> list[dict[str, str]]:
+    """What an agent was told after its last reply, which it made to the first `heard` messages."""
+    return [{"role": m.role, "content": m.content} for m in view.messages[heard:] if m.role != "assistant"]
+
+
 def after_news(earlier: View, text: str | None) -> View:
     """Raises ValueError or TypeError for text that `news` did not write, or not after this view."""
     told = dict(json.loads(text or "{}"))

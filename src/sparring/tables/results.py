@@ -1,17 +1,20 @@
 """The result table: one row per agent per episode."""
 
-from typing import Self
+from collections import Counter
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparring.stats import Figure, limits_of, mean_of, span_of
+from sparring.stats import Figure, Span, limits_of, mean_of, span_of
 from sparring.tables.table import Floats, Ints, Table, first_rows
 
 USAGE = ("cached_tokens", "reasoning_tokens", "cost", "seconds", "calls", "scorer_calls")  # summed over the rows
-_COUNTS = ("decisions", "invalid_moves", "input_tokens", "output_tokens")
-_OURS = {"game", "group", "episode", "task", "seed", "agent", "policy", "return", *_COUNTS, *USAGE}
+CUT_BY = {limit: f"cut_by_{limit}" for limit in ("max_new_tokens", "max_tokens")}  # a local model's, and an API's
+BOUNDS = ("worst_return", "best_return")
+_COUNTS = ("decisions", "invalid_moves", "input_tokens", "output_tokens", "cached_replies", *CUT_BY.values())
+_OURS = {"game", "group", "episode", "task", "seed", "agent", "policy", "return", *BOUNDS, *_COUNTS, *USAGE}
 
 
 class Results(Table):
@@ -38,16 +41,29 @@ class Results(Table):
 
     def return_interval(self) -> Figure:
         """The mean return over tasks, with an interval that allows for failed episodes at their worst and best."""
-        sound = self.sound()
-        returns = sound["return"].astype(float)
-        span = span_of(returns.tolist(), self["scoring"][0] if "scoring" in self else None)
-        most = int(np.bincount(self._deals()).max())
-        figure = mean_of(sound._means(returns).tolist(), most, span)
+        sound, most = self.sound(), int(np.bincount(self._deals()).max())
+        span = self.span()
+        figure = mean_of(sound._means(sound["return"].astype(float)).tolist(), most, span)
         if len(sound) == len(self):
             return figure
-        failed = self["outcome"] == "failed"
-        filled = (np.where(failed, end, self["return"]).astype(float) for end in limits_of(returns.tolist(), span))
-        return figure.widened(*(mean_of(self._means(own).tolist(), most, span) for own in filled))
+        worst, best = (self._means(self.filled(end)).tolist() for end in self.limits())
+        return figure.widened(mean_of(worst, most, span), mean_of(best, most, span))
+
+    def span(self) -> Span | None:
+        """The span of its returns, if they are wins and losses, or passes and fails."""
+        return span_of(np.unique(self.sound()["return"]).tolist(), self["scoring"][0] if "scoring" in self else None)
+
+    def limits(self) -> Span:
+        """The worst and the best that a failed episode could have returned: the game's bounds, if it states them."""
+        seen = np.unique(self.sound()["return"]).tolist()
+        if all(name in self for name in BOUNDS):
+            return min([float(np.nanmin(self[BOUNDS[0]])), *seen]), max([float(np.nanmax(self[BOUNDS[1]])), *seen])
+        return limits_of(seen, self.span())
+
+    def filled(self, missing: float) -> Floats:
+        """The returns, with this one for each failed episode."""
+        returns = self["return"].astype(float)
+        return np.where(self["outcome"] == "failed", missing, returns) if "outcome" in self else returns
 
     def standard_error(self) -> float | None:
         """Of the mean return. A task or a group shares one deal, so it counts once; a single one has no error."""
@@ -67,9 +83,23 @@ class Results(Table):
         return {name: mean for name in own if (mean := pc.mean(episodes[name]).as_py()) is not None}
 
     def usage(self) -> dict[str, float]:
-        """Tokens by kind and cost, in total. Failed episodes count here, as they were paid for."""
-        names = [name for name in ("input_tokens", "output_tokens", *USAGE) if name in self]
-        return {name: total for name in names if (total := pc.sum(self.arrow[name]).as_py())}
+        """Tokens by kind, cost, and replies from a cache, in total. Failed episodes count, as they were paid for."""
+        names = ("input_tokens", "output_tokens", *USAGE, "cached_replies")
+        return {name: total for name in names if (total := self._total(name))}
+
+    def cut_replies(self) -> dict[str, int]:
+        """How many replies were invalid as they reached a token limit, by the setting that holds the limit."""
+        return {limit: total for limit, name in CUT_BY.items() if (total := self._total(name))}
+
+    def reasons(self, outcome: str) -> dict[str, int]:
+        """How many episodes had this outcome for each reason, the commonest first."""
+        if "reason" not in self:
+            return {}
+        episodes = self.take(self["outcome"] == outcome)._by_episode()
+        return dict(Counter(filter(None, episodes.arrow["reason"].to_pylist())).most_common())
+
+    def _total(self, column: str) -> Any:
+        return pc.sum(self.arrow[column]).as_py() if column in self else None
 
     def _deals(self) -> Ints:
         return self.ids(next((name for name in ("task", "group") if name in self), "episode"))

@@ -1,0 +1,130 @@
+"""What a forfeit costs where the game does not say: the lowest return that legal play is seen to get."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from math import inf
+
+from sparring.games import Game, Outcome, View, read_move
+from sparring.games.interface import Action, Scoring, any_move, cast_of, forfeit_at, name_of, players_of
+from sparring.play.episode import Episode
+from sparring.play.plans import Plan
+from sparring.policies import Decision, Request
+
+_WRONG_REPLIES = ("0", "1", "I don't know.")  # no task has both numbers as its answer
+_BORROWED = 2  # replies that the game took elsewhere, in case it takes only some format
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """A policy that fails honestly: it makes random moves, and in free text always gives the same reply."""
+
+    reply: str
+
+    def act(self, requests: Sequence[Request]) -> list[Decision]:
+        return [Decision(self._move(request.view, request.seed)) for request in requests]
+
+    def _move(self, view: View, seed: int) -> Action:
+        if (move := any_move(view, seed)) is not None:
+            return move
+        return _WRONG_REPLIES[0] if read_move(self.reply, view.tools).calls else self.reply  # a tool may do harm
+
+
+@dataclass
+class _Endings:
+    """What the episodes of one game that were played out by the rules came to.
+
+    Attributes:
+        lowest, lowest_finished: The players' lowest return in all of them, and in those that were not truncated.
+        lowest_earned: For each agent that has `rewards` of its own, the lowest sum of those.
+        replies: The last replies of the first few.
+    """
+
+    lowest: float = inf
+    lowest_finished: float = inf
+    lowest_earned: dict[str, float] = field(default_factory=dict)
+    zero_sum: bool = True
+    replies: list[str] = field(default_factory=list)
+
+    def add(self, episode: Episode) -> None:
+        if episode.outcome not in ("finished", "truncated"):
+            return
+        players = players_of(episode.plan.game)
+        returns = [episode.returns[agent] for agent in players]
+        self.lowest = min(self.lowest, *returns)
+        if episode.outcome == "finished":
+            self.lowest_finished = min(self.lowest_finished, *returns)
+        for agent in episode.plan.rewards.keys() & episode.earned.keys():
+            self.lowest_earned[agent] = min(self.lowest_earned.get(agent, inf), episode.earned[agent])
+        self.zero_sum = self.zero_sum and abs(sum(returns)) < 1e-9
+        if len(self.replies) < _BORROWED:
+            reply = next((row["action"] for row in reversed(episode.rows) if row["agent"] in players), None)
+            if isinstance(reply, str) and reply not in (*_WRONG_REPLIES, *self.replies):
+                self.replies.append(reply)
+
+
+class Forfeits:
+    """Prices the episodes that have `debtors`, once it has seen all that are played with them.
+
+    A policy that forfeits whenever it would lose never shows what losing costs, so stand-ins play a few episodes too.
+    """
+
+    def __init__(self, play: Callable[[Sequence[Plan]], Sequence[Episode]]) -> None:
+        self._play = play
+        self._endings: dict[int, _Endings] = defaultdict(_Endings)  # by the id of the game
+
+    def observe(self, episodes: Iterable[Episode]) -> None:
+        for episode in episodes:
+            self._endings[id(episode.plan.game)].add(episode)
+
+    def settle(self, episodes: Iterable[Episode]) -> None:
+        """If a game crashes for the stand-ins as for all others, no reply is to blame, and its episodes fail."""
+        by_game: dict[int, list[Episode]] = defaultdict(list)
+        for episode in episodes:
+            if episode.debtors:
+                by_game[id(episode.plan.game)].append(episode)
+        for key, owing in by_game.items():
+            endings, faulty = self._endings[key], [episode for episode in owing if episode.fault]
+            in_doubt = bool(faulty) and endings.lowest == inf
+            if in_doubt or _declared(owing[0].plan.game) is None:
+                self.observe(self._play(_stand_ins(owing[0].plan, endings.replies, real_cast=in_doubt)))
+            for episode in owing:
+                if faulty and endings.lowest == inf:
+                    episode.fail(faulty[0].fault or "", faulty[0].crash)
+                else:
+                    _charge(episode, endings)
+
+
+def _declared(game: Game) -> float | None:
+    worst, bounds = getattr(game, "worst_return", None), getattr(game, "return_bounds", None)
+    return bounds[0] if worst is None and bounds else worst
+
+
+def _stand_ins(deal: Plan, borrowed: Sequence[str], *, real_cast: bool) -> list[Plan]:
+    """The cast may cost money, so it plays only where it has to be shown to work."""
+    kept = {agent: deal.seats[agent] for agent in cast_of(deal.game)} if real_cast else {}
+    plans = []
+    for number, reply in enumerate([*_WRONG_REPLIES, *borrowed]):
+        seats = dict.fromkeys(deal.game.agents, ("stand-in", StandIn(reply))) | kept
+        plans.append(Plan(deal.game, seats, deal.group, number, deal.group_seed, rewards=deal.rewards))
+    return plans
+
+
+def _charge(episode: Episode, endings: _Endings) -> None:
+    game, worst = episode.plan.game, _declared(episode.plan.game)
+    if episode.outcome == "truncated":  # stalling can gain only where an ending can cost something
+        if endings.lowest_finished < 0:
+            owed = {agent: min(0.0, endings.lowest_finished - episode.returns[agent]) for agent in episode.debtors}
+            episode.pay(Outcome(rewards=owed))
+        return
+    players = players_of(game)
+    scoring: Scoring | None = "solo" if len(players) == 1 else getattr(game, "scoring", None)
+    if worst is None:
+        worst = 0.0 if endings.lowest == inf else endings.lowest
+        if worst >= 0 and scoring not in ("solo", "team"):  # or among rivals it would be a draw
+            worst = -1.0
+    scoring = scoring or ("margin" if endings.zero_sum else "solo")
+    paid = {agent: episode.returns[agent] for agent in players}
+    episode.pay(forfeit_at(worst, episode.debtors, paid, scoring, name_of(game)))
+    for agent in endings.lowest_earned.keys() & episode.debtors:
+        episode.credit(agent, min(0.0, endings.lowest_earned[agent] - episode.earned[agent]))
