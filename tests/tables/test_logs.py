@@ -53,7 +53,7 @@ def test_messages_give_a_row_for_each_reply_and_group_by_their_opening(credited)
     assert name == "OpenAI messages"
     assert steps["observation"] == ["2+2?", "four", "Who?", None]
     assert steps["action"] == ['add({"a":2})', "4", "4", None]
-    assert json.loads(steps["messages"][1]) == WITH_TOOL[:4]
+    assert steps["messages"][1] == WITH_TOOL[:4]
     assert (steps["turn"], steps["mine"], steps["reward"]) == ([0, 1, 0, 0], list("aabc"), [0, 1, 5, 0])
     assert steps["terminated"] == [False, True, True, True]
     assert steps["advantage"] == [0.5, 0.5, 0, -0.5]

@@ -36,7 +36,7 @@ SAME = {
     "flags.csv": CSV.replace("false", "No", 1).replace("false", "0").replace("true", " YES"),
     "padded-id.csv": CSV.replace("007,1", "007 ,1"),
     "fenced.csv": f"```csv\n{CSV}```\n",
-    "lines.jsonl": "// run 3\n" + LINES.replace("\n", "\r\n \n"),
+    "lines.jsonl": LINES.replace("\n", "\r\n \n"),
     "lines.json": LINES,
     "as-text.jsonl": LINES.replace("0.5", '"0.5"').replace("true", '"yes"').replace("reward", "Reward"),
     "list.jsonl": json.dumps(ROWS, indent=1),
@@ -126,9 +126,9 @@ def test_a_table_without_any_of_our_names_is_found_below_its_title(saved):
     assert storage.read(path).to_pylist() == [{"column_1": 0, "left": "a", "right": "b", "margin": 0.5}]
 
 
-def test_json_that_arrow_cannot_type_is_kept_as_text(saved):
+def test_json_that_arrow_cannot_type_is_kept(saved):
     path = saved("a.jsonl", '{"a": 1, "b": {}, "c": "\\ud83d"}\n{"a": ["x"], "d": 100000000000000000000}')
-    expected = {"a": ["1", '["x"]'], "b": ["{}", None], "c": ["?", None], "d": [None, "100000000000000000000"]}
+    expected = {"a": [1, ["x"]], "b": [{}, None], "c": ["?", None], "d": [None, "100000000000000000000"]}
     assert storage.read(path).to_pydict() == expected
 
 

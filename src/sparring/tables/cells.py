@@ -31,23 +31,85 @@ class _TooDeep(ValueError):
     """A ValueError, since text that only looks like a list must stay text."""
 
 
+class _JsonScalar(pa.ExtensionScalar):
+    def as_py(self, **options: Any) -> Any:
+        return None if self.value is None else json.loads(self.value.as_py())
+
+
+class _JsonType(pa.ExtensionType):
+    """Lists and objects that no Arrow type holds as they are. They are stored as JSON, and come back as values."""
+
+    def __init__(self) -> None:
+        super().__init__(pa.string(), "sparring.json")
+
+    def __arrow_ext_serialize__(self) -> bytes:
+        return b""
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage_type: Any, serialized: bytes) -> "_JsonType":
+        return cls()
+
+    def __arrow_ext_scalar_class__(self) -> type:
+        return _JsonScalar
+
+    def __hash__(self) -> int:
+        return hash(self.extension_name)
+
+
+JSON = _JsonType()
+pa.register_extension_type(JSON)
+
+
 def array(values: Sequence[Any]) -> Column:
-    """Python values as a column. Where no Arrow type holds them all, those that are not text become JSON."""
+    """Python values as a column that gives them back. Only where text, numbers and flags mix do all become text."""
     with suppress(pa.ArrowException, OverflowError, TypeError, UnicodeError):
         column = pa.array(values)
-        if "struct<>" not in str(column.type):  # Parquet cannot store an object without keys
+        if _holds_exactly(column, values):
             return column
-    return as_json(values)
+    if not any(isinstance(value, list | dict) for value in values):
+        return as_json(values)
+    return JSON.wrap_array(as_json([None if value is None else _dumped(value) for value in values]))
+
+
+def _holds_exactly(column: Column, values: Sequence[Any]) -> bool:
+    """Arrow gives each object the keys of all others, and turns 2 into 2.0. Parquet needs an object to have keys."""
+    if "struct<" not in str(column.type):  # beside lists, it would take text for a list of letters
+        return not pa.types.is_list(column.type) or not any(isinstance(value, str) for value in values)
+    stored = (_without_nulls(scalar.as_py()) for scalar in column)
+    return "struct<>" not in str(column.type) and all(
+        _dumped(own) == _dumped(value) for own, value in zip(stored, values, strict=True)
+    )
+
+
+def unpadded(column: Column) -> list[Any]:
+    """A column's values without the keys that Arrow has added. `array` keeps a null that is meant in JSON."""
+    values = column.to_pylist()
+    return _without_nulls(values) if "struct<" in str(column.type) else values
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
+
+
+def _dumped(value: Any) -> str:
+    """Frames hold lists as NumPy's arrays."""
+    return json.dumps(value, ensure_ascii=False, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
 
 
 def as_json(values: Iterable[Any]) -> Column:
-    texts = (x if x is None or isinstance(x, str) else json.dumps(x, ensure_ascii=False, default=str) for x in values)
+    texts = (x if x is None or isinstance(x, str) else _dumped(x) for x in values)
     # A reply that was cut in the middle of an emoji holds half a character, which UTF-8 cannot store.
     return pa.array([text and text.encode(errors="replace").decode() for text in texts], pa.string())
 
 
 def is_text(column: Column) -> bool:
     return column.type in (pa.string(), pa.large_string())
+
+
+def is_nested(column: Column) -> bool:
+    return pa.types.is_nested(column.type) or column.type == JSON
 
 
 def decimal_marks(column: Column) -> set[str]:
@@ -58,8 +120,9 @@ def decimal_marks(column: Column) -> set[str]:
 
 def numbers(name: str, column: Column, decimal: str | None = ".") -> Column:
     """A column as numbers. `decimal` is the file's decimal mark, if known, for a column that does not show its own."""
-    if pa.types.is_nested(column.type) or pa.types.is_temporal(column.type):
-        raise SparringError(f"The column {name!r} must hold numbers, not {column.type}.")
+    if is_nested(column) or pa.types.is_temporal(column.type):
+        held = "lists or objects" if is_nested(column) else column.type
+        raise SparringError(f"The column {name!r} must hold numbers, not {held}.")
     return _parsed(name, column, decimal) if is_text(column) else column
 
 
@@ -98,7 +161,7 @@ def _parsed(name: str, column: Column, decimal: str | None) -> Column:
 
 
 def flags(name: str, column: Column) -> Column:
-    text = _tidy(as_json(column.to_pylist()) if pa.types.is_nested(column.type) else column.cast(pa.string()))
+    text = _tidy(as_json(column.to_pylist()) if is_nested(column) else column.cast(pa.string()))
     for row in _misfits(text, f"^({'|'.join(_TRUE + _FALSE)}|nan)$".replace(".", r"\."))[:1]:
         raise SparringError(f"Row {row + 1} has {_shown(column, row)} in the column {name!r}. Write true or false.")
     return pc.if_else(pc.equal(text, "nan"), None, pc.is_in(text, pa.array(_TRUE)))
@@ -115,6 +178,14 @@ def structure(text: str) -> Any:
     # The cell's row is a level too. Most cells are one flat list, and need no look at the limit.
     if text.count("[") + text.count("{") > 1 and nests_deeper(value, NESTING.value - 1):
         raise _TooDeep
+    return value
+
+
+def decoded(value: Any) -> Any:
+    """A list or object, also one that is held as text."""
+    if isinstance(value, str) and value.startswith(("[", "{")):
+        with suppress(ValueError):
+            return structure(value)
     return value
 
 

@@ -1,9 +1,10 @@
 """Gives a table's columns our names and types. Columns that we do not know keep their names."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ _NAMES = {
     "id": "episode group agent game task policy seed outcome parent_episode",
     "text": "observation next_observation action response reasoning finish_reason error",
     "number": "reward return turn tick round update parent_turn value next_value logprob ref_logprob entropy advantage "
-    "greedy_return ref_return progress value_high value_switch",
+    "greedy_return ref_return progress value_high value_switch loss_weight",
     "flag": "terminated truncated failed trained invalid switch cached",
     "list": "legal messages final_messages prompt_tokens tokens token_logprobs token_entropies token_values "
     "token_advantages ref_token_logprobs forced_tokens action_probs embedding features next_features global_features "
@@ -41,11 +42,13 @@ class Raw:
     Attributes:
         untyped: The columns that are text only because the file has no types.
         decimal: The file's decimal mark, or None if it does not show.
+        files: The number of rows from each file, if there are several.
     """
 
     table: pa.Table
     untyped: Collection[str] = ()
     decimal: str | None = "."
+    files: Mapping[Path, int] = field(default_factory=dict)
 
 
 def plain(name: str) -> str:
@@ -56,8 +59,7 @@ def plain(name: str) -> str:
 def clean(raw: Raw, mapping: Mapping[str, str], needs: Collection[str], *, typed: bool = True) -> pa.Table:
     """Copy the columns of `mapping` (ours to theirs), respell ours, and if `typed` give each its type."""
     names = raw.table.column_names
-    for name in {name for name in names if names.count(name) > 1}:
-        raise SparringError(f"There are two columns named {name!r}. Rename one.")
+    check_distinct(names)
     theirs = {name: _decoded(raw.table[name]) for name in names}
     found = {name: (column, name in raw.untyped) for name, column in theirs.items()}
     for ours in (KINDS.keys() | needs) - mapping.keys() if typed else ():
@@ -68,9 +70,33 @@ def clean(raw: Raw, mapping: Mapping[str, str], needs: Collection[str], *, typed
             found[f"original_{ours}"] = found[ours]
         found[ours] = _mapped(ours, source, theirs, raw), _spelling(source, names) in raw.untyped
     if not typed:
-        return pa.table({name: column for name, (column, _) in found.items()})
+        return pa.table({name: _as_text_if_json(column) for name, (column, _) in found.items()})
     strict = {*_STRICT, *needs}
-    return pa.table({name: _typed(name, *found[name], raw.decimal, name in strict) for name in found})
+    table = pa.table({name: _typed(name, *found[name], raw.decimal, name in strict) for name in found})
+    if raw.files and "episode" in found and "turn" not in found:
+        _check_episodes_apart(table, raw.files)
+    return table
+
+
+def check_distinct(names: Sequence[str]) -> None:
+    for name in {name for name in names if names.count(name) > 1}:
+        raise SparringError(f"There are two columns named {name!r}. Rename one.")
+
+
+def _as_text_if_json(column: Column) -> Column:
+    return cells.as_json(column.to_pylist()) if column.type == cells.JSON else column
+
+
+def _check_episodes_apart(table: pa.Table, files: Mapping[Path, int]) -> None:
+    """Files that each count their episodes from 0 would have them merged. With turns, `Steps` notices."""
+    keys = zip(*(table[name].to_pylist() for name in ("episode", "group") if name in table.column_names), strict=True)
+    homes: dict[str, Path] = {}
+    for key, file in zip(keys, (file for file, size in files.items() for _ in range(size)), strict=True):
+        if (home := homes.setdefault(repr(key), file)) != file:
+            raise SparringError(
+                f"The episode {key[0]!r} is in both {home} and {file}. If these are two episodes, give them different "
+                "ids. If they are one, add a column 'turn'."
+            )
 
 
 def _spelling(wanted: str, names: Collection[str]) -> str | None:
@@ -105,13 +131,25 @@ def _mapped(ours: str, source: str, theirs: Mapping[str, Column], raw: Raw) -> C
         weighted = parts * np.array([[float(weight or 1)] for weight, _ in terms])
         # As in TRL, a part that has no value in some row does not apply to that row.
         return pa.array(np.nansum(weighted, axis=0), mask=np.isnan(parts).all(axis=0))
-    fields = dict(theirs)
-    while nested := [name for name in fields if pa.types.is_struct(fields[name].type)]:
-        flat = pa.table({name: fields.pop(name) for name in nested}).flatten()
-        fields |= dict(zip(flat.column_names, flat.columns, strict=True))
-    if source not in fields:
-        raise SparringError(f"--column {ours}={source}: {unknown('column', source, fields)}")
-    return fields[source]
+    return _field(ours, source, theirs)
+
+
+def _field(ours: str, source: str, theirs: Mapping[str, Column]) -> Column:
+    rows = {name: column.to_pylist() for name, column in theirs.items() if source.startswith(f"{name}.")}
+    fields = {name: [dict(_flattened(name, value)) for value in values] for name, values in rows.items()}
+    for own in fields.values():
+        if any(source in row for row in own):
+            return cells.array([row.get(source) for row in own])
+    known = {*theirs, *(path for own in fields.values() for row in own for path in row)}
+    raise SparringError(f"--column {ours}={source}: {unknown('column', source, known)}")
+
+
+def _flattened(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """A value and all its fields, each with its dotted path. In CSV an object is text."""
+    yield path, value
+    if isinstance(value := cells.decoded(value), dict):
+        for key, inner in value.items():
+            yield from _flattened(f"{path}.{key}", inner)
 
 
 def _floats(name: str, column: Column, decimal: str | None) -> Any:
@@ -135,8 +173,8 @@ def _convert(name: str, column: Column, untyped: bool, decimal: str | None) -> C
             return cells.flags(name, column)
         case "list" if cells.is_text(column):
             return cells.lists(name, column)
-        case "id" | "text" if "struct<" in str(column.type):  # rows are compared by these
-            return cells.as_json(column.to_pylist())
+        case "id" | "text" if "struct<" in str(column.type) or column.type == cells.JSON:  # rows are compared by these
+            return cells.as_json(cells.unpadded(column))
         case "id" if untyped:
             return cells.labels(column)
         case "text" if untyped and pc.all(pc.match_substring_regex(column, _FLOATS)).as_py():

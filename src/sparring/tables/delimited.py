@@ -3,8 +3,9 @@
 import csv
 import io
 import json
+import logging
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, TextIO
 
@@ -14,25 +15,36 @@ import pyarrow.compute as pc
 from sparring.errors import SparringError
 from sparring.tables import cells
 from sparring.tables.columns import KINDS, Raw, plain
+from sparring.tables.summaries import is_summary_name, without_summaries
 
-_SEPARATORS = ",;\t|"
+_SEPARATORS = "\t;|,"  # a tie goes to the first, as the comma is the likeliest to be part of a cell
+_NO_SEPARATOR = "\x1f"  # of a table with one column
+_SNIFFED = 20_000  # characters
 _HEAD_ROWS = 40  # the header is looked for in these
 _BATCH_ROWS = 4096
-# A spreadsheet runs a cell that starts with one of these. A leading apostrophe keeps it text.
+# A spreadsheet runs a cell that starts with one of these, and may trim spaces first.
+# A leading apostrophe keeps it text.
 _ESCAPED = ("=", "+", "-", "@", "\t", "\r", "'")
+_ESCAPE = r"^'( *[-=+@\t\r'])"
 
 
 class _Header(NamedTuple):
-    merit: tuple[float, ...]
     separator: str
     row: int
     names: list[str]
 
 
+class _Row(NamedTuple):
+    line: int
+    cells: list[str]
+    after_blank: bool
+
+
 def write(table: pa.Table, file: TextIO, separator: str) -> None:
     """The names of text columns are quoted. Other programs ignore that, and `read` then keeps "4" as text."""
     quoted = [cells.is_text(table[name]) or not _is_bare(name) for name in table.column_names]
-    names = ['"' + x.replace('"', '""') + '"' if q else x for x, q in zip(table.column_names, quoted, strict=True)]
+    names = list(map(_to_cell, table.column_names))
+    names = ['"' + x.replace('"', '""') + '"' if q else x for x, q in zip(names, quoted, strict=True)]
     file.write(separator.join(names) + "\r\n")
     writer = csv.writer(file, delimiter=separator)
     for batch in table.to_batches(_BATCH_ROWS):
@@ -42,12 +54,14 @@ def write(table: pa.Table, file: TextIO, separator: str) -> None:
 def read(text: str, expected: Collection[str]) -> Raw:
     """The table below any title rows. `expected` are names that its header may have."""
     csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))  # a cell can hold a long chat
-    known = {plain(name) for name in (*KINDS, *expected)}
-    header = max((_find_header(text, separator, known) for separator in _SEPARATORS), key=lambda found: found.merit)
-    names = [name.strip() for name in header.names]
-    rows, batches = _body(text, header), []
+    wanted = {plain(name) for name in expected}
+    header = _find_header(text, _separator(text, wanted), wanted)
+    names = [re.sub(_ESCAPE, r"\1", name.strip()) for name in header.names]
+    rows = _fitted(_without_notes(_rows(text, header)), names, ends_whole=text.endswith(("\n", "\r")))
+    batches, lines = [], []
     while batch := list(islice(rows, _BATCH_ROWS)):
-        batches.append([pa.array(column, pa.string()) for column in zip(*batch, strict=True)])
+        batches.append([pa.array(column, pa.string()) for column in zip(*(row.cells for row in batch), strict=True)])
+        lines += [row.line for row in batch]
     columns = [pa.chunked_array([batch[index] for batch in batches], pa.string()) for index in range(len(names))]
     marked = _marked_as_text(text, header)
     kept = [
@@ -57,41 +71,73 @@ def read(text: str, expected: Collection[str]) -> Raw:
     ]
     table = pa.table([column for _, column in kept], names=[name for name, _ in kept])
     numeric = [column for name, column in kept if name not in marked and KINDS.get(plain(name)) in (None, "number")]
-    return Raw(table, set(table.column_names) - marked, _decimal_mark(numeric, header.separator))
+    decimal = _decimal_mark(numeric, header.separator)
+    return Raw(without_summaries(table, decimal, lines), set(table.column_names) - marked, decimal)
 
 
 def _reader(text: str, separator: str, *, spaced: bool, strict: bool = False) -> Any:
     return csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=spaced, strict=strict)
 
 
-def _find_header(text: str, separator: str, known: Collection[str]) -> _Header:
-    """The row with most of the known names or, if none has two, the first that is about as full as any."""
+def _separator(text: str, wanted: Collection[str]) -> str:
+    """The sniffer chooses among the separators on the line that has most of the names which we know."""
+    lines = re.split(r"\r\n?|\n", text[:_SNIFFED], maxsplit=_HEAD_ROWS)
+    rows = [re.split(f"[{_SEPARATORS}]", line.replace('"', "")) for line in lines[:_HEAD_ROWS]]
+    named = [_names_in(row, wanted) for row in rows]
+    start = max(range(len(rows)), key=lambda index: (named[index], any(named[index]) and len(rows[index]) > 1))
+    sample = "\n".join(lines[start:])
+    offered = [separator for separator in _SEPARATORS if separator in (lines[start] if any(named[start]) else sample)]
+    if len(offered) < 2:
+        return offered[0] if offered else _NO_SEPARATOR
+    from clevercsv.consistency import ConsistencyDetector  # slow to import, and most files leave no choice
+    from clevercsv.dialect import SimpleDialect
+
+    dialects = {SimpleDialect(separator, '"', ""): separator for separator in offered}
+    scores = ConsistencyDetector().compute_consistency_scores(sample.replace("\0", ""), list(dialects))
+    return min((dialects[best] for best in ConsistencyDetector.get_best_dialects(scores)), key=_SEPARATORS.index)
+
+
+def _names_in(row: Sequence[str], wanted: Collection[str]) -> tuple[int, int]:
+    """How many cells are names that the caller wants, and how many are ours. A title may be one of ours."""
+    names = {plain(cell) for cell in row if len(cell) < 100} - {""}
+    return len(names.intersection(wanted)), len(names.intersection(KINDS)) if len(names) > 1 else 0
+
+
+def _find_header(text: str, separator: str, wanted: Collection[str]) -> _Header:
+    """The first full row, unless another looks more like a header: one above it, or one that has known names."""
     rows = list(islice(_reader(text[:1_000_000], separator, spaced=True), _HEAD_ROWS))
-    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
-    named = [len({plain(cell) for cell in row if len(cell) < 100}.intersection(known)) for row in rows]
-    if max(named) > 1:
-        index = named.index(max(named))
-    else:
-        index = next(i for i, count in enumerate(filled) if count >= max(max(filled) - 1, min(max(filled), 2)))
-    below = [len(row) == len(rows[index]) for row, count in zip(rows[index:], filled[index:], strict=True) if count]
-    merit = (named[index] * (named[index] > 1), filled[index] > 1, sum(below) / max(len(below), 1), filled[index])
-    return _Header(merit, separator, index, rows[index])
+    filled = [[cell.strip() for cell in row if cell.strip()] for row in rows]
+    widths = [(sum(bool(cell.strip()) for cell in row[1:]), bool(own)) for row, own in zip(rows, filled, strict=True)]
+    full = widths.index(max(widths))  # the first column may go without a name
+
+    def is_words(index: int) -> bool:
+        return len(filled[index]) > 1 and not any(re.fullmatch(r"[-+]?[\d.,]+ ?%?", cell) for cell in filled[index])
+
+    def starts_anew(index: int) -> bool:
+        """As a header does below rows such as `Game,kuhn`."""
+        named = _names_in(filled[index], wanted)
+        distinct = len(set(filled[index])) == len(filled[index])
+        return is_words(index) and distinct and (max(named) > 1 or (any(named) and not filled[index - 1]))
+
+    candidates = [index for index in range(len(rows)) if filled[index] and (index <= full or starts_anew(index))]
+    index = max(candidates, key=lambda i: (_names_in(filled[i], wanted), is_words(i), len(filled[i])), default=0)
+    return _Header(separator, index, rows[index])
 
 
-def _body(text: str, header: _Header) -> Iterator[list[str]]:
+def _rows(text: str, header: _Header) -> Iterator[_Row]:
+    """The rows below the header that are neither blank nor the header again, as in files that were joined."""
     # Spaces after a separator are layout if the header has them too. Otherwise they belong to the text.
     as_written: list[str] = next(
         islice(_reader(text[:1_000_000], header.separator, spaced=False), header.row, None), []
     )
     reader = _reader(text, header.separator, spaced=as_written != header.names, strict=True)
-    width, line = len(header.names), 1
+    line, apart = 1, False
     try:
         for index, row in enumerate(reader):
-            if index > header.row and any(map(str.strip, row)):
-                if len(row) != width:
-                    row = _fitted(row, header.names, line)
-                yield row
-            line = reader.line_num + 1
+            blank = not any(map(str.strip, row))
+            if index > header.row and not blank and (row != header.names or len(row) == 1):
+                yield _Row(line, row, apart)
+            line, apart = reader.line_num + 1, blank
     except csv.Error as error:
         raise SparringError(
             f"The row that starts on line {line} has a quote that is not closed where its cell ends. "
@@ -99,15 +145,44 @@ def _body(text: str, header: _Header) -> Iterator[list[str]]:
         ) from error
 
 
-def _fitted(row: list[str], names: list[str], line: int) -> list[str]:
-    """A row that differs from the header only in empty cells or unnamed columns at its end."""
-    if any(map(str.strip, row[len(names) :])):
-        fix = "Put quotes round a cell that holds the separator."
-    elif any(map(str.strip, names[len(row) :])):
-        fix = "If the file was cut off, copy it again or delete that line."
-    else:
-        return (row + [""] * len(names))[: len(names)]
-    raise SparringError(f"The header has {len(names)} cells, but line {line} has {len(row)}. {fix}")
+def _without_notes(rows: Iterable[_Row]) -> Iterator[_Row]:
+    """Notes stand below a table, after a blank row, and fill the first column alone where no row of it does."""
+    notes: list[_Row] = []
+    wide_rows, narrow_rows = 0, 0
+    for row in rows:
+        is_wide = any(map(str.strip, row.cells[1:]))
+        if not is_wide and wide_rows and not narrow_rows and (notes or row.after_blank):
+            notes.append(row)
+            continue
+        wide_rows, narrow_rows = wide_rows + is_wide, narrow_rows + len(notes) + (not is_wide)
+        yield from notes
+        yield row
+        notes.clear()
+    if notes:
+        note = f"Line {notes[0].line} ({notes[0].cells[0]!r:.40}) is a note below the table, and is left out"
+        logging.getLogger(__name__).warning(f"{note}{' with all that follows' if notes[1:] else ''}.")
+
+
+def _fitted(rows: Iterable[_Row], names: Sequence[str], *, ends_whole: bool) -> Iterator[_Row]:
+    """A row may leave off its last cells, unless that points to a broken line or to a file that was cut."""
+    first_short = row = None
+    for row in rows:
+        if len(row.cells) == len(names):
+            yield row
+            continue
+        if any(map(str.strip, row.cells[len(names) :])):
+            raise _misfit(row, names, "Put quotes round a cell that holds the separator.")
+        if any(map(str.strip, names[len(row.cells) :])):
+            if len(row.cells) == 1 and not is_summary_name(row.cells[0]):
+                raise _misfit(row, names, "It may be a note, a cell with a line break that needs quotes, or cut off.")
+            first_short = first_short or row
+        yield row._replace(cells=(row.cells + [""] * len(names))[: len(names)])
+    if first_short and first_short is row and not ends_whole:
+        raise _misfit(first_short, names, "If the file was cut off, copy it again or delete that line.")
+
+
+def _misfit(row: _Row, names: Sequence[str], fix: str) -> SparringError:
+    return SparringError(f"The header has {len(names)} cells, but line {row.line} has {len(row.cells)}. {fix}")
 
 
 def _is_bare(name: str) -> bool:
@@ -134,11 +209,11 @@ def _decimal_mark(columns: list[cells.Column], separator: str) -> str | None:
 def _to_cell(value: Any) -> Any:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
-    return f"'{value}" if isinstance(value, str) and (not value or value.startswith(_ESCAPED)) else value
+    return f"'{value}" if isinstance(value, str) and (not value or value.lstrip(" ").startswith(_ESCAPED)) else value
 
 
 def _from_cells(column: pa.ChunkedArray, marked: bool) -> pa.ChunkedArray:
     column = pc.if_else(pc.equal(column, ""), None, column)
     if not pc.any(pc.starts_with(column, "'")).as_py():
         return column
-    return pc.replace_substring_regex(column, r"^'([-=+@\t\r']" + ("|$)" if marked else ")"), r"\1", max_replacements=1)
+    return pc.replace_substring_regex(column, _ESCAPE + ("|^'$" if marked else ""), r"\1", max_replacements=1)

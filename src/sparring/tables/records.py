@@ -13,8 +13,9 @@ from sparring.files import without_repeats
 from sparring.limits import NESTING, nests_deeper
 from sparring.tables import cells
 
-_BETWEEN = re.compile(r"(?:[\s\ufeff]+|//[^\r\n]*)*")  # joining files leaves byte-order marks inside
-_OF_ONE_EPISODE = {"reward", "messages", "traj", "traces", "completion"}
+_BETWEEN = re.compile(r"[\s\ufeff]*")  # joining files leaves byte-order marks inside
+_OF_ONE_EPISODE = {"reward", "messages", "traj", "traces", "completion", "conversations"}
+_ROWS_OF_LOGS = ("simulations", "samples")  # of tau2-bench and of Inspect, beside other lists
 
 Unwrap = Callable[[Any], Iterable[Any]]
 
@@ -39,7 +40,9 @@ def from_records(records: Iterable[Any]) -> pa.Table:
     """A table with every key that any record has. A record that is a list is a conversation."""
     columns: dict[str, list[Any]] = {}
     for row, record in enumerate(records):
-        if isinstance(record, list) and all(isinstance(item, dict) and "role" in item for item in record):
+        if isinstance(record, list) and all(
+            isinstance(item, dict) and item.keys() & {"role", "from"} for item in record
+        ):
             record = {"messages": record}
         if not isinstance(record, dict | Mapping):
             raise SparringError(f'Row {row + 1} is not an object with named values, as in {{"reward": 1}}.')
@@ -90,6 +93,9 @@ def unwrapped(value: Any) -> Iterable[Any]:
     """The records of a file's only value: a list, columns as pandas saves them, or a list under one key."""
     if not isinstance(value, dict) or not value:
         return value if isinstance(value, list) else [value]
+    for key in _ROWS_OF_LOGS:
+        if isinstance(rows := value.get(key), list) and rows and isinstance(rows[0], dict) and "messages" in rows[0]:
+            return rows
     parts = list(value.values())
     if all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
         return ({name: part[key] for name, part in value.items()} for key in parts[0])

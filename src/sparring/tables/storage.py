@@ -4,24 +4,25 @@ import inspect
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sparring.errors import SparringError
+from sparring.errors import SparringError, listed
 from sparring.files import atomic, check_version, read_text
 from sparring.limits import MB, NESTING, RECORD_MB
 from sparring.outputs import output_file
-from sparring.tables import delimited, records, sizes
-from sparring.tables.columns import Raw, clean
+from sparring.tables import cells, delimited, records, shards, sizes
+from sparring.tables.columns import Raw, check_distinct, clean
 
 VERSION = 1
 _VERSION_KEY = b"sparring.version"
 _SUFFIXES = (".parquet", ".jsonl", ".json", ".csv", ".tsv")
 ALSO_READ = {".pq": ".parquet", ".ndjson": ".jsonl", ".txt": ".csv"}  # Excel's "Unicode Text" ends in .txt
+_READ = (*_SUFFIXES, *ALSO_READ)
 
 
 def check_target(path: Path, *, force: bool) -> None:
@@ -63,17 +64,27 @@ def read(source: Any, columns: Mapping[str, str] | None = None, needs: Collectio
     """A table whose columns have our names and types, whatever it is a table of.
 
     Args:
-        source: A path, one of our tables, an Arrow table, a pandas or Polars frame, rows, or a dict of columns.
+        source: A file, a folder, a pattern or a list of these; one of our tables, an Arrow table, a pandas or Polars
+            frame, rows, or a dict of columns.
         columns: Our names to the source's. The source's columns are kept too.
         needs: Columns that the caller will use. They are found in any letter case, and a bad cell is an error.
     """
     columns = columns or {}
-    if isinstance(source, str | PathLike):
-        raw = read_raw(Path(source).expanduser(), [*columns.values(), *needs])
-    else:
-        raw = Raw(from_memory(source))
+    raw = load(source, [*columns.values(), *needs])
     with naming(source):
         return clean(raw, columns, needs)
+
+
+def load(source: Any, expected: Collection[str]) -> Raw:
+    """Any source's table as it is. `expected` are names that a header may have."""
+    if files := files_of(source):
+        return shards.joined(files, [read_raw(file, expected) for file in files])
+    return Raw(from_memory(source))
+
+
+def files_of(source: Any) -> list[Path] | None:
+    """The files of a path, a folder, a pattern or a list of these. None for rows in memory."""
+    return shards.files_of(source, _READ)
 
 
 @contextmanager
@@ -82,9 +93,10 @@ def naming(source: Any, only: type[SparringError] = SparringError) -> Iterator[N
     try:
         yield
     except only as error:
-        if not isinstance(source, str | PathLike):
+        if not shards.names_files(source, _READ):
             raise
-        raise SparringError(f"{source}: {error}") from error
+        name = listed([*map(str, source)], 3) if isinstance(source, list | tuple) else source
+        raise SparringError(f"{name}: {error}") from error
 
 
 def format_of(path: Path, aliases: Mapping[str, str] | None = None) -> str:
@@ -154,10 +166,27 @@ def from_memory(data: Any) -> pa.Table:
     data = getattr(data, "__dict__", {}).get("arrow", data)  # getattr would find a frame's column of that name
     data = from_polars(data)
     try:
-        if isinstance(data, Mapping) or hasattr(type(data), "columns") or hasattr(data, "__arrow_c_stream__"):
+        if isinstance(data, Mapping):
+            return pa.table({name: cells.array(x) if isinstance(x, list) else x for name, x in data.items()})
+        if objects := object_columns(data):
+            table = pa.table(data.assign(**dict.fromkeys(objects)))
+            return pa.table({x: cells.array(objects[x]) if x in objects else table[x] for x in table.column_names})
+        if hasattr(type(data), "columns") or hasattr(data, "__arrow_c_stream__"):
             return pa.table(data)
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise SparringError(f"Cannot make a table of this data: {error}.") from error
     if not isinstance(data, Iterable):
         raise SparringError(f"Expected a path, a table, a frame or a list of rows, got {type(data).__name__}.")
     return records.from_records(data)
+
+
+def object_columns(frame: Any) -> dict[str, list[Any]]:
+    """The columns of a pandas frame that hold Python's own values, which Arrow would refuse or make alike."""
+    if not hasattr(type(frame), "select_dtypes"):
+        return {}
+    check_distinct(list(frame.columns))
+    return {
+        name: [x.tolist() if isinstance(x, np.ndarray) else x for x in column.where(column.notna(), None)]
+        for name, column in frame.items()
+        if isinstance(name, str) and column.dtype == object
+    }

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sparring.errors import SparringError
-from sparring.tables import storage
+from sparring.tables import cells, storage
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.floating[Any]]
@@ -64,7 +64,8 @@ class Table:
     def __getitem__(self, column: str) -> NDArray[Any]:
         """A column as a NumPy array. `column in table` says whether it is there, and `table.arrow` has them all."""
         self.require(column)
-        return self.arrow[column].to_numpy()
+        values = self.arrow[column]
+        return np.fromiter(values.to_pylist(), object) if values.type == cells.JSON else values.to_numpy()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self)} rows: {', '.join(self.arrow.column_names)})"
@@ -162,7 +163,7 @@ def _encode(column: pa.Array) -> Ints:
         offsets = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]) * 8
         buffers = [None, pa.py_buffer(offsets), pa.py_buffer(_encode(column.flatten()))]
         column = pa.Array.from_buffers(pa.large_binary(), len(column), buffers)
-    if pa.types.is_nested(column.type):
+    if cells.is_nested(column):
         column = pa.array([repr(value) for value in column.to_pylist()], pa.large_string())
     if pa.types.is_signed_integer(column.type) and not column.null_count:
         return _number(column.to_numpy().astype(np.int64, copy=False))

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import pyarrow.compute as pc
 
 from sparring.errors import SparringError
 from sparring.tables import cells
+from sparring.tables.cells import decoded
 from sparring.tables.columns import ROW_NUMBER, plain
 from sparring.tables.records import from_records
 
@@ -70,15 +70,7 @@ def check_rewards(table: pa.Table) -> None:
 
 
 def values(table: pa.Table, name: str) -> list[Any]:
-    return table[name].to_pylist() if name in table.column_names else [None] * len(table)
-
-
-def decoded(value: Any) -> Any:
-    """A list or object, also one that is held as JSON because its column mixes types."""
-    if isinstance(value, str) and value.startswith(("[", "{")):
-        with suppress(ValueError):
-            return cells.structure(value)
-    return value
+    return cells.unpadded(table[name]) if name in table.column_names else [None] * len(table)
 
 
 def field(value: Any, *path: str) -> Any:
