@@ -29,7 +29,7 @@ PASSING_FAULTS = {
 @pytest.mark.parametrize(("fault", "cause"), PASSING_FAULTS.values(), ids=PASSING_FAULTS)
 def test_a_fault_is_retried_a_bounded_number_of_times_and_not_cached(server, fault, cause):
     server.script = [fault] * 5 + [says("[bet]")]
-    policy = server.policy(max_retries=2)
+    policy = server.policy(max_retries=2, cache=True)
     failed = ask(policy)
     assert (failed.action, len(server.bodies)) == (None, 3)
     assert cause in failed.error
@@ -70,15 +70,15 @@ def test_a_hang_ends(server, limit, drip):
     assert "did not answer in time" in ask(server.policy(**limit)).error
 
 
-def test_the_deadline_also_ends_the_wait_for_a_turn_to_retry(server):
+def test_the_wait_for_a_turn_does_not_count_towards_the_deadline(server):
     server.script = [fails(500)]
-    assert "answered 500" in ask(server.policy(requests_per_minute=0.001, deadline=0.8)).error
+    assert ask(server.policy(requests_per_minute=50, deadline=1)).action == "pass"
 
 
-def test_a_late_answer_is_neither_played_nor_counted(server, cache):
+def test_a_late_answer_is_not_played(server, cache):
     retried = threading.Event()
     server.script = [replace(says("[pass]"), before=retried.wait), replace(says("[bet]"), before=retried.set)]
-    policy = server.policy(timeout=1, input_price=1, output_price=2)
+    policy = server.policy(timeout=1, cache=True, input_price=1, output_price=2)
     decision = ask(policy)
     assert (decision.action, decision.columns["cost"]) == ("bet", pytest.approx(120e-6))
     assert (ask(policy).action, len(server.bodies), len(list(cache.iterdir()))) == ("bet", 2, 1)
@@ -96,7 +96,7 @@ def test_a_failed_request_costs_its_episode_only(server, caplog, status):
 def test_a_refused_prompt_does_not_stop_a_rerun_in_which_all_others_are_cached(server):
     server.script, server.otherwise = [first_move] * 2, fails(400, "Flagged")
     for _ in range(2):
-        assert [d.action for d in ask_many(server.policy(concurrency=1), 20)].count("pass") == 2
+        assert [d.action for d in ask_many(server.policy(concurrency=1, cache=True), 20)].count("pass") == 2
     assert len(server.bodies) == 20 + 18
 
 
@@ -143,7 +143,7 @@ def test_as_many_requests_are_in_flight_as_concurrency_allows(server, settings, 
 
 def test_the_rate_limit_spans_batches_and_counts_retries(server):
     server.script = [fails(500)]
-    policy, start = server.policy(requests_per_minute=600, cache=False), time.time()
+    policy, start = server.policy(requests_per_minute=600), time.time()
     ask_many(policy, 2), ask_many(policy, 2)
     assert [arrived - start >= 0.099 * index for index, arrived in enumerate(server.times)] == [True] * 5
 

@@ -41,7 +41,8 @@ def url(tmp_path_factory):
 def test_whole_games_and_a_rerun_from_the_cache(url):
     from tokenizers import Tokenizer
 
-    spec = f"api:{REAL_MODEL}@{url}(max_tokens=8, temperature=0, history=true, input_price=1, output_price=3)"
+    spec = f"api:{REAL_MODEL}@{url}(max_tokens=8, temperature=0, history=true, input_price=1, output_price=3"
+    spec += ", cache=true)"
     played, again = (sparring.play("kuhn", spec, episodes=2, invalid="random", max_cost=limit) for limit in (1, 0))
     assert played.results.outcomes() == {"finished": 2}
     assert played.returns["player_0"] == -played.returns["player_1"]

@@ -9,6 +9,9 @@ from tests.api.faulty import CARD, Answer, ask, fails, first_move, says
 
 ADD = Tool("add", "Add two numbers.", {"type": "object", "properties": {"a": {}, "b": {}}})
 FREE = View(observation="Say something.")
+TOOLS = View(observation="Add.", messages=[Message("user", "Add.")], tools=[ADD])
+FORTY_TWO = {"type": "text", "text": "42"}
+FINAL_CHANNEL = "<|start|>assistant<|channel|>final<|message|>"
 FULL = fails(400, "This model's maximum context length is 64 tokens.")
 
 
@@ -27,9 +30,12 @@ class Sum:
     def view(self, agent):
         return View(rules="Use the tool.", observation=self.messages[-1].content, messages=self.messages, tools=[ADD])
 
+    def forfeit(self, agents):
+        return Outcome(rewards={"solver": 0}, terminated=True)
+
     def step(self, actions):
         move = read_move(actions["solver"], [ADD])
-        results = ["Error" if isinstance(c.arguments, str) else str(sum(c.arguments.values())) for c in move.calls]
+        results = [str(sum(call.arguments.values())) for call in move.calls]
         self.messages += [move, *(Message("tool", result) for result in results)]
         self.calls, self.over = [*self.calls, *move.calls], not move.calls
         return Outcome(rewards={"solver": move.content == "5"}, terminated=self.over)
@@ -48,7 +54,11 @@ def roles(body):
     [
         (CARD, says("not [pass], rather [bet]"), "bet", "not [pass], rather"),
         (CARD, says("[bet]", reasoning="Maybe [pass]"), "bet", "Maybe [pass]"),
-        (CARD, says([{"type": "thinking", "text": "[pass]"}, {"type": "text", "text": "[bet]"}]), "bet", ""),
+        (CARD, says([{"type": "thinking", "text": "[pass]"}, {"type": "text", "text": "[bet]"}]), "bet", "[pass]"),
+        (FREE, says([{"type": "thinking", "thinking": [{"type": "text", "text": "6 x 7"}]}, FORTY_TWO]), "42", "6 x 7"),
+        (FREE, says("<thought>SECRET</thought>Hello"), "Hello", "SECRET"),
+        (FREE, says("[THINK]SECRET[/THINK]Hello"), "Hello", "SECRET"),
+        (FREE, says("<|channel|>analysis<|message|>SECRET<|end|>" + FINAL_CHANNEL + "Hello"), "Hello", "SECRET"),
         (CARD, says(None, reasoning_content="Surely [bet]"), None, "Surely [bet]"),
         (CARD, says("<think>maybe [bet]"), None, "maybe [bet]"),
         (CARD, says("I could [bet] or", "length"), None, "I could"),
@@ -96,24 +106,24 @@ def test_rows_hold_what_was_seen_said_and_used(server, tmp_path, suffix):
 
 
 def test_batches_with_unknown_and_known_costs_join(server):
-    sparring.play("kuhn", server.policy(), episodes=1)
-    steps = sparring.play("kuhn", server.policy(), episodes=2, at_once=1).steps
+    sparring.play("kuhn", server.policy(cache=True), episodes=1)
+    steps = sparring.play("kuhn", server.policy(cache=True), episodes=2, at_once=1).steps
     assert [row["cost"] for row in steps.rows()] == [0, 0, None, None]
 
 
 def test_native_calls_go_to_the_game_and_come_back_with_their_ids(server):
-    calls = [call("x1", '{"a": 2, "b": 3}', signature="signed"), call("x2", '{"a": 2,')]
+    calls = [call("x1", '{"a": 2, "b": 3}', signature="signed"), call("x2", "null")]
     server.script = [says(None, "tool_calls", tool_calls=calls, reasoning_content="SECRET"), says("5")]
     played = sparring.play(game := Sum(), server.policy(), episodes=1)
     assert played.returns == {"solver": 1}
-    assert game.calls == [ToolCall("add", {"a": 2, "b": 3}), ToolCall("add", '{"a": 2,')]
+    assert game.calls == [ToolCall("add", {"a": 2, "b": 3}), ToolCall("add", {})]
     assert "SECRET" not in str(game.messages)
     function = {"name": "add", "description": "Add two numbers.", "parameters": ADD.parameters}
     assert server.bodies[0]["tools"] == [{"type": "function", "function": function}]
     assert server.bodies[1]["messages"][2:] == [
         {"role": "assistant", "content": "", "tool_calls": [calls[0], call("x2", "{}")], "reasoning_content": "SECRET"},
         {"role": "tool", "content": "5", "tool_call_id": "x1"},
-        {"role": "tool", "content": "Error", "tool_call_id": "x2"},
+        {"role": "tool", "content": "0", "tool_call_id": "x2"},
     ]
     stored = played.steps.rows()[1]["messages"]
     assert {tuple(message) for message in stored} == {("role", "content")}
@@ -136,6 +146,90 @@ def test_calls_without_ids_get_their_own(server, answer):
     [made], [again] = first["tool_calls"], second["tool_calls"]
     assert result["tool_call_id"] == made["id"] != again["id"]
     assert json.loads(made["function"]["arguments"]) == {"a": 2, "b": 3}
+
+
+@pytest.mark.parametrize(
+    ("written", "read"),
+    [("", {}), ("null", {}), (None, {}), (json.dumps('{"a": 2}'), {"a": 2}), ('{"a": "\\ud83d"}', {"a": "?"})],
+    ids=["empty", "null", "absent", "encoded twice", "half an emoji"],
+)
+@pytest.mark.parametrize("native", [True, False])
+def test_arguments_as_models_write_them(server, written, read, native):
+    tagged = f"<tool_call>{json.dumps({'name': 'add', 'arguments': written})}</tool_call>"
+    server.script = [says(None, tool_calls=[call("x1", written)]) if native else says(tagged)]
+    move = ask(server.policy(), TOOLS).action
+    assert read_move(move.encode().decode(), [ADD]).calls == (ToolCall("add", read),)
+
+
+def test_half_an_emoji_in_a_prompt_is_sent_as_a_question_mark(server):
+    server.script = [says("Hello")]
+    ask(server.policy(), View(observation="Hi \ud83d"))
+    assert server.bodies[0]["messages"] == [{"role": "user", "content": "Hi ?"}]
+
+
+def test_an_odd_name_of_a_tool_cannot_make_the_server_refuse_the_history(server):
+    server.script = [says(None, tool_calls=[{"function": {"name": "add up!", "arguments": "{}"}}]), says("5")]
+    sparring.play(Sum(), server.policy(), episodes=1)
+    assert server.bodies[1]["messages"][2]["tool_calls"][0]["function"]["name"] == "add_up_"
+
+
+def test_with_tools_every_reply_goes_back_with_its_reasoning(server):
+    server.script = [
+        says(None, "length", reasoning_content="One"),
+        says(None, tool_calls=[call("x1", "{}")], reasoning_content="Two"),
+        says(None, tool_calls=[call("x2", "{}")]),
+        says("5"),
+    ]
+    sparring.play(Sum(), server.policy(), episodes=1, retries=1)
+    replies = [message for message in server.bodies[3]["messages"] if message["role"] == "assistant"]
+    assert [reply["reasoning_content"] for reply in replies] == ["One", "Two", ""]
+
+
+@pytest.mark.parametrize(
+    ("answer", "move", "finish_reason", "response"),
+    [
+        (says("Hi", "eos"), "Hi", "stop", "Hi"),
+        (says("Hi", "STOP"), "Hi", "stop", "Hi"),
+        (says("Hi", None, {"prompt_tokens": 5, "completion_tokens": 19}), "Hi", "stop", "Hi"),
+        (says("Hi", None, {"prompt_tokens": 5, "completion_tokens": 20}), None, "length", "Hi"),
+        (says("Hi", "length"), None, "length", "Hi"),
+        (says("Hi", "MAX_TOKENS"), None, "length", "Hi"),
+        (says("Hi", "model_length"), None, "length", "Hi"),
+        (says("Hi", "recitation"), None, "recitation", "Hi"),
+        (says(None, refusal="I cannot."), None, "refusal", "I cannot."),
+        (says([{"type": "refusal", "refusal": "I cannot."}]), None, "refusal", "I cannot."),
+        (Answer({"choices": [{"finish_reason": "content_filter"}]}), None, "content_filter", ""),
+    ],
+)
+def test_only_a_reply_that_is_known_to_be_finished_is_played(server, answer, move, finish_reason, response):
+    server.script = [answer]
+    decision = ask(server.policy(max_tokens=20), FREE)
+    assert (decision.action, decision.error) == (move, None)
+    assert (decision.columns["finish_reason"], decision.columns["response"]) == (finish_reason, response)
+
+
+@pytest.mark.parametrize(
+    ("usage", "output", "reasoning"),
+    [
+        ({"completion_tokens": 10, "total_tokens": 410}, 310, 300),
+        ({"total_tokens": 400}, 300, 300),
+        ({"completion_tokens": 10, "completion_tokens_details": {"reasoning_tokens": 300}}, 310, 300),
+        (
+            {"completion_tokens": 310, "total_tokens": 410, "completion_tokens_details": {"reasoning_tokens": 300}},
+            310,
+            300,
+        ),
+        ({"completion_tokens": 10, "total_tokens": 0}, 10, 0),
+        ({"completion_tokens": -1}, None, 0),
+        ({"prompt_tokens": 2**64 - 1, "completion_tokens": 1}, None, 0),
+        ({"prompt_tokens": 0, "completion_tokens": 0}, None, 0),
+    ],
+)
+def test_output_counts_hidden_reasoning_and_impossible_figures_are_unknown(server, usage, output, reasoning):
+    server.otherwise = says("[Pass]", usage={"prompt_tokens": 100, **usage})
+    policy = server.policy(input_price=0, output_price=1e6)
+    row = sparring.play("kuhn", policy, episodes=1, invalid="random").steps.rows()[0]
+    assert (row["output_tokens"], row["cost"], row["reasoning_tokens"]) == (output, output, reasoning)
 
 
 def test_a_cut_call_is_not_run_and_the_model_is_told(server):

@@ -43,6 +43,9 @@ def test_a_url_as_people_copy_it(server, end, query):
         ("api:small@http://HOSTx/v1", "needs a name and an http"),
         ("api:small@URL(url=URL)", "URL twice"),
         ("api:small@URL(temprature=1)", "Did you mean 'temperature'"),
+        ("api:small@URL(api_key='77c1e0b2'", "bracket"),
+        ("api:small@URL(77c1e0b2)", "bracket"),
+        ("api:small@URL,api_key=77c1e0b2)", "bracket"),
         ("api:small@URL(concurrency=0)", "concurrency: input should be greater than 0"),
         ("api:small@URL(input_price=1)", "both input_price and output_price"),
         ("api:small@URL(extra_body={stream=true})", "cannot set 'stream'"),
@@ -114,10 +117,10 @@ def test_openai_variables_go_only_where_they_are_meant(server, monkeypatch):
     for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
         monkeypatch.setenv(name, f"{KEY}\n" if name == "OPENAI_API_KEY" else KEY)
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"X-Gateway: {KEY}\nauthorization: {KEY}")
-    ask(server.policy(cache=False))
-    ask(server.policy(cache=False, api_key_env="OPENAI_API_KEY"))
+    ask(server.policy())
+    ask(server.policy(api_key_env="OPENAI_API_KEY"))
     monkeypatch.setenv("OPENAI_BASE_URL", server.url)
-    ask(server.policy(cache=False))
+    ask(server.policy())
     unasked, named, meant = server.headers
     assert KEY not in str(unasked)
     assert (unasked["Authorization"], unasked["Content-Type"]) == (None, "application/json")
@@ -156,7 +159,7 @@ def test_an_echoed_key_reaches_no_message_or_traceback(server, monkeypatch, echo
 def test_an_echoed_key_reaches_no_file(server, monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("MY_KEY", KEY)
     server.script = [fails(500, KEY), says(KEY, reasoning=KEY, **{KEY: KEY}), fails(400, f"context length {KEY}")]
-    policy = server.policy(api_key_env="MY_KEY", max_retries=0)
+    policy = server.policy(api_key_env="MY_KEY", max_retries=0, cache=True)
     played = sparring.play("kuhn", policy, episodes=4, out=tmp_path / "steps.jsonl")
     written = "".join(path.read_text() for path in tmp_path.rglob("*.json*"))
     assert "[key]" in written

@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -67,7 +68,7 @@ def read_move(text: str, tools: Sequence[Tool]) -> Message:
 
 def call_from_json(text: str) -> ToolCall:
     try:
-        call = json.loads(text)
+        call = _read_json(text)
     except (ValueError, RecursionError):
         call = None
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
@@ -76,12 +77,19 @@ def call_from_json(text: str) -> ToolCall:
 
 
 def read_arguments(arguments: Any) -> Mapping[str, Any] | str:
-    """Models give a call's arguments as an object, as JSON text, or not at all."""
-    try:
-        read = json.loads(arguments) if arguments and isinstance(arguments, str) else arguments or {}
-    except (ValueError, RecursionError):
-        read = None
+    """Models give a call's arguments as an object, as JSON text, as such text in JSON again, or not at all."""
+    read = arguments
+    with suppress(ValueError, RecursionError):
+        while read and isinstance(read, str):
+            read = _read_json(read)
+    if read is None or read in ("", []):
+        return {}
     return read if isinstance(read, dict) else arguments if isinstance(arguments, str) else json.dumps(arguments)
+
+
+def _read_json(text: str) -> Any:
+    """An escape may spell half of an emoji, which no file can hold. It becomes a question mark."""
+    return json.loads(json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace"))
 
 
 def _call_from_python(line: str, tools: Mapping[str, Tool]) -> ToolCall:
@@ -93,7 +101,7 @@ def _call_from_python(line: str, tools: Mapping[str, Tool]) -> ToolCall:
         if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and len(call.args) <= len(order):
             given = [*zip(order, call.args, strict=False), *((word.arg, word.value) for word in call.keywords)]
             if len(arguments := {key: _literal(node) for key, node in given if key}) == len(given):
-                return ToolCall(name, json.loads(json.dumps(arguments)))
+                return ToolCall(name, _read_json(json.dumps(arguments)))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         pass
     return ToolCall(name, bracket + rest)

@@ -1,24 +1,109 @@
-"""One limit on what all of a command's API policies may spend together."""
+"""One limit on what all of a job's API policies may spend together, and the ledger that outlives its process."""
 
+import logging
+import math
+import os
+import secrets
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, ValidationError
 
 from sparring.errors import SparringError
+from sparring.files import PARTIAL, check_version, read_json, write_json, writing
 
 LEDGER = "api-usage"  # the folder, inside a job's own, with what it has spent and the replies that it has paid for
+VERSION = 1
+_SPENT, _REPLIES = "spent.json", "replies"
 
 
-@dataclass
+class Account(BaseModel):
+    """What one model has cost, and what its bills have shown of its server.
+
+    Attributes:
+        reported: The cost of the tries whose usage the server reported.
+        unreported: The worst cases of the others, in flight or not, if the server keeps to the token limit.
+        beyond_limit: How much more those can cost if it does not.
+        token_limit: Whether it does. That is in doubt until its first usage, and for good if it `hides_reasoning`.
+        hides_reasoning: It has billed output outside `completion_tokens`.
+        added_input, added_output: The most tokens that it has billed beyond a request's bytes, and beyond the limit.
+    """
+
+    reported: NonNegativeFloat = 0.0
+    unreported: NonNegativeFloat = 0.0
+    beyond_limit: NonNegativeFloat = 0.0
+    token_limit: Literal["kept", "in doubt", "not kept"] = "in doubt"
+    hides_reasoning: bool = False
+    added_input: NonNegativeInt = 0
+    added_output: NonNegativeInt = 0
+
+    @property
+    def spent(self) -> float:
+        return self.reported + self.unreported + (self.beyond_limit if self.token_limit == "not kept" else 0)
+
+    @property
+    def in_doubt(self) -> float:
+        return self.beyond_limit if self.token_limit == "in doubt" else 0
+
+
+class _Stored(BaseModel):
+    accounts: dict[str, Account]
+
+
+class Ledger:
+    """A job's accounts and replies. Only the API client's event loop changes the accounts, so they need no lock.
+
+    Attributes:
+        folder: None for a command that cannot be resumed.
+        in_flight: How many tries have been reserved and not yet settled.
+    """
+
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder.absolute() if folder else None
+        self.accounts = _read_accounts(folder / _SPENT) if folder and (folder / _SPENT).exists() else {}
+        self.in_flight = 0
+        self._unfinished = user_cache() / "unfinished" / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+
+    @property
+    def spent(self) -> float:
+        return sum(account.spent for account in self.accounts.values())
+
+    @property
+    def replies(self) -> Path:
+        return self.folder / _REPLIES if self.folder else self._unfinished
+
+    def save(self) -> None:
+        if self.folder:
+            write_json(self.folder / _SPENT, {"version": VERSION, **_Stored(accounts=self.accounts).model_dump()})
+
+    def close(self, *, finished: bool) -> None:
+        """A command without a folder keeps its replies only if it has nothing else to show for them."""
+        if self.folder:
+            return
+        if finished or not (count := len(_reply_files(self.replies))):
+            _remove_replies(self.replies)
+        else:
+            logging.getLogger("sparring").warning(
+                "Replies that were paid for are kept (%d). To use them, run the command again with this setting of "
+                "each API model: cache='%s'",
+                count,
+                self.replies,
+            )
+
+
+@dataclass(frozen=True)
 class Budget:
-    limit: float
-    spent: float = 0.0
+    """`ceiling` is what the ledger may reach. It differs from `max_cost` for a call inside another."""
 
-    def exceeded(self, *, cached: bool) -> SparringError:
-        rerun = "pays nothing twice, as the replies are cached" if cached else "pays again, as the cache is off"
-        return SparringError(f"Stopped at max_cost {self.limit:g}, after spending {self.spent:.6g}. A rerun {rerun}.")
+    ledger: Ledger
+    max_cost: float = math.inf
+    ceiling: float = math.inf
+    nested: bool = False
 
 
 BUDGET: ContextVar[Budget | None] = ContextVar("budget", default=None)
@@ -26,14 +111,72 @@ BUDGET: ContextVar[Budget | None] = ContextVar("budget", default=None)
 
 @contextmanager
 def spending_limit(max_cost: float | None, ledger: Path | None = None) -> Iterator[None]:
-    if max_cost is not None and not max_cost >= 0:
+    """Span a job. `max_cost` covers what the folder `ledger` records of its earlier starts.
+
+    A call inside another joins that job, and its own `max_cost` can only tighten the limit.
+    """
+    limit = math.inf if max_cost is None else max_cost
+    if not limit >= 0:
         raise SparringError(f"max_cost must be 0 or more, not {max_cost}.")
-    token = BUDGET.set(BUDGET.get() if max_cost is None else Budget(max_cost))
+    if not (outer := BUDGET.get()):
+        budget = Budget(Ledger(ledger), limit, limit)
+    elif (ceiling := outer.ledger.spent + limit) < outer.ceiling:
+        budget = Budget(outer.ledger, limit, ceiling, nested=True)
+    else:
+        budget = Budget(outer.ledger, outer.max_cost, outer.ceiling, nested=True)
+    token, finished = BUDGET.set(budget), False
     try:
         yield
+        finished = True
     finally:
         BUDGET.reset(token)
+        if not outer:
+            budget.ledger.close(finished=finished)
 
 
 def move_ledger(ledger: Path) -> None:
     """Keep the current job's ledger in this folder from here on, in place of any that is there."""
+    budget = BUDGET.get()
+    if not budget or budget.nested or not (old := budget.ledger.folder) or old == ledger.absolute():
+        return
+    remove_ledger(ledger)
+    with writing(ledger):
+        for path in [*old.glob(_SPENT), *_reply_files(old / _REPLIES)]:
+            (moved := ledger / path.relative_to(old)).parent.mkdir(parents=True, exist_ok=True)
+            path.replace(moved)
+    remove_ledger(old)
+    budget.ledger.folder = ledger.absolute()
+
+
+def remove_ledger(ledger: Path) -> None:
+    """Files that are not ours stay, with their folders."""
+    _remove_replies(ledger / _REPLIES)
+    for path in [*ledger.glob(_SPENT), *ledger.glob(f".{_SPENT}.*{PARTIAL}")]:
+        path.unlink()
+    with suppress(OSError):
+        ledger.rmdir()
+
+
+def user_cache() -> Path:
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "sparring").absolute()  # noqa: PTH111
+
+
+def _reply_files(folder: Path, ending: str = ".json") -> list[Path]:
+    return list(folder.glob("[0-9a-f]" * 64 + ending))
+
+
+def _remove_replies(folder: Path) -> None:
+    for path in [*_reply_files(folder), *_reply_files(folder, f".*{PARTIAL}")]:
+        path.unlink()
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def _read_accounts(path: Path) -> dict[str, Account]:
+    try:
+        content = read_json(path)
+        check_version(path, content, VERSION)
+        return _Stored.model_validate(content).accounts
+    except (SparringError, ValidationError) as error:
+        cause = error if isinstance(error, SparringError) else f"{path} is damaged."
+        raise SparringError(f"{cause} It records what was spent. Without it, max_cost counts from 0 again.") from error

@@ -28,6 +28,11 @@ def locate(model: str, url: str | None) -> tuple[str, str]:
             "An API model needs a name and an http:// or https:// URL, as in api:MODEL@http://localhost:8000/v1."
         )
     parts = urlsplit(url)
+    if re.search(r"""[(){}'"=]""", parts.path):
+        raise SparringError(
+            "The settings of an API model run into its URL. Write them in brackets that close, as in "
+            f"api:MODEL@URL(max_tokens=100). {KEY_ADVICE}"
+        )
     # Refused and not just hidden, as commands store a policy's name as it was typed.
     names = {name for name, _ in parse_qsl(parts.query, keep_blank_values=True)} - {"api-version"}
     if "@" in url.partition("://")[2].partition("/")[0] or names or parts.fragment or "/sk-" in parts.path:

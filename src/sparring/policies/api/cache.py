@@ -12,16 +12,16 @@ from typing import Any
 from sparring.errors import SparringError
 from sparring.files import PARTIAL, read_json, writing
 from sparring.policies.api.wire import Completion
+from sparring.policies.budget import user_cache
 
 VERSION = 1
 
 
 class Cache:
-    """`folder` is True for the user's own cache folder."""
+    """`folder` is True for the one that all of a user's commands can share."""
 
     def __init__(self, folder: str | Path | bool) -> None:
-        usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "sparring", "api")
-        self._folder = (usual if isinstance(folder, bool) else Path(folder)).expanduser().absolute()
+        self._folder = user_cache() / "api" if isinstance(folder, bool) else Path(folder).expanduser().absolute()
 
     def prepare(self) -> None:
         """Find out that nothing can be stored before anything is paid for."""

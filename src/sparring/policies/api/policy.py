@@ -1,4 +1,5 @@
 import logging
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
@@ -8,10 +9,13 @@ from sparring import catalogue
 from sparring.errors import Outage, SparringError, cause_of
 from sparring.policies.api.address import check_keyless, find_key
 from sparring.policies.api.cache import Cache
-from sparring.policies.api.server import LOOP, Server, TooLong
+from sparring.policies.api.failures import Filtered, TooLong
+from sparring.policies.api.meter import Meter
+from sparring.policies.api.server import LOOP, Server
 from sparring.policies.api.settings import Settings
 from sparring.policies.api.traffic import Answer, Line, Traffic
-from sparring.policies.api.wire import to_send, to_store
+from sparring.policies.api.usage import token_columns
+from sparring.policies.api.wire import Completion, to_send, to_store
 from sparring.policies.budget import BUDGET
 from sparring.policies.conversation import Conversation, hear
 from sparring.policies.home import API, stay_home
@@ -30,6 +34,7 @@ class ChatAPI(Settings):
         "input_price",
         "output_price",
         "cached_price",
+        "output_allowance",
         "concurrency",
         "requests_per_minute",
         "max_retries",
@@ -43,7 +48,8 @@ class ChatAPI(Settings):
         super().__post_init__()
         key = find_key(str(self.url), self.api_key_env)
         check_keyless([self.model, self.url, self.name, self.extra_body], key)
-        self._line = Line(self, Server(str(self.url), key), Cache(self.cache) if self.cache else None)
+        self._line = Line(self, Server(str(self.url), key))
+        self._shared_cache = Cache(self.cache) if self.cache else None
         self._warned = False
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
@@ -51,13 +57,15 @@ class ChatAPI(Settings):
             return decisions()
 
     def act_meanwhile(self, requests: Sequence[Request]) -> AbstractContextManager[Callable[[], list[Decision]]]:
-        budget = None if self.free else BUDGET.get()
-        if budget and self.input_price is None:
+        budget = BUDGET.get()
+        if budget and budget.ceiling < math.inf and self.input_price is None:
             raise SparringError(
                 f"max_cost needs the prices of {self.name}. Set its input_price and output_price, for a million "
                 "tokens each. For a free model, set them to 0."
             )
-        traffic = Traffic(self._line, budget)
+        cache = Cache(budget.ledger.replies) if budget and self.cache is None else self._shared_cache
+        meter = Meter(self, budget) if budget and self.input_price is not None and not self.free else None
+        traffic = Traffic(self._line, cache, meter)
         return LOOP.meanwhile(traffic.gather(self._decide(request, traffic) for request in requests))
 
     async def _decide(self, request: Request, traffic: Traffic) -> Decision:
@@ -66,6 +74,10 @@ class ChatAPI(Settings):
             try:
                 answer = await traffic.fetch(self.fields(request.seed) | to_send(conversation), request.seed)
             except Outage as outage:
+                if isinstance(outage, Filtered) and any(x.role == "assistant" for x in conversation.messages):
+                    # Its own earlier words may be the cause, and must not get it out of an episode.
+                    stopped = Answer(Completion.unusable(str(outage), "content_filter"), cost=None, seconds=0.0)
+                    return self._decision(request, conversation, stopped)
                 return Decision(None, error=cause_of(outage))
             except TooLong as cause:
                 if self.overflow == "truncate" or not (shorter := conversation.shortened()):
@@ -76,16 +88,16 @@ class ChatAPI(Settings):
 
     def _decision(self, request: Request, conversation: Conversation, answer: Answer) -> Decision:
         view = request.view
-        move, reply, said = answer.completion.read(view)
-        used = {**answer.completion.tokens(), "cost": answer.cost, "seconds": answer.seconds}
-        columns = {"legal": view.actions, "messages": to_store(conversation), **said, **used}
+        move, reply, said = answer.completion.read(view, self.token_limit)
+        used = {**token_columns(answer.completion.usage), "cost": answer.cost, "seconds": answer.seconds}
+        columns = {"legal": view.actions, "messages": to_store(conversation), **said, **used, "cached": answer.cached}
         memory = conversation.after(reply, valid=move is not None) if view.messages or self.history else None
         return Decision(move, columns=columns, memory=memory)
 
     def _truncation(self, cause: TooLong) -> Decision:
-        """A `max_tokens` that is too large truncates every episode, and the user must hear why."""
+        """A `max_tokens` that is too large ends every episode, and the user must hear why."""
         reason = f"The context of {self.name} is full. {cause}"
         if not self._warned:
             self._warned = True
-            logging.getLogger("sparring").warning("%s Such episodes are truncated.", reason)
+            logging.getLogger("sparring").warning("%s Among rivals it forfeits; else the episode is truncated.", reason)
         return Decision(None, truncated=reason)

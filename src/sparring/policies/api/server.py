@@ -1,44 +1,35 @@
-"""One try at one request, and what its failure means."""
+"""One try at one request."""
 
 import asyncio
 import json
 import re
-import time
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
-from email.utils import mktime_tz, parsedate_tz
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
+from pydantic import ValidationError
+
 from sparring.background import Background
-from sparring.errors import Outage, SparringError
+from sparring.errors import SparringError
 from sparring.policies.api.address import KEY_ADVICE, hide, is_openai_host
+from sparring.policies.api.failures import Filtered, Unavailable, classify, model_fault
+from sparring.policies.api.usage import Usage
 from sparring.policies.api.wire import Completion
 
 LOOP = Background("api")
 _CONNECT_SECONDS = 10
 _CAUSE_LENGTH = 400
 _PLAIN_HEADERS = ("accept", "content-type", "user-agent")
-_TOO_LONG = re.compile(r"context[ _-](length|size|window)|max[_-]model[_-]len|(prompt|input) is too long", re.I)
-_WRONG_PLACE = "Check the model's name, and the URL, which usually ends in /v1."
-_HOPELESS = {401: "Check the key.", 402: "Check the account's credit.", 404: _WRONG_PLACE, 405: _WRONG_PLACE}
 
 
-class Unavailable(Outage):
-    """Another try may work. `wait` is how many seconds the server asked for, if it did."""
+class Result(NamedTuple):
+    """How a try ended. It is `billable` unless the server never saw it, or turned it away before the model did."""
 
-    def __init__(self, cause: str, wait: float | None = None) -> None:
-        super().__init__(cause)
-        self.wait = wait
-
-
-class Refused(Outage):
-    """The server will not take this request. It may take others."""
-
-
-class TooLong(Exception):
-    """The prompt does not fit the model's context."""
+    outcome: Completion | Exception
+    usage: Usage | None = None
+    billable: bool = True
 
 
 class Server:
@@ -61,60 +52,79 @@ class Server:
         self._headers = dict.fromkeys(private, openai.omit) | {"Authorization": f"Bearer {key}" if key else openai.omit}
         weakref.finalize(self, lambda: LOOP.start(client.close())).atexit = False
 
-    async def ask(self, body: Mapping[str, Any], seconds: float) -> Completion:
-        """After `seconds` the connection is closed, so a late answer never arrives."""
+    async def ask(self, body: Mapping[str, Any], seconds: float) -> Result:
+        """After `seconds` the connection is closed, so a late answer never arrives.
+
+        A failure is returned. Raised here, it would be chained to the client's error, which a traceback would print.
+        """
         import openai
 
-        failure: Exception
         try:
             async with asyncio.timeout(seconds):
                 options = {"headers": self._headers}
-                return self._read(await self._client.post("/chat/completions", cast_to=str, body=body, options=options))
+                text = await self._client.post("/chat/completions", cast_to=str, body=body, options=options)
         except TimeoutError:
-            failure = Unavailable(f"{self.url} did not answer in time (the settings `timeout` and `deadline`).")
+            return Result(Unavailable(f"{self.url} did not answer in time (the settings `timeout` and `deadline`)."))
         except openai.APIStatusError as error:
-            failure = self._judge(error.status_code, error.response.text, error.response.headers)
+            return self._read(error.status_code, error.response.text, error.response.headers)
         except openai.APIConnectionError as error:
-            said = str(error.__cause__ or "") or error.message
-            failure = Unavailable(f"The connection to {self.url} failed: {self._quote(said)}")
-        raise failure  # out here it is not chained to the client's error, which a traceback would print
+            said = _quote(hide(str(error.__cause__ or "") or error.message, self._key))
+            unsent = type(error.__cause__).__name__ in ("ConnectError", "ConnectTimeout")
+            return Result(Unavailable(f"The connection to {self.url} failed: {said}"), billable=not unsent)
+        return self._read(200, text, {})
 
-    def _read(self, text: str) -> Completion:
+    def _read(self, status: int, text: str, headers: Mapping[str, str]) -> Result:
+        content = hide(text, self._key)
         with suppress(ValueError, RecursionError):
-            completion = Completion.model_validate(hide(json.loads(text), self._key))
-            if completion.choices[0].finish_reason not in ("error", "abort"):
-                return completion
-        raise Unavailable(f"{self.url} answered with no chat completion: {self._quote(text)}")
-
-    def _judge(self, status: int, text: str, headers: Mapping[str, str]) -> Exception:
-        cause = f"{self.url} answered {status}: {self._quote(text)}"
-        if status in (408, 409, 429) or status >= 500:
-            return Unavailable(cause, _retry_after(headers))
+            content = hide(json.loads(text), self._key)
+        if isinstance(content, list) and len(content) == 1:  # Gemini's errors
+            [content] = content
+        usage = Usage.read(_part(content, "usage"))
+        if status == 200:
+            return Result(self._completion(content, usage), usage)
+        cause = f"{self.url} answered {status}: {_quote(content)}"
         if status == 401 and not self._key:
-            return SparringError(f"{cause} No key was sent. {KEY_ADVICE}")
-        if status in _HOPELESS:
-            return SparringError(f"{cause} {_HOPELESS[status]}")
-        return TooLong(cause) if status == 413 or _TOO_LONG.search(text) else Refused(cause)
+            return Result(SparringError(f"{cause} No key was sent. {KEY_ADVICE}"), billable=False)
+        outcome = _explain(status, content, headers, cause, usage)
+        return Result(outcome, usage, status == 408 or status >= 500 or isinstance(outcome, Completion | Filtered))
 
-    def _quote(self, text: str) -> str:
-        """The server's own words in one line, from any of the usual shapes of an error."""
-        said: Any = text
-        with suppress(ValueError, RecursionError):
-            said = hide(json.loads(text), self._key)
-        for name in ("error", "detail", "message"):
-            said = said.get(name) or said if isinstance(said, dict) else said
-        words = hide(str(said), self._key)
-        if words.lstrip().startswith("<"):
-            words = re.sub(r"<[^<>]*>", " ", words)
-        words = " ".join(words.split()) or "no reason given"
-        return words[:_CAUSE_LENGTH] + "..." if len(words) > _CAUSE_LENGTH else words.rstrip(".") + "."
+    def _completion(self, content: Any, usage: Usage | None) -> Completion | Exception:
+        """A gateway that has already sent its status puts a later error into the body, with the status as its code."""
+        choices = _part(content, "choices")
+        choice = choices[0] if isinstance(choices, list) and choices else None
+        error = _part(content, "error") or _part(choice, "error")
+        if not error and not choice and isinstance(content, dict):
+            error = content
+        with suppress(ValidationError):
+            if not error and not (completion := Completion.model_validate(content)).broke_off:
+                return completion
+        cause = f"{self.url} answered with no chat completion: {_quote(error or content)}"
+        code = str(_part(error, "code"))
+        status = int(code) if re.fullmatch(r"[45]\d\d", code) else 500
+        # Not the whole body, in which the model's own words could pass for an error.
+        return _explain(status, {"error": error, "reason": _part(choice, "native_finish_reason")}, {}, cause, usage)
 
 
-def _retry_after(headers: Mapping[str, str]) -> float | None:
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
-        with suppress(KeyError, ValueError):
-            return max(0.0, float(headers[name]) * unit)
-    with suppress(ValueError, OverflowError):
-        if date := parsedate_tz(headers.get("retry-after", "")):
-            return max(0.0, mktime_tz(date) - time.time())
-    return None
+def _explain(
+    status: int, content: Any, headers: Mapping[str, str], cause: str, usage: Usage | None
+) -> Completion | Exception:
+    error = json.dumps(content, ensure_ascii=False)
+    if finish_reason := model_fault(error):
+        written = _part(_part(content, "error"), "failed_generation")
+        return Completion.unusable(str(written or cause), finish_reason, usage)
+    return classify(status, error, headers, cause)
+
+
+def _part(content: Any, name: str) -> Any:
+    return content.get(name) if isinstance(content, dict) else None
+
+
+def _quote(said: Any) -> str:
+    """The server's own words in one line, from any of the usual shapes of an error."""
+    for name in ("error", "detail", "message"):
+        said = _part(said, name) or said
+    words = str(said)
+    if words.lstrip().startswith("<"):
+        words = re.sub(r"<[^<>]*>", " ", words)
+    words = " ".join(words.split()) or "no reason given"
+    return words[:_CAUSE_LENGTH] + "..." if len(words) > _CAUSE_LENGTH else words.rstrip(".") + "."

@@ -1,4 +1,3 @@
-from collections.abc import Mapping
 from dataclasses import KW_ONLY
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,6 +8,7 @@ from pydantic.dataclasses import dataclass
 from sparring import catalogue
 from sparring.errors import SparringError
 from sparring.policies.api.address import KEY_ADVICE, locate
+from sparring.policies.api.usage import Usage
 
 _SAMPLING = ("temperature", "top_p", "max_tokens", "max_completion_tokens", "reasoning_effort")
 _RESERVED = {"model", "messages", "tools", "stream", "n"}
@@ -33,9 +33,12 @@ class Settings:
         requests_per_minute: The most requests that start, retries included. They are evenly spaced.
         max_retries: Further tries after a timeout, a lost connection, 408, 409, 429, 5xx or an unreadable answer.
         timeout: Seconds for one try.
-        deadline: Seconds for all tries of one request, with the waits between them.
+        deadline: Seconds for all tries of one request, with the back-off between them.
         input_price, output_price, cached_price: For a million tokens. Cached input costs `input_price` by default.
-        cache: The folder for replies. True is the user's cache folder, and false keeps none.
+        output_allowance: The output tokens that `max_cost` allows for in one reply where no token limit is set, or
+            beyond it where the server does not keep to it.
+        cache: A folder of replies to share with other commands. True is the user's cache folder. By default only a
+            resume reuses its own replies, and false keeps none.
     """
 
     model: str
@@ -60,7 +63,8 @@ class Settings:
     input_price: NonNegativeFloat | None = None
     output_price: NonNegativeFloat | None = None
     cached_price: NonNegativeFloat | None = None
-    cache: Annotated[bool | str | Path, Field(union_mode="left_to_right")] = True  # "False" is no folder
+    output_allowance: NonNegativeInt = 131_072
+    cache: Annotated[bool | str | Path | None, Field(union_mode="left_to_right")] = None  # "False" is no folder
 
     def __post_init__(self) -> None:
         self.model, self.url = locate(self.model, self.url)
@@ -77,14 +81,22 @@ class Settings:
     def free(self) -> bool:
         return self._prices - {None} == {0}
 
-    def cost(self, tokens: Mapping[str, int | None]) -> float | None:
+    @property
+    def token_limit(self) -> int | None:
+        """The larger, if both are sent: a server may read either."""
+        sent = self.fields(seed=0)
+        limits = [sent.get("max_tokens"), sent.get("max_completion_tokens")]
+        return max((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
+
+    def cost(self, usage: Usage | None) -> float | None:
         """None where a price or a count is not known."""
-        read, written = tokens["input_tokens"], tokens["output_tokens"]
-        if self.input_price is None or self.output_price is None or read is None or written is None:
+        if self.input_price is None or self.output_price is None or usage is None:
             return 0.0 if self.free else None
-        cached = min(tokens["cached_tokens"] or 0, read)
         cached_price = self.input_price if self.cached_price is None else self.cached_price
-        return ((read - cached) * self.input_price + cached * cached_price + written * self.output_price) / 1e6
+        fresh = usage.prompt_tokens - usage.cached_tokens
+        return (
+            fresh * self.input_price + usage.cached_tokens * cached_price + usage.output_tokens * self.output_price
+        ) / 1e6
 
     def fields(self, seed: int) -> dict[str, Any]:
         """A request's body, but for the conversation."""

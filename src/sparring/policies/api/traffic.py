@@ -1,36 +1,42 @@
 """Many requests at once: the cache, the limits on their number, rate, time and cost, and the retries."""
 
 import asyncio
+import json
 from collections.abc import Awaitable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from random import SystemRandom
 from time import monotonic
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakValueDictionary
+
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential
 
 from sparring.errors import Outage, SparringError
 from sparring.policies.api.cache import Cache, load, store
-from sparring.policies.api.server import Refused, Server, Unavailable
+from sparring.policies.api.failures import Refused, Unavailable
+from sparring.policies.api.meter import Meter
+from sparring.policies.api.server import Result, Server
 from sparring.policies.api.settings import Settings
 from sparring.policies.api.wire import Completion
-from sparring.policies.budget import Budget
 
 T = TypeVar("T")
 _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_ASKED_WAIT = 0.5, 8.0, 120.0  # seconds
+_POLL = 0.01  # seconds between looks at the budget, by the one request at the head of the queue
 _FAILURES_IN_A_ROW = 8  # or `concurrency` if that is more, after which a batch sends no new request
 _ENTRIES_IN_HAND: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
 
 
 class _Stop(Exception):
-    """The budget is spent, or another request has met an error."""
+    """Another request has met an error."""
 
 
 class Answer(NamedTuple):
     completion: Completion
     cost: float | None
     seconds: float
+    cached: bool = False
 
 
 @dataclass
@@ -39,23 +45,31 @@ class Line:
 
     settings: Settings
     server: Server
-    cache: Cache | None
     next_start: float = 0.0
     proven: bool = False  # a request with these settings has been taken, now or in an earlier run
+
+
+@dataclass
+class _Tries:
+    """What one request has used up. A wait for its turn is no part of that."""
+
+    answered: int  # in the whole batch, when it last failed
+    failures: int = 0
+    seconds: float = 0.0
+    cost_of_failures: float = 0.0
 
 
 class Traffic:
     """The requests of one batch. It lives on the background loop, so nothing here needs a thread lock."""
 
-    def __init__(self, line: Line, budget: Budget | None) -> None:
-        self._line, self._settings, self._budget = line, line.settings, budget
+    def __init__(self, line: Line, cache: Cache | None, meter: Meter | None) -> None:
+        self._line, self._settings, self._cache, self._meter = line, line.settings, cache, meter
         self._slots, self._queue = asyncio.Semaphore(line.settings.concurrency), asyncio.Lock()
         self._stopping = asyncio.Event()
         self._answered = 0
         self._failures: list[Outage] = []  # since the last answer
-        self._spend(0.0)  # earlier batches may have left nothing
-        if line.cache:
-            line.cache.prepare()
+        if cache:
+            cache.prepare()
 
     async def gather(self, jobs: Iterable[Awaitable[T]]) -> list[T]:
         """After an error no request starts. Those in flight are paid for, so they are waited for and cached."""
@@ -69,88 +83,106 @@ class Traffic:
                 self._stopping.set()
 
         results = await asyncio.gather(*map(guarded, jobs))
-        if causes := [error for error in errors if not isinstance(error, _Stop)]:
-            raise causes[0]
-        if errors and self._budget:
-            raise self._budget.exceeded(cached=self._line.cache is not None)
+        if errors:
+            raise errors[0]
         if not self._line.proven and (refusals := [f for f in self._failures if isinstance(f, Refused)]):
             raise SparringError(f"{refusals[0]} It has taken no request, so check the settings of this model.")
         return results
 
     async def fetch(self, body: Mapping[str, Any], seed: int) -> Answer:
         """Raises an Outage, or TooLong, for what costs this request only."""
-        if not self._line.cache:
-            return await self._send(body, None)
-        entry = self._line.cache.entry(self._line.server.url, body, seed)
+        if not self._cache:
+            return await self._send(body)
+        entry = self._cache.entry(self._line.server.url, body, seed)
         async with _ENTRIES_IN_HAND.setdefault(entry, asyncio.Lock()):  # equal requests are paid for once
             if completion := load(entry):
                 self._line.proven = True
-                return Answer(completion, 0.0, 0.0)
-            return await self._send(body, entry)
+                return Answer(completion, 0.0, 0.0, cached=True)
+            answer = await self._send(body)
+            store(entry, answer.completion)
+            return answer
 
-    async def _send(self, body: Mapping[str, Any], entry: Path | None) -> Answer:
+    async def _send(self, body: Mapping[str, Any]) -> Answer:
         async with self._slots:
             if len(self._failures) >= max(_FAILURES_IN_A_ROW, self._settings.concurrency):
                 raise Outage(str(self._failures[-1]))
-            await self._take_turn()
-            started, answered = monotonic(), self._answered
+            answered, tries = self._answered, _Tries(self._answered)
+            retrying = AsyncRetrying(
+                retry=retry_if_exception_type(Unavailable),
+                wait=_back_off,
+                stop=lambda state: self._give_up(state, tries),
+                before_sleep=self._hold_back_others,
+                sleep=self._sleep,
+                reraise=True,
+            )
             try:
-                completion = await self._persist(body, started + self._settings.deadline)
+                completion: Completion = await retrying(self._try, body, tries)
             except Outage as failure:
                 # It speaks of the whole server only if no other request fared better in the meantime.
                 if answered == self._answered and not (isinstance(failure, Refused) and self._line.proven):
                     self._failures.append(failure)
                 raise
             self._answered, self._failures, self._line.proven = self._answered + 1, [], True
-            answer = Answer(completion, self._settings.cost(completion.tokens()), monotonic() - started)
-            self._spend(answer.cost or 0.0)
-        if entry:
-            store(entry, completion)
-        if self._budget and answer.cost is None:
-            raise SparringError(f"{self._line.server.url} does not count tokens, so max_cost cannot be kept. Omit it.")
-        return answer
+        cost = self._settings.cost(completion.usage)
+        return Answer(completion, None if cost is None else cost + tries.cost_of_failures, tries.seconds)
 
-    async def _persist(self, body: Mapping[str, Any], deadline: float) -> Completion:
-        retries, backoff = self._settings.max_retries, _FIRST_WAIT
-        while True:
-            try:
-                return await self._line.server.ask(body, min(self._settings.timeout, deadline - monotonic()))
-            except Unavailable as failure:
-                wait = backoff * SystemRandom().uniform(0.75, 1) if failure.wait is None else failure.wait
-                if wait > _LONGEST_ASKED_WAIT:
-                    raise Outage(f"{failure} It asks for a wait of over {_LONGEST_ASKED_WAIT:g} s.") from None
-                if not retries or monotonic() + wait >= deadline:
-                    raise
-                if failure.wait:  # the server would turn the other requests away too
-                    self._line.next_start = max(self._line.next_start, monotonic() + wait)
-                try:
-                    async with asyncio.timeout(deadline - monotonic()):
-                        await self._sleep(wait)
-                        await self._take_turn()
-                except TimeoutError:
-                    raise failure from None
-            retries, backoff = retries - 1, min(2 * backoff, _LONGEST_WAIT)
+    async def _try(self, body: Mapping[str, Any], tries: _Tries) -> Completion:
+        settings, size = self._settings, len(json.dumps(body, ensure_ascii=False).encode())
+        await self._take_turn(size)
+        reservation = self._meter.reserve(size) if self._meter else None
+        started, result = monotonic(), Result(_Stop())  # which stands if the try is cancelled
+        try:
+            result = await self._line.server.ask(body, min(settings.timeout, settings.deadline - tries.seconds))
+        finally:
+            if self._meter and reservation:
+                self._meter.settle(reservation, result.usage, billable=result.billable)
+        tries.seconds += monotonic() - started
+        if isinstance(result.outcome, Completion):
+            return result.outcome
+        tries.cost_of_failures += settings.cost(result.usage) or 0
+        if isinstance(result.outcome, Unavailable) and (result.outcome.wait or 0) > _LONGEST_ASKED_WAIT:
+            raise Outage(f"{result.outcome} It asks for a wait of over {_LONGEST_ASKED_WAIT:g} s.")
+        raise result.outcome
 
-    async def _take_turn(self) -> None:
-        """Wait until the rate limit lets a request start."""
+    def _give_up(self, state: RetryCallState, tries: _Tries) -> bool:
+        """To be told to wait, by a server that is answering others, uses up no retry."""
+        if _asked_wait(state) is None or tries.answered == self._answered:
+            tries.failures += 1
+        tries.answered = self._answered
+        tries.seconds += state.upcoming_sleep
+        return tries.failures > self._settings.max_retries or tries.seconds >= self._settings.deadline
+
+    def _hold_back_others(self, state: RetryCallState) -> None:
+        if wait := _asked_wait(state):  # the server would turn them away too
+            self._line.next_start = max(self._line.next_start, monotonic() + wait)
+
+    async def _take_turn(self, size: int) -> None:
+        """Wait until the budget and the rate limit let a request of so many bytes start."""
         async with self._queue:
-            self._check_going()
-            while (wait := self._line.next_start - monotonic()) > 0:
-                await self._sleep(wait)
+            while True:
+                self._check_going()
+                room, wait = not self._meter or self._meter.has_room(size), self._line.next_start - monotonic()
+                if room and wait <= 0:
+                    break
+                await asyncio.sleep(min(wait, _POLL) if room else _POLL)
             if self._settings.requests_per_minute:
                 self._line.next_start = monotonic() + 60 / self._settings.requests_per_minute
 
     async def _sleep(self, seconds: float) -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._stopping.wait(), seconds)
-        self._check_going()
 
     def _check_going(self) -> None:
         if self._stopping.is_set():
             raise _Stop
 
-    def _spend(self, cost: float) -> None:
-        if self._budget:
-            self._budget.spent += cost
-            if self._budget.spent >= self._budget.limit:
-                self._stopping.set()
+
+def _asked_wait(state: RetryCallState) -> float | None:
+    return cast(Unavailable, state.outcome and state.outcome.exception()).wait
+
+
+def _back_off(state: RetryCallState) -> float:
+    if (asked := _asked_wait(state)) is not None:
+        return asked
+    # Not tenacity's jitter, which draws from the global generator that a user's game may have seeded.
+    return wait_exponential(_FIRST_WAIT, _LONGEST_WAIT)(state) * SystemRandom().uniform(0.75, 1)

@@ -1,18 +1,27 @@
 """Conversations and replies in the JSON of the chat-completions protocol."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, NonNegativeInt
+from pydantic import BaseModel, BeforeValidator, Field
 
 from sparring.games import Message, ToolCall, View, read_move
 from sparring.games.messages import read_arguments, write_move
-from sparring.policies.conversation import Conversation, read_reply
+from sparring.policies.api.address import hide
+from sparring.policies.api.usage import Usage
+from sparring.policies.conversation import Conversation, has_malformed_call, read_reply
 
 _REASONING_FIELDS = {"reasoning", "reasoning_content", "reasoning_details"}
-_UNFINISHED = ("length", "content_filter")
+_FINISH_REASONS = {
+    **dict.fromkeys(("stop", "stop_sequence", "eos", "eos_token", "end_turn", "complete"), "stop"),
+    **dict.fromkeys(("tool_calls", "tool_call", "tool_use", "function_call"), "stop"),
+    **dict.fromkeys(("length", "max_tokens", "model_length", "model_context_window_exceeded"), "length"),
+    "function_call_filter: malformed_function_call": "malformed_call",
+}
+_BROKE_OFF = ("error", "abort", "insufficient_system_resource", "network_error")  # the server's failures
 
 
 class _Function(BaseModel):
@@ -28,29 +37,18 @@ class _Said(BaseModel, extra="allow"):
     content: str | list[dict[str, Any]] | None = None
     reasoning: Any = None
     reasoning_content: Any = None
+    refusal: str | None = None
     tool_calls: list[_Call] | None = None
 
 
 class _Choice(BaseModel):
-    message: _Said
+    message: _Said = _Said()
     finish_reason: str | None = None
 
 
-class _Details(BaseModel):
-    cached_tokens: NonNegativeInt | None = None
-    reasoning_tokens: NonNegativeInt | None = None
-
-
-class _Usage(BaseModel):
-    prompt_tokens: NonNegativeInt | None = None
-    completion_tokens: NonNegativeInt | None = None
-    prompt_tokens_details: _Details | None = None
-    completion_tokens_details: _Details | None = None
-
-
 @dataclass(frozen=True)
-class _Calling(Message):
-    """A reply with tool calls, whose ids, signatures and reasoning the server may need to see again."""
+class _Reply(Message):
+    """A reply in a conversation with tools, whose ids, signatures and reasoning the server may need to see again."""
 
     originals: Sequence[Mapping[str, Any]] = field(default=(), hash=False)
     reasoning: Mapping[str, Any] = field(default_factory=dict, hash=False)
@@ -60,37 +58,54 @@ class Completion(BaseModel):
     """What is used of a server's answer. Servers leave out, or set to null, almost any part."""
 
     choices: list[_Choice] = Field(min_length=1)
-    usage: _Usage | None = None
+    usage: Annotated[Usage | None, BeforeValidator(Usage.read)] = None
 
-    def tokens(self) -> dict[str, int | None]:
-        """Cached tokens are part of the input, and reasoning tokens part of the output."""
-        usage = self.usage or _Usage()
-        return {
-            "input_tokens": usage.prompt_tokens,
-            "output_tokens": usage.completion_tokens,
-            "cached_tokens": (usage.prompt_tokens_details or _Details()).cached_tokens or 0,
-            "reasoning_tokens": (usage.completion_tokens_details or _Details()).reasoning_tokens or 0,
-        }
+    @classmethod
+    def unusable(cls, text: str, finish_reason: str, usage: Usage | None = None) -> "Completion":
+        """Stands for a reply that the server reported as an error, with what it quoted or said."""
+        return cls(choices=[_Choice(message=_Said(refusal=text), finish_reason=finish_reason)], usage=usage)
 
-    def read(self, view: View) -> tuple[str | None, Message, dict[str, Any]]:
+    @property
+    def broke_off(self) -> bool:
+        choice = self.choices[0]
+        return choice.finish_reason.lower() in _BROKE_OFF if choice.finish_reason else not choice.model_fields_set
+
+    def read(self, view: View, token_limit: int | None) -> tuple[str | None, Message, dict[str, Any]]:
         """The move (None if it is invalid), the reply as the history keeps it, and columns for its row."""
-        said, finish_reason = self.choices[0].message, self.choices[0].finish_reason
+        said = self.choices[0].message
         text, native = _text(said.content), (said.tool_calls or []) if view.tools else []
         calls = [ToolCall(call.function.name or "", read_arguments(call.function.arguments)) for call in native]
+        refusal = said.refusal or _parts(said.content, "refusal")
+        finish_reason = self._finish_reason(token_limit)
+        if refusal and finish_reason == "stop":
+            finish_reason = "refusal"
         spoken, _ = read_reply(text, None)
         move, thought = read_reply(text, view.actions)
         if calls and spoken is not None and view.actions is None:
             move = write_move(spoken, calls)
-        if finish_reason in _UNFINISHED or not (spoken or calls):
+        if finish_reason != "stop" or not (spoken or calls):
             move = None
-        reply = Message("assistant", spoken or "")
-        if move is not None and (made := read_move(move, view.tools)).calls:  # native, or written out as text
+        made = read_move(move or "", view.tools)  # its calls are native, or written out as text
+        if view.tools and has_malformed_call(made):
+            move, finish_reason = None, "malformed_call"
+        reasoning = said.model_dump(include=_REASONING_FIELDS, exclude_none=True) if view.tools else {}
+        reply = _Reply("assistant", spoken or "", reasoning=reasoning)
+        if move is not None and made.calls:
             originals = [call.model_dump() for call in native] if len(native) == len(made.calls) else []
-            reasoning = said.model_dump(include=_REASONING_FIELDS, exclude_none=True)
-            reply = _Calling("assistant", made.content, made.calls, originals, reasoning)
+            reply = _Reply("assistant", made.content, made.calls, originals, reasoning)
         apart = next((x for x in (said.reasoning, said.reasoning_content) if x and isinstance(x, str)), "")
-        columns = {"response": write_move(text, calls), "reasoning": apart or thought, "finish_reason": finish_reason}
+        columns = {
+            "response": write_move("\n".join(filter(None, (text, refusal))), calls),
+            "reasoning": apart or _parts(said.content, "thinking") or thought,
+            "finish_reason": finish_reason,
+        }
         return move, reply, columns
+
+    def _finish_reason(self, token_limit: int | None) -> str:
+        """A word that we do not know stays as it is. Where there is none, the count of tokens tells."""
+        if reason := self.choices[0].finish_reason:
+            return _FINISH_REASONS.get(reason.lower(), reason)
+        return "length" if token_limit and self.usage and (self.usage.completion_tokens or 0) >= token_limit else "stop"
 
 
 def to_send(conversation: Conversation) -> dict[str, Any]:
@@ -108,7 +123,10 @@ def to_send(conversation: Conversation) -> dict[str, Any]:
             sent[-1]["content"] += f"\n\n{message.content}"
         else:
             sent.append({"role": role, "content": message.content})
-    return {"messages": sent} | ({"tools": [t.schema() for t in conversation.tools]} if conversation.tools else {})
+    if any("reasoning_content" in message for message in sent):  # DeepSeek then wants it on every reply
+        sent = [{"reasoning_content": "", **x} if x["role"] == "assistant" else x for x in sent]
+    tools = {"tools": [tool.schema() for tool in conversation.tools]} if conversation.tools else {}
+    return {"messages": hide(sent, ""), **tools}
 
 
 def to_store(conversation: Conversation) -> list[dict[str, str]]:
@@ -120,20 +138,26 @@ def _with_rules(conversation: Conversation) -> list[Message]:
 
 
 def _reply_to_send(message: Message, place: int) -> dict[str, Any]:
-    """Servers refuse a history with an empty reply, a nameless call, or arguments that are not JSON."""
+    """Servers refuse a history with an empty reply, a call with an odd name, or arguments that are not JSON."""
+    reasoning = getattr(message, "reasoning", {})
     if not message.calls:
-        return {"role": "assistant", "content": message.content or "(no reply)"}
+        return {"role": "assistant", "content": message.content or "(no reply)", **reasoning}
     calls = []
     originals = getattr(message, "originals", None) or [{}] * len(message.calls)
     for index, (call, original) in enumerate(zip(message.calls, originals, strict=True)):
         arguments = json.dumps({} if isinstance(call.arguments, str) else dict(call.arguments), ensure_ascii=False)
-        function = {"name": call.name or "unknown", "arguments": arguments}
+        function = {"name": re.sub(r"[^\w.-]", "_", call.name)[:64] or "unknown", "arguments": arguments}
         named = {"id": original.get("id") or f"c{place:05}{index:03}", "type": "function", "function": function}
         calls.append({**original, **named})
-    return {"role": "assistant", "content": message.content, "tool_calls": calls, **getattr(message, "reasoning", {})}
+    return {"role": "assistant", "content": message.content, "tool_calls": calls, **reasoning}
 
 
-def _text(content: str | list[dict[str, Any]] | None) -> str:
-    if isinstance(content, list):
-        return "".join(str(part.get("text") or "") for part in content if part.get("type") == "text")
-    return content or ""
+def _text(content: Any) -> str:
+    return content if isinstance(content, str) else _parts(content, "text")
+
+
+def _parts(content: Any, kind: str) -> str:
+    """The text in a list's parts of this type. Mistral's thinking is a list of parts again."""
+    parts = content if isinstance(content, list) else []
+    chosen = [part for part in parts if isinstance(part, dict) and part.get("type") == kind]
+    return "".join(_text(part.get(kind) or part.get("text")) for part in chosen)
