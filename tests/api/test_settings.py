@@ -98,6 +98,25 @@ def test_a_comparison_neither_stores_nor_repeats_a_key(tmp_path, monkeypatch, re
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "api:small@http://127.0.0.1:9/v1(api_key='77c1e0b2'",
+        "api:small@http://127.0.0.1:9/v1(timeout=1, 77c1e0b2)",
+        "api(model=small, url='http://127.0.0.1:9/v1', api_key='77c1e0b2'",
+        "api:small@http://127.0.0.1:9/v1(extra_body={api_key='77c1e0b2')",
+        "best-of-n(base=api:small@http://127.0.0.1:9/v1(api_key='77c1e0b2')",
+    ],
+)
+@pytest.mark.parametrize("setting", ["roles.player_1.policy", "pool.fixed"])
+def test_a_key_in_a_mistyped_name_is_neither_stored_nor_repeated(tmp_path, spec, setting):
+    settings = {setting: [spec] if setting == "pool.fixed" else spec, "updates": 1}
+    with pytest.raises(SparringError) as raised:
+        sparring.train("kuhn-table", out=tmp_path / "out", settings=settings)
+    assert "77c1e0b2" not in str(raised.value)
+    assert not (tmp_path / "out").exists()
+
+
 def test_a_comparison_checks_the_cast_before_it_writes(tmp_path):
     recipe = {"game": TASK, "policy": "trainable-table"}
     with pytest.raises(SparringError, match="Unknown policy 'randon'"):

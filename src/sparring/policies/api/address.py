@@ -1,19 +1,19 @@
 """Where a model is, which key may go there, and how that key stays out of everything else."""
 
-import html
-import json
 import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
-from urllib.parse import parse_qsl, quote, urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from sparring import catalogue
 from sparring.errors import SparringError
+from sparring.redaction import mark_secret, mask
 from sparring.specs import split_call
 
 _USUAL_VARIABLE = "OPENAI_API_KEY"
+_MAY_NAME_A_MODEL = re.compile(r"^api[:(]|^\S+\.toml\(|=\s*api:\S+@", re.IGNORECASE)
 KEY_ADVICE = "Put the key in an environment variable, and name that variable in the setting api_key_env."
 
 
@@ -57,6 +57,7 @@ def find_key(url: str, variable: str | None) -> str:
         raise SparringError(f"The environment variable {variable} is not set. Set it to the API key.")
     if not (key.isascii() and key.isprintable()):
         raise SparringError(f"The key in {variable} has a character that cannot be sent. Copy it again.")
+    mark_secret(variable)
     return key
 
 
@@ -88,11 +89,7 @@ def hide(content: Any, key: str) -> Any:
         return [hide(inner, key) for inner in content]
     if not isinstance(content, str):
         return content
-    if len(key) > (8 if key.isalpha() else 4):  # or it is a stand-in, such as "anything", that a reply may well say
-        escaped = json.dumps(key)[1:-1]
-        for spelling in (key, escaped, escaped.replace("/", r"\/"), quote(key), quote(key, safe=""), html.escape(key)):
-            content = content.replace(spelling, "[key]")
-    return content.encode(errors="replace").decode()
+    return mask(content, key).encode(errors="replace").decode()
 
 
 def _read_variable(variable: str) -> str:
@@ -103,9 +100,11 @@ def _read_variable(variable: str) -> str:
 
 
 def _api_models(value: Any) -> Iterator[dict[str, Any]]:
-    """The settings of each. A name that cannot be read is left for whatever builds it to refuse."""
+    """The settings of each. Any other name that cannot be read is left for whatever builds it to refuse."""
     inner = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
     if isinstance(name := value.get("kind") if isinstance(value, Mapping) else value, str):
+        if _MAY_NAME_A_MODEL.search(name):
+            split_call(name)  # raises if its brackets do not close, which would hide a key from the checks
         with suppress(SparringError):
             head, arguments = split_call(name)
             inner = [*inner, *arguments.values()]
