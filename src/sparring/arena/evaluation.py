@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from statistics import fmean
 from typing import Annotated, Any, cast
 
@@ -14,14 +14,17 @@ from sparring.errors import SparringError, unknown
 from sparring.exact.exploitability import measure
 from sparring.exact.graph import GameGraph, NotEnumerable
 from sparring.games import Game, View
-from sparring.games.interface import name_of, on_split, players_of
+from sparring.games.holdout import HOLD_OUT, hold_out
+from sparring.games.interface import EnumerableGame, name_of, on_split, players_of
 from sparring.play.lanes import play_in_lanes, suits_lanes
-from sparring.play.plans import Plan, Referee, Seats, plan, task_count
+from sparring.play.plans import Plan, Referee, Seats, plan
 from sparring.play.runner import run
 from sparring.policies import Policy, Request, load_policy
 from sparring.policies.interface import Transparent, forget, knows_probabilities
 from sparring.policies.table import Strategy
 from sparring.seeds import derive
+from sparring.stats import Figure, mean_of, span_of
+from sparring.tables import Results
 from sparring.tables.table import Floats
 
 SELF = "self"
@@ -47,8 +50,18 @@ class EvaluationSettings(BaseModel):
     opponents: list[str] | dict[str, list[str]] = []
     episodes: PositiveInt = 200
     held_out: list[Any] = []
-    hold_out: Annotated[float, Field(ge=0, lt=0.5)] = 0.1
+    hold_out: Annotated[float, Field(ge=0, le=0.3)] = HOLD_OUT
     max_states: PositiveInt = 10_000
+
+    def training_tasks(self, game: Game) -> Sequence[int] | None:
+        """The numbers of the tasks that may be trained on, if the game has a list of which some may not."""
+        parts = hold_out(game, self.hold_out)
+        if parts and not parts.train:
+            raise SparringError(
+                f"Every training task of {name_of(game)} is also a test task. Give it other test tasks, or set "
+                "evaluate.hold_out=0 to train on them all the same."
+            )
+        return parts.train if parts and parts.unseen else None
 
 
 @dataclass
@@ -60,7 +73,10 @@ class Evaluation:
 
 
 class Evaluator:
-    """Every evaluation of a run uses the same deals, which no training episode shares, and a game's test split.
+    """Every evaluation of a run uses the same deals, which no training episode shares.
+
+    A game that is trained on is judged on validation tasks, since its score picks the best checkpoint, and the test
+    tasks must play no part in that. A game that makes its tasks from seeds has new ones for the purpose.
 
     The policies with the labels in `judged` are judged. Any other seat is filled as it is in training.
     """
@@ -75,7 +91,9 @@ class Evaluator:
         seed: int,
     ) -> None:
         self._judged, self._settings, self._referee, self._seed = judged, settings, referee, seed
-        self._games = {name_of(game): (on_split(game), seats) for game, seats in [*games, *held_out]}
+        self._games = {name_of(game): (_on_validation(game), seats) for game, seats in games}
+        self._games |= {name_of(game): (on_split(game), seats) for game, seats in held_out}
+        self._tasks = {name_of(game): _validation_tasks(game, settings) for game, _ in games}
         self._trained = [name_of(game) for game, _ in games]
         if len(self._games) < len(games) + len(held_out):
             raise SparringError("A game is named twice in `game` and `evaluate.held_out`. Name each once.")
@@ -84,11 +102,6 @@ class Evaluator:
             by_game = dict.fromkeys(self._games, by_game)
         for name in by_game.keys() - self._games.keys():
             raise unknown("game in evaluate.opponents:", name, self._games)
-        for game, _ in games if settings.every else ():
-            if task_count(game) and "test" not in getattr(game, "splits", ()):
-                logging.getLogger("sparring").warning(
-                    "%s has no test split, so it is evaluated on the tasks that it is trained on.", name_of(game)
-                )
         self._judges = {name: self._judge(*seated, by_game.get(name, [])) for name, seated in self._games.items()}
 
     def __call__(self) -> Evaluation:
@@ -110,8 +123,8 @@ class Evaluator:
                 scores[name] = metrics["score"]
             else:
                 matches = {label: self._match(game, seats, opponent) for label, opponent in judge.items()}
+                scores[name] = fmean(match.pop("score") for match in matches.values())
                 metrics = {f"vs_{label}/{key}": x for label, match in matches.items() for key, x in match.items()}
-                scores[name] = fmean(match["return"] for match in matches.values())
             prefix = f"{name}/" if len(self._games) > 1 else ""
             evaluation.metrics |= {prefix + key: value for key, value in metrics.items()}
         evaluation.metrics["score"] = fmean(scores[name] for name in self._trained)
@@ -132,37 +145,79 @@ class Evaluator:
         """None leaves it to the game."""
         if not self._own(game, seats):
             raise SparringError(f"No trained role has a seat in {name_of(game)}.")
-        if not opponents and all(knows_probabilities(policy) for _, policy in seats.values()):
+        names = opponents or [SELF if self._by_return(game, seats) else "random"]
+        whole = not self._tasks.get(name_of(game))  # an exact value is that of all tasks
+        if whole and not opponents and all(knows_probabilities(policy) for _, policy in seats.values()):
             if hasattr(game, "exact_metrics"):
                 return None
             try:
                 return GameGraph(game, self._settings.max_states)
             except NotEnumerable:
-                pass
-        names = opponents or [SELF if self._by_return(game, seats) else "random"]
+                if isinstance(game, EnumerableGame) and self._settings.every:
+                    _say_once(
+                        f"{name_of(game)} is too large to be judged exactly with evaluate.max_states = "
+                        f"{self._settings.max_states:,}, so the score is the return in matches against {names[0]}."
+                    )
         return {name: None if name == SELF else load_policy(name, game) for name in names}
 
     def _match(self, game: Game, seats: Seats, opponent: Policy | None) -> dict[str, float]:
-        """The return in each judged seat, with the opponent in all other players' seats, on the same deals."""
+        """The return in each judged seat, with the opponent in all other players' seats, on the same deals.
+
+        The `score` counts a failed episode at its worst, so that no checkpoint is the best for what it left unplayed.
+        """
         count, seed = self._settings.episodes, derive(self._seed, "evaluate", name_of(game))
+        deals = plan([(game, seats)], count, 1, seed, tasks=lambda game: self._tasks.get(name_of(game)))
         if opponent is None and suits_lanes(game, seats):
-            return _in_lanes(
-                game, play_in_lanes(plan([(game, seats)], count, 1, seed), self._referee.max_turns).returns
-            )
+            return _in_lanes(game, play_in_lanes(deals, self._referee.max_turns).returns)
         others = dict(seats) | ({} if opponent is None else dict.fromkeys(players_of(game), ("opponent", opponent)))
         plans: list[Plan] = []
         judged = self._own(game, seats)
         for own in [judged] if opponent is None else [[agent] for agent in judged]:
             table = others | {agent: (_JUDGED, seats[agent][1]) for agent in own}
-            plans += [p._replace(episode=p.episode + len(plans)) for p in plan([(game, table)], count, 1, seed)]
-        results = run(plans, self._referee).results.split("policy")[_JUDGED]
-        metrics = {"return": results.mean_return(), "invalid_rate": results.invalid_rate()}
-        if (error := results.standard_error()) is not None:
-            metrics["stderr"] = error
-        if failed := results.outcomes().get("failed"):
-            metrics["failed_episodes"] = failed
-        metrics |= {f"game/{key}": value for key, value in results.metrics().items()}
-        return metrics | {f"return/{agent}": own.mean_return() for agent, own in results.sound().split("agent").items()}
+            plans += [deal._replace(seats=table, episode=deal.episode + len(plans)) for deal in deals]
+        return _of_matches(run(plans, self._referee, steps=False).results.split("policy")[_JUDGED])
+
+
+def _on_validation(game: Game) -> Game:
+    return on_split(game, "validation") if "validation" in getattr(game, "splits", ()) else game
+
+
+def _validation_tasks(game: Game, settings: EvaluationSettings) -> Sequence[int] | None:
+    """Those that are held out of its list, or in a very short one the training tasks. It also tells the user so."""
+    parts = hold_out(game, settings.hold_out)
+    if not (parts and settings.training_tasks(game)):
+        return None
+    left_out = {
+        "held out for validation": len(parts.validation),
+        "held out for `eval`": len(parts.test),
+        "left out, as they are test tasks too": parts.repeated,
+    }
+    if counts := [f"{count:,} {how}" for how, count in left_out.items() if count]:
+        _say_once(f"The tasks of {name_of(game)}: {len(parts.train):,} trained on; {'; '.join(counts)}.")
+    if "validation" in getattr(game, "splits", ()):
+        return None
+    return parts.validation or (parts.train if parts.repeated else None)
+
+
+@cache
+def _say_once(notice: str) -> None:
+    """A comparison builds the same evaluator for each of its runs."""
+    logging.getLogger("sparring").warning(notice)
+
+
+def _of_matches(results: Results) -> dict[str, float]:
+    metrics = {"return": results.mean_return(), **_ends(results.return_interval())}
+    metrics |= {"score": float(results.filled(results.limits()[0]).mean()), "invalid_rate": results.invalid_rate()}
+    if (error := results.standard_error()) is not None:
+        metrics["stderr"] = error
+    if failed := results.outcomes().get("failed"):
+        metrics["failed_episodes"] = failed
+    metrics |= results.reply_counts() | {f"game/{key}": value for key, value in results.metrics().items()}
+    return metrics | {f"return/{agent}": own.mean_return() for agent, own in results.sound().split("agent").items()}
+
+
+def _ends(figure: Figure) -> dict[str, float]:
+    return {} if figure.low is None or figure.high is None else {"low": figure.low, "high": figure.high}
 
 
 def _probabilities(seats: Seats, agent: str, views: Sequence[View]) -> Sequence[Sequence[float]]:
@@ -172,7 +227,9 @@ def _probabilities(seats: Seats, agent: str, views: Sequence[View]) -> Sequence[
 
 def _in_lanes(game: Game, returns: Floats) -> dict[str, float]:
     """`returns` is [episodes, agents]."""
-    metrics = {"return": float(returns.mean())}
+    means = returns.mean(1).tolist()
+    metrics = dict.fromkeys(("return", "score"), float(returns.mean()))
+    metrics |= _ends(mean_of(means, 1, span_of(means, getattr(game, "scoring", None))))
     if len(returns) > 1:
         metrics["stderr"] = float(returns.mean(1).std(ddof=1) / len(returns) ** 0.5)
     return metrics | {f"return/{agent}": x for agent, x in zip(game.agents, returns.mean(0).tolist(), strict=True)}

@@ -8,10 +8,13 @@ from math import isfinite
 from pathlib import Path
 from typing import Any, TypeVar
 
+from sparring import catalogue
 from sparring.arena.scores import Difference, Score, Scoreboard
 from sparring.errors import SparringError
 from sparring.games import Game, load_game
+from sparring.games.holdout import HOLD_OUT, hold_out
 from sparring.games.interface import name_of, on_split, players_of, scoring_of
+from sparring.games.tasks.task import Task
 from sparring.play.plans import Plan, Referee, Seats, plan, task_count
 from sparring.play.runner import run
 from sparring.play.tabulation import Played
@@ -19,10 +22,13 @@ from sparring.play.workers.scope import using_workers
 from sparring.policies import Policy, load_policy
 from sparring.policies.budget import spending_limit
 from sparring.policies.interface import Trainable
-from sparring.policies.loading import load_cast, load_seat
+from sparring.policies.loading import Seat, load_cast, load_seat
+from sparring.runs import find_checkpoint
 from sparring.seeds import derive
+from sparring.specs import split_call
 from sparring.tables import Results, Steps
-from sparring.tables.storage import check_target
+from sparring.tables.results import cut_notes
+from sparring.tables.storage import output_table
 
 _Table = TypeVar("_Table", Steps, Results)
 _SEEDS = 100  # the tasks of a game that has no fixed list
@@ -77,7 +83,8 @@ def evaluate(
     Args:
         game: A name such as `phantom`, or a game.
         policies: Names such as `RUN@best` or `api:MODEL@URL`, policies, or functions of a view.
-        split: Which of the game's sets of tasks. By default `test`, if it has one.
+        split: Which of the game's sets of tasks. By default `test`, if it has one, or if one of the policies is a
+            run that held test tasks out of it.
         repeats: How often each task is played from each seat.
         tasks: How many. By default all of a fixed list, or else 100 seeds.
         opponent: Takes the other seats. By default `random`, and in a team game the policy itself.
@@ -88,42 +95,86 @@ def evaluate(
     referee = Referee.of(invalid=invalid, retries=retries, max_turns=max_turns, timeout=timeout, at_once=at_once)
     if not policies or repeats < 1 or not isfinite(pass_at):
         raise SparringError("Give at least one policy, `repeats` of 1 or more, and a finite `pass_at`.")
-    if out is not None:
-        check_target(Path(out), force=force)
-    whole = load_game(game)
-    game, split = on_split(whole, split), split or ("test" if "test" in getattr(whole, "splits", ()) else None)
-    tasks, (seatings, others) = _how_many(game, tasks), _seatings(game, opponent)
-    deals = plan([(game, {})], tasks * repeats, repeats, derive(seed, "eval"))
-    loaders, each = _loaders(policies, game), len(deals) * len(seatings)
-    played: dict[str, Played] = {}
-    unscored: dict[str, str] = {}
-    with spending_limit(max_cost), using_workers(workers, cluster):
-        for place, (name, load) in enumerate(loaders.items()):
-            try:
-                tables = [others | dict.fromkeys(seats, seat) for seat in [(name, load())] for seats in seatings]
-                played[name] = run(_plans(deals, tables), referee, lambda done: progress(done, each * len(loaders)))
-            except SparringError as error:  # what the others have played, and perhaps paid for, is kept
-                if not played and place == len(loaders) - 1:
-                    raise
-                unscored[name] = str(error)
-            tables = []  # frees a model before the next is loaded
+    with output_table(out, force=force) as target:
+        game, split, chosen = _choose_tasks(load_game(game), split, policies)
+        tasks, (seatings, others) = _how_many(game, chosen, tasks), _seatings(game, opponent)
+        deals = plan([(game, {})], tasks * repeats, repeats, derive(seed, "eval"), tasks=lambda game: chosen)
+        loaders, each = _loaders(policies, game), len(deals) * len(seatings)
+
+        def play(seat: Seat) -> Played:
+            tables = [others | dict.fromkeys(seats, seat) for seats in seatings]
+            return run(_plans(deals, tables), referee, lambda done: progress(done, each * len(loaders)))
+
+        with spending_limit(max_cost), using_workers(workers, cluster):
+            played, unscored = _play_each(loaders, play)
     filed = partial(_filed, tasks=tasks, each=each)
     results = {name: filed(own.results, name, place) for place, (name, own) in enumerate(played.items())}
     steps = Steps.joined([filed(own.steps, name, place) for place, (name, own) in enumerate(played.items())])
-    if out is not None:
-        steps.write(out, force=force)
-    scoreboard = Scoreboard(results, len(seatings), repeats, scoring_of(game))
-    notes = []
-    if split is None and task_count(game):
-        notes.append(f"{name_of(game)} has no test split, so these are the tasks that training sees.")
+    if target:
+        steps.write(target, force=force)
+    scoreboard = Scoreboard(results, len(seatings), repeats)
     scores, joined = [scoreboard.score(name, pass_at) for name in results], Results.joined(list(results.values()))
+    notes = cut_notes(joined.cut_replies())
+    if split is None and task_count(game):
+        notes.append(f"{name_of(game)} has no test split, so these are all its tasks, also any that training saw.")
     return Evaluated(
         name_of(game), split, tasks, repeats, pass_at, scores, scoreboard.differences(), unscored, notes, steps, joined
     )
 
 
-def _how_many(game: Game, tasks: int | None) -> int:
-    listed = task_count(game)
+def _play_each(
+    loaders: dict[str, Callable[[], Policy]], play: Callable[[Seat], Played]
+) -> tuple[dict[str, Played], dict[str, str]]:
+    """What each policy played, and for any that could not be played to the end, the cause."""
+    played: dict[str, Played] = {}
+    unscored: dict[str, str] = {}
+    for place, (name, load) in enumerate(loaders.items()):
+        try:
+            played[name] = play((name, load()))
+        except SparringError as error:  # what the others have played, and perhaps paid for, is kept
+            if not played and place == len(loaders) - 1:
+                raise
+            unscored[name] = str(error)
+    return played, unscored
+
+
+def _choose_tasks(
+    game: Game, split: str | None, policies: Sequence[Any]
+) -> tuple[Game, str | None, Sequence[int] | None]:
+    """The game on its split, that split's name, and the numbers of its tasks if they are only part of the list."""
+    splits = getattr(game, "splits", ())
+    if (split or "test") in splits:
+        return on_split(game, split), split or "test", None
+    shares = [share for spec in policies if (share := _held_out_by(spec, game))]
+    if (split or shares) and (parts := hold_out(game, min(shares, default=HOLD_OUT))):
+        chosen = {"test": parts.test, "validation": parts.validation}.get(split or "test")
+        if chosen:
+            return game, split or "test", chosen
+    return on_split(game, split), None, None
+
+
+def _held_out_by(spec: Any, game: Game) -> float:
+    """The share of the game's tasks that this run held out, or 0 if it is no run that was trained on the game."""
+    name = split_call(str(spec))[0] if isinstance(spec, str | Path) else ""
+    if not name or name.partition(":")[0] in catalogue.names("policy") or not (checkpoint := find_checkpoint(name)):
+        return 0.0
+    config = checkpoint.manifest.get("config", {})
+    trained_on = config["game"] if isinstance(config.get("game"), list) else [config.get("game", "")]
+    if not any(_is_game(table if isinstance(table, dict) else {"kind": table}, game) for table in trained_on):
+        return 0.0
+    return config.get("evaluate", {}).get("hold_out", 0.0)
+
+
+def _is_game(table: dict[str, Any], game: Game) -> bool:
+    """A task is known by its rows or their file, and any other game by its class."""
+    if isinstance(game, Task):
+        own = game.as_table()
+        return any(key in table and table[key] == own.get(key) for key in ("checksum", "data"))
+    return table["kind"].rpartition(":")[2] in (type(game).__name__, name_of(game))
+
+
+def _how_many(game: Game, chosen: Sequence[int] | None, tasks: int | None) -> int:
+    listed = len(chosen) if chosen else task_count(game)
     if tasks is not None and tasks < 1:
         raise SparringError(f"tasks must be 1 or more, not {tasks}.")
     if tasks and listed and tasks > listed:

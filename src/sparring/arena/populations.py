@@ -1,6 +1,5 @@
 """`population`: one policy against each of a game's bots."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,13 +19,14 @@ from sparring.policies.loading import Seat, load_cast, load_seat
 from sparring.seeds import derive
 from sparring.stats import Figure
 from sparring.tables import Results
+from sparring.tables.results import cut_notes
 
 _ROWS = 256_000  # decisions that are held in memory at once
 
 
 @dataclass(frozen=True)
 class PopulationScore:
-    """What `population` found. Failed episodes are in no figure.
+    """What `population` found. A failed episode is in no mean, and each interval allows for it at its worst and best.
 
     Attributes:
         episodes: How many were planned against each bot.
@@ -96,26 +96,27 @@ def population(
         results = _play(plans, referee, lambda done: progress(done, len(plans)))
     results = results.with_columns({"bot": [opponents[episode] for episode in results["episode"]]})
     own = results.take(results["policy"] == name)
-    games = {bot: [*zip(its["agent"], its["return"], strict=True)] for bot, its in own.sound().split("bot").items()}
-    cells = Cells({bot: games[bot] for bot in bots if bot in games})
-    against, failed = cells.against(), own.take(own["outcome"] == "failed")
+    cells = _cells(own.sound(), bots)
+    low, high = (_cells(own, bots, missing) for missing in own.limits())
+    lows, highs = low.against(), high.against()
+    against = {bot: figure.widened(lows[bot], highs[bot]) for bot, figure in cells.against().items()}
     worst = min(against, key=lambda bot: against[bot].mean)
     return PopulationScore(
         game=name_of(game),
         policy=name,
         split=split,
         episodes=episodes,
-        mean_return=cells.mean(),
-        exploitability=cells.exploitability(),
-        aggregate=cells.aggregate(),
+        mean_return=cells.mean().widened(low.mean(), high.mean()),
+        exploitability=cells.exploitability().widened(high.exploitability(), low.exploitability()),
+        aggregate=cells.aggregate().widened(low.aggregate(), high.aggregate()),
         naive_exploitability=0 - against[worst].mean,
         worst_bot=worst,
         against=against,
         outcomes=own.outcomes(),
-        failures=dict(Counter(failed["reason"]).most_common()) if len(failed) else {},
+        failures=own.reasons("failed"),
         invalid_rate=own.invalid_rate(),
         usage=own.usage(),
-        notes=_notes(bots, against),
+        notes=_notes(bots, against) + cut_notes(own.cut_replies()),
         results=results,
     )
 
@@ -151,10 +152,16 @@ def _play(plans: Sequence[Plan], referee: Referee, progress: Progress) -> Result
     return run(plans, referee, progress, steps=False).results
 
 
+def _cells(own: Results, bots: Sequence[str], missing: float = 0.0) -> Cells:
+    """With `missing` as the return of each failed episode."""
+    games = {bot: [*zip(its["agent"], its.filled(missing), strict=True)] for bot, its in own.split("bot").items()}
+    return Cells({bot: games[bot] for bot in bots if bot in games})
+
+
 def _notes(bots: Sequence[str], against: Mapping[str, Figure]) -> list[str]:
     notes = []
     if missing := [bot for bot in bots if bot not in against]:
-        notes.append(f"No episode was completed against {', '.join(missing)}, so the figures are for the other bots.")
+        notes.append(f"No episode was completed against {', '.join(missing)}, so the means are for the other bots.")
     if any(figure.samples < 2 for figure in against.values()):
         notes.append("A bot has only one episode, so the exploitability is the naive one, and there are no intervals.")
     return notes

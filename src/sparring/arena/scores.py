@@ -1,28 +1,31 @@
 """From the results of several policies on the same tasks to what can be said of them."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations
+from math import inf
 from statistics import fmean
+from typing import NamedTuple
 
-from sparring.games.interface import Scoring
-from sparring.stats import Figure, Span, paired, pass_hat, student, wilson
+from sparring.stats import Figure, holm, mean_of, p_value, padded, paired, pass_hat, wilson
 from sparring.tables import Results
 
 _ROUNDING = 1e-9  # ten rewards of 0.1 are a pass at 1
-_ALWAYS = 6  # the fewest tasks on which the same sign is beyond chance: 2 / 2**6 < 0.05
+_Tries = dict[int, list[list[float]]]  # the returns by task and seat
 
 
 @dataclass(frozen=True)
 class Score:
-    """One policy's figures. Failed episodes are in none of them but `outcomes`, `failures` and the usage.
+    """One policy's figures. A failed episode is in no mean, and each interval allows for it at its worst and best.
 
     Attributes:
         mean_return: Each task counts equally, and within it each seat. None if no task was completed.
         pass_k: For each k, the chance that k tries at a task all pass.
         outcomes: How many episodes were finished, forfeit, truncated and failed.
         failures: How many failed for each cause.
+        forfeits: How many were forfeited for each cause other than an invalid move, such as a full context.
+        cut_replies: How many replies reached a token limit, by the setting that holds it.
         usage, others_usage: Tokens and cost: its own, and those of the opponent and the game's cast.
     """
 
@@ -35,6 +38,8 @@ class Score:
     invalid_rate: float
     usage: dict[str, float]
     others_usage: dict[str, float]
+    forfeits: dict[str, int] = field(default_factory=dict)
+    cut_replies: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,8 @@ class Difference:
     """The return of `first` less that of `second`, on the tasks that both completed.
 
     Attributes:
-        better: The one that is ahead beyond chance, if either is.
+        better: The one that is ahead beyond chance, if either is. That allows for the number of pairs, and must hold
+            however the failed episodes would have ended.
     """
 
     first: str
@@ -52,76 +58,101 @@ class Difference:
     verdict: str
 
 
+class _Gaps(NamedTuple):
+    """One policy's return minus another's, on each task that both completed, and on all at their worst and best."""
+
+    completed: list[float]
+    worst: list[float]
+    best: list[float]
+
+
 class Scoreboard:
     """`results` holds each policy's episodes. Their `group` is the task, which it plays from `seatings` seatings."""
 
-    def __init__(self, results: Mapping[str, Results], seatings: int, repeats: int, scoring: Scoring) -> None:
-        self._results, self._repeats, self._episodes = results, repeats, seatings * repeats
-        self._returns = {name: _completed(own, name, seatings) for name, own in results.items()}
-        seen = {x for tasks in self._returns.values() for seats in tasks.values() for tries in seats for x in tries}
-        self._span: Span | None = None
-        if scoring == "win-loss" and seen <= {-1, 0, 1}:
-            self._span = (-1, 1)
-        elif scoring != "margin" and seen <= {0, 1}:
-            self._span = (0, 1)
+    def __init__(self, results: Mapping[str, Results], seatings: int, repeats: int) -> None:
+        self._results, self._seatings, self._repeats = results, seatings, repeats
+        self._episodes = seatings * repeats
+        self._own = {name: rows.take(rows["policy"] == name) for name, rows in results.items()}
+        everyone = Results.joined(list(self._own.values()))
+        self._span, (self._worst, self._best) = everyone.span(), everyone.limits()
 
     def score(self, name: str, pass_at: float) -> Score:
-        results, means = self._results[name], list(self._means(name).values())
-        own, others = results.take(results["policy"] == name), results.take(results["policy"] != name)
-        failed = own.take(own["outcome"] == "failed")
-        causes = dict(zip(failed["episode"], failed["reason"], strict=True)) if len(failed) else {}
-        mean = None
-        if means:
-            mean = wilson(means, self._episodes, self._span) if self._span else student(means)
+        results, own = self._results[name], self._own[name]
+        mean, worst, best = (self._mean(name, missing) for missing in (None, self._worst, self._best))
+        tries = [self._returns(name, missing) for missing in (None, -inf, inf)]
+        pass_k = {k: _widened(*(self._passes(x, k, pass_at) for x in tries)) for k in range(1, self._repeats + 1)}
         return Score(
             policy=name,
-            mean_return=mean,
-            pass_k={k: figure for k in range(1, self._repeats + 1) if (figure := self._passes(name, k, pass_at))},
+            mean_return=_widened(mean, worst, best),
+            pass_k={k: figure for k, figure in pass_k.items() if figure},
             metrics=own.metrics(),
             outcomes=dict.fromkeys(("finished", "forfeit", "truncated", "failed"), 0) | own.outcomes(),
-            failures=dict(Counter(causes.values()).most_common()),
+            failures=own.reasons("failed"),
             invalid_rate=own.invalid_rate(),
             usage=own.usage(),
-            others_usage=others.usage(),
+            others_usage=results.take(results["policy"] != name).usage(),
+            forfeits=own.reasons("forfeit"),
+            cut_replies=own.cut_replies(),
         )
 
     def differences(self) -> list[Difference]:
-        return [self._difference(*pair) for pair in combinations(self._results, 2)]
+        gaps = {pair: self._gaps(*pair) for pair in combinations(self._results, 2)}
+        clear = holm([self._p_value(pair.worst, pair.best) for pair in gaps.values()])
+        return [self._difference(*pair, gaps[pair], clear=own) for pair, own in zip(gaps, clear, strict=True)]
 
-    def _means(self, name: str) -> dict[int, float]:
-        return {task: fmean(map(fmean, seats)) for task, seats in self._returns[name].items()}
+    def _returns(self, name: str, missing: float | None) -> _Tries:
+        """With `missing` for each failed episode. Without, a task that lacks a seat is left out, as seats differ."""
+        own = self._own[name].sound() if missing is None else self._own[name]
+        episodes: dict[tuple[int, int], dict[str, float]] = defaultdict(dict)
+        columns = (own["group"], own["episode"], own["agent"], own.filled(missing or 0.0))
+        for task, episode, agent, total in zip(*(column.tolist() for column in columns), strict=True):
+            episodes[task, episode][agent] = total
+        tasks: dict[int, dict[tuple[str, ...], list[float]]] = defaultdict(lambda: defaultdict(list))
+        for (task, _), returns in episodes.items():
+            tasks[task][tuple(returns)].append(fmean(returns.values()))
+        return {task: list(seats.values()) for task, seats in tasks.items() if len(seats) == self._seatings}
 
-    def _passes(self, name: str, k: int, pass_at: float) -> Figure | None:
+    def _means(self, name: str, missing: float | None) -> dict[int, float]:
+        return {task: fmean(map(fmean, seats)) for task, seats in self._returns(name, missing).items()}
+
+    def _mean(self, name: str, missing: float | None) -> Figure | None:
+        means = list(self._means(name, missing).values())
+        return mean_of(means, self._episodes, self._span) if means else None
+
+    def _passes(self, returns: _Tries, k: int, pass_at: float) -> Figure | None:
         chances = [
             fmean(pass_hat(sum(x >= pass_at - _ROUNDING for x in tries), len(tries), k) for tries in seats)
-            for seats in self._returns[name].values()
+            for seats in returns.values()
             if min(map(len, seats)) >= k
         ]
         return wilson(chances, self._episodes) if chances else None
 
-    def _difference(self, first: str, second: str) -> Difference:
-        ours, theirs = self._means(first), self._means(second)
-        if not (gaps := [ours[task] - theirs[task] for task in ours if task in theirs]):
+    def _gaps(self, first: str, second: str) -> _Gaps:
+        def between(own: float | None, other: float | None) -> list[float]:
+            ours, theirs = self._means(first, own), self._means(second, other)
+            return [ours[task] - theirs[task] for task in ours if task in theirs]
+
+        return _Gaps(between(None, None), between(self._worst, self._best), between(self._best, self._worst))
+
+    def _p_value(self, worst: list[float], best: list[float]) -> float:
+        """For the failed episodes at whichever extreme brings the two policies closer."""
+        if len(worst) < 2 or fmean(worst) <= 0 <= fmean(best):
+            return 1.0
+        return p_value(padded(worst if fmean(worst) > 0 else best, self._episodes, self._span))
+
+    def _difference(self, first: str, second: str, gaps: _Gaps, *, clear: bool) -> Difference:
+        gap = _widened(*(paired(own, self._episodes, self._span) if own else None for own in gaps))
+        if gap is None:
             return Difference(first, second, None, None, f"{first} and {second} completed no task in common.")
-        gap = paired(gaps, self._episodes, self._span)
-        ahead, behind = (first, second) if gap.mean > 0 else (second, first)
-        if not any(gaps):
+        if not any(gaps.worst + gaps.best):
             return Difference(first, second, gap, None, f"{first} and {second} earned the same on every task.")
-        clear = len(gaps) >= _ALWAYS if gap.low is None or gap.high is None else gap.low > 0 or gap.high < 0
         if clear:
+            ahead, behind = (first, second) if fmean(gaps.worst) > 0 else (second, first)
             return Difference(first, second, gap, ahead, f"{ahead} is better than {behind}.")
         return Difference(first, second, gap, None, f"These tasks cannot tell {first} from {second}.")
 
 
-def _completed(results: Results, name: str, seatings: int) -> dict[int, list[list[float]]]:
-    """The returns by task and seat. A task that lacks a seat is left out, since seats are not equally good."""
-    own = results.take(results["policy"] == name).sound()
-    episodes: dict[tuple[int, int], dict[str, float]] = defaultdict(dict)
-    for task, episode, agent, total in zip(
-        *(own[c].tolist() for c in ("group", "episode", "agent", "return")), strict=True
-    ):
-        episodes[task, episode][agent] = total
-    tasks: dict[int, dict[tuple[str, ...], list[float]]] = defaultdict(lambda: defaultdict(list))
-    for (task, _), returns in episodes.items():
-        tasks[task][tuple(returns)].append(fmean(returns.values()))
-    return {task: list(seats.values()) for task, seats in tasks.items() if len(seats) == seatings}
+def _widened(*figures: Figure | None) -> Figure | None:
+    """From those of the completed episodes, and of all with the failed ones at their worst and at their best."""
+    completed, worst, best = figures
+    return completed.widened(worst, best) if completed and worst and best else completed

@@ -6,11 +6,11 @@ from statistics import fmean
 
 import numpy as np
 
-from sparring.stats import Figure
+from sparring.stats import ALPHA, Figure, t_quantile
 from sparring.tables.table import Floats
 
 Games = Sequence[tuple[str, float]]  # against one bot: the policy's seat and its return, in the order of the episodes
-_TAIL = 0.025
+_TAIL = ALPHA / 2
 
 
 class Cells:
@@ -62,12 +62,10 @@ class Cells:
 
     def _reach(self, weights: Floats, tail: float) -> float:
         """Student's, with Welch's degrees of freedom. NaN if a bot has only one episode."""
-        from scipy.special import stdtrit  # slow to import
-
         parts, counts = (weights**2 * self._variances)[weights > 0], self._counts[weights > 0]
         if not parts.sum() > 0:
             return float(parts.sum())
-        return float(stdtrit(parts.sum() ** 2 / (parts**2 / (counts - 1)).sum(), 1 - tail) * np.sqrt(parts.sum()))
+        return t_quantile(parts.sum() ** 2 / (parts**2 / (counts - 1)).sum(), tail) * float(np.sqrt(parts.sum()))
 
 
 def _figure(mean: float, low: float, high: float, count: int) -> Figure:

@@ -66,6 +66,8 @@ def _print(found: "Evaluated") -> None:
         detail = f" {pair.first} less {pair.second}: {gap} on {gap.samples} task(s)." if gap else ""
         display.print_text(pair.verdict + detail)
     display.print_text(f"Brackets hold 95% intervals over tasks. A pass is a return of at least {found.pass_at:g}.")
+    if len(found.differences) > 1:
+        display.print_text(f"The verdicts allow for there being {len(found.differences)} pairs.")
     for note in found.notes:
         display.print_text(f"Note: {note}")
 
@@ -74,7 +76,9 @@ def _print_details(score: "Score") -> None:
     ends = ", ".join(f"{count} {outcome}" for outcome, count in score.outcomes.items() if count)
     display.print_text(f"\n{score.policy}\n  Episodes: {ends}. Invalid moves: {score.invalid_rate:.1%}.")
     for cause, count in list(score.failures.items())[:3]:
-        display.print_text(f"  {count} failed, and are left out: {cause}")
+        display.print_text(f"  {count} failed, which the intervals allow for: {cause}")
+    for cause, count in list(score.forfeits.items())[:3]:
+        display.print_text(f"  {count} forfeit: {cause}")
     if len(score.pass_k) > 2:
         display.print_figures("  pass^k", {f"k={k}": figure.mean for k, figure in score.pass_k.items()})
     display.print_figures("  Mean of the game's metrics", score.metrics)

@@ -1,9 +1,12 @@
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import sparring
 from sparring.cli import display, options
+
+if TYPE_CHECKING:
+    from sparring.tables import Results
 
 
 def play(
@@ -34,19 +37,34 @@ def play(
         )
     results, agents = played.results, played.results.split("agent")
     cast = {agent: agents.pop(agent)["policy"][0].removesuffix(f" as {agent}") for agent in played.cast}
-    columns = {
+    intervals = {agent: own.return_interval() for agent, own in agents.items()}
+    columns: dict[str, Any] = {
         "policies": {agent: own["policy"][0] for agent, own in agents.items()},
         "returns": played.returns,
+        "intervals": {agent: [figure.low, figure.high] for agent, figure in intervals.items()},
         "standard_errors": {agent: own.standard_error() for agent, own in agents.items()},
         "invalid_rates": {agent: own.invalid_rate() for agent, own in agents.items()},
     }
-    totals = {"outcomes": results.outcomes(), "metrics": results.metrics(), "usage": results.usage()}
     if as_json:
+        totals: dict[str, Any] = {"outcomes": results.outcomes(), "forfeits": results.reasons("forfeit")}
+        totals |= {"metrics": results.metrics(), "usage": results.usage(), "cut_replies": results.cut_replies()}
         display.print_json({"episodes": sum(results.outcomes().values()), **totals, **columns, "cast": cast})
         return
-    display.print_by_agent(["policy", "mean return", "standard error", "invalid rate"], list(columns.values()))
+    ends = {agent: None if x.high is None else f"[{x.low:z.3f}, {x.high:z.3f}]" for agent, x in intervals.items()}
+    shown = [columns["policies"], played.returns, ends, columns["invalid_rates"]]
+    display.print_by_agent(["policy", "mean return", "95% interval", "invalid rate"], shown)
     if cast:
         display.print_text("Cast: " + ", ".join(f"{policy} as {agent}" for agent, policy in cast.items()))
+    _print_totals(results)
+
+
+def _print_totals(results: "Results") -> None:
+    from sparring.tables.results import cut_notes  # NumPy and Arrow are too slow to import for --help
+
     display.print_text("Episodes: " + ", ".join(f"{count} {name}" for name, count in results.outcomes().items()))
+    for cause, count in list(results.reasons("forfeit").items())[:3]:
+        display.print_text(f"  {count} forfeit: {cause}")
     display.print_figures("Mean of the game's metrics", results.metrics())
     display.print_figures("Used", results.usage())
+    for note in cut_notes(results.cut_replies()):
+        display.print_text(f"Note: {note}")

@@ -111,7 +111,7 @@ class Game(Protocol):
         bot_splits: Named lists of those bots, for `population`.
         decisions: How many a long episode has, so that `population` keeps fewer in progress.
         task_count: If its tasks are a fixed list, how many. `start(seed)` then poses task `seed % task_count`.
-        task_keys: For each of those tasks a text, such as its prompt. Tasks with equal keys are never split up.
+        task_keys: What each of those tasks first shows, by which training tells that it is a held-out one.
         splits, for_split(name) -> Game: The names of its sets of tasks, and the same game on one of them.
         return_bounds: The lowest and the highest return that a player can get. Ratings scale margins by them.
         side_effects: True if playing it changes the outside world, so that no search may branch it.

@@ -52,6 +52,10 @@ class Shop:
         return len(_wishes(self.split))
 
     @property
+    def task_keys(self) -> list[str]:
+        return [self.view(wish).observation for wish in _wishes(self.split)]
+
+    @property
     def bots(self) -> dict[str, Callable[[View], str]]:
         return {"solver": _solve}
 

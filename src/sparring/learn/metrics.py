@@ -20,6 +20,7 @@ def batch_metrics(played: Played, games: Sequence[Game], lineup: Lineup, *, warm
     metrics = {"decisions": len(played.steps), "invalid_rate": own.invalid_rate()}
     metrics |= {f"{key}_episodes": n for key, n in results.outcomes().items() if key in ("failed", "truncated")}
     metrics |= {"cost": cost} if (cost := results.usage().get("cost")) else {}
+    metrics |= results.reply_counts()
     for name in () if warm else names:
         prefix = f"{name}/" if len(names) > 1 else ""
         metrics |= {prefix + key: x for key, x in _sampling_metrics(rows_of(played.steps, name)[0]).items()}

@@ -13,7 +13,7 @@ from sparring.learn.lineup import Lineup
 from sparring.learn.metrics import batch_metrics, game_metrics
 from sparring.learn.opponents import Opponents
 from sparring.play.episode import Episode
-from sparring.play.plans import Plan, Referee, Seats, plan
+from sparring.play.plans import Plan, Referee, Seats, deal, plan
 from sparring.play.runner import play_out, report_failures
 from sparring.play.supply import Supplier
 from sparring.play.tabulation import Played, merged, rows_of, tabulate
@@ -70,7 +70,8 @@ class SelfPlay:
         seated = [(game, self._taught(i) if warm else self._lineup.seats(game)) for i, game in enumerate(self._games)]
         seated = [(self._adapted(game, last), seats) for game, seats in seated]
         size = 1 if warm else config.group_size  # a teacher would only repeat itself
-        plans = plan(seated, config.episodes, size, derive(config.seed, "warm" if warm else "train"), first)
+        seed = derive(config.seed, "warm" if warm else "train")
+        plans = plan(seated, config.episodes, size, seed, first, tasks=config.evaluate.training_tasks)
         features = any(isinstance(trainee.policy, ArrayPolicy) for trainee in self._lineup.trained)
         if config.rewards or features:
             plans = [planned._replace(rewards=config.rewards, features=features) for planned in plans]
@@ -98,11 +99,15 @@ class SelfPlay:
         groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
         for _ in range(self._config.resample):
             constant = [group for group in groups if len({(*e.earned.values(),) for e in group if not e.failed}) <= 1]
-            plans = [e.plan._replace(group_seed=derive(e.plan.group_seed, "again")) for g in constant for e in g]
+            plans = [self._dealt_again(episode.plan) for group in constant for episode in group]
             again = iter(self._play(plans, referee))
             for group in constant:
                 group[:] = islice(again, size)
         return [episode for group in groups for episode in group]
+
+    def _dealt_again(self, old: Plan) -> Plan:
+        seed, tasks = derive(old.group_seed, "again"), self._config.evaluate.training_tasks(old.game)
+        return old._replace(group_seed=deal(old.game, seed, old.group, 0, tasks) if tasks else seed)
 
     def _supplied(self, episodes: list[Episode], steps: Steps, referee: Referee) -> Steps:
         parts, left = [], np.ones(len(steps), bool)

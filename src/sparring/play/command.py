@@ -12,7 +12,7 @@ from sparring.play.workers.scope import using_workers
 from sparring.policies.budget import spending_limit
 from sparring.policies.loading import load_seats
 from sparring.seeds import derive
-from sparring.tables.storage import check_target
+from sparring.tables.storage import output_table
 
 
 def play(
@@ -44,7 +44,7 @@ def play(
         invalid: What follows an invalid move once `retries` are used up: `forfeit` or a `random` move.
         retries: How often an agent may try again after an invalid move.
         max_turns: An episode is truncated after this many decisions.
-        timeout: An episode fails if the game takes more seconds over one step. 0 waits for ever.
+        timeout: A step of the game is given up after so many seconds. 0 waits for ever.
         at_once: The most episodes in progress.
         max_cost: Stop once API policies have spent this much.
         workers: Play on so many Ray workers. The result does not depend on it. 0 plays in this process.
@@ -54,13 +54,12 @@ def play(
         progress: Told how many more episodes have finished.
     """
     referee = Referee.of(invalid=invalid, retries=retries, max_turns=max_turns, timeout=timeout, at_once=at_once)
-    if out is not None:
-        check_target(Path(out), force=force)
-    game = load_game(game)
-    plans = plan([(game, load_seats(policies, game))], episodes, group_size, derive(seed, "play"))
-    plans = [planned._replace(features=True) for planned in plans]
-    with spending_limit(max_cost), using_workers(workers, cluster):
-        played = run(plans, referee, progress)
-    if out is not None:
-        played.steps.write(out, force=force)
+    with output_table(out, force=force) as target:
+        game = load_game(game)
+        plans = plan([(game, load_seats(policies, game))], episodes, group_size, derive(seed, "play"))
+        plans = [planned._replace(features=True) for planned in plans]
+        with spending_limit(max_cost), using_workers(workers, cluster):
+            played = run(plans, referee, progress)
+    if target:
+        played.steps.write(target, force=force)
     return replace(played, cast=tuple(cast_of(game)))

@@ -1,7 +1,7 @@
 """Which episodes to play, and under what rules."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from itertools import groupby
 from typing import Any, Literal, NamedTuple, Self
@@ -25,7 +25,7 @@ class Referee(BaseModel):
         retries: How often an agent may try again after an invalid move. Each try is a row.
         invalid: What follows when no try is left: `forfeit` at the game's worst payoff, or a `random` move.
         max_turns: An episode is truncated after this many decisions. Those of the game's cast do not count.
-        timeout: An episode fails if the game takes more seconds over one step. 0 waits for ever.
+        timeout: A step of the game is given up after so many seconds. 0 waits for ever.
         at_once: The most episodes in progress. A group is never split.
     """
 
@@ -87,27 +87,38 @@ def check_groups(episodes: int, group_size: int) -> None:
         raise SparringError(f"episodes ({episodes}) must be a positive multiple of group_size ({group_size}).")
 
 
-def plan(seated: Sequence[tuple[Game, Seats]], episodes: int, group_size: int, seed: int, first: int = 0) -> list[Plan]:
+def plan(
+    seated: Sequence[tuple[Game, Seats]],
+    episodes: int,
+    group_size: int,
+    seed: int,
+    first: int = 0,
+    *,
+    tasks: Callable[[Game], Sequence[int] | None] = lambda game: None,
+) -> list[Plan]:
     """Episodes numbered from `first`, in groups that take the games in turn.
 
-    A game with a fixed list of tasks poses each once, in a shuffled order, before any comes again.
+    A game with a fixed list of tasks poses each once, in a shuffled order, before any comes again. `tasks` may give
+    the numbers of the only ones to pose.
     """
     check_groups(episodes, group_size)
-    plans = []
+    plans, chosen = [], [tasks(game) for game, _ in seated]
     for group, numbers in groupby(range(first, first + episodes), lambda episode: episode // group_size):
         lap, place = divmod(group, len(seated))
         game, seats = seated[place]
-        group_seed = deal(game, seed, group, lap)
+        group_seed = deal(game, seed, group, lap, chosen[place])
         plans += [Plan(game, seats, group, episode, group_seed) for episode in numbers]
     return plans
 
 
-def deal(game: Game, seed: int, group: int, lap: int) -> int:
+def deal(game: Game, seed: int, group: int, lap: int, tasks: Sequence[int] | None = None) -> int:
     """The seed of a group that is this game's `lap`-th."""
     drawn = derive(seed, group)
-    if size := task_count(game):
-        return drawn // 2 // size * size + _shuffled(size, derive(seed, "tasks", lap // size))[lap % size]
-    return drawn
+    if not (size := task_count(game)):
+        return drawn
+    tasks = tasks or range(size)
+    round_, place = divmod(lap, len(tasks))
+    return drawn // 2 // size * size + tasks[_shuffled(len(tasks), derive(seed, "tasks", round_))[place]]
 
 
 def task_count(game: Game) -> int | None:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from sparring.errors import unknown
 from sparring.runs.comparison import Comparison, Manifest
 from sparring.runs.folder import Run
-from sparring.stats import Estimate
+from sparring.stats import Estimate, holm, p_value
 
 Direction = Literal["higher", "lower"]
 _BETTER: dict[Direction, str] = {
@@ -49,7 +49,8 @@ class Compared:
     Attributes:
         path: Its folder, which holds `report.html`.
         better: Which way the metric improves. None for one such as `entropy`, where neither way does.
-        findings: Sentences that say which differences from the first variant are within noise.
+        findings: Sentences that say which differences from the first variant are within noise. They allow for
+            the number of variants, by Holm's method.
     """
 
     path: Path
@@ -93,18 +94,24 @@ def summarise(folder: Comparison, manifest: Manifest, seeds: Sequence[int]) -> C
 def _findings(variants: Sequence[Variant], better: Direction | None) -> list[str]:
     if len(variants[0].runs) == 1:
         return ["One seed gives no interval, so no difference can be told from noise. Resume with more --seeds."]
+    final = _verdicts([variant.final_difference for variant in variants if variant.final_difference], better)
+    average = _verdicts([variant.average_difference for variant in variants if variant.average_difference], better)
     return [
-        f"{variant.name} against {variants[0].name}: {_verdict(variant.final_difference, better)} at the end, "
-        f"{_verdict(variant.average_difference, better)} on average."
-        for variant in variants
-        if variant.final_difference and variant.average_difference
+        f"{variant.name} against {variants[0].name}: {at_end} at the end, {overall} on average."
+        for variant, at_end, overall in zip(variants[1:], final, average, strict=True)
     ]
 
 
-def _verdict(difference: Estimate, better: Direction | None) -> str:
+def _verdicts(differences: Sequence[Estimate], better: Direction | None) -> list[str]:
+    # A difference that no seed changes owes nothing to them, so it needs no test.
+    clear = holm([0.0 if own.low == own.high != 0 else p_value(own.values) for own in differences])
+    return [_verdict(own, better, clear=beyond) for own, beyond in zip(differences, clear, strict=True)]
+
+
+def _verdict(difference: Estimate, better: Direction | None, *, clear: bool) -> str:
     if not any(difference.values):
         return "identical"
-    if difference.low is None or difference.high is None or difference.low <= 0 <= difference.high:
+    if not clear:
         return "within noise"
     way = "higher" if difference.mean > 0 else "lower"
     return way if better is None else "better" if way == better else "worse"

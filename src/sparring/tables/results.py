@@ -1,6 +1,7 @@
 """The result table: one row per agent per episode."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -91,6 +92,10 @@ class Results(Table):
         """How many replies were invalid as they reached a token limit, by the setting that holds the limit."""
         return {limit: total for limit, name in CUT_BY.items() if (total := self._total(name))}
 
+    def reply_counts(self) -> dict[str, int]:
+        """How many replies were cut off and how many came from a cache, under their columns' names."""
+        return {name: total for name in (*CUT_BY.values(), "cached_replies") if (total := self._total(name))}
+
     def reasons(self, outcome: str) -> dict[str, int]:
         """How many episodes had this outcome for each reason, the commonest first."""
         if "reason" not in self:
@@ -111,3 +116,12 @@ class Results(Table):
 
     def _by_episode(self) -> Self:
         return self.take(first_rows(self.ids("game", "group", "episode")))
+
+
+def cut_notes(cut_replies: Mapping[str, int]) -> list[str]:
+    """A sentence for each token limit that replies reached."""
+    return [
+        f"The token limit `{limit}` cut off {count:,} of the replies, which are invalid moves. Raise it to allow more."
+        for limit, count in cut_replies.items()
+        if count
+    ]

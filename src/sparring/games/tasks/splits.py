@@ -1,18 +1,22 @@
 """The rows that a task poses, in its train and test splits."""
 
-import logging
 from collections.abc import Callable, Collection
 from copy import deepcopy
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from sparring.errors import SparringError, crashes_explained
+from sparring.games.holdout import task_key
+from sparring.games.tasks.cast import chat_view
 from sparring.games.tasks.references import fingerprint, is_code, keep, recall, refer, resolve
-from sparring.games.tasks.rows import Row, as_row, read_rows
+from sparring.games.tasks.rows import Row, as_row, read_prompt, read_rows, spelling
 from sparring.seeds import derive, uniform
 from sparring.tables.storage import naming
 
 Check = Callable[[Row], str]  # raises if the row is unfit, or else gives the text by which equal tasks are known
+_DRAWS = 1000
+_FEW_PROMPTS = 10
 
 
 class Splits:
@@ -32,27 +36,50 @@ class Splits:
             self._sets = _divided(train, test)
         elif test is not None:
             self._sets["test"] = self._load("test", test)
-            _warn_of_overlap(train, self._sets["test"])
         elif callable(train):
             self._sets["test"] = train
         self.names = tuple(self._sets)
-        if fixed := [[row for _, _, row in rows] for rows in self._sets.values() if not callable(rows)]:
-            self.table["checksum"] = fingerprint(fixed)
+        fixed = {name: [row for _, _, row in rows] for name, rows in self._sets.items() if not callable(rows)}
+        if fixed:
+            self.table["checksum"] = fingerprint(list(fixed.values()))
+        self._keys = {name: [*map(self._question, rows)] for name, rows in fixed.items()}
+        self._by_question = _tell_apart([*chain(*self._keys.values())], [*chain(*fixed.values())])
+        if not self._by_question:
+            self._keys = {name: [*map(fingerprint, rows)] for name, rows in fixed.items()}
+        self._listed = frozenset(chain(*self._keys.values()))
 
     def count(self, split: str) -> int | None:
         return None if callable(self._sets[split]) else len(self._sets[split])
 
     def keys(self, split: str) -> list[str] | None:
-        return None if callable(self._sets[split]) else [key for _, key, _ in self._sets[split]]
+        """For each row of a list, the text by which it is known in other splits and in transcripts."""
+        return self._keys.get(split)
 
     def pose(self, split: str, seed: int) -> tuple[str, Row]:
         """A task's name, and a copy of its row that the episode is free to change."""
         if callable(rows := self._sets[split]):
-            number = derive("task", seed) % 2**31 * 2 + (split == "test")  # no seed is in both, and NumPy takes each
-            row = as_row(rows(number), self._prompt)
+            number, row = self._made(rows, split, seed)
         else:
             number, _, row = rows[seed % len(rows)]
         return f"{split}-{number}", deepcopy(row)
+
+    def _made(self, make: Callable[[int], Any], split: str, seed: int) -> tuple[int, Row]:
+        """A row that the other split lists is drawn again."""
+        for _ in range(_DRAWS):
+            seed = derive("task", seed)
+            number = seed % 2**31 * 2 + (split == "test")  # no seed is in both, and NumPy takes each
+            row = as_row(make(number), self._prompt)
+            if not self._listed or (self._question(row) if self._by_question else fingerprint(row)) not in self._listed:
+                return number, row
+        raise SparringError(f"The function for the {split} split makes only rows that the other split has too.")
+
+    def _question(self, row: Row) -> str:
+        """What the agent is first to answer, whatever the system prompt or the examples before it."""
+        field = spelling(row, self._prompt)
+        if field is None or row[field] in (None, ""):  # a simulated user opens
+            return self._check(row)
+        said = [message for message in read_prompt(row[field]) if message.role != "system"]
+        return task_key(chat_view("", said).observation)
 
     def _load(self, setting: str, spec: Any) -> Any:
         source = resolve(spec)
@@ -97,8 +124,7 @@ def _divided(rows: Any, fraction: float) -> dict[str, Any]:
     return sets
 
 
-def _warn_of_overlap(train: Any, test: Any) -> None:
-    if not callable(train) and not callable(test):
-        trained = {key for _, key, _ in train}
-        if shared := sum(key in trained for _, key, _ in test):
-            logging.getLogger("sparring").warning("%d of %d test prompts are also trained on.", shared, len(test))
+def _tell_apart(prompts: list[str], rows: list[Row]) -> bool:
+    """Whether the prompts are the tasks. They are not where many rows share a few, as in "Guess my number"."""
+    distinct = len(set(prompts))
+    return distinct >= _FEW_PROMPTS or (distinct > 1 and 2 * distinct >= len(set(map(fingerprint, rows))))
