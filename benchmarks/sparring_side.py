@@ -1,6 +1,7 @@
 """Times Sparring's updates, through the same parts that `sparring train` uses. Reads its job from stdin."""
 
 import gc
+import itertools
 import json
 import random
 import sys
@@ -19,11 +20,12 @@ from sparring.learn.self_play import SelfPlay
 
 
 class FreeText:
-    """One turn: a prompt of random words, and a reward that varies with the reply."""
+    """One turn, with a prompt of random words. Every reply is cut at the limit, so it is the forfeit that varies."""
 
     agents = ("writer",)
 
     def __init__(self, chat):
+        self.losses = itertools.cycle(range(7))
         vocabulary = sorted(chat.tokenizer.get_vocab())
         self.words = [
             " " + word[1:] for word in vocabulary if word[0] == "Ġ" and word[1:].isascii() and word[1:].isalpha()
@@ -35,7 +37,7 @@ class FreeText:
         return SimpleNamespace(
             to_act=lambda: self.agents,
             view=lambda agent: view,
-            step=lambda actions: Outcome(rewards={"writer": len(actions["writer"]) % 7}, terminated=True),
+            forfeit=lambda agents: Outcome(rewards={"writer": -next(self.losses)}, terminated=True),
         )
 
 
@@ -46,7 +48,7 @@ class Trainer:
             settings |= {"mode": "reason", "max_new_tokens": REPLY_TOKENS}
         self.policy = load_policy({"kind": "hf", "model": MODEL, "device": "cpu", **settings})
         if not workload.game:
-            self.policy._model.ends = [0]  # hardly ever sampled, so that replies have the full length on both sides
+            self.policy._ends = [0]  # hardly ever sampled, so that replies have the full length on both sides
         self.learner = PolicyGradient(loss="ppo-clip", learning_rate=1e-6, betas=(0.9, 0.999))
         self.game = load_game(workload.game or FreeText(self.policy._chat))
         self.lineup = Lineup(Config(game="", policy=self.policy, learner=self.learner), [self.game])

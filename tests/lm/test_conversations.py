@@ -38,6 +38,13 @@ class Talk:
         return Outcome(terminated=True)
 
 
+def terse(model, **settings):
+    """Any token ends its reply, so none is cut."""
+    policy = trained_a_little(model, max_new_tokens=2, **settings)
+    policy._ends = range(len(policy._chat.tokenizer))
+    return policy
+
+
 def turns(steps):
     """Each pair of consecutive rows of one agent."""
     rows = sorted(steps.rows(), key=lambda row: (row["episode"], row["agent"], row["turn"]))
@@ -63,7 +70,7 @@ def computed(monkeypatch):
 
 
 def test_earlier_replies_keep_the_ids_that_were_sampled(tiny):
-    policy = trained_a_little(tiny())
+    policy = trained_a_little(tiny(), max_new_tokens=100)
     pairs = turns(sparring.play(Talk(), policy, episodes=12).steps)
     assert len(pairs) == 24
     assert all(goes_on(*pair) for pair in pairs)
@@ -127,9 +134,9 @@ def test_the_carried_cache_ends_with_the_weights_that_made_it(tiny):
 @pytest.mark.parametrize("keep", [False, True])
 def test_turns_are_one_sequence_only_where_the_template_keeps_the_thinking(tiny, computed, keep):
     policy = trained_a_little(tiny(), keep_reasoning=keep, **THINKER | {"thinking_budget": 0})
-    policy._model.ends = [1]
-    steps = sparring.play(Talk(), policy, episodes=1).steps
-    assert [goes_on(*pair) for pair in turns(steps)] == [keep, keep]
+    policy._ends = [1]
+    steps = sparring.play(Talk(), policy, episodes=1, retries=2).steps  # a reply that is cut is asked for again
+    assert {goes_on(*pair) for pair in turns(steps)} == {keep}
     assert ("</think>" in policy._chat.tokenizer.decode(steps["prompt_tokens"][-1])) == keep
     computed.clear()
     scored = sorted(pair for s in policy.score(steps) for pair in zip(s.positions, s.logprob.tolist(), strict=True))
@@ -145,7 +152,8 @@ def test_a_thinking_budget_closes_the_tag_with_tokens_that_get_no_gradient(tiny)
     for row in long:
         assert row["forced_tokens"] == list(range(3, 3 + len(closing)))
         assert row["tokens"][3 : 3 + len(closing)] == closing
-        assert row["action"] == row["response"].rpartition("</think>")[2].strip()
+        answer = row["response"].rpartition("</think>")[2].strip()
+        assert row["action"] == (answer if row["finish_reason"] == "stop" else None)
     assert {row["invalid"] for row in steps.rows() if row not in long} == {True}  # they ended while thinking
     [scores] = policy.score(sparring.Steps(long[:1]))
     scores.logprob[long[0]["forced_tokens"]].sum().backward()
@@ -156,7 +164,7 @@ def test_a_thinking_budget_closes_the_tag_with_tokens_that_get_no_gradient(tiny)
 
 
 def test_a_full_context_truncates_the_episode_with_its_reason(tiny):
-    played = sparring.play(Talk(), trained_a_little(tiny(), max_context=64, max_new_tokens=2), episodes=4)
+    played = sparring.play(Talk(), terse(tiny(), max_context=64), episodes=4)
     assert {(r["outcome"], r["reason"]) for r in played.results.rows()} == {
         ("truncated", "The context of 64 tokens is full.")
     }
@@ -165,7 +173,7 @@ def test_a_full_context_truncates_the_episode_with_its_reason(tiny):
 
 
 def test_dropping_old_turns_keeps_the_rules_and_the_question(tiny):
-    policy = trained_a_little(tiny(), max_context=75, max_new_tokens=2, overflow="drop-oldest")
+    policy = terse(tiny(), max_context=75, overflow="drop-oldest")
     played = sparring.play(Talk(), policy, episodes=1)
     assert played.results["outcome"].tolist() == ["finished"]
     said = [m["content"] for m in played.steps.rows()[-1]["messages"] if m["role"] != "assistant"]

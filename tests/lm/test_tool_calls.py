@@ -1,16 +1,13 @@
 """Tool calls through real chat templates, which are read from TRL's copies."""
 
-from importlib.resources import files
-
 import pytest
-from transformers import AutoTokenizer
 
 from sparring import View
 from sparring.games import Message, Tool, ToolCall, read_move
 from sparring.games.messages import write_move
 from sparring.policies.lm.chat import Chat
 from sparring.policies.lm.template import Template
-from tests.helpers import REAL_MODEL
+from tests.lm.templates import tokenizer_with
 
 TOOL = Tool("find", "Looks a thing up.", {"properties": {"code": {"type": "string"}, "count": {"type": "integer"}}})
 CALL = ToolCall("find", {"code": "007", "count": 7})
@@ -23,9 +20,8 @@ XML = (
 
 
 def chat_with(template, **options):
-    tokenizer = AutoTokenizer.from_pretrained(REAL_MODEL)
+    tokenizer = tokenizer_with(template)
     tokenizer.add_tokens(["<tool_response>", "</tool_response>"])
-    tokenizer.chat_template = (files("trl") / "chat_templates" / f"{template}.jinja").read_text("utf-8")
     return Chat(Template(tokenizer, options.pop("arguments", {}), **options), reason=True)
 
 
@@ -35,7 +31,7 @@ def answered(result="Oslo"):
 
 
 def after(chat, reply, view, first=ASKED):
-    """The first prompt, the reply's ids (one for each character, as no tokenizer would), and the next prompt."""
+    """The first prompt, the reply's ids (one for each character, even in a tag), and the next prompt."""
     prompt, ids = chat.prompt(first), [token for letter in reply for token in chat.encode(letter)]
     return prompt, ids, chat.prompt(view, chat.after(prompt, reply, ids, valid=True))
 
@@ -95,7 +91,7 @@ def test_qwen3_drops_thinking_once_the_user_speaks_again(keep):
 
 def test_arguments_reach_the_template():
     prompt = chat_with("qwen3", arguments={"enable_thinking": False}).prompt(ASKED)
-    assert (prompt.opening, prompt.thinking()) == ("<think>\n\n</think>\n\n", False)
+    assert (prompt.opening, prompt.thinking()) == ("<think>\n\n</think>\n\n", None)
 
 
 def test_the_default_system_message_comes_once():
@@ -131,6 +127,59 @@ def test_a_tools_result_cannot_end_its_message():
 def test_reading_a_move(move, content, calls):
     assert read_move(move, [TOOL]) == Message("assistant", content, tuple(calls))
     assert read_move(write_move(content, calls), [TOOL]) == Message("assistant", content, tuple(calls))
+
+
+def calls_in(template, reply, tool=TOOL):
+    """None for an invalid move."""
+    chat, view = chat_with(template), View(observation="", messages=ASKED.messages, tools=[tool])
+    move = chat.read(reply, view, chat.prompt(view))[0]
+    return move and read_move(move, [tool]).calls
+
+
+@pytest.mark.parametrize("between", ["; ", ";", "\n"])
+def test_llama_may_make_several_calls(between):
+    reply = between.join(['{"name": "find", "parameters": {"code": "a;}"}}', '{"name": "find", "parameters": {}}'])
+    assert calls_in("llama3_1", f"<|python_tag|>{reply}") == (ToolCall("find", {"code": "a;}"}), ToolCall("find", {}))
+    assert calls_in("llama3_1", '{"name": "Ada"}') == ()
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "arguments"),
+    [
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", {"x": None}),
+        ({"anyOf": [{"type": "string", "enum": ["new"]}, {"type": "null"}]}, "None", {"x": None}),
+        ({"type": ["string", "null"]}, "7", {"x": "7"}),
+        ({"type": "string"}, "null", {"x": "null"}),
+        ({"type": "string"}, "", {"x": ""}),
+        ({"type": "integer", "default": 5}, "", {}),
+    ],
+)
+def test_an_xml_value_is_read_by_its_schema(schema, text, arguments):
+    reply = f"<tool_call>\n<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    assert calls_in("qwen3_coder", reply, Tool("f", "", {"properties": {"x": schema}})) == (ToolCall("f", arguments),)
+
+
+@pytest.mark.parametrize(
+    ("template", "reply"),
+    [
+        ("qwen3", "<tool_call>{oops</tool_call>"),
+        ("qwen3", f'{TAGGED}\n<tool_call>{{"name": "find", "arguments": "oops"}}</tool_call>'),
+        ("qwen3_coder", XML.replace("</parameter>", "", 1)),
+        ("qwen3_coder", XML.replace("7\n</parameter>\n</function>", "7\n</function>")),
+        ("qwen3_coder", XML.removeprefix("<tool_call>")),
+        ("llama3_1", '{"name": "find", "param'),
+        ("llama3_1", '{"name": "find", "parameters": {}} and then'),
+        ("smollm2", 'find(code="0'),
+        ("smollm2", 'find(code="0")\nIt is in Oslo.'),
+        ("gemma4", '<|tool_call>call:find{code:<|"|>007<|"|>}<tool_call|>'),
+        ("glm4moe", "<tool_call>find<arg_key>count</arg_key><arg_value>7</arg_value></tool_call>"),
+        ("gptoss", ' to=functions.find<|channel|>commentary json<|message|>{"count": 7}'),
+        ("lfm2_2_5", "<|tool_call_start|>[find(count=7)]<|tool_call_end|>"),
+        ("mistral_large_4", '[TOOL_CALLS]find[ARGS]{"count": 7}'),
+    ],
+)
+def test_a_call_that_cannot_be_read_is_an_invalid_move(template, reply):
+    assert calls_in(template, reply) is None
 
 
 def test_an_argument_may_hold_the_closing_tag():

@@ -69,7 +69,7 @@ def write_card(folder: Path, origin: Origin, model: "Model") -> None:
         local=local,
         revision=revision,
         adapter=model.has_adapter,
-        end=model.ends[0],
+        end=model.tokenizer.eos_token_id,
         update=origin.checkpoint.update,
         config=config,
         policy=origin.policy,

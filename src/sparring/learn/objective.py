@@ -30,18 +30,20 @@ class Terms(NamedTuple):
 class Objective:
     """Fixes all that depends on the whole batch, so that any split into passes gives the same gradient.
 
-    `stale` says that the batch was sampled by earlier weights.
+    `stale` says that the batch was sampled by earlier weights. If it was not, the old log-probabilities are the
+    trainer's own, before its first step: the sampler's differ from them by rounding, on which clipping must not act.
     """
 
     def __init__(
         self, policy: Trainable, batch: Batch, loss: Loss, terms: Terms, importance: Importance | None, *, stale: bool
     ) -> None:
         self._policy, self._batch, self._loss, self._terms = policy, batch, loss, terms
-        self._now = None if stale else batch.sampled  # the log-probabilities at the present weights, once known
+        self._now: Floats | None = None  # the log-probabilities at the present weights, once known
         counted = batch.counted
         self._weight = batch.spread(loss.weights(batch.sequence[counted]))
         self._imitation = terms.imitation_coef * batch.won / max(batch.won.sum(), 1)
-        self._old, self._correction = batch.sampled, np.ones(len(counted))
+        self._old = batch.sampled if stale or loss.corrects_sampler else None  # None: the first pass gives them
+        self._correction = np.ones(len(counted))
         if importance:
             self._old = self._current()
             self._correction = batch.spread(importance((self._old - batch.sampled)[counted], batch.sequence[counted]))
@@ -51,9 +53,11 @@ class Objective:
         batch, terms = self._batch, self._terms
         shared = self._shared_log_ratio()
         means: dict[str, float] = defaultdict(float)
-        gap = 0.0
+        gap, scored = 0.0, np.zeros(len(batch.turn))
         for places, logprob, entropy in self._policy.score(batch.steps, entropy=terms.entropy_coef > 0):
-            columns = (self._weight, self._old, batch.advantage, batch.counted, self._correction, self._imitation)
+            scored[places] = logprob.detach().cpu().numpy()
+            before = scored if self._old is None else self._old
+            columns = (self._weight, before, batch.advantage, batch.counted, self._correction, self._imitation)
             weight, old, advantage, counted, correction, imitation = (logprob.new_tensor(x[places]) for x in columns)
             ratio = None if shared is None else logprob.new_tensor(shared[places])
             summands, logged = self._loss(Positions(logprob, old, advantage, ratio))
@@ -68,6 +72,7 @@ class Objective:
             for name, values in logged.items():
                 means[name] += (values * counted).sum().item() / int(batch.counted.sum())
             gap = max(gap, (logprob - logprob.new_tensor(batch.sampled[places])).expm1().abs().max().item())
+        self._old = scored if self._old is None else self._old
         self._now = None  # a step is about to be taken
         return {**means, "ratio_gap": gap}
 
@@ -76,7 +81,7 @@ class Objective:
         if not self._loss.shares_ratio:
             return None
         batch, counted = self._batch, self._batch.counted
-        gap = (self._current() - self._old)[counted]
+        gap = np.zeros(counted.sum()) if self._old is None else (self._current() - self._old)[counted]
         return batch.spread(self._loss.shared_log_ratio(gap, batch.turn[counted], batch.sequence[counted]))
 
     def _current(self) -> Floats:

@@ -85,6 +85,8 @@ def read_reply(text: str, actions: Sequence[str] | None) -> tuple[str | None, st
     return (alike[0], thought or before.strip()) if opened and len(alike) == 1 else (None, thought)
 
 
-def has_malformed_call(reply: Message) -> bool:
+def has_malformed_call(reply: Message, tools: Sequence[Tool] = ()) -> bool:
     """Whether a reply tries to call a tool in a way that cannot be read, which makes it an invalid move."""
-    return any(isinstance(call.arguments, str) for call in reply.calls) or bool(_UNREAD_CALL.search(reply.content))
+    begun = not reply.calls and reply.content.lstrip().startswith(tuple(f"{tool.name}(" for tool in tools))
+    unread = any(isinstance(call.arguments, str) for call in reply.calls)
+    return begun or unread or bool(_UNREAD_CALL.search(reply.content))

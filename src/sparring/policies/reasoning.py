@@ -17,6 +17,11 @@ class Delimiters(NamedTuple):
     close: str
     bridge: str = ""
 
+    @property
+    def closing(self) -> str:
+        """Leads from a thought to the answer."""
+        return self.bridge + self.close if self.bridge else f"\n{self.close}\n\n"
+
     def is_open(self, text: str) -> bool:
         return self.open.strip() in text.rpartition(self.close.strip())[2]
 
@@ -29,8 +34,10 @@ DELIMITERS = (
     Delimiters("<seed:think>", "</seed:think>"),  # Seed-OSS
     Delimiters("◁think▷", "◁/think▷"),  # Kimi
     Delimiters("<|START_THINKING|>", "<|END_THINKING|>"),  # Command A
-    Delimiters("<|channel|>analysis<|message|>", "<|channel|>final<|message|>", "<|end|><|start|>assistant"),  # gpt-oss
-    Delimiters("<|channel|>", "<|channel|>final<|message|>", "<|end|><|start|>assistant"),  # and its other channels
+    *(  # gpt-oss, of whose channels only the final one is for others to read
+        Delimiters(f"<|channel|>{channel}", "<|channel|>final<|message|>", "<|end|><|start|>assistant")
+        for channel in ("analysis<|message|>", "analysis to=", "commentary")
+    ),
     Delimiters(" to=self<|message|>", " to=user<|message|>", "<|eom|><|start|>assistant"),  # Muse
     Delimiters("<|content_thinking|>", "<|content_text|>", "<|end_message|><|message_model|>"),  # Inkling
 )
@@ -63,5 +70,5 @@ def split_reasoning(text: str, actions: Collection[str] = ()) -> tuple[str, str 
         return "", text
     thought, _, answer = text.rpartition(delimiters.close.strip())
     unclosed = delimiters.is_open(text)
-    thought = (text if unclosed else thought).replace(delimiters.open.strip(), "").strip()
-    return thought.removesuffix(delimiters.bridge).strip(), None if unclosed else answer
+    thought = (text if unclosed else thought).replace(delimiters.open.strip(), "").replace(delimiters.close, "")
+    return thought.strip().removesuffix(delimiters.bridge).strip(), None if unclosed else answer

@@ -23,10 +23,10 @@ _MENUS_KEPT = 16_384
 class Chooser:
     """Weighs the moves of each distinct prompt once, until it is told to `forget`."""
 
-    def __init__(self, chat: Chat, end: int) -> None:
+    def __init__(self, chat: Chat) -> None:
         self._chat = chat
         self._menus: dict[Hashable, Menu] = {}
-        self.choices = lru_cache(_MENUS_KEPT)(lambda legal: Choices(legal, chat, end))
+        self.choices = lru_cache(_MENUS_KEPT)(lambda legal: Choices(legal, chat))
 
     def forget(self) -> None:
         self._menus.clear()
@@ -55,7 +55,10 @@ class Chooser:
 
 
 @torch.no_grad()
-def write(engine: Engine, chat: Chat, sampler: Sampler, requests: Sequence[Request]) -> list[Decision]:
+def write(
+    engine: Engine, chat: Chat, sampler: Sampler, requests: Sequence[Request], thinking_budget: int | None
+) -> list[Decision]:
+    """A reply that the token limit cuts is an invalid move, whatever it has said so far."""
     prompts = [chat.fit(request, len(request.prefix) + sampler.max_new_tokens) for request in requests]
     asked = {
         Sample((*prompt.tokens, *request.prefix), request.seed, goes_on=chat.remembers(request.view)): (request, prompt)
@@ -65,13 +68,20 @@ def write(engine: Engine, chat: Chat, sampler: Sampler, requests: Sequence[Reque
 
     def stop_thinking(sample: Sample) -> Sequence[int]:
         request, prompt = asked[sample]
-        still_thinking = prompt.thinking(chat.tokenizer.decode([*request.prefix, *sample.tokens]))
-        return chat.end_of_thinking if still_thinking else ()
+        written = [*request.prefix, *sample.tokens]
+        if thinking_budget is None or len(written) < thinking_budget:
+            return ()
+        thought = prompt.thinking(chat.tokenizer.decode(written))
+        return chat.end_of_thinking(thought) if thought else ()
 
     def read(sample: Sample, request: Request, prompt: Prompt) -> Decision:
-        said = [*request.prefix, *sample.said()][: sampler.max_new_tokens]
-        action, reasoning = chat.read(text := chat.tokenizer.decode(said), request.view, prompt)
-        forced = {} if sampler.thinking_budget is None else {"forced_tokens": list(sample.forced)}
+        written = [*request.prefix, *sample.tokens]
+        if len(written) > sampler.max_new_tokens:  # the prefix counts too
+            sample.finish_reason = "length"
+        said = chat.said(written[: sampler.max_new_tokens], sample.finish_reason)
+        move, reasoning = chat.read(text := chat.tokenizer.decode(said), request.view, prompt)
+        action = move if sample.finish_reason == "stop" else None
+        forced = {} if thinking_budget is None else {"forced_tokens": list(sample.forced)}
         return decision(chat, request, prompt, sample, action, text, said, reasoning=reasoning, **forced)
 
     if asked:
@@ -108,8 +118,8 @@ def decision(
     }
     if not chat.remembers(request.view):
         return Decision(action, columns=columns)
-    memory = chat.after(prompt, text, sample.said() if said is None else said, valid=action is not None)
-    return Decision(action, columns=columns, memory=memory)
+    said = chat.said(sample.tokens, sample.finish_reason) if said is None else said
+    return Decision(action, columns=columns, memory=chat.after(prompt, text, said, valid=action is not None))
 
 
 def _as_if_sampled(engine: Engine, replies: Sequence[Reply], temperature: float) -> Iterator[Sample]:

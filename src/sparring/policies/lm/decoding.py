@@ -113,11 +113,11 @@ class _SharedSpan:
         self._seats, self._sitters = (torch.from_numpy(x).to(self._nodes.device) for x in (seats, sitters))
 
     def scores(self, layer: int, query: Tensor) -> Tensor:
-        scores = self._by_owner(query) @ self._keys[layer].mT
+        scores = self._by_owner(query) @ self._keys[layer].float().mT
         return self._by_reply(scores if self._padding is None else scores.masked_fill_(self._padding, -torch.inf))
 
     def mix(self, layer: int, weights: Tensor) -> Tensor:
-        return self._by_reply(self._by_owner(weights) @ self._values[layer])
+        return self._by_reply(self._by_owner(weights) @ self._values[layer].float())
 
     def _by_owner(self, x: Tensor) -> Tensor:
         """[replies, kv heads, group, n] -> [owners, kv heads, width * group, n]"""
@@ -153,11 +153,10 @@ class _Cache:
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         keys, values = (x[:, :, : self.length + 1] for x in self.own[layer])
         keys[:, :, -1], values[:, :, -1] = key, value
-        query = query * scale
-        scores = [query @ keys.mT, *(span.scores(layer, query) for span in self._shared)]
-        weights = torch.cat(scores, -1).softmax(-1, dtype=torch.float32).to(query.dtype)
-        own, *shared = weights.split([x.shape[-1] for x in scores], -1)
-        output = own @ values
+        query = query.float() * scale  # as in PyTorch's attention: bfloat16 would round a score of 30 to within 0.06
+        scores = [query @ keys.float().mT, *(span.scores(layer, query) for span in self._shared)]
+        own, *shared = torch.cat(scores, -1).softmax(-1).split([x.shape[-1] for x in scores], -1)
+        output = own @ values.float()
         for span, part in zip(self._shared, shared, strict=True):
             output += span.mix(layer, part)
-        return output
+        return output.to(values.dtype)

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from sparring.games import Message, Tool, ToolCall, read_move
 from sparring.games.messages import call_from_json
 
+_PARAMETER = re.compile(r"<parameter=([^>]*)>\n?(.*?)\n?</parameter>", re.DOTALL)
+
 
 class Dialect(NamedTuple):
     write: Callable[[ToolCall], str]
@@ -54,10 +56,19 @@ def _write_bare(call: ToolCall) -> str:
 
 
 def _read_bare(text: str, tools: Sequence[Tool]) -> Message:
-    body = text.strip().removeprefix("<|python_tag|>")
-    if re.match(r'\{.*"name".*"(parameters|arguments)"', body, re.DOTALL):
-        return Message("assistant", "", (call_from_json(body),))
-    return read_move(text, tools)
+    body = text.strip().removeprefix("<|python_tag|>").lstrip()
+    names = "|".join(re.escape(tool.name) for tool in tools)
+    if not re.match(rf'\{{.*"name"(\s*:\s*"({names})"|.*"(parameters|arguments)")', body, re.DOTALL):
+        return read_move(text, tools)
+    calls = []
+    while body:  # several calls are set apart by semicolons or lines
+        try:
+            end = json.JSONDecoder().raw_decode(body)[1]
+        except (ValueError, RecursionError):
+            end = len(body)
+        calls.append(call_from_json(body[:end]))
+        body = body[end:].lstrip("; \n")
+    return Message("assistant", "", tuple(calls))
 
 
 def _write_xml(call: ToolCall) -> str:
@@ -76,12 +87,24 @@ def _call_from_xml(call: ToolCall, tools: Sequence[Tool]) -> ToolCall:
     if call.name or not (found := re.fullmatch(r"<function=([^>]*)>(.*)</function>", str(call.arguments), re.DOTALL)):
         return call
     schemas: Any = next((tool.parameters.get("properties", {}) for tool in tools if tool.name == found[1]), {})
-    pairs = re.findall(r"<parameter=([^>]*)>\n?(.*?)\n?</parameter>", found[2], re.DOTALL)
-    return ToolCall(found[1], {key: _typed(text, schemas.get(key, {})) for key, text in pairs})
+    if _PARAMETER.sub("", found[2]).strip() or any("<parameter=" in text for _, text in _PARAMETER.findall(found[2])):
+        return ToolCall(found[1], found[2])
+    given = {key: (text, _types(schemas.get(key, {}))) for key, text in _PARAMETER.findall(found[2])}
+    # An empty value can only be text. For a parameter of any other type, it is one that was left out.
+    return ToolCall(
+        found[1],
+        {key: _typed(text, types) for key, (text, types) in given.items() if text or not types or "string" in types},
+    )
 
 
-def _typed(text: str, schema: Mapping[str, Any]) -> Any:
-    if any(kind.get("type") == "string" for kind in [schema, *schema.get("anyOf", ())]):
+def _types(schema: Mapping[str, Any]) -> set[str]:
+    """The JSON types that a schema names."""
+    named = schema.get("type", [])
+    return {named} if isinstance(named, str) else set(named).union(*map(_types, schema.get("anyOf", ())))
+
+
+def _typed(text: str, types: set[str]) -> Any:
+    if "string" in types and not ("null" in types and text in ("null", "None")):
         return text
     try:
         return json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))

@@ -1,14 +1,32 @@
-"""Faster ways to run a model's linear layers, with the same weights and results."""
+"""Faster or more precise ways to run a model's linear layers, with the same weights."""
 
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+_float32_copies = WeakIdKeyDictionary()  # of frozen heads, which all adapters on one base share
+
+
+def keep_logits_in_float32(model: Any) -> None:
+    """bfloat16 would round a logit of 20 to a multiple of 0.125, and move its probability by up to 6%."""
+    head = model.get_output_embeddings()
+    head = getattr(head, "base_layer", head)
+    if isinstance(head, nn.Linear) and head.weight.dtype != torch.float32:
+        head.forward = partial(_in_float32, head)  # type: ignore[method-assign]
+
+
+def _in_float32(head: nn.Linear, x: Tensor) -> Tensor:
+    if not head.weight.requires_grad and head.weight not in _float32_copies:
+        _float32_copies[head.weight] = head.weight.float()
+    weight = head.weight.float() if head.weight.requires_grad else _float32_copies[head.weight]
+    return nn.functional.linear(x.float(), weight, None if head.bias is None else head.bias.float())
 
 
 def speed_up(model: Any) -> None:
-    has_mkl = model.device.type == "cpu" and torch.backends.mkl.is_available()
+    has_mkl = model.device.type == "cpu" and model.dtype == torch.float32 and torch.backends.mkl.is_available()
     for module in model.modules():
         if has_mkl and type(module) is nn.Linear and min(module.weight.shape) >= 128:
             module.forward = partial(_few_rows, module)  # type: ignore[method-assign]

@@ -20,7 +20,7 @@ class Model:
         network: The Transformers model, with any adapter inside it.
         source: Where it came from: a name on the Hugging Face Hub, or an absolute path.
         revision: The commit of the base model, if that is on the Hub.
-        ends: The tokens that end a reply.
+        stops: The end tokens that its generation settings list.
     """
 
     def __init__(self, source: str, revision: str | None, device: torch.device, dtype: torch.dtype) -> None:
@@ -44,10 +44,7 @@ class Model:
                 self._peft = PeftModel.from_pretrained(self.network, self.source, is_trainable=True)
         self.network.eval()  # also in training: dropout would make the sampler and the trainer disagree
         listed = self.network.generation_config.eos_token_id
-        ends = [self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
-        self.ends: list[int] = [token for token in dict.fromkeys(ends) if token is not None]
-        if not self.ends:
-            raise SparringError(f"The model {source} has no end token, so its replies could never finish.")
+        self.stops: list[int] = listed if isinstance(listed, list) else [] if listed is None else [listed]
 
     @property
     def has_adapter(self) -> bool:
@@ -122,7 +119,7 @@ def frozen_depth(model: nn.Module, layers: nn.ModuleList) -> int:
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        name = "cuda" if torch.cuda.is_available() else "cpu"  # MPS has not been run, and has had faults in attention
     try:
         return torch.empty(0, device=name).device
     except (AssertionError, RuntimeError, ImportError) as error:

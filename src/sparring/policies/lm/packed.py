@@ -27,7 +27,13 @@ class Packed:
         self._keeps_graph = plain.longest_stored >= self._budget  # one that grows turn by turn cannot be run again
         self.trunk_cache = TrunkCache(decoder, self._trunk_budget, ends)
         self.reset()
-        self._check()
+        try:
+            self._check_head()
+            self._check_tree()
+        except Unsupported:
+            raise
+        except Exception as error:  # a model's own code can raise anything, and the plain path may still work
+            raise Unsupported(f"its layers cannot be run on a tree ({error!r})") from error
 
     def reset(self, *, learning: bool = False) -> None:
         self._learning = learning
@@ -96,18 +102,30 @@ class Packed:
         return Features(contexts, rows, tree.hidden, self._decoder.head)
 
     @torch.no_grad()
-    def _check(self) -> None:
-        """Compare the two paths on a small tree, which catches what no list of architectures could."""
-        decoder, contexts = self._decoder, [Context((5,), (6, 7)), Context((5,), (8, 9))]
+    def _check_head(self) -> None:
+        """The tuned path calls the head alone. A cap or a scale after it may show only on large logits."""
+        head, model = self._decoder.head, self._plain.model
+        large = torch.linspace(-1000, 1000, head.out_features, device=model.device)
+        with head.register_forward_hook(lambda module, inputs, output: large.expand_as(output).clone()):
+            logits = model(input_ids=torch.tensor([[5]], device=model.device), use_cache=False).logits
+        if not torch.equal(logits.flatten(), large):
+            raise Unsupported("it caps or scales its logits")
+
+    @torch.no_grad()
+    def _check_tree(self) -> None:
+        """Compare the two paths on a small tree, which catches what no list of architectures could.
+
+        It has 65 nodes if the window allows, as attention kernels have gone wrong just past a multiple of 64.
+        """
+        decoder = self._decoder
+        long = tuple(8 + index % 7 for index in range(int(min(63, decoder.reach)) - 1))
+        contexts = [Context((5,), (6, 7)), Context((5,), long)]
         sequences = [context.tokens for context in contexts]
-        try:
-            below, above = Tree(decoder, range(decoder.trunk_depth)), Tree(decoder, self._top)
-            paths = below.extend(sequences)
-            above.extend(sequences, lambda index: below.trunk[paths[index]])
-        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
-            raise Unsupported(f"its layers cannot be run on a tree ({error})") from error
-        expected = torch.cat([features.values for features in self._plain.forward(contexts)]).float()
+        below, above = Tree(decoder, range(decoder.trunk_depth)), Tree(decoder, self._top)
+        paths = below.extend(sequences)
+        above.extend(sequences, lambda index: below.trunk[paths[index]])
+        expected = torch.cat([features.values for context in contexts for features in self._plain.forward([context])])
         logits = decoder.head(above.hidden[paths[0] + paths[1]])
-        tolerance = max(1e-4, 8 * torch.finfo(logits.dtype).eps) * expected.abs().max()
+        tolerance = max(1e-4, 8 * torch.finfo(above.hidden.dtype).eps) * expected.abs().max()
         if not (logits - expected).abs().max() <= tolerance:
             raise Unsupported("a tree gives other logits than plain rows do")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparring.policies.lm.chat import Tokens
 from sparring.policies.lm.engine import Context, Features
+from sparring.policies.lm.linear import keep_logits_in_float32
 from sparring.policies.lm.recomputing import recomputed
 from sparring.policies.lm.sampling import Sample, Sampler
 
@@ -18,6 +19,7 @@ class Padded:
     def __init__(self, model: Any, token_budget: int, kv_budget: int, longest_stored: float) -> None:
         self.model, self.token_budget, self.kv_budget = model, token_budget, kv_budget
         self.longest_stored = longest_stored
+        keep_logits_in_float32(model)
 
     def reset(self, *, learning: bool = False) -> None:
         """Nothing is kept."""

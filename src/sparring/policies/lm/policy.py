@@ -1,3 +1,4 @@
+import datetime
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -5,12 +6,12 @@ from dataclasses import KW_ONLY
 from functools import cached_property
 from math import inf
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
@@ -29,8 +30,11 @@ from sparring.policies.lm.sampling import Sampler
 from sparring.policies.lm.scoring import Part, Reply, score_replies
 from sparring.policies.lm.states import HiddenStates
 from sparring.policies.lm.template import Template
+from sparring.policies.reasoning import DELIMITERS
 from sparring.tables import Steps
 from sparring.tables.table import Ints, first_rows
+
+_Day = Annotated[str, BeforeValidator(lambda day: datetime.date.fromisoformat(str(day)).isoformat())]
 
 
 @dataclass(config=catalogue.STRICT, eq=False)
@@ -43,17 +47,19 @@ class LanguageModel:
             exact. `reason` writes freely, and ends with its move in square brackets. Where a game lists no
             moves, both write freely.
         temperature: For sampling and training alike. 0 takes the likeliest token, and cannot be trained.
-        max_new_tokens: The longest reply that it writes freely.
+        max_new_tokens: The longest reply that it writes freely. One that is cut there is an invalid move.
         history: Each seat keeps a chat through an episode. In a game that is a conversation it always does.
         keep_reasoning: Earlier replies stay as they were written, also where the chat template would drop their
             thinking. A chat is then always one sequence in training.
         max_context: The most tokens of a prompt and its reply. By default all that the model can take.
         overflow: When they do not fit, `truncate` ends the episode, and `drop-oldest` leaves out early turns.
-        thinking_budget: After this many tokens, an open <think> tag is closed for the model.
+        thinking_budget: After this many tokens, an open thought is closed for the model.
         template_args: For the chat template, such as {enable_thinking = false}.
+        date: For a chat template that writes today's date, as in "2025-01-31". By default the day on which the
+            model is loaded, which a run records.
         lora_rank: Of the adapter that training adds. 0 trains the weights themselves.
         lora_alpha: The adapter is scaled by lora_alpha / lora_rank.
-        lora_targets: The linear layers to adapt, such as q_proj. By default all of them.
+        lora_targets: The linear layers to adapt, such as q_proj. By default all of them, and a mixture's experts.
         layers: Train only this many top layers, which lets the rest be cached. 0 trains all.
         token_budget: The most tokens in one forward pass, which bounds the memory of an update.
         gradient_checkpointing: Run each layer again for the gradient, which saves most of a pass's memory. By
@@ -62,7 +68,7 @@ class LanguageModel:
         trunk_cache_mb: Memory for the output of the frozen lower layers.
         tuned: False runs plain padded rows.
         revision: The base model's branch or commit on the Hub.
-        device: By default CUDA, MPS or the CPU, whichever is found first.
+        device: By default CUDA if it is there, or else the CPU.
         dtype: By default bfloat16 for an adapter on a GPU that has it, else float32.
     """
 
@@ -77,6 +83,7 @@ class LanguageModel:
     overflow: Literal["truncate", "drop-oldest"] = "truncate"
     thinking_budget: NonNegativeInt | None = None
     template_args: dict[str, Any] | None = None
+    date: _Day | None = None
     lora_rank: NonNegativeInt = 8
     lora_alpha: PositiveFloat = 16.0
     lora_targets: tuple[str, ...] = ()
@@ -96,17 +103,26 @@ class LanguageModel:
         self._model = Model(self.model, self.revision, device, dtype)
         self.model, self.revision = self._model.source, self._model.revision
         positions = getattr(self._model.network.config.get_text_config(), "max_position_embeddings", None)
+        template = Template(
+            self._model.tokenizer,
+            self.template_args or {},
+            keep_reasoning=self.keep_reasoning,
+            date=self.date,
+            stops=self._model.stops,
+        )
+        self.date, self._ends = template.date, template.ends
         self._chat = Chat(
-            Template(self._model.tokenizer, self.template_args or {}, keep_reasoning=self.keep_reasoning),
+            template,
             reason=self.mode == "reason",
             history=self.history,
             limit=min(self.max_context or inf, positions or inf),
             drops=self.overflow == "drop-oldest",
         )
-        if (self.thinking_budget or -inf) + len(self._chat.end_of_thinking) >= self.max_new_tokens:
+        closing = self._chat.end_of_thinking(template.format.delimiters or DELIMITERS[0])
+        if (self.thinking_budget or -inf) + len(closing) >= self.max_new_tokens:
             raise SparringError("thinking_budget leaves no room for an answer. Lower it, or raise max_new_tokens.")
-        self._chooser = Chooser(self._chat, self._model.ends[0])
-        self._repeater = Repeater(self._chat, self._chooser, self._model.ends[0], self.max_new_tokens)
+        self._chooser = Chooser(self._chat)
+        self._repeater = Repeater(self._chat, self._chooser, self.max_new_tokens)
         self._score_elsewhere: Callable[..., Iterator[Part]] | None = None
         self._weights = self._find_weights()
         self._version = self._weights_version()
@@ -121,7 +137,7 @@ class LanguageModel:
         from sparring.policies.lm.packed import Packed
 
         try:
-            return Packed(plain, int(self.trunk_cache_mb * 2**20), self._model.ends)
+            return Packed(plain, int(self.trunk_cache_mb * 2**20), self._ends)
         except Unsupported as reason:
             logging.getLogger("sparring").warning("%s runs on the slower plain path: %s.", self.model, reason)
             return plain
@@ -132,10 +148,12 @@ class LanguageModel:
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         self._forget_if_changed()
-        sampler = Sampler(self.temperature, self.max_new_tokens, self._model.ends, self.thinking_budget)
+        sampler = Sampler(self.temperature, self.max_new_tokens, self._ends)
         chosen = [request for request in requests if not self._writes(request)]
         menus = iter(self._chooser.menus(self._engine, chosen, self.temperature))
-        written = iter(write(self._engine, self._chat, sampler, list(filter(self._writes, requests))))
+        written = iter(
+            write(self._engine, self._chat, sampler, list(filter(self._writes, requests)), self.thinking_budget)
+        )
         return [next(written) if self._writes(r) else next(menus).draw(r.seed, r.prefix) for r in requests]
 
     def probabilities(self, requests: Sequence[Request]) -> list[Sequence[float]] | None:

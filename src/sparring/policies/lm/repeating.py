@@ -11,6 +11,7 @@ from sparring.policies.lm.acting import Chooser, decision
 from sparring.policies.lm.chat import Chat, Prompt
 from sparring.policies.lm.sampling import Sample
 from sparring.policies.logged import logged_conversation, logged_reply
+from sparring.policies.reasoning import delimiters_of
 
 Row = Mapping[str, Any]
 
@@ -18,8 +19,8 @@ Row = Mapping[str, Any]
 class Repeater:
     """Its errors read on from "Row 7"."""
 
-    def __init__(self, chat: Chat, chooser: Chooser, end: int, max_new_tokens: int) -> None:
-        self._chat, self._chooser, self._end, self._room = chat, chooser, end, max_new_tokens
+    def __init__(self, chat: Chat, chooser: Chooser, max_new_tokens: int) -> None:
+        self._chat, self._chooser, self._room = chat, chooser, max_new_tokens
 
     def in_view(self, request: Request, row: Row, *, writes: bool) -> Decision:
         """The prompt is the one of play. The reply keeps the row's own tokens or reasoning wherever it can."""
@@ -34,12 +35,14 @@ class Repeater:
             sample, text = written
             action = None if row.get("invalid") else action
         elif action is None:
-            tokens = [self._end] if writes else [*chat.encode(legal_moves(view)[0]), self._end]
+            tokens = [*(() if writes else chat.encode(legal_moves(view)[0])), *chat.ending]
             columns = {"prompt_tokens": prompt.tokens, "tokens": tokens, "legal": view.actions, "blank": True}
             return Decision(None, columns=columns, memory=request.memory)
-        else:
-            text = chat.say(action, view, prompt, row.get("reasoning") or "") if writes else action
+        elif writes:
+            text = chat.say(action, view, prompt, row.get("reasoning") or "")
             sample = self._encoded(prompt, text)
+        else:
+            text, sample = action, Sample(prompt.tokens, 0, [*chat.encode(action), *chat.ending], finish_reason="stop")
         forced = {"forced_tokens": list(sample.forced)} if sample.forced else {}
         return self._if_it_fits(decision(chat, request, prompt, sample, action, text, **forced))
 
@@ -60,10 +63,10 @@ class Repeater:
         if not (said := chat.write(logged_reply(row, conversation.tools))) and not row.get("invalid"):
             raise SparringError("has no reply. Fill in its 'response', or name that with --column response=NAME.")
         text = chat.say(said, View(observation=""), prompt, row.get("reasoning") or "")
-        text = _reopened(said, prompt) if "</think>" in said else text
+        text = chat.adopt(said, prompt) if delimiters_of(said) else text
         sample = self._encoded(prompt, text, row.get("finish_reason"))
         columns = {"prompt_tokens": sample.prompt, "tokens": sample.tokens}
-        history = chat.after(prompt, text, sample.said(), valid=True)
+        history = chat.after(prompt, text, chat.said(sample.tokens, sample.finish_reason), valid=True)
         return self._if_it_fits(Decision(row.get("action"), columns=columns, memory=history))
 
     def _with_action(self, row: Row, view: View, prompt: Prompt) -> Row:
@@ -77,19 +80,20 @@ class Repeater:
             forced = {place: row["tokens"][place] for place in row.get("forced_tokens") or ()}
             finish = row.get("finish_reason") or "stop"
             sample = Sample(prompt.tokens, 0, list(row["tokens"]), finish_reason=finish, forced=forced)
-            text = self._chat.tokenizer.decode(sample.said())
+            text = self._chat.tokenizer.decode(self._chat.said(sample.tokens, finish))
             return (sample, text) if row.get("invalid") or self._chat.read(text, view, prompt)[0] == action else None
-        if not (text := _reopened(str(row.get("response") or ""), prompt)):
+        if not (response := str(row.get("response") or "")):
             return None
-        move, reasoning = self._chat.read(text, view, prompt)
-        same = move is None if row.get("invalid") else move == action and reasoning
+        move, reasoning = self._chat.read(text := self._chat.adopt(response, prompt), view, prompt)
+        failed = move is None or row.get("finish_reason") == "length"
+        same = failed if row.get("invalid") else move == action and reasoning
         return (self._encoded(prompt, text, row.get("finish_reason")), text) if same else None
 
     def _encoded(self, prompt: Prompt, text: str, finish_reason: str | None = None) -> Sample:
         """A reply that the token limit cut gets no end token."""
         if finish_reason == "length" and text:
-            return Sample(prompt.tokens, 0, [*self._chat.encode(text)], finish_reason="length")
-        return Sample(prompt.tokens, 0, [*self._chat.encode(text), self._end], finish_reason="stop")
+            return Sample(prompt.tokens, 0, [*self._chat.encode_reply(text)], finish_reason="length")
+        return Sample(prompt.tokens, 0, [*self._chat.encode_reply(text), *self._chat.ending], finish_reason="stop")
 
     def _are_ours(self, row: Row) -> bool:
         """Ids of another tokenizer show only by being out of range, or by not spelling the response."""
@@ -97,20 +101,15 @@ class Repeater:
         ids = [*row["prompt_tokens"], *tokens]
         if not all(type(token) is int for token in ids) or not 0 <= min(ids) <= max(ids) < len(tokenizer):
             return False
-        return text is None or text in (tokenizer.decode(tokens[:-1]), tokenizer.decode(tokens))
+        return text is None or text in (tokenizer.decode(self._chat.said(tokens, "stop")), tokenizer.decode(tokens))
 
     def _token_columns(self, row: Row) -> dict[str, Any]:
         legal, tokens = tuple(map(str, row.get("legal") or ())), row.get("tokens")
         menu = self._chooser.choices(legal).sequences if legal else []
-        reply = tuple(tokens) if tokens else menu[0] if menu else (self._end,)
+        reply = tuple(tokens) if tokens else menu[0] if menu else self._chat.ending
         columns = {name: row.get(name) for name in ("prompt_tokens", "forced_tokens")}
         return columns | {"tokens": reply, "blank": not tokens, "legal": legal if reply in menu else None}
 
     def _if_it_fits(self, made: Decision) -> Decision:
         fits = len(made.columns["prompt_tokens"]) + len(made.columns["tokens"]) <= self._chat.limit
         return made if fits else self._chat.full
-
-
-def _reopened(text: str, prompt: Prompt) -> str:
-    """Without the tag that the template has written already."""
-    return text.removeprefix("<think>") if prompt.thinking() else text

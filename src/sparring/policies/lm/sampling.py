@@ -29,22 +29,17 @@ class Sample:
     goes_on: bool = False
     forced: dict[int, int] = field(default_factory=dict)
 
-    def said(self) -> list[int]:
-        """Its tokens without the end token."""
-        return self.tokens[: -1 if self.finish_reason == "stop" else None]
-
 
 @dataclass(frozen=True)
 class Sampler:
     """Plain sampling at one temperature: no top-k, top-p or penalty, which training could not match.
 
-    After `thinking_budget` tokens, `stop_thinking` gives the tokens that a sample must go on with.
+    `stop_thinking` gives the tokens that a sample must go on with, once its thought has used up its budget.
     """
 
     temperature: float
     max_new_tokens: int
     ends: Collection[int]
-    thinking_budget: int | None = None
     stop_thinking: Callable[[Sample], Sequence[int]] = lambda sample: ()
 
     def extend(self, samples: Sequence[Sample], logits: Tensor) -> None:
@@ -56,7 +51,7 @@ class Sampler:
         logprobs, entropies = logprob_and_entropy(log_probs, tokens).tolist()
         for sample, token, logprob, entropy in zip(samples, tokens.tolist(), logprobs, entropies, strict=True):
             position = len(sample.tokens)
-            if position == self.thinking_budget:
+            if not sample.forced:
                 sample.forced = dict(enumerate(self.stop_thinking(sample), position))
             if position in sample.forced:
                 token, logprob, entropy = sample.forced[position], 0.0, 0.0

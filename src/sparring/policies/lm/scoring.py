@@ -92,8 +92,8 @@ def _logits_of(options: list[Tokens], values: Tensor, head: nn.Linear | None) ->
     columns = tokens.clamp(min=0)
     if head is not None:
         used, columns = columns.unique(return_inverse=True)
-        bias = None if head.bias is None else head.bias.index_select(0, used)
-        values = nn.functional.linear(values, head.weight.index_select(0, used), bias)
+        bias = None if head.bias is None else head.bias.index_select(0, used).float()
+        values = nn.functional.linear(values.float(), head.weight.index_select(0, used).float(), bias)
     return values.gather(1, columns).masked_fill(tokens < 0, -torch.inf)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from sparring.policies.lm.model import Model
+from sparring.policies.lm.template import Template
 
 
 def write_standalone(policy: Mapping[str, Any], folder: Path, *, merge: bool) -> Model:
@@ -26,6 +27,7 @@ def write_standalone(policy: Mapping[str, Any], folder: Path, *, merge: bool) ->
         if model.has_adapter:
             model.merge()
         model.save(folder)
+    ends = Template(model.tokenizer, {}, stops=model.stops).ends
     GenerationConfig(
         do_sample=True,
         temperature=float(policy["temperature"]),
@@ -33,7 +35,7 @@ def write_standalone(policy: Mapping[str, Any], folder: Path, *, merge: bool) ->
         top_p=1.0,
         repetition_penalty=1.0,
         max_new_tokens=policy["max_new_tokens"],
-        eos_token_id=model.ends,
-        pad_token_id=model.ends[0] if model.tokenizer.pad_token_id is None else model.tokenizer.pad_token_id,
+        eos_token_id=ends,
+        pad_token_id=ends[0] if model.tokenizer.pad_token_id is None else model.tokenizer.pad_token_id,
     ).save_pretrained(folder)
     return model

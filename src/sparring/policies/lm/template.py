@@ -1,8 +1,10 @@
 """From a conversation to the text of a prompt."""
 
+import datetime
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -12,23 +14,62 @@ from sparring.errors import SparringError
 from sparring.games import Tool, ToolCall
 from sparring.policies.conversation import Conversation
 from sparring.policies.lm.dialects import NATIVE, PLAIN, Dialect, describe_tools
+from sparring.policies.lm.reply_format import NO_THINKING, ReplyFormat, find_reply_format
+from sparring.policies.reasoning import DELIMITERS, Delimiters, delimiters_of, split_reasoning
 
 Messages = list[dict[str, str]]
 _HELD = "\ue000"  # a private-use character, which stands in for a reply while the template runs
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_OPENS, _CLOSES = ("|".join(re.escape(d[side].strip()) for d in DELIMITERS) for side in (0, 1))
+_OPENING = re.compile(rf"(?:{_OPENS})\s*(?:(?:{_CLOSES})\s*)?\Z")
+_BEFORE_HELD = re.compile(rf"((?:(?:{_OPENS})\s*)?(?: ?(?:{_CLOSES})\s*)?){_HELD}")
+_DELIMITER = re.compile(f"({'|'.join(re.escape(d.bridge + d.close) for d in DELIMITERS)}|{_OPENS}|{_CLOSES})")
 
 
 class Template:
     """A model's own chat template, or plain text for a model that has none.
 
     With `keep_reasoning`, earlier replies stay as they were written, whatever the template would make of them.
+    `date` is the day that the template takes for today. `stops` are the end tokens that the model's files list.
+
+    Attributes:
+        takes_parts: It wants a message's text in a list of parts, as those of many vision models do.
+        has_system_role: It writes a system message.
+        ending: The tokens that follow an answer. The last ends the turn.
+        ends: All tokens that end a reply.
     """
 
-    def __init__(self, tokenizer: Any, arguments: Mapping[str, Any], *, keep_reasoning: bool = False) -> None:
-        self.tokenizer, self._arguments, self._keep_reasoning = tokenizer, arguments, keep_reasoning
+    def __init__(
+        self,
+        tokenizer: Any,
+        arguments: Mapping[str, Any],
+        *,
+        keep_reasoning: bool = False,
+        date: str | None = None,
+        stops: Sequence[int] = (),
+    ) -> None:
+        self.tokenizer, self.arguments, self._keep_reasoning = tokenizer, arguments, keep_reasoning
+        dated = "strftime_now" in str(tokenizer.chat_template)
+        self.date = (date or datetime.date.today().isoformat()) if dated else None
         added = tokenizer.added_tokens_decoder.values()
         special = {str(token) for token in added if token.special} | set(tokenizer.all_special_tokens)
         self._special = _any_of(special)
         self._markers = _any_of(special | {str(token) for token in added if re.fullmatch(r"[<[].+[]>]", str(token))})
+        asked = {"role": "user", "content": "ASKED"}
+        self.takes_parts = False
+        self.takes_parts = "ASKED" not in (as_text := self._try([asked])) and "ASKED" in self._try([_in_parts(asked)])
+        if as_text and "ASKED" not in as_text and not self.takes_parts:
+            raise SparringError("The model's chat template leaves out the text of a message.")
+        self.has_system_role = "RULES" in self._try([{"role": "system", "content": "RULES"}, asked])
+        self.format: ReplyFormat = find_reply_format(self._try, self._markers)
+        endings = [
+            *map(self.encode_rest, self.format.endings),
+            *((token,) for token in (tokenizer.eos_token_id, *stops)),
+        ]
+        self.ends: list[int] = [token for token in dict.fromkeys(e[-1] for e in endings) if token is not None]
+        if not self.ends:
+            raise SparringError("The model has no end token, so its replies could never finish.")
+        self.ending: tuple[int, ...] = endings[0] if self.format.endings else (self.ends[0],)
 
     @cached_property
     def dialect(self) -> Dialect:
@@ -37,12 +78,9 @@ class Template:
         function = {"name": tool.name, "arguments": (arguments := {"key": "value"})}
         asked, answered = {"role": "user", "content": "?"}, {"role": "tool", "content": "ANSWERED"}
         calls = {"content": "", "tool_calls": [{"type": "function", "id": "call00001", "function": function}]}
-        try:
-            written = self._apply([asked, {"role": "assistant", **calls}, answered], [tool])
-            as_sampled = self._apply([asked, {"role": "assistant", "content": "CALLED"}, answered], [tool])
-        except (TemplateError, TypeError, ValueError):
-            return PLAIN
-        for dialect in NATIVE:
+        written = self._try([asked, {"role": "assistant", **calls}, answered], tools=[tool])
+        as_sampled = self._try([asked, {"role": "assistant", "content": "CALLED"}, answered], tools=[tool])
+        for dialect in (*NATIVE, PLAIN):  # an export may have learnt the plain one
             if dialect.write(ToolCall(tool.name, arguments)) in written and "ANSWERED" in as_sampled:
                 return dialect if "TOLD" in as_sampled else PLAIN
         if "TOLD" in written:
@@ -52,8 +90,8 @@ class Template:
             )
         return PLAIN
 
-    def render(self, conversation: Conversation) -> tuple[Messages, str]:
-        """The messages as the template gets them, and the prompt."""
+    def render(self, conversation: Conversation, *, direct: bool = False) -> tuple[Messages, str]:
+        """The messages as the template gets them, and the prompt. With `direct` it is asked to switch thinking off."""
         native = bool(conversation.tools) and self.dialect is not PLAIN
         tools, rules = conversation.tools if native else (), conversation.rules
         if conversation.tools and not native:
@@ -63,15 +101,25 @@ class Template:
             messages = _with_rules_first(self.defuse(rules), messages)
             ending = {"user": "\nReply:\n", "assistant": f"{self.tokenizer.eos_token or ''}\n"}
             return messages, "".join(m["content"] + ending.get(m["role"], "\n") for m in messages)
-        apart = [{"role": "system", "content": self.defuse(rules)}, *messages] if rules else messages
+        defaults = NO_THINKING if direct else {}
+        if self.has_system_role:
+            apart = [{"role": "system", "content": self.defuse(rules)}, *messages] if rules else messages
+            with suppress(TemplateError):  # it may want the user to speak first
+                return apart, self._write(apart, tools, defaults)
+        together = _with_rules_first(self.defuse(rules), messages)
         try:
-            return apart, self._write(apart, tools)
-        except TemplateError:  # some templates have no system role
-            together = _with_rules_first(self.defuse(rules), messages)
-        try:
-            return together, self._write(together, tools)
+            return together, self._write(together, tools, defaults)
         except TemplateError as error:
             raise SparringError(f"The model's chat template refuses this conversation: {error}") from error
+
+    def closing(self, thought: Delimiters) -> str:
+        """The text that leads from an open thought to the answer."""
+        return self.format.closing if thought == self.format.delimiters else thought.closing
+
+    def encode_rest(self, text: str) -> tuple[int, ...]:
+        """The tokens of text that follows other text. Some tokenizers put a space before the start of one."""
+        anchor = self.tokenizer.eos_token or ""
+        return tuple(self.tokenizer.encode(anchor + text, add_special_tokens=False)[bool(anchor) :])
 
     def defuse(self, text: str, *, foreign: bool = False) -> str:
         """Break up text that spells a special token, which could otherwise end a message and forge the next.
@@ -80,11 +128,15 @@ class Template:
         """
         return (self._markers if foreign else self._special).sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)
 
+    def defuse_reply(self, text: str) -> str:
+        """As `defuse`, but the delimiters of reasoning stay whole, since they may be special tokens."""
+        return "".join(x if _DELIMITER.fullmatch(x) else self.defuse(x) for x in _DELIMITER.split(text))
+
     def _messages(self, conversation: Conversation, *, native: bool) -> Messages:
         messages: Messages = []
         for message in conversation.messages:
-            role, own = message.role, message.role == "assistant"
-            content = self.defuse(self.dialect.say(message) if message.calls else message.content, foreign=not own)
+            role, text = message.role, self.dialect.say(message) if message.calls else message.content
+            content = self.defuse_reply(text) if role == "assistant" else self.defuse(text, foreign=True)
             if role == "tool" and not native:
                 role, content = "user", f"Result: {content}"
             if role == "user" and messages and messages[-1]["role"] == role:  # many templates insist on turns
@@ -92,9 +144,9 @@ class Template:
             messages.append({"role": role, "content": content})
         return messages
 
-    def _write(self, messages: Messages, tools: Sequence[Tool]) -> str:
+    def _write(self, messages: Messages, tools: Sequence[Tool], defaults: Mapping[str, Any]) -> str:
         if not self._keep_reasoning:
-            return self._apply(messages, tools)
+            return self._apply([self._with_thought_apart(m) for m in messages], tools=tools, defaults=defaults)
         replies = iter([m["content"] for m in messages if m["role"] == "assistant"])
         held = [
             m | {"content": _HELD if m["role"] == "assistant" else m["content"].replace(_HELD, "")} for m in messages
@@ -102,14 +154,49 @@ class Template:
 
         def put_back(place: re.Match[str]) -> str:
             reply = next(replies)
-            return reply if reply.startswith("<think>") else (place[1] or "") + reply
+            return reply if _DELIMITER.match(reply.lstrip()) else place[1] + reply
 
-        return re.sub(rf"(<think>\s*</think>\s*)?{_HELD}", put_back, self._apply(held, tools))
+        return _BEFORE_HELD.sub(put_back, self._apply(held, tools=tools, defaults=defaults))
 
-    def _apply(self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Tool]) -> str:
+    def _with_thought_apart(self, message: dict[str, str]) -> dict[str, str]:
+        """A template that has a field for reasoning would take any in the text for part of the answer."""
+        if message["role"] != "assistant" or not (self.format.delimiters and delimiters_of(message["content"])):
+            return message
+        thought, answer = split_reasoning(message["content"])
+        return message | {"content": (answer or "").lstrip()} | ({"reasoning_content": thought} if thought else {})
+
+    def _apply(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Tool] = (),
+        defaults: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+    ) -> str:
         schemas = [tool.schema() for tool in tools] or None
-        ours = {"tools": schemas, "add_generation_prompt": True, "tokenize": False}
-        return self.tokenizer.apply_chat_template(messages, **{**self._arguments, **ours})
+        ours: dict[str, Any] = {"tools": schemas, "add_generation_prompt": add_generation_prompt, "tokenize": False}
+        if self.date:  # Transformers lets no function in as an argument, so the date is written into the template
+            day, text = datetime.date.fromisoformat(self.date), self.tokenizer.get_chat_template(tools=schemas)
+            ours["chat_template"] = _TODAY.sub(lambda call: repr(day.strftime(call[2])), text)
+        given = [_in_parts(message) for message in messages] if self.takes_parts else messages
+        return self.tokenizer.apply_chat_template(given, **{**(defaults or {}), **self.arguments, **ours})
+
+    def _try(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+        """What the template writes, or "" if it cannot."""
+        try:
+            return self._apply(messages, **options) if self.tokenizer.chat_template else ""
+        except (TemplateError, TypeError, ValueError):
+            return ""
+
+
+def opening_of(prompt: str) -> str:
+    """The delimiters with which a template has begun the reply: an open thought, an empty one, or nothing."""
+    opening = _OPENING.search(prompt)
+    return opening[0] if opening else ""
+
+
+def _in_parts(message: Mapping[str, Any]) -> dict[str, Any]:
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
 
 
 def _with_rules_first(rules: str, messages: Messages) -> Messages:
@@ -120,4 +207,4 @@ def _with_rules_first(rules: str, messages: Messages) -> Messages:
 
 
 def _any_of(texts: set[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(texts))) or "(?!)")
+    return re.compile("|".join(map(re.escape, sorted(texts, key=lambda text: (-len(text), text)))) or "(?!)")

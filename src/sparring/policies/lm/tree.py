@@ -121,6 +121,8 @@ class _TreeAttention:
         for q, k, v, mask in zip(query.split([len(m) for m in self._masks]), *blocks, self._masks, strict=True):
             # The kv heads serve as the batch, so that a group of query heads shares one without a copy.
             k, v = (x.transpose(0, 1)[:, None].expand(-1, q.shape[2], -1, -1) for x in (k, v))
+            if q.device.type != "cpu":  # with a stride of 0 and a mask, CUDA's kernel can read the wrong row of it
+                k, v = k.contiguous(), v.contiguous()
             output = scaled_dot_product_attention(q.permute(1, 2, 0, 3), k, v, mask.to(q.dtype), scale=scale)
             outputs.append(output.permute(2, 0, 1, 3))
         return torch.cat(outputs)
