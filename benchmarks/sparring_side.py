@@ -37,6 +37,7 @@ class FreeText:
         return SimpleNamespace(
             to_act=lambda: self.agents,
             view=lambda agent: view,
+            step=lambda actions: Outcome(terminated=True),
             forfeit=lambda agents: Outcome(rewards={"writer": -next(self.losses)}, terminated=True),
         )
 

@@ -163,13 +163,12 @@ def test_a_thinking_budget_closes_the_tag_with_tokens_that_get_no_gradient(tiny)
         sparring.load_policy(f"hf:{tiny()}(thinking_budget=250)")
 
 
-def test_a_full_context_truncates_the_episode_with_its_reason(tiny):
+def test_a_full_context_ends_the_episode_with_its_reason(tiny):
     played = sparring.play(Talk(), terse(tiny(), max_context=64), episodes=4)
     assert {(r["outcome"], r["reason"]) for r in played.results.rows()} == {
-        ("truncated", "The context of 64 tokens is full.")
+        ("forfeit", "The context of 64 tokens is full.")
     }
     assert max(map(len, played.steps["prompt_tokens"])) <= 62
-    assert played.steps["truncated"].sum() == 4
 
 
 def test_dropping_old_turns_keeps_the_rules_and_the_question(tiny):

@@ -48,7 +48,7 @@ class Chat:
         self, template: Template, *, reason: bool, history: bool = False, limit: float = inf, drops: bool = False
     ) -> None:
         self._template, self._reason, self._history, self._drops = template, reason, history, drops
-        self.tokenizer, self.limit = (tokenizer := template.tokenizer), limit
+        self.tokenizer, self.limit = template.tokenizer, limit
         self.full = Decision(None, truncated=f"The context of {limit} tokens is full.")
         self.ending = template.ending
         self._first = lru_cache(_CACHED_PROMPTS)(lambda view: self._next(view, None))
