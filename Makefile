@@ -6,18 +6,22 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 # Few of the installed modules are ever imported, so each is compiled on first use, and must then be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test pytest lint docs benchmark
+.PHONY: demo test test-all pytest lint docs benchmark
 
 demo: .venv/.train
 	$(BIN)/sparring train kuhn-lm --seed $(SEED) --out runs/demo --force
 	$(BIN)/sparring exploit kuhn runs/demo
 
-# Installing and linting each keep only one core busy, so two jobs run at a time.
-test: | $(BIN)/python
+# The quick tier. Linting keeps only one core busy, so the tests start beside it.
+test: .venv/.dev
 	$(MAKE) --no-print-directory --jobs 2 lint pytest
 
-pytest: .venv/.dev .venv/verl
-	$(BIN)/pytest --numprocesses 2
+# Adds real models, clusters, browsers, the benchmarks and the manual's commands.
+test-all: test .venv/verl
+	$(BIN)/pytest --numprocesses 2 -m slow
+
+pytest: .venv/.dev
+	$(BIN)/pytest --numprocesses 2 -m 'not slow'
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

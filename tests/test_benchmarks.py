@@ -11,6 +11,7 @@ import pytest
 
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.slow
 FORKING = ("api_concurrency.py", "rating_speed.py", "library_coverage.py")
 
 

@@ -41,7 +41,7 @@ def cut_short(arguments, model):
 
 def run_command(line, model):
     program, *arguments = shlex.split(line.replace(REAL_MODEL, model), comments=True)
-    if program == "make":  # `make test` is what runs this, so only Sparring's own commands are followed
+    if program == "make":  # `make test-all` is what runs this, so only Sparring's own commands are followed
         recipe = subprocess.check_output(["make", "--dry-run", *arguments], cwd=ROOT, text=True)
         for command in re.findall(r"^\.venv/bin/(sparring .*)", recipe, re.MULTILINE):
             run_command(command, model)
@@ -75,6 +75,7 @@ def run_code(code, model, names):
         exec(code.replace(REAL_MODEL, model), names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_code_and_links(page, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -101,6 +102,7 @@ def test_the_reference_is_what_the_code_says():
     assert not stale, "run: python docs/reference.py"
 
 
+@pytest.mark.slow
 def test_the_manual_builds(tmp_path):
     """Strictly: a page outside the menu, or a link that leads nowhere, is an error."""
     subprocess.run([sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path], cwd=ROOT, check=True)

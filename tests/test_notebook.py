@@ -5,6 +5,8 @@ from jupyter_client.manager import start_new_kernel
 
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def cell(tmp_path):

@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 
 from tests.helpers import ROOT
 
-pytestmark = pytest.mark.xdist_group("wheel")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("wheel")]
 OPTIONAL = "torch transformers peft accelerate safetensors openai gymnasium pettingzoo textarena ray trl pandas polars"
 WITHOUT_EXTRAS = f"""
 import json, sys

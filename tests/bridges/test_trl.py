@@ -238,6 +238,7 @@ def test_tool_calls_are_turns(tiny, tmp_path, monkeypatch):
     assert walked == [3] * len(call) + [0] * tool + [-3] * len(done)
 
 
+@pytest.mark.slow
 def test_a_group_may_span_processes(tiny, tmp_path):
     job = {
         "model": tiny(),

@@ -8,9 +8,10 @@ import pytest
 
 from tests.helpers import ROOT
 
-FOLDER = Path(sys.prefix, "verl")  # where `make test` puts verl
+FOLDER = Path(sys.prefix, "verl")  # where `make test-all` puts verl
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not ((FOLDER / "verl").is_dir() or find_spec("verl")), reason="verl is not installed")
 def test_inside_verl():
     """In a process of its own, so that verl's packages reach no other test."""

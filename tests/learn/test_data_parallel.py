@@ -18,7 +18,7 @@ from tests.helpers import cli_here, finished, launch, run_contents
 from tests.learn import launched
 from tests.lm.test_paths_agree import trained_a_little
 
-pytestmark = pytest.mark.xdist_group("data-parallel")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("data-parallel")]
 TWO = ["--multi_gpu", "--num_processes=2"]
 KUHN = {"game": "kuhn", "updates": 2, "episodes": 12, "evaluate.every": 0, "learner.learning_rate": 1e-3}
 WRITING = {"policy.mode": "reason", "policy.max_new_tokens": 12, "policy.token_budget": 200}

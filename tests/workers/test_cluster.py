@@ -20,7 +20,7 @@ from sparring.runs import Run
 from tests.helpers import ROOT, run_contents
 from tests.workers.helpers import TABLE, assert_runs_alike, model_recipe
 
-pytestmark = pytest.mark.xdist_group("cluster")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
 FAR = Path(__file__).with_name("far")
 QUICK_TO_NOTICE = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 200}  # that a node has died
 

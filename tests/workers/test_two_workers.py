@@ -20,7 +20,7 @@ from tests.games.test_contracts import GAMES
 from tests.helpers import ROOT, run_contents
 from tests.workers.helpers import TABLE, assert_rows_alike, assert_runs_alike, model_recipe
 
-pytestmark = pytest.mark.xdist_group("two workers")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("two workers")]
 NIM, PLAYERS = f"{ROOT}/examples/nim.py:Nim", f"{ROOT}/examples/nim_players.py"
 
 
