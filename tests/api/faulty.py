@@ -1,10 +1,11 @@
 """A chat server on a loopback port that misbehaves on request."""
 
 import json
+import random
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
@@ -72,6 +73,35 @@ class FaultyServer(ThreadingHTTPServer):
         self.closing.set()
         self.shutdown()
         self.server_close()
+
+
+class Books:
+    """Bills every request that reaches the model, however it ends. A token is 1e-6 in, and 1e-4 out.
+
+    Its reasoning shows only in `total_tokens`, and `reasoning` is the most that it does.
+    """
+
+    def __init__(self, server, reasoning=90, faults=0.3):
+        self.server, self.reasoning, self.faults = server, reasoning, faults
+        self.billed, self.random = 0.0, random.Random(0)
+        server.otherwise = self
+
+    def spec(self, model="small", **settings):
+        settings = {"max_tokens": 100, "output_allowance": 200, "timeout": 0.5, "max_retries": 9} | settings
+        listed = ", ".join(f"{name}={value}" for name, value in settings.items())
+        return f"api:{model}@{self.server.url}(input_price=1, output_price=100, {listed})"
+
+    def __call__(self, body):
+        prompt = 500 + sum(len(message["content"].encode()) for message in body["messages"])  # a token for each byte
+        with self.server.lock:
+            output = 10 + self.random.randint(self.reasoning // 2, self.reasoning)
+            self.billed += prompt * 1e-6 + output * 1e-4
+            fault = self.random.randrange(5) if self.random.random() < self.faults else None
+        usage = {"prompt_tokens": prompt, "completion_tokens": 10, "total_tokens": prompt + output}
+        move = first_move(body).body["choices"][0]["message"]["content"]
+        good = says(move, usage=usage)
+        faults = [fails(500), self.server.hang(), says(move, "error", usage), says(move, usage=None)]
+        return good if fault is None else [*faults, replace(good, cut=True)][fault]
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -1,7 +1,6 @@
 """A job never spends more than `max_cost`, by the server's own books."""
 
 import json
-import random
 import re
 import threading
 from dataclasses import replace
@@ -13,40 +12,11 @@ from sparring import SparringError, View
 from sparring.policies.api.meter import Meter
 from sparring.policies.api.settings import Settings
 from sparring.policies.budget import BUDGET, move_ledger, spending_limit
-from tests.api.faulty import Answer, ask, ask_many, fails, first_move, says
+from tests.api.faulty import Answer, Books, ask, ask_many, fails, first_move, says
 
 # A reply of the plain test server costs 1, and could cost 2.
 OUTPUT_ONLY = {"input_price": 0, "output_price": 100_000, "max_tokens": 20}
 STOPPED = "Stopped at max_cost"
-
-
-class Books:
-    """Bills every request that reaches the model, however it ends. A token is 1e-6 in, and 1e-4 out.
-
-    Its reasoning shows only in `total_tokens`, and `reasoning` is the most that it does.
-    """
-
-    def __init__(self, server, reasoning=90, faults=0.3):
-        self.server, self.reasoning, self.faults = server, reasoning, faults
-        self.billed, self.random = 0.0, random.Random(0)
-        server.otherwise = self
-
-    def spec(self, model="small", **settings):
-        settings = {"max_tokens": 100, "output_allowance": 200, "timeout": 0.5, "max_retries": 9} | settings
-        listed = ", ".join(f"{name}={value}" for name, value in settings.items())
-        return f"api:{model}@{self.server.url}(input_price=1, output_price=100, {listed})"
-
-    def __call__(self, body):
-        prompt = 500 + sum(len(message["content"].encode()) for message in body["messages"])  # a token for each byte
-        with self.server.lock:
-            output = 10 + self.random.randint(self.reasoning // 2, self.reasoning)
-            self.billed += prompt * 1e-6 + output * 1e-4
-            fault = self.random.randrange(5) if self.random.random() < self.faults else None
-        usage = {"prompt_tokens": prompt, "completion_tokens": 10, "total_tokens": prompt + output}
-        move = first_move(body).body["choices"][0]["message"]["content"]
-        good = says(move, usage=usage)
-        faults = [fails(500), self.server.hang(), says(move, "error", usage), says(move, usage=None)]
-        return good if fault is None else [*faults, replace(good, cut=True)][fault]
 
 
 def spent(error):

@@ -9,6 +9,7 @@ import pytest
 
 import sparring
 from sparring import Request, SparringError
+from sparring.steer.best_of_n import BestOfN
 from tests.api.faulty import CARD, ask, fails, first_move, says
 from tests.helpers import SPARRING
 
@@ -22,6 +23,16 @@ def test_a_shared_cache_gives_the_same_rows_for_nothing_and_marks_them(server):
     assert (first.steps["cached"].sum(), again.steps["cached"].sum()) == (0, 10)
     differing = ["cost", "seconds", "cached"]
     assert first.steps.arrow.drop(differing).equals(again.steps.arrow.drop(differing))
+
+
+def test_a_steered_policy_marks_cached_replies_too(server):
+    class First:
+        def scores(self, ballots):
+            return [[0.0] * len(ballot.candidates) for ballot in ballots]
+
+    steered = BestOfN(base=server.policy(cache=True), scorer=First(), n=2)
+    first, again = (sparring.play("kuhn", steered, episodes=1).results.usage() for _ in range(2))
+    assert (first.get("cached_replies"), again["cached_replies"]) == (None, 2)
 
 
 def test_by_default_a_new_model_behind_the_same_name_is_asked_and_nothing_is_left(server, cache):

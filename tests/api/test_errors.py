@@ -49,6 +49,7 @@ MALFORMED = {
     "gemini": choice(finish_reason="function_call_filter: MALFORMED_FUNCTION_CALL"),
     "openrouter": choice(finish_reason="error", native_finish_reason="MALFORMED_FUNCTION_CALL"),
     "passed on": says(None, "tool_calls", tool_calls=[call("x1", '{"a": 2,')]),
+    "not a number": says(None, "tool_calls", tool_calls=[call("x1", '{"a": NaN}')]),
     "left in the text": says('<tool_call>{"name": "add", "argu</tool_call>'),
 }
 PASSING = {

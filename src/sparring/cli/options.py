@@ -21,7 +21,7 @@ Invalid = Annotated[str, typer.Option(help="What follows then: forfeit, or a ran
 MaxTurns = Annotated[int, typer.Option(help="Truncate an episode after this many decisions.")]
 Timeout = Annotated[float, typer.Option(help="Fail an episode whose game takes more seconds over a step. 0: never.")]
 AtOnce = Annotated[int, typer.Option(help="The most episodes in progress.")]
-MaxCost = Annotated[float | None, typer.Option(help="Stop once API policies have spent this much.")]
+MaxCost = Annotated[float | None, typer.Option(help="The most that API policies may spend, resumes included.")]
 Workers = Annotated[int, typer.Option(help="Spread the work over so many Ray workers. 0: stay in this process.")]
 Cluster = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use this Ray cluster: HOST:PORT, or auto.")]
 StepsFile = Annotated[Path | None, typer.Option("--out", "-o", help="Write the steps: .parquet, .jsonl, .csv...")]

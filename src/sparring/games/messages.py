@@ -88,8 +88,8 @@ def read_arguments(arguments: Any) -> Mapping[str, Any] | str:
 
 
 def _read_json(text: str) -> Any:
-    """An escape may spell half of an emoji, which no file can hold. It becomes a question mark."""
-    return json.loads(json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace"))
+    """NaN is no JSON. An escape may spell half of an emoji, which no file can hold: it becomes a question mark."""
+    return json.loads(json.dumps(json.loads(text), ensure_ascii=False, allow_nan=False).encode(errors="replace"))
 
 
 def _call_from_python(line: str, tools: Mapping[str, Tool]) -> ToolCall:

@@ -25,12 +25,12 @@ _BROKE_OFF = ("error", "abort", "insufficient_system_resource", "network_error")
 
 
 class _Function(BaseModel):
-    name: str | None = None
+    name: Any = None
     arguments: Any = None
 
 
 class _Call(BaseModel, extra="allow"):
-    function: _Function
+    function: _Function = _Function()
 
 
 class _Said(BaseModel, extra="allow"):
@@ -74,7 +74,7 @@ class Completion(BaseModel):
         """The move (None if it is invalid), the reply as the history keeps it, and columns for its row."""
         said = self.choices[0].message
         text, native = _text(said.content), (said.tool_calls or []) if view.tools else []
-        calls = [ToolCall(call.function.name or "", read_arguments(call.function.arguments)) for call in native]
+        calls = [ToolCall(str(call.function.name or ""), read_arguments(call.function.arguments)) for call in native]
         refusal = said.refusal or _parts(said.content, "refusal")
         finish_reason = self._finish_reason(token_limit)
         if refusal and finish_reason == "stop":
@@ -115,7 +115,7 @@ def to_send(conversation: Conversation) -> dict[str, Any]:
     for message in _with_rules(conversation):
         role = "user" if message.role == "tool" and not unanswered else message.role
         if role == "assistant":
-            sent.append(_reply_to_send(message, len(sent)))
+            sent.append(_reply_to_send(message, len(sent), {tool.name for tool in conversation.tools}))
             unanswered = [call["id"] for call in sent[-1].get("tool_calls", ())]
         elif role == "tool":
             sent.append({"role": role, "content": message.content, "tool_call_id": unanswered.pop(0)})
@@ -137,8 +137,8 @@ def _with_rules(conversation: Conversation) -> list[Message]:
     return [*([Message("system", conversation.rules)] if conversation.rules else []), *conversation.messages]
 
 
-def _reply_to_send(message: Message, place: int) -> dict[str, Any]:
-    """Servers refuse a history with an empty reply, a call with an odd name, or arguments that are not JSON."""
+def _reply_to_send(message: Message, place: int, tools: set[str]) -> dict[str, Any]:
+    """Servers refuse a history with an empty reply or a call with an odd name, which would cost the episode."""
     reasoning = getattr(message, "reasoning", {})
     if not message.calls:
         return {"role": "assistant", "content": message.content or "(no reply)", **reasoning}
@@ -146,7 +146,8 @@ def _reply_to_send(message: Message, place: int) -> dict[str, Any]:
     originals = getattr(message, "originals", None) or [{}] * len(message.calls)
     for index, (call, original) in enumerate(zip(message.calls, originals, strict=True)):
         arguments = json.dumps({} if isinstance(call.arguments, str) else dict(call.arguments), ensure_ascii=False)
-        function = {"name": re.sub(r"[^\w.-]", "_", call.name)[:64] or "unknown", "arguments": arguments}
+        name = call.name if call.name in tools else re.sub(r"[^a-zA-Z0-9_-]", "_", call.name)[:64] or "unknown"
+        function = {"name": name, "arguments": arguments}
         named = {"id": original.get("id") or f"c{place:05}{index:03}", "type": "function", "function": function}
         calls.append({**original, **named})
     return {"role": "assistant", "content": message.content, "tool_calls": calls, **reasoning}
