@@ -86,7 +86,7 @@ class Completion(BaseModel):
         if finish_reason != "stop" or not (spoken or calls):
             move = None
         made = read_move(move or "", view.tools)  # its calls are native, or written out as text
-        if view.tools and has_malformed_call(made):
+        if view.tools and has_malformed_call(made, view.tools):
             move, finish_reason = None, "malformed_call"
         reasoning = said.model_dump(include=_REASONING_FIELDS, exclude_none=True) if view.tools else {}
         reply = _Reply("assistant", spoken or "", reasoning=reasoning)
