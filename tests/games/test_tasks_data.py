@@ -109,9 +109,8 @@ def test_a_fraction_keeps_equal_prompts_together_and_rows_where_they_were():
         split(["Same"] * 9)
 
 
-def test_separate_splits_and_their_overlap(caplog):
+def test_separate_splits():
     task = Task(["a", "b", "c"], lambda: 0, test=["c", "d"])
-    assert "1 of 2 test prompts" in caplog.text
     assert sorted(sparring.play(task.for_split("test"), lambda view: "", episodes=2).steps["observation"]) == ["c", "d"]
     assert (task.splits, task.split, task.task_count) == (("train", "test"), "train", 3)
 

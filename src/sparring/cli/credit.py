@@ -12,7 +12,11 @@ from sparring.specs import parse_assignment
 
 def credit(
     file: Annotated[
-        Path, typer.Argument(help="A step table, a log of verl, TRL, verifiers or tau-bench, or OpenAI messages.")
+        list[Path],
+        typer.Argument(
+            help="A step table, conversations, or a log of verl, TRL, verifiers, tau-bench, Inspect or NeMo Gym. "
+            "Its shards may be several files, a folder or a pattern."
+        ),
     ],
     method: Annotated[
         str,

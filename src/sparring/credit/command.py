@@ -9,7 +9,7 @@ from sparring import catalogue
 from sparring.credit.estimator import estimate, groups_without_signal, pools
 from sparring.errors import SparringError
 from sparring.tables import Steps, storage
-from sparring.tables.logs import recognise
+from sparring.tables.logs import read_log, recognise
 from sparring.tables.table import first_rows
 
 
@@ -48,7 +48,7 @@ def credit(
     """Add an estimator's advantages to a step table or to another tool's log.
 
     Args:
-        source: A path, `Steps`, a pandas or Polars frame, or a list of rows.
+        source: A file, a folder, a pattern or a list of these; `Steps`, a pandas or Polars frame, or a list of rows.
         method: A name such as `grpo` or `mars(gamma=0.9)`, or an estimator.
         settings: The estimator's parameters, with dotted keys for nested ones.
         columns: Our column names to the source's, such as `{"reward": "score"}`.
@@ -57,7 +57,7 @@ def credit(
     """
     with storage.output_table(out, force=force) as target:
         estimator = catalogue.build("estimator", catalogue.changed("estimator", method, settings))
-        table = storage.read(source, columns, getattr(estimator, "needs", ()))
+        table = read_log(source, columns, getattr(estimator, "needs", ()))
     with storage.naming(source):
         if not len(table):
             raise SparringError("The table has no rows.")

@@ -1,4 +1,4 @@
-"""What stands in for a game that is known only from its logs."""
+"""Logs in a game's terms: their messages, and what stands in for a game that is known only from them."""
 
 from contextlib import suppress
 from functools import cached_property
@@ -10,10 +10,20 @@ import pyarrow.compute as pc
 from sparring.errors import SparringError
 from sparring.games.box import Box
 from sparring.games.layout import Layout
+from sparring.games.messages import Message, ToolCall, read_arguments
 from sparring.games.solo import AGENT
 from sparring.tables import Steps
 from sparring.tables.cells import is_text
+from sparring.tables.messages import ChatMessage, calls_of, media_in, text_of
 from sparring.tables.steps import require_actions
+
+
+def as_message(message: ChatMessage) -> Message:
+    """One that `read_messages` gave. Its error reads on from "The prompt" or "Row 7"."""
+    for kind in media_in(message):
+        raise SparringError(f"has a part of the type {kind!r}, and a policy needs text. Leave out the rows with media.")
+    calls = tuple(ToolCall(name, read_arguments(arguments)) for name, arguments in calls_of(message))
+    return Message(message["role"], text_of(message), calls)
 
 
 class LoggedGame:

@@ -13,15 +13,16 @@ from sparring.errors import SparringError, listed
 from sparring.games import Game
 from sparring.games.interface import players_of
 from sparring.learn.config import Config, DataSettings
+from sparring.learn.leakage import without_held_out
 from sparring.learn.learner import Lesson
 from sparring.play.plans import plan
 from sparring.play.runner import run
 from sparring.policies.budget import spending_limit
 from sparring.policies.loading import label, load_seats
 from sparring.seeds import derive
-from sparring.tables import Steps, storage
+from sparring.tables import Steps, cells, storage
 from sparring.tables.columns import ROW_NUMBER
-from sparring.tables.logs import recognise
+from sparring.tables.logs import read_log, recognise
 from sparring.tables.logs.log import replaced
 from sparring.tables.steps import row_error
 
@@ -41,12 +42,14 @@ class Data:
         if not copy and settings.path is None and settings.policy is None:
             raise SparringError("[data] needs the `path` of a table, or a `policy` whose play makes one.")
         given = copy or (_played(config, settings, games) if settings.path is None else settings.path)
-        table = storage.read(given, {} if copy else settings.columns, _LISTS)
+        table = read_log(given, {} if copy else settings.columns, _LISTS)
         with storage.naming(given):
             steps, self.rewarded = _recognised(table if copy else _numbered(table))
-            self.steps = steps.take(~steps.in_failed_episode())
+            self.steps = _weighted(_unpadded(steps.take(~steps.in_failed_episode())))
             if not len(self.steps):
                 raise SparringError("There is no episode to learn from.")
+            if not copy:
+                self.steps = without_held_out(self.steps, games, config.evaluate.hold_out)
         self._held_out = self._chosen(derive(config.seed, "held out"))
 
     def lesson(self, lesson: Lesson) -> Lesson:
@@ -83,6 +86,8 @@ class Data:
         settings, table = self._settings, self._settings.model_dump(exclude={"path", "policy"})
         if isinstance(settings.path, str | Path):
             return table | {"path": str(Path(settings.path).expanduser().resolve())}
+        if isinstance(settings.path, list | tuple) and (files := storage.files_of(settings.path)):
+            return table | {"path": [str(file.resolve()) for file in files]}
         named = [label(x) if not isinstance(x, Mapping) else x for x in _listed(settings.policy)]
         return table | ({"policy": named} if settings.path is None else {})
 
@@ -103,7 +108,7 @@ def _played(config: Config, settings: DataSettings, games: Sequence[Game]) -> St
     """The policies take turns episode by episode, each in all seats."""
     catalogue.build("learner", config.learner)  # a mistyped setting must not cost these episodes
     seated = [(game, load_seats([spec], game)) for spec in _listed(settings.policy) for game in games]
-    plans = plan(seated, settings.episodes, 1, derive(config.seed, "data"))
+    plans = plan(seated, settings.episodes, 1, derive(config.seed, "data"), tasks=config.evaluate.training_tasks)
     with spending_limit(config.max_cost):
         return run([planned._replace(features=True) for planned in plans], config).steps
 
@@ -117,6 +122,29 @@ def _numbered(table: pa.Table) -> pa.Table:
     numbers, names = pa.array(np.arange(1, len(table) + 1)).cast(pa.string()), set(table.column_names)
     alone = {"messages", "response"} <= names and names.isdisjoint({"episode", "turn"})  # each reply stands alone
     return replaced(table, dict.fromkeys([ROW_NUMBER, *(["episode"] if alone else [])], numbers))
+
+
+def _unpadded(steps: Steps) -> Steps:
+    """Parquet and frames give each message and tool the keys of all others."""
+    padded = [name for name in ("messages", "tools") if name in steps and "struct<" in str(steps.arrow[name].type)]
+    return steps.with_columns({name: cells.array(cells.unpadded(steps.arrow[name])) for name in padded})
+
+
+def _weighted(steps: Steps) -> Steps:
+    """Without the episodes that the data marks as not to be learnt. No learner weighs one move above another."""
+    if "loss_weight" not in steps:
+        return steps
+    weights = cells.numbers("loss_weight", steps.arrow["loss_weight"]).cast(pa.float64()).fill_null(1.0).to_numpy()
+    episode = steps.ids("group", "episode")
+    counts = np.bincount(episode, weights != 0)[episode] > 0
+    for row in np.flatnonzero(counts & (weights != 1)):
+        raise row_error(
+            steps,
+            row,
+            f"has a move with the weight {weights[row]:g}. Give it 1. The only other weight is 0, which leaves out a "
+            "reply of a conversation, or all the rows of an episode.",
+        )
+    return steps.take(counts)
 
 
 def _recognised(table: pa.Table) -> tuple[Steps, bool]:

@@ -72,17 +72,20 @@ def array(values: Sequence[Any]) -> Column:
 
 
 def _holds_exactly(column: Column, values: Sequence[Any]) -> bool:
-    """Arrow gives each object the keys of all others, and turns 2 into 2.0. Parquet needs an object to have keys."""
+    """Arrow gives each object the keys of all others, and turns 2 into 2.0. Parquet needs an object to have keys.
+
+    Objects with a null are not held either, so that a null in one of Arrow's always stands for an absent key.
+    """
     if "struct<" not in str(column.type):  # beside lists, it would take text for a list of letters
         return not pa.types.is_list(column.type) or not any(isinstance(value, str) for value in values)
-    stored = (_without_nulls(scalar.as_py()) for scalar in column)
     return "struct<>" not in str(column.type) and all(
-        _dumped(own) == _dumped(value) for own, value in zip(stored, values, strict=True)
+        _dumped(stored := scalar.as_py()) == _dumped(value) and stored == _without_nulls(stored)
+        for scalar, value in zip(column, values, strict=True)
     )
 
 
 def unpadded(column: Column) -> list[Any]:
-    """A column's values without the keys that Arrow has added. `array` keeps a null that is meant in JSON."""
+    """A column's values without the keys that Arrow has added."""
     values = column.to_pylist()
     return _without_nulls(values) if "struct<" in str(column.type) else values
 

@@ -12,6 +12,7 @@ from sparring.errors import SparringError
 from sparring.files import without_repeats
 from sparring.limits import NESTING, nests_deeper
 from sparring.tables import cells
+from sparring.tables.messages import is_chat
 
 _BETWEEN = re.compile(r"[\s\ufeff]*")  # joining files leaves byte-order marks inside
 _OF_ONE_EPISODE = {"reward", "messages", "traj", "traces", "completion", "conversations"}
@@ -40,9 +41,7 @@ def from_records(records: Iterable[Any]) -> pa.Table:
     """A table with every key that any record has. A record that is a list is a conversation."""
     columns: dict[str, list[Any]] = {}
     for row, record in enumerate(records):
-        if isinstance(record, list) and all(
-            isinstance(item, dict) and item.keys() & {"role", "from"} for item in record
-        ):
+        if isinstance(record, list) and (not record or is_chat(record)):
             record = {"messages": record}
         if not isinstance(record, dict | Mapping):
             raise SparringError(f'Row {row + 1} is not an object with named values, as in {{"reward": 1}}.')

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from sparring.errors import SparringError
 from sparring.tables import cells, storage
 from sparring.tables.columns import ROW_NUMBER
-from sparring.tables.logs import recognise
+from sparring.tables.logs import read_log, recognise
 from sparring.tables.logs.log import not_finite
 from sparring.tables.table import Ints, Table, first_rows
 
@@ -28,7 +28,7 @@ class Steps(Table):
     @classmethod
     def read(cls, path: str | Path, columns: Mapping[str, str] | None = None) -> Self:
         """Read a step table, or another tool's log. `columns` maps our names to the file's."""
-        table = storage.read(path, columns)
+        table = read_log(path, columns)
         with storage.naming(path):
             return cls(recognise(table).steps)
 

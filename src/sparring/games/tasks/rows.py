@@ -1,28 +1,30 @@
 """A task's rows, with every field as the user wrote it."""
 
-import csv
-import io
+import logging
 from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sparring.errors import SparringError
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparring.errors import SparringError, listed
 from sparring.files import read_text
-from sparring.games.messages import Message, ToolCall, read_arguments
+from sparring.games.logged import as_message
+from sparring.games.messages import Message
 from sparring.tables import cells, records, storage
-from sparring.tables.columns import plain
+from sparring.tables.columns import Raw, check_distinct, plain
+from sparring.tables.messages import is_chat, read_messages
 
 Row = Mapping[str, Any]
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 
 
 def read_rows(source: Any, prompt: str, expected: Collection[str]) -> list[Row]:
-    """The rows of a file, a frame or a list. `expected` are fields that help to find the header of a CSV file."""
-    if isinstance(source, str | Path):
-        found = _read_file(Path(source).expanduser(), prompt, expected)
+    """The rows of files, a frame or a list. `expected` are fields that help to find the header of a CSV file."""
+    if files := storage.files_of(source):
+        found = [row for file in files for row in _read_file(file, prompt, expected)]
     elif isinstance(source, Mapping) or hasattr(type(source), "columns"):
-        found = storage.from_memory(source).to_pylist()
+        found = _from_columns(source)
     elif isinstance(source, Iterable):
         found = list(source)
     else:
@@ -44,14 +46,18 @@ def spelling(row: Row, name: str) -> str | None:
 
 def read_prompt(prompt: Any) -> list[Message]:
     """Text, or chat messages that end where the agent is to speak."""
-    if isinstance(prompt, str) and prompt.startswith("[") and "role" in prompt:  # as a CSV cell holds them
-        with suppress(ValueError):
-            prompt = read if _is_chat(read := cells.structure(prompt)) else prompt
+    if isinstance(prompt, str) and is_chat(cells.decoded(prompt)):  # as a CSV cell holds them
+        prompt = cells.decoded(prompt)
     if isinstance(prompt, str) and prompt.strip():
         return [Message("user", prompt)]
-    if not _is_chat(prompt):
+    items = prompt if isinstance(prompt, list | tuple) else []
+    written = [_as_written(item) if isinstance(item, Message) else item for item in items]
+    if not is_chat(written):
         raise SparringError(f"A prompt is text, or a list of messages with a role and content, not {prompt!r:.60}.")
-    messages = [message if isinstance(message, Message) else _message(message) for message in prompt]
+    try:
+        messages = [as_message(message) for message in read_messages(written)]
+    except SparringError as error:
+        raise SparringError(f"The prompt {error}") from error
     if messages[-1].role not in ("user", "tool"):
         raise SparringError(
             f"The prompt ends with a message from the {messages[-1].role}. It must end with the user's: "
@@ -60,38 +66,53 @@ def read_prompt(prompt: Any) -> list[Message]:
     return messages
 
 
-def _is_chat(value: Any) -> bool:
-    listed = value if isinstance(value, list | tuple) else ()
-    return bool(listed) and all(isinstance(x, Message) or (isinstance(x, Mapping) and "role" in x) for x in listed)
+def _as_written(message: Message) -> dict[str, Any]:
+    calls = [{"name": call.name, "arguments": call.arguments} for call in message.calls]
+    return {"role": message.role, "content": message.content, "tool_calls": calls}
 
 
-def _message(written: Mapping[str, Any]) -> Message:
-    role: Any = _ROLES.get(str(written["role"]).lower())
-    if not role:
-        raise SparringError(f"The prompt has the role {written['role']!r}. Use system, user, assistant or tool.")
-    try:
-        called = [call.get("function") or call for call in written.get("tool_calls") or ()]
-        calls = tuple(ToolCall(call["name"], read_arguments(call.get("arguments"))) for call in called)
-        content = (written.get("content") or "") if calls else written["content"]
-        return Message(role, content if isinstance(content, str) else "".join(x["text"] for x in content), calls)
-    except (AttributeError, KeyError, TypeError) as error:
-        raise SparringError(f"A message of the prompt needs text as its content, but is {written!r:.80}.") from error
+def _from_columns(source: Any) -> list[Row]:
+    """Python's own values do not go through Arrow, which would give all values of a field one type."""
+    if isinstance(source, Mapping):
+        own = {name: values for name, values in source.items() if isinstance(values, list)}
+    else:
+        own = storage.object_columns(source)
+    rows = storage.from_memory(source).to_pylist()
+    return [row | {name: values[place] for name, values in own.items()} for place, row in enumerate(rows)]
 
 
 def _read_file(path: Path, prompt: str, expected: Collection[str]) -> list[Any]:
     suffix = storage.format_of(path, storage.ALSO_READ)
     if suffix in (".json", ".jsonl"):
         return _read_json(path, prompt)
-    if suffix != ".parquet" and plain((parts := read_text(path).partition("\n"))[0].strip('"\r')) == plain(prompt):
-        # With only one column, whatever looks like a separator is part of a prompt.
-        with suppress(csv.Error):  # the reader of tables explains it
-            lines = csv.reader(io.StringIO(parts[2], newline=""), strict=True)
-            return [text for line in lines if (text := ",".join(line)).strip()]
     raw = storage.read_raw(path, [prompt, *expected])
-    rows, names = raw.table.to_pylist(), raw.table.column_names
-    for name in {name for name in names if names.count(name) > 1}:
-        raise SparringError(f"{path} has two columns named {name!r}. Rename one.")
-    return rows if suffix == ".parquet" else [{key: cell or "" for key, cell in row.items()} for row in rows]
+    with storage.naming(path):
+        check_distinct(raw.table.column_names)
+        if suffix == ".parquet":
+            return raw.table.to_pylist()
+        if [*map(plain, raw.table.column_names)] == [plain(prompt)]:
+            return raw.table.column(0).to_pylist()
+        rows = _with_decimal_points(raw, prompt).to_pylist()
+    return [{key: cell or "" for key, cell in row.items()} for row in rows]
+
+
+def _with_decimal_points(raw: Raw, prompt: str) -> pa.Table:
+    """The cells stay text. A file's numbers must not reach a reward in another spelling than `float` reads."""
+    columns = {name: raw.table[name] for name in raw.table.column_names}
+    fields = [name for name in raw.untyped if plain(name) != plain(prompt)]
+    commas = sorted(name for name in fields if pc.any(pc.match_substring(columns[name], ",")).as_py())
+    numeric = [name for name in commas if "," in cells.decimal_marks(columns[name])]
+    if raw.decimal != ".":
+        for name in numeric:
+            cells.numbers(name, columns[name], raw.decimal)  # refuses what could be read in two ways
+            columns[name] = pc.replace_substring(pc.replace_substring(columns[name], ".", ""), ",", ".")
+        doubt = "are taken for numbers with a decimal comma, and get a point. To keep them, save the file as JSON Lines"
+    else:
+        numeric = [name for name in numeric if "." not in cells.decimal_marks(columns[name])]
+        doubt = "stay text with commas. If they are numbers, save the file with decimal points"
+    if numeric:
+        logging.getLogger(__name__).warning(f"The cells of {listed(numeric)} {doubt}.")
+    return pa.table(columns)
 
 
 def _read_json(path: Path, prompt: str) -> list[Any]:
@@ -103,4 +124,4 @@ def _read_json(path: Path, prompt: str) -> list[Any]:
             return values
         row = as_row(values[0], prompt)
         held = row.get(spelling(row, prompt) or prompt)
-        return values if isinstance(held, str) or _is_chat(held) else list(records.unwrapped(values[0]))
+        return values if isinstance(held, str) or is_chat(held) else list(records.unwrapped(values[0]))

@@ -1,11 +1,16 @@
+import logging
+
 from pydantic.dataclasses import dataclass
 
+from sparring.errors import SparringError
+from sparring.games.interface import players_of
 from sparring.learn.from_data.demonstrations import demonstrations
 from sparring.learn.from_data.learner import FromData
 from sparring.learn.learner import Lesson
 from sparring.learn.networks.learner import SETTINGS
+from sparring.policies.interface import Trainable
 from sparring.tables import Steps
-from sparring.tables.table import Ints
+from sparring.tables.table import Floats, Ints, sum_by
 
 
 @dataclass(kw_only=True, config=SETTINGS)
@@ -14,12 +19,30 @@ class Clone(FromData):
 
         loss = mean of -logprob + l2 * sum(weights^2)
 
-    The mean is over decisions, or over the tokens at which a language model has a say. An example is one row. Rewards
-    are not read, and invalid moves are left out.
+    The mean is over decisions, or over the tokens at which a language model has a say. An example is one row. Invalid
+    moves are left out.
 
     Paper: none.
     Follows: the textbook method.
+
+    Attributes:
+        min_return: Imitate an agent only in the episodes where its return is at least this. None: in all of them.
     """
+
+    min_return: float | None = None
+
+    def prepare(self, policy: Trainable, lesson: Lesson) -> None:
+        if lesson.data is not None and self.min_return is not None:
+            if not lesson.rewarded:
+                raise SparringError("learner.min_return needs rewards. Name them with --column reward=NAME.")
+            _report_left_out(_returns(lesson.data), self.min_return)
+            lesson = lesson._replace(
+                data=_reaching(lesson.data, self.min_return, "episode"),
+                held_out=lesson.held_out and _reaching(lesson.held_out, self.min_return, "held-out episode"),
+            )
+        elif lesson.data is not None and lesson.rewarded and not _has_rivals(lesson):
+            _report_failures(_returns(lesson.data))
+        super().prepare(policy, lesson)
 
     def read(self, steps: Steps, lesson: Lesson) -> int:
         self._data = demonstrations(self.policy, steps, lesson)
@@ -32,3 +55,39 @@ class Clone(FromData):
                 loss.backward()
             total += loss.item()
         return {"loss": total}
+
+
+def _returns(steps: Steps) -> Floats:
+    return sum_by(steps.trajectories(), steps["reward"]).round(9)  # ten rewards of 0.1 reach 1
+
+
+def _reaching(steps: Steps, min_return: float, noun: str) -> Steps:
+    """Episodes stay whole: where only some agents fell short, their rows stay as invalid moves."""
+    returns, episode = _returns(steps), steps.ids("group", "episode")
+    reached = (returns >= min_return)[steps.trajectories()]
+    if not reached.any():
+        raise SparringError(f"No {noun} reaches learner.min_return={min_return:g}. The best has {returns.max():g}.")
+    marked = steps.with_columns({"invalid": steps.flag("invalid") | ~reached})
+    return marked.take(sum_by(episode, reached)[episode] > 0)
+
+
+def _has_rivals(lesson: Lesson) -> bool:
+    """Among rivals the best play loses too, so a low return is no failure."""
+    return any(len(players_of(game)) > 1 and getattr(game, "scoring", None) != "team" for game in lesson.games)
+
+
+def _report_left_out(returns: Floats, min_return: float) -> None:
+    if failed := int((returns < min_return).sum()):
+        logging.getLogger(__name__).warning(
+            f"{failed:,} of {len(returns):,} demonstrations have a return below {min_return:g}, and are left out."
+        )
+
+
+def _report_failures(returns: Floats) -> None:
+    """Where all returns are costs, nothing says which are failures."""
+    if returns.max() >= 0 and (failed := int((returns <= 0).sum())):
+        passed = returns[returns > 0]
+        fix = f" To leave them out, set learner.min_return={passed.min()}." if len(passed) else ""
+        logging.getLogger(__name__).warning(
+            f"{failed:,} of {len(returns):,} demonstrations failed, with a return of 0 or less, and are imitated.{fix}"
+        )

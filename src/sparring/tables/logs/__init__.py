@@ -1,13 +1,51 @@
 """Recognises other tools' logs by their columns, and turns them into step tables."""
 
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from types import ModuleType
+from typing import Any
 
 import pyarrow as pa
 
-from sparring.tables.logs import chat, tau_bench, trl, verifiers, verifiers_traces, verl
+from sparring.tables import storage
+from sparring.tables.columns import Raw, clean, plain
+from sparring.tables.logs import (
+    chat,
+    inspect_ai,
+    nemo_gym,
+    tau2_bench,
+    tau_bench,
+    trl,
+    verifiers,
+    verifiers_traces,
+    verl,
+)
 from sparring.tables.logs.log import Log, check_keys, require
 
-_IMPORTERS = (verl, trl, tau_bench, verifiers_traces, verifiers, chat)  # from the most telling columns to the least
+# From the most telling columns to the least.
+_IMPORTERS = (nemo_gym, tau2_bench, inspect_ai, verl, trl, tau_bench, verifiers_traces, verifiers, chat)
+_TEXTS = ("prompt", "completion", "system", "input", "output")
+_OTHER_NAMES = (
+    *("conversations", "conversation", "tools", "traj", "trajectory", "traces", "score", "label", "info"),
+    *("step", "uid", "group_id", "task_id", "prompt_id", "example_id", "is_truncated", "termination_reason"),
+)
+
+
+def read_log(source: Any, columns: Mapping[str, str] | None = None, needs: Collection[str] = ()) -> pa.Table:
+    """As `storage.read`, for a table that `recognise` is to be given."""
+    columns = columns or {}
+    raw = storage.load(source, [*columns.values(), *needs])
+    with storage.naming(source):
+        return clean_log(raw, columns, needs)
+
+
+def clean_log(raw: Raw, columns: Mapping[str, str], needs: Collection[str] = ()) -> pa.Table:
+    """As `clean`. The columns that an importer reads are found in any letter case, and their text stays text."""
+    if importer_of({plain(name) for name in (*raw.table.column_names, *columns)}):
+        texts = {plain(columns.get(name, name)) for name in _TEXTS}
+        raw = replace(raw, untyped={name for name in raw.untyped if plain(name) not in texts})
+        raw, needs = inspect_ai.with_grades_as_numbers(raw), [*needs, *_TEXTS, *_OTHER_NAMES]
+    return clean(raw, columns, needs)
 
 
 def importer_of(columns: set[str]) -> ModuleType | None:

@@ -1,4 +1,4 @@
-"""Conversations in OpenAI's format as steps: one for each message of the assistant."""
+"""Conversations as steps: one for each message of the assistant."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,9 @@ from typing import Any
 import pyarrow as pa
 
 from sparring.errors import SparringError
-from sparring.tables.logs.log import Row, check_keys, check_rewards, decoded, field, spread, values, with_defaults
+from sparring.tables.cells import decoded
+from sparring.tables.logs.log import Row, check_keys, check_rewards, spread, values, with_defaults
+from sparring.tables.messages import calls_of, is_chat, read_messages, text_of, weight_of
 
 
 def conversations(table: pa.Table, column: str, role: str | None = None) -> list[list[Row]]:
@@ -15,36 +17,60 @@ def conversations(table: pa.Table, column: str, role: str | None = None) -> list
     found: list[list[Row]] = []
     for row, value in enumerate(values(table, column)):
         parsed = [] if value is None else decoded(value)
-        if isinstance(parsed, list) and all(field(message, "role") for message in parsed):
-            found.append([decoded(message) for message in parsed])
-        elif role and isinstance(value, str | int | float):  # a CSV column of answers may hold only numbers
-            found.append([{"role": role, "content": str(value)}])
-        else:
-            raise SparringError(f"Row {row + 1}: {column!r} must be a list of messages, each with a 'role'.")
+        if role and isinstance(value, str | int | float) and not is_chat(parsed):  # answers may all be numbers
+            parsed = [{"role": role, "content": str(value)}]
+        try:
+            found.append(read_messages(parsed))
+        except SparringError as error:
+            raise SparringError(f"Row {row + 1}: {column!r} {error}") from error
     return found
 
 
+def with_system(messages: list[Row], system: Any) -> list[Row]:
+    """With the system prompt of a log that keeps it apart."""
+    return [{"role": "system", "content": system}, *messages] if system and isinstance(system, str) else messages
+
+
+def is_chosen(message: Row) -> bool:
+    """Whether it is the agent's own move. A reply with the weight 0 is only context."""
+    return message["role"] == "assistant" and weight_of(message) != 0
+
+
 def replies(prompt: Sequence[Row], completion: Sequence[Row]) -> list[Row]:
-    """The assistant's messages in `completion`. Those in `prompt` are examples, which it did not choose."""
-    return [
-        step([*prompt, *completion[:index]], message)
-        for index, message in enumerate(completion)
-        if message["role"] == "assistant"
-    ]
+    """A step for each reply in `completion`, the last with all that followed it. Those in `prompt` are examples.
+
+    An agent that never spoke gets a step without a reply, so that it still counts.
+    """
+    places = [index for index, message in enumerate(completion) if is_chosen(message)]
+    if not places:
+        only_context = any(message["role"] == "assistant" for message in completion)
+        return [{"messages": [*prompt, *completion]} | ({"loss_weight": 0.0} if only_context else {})]
+    steps = [step([*prompt, *completion[:index]], completion[index]) for index in places]
+    if final := completion[places[-1] + 1 :]:
+        steps[-1]["final_messages"] = list(final)
+    return steps
 
 
 def step(seen: Sequence[Row], reply: Row) -> Row:
-    """The observation is what has come in since the assistant last spoke, without the system's rules."""
-    spoke = max((index for index, message in enumerate(seen) if message.get("role") == "assistant"), default=-1)
-    news = [text_of(message) for message in seen[spoke + 1 :] if message.get("role") not in ("system", "developer")]
-    calls = [_call(decoded(call)) for call in decoded(reply.get("tool_calls")) or ()]
+    """The observation is what has come in since the assistant's last move, without the system prompt."""
+    spoken = [index for index, message in enumerate(seen) if message["role"] == "assistant"]
+    last = max([index for index in spoken if is_chosen(seen[index])] or spoken, default=-1)
+    news = [text_of(message) for message in seen[last + 1 :] if spoken or message["role"] != "system"]
+    calls = [_as_action(*call) for call in calls_of(reply)]
     row = {"observation": "\n".join(news), "action": "\n".join(calls) or text_of(reply), "response": text_of(reply)}
     reasoning = {"reasoning": reply["reasoning_content"]} if reply.get("reasoning_content") else {}
-    return row | reasoning | {"messages": list(seen)}
+    weight = {"loss_weight": weight_of(reply)} if weight_of(reply) != 1 else {}
+    return row | reasoning | weight | {"messages": list(seen)}
+
+
+def _as_action(name: str, arguments: Any) -> str:
+    """Without the call's random id, so that equal calls are equal actions."""
+    written = json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict | list) else arguments
+    return f"{name}({written or ''})"
 
 
 def ended(steps: Sequence[Row], reward: Any, truncated: bool) -> list[Row]:
-    """Put the outcome on the last step. An agent that never spoke gets an empty step, so that it still counts."""
+    """Put the outcome on the last step. Without any, an empty one stands in."""
     *before, last = steps or [{}]
     going_on = {"reward": 0.0, "terminated": False, "truncated": False}
     outcome = {"reward": None if reward is None else float(reward), "terminated": not truncated, "truncated": truncated}
@@ -61,19 +87,3 @@ def as_steps(episodes: pa.Table, steps: Iterable[Sequence[Row]], without: Iterab
         for own, reward, truncated in outcomes
     ]
     return spread(with_defaults(episodes, episode=range(len(episodes))), turns, without)
-
-
-def text_of(message: Row) -> str:
-    content = message.get("content")
-    if isinstance(content, list):  # parts, of which some may be images
-        return "".join(part if isinstance(part, str) else field(part, "text") or "" for part in content)
-    return "" if content is None else str(content)
-
-
-def _call(call: Any) -> str:
-    """Without the call's random id, so that equal calls are equal actions."""
-    function = field(call, "function") or call
-    arguments = field(function, "arguments")
-    if isinstance(arguments, dict):  # Arrow has given it the keys of every other call
-        arguments = json.dumps({key: x for key, x in arguments.items() if x is not None}, ensure_ascii=False)
-    return f"{field(function, 'name')}({arguments or ''})"

@@ -40,11 +40,15 @@ def require(table: pa.Table, *names: str) -> None:
     for name in missing:
         likely = [x for x in _SYNONYMS.get(name, ()) if x in theirs] or get_close_matches(name, theirs, 1, 0.75)
         flags.append(f"--column {name}={theirs[likely[0]] if likely else 'NAME'}")
-    whole = f" If each row is a whole episode, pass --column episode={ROW_NUMBER}." if "episode" in missing else ""
+    whole = (
+        f" If each row is a whole episode, pass --column episode={ROW_NUMBER}. If it is a conversation, pass "
+        "--column messages=NAME, or --column prompt=NAME --column completion=NAME."
+    )
     raise SparringError(
         f"The table has {' and '.join(f'no column {name!r}' for name in missing)}. "
         f"Its columns: {', '.join(table.column_names) or 'none'}. "
-        f"Add what is missing, or name the column that holds it, as in {' '.join(flags)}.{whole}"
+        f"Add what is missing, or name the column that holds it, as in {' '.join(flags)}."
+        + (whole if "episode" in missing else "")
     )
 
 

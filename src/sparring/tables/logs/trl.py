@@ -1,5 +1,6 @@
 """The completions that TRL's trainers log: a column for each reward function, and no total or group."""
 
+import math
 from itertools import groupby
 
 import pyarrow as pa
@@ -21,6 +22,9 @@ def convert(table: pa.Table) -> Log:
         name = _reward_function(table)
         table = table.append_column("reward", table[name])
         notes.append(f"The reward is the column {name!r}.")
+    unscored = [reward is None or math.isnan(reward) for reward in values(table, "reward")]
+    if any(unscored):  # TRL logs NaN where no reward function gave a value
+        table = with_defaults(table, failed=unscored, error=["No reward." if own else None for own in unscored])
     prompts, completions = conversations(table, "prompt", "user"), conversations(table, "completion", "assistant")
     if "group" not in table.column_names:
         runs = groupby(zip(values(table, "step"), prompts, strict=True))

@@ -3,8 +3,9 @@
 import pyarrow as pa
 
 from sparring.errors import SparringError
+from sparring.tables.cells import decoded
 from sparring.tables.logs.conversation import as_steps, conversations, replies
-from sparring.tables.logs.log import Log, Row, decoded, field, values, with_defaults
+from sparring.tables.logs.log import Log, Row, field, values, with_defaults
 from sparring.tables.records import from_records
 
 
@@ -24,7 +25,9 @@ def convert(table: pa.Table) -> Log:
         if trajectory:  # it has each call's real prompt, which an environment may have rewritten
             calls = from_records({key: field(call, key) for key in ("prompt", "completion")} for call in trajectory)
             try:
+                final = steps[row][-1].get("final_messages")
                 steps[row] = [step for own in _replies(calls) for step in own]
+                steps[row][-1].setdefault("final_messages", final)
             except SparringError as error:
                 raise SparringError(f"Row {row + 1} has a bad 'trajectory'. Its {error}") from error
     return Log("verifiers (results)", as_steps(table, steps, ["prompt", "completion", "trajectory"]))

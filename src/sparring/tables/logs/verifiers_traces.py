@@ -7,9 +7,12 @@ from typing import Any
 import pyarrow as pa
 
 from sparring.errors import SparringError
+from sparring.tables.cells import decoded
 from sparring.tables.logs.conversation import ended, step
-from sparring.tables.logs.log import Log, Row, decoded, field, not_finite, numbered, replaced, spread, values
+from sparring.tables.logs.log import Log, Row, field, not_finite, numbered, replaced, spread, values
+from sparring.tables.messages import read_messages
 
+_READ = ("traces", "reward", "ok", "failed", "errors")
 _LIMITS = ("max_turns", "max_input_tokens", "max_output_tokens", "max_total_tokens", "context_length")
 
 
@@ -19,9 +22,11 @@ def matches(columns: set[str]) -> bool:
 
 def convert(table: pa.Table) -> Log:
     steps = []
-    for row, episode in enumerate(table.to_pylist()):
+    for row, episode in enumerate(zip(*(values(table, name) for name in _READ), strict=True)):
         try:
-            steps.append(_episode(episode))
+            steps.append(_episode(dict(zip(_READ, episode, strict=True))))
+        except SparringError as error:
+            raise SparringError(f"Row {row + 1}: 'traces' {error}") from error
         except (AttributeError, LookupError, TypeError, ValueError) as error:
             raise SparringError(
                 f"Row {row + 1} has 'traces' that are not as verifiers writes them: {error}."
@@ -59,11 +64,15 @@ def _episode(episode: Row) -> list[Row]:
 
 def _trace(trace: Row, reward: Any) -> list[Row]:
     nodes = trace.get("nodes") or []
-    steps = [
-        step(_ancestors(nodes, node), node["message"]) | {"timestamp": node.get("timestamp")}
-        for node in nodes
-        if node.get("sampled")
-    ]
+    sampled = [place for place, node in enumerate(nodes) if node.get("sampled")]
+    steps = []
+    for node in (nodes[place] for place in sampled):
+        seen, [reply] = read_messages(_ancestors(nodes, node)), read_messages([node["message"]])
+        steps.append(step(seen, reply) | {"timestamp": node.get("timestamp")})
+    if not steps and nodes:
+        steps = [{"messages": read_messages([node["message"] for node in nodes])}]
+    elif steps and (final := _descendants(nodes, sampled[-1])):
+        steps[-1]["final_messages"] = read_messages(final)
     if reward is None:  # unless the user has mapped one
         parts = [part for part in (trace.get("rewards") or {}).values() if part]
         reward = sum(part["score"] * (1 if part.get("weight") is None else part["weight"]) for part in parts)
@@ -71,6 +80,14 @@ def _trace(trace: Row, reward: Any) -> list[Row]:
     truncated = trace.get("stop_condition") in _LIMITS or finishes[-1:] == ["length"]
     trained = field(trace, "agent", "trainable") is not False
     return [row | {"trained": trained} for row in ended(steps, reward, truncated)]
+
+
+def _descendants(nodes: list[Row], place: int) -> list[Row]:
+    below = [place]
+    for later in range(place + 1, len(nodes)):
+        if nodes[later].get("parent") in below:
+            below.append(later)
+    return [nodes[later]["message"] for later in below[1:]]
 
 
 def _ancestors(nodes: list[Row], node: Row) -> list[Row]:

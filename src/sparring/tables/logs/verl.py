@@ -5,8 +5,11 @@ import re
 import numpy as np
 import pyarrow as pa
 
+from sparring.errors import SparringError
 from sparring.tables import cells
 from sparring.tables.logs.log import Log, check_keys, check_rewards, numbered, replaced, values, with_defaults
+
+_PADDING = re.compile(r"pad[0-9a-f]{32}_\d+_0")  # the uid of a row that only fills a batch
 
 
 def matches(columns: set[str]) -> bool:
@@ -19,6 +22,12 @@ def convert(table: pa.Table) -> Log:
         table = table.append_column("reward", cells.numbers("score", table["score"]))
     check_rewards(table)
     check_keys(table, "uid", "group")
+    real = [not _PADDING.fullmatch(str(uid)) for uid in values(table, "uid")]
+    if real and not any(real):
+        raise SparringError("Every row is one with which verl padded a batch.")
+    if not all(real):
+        table = table.filter(real)
+        notes.append(f"Rows with which verl padded its batches are left out: {real.count(False)}.")
     table = with_defaults(table, observation=values(table, "input"), response=values(table, "output"))
     uids = [re.fullmatch(r"(.+)_([^_]+)_(\d+)", str(uid)) for uid in values(table, "uid")]
     if all(uids):
