@@ -1,5 +1,6 @@
 """Errors that a user can act on, and help with wording them."""
 
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,6 +12,8 @@ from traceback import FrameSummary, extract_tb
 from sparring.redaction import redact
 
 CRASH = (Exception, SystemExit)  # what to catch around a user's code, whose `sys.exit` is not ours
+_OURS = f"{Path(__file__).parent}{os.sep}"
+LIBRARIES = (_OURS, f"{sys.prefix}{os.sep}", f"{sys.base_prefix}{os.sep}", "<")  # how the names of their files start
 
 _EXTRAS = {
     **dict.fromkeys(("accelerate", "peft", "safetensors", "torch", "transformers"), "train"),
@@ -35,13 +38,7 @@ class Outage(Exception):
 
 
 class Overdue(BaseException):
-    """Breaks off a call that has passed its time limit. No `except Exception` in that call swallows it.
-
-    Attributes:
-        awaited: The frames of the coroutine that the call was waiting for.
-    """
-
-    awaited: Sequence[FrameSummary] = ()
+    """Breaks off a call that has passed its time limit. No `except Exception` in that call swallows it."""
 
 
 class Quit(SparringError):
@@ -73,19 +70,33 @@ def listed(names: Sequence[str], most: int = 6) -> str:
 
 
 def cause_of(error: BaseException) -> str:
-    """An exception in one line. A crash also gets the deepest place in the user's own code."""
+    """An exception in one line. A crash also gets the deepest place in the user's code, or else a library's."""
     text = " ".join(redact(str(error)).split())
     if isinstance(error, Outage):
         return text or "An outage."
-    frames = extract_tb(error.__traceback__)
-    place = f" ({place_of((users_frames(frames) or frames)[-1])})" if frames else ""
+    frames = frames_of(error)
+    blamed = users_frames(frames) or [frame for frame in frames[-1:] if not is_our_file(frame.filename)]
+    place = f" ({place_of(blamed[-1])})" if blamed else ""
     return f"{type(error).__name__}{': ' if text else ''}{text}{place}"
+
+
+def frames_of(error: BaseException) -> list[FrameSummary]:
+    return [*extract_tb(error.__traceback__), *vars(error).get("_frames_elsewhere", ())]
+
+
+def add_frames(error: BaseException, frames: Sequence[FrameSummary]) -> BaseException:
+    """Continue its traceback with frames of another thread or process."""
+    vars(error)["_frames_elsewhere"] = frames
+    return error
 
 
 def users_frames(frames: Iterable[FrameSummary]) -> list[FrameSummary]:
     """Those that are neither ours nor a library's."""
-    elsewhere = (str(Path(__file__).parent), sys.prefix, sys.base_prefix, "<")
-    return [frame for frame in frames if not frame.filename.startswith(elsewhere)]
+    return [frame for frame in frames if not frame.filename.startswith(LIBRARIES)]
+
+
+def is_our_file(name: str) -> bool:
+    return name.startswith(_OURS)
 
 
 def place_of(frame: FrameSummary) -> str:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, get_type_hints
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
@@ -16,24 +17,24 @@ EMPTY = inspect.Parameter.empty
 
 
 def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """Those that have a name. A type hint is evaluated, or dropped if it names something that is not there."""
+    """A type hint is evaluated, or dropped if it names something that is not there."""
     try:
         listed = inspect.signature(function).parameters.values()
     except (TypeError, ValueError) as error:
         raise SparringError(f"Cannot see the parameters of {called(function)}. Wrap it in a function.") from error
     inner = inspect.unwrap(getattr(function, "func", function))
     names = getattr(inner, "__globals__", None) or getattr(inspect.getmodule(inner), "__dict__", {})
-    return {
-        p.name: p.replace(annotation=_evaluated(p.annotation, names))
-        for p in listed
-        if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    }
+    return {p.name: p.replace(annotation=_evaluated(p.annotation, names)) for p in listed}
 
 
 def call_with(function: Callable[..., Any], parameters: Mapping[str, inspect.Parameter], values: Row) -> Any:
-    by_place = [name for name, p in parameters.items() if p.kind == p.POSITIONAL_ONLY]
+    """Call it with values that are all given by name. That of `*args` is a list."""
+    starred = [name for name, p in parameters.items() if p.kind == p.VAR_POSITIONAL]
+    last = inspect.Parameter.POSITIONAL_OR_KEYWORD if starred else inspect.Parameter.POSITIONAL_ONLY
+    by_place = [name for name, p in parameters.items() if p.kind <= last]
     places = [values.get(name, parameters[name].default) for name in by_place]
-    return function(*places, **{name: value for name, value in values.items() if name not in by_place})
+    places += [value for name in starred for value in values.get(name, ())]
+    return function(*places, **{name: value for name, value in values.items() if name not in by_place + starred})
 
 
 class Asker:
@@ -43,12 +44,19 @@ class Asker:
     """
 
     def __init__(self, function: Callable[..., Any], ours: Collection[str], *, plural: bool = False) -> None:
-        self.function, self.name, self.parameters = function, called(function), parameters_of(function)
-        self._ours = ours
-        self._takes_all = any(p.kind == p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
+        self.function, self.name, self._ours = function, called(function), ours
+        listed = parameters_of(function).values()
+        self.parameters = {p.name: p for p in listed if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+        self._takes_all = any(p.kind == p.VAR_KEYWORD for p in listed)
         self.fields = [name for name in self.parameters if name not in ours]
         hints = {} if plural else {name: self.parameters[name].annotation for name in self.fields}
         self._types = {name: adapter for name, hint in hints.items() if (adapter := _adapter(hint))}
+
+    @property
+    def place(self) -> str:
+        """Its file and line in brackets, if it has them."""
+        code = getattr(inspect.unwrap(getattr(self.function, "func", self.function)), "__code__", None)
+        return f" ({Path(code.co_filename).name}, line {code.co_firstlineno})" if code else ""
 
     def check(self, row: Row, prompt: str) -> None:
         """Raise unless this row can supply it."""

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from sparring.errors import Outage, SparringError, cause_of, unknown
-from sparring.games.interface import is_finite
+from sparring.errors import CRASH, Outage, SparringError, cause_of, unknown
+from sparring.games.interface import GameCrash, is_finite
 from sparring.games.tasks.asking import Asker
 from sparring.games.tasks.awaiting import finish
 from sparring.games.tasks.references import resolve
@@ -52,23 +52,22 @@ class Scorers:
         return [joined(parts) for parts in zip(*columns, strict=True)]
 
     def _call(self, asker: Asker, arguments: Row, where: str) -> Any:
-        """A crash stops the run. Left out as missing data, the replies that cause it would never be punished."""
         try:
             return finish(partial(asker, arguments))
         except Outage:
             raise
-        except Exception as error:
-            raise SparringError(
-                f"The {self._setting} function {asker.name} crashed {where}: {cause_of(error)}. Let it return a number "
-                "for any reply, or raise sparring.Outage if something that it needs is down."
+        except CRASH as error:
+            raise GameCrash(
+                f"The {self._setting} function {asker.name} crashed {where}: {cause_of(error)}. "
+                "If something that it needs is down, let it raise sparring.Outage."
             ) from error
 
     def _parts(self, asker: Asker, result: Any, where: str) -> Parts:
         parts = result if isinstance(result, Mapping) else {asker.name: result}
         if not all(map(is_finite, parts.values())):
-            raise SparringError(
-                f"The {self._setting} function {asker.name} returned {result!r:.80} {where}. It must return a finite "
-                "number, or a dict of them. To leave an episode out, raise sparring.Outage."
+            raise GameCrash(
+                f"The {self._setting} function {asker.name}{asker.place} returned {result!r:.80} {where}. "
+                "It must return a finite number, or a dict of them."
             )
         return {str(name): float(value) for name, value in parts.items()}
 

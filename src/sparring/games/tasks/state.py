@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from sparring.errors import Outage
-from sparring.games.interface import Outcome, View
+from sparring.games.interface import GameCrash, Outcome, View
 from sparring.games.messages import Message, read_move
 from sparring.games.solo import AGENT
-from sparring.games.tasks.cast import JUDGE, USER, chat_view, fill, judge_view, read_user, user_view
+from sparring.games.tasks.cast import JUDGE, USER, chat_view, fill, fill_system, judge_view, read_user, user_view
 from sparring.games.tasks.rewards import Parts, check_weights, joined
 from sparring.games.tasks.rows import Row
 
@@ -19,7 +19,10 @@ class TaskState:
     def __init__(self, game: "Task", task: str, row: Row) -> None:
         self.task, self._game, self._row = task, game, row
         opening = game.opening(row)
-        briefing = [game.system, *(message.content for message in opening if message.role == "system")]
+        briefing = [
+            fill_system(game.system, row),
+            *(message.content for message in opening if message.role == "system"),
+        ]
         self._rules = "\n\n".join(filter(None, briefing))
         self._messages = [message for message in opening if message.role != "system"]
         self._instructions, self._rubric = (
@@ -28,6 +31,7 @@ class TaskState:
         )
         self._next: str | None = AGENT if self._messages else USER
         self._reply, self._turns, self._paid = "", 0, 0.0
+        self.forfeited = False
         self._counts: Parts = {"tool_calls": 0, "tool_errors": 0} if game.toolbox.tools else {}
         self._turn_parts: Parts = {}
         self._end_parts: Parts = {}
@@ -64,10 +68,22 @@ class TaskState:
         return self._outcome()
 
     def forfeit(self, agents: Sequence[str]) -> Outcome:
-        """An unfinished reply counts as an empty one, and gets the judge's worst score."""
-        self._play(Message("assistant", ""))
+        """It pays the penalties of an empty reply and the judge's worst score, and earns nothing.
+
+        The runner then lowers the return to the task's `worst_return`.
+        """
+        self._messages.append(Message("assistant", ""))
+        self._reply, self._next, self.forfeited = "", None, True
+        self._add_turn_parts(self.penalties(self._score_empty("turn_reward")))
         worst = min(self._game.scores.values(), key=lambda score: score * self._game.weights.get(JUDGE, 1.0))
-        return self._end({JUDGE: worst} if JUDGE in self._game.cast else {})
+        verdict = {JUDGE: worst} if JUDGE in self._game.cast else {}
+        self._end_parts = self.penalties(self._score_empty("reward")) | verdict
+        self._counts |= self._score_empty("metrics")
+        return self._outcome()
+
+    def penalties(self, parts: Parts) -> Parts:
+        """The parts, with 0 for each that would be a gain."""
+        return {name: x if x * self._game.weights.get(name, 1.0) <= 0 else 0.0 for name, x in parts.items()}
 
     def close(self) -> None:
         self._game.toolbox.close(self._state)
@@ -77,11 +93,10 @@ class TaskState:
         return {"reply": self._reply, "messages": list(self._messages), "state": self._state, "row": self._row}
 
     def complete(self, parts: Parts) -> Outcome:
-        """Pay the last parts of the reward."""
-        self._end_parts = joined([self._end_parts, parts])
-        if self._turns:
-            check_weights(self._game.weights, self._turn_parts | self._end_parts)
-        return self._outcome()
+        """What the group's reward adds to the ended episode. This state stays as it is."""
+        whole = joined([self._turn_parts, self._end_parts, parts])
+        self._check_weights(whole)
+        return Outcome(rewards={AGENT: self._weighted(parts)}, terminated=True, metrics=self._metrics(whole))
 
     def _play(self, move: Message) -> None:
         answers = self._game.toolbox.run(move.calls, self._state)
@@ -90,8 +105,7 @@ class TaskState:
         if answers:
             self._counts["tool_calls"] += len(answers)
             self._counts["tool_errors"] += sum(answer.failed for answer in answers)
-        for name, value in self._score("turn_reward").items():
-            self._turn_parts[name] = self._turn_parts.get(name, 0.0) + value
+        self._add_turn_parts(self._score("turn_reward"))
 
     def _hear(self, said: str, leaving: bool) -> Outcome:
         if not self._turns and not said:
@@ -106,14 +120,37 @@ class TaskState:
     def _end(self, verdict: Parts) -> Outcome:
         self._next, self._end_parts = None, joined([self._score("reward"), verdict])
         self._counts = joined([self._counts, self._score("metrics")])
-        return self._outcome() if self._game.group_reward else self.complete({})
+        if not self._game.group_reward:
+            self._check_weights(self._turn_parts | self._end_parts)
+        return self._outcome()
 
     def _score(self, setting: str) -> Parts:
         return self._game.scorers[setting].score(self.facts(), self.task)
 
+    def _score_empty(self, setting: str) -> Parts:
+        """A function that cannot score an empty reply must not turn a forfeit into missing data."""
+        try:
+            return self._score(setting)
+        except (GameCrash, Outage):
+            return {}
+
+    def _add_turn_parts(self, parts: Parts) -> None:
+        for name, value in parts.items():
+            self._turn_parts[name] = self._turn_parts.get(name, 0.0) + value
+
+    def _check_weights(self, parts: Parts) -> None:
+        if self._turns and not self.forfeited:
+            check_weights(self._game.weights, parts)
+
+    def _weighted(self, parts: Parts) -> float:
+        return sum(self._game.weights.get(name, 1.0) * value for name, value in parts.items())
+
+    def _metrics(self, parts: Parts) -> Parts:
+        shown = {f"reward/{name}": value for name, value in parts.items() if name != "reward" or len(parts) > 1}
+        return self._counts | shown
+
     def _outcome(self) -> Outcome:
         """Pays what has been earned since the last one."""
         parts = joined([self._turn_parts, self._end_parts])
-        before, self._paid = self._paid, sum(self._game.weights.get(name, 1.0) * parts[name] for name in parts)
-        shown = {f"reward/{name}": value for name, value in parts.items() if name != "reward" or len(parts) > 1}
-        return Outcome(rewards={AGENT: self._paid - before}, terminated=not self._next, metrics=self._counts | shown)
+        before, self._paid = self._paid, self._weighted(parts)
+        return Outcome(rewards={AGENT: self._paid - before}, terminated=not self._next, metrics=self._metrics(parts))

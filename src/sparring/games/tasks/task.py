@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -16,13 +17,14 @@ from sparring.games.interface import Outcome
 from sparring.games.messages import Message
 from sparring.games.solo import AGENT
 from sparring.games.tasks.awaiting import is_async
-from sparring.games.tasks.cast import JUDGE, USER, fill
+from sparring.games.tasks.cast import JUDGE, USER, fill, system_fields
 from sparring.games.tasks.references import recall, refer
-from sparring.games.tasks.rewards import Scorers
+from sparring.games.tasks.rewards import Parts, Scorers
 from sparring.games.tasks.rows import Row, read_prompt, spelling
 from sparring.games.tasks.splits import Splits
 from sparring.games.tasks.state import TaskState
 from sparring.games.tasks.tools import Toolbox
+from sparring.tables.columns import plain
 
 _SCORERS = ("reward", "turn_reward", "group_reward", "metrics")
 _ASYNC_CONCURRENCY = 16
@@ -39,7 +41,7 @@ class Task:
         data: A file, list or frame of rows, or a function that makes a row from a seed.
         reward: Paid at the end. A function, a list of them, or a table that names each.
         tools: Functions, and at most one class, which is made for each episode and whose public methods are tools.
-        system: The agent's system prompt.
+        system: The agent's system prompt, in which `{field}` stands for a field of the row.
         prompt: The field that holds the prompt.
         test: The rows of the test split, or the fraction of `data` to hold out.
         turns: The episode ends after this many moves of the agent.
@@ -105,6 +107,7 @@ class Task:
         scoring = [asker for scorers in self.scorers.values() for asker in scorers.askers]
         self._askers = [*scoring, *filter(None, [self.toolbox.maker])]
         fields = [name for asker in self._askers for name in asker.fields]
+        self._system_fields: set[str] | None = None
         self._splits = Splits(self.data, self.test, self.prompt, fields, self._check_row)
         self.splits = self._splits.names
         self._check_split(self.split)
@@ -164,16 +167,38 @@ class Task:
         return read_prompt(row[key])
 
     def _score_group(self, states: Sequence[TaskState]) -> list[Outcome]:
-        scored = self.scorers["group_reward"].score_together([state.facts() for state in states], states[0].task)
-        return [state.complete(parts) for state, parts in zip(states, scored, strict=True)]
+        """A forfeit has no reply to compare. It gets the worst of each part, and never a gain."""
+        replied = [state for state in states if not state.forfeited]
+        facts, scorers = [state.facts() for state in replied], self.scorers["group_reward"]
+        scored = dict(zip(replied, scorers.score_together(facts, states[0].task) if replied else [], strict=True))
+        worst: Parts = {}
+        for parts in scored.values():
+            for name, value in states[0].penalties(parts).items():
+                worst[name] = max(worst.get(name, 0.0), value, key=abs)
+        return [state.complete(scored.get(state, worst)) for state in states]
 
     def _check_row(self, row: Row) -> str:
         opening = self.opening(row)
         for asker in self._askers:
             asker.check(row, self.prompt)
         fill("rubric", self.rubric, row)
+        self._check_system(row)
         said = [fill("instructions", self.instructions, row), *(message.content for message in opening)]
         return " ".join(" ".join(said).split())
+
+    def _check_system(self, row: Row) -> None:
+        named = system_fields(self.system, row)
+        if self._system_fields is None:
+            self._system_fields = named
+            asked = {plain(name) for scorers in self.scorers.values() for x in scorers.askers for name in x.fields}
+            for name in sorted(name for name in named if plain(name) in asked):
+                logging.getLogger("sparring").warning(
+                    "`system` shows the agent the field %r, which a reward reads. For plain text, write {{%s}}.",
+                    name,
+                    name,
+                )
+        if uneven := named ^ self._system_fields:
+            raise SparringError(f"system: only some rows have the field {min(uneven)!r}.")
 
     def _check_split(self, name: str) -> None:
         if name not in self.splits:

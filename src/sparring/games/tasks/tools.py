@@ -1,26 +1,29 @@
 """Runs an agent's calls. Whatever goes wrong in one is the agent's to read, unless it is an outage."""
 
+import dataclasses
 import inspect
 import json
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, partialmethod, singledispatchmethod
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
-from sparring.errors import Outage, SparringError, unknown
+from sparring.errors import CRASH, Outage, SparringError, unknown
 from sparring.games.messages import ToolCall
 from sparring.games.tasks.asking import Asker, call_with
 from sparring.games.tasks.awaiting import finish, is_async
 from sparring.games.tasks.references import called, resolve
 from sparring.games.tasks.rows import Row
 from sparring.games.tasks.schemas import Signature
+from sparring.redaction import redact
 
 
 class Answer(NamedTuple):
     text: str
     failed: bool = False
+    whole: bool = True
 
 
 class Toolbox:
@@ -54,24 +57,19 @@ class Toolbox:
 
     def run(self, calls: Sequence[ToolCall], state: Any) -> list[Answer]:
         """An answer to each call, in order."""
-        answers: list[Answer] = []
-        try:
-            answers.extend(self._cut(self._answer(call, state)) for call in calls)
-        except SystemExit:  # the tool's own, or the sign that a stuck episode was given up: so run no more
-            answers += [Answer("Error: a tool exited.", failed=True)] * (len(calls) - len(answers))
-        return answers
+        return [self._cut(self._answer(call, state)) for call in calls]
 
     def _answer(self, call: ToolCall, state: Any) -> Answer:
         try:
             arguments, method = self._read(call), call.name in self._methods
             function = getattr(state, call.name) if method else self.functions[call.name]
             work = partial(call_with, function, self._signatures[call.name].parameters, arguments)
-            return Answer(_as_text(finish(work, on_loop=method and self._on_loop)))
+            return _as_answer(finish(work, on_loop=method and self._on_loop), self._max_result)
         except Outage:
             raise
         except SparringError as error:
             return Answer(f"Error: {error}", failed=True)
-        except Exception as error:
+        except CRASH as error:
             return Answer(f"{type(error).__name__}: {error}".removesuffix(": "), failed=True)
 
     def _read(self, call: ToolCall) -> dict[str, Any]:
@@ -90,9 +88,11 @@ class Toolbox:
             raise SparringError(f"Bad arguments for {usage}. {problems}.") from error
 
     def _cut(self, answer: Answer) -> Answer:
-        text = answer.text[: self._max_result].encode(errors="replace").decode()  # half an emoji cannot be stored
-        extra = len(answer.text) - self._max_result
-        return answer._replace(text=f"{text}\n[cut: {extra} more characters]" if extra > 0 else text)
+        masked = redact(answer.text)  # first, as half a secret would not be found
+        text = masked[: self._max_result].encode(errors="replace").decode()  # half an emoji cannot be stored
+        if (extra := len(masked) - self._max_result) > 0:
+            text += f"\n[cut: {'' if answer.whole else 'at least '}{extra} more characters]"
+        return answer._replace(text=text)
 
     def _add(self, spec: Any) -> None:
         tool = resolve(spec)
@@ -116,20 +116,48 @@ class Toolbox:
                 continue
             if isinstance(member, staticmethod | classmethod):
                 self._name(name, getattr(cls, name))
-            elif inspect.isfunction(member):
-                self._name(name, member.__get__(cls))  # bound, so that `self` is not among its parameters
+            elif _is_method(member):
+                self._name(name, member.__get__(cls, cls))  # bound, so that `self` is not among its parameters
                 self._methods.add(name)
 
     def _name(self, name: str, function: Callable[..., Any]) -> None:
         if name in self.functions:
             raise SparringError(f"Two tools are called {name!r}. Rename one.")
+        if inspect.isasyncgenfunction(function):
+            raise SparringError(f"The tool {name} is an async generator. Let it return a list.")
         self.functions[name] = function
 
 
-def _as_text(result: Any) -> str:
+def _is_method(member: Any) -> bool:
+    """Also one that is decorated, as with a cache. Those of built-in types, such as a dict's, are left out."""
+    if isinstance(member, partialmethod | singledispatchmethod):
+        return True
+    return callable(member) and hasattr(type(member), "__get__") and not hasattr(member, "__objclass__")
+
+
+def _as_answer(result: Any, most: int) -> Answer:
+    """An iterator may never end, so no more items are drawn than the answer has room for."""
     if isinstance(result, str):
-        return result
-    return json.dumps(to_jsonable_python(result, fallback=_plainer), ensure_ascii=False)
+        return Answer(result)
+    drawn = 0
+
+    def bounded(value: Any) -> Any:
+        nonlocal drawn
+        if isinstance(value, Iterator):
+            items = []
+            for item in value:
+                items.append(bounded(item))
+                if (drawn := drawn + 1) > most:
+                    break
+            return items
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        if isinstance(value, dict):
+            return {key: bounded(inner) for key, inner in value.items()}
+        return [bounded(inner) for inner in value] if isinstance(value, list | tuple) else value
+
+    text = json.dumps(to_jsonable_python(bounded(result), fallback=_plainer), ensure_ascii=False)
+    return Answer(text, whole=drawn <= most)
 
 
 def _plainer(value: Any) -> Any:
