@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from sparring.exact import audit, exploit
     from sparring.games import Game, Outcome, State, View, load_game
     from sparring.games.tasks.task import Task
+    from sparring.isolation import isolated
     from sparring.learn import compare, export, probe, train
     from sparring.play import play
     from sparring.policies import Decision, Policy, Request, load_policy
@@ -43,6 +44,7 @@ __all__ = [
     "credit",
     "exploit",
     "export",
+    "isolated",
     "load_game",
     "load_policy",
     "play",
@@ -61,6 +63,7 @@ _HOMES = {
     "exact": ("audit", "exploit"),
     "games": ("Game", "Outcome", "State", "View", "load_game"),
     "games.tasks.task": ("Task",),
+    "isolation": ("isolated",),
     "learn": ("compare", "export", "probe", "train"),
     "play": ("play",),
     "policies": ("Decision", "Policy", "Request", "load_policy"),

@@ -5,6 +5,7 @@ import gc
 import io
 import logging
 import sys
+import traceback
 from typing import Annotated
 
 import typer
@@ -24,6 +25,7 @@ from sparring.cli.population import population
 from sparring.cli.probe import probe
 from sparring.cli.rate import rate
 from sparring.cli.report import report
+from sparring.cli.streams import guarded
 from sparring.cli.train import train
 from sparring.errors import SparringError, extras_explained
 from sparring.limits import LIMITS, set_limits
@@ -55,14 +57,15 @@ def _shared(
     set_limits(limit or ())
 
 
-app.command()(train)
-app.command()(play)
-app.command()(check)
-app.command("eval")(evaluate)
-app.command()(population)
+app.command()(guarded(train))
+app.command()(guarded(play))
+app.command()(guarded(check))
+app.command("eval")(guarded(evaluate))
+app.command()(guarded(population))
 
 
 @app.command()
+@guarded
 def exploit(
     game: GameName,
     policies: PolicyNames,
@@ -78,17 +81,18 @@ def exploit(
     display.print_by_agent(["value", "gain from a best response"], [result.values, result.gains])
 
 
-app.command()(credit)
-app.command()(audit)
-app.command()(compare)
-app.command()(probe)
-app.command()(rate)
-app.command()(arena)
-app.command()(report)
-app.command()(export)
+app.command()(guarded(credit))
+app.command()(guarded(audit))
+app.command()(guarded(compare))
+app.command()(guarded(probe))
+app.command()(guarded(rate))
+app.command()(guarded(arena))
+app.command()(guarded(report))
+app.command()(guarded(export))
 
 
 @app.command("list")
+@guarded
 def list_(
     kind: Annotated[
         str | None,
@@ -114,3 +118,6 @@ def main() -> None:
     except MemoryError:
         display.print_text("Error: Out of memory. Give it less at once, or lower a limit that you raised.", error=True)
         sys.exit(2)
+    except Exception:  # Python would print the same, but with any secret that the message holds
+        display.print_text(traceback.format_exc().rstrip(), error=True)
+        sys.exit(1)

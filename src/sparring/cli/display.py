@@ -5,7 +5,7 @@ import logging
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from typing import Any
 
 import typer
@@ -13,6 +13,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
+from sparring.cli.streams import JSON_OUTPUT
 from sparring.errors import Interrupted, printable
 
 _SECONDS_BETWEEN_LINES = 15  # of progress, where there is no terminal to draw a bar in
@@ -25,7 +26,7 @@ class Notices(logging.Handler):
 
 
 def print_json(content: Any) -> None:
-    print(json.dumps(content, default=str))
+    print(json.dumps(content, default=str), file=JSON_OUTPUT.get(), flush=True)
 
 
 def print_text(text: str, *, error: bool = False) -> None:
@@ -44,9 +45,19 @@ def print_by_agent(titles: Sequence[str], columns: Sequence[Mapping[str, Any]]) 
 
 def print_training(history: Sequence[Mapping[str, Any]]) -> None:
     """The headline figures before and after."""
+    from sparring.tables.results import CUT_BY, cut_notes
+
     first, last = history[0], history[-1]
     rows = [[name, first.get(name), last[name]] for name in _headlines(last)]
     print_table(["", f"update {first['update']}", f"update {last['update']}"], rows)
+
+    def total(column: str) -> Any:
+        return sum(value for row in history for name, value in row.items() if name.endswith(column))
+
+    for note in cut_notes({limit: total(column) for limit, column in CUT_BY.items()}):
+        print_text(f"Note: {note}")
+    if cached := total("cached_replies"):
+        print_text(f"Replies from a cache: {cached:,}")
 
 
 def print_catalogue(catalogue: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
@@ -99,8 +110,8 @@ def episode_progress(episodes: int) -> Iterator[Callable[[int], None]]:
 
 @contextmanager
 def counted_progress(unit: str) -> Iterator[Callable[[int, int], None]]:
-    """For work that reports how much more is done, and of what total. Meanwhile, prints go to stderr."""
-    with progress_bar(unit) as (bar, task), redirect_stdout(sys.stderr):
+    """For work that reports how much more is done, and of what total."""
+    with progress_bar(unit) as (bar, task):
         yield lambda finished, total: bar.update(task, advance=finished, total=total)
 
 

@@ -6,8 +6,9 @@ from contextlib import ExitStack
 from functools import lru_cache
 from typing import Any
 
-from sparring.errors import Outage
+from sparring.errors import Outage, SparringError
 from sparring.games import Game, State, View
+from sparring.games.interface import name_of
 from sparring.play.plans import task_count
 from sparring.seeds import derive
 
@@ -26,6 +27,7 @@ class Replay:
         self._found: dict[int, int] = {}  # a search asks for the same branch many times
 
     def __call__(self, seed: int) -> State:
+        check_repeatable(self._game)
         for start in [self._found[seed]] if seed in self._found else self._fresh(seed):
             with ExitStack() as rejected:
                 rejected.callback(close, state := self._game.start(start))
@@ -58,6 +60,15 @@ class Replay:
             if (outcome := state.step({agent: row["action"]})).terminated or outcome.truncated:
                 return False
         return bool(state.to_act()) and state.view(agent) == self._view
+
+
+def check_repeatable(game: Game) -> None:
+    """Refuse to branch a game in which a move that is only tried out would really be made."""
+    if getattr(game, "side_effects", False):
+        raise SparringError(
+            f"This method tries moves out in branches, and each branch would really run the tools of {name_of(game)} "
+            "again. If they change nothing outside their own episode, give the task the setting safe_to_repeat = true."
+        )
 
 
 def close(state: State) -> None:

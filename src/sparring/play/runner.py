@@ -4,19 +4,23 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import closing
+from contextvars import ContextVar
 from functools import partial
 
 from sparring.errors import Quit, SparringError
-from sparring.play.alarm import watch
 from sparring.play.episode import PAUSED, Episode, score_group
 from sparring.play.forfeits import Forfeits
 from sparring.play.plans import Plan, Referee, batches
+from sparring.play.replay import check_repeatable
 from sparring.play.tabulation import Played, tabulate
+from sparring.play.timed_policy import timed
+from sparring.play.timeout import Timeout
 from sparring.play.workers.pieces import Progress, spread
 from sparring.policies.dispatch import decide
 from sparring.policies.interface import HasStates, forget
 from sparring.tables import Results, Steps
 
+TIMEOUT = ContextVar("TIMEOUT", default=Referee().timeout)  # of the episodes in progress, for a policy that searches
 _FAILED_AT_FIRST = 32  # episodes, after which no more are tried
 _STUCK_AT_FIRST = 5  # groups, after which no more are waited for
 
@@ -103,6 +107,9 @@ def _forfeits(referee: Referee) -> Forfeits:
 
 
 def _play(plans: Sequence[Plan], referee: Referee, progress: Progress, *, forkable: bool) -> list[Episode]:
+    for plan in plans:
+        if plan.opening or plan.traced or plan.prefix:
+            check_repeatable(plan.game)
     rules = referee.alone()
     episodes = spread(plans, progress, partial(_here, rules), partial(_on_worker, rules, forkable))
     for episode, plan in zip(episodes, plans, strict=True):
@@ -111,7 +118,11 @@ def _play(plans: Sequence[Plan], referee: Referee, progress: Progress, *, forkab
 
 
 def _here(referee: Referee, plans: Sequence[Plan], progress: Progress) -> list[Episode]:
-    return _Batch(plans, referee).play(progress)
+    token = TIMEOUT.set(referee.timeout)
+    try:
+        return _Batch(plans, referee).play(progress)
+    finally:
+        TIMEOUT.reset(token)
 
 
 def _on_worker(referee: Referee, forkable: bool, plans: Sequence[Plan], progress: Progress) -> list[Episode]:
@@ -127,48 +138,55 @@ class _Batch:
     def __init__(self, plans: Sequence[Plan], referee: Referee) -> None:
         self._episodes = [Episode(plan, referee) for plan in plans]
         self._lanes = [index % getattr(plan.game, "concurrency", 1) for index, plan in enumerate(plans)]
-        self._watchdog = watch(referee.timeout, max(self._lanes) + 1)
-        self._stuck = f"The game did not answer within {referee.timeout:g} s (the setting `timeout`)."
+        policies = {id(policy): policy for plan in plans for _, policy in plan.seats.values()}
+        self._policies = {key: timed(policy, referee.timeout) for key, policy in policies.items()}
+        trusted = all(map(_is_self_contained, {type(plan.game) for plan in plans}))
+        self._timeout = Timeout(referee.timeout, max(self._lanes) + 1, trusted=trusted)
 
     def play(self, progress: Progress) -> list[Episode]:
         episodes, live = self._episodes, list(range(len(self._episodes)))
-        with closing(self._watchdog):
+        with closing(self._timeout):
             try:
                 while live:
-                    self._in_game(([index], episodes[index].advance) for index in live)
+                    self._advance(live)
                     before, live = len(live), [index for index in live if not episodes[index].outcome]
                     progress(before - len(live))
                     self._ask([episodes[index] for index in live])
                 self._in_game((group, partial(score_group, [episodes[i] for i in group])) for group in self._groups())
             finally:
-                self._watchdog.interrupt()
                 self._in_game(([i], e.close) for i, e in enumerate(episodes) if hasattr(e.state, "close"))
         for episode in episodes:
             if episode.last_views and not episode.failed:
                 _show_the_end(episode)
         return episodes
 
-    def _in_game(self, work: Iterable[tuple[list[int], Callable[[], None]]]) -> None:
-        """Do each piece of work. If one gets stuck, the episodes that it names fail."""
-        episodes, pieces, stuck = self._episodes, list(work), set()
-        jobs = ((self._lanes[indices[0]], (number, job)) for number, (indices, job) in enumerate(pieces))
-        with closing(self._watchdog.run(jobs)) as given_up:
-            for number in given_up:
-                for index in pieces[number][0]:
-                    episodes[index] = episodes[index].abandoned(self._stuck)
-                    stuck.add(episodes[index].plan.group)
-                if len(stuck) >= _STUCK_AT_FIRST and not self._watchdog.progressed:
-                    self._stop_unless_any_ended_well()
+    def _advance(self, indices: list[int]) -> None:
+        """An episode that gets stuck and has not ended is advanced once more, which is its forfeit."""
+        while indices:
+            stuck = self._in_game(([index], self._episodes[index].advance) for index in indices)
+            indices = [index for index in stuck if not self._episodes[index].outcome]
 
-    def _stop_unless_any_ended_well(self) -> None:
-        if all(episode.outcome in (None, "failed") for episode in self._episodes):
+    def _in_game(self, work: Iterable[tuple[list[int], Callable[[], None]]]) -> list[int]:
+        """Do each piece of work. If one gets stuck, the episodes that it names are abandoned, and returned."""
+        episodes, pieces, stuck = self._episodes, list(work), []
+        with closing(self._timeout.run((self._lanes[indices[0]], call) for indices, call in pieces)) as given_up:
+            for number, cause in given_up:
+                for index in pieces[number][0]:
+                    episodes[index] = episodes[index].abandoned(cause)
+                    stuck.append(index)
+                if len({episodes[i].plan.group for i in stuck}) >= _STUCK_AT_FIRST and not self._timeout.progressed:
+                    self._stop_unless_any_ended_well(cause)
+        return stuck
+
+    def _stop_unless_any_ended_well(self, cause: str) -> None:
+        if all(episode.outcome in (None, "failed") or episode.fault for episode in self._episodes):
             for episode in self._episodes:
                 episode.state = None  # or closing each might wait as long
-            raise SparringError(f"Every episode so far is stuck. {self._stuck}")
+            raise SparringError(f"Every episode so far is stuck: {cause}")
 
     def _ask(self, episodes: list[Episode]) -> None:
         asked = [(episode, request) for episode in episodes for request in episode.requests()]
-        policies = [episode.plan.seats[request.agent][1] for episode, request in asked]
+        policies = [self._policies[id(episode.plan.seats[request.agent][1])] for episode, request in asked]
         for (episode, request), decision in zip(asked, decide(policies, [r for _, r in asked]), strict=True):
             episode.record(request, decision)
 
@@ -179,6 +197,12 @@ class _Batch:
             if hasattr(episode.plan.game, "score_group") and episode.outcome not in ("failed", PAUSED):
                 groups.setdefault((episode.plan.group, episode.plan.group_seed), []).append(index)
         return groups.values()
+
+
+def _is_self_contained(game: type) -> bool:
+    """Whether it is one of our games, and runs no code of a user or of another library."""
+    module = game.__module__
+    return module.startswith("sparring.games.") and not {"tasks", "adapters"} & set(module.split("."))
 
 
 def _show_the_end(episode: Episode) -> None:

@@ -1,9 +1,11 @@
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 
 from sparring.errors import Outage, SparringError, cause_of
+from sparring.policies.function import is_users
 from sparring.policies.interface import Decision, Policy, Request
+from sparring.user_code import user_code
 
 
 def decide(policies: Sequence[Policy], requests: Sequence[Request]) -> list[Decision]:
@@ -26,7 +28,8 @@ def _ask(policy: Policy, batch: list[Request], stack: ExitStack) -> Callable[[],
 
 def _answers(policy: Policy, batch: list[Request], wait: Callable[[], Sequence[Decision]]) -> list[Decision]:
     try:
-        decisions = list(wait())
+        with user_code("A policy") if is_users(policy) else nullcontext():
+            decisions = list(wait())
     except Outage as outage:
         return [Decision(None, error=cause_of(outage))] * len(batch)
     if len(decisions) != len(batch) or not all(isinstance(decision, Decision) for decision in decisions):

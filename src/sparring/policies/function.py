@@ -5,6 +5,7 @@ from typing import Any
 from sparring.errors import Outage, SparringError, cause_of
 from sparring.games import View
 from sparring.policies.interface import Decision, Policy, Request
+from sparring.user_code import is_ours
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class FunctionPolicy:
             return Decision(self.function(view))
         except Outage as outage:
             return Decision(None, error=cause_of(outage))
+
+
+def is_users(policy: Policy) -> bool:
+    return not is_ours(policy.function if isinstance(policy, FunctionPolicy) else policy)
 
 
 def as_policy(player: Any, spec: Any) -> Policy:

@@ -16,7 +16,8 @@ from sparring.errors import Outage, SparringError
 from sparring.games import Game, State, View
 from sparring.games.interface import cast_of, name_of, players_of
 from sparring.play.plans import Plan, Referee
-from sparring.play.replay import TRIES, Replay, close
+from sparring.play.replay import TRIES, Replay, check_repeatable, close
+from sparring.play.runner import TIMEOUT
 from sparring.play.tree import Explorer, Node
 from sparring.policies import Decision, Request, load_policy
 from sparring.policies.dispatch import decide
@@ -97,7 +98,11 @@ class Searching(Steered):
         if hasattr(self._rest, "ended"):
             raise SparringError("A person, or a policy that learns between episodes, cannot play in a search.")
         self._seats = dict.fromkeys(players_of(self.game), ("others", self._rest)) | load_cast(self.game)
-        self.explorer, self._warned = Explorer(Referee(max_turns=self.max_turns, invalid=self.invalid)), False
+        self._warned = False
+
+    @property
+    def explorer(self) -> Explorer:
+        return Explorer(Referee(max_turns=self.max_turns, invalid=self.invalid, timeout=TIMEOUT.get()))
 
     def search(self, searches: Sequence[Search]) -> None:
         """Give each its route."""
@@ -172,6 +177,7 @@ def _check_game(game: Game | None) -> None:
         raise SparringError("A policy that searches needs its game, as in load_policy(spec, game).")
     if hasattr(game, "score_group"):
         raise SparringError(f"{name_of(game)} scores its episodes in groups, so a search cannot score just one.")
+    check_repeatable(game)
     state = game.start(0)
     try:
         for agent in state.to_act()[:1]:

@@ -1,0 +1,47 @@
+"""Keeps a command's standard output and exit status apart from those of the user's code that it runs."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any, TextIO
+
+from sparring.errors import SparringError, cause_of, frames_of, is_our_file
+
+JSON_OUTPUT: ContextVar[TextIO | None] = ContextVar("JSON_OUTPUT", default=None)
+
+
+def guarded(command: Callable[..., None]) -> Callable[..., None]:
+    """The command, in which a user's `sys.exit` is an error, and whose `--json` is all that reaches stdout."""
+
+    @wraps(command)
+    def run(**options: Any) -> None:
+        with _stdout_reserved() if options.get("as_json") else nullcontext():
+            try:
+                command(**options)
+            except SystemExit as error:
+                if is_our_file(frames_of(error)[-1].filename):
+                    raise
+                raise SparringError(f"Your code tried to end the process: {cause_of(error)}.") from error
+
+    return run
+
+
+@contextmanager
+def _stdout_reserved() -> Iterator[None]:
+    """All other prints go to stderr, also those of C code and of child processes.
+
+    The descriptor is never put back, as C flushes its buffer only when the process exits.
+    """
+    output = sys.stdout
+    if output is sys.__stdout__:
+        output = os.fdopen(os.dup(output.fileno()), "w")
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    token = JSON_OUTPUT.set(output)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        JSON_OUTPUT.reset(token)
