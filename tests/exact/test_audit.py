@@ -126,8 +126,11 @@ def test_noise_and_advantage_error_in_closed_form():
         to_act = lambda self: self.agents  # noqa: E731
         view = lambda self, agent: sparring.View(observation="", actions=("0", "1"))  # noqa: E731
 
+        def step(self, actions):
+            return sparring.Outcome(rewards={"me": int(actions["me"])}, terminated=True)
+
         def successors(self, actions):
-            return [(1.0, self, sparring.Outcome(rewards={"me": int(actions["me"])}, terminated=True))]
+            return [(1.0, self, self.step(actions))]
 
     found = sparring.audit(Coin(), "oracle", episodes=10, group_size=1, batches=20_000)["reinforce"]
     assert (found.noise, found.advantage_error) == pytest.approx((0.1, 0.5), abs=0.005)

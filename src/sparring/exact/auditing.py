@@ -66,7 +66,7 @@ def audit(
     if against not in trials:
         raise unknown("method to compare against:", against, trials)
     game = load_game(game)
-    graph = GameGraph(game, max_states)
+    graph = GameGraph(game, max_states, best_responses=False)
     seats = load_seats(policy if isinstance(policy, list | tuple) else [policy], game)
     policies = {agent: seated for agent, (_, seated) in seats.items()}
     profile = graph.profile(policies)

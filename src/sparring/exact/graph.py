@@ -1,5 +1,6 @@
 """A whole game as arrays. States with equal keys are merged, so it is a graph and not always a tree."""
 
+from bisect import bisect
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import product
 from math import fsum
@@ -8,8 +9,10 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from sparring.errors import SparringError
+from sparring.errors import SparringError, cause_of
+from sparring.exact.listing import BrokenGame, checked_starts, has_ended, successors_of
 from sparring.games import EnumerableGame, EnumerableState, Game, View
+from sparring.games.descriptions import brief, contrast, located
 from sparring.games.interface import name_of
 from sparring.policies import Policy, Request
 from sparring.policies.interface import knows_probabilities
@@ -30,37 +33,49 @@ class NotEnumerable(SparringError):
 class GameGraph:
     """Every way that a game can go. A *choice* is one move in one information state.
 
+    A game whose class is not ours is verified, and a slip in it raises `BrokenGame`. Our tests verify ours.
+
+    Args:
+        raised_by: How the user raises `max_states`.
+        best_responses: Whether any will be taken. Only they need an agent to recall its past.
+
     Attributes:
         parent, child, chance: [edges] One edge for each state, joint move and turn of luck.
         choice, reward: [edges, agents]
         levels: The edges by the depth of their parent, so that an edge comes after all that lead to it.
         situations: For each information state, its agent and view.
         first_choice: For each information state, the index of its first choice; the others follow.
+        number_of: Each state's number, by its key.
+        situation_of: Each information state's number, by its agent and information key.
     """
 
-    def __init__(self, game: Game, max_states: int = MAX_STATES, raised_by: str = "--max-states") -> None:
+    def __init__(
+        self, game: Game, max_states: int = MAX_STATES, raised_by: str = "--max-states", *, best_responses: bool = True
+    ) -> None:
         self.name, self.agents = name_of(game), tuple(game.agents)
         self._max_states, self._raised_by = max_states, raised_by
         self._max_ticks = max(max_states, MAX_STATES) // _STATES_PER_TICK
-        if not isinstance(game, EnumerableGame):
+        if not (isinstance(game, EnumerableGame) and callable(game.starts)):
             raise NotEnumerable(f"{self.name} cannot be enumerated: it has no `starts()`.")
+        if hasattr(game, "score_group"):
+            raise NotEnumerable(f"{self.name} cannot be enumerated: its rewards depend on a group's other episodes.")
         # The estimate is rough, and counts histories where we count merged states, so it must be far over.
         if hasattr(game, "estimate_size") and (size := game.estimate_size()) > 10 * max(max_states, MAX_STATES):
             raise self._too_large(f"about {size:.0e} histories")
         self.situations: list[tuple[str, View]] = []
         self.first_choice: list[int] = []
         self.choices = 1
-        self._information: dict[Hashable, int] = {}
-        self._states: dict[Hashable, int] = {}
-        self._unvisited: list[tuple[int, EnumerableState, int]] = []
-        nobody = [NO_CHOICE] * len(self.agents)
-        edges = [(ROOT, self._number(state, 0), chance, nobody, [0.0] * len(nobody)) for chance, state in game.starts()]
-        while self._unvisited:
-            edges += self._edges_from(*self._unvisited.pop())
-        self.parent, self.child, self.chance, self.choice, self.reward = map(np.array, zip(*edges, strict=True))
-        self.states = len(self._states) + 2
-        depth = self._depths()[self.parent]
-        self.levels = np.split(np.argsort(depth, kind="stable"), np.cumsum(np.bincount(depth))[:-1])
+        self.situation_of: dict[tuple[str, Hashable], int] = {}
+        self.number_of: dict[Hashable, int] = {}
+        self._unvisited: list[tuple[Hashable, EnumerableState, int]] = []
+        self._trusted = is_ours(game)
+        try:
+            self._enumerate(game)
+            self._verify(game, best_responses)
+        except SparringError:
+            raise
+        except Exception as error:
+            raise BrokenGame(f"Enumerating {self.name} raised {cause_of(error)}.", "Mend that.") from error
 
     def profile(self, policies: Mapping[str, Policy]) -> Floats:
         """[choices]: the probability of each. A policy is asked once about each distinct view."""
@@ -91,33 +106,83 @@ class GameGraph:
         """[choices]: the information state of each; -1 for NO_CHOICE."""
         return np.searchsorted(self.first_choice, np.arange(self.choices), side="right") - 1
 
+    def situation_of_state(self, seat: int) -> Ints:
+        """[states]: the seat's information state in each; -1 where it is not to act."""
+        situation = np.full(self.states, -1)
+        situation[self.parent] = self.situation_of_choice()[self.choice[:, seat]]
+        return situation
+
+    def situations_at(self, state: int) -> dict[str, int]:
+        """The information state of each agent that is to act."""
+        choices = zip(self.agents, self.choice[self.edges_of(state).start].tolist(), strict=True)
+        return {agent: bisect(self.first_choice, choice) - 1 for agent, choice in choices if choice != NO_CHOICE}
+
+    def edges_of(self, state: int) -> range:
+        return range(self._first_edge[state], self._first_edge[state] + self._edge_count[state])
+
+    def _enumerate(self, game: EnumerableGame) -> None:
+        nobody = [NO_CHOICE] * len(self.agents)
+        edges = [
+            (ROOT, self._number(state, 0) if state.to_act() else END, float(chance), nobody, [0.0] * len(nobody))
+            for chance, state in checked_starts(game, _starts(game))
+        ]
+        while self._unvisited:
+            edges += self._edges_from(*self._unvisited.pop())
+        self.parent, self.child, self.chance, self.choice, self.reward = map(np.array, zip(*edges, strict=True))
+        self.states = len(self.number_of) + 2
+        self._edge_count, self._first_edge = np.bincount(self.parent, minlength=self.states), np.zeros(self.states, int)
+        parents, first = np.unique(self.parent, return_index=True)
+        self._first_edge[parents] = first
+        depth = self._depths()[self.parent]
+        self.levels = np.split(np.argsort(depth, kind="stable"), np.cumsum(np.bincount(depth))[:-1])
+
+    def _verify(self, game: EnumerableGame, best_responses: bool) -> None:
+        from sparring.exact import recall, verification  # both compute with a graph, so they import this module
+
+        if not self._trusted:
+            verification.verify_merges(game, self)
+            verification.verify_play(game, self)
+            recall.verify_information_keys(self, best_responses=best_responses)
+        elif best_responses and recall.forgetful_situation(self) is not None:
+            raise NotEnumerable(f"{self.name} has no exact best response: its players forget what they have seen.")
+
     def _number(self, state: EnumerableState, tick: int) -> int:
-        if not state.to_act():
-            return END
         key = state.key()
-        if key not in self._states:
-            if len(self._states) == self._max_states:
+        if key not in self.number_of:
+            if len(self.number_of) == self._max_states:
                 raise self._too_large(f"more than {self._max_states:,} states")
             if tick == self._max_ticks:  # the search is depth first, so an endless game soon comes here
                 raise NotEnumerable(
                     f"{self.name} is too long to enumerate: an episode goes on past the limit of {tick:,} ticks. "
                     f"If it does end, raise {self._raised_by} to {_STATES_PER_TICK} times its length."
                 )
-            self._states[key] = len(self._states) + 2
-            self._unvisited.append((self._states[key], state, tick))
-        return self._states[key]
+            self.number_of[key] = len(self.number_of) + 2
+            self._unvisited.append((key, state, tick))
+        return self.number_of[key]
 
-    def _edges_from(self, number: int, state: EnumerableState, tick: int) -> Iterator[_Edge]:
-        movers = state.to_act()
+    def _edges_from(self, key: Hashable, state: EnumerableState, tick: int) -> Iterator[_Edge]:
+        self._require_unchanged(state, key)
+        self._trusted = self._trusted and is_ours(state)
+        number, movers = self.number_of[key], state.to_act()
         for joint in product(*(self._choices_of(state, agent) for agent in movers)):
             chosen = dict(zip(movers, joint, strict=True))
             choices = [chosen[agent][0] if agent in chosen else NO_CHOICE for agent in self.agents]
-            for chance, after, outcome in state.successors({agent: move for agent, (_, move) in chosen.items()}):
-                child = END if outcome.terminated or outcome.truncated else self._number(after, tick + 1)
-                yield number, child, chance, choices, [float(outcome.rewards.get(a, 0)) for a in self.agents]
+            moves = {agent: move for agent, (_, move) in chosen.items()}
+            for chance, after, outcome in successors_of(state, moves, self.agents):
+                child = END if has_ended(after, outcome) else self._number(after, tick + 1)
+                yield number, child, float(chance), choices, [float(outcome.rewards.get(a, 0)) for a in self.agents]
+            self._require_unchanged(state, key)
+
+    def _require_unchanged(self, state: EnumerableState, key: Hashable) -> None:
+        if not self._trusted and state.key() != key:
+            raise BrokenGame(
+                f"{located(state, 'successors')} changed a state: its key was {brief(key)}, and then "
+                f"{brief(state.key())}.",
+                "Make each move on a copy that shares nothing that can change, as copy.deepcopy makes one.",
+            )
 
     def _choices_of(self, state: EnumerableState, agent: str) -> Iterator[tuple[int, str]]:
-        index = self._information.setdefault((agent, state.information_key(agent)), len(self.situations))
+        index = self.situation_of.setdefault((agent, state.information_key(agent)), len(self.situations))
         if index == len(self.situations):
             view = state.view(agent)
             if not view.actions:
@@ -125,6 +190,12 @@ class GameGraph:
             self.situations.append((agent, view))
             self.first_choice.append(self.choices)
             self.choices += len(view.actions)
+        elif not self._trusted and (difference := contrast(agent, self.situations[index][1], state.view(agent))):
+            raise BrokenGame(
+                f"Two states have the same {located(state, 'information_key')}, {brief(state.information_key(agent))}, "
+                f"but different views: {difference}.",
+                "Put into information_key() all that the agent's views have shown it.",
+            )
         return enumerate(self.situations[index][1].actions or (), self.first_choice[index])
 
     def _depths(self) -> Ints:
@@ -144,3 +215,14 @@ class GameGraph:
             f"{self.name} is too large to enumerate: it has {size}, and the limit is {self._max_states:,} states. "
             f"Raise it with {self._raised_by}, or measure by sampling with `play`."
         )
+
+
+def is_ours(thing: object) -> bool:
+    return type(thing).__module__.startswith("sparring.")
+
+
+def _starts(game: EnumerableGame) -> Iterator[tuple[float, EnumerableState]]:
+    try:
+        yield from game.starts()
+    except SparringError as refusal:  # as from an OpenSpiel game that does not list its luck
+        raise NotEnumerable(str(refusal)) from refusal

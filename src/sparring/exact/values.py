@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from sparring.errors import SparringError
 from sparring.exact.graph import ROOT, GameGraph
 from sparring.tables.table import Floats
 
@@ -32,6 +33,8 @@ def best_response(graph: GameGraph, profile: Floats, seat: int) -> Floats:
     """
     others = graph.chance * np.delete(profile[graph.choice], seat, axis=1).prod(axis=1)
     reach = reach_of(graph, others)  # the chance of getting there, if this seat tries to
+    if not np.isfinite(reach).all():
+        raise SparringError(f"{graph.name} is too long for an exact best response: a seat has over 1e308 ways to play.")
     first = np.array(graph.first_choice)
     mine = np.array([agent == graph.agents[seat] for agent, _ in graph.situations])
     situation = graph.situation_of_choice()

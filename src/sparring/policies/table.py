@@ -1,16 +1,16 @@
 """A strategy written out in a JSON file."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from sparring.errors import SparringError, unknown
 from sparring.files import check_version, read_json, write_json
-from sparring.games import View
+from sparring.games import Game, View
 from sparring.policies.distribution import Distribution, legal_moves
+from sparring.policies.table_fit import EVERY_SEAT, check_trained, check_written
 
 VERSION = 1
-EVERY_SEAT = "*"  # stands for any agent that has no entry of its own
 Strategy = dict[str, dict[str, dict[str, float]]]  # agent, observation, action
 _ROUNDING = 0.011  # three times 0.33 is a distribution
 
@@ -20,16 +20,22 @@ class Table(Distribution):
 
     The file is {"version": 1, "agents": {agent: {observation: {action: probability}}}}. An action that is
     left out has probability 0. An observation that is left out is an error, unless the file also says
-    "missing": "uniform".
+    "missing": "uniform". Then an entry that matches no state of the game is an error.
+
+    Attributes:
+        any_game: Play even if it does not fit the game.
     """
 
-    def __init__(self, path: str) -> None:
-        self.path = str(path)
+    def __init__(self, path: str, *, any_game: bool | None = None) -> None:
+        self.path, self.any_game = str(path), any_game
         content = read_json(Path(path).expanduser())
         check_version(Path(path), content, VERSION)
         if content.get("missing") not in (None, "uniform"):
             raise SparringError(f'{path}: "missing" can only be "uniform", not {content["missing"]!r}.')
         self._fill_gaps = content.get("missing") == "uniform"
+        # A trained table holds the states of all its games. One that does not name them lies beside its logits.
+        self._games = content.get("games") or ()
+        self._several_games = len(self._games) > 1 if self._games else Path(path).with_name("logits.json").exists()
         self.strategy: Strategy = {
             agent: {
                 observation: self._checked(row, f"{agent} at {observation!r}")
@@ -37,6 +43,18 @@ class Table(Distribution):
             }
             for agent, rows in self._object(content.get("agents"), '"agents"').items()
         }
+
+    def check_game(self, game: Game) -> None:
+        if self.any_game:
+            return
+        entries = [(agent, observation) for agent, rows in self.strategy.items() for observation in rows]
+        if self._several_games:
+            check_trained(self.path, entries, self._games, game)
+            return
+        for agent in self.strategy.keys() - {EVERY_SEAT, *game.agents}:
+            raise unknown(f"agent in {self.path},", agent, game.agents)
+        if self._fill_gaps:
+            check_written(self.path, entries, self._games, game)
 
     def distribution(self, agent: str, view: View) -> list[float]:
         legal = legal_moves(view)
@@ -68,5 +86,6 @@ class Table(Distribution):
         return {action: chance / total for action, chance in row.items()}
 
 
-def write_table(path: Path, strategy: Strategy, *, complete: bool = True) -> None:
-    write_json(path, {"version": VERSION, **({} if complete else {"missing": "uniform"}), "agents": strategy})
+def write_table(path: Path, strategy: Strategy, *, complete: bool = True, games: Collection[str] = ()) -> None:
+    about = ({} if complete else {"missing": "uniform"}) | ({"games": sorted(games)} if games else {})
+    write_json(path, {"version": VERSION, **about, "agents": strategy})

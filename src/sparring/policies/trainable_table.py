@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from sparring.errors import SparringError
 from sparring.files import check_version, read_json, write_json
-from sparring.games import View
+from sparring.games import Game, View
 from sparring.policies.distribution import Distribution, legal_moves, shown_move
 from sparring.policies.interface import Decision, Request, Scores
-from sparring.policies.table import EVERY_SEAT, Strategy, write_table
+from sparring.policies.table import Strategy, write_table
+from sparring.policies.table_fit import EVERY_SEAT, check_trained
 from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints, first_rows
 
@@ -31,13 +32,15 @@ class TrainableTable(Distribution):
     Attributes:
         start: A checkpoint folder to go on from.
         shared: All seats have the same logits, as they do with a language model.
+        any_game: Play, or go on training, even in a game whose states are not those that it was trained on.
     """
 
     internal = ("start",)
     typical_learning_rate = 0.05
 
-    def __init__(self, start: str | None = None, *, shared: bool = False) -> None:
+    def __init__(self, start: str | None = None, *, shared: bool = False, any_game: bool | None = None) -> None:
         self.start, self.shared = start and str(Path(start).resolve()), shared
+        self.any_game, self._games = any_game, set[str]()
         self._slots: dict[tuple[str, str, str], int] = {}
         self._blocks: list[Floats] = []
         self._weights: dict[str, Tensor] = {}
@@ -45,6 +48,7 @@ class TrainableTable(Distribution):
             path = Path(start) / "logits.json"
             check_version(path, saved := read_json(path), VERSION)
             self.shared |= any(agent == EVERY_SEAT for agent, *_ in saved["logits"])
+            self._games.update(saved.get("games", ()))
             for entry in saved["logits"]:
                 self.assign(*entry)
 
@@ -54,6 +58,11 @@ class TrainableTable(Distribution):
 
     def distribution(self, agent: str, view: View) -> list[float]:
         return self._softmax(agent, view.observation, legal_moves(view))
+
+    def check_game(self, game: Game) -> None:
+        if not self.any_game:
+            entries = dict.fromkeys((agent, observation) for agent, observation, _ in self._slots)
+            check_trained(f"The table of {self.start}" if self.start else "The table", entries, self._games, game)
 
     def start_training(self, seed: int) -> None:
         """Nothing to draw: every logit starts at 0."""
@@ -100,7 +109,7 @@ class TrainableTable(Distribution):
 
     def save(self, folder: Path) -> dict[str, Any]:
         logits = [[*key, self._logit(*key)] for key in self._slots]
-        write_json(folder / "logits.json", {"version": VERSION, "logits": logits})
+        write_json(folder / "logits.json", {"version": VERSION, "games": sorted(self._games), "logits": logits})
         moves: dict[tuple[str, str], list[str]] = {}
         for agent, observation, action in self._slots:
             moves.setdefault((agent, observation), []).append(action)
@@ -108,13 +117,16 @@ class TrainableTable(Distribution):
         for (agent, observation), legal in moves.items():
             chances = self._softmax(agent, observation, legal)
             strategy.setdefault(agent, {})[observation] = dict(zip(legal, chances, strict=True))
-        write_table(folder / "table.json", strategy, complete=False)
-        return {"kind": "trainable-table", "start": ".", "shared": self.shared}
+        write_table(folder / "table.json", strategy, complete=False, games=self._games)
+        escape = {"any_game": True} if self.any_game else {}
+        return {"kind": "trainable-table", "start": ".", "shared": self.shared, **escape}
 
     def _distinct(self, steps: Steps) -> tuple["Tensor", "Tensor", "Tensor"]:
         """The logits and the chosen column of each distinct row, and which of those each row is."""
         import torch
 
+        if "game" in steps:
+            self._games.update(map(str, steps.arrow["game"].unique().drop_null().to_pylist()))
         columns = ("agent", "observation", "legal", "action")
         case = steps.ids(*columns)
         cases = steps.arrow.select(columns).take(first_rows(case)).to_pylist()

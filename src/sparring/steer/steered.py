@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 SCORER_ONLY = "Of a steered policy only the scorer is trained, by a learner such as step-q."
-_SAID = ("legal", "messages", "response", "reasoning", "finish_reason")
+_SAID = ("legal", "messages", "response", "reasoning", "finish_reason", "cached")
 
 
 @dataclass(kw_only=True, eq=False, config=catalogue.STRICT)

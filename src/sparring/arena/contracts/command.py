@@ -14,7 +14,9 @@ from sparring.arena.contracts.findings import Checked, Fault, Problem
 from sparring.arena.contracts.record import Record
 from sparring.arena.contracts.walk import Stop, Walk
 from sparring.errors import SparringError, cause_of
-from sparring.games import load_game
+from sparring.exact.graph import GameGraph, NotEnumerable, is_ours
+from sparring.exact.listing import BrokenGame
+from sparring.games import EnumerableGame, load_game
 from sparring.games.interface import cast_of, name_of, players_of
 from sparring.play.plans import Plan, Referee, plan
 from sparring.policies import Policy, Request, load_policy
@@ -22,6 +24,7 @@ from sparring.policies.dispatch import decide
 from sparring.seeds import derive
 
 _ONCE_ENDLESS = 50  # steps that are still played and replayed of each episode
+_MOST_STATES = 10_000  # of a game that is enumerated
 
 
 def check(
@@ -66,6 +69,8 @@ def check(
             progress(size)
         _take_notes(bench, walks)
         _experiment(bench, [walk.record for walk in walks if walk.record.moments], spec)
+        if isinstance(game, EnumerableGame) and not (is_ours(game) or bench.problems):  # it would be blamed for those
+            _enumerate(bench)
     return Checked(name_of(game), len(walks), list(bench.problems.values()), list(bench.notes.values()))
 
 
@@ -143,6 +148,16 @@ def _take_notes(bench: Bench, walks: Sequence[Walk]) -> None:
             f"All {calls:g} tool calls gave an error. If the arguments are not to blame, a tool is broken: "
             "`sparring play` with -o saves what they answered."
         )
+
+
+def _enumerate(bench: Bench) -> None:
+    try:
+        GameGraph(bench.game, _MOST_STATES)
+    except BrokenGame as broken:
+        bench.problems["enumeration", broken.fix] = Problem("enumeration", broken.slip, broken.fix)
+    except NotEnumerable as reason:
+        cause = str(reason).partition(". ")[0].rstrip(".")
+        bench.notes["enumeration"] = f"{cause}. So it was not checked in full; `sparring exploit` goes further."
 
 
 def _experiment(bench: Bench, records: Sequence[Record], spec: Any) -> None:

@@ -7,9 +7,10 @@ from itertools import islice
 
 from sparring.arena.contracts.bench import Bench, random_moves
 from sparring.arena.contracts.findings import Fault, Moves
-from sparring.arena.contracts.record import Record, contrast
+from sparring.arena.contracts.record import Record
 from sparring.arena.contracts.walk import Stop, Walk
 from sparring.errors import SparringError
+from sparring.games.descriptions import contrast
 from sparring.games.interface import cast_of, players_of, scoring_of
 
 _NEW_MOVES = 10  # tried for each episode

@@ -39,8 +39,3 @@ class Fault(NamedTuple):
     kind: str
     message: str
     fix: str
-
-
-def brief(value: object, width: int = 80) -> str:
-    text = repr(value)
-    return text if len(text) <= width else f"{text[: width - 3]}..."

@@ -1,10 +1,11 @@
 """What an episode showed, and how two showings differ."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
-from sparring.arena.contracts.findings import Moves, brief
+from sparring.arena.contracts.findings import Moves
 from sparring.games import View
+from sparring.games.descriptions import brief, contrast
 from sparring.seeds import derive
 
 
@@ -48,15 +49,3 @@ class Record:
     def some_steps(self) -> Iterator[int]:
         """The first, the last and one more: each costs a replay."""
         yield from sorted({0, derive(self.seed) % self.steps, self.steps - 1} if self.steps > 0 else ())
-
-
-def contrast(agent: str, first: View, second: View) -> str:
-    """Where two views part, or "" if they do not."""
-    for name in (part.name for part in fields(View)):
-        if (one := getattr(first, name)) != (other := getattr(second, name)):
-            texts = [x if isinstance(x, str) else repr(x) for x in (one, other)]
-            same = next((i for i, (x, y) in enumerate(zip(*texts, strict=False)) if x != y), min(map(len, texts)))
-            start = max(0, same - 30)
-            one, other = (brief(("..." if start else "") + text[start:]) for text in texts)
-            return f"{agent} saw the {name} {one}, and then {other}"
-    return ""

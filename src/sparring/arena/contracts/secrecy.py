@@ -11,10 +11,11 @@ from itertools import islice
 
 from sparring.arena.contracts.bench import Bench, random_moves
 from sparring.arena.contracts.detours import detour
-from sparring.arena.contracts.findings import Fault, Moves, Problem, brief
-from sparring.arena.contracts.record import Record, contrast
+from sparring.arena.contracts.findings import Fault, Moves, Problem
+from sparring.arena.contracts.record import Record
 from sparring.arena.contracts.walk import Walk
 from sparring.games import View
+from sparring.games.descriptions import brief, contrast
 
 _KIND = "simultaneous"
 _FIX = "Name all who move at once in to_act(), and show no move until step() has had them all."

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, get_args
 
-from sparring.arena.contracts.findings import Fault, brief
+from sparring.arena.contracts.findings import Fault
 from sparring.games import Game, Message, Outcome, Tool, View
+from sparring.games.descriptions import brief
 from sparring.games.interface import Scoring, cast_of, is_finite, scoring_of
 
 _ROLES = ("system", "user", "assistant", "tool")

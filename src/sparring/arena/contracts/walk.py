@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from traceback import extract_tb
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -10,10 +11,11 @@ import numpy as np
 from sparring.arena.contracts import shapes
 from sparring.arena.contracts.bench import Bench, Stuck
 from sparring.arena.contracts.findings import Fault, Moves, Problem
-from sparring.arena.contracts.record import Moment, Record, contrast
-from sparring.errors import Outage, cause_of
+from sparring.arena.contracts.record import Moment, Record
+from sparring.errors import Outage, SparringError, cause_of, place_of, users_frames
 from sparring.games import Outcome, View
-from sparring.games.interface import is_finite
+from sparring.games.descriptions import contrast
+from sparring.games.interface import is_finite, name_of
 from sparring.seeds import derive
 
 _FIXES = {
@@ -137,9 +139,17 @@ class Walk:
             self.stop(*found, own=own)
 
     def _crashed(self, error: BaseException) -> NoReturn:
-        cause, method = cause_of(error), self._doing.partition("(")[0]
-        fix = f"Mend {cause.rpartition(' (')[2][:-1]}. {_FIXES.get(method, '')}".strip()  # so each place is told once
-        self.stop(Fault("crash", f"{self._doing} raised {cause}.", fix), own=self.nosy and method == "view")
+        """The fix names the place, so that each place is told once."""
+        method, frames = self._doing.partition("(")[0], users_frames(extract_tb(error.__traceback__))
+        message, advice = f"{self._doing} raised {cause_of(error)}.", _FIXES.get(method, "")
+        if frames:
+            fix = f"Mend {place_of(frames[-1])}. {advice}"
+        elif isinstance(error, SparringError) and ". " in str(error):  # ours give the cause, and then the fix
+            cause, _, fix = str(error).partition(". ")
+            message = f"{self._doing} failed: {cause}."
+        else:
+            fix = f"Mend what {name_of(self.bench.game)} does or returns there. {advice}"
+        self.stop(Fault("crash", message, fix.strip()), own=self.nosy and method == "view")
 
     def _movers(self) -> tuple[str, ...]:
         self._doing = "to_act()"

@@ -34,7 +34,7 @@ class ExactQ:
         self, policy: Any = None, others: Any = None, max_states: int = MAX_STATES, *, game: Any, base: Any = None
     ) -> None:
         self.policy, self.others, self.max_states = policy, others, max_states
-        self._graph = GameGraph(game, max_states, raised_by="exact-q(max_states=N)")
+        self._graph = GameGraph(game, max_states, raised_by="exact-q(max_states=N)", best_responses=False)
         own = load_policy(policy or base or "random", game)
         rest = own if others is None else load_policy(others, game)
         self._players = {"policy": own, "others": rest}

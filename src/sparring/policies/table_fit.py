@@ -1,0 +1,125 @@
+"""Whether a table is one for this game. Playing uniformly where it has no entry would hide that it is not."""
+
+from collections import Counter, deque
+from collections.abc import Collection, Iterable, Iterator
+from itertools import product
+from math import inf
+from typing import Any
+
+from sparring.errors import SparringError, crashes_explained, listed, unknown
+from sparring.games import EnumerableGame, Game, View
+from sparring.games.interface import any_move, name_of, on_split
+from sparring.games.logged import LoggedGame
+from sparring.seeds import derive
+
+EVERY_SEAT = "*"  # stands for any agent that has no entry of its own
+Entry = tuple[str, str]  # an agent and an observation
+
+_EPISODES, _DECISIONS, _STATES = 1000, 10_000, 200_000  # the most that a search goes through
+_OFTEN = 5  # once random play has met each observation so often for each of its moves, there is taken to be no other
+_ESCAPE = "To play it all the same, set any_game=true."
+
+
+def check_written(label: str, entries: Collection[Entry], trained_on: Collection[str], game: Game) -> None:
+    """Each entry must be for a state that the game has, as far as a search can tell."""
+    search = _Search(game, entries, until=len(entries))
+    strays = [entry for entry in entries if entry not in search.matched]
+    foreign = search.met and not search.matched and name_of(game) not in trained_on
+    if strays and (search.complete or foreign):
+        agent, observation = strays[0]
+        seen = {text for other, text in search.met if agent in (other, EVERY_SEAT)}
+        hint = unknown(f"observation of {agent},", observation, seen) if seen else f"{agent} never moves there."
+        origin = f", which was trained on {listed(sorted(trained_on))}," if trained_on else ""
+        raise SparringError(
+            f"{label}{origin} has entries that match no state of {name_of(game)}: {len(strays):,} of {len(entries):,}. "
+            f"{str(hint)[:400]} {_ESCAPE}"
+        )
+
+
+def check_trained(label: str, entries: Collection[Entry], trained_on: Collection[str], game: Game) -> None:
+    """Its own game may hold any number of states that it has not met, but the wording must be what it knows.
+
+    Under another name a game is taken if it has all of the table's states, as a larger version of it does.
+    """
+    name = name_of(game)
+    if trained_on and name not in trained_on:
+        check_written(label, entries, trained_on, game)
+        return
+    search = _Search(game, entries, until=min(1, len(entries)))
+    other_tasks = trained_on and getattr(game, "task_count", None)  # of a list, it may well have met none
+    if entries and not search.matched and not other_tasks and (search.complete or search.has_fixed_opening):
+        raise SparringError(
+            f"{label} knows no state of {name}: it has observations such as {next(iter(entries))[1]!r:.80}, and the "
+            f"game such as {next(iter(search.met), ('', ''))[1]!r:.80}. Train a table on this game. {_ESCAPE}"
+        )
+
+
+class _Search:
+    """Looks for a table's entries among a game's states: in random play, which is quick, and then in all of them.
+
+    Attributes:
+        met: How often each agent met each observation.
+        complete: The game has no others.
+        has_fixed_opening: One of them came up in every episode, so a table that was trained here would know it.
+    """
+
+    def __init__(self, game: Game, entries: Iterable[Entry], until: int) -> None:
+        """It stops as soon as `until` entries are matched."""
+        self._games = [game, *(on_split(game, split) for split in getattr(game, "splits", ()))]
+        self._entries, self._episodes = set(entries), 0
+        self.matched: set[Entry] = set()
+        self.met: Counter[Entry] = Counter()
+        self.complete = self.has_fixed_opening = False
+        self._moves: dict[Entry, float] = {}
+        if until and not isinstance(game, LoggedGame):
+            with crashes_explained(f"{name_of(game)} could not be searched for the states of a table."):
+                self._match(until)
+
+    def _match(self, until: int) -> None:
+        for agent, view in self._decisions():
+            self.met[agent, view.observation] += 1
+            self._moves[agent, view.observation] = len(view.actions) if view.actions else inf
+            self.matched |= self._entries & {(agent, view.observation), (EVERY_SEAT, view.observation)}
+            if len(self.matched) >= until:
+                return
+
+    def _decisions(self) -> Iterator[tuple[str, View]]:
+        while self._episodes < _EPISODES and self.met.total() < _DECISIONS:
+            yield from _random_episode(self._games[self._episodes % len(self._games)], derive("fit", self._episodes))
+            self._episodes += 1
+        self.has_fixed_opening = any(n >= self._episodes and self._moves[x] < inf for x, n in self.met.items())
+        if not isinstance(game := self._games[0], EnumerableGame):
+            self.complete = all(count >= _OFTEN * self._moves[entry] for entry, count in self.met.items())
+        elif not hasattr(game, "estimate_size") or game.estimate_size() < 10 * _STATES:
+            yield from self._every_decision()
+
+    def _every_decision(self) -> Iterator[tuple[str, View]]:
+        games: Any = self._games
+        unvisited, keys = deque(state for game in games for _, state in game.starts()), set()
+        while unvisited and len(keys) < _STATES:
+            if (state := unvisited.popleft()).key() in keys or not state.to_act():
+                continue
+            keys.add(state.key())
+            views = {agent: state.view(agent) for agent in state.to_act()}
+            yield from views.items()
+            for moves in product(*(view.actions or () for view in views.values())):
+                ways = state.successors(dict(zip(views, moves, strict=True)))
+                unvisited += [after for _, after, outcome in ways if not (outcome.terminated or outcome.truncated)]
+        self.complete = not unvisited
+
+
+def _random_episode(game: Game, seed: int) -> Iterator[tuple[str, View]]:
+    """It ends at a move that is free text, which may call a tool, and is nothing that a table could play."""
+    state = game.start(seed)
+    try:
+        for tick in range(_DECISIONS):
+            views = {agent: state.view(agent) for agent in state.to_act()}
+            yield from views.items()
+            moves = {agent: any_move(view, seed, tick, agent) for agent, view in views.items()}
+            if not moves or None in moves.values():
+                return
+            if (outcome := state.step(moves)).terminated or outcome.truncated:
+                return
+    finally:
+        if hasattr(state, "close"):
+            state.close()
