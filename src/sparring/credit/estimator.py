@@ -14,6 +14,7 @@ from sparring.credit.tokens import Tokens, as_lists, token_counts
 from sparring.errors import SparringError
 from sparring.tables import Steps
 from sparring.tables.table import Floats
+from sparring.user_code import user_code
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Scale = Literal["group", "none"]
@@ -97,7 +98,8 @@ def run(estimator: Estimator, steps: Steps) -> dict[str, Any]:
         raise BrokenEstimator(f"{label} is not an estimator: it needs a __call__(steps) method.")
     if not isinstance(estimator, Formula):
         check_columns(steps, getattr(estimator, "needs", ()))
-    columns = estimator(steps)
+    with user_code(f"The estimator {label}"):
+        columns = estimator(steps)
     advantage = np.asarray(columns.get("advantage", ()) if isinstance(columns, Mapping) else (), float)
     if advantage.shape != (len(steps),) or not np.isfinite(advantage).all():
         raise BrokenEstimator(f"{label} must return a dict whose 'advantage' has a finite number for each row.")

@@ -9,8 +9,7 @@ import numpy as np
 
 from sparring.arena.contracts.findings import Moves, Problem
 from sparring.games import Game, View
-from sparring.play.alarm import Alarm, watch
-from sparring.play.watchdog import Watchdog
+from sparring.play.timeout import Timeout
 from sparring.policies import Request
 from sparring.policies.uniform import Uniform
 from sparring.seeds import derive
@@ -24,7 +23,7 @@ class Stuck(Exception):
 class Bench:
     game: Game
     timeout: float
-    watchdog: Alarm | Watchdog
+    timer: Timeout
     problems: dict[tuple[str, str], Problem] = field(default_factory=dict)  # by kind and fix
     notes: dict[str, str] = field(default_factory=dict)  # by topic
     outages: list[str] = field(default_factory=list)
@@ -38,8 +37,8 @@ def bench_for(game: Game, timeout: float) -> Iterator[Bench]:
     """A check seeds the global generators, so the caller gets them back as they were."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with closing(watch(timeout)) as watchdog:
-            yield Bench(game, timeout, watchdog)
+        with closing(Timeout(timeout)) as timer:
+            yield Bench(game, timeout, timer)
     except Stuck:
         pass
     finally:

@@ -49,7 +49,6 @@ class Walk:
         return self
 
     def __exit__(self, kind: type | None, *details: object) -> bool:
-        self.bench.watchdog.interrupt()  # after Ctrl-C the game may still be at work
         if kind is not Stuck and hasattr(self.state, "close"):
             with suppress(Stop):
                 self.call("close()", self.state.close)
@@ -107,7 +106,7 @@ class Walk:
         random.seed(pinned)
         np.random.seed(pinned % 2**32)
         try:
-            stuck = list(self.bench.watchdog.run([(0, (0, lambda: results.append(work())))]))
+            stuck = list(self.bench.timer.run([(0, lambda: results.append(work()))]))
         except Stop:
             raise
         except Outage as outage:
@@ -115,9 +114,9 @@ class Walk:
             raise Stop from None
         except (Exception, SystemExit) as error:
             self._crashed(error)
-        if stuck:
+        for _, cause in stuck:
             fix = "Bound the loop or the wait. If it is only slow, raise `timeout`."
-            self.report(Fault("hang", f"{self._doing} did not answer within {self.bench.timeout:g} s.", fix), own=True)
+            self.report(Fault("hang", f"In {self._doing}, {cause}", fix), own=True)
             raise Stuck
         return results[0]
 
