@@ -1,7 +1,7 @@
 """Whose reply made a game crash, where it could be any of several."""
 
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import groupby
 from typing import Any
 
@@ -30,19 +30,15 @@ def sole_culprit(game: Game, seed: int, rows: Sequence[Row], suspects: Collectio
 
 
 def _survives(game: Game, seed: int, rows: Sequence[Row]) -> bool:
-    state = None
-    try:
+    with suppress(Exception, SystemExit), ExitStack() as stack:
         state = game.start(seed)
+        if hasattr(state, "close"):
+            stack.callback(state.close)
         for _, tick in groupby(rows, lambda row: row["tick"]):
             outcome = state.step({row["agent"]: row["action"] for row in tick if row["action"] is not None})
             if outcome.terminated or outcome.truncated:
                 return True
         for agent in state.to_act():
             state.view(agent)
-    except (Exception, SystemExit):
-        return False
-    finally:
-        if hasattr(state, "close"):
-            with suppress(Exception):
-                state.close()
-    return True
+        return True
+    return False
