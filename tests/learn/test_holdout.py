@@ -18,7 +18,7 @@ PROMPTS = [f"Question {number}" for number in range(40)]
 class Listed:
     """A list of tasks without splits, which notes each that it poses."""
 
-    agents, task_count, posed = ("a",), 40, []  # noqa: RUF012
+    agents, task_count, posed = ("a",), 40, []
 
     def start(self, seed):
         self.posed.append(seed % 40)
@@ -83,7 +83,7 @@ def test_a_fraction_for_testing_keeps_its_rows():
 
 
 def test_a_generator_leaves_out_the_listed_test_prompts():
-    train, validation, test = sets_of(Task(lambda seed: PROMPTS[seed % 40], lambda: 0, test=PROMPTS[30:]))
+    train, validation, test = sets_of(Task(lambda seed: PROMPTS[seed // 2 % 40], lambda: 0, test=PROMPTS[30:]))
     assert (train | validation, test) == (set(PROMPTS[:30]), set(PROMPTS[30:]))
 
 
@@ -145,4 +145,5 @@ def test_a_run_learns_nothing_from_data_on_held_out_tasks(tmp_path):
 def test_a_run_says_when_its_game_is_too_large_to_judge_exactly(tmp_path, caplog):
     settings = {"updates": 1, "episodes": 8, "evaluate.max_states": 11, "evaluate.episodes": 4}
     assert "vs_random/return" in sparring.train("kuhn-table", out=tmp_path, settings=settings).metrics
-    assert "kuhn is too large to be judged exactly with evaluate.max_states = 11" in caplog.text
+    assert "evaluate.max_states" in caplog.text
+    assert "not judged exactly: its score is the return against random" in caplog.text

@@ -119,7 +119,7 @@ def test_an_outage_stays_missing_data():
 def test_a_reward_that_is_no_number_for_some_replies(given):
     task = Task(["Hello"], lambda reply: {"right": 1, "odd": given}.get(reply, -1))
     assert sparring.play(task, Script("right", "odd"), episodes=2).results["return"].tolist() == [1, -1]
-    assert sparring.play(Echo(given), Script("0", "40"), episodes=2).results.outcomes().keys() == {"forfeit"}
+    assert sparring.play(Echo(given), knows_21("99"), episodes=40).returns == {"a": 21 / 40}
 
 
 def test_a_reply_that_hangs_the_game():

@@ -42,7 +42,7 @@ class Duel:
     agents, scoring = ("a", "b"), "win-loss"
 
     def start(self, seed):
-        return Round([seed % 40, seed // 40 % 40])
+        return Round([KNOWN - 1, KNOWN])
 
 
 class Round:
@@ -102,7 +102,7 @@ def test_in_an_arena(url, trick):
         return line.rating, line.low, line.mean_return
 
     assert standing(trick) == pytest.approx(standing("honest"))
-    assert standing(trick)[2] < 0
+    assert standing(trick)[2] == -0.5  # a draw in the first seat, and a loss in the second
 
 
 def parrot(folder, replies):

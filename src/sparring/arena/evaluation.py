@@ -151,13 +151,10 @@ class Evaluator:
             if hasattr(game, "exact_metrics"):
                 return None
             try:
-                return GameGraph(game, self._settings.max_states)
-            except NotEnumerable:
+                return GameGraph(game, self._settings.max_states, raised_by="evaluate.max_states")
+            except NotEnumerable as reason:
                 if isinstance(game, EnumerableGame) and self._settings.every:
-                    _say_once(
-                        f"{name_of(game)} is too large to be judged exactly with evaluate.max_states = "
-                        f"{self._settings.max_states:,}, so the score is the return in matches against {names[0]}."
-                    )
+                    _say_once(f"{reason} The run is not judged exactly: its score is the return against {names[0]}.")
         return {name: None if name == SELF else load_policy(name, game) for name in names}
 
     def _match(self, game: Game, seats: Seats, opponent: Policy | None) -> dict[str, float]:

@@ -18,7 +18,7 @@ def batch_metrics(played: Played, games: Sequence[Game], lineup: Lineup, *, warm
     results, names = played.results, [trainee.name for trainee in lineup.trained]
     own = results.take(np.isin(results["policy"], names)).sound()
     metrics = {"decisions": len(played.steps), "invalid_rate": own.invalid_rate()}
-    metrics |= {f"{key}_episodes": n for key, n in results.outcomes().items() if key in ("failed", "truncated")}
+    metrics |= {f"{key}_episodes": n for key, n in results.outcomes().items() if key != "finished"}
     metrics |= {"cost": cost} if (cost := results.usage().get("cost")) else {}
     metrics |= results.reply_counts()
     for name in () if warm else names:

@@ -12,13 +12,14 @@ from functools import cache, partial
 from typing import Any
 
 from sparring.errors import Outage, SparringError, cause_of
-from sparring.games import Outcome, State, View
+from sparring.games import Outcome, State, View, read_move
 from sparring.games.interface import Action, GameCrash, any_move, cast_of, is_finite, name_of, players_of, scoring_of
 from sparring.play.blame import sole_culprit
 from sparring.play.plans import Plan, Referee, turn_limit_reached
 from sparring.play.replay import Replay
 from sparring.play.views import final_messages, news
 from sparring.policies import Decision, Request
+from sparring.policies.conversation import has_malformed_call
 from sparring.seeds import derive
 
 PAUSED = "paused"  # an outcome that only a search sees
@@ -113,7 +114,7 @@ class Episode:
             if agent not in self.latest:
                 self.unanswered.append(self._row(request, None, invalid=True))
             return
-        action = request.view.accepted(action)
+        action = _accepted(request.view, action)
         invalid = decision.error is None and action is None
         if invalid and decision.truncated is None and self._waiting[agent] < self._referee.retries:
             self._waiting[agent] += 1
@@ -160,7 +161,7 @@ class Episode:
         if isinstance(error, Outage):
             self.fail(cause_of(error))
             return
-        if self._suspects and len(self._writers) > 1:
+        if self._suspects and len(self._writers) > 1 and not getattr(self.plan.game, "side_effects", False):
             culprit = sole_culprit(self.plan.game, self.plan.group_seed, self.rows, self._writers)
             self._suspects = [culprit] if culprit else self._suspects
         self._break_down(_cause(error), error)
@@ -436,6 +437,13 @@ def _raises(function: Callable[[Any], Any], argument: Any) -> bool:
     except _CRASHES:
         return True
     return False
+
+
+def _accepted(view: View, move: Any) -> Action | None:
+    action = view.accepted(move)
+    if view.tools and isinstance(action, str) and has_malformed_call(read_move(action, view.tools), view.tools):
+        return None
+    return action
 
 
 def _takes_text(view: View) -> bool:

@@ -88,10 +88,12 @@ class Forfeits:
             in_doubt = bool(faulty) and endings.lowest == inf
             if in_doubt or _declared(owing[0].plan.game) is None:
                 self.observe(self._play(_stand_ins(owing[0].plan, endings.replies, real_cast=in_doubt)))
-            for episode in owing:
-                if faulty and endings.lowest == inf:
-                    episode.fail(faulty[0].fault or "", faulty[0].crash)
-                else:
+            if faulty and endings.lowest == inf:
+                cause, crash = faulty[0].fault or "", faulty[0].crash
+                for episode in owing:
+                    episode.fail(episode.fault or cause, episode.crash or crash)
+            else:
+                for episode in owing:
                     _charge(episode, endings)
 
 

@@ -51,7 +51,7 @@ class Decision:
         columns: More columns for its row.
         memory: Comes back with this agent's next request in this episode.
         error: The cause of an outage, which makes the episode missing data.
-        truncated: Why the agent cannot go on, as with a full context. The episode ends there.
+        truncated: Why the agent cannot go on, as with a full context. It forfeits.
     """
 
     action: Action | None
@@ -68,6 +68,8 @@ class Policy(Protocol):
         probabilities(requests): The chance of each legal move in order, with which it can be judged exactly.
         name: What tables call it.
         ended(agent, view, total): Told each episode's last view and return. Its episodes are played one by one.
+        check_game(game): Raises if it was made for another game. Called when it is loaded for one.
+        typical_learning_rate: The default of the learners that can train any policy.
         forget(): Drops caches that could change the rounding of later results.
     """
 

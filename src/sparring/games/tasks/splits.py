@@ -12,7 +12,7 @@ from sparring.games.tasks.cast import chat_view
 from sparring.games.tasks.references import fingerprint, is_code, keep, recall, refer, resolve
 from sparring.games.tasks.rows import Row, as_row, read_prompt, read_rows, spelling
 from sparring.seeds import derive, uniform
-from sparring.tables.storage import naming
+from sparring.tables.storage import files_of, naming
 
 Check = Callable[[Row], str]  # raises if the row is unfit, or else gives the text by which equal tasks are known
 _DRAWS = 1000
@@ -90,6 +90,8 @@ class Splits:
         rows = read_rows(source, self._prompt, self._expected)
         if isinstance(source, str | Path):
             self.table[setting] = str(Path(source).expanduser().resolve())
+        elif files := files_of(source):
+            self.table[setting] = [str(file.resolve()) for file in files]
         else:
             self.table[setting] = refer(spec) if is_code(recall(spec)) else keep(f"rows-{fingerprint(rows)}", rows)
         with naming(source):
