@@ -260,7 +260,7 @@ def test_each_seat_has_its_own_history_and_no_thinking_is_in_it(server, history,
     [FULL, Answer({"error": {"message": "No room", "type": "exceed_context_size_error"}}, 400), Answer("", 413)],
     ids=["vllm", "llama.cpp", "proxy"],
 )
-def test_a_full_context_forfeits_among_rivals(server, caplog, full):
+def test_a_full_context_forfeits_the_episode(server, caplog, full):
     server.otherwise = lambda body: full if len(body["messages"]) > 4 else first_move(body)
     played = sparring.play("tic-tac-toe", server.policy(history=True), episodes=2)
     assert (played.results.outcomes(), len(played.steps)) == ({"forfeit": 2}, 8)

@@ -95,9 +95,9 @@ class ChatAPI(Settings):
         return Decision(move, columns=columns, memory=memory)
 
     def _truncation(self, cause: TooLong) -> Decision:
-        """A `max_tokens` that is too large ends every episode, and the user must hear why."""
+        """A `max_tokens` that is too large forfeits every episode, and the user must hear why."""
         reason = f"The context of {self.name} is full. {cause}"
         if not self._warned:
             self._warned = True
-            logging.getLogger("sparring").warning("%s Among rivals it forfeits; else the episode is truncated.", reason)
+            logging.getLogger("sparring").warning("%s Such episodes are forfeited.", reason)
         return Decision(None, truncated=reason)

@@ -28,7 +28,7 @@ class Settings:
         send_seed: Send each decision's seed.
         extra_body: More fields for every request.
         history: Keep each agent's chat through an episode. A game that is a conversation always does.
-        overflow: What a prompt that is too long does: `truncate` the episode, or `drop-oldest` turns.
+        overflow: What a prompt that is too long does: `truncate` forfeits the episode, and `drop-oldest` drops turns.
         concurrency: The most requests in flight.
         requests_per_minute: The most requests that start, retries included. They are evenly spaced.
         max_retries: Further tries after a timeout, a lost connection, 408, 409, 429, 5xx or an unreadable answer.
