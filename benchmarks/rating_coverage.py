@@ -7,6 +7,7 @@ endless tasks would give. The standard errors come from the spread between trial
 """
 
 import argparse
+from itertools import islice
 
 import numpy as np
 from scipy.special import expit
@@ -58,13 +59,23 @@ def swapped(draw, theta, deals):
     return Matches(len(theta), a, b, score * 1.0, np.ones(2 * deals), np.tile(np.arange(deals), 2)), blurred(theta, 2)
 
 
+def uneven_seats(draw, theta, count):
+    """The agent with the lower number sits first in four games of five."""
+    pair, usual = np.sort(pairs(draw, len(theta), count), axis=0), draw.random(count) < 0.8
+    a, b = np.where(usual, pair, pair[::-1])
+    score = draw.random(count) < expit(theta[a] - theta[b] + 100 / ELO)
+    return Matches(len(theta), a, b, score * 1.0, np.ones(count)), theta - theta.mean()
+
+
 def scheduled(draw, theta, count, schedule="active"):
     chooser, names, sides, score = catalogue.build("schedule", schedule), [*map(str, range(len(theta)))], [], []
-    matches = evidence = None
+    matches, evidence, met = None, None, np.zeros((len(theta),) * 2, np.int64)
     while len(sides) < count and not (evidence and chooser.settled(evidence)):
-        chosen = chooser(Tally.of(evidence, names, None), int(draw.integers(2**31)))
-        new = [next(chosen) for _ in range(min(batch_size(len(sides)), count - len(sides)))]
-        sides, score = sides + new, score + [draw.random() < expit(theta[a] - theta[b]) for a, b in new]
+        chosen = chooser(Tally.of(evidence, names, met), int(draw.integers(2**31)))
+        for a, b in islice(chosen, min(batch_size(len(sides)), count - len(sides))):
+            met[a, b] = met[b, a] = met[a, b] + 1
+            sides.append((a, b))
+            score.append(draw.random() < expit(theta[a] - theta[b]))
         matches = Matches(len(theta), *np.array(sides).T, np.array(score, float), np.ones(len(sides)))
         evidence = Evidence(kind="matches", names=names, played=matches)
     return matches, theta - theta.mean()
@@ -75,16 +86,23 @@ CASES = {
     "8 agents, 2,000 games": (8, independent, 2000),
     "50 agents, 1,000 games": (50, independent, 1000),
     "8 agents, 400 games, 40% of them draws": (8, independent, 400, 0.4),
+    "8 agents, 400 games in uneven seats, the first worth 100 points": (8, uneven_seats, 400),
     "8 agents, 200 deals played from both seats": (8, swapped, 200),
     "8 agents, 10 tasks of 200 games": (8, on_tasks, 10, 200),
     "8 agents, 50 tasks of 40 games": (8, on_tasks, 50, 40),
+    "8 agents, 100 games chosen by `active`": (8, scheduled, 100),
     "8 agents, 500 games chosen by `active`": (8, scheduled, 500),
     "8 agents, 2,000 games chosen by `active`": (8, scheduled, 2000),
 }
 
 
+def rated(matches, **settings):
+    names = [*map(str, range(matches.agents))]
+    return BradleyTerry(**settings)(Evidence(kind="matches", names=names, played=matches, seated=True))
+
+
 def covered(matches, truth, **settings):
-    found = BradleyTerry(**settings)(Evidence(kind="matches", names=[*map(str, truth)], played=matches))
+    found = rated(matches, **settings)
     return np.mean(np.abs(found.values - MIDDLE - ELO * truth) <= found.spread().reach(np.arange(len(truth))))
 
 
@@ -98,17 +116,17 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     draw = np.random.default_rng(options.seed)
-    print("| data | coverage | if clusters are ignored |\n|---|---|---|")
+    print("| data | coverage | if clusters are ignored | the best agent is first |\n|---|---|---|---|")
     for title, (agents, make, *sizes) in CASES.items():
         trials = [make(draw, draw.normal(0, 120 / ELO, agents), *sizes) for _ in range(options.trials)]
         naive = "" if trials[0][0].cluster is None else shown([covered(*x, cluster=False) for x in trials])
-        print(f"| {title} | {shown([covered(*x) for x in trials])} | {naive} |", flush=True)
+        best = shown([rated(matches).values.argmax() == truth.argmax() for matches, truth in trials])
+        print(f"| {title} | {shown([covered(*x) for x in trials])} | {naive} | {best} |", flush=True)
     stops = []
     for _ in range(max(options.trials // 4, 1)):
         matches, truth = scheduled(draw, draw.normal(0, 120 / ELO, 8), 5000, "active(top=1, stop=0.95)")
         if len(matches.a) < 5000:
-            found = BradleyTerry()(Evidence(kind="matches", names=[*map(str, truth)], played=matches))
-            stops.append((len(matches.a), found.values.argmax() != truth.argmax()))
+            stops.append((len(matches.a), rated(matches).values.argmax() != truth.argmax()))
     games, wrong = np.array(stops or [(0, 0)]).T
     print(
         f"\nactive(top=1, stop=0.95) stopped within 5,000 games in {len(stops)} of {max(options.trials // 4, 1)} "

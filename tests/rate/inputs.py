@@ -20,9 +20,21 @@ def table(scores):
     return {"agent": [f"p{x}" for x in range(len(scores))]} | {f"t{x}": c for x, c in enumerate(np.transpose(scores))}
 
 
-def lines(source, method=None, **settings):
+def results(*episodes, **columns):
+    """Each episode maps its policies, in the order of their seats, to their returns."""
+    return [
+        {"episode": n, "agent": f"seat{seat}", "policy": policy, "return": x}
+        | {key: own[n] for key, own in columns.items()}
+        for n, returns in enumerate(episodes)
+        for seat, (policy, x) in enumerate(returns.items())
+    ]
+
+
+def lines(source, method=None, anchor=None, **settings):
     """The ranking's lines, in the order of the agents' names."""
-    return sorted(sparring.rate(source, method, settings=settings).ranking, key=lambda x: (len(x.name), x.name))
+    return sorted(
+        sparring.rate(source, method, settings=settings, anchor=anchor).ranking, key=lambda x: (len(x.name), x.name)
+    )
 
 
 def values(source, method=None, **settings):

@@ -120,7 +120,7 @@ def test_a_seat_advantage_is_reported_only_where_it_shows():
     assert first_wins.ratings == pytest.approx({"A": 1000, "B": 1000})
     assert said(first_wins, "First-seat advantage: it took 100.0%")
     assert not said(sparring.rate(matches([(a, b, s) for a, b in ("AB", "BA") for s in (0, 1)] * 10)), "seat")
-    assert said(sparring.rate(matches([("A", "B", 1)] * 30)), "No agent played from both seats")
+    assert said(sparring.rate(matches([("A", "B", 1)] * 30)), "seats were never swapped")
 
 
 def test_an_anchor():

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 import sparring
 from sparring import Results, SparringError
 from sparring.cli.app import app
-from tests.rate.inputs import matches
+from tests.rate.inputs import matches, results
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def rate(tmp_path):
         "algorithm,env,seed,return|X,e,1,9|Y,e,1,2|X,e,2,5|Y,e,2,3|X,e,3,0|Y,e,3,0|X,e,4,1|Y,e,4,2",
         "model,seed,t1,t2,t3,t4|X,0,9,5,1,0|X,1,9,3,1,0|Y,0,2,3,1,3",
         "Model,Params (B),Average ⬆️,t1,t1_std,t2,t3,t4|X,1,0,9 ± 1,0,5,1,0|Y,70,9,2 ± 1,1,4,1,3",
-        "a,b,payoff|X,Y,4|Y,X,-2|X,Y,0|Y,X,2",
+        "a,b,payoff|X,Y,4|Y,X,-1|X,Y,0|Y,X,3",
         "game_id,move,a,b,score|1,1,X,Y,1|1,2,X,Y,1|2,1,Y,X,0|3,1,X,Y,0.5|4,1,Y,X,1|4,2,Y,X,1",
         "Season 3||a,b,score|X,Y,1|Y,X,0||X,Y,0.5|Y,X,1",
         "ranking|X > Y|X>Y|X = Y|Y > X|X",
@@ -170,16 +170,6 @@ def test_frames_and_rows():
         ]
 
 
-def results(*episodes, **columns):
-    """Each episode maps its policies, in the order of their seats, to their returns."""
-    return [
-        {"episode": n, "agent": f"seat{seat}", "policy": policy, "return": x}
-        | {key: own[n] for key, own in columns.items()}
-        for n, returns in enumerate(episodes)
-        for seat, (policy, x) in enumerate(returns.items())
-    ]
-
-
 def test_chips_count_where_hands_would_mislead():
     hands = [{"bold": 1, "wise": -1}] * 3 + [{"wise": 5, "bold": -5}]
     assert [*sparring.rate(results(*hands)).ratings] == ["wise", "bold"]
@@ -232,7 +222,7 @@ def test_run_folders(tmp_path):
     }
     for folder, message in [
         (train("plain"), "sparring arena GAME"),
-        (tmp_path, "no arena and no run"),
+        (tmp_path, "No file of a table"),
         (tmp_path / "x", "no file or folder"),
     ]:
         with pytest.raises(SparringError, match=message):

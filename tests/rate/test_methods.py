@@ -70,12 +70,12 @@ def test_davidson_without_draws_is_bradley_terry_and_falls_back_on_a_prior():
         assert "prior l2=0.01" in sparring.rate(matches([("A", "B", s) for s in scores]), "davidson").unit
 
 
-def test_uneven_seats_mislead_unless_they_are_modelled():
+def test_uneven_seats_are_modelled_by_default():
     """The agents are equal, and the first seat wins three games in four."""
     rows = matches([("A", "B", s) for s in (1, 1, 1, 0) * 30] + [("B", "A", s) for s in (1, 1, 1, 0) * 10])
-    plain, modelled = sparring.rate(rows), sparring.rate(rows, settings={"first_seat": True, "l2": 0})
+    plain, modelled = sparring.rate(rows, settings={"first_seat": False}), sparring.rate(rows, settings={"l2": 0})
     assert plain.ratings["A"] - plain.ratings["B"] > 80
-    assert any("first_seat=true" in note for note in plain.notes)
+    assert any("not shared evenly" in note for note in plain.notes)
     assert modelled.ratings == pytest.approx({"A": 1000, "B": 1000})
     assert modelled.details["first_seat"] == pytest.approx(400 * log10(3))
     assert plain.first_seat.low < 400 * log10(3) < plain.first_seat.high

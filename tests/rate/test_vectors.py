@@ -97,7 +97,7 @@ def test_atari(file, kemeny, tied, rating):
 
 
 def test_crowd_judgements():
-    rated = sparring.rate(reference_file("rating/data/llmfao-matches.csv"), settings={"l2": 0})
+    rated = sparring.rate(reference_file("rating/data/llmfao-matches.csv"), settings={"l2": 0, "first_seat": False})
     expected = {"GPT 4": 1172.13, "Platypus-2 Instruct (70B)": 1112.45, "command": 1110.17, "Dolly v2 (3B)": 845.66}
     assert [(x.name, round(x.rating, 2)) for x in [*rated.ranking[:3], rated.ranking[-1]]] == [*expected.items()]
     assert "clustered by task (13)" in rated.format

@@ -34,6 +34,7 @@ class OpenSpielGame:
         kind = self.spiel.get_type()
         self.rules = self.rules or f"You are playing {kind.long_name}. Earn as much as you can."
         self.scoring = _scoring(self.spiel)
+        self.return_bounds = (self.spiel.min_utility(), self.spiel.max_utility())
         self.constant_sum = kind.utility in (_Type.Utility.ZERO_SUM, _Type.Utility.CONSTANT_SUM)
         self.simultaneous = kind.dynamics == _Type.Dynamics.SIMULTANEOUS
         self.perfect_information = kind.information == _Type.Information.PERFECT_INFORMATION

@@ -56,6 +56,10 @@ class RRPS:
         return {"train": [name for name in self.bots if name not in test], "test": test}
 
     @property
+    def return_bounds(self) -> tuple[int, int]:
+        return -self.rounds, self.rounds
+
+    @property
     def decisions(self) -> int:
         return 2 * self.rounds
 

@@ -7,6 +7,7 @@ from sparring.errors import SparringError
 from sparring.rate import layouts
 from sparring.rate.evidence import MAX_MATCHES
 from sparring.rate.findings import Rated
+from sparring.rate.layouts.leaderboard import Choice
 from sparring.rate.ranking import rank
 
 
@@ -18,6 +19,9 @@ def rate(
     columns: Mapping[str, str] | None = None,
     outcomes: Mapping[Any, str] | None = None,
     ignore: Sequence[str] = (),
+    only: Sequence[str] = (),
+    higher: Sequence[str] = (),
+    lower: Sequence[str] = (),
     anchor: str | None = None,
     max_agents: int = 10_000,
     max_matches: int = MAX_MATCHES,
@@ -32,11 +36,15 @@ def rate(
         columns: Our column names to the source's, such as `{"a": "challenger"}`.
         outcomes: What values of the outcome mean: `a`, `b`, `draw` or `skip`.
         ignore: Columns to leave out.
+        only: In a table of scores, the columns or tasks to rate. Here and in the next two, `*` stands for any text.
+        higher: Those that are scores in which higher is better.
+        lower: Those in which lower is better. A name with a downward arrow says so itself.
         anchor: `NAME` or `NAME=RATING`. That agent gets this rating, by default 1000, and intervals are for gaps to it.
         max_agents: More are refused, as memory grows with their square.
         max_matches: The most that are made from scores or votes, or taken one by one from counts.
     """
-    reading = layouts.read(source, columns or {}, outcomes or {}, [ignore] if isinstance(ignore, str) else ignore)
+    ignore, only, higher, lower = ([x] if isinstance(x, str) else x for x in (ignore, only, higher, lower))
+    reading = layouts.read(source, columns or {}, outcomes or {}, ignore, Choice(only, higher, lower))
     evidence = reading.evidence
     if len(evidence.names) < 2:
         raise SparringError(

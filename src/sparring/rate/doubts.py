@@ -8,16 +8,12 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import breadth_first_order, connected_components
-from scipy.special import ndtri
+from scipy.special import ndtr, ndtri
 
 from sparring.errors import SparringError
 from sparring.rate.evidence import Evidence
-from sparring.rate.findings import SeatAdvantage
-from sparring.rate.likelihood import Fit
 from sparring.rate.matches import Matches, distinct
-from sparring.rate.method import ELO, Method
-from sparring.rate.methods.bradley_terry import PRIOR, with_seats
-from sparring.rate.sandwich import Sandwich
+from sparring.rate.method import Method
 from sparring.tables.table import Floats, Ints
 
 _CYCLES = 3  # the most that are shown
@@ -46,8 +42,9 @@ class HeadToHead:
         upper = sparse.csr_array((lead, (keys // size, keys % size)), (size, size))
         return upper - upper.T
 
-    def above(self, agents: Ints, others: Ints) -> Any:
-        return np.asarray(self.leads[agents, others] > ndtri(0.975)).ravel()
+    def p_values(self, agents: Ints, others: Ints) -> Floats:
+        """Two-sided, that each of these agents is level with its other. 1 where it is not ahead."""
+        return np.minimum(2 * ndtr(-np.asarray(self.leads[agents, others]).ravel()), 1)
 
     def duels(self, close: Sequence[tuple[int, int]], order: Ints) -> list[tuple[int, int]]:
         """Clear wins that the ranking does not show: over a higher agent, or over a `close` neighbour below."""
@@ -69,22 +66,6 @@ class HeadToHead:
                 cycle.append(int(before[cycle[-1]]))
             cycles.append(cycle[::-1])
         return sorted(cycles)
-
-
-def seat_advantage(matches: Matches) -> SeatAdvantage:
-    fit = Fit.of(matches, with_seats, PRIOR)
-    lead, reach = ELO * fit.shared, ELO * Sandwich(fit, 0.95).shared_reach()
-    low, high = (None, None) if np.isnan(reach) else (lead - reach, lead + reach)
-    return SeatAdvantage(
-        share=float(matches.pairs.points.sum() / matches.pairs.games.sum()), lead=lead, low=low, high=high
-    )
-
-
-def seat_imbalance(matches: Matches) -> Floats:
-    """For each agent, the share of its games in the first seat less that in the second."""
-    a, b, games, *_ = matches.pairs
-    first, second = (np.bincount(side, games, matches.agents) for side in (a, b))
-    return (first - second) / np.maximum(first + second, 1e-12)
 
 
 def split_half(evidence: Evidence, method: Method) -> float | None:

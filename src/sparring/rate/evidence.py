@@ -1,6 +1,6 @@
 """What is known about some agents, offered in whichever shape a method asks for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -45,6 +45,8 @@ class Evidence:
         seated: Whether `a` had the first seat in the matches.
         payoff: [agents, agents], what the row gets against the column.
         figures: More to show for each agent, such as its `mean_return`.
+        completed: Where results are missing, gives the evidence with these filled in. It takes a number for each
+            agent: the higher wins a missing match, and a missing score is the best above 0 and else the worst.
     """
 
     kind: Literal["matches", "votes", "scores", "payoffs"]
@@ -56,6 +58,7 @@ class Evidence:
     payoff: Floats | None = None
     seated: bool = False
     figures: dict[str, Floats] = field(default_factory=dict)
+    completed: "Callable[[Floats], Evidence] | None" = None
     max_matches: int = MAX_MATCHES
 
     @property
@@ -116,7 +119,7 @@ class Evidence:
 
     @cached_property
     def scores(self) -> Scores:
-        """From matches: an agent's share of the points on each task, or else in each match."""
+        """From matches: an agent's margin or share of the points on each task, or else in each match."""
         if self.scored:
             return self.scored
         if self.payoff is not None:
@@ -128,8 +131,8 @@ class Evidence:
                 np.repeat(np.arange(len(played.a)), np.ceil(played.count).astype(np.int64))
             )
         task = np.arange(len(played.a)) if played.cluster is None else played.cluster
-        sides = np.r_[played.a, played.b], np.tile(task, 2), np.r_[played.score, 1 - played.score]
-        return Scores.averaged(*sides, np.tile(played.count, 2))
+        got = np.r_[played.score, 1 - played.score] if played.margin is None else np.r_[played.margin, -played.margin]
+        return Scores.averaged(np.r_[played.a, played.b], np.tile(task, 2), got, np.tile(played.count, 2))
 
     def table(self) -> tuple[Floats, list[str]]:
         """[agents, tasks] without a gap, and the tasks' names."""
@@ -151,7 +154,7 @@ class Evidence:
         return cells.score.reshape(len(tasks), -1).T, tasks.tolist()
 
     def payoffs(self) -> Floats:
-        """Antisymmetric [agents, agents]. From matches: wins less losses, for each game."""
+        """Antisymmetric [agents, agents]. From matches: the mean margin, or wins less losses for each game."""
         if self.payoff is not None:
             return np.nan_to_num(self.payoff - self.payoff.T) / 2
         wins = self.preferences()
@@ -161,6 +164,8 @@ class Evidence:
                 f"This method needs a payoff for every two agents, and {self.names[a]!r} never met "
                 f"{self.names[b]!r}. Play them, or use bradley-terry."
             )
+        if (played := self.played) and played.margin is not None:
+            wins = sparse.coo_array((played.margin * played.count, (played.a, played.b)), wins.shape).toarray()
         return (wins - wins.T) / games
 
     @cached_property

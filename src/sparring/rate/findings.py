@@ -13,8 +13,8 @@ class Standing:
         low, high: The interval, if the method has one. It is for the distance from the component's mean or the anchor.
         component: Agents of different components were never compared, so their ratings cannot be either.
         games: Its matches, episodes, tasks or votes.
-        above_next: Whether the data shows that it is better than the next agent. None for the last, and
-            in a payoff table, which has no counts to judge by.
+        above_next: Whether the data shows that it is better than the next agent, with Holm's correction for the
+            number of such pairs. None for the last, and in a payoff table, which has no counts to judge by.
     """
 
     rank: int

@@ -11,10 +11,12 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import LinAlgError, cho_factor, cho_solve
 from scipy.sparse.linalg import LinearOperator, cg
+from scipy.special import expit, log_expit
 
 from sparring.rate.matches import Matches, Pairs
 from sparring.tables.table import Floats
 
+PRIOR = 0.01  # the default l2
 _STEPS = 200
 _ENDLESS = 25  # log-odds, beyond which a parameter that runs away would seem to settle, by rounding
 _DENSE = 500  # agents, up to which a factorisation beats conjugate gradients
@@ -36,6 +38,17 @@ class Terms(NamedTuple):
 
 
 Model = Callable[[Pairs, Floats, float], Terms]  # also takes each pair's gap in strength, and the shared parameter
+
+
+def logistic(pairs: Pairs, gap: Floats, shared: float) -> Terms:
+    losses, win, loss, none = pairs.games - pairs.points, expit(gap), expit(-gap), np.zeros(len(gap))
+    likelihood = pairs.games * log_expit(gap) - losses * gap
+    return Terms(likelihood, pairs.points * loss - losses * win, none, pairs.games * win * loss, none, none)
+
+
+def with_seats(pairs: Pairs, gap: Floats, lead: float) -> Terms:
+    likelihood, slope, _, curvature, *_ = logistic(pairs, gap + lead, 0)
+    return Terms(likelihood, slope, slope, curvature, curvature, curvature)
 
 
 @dataclass(frozen=True, eq=False)

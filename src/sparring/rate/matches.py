@@ -1,6 +1,5 @@
 """Matches between two agents: the shape that every other can be turned into."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -30,6 +29,7 @@ class Matches:
         score: What `a` got: 1 for a win, 0 for a loss, or in between.
         count: How many equal matches the row stands for.
         cluster: Equal for matches that share their luck, as on one task. None: all are independent.
+        margin: What `a` won, where the scores are on another scale for each pair.
     """
 
     agents: int
@@ -38,6 +38,7 @@ class Matches:
     score: Floats
     count: Floats
     cluster: Ints | None = None
+    margin: Floats | None = None
 
     @classmethod
     def of_wins(cls, wins: Floats) -> Self:
@@ -45,15 +46,9 @@ class Matches:
         a, b = np.nonzero(wins * ~np.eye(len(wins), dtype=bool))
         return cls(len(wins), a, b, np.ones(len(a)), wins[a, b])
 
-    @classmethod
-    def joined(cls, parts: Sequence[Self]) -> Self:
-        """Of parts that number their agents and their clusters alike."""
-        names = ("a", "b", "score", "count", "cluster")
-        return cls(parts[0].agents, *(np.concatenate([getattr(part, name) for part in parts]) for name in names))
-
     def take(self, rows: Any) -> Self:
-        cluster = None if self.cluster is None else self.cluster[rows]
-        return type(self)(self.agents, self.a[rows], self.b[rows], self.score[rows], self.count[rows], cluster)
+        cluster, margin = (None if x is None else x[rows] for x in (self.cluster, self.margin))
+        return type(self)(self.agents, self.a[rows], self.b[rows], self.score[rows], self.count[rows], cluster, margin)
 
     def independent(self) -> Self:
         return self if self.cluster is None else replace(self, cluster=None)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Protocol
 
 import numpy as np
 from pydantic import Field
-from scipy.special import stdtrit
+from scipy.special import stdtr, stdtrit
 
 from sparring.rate.evidence import Evidence
 from sparring.tables.table import Floats
@@ -35,6 +35,12 @@ class Spread:
         if others is None:
             return half_width(self.covariance(agents, agents), self.freedom[agents], self.level)
         return half_width(*self.of_gaps(agents, others), self.level)
+
+    def p_values(self, gaps: Floats, agents: Any, others: Any) -> Floats:
+        """Two-sided, that these gaps between agents and others are 0. 1 where a gap is below 0 or has no interval."""
+        variance, freedom = self.of_gaps(agents, others)
+        tail = stdtr(_usable(freedom), -gaps / np.sqrt(np.maximum(variance, 1e-24)))
+        return np.fmin(2 * tail, 1)
 
     def of_gaps(self, agents: Any, others: Any) -> tuple[Floats, Floats]:
         """Their variances, and their degrees of freedom, in which each side counts by the size of its doubt."""
@@ -69,8 +75,11 @@ class Method(Protocol):
 
 
 def half_width(variance: Any, freedom: Any, level: float) -> Floats:
-    quantile = stdtrit(np.where(freedom > 1e-6, np.maximum(freedom, 1), np.nan), (1 + level) / 2)
-    return quantile * np.sqrt(np.maximum(variance, 0))
+    return stdtrit(_usable(freedom), (1 + level) / 2) * np.sqrt(np.maximum(variance, 0))
+
+
+def _usable(freedom: Any) -> Floats:
+    return np.where(freedom > 1e-6, np.maximum(freedom, 1), np.nan)
 
 
 def from_order(order: Sequence[int], **details: Any) -> Ratings:

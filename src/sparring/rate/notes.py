@@ -5,11 +5,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby, pairwise
 
-import numpy as np
-
 from sparring.errors import listed
+from sparring.rate import seats
 from sparring.rate.findings import SeatAdvantage, Standing
-from sparring.tables.table import Floats
+from sparring.rate.matches import Matches
 
 
 def on_cycles(clear: Sequence[Sequence[str]], doubtful: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -44,28 +43,30 @@ def on_components(ranking: Sequence[Standing]) -> Iterator[str]:
 
 
 def on_sweeps(unbeaten: list[str], winless: list[str], tops: list[list[str]], elo: bool, widens: bool) -> Iterator[str]:
-    size = " The data sets no limit to such a gap, so its size comes from the method's prior or step." * elo
+    size = " The data sets no limit to such a gap, so its size comes from the method's prior or step." if elo else ""
     if unbeaten or winless:
         said = [
             f"{title}: {listed(who)}." for title, who in [("Unbeaten", unbeaten), ("Without a point", winless)] if who
         ]
-        yield " ".join(said) + size + " That widens every interval, unless you --anchor another agent." * widens
+        widened = " That widens every interval, unless you --anchor another agent." if widens else ""
+        yield " ".join(said) + size + widened
     for top in [] if winless else tops[:3]:
         yield f"As a group, {listed(top)} never dropped a point to the rest.{size}"
 
 
-def on_seats(seat: SeatAdvantage, imbalance: Floats, modelled: bool) -> Iterator[str]:
-    if (np.abs(imbalance) > 1 - 1e-9).all():
-        yield "No agent played from both seats, so strength cannot be told from a first-seat advantage."
-    elif seat.low is not None and seat.high is not None and not seat.low <= 0 <= seat.high:
-        kind = "advantage" if seat.lead > 0 else "disadvantage"
-        uneven = np.abs(imbalance).max() > 0.05 and not modelled
-        yield (
-            f"First-seat {kind}: it took {seat.share:.1%} of the points, which is worth {seat.lead:+.0f} Elo "
-            f"[{seat.low:+.0f}, {seat.high:+.0f}]."
-            + " Seats were not shared evenly; bradley-terry with --set first_seat=true allows for that."
-            * bool(uneven)
+def on_seats(matches: Matches, seat: SeatAdvantage | None, modelled: bool) -> Iterator[str]:
+    if not seats.were_swapped(matches):
+        yield "The seats were never swapped, so strength cannot be told from a first-seat advantage."
+    elif seat and seats.is_clear(seat):
+        said = (
+            f"First-seat {'advantage' if seat.lead > 0 else 'disadvantage'}: it took {seat.share:.1%} of the points, "
+            f"which is worth {seat.lead:+.0f} Elo [{seat.low:+.0f}, {seat.high:+.0f}]."
         )
+        if modelled:
+            said += " It is taken out of the ratings. If the order of a pair is no seat, pass --set first_seat=false."
+        elif seats.are_uneven(matches):
+            said += " Seats were not shared evenly, which only bradley-terry allows for."
+        yield said
 
 
 def on_neighbours(ranking: Sequence[Standing]) -> Iterator[str]:

@@ -8,45 +8,59 @@ from typing import Any
 import numpy as np
 
 from sparring.errors import SparringError, unknown
-from sparring.rate import doubts, notes
+from sparring.rate import doubts, missing, notes, seats
 from sparring.rate.evidence import Evidence
 from sparring.rate.findings import Rated, Record, Standing
 from sparring.rate.layouts.sheet import Reading
 from sparring.rate.matches import Matches
-from sparring.rate.method import MIDDLE, Method, Ratings
+from sparring.rate.method import MIDDLE, Method
+from sparring.rate.uncertainty import Anchor, Fitted
+from sparring.stats import ALPHA
 from sparring.tables.table import Floats, sum_by
 
 _FEW = 10  # agents among which even a cycle that may be chance is worth a word
 _HEAD_TO_HEAD = 30
+_DUELS = 3  # the most that a note names
 
 
 def rank(reading: Reading, method: Method, name: str, anchor: str | None = None) -> Rated:
     evidence, names = reading.evidence, reading.evidence.names
-    fixed, ratings = None if anchor is None else find_anchor(anchor, names), method(evidence)
+    fixed = None if anchor is None else find_anchor(anchor, names)
+    fitted = Fitted(evidence, method, fixed)
+    ratings = fitted.ratings
+    if fixed and not ratings.elo:
+        raise SparringError("Only ratings on the Elo scale can be anchored. Leave out --anchor, or use bradley-terry.")
     matches = evidence.matches if evidence.pairable else Matches.of_wins(np.zeros((len(names),) * 2, np.float32))
     pairs, sampled = doubts.HeadToHead(matches), evidence.payoff is None
 
     def named(groups: Iterable[Any]) -> list[list[str]]:
         return [[names[agent] for agent in group] for group in groups]
 
-    ranking = _standings(evidence, ratings, pairs if sampled else None, fixed)
+    ranking = _standings(fitted)
     won, lost = matches.wins.sum(1) > 0, matches.wins.sum(0) > 0
     unbeaten, winless = named(map(np.flatnonzero, [won & ~lost, lost & ~won]))
     cycles, tops = named(pairs.cycles(clear=sampled)), named(top for top in matches.dominant() if len(top) > 1)
     place = {name: agent for agent, name in enumerate(names)}
     close = [(place[a.name], place[b.name]) for a, b in pairwise(ranking) if a.above_next is False]
     duels = pairs.duels(close, np.array([place[line.name] for line in ranking])) if sampled and len(names) > 2 else []
-    seat = doubts.seat_advantage(matches) if evidence.seated else None
+    duels = [duel for duel in duels[:_DUELS] if _holds_at_worst(evidence, *duel)]
+    modelled = "first_seat" in ratings.details
+    seat = seats.advantage(matches) if modelled or (evidence.seated and seats.were_swapped(matches)) else None
     tau = doubts.split_half(evidence, method)
     left_out = {cause: count for cause, count in reading.left_out.items() if count}
     said = [
         *reading.notes,
         *(f"Left out: {count:,} {cause}." for cause, count in left_out.items()),
+        *(
+            ["Intervals and verdicts allow for the missing results at their worst and best."]
+            if evidence.completed
+            else ()
+        ),
         *notes.on_names(names),
         *notes.on_components(ranking),
         *notes.on_sweeps(unbeaten, winless, tops, ratings.elo, ratings.elo and bool(ratings.spread) and not fixed),
         *notes.on_cycles(cycles, named(pairs.cycles(clear=False)) if len(names) <= _FEW else []),
-        *(notes.on_seats(seat, doubts.seat_imbalance(matches), "first_seat" in ratings.details) if seat else ()),
+        *(notes.on_seats(matches, seat, modelled) if evidence.seated else ()),
         *notes.on_neighbours(ranking),
         *notes.on_duels(named(duels)),
         *notes.on_halves(tau, len(evidence.tasks), "votes" if evidence.kind == "votes" else "tasks"),
@@ -54,7 +68,7 @@ def rank(reading: Reading, method: Method, name: str, anchor: str | None = None)
     ]
     return Rated(
         method=name,
-        unit=ratings.unit + (f", with {names[fixed[0]]} at {fixed[1]:g}" if fixed else ""),
+        unit=ratings.unit + (f", with {names[fixed.agent]} at {fixed.rating:g}" if fixed else ""),
         format=reading.layout,
         ranking=ranking,
         left_out=left_out,
@@ -69,50 +83,44 @@ def rank(reading: Reading, method: Method, name: str, anchor: str | None = None)
     )
 
 
-def find_anchor(anchor: str, names: Sequence[str]) -> tuple[int, float]:
+def find_anchor(anchor: str, names: Sequence[str]) -> Anchor:
     """`NAME` or `NAME=RATING`. A name may itself hold an equals sign."""
     name, _, rating = anchor.rpartition("=") if anchor not in names and "=" in anchor else (anchor, "", str(MIDDLE))
     if name not in names:
         raise unknown("anchor", name, names)
     if not re.fullmatch(r"\s*-?\d+(\.\d*)?\s*", rating):
         raise SparringError(f"The anchor's rating must be a number, as in {name}=1000, not {rating!r}.")
-    return names.index(name), float(rating)
+    return Anchor(names.index(name), float(rating))
 
 
-def _standings(
-    evidence: Evidence, ratings: Ratings, pairs: doubts.HeadToHead | None, anchor: tuple[int, float] | None
-) -> list[Standing]:
-    values, part, agents = ratings.values.copy(), evidence.components, np.arange(len(evidence.names))
-    if anchor and not ratings.elo:
-        raise SparringError("Only ratings on the Elo scale can be anchored. Leave out --anchor, or use bradley-terry.")
-    spread = ratings.spread() if ratings.spread else None
-    reach = spread.reach(agents) if spread else np.full(len(agents), np.nan)
-    if anchor:
-        own = agents[part == part[anchor[0]]]
-        values[own] += anchor[1] - values[anchor[0]]
-        if spread:
-            reach[own] = np.where(own == anchor[0], 0, spread.reach(own, np.full(len(own), anchor[0])))
-    low, high = ratings.bounds or (values - reach, values + reach)
+def _holds_at_worst(evidence: Evidence, winner: int, loser: int) -> bool:
+    if not evidence.completed:
+        return True
+    pair = np.array([winner]), np.array([loser])
+    return bool(doubts.HeadToHead(missing.against(evidence, *pair).matches).p_values(*pair)[0] <= ALPHA)
+
+
+def _standings(fitted: Fitted) -> list[Standing]:
+    evidence, values, part = fitted.evidence, fitted.values, fitted.evidence.components
+    low, high = fitted.intervals()
     rounded = values.round(7)  # so that equal agents go by name, and not by rounding errors
     order = np.lexsort((-rounded, part))
-    upper, lower = order[:-1], order[1:]
-    if spread:
-        above = (values[upper] - values[lower] > spread.reach(upper, lower)).tolist()
-    elif pairs:
-        above = ((rounded[upper] > rounded[lower]) & pairs.above(upper, lower)).tolist()
+    comparable = part[order[:-1]] == part[order[1:]]
+    upper, lower = order[:-1][comparable], order[1:][comparable]
+    if evidence.payoff is None:
+        above = dict(zip(upper, fitted.verdicts(upper, lower), strict=True))
     else:  # with no counts to judge by, only a tie is known
-        above = [False if tie else None for tie in rounded[upper] == rounded[lower]]
+        above = dict.fromkeys(upper[rounded[upper] == rounded[lower]], False)
     figures = {"rating": values, "low": low, "high": high, "games": _games(evidence)} | evidence.figures
     ranking: list[Standing] = []
     starts = np.searchsorted(part[order], part[order])  # of each one's component
     for place, agent in enumerate(order):
         tied = place > starts[place] and rounded[agent] == rounded[order[place - 1]]
-        last = place + 1 == len(order) or part[agent] != part[order[place + 1]]
         known: dict[str, Any] = {key: None if np.isnan(x[agent]) else float(x[agent]) for key, x in figures.items()}
-        line = {
+        line: dict[str, Any] = {
             "name": evidence.names[agent],
             "component": int(part[agent]),
-            "above_next": None if last else above[place],
+            "above_next": above.get(agent),
         }
         ranking.append(Standing(rank=ranking[-1].rank if tied else int(place - starts[place]) + 1, **line, **known))
     return ranking

@@ -8,6 +8,8 @@ is too narrow on little data, so by default it gets four corrections (our own ch
 - With clusters, an agent gets Student's interval, for 1 / (the sum of h squared) - 1 degrees of freedom.
 - The prior's own variance is added, so an unbeaten agent's interval is wide.
 - Each agent gets the variance of one more game, so a few equal results do not give a width of 0.
+
+Where all margins are a small part of what a game allows, the last two shrink with them.
 """
 
 from typing import Any
@@ -46,6 +48,7 @@ class Sandwich:
                 self._freedom = np.where(squares > 0, 1 / np.maximum(squares, 1e-300) - 1, 0)
             pulls /= np.sqrt(np.maximum(1 - share[:2].max(0), 0.5))
             extra = 2 * fit.l2 + total / np.maximum(sum_by(who, np.broadcast_to(count, who.shape), size), 1)
+            extra *= min(np.abs(2 * rows.score - 1).max(), 1) ** 2 or 1
         else:
             extra = np.zeros(size)
             self._hessian = self._hessian + sparse.eye_array(size) * ridge * count.sum()

@@ -2,6 +2,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import PositiveInt
 from pydantic.dataclasses import dataclass
 from scipy.special import expit
@@ -9,16 +10,17 @@ from scipy.special import expit
 from sparring.arena.schedules.tally import Tally
 from sparring.catalogue import STRICT
 from sparring.rate.evidence import Evidence
-from sparring.rate.likelihood import Fit
+from sparring.rate.likelihood import PRIOR, Fit, logistic
 from sparring.rate.matches import Matches
 from sparring.rate.method import Level
-from sparring.rate.methods.bradley_terry import PRIOR, logistic
+from sparring.rate.missing import against
 from sparring.rate.sandwich import Sandwich
 from sparring.tables.table import Floats
 
 _L2 = 0.1  # firmer than a rating's prior, or one early loss would bury an agent
 _SHARPEST = 32  # the scale of the stopping bar, in matches: it is lowest at some hundreds
 _ACROSS, _INSIDE = 5.0, 2.0
+_LEAST_SHARE = 0.5  # of the matches that a round robin would give an agent
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -28,6 +30,9 @@ class Active:
     A Bradley-Terry fit gives each pair's gap a variance V, and z = gap / sqrt(V), or that of their own
     games if it is larger. The pair's risk is w exp(-z^2 / 2) / V, where w is 5 if it straddles the edge of the top,
     2 if both are inside, and else 0. The next match is the one whose result takes most off the sum of risk * V.
+
+    But an agent with less than half the mean number of matches goes first, and meets the top agents in turn.
+    Otherwise its play would stop just when its luck was worst, which biases all ratings through their mean.
 
     Paper: none.
     Follows: our own design.
@@ -61,7 +66,9 @@ class Active:
             risk = weights * np.exp(log_risk - log_risk.max()) / variance
             gain = information / (1 + information * variance)
             worth = _of_gaps(covariance @ _laplacian(risk) @ covariance) * gain
-            best = (worth[a, b] * jitter).argmax()
+            best = _overdue(tally, inside, jitter)
+            if best is None:
+                best = (worth[a, b] * jitter).argmax()
             yield int(a[best]), int(b[best])
             shift = covariance[a[best]] - covariance[b[best]]
             covariance = covariance - gain[a[best], b[best]] * np.outer(shift, shift)
@@ -72,7 +79,21 @@ class Active:
             return False
         order = np.argsort(-Fit.of(evidence.matches, logistic, PRIOR).strengths)
         gaps = [(order[min(place, self.top - 1)], lower) for place, lower in enumerate(order[1:])]
-        return all(_is_clear(evidence.matches, *gap, (1 - self.stop) / len(gaps)) for gap in gaps)
+        error = (1 - self.stop) / len(gaps)
+        return all(_is_clear(against(evidence, np.array([a]), np.array([b])).matches, a, b, error) for a, b in gaps)
+
+
+def _overdue(tally: Tally, inside: NDArray[np.bool_], jitter: Floats) -> int | None:
+    """If an agent is short of its share, which of `tally.pairs()` is its next match.
+
+    It is against the top, whose strengths are known best. Among themselves, the others could drift as a block.
+    """
+    played = np.where(tally.able, tally.met.sum(1), np.inf)
+    if played.min() >= _LEAST_SHARE * played[tally.able].mean():
+        return None
+    a, b = tally.pairs()
+    own, other = np.where(played[a] <= played[b], [a, b], [b, a])
+    return int(np.lexsort((jitter, played[other], tally.met[a, b], ~inside[other], played[own]))[0])
 
 
 def _is_clear(matches: Matches, upper: int, lower: int, error: float) -> bool:

@@ -27,6 +27,11 @@ class _Matrix(Repeated):
         self._rules = [self._rules_for(seat) for seat in range(2)]
         self._width = max(map(len, self._moves))
 
+    @property
+    def return_bounds(self) -> tuple[float, float]:
+        payoffs = [payoff for pair in self._cells.values() for payoff in pair]
+        return self.rounds * min(payoffs), self.rounds * max(payoffs)
+
     def describe(self, place: Place, seat: int) -> View:
         past = [(moves[seat], moves[1 - seat]) for moves in place.past]
         lines = [_in_words(len(past) - n, own, other) for n, (own, other) in enumerate(past)]

@@ -7,25 +7,44 @@ from typing import Any
 
 from sparring.errors import SparringError, listed
 from sparring.rate.layouts import episodes, folders, matches, payoffs, scores, votes
+from sparring.rate.layouts.leaderboard import Choice
 from sparring.rate.layouts.sheet import EXPECTED, Reading, Sheet
-from sparring.tables import records, storage
+from sparring.tables import records, shards, storage
 from sparring.tables.columns import Raw
 
 _LAYOUTS = (episodes.read, matches.read, payoffs.read, votes.read, scores.read_long, scores.read_wide)
 
 
-def read(source: Any, columns: Mapping[str, str], outcomes: Mapping[Any, str], ignore: Sequence[str] = ()) -> Reading:
+def read(
+    source: Any,
+    columns: Mapping[str, str],
+    outcomes: Mapping[Any, str],
+    ignore: Sequence[str] = (),
+    choice: Choice | None = None,
+) -> Reading:
     source = getattr(source, "__dict__", {}).get("results", source)  # of `play`, `eval` or `arena`
-    if not isinstance(source, str | PathLike):
-        raw = Raw(storage.from_memory(_unnested(source) or source))
-    elif (path := Path(source).expanduser()).is_dir():
-        return folders.read(path)
-    elif not path.exists():
-        raise SparringError(f"There is no file or folder {path}.")
+    if isinstance(source, str | PathLike) and folders.holds_games(path := Path(source).expanduser()):
+        reading = folders.read(path)
     else:
-        raw = storage.read_raw(path, [*EXPECTED, *columns.values()], lambda x: _unnested(x) or records.unwrapped(x))
+        reading = _read_table(source, columns, outcomes, ignore, choice or Choice())
+    if choice and reading.evidence.kind != "scores":
+        raise SparringError(f"--only, --higher and --lower are for tables of scores. Read as: {reading.layout}.")
+    return reading
+
+
+def _read_table(
+    source: Any, columns: Mapping[str, str], outcomes: Mapping[Any, str], ignore: Sequence[str], choice: Choice
+) -> Reading:
+    if files := storage.files_of(source):
+        if absent := [file for file in files if not file.exists()]:
+            raise SparringError(f"There is no file or folder {absent[0]}.")
+        expected = [*EXPECTED, *columns.values()]
+        parts = [storage.read_raw(file, expected, lambda x: _unnested(x) or records.unwrapped(x)) for file in files]
+        raw = shards.joined(files, parts)
+    else:
+        raw = Raw(storage.from_memory(_unnested(source) or source))
     with storage.naming(source):
-        sheet = Sheet(raw, columns, outcomes, ignore)
+        sheet = Sheet(raw, columns, outcomes, ignore, choice)
         for layout in _LAYOUTS:
             if reading := layout(sheet):
                 return reading

@@ -14,6 +14,10 @@ from sparring.runs.arena import ArenaFolder
 from sparring.tables import Steps, storage
 
 
+def holds_games(path: Path) -> bool:
+    return path.is_dir() and (ArenaFolder(path).started() or Run(path).started())
+
+
 def read(path: Path) -> Reading:
     if (arena := ArenaFolder(path)).started():
         arena.manifest()
@@ -21,8 +25,7 @@ def read(path: Path) -> Reading:
             raise SparringError(f"No game has ended yet in {path}. Go on with: sparring arena --resume {path}")
         with storage.naming(path):
             return from_results(results)
-    if not (run := Run(path)).started():
-        raise SparringError(f"{path} is a folder, but holds no arena and no run. Name a file in it.")
+    run = Run(path)
     run.config()
     if run.checkpoints() and run.checkpoint().pool.is_file() and (reading := _pool(run)):
         return reading

@@ -1,13 +1,16 @@
 """A row for each match: two names, and who won."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparring.errors import SparringError
+from sparring.rate import margins
 from sparring.rate.evidence import Evidence
-from sparring.rate.layouts.outcomes import scores_of
-from sparring.rate.layouts.sheet import POINTS, SIDES, Reading, Sheet, compacted, squeezed
+from sparring.rate.layouts.outcomes import scores_of, skipped
+from sparring.rate.layouts.sheet import POINTS, SIDES, Reading, Sheet, check_spellings, compacted, squeezed
 from sparring.rate.matches import Matches
 from sparring.tables.table import Floats, Ints
 
@@ -17,11 +20,19 @@ _WINS = [("winsa", "winsb"), ("awins", "bwins"), ("wins1", "wins2"), ("wins", "l
 
 
 class _Results(NamedTuple):
-    """[kinds, rows]: a row of totals holds several kinds of result, and any other row holds one."""
+    """[kinds, rows]: a row of totals holds several kinds of result, and any other row holds one.
+
+    Attributes:
+        seated: Whether the first player had the first seat.
+        skipped: The rows that the user said are no matches. Any other without a score is a missing result.
+    """
 
     score: Floats
     games: Floats
     how: str
+    seated: bool = True
+    skipped: Any = False
+    margin: Floats | None = None
 
 
 def read(sheet: Sheet) -> Reading | None:
@@ -30,31 +41,50 @@ def read(sheet: Sheet) -> Reading | None:
         return None
     if not (found := _in_seats(sheet, sides) if in_seats else _winner_first(sheet)):
         return None
-    (names, (a, b)), (score, count, how) = sheet.names(*sides), found
+    (names, (a, b)), score, count, how = sheet.names(*sides), found.score, found.games, found.how
+    check_spellings(names, np.tile(np.arange(len(a)), 2), np.r_[a, b])
     if (firsts := _first_moves(sheet, a, b, score[0])) is not None:
         count, how = count * firsts, f"{how}; a row for each move, so each of the {firsts.sum():,} games counts once"
     blank = np.isnan(score) | sheet.failed()
     mirror = (a == b) & ~blank
     left_out = {"matches that failed or have no result": int(count[blank].sum()), SELF_PLAY: int(count[mirror].sum())}
-    if not (kept := ~blank & ~mirror & (count > 0)).any():
+    due = (a != b) & (count > 0) & ~np.asarray(found.skipped)
+    if not (due & ~blank).any():
         raise SparringError("No row has a result between two different agents.")
-    rows = np.nonzero(kept)[1]
+    rated = np.unique(np.stack([a, b])[:, (due & ~blank).any(0)])
+    due &= np.isin(a, rated) & np.isin(b, rated)
+    rows, lost = np.nonzero(due)[1], blank[due]
     names, (a, b) = compacted(names, a[rows], b[rows])
     tasks, cluster, clustered_by = _clusters(sheet, rows)
-    played = Matches(len(names), a, b, score[kept], count[kept], cluster)
-    figures = _tokens_per_win(sheet, played, rows)
-    evidence = Evidence(kind="matches", names=names, tasks=tasks, played=played, seated=bool(in_seats), figures=figures)
+    margin = None if found.margin is None else found.margin[rows]
+    if margin is not None and cluster is None and (count > 1).any():
+        cluster = np.arange(len(rows))  # a margin with a count may be a mean, which hides how much the games varied
+    matches = Matches(len(names), a, b, score[due], count[due], cluster, margin)
+    played = matches.take(~lost)
+    figures = _tokens_per_win(sheet, played, rows[~lost])
+    evidence = Evidence(kind="matches", names=names, tasks=tasks, played=played, seated=found.seated, figures=figures)
+    if lost.any():
+        evidence = replace(evidence, completed=partial(_completed, evidence, matches, lost))
     players = f"{sheet.shown(sides[0])} against {sheet.shown(sides[1])}"
     return Reading(evidence, f"matches of {players}; {how}{clustered_by}", left_out)
+
+
+def _completed(evidence: Evidence, matches: Matches, lost: Any, favour: Floats) -> Evidence:
+    side = np.sign(favour[matches.a] - favour[matches.b])
+    if matches.margin is None:
+        return replace(evidence, played=replace(matches, score=np.where(lost, (1 + side) / 2, matches.score)))
+    margin = np.where(lost, side * np.abs(matches.margin[~lost]).max(), matches.margin)
+    score = margins.unbounded(margin, matches.a, matches.b, count=matches.count)
+    return replace(evidence, played=replace(matches, score=score, margin=margin))
 
 
 def _in_seats(sheet: Sheet, sides: tuple[str, str]) -> _Results | None:
     outcome, payoff = sheet.find("winner", "score", "winrate"), sheet.column("payoff", "margin")
     points, wins = sheet.pair(("score_a", "score_b"), POINTS), sheet.pair(("wins_a", "wins_b"), _WINS)
     if payoff and ("payoff" in sheet.named or not (outcome or points or wins)):
-        widest = np.nanmax(np.abs(margin := sheet.numbers(payoff)), initial=0) or 1
-        how = f"{sheet.shown(payoff)} is the first one's margin, and {widest:g} a whole win"
-        return _counted(sheet, 0.5 + margin / widest / 2, how)
+        return _by_margin(sheet, payoff, sides)
+    if not outcome and (orders := sheet.pair(("g1_winner", "g2_winner"), [])):
+        return _in_both_orders(sheet, orders, sides)
     if wins and ("wins_a" in sheet.named or not outcome):
         columns = [*wins, *filter(None, [sheet.column("draws", "ties")])]
         counts = np.stack([sheet.counts(column) for column in columns])
@@ -66,12 +96,30 @@ def _in_seats(sheet: Sheet, sides: tuple[str, str]) -> _Results | None:
         return _counted(sheet, score, f"the higher of {sheet.shown(*points)} wins")
     if outcome:
         score, how = scores_of(sheet, outcome, sides)
-        return _counted(sheet, score, f"{sheet.shown(outcome)}: {how}")
+        return _counted(sheet, score, f"{sheet.shown(outcome)}: {how}")._replace(skipped=skipped(sheet, outcome))
     if sheet.column("third") or all(map(sheet.is_numeric, sides)):
         return None  # they are two places of a vote, or two tasks or opponents of a wide table
     raise SparringError(
         f"The players are in {sheet.shown(*sides)}, but no column says who won. Name it with --column "
         "winner=NAME, or with --column score=NAME if it has the first player's points."
+    )
+
+
+def _by_margin(sheet: Sheet, column: str, sides: tuple[str, str]) -> _Results:
+    (_, (a, b)), margin, count = sheet.names(*sides), sheet.numbers(column), sheet.counts()
+    known, score = ~np.isnan(margin) & ~sheet.failed(), np.full(len(sheet), np.nan)
+    score[known] = margins.unbounded(margin[known], a[known], b[known], count=count[known])
+    how = f"{sheet.shown(column)} is the first one's margin, {margins.UNBOUNDED}"
+    return _Results(score[None], count[None], how, margin=margin)
+
+
+def _in_both_orders(sheet: Sheet, columns: tuple[str, str], sides: tuple[str, str]) -> _Results:
+    """MT-Bench's form, in which a judge sees each pair both ways round."""
+    first, second = (scores_of(sheet, column, sides)[0] for column in columns)
+    score = np.where(np.abs(first - second) > 0, 0.5, (first + second) / 2)
+    how = f"judged in both orders in {sheet.shown(*columns)}, and a draw where these disagree"
+    return _counted(sheet, score, how)._replace(
+        seated=False, skipped=skipped(sheet, columns[0]) | skipped(sheet, columns[1])
     )
 
 
@@ -81,7 +129,7 @@ def _winner_first(sheet: Sheet) -> _Results:
             "Beside a winner and a loser there is an outcome. Name the two players with --column a=NAME "
             "and b=NAME, and the outcome with --column result=NAME."
         )
-    return _counted(sheet, np.ones(len(sheet)), "the first won")
+    return _counted(sheet, np.ones(len(sheet)), "the first won")._replace(seated=False)
 
 
 def _counted(sheet: Sheet, score: Floats, how: str) -> _Results:
@@ -130,6 +178,7 @@ def _tokens_per_win(sheet: Sheet, played: Matches, rows: Any) -> dict[str, Float
         return {}
     who, count = np.r_[played.a, played.b], np.tile(played.count, 2)
     tokens = np.concatenate([sheet.numbers(column)[rows] for column in columns])
-    won = np.r_[played.score > 0.5, played.score < 0.5] & ~np.isnan(tokens)
+    lead = played.score - 0.5 if played.margin is None else played.margin
+    won = np.r_[lead > 0, lead < 0] & ~np.isnan(tokens)
     wins = np.bincount(who, won * count)
     return {"tokens_per_win": np.bincount(who, np.nan_to_num(tokens) * count) / np.where(wins, wins, np.nan)}

@@ -24,7 +24,7 @@ def scores_of(sheet: Sheet, column: str, sides: tuple[str, str]) -> tuple[Floats
     """What `a` scored in each row, or NaN for no result; and how the values were read."""
     (names, (a, b)), (values, [code]) = sheet.names(*sides), sheet.labels(column)
     said = _said(sheet.outcomes, values)
-    is_winner = squeezed(column) in ("winner", "label", "preference", "verdict")
+    is_winner = squeezed(column).endswith(("winner", "label", "preference", "verdict"))
     vocabulary = _vocabulary(sides)
     meanings = [
         said[value] if value in said else _meaning(value, vocabulary, numbers=not is_winner) for value in values
@@ -55,6 +55,13 @@ def scores_of(sheet: Sheet, column: str, sides: tuple[str, str]) -> tuple[Floats
     told = [_told(values[x], meanings[x], counts[x], sheet, sides) for x in range(len(values)) if named[x] < 0]
     by_name = [f"the winner's name ({weights[winner >= 0].sum():,.0f})"] if winner.max() >= 0 else []
     return score, listed([*by_name, *told], 8)
+
+
+def skipped(sheet: Sheet, column: str) -> Any:
+    """The rows whose outcome the user said to skip."""
+    values, [code] = sheet.labels(column)
+    said = _said(sheet.outcomes, values)
+    return np.isin(code, [place for place, value in enumerate(values) if np.isnan(said.get(value, 0))])
 
 
 def _said(outcomes: Mapping[Any, str], values: Sequence[str]) -> dict[str, float]:

@@ -4,7 +4,7 @@ import numpy as np
 
 from sparring.errors import SparringError, listed
 from sparring.rate.evidence import Evidence
-from sparring.rate.layouts.scores import is_summary
+from sparring.rate.layouts.headings import is_summary
 from sparring.rate.layouts.sheet import Reading, Sheet, squeezed
 
 

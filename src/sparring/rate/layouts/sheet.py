@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from sparring.errors import SparringError, unknown
 from sparring.rate.evidence import Evidence
+from sparring.rate.layouts.leaderboard import Choice
 from sparring.tables import cells
 from sparring.tables.columns import Raw, clean
 from sparring.tables.table import Floats, Ints
@@ -69,10 +70,11 @@ class Sheet:
     Attributes:
         named: Our names that the user gave a column for.
         outcomes: What the user said that values of the outcome mean.
+        choice: What the user said of the tasks in a table of scores.
     """
 
     def __init__(
-        self, raw: Raw, columns: Mapping[str, str], outcomes: Mapping[Any, str], ignore: Sequence[str] = ()
+        self, raw: Raw, columns: Mapping[str, str], outcomes: Mapping[Any, str], ignore: Sequence[str], choice: Choice
     ) -> None:
         for ours in columns.keys() - {*_OTHER_NAMES, *_OF_RESULTS}:
             raise SparringError(f"--column {ours}=...: {unknown('name', ours, [*_OTHER_NAMES, *_OF_RESULTS])}")
@@ -83,7 +85,7 @@ class Sheet:
                 raise SparringError(f"--ignore: {unknown('column', name, raw.table.column_names)}")
             raw = replace(raw, table=raw.table.drop_columns(same))
         self._names: dict[tuple[str, ...], tuple[list[str], list[Ints]]] = {}
-        self.raw, self.named, self.outcomes = raw, columns, outcomes
+        self.raw, self.named, self.outcomes, self.choice = raw, columns, outcomes, choice
         self.table = clean(raw, columns, (), typed=False)
 
     def __len__(self) -> int:
@@ -179,6 +181,18 @@ def numbered(*columns: Any) -> tuple[list[str], list[Ints]]:
     place = {name: index for index, name in enumerate(names)} | {"": -1}
     lookups = [np.array([place[text] for text in own], np.int64) for own in texts]
     return names, [lookup[column.indices.to_numpy()] for lookup, column in zip(lookups, encoded, strict=True)]
+
+
+def check_spellings(names: Sequence[str], place: Ints, who: Ints) -> None:
+    """Refuse names that differ only in letter case or spaces, unless they are seen to be two in some one place."""
+    first: dict[str, int] = {}
+    for own, name in enumerate(names):
+        other = first.setdefault(" ".join(name.casefold().split()), own)
+        if other != own and not len(np.intersect1d(place[who == own], place[who == other])):
+            raise SparringError(
+                f"{names[other]!r} and {name!r} differ only in letter case or spaces. "
+                "Spell them alike if they are the same, or else rename one."
+            )
 
 
 def in_order(names: Iterable[str]) -> list[str]:

@@ -1,18 +1,15 @@
-import numpy as np
 from pydantic import NonNegativeFloat
 from pydantic.dataclasses import dataclass
-from scipy.special import expit, log_expit
 
 from sparring.catalogue import STRICT
 from sparring.errors import SparringError, listed
+from sparring.rate import seats
 from sparring.rate.evidence import Evidence
-from sparring.rate.likelihood import Fit, NoAnswer, Terms
-from sparring.rate.matches import Matches, Pairs
+from sparring.rate.likelihood import PRIOR, Fit, NoAnswer, logistic, with_seats
+from sparring.rate.matches import Matches
 from sparring.rate.method import ELO, MIDDLE, Level, Ratings
 from sparring.rate.sandwich import Sandwich
 from sparring.tables.table import Floats
-
-PRIOR = 0.01
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -29,13 +26,14 @@ class BradleyTerry:
 
     Attributes:
         l2: The prior, which keeps an unbeaten agent finite. 0.01 is a normal one with a std of 1,228 points.
-        first_seat: Fit the first seat's lead too, and take it out of the ratings.
+        first_seat: Fit the first seat's lead too, and take it out of the ratings. By default that is done where
+            the seats were shared unevenly.
         cluster: Count the matches of one task or seed as one piece of evidence in the intervals.
         hessian_reg: Added to the Hessian's diagonal for each match, in arena-rank's intervals.
     """
 
     l2: NonNegativeFloat = PRIOR
-    first_seat: bool = False
+    first_seat: bool | None = None
     cluster: bool = True
     level: Level = 0.95
     hessian_reg: NonNegativeFloat = 1e-5
@@ -50,33 +48,23 @@ class BradleyTerry:
             raise SparringError("first_seat needs matches that say who went first.")
         if not self.l2:
             check_finite(evidence, matches, "l2")
+        first_seat = evidence.seated and seats.need_fitting(matches) if self.first_seat is None else self.first_seat
         try:
-            fit = Fit.of(matches, with_seats if self.first_seat else logistic, self.l2)
+            fit = Fit.of(matches, with_seats if first_seat else logistic, self.l2)
         except NoAnswer:
             raise SparringError(
                 "Without a prior, these matches do not fix the first seat's lead: either seats were never swapped, "
-                "or one seat never lost. Set l2 above 0."
+                "or one seat never lost. Set l2 above 0, or first_seat=false."
             ) from None
         ridge = self.hessian_reg if not self.l2 and matches.cluster is None else None
         prior = f"prior l2={self.l2:g}" if self.l2 else "no prior"
         return Ratings(
             MIDDLE + ELO * fit.strengths,
-            f"Elo scale, {prior}" + ", the first seat's lead taken out" * self.first_seat,
+            f"Elo scale, {prior}" + (", the first seat's lead taken out" if first_seat else ""),
             elo=True,
             spread=lambda: Sandwich(fit, self.level, ridge).spread(ELO),
-            details={"first_seat": ELO * fit.shared} if self.first_seat else {},
+            details={"first_seat": ELO * fit.shared} if first_seat else {},
         )
-
-
-def logistic(pairs: Pairs, gap: Floats, shared: float) -> Terms:
-    losses, win, loss, none = pairs.games - pairs.points, expit(gap), expit(-gap), np.zeros(len(gap))
-    likelihood = pairs.games * log_expit(gap) - losses * gap
-    return Terms(likelihood, pairs.points * loss - losses * win, none, pairs.games * win * loss, none, none)
-
-
-def with_seats(pairs: Pairs, gap: Floats, lead: float) -> Terms:
-    likelihood, slope, _, curvature, *_ = logistic(pairs, gap + lead, 0)
-    return Terms(likelihood, slope, slope, curvature, curvature, curvature)
 
 
 def strengths(wins: Floats) -> Floats:

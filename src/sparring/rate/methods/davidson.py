@@ -8,10 +8,10 @@ from scipy.special import log_softmax
 from sparring.catalogue import STRICT
 from sparring.errors import SparringError
 from sparring.rate.evidence import Evidence
-from sparring.rate.likelihood import Fit, NoAnswer, Terms
+from sparring.rate.likelihood import PRIOR, Fit, NoAnswer, Terms, logistic
 from sparring.rate.matches import Pairs
 from sparring.rate.method import ELO, MIDDLE, Level, Ratings
-from sparring.rate.methods.bradley_terry import PRIOR, check_finite, logistic
+from sparring.rate.methods.bradley_terry import check_finite
 from sparring.rate.sandwich import Sandwich
 from sparring.tables.table import Floats
 

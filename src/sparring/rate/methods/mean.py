@@ -5,8 +5,8 @@ from scipy import sparse
 from sparring.catalogue import STRICT
 from sparring.errors import SparringError
 from sparring.rate.evidence import Evidence, Scores
-from sparring.rate.figures import student, wilson
 from sparring.rate.method import Ratings, Spread
+from sparring.stats import student, wilson
 from sparring.tables.table import Floats
 
 

@@ -13,9 +13,9 @@ from sparring.errors import SparringError, unknown
 from sparring.files import read_json
 from sparring.games.social.negotiation.agenda import Agenda, Deal
 from sparring.games.social.negotiation.table import ScoreTable
-from sparring.rate.layouts.scores import is_summary
 from sparring.tables import cells, records, storage
 from sparring.tables.columns import Raw, plain
+from sparring.tables.summaries import is_summary_name
 
 _SPELLINGS = {"party": ("party", "name"), "role": ("role",), "threshold": ("threshold",)}
 _HEADER = re.compile(r"([^\W\d_]+)\s*(\d+)\b")
@@ -52,7 +52,7 @@ def _row(party: Any) -> Any:
 
 
 def _table(raw: Raw, initial_deal: Any) -> ScoreTable:
-    while len(raw.table) and is_summary(_texts(raw, "party")[-1]) and not _texts(raw, "role")[-1]:
+    while len(raw.table) and is_summary_name(_texts(raw, "party")[-1]) and not _texts(raw, "role")[-1]:
         raw = replace(raw, table=raw.table.slice(0, len(raw.table) - 1))  # a spreadsheet's row of totals
     if len(raw.table) < 2:
         raise SparringError(f"A negotiation needs two parties or more, but the table has {len(raw.table)}.")

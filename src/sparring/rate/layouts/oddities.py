@@ -1,0 +1,122 @@
+"""What the numbers of a leaderboard's columns say about them. Each table is [columns, agents], with NaN for a gap."""
+
+from collections.abc import Iterator
+from math import lgamma
+
+import numpy as np
+from scipy.special import stdtr
+
+from sparring.tables.table import Floats
+
+_STRONG = 0.8  # a rank correlation at which two orders are all but the same, or each other's reverse
+_FAIR = 0.6
+_CHANCE = 0.01  # that any column of an honest table is taken to run against the others
+_FEW_COLUMNS = 12  # among more, some column is the odd one out by chance
+
+
+def of_another_kind(table: Floats) -> Iterator[tuple[int, str]]:
+    """The columns whose numbers are no scores like the others', each with the reason.
+
+    A scale of its own is not enough, as tasks differ in that. But a task on another scale still puts the agents in
+    much the same order.
+    """
+    columns = [row[~np.isnan(row)] for row in table]
+    whole = np.array([(x % 1 == 0).all() for x in columns])
+    tops = np.array([x.max() if x.min() >= 0 else np.inf for x in columns])
+    shares = (tops <= 1) & (~whole | (2 * (tops <= 1).sum() > len(table)))
+    bound = 1 if 2 * shares.sum() >= len(table) else 100 if 2 * (tops <= 100).sum() >= len(table) else None
+    among_rates = bound is not None and (~whole & (tops <= bound)).any()
+    places, agreement = [_are_places(x) for x in columns], _agreement(table)
+    for index, x in enumerate(columns):
+        if places[index] and (len(x) > 3 or (among_rates and not all(places))):
+            yield index, "holds places, 1 to the number of agents"
+        elif among_rates and whole[index] and (kind := _kind_of_whole_numbers(x, bound, rare=whole.mean() <= 0.5)):
+            yield index, f"holds {kind}"
+        elif bound is not None and len(table) > 1 and len(x) > 1 and not agreement[index] >= _FAIR:
+            if np.abs(x).max() > bound:
+                yield index, f"is outside the others' 0 to {bound}, and puts the agents in another order"
+            elif len(x) > 2 and 0 < 10 * x.max() < np.median(tops[tops <= bound]):
+                yield index, "is far smaller than the others, and puts the agents in another order"
+
+
+def _kind_of_whole_numbers(values: Floats, bound: int | None, *, rare: bool) -> str | None:
+    """What they are, if plainly no scores, in a table of rates up to `bound`. `rare`: few columns are whole."""
+    if values.min() >= 1990 and values.max() <= 2040:
+        return "years"
+    if (np.log2(np.maximum(values, 1)) % 1 == 0).all() and values.max() > 100:
+        return "powers of two, as sizes do"
+    if bound == 100 and set(values) == {0, 1}:
+        return "only 0 and 1 among percentages"
+    if rare and len(values) > 2 and values.max() >= 8 * values.min() > 0:
+        return "whole numbers far apart, as sizes and counts do"
+    return None
+
+
+def in_another_direction(table: Floats) -> Iterator[int]:
+    """The columns that plainly order the agents the other way round from most."""
+    agreement, counts = _agreement(table), (~np.isnan(table)).sum(1)
+    lows, highs = np.nanmin(table, 1), np.nanmax(table, 1)
+    few = len(table) <= _FEW_COLUMNS
+    one_order = few and np.abs(np.nan_to_num(agreement)).mean() >= _STRONG
+    for index in np.flatnonzero(agreement < 0):
+        others = (np.arange(len(table)) != index) & (lows < highs)
+        reverse = agreement[index] <= -_STRONG + 1e-9
+        one_scale = 0 < highs[others].max() <= 3 * highs[others].min()
+        apart = one_scale and (highs[index] < np.median(lows[others]) or lows[index] > np.median(highs[others]))
+        # The fewer the agents, the more it takes: a reverse order among three can well be a specialist's doing.
+        fewest = 3 if apart and few else 4 if one_order and len(table) > 2 else np.inf
+        if (reverse and counts[index] >= fewest) or _by_chance(agreement[index], counts[index]) < _CHANCE / len(table):
+            yield int(index)
+
+
+def correlation(first: Floats, second: Floats) -> float:
+    """Spearman's, over the agents that have both. NaN where either is all ties."""
+    both = ~np.isnan(first + second)
+    x, y = _ranks(first[both]), _ranks(second[both])
+    return float(x @ y / np.sqrt((x @ x) * (y @ y))) if x.any() and y.any() else np.nan
+
+
+def sums_up(row: Floats, others: Floats, *, beyond_chance: bool) -> bool:
+    """Whether it is the sum or the mean of two others or more, but for rounding."""
+    known = ~np.isnan(row) & ((~np.isnan(others)).sum(0) > 1)
+    if not known.any():
+        return False
+    row, others = row[known], others[:, known]
+    rounding = next((10.0**-digits for digits in range(6) if np.allclose(row, row.round(digits), 0, 1e-9)), 1e-6)
+    ways_to_miss = np.maximum((np.nanmax(others, 0) - np.nanmin(others, 0)) / (2 * rounding), 1)
+    if beyond_chance and np.log10(ways_to_miss).sum() < 4:
+        return False
+    as_mean, as_sum = np.abs(row - np.nanmean(others, 0)), np.abs(row - np.nansum(others, 0)) / len(others) ** 0.5
+    return bool(min(as_mean.max(), as_sum.max()) <= rounding * 1.001)
+
+
+def _agreement(table: Floats) -> Floats:
+    """Each column's correlation with the order that the others agree on, once those in the minority are turned."""
+    ranks = np.zeros(table.shape)
+    for own, row in zip(ranks, table, strict=True):
+        own[~np.isnan(row)] = _ranks(row[~np.isnan(row)])
+    loadings = np.linalg.eigh(ranks @ ranks.T)[1][:, -1]
+    signs = np.sign(loadings.round(9))
+    turned = (signs * (np.sign(signs.sum()) or signs[signs != 0][0]))[:, None] * ranks
+    rest = turned.sum(0) - turned
+    if len(table) == 2:  # neither is in the minority
+        rest = ranks[::-1]
+    return np.array([correlation(row, others.round(9)) for row, others in zip(table, rest, strict=True)])
+
+
+def _ranks(values: Floats) -> Floats:
+    """From -1 to 1, with ties sharing theirs."""
+    ordered = np.sort(values)
+    return (np.searchsorted(ordered, values) + np.searchsorted(ordered, values, "right")) / max(len(values), 1) - 1
+
+
+def _by_chance(correlation: float, agents: int) -> float:
+    """How often unrelated orders have so low a correlation: by Student's t, and at least once in agents! times."""
+    if agents < 3:
+        return 1
+    tail = stdtr(agents - 2, correlation * np.sqrt((agents - 2) / max(1 - correlation**2, 1e-12)))
+    return float(max(tail, np.exp(-lgamma(agents + 1))))
+
+
+def _are_places(values: Floats) -> bool:
+    return len(values) > 2 and np.array_equal(np.sort(values), np.arange(1, len(values) + 1))

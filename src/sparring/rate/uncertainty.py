@@ -1,0 +1,88 @@
+"""Intervals of ratings, and verdicts on neighbours. Both hold however the missing results would have gone."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from sparring.rate import missing
+from sparring.rate.doubts import HeadToHead
+from sparring.rate.evidence import Evidence
+from sparring.rate.method import Method, Spread
+from sparring.stats import ALPHA, holm
+from sparring.tables.table import Floats, Ints
+
+_CASES = 32  # each worst case costs a fit, so in a larger field several agents share one
+
+
+class Anchor(NamedTuple):
+    agent: int
+    rating: float
+
+
+class Fitted:
+    """A method's ratings on some evidence."""
+
+    def __init__(self, evidence: Evidence, method: Method, anchor: Anchor | None) -> None:
+        self.evidence, self._method, self._anchor = evidence, method, anchor
+        self.ratings = method(evidence)
+        self.values = self.ratings.values.copy()
+        self._anchored = np.zeros(len(self.values), bool)
+        if anchor:
+            self._anchored = evidence.components == evidence.components[anchor.agent]
+            self.values[self._anchored] += anchor.rating - self.values[anchor.agent]
+
+    def intervals(self) -> tuple[Floats, Floats]:
+        """Each agent's lower and upper end. NaN where it has none."""
+        agents = np.arange(len(self.values))
+        low, high = self._ends(agents)
+        if self.evidence.completed and self._spread:
+            for anchored in (False, True):
+                for some in _cases(agents[self._anchored == anchored]):
+                    others = np.full(len(some), self._anchor.agent) if self._anchor and anchored else None
+                    worst = self._on(missing.against(self.evidence, some, others))
+                    best = self._on(missing.in_favour_of(self.evidence, some, others))
+                    low[some] = np.minimum(low[some], np.fmin(worst._ends(some)[0], worst.values[some]))
+                    high[some] = np.maximum(high[some], np.fmax(best._ends(some)[1], best.values[some]))
+        return low, high
+
+    def verdicts(self, upper: Ints, lower: Ints) -> list[bool]:
+        """Whether each upper agent is clear of its lower one, with Holm's correction for the number of pairs."""
+        alpha = 1 - self._spread.level if self._spread else ALPHA
+        p_values = self._p_values(upper, lower)
+        if self.evidence.completed:
+            for some in _cases(np.flatnonzero(p_values <= alpha)):
+                worst = self._on(missing.against(self.evidence, upper[some], lower[some]))
+                p_values[some] = np.maximum(p_values[some], worst._p_values(upper[some], lower[some]))
+        return holm(p_values.tolist(), alpha)
+
+    @cached_property
+    def _spread(self) -> Spread | None:
+        return self.ratings.spread() if self.ratings.spread else None
+
+    def _on(self, evidence: Evidence) -> "Fitted":
+        return Fitted(evidence, self._method, self._anchor)
+
+    def _ends(self, agents: Ints) -> tuple[Floats, Floats]:
+        if self.ratings.bounds:
+            return self.ratings.bounds[0][agents], self.ratings.bounds[1][agents]
+        reach = self._spread.reach(agents) if self._spread else np.full(len(agents), np.nan)
+        if self._anchor and self._spread:
+            anchored = self._anchored[agents]
+            reach[anchored] = self._spread.reach(agents[anchored], np.full(anchored.sum(), self._anchor.agent))
+            reach[agents == self._anchor.agent] = 0
+        return self.values[agents] - reach, self.values[agents] + reach
+
+    def _p_values(self, upper: Ints, lower: Ints) -> Floats:
+        """By the method's own spread, or else by each pair's own matches."""
+        gaps = self.values[upper].round(7) - self.values[lower].round(7)
+        if self._spread:
+            return self._spread.p_values(gaps, upper, lower)
+        if not (len(gaps) and self.evidence.pairable):
+            return np.ones(len(gaps))
+        return np.where(gaps > 0, HeadToHead(self.evidence.matches).p_values(upper, lower), 1)
+
+
+def _cases(items: Ints) -> Iterator[Ints]:
+    return (items[start::_CASES] for start in range(min(len(items), _CASES)))
