@@ -1,9 +1,44 @@
-"""The Python files that a user's own code is made of, as far as reading it can tell."""
+"""A user's own files: their hashes, and those that their code is made of, as far as reading it can tell."""
 
 import ast
+import hashlib
+import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+
+_INSTALLED = tuple(f"{folder}{os.sep}" for folder in (sys.prefix, sys.base_prefix, Path(__file__).parent))
+_hashes: dict[tuple[int, ...], str] = {}
+
+
+def is_installed(path: str | Path) -> bool:
+    """Whether it is a library's file, and not the user's."""
+    return str(path).startswith(_INSTALLED) or not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
+
+
+def file_hash(path: Path) -> str:
+    """The SHA-256 of a file. It is read again only if it may have changed."""
+    status = path.stat()
+    if status.st_size < 2**20:  # it could be rewritten within one tick of the clock
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    if (version := (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)) not in _hashes:
+        with path.open("rb") as file:
+            _hashes[version] = hashlib.file_digest(file, "sha256").hexdigest()
+    return _hashes[version]
+
+
+def code_hash(path: Path) -> str:
+    """The SHA-256 of a Python file and of the user's files that it imports. Comments and layout do not count."""
+    digest, files = hashlib.sha256(), [path]
+    for file in files:
+        try:
+            tree = ast.parse(source := file.read_bytes())
+        except SyntaxError:
+            digest.update(source)
+            continue
+        digest.update(ast.unparse(tree).encode(errors="backslashreplace") + b"\0")
+        files += [other for other in dict.fromkeys(imported_by(file, [*ast.walk(tree)])) if other not in files]
+    return digest.hexdigest()
 
 
 def source_of(name: str) -> Path | None:

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from sparring.limits import NESTING, within_nesting
 
 _FILE = re.compile(r"(\w{2,}:)?([^\n:]+\.(?:py|toml|jsonl?|csv|tsv|parquet|txt))(:[\w.]+)?(\(.*\))?", re.I | re.DOTALL)
 _RUN = re.compile(r"([^\n\0:@()]{1,250})((?:@\w+)?(?:\(.*\))?)")
+_TOKEN = re.compile(r""""(?:\\.|[^"])*"|'[^']*'|[][(){},]""")
+_UNCLOSED = "The brackets round a name's settings do not match. Write name(key=value, ...)."
 
 
 def parse_value(text: str) -> Any:
@@ -71,15 +73,39 @@ def parse_alternatives(text: str) -> tuple[str, list[Any]]:
 def split_call(text: str) -> tuple[str, dict[str, Any]]:
     """Split `name(key=value, ...)` into the name and the settings."""
     call = re.fullmatch(r"(.+?)\((\s*|\s*\w+\s*=.*)\)", text.strip(), re.DOTALL)
+    # Neither message repeats the text, which may hold a key.
     if not call:
+        if re.search(r"\(\s*\w+\s*=", text) and not _brackets_match(text):
+            raise SparringError(_UNCLOSED)
         return text.strip(), {}
-    return call[1].strip(), dict(map(parse_assignment, split_commas(call[2])))
+    if not _brackets_match(call[2]):
+        raise SparringError(_UNCLOSED)
+    parts = [*split_commas(call[2])]
+    for number, part in enumerate(parts, 1):
+        if not re.match(r"\s*[^\s=][^=]*=", part):
+            raise SparringError(f"Expected key=value as setting {number} in a name's brackets.")
+    return call[1].strip(), dict(map(parse_assignment, parts))
+
+
+def split_run(text: str) -> tuple[str, dict[str, Any]]:
+    """As `split_call`, for a name that may be a folder's. Brackets in that belong to it."""
+    text = text.strip()
+    for end in [len(text), *reversed([found.start() for found in re.finditer(r"\(", text)])]:
+        name = text[:end]
+        is_folder = any(os.path.isdir(os.path.expanduser(x)) for x in (name, name.rpartition("@")[0]))  # noqa: PTH111, PTH112
+        if is_folder and (end == len(text) or re.fullmatch(r"\(\s*(\w+\s*=.*)?\)", text[end:], re.DOTALL)):
+            return name, split_call(f"run{text[end:]}")[1]
+    return split_call(text)
+
+
+def _brackets_match(text: str) -> bool:
+    return sum((token in "([{") - (token in ")]}") for token in _TOKEN.findall(text)) == 0
 
 
 def split_commas(text: str) -> Iterator[str]:
     """Split at the commas that are outside brackets and quotes."""
     depth = start = 0
-    for token in re.finditer(r""""(?:\\.|[^"])*"|'[^']*'|[][(){},]""", text):
+    for token in _TOKEN.finditer(text):
         depth += (token[0] in "([{") - (token[0] in ")]}")
         if token[0] == "," and depth == 0:
             yield text[start : token.start()]
@@ -94,9 +120,38 @@ def anchored(value: Any, folder: Path) -> Any:
         return {key: _anchored_run(key, anchored(inner, folder), folder) for key, inner in value.items()}
     if isinstance(value, list):
         return [anchored(inner, folder) for inner in value]
-    if isinstance(value, str) and (named := _FILE.fullmatch(value)) and os.path.isfile(folder / named[2]):  # noqa: PTH113
-        return f"{named[1] or ''}{(folder / named[2]).resolve()}{named[3] or ''}{named[4] or ''}"
+    if isinstance(value, str) and (name := file_in(value)) and os.path.isfile(folder / name):  # noqa: PTH113
+        return with_file(value, (folder / name).resolve())
     return value
+
+
+def file_in(text: str) -> str | None:
+    """The file that a name such as `table:FILE` or `FILE:Class(key=value)` would stand on."""
+    named = _FILE.fullmatch(text)
+    return named[2] if named else None
+
+
+def with_file(text: str, file: Path) -> str:
+    """The same name, on another file."""
+    named = _FILE.fullmatch(text)
+    return f"{text[: named.start(2)]}{file}{text[named.end(2) :]}" if named else text
+
+
+def each_text(value: Any, change: Callable[[str], str]) -> Any:
+    """Nested tables and lists, with each text in them changed."""
+    if isinstance(value, Mapping):
+        return {key: each_text(inner, change) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(each_text(inner, change) for inner in value)
+    return change(value) if isinstance(value, str) else value
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, Mapping | list | tuple):
+        for inner in value.values() if isinstance(value, Mapping) else value:
+            yield from texts_in(inner)
+    elif isinstance(value, str):
+        yield value
 
 
 def _anchored_run(key: str, value: Any, folder: Path) -> Any:

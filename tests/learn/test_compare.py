@@ -217,8 +217,8 @@ def test_a_kill_at_any_write_is_resumed(tmp_path, finished, monkeypatch):
         new = contents(start(finished, **options))
     assert len(copies) > 15
     for copy in copies:
-        replaced = json.loads((copy / "comparison.json").read_text())["seeds"] == 1
-        assert contents(sparring.compare(resume=copy)) == (new if replaced else old)
+        resumed = sparring.compare(resume=copy)
+        assert contents(resumed) == (new if len(resumed.seeds) == 1 else old)
         assert not list(copy.glob(".*.partial"))
 
 
@@ -314,7 +314,7 @@ def test_the_command_is_locked_killed_and_resumed(tmp_path):
         ("kuhn-table --out c --vary updates=1,,2", "Expected key=value,value"),
         ("kuhn-table --out c --vary updates=1 --vary updates=2", "varied twice"),
         ("kuhn-table --vary updates=1,2", "--out"),
-        ("--resume c", "There is no comparison in c"),
+        ("--resume c", "There is no comparison in"),
     ],
 )
 def test_bad_input_exits_2_with_one_line(tmp_path, command, message):

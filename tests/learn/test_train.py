@@ -109,10 +109,17 @@ def test_a_runs_own_config_repeats_it(tmp_path):
     assert run_contents(sparring.train(first.path / "config.toml", out=tmp_path / "b").path) == run_contents(first.path)
 
 
-def test_groups_of_one_under_grpo_are_pointed_out(tmp_path, caplog):
-    trained = sparring.train("kuhn-table", out=tmp_path, settings={"learner.estimator": "grpo", **QUICK})
-    assert trained.metrics["groups_without_signal"] == 16
-    assert "group_size of 2 or more" in caplog.text
+@pytest.mark.parametrize(("episodes", "size"), [(16, 8), (12, 6), (7, 7), (2, 2)])
+def test_an_estimator_that_compares_within_groups_gets_groups(tmp_path, episodes, size):
+    settings = QUICK | {"learner.estimator": "grpo", "episodes": episodes}
+    assert Run(sparring.train("kuhn-table", out=tmp_path, settings=settings).path).config()["group_size"] == size
+
+
+@pytest.mark.parametrize("key", ["learner.estimator", "roles.player_1.learner.estimator"])
+def test_groups_of_one_are_refused_where_they_teach_nothing(tmp_path, key):
+    with pytest.raises(SparringError, match="learn nothing from groups of 1"):
+        sparring.train("kuhn-table", out=tmp_path / "run", settings=QUICK | {key: "rloo", "group_size": 1})
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize("game", ["gym:Taxi-v4", "nim.py:Nim", ROOT / "examples/tasks/shop.toml", object])

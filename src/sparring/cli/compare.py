@@ -6,7 +6,7 @@ import typer
 
 import sparring
 from sparring.cli import display
-from sparring.cli.options import Cluster, Force, Json, RecipeName, Settings, Workers
+from sparring.cli.options import Cluster, Force, Json, MaxCost, RecipeName, Settings, Workers
 from sparring.errors import SparringError
 from sparring.specs import parse_alternatives, parse_assignment
 
@@ -25,6 +25,7 @@ def compare(
     seed: Annotated[int | None, typer.Option(help="The first seed; short for --set seed=N.")] = None,
     metric: Annotated[str | None, typer.Option(help="What to compare; by default the evaluation's score.")] = None,
     resume: Annotated[Path | None, typer.Option(help="Go on with the comparison in this folder.")] = None,
+    max_cost: MaxCost = None,
     workers: Workers = 0,
     cluster: Cluster = None,
     force: Force = False,
@@ -36,7 +37,7 @@ def compare(
     lead_or_follow()  # before anything is printed
     grid, changes = _parse_grid(vary or []), dict(map(parse_assignment, settings or ()))
     options: dict[str, Any] = {"seeds": seeds, "seed": seed, "metric": metric, "resume": resume, "force": force}
-    options |= {"workers": workers, "cluster": cluster}
+    options |= {"max_cost": max_cost, "workers": workers, "cluster": cluster}
     with display.exit_if_interrupted(), display.training_progress() as progress:
         compared = sparring.compare(recipe, vary=grid, out=out, settings=changes, progress=progress, **options)
     if as_json:

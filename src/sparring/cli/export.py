@@ -22,5 +22,5 @@ def export(
         display.print_json(dataclasses.asdict(exported))
         return
     display.print_text(f"{'Adapter' if exported.adapter else 'Model'} of update {exported.update}: {exported.path}")
-    if exported.adapter and Path(exported.base_model).is_absolute():
-        display.print_text(f"It needs the folder {exported.base_model}. To use it on another machine, add --merge.")
+    if exported.adapter and (exported.path / "inputs").is_dir():
+        display.print_text("It has a copy of its base in inputs/. For one model that loads anywhere, add --merge.")

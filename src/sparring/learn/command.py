@@ -33,7 +33,7 @@ def train(
         seed: Short for the setting `seed`.
         resume: The folder of a run to go on with, in place of `recipe` and `out`.
         workers, cluster: As in `play`. They are no settings of the run, so a resume may have others.
-        force: Replace the run that is in `out`.
+        force: Replace the run that is in `out`, once the new one has made its first update.
         progress: Called after each update with its metrics and the number of updates.
     """
     lead_or_follow()

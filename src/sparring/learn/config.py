@@ -1,5 +1,6 @@
 """Recipes, and the settings that are laid over them."""
 
+import os
 import re
 import shlex
 from collections.abc import Mapping
@@ -26,8 +27,10 @@ from sparring.errors import SparringError, unknown
 from sparring.files import check_version, read_toml
 from sparring.play.plans import Referee
 from sparring.policies.api.address import refuse_keys
-from sparring.runs.folder import VERSION
-from sparring.specs import anchored, assign, flatten
+from sparring.policies.loading import in_place_of
+from sparring.runs import Run
+from sparring.runs.folder import CONFIG, VERSION
+from sparring.specs import anchored, assign, each_text, file_in, flatten, texts_in, with_file
 
 # These do not change what is learnt, so a resumed run may change them.
 _STORAGE = ("checkpoint_every", "steps_every", "keep_checkpoints", "keep_steps", "track")
@@ -118,11 +121,11 @@ class Config(Referee):
         learner: How it is trained.
         roles: Seats with policies of their own, by name.
         rewards: For an agent, the weights of agents' rewards and of the game's metrics that it is trained on.
-        max_cost: Stop once API policies have spent this much, counted from each start or resume.
+        max_cost: The most that API policies may spend over the whole run, resumes included.
         updates: How many batches to learn from.
         episodes: In each batch.
         segment: An update takes only this many ticks of each episode, and the next goes on from there. 0: all.
-        group_size: How many episodes share one deal.
+        group_size: How many episodes share one deal. By default 1, or about 8 if the estimator compares them.
         resample: Deal a group again, up to this many times, while all of its returns are equal.
         checkpoint_every: Keep a checkpoint after this many updates. The first, best and last are kept anyway.
         steps_every: Store the step table of every so-manieth update, and of the last. 0: only the last.
@@ -209,7 +212,12 @@ def read_recipe(recipe: str | Path | Mapping[str, Any]) -> dict[str, Any]:
     if "data" in (table := read_toml(path)) and not {"game", "learner"} & table.keys():
         raise _game_for_recipe(recipe)
     check_version(path, {"version": VERSION, **table}, VERSION)
-    return anchored(table, path.parent)
+    return anchored(Run(path.parent).config() if path.name == CONFIG and "version" in table else table, path.parent)
+
+
+def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's own settings, with each that its release did not have set to what that release did."""
+    return {**stored, "evaluate": {"hold_out": 0.0, **stored.get("evaluate", {})}}
 
 
 def _game_for_recipe(game: str | Path) -> SparringError:
@@ -222,7 +230,7 @@ def _game_for_recipe(game: str | Path) -> SparringError:
 def configure(table: Mapping[str, Any], settings: Mapping[str, Any], source: str) -> Config:
     """Lay dotted settings over a recipe, and check the result. `source` names the recipe in a message."""
     for key, value in settings.items():
-        table = assign(table, _spelt_out(key, value), value)
+        table = assign(table, _spelt_out(key, value), in_place_of(table.get(key), value) if key == "policy" else value)
     table = {key: value for key, value in table.items() if key != "version"}
     refuse_keys(table)
     try:
@@ -255,8 +263,19 @@ def check_unchanged(config: Config, saved: Mapping[str, Any], run: Path) -> None
     """Refuse to resume under settings other than those that the checkpoint was trained with."""
     now, then = (flatten(x.model_dump(mode="json", fallback=repr)) for x in (config, Config.model_validate(saved)))
     for key in sorted((now.keys() | then.keys()) - set(FREE_ON_RESUME)):
-        if now.get(key) != then.get(key):
+        if not _same(now.get(key), then.get(key)):
             raise SparringError(
                 f"{run} was trained with {key} = {then.get(key)!r}, not {now.get(key)!r}. A resume may change only "
                 f"{', '.join(FREE_ON_RESUME)}. To go on under other settings, start a new run with policy={run}."
             )
+
+
+def _same(now: Any, then: Any) -> bool:
+    """However a file's path is spelt. One that is no longer where it was may be named where it is now."""
+    moved = not all(os.path.exists(name) for name in map(file_in, texts_in(then)) if name)  # noqa: PTH110
+
+    def respelt(text: str) -> str:
+        path = Path(file_in(text) or "")
+        return with_file(text, Path(path.name) if moved else path.resolve())
+
+    return bool(each_text(now, respelt) == each_text(then, respelt))

@@ -5,11 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from sparring.errors import SparringError, extras_explained, listed
-from sparring.files import atomic, remove
-from sparring.learn.export_card import CARD, MARK, Origin, write_card
+from sparring.files import atomic
+from sparring.learn.export_card import Origin, write_card
 from sparring.policies.loading import MAIN, expand
 from sparring.runs import Checkpoint, find_checkpoint
-from sparring.specs import split_call
+from sparring.runs.contents import stands_on
+from sparring.runs.export import ExportFolder
+from sparring.runs.workspace import LOCK
+from sparring.specs import split_run
 
 
 @dataclass(frozen=True)
@@ -37,22 +40,25 @@ def export(run: str | Path, *, out: str | Path, merge: bool = False, force: bool
         run: RUN for its last checkpoint, RUN@best or RUN@120. Of several trained roles, name one: RUN@best(role=NAME).
         out: A new or empty folder.
         merge: Add the adapter to the base model's weights, and write the whole model.
-        force: Replace an earlier export in `out`.
+        force: Replace an earlier export in `out`. Files of your own there are left alone.
     """
-    origin, folder = _find(str(run)), Path(out).expanduser()
-    _check_free(folder, origin, force=force)
-    with extras_explained():
+    origin, folder = _find(str(run)), ExportFolder(out)
+    weights = Path(origin.policy["model"])
+    with extras_explained(), folder.claimed(force=force), folder.staged() as stage:
         from sparring.policies.lm.standalone import write_standalone
 
-        with atomic(folder.resolve()) as scratch:
+        folder.refuse_to_replace([weights, *stands_on(weights).values()])
+        with atomic(stage.path) as scratch:
             model = write_standalone(origin.policy, scratch, merge=merge)
             write_card(scratch, origin, model)
-            remove(folder.resolve())  # only now, so that a failure leaves the earlier export as it was
-    return Exported(folder, origin.checkpoint.update, model.has_adapter, *origin.base)
+        stage.seal(weights, folder.path)
+        folder.commit(stage)
+    (folder.path / LOCK).unlink(missing_ok=True)  # the folder is to be uploaded as it is
+    return Exported(folder.path, origin.checkpoint.update, model.has_adapter, *origin.base)
 
 
 def _find(run: str) -> Origin:
-    name, settings = split_call(run)
+    name, settings = split_run(run)
     if settings.keys() - {"role"}:
         raise SparringError(f"A model is exported as it was trained, so {name} takes no setting but `role`.")
     if not (checkpoint := find_checkpoint(name)):
@@ -79,18 +85,3 @@ def _trained_role(checkpoint: Checkpoint) -> str:
         raise SparringError(f"{checkpoint.path} is a part of a checkpoint. Write RUN(role={checkpoint.path.name}).")
     roles = checkpoint.manifest["config"].get("roles", {})
     return next((name for name, role in roles.items() if role["train"]), MAIN)
-
-
-def _check_free(folder: Path, origin: Origin, *, force: bool) -> None:
-    """Even `force` only ever replaces an export."""
-    if folder.exists() and not folder.is_dir():
-        raise SparringError(f"{folder} is a file. A model needs a folder.")
-    if not any(folder.glob("*")):
-        return
-    if not ((folder / CARD).is_file() and MARK.encode() in (folder / CARD).read_bytes()):
-        raise SparringError(f"{folder} is not empty, and holds no export. Choose a new or empty folder.")
-    if not force:
-        raise SparringError(f"{folder} already holds an export. Choose another --out, or pass --force to replace it.")
-    for needed in (origin.checkpoint.path, Path(origin.base[0]), Path.cwd(), *folder.glob(".git")):
-        if needed.exists() and needed.resolve().is_relative_to(folder.resolve()):
-            raise SparringError(f"--force would delete {needed}, which is still needed. Choose another --out.")

@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from sparring.files import atomic, remove
+from sparring.files import remove
 from sparring.learn.loop import Progress, Row
 from sparring.play.workers import shelf
-from sparring.play.workers.mirror import ROOT, Luggage, absolute, each_text
+from sparring.play.workers.mirror import ROOT, Luggage
 from sparring.play.workers.scope import Workers, say_kept_here
 from sparring.policies.home import Homebound
-from sparring.runs import Run
+from sparring.runs import Checkpoint, Run
+from sparring.runs.folder import CONFIG, RECORD
+from sparring.runs.workspace import INPUTS, merged_into
+from sparring.specs import each_text
 
 Train = Callable[[Run, Any, Progress], None]  # starts or resumes the run, with these settings
 Files = Mapping[Path, bytes]  # by their paths in a run's folder
@@ -23,7 +26,7 @@ _TEXTS = (".json", ".jsonl", ".toml", ".html")
 
 
 class _Changes(NamedTuple):
-    """By parts: a part is a checkpoint, or any other file."""
+    """By parts: a part is a checkpoint, the copy of an input, or any other file."""
 
     written: Mapping[Path, Files]
     removed: Sequence[Path]
@@ -39,7 +42,7 @@ def train_on(
         (run, settings), luggage, own = jobs[number], Luggage(), dict[Path, bytes]()
         if not workers.apart:
             return packer.order(partial(_on_shared_disk, train, run), settings)
-        folder = absolute(run.path)
+        folder = run.path
         for path in _files_in(folder):
             luggage.add(path)
             own[path.relative_to(folder)] = luggage.files.pop(path) or path.read_bytes()
@@ -96,7 +99,7 @@ class _Outbox:
         parts: dict[Path, dict[Path, tuple[int, int]]] = {}
         for file in _files_in(self._run.path):
             path, status = file.relative_to(self._run.path), file.stat()
-            part = Path(*path.parts[:2]) if path.parts[0] == "checkpoints" else path
+            part = Path(*path.parts[:2]) if path.parts[0] in ("checkpoints", INPUTS) else path
             parts.setdefault(part, {})[path] = status.st_mtime_ns, status.st_size
         return parts
 
@@ -123,11 +126,19 @@ def _apply(changes: _Changes | None, run: Run) -> None:
     """In the order in which a run writes, so that the folder can be resumed whenever this process dies."""
     if changes is None:
         return
-    ranks = {"config.toml": 0, "checkpoints": 2, run.report.name: 3}
-    for part in sorted(changes.written, key=lambda part: ranks.get(part.parts[0], 1)):
-        with atomic(run.path / part) as scratch:
-            for path, content in changes.written[part].items():
-                (file := scratch / path.relative_to(part)).parent.mkdir(parents=True, exist_ok=True)
-                file.write_bytes(content)
-    for part in changes.removed:
-        remove(run.path / part)
+    ranks = {CONFIG: 0, "checkpoints": 2, run.report.name: 3, RECORD: 4}
+    with run.locked():
+        for part in sorted(changes.written, key=lambda part: ranks.get(part.parts[0], 1)):
+            _write(run.path, part, changes.written[part])
+        for part in changes.removed:
+            if (path := run.path / part).is_dir():
+                Checkpoint(path).delete()
+            else:
+                path.unlink(missing_ok=True)
+
+
+def _write(folder: Path, part: Path, files: Files) -> None:
+    with merged_into(folder / part) as scratch:
+        for path, content in files.items():
+            (file := scratch / path.relative_to(part)).parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)

@@ -63,6 +63,8 @@ def blamed(name: str) -> Iterator[None]:
 def _choices(key: str, values: Iterable[Any]) -> list[Any]:
     if key == "seed":
         raise SparringError("Every variant gets the same seeds. Give their number with --seeds, the first with --seed.")
+    if key == "max_cost":
+        raise SparringError("max_cost is for all runs of a comparison together, so it cannot be varied.")
     listed = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
     if not (choices := [_storable(key, value) for value in values] if listed else []):
         raise SparringError(f"To vary {key}, give a list of values; got {values!r}.")

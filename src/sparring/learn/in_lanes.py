@@ -71,8 +71,9 @@ class InLanes:
                 )
 
     def _whole(self, update: int) -> dict[int, Stretch]:
-        config = self._config
-        plans = plan(self._seated, config.episodes, config.group_size, self._seed, (update - 1) * config.episodes)
+        config, first = self._config, (update - 1) * self._config.episodes
+        tasks = config.evaluate.training_tasks
+        plans = plan(self._seated, config.episodes, config.group_size, self._seed, first, tasks=tasks)
         by_game = {index: [p for p in plans if p.game is game] for index, (game, _) in enumerate(self._seated)}
         return {index: play_in_lanes(own, config.max_turns) for index, own in by_game.items() if own}
 
@@ -88,4 +89,4 @@ class InLanes:
             yield self._plan(self._begun - 1)
 
     def _plan(self, number: int) -> Plan:
-        return plan(self._seated, 1, 1, self._seed, number)[0]
+        return plan(self._seated, 1, 1, self._seed, number, tasks=self._config.evaluate.training_tasks)[0]

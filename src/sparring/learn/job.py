@@ -1,19 +1,26 @@
 """A run from beginning to end: take its folder, train, and write what is left to write."""
 
+import logging
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
+from glob import glob
 from pathlib import Path
 from typing import Any
 
-from sparring.errors import SparringError
-from sparring.learn.config import Config, check_unchanged, configure, read_recipe
+from sparring.errors import SparringError, listed
+from sparring.learn.config import Config, check_unchanged, configure, read_recipe, upgraded
 from sparring.learn.data_parallel import data_parallel
 from sparring.learn.loop import Loop, Progress
+from sparring.learn.stopping import old_work_stands, resume_explained
 from sparring.learn.trackers import check_installed, tracking
 from sparring.policies import Policy
 from sparring.policies.api.address import refuse_keys
+from sparring.policies.budget import spending_limit
 from sparring.report.run import write_report
 from sparring.runs import Checkpoint, Run
+from sparring.runs.folder import CONFIG, CodeChange, Record
+from sparring.runs.inputs import Pins, pinning, source_files
 
 
 @dataclass(frozen=True)
@@ -40,42 +47,98 @@ class Trained:
 
 
 def start_run(recipe: Any, run: Run, settings: Mapping[str, Any], progress: Progress, *, force: bool) -> Trained:
+    """A run that is there is replaced only once the new one has made its first update."""
     config = configure(read_recipe(recipe), settings, "The recipe" if isinstance(recipe, Mapping) else str(recipe))
-    run.check_free(force=force)
     check_installed(config.track)
-    loop = Loop(config)
-    refuse_keys(loop.resolved)  # this also has what the games' own files say
-    with data_parallel(loop.trained), run.locked():
-        run.check_free(force=force)  # again, as loading a model takes a while
-        run.clear()
-        return _finish(loop, run, progress)
-
-
-def resume_run(run: Run, settings: Mapping[str, Any], progress: Progress) -> Trained:
-    config = configure(run.config(), settings, str(run.path / "config.toml"))
-    check_installed(config.track)
-    with run.locked():
-        last = run.checkpoint() if run.checkpoints() else None
-        if last:
-            _check_resumable(config, run, last)
-        loop = Loop(config, last)
-        with data_parallel(loop.trained):
-            run.rewind(last.update if last else -1)
+    with run.claimed(force=force), run.staged() as stage, ExitStack() as processes:
+        replacing = run.started()
+        with spending_limit(config.max_cost, (stage if replacing else run).ledger), pinning() as pins:
+            loop = Loop(config)
+            run.refuse_to_replace([*pins.used.values(), *files_read(config, loop.resolved)])
+            processes.enter_context(data_parallel(loop.trained))
+            _begin(loop, stage, pins)
+            if replacing:
+                with old_work_stands(run):
+                    loop.run(stage, progress, until=1)
+        run.commit(stage)
+        with spending_limit(config.max_cost, run.ledger), pinning(run.record().copies(run.path)):
             return _finish(loop, run, progress)
 
 
+def try_first_update(config: Config, run: Run, progress: Progress) -> None:
+    """Start a run in a new folder, and leave it to be resumed after its first update."""
+    with pinning() as pins:
+        loop = Loop(config)
+        with data_parallel(loop.trained):
+            _begin(loop, run, pins)
+            loop.run(run, progress, until=1)
+
+
+def resume_run(run: Run, settings: Mapping[str, Any], progress: Progress) -> Trained:
+    config = configure(upgraded(run.config()), settings, str(run.path / CONFIG))
+    if not run.started():
+        raise SparringError(f"{run.path} holds only a recipe. Start a run from it, with --out.")
+    check_installed(config.track)
+    with run.locked():
+        if last := run.resume_point():
+            _check_resumable(config, run, last)
+        with spending_limit(config.max_cost, run.ledger), pinning(run.record().copies(run.path)) as pins:
+            loop = Loop(config, last)
+            with data_parallel(loop.trained):
+                run.rewind(last.update if last else -1)
+                _reopen(loop, run, pins, last)
+                return _finish(loop, run, progress)
+
+
+def files_read(config: Config, settings: Any) -> list[Path]:
+    """The user's code and data. The data may be a folder, a pattern or a list of files."""
+    named = config.data and config.data.path
+    data = [Path(x).expanduser() for x in (named if isinstance(named, list) else [named]) if isinstance(x, str | Path)]
+    matches = [Path(match) for path in data for match in glob(str(path), recursive=True)]  # noqa: PTH207
+    return [*source_files(settings).values(), *data, *matches]
+
+
 def _check_resumable(config: Config, run: Run, last: Checkpoint) -> None:
-    check_unchanged(config, last.manifest["config"], run.path)
+    check_unchanged(config, upgraded(last.config), run.path)
     if config.updates < last.update:
         raise SparringError(f"{run.path} has done {last.update} updates, so updates cannot be {config.updates}.")
 
 
-def _finish(loop: Loop, run: Run, progress: Progress) -> Trained:
+def _begin(loop: Loop, run: Run, pins: Pins) -> None:
+    refuse_keys(loop.resolved)  # this also has what the games' own files say
+    links = run.inputs.links(run.path, pins.used, loop.resolved)
     run.write_config(loop.resolved)
-    if loop.data and not run.checkpoints():
+    run.write_record(Record(inputs=links.inputs, sources=links.sources))
+    if loop.data:
         loop.data.write(run.data)
-    with tracking(run, loop.resolved["track"], progress) as tracked:
+
+
+def _reopen(loop: Loop, run: Run, pins: Pins, last: Checkpoint | None) -> None:
+    """Record a change of code, and copy what has no copy, as nothing has in a run of release 0.1.0."""
+    record = run.record()
+    changed = [str(path) for path in record.changed_sources(run.path) if path.suffix.lower() == ".py"]
+    if changed and last:
+        record.code_changes.append(CodeChange(after_update=last.update, files=changed))
+        logging.getLogger("sparring").warning(
+            "The code of %s has changed. The updates after %d use the new version, as run.json records.",
+            listed(changed),
+            last.update,
+        )
+    outside = {name: path for name, path in pins.used.items() if not path.is_relative_to(run.inputs.folder)}
+    links = run.inputs.links(run.path, outside, loop.resolved)
+    for checkpoint in run.checkpoints():
+        run.inputs.seal_unlisted(checkpoint.path)
+    inputs = [link for link in record.inputs if link.name not in outside] + links.inputs
+    run.write_config(loop.resolved)
+    run.write_record(Record(inputs=inputs, sources=links.sources, code_changes=record.code_changes))
+    if loop.data and not last:
+        loop.data.write(run.data)
+
+
+def _finish(loop: Loop, run: Run, progress: Progress) -> Trained:
+    with tracking(run, loop.resolved["track"], progress) as tracked, resume_explained(run):
         loop.run(run, tracked)
     loop.write_reward(run)
     write_report(run, loop.games)
+    run.write_record(run.record().model_copy(update={"finished": True}))
     return Trained(run.path, run.metrics(), loop.policy)

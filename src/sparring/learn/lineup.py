@@ -21,7 +21,7 @@ from sparring.play.plans import Plan, Seats, plan
 from sparring.play.tabulation import merged, rows_of
 from sparring.policies import Policy, load_policy
 from sparring.policies.interface import Trainable, forget
-from sparring.policies.loading import MAIN, describe_policy, label, load_cast
+from sparring.policies.loading import MAIN, describe_policy, label, load_cast, load_own
 from sparring.policies.roles import ByAgent
 from sparring.runs import Checkpoint
 from sparring.runs.checkpoint import ROLES
@@ -142,7 +142,7 @@ class Lineup:
 
     def _trainee(self, name: str, learner: Learner, checkpoint: Checkpoint | None) -> Trainee:
         config, spec = self._config, self._roles[name].policy
-        policy = load_policy(checkpoint.policy if checkpoint else spec, self._games[0])
+        policy = load_own(checkpoint, self._games[0]) if checkpoint else load_policy(spec, self._games[0])
         if isinstance(policy, ByAgent):
             raise SparringError(f"{label(spec)} holds several roles. Name the one to train: RUN(role=NAME).")
         if not isinstance(policy, Trainable):
@@ -175,7 +175,8 @@ class Lineup:
 
     def _plans(self, update: int) -> list[Plan]:
         config, seated = self._config, [(game, self.seats(game)) for game in self._games]
-        plans = plan(seated, config.episodes, 1, derive(config.seed, "train"), update * config.episodes)
+        seed, tasks = derive(config.seed, "train"), config.evaluate.training_tasks
+        plans = plan(seated, config.episodes, 1, seed, update * config.episodes, tasks=tasks)
         return [planned._replace(rewards=config.rewards) for planned in plans]
 
     def _frozen(self, name: str, game: Game) -> Policy:

@@ -11,14 +11,14 @@ from sparring.games import Game, load_game
 from sparring.games.logged import LoggedGame
 from sparring.learn.config import Config
 from sparring.learn.data import Data
+from sparring.learn.grouping import with_group_size
 from sparring.learn.lineup import Lineup
 from sparring.learn.recovered import write_recovered
 from sparring.learn.resolving import resolve
 from sparring.learn.saving import Saver
 from sparring.learn.self_play import SelfPlay
 from sparring.learn.sources import choose_source
-from sparring.learn.stopping import resume_explained, saved_and_stopped, stop_requests
-from sparring.policies.budget import spending_limit
+from sparring.learn.stopping import saved_and_stopped, stop_requests
 from sparring.runs import Checkpoint, Run
 from sparring.tables.steps import BadRow
 from sparring.tables.storage import naming
@@ -35,13 +35,16 @@ class Loop:
     """
 
     def __init__(self, config: Config, checkpoint: Checkpoint | None = None) -> None:
-        self._config, self._first = config, checkpoint.update + 1 if checkpoint else 0
+        self._next = checkpoint.update + 1 if checkpoint else 0
         games, held_out = ([load_game(spec) for spec in x] for x in (config.game or [], config.evaluate.held_out))
         copy = Run(checkpoint.path.parent.parent).data if checkpoint else None
         self.data = Data(config, games, copy) if config.data else None
         self.games = games or [LoggedGame(cast(Data, self.data).steps)]
         with naming(config.data and config.data.path, only=BadRow):
             self._lineup = lineup = Lineup(config, self.games, checkpoint, self.data)
+        if not checkpoint:
+            config = with_group_size(config, [trainee.learner for trainee in lineup.trained])
+        self._config = config
         self_play = SelfPlay(self.games, lineup, config)
         self.policy, self.trained, self._opponents = lineup.policy, lineup.trained, self_play.opponents
         self._source = choose_source(config, games, lineup, self.data, self_play)
@@ -56,24 +59,31 @@ class Loop:
         if checkpoint:
             self._saver.restore(checkpoint)
 
-    def run(self, run: Run, progress: Progress) -> None:
-        """Train up to `updates`. Update 0 only evaluates and saves the starting policy."""
+    def run(self, run: Run, progress: Progress, *, until: int | None = None) -> None:
+        """Train up to `updates`, or save and pause after the update `until`.
+
+        Update 0 only evaluates and saves the starting policy.
+        """
         config = self._config
         if self._opponents:
-            self._opponents.run = run
+            self._opponents.attach(run)
+        self._saver.prune(run)
         row = [{}, *run.metrics()][-1]  # the log is never behind a checkpoint, so a curriculum needs no state
-        with resume_explained(run), stop_requests() as stops, _old_objects_frozen(), spending_limit(config.max_cost):
-            for update in range(self._first, config.updates + 1):
+        with stop_requests() as stops, _old_objects_frozen():
+            for update in range(self._next, config.updates + 1):
                 if self._out_of_patience(run, row):
                     return
                 learnt = self._learn(run, update, row) if update else {}
                 evaluation = self._evaluate_if_due(update)
                 run.log(row := {"update": update, **learnt, **evaluation.metrics})
                 stopping = bool(stops) and update < config.updates
-                self._saver.save_if_due(run, update, evaluation, stopping=stopping)
+                self._saver.save_if_due(run, update, evaluation, stopping=stopping or update == until)
+                self._next = update + 1
                 progress(row, config.updates)
                 if stopping:
                     raise saved_and_stopped(run, update, stops[0])
+                if update == until:
+                    return
 
     def write_reward(self, run: Run) -> None:
         """If a learner recovers one. With `patience` it is the best checkpoint's."""
@@ -89,7 +99,7 @@ class Loop:
             steps, played = self._source.next(update, last)
             steps, learnt = self._lineup.update(steps, imitate=update <= config.warm_updates)
         if len(steps) and (update == config.updates or (config.steps_every and update % config.steps_every == 0)):
-            run.write_steps(update, steps)
+            run.write_steps(update, steps, config.keep_steps)
         if update == config.warm_updates + 1:
             _warn_if_without_signal(learnt, config.episodes // config.group_size)
         return played | learnt
@@ -122,8 +132,8 @@ def _evaluator(config: Config, games: list[Game], held_out: list[Game], lineup: 
 def _warn_if_without_signal(learnt: Row, groups: int) -> None:
     if learnt.get("groups_without_signal") == groups:
         logging.getLogger("sparring").warning(
-            "Every advantage in the first batch is 0, so nothing was learnt from it. Either all returns "
-            "were equal, or the estimator compares within groups and needs group_size of 2 or more."
+            "Every advantage in the first batch is 0, so nothing was learnt from it: no episode did better than those "
+            "that it was compared with."
         )
 
 

@@ -12,7 +12,7 @@ from sparring.play.episode import Episode
 from sparring.play.plans import Plan
 from sparring.policies import Policy, load_policy
 from sparring.policies.interface import forget
-from sparring.policies.loading import Seat, describe_policy
+from sparring.policies.loading import Seat, describe_policy, load_own
 from sparring.runs import Run
 
 
@@ -21,10 +21,9 @@ class Opponents:
 
     Attributes:
         resolved: The pool's settings, with each fixed player written out.
-        run: Whose checkpoints the past members are. It is set once training starts.
     """
 
-    run: Run
+    _run: Run
 
     def __init__(self, settings: PoolSettings, lineup: Lineup, games: Sequence[Game]) -> None:
         if len(lineup.trained) > 1:
@@ -40,6 +39,11 @@ class Opponents:
         self.pool = Pool(settings, names)
         fixed = [describe_policy(*pair) for pair in zip(loaded[name_of(games[0])], settings.fixed, strict=True)]
         self.resolved = settings.model_dump(exclude={"fixed"}) | {"fixed": fixed}
+
+    def attach(self, run: Run) -> None:
+        """The past members are this run's checkpoints."""
+        self._run = run
+        self._past.clear()
 
     def seat(self, plans: Sequence[Plan]) -> list[Plan]:
         """A group has one opponent, in all of the learner's seats but one. That one moves on from group to group."""
@@ -81,5 +85,5 @@ class Opponents:
         if isinstance(member, str):
             return label, self._fixed[name_of(game)][member]
         if member not in self._past:
-            self._past[member] = load_policy(self.run.checkpoint(str(member)).policy, game)
+            self._past[member] = load_own(self._run.checkpoint(str(member)), game)
         return label, self._past[member]

@@ -38,7 +38,10 @@ class Saver:
         if keep or stopping or evaluation.metrics or update == self.config.updates:
             with run.new_checkpoint(update) as checkpoint:
                 self._write(checkpoint, evaluation, update=update, score=evaluation.metrics.get("score"), keep=keep)
-            run.prune()
+            self.prune(run)
+
+    def prune(self, run: Run) -> None:
+        run.prune(self.config.keep_checkpoints, also=[self.config.warm_updates])
 
     def _write(self, checkpoint: Checkpoint, evaluation: Evaluation, **about: Any) -> None:
         policy = self.lineup.save(checkpoint, **about)

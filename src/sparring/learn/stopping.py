@@ -10,6 +10,7 @@ from types import FrameType
 
 from sparring.errors import Interrupted, SparringError
 from sparring.runs import Run
+from sparring.runs.workspace import Workspace
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -49,6 +50,18 @@ def resume_explained(run: Run) -> Iterator[None]:
         raise Interrupted(f"Stopped. The last checkpoint stands; {_how_to_resume(run)}", signal.SIGINT) from None
     except SparringError as error:
         raise SparringError(f"{error} What was saved stands; {_how_to_resume(run)}") from error
+
+
+@contextmanager
+def old_work_stands(folder: Workspace) -> Iterator[None]:
+    """Whatever stops new work before it has replaced the old says that it has not."""
+    stands = f"The {folder.holds} in {folder.path} is as it was."
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        raise Interrupted(f"Stopped. {stands}", getattr(stop, "signal", signal.SIGINT)) from None
+    except SparringError as error:
+        raise SparringError(f"{error} {stands}") from error
 
 
 def _how_to_resume(run: Run) -> str:

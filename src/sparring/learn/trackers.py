@@ -9,12 +9,13 @@ from sparring.errors import SparringError
 from sparring.files import read_text, write_text
 from sparring.learn.loop import Progress, Row
 from sparring.runs import Run
+from sparring.runs.folder import EVENTS
 
 Log = Callable[[Row], None]
 
 
 def check_installed(trackers: Sequence[str]) -> None:
-    """So that a missing library is found before a model is loaded, or a folder cleared."""
+    """So that a missing library is found before a model is loaded."""
     for name in trackers:
         import_module(name)
 
@@ -43,9 +44,10 @@ def _tensorboard(run: Run) -> Iterator[Log]:
                 writer.add_scalar(name, value, row["update"])
 
     history = run.metrics()
-    missed = [] if run.tensorboard.exists() else history
+    missed = [] if any(run.tensorboard.glob(f"*{EVENTS}")) else history
     # What a killed run logged after its last checkpoint is about to be logged again.
-    with SummaryWriter(run.tensorboard, purge_step=len(history) - len(missed), flush_secs=10) as writer:
+    since = len(history) - len(missed)
+    with SummaryWriter(run.tensorboard, purge_step=since, flush_secs=10, filename_suffix=EVENTS) as writer:
         for row in missed:
             log(row)
         yield log

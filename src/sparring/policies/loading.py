@@ -7,15 +7,20 @@ from typing import Any
 
 from sparring import catalogue
 from sparring.errors import SparringError, unknown
+from sparring.files import read_toml
 from sparring.games import Game, load_game
 from sparring.games.interface import cast_of, players_of
 from sparring.policies.function import FunctionPolicy, as_policy
 from sparring.policies.interface import Policy
 from sparring.runs import Checkpoint, find_checkpoint
-from sparring.specs import split_call
+from sparring.runs.contents import ADAPTER, is_stored_policy
+from sparring.runs.inputs import pinned, pinning
+from sparring.runs.workspace import absolute
+from sparring.specs import anchored, split_run
 
 Seat = tuple[str, Policy]  # with the label that its rows get
 MAIN = "learner"  # the role of a run's own `policy`
+_STORED_IN = {"hf": "model", "table": "path", "roles": "folder"}  # the setting that may name files of weights
 
 
 def load_policy(spec: Any, game: Any = None) -> Policy:
@@ -29,20 +34,31 @@ def load_policy(spec: Any, game: Any = None) -> Policy:
     return as_policy(catalogue.build("policy", spec, **({} if game is None else {"game": load_game(game)})), spec)
 
 
+def load_own(checkpoint: Checkpoint, game: Game) -> Policy:
+    """The policy of a run's own checkpoint. It is no input, even if one was once found at that path."""
+    with pinning({}):
+        return load_policy(checkpoint.policy, game)
+
+
 def expand(spec: Any) -> Any:
-    """Replace the name of a run or checkpoint with the table that builds its policy."""
+    """Replace the name of a run, a checkpoint or a stored model with the table that builds its policy."""
     if isinstance(spec, Mapping) and "kind" in spec:
         inner = expand(spec["kind"])
-        return {**inner, **spec, "kind": inner["kind"]} if isinstance(inner, Mapping) else spec
+        inner = inner if isinstance(inner, Mapping) else {"kind": inner}
+        return {**inner, **_with_pins({**spec, "kind": inner["kind"]})}
     if not isinstance(spec, str | Path):
         return spec
-    name, settings = split_call(str(spec))
+    name, settings = split_run(str(spec))
     if isinstance(spec, str) and name.partition(":")[0] in catalogue.names("policy"):
-        return spec
+        kind, _, argument = name.partition(":")
+        stored = _pinned_path(argument) if kind in _STORED_IN and argument else None
+        return {"kind": kind, _STORED_IN[kind]: str(stored), **settings} if stored else spec
     if checkpoint := find_checkpoint(name):
         if "role" in settings:
             checkpoint = _role(checkpoint, str(settings.pop("role")))
         return checkpoint.policy | settings
+    if name.lower().endswith(".toml") and "kind" in (table := read_toml(path := absolute(name))):
+        return expand(anchored(table, path.parent) | settings)
     if name.lower().endswith(".json"):
         raise SparringError(f"Write table:{name} to play from that file.")
     if ":" not in name and not name.lower().endswith(".toml") and {"/", "\\", "@"} & set(name):
@@ -50,11 +66,46 @@ def expand(spec: Any) -> Any:
     return str(spec)
 
 
+def in_place_of(old: Any, new: Any) -> Any:
+    """The policy `new`. If that names a run of the same kind as `old`, it gets those of its settings that apply."""
+    if not (isinstance(old, str | Mapping) and isinstance(new, str | Path)):
+        return new
+    name, own = split_run(str(new))
+    if (isinstance(new, str) and name.partition(":")[0] in catalogue.names("policy")) or not find_checkpoint(name):
+        return new
+    table = {"kind": old} if isinstance(old, str) else old
+    kind, given = split_run(str(table.get("kind")))
+    saved = expand(new)
+    if kind.partition(":")[0] != saved["kind"]:
+        return new
+    kept = {key: x for key, x in {**given, **table}.items() if key not in own and _applies(key, saved)}
+    return {"kind": new, **kept} if kept else new
+
+
+def _applies(key: str, saved: Mapping[str, Any]) -> bool:
+    """Whether a setting can be laid over saved weights, which say what they are and what shape they have."""
+    if "start" in saved:
+        return key in ("temperature", "threads")
+    has_adapter = Path(str(saved.get("model")), ADAPTER).is_file()
+    shapes_adapter = key == "layers" or key.startswith("lora_")
+    return key not in ("kind", "model", "revision", "base", "scorer") and not (has_adapter and shapes_adapter)
+
+
+def _with_pins(table: dict[str, Any]) -> dict[str, Any]:
+    """Any policy may go on from a checkpoint, which it has as `start`."""
+    keys = [key for key in ("start", _STORED_IN.get(str(table["kind"]))) if key and isinstance(table.get(key), str)]
+    return table | {key: str(path) for key in keys if (path := _pinned_path(table[key]))}
+
+
+def _pinned_path(name: str) -> Path | None:
+    return pinned(name, lambda: absolute(name) if is_stored_policy(absolute(name)) else None)
+
+
 def _role(checkpoint: Checkpoint, name: str) -> Checkpoint:
     """Where only one role was trained, the checkpoint is that role's."""
     if checkpoint.policy["kind"] == "roles":
         return checkpoint.role(name)
-    roles = checkpoint.manifest.get("config", {}).get("roles", {})
+    roles = checkpoint.config.get("roles", {})
     if name != (trained := next((role for role, table in roles.items() if table["train"]), MAIN)):
         raise unknown(f"trained role in {checkpoint.path},", name, [trained])
     return checkpoint

@@ -2,15 +2,18 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field, PositiveInt
+from pydantic import BaseModel, Field, NonNegativeFloat, PositiveInt
 
 from sparring.errors import SparringError
-from sparring.files import read_json, remove
+from sparring.files import read_json
+from sparring.runs.contents import Links
 from sparring.runs.folder import Run
-from sparring.runs.workspace import Described, remove_leftovers
+from sparring.runs.inputs import Inputs
+from sparring.runs.workspace import LOCK, Described
 
 
 class Cell(BaseModel):
@@ -32,10 +35,20 @@ class Grid(BaseModel):
         return hashlib.sha256(json.dumps(self.model_dump(), sort_keys=True).encode()).hexdigest()
 
 
-class Manifest(BaseModel):
+class Manifest(Links):
+    """`max_cost` is for all runs together, if a resume has changed that of the grid."""
+
     seeds: PositiveInt
     metric: str
     grid: Grid
+    max_cost: NonNegativeFloat | None = None
+
+
+class ComparedRun(Run):
+    """Its place is the comparison's choice, so it starts among any files that the user has left there."""
+
+    def check_free(self, *, force: bool) -> None:
+        pass
 
 
 class Comparison(Described[Manifest]):
@@ -49,7 +62,7 @@ class Comparison(Described[Manifest]):
         self.runs = self.path / "runs"
 
     def run(self, cell: Cell, seed: int) -> Run:
-        return Run(self.runs / cell.folder / f"seed-{seed}")
+        return ComparedRun(self.runs / cell.folder / f"seed-{seed}")
 
     def started_runs(self, cell: Cell) -> dict[int, Run]:
         """By seed."""
@@ -69,8 +82,15 @@ class Comparison(Described[Manifest]):
     def write_manifest(self, manifest: Manifest, **more: Any) -> None:
         super().write_manifest(manifest, digest=manifest.grid.digest(), **more)
 
-    def clear(self) -> None:
-        """The manifest stays until a new one replaces it, so a kill leaves no run under another grid's name."""
-        remove_leftovers(self.path)
-        for path in (self.report, self.runs):
-            remove(path)
+    def own_runs(self) -> list[Run]:
+        """Those of the grid, and no other that a user has put among them."""
+        with suppress(SparringError):  # without a manifest that can be read, none is known to be ours
+            manifest = super().manifest()
+            first = int(manifest.grid.settings.get("seed", manifest.grid.recipe.get("seed", 0)))
+            runs = (self.run(cell, first + n) for cell in manifest.grid.variants for n in range(manifest.seeds))
+            return [run for run in runs if run.started()]
+        return []
+
+    def own_files(self) -> list[Path]:
+        of_runs = [file for run in self.own_runs() for file in (*run.own_files(), run.path / LOCK)]
+        return [*super().own_files(), *Inputs(self.path).own_files(), *of_runs]

@@ -1,34 +1,61 @@
 """One run's folder. Whenever the writing process dies, what is left can be read and resumed."""
 
 import json
+import logging
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import tomli_w
+from pydantic import BaseModel, Field
 
 from sparring.errors import SparringError
 from sparring.files import (
-    atomic,
     check_version,
     read_json,
     read_text,
     read_toml,
-    remove,
     write_json,
     write_text,
     writing,
 )
-from sparring.runs.checkpoint import MANIFEST, Checkpoint
+from sparring.runs.checkpoint import Checkpoint
+from sparring.runs.contents import MANIFEST, Damaged, Links, check_whole, read_record, write_record, written_files
+from sparring.runs.inputs import Inputs, pinned
 from sparring.runs.thinning import thinned
-from sparring.runs.workspace import SNAPSHOT, Workspace, remove_leftovers
+from sparring.runs.workspace import (
+    LOCK,
+    SNAPSHOT,
+    Workspace,
+    files_in,
+    merged_into,
+    numbered,
+    refuse_overlap,
+    remove_leftovers,
+)
 from sparring.tables import Steps
 from sparring.tables.table import Table
 
 VERSION = 1
+CONFIG, RECORD = "config.toml", "run.json"
+EVENTS = ".sparring"  # ends the names of our files for TensorBoard
 _MARK = "# A Sparring run."
+
+
+class CodeChange(BaseModel):
+    """The updates after this one were trained with another version of these files."""
+
+    after_update: int
+    files: list[str]
+
+
+class Record(Links):
+    """What a run stands on, and whether it has written all that it had to."""
+
+    finished: bool = False
+    code_changes: list[CodeChange] = Field(default_factory=list)
 
 
 class Run(Workspace):
@@ -39,19 +66,30 @@ class Run(Workspace):
     def __init__(self, path: str | Path) -> None:
         super().__init__(path)
         self.data = self.path / "data.parquet"
-        self.reward, self._about_reward = self._reward_files = self.path / "reward.parquet", self.path / "reward.json"
+        self.reward, self._about_reward = self.path / "reward.parquet", self.path / "reward.json"
         self.tensorboard, self.wandb = self.path / "tensorboard", self.path / "wandb"
-        self._config = self.path / "config.toml"
+        self.inputs = Inputs(self.path)
+        self._config, self._record = self.path / CONFIG, self.path / RECORD
         self._metrics = self.path / "metrics.jsonl"
         self._steps = self.path / "steps"
         self._checkpoints = self.path / "checkpoints"
 
     def config(self) -> dict[str, Any]:
+        """With each of the user's files named where it is now."""
+        self.settle()
         if not self._config.is_file():
             raise SparringError(f"There is no run in {self.path}: it has no config.toml. Start one with --out.")
         config = read_toml(self._config)
         check_version(self._config, config, VERSION)
-        return config
+        return self.record().rebased(config, self.path)
+
+    def record(self) -> Record:
+        if self._record.exists():
+            return read_record(self._record, Record)
+        if not self.report.is_file():
+            return Record()
+        with self.report.open("rb") as page:  # release 0.1.0 kept no record, and wrote its report last
+            return Record(finished=page.read(len(SNAPSHOT)) != SNAPSHOT.encode())
 
     def metrics(self) -> list[dict[str, Any]]:
         """One row per update. A last line that was cut off by a crash is left out."""
@@ -65,10 +103,11 @@ class Run(Workspace):
         return rows
 
     def step_files(self) -> list[Path]:
-        return _numbered(self._steps)
+        return numbered(self._steps, ".parquet")
 
     def checkpoints(self) -> list[Checkpoint]:
-        return [Checkpoint(path) for path in _numbered(self._checkpoints)]
+        """Those whose manifests can be read."""
+        return [checkpoint for checkpoint in self._stored() if checkpoint.readable]
 
     def best(self) -> Checkpoint | None:
         """The checkpoint with the highest score; of equals, the earliest."""
@@ -76,24 +115,38 @@ class Run(Workspace):
         return max(scored, key=lambda checkpoint: checkpoint.score or 0.0, default=None)
 
     def checkpoint(self, which: str = "last") -> Checkpoint:
-        """The `last` checkpoint, the `best` one, or that of a numbered update."""
-        kept = self.checkpoints()
-        if not kept:
+        """The `last` whole checkpoint, the `best` whole one, or that of a numbered update."""
+        if not (stored := self._stored()):
             raise SparringError(f"{self.path} has no checkpoint. If it holds a language model, write hf:{self.path}.")
-        named = {str(checkpoint.update): checkpoint for checkpoint in kept} | {"last": kept[-1]}
-        if best := self.best():
-            named["best"] = best
+        named = {str(int(checkpoint.path.name)): [checkpoint] for checkpoint in stored} | {"last": stored[::-1]}
+        if scored := [checkpoint for checkpoint in stored if checkpoint.readable and checkpoint.score is not None]:
+            unknown = [checkpoint for checkpoint in stored if not checkpoint.readable]  # one may have been the best
+            named["best"] = unknown + sorted(scored, key=lambda checkpoint: -(checkpoint.score or 0.0))
         which = str(int(which)) if which.isdecimal() else which
         if which not in named:
             raise SparringError(f"{self.path} has no checkpoint {which!r}. It has: {', '.join(named)}.")
-        return named[which]
+        return _first_whole(named[which])
+
+    def resume_point(self) -> Checkpoint | None:
+        """The newest whole checkpoint. None if the run stopped before it had learnt anything."""
+        if self._stored():
+            return self.checkpoint()
+        if self.step_files() or any(row["update"] for row in self.metrics()):
+            raise SparringError(
+                f"{self.path} has been trained, but no checkpoint is to be found in {self._checkpoints}. "
+                "Put them back, or mount their disk. Nothing was changed."
+            )
+        return None
 
     def started(self) -> bool:
-        return self._config.is_file() and _MARK.encode() in self._config.read_bytes()
+        """A copy of a run's config.toml alone is a recipe."""
+        marked = self._config.is_file() and _MARK.encode() in self._config.read_bytes()
+        worked_in = any(path.exists() for path in (self._record, self._metrics, self.path / LOCK))
+        return (marked and worked_in) or self.half_replaced()
 
     def finished(self, updates: int) -> bool:
-        """Whether it has ended after just this many updates, or early. The report is the last thing that it writes."""
-        if not self.report.is_file() or self.report.read_bytes().startswith(SNAPSHOT.encode()):
+        """Whether it has ended after just this many updates, or early."""
+        if not self.record().finished:
             return False
         done, patience = [row["update"] for row in self.metrics()[-1:]], self.config().get("data", {}).get("patience")
         return done == [updates] or bool(patience and self.out_of_patience(patience))
@@ -103,20 +156,37 @@ class Run(Workspace):
         scores = [row["score"] for row in self.metrics() if "score" in row]
         return bool(scores) and len(scores) - 1 - scores.index(max(scores)) >= evaluations
 
-    def clear(self) -> None:
-        tables = (self._steps, self._metrics, self.data, *self._reward_files)
-        for path in (self._checkpoints, *tables, self.report, self.tensorboard, self.wandb):
-            remove(path)
+    def own_files(self) -> list[Path]:
+        config = {}
+        with suppress(SparringError):  # a damaged run can be replaced too
+            config = read_toml(self._config)
+        return [
+            *super().own_files(),
+            *(self._config, self._record, self._metrics),
+            *([self.data] if "data" in config else []),
+            *([self.reward, self._about_reward] if "data" in config and self._about_reward.exists() else []),
+            *self.step_files(),
+            *(file for checkpoint in self._stored() for file in written_files(checkpoint.path)),
+            *self.inputs.own_files(),
+            *self._tracker_files(config.get("track", ())),
+        ]
+
+    def commit(self, stage: Self) -> None:
+        super().commit(stage)
+        stage.inputs.folder, self.inputs = self.inputs.folder, stage.inputs  # which knows what it has copied
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         write_text(self._config, f"{_MARK}\n{tomli_w.dumps({'version': VERSION, **config})}")
 
-    def write_steps(self, update: int, steps: Steps) -> None:
-        """Store an update's steps, and thin out the earlier ones to `keep_steps`."""
+    def write_record(self, record: Record) -> None:
+        write_record(self._record, record)
+
+    def write_steps(self, update: int, steps: Steps, keep: int) -> None:
+        """Store an update's steps, and thin the earlier ones out to `keep`."""
         steps.write(self._steps / f"{update:06}.parquet", force=True)
         earlier = {int(path.stem): path for path in self.step_files()[:-1]}
-        for dropped in earlier.keys() - thinned(earlier, self.config().get("keep_steps", 0)):
-            remove(earlier[dropped])
+        for dropped in earlier.keys() - thinned(earlier, keep):
+            earlier[dropped].unlink()
 
     def write_reward(self, table: Table, **about: Any) -> None:
         write_json(self._about_reward, {"version": VERSION, **about})
@@ -134,44 +204,77 @@ class Run(Workspace):
 
     @contextmanager
     def new_checkpoint(self, update: int) -> Iterator[Checkpoint]:
-        with atomic(self._checkpoints / f"{update:06}") as scratch:
+        with merged_into(place := self._checkpoints / f"{update:06}") as scratch:
             scratch.mkdir()
-            yield Checkpoint(scratch)
+            yield (checkpoint := Checkpoint(scratch))
+            self.inputs.seal(scratch, files_in(scratch), checkpoint.manifest["config"])
+            refuse_overlap(scratch, place)
 
-    def prune(self) -> None:
-        """Thin the regular checkpoints out to `keep_checkpoints`, and drop the others unless they have a use."""
-        saved, config = self.checkpoints(), self.config()
-        if not saved:
+    def prune(self, keep: int, also: Collection[int]) -> None:
+        """Thin the regular checkpoints out to `keep`. Drop the others, unless they are named or have a use."""
+        if not (saved := self.checkpoints()):
             return
         last, regular = saved[-1], [c.update for c in saved if c.manifest["keep"] and c.update]
-        kept = thinned(regular, config.get("keep_checkpoints", 0))
-        kept |= {0, config.get("warm_start", {}).get("updates", 0), (self.best() or last).update, last.update}
+        kept = thinned(regular, keep) | {0, *also, (self.best() or last).update, last.update}
         kept |= set(last.read_pool()["candidates"] if last.pool.exists() else ())
         for checkpoint in saved:
             if checkpoint.update not in kept:
-                remove(checkpoint.path)
+                checkpoint.delete()
 
     def rewind(self, update: int) -> None:
         """Drop what was written after `update`, which a resumed run is about to write again."""
-        for folder in (self.path, self._steps, self._checkpoints):
+        for folder in (self.path, self._steps, self._checkpoints, self.inputs.folder):
             remove_leftovers(folder)
+        for checkpoint in self._stored():
+            if int(checkpoint.path.name) > update:
+                checkpoint.set_aside()
         for path in self.step_files():
             if int(path.stem) > update:
-                remove(path)
+                path.unlink()
         write_text(self._metrics, "".join(json.dumps(r) + "\n" for r in self.metrics() if r["update"] <= update))
-        self.prune()
+
+    def _stored(self) -> list[Checkpoint]:
+        """Damaged ones too, but not a copy that the user keeps under another number."""
+        self.settle()
+        found = [Checkpoint(path) for path in numbered(self._checkpoints)]
+        return [x for x in found if (x.update == int(x.path.name) if x.readable else x.has_remains())]
+
+    def _tracker_files(self, tracked: Collection[str]) -> Iterator[Path]:
+        unmarked = "tensorboard" in tracked and not self._record.exists()  # as release 0.1.0 left them
+        yield from self.tensorboard.glob(f"events.out.tfevents.*{'' if unmarked else EVENTS}")
+        if (id_file := self.wandb / "id").is_file():
+            folders = [*self.wandb.glob(f"*run-*-{read_text(id_file).strip()}")]
+            yield from (folder / file for folder in folders for file in files_in(folder))
+            links = (self.wandb / name for name in ("latest-run", "debug.log", "debug-internal.log"))
+            yield from (id_file, *(link for link in links if link.is_symlink()))
 
 
 def find_checkpoint(name: str) -> Checkpoint | None:
     """The checkpoint meant by `RUN`, `RUN@best`, `RUN@120` or its own path; None if no folder is meant."""
+    path = pinned(name, lambda: _find(name))
+    return Checkpoint(path) if path else None
+
+
+def _find(name: str) -> Path | None:
     folder, _, which = name.rpartition("@")
     if not folder or Path(name).expanduser().is_dir():
         folder, which = name, "last"
     run = Run(folder)
     if (run.path / MANIFEST).is_file() and which == "last":
-        return Checkpoint(run.path)
-    return run.checkpoint(which) if run.path.is_dir() else None
+        return _first_whole([Checkpoint(run.path)]).path
+    return run.checkpoint(which).path if run.path.is_dir() else None
 
 
-def _numbered(folder: Path) -> list[Path]:
-    return sorted((path for path in folder.glob("*") if path.stem.isdecimal()), key=lambda path: int(path.stem))
+def _first_whole(checkpoints: list[Checkpoint]) -> Checkpoint:
+    damage = []
+    for checkpoint in checkpoints:
+        try:
+            update = checkpoint.update
+            check_whole(checkpoint.path)
+        except Damaged as error:
+            damage.append(error)
+            continue
+        if damage:
+            logging.getLogger("sparring").warning("%s Using the checkpoint of update %d.", damage[0], update)
+        return checkpoint
+    raise Damaged(f"{damage[0]} Restore it, or name another checkpoint.")

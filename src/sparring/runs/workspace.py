@@ -1,54 +1,73 @@
-"""What the folders of runs, comparisons and arenas have in common."""
+"""What the folders of runs, comparisons, arenas and exports have in common."""
 
+import os
+import re
+import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from sparring.errors import SparringError
-from sparring.files import PARTIAL, check_version, read_json, remove, write_json, writing
+from sparring.files import PARTIAL, atomic, check_version, read_json, remove, write_json, writing
 
 REPORT = "report.html"
 SNAPSHOT = "<!-- unfinished -->"  # opens a report that was asked for before the work had ended
-_LOCK = ".lock"
+LEDGER = "api-usage"  # the folder with what a job has spent, and the replies that it has paid for
+LOCK = ".lock"
+INPUTS = "inputs"  # the folder with the copies of what the work stands on
+STAGE = f".next{PARTIAL}"  # new work, until it has shown that it works
+_COMMITTED = ".next"  # the same from then on, while it is moved into place
+_REPLACED = ".replaced.json"  # inside that: the old work's files, until they are deleted
 _Manifest = TypeVar("_Manifest", bound=BaseModel)
 
 
 class Workspace(ABC):
-    """A folder that one process at a time works in."""
+    """A folder that one process at a time works in. A user's own files may lie anywhere in it, and are left alone."""
 
     holds: str  # its name in messages
     doing = "training"
+    instead = "Continue it with --resume, choose another --out, or pass --force to replace it."
 
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
-        self.report = self.path / REPORT
+        self.path = absolute(path)  # a user's code may change the working directory
+        self.report, self.ledger = self.path / REPORT, self.path / LEDGER
 
     @abstractmethod
     def started(self) -> bool:
         """Whether the folder bears this kind's mark. A stranger's file of the same name does not."""
 
+    def own_files(self) -> Iterable[Path]:
+        """Every file that the work has written here."""
+        return [self.report, self.ledger / "spent.json", *self.ledger.glob(f"replies/{'[0-9a-f]' * 64}.json")]
+
     def check_free(self, *, force: bool) -> None:
         """Raise unless new work may start here. Even `force` only ever replaces work of the same kind."""
         if self.path.exists() and not self.path.is_dir():
-            raise SparringError(f"{self.path} is a file. A {self.holds} needs a folder.")
-        if self.started():
+            raise SparringError(f"{self.path} is a file. The {self.holds} needs a folder.")
+        if self.started() or self.half_replaced():
             if not force:
-                raise SparringError(
-                    f"{self.path} already holds a {self.holds}. Continue it with --resume, choose another --out, "
-                    "or pass --force to replace it."
-                )
-        elif any(path.name != _LOCK and not path.name.endswith(PARTIAL) for path in self.path.glob("*")):
+                article = "an" if self.holds[0] in "aeiou" else "a"
+                raise SparringError(f"{self.path} already holds {article} {self.holds}. {self.instead}")
+        elif any(path.name not in (LOCK, LEDGER) and not path.name.endswith(PARTIAL) for path in self.path.glob("*")):
             raise SparringError(f"{self.path} is not empty, and holds no {self.holds}. Choose a new or empty folder.")
+
+    def refuse_to_replace(self, inputs: Iterable[Path]) -> None:
+        """Raise if one of these files or folders would go with the old work. The new work takes over its copies."""
+        own = [file.resolve() for file in self.own_files() if file.exists()] if self.started() else []
+        top, copies = self.path.resolve(), (self.path / INPUTS).resolve()
+        for path in (path.resolve() for path in inputs):
+            if path not in top.parents and copies not in path.parents and any(x.is_relative_to(path) for x in own):
+                raise SparringError(f"It needs {path}, which --force would delete. Choose another --out.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep a second process out. The system frees the lock when its holder dies."""
-        lock = FileLock(self.path / _LOCK, blocking=False)
+        lock = FileLock(self.path / LOCK, blocking=False)
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
@@ -56,9 +75,72 @@ class Workspace(ABC):
             except Timeout:
                 raise SparringError(f"Another process is {self.doing} in {self.path}.") from None
         try:
+            self._finish_commit()
             yield
         finally:
             lock.release()
+
+    @contextmanager
+    def claimed(self, *, force: bool) -> Iterator[None]:
+        """Lock the folder for new work. If that comes to nothing, no new folder is left behind."""
+        self.check_free(force=force)
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        with self.locked():
+            try:
+                self.check_free(force=force)  # again, now that nobody else can start here
+                yield
+            finally:
+                if [path.name for path in self.path.glob("*")] == [LOCK]:
+                    with suppress(OSError):
+                        (self.path / LOCK).unlink()
+                        for folder in made:
+                            folder.rmdir()
+
+    @contextmanager
+    def staged(self) -> Iterator[Self]:
+        """A hidden folder for new work, which is thrown away unless it is committed. The lock must be held."""
+        stage = type(self)(self.path / STAGE)
+        with writing(stage.path):
+            remove(stage.path)
+            stage.path.mkdir()
+        try:
+            yield stage
+        finally:
+            remove(stage.path)
+
+    def commit(self, stage: Self) -> None:
+        """Replace the work in this folder with the staged one. After a kill, the next lock finishes that."""
+        old = {file for file in self.own_files() if os.path.lexists(file)} if self.started() else set()
+        refuse_overlap(stage.path, self.path, old)
+        write_json(stage.path / _REPLACED, sorted(str(file.relative_to(self.path)) for file in old))
+        with writing(self.path):
+            stage.path.rename(self.path / _COMMITTED)
+        self._finish_commit()
+
+    def half_replaced(self) -> bool:
+        """Whether a commit is under way, or was cut short. The folder then has files of both the old and the new."""
+        return (self.path / _COMMITTED).is_dir()
+
+    def settle(self) -> None:
+        """Before reading, finish a commit that was cut short. Taking the lock does that."""
+        if self.half_replaced():
+            with self.locked():
+                pass
+
+    def clear(self) -> None:
+        remove_leftovers(self.path)
+        delete(self.own_files(), self.path)
+
+    def _finish_commit(self) -> None:
+        if not self.half_replaced():
+            return
+        new = self.path / _COMMITTED
+        with writing(self.path):
+            if (new / _REPLACED).exists():
+                delete((self.path / name for name in read_json(new / _REPLACED)), self.path)
+                (new / _REPLACED).unlink()
+            move_files(new, self.path)
+            remove(new)
 
 
 class Described(Workspace, Generic[_Manifest]):
@@ -72,7 +154,11 @@ class Described(Workspace, Generic[_Manifest]):
     def started(self) -> bool:
         return (path := self.path / self.file).is_file() and self.mark.encode() in path.read_bytes()
 
+    def own_files(self) -> Iterable[Path]:
+        return [*super().own_files(), self.path / self.file]
+
     def manifest(self) -> _Manifest:
+        self.settle()
         if not self.started():
             raise SparringError(f"There is no {self.holds} in {self.path}. Start one with --out.")
         content = read_json(path := self.path / self.file)
@@ -88,6 +174,58 @@ class Described(Workspace, Generic[_Manifest]):
         write_json(
             self.path / self.file, {"format": self.mark, "version": self.version, **manifest.model_dump(), **more}
         )
+
+
+def absolute(path: str | Path) -> Path:
+    """Unlike `resolve`, it keeps the name of a link."""
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+
+def numbered(folder: Path, suffix: str = "") -> list[Path]:
+    """The entries that are named just as we name them, as in 000023.parquet, by their numbers."""
+    name = re.compile(rf"([0-9]{{6}}|[1-9][0-9]{{6,}}){re.escape(suffix)}")
+    return sorted((path for path in folder.glob("*") if name.fullmatch(path.name)), key=lambda path: int(path.stem))
+
+
+def files_in(folder: Path) -> list[Path]:
+    """At any depth, and relative to the folder."""
+    return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+
+
+def move_files(source: Path, target: Path) -> None:
+    """Into a folder that may already hold others."""
+    for file in files_in(source):
+        (target / file).parent.mkdir(parents=True, exist_ok=True)
+        if file.name != LOCK or not (target / file).exists():
+            shutil.move(source / file, target / file)
+
+
+def refuse_overlap(source: Path, target: Path, replaced: Collection[Path] = ()) -> None:
+    """Raise if moving the files of one folder into another would replace a file of the user's."""
+    for place in (target / file for file in files_in(source) if file.name != LOCK):
+        if os.path.lexists(place) and place not in replaced:
+            raise SparringError(f"{place} is in the way, and is not ours to replace. Move it elsewhere.")
+
+
+@contextmanager
+def merged_into(path: Path) -> Iterator[Path]:
+    """As `atomic`, unless a user's files have kept a folder there. The new files then join them."""
+    whole = path.with_name(f".{path.name}{PARTIAL}") if path.is_dir() else path
+    with atomic(whole) as scratch:
+        yield scratch
+    if whole != path:
+        with writing(path):
+            move_files(whole, path)
+            remove(whole)
+
+
+def delete(files: Iterable[Path], top: Path) -> None:
+    """Delete these files, and the folders below `top` that they leave empty."""
+    for file in [*files]:
+        file.unlink(missing_ok=True)
+        for folder in file.relative_to(top).parents[:-1]:
+            with suppress(OSError):
+                (top / folder).rmdir()
 
 
 def remove_leftovers(folder: Path) -> None:

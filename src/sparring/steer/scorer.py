@@ -12,6 +12,7 @@ from sparring.games import Game
 from sparring.games.interface import name_of
 from sparring.policies import Decision, Request
 from sparring.runs import find_checkpoint
+from sparring.runs.contents import relocated
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -86,7 +87,7 @@ def load_scorer(spec: Any, game: Game | None, *, any_game: bool = False, base: A
     check_version(path, saved := read_json(path), VERSION)
     if game and not any_game:
         check_game(spec, saved["games"], game)
-    table = _within(saved["scorer"], checkpoint.path / _FOLDER)
+    table = _within(relocated(saved["scorer"], checkpoint.path), checkpoint.path / _FOLDER)
     return Found(catalogue.build("scorer", table, **offered), checkpoint.path.resolve(), saved["games"])
 
 

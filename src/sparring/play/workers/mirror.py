@@ -4,8 +4,7 @@ import ast
 import json
 import os
 import re
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,31 +13,16 @@ import tomli_w
 
 from sparring.errors import SparringError
 from sparring.files import read_json, read_text, read_toml
-from sparring.neighbours import imported_by, source_of
+from sparring.neighbours import imported_by, is_installed, source_of
+from sparring.runs.contents import CONTENTS, NAMING, contents_of
+from sparring.runs.folder import CONFIG, RECORD
+from sparring.runs.workspace import absolute
+from sparring.specs import each_text
 
 ROOT = "<the worker's root>"  # stands for a worker's root folder in all that travels
-_INSTALLED = tuple(f"{folder}{os.sep}" for folder in (sys.prefix, sys.base_prefix, Path(__file__).parents[2]))
-_MANIFESTS = ("config.toml", "checkpoint.json", "adapter_config.json")  # which may name further files
+_MANIFESTS = (CONFIG, RECORD, CONTENTS, *NAMING)  # which may name further files
 _SEPARATORS = re.compile(r"""([()=,\[\]{}"'])""")
 _NAME = re.compile(r"(\s*(?:[\w-]{2,}:)?)(.+?)((?::[\w.]+|@\w+)?\s*)")  # as in table:FILE, FILE:Class and RUN@best
-
-
-def is_installed(path: str | Path) -> bool:
-    """A library's files are on every node already."""
-    return str(path).startswith(_INSTALLED) or not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts)
-
-
-def absolute(path: str | Path) -> Path:
-    """Unlike `resolve`, it keeps the name of a link."""
-    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
-
-
-def each_text(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, Mapping):
-        return {key: each_text(inner, change) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(each_text(inner, change) for inner in value)
-    return change(value) if isinstance(value, str) else value
 
 
 class Luggage:
@@ -61,6 +45,10 @@ class Luggage:
         if path.is_dir():
             for file in _needed_in(path):
                 self.add(file)
+            with suppress(SparringError):
+                home, contents = contents_of(path)
+                for needed in [home / CONTENTS, *map(Path, contents.copies(home).values())] if contents.files else []:
+                    self.add(needed)
         elif path not in self.files:
             self.files[path] = None
             with suppress(SparringError, SyntaxError):  # whoever reads it will say what is wrong with it

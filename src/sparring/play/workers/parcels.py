@@ -18,8 +18,9 @@ from ray import cloudpickle
 
 from sparring import catalogue
 from sparring.errors import SparringError, cause_of
+from sparring.neighbours import is_installed
 from sparring.play.workers import shelf
-from sparring.play.workers.mirror import ROOT, Luggage, is_installed
+from sparring.play.workers.mirror import ROOT, Luggage
 from sparring.policies.home import API, NETWORK, Homebound
 
 _CACHED: Any = type(lru_cache(print))

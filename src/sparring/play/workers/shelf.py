@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from sparring import catalogue
-from sparring.play.workers.mirror import ROOT, each_text
+from sparring.play.workers.mirror import ROOT
+from sparring.specs import each_text
 
 things: dict[str, Any] = {}  # by the keys of their parcels
 root = ""  # the folder that mirrors the driver's disk, or nothing if they share that

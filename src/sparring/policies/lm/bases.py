@@ -8,6 +8,9 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from sparring.neighbours import file_hash
+from sparring.runs.inputs import LARGE
+
 _loaded: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 
 
@@ -16,8 +19,9 @@ def load_base(name: str, revision: str | None, device: torch.device, dtype: torc
     from transformers import AutoModelForCausalLM
 
     def key() -> Hashable:
-        if Path(name).is_dir():  # whose files may have been written again
-            return name, device, dtype, *sorted((file.name, file.stat().st_mtime_ns) for file in Path(name).iterdir())
+        if Path(name).is_dir():  # whose files may have been written again, or be a run's copy of another's
+            files = [file for pattern in ("*config.json", "*.safetensors") for file in Path(name).glob(pattern)]
+            return device, dtype, *sorted((file.name, _identity(file)) for file in files)
         return name, device, dtype, commit_of(name, revision)
 
     if (network := _loaded.get(key())) is None:
@@ -26,6 +30,12 @@ def load_base(name: str, revision: str | None, device: torch.device, dtype: torc
         )
         _loaded[key()] = network.requires_grad_(False).to(device)
     return network
+
+
+def _identity(file: Path) -> Hashable:
+    """A small file by what it holds, and a large one by its place on the disk, which its hard links share."""
+    status = file.stat()
+    return file_hash(file) if status.st_size < LARGE else (status.st_dev, status.st_ino, status.st_mtime_ns)
 
 
 def twin(base: Any, *, share: bool) -> Any:

@@ -1,3 +1,4 @@
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY
@@ -14,7 +15,7 @@ from sparring.games.interface import name_of
 from sparring.policies import load_policy
 from sparring.policies.interface import Trainable, forget
 from sparring.policies.loading import describe_policy, label
-from sparring.runs import Run, find_checkpoint
+from sparring.runs import find_checkpoint
 from sparring.steer.likelihood import Move, logprobs
 from sparring.steer.scorer import Ballot, check_game
 from sparring.tables.table import Floats
@@ -112,12 +113,22 @@ class ProgressAdvantage:
 
     by_move = True
 
-    def __init__(self, run: str, *, any_game: bool = False, game: Any = None) -> None:
-        if not (checkpoint := find_checkpoint(str(run))):
+    internal = ("first",)
+
+    def __init__(self, run: str, *, first: str | None = None, any_game: bool = False, game: Any = None) -> None:
+        checkpoint = find_checkpoint(str(run))
+        start = checkpoint and find_checkpoint(first or f"{_folder_of(str(run))}@0")
+        if not (checkpoint and start):
             raise SparringError(f"There is no run folder {run} for progress-advantage.")
-        self.run, start = str(checkpoint.path.resolve()), Run(checkpoint.path.parent.parent).checkpoint("0")
-        specs = checkpoint.manifest["config"].get("game", [])
+        self.run, self.first = str(checkpoint.path.resolve()), str(start.path.resolve())
+        specs = checkpoint.config.get("game", [])
         if game and specs and not any_game:
             check_game(run, [name_of(load_game(x)) for x in (specs if isinstance(specs, list) else [specs])], game)
         ratio = LogRatio(checkpoint.policy, reference=start.policy, beta=1.0, game=game)
         self.scores, self.forget = ratio.scores, ratio.forget
+
+
+def _folder_of(run: str) -> str:
+    """Of `RUN@best`, or of a checkpoint's path. It goes by the name, which may stand for a copy elsewhere."""
+    path = Path(run)
+    return str(path.parent.parent) if path.parent.name == "checkpoints" else re.sub(r"@(best|last|\d+)$", "", run)

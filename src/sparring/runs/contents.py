@@ -1,0 +1,234 @@
+"""The list of what we wrote into a checkpoint, an export or a copy, and of what that stands on, with hashes."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from sparring.errors import SparringError
+from sparring.files import check_version, read_json, write_json
+from sparring.neighbours import code_hash, file_hash, source_of
+from sparring.runs.workspace import INPUTS, STAGE, absolute, files_in
+from sparring.specs import each_text, file_in, texts_in, with_file
+
+VERSION = 1
+CONTENTS, MANIFEST, ADAPTER = "sparring.json", "checkpoint.json", "adapter_config.json"
+NAMING = {MANIFEST: "policy", "scorer.json": "scorer", ADAPTER: "base_model_name_or_path"}  # may name a model
+_UNLISTED = (  # all that release 0.1.0, which kept no list, wrote into a checkpoint or an export
+    "checkpoint.json learner.json learner.safetensors lanes.json pool.json strategies.json logits.json table.json "
+    "network.json network.safetensors scorer.json head.json values.json adapter_config.json adapter_model.safetensors "
+    "config.json generation_config.json model.safetensors model-*-of-*.safetensors model.safetensors.index.json "
+    "tokenizer.json tokenizer.model tokenizer_config.json chat_template.jinja special_tokens_map.json "
+    "added_tokens.json vocab.json merges.txt"
+)
+_NOT_FOR_PLAY = (".*", CONTENTS, "learner.*", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.onnx", "*.h5")
+_Record = TypeVar("_Record", bound=BaseModel)
+
+
+class Damaged(SparringError):
+    """A stored file is missing, or no longer holds what was written."""
+
+
+class Link(BaseModel):
+    """Where the thing is that a setting calls `name`. `path` is relative to the folder that keeps the link."""
+
+    name: str
+    path: str
+    sha256: str
+
+    @classmethod
+    def to(cls, name: str, target: Path, sha256: str, folder: Path) -> "Link":
+        target, folder = (Path(*(part for part in path.parts if part != STAGE)) for path in (target, folder))
+        return cls(name=name, path=Path(os.path.relpath(target, folder)).as_posix(), sha256=sha256)
+
+    def copy_in(self, folder: Path) -> Path:
+        """The copy of a stored policy, checked. If that is lost, the original will do while it is unchanged."""
+        copy = absolute(folder / self.path)
+        for path in (copy, absolute(folder.resolve() / self.path), absolute(self.name)):
+            if has_digest(path, self.sha256):
+                return path
+        raise Damaged(f"{folder} stands on {self.name}, and its copy {copy} is missing or was changed. Restore it.")
+
+    def source_in(self, folder: Path) -> Path | None:
+        """The user's file, whether it has moved with the folder or stayed behind. An unchanged one is preferred."""
+        places = dict.fromkeys([absolute(folder / self.path), source_of(self.name) or absolute(self.name)])
+        found = [path for path in places if path.is_file()]
+        return max(found, key=lambda path: len(found) > 1 and source_hash(path) == self.sha256, default=None)
+
+
+class Links(BaseModel):
+    """What a folder stands on.
+
+    Attributes:
+        inputs: Stored policies, of which it has copies.
+        sources: The user's code and data, which stay where they are.
+    """
+
+    inputs: list[Link] = []
+    sources: list[Link] = []
+
+    def copies(self, folder: Path) -> dict[str, str]:
+        return {link.name: str(link.copy_in(folder)) for link in self.inputs}
+
+    def rebased(self, table: Any, folder: Path) -> Any:
+        """Settings in which each of the user's files is named where it is now."""
+        links = {link.name: link for link in self.sources}
+
+        def rebase(text: str) -> str:
+            link = links.get(file_in(text) or "")
+            path = link.source_in(folder) if link else None
+            return with_file(text, path) if link and path and path.resolve() != absolute(link.name).resolve() else text
+
+        return each_text(table, rebase)
+
+    def changed_sources(self, folder: Path) -> list[Path]:
+        found = ((link, link.source_in(folder)) for link in self.sources)
+        return sorted({path for link, path in found if path and source_hash(path) != link.sha256})
+
+
+class Contents(Links):
+    files: dict[str, str]  # their hashes, by their paths
+
+
+def read_record(path: Path, model: type[_Record], newest: int = VERSION) -> _Record:
+    """A damaged file raises `Damaged`, which one from a later release does not."""
+    try:
+        content = read_json(path)
+    except SparringError as error:
+        raise Damaged(str(error)) from error
+    if not (isinstance(content, dict) and "version" in content):
+        raise Damaged(f"{path} is damaged: it has no format version.")
+    check_version(path, content, newest)
+    try:
+        return model.model_validate(content)
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise Damaged(f"{path} is damaged: {key} is missing or wrong.") from error
+
+
+def write_record(path: Path, record: BaseModel) -> None:
+    write_json(path, {"version": VERSION, **record.model_dump()})
+
+
+def write_contents(folder: Path, files: list[Path], links: Links) -> None:
+    hashes = {file.as_posix(): _hash(folder / file) for file in files}
+    write_record(folder / CONTENTS, Contents(files=hashes, inputs=links.inputs, sources=links.sources))
+
+
+def contents_of(folder: Path) -> tuple[Path, Contents]:
+    """The list that covers a folder, which may be a part of a checkpoint, and the folder that keeps it."""
+    folder = absolute(folder)
+    for home in (folder, *folder.parents[:3]):
+        if (home / CONTENTS).is_file() and (home == folder or (home / MANIFEST).is_file()):
+            return home, read_record(home / CONTENTS, Contents)
+    return folder, Contents(files={})
+
+
+def written_files(folder: Path) -> list[Path]:
+    """The files that we wrote into a checkpoint, an export or a copy. The list of them comes last."""
+    try:
+        names = [*read_record(folder / CONTENTS, Contents).files]
+    except Damaged:
+        places = re.compile(r"(roles/[\w-]+/)?(scorer/)?[^/]+")
+        found = [file for file in files_in(folder) if places.fullmatch(file.as_posix())]
+        names = [str(file) for file in found if any(fnmatch(file.name, x) for x in _UNLISTED.split())]
+    inside = [path for name in names if (path := absolute(folder / name)).is_relative_to(absolute(folder))]
+    return [*inside, folder / CONTENTS]
+
+
+def check_whole(folder: Path) -> None:
+    """Raise `Damaged` unless each file is as we wrote it. Without a list, that only shows in JSON."""
+    home, contents = contents_of(folder)
+    for name, expected in contents.files.items():
+        if not (home / name).is_file():
+            raise Damaged(f"{home / name} is missing.")
+        if _hash(home / name) != expected:
+            raise Damaged(f"{home / name} is damaged: it has changed since it was written.")
+    for file in [] if contents.files else written_files(folder)[:-1]:
+        if file.suffix == ".json":
+            _read(file)
+
+
+def located(name: str, folder: Path) -> str:
+    """Where the model is that a file in `folder` calls `name`: at the folder's own copy, if it has one."""
+    home, contents = contents_of(folder)
+    return next((str(link.copy_in(home)) for link in contents.inputs if link.name == name), name)
+
+
+def relocated(table: Any, folder: Path) -> Any:
+    """Settings that were stored in `folder`, with each model and file named where it is now."""
+    home, contents = contents_of(folder)
+    links = {link.name: link for link in contents.inputs}
+    return each_text(contents.rebased(table, home), lambda x: str(links[x].copy_in(home)) if x in links else x)
+
+
+def is_stored_policy(path: Path) -> bool:
+    """Whether it is a checkpoint, the folder of a model or an adapter, or a strategy table."""
+    files = [path / name for name in (MANIFEST, ADAPTER, "config.json")]
+    return any(os.path.isfile(file) for file in (path, *files) if file.suffix.lower() == ".json")  # noqa: PTH113
+
+
+def policy_files(path: Path) -> dict[str, Path]:
+    """The files that a stored policy needs in order to play, by their names in a copy."""
+    if path.is_file():
+        return {path.name: path}
+    home, contents = contents_of(path)
+    if contents.files and ((home / MANIFEST).is_file() or home.parent.name == INPUTS):
+        files = [file for name in contents.files if (file := home / name).is_relative_to(path)]
+    elif (path / MANIFEST).is_file():
+        files = [path / file for file in files_in(path)]
+    else:
+        files = [file for file in (*path.iterdir(), *path.glob("additional_chat_templates/*")) if file.is_file()]
+    needed = sorted(file for file in files if not any(fnmatch(file.name, x) for x in _NOT_FOR_PLAY))
+    return {file.relative_to(path).as_posix(): file for file in needed}
+
+
+def names_in(files: dict[str, Path]) -> Iterator[str]:
+    """What these files might call the stored policies that they stand on."""
+    for file in (file for file in files.values() if file.name in NAMING):
+        names = texts_in(_read(file).get(NAMING[file.name]))
+        yield from (name for name in names if file.name == ADAPTER or Path(name).is_absolute())
+
+
+def stands_on(path: Path) -> dict[str, Path]:
+    """The stored policies that this one needs, by what it calls them."""
+    found = {name: absolute(located(name, path)) for name in names_in(policy_files(path))} if path.is_dir() else {}
+    return {name: other for name, other in found.items() if is_stored_policy(other) and other != path}
+
+
+def digest(path: Path) -> str:
+    """The hash of a stored policy with all that it stands on, wherever it is."""
+    hashes = {name: _hash(file) for name, file in policy_files(path).items()}
+    return hashlib.sha256(json.dumps([hashes, [*map(digest, stands_on(path).values())]]).encode()).hexdigest()
+
+
+def source_hash(path: Path) -> str:
+    return code_hash(path) if path.suffix.lower() == ".py" else file_hash(path)
+
+
+def has_digest(path: Path, expected: str) -> bool:
+    try:
+        return is_stored_policy(path) and digest(path) == expected
+    except (Damaged, FileNotFoundError):
+        return False
+
+
+def _hash(file: Path) -> str:
+    """The folders in a path do not count, since a worker with its own disk has them under another root."""
+    if file.name not in NAMING:
+        return file_hash(file)
+    content = each_text(_read(file), lambda text: re.sub("/.*/", "/", text))
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _read(file: Path) -> Any:
+    try:
+        return read_json(file)
+    except SparringError as error:
+        raise Damaged(str(error)) from error

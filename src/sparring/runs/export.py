@@ -1,0 +1,50 @@
+"""An export's folder: a model as other tools load it, with its own copy of a local base."""
+
+from pathlib import Path
+
+from sparring.files import read_json, write_json
+from sparring.runs.contents import (
+    ADAPTER,
+    CONTENTS,
+    MANIFEST,
+    Links,
+    has_digest,
+    located,
+    write_contents,
+    written_files,
+)
+from sparring.runs.inputs import Inputs
+from sparring.runs.workspace import Workspace, absolute, files_in
+
+CARD = "README.md"
+MARK = "<!-- Exported by Sparring. -->"
+_BASE = "base_model_name_or_path"
+
+
+class ExportFolder(Workspace):
+    """The folder of an exported model."""
+
+    holds, doing, instead = "export", "exporting", "Choose another --out, or pass --force to replace it."
+
+    def started(self) -> bool:
+        return (card := self.path / CARD).is_file() and MARK.encode() in card.read_bytes()
+
+    def own_files(self) -> list[Path]:
+        return [self.path / CARD, *written_files(self.path), *Inputs(self.path).own_files()]
+
+    def seal(self, adapter: Path, final: Path) -> None:
+        """List the files, and copy the base if they hold the `adapter` and that is on a local one.
+
+        Other tools take the base's name from the adapter, so it names the copy in the `final` folder. Only the user's
+        own model keeps its name, which stays right when the export is moved.
+        """
+        files, links = files_in(self.path), Links()
+        if (path := self.path / ADAPTER).is_file():
+            config, name = read_json(path), read_json(adapter / ADAPTER)[_BASE]
+            if (base := absolute(located(name, adapter))).is_dir():
+                [link] = (links := Inputs(self.path).links(self.path, {name: base})).inputs
+                ours = any(Path(name, file).exists() for file in (CONTENTS, MANIFEST))
+                if ours or not has_digest(absolute(name), link.sha256):
+                    link.name = str(final / link.path)
+                write_json(path, config | {_BASE: link.name})
+        write_contents(self.path, files, links)

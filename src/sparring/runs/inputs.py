@@ -1,0 +1,168 @@
+"""A folder's own copies of the stored policies that it stands on, so that nothing done to the originals reaches it."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from sparring.errors import SparringError
+from sparring.files import PARTIAL, remove, writing
+from sparring.neighbours import is_installed, source_of
+from sparring.runs.contents import (
+    CONTENTS,
+    Link,
+    Links,
+    contents_of,
+    digest,
+    has_digest,
+    names_in,
+    policy_files,
+    source_hash,
+    stands_on,
+    write_contents,
+    written_files,
+)
+from sparring.runs.workspace import INPUTS, absolute, files_in, move_files
+from sparring.specs import file_in, texts_in
+
+LARGE = 2**24  # bytes; a smaller file is copied, since a hard link would share what is written over the original
+
+
+@dataclass
+class Pins:
+    """What the names of stored policies stand for within one job, and those that it has used."""
+
+    known: dict[str, str]
+    used: dict[str, Path] = field(default_factory=dict)
+
+
+_PINS: ContextVar[Pins | None] = ContextVar("pins", default=None)
+
+
+@contextmanager
+def pinning(known: Mapping[str, str] | None = None) -> Iterator[Pins]:
+    """Inside, each known name stands for its path, and any other for what it stood for when it was first used.
+
+    By default the names are known that were known outside.
+    """
+    if known is None:
+        known = outer.known if (outer := _PINS.get()) else {}
+    token = _PINS.set(pins := Pins(dict(known)))
+    try:
+        yield pins
+    finally:
+        _PINS.reset(token)
+
+
+def pinned(name: str, find: Callable[[], Path | None]) -> Path | None:
+    """The stored policy that a name stands for. Every name of one is looked up through here."""
+    if not (pins := _PINS.get()):
+        return find()
+    if path := Path(pins.known[name]) if name in pins.known else find():
+        for spelling in (name, str(path.resolve())):  # a resolved recipe has the second
+            pins.known[spelling], pins.used[spelling] = str(path), path
+    return path
+
+
+def source_files(settings: Any) -> dict[str, Path]:
+    """The user's files and modules that these settings name."""
+    found = {}
+    for text in texts_in(settings):
+        if (name := file_in(text)) and os.path.isfile(path := absolute(name)):  # noqa: PTH113
+            found[name] = path
+        elif (name := _module_in(text)) and (source := source_of(name)):
+            found[name] = source
+    return {name: path for name, path in found.items() if not is_installed(path)}
+
+
+def _module_in(text: str) -> str | None:
+    module, _, member = text.partition("(")[0].partition(":")
+    return module if member.isidentifier() else None
+
+
+class Inputs:
+    """The folder `inputs/`, where each copy has its hash in its name.
+
+    Each original is read once, as it may change or go while the work goes on.
+    """
+
+    def __init__(self, owner: Path) -> None:
+        self.folder = owner / INPUTS
+        self._copies: dict[Path, tuple[Path, str]] = {}  # for each original, its place in the folder and its hash
+        self._sources: dict[str, tuple[Path, str]] = {}
+
+    def links(self, folder: Path, policies: Mapping[str, Path], settings: Any = ()) -> Links:
+        """Copy these policies. The links lead from `folder` to the copies, and to the files that `settings` name."""
+        inputs = [Link.to(name, *self._copy(path), folder) for name, path in policies.items()]
+        for name, path in source_files(settings).items():
+            if name not in self._sources and name not in policies:
+                self._sources[name] = path, source_hash(path)
+        return Links(inputs=inputs, sources=[Link.to(name, *x, folder) for name, x in self._sources.items()])
+
+    def seal(self, folder: Path, files: list[Path], settings: Any = ()) -> None:
+        """List the files that were written into a checkpoint or an export, and copy what they stand on."""
+        known = {name: absolute(name) for name in names_in(policy_files(folder)) if absolute(name) in self._copies}
+        write_contents(folder, files, self.links(folder, stands_on(folder) | known, settings))
+
+    def seal_unlisted(self, checkpoint: Path) -> None:
+        """The same for a checkpoint of release 0.1.0, if it stands on anything."""
+        if not (checkpoint / CONTENTS).exists() and stands_on(checkpoint):
+            self.seal(checkpoint, [file.relative_to(checkpoint) for file in written_files(checkpoint)[:-1]])
+
+    def own_files(self) -> list[Path]:
+        return [file for listing in self.folder.glob(f"*/{CONTENTS}") for file in written_files(listing.parent)]
+
+    def _copy(self, original: Path) -> tuple[Path, str]:
+        if original not in self._copies:
+            sha256 = digest(original)
+            place = Path(_name_of_copy(original, sha256), original.name if original.is_file() else "")
+            below = {name: self._copy(path) for name, path in stands_on(original).items()}
+            if not has_digest(self.folder / place, sha256):
+                self._write(original, self.folder / place.parts[0], below)
+            if not has_digest(self.folder / place, sha256):
+                raise SparringError(f"{original} changed while it was read. Try again.")
+            self._copies[original] = self._copies[original.resolve()] = place, sha256
+        place, sha256 = self._copies[original]
+        return self.folder / place, sha256
+
+    def _write(self, original: Path, copy: Path, below: Mapping[str, tuple[Path, str]]) -> None:
+        home, contents = contents_of(original)
+        found = [(link, link.source_in(home)) for link in contents.sources]
+        links = Links(
+            inputs=[Link.to(name, *other, copy) for name, other in below.items()],
+            sources=[Link.to(link.name, path, link.sha256, copy) for link, path in found if path],
+        )
+        scratch = copy.with_name(f".{copy.name}{PARTIAL}")
+        with writing(copy):
+            remove(scratch)
+            for name, file in policy_files(original).items():
+                _link_or_copy(file.resolve(), scratch / name)
+            write_contents(scratch, files_in(scratch), links)
+            if copy.exists():
+                move_files(scratch, copy)
+                remove(scratch)
+            else:
+                scratch.rename(copy)
+
+
+def _name_of_copy(original: Path, sha256: str) -> str:
+    """As in `first-run-000050-HASH`. A copy of a copy has the same name."""
+    suffix = f"-{sha256[:12]}"
+    name = f"{original.parent.parent.name}-{original.name}" if original.parent.name == "checkpoints" else original.name
+    return re.sub(r"[^\w.-]+", "-", name.removesuffix(suffix), flags=re.ASCII).strip(".-")[:60] + suffix
+
+
+def _link_or_copy(file: Path, copy: Path) -> None:
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    if file.stat().st_size >= LARGE:
+        with suppress(OSError):  # it may be on another disk
+            copy.hardlink_to(file)
+            return
+    shutil.copyfile(file, copy)
+    with copy.open("rb+") as handle:
+        os.fsync(handle.fileno())
