@@ -13,6 +13,7 @@ import re
 import runpy
 import sys
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import cache
 from importlib import import_module, metadata, util
 from pathlib import Path
@@ -26,6 +27,7 @@ from sparring.errors import SparringError, cause_of, extras_explained, unknown
 from sparring.files import read_toml
 from sparring.seeds import derive
 from sparring.specs import anchored, assign, split_call
+from sparring.user_code import is_ours, user_code
 
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)  # for every class whose fields are its settings
 
@@ -62,7 +64,7 @@ def build(kind: str, spec: Any, **offered: Any) -> Any:
         if default is _REQUIRED and key not in settings:
             raise SparringError(f"The {kind} {label} needs its {key}, as in {label}({key}=...).")
     try:
-        with extras_explained():
+        with extras_explained(), nullcontext() if is_ours(cls) else user_code(f"The {kind}"):
             return cls(**settings)
     except ValidationError as error:
         raise SparringError(f"Bad {label} setting: {explain(error)}") from error
@@ -225,7 +227,7 @@ def load_object(target: str) -> Any:
     source, _, name = target.rpartition(":")
     try:
         with extras_explained():
-            module = _run_file(Path(source)) if source.lower().endswith(".py") else import_module(source)
+            module = _run_file(Path(source)) if source.lower().endswith(".py") else _import(source)
     except (ImportError, SyntaxError) as error:
         raise SparringError(f"Cannot import {source}: {error}.") from error
     except SparringError:
@@ -241,6 +243,11 @@ def load_object(target: str) -> Any:
     return getattr(module, name)
 
 
+def _import(name: str) -> ModuleType:
+    with user_code(f"Importing {name}"):
+        return import_module(name)
+
+
 def _run_file(path: Path) -> ModuleType:
     path = path.expanduser().resolve()
     if not path.is_file():
@@ -253,6 +260,7 @@ def run_as(name: str, path: Path) -> ModuleType:
         if str(path.parent) not in sys.path:
             sys.path.append(str(path.parent))  # for its neighbours; at the end, so that they hide no library
         module = ModuleType(name)
-        vars(module).update(runpy.run_path(str(path), run_name=name))
+        with user_code(f"Importing {path.name}"):
+            vars(module).update(runpy.run_path(str(path), run_name=name))
         sys.modules[name] = module
     return sys.modules[name]

@@ -5,6 +5,7 @@ import os
 import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
+from glob import glob
 from pathlib import Path
 from typing import Any
 
@@ -117,12 +118,21 @@ def split_commas(text: str) -> Iterator[str]:
 def anchored(value: Any, folder: Path) -> Any:
     """Make each name of a file or a run that is in `folder` absolute, so that a TOML file works from anywhere."""
     if isinstance(value, Mapping):
-        return {key: _anchored_run(key, anchored(inner, folder), folder) for key, inner in value.items()}
+        return {key: _anchored_folder(key, anchored(inner, folder), folder) for key, inner in value.items()}
     if isinstance(value, list):
         return [anchored(inner, folder) for inner in value]
-    if isinstance(value, str) and (name := file_in(value)) and os.path.isfile(folder / name):  # noqa: PTH113
+    if isinstance(value, str) and (name := file_in(value)) and files_named(folder / name):
         return with_file(value, (folder / name).resolve())
     return value
+
+
+def files_named(path: Path) -> list[Path]:
+    """A file, the files that a pattern matches, or the shards of a table in a folder."""
+    if os.path.isfile(path):  # noqa: PTH113
+        return [path]
+    if os.path.isdir(path):  # noqa: PTH112
+        return sorted(file for pattern in ("*.parquet", "*.jsonl", "*.csv") for file in path.glob(pattern))
+    return sorted(map(Path, glob(str(path), recursive=True))) if re.search(r"[*?[]", str(path)) else []  # noqa: PTH207
 
 
 def file_in(text: str) -> str | None:
@@ -132,9 +142,9 @@ def file_in(text: str) -> str | None:
 
 
 def with_file(text: str, file: Path) -> str:
-    """The same name, on another file."""
+    """The same name, on another file. Any other text is taken for a bare path."""
     named = _FILE.fullmatch(text)
-    return f"{text[: named.start(2)]}{file}{text[named.end(2) :]}" if named else text
+    return f"{text[: named.start(2)]}{file}{text[named.end(2) :]}" if named else str(file)
 
 
 def each_text(value: Any, change: Callable[[str], str]) -> Any:
@@ -154,8 +164,12 @@ def texts_in(value: Any) -> Iterator[str]:
         yield value
 
 
-def _anchored_run(key: str, value: Any, folder: Path) -> Any:
-    """Only a steered policy's parts, as a run may well be named after its game."""
+def _anchored_folder(key: str, value: Any, folder: Path) -> Any:
+    """Only data and a steered policy's parts, as a run may well be named after its game."""
+    if key in ("data", "test", "path") and isinstance(value, list):
+        return [_anchored_folder(key, inner, folder) for inner in value]
+    if key in ("data", "test", "path") and isinstance(value, str) and value and os.path.isdir(folder / value):  # noqa: PTH112
+        return str((folder / value).resolve())
     if key in ("base", "scorer") and isinstance(value, str) and (run := _RUN.fullmatch(value)):
         found = os.path.isdir(folder / run[1] / "checkpoints")  # noqa: PTH112
         return f"{(folder / run[1]).resolve()}{run[2]}" if found else value

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,8 +14,8 @@ import pytest
 import sparring
 from sparring import Interrupted, SparringError, catalogue
 from sparring.learn import lineup
-from sparring.runs.intervals import Estimate
 from sparring.specs import parse_alternatives
+from sparring.stats import Estimate
 from tests.helpers import SPARRING, cli, cli_here, run_contents
 
 RECIPE = {
@@ -69,14 +70,15 @@ def finished(unbroken, tmp_path):
 @pytest.fixture
 def loaded(monkeypatch):
     """A weak reference to each policy that training loads. Loading one while another lives is an error."""
-    policies, load = [], lineup.load_policy
+    policies = []
 
-    def recorded(*arguments):
+    def recorded(load, *arguments):
         assert not any(earlier() for earlier in policies)
         policies.append(weakref.ref(policy := load(*arguments)))
         return policy
 
-    monkeypatch.setattr(lineup, "load_policy", recorded)
+    for name in ("load_policy", "load_own"):
+        monkeypatch.setattr(lineup, name, partial(recorded, getattr(lineup, name)))
     return policies
 
 

@@ -262,6 +262,8 @@ def _spelt_out(key: str, value: Any) -> str:
 def check_unchanged(config: Config, saved: Mapping[str, Any], run: Path) -> None:
     """Refuse to resume under settings other than those that the checkpoint was trained with."""
     now, then = (flatten(x.model_dump(mode="json", fallback=repr)) for x in (config, Config.model_validate(saved)))
+    for game in (game for table in (now, then) for game in table["game"] or () if isinstance(game, dict)):
+        game.pop("safe_to_repeat", None)  # a permission, which changes nothing that is learnt
     for key in sorted((now.keys() | then.keys()) - set(FREE_ON_RESUME)):
         if not _same(now.get(key), then.get(key)):
             raise SparringError(
@@ -275,7 +277,8 @@ def _same(now: Any, then: Any) -> bool:
     moved = not all(os.path.exists(name) for name in map(file_in, texts_in(then)) if name)  # noqa: PTH110
 
     def respelt(text: str) -> str:
-        path = Path(file_in(text) or "")
-        return with_file(text, Path(path.name) if moved else path.resolve())
+        if not (name := file_in(text)):
+            return text
+        return with_file(text, Path(Path(name).name) if moved else Path(name).resolve())
 
     return bool(each_text(now, respelt) == each_text(then, respelt))

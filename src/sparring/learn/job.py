@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from glob import glob
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,8 @@ from sparring.report.run import write_report
 from sparring.runs import Checkpoint, Run
 from sparring.runs.folder import CONFIG, CodeChange, Record
 from sparring.runs.inputs import Pins, pinning, source_files
+from sparring.runs.workspace import absolute
+from sparring.specs import files_named
 
 
 @dataclass(frozen=True)
@@ -91,11 +92,10 @@ def resume_run(run: Run, settings: Mapping[str, Any], progress: Progress) -> Tra
 
 
 def files_read(config: Config, settings: Any) -> list[Path]:
-    """The user's code and data. The data may be a folder, a pattern or a list of files."""
+    """The user's code and data."""
     named = config.data and config.data.path
-    data = [Path(x).expanduser() for x in (named if isinstance(named, list) else [named]) if isinstance(x, str | Path)]
-    matches = [Path(match) for path in data for match in glob(str(path), recursive=True)]  # noqa: PTH207
-    return [*source_files(settings).values(), *data, *matches]
+    data = [absolute(x) for x in (named if isinstance(named, list) else [named]) if isinstance(x, str | Path)]
+    return [file for path in (*source_files(settings).values(), *data) for file in files_named(path)]
 
 
 def _check_resumable(config: Config, run: Run, last: Checkpoint) -> None:

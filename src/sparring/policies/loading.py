@@ -26,12 +26,17 @@ _STORED_IN = {"hf": "model", "table": "path", "roles": "folder"}  # the setting 
 def load_policy(spec: Any, game: Any = None) -> Policy:
     """The policy that `spec` names: `random`, `mcts:100`, `hf:NAME`, `RUN@best`, a function, and so on.
 
-    `game` is needed by a policy that solves its game, such as `cfr`. A policy is returned as it is.
+    `game` is needed by a policy that solves its game, such as `cfr`, and a table that does not fit it is refused.
+    A policy is returned as it is.
     """
     spec = expand(spec)
     if isinstance(spec, str | Mapping) and inspect.isfunction(named := catalogue.parse("policy", spec)[0]):
         spec = named
-    return as_policy(catalogue.build("policy", spec, **({} if game is None else {"game": load_game(game)})), spec)
+    game = None if game is None else load_game(game)
+    policy = as_policy(catalogue.build("policy", spec, **({} if game is None else {"game": game})), spec)
+    if game is not None and hasattr(policy, "check_game"):
+        policy.check_game(game)
+    return policy
 
 
 def load_own(checkpoint: Checkpoint, game: Game) -> Policy:

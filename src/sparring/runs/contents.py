@@ -15,7 +15,7 @@ from sparring.errors import SparringError
 from sparring.files import check_version, read_json, write_json
 from sparring.neighbours import code_hash, file_hash, source_of
 from sparring.runs.workspace import INPUTS, STAGE, absolute, files_in
-from sparring.specs import each_text, file_in, texts_in, with_file
+from sparring.specs import each_text, file_in, files_named, texts_in, with_file
 
 VERSION = 1
 CONTENTS, MANIFEST, ADAPTER = "sparring.json", "checkpoint.json", "adapter_config.json"
@@ -42,6 +42,10 @@ class Link(BaseModel):
     path: str
     sha256: str
 
+    @property
+    def is_module(self) -> bool:
+        return self.path.endswith(".py") and not self.name.lower().endswith(".py")
+
     @classmethod
     def to(cls, name: str, target: Path, sha256: str, folder: Path) -> "Link":
         target, folder = (Path(*(part for part in path.parts if part != STAGE)) for path in (target, folder))
@@ -57,8 +61,9 @@ class Link(BaseModel):
 
     def source_in(self, folder: Path) -> Path | None:
         """The user's file, whether it has moved with the folder or stayed behind. An unchanged one is preferred."""
-        places = dict.fromkeys([absolute(folder / self.path), source_of(self.name) or absolute(self.name)])
-        found = [path for path in places if path.is_file()]
+        as_named = (self.is_module and source_of(self.name)) or absolute(self.name)
+        places = dict.fromkeys([absolute(folder / self.path), as_named])
+        found = [path for path in places if files_named(path)]
         return max(found, key=lambda path: len(found) > 1 and source_hash(path) == self.sha256, default=None)
 
 
@@ -78,10 +83,10 @@ class Links(BaseModel):
 
     def rebased(self, table: Any, folder: Path) -> Any:
         """Settings in which each of the user's files is named where it is now."""
-        links = {link.name: link for link in self.sources}
+        links = {link.name: link for link in self.sources if not link.is_module}
 
         def rebase(text: str) -> str:
-            link = links.get(file_in(text) or "")
+            link = links.get(file_in(text) or text)
             path = link.source_in(folder) if link else None
             return with_file(text, path) if link and path and path.resolve() != absolute(link.name).resolve() else text
 
@@ -209,7 +214,8 @@ def digest(path: Path) -> str:
 
 
 def source_hash(path: Path) -> str:
-    return code_hash(path) if path.suffix.lower() == ".py" else file_hash(path)
+    hashes = [code_hash(file) if file.suffix.lower() == ".py" else file_hash(file) for file in files_named(path)]
+    return hashes[0] if len(hashes) == 1 else hashlib.sha256("".join(hashes).encode()).hexdigest()
 
 
 def has_digest(path: Path, expected: str) -> bool:

@@ -28,7 +28,7 @@ from sparring.runs.contents import (
     written_files,
 )
 from sparring.runs.workspace import INPUTS, absolute, files_in, move_files
-from sparring.specs import file_in, texts_in
+from sparring.specs import file_in, files_named, texts_in
 
 LARGE = 2**24  # bytes; a smaller file is copied, since a hard link would share what is written over the original
 
@@ -70,11 +70,12 @@ def pinned(name: str, find: Callable[[], Path | None]) -> Path | None:
 
 
 def source_files(settings: Any) -> dict[str, Path]:
-    """The user's files and modules that these settings name."""
+    """The user's files, shards and modules that these settings name."""
     found = {}
     for text in texts_in(settings):
-        if (name := file_in(text)) and os.path.isfile(path := absolute(name)):  # noqa: PTH113
-            found[name] = path
+        name = file_in(text) or (text if Path(text).is_absolute() else None)
+        if name and files_named(absolute(name)):
+            found[name] = absolute(name)
         elif (name := _module_in(text)) and (source := source_of(name)):
             found[name] = source
     return {name: path for name, path in found.items() if not is_installed(path)}
