@@ -309,7 +309,7 @@ CELL = {"observation": "You are in row 0, column 0.", "action": "down"}
         (CELL | {"view": '{"rules": "", "after": 2, "messages": []}'}, "has a 'view' that does not follow"),
         ({"prompt_tokens": [5], "tokens": [99999]}, "has token ids of another tokenizer"),
         ({"prompt_tokens": [5], "tokens": [6, 1], "response": "down"}, "has token ids of another tokenizer"),
-        ({"messages": [{"role": "robot", "content": ""}]}, "needs in 'messages' a list"),
+        ({"messages": [{"role": "robot", "content": ""}]}, "has the unknown role 'robot'"),
         ({"messages": [{"role": "user", "content": "?"}]}, "has no reply"),
         ({"messages": [{"role": "user", "content": "?" * 600}], "response": "!"}, "is too long.*max_context"),
     ],

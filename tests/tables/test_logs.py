@@ -64,7 +64,7 @@ def test_messages_give_a_row_for_each_reply_and_group_by_their_opening(credited)
     [
         ([WITH_TOOL, WITH_TOOL], "no column 'reward'.*--column reward="),
         ([{"messages": WITH_TOOL, "reward": 1}, {"messages": WITH_TOOL}], "Row 2 has no reward"),
-        ([{"messages": ["hello"], "reward": 1}], "Row 1: 'messages' must be a list of messages"),
+        ([{"messages": ["hello"], "reward": 1}], "Row 1: 'messages' has no list of messages"),
         ([{"input": "a", "output": "b", "score": float("nan")}], "Row 1 has the reward nan"),
         ([{"task": "a", "traces": [{"nodes": [{"sampled": True, "parent": 7}]}]}], "Row 1 has 'traces'"),
         ([{"task": "a", "traces": [{"nodes": [{"sampled": True, "parent": 0, "message": ASK}]}]}], "own ancestor"),

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import cached_property
+from itertools import groupby
 from typing import Any, NoReturn
 
 import pyarrow as pa
@@ -14,12 +15,26 @@ from sparring.games.messages import Message, ToolCall, read_arguments
 from sparring.games.solo import AGENT
 from sparring.tables import Steps
 from sparring.tables.cells import is_text
-from sparring.tables.messages import ChatMessage, calls_of, media_in, text_of
+from sparring.tables.messages import ChatMessage, calls_of, media_in, read_messages, text_of
 from sparring.tables.steps import require_actions
 
 
-def as_message(message: ChatMessage) -> Message:
-    """One that `read_messages` gave. Its error reads on from "The prompt" or "Row 7"."""
+def as_messages(written: Any) -> list[Message]:
+    """Its errors read on from "The prompt" or "Row 7". Results follow in the order of their calls, as ids are lost."""
+    messages: list[Message] = []
+    ids: list[Any] = []
+    for are_results, run in groupby(read_messages(written), lambda message: message["role"] == "tool"):
+        own = list(run)
+        if not are_results:
+            ids = [call.get("id") for call in own[-1].get("tool_calls") or ()]
+        elif all(result.get("tool_call_id") in ids for result in own):
+            places = {key: place for place, key in enumerate(ids)}
+            own.sort(key=lambda result: places[result.get("tool_call_id")])
+        messages += map(_as_message, own)
+    return messages
+
+
+def _as_message(message: ChatMessage) -> Message:
     for kind in media_in(message):
         raise SparringError(f"has a part of the type {kind!r}, and a policy needs text. Leave out the rows with media.")
     calls = tuple(ToolCall(name, read_arguments(arguments)) for name, arguments in calls_of(message))

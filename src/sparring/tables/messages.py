@@ -40,7 +40,7 @@ def _is_message(item: Mapping[str, Any]) -> bool:
 def read_messages(items: Any) -> list[ChatMessage]:
     """Each has the role system, user, assistant or tool. A reply that was logged in pieces becomes one message."""
     if not isinstance(items, list | tuple) or not all(isinstance(decoded(item), Mapping) for item in items):
-        raise SparringError("must be a list of messages, each with a 'role'.")
+        raise SparringError("has no list of messages, each with a 'role'.")
     messages: list[ChatMessage] = []
     goes_on = False
     for item in map(decoded, items):
@@ -100,7 +100,7 @@ def _read(item: Mapping[str, Any]) -> Iterator[tuple[ChatMessage, bool]]:
         case {"type": kind}:
             raise SparringError(f"has an item of the unknown type {kind!r:.40}.")
         case _:
-            raise SparringError("must be a list of messages, each with a 'role'.")
+            raise SparringError(f"has {item!r:.60} among its messages, where each needs a 'role'.")
 
 
 def _with_role(item: Mapping[str, Any]) -> Iterator[tuple[ChatMessage, bool]]:

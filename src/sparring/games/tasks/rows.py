@@ -10,11 +10,11 @@ import pyarrow.compute as pc
 
 from sparring.errors import SparringError, listed
 from sparring.files import read_text
-from sparring.games.logged import as_message
+from sparring.games.logged import as_messages
 from sparring.games.messages import Message
 from sparring.tables import cells, records, storage
 from sparring.tables.columns import Raw, check_distinct, plain
-from sparring.tables.messages import is_chat, read_messages
+from sparring.tables.messages import is_chat
 
 Row = Mapping[str, Any]
 
@@ -55,7 +55,7 @@ def read_prompt(prompt: Any) -> list[Message]:
     if not is_chat(written):
         raise SparringError(f"A prompt is text, or a list of messages with a role and content, not {prompt!r:.60}.")
     try:
-        messages = [as_message(message) for message in read_messages(written)]
+        messages = as_messages(written)
     except SparringError as error:
         raise SparringError(f"The prompt {error}") from error
     if messages[-1].role not in ("user", "tool"):

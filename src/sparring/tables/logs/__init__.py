@@ -20,7 +20,7 @@ from sparring.tables.logs import (
     verifiers_traces,
     verl,
 )
-from sparring.tables.logs.log import Log, check_keys, require
+from sparring.tables.logs.log import Log, check_keys, lookalikes, require
 
 # From the most telling columns to the least.
 _IMPORTERS = (nemo_gym, tau2_bench, inspect_ai, verl, trl, tau_bench, verifiers_traces, verifiers, chat)
@@ -54,8 +54,12 @@ def importer_of(columns: set[str]) -> ModuleType | None:
 
 def recognise(table: pa.Table) -> Log:
     """The steps in a table. One with an `episode` column is a step table already."""
-    if importer := importer_of(set(table.column_names)):
-        return importer.convert(table)
+    importer = importer_of(set(table.column_names))
+    log = importer.convert(table) if importer else _step_table(table)
+    return log._replace(notes=[*log.notes, *lookalikes(log.steps, "group", "episode", "agent")])
+
+
+def _step_table(table: pa.Table) -> Log:
     require(table, "episode", "reward")
     check_keys(table, "episode", "group", "agent")
     pooled = "There is no column 'group', so all episodes are one group. To name one: --column group=NAME."

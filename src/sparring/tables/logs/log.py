@@ -1,7 +1,8 @@
 """What the importers share."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
@@ -58,6 +59,20 @@ def check_keys(table: pa.Table, *names: str) -> None:
         gaps = np.flatnonzero(pc.is_null(table[name], nan_is_null=True).to_numpy())
         if len(gaps) and (name == "episode" or len(gaps) < len(table)):
             raise SparringError(f"Row {gaps[0] + 1} has no {name}. Give every row its {name}.")
+
+
+def lookalikes(table: pa.Table, *names: str) -> Iterator[str]:
+    """A note for each column with two ids that differ only as a slip of typing would make them."""
+    for name in (name for name in names if name in table.column_names and cells.is_text(table[name])):
+        seen: dict[str, str] = {}
+        for written in pc.unique(table[name]).drop_null().to_pylist():
+            other = seen.setdefault(unicodedata.normalize("NFKC", written).casefold().strip().rstrip("."), written)
+            if other != written:
+                yield (
+                    f"The {name} {other!r:.60} and the {name} {written!r:.60} differ only in case, spacing or the "
+                    "like, and count as two. If they are one, spell them alike."
+                )
+                break
 
 
 def not_finite(row: int, column: str, value: Any) -> SparringError:
