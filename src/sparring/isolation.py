@@ -1,6 +1,8 @@
 """Calls in a worker process, for code that only a kill can stop."""
 
 import multiprocessing
+import os
+import threading
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial, wraps
@@ -58,7 +60,14 @@ def _in_a_fork(work: Callable[[], Any]) -> Any:
     return result
 
 
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
 def _answer(work: Callable[[], Any], writer: Connection) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         writer.send((work(), None, []))
     except CRASH as error:

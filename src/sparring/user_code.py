@@ -56,6 +56,11 @@ def allow_breaking_off() -> None:
         sys.settrace(_no_trace)
 
 
+def stop_breaking_off() -> None:
+    if sys.gettrace() is _no_trace:
+        sys.settrace(None)
+
+
 def break_off(frames: list[FrameType]) -> None:
     """Raise Overdue at the next line that any of these frames runs, as a debugger would stop there."""
     for frame in frames:

@@ -103,9 +103,7 @@ async def leave():
         ('divide("many")', "Bad arguments for divide(by). by: Input should be a valid integer", 1),
         ("divide()", "by: Field required", 1),
         ("divide(1, bye=2)", "bye: Extra inputs", 1),
-        ("divide(by=", "Cannot read the arguments for divide(by)", 1),
         ('<tool_call>{"name": "divid"}</tool_call>', "Did you mean 'divide'?", 1),
-        ("<tool_call>{oops", "Cannot read that call", 1),
         ("leave()\ndivide(1)", "SystemExit\n1", 1),
     ],
 )

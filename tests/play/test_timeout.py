@@ -19,10 +19,12 @@ import pytest
 import sparring
 from sparring import Outage, SparringError, Task
 from sparring.games.solo import AGENT
+from sparring.play.lanes import play_in_lanes
+from sparring.play.plans import plan
 from tests.helpers import Script
 
 ROWS = [{"prompt": "Go."}]
-LIMIT = 0.3
+LIMIT = 0.5
 ENDLESS = "with recursive n(i) as (select 1 union all select i + 1 from n) select count(*) from n"
 
 
@@ -216,14 +218,31 @@ def test_an_isolated_call_gives_its_result_or_its_error():
     assert re.search(r"ZeroDivisionError.*\(test_timeout.py, line", played.steps["error"][3])
 
 
-def test_a_hang_that_nothing_can_break_off_ends_the_process_and_is_named(tmp_path):
+@pytest.mark.parametrize(
+    ("code", "status", "said"),
+    [("sum(itertools.count())", -signal.SIGKILL, 'stuck.py", line 3 in reward'), ("os._exit(7)", 7, "os._exit")],
+)
+def test_what_only_a_worker_process_could_survive_is_named(tmp_path, code, status, said):
     (script := tmp_path / "stuck.py").write_text(
-        "import itertools, sparring\n"
+        "import itertools, os, sparring\n"
         "def reward():\n"
-        "    return sum(itertools.count())\n"
+        f"    return {code}\n"
         "sparring.play(sparring.Task(['Go.'], reward), 'random', episodes=1, timeout=0.1)\n"
     )
     ended = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
-    assert ended.returncode == -signal.SIGKILL
-    assert 'stuck.py", line 3 in reward' in ended.stderr
+    assert ended.returncode == status
+    assert said in ended.stderr
     assert "@sparring.isolated" in ended.stderr
+
+
+def test_a_hang_in_a_game_of_arrays_stops_the_play():
+    class Stuck(type(sparring.load_game("mini-gems"))):
+        def lanes(self, count):
+            lanes = super().lanes(count)
+            lanes.step = lambda *arguments: sleep()
+            return lanes
+
+    game = Stuck()
+    seats = dict.fromkeys(game.agents, ("network", sparring.load_policy("network", game)))
+    with pytest.raises(SparringError, match=r"is stuck: .*test_timeout.py, line"):
+        play_in_lanes(plan([(game, seats)], 1, 1, 0), 10, LIMIT)

@@ -13,7 +13,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
-from sparring.cli.streams import JSON_OUTPUT
+from sparring.cli.streams import OUTPUT
 from sparring.errors import Interrupted, printable
 
 _SECONDS_BETWEEN_LINES = 15  # of progress, where there is no terminal to draw a bar in
@@ -26,11 +26,11 @@ class Notices(logging.Handler):
 
 
 def print_json(content: Any) -> None:
-    print(json.dumps(content, default=str), file=JSON_OUTPUT.get(), flush=True)
+    print(json.dumps(content, default=str), file=OUTPUT.get(), flush=True)
 
 
 def print_text(text: str, *, error: bool = False) -> None:
-    print(printable(text), file=sys.stderr if error else sys.stdout, flush=True)
+    print(printable(text), file=sys.stderr if error else OUTPUT.get(), flush=True)
 
 
 def print_figures(title: str, figures: Mapping[str, float]) -> None:
@@ -153,4 +153,4 @@ def print_table(titles: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
 
 
 def _console(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    return Console(file=None if stderr else OUTPUT.get(), stderr=stderr, markup=False, emoji=False, highlight=False)

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from sparring.errors import SparringError, cause_of, frames_of, is_our_file
 
-JSON_OUTPUT: ContextVar[TextIO | None] = ContextVar("JSON_OUTPUT", default=None)
+OUTPUT: ContextVar[TextIO | None] = ContextVar("OUTPUT", default=None)  # for results, whatever `sys.stdout` becomes
 
 
 def guarded(command: Callable[..., None]) -> Callable[..., None]:
@@ -18,7 +18,7 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def run(**options: Any) -> None:
-        with _stdout_reserved() if options.get("as_json") else nullcontext():
+        with _output_kept(reserved=options.get("as_json", False)):
             try:
                 command(**options)
             except SystemExit as error:
@@ -30,18 +30,18 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @contextmanager
-def _stdout_reserved() -> Iterator[None]:
-    """All other prints go to stderr, also those of C code and of child processes.
+def _output_kept(*, reserved: bool) -> Iterator[None]:
+    """If stdout is `reserved`, all other prints go to stderr, also those of C code and of child processes.
 
     The descriptor is never put back, as C flushes its buffer only when the process exits.
     """
     output = sys.stdout
-    if output is sys.__stdout__:
-        output = os.fdopen(os.dup(output.fileno()), "w")
-        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    token = JSON_OUTPUT.set(output)
+    if reserved and sys.stdout is sys.__stdout__:
+        output = os.fdopen(os.dup(1), "w")
+        os.dup2(2, 1)
+    token = OUTPUT.set(output)
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr) if reserved else nullcontext():
             yield
     finally:
-        JSON_OUTPUT.reset(token)
+        OUTPUT.reset(token)

@@ -1,9 +1,9 @@
 """Plays one policy in all seats of many episodes, as arrays. The table is the runner's, without its text."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,12 +15,15 @@ from sparring.games.lanes import Lanes, Seen, Stepped
 from sparring.games.layout import layout_of
 from sparring.play.plans import Plan, Seats, turn_limit_reached
 from sparring.play.tape import Tape
+from sparring.play.timeout import Timeout, can_signal, is_self_contained
 from sparring.play.workers.scope import say_kept_here
 from sparring.policies.arrays import ArrayPolicy, Situations
 from sparring.policies.home import NETWORK
 from sparring.seeds import derive
 from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints
+
+T = TypeVar("T")
 
 
 class Stretch(NamedTuple):
@@ -33,29 +36,30 @@ def suits_lanes(game: Game, seats: Seats) -> bool:
     return isinstance(first, ArrayPolicy) and all(x is first for x in others) and bool(getattr(game, "lanes", None))
 
 
-def play_in_lanes(plans: Sequence[Plan], max_turns: int) -> Stretch:
+def play_in_lanes(plans: Sequence[Plan], max_turns: int, timeout: float = 0) -> Stretch:
     """Whole episodes of one game with one seating."""
-    with closing(Driver(plans[0].game, plans[0].seats, len(plans), max_turns)) as driver:
+    with closing(Driver(plans[0].game, plans[0].seats, len(plans), max_turns, timeout)) as driver:
         driver.begin(np.arange(len(plans)), plans)
         return driver.drive()
 
 
 class Driver:
-    """Keeps the books of the episodes in a game's lanes."""
+    """Keeps the books of the episodes in a game's lanes. A step may take `timeout` seconds for each lane."""
 
-    def __init__(self, game: Any, seats: Seats, count: int, max_turns: int) -> None:
+    def __init__(self, game: Any, seats: Seats, count: int, max_turns: int, timeout: float = 0) -> None:
         say_kept_here(NETWORK)
         self._game, self._layout, self._max_turns = game, layout_of(game), max_turns
         self._label, self._policy = cast(tuple[str, ArrayPolicy], next(iter(seats.values())))
         self._lanes: Lanes = game.lanes(count)
+        seconds = timeout * count if can_signal() and not is_self_contained(game) else 0
+        self._timeout = Timeout(seconds) if seconds else None
         self._all, agents = np.arange(count), len(self._layout.agents)
         self._group, self._episode, self._tick, self._turns = np.zeros((4, count), np.int64)
         self._seeds, self._returns = np.zeros((count, agents), np.uint64), np.zeros((count, agents))
         self._moves = deque[NDArray[Any]]()  # of the latest ticks, as far back as the oldest episode goes
 
     def begin(self, lanes: Ints, plans: Sequence[Plan]) -> None:
-        with self._guarded():
-            self._lanes.start(lanes, np.array([plan.group_seed for plan in plans], np.uint64))
+        self._guarded(lambda: self._lanes.start(lanes, np.array([plan.group_seed for plan in plans], np.uint64)))
         own = np.array([derive(plan.group_seed, plan.episode) for plan in plans], np.uint64)
         self._seeds[lanes] = luck.mixed(own[:, None], np.arange(self._seeds.shape[1]))
         self._group[lanes], self._episode[lanes] = [plan.group for plan in plans], [plan.episode for plan in plans]
@@ -104,6 +108,8 @@ class Driver:
         return self._lanes.see(self._all).features.tolist() == state["features"]
 
     def close(self) -> None:
+        if self._timeout:
+            self._timeout.close()
         self._lanes.close()
 
     def _decide(self, lanes: Ints, seen: Seen) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:
@@ -118,8 +124,7 @@ class Driver:
         return actions, columns
 
     def _step(self, lanes: Ints, actions: NDArray[Any], acting: NDArray[np.bool_]) -> tuple[Stepped, Seen]:
-        with self._guarded():
-            stepped, after = self._lanes.step(lanes, actions), self._lanes.see(lanes)
+        stepped, after = self._guarded(lambda: (self._lanes.step(lanes, actions), self._lanes.see(lanes)))
         if not np.isfinite(stepped.rewards).all():
             raise SparringError(f"{name_of(self._game)} gave a reward that is not finite.")
         self._returns[lanes] += stepped.rewards
@@ -135,6 +140,8 @@ class Driver:
         while len(self._moves) > self._tick.max():
             self._moves.popleft()
 
-    def _guarded(self) -> AbstractContextManager[None]:
-        """Lanes share their arrays, so a crash cannot be put down to one episode."""
-        return crashes_explained(f"{name_of(self._game)} crashed:")
+    def _guarded(self, call: Callable[[], T]) -> T:
+        """Lanes share their arrays, so a crash or a hang cannot be put down to one episode."""
+        name = name_of(self._game)
+        with crashes_explained(f"{name} crashed:"):
+            return self._timeout.insist([call], name)[0] if self._timeout else call()

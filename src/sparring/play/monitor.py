@@ -23,7 +23,7 @@ from math import inf
 from pathlib import Path
 
 AVAILABLE = hasattr(signal, "SIGURG")  # not on Windows
-_SLOTS = 4096  # time limits that can be in force at once
+_SLOTS = 1024  # time limits that can be in force at once
 _TICK = 0.1  # seconds. Lateness is counted in ticks, so that time in which the job was suspended does not count.
 _TICKS_BETWEEN_SIGNALS = 10
 _TICKS_TO_QUERIES = 5
@@ -32,6 +32,8 @@ _STUCK = """Error: A call is past its time limit (the setting `timeout`), inside
 {stack}
 Put @sparring.isolated on that function. Each call then runs in a worker process, and a hang costs only its episode.
 """
+_ENDED = """The process ended during a call of a game, a tool, a reward or a policy.
+If that call crashed inside C or used os._exit, put @sparring.isolated on it."""
 
 
 class Monitor:
@@ -47,7 +49,7 @@ class Monitor:
         with tempfile.TemporaryFile(buffering=0) as shared:
             shared.write(array("d", [inf] * _SLOTS))
             self.deadlines = memoryview(mmap.mmap(shared.fileno(), 0)).cast("d")
-            may_kill = not hasattr(sys, "ps1")  # a notebook holds work that is saved nowhere
+            may_kill = not hasattr(sys, "ps1") and "pydevd" not in sys.modules  # not a notebook, nor a debugger
             arguments = map(str, (self._owner, shared.fileno(), int(may_kill), *libraries))
             # It inherits the mask, and so outlasts a Ctrl-C that this process outlasts.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGINT, signal.SIGTERM))
@@ -112,7 +114,10 @@ def _watch(process: int, deadlines: "memoryview[float]", may_kill: bool, librari
             print(show_cursor + _STUCK.format(stack=_stack_of(process, libraries)), end="", file=sys.stderr, flush=True)
             if may_kill:
                 os.kill(process, signal.SIGKILL)
+                return
         late += 1
+    if min(deadlines) < inf:
+        print(_ENDED, file=sys.stderr)
 
 
 def _is_suspended(process: int) -> bool:

@@ -14,7 +14,7 @@ from sparring.play.plans import Plan, Referee, batches
 from sparring.play.replay import check_repeatable
 from sparring.play.tabulation import Played, tabulate
 from sparring.play.timed_policy import timed
-from sparring.play.timeout import Timeout
+from sparring.play.timeout import Timeout, is_self_contained
 from sparring.play.workers.pieces import Progress, spread
 from sparring.policies.dispatch import decide
 from sparring.policies.interface import HasStates, forget
@@ -140,7 +140,7 @@ class _Batch:
         self._lanes = [index % getattr(plan.game, "concurrency", 1) for index, plan in enumerate(plans)]
         policies = {id(policy): policy for plan in plans for _, policy in plan.seats.values()}
         self._policies = {key: timed(policy, referee.timeout) for key, policy in policies.items()}
-        trusted = all(map(_is_self_contained, {type(plan.game) for plan in plans}))
+        trusted = all(map(is_self_contained, {id(plan.game): plan.game for plan in plans}.values()))
         self._timeout = Timeout(referee.timeout, max(self._lanes) + 1, trusted=trusted)
 
     def play(self, progress: Progress) -> list[Episode]:
@@ -197,12 +197,6 @@ class _Batch:
             if hasattr(episode.plan.game, "score_group") and episode.outcome not in ("failed", PAUSED):
                 groups.setdefault((episode.plan.group, episode.plan.group_seed), []).append(index)
         return groups.values()
-
-
-def _is_self_contained(game: type) -> bool:
-    """Whether it is one of our games, and runs no code of a user or of another library."""
-    module = game.__module__
-    return module.startswith("sparring.games.") and not {"tasks", "adapters"} & set(module.split("."))
 
 
 def _show_the_end(episode: Episode) -> None:

@@ -1,11 +1,10 @@
 """The time limit on a user's own policy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
-from sparring.errors import SparringError
 from sparring.play.timeout import Timeout, can_signal
 from sparring.policies import Decision, Policy, Request
 from sparring.policies.dispatch import decide
@@ -24,18 +23,8 @@ class TimedPolicy:
             seconds, calls = self.seconds, [partial(self.policy.act, [request]) for request in requests]
         else:
             seconds, calls = self.seconds * len(requests), [partial(decide, [self.policy] * len(requests), requests)]
-        decisions: list[Decision] = []
-
-        def make(call: Callable[[], Sequence[Decision]]) -> None:
-            decisions.extend(call())
-
-        with (
-            closing(Timeout(seconds)) as timeout,
-            closing(timeout.run((0, partial(make, x)) for x in calls)) as given_up,
-        ):
-            for _, cause in given_up:
-                raise SparringError(f"A policy is stuck: {cause}")
-        return decisions
+        with closing(Timeout(seconds)) as timeout:
+            return [decision for batch in timeout.insist(calls, "A policy") for decision in batch]
 
 
 def timed(policy: Policy, seconds: float) -> Policy:

@@ -9,19 +9,22 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from math import inf
 from queue import Empty, SimpleQueue
 from traceback import FrameSummary
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
-from sparring.errors import LIBRARIES, Overdue, frames_of, is_our_file, place_of, users_frames
+from sparring.errors import LIBRARIES, Overdue, SparringError, frames_of, is_our_file, place_of, users_frames
 from sparring.play import monitor
-from sparring.user_code import allow_breaking_off, break_off, frames_below, summary_of, user_code
+from sparring.user_code import allow_breaking_off, break_off, frames_below, stop_breaking_off, summary_of, user_code
 
+T = TypeVar("T")
 Work = Callable[[], object]
 _GRACE = 1.0  # seconds for a thread to respond, before it is left behind
 _STARTING = threading.Lock()
@@ -31,6 +34,12 @@ _monitor: monitor.Monitor | None = None
 def can_signal() -> bool:
     """Whether a call can be timed without leaving the caller's thread."""
     return monitor.AVAILABLE and threading.current_thread() is threading.main_thread()
+
+
+def is_self_contained(game: object) -> bool:
+    """Whether it is one of our games, and runs no code of a user or of another library."""
+    module = type(game).__module__
+    return module.startswith("sparring.games.") and not {"tasks", "adapters"} & set(module.split("."))
 
 
 class Timeout:
@@ -54,19 +63,33 @@ class Timeout:
         self._other_handler: Any = None
         # Without a monitor, the deadline is written where nobody reads it.
         clock = _running_monitor() if seconds and monitor.AVAILABLE else None
-        self._deadlines, self._free = (clock.deadlines, clock.free) if clock else ([inf], [0])
-        self._slot = self._free.pop()
+        self._deadlines: memoryview[float] | list[float]
+        self._deadlines, free = (clock.deadlines, clock.free) if clock else ([inf], [0])
+        self._slot = free.pop()
+        self._release = weakref.finalize(self, free.append, self._slot)
 
     def close(self) -> None:
         for lane in self._lanes.values():
             lane.stop()
-        self._free.append(self._slot)
+        self._release()
 
     def run(self, calls: Iterable[tuple[int, Work]]) -> Generator[tuple[int, str], None, None]:
         """Run each call in its lane. For each that is given up, yield its index and a sentence that says where."""
         self.progressed = False
         with user_code("Your code"):
             yield from self._here(calls) if self._on_this_thread else self._in_lanes(calls)
+
+    def insist(self, calls: Iterable[Callable[[], T]], who: str) -> list[T]:
+        """The results of calls that nothing can go on without."""
+        results: list[T] = []
+
+        def keep(call: Callable[[], T]) -> None:
+            results.append(call())
+
+        with closing(self.run((0, partial(keep, call)) for call in calls)) as given_up:
+            for _, cause in given_up:
+                raise SparringError(f"{who} is stuck: {cause}")
+        return results
 
     def _here(self, calls: Iterable[tuple[int, Work]]) -> Generator[tuple[int, str], None, None]:
         if timed := self._seconds < inf:
@@ -82,19 +105,21 @@ class Timeout:
                 signal.signal(signal.SIGURG, self._other_handler or signal.SIG_DFL)
 
     def _attempt(self, work: Work) -> str | None:
-        self._stack, self._caller = None, sys._getframe()
+        self._stack, self._caller, overdue = None, sys._getframe(), None
         try:
             try:
                 self._deadlines[self._slot] = time.monotonic() + self._seconds
                 work()
             finally:
                 self._deadlines[self._slot], self._caller = inf, None
-        except Overdue as overdue:
-            self._deadlines[self._slot] = inf  # it may have come just before the line above
+        except Overdue as error:
+            self._deadlines[self._slot], overdue = inf, error  # it may have come just before the line above
             if self._stack is None:  # the limit of a call that this one is part of
                 raise
-            return self._cause(self._stack, overdue)
-        return None if self._stack is None else self._cause(self._stack, None)
+        if self._stack is None:
+            return None
+        stop_breaking_off()
+        return self._cause(self._stack, overdue)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if time.monotonic() >= self._deadlines[self._slot]:

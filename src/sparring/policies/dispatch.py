@@ -1,10 +1,12 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
 
 from sparring.errors import Outage, SparringError, cause_of
 from sparring.policies.function import is_users
 from sparring.policies.interface import Decision, Policy, Request
+from sparring.redaction import redact
 from sparring.user_code import user_code
 
 
@@ -34,4 +36,4 @@ def _answers(policy: Policy, batch: list[Request], wait: Callable[[], Sequence[D
         return [Decision(None, error=cause_of(outage))] * len(batch)
     if len(decisions) != len(batch) or not all(isinstance(decision, Decision) for decision in decisions):
         raise SparringError(f"{type(policy).__name__}.act must return one Decision for each request.")
-    return decisions
+    return [replace(x, error=redact(x.error)) if x.error else x for x in decisions]

@@ -40,7 +40,8 @@ class _Call:
     _last_blocked = -inf
 
     def __init__(self, work: Callable[[], Any]) -> None:
-        self._work, self._attempt = work, self._run()
+        self._work = work
+        self._attempt: Any = self._run()
         self._awaited: Awaitable[Any] | None = None
         self._thread = 0
 

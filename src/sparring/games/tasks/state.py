@@ -1,6 +1,7 @@
 """One episode of a task: the agent talks and calls tools, the user answers, and at the end the judge scores."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from sparring.errors import Outage
@@ -70,15 +71,16 @@ class TaskState:
     def forfeit(self, agents: Sequence[str]) -> Outcome:
         """It pays the penalties of an empty reply and the judge's worst score, and earns nothing.
 
-        The runner then lowers the return to the task's `worst_return`.
+        The runner then lowers the return to the task's `worst_return`, also if a reward raises here.
         """
         self._messages.append(Message("assistant", ""))
         self._reply, self._next, self.forfeited = "", None, True
-        self._add_turn_parts(self.penalties(self._score_empty("turn_reward")))
+        self._add_turn_parts(self.penalties(self._score("turn_reward")))
         worst = min(self._game.scores.values(), key=lambda score: score * self._game.weights.get(JUDGE, 1.0))
         verdict = {JUDGE: worst} if JUDGE in self._game.cast else {}
-        self._end_parts = self.penalties(self._score_empty("reward")) | verdict
-        self._counts |= self._score_empty("metrics")
+        self._end_parts = self.penalties(self._score("reward")) | verdict
+        with suppress(GameCrash, Outage):
+            self._counts |= self._score("metrics")
         return self._outcome()
 
     def penalties(self, parts: Parts) -> Parts:
@@ -126,13 +128,6 @@ class TaskState:
 
     def _score(self, setting: str) -> Parts:
         return self._game.scorers[setting].score(self.facts(), self.task)
-
-    def _score_empty(self, setting: str) -> Parts:
-        """A function that cannot score an empty reply must not turn a forfeit into missing data."""
-        try:
-            return self._score(setting)
-        except (GameCrash, Outage):
-            return {}
 
     def _add_turn_parts(self, parts: Parts) -> None:
         for name, value in parts.items():
