@@ -11,7 +11,7 @@ import sparring
 from sparring import SparringError, View
 from sparring.policies.api.meter import Meter
 from sparring.policies.api.settings import Settings
-from sparring.policies.budget import BUDGET, move_ledger, spending_limit
+from sparring.policies.budget import BUDGET, spending_limit
 from tests.api.faulty import Answer, Books, ask, ask_many, fails, first_move, says
 
 # A reply of the plain test server costs 1, and could cost 2.
@@ -141,21 +141,6 @@ def test_a_call_inside_a_job_joins_it_and_can_only_tighten_its_limit(server, tmp
         with pytest.raises(SparringError, match=STOPPED), spending_limit(inner, tmp_path / "inner"):
             ask_many(policy, 20)
     assert (len(server.bodies), (tmp_path / "inner").exists()) == (requests, False)
-
-
-def test_a_moved_ledger_replaces_the_old_one_and_no_other_file(server, tmp_path):
-    policy, old, new = server.policy(**OUTPUT_ONLY), tmp_path / "old", tmp_path / "new"
-    with spending_limit(None, old):
-        ask_many(policy, 3)
-    (old / "replies/notes.json").write_text("mine")
-    with spending_limit(None, new):
-        ask(policy, seed=7)
-        move_ledger(old)
-        ask(policy, seed=8)
-    with spending_limit(None, old):
-        assert BUDGET.get().ledger.spent == 2
-        assert [ask(policy, seed=seed).columns["cached"] for seed in (7, 8, 0)] == [True, True, False]
-    assert ((old / "replies/notes.json").read_text(), new.exists()) == ("mine", False)
 
 
 @pytest.mark.parametrize("content", ["", json.dumps({"version": 1, "accounts": {"a": {"reported": -1}}})])

@@ -4,9 +4,10 @@ import logging
 import math
 import os
 import secrets
+import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +16,8 @@ from typing import Literal
 from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, ValidationError
 
 from sparring.errors import SparringError
-from sparring.files import PARTIAL, check_version, read_json, write_json, writing
+from sparring.files import check_version, read_json, write_json
 
-LEDGER = "api-usage"  # the folder, inside a job's own, with what it has spent and the replies that it has paid for
 VERSION = 1
 _SPENT, _REPLIES = "spent.json", "replies"
 
@@ -85,13 +85,14 @@ class Ledger:
         """A command without a folder keeps its replies only if it has nothing else to show for them."""
         if self.folder:
             return
-        if finished or not (count := len(_reply_files(self.replies))):
-            _remove_replies(self.replies)
+        replies = list(self.replies.glob("*.json"))
+        if finished or not replies:
+            shutil.rmtree(self.replies, ignore_errors=True)
         else:
             logging.getLogger("sparring").warning(
                 "Replies that were paid for are kept (%d). To use them, run the command again with this setting of "
                 "each API model: cache='%s'",
-                count,
+                len(replies),
                 self.replies,
             )
 
@@ -103,7 +104,6 @@ class Budget:
     ledger: Ledger
     max_cost: float = math.inf
     ceiling: float = math.inf
-    nested: bool = False
 
 
 BUDGET: ContextVar[Budget | None] = ContextVar("budget", default=None)
@@ -120,10 +120,9 @@ def spending_limit(max_cost: float | None, ledger: Path | None = None) -> Iterat
         raise SparringError(f"max_cost must be 0 or more, not {max_cost}.")
     if not (outer := BUDGET.get()):
         budget = Budget(Ledger(ledger), limit, limit)
-    elif (ceiling := outer.ledger.spent + limit) < outer.ceiling:
-        budget = Budget(outer.ledger, limit, ceiling, nested=True)
     else:
-        budget = Budget(outer.ledger, outer.max_cost, outer.ceiling, nested=True)
+        ceiling = outer.ledger.spent + limit
+        budget = Budget(outer.ledger, limit, ceiling) if ceiling < outer.ceiling else outer
     token, finished = BUDGET.set(budget), False
     try:
         yield
@@ -134,42 +133,8 @@ def spending_limit(max_cost: float | None, ledger: Path | None = None) -> Iterat
             budget.ledger.close(finished=finished)
 
 
-def move_ledger(ledger: Path) -> None:
-    """Keep the current job's ledger in this folder from here on, in place of any that is there."""
-    budget = BUDGET.get()
-    if not budget or budget.nested or not (old := budget.ledger.folder) or old == ledger.absolute():
-        return
-    remove_ledger(ledger)
-    with writing(ledger):
-        for path in [*old.glob(_SPENT), *_reply_files(old / _REPLIES)]:
-            (moved := ledger / path.relative_to(old)).parent.mkdir(parents=True, exist_ok=True)
-            path.replace(moved)
-    remove_ledger(old)
-    budget.ledger.folder = ledger.absolute()
-
-
-def remove_ledger(ledger: Path) -> None:
-    """Files that are not ours stay, with their folders."""
-    _remove_replies(ledger / _REPLIES)
-    for path in [*ledger.glob(_SPENT), *ledger.glob(f".{_SPENT}.*{PARTIAL}")]:
-        path.unlink()
-    with suppress(OSError):
-        ledger.rmdir()
-
-
 def user_cache() -> Path:
     return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache"), "sparring").absolute()  # noqa: PTH111
-
-
-def _reply_files(folder: Path, ending: str = ".json") -> list[Path]:
-    return list(folder.glob("[0-9a-f]" * 64 + ending))
-
-
-def _remove_replies(folder: Path) -> None:
-    for path in [*_reply_files(folder), *_reply_files(folder, f".*{PARTIAL}")]:
-        path.unlink()
-    with suppress(OSError):
-        folder.rmdir()
 
 
 def _read_accounts(path: Path) -> dict[str, Account]:
