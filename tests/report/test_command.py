@@ -86,7 +86,7 @@ def test_no_code_that_a_folder_names_is_run(tmp_path):
     shutil.copy(own, unseen := tmp_path / "unseen.py")  # which this process has not imported yet
     for path in [*tmp_path.glob("**/*.json"), *tmp_path.glob("**/config.toml")]:
         if path.name != "comparison.json":  # it is sealed by a digest
-            path.write_text(path.read_text().replace(str(own), str(unseen)))
+            path.write_text(path.read_text().replace(own.name, unseen.name))
     (tmp_path / "ran").unlink()
     [folder] = tmp_path.glob("grid/runs/*/seed-0")
     kinds = [sparring.report(path).kind for path in (folder, tmp_path / "grid", tmp_path / "arena")]

@@ -17,7 +17,7 @@ from sparring.play.views import after_news
 from sparring.report.text import number, shortened
 from sparring.tables import Results, Steps
 from sparring.tables.cells import is_text
-from sparring.tables.logs.conversation import text_of
+from sparring.tables.messages import text_of
 from sparring.tables.table import Floats, Ints, first_rows, sum_by
 
 MOST_TURNS, MOST_CHARACTERS = 200, 4000  # of one episode, and of one text
@@ -169,7 +169,7 @@ class Episodes:
 
 
 def _transcript(messages: list[dict[str, Any]]) -> str:
-    return "\n\n".join(f"{message.get('role')}: {text_of(message)}" for message in messages)
+    return "\n\n".join(f"{x.get('role')}: {text_of(x)}{x.get('tool_calls') or ''}" for x in messages)
 
 
 def _text(cell: Any) -> str:

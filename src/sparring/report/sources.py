@@ -21,8 +21,8 @@ from sparring.runs.arena import ArenaFolder
 from sparring.runs.comparison import Comparison
 from sparring.runs.saved import read_saved
 from sparring.tables import Steps, storage
-from sparring.tables.columns import Raw, clean, plain
-from sparring.tables.logs import importer_of, recognise
+from sparring.tables.columns import plain
+from sparring.tables.logs import clean_log, importer_of, recognise
 
 _OF_TURNS = {"turn", "observation", "obs", "action", "act"}  # no table of results, matches or scores has these
 
@@ -37,19 +37,22 @@ def page_of(source: Any, request: Request) -> Page:
     if not isinstance(source, Path):
         return _of_result(source, "", request)
     if source.is_dir():
-        _refuse_columns(request)
         return _of_folder(source, request)
     return _of_result(read_saved(source, {"audit": Audited, "rating": Rated}) or source, source.name, request)
 
 
 def _of_folder(path: Path, request: Request) -> Page:
-    if (run := Run(path)).started():
+    run, comparison, arena = Run(path), Comparison(path), ArenaFolder(path)
+    if not (run.started() or comparison.started() or arena.started()):
+        try:
+            storage.files_of(path)
+        except SparringError as error:
+            raise SparringError(f"{path} holds no run, comparison or arena, and no table in shards. {error}") from None
+        return _of_table(path, path.name, request)
+    _refuse_columns(request)
+    if run.started():
         return run_so_far(run, request.seed)
-    if (comparison := Comparison(path)).started():
-        return comparison_page(comparison, request.out)
-    if (arena := ArenaFolder(path)).started():
-        return arena_page(arena, request.seed)
-    raise SparringError(f"{path} is a folder, but holds no run, comparison or arena. Name a file in it.")
+    return comparison_page(comparison, request.out) if comparison.started() else arena_page(arena, request.seed)
 
 
 def _of_result(source: Any, name: str, request: Request) -> Page:
@@ -70,12 +73,10 @@ def _of_result(source: Any, name: str, request: Request) -> Page:
 def _of_table(source: Any, name: str, request: Request) -> Page:
     """A table is a log if its columns say so. Any other is offered to `rate`, which types the cells in its own way."""
     columns = request.columns
-    raw = (
-        storage.read_raw(source, [*columns.values()]) if isinstance(source, Path) else Raw(storage.from_memory(source))
-    )
+    raw = storage.load(source, [*columns.values()])
     if _is_log({plain(column) for column in (*raw.table.column_names, *columns)}):
         with storage.naming(source):
-            return _of_log(clean(raw, columns, ()), name, request.seed)
+            return _of_log(clean_log(raw, columns), name, request.seed)
     try:
         return rating_page(rate(source, columns=request.columns), name)
     except SparringError as error:
