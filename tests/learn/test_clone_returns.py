@@ -14,7 +14,7 @@ ROWS = [
 
 
 def cloned(out, rows=ROWS, **settings):
-    learner = {"kind": "clone", "learning_rate": 0.01, "gradient_steps": 60, **settings}
+    learner = {"kind": "clone", "learning_rate": 0.01, "gradient_steps": 40, **settings}
     recipe = {"data": {"path": rows}, "policy": "network", "learner": learner, "updates": 2}
     return sparring.train(recipe, out=out).metrics["loss"]
 
@@ -26,7 +26,7 @@ def test_failures_are_counted_and_min_return_leaves_them_out(tmp_path, caplog):
     rows = [
         *ROWS,
         {"episode": 4, "features": [1.0], "action": "up", "reward": -1},
-    ]  # so that failures are not unanimous
+    ]
     assert cloned(tmp_path / "best", rows, min_return=1) < 0.01
     assert "4 of 5 demonstrations have a return below 1" in caplog.text
 

@@ -267,6 +267,16 @@ def test_a_chat_log_with_tools_needs_no_game_and_no_rewards(tiny, tmp_path):
         train(tmp_path / "run", "shiq", path, policy)
 
 
+def test_replies_that_play_would_cut_are_counted(tiny, caplog):
+    steps = Data(
+        configure({"data": {"path": [{"prompt": "a", "completion": x} for x in ("b", "b c " * 9)]}}, {}, ""), []
+    ).steps
+    catalogue.build("learner", "clone").prepare(
+        model(tiny, max_new_tokens=4), Lesson([LoggedGame(steps)], [], 0, steps)
+    )
+    assert "1 of 2 replies are longer than the 4 tokens" in caplog.text
+
+
 def test_a_log_may_keep_its_rewards_under_another_name():
     rows = [{"step": 1, "prompt": "2+2?", "completion": "4", "advantage": 0.0, "correct": 1.0}]
     data = Data(configure({"data": {"path": rows}}, {}, ""), [])

@@ -89,6 +89,10 @@ def test_a_tasks_rows_are_the_same_however_the_file_was_saved(tmp_path):
         ("name,x\na,1\nb,2\nTotal,7\n", ["a", "b", "Total"]),
         ("name,x\na,1\nb,2\nsum,3\nsum,0\n", ["a", "b", "sum", "sum"]),
         ("name,x\na,1\nb,2\nSum 1 2,3\n", ["a", "b", "Sum 1 2"]),
+        ("name,says,x\na,hi,1\nsum,ho,2\nb,ha,2\nsum,,3\n", ["a", "sum", "b", "sum"]),
+        ("name,says\na,hi\nCount these,\nb,x\nc,y\nd,z\n", ["a", "Count these", "b", "c", "d"]),
+        ("name,says,x\na,hi,1\na,ho,2\nTotal,,3\nb,x,1\nb,y,1\nb,z,1\nTotal,,3\n", list("aabbb")),
+        ('id,reward,says\n0,1,"one\nepisode;turn\ntwo"\n', [0]),
         ("name,x\na,1\nb,\n\nc,\n", ["a", "b", "c"]),
     ],
 )
@@ -126,7 +130,8 @@ def test_commas_in_a_tasks_fields_are_changed_only_where_they_are_the_decimal_ma
     assert rows_of(saved('prompt,gold\na,"1,234"\nb,7\n'))[0]["gold"] == "1,234"
     assert not caplog.text
     assert rows_of(saved('prompt,gold\na,"1,2"\n'))[0]["gold"] == "1,2"
-    assert "gold stay text" in caplog.text
+    assert [row["gold"] for row in rows_of(saved("prompt;gold\na;0,5\nb;Paris\n"))] == ["0,5", "Paris"]
+    assert caplog.text.count("'gold' keeps its commas") == 2
     with pytest.raises(SparringError, match=r"could be 1250 or 1\.25"):
         rows_of(saved("prompt;gold\na;1,250\n"))
 

@@ -227,7 +227,7 @@ def infer(column: Column, decimal: str | None) -> Column:
         if _all_match(column, r"(?s)^(\[.*\]|\{.*\})$"):
             return lists("", column)
         plain_number = rf"(?i)^\s*[-+]?(\d*[{decimal or '.'}]?\d+(e[-+]?\d+)?|nan|inf)\s*$"  # not the square "1,2"
-        if _all_match(column, plain_number) and not _any_match(column, _CODE):
+        if _all_match(column, plain_number) and not any_match(column, _CODE):
             parsed = numbers("", column, decimal)
             if pc.count_distinct(parsed) == pc.count_distinct(column):  # versions 1.1 and 1.10 are not one
                 return parsed
@@ -251,7 +251,7 @@ def _all_match(text: Column, pattern: str) -> bool:
     return not len(_misfits(text[:100], pattern)) and not len(_misfits(text, pattern))  # most fail early
 
 
-def _any_match(text: Column, pattern: str) -> bool:
+def any_match(text: Column, pattern: str) -> bool:
     return bool(pc.any(pc.match_substring_regex(text, pattern)).as_py())
 
 

@@ -6,7 +6,8 @@ import json
 import logging
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import accumulate, islice
+from operator import xor
 from typing import Any, NamedTuple, TextIO
 
 import pyarrow as pa
@@ -82,7 +83,11 @@ def _reader(text: str, separator: str, *, spaced: bool, strict: bool = False) ->
 def _separator(text: str, wanted: Collection[str]) -> str:
     """The sniffer chooses among the separators on the line that has most of the names which we know."""
     lines = re.split(r"\r\n?|\n", text[:_SNIFFED], maxsplit=_HEAD_ROWS)
-    rows = [re.split(f"[{_SEPARATORS}]", line.replace('"', "")) for line in lines[:_HEAD_ROWS]]
+    in_cell = accumulate((line.count('"') % 2 for line in lines), xor, initial=0)
+    rows = [
+        [] if quoted else re.split(f"[{_SEPARATORS}]", line.replace('"', ""))
+        for line, quoted in zip(lines[:_HEAD_ROWS], in_cell, strict=False)
+    ]
     named = [_names_in(row, wanted) for row in rows]
     start = max(range(len(rows)), key=lambda index: (named[index], any(named[index]) and len(rows[index]) > 1))
     sample = "\n".join(lines[start:])

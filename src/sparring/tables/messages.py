@@ -139,7 +139,8 @@ def _with_plain_parts(message: ChatMessage) -> Iterator[ChatMessage]:
     if not isinstance(content, list) or not content or (message["role"] == "tool" and not _are_parts(content)):
         yield message
         return
-    kept, results = [], []
+    kept: list[Any] = []
+    results: list[ChatMessage] = []
     for part in content:
         match part:
             case str() | {"type": "text", "text": str()}:
@@ -174,7 +175,7 @@ def _is_media(kind: Any) -> bool:
 
 
 def _words(part: Mapping[str, Any]) -> Any:
-    return next((part[key] for key in ("text", "value", part.get("type")) if part.get(key) is not None), None)
+    return next((part[key] for key in ("text", "value", part.get("type", "")) if part.get(key) is not None), None)
 
 
 def _call(written: Any) -> dict[str, Any]:

@@ -34,64 +34,68 @@ def without_summaries(table: pa.Table, decimal: str | None, lines: Sequence[int]
     and either sum up other rows or lack a text that all others have.
     """
     labels = [pc.match_substring_regex(column, _LABEL).fill_null(False).to_numpy() for column in table.columns]
-    labelled = np.any(labels, axis=0)
+    labelled = np.logical_or.reduce(labels)
     if not labelled.any() or labelled.all():
         return table
-    sheet, kept, start = _Sheet(table, decimal, labels), np.ones(len(table), bool), 0
-    for row in np.flatnonzero(labelled & ~sheet.has_text):
-        place = next(place for place, own in enumerate(labels) if own[row])
-        label, partial = table.column(place)[row].as_py().strip(), sheet.is_partial[row]
-        if not partial and not _where_summaries_stand(table.column(place), row):
-            continue
+    sheet, kept, start = _Sheet(table, decimal, np.array(labels)), np.ones(len(table), bool), 0
+    for row, label, in_place in sheet.suspects():
         above = np.flatnonzero(kept[:row])
         blocks = [above, above[above >= start]] if len(above) else [np.flatnonzero(~labelled)]
         named = f"Line {lines[row]} ({label!r})"
-        if sheet.lacks_text[row] or any(sheet.sums_up(row, block, label) for block in blocks):
+        if (in_place and sheet.lacks_text[row]) or any(sheet.sums_up(row, block, label) for block in blocks):
             kept[row], start = False, row
             logging.getLogger(__name__).warning(f"{named} is a summary of other rows, so it is left out.")
-        elif partial:
+        elif sheet.is_partial[row] and (in_place or sheet.has_numbers[row]):
             raise SparringError(
-                f"{named} looks like a summary, but its numbers are not those of the other rows. Delete it if it is "
-                "one, or else fill in its empty cells."
+                f"{named} looks like a summary, but does not sum up the other rows. Delete it if it is one, or else "
+                "fill in its empty cells."
             )
-        elif row == len(table) - 1 and re.fullmatch(rf"(?i)\W*(grand )?({_WORDS})\W*", label):
+        elif row == len(table) - 1:
             logging.getLogger(__name__).warning(f"{named} does not sum up the others, so it is read as a row.")
     return table.filter(kept)
-
-
-def _where_summaries_stand(column: cells.Column, row: int) -> bool:
-    """First, last, or below the rows that it names. A name that the next row repeats is that of a group."""
-    before, label, after = (
-        (column[place].as_py() or "").casefold() if 0 <= place < len(column) else ""
-        for place in (row - 1, row, row + 1)
-    )
-    if label in (before, after):
-        return False
-    return row == 0 or row >= len(column) - _AT_END or "subtotal" in label or before in label.split()
 
 
 class _Sheet:
     """A table's cells as [columns, rows], of which `labels` are those that could name a summary.
 
     Attributes:
-        has_text: The rows that hold more than numbers and such names.
         is_partial: The rows with a gap in a column that is full in every row without such a name.
-        lacks_text: Those of them whose gap is in a column of text.
+        lacks_text: Those of them whose gap is in a column of text, or that have nothing but the name.
     """
 
-    def __init__(self, table: pa.Table, decimal: str | None, labels: Sequence[NDArray[np.bool_]]) -> None:
+    def __init__(self, table: pa.Table, decimal: str | None, labels: NDArray[np.bool_]) -> None:
+        self._table, self._labels = table, labels
         self._texts = [pc.utf8_lower(pc.utf8_trim_whitespace(column.fill_null(""))) for column in table.columns]
         self._numbers = np.array([_numbers(column, decimal) for column in self._texts])
         blank = np.array([pc.is_in(column, pa.array(_BLANKS)).to_numpy() for column in self._texts])
-        self.has_text = (np.isnan(self._numbers) & ~blank & ~np.array(labels)).any(axis=0)
-        always_filled = ~blank[:, ~np.any(labels, axis=0)].any(axis=1)
-        self.is_partial = blank[always_filled].any(axis=0)
-        self.lacks_text = blank[always_filled & np.isnan(self._numbers).all(axis=1)].any(axis=0)
+        is_number = ~np.isnan(self._numbers)
+        self._has_text = np.logical_or.reduce(~is_number & ~blank & ~labels)
+        self.has_numbers = np.logical_or.reduce(is_number)
+        gaps = blank & ~blank[:, ~labels.any(axis=0)].any(axis=1, keepdims=True)
+        self.is_partial = np.logical_or.reduce(gaps)
+        self.lacks_text = np.logical_or.reduce(gaps[~is_number.any(axis=1)]) | (self.is_partial & ~self.has_numbers)
+
+    def suspects(self) -> list[tuple[int, str, bool]]:
+        """Rows with their names, and whether each stands first, last or below the rows that it names."""
+        found = []
+        for place, column in enumerate(self._texts):
+            rows = np.flatnonzero(self._labels[place] & (self._labels.argmax(axis=0) == place))
+            true_names = set(column.take(rows[self._has_text[rows]]).to_pylist())
+            for row in rows[~self._has_text[rows]].tolist():
+                before, name, after = (
+                    column[x].as_py() if 0 <= x < len(column) else "" for x in range(row - 1, row + 2)
+                )
+                if name in true_names or name in (before, after):  # as a group's is
+                    continue
+                in_place = not 0 < row < len(column) - _AT_END or "subtotal" in name or before in name.split()
+                if in_place or self.is_partial[row]:
+                    found.append((row, self._table.column(place)[row].as_py().strip(), in_place))
+        return sorted(found)
 
     def sums_up(self, row: int, block: NDArray[np.int64], label: str) -> bool:
         """Whether each of the row's numbers is the sum, the mean or the count of its column in the block."""
         places = np.flatnonzero(~np.isnan(self._numbers[:, row]))
-        if not self.is_partial[row] and (len(block) < 2 or not len(places)):
+        if not len(places) or (len(block) < 2 and not self.is_partial[row]):
             return False
         for place in places:
             others = self._numbers[place, block]

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparring.errors import SparringError, listed
+from sparring.errors import SparringError
 from sparring.files import read_text
 from sparring.games.logged import as_messages
 from sparring.games.messages import Message
@@ -97,21 +97,20 @@ def _read_file(path: Path, prompt: str, expected: Collection[str]) -> list[Any]:
 
 
 def _with_decimal_points(raw: Raw, prompt: str) -> pa.Table:
-    """The cells stay text. A file's numbers must not reach a reward in another spelling than `float` reads."""
-    columns = {name: raw.table[name] for name in raw.table.column_names}
-    fields = [name for name in raw.untyped if plain(name) != plain(prompt)]
-    commas = sorted(name for name in fields if pc.any(pc.match_substring(columns[name], ",")).as_py())
-    numeric = [name for name in commas if "," in cells.decimal_marks(columns[name])]
-    if raw.decimal != ".":
-        for name in numeric:
-            cells.numbers(name, columns[name], raw.decimal)  # refuses what could be read in two ways
-            columns[name] = pc.replace_substring(pc.replace_substring(columns[name], ".", ""), ",", ".")
-        doubt = "are taken for numbers with a decimal comma, and get a point. To keep them, save the file as JSON Lines"
-    else:
-        numeric = [name for name in numeric if "." not in cells.decimal_marks(columns[name])]
-        doubt = "stay text with commas. If they are numbers, save the file with decimal points"
-    if numeric:
-        logging.getLogger(__name__).warning(f"The cells of {listed(numeric)} {doubt}.")
+    """The cells stay text, but a file's decimal commas must not reach a reward that expects points."""
+    columns, log = {name: raw.table[name] for name in raw.table.column_names}, logging.getLogger(__name__)
+    for name in (name for name in columns if name in raw.untyped and plain(name) != plain(prompt)):
+        column = columns[name]
+        marks = cells.decimal_marks(column)
+        if "," in marks and raw.decimal != ".":
+            cells.numbers(name, column, raw.decimal)  # refuses what could be read in two ways
+        if "," in marks and raw.decimal == "," and cells.any_match(column, ","):
+            columns[name] = pc.replace_substring(pc.replace_substring(column, ".", ""), ",", ".")
+            log.warning(
+                f"The field {name!r} is read as numbers with decimal commas. As JSON Lines it would stay as it is."
+            )
+        elif marks == {","} or (raw.decimal != "." and cells.any_match(column, r"^\s*-?\d+,\d+\s*$")):
+            log.warning(f"The field {name!r} keeps its commas. If it holds numbers, write them with decimal points.")
     return pa.table(columns)
 
 

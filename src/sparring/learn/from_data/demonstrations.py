@@ -1,5 +1,6 @@
 """The valid moves of a step table, in the form in which a policy scores them."""
 
+import logging
 from collections.abc import Iterator
 
 import numpy as np
@@ -42,6 +43,7 @@ class Repeated:
     def __init__(self, policy: HasLogits, steps: Steps, lesson: Lesson) -> None:
         own = repeated(policy, steps, lesson.games)
         self._policy, self._steps = policy, own.take(_valid_rows(own))
+        _report_long_replies(policy, self._steps)
         owners = np.repeat(np.arange(len(self._steps)), token_counts(self._steps))
         self.sizes = np.bincount(owners[policy.open_positions(self._steps)], minlength=len(self._steps))
 
@@ -55,6 +57,16 @@ def demonstrations(policy: Trainable, steps: Steps, lesson: Lesson) -> Encoded |
     if isinstance(policy, HasLogits):
         return Repeated(policy, steps, lesson)
     raise SparringError("Only hf:NAME, network and trainable-table learn from data.")
+
+
+def _report_long_replies(policy: HasLogits, steps: Steps) -> None:
+    """A model that has learnt them would be cut off, which is an invalid move."""
+    lengths, limit = token_counts(steps), getattr(policy, "max_new_tokens", None)
+    if limit and (count := int((lengths > limit).sum())):
+        logging.getLogger(__name__).warning(
+            f"{count:,} of {len(lengths):,} replies are longer than the {limit} tokens that this model may write in "
+            f"play. Set policy.max_new_tokens={lengths.max()}."
+        )
 
 
 def _valid_rows(steps: Steps) -> Ints:

@@ -11,10 +11,10 @@ _TASKS = ("group", "group_id", "task_id", "prompt_id", "example_id")
 
 
 def matches(columns: set[str]) -> bool:
-    if not columns.isdisjoint({"turn", "action"}):
-        return False
+    if "messages" in columns:
+        return columns.isdisjoint({"turn", "response", "action"})  # our own rows have `messages` too
     has_whole = not columns.isdisjoint(_WHOLE)
-    return "response" not in columns if has_whole else {"prompt", "completion"} <= columns  # our rows have `messages`
+    return "action" not in columns and (has_whole or ({"prompt", "completion"} <= columns and "turn" not in columns))
 
 
 def convert(table: pa.Table) -> Log:

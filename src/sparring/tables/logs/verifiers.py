@@ -25,11 +25,11 @@ def convert(table: pa.Table) -> Log:
         if trajectory:  # it has each call's real prompt, which an environment may have rewritten
             calls = from_records({key: field(call, key) for key in ("prompt", "completion")} for call in trajectory)
             try:
-                final = steps[row][-1].get("final_messages")
-                steps[row] = [step for own in _replies(calls) for step in own]
-                steps[row][-1].setdefault("final_messages", final)
+                called = [step for own in _replies(calls) for step in own if "action" in step]
             except SparringError as error:
                 raise SparringError(f"Row {row + 1} has a bad 'trajectory'. Its {error}") from error
+            if called:
+                steps[row] = [*called[:-1], {"final_messages": steps[row][-1].get("final_messages")} | called[-1]]
     return Log("verifiers (results)", as_steps(table, steps, ["prompt", "completion", "trajectory"]))
 
 
