@@ -178,7 +178,7 @@ def test_a_task_from_a_notebook_is_found_again_once_it_is_made_again():
         sparring.load_game(json.loads(table))
 
 
-def test_a_run_on_a_task_in_memory_trains_and_resumes(tiny, tmp_path):
+def test_a_run_on_a_task_in_memory_runs_and_resumes(tiny, tmp_path):
     task = Task(["a", "b"], lambda reply: len(reply), test=["c"])
     policy = {"kind": "hf", "model": tiny(), "mode": "reason", "max_new_tokens": 4}
     recipe = {"game": task, "policy": policy, "updates": 1, "episodes": 4, "group_size": 2, "evaluate": {"episodes": 2}}

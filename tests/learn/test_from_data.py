@@ -299,7 +299,7 @@ def test_held_out_likelihood_is_for_a_whole_move(tiny):
 
 
 @pytest.mark.parametrize("recipe", FROM_DATA)
-def test_a_recipe_learns_and_resumes_exactly(tiny, tmp_path, recipe):
+def test_a_recipe_takes_a_step_and_resumes_exactly(tiny, tmp_path, recipe):
     settings = {"policy.model": tiny(), "policy.layers": 1, "updates": 3, "data.episodes": 6, "evaluate.every": 0}
     settings |= {"learner.gradient_steps": 1, "learner.batch_size": 2, "max_turns": 5}
     assert assert_resumes_exactly(tmp_path, recipe, settings).metrics["grad_norm"] > 0

@@ -3,6 +3,7 @@
 import json
 import math
 
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -165,6 +166,13 @@ def test_calls_and_tools_are_written_as_the_log_has_them(tmp_path, suffix):
     rows = Steps.read(out).rows()
     assert [row["action"] for row in rows] == [f"f({json.dumps(x)})" for x in arguments]
     assert json.dumps([rows[2]["messages"], rows[2]["tools"]]) == json.dumps([chat[:3], tools])
+
+
+def test_conversations_of_mixed_shapes_pass_through_polars_and_join_plain_ones():
+    mixed, plain = data([DIALECTS["OpenAI"]]), data([[ASK, ANSWER]])
+    joined = Steps.joined([Steps(pl.from_arrow(mixed.arrow)), Steps(pl.from_arrow(plain.arrow))])
+    assert joined.rows()[1]["messages"] == DIALECTS["OpenAI"][:4]
+    assert joined.rows()[2]["messages"] == [ASK]
 
 
 def test_keys_that_parquet_has_added_are_not_learnt(tmp_path):

@@ -17,7 +17,6 @@ from sparring.learn.leakage import without_held_out
 from sparring.learn.learner import Lesson
 from sparring.play.plans import plan
 from sparring.play.runner import run
-from sparring.policies.budget import spending_limit
 from sparring.policies.loading import label, load_seats
 from sparring.seeds import derive
 from sparring.tables import Steps, cells, storage
@@ -109,8 +108,7 @@ def _played(config: Config, settings: DataSettings, games: Sequence[Game]) -> St
     catalogue.build("learner", config.learner)  # a mistyped setting must not cost these episodes
     seated = [(game, load_seats([spec], game)) for spec in _listed(settings.policy) for game in games]
     plans = plan(seated, settings.episodes, 1, derive(config.seed, "data"), tasks=config.evaluate.training_tasks)
-    with spending_limit(config.max_cost):
-        return run([planned._replace(features=True) for planned in plans], config).steps
+    return run([planned._replace(features=True) for planned in plans], config).steps
 
 
 def _listed(policy: Any) -> Sequence[Any]:

@@ -39,15 +39,15 @@ class _JsonScalar(pa.ExtensionScalar):
 class _JsonType(pa.ExtensionType):
     """Lists and objects that no Arrow type holds as they are. They are stored as JSON, and come back as values."""
 
-    def __init__(self) -> None:
-        super().__init__(pa.string(), "sparring.json")
+    def __init__(self, storage_type: Any) -> None:
+        super().__init__(storage_type, "sparring.json")
 
     def __arrow_ext_serialize__(self) -> bytes:
         return b""
 
     @classmethod
     def __arrow_ext_deserialize__(cls, storage_type: Any, serialized: bytes) -> "_JsonType":
-        return cls()
+        return cls(storage_type)  # Polars gives it back with another kind of string
 
     def __arrow_ext_scalar_class__(self) -> type:
         return _JsonScalar
@@ -56,8 +56,8 @@ class _JsonType(pa.ExtensionType):
         return hash(self.extension_name)
 
 
-JSON = _JsonType()
-pa.register_extension_type(JSON)
+_JSON = _JsonType(pa.string())
+pa.register_extension_type(_JSON)
 
 
 def array(values: Sequence[Any]) -> Column:
@@ -66,9 +66,11 @@ def array(values: Sequence[Any]) -> Column:
         column = pa.array(values)
         if _holds_exactly(column, values):
             return column
-    if not any(isinstance(value, list | dict) for value in values):
-        return as_json(values)
-    return JSON.wrap_array(as_json([None if value is None else _dumped(value) for value in values]))
+    return json_array(values) if any(isinstance(value, list | dict) for value in values) else as_json(values)
+
+
+def json_array(values: Iterable[Any]) -> Column:
+    return _JSON.wrap_array(as_json([None if value is None else _dumped(value) for value in values]))
 
 
 def _holds_exactly(column: Column, values: Sequence[Any]) -> bool:
@@ -111,8 +113,12 @@ def is_text(column: Column) -> bool:
     return column.type in (pa.string(), pa.large_string())
 
 
+def is_json(column: Column) -> bool:
+    return isinstance(column.type, _JsonType)
+
+
 def is_nested(column: Column) -> bool:
-    return pa.types.is_nested(column.type) or column.type == JSON
+    return pa.types.is_nested(column.type) or is_json(column)
 
 
 def decimal_marks(column: Column) -> set[str]:

@@ -84,7 +84,7 @@ def check_distinct(names: Sequence[str]) -> None:
 
 
 def _as_text_if_json(column: Column) -> Column:
-    return cells.as_json(column.to_pylist()) if column.type == cells.JSON else column
+    return cells.as_json(column.to_pylist()) if cells.is_json(column) else column
 
 
 def _check_episodes_apart(table: pa.Table, files: Mapping[Path, int]) -> None:
@@ -173,7 +173,7 @@ def _convert(name: str, column: Column, untyped: bool, decimal: str | None) -> C
             return cells.flags(name, column)
         case "list" if cells.is_text(column):
             return cells.lists(name, column)
-        case "id" | "text" if "struct<" in str(column.type) or column.type == cells.JSON:  # rows are compared by these
+        case "id" | "text" if "struct<" in str(column.type) or cells.is_json(column):  # rows are compared by these
             return cells.as_json(cells.unpadded(column))
         case "id" if untyped:
             return cells.labels(column)

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sparring.errors import SparringError, listed
-from sparring.files import atomic, check_version, read_text
+from sparring.files import atomic, check_version, read_text, writing
 from sparring.limits import MB, NESTING, RECORD_MB
 from sparring.outputs import output_file
 from sparring.tables import cells, delimited, records, shards, sizes
@@ -25,27 +25,22 @@ ALSO_READ = {".pq": ".parquet", ".ndjson": ".jsonl", ".txt": ".csv"}  # Excel's 
 _READ = (*_SUFFIXES, *ALSO_READ)
 
 
-def check_target(path: Path, *, force: bool) -> None:
-    """Raise unless a table may be written to `path`."""
-    format_of(path)
-    if path.exists() and not force:
-        raise SparringError(f"{path} already exists. Choose another name, or pass --force to replace it.")
-
-
 @contextmanager
 def output_table(out: str | Path | None, *, force: bool) -> Iterator[Path | None]:
     """As `output_file`, for a command that writes a table if it is given a name for it."""
     if out is None:
         yield None
         return
-    format_of(Path(out))
+    with writing(Path(out)):
+        format_of(Path(out))
     with output_file(Path(out), force=force) as target:
         yield target
 
 
 def write(table: pa.Table, path: Path, *, force: bool) -> None:
-    check_target(path, force=force)
     suffix = format_of(path)
+    if path.exists() and not force:
+        raise SparringError(f"{path} already exists. Choose another name, or pass --force to replace it.")
     with atomic(path) as scratch:
         if suffix == ".parquet":
             try:

@@ -49,6 +49,12 @@ class Table:
         """The rows of all parts. A column that a part lacks is null there."""
         if len(parts) == 1:
             return parts[0]
+        as_json = {name for part in parts for name in part.arrow.column_names if cells.is_json(part.arrow[name])}
+        for name in as_json:
+            parts = [
+                part.with_columns({name: cells.json_array(cells.unpadded(part.arrow[name]))}) if name in part else part
+                for part in parts
+            ]
         return parts[0]._like(pa.concat_tables([part.arrow for part in parts], promote_options="permissive"))
 
     def write(self, path: str | Path, *, force: bool = False) -> None:
@@ -65,7 +71,7 @@ class Table:
         """A column as a NumPy array. `column in table` says whether it is there, and `table.arrow` has them all."""
         self.require(column)
         values = self.arrow[column]
-        return np.fromiter(values.to_pylist(), object) if values.type == cells.JSON else values.to_numpy()
+        return np.fromiter(values.to_pylist(), object) if cells.is_json(values) else values.to_numpy()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self)} rows: {', '.join(self.arrow.column_names)})"
