@@ -14,7 +14,7 @@ from workloads import MODEL
 import sparring
 
 GAMES = ("kuhn", "maze")
-WITH_THE_MODEL = ["grpo", "gigpo", "bipace", "qae"]
+WITH_THE_MODEL = ["grpo", "gigpo", "bipace(radius=0.1)", "qae"]
 
 
 def compared(recipe, methods, folder, seeds, settings):

@@ -27,7 +27,10 @@ class TestEveryEstimator:
     def test_its_claims_hold(self, spec):
         estimator = catalogue.build("estimator", spec)
         for seed in range(4):
-            assert check_invariances(estimator, Steps(random_rows(seed))) == dict.fromkeys(estimator.invariances, True)
+            found = check_invariances(estimator, Steps(random_rows(seed)))
+            assert found.keys() == set(estimator.invariances)
+            for claim, (size, _) in found.items():
+                assert size <= {"row-order": 1e-7, "shifted-rewards": 1e-6, "constant-groups": 0}[claim]
 
     def test_it_gives_a_signal_and_keeps_the_table(self, spec):
         steps = Steps(rows := random_rows(0))
@@ -87,7 +90,18 @@ def test_a_false_claim_is_caught(spec, claim):
         def __call__(self, steps):
             return catalogue.build("estimator", spec)(steps)
 
-    assert check_invariances(Boastful(), Steps(random_rows(0))) == {claim: False}
+    assert not check_invariances(Boastful(), Steps(random_rows(0)))[claim].holds
+
+
+@pytest.mark.parametrize(("error", "holds"), [(2e-16, True), (3e-7, True), (1e-3, False)])
+def test_rounding_breaks_no_claim(error, holds):
+    class Inexact:
+        invariances = ("constant-groups",)
+
+        def __call__(self, steps):
+            return {"advantage": catalogue.build("estimator", "rloo")(steps)["advantage"] + error}
+
+    assert check_invariances(Inexact(), Steps(random_rows(0))) == {"constant-groups": (error, holds)}
 
 
 @pytest.mark.parametrize("spec", ["grpo", "gigpo(scale=group)", "hgpo(episode_level=true)", "gagpo", "bipace", "salt"])

@@ -143,14 +143,22 @@ def test_similar_texts_share_a_cluster():
 )
 def test_bipace_in_one_cluster(variant, step):
     steps = make_steps([[1], [0], [0]], action="aab", embedding=[[1, 0], [9, 1], [2, -0.1]])
-    assert_allclose(advantages(f"bipace(variant={variant})", steps), np.add(step, [2 / 3, -1 / 3, -1 / 3]))
+    assert_allclose(advantages(f"bipace(radius=0.1, variant={variant})", steps), np.add(step, [2 / 3, -1 / 3, -1 / 3]))
 
 
 def test_a_centroid_moves_with_its_members():
     # The radius is 25.8 degrees. The third point is 34 from the first, but 24 from the centroid of the two.
     angles = np.radians([0, 20, 34, 60])
     steps = make_steps([[0]] * 4, action="aaaa", embedding=np.column_stack([np.cos(angles), np.sin(angles)]).tolist())
-    assert columns_of("bipace", steps)["cluster_size"] == [3, 3, 3, 1]
+    assert columns_of("bipace(radius=0.1)", steps)["cluster_size"] == [3, 3, 3, 1]
+
+
+@pytest.mark.parametrize("spread", [1, 0.01])
+def test_bipace_finds_clusters_however_alike_all_embeddings_are(spread):
+    angles = spread * np.array([0, 0.02, 0.5, 0.52, 1, 0, 0])
+    embedding = np.column_stack([np.cos(angles), np.sin(angles)]).tolist()
+    steps = make_steps([[0]] * 7, group="gggggHH", action="a" * 7, embedding=embedding)
+    assert columns_of("bipace", steps)["cluster_size"] == [2, 2, 2, 2, 1, 2, 2]
 
 
 def test_reductions_to_gigpo():

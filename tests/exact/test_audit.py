@@ -1,4 +1,6 @@
 import json
+import re
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -186,6 +188,23 @@ def test_a_language_model_gives_its_own_hidden_states(tiny):
     together, apart, gigpo = (audited[name].alignment for name in names)
     assert together != pytest.approx(gigpo, abs=1e-4)
     assert apart == pytest.approx(gigpo)  # with exact states, a table gets the same gradient from both
+
+
+@pytest.mark.parametrize(
+    ("bias", "reach", "shown"),
+    [
+        (0.00402, 0.00398, "0.00402 ±0.00398 *"),
+        (0.00398, 0.00402, "0.0040 ±0.0040"),
+        (2e-5, 1e-5, "0.00002 ±0.00001 *"),
+        (2e-16, 0, "0.0000 ±0.0000"),
+    ],
+)
+def test_the_digits_of_a_bias_agree_with_its_verdict(monkeypatch, bias, reach, shown):
+    audited = sparring.audit("stopping", "oracle", batches=3)
+    found = audited["oracle"]
+    found = replace(found, bias=bias, intervals=found.intervals | {"bias": (bias - reach, bias + reach)})
+    monkeypatch.setattr(sparring, "audit", lambda *names, **options: replace(audited, methods=[found]))
+    assert re.search(rf" {re.escape(shown)} +\d", cli_here("audit", "stopping").stdout)
 
 
 def test_an_equilibrium_has_no_gradient():

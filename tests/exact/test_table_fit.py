@@ -31,7 +31,7 @@ def written(folder, agents, **more):
     [
         lambda game, run, out: sparring.exploit(game, run.path),
         lambda game, run, out: sparring.play(game, run.policy, episodes=2),
-        lambda game, run, out: sparring.eval(game, run.path, episodes=2),
+        lambda game, run, out: sparring.eval(game, run.path),
         lambda game, run, out: sparring.arena(game, run.path, "random", budget=2, out=out),
         lambda game, run, out: sparring.play(game, f"table:{run.path}/checkpoints/000001/table.json", episodes=2),
         lambda game, run, out: sparring.train(
@@ -69,9 +69,9 @@ def test_a_game_whose_wording_has_changed_is_refused_and_one_that_was_renamed_is
 @pytest.mark.parametrize("game", ["leduc", "shop", ["kuhn", "maze"]])
 def test_a_table_plays_the_states_of_its_own_games_that_it_has_not_met(tmp_path, game):
     run = sparring.train("kuhn-table", out=tmp_path, settings=BRIEF | {"game": game, "episodes": 2})
-    for own in game if isinstance(game, list) else [game]:
+    for own in game if isinstance(game, list) else [game.replace("shop", "shop(split=test)")]:
         for spec in (run.path, f"table:{run.path}/checkpoints/000001/table.json"):
-            assert len(sparring.play(own, spec, episodes=4, **{"split": "test"} if own == "shop" else {}).steps)
+            assert len(sparring.play(own, spec, episodes=4).steps)
 
 
 @pytest.mark.parametrize("name", ["table", "roles"])

@@ -14,6 +14,7 @@ from gymnasium import spaces
 
 import sparring
 from sparring import SparringError, catalogue, load_game
+from sparring.games.adapters.gymnasium import GymGame
 from sparring.games.adapters import surroundings
 from tests.helpers import Script, run_contents
 
@@ -186,6 +187,12 @@ def test_every_environment_is_closed():
     [
         (spaces.Discrete(3, start=-1), np.int8([1, 0, 1]), ("-1", "1")),
         (spaces.MultiDiscrete([2, 2], start=[0, 5]), (np.int8([0, 1]), np.int8([1, 1])), ("1 5", "1 6")),
+        (spaces.MultiDiscrete([3, 2]), np.int8([1, 1, 0, 0, 1]), ("0 1", "1 1")),
+        (spaces.MultiDiscrete([3, 2]), [False, True, True, True, False], ("1 0", "2 0")),
+        (spaces.MultiDiscrete([2, 2]), np.int8([[0, 1], [1, 0]]), ("1 0",)),
+        (spaces.MultiBinary(2), np.array([False, True, True, True]), ("1 0", "1 1")),
+        (spaces.Tuple([spaces.Discrete(2), spaces.MultiDiscrete([2])]), np.float32([0, 1, 1, 0]), ("(1, 0)",)),
+        (spaces.Dict(a=spaces.Discrete(2), b=spaces.Discrete(1)), {"b": [1], "a": [0, 1]}, ("a: 1, b: 0",)),
         (spaces.MultiBinary(3), np.int8([1, 2, 0]), ("1 0 0", "1 1 0")),
         (spaces.Tuple([spaces.Discrete(2), spaces.Discrete(1)]), None, ("(0, 0)", "(1, 0)")),
         (spaces.Dict(aim=spaces.Discrete(2), fire=spaces.Discrete(1)), None, ("aim: 0, fire: 0", "aim: 1, fire: 0")),
@@ -197,6 +204,45 @@ def test_any_finite_space_becomes_a_list_of_moves(space, mask, names):
     assert state.view("player_0").actions == names
     state.step({"player_0": names[-1]})
     assert log[-1] in space
+
+
+@pytest.mark.parametrize(
+    ("space", "mask"),
+    [
+        (spaces.Discrete(3), [1, 1]),
+        (spaces.Discrete(3), [0, 1, 2]),  # a list of the legal actions
+        (spaces.Discrete(2), [0.0, -np.inf]),  # to be added to logits
+        (spaces.MultiDiscrete([3, 2]), np.ones(6)),
+        (spaces.MultiDiscrete([3, 2]), np.ones((3, 2))),
+        (spaces.MultiDiscrete([3, 2]), [1, 1]),
+        (spaces.MultiBinary(3), [1, 0]),
+    ],
+)
+def test_a_mask_of_another_form_is_refused(space, mask):
+    with pytest.raises(SparringError, match=r"the action_mask for .* must"):
+        sparring.play(dice(actions=space, mask=mask), "random", episodes=1)
+
+
+class Maskable(gymnasium.Env):
+    """As sb3-contrib's MaskablePPO wants it. Only the legal moves pay."""
+
+    action_space, observation_space = spaces.MultiDiscrete([3, 2]), spaces.Discrete(1)
+
+    def reset(self, seed=None, options=None):
+        return 0, {}
+
+    def action_masks(self):
+        return [True, True, False, False, True]
+
+    def step(self, action):
+        return 0, float(action[0] < 2 and action[1] == 1), True, False, {}
+
+
+def test_a_mask_from_a_method_holds_in_play_and_in_lanes(tmp_path):
+    game = GymGame(lambda: gymnasium.wrappers.TimeLimit(Maskable(), 5))
+    assert sparring.play(game, "random", episodes=20).returns == {"player_0": 1}
+    recipe = {"game": GymGame(Maskable), "policy": "network", "learner": "ppo", "updates": 1, "episodes": 20}
+    assert sparring.train(recipe, out=tmp_path).metrics["return/player_0"] == 1
 
 
 def test_a_space_of_texts_takes_free_text_and_forfeits_what_it_does_not_hold():

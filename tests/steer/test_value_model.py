@@ -51,9 +51,23 @@ def test_mc_value_is_the_mean_reward_to_come_and_plays_without_torch(tmp_path, m
     for name in ("torch", "sparring.steer.regressors.head"):
         monkeypatch.setitem(sys.modules, name, None)
     scorer = load_scorer(tmp_path / "run", None).scorer
-    assert_allclose(v_and_q(scorer, "s", "stop", "go", "new"), [0.875, 1, 0.75, 0.875], atol=0.01)
-    assert_allclose(v_and_q(scorer, "t", "win", "back"), [1.5, 4, -1], atol=0.01)
+    s = 14 / 15  # s = (1 + 2 + 1 + (-0.5 + s / 4)) / 4, as the last episode goes on from s
+    assert_allclose(v_and_q(scorer, "s", "stop", "go", "new"), [s, 1, (1.5 + s / 4) / 2, s], atol=0.01)
+    assert_allclose(v_and_q(scorer, "t", "win", "back"), [(3 + s / 2) / 2, 4, s / 2 - 1], atol=0.01)
     assert v_and_q(scorer, "elsewhere", "go") == [0, 0]
+
+
+@pytest.mark.parametrize("kind", ["mc-value", "read-critics"])
+def test_a_truncated_return_does_not_count_as_whole(tmp_path, kind):
+    rows = [
+        *episode(0, ("s", "go", 0), ("t", "win", 2)),
+        *episode(1, ("s", "go", 0), truncated=True, next_observation="t"),
+        *episode(2, ("s", "go", 0), ("t", "win", 0), truncated=True),
+        *episode(3, ("s", "go", 0), truncated=True, next_observation="never seen"),
+    ]
+    assert_allclose(v_and_q(fitted(tmp_path, rows, {"kind": kind}), "s", "go"), [2, 2], atol=0.01)
+    with pytest.raises(SparringError, match="Every episode of the data was truncated"):
+        fitted(tmp_path / "cut", rows[3:], {"kind": kind})
 
 
 def test_tabular_digi_q_reaches_the_exact_q_through_a_truncation(tmp_path):

@@ -68,7 +68,7 @@ def _print(audited: "Audited") -> None:
             found.method,
             "" if found.alignment is None else f"{found.alignment:.3f}",
             _with_interval(found.difference, "alignment", "+z.3f"),
-            _with_interval(found, "bias", "z.4f") + (" *" if (found.intervals["bias"] or [0])[0] > 0 else ""),
+            _with_interval(found, "bias", f"z.{found.bias_decimals}f") + (" *" if found.biased else ""),
             *("" if x is None else f"{x:.2f}" for x in (found.scale, found.noise)),
         ]
         for found in sorted(audited.methods, key=lambda found: -(found.alignment or 0))
@@ -80,11 +80,13 @@ def _print(audited: "Audited") -> None:
     )
     if any(found.bias is None for found in audited.methods):
         display.print_text("Lost in noise: the mean estimate cannot be told from 0. More --batches may show it.")
-    claims = [(found.method, *claim) for found in audited.methods for claim in found.invariances.items()]
+    claims = [(found, *claim) for found in audited.methods for claim in found.invariances.items()]
     display.print_text(f"Claimed invariances: {sum(held for *_, held in claims)} of {len(claims)} hold.")
-    for method, claim, held in claims:
+    for found, claim, held in claims:
         if not held:
-            display.print_text(f"  {method} claims {claim}, which does not hold.")
+            size = found.violations[claim]
+            why = "it refused the changed table" if size is None else f"an advantage is off by {size:.2g}"
+            display.print_text(f"  {found.method} claims {claim}, which does not hold: {why}.")
     for reason in dict.fromkeys(audited.not_applicable.values()):
         names = ", ".join(name for name, why in audited.not_applicable.items() if why == reason)
         display.print_text(f"Not applicable: {names}. {reason}")

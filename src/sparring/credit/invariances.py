@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,9 +14,17 @@ from sparring.tables import Steps
 from sparring.tables.table import Floats
 
 _Advantages = Callable[[Steps], Floats]
+_ROUNDING = 1e-5  # of the largest advantage, or of 1: some float32 operations' worth
 
 
-def check_invariances(estimator: Estimator, steps: Steps) -> dict[str, bool]:
+class Violation(NamedTuple):
+    """By how much the advantages differ from what a claim says. `size` is None if the estimator refused the test."""
+
+    size: float | None
+    holds: bool
+
+
+def check_invariances(estimator: Estimator, steps: Steps) -> dict[str, Violation]:
     """Whether each claim holds. Groups of one are left out, since they have rules of their own."""
     cohorts = Cohorts(steps)
     steps = steps.with_columns({"turn": steps.turns()}).take(~cohorts.alone[cohorts.trajectory])
@@ -26,31 +35,34 @@ def check_invariances(estimator: Estimator, steps: Steps) -> dict[str, bool]:
     def advantages(table: Steps) -> Floats:
         return run(copy.deepcopy(estimator), table)["advantage"]  # a copy, as it may have state
 
-    def holds(claim: str) -> bool:
+    def violation(claim: str) -> Violation:
         try:
-            return _CHECKS[claim](advantages, steps)
-        except SparringError:  # it cannot take the changed table at all
-            return False
+            got, claimed = _CHECKS[claim](advantages, steps)
+        except SparringError:
+            return Violation(None, holds=False)
+        size = float(np.abs(got - claimed).max())
+        return Violation(size, holds=size <= _ROUNDING * max(1.0, float(np.abs(claimed).max())))
 
-    return {claim: holds(claim) for claim in claims if len(steps)}
+    return {claim: violation(claim) for claim in claims if len(steps)}
 
 
-def _row_order(advantages: _Advantages, steps: Steps) -> bool:
+def _row_order(advantages: _Advantages, steps: Steps) -> tuple[Floats, Floats]:
     """Shuffled rows give the same advantages, shuffled."""
     order = np.random.default_rng(0).permutation(len(steps))
-    return np.allclose(advantages(steps.take(order)), advantages(steps)[order], atol=1e-7)
+    return advantages(steps.take(order)), advantages(steps)[order]
 
 
-def _constant_groups(advantages: _Advantages, steps: Steps) -> bool:
-    """If every episode ends with the same reward and has no other, every advantage is exactly 0."""
+def _constant_groups(advantages: _Advantages, steps: Steps) -> tuple[Floats, Floats]:
+    """If every episode ends with the same reward and has no other, every advantage is 0."""
     last = Chain.of(steps).last
-    return not any(advantages(steps.with_columns({"reward": last * x})).any() for x in (np.float32(0.7), 0.1))
+    got = np.concatenate([advantages(steps.with_columns({"reward": last * x})) for x in (np.float32(0.7), 0.1)])
+    return got, np.zeros(len(got))
 
 
-def _shifted_rewards(advantages: _Advantages, steps: Steps) -> bool:
+def _shifted_rewards(advantages: _Advantages, steps: Steps) -> tuple[Floats, Floats]:
     """A constant that is added to every last reward changes nothing."""
     shifted = steps.with_columns({"reward": steps["reward"] + 3.0 * Chain.of(steps).last})
-    return np.allclose(advantages(shifted), advantages(steps), atol=1e-6)
+    return advantages(shifted), advantages(steps)
 
 
 _CHECKS = {ORDER: _row_order, CONSTANT: _constant_groups, SHIFT: _shifted_rewards}

@@ -9,7 +9,7 @@ import numpy as np
 from sparring import catalogue
 from sparring.credit.columns import COLUMNS
 from sparring.credit.estimator import BrokenEstimator, asked_for
-from sparring.credit.invariances import check_invariances
+from sparring.credit.invariances import Violation, check_invariances
 from sparring.errors import SparringError, unknown
 from sparring.exact.findings import Audited, Finding, finding
 from sparring.exact.gradient import exact_gradient
@@ -107,7 +107,7 @@ class _Trial:
     estimator: Any
     embeddings: Any = None
     obstacle: str = ""
-    invariances: Mapping[str, bool] | None = None
+    invariances: Mapping[str, Violation] | None = None
     _runner: Runner | None = None
 
     def advantages(self, sample: Sample) -> Floats | None:

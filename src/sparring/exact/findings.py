@@ -1,11 +1,14 @@
 """What an audit returns."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from sparring.credit.invariances import Violation
 from sparring.exact.moments import jackknife
 from sparring.tables.table import Floats
+
+_ROUNDING = 1e-9  # a bias that is no larger comes from the floats
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +31,21 @@ class Figures:
     advantage_error: float | None
     intervals: dict[str, tuple[float, float] | None]
 
+    @property
+    def biased(self) -> bool:
+        """Whether the interval of the bias leaves out 0."""
+        interval = self.intervals["bias"]
+        return interval is not None and interval[0] > _ROUNDING
+
+    @property
+    def bias_decimals(self) -> int:
+        """How many to print, so that the bias reads larger than its ± exactly if it is `biased`."""
+        decimals, interval = 4, self.intervals["bias"]
+        if self.bias is not None and interval and self.biased:
+            while round(self.bias, decimals) == round(self.bias - interval[0], decimals):
+                decimals += 1
+        return decimals
+
 
 @dataclass(frozen=True, kw_only=True)
 class Finding(Figures):
@@ -38,12 +56,14 @@ class Finding(Figures):
         agents: The same for each agent.
         difference: Each figure less that of the method it is set against, paired by batch.
         invariances: Whether each of its claims held.
+        violations: For each claim, the largest difference that it found in an advantage.
     """
 
     method: str
     agents: dict[str, Figures]
     difference: Figures
     invariances: dict[str, bool]
+    violations: dict[str, float | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,14 +93,15 @@ def finding(
     own: Mapping[str, Floats],
     other: Mapping[str, Floats],
     agents: Sequence[str],
-    invariances: Mapping[str, bool] | None,
+    invariances: Mapping[str, Violation] | None,
 ) -> Finding:
     return Finding(
         method=method,
         **_figures(own, 0),
         agents={agent: Figures(**_figures(own, scope)) for scope, agent in enumerate(agents, 1)},
         difference=Figures(**_summary({name: own[name] - other[name] for name in own}, 0)),
-        invariances=dict(invariances or {}),
+        invariances={claim: found.holds for claim, found in (invariances or {}).items()},
+        violations={claim: found.size for claim, found in (invariances or {}).items()},
     )
 
 

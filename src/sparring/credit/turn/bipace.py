@@ -27,10 +27,14 @@ class BiPACE(Formula):
     Without an `embedding` column, as for a table, equal observations form the clusters.
 
     Paper: arXiv:2606.25556.
-    Follows: the paper's formula; there is no code, so the details of clustering are our own.
+    Follows: the paper's formula; there is no code, so the details of clustering are our own, as is
+    `relative_radius`.
 
     Attributes:
-        radius: A row joins the nearest centroid whose cosine distance is at most this.
+        relative_radius: A row joins the nearest centroid whose cosine distance is at most this times the mean
+            distance between the rows of its group.
+        radius: That distance itself, in place of `relative_radius`. The paper has 0.1, which can be more than any two
+            of a model's states differ by.
         variant: `q` is the formula above. `diff-peer` is G_t less the mean over the other actions, and `none`
             is G_t less the mean over the cluster.
         layer: Whose hidden state training supplies, counted down from the top.
@@ -39,7 +43,8 @@ class BiPACE(Formula):
 
     grouped = True
     claims = (CONSTANT, SHIFT)
-    radius: NonNegativeFloat = 0.1
+    relative_radius: NonNegativeFloat = 0.1
+    radius: NonNegativeFloat | None = None
     variant: Literal["q", "diff-peer", "none"] = "q"
     step_weight: NonNegativeFloat = 1.0
     gamma: Fraction = 0.95
@@ -57,7 +62,7 @@ class BiPACE(Formula):
 
     def advantages(self, steps: Steps) -> dict[str, NDArray[Any]]:
         if "embedding" in steps:
-            cluster = _clusters(steps, self.radius)
+            cluster = self._clusters(steps)
         else:
             check_columns(steps, ["observation"])
             cluster = pools(steps, "observation")
@@ -71,19 +76,31 @@ class BiPACE(Formula):
         advantage = episode_term(steps, self.scale, self.episode_stats) + self.step_weight * step
         return {"advantage": advantage, "cluster_size": maths.count(cluster)}
 
+    def _clusters(self, steps: Steps) -> Ints:
+        entries, pool = Tokens(steps, "embedding"), pools(steps)
+        if not 0 < entries.counts.min() == entries.counts.max():
+            raise SparringError("Every row's embedding must have the same length, of 1 or more.")
+        points = _unit(entries["embedding"].astype(np.float64).reshape(len(steps), -1))
+        if self.radius is None:
+            return _nearest_centroids(points, pool, self.relative_radius * _mean_distances(points, pool))
+        return _nearest_centroids(points, pool, np.full(pool.max() + 1, self.radius))
 
-def _clusters(steps: Steps, radius: float) -> Ints:
+
+def _mean_distances(points: Floats, pool: Ints) -> Floats:
+    """[pools]: the mean cosine distance over all pairs of unit vectors, which is 1 - |their mean|^2."""
+    sums = np.zeros((pool.max() + 1, points.shape[1]))
+    np.add.at(sums, pool, points)
+    return 1 - np.square(sums / np.bincount(pool)[:, None]).sum(axis=1)
+
+
+def _nearest_centroids(points: Floats, pool_of_row: Ints, radius: Floats) -> Ints:
     """One pass over each pool in row order. A cluster is numbered by the row that founded it."""
-    entries = Tokens(steps, "embedding")
-    if not 0 < entries.counts.min() == entries.counts.max():
-        raise SparringError("Every row's embedding must have the same length, of 1 or more.")
-    points = _unit(entries["embedding"].astype(np.float64).reshape(len(steps), -1))
-    sums, centroids, cluster = points.copy(), points.copy(), np.arange(len(steps))
+    sums, centroids, cluster = points.copy(), points.copy(), np.arange(len(points))
     founders: dict[int, list[int]] = {}
-    for row, pool in enumerate(pools(steps).tolist()):
+    for row, pool in enumerate(pool_of_row.tolist()):
         known = founders.setdefault(pool, [])
         cosines = centroids[known] @ points[row]
-        if known and 1 - cosines.max() <= radius + 1e-9:
+        if known and 1 - cosines.max() <= radius[pool] + 1e-9:
             cluster[row] = home = known[cosines.argmax()]
             sums[home] += points[row]
             centroids[home] = _unit(sums[home])

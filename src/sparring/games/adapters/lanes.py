@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from sparring.games.adapters.adapter import library_seed
 from sparring.games.adapters.spaced import SpacedGame
-from sparring.games.adapters.spaces import as_features, choices, mask_in
+from sparring.games.adapters.spaces import as_features, choices, legal_actions, mask_in
 from sparring.games.adapters.surroundings import Surroundings
 from sparring.games.lanes import Seen, Stepped
 from sparring.games.luck import Seeds
@@ -107,8 +107,12 @@ class LibraryLanes(ABC):
             actions, space = self._game.spaces[name]
             features = as_features(space, observation)
             self._features[lane, seat, : len(features)] = features
-            if (mask := mask_in(observation, infos.get(agent))) is not None:
-                names = [self._game.name_move(episode.words, agent, x) for x in choices(actions, mask)]
+            mask = None if self._layout.box else mask_in(observation, infos.get(agent), episode.env)
+            if mask is None:
+                self._legal[lane, seat] = self._layout.allowed[seat]
+            else:  # a truncated episode's last mask still says which moves its value may count on
+                legal = choices(actions, mask) if agent in episode.gone else legal_actions(agent, actions, mask)
+                names = [self._game.name_move(episode.words, agent, action) for action in legal]
                 self._legal[lane, seat] = np.isin(self._layout.moves, names)
             if agent not in episode.gone:
                 acting[agent] = seat

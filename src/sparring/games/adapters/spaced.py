@@ -13,7 +13,16 @@ from pydantic import FiniteFloat, PositiveInt, validate_call
 
 from sparring.errors import SparringError
 from sparring.games.adapters.adapter import Adapter, AdapterState, Source
-from sparring.games.adapters.spaces import as_features, box_of, check_sizes, choices, feature_count, mask_in, objection
+from sparring.games.adapters.spaces import (
+    as_features,
+    box_of,
+    check_sizes,
+    choices,
+    feature_count,
+    legal_actions,
+    mask_in,
+    objection,
+)
 from sparring.games.adapters.wording import Wording
 from sparring.games.interface import Action, Outcome, Scoring, View
 from sparring.games.layout import Layout, one_box
@@ -150,8 +159,7 @@ class SpacedState(AdapterState):
         if box or isinstance(space, spaces.Text):
             self._menus[seat] = space
         elif space is not None:
-            if not (legal := choices(space, mask_in(observation, info))):
-                raise ValueError(f"{agent} is to move, but its action_mask allows nothing")
+            legal = legal_actions(agent, space, mask_in(observation, info, self.env))
             names = [game.name_move(self._words, agent, action) for action in legal]
             self._menus[seat] = dict(zip(names, legal, strict=True))
         self.views[seat] = View(

@@ -1,16 +1,16 @@
 """From Gymnasium's spaces to text, and to lists of moves."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import product
 from math import prod
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Env, spaces
 
 from sparring.games.box import Box
 from sparring.limits import FEATURES, MOVES
-from sparring.tables.table import Floats
+from sparring.tables.table import Floats, Ints
 
 
 def as_text(value: Any) -> str:
@@ -53,25 +53,33 @@ def as_features(space: Any, value: Any) -> Floats:
     return np.asarray(spaces.flatten(space, value), np.float32)
 
 
-def mask_in(observation: Any, info: Any) -> Any:
-    """An environment may put its mask in either place, or have none."""
+def mask_in(observation: Any, info: Any, env: Any) -> Any:
+    """An environment may put its mask in either place, give it by sb3-contrib's method, or have none."""
     for holder in (observation, info):
         if hasattr(holder, "keys") and "action_mask" in holder:
             return holder["action_mask"]
+    if isinstance(env, Env) and env.has_wrapper_attr("action_masks"):
+        method = env.get_wrapper_attr("action_masks")
+        return method() if callable(method) else None
     return None
 
 
 def choices(space: Any, mask: Any = None) -> list[Any]:
-    """The actions that a mask allows. It has the form that the space's own `sample` takes."""
+    """The actions that a mask allows. It has the form that the space's own `sample` takes, or is flat."""
     if isinstance(space, spaces.Discrete):
-        return [int(space.start + index) for index in (range(space.n) if mask is None else np.flatnonzero(mask))]
-    if isinstance(space, spaces.MultiBinary) and mask is not None:
-        mask = [(bit != 1, bit != 0) for bit in mask]  # 2 leaves a bit free
+        return [int(space.start + index) for index in (range(space.n) if mask is None else _allowed(space, mask))]
     parts = _parts(space) or {}
-    menus = product(*(choices(part, None if mask is None else mask[key]) for key, part in parts.items()))
+    masks = [None] * len(parts) if mask is None else _masks_of_parts(space, parts, mask)
+    menus = product(*map(choices, parts.values(), masks))
     if isinstance(space, spaces.Dict):
         return [dict(zip(parts, menu, strict=True)) for menu in menus]
     return [menu if isinstance(space, spaces.Tuple) else np.array(menu, space.dtype) for menu in menus]
+
+
+def legal_actions(agent: Any, space: Any, mask: Any) -> list[Any]:
+    if not (legal := choices(space, mask)):
+        raise ValueError(f"{agent} is to move, but its action_mask allows nothing")
+    return legal
 
 
 def check_sizes(game: str, actions: Any, observations: Any) -> None:
@@ -87,6 +95,44 @@ def objection(actions: Any) -> str | None:
     elif not isinstance(actions, spaces.Text) and _count(actions) is None:
         return "its actions can neither be listed nor are they one Box, or text. Wrap it to have such actions"
     return None
+
+
+def _allowed(space: spaces.Discrete, mask: Any) -> Ints:
+    flags = np.ravel(mask if _is_numeric(mask) else [])
+    if len(flags) != space.n or not ((flags == 0) | (flags == 1)).all():
+        raise ValueError(f"the action_mask for {space} must be {space.n} flags, each 0 or 1, but is {mask!r:.80}")
+    return np.flatnonzero(flags)
+
+
+def _masks_of_parts(space: Any, parts: Mapping[Any, Any], mask: Any) -> Sequence[Any]:
+    """A flat mask, as in sb3-contrib, has the flags of one part after those of the other."""
+    sizes = [_flag_count(part) for part in parts.values()]
+    if isinstance(mask, Mapping):
+        if mask.keys() == parts.keys():
+            return [mask[key] for key in parts]
+    elif not (_is_numeric(mask) and np.ndim(mask) <= 1):
+        if len(mask) == len(parts):
+            return list(mask)
+    elif np.size(mask) == sum(sizes):
+        return np.split(np.ravel(mask), np.cumsum(sizes)[:-1])
+    elif isinstance(space, spaces.MultiBinary) and np.size(mask) == len(parts) and np.isin(mask, (0, 1, 2)).all():
+        return [(bit != 1, bit != 0) for bit in np.ravel(mask)]  # 2 leaves a bit free
+    raise ValueError(
+        f"the action_mask for {space} must have a mask for each of its {len(parts)} parts, or be their {sum(sizes)} "
+        f"flags in a row, but is {mask!r:.80}"
+    )
+
+
+def _is_numeric(mask: Any) -> bool:
+    """Whether it is one array of numbers, which masks of different lengths are not."""
+    try:
+        return np.asarray(mask).dtype.kind in "biuf"
+    except ValueError:
+        return False
+
+
+def _flag_count(space: Any) -> int:
+    return int(space.n) if isinstance(space, spaces.Discrete) else sum(map(_flag_count, (_parts(space) or {}).values()))
 
 
 def _parts(space: Any) -> dict[Any, Any] | None:

@@ -50,12 +50,25 @@ def trajectories(steps: Steps, games: Sequence[Game]) -> list[list[Logged]]:
     return [reader.along(own) for own in np.split(chain.order, np.flatnonzero(chain.last[chain.order])[:-1] + 1)]
 
 
-def to_come(trajectory: Sequence[Logged], gamma: float) -> Iterator[tuple[Logged, float]]:
-    """Each decision, from the last to the first, with the discounted reward from there to the end of the log."""
-    total = 0.0
-    for decision in reversed(trajectory):
-        total = decision.reward + gamma * total
-        yield decision, total
+class Return(NamedTuple):
+    """What follows a decision: `reward`, and if the log was cut off, `discount` times the value of the view `rest`."""
+
+    reward: float
+    discount: float
+    rest: View | None
+
+
+def to_come(trajectory: Sequence[Logged], gamma: float) -> Iterator[tuple[Logged, Return]]:
+    """Each decision, from the last to the first. One that was cut off without saying where is left out."""
+    *earlier, last = trajectory
+    if last.terminated or last.after:
+        decisions, rest = trajectory, last.after
+    else:
+        decisions, rest = earlier, last.view
+    total, discount = 0.0, 1.0
+    for decision in reversed(decisions):
+        total, discount = decision.reward + gamma * total, gamma * discount
+        yield decision, Return(total, discount, rest)
 
 
 class _Reader:

@@ -2,7 +2,8 @@ from pydantic.dataclasses import dataclass
 
 from sparring.learn.networks.learner import SETTINGS
 from sparring.learn.scoring.logs import Logged, to_come
-from sparring.learn.scoring.regressing import Discount, Labelled, Regressing
+from sparring.learn.scoring.regressing import Discount, Example, Labelled, Regressing
+from sparring.steer.regressors.query import Query
 
 
 @dataclass(kw_only=True, config=SETTINGS)
@@ -11,7 +12,9 @@ class MCValue(Regressing):
 
         loss = mean of (V(s) - G)^2 and (Q(s, a) - G)^2,  G = r + gamma * r' + ...
 
-    A truncated episode counts with the reward that it got.
+    After a truncation, G goes on with the scorer's own V of what came next. Where a row does not say what that was, it
+    is left out, and the earlier ones go on with the V of its view. A table leaves out an episode that was cut off in a
+    state where no decision is logged.
 
     Paper: Agentic Monte Carlo, arXiv:2606.05296.
     Follows: the authors' code for V. Q is our addition, so that the same scorer ranks moves.
@@ -23,4 +26,9 @@ class MCValue(Regressing):
     gamma: Discount = 1.0
 
     def examples(self, logs: list[list[Logged]]) -> Labelled:
-        return Labelled(self.scorer, [(x.query, total) for own in logs for x, total in to_come(own, self.gamma)])
+        examples = [
+            Example(decision.query, reward, discount, rest and Query.of(decision.agent, rest))
+            for own in logs
+            for decision, (reward, discount, rest) in to_come(own, self.gamma)
+        ]
+        return Labelled(self.scorer, examples)

@@ -6,7 +6,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from pydantic.dataclasses import dataclass
 
 from sparring.learn.networks.learner import SETTINGS
-from sparring.learn.scoring.regressing import Discount, Labelled, descend
+from sparring.learn.scoring.regressing import Discount, Example, Labelled, descend
 from sparring.learn.scoring.searching import TreeLearner
 from sparring.play.tree import Explorer, Node
 from sparring.steer.regressors.query import Query
@@ -46,7 +46,7 @@ class QLASS(TreeLearner):
     def examples(self, explorer: Explorer, roots: Sequence[Node]) -> list[tuple[Node, dict[str, Any]]]:
         self.grow(explorer, roots)
         if found := [pair for root in roots for pair in self._labelled(root)]:
-            self._examples = Labelled(self.scorer, [(_query(node), label) for node, label in found])
+            self._examples = Labelled(self.scorer, [Example(_query(node), label) for node, label in found])
         return [(node, {"label": label}) for node, label in found]
 
     def backward(self, examples: Ints) -> dict[str, float]:

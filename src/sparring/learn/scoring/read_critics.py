@@ -7,8 +7,8 @@ from pydantic.dataclasses import dataclass
 from sparring.errors import SparringError, listed
 from sparring.learn.learner import Lesson
 from sparring.learn.networks.learner import SETTINGS
-from sparring.learn.scoring.logs import Logged, to_come
-from sparring.learn.scoring.regressing import Discount, Labelled, Regressing
+from sparring.learn.scoring.logs import Logged, Return, to_come
+from sparring.learn.scoring.regressing import Discount, Example, Labelled, Regressing
 from sparring.steer.regressors.query import Query
 from sparring.tables import Steps
 
@@ -20,6 +20,7 @@ class ReAdCritics(Regressing):
         Q_j(s, a_1 .. a_j) -> the discounted return, for j = 0 .. m;  A_j = Q_j - Q_(j-1)
 
     s is the views of all m agents that move at once. Their advantages add up to the joint one, Q_m - Q_0, in any order.
+    A truncated return is completed as in `mc-value`.
 
     Paper: ReAd, arXiv:2405.14314.
     Follows: our own reading of the abstract.
@@ -45,9 +46,15 @@ class ReAdCritics(Regressing):
         _check_shared(logs)
         ticks = defaultdict(list)
         for own in sorted(logs, key=lambda own: self.scorer.team.index(own[0].agent)):
-            for decision, total in to_come(own, self.gamma):
-                ticks[decision.when].append((decision, total))
-        return Labelled(self.scorer, [(_joint([x for x, _ in t]), fmean(g for _, g in t)) for t in ticks.values()])
+            for decision, following in to_come(own, self.gamma):
+                ticks[decision.when].append((decision, following))
+        return Labelled(self.scorer, [_example(together) for together in ticks.values()])
+
+
+def _example(together: list[tuple[Logged, Return]]) -> Example:
+    reward, discount = fmean(x.reward for _, x in together), fmean(x.discount for _, x in together)
+    rest = tuple((decision.agent, x.rest) for decision, x in together if x.rest)
+    return Example(_joint([decision for decision, _ in together]), reward, discount, Query(rest, ()) if rest else None)
 
 
 def _joint(together: list[Logged]) -> Query:

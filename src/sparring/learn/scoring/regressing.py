@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -40,14 +40,30 @@ class Asked:
         return module(self._inputs.index_select(0, different)).index_select(1, case)
 
 
-class Labelled:
-    """Queries with fixed targets. A target also holds for the same query with fewer of its moves, down to V."""
+class Example(NamedTuple):
+    """A query whose target is `reward`, plus `discount` times the scorer's own value of `rest`, if there is one."""
 
-    def __init__(self, scorer: ValueModel, examples: Sequence[tuple[Query, float]]) -> None:
-        shorter = [(query.first(n), target) for query, target in examples for n in range(len(query.moves) + 1)]
-        self._asked = Asked(scorer, [query for query, _ in shorter])
-        self._targets = torch.tensor([target for _, target in shorter], dtype=torch.float64)
-        self._sizes = np.array([len(query.moves) + 1 for query, _ in examples])
+    query: Query
+    reward: float
+    discount: float = 0.0
+    rest: Query | None = None
+
+
+class Labelled:
+    """Queries with targets. A target also holds for the same query with fewer of its moves, down to V."""
+
+    def __init__(self, scorer: ValueModel, examples: Sequence[Example]) -> None:
+        examples = _with_known_rest(examples) if scorer.model == "table" else examples
+        if not examples:
+            raise SparringError(
+                "Every episode of the data was truncated, and it does not show what the rest would have been worth. "
+                "Record them to their end, or add 'next_observation'."
+            )
+        shorter = [x._replace(query=x.query.first(n)) for x in examples for n in range(len(x.query.moves) + 1)]
+        self._asked = Asked(scorer, [x.query for x in shorter] + [x.rest or x.query for x in shorter])
+        self._rewards = torch.tensor([x.reward for x in shorter], dtype=torch.float64)
+        self._discounts = torch.tensor([x.discount if x.rest else 0.0 for x in shorter], dtype=torch.float64)
+        self._sizes = np.array([len(x.query.moves) + 1 for x in examples])
         self._starts = np.cumsum(self._sizes) - self._sizes
 
     def __len__(self) -> int:
@@ -56,7 +72,25 @@ class Labelled:
     def loss(self, examples: Ints) -> Tensor:
         sizes = self._sizes[examples]
         rows = np.repeat(self._starts[examples] - np.cumsum(sizes) + sizes, sizes) + np.arange(sizes.sum())
-        return (self._asked(rows) - self._targets[rows]).square().mean()
+        targets = self._rewards[rows]
+        if self._discounts[rows].any():
+            with torch.no_grad():
+                targets = targets + self._discounts[rows] * self._asked(len(self._rewards) + rows)
+        return (self._asked(rows) - targets).square().mean()
+
+
+def _with_known_rest(examples: Sequence[Example]) -> Sequence[Example]:
+    """A table has 0 for a state without an example, which would count a truncated return as whole."""
+    while True:
+        known = {_observations(x.query) for x in examples}
+        kept = [x for x in examples if x.rest is None or _observations(x.rest) in known]
+        if len(kept) == len(examples):
+            return kept
+        examples = kept
+
+
+def _observations(query: Query) -> tuple[tuple[str, str], ...]:
+    return tuple((agent, view.observation) for agent, view in query.seats)
 
 
 def descend(loss: Tensor) -> dict[str, float]:

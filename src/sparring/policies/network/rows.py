@@ -90,7 +90,7 @@ class Rows:
                 meant = (number >= 0) & (self.seat.numpy()[owners] == seat)
                 places[meant] = np.array([layout.places[move] for move in menu])[number[meant]]
         for index in np.flatnonzero(places < 0):
-            known = f"The game has {listed(layout.moves, 12)}."
+            known = f"The game has {listed(layout.moves, 12)}. If it has more, give it the list of all as `moves`."
             raise row_error(self.steps, owners[index], f"has {what} {names[index].as_py()!r}. {known}")
         return places
 
