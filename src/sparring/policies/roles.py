@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from sparring.errors import SparringError
+from sparring.games import Game
 from sparring.policies.dispatch import decide
 from sparring.policies.interface import Decision, Policy, Request, forget, knows_probabilities
 from sparring.policies.loading import load_policy
@@ -25,6 +26,11 @@ class ByAgent:
             answers[agent] = iter(policy.probabilities([request for request in requests if request.agent == agent]))
         return [next(answers[request.agent]) for request in requests if self._policy_of(request.agent)]
 
+    def check_game(self, game: Game) -> None:
+        for agent, policy in self.policies.items():
+            if agent in game.agents and hasattr(policy, "check_game"):
+                policy.check_game(game)
+
     def forget(self) -> None:
         for policy in self.policies.values():
             forget(policy)
@@ -41,7 +47,11 @@ class ByAgent:
 class Roles(ByAgent):
     """What RUN stands for if it trained several roles: each plays the seats that it was trained in."""
 
-    def __init__(self, folder: str, agents: Mapping[str, str]) -> None:
-        self.folder, self.agents = folder, dict(agents)
+    def __init__(self, folder: str, agents: Mapping[str, str], *, any_game: bool | None = None) -> None:
+        self.folder, self.agents, self.any_game = folder, dict(agents), any_game
         loaded = {role: load_policy(Checkpoint(Path(folder)).role(role).policy) for role in set(agents.values())}
         super().__init__({agent: loaded[role] for agent, role in agents.items()})
+
+    def check_game(self, game: Game) -> None:
+        if not self.any_game:
+            super().check_game(game)

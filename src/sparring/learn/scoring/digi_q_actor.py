@@ -10,7 +10,6 @@ from sparring.learn.learner import Lesson
 from sparring.learn.networks.learner import SETTINGS
 from sparring.learn.scoring.logs import trajectories
 from sparring.policies import Decision, Request, load_policy
-from sparring.policies.budget import spending_limit
 from sparring.policies.candidates import distinct, propose, usable
 from sparring.policies.loading import describe_policy, label
 from sparring.seeds import derive
@@ -72,8 +71,7 @@ class DigiQActor(FromData):
             Request(view=x.view, agent=x.agent, episode=row, seed=derive(lesson.seed, "actor", row))
             for row, x in enumerate(made)
         ]
-        with spending_limit(getattr(lesson.referee, "max_cost", None)):  # the run's own limit starts only later
-            tries = propose([teacher.policy] * len(made), requests, self.n - 1) if self.n > 1 else [[]] * len(made)
+        tries = propose([teacher.policy] * len(made), requests, self.n - 1) if self.n > 1 else [[]] * len(made)
         return [
             Ballot(request, distinct(usable([Decision(x.action), *own], x.view)))
             for x, request, own in zip(made, requests, tries, strict=True)
