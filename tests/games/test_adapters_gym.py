@@ -14,8 +14,8 @@ from gymnasium import spaces
 
 import sparring
 from sparring import SparringError, catalogue, load_game
-from sparring.games.adapters.gymnasium import GymGame
 from sparring.games.adapters import surroundings
+from sparring.games.adapters.gymnasium import GymGame
 from tests.helpers import Script, run_contents
 
 DRY_LAKE = "gym:FrozenLake-v1(is_slippery=false)"
