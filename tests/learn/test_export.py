@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,7 @@ for folder in sys.argv[1:]:
     found.append(names["probabilities"])
 print(json.dumps(found))
 """
+export_quoting = partial(sparring.export, quote_prompt=True)
 
 
 def run_card(folder):
@@ -56,7 +58,7 @@ def run(tiny, tmp_path_factory):
 
 def test_plain_transformers_gives_the_same_probabilities(run, tmp_path):
     before = as_sparring_plays(run.policy, run.path)
-    folders = [sparring.export(run.path, out=tmp_path / str(merge), merge=merge).path for merge in (False, True)]
+    folders = [export_quoting(run.path, out=tmp_path / str(merge), merge=merge).path for merge in (False, True)]
     printed = subprocess.check_output([sys.executable, "-c", WITHOUT_SPARRING, *folders], text=True)
     adapter, merged = json.loads(printed.splitlines()[-1])
     assert adapter == before
@@ -73,7 +75,7 @@ def test_plain_transformers_gives_the_same_probabilities(run, tmp_path):
 @pytest.mark.parametrize(("name", "settings"), [("gpt2", ""), ("qwen3", "lora_rank=0")], ids=["tied", "whole"])
 def test_other_models(tiny, tmp_path, name, settings, merge):
     trained = sparring.train(KUHN | {"policy": f"hf:{tiny(name)}({settings})", "updates": 1}, out=tmp_path / "run")
-    exported = sparring.export(trained.path, out=tmp_path / "model", merge=merge)
+    exported = export_quoting(trained.path, out=tmp_path / "model", merge=merge)
     assert (exported.adapter, exported.base_model) == (not merge and not settings, tiny(name))
     assert run_card(exported.path)["probabilities"] == as_sparring_plays(trained.policy, trained.path)
 
@@ -85,7 +87,7 @@ def test_an_adapter_on_a_tied_head_leaves_the_embeddings_alone(tiny, tmp_path):
     config = LoraConfig(task_type="CAUSAL_LM", target_modules=["lm_head"], init_lora_weights=False)
     get_peft_model(base, config).save_pretrained(tmp_path / "theirs", save_embedding_layers=False)
     trained = sparring.train(KUHN | {"policy": f"hf:{tmp_path / 'theirs'}", "updates": 1}, out=tmp_path / "run")
-    names = run_card(sparring.export(trained.path, out=tmp_path / "model", merge=True).path)
+    names = run_card(export_quoting(trained.path, out=tmp_path / "model", merge=True).path)
     assert names["probabilities"] == as_sparring_plays(trained.policy, trained.path)
     assert torch.equal(names["model"].get_input_embeddings().weight, base.get_input_embeddings().weight)
 
@@ -98,7 +100,7 @@ def test_one_of_several_roles(tiny, tmp_path):
         sparring.export(path, out=tmp_path / "model")
     with pytest.raises(SparringError, match=r"Write RUN\(role=player_1\)"):
         sparring.export(path / "checkpoints/000001/roles/player_1", out=tmp_path / "model")
-    folder = sparring.export(one := f"{path}@1(role=player_1)", out=tmp_path / "model").path
+    folder = export_quoting(one := f"{path}@1(role=player_1)", out=tmp_path / "model").path
     assert run_card(folder)["probabilities"] == as_sparring_plays(one, path, "player_1")
     assert re.search(r"to play `player_1`.*`estimator=grpo`", (folder / "README.md").read_text(), re.DOTALL)
 
@@ -107,7 +109,7 @@ def test_one_of_several_roles(tiny, tmp_path):
 def test_a_model_that_writes_is_sampled_as_in_training(tiny, tmp_path, merge):
     policy = f"hf:{tiny()}(mode=reason, max_new_tokens=6, temperature=0.5, template_args={{thinking=true}})"
     trained = sparring.train(KUHN | {"policy": policy, "updates": 1, "evaluate": {"every": 0}}, out=tmp_path / "run")
-    names = run_card(sparring.export(trained.path, out=tmp_path / "model", merge=merge).path)
+    names = run_card(export_quoting(trained.path, out=tmp_path / "model", merge=merge).path)
     assert names["prompt"] == Steps.read(Run(trained.path).step_files()[-1]).rows()[0]["prompt_tokens"]
     model, prompt = names["model"], torch.tensor([names["prompt"]])
     drawn = model.generate(
@@ -139,6 +141,26 @@ def test_the_card_names_a_model_on_the_hub_with_its_commit(tmp_path):
     assert "OBSERVATION" in card.text  # as the run has no steps
 
 
+def test_a_card_quotes_no_prompt_unless_asked(run, tmp_path):
+    rules = sparring.load_game("kuhn").rules[:30]
+    for flags in ([], ["--quote-prompt"]):
+        cli_here("export", run.path, "-o", folder := tmp_path / str(len(flags)), *flags)
+        assert (rules in (folder / "README.md").read_text()) == bool(flags)
+        assert sum(run_card(folder)["probabilities"].values()) == pytest.approx(1)
+
+
+def test_a_cloned_chat_model_is_said_to_write_freely_and_is_served_its_tools(tiny, tmp_path):
+    messages = [{"role": "user", "content": "PRIVATE"}, {"role": "assistant", "content": "Hello."}]
+    (data := tmp_path / "chats.jsonl").write_text(json.dumps({"messages": messages}))
+    recipe = {"data": {"file": str(data)}, "policy": f"hf:{tiny()}(max_new_tokens=4)", "learner": "clone", "updates": 1}
+    folder = sparring.export(sparring.train(recipe, out=tmp_path / "run").path, out=tmp_path / "model").path
+    card = (folder / "README.md").read_text()
+    assert ("writes freely" in card, "legal move" in card, "PRIVATE" in card) == (True, False, False)
+    tools = [{"type": "function", "function": {"name": "find", "description": "Looks it up."}}]
+    prompt = run_card(folder)["tokenizer"].apply_chat_template(messages[:1], tools, tokenize=False)
+    assert prompt.startswith("<|start|>system\nTools:\nfind() Looks it up.\nTo use a tool, reply with nothing but")
+
+
 def test_no_path_is_published_and_text_stays_text(run, tiny, tmp_path):
     (game := tmp_path / "my games" / "guess.py").parent.mkdir()
     game.write_text(
@@ -156,7 +178,7 @@ def test_no_path_is_published_and_text_stays_text(run, tiny, tmp_path):
     )
     recipe = KUHN | {"game": {"kind": f"{game}:Guess", "notes": str(tmp_path)}, "policy": f"hf:{tiny()}", "updates": 1}
     recipe["evaluate"] = {"opponents": [f"{run.path}@best"], "episodes": 2}
-    folder = sparring.export(sparring.train(recipe, out=tmp_path / "run").path, out=tmp_path / "out", merge=True).path
+    folder = export_quoting(sparring.train(recipe, out=tmp_path / "run").path, out=tmp_path / "out", merge=True).path
     assert [file.name for file in folder.iterdir() if str(tmp_path.parent).encode() in file.read_bytes()] == []
     card = (folder / "README.md").read_text()
     assert "| game | `guess.py:Guess` | `size=3` |" in card

@@ -1,11 +1,16 @@
 """Tool calls through real chat templates, which are read from TRL's copies."""
 
+import json
+
 import pytest
 
 from sparring import View
 from sparring.games import Message, Tool, ToolCall, read_move
 from sparring.games.messages import write_move
+from sparring.policies.api.wire import to_send
+from sparring.policies.conversation import Conversation
 from sparring.policies.lm.chat import Chat
+from sparring.policies.lm.served import served_template
 from sparring.policies.lm.template import Template
 from tests.lm.templates import tokenizer_with
 
@@ -185,3 +190,27 @@ def test_a_call_that_cannot_be_read_is_an_invalid_move(template, reply):
 def test_an_argument_may_hold_the_closing_tag():
     call = ToolCall("find", {"code": "a</tool_call>b"})
     assert read_move(write_move("", [call]), [TOOL]).calls == (call,)
+
+
+@pytest.mark.parametrize(
+    "name", ["smollm2", "gemma", "gemma4", "gptoss", "phi3", "mistral_v3", "glm5", "smolvlm", "qwen3", None]
+)
+def test_an_exported_template_writes_the_prompts_of_training(name):
+    shape = {"anyOf": [{"$ref": "#/$defs/É"}, {"type": "null"}], "default": None, "description": "Whère."}
+    parameters = {"properties": {"at": shape, "how": {}, "n": {"type": "integer"}}, "required": ["n"]}
+    tools = [TOOL, Tool("go", "", parameters | {"$defs": {"É": {"enum": ["é"]}}}), Tool("stop", "Ends it.")]
+    calls = (CALL, ToolCall("go", {"at": "é", "n": [1]}))
+    said = [*ASKED.messages, Message("assistant", "Hm.", calls), Message("tool", "Oslo"), Message("tool", "Gone")]
+    sent = to_send(Conversation("Be brief.", tuple(said), tools))
+    for call in sent["messages"][2]["tool_calls"]:  # as a server does
+        call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    tokenizer = tokenizer_with(name or "smollm2")
+    tokenizer.chat_template = name and tokenizer.chat_template
+    template = Template(tokenizer, {"enable_thinking": False})
+    with_tools, without = Conversation("Be brief.", tuple(said), tools), Conversation("Hi.", ASKED.messages)
+    expected = [template.render(conversation)[1] for conversation in (with_tools, without)]
+    tokenizer.chat_template = served_template(template)
+    options = {"add_generation_prompt": True, "tokenize": False}
+    assert tokenizer.apply_chat_template(sent["messages"], sent["tools"], **options) == expected[0]
+    assert tokenizer.apply_chat_template(to_send(without)["messages"], **options) == expected[1]
+    assert Template(tokenizer, {}).render(with_tools)[1] == expected[0]  # when Sparring plays the export

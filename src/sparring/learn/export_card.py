@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import sparring
 from sparring.files import read_json
-from sparring.games import View
+from sparring.games import ToolCall, View
 from sparring.play.tabulation import rows_of
 from sparring.policies.loading import MAIN
 from sparring.runs import Checkpoint, Run
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 CARD = "README.md"
 MARK = "<!-- Exported by Sparring. -->"
 _PLACEHOLDERS = View(rules="RULES.", observation="OBSERVATION", actions=("first", "second"))
+_FREE_TEXT = View(rules="SYSTEM PROMPT", observation="MESSAGE")
 _WORD = re.compile(r"[\w-]{1,40}|[\w-]+\.py:\w+")
 _SECRET = re.compile("key|token|secret|passw|auth", re.IGNORECASE)
 _FOR_PLAY = {"mode", "temperature", "max_new_tokens", "history", "keep_reasoning", "thinking_budget", "template_args"}
@@ -53,7 +54,7 @@ class Origin:
         return self.config["policy"]["model"], self.config["policy"].get("revision")
 
 
-def write_card(folder: Path, origin: Origin, model: "Model") -> None:
+def write_card(folder: Path, origin: Origin, model: "Model", *, quote_prompt: bool = False) -> None:
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
     templates = Environment(
@@ -62,6 +63,7 @@ def write_card(folder: Path, origin: Origin, model: "Model") -> None:
     templates.filters |= {"code": _code, "python": repr, "json": json.dumps}
     config, (base, revision) = origin.config, origin.base
     games = config.get("game", [])
+    whole = model.multimodal and (model.has_adapter or model.network.config.model_type == model.base_config.model_type)
     card = templates.get_template("export_card.md.jinja").render(
         mark=MARK,
         version=sparring.__version__,
@@ -69,7 +71,7 @@ def write_card(folder: Path, origin: Origin, model: "Model") -> None:
         local=local,
         revision=revision,
         adapter=model.has_adapter,
-        end=model.tokenizer.eos_token_id,
+        loader="AutoModelForImageTextToText" if whole else "AutoModelForCausalLM",
         update=origin.checkpoint.update,
         config=config,
         policy=origin.policy,
@@ -77,7 +79,7 @@ def write_card(folder: Path, origin: Origin, model: "Model") -> None:
         games=[_named(game) for game in (games if isinstance(games, list) else [games])],
         method=_named(config["learner"]),
         metrics=_metrics(origin),
-        example=_example(origin, model.tokenizer),
+        example=_example(origin, model, quote=quote_prompt),
     )
     (folder / CARD).write_text(card + "\n", encoding="utf-8")
 
@@ -97,30 +99,41 @@ def _metrics(origin: Origin) -> dict[str, tuple[float, float]]:
     return {published(name): (first[name], own[name]) for name in first if name in own}
 
 
-def _example(origin: Origin, tokenizer: Any) -> dict[str, Any]:
-    """A prompt that the model saw in training, or one with placeholders if the run has kept none."""
+def _example(origin: Origin, model: "Model", *, quote: bool) -> dict[str, Any]:
+    """A prompt of the kind that the model saw in training. With `quote` it is a real one, if the run has kept any."""
     from sparring.policies.lm.chat import Chat
+    from sparring.policies.lm.reply_format import NO_THINKING
     from sparring.policies.lm.template import Template
 
-    arguments = origin.policy.get("template_args", {})
-    if row := _first_row(origin):
-        messages, tokens, moves = row["messages"], row["prompt_tokens"], row.get("legal")
+    policy, tokenizer, rows = origin.policy, model.tokenizer, _last_rows(origin)
+    template = Template(tokenizer, policy.get("template_args", {}), date=policy.get("date"), stops=model.stops)
+    row = next((row for row in rows if row.get("legal")), rows[0] if rows else {})
+    if real := quote and bool(row.get("prompt_tokens")):
+        messages, tokens, moves = row.get("messages"), row["prompt_tokens"], row.get("legal")
     else:
-        prompt = Chat(Template(tokenizer, arguments), reason=origin.policy["mode"] == "reason").prompt(_PLACEHOLDERS)
-        messages, tokens, moves = prompt.messages, list(prompt.tokens), list(_PLACEHOLDERS.actions or ())
-    templated = tokenizer.chat_template and tokens == tokenizer.apply_chat_template(
-        messages, **arguments | {"add_generation_prompt": True, "return_dict": False}
-    )  # it is not where the template was also told of tools
-    text = tokenizer.decode(tokens)
-    return {"real": bool(row), "messages": messages if templated else None, "text": text, "moves": moves}
+        view = _PLACEHOLDERS if row.get("legal") or (not row and "game" in origin.config) else _FREE_TEXT
+        prompt = Chat(template, reason=policy["mode"] == "reason").prompt(view)
+        messages, tokens, moves = prompt.messages, list(prompt.tokens), list(view.actions or ())
+    chooses = policy["mode"] == "choose" and bool(moves)
+    switch = chooses and "enable_thinking" in str(tokenizer.chat_template)
+    arguments = (NO_THINKING if switch else {}) | policy.get("template_args", {})
+    options = arguments | {"add_generation_prompt": True, "return_dict": False}
+    # The messages do not give the prompt where the template was told of tools or of a date, or a thought was closed.
+    templated = messages and not template.date and tokens == tokenizer.apply_chat_template(messages, **options)
+    return {
+        "real": real,
+        "messages": messages if templated else None,
+        "arguments": arguments,
+        "text": tokenizer.decode(tokens),
+        "moves": moves,
+        "chooses": chooses,
+        "ending": list(template.ending),
+        "call": template.dialect.write(ToolCall("search", {"name": "Ann"})),
+    }
 
 
-def _first_row(origin: Origin) -> dict[str, Any] | None:
-    for path in origin.run.step_files()[-1:]:
-        own, _ = rows_of(Steps.read(path), origin.role)
-        if len(own) and "messages" in own:
-            return own.slice(0, 1).rows()[0]
-    return None
+def _last_rows(origin: Origin) -> list[dict[str, Any]]:
+    return [row for path in origin.run.step_files()[-1:] for row in rows_of(Steps.read(path), origin.role)[0].rows()]
 
 
 def _named(spec: Any) -> tuple[str, list[str]]:

@@ -20,11 +20,13 @@ class Model:
         network: The Transformers model, with any adapter inside it.
         source: Where it came from: a name on the Hugging Face Hub, or an absolute path.
         revision: The commit of the base model, if that is on the Hub.
+        base_config: The configuration in the base model's files.
+        multimodal: Whether that base also reads images. Only its language model is run and trained.
         stops: The end tokens that its generation settings list.
     """
 
     def __init__(self, source: str, revision: str | None, device: torch.device, dtype: torch.dtype) -> None:
-        from transformers import AutoTokenizer
+        from transformers import AutoConfig, AutoTokenizer
 
         folder = Path(source).expanduser()
         self.source = base = str(folder.resolve()) if folder.is_dir() else source
@@ -33,15 +35,22 @@ class Model:
             adapter = read_json(folder / "adapter_config.json")
             base, revision = adapter["base_model_name_or_path"], revision or adapter.get("revision")
         with _loading(base):
-            self._base = load_base(base, revision, device, dtype)  # held, so that others find it loaded
+            self.base_config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=False)
+            self.multimodal = _is_multimodal(self.base_config)
+            loader = _auto_class(self.base_config, folder if has_adapter else None)
+            self._base = load_base(loader, base, revision, device, dtype)  # held, so that others find it loaded
             self.network = twin(self._base, share=not has_adapter or leaves_base_alone(folder, adapter))
             self.tokenizer = AutoTokenizer.from_pretrained(base, revision=revision, trust_remote_code=False)
+            if self.multimodal:
+                _check_causal(self.network)
         self.revision = None if Path(base).is_dir() else commit_of(base, revision)
         if has_adapter:
             from peft import PeftModel
 
             with _loading(source):
-                self._peft = PeftModel.from_pretrained(self.network, self.source, is_trainable=True)
+                self._peft = PeftModel.from_pretrained(
+                    self.network, self.source, is_trainable=True, strict_adapter_check="error"
+                )
         self.network.eval()  # also in training: dropout would make the sampler and the trainer disagree
         listed = self.network.generation_config.eos_token_id
         self.stops: list[int] = listed if isinstance(listed, list) else [] if listed is None else [listed]
@@ -68,7 +77,13 @@ class Model:
 
         inside = set(chosen.modules())
         linear = {n: m for n, m in self.network.named_modules() if m in inside and isinstance(m, nn.Linear | Conv1D)}
-        kinds = sorted({name.rpartition(".")[2] for name in linear})
+        experts = [  # a mixture keeps those of a layer in one weight, [experts, rows, columns]
+            f"{name}.{key}"
+            for name, module in self.network.named_modules()
+            for key, weight in module.named_parameters(recurse=False)
+            if module in inside and weight.ndim == 3 and "expert" in type(module).__name__.lower()
+        ]
+        kinds = sorted({name.rpartition(".")[2] for name in [*linear, *experts]})
         for target in set(targets) - set(kinds):
             raise unknown("lora_targets entry", target, kinds)
         config = LoraConfig(
@@ -76,12 +91,18 @@ class Model:
             r=rank,
             lora_alpha=alpha,
             target_modules=[name for name in linear if name.rpartition(".")[2] in (targets or kinds)],
+            target_parameters=[name for name in experts if name.rpartition(".")[2] in (targets or kinds)] or None,
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in linear.values()),
         )
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             self._peft = get_peft_model(self.network, config, revision=self.revision)
         self.network.eval()
+
+    def targets(self) -> dict[str, list[str]]:
+        """The full names of what the adapter adapts, by the keys of PEFT's configuration."""
+        tuner = self._peft.base_model
+        return {"target_modules": tuner.targeted_module_names, "target_parameters": tuner.targeted_parameter_names}
 
     def merge(self) -> None:
         """Add the adapter to the weights, and drop it."""
@@ -104,8 +125,9 @@ class Model:
 
 
 def decoder_layers(network: Any) -> nn.ModuleList:
-    """The stack of layers, whatever the architecture calls it."""
-    stacks = [module for module in network.modules() if isinstance(module, nn.ModuleList)]
+    """The language model's stack of layers, whatever the architecture calls it."""
+    language = network if network.config.get_text_config() is network.config else network.get_decoder()
+    stacks = [module for module in language.modules() if isinstance(module, nn.ModuleList)]
     return max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters()))
 
 
@@ -134,6 +156,38 @@ def choose_dtype(name: str, device: torch.device, *, full_weights: bool) -> torc
     return getattr(torch, name)
 
 
+def _is_multimodal(config: Any) -> bool:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+    return config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+
+def _auto_class(config: Any, adapter: Path | None) -> Any:
+    """A multimodal model is loaded whole if it has no class for text alone, or if its adapter names it so."""
+    from safetensors import safe_open
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    if not _is_multimodal(config):
+        return AutoModelForCausalLM
+    whole = config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if adapter and not whole:
+        with safe_open(adapter / "adapter_model.safetensors", "pt") as file:
+            whole = any(".language_model." in name for name in file.keys())  # noqa: SIM118
+    return AutoModelForImageTextToText if whole else AutoModelForCausalLM
+
+
+@torch.no_grad()
+def _check_causal(network: Any) -> None:
+    """Models that read images include some that need one, and some in which a token sees later ones."""
+    try:
+        first, second = network(input_ids=torch.tensor([[5, 6], [5, 7]], device=network.device)).logits[:, 0]
+    except Exception as error:
+        raise ValueError(f"It does not run on text alone ({error!r}).") from error
+    if not torch.allclose(first, second, atol=0.02 * first.abs().max().item()):
+        raise ValueError("A token's prediction depends on the tokens after it.")
+
+
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Keep Transformers' progress bars out of ours."""
@@ -153,8 +207,8 @@ def _loading(name: str) -> Iterator[None]:
     try:
         with _quiet():
             yield
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         raise SparringError(
             f"Cannot load the model {name!r}. It must be a causal language model with safetensors weights, in a "
-            f"folder or on the Hugging Face Hub. Cause: {str(error).strip().splitlines()[0]}"
+            f"folder or on the Hugging Face Hub. Cause: {str(error).strip().splitlines()[0]:.400}"
         ) from error

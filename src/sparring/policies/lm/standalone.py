@@ -6,28 +6,33 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 
-from sparring.policies.lm.model import Model
+from sparring.files import read_json, write_json
+from sparring.policies.lm.model import Model, decoder_layers
+from sparring.policies.lm.served import served_template
 from sparring.policies.lm.template import Template
 
 
 def write_standalone(policy: Mapping[str, Any], folder: Path, *, merge: bool) -> Model:
-    """Write the weights, the tokenizer, and generation settings that sample as the policy does."""
+    """Write the weights, a tokenizer that prompts as the policy does, and generation settings that sample so."""
     from transformers import GenerationConfig
 
     adapter = [] if merge else list(Path(policy["model"]).glob("adapter_*"))
     # Whole weights stay in float32, as bfloat16 would round much of what was learnt away. A mere base is only read.
     model = Model(policy["model"], None, torch.device("cpu"), torch.bfloat16 if adapter else torch.float32)
+    template = Template(model.tokenizer, policy.get("template_args", {}), stops=model.stops)
+    model.tokenizer.chat_template = served_template(template)
     folder.mkdir()
     if adapter:
         for file in adapter:
             shutil.copyfile(file, folder / file.name)
+        _use_names_of_base(model, folder)
         model.tokenizer.save_pretrained(folder)
     else:
         if model.has_adapter:
             model.merge()
         model.save(folder)
-    ends = Template(model.tokenizer, {}, stops=model.stops).ends
     GenerationConfig(
         do_sample=True,
         temperature=float(policy["temperature"]),
@@ -35,7 +40,36 @@ def write_standalone(policy: Mapping[str, Any], folder: Path, *, merge: bool) ->
         top_p=1.0,
         repetition_penalty=1.0,
         max_new_tokens=policy["max_new_tokens"],
-        eos_token_id=ends,
-        pad_token_id=ends[0] if model.tokenizer.pad_token_id is None else model.tokenizer.pad_token_id,
+        eos_token_id=template.ends,
+        pad_token_id=template.ends[0] if model.tokenizer.pad_token_id is None else model.tokenizer.pad_token_id,
     ).save_pretrained(folder)
     return model
+
+
+def _use_names_of_base(model: Model, folder: Path) -> None:
+    """Of a base that also reads images, Transformers may load the language model alone, under shorter names.
+
+    A server loads the whole base, and skips an adapter's weights if their names are not those of the whole.
+    """
+    from transformers import AutoModelForImageTextToText
+
+    if not model.multimodal or model.network.config.model_type == model.base_config.model_type:
+        return
+    with torch.device("meta"):
+        whole = AutoModelForImageTextToText.from_config(model.base_config)
+    short, full = (_name_of_decoder(network) for network in (model.network, whole))
+
+    def renamed(name: str) -> str:
+        return full + name.removeprefix(short) if name.startswith(short) else name
+
+    prefix, file = "base_model.model.", folder / "adapter_model.safetensors"
+    weights = {prefix + renamed(key.removeprefix(prefix)): x.clone() for key, x in load_file(file).items()}
+    save_file(weights, file, metadata={"format": "pt"})
+    # In full, so that PEFT fails on the language model alone. With mere suffixes it would load no weight, and go on.
+    targets = {key: sorted(map(renamed, names)) or None for key, names in model.targets().items()}
+    write_json(folder / "adapter_config.json", read_json(folder / "adapter_config.json") | targets)
+
+
+def _name_of_decoder(network: Any) -> str:
+    layers = decoder_layers(network)
+    return next(name for name, module in network.named_modules() if module is layers).rpartition(".")[0] + "."
