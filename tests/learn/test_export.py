@@ -152,7 +152,7 @@ def test_a_card_quotes_no_prompt_unless_asked(run, tmp_path):
 def test_a_cloned_chat_model_is_said_to_write_freely_and_is_served_its_tools(tiny, tmp_path):
     messages = [{"role": "user", "content": "PRIVATE"}, {"role": "assistant", "content": "Hello."}]
     (data := tmp_path / "chats.jsonl").write_text(json.dumps({"messages": messages}))
-    recipe = {"data": {"file": str(data)}, "policy": f"hf:{tiny()}(max_new_tokens=4)", "learner": "clone", "updates": 1}
+    recipe = {"data": {"path": str(data)}, "policy": f"hf:{tiny()}(max_new_tokens=4)", "learner": "clone", "updates": 1}
     folder = sparring.export(sparring.train(recipe, out=tmp_path / "run").path, out=tmp_path / "model").path
     card = (folder / "README.md").read_text()
     assert ("writes freely" in card, "legal move" in card, "PRIVATE" in card) == (True, False, False)
