@@ -13,14 +13,13 @@ from sparring.games import ToolCall, View
 from sparring.play.tabulation import rows_of
 from sparring.policies.loading import MAIN
 from sparring.runs import Checkpoint, Run
+from sparring.runs.export import CARD, MARK
 from sparring.specs import flatten
 from sparring.tables import Steps
 
 if TYPE_CHECKING:
     from sparring.policies.lm.model import Model
 
-CARD = "README.md"
-MARK = "<!-- Exported by Sparring. -->"
 _PLACEHOLDERS = View(rules="RULES.", observation="OBSERVATION", actions=("first", "second"))
 _FREE_TEXT = View(rules="SYSTEM PROMPT", observation="MESSAGE")
 _WORD = re.compile(r"[\w-]{1,40}|[\w-]+\.py:\w+")

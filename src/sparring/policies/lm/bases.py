@@ -14,9 +14,8 @@ from sparring.runs.inputs import LARGE
 _loaded: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 
 
-def load_base(name: str, revision: str | None, device: torch.device, dtype: torch.dtype) -> Any:
+def load_base(loader: Any, name: str, revision: str | None, device: torch.device, dtype: torch.dtype) -> Any:
     """A frozen model that is never run or changed. It is loaded once for as long as somebody holds it."""
-    from transformers import AutoModelForCausalLM
 
     def key() -> Hashable:
         if Path(name).is_dir():  # whose files may have been written again, or be a run's copy of another's
@@ -24,11 +23,11 @@ def load_base(name: str, revision: str | None, device: torch.device, dtype: torc
             return device, dtype, *sorted((file.name, _identity(file)) for file in files)
         return name, device, dtype, commit_of(name, revision)
 
-    if (network := _loaded.get(key())) is None:
-        network = AutoModelForCausalLM.from_pretrained(
+    if (network := _loaded.get((loader, key()))) is None:
+        network = loader.from_pretrained(
             name, revision=revision, dtype=dtype, trust_remote_code=False, use_safetensors=True
         )
-        _loaded[key()] = network.requires_grad_(False).to(device)
+        _loaded[loader, key()] = network.requires_grad_(False).to(device)
     return network
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from sparring.errors import SparringError, unknown
 from sparring.files import read_json
 from sparring.policies.lm.bases import commit_of, leaves_base_alone, load_base, twin
+from sparring.runs.contents import located
 
 
 class Model:
@@ -33,7 +34,8 @@ class Model:
         self._peft: Any = None
         if has_adapter := (folder / "adapter_config.json").is_file():
             adapter = read_json(folder / "adapter_config.json")
-            base, revision = adapter["base_model_name_or_path"], revision or adapter.get("revision")
+            base, revision = located(adapter["base_model_name_or_path"], folder), revision or adapter.get("revision")
+        self._base_name = base
         with _loading(base):
             self.base_config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=False)
             self.multimodal = _is_multimodal(self.base_config)
@@ -117,6 +119,8 @@ class Model:
         """Write the adapter in PEFT's layout, or else the whole model with its tokenizer."""
         with _quiet():
             if self.has_adapter:
+                # The base is shared with every policy on the same weights, so it may bear the name of another copy.
+                self._peft.peft_config["default"].base_model_name_or_path = self._base_name
                 self._peft.save_pretrained(folder, save_embedding_layers=False)
                 (folder / "README.md").unlink(missing_ok=True)  # an empty model card
             else:
