@@ -131,6 +131,13 @@ def test_transcripts_of_held_out_prompts_are_left_out_and_counted(tmp_path, capl
     assert "13 of the data's 40 episodes" in caplog.text
 
 
+def test_steps_from_eval_on_generated_tasks_are_no_data():
+    task = Task(lambda seed: f"Question {seed}", lambda: 0)
+    with pytest.raises(SparringError, match="Every episode of the data poses a test"):
+        without_held_out(sparring.eval(task, lambda view: "Yes.", tasks=3).steps, [task], 0.1)
+    assert len(without_held_out(sparring.play(task, lambda view: "Yes.", episodes=3).steps, [task], 0.1)) == 3
+
+
 def test_a_run_learns_nothing_from_data_on_held_out_tasks(tmp_path):
     played = [
         sparring.play(f"shop(split={x})", "bot:solver", episodes=n).steps for x, n in (("train", 36), ("test", 12))

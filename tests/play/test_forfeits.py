@@ -211,6 +211,7 @@ class Doors:
 def test_stalling_or_stopping_early_does_not_escape_a_loss():
     stalled = sparring.play(Doors(), Script("wait", "bad", "wait", "wait"), episodes=2, max_turns=3).results
     assert [(row["outcome"], row["return"]) for row in stalled.rows()] == [("truncated", -5), ("finished", -5)]
+    assert sparring.play(Doors(), lambda view: "wait", episodes=1, max_turns=3).returns == {"a": -5}
     assert sparring.play(Doors(1), Deciding(lambda seen: FULL), episodes=2).returns["a"] <= -6
 
 

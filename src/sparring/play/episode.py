@@ -24,7 +24,7 @@ from sparring.seeds import derive
 
 PAUSED = "paused"  # an outcome that only a search sees
 _BOOKS = ("about", "rows", "columns", "latest", "unanswered", "returns", "earned", "metrics")
-_ENDING = ("outcome", "reason", "fault", "debtors")
+_ENDING = ("outcome", "reason", "fault", "debtors", "writers")
 _CRASHES = (Exception, SystemExit)
 _CAST_TURNS = 10_000  # beyond the limit on the players' turns
 
@@ -44,6 +44,7 @@ class Episode:
         fault: The same, if the game or its cast broke down after a player's reply.
         crash: The exception behind a failure or a fault, if there was one.
         debtors: The agents whose forfeit or stalling the game has not priced. `Forfeits` does.
+        writers: The players that have played free text.
         last_views: Of a truncated episode, or one with a policy that is to be told how it ended.
     """
 
@@ -58,6 +59,7 @@ class Episode:
         self.fault: str | None = None
         self.crash: BaseException | None = None
         self.debtors: list[str] = []
+        self.writers: set[str] = set()
         self.unanswered: list[dict[str, Any]] = []
         self.returns = dict.fromkeys(plan.game.agents, 0.0)
         self.earned = dict(self.returns)
@@ -73,8 +75,7 @@ class Episode:
         self._global: tuple[float, ...] = ()
         self._shown: dict[str, View] = {}
         self._heard: dict[str, int] = {}  # how many messages each agent of a conversation had at its last row
-        self._writers: set[str] = set()  # the players that have played free text
-        self._suspects: list[str] = []  # those of them who made the players' latest moves
+        self._suspects: list[str] = []  # those who wrote last
 
     @property
     def failed(self) -> bool:
@@ -161,8 +162,8 @@ class Episode:
         if isinstance(error, Outage):
             self.fail(cause_of(error))
             return
-        if self._suspects and len(self._writers) > 1 and not getattr(self.plan.game, "side_effects", False):
-            culprit = sole_culprit(self.plan.game, self.plan.group_seed, self.rows, self._writers)
+        if self._suspects and len(self.writers) > 1 and not getattr(self.plan.game, "side_effects", False):
+            culprit = sole_culprit(self.plan.game, self.plan.group_seed, self.rows, self.writers)
             self._suspects = [culprit] if culprit else self._suspects
         self._break_down(_cause(error), error)
 
@@ -301,9 +302,9 @@ class Episode:
         elif silent:
             self._break_down(self.reason or "", None)
         else:
-            if players := [agent for agent in self._actions if agent not in self._cast]:
-                self._suspects = [agent for agent in players if _takes_text(self._views[agent])]
-                self._writers.update(self._suspects)
+            if writers := [x for x in self._actions if x not in self._cast and _takes_text(self._views[x])]:
+                self._suspects = writers
+                self.writers.update(writers)
             self._go_on(self.state.step(dict(self._actions)))
 
     def _go_on(self, outcome: Outcome) -> None:

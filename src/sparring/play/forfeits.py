@@ -13,6 +13,7 @@ from sparring.policies import Decision, Request
 
 _WRONG_REPLIES = ("0", "1", "I don't know.")  # no task has both numbers as its answer
 _BORROWED = 2  # replies that the game took elsewhere, in case it takes only some format
+_RANDOM_PLAYERS = 16  # where moves are listed, it takes more tries to hit on a bad ending
 
 
 @dataclass(frozen=True)
@@ -86,8 +87,9 @@ class Forfeits:
         for key, owing in by_game.items():
             endings, faulty = self._endings[key], [episode for episode in owing if episode.fault]
             in_doubt = bool(faulty) and endings.lowest == inf
-            if in_doubt or _declared(owing[0].plan.game) is None:
-                self.observe(self._play(_stand_ins(owing[0].plan, endings.replies, real_cast=in_doubt)))
+            stalled = any(episode.outcome == "truncated" for episode in owing)
+            if in_doubt or stalled or _declared(owing[0].plan.game) is None:
+                self._try_out(owing[0].plan, endings.replies, real_cast=in_doubt)
             if faulty and endings.lowest == inf:
                 cause, crash = faulty[0].fault or "", faulty[0].crash
                 for episode in owing:
@@ -96,20 +98,23 @@ class Forfeits:
                 for episode in owing:
                     _charge(episode, endings)
 
+    def _try_out(self, deal: Plan, borrowed: Sequence[str], *, real_cast: bool) -> None:
+        """The cast may cost money, so it plays only where it has to be shown to work."""
+        kept = {agent: deal.seats[agent] for agent in cast_of(deal.game)} if real_cast else {}
+
+        def stand_in(number: int, reply: str) -> Plan:
+            seats = dict.fromkeys(deal.game.agents, ("stand-in", StandIn(reply))) | kept
+            return Plan(deal.game, seats, deal.group, number, deal.group_seed, rewards=deal.rewards)
+
+        played = self._play([stand_in(*each) for each in enumerate([*_WRONG_REPLIES, *borrowed])])
+        self.observe(played)
+        if not any(episode.writers or episode.failed for episode in played):
+            self.observe(self._play([stand_in(number, "") for number in range(len(played), _RANDOM_PLAYERS)]))
+
 
 def _declared(game: Game) -> float | None:
     worst, bounds = getattr(game, "worst_return", None), getattr(game, "return_bounds", None)
     return bounds[0] if worst is None and bounds else worst
-
-
-def _stand_ins(deal: Plan, borrowed: Sequence[str], *, real_cast: bool) -> list[Plan]:
-    """The cast may cost money, so it plays only where it has to be shown to work."""
-    kept = {agent: deal.seats[agent] for agent in cast_of(deal.game)} if real_cast else {}
-    plans = []
-    for number, reply in enumerate([*_WRONG_REPLIES, *borrowed]):
-        seats = dict.fromkeys(deal.game.agents, ("stand-in", StandIn(reply))) | kept
-        plans.append(Plan(deal.game, seats, deal.group, number, deal.group_seed, rewards=deal.rewards))
-    return plans
 
 
 def _charge(episode: Episode, endings: _Endings) -> None:

@@ -1,3 +1,0 @@
-from sparring.stats import Estimate
-
-__all__ = ["Estimate"]
