@@ -156,7 +156,7 @@ def test_a_stopped_arena_resumes_exactly_from_anywhere(here, monkeypatch, game, 
         if sum(done) > 90:
             raise KeyboardInterrupt
 
-    with pytest.raises(Interrupted, match="sparring arena --resume out"):
+    with pytest.raises(Interrupted, match=r"sparring arena --resume \S*out"):
         sparring.arena(*start, budget=120, schedule=schedule, out="out", progress=stop_midway)
     assert 0 < len(ArenaFolder("out").results()) < len(unbroken.results)
     monkeypatch.chdir(here.parent)
@@ -314,7 +314,7 @@ def test_the_command(here):
 
     run("arena kuhn random players.py:bold --budget 20 --out out")
     found = run("arena --resume out --add mcts:2 --anchor random=0")
-    assert (found["games"], found["path"]) == (60, "out")
+    assert (found["games"], found["path"]) == (60, str(here / "out"))
     assert found["ranking"] == run("rate out --anchor random=0")["ranking"]
     assert {"name", "rating", "low", "high", "component"} <= found["ranking"][0].keys()
 

@@ -139,3 +139,13 @@ def test_a_games_margins_are_scaled_by_its_own_bounds():
         found = sparring.arena("leduc", once, folder, *others, budget=budget)
         assert found.head_to_head["once"]["folder"].score == pytest.approx(0.5 + 2 / 26 / 2)
     assert sparring.arena("leduc", once, folder, budget=20).ranking[0].above_next
+
+
+def test_in_steps_a_forfeit_on_the_first_move_counts(tmp_path):
+    def shy(view):
+        return "bet" if "king" in view.observation else "no move"
+
+    played = sparring.play("kuhn", shy, "random", episodes=30, out=tmp_path / "steps.csv")
+    for source in (played, tmp_path / "steps.csv"):
+        assert sparring.rate(source, "mean").ratings["shy"] == pytest.approx(played.returns["player_0"])
+        assert [line.games for line in sparring.rate(source).ranking] == [30, 30]

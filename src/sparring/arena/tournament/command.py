@@ -1,8 +1,8 @@
 import logging
 import shlex
 import signal
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,13 @@ from sparring import catalogue
 from sparring.arena.tournament.fixtures import games_played
 from sparring.arena.tournament.loop import Loop
 from sparring.arena.tournament.opening import check_unchanged, on_scoring, open_new, reopen
+from sparring.arena.tournament.paths import follow_move, inputs_of
 from sparring.errors import Interrupted, SparringError
 from sparring.play.plans import Referee
 from sparring.play.workers.scope import using_workers
 from sparring.policies.budget import spending_limit
 from sparring.rate import Rated, rate
+from sparring.rate.layouts.episodes import from_results
 from sparring.rate.ranking import find_anchor
 from sparring.runs.arena import ArenaFolder, Manifest
 from sparring.tables import Results
@@ -76,6 +78,7 @@ def arena(
         add: Policies that join a resumed arena. Without a new `budget`, it grows enough for them to catch up.
         schedule: A name from `sparring.list("schedules")`, such as `active(top=3)`. By default `round-robin`.
         split: Which of the games' sets of tasks. By default `test`, where there is one.
+        max_cost: The most that API policies may spend over the whole arena, resumes included.
         progress: Told how many more games have finished, and the budget.
     """
     rules = {"invalid": invalid, "retries": retries, "max_turns": max_turns, "timeout": timeout, "at_once": at_once}
@@ -83,6 +86,8 @@ def arena(
     catalogue.build("rating", catalogue.changed("rating", method or "bradley-terry", settings))  # before any game
     if budget is not None and budget < 1:
         raise SparringError(f"budget must be 1 or more, not {budget}.")
+    if max_cost is not None and not max_cost >= 0:
+        raise SparringError(f"max_cost must be 0 or more, not {max_cost}.")
     folder = ArenaFolder(path) if (path := resume or out) else None
     with using_workers(workers, cluster), ExitStack() as stack:
         if resume and folder:
@@ -92,27 +97,58 @@ def arena(
             stack.enter_context(folder.locked())
             manifest, past = folder.manifest(), folder.results()
             check_unchanged(manifest, {"seed": seed, "split": split, **rules})
+            follow_move(manifest, folder.path)
             games, entrants, notes = reopen(manifest, past, [add] if isinstance(add, str) else add, budget)
         else:
             if folder:
-                folder.check_free(force=force)
+                stack.enter_context(folder.claimed(force=force))
             manifest, games, entrants = open_new(game, [*policies, *add], budget, seed or 0, split, stored=bool(folder))
             past, notes = None, on_scoring(games)
         chooser = catalogue.build("schedule", schedule or manifest.schedule)
         manifest.schedule = catalogue.describe("schedule", chooser, schedule or manifest.schedule)
         manifest.referee = Referee.of(**manifest.referee | rules).model_dump()
+        manifest.max_cost = manifest.max_cost if max_cost is None else max_cost
         if anchor is not None:
             find_anchor(anchor, entrants.names)
         loop = Loop(manifest, games, entrants, chooser, past)
-        if folder and not resume:
-            stack.enter_context(folder.locked())
-            folder.clear()
-        if folder:
-            folder.write_manifest(manifest)
         for note in notes:
             logging.getLogger("sparring").warning("%s", note)
-        with spending_limit(max_cost):
+        progress(games_played(past), manifest.budget)
+        if folder and not resume:
+            _begin(loop, manifest, folder, progress)
+        with spending_limit(manifest.max_cost, folder.ledger if folder else None):
             return _finish(loop, manifest, folder, notes, progress, method=method, settings=settings, anchor=anchor)
+
+
+def _begin(loop: Loop, manifest: Manifest, folder: ArenaFolder, progress: Any) -> None:
+    """A tournament that is in the folder is replaced only once the new one's first batch is saved."""
+    folder.refuse_to_replace(inputs_of([*manifest.games, *manifest.entrants]))
+    manifest.location = str(folder.path)
+    with folder.staged() as stage:
+        stage.write_manifest(manifest)
+        if folder.started():
+            with _if_stopped(f" The tournament in {folder.path} is as it was."):
+                with spending_limit(manifest.max_cost, stage.ledger):
+                    loop.run(stage, progress, one_batch=True)
+                from_results(_results_of(loop))  # raises if no game can be rated
+        folder.commit(stage)
+
+
+@contextmanager
+def _if_stopped(stands: str) -> Iterator[None]:
+    """Whatever stops the games says what is left of them."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Interrupted(f"Stopped.{stands}", signal.SIGINT) from None
+    except SparringError as error:
+        raise SparringError(f"{error}{stands}") from error
+
+
+def _results_of(loop: Loop) -> Results:
+    if loop.results is None:
+        raise SparringError("The budget is too small for one match.")
+    return loop.results
 
 
 def _finish(
@@ -121,24 +157,24 @@ def _finish(
     stands = (
         f" What was saved stands; go on with: sparring arena --resume {shlex.quote(str(folder.path))}" if folder else ""
     )
-    try:
-        loop.run(folder, progress)
-        if loop.results is None:
-            raise SparringError("The budget is too small for one match.")
-        rated = rate(loop.results, **rating)
-    except KeyboardInterrupt:
-        raise Interrupted(f"Stopped.{stands}", signal.SIGINT) from None
-    except SparringError as error:
-        raise SparringError(f"{error}{stands}") from error
+    with _if_stopped(stands):
+        if folder:
+            folder.write_manifest(manifest)
+        try:
+            loop.run(folder, progress)
+        finally:
+            if folder:
+                folder.write_manifest(manifest)  # without the files that the players turned out to write
+        rated = rate(results := _results_of(loop), **rating)
     unrated = [f"{x.name} has no game to be rated by." for x in manifest.entrants if x.name not in rated.ratings]
     found: dict[str, Any] = vars(rated) | {"notes": [*notes, *loop.notes, *unrated, *rated.notes]}
     path = folder.path if folder else None
     return Tournament(
         **found,
-        games=games_played(loop.results),
+        games=games_played(results),
         budget=manifest.budget,
         settled=loop.settled,
-        usage=loop.results.usage(),
+        usage=results.usage(),
         path=path,
-        results=loop.results,
+        results=results,
     )

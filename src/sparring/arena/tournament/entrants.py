@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from sparring import catalogue
-from sparring.arena.tournament import fingerprints
+from sparring.arena.tournament import fingerprints, paths
 from sparring.errors import SparringError
 from sparring.games import Game, load_game
 from sparring.games.interface import name_of
 from sparring.policies import Policy, load_policy
 from sparring.policies.loading import describe_policy, load_seat
 from sparring.runs.arena import Entry
+from sparring.runs.contents import Damaged
 
 
 class Entrants:
@@ -35,19 +36,18 @@ class Entrants:
         name, policy = load_seat(spec, self._games[0])
         policies = [policy, *(load_policy(spec, game) for game in self._games[1:])]
         if isinstance(spec, str | Path | Mapping):
-            table = fingerprints.pinned(
-                describe_policy(policy, spec), [*_incidental(type(policy)), *getattr(type(policy), "literal", ())]
-            )
-            fingerprint = _fingerprint(table)
+            described = describe_policy(policy, spec)
+            table = fingerprints.pinned(described, [*_incidental(type(policy)), *getattr(type(policy), "literal", ())])
+            fingerprint, files = _fingerprint(table), paths.further_files(table)
         else:
-            table, fingerprint = None, fingerprints.of_object(spec)
+            table, fingerprint, files = None, fingerprints.of_object(spec), paths.further_files(None, spec)
         for place, entry in enumerate(() if again else self.entries):
-            if entry.fingerprint == fingerprint:
-                entry.table, self.policies[place] = table or entry.table, policies
+            if entry.fingerprint == fingerprint and {*entry.files.values()} <= {*files.values()}:
+                entry.table, entry.files, self.policies[place] = table or entry.table, files, policies
                 return f"{name} was already in this arena" + (f", as {entry.name}." if entry.name != name else ".")
         free = next(x for x in (name if n == 1 else f"{name} #{n}" for n in count(1)) if x not in self.names)
         self.policies[len(self.entries)] = policies
-        self.entries.append(Entry(name=free, table=table, fingerprint=fingerprint))
+        self.entries.append(Entry(name=free, table=table, fingerprint=fingerprint, files=files))
         return None if again or free == name else f"This {name} differs from the earlier one, and is entered as {free}."
 
     def recall(self) -> Iterator[str]:
@@ -57,7 +57,7 @@ class Entrants:
                 continue
             if entry.table is None:
                 yield f"{entry.name} was a Python object, which plays on only if it is in `add`. Its games stand."
-            elif _fingerprint(entry.table) != entry.fingerprint:
+            elif not _is_unchanged(entry, entry.table):
                 yield (
                     f"{entry.name} has changed or is gone. Its games stand, and it plays no more. "
                     "--add enters a changed policy as a new agent, and finds one that was moved."
@@ -68,16 +68,25 @@ class Entrants:
 
 def game_entry(game: Game, spec: Any, *, stored: bool) -> Entry:
     table = fingerprints.pinned(catalogue.describe("game", game, spec)) if stored else {}
-    return Entry(name=name_of(game), table=table, fingerprint=fingerprints.of_table(table))
+    return Entry(
+        name=name_of(game), table=table, fingerprint=fingerprints.of_table(table), files=paths.further_files(table)
+    )
 
 
 def recall_game(entry: Entry) -> Game:
-    if fingerprints.of_table(entry.table or {}) != entry.fingerprint:
+    if fingerprints.of_table(entry.table or {}) != entry.fingerprint or paths.changed_files(entry):
         raise SparringError(
             f"The files of the game {entry.name} have changed or are gone, so new results would not match the old. "
             "Restore them, or start a new arena."
         )
     return load_game(entry.table)
+
+
+def _is_unchanged(entry: Entry, table: Mapping[str, Any]) -> bool:
+    try:
+        return _fingerprint(table) == entry.fingerprint and not paths.changed_files(entry)
+    except Damaged:  # it has lost the model that it stands on
+        return False
 
 
 def _fingerprint(table: Mapping[str, Any]) -> str:

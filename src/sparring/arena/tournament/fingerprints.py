@@ -1,6 +1,7 @@
 """Tells whether a policy or a game is still the one that it was. In doubt, it is not."""
 
 import dataclasses
+import dis
 import hashlib
 import inspect
 import os
@@ -13,11 +14,11 @@ from typing import Any
 
 from sparring.arena.tournament.sources import code_of
 from sparring.files import read_json
-from sparring.neighbours import source_of
+from sparring.neighbours import file_hash, is_installed, source_of
+from sparring.runs.contents import ADAPTER, CONTENTS, located
 from sparring.specs import anchored
 
 _DEEPEST = 24
-_OUR_FOLDER = str(Path(__file__).parents[2])
 
 
 def pinned(table: Any, left_alone: Collection[str] = ()) -> Any:
@@ -40,6 +41,18 @@ def of_table(table: Mapping[str, Any], incidental: Collection[str] = ()) -> str:
 def of_object(thing: Any) -> str:
     """By its code, the values that this refers to, and its attributes or weights."""
     return _digest(_parts(thing, {}, 0))
+
+
+def names_in(thing: Any) -> tuple[set[str], set[str]]:
+    """The texts and paths that it holds or that its code has, and the modules that its functions import."""
+    seen: dict[int, Any] = {}
+    _digest(_parts(thing, seen, 0))
+    lists = [
+        x.values() if isinstance(x, Mapping) else x for x in seen.values() if isinstance(x, Mapping | list | tuple)
+    ]
+    texts = {str(x) for values in lists for x in values if isinstance(x, str | Path)}
+    steps = [step for x in seen.values() if isinstance(x, CodeType) for step in dis.get_instructions(x)]
+    return texts, {step.argval for step in steps if step.opname == "IMPORT_NAME"}
 
 
 def _digest(parts: Iterator[str | bytes]) -> str:
@@ -73,11 +86,12 @@ def _settings(value: Any) -> Iterator[str | bytes]:
 
 def _contents(path: Path) -> Iterator[str | bytes]:
     for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-        if file.is_file() and not any(part.startswith((".", "__")) for part in file.relative_to(path).parts):
-            with file.open("rb") as handle:
-                yield from (str(file.relative_to(path)), hashlib.file_digest(handle, "sha256").digest())
-    if (adapter := path / "adapter_config.json").is_file():
-        yield from _settings(read_json(adapter).get("base_model_name_or_path"))
+        hidden = any(part.startswith((".", "__")) for part in file.relative_to(path).parts)
+        if file.is_file() and not hidden and file.name != CONTENTS:  # a run may add that list later
+            yield from (str(file.relative_to(path)), bytes.fromhex(file_hash(file)))
+    if (adapter := path / ADAPTER).is_file():
+        base = read_json(adapter).get("base_model_name_or_path")
+        yield from _settings(base and located(base, path))
 
 
 def _parts(thing: Any, seen: dict[int, Any], depth: int) -> Iterator[str | bytes]:
@@ -140,6 +154,4 @@ def _referred_to(function: Any) -> dict[str, Any]:
 
 def _is_library(module: str) -> bool:
     file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return module != "__main__" and (
-        module in sys.stdlib_module_names or file.startswith((sys.prefix, sys.base_prefix, _OUR_FOLDER))
-    )
+    return module != "__main__" and (module in sys.stdlib_module_names or is_installed(file))

@@ -12,6 +12,7 @@ import pyarrow as pa
 from sparring.arena.schedules.tally import Schedule, Tally, batch_size
 from sparring.arena.tournament.entrants import Entrants
 from sparring.arena.tournament.fixtures import Fixture, Fixtures
+from sparring.arena.tournament.paths import forget_outputs
 from sparring.errors import Quit
 from sparring.games import Game
 from sparring.play.plans import Referee
@@ -45,12 +46,13 @@ class Loop:
         self._fixtures = self._fixtures_after(past)
         self._referee = Referee.of(**manifest.referee)
         self._failures: Counter[int] = Counter()
+        self._quit = False
         self.results, self.settled, self.notes = past, False, list[str]()
 
-    def run(self, folder: ArenaFolder | None, progress: Callable[[int, int], None]) -> None:
+    def run(self, folder: ArenaFolder | None, progress: Callable[[int, int], None], *, one_batch: bool = False) -> None:
+        """Play until the budget is spent, or only until `one_batch` is saved."""
         budget = self._manifest.budget
-        progress(self._fixtures.episodes, budget)
-        while batch := self._choose():
+        while not self._quit and (batch := self._choose()):
             for policy in (policy for policies in self._entrants.policies.values() for policy in policies):
                 forget(policy)
             plans = [plan for fixture in batch for plan in fixture.plans]
@@ -59,6 +61,7 @@ class Loop:
             except Quit:
                 if self.results is None:
                     raise
+                self._quit = True
                 return
             except AllFailed as error:  # it may be one entrant's fault, as when a newcomer catches up
                 if len(self._entrants.policies) < 3:
@@ -67,13 +70,16 @@ class Loop:
                 self._sit_out(worst, str(error))
                 self._fixtures = self._fixtures_after(self.results)
                 continue
+            finally:
+                forget_outputs([*self._manifest.games, *self._manifest.entrants])
             results = self._filed(played.results, batch)
             if folder:
-                folder.append(self._filed(played.steps, batch), results)
+                folder.append(self._filed(played.steps, batch), results, self._manifest)
             self.results = Results.joined([self.results, results]) if self.results else results
-            if results["episode"].max() < plans[-1].episode:  # a person has left
-                return
+            self._quit = results["episode"].max() < plans[-1].episode  # a person has left
             self._bench(batch, results)
+            if one_batch:
+                return
 
     def _choose(self) -> list[Fixture]:
         fixtures, names, evidence = self._fixtures, self._entrants.names, self._evidence()

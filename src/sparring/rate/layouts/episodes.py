@@ -50,9 +50,31 @@ def from_steps(steps: Steps) -> Reading:
     if "truncated" in steps:
         cut = np.bincount(seat, steps.arrow["truncated"].fill_null(False).to_numpy()) > 0
         seats = seats.append_column("outcome", pa.array(np.where(cut, "truncated", "finished")))
-    reading = from_results(Results(seats))
-    note = "Steps have no row for a seat that never moved, so a forfeit on the first move is not rated. Results have."
-    return reading._replace(layout=reading.layout.replace("results", "steps", 1), notes=[*reading.notes, note])
+    reading = from_results(_with_unmoved_seats(Results(seats)))
+    return reading._replace(layout=reading.layout.replace("results", "steps", 1))
+
+
+def _with_unmoved_seats(seats: Results) -> Results:
+    """Steps have no row for a rival that never moved. Without one, a forfeit on the first move would cost nothing."""
+    rival, added = np.isin(_scoring(seats), RIVALRIES) & ~_has(seats, "evaluated"), []
+    for game in np.unique(seats.ids("game")[rival]):
+        own = seats.take(seats.ids("game") == game)
+        episode, policies = own.ids(*_EPISODE), {agent: {*x["policy"]} for agent, x in own.split("agent").items()}
+        sizes, totals = np.bincount(episode), np.bincount(episode, own["return"])
+        if sizes.max() < len(policies):  # its agents are no fixed seats
+            continue
+        total = np.nanmean(totals[sizes == len(policies)])
+        for short in np.flatnonzero(sizes < len(policies)):
+            rows = own.take(episode == short).rows()
+            absent = sorted(policies.keys() - {row["agent"] for row in rows})
+            if any(len(policies[agent]) > 1 for agent in absent):
+                raise SparringError(
+                    f"In episode {rows[0]['episode']} a seat never moved, and steps do not say who had it. "
+                    "Rate the results, or the arena's folder."
+                )
+            share = (total - totals[short]) / len(absent)
+            added += [rows[0] | {"agent": x, "policy": min(policies[x]), "return": share} for x in absent]
+    return Results.joined([seats, Results(pa.Table.from_pylist(added, seats.arrow.schema))]) if added else seats
 
 
 def from_results(results: Results) -> Reading:

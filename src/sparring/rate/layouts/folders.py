@@ -20,7 +20,6 @@ def holds_games(path: Path) -> bool:
 
 def read(path: Path) -> Reading:
     if (arena := ArenaFolder(path)).started():
-        arena.manifest()
         if not (results := arena.results()):
             raise SparringError(f"No game has ended yet in {path}. Go on with: sparring arena --resume {path}")
         with storage.naming(path):

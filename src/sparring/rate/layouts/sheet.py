@@ -184,13 +184,13 @@ def numbered(*columns: Any) -> tuple[list[str], list[Ints]]:
 
 
 def check_spellings(names: Sequence[str], place: Ints, who: Ints) -> None:
-    """Refuse names that differ only in letter case or spaces, unless they are seen to be two in some one place."""
+    """Refuse names that differ only in how they are typed, unless they are seen to be two in some one place."""
     first: dict[str, int] = {}
     for own, name in enumerate(names):
-        other = first.setdefault(" ".join(name.casefold().split()), own)
+        other = first.setdefault(" ".join(unicodedata.normalize("NFKC", name).casefold().strip(". \0").split()), own)
         if other != own and not len(np.intersect1d(place[who == own], place[who == other])):
             raise SparringError(
-                f"{names[other]!r} and {name!r} differ only in letter case or spaces. "
+                f"{names[other]!r} and {name!r} differ only in letter case, spaces or the like. "
                 "Spell them alike if they are the same, or else rename one."
             )
 
