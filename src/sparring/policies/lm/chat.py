@@ -68,7 +68,8 @@ class Chat:
         """A reply's tokens without those that end it, which the template supplies in later prompts."""
         if finish_reason != "stop":
             return tuple(tokens)
-        return tuple(tokens[: -len(self.ending) if tuple(tokens[-len(self.ending) : -1]) == self.ending[:-1] else -1])
+        said, trailer = tuple(tokens[:-1]), self.ending[:-1]
+        return said[: -len(trailer)] if trailer and said[-len(trailer) :] == trailer else said
 
     def prompt(self, view: View, history: History | None = None) -> Prompt:
         return self._first(view) if history is None else self._next(view, history)
@@ -108,13 +109,13 @@ class Chat:
 
     def adopt(self, text: str, prompt: Prompt) -> str:
         """Another's reply as this model would write it after this prompt, with its own delimiters for reasoning."""
-        own, theirs = prompt.thinking() or self._template.format.delimiters, delimiters_of(text)
-        thought, answer = split_reasoning(text)
+        opened, theirs = prompt.thinking(), delimiters_of(text)
+        own, (thought, answer) = opened or self._template.format.delimiters, split_reasoning(text)
         if own and theirs and theirs != own and answer is not None:
-            return ("" if prompt.thinking() else own.open) + thought + self._template.closing(own) + answer.lstrip()
-        if theirs or prompt.thinking():
-            return text.removeprefix(own.open) if own and prompt.thinking() else text
-        return self._template.format.header + text
+            text = own.open + thought + self._template.closing(own) + answer.lstrip()
+        if opened:
+            return text.removeprefix(opened.open)
+        return text if theirs else self._template.format.header + text
 
     def write(self, message: Message) -> str:
         """A reply, with its tool calls in the model's own form."""

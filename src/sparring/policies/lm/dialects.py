@@ -87,14 +87,15 @@ def _call_from_xml(call: ToolCall, tools: Sequence[Tool]) -> ToolCall:
     if call.name or not (found := re.fullmatch(r"<function=([^>]*)>(.*)</function>", str(call.arguments), re.DOTALL)):
         return call
     schemas: Any = next((tool.parameters.get("properties", {}) for tool in tools if tool.name == found[1]), {})
-    if _PARAMETER.sub("", found[2]).strip() or any("<parameter=" in text for _, text in _PARAMETER.findall(found[2])):
+    pairs = _PARAMETER.findall(found[2])
+    if _PARAMETER.sub("", found[2]).strip() or any("<parameter=" in text for _, text in pairs):  # one is not closed
         return ToolCall(found[1], found[2])
-    given = {key: (text, _types(schemas.get(key, {}))) for key, text in _PARAMETER.findall(found[2])}
-    # An empty value can only be text. For a parameter of any other type, it is one that was left out.
-    return ToolCall(
-        found[1],
-        {key: _typed(text, types) for key, (text, types) in given.items() if text or not types or "string" in types},
-    )
+    arguments = {}
+    for key, text in pairs:
+        types = _types(schemas.get(key, {}))
+        if text or not types or "string" in types:  # only text can be empty, so any other such value was left out
+            arguments[key] = _typed(text, types)
+    return ToolCall(found[1], arguments)
 
 
 def _types(schema: Mapping[str, Any]) -> set[str]:

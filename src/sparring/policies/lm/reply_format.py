@@ -43,9 +43,8 @@ def find_reply_format(write: Callable[..., str], markers: re.Pattern[str]) -> Re
 
 def _header(write: Callable[..., str]) -> str:
     prompt = write([_ASKED], defaults=NO_THINKING)
-    before, answered, _ = write([_ASKED, _ANSWERED], defaults=NO_THINKING, add_generation_prompt=False).partition(
-        "ANSWERED"
-    )
+    whole = write([_ASKED, _ANSWERED], defaults=NO_THINKING, add_generation_prompt=False)
+    before, answered, _ = whole.partition("ANSWERED")
     header = before.removeprefix(prompt) if answered and before.startswith(prompt) else ""
     # An empty thought is no header: some templates write one for models that never think. A space joins the answer.
     delimiters = delimiters_of(header)
@@ -54,9 +53,8 @@ def _header(write: Callable[..., str]) -> str:
 
 def _reasoning(write: Callable[..., str]) -> tuple[Delimiters | None, str]:
     reply = _ANSWERED | {"reasoning_content": "REASONED"}  # Transformers also gives it under the field's other names
-    before, answered, _ = (
-        write([_ASKED, reply], add_generation_prompt=False).partition("ASKED")[2].partition("ANSWERED")
-    )
+    turn = write([_ASKED, reply], add_generation_prompt=False).partition("ASKED")[2]
+    before, answered, _ = turn.partition("ANSWERED")
     start, reasoned, closing = before.partition("REASONED")
     if not (reasoned and answered):
         return None, ""

@@ -57,19 +57,18 @@ class Template:
         self._markers = _any_of(special | {str(token) for token in added if re.fullmatch(r"[<[].+[]>]", str(token))})
         asked = {"role": "user", "content": "ASKED"}
         self.takes_parts = False
-        self.takes_parts = "ASKED" not in (as_text := self._try([asked])) and "ASKED" in self._try([_in_parts(asked)])
-        if as_text and "ASKED" not in as_text and not self.takes_parts:
-            raise SparringError("The model's chat template leaves out the text of a message.")
+        if "ASKED" not in (written := self._try([asked])):
+            self.takes_parts = "ASKED" in self._try([_in_parts(asked)])
+            if written and not self.takes_parts:
+                raise SparringError("The model's chat template leaves out the text of a message.")
         self.has_system_role = "RULES" in self._try([{"role": "system", "content": "RULES"}, asked])
         self.format: ReplyFormat = find_reply_format(self._try, self._markers)
-        endings = [
-            *map(self.encode_rest, self.format.endings),
-            *((token,) for token in (tokenizer.eos_token_id, *stops)),
-        ]
-        self.ends: list[int] = [token for token in dict.fromkeys(e[-1] for e in endings) if token is not None]
+        endings = [self.encode_rest(text) for text in self.format.endings]
+        ends = [*(tokens[-1] for tokens in endings), tokenizer.eos_token_id, *stops]
+        self.ends: list[int] = [token for token in dict.fromkeys(ends) if token is not None]
         if not self.ends:
             raise SparringError("The model has no end token, so its replies could never finish.")
-        self.ending: tuple[int, ...] = endings[0] if self.format.endings else (self.ends[0],)
+        self.ending: tuple[int, ...] = endings[0] if endings else (self.ends[0],)
 
     @cached_property
     def dialect(self) -> Dialect:
