@@ -15,6 +15,7 @@ from sparring.limits import NESTING, within_nesting
 _FILE = re.compile(r"(\w{2,}:)?([^\n:]+\.(?:py|toml|jsonl?|csv|tsv|parquet|txt))(:[\w.]+)?(\(.*\))?", re.I | re.DOTALL)
 _RUN = re.compile(r"([^\n\0:@()]{1,250})((?:@\w+)?(?:\(.*\))?)")
 _TOKEN = re.compile(r""""(?:\\.|[^"])*"|'[^']*'|[][(){},]""")
+_SHARDS = (".parquet", ".jsonl", ".json", ".csv", ".tsv")
 _UNCLOSED = "The brackets round a name's settings do not match. Write name(key=value, ...)."
 
 
@@ -121,7 +122,7 @@ def anchored(value: Any, folder: Path) -> Any:
         return {key: _anchored_folder(key, anchored(inner, folder), folder) for key, inner in value.items()}
     if isinstance(value, list):
         return [anchored(inner, folder) for inner in value]
-    if isinstance(value, str) and (name := file_in(value)) and files_named(folder / name):
+    if isinstance(value, str) and (name := file_in(value)) and os.path.isfile(folder / name):  # noqa: PTH113
         return with_file(value, (folder / name).resolve())
     return value
 
@@ -131,8 +132,9 @@ def files_named(path: Path) -> list[Path]:
     if os.path.isfile(path):  # noqa: PTH113
         return [path]
     if os.path.isdir(path):  # noqa: PTH112
-        return sorted(file for pattern in ("*.parquet", "*.jsonl", "*.csv") for file in path.glob(pattern))
-    return sorted(map(Path, glob(str(path), recursive=True))) if re.search(r"[*?[]", str(path)) else []  # noqa: PTH207
+        return sorted(file for file in path.glob("*") if file.suffix.lower() in _SHARDS)
+    is_pattern = path.suffix.lower() in _SHARDS and re.search(r"[*?[]", str(path))
+    return sorted(map(Path, glob(str(path), recursive=True))) if is_pattern else []  # noqa: PTH207
 
 
 def file_in(text: str) -> str | None:
@@ -168,7 +170,7 @@ def _anchored_folder(key: str, value: Any, folder: Path) -> Any:
     """Only data and a steered policy's parts, as a run may well be named after its game."""
     if key in ("data", "test", "path") and isinstance(value, list):
         return [_anchored_folder(key, inner, folder) for inner in value]
-    if key in ("data", "test", "path") and isinstance(value, str) and value and os.path.isdir(folder / value):  # noqa: PTH112
+    if key in ("data", "test", "path") and isinstance(value, str) and value and files_named(folder / value):
         return str((folder / value).resolve())
     if key in ("base", "scorer") and isinstance(value, str) and (run := _RUN.fullmatch(value)):
         found = os.path.isdir(folder / run[1] / "checkpoints")  # noqa: PTH112

@@ -100,8 +100,9 @@ class Inputs:
     def links(self, folder: Path, policies: Mapping[str, Path], settings: Any = ()) -> Links:
         """Copy these policies. The links lead from `folder` to the copies, and to the files that `settings` name."""
         inputs = [Link.to(name, *self._copy(path), folder) for name, path in policies.items()]
+        copied = pins.known if (pins := _PINS.get()) else {}
         for name, path in source_files(settings).items():
-            if name not in self._sources and name not in policies:
+            if name not in self._sources and name not in copied and not path.is_relative_to(self.folder):
                 self._sources[name] = path, source_hash(path)
         return Links(inputs=inputs, sources=[Link.to(name, *x, folder) for name, x in self._sources.items()])
 
