@@ -3,11 +3,11 @@
 import ast
 import hashlib
 import os
-import sys
+import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
-_INSTALLED = tuple(f"{folder}{os.sep}" for folder in (sys.prefix, sys.base_prefix, Path(__file__).parent))
+_INSTALLED = tuple(f"{folder}{os.sep}" for folder in (sysconfig.get_path("stdlib"), Path(__file__).parent))
 _hashes: dict[tuple[int, ...], str] = {}
 
 
@@ -67,7 +67,7 @@ def outermost(path: Path) -> Path:
 def imported_by(path: Path, nodes: list[ast.AST]) -> list[Path]:
     """The files of its own package, and of the modules and packages beside it that these nodes import."""
     top = outermost(path)
-    installed = str(top).startswith((sys.prefix, sys.base_prefix))  # its neighbours are then every library
+    installed = is_installed(top)  # its neighbours are then every library
     names = sorted({name for node in nodes for name in modules_of(node)} - {"."})
     places = [top, *(top.parent / f"{name}{end}" for name in ([] if installed else names) for end in ("", ".py"))]
     return [

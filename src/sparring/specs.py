@@ -89,17 +89,6 @@ def split_call(text: str) -> tuple[str, dict[str, Any]]:
     return call[1].strip(), dict(map(parse_assignment, parts))
 
 
-def split_run(text: str) -> tuple[str, dict[str, Any]]:
-    """As `split_call`, for a name that may be a folder's. Brackets in that belong to it."""
-    text = text.strip()
-    for end in [len(text), *reversed([found.start() for found in re.finditer(r"\(", text)])]:
-        name = text[:end]
-        is_folder = any(os.path.isdir(os.path.expanduser(x)) for x in (name, name.rpartition("@")[0]))  # noqa: PTH111, PTH112
-        if is_folder and (end == len(text) or re.fullmatch(r"\(\s*(\w+\s*=.*)?\)", text[end:], re.DOTALL)):
-            return name, split_call(f"run{text[end:]}")[1]
-    return split_call(text)
-
-
 def _brackets_match(text: str) -> bool:
     return sum((token in "([{") - (token in ")]}") for token in _TOKEN.findall(text)) == 0
 

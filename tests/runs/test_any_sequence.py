@@ -64,10 +64,10 @@ class Project:
     def out(self, *kinds):
         return (self.random.random() < 0.45 and self.some(*kinds)) or self.new_name()
 
-    def write(self, out, kind, command, needs=()):
-        """Only a command that would replace its own input is refused, and then nothing changes."""
-        if out in needs:
-            with pytest.raises(SparringError, match="--force would delete"):
+    def write(self, out, kind, command, refusal=None):
+        """Only a command that would replace its own input or a user's file is refused, and then nothing changes."""
+        if refusal:
+            with pytest.raises(SparringError, match=refusal):
                 command()
             return
         command()
@@ -98,7 +98,9 @@ class Project:
 
     def train(self, recipe, kind, needs):
         out, seed = self.out("table", "steered", "model"), next(self.numbers)
-        self.write(out, kind, lambda: sparring.train(recipe, out=out, seed=seed, force=True), needs)
+        in_the_way = "data" in recipe and Path(out, "data.parquet") in self.foreign
+        refusal = "--force would delete" if out in needs else "is in the way" if in_the_way else None
+        self.write(out, kind, lambda: sparring.train(recipe, out=out, seed=seed, force=True), refusal)
 
     def train_table(self):
         recipe, needs = self.table_recipe()
@@ -107,7 +109,8 @@ class Project:
     def train_scorer(self):
         if base := self.some("table", "steered", "model"):
             policy = {"kind": "best-of-n", "n": 2, "base": base, "scorer": "value-model"}
-            self.train(BRIEF | {"policy": policy, "learner": "mc-value"}, "steered", [base])
+            data = {"policy": "random", "episodes": 8}
+            self.train(BRIEF | {"policy": policy, "learner": "mc-value", "data": data}, "steered", [base])
 
     def train_model(self):
         base = self.some("model", "export")
@@ -174,8 +177,9 @@ class Project:
             folders = [Path(name), *sorted(path for path in Path(name).rglob("*") if path.is_dir())]
             paths = [Path(name, file) for file in self.random.sample(FOREIGN, 3)]
             for path in [*paths, *(folder / "mine.json" for folder in self.random.choices(folders, k=3))]:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(self.foreign.setdefault(path, str(path)))
+                if not path.exists():
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.write_text(self.foreign.setdefault(path, str(path)))
 
     def check(self):
         assert {path: path.read_text() for path in self.foreign} == self.foreign

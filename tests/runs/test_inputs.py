@@ -3,9 +3,11 @@
 import json
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
+import tomli_w
 
 import sparring
 from sparring import SparringError
@@ -35,7 +37,8 @@ def steered(base="random", scorer="value-model"):
 
 
 def scoring(policy):
-    return {"policy": policy, "learner": {"kind": "mc-value", "learning_rate": 0.1}}
+    learner = {"kind": "mc-value", "learning_rate": 0.1}
+    return {"policy": policy, "learner": learner, "data": {"policy": "random", "episodes": 20}}
 
 
 def exploitability(policy):
@@ -145,9 +148,9 @@ def mine(monkeypatch):
     """A recipe with the user's own estimator, which imports a file beside it."""
     Path("mine.py").write_text(ESTIMATOR)
     Path("helper.py").write_text("SIGN = 1\n")
-    monkeypatch.setattr("sys.path", [*os.sys.path])
+    monkeypatch.setattr("sys.path", [*sys.path])
     yield TABLE | {"learner": {"estimator": "mine.py:mine", "learning_rate": 0.5}}
-    os.sys.modules.pop("helper", None)
+    sys.modules.pop("helper", None)
 
 
 @pytest.mark.parametrize("moved", ["project", "run"])
@@ -174,9 +177,7 @@ def test_a_file_that_has_moved_by_itself_can_be_named_anew(mine):
 def test_shards_move_with_their_project(tmp_path):
     Path("logs").mkdir()
     sparring.play("kuhn", "random", episodes=8).steps.write("logs/part-0.parquet")
-    Path("clone.toml").write_text(
-        'game = "kuhn"\npolicy = "trainable-table"\nlearner = "clone"\ndata = "logs"\nupdates = 1'
-    )
+    Path("clone.toml").write_text(tomli_w.dumps(TABLE | {"learner": "clone", "data": "logs"}))
     os.chdir(tmp_path)
     first = sparring.train("project/clone.toml", out="project/run").history
     Path("project").rename("renamed")
@@ -231,9 +232,7 @@ def test_a_run_in_place_of_the_policy_keeps_the_recipes_other_settings(tiny):
     recipe = MODEL | {"policy": {"kind": "hf", "model": "a/b", "revision": "x", "lora_rank": 4, "temperature": 0.5}}
     for name, temperature in [("first", 0.5), ("first(temperature=0.7)", 0.7)]:
         run = sparring.train(recipe, out="next", settings={"policy": name, "updates": 0}, force=True).path
-        assert (Run(run).config()["policy"]["temperature"], Run(run).config()["policy"]["lora_rank"]) == (
-            temperature,
-            2,
-        )
-    sparring.train(TABLE, out="table")
-    sparring.train(recipe, out="unlike", settings={"policy": "table"})
+        resolved = Run(run).config()["policy"]
+        assert (resolved["temperature"], resolved["lora_rank"]) == (temperature, 2)
+    sparring.train(TABLE, out="tabular")
+    sparring.train(recipe, out="unlike", settings={"policy": "tabular"})

@@ -13,11 +13,14 @@ def export(
     run: Annotated[str, typer.Argument(help="RUN, RUN@best or RUN@120; of several roles, RUN(role=NAME).")],
     out: Annotated[Path, typer.Option("--out", "-o", help="The folder of the model.")],
     merge: Annotated[bool, typer.Option("--merge", help="Write the whole model, with the adapter merged in.")] = False,
+    quote_prompt: Annotated[
+        bool, typer.Option("--quote-prompt", help="Show a prompt from training in the card.")
+    ] = False,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Write a trained language model as a folder that Transformers loads, with a model card."""
-    exported = sparring.export(run, out=out, merge=merge, force=force)
+    exported = sparring.export(run, out=out, merge=merge, quote_prompt=quote_prompt, force=force)
     if as_json:
         display.print_json(dataclasses.asdict(exported))
         return

@@ -265,7 +265,8 @@ def check_unchanged(config: Config, saved: Mapping[str, Any], run: Path) -> None
     for game in (game for table in (now, then) for game in table["game"] or () if isinstance(game, dict)):
         game.pop("safe_to_repeat", None)  # a permission, which changes nothing that is learnt
     for key in sorted((now.keys() | then.keys()) - set(FREE_ON_RESUME)):
-        if not _same(now.get(key), then.get(key)):
+        newly_pinned = key.endswith(".date") and key not in then  # release 0.1.0 did not record a template's date
+        if not newly_pinned and not _same(now.get(key), then.get(key)):
             raise SparringError(
                 f"{run} was trained with {key} = {then.get(key)!r}, not {now.get(key)!r}. A resume may change only "
                 f"{', '.join(FREE_ON_RESUME)}. To go on under other settings, start a new run with policy={run}."

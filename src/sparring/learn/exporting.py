@@ -11,8 +11,8 @@ from sparring.policies.loading import MAIN, expand
 from sparring.runs import Checkpoint, find_checkpoint
 from sparring.runs.contents import stands_on
 from sparring.runs.export import ExportFolder
+from sparring.runs.inputs import split_run
 from sparring.runs.workspace import LOCK
-from sparring.specs import split_run
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,16 @@ class Exported:
     revision: str | None
 
 
-def export(run: str | Path, *, out: str | Path, merge: bool = False, force: bool = False) -> Exported:
+def export(
+    run: str | Path, *, out: str | Path, merge: bool = False, quote_prompt: bool = False, force: bool = False
+) -> Exported:
     """Write a run's language model, with its tokenizer and a model card, as a folder that Transformers loads.
 
     Args:
         run: RUN for its last checkpoint, RUN@best or RUN@120. Of several trained roles, name one: RUN@best(role=NAME).
         out: A new or empty folder.
         merge: Add the adapter to the base model's weights, and write the whole model.
+        quote_prompt: Show a prompt from training in the model card, in place of one with placeholders.
         force: Replace an earlier export in `out`. Files of your own there are left alone.
     """
     origin, folder = _find(str(run)), ExportFolder(out)
@@ -50,7 +53,7 @@ def export(run: str | Path, *, out: str | Path, merge: bool = False, force: bool
         folder.refuse_to_replace([weights, *stands_on(weights).values()])
         with atomic(stage.path) as scratch:
             model = write_standalone(origin.policy, scratch, merge=merge)
-            write_card(scratch, origin, model)
+            write_card(scratch, origin, model, quote_prompt=quote_prompt)
         stage.seal(weights, folder.path)
         folder.commit(stage)
     (folder.path / LOCK).unlink(missing_ok=True)  # the folder is to be uploaded as it is

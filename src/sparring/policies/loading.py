@@ -14,9 +14,9 @@ from sparring.policies.function import FunctionPolicy, as_policy
 from sparring.policies.interface import Policy
 from sparring.runs import Checkpoint, find_checkpoint
 from sparring.runs.contents import ADAPTER, is_stored_policy
-from sparring.runs.inputs import pinned, pinning
+from sparring.runs.inputs import pinned, pinning, split_run
 from sparring.runs.workspace import absolute
-from sparring.specs import anchored, split_run
+from sparring.specs import anchored
 
 Seat = tuple[str, Policy]  # with the label that its rows get
 MAIN = "learner"  # the role of a run's own `policy`

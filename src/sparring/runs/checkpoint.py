@@ -7,8 +7,8 @@ from pydantic import BaseModel
 
 from sparring.errors import unknown
 from sparring.files import check_version, read_json, remove, write_json, writing
-from sparring.runs.contents import CONTENTS, MANIFEST, Damaged, contents_of, read_record, relocated, written_files
-from sparring.runs.workspace import delete, files_in
+from sparring.runs.contents import MANIFEST, Damaged, contents_of, read_record, relocated, written_files
+from sparring.runs.workspace import CONTENTS, delete, files_in
 
 VERSION = 1
 ROLES = "roles"

@@ -14,11 +14,11 @@ from pydantic import BaseModel, ValidationError
 from sparring.errors import SparringError
 from sparring.files import check_version, read_json, write_json
 from sparring.neighbours import code_hash, file_hash, source_of
-from sparring.runs.workspace import INPUTS, STAGE, absolute, files_in
+from sparring.runs.workspace import CONTENTS, INPUTS, STAGE, absolute, files_in
 from sparring.specs import each_text, file_in, files_named, texts_in, with_file
 
 VERSION = 1
-CONTENTS, MANIFEST, ADAPTER = "sparring.json", "checkpoint.json", "adapter_config.json"
+MANIFEST, ADAPTER = "checkpoint.json", "adapter_config.json"
 NAMING = {MANIFEST: "policy", "scorer.json": "scorer", ADAPTER: "base_model_name_or_path"}  # may name a model
 _UNLISTED = (  # all that release 0.1.0, which kept no list, wrote into a checkpoint or an export
     "checkpoint.json learner.json learner.safetensors lanes.json pool.json strategies.json logits.json table.json "

@@ -5,7 +5,6 @@ from pathlib import Path
 from sparring.files import read_json, write_json
 from sparring.runs.contents import (
     ADAPTER,
-    CONTENTS,
     MANIFEST,
     Links,
     has_digest,
@@ -14,7 +13,7 @@ from sparring.runs.contents import (
     written_files,
 )
 from sparring.runs.inputs import Inputs
-from sparring.runs.workspace import Workspace, absolute, files_in
+from sparring.runs.workspace import CONTENTS, Workspace, absolute, files_in
 
 CARD = "README.md"
 MARK = "<!-- Exported by Sparring. -->"

@@ -14,7 +14,6 @@ from sparring.errors import SparringError
 from sparring.files import PARTIAL, remove, writing
 from sparring.neighbours import is_installed, source_of
 from sparring.runs.contents import (
-    CONTENTS,
     Link,
     Links,
     contents_of,
@@ -27,8 +26,8 @@ from sparring.runs.contents import (
     write_contents,
     written_files,
 )
-from sparring.runs.workspace import INPUTS, absolute, files_in, move_files
-from sparring.specs import file_in, files_named, texts_in
+from sparring.runs.workspace import CONTENTS, INPUTS, absolute, files_in, move_files
+from sparring.specs import file_in, files_named, split_call, texts_in
 
 LARGE = 2**24  # bytes; a smaller file is copied, since a hard link would share what is written over the original
 
@@ -67,6 +66,22 @@ def pinned(name: str, find: Callable[[], Path | None]) -> Path | None:
         for spelling in (name, str(path.resolve())):  # a resolved recipe has the second
             pins.known[spelling], pins.used[spelling] = str(path), path
     return path
+
+
+def split_run(text: str) -> tuple[str, dict[str, Any]]:
+    """As `split_call`, for a name that may be a folder's, or `hf:FOLDER`. Brackets in that belong to it."""
+    text = text.strip()
+    for end in [len(text), *reversed([found.start() for found in re.finditer(r"\(", text)])]:
+        name, call = text[:end], text[end:]
+        if re.fullmatch(r"(\(\s*(\w+\s*=.*)?\))?", call, re.DOTALL) and _names_folder(name):
+            return name, split_call(f"run{call}")[1]
+    return split_call(text)
+
+
+def _names_folder(name: str) -> bool:
+    known = pins.known if (pins := _PINS.get()) else {}
+    spellings = (name, name.removeprefix("hf:"), re.sub(r"@\w+$", "", name))
+    return any(x in known or (x and os.path.isdir(absolute(x))) for x in spellings)  # noqa: PTH112
 
 
 def source_files(settings: Any) -> dict[str, Path]:

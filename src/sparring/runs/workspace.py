@@ -20,6 +20,7 @@ SNAPSHOT = "<!-- unfinished -->"  # opens a report that was asked for before the
 LEDGER = "api-usage"  # the folder with what a job has spent, and the replies that it has paid for
 LOCK = ".lock"
 INPUTS = "inputs"  # the folder with the copies of what the work stands on
+CONTENTS = "sparring.json"  # lists the files of a checkpoint, an export or a copy
 STAGE = f".next{PARTIAL}"  # new work, until it has shown that it works
 _COMMITTED = ".next"  # the same from then on, while it is moved into place
 _REPLACED = ".replaced.json"  # inside that: the old work's files, until they are deleted
@@ -43,7 +44,8 @@ class Workspace(ABC):
 
     def own_files(self) -> Iterable[Path]:
         """Every file that the work has written here."""
-        return [self.report, self.ledger / "spent.json", *self.ledger.glob(f"replies/{'[0-9a-f]' * 64}.json")]
+        replies = self.ledger.glob(f"replies/{'[0-9a-f]' * 64}.json")
+        return [*filter(is_report, [self.report]), self.ledger / "spent.json", *replies]
 
     def check_free(self, *, force: bool) -> None:
         """Raise unless new work may start here. Even `force` only ever replaces work of the same kind."""
@@ -127,10 +129,6 @@ class Workspace(ABC):
             with self.locked():
                 pass
 
-    def clear(self) -> None:
-        remove_leftovers(self.path)
-        delete(self.own_files(), self.path)
-
     def _finish_commit(self) -> None:
         if not self.half_replaced():
             return
@@ -176,6 +174,14 @@ class Described(Workspace, Generic[_Manifest]):
         )
 
 
+def is_report(path: Path) -> bool:
+    """Whether a file is a page that Sparring wrote, and not a user's own of the same name."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return " · Sparring</title>".encode() in file.read(4096)
+
+
 def absolute(path: str | Path) -> Path:
     """Unlike `resolve`, it keeps the name of a link."""
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
@@ -193,8 +199,8 @@ def files_in(folder: Path) -> list[Path]:
 
 
 def move_files(source: Path, target: Path) -> None:
-    """Into a folder that may already hold others."""
-    for file in files_in(source):
+    """Into a folder that may already hold others. A list of files goes first, so that it shows what has not arrived."""
+    for file in sorted(files_in(source), key=lambda file: file.name != CONTENTS):
         (target / file).parent.mkdir(parents=True, exist_ok=True)
         if file.name != LOCK or not (target / file).exists():
             shutil.move(source / file, target / file)

@@ -14,9 +14,9 @@ import tomli_w
 from sparring.errors import SparringError
 from sparring.files import read_json, read_text, read_toml
 from sparring.neighbours import imported_by, is_installed, source_of
-from sparring.runs.contents import CONTENTS, NAMING, contents_of
+from sparring.runs.contents import NAMING, contents_of
 from sparring.runs.folder import CONFIG, RECORD
-from sparring.runs.workspace import absolute
+from sparring.runs.workspace import CONTENTS, absolute
 from sparring.specs import each_text
 
 ROOT = "<the worker's root>"  # stands for a worker's root folder in all that travels
