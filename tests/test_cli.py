@@ -84,7 +84,7 @@ def test_list():
         ("train kuhn --out run", "Unknown recipe 'kuhn'"),
         ("train kuhn-table", "--out"),
         ("train kuhn-table --out run --set updates", "Expected key=value"),
-        ("train --resume run", "There is no run in run"),
+        ("train --resume run", "run: it has no config.toml"),
     ],
 )
 def test_bad_input_exits_2_with_one_line(tmp_path, command, message):

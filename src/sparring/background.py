@@ -50,9 +50,27 @@ class Background:
             future.cancel()
 
 
+class _DaemonThreads(futures.ThreadPoolExecutor):
+    """A thread for each call of `asyncio.to_thread`, so that one that hangs holds up neither others nor the exit."""
+
+    def submit(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> futures.Future[T]:
+        future: futures.Future[T] = futures.Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(*arguments, **keywords))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        threading.Thread(target=run, name="sparring-call", daemon=True).start()
+        return future
+
+
 @cache
 def _loop(name: str, process: int) -> asyncio.AbstractEventLoop:
     """One for each process, since a fork inherits no thread."""
     loop = asyncio.new_event_loop()
+    loop.set_default_executor(_DaemonThreads())
     threading.Thread(target=loop.run_forever, name=f"sparring-{name}", daemon=True).start()
     return loop

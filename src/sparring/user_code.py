@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from traceback import FrameSummary
@@ -10,6 +11,7 @@ from typing import Any
 
 from sparring.errors import Overdue, SparringError, cause_of
 
+HUNG = threading.Event()  # set once a call has been given up
 _moved: dict[str, str] = {}  # from our working directory to the one that the user's code changed to
 
 

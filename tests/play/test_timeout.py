@@ -21,7 +21,7 @@ from sparring import Outage, SparringError, Task
 from sparring.games.solo import AGENT
 from sparring.play.lanes import play_in_lanes
 from sparring.play.plans import plan
-from tests.helpers import Script
+from tests.helpers import Script, cli
 
 ROWS = [{"prompt": "Go."}]
 LIMIT = 0.5
@@ -246,3 +246,24 @@ def test_a_hang_in_a_game_of_arrays_stops_the_play():
     seats = dict.fromkeys(game.agents, ("network", sparring.load_policy("network", game)))
     with pytest.raises(SparringError, match=r"is stuck: .*test_timeout.py, line"):
         play_in_lanes(plan([(game, seats)], 1, 1, 0), 10, LIMIT)
+
+
+def test_a_call_that_an_async_tool_hands_to_a_thread_cannot_hold_up_the_exit():
+    async def reward():
+        return await asyncio.to_thread(lambda: threading.current_thread().daemon)
+
+    assert sparring.play(Task(ROWS, reward), "random", episodes=1).returns == {AGENT: 1}
+
+
+def test_a_command_exits_although_a_stuck_tool_has_left_a_thread(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import concurrent.futures, time\n"
+        "def nap(): concurrent.futures.ThreadPoolExecutor().submit(time.sleep, 1000).result()\n"
+        "def move(view): return 'nap()'\n"
+        "def reward(): return 0\n"
+    )
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "Go."}')
+    (tmp_path / "task.toml").write_text('data = "rows.jsonl"\ntools = "own.py:nap"\nreward = "own.py:reward"')
+    ended = cli("play", "task.toml", "own.py:move", "--episodes=1", f"--timeout={LIMIT}", cwd=tmp_path, timeout=120)
+    assert ended.returncode == 0
+    assert "1 forfeit" in ended.stdout

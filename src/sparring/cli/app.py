@@ -25,7 +25,7 @@ from sparring.cli.population import population
 from sparring.cli.probe import probe
 from sparring.cli.rate import rate
 from sparring.cli.report import report
-from sparring.cli.streams import guarded
+from sparring.cli.streams import exit_bounded, guarded
 from sparring.cli.train import train
 from sparring.errors import SparringError, extras_explained
 from sparring.limits import LIMITS, set_limits
@@ -104,6 +104,7 @@ def list_(
     (display.print_json if as_json else display.print_catalogue)(sparring.list(kind))
 
 
+@exit_bounded()
 def main() -> None:
     gc.set_threshold(20_000)  # importing torch makes a million objects, and none is garbage
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name from a file may not fit the terminal's encoding

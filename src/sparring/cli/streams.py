@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from contextvars import ContextVar
@@ -9,7 +10,9 @@ from functools import wraps
 from typing import Any, TextIO
 
 from sparring.errors import SparringError, cause_of, frames_of, is_our_file
+from sparring.user_code import HUNG
 
+_SECONDS_TO_EXIT = 5
 OUTPUT: ContextVar[TextIO | None] = ContextVar("OUTPUT", default=None)  # for results, whatever `sys.stdout` becomes
 
 
@@ -27,6 +30,19 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
                 raise SparringError(f"Your code tried to end the process: {cause_of(error)}.") from error
 
     return run
+
+
+@contextmanager
+def exit_bounded() -> Iterator[None]:
+    """Python waits for all threads and child processes when it exits, also for those of a call that was given up."""
+    try:
+        yield
+    except SystemExit as end:
+        if HUNG.is_set() and sys.stderr is sys.__stderr__:  # or else another program has called the command
+            timer = threading.Timer(_SECONDS_TO_EXIT, os._exit, [end.code or 0])
+            timer.daemon = True
+            timer.start()
+        raise
 
 
 @contextmanager

@@ -140,8 +140,8 @@ class _Batch:
         self._lanes = [index % getattr(plan.game, "concurrency", 1) for index, plan in enumerate(plans)]
         policies = {id(policy): policy for plan in plans for _, policy in plan.seats.values()}
         self._policies = {key: timed(policy, referee.timeout) for key, policy in policies.items()}
-        trusted = all(map(is_self_contained, {id(plan.game): plan.game for plan in plans}.values()))
-        self._timeout = Timeout(referee.timeout, max(self._lanes) + 1, trusted=trusted)
+        ours = all(map(is_self_contained, {id(plan.game): plan.game for plan in plans}.values()))
+        self._timeout = Timeout(0 if ours else referee.timeout, max(self._lanes) + 1)
 
     def play(self, progress: Progress) -> list[Episode]:
         episodes, live = self._episodes, list(range(len(self._episodes)))

@@ -22,7 +22,15 @@ from typing import Any, TypeVar
 
 from sparring.errors import LIBRARIES, Overdue, SparringError, frames_of, is_our_file, place_of, users_frames
 from sparring.play import monitor
-from sparring.user_code import allow_breaking_off, break_off, frames_below, stop_breaking_off, summary_of, user_code
+from sparring.user_code import (
+    HUNG,
+    allow_breaking_off,
+    break_off,
+    frames_below,
+    stop_breaking_off,
+    summary_of,
+    user_code,
+)
 
 T = TypeVar("T")
 Work = Callable[[], object]
@@ -37,7 +45,7 @@ def can_signal() -> bool:
 
 
 def is_self_contained(game: object) -> bool:
-    """Whether it is one of our games, and runs no code of a user or of another library."""
+    """Whether it is one of our games, and so needs no time limit. Tasks and adapters run others' code."""
     module = type(game).__module__
     return module.startswith("sparring.games.") and not {"tasks", "adapters"} & set(module.split("."))
 
@@ -45,17 +53,15 @@ def is_self_contained(game: object) -> bool:
 class Timeout:
     """Runs calls, each for at most so many `seconds`. With 0 there is no limit. Use it with `contextlib.closing`.
 
-    There are `threads` lanes. The calls of one run in order and on one thread, and lanes run side by side. `trusted`
-    calls never loop for ever, so their threads are spared the cost of a trace function.
+    There are `threads` lanes. The calls of one run in order and on one thread, and lanes run side by side.
 
     Attributes:
         progressed: Whether any call of the latest `run` has ended in time.
     """
 
-    def __init__(self, seconds: float, threads: int = 1, *, trusted: bool = False) -> None:
+    def __init__(self, seconds: float, threads: int = 1) -> None:
         self._seconds, self.progressed = seconds or inf, False
         self._on_this_thread = threads == 1 and (not seconds or can_signal())
-        self._traced = bool(seconds) and not trusted
         self._lanes: dict[int, _Lane] = {}
         self._reports: SimpleQueue[_Lane] = SimpleQueue()
         self._stack: list[FrameSummary] | None = None  # where the call on this thread was, when its time ran out
@@ -119,7 +125,7 @@ class Timeout:
         if self._stack is None:
             return None
         stop_breaking_off()
-        return self._cause(self._stack, overdue)
+        return self._give_up(self._stack, overdue)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if time.monotonic() >= self._deadlines[self._slot]:
@@ -148,7 +154,7 @@ class Timeout:
                     self._lanes.pop(number).stop()
                     left_behind = True
                 if lane.stack is not None:
-                    given_up = lane.index, self._cause(lane.stack, lane.error)
+                    given_up = lane.index, self._give_up(lane.stack, lane.error)
                     busy[self._start(number, queues[number])] = number
                     yield given_up
                 elif lane.error:
@@ -161,7 +167,7 @@ class Timeout:
 
     def _start(self, number: int, calls: deque[tuple[int, Work]]) -> "_Lane":
         if number not in self._lanes:
-            self._lanes[number] = _Lane(self._reports, self._seconds, traced=self._traced)
+            self._lanes[number] = _Lane(self._reports, self._seconds)
         self._lanes[number].take(calls)
         return self._lanes[number]
 
@@ -182,8 +188,9 @@ class Timeout:
         finally:
             self._deadlines[self._slot] = inf
 
-    def _cause(self, stack: Sequence[FrameSummary], error: BaseException | None) -> str:
-        """The call may have been elsewhere: on the event loop, or in a query that was interrupted and has raised."""
+    def _give_up(self, stack: Sequence[FrameSummary], error: BaseException | None) -> str:
+        """Say where a call hung. That may be on the event loop, or in a query that was interrupted and has raised."""
+        HUNG.set()
         seen = [stack, *(frames_of(other) for other in (error, error and error.__context__) if other)]
         libraries = [frame for frame in stack if not is_our_file(frame.filename)]
         frames = next(filter(None, map(users_frames, seen)), libraries)
@@ -202,8 +209,8 @@ class _Lane:
         stack: Where that call was when it was broken off.
     """
 
-    def __init__(self, reports: "SimpleQueue[_Lane]", seconds: float, *, traced: bool) -> None:
-        self._reports, self._seconds, self._traced = reports, seconds, traced
+    def __init__(self, reports: "SimpleQueue[_Lane]", seconds: float) -> None:
+        self._reports, self._seconds = reports, seconds
         self._inbox: SimpleQueue[tuple[contextvars.Context, deque[tuple[int, Work]]] | None] = SimpleQueue()
         self._lock, self._working = threading.Lock(), False
         self._caller: FrameType | None = None
@@ -246,7 +253,7 @@ class _Lane:
             self._reports.put(self)
 
     def _call(self, work: Work) -> None:
-        if self._traced:
+        if self._seconds < inf:
             allow_breaking_off()
         self._caller = sys._getframe()
         work()
