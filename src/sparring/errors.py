@@ -37,6 +37,10 @@ class Outage(Exception):
     """
 
 
+class Fatal(SparringError):
+    """No episode can go on, as when the budget is spent. It stops the command, also from inside a tool or a reward."""
+
+
 class Overdue(BaseException):
     """Breaks off a call that has passed its time limit. No `except Exception` in that call swallows it."""
 

@@ -8,6 +8,7 @@ import pytest
 
 import sparring
 from sparring import Outage, SparringError, Task
+from sparring.errors import Fatal
 from sparring.games.solo import AGENT
 from sparring.play.plans import Referee, plan
 from sparring.play.runner import play_out
@@ -127,6 +128,17 @@ def test_slips_in_the_system_prompt_are_named(caplog):
         Task([ROWS[0], ROWS[0] | {"city": "Bern"}], correct, system="{city}")
     Task(ROWS, correct, system="End with {answer}.")
     assert "the field 'answer', which a reward reads" in caplog.text
+
+
+@pytest.mark.parametrize("move", ["ask()", "5"], ids=["tool", "reward"])
+def test_a_fatal_error_is_not_put_down_to_the_agent(move):
+    def ask(reply="5"):
+        if reply == "5":
+            raise Fatal("The budget is spent.")
+        return 0
+
+    with pytest.raises(Fatal):
+        sparring.play(Task(ROWS, ask, [ask], turns=1), Script(move), episodes=1)
 
 
 def down_if_empty(reply):

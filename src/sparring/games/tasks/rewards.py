@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from sparring.errors import CRASH, Outage, SparringError, cause_of, unknown
+from sparring.errors import CRASH, Fatal, Outage, SparringError, cause_of, unknown
 from sparring.games.interface import GameCrash, is_finite
 from sparring.games.tasks.asking import Asker
 from sparring.games.tasks.awaiting import finish
@@ -54,7 +54,7 @@ class Scorers:
     def _call(self, asker: Asker, arguments: Row, where: str) -> Any:
         try:
             return finish(partial(asker, arguments))
-        except Outage:
+        except (Outage, Fatal):
             raise
         except CRASH as error:
             raise GameCrash(

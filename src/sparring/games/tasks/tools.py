@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 from pydantic_core import to_jsonable_python
 
-from sparring.errors import CRASH, Outage, SparringError, unknown
+from sparring.errors import CRASH, Fatal, Outage, SparringError, unknown
 from sparring.games.messages import ToolCall
 from sparring.games.tasks.asking import Asker, call_with
 from sparring.games.tasks.awaiting import finish, is_async
@@ -65,7 +65,7 @@ class Toolbox:
             function = getattr(state, call.name) if method else self.functions[call.name]
             work = partial(call_with, function, self._signatures[call.name].parameters, arguments)
             return _as_answer(finish(work, on_loop=method and self._on_loop), self._max_result)
-        except Outage:
+        except (Outage, Fatal):
             raise
         except SparringError as error:
             return Answer(f"Error: {error}", failed=True)
