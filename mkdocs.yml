@@ -26,6 +26,7 @@ nav:
       - games-and-policies.md
       - own-game.md
       - tasks.md
+      - your-code.md
       - adapters.md
       - api-models.md
   - Credit assignment:

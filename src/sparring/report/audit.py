@@ -38,8 +38,12 @@ def audit_page(audited: Audited) -> Page:
 
 def _row(found: Finding) -> dict[str, Any]:
     spans = {name: _span(found, name) for name in _FIGURES}
-    biased = bool((bias := spans["bias"]) and (bias.low or 0) > 0)
-    return spans | {"name": found.method, "biased": biased, "difference": _span(found.difference, "alignment")}
+    return spans | {
+        "name": found.method,
+        "biased": found.biased,
+        "bias_form": f"{{:z.{found.bias_decimals}f}}",
+        "difference": _span(found.difference, "alignment"),
+    }
 
 
 def _span(figures: Figures, name: str) -> Span | None:
@@ -63,7 +67,8 @@ def _alarms(audited: Audited) -> Iterator[Alarm]:
     if lost := [found.method for found in audited.methods if found.bias is None]:
         yield Alarm("Lost in noise", f"The mean estimate of {listed(lost)} cannot be told from 0. Try more batches.")
     for found in audited.methods:
-        if broken := [claim for claim, held in found.invariances.items() if not held]:
+        sizes = {claim: f" (off by {size:.2g})" for claim, size in found.violations.items() if size}
+        if broken := [claim + sizes.get(claim, "") for claim, held in found.invariances.items() if not held]:
             yield Alarm(
                 "A claim does not hold", f"{found.method} claims an invariance that it lacks: {listed(broken)}."
             )

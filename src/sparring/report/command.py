@@ -7,9 +7,8 @@ from typing import Any
 
 from sparring.errors import SparringError
 from sparring.outputs import output_file
-from sparring.report.page import is_report
 from sparring.report.sources import Request, page_of
-from sparring.runs.workspace import REPORT
+from sparring.runs.workspace import REPORT, is_report
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ from sparring.files import atomic
 from sparring.report.alarms import Alarm
 from sparring.report.charts import margin
 from sparring.report.text import counted, number, shortened
-from sparring.runs.workspace import SNAPSHOT
+from sparring.runs.workspace import SNAPSHOT, is_report
 
 _STYLES, _SCRIPTS = ("page.css", "viewer.css"), ("page.js", "viewer.js")
 _LONGEST_TEXT = 4000
@@ -52,14 +52,6 @@ class Page:
             logging.getLogger("sparring").warning("%s is not Sparring's, so it is left as it is.", path)
         else:
             self.write(path)
-
-
-def is_report(path: Path) -> bool:
-    """Whether a file is a page that Sparring wrote, and not a user's own of the same name."""
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return " · Sparring</title>".encode() in file.read(4096)
 
 
 def as_json(content: Any) -> Markup:
