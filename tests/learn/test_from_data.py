@@ -267,6 +267,12 @@ def test_a_chat_log_with_tools_needs_no_game_and_no_rewards(tiny, tmp_path):
         train(tmp_path / "run", "shiq", path, policy)
 
 
+def test_an_episode_that_ended_before_its_first_move_teaches_nothing(tiny):
+    said = {"episode": 1, "reward": 0, "messages": [{"role": "user", "content": "a"}], "response": "b"}
+    steps = Steps([{"episode": 0, "reward": -1, "observation": "a", "invalid": True}, said])
+    assert len(repeated(model(tiny), steps, [LoggedGame(steps)])) == 1
+
+
 def test_replies_that_play_would_cut_are_counted(tiny, caplog):
     steps = Data(
         configure({"data": {"path": [{"prompt": "a", "completion": x} for x in ("b", "b c " * 9)]}}, {}, ""), []

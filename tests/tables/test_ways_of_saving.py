@@ -110,6 +110,7 @@ def test_cells_that_were_left_off_are_missing(saved):
         ("name,x,y\na,1,1\nb,2,2\nTotal,,9\n", r"Line 4 \('Total'\) looks like a summary"),
         ("prompt,answer\nfirst line\nsecond line,4\n", "line 2 has 1.*line break"),
         ("LLM,math\nA,81,5\nB,45,0\n", "line 2 has 3"),
+        (",2023,2024\nA,81,5,3\nB,45,0,2\n", "line 2 has 4"),
     ],
 )
 def test_a_doubtful_row_is_named(saved, text, message):

@@ -23,8 +23,7 @@ _NO_SEPARATOR = "\x1f"  # of a table with one column
 _SNIFFED = 20_000  # characters
 _HEAD_ROWS = 40  # the header is looked for in these
 _BATCH_ROWS = 4096
-# A spreadsheet runs a cell that starts with one of these, and may trim spaces first.
-# A leading apostrophe keeps it text.
+# A spreadsheet runs a cell that starts with one of these, even after spaces. A leading apostrophe keeps it text.
 _ESCAPED = ("=", "+", "-", "@", "\t", "\r", "'")
 _ESCAPE = r"^'( *[-=+@\t\r'])"
 
@@ -43,9 +42,10 @@ class _Row(NamedTuple):
 
 def write(table: pa.Table, file: TextIO, separator: str) -> None:
     """The names of text columns are quoted. Other programs ignore that, and `read` then keeps "4" as text."""
-    quoted = [cells.is_text(table[name]) or not _is_bare(name) for name in table.column_names]
-    names = list(map(_to_cell, table.column_names))
-    names = ['"' + x.replace('"', '""') + '"' if q else x for x, q in zip(names, quoted, strict=True)]
+    names = [
+        '"' + _to_cell(name).replace('"', '""') + '"' if cells.is_text(column) or not _is_bare(name) else _to_cell(name)
+        for name, column in zip(table.column_names, table.columns, strict=True)
+    ]
     file.write(separator.join(names) + "\r\n")
     writer = csv.writer(file, delimiter=separator)
     for batch in table.to_batches(_BATCH_ROWS):
@@ -124,8 +124,13 @@ def _find_header(text: str, separator: str, wanted: Collection[str]) -> _Header:
         distinct = len(set(filled[index])) == len(filled[index])
         return is_words(index) and distinct and (max(named) > 1 or (any(named) and not filled[index - 1]))
 
+    def merit(index: int) -> tuple[tuple[int, int], bool, int]:
+        """A row of numbers gains nothing by being wider, as it may be data with a separator too many."""
+        width = len(filled[index])
+        return _names_in(filled[index], wanted), is_words(index), width if is_words(index) else min(width, 2)
+
     candidates = [index for index in range(len(rows)) if filled[index] and (index <= full or starts_anew(index))]
-    index = max(candidates, key=lambda i: (_names_in(filled[i], wanted), is_words(i), len(filled[i])), default=0)
+    index = max(candidates, key=merit, default=0)
     return _Header(separator, index, rows[index])
 
 

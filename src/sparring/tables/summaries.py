@@ -19,6 +19,7 @@ _WORDS = (
 )
 # As in Total, Grand total, Sum of rewards, Mean (4 rows), **Total** and Total: 4 tasks.
 _LABEL = rf"(?i)^[\s*_#(]*(?:\S+ )?(?:{_WORDS})(?: [a-z]+){{0,2}}(?: ?\(.*\)|: ?\d+(?: [a-z]+)?)?[\s*_:.)]*$"
+_PLAIN_LABEL = rf"(?i)\W*(?:grand )?(?:{_WORDS})(?: ?[:(] ?\d.*)?\W*"
 _BLANKS = ("", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "n/a")
 _AT_END = 3  # rows, as in a total, a mean and a median
 
@@ -50,8 +51,10 @@ def without_summaries(table: pa.Table, decimal: str | None, lines: Sequence[int]
                 f"{named} looks like a summary, but does not sum up the other rows. Delete it if it is one, or else "
                 "fill in its empty cells."
             )
-        elif row == len(table) - 1:
-            logging.getLogger(__name__).warning(f"{named} does not sum up the others, so it is read as a row.")
+    *others, last = table.column(0).to_pylist()
+    if kept[-1] and last not in others and re.fullmatch(_PLAIN_LABEL, last or ""):
+        doubt = f"Line {lines[-1]} ({last.strip()!r}) does not sum up the other rows, so it is read as one of them."
+        logging.getLogger(__name__).warning(doubt)
     return table.filter(kept)
 
 
@@ -116,7 +119,6 @@ def _numbers(column: cells.Column, decimal: str | None) -> NDArray[np.float64]:
     column = pc.replace_substring_regex(column, r"\s*(%|±.*)$", "")
     spelt = pc.match_substring_regex(column, r"^[-+\x{2212}]?[.,]?\d[\d.,\s\x{a0}]*(e[-+]?\d+)?$")
     with suppress(SparringError):
-        return (
-            cells.numbers("", pc.if_else(spelt, column, None), decimal or ".").cast(pa.float64(), safe=False).to_numpy()
-        )
+        numbers = cells.numbers("", pc.if_else(spelt, column, None), decimal or ".")
+        return numbers.cast(pa.float64(), safe=False).to_numpy()
     return np.full(len(column), np.nan)

@@ -16,6 +16,7 @@ from sparring.tables import Steps
 from sparring.tables.steps import row_error
 
 _SCORED = ("observation", "action", "legal", "prompt_tokens", "tokens", "forced_tokens", "blank")
+_SHOWN = ("view", "messages", "prompt_tokens", "action", "response")
 
 
 def repeated(policy: HasLogits, steps: Steps, games: Sequence[Game]) -> Steps:
@@ -27,6 +28,8 @@ def repeated(policy: HasLogits, steps: Steps, games: Sequence[Game]) -> Steps:
     chain, repeater, own = Chain.of(steps), _Repeater(policy, steps, games), []
     for number, rows in enumerate(np.split(chain.order, np.flatnonzero(chain.last[chain.order])[:-1] + 1)):
         own += [row | {"episode": number} for row in repeater.along(rows)]
+    if not own:
+        raise SparringError("Every move in the data is invalid. There is nothing to learn from.")
     return Steps(own)
 
 
@@ -38,6 +41,8 @@ class _Repeater:
 
     def along(self, places: Any) -> Iterator[dict[str, Any]]:
         rows = self._steps.arrow.take(places).to_pylist()
+        if len(rows) == 1 and self._invalid[places[0]] and not any(rows[0].get(name) for name in _SHOWN):
+            return  # the context was full before the first move
         about = {"agent": str(rows[0].get("agent", self._agent)).strip(), "recorded": is_recorded(rows[0])}
         view, memory = None, None
         for place, row in zip(places, rows, strict=True):
