@@ -63,6 +63,9 @@ def test_a_game_whose_wording_has_changed_is_refused_and_one_that_was_renamed_is
     (tmp_path / "renamed.py").write_text(text.replace("Nim", "Stones"))
     with pytest.raises(SparringError, match="knows no state of Nim"):
         sparring.play(f"{tmp_path}/reworded.py:Nim", run.path, episodes=2)
+    (tmp_path / "other_moves.py").write_text(text.replace("str(count)", 'f"+{count}"'))
+    with pytest.raises(SparringError, match="the game allows none of its moves"):
+        sparring.play(f"{tmp_path}/other_moves.py:Nim", run.path, episodes=2)
     assert len(sparring.play(f"{tmp_path}/renamed.py:Stones", run.path, episodes=2).results) == 4
 
 
@@ -87,9 +90,9 @@ def test_a_table_that_does_not_name_its_game_is_judged_by_its_states(tmp_path, n
     ("game", "agents", "message"),
     [
         ("kuhn", {"player_0": {KING: {"bet": 1}, KING.replace("king", "Queen"): {"bet": 1}}}, "1 of 2.*card: queen'"),
-        ("kuhn", {"player_1": {KING: {"bet": 1}}}, "observation of player_1"),
+        ("kuhn", {"player_1": {KING: {"bet": 1}}}, "for player_1"),
         ("kuhn", {"player0": {KING: {"bet": 1}}}, "Did you mean 'player_0'"),
-        (Nim, {"*": {"5 left": {"1": 1}, "6 lefft": {"2": 1}}}, "Did you mean '6 left'"),
+        (Nim, {"*": {"5 left": {"1": 1}, "6 lefft": {"2": 1}}}, "nearest is '6 left'"),
     ],
 )
 def test_a_misspelt_entry_is_refused(tmp_path, game, agents, message):

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from sparring.errors import SparringError, cause_of
+from sparring.errors import CRASH, SparringError, cause_of
 from sparring.exact.listing import BrokenGame, checked_starts, has_ended, successors_of
 from sparring.games import EnumerableGame, EnumerableState, Game, View
 from sparring.games.descriptions import brief, contrast, located
@@ -74,7 +74,7 @@ class GameGraph:
             self._verify(game, best_responses)
         except SparringError:
             raise
-        except Exception as error:
+        except CRASH as error:
             raise BrokenGame(f"Enumerating {self.name} raised {cause_of(error)}.", "Mend that.") from error
 
     def profile(self, policies: Mapping[str, Policy]) -> Floats:

@@ -108,7 +108,7 @@ class _Luck:
         """Where several edges are alike, play cannot tell which it took, so one is drawn by their probabilities."""
         chances = tuple(graph.chance[edges.start : edges.stop].tolist())
         counts = self._counts[claim, method, chances]
-        [edge] = Random(counts.total()).choices(taken, graph.chance[taken]) if len(taken) > 1 else taken
+        [edge] = Random(counts.total()).choices(taken, graph.chance[taken].tolist()) if len(taken) > 1 else taken
         counts[edge - edges.start] += 1
 
     def verify(self) -> None:

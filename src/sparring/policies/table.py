@@ -47,7 +47,7 @@ class Table(Distribution):
     def check_game(self, game: Game) -> None:
         if self.any_game:
             return
-        entries = [(agent, observation) for agent, rows in self.strategy.items() for observation in rows]
+        entries = {(agent, observation): () for agent, rows in self.strategy.items() for observation in rows}
         if self._several_games:
             check_trained(self.path, entries, self._games, game)
             return

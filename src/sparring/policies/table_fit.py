@@ -1,12 +1,13 @@
 """Whether a table is one for this game. Playing uniformly where it has no entry would hide that it is not."""
 
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from difflib import get_close_matches
 from itertools import product
 from math import inf
 from typing import Any
 
-from sparring.errors import SparringError, crashes_explained, listed, unknown
+from sparring.errors import SparringError, crashes_explained, listed
 from sparring.games import EnumerableGame, Game, View
 from sparring.games.interface import any_move, name_of, on_split
 from sparring.games.logged import LoggedGame
@@ -14,29 +15,28 @@ from sparring.seeds import derive
 
 EVERY_SEAT = "*"  # stands for any agent that has no entry of its own
 Entry = tuple[str, str]  # an agent and an observation
+Entries = Mapping[Entry, Collection[str]]  # with moves, of which a state must allow one to match, if there are any
 
 _EPISODES, _DECISIONS, _STATES = 1000, 10_000, 200_000  # the most that a search goes through
+_COMPARED = 2000  # observations, of which a message names the nearest
 _OFTEN = 5  # once random play has met each observation so often for each of its moves, there is taken to be no other
-_ESCAPE = "To play it all the same, set any_game=true."
+_ESCAPE = "To play it all the same, add (any_game=true) to its name."
 
 
-def check_written(label: str, entries: Collection[Entry], trained_on: Collection[str], game: Game) -> None:
+def check_written(label: str, entries: Entries, trained_on: Collection[str], game: Game) -> None:
     """Each entry must be for a state that the game has, as far as a search can tell."""
     search = _Search(game, entries, until=len(entries))
     strays = [entry for entry in entries if entry not in search.matched]
     foreign = search.met and not search.matched and name_of(game) not in trained_on
     if strays and (search.complete or foreign):
-        agent, observation = strays[0]
-        seen = {text for other, text in search.met if agent in (other, EVERY_SEAT)}
-        hint = unknown(f"observation of {agent},", observation, seen) if seen else f"{agent} never moves there."
         origin = f", which was trained on {listed(sorted(trained_on))}," if trained_on else ""
         raise SparringError(
             f"{label}{origin} has entries that match no state of {name_of(game)}: {len(strays):,} of {len(entries):,}. "
-            f"{str(hint)[:400]} {_ESCAPE}"
+            f"{search.explain(strays[0])} {_ESCAPE}"
         )
 
 
-def check_trained(label: str, entries: Collection[Entry], trained_on: Collection[str], game: Game) -> None:
+def check_trained(label: str, entries: Entries, trained_on: Collection[str], game: Game) -> None:
     """Its own game may hold any number of states that it has not met, but the wording must be what it knows.
 
     Under another name a game is taken if it has all of the table's states, as a larger version of it does.
@@ -48,10 +48,7 @@ def check_trained(label: str, entries: Collection[Entry], trained_on: Collection
     search = _Search(game, entries, until=min(1, len(entries)))
     other_tasks = trained_on and getattr(game, "task_count", None)  # of a list, it may well have met none
     if entries and not search.matched and not other_tasks and (search.complete or search.has_fixed_opening):
-        raise SparringError(
-            f"{label} knows no state of {name}: it has observations such as {next(iter(entries))[1]!r:.80}, and the "
-            f"game such as {next(iter(search.met), ('', ''))[1]!r:.80}. Train a table on this game. {_ESCAPE}"
-        )
+        raise SparringError(f"{label} knows no state of {name}. {search.explain(next(iter(entries)))} {_ESCAPE}")
 
 
 class _Search:
@@ -60,13 +57,13 @@ class _Search:
     Attributes:
         met: How often each agent met each observation.
         complete: The game has no others.
-        has_fixed_opening: One of them came up in every episode, so a table that was trained here would know it.
+        has_fixed_opening: An agent of the table met one in every episode, so training here would have met it too.
     """
 
-    def __init__(self, game: Game, entries: Iterable[Entry], until: int) -> None:
+    def __init__(self, game: Game, entries: Entries, until: int) -> None:
         """It stops as soon as `until` entries are matched."""
         self._games = [game, *(on_split(game, split) for split in getattr(game, "splits", ()))]
-        self._entries, self._episodes = set(entries), 0
+        self._entries, self._episodes = entries, 0
         self.matched: set[Entry] = set()
         self.met: Counter[Entry] = Counter()
         self.complete = self.has_fixed_opening = False
@@ -75,11 +72,23 @@ class _Search:
             with crashes_explained(f"{name_of(game)} could not be searched for the states of a table."):
                 self._match(until)
 
+    def explain(self, entry: Entry) -> str:
+        """Why an entry has no match."""
+        agent, observation = entry
+        seen = [text for other, text in self.met if agent in (other, EVERY_SEAT)]
+        if observation in seen:
+            return f"At {observation!r:.120}, the game allows none of its moves, {listed([*self._entries[entry]])}."
+        nearest = get_close_matches(observation, seen[:_COMPARED], n=1, cutoff=0)
+        instead = f"The game's nearest is {nearest[0]!r:.120}." if nearest else "That agent never moves in the game."
+        return f"It has {observation!r:.120} for {agent}. {instead}"
+
     def _match(self, until: int) -> None:
         for agent, view in self._decisions():
             self.met[agent, view.observation] += 1
             self._moves[agent, view.observation] = len(view.actions) if view.actions else inf
-            self.matched |= self._entries & {(agent, view.observation), (EVERY_SEAT, view.observation)}
+            for entry in self._entries.keys() & {(agent, view.observation), (EVERY_SEAT, view.observation)}:
+                if not (moves := self._entries[entry]) or not set(moves).isdisjoint(view.actions or ()):
+                    self.matched.add(entry)
             if len(self.matched) >= until:
                 return
 
@@ -87,7 +96,9 @@ class _Search:
         while self._episodes < _EPISODES and self.met.total() < _DECISIONS:
             yield from _random_episode(self._games[self._episodes % len(self._games)], derive("fit", self._episodes))
             self._episodes += 1
-        self.has_fixed_opening = any(n >= self._episodes and self._moves[x] < inf for x, n in self.met.items())
+        seats = {agent for agent, _ in self._entries}
+        always = [entry for entry, count in self.met.items() if count >= self._episodes and self._moves[entry] < inf]
+        self.has_fixed_opening = any(seats & {agent, EVERY_SEAT} for agent, _ in always)
         if not isinstance(game := self._games[0], EnumerableGame):
             self.complete = all(count >= _OFTEN * self._moves[entry] for entry, count in self.met.items())
         elif not hasattr(game, "estimate_size") or game.estimate_size() < 10 * _STATES:
@@ -95,7 +106,7 @@ class _Search:
 
     def _every_decision(self) -> Iterator[tuple[str, View]]:
         games: Any = self._games
-        unvisited, keys = deque(state for game in games for _, state in game.starts()), set()
+        unvisited, keys = deque(state for game in games for _, state in game.starts()), set[Any]()
         while unvisited and len(keys) < _STATES:
             if (state := unvisited.popleft()).key() in keys or not state.to_act():
                 continue

@@ -61,8 +61,7 @@ class TrainableTable(Distribution):
 
     def check_game(self, game: Game) -> None:
         if not self.any_game:
-            entries = dict.fromkeys((agent, observation) for agent, observation, _ in self._slots)
-            check_trained(f"The table of {self.start}" if self.start else "The table", entries, self._games, game)
+            check_trained(f"The table of {self.start}" if self.start else "The table", self._moves(), self._games, game)
 
     def start_training(self, seed: int) -> None:
         """Nothing to draw: every logit starts at 0."""
@@ -110,16 +109,20 @@ class TrainableTable(Distribution):
     def save(self, folder: Path) -> dict[str, Any]:
         logits = [[*key, self._logit(*key)] for key in self._slots]
         write_json(folder / "logits.json", {"version": VERSION, "games": sorted(self._games), "logits": logits})
-        moves: dict[tuple[str, str], list[str]] = {}
-        for agent, observation, action in self._slots:
-            moves.setdefault((agent, observation), []).append(action)
         strategy: Strategy = {}
-        for (agent, observation), legal in moves.items():
+        for (agent, observation), legal in self._moves().items():
             chances = self._softmax(agent, observation, legal)
             strategy.setdefault(agent, {})[observation] = dict(zip(legal, chances, strict=True))
         write_table(folder / "table.json", strategy, complete=False, games=self._games)
         escape = {"any_game": True} if self.any_game else {}
         return {"kind": "trainable-table", "start": ".", "shared": self.shared, **escape}
+
+    def _moves(self) -> dict[tuple[str, str], list[str]]:
+        """For each agent and observation, those that have a logit."""
+        moves: dict[tuple[str, str], list[str]] = {}
+        for agent, observation, action in self._slots:
+            moves.setdefault((agent, observation), []).append(action)
+        return moves
 
     def _distinct(self, steps: Steps) -> tuple["Tensor", "Tensor", "Tensor"]:
         """The logits and the chosen column of each distinct row, and which of those each row is."""

@@ -27,7 +27,7 @@ class MCValue(Regressing):
 
     def examples(self, logs: list[list[Logged]]) -> Labelled:
         examples = [
-            Example(decision.query, reward, discount, rest and Query.of(decision.agent, rest))
+            Example(decision.query, reward, discount, Query.of(decision.agent, rest) if rest else None)
             for own in logs
             for decision, (reward, discount, rest) in to_come(own, self.gamma)
         ]
