@@ -87,7 +87,7 @@ class Books:
         server.otherwise = self
 
     def spec(self, model="small", **settings):
-        settings = {"max_tokens": 100, "output_allowance": 200, "timeout": 0.25, "max_retries": 9} | settings
+        settings = {"max_tokens": 100, "output_allowance": 200, "timeout": 1, "max_retries": 9} | settings
         listed = ", ".join(f"{name}={value}" for name, value in settings.items())
         return f"api:{model}@{self.server.url}(input_price=1, output_price=100, {listed})"
 

@@ -126,6 +126,18 @@ def test_the_limit_ends_the_wait_for_a_turn(server):
         sparring.play("kuhn", server.policy(requests_per_minute=0.001, **OUTPUT_ONLY), episodes=9, max_cost=2)
 
 
+def test_a_model_that_a_users_reward_asks_spends_from_the_same_budget(server):
+    grader = server.policy(cache=False, **OUTPUT_ONLY)
+
+    def reward(reply):
+        return float(ask(grader).action == "pass")
+
+    task = sparring.Task(data=["Hello."], reward=reward)
+    with pytest.raises(SparringError, match=STOPPED):
+        sparring.play(task, lambda view: "Hi", episodes=9, max_cost=4)
+    assert len(server.bodies) == 3
+
+
 def test_a_limit_needs_prices(server):
     with pytest.raises(SparringError, match="max_cost needs the prices of small"):
         sparring.play("kuhn", server.policy(), max_cost=5)

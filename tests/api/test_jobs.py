@@ -33,7 +33,7 @@ def resume(job, folder, max_cost=None):
     return getattr(sparring, job)(resume=folder, max_cost=max_cost)
 
 
-@pytest.mark.parametrize(("job", "reasoning"), [("train", 90), ("compare", 90), ("arena", 290)])
+@pytest.mark.parametrize(("job", "reasoning"), [("train", 290), ("compare", 90), ("arena", 90)])
 def test_a_job_keeps_to_its_limit_across_resumes(server, tmp_path, job, reasoning):
     books = Books(server, reasoning, faults=0.15)
     with pytest.raises(SparringError, match=STOPPED):
@@ -69,6 +69,7 @@ def test_requests_in_flight_at_a_kill_stay_counted(server, tmp_path):
         f"{spec}, output_allowance=0)",
         "random",
         "--max-cost=9",
+        "--budget=20",
         "-o",
         tmp_path / "a",
     ]

@@ -15,7 +15,7 @@ from typing import Literal
 
 from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, ValidationError
 
-from sparring.errors import SparringError
+from sparring.errors import Fatal, SparringError
 from sparring.files import check_version, read_json, write_json
 
 VERSION = 1
@@ -78,8 +78,12 @@ class Ledger:
         return self.folder / _REPLIES if self.folder else self._unfinished
 
     def save(self) -> None:
-        if self.folder:
+        if not self.folder:
+            return
+        try:
             write_json(self.folder / _SPENT, {"version": VERSION, **_Stored(accounts=self.accounts).model_dump()})
+        except SparringError as error:
+            raise Fatal(f"{error} No request is sent unless its cost can be recorded.") from error
 
     def close(self, *, finished: bool) -> None:
         """A command without a folder keeps its replies only if it has nothing else to show for them."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
-from sparring.errors import SparringError
+from sparring.errors import Fatal, SparringError
 from sparring.files import PARTIAL, read_json, writing
 from sparring.policies.api.wire import Completion
 from sparring.policies.budget import user_cache
@@ -58,4 +58,4 @@ def _writing(path: Path) -> Iterator[None]:
         with writing(path):
             yield
     except SparringError as error:
-        raise SparringError(f"{error} Set the API model's `cache` to another folder, or to false.") from error
+        raise Fatal(f"{error} Set the API model's `cache` to another folder, or to false.") from error

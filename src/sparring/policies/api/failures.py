@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 
-from sparring.errors import Outage, SparringError
+from sparring.errors import Fatal, Outage
 
 _MALFORMED = re.compile(
     r"tool_use_failed|failed_generation"  # Groq
@@ -84,11 +84,11 @@ def classify(status: int, error: str, headers: Mapping[str, str], cause: str) ->
     if status == 402 and wait is not None:  # OpenRouter, while requests in flight hold the credit
         return Unavailable(cause, wait)
     if _NO_CREDIT.search(error):
-        return SparringError(f"{cause} {_HOPELESS[402]}")
+        return Fatal(f"{cause} {_HOPELESS[402]}")
     if status == 429 or "rate_limit_exceeded" in error:  # Groq's 413 is a limit on tokens a minute
         return Unavailable(cause, wait)
     if status in _HOPELESS:
-        return SparringError(f"{cause} {_HOPELESS[status]}")
+        return Fatal(f"{cause} {_HOPELESS[status]}")
     if status == 413 or _TOO_LONG.search(error):
         return TooLong(cause)
     if _PROMPT_FILTERED.search(error):

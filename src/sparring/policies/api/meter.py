@@ -3,7 +3,7 @@
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from sparring.errors import SparringError
+from sparring.errors import Fatal
 from sparring.policies.api.settings import Settings
 from sparring.policies.api.usage import Usage
 from sparring.policies.budget import Account, Budget
@@ -39,7 +39,7 @@ class Meter:
             in_doubt = sum(account.in_doubt for account in ledger.accounts.values())
             return in_doubt + worst.within_limit + (0 if token_limit == "kept" else worst.beyond_limit) <= left
         if (needed := worst.within_limit + (worst.beyond_limit if token_limit == "not kept" else 0)) > left:
-            raise SparringError(self._explain_stop(needed))
+            raise Fatal(self._explain_stop(needed))
         return True
 
     def reserve(self, size: int) -> Reservation:

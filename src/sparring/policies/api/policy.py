@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from pydantic.dataclasses import dataclass
 
 from sparring import catalogue
-from sparring.errors import Outage, SparringError, cause_of
+from sparring.errors import Fatal, Outage, cause_of
 from sparring.policies.api.address import check_keyless, find_key
 from sparring.policies.api.cache import Cache
 from sparring.policies.api.failures import Filtered, TooLong
@@ -59,7 +59,7 @@ class ChatAPI(Settings):
     def act_meanwhile(self, requests: Sequence[Request]) -> AbstractContextManager[Callable[[], list[Decision]]]:
         budget = BUDGET.get()
         if budget and budget.ceiling < math.inf and self.input_price is None:
-            raise SparringError(
+            raise Fatal(
                 f"max_cost needs the prices of {self.name}. Set its input_price and output_price, for a million "
                 "tokens each. For a free model, set them to 0."
             )

@@ -12,7 +12,7 @@ from urllib.parse import parse_qsl
 from pydantic import ValidationError
 
 from sparring.background import Background
-from sparring.errors import SparringError
+from sparring.errors import Fatal
 from sparring.policies.api.address import KEY_ADVICE, hide, is_openai_host
 from sparring.policies.api.failures import Filtered, Unavailable, classify, model_fault
 from sparring.policies.api.usage import Usage
@@ -84,7 +84,7 @@ class Server:
             return Result(self._completion(content, usage), usage)
         cause = f"{self.url} answered {status}: {_quote(content)}"
         if status == 401 and not self._key:
-            return Result(SparringError(f"{cause} No key was sent. {KEY_ADVICE}"), billable=False)
+            return Result(Fatal(f"{cause} No key was sent. {KEY_ADVICE}"), billable=False)
         outcome = _explain(status, content, headers, cause, usage)
         return Result(outcome, usage, status == 408 or status >= 500 or isinstance(outcome, Completion | Filtered))
 

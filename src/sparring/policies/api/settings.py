@@ -37,8 +37,8 @@ class Settings:
         input_price, output_price, cached_price: For a million tokens. Cached input costs `input_price` by default.
         output_allowance: The output tokens that `max_cost` allows for in one reply where no token limit is set, or
             beyond it where the server does not keep to it.
-        cache: A folder of replies to share with other commands. True is the user's cache folder. By default only a
-            resume reuses its own replies, and false keeps none.
+        cache: A folder of replies to share with other commands. True is the user's cache folder. By default a job
+            and its resumes reuse only their own, and false keeps none.
     """
 
     model: str

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential
 
-from sparring.errors import Outage, SparringError
+from sparring.errors import Fatal, Outage
 from sparring.policies.api.cache import Cache, load, store
 from sparring.policies.api.failures import Refused, Unavailable
 from sparring.policies.api.meter import Meter
@@ -86,7 +86,7 @@ class Traffic:
         if errors:
             raise errors[0]
         if not self._line.proven and (refusals := [f for f in self._failures if isinstance(f, Refused)]):
-            raise SparringError(f"{refusals[0]} It has taken no request, so check the settings of this model.")
+            raise Fatal(f"{refusals[0]} It has taken no request, so check the settings of this model.")
         return results
 
     async def fetch(self, body: Mapping[str, Any], seed: int) -> Answer:
