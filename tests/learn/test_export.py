@@ -67,8 +67,11 @@ def test_plain_transformers_gives_the_same_probabilities(run, tmp_path):
     assert merged == as_sparring_plays(str(run.path), run.path)  # merging has not touched the base that is in memory
     assert merged == as_sparring_plays(f"hf:{folders[1]}(temperature=0.7)", run.path)
     common = {"README.md", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"}
-    files = [{path.name for path in folder.iterdir()} - common for folder in folders]
-    assert files == [{"adapter_config.json", "adapter_model.safetensors"}, {"config.json", "model.safetensors"}]
+    files = [{path.name for path in folder.iterdir()} - common - {"sparring.json"} for folder in folders]
+    assert files == [
+        {"adapter_config.json", "adapter_model.safetensors", "inputs"},
+        {"config.json", "model.safetensors"},
+    ]
 
 
 @pytest.mark.parametrize("merge", [False, True])
@@ -197,14 +200,15 @@ def test_only_an_export_is_replaced_and_only_by_a_whole_one(run, tmp_path):
         sparring.export(run.path, out=out / "README.md", force=True)
     damaged = shutil.copytree(run.path, tmp_path / "damaged")
     (damaged / "checkpoints/000003/adapter_model.safetensors").write_bytes(b"cut off")
-    with pytest.raises(SparringError, match="Cannot load the model"):
-        sparring.export(damaged, out=out, force=True)
+    with pytest.raises(SparringError, match=r"adapter_model\.safetensors"):
+        sparring.export(f"{damaged}@3", out=out, force=True)
     assert not any(x.any() for name, x in load_file(out / "adapter_model.safetensors").items() if "lora_B" in name)
     sparring.export(run.path, out=out, merge=True, force=True)
     assert not (out / "adapter_config.json").exists()
     further = sparring.train(KUHN | {"policy": f"hf:{out}", "updates": 0}, out=tmp_path / "further").path
-    with pytest.raises(SparringError, match="still needed"):
-        sparring.export(further, out=out, force=True)
+    before = sparring.exploit("kuhn", further).exploitability
+    sparring.export(further, out=out, force=True)  # the run has its own copy of what it started from
+    assert sparring.exploit("kuhn", further).exploitability == before
     assert {path.name for path in tmp_path.iterdir()} == {"model", "damaged", "further"}
 
 
