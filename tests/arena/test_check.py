@@ -9,6 +9,7 @@ import threading
 from dataclasses import replace
 from itertools import count
 
+import gymnasium
 import numpy as np
 import pytest
 from typer.testing import CliRunner
@@ -272,7 +273,24 @@ def test_a_hang_ends_the_check():
     [problem] = checked(game(die=lambda self: release.wait()), timeout=0.3).problems
     release.set()
     assert (problem.kind, len(problem.moves)) == ("hang", 1)
-    assert "step() did not answer within 0.3 s" in problem.message
+    assert "did not answer within 0.3 s" in problem.message
+    assert "test_check.py, line" in problem.message
+
+
+@pytest.mark.parametrize(
+    ("step", "fix"),
+    [
+        (lambda self, action: (0, 1.0, True, False, {}), "Give the game its lowest possible return as the setting"),
+        (lambda self, action: (0, 1.0, True, {}), "Mend what gym:"),  # it is our adapter that then raises
+        (lambda self, action: 1 / 0, "Mend test_check.py, line"),
+    ],
+)
+def test_a_fix_never_names_a_file_of_ours(step, fix):
+    one = gymnasium.spaces.Discrete(1)
+    parts = {"action_space": one, "observation_space": one, "reset": lambda self, seed: (0, {}), "step": step}
+    [problem] = sparring.check({"kind": "gym", "env": type("Env", (gymnasium.Env,), parts)}, episodes=1).problems
+    assert problem.fix.startswith(fix)
+    assert set(re.findall(r"\w+\.py", problem.message + problem.fix)) <= {"test_check.py"}
 
 
 def down(self):
