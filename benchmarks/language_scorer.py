@@ -43,7 +43,8 @@ class Constant:
 
 def train(out, seed, small):
     models = {"policy.base": FROZEN, "policy.scorer.model": f"hf:{MODEL}(layers=4, token_budget=1024)"}
-    start, settings = time.process_time(), models | {"evaluate.every": 0} | (SMALL if small else {})
+    unjudged = {"evaluate.every": 0, "evaluate.hold_out": 0}  # the last checkpoint is used, so none is picked
+    start, settings = time.process_time(), models | unjudged | (SMALL if small else {})
     sparring.train("shop-step-q-lm", out=out, seed=seed, settings=settings)
     print(f"Trained in {time.process_time() - start:.0f} CPU seconds.", flush=True)
 

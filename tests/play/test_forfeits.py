@@ -89,9 +89,10 @@ def test_that_cost_is_found_in_a_game_that_takes_only_its_own_format():
 
 
 @pytest.mark.parametrize(("price", "paid"), [(-5, -5), (0, -3)])
-def test_a_crash_costs_the_games_forfeit_or_a_wrong_answer_whichever_is_worse(price, paid):
+@pytest.mark.parametrize("move", ["no idea", FULL], ids=["crash", "overflow"])
+def test_it_costs_the_games_forfeit_or_a_wrong_answer_whichever_is_worse(move, price, paid):
     game = Echo(-3, forfeit=lambda agents: Outcome(rewards={"a": price}, terminated=True))
-    assert sparring.play(game, lambda view: "no idea", episodes=3).returns == {"a": paid}
+    assert sparring.play(game, Deciding(lambda seen: move), episodes=3).returns == {"a": paid}
 
 
 def test_a_stated_worst_return_is_the_price():

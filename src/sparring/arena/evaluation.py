@@ -165,7 +165,7 @@ class Evaluator:
         count, seed = self._settings.episodes, derive(self._seed, "evaluate", name_of(game))
         deals = plan([(game, seats)], count, 1, seed, tasks=lambda game: self._tasks.get(name_of(game)))
         if opponent is None and suits_lanes(game, seats):
-            return _in_lanes(game, play_in_lanes(deals, self._referee.max_turns).returns)
+            return _in_lanes(game, play_in_lanes(deals, self._referee.max_turns, self._referee.timeout).returns)
         others = dict(seats) | ({} if opponent is None else dict.fromkeys(players_of(game), ("opponent", opponent)))
         plans: list[Plan] = []
         judged = self._own(game, seats)

@@ -11,8 +11,8 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
-from sparring.errors import Outage, SparringError, cause_of
-from sparring.games import Outcome, State, View, read_move
+from sparring.errors import Fatal, Outage, SparringError, cause_of
+from sparring.games import Game, Outcome, State, View, read_move
 from sparring.games.interface import Action, GameCrash, any_move, cast_of, is_finite, name_of, players_of, scoring_of
 from sparring.play.blame import sole_culprit
 from sparring.play.plans import Plan, Referee, turn_limit_reached
@@ -143,6 +143,8 @@ class Episode:
             self._closed = True
             try:
                 self.state.close()
+            except Fatal:
+                raise
             except _CRASHES as error:
                 _warn_of_closing(cause_of(error))
 
@@ -342,11 +344,13 @@ class Episode:
             self._go_on(self.state.wind_up())
             return
         self._finish("truncated")
-        players = players_of(self.plan.game)
-        without_rivals = len(players) == 1 or scoring_of(self.plan.game) == "team"
         # A network's time limit is no stalling: its critic values the state at which it was cut off.
-        if without_rivals and not again and not any(view.features for view in self.last_views.values()):
-            self.debtors = players
+        if (
+            _without_rivals(self.plan.game)
+            and not again
+            and not any(view.features for view in self.last_views.values())
+        ):
+            self.debtors = players_of(self.plan.game)
 
     def _break_down(self, cause: str, crash: BaseException | None) -> None:
         """The game or its cast cannot go on. There is no retry, as the state may be half changed."""
@@ -363,16 +367,17 @@ class Episode:
             self.latest[agent].update(invalid=True, error=cause)
 
     def _forfeit(self, offenders: list[str]) -> None:
-        """The game's price stands, unless it has none, has broken down, or has a `worst_return` to compare with."""
-        self.debtors, priced = offenders, False
+        """The game's own price stands, unless there is cause to compare it with the worst return."""
+        self.debtors, priced, game = offenders, False, self.plan.game
+        stops_early = self.reason and _without_rivals(game)  # a full context would spare it the costs that were to come
         # Where the moves are listed a game is expected to know its worst payoff, and is asked for it.
         must_say = not self.reason and not any(_takes_text(self._views[agent]) for agent in offenders)
         if hasattr(self.state, "forfeit"):
             try:
                 self.pay(self.state.forfeit(offenders))
-                priced = not self.fault and not hasattr(self.plan.game, "worst_return")
+                priced = not (self.fault or stops_early or hasattr(game, "worst_return"))
             except _CRASHES as error:
-                if must_say and isinstance(error, SparringError):
+                if isinstance(error, SparringError if must_say else Fatal):
                     raise
                 refused = isinstance(error, Outage | SparringError) and not isinstance(error, GameCrash)
                 if not refused and not self.fault:
@@ -445,6 +450,10 @@ def _accepted(view: View, move: Any) -> Action | None:
     if view.tools and isinstance(action, str) and has_malformed_call(read_move(action, view.tools), view.tools):
         return None
     return action
+
+
+def _without_rivals(game: Game) -> bool:
+    return len(players_of(game)) == 1 or scoring_of(game) == "team"
 
 
 def _takes_text(view: View) -> bool:
