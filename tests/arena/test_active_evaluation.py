@@ -70,6 +70,14 @@ def test_active_plays_the_pair_that_is_in_doubt():
     assert set(first_choices("active(top=3)", wins, 10)) == {(2, 3)}
 
 
+def test_active_leaves_no_agent_below_half_its_share():
+    world = World.of_rankings(mallows(0.3, draw := np.random.default_rng(0)), draw)
+    for rounds in trial(world, catalogue.build("schedule", "active(top=1)"), [400], 0):
+        played = np.bincount(rounds.agents.ravel(), minlength=8)
+        assert played.min() >= played.mean() / 2 - 2
+    assert played.max() > 2 * played.mean()
+
+
 def test_ucb_plays_the_best_or_the_least_known():
     wins = np.array([[0, 30, 1], [10, 0, 1], [0, 0, 0]])
     assert first_choices("ucb(exploration=0)", wins, 1) == [(0, 1)]

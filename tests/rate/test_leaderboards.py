@@ -57,7 +57,7 @@ def test_an_arrow_says_that_lower_is_better(shape, name):
 @pytest.mark.parametrize("name", ["WER", "wer_news", "wikitext ppl", "Perplexity", "latency_ms", "RMSE"])
 def test_an_error_without_an_arrow_is_asked_about(shape, name):
     table = shape({"model": MODELS, name: ERRORS, f"{name} 2": ERRORS[:1] + ERRORS[:4]})
-    with pytest.raises(SparringError, match=f"'{name}' is named like.*--lower"):
+    with pytest.raises(SparringError, match=f"'{name}'.*--lower"):
         sparring.rate(table)
     assert order(table, lower="*") == MODELS
     assert order(table, higher="*") == MODELS[::-1]
@@ -71,6 +71,7 @@ def test_an_error_without_an_arrow_is_asked_about(shape, name):
         ("$/1M", ["$5.00", "$3.00", "$1.00", "$0.50", "$0.10"], "like a price"),
         ("Price ↓", [5, 3, 1, 0.5, 0.1], "like a price"),
         ("tok/s", [20.5, 31.0, 55.2, 70.1, 90.3], "like a price"),
+        ("cost_per_task", [5.5, 3, 1, 0.5, 0.1], "like a price"),
         ("n_wins", [88, 70, 60, 41, 30], "like a price"),
         ("avg_reward", [88.5, 70, 60, 41, 30], "like a summary"),
         ("x", ERRORS, "reverse"),
@@ -95,12 +96,26 @@ def test_a_column_of_another_kind_is_asked_about(name, values, reason):
     assert sparring.rate(table, "borda", ignore=name).ratings == plain
 
 
-@pytest.mark.parametrize("guide", [{"Average WER ⬇️": np.add(ERRORS, 0.5)}, {"Rank": [1, 2, 3, 4, 5]}])
-def test_a_rank_or_an_average_shows_that_unmarked_columns_are_errors(guide):
+@pytest.mark.parametrize(
+    "guide", [{"Average WER ⬇️": np.add(ERRORS, 0.5)}, {"Rank": [1, 2, 3, 4, 5]}, {"books ↓": np.add(ERRORS, 0.5)}]
+)
+def test_a_rank_or_a_marked_error_shows_that_unmarked_columns_are_errors(guide):
     table = {"model": MODELS, **guide, "news": ERRORS, "calls": np.add(ERRORS, 1)}
     with pytest.raises(SparringError, match="'news' rises with"):
         sparring.rate(table)
     assert sparring.rate(table, "mean", lower="*").ratings["ash"] == pytest.approx(-2.6)
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"Genauigkeit": [90.1, 80.2, 70.3], "x": [2.1, 5.5, 9.9], "Dauer": [30.5, 12.1, 44.4]},
+        {"P": [10] * 4, "W": [8, 5, 3, 1], "D": [1, 2, 2, 1], "x": [1, 3, 5, 8], "GF": [25, 15, 11, 4]},
+    ],
+)
+def test_a_reverse_order_shows_among_few_agents(columns):
+    with pytest.raises(SparringError, match=r"'x'.*reverse|reverse.*'x'"):
+        sparring.rate({"model": MODELS[: len(columns["x"])]} | columns)
 
 
 def test_picking_a_column_does_not_settle_its_direction():

@@ -11,7 +11,7 @@ from sparring.rate.matches import Matches
 from sparring.rate.method import ELO
 from sparring.rate.sandwich import Sandwich
 from sparring.stats import ALPHA
-from sparring.tables.table import Floats
+from sparring.tables.table import Floats, sum_by
 
 _EVEN = 0.05  # the share of an agent's games by which its two seats may differ
 
@@ -52,4 +52,4 @@ def need_fitting(matches: Matches) -> bool:
 
 def _games_by_seat(matches: Matches) -> tuple[Floats, Floats]:
     a, b, games, *_ = matches.pairs
-    return np.bincount(a, games, matches.agents), np.bincount(b, games, matches.agents)
+    return sum_by(a, games, matches.agents), sum_by(b, games, matches.agents)

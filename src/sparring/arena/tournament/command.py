@@ -21,6 +21,7 @@ from sparring.rate.layouts.episodes import from_results
 from sparring.rate.ranking import find_anchor
 from sparring.runs.arena import ArenaFolder, Manifest
 from sparring.tables import Results
+from sparring.tables.results import cut_notes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,6 +152,11 @@ def _results_of(loop: Loop) -> Results:
     return loop.results
 
 
+def _on_forfeits(results: Results) -> list[str]:
+    commonest = list(results.reasons("forfeit").items())[:3]
+    return [*(f"{count:,} forfeit: {cause}" for cause, count in commonest), *cut_notes(results.cut_replies())]
+
+
 def _finish(
     loop: Loop, manifest: Manifest, folder: ArenaFolder | None, notes: list[str], progress: Any, **rating: Any
 ) -> Tournament:
@@ -167,7 +173,9 @@ def _finish(
                 folder.write_manifest(manifest)  # without the files that the players turned out to write
         rated = rate(results := _results_of(loop), **rating)
     unrated = [f"{x.name} has no game to be rated by." for x in manifest.entrants if x.name not in rated.ratings]
-    found: dict[str, Any] = vars(rated) | {"notes": [*notes, *loop.notes, *unrated, *rated.notes]}
+    found: dict[str, Any] = vars(rated) | {
+        "notes": [*notes, *loop.notes, *_on_forfeits(results), *unrated, *rated.notes]
+    }
     path = folder.path if folder else None
     return Tournament(
         **found,

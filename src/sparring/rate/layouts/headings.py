@@ -37,9 +37,10 @@ _OTHER_TERMS = {"latency", "throughput", "ttft", "rtf", "rtfx", "fps", "usd", "f
 _OTHER_WORDS = re.compile(
     "costs?|price|speed|time|runtime|duration|seconds|secs?|ms|minutes|hours|tps|size|parameters|memory|v?ram|[mg]i?b|"
     "length|len|tokens|context|ctx|window|n|num|count|samples|votes|wins|draws|ties|games|battles|steps|epochs|date|"
-    "rank|se|sem|sd|ci|var|variance"
+    "episodes|rank|std|se|sem|sd|ci|var|variance|lower|upper"
 )
-_UNIT = re.compile(r"(?i)[$€£#±]|/\s*(s|sec|h|\d*[km])\b|\bper\b|[(\[]\s*([kmb]|[mµ]?s|min|h|w|k?wh)\s*[)\]]")
+_LEADING = ("n", "num", "std", "cost", "price", "loss", "error")
+_UNIT = re.compile(r"(?i)[$€£#±]|/\s*(s|sec|h|\d*[km])\b|[ _]per[ _]|[(\[]\s*([kmb]|[mµ]?s|min|h|w|k?wh)\s*[)\]]")
 
 
 def is_summary(name: str) -> bool:
@@ -79,7 +80,7 @@ def suggests_no_score(name: str, *, plain_words: bool) -> bool:
 def _measure(name: str) -> str:
     """A name ends in what it measures, as `decode time (s)` and `error rate` do, unless it starts as `n_wins` does."""
     words = [word for word in _words(re.sub(r"[(\[].*", "", name)).split() if word not in ("rate", "ratio", "pct")]
-    return "" if not words else words[0] if words[0] in ("n", "num") else words[-1]
+    return "" if not words else words[0] if words[0] in _LEADING else words[-1]
 
 
 def _unmarked(name: str) -> str:

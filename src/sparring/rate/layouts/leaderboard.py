@@ -112,10 +112,16 @@ class Leaderboard:
             doubts.setdefault(index, reason)
         if not doubts:
             return
-        reasons = [f"{self._tasks[index]!r} {reason}" for index, reason in sorted(doubts.items())]
+        alike: dict[str, list[str]] = {}
+        for index, reason in sorted(doubts.items()):
+            alike.setdefault(reason, []).append(repr(self._tasks[index]))
+        reasons = [
+            f"{first} {reason}" + (f" (likewise {listed(others, _SHOWN)})" if others else "")
+            for reason, (first, *others) in alike.items()
+        ]
         example = shlex.quote(self._tasks[min(doubts)])
         raise SparringError(
-            f"Cannot tell which columns are scores, and which way they run: {listed(reasons, _SHOWN)}. Pick those to "
+            f"Cannot tell which columns are scores, and which way they run: {'; '.join(reasons)}. Pick those to "
             f"rate with --only NAME, or say which is better, as in --lower {example} or --higher {example}. "
             "Each may be repeated, and * stands for any text."
         )
@@ -135,9 +141,9 @@ class Leaderboard:
     def _doubts_of_numbers(self, table: dict[int, Floats]) -> Iterator[tuple[int, str]]:
         unsaid = [index for index in table if not (self._said[index] or self._stated[index])]
         for guide in filter(self._is_better_lower, range(len(self._tasks))):
-            if guide not in table and (values := self._parsed(guide)) is not None:
+            if (values := self._parsed(guide)) is not None and (guide not in table or len(values) > 2):
                 alike = [index for index in unsaid if oddities.correlation(table[index], values) > 0]
-                if 2 * len(alike) > len(table):
+                if 2 * len(alike) > len(unsaid):
                     yield from ((index, f"rises with {self._tasks[guide]!r}") for index in alike)
         indices, rows = [*table], np.array([*table.values()])
         for row, reason in () if self._choice.only else oddities.of_another_kind(rows):
@@ -148,10 +154,13 @@ class Leaderboard:
                 yield indices[row], "puts the agents in the reverse of the others' order"
 
     def _is_better_lower(self, index: int) -> bool:
-        """Whether it is the table's own ranking, or an average of errors. Either shows which way the tasks run."""
+        """Whether it is known to be an error, or the table's own ranking. That shows which way the other tasks run."""
         task = self._tasks[index]
-        is_error = self._stated[index] < 0 or headings.suggests_error(task, plain_words=True)
-        return (headings.is_place(task) and task.strip() != "#") or (headings.may_be_summary(task) and is_error)
+        if headings.may_be_summary(task) and headings.suggests_error(task, plain_words=True):
+            return True
+        if headings.is_place(task):
+            return task.strip() != "#"  # which may only number the rows
+        return (self._said[index] or self._stated[index]) < 0 and not self._is_named_no_score(index)
 
 
 def _matches(patterns: Sequence[str], task: str) -> bool:

@@ -9,6 +9,7 @@ from scipy.special import stdtr
 from sparring.tables.table import Floats
 
 _STRONG = 0.8  # a rank correlation at which two orders are all but the same, or each other's reverse
+_REVERSED = -0.9  # among five agents, the reverse order but for one pair of neighbours
 _FAIR = 0.6
 _CHANCE = 0.01  # that any column of an honest table is taken to run against the others
 _FEW_COLUMNS = 12  # among more, some column is the odd one out by chance
@@ -53,27 +54,35 @@ def _kind_of_whole_numbers(values: Floats, bound: int | None, *, rare: bool) -> 
 
 
 def in_another_direction(table: Floats) -> Iterator[int]:
-    """The columns that plainly order the agents the other way round from most."""
+    """The columns that plainly order the agents the other way round from most.
+
+    The fewer the agents, the more that takes, since a reverse order among a few can well be a specialist's doing.
+    """
     agreement, counts = _agreement(table), (~np.isnan(table)).sum(1)
+    few, known = len(table) <= _FEW_COLUMNS, np.abs(agreement[~np.isnan(agreement)])
+    one_order = few and len(known) > 2 and np.median(known) >= _STRONG
+    for index, own in enumerate(agreement):
+        among_agreeing = one_order and own <= _REVERSED and counts[index] > 3
+        beyond_chance = own < 0 and _by_chance(own, counts[index]) < _CHANCE / len(table)
+        if among_agreeing or beyond_chance or (few and counts[index] > 2 and _is_reversed_and_apart(table, index)):
+            yield index
+
+
+def _is_reversed_and_apart(table: Floats, index: int) -> bool:
+    """Whether the other columns share a scale, and it reverses the order of half of them from outside their range."""
     lows, highs = np.nanmin(table, 1), np.nanmax(table, 1)
-    few = len(table) <= _FEW_COLUMNS
-    one_order = few and np.abs(np.nan_to_num(agreement)).mean() >= _STRONG
-    for index in np.flatnonzero(agreement < 0):
-        others = (np.arange(len(table)) != index) & (lows < highs)
-        reverse = agreement[index] <= -_STRONG + 1e-9
-        one_scale = 0 < highs[others].max() <= 3 * highs[others].min()
-        apart = one_scale and (highs[index] < np.median(lows[others]) or lows[index] > np.median(highs[others]))
-        # The fewer the agents, the more it takes: a reverse order among three can well be a specialist's doing.
-        fewest = 3 if apart and few else 4 if one_order and len(table) > 2 else np.inf
-        if (reverse and counts[index] >= fewest) or _by_chance(agreement[index], counts[index]) < _CHANCE / len(table):
-            yield int(index)
+    others = np.flatnonzero((np.arange(len(table)) != index) & (lows < highs))
+    if not (len(others) and 0 < highs[others].max() <= 3 * highs[others].min()):
+        return False
+    apart = others[(highs[index] < lows[others]) | (lows[index] > highs[others])]
+    return 2 * sum(correlation(table[index], table[other]) <= -_STRONG for other in apart) >= len(others)
 
 
 def correlation(first: Floats, second: Floats) -> float:
     """Spearman's, over the agents that have both. NaN where either is all ties."""
     both = ~np.isnan(first + second)
     x, y = _ranks(first[both]), _ranks(second[both])
-    return float(x @ y / np.sqrt((x @ x) * (y @ y))) if x.any() and y.any() else np.nan
+    return round(float(x @ y / np.sqrt((x @ x) * (y @ y))), 9) if x.any() and y.any() else np.nan
 
 
 def sums_up(row: Floats, others: Floats, *, beyond_chance: bool) -> bool:

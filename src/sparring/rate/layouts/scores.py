@@ -1,8 +1,8 @@
 """Scores of agents on tasks: a row for each score, or a row for each agent."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +20,8 @@ _TASKS = ("game", "item", "example", "exampleid", *_REPEATS)
 _DIRECTIONS = {"higher_is_better": 1, "lower_is_better": -1}
 
 
-class _Cells(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Cells:
     """Each score, with the numbers of its agent and its task. It is NaN where it is empty or `failed`."""
 
     agents: list[str]
@@ -57,7 +58,8 @@ def read_long(sheet: Sheet) -> Reading | None:
     scores = np.where(sheet.failed(), np.nan, sheet.numbers(score))
     found = _Cells(agents, tasks, who, where, scores, sheet.counts(), sheet.failed())
     stated = _stated(sheet, where, len(tasks))
-    stated = stated if stated.any() else _direction_of(sheet, measures)
+    if not stated.any():
+        stated += _direction_of(sheet, measures)
     signs = Leaderboard(tasks, found.on_task, sheet.choice, headed=False, stated=stated).directions()
     return _reading(found, signs, f"{sheet.shown(score)} of each {sheet.shown(agent)} on each {sheet.shown(task)}", [])
 
@@ -95,7 +97,7 @@ def _with_agents_down(sheet: Sheet, key: str, columns: list[str]) -> tuple[_Cell
         return _means(row[counted], sheet.numbers(columns[task])[counted], len(agents))
 
     if "score" in sheet.named and _is_formula(sheet, "score"):
-        signs = np.ones(1)
+        signs: Floats = np.ones(1)
     else:
         signs = Leaderboard(tasks, on_task, sheet.choice, headed=True).directions()
     kept = np.flatnonzero(signs)
