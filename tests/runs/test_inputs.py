@@ -102,7 +102,7 @@ def test_a_run_of_the_first_release_takes_its_copies_when_it_is_resumed():
     sparring.train(TABLE, out="A")
     first = exploitability(f"{sparring.train(BRIEF | scoring(steered('A')), out='B').path}@0")
     shutil.rmtree("B/inputs")
-    for path in [Path("B/run.json"), *Path().glob("*/checkpoints/*/sparring.json")]:
+    for path in [Path("B/sparring-run.json"), *Path().glob("*/checkpoints/*/sparring.json")]:
         path.unlink()
     sparring.train(resume="B", settings={"updates": 3})
     shutil.rmtree("A")
@@ -193,7 +193,7 @@ def test_a_resume_records_where_the_code_changed(mine, caplog):
     for updates in (4, 5):
         sparring.train(resume="run", settings={"updates": updates})
     assert caplog.text.count("mine.py has changed. The updates after 3") == 1
-    changes = json.loads(Path("run/run.json").read_text())["code_changes"]
+    changes = json.loads(Path("run/sparring-run.json").read_text())["code_changes"]
     assert changes == [{"after_update": 3, "files": [str(Path.cwd() / "mine.py")]}]
 
 

@@ -50,6 +50,15 @@ def test_a_resume_without_checkpoints_changes_nothing(how):
     assert files() == before
 
 
+def test_a_resume_from_an_early_checkpoint_keeps_the_later_history():
+    before = files()
+    for update in (2, 4):
+        shutil.rmtree(f"A/checkpoints/{update:06}")
+    sparring.train(resume="A", settings={"updates": 1})
+    for name in ("metrics.jsonl", "steps/000001.parquet", "steps/000004.parquet"):
+        assert Path("A/history-to-000004", Path(name).name).read_bytes() == before[Path("A", name)]
+
+
 def test_checkpoints_may_be_on_another_disk(trained):
     Path("A/checkpoints").symlink_to(Path(shutil.move("A/checkpoints", "disk")).resolve())
     sparring.train(TABLE, out="B", seed=1)
@@ -133,12 +142,13 @@ def test_a_copied_config_makes_no_run():
 
 @pytest.mark.parametrize("listed", [True, False], ids=["", "first release"])
 def test_a_users_files_are_neither_read_nor_deleted(listed):
-    for path in [] if listed else [Path("A/run.json"), *Path("A").glob("checkpoints/*/sparring.json")]:
+    for path in [] if listed else [Path("A/sparring-run.json"), *Path("A").glob("checkpoints/*/sparring.json")]:
         path.unlink()
     for name in ("000004.bak", "000099", "4"):
         shutil.copytree("A/checkpoints/000004", f"A/checkpoints/{name}")
     put("A/checkpoints/000004.zip", "A/steps/000004.html", "A/steps/000009.csv", "A/checkpoints/000002/notes.txt")
     put("A/data.parquet", "A/reward.json", "A/wandb/other", "A/tensorboard/events.out.tfevents.1", "A/inputs/a/b")
+    put("A/.download.partial")
     theirs = ("000004.bak", "000099", "4")
     mine = {path: x for path, x in files().items() if x == b"mine" or path.parent.name in theirs}
     if listed:

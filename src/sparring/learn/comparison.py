@@ -108,14 +108,15 @@ def _start(folder: Comparison, manifest: Manifest, force: bool, progress: Progre
                 with old_work_stands(folder), blamed(first.name):
                     try_first_update(_config(_orders(first, stage, manifest)), first.run, lambda row, updates: None)
         folder.commit(stage)
-        return _finish(folder, manifest, progress)
+        with pinning(manifest.copies(folder.path)):
+            return _finish(folder, manifest, progress)
 
 
 def _resume(
     folder: Comparison, seeds: int | None, metric: str | None, max_cost: float | None, progress: Progress
 ) -> Compared:
-    folder.manifest()  # taking the lock would make a folder where there is none
-    with folder.locked():
+    copies = folder.manifest().copies(folder.path)  # first, as taking the lock would make a folder where there is none
+    with folder.locked(), pinning(copies):
         saved = folder.manifest()
         if seeds and seeds < saved.seeds:
             raise SparringError(f"{folder.path} has {saved.seeds} seeds. A resume may raise --seeds, but not lower it.")

@@ -11,7 +11,7 @@ from sparring.policies.loading import MAIN, expand
 from sparring.runs import Checkpoint, find_checkpoint
 from sparring.runs.contents import stands_on
 from sparring.runs.export import ExportFolder
-from sparring.runs.inputs import split_run
+from sparring.runs.inputs import pinning, split_run
 from sparring.runs.workspace import LOCK
 
 
@@ -45,7 +45,8 @@ def export(
         quote_prompt: Show a prompt from training in the model card, in place of one with placeholders.
         force: Replace an earlier export in `out`. Files of your own there are left alone.
     """
-    origin, folder = _find(str(run)), ExportFolder(out)
+    with pinning({}):  # a run that is still training may save again meanwhile
+        origin, folder = _find(str(run)), ExportFolder(out)
     weights = Path(origin.policy["model"])
     with extras_explained(), folder.claimed(force=force), folder.staged() as stage:
         from sparring.policies.lm.standalone import write_standalone

@@ -48,7 +48,8 @@ class InLanes:
 
             self._seated = [(cast(Game, WithResets(games[0], data.training, config.resets)), self._seated[0][1])]
         self._learner, self._seed, self._begun = lineup.trained[0].learner, derive(config.seed, "train"), 0
-        self._driver = Driver(*self._seated[0], config.episodes, config.max_turns) if config.segment else None
+        limits = config.max_turns, config.timeout
+        self._driver = Driver(*self._seated[0], config.episodes, *limits) if config.segment else None
 
     def next(self, update: int, last: Mapping[str, float] | None = None) -> tuple[Steps, dict[str, float]]:
         with self._learner.sampling():
@@ -75,7 +76,7 @@ class InLanes:
         tasks = config.evaluate.training_tasks
         plans = plan(self._seated, config.episodes, config.group_size, self._seed, first, tasks=tasks)
         by_game = {index: [p for p in plans if p.game is game] for index, (game, _) in enumerate(self._seated)}
-        return {index: play_in_lanes(own, config.max_turns) for index, own in by_game.items() if own}
+        return {index: play_in_lanes(own, config.max_turns, config.timeout) for index, own in by_game.items() if own}
 
     def _segment(self, driver: Driver) -> Stretch:
         later = self._later()

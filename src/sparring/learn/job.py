@@ -18,7 +18,7 @@ from sparring.policies.api.address import refuse_keys
 from sparring.policies.budget import spending_limit
 from sparring.report.run import write_report
 from sparring.runs import Checkpoint, Run
-from sparring.runs.folder import CONFIG, CodeChange, Record
+from sparring.runs.folder import CONFIG, RECORD, CodeChange, Record
 from sparring.runs.inputs import Pins, pinning, source_files
 from sparring.runs.workspace import absolute
 from sparring.specs import files_named
@@ -120,9 +120,10 @@ def _reopen(loop: Loop, run: Run, pins: Pins, last: Checkpoint | None) -> None:
     if changed and last:
         record.code_changes.append(CodeChange(after_update=last.update, files=changed))
         logging.getLogger("sparring").warning(
-            "The code of %s has changed. The updates after %d use the new version, as run.json records.",
+            "The code of %s has changed. The updates after %d use the new version, as %s records.",
             listed(changed),
             last.update,
+            RECORD,
         )
     outside = {name: path for name, path in pins.used.items() if not path.is_relative_to(run.inputs.folder)}
     links = run.inputs.links(run.path, outside, loop.resolved)

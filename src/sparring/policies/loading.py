@@ -29,14 +29,19 @@ def load_policy(spec: Any, game: Any = None) -> Policy:
     `game` is needed by a policy that solves its game, such as `cfr`, and a table that does not fit it is refused.
     A policy is returned as it is.
     """
-    spec = expand(spec)
-    if isinstance(spec, str | Mapping) and inspect.isfunction(named := catalogue.parse("policy", spec)[0]):
-        spec = named
     game = None if game is None else load_game(game)
-    policy = as_policy(catalogue.build("policy", spec, **({} if game is None else {"game": game})), spec)
+    policy = build_policy(spec, game)
     if game is not None and hasattr(policy, "check_game"):
         policy.check_game(game)
     return policy
+
+
+def build_policy(spec: Any, game: Game | None) -> Policy:
+    """As `load_policy`, for a part of something that checks its game itself, as a scorer does."""
+    spec = expand(spec)
+    if isinstance(spec, str | Mapping) and inspect.isfunction(named := catalogue.parse("policy", spec)[0]):
+        spec = named
+    return as_policy(catalogue.build("policy", spec, **({} if game is None else {"game": game})), spec)
 
 
 def load_own(checkpoint: Checkpoint, game: Game) -> Policy:

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import shutil
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -30,6 +31,7 @@ from sparring.runs.workspace import (
     SNAPSHOT,
     Workspace,
     files_in,
+    is_report,
     merged_into,
     numbered,
     refuse_overlap,
@@ -39,7 +41,7 @@ from sparring.tables import Steps
 from sparring.tables.table import Table
 
 VERSION = 1
-CONFIG, RECORD = "config.toml", "run.json"
+CONFIG, RECORD = "config.toml", "sparring-run.json"
 EVENTS = ".sparring"  # ends the names of our files for TensorBoard
 _MARK = "# A Sparring run."
 
@@ -86,7 +88,7 @@ class Run(Workspace):
     def record(self) -> Record:
         if self._record.exists():
             return read_record(self._record, Record)
-        if not self.report.is_file():
+        if not is_report(self.report):
             return Record()
         with self.report.open("rb") as page:  # release 0.1.0 kept no record, and wrote its report last
             return Record(finished=page.read(len(SNAPSHOT)) != SNAPSHOT.encode())
@@ -225,13 +227,30 @@ class Run(Workspace):
         """Drop what was written after `update`, which a resumed run is about to write again."""
         for folder in (self.path, self._steps, self._checkpoints, self.inputs.folder):
             remove_leftovers(folder)
+        rows, later = self.metrics(), [path for path in self.step_files() if int(path.stem) > update]
+        if self._had_checkpoint([row for row in rows if row["update"] > update]):
+            self._keep_history([self._metrics, *later], rows[-1]["update"])
         for checkpoint in self._stored():
             if int(checkpoint.path.name) > update:
                 checkpoint.set_aside()
-        for path in self.step_files():
-            if int(path.stem) > update:
-                path.unlink()
-        write_text(self._metrics, "".join(json.dumps(r) + "\n" for r in self.metrics() if r["update"] <= update))
+        for path in later:
+            path.unlink()
+        write_text(self._metrics, "".join(json.dumps(row) + "\n" for row in rows if row["update"] <= update))
+
+    def _had_checkpoint(self, rows: list[dict[str, Any]]) -> bool:
+        """Whether one of these last updates was saved. A kill may come between the very last and its checkpoint."""
+        every = self.config()["checkpoint_every"]
+        due = any("score" in row or row["update"] % every == 0 for row in rows[:-1])
+        return due or bool(rows and self.record().finished)
+
+    def _keep_history(self, files: list[Path], update: int) -> None:
+        """It belongs to a checkpoint that is lost, so the resume may never get as far again."""
+        folder = self.path / f"history-to-{update:06}"
+        with writing(folder):
+            folder.mkdir(exist_ok=True)
+            for file in files:
+                shutil.copyfile(file, folder / file.name)
+        logging.getLogger("sparring").warning("The metrics and steps up to update %d are kept in %s.", update, folder)
 
     def _stored(self) -> list[Checkpoint]:
         """Damaged ones too, but not a copy that the user keeps under another number."""

@@ -24,6 +24,7 @@ CONTENTS = "sparring.json"  # lists the files of a checkpoint, an export or a co
 STAGE = f".next{PARTIAL}"  # new work, until it has shown that it works
 _COMMITTED = ".next"  # the same from then on, while it is moved into place
 _REPLACED = ".replaced.json"  # inside that: the old work's files, until they are deleted
+_LEFTOVER = re.compile(r"\.(.+\.\d+|\d{6,}|\.?next|.*-[0-9a-f]{12})")  # of a write, a checkpoint, a stage or a copy
 _Manifest = TypeVar("_Manifest", bound=BaseModel)
 
 
@@ -103,7 +104,7 @@ class Workspace(ABC):
         """A hidden folder for new work, which is thrown away unless it is committed. The lock must be held."""
         stage = type(self)(self.path / STAGE)
         with writing(stage.path):
-            remove(stage.path)
+            remove_leftovers(self.path)
             stage.path.mkdir()
         try:
             yield stage
@@ -236,5 +237,6 @@ def delete(files: Iterable[Path], top: Path) -> None:
 
 def remove_leftovers(folder: Path) -> None:
     """Delete what a killed process was in the middle of writing or deleting."""
-    for leftover in folder.glob(f".*{PARTIAL}"):
-        remove(leftover)
+    for path in folder.glob(f".*{PARTIAL}"):
+        if _LEFTOVER.fullmatch(path.name.removesuffix(PARTIAL)):
+            remove(path)

@@ -12,9 +12,8 @@ from sparring.catalogue import STRICT
 from sparring.errors import SparringError
 from sparring.games import load_game
 from sparring.games.interface import name_of
-from sparring.policies import load_policy
 from sparring.policies.interface import Trainable, forget
-from sparring.policies.loading import describe_policy, label
+from sparring.policies.loading import build_policy, describe_policy, label
 from sparring.runs import find_checkpoint
 from sparring.steer.likelihood import Move, logprobs
 from sparring.steer.scorer import Ballot, check_game
@@ -52,7 +51,7 @@ class LogRatio:
 
     def __post_init__(self) -> None:
         self.reference = self.model if self.reference is None else self.reference
-        self.learnt, self.frozen = (load_policy(spec, self.game) for spec in (self.model, self.reference))
+        self.learnt, self.frozen = (build_policy(spec, self.game) for spec in (self.model, self.reference))
         if self.learnt is self.frozen:
             raise SparringError("A log-ratio needs two models. Give the `model` by its name, or add a `reference`.")
         for model, spec in ((self.learnt, self.model), (self.frozen, self.reference)):
