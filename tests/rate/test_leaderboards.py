@@ -181,6 +181,16 @@ def test_honest_tasks_are_rated(shape, columns):
     assert sum(sparring.rate(shape(board(**columns)), "borda").ratings.values()) == 10 * (3 + len(columns))
 
 
+@each_shape
+@pytest.mark.parametrize(("top", "step"), [(2, 1), (5, 1), (10, 0.5), (1, 0.01)])
+def test_the_items_of_one_benchmark_are_rated(shape, top, step):
+    """Among many items, some look odd by chance."""
+    draw = np.random.default_rng(0)
+    shares = np.clip(draw.uniform(size=(60, 1)) + draw.normal([0.2, 0.1, 0, -0.1], 0.3, (60, 4)), 0, 1)
+    items = {f"item {number}": (top * row / step).round() * step for number, row in enumerate(shares)}
+    assert order(shape({"model": MODELS[:4]} | items))[0] == "ash"
+
+
 @pytest.mark.parametrize("name", ["agent57", "rainbow"])
 def test_atari_is_rated_in_any_shape(name):
     import pandas as pd

@@ -23,30 +23,31 @@ def of_another_kind(table: Floats) -> Iterator[tuple[int, str]]:
     """
     columns = [row[~np.isnan(row)] for row in table]
     whole = np.array([(x % 1 == 0).all() for x in columns])
+    places = np.array([_are_places(x) for x in columns])
     tops = np.array([x.max() if x.min() >= 0 else np.inf for x in columns])
-    shares = (tops <= 1) & (~whole | (2 * (tops <= 1).sum() > len(table)))
-    bound = 1 if 2 * shares.sum() >= len(table) else 100 if 2 * (tops <= 100).sum() >= len(table) else None
-    among_rates = bound is not None and (~whole & (tops <= bound)).any()
-    places, agreement = [_are_places(x) for x in columns], _agreement(table)
+    bound = 1 if ((tops <= 1) & ~whole).mean() >= 0.5 else 100 if (tops <= 100).mean() >= 0.5 else None
+    among_rates, few = bound is not None and (~whole & (tops <= bound)).any(), len(table) <= _FEW_COLUMNS
+    agreement = _agreement(table)
     for index, x in enumerate(columns):
-        if places[index] and (len(x) > 3 or (among_rates and not all(places))):
+        unlike_the_rest = few and 2 * len(x) < np.median(np.delete(tops, index) if len(table) > 1 else 0)
+        if places[index] and (unlike_the_rest or (places.all() and len(x) > 3)):
             yield index, "holds places, 1 to the number of agents"
-        elif among_rates and whole[index] and (kind := _kind_of_whole_numbers(x, bound, rare=whole.mean() <= 0.5)):
+        elif among_rates and whole[index] and (kind := _kind_of_whole_numbers(x, bound, few and whole.mean() <= 0.5)):
             yield index, f"holds {kind}"
         elif bound is not None and len(table) > 1 and len(x) > 1 and not agreement[index] >= _FAIR:
-            if np.abs(x).max() > bound:
+            if np.abs(x).max() > bound and (few or (tops <= bound).mean() >= 0.8):
                 yield index, f"is outside the others' 0 to {bound}, and puts the agents in another order"
-            elif len(x) > 2 and 0 < 10 * x.max() < np.median(tops[tops <= bound]):
+            elif few and len(x) > 2 and 0 < 10 * x.max() < np.median(tops[tops <= bound]):
                 yield index, "is far smaller than the others, and puts the agents in another order"
 
 
-def _kind_of_whole_numbers(values: Floats, bound: int | None, *, rare: bool) -> str | None:
-    """What they are, if plainly no scores, in a table of rates up to `bound`. `rare`: few columns are whole."""
+def _kind_of_whole_numbers(values: Floats, bound: int | None, rare: bool) -> str | None:
+    """What they are, if plainly no scores, among rates up to `bound`. Unless `rare`, some task is whole by chance."""
     if values.min() >= 1990 and values.max() <= 2040:
         return "years"
     if (np.log2(np.maximum(values, 1)) % 1 == 0).all() and values.max() > 100:
         return "powers of two, as sizes do"
-    if bound == 100 and set(values) == {0, 1}:
+    if rare and bound == 100 and set(values) == {0, 1}:
         return "only 0 and 1 among percentages"
     if rare and len(values) > 2 and values.max() >= 8 * values.min() > 0:
         return "whole numbers far apart, as sizes and counts do"
