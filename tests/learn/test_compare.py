@@ -50,10 +50,10 @@ def signal_at(done, number=signal.SIGINT):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _blank_run_reports():
+def _no_run_reports():
     """Drawing a run's own report takes far longer than training it does here."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sparring.learn.job.write_report", lambda run, games: run.report.touch())
+        patch.setattr("sparring.learn.job.write_report", lambda run, games: None)
         yield
 
 

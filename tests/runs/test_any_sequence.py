@@ -12,7 +12,7 @@ import sparring
 from sparring import Request, SparringError
 from sparring.runs import Run
 
-SEEDS = range(int(os.environ.get("SEQUENCES", 3)))
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, int(os.environ.get("SEQUENCES", 5))))]
 KUHN = sparring.load_game("kuhn")
 OPENINGS = [Request(view=view, agent="player_0") for view in {KUHN.start(n).view("player_0"): 0 for n in range(20)}]
 BRIEF = {"game": "kuhn", "updates": 2, "episodes": 8, "keep_checkpoints": 1, "evaluate": {"every": 0, "episodes": 2}}
@@ -62,7 +62,7 @@ class Project:
         return self.random.choice(["f{}", "f{}(lr=0.1)", "f {}"]).format(next(self.numbers))
 
     def out(self, *kinds):
-        return (self.random.random() < 0.45 and self.some(*kinds)) or self.new_name()
+        return (len(self.kinds) > 1 and self.random.random() < 0.45 and self.some(*kinds)) or self.new_name()
 
     def write(self, out, kind, command, refusal=None):
         """Only a command that would replace its own input or a user's file is refused, and then nothing changes."""
@@ -112,10 +112,10 @@ class Project:
             data = {"policy": "random", "episodes": 8}
             self.train(BRIEF | {"policy": policy, "learner": "mc-value", "data": data}, "steered", [base])
 
-    def train_model(self):
+    def train_model(self, ranks=(0, 2)):
         base = self.some("model", "export")
         start = f"hf:{self.model}" if not base else f"hf:{base}" if self.kinds[base] == "export" else base
-        policy = {"kind": start, "layers": 1, "lora_rank": self.random.choice([0, 2])}
+        policy = {"kind": start, "layers": 1, "lora_rank": self.random.choice(ranks)}
         self.train(BRIEF | {"policy": policy, "learner": {"learning_rate": 0.01}}, "model", [base])
 
     def fail_to_replace(self):
@@ -201,8 +201,13 @@ def test_nothing_is_lost(tiny, tmp_path, monkeypatch, mix, length, seed):
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
     project = Project(f"{mix} {seed}", tiny() if mix == "models" else None)
-    first = "train_model" if mix == "models" else "train_table"
-    for step in [first, *project.random.choices([*WEIGHTS[mix]], [*WEIGHTS[mix].values()], k=length)]:
+    if mix == "models":  # so that one run stands on another from the start
+        project.train_model(ranks=[0])
+        project.train_model(ranks=[2])
+    else:
+        project.train_table()
+        project.train_scorer()
+    for step in project.random.choices([*WEIGHTS[mix]], [*WEIGHTS[mix].values()], k=length):
         print(step, project.kinds)
         getattr(project, step)()
         project.check()

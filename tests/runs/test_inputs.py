@@ -104,6 +104,8 @@ def test_a_run_of_the_first_release_takes_its_copies_when_it_is_resumed():
     shutil.rmtree("B/inputs")
     for path in [Path("B/sparring-run.json"), *Path().glob("*/checkpoints/*/sparring.json")]:
         path.unlink()
+    Path("A/sparring-run.json").unlink()
+    sparring.train(resume="A", settings={"updates": 8, "evaluate.every": 1})
     sparring.train(resume="B", settings={"updates": 3})
     shutil.rmtree("A")
     assert exploitability("B@0") == first

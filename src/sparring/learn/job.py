@@ -131,7 +131,7 @@ def _reopen(loop: Loop, run: Run, pins: Pins, last: Checkpoint | None) -> None:
         run.inputs.seal_unlisted(checkpoint.path)
     inputs = [link for link in record.inputs if link.name not in outside] + links.inputs
     run.write_config(loop.resolved)
-    run.write_record(Record(inputs=inputs, sources=links.sources, code_changes=record.code_changes))
+    run.write_record(record.model_copy(update={"inputs": inputs, "sources": links.sources, "finished": False}))
     if loop.data and not last:
         loop.data.write(run.data)
 

@@ -32,6 +32,7 @@ from sparring.runs.workspace import (
     Workspace,
     files_in,
     is_report,
+    leftovers,
     merged_into,
     numbered,
     refuse_overlap,
@@ -54,9 +55,15 @@ class CodeChange(BaseModel):
 
 
 class Record(Links):
-    """What a run stands on, and whether it has written all that it had to."""
+    """What a run stands on, and what has become of it.
+
+    Attributes:
+        finished: It has written all that it had to.
+        kept: The checkpoints that release 0.1.0 wrote. They are never thinned, as other runs may name them by path.
+    """
 
     finished: bool = False
+    kept: list[int] = Field(default_factory=list)
     code_changes: list[CodeChange] = Field(default_factory=list)
 
 
@@ -88,10 +95,11 @@ class Run(Workspace):
     def record(self) -> Record:
         if self._record.exists():
             return read_record(self._record, Record)
+        kept = [checkpoint.update for checkpoint in self.checkpoints()]
         if not is_report(self.report):
-            return Record()
+            return Record(kept=kept)
         with self.report.open("rb") as page:  # release 0.1.0 kept no record, and wrote its report last
-            return Record(finished=page.read(len(SNAPSHOT)) != SNAPSHOT.encode())
+            return Record(kept=kept, finished=page.read(len(SNAPSHOT)) != SNAPSHOT.encode())
 
     def metrics(self) -> list[dict[str, Any]]:
         """One row per update. A last line that was cut off by a crash is left out."""
@@ -162,8 +170,10 @@ class Run(Workspace):
         config = {}
         with suppress(SparringError):  # a damaged run can be replaced too
             config = read_toml(self._config)
+        partial = [*leftovers(self._steps), *leftovers(self._checkpoints), *leftovers(self.inputs.folder)]
         return [
             *super().own_files(),
+            *(file for path in partial for file in (path, *path.rglob("*")) if file.is_file()),
             *(self._config, self._record, self._metrics),
             *([self.data] if "data" in config else []),
             *([self.reward, self._about_reward] if "data" in config and self._about_reward.exists() else []),
@@ -217,7 +227,7 @@ class Run(Workspace):
         if not (saved := self.checkpoints()):
             return
         last, regular = saved[-1], [c.update for c in saved if c.manifest["keep"] and c.update]
-        kept = thinned(regular, keep) | {0, *also, (self.best() or last).update, last.update}
+        kept = thinned(regular, keep) | {0, *also, *self.record().kept, (self.best() or last).update, last.update}
         kept |= set(last.read_pool()["candidates"] if last.pool.exists() else ())
         for checkpoint in saved:
             if checkpoint.update not in kept:

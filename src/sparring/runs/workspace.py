@@ -235,8 +235,11 @@ def delete(files: Iterable[Path], top: Path) -> None:
                 (top / folder).rmdir()
 
 
+def leftovers(folder: Path) -> list[Path]:
+    """What a killed process was in the middle of writing or deleting."""
+    return [path for path in folder.glob(f".*{PARTIAL}") if _LEFTOVER.fullmatch(path.name.removesuffix(PARTIAL))]
+
+
 def remove_leftovers(folder: Path) -> None:
-    """Delete what a killed process was in the middle of writing or deleting."""
-    for path in folder.glob(f".*{PARTIAL}"):
-        if _LEFTOVER.fullmatch(path.name.removesuffix(PARTIAL)):
-            remove(path)
+    for path in leftovers(folder):
+        remove(path)
