@@ -128,6 +128,17 @@ def crashes_explained(opening: str) -> Iterator[None]:
 
 
 @contextmanager
+def crashes_ignored() -> Iterator[None]:
+    """Go on after a crash in a user's code. What must stop the command still does."""
+    try:
+        yield
+    except Fatal:
+        raise
+    except CRASH:
+        pass
+
+
+@contextmanager
 def extras_explained() -> Iterator[None]:
     """Turn the import error of an optional dependency into the line that installs it."""
     try:

@@ -11,7 +11,8 @@ from sparring.bridges.pettingzoo_spaces import AnyText, Numbering, number_moves
 from sparring.errors import Outage, SparringError
 from sparring.games import Game, View, load_game
 from sparring.games.interface import name_of
-from sparring.play.episode import Episode, score_group
+from sparring.play.episode import Episode
+from sparring.play.group_scores import score_group
 from sparring.play.plans import Plan, Referee
 from sparring.policies import Decision, Request
 from sparring.seeds import derive

@@ -1,10 +1,11 @@
 """Whose reply made a game crash, where it could be any of several."""
 
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from itertools import groupby
 from typing import Any
 
+from sparring.errors import crashes_ignored
 from sparring.games import Game
 
 Row = Mapping[str, Any]
@@ -30,7 +31,7 @@ def sole_culprit(game: Game, seed: int, rows: Sequence[Row], suspects: Collectio
 
 
 def _survives(game: Game, seed: int, rows: Sequence[Row]) -> bool:
-    with suppress(Exception, SystemExit), ExitStack() as stack:
+    with crashes_ignored(), ExitStack() as stack:
         state = game.start(seed)
         if hasattr(state, "close"):
             stack.callback(state.close)

@@ -1,4 +1,4 @@
-"""One episode's bookkeeping: whose turn it is, who is owed what, and what an invalid move or an outage costs.
+"""One episode in progress: whose turn it is, and what an invalid move or an outage costs.
 
 What an agent brought about is a forfeit: an invalid move, a full context, or a reply in free text after which the game
 crashes or hangs, or its cast cannot go on. Only what no player could have caused makes an episode fail.
@@ -6,16 +6,16 @@ crashes or hangs, or its cast cannot go on. Only what no player could have cause
 
 import copy
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
-from sparring.errors import Fatal, Outage, SparringError, cause_of
+from sparring.errors import CRASH, Fatal, Outage, SparringError, cause_of, crashes_ignored
 from sparring.games import Game, Outcome, State, View, read_move
-from sparring.games.interface import Action, GameCrash, any_move, cast_of, is_finite, name_of, players_of, scoring_of
+from sparring.games.interface import Action, GameCrash, any_move, cast_of, players_of, scoring_of
 from sparring.play.blame import sole_culprit
 from sparring.play.plans import Plan, Referee, turn_limit_reached
+from sparring.play.record import EpisodeRecord
 from sparring.play.replay import Replay
 from sparring.play.views import final_messages, news
 from sparring.policies import Decision, Request
@@ -23,52 +23,26 @@ from sparring.policies.conversation import has_malformed_call
 from sparring.seeds import derive
 
 PAUSED = "paused"  # an outcome that only a search sees
-_BOOKS = ("about", "rows", "columns", "latest", "unanswered", "returns", "earned", "metrics")
-_ENDING = ("outcome", "reason", "fault", "debtors", "writers")
-_CRASHES = (Exception, SystemExit)
 _CAST_TURNS = 10_000  # beyond the limit on the players' turns
 
 
-class Episode:
+class Episode(EpisodeRecord):
     """`advance`, ask `requests`, `record` each decision, and so on until `outcome` is set.
 
     Only `advance` and `close` call the game, so only they can get stuck.
 
     Attributes:
-        rows, columns: Each row, and what its policy added to it.
-        returns: What the game has paid each agent.
-        earned: The same by the plan's own `rewards`. It is what the agent's rows sum to.
         asked: If it is traced, the request of each row.
-        unanswered: The row that each agent would have had, if its context was full at its first turn.
-        reason: Why it was truncated or failed, or what other than an invalid move made it a forfeit.
-        fault: The same, if the game or its cast broke down after a player's reply.
-        crash: The exception behind a failure or a fault, if there was one.
-        debtors: The agents whose forfeit or stalling the game has not priced. `Forfeits` does.
-        writers: The players that have played free text.
         last_views: Of a truncated episode, or one with a policy that is to be told how it ended.
     """
 
     def __init__(self, plan: Plan, referee: Referee) -> None:
-        self.plan, self._referee, self._cast = plan, referee, cast_of(plan.game)
-        self.about: dict[str, Any] = {"game": name_of(plan.game), "group": plan.group, "episode": plan.episode}
+        super().__init__(plan)
+        self._referee, self._cast = referee, cast_of(plan.game)
         self.state: Any = None
-        self.rows: list[dict[str, Any]] = []
-        self.columns: list[Mapping[str, Any]] = []
-        self.outcome: str | None = None
-        self.reason: str | None = None
-        self.fault: str | None = None
-        self.crash: BaseException | None = None
-        self.debtors: list[str] = []
-        self.writers: set[str] = set()
-        self.unanswered: list[dict[str, Any]] = []
-        self.returns = dict.fromkeys(plan.game.agents, 0.0)
-        self.earned = dict(self.returns)
-        self.metrics: dict[str, float] = {}
-        self.latest: dict[str, dict[str, Any]] = {}
         self.memory = dict(plan.memories)
         self.asked: list[Request] = []
         self.last_views: dict[str, View] = {}
-        self.memories: list[Any] = []  # after each row
         self._tick = self._turns = 0
         self._prefixes: dict[str, Sequence[int]] = {}
         self._wound_up = self._closed = False
@@ -76,20 +50,6 @@ class Episode:
         self._shown: dict[str, View] = {}
         self._heard: dict[str, int] = {}  # how many messages each agent of a conversation had at its last row
         self._suspects: list[str] = []  # those who wrote last
-
-    @property
-    def failed(self) -> bool:
-        return self.outcome == "failed"
-
-    def fork(self, turn: int, episode: int, prefix: Sequence[int] = ()) -> Plan:
-        """An episode with the same deal and the same moves before `turn`, and with new seeds from there on."""
-        moves = zip(self.rows[:turn], self.columns, self.memories, strict=False)
-        opening = [
-            (row["agent"], row["observation"], Decision(row["action"], columns=said, memory=memory))
-            for row, said, memory in moves
-        ]
-        forced = (self.rows[turn]["agent"], prefix) if prefix else None
-        return self.plan._replace(episode=episode, opening=opening, prefix=forced, pause=None)
 
     def requests(self) -> list[Request]:
         return [
@@ -145,13 +105,13 @@ class Episode:
                 self.state.close()
             except Fatal:
                 raise
-            except _CRASHES as error:
+            except CRASH as error:
                 _warn_of_closing(cause_of(error))
 
     def guarded(self, work: Callable[[], None]) -> None:
         try:
             work()
-        except _CRASHES as error:
+        except CRASH as error:
             self.crashed(error)
 
     def crashed(self, error: BaseException) -> None:
@@ -168,12 +128,6 @@ class Episode:
             culprit = sole_culprit(self.plan.game, self.plan.group_seed, self.rows, self.writers)
             self._suspects = [culprit] if culprit else self._suspects
         self._break_down(_cause(error), error)
-
-    def fail(self, cause: str, crash: BaseException | None = None) -> None:
-        self.outcome, self.reason, self.crash = "failed", cause, crash
-        self.fault, self.debtors = None, []
-        for row in [*self.rows, *self.unanswered]:
-            row.update(failed=True, error=cause, terminated=False, truncated=False)
 
     def abandoned(self, cause: str) -> "Episode":
         """A copy that whatever is stuck cannot change. If it has not ended, its next `advance` is the forfeit."""
@@ -192,41 +146,6 @@ class Episode:
                 twin._mark_end("forfeit")
         self.outcome, self._closed = "failed", True  # so that a late answer neither forfeits nor closes again
         return twin
-
-    def books(self, *, forkable: bool) -> "Episode":
-        """An ended episode without its plan, its game or its policies, so that it can go to another process."""
-        books = object.__new__(Episode)
-        vars(books).update({name: getattr(self, name) for name in _BOOKS + _ENDING}, crash=None)
-        if forkable:
-            books.memories = self.memories
-        return books
-
-    def pay(self, outcome: Outcome) -> None:
-        if not isinstance(outcome, Outcome):
-            raise SparringError(f"{self.about['game']} returned {outcome!r:.60} where an Outcome is needed.")
-        for agent, reward in outcome.rewards.items():
-            if agent not in self.returns or not is_finite(reward):
-                raise (GameCrash if agent in self.returns else SparringError)(
-                    f"{self.about['game']} gave {agent!r} the reward {reward} in episode {self.plan.episode}. "
-                    f"Rewards must be finite, and go to {' or '.join(self.returns)}."
-                )
-            self.returns[agent] += float(reward)
-            if agent not in self.plan.rewards:
-                self.credit(agent, float(reward))
-        for name, value in outcome.metrics.items():
-            if not is_finite(value):
-                raise GameCrash(f"{self.about['game']} gave the metric {name!r} as {value!r}, not a finite number.")
-            self.metrics[name] = float(value)
-        for agent, weights in self.plan.rewards.items():
-            if agent in self.returns:
-                totals = self.metrics | self.returns
-                self.credit(agent, sum(w * totals.get(key, 0.0) for key, w in weights.items()) - self.earned[agent])
-
-    def credit(self, agent: str, reward: float) -> None:
-        """Add to the agent's rows, and not to its return."""
-        self.earned[agent] += reward
-        if agent in self.latest:
-            self.latest[agent]["reward"] += reward
 
     def _branch(self, agent: str) -> Callable[[int], State] | None:
         if branch := getattr(self.state, "branch", None):
@@ -376,7 +295,7 @@ class Episode:
             try:
                 self.pay(self.state.forfeit(offenders))
                 priced = not (self.fault or stops_early or hasattr(game, "worst_return"))
-            except _CRASHES as error:
+            except CRASH as error:
                 if isinstance(error, SparringError if must_say else Fatal):
                     raise
                 refused = isinstance(error, Outage | SparringError) and not isinstance(error, GameCrash)
@@ -389,17 +308,12 @@ class Episode:
             )
         self.debtors = [] if priced else offenders
         self._mark_end("forfeit")
-        with suppress(*_CRASHES):  # a state that has broken down may have no view to give
+        with crashes_ignored():  # a state that has broken down may have no view to give
             self._look_back()
 
     def _finish(self, outcome: str) -> None:
         self._mark_end("truncated" if self._wound_up else outcome)
         self._look_back()
-
-    def _mark_end(self, outcome: str) -> None:
-        self.outcome, cut = outcome, outcome == "truncated"
-        for row in self.latest.values():
-            row["terminated"], row["truncated"] = not cut, cut
 
     def _look_back(self) -> None:
         """Keep what the agents see at the end, which no row holds."""
@@ -413,36 +327,9 @@ class Episode:
             if self.plan.features:
                 row |= {f"next_{name}": x for name, x in self._seen(agent, self.last_views[agent]).items()}
         for agent, heard in self._heard.items():
-            with suppress(*_CRASHES):  # it is no part of the score, so it must not change it
+            with crashes_ignored():  # it is no part of the score, so it must not change it
                 if messages := final_messages(self.state.view(agent), heard):
                     self.latest[agent]["final_messages"] = messages
-
-
-def score_group(group: Sequence[Episode]) -> None:
-    """Pay ended episodes of one group by their game's `score_group`. Only those that make it raise bear the crash."""
-    if not (group := [episode for episode in group if not episode.fault and not episode.failed]):
-        return
-    game: Any = group[0].plan.game
-    try:
-        outcomes = list(game.score_group([episode.state for episode in group]))
-    except _CRASHES as error:
-        culprits = [] if isinstance(error, Outage) else [e for e in group if _raises(game.score_group, [e.state])]
-        for episode in culprits or group:
-            episode.crashed(error)
-        score_group(group)
-        return
-    if len(outcomes) != len(group):
-        raise SparringError(f"score_group gave {len(outcomes)} outcomes for {len(group)} episodes.")
-    for episode, outcome in zip(group, outcomes, strict=True):
-        episode.guarded(partial(episode.pay, outcome))
-
-
-def _raises(function: Callable[[Any], Any], argument: Any) -> bool:
-    try:
-        list(function(argument))
-    except _CRASHES:
-        return True
-    return False
 
 
 def _accepted(view: View, move: Any) -> Action | None:

@@ -8,8 +8,9 @@ from contextvars import ContextVar
 from functools import partial
 
 from sparring.errors import Quit, SparringError
-from sparring.play.episode import PAUSED, Episode, score_group
+from sparring.play.episode import PAUSED, Episode
 from sparring.play.forfeits import Forfeits
+from sparring.play.group_scores import score_group
 from sparring.play.plans import Plan, Referee, batches
 from sparring.play.replay import check_repeatable
 from sparring.play.tabulation import Played, tabulate

@@ -4,7 +4,6 @@ Calls run on the main thread where they can, as a signal handler or an SQLite co
 the `Monitor` raises it. On other threads a trace function does, and a thread that does not respond is left behind.
 """
 
-import contextvars
 import signal
 import sys
 import threading
@@ -22,6 +21,7 @@ from typing import Any, TypeVar
 
 from sparring.errors import LIBRARIES, Overdue, SparringError, frames_of, is_our_file, place_of, users_frames
 from sparring.play import monitor
+from sparring.play.threads import GRACE, CallThread, Work
 from sparring.user_code import (
     HUNG,
     allow_breaking_off,
@@ -33,8 +33,6 @@ from sparring.user_code import (
 )
 
 T = TypeVar("T")
-Work = Callable[[], object]
-_GRACE = 1.0  # seconds for a thread to respond, before it is left behind
 _STARTING = threading.Lock()
 _monitor: monitor.Monitor | None = None
 
@@ -62,8 +60,8 @@ class Timeout:
     def __init__(self, seconds: float, threads: int = 1) -> None:
         self._seconds, self.progressed = seconds or inf, False
         self._on_this_thread = threads == 1 and (not seconds or can_signal())
-        self._lanes: dict[int, _Lane] = {}
-        self._reports: SimpleQueue[_Lane] = SimpleQueue()
+        self._lanes: dict[int, CallThread] = {}
+        self._reports: SimpleQueue[CallThread] = SimpleQueue()
         self._stack: list[FrameSummary] | None = None  # where the call on this thread was, when its time ran out
         self._caller: FrameType | None = None
         self._other_handler: Any = None
@@ -165,19 +163,19 @@ class Timeout:
         if left_behind:  # only now, when no other lane has a query running
             monitor.interrupt_queries()
 
-    def _start(self, number: int, calls: deque[tuple[int, Work]]) -> "_Lane":
+    def _start(self, number: int, calls: deque[tuple[int, Work]]) -> CallThread:
         if number not in self._lanes:
-            self._lanes[number] = _Lane(self._reports, self._seconds)
+            self._lanes[number] = CallThread(self._reports, self._seconds)
         self._lanes[number].take(calls)
         return self._lanes[number]
 
-    def _next_to_stop(self, busy: Iterable["_Lane"]) -> tuple["_Lane", bool]:
+    def _next_to_stop(self, busy: Iterable[CallThread]) -> tuple[CallThread, bool]:
         """Wait for a lane that has stopped, or that should have and does not."""
         try:
             while True:
                 slowest = min(busy, key=lambda lane: lane.deadline)
                 wait = max(0.0, min(slowest.deadline - time.monotonic(), threading.TIMEOUT_MAX / 2))
-                self._deadlines[self._slot] = time.monotonic() + wait + _GRACE  # a lane may keep this thread frozen
+                self._deadlines[self._slot] = time.monotonic() + wait + GRACE  # a lane may keep this thread frozen
                 with suppress(Empty):
                     if (lane := self._reports.get(timeout=wait)) in busy:  # or else it was left behind
                         return lane, True
@@ -199,74 +197,6 @@ class Timeout:
             return f"The game {limit}."
         inner = f", in {frames[-1].name}" if frames[-1].name != frames[0].name else ""
         return f"{frames[0].name} {limit}. It was at {place_of(frames[-1])}{inner}."
-
-
-class _Lane:
-    """A thread that runs a queue of calls, up to the first that fails or is overdue. It never holds up an exit.
-
-    Attributes:
-        index, deadline: Of the call in hand.
-        stack: Where that call was when it was broken off.
-    """
-
-    def __init__(self, reports: "SimpleQueue[_Lane]", seconds: float) -> None:
-        self._reports, self._seconds = reports, seconds
-        self._inbox: SimpleQueue[tuple[contextvars.Context, deque[tuple[int, Work]]] | None] = SimpleQueue()
-        self._lock, self._working = threading.Lock(), False
-        self._caller: FrameType | None = None
-        self._thread = threading.Thread(target=self._serve, name="sparring-game", daemon=True)
-        self._thread.start()
-
-    def take(self, calls: deque[tuple[int, Work]]) -> None:
-        self.index, self.deadline, self.progressed = -1, time.monotonic() + self._seconds, False
-        self.stack: list[FrameSummary] | None = None
-        self.error: BaseException | None = None
-        self._inbox.put((contextvars.copy_context(), calls))
-
-    def break_off_if_overdue(self) -> None:
-        with self._lock:
-            if self.deadline <= time.monotonic():
-                self.deadline = time.monotonic() + _GRACE
-                if self._working:
-                    self._break_off()
-
-    def stop(self) -> None:
-        with self._lock:
-            if self.stack is None:
-                self._break_off()
-        self._inbox.put(None)
-
-    def _break_off(self) -> None:
-        frames = frames_below(self._caller, sys._current_frames().get(self._thread.ident or 0))
-        self.stack = summary_of(frames)
-        break_off(frames)
-
-    def _serve(self) -> None:
-        while order := self._inbox.get():
-            context, calls = order
-            try:
-                while work := self._next(calls):
-                    context.run(self._call, work)
-            except BaseException as error:
-                with self._lock:
-                    self._working, self.error = False, error
-            self._reports.put(self)
-
-    def _call(self, work: Work) -> None:
-        if self._seconds < inf:
-            allow_breaking_off()
-        self._caller = sys._getframe()
-        work()
-
-    def _next(self, calls: deque[tuple[int, Work]]) -> Work | None:
-        with self._lock:
-            self.progressed |= self._working and self.stack is None
-            self._working = bool(calls) and self.stack is None
-            if not self._working:
-                return None
-            self.index, work = calls.popleft()
-            self.deadline = time.monotonic() + self._seconds
-            return work
 
 
 def _running_monitor() -> monitor.Monitor:

@@ -1,0 +1,110 @@
+"""What an episode has come to so far: its rows, what each agent was paid, and how it ended."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from sparring.errors import SparringError
+from sparring.games import Outcome
+from sparring.games.interface import GameCrash, is_finite, name_of
+from sparring.play.plans import Plan
+from sparring.policies import Decision
+
+_PORTABLE = (
+    *("about", "rows", "columns", "latest", "unanswered", "returns", "earned", "metrics"),
+    *("outcome", "reason", "fault", "debtors", "writers"),
+)
+
+
+class EpisodeRecord:
+    """The data of an episode. It never calls the game or a policy.
+
+    Attributes:
+        rows, columns, memories: Each row, what its policy added to it, and that policy's memory after it.
+        latest: Each agent's last row.
+        unanswered: The row that each agent would have had, if its context was full at its first turn.
+        returns: What the game has paid each agent.
+        earned: The same by the plan's own `rewards`. It is what the agent's rows sum to.
+        reason: Why it was truncated or failed, or what other than an invalid move made it a forfeit.
+        fault: The same, if the game or its cast broke down after a player's reply.
+        crash: The exception behind a failure or a fault, if there was one.
+        debtors: The agents whose forfeit or stalling the game has not priced. `Forfeits` does.
+        writers: The players that have played free text.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.about: dict[str, Any] = {"game": name_of(plan.game), "group": plan.group, "episode": plan.episode}
+        self.rows: list[dict[str, Any]] = []
+        self.columns: list[Mapping[str, Any]] = []
+        self.memories: list[Any] = []
+        self.latest: dict[str, dict[str, Any]] = {}
+        self.unanswered: list[dict[str, Any]] = []
+        self.returns = dict.fromkeys(plan.game.agents, 0.0)
+        self.earned = dict(self.returns)
+        self.metrics: dict[str, float] = {}
+        self.outcome: str | None = None
+        self.reason: str | None = None
+        self.fault: str | None = None
+        self.crash: BaseException | None = None
+        self.debtors: list[str] = []
+        self.writers: set[str] = set()
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome == "failed"
+
+    def pay(self, outcome: Outcome) -> None:
+        if not isinstance(outcome, Outcome):
+            raise SparringError(f"{self.about['game']} returned {outcome!r:.60} where an Outcome is needed.")
+        for agent, reward in outcome.rewards.items():
+            if agent not in self.returns or not is_finite(reward):
+                raise (GameCrash if agent in self.returns else SparringError)(
+                    f"{self.about['game']} gave {agent!r} the reward {reward} in episode {self.plan.episode}. "
+                    f"Rewards must be finite, and go to {' or '.join(self.returns)}."
+                )
+            self.returns[agent] += float(reward)
+            if agent not in self.plan.rewards:
+                self.credit(agent, float(reward))
+        for name, value in outcome.metrics.items():
+            if not is_finite(value):
+                raise GameCrash(f"{self.about['game']} gave the metric {name!r} as {value!r}, not a finite number.")
+            self.metrics[name] = float(value)
+        for agent, weights in self.plan.rewards.items():
+            if agent in self.returns:
+                totals = self.metrics | self.returns
+                self.credit(agent, sum(w * totals.get(key, 0.0) for key, w in weights.items()) - self.earned[agent])
+
+    def credit(self, agent: str, reward: float) -> None:
+        """Add to the agent's rows, and not to its return."""
+        self.earned[agent] += reward
+        if agent in self.latest:
+            self.latest[agent]["reward"] += reward
+
+    def fail(self, cause: str, crash: BaseException | None = None) -> None:
+        self.outcome, self.reason, self.crash = "failed", cause, crash
+        self.fault, self.debtors = None, []
+        for row in [*self.rows, *self.unanswered]:
+            row.update(failed=True, error=cause, terminated=False, truncated=False)
+
+    def fork(self, turn: int, episode: int, prefix: Sequence[int] = ()) -> Plan:
+        """An episode with the same deal and the same moves before `turn`, and with new seeds from there on."""
+        moves = zip(self.rows[:turn], self.columns, self.memories, strict=False)
+        opening = [
+            (row["agent"], row["observation"], Decision(row["action"], columns=said, memory=memory))
+            for row, said, memory in moves
+        ]
+        forced = (self.rows[turn]["agent"], prefix) if prefix else None
+        return self.plan._replace(episode=episode, opening=opening, prefix=forced, pause=None)
+
+    def books(self, *, forkable: bool) -> Self:
+        """An ended episode without its plan, its game or its policies, so that it can go to another process."""
+        books = object.__new__(type(self))
+        vars(books).update({name: getattr(self, name) for name in _PORTABLE}, crash=None)
+        if forkable:
+            books.memories = self.memories
+        return books
+
+    def _mark_end(self, outcome: str) -> None:
+        self.outcome, cut = outcome, outcome == "truncated"
+        for row in self.latest.values():
+            row["terminated"], row["truncated"] = not cut, cut
