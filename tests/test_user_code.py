@@ -158,3 +158,10 @@ def test_a_traceback_shows_no_secret(tmp_path, monkeypatch):
     assert done.returncode == 1
     assert done.stderr.endswith("ValueError: [SHOP_TOKEN]\n")
     assert 'own.py", line 2' in done.stderr
+
+
+def test_an_exit_that_no_handler_sees_is_no_success(tmp_path):
+    task_in(tmp_path, "def reward(): os._exit(0)")
+    done = cli("play", "task.toml", "random", cwd=tmp_path)
+    assert done.returncode == 2
+    assert "os._exit(0) (own.py, line 2)" in done.stderr

@@ -205,3 +205,14 @@ def test_the_examples_pay_for_right_answers():
         assert sparring.play(f"{folder}/shop.toml(split={split})", shopper, episodes=8).returns[AGENT] == 1
     capitals = sparring.play(folder / "capitals.toml", lambda view: "Lima.", episodes=3)
     assert sorted(capitals.results["return"]) == pytest.approx([0.1, 0.1, 1.1])
+
+
+@pytest.mark.parametrize("prompts", [10, 81, 1000])
+def test_a_function_with_few_prompts_poses_none_in_both_splits(prompts):
+    def make(seed):
+        return {"prompt": f"Double {seed // 2 % prompts}", "id": seed}
+
+    train, test = ({row["prompt"] for row in rows_of(make, split=name)} for name in ("train", "test"))
+    assert len(train) >= 8
+    assert len(test) >= 2
+    assert not train & test

@@ -160,7 +160,7 @@ class Evaluator:
     def _match(self, game: Game, seats: Seats, opponent: Policy | None) -> dict[str, float]:
         """The return in each judged seat, with the opponent in all other players' seats, on the same deals.
 
-        The `score` counts a failed episode at its worst, so that no checkpoint is the best for what it left unplayed.
+        The `score` counts an unresolved episode at its worst, so that no checkpoint is best for what it left unplayed.
         """
         count, seed = self._settings.episodes, derive(self._seed, "evaluate", name_of(game))
         deals = plan([(game, seats)], count, 1, seed, tasks=lambda game: self._tasks.get(name_of(game)))
@@ -172,7 +172,7 @@ class Evaluator:
         for own in [judged] if opponent is None else [[agent] for agent in judged]:
             table = others | {agent: (_JUDGED, seats[agent][1]) for agent in own}
             plans += [deal._replace(seats=table, episode=deal.episode + len(plans)) for deal in deals]
-        return _of_matches(run(plans, self._referee, steps=False).results.split("policy")[_JUDGED])
+        return _of_matches(run(plans, self._referee, steps=False).results)
 
 
 def _on_validation(game: Game) -> Game:
@@ -202,9 +202,10 @@ def _say_once(notice: str) -> None:
     logging.getLogger("sparring").warning(notice)
 
 
-def _of_matches(results: Results) -> dict[str, float]:
+def _of_matches(everyone: Results) -> dict[str, float]:
+    results = everyone.split("policy")[_JUDGED]
     metrics = {"return": results.mean_return(), **_ends(results.return_interval())}
-    metrics |= {"score": float(results.filled(results.limits()[0]).mean()), "invalid_rate": results.invalid_rate()}
+    metrics |= {"score": float(results.filled(everyone.limits()[0]).mean()), "invalid_rate": results.invalid_rate()}
     if (error := results.standard_error()) is not None:
         metrics["stderr"] = error
     if failed := results.outcomes().get("failed"):

@@ -97,7 +97,7 @@ def population(
     results = results.with_columns({"bot": [opponents[episode] for episode in results["episode"]]})
     own = results.take(results["policy"] == name)
     cells = _cells(own.sound(), bots)
-    low, high = (_cells(own, bots, missing) for missing in own.limits())
+    low, high = (_cells(own, bots, missing) for missing in results.limits())
     lows, highs = low.against(), high.against()
     against = {bot: figure.widened(lows[bot], highs[bot]) for bot, figure in cells.against().items()}
     worst = min(against, key=lambda bot: against[bot].mean)

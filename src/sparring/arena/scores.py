@@ -73,8 +73,9 @@ class Scoreboard:
         self._results, self._seatings, self._repeats = results, seatings, repeats
         self._episodes = seatings * repeats
         self._own = {name: rows.take(rows["policy"] == name) for name, rows in results.items()}
-        everyone = Results.joined(list(self._own.values()))
-        self._span, (self._worst, self._best) = everyone.span(), everyone.limits()
+        self._span = Results.joined(list(self._own.values())).span()
+        # A policy that leaves all its losses unresolved shows what losing costs only in its opponent's rows.
+        self._worst, self._best = Results.joined(list(results.values())).limits()
 
     def score(self, name: str, pass_at: float) -> Score:
         results, own = self._results[name], self._own[name]
@@ -117,7 +118,8 @@ class Scoreboard:
 
     def _mean(self, name: str, missing: float | None) -> Figure | None:
         means = list(self._means(name, missing).values())
-        return mean_of(means, self._episodes, self._span) if means else None
+        within = self._span and all(self._span[0] <= mean <= self._span[1] for mean in means)
+        return mean_of(means, self._episodes, self._span if within else None) if means else None
 
     def _passes(self, returns: _Tries, k: int, pass_at: float) -> Figure | None:
         chances = [

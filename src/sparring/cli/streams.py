@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from contextvars import ContextVar
 from functools import wraps
-from typing import Any, TextIO
+from traceback import extract_stack
+from typing import Any, NoReturn, TextIO
 
-from sparring.errors import SparringError, cause_of, frames_of, is_our_file
+from sparring.errors import SparringError, cause_of, frames_of, is_our_file, place_of
 from sparring.user_code import HUNG
 
 _SECONDS_TO_EXIT = 5
@@ -21,7 +22,7 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def run(**options: Any) -> None:
-        with _output_kept(reserved=options.get("as_json", False)):
+        with _output_kept(reserved=options.get("as_json", False)), _no_silent_exit():
             try:
                 command(**options)
             except SystemExit as error:
@@ -43,6 +44,25 @@ def exit_bounded() -> Iterator[None]:
             timer.daemon = True
             timer.start()
         raise
+
+
+@contextmanager
+def _no_silent_exit() -> Iterator[None]:
+    """No handler sees `os._exit`, and its status 0 would pass for success. A forked child's is its own."""
+    exit_now, process = os._exit, os.getpid()
+
+    def exit_as_failure(status: int) -> NoReturn:
+        if os.getpid() == process:
+            said = f"Error: Your code ended the process: os._exit({status}) ({place_of(extract_stack(limit=2)[0])})."
+            print(said, file=sys.stderr, flush=True)
+            status = status or 2
+        exit_now(status)
+
+    os._exit = exit_as_failure
+    try:
+        yield
+    finally:
+        os._exit = exit_now
 
 
 @contextmanager

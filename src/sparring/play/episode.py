@@ -263,12 +263,12 @@ class Episode(EpisodeRecord):
             self._go_on(self.state.wind_up())
             return
         self._finish("truncated")
+        if again:  # the game has scored it as it stood
+            return
+        if not _without_rivals(self.plan.game):
+            self.undecided = not any(self.returns.values())
         # A network's time limit is no stalling: its critic values the state at which it was cut off.
-        if (
-            _without_rivals(self.plan.game)
-            and not again
-            and not any(view.features for view in self.last_views.values())
-        ):
+        elif not any(view.features for view in self.last_views.values()):
             self.debtors = players_of(self.plan.game)
 
     def _break_down(self, cause: str, crash: BaseException | None) -> None:

@@ -1,19 +1,24 @@
 """What a forfeit costs where the game does not say: the lowest return that legal play is seen to get."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from math import inf
 
 from sparring.games import Game, Outcome, View, read_move
 from sparring.games.interface import Action, Scoring, any_move, cast_of, forfeit_at, name_of, players_of
+from sparring.games.tasks.task import Task
 from sparring.play.episode import Episode
-from sparring.play.plans import Plan
+from sparring.play.plans import Plan, Referee
 from sparring.policies import Decision, Request
+from sparring.user_code import is_ours
 
 _WRONG_REPLIES = ("0", "1", "I don't know.")  # no task has both numbers as its answer
 _BORROWED = 2  # replies that the game took elsewhere, in case it takes only some format
 _RANDOM_PLAYERS = 16  # where moves are listed, it takes more tries to hit on a bad ending
+_MOST_TURNS = 200  # a reply that never changes may never end the game
 
 
 @dataclass(frozen=True)
@@ -70,8 +75,8 @@ class Forfeits:
     A policy that forfeits whenever it would lose never shows what losing costs, so stand-ins play a few episodes too.
     """
 
-    def __init__(self, play: Callable[[Sequence[Plan]], Sequence[Episode]]) -> None:
-        self._play = play
+    def __init__(self, play: Callable[[Sequence[Plan], Referee], Sequence[Episode]], referee: Referee) -> None:
+        self._play, self._referee = play, referee
         self._endings: dict[int, _Endings] = defaultdict(_Endings)  # by the id of the game
 
     def observe(self, episodes: Iterable[Episode]) -> None:
@@ -88,7 +93,8 @@ class Forfeits:
             endings, faulty = self._endings[key], [episode for episode in owing if episode.fault]
             in_doubt = bool(faulty) and endings.lowest == inf
             stalled = any(episode.outcome == "truncated" for episode in owing)
-            if in_doubt or stalled or _declared(owing[0].plan.game) is None:
+            game = owing[0].plan.game
+            if (in_doubt or stalled or _declared(game) is None) and _is_harmless_to_try(game):
                 self._try_out(owing[0].plan, endings.replies, real_cast=in_doubt)
             if faulty and endings.lowest == inf:
                 cause, crash = faulty[0].fault or "", faulty[0].crash
@@ -100,16 +106,35 @@ class Forfeits:
 
     def _try_out(self, deal: Plan, borrowed: Sequence[str], *, real_cast: bool) -> None:
         """The cast may cost money, so it plays only where it has to be shown to work."""
+        if isinstance(deal.game, Task) or not is_ours(deal.game):
+            _announce(name_of(deal.game))
         kept = {agent: deal.seats[agent] for agent in cast_of(deal.game)} if real_cast else {}
 
         def stand_in(number: int, reply: str) -> Plan:
             seats = dict.fromkeys(deal.game.agents, ("stand-in", StandIn(reply))) | kept
             return Plan(deal.game, seats, deal.group, number, deal.group_seed, rewards=deal.rewards)
 
-        played = self._play([stand_in(*each) for each in enumerate([*_WRONG_REPLIES, *borrowed])])
+        brief = self._referee.model_copy(update={"max_turns": min(self._referee.max_turns, _MOST_TURNS)})
+        played = self._play([stand_in(*each) for each in enumerate([*_WRONG_REPLIES, *borrowed])], brief)
         self.observe(played)
         if not any(episode.writers or episode.failed for episode in played):
-            self.observe(self._play([stand_in(number, "") for number in range(len(played), _RANDOM_PLAYERS)]))
+            others = [stand_in(number, "") for number in range(len(played), _RANDOM_PLAYERS)]
+            self.observe(self._play(others, self._referee))
+
+
+def _is_harmless_to_try(game: Game) -> bool:
+    """Stand-ins call no tool, so in a task only the making of its class of tools can change the outside world."""
+    return not getattr(game, "side_effects", False) or (isinstance(game, Task) and not game.toolbox.maker)
+
+
+@cache
+def _announce(game: str) -> None:
+    """A user's reward may cost money, or record what it is asked."""
+    logging.getLogger("sparring").warning(
+        "To learn what losing costs in %s, a few stand-in episodes run its code, rewards included, wherever a player "
+        "has forfeited or stalled. They are in no table. Give it a worst_return to price forfeits without them.",
+        game,
+    )
 
 
 def _declared(game: Game) -> float | None:

@@ -11,7 +11,7 @@ from sparring.policies import Decision
 
 _PORTABLE = (
     *("about", "rows", "columns", "latest", "unanswered", "returns", "earned", "metrics"),
-    *("outcome", "reason", "fault", "debtors", "writers"),
+    *("outcome", "reason", "fault", "debtors", "writers", "undecided"),
 )
 
 
@@ -29,6 +29,7 @@ class EpisodeRecord:
         crash: The exception behind a failure or a fault, if there was one.
         debtors: The agents whose forfeit or stalling the game has not priced. `Forfeits` does.
         writers: The players that have played free text.
+        undecided: The limit on turns cut rivals off before any was paid, so that one who trails may have stalled.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -48,6 +49,7 @@ class EpisodeRecord:
         self.crash: BaseException | None = None
         self.debtors: list[str] = []
         self.writers: set[str] = set()
+        self.undecided = False
 
     @property
     def failed(self) -> bool:

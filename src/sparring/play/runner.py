@@ -104,7 +104,7 @@ def _commonest_cause(episodes: Sequence[Episode]) -> tuple[Episode, str]:
 
 
 def _forfeits(referee: Referee) -> Forfeits:
-    return Forfeits(lambda plans: _play(plans, referee, lambda episodes: None, forkable=False))
+    return Forfeits(partial(_play, progress=lambda episodes: None, forkable=False), referee)
 
 
 def _play(plans: Sequence[Plan], referee: Referee, progress: Progress, *, forkable: bool) -> list[Episode]:

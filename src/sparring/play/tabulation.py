@@ -120,6 +120,7 @@ def _results(episode: Episode) -> list[dict[str, Any]]:
             "return": None if episode.failed else total,
             "outcome": episode.outcome,
             **({"reason": episode.reason} if episode.reason else {}),
+            **({"undecided": True} if episode.undecided else {}),
             "decisions": 0,
             "invalid_moves": 0,
             "input_tokens": 0,

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from sparring.stats import Figure, Span, limits_of, mean_of, span_of
 from sparring.tables.table import Floats, Ints, Table, first_rows
@@ -45,7 +46,7 @@ class Results(Table):
         sound, most = self.sound(), int(np.bincount(self._deals()).max())
         span = self.span()
         figure = mean_of(sound._means(sound["return"].astype(float)).tolist(), most, span)
-        if len(sound) == len(self):
+        if not self.unresolved().any():
             return figure
         worst, best = (self._means(self.filled(end)).tolist() for end in self.limits())
         return figure.widened(mean_of(worst, most, span), mean_of(best, most, span))
@@ -62,9 +63,13 @@ class Results(Table):
         return limits_of(seen, self.span())
 
     def filled(self, missing: float) -> Floats:
-        """The returns, with this one for each failed episode."""
-        returns = self["return"].astype(float)
-        return np.where(self["outcome"] == "failed", missing, returns) if "outcome" in self else returns
+        """The returns, with this one for each unresolved episode."""
+        return np.where(self.unresolved(), missing, self["return"].astype(float))
+
+    def unresolved(self) -> NDArray[np.bool_]:
+        """The rows whose episode could have ended in any way: it failed, or the limit on turns left it undecided."""
+        rows = self["outcome"] == "failed" if "outcome" in self else np.zeros(len(self), bool)
+        return rows | self.arrow["undecided"].fill_null(False).to_numpy() if "undecided" in self else rows
 
     def standard_error(self) -> float | None:
         """Of the mean return. A task or a group shares one deal, so it counts once; a single one has no error."""

@@ -6,17 +6,20 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from sparring.errors import SparringError, crashes_explained
+from sparring.errors import SparringError, crashes_explained, crashes_ignored
 from sparring.games.holdout import task_key
 from sparring.games.tasks.cast import chat_view
 from sparring.games.tasks.references import fingerprint, is_code, keep, recall, refer, resolve
 from sparring.games.tasks.rows import Row, as_row, read_prompt, read_rows, spelling
 from sparring.seeds import derive, uniform
 from sparring.tables.storage import files_of, naming
+from sparring.user_code import is_ours
 
 Check = Callable[[Row], str]  # raises if the row is unfit, or else gives the text by which equal tasks are known
 _DRAWS = 1000
 _FEW_PROMPTS = 10
+_SAMPLE = 128  # rows, among which a function with up to 2,000 prompts repeats one 98 times in 100
+_TEST_SHARE = 0.2
 
 
 class Splits:
@@ -31,6 +34,7 @@ class Splits:
         self.table: dict[str, Any] = {}
         self._sets: dict[str, Any] = {"train": self._load("data", data)}
         train = self._sets["train"]
+        self._border: float | None = None
         if isinstance(test, int | float):
             self.table["test"] = test
             self._sets = _divided(train, test)
@@ -38,6 +42,7 @@ class Splits:
             self._sets["test"] = self._load("test", test)
         elif callable(train):
             self._sets["test"] = train
+            self._border = None if is_ours(train) else self._find_border(train)
         self.names = tuple(self._sets)
         fixed = {name: [row for _, _, row in rows] for name, rows in self._sets.items() if not callable(rows)}
         if fixed:
@@ -64,14 +69,28 @@ class Splits:
         return f"{split}-{number}", deepcopy(row)
 
     def _made(self, make: Callable[[int], Any], split: str, seed: int) -> tuple[int, Row]:
-        """A row that the other split lists is drawn again."""
+        """A row that belongs to the other split is drawn again."""
         for _ in range(_DRAWS):
             seed = derive("task", seed)
             number = seed % 2**31 * 2 + (split == "test")  # no seed is in both, and NumPy takes each
             row = as_row(make(number), self._prompt)
-            if not self._listed or (self._question(row) if self._by_question else fingerprint(row)) not in self._listed:
+            if self._belongs(row, split):
                 return number, row
         raise SparringError(f"The function for the {split} split makes only rows that the other split has too.")
+
+    def _belongs(self, row: Row, split: str) -> bool:
+        if self._border is not None:
+            return (_rank(self._question(row)) < self._border) == (split == "test")
+        return not self._listed or (self._question(row) if self._by_question else fingerprint(row)) not in self._listed
+
+    def _find_border(self, make: Callable[[int], Any]) -> float | None:
+        """Other seeds are no other tasks if a function repeats its prompts. Those that rank below this are the test."""
+        prompts = []
+        for number in range(_SAMPLE):
+            with crashes_ignored():  # it is reported in the episode that meets it
+                prompts.append(self._question(as_row(make(derive("sample", number) % 2**32), self._prompt)))
+        ranks = sorted(map(_rank, set(prompts)))
+        return ranks[int(_TEST_SHARE * len(ranks))] if _FEW_PROMPTS <= len(ranks) < len(prompts) else None
 
     def _question(self, row: Row) -> str:
         """What the agent is first to answer, whatever the system prompt or the examples before it."""
@@ -109,6 +128,10 @@ def _first(make: Callable[[int], Any]) -> Any:
         return make(0)
 
 
+def _rank(prompt: str) -> float:
+    return uniform(fingerprint(prompt))
+
+
 def _divided(rows: Any, fraction: float) -> dict[str, Any]:
     """By the prompt alone, so that no row changes sides when others are added or moved."""
     if callable(rows):
@@ -117,7 +140,7 @@ def _divided(rows: Any, fraction: float) -> dict[str, Any]:
         raise SparringError(f"`test` is a file, or a fraction between 0 and 1, not {fraction}.")
     sets: dict[str, Any] = {"train": [], "test": []}
     for number, key, row in rows:
-        sets["test" if uniform(fingerprint(key)) < fraction else "train"].append((number, key, row))
+        sets["test" if _rank(key) < fraction else "train"].append((number, key, row))
     for name in (name for name, members in sets.items() if not members):
         raise SparringError(
             f"With test = {fraction}, none of the {len({key for _, key, _ in rows})} different prompts falls in the "
