@@ -31,6 +31,19 @@ def test_failures_are_counted_and_min_return_leaves_them_out(tmp_path, caplog):
     assert "4 of 5 demonstrations have a return below 1" in caplog.text
 
 
+def test_among_costs_those_below_the_best_are_counted(tmp_path, caplog):
+    cloned(tmp_path / "costs", [row | {"reward": -1 if row["episode"] else -0.5} for row in ROWS], gradient_steps=1)
+    assert "3 of 4 demonstrations fall short of the best, with returns down to -10" in caplog.text
+    assert "min_return=-5.0" in caplog.text
+
+
+@pytest.mark.parametrize(("game", "told"), [("tic-tac-toe", True), ("kuhn", False)])
+def test_among_rivals_only_a_lost_game_is_a_failure(game, told, tmp_path, caplog):
+    recipe = {"game": game, "data": {"policy": "random", "episodes": 10}, "policy": "trainable-table", "updates": 0}
+    sparring.train(recipe | {"learner": "clone", "evaluate": {"every": 0}}, out=tmp_path / "run")
+    assert ("of 20 demonstrations lost their game" in caplog.text) == told
+
+
 def test_a_min_return_that_cannot_apply_is_refused(tmp_path):
     with pytest.raises(SparringError, match=r"No episode reaches learner\.min_return=2\. The best has 1\."):
         cloned(tmp_path / "high", min_return=2)

@@ -3,7 +3,7 @@ import logging
 from pydantic.dataclasses import dataclass
 
 from sparring.errors import SparringError
-from sparring.games.interface import players_of
+from sparring.games.interface import players_of, scoring_of
 from sparring.learn.from_data.demonstrations import demonstrations
 from sparring.learn.from_data.learner import FromData
 from sparring.learn.learner import Lesson
@@ -40,8 +40,8 @@ class Clone(FromData):
                 data=_reaching(lesson.data, self.min_return, "episode"),
                 held_out=lesson.held_out and _reaching(lesson.held_out, self.min_return, "held-out episode"),
             )
-        elif lesson.data is not None and lesson.rewarded and not _has_rivals(lesson):
-            _report_failures(_returns(lesson.data))
+        elif lesson.data is not None and lesson.rewarded:
+            _report_failures(_returns(lesson.data), lesson)
         super().prepare(policy, lesson)
 
     def read(self, steps: Steps, lesson: Lesson) -> int:
@@ -72,8 +72,7 @@ def _reaching(steps: Steps, min_return: float, noun: str) -> Steps:
 
 
 def _has_rivals(lesson: Lesson) -> bool:
-    """Among rivals the best play loses too, so a low return is no failure."""
-    return any(len(players_of(game)) > 1 and getattr(game, "scoring", None) != "team" for game in lesson.games)
+    return any(len(players_of(game)) > 1 and scoring_of(game) != "team" for game in lesson.games)
 
 
 def _report_left_out(returns: Floats, min_return: float) -> None:
@@ -83,11 +82,17 @@ def _report_left_out(returns: Floats, min_return: float) -> None:
         )
 
 
-def _report_failures(returns: Floats) -> None:
-    """Where all returns are costs, nothing says which are failures."""
-    if returns.max() >= 0 and (failed := int((returns <= 0).sum())):
-        passed = returns[returns > 0]
-        fix = f" To leave them out, set learner.min_return={passed.min()}." if len(passed) else ""
+def _report_failures(returns: Floats, lesson: Lesson) -> None:
+    """Where rivals play for points the best play often ends behind, so only a lost game is a failure."""
+    if _has_rivals(lesson):
+        decisive = all(scoring_of(game) == "win-loss" for game in lesson.games)
+        failed, fault = decisive & (returns < 0), "lost their game"
+    elif returns.max() < 0:  # all are costs, so nothing says which failed
+        failed, fault = returns < returns.max(), f"fall short of the best, with returns down to {returns.min():g}"
+    else:
+        failed, fault = returns <= 0, "failed, with a return of 0 or less"
+    if failed.any():
+        fix = "" if failed.all() else f" To leave them out, set learner.min_return={returns[~failed].min()}."
         logging.getLogger(__name__).warning(
-            f"{failed:,} of {len(returns):,} demonstrations failed, with a return of 0 or less, and are imitated.{fix}"
+            f"{failed.sum():,} of {len(returns):,} demonstrations {fault}, and are imitated.{fix}"
         )
