@@ -22,7 +22,7 @@ from sparring.seeds import derive
 from sparring.tables import Steps, cells, storage
 from sparring.tables.columns import ROW_NUMBER
 from sparring.tables.logs import read_log, recognise
-from sparring.tables.logs.log import replaced
+from sparring.tables.logs.log import replaced, warn_of_lookalikes
 from sparring.tables.steps import row_error
 
 _LISTS = ("features", "next_features", "global_features", "next_global_features", "legal", "next_legal")
@@ -48,6 +48,7 @@ class Data:
             if not len(self.steps):
                 raise SparringError("There is no episode to learn from.")
             if not copy:
+                warn_of_lookalikes(self.steps.arrow)
                 self.steps = without_held_out(self.steps, games, config.evaluate.hold_out)
         self._held_out = self._chosen(derive(config.seed, "held out"))
 

@@ -109,6 +109,14 @@ def as_json(values: Iterable[Any]) -> Column:
     return pa.array([text and text.encode(errors="replace").decode() for text in texts], pa.string())
 
 
+def plain_typed(column: Column) -> Column:
+    """Few of Arrow's functions take the categories of pandas or string views."""
+    if pa.types.is_dictionary(column.type):
+        values = column.combine_chunks()
+        column = plain_typed(values.dictionary).take(values.indices)
+    return column.cast(pa.large_string()) if column.type == pa.string_view() else column
+
+
 def is_text(column: Column) -> bool:
     return column.type in (pa.string(), pa.large_string())
 
@@ -221,6 +229,11 @@ def labels(column: Column) -> Column:
     if _all_match(text, _INTEGER.replace("$", r"(\.0)?$")):
         return pc.replace_substring(text, ".0", "").cast(pa.int64())
     return text
+
+
+def folded(name: str) -> str:
+    """A name without what a slip of typing changes: letter case, spaces, full stops round it and look-alike letters."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).strip(". \0")
 
 
 def infer(column: Column, decimal: str | None) -> Column:

@@ -43,12 +43,14 @@ class Raw:
         untyped: The columns that are text only because the file has no types.
         decimal: The file's decimal mark, or None if it does not show.
         files: The number of rows from each file, if there are several.
+        captions: The title rows above the table and the notes below it.
     """
 
     table: pa.Table
     untyped: Collection[str] = ()
     decimal: str | None = "."
     files: Mapping[Path, int] = field(default_factory=dict)
+    captions: Sequence[str] = ()
 
 
 def plain(name: str) -> str:
@@ -60,7 +62,7 @@ def clean(raw: Raw, mapping: Mapping[str, str], needs: Collection[str], *, typed
     """Copy the columns of `mapping` (ours to theirs), respell ours, and if `typed` give each its type."""
     names = raw.table.column_names
     check_distinct(names)
-    theirs = {name: _decoded(raw.table[name]) for name in names}
+    theirs = {name: cells.plain_typed(raw.table[name]) for name in names}
     found = {name: (column, name in raw.untyped) for name, column in theirs.items()}
     for ours in (KINDS.keys() | needs) - mapping.keys() if typed else ():
         if name := _spelling(ours, names):
@@ -104,14 +106,6 @@ def _spelling(wanted: str, names: Collection[str]) -> str | None:
     if len(alike) > 1:
         raise SparringError(f"Both {alike[0]!r} and {alike[1]!r} could be the column {wanted!r}. Rename one.")
     return alike[0] if alike else None
-
-
-def _decoded(column: Column) -> Column:
-    """Few of Arrow's functions take the categories of pandas or string views."""
-    if pa.types.is_dictionary(column.type):
-        values = column.combine_chunks()
-        column = _decoded(values.dictionary).take(values.indices)
-    return column.cast(pa.large_string()) if column.type == pa.string_view() else column
 
 
 def _mapped(ours: str, source: str, theirs: Mapping[str, Column], raw: Raw) -> Column:

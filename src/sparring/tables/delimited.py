@@ -20,6 +20,7 @@ from sparring.tables.summaries import is_summary_name, without_summaries
 
 _SEPARATORS = "\t;|,"  # a tie goes to the first, as the comma is the likeliest to be part of a cell
 _NO_SEPARATOR = "\x1f"  # of a table with one column
+_RULE = r"[\s:]*---[\s:-]*"  # below the header of a Markdown table
 _SNIFFED = 20_000  # characters
 _HEAD_ROWS = 40  # the header is looked for in these
 _BATCH_ROWS = 4096
@@ -32,6 +33,7 @@ class _Header(NamedTuple):
     separator: str
     row: int
     names: list[str]
+    titles: list[str]
 
 
 class _Row(NamedTuple):
@@ -58,7 +60,8 @@ def read(text: str, expected: Collection[str]) -> Raw:
     wanted = {plain(name) for name in expected}
     header = _find_header(text, _separator(text, wanted), wanted)
     names = [re.sub(_ESCAPE, r"\1", name.strip()) for name in header.names]
-    rows = _fitted(_without_notes(_rows(text, header)), names, ends_whole=text.endswith(("\n", "\r")))
+    notes: list[_Row] = []
+    rows = _fitted(_without_notes(_rows(text, header), notes), names, ends_whole=text.endswith(("\n", "\r")))
     batches, lines = [], []
     while batch := list(islice(rows, _BATCH_ROWS)):
         batches.append([pa.array(column, pa.string()) for column in zip(*(row.cells for row in batch), strict=True)])
@@ -73,7 +76,8 @@ def read(text: str, expected: Collection[str]) -> Raw:
     table = pa.table([column for _, column in kept], names=[name for name, _ in kept])
     numeric = [column for name, column in kept if name not in marked and KINDS.get(plain(name)) in (None, "number")]
     decimal = _decimal_mark(numeric, header.separator)
-    return Raw(without_summaries(table, decimal, lines), set(table.column_names) - marked, decimal)
+    captions = [*header.titles, *(note.cells[0] for note in notes)]
+    return Raw(without_summaries(table, decimal, lines), set(table.column_names) - marked, decimal, captions=captions)
 
 
 def _reader(text: str, separator: str, *, spaced: bool, strict: bool = False) -> Any:
@@ -131,7 +135,7 @@ def _find_header(text: str, separator: str, wanted: Collection[str]) -> _Header:
 
     candidates = [index for index in range(len(rows)) if filled[index] and (index <= full or starts_anew(index))]
     index = max(candidates, key=merit, default=0)
-    return _Header(separator, index, rows[index])
+    return _Header(separator, index, rows[index], [" ".join(row) for row in filled[:index] if row])
 
 
 def _rows(text: str, header: _Header) -> Iterator[_Row]:
@@ -145,7 +149,8 @@ def _rows(text: str, header: _Header) -> Iterator[_Row]:
     try:
         for index, row in enumerate(reader):
             blank = not any(map(str.strip, row))
-            if index > header.row and not blank and (row != header.names or len(row) == 1):
+            ruled = index == header.row + 1 and header.separator == "|" and re.fullmatch(_RULE, "".join(row))
+            if index > header.row and not blank and not ruled and (row != header.names or len(row) == 1):
                 yield _Row(line, row, apart)
             line, apart = reader.line_num + 1, blank
     except csv.Error as error:
@@ -155,9 +160,11 @@ def _rows(text: str, header: _Header) -> Iterator[_Row]:
         ) from error
 
 
-def _without_notes(rows: Iterable[_Row]) -> Iterator[_Row]:
-    """Notes stand below a table, after a blank row, and fill the first column alone where no row of it does."""
-    notes: list[_Row] = []
+def _without_notes(rows: Iterable[_Row], notes: list[_Row]) -> Iterator[_Row]:
+    """Notes stand below a table, after a blank row, and fill the first column alone where no row of it does.
+
+    They are left in `notes`.
+    """
     wide_rows, narrow_rows = 0, 0
     for row in rows:
         is_wide = any(map(str.strip, row.cells[1:]))

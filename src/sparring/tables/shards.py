@@ -82,7 +82,8 @@ def joined(files: Sequence[Path], parts: Sequence[Raw]) -> Raw:
     untyped = {name for part in parts for name in part.untyped if cells.is_text(table[name])}
     marks = {part.decimal for part in parts}
     sizes = {file: len(part.table) for file, part in zip(files, parts, strict=True)}
-    return Raw(table, untyped, marks.pop() if len(marks) == 1 else None, sizes)
+    captions = [caption for part in parts for caption in part.captions]
+    return Raw(table, untyped, marks.pop() if len(marks) == 1 else None, sizes, captions)
 
 
 def _column(name: str, tables: Sequence[pa.Table]) -> cells.Column:

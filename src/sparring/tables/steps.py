@@ -12,7 +12,7 @@ from sparring.errors import SparringError
 from sparring.tables import cells, storage
 from sparring.tables.columns import ROW_NUMBER
 from sparring.tables.logs import read_log, recognise
-from sparring.tables.logs.log import not_finite
+from sparring.tables.logs.log import not_finite, warn_of_lookalikes
 from sparring.tables.table import Ints, Table, first_rows
 
 
@@ -30,7 +30,9 @@ class Steps(Table):
         """Read a step table, or another tool's log. `columns` maps our names to the file's."""
         table = read_log(path, columns)
         with storage.naming(path):
-            return cls(recognise(table).steps)
+            steps = cls(recognise(table).steps)
+        warn_of_lookalikes(steps.arrow)
+        return steps
 
     def trajectories(self) -> Ints:
         """For each row, the number of its trajectory: one agent's rows in one episode."""

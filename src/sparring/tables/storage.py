@@ -17,6 +17,7 @@ from sparring.limits import MB, NESTING, RECORD_MB
 from sparring.outputs import output_file
 from sparring.tables import cells, delimited, records, shards, sizes
 from sparring.tables.columns import Raw, check_distinct, clean
+from sparring.tables.summaries import without_summaries
 
 VERSION = 1
 _VERSION_KEY = b"sparring.version"
@@ -74,7 +75,13 @@ def load(source: Any, expected: Collection[str]) -> Raw:
     """Any source's table as it is. `expected` are names that a header may have."""
     if files := files_of(source):
         return shards.joined(files, [read_raw(file, expected) for file in files])
-    return Raw(from_memory(source))
+    return raw_from_memory(source)
+
+
+def raw_from_memory(data: Any) -> Raw:
+    """A frame that was made from a spreadsheet still has its totals. One of our own tables has none."""
+    table = from_memory(data)
+    return Raw(table if "arrow" in getattr(data, "__dict__", {}) else without_summaries(table))
 
 
 def files_of(source: Any) -> list[Path] | None:
@@ -117,7 +124,9 @@ def _read_written(path: Path, suffix: str, expected: Collection[str], unwrap: re
     with naming(path):
         if not text or text.isspace():
             raise SparringError("The file is empty.")
-        return delimited.read(text, expected) if suffix in (".csv", ".tsv") else Raw(records.read(text, unwrap))
+        if suffix in (".csv", ".tsv"):
+            return delimited.read(text, expected)
+        return Raw(without_summaries(records.read(text, unwrap)))
 
 
 def _read_parquet(path: Path) -> pa.Table:
@@ -125,13 +134,13 @@ def _read_parquet(path: Path) -> pa.Table:
         path.open("rb").close()  # for the system's own words, if it cannot be opened
         # Given a Python file, Arrow's threads may still hold its buffers at exit, which aborts the process.
         with pa.OSFile(str(path)) as handle, pq.ParquetFile(handle, **_depth_allowed()) as file:
-            version = (file.schema_arrow.metadata or {}).get(_VERSION_KEY, b"1")
-            check_version(path, {"version": version.decode()}, VERSION)
+            version = (file.schema_arrow.metadata or {}).get(_VERSION_KEY)  # only our own files have one
+            check_version(path, {"version": (version or b"1").decode()}, VERSION)
             with naming(path):
                 sizes.check_schema(file.schema_arrow)
                 for group in map(file.metadata.row_group, range(file.num_row_groups)):  # before it is decompressed
                     RECORD_MB.check(group.total_byte_size / max(group.num_rows, 1) / MB, "A row has")
-            return file.read()
+                return file.read() if version else without_summaries(file.read())
     except (OSError, pa.ArrowException) as error:
         if "too deeply nested" in str(error):
             raise NESTING.refusal(f"{path} has") from error

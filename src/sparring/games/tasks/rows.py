@@ -15,6 +15,7 @@ from sparring.games.messages import Message
 from sparring.tables import cells, records, storage
 from sparring.tables.columns import Raw, check_distinct, plain
 from sparring.tables.messages import is_chat
+from sparring.tables.summaries import records_without_summaries
 
 Row = Mapping[str, Any]
 
@@ -24,9 +25,9 @@ def read_rows(source: Any, prompt: str, expected: Collection[str]) -> list[Row]:
     if files := storage.files_of(source):
         found = [row for file in files for row in _read_file(file, prompt, expected)]
     elif isinstance(source, Mapping) or hasattr(type(source), "columns"):
-        found = _from_columns(source)
+        found = _true_rows(_from_columns(source))
     elif isinstance(source, Iterable):
-        found = list(source)
+        found = _true_rows(list(source))
     else:
         raise SparringError(f"A task's data is a file, a list, a frame or a function of a seed, not {source!r:.60}.")
     with storage.naming(source):
@@ -119,8 +120,12 @@ def _read_json(path: Path, prompt: str) -> list[Any]:
     text = storage.unfenced(read_text(path))
     with storage.naming(path):
         values = list(records.json_values(text))
-        if len(values) != 1:
-            return values
-        row = as_row(values[0], prompt)
-        held = row.get(spelling(row, prompt) or prompt)
-        return values if isinstance(held, str) or is_chat(held) else list(records.unwrapped(values[0]))
+        if len(values) == 1:
+            row = as_row(values[0], prompt)
+            held = row.get(spelling(row, prompt) or prompt)
+            values = values if isinstance(held, str) or is_chat(held) else list(records.unwrapped(values[0]))
+        return _true_rows(values)
+
+
+def _true_rows(found: list[Any]) -> list[Any]:
+    return records_without_summaries(found) if all(isinstance(record, Mapping) for record in found) else found

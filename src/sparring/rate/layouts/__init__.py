@@ -1,6 +1,6 @@
 """Tells from a table's columns what it holds, and reads it as evidence."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,8 @@ from sparring.errors import SparringError, listed
 from sparring.rate.layouts import episodes, folders, matches, payoffs, scores, votes
 from sparring.rate.layouts.leaderboard import Choice
 from sparring.rate.layouts.sheet import EXPECTED, Reading, Sheet
-from sparring.tables import records, shards, storage
-from sparring.tables.columns import Raw
+from sparring.tables import cells, records, shards, storage
+from sparring.tables.logs.log import lookalike
 
 _LAYOUTS = (episodes.read, matches.read, payoffs.read, votes.read, scores.read_long, scores.read_wide)
 
@@ -42,17 +42,24 @@ def _read_table(
         parts = [storage.read_raw(file, expected, lambda x: _unnested(x) or records.unwrapped(x)) for file in files]
         raw = shards.joined(files, parts)
     else:
-        raw = Raw(storage.from_memory(_unnested(source) or source))
+        raw = storage.raw_from_memory(_unnested(source) or source)
     with storage.naming(source):
         sheet = Sheet(raw, columns, outcomes, ignore, choice)
         for layout in _LAYOUTS:
             if reading := layout(sheet):
-                return reading
+                return reading._replace(notes=[*reading.notes, *_on_ids(sheet)])
         raise SparringError(
             f"Cannot tell what this table holds. Its columns: {listed(sheet.table.column_names, 20)}. For matches, "
             "name them with --column a=NAME --column b=NAME --column winner=NAME. For scores, name agent, task "
             "and score."
         )
+
+
+def _on_ids(sheet: Sheet) -> Iterator[str]:
+    """Rows are grouped by these, so a slip in one moves a rating or its interval."""
+    for column in filter(None, [sheet.find("task"), *map(sheet.column, ("game", "group", "episode", "voter"))]):
+        if cells.is_text(sheet.table[column]):
+            yield from lookalike(sheet.shown(column), sheet.labels(column)[0])
 
 
 def _unnested(value: Any) -> list[dict[str, Any]] | None:

@@ -55,11 +55,20 @@ class Leaderboard:
         scores_on: Takes a task's number, and gives each agent's score or NaN. It may refuse what is no number.
         headed: Whether the tasks are the table's headings. In cells, a name such as `two_sum` means less.
         stated: For each task, the direction that the table gives apart from its name, or 0.
+        captions: For each task, what the table says of it apart from its name, as a title does.
     """
 
     def __init__(
-        self, tasks: Sequence[str], scores_on: Callable[[int], Floats], choice: Choice, *, headed: bool, stated: Any = 0
+        self,
+        tasks: Sequence[str],
+        scores_on: Callable[[int], Floats],
+        choice: Choice,
+        *,
+        headed: bool,
+        stated: Any = 0,
+        captions: Sequence[Sequence[str]],
     ) -> None:
+        self._captions = captions
         self._tasks, self._scores_on, self._choice, self._headed = tasks, scores_on, choice, headed
         self._stated = np.array([headings.arrow(task) for task in tasks])
         self._stated = np.where(self._stated, self._stated, stated)
@@ -135,6 +144,8 @@ class Leaderboard:
                 yield index, "is named like a price, a speed, a size or a count"
             elif not stated and headings.suggests_error(task, plain_words=self._headed):
                 yield index, "is named like an error, where lower is better"
+            elif not stated and (caption := next(filter(headings.speaks_of_errors, self._captions[index]), None)):
+                yield index, f"stands under {caption!r:.60}, so lower may be better"
             elif index in summaries and summaries != kept and not self._choice.only:
                 yield index, "is named like a summary, but is not that of the other columns"
 

@@ -11,6 +11,7 @@ from sparring.tables.table import Floats
 _STRONG = 0.8  # a rank correlation at which two orders are all but the same, or each other's reverse
 _REVERSED = -0.9  # among five agents, the reverse order but for one pair of neighbours
 _FAIR = 0.6
+_FAR = 8  # the ratio of a column's ends. Sizes rise with the scores, so their order does not give them away
 _CHANCE = 0.01  # that any column of an honest table is taken to run against the others
 _FEW_COLUMNS = 12  # among more, some column is the odd one out by chance
 
@@ -34,6 +35,8 @@ def of_another_kind(table: Floats) -> Iterator[tuple[int, str]]:
             yield index, "holds places, 1 to the number of agents"
         elif among_rates and whole[index] and (kind := _kind_of_whole_numbers(x, bound, few and whole.mean() <= 0.5)):
             yield index, f"holds {kind}"
+        elif among_rates and few and x.max() > bound and x.max() >= _FAR * x.min() > 0:
+            yield index, f"is outside the others' 0 to {bound}, with numbers far apart, as sizes and prices are"
         elif bound is not None and len(table) > 1 and len(x) > 1 and not agreement[index] >= _FAIR:
             if np.abs(x).max() > bound and (few or (tops <= bound).mean() >= 0.8):
                 yield index, f"is outside the others' 0 to {bound}, and puts the agents in another order"
@@ -49,7 +52,7 @@ def _kind_of_whole_numbers(values: Floats, bound: int | None, rare: bool) -> str
         return "powers of two, as sizes do"
     if rare and bound == 100 and set(values) == {0, 1}:
         return "only 0 and 1 among percentages"
-    if rare and len(values) > 2 and values.max() >= 8 * values.min() > 0:
+    if rare and len(values) > 2 and values.max() >= _FAR * values.min() > 0:
         return "whole numbers far apart, as sizes and counts do"
     return None
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from sparring.errors import SparringError, listed
 from sparring.rate.layouts.sheet import SIDES, Sheet, squeezed
+from sparring.tables.cells import folded
 from sparring.tables.table import Floats
 
 _MEANINGS = {"a": 1.0, "b": 0.0, "draw": 0.5, "skip": np.nan}
@@ -30,6 +31,10 @@ def scores_of(sheet: Sheet, column: str, sides: tuple[str, str]) -> tuple[Floats
         said[value] if value in said else _meaning(value, vocabulary, numbers=not is_winner) for value in values
     ]
     place = {name: index for index, name in enumerate(names)}
+    loosely = {folded(name): index for name, index in place.items()}
+    if len(loosely) == len(names):  # then a winner's name may be in any letter case, unless it is a side too
+        unknown = [value for value, meaning in zip(values, meanings, strict=True) if meaning is None]
+        place |= {value: loosely.get(folded(value), -1) for value in unknown}
     # A value is a name only where a score cannot be meant, and only if every such value names one of its own row.
     named = [
         -1 if value in said or (_number(value) is not None and not is_winner) else place.get(value, -1)

@@ -1,5 +1,6 @@
 """Scores of agents on tasks: a row for each score, or a row for each agent."""
 
+import shlex
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,13 +11,16 @@ from sparring.errors import SparringError, listed
 from sparring.rate.evidence import Evidence, Scores
 from sparring.rate.layouts import headings, oddities
 from sparring.rate.layouts.leaderboard import Leaderboard
-from sparring.rate.layouts.sheet import Reading, Sheet, check_spellings, compacted, in_order
+from sparring.rate.layouts.sheet import Reading, Sheet, check_spellings, compacted, in_order, squeezed
 from sparring.stats import limits_of, span_of
 from sparring.tables import cells
 from sparring.tables.table import Floats, Ints
 
 _REPEATS = ("seed", "run", "trial", "repeat")
 _TASKS = ("game", "item", "example", "exampleid", *_REPEATS)
+# More names for the column that labels the rows of a wide table.
+_ENTRANTS = ("models", "methods", "llm", "modelid")
+_MEASURES = ("tasks", "taskname", "benchmarks", "benchmarkname", "datasets", "eval", "evaluation", "metric", "metrics")
 _DIRECTIONS = {"higher_is_better": 1, "lower_is_better": -1}
 
 
@@ -60,16 +64,19 @@ def read_long(sheet: Sheet) -> Reading | None:
     stated = _stated(sheet, where, len(tasks))
     if not stated.any():
         stated += _direction_of(sheet, measures)
-    signs = Leaderboard(tasks, found.on_task, sheet.choice, headed=False, stated=stated).directions()
+    captions = [_captions(sheet)] * len(tasks)
+    signs = Leaderboard(tasks, found.on_task, sheet.choice, headed=False, stated=stated, captions=captions).directions()
     return _reading(found, signs, f"{sheet.shown(score)} of each {sheet.shown(agent)} on each {sheet.shown(task)}", [])
 
 
 def read_wide(sheet: Sheet) -> Reading | None:
     """The rows are agents, unless their column is named as one of tasks."""
     texts = [name for name in sheet.table.column_names if not sheet.is_numeric(name)]
-    agent, task, repeat = sheet.find("agent"), sheet.find("task", *_TASKS), sheet.column(*_REPEATS)
+    agent, repeat = sheet.find("agent", *_ENTRANTS), sheet.column(*_REPEATS)
+    first = next((x for x in texts if not headings.is_place(x)), None)
+    task = sheet.find("task", *_TASKS) or (first if first and squeezed(first) in _MEASURES else None)
     turned = bool(task) and ("task" in sheet.named or not agent)
-    if not (key := task if turned else agent or next(iter(texts), None)):
+    if not (key := task if turned else agent or first):
         return None
     labels, _ = sheet.names(key)
     used = (key, repeat, sheet.find("failed"), sheet.column(*_DIRECTIONS), *sheet.named.values())
@@ -99,7 +106,8 @@ def _with_agents_down(sheet: Sheet, key: str, columns: list[str]) -> tuple[_Cell
     if "score" in sheet.named and _is_formula(sheet, "score"):
         signs: Floats = np.ones(1)
     else:
-        signs = Leaderboard(tasks, on_task, sheet.choice, headed=True).directions()
+        captions = [[key, *_captions(sheet), *_metrics(sheet, counted)]] * len(tasks)
+        signs = Leaderboard(tasks, on_task, sheet.choice, headed=True, captions=captions).directions()
     kept = np.flatnonzero(signs)
     values, failed = _values(sheet, [columns[x] for x in kept]), np.tile(sheet.failed(), len(kept))
     cell = np.tile(row, len(kept)), np.repeat(kept, len(row))
@@ -110,11 +118,32 @@ def _with_tasks_down(sheet: Sheet, key: str, columns: list[str]) -> tuple[_Cells
     tasks, [row] = sheet.names(key)
     sheet.choice.check(tasks)
     columns = in_order(x for x in columns if not (headings.is_detail(x) or headings.is_place(x)))
+    for column in (x for x in columns if headings.is_about_tasks(x)):
+        raise SparringError(
+            f"Cannot tell whether {column!r} is an agent, as it is named like a size or a count. "
+            f"Leave it out with --ignore {shlex.quote(column)}, or else rename it."
+        )
     values, failed = _values(sheet, columns), np.tile(sheet.failed(), len(columns))
     cell = np.repeat(np.arange(len(columns)), len(row)), np.tile(row, len(columns))
     found = _Cells([*map(sheet.shown, columns)], tasks, *cell, values, np.ones(len(values)), failed)
     stated = _stated(sheet, row, len(tasks))
-    return found, Leaderboard(tasks, found.on_task, sheet.choice, headed=True, stated=stated).directions()
+    captions = [[*_captions(sheet), *_metrics(sheet, row == task)] for task in range(len(tasks))]
+    board = Leaderboard(tasks, found.on_task, sheet.choice, headed=True, stated=stated, captions=captions)
+    return found, board.directions()
+
+
+def _captions(sheet: Sheet) -> list[str]:
+    """A caption that explains the columns' own arrows or names says nothing of the other columns."""
+    named = any(headings.arrow(x) or headings.suggests_error(x, plain_words=True) for x in sheet.table.column_names)
+    return [] if named else [*sheet.raw.captions]
+
+
+def _metrics(sheet: Sheet, rows: Any) -> list[str]:
+    """What a column such as `metric` calls the scores of these rows."""
+    if not (column := sheet.column("metric", "measure", "unit")):
+        return []
+    names, [code] = sheet.labels(column)
+    return [names[x] for x in np.unique(code[rows]) if x >= 0]
 
 
 def _values(sheet: Sheet, columns: list[str]) -> Floats:

@@ -53,6 +53,9 @@ EXPECTED = [
     "third",
 ]
 _BLANKS = ("-", "--", "\N{EN DASH}", "\N{EM DASH}", "?")
+_ERROR_BAR = r"\s*\(?(±|\+/?-).*"
+_ORNAMENT = r"^[\s*_]*([^*_†‡(]*[\d%])[\s*_†‡]*(\([\d.,]+%?\)[\s*_†‡]*)?$"  # bold type, a footnote's mark or `(0.4)`
+_NUMBER = re.compile(r"(?i)\W?[\d.,\s]+(e[-+]?\d+)?(\s*[%*±(].*)?|true|false")
 
 
 class Reading(NamedTuple):
@@ -119,8 +122,9 @@ class Sheet:
         """NaN where a cell is empty."""
         values = self.table[column]
         if cells.is_text(values):
-            values = pc.if_else(pc.is_in(pc.utf8_trim_whitespace(values), pa.array(_BLANKS)), None, values)
-            values = pc.replace_substring_regex(values, r"\s*(±|\+/-).*", "")
+            values = pc.replace_substring_regex(pc.replace_substring_regex(values, _ERROR_BAR, ""), _ORNAMENT, r"\1")
+            blank = pc.is_in(pc.utf8_lower(pc.utf8_trim_whitespace(values)), pa.array([*_BLANKS, *cells.MISSING]))
+            values = pc.if_else(blank, None, values)
             if pc.all(pc.match_substring_regex(values, r"%\s*$")).as_py():
                 return self._finite(column, pc.replace_substring_regex(values, r"%\s*$", "")) / 100
         return self._finite(column, values)
@@ -129,9 +133,8 @@ class Sheet:
         """Whether most of its cells that are filled start like a number. `numbers` names any that is not one."""
         values, [code] = self.labels(column)
         filled = np.array([value not in _BLANKS and value.casefold() not in cells.MISSING for value in values], bool)
-        digits = np.array(
-            [bool(re.fullmatch(r"(?i)\W?[\d.,\s]+(e[-+]?\d+)?(\s*[%*±(].*)?|true|false", x)) for x in values], bool
-        )
+        bare = [re.sub(_ORNAMENT, r"\1", re.sub(_ERROR_BAR, "", value)) for value in values]
+        digits = np.array([bool(_NUMBER.fullmatch(value)) for value in bare], bool)
         counts = np.bincount(code[code >= 0], minlength=len(values))
         return bool(2 * counts[digits & filled].sum() >= counts[filled].sum())
 
@@ -187,7 +190,7 @@ def check_spellings(names: Sequence[str], place: Ints, who: Ints) -> None:
     """Refuse names that differ only in how they are typed, unless they are seen to be two in some one place."""
     first: dict[str, int] = {}
     for own, name in enumerate(names):
-        other = first.setdefault(" ".join(unicodedata.normalize("NFKC", name).casefold().strip(". \0").split()), own)
+        other = first.setdefault(cells.folded(name), own)
         if other != own and not len(np.intersect1d(place[who == own], place[who == other])):
             raise SparringError(
                 f"{names[other]!r} and {name!r} differ only in letter case, spaces or the like. "

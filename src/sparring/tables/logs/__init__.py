@@ -56,7 +56,7 @@ def recognise(table: pa.Table) -> Log:
     """The steps in a table. One with an `episode` column is a step table already."""
     importer = importer_of(set(table.column_names))
     log = importer.convert(table) if importer else _step_table(table)
-    return log._replace(notes=[*log.notes, *lookalikes(log.steps, "group", "episode", "agent")])
+    return log._replace(notes=[*log.notes, *lookalikes(log.steps)])
 
 
 def _step_table(table: pa.Table) -> Log:

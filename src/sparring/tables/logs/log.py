@@ -1,7 +1,7 @@
 """What the importers share."""
 
 import json
-import unicodedata
+import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from sparring.tables.records import from_records
 
 Row = dict[str, Any]
 
+_IDS = ("group", "episode", "agent", "policy", "task", "game")
 _SYNONYMS = {
     "reward": ("score", "return", "rewards", "payoff"),
     "episode": ("episode_id", "trajectory", "trajectory_id", "traj_id", "rollout", "rollout_id", "game_id", "ep"),
@@ -61,18 +62,28 @@ def check_keys(table: pa.Table, *names: str) -> None:
             raise SparringError(f"Row {gaps[0] + 1} has no {name}. Give every row its {name}.")
 
 
-def lookalikes(table: pa.Table, *names: str) -> Iterator[str]:
-    """A note for each column with two ids that differ only as a slip of typing would make them."""
-    for name in (name for name in names if name in table.column_names and cells.is_text(table[name])):
-        seen: dict[str, str] = {}
-        for written in pc.unique(table[name]).drop_null().to_pylist():
-            other = seen.setdefault(unicodedata.normalize("NFKC", written).casefold().strip().rstrip("."), written)
-            if other != written:
-                yield (
-                    f"The {name} {other!r:.60} and the {name} {written!r:.60} differ only in case, spacing or the "
-                    "like, and count as two. If they are one, spell them alike."
-                )
-                break
+def lookalikes(table: pa.Table) -> Iterator[str]:
+    """A note for each column with two ids that differ only in how they are typed."""
+    for name in (name for name in _IDS if name in table.column_names and cells.is_text(table[name])):
+        yield from lookalike(name, pc.unique(table[name]).drop_null().to_pylist())
+
+
+def lookalike(noun: str, ids: Iterable[str]) -> Iterator[str]:
+    """A note on the first two such ids, if there are any."""
+    seen: dict[str, str] = {}
+    for written in ids:
+        if (other := seen.setdefault(cells.folded(written), written)) != written:
+            yield (
+                f"The {noun} {other!r:.60} and the {noun} {written!r:.60} differ only in case, spacing or the like, "
+                "and count as two. If they are one, spell them alike."
+            )
+            return
+
+
+def warn_of_lookalikes(table: pa.Table) -> None:
+    """For a reader whose result has no notes."""
+    for note in lookalikes(table):
+        logging.getLogger(__name__).warning(note)
 
 
 def not_finite(row: int, column: str, value: Any) -> SparringError:
