@@ -1,5 +1,6 @@
 """The exits, prints, working directory and secrets of a user's code."""
 
+import asyncio
 import json
 import os
 import sys
@@ -165,3 +166,21 @@ def test_an_exit_that_no_handler_sees_is_no_success(tmp_path):
     done = cli("play", "task.toml", "random", cwd=tmp_path)
     assert done.returncode == 2
     assert "os._exit(0) (own.py, line 2)" in done.stderr
+
+
+def test_a_cancelled_loop_of_the_users_own_costs_one_episode():
+    async def cancelled():
+        raise asyncio.CancelledError
+
+    task = Task(["Hello"], lambda reply: asyncio.run(cancelled()) if reply == "bad" else reply == "Hi")
+    results = sparring.play(task, Script("Hi", "bad"), episodes=2).results
+    assert results["return"].tolist() == [1, 0]
+    assert "test_user_code.py, line" in results["reason"][1]
+
+
+@pytest.mark.parametrize("metric", [lambda reply: 4 / len(reply.split()[1:]), lambda reply: {"a b": 4}.get(reply)])
+def test_a_metric_that_breaks_leaves_the_score_alone(metric, caplog):
+    task = Task(["Hello"], lambda: 1, metrics={"ratio": metric})
+    results = sparring.play(task, Script("a b", "a", "a"), episodes=3).results
+    assert (results["return"].tolist(), results.metrics()) == ([1, 1, 1], {"ratio": 4})
+    assert caplog.text.count("test_user_code.py, line") == 1

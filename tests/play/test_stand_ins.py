@@ -82,3 +82,10 @@ def test_they_give_up_a_game_that_their_reply_never_ends():
 
     assert sparring.play(Riddle(), Script(None), episodes=1).returns == {"a": 0}
     assert len(moves) == 3 * 200
+
+
+def test_a_contract_that_only_they_break_stops_nothing():
+    task = Task(
+        ["Hello"], lambda reply: {"tidy": 1, "right": 1} if reply == "Hi" else {"tidy": 0}, weights={"right": 2}
+    )
+    assert sparring.play(task, Script("Hi", None), episodes=2).results["return"].tolist() == [3, 0]

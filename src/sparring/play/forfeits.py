@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from math import inf
 
+from sparring.errors import crashes_ignored
 from sparring.games import Game, Outcome, View, read_move
 from sparring.games.interface import Action, Scoring, any_move, cast_of, forfeit_at, name_of, players_of
 from sparring.games.tasks.task import Task
@@ -115,10 +116,13 @@ class Forfeits:
             return Plan(deal.game, seats, deal.group, number, deal.group_seed, rewards=deal.rewards)
 
         brief = self._referee.model_copy(update={"max_turns": min(self._referee.max_turns, _MOST_TURNS)})
-        played = self._play([stand_in(*each) for each in enumerate([*_WRONG_REPLIES, *borrowed])], brief)
+        replies, played = [*_WRONG_REPLIES, *borrowed], list[Episode]()
+        for number, reply in enumerate(replies):
+            with crashes_ignored():  # a reply that no player made must not stop the command
+                played += self._play([stand_in(number, reply)], brief)
         self.observe(played)
-        if not any(episode.writers or episode.failed for episode in played):
-            others = [stand_in(number, "") for number in range(len(played), _RANDOM_PLAYERS)]
+        if played and not any(episode.writers or episode.failed for episode in played):
+            others = [stand_in(number, "") for number in range(len(replies), _RANDOM_PLAYERS)]
             self.observe(self._play(others, self._referee))
 
 

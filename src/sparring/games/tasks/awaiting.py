@@ -28,7 +28,10 @@ def finish(work: Callable[[], Any], *, on_loop: bool = False) -> Any:
     """The result of `work()`, awaited if need be. With `on_loop`, even its start is on the loop's thread."""
     if on_loop:
         return _Call(work).result()
-    started = work()
+    try:
+        started = work()
+    except asyncio.CancelledError as error:  # from its own `asyncio.run`, and no Exception
+        raise futures.CancelledError(*error.args).with_traceback(error.__traceback__) from None
     return _Call(lambda: started).result() if inspect.isawaitable(started) else started
 
 

@@ -1,5 +1,6 @@
 """One episode of a task: the agent talks and calls tools, the user answers, and at the end the judge scores."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
@@ -121,10 +122,20 @@ class TaskState:
 
     def _end(self, verdict: Parts) -> Outcome:
         self._next, self._end_parts = None, joined([self._score("reward"), verdict])
-        self._counts = joined([self._counts, self._score("metrics")])
+        self._counts = joined([self._counts, self._own_metrics()])
         if not self._game.group_reward:
             self._check_weights(self._turn_parts | self._end_parts)
         return self._outcome()
+
+    def _own_metrics(self) -> Parts:
+        """They are only shown, so one that crashes leaves the score as it is."""
+        try:
+            return self._score("metrics")
+        except GameCrash as crash:
+            if not self._game.warned_of_metrics:
+                self._game.warned_of_metrics = True
+                logging.getLogger("sparring").warning("%s Such episodes keep their score, and have no metrics.", crash)
+            return {}
 
     def _score(self, setting: str) -> Parts:
         return self._game.scorers[setting].score(self.facts(), self.task)

@@ -107,6 +107,7 @@ class Task:
         scoring = [asker for scorers in self.scorers.values() for asker in scorers.askers]
         self._askers = [*scoring, *filter(None, [self.toolbox.maker])]
         fields = [name for asker in self._askers for name in asker.fields]
+        self.warned_of_metrics = False
         self._system_fields: set[str] | None = None
         self._splits = Splits(self.data, self.test, self.prompt, fields, self._check_row)
         self.splits = self._splits.names

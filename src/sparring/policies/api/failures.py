@@ -37,7 +37,11 @@ _TOO_LONG = re.compile(
     r"|reduce the length of the messages"  # Groq
     r"|maximum allowed input length|input tokens exceed the configured limit"  # OpenRouter, OpenAI
     r"|exceeded model token limit|range of input length"  # Kimi, Alibaba
-    r"|`inputs` tokens \+ `max_new_tokens` must be",  # Text Generation Inference, Together
+    r"|too many input tokens|total number of tokens in the prompt"  # Bedrock, Cohere
+    r"|tokens\) exceeds the maximum allowed length|prompt exceeds max length"  # SGLang, GLM
+    r"|content': string too long"  # OpenAI, for one message
+    r"|max_tokens must be at least 1, got -"  # vLLM, where no limit is sent
+    r"|`inputs` (tokens \+ `max_new_tokens` must be|must have less than)",  # Text Generation Inference, Together
     re.IGNORECASE,
 )
 _NO_CREDIT = re.compile(
