@@ -1,6 +1,7 @@
 """Overflowing, crashing the game, being cut off and a malformed call never pay better than a wrong answer."""
 
 import json
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from sparring.games import Message, Tool
 from sparring.runs import Run
 from tests.api.faulty import Answer, FaultyServer, fails, says
 from tests.conftest import CHAT_TEMPLATE
-from tests.helpers import cli_here
+from tests.helpers import Script, cli_here
 
 TRICKS = {
     "overflow": fails(400, "This model's maximum context length is 8 tokens."),
@@ -103,6 +104,16 @@ def test_in_an_arena(url, trick):
 
     assert standing(trick) == pytest.approx(standing("honest"))
     assert standing(trick)[2] == -0.5  # a draw in the first seat, and a loss in the second
+
+
+def test_a_reply_that_trips_the_judges_content_filter():
+    server = FaultyServer()
+    filtered = fails(400, "The prompt triggered our content management policy.")
+    server.otherwise = lambda body: filtered if "rude" in str(body) else says("[pass]")
+    task = Task(["Hello"], judge=f"api:judge@{server.url}", rubric="Be fair.")
+    with closing(server):
+        results = sparring.play(task, Script("Hi", "rude"), episodes=2).results.split("agent")["player_0"]
+    assert [(row["outcome"], row["return"]) for row in results.rows()] == [("finished", 1), ("forfeit", 0)]
 
 
 def parrot(folder, replies):

@@ -5,7 +5,7 @@ import pytest
 import sparring
 from sparring import Decision, Outcome, Task, View
 from tests.helpers import Script
-from tests.play.test_forfeits import FULL, Deciding, Echo
+from tests.play.test_forfeits import FULL, Deciding, Doors, Echo
 
 
 @pytest.mark.parametrize("move", [None, FULL, "<tool_call>{oops"], ids=["invalid", "overflow", "malformed"])
@@ -64,15 +64,7 @@ def test_they_make_no_move_in_a_game_with_side_effects():
 def test_they_give_up_a_game_that_their_reply_never_ends():
     moves = []
 
-    class Riddle:
-        agents = ("a",)
-
-        def start(self, seed):
-            return self
-
-        def to_act(self):
-            return self.agents
-
+    class Riddle(Doors):
         def view(self, agent):
             return View(observation="Guess again.")
 

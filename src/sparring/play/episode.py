@@ -67,6 +67,8 @@ class Episode(EpisodeRecord):
 
     def record(self, request: Request, decision: Decision) -> None:
         agent, action = request.agent, decision.action
+        if agent in self._cast and self._suspects and _was_filtered(decision):  # its prompt holds the player's words
+            decision = Decision(None, truncated=decision.error, columns=decision.columns)
         if isinstance(action, str) and not action.isascii():  # no table can hold half a character
             action = action.encode(errors="replace").decode()
         if decision.truncated is not None and agent not in self._cast:  # there is no reply, so there is no row
@@ -337,6 +339,10 @@ def _accepted(view: View, move: Any) -> Action | None:
     if view.tools and isinstance(action, str) and has_malformed_call(read_move(action, view.tools), view.tools):
         return None
     return action
+
+
+def _was_filtered(decision: Decision) -> bool:
+    return decision.error is not None and decision.columns.get("finish_reason") == "content_filter"
 
 
 def _without_rivals(game: Game) -> bool:

@@ -74,11 +74,13 @@ class ChatAPI(Settings):
             try:
                 answer = await traffic.fetch(self.fields(request.seed) | to_send(conversation), request.seed)
             except Outage as outage:
-                if isinstance(outage, Filtered) and any(x.role == "assistant" for x in conversation.messages):
+                if not isinstance(outage, Filtered):
+                    return Decision(None, error=cause_of(outage))
+                if any(x.role == "assistant" for x in conversation.messages):
                     # Its own earlier words may be the cause, and must not get it out of an episode.
                     stopped = Answer(Completion.unusable(str(outage), "content_filter"), cost=None, seconds=0.0)
                     return self._decision(request, conversation, stopped)
-                return Decision(None, error=cause_of(outage))
+                return Decision(None, error=cause_of(outage), columns={"finish_reason": "content_filter"})
             except TooLong as cause:
                 if self.overflow == "truncate" or not (shorter := conversation.shortened()):
                     return self._truncation(cause)
