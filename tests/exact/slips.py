@@ -96,6 +96,16 @@ class OtherOrder(Hand):
         return [(after, outcome, chance) for chance, after, outcome in super().successors(actions)]
 
 
+class NearlyTheLuck(Hand):
+    SHOWN = 1 / 3
+
+
+class ListsAMoveTwice(Hand):
+    def view(self, agent):
+        view = super().view(agent)
+        return View(observation=view.observation, actions=[*view.actions, view.actions[0]])
+
+
 class OtherLuck(Hand):
     SHOWN = 0.5
 

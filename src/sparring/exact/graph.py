@@ -187,6 +187,8 @@ class GameGraph:
             view = state.view(agent)
             if not view.actions:
                 raise NotEnumerable(f"{self.name} cannot be enumerated: its moves are free text.")
+            if not self._trusted and len(set(view.actions)) < len(view.actions):
+                raise BrokenGame(f"{located(state, 'view')} lists the moves {brief(view.actions)}.", "List each once.")
             self.situations.append((agent, view))
             self.first_choice.append(self.choices)
             self.choices += len(view.actions)

@@ -20,6 +20,7 @@ from sparring.games.descriptions import brief, contrast, located
 
 _BUDGET = 20_000  # of moves, for each test that cannot afford to try them all
 _EPISODES = 1000
+_ROUNDS, _SUSPICIOUS = 20, 0.1  # of so many episodes each, which go on only while a count is that unlikely
 _FALSE_ALARM = 1e-10  # for each count of how luck went
 _FULLER_KEY = "Put into key() all that decides what happens later, and what each agent knows."
 _SAME_RULES = "Let both follow the same rules, and build key() only from values that both set."
@@ -69,7 +70,15 @@ def verify_merges(game: EnumerableGame, graph: GameGraph) -> None:
 
 def verify_play(game: EnumerableGame, graph: GameGraph) -> None:
     """Play at random with `start` and `step`. All that happens must be in the graph, and about as often as it says."""
-    random, luck, steps = Random(0), _Luck(), 0
+    random, luck = Random(0), _Luck()
+    for _ in range(_ROUNDS):
+        _play_round(game, graph, random, luck)
+        if luck.verify() > _SUSPICIOUS:
+            return
+
+
+def _play_round(game: EnumerableGame, graph: GameGraph, random: Random, luck: "_Luck") -> None:
+    steps = 0
     starts, moves_at = graph.edges_of(ROOT), cache(partial(_moves_at, graph))
     for _ in range(_EPISODES):
         state: EnumerableState = game.start(random.getrandbits(63))  # type: ignore[assignment]
@@ -95,7 +104,6 @@ def verify_play(game: EnumerableGame, graph: GameGraph) -> None:
                 state.close()
         if steps == _BUDGET:
             break
-    luck.verify()
 
 
 class _Luck:
@@ -111,7 +119,9 @@ class _Luck:
         [edge] = Random(counts.total()).choices(taken, graph.chance[taken].tolist()) if len(taken) > 1 else taken
         counts[edge - edges.start] += 1
 
-    def verify(self) -> None:
+    def verify(self) -> float:
+        """Returns how likely a true game is to show a count as odd as the oddest."""
+        oddest = 1.0
         for (claim, method, chances), counts in self._counts.items():
             draws, seen = counts.total(), np.array([counts[place] for place in range(len(chances))])
             chance = np.clip(chances, 0, 1)
@@ -122,6 +132,8 @@ class _Luck:
                     f"in {draws:,}.",
                     "Give both the same probabilities.",
                 )
+            oddest = min(oddest, tail[worst] * len(chances))
+        return oddest * max(len(self._counts), 1)
 
 
 def _number_of(graph: GameGraph, state: EnumerableState) -> int:
