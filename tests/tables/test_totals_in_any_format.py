@@ -32,6 +32,12 @@ def test_a_total_is_no_episode(saved, caplog):
     assert "Row 4 ('Total') is a summary" in caplog.text
 
 
+def test_a_total_that_pandas_added_is_no_episode():
+    frame = pd.DataFrame({"episode": [4, 5, 6], "reward": [1.0, 0.0, 2.0]})
+    frame.loc["Total"] = frame.sum()
+    assert advantages(frame) == [0, -1, 1]
+
+
 def test_a_total_is_no_match(saved):
     rated = sparring.rate(saved("a,b,wins_a,wins_b|x,y,3,1|y,z,2,2|All,All,5,3"))
     assert {line.name for line in rated.ranking} == {"x", "y", "z"}

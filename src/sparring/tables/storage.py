@@ -169,6 +169,8 @@ def from_polars(data: Any) -> Any:
 def from_memory(data: Any) -> pa.Table:
     data = getattr(data, "__dict__", {}).get("arrow", data)  # getattr would find a frame's column of that name
     data = from_polars(data)
+    if getattr(getattr(data, "index", None), "inferred_type", None) == "mixed-integer":  # as after `loc["Total"] =`
+        data = data.rename(index=str)
     try:
         if isinstance(data, Mapping):
             return pa.table({name: cells.array(x) if isinstance(x, list) else x for name, x in data.items()})
