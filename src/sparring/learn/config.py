@@ -74,6 +74,7 @@ class WarmStart(BaseModel):
     updates: NonNegativeInt
     learning_rate: PositiveFloat | None = None  # by default that of the learner's first update
     epsilon: Annotated[float, Field(ge=0, le=1)] = 0.0  # the share of its listed moves that are made random
+    min_return: float | None = None  # it is imitated only where its return is at least this
 
 
 class DataSettings(BaseModel):

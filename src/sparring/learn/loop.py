@@ -18,6 +18,7 @@ from sparring.learn.resolving import resolve
 from sparring.learn.saving import Saver
 from sparring.learn.self_play import SelfPlay
 from sparring.learn.sources import choose_source
+from sparring.learn.standstill import check_learns
 from sparring.learn.stopping import saved_and_stopped, stop_requests
 from sparring.runs import Checkpoint, Run
 from sparring.tables.steps import BadRow
@@ -44,6 +45,8 @@ class Loop:
             self._lineup = lineup = Lineup(config, self.games, checkpoint, self.data)
         if not checkpoint:
             config = with_group_size(config, [trainee.learner for trainee in lineup.trained])
+        for trainee in lineup.trained:
+            check_learns(trainee.learner, config.updates - config.warm_updates, resumed=bool(checkpoint))
         self._config = config
         self_play = SelfPlay(self.games, lineup, config)
         self.policy, self.trained, self._opponents = lineup.policy, lineup.trained, self_play.opponents

@@ -31,12 +31,15 @@ class Schedule:
 
     def __call__(self, update: int, updates: int) -> float:
         """The value at an update, counted from 1, in a run of so many."""
-        last = self.over or round((self.fraction or 1) * updates)
-        done = min(1.0, (update - 1) / max(last - 1, 1))
+        done = min(1.0, (update - 1) / max(self.last_update(updates) - 1, 1))
         if self.shape == "cosine":
             done = (1 - cos(pi * done)) / 2
         value = self.start if self.end is None else self.start + done * (self.end - self.start)
         return value * min(1.0, update / max(self.warmup, 1))
+
+    def last_update(self, updates: int) -> int:
+        """The one at which it reaches `end`."""
+        return self.over or round((self.fraction or 1) * updates)
 
     @property
     def always_zero(self) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from sparring.errors import SparringError, unknown
 from sparring.games import Game
+from sparring.learn import teacher_returns
 from sparring.learn.config import Config
 from sparring.learn.lineup import Lineup
 from sparring.learn.metrics import batch_metrics, game_metrics
@@ -59,7 +60,11 @@ class SelfPlay:
                 metrics |= self.opponents.record(episodes)
             if config.resample and not warm:
                 played = tabulate(episodes := self._resampled(episodes, referee))
-            steps = played.steps if warm else self._supplied(episodes, played.steps, referee)
+            steps = (
+                self._worth_imitating(played.steps, first=update == 1)
+                if warm
+                else self._supplied(episodes, played.steps, referee)
+            )
         return steps.with_columns({"update": np.full(len(steps), update)}), metrics
 
     def _play(self, plans: Sequence[Plan], referee: Referee) -> list[Episode]:
@@ -84,6 +89,29 @@ class SelfPlay:
         epsilon = self._config.warm_start.epsilon if self._config.warm_start else 0.0
         taught = {t.name: (t.name, Taught(self._teachers[index], t.policy, epsilon)) for t in self._lineup.trained}
         return {agent: taught.get(seat[0], seat) for agent, seat in self._lineup.seats(self._games[index]).items()}
+
+    def _worth_imitating(self, steps: Steps, *, first: bool) -> Steps:
+        """Without the teacher's rows where it fell short of `min_return`. The first batch speaks for all."""
+        assert self._config.warm_start
+        taught = np.isin(steps["policy"], [t.name for t in self._lineup.trained]) & ~steps.in_failed_episode()
+        if not taught.any():
+            return steps
+        own, min_return = steps.take(taught), self._config.warm_start.min_return
+        returns = teacher_returns.returns_of(own)
+        if min_return is None:
+            if first:
+                teacher_returns.report_failures(returns, self._games, "warm_start.min_return")
+            return steps
+        if first and returns.max() < min_return:
+            raise SparringError(
+                f"None of the teacher's first {len(returns):,} episodes reaches warm_start.min_return={min_return:g}. "
+                f"The best has {returns.max():g}."
+            )
+        if first:
+            teacher_returns.report_left_out(returns, min_return)
+        kept = ~taught
+        kept[taught] = (returns >= min_return)[own.trajectories()]
+        return steps.take(kept)
 
     def _check(self, played: Played, episodes: list[Episode], *, first: bool) -> None:
         if not len(played.steps):
