@@ -4,6 +4,8 @@ import ast
 import hashlib
 import os
 import sysconfig
+from collections.abc import Iterator
+from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -29,16 +31,40 @@ def file_hash(path: Path) -> str:
 
 def code_hash(path: Path) -> str:
     """The SHA-256 of a Python file and of the user's files that it imports. Comments and layout do not count."""
-    digest, files = hashlib.sha256(), [path]
+    digest, files = hashlib.sha256(), [path.absolute()]
     for file in files:
-        try:
-            tree = ast.parse(source := file.read_bytes())
-        except SyntaxError:
-            digest.update(source)
-            continue
-        digest.update(ast.unparse(tree).encode(errors="backslashreplace") + b"\0")
-        files += [other for other in dict.fromkeys(imported_by(file, [*ast.walk(tree)])) if other not in files]
+        code, imports = _parsed(file.read_bytes())
+        digest.update(code + b"\0")
+        roots = [outermost(files[0]).parent, outermost(file).parent]
+        found = (other for level, module in imports for other in _module_files(file, level, module, roots))
+        files += [other for other in dict.fromkeys(found) if other not in files]
     return digest.hexdigest()
+
+
+@lru_cache(1024)
+def _parsed(source: bytes) -> tuple[bytes, list[tuple[int, str]]]:
+    """The code without its layout, and what it may import, each with its number of leading dots."""
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:
+        return source, []
+    imports: list[tuple[int, str]] = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            imports += [(0, alias.name) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            imports += [(node.level, f"{node.module or ''}.{alias.name}".strip(".")) for alias in node.names]
+    return ast.unparse(tree).encode(errors="backslashreplace"), imports
+
+
+def _module_files(importer: Path, level: int, module: str, roots: list[Path]) -> Iterator[Path]:
+    """Importing `a.b` runs the package `a` too."""
+    for folder in importer.parents[level - 1 : level] if level else dict.fromkeys(roots):
+        files = [folder / "__init__.py"] if level else []
+        for part in module.split("."):
+            files += [folder / f"{part}.py", folder / part / "__init__.py"]
+            folder /= part
+        yield from (file for file in files if file.is_file() and not (level == 0 and is_installed(file)))
 
 
 def source_of(name: str) -> Path | None:
