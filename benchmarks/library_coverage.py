@@ -22,12 +22,14 @@ from sparring.games.openspiel import native_errors_hidden
 
 
 class Recorder:
-    """A game that notes what the library was sent."""
+    """A game that notes what the library was sent in its first episode. Later ones only price a forfeit."""
 
     def __init__(self, game):
         self.game, self.agents, self.name, self.sent = game, game.agents, game.name, []
 
     def start(self, seed):
+        if hasattr(self, "state"):
+            return self.game.start(seed)
         self.seed, self.state = seed % 2**31, self.game.start(seed)
         if env := getattr(self.state, "env", None):
             step = env.step

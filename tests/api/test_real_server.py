@@ -15,7 +15,7 @@ from tests.api.faulty import ask
 from tests.helpers import REAL_MODEL
 from tests.steer.words import Word
 
-pytestmark = pytest.mark.xdist_group("real model")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real model")]
 
 
 @pytest.fixture(scope="module")

@@ -100,7 +100,7 @@ def test_no_message_passes_as_the_games_voice():
 def test_other_settings_pass_the_check_and_a_model_plays_them(game, tiny):
     game = load_game({"kind": game, "rounds": 2})
     assert sparring.check(game, episodes=3).problems == []
-    played = sparring.play(game, f"hf:{tiny()}(max_new_tokens=4)", episodes=1)
+    played = sparring.play(game, f"hf:{tiny()}(max_new_tokens=99)", episodes=1)
     assert played.results.outcomes() == {"finished": 1}
 
 

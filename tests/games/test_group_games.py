@@ -45,7 +45,7 @@ def test_bots_make_legal_moves_and_every_view_has_as_many_features(spec):
 
 
 def test_a_language_model_plays_each_to_its_end(tiny):
-    model = sparring.load_policy(f"hf:{tiny()}(max_new_tokens=4)")
+    model = sparring.load_policy(f"hf:{tiny()}(max_new_tokens=99)")  # a reply that is cut would forfeit
     for spec in [short("auction"), short("negotiation"), *(short(name, talk="free") for name in WITH_TALK)]:
         assert sparring.play(spec, model, episodes=1).results.outcomes() == {"finished": 1}
 

@@ -8,7 +8,7 @@ from sparring import Request, Steps, View
 from sparring.runs import Run
 from tests.helpers import REAL_MODEL
 
-pytestmark = pytest.mark.xdist_group("real model")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real model")]
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,8 @@ import sparring
 from sparring import Outcome, Request, SparringError, Steps, View
 from sparring.games import Box
 from sparring.runs import Run
+from sparring.runs.contents import Links, write_contents
+from sparring.runs.workspace import CONTENTS, files_in
 from tests.networks.toys import Arms, Parabola, recipe
 
 RATE = {"start": 0.02, "end": 0.001}
@@ -137,6 +139,8 @@ def test_a_stored_network_has_a_version_and_a_shape(run):
         sparring.load_policy(f"{run}(hidden=[8])")
     path = Run(run).checkpoint("0").path / "network.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
+    (path.parent / CONTENTS).unlink()
+    write_contents(path.parent, files_in(path.parent), Links())  # as a later release would have listed it
     with pytest.raises(SparringError, match="format version 2"):
         sparring.load_policy(f"{run}@0")
 
