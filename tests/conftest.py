@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 import signal
+import ssl
 import sys
 from functools import cache
 from importlib.util import find_spec
@@ -14,6 +15,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # the tests themselves run in parallel
 STARTUP = str(Path(__file__).with_name("startup"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), STARTUP]))
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a background job with it ignored
+os.fsync = lambda descriptor: None  # it only guards against a power cut, and would be a large part of a short run
 gc.set_threshold(200_000)  # until the test modules are imported
 
 # With `thinking` it opens each reply with a tag, and drops the thinking of earlier replies.
@@ -84,6 +86,14 @@ def every_run_gets_its_report():
         return "but its report is not" not in str(record.msg) or pytest.fail(record.getMessage())
 
     logging.getLogger("sparring").addFilter(fail_on_a_lost_report)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def certificates_are_read_once():
+    """Every API policy makes an HTTP client, which reads all of the system's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ssl, "create_default_context", cache(ssl.create_default_context))
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

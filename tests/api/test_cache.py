@@ -91,6 +91,7 @@ def test_the_cache_can_be_moved_or_turned_off(server, cache, tmp_path):
     assert len(server.bodies) == 4
 
 
+@pytest.mark.slow
 def test_processes_share_the_cache_and_a_kill_keeps_what_was_answered(server, cache):
     spec, together = f"api:small@{server.url}(concurrency=1, cache=true)", threading.Barrier(2, timeout=60)
     server.script = [lambda body: replace(first_move(body), before=together.wait)] * 2

@@ -290,6 +290,7 @@ def test_force_replaces_only_a_comparison(finished, tmp_path):
     assert (finished / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_the_command_is_locked_killed_and_resumed(tmp_path):
     settings = {"updates": 12, "episodes": 16}
     flags = ["--vary", "learner.estimator=mars(gamma=1,by_agent=true),state-baseline", "--seeds", "2"]

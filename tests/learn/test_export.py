@@ -56,6 +56,7 @@ def run(tiny, tmp_path_factory):
     return sparring.train(recipe, out=tmp_path_factory.mktemp("export") / "run", settings={"learner.estimator": "gae"})
 
 
+@pytest.mark.slow
 def test_plain_transformers_gives_the_same_probabilities(run, tmp_path):
     before = as_sparring_plays(run.policy, run.path)
     folders = [export_quoting(run.path, out=tmp_path / str(merge), merge=merge).path for merge in (False, True)]
@@ -134,6 +135,7 @@ def test_the_card_has_the_figures_of_its_own_checkpoint(run, tmp_path):
     assert sparring.export(f"{run.path}@best", out=tmp_path / "best").update == best["update"]
 
 
+@pytest.mark.slow
 def test_the_card_names_a_model_on_the_hub_with_its_commit(tmp_path):
     recipe = {"game": "kuhn", "policy": f"hf:{REAL_MODEL}(layers=1)", "updates": 0, "evaluate": {"every": 0}}
     exported = sparring.export(sparring.train(recipe, out=tmp_path / "run").path, out=tmp_path / "model")

@@ -119,6 +119,7 @@ def wait_for(process, folder, pattern):
         time.sleep(0.001)
 
 
+@pytest.mark.slow
 def test_sigkill_during_a_save_and_a_resume_in_another_process(tiny, tmp_path):
     recipe = model_recipe(tiny, "cached trunk") | {"updates": 12, "checkpoint_every": 1}
     with start(recipe, tmp_path) as process:
@@ -131,6 +132,7 @@ def test_sigkill_during_a_save_and_a_resume_in_another_process(tiny, tmp_path):
     assert run_contents(tmp_path / "run") == run_contents(whole.path)
 
 
+@pytest.mark.slow
 def test_a_live_run_is_locked_and_sigterm_ends_it_cleanly(tmp_path):
     with start(TABLE | {"updates": 10_000}, tmp_path) as process:
         try:

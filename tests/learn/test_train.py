@@ -16,6 +16,7 @@ def kuhn(tmp_path_factory):
     return sparring.train("kuhn-table", out=tmp_path_factory.mktemp("kuhn"))
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("kuhn-table")
 class TestKuhnTable:
     def test_it_reaches_its_target(self, kuhn):

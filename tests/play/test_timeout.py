@@ -218,6 +218,7 @@ def test_an_isolated_call_gives_its_result_or_its_error():
     assert re.search(r"ZeroDivisionError.*\(test_timeout.py, line", played.steps["error"][3])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "status", "said"),
     [("sum(itertools.count())", -signal.SIGKILL, 'stuck.py", line 3 in reward'), ("os._exit(7)", 7, "os._exit")],
@@ -255,6 +256,7 @@ def test_a_call_that_an_async_tool_hands_to_a_thread_cannot_hold_up_the_exit():
     assert sparring.play(Task(ROWS, reward), "random", episodes=1).returns == {AGENT: 1}
 
 
+@pytest.mark.slow
 def test_a_command_exits_although_a_stuck_tool_has_left_a_thread(tmp_path):
     (tmp_path / "own.py").write_text(
         "import concurrent.futures, time\n"

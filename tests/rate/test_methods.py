@@ -157,9 +157,14 @@ def test_nash_averaging_on_tasks_drops_a_constant_one():
 
 
 def test_means_and_their_intervals():
-    first, second = lines(table([[0.4, 0.5, 0.6], [0, 1, 5]]), "mean")
+    scores = table([[0.4, 0.5, 0.6], [0, 1, 5]])
+    second, first = sparring.rate(scores, "mean", higher=["*"]).ranking
     assert (first.rating, first.high - first.rating, second.rating) == pytest.approx((0.5, 0.2484, 2), abs=1e-4)
-    assert_allclose(values(table([[0.4, 0.5, 0.6], [0, 1, 5]]), "mean", normalize=True), [1 / 3, 2 / 3])
+    normalized = sparring.rate(scores, "mean", settings={"normalize": True}, higher=["*"]).ranking
+    assert [(line.name, line.rating) for line in normalized] == [
+        (second.name, pytest.approx(2 / 3)),
+        (first.name, pytest.approx(1 / 3)),
+    ]
     winner, _ = lines(matches([("A", "B", 1)] * 10), "mean")
     assert (winner.low, winner.high) == pytest.approx((0.7225, 1), abs=1e-4)
     assert lines(table([[1.5], [2]]), "mean")[0].low is None

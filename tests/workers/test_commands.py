@@ -77,6 +77,7 @@ def test_auto_takes_only_an_address_that_was_recorded(tmp_path, monkeypatch):
             sparring.play("kuhn", "random", cluster="auto")
 
 
+@pytest.mark.slow
 def test_a_run_with_one_worker_saves_at_ctrl_c_leaves_no_process_and_resumes_without(tmp_path):
     (tmp_path / "long.toml").write_text(tomli_w.dumps(TABLE | {"updates": 100_000, "evaluate": {"every": 0}}))
     run, command = tmp_path / "run", [*SPARRING, "train", "long.toml", "--out", "run", "--workers", "1"]
