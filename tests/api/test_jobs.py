@@ -7,6 +7,7 @@ import pytest
 
 import sparring
 from sparring import SparringError
+from sparring.policies.budget import Ledger
 from tests.api.faulty import Books, first_move
 from tests.helpers import SPARRING
 
@@ -56,6 +57,23 @@ def test_a_resume_pays_for_no_reply_twice_and_a_forced_start_asks_and_counts_ane
     broken, billed = len(server.bodies), books.billed
     start(job, spec, tmp_path / "job", 1.3 * billed, force=True)
     assert len(server.bodies) == 2 * broken
+
+
+@pytest.mark.parametrize("job", ["train", "compare", "arena"])
+def test_a_forced_start_that_stops_early_keeps_its_count_and_its_replies(server, tmp_path, job):
+    books, folder = Books(server, faults=0), tmp_path / "job"
+    spec = books.spec(timeout=60, output_allowance=0)
+    start(job, spec, folder, 99)
+    whole, billed, ledger = len(server.bodies), books.billed, (folder / "api-usage/spent.json").read_bytes()
+    for _ in range(2):
+        with pytest.raises(SparringError, match=f"{STOPPED}.*is as it was"):
+            start(job, spec, folder, 0.06, force=True)
+        assert 0 < books.billed - billed <= 0.06
+    assert (folder / "api-usage/spent.json").read_bytes() == ledger
+    start(job, spec, folder, 99, force=True)
+    assert len(server.bodies) == 2 * whole
+    assert Ledger(folder / "api-usage").spent == pytest.approx(books.billed - billed)
+    assert not (folder / "api-usage/next").exists()
 
 
 def test_requests_in_flight_at_a_kill_stay_counted(server, tmp_path):

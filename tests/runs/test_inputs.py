@@ -85,6 +85,30 @@ def test_what_a_copy_stands_on_is_copied_too():
     assert exploitability("D") == before["D"]
 
 
+def test_a_run_is_whole_after_git_has_carried_it_and_is_read_without_a_write():
+    sparring.train(TABLE, out="A")
+    before = exploitability(sparring.train(BRIEF | scoring(steered("A")), out="B").path)
+    for file in (file for file in Path("B").rglob("*") if file.is_file() and not file.name.startswith(".")):
+        (copy := "clone" / file).parent.mkdir(parents=True, exist_ok=True)
+        is_text = file.suffix in (".json", ".jsonl", ".toml")
+        copy.write_bytes(file.read_bytes().replace(b"\n", b"\r\n") if is_text else file.read_bytes())
+    for folder in "AB":
+        shutil.rmtree(folder)
+    times = {path: path.stat().st_mtime_ns for path in Path("clone").rglob("*")}
+    assert exploitability("clone/B") == before
+    assert {path: path.stat().st_mtime_ns for path in Path("clone").rglob("*")} == times
+    assert sparring.train(resume="clone/B", settings={"updates": 3}).metrics["update"] == 3
+
+
+def test_a_hard_link_that_was_written_over_is_refused(monkeypatch):
+    monkeypatch.setattr("sparring.runs.inputs.LARGE", 0)
+    sparring.train(TABLE, out="A")
+    sparring.train(BRIEF | scoring(steered("A")), out="B")
+    shutil.copyfile("A/checkpoints/000000/logits.json", "A/checkpoints/000002/logits.json")
+    with pytest.raises(SparringError, match="is missing or was changed"):
+        exploitability("B")
+
+
 def test_a_changed_copy_is_refused_unless_the_original_is_whole():
     sparring.train(TABLE, out="A")
     before = exploitability(sparring.train(BRIEF | scoring(steered("A")), out="B").path)

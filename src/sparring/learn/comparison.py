@@ -96,7 +96,7 @@ def _start(folder: Comparison, manifest: Manifest, force: bool, progress: Progre
     grid, jobs = manifest.grid, _jobs(folder, manifest)
     with folder.claimed(force=force), folder.staged() as stage:
         replacing = folder.started()
-        with spending_limit(_max_cost(manifest), (stage if replacing else folder).ledger), pinning({}) as pins:
+        with spending_limit(_max_cost(manifest), folder.ledger_of_new_work()), pinning({}) as pins:
             check_variants(grid, manifest.metric)
             read = [path for cell in grid.variants for path in files_read(config_of(grid, cell), grid.model_dump())]
             folder.refuse_to_replace([*pins.used.values(), *read])
@@ -129,6 +129,7 @@ def _resume(
                 read_curve(job.run, manifest.metric)  # a misspelt metric must not be saved
         if not all(job.run.finished(job.updates) for job in jobs):
             _refuse_changed_files(folder, manifest, jobs)
+            folder.link_first_release(manifest)
         return _finish(folder, manifest, progress)
 
 
@@ -223,7 +224,7 @@ def _orders(job: _Job, folder: Comparison, manifest: Manifest) -> dict[str, Any]
     copies = manifest.copies(folder.path)
     if earlier := next((run for run in folder.started_runs(job.cell).values() if _has_learnt(run)), None):
         recipe, settings = upgraded(earlier.config()), {}
-        copies |= earlier.record().copies(earlier.path)
+        copies |= earlier.copies()
     limit = {} if manifest.max_cost is None else {"max_cost": manifest.max_cost}
     resumed = {"updates": job.updates, **limit}
     settings |= {"seed": job.seed, **resumed}

@@ -13,7 +13,7 @@ from sparring.games import ToolCall, View
 from sparring.play.tabulation import rows_of
 from sparring.policies.loading import MAIN
 from sparring.runs import Checkpoint, Run
-from sparring.runs.export import CARD, MARK
+from sparring.runs.contents import CARD, CARD_MARK
 from sparring.specs import flatten
 from sparring.tables import Steps
 
@@ -64,7 +64,7 @@ def write_card(folder: Path, origin: Origin, model: "Model", *, quote_prompt: bo
     games = config.get("game", [])
     whole = model.multimodal and (model.has_adapter or model.network.config.model_type == model.base_config.model_type)
     card = templates.get_template("export_card.md.jinja").render(
-        mark=MARK,
+        mark=CARD_MARK,
         version=sparring.__version__,
         base=_bare(base) if (local := Path(base).is_absolute()) else base,
         local=local,

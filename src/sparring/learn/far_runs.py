@@ -16,7 +16,8 @@ from sparring.play.workers.mirror import ROOT, Luggage
 from sparring.play.workers.scope import Workers, say_kept_here
 from sparring.policies.home import Homebound
 from sparring.runs import Checkpoint, Run
-from sparring.runs.folder import CONFIG, RECORD
+from sparring.runs.contents import RECORD
+from sparring.runs.folder import CONFIG
 from sparring.runs.workspace import INPUTS, merged_into
 from sparring.specs import each_text
 

@@ -1,6 +1,7 @@
 """A run from beginning to end: take its folder, train, and write what is left to write."""
 
 import logging
+import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -18,10 +19,11 @@ from sparring.policies.api.address import refuse_keys
 from sparring.policies.budget import spending_limit
 from sparring.report.run import write_report
 from sparring.runs import Checkpoint, Run
-from sparring.runs.folder import CONFIG, RECORD, CodeChange, Record
+from sparring.runs.contents import IF_MOVED, RECORD, named_then
+from sparring.runs.folder import CONFIG, CodeChange, Record
 from sparring.runs.inputs import Pins, pinning, source_files
 from sparring.runs.workspace import absolute
-from sparring.specs import files_named
+from sparring.specs import file_in, files_named, texts_in
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ def start_run(recipe: Any, run: Run, settings: Mapping[str, Any], progress: Prog
     check_installed(config.track)
     with run.claimed(force=force), run.staged() as stage, ExitStack() as processes:
         replacing = run.started()
-        with spending_limit(config.max_cost, (stage if replacing else run).ledger), pinning() as pins:
+        with spending_limit(config.max_cost, run.ledger_of_new_work()), pinning() as pins:
             loop = Loop(config)
             run.refuse_to_replace([*pins.used.values(), *files_read(config, loop.resolved)])
             processes.enter_context(data_parallel(loop.trained))
@@ -62,7 +64,7 @@ def start_run(recipe: Any, run: Run, settings: Mapping[str, Any], progress: Prog
                 with old_work_stands(run):
                     loop.run(stage, progress, until=1)
         run.commit(stage)
-        with spending_limit(config.max_cost, run.ledger), pinning(run.record().copies(run.path)):
+        with spending_limit(config.max_cost, run.ledger), pinning(run.copies()):
             return _finish(loop, run, progress)
 
 
@@ -83,8 +85,8 @@ def resume_run(run: Run, settings: Mapping[str, Any], progress: Progress) -> Tra
     with run.locked():
         if last := run.resume_point():
             _check_resumable(config, run, last)
-        with spending_limit(config.max_cost, run.ledger), pinning(run.record().copies(run.path)) as pins:
-            loop = Loop(config, last)
+        with spending_limit(config.max_cost, run.ledger), pinning(run.copies()) as pins:
+            loop = Loop(config, last) if run.is_linked() else _loop_of_first_release(config, last, pins)
             with data_parallel(loop.trained):
                 run.rewind(last.update if last else -1)
                 _reopen(loop, run, pins, last)
@@ -102,6 +104,20 @@ def _check_resumable(config: Config, run: Run, last: Checkpoint) -> None:
     check_unchanged(config, upgraded(last.config), run.path)
     if config.updates < last.update:
         raise SparringError(f"{run.path} has done {last.update} updates, so updates cannot be {config.updates}.")
+
+
+def _loop_of_first_release(config: Config, last: Checkpoint | None, pins: Pins) -> Loop:
+    """Such a run has no hashes to show that what it stands on is what it was."""
+    try:
+        loop = Loop(config, last)
+    except SparringError as error:
+        named = (Path(file_in(text) or text) for text in texts_in(config.model_dump()))
+        if IF_MOVED not in str(error) and any(x.is_absolute() and not os.path.exists(x) for x in named):  # noqa: PTH110
+            raise SparringError(f"{error} {IF_MOVED}") from error
+        raise
+    for path in pins.used.values():
+        named_then(str(path))  # raises if it was replaced
+    return loop
 
 
 def _begin(loop: Loop, run: Run, pins: Pins) -> None:

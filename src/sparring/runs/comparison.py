@@ -4,16 +4,17 @@ import hashlib
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from pydantic import BaseModel, Field, NonNegativeFloat, PositiveInt
 
 from sparring.errors import SparringError
 from sparring.files import read_json
-from sparring.runs.contents import Links
-from sparring.runs.folder import Run
+from sparring.runs.contents import Links, named_then
+from sparring.runs.folder import Run, named_in_first_release
 from sparring.runs.inputs import Inputs
 from sparring.runs.workspace import LOCK, Described
+from sparring.specs import texts_in
 
 
 class Cell(BaseModel):
@@ -78,6 +79,21 @@ class Comparison(Described[Manifest]):
                 "Undo the change, or start a new comparison."
             )
         return manifest
+
+    def link_first_release(self, manifest: Manifest) -> None:
+        """Copy what runs of release 0.1.0 stand on, so that the runs to come stand on the same."""
+        if configs := [run.config() for run in self.own_runs() if not run.is_linked()]:
+            named = named_in_first_release([manifest.grid.model_dump(), configs])
+            known = {link.name for link in manifest.inputs}
+            for name in {*texts_in(configs)} - known - named.keys():
+                named_then(name)  # raises if it is lost
+            new = {name: path for name, path in named.items() if name not in known}
+            manifest.inputs += Inputs(self.path).links(self.path, new).inputs
+
+    def commit(self, stage: Self) -> None:
+        for run in self.own_runs():
+            run.keep_first_release(stage.path / run.path.relative_to(self.path))
+        super().commit(stage)
 
     def write_manifest(self, manifest: Manifest, **more: Any) -> None:
         super().write_manifest(manifest, digest=manifest.grid.digest(), **more)

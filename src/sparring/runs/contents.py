@@ -6,19 +6,27 @@ import os
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatch
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from sparring.errors import SparringError
-from sparring.files import check_version, read_json, write_json
+from sparring.files import PARTIAL, check_version, read_json, write_json
 from sparring.neighbours import code_hash, file_hash, source_of
 from sparring.runs.workspace import CONTENTS, INPUTS, STAGE, absolute, files_in
 from sparring.specs import each_text, file_in, files_named, texts_in, with_file
 
 VERSION = 1
 MANIFEST, ADAPTER = "checkpoint.json", "adapter_config.json"
+RECORD = "sparring-run.json"
+CARD, CARD_MARK = "README.md", "<!-- Exported by Sparring. -->"
+FIRST_RELEASE = "release-0.1.0"  # where a run or an export keeps the weights of that release that it replaced
+IF_MOVED = (
+    "Release 0.1.0 stored absolute paths. If the project has moved, link its old path to the new one, and resume each "
+    "run once."
+)
 NAMING = {MANIFEST: "policy", "scorer.json": "scorer", ADAPTER: "base_model_name_or_path"}  # may name a model
 _UNLISTED = (  # all that release 0.1.0, which kept no list, wrote into a checkpoint or an export
     "checkpoint.json learner.json learner.safetensors lanes.json pool.json strategies.json logits.json table.json "
@@ -163,14 +171,48 @@ def check_whole(folder: Path) -> None:
 def located(name: str, folder: Path) -> str:
     """Where the model is that a file in `folder` calls `name`: at the folder's own copy, if it has one."""
     home, contents = contents_of(folder)
+    if not contents.files and _of_first_release(folder):
+        return named_then(name)
     return next((str(link.copy_in(home)) for link in contents.inputs if link.name == name), name)
 
 
 def relocated(table: Any, folder: Path) -> Any:
     """Settings that were stored in `folder`, with each model and file named where it is now."""
     home, contents = contents_of(folder)
+    if not contents.files and _of_first_release(folder):
+        return each_text(table, named_then)
     links = {link.name: link for link in contents.inputs}
     return each_text(contents.rebased(table, home), lambda x: str(links[x].copy_in(home)) if x in links else x)
+
+
+def named_then(name: str) -> str:
+    """Where the thing is now that release 0.1.0, which took no copies and no hashes, called by this path."""
+    if not (path := Path(name)).is_absolute():
+        return name
+    checkpoint = next((x for x in (path, *path.parents[:3]) if x.parent.name == "checkpoints"), None)
+    home = checkpoint.parent.parent if checkpoint else path
+    if os.path.exists(kept := home / FIRST_RELEASE / path.relative_to(home)):  # noqa: PTH110
+        return str(kept)
+    if checkpoint and (home / RECORD).is_file():
+        replaced = checkpoint.name not in (f"{update:06}" for update in _read(home / RECORD).get("kept", ()))
+    else:
+        replaced = is_export(path) and (path / CONTENTS).exists()
+    if replaced:
+        raise Damaged(f"Work of release 0.1.0 stands on {name}, which has been replaced since. Put the old one back.")
+    if checkpoint and not checkpoint.exists():
+        raise Damaged(f"There is no checkpoint {checkpoint}. {IF_MOVED}")
+    return name
+
+
+def is_export(folder: Path) -> bool:
+    return os.path.isfile(card := folder / CARD) and CARD_MARK.encode() in card.read_bytes()  # noqa: PTH113
+
+
+def _of_first_release(folder: Path) -> bool:
+    """Of a folder without a list of its files: a user's model has none either, nor has what is being written."""
+    folder = absolute(folder)
+    ours = is_export(folder) or any((home / MANIFEST).is_file() for home in (folder, *folder.parents[:3]))
+    return ours and not any(part.endswith(PARTIAL) for part in folder.parts)
 
 
 def is_stored_policy(path: Path) -> bool:
@@ -228,9 +270,17 @@ def has_digest(path: Path, expected: str) -> bool:
 def _hash(file: Path) -> str:
     """The folders in a path do not count, since a worker with its own disk has them under another root."""
     if file.name not in NAMING:
-        return file_hash(file)
+        return (
+            _text_hash(file, file_hash(file)) if file.suffix in (".json", ".jinja", ".txt", ".md") else file_hash(file)
+        )
     content = each_text(_read(file), lambda text: re.sub("/.*/", "/", text))
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+@lru_cache(1024)
+def _text_hash(file: Path, version: str) -> str:
+    """Git may change the ends of lines. `version` only tells the cache when to read the file again."""
+    return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
 
 
 def _read(file: Path) -> Any:

@@ -1,22 +1,23 @@
 """An export's folder: a model as other tools load it, with its own copy of a local base."""
 
 from pathlib import Path
+from typing import Self
 
 from sparring.files import read_json, write_json
 from sparring.runs.contents import (
     ADAPTER,
+    CARD,
     MANIFEST,
     Links,
     has_digest,
+    is_export,
     located,
     write_contents,
     written_files,
 )
-from sparring.runs.inputs import Inputs
+from sparring.runs.inputs import Inputs, keep_first_release
 from sparring.runs.workspace import CONTENTS, Workspace, absolute, files_in
 
-CARD = "README.md"
-MARK = "<!-- Exported by Sparring. -->"
 _BASE = "base_model_name_or_path"
 
 
@@ -26,10 +27,15 @@ class ExportFolder(Workspace):
     holds, doing, instead = "export", "exporting", "Choose another --out, or pass --force to replace it."
 
     def started(self) -> bool:
-        return (card := self.path / CARD).is_file() and MARK.encode() in card.read_bytes()
+        return is_export(self.path)
 
     def own_files(self) -> list[Path]:
         return [self.path / CARD, *written_files(self.path), *Inputs(self.path).own_files()]
+
+    def commit(self, stage: Self) -> None:
+        if self.started() and not (self.path / CONTENTS).exists():
+            keep_first_release(self.own_files(), self.path, stage.path)
+        super().commit(stage)
 
     def seal(self, adapter: Path, final: Path) -> None:
         """List the files, and copy the base if they hold the `adapter` and that is on a local one.

@@ -23,13 +23,26 @@ from sparring.files import (
     writing,
 )
 from sparring.runs.checkpoint import Checkpoint
-from sparring.runs.contents import MANIFEST, Damaged, Links, check_whole, read_record, write_record, written_files
-from sparring.runs.inputs import Inputs, pinned
+from sparring.runs.contents import (
+    FIRST_RELEASE,
+    MANIFEST,
+    RECORD,
+    Damaged,
+    Links,
+    check_whole,
+    is_stored_policy,
+    named_then,
+    read_record,
+    write_record,
+    written_files,
+)
+from sparring.runs.inputs import Inputs, keep_first_release, pinned, split_run
 from sparring.runs.thinning import thinned
 from sparring.runs.workspace import (
     LOCK,
     SNAPSHOT,
     Workspace,
+    absolute,
     files_in,
     is_report,
     leftovers,
@@ -38,11 +51,12 @@ from sparring.runs.workspace import (
     refuse_overlap,
     remove_leftovers,
 )
+from sparring.specs import file_in, texts_in
 from sparring.tables import Steps
 from sparring.tables.table import Table
 
 VERSION = 1
-CONFIG, RECORD = "config.toml", "sparring-run.json"
+CONFIG = "config.toml"
 EVENTS = ".sparring"  # ends the names of our files for TensorBoard
 _MARK = "# A Sparring run."
 
@@ -101,6 +115,16 @@ class Run(Workspace):
         with self.report.open("rb") as page:  # release 0.1.0 kept no record, and wrote its report last
             return Record(kept=kept, finished=page.read(len(SNAPSHOT)) != SNAPSHOT.encode())
 
+    def is_linked(self) -> bool:
+        """A run of release 0.1.0 has no links and no copies until it is resumed."""
+        return self._record.exists()
+
+    def copies(self) -> dict[str, str]:
+        """Where the stored policies are that its settings name."""
+        if self.is_linked():
+            return self.record().copies(self.path)
+        return {name: str(path) for name, path in named_in_first_release(self.config()).items()}
+
     def metrics(self) -> list[dict[str, Any]]:
         """One row per update. A last line that was cut off by a crash is left out."""
         lines = read_text(self._metrics).split("\n")[:-1] if self._metrics.exists() else []
@@ -128,14 +152,7 @@ class Run(Workspace):
         """The `last` whole checkpoint, the `best` whole one, or that of a numbered update."""
         if not (stored := self._stored()):
             raise SparringError(f"{self.path} has no checkpoint. If it holds a language model, write hf:{self.path}.")
-        named = {str(int(checkpoint.path.name)): [checkpoint] for checkpoint in stored} | {"last": stored[::-1]}
-        if scored := [checkpoint for checkpoint in stored if checkpoint.readable and checkpoint.score is not None]:
-            unknown = [checkpoint for checkpoint in stored if not checkpoint.readable]  # one may have been the best
-            named["best"] = unknown + sorted(scored, key=lambda checkpoint: -(checkpoint.score or 0.0))
-        which = str(int(which)) if which.isdecimal() else which
-        if which not in named:
-            raise SparringError(f"{self.path} has no checkpoint {which!r}. It has: {', '.join(named)}.")
-        return _first_whole(named[which])
+        return _chosen(stored, which, self.path)
 
     def resume_point(self) -> Checkpoint | None:
         """The newest whole checkpoint. None if the run stopped before it had learnt anything."""
@@ -183,7 +200,19 @@ class Run(Workspace):
             *self._tracker_files(config.get("track", ())),
         ]
 
+    def keep_first_release(self, stage: Path) -> None:
+        if files := [file for checkpoint in self.first_release() for file in written_files(checkpoint.path)]:
+            keep_first_release([*files, *self.inputs.own_files()], self.path, stage)
+
+    def first_release(self) -> list[Checkpoint]:
+        """The checkpoints that release 0.1.0 wrote here."""
+        with suppress(SparringError):  # a damaged run can be replaced too
+            kept = self.record().kept
+            return [checkpoint for checkpoint in self.checkpoints() if checkpoint.update in kept]
+        return []
+
     def commit(self, stage: Self) -> None:
+        self.keep_first_release(stage.path)
         super().commit(stage)
         stage.inputs.folder, self.inputs = self.inputs.folder, stage.inputs  # which knows what it has copied
 
@@ -284,14 +313,43 @@ def find_checkpoint(name: str) -> Checkpoint | None:
     return Checkpoint(path) if path else None
 
 
-def _find(name: str) -> Path | None:
+def named_in_first_release(settings: Any) -> dict[str, Path]:
+    """The stored policies that settings of release 0.1.0 meant, though their runs may have gone on or been replaced."""
+    found = {}
+    for text in texts_in(settings):
+        with suppress(SparringError, OSError, ValueError):  # it may be any text, and need not be used
+            name = split_run(text)[0]
+            run, which = _split(name)
+            if kept := Run(run.path / FIRST_RELEASE).checkpoints() or run.first_release():
+                found[name] = _chosen(kept, which, run.path).path
+            else:
+                name = file_in(name) or name.removeprefix("hf:")
+                if is_stored_policy(path := Path(named_then(str(absolute(name))))) and name:
+                    found[name] = path
+    return found
+
+
+def _split(name: str) -> tuple[Run, str]:
     folder, _, which = name.rpartition("@")
-    if not folder or Path(name).expanduser().is_dir():
-        folder, which = name, "last"
-    run = Run(folder)
+    return (Run(folder), which) if folder and not os.path.isdir(absolute(name)) else (Run(name), "last")  # noqa: PTH112
+
+
+def _find(name: str) -> Path | None:
+    run, which = _split(name)
     if (run.path / MANIFEST).is_file() and which == "last":
         return _first_whole([Checkpoint(run.path)]).path
     return run.checkpoint(which).path if run.path.is_dir() else None
+
+
+def _chosen(stored: list[Checkpoint], which: str, run: Path) -> Checkpoint:
+    named = {str(int(checkpoint.path.name)): [checkpoint] for checkpoint in stored} | {"last": stored[::-1]}
+    if scored := [checkpoint for checkpoint in stored if checkpoint.readable and checkpoint.score is not None]:
+        unknown = [checkpoint for checkpoint in stored if not checkpoint.readable]  # one may have been the best
+        named["best"] = unknown + sorted(scored, key=lambda checkpoint: -(checkpoint.score or 0.0))
+    which = str(int(which)) if which.isdecimal() else which
+    if which not in named:
+        raise SparringError(f"{run} has no checkpoint {which!r}. It has: {', '.join(named)}.")
+    return _first_whole(named[which])
 
 
 def _first_whole(checkpoints: list[Checkpoint]) -> Checkpoint:

@@ -1,5 +1,6 @@
 """A folder's own copies of the stored policies that it stands on, so that nothing done to the originals reaches it."""
 
+import logging
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ from sparring.errors import SparringError
 from sparring.files import PARTIAL, remove, writing
 from sparring.neighbours import is_installed, source_of
 from sparring.runs.contents import (
+    FIRST_RELEASE,
     Link,
     Links,
     contents_of,
@@ -118,7 +120,8 @@ class Inputs:
         copied = pins.known if (pins := _PINS.get()) else {}
         for name, path in source_files(settings).items():
             if name not in self._sources and name not in copied and not path.is_relative_to(self.folder):
-                self._sources[name] = path, source_hash(path)
+                nearer = min(path, path.resolve(), key=lambda x: os.path.relpath(x, folder).count(".."))
+                self._sources[name] = nearer, source_hash(path)  # a link that leads into the project may not last
         return Links(inputs=inputs, sources=[Link.to(name, *x, folder) for name, x in self._sources.items()])
 
     def seal(self, folder: Path, files: list[Path], settings: Any = ()) -> None:
@@ -165,6 +168,17 @@ class Inputs:
                 remove(scratch)
             else:
                 scratch.rename(copy)
+
+
+def keep_first_release(files: list[Path], folder: Path, stage: Path) -> None:
+    """Hand these files of release 0.1.0 on to the work that replaces them, as other work may name them by path."""
+    with writing(stage):
+        for file in filter(Path.exists, files):
+            _link_or_copy(file.resolve(), stage / FIRST_RELEASE / file.relative_to(folder))
+    logging.getLogger("sparring").warning(
+        "The old weights are kept in %s. Delete it unless a run or an export of that release stands on them.",
+        folder / FIRST_RELEASE,
+    )
 
 
 def _name_of_copy(original: Path, sha256: str) -> str:

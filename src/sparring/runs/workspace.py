@@ -38,6 +38,7 @@ class Workspace(ABC):
     def __init__(self, path: str | Path) -> None:
         self.path = absolute(path)  # a user's code may change the working directory
         self.report, self.ledger = self.path / REPORT, self.path / LEDGER
+        self._next_ledger = self.ledger / "next"
 
     @abstractmethod
     def started(self) -> bool:
@@ -47,6 +48,10 @@ class Workspace(ABC):
         """Every file that the work has written here."""
         replies = self.ledger.glob(f"replies/{'[0-9a-f]' * 64}.json")
         return [*filter(is_report, [self.report]), self.ledger / "spent.json", *replies]
+
+    def ledger_of_new_work(self) -> Path:
+        """It lies apart from that of the old work, and outside the stage, as a start that fails has paid too."""
+        return self._next_ledger if self.started() else self.ledger
 
     def check_free(self, *, force: bool) -> None:
         """Raise unless new work may start here. Even `force` only ever replaces work of the same kind."""
@@ -139,6 +144,8 @@ class Workspace(ABC):
                 delete((self.path / name for name in read_json(new / _REPLACED)), self.path)
                 (new / _REPLACED).unlink()
             move_files(new, self.path)
+            move_files(self._next_ledger, self.ledger)
+            remove(self._next_ledger)
             remove(new)
 
 

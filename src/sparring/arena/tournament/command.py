@@ -129,7 +129,7 @@ def _begin(loop: Loop, manifest: Manifest, folder: ArenaFolder, progress: Any) -
         stage.write_manifest(manifest)
         if folder.started():
             with _if_stopped(f" The tournament in {folder.path} is as it was."):
-                with spending_limit(manifest.max_cost, stage.ledger):
+                with spending_limit(manifest.max_cost, folder.ledger_of_new_work()):
                     loop.run(stage, progress, one_batch=True)
                 from_results(_results_of(loop))  # raises if no game can be rated
         folder.commit(stage)

@@ -83,15 +83,17 @@ def recall_game(entry: Entry) -> Game:
 
 
 def _is_unchanged(entry: Entry, table: Mapping[str, Any]) -> bool:
+    """A run of release 0.1.0 may have taken its copies only after it was entered."""
     try:
-        return _fingerprint(table) == entry.fingerprint and not paths.changed_files(entry)
+        same = any(_fingerprint(table, copies=copies) == entry.fingerprint for copies in (True, False))
+        return same and not paths.changed_files(entry)
     except Damaged:  # it has lost the model that it stands on
         return False
 
 
-def _fingerprint(table: Mapping[str, Any]) -> str:
+def _fingerprint(table: Mapping[str, Any], *, copies: bool = True) -> str:
     built_in = catalogue.names("policy").get(table["kind"])
-    return fingerprints.of_table(table, _incidental(built_in and catalogue.load_object(built_in)))
+    return fingerprints.of_table(table, _incidental(built_in and catalogue.load_object(built_in)), copies=copies)
 
 
 def _incidental(cls: Any) -> Sequence[str]:

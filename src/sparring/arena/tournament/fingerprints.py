@@ -33,9 +33,12 @@ def pinned(table: Any, left_alone: Collection[str] = ()) -> Any:
     return anchored(table, Path.cwd())
 
 
-def of_table(table: Mapping[str, Any], incidental: Collection[str] = ()) -> str:
-    """Files count by what they hold, so one that was moved is the same."""
-    return _digest(_settings({key: value for key, value in table.items() if key not in incidental}))
+def of_table(table: Mapping[str, Any], incidental: Collection[str] = (), *, copies: bool = True) -> str:
+    """Files count by what they hold, so one that was moved is the same.
+
+    An adapter's base is read from the adapter's own copy, or without `copies` from the original.
+    """
+    return _digest(_settings({key: value for key, value in table.items() if key not in incidental}, copies))
 
 
 def of_object(thing: Any) -> str:
@@ -62,36 +65,36 @@ def _digest(parts: Iterator[str | bytes]) -> str:
     return digest.hexdigest()
 
 
-def _settings(value: Any) -> Iterator[str | bytes]:
+def _settings(value: Any, copies: bool) -> Iterator[str | bytes]:
     if isinstance(value, Mapping):
         for key in sorted(value):
             yield key
-            yield from _settings(value[key])
+            yield from _settings(value[key], copies)
     elif isinstance(value, list | tuple):
         for inner in value:
-            yield from _settings(inner)
+            yield from _settings(inner, copies)
     elif not isinstance(value, str):
         yield repr(value)
     elif os.path.isabs(value) and value.strip(os.sep) and os.path.exists(value):  # noqa: PTH110, PTH117
-        yield from _contents(Path(value))
+        yield from _contents(Path(value), copies)
     elif (source := source_of(value.rpartition(":")[0])) and value.rpartition(":")[2].isidentifier():
         yield value.rpartition(":")[2]
         yield from code_of(source, value.rpartition(":")[2], set())
     elif os.path.isabs(inner := value.partition(":")[2]) and "//" not in inner:  # noqa: PTH117
         yield value.partition(":")[0]
-        yield from _settings(inner)
+        yield from _settings(inner, copies)
     else:
         yield value
 
 
-def _contents(path: Path) -> Iterator[str | bytes]:
+def _contents(path: Path, copies: bool) -> Iterator[str | bytes]:
     for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
         hidden = any(part.startswith((".", "__")) for part in file.relative_to(path).parts)
         if file.is_file() and not hidden and file.name != CONTENTS:  # a run may add that list later
             yield from (str(file.relative_to(path)), bytes.fromhex(file_hash(file)))
     if (adapter := path / ADAPTER).is_file():
         base = read_json(adapter).get("base_model_name_or_path")
-        yield from _settings(base and located(base, path))
+        yield from _settings(located(base, path) if base and copies else base, copies)
 
 
 def _parts(thing: Any, seen: dict[int, Any], depth: int) -> Iterator[str | bytes]:

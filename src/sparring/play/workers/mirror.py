@@ -14,8 +14,8 @@ import tomli_w
 from sparring.errors import SparringError
 from sparring.files import read_json, read_text, read_toml
 from sparring.neighbours import imported_by, is_installed, source_of
-from sparring.runs.contents import NAMING, contents_of
-from sparring.runs.folder import CONFIG, RECORD
+from sparring.runs.contents import NAMING, RECORD, contents_of
+from sparring.runs.folder import CONFIG
 from sparring.runs.workspace import CONTENTS, absolute
 from sparring.specs import each_text
 

@@ -35,6 +35,10 @@ class Model:
         if has_adapter := (folder / "adapter_config.json").is_file():
             adapter = read_json(folder / "adapter_config.json")
             base, revision = located(adapter["base_model_name_or_path"], folder), revision or adapter.get("revision")
+            if Path(base).is_absolute() and not Path(base).is_dir():
+                raise SparringError(
+                    f"The base model of {source} is no longer in {base}. Put it back, or link it there."
+                )
         self._base_name = base
         with _loading(base):
             self.base_config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=False)
