@@ -189,7 +189,9 @@ def named_then(name: str) -> str:
     """Where the thing is now that release 0.1.0, which took no copies and no hashes, called by this path."""
     if not (path := Path(name)).is_absolute():
         return name
-    checkpoint = next((x for x in (path, *path.parents[:3]) if x.parent.name == "checkpoints"), None)
+    checkpoint = next(
+        (x for x in (path, *path.parents[:3]) if x.parent.name == "checkpoints" and x.name.isdecimal()), None
+    )
     home = checkpoint.parent.parent if checkpoint else path
     if os.path.exists(kept := home / FIRST_RELEASE / path.relative_to(home)):  # noqa: PTH110
         return str(kept)
