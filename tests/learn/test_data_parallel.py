@@ -134,7 +134,7 @@ def test_what_cannot_be_shared_out_is_refused_before_the_folder_is_touched(two):
 )
 def test_a_failure_in_any_process_is_the_first_one_s_error(two, name, message):
     assert seen(two, name)["error"].startswith(message)
-    assert seen(two, name)["error"].endswith(f"resume with: sparring train --resume {name}")
+    assert seen(two, name)["error"].endswith(f"resume with: sparring train --resume {two / name}")
     assert Run(two / name).checkpoint().update == 0
 
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from contextvars import ContextVar
-from functools import wraps
+from functools import cache, wraps
 from traceback import extract_stack
 from typing import Any, NoReturn, TextIO
 
@@ -67,17 +67,20 @@ def _no_silent_exit() -> Iterator[None]:
 
 @contextmanager
 def _output_kept(*, reserved: bool) -> Iterator[None]:
-    """If stdout is `reserved`, all other prints go to stderr, also those of C code and of child processes.
-
-    The descriptor is never put back, as C flushes its buffer only when the process exits.
-    """
-    output = sys.stdout
-    if reserved and sys.stdout is sys.__stdout__:
-        output = os.fdopen(os.dup(1), "w")
-        os.dup2(2, 1)
+    """If stdout is `reserved`, all other prints go to stderr, also those of C code and of child processes."""
+    output = _take_stdout() if reserved and sys.stdout is sys.__stdout__ else sys.stdout
     token = OUTPUT.set(output)
     try:
         with redirect_stdout(sys.stderr) if reserved else nullcontext():
             yield
     finally:
         OUTPUT.reset(token)
+
+
+@cache
+def _take_stdout() -> TextIO:
+    """The descriptor is never put back, as C flushes its buffer only when the process exits."""
+    sys.stdout.flush()
+    output = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    return output
