@@ -5,7 +5,6 @@ import logging
 from sparring.credit.token.progress_advantage import ProgressAdvantage
 from sparring.errors import SparringError
 from sparring.learn.learner import Learner
-from sparring.learn.policy_gradient import PolicyGradient
 from sparring.learn.schedule import Schedule
 
 
@@ -31,6 +30,8 @@ def _rate_runs_out(learner: Learner, updates: int) -> str | None:
 
 
 def _starts_at_rest(learner: Learner) -> str | None:
+    from sparring.learn.policy_gradient import PolicyGradient  # it needs torch, which `train` must first ask for
+
     if not (isinstance(learner, PolicyGradient) and isinstance(learner.estimator, ProgressAdvantage)):
         return None
     if learner.imitation_coef or not learner.entropy_coef.always_zero:

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatch
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -271,18 +270,12 @@ def has_digest(path: Path, expected: str) -> bool:
 
 def _hash(file: Path) -> str:
     """The folders in a path do not count, since a worker with its own disk has them under another root."""
-    if file.name not in NAMING:
-        return (
-            _text_hash(file, file_hash(file)) if file.suffix in (".json", ".jinja", ".txt", ".md") else file_hash(file)
-        )
-    content = each_text(_read(file), lambda text: re.sub("/.*/", "/", text))
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
-@lru_cache(1024)
-def _text_hash(file: Path, version: str) -> str:
-    """Git may change the ends of lines. `version` only tells the cache when to read the file again."""
-    return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+    if file.name in NAMING:
+        content = each_text(_read(file), lambda text: re.sub("/.*/", "/", text))
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    if file.suffix in (".json", ".jinja", ".txt", ".md"):  # Git may change the ends of their lines
+        return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+    return file_hash(file)
 
 
 def _read(file: Path) -> Any:
