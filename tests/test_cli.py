@@ -22,6 +22,7 @@ def test_the_version_is_the_installed_one():
     assert cli_here("--version").stdout == f"sparring {metadata.version('sparring')}\n"
 
 
+@pytest.mark.slow
 def test_bash_completes_commands_flags_and_names():
     lines = ["expl", "train --resu", "train kuhn-t", "play tic-tac", "play kuhn mct", "credit x --method gig"]
     script = 'eval "$(_SPARRING_COMPLETE=source_bash sparring)"' + "".join(

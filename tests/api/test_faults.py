@@ -155,6 +155,7 @@ def test_it_plays_inside_a_running_event_loop(server):
     assert asyncio.run(cell()).results.outcomes() == {"finished": 2}
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_the_process_with_requests_in_flight(server, request):
     asked = threading.Event()
     server.otherwise = lambda body: asked.set() or server.hang()

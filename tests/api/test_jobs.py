@@ -76,6 +76,7 @@ def test_a_forced_start_that_stops_early_keeps_its_count_and_its_replies(server,
     assert not (folder / "api-usage/next").exists()
 
 
+@pytest.mark.slow
 def test_requests_in_flight_at_a_kill_stay_counted(server, tmp_path):
     """Each could cost 2, so 4 of them leave no room for another."""
     spec, all_sent = f"api:small@{server.url}(input_price=0, output_price=1e5, max_tokens=20", threading.Event()

@@ -332,6 +332,7 @@ def test_the_cast_is_never_loaded_and_every_state_is_closed_once():
     assert sorted(map(id, closed)) == sorted(map(id, opened))
 
 
+@pytest.mark.slow
 def test_the_command_finds_the_order_of_a_set_in_a_new_process(tmp_path):
     nim = (ROOT / "examples/nim.py").read_text()
     nim = nim.replace("terminated=True", "terminated=True, metrics={'speed': None}")  # must not be told again

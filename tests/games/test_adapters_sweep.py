@@ -20,6 +20,7 @@ def kinds_of(names):
     return {name.partition("-v")[0]: name for name in reversed(names)}.values()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("library", "at_least"), [("openspiel", 114), ("pettingzoo", 9), ("gym", 6), ("textarena", 65)]
 )

@@ -200,6 +200,7 @@ def test_the_user_may_opt_in(monkeypatch):
     assert load_game(f"{TIC_TAC_TOE}(internet=true)").as_table() == {"env": "TicTacToe-v0", "internet": True}
 
 
+@pytest.mark.slow
 def test_the_warning_of_unverified_requests_stays_on():
     silenced = "any(f[0] == 'ignore' and f[2].__name__ == 'InsecureRequestWarning' for f in warnings.filters)"
     code = (

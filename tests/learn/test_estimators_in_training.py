@@ -205,15 +205,16 @@ def test_a_resume_is_exact(tiny, tmp_path, state, model):
     assert run_contents(tmp_path) == unbroken
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ON_THE_MAZE)
-def test_a_recipe_trains(tiny, tmp_path, recipe):
+def test_a_recipe_takes_a_step(tiny, tmp_path, recipe):
     settings = {"policy.model": tiny("deep-llama"), "policy.temperature": 5, "updates": 2, "episodes": 32}
     trained = sparring.train(recipe, out=tmp_path, settings=settings | {"learner.critic.warmup": 1})
     assert trained.metrics["grad_norm"] > 0
     assert Steps.read(Run(tmp_path).step_files()[-1])["advantage"].any()
 
 
-def test_a_users_function_trains_and_resumes_and_bad_state_is_named(tmp_path):
+def test_a_users_function_takes_a_step_and_resumes_and_bad_state_is_named(tmp_path):
     (tmp_path / "mine.py").write_text(
         "def last(steps):\n"
         "    return {'advantage': steps['reward']}\n"

@@ -53,6 +53,7 @@ def test_free_text_gets_the_best_bot_and_one_player_is_refused():
         sparring.probe("maze", "random")
 
 
+@pytest.mark.slow
 def test_alignment_cooperates_where_the_plain_gradient_defects(tmp_path):
     short = {"updates": 60, "learner.learning_rate": 0.2, "evaluate.every": 0}
     aligned = sparring.probe("ipd", sparring.train("ipd-table", out=tmp_path / "a", settings=short).policy)

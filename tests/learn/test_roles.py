@@ -210,6 +210,7 @@ def test_the_reference_of_a_run_that_starts_from_an_adapter_is_that_adapter(tiny
     assert sparring.train(resume=again.path, settings={"updates": 2}).metrics["kl"] > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", WITH_A_CHAT)
 def test_each_recipe_with_a_chat_runs_on_a_tiny_model(tiny, tmp_path, recipe):
     settings = {"policy.model": tiny("qwen3"), "policy.layers": 2, "policy.max_new_tokens": 16, "updates": 2}

@@ -46,6 +46,7 @@ def test_self_play_nears_an_equilibrium(tmp_path, estimator):
     assert sparring.train("kuhn-table", out=tmp_path, settings=settings).metrics["exploitability"] < 0.25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe",
     [

@@ -9,6 +9,7 @@ from tests.helpers import WITH_A_NETWORK, shortened
 from tests.networks.toys import assert_resumes_exactly
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WITH_A_NETWORK)
 def test_a_recipe_changes_its_weights_and_resumes_exactly(tmp_path, name):
     run = assert_resumes_exactly(tmp_path, name, shortened(name) | {"updates": 4, "steps_every": 1})

@@ -94,6 +94,7 @@ def test_the_episodes_behind_a_stuck_one_go_on(concurrency):
     assert [row["return"] for row in played.results.rows()] == [None, 1, 0, None, 1]
 
 
+@pytest.mark.slow
 def test_the_process_exits_although_a_game_sleeps_for_ever():
     code = "import sparring; from tests.play.test_outages import *; "
     code += "print(sparring.play(Flaky(concurrency=2), Script('win', 'hang'), episodes=2, timeout=0.5).returns)"
