@@ -250,7 +250,7 @@ def test_after_back_and_forward_the_controls_agree_with_the_numbers(show, tmp_pa
 
 def test_the_list_names_every_return(show):
     page = show(played(0, 0, *((name, "dig", pay) for pay, name in enumerate("abcdef"))))
-    assert texts(page, "#episodes .returns > span") == ["a 0", "b 1", "c 2", "d 3", "e 4", "f 5"]
+    assert texts(page, "#episodes .returns > span") == ["a: 0", "b: 1", "c: 2", "d: 3", "e: 4", "f: 5"]
 
 
 def test_markup_is_shown_as_text(show, tmp_path, monkeypatch):

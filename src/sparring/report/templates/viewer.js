@@ -129,7 +129,7 @@ class Viewer {
   }
 
   option(episode, index) {
-    const returns = episode.failed ? [] : episode.seats.map((seat) => make("span", {}, make("bdi", {}, seat.agent), ` ${written(seat.return)}`));
+    const returns = episode.failed ? [] : episode.seats.map((seat) => make("span", {}, make("bdi", {}, seat.agent), `: ${written(seat.return)}`));
     const update = this.episodes.some((other) => other.update !== episode.update) && `update ${episode.update}`;
     const cells = episode.turns.slice(-STRIP_TURNS).map(() => make("i", { className: "shade" }));
     return make(
