@@ -76,6 +76,12 @@ class Scoreboard:
         self._span = Results.joined(list(self._own.values())).span()
         # A policy that leaves all its losses unresolved shows what losing costs only in its opponent's rows.
         self._worst, self._best = Results.joined(list(results.values())).limits()
+        # Each policy's mean on each task: of its completed episodes, and of all at their worst and at their best.
+        self._means = {
+            (name, missing): self._task_means(name, missing)
+            for name in results
+            for missing in (None, self._worst, self._best)
+        }
 
     def score(self, name: str, pass_at: float) -> Score:
         results, own = self._results[name], self._own[name]
@@ -113,11 +119,11 @@ class Scoreboard:
             tasks[task][tuple(returns)].append(fmean(returns.values()))
         return {task: list(seats.values()) for task, seats in tasks.items() if len(seats) == self._seatings}
 
-    def _means(self, name: str, missing: float | None) -> dict[int, float]:
+    def _task_means(self, name: str, missing: float | None) -> dict[int, float]:
         return {task: fmean(map(fmean, seats)) for task, seats in self._returns(name, missing).items()}
 
     def _mean(self, name: str, missing: float | None) -> Figure | None:
-        means = list(self._means(name, missing).values())
+        means = list(self._means[name, missing].values())
         within = self._span and all(self._span[0] <= mean <= self._span[1] for mean in means)
         return mean_of(means, self._episodes, self._span if within else None) if means else None
 
@@ -131,7 +137,7 @@ class Scoreboard:
 
     def _gaps(self, first: str, second: str) -> _Gaps:
         def between(own: float | None, other: float | None) -> list[float]:
-            ours, theirs = self._means(first, own), self._means(second, other)
+            ours, theirs = self._means[first, own], self._means[second, other]
             return [ours[task] - theirs[task] for task in ours if task in theirs]
 
         return _Gaps(between(None, None), between(self._worst, self._best), between(self._best, self._worst))
