@@ -3,9 +3,10 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from difflib import get_close_matches
+from inspect import unwrap
 from pathlib import Path
 from traceback import FrameSummary, extract_tb
 
@@ -101,6 +102,12 @@ def users_frames(frames: Iterable[FrameSummary]) -> list[FrameSummary]:
 
 def is_our_file(name: str) -> bool:
     return name.startswith(_OURS)
+
+
+def definition_of(function: Callable[..., object]) -> FrameSummary | None:
+    """Where it begins, beneath any decorators. None if it is not written in Python."""
+    code = getattr(unwrap(function), "__code__", None)
+    return FrameSummary(code.co_filename, code.co_firstlineno, code.co_name, lookup_line=False) if code else None
 
 
 def place_of(frame: FrameSummary) -> str:

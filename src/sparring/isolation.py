@@ -6,12 +6,12 @@ import threading
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial, wraps
-from inspect import iscoroutinefunction, unwrap
+from inspect import iscoroutinefunction
 from multiprocessing.connection import Connection
 from traceback import FrameSummary
 from typing import Any, ParamSpec, TypeVar
 
-from sparring.errors import CRASH, Overdue, SparringError, add_frames, frames_of
+from sparring.errors import CRASH, Overdue, SparringError, add_frames, definition_of, frames_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -32,8 +32,8 @@ def isolated(function: Callable[P, T]) -> Callable[P, T]:
         try:
             result: T = _in_a_fork(partial(function, *arguments, **keywords))
         except (Overdue, ChildProcessError) as error:
-            if code := getattr(unwrap(function), "__code__", None):
-                add_frames(error, [FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)])
+            if definition := definition_of(function):
+                add_frames(error, [definition])
             raise
         return result
 

@@ -18,6 +18,7 @@ from sparring.policies import Policy, Request
 from sparring.policies.interface import knows_probabilities
 from sparring.policies.table import Strategy
 from sparring.tables.table import Floats, Ints
+from sparring.user_code import is_ours
 
 MAX_STATES = 1_000_000
 _STATES_PER_TICK = 100  # of the limit, for each tick that an episode may last
@@ -217,10 +218,6 @@ class GameGraph:
             f"{self.name} is too large to enumerate: it has {size}, and the limit is {self._max_states:,} states. "
             f"Raise it with {self._raised_by}, or measure by sampling with `play`."
         )
-
-
-def is_ours(thing: object) -> bool:
-    return type(thing).__module__.startswith("sparring.")
 
 
 def _starts(game: EnumerableGame) -> Iterator[tuple[float, EnumerableState]]:

@@ -1,9 +1,8 @@
 """A game's values, views and methods, as a message about a fault in it names them."""
 
-import inspect
 from dataclasses import fields
-from pathlib import Path
 
+from sparring.errors import definition_of, place_of
 from sparring.games.interface import View
 
 
@@ -26,5 +25,5 @@ def contrast(agent: str, first: View, second: View) -> str:
 
 def located(owner: object, method: str) -> str:
     """A method's name with its file and line, as in `key() (nim.py, line 31)`."""
-    code = getattr(inspect.unwrap(getattr(owner, method)), "__code__", None)
-    return f"{method}() ({Path(code.co_filename).name}, line {code.co_firstlineno})" if code else f"{method}()"
+    definition = definition_of(getattr(owner, method))
+    return f"{method}() ({place_of(definition)})" if definition else f"{method}()"

@@ -110,10 +110,7 @@ class Contents(Links):
 
 def read_record(path: Path, model: type[_Record], newest: int = VERSION) -> _Record:
     """A damaged file raises `Damaged`, which one from a later release does not."""
-    try:
-        content = read_json(path)
-    except SparringError as error:
-        raise Damaged(str(error)) from error
+    content = _read(path)
     if not (isinstance(content, dict) and "version" in content):
         raise Damaged(f"{path} is damaged: it has no format version.")
     check_version(path, content, newest)

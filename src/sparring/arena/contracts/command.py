@@ -14,7 +14,7 @@ from sparring.arena.contracts.findings import Checked, Fault, Problem
 from sparring.arena.contracts.record import Record
 from sparring.arena.contracts.walk import Stop, Walk
 from sparring.errors import SparringError, cause_of
-from sparring.exact.graph import GameGraph, NotEnumerable, is_ours
+from sparring.exact.graph import GameGraph, NotEnumerable
 from sparring.exact.listing import BrokenGame
 from sparring.games import EnumerableGame, load_game
 from sparring.games.interface import cast_of, name_of, players_of
@@ -22,6 +22,7 @@ from sparring.play.plans import Plan, Referee, plan
 from sparring.policies import Policy, Request, load_policy
 from sparring.policies.dispatch import decide
 from sparring.seeds import derive
+from sparring.user_code import is_ours
 
 _ONCE_ENDLESS = 50  # steps that are still played and replayed of each episode
 _MOST_STATES = 10_000  # of a game that is enumerated

@@ -12,7 +12,7 @@ from sparring.arena.contracts import shapes
 from sparring.arena.contracts.bench import Bench, Stuck
 from sparring.arena.contracts.findings import Fault, Moves, Problem
 from sparring.arena.contracts.record import Moment, Record
-from sparring.errors import Outage, SparringError, cause_of, place_of, users_frames
+from sparring.errors import CRASH, Outage, SparringError, cause_of, place_of, users_frames
 from sparring.games import Outcome, View
 from sparring.games.descriptions import contrast
 from sparring.games.interface import is_finite, name_of
@@ -112,7 +112,7 @@ class Walk:
         except Outage as outage:
             self.bench.outages.append(cause_of(outage))
             raise Stop from None
-        except (Exception, SystemExit) as error:
+        except CRASH as error:
             self._crashed(error)
         for _, cause in stuck:
             fix = "Bound the loop or the wait. If it is only slow, raise `timeout`."

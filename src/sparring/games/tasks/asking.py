@@ -3,12 +3,11 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, get_type_hints
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
-from sparring.errors import SparringError, unknown
+from sparring.errors import SparringError, definition_of, place_of, unknown
 from sparring.games.tasks.references import called
 from sparring.games.tasks.rows import Row, spelling
 from sparring.tables import cells
@@ -55,8 +54,8 @@ class Asker:
     @property
     def place(self) -> str:
         """Its file and line in brackets, if it has them."""
-        code = getattr(inspect.unwrap(getattr(self.function, "func", self.function)), "__code__", None)
-        return f" ({Path(code.co_filename).name}, line {code.co_firstlineno})" if code else ""
+        definition = definition_of(getattr(self.function, "func", self.function))
+        return f" ({place_of(definition)})" if definition else ""
 
     def check(self, row: Row, prompt: str) -> None:
         """Raise unless this row can supply it."""
