@@ -17,9 +17,9 @@ from sparring.policies.lm import tree
 from sparring.policies.lm.decoder import Decoder
 from sparring.policies.lm.model import choose_device
 from sparring.policies.lm.packed import Packed
-from tests.conftest import CHAT_TEMPLATE, GROUPED, train_tokenizer
 from tests.learn.test_export import run_card
 from tests.lm.test_paths_agree import check, requests, sample, trained_a_little
+from tests.tiny_models import CHAT_TEMPLATE, GROUPED, train_tokenizer
 
 TEXT = {**GROUPED, "head_dim": 8, "vocab_size": 480, "initializer_range": 0.15, "pad_token_id": 1, "eos_token_id": 1}
 VISION = {"hidden_size": 64, "intermediate_size": 256}  # larger than the language model

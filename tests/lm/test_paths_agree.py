@@ -14,7 +14,7 @@ from sparring.policies.lm.decoder import Decoder
 from sparring.policies.lm.packed import Packed
 from sparring.policies.lm.recomputing import longest_stored
 from sparring.policies.lm.tree import packs
-from tests.conftest import ARCHITECTURES
+from tests.tiny_models import ARCHITECTURES
 
 MOVES = [("1", "10", "11", "2"), ("play 0", "play 1", "hint red", "hint 1"), ("pass", "bet"), ("only",)]
 FALLS_BACK = {"scaled-logits", "recurrent"}

@@ -15,9 +15,9 @@ from sparring.policies.lm.acting import Chooser, write
 from sparring.policies.lm.chat import Chat
 from sparring.policies.lm.sampling import Sampler
 from sparring.policies.lm.template import Template
-from tests.conftest import CHAT_TEMPLATE, train_tokenizer
 from tests.helpers import run_contents
 from tests.lm.templates import NAMES, for_family, tokenizer_with
+from tests.tiny_models import CHAT_TEMPLATE, train_tokenizer
 
 # What each family's template writes after the last answer, and what it writes before and after a thought.
 ENDING = {

@@ -11,8 +11,8 @@ from sparring import Outcome, Steps, Task, View
 from sparring.games import Message, Tool
 from sparring.runs import Run
 from tests.api.faulty import Answer, FaultyServer, fails, says
-from tests.conftest import CHAT_TEMPLATE
 from tests.helpers import Script, cli_here
+from tests.tiny_models import CHAT_TEMPLATE
 
 TRICKS = {
     "overflow": fails(400, "This model's maximum context length is 8 tokens."),
@@ -121,7 +121,7 @@ def parrot(folder, replies):
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    from tests.conftest import train_tokenizer
+    from tests.tiny_models import train_tokenizer
 
     tokenizer = train_tokenizer()
     tokenizer.chat_template = CHAT_TEMPLATE
