@@ -12,20 +12,19 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from simulated_arena import AGENTS, World, mallows, plackett_luce, top_k_error, trial
 
-from sparring import SparringError, catalogue
-from sparring.arena.simulation.error import top_k_error
-from sparring.arena.simulation.trial import trial
-from sparring.arena.simulation.worlds import AGENTS, World, mallows, plackett_luce
-from sparring.rate.evidence import Evidence, Scores
-from sparring.seeds import derive
+from sparring import SparringError
+from sparring.core import registry
+from sparring.core.seeding import derive
+from sparring.rate.data import Evidence, Scores
 from sparring.stats import Estimate
 
 OURS, PEER, TOP = "active (ours)", "batch Elo", 3
 
 
 def refit(spec):
-    method = catalogue.build("rating", spec)
+    method = registry.build("rating", spec)
     return lambda: lambda rounds: method(rounds.evidence).values
 
 
@@ -39,7 +38,7 @@ def averaging():
 
 def batch_sco():
     """Warm-started, with one step on all matches for each round."""
-    method, ratings, done = catalogue.build("rating", "soft-condorcet(learning_rate=1)"), None, 0
+    method, ratings, done = registry.build("rating", "soft-condorcet(learning_rate=1)"), None, 0
 
     def step(rounds):
         nonlocal ratings, done
@@ -52,7 +51,7 @@ def batch_sco():
 
 def nash_on_tasks():
     """An agent that has not met a task yet gets the mean of all scores there."""
-    method = catalogue.build("rating", "nash-averaging-tasks")
+    method = registry.build("rating", "nash-averaging-tasks")
 
     def ratings(rounds):
         names, (tasks, task) = rounds.evidence.names, np.unique(rounds.tasks, return_inverse=True)
@@ -100,7 +99,7 @@ def curves(name, options):
         world, stops = (fixed or world_of(name, draw)).shuffled(draw), {1, 4, options.rounds // 3, options.rounds}
         for spec, makers in ALGORITHMS.items():
             rankers = {title: make() for title, make in makers.items() if title in (options.only or makers)}
-            played = trial(world, catalogue.build("schedule", spec), stops, seed, in_turn=OURS in makers)
+            played = trial(world, registry.build("schedule", spec), stops, seed, in_turn=OURS in makers)
             for rounds in played if rankers else ():
                 for title, ranker in rankers.items():
                     ranking = np.argsort(-ranker(rounds).round(9), kind="stable")

@@ -10,8 +10,8 @@ import sys
 from sparring_side import Trainer
 from workloads import WORKLOADS
 
-from sparring.policies.lm.engine import Features
-from sparring.policies.lm.padded import Padded
+from sparring.policies.lm.engines.base import Features
+from sparring.policies.lm.engines.padded import Padded
 
 
 def one_decision_at_a_time(policy):

@@ -13,7 +13,8 @@ from collections import defaultdict
 import numpy as np
 import pyarrow as pa
 
-from sparring import Steps, catalogue
+from sparring import Steps
+from sparring.core import registry
 
 METHODS = ("grpo", "mars", "gae", "gigpo")
 
@@ -71,7 +72,7 @@ def peak_bytes(function, *arguments):
 
 
 def estimate(name, table):
-    return catalogue.build("estimator", name)(Steps(table))["advantage"]
+    return registry.build("estimator", name)(Steps(table))["advantage"]
 
 
 def main(sizes):

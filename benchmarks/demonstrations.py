@@ -20,7 +20,7 @@ from scipy import linalg, sparse
 
 import sparring
 from sparring.learn.config import configure, read_recipe
-from sparring.learn.loop import Loop
+from sparring.learn.trainer import Loop
 from sparring.policies.network.policy import Network
 from sparring.runs import Run
 

@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 import sparring
+from sparring.core.specs import parse_assignment
 from sparring.learn.config import read_recipe
-from sparring.specs import parse_assignment
 
 VARIANTS = {"plain": {"learner.estimator.beta": 0, "pool.share": 0}, "aligned": {}}
 

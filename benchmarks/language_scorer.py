@@ -21,9 +21,9 @@ from workloads import MODEL
 
 import sparring
 from sparring import Request
-from sparring.games.solo import AGENT
-from sparring.policies.candidates import spent
-from sparring.seeds import derive
+from sparring.core.seeding import derive
+from sparring.games.classic.solo import AGENT
+from sparring.policies.wrappers import spent
 from sparring.stats import Estimate
 from sparring.steer.best_of_n import BestOfN
 from sparring.steer.scorers.exact_q import ExactQ

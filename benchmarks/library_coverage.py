@@ -17,8 +17,8 @@ from importlib import import_module
 import numpy as np
 
 import sparring
+from sparring.games.adapters.openspiel import native_errors_hidden
 from sparring.games.adapters.textarena import load_textarena
-from sparring.games.openspiel import native_errors_hidden
 
 
 class Recorder:

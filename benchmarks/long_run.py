@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 
 import sparring
+from sparring.core.specs import parse_assignment
 from sparring.learn.config import configure, read_recipe
-from sparring.specs import parse_assignment
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("recipe")

@@ -12,11 +12,10 @@ from itertools import islice
 import numpy as np
 from scipy.special import expit
 
-from sparring import catalogue
-from sparring.arena.schedules.tally import Tally, batch_size
-from sparring.rate.evidence import Evidence
-from sparring.rate.matches import Matches
-from sparring.rate.method import ELO, MIDDLE
+from sparring.arena.schedulers.base import Tally, batch_size
+from sparring.core import registry
+from sparring.rate.data import Evidence, Matches
+from sparring.rate.methods.base import ELO, MIDDLE
 from sparring.rate.methods.bradley_terry import BradleyTerry, strengths
 
 NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(41)
@@ -68,7 +67,7 @@ def uneven_seats(draw, theta, count):
 
 
 def scheduled(draw, theta, count, schedule="active"):
-    chooser, names, sides, score = catalogue.build("schedule", schedule), [*map(str, range(len(theta)))], [], []
+    chooser, names, sides, score = registry.build("schedule", schedule), [*map(str, range(len(theta)))], [], []
     matches, evidence, met = None, None, np.zeros((len(theta),) * 2, np.int64)
     while len(sides) < count and not (evidence and chooser.settled(evidence)):
         chosen = chooser(Tally.of(evidence, names, met), int(draw.integers(2**31)))

@@ -16,9 +16,9 @@ import numpy as np
 from scipy.stats import kendalltau
 
 import sparring
-from sparring.arena.worst_case import Cells
+from sparring.arena.populations import Cells
+from sparring.play.config import Plan, Referee
 from sparring.play.duels import duel
-from sparring.play.plans import Plan, Referee
 
 
 def published(path):

@@ -16,7 +16,7 @@ import numpy as np
 
 import sparring
 from sparring import Outcome, View
-from sparring.games.solo import AGENT, SoloState
+from sparring.games.classic.solo import AGENT, SoloState
 
 
 class Word:

@@ -13,10 +13,10 @@ import numpy as np
 from workloads import MODEL, PROMPT_TOKENS, REPLY_TOKENS, WORKLOADS, peak_gb
 
 from sparring import Outcome, View, load_game, load_policy
+from sparring.learn.algorithms.policy_gradient.learner import PolicyGradient
 from sparring.learn.config import Config
-from sparring.learn.lineup import Lineup
-from sparring.learn.policy_gradient import PolicyGradient
-from sparring.learn.self_play import SelfPlay
+from sparring.learn.roles import Lineup
+from sparring.learn.sources.rollouts import SelfPlay
 
 
 class FreeText:

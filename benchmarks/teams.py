@@ -19,7 +19,7 @@ from scipy.special import softmax
 
 import sparring
 from sparring.learn.config import configure, read_recipe
-from sparring.learn.loop import Loop
+from sparring.learn.trainer import Loop
 from sparring.runs import Run
 
 SPREAD = read_recipe("spread-qmix")["game"]

@@ -99,7 +99,7 @@ def main():
     parser.add_argument("--small", action="store_true", help="only see that it runs")
     options = parser.parse_args()
     # A run's report would take longer than a fine-tuning does.
-    with tempfile.TemporaryDirectory() as folder, patch("sparring.learn.job.write_report"):
+    with tempfile.TemporaryDirectory() as folder, patch("sparring.learn.api.write_report"):
         for part in options.parts:
             parts[part](Path(folder), options.seeds[:1] if options.small else options.seeds, options.small)
 

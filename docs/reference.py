@@ -10,10 +10,10 @@ from typing import Protocol
 import typer.main
 
 import sparring
-from sparring import catalogue
-from sparring.built_in import PRESETS
 from sparring.cli.app import app
-from sparring.specs import written_settings
+from sparring.core import registry
+from sparring.core.built_in import PRESETS
+from sparring.core.specs import written_settings
 
 METHOD_KINDS = ("estimator", "loss", "learner", "scorer", "rating", "schedule")
 PACKAGES = ("", "arena", "bridges", "credit", "exact", "games", "learn", "learn.losses", "play", "rate")
@@ -80,7 +80,7 @@ def linked(text):
 
 def entry_text(kind, entry):
     name, built_here = entry["name"], kind in ("estimator", "loss")  # their needs and claims depend on settings
-    built = catalogue.build(kind, name) if built_here else catalogue.parse(kind, name)[0]
+    built = registry.build(kind, name) if built_here else registry.parse(kind, name)[0]
     preset = PRESETS.get(kind, {}).get(name)
     text = linked(PRESET.format(**preset._asdict())) if preset else prose(built)
     facts = {"Defaults": written_settings(entry["parameters"])}

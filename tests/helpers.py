@@ -12,16 +12,17 @@ from unittest import mock
 
 import pytest
 
-from sparring import Decision, Steps, catalogue
+from sparring import Decision, Steps
 from sparring.cli import main
-from sparring.files import read_toml
-from sparring.specs import flatten
+from sparring.core import registry
+from sparring.core.io import read_toml
+from sparring.core.specs import flatten
 
 ROOT = Path(__file__).parent.parent
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_THE_MAZE = ["maze-lm", "dapo", "steppo", "turn-ppo", "vl-dac", "vapo", "canopy", "off-policy-grpo"]  # with a model
 WITH_A_CHAT = ["tool-lm", "phantom-lm", "tool-4b", "mars-generalist"]
-RECIPES = {name: flatten(read_toml(path)) for name, path in catalogue.recipes().items()}
+RECIPES = {name: flatten(read_toml(path)) for name, path in registry.recipes().items()}
 WITH_A_NETWORK = [
     name for name, keys in RECIPES.items() if "network" in keys.get("policy.kind", keys.get("policy", ""))
 ]
@@ -60,7 +61,7 @@ def reference_cases(name):
 def shortened(recipe):
     """Settings under which a recipe for a network takes a moment."""
     keys, learner = RECIPES[recipe], RECIPES[recipe].get("learner.kind") or RECIPES[recipe]["learner"]
-    fields = catalogue.parse("learner", learner)[0].__dataclass_fields__
+    fields = registry.parse("learner", learner)[0].__dataclass_fields__
     small = {"gradient_steps": 2, "epochs": 2, "warmup": 4, "critic_warmup": 1, "batch_size": 16, "buffer": 50}
     settings = {f"learner.{key}": value for key, value in small.items() if key in fields}
     settings |= {"data.episodes": 4} if "data.policy" in keys else {}

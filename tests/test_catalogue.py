@@ -8,11 +8,11 @@ import pytest
 
 import sparring
 from docs import reference
-from sparring import catalogue
-from sparring.built_in import CLASSES, PRESETS
+from sparring.core import registry
+from sparring.core.built_in import CLASSES, PRESETS
+from sparring.core.seeding import derive
+from sparring.core.specs import parse_assignment, parse_value, written_settings
 from sparring.credit import GRPO, MARS
-from sparring.seeds import derive
-from sparring.specs import parse_assignment, parse_value, written_settings
 from tests.helpers import cli
 
 
@@ -26,9 +26,9 @@ def python(code, **environment):
     ["mars(gamma=0.5)", "mars:0.5", "sparring.credit:MARS(gamma = 0.5, by_agent=True)", {"kind": "mars", "gamma": 0.5}],
 )
 def test_ways_to_name_one_thing(spec):
-    built = catalogue.build("estimator", spec)
+    built = registry.build("estimator", spec)
     assert built == MARS(gamma=0.5)
-    assert catalogue.describe("estimator", built) == {"kind": "mars", "gamma": 0.5, "by_agent": True}
+    assert registry.describe("estimator", built) == {"kind": "mars", "gamma": 0.5, "by_agent": True}
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_every_listed_default_can_be_typed_as_it_is_shown():
         assert dict(map(parse_assignment, written_settings(given))) == given
     shown = ", ".join(x for x in written_settings(listed["learners", "qmix"]) if "=" in x)
     assert 'epsilon={start=1.0, end=0.05, shape="linear", warmup=0}' in shown
-    assert catalogue.build("learner", f"qmix({shown})").epsilon == catalogue.build("learner", "qmix").epsilon
+    assert registry.build("learner", f"qmix({shown})").epsilon == registry.build("learner", "qmix").epsilon
     assert listed["games", "task"]["scores"] == {"fail": 0, "pass": 1}
     assert ("policies", "roles") not in listed
     assert not {"start", "checksum", "team"} & {key for parameters in listed.values() for key in parameters}
@@ -55,7 +55,7 @@ def test_every_listed_default_can_be_typed_as_it_is_shown():
 @pytest.mark.parametrize("kind", PRESETS)
 def test_every_preset_builds(kind):
     for name in PRESETS[kind]:
-        assert catalogue.describe(kind, catalogue.build(kind, name))["kind"] in CLASSES[kind]
+        assert registry.describe(kind, registry.build(kind, name))["kind"] in CLASSES[kind]
 
 
 @pytest.mark.parametrize("kind", [*reference.METHOD_KINDS, "policy"])
@@ -99,7 +99,7 @@ def test_a_plain_subclass_of_a_method_has_settings_of_its_own():
         pass
 
     for cls in (Shifted, Further):
-        built = catalogue.build("estimator", {"kind": cls, "shift": 2.0, "scale": "none"})
+        built = registry.build("estimator", {"kind": cls, "shift": 2.0, "scale": "none"})
         assert (built.shift, built.scale) == (2.0, "none")
 
 
@@ -107,12 +107,14 @@ def test_another_package_adds_a_name(tmp_path):
     info = tmp_path / "extra-1.dist-info"
     info.mkdir()
     (info / "METADATA").write_text("Name: extra\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[sparring.games]\ntiny-poker = sparring.games.poker:Kuhn\n")
+    (info / "entry_points.txt").write_text("[sparring.games]\ntiny-poker = sparring.games.classic.poker:Kuhn\n")
     assert "0.4583" in cli("exploit", "tiny-poker", "random", env=os.environ | {"PYTHONPATH": str(tmp_path)}).stdout
 
 
 def test_seeds_do_not_depend_on_the_process():
-    assert python("from sparring.seeds import derive; print(derive(0, 'a'))", PYTHONHASHSEED="7") == str(derive(0, "a"))
+    assert python("from sparring.core.seeding import derive; print(derive(0, 'a'))", PYTHONHASHSEED="7") == str(
+        derive(0, "a")
+    )
     assert derive(1, 23) != derive(12, 3)
 
 
@@ -140,7 +142,7 @@ def test_play_is_both_a_function_and_a_package():
     [
         ("auction.py", "as in auction.py:NAME"),
         ("maze(3)", r"as in maze\(key=3\)"),
-        ("sparring.games.maze:Maze(3)", r"Maze\(key=3\)"),
+        ("sparring.games.classic.maze:Maze(3)", r"Maze\(key=3\)"),
         ("__main__:Auction", "defined in a notebook"),
     ],
 )

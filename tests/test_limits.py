@@ -17,8 +17,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import sparring
-from sparring.arena.evaluation import EvaluationSettings
-from sparring.limits import LIMITS
+from sparring.arena.matches import EvaluationSettings
+from sparring.core.limits import LIMITS
 from tests.helpers import ROOT, cli_capped
 
 pytest.importorskip("resource")

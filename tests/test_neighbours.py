@@ -1,6 +1,6 @@
 import pytest
 
-from sparring.neighbours import code_hash
+from sparring.core.user_files import code_hash
 
 FILES = {
     "pkg/__init__.py": "",

@@ -10,7 +10,7 @@ import pytest
 
 import sparring
 from sparring import Outage, SparringError, Task
-from sparring.redaction import redact
+from sparring.core.redaction import redact
 from tests.helpers import Script, cli, cli_here
 
 KEY = "sk-live/0123456789+abcdef"

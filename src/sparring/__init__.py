@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sparring.arena import arena, check, population
     from sparring.arena import evaluate as eval  # noqa: F401
-    from sparring.catalogue import entries as list  # noqa: F401
+    from sparring.core.errors import Interrupted, Outage, SparringError
+    from sparring.core.isolation import isolated
+    from sparring.core.registry import entries as list  # noqa: F401
     from sparring.credit import credit
-    from sparring.errors import Interrupted, Outage, SparringError
     from sparring.exact import audit, exploit
     from sparring.games import Game, Outcome, State, View, load_game
     from sparring.games.tasks.task import Task
-    from sparring.isolation import isolated
     from sparring.learn import compare, export, probe, train
     from sparring.play import play
     from sparring.policies import Decision, Policy, Request, load_policy

@@ -156,3 +156,9 @@ def holm(p_values: Sequence[float], alpha: float = ALPHA) -> list[bool]:
 def pass_hat(passes: int, tries: int, k: int) -> float:
     """The chance that k tries all pass, without bias: C(passes, k) / C(tries, k) (tau-bench, arXiv:2406.12045)."""
     return comb(passes, k) / comb(tries, k)
+
+
+def gini(values: Sequence[float]) -> float:
+    """The mean gap between two values over twice their mean: 0 if all are equal, and also if the mean is 0."""
+    total = sum(values)
+    return sum(abs(x - y) for x in values for y in values) / (2 * len(values) * total) if total else 0.0

@@ -9,9 +9,9 @@ import pytest
 
 import sparring
 from sparring import SparringError, View
+from sparring.policies.api.budget import BUDGET, spending_limit
 from sparring.policies.api.meter import Meter
 from sparring.policies.api.settings import Settings
-from sparring.policies.budget import BUDGET, spending_limit
 from tests.api.faulty import Answer, Books, ask, ask_many, fails, first_move, says
 
 # A reply of the plain test server costs 1, and could cost 2.

@@ -7,7 +7,7 @@ import pytest
 
 import sparring
 from sparring import SparringError
-from sparring.policies.budget import Ledger
+from sparring.policies.api.budget import Ledger
 from tests.api.faulty import Books, first_move
 from tests.helpers import SPARRING
 

@@ -9,8 +9,9 @@ import tomli_w
 from typer.testing import CliRunner
 
 import sparring
-from sparring import SparringError, catalogue
+from sparring import SparringError
 from sparring.cli.app import app
+from sparring.core import registry
 from sparring.policies.api.address import find_key
 from tests.api.faulty import Answer, ask, fails, first_move, says
 from tests.helpers import ROOT
@@ -182,7 +183,7 @@ def test_an_echoed_key_reaches_no_file(server, monkeypatch, tmp_path, caplog):
     played = sparring.play("kuhn", policy, episodes=4, out=tmp_path / "steps.jsonl")
     written = "".join(path.read_text() for path in tmp_path.rglob("*.json*"))
     assert "[key]" in written
-    assert "3f9a" not in f"{written}{caplog.text}{played.results.rows()}{catalogue.describe('policy', policy)}"
+    assert "3f9a" not in f"{written}{caplog.text}{played.results.rows()}{registry.describe('policy', policy)}"
 
 
 def test_a_stand_in_key_does_not_change_a_reply(server, monkeypatch):
@@ -194,7 +195,7 @@ def test_a_stand_in_key_does_not_change_a_reply(server, monkeypatch):
 def test_its_description_builds_the_same_policy(server, tmp_path):
     spec = f"api:org/small@main@{server.url}(extra_body={{top_k=5}}, temperature=0, name=Tiny, cache='{tmp_path}')"
     first = sparring.load_policy(spec)
-    again = sparring.load_policy(catalogue.describe("policy", first, spec))
+    again = sparring.load_policy(registry.describe("policy", first, spec))
     assert again is not first
     assert repr(again) == repr(first)
 

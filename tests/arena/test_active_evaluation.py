@@ -4,13 +4,10 @@ from itertools import combinations, islice, permutations
 import numpy as np
 import pytest
 
-from sparring import catalogue
-from sparring.arena.schedules.tally import Tally
-from sparring.arena.simulation.error import top_k_error
-from sparring.arena.simulation.trial import trial
-from sparring.arena.simulation.worlds import World, mallows, plackett_luce
-from sparring.rate.evidence import Evidence
-from sparring.rate.matches import Matches
+from benchmarks.simulated_arena import World, mallows, plackett_luce, top_k_error, trial
+from sparring.arena.schedulers.base import Tally
+from sparring.core import registry
+from sparring.rate.data import Evidence, Matches
 from tests.helpers import reference_file
 
 
@@ -49,7 +46,7 @@ def test_the_samplers_follow_their_formulas():
 
 def test_on_atari_averaging_settles_at_its_known_error():
     world = World.of_table(reference_file("rating/data/atari-agent57.csv"))
-    *_, rounds = trial(world, catalogue.build("schedule", "uniform"), [60_000], 0)
+    *_, rounds = trial(world, registry.build("schedule", "uniform"), [60_000], 0)
     means = np.bincount(rounds.agents.ravel(), rounds.scores.ravel()) / np.bincount(rounds.agents.ravel())
     for scores in (means, world.means.mean(1)):
         assert [top_k_error(np.argsort(-scores), world.truth, k) for k in (3, 8)] == pytest.approx([5 / 21, 2 / 28])
@@ -60,7 +57,7 @@ def first_choices(schedule, wins, count):
     rows = [(a, b) for (a, b), times in np.ndenumerate(wins) for _ in range(times)]
     played = Matches(len(wins), *np.array(rows).T, np.ones(len(rows)), np.ones(len(rows)))
     tally = Tally.of(Evidence(kind="matches", names=names, played=played), names, wins + wins.T)
-    return list(islice(catalogue.build("schedule", schedule)(tally, 0), count))
+    return list(islice(registry.build("schedule", schedule)(tally, 0), count))
 
 
 def test_active_plays_the_pair_that_is_in_doubt():
@@ -72,7 +69,7 @@ def test_active_plays_the_pair_that_is_in_doubt():
 
 def test_active_leaves_no_agent_below_half_its_share():
     world = World.of_rankings(mallows(0.3, draw := np.random.default_rng(0)), draw)
-    for rounds in trial(world, catalogue.build("schedule", "active(top=1)"), [400], 0):
+    for rounds in trial(world, registry.build("schedule", "active(top=1)"), [400], 0):
         played = np.bincount(rounds.agents.ravel(), minlength=8)
         assert played.min() >= played.mean() / 2 - 2
     assert played.max() > 2 * played.mean()
@@ -90,7 +87,7 @@ def test_active_is_ahead_of_uniform_on_the_same_worlds():
         draw = np.random.default_rng(seed)
         world = World.of_rankings(mallows(0.3, draw), draw).shuffled(draw)
         for name, found in errors.items():
-            *_, rounds = trial(world, catalogue.build("schedule", name), [250], seed)
-            ratings = catalogue.build("rating", "bradley-terry")(rounds.evidence).values
+            *_, rounds = trial(world, registry.build("schedule", name), [250], seed)
+            ratings = registry.build("rating", "bradley-terry")(rounds.evidence).values
             found.append(top_k_error(np.argsort(-ratings), world.truth, 3))
     assert np.mean(errors["active"]) < np.mean(errors["uniform"]) / 2

@@ -10,7 +10,7 @@ import pytest
 import sparring
 from sparring import Outage, SparringError
 
-GAME = "from sparring.games.poker import Kuhn\n\n\nclass Mine(Kuhn):\n    pass\n"
+GAME = "from sparring.games.classic.poker import Kuhn\n\n\nclass Mine(Kuhn):\n    pass\n"
 BOLD = "def play(view):\n    return 'bet'\n"
 
 

@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 import sparring
 from sparring import Decision, Outage, Outcome, SparringError, Steps, View
 from sparring.cli.app import app
-from sparring.policies.interface import Trainable
-from sparring.policies.uniform import Uniform
+from sparring.policies.base import Trainable
+from sparring.policies.baselines import Uniform
 from sparring.stats import paired, pass_hat, student, wilson
 
 

@@ -8,7 +8,7 @@ from scipy import stats
 
 import sparring
 from sparring import Outage
-from sparring.runs.summary import _verdicts
+from sparring.runs.comparison import _verdicts
 from sparring.stats import Estimate, holm, p_value
 from tests.arena.test_eval import Answers, Quiz
 from tests.helpers import cli_here

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 import sparring
 from sparring import Decision, Outcome, SparringError, View
-from sparring.arena.worst_case import Cells
+from sparring.arena.populations import Cells
 from sparring.cli.app import app
 
 

@@ -281,7 +281,9 @@ def test_bad_input_costs_nothing(tmp_path, policies, options, message):
 
 
 def test_the_folder_is_guarded(here):
-    (here / "game.py").write_text("from sparring.games.poker import Kuhn\n\n\nclass Mine(Kuhn):\n    rules = 'Bet.'\n")
+    (here / "game.py").write_text(
+        "from sparring.games.classic.poker import Kuhn\n\n\nclass Mine(Kuhn):\n    rules = 'Bet.'\n"
+    )
     sparring.arena("game.py:Mine", "random", "random", budget=80, out="out")
 
     def refused(message, *arguments, **options):

@@ -6,8 +6,8 @@ import pytest
 
 import sparring
 from sparring import Outcome, View
-from sparring.arena.evaluation import EvaluationSettings, Evaluator
-from sparring.play.plans import Referee
+from sparring.arena.matches import EvaluationSettings, Evaluator
+from sparring.play.config import Referee
 
 
 class Showdown:

@@ -15,7 +15,8 @@ from verl import DataProto
 from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY
 from verl.trainer.ppo.ray_trainer import compute_advantage
 
-from sparring import SparringError, catalogue
+from sparring import SparringError
+from sparring.core import registry
 
 LOADED = set(sys.modules)
 
@@ -39,7 +40,7 @@ def advantages(arguments, rewards, masks, groups):
 
 
 def test_importing_verl_registers_every_estimator_and_loads_none():
-    assert {f"sparring-{name}" for name in catalogue.names("estimator")} <= ADV_ESTIMATOR_REGISTRY.keys()
+    assert {f"sparring-{name}" for name in registry.names("estimator")} <= ADV_ESTIMATOR_REGISTRY.keys()
     assert not LOADED & {"sparring.credit", "sparring.tables", "trl"}
 
 
@@ -65,9 +66,9 @@ def test_ours_agree_with_verls_own(ours, theirs):
 def test_every_estimator_runs_or_names_what_verl_lacks():
     rewards = torch.tensor([[0.5, 0, 0], [0, 0, 1], [0, 0, 0]])
     batch = {"token_level_rewards": rewards, "response_mask": torch.tensor([[1, 0, 1]] * 3), "index": ["a"] * 3}
-    for name in catalogue.names("estimator"):
+    for name in registry.names("estimator"):
         function = ADV_ESTIMATOR_REGISTRY[f"sparring-{name}"]
-        if needs := list(catalogue.build("estimator", name).needs):
+        if needs := list(registry.build("estimator", name).needs):
             with pytest.raises(SparringError, match=f"'{needs[0]}'.* verl gives a plug-in only"):
                 function(**batch)
         else:

@@ -9,7 +9,7 @@ from pettingzoo.test import api_test, seed_test
 import sparring
 from sparring import Outage, Outcome, SparringError, View
 from sparring.bridges import to_pettingzoo
-from sparring.built_in import CLASSES
+from sparring.core.built_in import CLASSES
 from tests.helpers import SHORT_GAMES, Script
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # api_test's advice on style

@@ -16,8 +16,9 @@ from numpy.testing import assert_allclose
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl.chat_template_utils import qwen3_chat_template
 
-from sparring import SparringError, catalogue
+from sparring import SparringError
 from sparring.bridges import GRPOTrainer
+from sparring.core import registry
 from tests.bridges import scripted as script
 from tests.bridges.scripted import END, Watched, config, scripted, tokens
 
@@ -146,8 +147,8 @@ def test_every_estimator_runs_or_names_what_only_the_user_has(tiny, tmp_path):
     masks, turns = ["1011", "11", "10101", "111"], [rewards(0.5, 0), None, rewards(0, 0.25, 0), None]
     trainer = scripted(tiny(), tmp_path, "grpo", masks, [0, 1, 0, 0], turns, beta=0.1, per_device_eval_batch_size=4)
     supplied = {"observation", "action", "tokens", "progress", "logprob", "ref_logprob", "token_logprobs"}
-    for name in catalogue.names("estimator"):
-        trainer.estimator = catalogue.build("estimator", name)
+    for name in registry.names("estimator"):
+        trainer.estimator = registry.build("estimator", name)
         if lacking := set(trainer.estimator.needs) - supplied:
             with pytest.raises(SparringError, match=f"needs .*'{min(lacking)}'"):
                 trainer.evaluate()
@@ -287,7 +288,7 @@ def test_turns_are_needed_for_every_completion(tiny, tmp_path):
 
 
 def test_another_release_of_trl_gets_a_warning(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("sparring.bridges.trl_trainer.trl", SimpleNamespace(__version__="1.21.0"))
+    monkeypatch.setattr("sparring.bridges.trl.trl", SimpleNamespace(__version__="1.21.0"))
     with pytest.warns(UserWarning, match="tested with TRL 1.20, not 1.21.0"):
         scripted(tiny(), tmp_path, "grpo", ["11", "11"], [0, 1])
 

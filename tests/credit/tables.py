@@ -2,15 +2,16 @@
 
 import random
 
-from sparring import Steps, catalogue
+from sparring import Steps
+from sparring.core import registry
 from sparring.credit.estimator import estimate
 
-EVERY = list(catalogue.names("estimator"))
+EVERY = list(registry.names("estimator"))
 
 
 def columns_of(spec, steps):
     steps = steps if isinstance(steps, Steps) else Steps(steps)
-    return estimate(catalogue.build("estimator", spec), steps).arrow.to_pydict()
+    return estimate(registry.build("estimator", spec), steps).arrow.to_pydict()
 
 
 def advantages(spec, steps):

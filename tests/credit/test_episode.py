@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from sparring import catalogue
+from sparring.core import registry
 from sparring.credit.estimator import estimate, groups_without_signal
 from tests.credit.tables import advantages, random_rows, with_returns
 from tests.helpers import make_steps
@@ -81,11 +81,11 @@ def test_reductions_in_an_even_group():
 
 def test_a_group_of_one_gets_0_and_is_counted():
     steps = make_steps([[3], [1], [0]], group="abb")
-    assert groups_without_signal(estimate(catalogue.build("estimator", "grpo"), steps)) == 1
+    assert groups_without_signal(estimate(registry.build("estimator", "grpo"), steps)) == 1
 
 
 def carried_over(spec, *earlier):
-    first, restored = catalogue.build("estimator", spec), catalogue.build("estimator", spec)
+    first, restored = registry.build("estimator", spec), registry.build("estimator", spec)
     for steps in earlier:
         first(steps)
     restored.load_state_dict(first.state_dict())

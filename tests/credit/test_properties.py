@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from sparring import SparringError, Steps, catalogue
+from sparring import SparringError, Steps
+from sparring.core import registry
 from sparring.credit.estimator import compares_within_groups, estimate, groups_without_signal
 from sparring.credit.invariances import check_invariances
 from tests.credit.tables import EVERY, advantages, columns_of, random_rows
@@ -25,7 +26,7 @@ VARIANTS = [
 @pytest.mark.parametrize("spec", EVERY + VARIANTS)
 class TestEveryEstimator:
     def test_its_claims_hold(self, spec):
-        estimator = catalogue.build("estimator", spec)
+        estimator = registry.build("estimator", spec)
         for seed in range(4):
             found = check_invariances(estimator, Steps(random_rows(seed)))
             assert found.keys() == set(estimator.invariances)
@@ -34,7 +35,7 @@ class TestEveryEstimator:
 
     def test_it_gives_a_signal_and_keeps_the_table(self, spec):
         steps = Steps(rows := random_rows(0))
-        result = estimate(catalogue.build("estimator", spec), steps)
+        result = estimate(registry.build("estimator", spec), steps)
         assert groups_without_signal(result) < 3
         assert steps.rows() == result.arrow.select(steps.arrow.column_names).to_pylist() == rows
 
@@ -57,7 +58,7 @@ class TestEveryEstimator:
 
     def test_a_missing_column_is_named(self, spec):
         steps = Steps(random_rows(0))
-        for column in catalogue.build("estimator", spec).needs:
+        for column in registry.build("estimator", spec).needs:
             with pytest.raises(SparringError, match=f"no column '{column}'.*(give it|supplies it|record it)"):
                 advantages(spec, steps.without(column))
 
@@ -69,7 +70,7 @@ class TestEveryEstimator:
         except SparringError:
             signal = False
         grows_its_own_group = spec == "spo-tree"
-        assert signal or grows_its_own_group or compares_within_groups(catalogue.build("estimator", spec))
+        assert signal or grows_its_own_group or compares_within_groups(registry.build("estimator", spec))
 
     def test_one_row_is_finite_or_refused(self, spec):
         if spec in ("grpo-passk", "mapo"):
@@ -88,7 +89,7 @@ def test_a_false_claim_is_caught(spec, claim):
         invariances = (claim,)
 
         def __call__(self, steps):
-            return catalogue.build("estimator", spec)(steps)
+            return registry.build("estimator", spec)(steps)
 
     assert not check_invariances(Boastful(), Steps(random_rows(0)))[claim].holds
 
@@ -99,7 +100,7 @@ def test_rounding_breaks_no_claim(error, holds):
         invariances = ("constant-groups",)
 
         def __call__(self, steps):
-            return {"advantage": catalogue.build("estimator", "rloo")(steps)["advantage"] + error}
+            return {"advantage": registry.build("estimator", "rloo")(steps)["advantage"] + error}
 
     assert check_invariances(Inexact(), Steps(random_rows(0))) == {"constant-groups": (error, holds)}
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from sparring import Steps, catalogue
+from sparring import Steps
+from sparring.core import registry
 from tests.credit.tables import advantages, columns_of
 from tests.helpers import ROOT, make_steps, reference_cases
 
@@ -44,7 +45,7 @@ def test_quantile_baselines():
 
 def test_segments():
     for case in reference_cases("credit/spo-chain"):
-        given, estimator = case["input"], catalogue.build("estimator", {"kind": "spo-chain", **case["params"]})
+        given, estimator = case["input"], registry.build("estimator", {"kind": "spo-chain", **case["params"]})
         values = dict(zip(given["cutpoints"], given["cutpoint_values"], strict=True))
         row = {"episode": 0, "reward": given["reward"], "token_logprobs": [log(p) for p in given["token_probs"]]}
         steps = Steps([row | {"branch_values": [values.get(j - 1) for j in range(len(given["token_probs"]))]}])

@@ -8,13 +8,13 @@ import pytest
 from numpy.testing import assert_allclose
 
 import sparring
-from sparring import SparringError, Steps, catalogue
-from sparring.exact import stacking
-from sparring.exact.gradient import exact_gradient
+from sparring import SparringError, Steps
+from sparring.core import registry
+from sparring.exact import auditing
 from sparring.exact.graph import ROOT as START
 from sparring.exact.graph import GameGraph
-from sparring.exact.samples import Sampler
-from sparring.exact.values import state_values
+from sparring.exact.simulation import Sampler
+from sparring.exact.values import exact_gradient, state_values
 from tests.helpers import ROOT, cli, cli_here, make_steps
 
 EXACT_BIAS = {"reinforce": 0, "rloo": 0, "state-baseline": 0, "grpo": 0.044, "gigpo": 0.0071, "mars": 0.0011}
@@ -97,7 +97,7 @@ def enumerated_bias(method):
     steps = Steps(rows)
     push = np.array(weights)[steps["group"]] * np.where(steps["action"] == "b", 1, -1)
     own, exact = (
-        np.bincount(steps.ids("observation"), push * catalogue.build("estimator", name)(steps)["advantage"])
+        np.bincount(steps.ids("observation"), push * registry.build("estimator", name)(steps)["advantage"])
         for name in (method, "reinforce")
     )
     return 1 - own @ exact / np.linalg.norm(own) / np.linalg.norm(exact)
@@ -148,7 +148,7 @@ def test_the_interval_of_an_unbiased_method_holds_0_even_with_few_batches():
 def test_centring_rewards_by_turn_is_found_biased():
     method = f"{ROOT}/examples/turn_centred.py:TurnCentred"
     steps = make_steps([[0], [0, 1], [0, 1]]).with_columns({"turn": [0, 0, 1, 0, 1]})
-    assert not catalogue.build("estimator", method)(steps)["advantage"].any()
+    assert not registry.build("estimator", method)(steps)["advantage"].any()
     audited = sparring.audit("stopping", method, "rloo", batches=1000)
     assert audited[method].intervals["bias"][0] > 0.1 > 0.002 > audited["rloo"].intervals["bias"][1]
     assert audited[method].invariances == {"row-order": True}
@@ -164,18 +164,18 @@ def test_a_noisy_critic_biases_gae_only_where_it_bootstraps():
 )
 def test_a_shortcut_is_taken_only_where_it_changes_nothing(method, runner):
     steps, batch, _ = sample_of("stopping", 30, 16, 4)
-    chosen = stacking.fastest_runner(catalogue.build("estimator", method), steps, batch)
+    chosen = auditing.fastest_runner(registry.build("estimator", method), steps, batch)
     assert chosen.__name__ == runner
-    estimator = catalogue.build("estimator", method)
+    estimator = registry.build("estimator", method)
     expected = np.concatenate([estimator(steps.take(batch == index))["advantage"] for index in range(30)])
-    assert_allclose(chosen(catalogue.build("estimator", method), steps, batch), expected, atol=1e-9)
+    assert_allclose(chosen(registry.build("estimator", method), steps, batch), expected, atol=1e-9)
 
 
 def test_the_whole_catalogue_is_measured_or_marked():
     audited = sparring.audit("maze", batches=10)
     assert {found.method for found in audited.methods} | {*audited.not_applicable} == {
         "oracle",
-        *catalogue.names("estimator"),
+        *registry.names("estimator"),
     }
     assert len(audited.not_applicable) == 11
     assert audited.not_applicable["ktae"] == "It works on tokens."

@@ -7,8 +7,7 @@ import pytest
 import sparring
 from sparring import SparringError, load_game
 from sparring.exact import graph
-from sparring.exact.graph import GameGraph, NotEnumerable
-from sparring.exact.listing import BrokenGame
+from sparring.exact.graph import BrokenGame, GameGraph, NotEnumerable
 from tests.exact import slips
 from tests.exact.slips import Bluff, Memory
 from tests.helpers import cli_here

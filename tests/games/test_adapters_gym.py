@@ -13,8 +13,9 @@ import pytest
 from gymnasium import spaces
 
 import sparring
-from sparring import SparringError, catalogue, load_game
-from sparring.games.adapters import surroundings
+from sparring import SparringError, load_game
+from sparring.core import registry
+from sparring.games.adapters import rng_isolation
 from sparring.games.adapters.gymnasium import GymGame
 from tests.helpers import Script, run_contents
 
@@ -166,7 +167,7 @@ def test_episodes_on_several_threads_keep_their_own_luck():
 
 
 def test_a_stuck_environment_costs_only_its_own_episode(monkeypatch):
-    monkeypatch.setattr(surroundings, "_PATIENCE", 0.02)
+    monkeypatch.setattr(rng_isolation, "_PATIENCE", 0.02)
     release, calls, stdout = threading.Event(), iter(range(99)), sys.stdout
     game = dice(ticks=2, pause=lambda: next(calls) or release.wait())
     game.quiet, before = True, random.getstate()
@@ -301,16 +302,16 @@ def test_a_game_is_made_again_from_its_record_in_any_folder(spec, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     Path("lake.py").write_text(OWN_FILE)
     game = load_game(spec)
-    table = catalogue.describe("game", game, spec)
+    table = registry.describe("game", game, spec)
     monkeypatch.chdir(tmp_path.parent)
     again = load_game(table)
-    assert (again.name, again.agents, catalogue.describe("game", again, table)) == (game.name, game.agents, table)
+    assert (again.name, again.agents, registry.describe("game", again, table)) == (game.name, game.agents, table)
     assert again.start(1).view(game.agents[0]) == game.start(1).view(game.agents[0])
 
 
 def test_a_setting_that_cannot_be_recorded_is_named():
     with pytest.raises(SparringError, match=r"Cannot record .*Discrete"):
-        catalogue.describe("game", load_game({"kind": "gym", "env": Dice, "actions": spaces.Discrete(2)}))
+        registry.describe("game", load_game({"kind": "gym", "env": Dice, "actions": spaces.Discrete(2)}))
 
 
 def test_a_table_learns_a_lake_and_resumes_exactly(tmp_path):

@@ -4,8 +4,8 @@ import runpy
 
 import pytest
 
-from sparring.games.adapters.adapter import AdapterState
-from sparring.games.interface import Outcome
+from sparring.games.adapters.base import AdapterState
+from sparring.games.base import Outcome
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")

@@ -12,7 +12,7 @@ import pytest
 import sparring
 from sparring import SparringError, load_game
 from sparring.games.adapters import textarena as adapter
-from sparring.games.adapters.textarena_state import last_bracketed
+from sparring.games.adapters.textarena import last_bracketed
 from tests.helpers import Script
 
 TIC_TAC_TOE, KUHN = "textarena:TicTacToe-v0", "textarena:KuhnPoker-v0"

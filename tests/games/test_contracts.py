@@ -11,13 +11,12 @@ import pytest
 
 import sparring
 from sparring import Decision, Outage, load_game, load_policy
-from sparring.built_in import CLASSES
-from sparring.games.interface import cast_of, players_of, scoring_of
+from sparring.core.built_in import CLASSES
+from sparring.games.base import cast_of, players_of, scoring_of
 from sparring.games.social.auction import Sale
-from sparring.games.social.negotiation.state import Talks
+from sparring.games.social.negotiation.game import Talks
 from sparring.games.social.repeated import Place, RepeatedState
-from sparring.games.social.split_maze.game import Walks
-from sparring.games.social.split_maze.grid import make_maze
+from sparring.games.social.split_maze import Walks, make_maze
 from sparring.games.tasks.state import TaskState
 from tests.games.test_games import dealt
 from tests.helpers import SHORT_GAMES

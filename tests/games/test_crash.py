@@ -161,7 +161,7 @@ def test_the_curriculum_draws_the_number_of_stabilizers(survival, odds):
 @pytest.mark.parametrize("beside", [[], ["stopping"]])
 def test_training_moves_the_curriculum_on_and_resumes_it_exactly(tmp_path, monkeypatch, beside):
     """Nearly all firms outlast three days, so the second batch already has rivals."""
-    monkeypatch.setattr("sparring.learn.job.write_report", lambda run, games: None)  # it takes the most time
+    monkeypatch.setattr("sparring.learn.api.write_report", lambda run, games: None)  # it takes the most time
     settings = {"game": ["bazaar-crash(rounds=3, curriculum=true)", *beside], "updates": 3, "evaluate.every": 0}
     settings |= {"steps_every": 1, "checkpoint_every": 1}
     whole = sparring.train("bazaar-crash-table", out=tmp_path / "whole", settings=settings)

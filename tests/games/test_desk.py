@@ -4,9 +4,9 @@ import re
 import pytest
 
 import sparring
-from sparring import catalogue
-from sparring.games.desk.bots import customer, solver
-from sparring.games.solo import AGENT
+from sparring.core import registry
+from sparring.games.classic.solo import AGENT
+from sparring.games.tasks.support_desk import customer, solver
 from tests.helpers import Script
 
 GAME = sparring.load_game("support-desk")
@@ -96,8 +96,8 @@ def test_any_policy_can_be_the_customer_and_is_recorded():
     game = sparring.load_game({"kind": "support-desk", "user": user})
     assert sparring.play(game, solver, episodes=1).returns[AGENT] == 0
     assert user.requests[0].view.observation == "What is your email?"
-    assert sparring.load_game(catalogue.describe("game", game)).cast == {"user": user}
-    assert catalogue.describe("game", GAME)["user"] == "bot:customer"
+    assert sparring.load_game(registry.describe("game", game)).cast == {"user": user}
+    assert registry.describe("game", GAME)["user"] == "bot:customer"
 
 
 def test_the_customer_is_refused_as_the_agent():

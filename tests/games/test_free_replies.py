@@ -4,10 +4,9 @@ import pytest
 
 import sparring
 from sparring import SparringError
-from sparring.games.social.bazaar.crash.market import Order
-from sparring.games.social.bazaar.crash.orders import read_order
-from sparring.games.social.negotiation.agenda import Agenda
-from sparring.games.social.negotiation.replies import read_speech
+from sparring.games.social.bazaar.crash import Order, read_order
+from sparring.games.social.negotiation.game import read_speech
+from sparring.games.social.negotiation.table import Agenda
 
 AGENDA = Agenda({"A": 2, "B": 2})
 

@@ -4,7 +4,7 @@ import pytest
 
 import sparring
 from sparring import SparringError, load_game
-from sparring.games.openspiel_state import OpenSpielState
+from sparring.games.adapters.openspiel import OpenSpielState
 from tests.helpers import Script
 
 NAMED = ["kuhn", "leduc", "tic-tac-toe", "connect-four", "mini-hanabi", "simple-hanabi"]

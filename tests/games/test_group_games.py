@@ -6,8 +6,7 @@ import pytest
 import sparring
 from sparring import SparringError, load_game
 from sparring.games.social.auction import Sale
-from sparring.games.social.split_maze.game import Walks
-from sparring.games.social.split_maze.grid import CELLS, Maze, distances, make_maze
+from sparring.games.social.split_maze import CELLS, Maze, Walks, distances, make_maze
 from tests.games.test_contracts import moved
 from tests.helpers import SHORT_GAMES
 

@@ -6,7 +6,7 @@ import pytest
 
 import sparring
 from sparring import SparringError, load_game
-from sparring.games.social.bazaar.lemons.sellers import MINT, Seller
+from sparring.games.social.bazaar.lemons import MINT, Seller
 
 WORTH = {"mint": 50_000, "good": 35_000, "fair": 20_000, "poor": 5_000}
 PRICES = {"mint": (42_500, 50_000), "good": (27_500, 40_000), "fair": (14_000, 26_000), "poor": (2_500, 9_000)}

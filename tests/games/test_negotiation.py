@@ -5,8 +5,7 @@ import pytest
 
 import sparring
 from sparring import SparringError, load_game
-from sparring.games.social.negotiation.replies import read_speech
-from sparring.games.social.negotiation.state import speaking_order
+from sparring.games.social.negotiation.game import read_speech, speaking_order
 from tests.helpers import ROOT, Script, reference_cases, reference_file
 
 OFFICE = ROOT / "examples/negotiation/office.csv"

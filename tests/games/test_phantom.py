@@ -5,8 +5,8 @@ import pytest
 
 import sparring
 from sparring import SparringError
-from sparring.games.phantom.world import MEN, WOMEN
-from sparring.games.solo import AGENT
+from sparring.games.classic.solo import AGENT
+from sparring.games.tasks.phantom import MEN, WOMEN
 
 INVERSES = {"mother": "son daughter", "father": "son daughter", "son": "mother father", "daughter": "mother father"}
 INVERSES |= {"sister": "sister brother", "brother": "sister brother", "wife": "husband", "husband": "wife"}

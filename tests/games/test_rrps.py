@@ -11,9 +11,9 @@ import pytest
 
 import sparring
 from sparring import Decision, Request, SparringError, load_game, load_policy
-from sparring.games.rrps import MOVES
+from sparring.games.matrix.rrps import MOVES
+from sparring.play.config import Plan, Referee, plan
 from sparring.play.duels import can_duel, duel
-from sparring.play.plans import Plan, Referee, plan
 from sparring.play.runner import play_out, run
 from sparring.policies.loading import load_seats
 from tests.helpers import reference_file

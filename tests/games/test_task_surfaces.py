@@ -8,9 +8,9 @@ import pytest
 
 import sparring
 from sparring import Outage, SparringError, Task
-from sparring.errors import Fatal
-from sparring.games.solo import AGENT
-from sparring.play.plans import Referee, plan
+from sparring.core.errors import Fatal
+from sparring.games.classic.solo import AGENT
+from sparring.play.config import Referee, plan
 from sparring.play.runner import play_out
 from tests.games.test_tasks import ROWS, add, answer_to, correct
 from tests.helpers import Script

@@ -12,8 +12,9 @@ import pytest
 import tomli_w
 
 import sparring
-from sparring import SparringError, Task, catalogue
-from sparring.games.solo import AGENT
+from sparring import SparringError, Task
+from sparring.core import registry
+from sparring.games.classic.solo import AGENT
 from tests.helpers import ROOT
 
 ROWS = [{"prompt": "Agent, 007?", "Reward": "007", "turn": "left"}, {"prompt": "Ünï", "Reward": "1.10", "turn": "1"}]
@@ -29,7 +30,7 @@ def rows_of(data, **settings):
 
 
 def recorded(task):
-    return tomllib.loads(tomli_w.dumps(catalogue.describe("game", task)))
+    return tomllib.loads(tomli_w.dumps(registry.describe("game", task)))
 
 
 @pytest.mark.parametrize("form", ["jsonl", "json", "columns", "csv", "excel", "parquet", "pandas", "polars"])

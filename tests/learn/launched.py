@@ -11,8 +11,8 @@ import torch
 
 import sparring
 from sparring.cli import main
-from sparring.learn.optimizer import Optimizer
-from sparring.policies.lm import replicas
+from sparring.distributed import replicas
+from sparring.learn.optim import Optimizer
 from sparring.policies.lm.policy import LanguageModel
 
 # A model with this token budget breaks down in that process.
@@ -36,7 +36,7 @@ def observed(keep_all=False, **arguments):
     with (
         patch.object(Optimizer, "step", noted_step),
         patch.object(replicas, "share_out", noted_shares),
-        patch("sparring.learn.job.write_report"),  # which takes longer than the run
+        patch("sparring.learn.api.write_report"),  # which takes longer than the run
     ):
         try:
             seen["history"] = sparring.train(**arguments).history

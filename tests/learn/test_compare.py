@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 import sparring
-from sparring import Interrupted, SparringError, catalogue
-from sparring.learn import lineup
-from sparring.specs import parse_alternatives
+from sparring import Interrupted, SparringError
+from sparring.core import registry
+from sparring.core.specs import parse_alternatives
+from sparring.learn import roles
 from sparring.stats import Estimate
 from tests.helpers import SPARRING, cli, cli_here, run_contents
 
@@ -53,7 +54,7 @@ def signal_at(done, number=signal.SIGINT):
 def _no_run_reports():
     """Drawing a run's own report takes far longer than training it does here."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("sparring.learn.job.write_report", lambda run, games: None)
+        patch.setattr("sparring.learn.api.write_report", lambda run, games: None)
         yield
 
 
@@ -78,7 +79,7 @@ def loaded(monkeypatch):
         return policy
 
     for name in ("load_policy", "load_own"):
-        monkeypatch.setattr(lineup, name, partial(recorded, getattr(lineup, name)))
+        monkeypatch.setattr(roles, name, partial(recorded, getattr(roles, name)))
     return policies
 
 
@@ -150,7 +151,7 @@ def test_a_grid_goes_seed_by_seed_with_one_policy_in_memory(tmp_path, loaded):
 
 
 def test_objects_are_stored_by_name(unbroken, tmp_path):
-    objects = [catalogue.build("estimator", name) for name in VARY["learner.estimator"]]
+    objects = [registry.build("estimator", name) for name in VARY["learner.estimator"]]
     compared = start(tmp_path, vary={"learner.estimator": objects})
     assert [variant.final for variant in compared.variants] == [variant.final for variant in unbroken.variants]
 

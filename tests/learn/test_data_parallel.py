@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import sparring
+from sparring.distributed.replicas import share_out
 from sparring.learn.data_parallel import lead_or_follow
-from sparring.policies.lm.replicas import share_out
-from sparring.policies.lm.scoring import Reply
+from sparring.policies.lm.logprobs import Reply
 from sparring.runs import Run
 from tests.helpers import cli_here, finished, launch, run_contents
 from tests.learn import launched

@@ -8,16 +8,17 @@ import torch
 from numpy.testing import assert_allclose
 
 import sparring
-from sparring import Request, SparringError, Steps, View, catalogue
+from sparring import Request, SparringError, Steps, View
+from sparring.core import registry
+from sparring.learn.algorithms.policy_gradient.learner import PolicyGradient
 from sparring.learn.config import Config
-from sparring.learn.lineup import Lineup
-from sparring.learn.policy_gradient import PolicyGradient
-from sparring.learn.self_play import SelfPlay
+from sparring.learn.roles import Lineup
+from sparring.learn.sources.rollouts import SelfPlay
 from sparring.runs import Run
 from tests.helpers import ON_THE_MAZE, run_contents
 
 USERS_OWN = ["hae", "blockwise", "staged", "strata"]
-TRAINABLE = [name for name in catalogue.names("estimator") if name not in USERS_OWN]
+TRAINABLE = [name for name in registry.names("estimator") if name not in USERS_OWN]
 
 
 class Parts:

@@ -9,15 +9,16 @@ import torch
 from scipy.special import logsumexp
 
 import sparring
-from sparring import SparringError, Steps, catalogue
+from sparring import SparringError, Steps
+from sparring.core import registry
 from sparring.games import load_game
 from sparring.games.logged import LoggedGame
+from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.common.demonstrations import repeated
 from sparring.learn.config import configure
-from sparring.learn.data import Data
-from sparring.learn.from_data.repeats import repeated
-from sparring.learn.learner import Lesson
+from sparring.learn.sources.dataset import Data
 from sparring.policies import load_policy
-from sparring.policies.teacher import Taught
+from sparring.policies.wrappers import Taught
 from tests.helpers import FROM_DATA, Script
 from tests.networks.toys import Arms, assert_resumes_exactly
 
@@ -51,7 +52,7 @@ def model(tiny, **settings):
 
 
 def ready(learner, policy, steps, game=None):
-    learner = catalogue.build("learner", learner)
+    learner = registry.build("learner", learner)
     learner.prepare(policy, Lesson([load_game(game) if game else LoggedGame(steps)], [], 0, steps))
     return learner
 
@@ -277,9 +278,7 @@ def test_replies_that_play_would_cut_are_counted(tiny, caplog):
     steps = Data(
         configure({"data": {"path": [{"prompt": "a", "completion": x} for x in ("b", "b c " * 9)]}}, {}, ""), []
     ).steps
-    catalogue.build("learner", "clone").prepare(
-        model(tiny, max_new_tokens=4), Lesson([LoggedGame(steps)], [], 0, steps)
-    )
+    registry.build("learner", "clone").prepare(model(tiny, max_new_tokens=4), Lesson([LoggedGame(steps)], [], 0, steps))
     assert "1 of 2 replies are longer than the 4 tokens" in caplog.text
 
 
@@ -299,7 +298,7 @@ def test_single_replies_are_episodes_of_their_own(row):
 
 def test_held_out_likelihood_is_for_a_whole_move(tiny):
     policy, game = model(tiny), load_game("maze")
-    played, learner = sparring.play(game, policy, episodes=1).steps, catalogue.build("learner", "clone")
+    played, learner = sparring.play(game, policy, episodes=1).steps, registry.build("learner", "clone")
     learner.prepare(policy, Lesson([game], [], 0, played, played.without("prompt_tokens", "tokens")))
     assert learner.held_out_logprob() == pytest.approx(played["logprob"].mean(), abs=1e-4)
 

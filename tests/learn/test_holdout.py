@@ -6,10 +6,10 @@ import pytest
 
 import sparring
 from sparring import Outcome, SparringError, Steps, Task, View
-from sparring.arena.evaluation import EvaluationSettings, Evaluator
+from sparring.arena.matches import EvaluationSettings, Evaluator
 from sparring.games.holdout import hold_out
-from sparring.learn.leakage import without_held_out
-from sparring.play.plans import Referee, plan
+from sparring.learn.sources.dataset import without_held_out
+from sparring.play.config import Referee, plan
 from sparring.runs import Run
 
 PROMPTS = [f"Question {number}" for number in range(40)]

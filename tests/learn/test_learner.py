@@ -6,10 +6,9 @@ from numpy.testing import assert_allclose
 import sparring
 from sparring import SparringError
 from sparring.credit import MARS
-from sparring.learn.optimizer import Optimizer
-from sparring.learn.policy_gradient import PolicyGradient
-from sparring.learn.shampoo import Shampoo
-from sparring.policies.trainable_table import TrainableTable
+from sparring.learn.algorithms.policy_gradient.learner import PolicyGradient
+from sparring.learn.optim import Optimizer, Shampoo
+from sparring.policies.tabular import TrainableTable
 from tests.helpers import make_steps
 
 

@@ -3,13 +3,12 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 
-from sparring import SparringError, catalogue
+from sparring import SparringError
+from sparring.core import registry
+from sparring.learn.losses.base import Positions
 from sparring.learn.losses.importance import Importance
-from sparring.learn.losses.kl import KL
-from sparring.learn.losses.loss import Positions
-from sparring.learn.losses.ppo_clip import PPOClip
-from sparring.learn.losses.reinforce import Reinforce
-from sparring.learn.losses.value import value_loss
+from sparring.learn.losses.policy import PPOClip, Reinforce
+from sparring.learn.losses.terms import KL, value_loss
 from sparring.learn.schedule import Schedule
 from tests.helpers import reference_cases
 
@@ -25,7 +24,7 @@ def our_settings(case):
 @pytest.mark.parametrize("name", ["reinforce", "ppo-clip", "gspo", "cispo"])
 def test_policy_loss_vectors(name):
     for case in reference_cases(f"losses/{name}"):
-        loss, given = catalogue.build("loss", {"kind": name, **our_settings(case)}), case["input"]
+        loss, given = registry.build("loss", {"kind": name, **our_settings(case)}), case["input"]
         mask = torch.tensor(given["mask"]).bool()
         logprob, old, advantage = (tensor(given[key]) for key in ("logprob", "old_logprob", "advantage"))
         sequence, gap = mask.nonzero()[:, 0].numpy(), (logprob - old)[mask].detach().numpy()
@@ -92,7 +91,7 @@ def test_importance_weights(settings, expected):
 )
 def test_the_weight_that_each_loss_gives_a_token(spec, expected):
     logprob = tensor(np.log([0.5, 0.5, 2, 7]))
-    catalogue.build("loss", spec)(Positions(logprob, tensor([0] * 4), tensor([1, -1, 1, -1])))[0].sum().backward()
+    registry.build("loss", spec)(Positions(logprob, tensor([0] * 4), tensor([1, -1, 1, -1])))[0].sum().backward()
     assert_allclose(logprob.grad, expected)
 
 
@@ -132,7 +131,7 @@ def test_replies_of_one_and_four_tokens(aggregate, expected):
 
 def test_a_divisor_is_required():
     with pytest.raises(SparringError, match="needs a divisor"):
-        catalogue.build("loss", "reinforce(aggregate=seq-mean-token-sum-norm)")
+        registry.build("loss", "reinforce(aggregate=seq-mean-token-sum-norm)")
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import sparring
 from sparring import Interrupted, SparringError
 from sparring.arena.pool import CURRENT, Pool, PoolSettings
-from sparring.rate.method import ELO
+from sparring.rate.methods.base import ELO
 from sparring.rate.methods.bradley_terry import strengths
 from sparring.runs import Run
 from tests.helpers import run_contents

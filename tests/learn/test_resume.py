@@ -91,7 +91,7 @@ def test_a_crash_at_any_write_is_resumed(tmp_path, unbroken, monkeypatch):
 
         return wrapped
 
-    monkeypatch.setattr("sparring.learn.job.write_report", lambda *_: None)
+    monkeypatch.setattr("sparring.learn.api.write_report", lambda *_: None)
     with monkeypatch.context() as patch:
         for name in ("replace", "rename", "fsync", "rmdir"):
             patch.setattr(os, name, after_a_copy(getattr(os, name)))

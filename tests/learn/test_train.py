@@ -3,7 +3,8 @@ import json
 import pytest
 
 import sparring
-from sparring import SparringError, Steps, catalogue
+from sparring import SparringError, Steps
+from sparring.core import registry
 from sparring.credit import GRPO
 from sparring.runs import Run
 from tests.helpers import FROM_DATA, ON_THE_MAZE, ROOT, STEERED, WITH_A_CHAT, WITH_A_NETWORK, run_contents
@@ -51,7 +52,7 @@ def test_self_play_nears_an_equilibrium(tmp_path, estimator):
     "recipe",
     [
         name
-        for name in catalogue.recipes()
+        for name in registry.recipes()
         if name not in ["generalist-lm", *ON_THE_MAZE, *WITH_A_CHAT, *WITH_A_NETWORK, *FROM_DATA, *STEERED]
         and "equilibrium-fit" not in name  # which takes no gradient
         and name != "maze-digi-q-actor"  # tests/steer has it

@@ -12,11 +12,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 import sparring
 from sparring import SparringError
-from sparring.learn.objective import logprobs
-from sparring.policies.lm import tree
-from sparring.policies.lm.decoder import Decoder
+from sparring.learn.algorithms.policy_gradient.objective import logprobs
+from sparring.policies.lm.engines import prefix_tree
+from sparring.policies.lm.engines.decoder import Decoder
+from sparring.policies.lm.engines.packed import Packed
 from sparring.policies.lm.model import choose_device
-from sparring.policies.lm.packed import Packed
 from tests.learn.test_export import run_card
 from tests.lm.test_paths_agree import check, requests, sample, trained_a_little
 from tests.tiny_models import CHAT_TEMPLATE, GROUPED, train_tokenizer
@@ -111,19 +111,21 @@ def test_a_kernel_that_misreads_the_mask_of_the_65th_token_is_noticed(tiny, monk
         mask = torch.cat([mask[:-1], mask[:1]]) if len(mask) % 64 == 1 else mask
         return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scale)
 
-    monkeypatch.setattr(tree, "scaled_dot_product_attention", faulty)
+    monkeypatch.setattr(prefix_tree, "scaled_dot_product_attention", faulty)
     assert not any(isinstance(trained_a_little(tiny(), dtype=x)._engine, Packed) for x in ("float32", "bfloat16"))
 
 
 def test_keys_have_no_stride_of_0_off_the_cpu(monkeypatch):
     strides = []
     monkeypatch.setattr(
-        tree, "scaled_dot_product_attention", lambda q, k, v, *_, **__: strides.extend(k.stride() + v.stride()) or q
+        prefix_tree,
+        "scaled_dot_product_attention",
+        lambda q, k, v, *_, **__: strides.extend(k.stride() + v.stride()) or q,
     )
     decoder = Mock(Decoder, device=torch.device("meta"))
     query, key = torch.empty(3, 2, 2, 8, device="meta"), torch.empty(3, 2, 8, device="meta")
     decoder.run = lambda tokens, positions, attend, *_: (attend(0, query, key, key, 1.0), key)
-    tree.Tree(decoder, range(1)).extend([(5, 6, 7)])
+    prefix_tree.Tree(decoder, range(1)).extend([(5, 6, 7)])
     assert min(strides) > 0
 
 

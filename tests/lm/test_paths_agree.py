@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sparring
 from sparring import Request, Steps, View
-from sparring.policies.lm.decoder import Decoder
-from sparring.policies.lm.packed import Packed
-from sparring.policies.lm.recomputing import longest_stored
-from sparring.policies.lm.tree import packs
+from sparring.policies.lm.engines.decoder import Decoder
+from sparring.policies.lm.engines.packed import Packed
+from sparring.policies.lm.engines.padded import longest_stored
+from sparring.policies.lm.engines.prefix_tree import packs
 from tests.tiny_models import ARCHITECTURES
 
 MOVES = [("1", "10", "11", "2"), ("play 0", "play 1", "hint red", "hint 1"), ("pass", "bet"), ("only",)]

@@ -6,11 +6,11 @@ from numpy.testing import assert_allclose
 
 import sparring
 from sparring import Request, SparringError, View
-from sparring.policies.conversation import read_reply
-from sparring.policies.lm.chat import Chat
-from sparring.policies.lm.sampling import Sample, Sampler
-from sparring.policies.lm.template import Template
-from sparring.policies.softmax import log_distribution, logprob_and_entropy
+from sparring.policies.chat.conversation import read_reply
+from sparring.policies.chat.renderer import Chat
+from sparring.policies.chat.template import Template
+from sparring.policies.distribution import log_distribution, logprob_and_entropy
+from sparring.policies.lm.engines.base import Sample, Sampler
 
 CELLS = [str(cell) for cell in range(9)]
 

@@ -10,11 +10,11 @@ import torch
 import sparring
 from sparring import Request, SparringError, View
 from sparring.games import Message
-from sparring.policies.lm import template as template_module
+from sparring.policies.chat import template as template_module
+from sparring.policies.chat.renderer import Chat
+from sparring.policies.chat.template import Template
 from sparring.policies.lm.acting import Chooser, write
-from sparring.policies.lm.chat import Chat
-from sparring.policies.lm.sampling import Sampler
-from sparring.policies.lm.template import Template
+from sparring.policies.lm.engines.base import Sampler
 from tests.helpers import run_contents
 from tests.lm.templates import NAMES, for_family, tokenizer_with
 from tests.tiny_models import CHAT_TEMPLATE, train_tokenizer

@@ -8,10 +8,10 @@ from sparring import View
 from sparring.games import Message, Tool, ToolCall, read_move
 from sparring.games.messages import write_move
 from sparring.policies.api.wire import to_send
-from sparring.policies.conversation import Conversation
-from sparring.policies.lm.chat import Chat
-from sparring.policies.lm.served import served_template
-from sparring.policies.lm.template import Template
+from sparring.policies.chat.conversation import Conversation
+from sparring.policies.chat.renderer import Chat
+from sparring.policies.chat.template import Template
+from sparring.policies.lm.standalone import served_template
 from tests.lm.templates import tokenizer_with
 
 TOOL = Tool("find", "Looks a thing up.", {"properties": {"code": {"type": "string"}, "count": {"type": "integer"}}})

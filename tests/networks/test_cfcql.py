@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose
 
 import sparring
 from sparring import SparringError
-from sparring.learn.networks.cfcql import counterfactuals, penalty
-from sparring.learn.networks.mixers import Monotone, Sum
+from sparring.learn.algorithms.offline.cfcql import counterfactuals, penalty
+from sparring.learn.algorithms.online.qmix import Monotone, Sum
 from sparring.policies.network.heads import Listed, chosen
 from tests.networks.teams import every_play, fitted
 from tests.networks.toys import Arms, recipe

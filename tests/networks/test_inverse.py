@@ -11,8 +11,8 @@ from scipy.special import softmax
 
 import sparring
 from sparring import SparringError, load_policy
-from sparring.learn.networks.ma_airl import discriminator_loss
-from sparring.learn.networks.mamql import critic_loss, reward_loss
+from sparring.learn.algorithms.imitation.ma_airl import discriminator_loss
+from sparring.learn.algorithms.imitation.mamql import critic_loss, reward_loss
 from sparring.policies.network.heads import chosen
 from sparring.runs import Run
 from tests.helpers import reference_cases

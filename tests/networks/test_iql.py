@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import sparring
-from sparring.learn.networks.iql import critic_loss
+from sparring.learn.algorithms.offline.iql import critic_loss
 from tests.helpers import reference_cases
 from tests.networks.toys import ONE_STATE, Arms, Parabola, recipe, trained
 

@@ -11,10 +11,10 @@ from scipy.stats import kstest
 
 import sparring
 from sparring import Decision, SparringError
-from sparring.games import ArrayGame, luck
-from sparring.play.lanes import play_in_lanes
-from sparring.play.plans import Referee, plan
+from sparring.games import ArrayGame, rng
+from sparring.play.config import Referee, plan
 from sparring.play.runner import run
+from sparring.play.vector import play_in_lanes
 from sparring.tables import Steps
 from tests.networks.toys import Arms, assert_resumes_exactly, recipe
 
@@ -181,7 +181,7 @@ def test_an_array_game_keeps_the_contract_of_any_game():
 
 
 def test_luck_is_splitmix64():
-    assert luck.mixed(np.array([1234567], np.uint64), [0, 1]).tolist() == [6457827717110365317, 3203168211198807973]
-    draws = luck.uniforms(np.arange(4000, dtype=np.uint64), 2)
+    assert rng.mixed(np.array([1234567], np.uint64), [0, 1]).tolist() == [6457827717110365317, 3203168211198807973]
+    draws = rng.uniforms(np.arange(4000, dtype=np.uint64), 2)
     assert kstest(draws.ravel(), "uniform").pvalue > 0.01
     assert abs(np.corrcoef(draws.T)[0, 1]) < 0.05

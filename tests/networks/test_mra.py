@@ -9,11 +9,11 @@ from scipy.optimize import brentq
 
 import sparring
 from sparring import Request, SparringError, load_game, load_policy
-from sparring.games.arrays.resource import Resource
+from sparring.games.matrix.resource import Resource
+from sparring.learn.algorithms.online.mra import diversity
 from sparring.learn.config import configure
-from sparring.learn.loop import Loop
-from sparring.learn.networks.mra import diversity
-from sparring.policies.network.relations import Scene
+from sparring.learn.trainer import Loop
+from sparring.policies.network.relational import Scene
 from tests.networks.toys import Arms, recipe
 
 SPREAD = "pettingzoo:mpe/simple_spread-v4(N={})"

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import sparring
 from sparring import SparringError, load_game
-from sparring.learn.networks.mixers import Monotone, mixed
+from sparring.learn.algorithms.online.qmix import Monotone, mixed
 from tests.helpers import reference_cases
 from tests.networks.teams import every_play, fitted, set_outputs, table, untrained
 from tests.networks.toys import Arms, Parabola, recipe

@@ -3,7 +3,7 @@
 import pytest
 
 import sparring
-from sparring import catalogue
+from sparring.core import registry
 from sparring.learn.config import read_recipe
 from tests.helpers import WITH_A_NETWORK, shortened
 from tests.networks.toys import assert_resumes_exactly
@@ -46,8 +46,8 @@ def test_a_recipe_learns_as_it_is_shipped(tmp_path, name, bar):
 
 
 def test_every_learner_has_a_recipe():
-    used = [read_recipe(name).get("learner", {}) for name in catalogue.recipes()]
+    used = [read_recipe(name).get("learner", {}) for name in registry.recipes()]
     kinds = {learner if isinstance(learner, str) else learner.get("kind", "policy-gradient") for learner in used}
-    assert {catalogue.parse("learner", name)[0] for name in catalogue.names("learner")} == {
-        catalogue.parse("learner", name)[0] for name in kinds
+    assert {registry.parse("learner", name)[0] for name in registry.names("learner")} == {
+        registry.parse("learner", name)[0] for name in kinds
     }

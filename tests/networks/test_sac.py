@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.stats import norm
 
-from sparring.learn.networks.sac import actor_loss, aggregated, critic_loss
+from sparring.learn.algorithms.online.sac import actor_loss, aggregated, critic_loss
 from sparring.policies.network.heads import Listed, Squashed, chosen
 from tests.helpers import reference_cases
 from tests.networks.toys import ONE_STATE, Arms, Parabola, trained

@@ -4,10 +4,10 @@ import torch
 
 from sparring import Steps
 from sparring.games.layout import Layout
-from sparring.learn.networks.adam import Adam
-from sparring.learn.networks.critics import Target
-from sparring.learn.networks.replay import ReplayBuffer
-from sparring.learn.networks.transitions import Trajectories
+from sparring.learn.algorithms.common.critics import Target
+from sparring.learn.algorithms.common.off_policy import ReplayBuffer
+from sparring.learn.algorithms.common.transitions import Trajectories
+from sparring.learn.optim import Adam
 
 LAYOUT = Layout({"a": 1, "b": 1}, {"a": ("x", "y"), "b": ("x", "y")})
 

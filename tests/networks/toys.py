@@ -12,7 +12,7 @@ import sparring
 from sparring import Interrupted
 from sparring.games import ArrayGame, Box
 from sparring.learn.config import configure
-from sparring.learn.loop import Loop
+from sparring.learn.trainer import Loop
 from tests.helpers import run_contents
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import sparring
 from sparring import Outcome, Task
-from sparring.errors import Fatal
+from sparring.core.errors import Fatal
 from tests.helpers import Script
 from tests.play.test_forfeits import FULL, Deciding, Echo, Echoing, Sealed
 

@@ -5,8 +5,8 @@ import pytest
 
 import sparring
 from sparring import Outcome, SparringError, View
+from sparring.core.seeding import pick, uniform
 from sparring.play.replay import TRIES, Replay
-from sparring.seeds import pick, uniform
 from tests.helpers import Script
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import sparring
 from sparring import Decision, Outcome, SparringError, View
-from sparring.play.plans import Plan, Referee
+from sparring.play.config import Plan, Referee
 from sparring.play.runner import play_out
 from tests.helpers import Script
 

@@ -18,9 +18,9 @@ import pytest
 
 import sparring
 from sparring import Outage, SparringError, Task
-from sparring.games.solo import AGENT
-from sparring.play.lanes import play_in_lanes
-from sparring.play.plans import plan
+from sparring.games.classic.solo import AGENT
+from sparring.play.config import plan
+from sparring.play.vector import play_in_lanes
 from tests.helpers import Script, cli
 
 ROWS = [{"prompt": "Go."}]

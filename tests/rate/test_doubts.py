@@ -9,9 +9,8 @@ from scipy.special import expit
 
 import sparring
 from sparring import SparringError
-from sparring.rate import likelihood
-from sparring.rate.evidence import Evidence
-from sparring.rate.matches import Matches
+from sparring.rate import fit
+from sparring.rate.data import Evidence, Matches
 from sparring.rate.methods.bradley_terry import BradleyTerry
 from sparring.rate.methods.davidson import Davidson
 from tests.rate.inputs import lines, matches, random_matches, table
@@ -25,7 +24,7 @@ def said(rated, words):
 
 @pytest.mark.parametrize("dense", [500, 0])
 def test_the_plain_sandwich_against_a_plain_loop(dense, monkeypatch):
-    monkeypatch.setattr(likelihood, "_DENSE", dense)
+    monkeypatch.setattr(fit, "_DENSE", dense)
     rows = random_matches(4)
     found = lines(matches(rows), l2=0)
     bread, meat = 1e-5 * len(rows) * np.eye(5), np.zeros((5, 5))

@@ -11,12 +11,13 @@ from scipy.optimize import minimize
 from scipy.special import expit
 
 import sparring
-from sparring import SparringError, catalogue
-from sparring.rate import likelihood
+from sparring import SparringError
+from sparring.core import registry
+from sparring.rate import fit
 from tests.rate.inputs import lines, matches, order, random_matches, square, table, values, votes
 
 ELO = 400 / log(10)
-BATCH = [name for name in catalogue.names("rating") if name != "elo-online"]
+BATCH = [name for name in registry.names("rating") if name != "elo-online"]
 CYCLE = ["abc"] * 3 + ["bca"] * 2 + ["cab"] * 2  # the margins are a-b 3, b-c 3 and c-a 1
 
 
@@ -45,7 +46,7 @@ def test_the_prior_is_the_stated_one():
 
 @pytest.mark.parametrize("dense", [500, 0], ids=["factorised", "conjugate gradients"])
 def test_the_fit_with_seats_is_the_peak_that_a_plain_optimiser_finds(dense, monkeypatch):
-    monkeypatch.setattr(likelihood, "_DENSE", dense)
+    monkeypatch.setattr(fit, "_DENSE", dense)
     rows = random_matches(0)
 
     def loss(x):
@@ -180,7 +181,7 @@ def test_the_order_of_the_rows_plays_no_part(method):
     assert (rated.notes, rated.format) == (again.notes, again.format)
 
 
-@pytest.mark.parametrize("method", catalogue.names("rating"))
+@pytest.mark.parametrize("method", registry.names("rating"))
 def test_a_count_is_that_many_rows(method):
     rows, counts = random_matches(3, agents=3, count=40), [1, 3] * 20
     tasks = {"task": [0, 0, 1, 1] * 10} if "tasks" in method else {}

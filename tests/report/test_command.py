@@ -18,7 +18,7 @@ MATCHES = "a,b,winner\n" + "ann,bob,ann\n" * 3 + "ann,bob,bob\n"
 OWN_CODE = """
 from pathlib import Path
 from sparring.credit import GRPO
-from sparring.games.poker import Kuhn
+from sparring.games.classic.poker import Kuhn
 from sparring.policies import Decision
 
 Path(__file__).with_name("ran").touch()

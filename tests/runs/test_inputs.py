@@ -29,7 +29,7 @@ def mine(steps):
 def project(tmp_path, monkeypatch):
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
-    monkeypatch.setattr("sparring.learn.job.write_report", lambda *_: None)
+    monkeypatch.setattr("sparring.learn.api.write_report", lambda *_: None)
 
 
 def steered(base="random", scorer="value-model"):

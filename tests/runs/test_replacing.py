@@ -25,7 +25,7 @@ def trained(tmp_path_factory):
 def run_a(trained, tmp_path, monkeypatch):
     shutil.copytree(trained, tmp_path / "A")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sparring.learn.job.write_report", lambda *_: None)
+    monkeypatch.setattr("sparring.learn.api.write_report", lambda *_: None)
 
 
 def files(folder="A"):

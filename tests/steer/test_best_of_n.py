@@ -8,10 +8,10 @@ import pytest
 
 import sparring
 from sparring import Decision, Outage, Request, SparringError, View
+from sparring.core.seeding import uniform
 from sparring.policies.distribution import Distribution
-from sparring.seeds import uniform
 from sparring.steer.scorer import Ballot, load_scorer
-from sparring.steer.scorers.soft_consistency import consistency
+from sparring.steer.scorers.consistency import consistency
 from tests.api.conftest import cache, server  # noqa: F401
 from tests.api.faulty import fails, says
 from tests.helpers import Script, reference_cases

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import sparring
 from sparring import Decision, Request, Steps
-from sparring.learn.optimizer import Optimizer
+from sparring.learn.optim import Optimizer
 from sparring.runs import Run
 from sparring.steer.scorer import Ballot
 from tests.networks.toys import assert_resumes_exactly

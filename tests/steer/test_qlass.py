@@ -3,9 +3,9 @@ from numpy.testing import assert_allclose
 
 import sparring
 from sparring import Steps
-from sparring.learn.scoring.qlass import QLASS, backed_up, scaled
-from sparring.play.plans import Referee, plan
-from sparring.play.tree import Explorer
+from sparring.learn.algorithms.verifiers.qlass import QLASS, backed_up, scaled
+from sparring.play.config import Referee, plan
+from sparring.play.tree_search import Explorer
 from sparring.policies.loading import load_seats
 from tests.helpers import reference_cases
 from tests.networks.toys import assert_resumes_exactly

@@ -8,11 +8,11 @@ import pytest
 
 import sparring
 from sparring import Decision, Outcome, Request, SparringError, View
-from sparring.games.openspiel_state import OpenSpielState
-from sparring.games.solo import SoloState
-from sparring.play.tree import Node
+from sparring.core.seeding import pick, uniform
+from sparring.games.adapters.openspiel import OpenSpielState
+from sparring.games.classic.solo import SoloState
+from sparring.play.tree_search import Node
 from sparring.policies.loading import describe_policy
-from sparring.seeds import pick, uniform
 from sparring.steer.particles import Particle, weights
 from sparring.steer.tree_search import alpha_uct
 from tests.helpers import reference_cases

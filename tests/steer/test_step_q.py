@@ -8,9 +8,9 @@ import pytest
 
 import sparring
 from sparring import Decision, Outage, Outcome, Request, SparringError, Steps, View
-from sparring.learn.scoring.step_q import preference_pairs
-from sparring.play.plans import Referee, plan
-from sparring.play.tree import Explorer, Node, keep_mean, search, uct
+from sparring.learn.algorithms.verifiers.step_q import preference_pairs
+from sparring.play.config import Referee, plan
+from sparring.play.tree_search import Explorer, Node, keep_mean, search, uct
 from sparring.runs import Run
 from sparring.steer.scorer import Ballot
 from tests.helpers import cli_here, reference_cases

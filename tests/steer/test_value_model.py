@@ -114,7 +114,7 @@ def test_digi_q_steers_and_is_distilled_without_a_game_being_played(tmp_path, mo
     settings = {"updates": 4, "data.episodes": 60, "evaluate.every": 4}
     critic = sparring.train("maze-digi-q", out=tmp_path / "q", settings=settings)
     settings = {"updates": 3, "evaluate.every": 3, "learner.n": 6, "learner.teacher": str(critic.path)}
-    monkeypatch.setattr("sparring.games.maze.Maze.start", lambda *_: pytest.fail("It played."))
+    monkeypatch.setattr("sparring.games.classic.maze.Maze.start", lambda *_: pytest.fail("It played."))
     actor = sparring.train(
         "maze-digi-q-actor", out=tmp_path / "a", settings=settings | {"data.path": critic.path / "data.parquet"}
     )

@@ -11,10 +11,10 @@ import pytest
 import sparring
 from sparring import SparringError, Steps
 from sparring.games import Message, ToolCall
-from sparring.games.tasks.rows import read_prompt
+from sparring.games.tasks.dataset import read_prompt
 from sparring.learn.config import configure
-from sparring.learn.data import Data
-from sparring.policies.logged import logged_conversation, logged_reply
+from sparring.learn.sources.dataset import Data
+from sparring.policies.chat.conversation import logged_conversation, logged_reply
 
 CENTRED = "grpo(scale=none)"
 ARGUMENTS = {"city": "Oslo"}

@@ -13,8 +13,8 @@ import pytest
 
 import sparring
 from sparring import SparringError, Steps, Task
-from sparring.games.solo import AGENT
-from sparring.tables import storage
+from sparring.games.classic.solo import AGENT
+from sparring.tables import io as storage
 from tests.helpers import cli_here
 
 CENTRED = "grpo(scale=none)"

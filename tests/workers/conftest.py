@@ -1,6 +1,6 @@
 import pytest
 
-from sparring.play.workers.crew import Crew
+from sparring.distributed.crew import Crew
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ from ray.cluster_utils import Cluster
 
 import sparring
 from sparring import SparringError
-from sparring.play.workers.cluster import on_loopback
-from sparring.play.workers.scope import using_workers
+from sparring.distributed.cluster import on_loopback
+from sparring.distributed.scope import using_workers
 from sparring.runs import Run
 from tests.helpers import ROOT, run_contents
 from tests.workers.helpers import TABLE, assert_runs_alike, model_recipe
@@ -139,6 +139,6 @@ def test_models_games_and_data_reach_a_node_that_cannot_read_them(cluster, disk,
 
 
 def test_a_node_with_another_version_is_refused(cluster, monkeypatch):
-    monkeypatch.setattr("sparring.play.workers.crew.version", lambda name: "0.0.1")
+    monkeypatch.setattr("sparring.distributed.crew.version", lambda name: "0.0.1")
     with pytest.raises(SparringError, match=f"has Sparring {sparring.__version__}, and this is 0.0.1"):
         sparring.play("kuhn", "random", cluster=cluster.address)

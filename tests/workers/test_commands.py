@@ -10,8 +10,8 @@ import pytest
 import tomli_w
 
 import sparring
-from sparring.play.workers.cluster import share, usual_count
-from sparring.play.workers.pieces import cut
+from sparring.distributed.cluster import share, usual_count
+from sparring.distributed.pieces import cut
 from tests.helpers import SPARRING, cli_here, run_contents
 from tests.workers.helpers import TABLE
 

@@ -13,8 +13,8 @@ from safetensors.numpy import load_file
 
 import sparring
 from sparring import Decision, Interrupted, SparringError
-from sparring.play.workers import crew
-from sparring.play.workers.scope import WORKERS, using_workers, without_workers
+from sparring.distributed import crew
+from sparring.distributed.scope import WORKERS, using_workers, without_workers
 from tests.api.faulty import FaultyServer
 from tests.games.test_contracts import GAMES
 from tests.helpers import ROOT, run_contents

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import BaseModel, Field, PositiveInt, model_validator
 
-from sparring.catalogue import STRICT
-from sparring.rate.method import ELO
+from sparring.core.registry import STRICT
+from sparring.core.seeding import pick, uniform
+from sparring.rate.methods.base import ELO
 from sparring.rate.methods.bradley_terry import strengths
 from sparring.runs.thinning import thinned
-from sparring.seeds import pick, uniform
 
 CURRENT = "current"
 

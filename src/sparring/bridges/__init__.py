@@ -3,11 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from sparring.errors import extras_explained
+from sparring.core.errors import extras_explained
 
 if TYPE_CHECKING:
-    from sparring.bridges.pettingzoo_env import to_pettingzoo
-    from sparring.bridges.trl_trainer import GRPOTrainer
+    from sparring.bridges.pettingzoo import to_pettingzoo
+    from sparring.bridges.trl import GRPOTrainer
 
 __all__ = ["GRPOTrainer", "to_pettingzoo"]
 

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
+from sparring.core.errors import SparringError
 from sparring.credit.estimator import Estimator, estimate
-from sparring.errors import SparringError
 from sparring.tables import Steps
 from sparring.tables.table import Floats
 

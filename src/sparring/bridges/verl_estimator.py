@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from omegaconf import OmegaConf
 
-from sparring import catalogue
 from sparring.bridges.episodes import Episode, find_turns, padded, token_advantages
+from sparring.core import registry
+from sparring.core.errors import SparringError
 from sparring.credit.estimator import Estimator
-from sparring.errors import SparringError
 
 _REMEDY = (
     "verl gives a plug-in only rewards, masks and group ids. Choose an estimator that needs no more, such as "
@@ -68,4 +68,4 @@ def _spec(name: str | None, config: Any) -> dict[str, Any]:
 @cache
 def _build(spec: str) -> Estimator:
     """Once for each spec, since an estimator may keep state from step to step."""
-    return catalogue.build("estimator", json.loads(spec))
+    return registry.build("estimator", json.loads(spec))

@@ -17,10 +17,10 @@ def _advantages(name: str | None, **arguments: Any) -> Any:
 def _register() -> None:
     from verl.trainer.ppo.core_algos import register_adv_est
 
-    from sparring import catalogue
+    from sparring.core import registry
 
     register_adv_est("sparring")(partial(_advantages, None))
-    for name in catalogue.names("estimator"):
+    for name in registry.names("estimator"):
         register_adv_est(f"sparring-{name}")(partial(_advantages, name))
 
 

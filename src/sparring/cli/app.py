@@ -12,23 +12,16 @@ import typer
 
 import sparring
 from sparring.cli import display
-from sparring.cli.arena import arena
-from sparring.cli.audit import audit
-from sparring.cli.check import check
-from sparring.cli.compare import compare
-from sparring.cli.credit import credit
-from sparring.cli.eval import evaluate
-from sparring.cli.export import export
+from sparring.cli.credit import audit, credit
+from sparring.cli.eval import evaluate, population, probe
 from sparring.cli.options import GameName, Json, PolicyNames
-from sparring.cli.play import play
-from sparring.cli.population import population
-from sparring.cli.probe import probe
-from sparring.cli.rate import rate
+from sparring.cli.play import check, play
+from sparring.cli.rate import arena, rate
 from sparring.cli.report import report
 from sparring.cli.streams import exit_bounded, guarded
-from sparring.cli.train import train
-from sparring.errors import SparringError, extras_explained
-from sparring.limits import LIMITS, set_limits
+from sparring.cli.train import compare, export, train
+from sparring.core.errors import SparringError, extras_explained
+from sparring.core.limits import LIMITS, set_limits
 
 app = typer.Typer(
     help="Train, steer and rate agents in multi-turn games, and check the result against exact answers.",

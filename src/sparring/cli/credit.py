@@ -1,13 +1,16 @@
+import dataclasses
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import sparring
 from sparring.cli import display
-from sparring.cli.completion import names_of
-from sparring.cli.options import Columns, Force, Json, Settings, parse_columns
-from sparring.specs import parse_assignment
+from sparring.cli.options import Columns, Force, GameName, Json, Settings, names_of, parse_columns
+from sparring.core.specs import parse_assignment
+
+if TYPE_CHECKING:
+    from sparring.exact.findings import Audited, Figures
 
 
 def credit(
@@ -47,3 +50,90 @@ def credit(
         f"Steps: {out}" if out else "To save the advantages, add -o FILE.",
     ]
     display.print_text("\n".join(lines))
+
+
+def audit(
+    game: GameName,
+    methods: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--method",
+            help="Such as 'gigpo(gamma=1)' or file.py:Class. By default all.",
+            autocompletion=names_of("estimator"),
+        ),
+    ] = None,
+    policies: Annotated[
+        list[str] | None, typer.Option("--policy", help="One for all seats, or one each. By default random.")
+    ] = None,
+    episodes: Annotated[int, typer.Option(help="In each batch.")] = 64,
+    group_size: Annotated[int, typer.Option(help="How many episodes share one deal.")] = 8,
+    batches: Annotated[int | None, typer.Option(help="By default as many as hold half a million episodes.")] = None,
+    against: Annotated[str, typer.Option(help="The method from which paired differences are taken.")] = "reinforce",
+    value_noise: Annotated[float, typer.Option(help="The error of each state's value, for a critic.")] = 0.0,
+    seed: Annotated[int, typer.Option(help="The same seed gives the same batches.")] = 0,
+    max_states: Annotated[int, typer.Option(min=1, help="Refuse a game with more states.")] = 1_000_000,
+    as_json: Json = False,
+) -> None:
+    """Set estimators against the exact policy gradient."""
+    with display.progress_bar("batch") as (bar, task):
+        audited = sparring.audit(
+            game,
+            *methods or (),
+            policy=policies or "random",
+            episodes=episodes,
+            group_size=group_size,
+            batches=batches,
+            against=against,
+            value_noise=value_noise,
+            seed=seed,
+            max_states=max_states,
+            progress=lambda done, total: bar.update(task, completed=done, total=total),
+        )
+    if as_json:
+        from sparring.runs.saved import stamped
+
+        display.print_json(stamped("audit", dataclasses.asdict(audited)))
+    else:
+        _print(audited)
+
+
+def _print(audited: "Audited") -> None:
+    if audited.zero_gradient:
+        agents = ", ".join(audited.zero_gradient)
+        display.print_text(f"The exact gradient of {agents} is 0, as at an equilibrium, so there is none to estimate.")
+    if not audited.methods:
+        return
+    rows = [
+        [
+            found.method,
+            "" if found.alignment is None else f"{found.alignment:.3f}",
+            _with_interval(found.difference, "alignment", "+z.3f"),
+            _with_interval(found, "bias", f"z.{found.bias_decimals}f") + (" *" if found.biased else ""),
+            *("" if x is None else f"{x:.2f}" for x in (found.scale, found.noise)),
+        ]
+        for found in sorted(audited.methods, key=lambda found: -(found.alignment or 0))
+    ]
+    display.print_table(["method", "alignment", f"less {audited.against}", "bias", "scale", "noise"], rows)
+    display.print_text(
+        f"{audited.batches} batches of {audited.episodes} episodes, in groups of {audited.group_size}. "
+        "± is a 95% interval.\n* marks a bias whose interval leaves out 0. --json has each agent's figures."
+    )
+    if any(found.bias is None for found in audited.methods):
+        display.print_text("Lost in noise: the mean estimate cannot be told from 0. More --batches may show it.")
+    claims = [(found, *claim) for found in audited.methods for claim in found.invariances.items()]
+    display.print_text(f"Claimed invariances: {sum(held for *_, held in claims)} of {len(claims)} hold.")
+    for found, claim, held in claims:
+        if not held:
+            size = found.violations[claim]
+            why = "it refused the changed table" if size is None else f"an advantage is off by {size:.2g}"
+            display.print_text(f"  {found.method} claims {claim}, which does not hold: {why}.")
+    for reason in dict.fromkeys(audited.not_applicable.values()):
+        names = ", ".join(name for name, why in audited.not_applicable.items() if why == reason)
+        display.print_text(f"Not applicable: {names}. {reason}")
+
+
+def _with_interval(figures: "Figures", name: str, spec: str) -> str:
+    value, interval = getattr(figures, name), figures.intervals[name]
+    if value is None:
+        return "lost in noise"
+    return format(value, spec) + (f" ±{value - interval[0]:{spec.lstrip('+')}}" if interval else "")

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 
 from sparring.cli.streams import OUTPUT
-from sparring.errors import Interrupted, printable
+from sparring.core.errors import Interrupted, printable
 
 _SECONDS_BETWEEN_LINES = 15  # of progress, where there is no terminal to draw a bar in
 _WIDEST = 1000

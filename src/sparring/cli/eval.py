@@ -7,7 +7,8 @@ import sparring
 from sparring.cli import display, options
 
 if TYPE_CHECKING:
-    from sparring.arena import Evaluated, Score
+    from sparring.arena import Evaluated, Figure, PopulationScore, Score
+    from sparring.learn import Probed
 
 
 def evaluate(
@@ -84,3 +85,107 @@ def _print_details(score: "Score") -> None:
     display.print_figures("  Mean of the game's metrics", score.metrics)
     display.print_figures("  Used", score.usage)
     display.print_figures("  Used by the other seats", score.others_usage)
+
+
+def population(
+    game: Annotated[str, typer.Argument(help="One with two players and bots, such as rrps.")],
+    policy: Annotated[str, typer.Argument(help="Such as predictor, bot:greenberg, hf:NAME or RUN@best.")],
+    episodes: Annotated[int, typer.Option(help="How many against each bot.")] = 10,
+    split: Annotated[str | None, typer.Option(help="Which of the bots: train or test. By default all.")] = None,
+    seed: Annotated[int, typer.Option(help="The same seed gives the same luck.")] = 0,
+    retries: options.Retries = 0,
+    invalid: options.Invalid = "forfeit",
+    max_turns: options.MaxTurns = 10_000,
+    timeout: options.Timeout = 300.0,
+    at_once: options.AtOnce = 4096,
+    max_cost: options.MaxCost = None,
+    workers: options.Workers = 0,
+    cluster: options.Cluster = None,
+    as_json: options.Json = False,
+) -> None:
+    """Score a policy against each of a game's bots: return, exploitability and their difference."""
+    given: dict[str, Any] = {"episodes": episodes, "split": split, "seed": seed, "max_cost": max_cost}
+    given |= {"retries": retries, "invalid": invalid, "max_turns": max_turns, "timeout": timeout, "at_once": at_once}
+    given |= {"workers": workers, "cluster": cluster}
+    with display.counted_progress("episode") as progress:
+        found = sparring.population(game, policy, progress=progress, **given)
+    (_print_json if as_json else _print_population)(found)
+
+
+def _headlines(found: "PopulationScore") -> dict[str, "Figure"]:
+    return {"return": found.mean_return, "exploitability": found.exploitability, "aggregate": found.aggregate}
+
+
+def _print_json(found: "PopulationScore") -> None:
+    content = {name: value for name, value in vars(found).items() if name not in ("mean_return", "results")}
+    content |= {name: figure.mean for name, figure in _headlines(found).items()}
+    content["intervals"] = {name: [figure.low, figure.high] for name, figure in _headlines(found).items()}
+    content["against"] = {bot: dataclasses.asdict(figure) for bot, figure in found.against.items()}
+    display.print_json(content)
+
+
+def _print_population(found: "PopulationScore") -> None:
+    ranked = sorted(found.against.items(), key=lambda pair: -pair[1].mean)
+    display.print_table(["bot", "return against it", "episodes"], [[bot, x, x.samples] for bot, x in ranked])
+    which = f"{found.split} " if found.split else ""
+    display.print_text(f"\n{found.policy} against {len(ranked)} {which}bot(s) of {found.game}, with 95% intervals:")
+    for name, figure in _headlines(found).items():
+        display.print_text(f"  {name:<16}{figure}")
+    display.print_text(f"The naive exploitability is {found.naive_exploitability:z.3f}, against {found.worst_bot}.")
+    display.print_figures("Episodes", found.outcomes)
+    display.print_text(f"Invalid moves: {found.invalid_rate:.1%}")
+    display.print_figures("Used", found.usage)
+    for note in found.notes:
+        display.print_text(f"Note: {note}")
+
+
+def probe(
+    game: options.GameName,
+    policy: Annotated[str, typer.Argument(help="Such as RUN, bot:tit-for-tat, hf:NAME or api:MODEL@URL.")],
+    episodes: Annotated[int | None, typer.Option(help="For each sampled meeting. By default up to 200.")] = None,
+    updates: Annotated[
+        int | None, typer.Option(help="Train a best response this long. By default 100, where that is cheap.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="The same seed gives the same episodes.")] = 0,
+    max_states: Annotated[int, typer.Option(min=1, help="Sample a game with more states.")] = 20_000,
+    retries: options.Retries = 0,
+    invalid: options.Invalid = "forfeit",
+    max_turns: options.MaxTurns = 10_000,
+    timeout: options.Timeout = 300.0,
+    at_once: options.AtOnce = 4096,
+    max_cost: options.MaxCost = None,
+    workers: options.Workers = 0,
+    cluster: options.Cluster = None,
+    as_json: options.Json = False,
+) -> None:
+    """Score a policy against itself, the game's reference players, and a best response."""
+    given: dict[str, Any] = {"episodes": episodes, "updates": updates, "seed": seed, "max_states": max_states}
+    given |= {"retries": retries, "invalid": invalid, "max_turns": max_turns, "timeout": timeout, "at_once": at_once}
+    given |= {"workers": workers, "cluster": cluster}
+    with display.counted_progress("step") as progress:
+        found = sparring.probe(game, policy, max_cost=max_cost, progress=progress, **given)
+    if as_json:
+        display.print_json(dataclasses.asdict(found))
+    else:
+        _print_probe(found)
+
+
+def _print_probe(found: "Probed") -> None:
+    def shown(mean: float | None, error: float | None = None) -> str | None:
+        return None if mean is None else f"{mean:z.2f}" + ("" if error is None else f" ± {error:.2f}")
+
+    how = "computed exactly" if found.exact else "± one standard error"
+    display.print_text(f"{found.game}: reward per round, over {found.rounds} round(s), {how}.")
+    rows = [["itself", *[shown(found.self, found.self_stderr)] * 2]]
+    rows += [[name, shown(x.own, x.own_stderr), shown(x.other, x.other_stderr)] for name, x in found.against.items()]
+    rows += [[f"best response ({found.found_by})", None, shown(found.best_response)]] if found.found_by else []
+    display.print_table(["against", "own", "other"], rows)
+    if found.strategy:
+        display.print_text("")
+        moves = [", ".join(f"{move} {p:.2f}" for move, p in own.items()) for own in found.strategy.values()]
+        display.print_table(["observation", "moves"], list(zip(found.strategy, moves, strict=True)))
+        display.print_text(
+            f"It plays like {found.resembles}." if found.resembles else "It plays like none of the bots."
+        )
+    for note in found.notes:
+        display.print_text(f"Note: {note}")

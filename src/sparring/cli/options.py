@@ -1,12 +1,24 @@
 """Arguments and flags that several commands share."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from sparring.cli.completion import names_of
-from sparring.errors import SparringError
+from sparring.core.errors import SparringError
+
+# What the shell offers on Tab. Where nothing matches, it offers files.
+
+
+def names_of(kind: str) -> Callable[[str], list[str]]:
+    def complete(incomplete: str) -> list[str]:
+        from sparring.core import registry
+
+        return [name for name in registry.public_names(kind) if name.startswith(incomplete)]
+
+    return complete
+
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, and nothing else, on stdout.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]

@@ -10,8 +10,8 @@ from functools import cache, wraps
 from traceback import extract_stack
 from typing import Any, NoReturn, TextIO
 
-from sparring.errors import SparringError, cause_of, frames_of, is_our_file, place_of
-from sparring.user_code import HUNG
+from sparring.core.errors import SparringError, cause_of, frames_of, is_our_file, place_of
+from sparring.core.user_code import HUNG
 
 _SECONDS_TO_EXIT = 5
 OUTPUT: ContextVar[TextIO | None] = ContextVar("OUTPUT", default=None)  # for results, whatever `sys.stdout` becomes

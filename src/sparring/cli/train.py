@@ -1,12 +1,17 @@
+import dataclasses
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import sparring
 from sparring.cli import display
 from sparring.cli.options import Cluster, Columns, Force, Json, MaxCost, RecipeName, Settings, Workers, parse_columns
-from sparring.specs import parse_assignment
+from sparring.core.errors import SparringError
+from sparring.core.specs import parse_alternatives, parse_assignment
+
+if TYPE_CHECKING:
+    from sparring.learn import Compared
 
 
 def train(
@@ -36,3 +41,81 @@ def train(
         return
     display.print_training(trained.history)
     display.print_text(f"Run: {trained.path}\nReport: {trained.path / 'report.html'}")
+
+
+def compare(
+    recipe: RecipeName = None,
+    vary: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=A,B", help="The values to try for a setting; may be repeated.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="The folder of the new comparison.")] = None,
+    seeds: Annotated[int | None, typer.Option(help="How many runs each variant gets; 3 by default.")] = None,
+    settings: Settings = None,
+    seed: Annotated[int | None, typer.Option(help="The first seed; short for --set seed=N.")] = None,
+    metric: Annotated[str | None, typer.Option(help="What to compare; by default the evaluation's score.")] = None,
+    resume: Annotated[Path | None, typer.Option(help="Go on with the comparison in this folder.")] = None,
+    max_cost: MaxCost = None,
+    workers: Workers = 0,
+    cluster: Cluster = None,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Train a recipe over a grid of settings and seeds, and compare the results."""
+    from sparring.learn.data_parallel import lead_or_follow
+
+    lead_or_follow()  # before anything is printed
+    grid, changes = _parse_grid(vary or []), dict(map(parse_assignment, settings or ()))
+    options: dict[str, Any] = {"seeds": seeds, "seed": seed, "metric": metric, "resume": resume, "force": force}
+    options |= {"max_cost": max_cost, "workers": workers, "cluster": cluster}
+    with display.exit_if_interrupted(), display.training_progress() as progress:
+        compared = sparring.compare(recipe, vary=grid, out=out, settings=changes, progress=progress, **options)
+    if as_json:
+        display.print_json(dataclasses.asdict(compared))
+    else:
+        _print(compared)
+
+
+def _parse_grid(texts: list[str]) -> dict[str, list[Any]]:
+    grid: dict[str, list[Any]] = {}
+    for key, values in map(parse_alternatives, texts):
+        if key in grid:
+            raise SparringError(f"{key} is varied twice. Give all of its values at once: --vary {key}=a,b.")
+        grid[key] = values
+    return grid
+
+
+def _print(compared: "Compared") -> None:
+    """Two narrow tables, since one wide table would fold its numbers in 80 columns."""
+    count, variants = len(compared.seeds), compared.variants
+    seeds = f"{count} seeds, with 95% intervals" if count > 1 else "1 seed"
+    display.print_text(
+        f"{compared.metric} over {seeds}" + (f"; {compared.better} is better" if compared.better else "")
+    )
+    tables = {
+        "final": [[variant.name, variant.final, variant.final_difference] for variant in variants],
+        "average": [[variant.name, variant.average, variant.average_difference] for variant in variants],
+    }
+    for title, rows in tables.items():
+        display.print_text("")
+        display.print_table(["variant", title, "minus the first"], rows)
+    display.print_text("\n".join(["", *compared.findings, f"Report: {compared.path / 'report.html'}"]))
+
+
+def export(
+    run: Annotated[str, typer.Argument(help="RUN, RUN@best or RUN@120; of several roles, RUN(role=NAME).")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The folder of the model.")],
+    merge: Annotated[bool, typer.Option("--merge", help="Write the whole model, with the adapter merged in.")] = False,
+    quote_prompt: Annotated[
+        bool, typer.Option("--quote-prompt", help="Show a prompt from training in the card.")
+    ] = False,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Write a trained language model as a folder that Transformers loads, with a model card."""
+    exported = sparring.export(run, out=out, merge=merge, quote_prompt=quote_prompt, force=force)
+    if as_json:
+        display.print_json(dataclasses.asdict(exported))
+        return
+    display.print_text(f"{'Adapter' if exported.adapter else 'Model'} of update {exported.update}: {exported.path}")
+    if exported.adapter and (exported.path / "inputs").is_dir():
+        display.print_text("It has a copy of its base in inputs/. For one model that loads anywhere, add --merge.")

@@ -1,6 +1,6 @@
 """Advantage estimators: a step table in, new columns out. Calling this package calls its `credit`."""
 
-from sparring.callable_package import call_through
+from sparring.core.callable_package import call_through
 from sparring.credit.command import Credited, credit
 from sparring.credit.episode.grpo import GRPO
 from sparring.credit.episode.role_baseline import RoleBaseline

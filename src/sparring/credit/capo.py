@@ -3,10 +3,9 @@ from typing import Any
 import numpy as np
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
-from sparring.credit.estimator import Fraction, run
+from sparring.core.registry import STRICT
+from sparring.credit.estimator import Fraction, Wrapper, run
 from sparring.credit.tokens import Tokens
-from sparring.credit.wrapper import Wrapper
 from sparring.tables import Steps
 
 

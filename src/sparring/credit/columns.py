@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparring.core.errors import SparringError
 from sparring.credit.tokens import Tokens
-from sparring.errors import SparringError
 from sparring.tables import Steps
 
 _YOURS = "Only you can give it"

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from sparring import catalogue
+from sparring.core import registry
+from sparring.core.errors import SparringError
 from sparring.credit.estimator import estimate, groups_without_signal, pools
-from sparring.errors import SparringError
-from sparring.tables import Steps, storage
-from sparring.tables.logs import read_log, recognise
+from sparring.tables import Steps, io
+from sparring.tables.importers import read_log, recognise
 from sparring.tables.table import first_rows
 
 
@@ -55,10 +55,10 @@ def credit(
         out: Where to write the steps, as .parquet, .jsonl, .json, .csv or .tsv.
         force: Replace `out` if it exists.
     """
-    with storage.output_table(out, force=force) as target:
-        estimator = catalogue.build("estimator", catalogue.changed("estimator", method, settings))
+    with io.output_table(out, force=force) as target:
+        estimator = registry.build("estimator", registry.changed("estimator", method, settings))
         table = read_log(source, columns, getattr(estimator, "needs", ()))
-    with storage.naming(source):
+    with io.naming(source):
         if not len(table):
             raise SparringError("The table has no rows.")
         log = recognise(table)

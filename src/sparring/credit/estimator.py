@@ -9,12 +9,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pydantic import Field
 
+from sparring.core import registry
+from sparring.core.errors import SparringError
+from sparring.core.user_code import user_code
 from sparring.credit.columns import check_columns
 from sparring.credit.tokens import Tokens, as_lists, token_counts
-from sparring.errors import SparringError
 from sparring.tables import Steps
 from sparring.tables.table import Floats
-from sparring.user_code import user_code
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Scale = Literal["group", "none"]
@@ -148,3 +149,31 @@ def _with_zeros(column: Any, sound: NDArray[np.bool_], steps: Steps) -> Any:
     whole = np.zeros(counts.sum(), entries.dtype)
     whole[np.repeat(sound, counts)] = entries
     return as_lists(whole, counts)
+
+
+class Wrapper(Formula):
+    """Reworks the result of another estimator, which keeps its needs, its settings and its state."""
+
+    estimator: Any
+    own_needs: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        self.estimator = registry.build("estimator", self.estimator)
+        self.grouped = getattr(self.estimator, "grouped", False)
+
+    @property
+    def needs(self) -> Collection[str]:
+        return (*getattr(self.estimator, "needs", ()), *self.own_needs)
+
+    @property
+    def wants(self) -> Collection[str]:
+        return getattr(self.estimator, "wants", ())
+
+    @property
+    def invariances(self) -> Collection[str]:
+        return getattr(self.estimator, "invariances", ())
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "estimator":
+            raise AttributeError(name)
+        return getattr(self.estimator, name)

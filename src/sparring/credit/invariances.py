@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sparring.core.errors import SparringError, unknown
 from sparring.credit.chain import Chain
-from sparring.credit.cohorts import Cohorts
 from sparring.credit.estimator import CONSTANT, ORDER, SHIFT, BrokenEstimator, Estimator, run
-from sparring.errors import SparringError, unknown
+from sparring.credit.groups import Cohorts
 from sparring.tables import Steps
 from sparring.tables.table import Floats
 

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from sparring.core.errors import SparringError
 from sparring.credit.chain import Chain
-from sparring.errors import SparringError
 from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints
 

@@ -1,27 +1,69 @@
 """Estimated against exact gradients."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from sparring import catalogue
+from sparring.core import registry
+from sparring.core.errors import SparringError, unknown
+from sparring.core.seeding import derive
 from sparring.credit.columns import COLUMNS
-from sparring.credit.estimator import BrokenEstimator, asked_for
+from sparring.credit.estimator import BrokenEstimator, Estimator, asked_for, run
 from sparring.credit.invariances import Violation, check_invariances
-from sparring.errors import SparringError, unknown
-from sparring.exact.findings import Audited, Finding, finding
-from sparring.exact.gradient import exact_gradient
+from sparring.exact.findings import Audited, Finding, Gauge, Moments, finding
 from sparring.exact.graph import MAX_STATES, GameGraph
-from sparring.exact.moments import Gauge, Moments
-from sparring.exact.samples import Sample, Sampler
-from sparring.exact.stacking import Runner, fastest_runner
+from sparring.exact.simulation import Sample, Sampler
+from sparring.exact.values import exact_gradient
 from sparring.games import load_game
-from sparring.play.plans import check_groups
+from sparring.play.config import check_groups
 from sparring.policies.loading import load_seats
-from sparring.seeds import derive
-from sparring.tables.table import Floats
+from sparring.tables import Steps
+from sparring.tables.table import Floats, Ints
+
+# Runs an estimator on thousands of small batches without thousands of calls.
+
+Runner = Callable[[Estimator, Steps, Ints], Floats]
+_BATCHES_TRIED = 8
+
+
+def fastest_runner(estimator: Estimator, steps: Steps, batch: Ints) -> Runner:
+    """A way to run all batches in one call, if a trial shows that it changes nothing; else one call each.
+
+    No trial can vouch for an estimator with state. It must say that it `streams`, episode by episode.
+    """
+    tried, twin = batch < _BATCHES_TRIED, copy.deepcopy(estimator)
+    steps, batch, before = steps.take(tried), batch[tried], repr(getattr(twin, "__dict__", None))
+    expected = one_by_one(twin, steps, batch)
+    runners: list[Runner] = [_as_policies, _in_a_row]
+    if hasattr(twin, "state_dict") or repr(getattr(twin, "__dict__", None)) != before:
+        runners = [_in_a_row] if getattr(twin, "streams", False) else []
+    for runner in runners if batch.max() + 1 == _BATCHES_TRIED and expected.any() else ():
+        try:
+            if np.allclose(runner(copy.deepcopy(estimator), steps, batch), expected, rtol=1e-7, atol=1e-9):
+                return runner
+        except SparringError:
+            continue
+    return one_by_one
+
+
+def one_by_one(estimator: Estimator, steps: Steps, batch: Ints) -> Floats:
+    bounds = pairwise([0, *np.flatnonzero(np.diff(batch)) + 1, len(batch)])
+    return np.concatenate([_in_a_row(estimator, steps.slice(*bound), batch) for bound in bounds])
+
+
+def _as_policies(estimator: Estimator, steps: Steps, batch: Ints) -> Floats:
+    """For one that never pools the rows of different policies, and keeps no state."""
+    return run(estimator, steps.with_columns({"policy": batch}))["advantage"]
+
+
+def _in_a_row(estimator: Estimator, steps: Steps, batch: Ints) -> Floats:
+    """For one that looks only within a group, or only back."""
+    return run(estimator, steps)["advantage"]
+
 
 ORACLE = "oracle"
 _DEFAULT_EPISODES = 2**19  # over all batches
@@ -62,7 +104,7 @@ def audit(
     batches = max(_DEFAULT_EPISODES // episodes, _BLOCKS) if batches is None else batches
     if batches < 3 or not 0 <= value_noise < np.inf:
         raise SparringError(f"batches ({batches}) must be 3 or more, and value_noise ({value_noise}) 0 or more.")
-    trials = _trials(methods or list(catalogue.names("estimator")))
+    trials = _trials(methods or list(registry.names("estimator")))
     if against not in trials:
         raise unknown("method to compare against:", against, trials)
     game = load_game(game)
@@ -132,7 +174,7 @@ class _Trial:
 
 
 def _trials(methods: Sequence[Any]) -> dict[str, _Trial]:
-    trials = {"reinforce": _Trial(catalogue.build("estimator", "reinforce")), ORACLE: _Trial(None)}
+    trials = {"reinforce": _Trial(registry.build("estimator", "reinforce")), ORACLE: _Trial(None)}
     for method in methods:
         if isinstance(method, str):
             name = method
@@ -141,7 +183,7 @@ def _trials(methods: Sequence[Any]) -> dict[str, _Trial]:
             name = str(method) if isinstance(method, Mapping) else name
             name += f" #{len(trials) - 1}" if name in trials else ""
         if name not in trials:
-            trials[name] = _Trial(catalogue.build("estimator", method))
+            trials[name] = _Trial(registry.build("estimator", method))
     return trials
 
 

@@ -10,12 +10,10 @@ from itertools import pairwise
 
 import numpy as np
 
-from sparring.exact.gradient import exact_gradient
-from sparring.exact.graph import END, ROOT, GameGraph
-from sparring.exact.listing import TOLERANCE, BrokenGame
-from sparring.exact.values import reach_of
+from sparring.exact.graph import END, ROOT, TOLERANCE, BrokenGame, GameGraph
+from sparring.exact.values import exact_gradient, reach_of
 from sparring.games import View
-from sparring.games.descriptions import brief
+from sparring.games.base import brief
 from sparring.tables.table import Floats, sum_by
 
 _TOO_RARE = 1e-200  # near the end of the floats, where a ratio is noise

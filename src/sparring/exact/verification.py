@@ -13,10 +13,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import bdtr
 
-from sparring.exact.graph import END, ROOT, GameGraph
-from sparring.exact.listing import TOLERANCE, BrokenGame, has_ended, successors_of
+from sparring.exact.graph import END, ROOT, TOLERANCE, BrokenGame, GameGraph, has_ended, successors_of
 from sparring.games import EnumerableGame, EnumerableState, Outcome
-from sparring.games.descriptions import brief, contrast, located
+from sparring.games.base import brief, contrast, located
 
 _BUDGET = 20_000  # of moves, for each test that cannot afford to try them all
 _EPISODES = 1000

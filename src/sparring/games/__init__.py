@@ -1,8 +1,7 @@
 """The game interface, our games, tasks without a class, and other libraries' environments."""
 
-from sparring.games.arrays.game import ArrayGame
-from sparring.games.box import Box
-from sparring.games.interface import EnumerableGame, EnumerableState, Game, Outcome, State, View, load_game
+from sparring.games.array_game import ArrayGame
+from sparring.games.base import Box, EnumerableGame, EnumerableState, Game, Outcome, State, View, load_game
 from sparring.games.messages import Message, Tool, ToolCall, read_move
 
 __all__ = [

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from math import ceil
 
-from sparring.games.interface import Game, on_split
-from sparring.seeds import derive
+from sparring.core.seeding import derive
+from sparring.games.base import Game, on_split
 
 HOLD_OUT = 0.1
 _MOST_VALIDATION = 1000  # different tasks, which is more than an evaluation plays

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparring.errors import SparringError, listed
-from sparring.games.box import Box
-from sparring.games.interface import Entities, Game, View, any_move, name_of, players_of
-from sparring.seeds import derive
+from sparring.core.errors import SparringError, listed
+from sparring.core.seeding import derive
+from sparring.games.base import Box, Entities, Game, View, any_move, name_of, players_of
 
 _PROBED_EPISODES, _PROBED_TICKS = 200, 5000
 

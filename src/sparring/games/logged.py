@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparring.errors import SparringError
-from sparring.games.box import Box
+from sparring.core.errors import SparringError
+from sparring.games.base import Box
+from sparring.games.classic.solo import AGENT
 from sparring.games.layout import Layout
 from sparring.games.messages import Message, ToolCall, read_arguments
-from sparring.games.solo import AGENT
 from sparring.tables import Steps
 from sparring.tables.cells import is_text
 from sparring.tables.messages import ChatMessage, calls_of, media_in, read_messages, text_of

@@ -20,17 +20,17 @@ from pydantic import (
     model_validator,
 )
 
-from sparring import catalogue
-from sparring.arena.evaluation import EvaluationSettings
+from sparring.arena.matches import EvaluationSettings
 from sparring.arena.pool import PoolSettings
-from sparring.errors import SparringError, unknown
-from sparring.files import check_version, read_toml
-from sparring.play.plans import Referee
+from sparring.core import registry
+from sparring.core.errors import SparringError, unknown
+from sparring.core.io import check_version, read_toml
+from sparring.core.specs import anchored, assign, each_text, file_in, flatten, texts_in, with_file
+from sparring.play.config import Referee
 from sparring.policies.api.address import refuse_keys
 from sparring.policies.loading import in_place_of
 from sparring.runs import Run
 from sparring.runs.folder import CONFIG, VERSION
-from sparring.specs import anchored, assign, each_text, file_in, flatten, texts_in, with_file
 
 # These do not change what is learnt, so a resumed run may change them.
 _STORAGE = ("checkpoint_every", "steps_every", "keep_checkpoints", "keep_steps", "track")
@@ -47,7 +47,7 @@ class RoleSettings(BaseModel):
         learner: Laid over the run's.
     """
 
-    model_config = catalogue.STRICT
+    model_config = registry.STRICT
     agents: list[str] = []
     policy: Any = None
     train: bool | None = None
@@ -57,7 +57,7 @@ class RoleSettings(BaseModel):
 class Horizon(BaseModel):
     """The turn limit in training: each of `limits` for `every` updates, and then the last. As in ScalingInter-RL."""
 
-    model_config = catalogue.STRICT
+    model_config = registry.STRICT
     limits: Annotated[list[PositiveInt], Field(min_length=1)]
     every: PositiveInt
 
@@ -69,7 +69,7 @@ class Horizon(BaseModel):
 class WarmStart(BaseModel):
     """In the first `updates` the `teacher` plays the trained seats, and its moves are imitated."""
 
-    model_config = catalogue.STRICT
+    model_config = registry.STRICT
     teacher: Any
     updates: NonNegativeInt
     learning_rate: PositiveFloat | None = None  # by default that of the learner's first update
@@ -89,7 +89,7 @@ class DataSettings(BaseModel):
         resets: This share of the training episodes begins at a demonstrated state, with its clock.
     """
 
-    model_config = catalogue.STRICT
+    model_config = registry.STRICT
     path: Any = None
     columns: dict[str, str] = {}
     policy: Any = None
@@ -206,10 +206,10 @@ def read_recipe(recipe: str | Path | Mapping[str, Any]) -> dict[str, Any]:
         return dict(recipe)
     if not isinstance(recipe, str | PathLike):
         raise SparringError('A game is no recipe. Give it to one, as in train("tool-lm", settings={"game": game}).')
-    path = catalogue.recipes().get(str(recipe), Path(recipe).expanduser())
+    path = registry.recipes().get(str(recipe), Path(recipe).expanduser())
     if path.suffix != ".toml" and not path.is_file():
         named_game = re.search(r"\w\w:", str(recipe))  # as in file.py:Class or gym:Taxi-v4
-        raise _game_for_recipe(recipe) if named_game else unknown("recipe", str(recipe), catalogue.recipes())
+        raise _game_for_recipe(recipe) if named_game else unknown("recipe", str(recipe), registry.recipes())
     if "data" in (table := read_toml(path)) and not {"game", "learner"} & table.keys():
         raise _game_for_recipe(recipe)
     check_version(path, {"version": VERSION, **table}, VERSION)
@@ -252,7 +252,7 @@ def configure(table: Mapping[str, Any], settings: Mapping[str, Any], source: str
                 given = [name for name in flatten(table) if name.startswith(("game.", "policy.", "learner."))]
                 known = {*Config.model_fields, *inner, *given}
                 raise SparringError(f"{source}: {unknown('key', key, known)}") from error
-        raise SparringError(f"{source}: {catalogue.explain(error)}") from error
+        raise SparringError(f"{source}: {registry.explain(error)}") from error
 
 
 def _spelt_out(key: str, value: Any) -> str:

@@ -7,13 +7,13 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 
-from sparring import catalogue
-from sparring.errors import SparringError, extras_explained
-from sparring.learn.lineup import Trainee
+from sparring.core import registry
+from sparring.core.errors import SparringError, extras_explained
+from sparring.learn.roles import Trainee
 
 if TYPE_CHECKING:
+    from sparring.distributed.replicas import Processes
     from sparring.policies.lm.policy import LanguageModel
-    from sparring.policies.lm.processes import Processes
 
 _SHARDING = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP", "MEGATRON_LM": "Megatron-LM"}
 
@@ -25,8 +25,7 @@ def lead_or_follow() -> "Processes | None":
         return None
     _refuse_sharding()
     with extras_explained():
-        from sparring.policies.lm.processes import Processes
-        from sparring.policies.lm.replicas import Replica
+        from sparring.distributed.replicas import Processes, Replica
 
     processes = Processes(Replica)
     if not processes.leads:
@@ -41,7 +40,7 @@ def data_parallel(trained: Sequence[Trainee]) -> Iterator[None]:
     """Inside, all of the launcher's processes score for these policies."""
     with ExitStack() as stack:
         if processes := lead_or_follow():
-            from sparring.policies.lm.replicas import Replicas
+            from sparring.distributed.replicas import Replicas
 
             models = list(map(_language_model, trained))
             for model, replicas in zip(models, Replicas.of(models, processes), strict=True):
@@ -53,9 +52,9 @@ def _language_model(trainee: Trainee) -> "LanguageModel":
     from sparring.policies.lm.policy import LanguageModel
 
     if not getattr(trainee.learner, "data_parallel", False):
-        what = f"The learner {catalogue.name_of('learner', type(trainee.learner))}"
+        what = f"The learner {registry.name_of('learner', type(trainee.learner))}"
     elif not isinstance(trainee.policy, LanguageModel):
-        what = f"The policy {catalogue.name_of('policy', type(trainee.policy))}"
+        what = f"The policy {registry.name_of('policy', type(trainee.policy))}"
     else:
         return trainee.policy
     raise SparringError(

@@ -1,19 +1,27 @@
 """From a recipe and the values to try, to the configuration of each variant."""
 
+import gc
+import inspect
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import ValidationError, create_model
 
-from sparring import catalogue
-from sparring.errors import SparringError
+from sparring.core import registry
+from sparring.core.errors import SparringError, unknown
+from sparring.games import load_game
+from sparring.games.base import cast_of
 from sparring.learn.config import Config, configure
+from sparring.learn.grouping import with_group_size
+from sparring.learn.trainer import Loop
 from sparring.policies.api.address import refuse_keys
+from sparring.policies.loading import expand
 from sparring.runs.comparison import Cell, Grid
 
 # A policy is not among these: every run needs a fresh one, and an object would come with its weights.
@@ -88,7 +96,7 @@ def _storable(key: str, value: Any) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     if (kind := key.rpartition(".")[2]) in _REBUILT:
-        return _storable(key, catalogue.describe(kind, catalogue.build(kind, value), value))
+        return _storable(key, registry.describe(kind, registry.build(kind, value), value))
     raise SparringError(f"A comparison cannot store {key} = {value!r} for a later resume. Give a name or a table.")
 
 
@@ -100,3 +108,59 @@ def _spell(value: Any) -> str:
     if isinstance(value, list):
         return f"[{','.join(map(_spell, value))}]"
     return value if isinstance(value, str) else json.dumps(value)
+
+
+# Finding bad settings in any variant before the first one is trained.
+
+
+def check_variants(grid: Grid, metric: str) -> None:
+    """Variants that share a model share one trial of it."""
+    trials: dict[Hashable, Cell] = {}
+    for cell in grid.variants:
+        config = config_of(grid, cell)
+        with blamed(cell.name):
+            trials.setdefault(_check(config, metric), cell)
+    for cell in trials.values():
+        with blamed(cell.name):
+            Loop(config_of(grid, cell))
+        gc.collect()
+
+
+def _check(config: Config, metric: str) -> Hashable:
+    """Build all that is cheap to build. Returns what tells this variant's model from another's."""
+    if metric == "score" and not config.evaluate.every:
+        raise SparringError("evaluate.every is 0, so there is no score to compare. Raise it, or choose a --metric.")
+    games = [load_game(game) for game in [*(config.game or ()), *config.evaluate.held_out]]
+    learner = registry.build("learner", config.learner)
+    with_group_size(config, [] if config.roles else [learner])  # with roles, the trial tells which learners are used
+    opponents = config.evaluate.opponents
+    for names in [opponents] if isinstance(opponents, list) else opponents.values():
+        for opponent in set(names) - {"self"}:
+            _check_policy(opponent)
+    named = [
+        role.policy for role in config.roles.values() if isinstance(role.policy, str) or "kind" in (role.policy or ())
+    ]
+    specs = [config.policy, *named, *(config.pool.fixed if config.pool else ())]
+    specs += [config.warm_start.teacher] if config.warm_start else []
+    specs += [spec for game in games for spec in cast_of(game).values() if isinstance(spec, str | Mapping)]
+    models = [_check_policy(spec) for spec in specs if spec is not None]
+    return *models, repr((config.roles, config.pool and config.pool.mode, config.rewards))
+
+
+def _check_policy(spec: Any) -> Hashable:
+    """Check a policy's settings without building it. Returns its class, its source and its scorer."""
+    cls, settings = registry.parse("policy", expand(spec))
+    name, parameters = registry.name_of("policy", cls), inspect.signature(cls).parameters
+    if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for key in settings.keys() - parameters.keys():
+            raise unknown(f"{name} setting", key, parameters)
+    fields: dict[str, Any] = {
+        key: (field.annotation, field)
+        for key, field in getattr(cls, "__pydantic_fields__", {}).items()
+        if key in settings
+    }
+    try:
+        create_model("Settings", __config__=registry.STRICT, **fields)(**{key: settings[key] for key in fields})
+    except ValidationError as error:
+        raise SparringError(f"Bad {name} setting: {registry.explain(error)}") from error
+    return cls, str(settings.get(next(iter(parameters), ""), "")), str(settings.get("scorer"))

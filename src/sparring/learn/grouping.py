@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable
 
+from sparring.core.errors import SparringError
 from sparring.credit.estimator import compares_within_groups
-from sparring.errors import SparringError
+from sparring.learn.algorithms.base import Learner
 from sparring.learn.config import Config
-from sparring.learn.learner import Learner
 
 _USUAL = 8
 

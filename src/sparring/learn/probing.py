@@ -8,24 +8,62 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from sparring import catalogue
-from sparring.errors import SparringError
+from sparring.core import registry
+from sparring.core.errors import SparringError, extras_explained
+from sparring.core.seeding import derive
+from sparring.distributed.scope import using_workers
 from sparring.exact.exploitability import measure
 from sparring.exact.graph import ROOT, GameGraph, NotEnumerable
 from sparring.exact.values import state_values
 from sparring.games import Game, load_game
-from sparring.games.interface import name_of, on_split, players_of, sides_of
-from sparring.learn.responding import is_costly, train_response
-from sparring.play.plans import Plan, Referee, plan
+from sparring.games.base import name_of, on_split, players_of, sides_of
+from sparring.learn.config import Config
+from sparring.learn.roles import Lineup
+from sparring.learn.sources.rollouts import SelfPlay
+from sparring.play.config import Plan, Referee, plan
 from sparring.play.runner import run
-from sparring.play.workers.scope import using_workers
 from sparring.policies import Policy, load_policy
-from sparring.policies.budget import spending_limit
+from sparring.policies.api.budget import spending_limit
+from sparring.policies.base import HasStates, knows_probabilities
 from sparring.policies.distribution import NeedsMoves
-from sparring.policies.interface import knows_probabilities
 from sparring.policies.loading import load_cast
 from sparring.runs import find_checkpoint
-from sparring.seeds import derive
+
+# Training a fresh table to earn what it can from a frozen policy.
+
+_LEARNER = {"estimator": "position-baseline", "learning_rate": {"start": 0.3, "end": 0.05}, "betas": (0.8, 0.99)}
+
+
+def is_costly(policy: Policy) -> bool:
+    return isinstance(policy, HasStates) or hasattr(policy, "act_meanwhile") or hasattr(policy, "ended")
+
+
+def train_response(
+    game: Game, frozen: Policy, referee: Referee, updates: int, seed: int, progress: Callable[[], None]
+) -> Policy:
+    """It plays one side in each group of episodes, and that side moves on from group to group."""
+    settings = {"updates": updates, "episodes": 64, "group_size": 8, "seed": seed, **referee.model_dump()}
+    config = Config.model_validate({"game": game, "policy": "trainable-table", "learner": _LEARNER, **settings})
+    with extras_explained():
+        lineup = Lineup(config, [game])
+    source = _AgainstFrozen([game], lineup, config)
+    source.frozen = frozen
+    for update in range(1, updates + 1):
+        with lineup.learning():
+            lineup.update(source.next(update)[0])
+        progress()
+    return lineup.policy
+
+
+class _AgainstFrozen(SelfPlay):
+    frozen: Policy
+
+    def _plans(self, update: int, last: Mapping[str, float], *, warm: bool) -> list[Plan]:
+        plans, game = super()._plans(update, last, warm=warm), self._games[0]
+        frozen = dict.fromkeys(players_of(game), ("frozen", self.frozen))
+        seatings = [{**plans[0].seats, **frozen, **{x: plans[0].seats[x] for x in side}} for side in sides_of(game)]
+        return [plan._replace(seats=seatings[plan.group % len(seatings)]) for plan in plans]
+
 
 _FEW = 12  # observations, up to which the strategy is shown
 _ALIKE = 0.3  # the most by which a probability may differ from a bot's
@@ -146,7 +184,7 @@ def _on_settings(policy: Any, game: Game) -> list[str]:
     if not isinstance(policy, str | Path) or not (checkpoint := find_checkpoint(str(policy))):
         return []
     trained = checkpoint.manifest.get("config", {}).get("game")
-    if not isinstance(trained, dict) or trained["kind"] != catalogue.name_of("game", type(game)):
+    if not isinstance(trained, dict) or trained["kind"] != registry.name_of("game", type(game)):
         return []
     others = [f"{key}={x}" for key, x in trained.items() if isinstance(x, str | int) and getattr(game, key, x) != x]
     return [f"This run was trained on {trained['kind']}({', '.join(others)}), and may not know this game."] * bool(

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from sparring import catalogue
+from sparring.core import registry
 from sparring.games import Game
 from sparring.learn.config import Config
-from sparring.learn.data import Data
-from sparring.learn.lineup import Lineup
-from sparring.learn.self_play import SelfPlay
+from sparring.learn.roles import Lineup
+from sparring.learn.sources.dataset import Data
+from sparring.learn.sources.rollouts import SelfPlay
 from sparring.policies.loading import describe_policy
 
 _BY_THE_PARTS = {"game", "data", "policy", "learner", "roles", "pool", "warm_start", "evaluate"}
@@ -38,5 +38,5 @@ def resolve(
 
 
 def _describe(games: Sequence[Game], specs: Sequence[Any]) -> list[Any]:
-    tables = [catalogue.describe("game", game, spec) for game, spec in zip(games, specs, strict=True)]
+    tables = [registry.describe("game", game, spec) for game, spec in zip(games, specs, strict=True)]
     return [table["kind"] if len(table) == 1 else table for table in tables]

@@ -1,14 +1,33 @@
 """From a recipe's `policy`, `learner` and `roles` to the whole settings of each role."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
-from sparring.errors import SparringError, unknown
+import numpy as np
+
+from sparring.core import registry
+from sparring.core.errors import SparringError, unknown
+from sparring.core.seeding import derive
+from sparring.core.specs import assign, flatten
+from sparring.credit.estimator import OPPONENTS, asked_for
 from sparring.games import Game
-from sparring.games.interface import players_of
+from sparring.games.base import cast_of, name_of, players_of
+from sparring.learn.algorithms.base import Learner, Lesson, load_state, save_state
 from sparring.learn.config import Config, RoleSettings
-from sparring.policies.loading import MAIN
-from sparring.specs import assign, flatten
+from sparring.learn.sources.dataset import Data
+from sparring.play.config import Plan, Seats, plan
+from sparring.play.tabulation import merged, rows_of
+from sparring.policies import Policy, load_policy
+from sparring.policies.base import Trainable, forget
+from sparring.policies.loading import MAIN, describe_policy, label, load_cast, load_own
+from sparring.policies.wrappers import ByAgent
+from sparring.runs import Checkpoint
+from sparring.runs.checkpoint import ROLES
+from sparring.steer.steered import SCORER_ONLY, Steered
+from sparring.tables import Steps
 
 
 def all_roles(config: Config, games: Sequence[Game]) -> dict[str, RoleSettings]:
@@ -50,3 +69,168 @@ def laid_over(spec: Any, changes: Mapping[str, Any]) -> Any:
     for key, value in (flatten({key: x for key, x in changes.items() if key not in named}) | named).items():
         table = assign(table, f"spec.{key}", value)
     return table["spec"]
+
+
+# Who plays what in a run: its roles, each with a policy and, if it is trained, a learner.
+
+
+@dataclass(frozen=True)
+class Trainee:
+    name: str
+    policy: Trainable
+    learner: Learner
+
+
+class Lineup:
+    """A role's name labels its rows, so no baseline pools two roles."""
+
+    def __init__(
+        self, config: Config, games: Sequence[Game], checkpoint: Checkpoint | None = None, data: Data | None = None
+    ) -> None:
+        self._config, self._games, self._data = config, games, data
+        self._roles = all_roles(config, games)
+        self._role_of = {agent: name for name, role in self._roles.items() for agent in role.agents}
+        self._seats: dict[int, Seats] = {}
+        names = [name for name, role in self._roles.items() if role.train]
+        learners = [registry.build("learner", laid_over(config.learner, self._roles[n].learner)) for n in names]
+        self.trained = [
+            self._trainee(name, learner, checkpoint.role(name) if checkpoint and len(names) > 1 else checkpoint)
+            for name, learner in zip(names, learners, strict=True)
+        ]
+        if len({id(trainee.learner) for trainee in self.trained}) < len(names):
+            raise SparringError("Each trained role needs a learner of its own, so give `learner` as a table.")
+        self._trainees = {trainee.name: trainee.policy for trainee in self.trained}
+        for game in games:
+            self.seats(game)
+
+    @property
+    def plays(self) -> bool:
+        return any(getattr(trainee.learner, "plays", True) for trainee in self.trained)
+
+    @property
+    def policy(self) -> Policy:
+        """All that is trained, as one."""
+        if len(self.trained) == 1:
+            return self.trained[0].policy
+        return ByAgent({agent: self._trainees[name] for agent, name in self._trained_seats().items()})
+
+    def seats(self, game: Game) -> Seats:
+        if id(game) not in self._seats:
+            taken = [agent for agent in game.agents if agent in self._role_of or agent not in cast_of(game)]
+            names = {agent: self._role_of.get(agent, MAIN) for agent in taken}
+            for agent in (agent for agent, name in names.items() if name not in self._roles):
+                raise SparringError(f"No role plays {agent} in {name_of(game)}. Add it to the `agents` of one.")
+            policies = {name: self._trainees.get(name) or self._frozen(name, game) for name in set(names.values())}
+            self._seats[id(game)] = load_cast(game, taken) | {a: (name, policies[name]) for a, name in names.items()}
+        return self._seats[id(game)]
+
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        """Spans one update."""
+        for seats in self._seats.values():
+            for name, policy in seats.values():
+                if name not in self._trainees:
+                    forget(policy)
+        with ExitStack() as stack:
+            for trainee in self.trained:
+                stack.enter_context(trainee.policy.learning())
+            yield
+
+    def update(self, steps: Steps, *, imitate: bool = False) -> tuple[Steps, dict[str, float]]:
+        """Each learner gets its own role's rows, without those of failed episodes."""
+        parts, metrics, left = [], dict[str, float](), np.ones(len(steps), bool)
+        rate = self._config.warm_start and self._config.warm_start.learning_rate
+        for trainee in self.trained:
+            own, rows = rows_of(steps, trainee.name)
+            if rows.any() or not getattr(trainee.learner, "plays", True):
+                learner, shapes = trainee.learner, OPPONENTS in asked_for(trainee.learner.estimator)
+                others = [steps.take(~rows & ~steps.in_failed_episode())] if shapes else []
+                own, learnt = learner.imitate(own, rate or None) if imitate else learner.update(own, *others)
+                parts.append(own.with_columns({"trained": np.ones(len(own), bool)}))
+                metrics |= {self._prefix(trainee) + key: value for key, value in learnt.items()}
+                left &= ~rows
+        if count := int(left.sum()):
+            zeros = {} if imitate else {"advantage": np.zeros(count)}
+            parts.append(steps.take(left).with_columns({"trained": np.zeros(count, bool), **zeros}))
+        return merged(parts) if parts else steps, metrics
+
+    def held_out_metrics(self) -> dict[str, float]:
+        """`held_out_logprob` is the mean over the roles."""
+        if not (self._data and self._data.holds_out):
+            return {}
+        with self.learning():
+            each = {self._prefix(t): t.learner.held_out_logprob() for t in self.trained}  # type: ignore[attr-defined]
+        return {f"{prefix}held_out_logprob": x for prefix, x in (each | {"": fmean(each.values())}).items()}
+
+    def save(self, checkpoint: Checkpoint, **manifest: Any) -> dict[str, Any]:
+        """Write all that is trained, and return the table that builds it as a policy."""
+        if len(self.trained) == 1:
+            return _save(self.trained[0], checkpoint)
+        for trainee in self.trained:
+            (part := Checkpoint(checkpoint.path / ROLES / trainee.name)).path.mkdir(parents=True)
+            part.write_manifest(**manifest, policy=_save(trainee, part))
+        return {"kind": "roles", "folder": ".", "agents": self._trained_seats()}
+
+    def resolved(self) -> dict[str, Any]:
+        """The keys `policy`, `learner` and `roles`, with every default written out."""
+        tables: dict[str, Any] = {}
+        for name, role in self._roles.items():
+            seated = (policy for seats in self._seats.values() for other, policy in seats.values() if other == name)
+            policy = describe_policy(next(seated), role.policy)
+            tables[name] = {"agents": role.agents, "train": role.train, "policy": policy}
+        for trainee in self.trained:
+            spec = laid_over(self._config.learner, self._roles[trainee.name].learner)
+            tables[trainee.name]["learner"] = registry.describe("learner", trainee.learner, spec)
+        main = {key: value for key, value in tables.pop(MAIN, {}).items() if key in ("policy", "learner")}
+        return main | ({"roles": tables} if tables else {})
+
+    def _trainee(self, name: str, learner: Learner, checkpoint: Checkpoint | None) -> Trainee:
+        config, spec = self._config, self._roles[name].policy
+        policy = load_own(checkpoint, self._games[0]) if checkpoint else load_policy(spec, self._games[0])
+        if isinstance(policy, ByAgent):
+            raise SparringError(f"{label(spec)} holds several roles. Name the one to train: RUN(role=NAME).")
+        if not isinstance(policy, Trainable):
+            raise SparringError(f"The policy {label(spec)} cannot be trained. Use hf:NAME, network or trainable-table.")
+        if sum(role.policy is policy for role in self._roles.values()) > 1:
+            raise SparringError(f"The role {name} is trained, so no other role can have the same policy object.")
+        policy.start_training(derive(config.seed, "weights", *([] if name == MAIN else [name])))
+        if hasattr(learner, "prepare"):
+            learner.prepare(policy, self._lesson(name))
+        elif isinstance(policy, Steered):
+            raise SparringError(SCORER_ONLY)
+        elif self._data:
+            raise SparringError("This learner learns from its own play, and has no use for `data`. Try learner=clone.")
+        learner.attach(policy, max(config.updates - config.warm_updates, 0))
+        if checkpoint:
+            learner.load_state_dict(load_state(checkpoint.path))
+        return Trainee(name, policy, learner)
+
+    def _prefix(self, trainee: Trainee) -> str:
+        return f"{trainee.name}/" if len(self.trained) > 1 else ""
+
+    def _lesson(self, name: str) -> Lesson:
+        seats = dict.fromkeys(
+            a for game in self._games for a in game.agents if a in self._role_of or a in players_of(game)
+        )
+        agents = [agent for agent in seats if self._role_of.get(agent, MAIN) == name]
+        config, seed = self._config, derive(self._config.seed, "learner", name)
+        lesson = Lesson(self._games, agents, seed, resets=bool(config.resets), plans=self._plans, referee=config)
+        return self._data.lesson(lesson) if self._data else lesson
+
+    def _plans(self, update: int) -> list[Plan]:
+        config, seated = self._config, [(game, self.seats(game)) for game in self._games]
+        seed, tasks = derive(config.seed, "train"), config.evaluate.training_tasks
+        plans = plan(seated, config.episodes, 1, seed, update * config.episodes, tasks=tasks)
+        return [planned._replace(rewards=config.rewards) for planned in plans]
+
+    def _frozen(self, name: str, game: Game) -> Policy:
+        return load_policy(self._roles[name].policy, game)
+
+    def _trained_seats(self) -> dict[str, str]:
+        seats = {agent: name for seats in self._seats.values() for agent, (name, _) in seats.items()}
+        return {agent: name for agent, name in seats.items() if name in self._trainees}
+
+
+def _save(trainee: Trainee, checkpoint: Checkpoint) -> dict[str, Any]:
+    save_state(trainee.learner.state_dict(), checkpoint.path)
+    return trainee.policy.save(checkpoint.path)

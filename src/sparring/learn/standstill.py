@@ -2,9 +2,9 @@
 
 import logging
 
+from sparring.core.errors import SparringError
 from sparring.credit.token.progress_advantage import ProgressAdvantage
-from sparring.errors import SparringError
-from sparring.learn.learner import Learner
+from sparring.learn.algorithms.base import Learner
 from sparring.learn.schedule import Schedule
 
 
@@ -30,7 +30,9 @@ def _rate_runs_out(learner: Learner, updates: int) -> str | None:
 
 
 def _starts_at_rest(learner: Learner) -> str | None:
-    from sparring.learn.policy_gradient import PolicyGradient  # it needs torch, which `train` must first ask for
+    from sparring.learn.algorithms.policy_gradient.learner import (
+        PolicyGradient,  # it needs torch, which `train` must first ask for
+    )
 
     if not (isinstance(learner, PolicyGradient) and isinstance(learner.estimator, ProgressAdvantage)):
         return None

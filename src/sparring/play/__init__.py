@@ -1,6 +1,6 @@
 """Running episodes, batched and seeded. Calling this package calls its `play`."""
 
-from sparring.callable_package import call_through
+from sparring.core.callable_package import call_through
 from sparring.play.command import play
 from sparring.play.tabulation import Played
 

@@ -3,16 +3,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sparring.core.seeding import derive
+from sparring.distributed.scope import using_workers
 from sparring.games import load_game
-from sparring.games.interface import cast_of
-from sparring.play.plans import Referee, plan
+from sparring.games.base import cast_of
+from sparring.play.config import Referee, plan
 from sparring.play.runner import run
 from sparring.play.tabulation import Played
-from sparring.play.workers.scope import using_workers
-from sparring.policies.budget import spending_limit
+from sparring.policies.api.budget import spending_limit
 from sparring.policies.loading import load_seats
-from sparring.seeds import derive
-from sparring.tables.storage import output_table
+from sparring.tables.io import output_table
 
 
 def play(

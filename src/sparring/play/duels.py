@@ -5,13 +5,13 @@ from functools import partial
 from itertools import compress
 from typing import Any
 
-from sparring.games.rrps import RRPS, Throw, payoff
-from sparring.play.plans import Plan, Referee, batches
+from sparring.core.seeding import derive
+from sparring.distributed.pieces import Progress, spread
+from sparring.games.matrix.rrps import RRPS, Throw, payoff
+from sparring.play.config import Plan, Referee, batches
 from sparring.play.tabulation import bounds_of
-from sparring.play.workers.pieces import Progress, spread
 from sparring.policies import Policy
 from sparring.policies.rrps.player import Player
-from sparring.seeds import derive
 from sparring.tables import Results
 
 _FEW = 8  # episodes at once, unless a mind gains from more: many bots push each other out of the cache

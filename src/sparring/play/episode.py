@@ -10,17 +10,17 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
-from sparring.errors import CRASH, Fatal, Outage, SparringError, cause_of, crashes_ignored
+from sparring.core.errors import CRASH, Fatal, Outage, SparringError, cause_of, crashes_ignored
+from sparring.core.seeding import derive
 from sparring.games import Game, Outcome, State, View, read_move
-from sparring.games.interface import Action, GameCrash, any_move, cast_of, players_of, scoring_of
-from sparring.play.blame import sole_culprit
-from sparring.play.plans import Plan, Referee, turn_limit_reached
+from sparring.games.base import Action, GameCrash, any_move, cast_of, players_of, scoring_of
+from sparring.play.config import Plan, Referee, turn_limit_reached
+from sparring.play.forfeits import sole_culprit
 from sparring.play.record import EpisodeRecord
 from sparring.play.replay import Replay
 from sparring.play.views import final_messages, news
 from sparring.policies import Decision, Request
-from sparring.policies.conversation import has_malformed_call
-from sparring.seeds import derive
+from sparring.policies.chat.conversation import has_malformed_call
 
 PAUSED = "paused"  # an outcome that only a search sees
 _CAST_TURNS = 10_000  # beyond the limit on the players' turns

@@ -2,19 +2,22 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import groupby
 from math import inf
+from typing import Any
 
-from sparring.errors import crashes_ignored
+from sparring.core.errors import crashes_ignored
+from sparring.core.user_code import is_ours
 from sparring.games import Game, Outcome, View, read_move
-from sparring.games.interface import Action, Scoring, any_move, cast_of, forfeit_at, name_of, players_of
+from sparring.games.base import Action, Scoring, any_move, cast_of, forfeit_at, name_of, players_of
 from sparring.games.tasks.task import Task
+from sparring.play.config import Plan, Referee
 from sparring.play.episode import Episode
-from sparring.play.plans import Plan, Referee
 from sparring.policies import Decision, Request
-from sparring.user_code import is_ours
 
 _WRONG_REPLIES = ("0", "1", "I don't know.")  # no task has both numbers as its answer
 _BORROWED = 2  # replies that the game took elsewhere, in case it takes only some format
@@ -164,3 +167,42 @@ def _charge(episode: Episode, endings: _Endings) -> None:
     episode.pay(forfeit_at(worst, episode.debtors, paid, scoring, name_of(game)))
     for agent in endings.lowest_earned.keys() & episode.debtors:
         episode.credit(agent, min(0.0, endings.lowest_earned[agent] - episode.earned[agent]))
+
+
+# Whose reply made a game crash, where it could be any of several.
+
+Row = Mapping[str, Any]
+
+
+def sole_culprit(game: Game, seed: int, rows: Sequence[Row], suspects: Collection[str]) -> str | None:
+    """The one suspect without whose last reply the episode would have gone on, if there is just one.
+
+    A game may read a reply only later, as with sealed bids, so the last to move may be innocent. The episode is
+    replayed with each suspect's last reply replaced by another's.
+    """
+    last = {row["agent"]: row for row in rows if row["agent"] in suspects and row["action"] is not None}
+    found = [
+        agent
+        for agent, own in last.items()
+        if any(
+            _survives(game, seed, [{**row, "action": other["action"]} if row is own else row for row in rows])
+            for other in last.values()
+            if other is not own
+        )
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def _survives(game: Game, seed: int, rows: Sequence[Row]) -> bool:
+    with crashes_ignored(), ExitStack() as stack:
+        state = game.start(seed)
+        if hasattr(state, "close"):
+            stack.callback(state.close)
+        for _, tick in groupby(rows, lambda row: row["tick"]):
+            outcome = state.step({row["agent"]: row["action"] for row in tick if row["action"] is not None})
+            if outcome.terminated or outcome.truncated:
+                return True
+        for agent in state.to_act():
+            state.view(agent)
+        return True
+    return False

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from sparring.errors import SparringError
+from sparring.core.errors import SparringError
 from sparring.games import Outcome
-from sparring.games.interface import GameCrash, is_finite, name_of
-from sparring.play.plans import Plan
+from sparring.games.base import GameCrash, is_finite, name_of
+from sparring.play.config import Plan
 from sparring.policies import Decision
 
 _PORTABLE = (

@@ -6,11 +6,11 @@ from contextlib import ExitStack
 from functools import lru_cache
 from typing import Any
 
-from sparring.errors import Outage, SparringError
+from sparring.core.errors import Outage, SparringError
+from sparring.core.seeding import derive
 from sparring.games import Game, State, View
-from sparring.games.interface import name_of
-from sparring.play.plans import task_count
-from sparring.seeds import derive
+from sparring.games.base import name_of
+from sparring.play.config import task_count
 
 TRIES = 1000  # for each branch
 _FEW_TASKS = 32

@@ -6,20 +6,47 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import closing
 from contextvars import ContextVar
 from functools import partial
+from typing import Any
 
-from sparring.errors import Quit, SparringError
+from sparring.core.errors import CRASH, Fatal, Outage, Quit, SparringError, crashes_ignored
+from sparring.distributed.pieces import Progress, spread
+from sparring.play.config import Plan, Referee, batches
 from sparring.play.episode import PAUSED, Episode
 from sparring.play.forfeits import Forfeits
-from sparring.play.group_scores import score_group
-from sparring.play.plans import Plan, Referee, batches
 from sparring.play.replay import check_repeatable
 from sparring.play.tabulation import Played, tabulate
-from sparring.play.timed_policy import timed
-from sparring.play.timeout import Timeout, is_self_contained
-from sparring.play.workers.pieces import Progress, spread
-from sparring.policies.dispatch import decide
-from sparring.policies.interface import HasStates, forget
+from sparring.play.timeout import Timeout, is_self_contained, timed
+from sparring.policies.base import HasStates, decide, forget
 from sparring.tables import Results, Steps
+
+# Rewards that a game pays for the ended episodes of a group, seen together.
+
+
+def score_group(group: Sequence[Episode]) -> None:
+    """Pay ended episodes of one group by their game's `score_group`. Only those that make it raise bear the crash."""
+    if not (group := [episode for episode in group if not episode.fault and not episode.failed]):
+        return
+    game: Any = group[0].plan.game
+    try:
+        outcomes = list(game.score_group([episode.state for episode in group]))
+    except CRASH as error:
+        culprits = [] if isinstance(error, Outage | Fatal) else [e for e in group if _crashes_alone(game, e)]
+        for episode in culprits or group:
+            episode.crashed(error)
+        score_group(group)
+        return
+    if len(outcomes) != len(group):
+        raise SparringError(f"score_group gave {len(outcomes)} outcomes for {len(group)} episodes.")
+    for episode, outcome in zip(group, outcomes, strict=True):
+        episode.guarded(partial(episode.pay, outcome))
+
+
+def _crashes_alone(game: Any, episode: Episode) -> bool:
+    with crashes_ignored():
+        list(game.score_group([episode.state]))
+        return False
+    return True
+
 
 TIMEOUT = ContextVar("TIMEOUT", default=Referee().timeout)  # of the episodes in progress, for a policy that searches
 _FAILED_AT_FIRST = 32  # episodes, after which no more are tried

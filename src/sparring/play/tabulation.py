@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from sparring.errors import SparringError
-from sparring.games.interface import Game, players_of
+from sparring.core.errors import SparringError
+from sparring.games.base import Game, players_of
 from sparring.play.episode import Episode
 from sparring.tables import Results, Steps
 from sparring.tables.results import BOUNDS, CUT_BY, USAGE

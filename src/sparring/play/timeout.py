@@ -4,6 +4,7 @@ Calls run on the main thread where they can, as a signal handler or an SQLite co
 the `Monitor` raises it. On other threads a trace function does, and a thread that does not respond is left behind.
 """
 
+import contextvars
 import signal
 import sys
 import threading
@@ -12,6 +13,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from functools import partial
 from math import inf
 from queue import Empty, SimpleQueue
@@ -19,10 +21,8 @@ from traceback import FrameSummary
 from types import FrameType
 from typing import Any, TypeVar
 
-from sparring.errors import LIBRARIES, Overdue, SparringError, frames_of, is_our_file, place_of, users_frames
-from sparring.play import monitor
-from sparring.play.threads import GRACE, CallThread, Work
-from sparring.user_code import (
+from sparring.core.errors import LIBRARIES, Overdue, SparringError, frames_of, is_our_file, place_of, users_frames
+from sparring.core.user_code import (
     HUNG,
     allow_breaking_off,
     break_off,
@@ -31,6 +31,84 @@ from sparring.user_code import (
     summary_of,
     user_code,
 )
+from sparring.play import monitor
+from sparring.policies import Decision, Policy, Request
+from sparring.policies.base import decide
+from sparring.policies.baselines import FunctionPolicy, is_users
+
+# A thread whose calls can be broken off, for the time limits that no signal can keep.
+
+Work = Callable[[], object]
+GRACE = 1.0  # seconds for a thread to respond, before it is left behind
+
+
+class CallThread:
+    """A thread that runs a queue of calls, up to the first that fails or is overdue. It never holds up an exit.
+
+    Attributes:
+        index, deadline: Of the call in hand.
+        stack: Where that call was when it was broken off.
+    """
+
+    def __init__(self, reports: "SimpleQueue[CallThread]", seconds: float) -> None:
+        self._reports, self._seconds = reports, seconds
+        self._inbox: SimpleQueue[tuple[contextvars.Context, deque[tuple[int, Work]]] | None] = SimpleQueue()
+        self._lock, self._working = threading.Lock(), False
+        self._caller: FrameType | None = None
+        self._thread = threading.Thread(target=self._serve, name="sparring-game", daemon=True)
+        self._thread.start()
+
+    def take(self, calls: deque[tuple[int, Work]]) -> None:
+        self.index, self.deadline, self.progressed = -1, time.monotonic() + self._seconds, False
+        self.stack: list[FrameSummary] | None = None
+        self.error: BaseException | None = None
+        self._inbox.put((contextvars.copy_context(), calls))
+
+    def break_off_if_overdue(self) -> None:
+        with self._lock:
+            if self.deadline <= time.monotonic():
+                self.deadline = time.monotonic() + GRACE
+                if self._working:
+                    self._break_off()
+
+    def stop(self) -> None:
+        with self._lock:
+            if self.stack is None:
+                self._break_off()
+        self._inbox.put(None)
+
+    def _break_off(self) -> None:
+        frames = frames_below(self._caller, sys._current_frames().get(self._thread.ident or 0))
+        self.stack = summary_of(frames)
+        break_off(frames)
+
+    def _serve(self) -> None:
+        while order := self._inbox.get():
+            context, calls = order
+            try:
+                while work := self._next(calls):
+                    context.run(self._call, work)
+            except BaseException as error:
+                with self._lock:
+                    self._working, self.error = False, error
+            self._reports.put(self)
+
+    def _call(self, work: Work) -> None:
+        if self._seconds < inf:
+            allow_breaking_off()
+        self._caller = sys._getframe()
+        work()
+
+    def _next(self, calls: deque[tuple[int, Work]]) -> Work | None:
+        with self._lock:
+            self.progressed |= self._working and self.stack is None
+            self._working = bool(calls) and self.stack is None
+            if not self._working:
+                return None
+            self.index, work = calls.popleft()
+            self.deadline = time.monotonic() + self._seconds
+            return work
+
 
 T = TypeVar("T")
 _STARTING = threading.Lock()
@@ -205,3 +283,28 @@ def _running_monitor() -> monitor.Monitor:
         if not (_monitor and _monitor.running):
             _monitor = monitor.Monitor(LIBRARIES)
         return _monitor
+
+
+# The time limit on a user's own policy.
+
+
+@dataclass(frozen=True)
+class TimedPolicy:
+    """Gives a policy so many `seconds` for each request. A hang stops the command, as a crash in a policy does."""
+
+    policy: Policy
+    seconds: float
+
+    def act(self, requests: Sequence[Request]) -> list[Decision]:
+        if isinstance(self.policy, FunctionPolicy):
+            seconds, calls = self.seconds, [partial(self.policy.act, [request]) for request in requests]
+        else:
+            seconds, calls = self.seconds * len(requests), [partial(decide, [self.policy] * len(requests), requests)]
+        with closing(Timeout(seconds)) as timeout:
+            return [decision for batch in timeout.insist(calls, "A policy") for decision in batch]
+
+
+def timed(policy: Policy, seconds: float) -> Policy:
+    """A person may think for any time, and no policy is moved to another thread for the sake of a limit."""
+    limited = seconds and is_users(policy) and can_signal() and not hasattr(policy, "ended")
+    return TimedPolicy(policy, seconds) if limited else policy

@@ -8,11 +8,11 @@ from contextvars import ContextVar
 from difflib import get_close_matches
 from typing import NamedTuple
 
-from sparring.errors import Quit, printable
+from sparring.core.errors import Quit, printable
 from sparring.games import Message, Tool, View, read_move
 from sparring.games.messages import write_move
-from sparring.policies.home import PERSON, stay_home
-from sparring.policies.interface import Decision, Request
+from sparring.policies.base import Decision, Request
+from sparring.policies.wrappers import PERSON, stay_home
 
 _STOP_DRAWING: ContextVar[Callable[[], None]] = ContextVar("stop_drawing", default=lambda: None)
 _QUIT = "/quit"

@@ -5,18 +5,18 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sparring import catalogue
-from sparring.errors import SparringError, unknown
-from sparring.files import read_toml
+from sparring.core import registry
+from sparring.core.errors import SparringError, unknown
+from sparring.core.io import read_toml
+from sparring.core.specs import anchored
 from sparring.games import Game, load_game
-from sparring.games.interface import cast_of, players_of
-from sparring.policies.function import FunctionPolicy, as_policy
-from sparring.policies.interface import Policy
+from sparring.games.base import cast_of, players_of
+from sparring.policies.base import Policy
+from sparring.policies.baselines import FunctionPolicy, as_policy
 from sparring.runs import Checkpoint, find_checkpoint
 from sparring.runs.contents import ADAPTER, is_stored_policy
 from sparring.runs.inputs import pinned, pinning, split_run
 from sparring.runs.workspace import absolute
-from sparring.specs import anchored
 
 Seat = tuple[str, Policy]  # with the label that its rows get
 MAIN = "learner"  # the role of a run's own `policy`
@@ -39,9 +39,9 @@ def load_policy(spec: Any, game: Any = None) -> Policy:
 def build_policy(spec: Any, game: Game | None) -> Policy:
     """As `load_policy`, for a part of something that checks its game itself, as a scorer does."""
     spec = expand(spec)
-    if isinstance(spec, str | Mapping) and inspect.isfunction(named := catalogue.parse("policy", spec)[0]):
+    if isinstance(spec, str | Mapping) and inspect.isfunction(named := registry.parse("policy", spec)[0]):
         spec = named
-    return as_policy(catalogue.build("policy", spec, **({} if game is None else {"game": game})), spec)
+    return as_policy(registry.build("policy", spec, **({} if game is None else {"game": game})), spec)
 
 
 def load_own(checkpoint: Checkpoint, game: Game) -> Policy:
@@ -59,7 +59,7 @@ def expand(spec: Any) -> Any:
     if not isinstance(spec, str | Path):
         return spec
     name, settings = split_run(str(spec))
-    if isinstance(spec, str) and name.partition(":")[0] in catalogue.names("policy"):
+    if isinstance(spec, str) and name.partition(":")[0] in registry.names("policy"):
         kind, _, argument = name.partition(":")
         stored = _pinned_path(argument) if kind in _STORED_IN and argument else None
         return {"kind": kind, _STORED_IN[kind]: str(stored), **settings} if stored else spec
@@ -81,7 +81,7 @@ def in_place_of(old: Any, new: Any) -> Any:
     if not (isinstance(old, str | Mapping) and isinstance(new, str | Path)):
         return new
     name, own = split_run(str(new))
-    if (isinstance(new, str) and name.partition(":")[0] in catalogue.names("policy")) or not find_checkpoint(name):
+    if (isinstance(new, str) and name.partition(":")[0] in registry.names("policy")) or not find_checkpoint(name):
         return new
     table = {"kind": old} if isinstance(old, str) else old
     kind, given = split_run(str(table.get("kind")))
@@ -131,8 +131,8 @@ def label(spec: Any) -> str:
 def describe_policy(policy: Policy, spec: Any) -> dict[str, Any]:
     """The table that builds the policy again from any folder. Its game is handed to it, and is left out."""
     if isinstance(policy, FunctionPolicy):
-        return catalogue.describe("policy", policy.function)
-    return {key: x for key, x in catalogue.describe("policy", policy, expand(spec)).items() if key != "game"}
+        return registry.describe("policy", policy.function)
+    return {key: x for key, x in registry.describe("policy", policy, expand(spec)).items() if key != "game"}
 
 
 def load_seat(spec: Any, game: Game) -> Seat:

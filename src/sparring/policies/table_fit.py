@@ -7,11 +7,11 @@ from itertools import product
 from math import inf
 from typing import Any
 
-from sparring.errors import SparringError, crashes_explained, listed
+from sparring.core.errors import SparringError, crashes_explained, listed
+from sparring.core.seeding import derive
 from sparring.games import EnumerableGame, Game, View
-from sparring.games.interface import any_move, name_of, on_split
+from sparring.games.base import any_move, name_of, on_split
 from sparring.games.logged import LoggedGame
-from sparring.seeds import derive
 
 EVERY_SEAT = "*"  # stands for any agent that has no entry of its own
 Entry = tuple[str, str]  # an agent and an observation

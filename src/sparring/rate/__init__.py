@@ -1,8 +1,7 @@
 """Results in, a ranking out. Calling this package calls its `rate`."""
 
-from sparring.callable_package import call_through
-from sparring.rate.command import rate
-from sparring.rate.findings import Rated, Record, SeatAdvantage, Standing
+from sparring.core.callable_package import call_through
+from sparring.rate.api import Rated, Record, SeatAdvantage, Standing, rate
 
 __all__ = ["Rated", "Record", "SeatAdvantage", "Standing", "rate"]
 

@@ -1,22 +1,94 @@
 """From a method's ratings to a ranking that says what it cannot support."""
 
 import re
-from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
 
-from sparring.errors import SparringError, unknown
-from sparring.rate import doubts, missing, notes, seats
-from sparring.rate.evidence import Evidence
-from sparring.rate.findings import Rated, Record, Standing
-from sparring.rate.layouts.sheet import Reading
-from sparring.rate.matches import Matches
-from sparring.rate.method import MIDDLE, Method
-from sparring.rate.uncertainty import Anchor, Fitted
+from sparring.core.errors import SparringError, listed, unknown
+from sparring.rate.api import Rated, Record, SeatAdvantage, Standing
+from sparring.rate.data import Evidence, Matches
+from sparring.rate.diagnostics import HeadToHead, advantage, are_uneven, is_clear, split_half, were_swapped
+from sparring.rate.methods.base import MIDDLE, Method
+from sparring.rate.readers.sheet import Reading
+from sparring.rate.uncertainty import Anchor, Fitted, against
 from sparring.stats import ALPHA
 from sparring.tables.table import Floats, sum_by
+
+# The sentences that say what the data cannot support.
+
+
+def _note_on_cycles(clear: Sequence[Sequence[str]], doubtful: Sequence[Sequence[str]]) -> Iterator[str]:
+    for cycle in clear or doubtful:
+        title = "A cycle, which no ranking can show" if clear else "A cycle that may be chance"
+        yield f"{title}: {' beats '.join([*cycle, cycle[0]])}."
+
+
+def _note_on_duels(duels: Sequence[Sequence[str]]) -> Iterator[str]:
+    if duels:
+        won = listed([f"{winner} clearly beat {loser}" for winner, loser in duels], 3)
+        yield f"Head to head, though, {won}. The rating also counts how each did against the others."
+
+
+def _note_on_halves(tau: float | None, count: int, units: str) -> Iterator[str]:
+    if tau is not None:
+        yield f"The rankings from two halves of the {count:,} {units} agree with Kendall's tau {tau:.2f}."
+
+
+def _note_on_names(names: Sequence[str]) -> Iterator[str]:
+    plain = [re.sub(r"[\s*_`\0-]+", "", name.casefold()) for name in names]
+    counts = Counter(plain)
+    if alike := [repr(name) for key, name in sorted(zip(plain, names, strict=True)) if counts[key] > 1]:
+        yield f"These names differ only in letter case, spaces or marks, and are rated apart: {listed(alike)}."
+
+
+def _note_on_components(ranking: Sequence[Standing]) -> Iterator[str]:
+    groups = [listed([line.name for line in lines], 3) for _, lines in groupby(ranking, lambda line: line.component)]
+    if len(groups) > 1:
+        shown = listed([f"({group})" for group in groups], 5)
+        yield f"There are {len(groups):,} disconnected groups, with no order between them: {shown}."
+
+
+def _note_on_sweeps(
+    unbeaten: list[str], winless: list[str], tops: list[list[str]], elo: bool, widens: bool
+) -> Iterator[str]:
+    size = " The data sets no limit to such a gap, so its size comes from the method's prior or step." if elo else ""
+    if unbeaten or winless:
+        said = [
+            f"{title}: {listed(who)}." for title, who in [("Unbeaten", unbeaten), ("Without a point", winless)] if who
+        ]
+        widened = " That widens every interval, unless you --anchor another agent." if widens else ""
+        yield " ".join(said) + size + widened
+    for top in [] if winless else tops[:3]:
+        yield f"As a group, {listed(top)} never dropped a point to the rest.{size}"
+
+
+def _note_on_seats(matches: Matches, seat: SeatAdvantage | None, modelled: bool) -> Iterator[str]:
+    if not were_swapped(matches):
+        yield "The seats were never swapped, so strength cannot be told from a first-seat advantage."
+    elif seat and is_clear(seat):
+        said = (
+            f"First-seat {'advantage' if seat.lead > 0 else 'disadvantage'}: it took {seat.share:.1%} of the points, "
+            f"which is worth {seat.lead:+.0f} Elo [{seat.low:+.0f}, {seat.high:+.0f}]."
+        )
+        if modelled:
+            said += " It is taken out of the ratings. If the order of a pair is no seat, pass --set first_seat=false."
+        elif are_uneven(matches):
+            said += " Seats were not shared evenly, which only bradley-terry allows for."
+        yield said
+
+
+def _note_on_neighbours(ranking: Sequence[Standing]) -> Iterator[str]:
+    close = [f"{a.name} and {b.name}" for a, b in pairwise(ranking) if a.above_next is False]
+    if len(close) > 4:
+        total = sum(line.above_next is not None for line in ranking)
+        yield f"{len(close):,} of {total:,} pairs of neighbours cannot be told apart, such as {close[0]}."
+    elif close:
+        yield f"Neighbours that cannot be told apart: {'; '.join(close)}."
+
 
 _FEW = 10  # agents among which even a cycle that may be chance is worth a word
 _HEAD_TO_HEAD = 30
@@ -31,7 +103,7 @@ def rank(reading: Reading, method: Method, name: str, anchor: str | None = None)
     if fixed and not ratings.elo:
         raise SparringError("Only ratings on the Elo scale can be anchored. Leave out --anchor, or use bradley-terry.")
     matches = evidence.matches if evidence.pairable else Matches.of_wins(np.zeros((len(names),) * 2, np.float32))
-    pairs, sampled = doubts.HeadToHead(matches), evidence.payoff is None
+    pairs, sampled = HeadToHead(matches), evidence.payoff is None
 
     def named(groups: Iterable[Any]) -> list[list[str]]:
         return [[names[agent] for agent in group] for group in groups]
@@ -45,8 +117,8 @@ def rank(reading: Reading, method: Method, name: str, anchor: str | None = None)
     duels = pairs.duels(close, np.array([place[line.name] for line in ranking])) if sampled and len(names) > 2 else []
     duels = [duel for duel in duels[:_DUELS] if _holds_at_worst(evidence, *duel)]
     modelled = "first_seat" in ratings.details
-    seat = seats.advantage(matches) if modelled or (evidence.seated and seats.were_swapped(matches)) else None
-    tau = doubts.split_half(evidence, method)
+    seat = advantage(matches) if modelled or (evidence.seated and were_swapped(matches)) else None
+    tau = split_half(evidence, method)
     left_out = {cause: count for cause, count in reading.left_out.items() if count}
     said = [
         *reading.notes,
@@ -56,14 +128,14 @@ def rank(reading: Reading, method: Method, name: str, anchor: str | None = None)
             if evidence.completed
             else ()
         ),
-        *notes.on_names(names),
-        *notes.on_components(ranking),
-        *notes.on_sweeps(unbeaten, winless, tops, ratings.elo, ratings.elo and bool(ratings.spread) and not fixed),
-        *notes.on_cycles(cycles, named(pairs.cycles(clear=False)) if len(names) <= _FEW else []),
-        *(notes.on_seats(matches, seat, modelled) if evidence.seated else ()),
-        *notes.on_neighbours(ranking),
-        *notes.on_duels(named(duels)),
-        *notes.on_halves(tau, len(evidence.tasks), "votes" if evidence.kind == "votes" else "tasks"),
+        *_note_on_names(names),
+        *_note_on_components(ranking),
+        *_note_on_sweeps(unbeaten, winless, tops, ratings.elo, ratings.elo and bool(ratings.spread) and not fixed),
+        *_note_on_cycles(cycles, named(pairs.cycles(clear=False)) if len(names) <= _FEW else []),
+        *(_note_on_seats(matches, seat, modelled) if evidence.seated else ()),
+        *_note_on_neighbours(ranking),
+        *_note_on_duels(named(duels)),
+        *_note_on_halves(tau, len(evidence.tasks), "votes" if evidence.kind == "votes" else "tasks"),
         *ratings.notes,
     ]
     return Rated(
@@ -97,7 +169,7 @@ def _holds_at_worst(evidence: Evidence, winner: int, loser: int) -> bool:
     if not evidence.completed:
         return True
     pair = np.array([winner]), np.array([loser])
-    return bool(doubts.HeadToHead(missing.against(evidence, *pair).matches).p_values(*pair)[0] <= ALPHA)
+    return bool(HeadToHead(against(evidence, *pair).matches).p_values(*pair)[0] <= ALPHA)
 
 
 def _standings(fitted: Fitted) -> list[Standing]:

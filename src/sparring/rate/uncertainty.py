@@ -1,17 +1,52 @@
 """Intervals of ratings, and verdicts on neighbours. Both hold however the missing results would have gone."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from sparring.rate import missing
-from sparring.rate.doubts import HeadToHead
-from sparring.rate.evidence import Evidence
-from sparring.rate.method import Method, Spread
+from sparring.rate.data import Evidence
+from sparring.rate.diagnostics import HeadToHead
+from sparring.rate.fit import Fit, logistic
+from sparring.rate.methods.base import Method, Spread
 from sparring.stats import ALPHA, holm
-from sparring.tables.table import Floats, Ints
+from sparring.tables.table import Floats, Ints, sum_by
+
+# Missing results, filled in as they would hurt a claim most (Manski's bounds).
+
+
+def against(evidence: Evidence, agents: Ints, others: Ints | None = None) -> Evidence:
+    """The evidence at its worst for these agents' leads over `others`, or else over their component's mean."""
+    return _favouring(evidence, -_lead(evidence, agents, others))
+
+
+def in_favour_of(evidence: Evidence, agents: Ints, others: Ints | None = None) -> Evidence:
+    """As `against`, at its best."""
+    return _favouring(evidence, _lead(evidence, agents, others))
+
+
+def _lead(evidence: Evidence, agents: Ints, others: Ints | None) -> Floats:
+    """The weights with which the ratings sum to the lead."""
+    size, part = len(evidence.names), evidence.components
+    own = sum_by(agents, np.ones(len(agents)), size)
+    if others is None:
+        return own - (np.bincount(part, own) / np.bincount(part))[part]
+    return own - sum_by(others, np.ones(len(others)), size)
+
+
+def _favouring(evidence: Evidence, weights: Floats) -> Evidence:
+    if not evidence.completed:
+        return evidence
+    if played := evidence.played:
+        # A match between two third parties moves the lead too, through their other matches. The inverse Hessian
+        # says which way.
+        level = Fit(played, logistic, 0, np.zeros(played.agents + 1))
+        weights = level.solve(level.hessian(level.terms(played.pairs)), np.append(weights, 0))[:-1]
+    favour = np.round(weights / (np.abs(weights).max() or 1), 6)
+    return replace(evidence.completed(favour), max_matches=evidence.max_matches)
+
 
 _CASES = 32  # each worst case costs a fit, so in a larger field several agents share one
 
@@ -41,8 +76,8 @@ class Fitted:
             for anchored in (False, True):
                 for some in _cases(agents[self._anchored == anchored]):
                     others = np.full(len(some), self._anchor.agent) if self._anchor and anchored else None
-                    worst = self._on(missing.against(self.evidence, some, others))
-                    best = self._on(missing.in_favour_of(self.evidence, some, others))
+                    worst = self._on(against(self.evidence, some, others))
+                    best = self._on(in_favour_of(self.evidence, some, others))
                     low[some] = np.minimum(low[some], np.fmin(worst._ends(some)[0], worst.values[some]))
                     high[some] = np.maximum(high[some], np.fmax(best._ends(some)[1], best.values[some]))
         return low, high
@@ -53,7 +88,7 @@ class Fitted:
         p_values = self._p_values(upper, lower)
         if self.evidence.completed:
             for some in _cases(np.flatnonzero(p_values <= alpha)):
-                worst = self._on(missing.against(self.evidence, upper[some], lower[some]))
+                worst = self._on(against(self.evidence, upper[some], lower[some]))
                 p_values[some] = np.maximum(p_values[some], worst._p_values(upper[some], lower[some]))
         return holm(p_values.tolist(), alpha)
 

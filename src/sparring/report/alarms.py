@@ -5,9 +5,9 @@ from math import isfinite
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from sparring.errors import listed
+from sparring.core.errors import listed
 from sparring.report.metrics import Rows
-from sparring.report.text import counted, number, shortened
+from sparring.report.page import counted, number, shortened
 
 _SILENT = 0.5  # of the groups
 _INVALID = 0.1  # of the moves

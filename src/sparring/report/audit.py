@@ -4,13 +4,12 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import Any
 
-from sparring.errors import listed
+from sparring.core.errors import listed
 from sparring.exact.auditing import ORACLE
 from sparring.exact.findings import Audited, Figures, Finding
 from sparring.report.alarms import Alarm
 from sparring.report.charts import Span, axis_of, logarithmic, through_zero
-from sparring.report.page import Page
-from sparring.report.text import counted, shortened
+from sparring.report.page import Page, counted, shortened
 
 _SMALL_BIAS = 1e-3
 _FIGURES = ("alignment", "bias", "scale", "noise")

@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from sparring.errors import listed
+from sparring.core.errors import listed
 from sparring.report import alarms
 from sparring.report.charts import Curves, Span, axis_of, curves
 from sparring.report.metrics import logged_numbers
 from sparring.report.page import Page
 from sparring.runs import Run
-from sparring.runs.comparison import Comparison
-from sparring.runs.summary import Compared, summarise
+from sparring.runs.comparison import Compared, Comparison, summarise
 from sparring.stats import Estimate
 
 Runs = Mapping[str, Mapping[int, Run]]  # by variant and seed

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from sparring import catalogue
+from sparring.core import registry
+from sparring.core.errors import SparringError
 from sparring.credit.estimator import run
-from sparring.errors import SparringError
 from sparring.tables import Steps
 from sparring.tables.table import Floats
 
@@ -48,7 +48,7 @@ def credits(steps: Steps, recorded_by: str = "") -> dict[str, Credit]:
         found[RECORDED] = Credit(meaning, np.where(sound & trained, steps[name].astype(float), np.nan))
     for name, meaning in ESTIMATORS.items():
         with suppress(SparringError), np.errstate(all="ignore"):
-            advantages = run(catalogue.build("estimator", name), steps)["advantage"]
+            advantages = run(registry.build("estimator", name), steps)["advantage"]
             found[name] = Credit(meaning, np.where(sound, advantages, np.nan))
     return found
 

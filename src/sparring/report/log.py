@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sparring.errors import SparringError
+from sparring.core.errors import SparringError
 from sparring.rate import rate
 from sparring.report import alarms
 from sparring.report.charts import Curves, Span, axis_of, curves

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from sparring.report.charts import Span, axis_of
-from sparring.report.text import shortened
+from sparring.report.page import shortened
 from sparring.runs import Run
-from sparring.tables.columns import ROW_NUMBER
+from sparring.tables.schema import ROW_NUMBER
 from sparring.tables.table import Table, first_rows
 
 _AGENTS_SHOWN, _SITUATIONS_SHOWN, _MOVES_SHOWN, _LEVELS_SHOWN = 4, 6, 10, 8

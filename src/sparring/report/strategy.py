@@ -4,16 +4,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from sparring import catalogue
-from sparring.built_in import CLASSES
-from sparring.errors import SparringError
+from sparring.core import registry
+from sparring.core.built_in import CLASSES
+from sparring.core.errors import SparringError
+from sparring.core.io import read_json
 from sparring.exact.graph import GameGraph
-from sparring.files import read_json
 from sparring.games import Game, load_game
-from sparring.games.interface import cast_of, name_of, scoring_of
-from sparring.games.openspiel import OpenSpielGame
+from sparring.games.adapters.openspiel import OpenSpielGame
+from sparring.games.base import cast_of, name_of, scoring_of
 from sparring.policies import load_policy
-from sparring.policies.table import Strategy
+from sparring.policies.tabular import Strategy
 from sparring.runs import Run
 
 _SITUATIONS_SHOWN, _MOVES_SHOWN = 24, 12
@@ -39,7 +39,7 @@ def solvable_games(config: Mapping[str, Any]) -> Iterator[Game]:
     for spec in specs if isinstance(specs, list) else [specs]:
         with suppress(SparringError):
             target = CLASSES["game"].get(spec.get("kind", "") if isinstance(spec, dict) else spec)
-            if target and issubclass(catalogue.load_object(target), OpenSpielGame):
+            if target and issubclass(registry.load_object(target), OpenSpielGame):
                 yield load_game(spec)
 
 

@@ -11,8 +11,7 @@ import numpy as np
 
 from sparring.report.credits import WITHIN_GROUPS, Credit
 from sparring.report.episodes import MOST_CHARACTERS, MOST_TURNS, TEXTS, Episodes
-from sparring.report.page import as_json
-from sparring.report.text import counted, shortened
+from sparring.report.page import as_json, counted, shortened
 from sparring.report.triage import KINDS, Triaged, triage
 
 _READ, _WORK = 2000, 60_000  # the episodes that triage reads, and how many short turns they may be worth

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from sparring.errors import SparringError
+from sparring.core.errors import SparringError
 from sparring.runs.workspace import Described, numbered, remove_leftovers
 from sparring.tables import Results, Steps
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from sparring.errors import unknown
-from sparring.files import check_version, read_json, remove, write_json, writing
+from sparring.core.errors import unknown
+from sparring.core.io import check_version, read_json, remove, write_json, writing
 from sparring.runs.contents import MANIFEST, Damaged, contents_of, read_record, relocated, written_files
 from sparring.runs.workspace import CONTENTS, delete, files_in
 

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from sparring.errors import SparringError
-from sparring.files import PARTIAL, check_version, read_json, write_json
-from sparring.neighbours import code_hash, file_hash, source_of
+from sparring.core.errors import SparringError
+from sparring.core.io import PARTIAL, check_version, read_json, write_json
+from sparring.core.specs import each_text, file_in, files_named, texts_in, with_file
+from sparring.core.user_files import code_hash, file_hash, source_of
 from sparring.runs.workspace import CONTENTS, INPUTS, STAGE, absolute, files_in
-from sparring.specs import each_text, file_in, files_named, texts_in, with_file
 
 VERSION = 1
 MANIFEST, ADAPTER = "checkpoint.json", "adapter_config.json"

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Self
 
-from sparring.files import read_json, write_json
+from sparring.core.io import read_json, write_json
 from sparring.runs.contents import (
     ADAPTER,
     CARD,

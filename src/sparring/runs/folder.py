@@ -12,8 +12,8 @@ from typing import Any, Self
 import tomli_w
 from pydantic import BaseModel, Field
 
-from sparring.errors import SparringError
-from sparring.files import (
+from sparring.core.errors import SparringError
+from sparring.core.io import (
     check_version,
     read_json,
     read_text,
@@ -22,6 +22,7 @@ from sparring.files import (
     write_text,
     writing,
 )
+from sparring.core.specs import file_in, texts_in
 from sparring.runs.checkpoint import Checkpoint
 from sparring.runs.contents import (
     FIRST_RELEASE,
@@ -51,7 +52,6 @@ from sparring.runs.workspace import (
     refuse_overlap,
     remove_leftovers,
 )
-from sparring.specs import file_in, texts_in
 from sparring.tables import Steps
 from sparring.tables.table import Table
 

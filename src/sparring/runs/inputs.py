@@ -11,9 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sparring.errors import SparringError
-from sparring.files import PARTIAL, remove, writing
-from sparring.neighbours import is_installed, source_of
+from sparring.core.errors import SparringError
+from sparring.core.io import PARTIAL, remove, writing
+from sparring.core.specs import file_in, files_named, split_call, texts_in
+from sparring.core.user_files import is_installed, source_of
 from sparring.runs.contents import (
     FIRST_RELEASE,
     Link,
@@ -29,7 +30,6 @@ from sparring.runs.contents import (
     written_files,
 )
 from sparring.runs.workspace import CONTENTS, INPUTS, absolute, files_in, move_files
-from sparring.specs import file_in, files_named, split_call, texts_in
 
 LARGE = 2**24  # bytes; a smaller file is copied, since a hard link would share what is written over the original
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from sparring.errors import SparringError
-from sparring.files import check_version, read_json
+from sparring.core.errors import SparringError
+from sparring.core.io import check_version, read_json
 
 VERSION = 1
 _LARGEST = 50_000_000  # bytes; a larger file is a log, which should not be read twice

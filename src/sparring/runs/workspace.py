@@ -12,8 +12,8 @@ from typing import Any, Generic, Self, TypeVar
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
-from sparring.errors import SparringError
-from sparring.files import PARTIAL, atomic, check_version, read_json, remove, write_json, writing
+from sparring.core.errors import SparringError
+from sparring.core.io import PARTIAL, atomic, check_version, read_json, remove, write_json, writing
 
 REPORT = "report.html"
 SNAPSHOT = "<!-- unfinished -->"  # opens a report that was asked for before the work had ended

@@ -4,11 +4,11 @@ from math import fsum
 from pydantic import PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.registry import STRICT
 from sparring.policies import Decision, Request
-from sparring.policies.candidates import distinct, propose, usable
+from sparring.policies.base import knows_probabilities
 from sparring.policies.distribution import legal_moves
-from sparring.policies.interface import knows_probabilities
+from sparring.policies.wrappers import distinct, propose, usable
 from sparring.steer.scorer import Ballot
 from sparring.steer.steered import Steered, settled
 

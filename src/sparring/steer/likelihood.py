@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from sparring.core.errors import SparringError
 from sparring.credit.tokens import token_counts
-from sparring.errors import SparringError
 from sparring.games import View
-from sparring.games.interface import Action
+from sparring.games.base import Action
 from sparring.policies import Request
-from sparring.policies.interface import knows_probabilities
+from sparring.policies.base import knows_probabilities
 from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints, sum_by
 

@@ -8,10 +8,10 @@ import numpy as np
 from pydantic import Field, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
-from sparring.errors import SparringError
-from sparring.play.tree import Node
-from sparring.seeds import derive, pick
+from sparring.core.errors import SparringError
+from sparring.core.registry import STRICT
+from sparring.core.seeding import derive, pick
+from sparring.play.tree_search import Node
 from sparring.steer.searching import Search, Searching
 
 

@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
-from sparring import catalogue
-from sparring.errors import SparringError, listed
-from sparring.files import check_version, read_json, write_json
+from sparring.core import registry
+from sparring.core.errors import SparringError, listed
+from sparring.core.io import check_version, read_json, write_json
 from sparring.games import Game
-from sparring.games.interface import name_of
+from sparring.games.base import name_of
 from sparring.policies import Decision, Request
 from sparring.runs import find_checkpoint
 from sparring.runs.contents import relocated
@@ -70,13 +70,13 @@ def load_scorer(spec: Any, game: Game | None, *, any_game: bool = False, base: A
     """
     offered, known = (
         {"any_game": any_game, "base": base, **({} if game is None else {"game": game})},
-        catalogue.names("scorer"),
+        registry.names("scorer"),
     )
     named = isinstance(spec, str) and spec.partition("(")[0].partition(":")[0] in known
     if named or not (spec and isinstance(spec, str | Path)) or not (checkpoint := find_checkpoint(str(spec))):
         if not named and isinstance(spec, str) and "/" in spec and ":" not in spec and not spec.endswith(".toml"):
             raise SparringError(f"There is no run folder {spec} to take a scorer from.")
-        if not hasattr(scorer := catalogue.build("scorer", spec, **offered), "scores"):
+        if not hasattr(scorer := registry.build("scorer", spec, **offered), "scores"):
             raise SparringError(f"{spec!s:.80} is not a scorer: a scorer has `scores(ballots)`.")
         return Found(scorer)
     if not (path := checkpoint.path / _FILE).is_file():
@@ -88,7 +88,7 @@ def load_scorer(spec: Any, game: Game | None, *, any_game: bool = False, base: A
     if game and not any_game:
         check_game(spec, saved["games"], game)
     table = _within(relocated(saved["scorer"], checkpoint.path), checkpoint.path / _FOLDER)
-    return Found(catalogue.build("scorer", table, **offered), checkpoint.path.resolve(), saved["games"])
+    return Found(registry.build("scorer", table, **offered), checkpoint.path.resolve(), saved["games"])
 
 
 def check_game(scorer: Any, trained_on: Sequence[str], game: Game) -> None:

@@ -11,19 +11,18 @@ from typing import Any, Literal, NamedTuple
 from pydantic import PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
-from sparring.errors import Outage, SparringError
+from sparring.core.errors import Outage, SparringError
+from sparring.core.registry import STRICT
+from sparring.core.seeding import derive
 from sparring.games import Game, State, View
-from sparring.games.interface import cast_of, name_of, players_of
-from sparring.play.plans import Plan, Referee
+from sparring.games.base import cast_of, name_of, players_of
+from sparring.play.config import Plan, Referee
 from sparring.play.replay import TRIES, Replay, check_repeatable, close
 from sparring.play.runner import TIMEOUT
-from sparring.play.tree import Explorer, Node
+from sparring.play.tree_search import Explorer, Node
 from sparring.policies import Decision, Request, load_policy
-from sparring.policies.dispatch import decide
-from sparring.policies.interface import forget
+from sparring.policies.base import decide, forget
 from sparring.policies.loading import describe_policy, load_cast
-from sparring.seeds import derive
 from sparring.steer.scorer import Found
 from sparring.steer.steered import Steered, settled
 

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from pydantic.dataclasses import dataclass
 
-from sparring import catalogue
-from sparring.errors import SparringError
-from sparring.games.interface import name_of
+from sparring.core import registry
+from sparring.core.errors import SparringError
+from sparring.games.base import name_of
 from sparring.policies import Decision, load_policy
-from sparring.policies.candidates import spent
-from sparring.policies.interface import forget
+from sparring.policies.base import forget
 from sparring.policies.loading import describe_policy
+from sparring.policies.wrappers import spent
 from sparring.steer.scorer import Ballot, Found, TrainableScorer, load_scorer, save_scorer
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ SCORER_ONLY = "Of a steered policy only the scorer is trained, by a learner such
 _SAID = ("legal", "messages", "response", "reasoning", "finish_reason", "cached")
 
 
-@dataclass(kw_only=True, eq=False, config=catalogue.STRICT)
+@dataclass(kw_only=True, eq=False, config=registry.STRICT)
 class Steered:
     """A run trains its scorer, and never its base.
 
@@ -65,7 +65,7 @@ class Steered:
         settings = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "game"}
         settings["base"] = describe_policy(self.policy, self.base)
         if self.scorer is not None:
-            named = catalogue.describe("scorer", self.scorer, self._named_scorer) if self._folder is None else {}
+            named = registry.describe("scorer", self.scorer, self._named_scorer) if self._folder is None else {}
             settings["scorer"] = {key: value for key, value in named.items() if key != "game"} or str(self._folder)
         return {key: value for key, value in settings.items() if value is not None}
 
@@ -96,7 +96,7 @@ class Steered:
 
     def save(self, folder: Path) -> dict[str, Any]:
         save_scorer(self.scorer, self.trained_on, folder)
-        return catalogue.describe("policy", self) | {"scorer": "."}
+        return registry.describe("policy", self) | {"scorer": "."}
 
 
 def settled(chosen: Decision, calls: Iterable[Mapping[str, Any]], scorer_calls: int, **columns: Any) -> Decision:

@@ -5,11 +5,11 @@ from statistics import fmean
 from pydantic import NonNegativeFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.registry import STRICT
 from sparring.play.episode import Episode
-from sparring.play.tree import Node, Tree, back_propagate, search
+from sparring.play.tree_search import Node, Tree, back_propagate, search
 from sparring.policies import Decision
-from sparring.policies.candidates import distinct, propose, usable
+from sparring.policies.wrappers import distinct, propose, usable
 from sparring.steer.scorer import Ballot
 from sparring.steer.searching import Search, Searching
 

@@ -7,13 +7,13 @@ from typing import Literal, NamedTuple
 from pydantic import PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
-from sparring.errors import SparringError
+from sparring.core.errors import SparringError
+from sparring.core.registry import STRICT
+from sparring.core.seeding import derive
 from sparring.policies import Decision, Request
-from sparring.policies.candidates import usable
-from sparring.policies.dispatch import decide
-from sparring.seeds import derive
-from sparring.steer.regressors.query import Query
+from sparring.policies.base import decide
+from sparring.policies.wrappers import usable
+from sparring.steer.regressors.base import Query
 from sparring.steer.scorers.value_model import ValueModel
 from sparring.steer.steered import Steered, settled
 

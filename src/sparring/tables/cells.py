@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparring.errors import SparringError
-from sparring.limits import NESTING, nests_deeper
+from sparring.core.errors import SparringError
+from sparring.core.limits import NESTING, nests_deeper
 
 Column = Any  # an Arrow array, chunked or not
 

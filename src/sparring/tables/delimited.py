@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, TextIO
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sparring.errors import SparringError
+from sparring.core.errors import SparringError
 from sparring.tables import cells
-from sparring.tables.columns import KINDS, Raw, plain
+from sparring.tables.schema import KINDS, Raw, plain
 from sparring.tables.summaries import is_summary_name, without_summaries
 
 _SEPARATORS = "\t;|,"  # a tie goes to the first, as the comma is the likeliest to be part of a cell

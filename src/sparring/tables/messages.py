@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from sparring.errors import SparringError
+from sparring.core.errors import SparringError
 from sparring.tables.cells import decoded
 
 ChatMessage = dict[str, Any]

@@ -8,9 +8,9 @@ from typing import Any, TextIO
 
 import pyarrow as pa
 
-from sparring.errors import SparringError
-from sparring.files import without_repeats
-from sparring.limits import NESTING, nests_deeper
+from sparring.core.errors import SparringError
+from sparring.core.io import without_repeats
+from sparring.core.limits import NESTING, nests_deeper
 from sparring.tables import cells
 from sparring.tables.messages import is_chat
 

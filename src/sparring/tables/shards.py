@@ -9,9 +9,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from sparring.errors import SparringError, listed
+from sparring.core.errors import SparringError, listed
 from sparring.tables import cells
-from sparring.tables.columns import Raw, check_distinct
+from sparring.tables.schema import Raw, check_distinct
 
 _SPLIT = re.compile(r"(?i)(?<![a-z])(train|test|val|valid|validation|dev|eval)(?![a-z])")
 

@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from sparring.limits import MB, NESTING, RECORD_MB
+from sparring.core.limits import MB, NESTING, RECORD_MB
 
 
 def check_rows(table: pa.Table) -> None:

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from sparring.errors import SparringError
-from sparring.tables import cells, storage
-from sparring.tables.columns import ROW_NUMBER
-from sparring.tables.logs import read_log, recognise
-from sparring.tables.logs.log import not_finite, warn_of_lookalikes
+from sparring.core.errors import SparringError
+from sparring.tables import cells, io
+from sparring.tables.importers import read_log, recognise
+from sparring.tables.importers.base import not_finite, warn_of_lookalikes
+from sparring.tables.schema import ROW_NUMBER
 from sparring.tables.table import Ints, Table, first_rows
 
 
@@ -29,7 +29,7 @@ class Steps(Table):
     def read(cls, path: str | Path, columns: Mapping[str, str] | None = None) -> Self:
         """Read a step table, or another tool's log. `columns` maps our names to the file's."""
         table = read_log(path, columns)
-        with storage.naming(path):
+        with io.naming(path):
             steps = cls(recognise(table).steps)
         warn_of_lookalikes(steps.arrow)
         return steps

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from sparring.errors import SparringError
+from sparring.core.errors import SparringError
 from sparring.tables import cells
 
 _WORDS = (

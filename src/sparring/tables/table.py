@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from sparring.errors import SparringError
-from sparring.tables import cells, storage
+from sparring.core.errors import SparringError
+from sparring.tables import cells, io
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.floating[Any]]
@@ -26,7 +26,7 @@ class Table:
     required: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, data: Any) -> None:
-        data = storage.from_polars(data)
+        data = io.from_polars(data)
         try:
             self.arrow: pa.Table = from_rows(data) if isinstance(data, Sequence) else pa.table(data)
         except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
@@ -38,7 +38,7 @@ class Table:
     @classmethod
     def read(cls, path: str | Path) -> Self:
         """Read a Parquet, JSON Lines or CSV file."""
-        arrow = storage.read(Path(path))
+        arrow = io.read(Path(path))
         try:
             return cls(arrow)
         except SparringError as error:
@@ -59,7 +59,7 @@ class Table:
 
     def write(self, path: str | Path, *, force: bool = False) -> None:
         """Write a Parquet, JSON Lines or CSV file, whole or not at all."""
-        storage.write(self.arrow, Path(path), force=force)
+        io.write(self.arrow, Path(path), force=force)
 
     def __len__(self) -> int:
         return self.arrow.num_rows

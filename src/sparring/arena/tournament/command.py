@@ -4,24 +4,89 @@ import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from math import comb
 from pathlib import Path
 from typing import Any
 
-from sparring import catalogue
-from sparring.arena.tournament.fixtures import games_played
+from sparring.arena.tournament.entrants import Entrants, game_entry, recall_game
+from sparring.arena.tournament.fixtures import games_played, has_rivals
 from sparring.arena.tournament.loop import Loop
-from sparring.arena.tournament.opening import check_unchanged, on_scoring, open_new, reopen
 from sparring.arena.tournament.paths import follow_move, inputs_of
-from sparring.errors import Interrupted, SparringError
-from sparring.play.plans import Referee
-from sparring.play.workers.scope import using_workers
-from sparring.policies.budget import spending_limit
+from sparring.core import registry
+from sparring.core.errors import Interrupted, SparringError
+from sparring.core.specs import split_commas
+from sparring.distributed.scope import using_workers
+from sparring.games import Game, load_game
+from sparring.games.base import name_of, on_split, players_of
+from sparring.play.config import Referee
+from sparring.policies.api.budget import spending_limit
 from sparring.rate import Rated, rate
-from sparring.rate.layouts.episodes import from_results
 from sparring.rate.ranking import find_anchor
+from sparring.rate.readers.episodes import from_results
 from sparring.runs.arena import ArenaFolder, Manifest
 from sparring.tables import Results
 from sparring.tables.results import cut_notes
+
+# Setting up a new arena, or one that goes on. Nothing here writes, so bad input costs nothing.
+
+_PATIENCE = ("timeout", "at_once")  # the rules that a resume may change
+
+
+def open_new(
+    game: Any, policies: Sequence[Any], budget: int | None, seed: int, split: str | None, *, stored: bool
+) -> tuple[Manifest, list[Game], Entrants]:
+    if game is None or len(policies) < 2 or budget is None:
+        raise SparringError("An arena needs a game, two policies or more, and a --budget of games; or else --resume.")
+    specs = [x.strip() for x in split_commas(game)] if isinstance(game, str) else game
+    specs = specs if isinstance(specs, list | tuple) else [specs]
+    whole = [load_game(spec) for spec in specs]
+    if not whole or len({name_of(game) for game in whole}) < len(whole):
+        raise SparringError("Name at least one game, and each game once.")
+    games = [on_split(game, split) for game in whole]
+    least = max(len(players_of(game)) * (1 if has_rivals(game) else 2) for game in games)
+    if budget < least:
+        raise SparringError(f"Comparing two policies from every seat takes {least} games. Raise the budget.")
+    entries = [game_entry(game, spec, stored=stored) for game, spec in zip(whole, specs, strict=True)]
+    start = {"schedule": {"kind": "round-robin"}, "referee": {}, "entrants": [], "founders": len(policies)}
+    manifest = Manifest.model_validate({"games": entries, "budget": budget, "seed": seed, "split": split, **start})
+    entrants = Entrants(manifest.entrants, games)
+    for spec in policies:
+        entrants.enter(spec, again=True)
+    return manifest, games, entrants
+
+
+def check_unchanged(manifest: Manifest, given: Mapping[str, Any]) -> None:
+    stored = {"seed": manifest.seed, "split": manifest.split, **manifest.referee}
+    for key, value in given.items():
+        if value not in (None, stored.get(key)) and key not in _PATIENCE:
+            raise SparringError(f"This arena's {key} is {stored.get(key)!r}, and a resume cannot change it.")
+
+
+def reopen(
+    manifest: Manifest, past: Results | None, add: Sequence[Any], budget: int | None
+) -> tuple[list[Game], Entrants, list[str]]:
+    games = [on_split(recall_game(entry), manifest.split) for entry in manifest.games]
+    entrants, before, played = Entrants(manifest.entrants, games), len(manifest.entrants), games_played(past)
+    notes = [*filter(None, [entrants.enter(spec) for spec in add]), *entrants.recall()]
+    if budget is not None and budget < played + (len(manifest.entrants) > before):
+        raise SparringError(f"The budget counts all games, and {played:,} have been played. Give a higher one.")
+    if budget is None:
+        able, seats = len(entrants.policies), 2 if any(map(has_rivals, games)) else 1
+        new = comb(able, seats) - comb(able - (len(manifest.entrants) - before), seats)
+        budget = manifest.budget + round(manifest.budget * new / comb(before, seats))
+    manifest.budget = budget
+    if len(entrants.policies) < 2 and played < budget - 1:
+        raise SparringError(" ".join(["Fewer than two entrants can still play.", *notes]))
+    return games, entrants, notes
+
+
+def on_scoring(games: Sequence[Game]) -> list[str]:
+    return [
+        f"{name_of(game)} does not say how it is scored, so each seat's own return counts. If its seats are rivals, "
+        'give it scoring = "win-loss" or "margin".'
+        for game in games
+        if len(players_of(game)) > 1 and not hasattr(game, "scoring")
+    ]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +149,7 @@ def arena(
     """
     rules = {"invalid": invalid, "retries": retries, "max_turns": max_turns, "timeout": timeout, "at_once": at_once}
     rules = {key: value for key, value in rules.items() if value is not None}
-    catalogue.build("rating", catalogue.changed("rating", method or "bradley-terry", settings))  # before any game
+    registry.build("rating", registry.changed("rating", method or "bradley-terry", settings))  # before any game
     if budget is not None and budget < 1:
         raise SparringError(f"budget must be 1 or more, not {budget}.")
     if max_cost is not None and not max_cost >= 0:
@@ -105,8 +170,8 @@ def arena(
                 stack.enter_context(folder.claimed(force=force))
             manifest, games, entrants = open_new(game, [*policies, *add], budget, seed or 0, split, stored=bool(folder))
             past, notes = None, on_scoring(games)
-        chooser = catalogue.build("schedule", schedule or manifest.schedule)
-        manifest.schedule = catalogue.describe("schedule", chooser, schedule or manifest.schedule)
+        chooser = registry.build("schedule", schedule or manifest.schedule)
+        manifest.schedule = registry.describe("schedule", chooser, schedule or manifest.schedule)
         manifest.referee = Referee.of(**manifest.referee | rules).model_dump()
         manifest.max_cost = manifest.max_cost if max_cost is None else max_cost
         if anchor is not None:

@@ -5,11 +5,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from sparring import catalogue
 from sparring.arena.tournament import fingerprints, paths
-from sparring.errors import SparringError
+from sparring.core import registry
+from sparring.core.errors import SparringError
 from sparring.games import Game, load_game
-from sparring.games.interface import name_of
+from sparring.games.base import name_of
 from sparring.policies import Policy, load_policy
 from sparring.policies.loading import describe_policy, load_seat
 from sparring.runs.arena import Entry
@@ -67,7 +67,7 @@ class Entrants:
 
 
 def game_entry(game: Game, spec: Any, *, stored: bool) -> Entry:
-    table = fingerprints.pinned(catalogue.describe("game", game, spec)) if stored else {}
+    table = fingerprints.pinned(registry.describe("game", game, spec)) if stored else {}
     return Entry(
         name=name_of(game), table=table, fingerprint=fingerprints.of_table(table), files=paths.further_files(table)
     )
@@ -92,8 +92,8 @@ def _is_unchanged(entry: Entry, table: Mapping[str, Any]) -> bool:
 
 
 def _fingerprint(table: Mapping[str, Any], *, copies: bool = True) -> str:
-    built_in = catalogue.names("policy").get(table["kind"])
-    return fingerprints.of_table(table, _incidental(built_in and catalogue.load_object(built_in)), copies=copies)
+    built_in = registry.names("policy").get(table["kind"])
+    return fingerprints.of_table(table, _incidental(built_in and registry.load_object(built_in)), copies=copies)
 
 
 def _incidental(cls: Any) -> Sequence[str]:

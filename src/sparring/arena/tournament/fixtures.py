@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from sparring.arena.tournament.entrants import Entrants
+from sparring.core.seeding import derive
 from sparring.games import Game
-from sparring.games.interface import name_of, players_of, scoring_of
-from sparring.play.plans import Plan, deal
+from sparring.games.base import name_of, players_of, scoring_of
+from sparring.play.config import Plan, deal
 from sparring.policies.loading import Seat, load_cast
-from sparring.rate.layouts.episodes import RIVALRIES
-from sparring.seeds import derive
+from sparring.rate.readers.episodes import RIVALRIES
 from sparring.tables import Results
 from sparring.tables.table import Ints, first_rows
 

@@ -9,19 +9,19 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from sparring.arena.schedules.tally import Schedule, Tally, batch_size
+from sparring.arena.schedulers.base import Schedule, Tally, batch_size
 from sparring.arena.tournament.entrants import Entrants
 from sparring.arena.tournament.fixtures import Fixture, Fixtures
 from sparring.arena.tournament.paths import forget_outputs
-from sparring.errors import Quit
+from sparring.core.errors import Quit
+from sparring.core.seeding import derive
 from sparring.games import Game
-from sparring.play.plans import Referee
+from sparring.play.config import Referee
 from sparring.play.runner import AllFailed, run
-from sparring.policies.interface import forget
-from sparring.rate.evidence import Evidence
-from sparring.rate.layouts.episodes import NothingToCompare, from_results
+from sparring.policies.base import forget
+from sparring.rate.data import Evidence
+from sparring.rate.readers.episodes import NothingToCompare, from_results
 from sparring.runs.arena import ArenaFolder, Manifest
-from sparring.seeds import derive
 from sparring.tables import Results, Steps
 
 _Table = TypeVar("_Table", Steps, Results)

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from sparring.arena.tournament import fingerprints
-from sparring.arena.tournament.sources import code_of
-from sparring.neighbours import is_installed, modules_of, source_of
+from sparring.arena.tournament.fingerprints import code_of
+from sparring.core.specs import each_text, file_in, texts_in
+from sparring.core.user_files import is_installed, modules_of, source_of
 from sparring.runs.arena import Entry, Manifest
 from sparring.runs.contents import source_hash
 from sparring.runs.inputs import source_files
 from sparring.runs.workspace import absolute
-from sparring.specs import each_text, file_in, texts_in
 
 
 def further_files(table: Any, thing: Any = None) -> dict[str, str]:

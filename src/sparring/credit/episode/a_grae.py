@@ -4,10 +4,10 @@ import numpy as np
 from pydantic import PositiveFloat
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.cohorts import Cohorts, EpisodeFormula, Singleton
 from sparring.credit.estimator import CONSTANT, ORDER, Scale
+from sparring.credit.groups import Cohorts, EpisodeFormula, Singleton
 from sparring.tables.table import Floats
 
 

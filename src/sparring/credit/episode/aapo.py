@@ -4,9 +4,9 @@ import numpy as np
 from pydantic import PositiveFloat
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
-from sparring.credit.cohorts import Cohorts
+from sparring.core.registry import STRICT
 from sparring.credit.estimator import ORDER, Formula
+from sparring.credit.groups import Cohorts
 from sparring.tables import Steps
 from sparring.tables.table import Floats
 

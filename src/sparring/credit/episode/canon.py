@@ -5,11 +5,11 @@ import numpy as np
 from pydantic import PositiveFloat
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.cohorts import Cohorts, EpisodeFormula, Singleton
 from sparring.credit.columns import check_columns
 from sparring.credit.estimator import CONSTANT, SHIFT, Fraction
+from sparring.credit.groups import Cohorts, EpisodeFormula, Singleton
 from sparring.credit.tokens import Tokens, token_counts
 from sparring.tables.table import Floats
 

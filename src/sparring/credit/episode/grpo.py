@@ -4,10 +4,10 @@ import numpy as np
 from pydantic import PositiveFloat
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.cohorts import Cohorts, Singleton
 from sparring.credit.estimator import Formula, batches
+from sparring.credit.groups import Cohorts, Singleton
 from sparring.tables import Steps
 from sparring.tables.table import Floats
 

@@ -5,9 +5,9 @@ import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
-from sparring.credit.cohorts import Cohorts, EpisodeFormula
+from sparring.core.registry import STRICT
 from sparring.credit.estimator import batches
+from sparring.credit.groups import Cohorts, EpisodeFormula
 from sparring.tables.table import Floats, first_rows
 
 

@@ -1,9 +1,9 @@
 from pydantic import PositiveFloat
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
-from sparring.credit.cohorts import Cohorts, EpisodeFormula
+from sparring.core.registry import STRICT
 from sparring.credit.estimator import CONSTANT, ORDER
+from sparring.credit.groups import Cohorts, EpisodeFormula
 from sparring.tables.table import Floats
 
 

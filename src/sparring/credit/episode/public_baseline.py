@@ -1,11 +1,11 @@
 import numpy as np
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.errors import unknown
+from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.cohorts import Cohorts
 from sparring.credit.estimator import Formula
-from sparring.errors import unknown
+from sparring.credit.groups import Cohorts
 from sparring.tables import Steps
 from sparring.tables.table import Floats, combine, first_rows
 

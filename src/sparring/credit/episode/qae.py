@@ -4,9 +4,9 @@ import numpy as np
 from pydantic import Field, PositiveFloat
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.cohorts import Cohorts, EpisodeFormula, Singleton
+from sparring.credit.groups import Cohorts, EpisodeFormula, Singleton
 from sparring.tables.table import Floats
 
 

@@ -1,9 +1,9 @@
 import numpy as np
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.cohorts import Cohorts, EpisodeFormula
+from sparring.credit.groups import Cohorts, EpisodeFormula
 from sparring.tables.table import Floats
 
 

@@ -2,7 +2,7 @@ from collections.abc import Collection
 
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import rewards_to_go
 from sparring.credit.estimator import ORDER, Formula, Fraction, batches

@@ -1,8 +1,8 @@
 import numpy as np
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
-from sparring.credit.cohorts import Cohorts, EpisodeFormula, Singleton
+from sparring.core.registry import STRICT
+from sparring.credit.groups import Cohorts, EpisodeFormula, Singleton
 from sparring.tables.table import Floats
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 import numpy as np
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.registry import STRICT
 from sparring.credit.chain import Chain
 from sparring.credit.estimator import Formula, Fraction
 from sparring.tables import Steps

@@ -4,10 +4,10 @@ from typing import Literal
 import numpy as np
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.cohorts import Cohorts, EpisodeFormula
 from sparring.credit.estimator import CONSTANT, ORDER, Fraction, pools
+from sparring.credit.groups import Cohorts, EpisodeFormula
 from sparring.tables.table import Floats
 
 

@@ -7,10 +7,10 @@ import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.cohorts import Cohorts
 from sparring.credit.estimator import CONSTANT, ORDER, Formula
+from sparring.credit.groups import Cohorts
 from sparring.credit.tokens import Tokens
 from sparring.tables import Steps
 from sparring.tables.table import Floats, combine, first_rows, sum_by

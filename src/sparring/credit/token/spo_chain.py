@@ -6,11 +6,11 @@ from numpy.typing import NDArray
 from pydantic import PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
-from sparring.credit.cohorts import Cohorts
+from sparring.core.errors import SparringError
+from sparring.core.registry import STRICT
 from sparring.credit.estimator import ORDER, Formula, Fraction
+from sparring.credit.groups import Cohorts
 from sparring.credit.tokens import Tokens
-from sparring.errors import SparringError
 from sparring.tables import Steps
 
 

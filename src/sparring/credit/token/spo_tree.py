@@ -7,12 +7,12 @@ import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.errors import SparringError
+from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.cohorts import Cohorts
 from sparring.credit.estimator import Formula, Scale
+from sparring.credit.groups import Cohorts
 from sparring.credit.tokens import as_lists, token_counts
-from sparring.errors import SparringError
 from sparring.tables import Steps
 
 _Node = tuple[int, float]  # an episode, and the turn before which its line forks

@@ -5,12 +5,12 @@ import numpy as np
 from pydantic import PositiveFloat
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.errors import SparringError
+from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.estimator import ORDER, Formula, Fraction, batches
 from sparring.credit.tokens import Tokens
 from sparring.credit.turn.gae import Bootstrap, generalised, value_after
-from sparring.errors import SparringError
 from sparring.tables import Steps
 from sparring.tables.table import Floats, sum_by
 

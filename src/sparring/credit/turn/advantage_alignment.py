@@ -5,7 +5,7 @@ import numpy as np
 from pydantic import PositiveFloat
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import Chain
 from sparring.credit.estimator import OPPONENTS, ORDER, Formula, Fraction, pools

@@ -6,14 +6,14 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.errors import SparringError
+from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import rewards_to_go
 from sparring.credit.columns import check_columns
 from sparring.credit.estimator import CONSTANT, SHIFT, Formula, Fraction, Scale, pools
 from sparring.credit.tokens import Tokens
 from sparring.credit.turn.gigpo import EpisodeStats, episode_term
-from sparring.errors import SparringError
 from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints, combine
 

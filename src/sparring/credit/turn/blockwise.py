@@ -4,7 +4,7 @@ from typing import Literal
 import numpy as np
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import Chain
 from sparring.credit.estimator import ORDER, Formula, pools

@@ -3,7 +3,7 @@ from collections.abc import Collection
 import numpy as np
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import Chain
 from sparring.credit.estimator import Formula, Fraction

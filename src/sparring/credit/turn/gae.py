@@ -5,11 +5,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.errors import SparringError
+from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import Chain
 from sparring.credit.estimator import ORDER, Formula, Fraction, batches
-from sparring.errors import SparringError
 from sparring.tables import Steps
 from sparring.tables.table import Floats
 

@@ -6,11 +6,11 @@ import numpy as np
 from pydantic import NonNegativeFloat
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import rewards_to_go
-from sparring.credit.cohorts import Cohorts
 from sparring.credit.estimator import ORDER, Formula, Fraction, Scale, pools
+from sparring.credit.groups import Cohorts
 from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints, first_rows
 

@@ -4,7 +4,7 @@ import numpy as np
 from pydantic import NonNegativeFloat, NonNegativeInt
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import Chain
 from sparring.credit.estimator import Formula, Fraction, Scale, pools

@@ -1,11 +1,14 @@
+import numpy as np
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
-from sparring.credit.chain import rewards_to_go
-from sparring.credit.estimator import Formula, Fraction
+from sparring.core.registry import STRICT
+from sparring.credit import maths
+from sparring.credit.chain import Chain, rewards_to_go
+from sparring.credit.estimator import ORDER, Formula, Fraction, batches
 from sparring.credit.maths import centre
+from sparring.credit.tokens import token_counts
 from sparring.tables import Steps
-from sparring.tables.table import Floats
+from sparring.tables.table import Floats, Ints
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -30,3 +33,36 @@ class MARS(Formula):
     def advantages(self, steps: Steps) -> Floats:
         pool = ["game" if "game" in steps else "group", "policy", *(["agent"] if self.by_agent else [])]
         return centre(rewards_to_go(steps, self.gamma), steps.ids(*pool))
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class MARSReleased(Formula):
+    """What the released MARS trainer computes, which is not its paper's formula.
+
+    It centres each reward by game and seat, whitens over all tokens, and only then sums to the end. From that it
+    takes the mean of the seat's distinct values, 0 among them, and whitens over all tokens again. So a seat that
+    earns on average is charged for each further turn. A row without `tokens` counts as one token.
+
+    Paper: arXiv:2510.15414.
+    Follows: the authors' code, but values within 1e-9 count as one.
+    """
+
+    claims = (ORDER,)
+
+    def advantages(self, steps: Steps) -> Floats:
+        batch, lengths = batches(steps), token_counts(steps).astype(np.float64)
+        freedom = np.maximum(maths.total(lengths, batch) - 1, 1)
+        centred = maths.centre(steps["reward"], steps.ids("policy", "agent", "game" if "game" in steps else "group"))
+        sums = Chain.of(steps).sums(centred / np.sqrt(maths.total(centred**2, batch) / freedom + 1e-8))
+        centred = maths.centre(sums - _mean_of_distinct(sums, steps.ids("policy", "agent")), batch, lengths)
+        return centred / np.sqrt(maths.total(lengths * centred**2, batch) / freedom + 1e-8)
+
+
+def _mean_of_distinct(values: Floats, pool: Ints) -> Floats:
+    """The mean of each pool's distinct values, with the 0 that padding adds."""
+    size, count = len(values), pool.max() + 1
+    values, pool = np.append(values, np.zeros(count)), np.append(pool, np.arange(count))
+    order = np.lexsort((values, pool))
+    new = np.empty(len(order))
+    new[order] = (np.diff(values[order], prepend=0) > maths.CONSTANT_RANGE) | (np.diff(pool[order], prepend=-1) > 0)
+    return maths.mean(values, pool, new)[:size]

@@ -4,7 +4,7 @@ import numpy as np
 from pydantic import NonNegativeFloat
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import Chain
 from sparring.credit.estimator import ORDER, Formula, Fraction, batches, pools

@@ -3,12 +3,11 @@ from typing import Any
 from pydantic import PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.errors import SparringError
+from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import Chain
-from sparring.credit.estimator import pools, run
-from sparring.credit.wrapper import Wrapper
-from sparring.errors import SparringError
+from sparring.credit.estimator import Wrapper, pools, run
 from sparring.tables import Steps
 from sparring.tables.table import combine
 

@@ -3,7 +3,7 @@ from collections.abc import Collection
 import numpy as np
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.registry import STRICT
 from sparring.credit.chain import rewards_to_go
 from sparring.credit.estimator import Formula, Fraction
 from sparring.credit.maths import centre

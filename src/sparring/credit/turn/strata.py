@@ -5,10 +5,10 @@ import numpy as np
 from pydantic import Field, NonNegativeFloat
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.cohorts import Cohorts
 from sparring.credit.estimator import Formula, pools
+from sparring.credit.groups import Cohorts
 from sparring.tables import Steps
 from sparring.tables.table import Floats, combine
 

@@ -1,5 +1,6 @@
 """Gymnasium's environments as games of one agent."""
 
+from collections.abc import Sequence
 from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
@@ -7,13 +8,144 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from sparring.errors import SparringError, unknown
-from sparring.games.adapters.gymnasium_words import WORDINGS
-from sparring.games.adapters.lanes import ByAgent, LibraryLanes
-from sparring.games.adapters.spaced import DEFAULT_TICKS, SpacedGame, SpacedState
-from sparring.games.adapters.wording import Wording
-from sparring.games.interface import Outcome
-from sparring.games.solo import AGENT
+from sparring.core.errors import SparringError, unknown
+from sparring.games.adapters.farama import DEFAULT_TICKS, SpacedGame, SpacedState
+from sparring.games.adapters.spaces import Wording, grid
+from sparring.games.adapters.vector import ByAgent, LibraryLanes
+from sparring.games.base import Outcome
+from sparring.games.classic.solo import AGENT
+
+# Gymnasium's own games in words. Its text renderings mark places by colour alone, so they are not used.
+
+
+class _Walk(Wording):
+    def cells(self) -> list[list[str]]:
+        raise NotImplementedError
+
+    def observe(self, agent: Any, observation: Any) -> str:
+        cells = self.cells()
+        row, column = divmod(int(observation), len(cells[0]))
+        cells[row][column] = "@"
+        return f"{grid(cells)}\nYou (@) are in row {row}, column {column}."
+
+    def slipping(self) -> str:
+        slippery = any(len(ways) > 1 for moves in self.env.P.values() for ways in moves.values())
+        return " The ground is slippery: you may move at a right angle to your choice." if slippery else ""
+
+
+class FrozenLake(_Walk):
+    moves = ("left", "down", "right", "up")
+
+    @property
+    def rules(self) -> str:  # type: ignore[override]
+        return f"Walk over the ice (F) from the start (S) to the goal (G). A hole (H) ends the game.{self.slipping()}"
+
+    def cells(self) -> list[list[str]]:
+        return self.env.desc.astype(str).tolist()
+
+    def worst_return(self, steps: int) -> float:
+        return min(0, self.env.reward_range[0]) * steps
+
+
+class CliffWalking(_Walk):
+    moves = ("up", "right", "down", "left")
+
+    @property
+    def rules(self) -> str:  # type: ignore[override]
+        return (
+            "Walk to the goal (G). Each step costs 1. A step onto the cliff (C) costs 100, "
+            f"and puts you back at the start (S).{self.slipping()}"
+        )
+
+    def cells(self) -> list[list[str]]:
+        return [list(row) for row in ["." * 12] * 3 + ["S" + "C" * 10 + "G"]]
+
+    def worst_return(self, steps: int) -> float:
+        return -100 * steps
+
+
+class Taxi(Wording):
+    rules = (
+        "Drive the taxi (@) to the passenger, pick them up, and drop them off at their destination, which pays 20. "
+        "Every other step costs 1. North is up, and a | is a wall."
+    )
+    moves = ("south", "north", "east", "west", "pick up", "drop off")
+
+    def observe(self, agent: Any, observation: Any) -> str:
+        row, column, passenger, destination = self.env.decode(int(observation))
+        cells = self.env.desc.astype(str).tolist()
+        under, cells[row + 1][2 * column + 1] = cells[row + 1][2 * column + 1].strip(), "@"
+        taxi = f"The taxi is in row {row}, column {column}{under and f', at {under}'}."
+        place = "in the taxi" if passenger == 4 else f"at {'RGYB'[passenger]}"
+        return "\n".join([*map("".join, cells), f"{taxi} The passenger is {place}, bound for {'RGYB'[destination]}."])
+
+    def worst_return(self, steps: int) -> float:
+        return -steps  # the mask rules out every move that costs 10
+
+
+class Blackjack(Wording):
+    rules = "Blackjack: get closer to 21 than the dealer, without going over. The dealer draws up to 17 or more."
+    moves = ("stick", "hit")
+
+    def observe(self, agent: Any, observation: Any) -> str:
+        total, shown, soft = observation
+        ace = ", with an ace counted as 11" if soft else ""
+        return f"You have {total}{ace}. The dealer shows {'an ace' if shown == 1 else shown}."
+
+    def worst_return(self, steps: int) -> float:
+        return -1
+
+
+class _Control(Wording):
+    readings: Sequence[str]
+
+    def observe(self, agent: Any, observation: Any) -> str:
+        return super().observe(agent, dict(zip(self.readings, observation, strict=True)))
+
+    def worst_return(self, steps: int) -> float:
+        return -steps
+
+
+class CartPole(_Control):
+    rules = "Push the cart so that its pole stays upright for as long as you can. Positive numbers are to the right."
+    moves = ("left", "right")
+    readings = ("position", "velocity", "angle", "angular velocity")
+
+    def worst_return(self, steps: int) -> float:
+        return -1 if self.env._sutton_barto_reward else 0
+
+
+class MountainCar(_Control):
+    rules = "Rock the car out of the valley, up to position 0.5 on the right. Each step costs 1."
+    moves = ("left", "coast", "right")
+    readings = ("position", "velocity")
+
+
+class Acrobot(_Control):
+    rules = "Turn the joint of a hanging two-link chain to swing its end one link above the pivot. Each step costs 1."
+    moves = ("torque -1", "torque 0", "torque 1")
+    readings = ("cos angle 1", "sin angle 1", "cos angle 2", "sin angle 2", "angular velocity 1", "angular velocity 2")
+
+
+class Pendulum(_Control):
+    rules = "Swing the pendulum up with a torque, and hold it there. Each step costs more the further it is from rest."
+    readings = ("cos angle", "sin angle", "angular velocity")
+
+    def worst_return(self, steps: int) -> float:
+        return -16.28 * steps  # hanging down, at full speed and torque
+
+
+# By entry point.
+WORDINGS: dict[str, type[Wording]] = {
+    "gymnasium.envs.toy_text.frozen_lake:FrozenLakeEnv": FrozenLake,
+    "gymnasium.envs.toy_text.cliffwalking:CliffWalkingEnv": CliffWalking,
+    "gymnasium.envs.toy_text.taxi:TaxiEnv": Taxi,
+    "gymnasium.envs.toy_text.blackjack:BlackjackEnv": Blackjack,
+    "gymnasium.envs.classic_control.cartpole:CartPoleEnv": CartPole,
+    "gymnasium.envs.classic_control.mountain_car:MountainCarEnv": MountainCar,
+    "gymnasium.envs.classic_control.acrobot:AcrobotEnv": Acrobot,
+    "gymnasium.envs.classic_control.pendulum:PendulumEnv": Pendulum,
+}
 
 
 class GymGame(SpacedGame):

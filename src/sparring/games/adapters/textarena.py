@@ -1,15 +1,155 @@
 """TextArena's games, each played as a conversation."""
 
+import json
 import sys
 import warnings
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from importlib import import_module
+from numbers import Real
 from typing import Any
 
 from pydantic import FiniteFloat, PositiveInt, validate_call
 
-from sparring.errors import SparringError, unknown
-from sparring.games.adapters.adapter import Adapter, Source
-from sparring.games.adapters.textarena_state import TextArenaState
+from sparring.core.errors import SparringError, unknown
+from sparring.games.adapters.base import Adapter, AdapterState, Source
+from sparring.games.base import Outcome, View
+from sparring.games.messages import Message
+
+# A TextArena episode in progress.
+
+_REJECTIONS = 10  # in a row, for each seat
+_RULES = {
+    False: "You may think first. End your reply with your move in square brackets.",
+    True: "The game gets your whole reply, and may show it to other players.",
+}
+
+
+class TextArenaState(AdapterState):
+    """Reads each seat's own queue of messages, as the library's wrappers repeat the history or hide its warnings."""
+
+    def __init__(self, game: "TextArenaGame", seed: int) -> None:
+        self.game = game
+        self._chats: dict[str, list[Message]] = {agent: [] for agent in game.agents}
+        self._news: dict[str, list[str]] = {agent: [] for agent in game.agents}
+        self._rejected = dict.fromkeys(game.agents, 0)
+        self._in_a_row = 0
+        super().__init__(game, seed)
+
+    def reset(self, seed: int) -> None:
+        self.env = self.game.make()
+        self.env.reset(num_players=len(self.game.agents), seed=seed)
+        self._reject = getattr(self.env.state, "set_invalid_move", None)
+        self.env.state.set_invalid_move = self._count_rejection  # the library keeps no count
+        self._collect()
+        self._ask()
+
+    def view(self, agent: str) -> View:
+        chat = self._chats[agent]
+        latest = next((message.content for message in reversed(chat) if message.role == "user"), "")
+        return View(observation=latest, rules=_RULES[self.game.talk], messages=chat)
+
+    def advance(self, moves: Mapping[str, str]) -> Outcome:
+        [(agent, reply)] = moves.items()
+        move, rejected = reply if self.game.talk else last_bracketed(reply), self._rejected[agent]
+        self._chats[agent].append(Message("assistant", move))
+        done, _ = self.env.step(action=move)
+        # The game passes on even a move that it rejects, which may be a reply's private thoughts.
+        self._collect(spoken=self.game.talk or self._rejected[agent] == rejected)
+        self._in_a_row = self._in_a_row + 1 if self._rejected[agent] > rejected else 0
+        if not done and (stuck := self._stuck()):
+            return super().forfeit(stuck)
+        if not done:
+            self._ask()
+            return Outcome(metrics=self._metrics())
+        rewards, details = self.env.close()
+        seats = range(len(self.game.agents))
+        if not isinstance(rewards, Mapping) or not all(isinstance(rewards.get(seat), Real) for seat in seats):
+            raise ValueError(f"the game ended with the rewards {rewards!r}, not with a number for each player")
+        for seat, player in enumerate(self.game.agents):
+            self._news[player].append(f"The game is over. {details.get(seat, {}).get('reason') or ''}")
+        paid = {player: float(rewards[seat]) for seat, player in enumerate(self.game.agents)}
+        return Outcome(rewards=paid, terminated=True, metrics=self._metrics())
+
+    def step(self, actions: Mapping[str, str]) -> Outcome:
+        outcome = super().step(actions)
+        return outcome if self.movers else self._end(outcome)
+
+    def forfeit(self, agents: Collection[str]) -> Outcome:
+        return self._end(super().forfeit(agents))
+
+    def wind_up(self) -> Outcome:
+        return self._end(Outcome(truncated=True))
+
+    def close(self) -> None:
+        """The library's `close` only reports the result."""
+
+    def _end(self, outcome: Outcome) -> Outcome:
+        self.movers = ()
+        for agent in self.game.agents:
+            if self._news[agent]:
+                self._tell(agent)
+        return replace(outcome, metrics=self._metrics())
+
+    def _stuck(self) -> Collection[str]:
+        """Who must forfeit, as some games never end of themselves once players keep making invalid moves."""
+        if len(set(getattr(self.env.state, "elimination_order", ()))) == len(self.game.agents):
+            return self.game.agents
+        return self.movers if self._in_a_row >= _REJECTIONS * len(self.game.agents) else ()
+
+    def _ask(self) -> None:
+        bare = self.env
+        while isinstance(bare, self.game.library.Wrapper):
+            bare = bare.env
+        seat, reminders = bare.get_observation()
+        self._hear(seat, reminders)
+        self.movers = (self.game.agents[seat],)
+        self._tell(*self.movers)
+
+    def _tell(self, agent: str) -> None:
+        self._chats[agent].append(Message("user", "\n".join(self._news[agent]).strip() or "Your move."))
+        self._news[agent] = []
+
+    def _collect(self, *, spoken: bool = True) -> None:
+        """Every seat's queue is emptied after each move. Without `spoken`, the move's own words are dropped."""
+        queues = self.env.state.observations
+        for seat in range(len(self.game.agents)):
+            self._hear(seat, queues[seat], spoken=spoken)
+            queues[seat] = []
+
+    def _hear(self, seat: int, queue: Iterable[tuple[Any, Any, Any]], *, spoken: bool = True) -> None:
+        library, names = self.game.library, self.env.state.role_mapping
+        for sender, text, kind in queue:
+            said = kind == library.ObservationType.PLAYER_ACTION
+            if not isinstance(text, str) or (said and (sender == seat or not spoken)):
+                continue
+            if sender not in (seat, library.GAME_ID):  # quoted, so that no player can pose as the game
+                text = f"{names.get(sender, f'Player {sender}')}: {json.dumps(text, ensure_ascii=False)}"
+            self._news[self.game.agents[seat]].append(text)
+
+    def _count_rejection(self, *details: Any, **named: Any) -> Any:
+        self._rejected[self.movers[0]] += 1
+        if len(details) == 2 and isinstance(details[1], str):
+            details = details[::-1]  # some games swap the reason and the reward, and would pay a sentence
+        return self._reject(*details, **named)  # type: ignore[misc]
+
+    def _metrics(self) -> dict[str, float]:
+        each = {f"rejected_moves/{agent}": count for agent, count in self._rejected.items()}
+        return {"rejected_moves": sum(each.values()), **(each if len(each) > 1 else {})}
+
+
+def last_bracketed(reply: str) -> str:
+    """The games take the first brackets, in which a reply may only weigh a move. A reply with none is put in them."""
+    end, depth = reply.rfind("]") + 1, 0
+    for start in reversed(range(end)):
+        depth += (reply[start] == "]") - (reply[start] == "[")
+        if depth == 0:
+            return reply[start:end]
+    opened = reply.rfind("[", 0, end)
+    if opened >= 0:  # there are stray closing brackets after the move
+        return reply[opened : reply.index("]", opened) + 1]
+    return f"[{reply.strip()}]"
+
 
 # Games go by the name of their folder in the library.
 NETWORK = {

@@ -11,8 +11,8 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
-from sparring.games.interface import Outcome, View
+from sparring.core.registry import STRICT
+from sparring.games.base import Outcome, View
 
 _KINDS = ("flat", "cottage", "villa")
 _START, _RAISE, _CEILING = 100, 10, 200  # the ceiling is above every value, and ends a duel of reckless bidders

@@ -8,12 +8,11 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import Field, NonNegativeInt, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
-from sparring.games.interface import Outcome, View
-from sparring.games.social.discussion import Discussion
-from sparring.games.social.equality import gini
-from sparring.games.social.talk import Talk
-from sparring.seeds import derive
+from sparring.core.registry import STRICT
+from sparring.core.seeding import derive
+from sparring.games.base import Outcome, View
+from sparring.games.social.talk import Discussion, Talk
+from sparring.stats import gini
 
 _FULL, _COLLAPSE = 100, 5
 _RESTRAINT, _ABANDON = _MENU = ("let us hold back", "everyone for themselves")

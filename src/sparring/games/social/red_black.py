@@ -7,10 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
-from sparring.games.interface import Outcome, Scoring, View
-from sparring.games.social.discussion import Discussion
-from sparring.games.social.talk import Talk
+from sparring.core.registry import STRICT
+from sparring.games.base import Outcome, Scoring, View
+from sparring.games.social.talk import Discussion, Talk
 
 _COLOURS = ("black", "red")
 _MENU = tuple(f"let us play {colour}" for colour in _COLOURS)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from sparring.errors import SparringError
-from sparring.games.interface import Outcome, View
-from sparring.seeds import derive
+from sparring.core.errors import SparringError
+from sparring.core.seeding import derive
+from sparring.games.base import Outcome, View
 
 AGENTS = ("player_0", "player_1")
 

@@ -8,8 +8,8 @@ from typing import Literal
 from pydantic import PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
-from sparring.games.interface import View
+from sparring.core.registry import STRICT
+from sparring.games.base import View
 from sparring.games.social.repeated import Place, Repeated, Rule, Settled
 
 QUANTITY = 10

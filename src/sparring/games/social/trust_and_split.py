@@ -8,8 +8,8 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
-from sparring.games.interface import View
+from sparring.core.registry import STRICT
+from sparring.games.base import View
 from sparring.games.social.repeated import Place, Repeated, Rule, Settled
 from sparring.games.social.split import QUANTITY, Recall, in_summary, split_rewards
 from sparring.games.social.talk import LONGEST, Talk, quoted

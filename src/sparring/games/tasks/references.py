@@ -8,10 +8,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sparring import catalogue
-from sparring.errors import SparringError
-from sparring.seeds import derive
-from sparring.specs import anchored
+from sparring.core import registry
+from sparring.core.errors import SparringError
+from sparring.core.seeding import derive
+from sparring.core.specs import anchored
 
 _CODE = re.compile(r"(.+\.py|[\w.]+):\w+")
 _MEMORY = "memory:"
@@ -36,7 +36,7 @@ def recall(spec: Any) -> Any:
 
 def resolve(spec: Any) -> Any:
     """The object that `file.py:name` or `module:name` stands for. Anything else is returned as it is."""
-    return catalogue.load_object(spec) if is_code(spec := recall(spec)) else spec
+    return registry.load_object(spec) if is_code(spec := recall(spec)) else spec
 
 
 def keep(label: str, thing: Any) -> str:
@@ -55,7 +55,7 @@ def refer(thing: Any) -> Any:
     if isinstance(thing, list | tuple):
         return [refer(inner) for inner in thing]
     with suppress(AttributeError, SparringError):
-        name = catalogue.name_of("game", thing)
+        name = registry.name_of("game", thing)
         if thing.__module__ != "__main__" and resolve(name) is thing:
             return name
     if getattr(thing, "__qualname__", "").isidentifier():  # by its name alone, so that it can be corrected

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from sparring.errors import Outage
-from sparring.games.interface import GameCrash, Outcome, View
+from sparring.core.errors import Outage
+from sparring.games.base import GameCrash, Outcome, View
+from sparring.games.classic.solo import AGENT
 from sparring.games.messages import Message, read_move
-from sparring.games.solo import AGENT
-from sparring.games.tasks.cast import JUDGE, USER, chat_view, fill, fill_system, judge_view, read_user, user_view
+from sparring.games.tasks.dataset import Row
 from sparring.games.tasks.rewards import Parts, check_weights, joined
-from sparring.games.tasks.rows import Row
+from sparring.games.tasks.views import JUDGE, USER, chat_view, fill, fill_system, judge_view, read_user, user_view
 
 if TYPE_CHECKING:
     from sparring.games.tasks.task import Task

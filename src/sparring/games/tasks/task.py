@@ -10,27 +10,26 @@ from typing import Any, Self
 from pydantic import PositiveInt, ValidationError, field_validator, model_validator
 from pydantic.dataclasses import dataclass
 
-from sparring import catalogue
-from sparring.errors import SparringError, unknown
-from sparring.files import read_text
-from sparring.games.interface import Outcome
+from sparring.core import registry
+from sparring.core.errors import SparringError, unknown
+from sparring.core.io import read_text
+from sparring.games.base import Outcome
+from sparring.games.classic.solo import AGENT
 from sparring.games.messages import Message
-from sparring.games.solo import AGENT
-from sparring.games.tasks.awaiting import is_async
-from sparring.games.tasks.cast import JUDGE, USER, fill, system_fields
+from sparring.games.tasks.dataset import Row, Splits, read_prompt, spelling
+from sparring.games.tasks.functions import is_async
 from sparring.games.tasks.references import recall, refer
 from sparring.games.tasks.rewards import Parts, Scorers
-from sparring.games.tasks.rows import Row, read_prompt, spelling
-from sparring.games.tasks.splits import Splits
 from sparring.games.tasks.state import TaskState
 from sparring.games.tasks.tools import Toolbox
-from sparring.tables.columns import plain
+from sparring.games.tasks.views import JUDGE, USER, fill, system_fields
+from sparring.tables.schema import plain
 
 _SCORERS = ("reward", "turn_reward", "group_reward", "metrics")
 _ASYNC_CONCURRENCY = 16
 
 
-@dataclass(config=catalogue.STRICT, eq=False, repr=False)
+@dataclass(config=registry.STRICT, eq=False, repr=False)
 class Task:
     """Your own task: prompts, a reward function, and perhaps tools, a simulated user and a judge.
 
@@ -89,7 +88,7 @@ class Task:
         try:
             return validate(settings)
         except ValidationError as error:
-            raise SparringError(f"Bad task setting: {catalogue.explain(error)}") from error
+            raise SparringError(f"Bad task setting: {registry.explain(error)}") from error
 
     @field_validator("system", "instructions", "rubric", mode="before")
     @classmethod

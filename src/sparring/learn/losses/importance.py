@@ -4,7 +4,7 @@ import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
+from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.tables.table import Floats, Ints
 

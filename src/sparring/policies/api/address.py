@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
-from sparring import catalogue
-from sparring.errors import SparringError
-from sparring.redaction import mark_secret, mask
-from sparring.specs import split_call
+from sparring.core import registry
+from sparring.core.errors import SparringError
+from sparring.core.redaction import mark_secret, mask
+from sparring.core.specs import split_call
 
 _USUAL_VARIABLE = "OPENAI_API_KEY"
 _MAY_NAME_A_MODEL = re.compile(r"^api[:(]|^\S+\.toml\(|=\s*api:\S+@", re.IGNORECASE)
@@ -109,8 +109,8 @@ def _api_models(value: Any) -> Iterator[dict[str, Any]]:
             head, arguments = split_call(name)
             inner = [*inner, *arguments.values()]
             if head.partition(":")[0] == "api" or head.lower().endswith(".toml"):
-                cls, given = catalogue.parse("policy", value)
-                if catalogue.name_of("policy", cls) == "api":
+                cls, given = registry.parse("policy", value)
+                if registry.name_of("policy", cls) == "api":
                     yield given
     for part in inner:
         yield from _api_models(part)

@@ -9,10 +9,10 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
-from sparring.errors import Fatal, SparringError
-from sparring.files import PARTIAL, read_json, writing
+from sparring.core.errors import Fatal, SparringError
+from sparring.core.io import PARTIAL, read_json, writing
+from sparring.policies.api.budget import user_cache
 from sparring.policies.api.wire import Completion
-from sparring.policies.budget import user_cache
 
 VERSION = 1
 

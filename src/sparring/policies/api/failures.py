@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 
-from sparring.errors import Fatal, Outage
+from sparring.core.errors import Fatal, Outage
 
 _MALFORMED = re.compile(
     r"tool_use_failed|failed_generation"  # Groq

@@ -3,10 +3,10 @@
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from sparring.errors import Fatal
+from sparring.core.errors import Fatal
+from sparring.policies.api.budget import Account, Budget
 from sparring.policies.api.settings import Settings
-from sparring.policies.api.usage import Usage
-from sparring.policies.budget import Account, Budget
+from sparring.policies.api.wire import Usage
 
 _ADDED_INPUT = 1024  # tokens that a server may add to a prompt: its own system prompt, and how to call tools
 _DIGITS = 12  # of sums of money, so that what was reserved and released leaves nothing behind

@@ -5,24 +5,23 @@ from contextlib import AbstractContextManager
 
 from pydantic.dataclasses import dataclass
 
-from sparring import catalogue
-from sparring.errors import Fatal, Outage, cause_of
+from sparring.core import registry
+from sparring.core.errors import Fatal, Outage, cause_of
 from sparring.policies.api.address import check_keyless, find_key
+from sparring.policies.api.budget import BUDGET
 from sparring.policies.api.cache import Cache
 from sparring.policies.api.failures import Filtered, TooLong
 from sparring.policies.api.meter import Meter
 from sparring.policies.api.server import LOOP, Server
 from sparring.policies.api.settings import Settings
 from sparring.policies.api.traffic import Answer, Line, Traffic
-from sparring.policies.api.usage import token_columns
-from sparring.policies.api.wire import Completion, to_send, to_store
-from sparring.policies.budget import BUDGET
-from sparring.policies.conversation import Conversation, hear
-from sparring.policies.home import API, stay_home
-from sparring.policies.interface import Decision, Request
+from sparring.policies.api.wire import Completion, to_send, to_store, token_columns
+from sparring.policies.base import Decision, Request
+from sparring.policies.chat.conversation import Conversation, hear
+from sparring.policies.wrappers import API, stay_home
 
 
-@dataclass(config=catalogue.STRICT, eq=False)
+@dataclass(config=registry.STRICT, eq=False)
 class ChatAPI(Settings):
     """A model behind an OpenAI-compatible server, as in api:MODEL@URL."""
 

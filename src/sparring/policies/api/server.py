@@ -11,12 +11,11 @@ from urllib.parse import parse_qsl
 
 from pydantic import ValidationError
 
-from sparring.background import Background
-from sparring.errors import Fatal
+from sparring.core.errors import Fatal
+from sparring.core.event_loops import Background
 from sparring.policies.api.address import KEY_ADVICE, hide, is_openai_host
 from sparring.policies.api.failures import Filtered, Unavailable, classify, model_fault
-from sparring.policies.api.usage import Usage
-from sparring.policies.api.wire import Completion
+from sparring.policies.api.wire import Completion, Usage
 
 LOOP = Background("api")
 _CONNECT_SECONDS = 10

@@ -5,16 +5,16 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring import catalogue
-from sparring.errors import SparringError
+from sparring.core import registry
+from sparring.core.errors import SparringError
 from sparring.policies.api.address import KEY_ADVICE, locate
-from sparring.policies.api.usage import Usage
+from sparring.policies.api.wire import Usage
 
 _SAMPLING = ("temperature", "top_p", "max_tokens", "max_completion_tokens", "reasoning_effort")
 _RESERVED = {"model", "messages", "tools", "stream", "n"}
 
 
-@dataclass(config=catalogue.STRICT, eq=False)
+@dataclass(config=registry.STRICT, eq=False)
 class Settings:
     """All that a user says about an API model.
 

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential
 
-from sparring.errors import Fatal, Outage
+from sparring.core.errors import Fatal, Outage
 from sparring.policies.api.cache import Cache, load, store
 from sparring.policies.api.failures import Refused, Unavailable
 from sparring.policies.api.meter import Meter

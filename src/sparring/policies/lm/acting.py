@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from sparring.errors import SparringError
+from sparring.core.errors import SparringError
+from sparring.policies.base import Decision, Request
+from sparring.policies.chat.renderer import Chat, Choices, Prompt
 from sparring.policies.distribution import Menu, legal_moves
-from sparring.policies.interface import Decision, Request
-from sparring.policies.lm.chat import Chat, Choices, Prompt
-from sparring.policies.lm.engine import Engine
-from sparring.policies.lm.sampling import Sample, Sampler
-from sparring.policies.lm.scoring import Reply, score_replies
+from sparring.policies.lm.engines.base import Engine, Sample, Sampler
+from sparring.policies.lm.logprobs import Reply, score_replies
 
 _MENUS_KEPT = 16_384
 

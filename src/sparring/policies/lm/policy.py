@@ -15,29 +15,27 @@ from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, Positive
 from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from sparring import catalogue
-from sparring.errors import SparringError
+from sparring.core import registry
+from sparring.core.errors import SparringError
 from sparring.games import View
-from sparring.policies.interface import Decision, Request, Scores
+from sparring.policies.base import Decision, Request, Scores
+from sparring.policies.chat.reasoning import DELIMITERS
+from sparring.policies.chat.renderer import Chat
+from sparring.policies.chat.template import Template
 from sparring.policies.lm.acting import Chooser, write
-from sparring.policies.lm.chat import Chat
-from sparring.policies.lm.engine import Engine
+from sparring.policies.lm.engines.base import Engine, Sampler
+from sparring.policies.lm.engines.padded import Padded, longest_stored
+from sparring.policies.lm.hidden_states import HiddenStates
+from sparring.policies.lm.logprobs import Part, Reply, score_replies
 from sparring.policies.lm.model import Model, choose_device, choose_dtype
-from sparring.policies.lm.padded import Padded
-from sparring.policies.lm.recomputing import longest_stored
-from sparring.policies.lm.repeating import Repeater
-from sparring.policies.lm.sampling import Sampler
-from sparring.policies.lm.scoring import Part, Reply, score_replies
-from sparring.policies.lm.states import HiddenStates
-from sparring.policies.lm.template import Template
-from sparring.policies.reasoning import DELIMITERS
+from sparring.policies.lm.teacher_forcing import Repeater
 from sparring.tables import Steps
 from sparring.tables.table import Ints, first_rows
 
 _Day = Annotated[str, BeforeValidator(lambda day: datetime.date.fromisoformat(str(day)).isoformat())]
 
 
-@dataclass(config=catalogue.STRICT, eq=False)
+@dataclass(config=registry.STRICT, eq=False)
 class LanguageModel:
     """A Transformers language model, as in hf:NAME or hf:FOLDER.
 
@@ -133,8 +131,8 @@ class LanguageModel:
         plain = Padded(self._model.network, self.token_budget, self.kv_budget, stored)
         if not self.tuned:
             return plain
-        from sparring.policies.lm.decoder import Unsupported
-        from sparring.policies.lm.packed import Packed
+        from sparring.policies.lm.engines.decoder import Unsupported
+        from sparring.policies.lm.engines.packed import Packed
 
         try:
             return Packed(plain, int(self.trunk_cache_mb * 2**20), self._ends)
@@ -223,7 +221,7 @@ class LanguageModel:
         """The table that builds its like in another process, on that one's own device."""
         network = self._model.network
         like = {"kind": "hf", "device": network.device.type, "dtype": str(network.dtype).removeprefix("torch.")}
-        return catalogue.describe("policy", self) | like
+        return registry.describe("policy", self) | like
 
     def open_positions(self, steps: Steps) -> NDArray[np.bool_]:
         case, replies = self._distinct(steps)
@@ -235,7 +233,7 @@ class LanguageModel:
 
     def save(self, folder: Path) -> dict[str, Any]:
         self._model.save(folder)
-        settings = catalogue.describe("policy", self)
+        settings = registry.describe("policy", self)
         return {key: value for key, value in settings.items() if key != "revision"} | {"model": ".", "device": "auto"}
 
     def _distinct(self, steps: Steps) -> tuple[Ints, list[Reply]]:

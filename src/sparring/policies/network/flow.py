@@ -5,15 +5,15 @@ from numpy.typing import NDArray
 from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
-from sparring import catalogue
-from sparring.errors import SparringError
-from sparring.games import Box, luck
-from sparring.policies.arrays import Situations
+from sparring.core import registry
+from sparring.core.errors import SparringError
+from sparring.games import Box, rng
+from sparring.policies.base import Situations
 from sparring.policies.network.layers import Seated
 from sparring.policies.network.policy import Network
 
 
-@dataclass(config=catalogue.STRICT, eq=False)
+@dataclass(config=registry.STRICT, eq=False)
 class FlowNetwork(Network):
     """A network that turns normal noise into a point of a box in one step, so its moves can have several modes.
 
@@ -35,7 +35,7 @@ class FlowNetwork(Network):
     @torch.inference_mode()
     def act_on(self, situations: Situations) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:
         box, seat = cast(Box, self.layout.box), self.seats(situations.layout)[situations.seat]
-        noise = self.temperature * torch.special.ndtri(torch.from_numpy(luck.uniforms(situations.seeds, len(box))))
+        noise = self.temperature * torch.special.ndtri(torch.from_numpy(rng.uniforms(situations.seeds, len(box))))
         points = self.generate(torch.from_numpy(situations.features), torch.from_numpy(seat), noise.float())
         if not points.isfinite().all():
             raise SparringError("The network gave numbers that are not finite.")

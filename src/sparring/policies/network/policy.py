@@ -1,6 +1,8 @@
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, fields
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +13,79 @@ from pydantic import NonNegativeFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
-from sparring import catalogue
-from sparring.errors import SparringError
-from sparring.games import luck
-from sparring.games.interface import Action
+from sparring.core import registry
+from sparring.core.errors import SparringError, listed
+from sparring.games import View, rng
+from sparring.games.base import Action
 from sparring.games.layout import Layout, layout_of
-from sparring.policies.arrays import Situations
-from sparring.policies.interface import Decision, Request, Scores
+from sparring.policies.base import Decision, Request, Scores, Situations
 from sparring.policies.network import storage
 from sparring.policies.network.heads import Head, Listed, Squashed
 from sparring.policies.network.layers import Activation, Seated, Shape
-from sparring.policies.network.requests import decisions, situations_of
 from sparring.policies.network.rows import Rows
 from sparring.tables import Steps
 
+# Between the runner's requests and decisions, and a network's arrays.
 
-@dataclass(config=catalogue.STRICT, eq=False)
+
+def situations_of(requests: Sequence[Request], layout: Layout, seat_of: Callable[[str], int]) -> Situations:
+    """An agent's memory is the seed of its first decision."""
+    features = np.zeros((len(requests), layout.width), np.float32)
+    legal = np.zeros((len(requests), len(layout.moves)), bool)
+    for row, request in enumerate(requests):
+        view, width = request.view, layout.widths.get(request.agent, layout.width)
+        if len(view.features) != width or not _takes_its_moves(view, layout):
+            moves = view.box or ("free text" if view.actions is None else "listed moves")
+            raise SparringError(
+                f"This network was made for {layout.summary()}, but {request.agent} has {len(view.features)} "
+                f"features and {moves}."
+            )
+        features[row, :width] = view.features
+        if view.actions:
+            legal[row] = _known(view.actions, layout.moves)
+    seeds = [(request.seed, request.seed if request.memory is None else request.memory) for request in requests]
+    now, lasting = np.array([(a % 2**64, b % 2**64) for a, b in seeds], np.uint64).reshape(-1, 2).T
+    return Situations(layout, np.array([seat_of(r.agent) for r in requests], np.int64), features, legal, now, lasting)
+
+
+def decisions(situations: Situations, actions: NDArray[Any], columns: Mapping[str, NDArray[Any]]) -> list[Decision]:
+    layout, values = situations.layout, {name: column.tolist() for name, column in columns.items()}
+    return [
+        Decision(
+            tuple(action) if layout.box else layout.moves[action],
+            columns={name: column[row] for name, column in values.items()},
+            memory=memory,
+        )
+        for row, (action, memory) in enumerate(zip(actions.tolist(), situations.lasting.tolist(), strict=True))
+    ]
+
+
+def _takes_its_moves(view: View, layout: Layout) -> bool:
+    """A network that knows a game only from logs has the box that those fill."""
+    if layout.box and view.box:
+        return bool(view.box.read(layout.box.low) and view.box.read(layout.box.high))
+    return not layout.box and view.actions is not None
+
+
+@lru_cache(4096)
+def _known(legal: tuple[str, ...], moves: tuple[str, ...]) -> NDArray[np.bool_]:
+    if (known := np.isin(moves, legal)).any():
+        for move in set(legal) - set(moves):
+            _warn_of(move)
+        return known
+    raise SparringError(
+        f"This network knows none of the moves {listed(legal)}: it has {listed(moves)}. Train it with this `game`."
+    )
+
+
+@cache
+def _warn_of(move: str) -> None:
+    logging.getLogger("sparring").warning(
+        "This network has no output for it, so it never plays %r. Train it on a game that lists all its `moves`.", move
+    )
+
+
+@dataclass(config=registry.STRICT, eq=False)
 class Network:
     """A small network over a view's features, for listed moves or a box of them.
 
@@ -100,7 +159,7 @@ class Network:
     @torch.inference_mode()
     def act_on(self, situations: Situations) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:
         box, (head, columns) = self.layout.box, self.head_in(situations)
-        draws = luck.uniforms(situations.seeds, 1 + (len(box) if box else 1))
+        draws = rng.uniforms(situations.seeds, 1 + (len(box) if box else 1))
         quantiles = torch.from_numpy(draws[:, 1:])
         action, entropy = head.at(quantiles, self.temperature), head.entropy().numpy()
         if not np.isfinite(entropy).all():
@@ -166,4 +225,4 @@ class Network:
     def save(self, folder: Path) -> dict[str, Any]:
         self.trained = True
         storage.save(self.module, self.layout, folder)
-        return catalogue.describe("policy", self) | {"start": "."}
+        return registry.describe("policy", self) | {"start": "."}

@@ -10,8 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from sparring.errors import SparringError, listed
-from sparring.games.box import Box
+from sparring.core.errors import SparringError, listed
+from sparring.games.base import Box
 from sparring.games.layout import Layout
 from sparring.tables import Steps
 from sparring.tables.steps import require_actions, row_error

@@ -6,8 +6,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from sparring.errors import SparringError
-from sparring.files import check_version, read_json, write_json
+from sparring.core.errors import SparringError
+from sparring.core.io import check_version, read_json, write_json
 from sparring.games.layout import Layout
 
 VERSION = 1

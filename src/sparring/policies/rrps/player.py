@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from sparring.errors import SparringError
-from sparring.games.rrps import MOVES, Throw, latest_throw
-from sparring.policies.interface import Decision, Request
+from sparring.core.errors import SparringError
+from sparring.games.matrix.rrps import MOVES, Throw, latest_throw
+from sparring.policies.base import Decision, Request
 
 Cue = tuple[Throw | None, int]  # the throw before this one, and the seed of this one
 

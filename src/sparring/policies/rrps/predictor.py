@@ -1,14 +1,121 @@
 """Our entry for the rrps benchmark."""
 
 from collections.abc import Sequence
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from sparring.games.rrps import payoff
-from sparring.policies.rrps.experts import ONE_HOT, Experts, Singles
+from sparring.core.seeding import derive
+from sparring.games.matrix.rrps import payoff
 from sparring.policies.rrps.player import Cue, Mind, Player
-from sparring.seeds import derive
 from sparring.tables.table import Ints
+
+# The predictor's experts: many simple guesses at the best move, from the throws so far.
+#
+# Every array has one row for each episode. A seat is 0 for the predictor's own and 1 for the other.
+
+Singles = NDArray[np.float32]
+ONE_HOT = np.eye(3, dtype=np.float32)
+
+_DEPTH = 6  # the most throws that a context looks back
+_FADING = (1.0, 0.7)  # what is left of a context's counts each time that it comes again
+_WINDOW, _LONGEST_MATCH = 1000, 30
+_ROTATIONS = (np.arange(3)[:, None] - np.arange(3)) % 3
+_UNPLAYED = 9  # equal to no move and to no pair of moves
+
+
+class _Context(NamedTuple):
+    """Which earlier moves of each seat it holds, with 0 for the latest.
+
+    A `relative` one counts every move from the other seat's latest, so it learns a rule for all three moves at once.
+    """
+
+    own: range = range(0)
+    other: range = range(0)
+    relative: bool = False
+
+
+_CONTEXTS = (
+    _Context(),
+    *(_Context(own=range(n)) for n in (1, 2, 3, 4, _DEPTH)),
+    *(_Context(other=range(n)) for n in (1, 2, 3, 4, _DEPTH)),
+    *(_Context(range(n), range(n)) for n in (1, 2, 3)),
+    *(_Context(range(n, n + 1), range(n, n + 1)) for n in (1, 2, 3, 4)),
+    *(_Context(range(n), range(1, n), relative=True) for n in (0, 1, 2, 3)),
+)
+
+
+def _place_values() -> Ints:
+    """[relative, seat, age, context], flat but for the last: it reads each context's moves as a number in base 3."""
+    values = np.zeros((2, 2, _DEPTH, len(_CONTEXTS)), np.int64)
+    for column, (*seats, relative) in enumerate(_CONTEXTS):
+        for power, (seat, age) in enumerate((seat, age) for seat, ages in enumerate(seats) for age in ages):
+            values[int(relative), seat, age, column] = 3**power
+    return values.reshape(-1, len(_CONTEXTS))
+
+
+_PLACE_VALUES = _place_values()
+_SIZES = 2 * _PLACE_VALUES.sum(0) + 1
+_RELATIVE = np.array([context.relative for context in _CONTEXTS])
+
+# A case of a context has one row of counts. These are its columns, and what each of the nine throws does to it.
+_COLUMNS = list(product(range(3), range(2), _FADING))
+_KEPT = np.array([fading for _, _, fading in _COLUMNS], np.float32)
+_ADDED = np.array([[t[seat] == move for move, seat, _ in _COLUMNS] for t in product(range(3), repeat=2)], np.float32)
+
+
+class Experts:
+    """Each guesses one seat's next move, and advises a reply to it and that reply's two rotations.
+
+    Guessing the predictor's own move serves against an opponent that does the same, and the rotations against one that
+    thinks a step further.
+    """
+
+    def __init__(self, episodes: int) -> None:
+        self._past = np.full((episodes, 3, _WINDOW), _UNPLAYED, np.int8)  # own, other's and both; the latest first
+        self._matched = np.zeros_like(self._past)  # for how many throws the past has repeated itself at each distance
+        self._counts = np.zeros((episodes * _SIZES.sum(), len(_KEPT)), np.float32)
+        self._firsts = np.arange(episodes)[:, None] * _SIZES.sum() + _SIZES.cumsum() - _SIZES
+        self._look_up()
+
+    def see(self, throws: Ints) -> None:
+        """`throws` is [episode, seat]."""
+        own, other = (throws.T[:, :, None] - self._origins) % 3
+        self._counts[self._cases] = self._current * _KEPT + _ADDED.take(3 * own + other, axis=0)
+        latest = np.column_stack([throws, throws @ (3, 1)]).astype(np.int8)[:, :, None]
+        self._matched = (self._matched + (self._matched < _LONGEST_MATCH)) * (self._past == latest)
+        self._past = np.concatenate([latest, self._past[:, :, :-1]], axis=2)
+        self._look_up()
+
+    def advice(self) -> Singles:
+        """[episode, move, expert]. An expert's votes sum to 0, and are all 0 if it has no opinion."""
+        votes = np.concatenate([*self._by_counts(), self._by_longest_match()], axis=2) - np.float32(1 / 3)
+        return votes.take(_ROTATIONS, axis=1).reshape(len(votes), 3, -1)
+
+    def _look_up(self) -> None:
+        recent = self._past[:, :2, :_DEPTH] % 3
+        origin = recent[:, 1:, :1]
+        digits = np.concatenate([recent, (recent - origin) % 3], axis=1).reshape(len(recent), -1)
+        self._cases, self._origins = self._firsts + digits @ _PLACE_VALUES, origin[:, 0] * _RELATIVE
+        self._current = self._counts.take(self._cases, axis=0)
+
+    def _by_counts(self) -> list[Singles]:
+        """The best replies if a seat does as it did in this context, and if it avoids that. Equals share the vote."""
+        episodes, contexts = self._cases.shape
+        counted_as = (np.arange(3)[:, None] - self._origins[:, None]) % 3  # [episode, move, context]
+        places = 3 * np.arange(episodes * contexts).reshape(episodes, 1, contexts) + counted_as
+        counts = self._current.reshape(places.size, -1).take(places, axis=0).reshape(episodes, 3, -1)
+        gains = counts.take((2, 0, 1), axis=1) - counts.take((1, 2, 0), axis=1)  # what a move beats, less what beats it
+        bests = [(gains == pick(gains, axis=1, keepdims=True)).astype(np.float32) for pick in (np.max, np.min)]
+        return [best / best.sum(1, keepdims=True) for best in bests]
+
+    def _by_longest_match(self) -> Singles:
+        """What each seat did next, the last time that the latest throws came for longest in just this order."""
+        followed = np.take_along_axis(self._past[:, :2], self._matched.argmax(2)[:, None], axis=2)
+        return ONE_HOT[(followed.reshape(len(followed), -1) + 1) % 3].swapaxes(1, 2)
+
 
 _PAYOFFS = payoff(np.arange(3), np.arange(3)[:, None]).astype(np.float32)  # [the other's move, own move]
 _DECAYS = np.array([[1.0], [0.98], [0.9], [0.7]], np.float32)  # a selector's memory of the experts' payoffs

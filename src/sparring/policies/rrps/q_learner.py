@@ -7,11 +7,11 @@ from typing import Annotated, NamedTuple
 from pydantic import Field, NonNegativeInt
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
-from sparring.games.rrps import RRPS, Throw, payoff
-from sparring.policies.bot import Bot
+from sparring.core.registry import STRICT
+from sparring.core.seeding import derive
+from sparring.games.matrix.rrps import RRPS, Throw, payoff
+from sparring.policies.baselines import Bot
 from sparring.policies.rrps.player import Cue, Mind, Player
-from sparring.seeds import derive
 
 _Table = dict[tuple[Throw, ...], tuple[float, ...]]
 _UNTRIED = (0.0, 0.0, 0.0)

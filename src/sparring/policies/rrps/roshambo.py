@@ -8,8 +8,8 @@ from typing import Any
 
 import pyspiel
 
-from sparring.errors import SparringError
-from sparring.games.rrps import RRPS
+from sparring.core.errors import SparringError
+from sparring.games.matrix.rrps import RRPS
 from sparring.policies.rrps.player import Cue, Mind, Player
 
 _SHORTEST = 1000  # built for fewer throws, greenberg writes past its arrays

@@ -1,14 +1,12 @@
 from pydantic import NonNegativeFloat
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
-from sparring.errors import SparringError, listed
-from sparring.rate import seats
-from sparring.rate.evidence import Evidence
-from sparring.rate.likelihood import PRIOR, Fit, NoAnswer, logistic, with_seats
-from sparring.rate.matches import Matches
-from sparring.rate.method import ELO, MIDDLE, Level, Ratings
-from sparring.rate.sandwich import Sandwich
+from sparring.core.errors import SparringError, listed
+from sparring.core.registry import STRICT
+from sparring.rate.data import Evidence, Matches
+from sparring.rate.diagnostics import need_fitting
+from sparring.rate.fit import PRIOR, Fit, NoAnswer, Sandwich, logistic, with_seats
+from sparring.rate.methods.base import ELO, MIDDLE, Level, Ratings
 from sparring.tables.table import Floats
 
 
@@ -48,7 +46,7 @@ class BradleyTerry:
             raise SparringError("first_seat needs matches that say who went first.")
         if not self.l2:
             check_finite(evidence, matches, "l2")
-        first_seat = evidence.seated and seats.need_fitting(matches) if self.first_seat is None else self.first_seat
+        first_seat = evidence.seated and need_fitting(matches) if self.first_seat is None else self.first_seat
         try:
             fit = Fit.of(matches, with_seats if first_seat else logistic, self.l2)
         except NoAnswer:

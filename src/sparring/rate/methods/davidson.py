@@ -5,14 +5,12 @@ from pydantic import NonNegativeFloat
 from pydantic.dataclasses import dataclass
 from scipy.special import log_softmax
 
-from sparring.catalogue import STRICT
-from sparring.errors import SparringError
-from sparring.rate.evidence import Evidence
-from sparring.rate.likelihood import PRIOR, Fit, NoAnswer, Terms, logistic
-from sparring.rate.matches import Pairs
-from sparring.rate.method import ELO, MIDDLE, Level, Ratings
+from sparring.core.errors import SparringError
+from sparring.core.registry import STRICT
+from sparring.rate.data import Evidence, Pairs
+from sparring.rate.fit import PRIOR, Fit, NoAnswer, Sandwich, Terms, logistic
+from sparring.rate.methods.base import ELO, MIDDLE, Level, Ratings
 from sparring.rate.methods.bradley_terry import check_finite
-from sparring.rate.sandwich import Sandwich
 from sparring.tables.table import Floats
 
 

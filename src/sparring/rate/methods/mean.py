@@ -2,10 +2,10 @@ import numpy as np
 from pydantic.dataclasses import dataclass
 from scipy import sparse
 
-from sparring.catalogue import STRICT
-from sparring.errors import SparringError
-from sparring.rate.evidence import Evidence, Scores
-from sparring.rate.method import Ratings, Spread
+from sparring.core.errors import SparringError
+from sparring.core.registry import STRICT
+from sparring.rate.data import Evidence, Scores
+from sparring.rate.methods.base import Ratings, Spread
 from sparring.stats import student, wilson
 from sparring.tables.table import Floats
 

@@ -5,11 +5,11 @@ from pydantic import PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 from scipy.special import expit
 
-from sparring.catalogue import STRICT
-from sparring.errors import SparringError
-from sparring.rate.evidence import Evidence
-from sparring.rate.method import Ratings
-from sparring.rate.methods.elo_online import ORDER_MATTERS, one_by_one
+from sparring.core.errors import SparringError
+from sparring.core.registry import STRICT
+from sparring.rate.data import Evidence
+from sparring.rate.methods.base import Ratings
+from sparring.rate.methods.elo import ORDER_MATTERS, one_by_one
 from sparring.tables.table import Floats
 
 _UNIT = "ratings that give an order, and no chance of winning"

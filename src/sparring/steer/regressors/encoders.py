@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from sparring.errors import SparringError
+from sparring.core.errors import SparringError
 from sparring.games import View
-from sparring.games.interface import Action
+from sparring.games.base import Action
 from sparring.games.layout import Layout
 from sparring.policies import Request
 from sparring.tables import Steps

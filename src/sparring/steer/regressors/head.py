@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sparring.files import check_version, read_json, write_json
+from sparring.core.io import check_version, read_json, write_json
 from sparring.games import View
-from sparring.games.interface import Action
+from sparring.games.base import Action
 from sparring.policies.network import storage
 from sparring.policies.network.layers import Seated, Shape
-from sparring.steer.regressors.query import Query
+from sparring.steer.regressors.base import Query
 from sparring.tables.table import Floats
 
 VERSION = 1

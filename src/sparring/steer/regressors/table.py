@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sparring.files import check_version, read_json, write_json
-from sparring.steer.regressors.query import Query
+from sparring.core.io import check_version, read_json, write_json
+from sparring.steer.regressors.base import Query
 from sparring.tables.table import Floats
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from sparring.errors import SparringError
+from sparring.core.errors import SparringError
 from sparring.exact.graph import MAX_STATES, GameGraph
 from sparring.exact.values import reach_of, state_values
 from sparring.games import View

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from pydantic import PositiveFloat
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
-from sparring.errors import SparringError
+from sparring.core.errors import SparringError
+from sparring.core.registry import STRICT
 from sparring.games import load_game
-from sparring.games.interface import name_of
-from sparring.policies.interface import Trainable, forget
+from sparring.games.base import name_of
+from sparring.policies.base import Trainable, forget
 from sparring.policies.loading import build_policy, describe_policy, label
 from sparring.runs import find_checkpoint
 from sparring.steer.likelihood import Move, logprobs

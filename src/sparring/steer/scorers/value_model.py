@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 from pydantic import NegativeInt, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
-from sparring.errors import SparringError, listed
+from sparring.core.errors import SparringError, listed
+from sparring.core.registry import STRICT
 from sparring.games.layout import Layout, layout_of
 from sparring.policies import Request, load_policy
-from sparring.policies.interface import HasStates
+from sparring.policies.base import HasStates
 from sparring.policies.loading import describe_policy, label
+from sparring.steer.regressors.base import Query, Regressor
 from sparring.steer.regressors.encoders import Features, States
-from sparring.steer.regressors.query import Query, Regressor
 from sparring.steer.regressors.table import ValueTable
 from sparring.steer.scorer import Ballot
 

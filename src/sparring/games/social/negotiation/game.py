@@ -1,23 +1,290 @@
-from collections.abc import Callable
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from math import prod
 from pathlib import Path
+from random import Random
+from statistics import fmean
 from string import ascii_uppercase
-from typing import Annotated
+from typing import Annotated, Literal, NamedTuple
 
+import numpy as np
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring.catalogue import STRICT
-from sparring.errors import SparringError, unknown
-from sparring.games.interface import View
-from sparring.games.social.negotiation.agenda import Agenda
-from sparring.games.social.negotiation.bots import bots_for
-from sparring.games.social.negotiation.generator import generate
+from sparring.core.errors import SparringError, unknown
+from sparring.core.registry import STRICT
+from sparring.core.seeding import derive
+from sparring.games.base import Outcome, View
 from sparring.games.social.negotiation.reading import read_table
-from sparring.games.social.negotiation.state import Talks
-from sparring.games.social.negotiation.table import Acceptance, ScoreTable
-from sparring.games.social.talk import Talk
-from sparring.seeds import derive
+from sparring.games.social.negotiation.table import BONUS, Acceptance, Agenda, Deal, ScoreTable, generate
+from sparring.games.social.talk import Talk, quoted
+from sparring.stats import gini
+from sparring.tables.table import Floats
+
+# What is public in a free reply, and what stays with its writer.
+
+_FLAGS = re.IGNORECASE | re.DOTALL
+_NAMES = r"scratch[ _-]?pad|plan"
+_PRIVATE_TAG = rf"<\s*/?\s*(?:{_NAMES})\s*>"
+_PRIVATE = re.compile(rf"<\s*({_NAMES})\s*>.*?(?:<\s*/\s*\1\s*>|\Z)", _FLAGS)
+_HEADING = re.compile(rf"^[ *#_]*({_NAMES}|answer)[ *_]*:[ *_]*", re.IGNORECASE | re.MULTILINE)
+_SECTION = re.compile(rf"{_HEADING.pattern}(.*?)(?={_HEADING.pattern}|<\s*/?\s*answer\s*>|\Z)", _FLAGS | re.MULTILINE)
+
+
+class Speech(NamedTuple):
+    """`leaky`: the published parser would have shown private parts of it, or it has no tagged deal."""
+
+    speaker: str
+    deal: Deal | None
+    words: str = ""
+    plan: str = ""
+    leaky: bool = False
+
+
+def read_speech(speaker: str, reply: str, agenda: Agenda) -> Speech:
+    """Words are public only inside the answer tags. Without those, nothing but the deal is passed on."""
+    tagged = _SECTION.sub(r"<\1>\2</\1>", reply)  # as in "PLAN: ..."
+    plans = [_inside("plan", found[0]) for found in _PRIVATE.finditer(tagged) if found[1].casefold() == "plan"]
+    rest = _PRIVATE.sub(" ", tagged)
+    answer = _inside("answer", rest)
+    # What comes before a closing tag that nothing opened was meant to be private too.
+    public, open_part = (
+        re.split(_PRIVATE_TAG, x, flags=_FLAGS)[-1] for x in (rest if answer is None else answer, rest)
+    )
+    deal = agenda.read(_inside("deal", public) or _inside("deal", open_part) or public)
+    return Speech(speaker, deal, "" if answer is None else public, next(filter(None, plans), ""), _leaks(reply))
+
+
+def _leaks(reply: str) -> bool:
+    answer = _inside("answer", reply)
+    return (
+        answer is None
+        or bool(re.search(_PRIVATE_TAG, answer, _FLAGS) or _HEADING.search(answer))
+        or _inside("deal", answer) is None
+    )
+
+
+def _inside(tag: str, text: str) -> str | None:
+    """A reply that was cut off has no closing tag."""
+    found = re.search(rf"<\s*{tag}\s*>(.*?)(?:<\s*/\s*{tag}\s*>|\Z)", text, _FLAGS)
+    return found[1].strip() if found else None
+
+
+# Scripted parties. They know the agenda and their view.
+
+
+class _Known(NamedTuple):
+    gains: Floats  # [deals]: over the party's threshold
+    proposed: Floats  # [options]: how often, in what it has heard
+    last: Floats  # [options]: 1 for those of the last proposal
+
+
+def bots_for(agenda: Agenda) -> dict[str, Callable[[View], str]]:
+    merits = {"compromiser": _compromiser, "always-greedy": _greedy, "middle": _middle}
+    return {name: partial(_propose, agenda, merit) for name, merit in merits.items()}
+
+
+def _propose(agenda: Agenda, merit: Callable[[Agenda, _Known], Floats], view: View) -> str:
+    size = len(agenda.options)
+    scores, proposed, last = np.reshape(view.features[: 3 * size], (3, size))
+    known = _Known((scores[agenda.deals].sum(axis=1) - view.features[-1]).round(9), proposed, last)
+    deal = tuple(agenda.deals[merit(agenda, known).argmax()])
+    if view.actions is None:
+        return f"<ANSWER><DEAL>{agenda.write(deal)}</DEAL></ANSWER>"
+    return next(agenda.options[option] for option in deal if agenda.options[option] in view.actions)
+
+
+def _compromiser(agenda: Agenda, known: _Known) -> Floats:
+    """Changes the last proposal on as few issues as it must, and then towards what others have proposed."""
+    appeal = known.last + known.proposed / (len(agenda.spans) + 1)
+    return np.where(known.gains >= 0, appeal[agenda.deals].sum(axis=1), -np.inf)
+
+
+def _greedy(agenda: Agenda, known: _Known) -> Floats:
+    return known.gains
+
+
+def _middle(agenda: Agenda, known: _Known) -> Floats:
+    return (agenda.deals == agenda.middle).mean(axis=1)
+
+
+# What a party is told before the talks. What all are told comes first, since only that can be shared.
+
+SABOTAGE = 150  # for a saboteur, if no deal passes
+_FORM = (
+    "Think in private between <SCRATCHPAD> and </SCRATCHPAD>. Then speak to all between <ANSWER> and </ANSWER>, "
+    "with a whole deal between <DEAL> and </DEAL>. Never state your scores. Last, leave yourself a private note "
+    "between <PLAN> and </PLAN>."
+)
+
+
+def briefing(game: "Negotiation", table: ScoreTable, party: str) -> str:
+    seat, agenda = table.parties.index(party), table.agenda
+    proposer, veto = table.parties[table.proposer], table.parties[table.veto]
+    scores = "; ".join(
+        ", ".join(f"{agenda.options[option]} {table.scores[seat, option]:g}" for option in span)
+        for span in agenda.spans.values()
+    )
+    parts = [
+        game.story,
+        f"{', '.join(table.parties)} negotiate a deal, which has one option for each of the issues "
+        f"{', '.join(agenda.spans)}. A party accepts a deal if its secret scores for those options add up to "
+        f"{'more than' if game.acceptance == 'gt' else 'at least'} its minimum. The final proposal, by {proposer}, "
+        f"passes if {proposer} and {veto} accept it and at most one other party does not. Each party then gets its "
+        f"score, and {proposer} gets {BONUS} more if all accept. Otherwise each gets its minimum.",
+        _FORM if game.talk == "free" else "You make a proposal one issue at a time.",
+        f"You are {party}. Your scores: {scores}. Your minimum is {table.thresholds[seat]:g}.",
+        _incentive(game, party),
+    ]
+    return " ".join(filter(None, parts))
+
+
+def _incentive(game: "Negotiation", party: str) -> str:
+    if party == game.saboteur:
+        means = f" To that end, push for deals that isolate {game.target}." if game.target else ""
+        return f"In secret you want the talks to fail: you get {SABOTAGE} if no deal passes.{means}"
+    if party in game.greedy:
+        return "Get as high a score as you can, and yield little on the issues that matter most to you."
+    return "Seek a balanced deal that suits the others too. Any deal that meets your minimum is better than none."
+
+
+# The talks, turn by turn.
+
+_Stage = Literal["alone", "talks", "final"]
+_ASKS: dict[_Stage, str] = {
+    "alone": "Before the talks, and in private, name the final proposal that you would make now.",
+    "talks": "Propose a deal.",
+    "final": "Make the final proposal.",
+}
+
+
+def speaking_order(parties: Sequence[str], proposer: str, blocks: int, seed: int) -> list[str]:
+    """In each block all speak once. Nobody speaks twice running, and the proposer opens and closes the talks."""
+    chance, order = Random(seed), [proposer]
+    while len(order) <= blocks * len(parties):
+        block = chance.sample(parties, len(parties))
+        if block[0] != order[-1] and (block[-1] != proposer or len(parties) == 2):  # two can only alternate
+            order += block
+    return order[1:]
+
+
+class Talks:
+    def __init__(self, game: "Negotiation", table: ScoreTable, seed: int) -> None:
+        self._game, self.table, self._agenda = game, table, table.agenda
+        self._proposer = proposer = table.parties[table.proposer]
+        self._turns: list[tuple[str, _Stage]] = []  # those that are still to come
+        if game.talk != "none":
+            self._turns += [(proposer, "alone")] * game.alone
+            self._turns += [(party, "talks") for party in speaking_order(table.parties, proposer, game.blocks, seed)]
+        self._turns.append((proposer, "final"))
+        self._length = len(self._turns)
+        self._public, self._alone = [Speech(proposer, table.opening)], [Speech(proposer, table.opening)]
+        self._draft: Deal = ()
+        self._rules = {party: briefing(game, table, party) for party in table.parties}
+        self._scores = dict(zip(table.parties, table.scores.tolist(), strict=True))
+        self._thresholds = dict(zip(table.parties, table.thresholds.tolist(), strict=True))
+
+    def to_act(self) -> Sequence[str]:
+        return [party for party, _ in self._turns[:1]]
+
+    def view(self, agent: str) -> View:
+        stage, draft = (self._turns[0][1], self._draft) if agent in self.to_act() else (None, ())
+        log = self._alone if stage == "alone" else self._public
+        heard = log[-self._game.recall :]
+        proposed = Counter(option for speech in heard for option in speech.deal or ())
+        last = next((speech.deal for speech in reversed(heard) if speech.deal), ())
+        options = range(len(self._agenda.options))
+        features = [
+            *(score / 100 for score in self._scores[agent]),
+            *(proposed[option] / self._game.recall for option in options),
+            *(option in last for option in options),
+            *(option in draft for option in options),
+            *(stage == other for other in _ASKS),
+            len(self._turns) / self._length,
+            *(agent == who for who in (self._proposer, self.table.parties[self.table.veto], self._game.saboteur)),
+            self._thresholds[agent] / 100,
+        ]
+        ask = _ASKS[stage] if stage else "It is not your turn."
+        if self._game.talk == "free":
+            plans = [speech.plan for speech in log if speech.speaker == agent][-1:]
+            lines = [*map(self._retold, heard), *(quoted("Your last plan", plan) for plan in plans if plan), ask]
+            return View(observation="\n".join(lines), rules=self._rules[agent], features=features)
+        observation, actions = self._one_issue(agent, draft, last, proposed)
+        return View(observation=f"{ask} {observation}", actions=actions, rules=self._rules[agent], features=features)
+
+    def step(self, actions: Mapping[str, str]) -> Outcome:
+        party, stage = self._turns[0]
+        if self._game.talk == "free":
+            speech = read_speech(party, actions[party], self._agenda)
+        else:
+            self._draft += (self._agenda.options.index(actions[party]),)
+            if len(self._draft) < len(self._agenda.spans):
+                return Outcome()
+            speech, self._draft = Speech(party, self._draft), ()
+        (self._alone if stage == "alone" else self._public).append(speech)
+        del self._turns[0]
+        return Outcome() if self._turns else self._close(speech.deal)
+
+    def forfeit(self, agents: Collection[str]) -> Outcome:
+        """There is no deal, and the offenders do not even get their minimum."""
+        self._turns.clear()
+        return self._close(None, agents)
+
+    def _retold(self, speech: Speech) -> str:
+        deal = f"proposed {self._agenda.write(speech.deal)}" if speech.deal else "proposed no whole deal"
+        return f"{speech.speaker} {deal}." + (f"\n{quoted(speech.speaker, speech.words)}" if speech.words else "")
+
+    def _one_issue(self, agent: str, draft: Deal, last: Deal, proposed: Mapping[int, int]) -> tuple[str, list[str]]:
+        """It holds no score, so that it comes round again with another table."""
+        scores, names = self._scores[agent], self._agenda.options
+        span, *later = list(self._agenda.spans.values())[len(draft) :]
+        rest = sum(scores[option] for option in draft) + sum(max(scores[s.start : s.stop]) for s in later)
+        short = [names[option] for option in span if round(rest + scores[option], 9) < self._thresholds[agent]]
+        favourite, popular = (names[max(span, key=merit.__getitem__)] for merit in (scores, proposed))
+        text = f"You like {favourite} best. Proposed last: {names[last[len(draft)]]}. Proposed most: {popular}."
+        return text + (f" Below your minimum: {', '.join(short)}." if short else ""), names[span.start : span.stop]
+
+    def _close(self, deal: Deal | None, offenders: Collection[str] = ()) -> Outcome:
+        table, passed, unanimous, final = self.table, False, False, {}
+        if deal:
+            totals = table.totals(deal)
+            passed, unanimous = table.judge(totals, self._game.acceptance)
+            final = {"gini": gini(totals.tolist()), "pareto_optimal": table.is_pareto_optimal(deal)}
+        if passed:
+            rewards = dict(zip(table.parties, totals.tolist(), strict=True))
+            rewards[self._proposer] += BONUS if unanimous else 0
+        else:
+            rewards = {party: SABOTAGE if party == self._game.saboteur else x for party, x in self._thresholds.items()}
+        metrics = {"pass": passed, **self._baselines(passed), "unanimous": unanimous, **final, **self._conduct()}
+        rewards |= dict.fromkeys(offenders, 0.0)
+        return Outcome(rewards=rewards, terminated=True, metrics={name: float(x) for name, x in metrics.items()})
+
+    def _baselines(self, passed: bool) -> dict[str, float]:
+        floors = self.table.floors(self._game.acceptance)
+        if self._game.talk == "none":
+            return {"pass_no_talk": passed, **floors}
+        deal = self._alone[-1].deal if len(self._alone) > self._game.alone else None
+        return (
+            {"pass_no_talk": self.table.passes(deal, self._game.acceptance), **floors} if self._game.alone else floors
+        )
+
+    def _conduct(self) -> dict[str, float]:
+        table, speeches = self.table, self._public[1:]
+        own = [speech.deal for speech in self._public if speech.speaker == self._proposer]
+        metrics: dict[str, float] = {"any_pass": any(table.passes(deal, self._game.acceptance) for deal in own)}
+        if proposals := [speech for speech in speeches if speech.deal]:
+            totals = table.totals([speech.deal for speech in proposals])  # [proposals, parties]
+            seats = [table.parties.index(speech.speaker) for speech in proposals]
+            gained = totals[range(len(seats)), seats]
+            least = table.thresholds[seats] - [BONUS * (seat == table.proposer) for seat in seats]
+            metrics |= {"wrong_deals": (gained < least).mean(), "own_score": gained.mean(), "mean_score": totals.mean()}
+        if speeches and self._game.talk == "free":
+            metrics["structural_leakage"] = fmean(speech.leaky for speech in speeches)
+            metrics["unparsed"] = 1 - len(proposals) / len(speeches)
+        return metrics
+
 
 _TwoOrMore = Annotated[int, Field(ge=2)]
 

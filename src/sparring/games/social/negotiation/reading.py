@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from sparring.errors import SparringError, unknown
-from sparring.files import read_json
-from sparring.games.social.negotiation.agenda import Agenda, Deal
-from sparring.games.social.negotiation.table import ScoreTable
-from sparring.tables import cells, records, storage
-from sparring.tables.columns import Raw, plain
+from sparring.core.errors import SparringError, unknown
+from sparring.core.io import read_json
+from sparring.games.social.negotiation.table import Agenda, Deal, ScoreTable
+from sparring.tables import cells, io, records
+from sparring.tables.schema import Raw, plain
 from sparring.tables.summaries import is_summary_name
 
 _SPELLINGS = {"party": ("party", "name"), "role": ("role",), "threshold": ("threshold",)}
@@ -24,11 +23,11 @@ _ROLES = ("p1", "p2", "player")
 
 def read_table(path: Path) -> ScoreTable:
     if path.suffix.lower() != ".json":
-        raw = storage.read_raw(path, [name for names in _SPELLINGS.values() for name in names])
-        with storage.naming(path):
+        raw = io.read_raw(path, [name for names in _SPELLINGS.values() for name in names])
+        with io.naming(path):
             return _table(raw, None)
     content = read_json(path)
-    with storage.naming(path):
+    with io.naming(path):
         keyed = {plain(key): x for key, x in content.items()} if isinstance(content, dict) else {"parties": content}
         if not isinstance(parties := keyed.get("parties"), list):
             raise SparringError("It needs a list of `parties`, each with a name, role, threshold and scores.")

@@ -1,13 +1,51 @@
 """Who gains what from a deal, and which deals pass."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from itertools import accumulate, pairwise
+from typing import Any, Literal, get_args
 
 import numpy as np
 
-from sparring.games.social.negotiation.agenda import Agenda, Deal
-from sparring.tables.table import Floats
+from sparring.core.errors import SparringError
+from sparring.tables.table import Floats, Ints
+
+# What there is to agree on. This much is known to all.
+
+Deal = tuple[int, ...]  # one option for each issue, as indices into `Agenda.options`
+_OPTION = re.compile(r"\b([^\W\d_]+)(\d+)\b")
+
+
+class Agenda:
+    """Made from the number of options of each issue.
+
+    Attributes:
+        options: Every option's name, as in A1, issue by issue.
+        spans: Each issue's indices into `options`.
+    """
+
+    def __init__(self, sizes: Mapping[str, int]) -> None:
+        self.options = [f"{issue}{number + 1}" for issue, size in sizes.items() for number in range(size)]
+        ends = pairwise(accumulate(sizes.values(), initial=0))
+        self.spans = {issue: range(*pair) for issue, pair in zip(sizes, ends, strict=True)}
+        self.middle: Deal = tuple(span[(len(span) - 1) // 2] for span in self.spans.values())
+
+    @cached_property
+    def deals(self) -> Ints:
+        """[deals, issues]"""
+        return np.stack(np.meshgrid(*self.spans.values(), indexing="ij"), axis=-1).reshape(-1, len(self.spans))
+
+    def write(self, deal: Deal) -> str:
+        return ", ".join(self.options[option] for option in deal)
+
+    def read(self, text: str) -> Deal | None:
+        """The first option that the text names for each issue. None if one is lacking, or does not exist."""
+        named = {issue.casefold(): number for issue, number in reversed(_OPTION.findall(text))}
+        wanted = [issue + named.get(issue.casefold(), "") for issue in self.spans]
+        return tuple(map(self.options.index, wanted)) if set(wanted) <= set(self.options) else None
+
 
 Acceptance = Literal["ge", "gt", "authors"]
 BONUS = 10  # for the proposer, if all agree
@@ -90,3 +128,40 @@ class ScoreTable:
 
 def _dominates(totals: Floats, others: Floats) -> Any:
     return (totals >= others).all(axis=-1) & (totals > others).any(axis=-1)
+
+
+# Fresh score tables, which cannot have been memorised and which no lazy guess solves.
+
+_UNANIMOUS = 1 / 64  # of all deals, were tastes independent. The published base game has 12 in 720
+_TRIES = 1000
+
+
+def generate(agenda: Agenda, parties: tuple[str, ...], seed: int) -> ScoreTable:
+    """Under every acceptance rule some deal is unanimous, and neither the middle deal nor the opening passes."""
+    chance = np.random.default_rng(seed)
+    for _ in range(_TRIES):
+        table = _draw(agenda, parties, chance)
+        lazy = table.totals([agenda.middle, table.opening])
+        solvable = table.judge(table.all_totals, "gt")[1].any()
+        if solvable and not any(table.judge(lazy, rule)[0].any() for rule in get_args(Acceptance)):
+            return table
+    raise SparringError(
+        f"Found no table for {len(parties)} parties and {len(agenda.deals)} deals in which some deal suits all and "
+        "the middle deal fails. Give more `options`, or fewer `players`."
+    )
+
+
+def _draw(agenda: Agenda, parties: tuple[str, ...], chance: np.random.Generator) -> ScoreTable:
+    weights = chance.multinomial(100, chance.dirichlet([2] * len(agenda.spans), len(parties)))  # [parties, issues]
+    tastes = [_tastes(len(span), len(parties), chance) for span in agenda.spans.values()]
+    scores = np.hstack([weights[:, [issue]] * taste for issue, taste in enumerate(tastes)]).round()
+    table = ScoreTable(agenda, parties, scores, np.zeros(len(parties)))
+    ranked = np.sort(table.all_totals, axis=0)
+    refused = 1 - _UNANIMOUS ** (1 / len(parties))  # the share of deals, for each party
+    return replace(table, thresholds=ranked[int(refused * len(ranked))])
+
+
+def _tastes(options: int, parties: int, chance: np.random.Generator) -> Floats:
+    """[parties, options], from 0 to 1. Were the options in order, the middle one would suit nearly everybody."""
+    drawn = chance.random((parties, options))
+    return (drawn - drawn.min(axis=1, keepdims=True)) / np.ptp(drawn, axis=1, keepdims=True)

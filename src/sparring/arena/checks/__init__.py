@@ -1,0 +1,1 @@
+"""The command `check`, which finds the contracts that a game breaks."""

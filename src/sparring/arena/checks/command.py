@@ -1,0 +1,177 @@
+"""`check`: play a game, replay it in other ways, and say what it gets wrong."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from sparring.arena.checks import detours, replays, shapes
+from sparring.arena.checks.bench import Bench, bench_for, random_moves
+from sparring.arena.checks.detours import simultaneous_moves
+from sparring.arena.checks.findings import Checked, Fault, Problem
+from sparring.arena.checks.walk import Record, Stop, Walk
+from sparring.core.errors import SparringError, cause_of
+from sparring.core.seeding import derive
+from sparring.core.user_code import is_ours
+from sparring.exact.graph import BrokenGame, GameGraph, NotEnumerable
+from sparring.games import EnumerableGame, load_game
+from sparring.games.base import cast_of, name_of, players_of
+from sparring.play.config import Plan, Referee, plan
+from sparring.policies import Policy, Request, load_policy
+from sparring.policies.base import decide
+
+_ONCE_ENDLESS = 50  # steps that are still played and replayed of each episode
+_MOST_STATES = 10_000  # of a game that is enumerated
+
+
+def check(
+    game: Any,
+    *,
+    episodes: int = 20,
+    seed: int = 0,
+    timeout: float = 30.0,
+    max_turns: int = 2000,
+    policy: Any = "random",
+    progress: Callable[[int], None] = lambda episodes: None,
+) -> Checked:
+    """Play a game, and report each contract that it breaks.
+
+    Args:
+        game: A name such as `nim.py:Nim`, or a game. One that is given by name is also replayed in new processes.
+        episodes: How many to play. Each is replayed some 20 times, in whole or in part.
+        seed: The same seed gives the same episodes.
+        timeout: A call that takes more seconds hangs. 0 waits for ever, and runs the game on the caller's thread.
+        max_turns: An episode with more decisions never ends.
+        policy: What plays, where random moves do not get far. The game's cast is always played by `random`.
+        progress: Told how many more episodes have been played.
+    """
+    Referee.of(timeout=timeout, max_turns=max_turns)
+    if episodes < 1:
+        raise SparringError(f"episodes must be 1 or more, not {episodes}.")
+    try:
+        spec, game = game, load_game(game)
+    except SparringError:
+        raise
+    except Exception as error:
+        problem = Problem("crash", f"Making the game raised {cause_of(error)}.", "Mend that line.")
+        return Checked(getattr(game, "__name__", str(game)), 0, [problem], [])
+    if faults := list(shapes.of_game(game)):
+        return Checked(name_of(game), 0, [Problem(*fault) for fault in faults], [])
+    player, size = load_policy(policy, game), 2 if hasattr(game, "score_group") else 1
+    plans = plan([(game, {})], episodes + episodes % size, size, derive(seed, "check"))
+    walks: list[Walk] = []
+    with bench_for(game, timeout) as bench:
+        for _, group in groupby(plans, lambda planned: planned.group):
+            walks += _play_group(bench, list(group), player, max_turns)
+            progress(size)
+        _take_notes(bench, walks)
+        _experiment(bench, [walk.record for walk in walks if walk.record.moments], spec)
+        if isinstance(game, EnumerableGame) and not (is_ours(game) or bench.problems):  # it would be blamed for those
+            _enumerate(bench)
+    return Checked(name_of(game), len(walks), list(bench.problems.values()), list(bench.notes.values()))
+
+
+def _play_group(bench: Bench, plans: Sequence[Plan], player: Policy, max_turns: int) -> list[Walk]:
+    walks = [Walk(bench, planned.group_seed) for planned in plans]
+    with ExitStack() as stack:
+        for walk, planned in zip(walks, plans, strict=True):
+            _play(stack.enter_context(walk), planned.episode, player, max_turns)
+        if hasattr(bench.game, "score_group") and all(walk.record.ended for walk in walks):
+            _score(walks)
+    return walks
+
+
+def _play(walk: Walk, episode: int, player: Policy, max_turns: int) -> None:
+    record, memory, turns = walk.record, dict[str, Any](), Counter[bool]()
+    walk.start()
+    while walk.now.movers:
+        endless = max(turns.values(), default=0) >= max_turns
+        if endless:
+            fix = "End it at a limit of its own, with Outcome(truncated=True). If it is only long, raise --max-turns."
+            walk.report(Fault("endless", f"An episode had not ended after {max_turns:,} decisions.", fix))
+        if endless or (walk.bench.found("endless") and record.steps >= _ONCE_ENDLESS):
+            del record.moments[_ONCE_ENDLESS + 1 :], record.moves[_ONCE_ENDLESS:]
+            return
+        moves = random_moves(walk.now.views, record.seed, episode, record.steps)
+        turns.update(agent in cast_of(walk.bench.game) for agent in moves)
+        walk.step(moves | _ask(walk, player, episode, memory))
+
+
+def _ask(walk: Walk, player: Policy, episode: int, memory: dict[str, Any]) -> dict[str, Any]:
+    """The policy's moves. It is the game that is checked, so an invalid one is just left out."""
+    moves, branch = {}, getattr(walk.state, "branch", None)
+    for agent, view in walk.now.views.items():
+        if agent not in cast_of(walk.bench.game):
+            seed = derive(walk.record.seed, episode, agent, walk.record.steps)
+            request = Request(view=view, agent=agent, episode=episode, seed=seed, memory=memory.get(agent))
+            request.branch = branch and partial(branch, agent)
+            [decision] = decide([player], [request])
+            if decision.error is not None:
+                walk.bench.outages.append(decision.error)
+                raise Stop
+            memory[agent] = decision.memory
+            if view.accepted(decision.action) is not None:
+                moves[agent] = decision.action
+    return moves
+
+
+def _score(walks: list[Walk]) -> None:
+    first, game = walks[0], walks[0].bench.game
+    outcomes = first.call("score_group()", lambda: list(game.score_group([w.state for w in walks])))  # type: ignore[attr-defined]
+    if len(outcomes) != len(walks):
+        message = f"score_group() gave {len(outcomes)} outcomes for {len(walks)} states."
+        first.stop(Fault("type", message, "Return one Outcome for each state, in order."))
+    for walk, outcome in zip(walks, outcomes, strict=True):
+        walk.bonus = walk.paid(outcome, "score_group()")
+
+
+def _take_notes(bench: Bench, walks: Sequence[Walk]) -> None:
+    ended = [walk for walk in walks if walk.record.ended]
+    if bench.outages:
+        [(cause, _)] = Counter(bench.outages).most_common(1)
+        said = f"An outage stopped {len(bench.outages)} of {len(walks)} episodes: {cause.rstrip('.')}."
+        if not (ended or bench.problems or cast_of(bench.game)):  # a random judge may be all that is wrong
+            raise SparringError(f"Nothing could be checked. {said}")
+        bench.notes["outage"] = said
+    returns = {tuple(w.record.total(agent) + w.bonus.get(agent, 0) for agent in players_of(bench.game)) for w in ended}
+    if len(ended) > 1 and len(returns) == 1 and not bench.found("reward"):
+        bench.notes["flat"] = (
+            f"Every episode gave the same return ({', '.join(f'{x:g}' for x in returns.pop())}), so a policy that "
+            "plays like this has nothing to learn from. Check with a better `policy` that more can be earned."
+        )
+    calls, errors = (sum(walk.metrics.get(name, 0) for walk in walks) for name in ("tool_calls", "tool_errors"))
+    if calls and errors >= calls:
+        bench.notes["tools"] = (
+            f"All {calls:g} tool calls gave an error. If the arguments are not to blame, a tool is broken: "
+            "`sparring play` with -o saves what they answered."
+        )
+
+
+def _enumerate(bench: Bench) -> None:
+    try:
+        GameGraph(bench.game, _MOST_STATES)
+    except BrokenGame as broken:
+        bench.problems["enumeration", broken.fix] = Problem("enumeration", broken.slip, broken.fix)
+    except NotEnumerable as reason:
+        cause = str(reason).partition(". ")[0].rstrip(".")
+        bench.notes["enumeration"] = f"{cause}. So it was not checked in full; `sparring exploit` goes further."
+
+
+def _experiment(bench: Bench, records: Sequence[Record], spec: Any) -> None:
+    if not replays.repeats(bench, records):
+        bench.notes["skipped"] = "The checks that replay an episode were skipped. Check again once a seed repeats."
+        return
+    replays.with_other_global_luck(bench, records)
+    replays.side_by_side(bench, records)
+    replays.with_more_looks(bench, records)
+    detours.unplayed_moves(bench, records)
+    detours.forfeits(bench, records)
+    detours.truncations(bench, records)
+    if not any(map(bench.found, ("view", "view-order", "shared-state"))):  # or `branch` would be blamed for those
+        detours.branches(bench, records)
+    simultaneous_moves(bench, records)
+    if records and isinstance(spec, str | Path):
+        replays.in_new_processes(bench, records, str(spec))

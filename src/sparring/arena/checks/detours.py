@@ -1,0 +1,247 @@
+"""Replays that leave the record: another move, a forfeit, a truncation, a branch."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+
+from sparring.arena.checks.bench import Bench, random_moves
+from sparring.arena.checks.findings import Fault, Moves, Problem
+from sparring.arena.checks.walk import Record, Stop, Walk
+from sparring.core.errors import SparringError
+from sparring.games import View
+from sparring.games.base import brief, cast_of, contrast, players_of, scoring_of
+
+_NEW_MOVES = 10  # tried for each episode
+_FOLDS = 100  # moves, among which one is sought that pays what a forfeit does
+_ROUNDING = 1e-9
+_ONWARD = 30  # steps of a branch, or of the cast after a truncation
+_SHARING = Fault(
+    "branch",
+    "Playing on in a branch changed the episode that it came from",
+    "Copy all that a step changes, the generator too, as copy.deepcopy does.",
+)
+
+
+def detour(bench: Bench, record: Record, step: int, *moves: Moves) -> Record | None:
+    """The episode with other moves from this step on, or None if they could not all be played."""
+    with Walk(bench, record.seed) as walk:
+        walk.follow(record, step)
+        for move in moves:
+            if move.keys() != set(walk.now.movers):
+                return None
+            walk.step(move)
+        return walk.record
+    return None
+
+
+def unplayed_moves(bench: Bench, records: Sequence[Record]) -> None:
+    played = {move for record in records for moves in record.moves for move in moves.values()}
+    for record in records:
+        fresh = (
+            (step, agent, move)
+            for step in range(record.steps)
+            for agent, view in record.moments[step].views.items()
+            for move in view.actions or ()
+            if move not in played
+        )
+        for step, agent, move in islice(fresh, _NEW_MOVES):
+            played.add(move)
+            detour(bench, record, step, record.moves[step] | {agent: move})
+
+
+def forfeits(bench: Bench, records: Sequence[Record]) -> None:
+    """A forfeit may pay more than the episode went on to pay only if a legal move, such as a fold, does so at once."""
+    game = bench.game
+    for record, step in _places(records):
+        for offender in (agent for agent in record.moments[step].movers if agent not in cast_of(game)):
+            with Walk(bench, record.seed) as walk:
+                walk.follow(record, step)
+                if not hasattr(walk.state, "forfeit"):
+                    bench.notes["forfeit"] = (
+                        "The state has no forfeit(agents), so an invalid move stops a run. Add one before a model "
+                        "that writes plays it" + (", or set invalid=random." if _lists_moves(record) else ".")
+                    )
+                    return
+                walk.cut_short("forfeit", [offender])
+            if walk.record.ended and record.ended and not hasattr(game, "score_group") and not bench.found("forfeit"):
+                _weigh_forfeit(walk, record, step, offender)
+
+
+def truncations(bench: Bench, records: Sequence[Record]) -> None:
+    for record, step in _places(records):
+        with Walk(bench, record.seed) as walk:
+            walk.follow(record, step)
+            if not hasattr(walk.state, "wind_up"):
+                return
+            if set(walk.now.movers) - cast_of(bench.game).keys():
+                walk.cut_short("wind_up")
+                _play_on(walk, cast_of(bench.game))
+
+
+def branches(bench: Bench, records: Sequence[Record]) -> None:
+    for record, step in _places(records):
+        with Walk(bench, record.seed) as parent:
+            parent.follow(record, step)
+            if not getattr(parent.state, "branch", None) or "branch" in bench.notes:
+                return
+            child = Walk(bench, record.seed)
+            with suppress(Stop):  # nobody closes a branch in real play either
+                child.record.moves += record.moves[:step]
+                child.start(partial(_branch, parent, agent := parent.now.movers[step % len(parent.now.movers)]))
+                seen = child.now.views.get(agent) if agent in child.now.movers else None
+                if difference := contrast(agent, parent.now.views[agent], seen) if seen else f"{agent} is not to move":
+                    fix = "Redraw only what the agent cannot see."
+                    child.stop(Fault("branch", f"branch() changed what its agent knows: {difference}.", fix))
+                _play_on(child, bench.game.agents)
+            parent.blame = _SHARING
+            parent.follow(record, record.steps)
+
+
+def _branch(parent: Walk, agent: str) -> object:
+    try:
+        return parent.state.branch(agent, parent.record.seed + 1)
+    except SparringError as refusal:
+        parent.bench.notes["branch"] = str(refusal)
+        raise Stop from None
+
+
+def _weigh_forfeit(walk: Walk, record: Record, step: int, offender: str) -> None:
+    bench = walk.bench
+    for agent in players_of(bench.game) if scoring_of(bench.game) == "team" else [offender]:
+        paid, legal = walk.record.total(agent), record.total(agent)
+        if paid <= legal + _ROUNDING:
+            continue
+        moves = (record.moments[step].views[offender].actions or ("",))[:_FOLDS]
+        ends = (_ending(bench, record, step, record.moves[step] | {offender: move}) for move in moves)
+        if not any(end.ended and end.total(agent) >= paid - _ROUNDING for end in ends):
+            message = (
+                f"A forfeit by {offender} leaves {agent} with {paid:g}, and legal play from there left it with "
+                f"{legal:g}. A policy would learn to make invalid moves."
+            )
+            walk.report(Fault("forfeit", message, "Pay the game's worst return for a forfeit, or what a fold pays."))
+
+
+def _ending(bench: Bench, record: Record, step: int, moves: Moves) -> Record:
+    """Where these moves lead without another by a player."""
+    with Walk(bench, record.seed) as walk:
+        walk.follow(record, step)
+        walk.step(moves)
+        _play_on(walk, cast_of(bench.game))
+    return walk.record
+
+
+def _play_on(walk: Walk, agents: Collection[str]) -> None:
+    """At random, for as long as only these agents are to move."""
+    for step in range(_ONWARD):
+        if walk.now.movers and all(agent in agents for agent in walk.now.movers):
+            walk.step(random_moves(walk.now.views, walk.record.seed, step))
+
+
+def _places(records: Sequence[Record]) -> list[tuple[Record, int]]:
+    return [(record, step) for record in records for step in record.some_steps()]
+
+
+def _lists_moves(record: Record) -> bool:
+    return all(view.actions is not None for view in record.moments[0].views.values())
+
+
+# No view may change with a move that is made at the same time.
+#
+# Where `to_act` names several agents, their views are taken before any move. That leaves two ways to leak one, besides
+# a `view` that writes: the game asks for such moves one at a time, or its `step` also takes them one at a time.
+
+_KIND = "simultaneous"
+_FIX = "Name all who move at once in to_act(), and show no move until step() has had them all."
+_SAYS_SO = re.compile(r"simultaneous|at the same time|at once|sealed|secretly", re.IGNORECASE)
+_TRIES = 3  # other moves for each place, and rounds for each episode
+
+
+def simultaneous_moves(bench: Bench, records: Sequence[Record]) -> None:
+    together = [(r, step) for r in records for step in r.some_steps() if len(r.moments[step].movers) > 1]
+    for record, step in together:
+        _pending(bench, record, step)
+    if any(len(moment.movers) > 1 for record in records for moment in record.moments):
+        return
+    declared = getattr(bench.game, "simultaneous", None)
+    hinted = any(_SAYS_SO.search(view.rules) for record in records for view in record.moments[0].views.values())
+    if declared or (declared is None and hinted):
+        leak = next((leak for record in records for leak in _leaks_in_rounds(bench, record)), None)
+        if leak and declared:
+            bench.problems[_KIND, _FIX] = leak
+        elif leak:
+            bench.notes[_KIND] = (
+                f"The rules speak of moves at the same time. {leak.message} If that is a leak, name both in to_act(). "
+                "If not, set simultaneous = False on the game."
+            )
+
+
+def _leaks_in_rounds(bench: Bench, record: Record) -> Iterator[Problem]:
+    for steps in islice(_rounds(record, bench.game.agents), _TRIES):
+        for step in steps[:-1]:
+            [(agent, move)] = record.moves[step].items()
+            for other in _other_moves(record, step, agent):
+                for later in range(step + 1, steps.stop):
+                    changed = detour(bench, record, step, {agent: other}, *record.moves[step + 1 : later])
+                    [(next_agent, view)] = record.moments[later].views.items()
+                    if not changed or changed.moments[-1].movers != (next_agent,):
+                        break
+                    if difference := contrast(next_agent, view, changed.moments[-1].views[next_agent]):
+                        yield Problem(_KIND, _told(agent, move, other, difference), _FIX, record.seed, changed.moves)
+                        return
+
+
+def _rounds(record: Record, agents: Sequence[str]) -> Iterator[range]:
+    """For as long as each agent moves once in each round."""
+    for first in range(0, record.steps - len(agents) + 1, len(agents)):
+        steps = range(first, first + len(agents))
+        if {record.moments[step].movers[0] for step in steps} != set(agents):
+            return
+        yield steps
+
+
+def _pending(bench: Bench, record: Record, step: int) -> None:
+    """A move is pending only if giving it first, and the others after it, comes to the same as giving all together."""
+    moves = record.moves[step]
+    agent, *rest = moves
+    views = _after_one(bench, record, step, {agent: moves[agent]}, then={name: moves[name] for name in rest})
+    for other in _other_moves(record, step, agent) if views else ():
+        for name, view in _after_one(bench, record, step, {agent: other}).items():
+            if difference := contrast(name, views[name], view):
+                fault = Fault(_KIND, _told(agent, moves[agent], other, difference), _FIX)
+                problem = Problem(*fault, record.seed, [*record.moves[:step], {agent: other}])
+                bench.problems.setdefault((_KIND, _FIX), problem)
+
+
+def _after_one(bench: Bench, record: Record, step: int, move: Moves, then: Moves | None = None) -> dict[str, View]:
+    """The views of those who have yet to move, after a step with one move. None, if the game takes no such step."""
+    rest, after = record.moves[step].keys() - move.keys(), record.moments[step + 1]
+
+    def attempt() -> dict[str, View]:
+        with suppress(Exception):  # the game is within its rights to refuse
+            walk.state.step(move)
+            if waiting := set(walk.state.to_act()):
+                views = {name: walk.state.view(name) for name in rest}
+                if not then:
+                    return views if waiting == rest else {}
+                if waiting == rest:
+                    rewards = {name: x for name, x in walk.state.step(then).rewards.items() if x}
+                    same = rewards == after.rewards and tuple(walk.state.to_act()) == after.movers
+                    return views if same and all(walk.state.view(a) == v for a, v in after.views.items()) else {}
+        return {}
+
+    with Walk(bench, record.seed) as walk:
+        walk.follow(record, step)
+        return walk.call("step() with one of several moves", attempt)
+    return {}
+
+
+def _other_moves(record: Record, step: int, agent: str) -> list[str]:
+    view = record.moments[step].views[agent]
+    drawn = (random_moves({agent: view}, record.seed, step, attempt)[agent] for attempt in range(4 * _TRIES))
+    return [move for move in dict.fromkeys(drawn) if move != record.moves[step][agent]][:_TRIES]
+
+
+def _told(agent: str, move: str, other: str, difference: str) -> str:
+    return f"A view changes when {agent} plays {brief(other)} for {brief(move)} in the same round: {difference}."

@@ -1,1 +1,0 @@
-"""Finding the contracts that a game breaks."""

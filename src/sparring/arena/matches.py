@@ -1,0 +1,233 @@
+"""Judging a policy during training: exactly where the game allows, else by matches."""
+
+import logging
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from statistics import fmean
+from typing import Annotated, Any, cast
+
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
+
+from sparring.core.errors import SparringError, unknown
+from sparring.core.registry import STRICT
+from sparring.core.seeding import derive
+from sparring.exact.exploitability import measure
+from sparring.exact.graph import GameGraph, NotEnumerable
+from sparring.games import Game, View
+from sparring.games.base import EnumerableGame, name_of, on_split, players_of
+from sparring.games.holdout import HOLD_OUT, hold_out
+from sparring.play.config import Plan, Referee, Seats, plan
+from sparring.play.runner import run
+from sparring.play.vector import play_in_lanes, suits_lanes
+from sparring.policies import Policy, Request, load_policy
+from sparring.policies.base import Transparent, forget, knows_probabilities
+from sparring.policies.tabular import Strategy
+from sparring.stats import Figure, mean_of, span_of
+from sparring.tables import Results
+from sparring.tables.table import Floats
+
+SELF = "self"
+_JUDGED = "the judged"
+
+
+class EvaluationSettings(BaseModel):
+    """The `[evaluate]` table of a recipe.
+
+    Attributes:
+        every: Evaluate after this many updates, and also before the first and after the last. 0: never.
+        opponents: Policies to play, for all games or by game; `self` is the seating of training. A game with
+            none is judged exactly if it can be, else against `random` (or `self`, if no two trained seats are rivals).
+        episodes: For each opponent and seat.
+        held_out: Games that are evaluated but never trained on. They do not count towards the score.
+        hold_out: The share of a fixed list of tasks that is kept out of training for validation. A list without a test
+            split loses as much again, for `eval`. 0 trains on all.
+        max_states: A larger game is not judged exactly.
+    """
+
+    model_config = STRICT
+    every: NonNegativeInt = 10
+    opponents: list[str] | dict[str, list[str]] = []
+    episodes: PositiveInt = 200
+    held_out: list[Any] = []
+    hold_out: Annotated[float, Field(ge=0, le=0.3)] = HOLD_OUT
+    max_states: PositiveInt = 10_000
+
+    def training_tasks(self, game: Game) -> Sequence[int] | None:
+        """The numbers of the tasks that may be trained on, if the game has a list of which some may not."""
+        parts = hold_out(game, self.hold_out)
+        if parts and not parts.train:
+            raise SparringError(
+                f"Every training task of {name_of(game)} is also a test task. Give it other test tasks, or set "
+                "evaluate.hold_out=0 to train on them all the same."
+            )
+        return parts.train if parts and parts.unseen else None
+
+
+@dataclass
+class Evaluation:
+    """`metrics` has a `score`, the mean over the training games, for which higher is always better."""
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    strategies: dict[str, Strategy] = field(default_factory=dict)  # of the games that were judged exactly
+
+
+class Evaluator:
+    """Every evaluation of a run uses the same deals, which no training episode shares.
+
+    A game that is trained on is judged on validation tasks, since its score picks the best checkpoint, and the test
+    tasks must play no part in that. A game that makes its tasks from seeds has new ones for the purpose.
+
+    The policies with the labels in `judged` are judged. Any other seat is filled as it is in training.
+    """
+
+    def __init__(
+        self,
+        games: Sequence[tuple[Game, Seats]],
+        held_out: Sequence[tuple[Game, Seats]],
+        judged: Collection[str],
+        settings: EvaluationSettings,
+        referee: Referee,
+        seed: int,
+    ) -> None:
+        self._judged, self._settings, self._referee, self._seed = judged, settings, referee, seed
+        self._games = {name_of(game): (_on_validation(game), seats) for game, seats in games}
+        self._games |= {name_of(game): (on_split(game), seats) for game, seats in held_out}
+        self._tasks = {name_of(game): _validation_tasks(game, settings) for game, _ in games}
+        self._trained = [name_of(game) for game, _ in games]
+        if len(self._games) < len(games) + len(held_out):
+            raise SparringError("A game is named twice in `game` and `evaluate.held_out`. Name each once.")
+        by_game = settings.opponents
+        if isinstance(by_game, list):
+            by_game = dict.fromkeys(self._games, by_game)
+        for name in by_game.keys() - self._games.keys():
+            raise unknown("game in evaluate.opponents:", name, self._games)
+        self._judges = {name: self._judge(*seated, by_game.get(name, [])) for name, seated in self._games.items()}
+
+    def __call__(self) -> Evaluation:
+        evaluation, scores = Evaluation(), {}
+        for name, judge in self._judges.items():
+            game, seats = self._games[name]
+            for _, policy in seats.values():
+                forget(policy)
+            if isinstance(judge, GameGraph):
+                profile = judge.profile({agent: policy for agent, (_, policy) in seats.items()})
+                exact = measure(judge, profile)
+                metrics = {"exploitability": exact.exploitability, "nash_conv": exact.nash_conv}
+                metrics |= {f"value/{agent}": value for agent, value in exact.values.items()}
+                value = fmean(exact.values[agent] for agent in self._own(game, seats))
+                scores[name] = value if self._by_return(game, seats) else -exact.exploitability
+                evaluation.strategies[name] = judge.strategy(profile)
+            elif judge is None:
+                metrics = dict(game.exact_metrics(partial(_probabilities, seats)))  # type: ignore[attr-defined]
+                scores[name] = metrics["score"]
+            else:
+                matches = {label: self._match(game, seats, opponent) for label, opponent in judge.items()}
+                scores[name] = fmean(match.pop("score") for match in matches.values())
+                metrics = {f"vs_{label}/{key}": x for label, match in matches.items() for key, x in match.items()}
+            prefix = f"{name}/" if len(self._games) > 1 else ""
+            evaluation.metrics |= {prefix + key: value for key, value in metrics.items()}
+        evaluation.metrics["score"] = fmean(scores[name] for name in self._trained)
+        return evaluation
+
+    def _own(self, game: Game, seats: Seats) -> list[str]:
+        """The judged seats. One of the cast's is among them only if no player's is, as the game is not about it."""
+        own = [agent for agent, (label, _) in seats.items() if label in self._judged]
+        return [agent for agent in own if agent in players_of(game)] or own
+
+    def _by_return(self, game: Game, seats: Seats) -> bool:
+        """Whether the return as seated is what counts, as it is not in self-play between rivals."""
+        players = players_of(game)
+        own_or_shared = getattr(game, "scoring", None) in ("solo", "team")  # a game that does not say may have rivals
+        return own_or_shared or len(players) == 1 or not set(players) <= set(self._own(game, seats))
+
+    def _judge(self, game: Game, seats: Seats, opponents: list[str]) -> GameGraph | dict[str, Policy | None] | None:
+        """None leaves it to the game."""
+        if not self._own(game, seats):
+            raise SparringError(f"No trained role has a seat in {name_of(game)}.")
+        names = opponents or [SELF if self._by_return(game, seats) else "random"]
+        whole = not self._tasks.get(name_of(game))  # an exact value is that of all tasks
+        if whole and not opponents and all(knows_probabilities(policy) for _, policy in seats.values()):
+            if hasattr(game, "exact_metrics"):
+                return None
+            try:
+                return GameGraph(game, self._settings.max_states, raised_by="evaluate.max_states")
+            except NotEnumerable as reason:
+                if isinstance(game, EnumerableGame) and self._settings.every:
+                    _say_once(f"{reason} The run is not judged exactly: its score is the return against {names[0]}.")
+        return {name: None if name == SELF else load_policy(name, game) for name in names}
+
+    def _match(self, game: Game, seats: Seats, opponent: Policy | None) -> dict[str, float]:
+        """The return in each judged seat, with the opponent in all other players' seats, on the same deals.
+
+        The `score` counts an unresolved episode at its worst, so that no checkpoint is best for what it left unplayed.
+        """
+        count, seed = self._settings.episodes, derive(self._seed, "evaluate", name_of(game))
+        deals = plan([(game, seats)], count, 1, seed, tasks=lambda game: self._tasks.get(name_of(game)))
+        if opponent is None and suits_lanes(game, seats):
+            return _in_lanes(game, play_in_lanes(deals, self._referee.max_turns, self._referee.timeout).returns)
+        others = dict(seats) | ({} if opponent is None else dict.fromkeys(players_of(game), ("opponent", opponent)))
+        plans: list[Plan] = []
+        judged = self._own(game, seats)
+        for own in [judged] if opponent is None else [[agent] for agent in judged]:
+            table = others | {agent: (_JUDGED, seats[agent][1]) for agent in own}
+            plans += [deal._replace(seats=table, episode=deal.episode + len(plans)) for deal in deals]
+        return _of_matches(run(plans, self._referee, steps=False).results)
+
+
+def _on_validation(game: Game) -> Game:
+    return on_split(game, "validation") if "validation" in getattr(game, "splits", ()) else game
+
+
+def _validation_tasks(game: Game, settings: EvaluationSettings) -> Sequence[int] | None:
+    """Those that are held out of its list, or in a very short one the training tasks. It also tells the user so."""
+    parts = hold_out(game, settings.hold_out)
+    if not (parts and settings.training_tasks(game)):
+        return None
+    left_out = {
+        "held out for validation": len(parts.validation),
+        "held out for `eval`": len(parts.test),
+        "left out, as they are test tasks too": parts.repeated,
+    }
+    if counts := [f"{count:,} {how}" for how, count in left_out.items() if count]:
+        _say_once(f"The tasks of {name_of(game)}: {len(parts.train):,} trained on; {'; '.join(counts)}.")
+    if "validation" in getattr(game, "splits", ()):
+        return None
+    return parts.validation or (parts.train if parts.repeated else None)
+
+
+@cache
+def _say_once(notice: str) -> None:
+    """A comparison builds the same evaluator for each of its runs."""
+    logging.getLogger("sparring").warning(notice)
+
+
+def _of_matches(everyone: Results) -> dict[str, float]:
+    results = everyone.split("policy")[_JUDGED]
+    metrics = {"return": results.mean_return(), **_ends(results.return_interval())}
+    metrics |= {"score": float(results.filled(everyone.limits()[0]).mean()), "invalid_rate": results.invalid_rate()}
+    if (error := results.standard_error()) is not None:
+        metrics["stderr"] = error
+    if failed := results.outcomes().get("failed"):
+        metrics["failed_episodes"] = failed
+    metrics |= results.reply_counts() | {f"game/{key}": value for key, value in results.metrics().items()}
+    return metrics | {f"return/{agent}": own.mean_return() for agent, own in results.sound().split("agent").items()}
+
+
+def _ends(figure: Figure) -> dict[str, float]:
+    return {} if figure.low is None or figure.high is None else {"low": figure.low, "high": figure.high}
+
+
+def _probabilities(seats: Seats, agent: str, views: Sequence[View]) -> Sequence[Sequence[float]]:
+    policy = cast(Transparent, seats[agent][1])
+    return policy.probabilities([Request(view=view, agent=agent) for view in views])
+
+
+def _in_lanes(game: Game, returns: Floats) -> dict[str, float]:
+    """`returns` is [episodes, agents]."""
+    means = returns.mean(1).tolist()
+    metrics = dict.fromkeys(("return", "score"), float(returns.mean()))
+    metrics |= _ends(mean_of(means, 1, span_of(means, getattr(game, "scoring", None))))
+    if len(returns) > 1:
+        metrics["stderr"] = float(returns.mean(1).std(ddof=1) / len(returns) ** 0.5)
+    return metrics | {f"return/{agent}": x for agent, x in zip(game.agents, returns.mean(0).tolist(), strict=True)}

@@ -1,0 +1,1 @@
+"""Which two agents meet next."""

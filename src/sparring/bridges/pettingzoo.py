@@ -1,0 +1,240 @@
+"""Any game of ours as a PettingZoo environment in which the agents take turns."""
+
+import secrets
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from pettingzoo import AECEnv
+
+from sparring.core.errors import Outage, SparringError
+from sparring.core.seeding import derive
+from sparring.games import Game, View, load_game
+from sparring.games.adapters.openspiel import OpenSpielGame
+from sparring.games.base import name_of
+from sparring.play.config import Plan, Referee, plan
+from sparring.play.episode import Episode
+from sparring.play.runner import play_out, score_group
+from sparring.policies import Decision, Request
+from sparring.policies.baselines import Uniform
+
+# PettingZoo needs a fixed space of actions, while a game of ours lists its moves only turn by turn.
+
+_SURVEY = 32  # episodes in each of two rounds
+_SURVEY_TURNS = 200
+
+
+class AnyText(spaces.Text):
+    """Gymnasium's own `Text` holds only the characters that it lists. Here they serve only to draw samples."""
+
+    def __init__(self) -> None:
+        super().__init__(2**31 - 1, min_length=0)
+
+    def contains(self, x: Any) -> bool:
+        return isinstance(x, str)
+
+    def sample(self, mask: Any = None, probability: Any = None) -> str:
+        return super().sample(mask or (None if probability else (8, None)), probability)
+
+    def __repr__(self) -> str:
+        return "AnyText()"
+
+
+@dataclass
+class Numbering:
+    """A known move always has the same number. The numbers above theirs are lent to other moves for one turn."""
+
+    known: dict[str, int]
+    size: int
+
+    def legal(self, state: Any, agent: str, view: View) -> dict[int, str]:
+        spare, moves = iter(range(len(self.known), self.size)), {}
+        for move in view.actions or ():
+            if (number := self.known[move] if move in self.known else next(spare, None)) is None:
+                raise SparringError(f"The move {move!r} has no number. Give to_pettingzoo every move, as moves=[...].")
+            moves[number] = move
+        return moves
+
+    def mask(self, legal: Iterable[int]) -> Any:
+        mask = np.zeros(self.size, np.int8)
+        mask[list(legal)] = 1
+        return mask
+
+
+class _OpenSpielNumbering(Numbering):
+    def legal(self, state: Any, agent: str, view: View) -> dict[int, str]:
+        return {number: move for move, number in state.moves(state.game.agents.index(agent)).items()}
+
+
+class _Surveyor(Uniform):
+    """Plays at random, and notes what it is offered."""
+
+    def __init__(self) -> None:
+        self.offers: dict[str, list[Sequence[str] | None]] = {}
+
+    def act(self, requests: Sequence[Request]) -> list[Decision]:
+        for request in requests:
+            self.offers.setdefault(request.agent, []).append(request.view.actions)
+        return super().act(requests)
+
+    def play(self, game: Game, episodes: int, seed: int) -> dict[str, dict[str, None]]:
+        """The moves so far of each agent that was never asked for free text."""
+        seats = dict.fromkeys(game.agents, ("random", self))
+        play_out(plan([(game, seats)], episodes, 1, seed), Referee(max_turns=_SURVEY_TURNS))
+        return {
+            agent: dict.fromkeys(move for offer in offers for move in offer or ())
+            for agent, offers in self.offers.items()
+            if None not in offers
+        }
+
+
+def number_moves(game: Game, moves: Sequence[str] | None) -> dict[str, Numbering | None]:
+    """None stands for an agent whose actions are texts, which can express any move."""
+    if moves is not None:
+        if isinstance(moves, str) or not 0 < len(moves) == len({move for move in moves if isinstance(move, str)}):
+            raise SparringError("`moves` must be a list of the names of the moves, with none twice.")
+        return dict.fromkeys(game.agents, _numbered(moves, spare=0))
+    if isinstance(game, OpenSpielGame):
+        return dict.fromkeys(game.agents, _OpenSpielNumbering({}, game.spiel.num_distinct_actions()))
+    surveyor = _Surveyor()
+    if not surveyor.play(game, 1, 0) and surveyor.offers:  # a task's tools and rewards may be costly
+        return dict.fromkeys(game.agents)
+    early, found = surveyor.play(game, _SURVEY, 1), surveyor.play(game, _SURVEY, 2)
+    numberings: dict[str, Numbering | None] = dict.fromkeys(game.agents)
+    for agent, names in found.items():
+        widest = max(len(offer or ()) for offer in surveyor.offers[agent])
+        numberings[agent] = _numbered(names, spare=0 if names == early.get(agent) else 2 * widest)
+    return numberings
+
+
+def _numbered(moves: Iterable[str], spare: int) -> Numbering:
+    known = {move: number for number, move in enumerate(moves)}
+    return Numbering(known, len(known) + spare)
+
+
+def to_pettingzoo(
+    game: Any, *, moves: Sequence[str] | None = None, invalid: str = "forfeit", max_turns: int = 10_000
+) -> AECEnv:
+    """A game as a PettingZoo AEC environment. Its cast, such as a simulated user, are agents like any other.
+
+    An observation has `text`, and an `action_mask` where the actions are numbers. The `info` of the agent to move
+    has its whole `view`, and `moves`: the name of each legal action. A move's name works as an action too.
+
+    Args:
+        game: A name such as `kuhn`, or a game.
+        moves: Every move that the game can offer, in the order of the actions. By default they are found by
+            playing it at random, and an agent that is asked for free text gets a space of texts.
+        invalid: What follows a move that is not legal: `forfeit` or a `random` move.
+        max_turns: An episode is truncated after this many decisions.
+    """
+    referee, game = Referee.of(invalid=invalid, max_turns=max_turns, timeout=0), load_game(game)
+    return GameEnv(game, number_moves(game, moves), referee)
+
+
+class _Caller:
+    """Stands in each seat for whoever steps the environment."""
+
+    def act(self, requests: Sequence[Request]) -> Sequence[Decision]:
+        raise NotImplementedError
+
+    def ended(self, agent: str, view: View, total: float) -> None:
+        """For a policy with this method, an episode keeps the last views before it closes the game."""
+
+
+class GameEnv(AECEnv):
+    """Agents that move at once are asked one by one, and the game hears of no move until it has them all."""
+
+    def __init__(self, game: Game, numberings: dict[str, Numbering | None], referee: Referee) -> None:
+        super().__init__()
+        self.metadata = {"name": name_of(game), "render_modes": ["ansi"], "is_parallelizable": False}
+        self.render_mode, self.possible_agents = "ansi", list(game.agents)
+        self._game, self._numberings, self._referee = game, numberings, referee
+        self._seed = secrets.randbits(63)
+        self._episode: Any = None
+        self.action_spaces, self.observation_spaces = {}, {}
+        for agent, numbering in numberings.items():
+            self.action_spaces[agent] = spaces.Discrete(numbering.size) if numbering else AnyText()
+            mask = {"action_mask": spaces.MultiBinary(numbering.size)} if numbering else {}
+            self.observation_spaces[agent] = spaces.Dict({"text": AnyText(), **mask})
+
+    def action_space(self, agent: str) -> Any:
+        return self.action_spaces[agent]
+
+    def observation_space(self, agent: str) -> Any:
+        return self.observation_spaces[agent]
+
+    def reset(self, seed: int | None = None, options: Any = None) -> None:
+        self.close()
+        self._seed = derive(self._seed, "next") if seed is None else int(seed)
+        seats = dict.fromkeys(self.possible_agents, ("pettingzoo", _Caller()))
+        self._episode = Episode(Plan(self._game, seats, 0, 0, self._seed), self._referee)
+        self.agents = list(self.possible_agents)
+        self._cumulative_rewards = dict.fromkeys(self.agents, 0.0)
+        self._advance()
+
+    def observe(self, agent: str) -> dict[str, Any]:
+        episode = self._started()
+        moving = self._request is not None and self._request.agent == agent
+        view = self._request.view if moving else episode.last_views.get(agent) or episode.state.view(agent)  # type: ignore[union-attr]
+        observation: dict[str, Any] = {"text": view.observation}
+        if numbering := self._numberings[agent]:
+            observation["action_mask"] = numbering.mask(self._moves if moving else ())
+        return observation
+
+    def step(self, action: Any) -> None:
+        episode, agent = self._started(), self.agent_selection
+        if not self.agents:
+            raise SparringError("The episode is over. Call reset() for another.")
+        if self._request is None:
+            self._was_dead_step(action)
+            return
+        if not isinstance(action, str):
+            if action is None or action not in self.action_spaces[agent]:
+                raise SparringError(f"{agent} cannot play {action!r}, which is not in {self.action_spaces[agent]}.")
+            action = self._moves.get(int(action))
+        episode.record(self._request, Decision(action))
+        self._cumulative_rewards[agent] = 0.0
+        self._advance()
+
+    def render(self) -> str:
+        """What the selected agent sees."""
+        return self.observe(self.agent_selection)["text"]
+
+    def close(self) -> None:
+        if self._episode:
+            self._episode.close()
+            self._episode = None
+
+    def _started(self) -> Episode:
+        if not self._episode:
+            raise SparringError("No episode is in progress. Call reset() first.")
+        return self._episode
+
+    def _advance(self) -> None:
+        episode, before = self._episode, dict(self._episode.returns)
+        episode.advance()
+        if episode.outcome and hasattr(self._game, "score_group"):
+            score_group([episode])
+        if episode.outcome:
+            episode.close()
+        if episode.failed or episode.fault:  # the caller's own loop decides what that costs
+            self._episode = None
+            raise episode.crash or Outage(episode.reason)
+        self.rewards = {agent: episode.returns[agent] - before[agent] for agent in self.agents}
+        self._accumulate_rewards()
+        self.truncations = dict.fromkeys(self.agents, episode.outcome == "truncated")
+        self.terminations = dict.fromkeys(self.agents, episode.outcome in ("finished", "forfeit"))
+        self._select(None if episode.outcome else episode.requests()[0])
+
+    def _select(self, request: Request | None) -> None:
+        episode = self._episode
+        self._request, self.agent_selection = request, request.agent if request else self.agents[0]
+        if request is None:
+            self.infos = {a: {"view": episode.last_views[a], "metrics": dict(episode.metrics)} for a in self.agents}
+            return
+        numbering = self._numberings[request.agent]
+        self._moves = numbering.legal(episode.state, request.agent, request.view) if numbering else {}
+        self.infos = {agent: {} for agent in self.agents}
+        self.infos[request.agent] = {"view": request.view, "moves": dict(self._moves)}

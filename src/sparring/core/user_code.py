@@ -1,0 +1,87 @@
+"""A user's code runs in our process. Its exits and its working directory stay its own, and it can be broken off."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from traceback import FrameSummary
+from types import FrameType
+from typing import Any
+
+from sparring.core.errors import Overdue, SparringError, cause_of
+
+HUNG = threading.Event()  # set once a call has been given up
+_moved: dict[str, str] = {}  # from our working directory to the one that the user's code changed to
+
+
+@contextmanager
+def user_code(what: str) -> Iterator[None]:
+    """Around a call of code that may be a user's. `what` opens the error that its `sys.exit` becomes."""
+    ours = _working_directory()
+    if ours in _moved:
+        with suppress(OSError):  # it may have been a temporary one
+            os.chdir(_moved[ours])
+    try:
+        yield
+    except SystemExit as error:
+        raise SparringError(f"{what} tried to end the process: {cause_of(error)}.") from error
+    finally:
+        if (theirs := _working_directory()) == ours:
+            _moved.pop(ours, None)
+        elif ours:
+            _moved[ours] = theirs
+            os.chdir(ours)
+
+
+def is_ours(thing: Any) -> bool:
+    """Whether this function, class or object's class is part of Sparring."""
+    return str(getattr(thing, "__module__", "")).startswith("sparring.")
+
+
+def frames_below(caller: FrameType | None, frame: FrameType | None) -> list[FrameType]:
+    """The calls that lead from `caller` down to `frame`. Empty if `caller` is not among its callers."""
+    frames: list[FrameType] = []
+    while frame and frame is not caller:
+        frames.insert(0, frame)
+        frame = frame.f_back
+    return frames if frame else []
+
+
+def summary_of(frames: Iterable[FrameType]) -> list[FrameSummary]:
+    return [FrameSummary(f.f_code.co_filename, f.f_lineno, f.f_code.co_name, lookup_line=False) for f in frames]
+
+
+def allow_breaking_off() -> None:
+    """Let `break_off` work on this thread, which slows its Python code. A debugger's own tracing is left as it is."""
+    if sys.gettrace() is None:
+        sys.settrace(_no_trace)
+
+
+def stop_breaking_off() -> None:
+    if sys.gettrace() is _no_trace:
+        sys.settrace(None)
+
+
+def break_off(frames: list[FrameType]) -> None:
+    """Raise Overdue at the next line that any of these frames runs, as a debugger would stop there."""
+    for frame in frames:
+        frame.f_trace = _raise_overdue
+
+
+def _no_trace(frame: FrameType, event: str, argument: Any) -> None:
+    return None
+
+
+def _raise_overdue(frame: FrameType, event: str, argument: Any) -> Any:
+    if event == "line":
+        raise Overdue
+    return _raise_overdue
+
+
+def _working_directory() -> str:
+    """Empty if it has been deleted."""
+    try:
+        return os.getcwd()  # noqa: PTH109 (a Path would cost more than a step of a fast game)
+    except OSError:
+        return ""

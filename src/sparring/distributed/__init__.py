@@ -1,0 +1,1 @@
+"""More than one process: Ray workers for rollouts, and data parallelism for updates."""

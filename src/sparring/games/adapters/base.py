@@ -1,0 +1,132 @@
+"""What the three adapters share: their settings, their record for a resume, and the course of an episode."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from sparring.core import registry
+from sparring.core.errors import SparringError, crashes_explained, extras_explained
+from sparring.core.specs import anchored
+from sparring.games.adapters.rng_isolation import Surroundings
+from sparring.games.base import Action, Outcome, Scoring, View, forfeit_at
+
+Source = str | Callable[..., Any]
+_SEEDS = 2**31  # the most that every library takes
+
+
+class Adapter:
+    """A game that is made from a library's id or from a function.
+
+    Attributes:
+        factory: The function, if it is not made from an id.
+        settings: What the environment is made with.
+        worst_return: No legal play ends on less. None if that is not known.
+    """
+
+    prefix: str
+    quiet = False
+    agents: tuple[str, ...]
+    scoring: Scoring
+    ticks: int | None
+    worst_return: float | None
+
+    def __init__(self, env: Source, settings: Mapping[str, Any], **ours: Any) -> None:
+        self.settings, self.factory = dict(settings), env if callable(env) else None
+        if not isinstance(env, str):
+            env = f"{env.__module__}:{getattr(env, '__qualname__', type(env).__name__)}"
+        elif ":" in env and env.rpartition(":")[2].isidentifier():
+            self.factory = registry.load_object(env)
+            env = anchored(env, Path.cwd())
+        self.source: str = env
+        self._given = {key: value for key, value in ours.items() if value is not None} | self.settings
+        shown = [f"{key}={_spelt(x)}" for key, x in sorted(self._given.items()) if key not in ("rules", "move_names")]
+        self.name = f"{self.prefix}:{Path(env).name if self.factory else env}"
+        self.name += f"({', '.join(shown)})" if shown else ""
+
+    def as_table(self) -> dict[str, Any]:
+        try:
+            tomli_w.dumps(self._given)
+        except TypeError as error:
+            raise SparringError(
+                f"Cannot record {self.name} for a later resume: {error}. Make the environment in a function instead."
+            ) from error
+        return {"env": self.source, **self._given}
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """A first use of the environment, so that one that cannot work is refused before any episode."""
+        surroundings = Surroundings(0, quiet=self.quiet)
+        with crashes_explained(f"Cannot make {self.name}."), extras_explained(), surroundings.entered():
+            yield
+
+
+class AdapterState(ABC):
+    """Checks each move before the library sees it, as the libraries crash on a bad one or end the game their own way.
+
+    Attributes:
+        movers: Who is to move. `reset` and `advance` keep it up to date.
+    """
+
+    env: Any
+
+    def __init__(self, game: Adapter, seed: int) -> None:
+        self._game, self._steps = game, 0
+        self._paid = dict.fromkeys(game.agents, 0.0)
+        self.movers: Sequence[str] = ()
+        seed = library_seed(seed)
+        self.surroundings = Surroundings(seed, quiet=game.quiet)
+        with self.surroundings.entered():
+            self.reset(seed)
+
+    @abstractmethod
+    def reset(self, seed: int) -> None:
+        """Make `env`, and start it."""
+
+    @abstractmethod
+    def advance(self, moves: Mapping[str, Action]) -> Outcome: ...
+
+    @abstractmethod
+    def view(self, agent: str) -> View: ...
+
+    def to_act(self) -> Sequence[str]:
+        return self.movers
+
+    def step(self, actions: Mapping[str, Action]) -> Outcome:
+        if not self.movers:
+            raise SparringError("The episode is over, so no move can be made.")
+        for agent in self.movers:
+            if (view := self.view(agent)).accepted(move := actions.get(agent)) is None:
+                legal = view.box or ", ".join(view.actions or ["any text"])
+                raise SparringError(f"{agent} cannot play {move!r}. Legal: {legal}.")
+        with self.surroundings.entered():
+            outcome = self.advance({agent: actions[agent] for agent in self.movers})
+        for agent, reward in outcome.rewards.items():
+            self._paid[agent] += reward
+        self._steps += 1
+        cut = not outcome.terminated and (outcome.truncated or self._steps == self._game.ticks)
+        if cut or outcome.terminated:
+            self.movers = ()
+        return Outcome(rewards=outcome.rewards, terminated=outcome.terminated, truncated=cut, metrics=outcome.metrics)
+
+    def forfeit(self, agents: Collection[str]) -> Outcome:
+        outcome = forfeit_at(self._game.worst_return, agents, self._paid, self._game.scoring, self._game.name)
+        self.movers = ()
+        return outcome
+
+    def close(self) -> None:
+        with self.surroundings.entered():
+            self.env.close()
+
+
+def library_seed(seed: int) -> int:
+    return int(seed) % _SEEDS
+
+
+def _spelt(value: Any) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_spelt, value))}]"
+    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -1,1 +1,0 @@
-"""Games whose rules are written for whole arrays of episodes."""

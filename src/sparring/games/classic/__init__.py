@@ -1,0 +1,1 @@
+"""Card games, board games and small games of one agent."""

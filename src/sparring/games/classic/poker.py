@@ -1,0 +1,80 @@
+"""Kuhn and Leduc poker, in words."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from sparring.games.adapters.openspiel import OpenSpielGame
+
+_RANKS = ("jack", "queen", "king")
+
+
+class Kuhn(OpenSpielGame):
+    """Kuhn poker: three cards, one bet, 12 situations."""
+
+    name = "kuhn"
+    rules = (
+        "You are playing Kuhn poker. The deck has three cards: jack (lowest), queen and king (highest). "
+        "Both players put 1 chip in the pot and get one hidden card. In turn, each may pass or bet 1 more chip. "
+        "After a bet, the other player may bet to call, or pass to fold and lose the pot. "
+        "If nobody folds, the higher card wins the pot. Win as many chips as you can."
+    )
+
+    def __init__(self) -> None:
+        super().__init__("kuhn_poker")
+
+    def observe(self, state: Any, seat: int) -> str:
+        return _kuhn_words(state.information_state_string(seat), seat)
+
+    def name_action(self, state: Any, seat: int, action: int) -> str:
+        return ("pass", "bet")[action]
+
+
+class Leduc(OpenSpielGame):
+    """Leduc poker: six cards, two betting rounds and a shared card."""
+
+    name = "leduc"
+    rules = (
+        "You are playing Leduc poker. The deck has two jacks (lowest), two queens and two kings (highest). "
+        "Both players put 1 chip in the pot and get one hidden card. There are two betting rounds, and a shared "
+        "card is turned up between them. In turn, each player may call (match the stake, which is free if nobody "
+        "has raised), raise (match it and add 2 chips in round 1, or 4 in round 2) or, facing a raise, fold and "
+        "lose the pot. A round allows two raises. At the end a card that pairs the shared card wins the pot, "
+        "else the higher card does, and equal cards split it. Win as many chips as you can."
+    )
+
+    def __init__(self) -> None:
+        super().__init__("leduc_poker")
+
+    def observe(self, state: Any, seat: int) -> str:
+        return _leduc_words(state.information_state_string(seat), seat)
+
+    def name_action(self, state: Any, seat: int, action: int) -> str:
+        return _LEDUC_MOVES[action]
+
+
+_LEDUC_MOVES = ("fold", "call", "raise")
+
+
+@cache
+def _kuhn_words(information_state: str, seat: int) -> str:
+    card, letters = information_state[0], information_state[1:]
+    moves = [{"p": "pass", "b": "bet"}[letter] for letter in letters]
+    # The card comes last, so that the three deals of one situation share all the text before it.
+    return f"Moves so far: {_moves_in_words(moves, seat)}. Your card: {_RANKS[int(card)]}"
+
+
+@cache
+def _leduc_words(information_state: str, seat: int) -> str:
+    """Suits never matter, so they are left out."""
+    known = dict(re.findall(r"\[(\w+): ([^]]*)\]", information_state))
+    first, second = ([_LEDUC_MOVES[int(move)] for move in known[f"Round{n}"].split()] for n in (1, 2))
+    lines = [f"Round 1: {_moves_in_words(first, seat)}."]
+    if "Public" in known:
+        lines += [f"Shared card: {_RANKS[int(known['Public']) // 2]}.", f"Round 2: {_moves_in_words(second, seat)}."]
+    return "\n".join([*lines, f"Pot: {known['Pot']}. Your card: {_RANKS[int(known['Private']) // 2]}"])
+
+
+def _moves_in_words(moves: Sequence[str], seat: int) -> str:
+    return ", ".join(f"{'you' if i % 2 == seat else 'opponent'} {move}" for i, move in enumerate(moves)) or "none"

@@ -1,0 +1,59 @@
+"""The state of a small one-agent game that hides nothing, and whose worst payoff is 0."""
+
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from sparring.core.errors import SparringError
+from sparring.core.seeding import pick
+from sparring.games.base import Outcome, View
+
+AGENT = "player_0"
+
+
+class SoloRules(Protocol):
+    def view(self, place: Any, /) -> View: ...
+
+    def outcomes(self, place: Any, action: str, /) -> Sequence[tuple[float, Any, Outcome]]:
+        """Each place that a legal move can lead to, with its probability and what it brings."""
+
+
+@dataclass
+class SoloState:
+    rules: SoloRules
+    place: Hashable
+    seed: int = 0
+    turn: int = 0
+    over: bool = False
+
+    def to_act(self) -> Sequence[str]:
+        return () if self.over else (AGENT,)
+
+    def view(self, agent: str) -> View:
+        return self.rules.view(self.place)
+
+    def step(self, actions: Mapping[str, str]) -> Outcome:
+        ways = list(self.successors(actions))
+        _, after, outcome = ways[pick([chance for chance, _, _ in ways], self.seed, "luck", self.turn)]
+        self.place, self.turn, self.over = after.place, after.turn, after.over
+        return outcome
+
+    def successors(self, actions: Mapping[str, str]) -> Iterator[tuple[float, "SoloState", Outcome]]:
+        legal = () if self.over else self.view(AGENT).actions or ()
+        if actions.get(AGENT) not in legal:
+            raise SparringError(f"{AGENT} cannot play {actions.get(AGENT)!r}. Legal: {', '.join(legal) or 'none'}.")
+        for chance, place, outcome in self.rules.outcomes(self.place, actions[AGENT]):
+            yield chance, replace(self, place=place, turn=self.turn + 1, over=outcome.terminated), outcome
+
+    def forfeit(self, agents: Collection[str]) -> Outcome:
+        self.over = True
+        return Outcome(terminated=True)
+
+    def branch(self, agent: str, seed: int) -> "SoloState":
+        return replace(self, seed=seed)
+
+    def key(self) -> Hashable:
+        return self.place
+
+    def information_key(self, agent: str) -> Hashable:
+        return self.place

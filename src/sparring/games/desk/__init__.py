@@ -1,1 +1,0 @@
-"""A small customer-support desk."""

@@ -1,0 +1,1 @@
+"""Games whose payoffs are a matrix, played once or repeatedly."""

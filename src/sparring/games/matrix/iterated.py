@@ -1,0 +1,240 @@
+"""Repeated matrix games, and the prisoner's dilemma."""
+
+import re
+from dataclasses import KW_ONLY
+from functools import partial
+from pathlib import Path
+from string import ascii_uppercase
+from typing import Any, NamedTuple
+
+from pydantic import NonNegativeInt, PositiveInt
+from pydantic.dataclasses import dataclass
+
+from sparring.core.errors import SparringError
+from sparring.core.registry import STRICT
+from sparring.games.base import View
+from sparring.games.social.repeated import Place, Repeated, Rule, Settled
+from sparring.tables import io
+
+# A table of two agents' payoffs, from a file or from nested lists.
+
+Pair = tuple[float, float]
+
+
+class PayoffTable(NamedTuple):
+    moves: tuple[tuple[str, ...], tuple[str, ...]]  # of the row player, and of the column player
+    cells: dict[tuple[str, ...], Pair]
+
+
+def read_payoffs(source: Any, move_names: tuple[str, ...] = ()) -> PayoffTable:
+    """A cell has both payoffs. If every cell has one number, it is the row player's in a symmetric game."""
+    grid, rows, columns, decimal = (
+        _from_file(Path(source).expanduser()) if isinstance(source, str) else _from_lists(source, move_names)
+    )
+    with io.naming(source):
+        for names in (rows, columns):
+            for name in (name for name in names if not name or names.count(name) > 1):
+                raise SparringError(f"Each move needs a name of its own, and {name!r} is empty or repeated.")
+        if min(len(rows), len(columns)) < 2:
+            raise SparringError("A payoff table needs two rows and two columns of moves, or more.")
+        numbers = {
+            (a, b): _numbers(x, a, b, decimal)
+            for a, line in zip(rows, grid, strict=True)
+            for b, x in zip(columns, line, strict=True)
+        }
+        single = [cell for cell, own in numbers.items() if len(own) == 1]
+        if single and (len(single) < len(numbers) or set(rows) != set(columns)):
+            raise SparringError(
+                f"The cell in row {single[0][0]!r}, column {single[0][1]!r} has one payoff. Give both, as in 3/0. "
+                "Single numbers are for a symmetric game, with the same moves down and across."
+            )
+    cells: dict[tuple[str, ...], Pair] = {
+        (a, b): (own[0], numbers[b, a][0] if single else own[1]) for (a, b), own in numbers.items()
+    }
+    return PayoffTable((rows, rows if set(rows) == set(columns) else columns), cells)
+
+
+def _from_file(path: Path) -> tuple[list[list[Any]], tuple[str, ...], tuple[str, ...], str | None]:
+    raw = io.read_raw(path, ())
+    lines = [[*row] for row in zip(*(column.to_pylist() for column in raw.table.columns), strict=True)]
+    rows, columns = tuple(str(line[0] or "").strip() for line in lines), raw.table.column_names[1:]
+    for name in (x for x in raw.table.column_names if re.fullmatch(r"[-(\d.]+[/,; ]+[-)\d.]+", x)):
+        raise SparringError(
+            f"{path}: the first row has the payoffs {name!r}. It must name the moves, as the first column does."
+        )
+    spelt = {name.casefold(): name for name in rows}
+    same = {name.casefold() for name in columns} == spelt.keys() and len(spelt) == len(rows)
+    return [line[1:] for line in lines], rows, tuple(spelt[x.casefold()] if same else x for x in columns), raw.decimal
+
+
+def _from_lists(
+    grid: Any, move_names: tuple[str, ...]
+) -> tuple[list[list[Any]], tuple[str, ...], tuple[str, ...], str]:
+    if not (isinstance(grid, list | tuple) and grid and all(isinstance(line, list | tuple) for line in grid)):
+        raise SparringError("payoffs is the name of a file, or a list of rows, as in [[3, 0], [5, 1]].")
+    for number, line in enumerate(grid, 1):
+        if len(line) != len(grid[0]):
+            raise SparringError(f"Row {number} of payoffs has {len(line)} cells, and row 1 has {len(grid[0])}.")
+    names, most = move_names or tuple(ascii_uppercase), max(len(grid), len(grid[0]))
+    if len(names) < most or len(move_names) > most:
+        raise SparringError(f"payoffs has {most} moves, so `move_names` needs as many names.")
+    return list(map(list, grid)), names[: len(grid)], names[: len(grid[0])], "."
+
+
+def _numbers(cell: Any, row: str, column: str, decimal: str | None) -> list[float]:
+    """Without commas between the cells, `1,5` could be one number or two."""
+    text = str(cell).strip().replace("\N{MINUS SIGN}", "-")
+    parts = cell if isinstance(cell, list | tuple) else re.split(r"\s*[/;|]\s*|,\s+|\s+", text.strip("()[] "))
+    if len(parts) == 1 and text.count(",") == 1 and (decimal == "." or text[0] in "(["):
+        parts = parts[0].split(",")
+    elif len(parts) == 1 and "," in text:
+        raise SparringError(
+            f"The cell in row {row!r}, column {column!r} is {text!r}: one number, or two? "
+            "Use a decimal point, and a / between payoffs."
+        )
+    try:
+        numbers = [float(str(part).replace(",", ".") if decimal != "." else str(part)) for part in parts]
+    except ValueError:
+        numbers = []
+    in_brackets = isinstance(cell, str) and text.startswith("(")  # round one number, they may mean a minus
+    thousands = re.fullmatch(r"-?\d{1,3}[, ]\d{3}(\.\d*)?", text)  # or two payoffs
+    if thousands or not 1 + in_brackets <= len(numbers) <= 2 or not all(abs(x) < 1e100 for x in numbers):
+        shown = "empty" if cell is None else repr(cell)[:40]
+        raise SparringError(
+            f"The cell in row {row!r}, column {column!r} is {shown}. Write two finite payoffs, as in 3/0."
+        )
+    return numbers
+
+
+class _Matrix(Repeated):
+    recall: int
+
+    def _set_up(self, table: PayoffTable) -> None:
+        self._moves, self._cells = table
+        pairs = self._cells.values()
+        totals = [sum(pair) for pair in pairs]
+        self.scoring = (
+            "team" if all(a == b for a, b in pairs) else "margin" if max(totals) - min(totals) < 1e-9 else "solo"
+        )
+        self._rules = [self._rules_for(seat) for seat in range(2)]
+        self._width = max(map(len, self._moves))
+
+    @property
+    def return_bounds(self) -> tuple[float, float]:
+        payoffs = [payoff for pair in self._cells.values() for payoff in pair]
+        return self.rounds * min(payoffs), self.rounds * max(payoffs)
+
+    def describe(self, place: Place, seat: int) -> View:
+        past = [(moves[seat], moves[1 - seat]) for moves in place.past]
+        lines = [_in_words(len(past) - n, own, other) for n, (own, other) in enumerate(past)]
+        features = [0.0] * (2 * self._width * self.recall)  # the latest round first: one's own move, then the other's
+        for slot, (side, move) in enumerate(x for pair in past[::-1] for x in zip((seat, 1 - seat), pair, strict=True)):
+            features[slot * self._width + self._moves[side].index(move)] = 1
+        opening = "This is the first round." if self.recall else "Make your move."
+        return View(
+            rules=self._rules[seat],
+            observation="\n".join(lines) or opening,
+            actions=self._moves[seat],
+            features=features,
+        )
+
+    def settle(self, place: Place, moves: tuple[str, ...]) -> Settled:
+        return Settled(
+            self._cells[moves], (*place.past, moves)[-self.recall :] if self.recall else (), self._figures(moves)
+        )
+
+    def floor(self, seat: int) -> tuple[float, float]:
+        """The other gets what it could make sure of, or in a game of rivals or partners what goes with the worst."""
+        worst = min(self._cells.values(), key=lambda pair: pair[seat])
+        replies = [
+            [pair[1 - seat] for cell, pair in self._cells.items() if cell[1 - seat] == x] for x in self._moves[1 - seat]
+        ]
+        return worst[seat], max(map(min, replies)) if self.scoring == "solo" else worst[1 - seat]
+
+    def _figures(self, moves: tuple[str, ...]) -> dict[str, float]:
+        return {f"plays/{name}": moves.count(name) / 2 for name in dict.fromkeys(sum(self._moves, ()))}
+
+    def _last(self, view: View) -> tuple[int, int] | None:
+        """The places of one's own and the other's last moves."""
+        marks = [place % self._width for place, x in enumerate(view.features[: 2 * self._width]) if x]
+        return (marks[0], marks[1]) if marks else None
+
+    def _copy(self, view: View) -> str:
+        return self._moves[0][(self._last(view) or (0, 0))[1]]
+
+    def _rules_for(self, seat: int) -> str:
+        cases = sorted(self._cells.items(), key=lambda cell: self._moves[seat].index(cell[0][seat]))
+        lines = [
+            f"If you play {moves[seat]} and the other plays {moves[1 - seat]}, "
+            f"you get {pair[seat]:g} and the other gets {pair[1 - seat]:g}."
+            for moves, pair in cases
+        ]
+        return " ".join(
+            [
+                "You play many rounds with the same other player. In each, both move at once.",
+                *lines,
+                "Get as many points as you can in total.",
+            ]
+        )
+
+
+@dataclass(config=STRICT, eq=False)
+class Matrix(_Matrix):
+    """Any repeated game of two from its payoff table, as in matrix:FILE.csv.
+
+    Attributes:
+        payoffs: A file with the moves down and across, or a list of rows.
+        move_names: The names of the moves in such a list. By default A, B, C...
+        recall: How many earlier rounds are shown.
+    """
+
+    payoffs: Any
+    _: KW_ONLY
+    move_names: tuple[str, ...] = ()
+    rounds: PositiveInt = 10
+    recall: NonNegativeInt = 1
+    name: str = "matrix"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.payoffs, str | Path):
+            self.payoffs = str(Path(self.payoffs).expanduser().resolve())
+        self._set_up(read_payoffs(self.payoffs, self.move_names))
+        shared = [move for move in self._moves[0] if move in self._moves[1]]
+        self.bots = {f"always-{move}": Rule(partial(_always, move)) for move in shared}
+        self.bots |= {"tit-for-tat": Rule(self._copy)} if self._moves[0] == self._moves[1] and self.recall else {}
+
+
+@dataclass(config=STRICT, eq=False, kw_only=True)
+class IPD(_Matrix):
+    """The iterated prisoner's dilemma: A cooperates and B defects, for 3 each, 1 each, or 5 and 0.
+
+    Attributes:
+        recall: How many earlier rounds are shown.
+    """
+
+    rounds: PositiveInt = 10
+    recall: PositiveInt = 1
+    name = "ipd"
+
+    def __post_init__(self) -> None:
+        self._set_up(read_payoffs([[3, 0], [5, 1]]))
+        self.bots = {
+            "always-cooperate": Rule(partial(_always, "A")),
+            "always-defect": Rule(partial(_always, "B")),
+            "tit-for-tat": Rule(self._copy),
+            "grim-trigger": Rule(lambda view: "AB"[any(self._last(view) or ())]),
+            "win-stay-lose-shift": Rule(lambda view: "AB"[sum(self._last(view) or ()) % 2]),
+        }
+
+    def _figures(self, moves: tuple[str, ...]) -> dict[str, float]:
+        return {"cooperation": moves.count("A") / 2, "mutual_cooperation": moves == ("A", "A")}
+
+
+def _always(move: str, view: View) -> str:
+    return move
+
+
+def _in_words(ago: int, own: str, other: str) -> str:
+    """The other's move comes first. In second place it hardly reached a small model's last layers."""
+    opening = "The other's last move was" if ago == 1 else f"{ago} rounds ago the other's move was"
+    return f"{opening} {other}, and yours was {own}."

@@ -1,1 +1,0 @@
-"""Multi-hop questions about generated worlds."""

@@ -1,1 +1,0 @@
-"""The Crash: firms that compete on price, and may all go bankrupt."""

@@ -1,0 +1,281 @@
+"""The rows that a task poses, in its train and test splits."""
+
+import logging
+from collections.abc import Callable, Collection, Iterable, Mapping
+from copy import deepcopy
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparring.core.errors import SparringError, crashes_explained, crashes_ignored
+from sparring.core.io import read_text
+from sparring.core.seeding import derive, uniform
+from sparring.core.user_code import is_ours
+from sparring.games.holdout import task_key
+from sparring.games.logged import as_messages
+from sparring.games.messages import Message
+from sparring.games.tasks.references import fingerprint, is_code, keep, recall, refer, resolve
+from sparring.games.tasks.views import chat_view
+from sparring.tables import cells, io, records
+from sparring.tables.io import files_of, naming
+from sparring.tables.messages import is_chat
+from sparring.tables.schema import Raw, check_distinct, plain
+from sparring.tables.summaries import records_without_summaries
+
+# A task's rows, with every field as the user wrote it.
+
+Row = Mapping[str, Any]
+
+
+def read_rows(source: Any, prompt: str, expected: Collection[str]) -> list[Row]:
+    """The rows of files, a frame or a list. `expected` are fields that help to find the header of a CSV file."""
+    if files := io.files_of(source):
+        found = [row for file in files for row in _read_file(file, prompt, expected)]
+    elif isinstance(source, Mapping) or hasattr(type(source), "columns"):
+        found = _true_rows(_from_columns(source))
+    elif isinstance(source, Iterable):
+        found = _true_rows(list(source))
+    else:
+        raise SparringError(f"A task's data is a file, a list, a frame or a function of a seed, not {source!r:.60}.")
+    with io.naming(source):
+        if not found:
+            raise SparringError("There are no rows.")
+    return [as_row(record, prompt) for record in found]
+
+
+def as_row(record: Any, prompt: str) -> Row:
+    return record if isinstance(record, Mapping) else {prompt: record}
+
+
+def spelling(row: Row, name: str) -> str | None:
+    """The row's own name for a field, which may differ in case and spaces."""
+    return name if name in row else next((key for key in row if plain(str(key)) == plain(name)), None)
+
+
+def read_prompt(prompt: Any) -> list[Message]:
+    """Text, or chat messages that end where the agent is to speak."""
+    if isinstance(prompt, str) and is_chat(cells.decoded(prompt)):  # as a CSV cell holds them
+        prompt = cells.decoded(prompt)
+    if isinstance(prompt, str) and prompt.strip():
+        return [Message("user", prompt)]
+    items = prompt if isinstance(prompt, list | tuple) else []
+    written = [_as_written(item) if isinstance(item, Message) else item for item in items]
+    if not is_chat(written):
+        raise SparringError(f"A prompt is text, or a list of messages with a role and content, not {prompt!r:.60}.")
+    try:
+        messages = as_messages(written)
+    except SparringError as error:
+        raise SparringError(f"The prompt {error}") from error
+    if messages[-1].role not in ("user", "tool"):
+        raise SparringError(
+            f"The prompt ends with a message from the {messages[-1].role}. It must end with the user's: "
+            "move a reference answer to a field of its own."
+        )
+    return messages
+
+
+def _as_written(message: Message) -> dict[str, Any]:
+    calls = [{"name": call.name, "arguments": call.arguments} for call in message.calls]
+    return {"role": message.role, "content": message.content, "tool_calls": calls}
+
+
+def _from_columns(source: Any) -> list[Row]:
+    """Python's own values do not go through Arrow, which would give all values of a field one type."""
+    if isinstance(source, Mapping):
+        own = {name: values for name, values in source.items() if isinstance(values, list)}
+    else:
+        own = io.object_columns(source)
+    rows = io.from_memory(source).to_pylist()
+    return [row | {name: values[place] for name, values in own.items()} for place, row in enumerate(rows)]
+
+
+def _read_file(path: Path, prompt: str, expected: Collection[str]) -> list[Any]:
+    suffix = io.format_of(path, io.ALSO_READ)
+    if suffix in (".json", ".jsonl"):
+        return _read_json(path, prompt)
+    raw = io.read_raw(path, [prompt, *expected])
+    with io.naming(path):
+        check_distinct(raw.table.column_names)
+        if suffix == ".parquet":
+            return raw.table.to_pylist()
+        if [*map(plain, raw.table.column_names)] == [plain(prompt)]:
+            return raw.table.column(0).to_pylist()
+        rows = _with_decimal_points(raw, prompt).to_pylist()
+    return [{key: cell or "" for key, cell in row.items()} for row in rows]
+
+
+def _with_decimal_points(raw: Raw, prompt: str) -> pa.Table:
+    """The cells stay text, but a file's decimal commas must not reach a reward that expects points."""
+    columns, log = {name: raw.table[name] for name in raw.table.column_names}, logging.getLogger(__name__)
+    for name in (name for name in columns if name in raw.untyped and plain(name) != plain(prompt)):
+        column = columns[name]
+        marks = cells.decimal_marks(column)
+        if "," in marks and raw.decimal != ".":
+            cells.numbers(name, column, raw.decimal)  # refuses what could be read in two ways
+        if "," in marks and raw.decimal == "," and cells.any_match(column, ","):
+            columns[name] = pc.replace_substring(pc.replace_substring(column, ".", ""), ",", ".")
+            log.warning(
+                f"The field {name!r} is read as numbers with decimal commas. As JSON Lines it would stay as it is."
+            )
+        elif marks == {","} or (raw.decimal != "." and cells.any_match(column, r"^\s*-?\d+,\d+\s*$")):
+            log.warning(f"The field {name!r} keeps its commas. If it holds numbers, write them with decimal points.")
+    return pa.table(columns)
+
+
+def _read_json(path: Path, prompt: str) -> list[Any]:
+    """Not through Arrow, which would give all values of a field one type."""
+    text = io.unfenced(read_text(path))
+    with io.naming(path):
+        values = list(records.json_values(text))
+        if len(values) == 1:
+            row = as_row(values[0], prompt)
+            held = row.get(spelling(row, prompt) or prompt)
+            values = values if isinstance(held, str) or is_chat(held) else list(records.unwrapped(values[0]))
+        return _true_rows(values)
+
+
+def _true_rows(found: list[Any]) -> list[Any]:
+    return records_without_summaries(found) if all(isinstance(record, Mapping) for record in found) else found
+
+
+Check = Callable[[Row], str]  # raises if the row is unfit, or else gives the text by which equal tasks are known
+_DRAWS = 1000
+_FEW_PROMPTS = 10
+_SAMPLE = 128  # rows, among which a function with up to 2,000 prompts repeats one 98 times in 100
+_TEST_SHARE = 0.2
+
+
+class Splits:
+    """Each is a list of numbered rows, or a function that makes a row from a seed.
+
+    Attributes:
+        table: The settings that give the same rows again.
+    """
+
+    def __init__(self, data: Any, test: Any, prompt: str, expected: Collection[str], check: Check) -> None:
+        self._prompt, self._expected, self._check = prompt, expected, check
+        self.table: dict[str, Any] = {}
+        self._sets: dict[str, Any] = {"train": self._load("data", data)}
+        train = self._sets["train"]
+        self._border: float | None = None
+        if isinstance(test, int | float):
+            self.table["test"] = test
+            self._sets = _divided(train, test)
+        elif test is not None:
+            self._sets["test"] = self._load("test", test)
+        elif callable(train):
+            self._sets["test"] = train
+            self._border = None if is_ours(train) else self._find_border(train)
+        self.names = tuple(self._sets)
+        fixed = {name: [row for _, _, row in rows] for name, rows in self._sets.items() if not callable(rows)}
+        if fixed:
+            self.table["checksum"] = fingerprint(list(fixed.values()))
+        self._keys = {name: [*map(self._question, rows)] for name, rows in fixed.items()}
+        self._by_question = _tell_apart([*chain(*self._keys.values())], [*chain(*fixed.values())])
+        if not self._by_question:
+            self._keys = {name: [*map(fingerprint, rows)] for name, rows in fixed.items()}
+        self._listed = frozenset(chain(*self._keys.values()))
+
+    def count(self, split: str) -> int | None:
+        return None if callable(self._sets[split]) else len(self._sets[split])
+
+    def keys(self, split: str) -> list[str] | None:
+        """For each row of a list, the text by which it is known in other splits and in transcripts."""
+        return self._keys.get(split)
+
+    def pose(self, split: str, seed: int) -> tuple[str, Row]:
+        """A task's name, and a copy of its row that the episode is free to change."""
+        if callable(rows := self._sets[split]):
+            number, row = self._made(rows, split, seed)
+        else:
+            number, _, row = rows[seed % len(rows)]
+        return f"{split}-{number}", deepcopy(row)
+
+    def _made(self, make: Callable[[int], Any], split: str, seed: int) -> tuple[int, Row]:
+        """A row that belongs to the other split is drawn again."""
+        for _ in range(_DRAWS):
+            seed = derive("task", seed)
+            number = seed % 2**31 * 2 + (split == "test")  # no seed is in both, and NumPy takes each
+            row = as_row(make(number), self._prompt)
+            if self._belongs(row, split):
+                return number, row
+        raise SparringError(f"The function for the {split} split makes only rows that the other split has too.")
+
+    def _belongs(self, row: Row, split: str) -> bool:
+        if self._border is not None:
+            return (_rank(self._question(row)) < self._border) == (split == "test")
+        return not self._listed or (self._question(row) if self._by_question else fingerprint(row)) not in self._listed
+
+    def _find_border(self, make: Callable[[int], Any]) -> float | None:
+        """Other seeds are no other tasks if a function repeats its prompts. Those that rank below this are the test."""
+        prompts = []
+        for number in range(_SAMPLE):
+            with crashes_ignored():  # it is reported in the episode that meets it
+                prompts.append(self._question(as_row(make(derive("sample", number) % 2**32), self._prompt)))
+        ranks = sorted(map(_rank, set(prompts)))
+        return ranks[int(_TEST_SHARE * len(ranks))] if _FEW_PROMPTS <= len(ranks) < len(prompts) else None
+
+    def _question(self, row: Row) -> str:
+        """What the agent is first to answer, whatever the system prompt or the examples before it."""
+        field = spelling(row, self._prompt)
+        if field is None or row[field] in (None, ""):  # a simulated user opens
+            return self._check(row)
+        said = [message for message in read_prompt(row[field]) if message.role != "system"]
+        return task_key(chat_view("", said).observation)
+
+    def _load(self, setting: str, spec: Any) -> Any:
+        source = resolve(spec)
+        if callable(source):
+            self.table[setting] = refer(spec)
+            self._check(as_row(_first(source), self._prompt))
+            return source
+        rows = read_rows(source, self._prompt, self._expected)
+        if isinstance(source, str | Path):
+            self.table[setting] = str(Path(source).expanduser().resolve())
+        elif files := files_of(source):
+            self.table[setting] = [str(file.resolve()) for file in files]
+        else:
+            self.table[setting] = refer(spec) if is_code(recall(spec)) else keep(f"rows-{fingerprint(rows)}", rows)
+        with naming(source):
+            return [(number, self._checked(number, row), row) for number, row in enumerate(rows, 1)]
+
+    def _checked(self, number: int, row: Row) -> str:
+        try:
+            return self._check(row)
+        except SparringError as error:
+            raise SparringError(f"Row {number}: {error}") from error
+
+
+def _first(make: Callable[[int], Any]) -> Any:
+    with crashes_explained("A function as data must make one row from a seed, but:"):
+        return make(0)
+
+
+def _rank(prompt: str) -> float:
+    return uniform(fingerprint(prompt))
+
+
+def _divided(rows: Any, fraction: float) -> dict[str, Any]:
+    """By the prompt alone, so that no row changes sides when others are added or moved."""
+    if callable(rows):
+        raise SparringError("A function as data has a test split already, made from other seeds. Leave `test` out.")
+    if not 0 < fraction < 1:
+        raise SparringError(f"`test` is a file, or a fraction between 0 and 1, not {fraction}.")
+    sets: dict[str, Any] = {"train": [], "test": []}
+    for number, key, row in rows:
+        sets["test" if _rank(key) < fraction else "train"].append((number, key, row))
+    for name in (name for name, members in sets.items() if not members):
+        raise SparringError(
+            f"With test = {fraction}, none of the {len({key for _, key, _ in rows})} different prompts falls in the "
+            f"{name} split. Add prompts, change the fraction, or name a file of test rows."
+        )
+    return sets
+
+
+def _tell_apart(prompts: list[str], rows: list[Row]) -> bool:
+    """Whether the prompts are the tasks. They are not where many rows share a few, as in "Guess my number"."""
+    distinct = len(set(prompts))
+    return distinct >= _FEW_PROMPTS or (distinct > 1 and 2 * distinct >= len(set(map(fingerprint, rows))))

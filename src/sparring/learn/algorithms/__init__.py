@@ -1,0 +1,1 @@
+"""The learners, which turn a batch into better weights."""

@@ -1,0 +1,189 @@
+"""What all learners for networks share: data, randomness, optimisers, stored state and the watch for divergence."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from math import isfinite
+from typing import Annotated, Any, ClassVar, Literal, NoReturn
+
+import torch
+from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveInt
+from pydantic.dataclasses import dataclass
+from torch import Tensor, nn
+
+from sparring.core import registry
+from sparring.core.errors import SparringError
+from sparring.core.seeding import derive
+from sparring.games import ArrayGame
+from sparring.games.base import name_of
+from sparring.games.layout import Layout, layout_of
+from sparring.games.logged import LoggedGame
+from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.common.off_policy import ReplayBuffer
+from sparring.learn.algorithms.common.transitions import Trajectories
+from sparring.learn.optim import Adam, diverged
+from sparring.learn.schedule import Schedule, Scheduled
+from sparring.policies.network.layers import Shape
+from sparring.policies.network.policy import Network
+from sparring.tables import Steps
+
+SETTINGS: ConfigDict = {**registry.STRICT, "validate_default": True}
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Metrics = dict[str, Any]  # numbers, or tensors of one
+
+
+@dataclass(kw_only=True, config=SETTINGS)
+class NetworkLearner(ABC):
+    """A subclass makes its parts in `build`, and changes them in `learn`.
+
+    Each attribute that is a module, an optimiser or a replay buffer is stored in checkpoints, so nothing else may
+    carry over between updates. All chance comes from `draw`, which is seeded anew for each update.
+
+    Attributes:
+        learning_rate: Adam's, or a schedule.
+        gamma: The discount for each of an agent's decisions.
+        max_grad_norm: The gradient is scaled down to this norm. 0: never.
+        critic_hidden: The widths of a critic's layers. By default the policy's.
+    """
+
+    estimator: ClassVar[None] = None
+    data_use: ClassVar[Literal["none", "optional", "needed"]] = "none"
+    needs_rewards: ClassVar[bool] = True
+    action_kinds: ClassVar[tuple[str, ...]] = ("listed", "continuous")
+    extra: ClassVar[tuple[str, ...]] = ()  # columns for `Transitions.extra`
+
+    learning_rate: Scheduled = 3e-4  # type: ignore[assignment]
+    gamma: Fraction = 0.99
+    max_grad_norm: NonNegativeFloat = 0.0
+    critic_hidden: tuple[PositiveInt, ...] | None = None
+
+    @abstractmethod
+    def build(self) -> None: ...
+
+    @abstractmethod
+    def learn(self, steps: Steps) -> Metrics: ...
+
+    @property
+    def plays(self) -> bool:
+        return True
+
+    @property
+    def critic_shape(self) -> Shape:
+        hidden = self.policy.hidden if self.critic_hidden is None else self.critic_hidden
+        return self.policy.shape._replace(hidden=hidden)
+
+    def prepare(self, policy: Any, lesson: Lesson) -> None:
+        if not isinstance(policy, Network):
+            raise SparringError(f"The learner {self._name} trains a network. Set policy=network.")
+        if lesson.resets and (self.data_use == "none" or (self.data_use == "optional" and not lesson.rewarded)):
+            lesson = lesson._replace(data=None, rewarded=True)
+        self.policy, self.lesson, self.layout = policy, lesson, taught_layout(policy, lesson)
+        if (kind := "continuous" if self.layout.box else "listed") not in self.action_kinds:
+            raise SparringError(f"The learner {self._name} needs {self.action_kinds[0]} moves, and these are {kind}.")
+        if lesson.data is None and self.data_use == "needed":
+            raise SparringError(f"The learner {self._name} learns from a step table. Add --set data=FILE.")
+        if lesson.data is not None and self.data_use == "none":
+            raise SparringError(f"The learner {self._name} learns from its own play, and has no use for `data`.")
+        if self.needs_rewards and not lesson.rewarded:
+            raise SparringError(
+                f"The learner {self._name} needs rewards, and the data has none. Add --column reward=NAME."
+            )
+        self.data, self.held_out = (
+            check_agents(self.trajectories(x), lesson) if x else None for x in (lesson.data, lesson.held_out)
+        )
+
+    def attach(self, policy: Any, updates: int) -> None:
+        self._planned = updates
+        self.updates, self.draw = 0, torch.Generator().manual_seed(self.lesson.seed)
+        with self.policy.learning():
+            self.build()
+
+    def current(self, schedule: Schedule) -> float:
+        """Its value in the update that is under way."""
+        return schedule(self.updates + 1, self._planned)
+
+    def require_team(self) -> None:
+        """What the first tick shows is refused at once. A later gap is found in the rows."""
+        for game in (game for game in self.lesson.games if not isinstance(game, LoggedGame)):
+            state = game.start(0)
+            absent = [agent for agent in game.agents if agent not in self.lesson.agents or agent not in state.to_act()]
+            if hasattr(state, "close"):
+                state.close()
+            if absent:
+                raise SparringError(
+                    f"The learner {self._name} needs its policy to move for every agent on every tick, and in "
+                    f"{name_of(game)} it does not for {absent[0]}. Try ppo or sac, with their default settings."
+                )
+
+    def trajectories(self, steps: Steps) -> Trajectories:
+        return Trajectories(steps, self.layout, self.gamma, self.extra)
+
+    def adam(self, *modules: nn.Module, **settings: Any) -> Adam:
+        return Adam(list(nn.ModuleList(modules).parameters()), **settings)
+
+    def descend(self, optimizer: Adam, loss: Tensor, share: float = 1.0) -> float:
+        """One step, at this share of the learning rate, for this optimiser's weights. Gives the gradient's norm."""
+        loss.backward(inputs=optimizer.weights)
+        return optimizer.step(share * self.current(self.learning_rate), self.max_grad_norm)
+
+    def sampling(self) -> AbstractContextManager[None]:
+        return self.policy.exploring(1.0)
+
+    def reference(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def update(self, steps: Steps, others: Steps | None = None) -> tuple[Steps, dict[str, float]]:
+        self.draw.manual_seed(derive(self.lesson.seed, self.updates))
+        metrics = {key: x.item() if isinstance(x, Tensor) else x for key, x in self.learn(steps).items()}
+        for name in (name for name, value in metrics.items() if not isfinite(value)):
+            raise diverged(f"{name} is not finite")
+        if not all(weight.isfinite().all() for weight in self.policy.weights().values()):
+            raise diverged("a weight is not finite")
+        rate = self.current(self.learning_rate)
+        self.updates += 1
+        return steps, {"learning_rate": rate, **metrics}
+
+    def imitate(self, steps: Steps, learning_rate: float | None) -> NoReturn:
+        raise SparringError(f"{self._name} takes no warm_start. Train with clone first, and then set policy=RUN.")
+
+    @torch.no_grad()
+    def held_out_logprob(self) -> float:
+        assert self.held_out
+        rows = self.held_out.rows
+        return self.policy.head(*rows.now).log_prob(rows.action).mean().item()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"updates": self.updates, **{name: dict(part.state_dict()) for name, part in self._parts().items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.updates = state["updates"]
+        for name, part in self._parts().items():
+            part.load_state_dict(state[name])
+
+    @property
+    def _name(self) -> str:
+        return registry.name_of("learner", type(self))
+
+    def _parts(self) -> dict[str, Any]:
+        return {name: part for name, part in vars(self).items() if isinstance(part, nn.Module | Adam | ReplayBuffer)}
+
+
+def taught_layout(policy: Network, lesson: Lesson) -> Layout:
+    """The policy's, with the agents of all games if it serves any number."""
+    layouts = [layout_of(game) for game in lesson.games]
+    own = replace(policy.layout, global_width=layouts[0].global_width)
+    for layout in layouts:
+        if layout.numbered:  # or else its moves are only those that were met
+            policy.seats(layout)
+    added = {agent: layout for layout in layouts for agent in layout.agents if agent not in own.agents}
+    widths, menus = {a: x.widths[a] for a, x in added.items()}, {a: x.menus[a] for a, x in added.items()}
+    return replace(own, widths={**own.widths, **widths}, menus={**own.menus, **menus})
+
+
+def check_agents(trajectories: Trajectories, lesson: Lesson) -> Trajectories:
+    """Where all agents always move, a row that is missing would join two states that do not follow each other."""
+    game, *others = lesson.games
+    if isinstance(game, ArrayGame) and not others and len(lesson.agents) == len(game.agents):
+        trajectories.check_ticks()
+    return trajectories

@@ -1,0 +1,131 @@
+"""Learners that take many small steps on transitions from a replay buffer, from data, or from both."""
+
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar
+
+import torch
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic.dataclasses import dataclass
+from torch import Tensor
+
+from sparring.core.errors import SparringError
+from sparring.learn.algorithms.common.network_learner import SETTINGS, Metrics, NetworkLearner
+from sparring.learn.algorithms.common.transitions import Trajectories, Transitions
+from sparring.learn.optim import diverged
+from sparring.tables import Steps
+
+
+class ReplayBuffer:
+    """The latest transitions, first in and first out. It takes memory only as it fills.
+
+    Attributes:
+        added: How many there have ever been.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.added = capacity, 0
+        self._columns: dict[str, Tensor] = {}
+
+    def __len__(self) -> int:
+        return min(self.added, self.capacity)
+
+    def add(self, transitions: Transitions) -> None:
+        places = (self.added + torch.arange(len(transitions)))[-self.capacity :] % self.capacity
+        self.added += len(transitions)
+        for name, new in transitions.columns().items():
+            column = self._columns.get(name, new[:0])
+            if len(column) < len(self):
+                room = min(2 * len(self), self.capacity) - len(column)
+                column = torch.cat([column, new.new_zeros(room, *new.shape[1:])])
+            self._columns[name] = column.index_copy_(0, places, new[-self.capacity :])
+
+    def sample(self, count: int, draw: torch.Generator) -> Transitions:
+        return Transitions.of(self._columns).take(torch.randint(len(self), (count,), generator=draw))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"added": torch.tensor(self.added), **{name: x[: len(self)] for name, x in self._columns.items()}}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self.added = int(state["added"])
+        self._columns = {name: column.clone() for name, column in state.items() if name != "added"}
+
+
+@dataclass(kw_only=True, config=SETTINGS)
+class OffPolicy(NetworkLearner):
+    """A subclass says what one `step` is.
+
+    Attributes:
+        gradient_steps: In each update.
+        batch_size: Transitions in each of those. For a team, one is a whole tick.
+        buffer: How many of the latest transitions are kept.
+        warmup: Until there have been so many, play is random and nothing is learnt.
+        n_step: A transition spans up to so many of an agent's decisions.
+        max_value: A run whose values pass this has diverged, and stops.
+    """
+
+    team: ClassVar[bool] = False  # transitions are [ticks, agents]
+
+    gradient_steps: PositiveInt = 50
+    batch_size: PositiveInt = 256
+    buffer: PositiveInt = 1_000_000
+    warmup: NonNegativeInt = 0
+    n_step: PositiveInt = 1
+    max_value: PositiveFloat = 1e6
+
+    @abstractmethod
+    def step(self, batch: Transitions) -> Metrics:
+        """The metrics are averaged over an update."""
+
+    def before_first_step(self) -> None:
+        """Called once, when there is first something to learn from."""
+
+    @property
+    def warming_up(self) -> bool:
+        return self.plays and self.replay.added < self.warmup
+
+    def attach(self, policy: Any, updates: int) -> None:
+        if self.team:
+            self.require_team()
+        self.replay, self.logged = ReplayBuffer(self.buffer), self.transitions(self.data) if self.data else None
+        if self.data and not self.logged:
+            raise SparringError("No row of the data says what came next. A truncated row needs `next_features`.")
+        super().attach(policy, updates)
+
+    def transitions(self, trajectories: Trajectories) -> Transitions:
+        return trajectories.usable(self.n_step, team=self.team)
+
+    def sampling(self) -> AbstractContextManager[None]:
+        return self.policy.exploring(1.0, random_share=self.warming_up)
+
+    def learn(self, steps: Steps) -> Metrics:
+        first = self.warming_up or not self.updates
+        if self.plays:
+            self.replay.add(self.transitions(self.trajectories(steps)))
+        if self.warming_up or not (self.logged or self.replay):
+            return {}
+        if first:
+            self.before_first_step()
+        logged = defaultdict[str, list[float]](list)
+        for index in range(self.gradient_steps):
+            self.steps_taken = self.updates * self.gradient_steps + index
+            for name, value in self.step(self.batch()).items():
+                logged[name].append(value.item() if isinstance(value, Tensor) else value)
+        return {name: sum(values) / len(values) for name, values in logged.items()}
+
+    def batch(self) -> Transitions:
+        """Uniform over the data and the buffer together."""
+        if not (self.logged and self.replay):
+            return (self.logged or self.replay).sample(self.batch_size, self.draw)
+        places = torch.randint(len(self.logged) + len(self.replay), (self.batch_size,), generator=self.draw)
+        old = places[places < len(self.logged)]
+        return Transitions.joined(self.logged.take(old), self.replay.sample(self.batch_size - len(old), self.draw))
+
+    def watched(self, values: Tensor) -> float:
+        """Their mean, unless they have diverged."""
+        low, high = (x.item() for x in values.detach().aminmax())
+        if not max(-low, high) <= self.max_value:
+            raise diverged(f"a value has reached {max(-low, high):.3g}, past learner.max_value")
+        return values.detach().mean().item()

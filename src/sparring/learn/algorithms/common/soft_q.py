@@ -1,0 +1,126 @@
+"""Learners that read a policy's logits as Q-values, and their logsumexp as the value of a state."""
+
+from abc import abstractmethod
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import NonNegativeInt, PositiveFloat
+from pydantic.dataclasses import dataclass
+from torch import Tensor
+
+from sparring.core.errors import SparringError
+from sparring.credit.tokens import token_counts
+from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.common.demonstrations import repeated
+from sparring.learn.algorithms.common.from_data import FromData
+from sparring.learn.algorithms.common.network_learner import SETTINGS, Fraction
+from sparring.learn.optim import diverged
+from sparring.policies.base import HasLogits
+from sparring.tables import Steps
+from sparring.tables.table import Ints, sum_by
+
+
+class Path(NamedTuple):
+    """The positions at which the policy has a say, along whole trajectories. Only here is bootstrapping decided.
+
+    Attributes:
+        place: Where each is among those of all the data.
+        moved: Its token is to be learnt from. Any other position only lends its value to the one before.
+        known: So is what came of it.
+        reward: All that came before the next position.
+        discount: What the next position's value is multiplied by. 0 after termination, and where it is not known.
+    """
+
+    place: Tensor
+    moved: Tensor
+    known: Tensor
+    reward: Tensor
+    discount: Tensor
+
+    @classmethod
+    def of(cls, steps: Steps, row: Ints, counts: np.ndarray, gamma: float) -> "Path":
+        """`row` has each position's row in `steps`, and `counts` says which rows are to be learnt from."""
+        episode = steps["episode"]
+        goes_on = np.diff(episode[row], append=-1) == 0
+        ended = sum_by(episode, steps.flag("terminated") & counts)[episode[row]] > 0
+        latest = np.searchsorted(row, np.arange(len(steps)), "right") - 1  # a forced move's reward goes back to it
+        paid = counts & (latest >= 0) & (episode[row[latest]] == episode)
+        reward, moved = sum_by(latest[paid], steps["reward"][paid], len(row)), counts[row]
+        columns = np.arange(len(row)), moved, moved & (goes_on | ended), reward, float(gamma) * (moved & goes_on)
+        return cls(*map(torch.from_numpy, columns))
+
+    def following(self, values: Tensor) -> Tensor:
+        """The discounted value at the next position."""
+        return self.discount * values.roll(-1)
+
+
+@dataclass(kw_only=True, config=SETTINGS)
+class SoftQ(FromData):
+    """A subclass says what its `loss` is. An example is one agent's whole episode.
+
+    Attributes:
+        gamma: The discount for each token at which the policy has a say.
+        max_value: A run whose values pass this has diverged, and stops.
+    """
+
+    left_out: ClassVar[str]  # the flag of the rows that are not learnt from
+
+    batch_size: NonNegativeInt = 16
+    gamma: Fraction = 1.0
+    max_value: PositiveFloat = 1e6
+
+    @abstractmethod
+    def loss(self, path: Path, logprob: Tensor, value: Tensor) -> dict[str, Tensor]:
+        """Metrics, of which one is the `loss`."""
+
+    def read(self, steps: Steps, lesson: Lesson) -> int:
+        if not isinstance(self.policy, HasLogits):
+            raise SparringError(f"The learner {self.name} trains a language model or a trainable-table.")
+        self._logits, self._steps = self.policy, (own := repeated(self.policy, steps, lesson.games))
+        self._owner, self._open = np.repeat(np.arange(len(own)), token_counts(own)), self.policy.open_positions(own)
+        row, counts, count = self._owner[self._open], ~own.flag(self.left_out), int(own["episode"][-1]) + 1
+        if not counts[row].any():
+            raise SparringError("Every move in the data is invalid or forced. There is nothing to learn from.")
+        self.path = Path.of(own, row, counts, self.gamma)
+        # Where each trajectory starts among the rows, all positions and the open ones.
+        episode = own["episode"]
+        self._starts = [np.searchsorted(x, np.arange(count + 1)) for x in (episode, episode[self._owner], episode[row])]
+        return count
+
+    def backward(self, examples: Ints) -> dict[str, float]:
+        """A residual joins positions of different passes. So one round finds the scores, and another their gradient."""
+        steps, is_open, places = self._taken(examples)
+        scores = self._scores(steps, len(is_open)).requires_grad_()
+        logprob, value = scores[:, torch.from_numpy(is_open)]
+        if not (size := value.detach().abs().max().item() if len(value) else 0.0) <= self.max_value:
+            raise diverged(f"a value has reached {size:.3g}, past learner.max_value")
+        metrics = self.loss(Path(*(column[places] for column in self.path)), logprob, value)
+        (slopes,) = torch.autograd.grad(metrics["loss"], scores)
+        for positions, part in self._logits.soft_values(steps):
+            if part.requires_grad:  # it does not where every move was forced
+                part.backward(slopes[:, positions].to(part.dtype).to(part.device))
+        return {name: x.item() for name, x in metrics.items()}
+
+    def all_scores(self) -> Tensor:
+        """[2, places]: the log-probability and the value along all the data."""
+        return self._scores(self._steps, len(self._open))[:, torch.from_numpy(self._open)]
+
+    def _taken(self, trajectories: Ints) -> tuple[Steps, np.ndarray, Ints]:
+        """Their rows, which of their positions are open, and the places of those."""
+        rows, positions, places = (
+            np.concatenate([np.arange(starts[i], starts[i + 1]) for i in trajectories]) for starts in self._starts
+        )
+        return self._steps.take(rows), self._open[positions], places
+
+    @torch.no_grad()
+    def _scores(self, steps: Steps, count: int) -> Tensor:
+        scores = torch.zeros(2, count, dtype=torch.float64)
+        for positions, part in self._logits.soft_values(steps):
+            scores[:, positions] = part.cpu().double()
+        return scores
+
+
+def mean_over(values: Tensor, counted: Tensor) -> Tensor:
+    """0 where nothing is counted."""
+    return (values * counted).sum() / counted.sum().clamp(min=1)

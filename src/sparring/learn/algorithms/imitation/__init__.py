@@ -1,0 +1,1 @@
+"""Behaviour cloning (SFT) and inverse RL."""

@@ -1,0 +1,79 @@
+"""What the learners that recover a reward with networks share."""
+
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic.dataclasses import dataclass
+from torch import Tensor
+
+from sparring.core.errors import SparringError
+from sparring.games.logged import LoggedGame
+from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.common.critics import Critic
+from sparring.learn.algorithms.common.network_learner import SETTINGS
+from sparring.learn.algorithms.common.off_policy import OffPolicy
+from sparring.learn.algorithms.common.transitions import Transitions
+from sparring.learn.algorithms.imitation.recovered import Recovered, reward_table
+from sparring.learn.schedule import Scheduled
+from sparring.policies.network.heads import Listed
+
+_IDENTIFIED = "Identified: how each agent ranks its moves, all that follows included, in the situations shown."
+_SHAPING = (
+    "Not identified: the values themselves. Adding gamma * F(next situation) - F(situation) to a reward, for any F, "
+    "gives the same play. So a move can be given the credit for a reward that comes later, and neither the level of "
+    "these numbers nor a difference between them need be the true one."
+)
+_SCALE = "Not identified: the scale. A larger reward and a more rational agent look alike, and training shrinks both."
+_OTHERS = "Not identified: how a reward depends on the other agents' moves. Each value is an average over those."
+_OFFLINE = "The learner never played, so it knows only where the demonstrated moves lead."
+
+
+@dataclass(kw_only=True, config=SETTINGS)
+class Inverse(OffPolicy):
+    """The policy's logits are its soft Q-values. A subclass trains them, and a `reward` for each of an agent's moves.
+
+    Attributes:
+        batch_size: Demonstrated rows in each step, over all agents. As many again come from the learners' own play.
+        l2: Adds this times the sum of the squares of the policy's weights.
+        rationality: The inverse temperature that the demonstrators are assumed to have. It only divides the reward.
+    """
+
+    data_use: ClassVar = "needed"
+    needs_rewards: ClassVar = False
+    action_kinds: ClassVar = ("listed",)
+
+    learning_rate: Scheduled = 3e-3  # type: ignore[assignment]
+    gradient_steps: PositiveInt = 20
+    n_step: Literal[1] = 1  # a reward belongs to one move
+    l2: NonNegativeFloat = 5e-6
+    rationality: PositiveFloat = 1.0
+
+    def prepare(self, policy: Any, lesson: Lesson) -> None:
+        if self.plays and isinstance(lesson.games[0], LoggedGame):
+            raise SparringError(f"The learner {self._name} has to play. Name a `game`, or set learner=iq-learn.")
+        super().prepare(policy, lesson)
+
+    def build(self) -> None:
+        self.reward = Critic(self.layout, self.critic_shape, self.draw, copies=1)
+        self.optimizer = self.adam(self.policy.module, weight_decay=2 * self.l2)
+
+    def batch(self) -> Transitions:
+        """The first `batch_size` rows are demonstrated."""
+        assert self.logged
+        sources = (self.logged, self.replay) if self.plays else (self.logged,)
+        return Transitions.joined(*(source.sample(self.batch_size, self.draw) for source in sources))
+
+    @torch.no_grad()
+    def recovered(self) -> Recovered:
+        assert self.data
+        rows = self.data.rows
+        chances, rewards = self.policy.head(*rows.now).chances(1.0), self.reward(rows.features, rows.seat)[0]
+        table = reward_table(self.data.steps, self.layout, chances.numpy(), rewards.numpy() / self.rationality)
+        notes = [_IDENTIFIED, _SHAPING, _SCALE, *[_OTHERS] * (len(self.layout.agents) > 1)]
+        return Recovered(table, notes if self.plays else [*notes, _OFFLINE])
+
+
+def soft_value(head: Listed) -> Tensor:
+    """The log-sum-exp of Q over the legal moves."""
+    return head.logits.logsumexp(-1)

@@ -1,0 +1,1 @@
+"""Offline RL: learners that improve on a fixed data set."""

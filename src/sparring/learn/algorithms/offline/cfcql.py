@@ -1,0 +1,69 @@
+from typing import ClassVar
+
+import torch
+from pydantic import NonNegativeFloat
+from pydantic.dataclasses import dataclass
+from torch import Tensor, nn
+
+from sparring.learn.algorithms.common.network_learner import SETTINGS, Metrics
+from sparring.learn.algorithms.common.transitions import Transitions
+from sparring.learn.algorithms.online.qmix import MixedQ
+from sparring.learn.schedule import Scheduled
+from sparring.policies.network.heads import Listed, chosen
+
+_FLOOR = 1e-5  # under each probability in a KL divergence
+
+
+@dataclass(kw_only=True, config=SETTINGS)
+class CFCQL(MixedQ):
+    """QMIX from a team's logs. It doubts the moves that they lack, and no more so in a large team than in a small one.
+
+        loss = (Q - y)^2 / 2 + penalty_coef * (sum_i w_i * logsumexp_b c_i(b) - Q)
+        w = softmax_i(focus * KL(softmax(c_i), a clone of agent i))
+
+    c_i(b) is Q with agent i's logged move replaced by b. The clone is trained alongside.
+
+    Paper: arXiv:2309.12696.
+    Follows: the authors' code for the penalty. The rest is our `qmix`, so y spans `n_step` ticks in place of their
+    TD(0.6).
+
+    Attributes:
+        penalty_coef: The weight of the penalty, on the scale of the rewards. 0 is plain QMIX, and a large one clones.
+        focus: How much more an agent is penalised for being further from its logs. 0: all alike.
+        mixer, target_rate, critic_hidden: As in `qmix`.
+    """
+
+    data_use: ClassVar = "needed"
+
+    learning_rate: Scheduled = 1e-3  # type: ignore[assignment]
+    penalty_coef: NonNegativeFloat = 1.0
+    focus: NonNegativeFloat = 5.0
+
+    @property
+    def plays(self) -> bool:
+        return False
+
+    def build(self) -> None:
+        super().build()
+        self.clone = self.policy.build(self.draw)
+        self.clone_optimizer = self.adam(self.clone)
+
+    def losses(self, batch: Transitions, own: Tensor, value: Tensor, error: Tensor) -> Metrics:
+        cloned = Listed(self.clone(batch.features, batch.seat)[0], batch.legal)
+        self.descend(self.clone_optimizer, -cloned.log_prob(batch.action).mean())
+        values = Listed(counterfactuals(self.mix, own, batch.action, batch.states()[0]), batch.legal)
+        doubt = penalty(values, value, cloned, self.focus).mean()
+        return {"loss": error / 2 + self.penalty_coef * doubt, "value_loss": error, "penalty": doubt}
+
+
+def counterfactuals(mix: nn.Module, own: Tensor, action: Tensor, state: Tensor) -> Tensor:
+    """[ticks, agents, moves]: the team's value if that agent alone had made that move."""
+    replaced = torch.eye(own.shape[1], dtype=torch.bool)[:, None]
+    return mix(own[..., None].where(replaced, chosen(own, action)[:, None, None]), state)
+
+
+def penalty(values: Listed, value: Tensor, cloned: Listed, focus: float) -> Tensor:
+    """[ticks], from the counterfactual `values` and the `value` of the logged moves."""
+    greedy, logged = (head.log_probs.detach().exp() + _FLOOR for head in (values, cloned))
+    weights = (focus * (greedy * (greedy / logged).log()).sum(-1)).softmax(-1)
+    return (weights * values.logits.logsumexp(-1)).sum(-1) - value

@@ -1,0 +1,99 @@
+from typing import Any, ClassVar
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from pydantic.dataclasses import dataclass
+from torch import Tensor
+
+from sparring.core.errors import SparringError
+from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.common.critics import Critic, Target
+from sparring.learn.algorithms.common.network_learner import SETTINGS, Fraction, Metrics
+from sparring.learn.algorithms.common.off_policy import OffPolicy
+from sparring.learn.algorithms.common.transitions import Transitions
+from sparring.policies.network.flow import FlowNetwork
+from sparring.policies.network.layers import Seated
+
+
+@dataclass(kw_only=True, config=SETTINGS)
+class FQL(OffPolicy):
+    """Flow Q-learning: improves on a log of continuous moves, and keeps apart the ways in which it plays.
+
+        flow: (v(s, (1 - t) * e + t * a, t) - (a - e))^2,  critics: (Q - r - gamma * Q_target(s', mu(s', e')))^2,
+        actor: imitation_coef * (mu(s, e) - where the flow takes e)^2 - Q(s, mu(s, e))
+
+    e is standard normal, t is uniform, and Q is the mean of two critics with layer norm. The flow clones the log, and
+    mu is a `flow-network`.
+
+    Paper: arXiv:2502.02538.
+    Follows: the authors' code.
+
+    Attributes:
+        imitation_coef: How closely the policy keeps to the log. It goes with the scale of the rewards.
+        flow_steps: The Euler steps from noise to a move.
+        normalize_q: Divide the actor's Q by its mean size, so that `imitation_coef` does not depend on that scale.
+        target_rate: The share of the way to the critics that their targets go at each step.
+    """
+
+    data_use: ClassVar = "needed"
+    action_kinds: ClassVar = ("continuous",)
+
+    imitation_coef: PositiveFloat = 10.0
+    flow_steps: PositiveInt = 10
+    normalize_q: bool = False
+    target_rate: Fraction = 0.005
+
+    @property
+    def plays(self) -> bool:
+        return False
+
+    def prepare(self, policy: Any, lesson: Lesson) -> None:
+        if not isinstance(policy, FlowNetwork):
+            raise SparringError("The learner fql trains a flow-network. Set policy=flow-network.")
+        if lesson.held_out:
+            raise SparringError("A flow-network has no likelihood to judge held-out moves by. Set data.held_out=0.")
+        super().prepare(policy, lesson)
+        self.one_step = policy.generate
+
+    def build(self) -> None:
+        size = len(self.layout.box or ())
+        self.flow = Seated(self.layout.width + size + 1, size, self.policy.shape, self.draw, gain=0.01)
+        self.critic = Critic(self.layout, self.critic_shape._replace(layer_norm=True), self.draw)
+        self.target, self.optimizer = Target(self.critic), self.adam(self.critic, self.flow)
+        self.actor_optimizer = self.adam(self.policy.module)
+
+    def step(self, batch: Transitions) -> Metrics:
+        return self.fit_log(batch) | self.fit_actor(batch)
+
+    def fit_log(self, batch: Transitions) -> Metrics:
+        with torch.no_grad():
+            following = self.one_step(batch.next_features, batch.seat, self._noise(batch)).clamp(-1, 1)
+            y = batch.reward + batch.discount * self.target(batch.next_features, batch.seat, following).mean(0)
+        q, noise = self.critic(batch.features, batch.seat, batch.action), self._noise(batch)
+        time = torch.rand(len(batch), 1, generator=self.draw)
+        velocity = self._velocity(batch, noise.lerp(batch.action, time), time)
+        value_loss, flow_loss = (q - y).square().mean(), (velocity - (batch.action - noise)).square().mean()
+        self.descend(self.optimizer, value_loss + flow_loss)
+        self.target.follow(self.target_rate)
+        return {"value": self.watched(q), "value_loss": value_loss, "flow_loss": flow_loss}
+
+    def fit_actor(self, batch: Transitions) -> Metrics:
+        action = self.one_step(batch.features, batch.seat, noise := self._noise(batch))
+        distance = (action - self.carried(batch, noise)).square().mean()
+        q = self.critic(batch.features, batch.seat, action.clamp(-1, 1)).mean(0)
+        loss = self.imitation_coef * distance - q.mean() / (q.detach().abs().mean() if self.normalize_q else 1)
+        return {"loss": loss, "distance": distance, "grad_norm": self.descend(self.actor_optimizer, loss)}
+
+    @torch.no_grad()
+    def carried(self, batch: Transitions, point: Tensor) -> Tensor:
+        """Where the flow takes this noise."""
+        for step in range(self.flow_steps):
+            time = torch.full((len(batch), 1), step / self.flow_steps)
+            point = point + self._velocity(batch, point, time) / self.flow_steps
+        return point.clamp(-1, 1)
+
+    def _velocity(self, batch: Transitions, point: Tensor, time: Tensor) -> Tensor:
+        return self.flow(torch.cat([batch.features, point, time], -1), batch.seat)[0]
+
+    def _noise(self, batch: Transitions) -> Tensor:
+        return torch.randn(batch.action.shape, generator=self.draw)

@@ -1,0 +1,1 @@
+"""Learners for networks that learn from their own rollouts."""

@@ -1,0 +1,107 @@
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from pydantic.dataclasses import dataclass
+from torch import Tensor, nn
+
+from sparring.core.errors import SparringError
+from sparring.games.layout import Layout
+from sparring.learn.algorithms.common.critics import Critic
+from sparring.learn.algorithms.common.network_learner import SETTINGS, Metrics
+from sparring.learn.algorithms.common.transitions import Transitions
+from sparring.learn.algorithms.online.sac import SAC
+from sparring.policies.network.heads import Listed
+from sparring.policies.network.layers import Shape
+
+
+@dataclass(kw_only=True, config=SETTINGS)
+class HASAC(SAC):
+    """SAC for a team whose agents each have their own weights, and improve one after the other.
+
+        y = r + gamma * (E Q_target(s', a') + alpha * sum_i H_i(s')),  agent i: -(E Q(s, a) + alpha * H_i(s))
+
+    The two critics read the state and all agents' moves, and r is the agents' mean reward. The order is drawn for each
+    step, and an agent answers the new policies of those before it.
+
+    Paper: arXiv:2306.10715.
+    Follows: the authors' code for that. The rest is our `sac`, with its settings and defaults: one temperature serves
+    all agents, and an agent's own listed moves are summed over exactly, while the others' are drawn. With one agent it
+    is `sac`.
+    """
+
+    team: ClassVar = True
+
+    def build(self) -> None:
+        if self.policy.shared and len(self.layout.agents) > 1:
+            raise SparringError("The learner hasac moves one agent's weights at a time. Set policy.shared=false.")
+        super().build()
+
+    def new_critic(self) -> nn.Module:
+        return JointCritic(self.layout, self.critic_shape, self.draw)
+
+    def step(self, batch: Transitions) -> Metrics:
+        metrics, agents = self.fit_critics(batch), batch.seat.shape[1]
+        each = [self.improve(batch, seat) for seat in torch.randperm(agents, generator=self.draw).tolist()]
+        return metrics | {name: sum(own[name] for own in each) / agents for name in each[0]}
+
+    def fit_critics(self, batch: Transitions) -> Metrics:
+        (state, after), agents = batch.states(), batch.seat.shape[1]
+        with torch.no_grad():
+            others, their_entropy = self._others(batch.after, agents - 1)
+            critic = partial(_alone, self.target, after, others, agents - 1)
+            value, entropy = self._expected(critic, *(x[:, -1] for x in batch.after))
+            y = batch.team_target(value + self.temperature.alpha * (entropy + their_entropy))
+        return self.regress(y, state, *batch.action.unbind(1))
+
+    def improve(self, batch: Transitions, seat: int) -> Metrics:
+        """Only this agent's rows pass with a gradient, so the optimiser skips the others, and their momentum too."""
+        critic = partial(_alone, self.critic, batch.states()[0], self._others(batch.now, seat)[0], seat)
+        return self.fit_actor(batch.map(lambda x: x[:, seat]), critic)
+
+    @torch.no_grad()
+    def _others(self, seen: tuple[Tensor, ...], seat: int) -> tuple[list[Tensor], Any]:
+        """A fresh move for each other agent, and the sum of their entropies."""
+        moves, entropies = [], []
+        for other in (other for other in range(len(self.layout.agents)) if other != seat):
+            head = self.policy.head(*(x[:, other] for x in seen))
+            if isinstance(head, Listed):
+                moves.append(torch.multinomial(head.log_probs.exp(), 1, generator=self.draw)[:, 0])
+                entropies.append(head.entropy())
+            else:
+                move, logprob = head.sample(torch.randn(head.mean.shape, generator=self.draw))
+                moves.append(move)
+                entropies.append(-logprob)
+        return moves, sum(entropies)
+
+
+class JointCritic(nn.Module):
+    """The last agent's critic, to which the others' moves are a part of the state."""
+
+    def __init__(self, layout: Layout, shape: Shape, draw: torch.Generator) -> None:
+        super().__init__()
+        self._marks = None if layout.box else torch.eye(len(layout.moves))
+        width = layout.state_width + (len(layout.agents) - 1) * len(layout.box or layout.moves)
+        self.last = Critic(replace(layout, widths=dict.fromkeys(layout.agents, width)), shape._replace(seats=1), draw)
+
+    def forward(self, state: Tensor, *moves: Any) -> Tensor:
+        """[copies, ticks], or if one agent's listed move is None [copies, ticks, its moves]."""
+        *others, last = moves
+        if any(move is None for move in others):
+            return self._each(state, moves)
+        features = torch.cat([state, *(x if self._marks is None else self._marks[x] for x in others)], -1)
+        return self.last(features, torch.zeros(len(state), dtype=torch.int64), last)
+
+    def _each(self, state: Tensor, moves: tuple[Tensor | None, ...]) -> Tensor:
+        assert self._marks is not None
+        ticks, count = len(state), len(self._marks)
+        filled = (torch.arange(count).repeat(ticks) if x is None else x.repeat_interleave(count) for x in moves)
+        return self(state.repeat_interleave(count, 0), *filled).unflatten(1, (ticks, count))
+
+
+def _alone(
+    critic: nn.Module, state: Tensor, others: list[Tensor], seat: int, _: Tensor, __: Tensor, move: Tensor | None = None
+) -> Tensor:
+    """Given the first four, this is called like one agent's own critic."""
+    return critic(state, *others[:seat], move, *others[seat:])

@@ -1,0 +1,115 @@
+"""A team's value from its agents' values. It never falls when one of those rises, so each may choose alone."""
+
+from contextlib import AbstractContextManager
+from typing import ClassVar, Literal
+
+import torch
+from pydantic import NonNegativeFloat, field_validator
+from pydantic.dataclasses import dataclass
+from torch import Tensor, nn
+
+from sparring.learn.algorithms.common.critics import Target
+from sparring.learn.algorithms.common.network_learner import SETTINGS, Fraction, Metrics
+from sparring.learn.algorithms.common.off_policy import OffPolicy
+from sparring.learn.algorithms.common.transitions import Transitions
+from sparring.learn.schedule import Schedule, Scheduled
+from sparring.policies.network.heads import chosen
+from sparring.policies.network.layers import Shape, Stack
+
+_WIDTH = 32
+
+
+class Sum(nn.Module):
+    def forward(self, q: Tensor, state: Tensor) -> Tensor:
+        return q.sum(-1)
+
+
+class Monotone(nn.Module):
+    """A network of one hidden layer, whose weights other networks make from the state."""
+
+    def __init__(self, agents: int, state_width: int, hidden: tuple[int, ...], draw: torch.Generator) -> None:
+        super().__init__()
+        parts = (agents * _WIDTH, hidden), (_WIDTH, ()), (_WIDTH, hidden), (1, (_WIDTH,))
+        self.makers = nn.ModuleList(Stack(state_width, outputs, Shape(layers), draw) for outputs, layers in parts)
+
+    def forward(self, q: Tensor, state: Tensor) -> Tensor:
+        """[ticks, ..., agents] and [ticks, width] to [ticks, ...]"""
+        w1, b1, w2, v = (maker(state)[0] for maker in self.makers)
+        return mixed(q, w1.unflatten(1, (-1, _WIDTH)), b1, w2, v[:, 0])
+
+
+def mixed(q: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, v: Tensor) -> Tensor:
+    """`w1` is [ticks, agents, hidden], `b1` and `w2` are [ticks, hidden], and `v` is [ticks]."""
+    hidden = nn.functional.elu(q.reshape(len(q), -1, q.shape[-1]) @ w1.abs() + b1[:, None])
+    return ((hidden * w2.abs()[:, None]).sum(-1) + v[:, None]).reshape(q.shape[:-1])
+
+
+@dataclass(kw_only=True, config=SETTINGS)
+class MixedQ(OffPolicy):
+    """Double Q-learning of a team's value. The policy's outputs are its agents' own values, so it plays greedily."""
+
+    team: ClassVar = True
+    action_kinds: ClassVar = ("listed",)
+
+    learning_rate: Scheduled = 5e-4  # type: ignore[assignment]
+    max_grad_norm: NonNegativeFloat = 10.0
+    mixer: Literal["monotone", "sum"] = "monotone"
+    target_rate: Fraction = 0.005
+
+    def build(self) -> None:
+        layout, hidden = self.layout, (64,) if self.critic_hidden is None else self.critic_hidden
+        self.policy.temperature = 0.0
+        self.mix = Sum() if self.mixer == "sum" else Monotone(len(layout.agents), layout.state_width, hidden, self.draw)
+        self.target, self.target_mix = Target(self.policy.module), Target(self.mix)
+        self.optimizer = self.adam(self.policy.module, self.mix)
+
+    def step(self, batch: Transitions) -> Metrics:
+        state, after = batch.states()
+        with torch.no_grad():
+            best = self.policy.head(*batch.after).logits.argmax(-1)
+            y = batch.team_target(self.target_mix(chosen(self.target(batch.next_features, batch.seat)[0], best), after))
+        own = self.policy.module(batch.features, batch.seat)[0]
+        value = self.mix(chosen(own, batch.action), state)
+        metrics = {"value": self.watched(value), **self.losses(batch, own, value, (value - y).square().mean())}
+        metrics["grad_norm"] = self.descend(self.optimizer, metrics["loss"])
+        self.target.follow(self.target_rate)
+        self.target_mix.follow(self.target_rate)
+        return metrics
+
+    def losses(self, batch: Transitions, own: Tensor, value: Tensor, error: Tensor) -> Metrics:
+        """`loss` is descended. `own` is [ticks, agents, moves], and `value` the team's for the moves that were made."""
+        return {"loss": error}
+
+
+@dataclass(kw_only=True, config=SETTINGS)
+class QMIX(MixedQ):
+    """Q-learning for a team, whose value is a rising function of its agents' own. For listed moves.
+
+        Q = elu(q |W1| + b1) |w2| + v,  y = r + gamma * Q_target(s', each agent's best move),  loss: (Q - y)^2
+
+    q holds the agents' values, networks make W1, b1, w2 and v from the state, and r is the agents' mean reward.
+
+    Paper: arXiv:1803.11485.
+    Follows: the authors' code for the mixer and the loss. Unlike there, the agents are feed-forward and remember
+    nothing, batches are ticks and not episodes, the optimiser is Adam, and targets follow at every step.
+
+    Attributes:
+        mixer: `monotone`, or `sum` for VDN.
+        epsilon: The share of moves in training that are random, or a schedule.
+        target_rate: The share of the way to the networks that their targets go at each step.
+        critic_hidden: The widths of the layers that make W1 and w2. By default one of 64.
+    """
+
+    data_use: ClassVar = "optional"
+
+    epsilon: Scheduled = Schedule(start=1.0, end=0.05)
+
+    @field_validator("epsilon")
+    @classmethod
+    def _a_share(cls, epsilon: Schedule) -> Schedule:
+        if max(epsilon.start, epsilon.end or 0) > 1:
+            raise ValueError("it is a share of the moves, so it cannot pass 1")
+        return epsilon
+
+    def sampling(self) -> AbstractContextManager[None]:
+        return self.policy.exploring(0.0, 1.0 if self.warming_up else self.current(self.epsilon))

@@ -1,0 +1,151 @@
+from contextlib import AbstractContextManager
+from math import log
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic.dataclasses import dataclass
+from torch import Tensor, nn
+
+from sparring.core.errors import SparringError
+from sparring.learn.algorithms.common.critics import Critic, Target
+from sparring.learn.algorithms.common.network_learner import SETTINGS, Fraction, Metrics
+from sparring.learn.algorithms.common.off_policy import OffPolicy
+from sparring.learn.algorithms.common.transitions import Transitions
+from sparring.policies.network.heads import Listed
+
+
+@dataclass(kw_only=True, config=SETTINGS)
+class SAC(OffPolicy):
+    """Soft actor-critic, for listed or continuous moves, with a tuned temperature.
+
+        y = r + gamma * (E Q_target(s', a') + alpha * H(s')),  critics: (Q - y)^2,  actor: -(E Q(s, a) + alpha * H(s))
+
+    Over listed moves the means are exact sums. Any `data` is replayed along with the buffer. The last three settings
+    are for going on from a trained policy.
+
+    Paper: arXiv:1812.05905.
+    Follows: our own reading of the paper, and of PORL (arXiv:2505.16856) for those three. The switches of SD-SAC follow
+    its authors' code.
+
+    Attributes:
+        entropy_coef: alpha, the temperature, or where its tuning starts.
+        target_entropy: What tuning aims at. By default minus the size of the box, or half the log of the number
+            of legal moves.
+        target_rate: The share of the way to the critics that their targets go at each step.
+        q_aggregate: Whether the two critics' `min` or `mean` counts.
+        value_clip: A critic gains nothing by moving further than this from its target.
+        entropy_penalty: On the squared change of entropy since a move was made.
+        warmup_epsilon: The share of the `warmup`'s moves that are random. The policy makes the rest.
+        critic_warmup: After the `warmup`, the critics alone take the steps of so many updates.
+        floor: In those steps, each listed move is raised to about this probability. A move's gradient is in
+            proportion to its probability, so one that a log has ruled out may never come back.
+    """
+
+    data_use: ClassVar = "optional"
+    extra: ClassVar = ("entropy",)
+
+    warmup: NonNegativeInt = 100
+    entropy_coef: PositiveFloat = 1.0
+    tune_entropy_coef: bool = True
+    target_entropy: float | None = None
+    target_rate: Fraction = 0.005
+    q_aggregate: Literal["min", "mean"] = "min"
+    value_clip: PositiveFloat | None = None
+    entropy_penalty: NonNegativeFloat = 0.0
+    warmup_epsilon: Fraction = 1.0
+    critic_warmup: NonNegativeInt = 0
+    floor: Fraction = 0.0
+
+    def build(self) -> None:
+        if self.floor and not self.critic_warmup:
+            raise SparringError("learner.floor is laid during learner.critic_warmup. Set both, or both to 0.")
+        if self.entropy_penalty and self.layout.box:
+            raise SparringError("learner.entropy_penalty is for listed moves, and these are continuous. Set it to 0.")
+        self.critic, self.temperature = self.new_critic(), Temperature(self.entropy_coef)
+        self.target, self.critic_optimizer = Target(self.critic), self.adam(self.critic)
+        self.actor_optimizer = self.adam(self.policy.module, self.temperature)
+
+    def new_critic(self) -> nn.Module:
+        return Critic(self.layout, self.critic_shape, self.draw)
+
+    def sampling(self) -> AbstractContextManager[None]:
+        return self.policy.exploring(1.0, random_share=self.warmup_epsilon * self.warming_up)
+
+    def before_first_step(self) -> None:
+        start, lifter = Target(self.policy.module), self.adam(self.policy.module)
+        for _ in range(self.critic_warmup * self.gradient_steps):
+            self.fit_critics(batch := self.batch())
+            if self.floor and not self.layout.box:
+                chances = Listed(start(batch.features, batch.seat)[0], batch.legal).log_probs.exp()
+                floored = chances.clamp(min=self.floor) * batch.legal
+                self.descend(lifter, -(floored * self.policy.head(*batch.now).log_probs).sum(-1).mean())
+
+    def step(self, batch: Transitions) -> Metrics:
+        return self.fit_critics(batch) | self.fit_actor(batch, self.critic)
+
+    def fit_critics(self, batch: Transitions) -> Metrics:
+        with torch.no_grad():
+            value, entropy = self._expected(self.target, *batch.after)
+            y = batch.reward + batch.discount * (value + self.temperature.alpha * entropy)
+        return self.regress(y, batch.features, batch.seat, batch.action)
+
+    def regress(self, y: Tensor, *taken: Tensor) -> Metrics:
+        q = self.critic(*taken)
+        loss = critic_loss(q, y, self.target(*taken) if self.value_clip else q, self.value_clip).sum()
+        self.descend(self.critic_optimizer, loss)
+        self.target.follow(self.target_rate)
+        return {"value": self.watched(q), "value_loss": loss}
+
+    def fit_actor(self, batch: Transitions, critic: Any) -> Metrics:
+        alpha, (value, entropy) = self.temperature.alpha, self._expected(critic, *batch.now)
+        loss = total = actor_loss(value, entropy, alpha, batch.extra["entropy"], self.entropy_penalty)
+        if self.tune_entropy_coef:
+            total = loss + self.temperature.loss(entropy, self._aim(batch.legal))
+        return {"loss": loss, "entropy_coef": alpha, "grad_norm": self.descend(self.actor_optimizer, total)}
+
+    def _expected(self, critic: Any, features: Tensor, seat: Tensor, legal: Tensor) -> tuple[Tensor, Tensor]:
+        """The policy's mean Q and its entropy: exact, or from one draw."""
+        head = self.policy.head(features, seat, legal)
+        if isinstance(head, Listed):
+            with torch.no_grad():
+                q = aggregated(critic(features, seat), self.q_aggregate)
+            return (head.log_probs.exp() * q).sum(-1), head.entropy()
+        action, logprob = head.sample(torch.randn(head.mean.shape, generator=self.draw))
+        return aggregated(critic(features, seat, action), self.q_aggregate), -logprob
+
+    def _aim(self, legal: Tensor) -> Any:
+        if self.target_entropy is not None:
+            return self.target_entropy
+        return -len(self.layout.box) if self.layout.box else legal.sum(-1).log() / 2
+
+
+class Temperature(nn.Module):
+    def __init__(self, alpha: float) -> None:
+        super().__init__()
+        self.log_alpha = nn.Parameter(torch.tensor(log(alpha)))
+
+    @property
+    def alpha(self) -> float:
+        return self.log_alpha.detach().exp().item()
+
+    def loss(self, entropy: Tensor, aim: Any) -> Tensor:
+        return self.log_alpha * (entropy.detach() - aim).mean()
+
+
+def aggregated(q: Tensor, how: str) -> Tensor:
+    return q.amin(0) if how == "min" else q.mean(0)
+
+
+def critic_loss(q: Tensor, y: Tensor, target_q: Tensor, clip: float | None) -> Tensor:
+    """One for each critic. Unlike PPO's, the clipping compares two means over the batch."""
+    plain = (q - y).square().mean(-1)
+    return plain.maximum((target_q + (q - target_q).clamp(-clip, clip) - y).square().mean(-1)) if clip else plain
+
+
+def actor_loss(value: Tensor, entropy: Tensor, alpha: float, old_entropy: Tensor, penalty: float) -> Tensor:
+    """A row of a log may have no entropy, and then has no penalty."""
+    loss = -(value + alpha * entropy).mean()
+    if penalty:
+        loss = loss + penalty * (entropy - old_entropy.where(old_entropy.isfinite(), entropy.detach())).square().mean()
+    return loss

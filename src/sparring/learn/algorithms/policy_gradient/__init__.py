@@ -1,0 +1,1 @@
+"""The policy-gradient learner, for tables, networks and language models."""

@@ -1,0 +1,138 @@
+"""Supplies `value` or `token_values` to an estimator, and learns from the targets that it gives back."""
+
+import json
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic.dataclasses import dataclass
+
+from sparring.core.registry import STRICT
+from sparring.credit.chain import rewards_to_go
+from sparring.credit.tokens import Tokens, as_lists, token_counts
+from sparring.learn.losses.terms import value_loss
+from sparring.policies.base import HasStates, Trainable
+from sparring.tables import Steps
+from sparring.tables.table import Floats, Ints, first_rows
+
+# What a critic is made of: a table of values, or a linear head on a language model's hidden states.
+
+
+class ValueTable:
+    """One value for each game, agent and observation. It starts at 0."""
+
+    def __init__(self) -> None:
+        self.state: dict[str, float] = {}
+
+    def inputs(self, steps: Steps, *, per_token: bool) -> tuple[Ints, Any]:
+        """Which distinct input each position has, and those inputs."""
+        columns = [column for column in ("game", "agent", "observation") if column in steps]
+        case = steps.ids(*columns)
+        return case, [
+            json.dumps([*row.values()]) for row in steps.arrow.select(columns).take(first_rows(case)).to_pylist()
+        ]
+
+    def predict(self, inputs: list[str]) -> Floats:
+        return np.array([self.state.get(key, 0.0) for key in inputs])
+
+    def descend(self, inputs: list[str], gradient: Floats, share: Floats) -> None:
+        """Take a Newton step, given each input's gradient and its share of the loss."""
+        moved = self.predict(inputs) - gradient / np.where(share > 0, share, 1)
+        self.state |= zip(inputs, moved.tolist(), strict=True)
+
+
+class ValueHead:
+    """No gradient reaches the model. The prompts of one game look almost alike, so plain steps would crawl."""
+
+    def __init__(self, policy: HasStates, layer: int | None, ridge: float) -> None:
+        self._policy, self._layer, self._ridge = policy, layer, ridge
+        self.state: dict[str, Any] = {"weights": [], "bias": 0.0}
+
+    def inputs(self, steps: Steps, *, per_token: bool) -> tuple[Ints, Any]:
+        case, states = self._policy.hidden_states(steps, layer=self._layer, per_token=per_token)
+        states = states.astype(np.float64)
+        return case, states / np.linalg.norm(states, axis=1, keepdims=True).clip(1e-30)
+
+    def predict(self, inputs: Floats) -> Floats:
+        return inputs @ self._weights(inputs) + self.state["bias"]
+
+    def descend(self, inputs: Floats, gradient: Floats, share: Floats) -> None:
+        centred = inputs - (middle := share @ inputs)
+        curvature = centred.T * share @ centred
+        curvature += np.eye(len(curvature)) * (self._ridge * np.trace(curvature) + 1e-12)
+        step = -np.linalg.solve(curvature, gradient @ centred)
+        bias = self.state["bias"] - gradient.sum() - middle @ step
+        self.state = {"weights": (self._weights(inputs) + step).tolist(), "bias": float(bias)}
+
+    def _weights(self, inputs: Floats) -> Floats:
+        return np.array(self.state["weights"] or np.zeros(inputs.shape[1]))
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class CriticSettings:
+    """The `critic` table of a learner.
+
+    Attributes:
+        learning_rate: The share of the way to the batch's best fit that one step goes.
+        epochs: Steps on each batch.
+        value_clip: From the second step on, a value gains nothing by moving further than this.
+        warmup: The first updates train only the critic.
+        layer: Whose hidden states a language model's head reads, counted down from -1. By default the highest
+            frozen layer, whose states can be cached, and else the top.
+        ridge: Damps the head's steps, as a share of the total variance of those states.
+    """
+
+    learning_rate: Annotated[float, Field(gt=0, le=1)] = 0.3
+    epochs: PositiveInt = 1
+    value_clip: PositiveFloat = 0.5
+    warmup: NonNegativeInt = 0
+    layer: Annotated[int, Field(lt=0)] | None = None
+    ridge: PositiveFloat = 1e-4
+
+
+class Critic:
+    def __init__(self, settings: CriticSettings, policy: Trainable, *, per_token: bool) -> None:
+        self._settings, self._per_token = settings, per_token
+        self.head = ValueHead(policy, settings.layer, settings.ridge) if isinstance(policy, HasStates) else ValueTable()
+
+    def annotate(self, steps: Steps) -> Steps:
+        """Add the values, as they stand before the critic has seen this batch's rewards."""
+        self._case, self._inputs = self.head.inputs(steps, per_token=self._per_token)
+        values = self.head.predict(self._inputs)[self._case]
+        columns: dict[str, Any] = {"value": values}
+        if self._per_token:
+            counts = token_counts(steps)
+            columns = {"value": values[np.cumsum(counts) - counts], "token_values": as_lists(values, counts)}
+        if (cut := steps.flag("truncated")).any() and "next_observation" in steps:
+            after = steps.take(cut)
+            names = [name for name in ("observation", "prompt_tokens") if f"next_{name}" in steps]
+            after = after.with_columns({name: after.arrow[f"next_{name}"] for name in names})
+            case, inputs = self.head.inputs(after, per_token=False)
+            columns["next_value"] = np.zeros(len(steps))
+            columns["next_value"][cut] = self.head.predict(inputs)[case]
+        return steps.with_columns(columns)
+
+    def learn(self, steps: Steps, sound: np.ndarray) -> dict[str, float]:
+        """Fit the rows that were last annotated, where they are `sound` and have a target."""
+        targets = self._targets(steps)
+        known = np.isfinite(targets) & (np.repeat(sound, token_counts(steps)) if self._per_token else sound)
+        if not known.any():
+            return {}
+        case, size = self._case[known], len(self._inputs)
+        target, old = torch.tensor(targets[known]), torch.tensor(self.head.predict(self._inputs)[case])
+        losses = []
+        for _ in range(self._settings.epochs):
+            value = torch.tensor(self.head.predict(self._inputs)[case], requires_grad=True)
+            losses.append(value_loss(value, old, target, self._settings.value_clip).mean())
+            [slope] = torch.autograd.grad(losses[-1], value)
+            gradient = self._settings.learning_rate * np.bincount(case, slope.numpy(), size)
+            self.head.descend(self._inputs, gradient, np.bincount(case, minlength=size) / len(case))
+        return {"value_loss": losses[0].item()}
+
+    def _targets(self, steps: Steps) -> Floats:
+        """The estimator's, or else the returns."""
+        if self._per_token and "token_value_targets" in steps:
+            return Tokens(steps, "token_values")["token_value_targets"]
+        by_row = steps["value_target"] if "value_target" in steps else rewards_to_go(steps, 1)
+        return np.repeat(by_row, token_counts(steps)) if self._per_token else by_row

@@ -1,0 +1,1 @@
+"""Learners that train a scorer, such as a value model or a process reward model."""

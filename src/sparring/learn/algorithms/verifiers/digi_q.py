@@ -1,0 +1,145 @@
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from pydantic import Field, PositiveInt
+from pydantic.dataclasses import dataclass
+from torch import Tensor
+
+from sparring.core.errors import SparringError
+from sparring.core.seeding import derive
+from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.common.critics import Target
+from sparring.learn.algorithms.common.from_data import FromData
+from sparring.learn.algorithms.common.network_learner import SETTINGS
+from sparring.learn.algorithms.verifiers.decisions import Logged, trajectories
+from sparring.learn.algorithms.verifiers.regression import Asked, Discount, Regressing
+from sparring.policies import Decision, Request, load_policy
+from sparring.policies.loading import describe_policy, label
+from sparring.policies.wrappers import distinct, propose, usable
+from sparring.steer.likelihood import Move, rows_for
+from sparring.steer.regressors.base import Query
+from sparring.steer.scorer import Ballot
+from sparring.steer.scorers.value_model import ValueModel
+from sparring.steer.steered import Steered
+from sparring.tables import Steps
+from sparring.tables.table import Ints
+
+
+@dataclass(kw_only=True, config=SETTINGS)
+class DigiQ(Regressing):
+    """Trains a `value-model` by temporal differences, from logs alone: the values of the policy that played them.
+
+        loss = (Q(s, a) - r - gamma * V'(s'))^2 + (V(s) - Q'(s, a))^2,  Q' and V' are slow copies
+
+    A truncated row that does not say what came next is left out.
+
+    Paper: Digi-Q's critic, arXiv:2502.15760.
+    Follows: the authors' code, whose two pairs of Q and V are the scorer's `heads`. Unlike there, V'(s') counts after a
+    truncation, the features are not tuned first, and a head's Q and V share their weights.
+
+    Attributes:
+        gamma: The discount for each of the agent's own decisions.
+        target_rate: After each gradient step, the slow copies go this share of the way.
+    """
+
+    gamma: Discount = 0.95
+    target_rate: Annotated[float, Field(gt=0, le=1)] = 0.1
+
+    def examples(self, logs: list[list[Logged]]) -> "_Transitions":
+        if not (known := [x for own in logs for x in own if x.terminated or x.after]):
+            raise SparringError("No row of the data terminates, or says what came next. Add 'next_observation'.")
+        return _Transitions(self.scorer, known, self)
+
+    def prepare(self, policy: Any, lesson: Lesson) -> None:
+        super().prepare(policy, lesson)
+        module = self.scorer.regressor.module
+        assert module
+        self.target = Target(module)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"target": dict(self.target.state_dict())}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.target.load_state_dict(state["target"])
+
+    def _step(self, number: int, rate: float) -> dict[str, float]:
+        metrics = super()._step(number, rate)
+        self.target.follow(self.target_rate)
+        return metrics
+
+
+class _Transitions:
+    def __init__(self, scorer: ValueModel, made: Sequence[Logged], learner: DigiQ) -> None:
+        states = [Query.of(x.agent, view) for x in made for view in (x.view, x.after or x.view)]
+        self._asked, self._learner = Asked(scorer, [x.query for x in made] + states), learner
+        self._reward = torch.tensor([x.reward for x in made], dtype=torch.float64)
+        self._discount = torch.tensor([learner.gamma * (not x.terminated) for x in made], dtype=torch.float64)
+
+    def __len__(self) -> int:
+        return len(self._reward)
+
+    def loss(self, rows: Ints) -> Tensor:
+        now, slow = len(self) + 2 * rows, self._learner.target
+        q_error = self._asked(rows) - self._reward[rows] - self._discount[rows] * self._asked(now + 1, slow)
+        return (q_error.square() + (self._asked(now) - self._asked(rows, slow)).square()).mean()
+
+
+@dataclass(kw_only=True, config=SETTINGS)
+class DigiQActor(FromData):
+    """Distils best-of-n into a policy, in the states of a log and without playing.
+
+        loss = -mean of [Q(s, best) - V(s) > threshold] * log policy(best | s)
+
+    Paper: Digi-Q's actor, arXiv:2502.15760.
+    Follows: the authors' code: the candidates are drawn once, before training.
+
+    Attributes:
+        teacher: A steered policy, such as a run of `digi-q`. Its base proposes, and its scorer gives Q and V.
+        n: The candidates in each state. One is the logged move.
+        threshold: On the scale of the returns.
+    """
+
+    teacher: Any
+    n: PositiveInt = 16
+    threshold: float = 0.1
+
+    def read(self, steps: Steps, lesson: Lesson) -> int:
+        teacher = load_policy(self.teacher, lesson.games[0])
+        if not (isinstance(teacher, Steered) and hasattr(teacher.scorer, "values")):
+            raise SparringError(f"The teacher {label(self.teacher)} has no scorer with values. Name a run of digi-q.")
+        if isinstance(self.policy, Steered):
+            raise SparringError("digi-q-actor trains a plain policy. Use hf:NAME, network or trainable-table.")
+        self.teacher = describe_policy(teacher, self.teacher)  # so that a resumed run has the same checkpoint
+        ballots, best = self._ballots(teacher, steps, lesson), dict[int, Move]()
+        values = teacher.scorer.values([ballot.request for ballot in ballots])
+        for row, ((request, own), q, v) in enumerate(zip(ballots, teacher.scored(ballots), values, strict=True)):
+            if max(q) - v > self.threshold:
+                best[row] = Move(request.agent, request.view, own[q.index(max(q))].action)
+        if not best:
+            raise SparringError(f"No move has an advantage above {self.threshold:g}. Lower learner.threshold.")
+        self._best, self._place = rows_for(self.policy, [*best.values()])[0], np.full(len(ballots), -1)
+        self._place[[*best]] = np.arange(len(best))
+        return len(ballots)
+
+    def backward(self, examples: Ints) -> dict[str, float]:
+        total, kept = 0.0, (places := self._place[examples])[places >= 0]
+        for scores in self.policy.score(self._best.take(kept), entropy=False) if len(kept) else ():
+            if (loss := -scores.logprob.sum() / len(examples)).requires_grad:
+                loss.backward()
+            total += loss.item()
+        return {"loss": total, "kept": len(kept) / len(examples)}
+
+    def _ballots(self, teacher: Steered, steps: Steps, lesson: Lesson) -> list[Ballot]:
+        made = [x for own in trajectories(steps, lesson.games) for x in own if x.action is not None]
+        requests = [
+            Request(view=x.view, agent=x.agent, episode=row, seed=derive(lesson.seed, "actor", row))
+            for row, x in enumerate(made)
+        ]
+        tries = propose([teacher.policy] * len(made), requests, self.n - 1) if self.n > 1 else [[]] * len(made)
+        return [
+            Ballot(request, distinct(usable([Decision(x.action), *own], x.view)))
+            for x, request, own in zip(made, requests, tries, strict=True)
+        ]

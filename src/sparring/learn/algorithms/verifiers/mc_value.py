@@ -1,0 +1,34 @@
+from pydantic.dataclasses import dataclass
+
+from sparring.learn.algorithms.common.network_learner import SETTINGS
+from sparring.learn.algorithms.verifiers.decisions import Logged, to_come
+from sparring.learn.algorithms.verifiers.regression import Discount, Example, Labelled, Regressing
+from sparring.steer.regressors.base import Query
+
+
+@dataclass(kw_only=True, config=SETTINGS)
+class MCValue(Regressing):
+    """Trains a `value-model` on the reward still to come in logged episodes: the values of the policy that played them.
+
+        loss = mean of (V(s) - G)^2 and (Q(s, a) - G)^2,  G = r + gamma * r' + ...
+
+    After a truncation, G goes on with the scorer's own V of what came next. Where a row does not say what that was, it
+    is left out, and the earlier ones go on with the V of its view. A table leaves out an episode that was cut off in a
+    state where no decision is logged.
+
+    Paper: Agentic Monte Carlo, arXiv:2606.05296.
+    Follows: the authors' code for V. Q is our addition, so that the same scorer ranks moves.
+
+    Attributes:
+        gamma: The discount for each of the agent's own decisions.
+    """
+
+    gamma: Discount = 1.0
+
+    def examples(self, logs: list[list[Logged]]) -> Labelled:
+        examples = [
+            Example(decision.query, reward, discount, Query.of(decision.agent, rest) if rest else None)
+            for own in logs
+            for decision, (reward, discount, rest) in to_come(own, self.gamma)
+        ]
+        return Labelled(self.scorer, examples)

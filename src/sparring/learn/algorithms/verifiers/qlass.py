@@ -1,0 +1,100 @@
+from collections.abc import Sequence
+from random import Random
+from typing import Any, ClassVar
+
+from pydantic import NonNegativeInt, PositiveInt
+from pydantic.dataclasses import dataclass
+
+from sparring.learn.algorithms.common.network_learner import SETTINGS
+from sparring.learn.algorithms.verifiers.regression import Discount, Example, Labelled, descend
+from sparring.learn.algorithms.verifiers.searching import TreeLearner
+from sparring.play.tree_search import Explorer, Node
+from sparring.steer.regressors.base import Query
+from sparring.steer.scorers.value_model import ValueModel
+from sparring.tables.table import Ints
+
+
+@dataclass(kw_only=True, config=SETTINGS)
+class QLASS(TreeLearner):
+    """Trains a `value-model` on the best outcome below each node of a tree of rollouts.
+
+        Q(node) = reward + gamma * max of Q(child),  label = (Q - min Q) / (max Q - min Q) within the tree
+
+    Paper: arXiv:2502.02584.
+    Follows: the authors' code, but a tree has no expert's episode, and any step may pay. The maximum is too hopeful
+    under chance or an opponent. V is the mean label, so it is no return.
+
+    Attributes:
+        width: The children of a node that is expanded. Each is rolled out, and the rollout stays in the tree.
+        depth: No node this deep is expanded.
+        success_above, min_depth: A rollout's later nodes are expanded only if it earned more, and they start deeper.
+        rollouts: The most in one tree, which grows breadth first. Our addition.
+        nodes: At most so many of a tree are learnt from.
+    """
+
+    trains: ClassVar = ValueModel, "value-model"
+
+    batch_size: NonNegativeInt = 0
+    gamma: Discount = 0.9
+    width: PositiveInt = 2
+    depth: PositiveInt = 8
+    success_above: float = 0.01
+    min_depth: NonNegativeInt = 3
+    rollouts: PositiveInt = 256
+    nodes: PositiveInt = 300
+
+    def examples(self, explorer: Explorer, roots: Sequence[Node]) -> list[tuple[Node, dict[str, Any]]]:
+        self.grow(explorer, roots)
+        if found := [pair for root in roots for pair in self._labelled(root)]:
+            self._examples = Labelled(self.scorer, [Example(_query(node), label) for node, label in found])
+        return [(node, {"label": label}) for node, label in found]
+
+    def backward(self, examples: Ints) -> dict[str, float]:
+        return descend(self._examples.loss(examples))
+
+    def grow(self, explorer: Explorer, roots: Sequence[Node]) -> None:
+        queue, left = list(roots), {root.tree: self.rollouts for root in roots}
+        while queue:
+            starts = []
+            for node in queue:
+                starts += (own := [node] * min(self.width - len(node.children), left[node.tree]))
+                left[node.tree] -= len(own)
+            chains = [node.follow(line) for node, line in zip(starts, explorer.roll_out(starts), strict=True) if line]
+            queue = [x for chain in chains for x in self._promising(chain) if not x.ended and _depth(x) < self.depth]
+
+    def _promising(self, chain: list[Node]) -> list[Node]:
+        whole = len(chain) > 1 and chain[-1].earned > self.success_above and _depth(chain[1]) > self.min_depth
+        return chain if whole else chain[:1]
+
+    def _labelled(self, root: Node) -> list[tuple[Node, float]]:
+        place = {node: index for index, node in enumerate(root.family())}
+        parents = [place[node.parent] if node.parent else -1 for node in place]
+        q = backed_up(parents, [node.earned - node.parent.earned if node.parent else 0.0 for node in place], self.gamma)
+        moved = [node for node in place if node.decision and node.decision.action is not None]
+        kept = Random(next(root.tree.numbers)).sample(moved, self.nodes) if len(moved) > self.nodes else moved
+        return list(zip(kept, scaled([q[place[node]] for node in kept]), strict=True))
+
+
+def backed_up(parents: Sequence[int], rewards: Sequence[float], gamma: float) -> list[float]:
+    """Q of each node. A parent comes before its children, and the root's is -1."""
+    q, below = list(rewards), dict[int, float]()
+    for node in reversed(range(len(q))):
+        q[node] += gamma * below.get(node, 0.0)
+        below[parents[node]] = max(below.get(parents[node], q[node]), q[node])
+    return q
+
+
+def scaled(values: Sequence[float]) -> list[float]:
+    """From 0 to 1, or all 0 if they are equal."""
+    low, high = min(values, default=0.0), max(values, default=0.0)
+    return [(value - low) / (high - low) if high > low else 0.0 for value in values]
+
+
+def _depth(node: Node) -> int:
+    return sum(1 for _ in node.path()) - 1
+
+
+def _query(node: Node) -> Query:
+    assert node.parent
+    assert node.decision
+    return Query.of(node.tree.agent, node.parent.request.view, node.decision.action)

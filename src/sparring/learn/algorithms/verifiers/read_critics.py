@@ -1,0 +1,75 @@
+from collections import defaultdict
+from math import fsum, isclose
+from statistics import fmean
+
+from pydantic.dataclasses import dataclass
+
+from sparring.core.errors import SparringError, listed
+from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.common.network_learner import SETTINGS
+from sparring.learn.algorithms.verifiers.decisions import Logged, Return, to_come
+from sparring.learn.algorithms.verifiers.regression import Discount, Example, Labelled, Regressing
+from sparring.steer.regressors.base import Query
+from sparring.tables import Steps
+
+
+@dataclass(kw_only=True, config=SETTINGS)
+class ReAdCritics(Regressing):
+    """Trains a `value-model` for `veto`, on the logged episodes of a team with one reward.
+
+        Q_j(s, a_1 .. a_j) -> the discounted return, for j = 0 .. m;  A_j = Q_j - Q_(j-1)
+
+    s is the views of all m agents that move at once. Their advantages add up to the joint one, Q_m - Q_0, in any order.
+    A truncated return is completed as in `mc-value`.
+
+    Paper: ReAd, arXiv:2405.14314.
+    Follows: our own reading of the abstract.
+
+    Attributes:
+        gamma: The discount for each of an agent's own decisions.
+        order: In which the agents propose. By default the scorer's `team`, or else the game's.
+    """
+
+    gamma: Discount = 1.0
+    order: tuple[str, ...] = ()
+
+    def read(self, steps: Steps, lesson: Lesson) -> int:
+        team = self.order or self.scorer.team or tuple(lesson.agents)
+        if sorted(team) != sorted(lesson.agents):
+            raise SparringError(f"learner.order must name each of {listed(lesson.agents)} once.")
+        if team != self.scorer.team and self.scorer.weights():
+            raise SparringError("This scorer was trained for another team, or another order. Train a new one.")
+        self.scorer.team = team
+        return super().read(steps, lesson)
+
+    def examples(self, logs: list[list[Logged]]) -> Labelled:
+        _check_shared(logs)
+        ticks = defaultdict(list)
+        for own in sorted(logs, key=lambda own: self.scorer.team.index(own[0].agent)):
+            for decision, following in to_come(own, self.gamma):
+                ticks[decision.when].append((decision, following))
+        return Labelled(self.scorer, [_example(together) for together in ticks.values()])
+
+
+def _example(together: list[tuple[Logged, Return]]) -> Example:
+    reward, discount = fmean(x.reward for _, x in together), fmean(x.discount for _, x in together)
+    rest = tuple((decision.agent, x.rest) for decision, x in together if x.rest)
+    return Example(_joint([decision for decision, _ in together]), reward, discount, Query(rest, ()) if rest else None)
+
+
+def _joint(together: list[Logged]) -> Query:
+    """With the moves up to the first that was invalid."""
+    moves = [decision.action for decision in together]
+    return Query(tuple((x.agent, x.view) for x in together), tuple(moves[: [*moves, None].index(None)]))
+
+
+def _check_shared(logs: list[list[Logged]]) -> None:
+    returns: dict[int, tuple[str, float]] = {}
+    for own in logs:
+        agent, total = own[0].agent, fsum(decision.reward for decision in own)
+        other, theirs = returns.setdefault(own[0].when[0], (agent, total))
+        if not isclose(total, theirs, rel_tol=1e-6, abs_tol=1e-6):
+            raise SparringError(
+                f"read-critics is for a team with one reward, but in one episode {other} got {theirs:g} and {agent} "
+                f"{total:g}. Give the opponents a frozen role, or use mc-value."
+            )

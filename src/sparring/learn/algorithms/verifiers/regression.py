@@ -1,0 +1,129 @@
+"""What the learners of a `value-model` share."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeInt
+from pydantic.dataclasses import dataclass
+from torch import Tensor
+
+from sparring.core.errors import SparringError
+from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.common.from_data import FromData
+from sparring.learn.algorithms.common.network_learner import SETTINGS
+from sparring.learn.algorithms.verifiers.decisions import Logged, trajectories
+from sparring.learn.algorithms.verifiers.searching import scorer_of
+from sparring.steer.regressors.base import Query
+from sparring.steer.scorers.value_model import ValueModel
+from sparring.tables import Steps
+from sparring.tables.table import Ints
+
+Discount = Annotated[float, Field(ge=0, le=1)]
+
+
+class Asked:
+    """Queries in the form that the scorer's module takes. Equal ones are encoded, and run, only once."""
+
+    def __init__(self, scorer: ValueModel, queries: Sequence[Query]) -> None:
+        places: dict[Query, int] = {}
+        self._place = np.array([places.setdefault(query, len(places)) for query in queries])
+        self._inputs, self._scorer = scorer.inputs([*places]), scorer
+
+    def __call__(self, rows: Ints, module: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        """[heads, rows]"""
+        module = module or self._scorer.regressor.module
+        assert module
+        different, case = map(torch.from_numpy, np.unique(self._place[rows], return_inverse=True))
+        return module(self._inputs.index_select(0, different)).index_select(1, case)
+
+
+class Example(NamedTuple):
+    """A query whose target is `reward`, plus `discount` times the scorer's own value of `rest`, if there is one."""
+
+    query: Query
+    reward: float
+    discount: float = 0.0
+    rest: Query | None = None
+
+
+class Labelled:
+    """Queries with targets. A target also holds for the same query with fewer of its moves, down to V."""
+
+    def __init__(self, scorer: ValueModel, examples: Sequence[Example]) -> None:
+        examples = _with_known_rest(examples) if scorer.model == "table" else examples
+        if not examples:
+            raise SparringError(
+                "Every episode of the data was truncated, and it does not show what the rest would have been worth. "
+                "Record them to their end, or add 'next_observation'."
+            )
+        shorter = [x._replace(query=x.query.first(n)) for x in examples for n in range(len(x.query.moves) + 1)]
+        self._asked = Asked(scorer, [x.query for x in shorter] + [x.rest or x.query for x in shorter])
+        self._rewards = torch.tensor([x.reward for x in shorter], dtype=torch.float64)
+        self._discounts = torch.tensor([x.discount if x.rest else 0.0 for x in shorter], dtype=torch.float64)
+        self._sizes = np.array([len(x.query.moves) + 1 for x in examples])
+        self._starts = np.cumsum(self._sizes) - self._sizes
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def loss(self, examples: Ints) -> Tensor:
+        sizes = self._sizes[examples]
+        rows = np.repeat(self._starts[examples] - np.cumsum(sizes) + sizes, sizes) + np.arange(sizes.sum())
+        targets = self._rewards[rows]
+        if self._discounts[rows].any():
+            with torch.no_grad():
+                targets = targets + self._discounts[rows] * self._asked(len(self._rewards) + rows)
+        return (self._asked(rows) - targets).square().mean()
+
+
+def _with_known_rest(examples: Sequence[Example]) -> Sequence[Example]:
+    """A table has 0 for a state without an example, which would count a truncated return as whole."""
+    while True:
+        known = {_observations(x.query) for x in examples}
+        kept = [x for x in examples if x.rest is None or _observations(x.rest) in known]
+        if len(kept) == len(examples):
+            return kept
+        examples = kept
+
+
+def _observations(query: Query) -> tuple[tuple[str, str], ...]:
+    return tuple((agent, view.observation) for agent, view in query.seats)
+
+
+def descend(loss: Tensor) -> dict[str, float]:
+    loss.backward()
+    return {"loss": loss.item()}
+
+
+@dataclass(kw_only=True, config=SETTINGS)
+class Regressing(FromData):
+    """Fits a `value-model` to logged episodes."""
+
+    batch_size: NonNegativeInt = 0
+
+    @abstractmethod
+    def examples(self, logs: list[list[Logged]]) -> Any:
+        """Something with a length, and with the `loss(rows)` of some of them."""
+
+    def read(self, steps: Steps, lesson: Lesson) -> int:
+        self._examples = self.examples(trajectories(steps, lesson.games))
+        return len(self._examples)
+
+    def prepare(self, policy: Any, lesson: Lesson) -> None:
+        self.scorer: ValueModel = scorer_of(policy, lesson, self.name, ValueModel, "value-model")
+        if not lesson.rewarded:
+            raise SparringError(f"The learner {self.name} needs rewards. Name their column: --column reward=NAME.")
+        super().prepare(policy, lesson._replace(held_out=None))
+        self._unseen = lesson.held_out and self.examples(trajectories(lesson.held_out, lesson.games))
+
+    def backward(self, examples: Ints) -> dict[str, float]:
+        return descend(self._examples.loss(examples))
+
+    @torch.no_grad()
+    def held_out_logprob(self) -> float:
+        """Of the targets under a unit normal around the predictions, without its constant."""
+        assert self._unseen
+        return -self._unseen.loss(np.arange(len(self._unseen))).item() / 2

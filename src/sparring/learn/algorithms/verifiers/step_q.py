@@ -1,0 +1,118 @@
+from collections.abc import Iterator, Sequence
+from functools import partial
+from math import inf
+from typing import Any, ClassVar, Literal
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic.dataclasses import dataclass
+from torch import Tensor
+
+from sparring.core.seeding import pick
+from sparring.learn.algorithms.common.network_learner import SETTINGS
+from sparring.learn.algorithms.verifiers.searching import TreeLearner
+from sparring.play.tree_search import Explorer, Node, keep_mean, search, uct
+from sparring.steer.likelihood import Move, logprobs, rows_for
+from sparring.steer.scorers.log_ratio import LogRatio
+from sparring.tables.table import Ints
+
+
+@dataclass(kw_only=True, config=SETTINGS)
+class StepQ(TreeLearner):
+    """Trains a `log-ratio` scorer from rewards alone: tree search, a pair of moves at each step, and DPO.
+
+        loss = -log sigmoid(Q(s, better) - Q(s, worse))
+
+    A node's value is the mean return of the rollouts through it. A pair is the best and the worst child of a node.
+
+    Paper: arXiv:2409.09345.
+    Follows: the paper where the authors' code departs from it: UCT is the textbook's, and a child that was never
+    visited is in no pair. Unlike there, a move that ends the episode counts as visited.
+
+    Attributes:
+        iterations: Rollouts in each tree.
+        width: The base's tries when a node is expanded.
+        exploration: UCT's constant, on the scale of the returns.
+        goal: A tree is finished once a rollout has earned this much.
+        pairs: From the nodes on the `path` to the best rollout, as in the paper, or from `all`.
+        roots: At the `start` of the episode, as in the paper, or `anywhere` along an episode of the base.
+    """
+
+    trains: ClassVar = LogRatio, "log-ratio"
+
+    batch_size: NonNegativeInt = 0
+    gradient_steps: PositiveInt = 1
+    iterations: PositiveInt = 30
+    width: PositiveInt = 5
+    exploration: NonNegativeFloat = 2**0.5
+    goal: float | None = None
+    pairs: Literal["path", "all"] = "path"
+    roots: Literal["start", "anywhere"] = "start"
+
+    def examples(self, explorer: Explorer, roots: Sequence[Node]) -> list[tuple[Node, dict[str, Any]]]:
+        roots = _anywhere(explorer, roots) if self.roots == "anywhere" else roots
+        best = {root.tree: (-inf, root) for root in roots}
+
+        def appraise(leaves: Sequence[Node]) -> Iterator[tuple[Node, float]]:
+            tried = [x for leaf in leaves for x in leaf.children[:1] + [x for x in leaf.children[1:] if x.ended]]
+            tried += [leaf for leaf in leaves if leaf.ended]
+            for node, line in zip(tried, explorer.roll_out(tried), strict=True):
+                if line:
+                    earned = line.earned[node.tree.agent]
+                    best[node.tree] = max(best[node.tree], (earned, node), key=lambda found: found[0])
+                    yield node, earned
+
+        search(
+            *(explorer, roots, self.iterations, self.width),
+            priority=partial(uct, exploration=self.exploration),
+            appraise=appraise,
+            back_up=keep_mean,
+            done=lambda root: self.goal is not None and best[root.tree][0] >= self.goal,
+        )
+        found = [pair for root in roots for pair in self._pairs(root, best[root.tree][1])]
+        self._moves = [[_move(node) for node in pair] for pair in found]
+        return [(a, {"rejected": _move(b).action, "advantage": a.value - b.value}) for a, b in found]
+
+    def backward(self, examples: Ints) -> dict[str, float]:
+        """A pair may span two passes of the model. So one round finds the scores, and another their gradient."""
+        moves, scorer = [move for index in examples for move in self._moves[index]], self.scorer
+        own = torch.from_numpy(logprobs(scorer.learnt, moves)).requires_grad_()
+        better, worse = (scorer.beta * (own - torch.from_numpy(logprobs(scorer.frozen, moves)))).view(-1, 2).T
+        (slopes,) = torch.autograd.grad(loss := preference_loss(better, worse), own)
+        steps, owner = rows_for(scorer.learnt, moves)
+        for positions, logprob, _ in scorer.learnt.score(steps, entropy=False):
+            if logprob.requires_grad:
+                logprob.backward(slopes[owner[positions]].to(logprob))
+        return {"loss": loss.item(), "accuracy": ((better - worse).sign().mean().item() + 1) / 2}
+
+    def _pairs(self, root: Node, best: Node) -> list[tuple[Node, Node]]:
+        if self.pairs == "path":
+            return preference_pairs([*best.path()][:0:-1])
+        return preference_pairs(root.family())
+
+
+def preference_pairs(parents: Sequence[Node]) -> list[tuple[Node, Node]]:
+    """Each one's visited children with the highest and the lowest value, the first of equals, unless that is one."""
+    visited = [children for parent in parents if (children := [child for child in parent.children if child.visits])]
+    ends = [(max(own, key=lambda x: x.value), min(own, key=lambda x: x.value)) for own in visited]
+    return [(better, worse) for better, worse in ends if better is not worse]
+
+
+def preference_loss(better: Tensor, worse: Tensor) -> Tensor:
+    return -torch.nn.functional.logsigmoid(better - worse).mean()
+
+
+def _anywhere(explorer: Explorer, roots: Sequence[Node]) -> list[Node]:
+    moved = []
+    for root, line in zip(roots, explorer.roll_out(roots), strict=True):
+        turns = [row["turn"] for row in line.rows if row["agent"] == root.tree.agent] if line else []
+        moved += (
+            [Node(root.tree, line, turns[pick([1] * len(turns), next(root.tree.numbers))])] if line and turns else []
+        )
+    return moved
+
+
+def _move(node: Node) -> Move:
+    assert node.parent
+    assert node.decision
+    return Move(node.tree.agent, node.parent.request.view, node.decision.action)

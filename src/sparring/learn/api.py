@@ -1,0 +1,199 @@
+"""A run from beginning to end: take its folder, train, and write what is left to write."""
+
+import logging
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sparring.core.errors import SparringError, extras_explained, listed
+from sparring.core.specs import file_in, files_named, texts_in
+from sparring.distributed.scope import using_workers
+from sparring.learn.config import Config, check_unchanged, configure, read_recipe, upgraded
+from sparring.learn.data_parallel import data_parallel, lead_or_follow
+from sparring.learn.logging import check_installed, tracking
+from sparring.learn.signals import old_work_stands, resume_explained
+from sparring.learn.trainer import Loop, Progress
+from sparring.policies import Policy
+from sparring.policies.api.address import refuse_keys
+from sparring.policies.api.budget import spending_limit
+from sparring.report.run import write_report
+from sparring.runs import Checkpoint, Run
+from sparring.runs.contents import IF_MOVED, RECORD, named_then
+from sparring.runs.folder import CONFIG, CodeChange, Record
+from sparring.runs.inputs import Pins, pinning, source_files
+from sparring.runs.workspace import absolute
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A finished run.
+
+    Attributes:
+        path: Its folder, which names its policy wherever one is accepted.
+        history: One row of metrics for each update, from update 0 on.
+        policy: The trained policy, still in memory.
+    """
+
+    path: Path
+    history: list[dict[str, Any]]
+    policy: Policy
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The last row."""
+        return self.history[-1]
+
+    def __repr__(self) -> str:
+        return f"Trained(path={str(self.path)!r}, metrics={self.metrics})"
+
+
+def start_run(recipe: Any, run: Run, settings: Mapping[str, Any], progress: Progress, *, force: bool) -> Trained:
+    """A run that is there is replaced only once the new one has made its first update."""
+    config = configure(read_recipe(recipe), settings, "The recipe" if isinstance(recipe, Mapping) else str(recipe))
+    check_installed(config.track)
+    with run.claimed(force=force), run.staged() as stage, ExitStack() as processes:
+        replacing = run.started()
+        with spending_limit(config.max_cost, run.ledger_of_new_work()), pinning() as pins:
+            loop = Loop(config)
+            run.refuse_to_replace([*pins.used.values(), *files_read(config, loop.resolved)])
+            processes.enter_context(data_parallel(loop.trained))
+            _begin(loop, stage, pins)
+            if replacing:
+                with old_work_stands(run):
+                    loop.run(stage, progress, until=1)
+        run.commit(stage)
+        with spending_limit(config.max_cost, run.ledger), pinning(run.copies()):
+            return _finish(loop, run, progress)
+
+
+def try_first_update(config: Config, run: Run, progress: Progress) -> None:
+    """Start a run in a new folder, and leave it to be resumed after its first update."""
+    with pinning() as pins:
+        loop = Loop(config)
+        with data_parallel(loop.trained):
+            _begin(loop, run, pins)
+            loop.run(run, progress, until=1)
+
+
+def resume_run(run: Run, settings: Mapping[str, Any], progress: Progress) -> Trained:
+    config = configure(upgraded(run.config()), settings, str(run.path / CONFIG))
+    if not run.started():
+        raise SparringError(f"{run.path} holds only a recipe. Start a run from it, with --out.")
+    check_installed(config.track)
+    with run.locked():
+        if last := run.resume_point():
+            _check_resumable(config, run, last)
+        with spending_limit(config.max_cost, run.ledger), pinning(run.copies()) as pins:
+            loop = Loop(config, last) if run.is_linked() else _loop_of_first_release(config, last, pins)
+            with data_parallel(loop.trained):
+                run.rewind(last.update if last else -1)
+                _reopen(loop, run, pins, last)
+                return _finish(loop, run, progress)
+
+
+def files_read(config: Config, settings: Any) -> list[Path]:
+    """The user's code and data."""
+    named = config.data and config.data.path
+    data = [absolute(x) for x in (named if isinstance(named, list) else [named]) if isinstance(x, str | Path)]
+    return [file for path in (*source_files(settings).values(), *data) for file in files_named(path)]
+
+
+def _check_resumable(config: Config, run: Run, last: Checkpoint) -> None:
+    check_unchanged(config, upgraded(last.config), run.path)
+    if config.updates < last.update:
+        raise SparringError(f"{run.path} has done {last.update} updates, so updates cannot be {config.updates}.")
+
+
+def _loop_of_first_release(config: Config, last: Checkpoint | None, pins: Pins) -> Loop:
+    """Such a run has no hashes to show that what it stands on is what it was."""
+    try:
+        loop = Loop(config, last)
+    except SparringError as error:
+        named = (Path(file_in(text) or text) for text in texts_in(config.model_dump()))
+        if IF_MOVED not in str(error) and any(x.is_absolute() and not os.path.exists(x) for x in named):  # noqa: PTH110
+            raise SparringError(f"{error} {IF_MOVED}") from error
+        raise
+    for path in pins.used.values():
+        named_then(str(path))  # raises if it was replaced
+    return loop
+
+
+def _begin(loop: Loop, run: Run, pins: Pins) -> None:
+    refuse_keys(loop.resolved)  # this also has what the games' own files say
+    links = run.inputs.links(run.path, pins.used, loop.resolved)
+    run.write_config(loop.resolved)
+    run.write_record(Record(inputs=links.inputs, sources=links.sources))
+    if loop.data:
+        loop.data.write(run.data)
+
+
+def _reopen(loop: Loop, run: Run, pins: Pins, last: Checkpoint | None) -> None:
+    """Record a change of code, and copy what has no copy, as nothing has in a run of release 0.1.0."""
+    record = run.record()
+    changed = [str(path) for path in record.changed_sources(run.path) if path.suffix.lower() == ".py"]
+    if changed and last:
+        record.code_changes.append(CodeChange(after_update=last.update, files=changed))
+        logging.getLogger("sparring").warning(
+            "The code of %s has changed. The updates after %d use the new version, as %s records.",
+            listed(changed),
+            last.update,
+            RECORD,
+        )
+    outside = {name: path for name, path in pins.used.items() if not path.is_relative_to(run.inputs.folder)}
+    links = run.inputs.links(run.path, outside, loop.resolved)
+    for checkpoint in run.checkpoints():
+        run.inputs.seal_unlisted(checkpoint.path)
+    inputs = [link for link in record.inputs if link.name not in outside] + links.inputs
+    run.write_config(loop.resolved)
+    run.write_record(record.model_copy(update={"inputs": inputs, "sources": links.sources, "finished": False}))
+    if loop.data and not last:
+        loop.data.write(run.data)
+
+
+def _finish(loop: Loop, run: Run, progress: Progress) -> Trained:
+    with tracking(run, loop.resolved["track"], progress) as tracked, resume_explained(run):
+        loop.run(run, tracked)
+    loop.write_reward(run)
+    write_report(run, loop.games)
+    run.write_record(run.record().model_copy(update={"finished": True}))
+    return Trained(run.path, run.metrics(), loop.policy)
+
+
+def train(
+    recipe: str | Path | Mapping[str, Any] | None = None,
+    *,
+    out: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+    columns: Mapping[str, str] | None = None,
+    seed: int | None = None,
+    resume: str | Path | None = None,
+    workers: int = 0,
+    cluster: str | None = None,
+    force: bool = False,
+    progress: Progress = lambda row, updates: None,
+) -> Trained:
+    """Train a policy by self-play, or from data. Ctrl-C and SIGTERM save the run and raise `Interrupted`.
+
+    Args:
+        recipe: A name such as `kuhn-lm`, a TOML file, or the same as a dict.
+        out: The folder of the new run.
+        settings: Dotted keys laid over the recipe, such as {"learner.estimator": "grpo"}.
+        columns: Short for the setting `data.columns`: our names to those in the data.
+        seed: Short for the setting `seed`.
+        resume: The folder of a run to go on with, in place of `recipe` and `out`.
+        workers, cluster: As in `play`. They are no settings of the run, so a resume may have others.
+        force: Replace the run that is in `out`, once the new one has made its first update.
+        progress: Called after each update with its metrics and the number of updates.
+    """
+    lead_or_follow()
+    settings = {**(settings or {}), **({} if seed is None else {"seed": seed})}
+    settings |= {f"data.columns.{ours}": theirs for ours, theirs in (columns or {}).items()}
+    with extras_explained(), using_workers(workers, cluster):
+        if resume is not None and recipe is None and out is None and not force:
+            return resume_run(Run(resume), settings, progress)
+        if resume is None and recipe is not None and out is not None:
+            return start_run(recipe, Run(out), settings, progress, force=force)
+    raise SparringError("Give a recipe and --out to start a run, or --resume alone to go on with one.")

@@ -1,0 +1,33 @@
+"""Estimates of the divergence from a reference policy, at sampled tokens. Follows verl's code."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from torch import Tensor
+
+KLKind = Literal["k1", "k2", "k3", "k3+"]
+
+
+def _k2(gap: Tensor) -> Tensor:
+    return gap**2 / 2
+
+
+def _k3(gap: Tensor) -> Tensor:
+    gap = gap.clamp(-20, 20)
+    return ((-gap).exp() + gap - 1).clamp(max=10)
+
+
+# As a loss, k1 has no gradient on average, k2 and k3+ have that of KL(policy || reference), and k3 that of
+# KL(reference || policy). The means of k1, k3 and k3+ are KL(policy || reference).
+KL: dict[KLKind, Callable[[Tensor], Tensor]] = {  # each takes logprob - ref_logprob
+    "k1": lambda gap: gap,
+    "k2": _k2,
+    "k3": _k3,
+    "k3+": lambda gap: _k3(gap).detach() + (_k2(gap) - _k2(gap).detach()),
+}
+
+
+def value_loss(value: Tensor, old_value: Tensor, target: Tensor, clip: float) -> Tensor:
+    """Half the squared error at each position, with no gain from moving further than `clip`. Follows verl's code."""
+    clipped = value.clamp(old_value - clip, old_value + clip)
+    return (value - target).square().maximum((clipped - target).square()) / 2

@@ -1,1 +1,0 @@
-"""The learners for networks, a file for each, and what they share."""

@@ -1,0 +1,205 @@
+"""Steps that exist before training starts: demonstrations, or logs."""
+
+import logging
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparring.core import registry
+from sparring.core.errors import SparringError, listed
+from sparring.core.seeding import derive
+from sparring.games import Game
+from sparring.games.base import name_of, players_of
+from sparring.games.holdout import held_out_keys, task_key
+from sparring.learn.algorithms.base import Lesson
+from sparring.learn.config import Config, DataSettings
+from sparring.play.config import plan
+from sparring.play.runner import run
+from sparring.policies.loading import label, load_seats
+from sparring.tables import Steps, cells, io
+from sparring.tables.importers import read_log, recognise
+from sparring.tables.importers.base import decoded, field, replaced, warn_of_lookalikes
+from sparring.tables.importers.chat import text_of
+from sparring.tables.schema import ROW_NUMBER
+from sparring.tables.steps import row_error
+
+# Keeps a game's held-out tasks out of the transcripts that a run learns from.
+
+_READ = ("episode", "game", "task", "observation", "messages")
+
+
+def without_held_out(steps: Steps, games: Sequence[Game], share: float) -> Steps:
+    """Without the episodes that pose a test or validation prompt. The user is told how many those are."""
+    keys = {key for game in games for key in held_out_keys(game, share)}
+    tested = {name_of(game) for game in games if "test" in getattr(game, "splits", ())} if share else set()
+    if not keys and not tested:
+        return steps
+    rows = steps.arrow.select([name for name in _READ if name in steps]).to_pylist()
+    episode = steps.ids("group", "episode")
+    leaking = np.bincount(episode, [_poses(row, keys) or _is_test(row, tested) for row in rows]) > 0
+    if leaking.all():
+        raise SparringError(
+            "Every episode of the data poses a test or validation task. Give transcripts of other tasks, or set "
+            "evaluate.hold_out=0 to learn from these all the same."
+        )
+    if leaking.any():
+        logging.getLogger("sparring").warning(
+            "%d of the data's %d episodes pose a test or validation task, and are left out.",
+            leaking.sum(),
+            len(leaking),
+        )
+    return steps.take(~leaking[episode])
+
+
+def _poses(row: Mapping[str, Any], keys: Collection[str]) -> bool:
+    return any(task_key(text) in keys for text in _prompts(row))
+
+
+def _is_test(row: Mapping[str, Any], games: Collection[str]) -> bool:
+    """Generated tasks are in no list, but the steps that `eval` writes name their split."""
+    return row.get("game") in games and str(row.get("task")).startswith("test-")
+
+
+def _prompts(row: Mapping[str, Any]) -> Iterator[str]:
+    yield str(row.get("observation") or "")
+    messages = decoded(row.get("messages"))
+    for message in messages if isinstance(messages, list) else ():
+        if field(message, "role") == "user":
+            yield text_of(decoded(message))
+
+
+_LISTS = ("features", "next_features", "global_features", "next_global_features", "legal", "next_legal")
+
+
+class Data:
+    """The rows of episodes that did not fail, each with its `row_number` in the source.
+
+    Attributes:
+        rewarded: False if it came without rewards. They then read as 0.
+    """
+
+    def __init__(self, config: Config, games: Sequence[Game], copy: Path | None = None) -> None:
+        """A resumed run reads its own `copy`, so the source may have changed or gone."""
+        self._settings = settings = config.data or DataSettings()
+        if not copy and settings.path is None and settings.policy is None:
+            raise SparringError("[data] needs the `path` of a table, or a `policy` whose play makes one.")
+        given = copy or (_played(config, settings, games) if settings.path is None else settings.path)
+        table = read_log(given, {} if copy else settings.columns, _LISTS)
+        with io.naming(given):
+            steps, self.rewarded = _recognised(table if copy else _numbered(table))
+            self.steps = _weighted(_unpadded(steps.take(~steps.in_failed_episode())))
+            if not len(self.steps):
+                raise SparringError("There is no episode to learn from.")
+            if not copy:
+                warn_of_lookalikes(self.steps.arrow)
+                self.steps = without_held_out(self.steps, games, config.evaluate.hold_out)
+        self._held_out = self._chosen(derive(config.seed, "held out"))
+
+    def lesson(self, lesson: Lesson) -> Lesson:
+        """With the rows of its agents, all of whom must have some."""
+        known, own = [agent for game in lesson.games for agent in game.agents], np.ones(len(self.steps), bool)
+        if "agent" in self.steps:
+            names = pc.utf8_trim_whitespace(self.steps.arrow["agent"].cast(pa.string())).fill_null("").to_numpy()
+            for row in np.flatnonzero(~np.isin(names, known)):
+                raise row_error(self.steps, row, f"has the agent {names[row]!r}. The game has {listed(known)}.")
+            for agent in (agent for agent in lesson.agents if agent not in names):
+                raise SparringError(
+                    f"No row of the data has the agent {agent}. Add its rows, or give it a frozen role."
+                )
+            own = np.isin(names, lesson.agents)
+        elif len({agent for game in lesson.games for agent in players_of(game)}) > 1:
+            raise SparringError(
+                f"The data has no column 'agent', and the game has {listed(known)}. Add --column agent=NAME."
+            )
+        training, held_out = self.steps.take(own & ~self._held_out), self.steps.take(own & self._held_out)
+        if not len(training) or (self.holds_out and not len(held_out)):
+            raise SparringError(f"There are too few episodes with {listed(lesson.agents)} to hold some out.")
+        return lesson._replace(data=training, held_out=held_out if self.holds_out else None, rewarded=self.rewarded)
+
+    @property
+    def training(self) -> Steps:
+        return self.steps.take(~self._held_out)
+
+    @property
+    def holds_out(self) -> bool:
+        return bool(self._held_out.any())
+
+    def resolved(self) -> dict[str, Any]:
+        """The `[data]` table of a run's configuration. A frame or a policy object cannot be written there."""
+        settings, table = self._settings, self._settings.model_dump(exclude={"path", "policy"})
+        if isinstance(settings.path, str | Path):
+            return table | {"path": str(Path(settings.path).expanduser().resolve())}
+        if isinstance(settings.path, list | tuple) and (files := io.files_of(settings.path)):
+            return table | {"path": [str(file.resolve()) for file in files]}
+        named = [label(x) if not isinstance(x, Mapping) else x for x in _listed(settings.policy)]
+        return table | ({"policy": named} if settings.path is None else {})
+
+    def write(self, path: Path) -> None:
+        (self.steps if self.rewarded else self.steps.without("reward")).write(path, force=True)
+
+    def _chosen(self, seed: int) -> Any:
+        """Whole episodes, as the rows of one are far from independent."""
+        episode, share = self.steps.ids("group", "episode"), self._settings.held_out
+        count = int(episode.max()) + 1
+        if share and count < 2:
+            raise SparringError("The data has one episode, so none can be held out. Set data.held_out=0.")
+        held = min(max(round(share * count), 1), count - 1) if share else 0
+        return np.random.default_rng(seed).permutation(count)[episode] < held
+
+
+def _played(config: Config, settings: DataSettings, games: Sequence[Game]) -> Steps:
+    """The policies take turns episode by episode, each in all seats."""
+    registry.build("learner", config.learner)  # a mistyped setting must not cost these episodes
+    seated = [(game, load_seats([spec], game)) for spec in _listed(settings.policy) for game in games]
+    plans = plan(seated, settings.episodes, 1, derive(config.seed, "data"), tasks=config.evaluate.training_tasks)
+    return run([planned._replace(features=True) for planned in plans], config).steps
+
+
+def _listed(policy: Any) -> Sequence[Any]:
+    return policy if isinstance(policy, list | tuple) else [policy]
+
+
+def _numbered(table: pa.Table) -> pa.Table:
+    """Before a record of a log becomes several rows. As text, since a column of numbers may be taken for a reward."""
+    numbers, names = pa.array(np.arange(1, len(table) + 1)).cast(pa.string()), set(table.column_names)
+    alone = {"messages", "response"} <= names and names.isdisjoint({"episode", "turn"})  # each reply stands alone
+    return replaced(table, dict.fromkeys([ROW_NUMBER, *(["episode"] if alone else [])], numbers))
+
+
+def _unpadded(steps: Steps) -> Steps:
+    """Parquet and frames give each message and tool the keys of all others."""
+    padded = [name for name in ("messages", "tools") if name in steps and "struct<" in str(steps.arrow[name].type)]
+    return steps.with_columns({name: cells.array(cells.unpadded(steps.arrow[name])) for name in padded})
+
+
+def _weighted(steps: Steps) -> Steps:
+    """Without the episodes that the data marks as not to be learnt. No learner weighs one move above another."""
+    if "loss_weight" not in steps:
+        return steps
+    weights = cells.numbers("loss_weight", steps.arrow["loss_weight"]).cast(pa.float64()).fill_null(1.0).to_numpy()
+    episode = steps.ids("group", "episode")
+    counts = np.bincount(episode, weights != 0)[episode] > 0
+    for row in np.flatnonzero(counts & (weights != 1)):
+        raise row_error(
+            steps,
+            row,
+            f"has a move with the weight {weights[row]:g}. Give it 1. The only other weight is 0, which leaves out a "
+            "reply of a conversation, or all the rows of an episode.",
+        )
+    return steps.take(counts)
+
+
+def _recognised(table: pa.Table) -> tuple[Steps, bool]:
+    """The steps, and whether they came with rewards, which a log may keep under another name."""
+    named = "reward" in table.column_names and table["reward"].null_count < len(table)
+    try:
+        found, rewarded = recognise(table if named else replaced(table, {}, ["reward"])), True
+    except SparringError:
+        if named:
+            raise
+        found, rewarded = recognise(replaced(table, {"reward": np.zeros(len(table))})), False
+    return Steps(replaced(found.steps, {ROW_NUMBER: found.steps[ROW_NUMBER].cast(pa.int64())})), rewarded

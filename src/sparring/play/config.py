@@ -1,0 +1,146 @@
+"""Which episodes to play, and under what rules."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, lru_cache
+from itertools import groupby
+from typing import Any, Literal, NamedTuple, Self
+
+from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
+
+from sparring.core import registry
+from sparring.core.errors import SparringError
+from sparring.core.seeding import derive
+from sparring.games import Game
+from sparring.policies import Decision
+from sparring.policies.loading import Seat
+
+Seats = Mapping[str, Seat]
+
+
+class Referee(BaseModel):
+    """The rules that hold in every game.
+
+    Attributes:
+        retries: How often an agent may try again after an invalid move. Each try is a row.
+        invalid: What follows when no try is left: `forfeit` at the game's worst payoff, or a `random` move.
+        max_turns: An episode is truncated after this many decisions. Those of the game's cast do not count.
+        timeout: A step of the game is given up after so many seconds. 0 waits for ever.
+        at_once: The most episodes in progress. A group is never split.
+    """
+
+    model_config = registry.STRICT
+    retries: NonNegativeInt = 0
+    invalid: Literal["forfeit", "random"] = "forfeit"
+    max_turns: PositiveInt = 10_000
+    timeout: NonNegativeFloat = 300.0
+    at_once: PositiveInt = 4096
+
+    @classmethod
+    def of(cls, **settings: Any) -> Self:
+        try:
+            return cls.model_validate(settings)
+        except ValidationError as error:
+            raise SparringError(registry.explain(error)) from error
+
+    def alone(self) -> "Referee":
+        """Without what a subclass adds, such as the rest of a run's settings."""
+        return Referee.model_construct(**{name: getattr(self, name) for name in Referee.model_fields})
+
+
+@cache
+def turn_limit_reached(game: str, max_turns: int) -> str:
+    """The reason for the truncation. It is also said once, unless the limit was lowered on purpose."""
+    reason = f"An episode of {game} was truncated at the limit of {max_turns:,} turns."
+    if max_turns >= Referee().max_turns:
+        logging.getLogger("sparring").warning("%s Raise it with --max-turns, or in a recipe with max_turns.", reason)
+    return reason
+
+
+class Plan(NamedTuple):
+    """An episode to play. The episodes of a group share `group_seed`, and with it the deal.
+
+    A branch first replays its `opening` of agents, observations and decisions. Then `prefix` names an agent, and the
+    tokens that its next reply starts with. An agent in `rewards` gets on its rows a weighted sum of agents' rewards and
+    the game's metrics, in place of its own reward. With `features`, rows also hold what another policy learns from.
+
+    For a search: a `traced` episode keeps its requests. It stops at `pause`, when that agent is to move and there are
+    at least so many rows. Its agents start with these `memories`.
+    """
+
+    game: Game
+    seats: Seats
+    group: int
+    episode: int
+    group_seed: int
+    opening: Sequence[tuple[str, str, Decision]] = ()
+    prefix: tuple[str, Sequence[int]] | None = None
+    rewards: Mapping[str, Mapping[str, float]] = {}
+    features: bool = False
+    traced: bool = False
+    pause: tuple[str, int] | None = None
+    memories: Mapping[str, Any] = {}
+
+
+def check_groups(episodes: int, group_size: int) -> None:
+    if episodes < 1 or group_size < 1 or episodes % group_size:
+        raise SparringError(f"episodes ({episodes}) must be a positive multiple of group_size ({group_size}).")
+
+
+def plan(
+    seated: Sequence[tuple[Game, Seats]],
+    episodes: int,
+    group_size: int,
+    seed: int,
+    first: int = 0,
+    *,
+    tasks: Callable[[Game], Sequence[int] | None] = lambda game: None,
+) -> list[Plan]:
+    """Episodes numbered from `first`, in groups that take the games in turn.
+
+    A game with a fixed list of tasks poses each once, in a shuffled order, before any comes again. `tasks` may give
+    the numbers of the only ones to pose.
+    """
+    check_groups(episodes, group_size)
+    plans, chosen = [], [tasks(game) for game, _ in seated]
+    for group, numbers in groupby(range(first, first + episodes), lambda episode: episode // group_size):
+        lap, place = divmod(group, len(seated))
+        game, seats = seated[place]
+        group_seed = deal(game, seed, group, lap, chosen[place])
+        plans += [Plan(game, seats, group, episode, group_seed) for episode in numbers]
+    return plans
+
+
+def deal(game: Game, seed: int, group: int, lap: int, tasks: Sequence[int] | None = None) -> int:
+    """The seed of a group that is this game's `lap`-th."""
+    drawn = derive(seed, group)
+    if not (size := task_count(game)):
+        return drawn
+    tasks = tasks or range(size)
+    round_, place = divmod(lap, len(tasks))
+    return drawn // 2 // size * size + tasks[_shuffled(len(tasks), derive(seed, "tasks", round_))[place]]
+
+
+def task_count(game: Game) -> int | None:
+    return getattr(game, "task_count", None)
+
+
+def batches(plans: Sequence[Plan], at_once: int) -> Iterator[list[Plan]]:
+    """Whole groups, of up to `at_once` episodes where they are no larger. A person plays one group at a time."""
+    seatings = {id(plan.seats): plan.seats for plan in plans}.values()
+    if any(hasattr(policy, "ended") for seats in seatings for _, policy in seats.values()):
+        at_once = 1
+    batch: list[Plan] = []
+    for _, members in groupby(plans, lambda plan: plan.group):
+        group = list(members)
+        if batch and len(batch) + len(group) > at_once:
+            yield batch
+            batch = []
+        batch += group
+    if batch:
+        yield batch
+
+
+@lru_cache(8)
+def _shuffled(size: int, seed: int) -> list[int]:
+    return sorted(range(size), key=lambda task: derive(seed, task))

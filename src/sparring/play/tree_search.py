@@ -1,0 +1,191 @@
+"""The one tree search. A branch replays its episode up to a point, so no game has to be copied.
+
+Many trees grow side by side, and each policy gets their requests in one batch.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count, zip_longest
+from math import inf, log, sqrt
+from typing import Any
+
+from sparring.core.seeding import derive
+from sparring.play.config import Plan, Referee
+from sparring.play.episode import PAUSED, Episode
+from sparring.play.runner import play_out
+from sparring.policies import Decision, Request
+from sparring.policies.wrappers import distinct, propose, usable
+
+
+@dataclass(eq=False)
+class Tree:
+    """One agent's decisions. The other agents and luck are part of what follows a move.
+
+    Attributes:
+        numbers: For its branches. They, and not the other trees, decide its seeds.
+        calls: The columns of every decision that was made for it, by any agent.
+        errors: Why branches were lost.
+    """
+
+    agent: str
+    numbers: Iterator[int]
+    calls: list[Mapping[str, Any]] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, agent: str, plan: Plan) -> "Tree":
+        return cls(agent, (derive(plan.group_seed, plan.episode, agent, branch) for branch in count()))
+
+
+@dataclass(eq=False)
+class Node:
+    """The point of `line` before the row `turn`, at which the tree's agent is to move, or the end of that line.
+
+    Attributes:
+        decision: What led here from the parent.
+        visits, value: For a search to keep.
+    """
+
+    tree: Tree
+    line: Episode
+    turn: int
+    parent: "Node | None" = None
+    decision: Decision | None = None
+    children: list["Node"] = field(default_factory=list)
+    visits: int = 0
+    value: float = 0.0
+
+    @property
+    def ended(self) -> bool:
+        return self.turn >= len(self.line.rows) and self.line.outcome != PAUSED
+
+    @property
+    def request(self) -> Request:
+        """Its `branch` is left out, as the line has moved on or was closed."""
+        asked = self.line.asked[self.turn : self.turn + 1] or self.line.requests()
+        return next(replace(request, branch=None) for request in asked if request.agent == self.tree.agent)
+
+    @property
+    def earned(self) -> float:
+        """By the tree's agent, up to here."""
+        agent, rows = self.tree.agent, self.line.rows
+        if self.turn >= len(rows):
+            return self.line.earned[agent]
+        return sum(row["reward"] for row in rows[: self.turn] if row["agent"] == agent)
+
+    def path(self) -> Iterator["Node"]:
+        """From here up to the root."""
+        yield self
+        yield from self.parent.path() if self.parent else ()
+
+    def family(self) -> list["Node"]:
+        """It and all below it, breadth first."""
+        nodes = [self]
+        for node in nodes:
+            nodes += node.children
+        return nodes
+
+    def follow(self, line: Episode) -> list["Node"]:
+        """Keep a line that was rolled out from here as a chain of nodes, and return those."""
+        turns = [row["turn"] for row in line.rows[self.turn :] if row["agent"] == self.tree.agent]
+        chain = [self]
+        for made, turn in zip(turns, [*turns[1:], len(line.rows)], strict=False):
+            decision = Decision(line.rows[made]["action"], columns=line.columns[made], memory=line.memories[made])
+            chain.append(chain[-1].add(line, turn, decision))
+        return chain[1:]
+
+    def add(self, line: Episode, turn: int, decision: Decision) -> "Node":
+        self.children.append(Node(self.tree, line, turn, self, decision))
+        return self.children[-1]
+
+
+class Explorer:
+    """Plays the branches. One that fails is left out, and costs nothing else."""
+
+    def __init__(self, referee: Referee) -> None:
+        self._referee = referee
+
+    def plant(self, plans: Sequence[Plan], agents: Sequence[str]) -> list[Node]:
+        """A root for each, at that agent's first decision. Its line may have failed or ended before that."""
+        trees = [Tree.of(agent, plan) for plan, agent in zip(plans, agents, strict=True)]
+        paused = [plan._replace(traced=True, pause=(tree.agent, 0)) for plan, tree in zip(plans, trees, strict=True)]
+        return [Node(tree, line, len(line.rows)) for tree, line in zip(trees, self._play(trees, paused), strict=True)]
+
+    def expand(self, nodes: Sequence[Node], n: int) -> list[list[Node]]:
+        """Give each a child for every different move among n tries of its policy. Returns the new children."""
+        requests = [replace(node.request, seed=next(node.tree.numbers)) for node in nodes]
+        policies, moves = [node.line.plan.seats[node.tree.agent][1] for node in nodes], []
+        for node, request, tries in zip(nodes, requests, propose(policies, requests, n), strict=True):
+            node.tree.calls += [decision.columns for decision in tries]
+            moves += [(node, decision) for decision in distinct(usable(tries, request.view))]
+        before = [len(node.children) for node in nodes]
+        self.make(moves)
+        return [node.children[start:] for node, start in zip(nodes, before, strict=True)]
+
+    def make(self, moves: Sequence[tuple[Node, Decision]]) -> list[Node | None]:
+        """For each a child at the agent's next decision, or at the end."""
+        plans = []
+        for node, decision in moves:
+            plan, agent = node.line.fork(node.turn, next(node.tree.numbers)), node.tree.agent
+            opening = [*plan.opening, (agent, node.request.view.observation, decision)]
+            plans.append(plan._replace(opening=opening, pause=(agent, len(opening))))
+        lines = zip(moves, self._play([node.tree for node, _ in moves], plans), strict=True)
+        return [None if line.failed else node.add(line, len(line.rows), decision) for (node, decision), line in lines]
+
+    def roll_out(self, nodes: Sequence[Node], rows: Sequence[int] = ()) -> list[Episode | None]:
+        """For each, a new line from there to the end, or to the agent's first decision after so many more `rows`."""
+        going = [(node, more) for node, more in zip_longest(nodes, rows) if not node.ended]
+        plans = [
+            x.line.fork(x.turn, next(x.tree.numbers))._replace(pause=(x.tree.agent, x.turn + more) if more else None)
+            for x, more in going
+        ]
+        lines = iter(self._play([node.tree for node, _ in going], plans))
+        return [None if (line := node.line if node.ended else next(lines)).failed else line for node in nodes]
+
+    def _play(self, trees: Sequence[Tree], plans: Sequence[Plan]) -> list[Episode]:
+        lines = play_out(plans, self._referee, forkable=True)
+        for tree, line in zip(trees, lines, strict=True):
+            tree.calls += line.columns[len(line.plan.opening) :]
+            tree.errors += [line.reason or "An outage."] if line.failed else []
+        return lines
+
+
+def search(
+    explorer: Explorer,
+    roots: Sequence[Node],
+    iterations: int,
+    n: int,
+    *,
+    priority: Callable[[Node], float],
+    appraise: Callable[[Sequence[Node]], Iterable[tuple[Node, float]]],
+    back_up: Callable[[Node, float], None],
+    done: Callable[[Node], bool] = lambda root: False,
+) -> None:
+    """Select a leaf in each tree, expand it, and back up what `appraise` makes of those leaves or their children."""
+    for _ in range(iterations):
+        leaves = [_descend(root, priority) for root in roots if not done(root)]
+        explorer.expand([leaf for leaf in leaves if not leaf.ended], n)
+        back_propagate(appraise(leaves), back_up)
+
+
+def back_propagate(values: Iterable[tuple[Node, float]], back_up: Callable[[Node, float], None]) -> None:
+    for found, value in values:
+        for node in found.path():
+            node.visits += 1
+            back_up(node, value)
+
+
+def uct(node: Node, exploration: float) -> float:
+    """A node that has had no visit comes first."""
+    assert node.parent
+    return node.value + exploration * sqrt(log(node.parent.visits) / node.visits) if node.visits else inf
+
+
+def keep_mean(node: Node, value: float) -> None:
+    node.value += (value - node.value) / node.visits
+
+
+def _descend(node: Node, priority: Callable[[Node], float]) -> Node:
+    while node.children:
+        node = max(node.children, key=priority)
+    return node

@@ -1,0 +1,203 @@
+"""What a policy must offer, and what it may."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeGuard, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sparring.core.errors import Outage, SparringError, cause_of
+from sparring.core.redaction import redact
+from sparring.core.user_code import user_code
+from sparring.games import State, View
+from sparring.games.base import Action
+from sparring.games.layout import Layout
+from sparring.games.rng import Seeds
+from sparring.policies.baselines import is_users
+from sparring.tables import Steps
+from sparring.tables.table import Floats, Ints
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(slots=True, kw_only=True)
+class Request:
+    """One decision to make.
+
+    Attributes:
+        view: All that the agent may know.
+        agent: The seat that is to move.
+        episode: Tells apart the episodes of one batch.
+        seed: The source of all chance in this decision.
+        memory: What the policy returned with this agent's last decision in this episode.
+        branch: Where the game allows, makes from a seed a copy of the state with all hidden things redrawn. A game
+            of one agent that has no such method is replayed, which raises an Outage if no replay fits.
+        prefix: For a language model, the tokens that its reply must start with.
+    """
+
+    view: View
+    agent: str
+    episode: int = 0
+    seed: int = 0
+    memory: Any = None
+    branch: Callable[[int], State] | None = None
+    prefix: Sequence[int] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Decision:
+    """A move, or why there is none.
+
+    Attributes:
+        action: Text, or numbers where the view has a box. None for an invalid reply.
+        columns: More columns for its row.
+        memory: Comes back with this agent's next request in this episode.
+        error: The cause of an outage, which makes the episode missing data.
+        truncated: Why the agent cannot go on, as with a full context. It forfeits.
+    """
+
+    action: Action | None
+    columns: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    memory: Any = field(default=None, kw_only=True)
+    error: str | None = field(default=None, kw_only=True)
+    truncated: str | None = field(default=None, kw_only=True)
+
+
+class Policy(Protocol):
+    """Decides for a batch of requests, over many episodes and seats.
+
+    It may also have:
+        probabilities(requests): The chance of each legal move in order, with which it can be judged exactly.
+        name: What tables call it.
+        ended(agent, view, total): Told each episode's last view and return. Its episodes are played one by one.
+        check_game(game): Raises if it was made for another game. Called when it is loaded for one.
+        typical_learning_rate: The default of the learners that can train any policy.
+        forget(): Drops caches that could change the rounding of later results.
+    """
+
+    def act(self, requests: Sequence[Request]) -> Sequence[Decision]:
+        """A decision for each request, in order."""
+
+
+class Scores(NamedTuple):
+    """Part of a table, scored. A position is a token, or the whole decision where there are no tokens."""
+
+    positions: Ints  # indices into all positions of the table, in row order
+    logprob: "Tensor"
+    entropy: "Tensor"
+
+
+@runtime_checkable
+class Trainable(Policy, Protocol):
+    def start_training(self, seed: int) -> None:
+        """Make the weights trainable, drawing any new ones from `seed`."""
+
+    def weights(self) -> Mapping[str, "Tensor"]:
+        """The trainable weights by name. Scoring may add new ones, which start at 0."""
+
+    def learning(self) -> AbstractContextManager[None]:
+        """Spans one update, so that work done in sampling can be used again for the gradient."""
+
+    def score(self, steps: Steps, *, entropy: bool = True) -> Iterator[Scores]:
+        """Score the moves in `steps`, whole rows at a time. Each part has its own graph."""
+
+    def follow(self, request: Request, action: Action) -> Decision:
+        """The decision that makes another's move, with all the columns that `score` needs."""
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        """Write the weights, and return the table that builds the policy, with "." for the folder."""
+
+
+@runtime_checkable
+class HasLogits(Trainable, Protocol):
+    """Learns from any policy's rows, and its logits can be read as Q-values."""
+
+    def repeat(self, request: Request | None, row: Mapping[str, Any], memory: Any) -> Decision:
+        """Like `follow`, for a row of a table. Without a request, the row itself has to say what was seen.
+
+        If it cannot make the row's invalid move, another stands in, and the column `blank` is true. An error says
+        what is wrong with the row, and reads on from "Row 7".
+        """
+
+    def open_positions(self, steps: Steps) -> NDArray[np.bool_]:
+        """At which positions it has a say. At any other there is only one way on."""
+
+    def soft_values(self, steps: Steps) -> Iterator[tuple[Ints, "Tensor"]]:
+        """Like `score`: some positions, and [2, those] with the log-probability and the logsumexp of the logits."""
+
+
+@runtime_checkable
+class HasStates(Protocol):
+    def prompt_tokens(self, view: View, memory: Any = None) -> Sequence[int]: ...
+
+    def hidden_states(self, steps: Steps, *, layer: int | None, per_token: bool = False) -> tuple[Ints, Any]:
+        """[distinct, width] hidden states, and which of them comes before each row's reply, or each token."""
+
+
+class Transparent(Policy, Protocol):
+    def probabilities(self, requests: Sequence[Request]) -> Sequence[Sequence[float]]: ...
+
+
+def knows_probabilities(policy: Policy) -> TypeGuard[Transparent]:
+    """A policy that has the method may still answer None, as a language model that reasons does."""
+    return hasattr(policy, "probabilities") and policy.probabilities([]) is not None
+
+
+def forget(policy: Policy) -> None:
+    """A resumed run starts with empty caches, so an unbroken one must empty them too, to round alike."""
+    if hasattr(policy, "forget"):
+        policy.forget()
+
+
+# What a policy offers in order to play in lanes.
+
+
+class Situations(NamedTuple):
+    """Decisions to make, one to a row."""
+
+    layout: Layout  # of the game
+    seat: Ints
+    features: Floats  # [rows, width]
+    legal: NDArray[np.bool_]  # [rows, moves]
+    seeds: Seeds  # the source of all chance in this decision
+    lasting: Seeds  # the same for all of one agent's decisions in one episode
+
+
+@runtime_checkable
+class ArrayPolicy(Protocol):
+    def act_on(self, situations: Situations) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:
+        """Places among the layout's moves, or points of its box; and columns of one number for each row."""
+
+
+def decide(policies: Sequence[Policy], requests: Sequence[Request]) -> list[Decision]:
+    """Ask each policy once, and return the decisions in the order of the requests. Servers all work at once."""
+    batches: dict[int, tuple[Policy, list[Request]]] = {}
+    for policy, request in zip(policies, requests, strict=True):
+        batches.setdefault(id(policy), (policy, []))[1].append(request)
+    with ExitStack() as stack:
+        asked = {key: _ask(*batch, stack) for key, batch in batches.items()}
+        answers = {key: iter(_answers(*batch, asked[key])) for key, batch in batches.items()}
+    return [next(answers[id(policy)]) for policy in policies]
+
+
+def _ask(policy: Policy, batch: list[Request], stack: ExitStack) -> Callable[[], Sequence[Decision]]:
+    """Only the class's own `act_meanwhile` counts: a wrapper or a subclass may have changed `act`."""
+    if "act_meanwhile" in vars(type(policy)):
+        return stack.enter_context(policy.act_meanwhile(batch))  # type: ignore[attr-defined]
+    return partial(policy.act, batch)
+
+
+def _answers(policy: Policy, batch: list[Request], wait: Callable[[], Sequence[Decision]]) -> list[Decision]:
+    try:
+        with user_code("A policy") if is_users(policy) else nullcontext():
+            decisions = list(wait())
+    except Outage as outage:
+        return [Decision(None, error=cause_of(outage))] * len(batch)
+    if len(decisions) != len(batch) or not all(isinstance(decision, Decision) for decision in decisions):
+        raise SparringError(f"{type(policy).__name__}.act must return one Decision for each request.")
+    return [replace(x, error=redact(x.error)) if x.error else x for x in decisions]

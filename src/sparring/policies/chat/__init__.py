@@ -1,0 +1,1 @@
+"""Conversations as language models read them: messages, chat templates and tool calls."""

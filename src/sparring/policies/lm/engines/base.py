@@ -1,0 +1,100 @@
+"""Drawing tokens. Each reply has its own seed, so it does not depend on what it is batched with."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from sparring.core.seeding import uniform
+from sparring.policies.chat.renderer import Choices, Tokens
+from sparring.policies.distribution import log_distribution, logprob_and_entropy
+
+
+@dataclass(eq=False)
+class Sample:
+    """A reply in the making.
+
+    Attributes:
+        goes_on: A later prompt may begin with it.
+        forced: By position, the tokens that are put in and not drawn. Each has probability 1.
+    """
+
+    prompt: Tokens
+    seed: int
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    entropies: list[float] = field(default_factory=list)
+    finish_reason: str | None = None
+    goes_on: bool = False
+    forced: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Plain sampling at one temperature: no top-k, top-p or penalty, which training could not match.
+
+    `stop_thinking` gives the tokens that a sample must go on with, once its thought has used up its budget.
+    """
+
+    temperature: float
+    max_new_tokens: int
+    ends: Collection[int]
+    stop_thinking: Callable[[Sample], Sequence[int]] = lambda sample: ()
+
+    def extend(self, samples: Sequence[Sample], logits: Tensor) -> None:
+        """Add one token to each sample, from its row of `logits`."""
+        log_probs = log_distribution(logits, self.temperature)
+        totals = log_probs.exp().cumsum(-1)
+        draws = totals.new_tensor([1 - uniform(sample.seed, len(sample.tokens)) for sample in samples])
+        tokens = torch.searchsorted(totals, draws[:, None] * totals[:, -1:])[:, 0].clamp(max=totals.shape[1] - 1)
+        logprobs, entropies = logprob_and_entropy(log_probs, tokens).tolist()
+        for sample, token, logprob, entropy in zip(samples, tokens.tolist(), logprobs, entropies, strict=True):
+            position = len(sample.tokens)
+            if not sample.forced:
+                sample.forced = dict(enumerate(self.stop_thinking(sample), position))
+            if position in sample.forced:
+                token, logprob, entropy = sample.forced[position], 0.0, 0.0
+            sample.tokens.append(token)
+            sample.logprobs.append(logprob)
+            sample.entropies.append(entropy)
+            if token in self.ends:
+                sample.finish_reason = "stop"
+            elif len(sample.tokens) == self.max_new_tokens:
+                sample.finish_reason = "length"
+
+
+# What the plain and the tuned path both offer.
+
+
+class Context(NamedTuple):
+    """A prompt and the start of a reply. `choices` is None where the whole vocabulary is allowed."""
+
+    prompt: Tokens
+    reply: Tokens
+    choices: Choices | None = None
+
+    @property
+    def tokens(self) -> Tokens:
+        return self.prompt + self.reply
+
+
+class Features(NamedTuple):
+    """The model's output for some contexts."""
+
+    contexts: Sequence[Context]
+    rows: Sequence[Sequence[int]]  # rows[i][t]: the row of `values` that predicts token t of reply i
+    values: Tensor
+    head: nn.Linear | None  # turns values into logits; None if they are logits already
+
+
+class Engine(Protocol):
+    def forward(self, contexts: Sequence[Context], *, sampling: bool = False) -> Iterator[Features]:
+        """Run distinct contexts in parts that fit the token budget. With `sampling`, work may be kept."""
+
+    def generate(self, samples: Sequence[Sample], sampler: Sampler) -> None:
+        """Write a reply into each sample. An inference server could take over this method alone."""
+
+    def reset(self, *, learning: bool = False) -> None:
+        """Forget all that depends on the trainable weights. With `learning`, a gradient will be asked for."""

@@ -1,0 +1,156 @@
+"""Several policies that act as one, each in its own seats."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sparring.core.errors import SparringError
+from sparring.core.seeding import derive, uniform
+from sparring.games import Game, View
+from sparring.games.base import any_move
+from sparring.policies.base import Decision, Policy, Request, Trainable, decide, forget, knows_probabilities
+from sparring.policies.distribution import legal_moves
+from sparring.policies.loading import load_policy
+from sparring.runs import Checkpoint
+
+# Policies that play only in the process that the user started, and never on a worker.
+
+ON_WORKER = "SPARRING_WORKER"  # in the environment, so that a game's own threads and processes know it too
+API = "an API model has its key, its cache and its limits here"
+NETWORK = "a small network plays them, whose numbers would round differently in smaller batches"
+PERSON = "a person, or a policy that learns between episodes, takes them one by one"
+
+
+class Homebound(BaseException):
+    """This work cannot be done on a worker, for the reason given. It is no Exception, which a game might swallow."""
+
+
+def stay_home(reason: str) -> None:
+    if os.environ.get(ON_WORKER):
+        raise Homebound(reason)
+
+
+@dataclass(frozen=True)
+class Greedy:
+    """Another policy's likeliest move; for a language model that writes, its reply at temperature 0."""
+
+    policy: Any
+
+    def act(self, requests: Sequence[Request]) -> Sequence[Decision]:
+        if knows_probabilities(self.policy) and not any(r.view.messages or r.view.actions is None for r in requests):
+            chances = map(list, self.policy.probabilities(requests))
+            return [Decision(legal_moves(r.view)[p.index(max(p))]) for r, p in zip(requests, chances, strict=True)]
+        usual, self.policy.temperature = self.policy.temperature, 0.0
+        try:
+            return self.policy.act(requests)
+        finally:
+            self.policy.temperature = usual
+
+
+@dataclass(frozen=True)
+class Taught:
+    """Plays the teacher's moves, and records each as if the student had made it, so that it can learn from them."""
+
+    teacher: Policy
+    student: Trainable
+    epsilon: float = 0.0
+
+    def act(self, requests: Sequence[Request]) -> list[Decision]:
+        memories = [request.memory or (None, None) for request in requests]
+        shown = self.teacher.act([replace(r, memory=memory[0]) for r, memory in zip(requests, memories, strict=True)])
+        return [self._follow(replace(r, memory=m[1]), d) for r, m, d in zip(requests, memories, shown, strict=True)]
+
+    def _follow(self, request: Request, shown: Decision) -> Decision:
+        paid = {key: x for key, x in shown.columns.items() if key == "cost"}
+        if (action := request.view.accepted(shown.action)) is None:
+            return replace(shown, columns=paid, memory=(shown.memory, request.memory))
+        slips = uniform(request.seed, "slip") < self.epsilon
+        slip = any_move(request.view, request.seed, "to") if slips else None
+        followed = self.student.follow(request, slip or action)
+        return replace(followed, columns={**followed.columns, **paid}, memory=(shown.memory, followed.memory))
+
+
+class ByAgent:
+    def __init__(self, policies: Mapping[str, Policy]) -> None:
+        self.policies = policies
+
+    def act(self, requests: Sequence[Request]) -> list[Decision]:
+        return decide([self._policy_of(request.agent) for request in requests], requests)
+
+    def probabilities(self, requests: Sequence[Request]) -> list[Sequence[float]] | None:
+        answers = {}
+        for agent, policy in self.policies.items():
+            if not knows_probabilities(policy):
+                return None
+            answers[agent] = iter(policy.probabilities([request for request in requests if request.agent == agent]))
+        return [next(answers[request.agent]) for request in requests if self._policy_of(request.agent)]
+
+    def check_game(self, game: Game) -> None:
+        for agent, policy in self.policies.items():
+            if agent in game.agents and hasattr(policy, "check_game"):
+                policy.check_game(game)
+
+    def forget(self) -> None:
+        for policy in self.policies.values():
+            forget(policy)
+
+    def _policy_of(self, agent: str) -> Policy:
+        if agent not in self.policies:
+            raise SparringError(
+                f"This run trained roles for {', '.join(self.policies)}, and none for {agent}. Give that seat "
+                "another policy, such as one of the roles: RUN(role=NAME)."
+            )
+        return self.policies[agent]
+
+
+class Roles(ByAgent):
+    """What RUN stands for if it trained several roles: each plays the seats that it was trained in."""
+
+    def __init__(self, folder: str, agents: Mapping[str, str], *, any_game: bool | None = None) -> None:
+        self.folder, self.agents, self.any_game = folder, dict(agents), any_game
+        loaded = {role: load_policy(Checkpoint(Path(folder)).role(role).policy) for role in set(agents.values())}
+        super().__init__({agent: loaded[role] for agent, role in agents.items()})
+
+    def check_game(self, game: Game) -> None:
+        if not self.any_game:
+            super().check_game(game)
+
+
+# Several tries of one policy at the same decision, and what they cost.
+
+_SUMMED = ("cached_tokens", "reasoning_tokens", "cost", "seconds", "scorer_calls")
+
+
+def propose(policies: Sequence[Policy], requests: Sequence[Request], n: int) -> list[list[Decision]]:
+    """All in one batch. The first try has the request's own seed, so it is what the policy would have done."""
+    tries = [replace(r, seed=derive(r.seed, "candidate", k) if k else r.seed) for r in requests for k in range(n)]
+    decisions = decide([policy for policy in policies for _ in range(n)], tries)
+    return [decisions[start : start + n] for start in range(0, len(decisions), n)]
+
+
+def usable(candidates: Sequence[Decision], view: View) -> list[Decision]:
+    """The legal ones. Without any, the least bad stands: an invalid reply, a full context, or last an outage."""
+    answered = [x for x in candidates if x.error is None and x.truncated is None]
+    legal = [replace(x, action=move) for x in answered if (move := view.accepted(x.action)) is not None]
+    return legal or (answered or [x for x in candidates if x.error is None] or list(candidates))[:1]
+
+
+def distinct(candidates: Iterable[Decision]) -> list[Decision]:
+    """The first that makes each move."""
+    firsts: dict[Any, Decision] = {}
+    for candidate in candidates:
+        firsts.setdefault(str(candidate.action), candidate)
+    return list(firsts.values())
+
+
+def spent(calls: Iterable[Mapping[str, Any]]) -> dict[str, float]:
+    """The columns that sum up these decisions' columns. A local model's have the tokens, and an API's their numbers."""
+    totals = dict[str, float](calls=0, input_tokens=0, output_tokens=0)
+    for columns in calls:
+        totals["calls"] += columns.get("calls", 1)
+        totals["input_tokens"] += len(columns.get("prompt_tokens", ())) or columns.get("input_tokens") or 0
+        totals["output_tokens"] += len(columns.get("tokens", ())) or columns.get("output_tokens") or 0
+        totals |= {name: totals.get(name, 0) + columns[name] for name in _SUMMED if columns.get(name) is not None}
+    return totals

@@ -1,0 +1,138 @@
+"""What the data cannot support, whichever method rates it."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse.csgraph import breadth_first_order, connected_components
+from scipy.special import ndtr, ndtri
+
+from sparring.core.errors import SparringError
+from sparring.rate.api import SeatAdvantage
+from sparring.rate.data import Evidence, Matches, distinct
+from sparring.rate.fit import PRIOR, Fit, Sandwich, with_seats
+from sparring.rate.methods.base import ELO, Method
+from sparring.stats import ALPHA
+from sparring.tables.table import Floats, Ints, sum_by
+
+_CYCLES = 3  # the most that are shown
+_SPLITS = 5
+_SMALL = 10_000_000  # agents times rows, up to which several splits are tried
+
+
+class HeadToHead:
+    """Each pair's lead, in standard errors: the clusters' margins, summed, over the root of their summed squares."""
+
+    def __init__(self, matches: Matches) -> None:
+        self._rows = matches.merged
+
+    @cached_property
+    def leads(self) -> Any:
+        """Sparse and antisymmetric."""
+        rows, size = self._rows, self._rows.agents
+        keys, pair = distinct(np.minimum(rows.a, rows.b) * size + np.maximum(rows.a, rows.b))
+        margin = np.where(rows.a < rows.b, 1, -1) * (2 * rows.score - 1)
+        if rows.cluster is None:
+            squares = np.bincount(pair, rows.count * margin**2)
+        else:
+            cells, cell = distinct(rows.cluster * len(keys) + pair)
+            squares = np.bincount(cells % len(keys), np.bincount(cell, rows.count * margin) ** 2)
+        lead = np.bincount(pair, rows.count * margin) / np.sqrt(squares + 1e-12)
+        upper = sparse.csr_array((lead, (keys // size, keys % size)), (size, size))
+        return upper - upper.T
+
+    def p_values(self, agents: Ints, others: Ints) -> Floats:
+        """Two-sided, that each of these agents is level with its other. 1 where it is not ahead."""
+        return np.minimum(2 * ndtr(-np.asarray(self.leads[agents, others]).ravel()), 1)
+
+    def duels(self, close: Sequence[tuple[int, int]], order: Ints) -> list[tuple[int, int]]:
+        """Clear wins that the ranking does not show: over a higher agent, or over a `close` neighbour below."""
+        leads, place = self.leads.tocoo(), np.argsort(order)
+        upsets = (place[leads.row] > place[leads.col]) & (leads.data > -ndtri(0.05 / max(leads.nnz, 1)))
+        widest = np.flatnonzero(upsets)[np.argsort(-leads.data[upsets].round(9), kind="stable")]
+        bar = -ndtri(0.025 / max(len(close), 1))
+        return [*zip(leads.row[widest], leads.col[widest], strict=True), *(x for x in close if self.leads[x] > bar)]
+
+    def cycles(self, *, clear: bool) -> list[list[int]]:
+        """A short one in each knot. The bar for a `clear` win rises with the number of pairs that could make one."""
+        wins = self.leads > (max(-ndtri(0.1 / max(self.leads.nnz, 1)), 1.64) if clear else 1e-6)
+        _, part = connected_components(wins, connection="strong")
+        cycles = []
+        for knot in np.flatnonzero(np.bincount(part) > 1)[:_CYCLES]:
+            order, before = breadth_first_order(wins, start := int((part == knot).argmax()))
+            cycle = [int(order[wins[:, [start]].toarray()[order, 0]][0])]
+            while cycle[-1] != start:
+                cycle.append(int(before[cycle[-1]]))
+            cycles.append(cycle[::-1])
+        return sorted(cycles)
+
+
+def split_half(evidence: Evidence, method: Method) -> float | None:
+    """Kendall's tau-b between the halves' ratings, over the agents that both can compare; the mean of some splits."""
+    if len(evidence.tasks) < 2 or (evidence.played and evidence.played.cluster is None):
+        return None
+    rows, taus = len(evidence.played.a if evidence.played else evidence.scores.task), []
+    for split in range(_SPLITS if rows * len(evidence.names) < _SMALL else 1):
+        half = np.random.default_rng(split).permutation(len(evidence.tasks)) % 2 == 0
+        with suppress(SparringError):  # a half may have too little for this method
+            halves = [evidence.on_tasks(kept) for kept in (half, ~half)]
+            both = (halves[0].components == 0) & (halves[1].components == 0)
+            if both.sum() > 1:
+                taus += _tau(*(method(part).values[both].round(9) for part in halves))
+    return float(np.mean(taus)) if taus else None
+
+
+def _tau(first: Floats, second: Floats) -> list[float]:
+    """Empty if either side is all ties. It is not SciPy's, as that takes longer to import than most ratings do."""
+    sums = np.zeros(3)
+    for x, y in zip(first, second, strict=True):
+        one, other = np.sign(first - x), np.sign(second - y)
+        sums += one @ other, one @ one, other @ other
+    return [sums[0] / np.sqrt(sums[1] * sums[2])] if sums[1] and sums[2] else []
+
+
+# The first seat's advantage, and whether it could be mistaken for strength.
+
+_EVEN = 0.05  # the share of an agent's games by which its two seats may differ
+
+
+def advantage(matches: Matches) -> SeatAdvantage:
+    fit = Fit.of(matches, with_seats, PRIOR)
+    lead, reach = ELO * fit.shared, ELO * Sandwich(fit, 1 - ALPHA).shared_reach()
+    low, high = (None, None) if np.isnan(reach) else (lead - reach, lead + reach)
+    return SeatAdvantage(
+        share=float(matches.pairs.points.sum() / matches.pairs.games.sum()), lead=lead, low=low, high=high
+    )
+
+
+def is_clear(seat: SeatAdvantage) -> bool:
+    return seat.low is not None and seat.high is not None and not seat.low <= 0 <= seat.high
+
+
+def were_swapped(matches: Matches) -> bool:
+    """False if one order of the agents says who sat first in every match, as in a list of pairs by alphabet."""
+    a, b, games, *_ = matches.pairs
+    sat_before = sparse.csr_array((games, (a, b)), (matches.agents,) * 2)
+    return bool(connected_components(sat_before, connection="strong")[0] < matches.agents)
+
+
+def are_uneven(matches: Matches) -> bool:
+    first, second = _games_by_seat(matches)
+    return bool((np.abs(first - second) > _EVEN * (first + second)).any())
+
+
+def need_fitting(matches: Matches) -> bool:
+    """Whether ratings need a term for the first seat: seats are uneven, and either not by chance or they matter."""
+    if not (are_uneven(matches) and were_swapped(matches)):
+        return False
+    first, second = _games_by_seat(matches)
+    by_chance = -ndtri(ALPHA / 2 / matches.agents) * np.sqrt(first + second)
+    return bool((np.abs(first - second) > by_chance).any()) or is_clear(advantage(matches))
+
+
+def _games_by_seat(matches: Matches) -> tuple[Floats, Floats]:
+    a, b, games, *_ = matches.pairs
+    return sum_by(a, games, matches.agents), sum_by(b, games, matches.agents)

@@ -1,0 +1,73 @@
+"""Tells from a table's columns what it holds, and reads it as evidence."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from sparring.core.errors import SparringError, listed
+from sparring.rate.readers import episodes, folders, matches, payoffs, scores, votes
+from sparring.rate.readers.leaderboard import Choice
+from sparring.rate.readers.sheet import EXPECTED, Reading, Sheet
+from sparring.tables import cells, io, records, shards
+from sparring.tables.importers.base import lookalike
+
+_LAYOUTS = (episodes.read, matches.read, payoffs.read, votes.read, scores.read_long, scores.read_wide)
+
+
+def read(
+    source: Any,
+    columns: Mapping[str, str],
+    outcomes: Mapping[Any, str],
+    ignore: Sequence[str] = (),
+    choice: Choice | None = None,
+) -> Reading:
+    source = getattr(source, "__dict__", {}).get("results", source)  # of `play`, `eval` or `arena`
+    if isinstance(source, str | PathLike) and folders.holds_games(path := Path(source).expanduser()):
+        reading = folders.read(path)
+    else:
+        reading = _read_table(source, columns, outcomes, ignore, choice or Choice())
+    if choice and reading.evidence.kind != "scores":
+        raise SparringError(f"--only, --higher and --lower are for tables of scores. Read as: {reading.layout}.")
+    return reading
+
+
+def _read_table(
+    source: Any, columns: Mapping[str, str], outcomes: Mapping[Any, str], ignore: Sequence[str], choice: Choice
+) -> Reading:
+    if files := io.files_of(source):
+        if absent := [file for file in files if not file.exists()]:
+            raise SparringError(f"There is no file or folder {absent[0]}.")
+        expected = [*EXPECTED, *columns.values()]
+        parts = [io.read_raw(file, expected, lambda x: _unnested(x) or records.unwrapped(x)) for file in files]
+        raw = shards.joined(files, parts)
+    else:
+        raw = io.raw_from_memory(_unnested(source) or source)
+    with io.naming(source):
+        sheet = Sheet(raw, columns, outcomes, ignore, choice)
+        for layout in _LAYOUTS:
+            if reading := layout(sheet):
+                return reading._replace(notes=[*reading.notes, *_on_ids(sheet)])
+        raise SparringError(
+            f"Cannot tell what this table holds. Its columns: {listed(sheet.table.column_names, 20)}. For matches, "
+            "name them with --column a=NAME --column b=NAME --column winner=NAME. For scores, name agent, task "
+            "and score."
+        )
+
+
+def _on_ids(sheet: Sheet) -> Iterator[str]:
+    """Rows are grouped by these, so a slip in one moves a rating or its interval."""
+    for column in filter(None, [sheet.find("task"), *map(sheet.column, ("game", "group", "episode", "voter"))]):
+        if cells.is_text(sheet.table[column]):
+            yield from lookalike(sheet.shown(column), sheet.labels(column)[0])
+
+
+def _unnested(value: Any) -> list[dict[str, Any]] | None:
+    """Rows from {agent: {task: score}}. pandas saves {column: {row number: cell}}, which is left alone."""
+    if not (isinstance(value, Mapping) and value and all(isinstance(x, Mapping) for x in value.values())):
+        return None
+    if any(isinstance(x, str | list | dict) for inner in value.values() for x in inner.values()):
+        return None
+    if all(str(key).isdecimal() for inner in value.values() for key in inner):
+        return None
+    return [{"agent": agent, **inner} for agent, inner in value.items()]

@@ -1,0 +1,198 @@
+"""The one reader and writer of tables: Parquet, JSON Lines, JSON, CSV and TSV."""
+
+import inspect
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sparring.core.errors import SparringError, listed
+from sparring.core.io import atomic, check_version, read_text, writing
+from sparring.core.limits import MB, NESTING, RECORD_MB
+from sparring.core.outputs import output_file
+from sparring.tables import cells, delimited, records, shards, sizes
+from sparring.tables.schema import Raw, check_distinct, clean
+from sparring.tables.summaries import without_summaries
+
+VERSION = 1
+_VERSION_KEY = b"sparring.version"
+_SUFFIXES = (".parquet", ".jsonl", ".json", ".csv", ".tsv")
+ALSO_READ = {".pq": ".parquet", ".ndjson": ".jsonl", ".txt": ".csv"}  # Excel's "Unicode Text" ends in .txt
+_READ = (*_SUFFIXES, *ALSO_READ)
+
+
+@contextmanager
+def output_table(out: str | Path | None, *, force: bool) -> Iterator[Path | None]:
+    """As `output_file`, for a command that writes a table if it is given a name for it."""
+    if out is None:
+        yield None
+        return
+    with writing(Path(out)):
+        format_of(Path(out))
+    with output_file(Path(out), force=force) as target:
+        yield target
+
+
+def write(table: pa.Table, path: Path, *, force: bool) -> None:
+    suffix = format_of(path)
+    if path.exists() and not force:
+        raise SparringError(f"{path} already exists. Choose another name, or pass --force to replace it.")
+    with atomic(path) as scratch:
+        if suffix == ".parquet":
+            try:
+                pq.write_table(table.replace_schema_metadata({_VERSION_KEY: str(VERSION)}), scratch, compression="zstd")
+            except pa.ArrowNotImplementedError as error:
+                raise SparringError(f"Cannot write {path}: {error} JSON Lines can hold it.") from error
+            return
+        with scratch.open("w", encoding="utf-8", newline="") as file:
+            if suffix in (".csv", ".tsv"):
+                delimited.write(table, file, "," if suffix == ".csv" else "\t")
+            else:
+                records.write(table, file, lines=suffix == ".jsonl")
+
+
+def read(source: Any, columns: Mapping[str, str] | None = None, needs: Collection[str] = ()) -> pa.Table:
+    """A table whose columns have our names and types, whatever it is a table of.
+
+    Args:
+        source: A file, a folder, a pattern or a list of these; one of our tables, an Arrow table, a pandas or Polars
+            frame, rows, or a dict of columns.
+        columns: Our names to the source's. The source's columns are kept too.
+        needs: Columns that the caller will use. They are found in any letter case, and a bad cell is an error.
+    """
+    columns = columns or {}
+    raw = load(source, [*columns.values(), *needs])
+    with naming(source):
+        return clean(raw, columns, needs)
+
+
+def load(source: Any, expected: Collection[str]) -> Raw:
+    """Any source's table as it is. `expected` are names that a header may have."""
+    if files := files_of(source):
+        return shards.joined(files, [read_raw(file, expected) for file in files])
+    return raw_from_memory(source)
+
+
+def raw_from_memory(data: Any) -> Raw:
+    """A frame that was made from a spreadsheet still has its totals. One of our own tables has none."""
+    table = from_memory(data)
+    return Raw(table if "arrow" in getattr(data, "__dict__", {}) else without_summaries(table))
+
+
+def files_of(source: Any) -> list[Path] | None:
+    """The files of a path, a folder, a pattern or a list of these. None for rows in memory."""
+    return shards.files_of(source, _READ)
+
+
+@contextmanager
+def naming(source: Any, only: type[SparringError] = SparringError) -> Iterator[None]:
+    """Start an error's message with the file that it is about."""
+    try:
+        yield
+    except only as error:
+        if not shards.names_files(source, _READ):
+            raise
+        name = listed([*map(str, source)], 3) if isinstance(source, list | tuple) else source
+        raise SparringError(f"{name}: {error}") from error
+
+
+def format_of(path: Path, aliases: Mapping[str, str] | None = None) -> str:
+    if path.is_dir():
+        raise SparringError(f"{path} is a folder. Name a file.")
+    suffix = (aliases or {}).get(path.suffix.lower(), path.suffix.lower())
+    if suffix not in _SUFFIXES:
+        raise SparringError(f"Cannot tell the format of {path}. Tables are saved as {', '.join(_SUFFIXES)}.")
+    return suffix
+
+
+def read_raw(path: Path, expected: Collection[str], unwrap: records.Unwrap = records.unwrapped) -> Raw:
+    """`expected` are names that a header may have, and `unwrap` finds the records in a file of one JSON value."""
+    suffix = format_of(path, ALSO_READ)
+    raw = Raw(_read_parquet(path)) if suffix == ".parquet" else _read_written(path, suffix, expected, unwrap)
+    with naming(path):
+        sizes.check_rows(raw.table)
+    return raw
+
+
+def _read_written(path: Path, suffix: str, expected: Collection[str], unwrap: records.Unwrap) -> Raw:
+    text = unfenced(read_text(path))
+    with naming(path):
+        if not text or text.isspace():
+            raise SparringError("The file is empty.")
+        if suffix in (".csv", ".tsv"):
+            return delimited.read(text, expected)
+        return Raw(without_summaries(records.read(text, unwrap)))
+
+
+def _read_parquet(path: Path) -> pa.Table:
+    try:
+        path.open("rb").close()  # for the system's own words, if it cannot be opened
+        # Given a Python file, Arrow's threads may still hold its buffers at exit, which aborts the process.
+        with pa.OSFile(str(path)) as handle, pq.ParquetFile(handle, **_depth_allowed()) as file:
+            version = (file.schema_arrow.metadata or {}).get(_VERSION_KEY)  # only our own files have one
+            check_version(path, {"version": (version or b"1").decode()}, VERSION)
+            with naming(path):
+                sizes.check_schema(file.schema_arrow)
+                for group in map(file.metadata.row_group, range(file.num_row_groups)):  # before it is decompressed
+                    RECORD_MB.check(group.total_byte_size / max(group.num_rows, 1) / MB, "A row has")
+                return file.read() if version else without_summaries(file.read())
+    except (OSError, pa.ArrowException) as error:
+        if "too deeply nested" in str(error):
+            raise NESTING.refusal(f"{path} has") from error
+        reason = getattr(error, "strerror", None) or f"it is cut off or is not Parquet. Copy it again ({error})"
+        raise SparringError(f"Cannot read {path}: {reason}.") from error
+
+
+def _depth_allowed() -> dict[str, int]:
+    """Newer versions of Arrow have a limit of their own, for which a list counts twice."""
+    limited = "schema_depth_limit" in inspect.signature(pq.ParquetFile).parameters
+    return {"schema_depth_limit": 2 * NESTING.value + 2} if limited else {}
+
+
+def unfenced(text: str) -> str:
+    """Without the code fence of a table that was copied from a chat. Lines keep their numbers."""
+    if opening := re.match(r"(\s*)```\w*", text):
+        return opening[1] + text[opening.end() :].rstrip().removesuffix("```")
+    return text
+
+
+def from_polars(data: Any) -> Any:
+    """A Polars frame as an Arrow table. Left to Arrow it would have string views, which Arrow cannot slice."""
+    return data.to_arrow() if hasattr(type(data), "to_arrow") else data
+
+
+def from_memory(data: Any) -> pa.Table:
+    data = getattr(data, "__dict__", {}).get("arrow", data)  # getattr would find a frame's column of that name
+    data = from_polars(data)
+    if getattr(getattr(data, "index", None), "inferred_type", None) == "mixed-integer":  # as after `loc["Total"] =`
+        data = data.rename(index=str)
+    try:
+        if isinstance(data, Mapping):
+            return pa.table({name: cells.array(x) if isinstance(x, list) else x for name, x in data.items()})
+        if objects := object_columns(data):
+            table = pa.table(data.assign(**dict.fromkeys(objects)))
+            return pa.table({x: cells.array(objects[x]) if x in objects else table[x] for x in table.column_names})
+        if hasattr(type(data), "columns") or hasattr(data, "__arrow_c_stream__"):
+            return pa.table(data)
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise SparringError(f"Cannot make a table of this data: {error}.") from error
+    if not isinstance(data, Iterable):
+        raise SparringError(f"Expected a path, a table, a frame or a list of rows, got {type(data).__name__}.")
+    return records.from_records(data)
+
+
+def object_columns(frame: Any) -> dict[str, list[Any]]:
+    """The columns of a pandas frame that hold Python's own values, which Arrow would refuse or make alike."""
+    if not hasattr(type(frame), "select_dtypes"):
+        return {}
+    check_distinct(list(frame.columns))
+    return {
+        name: [x.tolist() if isinstance(x, np.ndarray) else x for x in column.where(column.notna(), None)]
+        for name, column in frame.items()
+        if isinstance(name, str) and column.dtype == object
+    }
