@@ -17,7 +17,7 @@ from scipy.stats import kendalltau
 
 import sparring
 from sparring.arena.populations import Cells
-from sparring.play.config import Plan, Referee
+from sparring.play.config import EpisodeSpec, RolloutConfig
 from sparring.play.duels import duel
 
 
@@ -30,15 +30,15 @@ def published(path):
 
 def changed_by_order(game, standings):
     """How many episodes end otherwise when all are played again, shuffled and in other batches."""
-    seats, plans, before = {name: (name, sparring.load_policy(f"bot:{name}", game)) for name in game.bots}, [], []
+    seats, specs, before = {name: (name, sparring.load_policy(f"bot:{name}", game)) for name in game.bots}, [], []
     for name, standing in standings.items():
         for row in standing.results.split("policy")[standing.policy].rows():
             table = dict.fromkeys(game.agents, seats[row["bot"]]) | {row["agent"]: seats[name]}
-            plans.append(Plan(game, table, len(plans), row["episode"], row["seed"]))
+            specs.append(EpisodeSpec(game, table, len(specs), row["episode"], row["seed"]))
             before.append((row["agent"], row["return"]))
-    random.Random(0).shuffle(plans)
-    again = {(row["group"], row["agent"]): row["return"] for row in duel(plans, Referee(at_once=5)).rows()}
-    return sum(again[group, agent] != total for group, (agent, total) in enumerate(before)), len(plans)
+    random.Random(0).shuffle(specs)
+    again = {(row["group"], row["agent"]): row["return"] for row in duel(specs, RolloutConfig(at_once=5)).rows()}
+    return sum(again[group, agent] != total for group, (agent, total) in enumerate(before)), len(specs)
 
 
 def bots(game, options):

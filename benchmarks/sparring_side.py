@@ -15,7 +15,7 @@ from workloads import MODEL, PROMPT_TOKENS, REPLY_TOKENS, WORKLOADS, peak_gb
 from sparring import Outcome, View, load_game, load_policy
 from sparring.learn.algorithms.policy_gradient.learner import PolicyGradient
 from sparring.learn.config import Config
-from sparring.learn.roles import Lineup
+from sparring.learn.roles import Roles
 from sparring.learn.sources.rollouts import SelfPlay
 
 
@@ -52,7 +52,7 @@ class Trainer:
             self.policy._ends = [0]  # hardly ever sampled, so that replies have the full length on both sides
         self.learner = PolicyGradient(loss="ppo-clip", learning_rate=1e-6, betas=(0.9, 0.999))
         self.game = load_game(workload.game or FreeText(self.policy._chat))
-        self.lineup = Lineup(Config(game="", policy=self.policy, learner=self.learner), [self.game])
+        self.lineup = Roles(Config(game="", policy=self.policy, learner=self.learner), [self.game])
         self.update(1, episodes=1, group_size=1)  # to warm up
         gc.freeze()
 

@@ -55,15 +55,15 @@ __all__ = [
     "train",
 ]
 
-_ALIASES = {"eval": ("arena", "evaluate"), "list": ("catalogue", "entries")}
+_ALIASES = {"eval": ("arena", "evaluate"), "list": ("core.registry", "entries")}
 _HOMES = {
     "arena": ("arena", "check", "population"),
     "credit": ("credit",),
-    "errors": ("Interrupted", "Outage", "SparringError"),
+    "core.errors": ("Interrupted", "Outage", "SparringError"),
     "exact": ("audit", "exploit"),
     "games": ("Game", "Outcome", "State", "View", "load_game"),
     "games.tasks.task": ("Task",),
-    "isolation": ("isolated",),
+    "core.isolation": ("isolated",),
     "learn": ("compare", "export", "probe", "train"),
     "play": ("play",),
     "policies": ("Decision", "Policy", "Request", "load_policy"),

@@ -7,7 +7,7 @@ import pytest
 import sparring
 from sparring import Outcome, View
 from sparring.arena.matches import EvaluationSettings, Evaluator
-from sparring.play.config import Referee
+from sparring.play.config import RolloutConfig
 
 
 class Showdown:
@@ -54,4 +54,7 @@ def test_in_the_score_that_picks_a_checkpoint(trick, tmp_path):
     (tmp_path / "honest.py").write_text("def move(view): return 'show'")
     seats = dict.fromkeys(Showdown.agents, ("learner", sparring.load_policy(when_behind(trick))))
     settings = EvaluationSettings(opponents=[f"{tmp_path}/honest.py:move"], episodes=10)
-    assert Evaluator([(Showdown(), seats)], [], ["learner"], settings, Referee(max_turns=4), 0)().metrics["score"] == 0
+    assert (
+        Evaluator([(Showdown(), seats)], [], ["learner"], settings, RolloutConfig(max_turns=4), 0)().metrics["score"]
+        == 0
+    )

@@ -12,7 +12,7 @@ import pytest
 import sparring
 from sparring import Decision, Outage, load_game, load_policy
 from sparring.core.built_in import CLASSES
-from sparring.games.base import cast_of, players_of, scoring_of
+from sparring.games.base import npcs_of, players_of, scoring_of
 from sparring.games.social.auction import Sale
 from sparring.games.social.negotiation.game import Talks
 from sparring.games.social.repeated import Place, RepeatedState
@@ -210,8 +210,8 @@ def test_a_seats_private_text_reaches_no_view(name):
         return Decision("SECRET" if slip else decision.action, columns=said, memory=request.agent)
 
     game = load_game(name)
-    seats = [Player(name, confide)] * len(players_of(game)) + [Player(name, confide) for _ in cast_of(game)]
-    for seat, spec in zip(seats[len(players_of(game)) :], cast_of(game).values(), strict=True):
+    seats = [Player(name, confide)] * len(players_of(game)) + [Player(name, confide) for _ in npcs_of(game)]
+    for seat, spec in zip(seats[len(players_of(game)) :], npcs_of(game).values(), strict=True):
         seat.policy = load_policy(spec, game)
     steps = sparring.play(game, *seats, episodes=4, retries=1).steps
     requests = [request for seat in seats for request in seat.requests]

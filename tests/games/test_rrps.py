@@ -12,10 +12,10 @@ import pytest
 import sparring
 from sparring import Decision, Request, SparringError, load_game, load_policy
 from sparring.games.matrix.rrps import MOVES
-from sparring.play.config import Plan, Referee, plan
+from sparring.play.config import EpisodeSpec, RolloutConfig, episode_specs
 from sparring.play.duels import can_duel, duel
 from sparring.play.runner import play_out, run
-from sparring.policies.loading import load_seats
+from sparring.policies.loading import load_policy_mapping
 from tests.helpers import reference_file
 
 BOTS = list(load_game("rrps").bots)
@@ -32,7 +32,7 @@ def moves(episode, agent):
 
 def plans_for(game, *policies, episodes=1):
     game = load_game(game)
-    return plan([(game, load_seats(policies, game))], episodes, 1, 0)
+    return episode_specs([(game, load_policy_mapping(policies, game))], episodes, 1, 0)
 
 
 def replies(player, opponent, throws):
@@ -82,7 +82,7 @@ def test_a_bot_in_the_second_seat_plays_as_in_openspiel_itself():
             return bot.act(requests)
 
     seeds, bot = [], load_policy("bot:iocainebot", "rrps")
-    [episode] = play_out(plans_for("rrps(rounds=60, recall=3)", "random", Noting()), Referee())
+    [episode] = play_out(plans_for("rrps(rounds=60, recall=3)", "random", Noting()), RolloutConfig())
     state = pyspiel.load_game("repeated_game(stage_game=matrix_rps(),num_repetitions=60)").new_initial_state()
     theirs = pyspiel.make_roshambo_bot(1, "iocainebot")
     for seed, first in zip(seeds, moves(episode, "player_0"), strict=True):
@@ -104,12 +104,12 @@ def test_no_order_or_batch_changes_an_episode_and_the_fast_path_agrees():
     names = [*(f"bot:{bot}" for bot in BOTS), *["predictor", "q-learner"] * 3]
     seats = {name: (name, load_policy(name, game)) for name in names}
     pairs = zip(names, [*names[2:], *names[:2]], strict=True)
-    plans = [Plan(game, {"player_0": seats[a], "player_1": seats[b]}, i, i, 7) for i, (a, b) in enumerate(pairs)]
-    plain = run(plans, Referee()).results.rows()
-    assert all(can_duel(planned, Referee()) for planned in plans)
-    assert duel(plans, Referee()).rows() == plain
-    Random(0).shuffle(plans)
-    assert sorted(duel(plans, Referee(at_once=3)).rows(), key=lambda row: row["episode"]) == plain
+    specs = [EpisodeSpec(game, {"player_0": seats[a], "player_1": seats[b]}, i, i, 7) for i, (a, b) in enumerate(pairs)]
+    plain = run(specs, RolloutConfig()).results.rows()
+    assert all(can_duel(planned, RolloutConfig()) for planned in specs)
+    assert duel(specs, RolloutConfig()).rows() == plain
+    Random(0).shuffle(specs)
+    assert sorted(duel(specs, RolloutConfig(at_once=3)).rows(), key=lambda row: row["episode"]) == plain
 
 
 def test_the_fast_path_leaves_to_the_runner_what_needs_a_referee():
@@ -117,16 +117,16 @@ def test_the_fast_path_leaves_to_the_runner_what_needs_a_referee():
         def act(self, requests):
             return [Decision("well")] * len(requests)
 
-    assert not can_duel(*plans_for("rrps", "predictor"), Referee(max_turns=1999))
-    assert not can_duel(*plans_for("rrps", "predictor", "random"), Referee())
-    assert not can_duel(*plans_for("rrps", "predictor", Cheat()), Referee())
+    assert not can_duel(*plans_for("rrps", "predictor"), RolloutConfig(max_turns=1999))
+    assert not can_duel(*plans_for("rrps", "predictor", "random"), RolloutConfig())
+    assert not can_duel(*plans_for("rrps", "predictor", Cheat()), RolloutConfig())
 
 
 @each_player
 def test_a_branch_goes_on_from_the_mind_as_it_was(player):
-    [_, episode] = play_out(plans_for("rrps(rounds=40)", player, "bot:switchbot", episodes=2), Referee())
+    [_, episode] = play_out(plans_for("rrps(rounds=40)", player, "bot:switchbot", episodes=2), RolloutConfig())
     forks = [episode.fork(turn, number) for turn, number in [(41, 1), (40, 2), (40, 1)]]
-    same, other, again = play_out(forks, Referee())
+    same, other, again = play_out(forks, RolloutConfig())
     assert same.rows == again.rows == episode.rows  # under its old number it has its old seeds
     assert moves(other, "player_1")[:20] == moves(episode, "player_1")[:20]
     assert moves(other, "player_1") != moves(episode, "player_1")
@@ -147,7 +147,7 @@ def test_the_other_seats_retries_and_outages_change_no_move(player):
 
     played = []
     for slips in [], [(1, 5), (2, 5), (2, 12)]:
-        episodes = play_out(plans_for("rrps(rounds=30)", player, Clumsy(), episodes=4), Referee(retries=1))
+        episodes = play_out(plans_for("rrps(rounds=30)", player, Clumsy(), episodes=4), RolloutConfig(retries=1))
         played.append([moves(episode, "player_0") for episode in episodes[1:]])
         assert (slips, [episode.outcome for episode in episodes]) == ([], ["failed", *["finished"] * 3])
     assert played[0] == played[1]

@@ -10,7 +10,7 @@ import sparring
 from sparring import Outage, SparringError, Task
 from sparring.core.errors import Fatal
 from sparring.games.classic.solo import AGENT
-from sparring.play.config import Referee, plan
+from sparring.play.config import RolloutConfig, episode_specs
 from sparring.play.runner import play_out
 from tests.games.test_tasks import ROWS, add, answer_to, correct
 from tests.helpers import Script
@@ -193,9 +193,9 @@ def test_no_branch_runs_a_tool_again():
             return [requests[0].branch(0)]
 
     task = Task(ROWS, correct, [send])
-    [episode] = play_out(plan([(task, {AGENT: ("p", Script("send()", "5"))})], 1, 1, 0), Referee())
+    [episode] = play_out(episode_specs([(task, {AGENT: ("p", Script("send()", "5"))})], 1, 1, 0), RolloutConfig())
     with pytest.raises(SparringError, match="safe_to_repeat"):
-        play_out([episode.fork(1, 1)], Referee())
+        play_out([episode.fork(1, 1)], RolloutConfig())
     with pytest.raises(SparringError, match="safe_to_repeat"):
         sparring.play(task, Branching(), episodes=1)
     assert sent == [1]

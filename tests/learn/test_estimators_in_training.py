@@ -12,7 +12,7 @@ from sparring import Request, SparringError, Steps, View
 from sparring.core import registry
 from sparring.learn.algorithms.policy_gradient.learner import PolicyGradient
 from sparring.learn.config import Config
-from sparring.learn.roles import Lineup
+from sparring.learn.roles import Roles
 from sparring.learn.sources.rollouts import SelfPlay
 from sparring.runs import Run
 from tests.helpers import ON_THE_MAZE, run_contents
@@ -31,7 +31,7 @@ class Parts:
             Config(game="", policy=self.policy, learner=self.learner, **settings),
             [sparring.load_game(game)],
         )
-        self.source, self.updates = SelfPlay(games, Lineup(config, games), config), 0
+        self.source, self.updates = SelfPlay(games, Roles(config, games), config), 0
 
     def update(self, times=1):
         for _ in range(times):

@@ -13,7 +13,7 @@ from sparring import SparringError, Steps
 from sparring.core import registry
 from sparring.games import load_game
 from sparring.games.logged import LoggedGame
-from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.base import LearnerContext
 from sparring.learn.algorithms.common.demonstrations import repeated
 from sparring.learn.config import configure
 from sparring.learn.sources.dataset import Data
@@ -53,7 +53,7 @@ def model(tiny, **settings):
 
 def ready(learner, policy, steps, game=None):
     learner = registry.build("learner", learner)
-    learner.prepare(policy, Lesson([load_game(game) if game else LoggedGame(steps)], [], 0, steps))
+    learner.prepare(policy, LearnerContext([load_game(game) if game else LoggedGame(steps)], [], 0, steps))
     return learner
 
 
@@ -176,7 +176,11 @@ def test_a_bots_rows_get_the_prompts_of_play(tiny, tmp_path, game, teacher, sett
     sparring.play(game, teacher, out=path, **how)
     played = sparring.play(game, Taught(load_policy(teacher, game), policy), **how).steps
     played = played.take(played["agent"] != "user")
-    data = Data(configure({"data": str(path)}, {}, ""), [game]).lesson(Lesson([game], [*set(played["agent"])], 0)).data
+    data = (
+        Data(configure({"data": str(path)}, {}, ""), [game])
+        .context(LearnerContext([game], [*set(played["agent"])], 0))
+        .data
+    )
     own = repeated(policy, data, [game])
     assert sequences(own.take(~own.flag("blank"))) == sequences(played)
 
@@ -278,7 +282,9 @@ def test_replies_that_play_would_cut_are_counted(tiny, caplog):
     steps = Data(
         configure({"data": {"path": [{"prompt": "a", "completion": x} for x in ("b", "b c " * 9)]}}, {}, ""), []
     ).steps
-    registry.build("learner", "clone").prepare(model(tiny, max_new_tokens=4), Lesson([LoggedGame(steps)], [], 0, steps))
+    registry.build("learner", "clone").prepare(
+        model(tiny, max_new_tokens=4), LearnerContext([LoggedGame(steps)], [], 0, steps)
+    )
     assert "1 of 2 replies are longer than the 4 tokens" in caplog.text
 
 
@@ -299,7 +305,7 @@ def test_single_replies_are_episodes_of_their_own(row):
 def test_held_out_likelihood_is_for_a_whole_move(tiny):
     policy, game = model(tiny), load_game("maze")
     played, learner = sparring.play(game, policy, episodes=1).steps, registry.build("learner", "clone")
-    learner.prepare(policy, Lesson([game], [], 0, played, played.without("prompt_tokens", "tokens")))
+    learner.prepare(policy, LearnerContext([game], [], 0, played, played.without("prompt_tokens", "tokens")))
     assert learner.held_out_logprob() == pytest.approx(played["logprob"].mean(), abs=1e-4)
 
 

@@ -9,7 +9,7 @@ from sparring import Outcome, SparringError, Steps, Task, View
 from sparring.arena.matches import EvaluationSettings, Evaluator
 from sparring.games.holdout import hold_out
 from sparring.learn.sources.dataset import without_held_out
-from sparring.play.config import Referee, plan
+from sparring.play.config import RolloutConfig, episode_specs
 from sparring.runs import Run
 
 PROMPTS = [f"Question {number}" for number in range(40)]
@@ -51,10 +51,10 @@ class Listener:
 def sets_of(game):
     """What training poses first, what its evaluation shows, and what `eval` shows."""
     settings, validation, test = EvaluationSettings(episodes=60), Listener(), Listener()
-    plans = plan([(game, {})], 200, 1, 0, tasks=settings.training_tasks)
-    train = {game.start(deal.group_seed).view("player_0").observation for deal in plans}
+    specs = episode_specs([(game, {})], 200, 1, 0, tasks=settings.training_tasks)
+    train = {game.start(deal.group_seed).view("player_0").observation for deal in specs}
     seats = {"player_0": ("learner", validation)}
-    Evaluator([(game, seats)], [], ["learner"], settings, Referee(max_turns=1), 0)()
+    Evaluator([(game, seats)], [], ["learner"], settings, RolloutConfig(max_turns=1), 0)()
     sparring.eval(game, test, max_turns=1)
     return train, validation.heard, test.heard
 

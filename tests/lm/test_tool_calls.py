@@ -6,7 +6,7 @@ import pytest
 
 from sparring import View
 from sparring.games import Message, Tool, ToolCall, read_move
-from sparring.games.messages import write_move
+from sparring.games.messages import write_action
 from sparring.policies.api.wire import to_send
 from sparring.policies.chat.conversation import Conversation
 from sparring.policies.chat.renderer import Chat
@@ -56,7 +56,7 @@ def test_a_native_call_is_read_and_the_next_prompt_is_the_templates_own(template
     chat = chat_with(template)
     first, ids, second = after(chat, reply, answered())
     assert read_move(chat.read(reply, ASKED, first)[0], [TOOL]).calls == (CALL,)
-    assert read_move(chat.read(chat.say(write_move("", [CALL]), ASKED, first), ASKED, first)[0], [TOOL]).calls == (
+    assert read_move(chat.read(chat.say(write_action("", [CALL]), ASKED, first), ASKED, first)[0], [TOOL]).calls == (
         CALL,
     )
     assert second.tokens[: len(first.tokens) + len(ids)] == (*first.tokens, *ids)
@@ -72,7 +72,7 @@ def test_a_native_call_is_read_and_the_next_prompt_is_the_templates_own(template
 @pytest.mark.parametrize("template", ["smollm2", "gemma3", "phi3", "olmo3_instruct"])
 def test_any_other_template_is_told_of_the_tools_in_plain_text(template):
     chat = chat_with(template)
-    reply = chat.say(write_move("", [CALL]), ASKED, chat.prompt(ASKED))
+    reply = chat.say(write_action("", [CALL]), ASKED, chat.prompt(ASKED))
     assert reply == 'find(code="007", count=7)'
     first, ids, second = after(chat, reply, answered())
     assert "find(code?: string, count?: integer) Looks a thing up." in chat.tokenizer.decode(first.tokens)
@@ -131,7 +131,7 @@ def test_a_tools_result_cannot_end_its_message():
 )
 def test_reading_a_move(move, content, calls):
     assert read_move(move, [TOOL]) == Message("assistant", content, tuple(calls))
-    assert read_move(write_move(content, calls), [TOOL]) == Message("assistant", content, tuple(calls))
+    assert read_move(write_action(content, calls), [TOOL]) == Message("assistant", content, tuple(calls))
 
 
 def calls_in(template, reply, tool=TOOL):
@@ -189,7 +189,7 @@ def test_a_call_that_cannot_be_read_is_an_invalid_move(template, reply):
 
 def test_an_argument_may_hold_the_closing_tag():
     call = ToolCall("find", {"code": "a</tool_call>b"})
-    assert read_move(write_move("", [call]), [TOOL]).calls == (call,)
+    assert read_move(write_action("", [call]), [TOOL]).calls == (call,)
 
 
 @pytest.mark.parametrize(

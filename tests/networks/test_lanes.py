@@ -12,9 +12,9 @@ from scipy.stats import kstest
 import sparring
 from sparring import Decision, SparringError
 from sparring.games import ArrayGame, rng
-from sparring.play.config import Referee, plan
+from sparring.play.config import RolloutConfig, episode_specs
 from sparring.play.runner import run
-from sparring.play.vector import play_in_lanes
+from sparring.play.vector import play_vectorised
 from sparring.tables import Steps
 from tests.networks.toys import Arms, assert_resumes_exactly, recipe
 
@@ -77,7 +77,7 @@ class Replaying:
 
 
 def plans_of(game, policy, episodes):
-    return plan([(game, dict.fromkeys(game.agents, ("own", policy)))], episodes, 1, 7)
+    return episode_specs([(game, dict.fromkeys(game.agents, ("own", policy)))], episodes, 1, 7)
 
 
 def rows(steps, names=SHARED):
@@ -100,9 +100,9 @@ def rows(steps, names=SHARED):
 )
 def test_lanes_give_the_rows_of_the_runner(game, max_turns):
     game = sparring.load_game(game)
-    fast = play_in_lanes(plans_of(game, sparring.load_policy("network", game), 8), max_turns)
+    fast = play_vectorised(plans_of(game, sparring.load_policy("network", game), 8), max_turns)
     again = [planned._replace(features=True) for planned in plans_of(game, Replaying(fast.steps), 8)]
-    plain = run(again, Referee(max_turns=max_turns))
+    plain = run(again, RolloutConfig(max_turns=max_turns))
     names = [name for name in SHARED if name != "next_legal" or isinstance(game, Stroll)]  # a library lists none then
     assert rows(fast.steps, names) == rows(plain.steps, names)
     assert sorted(fast.returns.ravel()) == pytest.approx(sorted(plain.results["return"]))
@@ -110,7 +110,7 @@ def test_lanes_give_the_rows_of_the_runner(game, max_turns):
 
 def test_an_agent_that_leaves_early_has_its_own_ending():
     game = sparring.load_game({"kind": "pettingzoo", "env": Leaving})
-    steps = play_in_lanes(plans_of(game, sparring.load_policy("network", game), 40), 100).steps
+    steps = play_vectorised(plans_of(game, sparring.load_policy("network", game), 40), 100).steps
     first = [(row["agent"], len(row["features"]), row["terminated"], row["truncated"]) for row in rows(steps)[:6]]
     goes_on = [("long", 4, False, False), ("short", 5, False, False), ("long", 4, False, False)]
     assert first == [*goes_on, ("short", 5, True, False), ("long", 4, False, False), ("long", 4, False, True)]
@@ -118,9 +118,9 @@ def test_an_agent_that_leaves_early_has_its_own_ending():
 
 
 def test_an_episode_does_not_depend_on_its_neighbours():
-    plans = plans_of(game := Stroll(), sparring.load_policy("network", game), 6)
-    together = [row for row in rows(play_in_lanes(plans, 100).steps) if row["episode"] == 4]
-    assert rows(play_in_lanes(plans[4:5], 100).steps) == together
+    specs = plans_of(game := Stroll(), sparring.load_policy("network", game), 6)
+    together = [row for row in rows(play_vectorised(specs, 100).steps) if row["episode"] == 4]
+    assert rows(play_vectorised(specs[4:5], 100).steps) == together
 
 
 def test_segments_join_into_whole_episodes(tmp_path):

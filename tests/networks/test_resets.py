@@ -36,7 +36,7 @@ def walks(*lengths):
 
 
 def started(game, share, count, *lengths):
-    lanes = WithResets(game, Steps([row | {"reward": 0} for row in walks(*lengths)]), share).lanes(count)
+    lanes = WithResets(game, Steps([row | {"reward": 0} for row in walks(*lengths)]), share).vector_env(count)
     lanes.start(np.arange(count), np.arange(count, dtype=np.uint64))
     return lanes
 

@@ -5,7 +5,7 @@ import torch
 from sparring import Steps
 from sparring.games.layout import Layout
 from sparring.learn.algorithms.common.critics import Target
-from sparring.learn.algorithms.common.off_policy import ReplayBuffer
+from sparring.learn.algorithms.common.replay import ReplayBuffer
 from sparring.learn.algorithms.common.transitions import Trajectories
 from sparring.learn.optim import Adam
 

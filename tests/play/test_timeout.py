@@ -19,8 +19,8 @@ import pytest
 import sparring
 from sparring import Outage, SparringError, Task
 from sparring.games.classic.solo import AGENT
-from sparring.play.config import plan
-from sparring.play.vector import play_in_lanes
+from sparring.play.config import episode_specs
+from sparring.play.vector import play_vectorised
 from tests.helpers import Script, cli
 
 ROWS = [{"prompt": "Go."}]
@@ -238,15 +238,15 @@ def test_what_only_a_worker_process_could_survive_is_named(tmp_path, code, statu
 
 def test_a_hang_in_a_game_of_arrays_stops_the_play():
     class Stuck(type(sparring.load_game("mini-gems"))):
-        def lanes(self, count):
-            lanes = super().lanes(count)
+        def vector_env(self, count):
+            lanes = super().vector_env(count)
             lanes.step = lambda *arguments: sleep()
             return lanes
 
     game = Stuck()
     seats = dict.fromkeys(game.agents, ("network", sparring.load_policy("network", game)))
     with pytest.raises(SparringError, match=r"is stuck: .*test_timeout.py, line"):
-        play_in_lanes(plan([(game, seats)], 1, 1, 0), 10, LIMIT)
+        play_vectorised(episode_specs([(game, seats)], 1, 1, 0), 10, LIMIT)
 
 
 def test_a_call_that_an_async_tool_hands_to_a_thread_cannot_hold_up_the_exit():

@@ -4,9 +4,9 @@ from numpy.testing import assert_allclose
 import sparring
 from sparring import Steps
 from sparring.learn.algorithms.verifiers.qlass import QLASS, backed_up, scaled
-from sparring.play.config import Referee, plan
+from sparring.play.config import RolloutConfig, episode_specs
 from sparring.play.tree_search import Explorer
-from sparring.policies.loading import load_seats
+from sparring.policies.loading import load_policy_mapping
 from tests.helpers import reference_cases
 from tests.networks.toys import assert_resumes_exactly
 
@@ -33,8 +33,8 @@ def test_the_best_child_is_backed_up_even_if_it_loses():
     ],
 )
 def test_which_nodes_are_expanded(settings, leaves):
-    game, explorer = sparring.load_game("maze(turns=3)"), Explorer(Referee())
-    [root] = explorer.plant(plan([(game, load_seats(["random"], game))], 1, 1, 0), game.agents)
+    game, explorer = sparring.load_game("maze(turns=3)"), Explorer(RolloutConfig())
+    [root] = explorer.plant(episode_specs([(game, load_policy_mapping(["random"], game))], 1, 1, 0), game.agents)
     QLASS(**settings).grow(explorer, [root])
     assert sum(node.ended for node in root.family()) == leaves
 

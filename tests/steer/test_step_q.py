@@ -9,7 +9,7 @@ import pytest
 import sparring
 from sparring import Decision, Outage, Outcome, Request, SparringError, Steps, View
 from sparring.learn.algorithms.verifiers.step_q import preference_pairs
-from sparring.play.config import Referee, plan
+from sparring.play.config import RolloutConfig, episode_specs
 from sparring.play.tree_search import Explorer, Node, keep_mean, search, uct
 from sparring.runs import Run
 from sparring.steer.scorer import Ballot
@@ -43,8 +43,8 @@ class Fork:
 
 
 def planted(game, policy="random"):
-    explorer, seats = Explorer(Referee()), dict.fromkeys(game.agents, ("base", sparring.load_policy(policy)))
-    return explorer, *explorer.plant(plan([(game, seats)], 1, 1, 0), game.agents[:1])
+    explorer, seats = Explorer(RolloutConfig()), dict.fromkeys(game.agents, ("base", sparring.load_policy(policy)))
+    return explorer, *explorer.plant(episode_specs([(game, seats)], 1, 1, 0), game.agents[:1])
 
 
 def by_move(node):

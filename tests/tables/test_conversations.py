@@ -11,7 +11,7 @@ import pytest
 import sparring
 from sparring import SparringError, Steps
 from sparring.games import Message, ToolCall
-from sparring.games.tasks.dataset import read_prompt
+from sparring.games.tasks.rows import read_prompt
 from sparring.learn.config import configure
 from sparring.learn.sources.dataset import Data
 from sparring.policies.chat.conversation import logged_conversation, logged_reply

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import sparring
-from sparring.games.tasks.dataset import read_rows
+from sparring.games.tasks.rows import read_rows
 
 FORMS = {
     "frame": lambda frame, path: frame,

@@ -18,13 +18,13 @@ from sparring.games import Game, load_game
 from sparring.games.base import name_of, on_split, players_of, scoring_of
 from sparring.games.holdout import HOLD_OUT, hold_out
 from sparring.games.tasks.task import Task
-from sparring.play.config import Plan, Referee, Seats, plan, task_count
+from sparring.play.config import EpisodeSpec, PolicyMapping, RolloutConfig, episode_specs, task_count
 from sparring.play.runner import run
 from sparring.play.tabulation import Played
 from sparring.policies import Policy, load_policy
 from sparring.policies.api.budget import spending_limit
 from sparring.policies.base import Trainable
-from sparring.policies.loading import Seat, load_cast, load_seat
+from sparring.policies.loading import NamedPolicy, load_named_policy, load_npcs
 from sparring.runs import find_checkpoint
 from sparring.tables import Results, Steps
 from sparring.tables.io import output_table
@@ -92,18 +92,20 @@ def evaluate(
         seed: The same seed gives the same tasks and the same luck, whichever policies are listed.
         progress: Told how many more episodes have finished, and how many there are in all.
     """
-    referee = Referee.of(invalid=invalid, retries=retries, max_turns=max_turns, timeout=timeout, at_once=at_once)
+    rollout_config = RolloutConfig.of(
+        invalid=invalid, retries=retries, max_turns=max_turns, timeout=timeout, at_once=at_once
+    )
     if not policies or repeats < 1 or not isfinite(pass_at):
         raise SparringError("Give at least one policy, `repeats` of 1 or more, and a finite `pass_at`.")
     with output_table(out, force=force) as target:
         game, split, chosen = _choose_tasks(load_game(game), split, policies)
         tasks, (seatings, others) = _how_many(game, chosen, tasks), _seatings(game, opponent)
-        deals = plan([(game, {})], tasks * repeats, repeats, derive(seed, "eval"), tasks=lambda game: chosen)
+        deals = episode_specs([(game, {})], tasks * repeats, repeats, derive(seed, "eval"), tasks=lambda game: chosen)
         loaders, each = _loaders(policies, game), len(deals) * len(seatings)
 
-        def play(seat: Seat) -> Played:
+        def play(seat: NamedPolicy) -> Played:
             tables = [others | dict.fromkeys(seats, seat) for seats in seatings]
-            return run(_plans(deals, tables), referee, lambda done: progress(done, each * len(loaders)))
+            return run(_specs(deals, tables), rollout_config, lambda done: progress(done, each * len(loaders)))
 
         with spending_limit(max_cost), using_workers(workers, cluster):
             played, unscored = _play_each(loaders, play)
@@ -123,7 +125,7 @@ def evaluate(
 
 
 def _play_each(
-    loaders: dict[str, Callable[[], Policy]], play: Callable[[Seat], Played]
+    loaders: dict[str, Callable[[], Policy]], play: Callable[[NamedPolicy], Played]
 ) -> tuple[dict[str, Played], dict[str, str]]:
     """What each policy played, and for any that could not be played to the end, the cause."""
     played: dict[str, Played] = {}
@@ -190,16 +192,16 @@ def _seatings(game: Game, opponent: Any) -> tuple[list[list[str]], dict[str, Any
     if len(players) == 1 and opponent is not None:
         raise SparringError(f"{name_of(game)} has one player, so there is no seat for an opponent.")
     if len(players) == 1 or (opponent is None and scoring_of(game) == "team"):
-        return [players], load_cast(game)
-    name, policy = load_seat("random" if opponent is None else opponent, game)
-    return [[agent] for agent in players], dict.fromkeys(players, (f"{name} as opponent", policy)) | load_cast(game)
+        return [players], load_npcs(game)
+    name, policy = load_named_policy("random" if opponent is None else opponent, game)
+    return [[agent] for agent in players], dict.fromkeys(players, (f"{name} as opponent", policy)) | load_npcs(game)
 
 
 def _loaders(specs: Sequence[Any], game: Game) -> dict[str, Callable[[], Policy]]:
     """Each policy is made now, so that a bad one is found before any plays. Of several models, none is kept."""
     loaders: dict[str, Callable[[], Policy]] = {}
     for place, spec in enumerate(specs, 1):
-        name, policy = load_seat(spec, game)
+        name, policy = load_named_policy(spec, game)
         name = f"{name} #{place}" if name in loaders else name
         if len(specs) > 1 and isinstance(policy, Trainable) and policy is not spec:
             loaders[name] = partial(_load_again, spec, game)
@@ -215,7 +217,7 @@ def _load_again(spec: Any, game: Game) -> Policy:
     return load_policy(spec, game)
 
 
-def _plans(deals: Sequence[Plan], tables: Sequence[Seats]) -> list[Plan]:
+def _specs(deals: Sequence[EpisodeSpec], tables: Sequence[PolicyMapping]) -> list[EpisodeSpec]:
     """Each seating has groups of its own, or a game that scores a group would set the seats against each other."""
     groups = deals[-1].group + 1
     return [

@@ -17,11 +17,11 @@ from sparring.exact.graph import GameGraph, NotEnumerable
 from sparring.games import Game, View
 from sparring.games.base import EnumerableGame, name_of, on_split, players_of
 from sparring.games.holdout import HOLD_OUT, hold_out
-from sparring.play.config import Plan, Referee, Seats, plan
+from sparring.play.config import EpisodeSpec, PolicyMapping, RolloutConfig, episode_specs
 from sparring.play.runner import run
-from sparring.play.vector import play_in_lanes, suits_lanes
+from sparring.play.vector import can_vectorise, play_vectorised
 from sparring.policies import Policy, Request, load_policy
-from sparring.policies.base import Transparent, forget, knows_probabilities
+from sparring.policies.base import HasProbabilities, forget, knows_probabilities
 from sparring.policies.tabular import Strategy
 from sparring.stats import Figure, mean_of, span_of
 from sparring.tables import Results
@@ -83,14 +83,14 @@ class Evaluator:
 
     def __init__(
         self,
-        games: Sequence[tuple[Game, Seats]],
-        held_out: Sequence[tuple[Game, Seats]],
+        games: Sequence[tuple[Game, PolicyMapping]],
+        held_out: Sequence[tuple[Game, PolicyMapping]],
         judged: Collection[str],
         settings: EvaluationSettings,
-        referee: Referee,
+        rollout_config: RolloutConfig,
         seed: int,
     ) -> None:
-        self._judged, self._settings, self._referee, self._seed = judged, settings, referee, seed
+        self._judged, self._settings, self._rollout_config, self._seed = judged, settings, rollout_config, seed
         self._games = {name_of(game): (_on_validation(game), seats) for game, seats in games}
         self._games |= {name_of(game): (on_split(game), seats) for game, seats in held_out}
         self._tasks = {name_of(game): _validation_tasks(game, settings) for game, _ in games}
@@ -130,18 +130,20 @@ class Evaluator:
         evaluation.metrics["score"] = fmean(scores[name] for name in self._trained)
         return evaluation
 
-    def _own(self, game: Game, seats: Seats) -> list[str]:
+    def _own(self, game: Game, seats: PolicyMapping) -> list[str]:
         """The judged seats. One of the cast's is among them only if no player's is, as the game is not about it."""
         own = [agent for agent, (label, _) in seats.items() if label in self._judged]
         return [agent for agent in own if agent in players_of(game)] or own
 
-    def _by_return(self, game: Game, seats: Seats) -> bool:
+    def _by_return(self, game: Game, seats: PolicyMapping) -> bool:
         """Whether the return as seated is what counts, as it is not in self-play between rivals."""
         players = players_of(game)
         own_or_shared = getattr(game, "scoring", None) in ("solo", "team")  # a game that does not say may have rivals
         return own_or_shared or len(players) == 1 or not set(players) <= set(self._own(game, seats))
 
-    def _judge(self, game: Game, seats: Seats, opponents: list[str]) -> GameGraph | dict[str, Policy | None] | None:
+    def _judge(
+        self, game: Game, seats: PolicyMapping, opponents: list[str]
+    ) -> GameGraph | dict[str, Policy | None] | None:
         """None leaves it to the game."""
         if not self._own(game, seats):
             raise SparringError(f"No trained role has a seat in {name_of(game)}.")
@@ -157,22 +159,24 @@ class Evaluator:
                     _say_once(f"{reason} The run is not judged exactly: its score is the return against {names[0]}.")
         return {name: None if name == SELF else load_policy(name, game) for name in names}
 
-    def _match(self, game: Game, seats: Seats, opponent: Policy | None) -> dict[str, float]:
+    def _match(self, game: Game, seats: PolicyMapping, opponent: Policy | None) -> dict[str, float]:
         """The return in each judged seat, with the opponent in all other players' seats, on the same deals.
 
         The `score` counts an unresolved episode at its worst, so that no checkpoint is best for what it left unplayed.
         """
         count, seed = self._settings.episodes, derive(self._seed, "evaluate", name_of(game))
-        deals = plan([(game, seats)], count, 1, seed, tasks=lambda game: self._tasks.get(name_of(game)))
-        if opponent is None and suits_lanes(game, seats):
-            return _in_lanes(game, play_in_lanes(deals, self._referee.max_turns, self._referee.timeout).returns)
+        deals = episode_specs([(game, seats)], count, 1, seed, tasks=lambda game: self._tasks.get(name_of(game)))
+        if opponent is None and can_vectorise(game, seats):
+            return _in_lanes(
+                game, play_vectorised(deals, self._rollout_config.max_turns, self._rollout_config.timeout).returns
+            )
         others = dict(seats) | ({} if opponent is None else dict.fromkeys(players_of(game), ("opponent", opponent)))
-        plans: list[Plan] = []
+        specs: list[EpisodeSpec] = []
         judged = self._own(game, seats)
         for own in [judged] if opponent is None else [[agent] for agent in judged]:
             table = others | {agent: (_JUDGED, seats[agent][1]) for agent in own}
-            plans += [deal._replace(seats=table, episode=deal.episode + len(plans)) for deal in deals]
-        return _of_matches(run(plans, self._referee, steps=False).results)
+            specs += [deal._replace(seats=table, episode=deal.episode + len(specs)) for deal in deals]
+        return _of_matches(run(specs, self._rollout_config, steps=False).results)
 
 
 def _on_validation(game: Game) -> Game:
@@ -218,8 +222,8 @@ def _ends(figure: Figure) -> dict[str, float]:
     return {} if figure.low is None or figure.high is None else {"low": figure.low, "high": figure.high}
 
 
-def _probabilities(seats: Seats, agent: str, views: Sequence[View]) -> Sequence[Sequence[float]]:
-    policy = cast(Transparent, seats[agent][1])
+def _probabilities(seats: PolicyMapping, agent: str, views: Sequence[View]) -> Sequence[Sequence[float]]:
+    policy = cast(HasProbabilities, seats[agent][1])
     return policy.probabilities([Request(view=view, agent=agent) for view in views])
 
 

@@ -14,12 +14,12 @@ from sparring.distributed.pieces import Progress
 from sparring.distributed.scope import using_workers
 from sparring.games import Game, load_game
 from sparring.games.base import name_of, on_split, players_of
-from sparring.play.config import Plan, Referee
+from sparring.play.config import EpisodeSpec, RolloutConfig
 from sparring.play.duels import can_duel, duel
 from sparring.play.runner import run
 from sparring.policies.api.budget import spending_limit
 from sparring.policies.baselines import Bot
-from sparring.policies.loading import Seat, load_cast, load_seat
+from sparring.policies.loading import NamedPolicy, load_named_policy, load_npcs
 from sparring.stats import ALPHA, Figure, t_quantile
 from sparring.tables import Results
 from sparring.tables.results import cut_notes
@@ -169,15 +169,17 @@ def population(
         seed: The same seed gives the same luck against a bot, whatever the policy and the split.
         progress: Told how many more episodes have finished, and how many there are in all.
     """
-    referee = Referee.of(invalid=invalid, retries=retries, max_turns=max_turns, timeout=timeout, at_once=at_once)
+    rollout_config = RolloutConfig.of(
+        invalid=invalid, retries=retries, max_turns=max_turns, timeout=timeout, at_once=at_once
+    )
     if episodes < 1:
         raise SparringError(f"episodes must be 1 or more, not {episodes}.")
     game = on_split(load_game(game))
     bots = _bots(game, split)
-    name, _ = seat = load_seat(policy, game)
-    plans, opponents = _plans(game, seat, bots, episodes, seed)
+    name, _ = seat = load_named_policy(policy, game)
+    specs, opponents = _specs(game, seat, bots, episodes, seed)
     with spending_limit(max_cost), using_workers(workers, cluster):
-        results = _play(plans, referee, lambda done: progress(done, len(plans)))
+        results = _play(specs, rollout_config, lambda done: progress(done, len(specs)))
     results = results.with_columns({"bot": [opponents[episode] for episode in results["episode"]]})
     own = results.take(results["policy"] == name)
     cells = _cells(own.sound(), bots)
@@ -214,26 +216,28 @@ def _bots(game: Game, split: str | None) -> list[str]:
     return list(game.bots if split is None else splits[split])  # type: ignore[attr-defined]
 
 
-def _plans(game: Game, own: Seat, bots: Sequence[str], episodes: int, seed: int) -> tuple[list[Plan], dict[int, str]]:
+def _specs(
+    game: Game, own: NamedPolicy, bots: Sequence[str], episodes: int, seed: int
+) -> tuple[list[EpisodeSpec], dict[int, str]]:
     """With the bot of each episode. The bots take turns, so that an outage costs them all alike."""
-    everyone, players, cast = sorted(game.bots), players_of(game), load_cast(game)  # type: ignore[attr-defined]
+    everyone, players, cast = sorted(game.bots), players_of(game), load_npcs(game)  # type: ignore[attr-defined]
     others = {bot: (f"bot:{bot} as opponent", Bot(bot, game=game)) for bot in bots}
-    plans, opponents = [], {}
+    specs, opponents = [], {}
     for lap in range(episodes):
         for bot, other in others.items():
-            number = lap * len(everyone) + everyone.index(bot)  # it seeds the moves, so no split may change it
+            number = lap * len(everyone) + everyone.index(bot)  # it seeds the actions, so no split may change it
             seats = {players[lap % 2]: own, players[1 - lap % 2]: other} | cast
-            plans.append(Plan(game, seats, number, number, derive(seed, "population", bot, lap)))
+            specs.append(EpisodeSpec(game, seats, number, number, derive(seed, "population", bot, lap)))
             opponents[number] = bot
-    return plans, opponents
+    return specs, opponents
 
 
-def _play(plans: Sequence[Plan], referee: Referee, progress: Progress) -> Results:
-    fitting = max(1, _ROWS // getattr(plans[0].game, "decisions", 1))
-    referee = referee.model_copy(update={"at_once": min(referee.at_once, fitting)})
-    if all(can_duel(plan, referee) for plan in plans):
-        return duel(plans, referee, progress)
-    return run(plans, referee, progress, steps=False).results
+def _play(specs: Sequence[EpisodeSpec], rollout_config: RolloutConfig, progress: Progress) -> Results:
+    fitting = max(1, _ROWS // getattr(specs[0].game, "decisions", 1))
+    rollout_config = rollout_config.model_copy(update={"at_once": min(rollout_config.at_once, fitting)})
+    if all(can_duel(spec, rollout_config) for spec in specs):
+        return duel(specs, rollout_config, progress)
+    return run(specs, rollout_config, progress, steps=False).results
 
 
 def _cells(own: Results, bots: Sequence[str], missing: float = 0.0) -> Cells:

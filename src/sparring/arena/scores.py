@@ -24,7 +24,7 @@ class Score:
         pass_k: For each k, the chance that k tries at a task all pass.
         outcomes: How many episodes were finished, forfeit, truncated and failed.
         failures: How many failed for each cause.
-        forfeits: How many were forfeited for each cause other than an invalid move, such as a full context.
+        forfeits: How many were forfeited for each cause other than an invalid action, such as a full context.
         cut_replies: How many replies reached a token limit, by the setting that holds it.
         usage, others_usage: Tokens and cost: its own, and those of the opponent and the game's cast.
     """

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 __all__ = ["GRPOTrainer", "to_pettingzoo"]
 
-_HOMES = {"GRPOTrainer": ("trl", "trl_trainer"), "to_pettingzoo": ("pettingzoo", "pettingzoo_env")}
+_HOMES = {"GRPOTrainer": ("trl", "trl"), "to_pettingzoo": ("pettingzoo", "pettingzoo")}
 
 
 def __getattr__(name: str) -> Any:

@@ -14,13 +14,13 @@ from sparring.core.seeding import derive
 from sparring.games import Game, View, load_game
 from sparring.games.adapters.openspiel import OpenSpielGame
 from sparring.games.base import name_of
-from sparring.play.config import Plan, Referee, plan
+from sparring.play.config import EpisodeSpec, RolloutConfig, episode_specs
 from sparring.play.episode import Episode
 from sparring.play.runner import play_out, score_group
 from sparring.policies import Decision, Request
 from sparring.policies.baselines import Uniform
 
-# PettingZoo needs a fixed space of actions, while a game of ours lists its moves only turn by turn.
+# PettingZoo needs a fixed space of actions, while a game of ours lists its actions only turn by turn.
 
 _SURVEY = 32  # episodes in each of two rounds
 _SURVEY_TURNS = 200
@@ -50,12 +50,14 @@ class Numbering:
     size: int
 
     def legal(self, state: Any, agent: str, view: View) -> dict[int, str]:
-        spare, moves = iter(range(len(self.known), self.size)), {}
-        for move in view.actions or ():
-            if (number := self.known[move] if move in self.known else next(spare, None)) is None:
-                raise SparringError(f"The move {move!r} has no number. Give to_pettingzoo every move, as moves=[...].")
-            moves[number] = move
-        return moves
+        spare, actions = iter(range(len(self.known), self.size)), {}
+        for action in view.actions or ():
+            if (number := self.known[action] if action in self.known else next(spare, None)) is None:
+                raise SparringError(
+                    f"The move {action!r} has no number. Give to_pettingzoo every move, as moves=[...]."
+                )
+            actions[number] = action
+        return actions
 
     def mask(self, legal: Iterable[int]) -> Any:
         mask = np.zeros(self.size, np.int8)
@@ -65,7 +67,7 @@ class Numbering:
 
 class _OpenSpielNumbering(Numbering):
     def legal(self, state: Any, agent: str, view: View) -> dict[int, str]:
-        return {number: move for move, number in state.moves(state.game.agents.index(agent)).items()}
+        return {number: action for action, number in state.moves(state.game.agents.index(agent)).items()}
 
 
 class _Surveyor(Uniform):
@@ -80,22 +82,24 @@ class _Surveyor(Uniform):
         return super().act(requests)
 
     def play(self, game: Game, episodes: int, seed: int) -> dict[str, dict[str, None]]:
-        """The moves so far of each agent that was never asked for free text."""
+        """The actions so far of each agent that was never asked for free text."""
         seats = dict.fromkeys(game.agents, ("random", self))
-        play_out(plan([(game, seats)], episodes, 1, seed), Referee(max_turns=_SURVEY_TURNS))
+        play_out(episode_specs([(game, seats)], episodes, 1, seed), RolloutConfig(max_turns=_SURVEY_TURNS))
         return {
-            agent: dict.fromkeys(move for offer in offers for move in offer or ())
+            agent: dict.fromkeys(action for offer in offers for action in offer or ())
             for agent, offers in self.offers.items()
             if None not in offers
         }
 
 
-def number_moves(game: Game, moves: Sequence[str] | None) -> dict[str, Numbering | None]:
-    """None stands for an agent whose actions are texts, which can express any move."""
-    if moves is not None:
-        if isinstance(moves, str) or not 0 < len(moves) == len({move for move in moves if isinstance(move, str)}):
+def number_moves(game: Game, actions: Sequence[str] | None) -> dict[str, Numbering | None]:
+    """None stands for an agent whose actions are texts, which can express any action."""
+    if actions is not None:
+        if isinstance(actions, str) or not 0 < len(actions) == len(
+            {action for action in actions if isinstance(action, str)}
+        ):
             raise SparringError("`moves` must be a list of the names of the moves, with none twice.")
-        return dict.fromkeys(game.agents, _numbered(moves, spare=0))
+        return dict.fromkeys(game.agents, _numbered(actions, spare=0))
     if isinstance(game, OpenSpielGame):
         return dict.fromkeys(game.agents, _OpenSpielNumbering({}, game.spiel.num_distinct_actions()))
     surveyor = _Surveyor()
@@ -109,8 +113,8 @@ def number_moves(game: Game, moves: Sequence[str] | None) -> dict[str, Numbering
     return numberings
 
 
-def _numbered(moves: Iterable[str], spare: int) -> Numbering:
-    known = {move: number for number, move in enumerate(moves)}
+def _numbered(actions: Iterable[str], spare: int) -> Numbering:
+    known = {action: number for number, action in enumerate(actions)}
     return Numbering(known, len(known) + spare)
 
 
@@ -120,17 +124,17 @@ def to_pettingzoo(
     """A game as a PettingZoo AEC environment. Its cast, such as a simulated user, are agents like any other.
 
     An observation has `text`, and an `action_mask` where the actions are numbers. The `info` of the agent to move
-    has its whole `view`, and `moves`: the name of each legal action. A move's name works as an action too.
+    has its whole `view`, and `moves`: the name of each legal action. An action's name works as an action too.
 
     Args:
         game: A name such as `kuhn`, or a game.
-        moves: Every move that the game can offer, in the order of the actions. By default they are found by
+        moves: Every action that the game can offer, in the order of the actions. By default they are found by
             playing it at random, and an agent that is asked for free text gets a space of texts.
-        invalid: What follows a move that is not legal: `forfeit` or a `random` move.
+        invalid: What follows an action that is not legal: `forfeit` or a `random` move.
         max_turns: An episode is truncated after this many decisions.
     """
-    referee, game = Referee.of(invalid=invalid, max_turns=max_turns, timeout=0), load_game(game)
-    return GameEnv(game, number_moves(game, moves), referee)
+    rollout_config, game = RolloutConfig.of(invalid=invalid, max_turns=max_turns, timeout=0), load_game(game)
+    return GameEnv(game, number_moves(game, moves), rollout_config)
 
 
 class _Caller:
@@ -144,13 +148,13 @@ class _Caller:
 
 
 class GameEnv(AECEnv):
-    """Agents that move at once are asked one by one, and the game hears of no move until it has them all."""
+    """Agents that move at once are asked one by one, and the game hears of no action until it has them all."""
 
-    def __init__(self, game: Game, numberings: dict[str, Numbering | None], referee: Referee) -> None:
+    def __init__(self, game: Game, numberings: dict[str, Numbering | None], rollout_config: RolloutConfig) -> None:
         super().__init__()
         self.metadata = {"name": name_of(game), "render_modes": ["ansi"], "is_parallelizable": False}
         self.render_mode, self.possible_agents = "ansi", list(game.agents)
-        self._game, self._numberings, self._referee = game, numberings, referee
+        self._game, self._numberings, self._rollout_config = game, numberings, rollout_config
         self._seed = secrets.randbits(63)
         self._episode: Any = None
         self.action_spaces, self.observation_spaces = {}, {}
@@ -169,7 +173,7 @@ class GameEnv(AECEnv):
         self.close()
         self._seed = derive(self._seed, "next") if seed is None else int(seed)
         seats = dict.fromkeys(self.possible_agents, ("pettingzoo", _Caller()))
-        self._episode = Episode(Plan(self._game, seats, 0, 0, self._seed), self._referee)
+        self._episode = Episode(EpisodeSpec(self._game, seats, 0, 0, self._seed), self._rollout_config)
         self.agents = list(self.possible_agents)
         self._cumulative_rewards = dict.fromkeys(self.agents, 0.0)
         self._advance()

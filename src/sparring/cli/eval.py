@@ -182,8 +182,8 @@ def _print_probe(found: "Probed") -> None:
     display.print_table(["against", "own", "other"], rows)
     if found.strategy:
         display.print_text("")
-        moves = [", ".join(f"{move} {p:.2f}" for move, p in own.items()) for own in found.strategy.values()]
-        display.print_table(["observation", "moves"], list(zip(found.strategy, moves, strict=True)))
+        actions = [", ".join(f"{action} {p:.2f}" for action, p in own.items()) for own in found.strategy.values()]
+        display.print_table(["observation", "moves"], list(zip(found.strategy, actions, strict=True)))
         display.print_text(
             f"It plays like {found.resembles}." if found.resembles else "It plays like none of the bots."
         )

@@ -112,7 +112,9 @@ def _print(checked: "Checked") -> None:
 def _where(problem: "Problem") -> str:
     if problem.seed is None:
         return ""
-    steps = [" with ".join(f"{agent} {move!r:.100}" for agent, move in moves.items()) for moves in problem.moves]
+    steps = [
+        " with ".join(f"{agent} {action!r:.100}" for agent, action in actions.items()) for actions in problem.moves
+    ]
     if len(steps) > _MOVES_SHOWN:
         steps[_MOVES_SHOWN - 1 : -1] = [f"{len(steps) - _MOVES_SHOWN} more (see --json)"]
     return f"\n   Seen with seed {problem.seed}, " + (f"after {', '.join(steps)}." if steps else "at the start.")

@@ -56,7 +56,7 @@ CLASSES = {
         "bot": "sparring.policies.baselines:Bot",
         "predictor": "sparring.policies.rrps.predictor:Predictor",
         "q-learner": "sparring.policies.rrps.q_learner:QLearner",
-        "roles": "sparring.policies.wrappers:Roles",
+        "roles": "sparring.policies.wrappers:StoredRoles",
         "hf": "sparring.policies.lm.policy:LanguageModel",
         "api": "sparring.policies.api.policy:ChatAPI",
         "human": "sparring.policies.human:Human",

@@ -13,7 +13,7 @@ from traceback import FrameSummary, extract_tb
 from sparring.core.redaction import redact
 
 CRASH = (Exception, SystemExit)  # what to catch around a user's code, whose `sys.exit` is not ours
-_OURS = f"{Path(__file__).parent}{os.sep}"
+_OURS = f"{Path(__file__).parents[1]}{os.sep}"
 LIBRARIES = (_OURS, f"{sys.prefix}{os.sep}", f"{sys.base_prefix}{os.sep}", "<")  # how the names of their files start
 
 _EXTRAS = {

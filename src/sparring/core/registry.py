@@ -45,7 +45,7 @@ def names(kind: str) -> dict[str, str]:
 
 
 def recipes() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
+    return {path.stem: path for path in sorted((Path(__file__).parents[1] / "recipes").glob("*.toml"))}
 
 
 def build(kind: str, spec: Any, **offered: Any) -> Any:

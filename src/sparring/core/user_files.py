@@ -9,7 +9,7 @@ from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 
-_INSTALLED = tuple(f"{folder}{os.sep}" for folder in (sysconfig.get_path("stdlib"), Path(__file__).parent))
+_INSTALLED = tuple(f"{folder}{os.sep}" for folder in (sysconfig.get_path("stdlib"), Path(__file__).parents[1]))
 _hashes: dict[tuple[int, ...], str] = {}
 
 
@@ -21,7 +21,7 @@ def is_installed(path: str | Path) -> bool:
 def file_hash(path: Path) -> str:
     """The SHA-256 of a file. It is read again only if it may have changed."""
     status = path.stat()
-    if status.st_size < 2**20:  # it could be rewritten within one tick of the clock
+    if status.st_size < 2**20:  # it could be rewritten within one step of the clock
         return hashlib.sha256(path.read_bytes()).hexdigest()
     if (version := (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)) not in _hashes:
         with path.open("rb") as file:

@@ -21,7 +21,7 @@ from sparring.core.errors import SparringError, cause_of
 from sparring.core.user_files import is_installed
 from sparring.distributed import shelf
 from sparring.distributed.mirror import ROOT, Luggage
-from sparring.policies.wrappers import API, NETWORK, Homebound
+from sparring.policies.wrappers import API, NETWORK, DriverOnly
 
 _CACHED: Any = type(lru_cache(print))
 
@@ -77,7 +77,7 @@ class Packer:
         self.alive: weakref.WeakValueDictionary[str, Parcel] = weakref.WeakValueDictionary()
         self._files: weakref.WeakValueDictionary[Hashable, Parcel] = weakref.WeakValueDictionary()
         self._known: dict[int, _Known] = {}
-        self._round: dict[int, Parcel | Homebound | None] = {}  # None while it is being packed
+        self._round: dict[int, Parcel | DriverOnly | None] = {}  # None while it is being packed
         self._models: dict[str, tuple[Parcel, Parcel | None]] = {}
         self._held: list[Any] = []
 
@@ -96,10 +96,10 @@ class Packer:
             self._held.append(thing)  # so that its id is not given out again
             try:
                 self._round[id(thing)] = self._packed(thing)
-            except Homebound as reason:
+            except DriverOnly as reason:
                 self._round[id(thing)] = reason.with_traceback(None)
         if not isinstance(parcel := self._round[id(thing)], Parcel):
-            raise Homebound(str(parcel))
+            raise DriverOnly(str(parcel))
         return parcel
 
     def order(self, function: Callable[..., Any], argument: Any, files: Sequence[Parcel] = ()) -> Order:
@@ -158,7 +158,7 @@ class Packer:
         except SparringError:
             raise
         except Exception as error:
-            raise Homebound(f"{name} cannot be copied ({type(error).__name__}: {error})") from None
+            raise DriverOnly(f"{name} cannot be copied ({type(error).__name__}: {error})") from None
         files = self.parcels_of(pickler.luggage) if self.with_files else []
         scripts = [self.call(shelf.run_file, *script, needs=files) for script in pickler.scripts.items()]
         return self._parcel(file.getvalue(), [*needs, *files, *scripts, *pickler.inner.values()])
@@ -208,9 +208,9 @@ class _Pickler(cloudpickle.Pickler):
         elif isinstance(thing, _CACHED) and isinstance(thing.__wrapped__, MethodType):
             return _cached, (thing.__wrapped__, thing.cache_parameters())  # it has no name to be found by
         elif hasattr(type(thing), "act_meanwhile"):
-            raise Homebound(API)
+            raise DriverOnly(API)
         elif hasattr(type(thing), "act_on"):
-            raise Homebound(NETWORK)
+            raise DriverOnly(NETWORK)
         elif thing is not self._whole and self._packer.goes_apart(thing):
             parcel = self._packer.pack(thing)
             self.inner[parcel.key] = parcel

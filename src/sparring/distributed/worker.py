@@ -18,7 +18,7 @@ from ray import cloudpickle
 
 from sparring.core.errors import SparringError, cause_of, extras_explained
 from sparring.distributed import shelf
-from sparring.policies.wrappers import ON_WORKER, Homebound
+from sparring.policies.wrappers import ON_WORKER, DriverOnly
 
 
 class Driver(NamedTuple):
@@ -123,7 +123,7 @@ class Worker:
         try:
             with extras_explained():
                 outcome = work()
-        except (SparringError, Homebound, _Cancelled) as error:
+        except (SparringError, DriverOnly, _Cancelled) as error:
             outcome = error
         except Exception as error:
             outcome = SparringError(f"A worker stopped with {cause_of(error).rstrip('.')}.")
@@ -134,7 +134,7 @@ class Worker:
         try:
             return cloudpickle.dumps(outcome, 5), notices
         except Exception as error:
-            return pickle.dumps(Homebound(f"what a policy remembers or records cannot be copied ({error})")), notices
+            return pickle.dumps(DriverOnly(f"what a policy remembers or records cannot be copied ({error})")), notices
 
 
 def _report(post: tuple[Any, int] | None, message: Any) -> None:

@@ -20,7 +20,7 @@ from sparring.exact.simulation import Sample, Sampler
 from sparring.exact.values import exact_gradient
 from sparring.games import load_game
 from sparring.play.config import check_groups
-from sparring.policies.loading import load_seats
+from sparring.policies.loading import load_policy_mapping
 from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints
 
@@ -109,7 +109,7 @@ def audit(
         raise unknown("method to compare against:", against, trials)
     game = load_game(game)
     graph = GameGraph(game, max_states, best_responses=False)
-    seats = load_seats(policy if isinstance(policy, list | tuple) else [policy], game)
+    seats = load_policy_mapping(policy if isinstance(policy, list | tuple) else [policy], game)
     policies = {agent: seated for agent, (_, seated) in seats.items()}
     profile = graph.profile(policies)
     exact = exact_gradient(graph, profile)

@@ -45,7 +45,7 @@ class Gauge:
         self._length = np.where(self.flat, np.nan, length)
 
     def measure(self, sample: Sample, advantage: Floats, batches: int, episodes: int) -> Moments:
-        """One block's sums. The gradient of log softmax is 1 at the move, less the probabilities."""
+        """One block's sums. The gradient of log softmax is 1 at the action, less the probabilities."""
         size = len(self._profile)
         taken = np.bincount(sample.batch * size + sample.choice, advantage / episodes, batches * size).reshape(-1, size)
         estimates = taken - self._profile * np.add.reduceat(taken, self._first, axis=1)[:, self._situation]

@@ -48,10 +48,10 @@ def checked_starts(game: EnumerableGame, listed: Iterable[Any]) -> Iterator[tupl
 
 
 def successors_of(
-    state: EnumerableState, moves: Mapping[str, str], agents: Sequence[str]
+    state: EnumerableState, actions: Mapping[str, str], agents: Sequence[str]
 ) -> Iterator[tuple[float, EnumerableState, Outcome]]:
     form = "(probability, state, outcome)"
-    for chance, after, outcome in _distribution(state, "successors", state.successors(dict(moves)), form):
+    for chance, after, outcome in _distribution(state, "successors", state.successors(dict(actions)), form):
         if not isinstance(outcome, Outcome):
             slip = f"{located(state, 'successors')} gave {brief(outcome)} as an outcome."
             raise BrokenGame(slip, f"Give each as {form}, in that order.")
@@ -87,9 +87,9 @@ def _distribution(owner: object, method: str, ways: Iterable[Any], form: str) ->
 
 
 MAX_STATES = 1_000_000
-_STATES_PER_TICK = 100  # of the limit, for each tick that an episode may last
-ROOT, END = 0, 1  # the states before the deal and after the last move
-NO_CHOICE = 0  # stands for the move of an agent that is not to act; its probability is 1
+_STATES_PER_TICK = 100  # of the limit, for each step that an episode may last
+ROOT, END = 0, 1  # the states before the deal and after the last action
+NO_CHOICE = 0  # stands for the action of an agent that is not to act; its probability is 1
 _Edge = tuple[int, int, float, list[int], list[float]]
 
 
@@ -98,7 +98,7 @@ class NotEnumerable(SparringError):
 
 
 class GameGraph:
-    """Every way that a game can go. A *choice* is one move in one information state.
+    """Every way that a game can go. A *choice* is one action in one information state.
 
     A game whose class is not ours is verified, and a slip in it raises `BrokenGame`. Our tests verify ours.
 
@@ -213,30 +213,30 @@ class GameGraph:
         elif best_responses and recall.forgetful_situation(self) is not None:
             raise NotEnumerable(f"{self.name} has no exact best response: its players forget what they have seen.")
 
-    def _number(self, state: EnumerableState, tick: int) -> int:
+    def _number(self, state: EnumerableState, step: int) -> int:
         key = state.key()
         if key not in self.number_of:
             if len(self.number_of) == self._max_states:
                 raise self._too_large(f"more than {self._max_states:,} states")
-            if tick == self._max_ticks:  # the search is depth first, so an endless game soon comes here
+            if step == self._max_ticks:  # the search is depth first, so an endless game soon comes here
                 raise NotEnumerable(
-                    f"{self.name} is too long to enumerate: an episode goes on past the limit of {tick:,} ticks. "
+                    f"{self.name} is too long to enumerate: an episode goes on past the limit of {step:,} ticks. "
                     f"If it does end, raise {self._raised_by} to {_STATES_PER_TICK} times its length."
                 )
             self.number_of[key] = len(self.number_of) + 2
-            self._unvisited.append((key, state, tick))
+            self._unvisited.append((key, state, step))
         return self.number_of[key]
 
-    def _edges_from(self, key: Hashable, state: EnumerableState, tick: int) -> Iterator[_Edge]:
+    def _edges_from(self, key: Hashable, state: EnumerableState, step: int) -> Iterator[_Edge]:
         self._require_unchanged(state, key)
         self._trusted = self._trusted and is_ours(state)
         number, movers = self.number_of[key], state.to_act()
         for joint in product(*(self._choices_of(state, agent) for agent in movers)):
             chosen = dict(zip(movers, joint, strict=True))
             choices = [chosen[agent][0] if agent in chosen else NO_CHOICE for agent in self.agents]
-            moves = {agent: move for agent, (_, move) in chosen.items()}
-            for chance, after, outcome in successors_of(state, moves, self.agents):
-                child = END if has_ended(after, outcome) else self._number(after, tick + 1)
+            actions = {agent: action for agent, (_, action) in chosen.items()}
+            for chance, after, outcome in successors_of(state, actions, self.agents):
+                child = END if has_ended(after, outcome) else self._number(after, step + 1)
                 yield number, child, float(chance), choices, [float(outcome.rewards.get(a, 0)) for a in self.agents]
             self._require_unchanged(state, key)
 

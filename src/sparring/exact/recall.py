@@ -60,7 +60,7 @@ def forgetful_situation(graph: GameGraph) -> int | None:
 
 
 def _leaking_situations(graph: GameGraph) -> tuple[int, int] | None:
-    """Two information states that follow the same views and moves of their agent, and call for different play."""
+    """Two information states that follow the same views and actions of their agent, and call for different play."""
     profile = _random_profile(graph)
     advantage = exact_gradient(graph, profile).advantage
     reach = reach_of(graph, graph.chance * profile[graph.choice].prod(axis=1))
@@ -76,7 +76,7 @@ def _leaking_situations(graph: GameGraph) -> tuple[int, int] | None:
 
 
 def _knowledge_sets(graph: GameGraph, seat: int) -> Iterator[frozenset[int]]:
-    """For each sequence of a seat's views and moves, the states in which it may then be deciding."""
+    """For each sequence of a seat's views and actions, the states in which it may then be deciding."""
     situation, choice, child = (
         x.tolist() for x in (graph.situation_of_state(seat), graph.choice[:, seat], graph.child)
     )

@@ -47,7 +47,7 @@ class _Lottery:
 class Simulator:
     def __init__(self, graph: GameGraph, profile: Floats) -> None:
         self._graph = graph
-        # A move is what all agents do in one state; luck then picks one of its edges.
+        # An action is what all agents do in one state; luck then picks one of its edges.
         new = np.diff(np.column_stack([graph.parent, graph.choice]), axis=0, prepend=-1).any(axis=1)
         self._moves = _Lottery(graph.parent[new], profile[graph.choice[new]].prod(axis=1))
         self._edges = _Lottery(np.cumsum(new) - 1, graph.chance)
@@ -56,15 +56,15 @@ class Simulator:
         """[groups, draws]: all of each group's luck."""
         return random.random((groups, len(self._graph.levels) + 1))
 
-    def play(self, luck: Floats, group_size: int, random: np.random.Generator) -> Rows:
-        graph, count = self._graph, len(luck) * group_size
+    def play(self, rng: Floats, group_size: int, random: np.random.Generator) -> Rows:
+        graph, count = self._graph, len(rng) * group_size
         live, state, draws = np.arange(count), np.full(count, ROOT), np.zeros(count, np.int64)
         returns, latest = np.zeros((count, len(graph.agents))), np.full((count, len(graph.agents)), -1)
         decisions, payments, size = [], [], 0
         while len(live):
-            move = self._moves(state, random.random(len(live)))
-            edge = self._edges(move, luck[live // group_size, draws[live]])
-            draws[live] += self._edges.sizes[move] > 1
+            action = self._moves(state, random.random(len(live)))
+            edge = self._edges(action, rng[live // group_size, draws[live]])
+            draws[live] += self._edges.sizes[action] > 1
             place, seat = np.nonzero(graph.choice[edge] != NO_CHOICE)
             episode, rows = live[place], np.arange(size, size := size + len(place))
             decisions.append((episode, seat, graph.choice[edge[place], seat]))
@@ -120,8 +120,8 @@ class Sampler:
         )
 
     def draw(self, batches: int, episodes: int, group_size: int) -> Sample:
-        luck = self._usual.deal(batches * episodes // group_size, self._random)
-        rows = self._usual.play(luck, group_size, self._random)
+        rng = self._usual.deal(batches * episodes // group_size, self._random)
+        rows = self._usual.play(rng, group_size, self._random)
         group = rows.episode // group_size
         columns = {
             "group": group,
@@ -130,8 +130,8 @@ class Sampler:
             "reward": rows.reward,
             "terminated": rows.last,
             **dict.fromkeys(("truncated", "invalid"), np.zeros(len(group), bool)),
-            "greedy_return": self._greedy.play(luck, 1, self._random).returns[group, rows.seat],
-            "ref_return": self._usual.play(luck, group_size, self._random).returns[rows.episode, rows.seat],
+            "greedy_return": self._greedy.play(rng, 1, self._random).returns[group, rows.seat],
+            "ref_return": self._usual.play(rng, group_size, self._random).returns[rows.episode, rows.seat],
         }
         known = self._by_choice.take(rows.choice)
         steps = Steps({**columns, **dict(zip(known.column_names, known.columns, strict=True))})

@@ -17,7 +17,7 @@ from sparring.exact.graph import END, ROOT, TOLERANCE, BrokenGame, GameGraph, ha
 from sparring.games import EnumerableGame, EnumerableState, Outcome
 from sparring.games.base import brief, contrast, located
 
-_BUDGET = 20_000  # of moves, for each test that cannot afford to try them all
+_BUDGET = 20_000  # of actions, for each test that cannot afford to try them all
 _EPISODES = 1000
 _ROUNDS, _SUSPICIOUS = 20, 0.1  # of so many episodes each, which go on only while a count is that unlikely
 _FALSE_ALARM = 1e-10  # for each count of how luck went
@@ -26,7 +26,7 @@ _SAME_RULES = "Let both follow the same rules, and build key() only from values 
 
 
 class Way(NamedTuple):
-    """Where a move led: the number of the state, or None for one that the graph lacks, and what each agent got."""
+    """Where an action led: the number of the state, or None for one that the graph lacks, and what each agent got."""
 
     child: int | None
     rewards: Sequence[float]
@@ -54,13 +54,13 @@ def verify_merges(game: EnumerableGame, graph: GameGraph) -> None:
         if not (new or whole or followed or random.random() < share):
             continue
         children = []
-        for moves, edges in _moves_at(graph, number):
-            ways = list(successors_of(state, moves, graph.agents))
-            _compare_futures(graph, state, moves, ways, edges)
+        for actions, edges in _moves_at(graph, number):
+            ways = list(successors_of(state, actions, graph.agents))
+            _compare_futures(graph, state, actions, ways, edges)
             children += [after for _, after, outcome in ways if not has_ended(after, outcome)]
             if len(ways) == 1 and steps_tried < _BUDGET:
                 steps_tried += 1
-                _try_step(graph, state, moves, edges)
+                _try_step(graph, state, actions, edges)
         if new or whole:
             unvisited += [(child, False) for child in children]
         elif children:
@@ -69,14 +69,14 @@ def verify_merges(game: EnumerableGame, graph: GameGraph) -> None:
 
 def verify_play(game: EnumerableGame, graph: GameGraph) -> None:
     """Play at random with `start` and `step`. All that happens must be in the graph, and about as often as it says."""
-    random, luck = Random(0), _Luck()
+    random, rng = Random(0), _Luck()
     for _ in range(_ROUNDS):
-        _play_round(game, graph, random, luck)
-        if luck.verify() > _SUSPICIOUS:
+        _play_round(game, graph, random, rng)
+        if rng.verify() > _SUSPICIOUS:
             return
 
 
-def _play_round(game: EnumerableGame, graph: GameGraph, random: Random, luck: "_Luck") -> None:
+def _play_round(game: EnumerableGame, graph: GameGraph, random: Random, rng: "_Luck") -> None:
     steps = 0
     starts, moves_at = graph.edges_of(ROOT), cache(partial(_moves_at, graph))
     for _ in range(_EPISODES):
@@ -89,14 +89,14 @@ def _play_round(game: EnumerableGame, graph: GameGraph, random: Random, luck: "_
                     f"{located(game, 'starts')} does not list.",
                     _SAME_RULES,
                 )
-            luck.count(graph, starts, taken, f"{located(game, 'starts')} gives a state", "start()")
+            rng.count(graph, starts, taken, f"{located(game, 'starts')} gives a state", "start()")
             while way.child != END and steps < _BUDGET:
-                moves, edges = random.choice(moves_at(_number_of(graph, state)))
+                actions, edges = random.choice(moves_at(_number_of(graph, state)))
                 key = state.key()
-                way = _way(graph, state, state.step(dict(moves)))
-                taken = _require_listed(graph, state, key, moves, edges, way)
+                way = _way(graph, state, state.step(dict(actions)))
+                taken = _require_listed(graph, state, key, actions, edges, way)
                 if len(edges) > 1:
-                    luck.count(graph, edges, taken, f"{located(state, 'successors')} gives an outcome", "step()")
+                    rng.count(graph, edges, taken, f"{located(state, 'successors')} gives an outcome", "step()")
                 steps += 1
         finally:
             if hasattr(state, "close"):
@@ -163,15 +163,17 @@ def _moves_at(graph: GameGraph, number: int) -> list[tuple[dict[str, str], range
     menus = [enumerate(graph.situations[at][1].actions or (), graph.first_choice[at]) for at in known.values()]
     found = []
     for joint in product(*menus):
-        choices, moves = zip(*joint, strict=True)
-        found.append((dict(zip(known, moves, strict=True)), range(by_choices[choices][0], by_choices[choices][-1] + 1)))
+        choices, actions = zip(*joint, strict=True)
+        found.append(
+            (dict(zip(known, actions, strict=True)), range(by_choices[choices][0], by_choices[choices][-1] + 1))
+        )
     return found
 
 
 def _compare_futures(
     graph: GameGraph,
     state: EnumerableState,
-    moves: Mapping[str, str],
+    actions: Mapping[str, str],
     ways: Iterable[tuple[float, EnumerableState, Outcome]],
     edges: range,
 ) -> None:
@@ -180,7 +182,7 @@ def _compare_futures(
     if not all(_close(first.get(part, 0.0), second.get(part, 0.0)) for part in first.keys() | second.keys()):
         raise BrokenGame(
             f"Two states have the same {located(state, 'key')}, {brief(state.key())}, but different futures: "
-            f"successors({brief(moves)}) gives them other states, probabilities or rewards.",
+            f"successors({brief(actions)}) gives them other states, probabilities or rewards.",
             f"{_FULLER_KEY} Draw no luck in successors().",
         )
 
@@ -195,23 +197,23 @@ def _expectation(ways: Iterable[tuple[float, Way]]) -> dict[tuple[str, int | Non
     return parts
 
 
-def _try_step(graph: GameGraph, state: EnumerableState, moves: Mapping[str, str], edges: range) -> None:
-    """Reaches the moves without luck that random play would miss."""
+def _try_step(graph: GameGraph, state: EnumerableState, actions: Mapping[str, str], edges: range) -> None:
+    """Reaches the actions without luck that random play would miss."""
     way = None
     with suppress(Exception):  # a state from `starts` need not be fit to copy or to play, as it has no seed
-        way = _way(graph, copy := deepcopy(state), copy.step(dict(moves)))
+        way = _way(graph, copy := deepcopy(state), copy.step(dict(actions)))
     if way:
-        _require_listed(graph, copy, state.key(), moves, edges, way)
+        _require_listed(graph, copy, state.key(), actions, edges, way)
 
 
 def _require_listed(
-    graph: GameGraph, after: EnumerableState, key: object, moves: Mapping[str, str], edges: range, way: Way
+    graph: GameGraph, after: EnumerableState, key: object, actions: Mapping[str, str], edges: range, way: Way
 ) -> list[int]:
     """The edges that a step can have taken."""
     if taken := _edges_like(graph, edges, way):
         return taken
     led = "ended the episode" if way.child == END else f"led to the key {brief(after.key())}"
-    slip = f"From the key {brief(key)}, {located(after, 'step')} with {brief(moves)} {led}"
+    slip = f"From the key {brief(key)}, {located(after, 'step')} with {brief(actions)} {led}"
     if same_state := [edge for edge in edges if graph.child[edge] == way.child and graph.chance[edge] > 0]:
         paid, listed = (dict(zip(graph.agents, x.rewards, strict=True)) for x in (way, _listed(graph, same_state[0])))
         slip += f" and paid {paid}, but {located(after, 'successors')} pays {listed}."

@@ -14,7 +14,7 @@ from sparring.games import rng
 from sparring.games.base import Action, Box, Entities, Outcome, View, forfeit_at, name_of, scoring_of
 from sparring.games.layout import Layout
 from sparring.games.rng import Seeds
-from sparring.games.vector import Seen, Stepped
+from sparring.games.vector import Observations, Stepped
 from sparring.tables.table import Floats, Ints
 
 Array = NDArray[Any]
@@ -22,10 +22,10 @@ _ONLY = np.zeros(1, np.int64)
 
 
 class ArrayGame(ABC):
-    """A game in which all agents move at once, on every tick. The first axis of each array counts episodes.
+    """A game in which all agents move at once, on every step. The first axis of each array counts episodes.
 
     Attributes:
-        moves, box: The names of the moves, or the box that they lie in.
+        moves, box: The names of the actions, or the box that they lie in.
         ticks: An episode is truncated after this many.
         worst_return: No legal play ends on less. A forfeit ends on it.
         entities: As in a `View`.
@@ -64,7 +64,7 @@ class ArrayGame(ABC):
         """[episodes, agents, width]: what each agent may know."""
 
     def legal(self, states: Array) -> Array:
-        """[episodes, agents, moves]"""
+        """[episodes, agents, actions]"""
         return np.ones((len(states), len(self.agents), len(self.moves)), bool)
 
     def global_features(self, states: Array) -> Array:
@@ -78,8 +78,8 @@ class ArrayGame(ABC):
     def start(self, seed: int) -> "ArrayState":
         return (OpenState if self.hides_nothing else ArrayState)(self, seed)
 
-    def lanes(self, count: int) -> "ArrayLanes":
-        return ArrayLanes(self, count)
+    def vector_env(self, count: int) -> "ArrayVectorEnv":
+        return ArrayVectorEnv(self, count)
 
     @cached_property
     def layout(self) -> Layout:
@@ -94,35 +94,35 @@ class ArrayGame(ABC):
         return Layout(widths, menus, self.box, np.shape(self.global_features(states))[1], entities=self.entities)
 
 
-class ArrayLanes:
+class ArrayVectorEnv:
     def __init__(self, game: ArrayGame, count: int) -> None:
         self._game, self._seeds = game, np.zeros(count, np.uint64)
         self.states: Any = None
         self.clocks = np.zeros(count, np.int64)
 
-    def start(self, lanes: Ints, seeds: Seeds) -> None:
+    def start(self, envs: Ints, seeds: Seeds) -> None:
         states = np.asarray(self._game.initial(rng.mixed(seeds, 0)))
         if self.states is None:
             self.states = np.zeros((len(self.clocks), *states.shape[1:]), states.dtype)
-        self.states[lanes], self._seeds[lanes], self.clocks[lanes] = states, seeds, 0
+        self.states[envs], self._seeds[envs], self.clocks[envs] = states, seeds, 0
 
-    def see(self, lanes: Ints) -> Seen:
-        game, states = self._game, self.states[lanes]
+    def see(self, envs: Ints) -> Observations:
+        game, states = self._game, self.states[envs]
         features, whole = (np.asarray(x(states), np.float32) for x in (game.features, game.global_features))
-        return Seen(features, np.asarray(game.legal(states), bool), whole, np.ones(features.shape[:2], bool))
+        return Observations(features, np.asarray(game.legal(states), bool), whole, np.ones(features.shape[:2], bool))
 
-    def step(self, lanes: Ints, actions: Array) -> Stepped:
-        clocks, shape = self.clocks[lanes] + 1, actions.shape[:2]
-        states, rewards, ended = self._game.advance(self.states[lanes], actions, rng.mixed(self._seeds[lanes], clocks))
+    def step(self, envs: Ints, actions: Array) -> Stepped:
+        clocks, shape = self.clocks[envs] + 1, actions.shape[:2]
+        states, rewards, ended = self._game.advance(self.states[envs], actions, rng.mixed(self._seeds[envs], clocks))
         if np.shape(rewards) != shape:
             game = name_of(self._game)
             raise SparringError(f"advance() of {game} gave rewards of the shape {np.shape(rewards)}, not {shape}.")
         self.states = self.states.astype(np.result_type(self.states, states), copy=False)  # whole numbers at first
-        self.states[lanes], self.clocks[lanes] = states, clocks
+        self.states[envs], self.clocks[envs] = states, clocks
         terminated = np.zeros(shape, bool) | np.reshape(ended, (-1, 1)).astype(bool)
         return Stepped(np.asarray(rewards, float), terminated, ~terminated & (clocks >= self._game.ticks)[:, None])
 
-    def copied(self, seeds: Seeds) -> "ArrayLanes":
+    def copied(self, seeds: Seeds) -> "ArrayVectorEnv":
         """The same episodes, with other luck to come."""
         twin = copy.copy(self)
         twin.states, twin.clocks, twin._seeds = self.states.copy(), self.clocks.copy(), seeds
@@ -136,7 +136,7 @@ class ArrayState:
     """One episode, for the policies and commands that work with views."""
 
     def __init__(self, game: ArrayGame, seed: int) -> None:
-        self._game, self._layout, self._lane, self._over = game, game.layout, game.lanes(1), False
+        self._game, self._layout, self._lane, self._over = game, game.layout, game.vector_env(1), False
         self._paid = dict.fromkeys(game.agents, 0.0)
         self._lane.start(_ONLY, np.array([seed % 2**64], np.uint64))
         self._seen = self._lane.see(_ONLY)
@@ -173,15 +173,15 @@ class ArrayState:
         return forfeit_at(self._game.worst_return, agents, self._paid, scoring_of(self._game), name_of(self._game))
 
     def _legal(self, seat: int) -> list[str]:
-        return [move for move, legal in zip(self._game.moves, self._seen.legal[0, seat], strict=True) if legal]
+        return [action for action, legal in zip(self._game.moves, self._seen.legal[0, seat], strict=True) if legal]
 
-    def _encoded(self, seat: int, move: Any) -> Any:
+    def _encoded(self, seat: int, action: Any) -> Any:
         box = self._game.box
-        if box and (numbers := box.read(move)):
+        if box and (numbers := box.read(action)):
             return numbers
-        if move in (legal := self._legal(seat)):
-            return self._layout.places[move]
-        raise SparringError(f"{self._game.agents[seat]} cannot play {move!r}. Legal: {box or ', '.join(legal)}.")
+        if action in (legal := self._legal(seat)):
+            return self._layout.places[action]
+        raise SparringError(f"{self._game.agents[seat]} cannot play {action!r}. Legal: {box or ', '.join(legal)}.")
 
 
 class OpenState(ArrayState):

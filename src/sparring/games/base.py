@@ -14,12 +14,12 @@ from sparring.core.errors import SparringError, definition_of, place_of, unknown
 from sparring.core.seeding import pick, uniform
 from sparring.games.messages import Message, Tool
 
-# Continuous moves.
+# Continuous actions.
 
 
 @dataclass(frozen=True)
 class Box:
-    """The moves that are lists of numbers, each between its `low` and its `high`."""
+    """The actions that are lists of numbers, each between its `low` and its `high`."""
 
     low: Sequence[float]
     high: Sequence[float]
@@ -42,12 +42,12 @@ class Box:
         low, high = np.array(self.low), np.array(self.high)
         return (low + (points + 1) / 2 * (high - low)).clip(low, high)
 
-    def read(self, move: Any) -> tuple[float, ...] | None:
-        """The numbers of a move, which may also be written out as text. None unless it is in the box."""
-        if isinstance(move, str):
-            move = re.split(r"[,\s]+", move.strip("[]() \n"))
+    def read(self, action: Any) -> tuple[float, ...] | None:
+        """The numbers of an action, which may also be written out as text. None unless it is in the box."""
+        if isinstance(action, str):
+            action = re.split(r"[,\s]+", action.strip("[]() \n"))
         try:
-            numbers = tuple(map(float, move)) if hasattr(move, "__iter__") else (float(move),)
+            numbers = tuple(map(float, action)) if hasattr(action, "__iter__") else (float(action),)
             inside = all(low <= x <= high for low, x, high in zip(self.low, numbers, self.high, strict=True))
         except (TypeError, ValueError):
             return None
@@ -60,7 +60,7 @@ Entities = Sequence[tuple[str, int, int]]  # for each kind: its name, how many t
 
 
 class GameCrash(SparringError):
-    """A game or a reward raised, or gave no number. After a reply in free text that is an invalid move."""
+    """A game or a reward raised, or gave no number. After a reply in free text that is an invalid action."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -69,12 +69,12 @@ class View:
 
     Attributes:
         observation: The current state as this agent knows it, without the rules.
-        actions: The names of the legal moves, or None where any text is a move.
-        box: In place of `actions`: a move is a list of numbers within these bounds.
+        actions: The names of the legal actions, or None where any text is an action.
+        box: In place of `actions`: an action is a list of numbers within these bounds.
         rules: How the game is played. Text that is the same in every view is computed only once.
         messages: In a game that is a conversation, all of it so far. It only ever grows. A language model then
             reads this in place of `observation`, which holds what is new.
-        tools: What a move in such a game may call.
+        tools: What an action in such a game may call.
         features: The same knowledge as numbers, for a network. A game always gives equally many.
         entities: How `features` fall into runs of like things, for `relational-network`. The first is the agent itself.
     """
@@ -103,11 +103,11 @@ class View:
             if self.tools and not self.messages:
                 raise SparringError("A view with `tools` needs `messages`, in which their results come back.")
 
-    def accepted(self, move: Any) -> Action | None:
-        """The move as the game takes it, or None if it is not legal."""
+    def accepted(self, action: Any) -> Action | None:
+        """The action as the game takes it, or None if it is not legal."""
         if self.box:
-            return self.box.read(move)
-        return move if isinstance(move, str) and (self.actions is None or move in self.actions) else None
+            return self.box.read(action)
+        return action if isinstance(action, str) and (self.actions is None or action in self.actions) else None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -124,7 +124,7 @@ class State(Protocol):
     """One episode in progress.
 
     It may also have:
-        forfeit(agents) -> Outcome: Ends the episode after their invalid moves.
+        forfeit(agents) -> Outcome: Ends the episode after their invalid actions.
         branch(agent, seed) -> State: A copy in which all that the agent cannot see is drawn afresh.
         wind_up() -> Outcome: The episode is being truncated, so score it as it stands. The cast may still move.
         global_features(): Numbers for a critic, which may hold what no agent sees.
@@ -140,7 +140,7 @@ class State(Protocol):
         """What this agent may know, also after the end."""
 
     def step(self, actions: Mapping[str, Action]) -> Outcome:
-        """Make a move for each agent that is to act."""
+        """Make an action for each agent that is to act."""
 
 
 class Game(Protocol):
@@ -164,9 +164,9 @@ class Game(Protocol):
         adapted(metrics) -> Game: For a curriculum: the game to train on next, from its mean metrics in the last batch.
         teams: The agents of each team, by its name. `probe` gives each to one policy.
         simultaneous: Tells `check` that moves which it asks for one by one are made at once.
-        moves: For a network, the names of all moves that there can ever be. Without them, random play finds them.
+        moves: For a network, the names of all actions that there can ever be. Without them, random play finds them.
         exact_metrics(probabilities): Judges a policy in training. `probabilities(agent, views)` gives the chance of
-            each legal move in each view. Of the metrics that it returns, `score` picks the best checkpoint.
+            each legal action in each view. Of the metrics that it returns, `score` picks the best checkpoint.
         concurrency: How many of its episodes may take a step at once, each on a thread. By default 1.
     """
 
@@ -208,13 +208,13 @@ def name_of(game: Game) -> str:
     return getattr(game, "name", type(game).__name__)
 
 
-def cast_of(game: Game) -> Mapping[str, Any]:
+def npcs_of(game: Game) -> Mapping[str, Any]:
     return getattr(game, "cast", None) or {}
 
 
 def players_of(game: Game) -> list[str]:
     """The agents whose policies are the user's to give."""
-    return [agent for agent in game.agents if agent not in cast_of(game)]
+    return [agent for agent in game.agents if agent not in npcs_of(game)]
 
 
 def sides_of(game: Game) -> list[list[str]]:
@@ -236,8 +236,8 @@ def scoring_of(game: Game) -> Scoring:
     return getattr(game, "scoring", "solo")
 
 
-def any_move(view: View, *path: int | str) -> Action | None:
-    """A legal move, drawn uniformly for this path of seeds. None where a move is free text."""
+def any_action(view: View, *path: int | str) -> Action | None:
+    """A legal action, drawn uniformly for this path of seeds. None where an action is free text."""
     if view.box:
         bounds = enumerate(zip(view.box.low, view.box.high, strict=True))
         return tuple(low + uniform(*path, place) * (high - low) for place, (low, high) in bounds)

@@ -10,20 +10,20 @@ from numpy.typing import NDArray
 
 from sparring.core.errors import SparringError, listed
 from sparring.core.seeding import derive
-from sparring.games.base import Box, Entities, Game, View, any_move, name_of, players_of
+from sparring.games.base import Box, Entities, Game, View, any_action, name_of, players_of
 
 _PROBED_EPISODES, _PROBED_TICKS = 200, 5000
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Agents with fewer features than others are padded with zeros, and their moves are pooled by name.
+    """Agents with fewer features than others are padded with zeros, and their actions are pooled by name.
 
     Attributes:
         widths: How many features each agent has.
-        menus: All moves that each agent can ever make. They are empty where there is a `box`.
+        menus: All actions that each agent can ever make. They are empty where there is a `box`.
         global_width: How many features the game has for a critic that may know everything.
-        numbered: The game itself has put the menus in order, so a log may give a move by its place.
+        numbered: The game itself has put the menus in order, so a log may give an action by its place.
         entities: Those of every view, if all have the same.
     """
 
@@ -49,15 +49,15 @@ class Layout:
 
     @cached_property
     def moves(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(move for menu in self.menus.values() for move in menu))
+        return tuple(dict.fromkeys(action for menu in self.menus.values() for action in menu))
 
     @cached_property
     def places(self) -> dict[str, int]:
-        return {move: place for place, move in enumerate(self.moves)}
+        return {action: place for place, action in enumerate(self.moves)}
 
     @cached_property
     def allowed(self) -> NDArray[np.bool_]:
-        """[agents, moves]"""
+        """[agents, actions]"""
         return np.array([np.isin(self.moves, self.menus[agent]) for agent in self.agents], bool)
 
     def summary(self) -> str:
@@ -94,7 +94,7 @@ def layout_of(game: Game) -> Layout:
             global_width = len(state.global_features())
     stated, agents = getattr(game, "moves", None), [agent for agent in game.agents if agent in widths]
     stated = stated if isinstance(stated, list | tuple) else None  # a user's game may mean something else by it
-    named = {agent: stated or sorted(menus[agent], key=lambda move: (len(move), move)) for agent in agents}
+    named = {agent: stated or sorted(menus[agent], key=lambda action: (len(action), action)) for agent in agents}
     box, common = one_box(boxes, name_of(game)), entities.pop() if len(entities) == 1 else ()
     return Layout({a: widths[a] for a in agents}, named, box, global_width, bool(stated), common)
 
@@ -117,7 +117,7 @@ def random_views(game: Game) -> Iterator[tuple[str, View, Any]]:
             while (movers := state.to_act()) and (ticks := ticks + 1) <= _PROBED_TICKS:
                 views = {agent: state.view(agent) for agent in movers}
                 yield from ((agent, view, state) for agent, view in views.items() if agent in players)
-                outcome = state.step({agent: any_move(view, ticks, agent) or "" for agent, view in views.items()})
+                outcome = state.step({agent: any_action(view, ticks, agent) or "" for agent, view in views.items()})
                 if outcome.terminated or outcome.truncated:
                     break
         finally:

@@ -42,7 +42,7 @@ def _as_message(message: ChatMessage) -> Message:
 
 
 class LoggedGame:
-    """It has the agents, features and moves that the steps show, and cannot be played."""
+    """It has the agents, features and actions that the steps show, and cannot be played."""
 
     name = "its data"
 
@@ -68,8 +68,8 @@ class LoggedGame:
         return Layout(widths, dict.fromkeys(self.agents, () if box else self._moves()), box, whole, numbered=False)
 
     def _box(self, actions: Any) -> Box | None:
-        """The smallest that holds every move, unless they are names or whole numbers."""
-        if is_text(actions):  # as every move from a CSV file is
+        """The smallest that holds every action, unless they are names or whole numbers."""
+        if is_text(actions):  # as every action from a CSV file is
             with suppress(pa.ArrowInvalid):
                 actions = pc.utf8_trim_whitespace(actions).cast(pa.float64())
         if pa.types.is_nested(actions.type):
@@ -86,10 +86,12 @@ class LoggedGame:
     def _moves(self) -> list[str]:
         lists = [self._steps.arrow[name] for name in ("legal", "next_legal") if name in self._steps]
         columns = [self._steps.arrow["action"], *(pc.list_flatten(x) for x in lists if pa.types.is_nested(x.type))]
-        moves = {
-            move.strip() for column in columns for move in pc.unique(column.cast(pa.string())).drop_null().to_pylist()
+        actions = {
+            action.strip()
+            for column in columns
+            for action in pc.unique(column.cast(pa.string())).drop_null().to_pylist()
         }
-        return sorted(moves, key=lambda move: (len(move), move))
+        return sorted(actions, key=lambda action: (len(action), action))
 
 
 def _usual_length(lists: Any) -> int:

@@ -1,4 +1,4 @@
-"""Conversations and tool calls, in one form for every game and policy. A move is always text."""
+"""Conversations and tool calls, in one form for every game and policy. An action is always text."""
 
 import ast
 import json
@@ -42,17 +42,17 @@ class Message:
     calls: tuple[ToolCall, ...] = ()
 
 
-def write_move(content: str, calls: Sequence[ToolCall]) -> str:
-    """The move that says `content` and makes these calls."""
+def write_action(content: str, calls: Sequence[ToolCall]) -> str:
+    """The action that says `content` and makes these calls."""
     bodies = (json.dumps({"name": call.name, "arguments": call.arguments}, ensure_ascii=False) for call in calls)
     tagged = ["<tool_call>" + body.replace("</tool_call>", r"<\/tool_call>") + "</tool_call>" for body in bodies]
     return "\n".join([content, *tagged] if content else tagged)
 
 
 def read_move(text: str, tools: Sequence[Tool]) -> Message:
-    """What a move says, and which tools it calls.
+    """What an action says, and which tools it calls.
 
-    A call is `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`. A move that holds nothing else may also
+    A call is `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`. An action that holds nothing else may also
     have a call of a known tool on each line, written as in Python: `search(name="Ada")`.
     """
     if not tools:

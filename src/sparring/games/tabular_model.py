@@ -21,11 +21,12 @@ class Unsolved(SparringError):
 class Model:
     """Of a game without chance after its start, whose `all_states()` lists every state.
 
-    States are on the last axis. A table has an axis for each agent's move before it, and a policy or a Q is
-    [agents, moves, states].
+    States are on the last axis. A table has an axis for each agent's action before it, and a policy or a Q is
+    [agents, actions, states].
 
     Attributes:
-        following, goes_on: Tables of the next state's number, and of whether the moves are legal and do not terminate.
+        following, goes_on: Tables of the next state's number, and of whether the actions are legal and do not
+            terminate.
         rewards: A table for each agent.
     """
 
@@ -38,7 +39,7 @@ class Model:
         if not self.legal.any(1).all():
             raise SparringError(f"{self._name} lists a state with no legal move. Leave out those that only end it.")
         seeds = np.arange(entries, dtype=np.uint64)
-        outcome, other = (game.advance(*self.cases(), luck) for luck in (seeds, ~seeds))
+        outcome, other = (game.advance(*self.cases(), rng) for rng in (seeds, ~seeds))
         if not all(map(np.array_equal, outcome, other)):
             raise SparringError(f"{self._name} can be solved only if advance() leaves nothing to chance.")
         after, rewards, ended = outcome
@@ -58,13 +59,13 @@ class Model:
         return np.ascontiguousarray(np.transpose(values), float).reshape(-1, *self._shape)
 
     def averaged(self, tables: Array, policy: Array) -> Array:
-        """[agents, moves, states]: each agent's table, averaged over the others' moves."""
+        """[agents, actions, states]: each agent's table, averaged over the others' actions."""
         seats = range(len(policy))
         others = [[([other], policy[other]) for other in seats if other != seat] for seat in seats]
         return np.array([_product([([*seats], tables[seat]), *others[seat]], [seat]) for seat in seats])
 
     def soft(self, q: Array) -> tuple[Array, Array]:
-        """The softmax over the legal moves, and the [agents, states] log-sum-exp."""
+        """The softmax over the legal actions, and the [agents, states] log-sum-exp."""
         q = np.where(self.legal, q, -np.inf)
         weights = np.exp(q - (top := q.max(1, keepdims=True)))
         totals = weights.sum(1, keepdims=True)
@@ -73,7 +74,7 @@ class Model:
     def solve(self, rewards: Array, gamma: float, start: Array | None = None, tolerance: float = 1e-7) -> Array:
         """The Q of a logit quantal response equilibrium at temperature 1, by damped iteration.
 
-        Q_i(s, a_i) = E over the others' moves [R_i + gamma * logsumexp Q_i(s')], and each plays softmax Q.
+        Q_i(s, a_i) = E over the others' actions [R_i + gamma * logsumexp Q_i(s')], and each plays softmax Q.
         """
         q, discount = np.zeros(self.legal.shape) if start is None else start, gamma * self.goes_on
         # Where nothing terminates, a constant in Q changes no play. It would settle slowest, so it is solved for.
@@ -108,7 +109,7 @@ def _joint(policy: Array) -> Array:
 
 
 def _product(factors: Iterable[tuple[Iterable[int], Array]], kept: Iterable[int]) -> Array:
-    """Each factor has an axis for the moves of the seats beside it. Those that are not `kept` are summed over."""
+    """Each factor has an axis for the actions of the seats beside it. Those that are not `kept` are summed over."""
     operands: list[Any] = [x for seats, factor in factors for x in (factor, [*seats, ...])]
     operands.append([*kept, ...])
     return np.einsum(*operands)

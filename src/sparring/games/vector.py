@@ -1,6 +1,6 @@
 """Many episodes of one game as arrays, with no text and no Python object for each decision.
 
-A game that has `lanes(count)` can be played so. A lane holds one episode at a time.
+A game that has `vector_env(count)` can be played so. A lane holds one episode at a time.
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -12,29 +12,29 @@ from sparring.games.rng import Seeds
 from sparring.tables.table import Floats, Ints
 
 
-class Seen(NamedTuple):
-    features: Floats  # [lanes, agents, width]
-    legal: NDArray[np.bool_]  # [lanes, agents, moves]
-    global_features: Floats  # [lanes, global_width]
-    acting: NDArray[np.bool_]  # [lanes, agents]
+class Observations(NamedTuple):
+    features: Floats  # [envs, agents, width]
+    legal: NDArray[np.bool_]  # [envs, agents, actions]
+    global_features: Floats  # [envs, global_width]
+    acting: NDArray[np.bool_]  # [envs, agents]
 
 
 class Stepped(NamedTuple):
-    """Each is [lanes, agents]."""
+    """Each is [envs, agents]."""
 
     rewards: Floats
     terminated: NDArray[np.bool_]
     truncated: NDArray[np.bool_]
 
 
-class Lanes(Protocol):
-    def start(self, lanes: Ints, seeds: Seeds) -> None:
+class VectorEnv(Protocol):
+    def start(self, envs: Ints, seeds: Seeds) -> None:
         """Begin in these lanes the episodes that the game's own `start` gives for these seeds."""
 
-    def see(self, lanes: Ints) -> Seen:
+    def see(self, envs: Ints) -> Observations:
         """Also after the end, for bootstrapping."""
 
-    def step(self, lanes: Ints, actions: NDArray[Any]) -> Stepped:
-        """`actions` are [lanes, agents] places among the layout's moves, or [lanes, agents, size] points of its box."""
+    def step(self, envs: Ints, actions: NDArray[Any]) -> Stepped:
+        """`actions` are [envs, agents] places among the layout's actions, or [envs, agents, size] points of its box."""
 
     def close(self) -> None: ...

@@ -15,7 +15,7 @@ from sparring.learn.config import Config, check_unchanged, configure, read_recip
 from sparring.learn.data_parallel import data_parallel, lead_or_follow
 from sparring.learn.logging import check_installed, tracking
 from sparring.learn.signals import old_work_stands, resume_explained
-from sparring.learn.trainer import Loop, Progress
+from sparring.learn.trainer import Progress, Trainer
 from sparring.policies import Policy
 from sparring.policies.api.address import refuse_keys
 from sparring.policies.api.budget import spending_limit
@@ -57,25 +57,25 @@ def start_run(recipe: Any, run: Run, settings: Mapping[str, Any], progress: Prog
     with run.claimed(force=force), run.staged() as stage, ExitStack() as processes:
         replacing = run.started()
         with spending_limit(config.max_cost, run.ledger_of_new_work()), pinning() as pins:
-            loop = Loop(config)
-            run.refuse_to_replace([*pins.used.values(), *files_read(config, loop.resolved)])
-            processes.enter_context(data_parallel(loop.trained))
-            _begin(loop, stage, pins)
+            trainer = Trainer(config)
+            run.refuse_to_replace([*pins.used.values(), *files_read(config, trainer.resolved)])
+            processes.enter_context(data_parallel(trainer.trained))
+            _begin(trainer, stage, pins)
             if replacing:
                 with old_work_stands(run):
-                    loop.run(stage, progress, until=1)
+                    trainer.run(stage, progress, until=1)
         run.commit(stage)
         with spending_limit(config.max_cost, run.ledger), pinning(run.copies()):
-            return _finish(loop, run, progress)
+            return _finish(trainer, run, progress)
 
 
 def try_first_update(config: Config, run: Run, progress: Progress) -> None:
     """Start a run in a new folder, and leave it to be resumed after its first update."""
     with pinning() as pins:
-        loop = Loop(config)
-        with data_parallel(loop.trained):
-            _begin(loop, run, pins)
-            loop.run(run, progress, until=1)
+        trainer = Trainer(config)
+        with data_parallel(trainer.trained):
+            _begin(trainer, run, pins)
+            trainer.run(run, progress, until=1)
 
 
 def resume_run(run: Run, settings: Mapping[str, Any], progress: Progress) -> Trained:
@@ -87,11 +87,11 @@ def resume_run(run: Run, settings: Mapping[str, Any], progress: Progress) -> Tra
         if last := run.resume_point():
             _check_resumable(config, run, last)
         with spending_limit(config.max_cost, run.ledger), pinning(run.copies()) as pins:
-            loop = Loop(config, last) if run.is_linked() else _loop_of_first_release(config, last, pins)
-            with data_parallel(loop.trained):
+            trainer = Trainer(config, last) if run.is_linked() else _loop_of_first_release(config, last, pins)
+            with data_parallel(trainer.trained):
                 run.rewind(last.update if last else -1)
-                _reopen(loop, run, pins, last)
-                return _finish(loop, run, progress)
+                _reopen(trainer, run, pins, last)
+                return _finish(trainer, run, progress)
 
 
 def files_read(config: Config, settings: Any) -> list[Path]:
@@ -107,10 +107,10 @@ def _check_resumable(config: Config, run: Run, last: Checkpoint) -> None:
         raise SparringError(f"{run.path} has done {last.update} updates, so updates cannot be {config.updates}.")
 
 
-def _loop_of_first_release(config: Config, last: Checkpoint | None, pins: Pins) -> Loop:
+def _loop_of_first_release(config: Config, last: Checkpoint | None, pins: Pins) -> Trainer:
     """Such a run has no hashes to show that what it stands on is what it was."""
     try:
-        loop = Loop(config, last)
+        trainer = Trainer(config, last)
     except SparringError as error:
         named = (Path(file_in(text) or text) for text in texts_in(config.model_dump()))
         if IF_MOVED not in str(error) and any(x.is_absolute() and not os.path.exists(x) for x in named):  # noqa: PTH110
@@ -118,19 +118,19 @@ def _loop_of_first_release(config: Config, last: Checkpoint | None, pins: Pins) 
         raise
     for path in pins.used.values():
         named_then(str(path))  # raises if it was replaced
-    return loop
+    return trainer
 
 
-def _begin(loop: Loop, run: Run, pins: Pins) -> None:
-    refuse_keys(loop.resolved)  # this also has what the games' own files say
-    links = run.inputs.links(run.path, pins.used, loop.resolved)
-    run.write_config(loop.resolved)
+def _begin(trainer: Trainer, run: Run, pins: Pins) -> None:
+    refuse_keys(trainer.resolved)  # this also has what the games' own files say
+    links = run.inputs.links(run.path, pins.used, trainer.resolved)
+    run.write_config(trainer.resolved)
     run.write_record(Record(inputs=links.inputs, sources=links.sources))
-    if loop.data:
-        loop.data.write(run.data)
+    if trainer.data:
+        trainer.data.write(run.data)
 
 
-def _reopen(loop: Loop, run: Run, pins: Pins, last: Checkpoint | None) -> None:
+def _reopen(trainer: Trainer, run: Run, pins: Pins, last: Checkpoint | None) -> None:
     """Record a change of code, and copy what has no copy, as nothing has in a run of release 0.1.0."""
     record = run.record()
     changed = [str(path) for path in record.changed_sources(run.path) if path.suffix.lower() == ".py"]
@@ -143,23 +143,23 @@ def _reopen(loop: Loop, run: Run, pins: Pins, last: Checkpoint | None) -> None:
             RECORD,
         )
     outside = {name: path for name, path in pins.used.items() if not path.is_relative_to(run.inputs.folder)}
-    links = run.inputs.links(run.path, outside, loop.resolved)
+    links = run.inputs.links(run.path, outside, trainer.resolved)
     for checkpoint in run.checkpoints():
         run.inputs.seal_unlisted(checkpoint.path)
     inputs = [link for link in record.inputs if link.name not in outside] + links.inputs
-    run.write_config(loop.resolved)
+    run.write_config(trainer.resolved)
     run.write_record(record.model_copy(update={"inputs": inputs, "sources": links.sources, "finished": False}))
-    if loop.data and not last:
-        loop.data.write(run.data)
+    if trainer.data and not last:
+        trainer.data.write(run.data)
 
 
-def _finish(loop: Loop, run: Run, progress: Progress) -> Trained:
-    with tracking(run, loop.resolved["track"], progress) as tracked, resume_explained(run):
-        loop.run(run, tracked)
-    loop.write_reward(run)
-    write_report(run, loop.games)
+def _finish(trainer: Trainer, run: Run, progress: Progress) -> Trained:
+    with tracking(run, trainer.resolved["track"], progress) as tracked, resume_explained(run):
+        trainer.run(run, tracked)
+    trainer.write_reward(run)
+    write_report(run, trainer.games)
     run.write_record(run.record().model_copy(update={"finished": True}))
-    return Trained(run.path, run.metrics(), loop.policy)
+    return Trained(run.path, run.metrics(), trainer.policy)
 
 
 def train(

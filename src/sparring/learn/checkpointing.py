@@ -7,7 +7,7 @@ from sparring.arena.matches import Evaluation
 from sparring.arena.pool import Pool
 from sparring.core.io import write_json
 from sparring.learn.config import Config
-from sparring.learn.roles import Lineup
+from sparring.learn.roles import Roles
 from sparring.learn.sources.base import Source
 from sparring.policies.tabular import VERSION as TABLE_VERSION
 from sparring.runs import Checkpoint, Run
@@ -19,7 +19,7 @@ class Saver:
 
     config: Config
     resolved: dict[str, Any]
-    lineup: Lineup
+    lineup: Roles
     source: Source
     pool: Pool | None
 

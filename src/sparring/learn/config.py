@@ -26,7 +26,7 @@ from sparring.core import registry
 from sparring.core.errors import SparringError, unknown
 from sparring.core.io import check_version, read_toml
 from sparring.core.specs import anchored, assign, each_text, file_in, flatten, texts_in, with_file
-from sparring.play.config import Referee
+from sparring.play.config import RolloutConfig
 from sparring.policies.api.address import refuse_keys
 from sparring.policies.loading import in_place_of
 from sparring.runs import Run
@@ -67,13 +67,13 @@ class Horizon(BaseModel):
 
 
 class WarmStart(BaseModel):
-    """In the first `updates` the `teacher` plays the trained seats, and its moves are imitated."""
+    """In the first `updates` the `teacher` plays the trained seats, and its actions are imitated."""
 
     model_config = registry.STRICT
     teacher: Any
     updates: NonNegativeInt
     learning_rate: PositiveFloat | None = None  # by default that of the learner's first update
-    epsilon: Annotated[float, Field(ge=0, le=1)] = 0.0  # the share of its listed moves that are made random
+    epsilon: Annotated[float, Field(ge=0, le=1)] = 0.0  # the share of its listed actions that are made random
     min_return: float | None = None  # it is imitated only where its return is at least this
 
 
@@ -112,7 +112,7 @@ class DataSettings(BaseModel):
         return self
 
 
-class Config(Referee):
+class Config(RolloutConfig):
     """All that defines a run. The referee's keys are top-level ones too.
 
     Attributes:
@@ -125,7 +125,7 @@ class Config(Referee):
         max_cost: The most that API policies may spend over the whole run, resumes included.
         updates: How many batches to learn from.
         episodes: In each batch.
-        segment: An update takes only this many ticks of each episode, and the next goes on from there. 0: all.
+        segment: An update takes only this many steps of each episode, and the next goes on from there. 0: all.
         group_size: How many episodes share one deal. By default 1, or about 8 if the estimator compares them.
         resample: Deal a group again, up to this many times, while all of its returns are equal.
         checkpoint_every: Keep a checkpoint after this many updates. The first, best and last are kept anyway.

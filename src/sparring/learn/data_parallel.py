@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from sparring.core import registry
 from sparring.core.errors import SparringError, extras_explained
-from sparring.learn.roles import Trainee
+from sparring.learn.roles import TrainedRole
 
 if TYPE_CHECKING:
     from sparring.distributed.replicas import Processes
@@ -36,7 +36,7 @@ def lead_or_follow() -> "Processes | None":
 
 
 @contextmanager
-def data_parallel(trained: Sequence[Trainee]) -> Iterator[None]:
+def data_parallel(trained: Sequence[TrainedRole]) -> Iterator[None]:
     """Inside, all of the launcher's processes score for these policies."""
     with ExitStack() as stack:
         if processes := lead_or_follow():
@@ -48,15 +48,15 @@ def data_parallel(trained: Sequence[Trainee]) -> Iterator[None]:
         yield
 
 
-def _language_model(trainee: Trainee) -> "LanguageModel":
+def _language_model(role: TrainedRole) -> "LanguageModel":
     from sparring.policies.lm.policy import LanguageModel
 
-    if not getattr(trainee.learner, "data_parallel", False):
-        what = f"The learner {registry.name_of('learner', type(trainee.learner))}"
-    elif not isinstance(trainee.policy, LanguageModel):
-        what = f"The policy {registry.name_of('policy', type(trainee.policy))}"
+    if not getattr(role.learner, "data_parallel", False):
+        what = f"The learner {registry.name_of('learner', type(role.learner))}"
+    elif not isinstance(role.policy, LanguageModel):
+        what = f"The policy {registry.name_of('policy', type(role.policy))}"
     else:
-        return trainee.policy
+        return role.policy
     raise SparringError(
         f"{what} cannot be trained data-parallel. That takes a language model that plays, and a learner such as "
         "policy-gradient or clone. Start this run without `accelerate launch`."

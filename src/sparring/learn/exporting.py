@@ -114,12 +114,12 @@ def _example(origin: Origin, model: "Model", *, quote: bool) -> dict[str, Any]:
     template = Template(tokenizer, policy.get("template_args", {}), date=policy.get("date"), stops=model.stops)
     row = next((row for row in rows if row.get("legal")), rows[0] if rows else {})
     if real := quote and bool(row.get("prompt_tokens")):
-        messages, tokens, moves = row.get("messages"), row["prompt_tokens"], row.get("legal")
+        messages, tokens, actions = row.get("messages"), row["prompt_tokens"], row.get("legal")
     else:
         view = _PLACEHOLDERS if row.get("legal") or (not row and "game" in origin.config) else _FREE_TEXT
         prompt = Chat(template, reason=policy["mode"] == "reason").prompt(view)
-        messages, tokens, moves = prompt.messages, list(prompt.tokens), list(view.actions or ())
-    chooses = policy["mode"] == "choose" and bool(moves)
+        messages, tokens, actions = prompt.messages, list(prompt.tokens), list(view.actions or ())
+    chooses = policy["mode"] == "choose" and bool(actions)
     switch = chooses and "enable_thinking" in str(tokenizer.chat_template)
     arguments = (NO_THINKING if switch else {}) | policy.get("template_args", {})
     options = arguments | {"add_generation_prompt": True, "return_dict": False}
@@ -130,7 +130,7 @@ def _example(origin: Origin, model: "Model", *, quote: bool) -> dict[str, Any]:
         "messages": messages if templated else None,
         "arguments": arguments,
         "text": tokenizer.decode(tokens),
-        "moves": moves,
+        "moves": actions,
         "chooses": chooses,
         "ending": list(template.ending),
         "call": template.dialect.write(ToolCall("search", {"name": "Ann"})),

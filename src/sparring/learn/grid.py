@@ -16,10 +16,10 @@ from pydantic import ValidationError, create_model
 from sparring.core import registry
 from sparring.core.errors import SparringError, unknown
 from sparring.games import load_game
-from sparring.games.base import cast_of
+from sparring.games.base import npcs_of
 from sparring.learn.config import Config, configure
 from sparring.learn.grouping import with_group_size
-from sparring.learn.trainer import Loop
+from sparring.learn.trainer import Trainer
 from sparring.policies.api.address import refuse_keys
 from sparring.policies.loading import expand
 from sparring.runs.comparison import Cell, Grid
@@ -122,7 +122,7 @@ def check_variants(grid: Grid, metric: str) -> None:
             trials.setdefault(_check(config, metric), cell)
     for cell in trials.values():
         with blamed(cell.name):
-            Loop(config_of(grid, cell))
+            Trainer(config_of(grid, cell))
         gc.collect()
 
 
@@ -142,7 +142,7 @@ def _check(config: Config, metric: str) -> Hashable:
     ]
     specs = [config.policy, *named, *(config.pool.fixed if config.pool else ())]
     specs += [config.warm_start.teacher] if config.warm_start else []
-    specs += [spec for game in games for spec in cast_of(game).values() if isinstance(spec, str | Mapping)]
+    specs += [spec for game in games for spec in npcs_of(game).values() if isinstance(spec, str | Mapping)]
     models = [_check_policy(spec) for spec in specs if spec is not None]
     return *models, repr((config.roles, config.pool and config.pool.mode, config.rewards))
 

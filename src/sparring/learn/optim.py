@@ -71,7 +71,7 @@ class Shampoo(torch.optim.Optimizer):
 
         step = G (C + damping * largest eigenvalue of C)^(-1/2),  C = mean of G'G over the window
 
-    The prompts of one game look almost alike to a model, so most of a gradient says "this move more,
+    The prompts of one game look almost alike to a model, so most of a gradient says "this action more,
     everywhere", and what tells two situations apart is thousands of times weaker. Adam rescales coordinates
     and cannot separate the two; this does. C has low rank, so only a small Gram matrix is decomposed.
 

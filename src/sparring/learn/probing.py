@@ -18,15 +18,15 @@ from sparring.exact.values import state_values
 from sparring.games import Game, load_game
 from sparring.games.base import name_of, on_split, players_of, sides_of
 from sparring.learn.config import Config
-from sparring.learn.roles import Lineup
+from sparring.learn.roles import Roles
 from sparring.learn.sources.rollouts import SelfPlay
-from sparring.play.config import Plan, Referee, plan
+from sparring.play.config import EpisodeSpec, RolloutConfig, episode_specs
 from sparring.play.runner import run
 from sparring.policies import Policy, load_policy
 from sparring.policies.api.budget import spending_limit
 from sparring.policies.base import HasStates, knows_probabilities
-from sparring.policies.distribution import NeedsMoves
-from sparring.policies.loading import load_cast
+from sparring.policies.distribution import NeedsActions
+from sparring.policies.loading import load_npcs
 from sparring.runs import find_checkpoint
 
 # Training a fresh table to earn what it can from a frozen policy.
@@ -39,30 +39,30 @@ def is_costly(policy: Policy) -> bool:
 
 
 def train_response(
-    game: Game, frozen: Policy, referee: Referee, updates: int, seed: int, progress: Callable[[], None]
+    game: Game, frozen: Policy, rollout_config: RolloutConfig, updates: int, seed: int, progress: Callable[[], None]
 ) -> Policy:
     """It plays one side in each group of episodes, and that side moves on from group to group."""
-    settings = {"updates": updates, "episodes": 64, "group_size": 8, "seed": seed, **referee.model_dump()}
+    settings = {"updates": updates, "episodes": 64, "group_size": 8, "seed": seed, **rollout_config.model_dump()}
     config = Config.model_validate({"game": game, "policy": "trainable-table", "learner": _LEARNER, **settings})
     with extras_explained():
-        lineup = Lineup(config, [game])
-    source = _AgainstFrozen([game], lineup, config)
+        roles = Roles(config, [game])
+    source = _AgainstFrozen([game], roles, config)
     source.frozen = frozen
     for update in range(1, updates + 1):
-        with lineup.learning():
-            lineup.update(source.next(update)[0])
+        with roles.learning():
+            roles.update(source.next(update)[0])
         progress()
-    return lineup.policy
+    return roles.policy
 
 
 class _AgainstFrozen(SelfPlay):
     frozen: Policy
 
-    def _plans(self, update: int, last: Mapping[str, float], *, warm: bool) -> list[Plan]:
-        plans, game = super()._plans(update, last, warm=warm), self._games[0]
+    def _specs(self, update: int, last: Mapping[str, float], *, warm: bool) -> list[EpisodeSpec]:
+        specs, game = super()._specs(update, last, warm=warm), self._games[0]
         frozen = dict.fromkeys(players_of(game), ("frozen", self.frozen))
-        seatings = [{**plans[0].seats, **frozen, **{x: plans[0].seats[x] for x in side}} for side in sides_of(game)]
-        return [plan._replace(seats=seatings[plan.group % len(seatings)]) for plan in plans]
+        seatings = [{**specs[0].seats, **frozen, **{x: specs[0].seats[x] for x in side}} for side in sides_of(game)]
+        return [spec._replace(seats=seatings[spec.group % len(seatings)]) for spec in specs]
 
 
 _FEW = 12  # observations, up to which the strategy is shown
@@ -92,7 +92,7 @@ class Probed:
         found_by: `exact`; or for a lower bound, `training` or the bot that did better.
         exact: Whether the figures were computed, and not sampled.
         strategy: The first seat's probabilities, if it meets only a few observations.
-        resembles: The bot whose moves it makes, if there is one.
+        resembles: The bot whose actions it makes, if there is one.
         outcomes: How many of the sampled episodes ended in each way.
     """
 
@@ -137,7 +137,9 @@ def probe(
         max_states: A larger game is sampled.
         progress: Told how many more meetings or updates are done, and how many there are.
     """
-    referee = Referee.of(invalid=invalid, retries=retries, max_turns=max_turns, timeout=timeout, at_once=at_once)
+    rollout_config = RolloutConfig.of(
+        invalid=invalid, retries=retries, max_turns=max_turns, timeout=timeout, at_once=at_once
+    )
     game = load_game(game)
     if len(sides_of(game)) < 2:
         raise SparringError(
@@ -149,7 +151,7 @@ def probe(
     policy, length = load_policy(policy, game), getattr(game, "rounds", 1) * len(players_of(game))
     bots = {name: load_policy({"kind": "bot", "bot": name}, game) for name in _reference_players(game)}
     episodes = episodes or max(10, _EPISODES * _SHORT // max(length, _SHORT))
-    table = _Table(game, policy, referee, episodes, derive(seed, "probe"), max_states)
+    table = _Table(game, policy, rollout_config, episodes, derive(seed, "probe"), max_states)
     if table.graph or updates is None:
         updates = 0 if table.graph or is_costly(policy) or length > _SHORT or not find_spec("torch") else _UPDATES
     with spending_limit(max_cost), using_workers(workers, cluster):
@@ -206,8 +208,16 @@ def _on_endings(endings: Mapping[str, int]) -> Iterator[str]:
 class _Table:
     """Seats the policy with others, and computes the result where it can."""
 
-    def __init__(self, game: Game, policy: Policy, referee: Referee, episodes: int, seed: int, max_states: int) -> None:
-        self._game, self._policy, self._referee, self._episodes, self._seed = game, policy, referee, episodes, seed
+    def __init__(
+        self, game: Game, policy: Policy, rollout_config: RolloutConfig, episodes: int, seed: int, max_states: int
+    ) -> None:
+        self._game, self._policy, self._rollout_config, self._episodes, self._seed = (
+            game,
+            policy,
+            rollout_config,
+            episodes,
+            seed,
+        )
         self._players, self.rounds = players_of(game), getattr(game, "rounds", 1)
         self.endings: Counter[str] = Counter()
         alone = len(sides_of(game)) == len(game.agents)  # no teams, and no cast
@@ -233,9 +243,9 @@ class _Table:
         ]
         if updates:
             try:
-                response = train_response(self._game, self._policy, self._referee, updates, self._seed, progress)
+                response = train_response(self._game, self._policy, self._rollout_config, updates, self._seed, progress)
                 earned["training"] = self._meet(response, self._policy).own
-            except NeedsMoves:
+            except NeedsActions:
                 notes = ["The best response is a lower bound: the best of the bots, as a table cannot write free text."]
         found_by = max(earned, key=earned.__getitem__, default=None)
         return earned.get(found_by or ""), found_by, notes
@@ -252,7 +262,7 @@ class _Table:
             return None, None
         theirs = {name: of(bot) for name, bot in bots.items() if knows_probabilities(bot)}
         gaps = {
-            name: max(abs(p - x[seen][move]) for seen in own for move, p in own[seen].items())
+            name: max(abs(p - x[seen][action]) for seen in own for action, p in own[seen].items())
             for name, x in theirs.items()
         }
         return own, min((name for name in gaps if gaps[name] <= _ALIKE), key=gaps.__getitem__, default=None)
@@ -268,13 +278,13 @@ class _Table:
                 )
                 own, other = [*own, values[place]], [*other, (values.sum() - values[place]) / (len(seats) - 1)]
             return Meeting(fmean(own), fmean(other))
-        game, cast, plans = on_split(self._game), load_cast(self._game), list[Plan]()
+        game, cast, specs = on_split(self._game), load_npcs(self._game), list[EpisodeSpec]()
         turns = [seats] if one is rest else sides_of(game)
         for side in turns:
             table = dict.fromkeys(seats, ("other", rest)) | dict.fromkeys(side, ("own", one)) | cast
-            deals = plan([(game, table)], max(self._episodes // len(turns), 2), 1, self._seed)
-            plans += [x._replace(episode=x.episode + len(plans)) for x in deals]
-        results = run(plans, self._referee, steps=False).results
+            deals = episode_specs([(game, table)], max(self._episodes // len(turns), 2), 1, self._seed)
+            specs += [x._replace(episode=x.episode + len(specs)) for x in deals]
+        results = run(specs, self._rollout_config, steps=False).results
         self.endings.update(results.outcomes())
         sides = results.split("policy")
         mine, theirs = sides["own"], sides.get("other", sides["own"])

@@ -15,7 +15,7 @@ from sparring.distributed import shelf
 from sparring.distributed.mirror import ROOT, Luggage
 from sparring.distributed.scope import Workers, say_kept_here
 from sparring.learn.trainer import Progress, Row
-from sparring.policies.wrappers import Homebound
+from sparring.policies.wrappers import DriverOnly
 from sparring.runs import Checkpoint, Run
 from sparring.runs.contents import RECORD
 from sparring.runs.folder import CONFIG
@@ -56,7 +56,7 @@ def train_on(
         progress(number, message[0])
 
     for number, answer in workers.crew.work(len(jobs), order, hear):
-        if isinstance(answer, Homebound):
+        if isinstance(answer, DriverOnly):
             say_kept_here(str(answer), "runs")
         else:
             _apply(answer, jobs[number][0])

@@ -6,7 +6,7 @@ from typing import Any
 from sparring.core import registry
 from sparring.games import Game
 from sparring.learn.config import Config
-from sparring.learn.roles import Lineup
+from sparring.learn.roles import Roles
 from sparring.learn.sources.dataset import Data
 from sparring.learn.sources.rollouts import SelfPlay
 from sparring.policies.loading import describe_policy
@@ -18,11 +18,11 @@ def resolve(
     config: Config,
     games: Sequence[Game],
     held_out: Sequence[Game],
-    lineup: Lineup,
+    roles: Roles,
     data: Data | None,
     self_play: SelfPlay,
 ) -> dict[str, Any]:
-    resolved = config.model_dump(exclude=_BY_THE_PARTS, exclude_none=True) | lineup.resolved()
+    resolved = config.model_dump(exclude=_BY_THE_PARTS, exclude_none=True) | roles.resolved()
     if self_play.opponents:
         resolved["pool"] = self_play.opponents.resolved
     if config.warm_start and self_play.teacher:

@@ -14,15 +14,15 @@ from sparring.core.seeding import derive
 from sparring.core.specs import assign, flatten
 from sparring.credit.estimator import OPPONENTS, asked_for
 from sparring.games import Game
-from sparring.games.base import cast_of, name_of, players_of
-from sparring.learn.algorithms.base import Learner, Lesson, load_state, save_state
+from sparring.games.base import name_of, npcs_of, players_of
+from sparring.learn.algorithms.base import Learner, LearnerContext, load_state, save_state
 from sparring.learn.config import Config, RoleSettings
 from sparring.learn.sources.dataset import Data
-from sparring.play.config import Plan, Seats, plan
+from sparring.play.config import EpisodeSpec, PolicyMapping, episode_specs
 from sparring.play.tabulation import merged, rows_of
 from sparring.policies import Policy, load_policy
 from sparring.policies.base import Trainable, forget
-from sparring.policies.loading import MAIN, describe_policy, label, load_cast, load_own
+from sparring.policies.loading import MAIN, describe_policy, label, load_npcs, load_own
 from sparring.policies.wrappers import ByAgent
 from sparring.runs import Checkpoint
 from sparring.runs.checkpoint import ROLES
@@ -75,13 +75,13 @@ def laid_over(spec: Any, changes: Mapping[str, Any]) -> Any:
 
 
 @dataclass(frozen=True)
-class Trainee:
+class TrainedRole:
     name: str
     policy: Trainable
     learner: Learner
 
 
-class Lineup:
+class Roles:
     """A role's name labels its rows, so no baseline pools two roles."""
 
     def __init__(
@@ -90,7 +90,7 @@ class Lineup:
         self._config, self._games, self._data = config, games, data
         self._roles = all_roles(config, games)
         self._role_of = {agent: name for name, role in self._roles.items() for agent in role.agents}
-        self._seats: dict[int, Seats] = {}
+        self._seats: dict[int, PolicyMapping] = {}
         names = [name for name, role in self._roles.items() if role.train]
         learners = [registry.build("learner", laid_over(config.learner, self._roles[n].learner)) for n in names]
         self.trained = [
@@ -105,7 +105,7 @@ class Lineup:
 
     @property
     def plays(self) -> bool:
-        return any(getattr(trainee.learner, "plays", True) for trainee in self.trained)
+        return any(getattr(role.learner, "plays", True) for role in self.trained)
 
     @property
     def policy(self) -> Policy:
@@ -114,14 +114,14 @@ class Lineup:
             return self.trained[0].policy
         return ByAgent({agent: self._trainees[name] for agent, name in self._trained_seats().items()})
 
-    def seats(self, game: Game) -> Seats:
+    def seats(self, game: Game) -> PolicyMapping:
         if id(game) not in self._seats:
-            taken = [agent for agent in game.agents if agent in self._role_of or agent not in cast_of(game)]
+            taken = [agent for agent in game.agents if agent in self._role_of or agent not in npcs_of(game)]
             names = {agent: self._role_of.get(agent, MAIN) for agent in taken}
             for agent in (agent for agent, name in names.items() if name not in self._roles):
                 raise SparringError(f"No role plays {agent} in {name_of(game)}. Add it to the `agents` of one.")
             policies = {name: self._trainees.get(name) or self._frozen(name, game) for name in set(names.values())}
-            self._seats[id(game)] = load_cast(game, taken) | {a: (name, policies[name]) for a, name in names.items()}
+            self._seats[id(game)] = load_npcs(game, taken) | {a: (name, policies[name]) for a, name in names.items()}
         return self._seats[id(game)]
 
     @contextmanager
@@ -132,22 +132,22 @@ class Lineup:
                 if name not in self._trainees:
                     forget(policy)
         with ExitStack() as stack:
-            for trainee in self.trained:
-                stack.enter_context(trainee.policy.learning())
+            for role in self.trained:
+                stack.enter_context(role.policy.learning())
             yield
 
     def update(self, steps: Steps, *, imitate: bool = False) -> tuple[Steps, dict[str, float]]:
         """Each learner gets its own role's rows, without those of failed episodes."""
         parts, metrics, left = [], dict[str, float](), np.ones(len(steps), bool)
         rate = self._config.warm_start and self._config.warm_start.learning_rate
-        for trainee in self.trained:
-            own, rows = rows_of(steps, trainee.name)
-            if rows.any() or not getattr(trainee.learner, "plays", True):
-                learner, shapes = trainee.learner, OPPONENTS in asked_for(trainee.learner.estimator)
+        for role in self.trained:
+            own, rows = rows_of(steps, role.name)
+            if rows.any() or not getattr(role.learner, "plays", True):
+                learner, shapes = role.learner, OPPONENTS in asked_for(role.learner.estimator)
                 others = [steps.take(~rows & ~steps.in_failed_episode())] if shapes else []
                 own, learnt = learner.imitate(own, rate or None) if imitate else learner.update(own, *others)
                 parts.append(own.with_columns({"trained": np.ones(len(own), bool)}))
-                metrics |= {self._prefix(trainee) + key: value for key, value in learnt.items()}
+                metrics |= {self._prefix(role) + key: value for key, value in learnt.items()}
                 left &= ~rows
         if count := int(left.sum()):
             zeros = {} if imitate else {"advantage": np.zeros(count)}
@@ -166,9 +166,9 @@ class Lineup:
         """Write all that is trained, and return the table that builds it as a policy."""
         if len(self.trained) == 1:
             return _save(self.trained[0], checkpoint)
-        for trainee in self.trained:
-            (part := Checkpoint(checkpoint.path / ROLES / trainee.name)).path.mkdir(parents=True)
-            part.write_manifest(**manifest, policy=_save(trainee, part))
+        for role in self.trained:
+            (part := Checkpoint(checkpoint.path / ROLES / role.name)).path.mkdir(parents=True)
+            part.write_manifest(**manifest, policy=_save(role, part))
         return {"kind": "roles", "folder": ".", "agents": self._trained_seats()}
 
     def resolved(self) -> dict[str, Any]:
@@ -184,7 +184,7 @@ class Lineup:
         main = {key: value for key, value in tables.pop(MAIN, {}).items() if key in ("policy", "learner")}
         return main | ({"roles": tables} if tables else {})
 
-    def _trainee(self, name: str, learner: Learner, checkpoint: Checkpoint | None) -> Trainee:
+    def _trainee(self, name: str, learner: Learner, checkpoint: Checkpoint | None) -> TrainedRole:
         config, spec = self._config, self._roles[name].policy
         policy = load_own(checkpoint, self._games[0]) if checkpoint else load_policy(spec, self._games[0])
         if isinstance(policy, ByAgent):
@@ -195,7 +195,7 @@ class Lineup:
             raise SparringError(f"The role {name} is trained, so no other role can have the same policy object.")
         policy.start_training(derive(config.seed, "weights", *([] if name == MAIN else [name])))
         if hasattr(learner, "prepare"):
-            learner.prepare(policy, self._lesson(name))
+            learner.prepare(policy, self._context(name))
         elif isinstance(policy, Steered):
             raise SparringError(SCORER_ONLY)
         elif self._data:
@@ -203,25 +203,27 @@ class Lineup:
         learner.attach(policy, max(config.updates - config.warm_updates, 0))
         if checkpoint:
             learner.load_state_dict(load_state(checkpoint.path))
-        return Trainee(name, policy, learner)
+        return TrainedRole(name, policy, learner)
 
-    def _prefix(self, trainee: Trainee) -> str:
-        return f"{trainee.name}/" if len(self.trained) > 1 else ""
+    def _prefix(self, role: TrainedRole) -> str:
+        return f"{role.name}/" if len(self.trained) > 1 else ""
 
-    def _lesson(self, name: str) -> Lesson:
+    def _context(self, name: str) -> LearnerContext:
         seats = dict.fromkeys(
             a for game in self._games for a in game.agents if a in self._role_of or a in players_of(game)
         )
         agents = [agent for agent in seats if self._role_of.get(agent, MAIN) == name]
         config, seed = self._config, derive(self._config.seed, "learner", name)
-        lesson = Lesson(self._games, agents, seed, resets=bool(config.resets), plans=self._plans, referee=config)
-        return self._data.lesson(lesson) if self._data else lesson
+        context = LearnerContext(
+            self._games, agents, seed, resets=bool(config.resets), specs=self._specs, rollout_config=config
+        )
+        return self._data.context(context) if self._data else context
 
-    def _plans(self, update: int) -> list[Plan]:
+    def _specs(self, update: int) -> list[EpisodeSpec]:
         config, seated = self._config, [(game, self.seats(game)) for game in self._games]
         seed, tasks = derive(config.seed, "train"), config.evaluate.training_tasks
-        plans = plan(seated, config.episodes, 1, seed, update * config.episodes, tasks=tasks)
-        return [planned._replace(rewards=config.rewards) for planned in plans]
+        specs = episode_specs(seated, config.episodes, 1, seed, update * config.episodes, tasks=tasks)
+        return [spec._replace(rewards=config.rewards) for spec in specs]
 
     def _frozen(self, name: str, game: Game) -> Policy:
         return load_policy(self._roles[name].policy, game)
@@ -231,6 +233,6 @@ class Lineup:
         return {agent: name for agent, name in seats.items() if name in self._trainees}
 
 
-def _save(trainee: Trainee, checkpoint: Checkpoint) -> dict[str, Any]:
-    save_state(trainee.learner.state_dict(), checkpoint.path)
-    return trainee.policy.save(checkpoint.path)
+def _save(role: TrainedRole, checkpoint: Checkpoint) -> dict[str, Any]:
+    save_state(role.learner.state_dict(), checkpoint.path)
+    return role.policy.save(checkpoint.path)

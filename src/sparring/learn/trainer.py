@@ -14,7 +14,7 @@ from sparring.learn.checkpointing import Saver
 from sparring.learn.config import Config
 from sparring.learn.grouping import with_group_size
 from sparring.learn.resolving import resolve
-from sparring.learn.roles import Lineup
+from sparring.learn.roles import Roles
 from sparring.learn.signals import saved_and_stopped, stop_requests
 from sparring.learn.sources.base import choose_source
 from sparring.learn.sources.dataset import Data
@@ -28,7 +28,7 @@ Row = dict[str, Any]  # the metrics of one update
 Progress = Callable[[Row, int], None]
 
 
-class Loop:
+class Trainer:
     """Builds every part of a run without touching the disk, so bad settings cost nothing.
 
     Attributes:
@@ -42,23 +42,23 @@ class Loop:
         self.data = Data(config, games, copy) if config.data else None
         self.games = games or [LoggedGame(cast(Data, self.data).steps)]
         with naming(config.data and config.data.path, only=BadRow):
-            self._lineup = lineup = Lineup(config, self.games, checkpoint, self.data)
+            self._lineup = roles = Roles(config, self.games, checkpoint, self.data)
         if not checkpoint:
-            config = with_group_size(config, [trainee.learner for trainee in lineup.trained])
-        for trainee in lineup.trained:
-            check_learns(trainee.learner, config.updates - config.warm_updates, resumed=bool(checkpoint))
+            config = with_group_size(config, [role.learner for role in roles.trained])
+        for role in roles.trained:
+            check_learns(role.learner, config.updates - config.warm_updates, resumed=bool(checkpoint))
         self._config = config
-        self_play = SelfPlay(self.games, lineup, config)
-        self.policy, self.trained, self._opponents = lineup.policy, lineup.trained, self_play.opponents
-        self._source = choose_source(config, games, lineup, self.data, self_play)
-        self._evaluator = _evaluator(config, games, held_out, lineup)
+        self_play = SelfPlay(self.games, roles, config)
+        self.policy, self.trained, self._opponents = roles.policy, roles.trained, self_play.opponents
+        self._source = choose_source(config, games, roles, self.data, self_play)
+        self._evaluator = _evaluator(config, games, held_out, roles)
         self.resolved = (
             config.model_dump(exclude_none=True)
             if checkpoint
-            else resolve(config, games, held_out, lineup, self.data, self_play)
+            else resolve(config, games, held_out, roles, self.data, self_play)
         )
         pool = self._opponents.pool if self._opponents else None
-        self._saver = Saver(config, self.resolved, lineup, self._source, pool)
+        self._saver = Saver(config, self.resolved, roles, self._source, pool)
         if checkpoint:
             self._saver.restore(checkpoint)
 
@@ -90,10 +90,10 @@ class Loop:
 
     def write_reward(self, run: Run) -> None:
         """If a learner recovers one. With `patience` it is the best checkpoint's."""
-        if self.data and any(hasattr(trainee.learner, "recovered") for trainee in self._lineup.trained):
+        if self.data and any(hasattr(role.learner, "recovered") for role in self._lineup.trained):
             checkpoint = run.checkpoint("best" if self._config.patience else "last")
-            lineup = Lineup(self._config, self.games, checkpoint, self.data) if self._config.patience else self._lineup
-            learners = [trainee.learner for trainee in lineup.trained]
+            roles = Roles(self._config, self.games, checkpoint, self.data) if self._config.patience else self._lineup
+            learners = [role.learner for role in roles.trained]
             write_recovered(run, learners, self.games, checkpoint.update, rewarded=self.data.rewarded)
 
     def _learn(self, run: Run, update: int, last: Row) -> Row:
@@ -126,9 +126,9 @@ class Loop:
         return True
 
 
-def _evaluator(config: Config, games: list[Game], held_out: list[Game], lineup: Lineup) -> Callable[[], Evaluation]:
-    seated, unseen = ([(game, lineup.seats(game)) for game in some] for some in (games, held_out))
-    judged = [trainee.name for trainee in lineup.trained]
+def _evaluator(config: Config, games: list[Game], held_out: list[Game], roles: Roles) -> Callable[[], Evaluation]:
+    seated, unseen = ([(game, roles.seats(game)) for game in some] for some in (games, held_out))
+    judged = [role.name for role in roles.trained]
     return Evaluator(seated, unseen, judged, config.evaluate, config, config.seed) if games else Evaluation
 
 

@@ -6,12 +6,12 @@ from typing import Any
 from sparring.core.seeding import derive
 from sparring.distributed.scope import using_workers
 from sparring.games import load_game
-from sparring.games.base import cast_of
-from sparring.play.config import Referee, plan
+from sparring.games.base import npcs_of
+from sparring.play.config import RolloutConfig, episode_specs
 from sparring.play.runner import run
 from sparring.play.tabulation import Played
 from sparring.policies.api.budget import spending_limit
-from sparring.policies.loading import load_seats
+from sparring.policies.loading import load_policy_mapping
 from sparring.tables.io import output_table
 
 
@@ -41,8 +41,8 @@ def play(
         episodes: How many to play.
         group_size: How many episodes share one deal.
         seed: The same seed gives the same episodes.
-        invalid: What follows an invalid move once `retries` are used up: `forfeit` or a `random` move.
-        retries: How often an agent may try again after an invalid move.
+        invalid: What follows an invalid action once `retries` are used up: `forfeit` or a `random` move.
+        retries: How often an agent may try again after an invalid action.
         max_turns: An episode is truncated after this many decisions.
         timeout: A step of the game is given up after so many seconds. 0 waits for ever.
         at_once: The most episodes in progress.
@@ -53,13 +53,15 @@ def play(
         force: Replace `out` if it exists.
         progress: Told how many more episodes have finished.
     """
-    referee = Referee.of(invalid=invalid, retries=retries, max_turns=max_turns, timeout=timeout, at_once=at_once)
+    rollout_config = RolloutConfig.of(
+        invalid=invalid, retries=retries, max_turns=max_turns, timeout=timeout, at_once=at_once
+    )
     with output_table(out, force=force) as target:
         game = load_game(game)
-        plans = plan([(game, load_seats(policies, game))], episodes, group_size, derive(seed, "play"))
-        plans = [planned._replace(features=True) for planned in plans]
+        specs = episode_specs([(game, load_policy_mapping(policies, game))], episodes, group_size, derive(seed, "play"))
+        specs = [spec._replace(features=True) for spec in specs]
         with spending_limit(max_cost), using_workers(workers, cluster):
-            played = run(plans, referee, progress)
+            played = run(specs, rollout_config, progress)
     if target:
         played.steps.write(target, force=force)
-    return replace(played, cast=tuple(cast_of(game)))
+    return replace(played, cast=tuple(npcs_of(game)))

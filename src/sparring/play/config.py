@@ -13,16 +13,16 @@ from sparring.core.errors import SparringError
 from sparring.core.seeding import derive
 from sparring.games import Game
 from sparring.policies import Decision
-from sparring.policies.loading import Seat
+from sparring.policies.loading import NamedPolicy
 
-Seats = Mapping[str, Seat]
+PolicyMapping = Mapping[str, NamedPolicy]
 
 
-class Referee(BaseModel):
+class RolloutConfig(BaseModel):
     """The rules that hold in every game.
 
     Attributes:
-        retries: How often an agent may try again after an invalid move. Each try is a row.
+        retries: How often an agent may try again after an invalid action. Each try is a row.
         invalid: What follows when no try is left: `forfeit` at the game's worst payoff, or a `random` move.
         max_turns: An episode is truncated after this many decisions. Those of the game's cast do not count.
         timeout: A step of the game is given up after so many seconds. 0 waits for ever.
@@ -43,21 +43,21 @@ class Referee(BaseModel):
         except ValidationError as error:
             raise SparringError(registry.explain(error)) from error
 
-    def alone(self) -> "Referee":
+    def alone(self) -> "RolloutConfig":
         """Without what a subclass adds, such as the rest of a run's settings."""
-        return Referee.model_construct(**{name: getattr(self, name) for name in Referee.model_fields})
+        return RolloutConfig.model_construct(**{name: getattr(self, name) for name in RolloutConfig.model_fields})
 
 
 @cache
 def turn_limit_reached(game: str, max_turns: int) -> str:
     """The reason for the truncation. It is also said once, unless the limit was lowered on purpose."""
     reason = f"An episode of {game} was truncated at the limit of {max_turns:,} turns."
-    if max_turns >= Referee().max_turns:
+    if max_turns >= RolloutConfig().max_turns:
         logging.getLogger("sparring").warning("%s Raise it with --max-turns, or in a recipe with max_turns.", reason)
     return reason
 
 
-class Plan(NamedTuple):
+class EpisodeSpec(NamedTuple):
     """An episode to play. The episodes of a group share `group_seed`, and with it the deal.
 
     A branch first replays its `opening` of agents, observations and decisions. Then `prefix` names an agent, and the
@@ -69,7 +69,7 @@ class Plan(NamedTuple):
     """
 
     game: Game
-    seats: Seats
+    seats: PolicyMapping
     group: int
     episode: int
     group_seed: int
@@ -87,28 +87,28 @@ def check_groups(episodes: int, group_size: int) -> None:
         raise SparringError(f"episodes ({episodes}) must be a positive multiple of group_size ({group_size}).")
 
 
-def plan(
-    seated: Sequence[tuple[Game, Seats]],
+def episode_specs(
+    seated: Sequence[tuple[Game, PolicyMapping]],
     episodes: int,
     group_size: int,
     seed: int,
     first: int = 0,
     *,
     tasks: Callable[[Game], Sequence[int] | None] = lambda game: None,
-) -> list[Plan]:
+) -> list[EpisodeSpec]:
     """Episodes numbered from `first`, in groups that take the games in turn.
 
     A game with a fixed list of tasks poses each once, in a shuffled order, before any comes again. `tasks` may give
     the numbers of the only ones to pose.
     """
     check_groups(episodes, group_size)
-    plans, chosen = [], [tasks(game) for game, _ in seated]
+    specs, chosen = [], [tasks(game) for game, _ in seated]
     for group, numbers in groupby(range(first, first + episodes), lambda episode: episode // group_size):
         lap, place = divmod(group, len(seated))
         game, seats = seated[place]
         group_seed = deal(game, seed, group, lap, chosen[place])
-        plans += [Plan(game, seats, group, episode, group_seed) for episode in numbers]
-    return plans
+        specs += [EpisodeSpec(game, seats, group, episode, group_seed) for episode in numbers]
+    return specs
 
 
 def deal(game: Game, seed: int, group: int, lap: int, tasks: Sequence[int] | None = None) -> int:
@@ -125,13 +125,13 @@ def task_count(game: Game) -> int | None:
     return getattr(game, "task_count", None)
 
 
-def batches(plans: Sequence[Plan], at_once: int) -> Iterator[list[Plan]]:
+def batches(specs: Sequence[EpisodeSpec], at_once: int) -> Iterator[list[EpisodeSpec]]:
     """Whole groups, of up to `at_once` episodes where they are no larger. A person plays one group at a time."""
-    seatings = {id(plan.seats): plan.seats for plan in plans}.values()
+    seatings = {id(spec.seats): spec.seats for spec in specs}.values()
     if any(hasattr(policy, "ended") for seats in seatings for _, policy in seats.values()):
         at_once = 1
-    batch: list[Plan] = []
-    for _, members in groupby(plans, lambda plan: plan.group):
+    batch: list[EpisodeSpec] = []
+    for _, members in groupby(specs, lambda spec: spec.group):
         group = list(members)
         if batch and len(batch) + len(group) > at_once:
             yield batch

@@ -1,7 +1,7 @@
-"""One episode in progress: whose turn it is, and what an invalid move or an outage costs.
+"""One episode in progress: whose turn it is, and what an invalid action or an outage costs.
 
-What an agent brought about is a forfeit: an invalid move, a full context, or a reply in free text after which the game
-crashes or hangs, or its cast cannot go on. Only what no player could have caused makes an episode fail.
+What an agent brought about is a forfeit: an invalid action, a full context, or a reply in free text after which the
+game crashes or hangs, or its cast cannot go on. Only what no player could have caused makes an episode fail.
 """
 
 import copy
@@ -13,9 +13,9 @@ from typing import Any
 from sparring.core.errors import CRASH, Fatal, Outage, SparringError, cause_of, crashes_ignored
 from sparring.core.seeding import derive
 from sparring.games import Game, Outcome, State, View, read_move
-from sparring.games.base import Action, GameCrash, any_move, cast_of, players_of, scoring_of
-from sparring.play.config import Plan, Referee, turn_limit_reached
-from sparring.play.forfeits import sole_culprit
+from sparring.games.base import Action, GameCrash, any_action, npcs_of, players_of, scoring_of
+from sparring.play.blame import sole_culprit
+from sparring.play.config import EpisodeSpec, RolloutConfig, turn_limit_reached
 from sparring.play.record import EpisodeRecord
 from sparring.play.replay import Replay
 from sparring.play.views import final_messages, news
@@ -36,11 +36,11 @@ class Episode(EpisodeRecord):
         last_views: Of a truncated episode, or one with a policy that is to be told how it ended.
     """
 
-    def __init__(self, plan: Plan, referee: Referee) -> None:
-        super().__init__(plan)
-        self._referee, self._cast = referee, cast_of(plan.game)
+    def __init__(self, spec: EpisodeSpec, rollout_config: RolloutConfig) -> None:
+        super().__init__(spec)
+        self._rollout_config, self._cast = rollout_config, npcs_of(spec.game)
         self.state: Any = None
-        self.memory = dict(plan.memories)
+        self.memory = dict(spec.memories)
         self.asked: list[Request] = []
         self.last_views: dict[str, View] = {}
         self._tick = self._turns = 0
@@ -56,8 +56,8 @@ class Episode(EpisodeRecord):
             Request(
                 view=self._views[agent],
                 agent=agent,
-                episode=self.plan.episode,
-                seed=derive(self.plan.group_seed, self.plan.episode, agent, self._tick, tries),
+                episode=self.spec.episode,
+                seed=derive(self.spec.group_seed, self.spec.episode, agent, self._tick, tries),
                 memory=self.memory.get(agent),
                 branch=self._branch(agent),
                 prefix=self._prefixes.pop(agent, ()),
@@ -79,24 +79,24 @@ class Episode(EpisodeRecord):
             return
         action = _accepted(request.view, action)
         invalid = decision.error is None and action is None
-        if invalid and decision.truncated is None and self._waiting[agent] < self._referee.retries:
+        if invalid and decision.truncated is None and self._waiting[agent] < self._rollout_config.retries:
             self._waiting[agent] += 1
         else:
             del self._waiting[agent]
             if invalid and agent in self._cast:  # a guess would be a made-up score
                 self.reason = decision.truncated or f"The {agent} gave no valid reply."
-            elif invalid and self._referee.invalid == "random":
-                action = any_move(request.view, request.seed, "substitute")
+            elif invalid and self._rollout_config.invalid == "random":
+                action = any_action(request.view, request.seed, "substitute")
             self._actions[agent] = action
         self._add_row(request, decision, action, invalid=invalid)
         if decision.error is not None or self.failed:
             self.fail(decision.error or self.reason or "An outage.")
 
     def advance(self) -> None:
-        """Start the game, or play the moves once every agent that is to move has one."""
+        """Start the game, or play the actions once every agent that is to move has one."""
         if not self.outcome:
             self.guarded(self._start if self.state is None else self._play)
-        if self.outcome and (self.failed or not hasattr(self.plan.game, "score_group")):
+        if self.outcome and (self.failed or not hasattr(self.spec.game, "score_group")):
             self.close()
 
     def close(self) -> None:
@@ -126,8 +126,8 @@ class Episode(EpisodeRecord):
         if isinstance(error, Outage):
             self.fail(cause_of(error))
             return
-        if self._suspects and len(self.writers) > 1 and not getattr(self.plan.game, "side_effects", False):
-            culprit = sole_culprit(self.plan.game, self.plan.group_seed, self.rows, self.writers)
+        if self._suspects and len(self.writers) > 1 and not getattr(self.spec.game, "side_effects", False):
+            culprit = sole_culprit(self.spec.game, self.spec.group_seed, self.rows, self.writers)
             self._suspects = [culprit] if culprit else self._suspects
         self._break_down(_cause(error), error)
 
@@ -152,7 +152,7 @@ class Episode(EpisodeRecord):
     def _branch(self, agent: str) -> Callable[[int], State] | None:
         if branch := getattr(self.state, "branch", None):
             return partial(branch, agent)
-        return Replay(self.plan.game, self.rows, self._views[agent]) if len(self.returns) == 1 else None
+        return Replay(self.spec.game, self.rows, self._views[agent]) if len(self.returns) == 1 else None
 
     def _row(self, request: Request, action: Action | None, *, invalid: bool) -> dict[str, Any]:
         agent = request.agent
@@ -161,7 +161,7 @@ class Episode(EpisodeRecord):
             "agent": agent,
             "turn": len(self.rows),
             "tick": self._tick,
-            "policy": self.plan.seats[agent][0],
+            "policy": self.spec.seats[agent][0],
             "observation": request.view.observation,
             "action": action,
             "reward": 0.0 if agent in self.latest else self.earned[agent],
@@ -179,10 +179,10 @@ class Episode(EpisodeRecord):
         self.rows.append(row)
         if request.view.messages:
             self._heard[agent] = len(request.view.messages)
-        if self.plan.traced:
+        if self.spec.traced:
             self.asked.append(request)
         said = {"response": str(decision.action)} if invalid and decision.action is not None else None
-        if self.plan.features:
+        if self.spec.features:
             said = (said or {}) | self._seen(agent, request.view)
             if not invalid:  # a table that is rid of its invalid rows must lose nothing else
                 self._shown[agent] = request.view
@@ -198,15 +198,15 @@ class Episode(EpisodeRecord):
         return {name: value for name, value in (columns | {"view": told}).items() if value}
 
     def _look(self) -> None:
-        if self.plan.features and hasattr(self.state, "global_features"):
+        if self.spec.features and hasattr(self.state, "global_features"):
             self._global = tuple(map(float, self.state.global_features()))
 
     def _start(self) -> None:
-        self.state = self.plan.game.start(self.plan.group_seed)
+        self.state = self.spec.game.start(self.spec.group_seed)
         if isinstance(task := getattr(self.state, "task", None), str | int):
             self.about["task"] = str(task)
         self._open_tick()
-        for agent, observation, decision in self.plan.opening:
+        for agent, observation, decision in self.spec.opening:
             asked = [] if self.outcome else [request for request in self.requests() if request.agent == agent]
             if not asked or asked[0].view.observation != observation:
                 raise Outage("A branch did not repeat the episode that it came from.")
@@ -214,7 +214,7 @@ class Episode(EpisodeRecord):
             if self.failed:
                 return
             self._play()
-        self._prefixes.update([self.plan.prefix] if self.plan.prefix else [])
+        self._prefixes.update([self.spec.prefix] if self.spec.prefix else [])
 
     def _play(self) -> None:
         if self._waiting:
@@ -248,15 +248,17 @@ class Episode(EpisodeRecord):
             )
         if not self._waiting:
             self._finish("finished")
-        elif (self._wound_up or self._turns >= self._referee.max_turns) and self._waiting.keys() - self._cast.keys():
-            self._truncate(turn_limit_reached(self.about["game"], self._referee.max_turns))
-        elif len(self.rows) - self._turns > self._referee.max_turns + _CAST_TURNS:
+        elif (
+            self._wound_up or self._turns >= self._rollout_config.max_turns
+        ) and self._waiting.keys() - self._cast.keys():
+            self._truncate(turn_limit_reached(self.about["game"], self._rollout_config.max_turns))
+        elif len(self.rows) - self._turns > self._rollout_config.max_turns + _CAST_TURNS:
             raise Outage("The game's cast goes on without an end.")
         else:
             self._views = {agent: self.state.view(agent) for agent in self._waiting}
             self._look()
             self._round = number if type(number := getattr(self.state, "round", None)) is int else None
-            if (pause := self.plan.pause) and pause[0] in self._waiting and len(self.rows) >= pause[1]:
+            if (pause := self.spec.pause) and pause[0] in self._waiting and len(self.rows) >= pause[1]:
                 self.outcome = PAUSED
 
     def _truncate(self, reason: str) -> None:
@@ -267,11 +269,11 @@ class Episode(EpisodeRecord):
         self._finish("truncated")
         if again:  # the game has scored it as it stood
             return
-        if not _without_rivals(self.plan.game):
+        if not _without_rivals(self.spec.game):
             self.undecided = not any(self.returns.values())
         # A network's time limit is no stalling: its critic values the state at which it was cut off.
         elif not any(view.features for view in self.last_views.values()):
-            self.debtors = players_of(self.plan.game)
+            self.debtors = players_of(self.spec.game)
 
     def _break_down(self, cause: str, crash: BaseException | None) -> None:
         """The game or its cast cannot go on. There is no retry, as the state may be half changed."""
@@ -289,9 +291,9 @@ class Episode(EpisodeRecord):
 
     def _forfeit(self, offenders: list[str]) -> None:
         """The game's own price stands, unless there is cause to compare it with the worst return."""
-        self.debtors, priced, game = offenders, False, self.plan.game
+        self.debtors, priced, game = offenders, False, self.spec.game
         stops_early = self.reason and _without_rivals(game)  # a full context would spare it the costs that were to come
-        # Where the moves are listed a game is expected to know its worst payoff, and is asked for it.
+        # Where the actions are listed a game is expected to know its worst payoff, and is asked for it.
         must_say = not self.reason and not any(_takes_text(self._views[agent]) for agent in offenders)
         if hasattr(self.state, "forfeit"):
             try:
@@ -321,12 +323,12 @@ class Episode(EpisodeRecord):
         """Keep what the agents see at the end, which no row holds."""
         if cut := self.outcome == "truncated":
             self._look()
-        for agent, (_, policy) in self.plan.seats.items():
+        for agent, (_, policy) in self.spec.seats.items():
             if (cut and agent in self.latest) or hasattr(policy, "ended"):
                 self.last_views[agent] = self.state.view(agent)
         for agent, row in self.latest.items() if cut else ():  # a critic must be able to value that state
             row["next_observation"] = self.last_views[agent].observation
-            if self.plan.features:
+            if self.spec.features:
                 row |= {f"next_{name}": x for name, x in self._seen(agent, self.last_views[agent]).items()}
         for agent, heard in self._heard.items():
             with crashes_ignored():  # it is no part of the score, so it must not change it

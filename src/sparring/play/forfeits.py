@@ -2,20 +2,17 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import groupby
 from math import inf
-from typing import Any
 
 from sparring.core.errors import crashes_ignored
 from sparring.core.user_code import is_ours
 from sparring.games import Game, Outcome, View, read_move
-from sparring.games.base import Action, Scoring, any_move, cast_of, forfeit_at, name_of, players_of
+from sparring.games.base import Action, Scoring, any_action, forfeit_at, name_of, npcs_of, players_of
 from sparring.games.tasks.task import Task
-from sparring.play.config import Plan, Referee
+from sparring.play.config import EpisodeSpec, RolloutConfig
 from sparring.play.episode import Episode
 from sparring.policies import Decision, Request
 
@@ -27,7 +24,7 @@ _MOST_TURNS = 200  # a reply that never changes may never end the game
 
 @dataclass(frozen=True)
 class StandIn:
-    """A policy that fails honestly: it makes random moves, and in free text always gives the same reply."""
+    """A policy that fails honestly: it makes random actions, and in free text always gives the same reply."""
 
     reply: str
 
@@ -35,8 +32,8 @@ class StandIn:
         return [Decision(self._move(request.view, request.seed)) for request in requests]
 
     def _move(self, view: View, seed: int) -> Action:
-        if (move := any_move(view, seed)) is not None:
-            return move
+        if (action := any_action(view, seed)) is not None:
+            return action
         return _WRONG_REPLIES[0] if read_move(self.reply, view.tools).calls else self.reply  # a tool may do harm
 
 
@@ -59,12 +56,12 @@ class _Endings:
     def add(self, episode: Episode) -> None:
         if episode.outcome not in ("finished", "truncated"):
             return
-        players = players_of(episode.plan.game)
+        players = players_of(episode.spec.game)
         returns = [episode.returns[agent] for agent in players]
         self.lowest = min(self.lowest, *returns)
         if episode.outcome == "finished":
             self.lowest_finished = min(self.lowest_finished, *returns)
-        for agent in episode.plan.rewards.keys() & episode.earned.keys():
+        for agent in episode.spec.rewards.keys() & episode.earned.keys():
             self.lowest_earned[agent] = min(self.lowest_earned.get(agent, inf), episode.earned[agent])
         self.zero_sum = self.zero_sum and abs(sum(returns)) < 1e-9
         if len(self.replies) < _BORROWED:
@@ -79,27 +76,29 @@ class Forfeits:
     A policy that forfeits whenever it would lose never shows what losing costs, so stand-ins play a few episodes too.
     """
 
-    def __init__(self, play: Callable[[Sequence[Plan], Referee], Sequence[Episode]], referee: Referee) -> None:
-        self._play, self._referee = play, referee
+    def __init__(
+        self, play: Callable[[Sequence[EpisodeSpec], RolloutConfig], Sequence[Episode]], rollout_config: RolloutConfig
+    ) -> None:
+        self._play, self._rollout_config = play, rollout_config
         self._endings: dict[int, _Endings] = defaultdict(_Endings)  # by the id of the game
 
     def observe(self, episodes: Iterable[Episode]) -> None:
         for episode in episodes:
-            self._endings[id(episode.plan.game)].add(episode)
+            self._endings[id(episode.spec.game)].add(episode)
 
     def settle(self, episodes: Iterable[Episode]) -> None:
         """If a game crashes for the stand-ins as for all others, no reply is to blame, and its episodes fail."""
         by_game: dict[int, list[Episode]] = defaultdict(list)
         for episode in episodes:
             if episode.debtors:
-                by_game[id(episode.plan.game)].append(episode)
+                by_game[id(episode.spec.game)].append(episode)
         for key, owing in by_game.items():
             endings, faulty = self._endings[key], [episode for episode in owing if episode.fault]
             in_doubt = bool(faulty) and endings.lowest == inf
             stalled = any(episode.outcome == "truncated" for episode in owing)
-            game = owing[0].plan.game
+            game = owing[0].spec.game
             if (in_doubt or stalled or _declared(game) is None) and _is_harmless_to_try(game):
-                self._try_out(owing[0].plan, endings.replies, real_cast=in_doubt)
+                self._try_out(owing[0].spec, endings.replies, real_cast=in_doubt)
             if faulty and endings.lowest == inf:
                 cause, crash = faulty[0].fault or "", faulty[0].crash
                 for episode in owing:
@@ -108,17 +107,17 @@ class Forfeits:
                 for episode in owing:
                     _charge(episode, endings)
 
-    def _try_out(self, deal: Plan, borrowed: Sequence[str], *, real_cast: bool) -> None:
+    def _try_out(self, deal: EpisodeSpec, borrowed: Sequence[str], *, real_cast: bool) -> None:
         """The cast may cost money, so it plays only where it has to be shown to work."""
         if isinstance(deal.game, Task) or not is_ours(deal.game):
             _announce(name_of(deal.game))
-        kept = {agent: deal.seats[agent] for agent in cast_of(deal.game)} if real_cast else {}
+        kept = {agent: deal.seats[agent] for agent in npcs_of(deal.game)} if real_cast else {}
 
-        def stand_in(number: int, reply: str) -> Plan:
+        def stand_in(number: int, reply: str) -> EpisodeSpec:
             seats = dict.fromkeys(deal.game.agents, ("stand-in", StandIn(reply))) | kept
-            return Plan(deal.game, seats, deal.group, number, deal.group_seed, rewards=deal.rewards)
+            return EpisodeSpec(deal.game, seats, deal.group, number, deal.group_seed, rewards=deal.rewards)
 
-        brief = self._referee.model_copy(update={"max_turns": min(self._referee.max_turns, _MOST_TURNS)})
+        brief = self._rollout_config.model_copy(update={"max_turns": min(self._rollout_config.max_turns, _MOST_TURNS)})
         replies, played = [*_WRONG_REPLIES, *borrowed], list[Episode]()
         for number, reply in enumerate(replies):
             with crashes_ignored():  # a reply that no player made must not stop the command
@@ -126,7 +125,7 @@ class Forfeits:
         self.observe(played)
         if played and not any(episode.writers or episode.failed for episode in played):
             others = [stand_in(number, "") for number in range(len(replies), _RANDOM_PLAYERS)]
-            self.observe(self._play(others, self._referee))
+            self.observe(self._play(others, self._rollout_config))
 
 
 def _is_harmless_to_try(game: Game) -> bool:
@@ -150,7 +149,7 @@ def _declared(game: Game) -> float | None:
 
 
 def _charge(episode: Episode, endings: _Endings) -> None:
-    game, worst = episode.plan.game, _declared(episode.plan.game)
+    game, worst = episode.spec.game, _declared(episode.spec.game)
     if episode.outcome == "truncated":  # stalling can gain only where an ending can cost something
         if endings.lowest_finished < 0:
             owed = {agent: min(0.0, endings.lowest_finished - episode.returns[agent]) for agent in episode.debtors}
@@ -167,42 +166,3 @@ def _charge(episode: Episode, endings: _Endings) -> None:
     episode.pay(forfeit_at(worst, episode.debtors, paid, scoring, name_of(game)))
     for agent in endings.lowest_earned.keys() & episode.debtors:
         episode.credit(agent, min(0.0, endings.lowest_earned[agent] - episode.earned[agent]))
-
-
-# Whose reply made a game crash, where it could be any of several.
-
-Row = Mapping[str, Any]
-
-
-def sole_culprit(game: Game, seed: int, rows: Sequence[Row], suspects: Collection[str]) -> str | None:
-    """The one suspect without whose last reply the episode would have gone on, if there is just one.
-
-    A game may read a reply only later, as with sealed bids, so the last to move may be innocent. The episode is
-    replayed with each suspect's last reply replaced by another's.
-    """
-    last = {row["agent"]: row for row in rows if row["agent"] in suspects and row["action"] is not None}
-    found = [
-        agent
-        for agent, own in last.items()
-        if any(
-            _survives(game, seed, [{**row, "action": other["action"]} if row is own else row for row in rows])
-            for other in last.values()
-            if other is not own
-        )
-    ]
-    return found[0] if len(found) == 1 else None
-
-
-def _survives(game: Game, seed: int, rows: Sequence[Row]) -> bool:
-    with crashes_ignored(), ExitStack() as stack:
-        state = game.start(seed)
-        if hasattr(state, "close"):
-            stack.callback(state.close)
-        for _, tick in groupby(rows, lambda row: row["tick"]):
-            outcome = state.step({row["agent"]: row["action"] for row in tick if row["action"] is not None})
-            if outcome.terminated or outcome.truncated:
-                return True
-        for agent in state.to_act():
-            state.view(agent)
-        return True
-    return False

@@ -24,7 +24,7 @@ from pathlib import Path
 
 AVAILABLE = hasattr(signal, "SIGURG")  # not on Windows
 _SLOTS = 1024  # time limits that can be in force at once
-_TICK = 0.1  # seconds. Lateness is counted in ticks, so that time in which the job was suspended does not count.
+_TICK = 0.1  # seconds. Lateness is counted in steps, so that time in which the job was suspended does not count.
 _TICKS_BETWEEN_SIGNALS = 10
 _TICKS_TO_QUERIES = 5
 _TICKS_TO_KILL = 50

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from sparring.credit.estimator import asked_for
 from sparring.credit.tokens import Tokens, as_lists, token_counts
-from sparring.play.config import Referee
+from sparring.play.config import RolloutConfig
 from sparring.play.episode import Episode
 from sparring.play.runner import play_out
 from sparring.play.tabulation import rows_of, tabulate
 from sparring.play.tree_search import Explorer, Node, Tree
 from sparring.policies.base import HasStates
-from sparring.policies.loading import Seat
+from sparring.policies.loading import NamedPolicy
 from sparring.policies.wrappers import Greedy
 from sparring.tables import Steps
 from sparring.tables.table import Floats
@@ -31,9 +31,13 @@ class Supplier:
     """
 
     def __init__(
-        self, estimator: Any, seat: Seat, referee: Referee, reference: Callable[[], AbstractContextManager[None]]
+        self,
+        estimator: Any,
+        seat: NamedPolicy,
+        rollout_config: RolloutConfig,
+        reference: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        self._estimator, self._referee, self._reference = estimator, referee, reference
+        self._estimator, self._rollout_config, self._reference = estimator, rollout_config, reference
         self._label, self._policy = seat
 
     @staticmethod
@@ -43,7 +47,7 @@ class Supplier:
 
     def __call__(self, episodes: list[Episode], steps: Steps) -> Steps:
         """`steps` has the policy's rows in the `episodes` that did not fail. The result also has those of branches."""
-        asked, numbers = asked_for(self._estimator), count(max(episode.plan.episode for episode in episodes) + 1)
+        asked, numbers = asked_for(self._estimator), count(max(episode.spec.episode for episode in episodes) + 1)
         episodes = [episode for episode in episodes if not episode.failed]
         if "parent_episode" in asked:
             episodes, steps = self._tree(episodes, numbers)
@@ -63,29 +67,29 @@ class Supplier:
         return [(e, row["turn"]) for e in episodes for row in e.rows if row["policy"] == self._label]
 
     def _greedy(self, episodes: list[Episode]) -> list[Episode]:
-        greedy, plans = ("greedy", Greedy(self._policy)), {}
-        for plan in (episode.plan for episode in episodes):
-            seats = {agent: greedy if seat[0] == self._label else seat for agent, seat in plan.seats.items()}
-            plans[plan.group] = plan._replace(seats=seats, opening=())
-        played = dict(zip(plans, play_out(list(plans.values()), self._referee), strict=True))
-        return [played[episode.plan.group] for episode in episodes]
+        greedy, specs = ("greedy", Greedy(self._policy)), {}
+        for spec in (episode.spec for episode in episodes):
+            seats = {agent: greedy if seat[0] == self._label else seat for agent, seat in spec.seats.items()}
+            specs[spec.group] = spec._replace(seats=seats, opening=())
+        played = dict(zip(specs, play_out(list(specs.values()), self._rollout_config), strict=True))
+        return [played[episode.spec.group] for episode in episodes]
 
     def _by_reference(self, episodes: list[Episode]) -> list[Episode]:
-        plans = [e.plan._replace(episode=-1 - e.plan.episode, opening=()) for e in episodes]  # with seeds of their own
+        specs = [e.spec._replace(episode=-1 - e.spec.episode, opening=()) for e in episodes]  # with seeds of their own
         with self._reference():
-            return play_out(plans, self._referee)
+            return play_out(specs, self._rollout_config)
 
     def _with_branch_values(self, episodes: list[Episode], steps: Steps, numbers: Iterator[int]) -> Steps:
         tokens, rollouts = Tokens(steps, "token_logprobs"), getattr(self._estimator, "rollouts", 4)
         cuts, places = np.flatnonzero(self._estimator.cuts(steps)), self._places(episodes)
         starts = np.cumsum(tokens.counts) - tokens.counts
-        plans, agents = [], []
+        specs, agents = [], []
         for cut, row in zip(cuts, tokens.row[cuts], strict=True):
             episode, turn = places[row]
             prefix = tuple(episode.columns[turn].get("tokens", ())[: cut - starts[row]])
-            plans += [episode.fork(turn, next(numbers), prefix) for _ in range(rollouts)]
+            specs += [episode.fork(turn, next(numbers), prefix) for _ in range(rollouts)]
             agents += [episode.rows[turn]["agent"]] * rollouts
-        returns = [_earned(e, agent) for e, agent in zip(play_out(plans, self._referee), agents, strict=True)]
+        returns = [_earned(e, agent) for e, agent in zip(play_out(specs, self._rollout_config), agents, strict=True)]
         means = np.ma.masked_invalid(np.reshape(returns, (-1, rollouts))).mean(1)
         values = np.full(len(tokens.row), np.nan)
         values[cuts] = means.filled(0.0)
@@ -93,13 +97,17 @@ class Supplier:
         return _missing(steps.with_columns({"branch_values": tokens.lists(values)}), lost)
 
     def _tree(self, episodes: list[Episode], numbers: Iterator[int]) -> tuple[list[Episode], Steps]:
-        shape, explorer, tree = self._estimator, Explorer(self._referee), Tree("", numbers)  # any agent's turn may fork
+        shape, explorer, tree = (
+            self._estimator,
+            Explorer(self._rollout_config),
+            Tree("", numbers),
+        )  # any agent's turn may fork
         parents: dict[Episode, tuple[int | None, int | None]] = dict.fromkeys(episodes, (None, None))
         for turn in range(shape.interval, shape.interval * shape.depth + 1, shape.interval):
             forks = [Node(tree, line, turn) for line in parents if len(line.rows) > turn]
             forks = [fork for fork in forks for _ in range(shape.width - 1)]
             branches = zip(explorer.roll_out(forks), forks, strict=True)
-            parents |= {branch: (fork.line.plan.episode, turn) for branch, fork in branches if branch}
+            parents |= {branch: (fork.line.spec.episode, turn) for branch, fork in branches if branch}
         by_row = zip(*(parents[episode] for episode, _ in self._places([*parents])), strict=True)
         columns = dict(zip(("parent_episode", "parent_turn"), (pa.array(x, pa.int64()) for x in by_row), strict=True))
         return [*parents], rows_of(tabulate([*parents]).steps, self._label)[0].with_columns(columns)

@@ -6,7 +6,7 @@ from typing import Any, Self
 from sparring.core.errors import SparringError
 from sparring.games import Outcome
 from sparring.games.base import GameCrash, is_finite, name_of
-from sparring.play.config import Plan
+from sparring.play.config import EpisodeSpec
 from sparring.policies import Decision
 
 _PORTABLE = (
@@ -24,7 +24,7 @@ class EpisodeRecord:
         unanswered: The row that each agent would have had, if its context was full at its first turn.
         returns: What the game has paid each agent.
         earned: The same by the plan's own `rewards`. It is what the agent's rows sum to.
-        reason: Why it was truncated or failed, or what other than an invalid move made it a forfeit.
+        reason: Why it was truncated or failed, or what other than an invalid action made it a forfeit.
         fault: The same, if the game or its cast broke down after a player's reply.
         crash: The exception behind a failure or a fault, if there was one.
         debtors: The agents whose forfeit or stalling the game has not priced. `Forfeits` does.
@@ -32,15 +32,15 @@ class EpisodeRecord:
         undecided: The limit on turns cut rivals off before any was paid, so that one who trails may have stalled.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.about: dict[str, Any] = {"game": name_of(plan.game), "group": plan.group, "episode": plan.episode}
+    def __init__(self, spec: EpisodeSpec) -> None:
+        self.spec = spec
+        self.about: dict[str, Any] = {"game": name_of(spec.game), "group": spec.group, "episode": spec.episode}
         self.rows: list[dict[str, Any]] = []
         self.columns: list[Mapping[str, Any]] = []
         self.memories: list[Any] = []
         self.latest: dict[str, dict[str, Any]] = {}
         self.unanswered: list[dict[str, Any]] = []
-        self.returns = dict.fromkeys(plan.game.agents, 0.0)
+        self.returns = dict.fromkeys(spec.game.agents, 0.0)
         self.earned = dict(self.returns)
         self.metrics: dict[str, float] = {}
         self.outcome: str | None = None
@@ -61,17 +61,17 @@ class EpisodeRecord:
         for agent, reward in outcome.rewards.items():
             if agent not in self.returns or not is_finite(reward):
                 raise (GameCrash if agent in self.returns else SparringError)(
-                    f"{self.about['game']} gave {agent!r} the reward {reward} in episode {self.plan.episode}. "
+                    f"{self.about['game']} gave {agent!r} the reward {reward} in episode {self.spec.episode}. "
                     f"Rewards must be finite, and go to {' or '.join(self.returns)}."
                 )
             self.returns[agent] += float(reward)
-            if agent not in self.plan.rewards:
+            if agent not in self.spec.rewards:
                 self.credit(agent, float(reward))
         for name, value in outcome.metrics.items():
             if not is_finite(value):
                 raise GameCrash(f"{self.about['game']} gave the metric {name!r} as {value!r}, not a finite number.")
             self.metrics[name] = float(value)
-        for agent, weights in self.plan.rewards.items():
+        for agent, weights in self.spec.rewards.items():
             if agent in self.returns:
                 totals = self.metrics | self.returns
                 self.credit(agent, sum(w * totals.get(key, 0.0) for key, w in weights.items()) - self.earned[agent])
@@ -88,15 +88,15 @@ class EpisodeRecord:
         for row in [*self.rows, *self.unanswered]:
             row.update(failed=True, error=cause, terminated=False, truncated=False)
 
-    def fork(self, turn: int, episode: int, prefix: Sequence[int] = ()) -> Plan:
-        """An episode with the same deal and the same moves before `turn`, and with new seeds from there on."""
-        moves = zip(self.rows[:turn], self.columns, self.memories, strict=False)
+    def fork(self, turn: int, episode: int, prefix: Sequence[int] = ()) -> EpisodeSpec:
+        """An episode with the same deal and the same actions before `turn`, and with new seeds from there on."""
+        actions = zip(self.rows[:turn], self.columns, self.memories, strict=False)
         opening = [
             (row["agent"], row["observation"], Decision(row["action"], columns=said, memory=memory))
-            for row, said, memory in moves
+            for row, said, memory in actions
         ]
         forced = (self.rows[turn]["agent"], prefix) if prefix else None
-        return self.plan._replace(episode=episode, opening=opening, prefix=forced, pause=None)
+        return self.spec._replace(episode=episode, opening=opening, prefix=forced, pause=None)
 
     def books(self, *, forkable: bool) -> Self:
         """An ended episode without its plan, its game or its policies, so that it can go to another process."""

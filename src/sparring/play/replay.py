@@ -17,7 +17,7 @@ _FEW_TASKS = 32
 
 
 class Replay:
-    """Starts the game from fresh seeds and makes the agent's moves again, until it sees just what it saw.
+    """Starts the game from fresh seeds and makes the agent's actions again, until it sees just what it saw.
 
     So what it cannot see is drawn as its knowledge implies. The episode's own seed and state are not given to it.
     """
@@ -63,7 +63,7 @@ class Replay:
 
 
 def check_repeatable(game: Game) -> None:
-    """Refuse to branch a game in which a move that is only tried out would really be made."""
+    """Refuse to branch a game in which an action that is only tried out would really be made."""
     if getattr(game, "side_effects", False):
         raise SparringError(
             f"This method tries moves out in branches, and each branch would really run the tools of {name_of(game)} "

@@ -10,13 +10,14 @@ from typing import Any
 
 from sparring.core.errors import CRASH, Fatal, Outage, Quit, SparringError, crashes_ignored
 from sparring.distributed.pieces import Progress, spread
-from sparring.play.config import Plan, Referee, batches
+from sparring.play.config import EpisodeSpec, RolloutConfig, batches
 from sparring.play.episode import PAUSED, Episode
 from sparring.play.forfeits import Forfeits
 from sparring.play.replay import check_repeatable
 from sparring.play.tabulation import Played, tabulate
 from sparring.play.timeout import Timeout, is_self_contained, timed
-from sparring.policies.base import HasStates, decide, forget
+from sparring.policies.base import HasStates, forget
+from sparring.policies.dispatch import decide
 from sparring.tables import Results, Steps
 
 # Rewards that a game pays for the ended episodes of a group, seen together.
@@ -26,7 +27,7 @@ def score_group(group: Sequence[Episode]) -> None:
     """Pay ended episodes of one group by their game's `score_group`. Only those that make it raise bear the crash."""
     if not (group := [episode for episode in group if not episode.fault and not episode.failed]):
         return
-    game: Any = group[0].plan.game
+    game: Any = group[0].spec.game
     try:
         outcomes = list(game.score_group([episode.state for episode in group]))
     except CRASH as error:
@@ -48,7 +49,9 @@ def _crashes_alone(game: Any, episode: Episode) -> bool:
     return True
 
 
-TIMEOUT = ContextVar("TIMEOUT", default=Referee().timeout)  # of the episodes in progress, for a policy that searches
+TIMEOUT = ContextVar(
+    "TIMEOUT", default=RolloutConfig().timeout
+)  # of the episodes in progress, for a policy that searches
 _FAILED_AT_FIRST = 32  # episodes, after which no more are tried
 _STUCK_AT_FIRST = 5  # groups, after which no more are waited for
 
@@ -58,19 +61,23 @@ class AllFailed(SparringError):
 
 
 def run(
-    plans: Sequence[Plan], referee: Referee, progress: Progress = lambda episodes: None, *, steps: bool = True
+    specs: Sequence[EpisodeSpec],
+    rollout_config: RolloutConfig,
+    progress: Progress = lambda episodes: None,
+    *,
+    steps: bool = True,
 ) -> Played:
     """Play the episodes, and report those that fail. `progress` is told whenever some of them end.
 
     Without `steps` only the results are kept.
     """
-    forfeits, parts = _forfeits(referee), list[Played]()
+    forfeits, parts = _forfeits(rollout_config), list[Played]()
     troubled: list[Episode] = []
     waiting: list[Episode] = []  # for the price of a forfeit, which all episodes bear on
     count = 0
-    for batch in batches(plans, referee.at_once):
+    for batch in batches(specs, rollout_config.at_once):
         try:
-            episodes = _play(batch, referee, progress, forkable=False)
+            episodes = _play(batch, rollout_config, progress, forkable=False)
         except Quit as reason:
             if not count:
                 raise
@@ -92,17 +99,18 @@ def run(
     return Played(Steps.joined([part.steps for part in parts]), Results.joined([part.results for part in parts]))
 
 
-def play_out(plans: Sequence[Plan], referee: Referee, *, forkable: bool = False) -> list[Episode]:
+def play_out(specs: Sequence[EpisodeSpec], rollout_config: RolloutConfig, *, forkable: bool = False) -> list[Episode]:
     """Play the episodes, and return them ended. Some may have failed.
 
     Only if they are to be `forkable` do the policies' memories come back from a worker.
     """
     parts = (
-        _play(batch, referee, lambda episodes: None, forkable=forkable) for batch in batches(plans, referee.at_once)
+        _play(batch, rollout_config, lambda episodes: None, forkable=forkable)
+        for batch in batches(specs, rollout_config.at_once)
     )
     episodes = [episode for part in parts for episode in part]
     if any(episode.debtors for episode in episodes):
-        forfeits = _forfeits(referee)
+        forfeits = _forfeits(rollout_config)
         forfeits.observe(episodes)
         forfeits.settle(episodes)
     return episodes
@@ -130,46 +138,50 @@ def _commonest_cause(episodes: Sequence[Episode]) -> tuple[Episode, str]:
     return next(episode for episode in episodes if episode.reason == cause), said
 
 
-def _forfeits(referee: Referee) -> Forfeits:
-    return Forfeits(partial(_play, progress=lambda episodes: None, forkable=False), referee)
+def _forfeits(rollout_config: RolloutConfig) -> Forfeits:
+    return Forfeits(partial(_play, progress=lambda episodes: None, forkable=False), rollout_config)
 
 
-def _play(plans: Sequence[Plan], referee: Referee, progress: Progress, *, forkable: bool) -> list[Episode]:
-    for plan in plans:
-        if plan.opening or plan.traced or plan.prefix:
-            check_repeatable(plan.game)
-    rules = referee.alone()
-    episodes = spread(plans, progress, partial(_here, rules), partial(_on_worker, rules, forkable))
-    for episode, plan in zip(episodes, plans, strict=True):
-        episode.plan = plan
+def _play(
+    specs: Sequence[EpisodeSpec], rollout_config: RolloutConfig, progress: Progress, *, forkable: bool
+) -> list[Episode]:
+    for spec in specs:
+        if spec.opening or spec.traced or spec.prefix:
+            check_repeatable(spec.game)
+    rules = rollout_config.alone()
+    episodes = spread(specs, progress, partial(_here, rules), partial(_on_worker, rules, forkable))
+    for episode, spec in zip(episodes, specs, strict=True):
+        episode.spec = spec
     return episodes
 
 
-def _here(referee: Referee, plans: Sequence[Plan], progress: Progress) -> list[Episode]:
-    token = TIMEOUT.set(referee.timeout)
+def _here(rollout_config: RolloutConfig, specs: Sequence[EpisodeSpec], progress: Progress) -> list[Episode]:
+    token = TIMEOUT.set(rollout_config.timeout)
     try:
-        return _Batch(plans, referee).play(progress)
+        return _Batch(specs, rollout_config).play(progress)
     finally:
         TIMEOUT.reset(token)
 
 
-def _on_worker(referee: Referee, forkable: bool, plans: Sequence[Plan], progress: Progress) -> list[Episode]:
+def _on_worker(
+    rollout_config: RolloutConfig, forkable: bool, specs: Sequence[EpisodeSpec], progress: Progress
+) -> list[Episode]:
     """What a worker happened to play before must not change its rounding."""
-    for policy in {id(policy): policy for plan in plans for _, policy in plan.seats.values()}.values():
+    for policy in {id(policy): policy for spec in specs for _, policy in spec.seats.values()}.values():
         forget(policy)
-    return [episode.books(forkable=forkable) for episode in _here(referee, plans, progress)]
+    return [episode.books(forkable=forkable) for episode in _here(rollout_config, specs, progress)]
 
 
 class _Batch:
     """Episodes in step with each other."""
 
-    def __init__(self, plans: Sequence[Plan], referee: Referee) -> None:
-        self._episodes = [Episode(plan, referee) for plan in plans]
-        self._lanes = [index % getattr(plan.game, "concurrency", 1) for index, plan in enumerate(plans)]
-        policies = {id(policy): policy for plan in plans for _, policy in plan.seats.values()}
-        self._policies = {key: timed(policy, referee.timeout) for key, policy in policies.items()}
-        ours = all(map(is_self_contained, {id(plan.game): plan.game for plan in plans}.values()))
-        self._timeout = Timeout(0 if ours else referee.timeout, max(self._lanes) + 1)
+    def __init__(self, specs: Sequence[EpisodeSpec], rollout_config: RolloutConfig) -> None:
+        self._episodes = [Episode(spec, rollout_config) for spec in specs]
+        self._lanes = [index % getattr(spec.game, "concurrency", 1) for index, spec in enumerate(specs)]
+        policies = {id(policy): policy for spec in specs for _, policy in spec.seats.values()}
+        self._policies = {key: timed(policy, rollout_config.timeout) for key, policy in policies.items()}
+        ours = all(map(is_self_contained, {id(spec.game): spec.game for spec in specs}.values()))
+        self._timeout = Timeout(0 if ours else rollout_config.timeout, max(self._lanes) + 1)
 
     def play(self, progress: Progress) -> list[Episode]:
         episodes, live = self._episodes, list(range(len(self._episodes)))
@@ -202,7 +214,7 @@ class _Batch:
                 for index in pieces[number][0]:
                     episodes[index] = episodes[index].abandoned(cause)
                     stuck.append(index)
-                if len({episodes[i].plan.group for i in stuck}) >= _STUCK_AT_FIRST and not self._timeout.progressed:
+                if len({episodes[i].spec.group for i in stuck}) >= _STUCK_AT_FIRST and not self._timeout.progressed:
                     self._stop_unless_any_ended_well(cause)
         return stuck
 
@@ -214,7 +226,7 @@ class _Batch:
 
     def _ask(self, episodes: list[Episode]) -> None:
         asked = [(episode, request) for episode in episodes for request in episode.requests()]
-        policies = [self._policies[id(episode.plan.seats[request.agent][1])] for episode, request in asked]
+        policies = [self._policies[id(episode.spec.seats[request.agent][1])] for episode, request in asked]
         for (episode, request), decision in zip(asked, decide(policies, [r for _, r in asked]), strict=True):
             episode.record(request, decision)
 
@@ -222,14 +234,14 @@ class _Batch:
         """Of the games that score a whole group at once."""
         groups: dict[Hashable, list[int]] = {}
         for index, episode in enumerate(self._episodes):
-            if hasattr(episode.plan.game, "score_group") and episode.outcome not in ("failed", PAUSED):
-                groups.setdefault((episode.plan.group, episode.plan.group_seed), []).append(index)
+            if hasattr(episode.spec.game, "score_group") and episode.outcome not in ("failed", PAUSED):
+                groups.setdefault((episode.spec.group, episode.spec.group_seed), []).append(index)
         return groups.values()
 
 
 def _show_the_end(episode: Episode) -> None:
     for agent, view in episode.last_views.items():
-        policy = episode.plan.seats[agent][1]
+        policy = episode.spec.seats[agent][1]
         if episode.outcome == "truncated" and agent in episode.latest and isinstance(policy, HasStates):
             episode.latest[agent]["next_prompt_tokens"] = policy.prompt_tokens(view, episode.memory[agent])
         if hasattr(policy, "ended"):

@@ -90,8 +90,8 @@ def _step_table(episodes: Sequence[Episode], *, whole: bool) -> pa.Table:
 def _without_decision(episode: Episode) -> list[dict[str, Any]]:
     rows = episode.unanswered
     if episode.failed and not rows and not episode.rows:
-        agent = players_of(episode.plan.game)[0]
-        seat = {"agent": agent, "tick": 0, "policy": episode.plan.seats[agent][0], "observation": "", "action": None}
+        agent = players_of(episode.spec.game)[0]
+        seat = {"agent": agent, "tick": 0, "policy": episode.spec.seats[agent][0], "observation": "", "action": None}
         flags = {"truncated": False, "invalid": False, "failed": True, "error": episode.reason}
         rows = [episode.about | seat | flags]
     return [
@@ -111,12 +111,12 @@ def _results(episode: Episode) -> list[dict[str, Any]]:
         agent: {
             **episode.metrics,
             **episode.about,
-            "seed": episode.plan.group_seed,
-            "scoring": getattr(episode.plan.game, "scoring", None),
-            **bounds_of(episode.plan.game),
+            "seed": episode.spec.group_seed,
+            "scoring": getattr(episode.spec.game, "scoring", None),
+            **bounds_of(episode.spec.game),
             "agent": agent,
             "seat": seat,
-            "policy": episode.plan.seats[agent][0],
+            "policy": episode.spec.seats[agent][0],
             "return": None if episode.failed else total,
             "outcome": episode.outcome,
             **({"reason": episode.reason} if episode.reason else {}),

@@ -33,8 +33,8 @@ from sparring.core.user_code import (
 )
 from sparring.play import monitor
 from sparring.policies import Decision, Policy, Request
-from sparring.policies.base import decide
 from sparring.policies.baselines import FunctionPolicy, is_users
+from sparring.policies.dispatch import decide
 
 # A thread whose calls can be broken off, for the time limits that no signal can keep.
 
@@ -151,8 +151,8 @@ class Timeout:
         self._release = weakref.finalize(self, free.append, self._slot)
 
     def close(self) -> None:
-        for lane in self._lanes.values():
-            lane.stop()
+        for env in self._lanes.values():
+            env.stop()
         self._release()
 
     def run(self, calls: Iterable[tuple[int, Work]]) -> Generator[tuple[int, str], None, None]:
@@ -223,18 +223,18 @@ class Timeout:
         left_behind = False
         try:
             while busy:
-                lane, stopped = self._next_to_stop(busy)
-                number = busy.pop(lane)
-                self.progressed |= lane.progressed
+                env, stopped = self._next_to_stop(busy)
+                number = busy.pop(env)
+                self.progressed |= env.progressed
                 if not stopped:
                     self._lanes.pop(number).stop()
                     left_behind = True
-                if lane.stack is not None:
-                    given_up = lane.index, self._give_up(lane.stack, lane.error)
+                if env.stack is not None:
+                    given_up = env.index, self._give_up(env.stack, env.error)
                     busy[self._start(number, queues[number])] = number
                     yield given_up
-                elif lane.error:
-                    raise lane.error
+                elif env.error:
+                    raise env.error
         finally:
             for number in busy.values():  # after an error
                 self._lanes.pop(number).stop()
@@ -251,12 +251,12 @@ class Timeout:
         """Wait for a lane that has stopped, or that should have and does not."""
         try:
             while True:
-                slowest = min(busy, key=lambda lane: lane.deadline)
+                slowest = min(busy, key=lambda env: env.deadline)
                 wait = max(0.0, min(slowest.deadline - time.monotonic(), threading.TIMEOUT_MAX / 2))
                 self._deadlines[self._slot] = time.monotonic() + wait + GRACE  # a lane may keep this thread frozen
                 with suppress(Empty):
-                    if (lane := self._reports.get(timeout=wait)) in busy:  # or else it was left behind
-                        return lane, True
+                    if (env := self._reports.get(timeout=wait)) in busy:  # or else it was left behind
+                        return env, True
                 if slowest.deadline <= time.monotonic():
                     if slowest.stack is not None:
                         return slowest, False

@@ -10,7 +10,7 @@ from math import inf, log, sqrt
 from typing import Any
 
 from sparring.core.seeding import derive
-from sparring.play.config import Plan, Referee
+from sparring.play.config import EpisodeSpec, RolloutConfig
 from sparring.play.episode import PAUSED, Episode
 from sparring.play.runner import play_out
 from sparring.policies import Decision, Request
@@ -19,7 +19,7 @@ from sparring.policies.wrappers import distinct, propose, usable
 
 @dataclass(eq=False)
 class Tree:
-    """One agent's decisions. The other agents and luck are part of what follows a move.
+    """One agent's decisions. The other agents and luck are part of what follows an action.
 
     Attributes:
         numbers: For its branches. They, and not the other trees, decide its seeds.
@@ -33,8 +33,8 @@ class Tree:
     errors: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, agent: str, plan: Plan) -> "Tree":
-        return cls(agent, (derive(plan.group_seed, plan.episode, agent, branch) for branch in count()))
+    def of(cls, agent: str, spec: EpisodeSpec) -> "Tree":
+        return cls(agent, (derive(spec.group_seed, spec.episode, agent, branch) for branch in count()))
 
 
 @dataclass(eq=False)
@@ -102,50 +102,50 @@ class Node:
 class Explorer:
     """Plays the branches. One that fails is left out, and costs nothing else."""
 
-    def __init__(self, referee: Referee) -> None:
-        self._referee = referee
+    def __init__(self, rollout_config: RolloutConfig) -> None:
+        self._rollout_config = rollout_config
 
-    def plant(self, plans: Sequence[Plan], agents: Sequence[str]) -> list[Node]:
+    def plant(self, specs: Sequence[EpisodeSpec], agents: Sequence[str]) -> list[Node]:
         """A root for each, at that agent's first decision. Its line may have failed or ended before that."""
-        trees = [Tree.of(agent, plan) for plan, agent in zip(plans, agents, strict=True)]
-        paused = [plan._replace(traced=True, pause=(tree.agent, 0)) for plan, tree in zip(plans, trees, strict=True)]
+        trees = [Tree.of(agent, spec) for spec, agent in zip(specs, agents, strict=True)]
+        paused = [spec._replace(traced=True, pause=(tree.agent, 0)) for spec, tree in zip(specs, trees, strict=True)]
         return [Node(tree, line, len(line.rows)) for tree, line in zip(trees, self._play(trees, paused), strict=True)]
 
     def expand(self, nodes: Sequence[Node], n: int) -> list[list[Node]]:
         """Give each a child for every different move among n tries of its policy. Returns the new children."""
         requests = [replace(node.request, seed=next(node.tree.numbers)) for node in nodes]
-        policies, moves = [node.line.plan.seats[node.tree.agent][1] for node in nodes], []
+        policies, actions = [node.line.spec.seats[node.tree.agent][1] for node in nodes], []
         for node, request, tries in zip(nodes, requests, propose(policies, requests, n), strict=True):
             node.tree.calls += [decision.columns for decision in tries]
-            moves += [(node, decision) for decision in distinct(usable(tries, request.view))]
+            actions += [(node, decision) for decision in distinct(usable(tries, request.view))]
         before = [len(node.children) for node in nodes]
-        self.make(moves)
+        self.make(actions)
         return [node.children[start:] for node, start in zip(nodes, before, strict=True)]
 
-    def make(self, moves: Sequence[tuple[Node, Decision]]) -> list[Node | None]:
+    def make(self, actions: Sequence[tuple[Node, Decision]]) -> list[Node | None]:
         """For each a child at the agent's next decision, or at the end."""
-        plans = []
-        for node, decision in moves:
-            plan, agent = node.line.fork(node.turn, next(node.tree.numbers)), node.tree.agent
-            opening = [*plan.opening, (agent, node.request.view.observation, decision)]
-            plans.append(plan._replace(opening=opening, pause=(agent, len(opening))))
-        lines = zip(moves, self._play([node.tree for node, _ in moves], plans), strict=True)
+        specs = []
+        for node, decision in actions:
+            spec, agent = node.line.fork(node.turn, next(node.tree.numbers)), node.tree.agent
+            opening = [*spec.opening, (agent, node.request.view.observation, decision)]
+            specs.append(spec._replace(opening=opening, pause=(agent, len(opening))))
+        lines = zip(actions, self._play([node.tree for node, _ in actions], specs), strict=True)
         return [None if line.failed else node.add(line, len(line.rows), decision) for (node, decision), line in lines]
 
     def roll_out(self, nodes: Sequence[Node], rows: Sequence[int] = ()) -> list[Episode | None]:
         """For each, a new line from there to the end, or to the agent's first decision after so many more `rows`."""
         going = [(node, more) for node, more in zip_longest(nodes, rows) if not node.ended]
-        plans = [
+        specs = [
             x.line.fork(x.turn, next(x.tree.numbers))._replace(pause=(x.tree.agent, x.turn + more) if more else None)
             for x, more in going
         ]
-        lines = iter(self._play([node.tree for node, _ in going], plans))
+        lines = iter(self._play([node.tree for node, _ in going], specs))
         return [None if (line := node.line if node.ended else next(lines)).failed else line for node in nodes]
 
-    def _play(self, trees: Sequence[Tree], plans: Sequence[Plan]) -> list[Episode]:
-        lines = play_out(plans, self._referee, forkable=True)
+    def _play(self, trees: Sequence[Tree], specs: Sequence[EpisodeSpec]) -> list[Episode]:
+        lines = play_out(specs, self._rollout_config, forkable=True)
         for tree, line in zip(trees, lines, strict=True):
-            tree.calls += line.columns[len(line.plan.opening) :]
+            tree.calls += line.columns[len(line.spec.opening) :]
             tree.errors += [line.reason or "An outage."] if line.failed else []
         return lines
 

@@ -1,23 +1,18 @@
 """What a policy must offer, and what it may."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass, field, replace
-from functools import partial
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeGuard, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sparring.core.errors import Outage, SparringError, cause_of
-from sparring.core.redaction import redact
-from sparring.core.user_code import user_code
 from sparring.games import State, View
 from sparring.games.base import Action
 from sparring.games.layout import Layout
 from sparring.games.rng import Seeds
-from sparring.policies.baselines import is_users
 from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints
 
@@ -51,7 +46,7 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Decision:
-    """A move, or why there is none.
+    """An action, or why there is none.
 
     Attributes:
         action: Text, or numbers where the view has a box. None for an invalid reply.
@@ -72,7 +67,7 @@ class Policy(Protocol):
     """Decides for a batch of requests, over many episodes and seats.
 
     It may also have:
-        probabilities(requests): The chance of each legal move in order, with which it can be judged exactly.
+        probabilities(requests): The chance of each legal action in order, with which it can be judged exactly.
         name: What tables call it.
         ended(agent, view, total): Told each episode's last view and return. Its episodes are played one by one.
         check_game(game): Raises if it was made for another game. Called when it is loaded for one.
@@ -104,10 +99,10 @@ class Trainable(Policy, Protocol):
         """Spans one update, so that work done in sampling can be used again for the gradient."""
 
     def score(self, steps: Steps, *, entropy: bool = True) -> Iterator[Scores]:
-        """Score the moves in `steps`, whole rows at a time. Each part has its own graph."""
+        """Score the actions in `steps`, whole rows at a time. Each part has its own graph."""
 
     def follow(self, request: Request, action: Action) -> Decision:
-        """The decision that makes another's move, with all the columns that `score` needs."""
+        """The decision that makes another's action, with all the columns that `score` needs."""
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Write the weights, and return the table that builds the policy, with "." for the folder."""
@@ -120,7 +115,7 @@ class HasLogits(Trainable, Protocol):
     def repeat(self, request: Request | None, row: Mapping[str, Any], memory: Any) -> Decision:
         """Like `follow`, for a row of a table. Without a request, the row itself has to say what was seen.
 
-        If it cannot make the row's invalid move, another stands in, and the column `blank` is true. An error says
+        If it cannot make the row's invalid action, another stands in, and the column `blank` is true. An error says
         what is wrong with the row, and reads on from "Row 7".
         """
 
@@ -139,11 +134,11 @@ class HasStates(Protocol):
         """[distinct, width] hidden states, and which of them comes before each row's reply, or each token."""
 
 
-class Transparent(Policy, Protocol):
+class HasProbabilities(Policy, Protocol):
     def probabilities(self, requests: Sequence[Request]) -> Sequence[Sequence[float]]: ...
 
 
-def knows_probabilities(policy: Policy) -> TypeGuard[Transparent]:
+def knows_probabilities(policy: Policy) -> TypeGuard[HasProbabilities]:
     """A policy that has the method may still answer None, as a language model that reasons does."""
     return hasattr(policy, "probabilities") and policy.probabilities([]) is not None
 
@@ -163,7 +158,7 @@ class Situations(NamedTuple):
     layout: Layout  # of the game
     seat: Ints
     features: Floats  # [rows, width]
-    legal: NDArray[np.bool_]  # [rows, moves]
+    legal: NDArray[np.bool_]  # [rows, actions]
     seeds: Seeds  # the source of all chance in this decision
     lasting: Seeds  # the same for all of one agent's decisions in one episode
 
@@ -171,33 +166,4 @@ class Situations(NamedTuple):
 @runtime_checkable
 class ArrayPolicy(Protocol):
     def act_on(self, situations: Situations) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:
-        """Places among the layout's moves, or points of its box; and columns of one number for each row."""
-
-
-def decide(policies: Sequence[Policy], requests: Sequence[Request]) -> list[Decision]:
-    """Ask each policy once, and return the decisions in the order of the requests. Servers all work at once."""
-    batches: dict[int, tuple[Policy, list[Request]]] = {}
-    for policy, request in zip(policies, requests, strict=True):
-        batches.setdefault(id(policy), (policy, []))[1].append(request)
-    with ExitStack() as stack:
-        asked = {key: _ask(*batch, stack) for key, batch in batches.items()}
-        answers = {key: iter(_answers(*batch, asked[key])) for key, batch in batches.items()}
-    return [next(answers[id(policy)]) for policy in policies]
-
-
-def _ask(policy: Policy, batch: list[Request], stack: ExitStack) -> Callable[[], Sequence[Decision]]:
-    """Only the class's own `act_meanwhile` counts: a wrapper or a subclass may have changed `act`."""
-    if "act_meanwhile" in vars(type(policy)):
-        return stack.enter_context(policy.act_meanwhile(batch))  # type: ignore[attr-defined]
-    return partial(policy.act, batch)
-
-
-def _answers(policy: Policy, batch: list[Request], wait: Callable[[], Sequence[Decision]]) -> list[Decision]:
-    try:
-        with user_code("A policy") if is_users(policy) else nullcontext():
-            decisions = list(wait())
-    except Outage as outage:
-        return [Decision(None, error=cause_of(outage))] * len(batch)
-    if len(decisions) != len(batch) or not all(isinstance(decision, Decision) for decision in decisions):
-        raise SparringError(f"{type(policy).__name__}.act must return one Decision for each request.")
-    return [replace(x, error=redact(x.error)) if x.error else x for x in decisions]
+        """Places among the layout's actions, or points of its box; and columns of one number for each row."""

@@ -10,11 +10,11 @@ from sparring.core.errors import Outage, SparringError, cause_of, unknown
 from sparring.core.seeding import uniform
 from sparring.core.user_code import is_ours
 from sparring.games import ToolCall, View
-from sparring.games.base import Action, any_move, name_of
+from sparring.games.base import Action, any_action, name_of
 from sparring.games.matrix.two_modes import GAP
-from sparring.games.messages import write_move
+from sparring.games.messages import write_action
 from sparring.policies.base import Decision, Policy, Request
-from sparring.policies.distribution import Distribution, legal_moves
+from sparring.policies.distribution import Distribution, legal_actions
 
 _CALLING = 0.7  # the rest are plain replies, which is how a conversation with tools ends
 _DEEPEST = 4  # a schema may refer to itself
@@ -24,10 +24,10 @@ _WORD = re.compile(r"\w+(?:[-.@']\w+)*")
 
 
 class Uniform(Distribution):
-    """Every legal move is equally likely. Where none are listed, it calls a tool or writes a few words."""
+    """Every legal action is equally likely. Where none are listed, it calls a tool or writes a few words."""
 
     def distribution(self, agent: str, view: View) -> list[float]:
-        count = len(legal_moves(view))
+        count = len(legal_actions(view))
         return [1 / count] * count
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
@@ -36,11 +36,11 @@ class Uniform(Distribution):
 
 
 def _unlisted(view: View, seed: int) -> Action:
-    return any_move(view, seed) if view.box else _Babbler(view, seed).move()
+    return any_action(view, seed) if view.box else _Babbler(view, seed).move()
 
 
 class _Babbler:
-    """Makes a move out of what a view says."""
+    """Makes an action out of what a view says."""
 
     def __init__(self, view: View, seed: int) -> None:
         self._tools, self._draw = view.tools, Random(seed)
@@ -52,7 +52,7 @@ class _Babbler:
         draw = self._draw
         if self._tools and draw.random() < _CALLING:
             tool = draw.choice(self._tools)
-            return write_move("", [ToolCall(tool.name, self._object(tool.parameters, tool.parameters, 0))])
+            return write_action("", [ToolCall(tool.name, self._object(tool.parameters, tool.parameters, 0))])
         lines = [found for line in self._text.splitlines() if (found := _EXAMPLE.findall(line))]
         # Brackets in a tool's result are rarely moves, and a lone example may be the word that ends a conversation.
         doubtful = self._tools or len({example for line in lines for example in line}) == 1
@@ -107,7 +107,7 @@ class _Babbler:
 
 @dataclass(frozen=True)
 class FunctionPolicy:
-    """A plain function from one view to a move."""
+    """A plain function from one view to an action."""
 
     function: Callable[[View], Any]
 
@@ -115,11 +115,11 @@ class FunctionPolicy:
         return [self._decide(request.view) for request in requests]
 
     def probabilities(self, requests: Sequence[Request]) -> list[list[float]] | None:
-        """Known only if the function says that it is `pure`: the same view always gets the same move."""
+        """Known only if the function says that it is `pure`: the same view always gets the same action."""
         if not getattr(self.function, "pure", False):
             return None
-        moves = [self.function(request.view) for request in requests]
-        return [[float(x == move) for x in r.view.actions or ()] for r, move in zip(requests, moves, strict=True)]
+        actions = [self.function(request.view) for request in requests]
+        return [[float(x == action) for x in r.view.actions or ()] for r, action in zip(requests, actions, strict=True)]
 
     def _decide(self, view: View) -> Decision:
         try:
@@ -157,7 +157,7 @@ class Bot:
 _AIM = NormalDist(GAP, 0.05)
 
 
-class EitherGap:
+class TwoModesExpert:
     """The bot of `two-modes`: it tosses a coin for a gap, and aims with a little noise."""
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:

@@ -1,4 +1,4 @@
-"""Drawing a move from known probabilities."""
+"""Drawing an action from known probabilities."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ from sparring.policies.base import Decision, Request
 
 
 def log_distribution(logits: Tensor, temperature: float) -> Tensor:
-    """Log-probabilities along the last axis. A logit of -inf is a move that cannot be made."""
+    """Log-probabilities along the last axis. A logit of -inf is an action that cannot be made."""
     if logits.dtype != torch.float64:
         logits = logits.float()
     if temperature == 0:
@@ -41,7 +41,7 @@ def logprob_and_value(logits: Tensor, temperature: float, chosen: Tensor) -> Ten
     return torch.stack([logits.gather(-1, chosen[:, None])[:, 0] - value, value])
 
 
-class NeedsMoves(SparringError):
+class NeedsActions(SparringError):
     """The game asks for free text, which this policy cannot write."""
 
 
@@ -74,14 +74,14 @@ class Distribution(ABC):
         return [menus[key].draw(request.seed) for key, request in zip(keys, requests, strict=True)]
 
     def _menu(self, agent: str, view: View) -> Menu:
-        chances, legal = self.distribution(agent, view), legal_moves(view)
+        chances, legal = self.distribution(agent, view), legal_actions(view)
         entropy = -sum(chance * log(chance) for chance in chances if chance)
         columns = [{"legal": legal, "logprob": log(p) if p else None, "entropy": entropy} for p in chances]
         return Menu(chances, [Decision(action, columns=c) for action, c in zip(legal, columns, strict=True)])
 
 
 class Stated(Distribution):
-    """How a game gives a bot that mixes its moves: `chances(agent, view)` has one for each legal move."""
+    """How a game gives a bot that mixes its actions: `chances(agent, view)` has one for each legal action."""
 
     def __init__(self, chances: Callable[[str, View], Sequence[float]]) -> None:
         self._chances = chances
@@ -90,13 +90,15 @@ class Stated(Distribution):
         return self._chances(agent, view)
 
 
-def legal_moves(view: View) -> Sequence[str]:
+def legal_actions(view: View) -> Sequence[str]:
     if not view.actions:
-        raise NeedsMoves("This game lists no moves to choose from, so it needs a policy that writes, such as hf:NAME.")
+        raise NeedsActions(
+            "This game lists no moves to choose from, so it needs a policy that writes, such as hf:NAME."
+        )
     return view.actions
 
 
-def shown_move(row: Mapping[str, Any], legal: Sequence[str] | None) -> str | None:
+def shown_action(row: Mapping[str, Any], legal: Sequence[str] | None) -> str | None:
     """The action in a row of data, which has to be legal. Only an invalid row may have none."""
     action = row.get("action")
     if action is None and not row.get("invalid"):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from sparring.core.errors import Quit, printable
 from sparring.games import Message, Tool, View, read_move
-from sparring.games.messages import write_move
+from sparring.games.messages import write_action
 from sparring.policies.base import Decision, Request
 from sparring.policies.wrappers import PERSON, stay_home
 
@@ -97,7 +97,7 @@ def _free_text(typed: str, tools: Sequence[Tool]) -> str:
 
 
 def _numbers(actions: Sequence[str]) -> dict[str, str]:
-    """Empty if a move's own name is a number, which could be mistaken for its place in the list."""
+    """Empty if an action's own name is a number, which could be mistaken for its place in the list."""
     if any(action.strip(" []+-").isdecimal() for action in actions):
         return {}
     return {str(number): action for number, action in enumerate(actions, 1)}
@@ -112,7 +112,7 @@ def _signature(tool: Tool) -> str:
 
 
 def _transcribe(message: Message) -> str:
-    return f"{message.role}: {write_move(message.content, message.calls)}"
+    return f"{message.role}: {write_action(message.content, message.calls)}"
 
 
 def _read_line() -> str:

@@ -10,7 +10,7 @@ from sparring.core.errors import SparringError, unknown
 from sparring.core.io import read_toml
 from sparring.core.specs import anchored
 from sparring.games import Game, load_game
-from sparring.games.base import cast_of, players_of
+from sparring.games.base import npcs_of, players_of
 from sparring.policies.base import Policy
 from sparring.policies.baselines import FunctionPolicy, as_policy
 from sparring.runs import Checkpoint, find_checkpoint
@@ -18,7 +18,7 @@ from sparring.runs.contents import ADAPTER, is_stored_policy
 from sparring.runs.inputs import pinned, pinning, split_run
 from sparring.runs.workspace import absolute
 
-Seat = tuple[str, Policy]  # with the label that its rows get
+NamedPolicy = tuple[str, Policy]  # with the label that its rows get
 MAIN = "learner"  # the role of a run's own `policy`
 _STORED_IN = {"hf": "model", "table": "path", "roles": "folder"}  # the setting that may name files of weights
 
@@ -135,31 +135,31 @@ def describe_policy(policy: Policy, spec: Any) -> dict[str, Any]:
     return {key: x for key, x in registry.describe("policy", policy, expand(spec)).items() if key != "game"}
 
 
-def load_seat(spec: Any, game: Game) -> Seat:
+def load_named_policy(spec: Any, game: Game) -> NamedPolicy:
     policy = load_policy(spec, game)
     name = getattr(policy, "name", None)
     return name if name and isinstance(name, str) else label(spec), policy
 
 
-def load_cast(game: Game, taken: Collection[str] = ()) -> dict[str, Seat]:
+def load_npcs(game: Game, taken: Collection[str] = ()) -> dict[str, NamedPolicy]:
     """The seats that the game fills itself. Their labels differ from any player's, so that no baseline pools them."""
-    seats = {agent: load_seat(spec, game) for agent, spec in cast_of(game).items() if agent not in taken}
+    seats = {agent: load_named_policy(spec, game) for agent, spec in npcs_of(game).items() if agent not in taken}
     return {agent: (f"{name} as {agent}", policy) for agent, (name, policy) in seats.items()}
 
 
-def load_seats(specs: Sequence[Any], game: Game) -> dict[str, Seat]:
+def load_policy_mapping(specs: Sequence[Any], game: Game) -> dict[str, NamedPolicy]:
     """Each agent's policy, with its label. A single policy fills every free seat, and none is loaded twice."""
     players = players_of(game)
     if len(specs) not in (1, len(players), len(game.agents)):
         raise SparringError(f"Give one policy for all seats, or one for each of {len(players)}; got {len(specs)}.")
-    loaded: list[Seat] = []
+    loaded: list[NamedPolicy] = []
     for spec in specs:
         first = specs.index(spec)
         if first < len(loaded):
             loaded.append(loaded[first])
         else:
-            name, policy = load_seat(spec, game)
+            name, policy = load_named_policy(spec, game)
             loaded.append((f"{name} #{first + 1}" if name in dict(loaded) else name, policy))
     if len(specs) == len(game.agents):
         return dict(zip(game.agents, loaded, strict=True))
-    return {agent: loaded[seat % len(loaded)] for seat, agent in enumerate(players)} | load_cast(game)
+    return {agent: loaded[seat % len(loaded)] for seat, agent in enumerate(players)} | load_npcs(game)

@@ -51,8 +51,8 @@ class CFR(Distribution):
         for state in decisions:
             [agent] = state.to_act()
             chances = average.action_probabilities(state.spiel)
-            moves = state.moves(state.spiel.current_player())
-            self._strategy[agent, state.view(agent)] = [chances[action] for action in moves.values()]
+            actions = state.moves(state.spiel.current_player())
+            self._strategy[agent, state.view(agent)] = [chances[action] for action in actions.values()]
 
     def distribution(self, agent: str, view: View) -> list[float]:
         if (agent, view) not in self._strategy:

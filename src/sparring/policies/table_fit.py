@@ -10,16 +10,16 @@ from typing import Any
 from sparring.core.errors import SparringError, crashes_explained, listed
 from sparring.core.seeding import derive
 from sparring.games import EnumerableGame, Game, View
-from sparring.games.base import any_move, name_of, on_split
+from sparring.games.base import any_action, name_of, on_split
 from sparring.games.logged import LoggedGame
 
 EVERY_SEAT = "*"  # stands for any agent that has no entry of its own
 Entry = tuple[str, str]  # an agent and an observation
-Entries = Mapping[Entry, Collection[str]]  # with moves, of which a state must allow one to match, if there are any
+Entries = Mapping[Entry, Collection[str]]  # with actions, of which a state must allow one to match, if there are any
 
 _EPISODES, _DECISIONS, _STATES = 1000, 10_000, 200_000  # the most that a search goes through
 _COMPARED = 2000  # observations, of which a message names the nearest
-_OFTEN = 5  # once random play has met each observation so often for each of its moves, there is taken to be no other
+_OFTEN = 5  # once random play has met each observation so often for each of its actions, there is taken to be no other
 _ESCAPE = "To play it all the same, add (any_game=true) to its name."
 
 
@@ -87,7 +87,7 @@ class _Search:
             self.met[agent, view.observation] += 1
             self._moves[agent, view.observation] = len(view.actions) if view.actions else inf
             for entry in self._entries.keys() & {(agent, view.observation), (EVERY_SEAT, view.observation)}:
-                if not (moves := self._entries[entry]) or not set(moves).isdisjoint(view.actions or ()):
+                if not (actions := self._entries[entry]) or not set(actions).isdisjoint(view.actions or ()):
                     self.matched.add(entry)
             if len(self.matched) >= until:
                 return
@@ -113,23 +113,23 @@ class _Search:
             keys.add(state.key())
             views = {agent: state.view(agent) for agent in state.to_act()}
             yield from views.items()
-            for moves in product(*(view.actions or () for view in views.values())):
-                ways = state.successors(dict(zip(views, moves, strict=True)))
+            for actions in product(*(view.actions or () for view in views.values())):
+                ways = state.successors(dict(zip(views, actions, strict=True)))
                 unvisited += [after for _, after, outcome in ways if not (outcome.terminated or outcome.truncated)]
         self.complete = not unvisited
 
 
 def _random_episode(game: Game, seed: int) -> Iterator[tuple[str, View]]:
-    """It ends at a move that is free text, which may call a tool, and is nothing that a table could play."""
+    """It ends at an action that is free text, which may call a tool, and is nothing that a table could play."""
     state = game.start(seed)
     try:
-        for tick in range(_DECISIONS):
+        for step in range(_DECISIONS):
             views = {agent: state.view(agent) for agent in state.to_act()}
             yield from views.items()
-            moves = {agent: any_move(view, seed, tick, agent) for agent, view in views.items()}
-            if not moves or None in moves.values():
+            actions = {agent: any_action(view, seed, step, agent) for agent, view in views.items()}
+            if not actions or None in actions.values():
                 return
-            if (outcome := state.step(moves)).terminated or outcome.truncated:
+            if (outcome := state.step(actions)).terminated or outcome.truncated:
                 return
     finally:
         if hasattr(state, "close"):

@@ -13,7 +13,7 @@ from sparring.core.errors import SparringError, unknown
 from sparring.core.io import check_version, read_json, write_json
 from sparring.games import Game, View
 from sparring.policies.base import Decision, Request, Scores
-from sparring.policies.distribution import Distribution, legal_moves, shown_move
+from sparring.policies.distribution import Distribution, legal_actions, shown_action
 from sparring.policies.table_fit import EVERY_SEAT, check_trained, check_written
 from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints, first_rows
@@ -71,7 +71,7 @@ class Table(Distribution):
             check_written(self.path, entries, self._games, game)
 
     def distribution(self, agent: str, view: View) -> list[float]:
-        legal = legal_moves(view)
+        legal = legal_actions(view)
         row = self.strategy.get(agent, self.strategy.get(EVERY_SEAT, {})).get(view.observation)
         if row is None:
             if self._fill_gaps:
@@ -140,7 +140,7 @@ class TrainableTable(Distribution):
         return vars(self) | {"_weights": {}}
 
     def distribution(self, agent: str, view: View) -> list[float]:
-        return self._softmax(agent, view.observation, legal_moves(view))
+        return self._softmax(agent, view.observation, legal_actions(view))
 
     def check_game(self, game: Game) -> None:
         if not self.any_game:
@@ -180,14 +180,14 @@ class TrainableTable(Distribution):
         self._blocks[block][offset] = logit
 
     def follow(self, request: Request, action: str) -> Decision:
-        return Decision(action, columns={"legal": legal_moves(request.view)})
+        return Decision(action, columns={"legal": legal_actions(request.view)})
 
     def repeat(self, request: Request | None, row: Mapping[str, Any], memory: Any) -> Decision:
-        legal = request.view.actions if request else [str(move) for move in row.get("legal") or ()]
+        legal = request.view.actions if request else [str(action) for action in row.get("legal") or ()]
         if not legal or row.get("observation") is None:
             raise SparringError("does not say what was seen. A table needs its 'observation', and a list in 'legal'.")
-        move, seen = shown_move(row, legal), {"observation": str(row["observation"]), "legal": legal}
-        return Decision(move, columns={**seen, "action": move or legal[0], "blank": move is None})
+        action, seen = shown_action(row, legal), {"observation": str(row["observation"]), "legal": legal}
+        return Decision(action, columns={**seen, "action": action or legal[0], "blank": action is None})
 
     def save(self, folder: Path) -> dict[str, Any]:
         logits = [[*key, self._logit(*key)] for key in self._slots]
@@ -202,10 +202,10 @@ class TrainableTable(Distribution):
 
     def _moves(self) -> dict[tuple[str, str], list[str]]:
         """For each agent and observation, those that have a logit."""
-        moves: dict[tuple[str, str], list[str]] = {}
+        actions: dict[tuple[str, str], list[str]] = {}
         for agent, observation, action in self._slots:
-            moves.setdefault((agent, observation), []).append(action)
-        return moves
+            actions.setdefault((agent, observation), []).append(action)
+        return actions
 
     def _distinct(self, steps: Steps) -> tuple["Tensor", "Tensor", "Tensor"]:
         """The logits and the chosen column of each distinct row, and which of those each row is."""

@@ -9,9 +9,10 @@ from typing import Any
 from sparring.core.errors import SparringError
 from sparring.core.seeding import derive, uniform
 from sparring.games import Game, View
-from sparring.games.base import any_move
-from sparring.policies.base import Decision, Policy, Request, Trainable, decide, forget, knows_probabilities
-from sparring.policies.distribution import legal_moves
+from sparring.games.base import any_action
+from sparring.policies.base import Decision, Policy, Request, Trainable, forget, knows_probabilities
+from sparring.policies.dispatch import decide
+from sparring.policies.distribution import legal_actions
 from sparring.policies.loading import load_policy
 from sparring.runs import Checkpoint
 
@@ -23,25 +24,25 @@ NETWORK = "a small network plays them, whose numbers would round differently in 
 PERSON = "a person, or a policy that learns between episodes, takes them one by one"
 
 
-class Homebound(BaseException):
+class DriverOnly(BaseException):
     """This work cannot be done on a worker, for the reason given. It is no Exception, which a game might swallow."""
 
 
 def stay_home(reason: str) -> None:
     if os.environ.get(ON_WORKER):
-        raise Homebound(reason)
+        raise DriverOnly(reason)
 
 
 @dataclass(frozen=True)
 class Greedy:
-    """Another policy's likeliest move; for a language model that writes, its reply at temperature 0."""
+    """Another policy's likeliest action; for a language model that writes, its reply at temperature 0."""
 
     policy: Any
 
     def act(self, requests: Sequence[Request]) -> Sequence[Decision]:
         if knows_probabilities(self.policy) and not any(r.view.messages or r.view.actions is None for r in requests):
             chances = map(list, self.policy.probabilities(requests))
-            return [Decision(legal_moves(r.view)[p.index(max(p))]) for r, p in zip(requests, chances, strict=True)]
+            return [Decision(legal_actions(r.view)[p.index(max(p))]) for r, p in zip(requests, chances, strict=True)]
         usual, self.policy.temperature = self.policy.temperature, 0.0
         try:
             return self.policy.act(requests)
@@ -51,7 +52,7 @@ class Greedy:
 
 @dataclass(frozen=True)
 class Taught:
-    """Plays the teacher's moves, and records each as if the student had made it, so that it can learn from them."""
+    """Plays the teacher's actions, and records each as if the student had made it, so that it can learn from them."""
 
     teacher: Policy
     student: Trainable
@@ -67,7 +68,7 @@ class Taught:
         if (action := request.view.accepted(shown.action)) is None:
             return replace(shown, columns=paid, memory=(shown.memory, request.memory))
         slips = uniform(request.seed, "slip") < self.epsilon
-        slip = any_move(request.view, request.seed, "to") if slips else None
+        slip = any_action(request.view, request.seed, "to") if slips else None
         followed = self.student.follow(request, slip or action)
         return replace(followed, columns={**followed.columns, **paid}, memory=(shown.memory, followed.memory))
 
@@ -105,7 +106,7 @@ class ByAgent:
         return self.policies[agent]
 
 
-class Roles(ByAgent):
+class StoredRoles(ByAgent):
     """What RUN stands for if it trained several roles: each plays the seats that it was trained in."""
 
     def __init__(self, folder: str, agents: Mapping[str, str], *, any_game: bool | None = None) -> None:
@@ -133,12 +134,12 @@ def propose(policies: Sequence[Policy], requests: Sequence[Request], n: int) -> 
 def usable(candidates: Sequence[Decision], view: View) -> list[Decision]:
     """The legal ones. Without any, the least bad stands: an invalid reply, a full context, or last an outage."""
     answered = [x for x in candidates if x.error is None and x.truncated is None]
-    legal = [replace(x, action=move) for x in answered if (move := view.accepted(x.action)) is not None]
+    legal = [replace(x, action=action) for x in answered if (action := view.accepted(x.action)) is not None]
     return legal or (answered or [x for x in candidates if x.error is None] or list(candidates))[:1]
 
 
 def distinct(candidates: Iterable[Decision]) -> list[Decision]:
-    """The first that makes each move."""
+    """The first that makes each action."""
     firsts: dict[Any, Decision] = {}
     for candidate in candidates:
         firsts.setdefault(str(candidate.action), candidate)

@@ -1,7 +1,8 @@
 """Results in, a ranking out. Calling this package calls its `rate`."""
 
 from sparring.core.callable_package import call_through
-from sparring.rate.api import Rated, Record, SeatAdvantage, Standing, rate
+from sparring.rate.api import rate
+from sparring.rate.findings import Rated, Record, SeatAdvantage, Standing
 
 __all__ = ["Rated", "Record", "SeatAdvantage", "Standing", "rate"]
 

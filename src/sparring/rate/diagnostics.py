@@ -11,8 +11,8 @@ from scipy.sparse.csgraph import breadth_first_order, connected_components
 from scipy.special import ndtr, ndtri
 
 from sparring.core.errors import SparringError
-from sparring.rate.api import SeatAdvantage
 from sparring.rate.data import Evidence, Matches, distinct
+from sparring.rate.findings import SeatAdvantage
 from sparring.rate.fit import PRIOR, Fit, Sandwich, with_seats
 from sparring.rate.methods.base import ELO, Method
 from sparring.stats import ALPHA

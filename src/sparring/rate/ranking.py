@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from sparring.core.errors import SparringError, listed, unknown
-from sparring.rate.api import Rated, Record, SeatAdvantage, Standing
 from sparring.rate.data import Evidence, Matches
 from sparring.rate.diagnostics import HeadToHead, advantage, are_uneven, is_clear, split_half, were_swapped
+from sparring.rate.findings import Rated, Record, SeatAdvantage, Standing
 from sparring.rate.methods.base import MIDDLE, Method
 from sparring.rate.readers.sheet import Reading
 from sparring.rate.uncertainty import Anchor, Fitted, against

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from sparring.core.errors import listed
 from sparring.report.metrics import Rows
-from sparring.report.page import counted, number, shortened
+from sparring.report.text import counted, number, shortened
 
 _SILENT = 0.5  # of the groups
-_INVALID = 0.1  # of the moves
+_INVALID = 0.1  # of the actions
 _COLLAPSED = 0.1  # of the highest entropy
 
 

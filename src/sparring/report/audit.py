@@ -9,7 +9,8 @@ from sparring.exact.auditing import ORACLE
 from sparring.exact.findings import Audited, Figures, Finding
 from sparring.report.alarms import Alarm
 from sparring.report.charts import Span, axis_of, logarithmic, through_zero
-from sparring.report.page import Page, counted, shortened
+from sparring.report.page import Page
+from sparring.report.text import counted, shortened
 
 _SMALL_BIAS = 1e-3
 _FIGURES = ("alignment", "bias", "scale", "noise")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparring.report.page import number, shortened
+from sparring.report.text import number, shortened
 
 _MOST_POINTS, _MOST_LINES = 200, 16
 _MARGIN = 0.04

@@ -30,7 +30,7 @@ def comparison_page(folder: Comparison, out: Path, compared: Compared | None = N
     done = [{seed for seed, run in own.items() if run.finished(run.config()["updates"])} for own in runs.values()]
     paired = compared.seeds if compared else sorted(set.intersection(*done))
     compared = compared or (summarise(folder, manifest, paired) if paired else None)
-    planned, finished = len(runs) * manifest.seeds, sum(map(len, done))
+    spec, finished = len(runs) * manifest.seeds, sum(map(len, done))
     better = f"; {compared.better} is better" if compared and compared.better else ""
     shared = json.dumps(manifest.grid.model_dump(exclude={"variants"}), indent=2, ensure_ascii=False)
     return Page(
@@ -39,8 +39,8 @@ def comparison_page(folder: Comparison, out: Path, compared: Compared | None = N
         summary=f"Variants by their {manifest.metric}{better}.",
         facts={
             "Variants": str(len(runs)),
-            "Seeds" + (f" that all have finished, of {manifest.seeds}" if finished < planned else ""): str(len(paired)),
-            "Runs" + (f" finished, of {planned}" if finished < planned else ""): str(finished),
+            "Seeds" + (f" that all have finished, of {manifest.seeds}" if finished < spec else ""): str(len(paired)),
+            "Runs" + (f" finished, of {spec}" if finished < spec else ""): str(finished),
         },
         alarms=[*_alarms(runs)],
         content={

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from sparring.credit.estimator import pools
 from sparring.games import View
 from sparring.play.views import after_news
-from sparring.report.page import number, shortened
+from sparring.report.text import number, shortened
 from sparring.tables import Results, Steps
 from sparring.tables.cells import is_text
 from sparring.tables.messages import text_of

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sparring.report.charts import Curves, Span, curves
-from sparring.report.page import shortened
+from sparring.report.text import shortened
 from sparring.runs import Run
 
 Rows = Sequence[Mapping[str, Any]]

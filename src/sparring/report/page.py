@@ -17,30 +17,8 @@ from markupsafe import Markup
 from sparring.core.io import atomic
 from sparring.report.alarms import Alarm
 from sparring.report.charts import margin
+from sparring.report.text import counted, number, shortened
 from sparring.runs.workspace import SNAPSHOT, is_report
-
-# How numbers and long texts are written on a page.
-
-
-def number(value: float | None, digits: int = 3) -> str:
-    """With so many significant digits, but with all those before the point."""
-    if value is None:
-        return ""
-    return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e15 else f"{value:z.{digits}g}"
-
-
-def counted(count: float, noun: str) -> str:
-    return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
-
-
-def shortened(value: Any, most: int = 80) -> str:
-    """Without its middle, as a reply's answer is at its end. Where there is room, it says how much is gone."""
-    if len(text := str(value)) <= most:
-        return text
-    half = most // 2
-    gap = f"\n[… {len(text) - 2 * half:,} characters left out …]\n" if most > 200 else "…"
-    return text[:half] + gap + text[-half:]
-
 
 _STYLES, _SCRIPTS = ("page.css", "viewer.css"), ("page.js", "viewer.js")
 _LONGEST_TEXT = 4000

@@ -6,7 +6,8 @@ from typing import Any
 from sparring.rate import Rated, Record
 from sparring.report import alarms
 from sparring.report.charts import Span, axis_of
-from sparring.report.page import Page, shortened
+from sparring.report.page import Page
+from sparring.report.text import shortened
 
 _AGENTS_SHOWN = 200
 _SHADES = 5  # on each side of an even score

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sparring.report.charts import Span, axis_of
-from sparring.report.page import shortened
+from sparring.report.text import shortened
 from sparring.runs import Run
 from sparring.tables.schema import ROW_NUMBER
 from sparring.tables.table import Table, first_rows
@@ -18,10 +18,10 @@ def reward_section(run: Run) -> dict[str, Any] | None:
     if not run.reward.exists():
         return None
     table, about = run.read_reward()
-    counts = np.bincount(move := table.ids("action"), table["chosen"])
+    counts = np.bincount(action := table.ids("action"), table["chosen"])
     shown = np.sort(np.argsort(-counts, kind="stable")[:_MOVES_SHOWN])
-    moves, agents = table["action"][first_rows(move)[shown]].tolist(), [*dict.fromkeys(table["agent"])]
-    charts = {"By move, in the demonstrated situations": _by_move(table, moves)}
+    actions, agents = table["action"][first_rows(action)[shown]].tolist(), [*dict.fromkeys(table["agent"])]
+    charts = {"By move, in the demonstrated situations": _by_move(table, actions)}
     if "logged_reward" in table and np.nanmin(table["logged_reward"]) < np.nanmax(table["logged_reward"]):
         charts["By the data's own rewards, which training never read"] = _by_logged(table)
     weights = [row | {"span": _interval(row)} for row in about["weights"]]
@@ -30,7 +30,7 @@ def reward_section(run: Run) -> dict[str, Any] | None:
         "weights": weights,
         "axis": axis_of((row["span"] for row in weights if row["span"]), 0),
         "charts": [(title, spans, axis_of(spans.values(), 0)) for title, spans in charts.items()],
-        "moves": moves,
+        "moves": actions,
         "situations": [row for a in agents[:_AGENTS_SHOWN] for row in _commonest(table.take(table["agent"] == a))],
     }
 
@@ -40,18 +40,18 @@ def _interval(row: Mapping[str, Any]) -> Span | None:
     return None if error is None else Span(weight, weight - 1.96 * error, weight + 1.96 * error)
 
 
-def _by_move(table: Table, moves: Sequence[str]) -> dict[str, Span]:
+def _by_move(table: Table, actions: Sequence[str]) -> dict[str, Span]:
     action, made = table["action"], table["chosen"] > 0
     return {
         f"{shortened(move)}, {where}": _spread(table, kept)
-        for move in moves
+        for move in actions
         for where, rows in (("where made", made), ("where never made", ~made))
         if (kept := rows & (action == move)).any()
     }
 
 
 def _by_logged(table: Table) -> dict[str, Span]:
-    """The moves that were made, in equal ranges of logged reward, each named by its mean."""
+    """The actions that were made, in equal ranges of logged reward, each named by its mean."""
     logged = table["logged_reward"]
     level = np.rint((logged - (low := np.nanmin(logged))) / (np.nanmax(logged) - low) * (_LEVELS_SHOWN - 1))
     groups = [level == value for value in np.unique(level[np.isfinite(level)])]

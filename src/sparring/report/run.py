@@ -14,9 +14,10 @@ from sparring.report import alarms
 from sparring.report.credits import credits
 from sparring.report.episodes import Episodes
 from sparring.report.metrics import Rows, logged_numbers, metric_charts
-from sparring.report.page import Page, counted, number, shortened
+from sparring.report.page import Page
 from sparring.report.reward import reward_section
 from sparring.report.strategy import solvable_games, strategies
+from sparring.report.text import counted, number, shortened
 from sparring.report.viewer import Batch, viewer
 from sparring.runs import Run
 from sparring.tables import Steps

@@ -11,7 +11,7 @@ from sparring.core.io import read_json
 from sparring.exact.graph import GameGraph
 from sparring.games import Game, load_game
 from sparring.games.adapters.openspiel import OpenSpielGame
-from sparring.games.base import cast_of, name_of, scoring_of
+from sparring.games.base import name_of, npcs_of, scoring_of
 from sparring.policies import load_policy
 from sparring.policies.tabular import Strategy
 from sparring.runs import Run
@@ -27,7 +27,7 @@ def strategies(run: Run, games: Sequence[Game]) -> list[dict[str, Any]]:
     trained = {agent: role["train"] for role in config.get("roles", {}).values() for agent in role["agents"]}
     found = []
     for name, strategy in read_json(saved)["games"].items():
-        cast = cast_of(game) if (game := by_name.get(name)) else {}
+        cast = npcs_of(game) if (game := by_name.get(name)) else {}
         learnt = {agent: own for agent, own in strategy.items() if trained.get(agent, agent not in cast)}
         found.append({"game": name} | _side_by_side(learnt, _equilibrium(game) if game else {}))
     return found
@@ -51,8 +51,8 @@ def _side_by_side(learnt: Strategy, equilibrium: Strategy) -> dict[str, Any]:
     for agent, seen in sorted(situations[:_SITUATIONS_SHOWN]):
         own, solved = learnt[agent][seen], equilibrium.get(agent, {}).get(seen, {})
         likeliest = set(sorted(own, key=own.__getitem__, reverse=True)[:_MOVES_SHOWN])
-        moves = [(move, chance, solved.get(move, 0)) for move, chance in own.items() if move in likeliest]
-        rows.append({"agent": agent, "observation": seen, "moves": moves, "more": len(own) - len(moves)})
+        actions = [(action, chance, solved.get(action, 0)) for action, chance in own.items() if action in likeliest]
+        rows.append({"agent": agent, "observation": seen, "moves": actions, "more": len(own) - len(actions)})
     return {"rows": rows, "total": len(situations), "solved": bool(equilibrium)}
 
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from sparring.report.credits import WITHIN_GROUPS, Credit
 from sparring.report.episodes import MOST_CHARACTERS, MOST_TURNS, TEXTS, Episodes
-from sparring.report.page import as_json, counted, shortened
+from sparring.report.page import as_json
+from sparring.report.text import counted, shortened
 from sparring.report.triage import KINDS, Triaged, triage
 
 _READ, _WORK = 2000, 60_000  # the episodes that triage reads, and how many short turns they may be worth
@@ -64,8 +65,8 @@ def _normal_play(pool: Sequence[_Candidate]) -> list[str]:
     """Repeating oneself is no fault where most episodes do it, or where moves are single words, such as `call`."""
     counts = Counter(kind for candidate in pool for kind in candidate.triaged.points)
     usual = {kind for kind in ("loop", "stagnation") if counts[kind] > max(len(pool) / 2, 4)}
-    moves = (turn.get("action") or turn.get("response", "") for candidate in pool for turn in candidate.turns)
-    return sorted(usual if any(re.search(r"[\s(]", move) for move in moves) else usual | {"loop"})
+    actions = (turn.get("action") or turn.get("response", "") for candidate in pool for turn in candidate.turns)
+    return sorted(usual if any(re.search(r"[\s(]", action) for action in actions) else usual | {"loop"})
 
 
 def _chosen(pool: Sequence[_Candidate], muted: Sequence[str]) -> list[_Candidate]:

@@ -34,7 +34,7 @@ class Manifest(BaseModel):
     Attributes:
         founders: How many the first entrants were, from whom partners are drawn.
         batches: How many are known to be saved, so that the loss of one shows.
-        location: Where the folder was, which says where the entries' files are after a move.
+        location: Where the folder was, which says where the entries' files are after an action.
     """
 
     games: list[Entry]
@@ -44,7 +44,7 @@ class Manifest(BaseModel):
     seed: int
     split: str | None
     schedule: dict[str, Any]
-    referee: dict[str, Any]
+    rollout_config: dict[str, Any]
     max_cost: NonNegativeFloat | None = None
     batches: NonNegativeInt = 0
     location: str | None = None

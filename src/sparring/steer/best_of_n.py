@@ -7,7 +7,7 @@ from pydantic.dataclasses import dataclass
 from sparring.core.registry import STRICT
 from sparring.policies import Decision, Request
 from sparring.policies.base import knows_probabilities
-from sparring.policies.distribution import legal_moves
+from sparring.policies.distribution import legal_actions
 from sparring.policies.wrappers import distinct, propose, usable
 from sparring.steer.scorer import Ballot
 from sparring.steer.steered import Steered, settled
@@ -15,9 +15,9 @@ from sparring.steer.steered import Steered, settled
 
 @dataclass(kw_only=True, eq=False, config=STRICT)
 class BestOfN(Steered):
-    """At each decision, asks a `base` policy n times and makes the move that a `scorer` likes best.
+    """At each decision, asks a `base` policy n times and makes the action that a `scorer` likes best.
 
-        P(a) = F(a)^n - (F(a) - base(a))^n,  F(a) = the base's mass on the moves that score at most as a does
+        P(a) = F(a)^n - (F(a) - base(a))^n,  F(a) = the base's mass on the actions that score at most as a does
 
     Of equals it takes the first. A try that fails or is invalid drops out.
 
@@ -45,7 +45,7 @@ class BestOfN(Steered):
     def probabilities(self, requests: Sequence[Request]) -> list[list[float]] | None:
         if not (getattr(self.scorer, "by_move", False) and knows_probabilities(self.policy)):
             return None
-        scores = self.scored([Ballot(r, [Decision(move) for move in legal_moves(r.view)]) for r in requests])
+        scores = self.scored([Ballot(r, [Decision(action) for action in legal_actions(r.view)]) for r in requests])
         return [best_of(*both, self.n) for both in zip(self.policy.probabilities(requests), scores, strict=True)]
 
 

@@ -16,17 +16,17 @@ from sparring.tables.table import Floats, Ints, sum_by
 
 
 class Move(NamedTuple):
-    """The model reads the view alone, whatever the policy that proposed the move remembers."""
+    """The model reads the view alone, whatever the policy that proposed the action remembers."""
 
     agent: str
     view: View
     action: Action
 
 
-def rows_for(model: Any, moves: Sequence[Move]) -> tuple[Steps, Ints]:
+def rows_for(model: Any, actions: Sequence[Move]) -> tuple[Steps, Ints]:
     """A table that the model can `score`, and which move each of its positions belongs to."""
     rows = list[dict[str, Any]]()
-    for agent, view, action in moves:
+    for agent, view, action in actions:
         followed = model.follow(Request(view=view, agent=agent), action)
         if followed.truncated:
             raise SparringError(f"The scorer cannot read this view. {followed.truncated}")
@@ -35,11 +35,11 @@ def rows_for(model: Any, moves: Sequence[Move]) -> tuple[Steps, Ints]:
     return (steps := Steps(rows)), np.repeat(np.arange(len(rows)), token_counts(steps))
 
 
-def token_logprobs(model: Any, moves: Sequence[Move]) -> tuple[Floats, Ints]:
-    """At each position, and the move that it belongs to."""
+def token_logprobs(model: Any, actions: Sequence[Move]) -> tuple[Floats, Ints]:
+    """At each position, and the action that it belongs to."""
     import torch
 
-    steps, owner = rows_for(model, moves)
+    steps, owner = rows_for(model, actions)
     found = np.zeros(len(owner))
     with torch.no_grad():
         for scores in model.score(steps, entropy=False):
@@ -47,13 +47,13 @@ def token_logprobs(model: Any, moves: Sequence[Move]) -> tuple[Floats, Ints]:
     return found, owner
 
 
-def logprobs(model: Any, moves: Sequence[Move]) -> Floats:
+def logprobs(model: Any, actions: Sequence[Move]) -> Floats:
     """Of each whole move. Listed ones need no more than the model's probabilities."""
-    if moves and not (all(move.view.actions for move in moves) and knows_probabilities(model)):
-        found, owner = token_logprobs(model, moves)
-        return sum_by(owner, found, len(moves))
-    places = list(dict.fromkeys((agent, view) for agent, view, _ in moves))
+    if actions and not (all(move.view.actions for move in actions) and knows_probabilities(model)):
+        found, owner = token_logprobs(model, actions)
+        return sum_by(owner, found, len(actions))
+    places = list(dict.fromkeys((agent, view) for agent, view, _ in actions))
     asked = model.probabilities([Request(view=view, agent=agent) for agent, view in places]) if places else []
     chances = dict(zip(places, asked, strict=True))
-    found = np.array([chances[agent, view][list(view.actions or ()).index(action)] for agent, view, action in moves])
+    found = np.array([chances[agent, view][list(view.actions or ()).index(action)] for agent, view, action in actions])
     return np.log(found.clip(1e-300))

@@ -16,7 +16,7 @@ from sparring.steer.searching import Search, Searching
 
 
 class Particle(NamedTuple):
-    """A point of an episode, the agent's moves up to it, and the potential that its weight is counted from."""
+    """A point of an episode, the agent's actions up to it, and the potential that its weight is counted from."""
 
     node: Node
     moves: int = 0
@@ -48,8 +48,8 @@ class Particles(Searching):
     Attributes:
         n: The particles. With 1 it is its base.
         kl_coef: The paper's beta. The lower, the more a better potential counts.
-        resample_at: Resample after so many of the agent's moves, as in [4, 12]. By default it checks after every
-            move, and resamples if 1 / sum(weights^2) < threshold * n.
+        resample_at: Resample after so many of the agent's actions, as in [4, 12]. By default it checks after every
+            action, and resamples if 1 / sum(weights^2) < threshold * n.
         accumulate: Keep the gains of checks that did not resample. The authors' code drops them.
         final: Follow the particle with the highest `reward`, or one drawn by `weight`. As n grows, that is a draw from
             base(episode) * exp(return / kl_coef), whatever V is.
@@ -95,14 +95,14 @@ class Particles(Searching):
             return [*particles] if self.accumulate else anew
         return Random(seed).choices(anew, chances, k=self.n)
 
-    def _play(self, swarms: Sequence[Swarm], moves: int) -> None:
-        """Until each particle has made so many moves, or has ended. One that fails drops out."""
+    def _play(self, swarms: Sequence[Swarm], actions: int) -> None:
+        """Until each particle has made so many actions, or has ended. One that fails drops out."""
 
         def is_behind(particle: Particle) -> bool:
-            return particle.moves < moves and not particle.node.ended
+            return particle.moves < actions and not particle.node.ended
 
         while behind := [x for swarm in swarms for x in swarm.particles if is_behind(x)]:
-            lines = iter(self.explorer.roll_out([x.node for x in behind], [moves - x.moves for x in behind]))
+            lines = iter(self.explorer.roll_out([x.node for x in behind], [actions - x.moves for x in behind]))
             for swarm in swarms:
                 before, swarm.particles = swarm.particles, []
                 for x in before:

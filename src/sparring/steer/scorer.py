@@ -22,7 +22,7 @@ _FILE, _FOLDER = "scorer.json", "scorer"
 
 
 class Ballot(NamedTuple):
-    """A decision to make, and legal candidates for it. Several may make the same move."""
+    """A decision to make, and legal candidates for it. Several may make the same action."""
 
     request: Request
     candidates: Sequence[Decision]
@@ -32,7 +32,7 @@ class Scorer(Protocol):
     """Says which candidates are better.
 
     It may also have:
-        by_move: True if a score depends only on the agent, the view and the move. Best-of-n then knows its own
+        by_move: True if a score depends only on the agent, the view and the action. Best-of-n then knows its own
             probabilities, wherever its base does.
         values(requests): The reward that each agent can still expect, for a search.
         forget(): Drops caches that could change the rounding of later results.

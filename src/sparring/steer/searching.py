@@ -15,14 +15,15 @@ from sparring.core.errors import Outage, SparringError
 from sparring.core.registry import STRICT
 from sparring.core.seeding import derive
 from sparring.games import Game, State, View
-from sparring.games.base import cast_of, name_of, players_of
-from sparring.play.config import Plan, Referee
+from sparring.games.base import name_of, npcs_of, players_of
+from sparring.play.config import EpisodeSpec, RolloutConfig
 from sparring.play.replay import TRIES, Replay, check_repeatable, close
 from sparring.play.runner import TIMEOUT
 from sparring.play.tree_search import Explorer, Node
 from sparring.policies import Decision, Request, load_policy
-from sparring.policies.base import decide, forget
-from sparring.policies.loading import describe_policy, load_cast
+from sparring.policies.base import forget
+from sparring.policies.dispatch import decide
+from sparring.policies.loading import describe_policy, load_npcs
 from sparring.steer.scorer import Found
 from sparring.steer.steered import Steered, settled
 
@@ -34,7 +35,7 @@ class Memory(NamedTuple):
 
     Attributes:
         base: The base's own memory.
-        ahead: The moves that are still planned, each with the view in which to make it.
+        ahead: The actions that are still planned, each with the view in which to make it.
         adrift: No world could be made. A replay only gets harder as the episode goes on, so it tries no more.
     """
 
@@ -68,7 +69,7 @@ class Onward:
     """The rest of an episode as a game of its own. Each seed redraws all that the searching agent cannot see."""
 
     def __init__(self, game: Game, branch: Callable[[int], State]) -> None:
-        self.name, self.agents, self.cast = name_of(game), game.agents, cast_of(game)
+        self.name, self.agents, self.cast = name_of(game), game.agents, npcs_of(game)
         self.concurrency, self._branch = getattr(game, "concurrency", 1), branch
 
     def start(self, seed: int) -> State:
@@ -82,7 +83,7 @@ class Searching(Steered):
     Attributes:
         others: Who is assumed to play the other seats. By default the base.
         max_turns: A branch is cut off after this many decisions.
-        invalid: What an invalid move leads to in a branch: `forfeit`, or a `random` move.
+        invalid: What an invalid action leads to in a branch: `forfeit`, or a `random` move.
     """
 
     scorer: Any = None
@@ -96,12 +97,12 @@ class Searching(Steered):
         self._rest = self.policy if self.others is None else load_policy(self.others, self.game)
         if hasattr(self._rest, "ended"):
             raise SparringError("A person, or a policy that learns between episodes, cannot play in a search.")
-        self._seats = dict.fromkeys(players_of(self.game), ("others", self._rest)) | load_cast(self.game)
+        self._seats = dict.fromkeys(players_of(self.game), ("others", self._rest)) | load_npcs(self.game)
         self._warned = False
 
     @property
     def explorer(self) -> Explorer:
-        return Explorer(Referee(max_turns=self.max_turns, invalid=self.invalid, timeout=TIMEOUT.get()))
+        return Explorer(RolloutConfig(max_turns=self.max_turns, invalid=self.invalid, timeout=TIMEOUT.get()))
 
     def search(self, searches: Sequence[Search]) -> None:
         """Give each its route."""
@@ -122,8 +123,8 @@ class Searching(Steered):
         """Where the first world cannot be made, no time is spent on the others."""
         for numbers in (range(1), range(1, worlds)):
             wanted = [(search, number) for search in searches if not search.adrift for number in numbers]
-            plans = [self._plan(search.request, number) for search, number in wanted]
-            roots = self.explorer.plant(plans, [search.request.agent for search, _ in wanted])
+            specs = [self._spec(search.request, number) for search, number in wanted]
+            roots = self.explorer.plant(specs, [search.request.agent for search, _ in wanted])
             for (search, _), root in zip(wanted, roots, strict=True):
                 (search.lost if root.ended else search.roots).append(root)
                 search.adrift = not search.roots
@@ -151,12 +152,12 @@ class Searching(Steered):
         others = {} if self.others is None else {"others": describe_policy(self._rest, self.others)}
         return super().as_table() | others
 
-    def _plan(self, request: Request, number: int) -> Plan:
+    def _spec(self, request: Request, number: int) -> EpisodeSpec:
         if request.branch is None:
             raise SparringError("A policy that searches needs an episode in progress, and was given only a view.")
         seed, seats = derive(request.seed, "world", number), self._seats | {request.agent: ("base", self.policy)}
         game, memories = Onward(self.game, request.branch), {request.agent: request.memory}
-        return Plan(game, seats, group=seed, episode=seed, group_seed=seed, memories=memories)
+        return EpisodeSpec(game, seats, group=seed, episode=seed, group_seed=seed, memories=memories)
 
     def _decision(self, search: Search, unsteered: Decision | None) -> Decision:
         trees = [root.tree for root in (*search.roots, *search.lost)]

@@ -30,7 +30,7 @@ class Steered:
     """A run trains its scorer, and never its base.
 
     Attributes:
-        base: Any policy. It proposes the moves.
+        base: Any policy. It proposes the actions.
         scorer: A run that has trained one, or the name of one that needs no training.
         any_game: Use a scorer even if it was trained on another game.
     """

@@ -44,7 +44,7 @@ class TreeSearch(Searching):
         self.plant(searches, self.worlds)
         choices = dict(self._first_moves([x for x in searches if x.roots]))
         owners = {root.tree: x for x in choices for root in x.roots}
-        self.explorer.make([(root, move) for x, moves in choices.items() for root in x.roots for move in moves])
+        self.explorer.make([(root, action) for x, actions in choices.items() for root in x.roots for action in actions])
         roots, rollouts = [root for x in choices for root in x.roots if root.children], dict[Node, Episode]()
 
         def appraise(leaves: Sequence[Node]) -> list[tuple[Node, float]]:
@@ -69,10 +69,10 @@ class TreeSearch(Searching):
         tries = propose([self.policy] * len(searches), [x.request for x in searches], self.n)
         for x, own in zip(searches, tries, strict=True):
             x.roots[0].tree.calls += [decision.columns for decision in own]
-            if len(moves := distinct(usable(own, x.request.view))) > 1:
-                yield x, moves
+            if len(actions := distinct(usable(own, x.request.view))) > 1:
+                yield x, actions
             else:
-                x.route = [(x.request.view, moves[0])]
+                x.route = [(x.request.view, actions[0])]
 
     def _judged(
         self, parents: Sequence[Node], owners: Mapping[Tree, Search], rollouts: dict[Node, Episode]

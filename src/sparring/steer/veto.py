@@ -11,7 +11,7 @@ from sparring.core.errors import SparringError
 from sparring.core.registry import STRICT
 from sparring.core.seeding import derive
 from sparring.policies import Decision, Request
-from sparring.policies.base import decide
+from sparring.policies.dispatch import decide
 from sparring.policies.wrappers import usable
 from sparring.steer.regressors.base import Query
 from sparring.steer.scorers.value_model import ValueModel
@@ -20,7 +20,7 @@ from sparring.steer.steered import Steered, settled
 
 @dataclass(kw_only=True, eq=False, config=STRICT)
 class Veto(Steered):
-    """A critic checks a team's moves before they are made, and the `base` is asked again for those that it rejects.
+    """A critic checks a team's actions before they are made, and the `base` is asked again for those that it rejects.
 
         sequential: Q_j - Q_(j-1) > threshold for each agent j in turn;  joint: Q_m - Q_0 > threshold
 
@@ -52,11 +52,11 @@ class Veto(Steered):
         while going := [talk for talk in talks if talk.proposers]:
             asked = [request for talk in going for request in talk.asking()]
             answers = iter(decide([self.policy] * len(asked), asked))
-            plans = [[next(answers) for _ in talk.proposers] for talk in going]
-            queries = [talk.queries(plan) for talk, plan in zip(going, plans, strict=True)]
+            specs = [[next(answers) for _ in talk.proposers] for talk in going]
+            queries = [talk.queries(spec) for talk, spec in zip(going, specs, strict=True)]
             values = iter(self.scorer.predict([query for pair in queries for query in pair]))
-            for talk, plan, pair in zip(going, plans, queries, strict=True):
-                talk.record(plan, next(values) - next(values) if pair else None)
+            for talk, spec, pair in zip(going, specs, queries, strict=True):
+                talk.record(spec, next(values) - next(values) if pair else None)
                 if len(talk.tried) == self.n or talk.passes(self.threshold):
                     talk.settle()
         made = {
@@ -66,12 +66,12 @@ class Veto(Steered):
 
 
 class _Try(NamedTuple):
-    plan: Sequence[Decision]
+    spec: Sequence[Decision]
     advantage: float | None  # None if it could not be judged
 
 
 class _Talk:
-    """One team's way to its moves of one tick."""
+    """One team's way to its actions of one step."""
 
     def __init__(self, requests: Sequence[Request], *, joint: bool) -> None:
         self._requests, self._at_once = requests, len(requests) if joint else 1
@@ -86,7 +86,7 @@ class _Talk:
         """The objections go into the rules, which a chat does not keep, and only to a base that reads messages."""
         if not self.tried:
             return list(self.proposers)
-        reads = any("messages" in decision.columns for plan, _ in self.tried for decision in plan)
+        reads = any("messages" in decision.columns for spec, _ in self.tried for decision in spec)
         note = self._objections() if reads else ""
         return [
             replace(
@@ -95,34 +95,34 @@ class _Talk:
             for r in self.proposers
         ]
 
-    def queries(self, plan: Sequence[Decision]) -> tuple[Query, ...]:
-        """After the plan and before it. None if a move so far is not legal."""
-        moves = tuple(_move(*both) for both in zip(self._requests, [*self.made, *plan], strict=False))
-        after = Query(tuple((request.agent, request.view) for request in self._requests), moves)
-        return () if None in moves else (after, after.first(len(self.made)))
+    def queries(self, spec: Sequence[Decision]) -> tuple[Query, ...]:
+        """After the plan and before it. None if an action so far is not legal."""
+        actions = tuple(_move(*both) for both in zip(self._requests, [*self.made, *spec], strict=False))
+        after = Query(tuple((request.agent, request.view) for request in self._requests), actions)
+        return () if None in actions else (after, after.first(len(self.made)))
 
-    def record(self, plan: Sequence[Decision], advantage: float | None) -> None:
-        self.tried.append(_Try(plan, advantage))
+    def record(self, spec: Sequence[Decision], advantage: float | None) -> None:
+        self.tried.append(_Try(spec, advantage))
 
     def passes(self, threshold: float) -> bool:
-        """A legal plan also passes if there is no other, or if a teammate without a move leaves nothing to judge."""
-        plan, advantage = self.tried[-1]
+        """A legal plan also passes if there is no other, or if a teammate without an action leaves nothing to judge."""
+        spec, advantage = self.tried[-1]
         if advantage is None:
-            return all(_move(*both) is not None for both in zip(self.proposers, plan, strict=True))
+            return all(_move(*both) is not None for both in zip(self.proposers, spec, strict=True))
         return advantage > threshold or all(len(request.view.actions or ()) == 1 for request in self.proposers)
 
     def settle(self) -> None:
         judged = sum(x.advantage is not None for x in self.tried)
         best = max(self.tried, key=lambda x: -inf if x.advantage is None else x.advantage)
         for place, request in enumerate(self.proposers):
-            own = [plan[place] for plan, _ in self.tried]
-            chosen, failed = usable([best.plan[place], *own], request.view)[0], sum(x.error is not None for x in own)
+            own = [spec[place] for spec, _ in self.tried]
+            chosen, failed = usable([best.spec[place], *own], request.view)[0], sum(x.error is not None for x in own)
             self.made.append(settled(chosen, [x.columns for x in own], 0 if place else judged, failed_calls=failed))
         self.tried = []
 
     def _objections(self) -> str:
         told = [f"Already decided: {_said(self._requests, self.made)}."] if self.made else []
-        rejected = [f"{_said(self.proposers, plan)} (score {x:.3g})" for plan, x in self.tried if x is not None]
+        rejected = [f"{_said(self.proposers, spec)} (score {x:.3g})" for spec, x in self.tried if x is not None]
         told += [f"A critic has rejected: {'; '.join(dict.fromkeys(rejected))}.", "Choose something better."]
         return "\n" + " ".join(told) if rejected else ""
 

@@ -1,7 +1,7 @@
 """The one reader of conversations, which gives every dialect's messages the form of OpenAI's chat API.
 
 It reads that form, which stays as it is, and those of OpenAI's Responses API, Anthropic, ShareGPT, LLaMA-Factory,
-ms-swift, tau2-bench and Inspect. What it does not know is an error, as it may be the model's own move.
+ms-swift, tau2-bench and Inspect. What it does not know is an error, as it may be the model's own action.
 """
 
 import json

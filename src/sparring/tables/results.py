@@ -78,7 +78,7 @@ class Results(Table):
         return float(means.std(ddof=1) / np.sqrt(len(means))) if len(means) > 1 else None
 
     def invalid_rate(self) -> float:
-        """The share of decisions that were not a legal move."""
+        """The share of decisions that were not a legal action."""
         sound = self.sound()
         return float(sound["invalid_moves"].sum() / max(sound["decisions"].sum(), 1))
 

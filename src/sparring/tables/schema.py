@@ -172,7 +172,7 @@ def _convert(name: str, column: Column, untyped: bool, decimal: str | None) -> C
         case "id" if untyped:
             return cells.labels(column)
         case "text" if untyped and pc.all(pc.match_substring_regex(column, _FLOATS)).as_py():
-            with suppress(SparringError):  # a continuous move, unlike the text "[4]"
+            with suppress(SparringError):  # a continuous action, unlike the text "[4]"
                 return cells.lists(name, column)
         case None if untyped:
             return cells.infer(column, decimal)

@@ -18,10 +18,10 @@ from sparring.core.seeding import derive
 from sparring.core.user_code import is_ours
 from sparring.exact.graph import BrokenGame, GameGraph, NotEnumerable
 from sparring.games import EnumerableGame, load_game
-from sparring.games.base import cast_of, name_of, players_of
-from sparring.play.config import Plan, Referee, plan
+from sparring.games.base import name_of, npcs_of, players_of
+from sparring.play.config import EpisodeSpec, RolloutConfig, episode_specs
 from sparring.policies import Policy, Request, load_policy
-from sparring.policies.base import decide
+from sparring.policies.dispatch import decide
 
 _ONCE_ENDLESS = 50  # steps that are still played and replayed of each episode
 _MOST_STATES = 10_000  # of a game that is enumerated
@@ -45,10 +45,10 @@ def check(
         seed: The same seed gives the same episodes.
         timeout: A call that takes more seconds hangs. 0 waits for ever, and runs the game on the caller's thread.
         max_turns: An episode with more decisions never ends.
-        policy: What plays, where random moves do not get far. The game's cast is always played by `random`.
+        policy: What plays, where random actions do not get far. The game's cast is always played by `random`.
         progress: Told how many more episodes have been played.
     """
-    Referee.of(timeout=timeout, max_turns=max_turns)
+    RolloutConfig.of(timeout=timeout, max_turns=max_turns)
     if episodes < 1:
         raise SparringError(f"episodes must be 1 or more, not {episodes}.")
     try:
@@ -61,10 +61,10 @@ def check(
     if faults := list(shapes.of_game(game)):
         return Checked(name_of(game), 0, [Problem(*fault) for fault in faults], [])
     player, size = load_policy(policy, game), 2 if hasattr(game, "score_group") else 1
-    plans = plan([(game, {})], episodes + episodes % size, size, derive(seed, "check"))
+    specs = episode_specs([(game, {})], episodes + episodes % size, size, derive(seed, "check"))
     walks: list[Walk] = []
     with bench_for(game, timeout) as bench:
-        for _, group in groupby(plans, lambda planned: planned.group):
+        for _, group in groupby(specs, lambda planned: planned.group):
             walks += _play_group(bench, list(group), player, max_turns)
             progress(size)
         _take_notes(bench, walks)
@@ -74,11 +74,11 @@ def check(
     return Checked(name_of(game), len(walks), list(bench.problems.values()), list(bench.notes.values()))
 
 
-def _play_group(bench: Bench, plans: Sequence[Plan], player: Policy, max_turns: int) -> list[Walk]:
-    walks = [Walk(bench, planned.group_seed) for planned in plans]
+def _play_group(bench: Bench, specs: Sequence[EpisodeSpec], player: Policy, max_turns: int) -> list[Walk]:
+    walks = [Walk(bench, spec.group_seed) for spec in specs]
     with ExitStack() as stack:
-        for walk, planned in zip(walks, plans, strict=True):
-            _play(stack.enter_context(walk), planned.episode, player, max_turns)
+        for walk, spec in zip(walks, specs, strict=True):
+            _play(stack.enter_context(walk), spec.episode, player, max_turns)
         if hasattr(bench.game, "score_group") and all(walk.record.ended for walk in walks):
             _score(walks)
     return walks
@@ -95,16 +95,16 @@ def _play(walk: Walk, episode: int, player: Policy, max_turns: int) -> None:
         if endless or (walk.bench.found("endless") and record.steps >= _ONCE_ENDLESS):
             del record.moments[_ONCE_ENDLESS + 1 :], record.moves[_ONCE_ENDLESS:]
             return
-        moves = random_moves(walk.now.views, record.seed, episode, record.steps)
-        turns.update(agent in cast_of(walk.bench.game) for agent in moves)
-        walk.step(moves | _ask(walk, player, episode, memory))
+        actions = random_moves(walk.now.views, record.seed, episode, record.steps)
+        turns.update(agent in npcs_of(walk.bench.game) for agent in actions)
+        walk.step(actions | _ask(walk, player, episode, memory))
 
 
 def _ask(walk: Walk, player: Policy, episode: int, memory: dict[str, Any]) -> dict[str, Any]:
-    """The policy's moves. It is the game that is checked, so an invalid one is just left out."""
-    moves, branch = {}, getattr(walk.state, "branch", None)
+    """The policy's actions. It is the game that is checked, so an invalid one is just left out."""
+    actions, branch = {}, getattr(walk.state, "branch", None)
     for agent, view in walk.now.views.items():
-        if agent not in cast_of(walk.bench.game):
+        if agent not in npcs_of(walk.bench.game):
             seed = derive(walk.record.seed, episode, agent, walk.record.steps)
             request = Request(view=view, agent=agent, episode=episode, seed=seed, memory=memory.get(agent))
             request.branch = branch and partial(branch, agent)
@@ -114,8 +114,8 @@ def _ask(walk: Walk, player: Policy, episode: int, memory: dict[str, Any]) -> di
                 raise Stop
             memory[agent] = decision.memory
             if view.accepted(decision.action) is not None:
-                moves[agent] = decision.action
-    return moves
+                actions[agent] = decision.action
+    return actions
 
 
 def _score(walks: list[Walk]) -> None:
@@ -133,7 +133,7 @@ def _take_notes(bench: Bench, walks: Sequence[Walk]) -> None:
     if bench.outages:
         [(cause, _)] = Counter(bench.outages).most_common(1)
         said = f"An outage stopped {len(bench.outages)} of {len(walks)} episodes: {cause.rstrip('.')}."
-        if not (ended or bench.problems or cast_of(bench.game)):  # a random judge may be all that is wrong
+        if not (ended or bench.problems or npcs_of(bench.game)):  # a random judge may be all that is wrong
             raise SparringError(f"Nothing could be checked. {said}")
         bench.notes["outage"] = said
     returns = {tuple(w.record.total(agent) + w.bonus.get(agent, 0) for agent in players_of(bench.game)) for w in ended}

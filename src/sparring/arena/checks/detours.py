@@ -1,4 +1,4 @@
-"""Replays that leave the record: another move, a forfeit, a truncation, a branch."""
+"""Replays that leave the record: another action, a forfeit, a truncation, a branch."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -11,7 +11,7 @@ from sparring.arena.checks.findings import Fault, Moves, Problem
 from sparring.arena.checks.walk import Record, Stop, Walk
 from sparring.core.errors import SparringError
 from sparring.games import View
-from sparring.games.base import brief, cast_of, contrast, players_of, scoring_of
+from sparring.games.base import brief, contrast, npcs_of, players_of, scoring_of
 
 _NEW_MOVES = 10  # tried for each episode
 _FOLDS = 100  # moves, among which one is sought that pays what a forfeit does
@@ -24,38 +24,38 @@ _SHARING = Fault(
 )
 
 
-def detour(bench: Bench, record: Record, step: int, *moves: Moves) -> Record | None:
+def detour(bench: Bench, record: Record, step: int, *actions: Moves) -> Record | None:
     """The episode with other moves from this step on, or None if they could not all be played."""
     with Walk(bench, record.seed) as walk:
         walk.follow(record, step)
-        for move in moves:
-            if move.keys() != set(walk.now.movers):
+        for action in actions:
+            if action.keys() != set(walk.now.movers):
                 return None
-            walk.step(move)
+            walk.step(action)
         return walk.record
     return None
 
 
 def unplayed_moves(bench: Bench, records: Sequence[Record]) -> None:
-    played = {move for record in records for moves in record.moves for move in moves.values()}
+    played = {action for record in records for actions in record.moves for action in actions.values()}
     for record in records:
         fresh = (
-            (step, agent, move)
+            (step, agent, action)
             for step in range(record.steps)
             for agent, view in record.moments[step].views.items()
-            for move in view.actions or ()
-            if move not in played
+            for action in view.actions or ()
+            if action not in played
         )
-        for step, agent, move in islice(fresh, _NEW_MOVES):
-            played.add(move)
-            detour(bench, record, step, record.moves[step] | {agent: move})
+        for step, agent, action in islice(fresh, _NEW_MOVES):
+            played.add(action)
+            detour(bench, record, step, record.moves[step] | {agent: action})
 
 
 def forfeits(bench: Bench, records: Sequence[Record]) -> None:
-    """A forfeit may pay more than the episode went on to pay only if a legal move, such as a fold, does so at once."""
+    """A forfeit may pay more than the episode went on to pay only if a legal action, such as a fold, does at once."""
     game = bench.game
     for record, step in _places(records):
-        for offender in (agent for agent in record.moments[step].movers if agent not in cast_of(game)):
+        for offender in (agent for agent in record.moments[step].movers if agent not in npcs_of(game)):
             with Walk(bench, record.seed) as walk:
                 walk.follow(record, step)
                 if not hasattr(walk.state, "forfeit"):
@@ -75,9 +75,9 @@ def truncations(bench: Bench, records: Sequence[Record]) -> None:
             walk.follow(record, step)
             if not hasattr(walk.state, "wind_up"):
                 return
-            if set(walk.now.movers) - cast_of(bench.game).keys():
+            if set(walk.now.movers) - npcs_of(bench.game).keys():
                 walk.cut_short("wind_up")
-                _play_on(walk, cast_of(bench.game))
+                _play_on(walk, npcs_of(bench.game))
 
 
 def branches(bench: Bench, records: Sequence[Record]) -> None:
@@ -113,8 +113,8 @@ def _weigh_forfeit(walk: Walk, record: Record, step: int, offender: str) -> None
         paid, legal = walk.record.total(agent), record.total(agent)
         if paid <= legal + _ROUNDING:
             continue
-        moves = (record.moments[step].views[offender].actions or ("",))[:_FOLDS]
-        ends = (_ending(bench, record, step, record.moves[step] | {offender: move}) for move in moves)
+        actions = (record.moments[step].views[offender].actions or ("",))[:_FOLDS]
+        ends = (_ending(bench, record, step, record.moves[step] | {offender: action}) for action in actions)
         if not any(end.ended and end.total(agent) >= paid - _ROUNDING for end in ends):
             message = (
                 f"A forfeit by {offender} leaves {agent} with {paid:g}, and legal play from there left it with "
@@ -123,12 +123,12 @@ def _weigh_forfeit(walk: Walk, record: Record, step: int, offender: str) -> None
             walk.report(Fault("forfeit", message, "Pay the game's worst return for a forfeit, or what a fold pays."))
 
 
-def _ending(bench: Bench, record: Record, step: int, moves: Moves) -> Record:
-    """Where these moves lead without another by a player."""
+def _ending(bench: Bench, record: Record, step: int, actions: Moves) -> Record:
+    """Where these actions lead without another by a player."""
     with Walk(bench, record.seed) as walk:
         walk.follow(record, step)
-        walk.step(moves)
-        _play_on(walk, cast_of(bench.game))
+        walk.step(actions)
+        _play_on(walk, npcs_of(bench.game))
     return walk.record
 
 
@@ -147,10 +147,11 @@ def _lists_moves(record: Record) -> bool:
     return all(view.actions is not None for view in record.moments[0].views.values())
 
 
-# No view may change with a move that is made at the same time.
+# No view may change with an action that is made at the same time.
 #
-# Where `to_act` names several agents, their views are taken before any move. That leaves two ways to leak one, besides
-# a `view` that writes: the game asks for such moves one at a time, or its `step` also takes them one at a time.
+# Where `to_act` names several agents, their views are taken before any action. That leaves two ways to leak one,
+# besides a `view` that writes: the game asks for such actions one at a time, or its `step` also takes them one at a
+# time.
 
 _KIND = "simultaneous"
 _FIX = "Name all who move at once in to_act(), and show no move until step() has had them all."
@@ -180,7 +181,7 @@ def simultaneous_moves(bench: Bench, records: Sequence[Record]) -> None:
 def _leaks_in_rounds(bench: Bench, record: Record) -> Iterator[Problem]:
     for steps in islice(_rounds(record, bench.game.agents), _TRIES):
         for step in steps[:-1]:
-            [(agent, move)] = record.moves[step].items()
+            [(agent, action)] = record.moves[step].items()
             for other in _other_moves(record, step, agent):
                 for later in range(step + 1, steps.stop):
                     changed = detour(bench, record, step, {agent: other}, *record.moves[step + 1 : later])
@@ -188,7 +189,7 @@ def _leaks_in_rounds(bench: Bench, record: Record) -> Iterator[Problem]:
                     if not changed or changed.moments[-1].movers != (next_agent,):
                         break
                     if difference := contrast(next_agent, view, changed.moments[-1].views[next_agent]):
-                        yield Problem(_KIND, _told(agent, move, other, difference), _FIX, record.seed, changed.moves)
+                        yield Problem(_KIND, _told(agent, action, other, difference), _FIX, record.seed, changed.moves)
                         return
 
 
@@ -202,25 +203,25 @@ def _rounds(record: Record, agents: Sequence[str]) -> Iterator[range]:
 
 
 def _pending(bench: Bench, record: Record, step: int) -> None:
-    """A move is pending only if giving it first, and the others after it, comes to the same as giving all together."""
-    moves = record.moves[step]
-    agent, *rest = moves
-    views = _after_one(bench, record, step, {agent: moves[agent]}, then={name: moves[name] for name in rest})
+    """An action is pending only if giving it first, and the others after it, is the same as giving all together."""
+    actions = record.moves[step]
+    agent, *rest = actions
+    views = _after_one(bench, record, step, {agent: actions[agent]}, then={name: actions[name] for name in rest})
     for other in _other_moves(record, step, agent) if views else ():
         for name, view in _after_one(bench, record, step, {agent: other}).items():
             if difference := contrast(name, views[name], view):
-                fault = Fault(_KIND, _told(agent, moves[agent], other, difference), _FIX)
+                fault = Fault(_KIND, _told(agent, actions[agent], other, difference), _FIX)
                 problem = Problem(*fault, record.seed, [*record.moves[:step], {agent: other}])
                 bench.problems.setdefault((_KIND, _FIX), problem)
 
 
-def _after_one(bench: Bench, record: Record, step: int, move: Moves, then: Moves | None = None) -> dict[str, View]:
-    """The views of those who have yet to move, after a step with one move. None, if the game takes no such step."""
-    rest, after = record.moves[step].keys() - move.keys(), record.moments[step + 1]
+def _after_one(bench: Bench, record: Record, step: int, action: Moves, then: Moves | None = None) -> dict[str, View]:
+    """The views of those who have yet to move, after a step with one action. None, if the game takes no such step."""
+    rest, after = record.moves[step].keys() - action.keys(), record.moments[step + 1]
 
     def attempt() -> dict[str, View]:
         with suppress(Exception):  # the game is within its rights to refuse
-            walk.state.step(move)
+            walk.state.step(action)
             if waiting := set(walk.state.to_act()):
                 views = {name: walk.state.view(name) for name in rest}
                 if not then:
@@ -240,8 +241,8 @@ def _after_one(bench: Bench, record: Record, step: int, move: Moves, then: Moves
 def _other_moves(record: Record, step: int, agent: str) -> list[str]:
     view = record.moments[step].views[agent]
     drawn = (random_moves({agent: view}, record.seed, step, attempt)[agent] for attempt in range(4 * _TRIES))
-    return [move for move in dict.fromkeys(drawn) if move != record.moves[step][agent]][:_TRIES]
+    return [action for action in dict.fromkeys(drawn) if action != record.moves[step][agent]][:_TRIES]
 
 
-def _told(agent: str, move: str, other: str, difference: str) -> str:
-    return f"A view changes when {agent} plays {brief(other)} for {brief(move)} in the same round: {difference}."
+def _told(agent: str, action: str, other: str, difference: str) -> str:
+    return f"A view changes when {agent} plays {brief(other)} for {brief(action)} in the same round: {difference}."

@@ -12,7 +12,7 @@ class Problem:
 
     Attributes:
         kind: A fixed name for the contract, such as `seed` or `reward`.
-        seed, moves: `start(seed)`, and then a `step` with each of the moves, shows it. Without a seed, the fault
+        seed, moves: `start(seed)`, and then a `step` with each of the actions, shows it. Without a seed, the fault
             is in the game object itself.
     """
 

@@ -1,4 +1,4 @@
-"""The same seed and moves must give the same episode, whatever else goes on."""
+"""The same seed and actions must give the same episode, whatever else goes on."""
 
 import os
 import pickle

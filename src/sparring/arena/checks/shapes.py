@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from sparring.arena.checks.findings import Fault
 from sparring.games import Game, Message, Outcome, Tool, View
-from sparring.games.base import Scoring, brief, cast_of, is_finite, scoring_of
+from sparring.games.base import Scoring, brief, is_finite, npcs_of, scoring_of
 
 _ROLES = ("system", "user", "assistant", "tool")
 
@@ -14,7 +14,7 @@ def of_game(game: Game) -> Iterator[Fault]:
     if not _are_names(game.agents):
         fix = 'Give a list of different strings, as in agents = ["player"].'
         yield Fault("type", f"`agents` is {brief(game.agents)}.", fix)
-    elif not isinstance(cast := cast_of(game), Mapping) or not cast.keys() < set(game.agents):
+    elif not isinstance(cast := npcs_of(game), Mapping) or not cast.keys() < set(game.agents):
         fix = "Map some of the `agents`, but not all, to the policies that play them."
         yield Fault("type", f"`cast` is {brief(cast)}.", fix)
     if scoring_of(game) not in get_args(Scoring):

@@ -39,7 +39,7 @@ class Moment:
 
 @dataclass
 class Record:
-    """`moves[i]` leads from `moments[i]` to `moments[i + 1]`. Only the moves of a crash lead nowhere."""
+    """`moves[i]` leads from `moments[i]` to `moments[i + 1]`. Only the actions of a crash lead nowhere."""
 
     seed: int
     moments: list[Moment] = field(default_factory=list)
@@ -111,13 +111,13 @@ class Walk:
 
         self.call("branch()" if make else "start()", work)
 
-    def step(self, moves: Moves) -> None:
+    def step(self, actions: Moves) -> None:
         def work() -> None:
-            rewards = self.paid(outcome := self.state.step(dict(moves)), "step()")
+            rewards = self.paid(outcome := self.state.step(dict(actions)), "step()")
             self.report(*shapes.of_flags(outcome, movers := self._movers()))
             self._look(rewards, () if outcome.terminated or outcome.truncated else movers)
 
-        self.record.moves.append(moves)
+        self.record.moves.append(actions)
         self.call("step()", work)
 
     def cut_short(self, method: str, *arguments: Any) -> None:

@@ -18,7 +18,7 @@ from sparring.core.specs import split_commas
 from sparring.distributed.scope import using_workers
 from sparring.games import Game, load_game
 from sparring.games.base import name_of, on_split, players_of
-from sparring.play.config import Referee
+from sparring.play.config import RolloutConfig
 from sparring.policies.api.budget import spending_limit
 from sparring.rate import Rated, rate
 from sparring.rate.ranking import find_anchor
@@ -56,7 +56,7 @@ def open_new(
 
 
 def check_unchanged(manifest: Manifest, given: Mapping[str, Any]) -> None:
-    stored = {"seed": manifest.seed, "split": manifest.split, **manifest.referee}
+    stored = {"seed": manifest.seed, "split": manifest.split, **manifest.rollout_config}
     for key, value in given.items():
         if value not in (None, stored.get(key)) and key not in _PATIENCE:
             raise SparringError(f"This arena's {key} is {stored.get(key)!r}, and a resume cannot change it.")
@@ -172,7 +172,7 @@ def arena(
             past, notes = None, on_scoring(games)
         chooser = registry.build("schedule", schedule or manifest.schedule)
         manifest.schedule = registry.describe("schedule", chooser, schedule or manifest.schedule)
-        manifest.referee = Referee.of(**manifest.referee | rules).model_dump()
+        manifest.rollout_config = RolloutConfig.of(**manifest.rollout_config | rules).model_dump()
         manifest.max_cost = manifest.max_cost if max_cost is None else max_cost
         if anchor is not None:
             find_anchor(anchor, entrants.names)

@@ -11,7 +11,7 @@ from sparring.core.errors import SparringError
 from sparring.games import Game, load_game
 from sparring.games.base import name_of
 from sparring.policies import Policy, load_policy
-from sparring.policies.loading import describe_policy, load_seat
+from sparring.policies.loading import describe_policy, load_named_policy
 from sparring.runs.arena import Entry
 from sparring.runs.contents import Damaged
 
@@ -33,7 +33,7 @@ class Entrants:
 
     def enter(self, spec: Any, *, again: bool = False) -> str | None:
         """One that is already there takes its old place, unless it is to be entered `again`. Returns a note."""
-        name, policy = load_seat(spec, self._games[0])
+        name, policy = load_named_policy(spec, self._games[0])
         policies = [policy, *(load_policy(spec, game) for game in self._games[1:])]
         if isinstance(spec, str | Path | Mapping):
             described = describe_policy(policy, spec)

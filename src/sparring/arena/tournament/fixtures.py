@@ -13,8 +13,8 @@ from sparring.arena.tournament.entrants import Entrants
 from sparring.core.seeding import derive
 from sparring.games import Game
 from sparring.games.base import name_of, players_of, scoring_of
-from sparring.play.config import Plan, deal
-from sparring.policies.loading import Seat, load_cast
+from sparring.play.config import EpisodeSpec, deal
+from sparring.policies.loading import NamedPolicy, load_npcs
 from sparring.rate.readers.episodes import RIVALRIES
 from sparring.tables import Results
 from sparring.tables.table import Ints, first_rows
@@ -25,7 +25,7 @@ class Fixture(NamedTuple):
 
     a: int
     b: int
-    plans: list[Plan]
+    specs: list[EpisodeSpec]
 
 
 class Fixtures:
@@ -39,7 +39,7 @@ class Fixtures:
         self, games: Sequence[Game], entrants: Entrants, founders: int, seed: int, past: Results | None
     ) -> None:
         self._games, self._entrants, self._founders, self._seed = games, entrants, founders, seed
-        self._casts = [load_cast(game) for game in games]
+        self._casts = [load_npcs(game) for game in games]
         self._rivalry = np.array([has_rivals(game) for game in games])
         self._booked = np.zeros((len(games), len(entrants.names), len(entrants.names)), np.int64)
         self.met: Ints = np.zeros_like(self._booked[0])
@@ -61,9 +61,9 @@ class Fixtures:
             [(a, b)] if self._rivalry[game] else [(x, x) for x in (a, b) if self._booked[game, x, x] == lap]
         ):
             if self.episodes + len(players_of(self._games[game])) <= budget:
-                booked.append(Fixture(own, other, self._plans(game, own, other, lap)))
+                booked.append(Fixture(own, other, self._specs(game, own, other, lap)))
                 self._booked[game, own, other] += 1
-                self.matches, self.episodes = self.matches + 1, self.episodes + len(booked[-1].plans)
+                self.matches, self.episodes = self.matches + 1, self.episodes + len(booked[-1].specs)
         self.met[:] = self._meetings().sum(0)
         return booked
 
@@ -72,25 +72,27 @@ class Fixtures:
         both = np.minimum(alone[:, :, None], alone[:, None]) * (1 - np.eye(alone.shape[1], dtype=np.int64))
         return np.where(self._rivalry[:, None, None], self._booked + self._booked.transpose(0, 2, 1), both)
 
-    def _plans(self, index: int, a: int, b: int, lap: int) -> list[Plan]:
+    def _specs(self, index: int, a: int, b: int, lap: int) -> list[EpisodeSpec]:
         game, names = self._games[index], self._entrants.names
         players = players_of(game)
         seed = derive(self._seed, "arena", name_of(game), *(sorted((names[a], names[b])) if a != b else ()))
         if a != b:
-            lineup = [self._seat(x, index) for x in self._table(a, b, len(players), derive(seed, lap))]
+            roles = [self._seat(x, index) for x in self._table(a, b, len(players), derive(seed, lap))]
         else:
             partners = [
                 self._seat(self._partner(lap, derive(seed, lap // self._founders, seat)), index)
                 for seat in range(1, len(players))
             ]
-            lineup = [self._seat(a, index), *((f"{name} as partner", policy) for name, policy in partners)]
+            roles = [self._seat(a, index), *((f"{name} as partner", policy) for name, policy in partners)]
         group_seed = deal(game, seed, lap, lap)
         seatings = (
-            dict(zip(players, lineup[-turn:] + lineup[:-turn], strict=True)) | self._casts[index]
+            dict(zip(players, roles[-turn:] + roles[:-turn], strict=True)) | self._casts[index]
             for turn in range(len(players))
         )
         # Each seating is a group, or a game that scores a group would set the seatings against each other.
-        return [Plan(game, seats, number, number, group_seed) for number, seats in enumerate(seatings, self.episodes)]
+        return [
+            EpisodeSpec(game, seats, number, number, group_seed) for number, seats in enumerate(seatings, self.episodes)
+        ]
 
     def _table(self, a: int, b: int, seats: int, seed: int) -> list[int]:
         """The pair, and in further seats other entrants, with none twice while another is left. In a random order."""
@@ -105,7 +107,7 @@ class Fixtures:
         turn = sorted(range(self._founders), key=lambda x: derive(seed, x))[lap % self._founders]
         return turn if turn in able else min(able, key=lambda x: derive(seed, lap, x))
 
-    def _seat(self, entrant: int, game: int) -> Seat:
+    def _seat(self, entrant: int, game: int) -> NamedPolicy:
         return self._entrants.names[entrant], self._entrants.policies[entrant][game]
 
 

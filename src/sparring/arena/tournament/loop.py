@@ -16,7 +16,7 @@ from sparring.arena.tournament.paths import forget_outputs
 from sparring.core.errors import Quit
 from sparring.core.seeding import derive
 from sparring.games import Game
-from sparring.play.config import Referee
+from sparring.play.config import RolloutConfig
 from sparring.play.runner import AllFailed, run
 from sparring.policies.base import forget
 from sparring.rate.data import Evidence
@@ -44,7 +44,7 @@ class Loop:
         self._manifest, self._entrants, self._schedule = manifest, entrants, schedule
         self._fixtures_after = partial(Fixtures, games, entrants, manifest.founders, manifest.seed)
         self._fixtures = self._fixtures_after(past)
-        self._referee = Referee.of(**manifest.referee)
+        self._rollout_config = RolloutConfig.of(**manifest.rollout_config)
         self._failures: Counter[int] = Counter()
         self._quit = False
         self.results, self.settled, self.notes = past, False, list[str]()
@@ -55,9 +55,9 @@ class Loop:
         while not self._quit and (batch := self._choose()):
             for policy in (policy for policies in self._entrants.policies.values() for policy in policies):
                 forget(policy)
-            plans = [plan for fixture in batch for plan in fixture.plans]
+            specs = [spec for fixture in batch for spec in fixture.specs]
             try:
-                played = run(plans, self._referee, lambda done: progress(done, budget))
+                played = run(specs, self._rollout_config, lambda done: progress(done, budget))
             except Quit:
                 if self.results is None:
                     raise
@@ -76,7 +76,7 @@ class Loop:
             if folder:
                 folder.append(self._filed(played.steps, batch), results, self._manifest)
             self.results = Results.joined([self.results, results]) if self.results else results
-            self._quit = results["episode"].max() < plans[-1].episode  # a person has left
+            self._quit = results["episode"].max() < specs[-1].episode  # a person has left
             self._bench(batch, results)
             if one_batch:
                 return
@@ -108,8 +108,8 @@ class Loop:
         """With the columns that say which match each row belongs to."""
         if not len(table):
             return table
-        place = np.repeat(np.arange(len(batch)), [len(fixture.plans) for fixture in batch])
-        place = place[table["episode"] - batch[0].plans[0].episode]
+        place = np.repeat(np.arange(len(batch)), [len(fixture.specs) for fixture in batch])
+        place = place[table["episode"] - batch[0].specs[0].episode]
         tested = pa.array([self._entrants.names[x.a] if x.a == x.b else None for x in batch], pa.string())
         columns: dict[str, Any] = {
             "match": place + self._fixtures.matches - len(batch),

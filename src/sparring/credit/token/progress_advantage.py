@@ -19,7 +19,7 @@ Summary = Literal["sum", "mean", "last", "min", "max"]
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class ProgressAdvantage(Formula):
-    """Scores a move with no reward, by how much likelier training has made it.
+    """Scores an action with no reward, by how much likelier training has made it.
 
         A_t = beta * (aggregate(the policy's token log-probabilities) - aggregate(the reference's))
 

@@ -18,7 +18,7 @@ class DAE(Formula):
         G_t = V(s_t) + sum over k >= t of gamma^(k-t) * (A(s_k, a_k) + L_k)
 
     Tables for V, A and L are fitted by least squares, with A averaging 0 under the policy (`logprob`), and L over the
-    outcomes that were seen. An action that was never taken has A = 0. Other agents' moves count as luck. It also
+    outcomes that were seen. An action that was never taken has A = 0. Other agents' actions count as luck. It also
     gives the columns `luck` and `fitted_value`. With `luck` off, L is 0, which is right only on-policy or where
     nothing is random.
 
@@ -54,8 +54,8 @@ class DAE(Formula):
         from scipy.sparse.linalg import spsolve
 
         size = state.max() + 1
-        moves = csc_array((weight * ~chain.last, (state, chain.following(state))), shape=(size, size))
-        return spsolve(eye_array(size, format="csc") - self.gamma * moves, np.bincount(state, weight * reward))
+        actions = csc_array((weight * ~chain.last, (state, chain.following(state))), shape=(size, size))
+        return spsolve(eye_array(size, format="csc") - self.gamma * actions, np.bincount(state, weight * reward))
 
     def _fit(self, chain: Chain, state: Ints, choice: Ints, weight: Floats, reward: Floats) -> Floats:
         """Q = V + A for each choice. Fitting Q, with V as its mean under the policy, keeps the constraint."""

@@ -26,7 +26,7 @@ class GiGPO(Formula):
     The observation must be the bare state, with no history or counter, or nothing ever matches.
 
     Paper: arXiv:2505.10978.
-    Follows: the authors' code, without its penalty for invalid moves.
+    Follows: the authors' code, without its penalty for invalid actions.
 
     Attributes:
         gamma: Discount per decision of the agent.

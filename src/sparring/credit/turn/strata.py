@@ -17,7 +17,7 @@ from sparring.tables.table import Floats, combine
 class StraTA(Formula):
     """For an agent that writes a strategy and then plays several episodes with it.
 
-    A move gets GRPO's advantage among the episodes with the same `strategy`, less `penalty` if its row is marked
+    An action gets GRPO's advantage among the episodes with the same `strategy`, less `penalty` if its row is marked
     `off_strategy`. A strategy scores the mean return of its best episodes, a share `top` of them. GRPO's advantage
     among those scores is `strategy_advantage`, and goes to the rows that are marked `writes_strategy`. Only you can
     give these three columns; the two marks may be left out.
@@ -43,5 +43,7 @@ class StraTA(Formula):
         leader = plays & (maths.rank(cohorts.returns, pool) == 0)  # one episode stands for each strategy
         scores = maths.standardise(maths.mean(cohorts.returns, pool, best * 1.0)[leader], cohorts.cohort[leader])
         strategy = np.bincount(row_strategy[cohorts.first][leader], scores, row_strategy.max() + 1)[row_strategy]
-        move = maths.standardise(cohorts.returns, pool)[cohorts.trajectory] - self.penalty * steps.flag("off_strategy")
-        return {"advantage": np.where(writes, strategy, move), "strategy_advantage": strategy}
+        action = maths.standardise(cohorts.returns, pool)[cohorts.trajectory] - self.penalty * steps.flag(
+            "off_strategy"
+        )
+        return {"advantage": np.where(writes, strategy, action), "strategy_advantage": strategy}

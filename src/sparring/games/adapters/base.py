@@ -11,7 +11,7 @@ import tomli_w
 from sparring.core import registry
 from sparring.core.errors import SparringError, crashes_explained, extras_explained
 from sparring.core.specs import anchored
-from sparring.games.adapters.rng_isolation import Surroundings
+from sparring.games.adapters.rng_isolation import RngIsolation
 from sparring.games.base import Action, Outcome, Scoring, View, forfeit_at
 
 Source = str | Callable[..., Any]
@@ -59,13 +59,13 @@ class Adapter:
     @contextmanager
     def trial(self) -> Iterator[None]:
         """A first use of the environment, so that one that cannot work is refused before any episode."""
-        surroundings = Surroundings(0, quiet=self.quiet)
+        surroundings = RngIsolation(0, quiet=self.quiet)
         with crashes_explained(f"Cannot make {self.name}."), extras_explained(), surroundings.entered():
             yield
 
 
 class AdapterState(ABC):
-    """Checks each move before the library sees it, as the libraries crash on a bad one or end the game their own way.
+    """Checks each action before the library sees it, as the libraries crash on a bad one or end the game their own way.
 
     Attributes:
         movers: Who is to move. `reset` and `advance` keep it up to date.
@@ -78,7 +78,7 @@ class AdapterState(ABC):
         self._paid = dict.fromkeys(game.agents, 0.0)
         self.movers: Sequence[str] = ()
         seed = library_seed(seed)
-        self.surroundings = Surroundings(seed, quiet=game.quiet)
+        self.surroundings = RngIsolation(seed, quiet=game.quiet)
         with self.surroundings.entered():
             self.reset(seed)
 
@@ -87,7 +87,7 @@ class AdapterState(ABC):
         """Make `env`, and start it."""
 
     @abstractmethod
-    def advance(self, moves: Mapping[str, Action]) -> Outcome: ...
+    def advance(self, actions: Mapping[str, Action]) -> Outcome: ...
 
     @abstractmethod
     def view(self, agent: str) -> View: ...
@@ -99,9 +99,9 @@ class AdapterState(ABC):
         if not self.movers:
             raise SparringError("The episode is over, so no move can be made.")
         for agent in self.movers:
-            if (view := self.view(agent)).accepted(move := actions.get(agent)) is None:
+            if (view := self.view(agent)).accepted(action := actions.get(agent)) is None:
                 legal = view.box or ", ".join(view.actions or ["any text"])
-                raise SparringError(f"{agent} cannot play {move!r}. Legal: {legal}.")
+                raise SparringError(f"{agent} cannot play {action!r}. Legal: {legal}.")
         with self.surroundings.entered():
             outcome = self.advance({agent: actions[agent] for agent in self.movers})
         for agent, reward in outcome.rewards.items():

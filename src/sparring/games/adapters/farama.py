@@ -121,7 +121,7 @@ class SpacedGame(Adapter):
 
 
 class SpacedState(AdapterState):
-    """A subclass hands each observation to `see`, and gets its moves as the environment's own actions."""
+    """A subclass hands each observation to `see`, and gets its actions as the environment's own actions."""
 
     def __init__(self, game: SpacedGame, seed: int) -> None:
         self.game = game
@@ -149,9 +149,9 @@ class SpacedState(AdapterState):
         offenders = [agent for agent, space in texts.items() if actions[agent] not in space]
         return self.forfeit(offenders) if offenders else super().step(actions)
 
-    def advance(self, moves: Mapping[str, Action]) -> Outcome:
+    def advance(self, actions: Mapping[str, Action]) -> Outcome:
         self._words.prepare()
-        return self.act({agent: self._action(agent, move) for agent, move in moves.items()})
+        return self.act({agent: self._action(agent, action) for agent, action in actions.items()})
 
     def see(self, agent: Any, observation: Any, info: Any = None, space: Any = None) -> None:
         """`space` holds the actions of an agent that is to move."""
@@ -171,8 +171,8 @@ class SpacedState(AdapterState):
             entities=game.entities,
         )
 
-    def _action(self, agent: str, move: Action) -> Any:
+    def _action(self, agent: str, action: Action) -> Any:
         menu, view = self._menus[agent], self.views[agent]
         if view.box:
-            return np.array(view.box.read(move), menu.dtype).reshape(menu.shape)
-        return move if view.actions is None else menu[move]
+            return np.array(view.box.read(action), menu.dtype).reshape(menu.shape)
+        return action if view.actions is None else menu[action]

@@ -29,7 +29,7 @@ class _Walk(Wording):
         return f"{grid(cells)}\nYou (@) are in row {row}, column {column}."
 
     def slipping(self) -> str:
-        slippery = any(len(ways) > 1 for moves in self.env.P.values() for ways in moves.values())
+        slippery = any(len(ways) > 1 for actions in self.env.P.values() for ways in actions.values())
         return " The ground is slippery: you may move at a right angle to your choice." if slippery else ""
 
 
@@ -80,7 +80,7 @@ class Taxi(Wording):
         return "\n".join([*map("".join, cells), f"{taxi} The passenger is {place}, bound for {'RGYB'[destination]}."])
 
     def worst_return(self, steps: int) -> float:
-        return -steps  # the mask rules out every move that costs 10
+        return -steps  # the mask rules out every action that costs 10
 
 
 class Blackjack(Wording):
@@ -160,7 +160,7 @@ class GymGame(SpacedGame):
         return GymState(self, seed)
 
     @cached_property
-    def lanes(self) -> Any:
+    def vector_env(self) -> Any:
         return partial(GymLanes, self) if GymLanes.suit(self) else None
 
     def look_up(self) -> type[Wording]:

@@ -89,7 +89,7 @@ class OpenSpielState:
         return tuple(self._recall(seat))
 
     def moves(self, seat: int) -> dict[str, int]:
-        """OpenSpiel's id of each legal move, by name."""
+        """OpenSpiel's id of each legal action, by name."""
         if seat not in self._moves:
             legal = () if self.spiel.is_terminal() else self.spiel.legal_actions(seat)
             names = [self.game.name_action(self.spiel, seat, action) for action in legal]
@@ -99,14 +99,14 @@ class OpenSpielState:
         return self._moves[seat]
 
     def deal(self) -> None:
-        """Play chance's moves until somebody has to decide."""
+        """Play chance's actions until somebody has to decide."""
         while self.spiel.is_chance_node():
             outcomes, probabilities = zip(*self.spiel.chance_outcomes(), strict=True)
             self.spiel.apply_action(outcomes[pick(probabilities, self._seed, self._draws)])
             self._draws += 1
 
     def _apply(self, spiel: Any, actions: Mapping[str, str]) -> None:
-        # OpenSpiel itself accepts many illegal moves without a word.
+        # OpenSpiel itself accepts many illegal actions without a word.
         ids = [0] * len(self.game.agents)
         if not (movers := self.to_act()):
             raise SparringError("The episode is over, so no move can be made.")
@@ -175,7 +175,7 @@ _MOST_FEATURES = 1000  # every view has them, whoever plays
 class OpenSpielGame:
     """Any OpenSpiel game, as in openspiel:liars_dice or openspiel:kuhn_poker(players=3).
 
-    Observations and moves are OpenSpiel's own strings, which state no rules.
+    Observations and actions are OpenSpiel's own strings, which state no rules.
     """
 
     verbatim = True

@@ -198,11 +198,11 @@ class PettingZooGame(SpacedGame):
 
     @property
     def layout(self) -> Any:
-        """Where agents take turns, the name of a move can depend on the position, so only play can find them."""
+        """Where agents take turns, the name of an action can depend on the position, so only play can find them."""
         return super().layout if self._parallel else None
 
     @cached_property
-    def lanes(self) -> Any:
+    def vector_env(self) -> Any:
         return partial(ParallelLanes, self) if self._parallel and ParallelLanes.suit(self) else None
 
     def look_up(self) -> type[Wording]:

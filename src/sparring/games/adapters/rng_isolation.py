@@ -42,7 +42,7 @@ class _Turn:
 _turn = _Turn()
 
 
-class Surroundings:
+class RngIsolation:
     """One episode's own states of `random` and `numpy.random`. With `quiet`, what it prints is dropped."""
 
     def __init__(self, seed: int, *, quiet: bool = False) -> None:
@@ -70,7 +70,7 @@ class Surroundings:
 
     def drawn_from(self) -> bool:
         """Whether anything inside has used the generators."""
-        with (fresh := Surroundings(self._seed)).entered():
+        with (fresh := RngIsolation(self._seed)).entered():
             pass
         return self._own is not None and fresh._own is not None and self._own[:2] != fresh._own[:2]
 

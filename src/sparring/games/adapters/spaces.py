@@ -1,4 +1,4 @@
-"""From Gymnasium's spaces to text, and to lists of moves."""
+"""From Gymnasium's spaces to text, and to lists of actions."""
 
 from collections.abc import Mapping, Sequence
 from itertools import product

@@ -49,12 +49,12 @@ class TextArenaState(AdapterState):
         latest = next((message.content for message in reversed(chat) if message.role == "user"), "")
         return View(observation=latest, rules=_RULES[self.game.talk], messages=chat)
 
-    def advance(self, moves: Mapping[str, str]) -> Outcome:
-        [(agent, reply)] = moves.items()
-        move, rejected = reply if self.game.talk else last_bracketed(reply), self._rejected[agent]
-        self._chats[agent].append(Message("assistant", move))
-        done, _ = self.env.step(action=move)
-        # The game passes on even a move that it rejects, which may be a reply's private thoughts.
+    def advance(self, actions: Mapping[str, str]) -> Outcome:
+        [(agent, reply)] = actions.items()
+        action, rejected = reply if self.game.talk else last_bracketed(reply), self._rejected[agent]
+        self._chats[agent].append(Message("assistant", action))
+        done, _ = self.env.step(action=action)
+        # The game passes on even an action that it rejects, which may be a reply's private thoughts.
         self._collect(spoken=self.game.talk or self._rejected[agent] == rejected)
         self._in_a_row = self._in_a_row + 1 if self._rejected[agent] > rejected else 0
         if not done and (stuck := self._stuck()):
@@ -92,7 +92,7 @@ class TextArenaState(AdapterState):
         return replace(outcome, metrics=self._metrics())
 
     def _stuck(self) -> Collection[str]:
-        """Who must forfeit, as some games never end of themselves once players keep making invalid moves."""
+        """Who must forfeit, as some games never end of themselves once players keep making invalid actions."""
         if len(set(getattr(self.env.state, "elimination_order", ()))) == len(self.game.agents):
             return self.game.agents
         return self.movers if self._in_a_row >= _REJECTIONS * len(self.game.agents) else ()
@@ -111,7 +111,7 @@ class TextArenaState(AdapterState):
         self._news[agent] = []
 
     def _collect(self, *, spoken: bool = True) -> None:
-        """Every seat's queue is emptied after each move. Without `spoken`, the move's own words are dropped."""
+        """Every seat's queue is emptied after each action. Without `spoken`, the action's own words are dropped."""
         queues = self.env.state.observations
         for seat in range(len(self.game.agents)):
             self._hear(seat, queues[seat], spoken=spoken)
@@ -139,14 +139,14 @@ class TextArenaState(AdapterState):
 
 
 def last_bracketed(reply: str) -> str:
-    """The games take the first brackets, in which a reply may only weigh a move. A reply with none is put in them."""
+    """The games take the first brackets, in which a reply may only weigh an action. One with none is put in them."""
     end, depth = reply.rfind("]") + 1, 0
     for start in reversed(range(end)):
         depth += (reply[start] == "]") - (reply[start] == "[")
         if depth == 0:
             return reply[start:end]
     opened = reply.rfind("[", 0, end)
-    if opened >= 0:  # there are stray closing brackets after the move
+    if opened >= 0:  # there are stray closing brackets after the action
         return reply[opened : reply.index("]", opened) + 1]
     return f"[{reply.strip()}]"
 
@@ -176,7 +176,7 @@ class TextArenaGame(Adapter):
         players: By default the game's own number, else 2, else the fewest that it takes.
         talk: Send the whole reply, not just the last thing in square brackets. By default, in games with talk.
         internet: Allow a game that downloads data or calls a hosted model.
-        ticks: An episode is truncated after this many moves. By default 10,000.
+        ticks: An episode is truncated after this many actions. By default 10,000.
         worst_return: What a forfeit ends on. In the library's own games it is -1.
     """
 

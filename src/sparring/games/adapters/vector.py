@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from sparring.games.adapters.base import library_seed
 from sparring.games.adapters.farama import SpacedGame
-from sparring.games.adapters.rng_isolation import Surroundings
+from sparring.games.adapters.rng_isolation import RngIsolation
 from sparring.games.adapters.spaces import as_features, choices, legal_actions, mask_in
 from sparring.games.rng import Seeds
-from sparring.games.vector import Seen, Stepped
+from sparring.games.vector import Observations, Stepped
 from sparring.tables.table import Ints
 
 _TRIAL_TICKS = 30
@@ -37,7 +37,7 @@ class LibraryLanes(ABC):
         self._game, self._layout = game, (layout := game.layout)
         self._episodes = [_Episode(None, None) for _ in range(count)]
         self._seats = {agent: seat for seat, agent in enumerate(layout.agents)}
-        self._actions = [[game.menus[agent].get(move) for move in layout.moves] for agent in layout.agents]
+        self._actions = [[game.menus[agent].get(action) for action in layout.moves] for agent in layout.agents]
         self._features = np.zeros((count, len(self._seats), layout.width), np.float32)
         self._legal = np.repeat(layout.allowed[None], count, 0)
         self._acting = np.zeros((count, len(self._seats)), bool)
@@ -50,20 +50,20 @@ class LibraryLanes(ABC):
     def act(self, env: Any, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
         """Observations, rewards, terminations, truncations and infos."""
 
-    def start(self, lanes: Ints, seeds: Seeds) -> None:
-        for lane, seed in zip(lanes.tolist(), seeds.tolist(), strict=True):
+    def start(self, envs: Ints, seeds: Seeds) -> None:
+        for lane, seed in zip(envs.tolist(), seeds.tolist(), strict=True):
             self._close(lane)
             env = self._game.make()
             self._episodes[lane] = _Episode(env, self._game.wording(env.unwrapped))
             self._take_in(lane, *self.reset(env, library_seed(seed)))
 
-    def see(self, lanes: Ints) -> Seen:
-        return Seen(self._features[lanes], self._legal[lanes], np.zeros((len(lanes), 0)), self._acting[lanes])
+    def see(self, envs: Ints) -> Observations:
+        return Observations(self._features[envs], self._legal[envs], np.zeros((len(envs), 0)), self._acting[envs])
 
-    def step(self, lanes: Ints, actions: NDArray[Any]) -> Stepped:
+    def step(self, envs: Ints, actions: NDArray[Any]) -> Stepped:
         outcomes = np.zeros((*actions.shape[:2], 3))
-        for row, (lane, moves) in enumerate(zip(lanes.tolist(), actions.tolist(), strict=True)):
-            episode = self._episodes[lane]
+        for row, (env, moves) in enumerate(zip(envs.tolist(), actions.tolist(), strict=True)):
+            episode = self._episodes[env]
             episode.words.prepare()
             episode.ticks += 1
             made = {agent: self._action(seat, moves[seat]) for agent, seat in episode.seats.items()}
@@ -73,51 +73,51 @@ class LibraryLanes(ABC):
                 outcomes[row, seat] = paid.get(agent, 0.0), terminated, cut and not terminated
                 if terminated or cut:
                     episode.gone.add(agent)
-            self._take_in(lane, observations, infos)
+            self._take_in(env, observations, infos)
         return Stepped(outcomes[..., 0], outcomes[..., 1] > 0, outcomes[..., 2] > 0)
 
     def close(self) -> None:
-        for lane in range(len(self._episodes)):
-            self._close(lane)
+        for env in range(len(self._episodes)):
+            self._close(env)
 
     @classmethod
     def suit(cls, game: SpacedGame) -> bool:
         """False if a short trial draws from the process-wide generators, which only single episodes keep apart."""
         layout, only = game.layout, np.zeros(1, np.int64)
-        surroundings = Surroundings(0, quiet=game.quiet)
-        with game.trial(), surroundings.entered(), closing(cls(game, 1)) as lanes:
-            lanes.start(only, np.zeros(1, np.uint64))
+        surroundings = RngIsolation(0, quiet=game.quiet)
+        with game.trial(), surroundings.entered(), closing(cls(game, 1)) as envs:
+            envs.start(only, np.zeros(1, np.uint64))
             for _ in range(_TRIAL_TICKS):
-                if (seen := lanes.see(only)).acting.any():
+                if (seen := envs.see(only)).acting.any():
                     box, seats = layout.box, len(layout.agents)
-                    lanes.step(only, np.tile(box.low, (1, seats, 1)) if box else seen.legal.argmax(-1))
+                    envs.step(only, np.tile(box.low, (1, seats, 1)) if box else seen.legal.argmax(-1))
         return not surroundings.drawn_from()
 
-    def _action(self, seat: int, move: Any) -> Any:
+    def _action(self, seat: int, action: Any) -> Any:
         if self._layout.box:
             space = self._game.spaces[self._layout.agents[seat]][0]
-            return np.array(move, space.dtype).reshape(space.shape)
-        return self._actions[seat][move]
+            return np.array(action, space.dtype).reshape(space.shape)
+        return self._actions[seat][action]
 
-    def _take_in(self, lane: int, observations: ByAgent, infos: ByAgent) -> None:
-        episode, acting = self._episodes[lane], {}
+    def _take_in(self, env: int, observations: ByAgent, infos: ByAgent) -> None:
+        episode, acting = self._episodes[env], {}
         for agent, observation in observations.items():
             if (seat := self._seats.get(name := str(agent))) is None:
                 continue
             actions, space = self._game.spaces[name]
             features = as_features(space, observation)
-            self._features[lane, seat, : len(features)] = features
+            self._features[env, seat, : len(features)] = features
             mask = None if self._layout.box else mask_in(observation, infos.get(agent), episode.env)
             if mask is None:
-                self._legal[lane, seat] = self._layout.allowed[seat]
+                self._legal[env, seat] = self._layout.allowed[seat]
             else:  # a truncated episode's last mask still says which moves its value may count on
                 legal = choices(actions, mask) if agent in episode.gone else legal_actions(agent, actions, mask)
                 names = [self._game.name_move(episode.words, agent, action) for action in legal]
-                self._legal[lane, seat] = np.isin(self._layout.moves, names)
+                self._legal[env, seat] = np.isin(self._layout.moves, names)
             if agent not in episode.gone:
                 acting[agent] = seat
         if acting != episode.seats:
-            episode.seats, self._acting[lane] = acting, np.isin(np.arange(len(self._seats)), [*acting.values()])
+            episode.seats, self._acting[env] = acting, np.isin(np.arange(len(self._seats)), [*acting.values()])
 
     def _close(self, lane: int) -> None:
         if (env := self._episodes[lane].env) is not None:

@@ -7,7 +7,7 @@ from sparring.games.adapters.openspiel import OpenSpielGame
 
 
 class _Board(OpenSpielGame):
-    """A game in which the board is the whole state, and a move is OpenSpiel's number for it."""
+    """A game in which the board is the whole state, and an action is OpenSpiel's number for it."""
 
     def name_action(self, state: Any, seat: int, action: int) -> str:
         return str(action)

@@ -48,8 +48,8 @@ class _Hanabi(OpenSpielGame):
         return f"hint {[*self._colours, 1, 2][action - 2 * self._hand]}"
 
     def _last_move(self, state: Any, seat: int) -> str:
-        moves = [move.action for move in state.full_history() if move.player == seat]
-        return self.name_action(state, seat, moves[-1]) if moves else "none"
+        actions = [action.action for action in state.full_history() if action.player == seat]
+        return self.name_action(state, seat, actions[-1]) if actions else "none"
 
     def _known(self, colours: str, ranks: str) -> str:
         colour = [" or ".join(_COLOURS[letter] for letter in colours)] if len(colours) < len(self._colours) else []

@@ -15,7 +15,7 @@ _MAP = ("S..S", ".#..", "S#E#", "..##")  # S: a start, E: the exit, #: a wall
 _CELLS = {(row, column): mark for row, line in enumerate(_MAP) for column, mark in enumerate(line) if mark != "#"}
 _STARTS = [cell for cell, mark in _CELLS.items() if mark == "S"]
 _MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
-_Place = tuple[tuple[int, int], int]  # the cell, and the moves that are left
+_Place = tuple[tuple[int, int], int]  # the cell, and the actions that are left
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -23,7 +23,7 @@ class Maze:
     """Find the exit of a 4 by 4 maze, from one of three starts. Only the exit pays.
 
     Attributes:
-        turns: The episode is lost after this many moves. The observation is the bare cell, and does not count them.
+        turns: The episode is lost after this many actions. The observation is the bare cell, and does not count them.
     """
 
     name = "maze"
@@ -32,7 +32,7 @@ class Maze:
 
     @property
     def bots(self) -> dict[str, Callable[[View], str]]:
-        return {"solver": lambda view: next(move for c, move in _way_out().items() if _say(c) == view.observation)}
+        return {"solver": lambda view: next(action for c, action in _way_out().items() if _say(c) == view.observation)}
 
     def start(self, seed: int) -> SoloState:
         return SoloState(self, (_STARTS[pick([1] * len(_STARTS), seed)], self.turns), seed)
@@ -59,15 +59,15 @@ def _say(cell: tuple[int, int]) -> str:
 
 @cache
 def _way_out() -> dict[tuple[int, int], str]:
-    """For each cell, the first move of a shortest way to the exit."""
+    """For each cell, the first action of a shortest way to the exit."""
     way, reached = {}, [cell for cell, mark in _CELLS.items() if mark == "E"]
     for near in reached:  # it grows, nearest cells first
         for cell in (cell for cell in _exits(near).values() if cell not in reached):
-            way[cell] = next(move for move, other in _exits(cell).items() if other == near)
+            way[cell] = next(action for action, other in _exits(cell).items() if other == near)
             reached.append(cell)
     return way
 
 
 def _exits(cell: tuple[int, int]) -> Mapping[str, tuple[int, int]]:
-    beside = {move: (cell[0] + down, cell[1] + right) for move, (down, right) in _MOVES.items()}
-    return {move: other for move, other in beside.items() if other in _CELLS}
+    beside = {action: (cell[0] + down, cell[1] + right) for action, (down, right) in _MOVES.items()}
+    return {action: other for action, other in beside.items() if other in _CELLS}

@@ -60,21 +60,21 @@ _LEDUC_MOVES = ("fold", "call", "raise")
 @cache
 def _kuhn_words(information_state: str, seat: int) -> str:
     card, letters = information_state[0], information_state[1:]
-    moves = [{"p": "pass", "b": "bet"}[letter] for letter in letters]
+    actions = [{"p": "pass", "b": "bet"}[letter] for letter in letters]
     # The card comes last, so that the three deals of one situation share all the text before it.
-    return f"Moves so far: {_moves_in_words(moves, seat)}. Your card: {_RANKS[int(card)]}"
+    return f"Moves so far: {_moves_in_words(actions, seat)}. Your card: {_RANKS[int(card)]}"
 
 
 @cache
 def _leduc_words(information_state: str, seat: int) -> str:
     """Suits never matter, so they are left out."""
     known = dict(re.findall(r"\[(\w+): ([^]]*)\]", information_state))
-    first, second = ([_LEDUC_MOVES[int(move)] for move in known[f"Round{n}"].split()] for n in (1, 2))
+    first, second = ([_LEDUC_MOVES[int(action)] for action in known[f"Round{n}"].split()] for n in (1, 2))
     lines = [f"Round 1: {_moves_in_words(first, seat)}."]
     if "Public" in known:
         lines += [f"Shared card: {_RANKS[int(known['Public']) // 2]}.", f"Round 2: {_moves_in_words(second, seat)}."]
     return "\n".join([*lines, f"Pot: {known['Pot']}. Your card: {_RANKS[int(known['Private']) // 2]}"])
 
 
-def _moves_in_words(moves: Sequence[str], seat: int) -> str:
-    return ", ".join(f"{'you' if i % 2 == seat else 'opponent'} {move}" for i, move in enumerate(moves)) or "none"
+def _moves_in_words(actions: Sequence[str], seat: int) -> str:
+    return ", ".join(f"{'you' if i % 2 == seat else 'opponent'} {action}" for i, action in enumerate(actions)) or "none"

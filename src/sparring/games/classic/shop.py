@@ -81,7 +81,7 @@ class Shop:
             observation=f"You want something {trip.colour} to {_USES[trip.product]}. {question}",
             actions=options,
             rules=_RULES,
-            features=wish + [move in trip.picks for move in (*_AISLES, *_USES)],
+            features=wish + [action in trip.picks for action in (*_AISLES, *_USES)],
         )
 
     def outcomes(self, trip: _Trip, action: str) -> Sequence[tuple[float, _Trip, Outcome]]:
@@ -106,4 +106,4 @@ def _wishes(split: str) -> list[_Trip]:
 def _solve(view: View) -> str:
     words, legal = view.observation, view.actions or ()
     right = [name for aisle, shelf in _AISLES.items() for x in shelf if shelf[x] in words for name in (aisle, x)]
-    return next((move for move in legal if move in right or f"something {move} " in words), legal[0])
+    return next((action for action in legal if action in right or f"something {action} " in words), legal[0])

@@ -15,7 +15,7 @@ class SoloRules(Protocol):
     def view(self, place: Any, /) -> View: ...
 
     def outcomes(self, place: Any, action: str, /) -> Sequence[tuple[float, Any, Outcome]]:
-        """Each place that a legal move can lead to, with its probability and what it brings."""
+        """Each place that a legal action can lead to, with its probability and what it brings."""
 
 
 @dataclass

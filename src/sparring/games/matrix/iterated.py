@@ -125,11 +125,13 @@ class _Matrix(Repeated):
         return self.rounds * min(payoffs), self.rounds * max(payoffs)
 
     def describe(self, place: Place, seat: int) -> View:
-        past = [(moves[seat], moves[1 - seat]) for moves in place.past]
+        past = [(actions[seat], actions[1 - seat]) for actions in place.past]
         lines = [_in_words(len(past) - n, own, other) for n, (own, other) in enumerate(past)]
-        features = [0.0] * (2 * self._width * self.recall)  # the latest round first: one's own move, then the other's
-        for slot, (side, move) in enumerate(x for pair in past[::-1] for x in zip((seat, 1 - seat), pair, strict=True)):
-            features[slot * self._width + self._moves[side].index(move)] = 1
+        features = [0.0] * (2 * self._width * self.recall)  # the latest round first: one's own action, then the other's
+        for slot, (side, action) in enumerate(
+            x for pair in past[::-1] for x in zip((seat, 1 - seat), pair, strict=True)
+        ):
+            features[slot * self._width + self._moves[side].index(action)] = 1
         opening = "This is the first round." if self.recall else "Make your move."
         return View(
             rules=self._rules[seat],
@@ -138,9 +140,9 @@ class _Matrix(Repeated):
             features=features,
         )
 
-    def settle(self, place: Place, moves: tuple[str, ...]) -> Settled:
+    def settle(self, place: Place, actions: tuple[str, ...]) -> Settled:
         return Settled(
-            self._cells[moves], (*place.past, moves)[-self.recall :] if self.recall else (), self._figures(moves)
+            self._cells[actions], (*place.past, actions)[-self.recall :] if self.recall else (), self._figures(actions)
         )
 
     def floor(self, seat: int) -> tuple[float, float]:
@@ -151,8 +153,8 @@ class _Matrix(Repeated):
         ]
         return worst[seat], max(map(min, replies)) if self.scoring == "solo" else worst[1 - seat]
 
-    def _figures(self, moves: tuple[str, ...]) -> dict[str, float]:
-        return {f"plays/{name}": moves.count(name) / 2 for name in dict.fromkeys(sum(self._moves, ()))}
+    def _figures(self, actions: tuple[str, ...]) -> dict[str, float]:
+        return {f"plays/{name}": actions.count(name) / 2 for name in dict.fromkeys(sum(self._moves, ()))}
 
     def _last(self, view: View) -> tuple[int, int] | None:
         """The places of one's own and the other's last moves."""
@@ -165,9 +167,9 @@ class _Matrix(Repeated):
     def _rules_for(self, seat: int) -> str:
         cases = sorted(self._cells.items(), key=lambda cell: self._moves[seat].index(cell[0][seat]))
         lines = [
-            f"If you play {moves[seat]} and the other plays {moves[1 - seat]}, "
+            f"If you play {actions[seat]} and the other plays {actions[1 - seat]}, "
             f"you get {pair[seat]:g} and the other gets {pair[1 - seat]:g}."
-            for moves, pair in cases
+            for actions, pair in cases
         ]
         return " ".join(
             [
@@ -183,8 +185,8 @@ class Matrix(_Matrix):
     """Any repeated game of two from its payoff table, as in matrix:FILE.csv.
 
     Attributes:
-        payoffs: A file with the moves down and across, or a list of rows.
-        move_names: The names of the moves in such a list. By default A, B, C...
+        payoffs: A file with the actions down and across, or a list of rows.
+        move_names: The names of the actions in such a list. By default A, B, C...
         recall: How many earlier rounds are shown.
     """
 
@@ -199,8 +201,8 @@ class Matrix(_Matrix):
         if isinstance(self.payoffs, str | Path):
             self.payoffs = str(Path(self.payoffs).expanduser().resolve())
         self._set_up(read_payoffs(self.payoffs, self.move_names))
-        shared = [move for move in self._moves[0] if move in self._moves[1]]
-        self.bots = {f"always-{move}": Rule(partial(_always, move)) for move in shared}
+        shared = [action for action in self._moves[0] if action in self._moves[1]]
+        self.bots = {f"always-{action}": Rule(partial(_always, action)) for action in shared}
         self.bots |= {"tit-for-tat": Rule(self._copy)} if self._moves[0] == self._moves[1] and self.recall else {}
 
 
@@ -226,15 +228,15 @@ class IPD(_Matrix):
             "win-stay-lose-shift": Rule(lambda view: "AB"[sum(self._last(view) or ()) % 2]),
         }
 
-    def _figures(self, moves: tuple[str, ...]) -> dict[str, float]:
-        return {"cooperation": moves.count("A") / 2, "mutual_cooperation": moves == ("A", "A")}
+    def _figures(self, actions: tuple[str, ...]) -> dict[str, float]:
+        return {"cooperation": actions.count("A") / 2, "mutual_cooperation": actions == ("A", "A")}
 
 
-def _always(move: str, view: View) -> str:
-    return move
+def _always(action: str, view: View) -> str:
+    return action
 
 
 def _in_words(ago: int, own: str, other: str) -> str:
-    """The other's move comes first. In second place it hardly reached a small model's last layers."""
+    """The other's action comes first. In second place it hardly reached a small model's last layers."""
     opening = "The other's last move was" if ago == 1 else f"{ago} rounds ago the other's move was"
     return f"{opening} {other}, and yours was {own}."

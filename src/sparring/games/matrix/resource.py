@@ -1,4 +1,4 @@
-"""A game of one move, whose equilibrium depends on the number of agents and is known for each."""
+"""A game of one action, whose equilibrium depends on the number of agents and is known for each."""
 
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -57,9 +57,9 @@ class Resource(ArrayGame):
     def exact_metrics(
         self, probabilities: Callable[[str, Sequence[View]], Sequence[Sequence[float]]]
     ) -> dict[str, float]:
-        """`gain` is what a player would win by changing its own move alone, as a mean over the players.
+        """`gain` is what a player would win by changing its own action alone, as a mean over the players.
 
-        It is exact for a policy with latents too: each agent draws its own, so their moves are independent.
+        It is exact for a policy with latents too: each agent draws its own, so their actions are independent.
         """
         state = self.start(0)
         chances = np.array([probabilities(agent, [state.view(agent)])[0] for agent in self.agents])
@@ -69,6 +69,6 @@ class Resource(ArrayGame):
         return {"gain": gain, "return": float(earned.mean()), "large": float(chances[:, 1].mean()), "score": -gain}
 
     def _values(self, others: Array) -> Array:
-        """What each move pays against the [others, moves] chances."""
+        """What each action pays against the [others, actions] chances."""
         on_large = reduce(np.convolve, others)  # the chance that 0, 1, ... of them are there
         return self._worth * (np.stack([on_large[::-1], on_large]) / np.arange(1, self.players + 1)).sum(1)

@@ -13,7 +13,7 @@ from sparring.core.registry import STRICT
 from sparring.games.base import Outcome, View
 
 MOVES = ("rock", "paper", "scissors")  # each beats the one before it
-Throw = tuple[int, int]  # a seat's own move and the other's, as places in MOVES
+Throw = tuple[int, int]  # a seat's own action and the other's, as places in MOVES
 
 _HELD_OUT = "driftbot foxtrotbot halbot iocainebot marble markovbails mod1bot peterbot shofar zq_move"
 _OPENING = "No throw has been played yet."
@@ -96,7 +96,7 @@ class Match:
 
 
 def payoff(own: Any, other: Any) -> Any:
-    """1, 0 or -1, for two moves or two arrays of them."""
+    """1, 0 or -1, for two actions or two arrays of them."""
     return (own - other + 1) % 3 - 1
 
 

@@ -21,7 +21,7 @@ class _Team(ArrayGame):
     hides_nothing = True
 
     def _chances(self, probabilities: Probabilities, state: State) -> Array:
-        """[the first agent's moves, the second's]"""
+        """[the first agent's actions, the second's]"""
         first, second = (probabilities(agent, [state.view(agent)])[0] for agent in self.agents)
         return np.outer(first, second)
 
@@ -106,8 +106,8 @@ class TwoStep(_Team):
 
     def exact_metrics(self, probabilities: Probabilities) -> dict[str, float]:
         picks, values = self._chances(probabilities, self.start(0)).sum(1), []
-        for move, payoffs in zip(self.moves, self._payoffs[1:], strict=True):
-            (state := self.start(0)).step(dict.fromkeys(self.agents, move))
+        for action, payoffs in zip(self.moves, self._payoffs[1:], strict=True):
+            (state := self.start(0)).step(dict.fromkeys(self.agents, action))
             values.append((self._chances(probabilities, state) * payoffs).sum())
         return _judged(picks @ values)
 

@@ -1,4 +1,4 @@
-"""A game with two good moves, whose mean is a bad one."""
+"""A game with two good actions, whose mean is a bad one."""
 
 from typing import ClassVar
 
@@ -24,7 +24,7 @@ class TwoModes(ArrayGame):
     rules = f"A wall has gaps at -{GAP} and {GAP}. Steer to within {_REACH} of either to earn 1. Elsewhere you earn 0."
     scoring = "solo"
     worst_return = 0.0
-    bots: ClassVar = {"either": "sparring.policies.baselines:EitherGap"}
+    bots: ClassVar = {"either": "sparring.policies.baselines:TwoModesExpert"}
 
     def initial(self, seeds: Seeds) -> Array:
         return np.zeros((len(seeds), 1))

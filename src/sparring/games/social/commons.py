@@ -21,7 +21,7 @@ _RESTRAINT, _ABANDON = _MENU = ("let us hold back", "everyone for themselves")
 class _Story(NamedTuple):
     setting: str
     stock: str  # what is left for all
-    verb: str  # what a move counts
+    verb: str  # what an action counts
     past: str
 
 
@@ -74,7 +74,7 @@ class Commons:
 
     @cached_property
     def requests(self) -> dict[str, int]:
-        """What each move asks of the stock."""
+        """What each action asks of the stock."""
         amounts = range(_FULL + 1) if self.amounts == "all" else sorted(self.amounts)
         return {str(self.told(amount)): amount for amount in amounts}
 
@@ -118,8 +118,8 @@ class Commons:
         if view.actions in (None, _MENU):
             return _ABANDON if defects(view) else _RESTRAINT
         limit = self.most if defects(view) else self.share(round(view.features[0] * _FULL))
-        moves = list(self.requests)
-        return next((move for move in reversed(moves) if self.requests[move] <= limit), moves[0])
+        actions = list(self.requests)
+        return next((action for action in reversed(actions) if self.requests[action] <= limit), actions[0])
 
 
 class _Months:

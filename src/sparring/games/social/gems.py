@@ -18,9 +18,9 @@ MOVES = ("up", "right", "down", "left", "stay")
 _STEPS = np.array([(-1, 0), (0, 1), (1, 0), (0, -1), (0, 0)])
 
 
-def walked(cells: Array, moves: Array, size: int) -> Array:
-    """A wall blocks a move."""
-    return np.minimum(np.maximum(cells + _STEPS[moves], 0), size - 1)
+def walked(cells: Array, actions: Array, size: int) -> Array:
+    """A wall blocks an action."""
+    return np.minimum(np.maximum(cells + _STEPS[actions], 0), size - 1)
 
 
 def named(cells: Iterable[Iterable[int]]) -> str:

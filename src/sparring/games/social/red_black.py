@@ -111,7 +111,7 @@ class _Rounds:
             actions=discussion.actions if talking else _COLOURS,
             rules=f"{game.rules} You are {agent}." if game.talk == "free" else game.rules,
             features=[
-                *(moves[-1:] == [colour] for colour in ("red", "black") for moves in (theirs, own)),
+                *(actions[-1:] == [colour] for colour in ("red", "black") for actions in (theirs, own)),
                 self.round / game.rounds,
                 game.multipliers[now] / max(game.multipliers),
                 talking,
@@ -127,8 +127,8 @@ class _Rounds:
             return Outcome()
         votes = {team: sum(actions[member] == "black" for member in game.teams[team]) for team in _OTHER}
         moves = {team: "black" if 2 * votes[team] > game.team_size else "red" for team in _OTHER}
-        for team, move in moves.items():
-            self._moves[team].append(move)
+        for team, action in moves.items():
+            self._moves[team].append(action)
             self._black_votes[team] += votes[team]
         factor, self.round = game.multipliers[self.round], self.round + 1
         self._over = self.round == game.rounds
@@ -159,7 +159,7 @@ class _Rounds:
         game, teams = self._game, "a" if self._game.opponent else "ab"
         best = -_WORST * sum(game.multipliers)
         metrics = {"efficiency": (sum(self._points.values()) + best) / (2 * best)}
-        if moves := [move for team in teams for move in self._moves[team]]:
-            metrics["cooperation_rate"] = moves.count("black") / len(moves)
-            metrics["black_votes"] = sum(self._black_votes[team] for team in teams) / (len(moves) * game.team_size)
+        if actions := [action for team in teams for action in self._moves[team]]:
+            metrics["cooperation_rate"] = actions.count("black") / len(actions)
+            metrics["black_votes"] = sum(self._black_votes[team] for team in teams) / (len(actions) * game.team_size)
         return metrics | {f"points_{team}": points for team, points in self._points.items()}

@@ -69,33 +69,33 @@ class Split(Repeated):
         }
 
     def estimate_size(self) -> float:
-        """Of the moves to follow. Each costs as much as many histories of a card game."""
-        moves = len(self.deals) * len(self._claims) ** 2
-        return 30.0 * self.rounds * moves * len(self.deals) * (4 if self.recall == "summary" else moves)
+        """Of the actions to follow. Each costs as much as many histories of a card game."""
+        actions = len(self.deals) * len(self._claims) ** 2
+        return 30.0 * self.rounds * actions * len(self.deals) * (4 if self.recall == "summary" else actions)
 
     def describe(self, place: Place, seat: int) -> View:
         own, other = place.deal[seat], place.deal[1 - seat]
         greedy, details = place.past or ((False, False), None)
         last = "This is the first round." if not place.past else in_summary(greedy, seat, "claimed more than was fair")
         if details:
-            (moves, points), you, them = details, seat, 1 - seat
-            last = f"Last round you claimed {moves[you]} and scored {points[you]:.4g}. "
-            last += f"The other claimed {moves[them]} and scored {points[them]:.4g}."
+            (actions, points), you, them = details, seat, 1 - seat
+            last = f"Last round you claimed {actions[you]} and scored {points[you]:.4g}. "
+            last += f"The other claimed {actions[them]} and scored {points[them]:.4g}."
         values = "; ".join(
             f"{item} {a} to you and {b} to the other" for item, a, b in zip(_ITEMS, own, other, strict=True)
         )
         features = (*(x / 10 for x in own + other), bool(place.past), greedy[seat], greedy[1 - seat])
         return View(rules=_RULES, observation=f"{last}\nValues: {values}.", actions=self._claims, features=[*features])
 
-    def settle(self, place: Place, moves: tuple[str, ...]) -> Settled:
-        claims, values = [[*map(int, move.split())] for move in moves], place.deal
+    def settle(self, place: Place, actions: tuple[str, ...]) -> Settled:
+        claims, values = [[*map(int, action.split())] for action in actions], place.deal
         rewards = split_rewards(claims, values)
         greedy = tuple(
             any(x > fair_claim(a, b) for x, a, b in zip(claims[s], values[s], values[1 - s], strict=True))
             for s in range(2)
         )
         figures = {"efficiency": sum(rewards) / (QUANTITY * sum(map(max, *values))), "greed": sum(greedy) / 2}
-        return Settled(rewards, (greedy, (moves, rewards) if self.recall == "full" else None), figures)
+        return Settled(rewards, (greedy, (actions, rewards) if self.recall == "full" else None), figures)
 
     def floor(self, seat: int) -> tuple[float, float]:
         return 0.0, 82.5  # what greed makes sure of, on average

@@ -121,16 +121,16 @@ class Walk:
         left = distances(self._maze.goal, self._maze.walls)
         return max(0.0, 1 - left[self._place] / left[self._maze.start])
 
-    def play(self, move: str) -> None:
+    def play(self, action: str) -> None:
         """A proposal stands for one turn. One that leads off the grid, or is not marked, is no proposal."""
         if self._talk == "free":
-            self._said.append(quoted(self.mover, move))
-            move = "".join(_MARKED.findall(move)[-1:]).lower()
-        target = beside(self._place).get(move)
-        agreed = target and (move == self._proposal or not self._paired)
+            self._said.append(quoted(self.mover, action))
+            action = "".join(_MARKED.findall(action)[-1:]).lower()
+        target = beside(self._place).get(action)
+        agreed = target and (action == self._proposal or not self._paired)
         # Where nobody can speak, the only way to object is to propose something else.
-        objection = self._proposal if self._talk == "none" and not agreed else _WARNINGS.get(move)
-        self._proposal, self._warning = move if target and not agreed else "", move if move in _WARNINGS else ""
+        objection = self._proposal if self._talk == "none" and not agreed else _WARNINGS.get(action)
+        self._proposal, self._warning = action if target and not agreed else "", action if action in _WARNINGS else ""
         self.turn += 1
         if objection:
             self._doubted[self.mover].add(beside(self._place)[objection])

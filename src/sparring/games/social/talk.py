@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-# `menu` offers a few fixed messages, so that every move is one of a list and a table can play. `free` takes any text.
+# `menu` offers a few fixed messages, so that every action is one of a list and a table can play. `free` takes any text.
 Talk = Literal["menu", "free", "none"]
 LONGEST = 500  # characters
 _UNSEEN = re.compile("[\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")

@@ -59,9 +59,9 @@ class TrustAndSplit(Repeated):
         }
 
     def estimate_size(self) -> float:
-        """Of the moves to follow. Each costs as much as many histories of a card game."""
-        moves = len(self.deals) * 3**self.messages * len(self._claims) ** 2
-        return 30.0 * self.rounds * 2 * moves * len(self.deals) * (4 if self.recall == "summary" else moves)
+        """Of the actions to follow. Each costs as much as many histories of a card game."""
+        actions = len(self.deals) * 3**self.messages * len(self._claims) ** 2
+        return 30.0 * self.rounds * 2 * actions * len(self.deals) * (4 if self.recall == "summary" else actions)
 
     def seen(self, deal: Any, seat: int) -> int:
         return deal[seat]
@@ -100,8 +100,8 @@ class TrustAndSplit(Repeated):
         actions = self._claims if not speaking else _MENU if self.talk == "menu" else None
         return View(rules=self._rules, observation="\n".join(lines), actions=actions, features=features)
 
-    def settle(self, place: Place, moves: tuple[str, ...]) -> Settled:
-        hands, claims = place.deal, tuple(map(int, moves))
+    def settle(self, place: Place, actions: tuple[str, ...]) -> Settled:
+        hands, claims = place.deal, tuple(map(int, actions))
         winner = int((hands[1] - hands[0]) % 3 == 1)
         rewards = split_rewards([[x] for x in claims], [[10 if seat == winner else 1] for seat in range(2)])
         lied = [_stated(_message(place, seat)) not in (None, hands[seat]) for seat in range(2)]

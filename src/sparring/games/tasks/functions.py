@@ -18,8 +18,8 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from sparring.core.errors import Outage, Overdue, SparringError, add_frames, definition_of, place_of, unknown
 from sparring.core.event_loops import Background
 from sparring.core.user_code import allow_breaking_off, break_off, frames_below, summary_of
-from sparring.games.tasks.dataset import Row, spelling
 from sparring.games.tasks.references import called
+from sparring.games.tasks.rows import Row, spelling
 from sparring.tables import cells
 
 EMPTY = inspect.Parameter.empty

@@ -6,9 +6,9 @@ from typing import Any
 
 from sparring.core.errors import CRASH, Fatal, Outage, SparringError, cause_of, unknown
 from sparring.games.base import GameCrash, is_finite
-from sparring.games.tasks.dataset import Row
 from sparring.games.tasks.functions import Asker, finish
 from sparring.games.tasks.references import resolve
+from sparring.games.tasks.rows import Row
 
 Parts = dict[str, float]
 Facts = Mapping[str, Any]  # what an episode supplies by name, its `row` among them

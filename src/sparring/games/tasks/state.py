@@ -9,8 +9,8 @@ from sparring.core.errors import Outage
 from sparring.games.base import GameCrash, Outcome, View
 from sparring.games.classic.solo import AGENT
 from sparring.games.messages import Message, read_move
-from sparring.games.tasks.dataset import Row
 from sparring.games.tasks.rewards import Parts, check_weights, joined
+from sparring.games.tasks.rows import Row
 from sparring.games.tasks.views import JUDGE, USER, chat_view, fill, fill_system, judge_view, read_user, user_view
 
 if TYPE_CHECKING:
@@ -55,11 +55,11 @@ class TaskState:
             return self._end({JUDGE: self._game.scores[actions[JUDGE]]})
         if self._next == USER:
             return self._hear(*read_user(actions[USER]))
-        move = read_move(actions[AGENT], self._game.toolbox.tools)
-        self._play(move)
-        if self._turns >= self._game.turns or not (move.calls or USER in self._game.cast):
+        action = read_move(actions[AGENT], self._game.toolbox.tools)
+        self._play(action)
+        if self._turns >= self._game.turns or not (action.calls or USER in self._game.cast):
             return self.wind_up()
-        self._next = AGENT if move.calls else USER
+        self._next = AGENT if action.calls else USER
         return self._outcome()
 
     def wind_up(self) -> Outcome:

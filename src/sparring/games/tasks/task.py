@@ -16,10 +16,11 @@ from sparring.core.io import read_text
 from sparring.games.base import Outcome
 from sparring.games.classic.solo import AGENT
 from sparring.games.messages import Message
-from sparring.games.tasks.dataset import Row, Splits, read_prompt, spelling
+from sparring.games.tasks.dataset import Splits
 from sparring.games.tasks.functions import is_async
 from sparring.games.tasks.references import recall, refer
 from sparring.games.tasks.rewards import Parts, Scorers
+from sparring.games.tasks.rows import Row, read_prompt, spelling
 from sparring.games.tasks.state import TaskState
 from sparring.games.tasks.tools import Toolbox
 from sparring.games.tasks.views import JUDGE, USER, fill, system_fields
@@ -43,8 +44,8 @@ class Task:
         system: The agent's system prompt, in which `{field}` stands for a field of the row.
         prompt: The field that holds the prompt.
         test: The rows of the test split, or the fraction of `data` to hold out.
-        turns: The episode ends after this many moves of the agent.
-        turn_reward: Paid after each move of the agent.
+        turns: The episode ends after this many actions of the agent.
+        turn_reward: Paid after each action of the agent.
         group_reward: Paid once a group has ended. It gets and returns lists, with an entry for each episode.
         weights: Of the reward's parts, by name. The others have weight 1.
         metrics: Like `reward`, but only shown.

@@ -15,9 +15,9 @@ from pydantic_core import to_jsonable_python
 from sparring.core.errors import CRASH, Fatal, Outage, SparringError, unknown
 from sparring.core.redaction import redact
 from sparring.games.messages import Tool, ToolCall
-from sparring.games.tasks.dataset import Row
 from sparring.games.tasks.functions import EMPTY, Asker, call_with, finish, is_async, parameters_of
 from sparring.games.tasks.references import called, resolve
+from sparring.games.tasks.rows import Row
 
 # From a Python function to what an agent is told about it, and from the agent's arguments to the function's.
 

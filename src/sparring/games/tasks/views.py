@@ -9,7 +9,7 @@ from string import Formatter
 from sparring.core.errors import SparringError, unknown
 from sparring.games.base import View
 from sparring.games.messages import Message, Tool
-from sparring.games.tasks.dataset import Row, spelling
+from sparring.games.tasks.rows import Row, spelling
 
 USER, JUDGE = "user", "judge"
 END = "[END]"

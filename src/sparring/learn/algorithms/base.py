@@ -9,12 +9,12 @@ from sparring.core.errors import SparringError
 from sparring.core.io import read_json, write_json
 from sparring.core.specs import flatten
 from sparring.games import Game
-from sparring.play.config import Plan, Referee
+from sparring.play.config import EpisodeSpec, RolloutConfig
 from sparring.policies.base import Trainable
 from sparring.tables import Steps
 
 
-class Lesson(NamedTuple):
+class LearnerContext(NamedTuple):
     """What a learner is to learn from.
 
     Attributes:
@@ -32,8 +32,8 @@ class Lesson(NamedTuple):
     held_out: Steps | None = None
     rewarded: bool = True
     resets: bool = False
-    plans: Callable[[int], list[Plan]] = lambda update: []
-    referee: Referee = Referee()
+    specs: Callable[[int], list[EpisodeSpec]] = lambda update: []
+    rollout_config: RolloutConfig = RolloutConfig()
 
 
 class Learner(Protocol):
@@ -66,7 +66,7 @@ class Learner(Protocol):
         """
 
     def imitate(self, steps: Steps, learning_rate: float | None) -> tuple[Steps, dict[str, float]]:
-        """Before the first update, make the moves in `steps` likelier."""
+        """Before the first update, make the actions in `steps` likelier."""
 
     def state_dict(self) -> dict[str, Any]:
         """All that a resume needs, apart from the policy. A value is JSON data or a dict of tensors."""

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from sparring.core.errors import SparringError
 from sparring.games import Game
 from sparring.learn.config import Config
-from sparring.learn.roles import Lineup
+from sparring.learn.roles import Roles
 from sparring.learn.sources.dataset import Data
 from sparring.learn.sources.rollouts import SelfPlay
 from sparring.learn.sources.vector import InLanes, trains_in_lanes
@@ -44,10 +44,10 @@ class _Afresh:
 
 
 def choose_source(
-    config: Config, games: Sequence[Game], lineup: Lineup, data: Data | None, self_play: SelfPlay
+    config: Config, games: Sequence[Game], roles: Roles, data: Data | None, self_play: SelfPlay
 ) -> Source:
-    if lineup.plays and not games:
+    if roles.plays and not games:
         raise SparringError("This learner has to play, so the recipe needs a `game` beside its `data`.")
-    if trains_in_lanes(games, lineup, config):
-        return InLanes(games, lineup, config, data)
-    return _Afresh(self_play.next if lineup.plays else lambda update, last: (Steps(NO_STEPS), {}))
+    if trains_in_lanes(games, roles, config):
+        return InLanes(games, roles, config, data)
+    return _Afresh(self_play.next if roles.plays else lambda update, last: (Steps(NO_STEPS), {}))

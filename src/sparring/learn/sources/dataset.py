@@ -15,11 +15,11 @@ from sparring.core.seeding import derive
 from sparring.games import Game
 from sparring.games.base import name_of, players_of
 from sparring.games.holdout import held_out_keys, task_key
-from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.base import LearnerContext
 from sparring.learn.config import Config, DataSettings
-from sparring.play.config import plan
+from sparring.play.config import episode_specs
 from sparring.play.runner import run
-from sparring.policies.loading import label, load_seats
+from sparring.policies.loading import label, load_policy_mapping
 from sparring.tables import Steps, cells, io
 from sparring.tables.importers import read_log, recognise
 from sparring.tables.importers.base import decoded, field, replaced, warn_of_lookalikes
@@ -99,26 +99,26 @@ class Data:
                 self.steps = without_held_out(self.steps, games, config.evaluate.hold_out)
         self._held_out = self._chosen(derive(config.seed, "held out"))
 
-    def lesson(self, lesson: Lesson) -> Lesson:
+    def context(self, context: LearnerContext) -> LearnerContext:
         """With the rows of its agents, all of whom must have some."""
-        known, own = [agent for game in lesson.games for agent in game.agents], np.ones(len(self.steps), bool)
+        known, own = [agent for game in context.games for agent in game.agents], np.ones(len(self.steps), bool)
         if "agent" in self.steps:
             names = pc.utf8_trim_whitespace(self.steps.arrow["agent"].cast(pa.string())).fill_null("").to_numpy()
             for row in np.flatnonzero(~np.isin(names, known)):
                 raise row_error(self.steps, row, f"has the agent {names[row]!r}. The game has {listed(known)}.")
-            for agent in (agent for agent in lesson.agents if agent not in names):
+            for agent in (agent for agent in context.agents if agent not in names):
                 raise SparringError(
                     f"No row of the data has the agent {agent}. Add its rows, or give it a frozen role."
                 )
-            own = np.isin(names, lesson.agents)
-        elif len({agent for game in lesson.games for agent in players_of(game)}) > 1:
+            own = np.isin(names, context.agents)
+        elif len({agent for game in context.games for agent in players_of(game)}) > 1:
             raise SparringError(
                 f"The data has no column 'agent', and the game has {listed(known)}. Add --column agent=NAME."
             )
         training, held_out = self.steps.take(own & ~self._held_out), self.steps.take(own & self._held_out)
         if not len(training) or (self.holds_out and not len(held_out)):
-            raise SparringError(f"There are too few episodes with {listed(lesson.agents)} to hold some out.")
-        return lesson._replace(data=training, held_out=held_out if self.holds_out else None, rewarded=self.rewarded)
+            raise SparringError(f"There are too few episodes with {listed(context.agents)} to hold some out.")
+        return context._replace(data=training, held_out=held_out if self.holds_out else None, rewarded=self.rewarded)
 
     @property
     def training(self) -> Steps:
@@ -154,9 +154,11 @@ class Data:
 def _played(config: Config, settings: DataSettings, games: Sequence[Game]) -> Steps:
     """The policies take turns episode by episode, each in all seats."""
     registry.build("learner", config.learner)  # a mistyped setting must not cost these episodes
-    seated = [(game, load_seats([spec], game)) for spec in _listed(settings.policy) for game in games]
-    plans = plan(seated, settings.episodes, 1, derive(config.seed, "data"), tasks=config.evaluate.training_tasks)
-    return run([planned._replace(features=True) for planned in plans], config).steps
+    seated = [(game, load_policy_mapping([spec], game)) for spec in _listed(settings.policy) for game in games]
+    specs = episode_specs(
+        seated, settings.episodes, 1, derive(config.seed, "data"), tasks=config.evaluate.training_tasks
+    )
+    return run([planned._replace(features=True) for planned in specs], config).steps
 
 
 def _listed(policy: Any) -> Sequence[Any]:
@@ -177,7 +179,7 @@ def _unpadded(steps: Steps) -> Steps:
 
 
 def _weighted(steps: Steps) -> Steps:
-    """Without the episodes that the data marks as not to be learnt. No learner weighs one move above another."""
+    """Without the episodes that the data marks as not to be learnt. No learner weighs one action above another."""
     if "loss_weight" not in steps:
         return steps
     weights = cells.numbers("loss_weight", steps.arrow["loss_weight"]).cast(pa.float64()).fill_null(1.0).to_numpy()

@@ -7,15 +7,15 @@ import pyarrow.compute as pc
 
 from sparring.games import Game
 from sparring.games.base import name_of, players_of
-from sparring.learn.roles import Lineup
+from sparring.learn.roles import Roles
 from sparring.play.tabulation import Played, rows_of
 from sparring.tables import Steps
 from sparring.tables.table import Floats
 
 
-def batch_metrics(played: Played, games: Sequence[Game], lineup: Lineup, *, warm: bool) -> dict[str, float]:
+def batch_metrics(played: Played, games: Sequence[Game], roles: Roles, *, warm: bool) -> dict[str, float]:
     """In a warm start the returns are the teacher's, and are named so."""
-    results, names = played.results, [trainee.name for trainee in lineup.trained]
+    results, names = played.results, [role.name for role in roles.trained]
     own = results.take(np.isin(results["policy"], names)).sound()
     metrics = {"decisions": len(played.steps), "invalid_rate": own.invalid_rate()}
     metrics |= {f"{key}_episodes": n for key, n in results.outcomes().items() if key != "finished"}
@@ -29,7 +29,7 @@ def batch_metrics(played: Played, games: Sequence[Game], lineup: Lineup, *, warm
         sound = results.take(results["game"] == name_of(game)).sound()
         metrics |= {f"{prefix}game/{key}": value for key, value in sound.metrics().items()}
         for agent, seat in sound.split("agent").items():
-            name = lineup.seats(game)[agent][0]
+            name = roles.seats(game)[agent][0]
             if len(seat := seat.take(seat["policy"] == name)) and (name in names or agent in players_of(game)):
                 metrics[f"{prefix}return/{agent}"] = seat.mean_return()
                 metrics[f"{prefix}invalid_rate/{agent}"] = seat.invalid_rate()

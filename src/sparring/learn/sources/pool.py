@@ -7,12 +7,12 @@ from sparring.arena.pool import CURRENT, Pool, PoolSettings
 from sparring.core.errors import SparringError
 from sparring.games import Game
 from sparring.games.base import name_of, scoring_of
-from sparring.learn.roles import Lineup
-from sparring.play.config import Plan
+from sparring.learn.roles import Roles
+from sparring.play.config import EpisodeSpec
 from sparring.play.episode import Episode
 from sparring.policies import Policy, load_policy
 from sparring.policies.base import forget
-from sparring.policies.loading import Seat, describe_policy, load_own
+from sparring.policies.loading import NamedPolicy, describe_policy, load_own
 from sparring.runs import Run
 
 
@@ -25,7 +25,7 @@ class Opponents:
 
     _run: Run
 
-    def __init__(self, settings: PoolSettings, lineup: Lineup, games: Sequence[Game]) -> None:
+    def __init__(self, settings: PoolSettings, lineup: Roles, games: Sequence[Game]) -> None:
         if len(lineup.trained) > 1:
             raise SparringError("A pool holds the past of one policy, but several roles are trained. Train one.")
         self._own, self._games = lineup.trained[0].name, len(games)
@@ -45,31 +45,31 @@ class Opponents:
         self._run = run
         self._past.clear()
 
-    def seat(self, plans: Sequence[Plan]) -> list[Plan]:
+    def seat(self, specs: Sequence[EpisodeSpec]) -> list[EpisodeSpec]:
         """A group has one opponent, in all of the learner's seats but one. That one moves on from group to group."""
-        groups = {plan.group: plan for plan in plans}
-        drawn = self.pool.draw([plan.group_seed for plan in groups.values()])
+        groups = {spec.group: spec for spec in specs}
+        drawn = self.pool.draw([spec.group_seed for spec in groups.values()])
         active = self.pool.odds()
         self._past = {update: policy for update, policy in self._past.items() if update in active}
         for policy in [*self._past.values(), *(p for players in self._fixed.values() for p in players.values())]:
             forget(policy)
         seats = {}
-        for (group, plan), member in zip(groups.items(), drawn, strict=True):
-            own = [agent for agent, (name, _) in plan.seats.items() if name == self._own]
+        for (group, spec), member in zip(groups.items(), drawn, strict=True):
+            own = [agent for agent, (name, _) in spec.seats.items() if name == self._own]
             others = [agent for place, agent in enumerate(own) if place != group // self._games % len(own)]
-            taken = {} if member == CURRENT else dict.fromkeys(others, self._load(member, plan.game))
-            seats[group] = {**plan.seats, **taken}
-        return [plan._replace(seats=seats[plan.group]) for plan in plans]
+            taken = {} if member == CURRENT else dict.fromkeys(others, self._load(member, spec.game))
+            seats[group] = {**spec.seats, **taken}
+        return [spec._replace(seats=seats[spec.group]) for spec in specs]
 
     def record(self, episodes: Sequence[Episode]) -> dict[str, float]:
         """A win is a higher return than the opponent's. Where chips count, the points are linear in the margin."""
         games = []
         for episode in episodes:
             sides: dict[str, list[float]] = {}
-            for agent, (name, _) in episode.plan.seats.items():
+            for agent, (name, _) in episode.spec.seats.items():
                 sides.setdefault(name, []).append(episode.returns[agent])
             for name in () if episode.failed else sides.keys() & self._members.keys():
-                games.append((episode.plan.game, self._members[name], fmean(sides[self._own]) - fmean(sides[name])))
+                games.append((episode.spec.game, self._members[name], fmean(sides[self._own]) - fmean(sides[name])))
         widest: dict[str, float] = {}
         for game, _, margin in games:
             widest[name_of(game)] = max(widest.get(name_of(game), 0.0), abs(margin))
@@ -79,7 +79,7 @@ class Opponents:
         ratings = self.pool.ratings()
         return {"pool/rating": ratings[CURRENT], "pool/games": len(games)}
 
-    def _load(self, member: int | str, game: Game) -> Seat:
+    def _load(self, member: int | str, game: Game) -> NamedPolicy:
         label = member if isinstance(member, str) else f"{self._own}@{member}"
         self._members[label] = member
         if isinstance(member, str):

@@ -7,7 +7,7 @@ import numpy as np
 
 from sparring.core.errors import SparringError
 from sparring.games import ArrayGame, rng
-from sparring.games.array_game import Array, ArrayLanes
+from sparring.games.array_game import Array, ArrayVectorEnv
 from sparring.games.base import name_of
 from sparring.games.rng import Seeds
 from sparring.learn.algorithms.common.transitions import Trajectories
@@ -17,7 +17,7 @@ from sparring.tables.table import Ints
 
 
 class WithResets:
-    """The game, except that this share of its lanes start at a uniform tick of a uniform demonstration.
+    """The game, except that this share of its lanes start at a uniform step of a uniform demonstration.
 
     The episode's seed alone decides where, so a resumed run has nothing to restore.
     """
@@ -41,7 +41,7 @@ class WithResets:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._game, name)
 
-    def lanes(self, count: int) -> ArrayLanes:
+    def vector_env(self, count: int) -> ArrayVectorEnv:
         return _ResettingLanes(self._game, count, self._drawn)
 
     def _drawn(self, seeds: Seeds) -> tuple[Array, Array, Ints]:
@@ -51,13 +51,13 @@ class WithResets:
         return whether < self._share, self._states[places], self._clocks[places]
 
 
-class _ResettingLanes(ArrayLanes):
+class _ResettingLanes(ArrayVectorEnv):
     def __init__(self, game: ArrayGame, count: int, drawn: Callable[[Seeds], tuple[Array, Array, Ints]]) -> None:
         super().__init__(game, count)
         self._drawn = drawn
 
-    def start(self, lanes: Ints, seeds: Seeds) -> None:
-        super().start(lanes, seeds)
+    def start(self, envs: Ints, seeds: Seeds) -> None:
+        super().start(envs, seeds)
         reset, states, clocks = self._drawn(seeds)
         self.states = self.states.astype(np.result_type(self.states, states), copy=False)
-        self.states[lanes[reset]], self.clocks[lanes[reset]] = states, clocks
+        self.states[envs[reset]], self.clocks[envs[reset]] = states, clocks

@@ -10,11 +10,11 @@ from sparring.core.errors import SparringError, unknown
 from sparring.core.seeding import derive
 from sparring.games import Game
 from sparring.learn.config import Config
-from sparring.learn.roles import Lineup
+from sparring.learn.roles import Roles
 from sparring.learn.sources import warm_start as teacher_returns
 from sparring.learn.sources.metrics import batch_metrics, game_metrics
 from sparring.learn.sources.pool import Opponents
-from sparring.play.config import Plan, Referee, Seats, deal, plan
+from sparring.play.config import EpisodeSpec, PolicyMapping, RolloutConfig, deal, episode_specs
 from sparring.play.episode import Episode
 from sparring.play.providers import Supplier
 from sparring.play.runner import play_out, report_failures
@@ -32,7 +32,7 @@ class SelfPlay:
         teacher: Of a warm start, as it plays the first game.
     """
 
-    def __init__(self, games: Sequence[Game], lineup: Lineup, config: Config) -> None:
+    def __init__(self, games: Sequence[Game], lineup: Roles, config: Config) -> None:
         self._games, self._lineup, self._config = games, lineup, config
         self.opponents = config.pool and Opponents(config.pool, lineup, games)
         self._teachers = [load_policy(config.warm_start.teacher, game) for game in games] if config.warm_start else []
@@ -44,14 +44,14 @@ class SelfPlay:
         `last` is what the update before logged. A game with a curriculum adapts to it.
         """
         config, warm = self._config, update <= self._config.warm_updates
-        referee, metrics = config, dict[str, float]()
+        rollout_config, metrics = config, dict[str, float]()
         if config.horizon and not warm:
             metrics["max_turns"] = limit = min(config.horizon(update - config.warm_updates - 1), config.max_turns)
-            referee = config.model_copy(update={"max_turns": limit})
+            rollout_config = config.model_copy(update={"max_turns": limit})
         with ExitStack() as stack:
-            for trainee in self._lineup.trained:
-                stack.enter_context(trainee.learner.sampling())
-            episodes = self._play(self._plans(update, last or {}, warm=warm), referee)
+            for role in self._lineup.trained:
+                stack.enter_context(role.learner.sampling())
+            episodes = self._play(self._specs(update, last or {}, warm=warm), rollout_config)
             report_failures(episodes, len(episodes))
             played = tabulate(episodes)
             self._check(played, episodes, first=update == 1)
@@ -59,33 +59,35 @@ class SelfPlay:
             if self.opponents and not warm:
                 metrics |= self.opponents.record(episodes)
             if config.resample and not warm:
-                played = tabulate(episodes := self._resampled(episodes, referee))
+                played = tabulate(episodes := self._resampled(episodes, rollout_config))
             steps = (
                 self._worth_imitating(played.steps, first=update == 1)
                 if warm
-                else self._supplied(episodes, played.steps, referee)
+                else self._supplied(episodes, played.steps, rollout_config)
             )
         return steps.with_columns({"update": np.full(len(steps), update)}), metrics
 
-    def _play(self, plans: Sequence[Plan], referee: Referee) -> list[Episode]:
-        return play_out(plans, referee, forkable=any(Supplier.forks(t.learner.estimator) for t in self._lineup.trained))
+    def _play(self, specs: Sequence[EpisodeSpec], rollout_config: RolloutConfig) -> list[Episode]:
+        return play_out(
+            specs, rollout_config, forkable=any(Supplier.forks(t.learner.estimator) for t in self._lineup.trained)
+        )
 
-    def _plans(self, update: int, last: Mapping[str, float], *, warm: bool) -> list[Plan]:
+    def _specs(self, update: int, last: Mapping[str, float], *, warm: bool) -> list[EpisodeSpec]:
         config, first = self._config, (update - 1) * self._config.episodes
         seated = [(game, self._taught(i) if warm else self._lineup.seats(game)) for i, game in enumerate(self._games)]
         seated = [(self._adapted(game, last), seats) for game, seats in seated]
         size = 1 if warm else config.group_size  # a teacher would only repeat itself
         seed = derive(config.seed, "warm" if warm else "train")
-        plans = plan(seated, config.episodes, size, seed, first, tasks=config.evaluate.training_tasks)
-        features = any(isinstance(trainee.policy, ArrayPolicy) for trainee in self._lineup.trained)
+        specs = episode_specs(seated, config.episodes, size, seed, first, tasks=config.evaluate.training_tasks)
+        features = any(isinstance(role.policy, ArrayPolicy) for role in self._lineup.trained)
         if config.rewards or features:
-            plans = [planned._replace(rewards=config.rewards, features=features) for planned in plans]
-        return self.opponents.seat(plans) if self.opponents and not warm else plans
+            specs = [spec._replace(rewards=config.rewards, features=features) for spec in specs]
+        return self.opponents.seat(specs) if self.opponents and not warm else specs
 
     def _adapted(self, game: Game, last: Mapping[str, float]) -> Game:
         return game.adapted(game_metrics(last, game, self._games)) if hasattr(game, "adapted") else game
 
-    def _taught(self, index: int) -> Seats:
+    def _taught(self, index: int) -> PolicyMapping:
         epsilon = self._config.warm_start.epsilon if self._config.warm_start else 0.0
         taught = {t.name: (t.name, Taught(self._teachers[index], t.policy, epsilon)) for t in self._lineup.trained}
         return {agent: taught.get(seat[0], seat) for agent, seat in self._lineup.seats(self._games[index]).items()}
@@ -122,27 +124,27 @@ class SelfPlay:
             for name in weights.keys() - known:
                 raise unknown(f"agent or metric in rewards.{agent}:", name, known)
 
-    def _resampled(self, episodes: list[Episode], referee: Referee) -> list[Episode]:
+    def _resampled(self, episodes: list[Episode], rollout_config: RolloutConfig) -> list[Episode]:
         size = self._config.group_size
         groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
         for _ in range(self._config.resample):
             constant = [group for group in groups if len({(*e.earned.values(),) for e in group if not e.failed}) <= 1]
-            plans = [self._dealt_again(episode.plan) for group in constant for episode in group]
-            again = iter(self._play(plans, referee))
+            specs = [self._dealt_again(episode.spec) for group in constant for episode in group]
+            again = iter(self._play(specs, rollout_config))
             for group in constant:
                 group[:] = islice(again, size)
         return [episode for group in groups for episode in group]
 
-    def _dealt_again(self, old: Plan) -> Plan:
+    def _dealt_again(self, old: EpisodeSpec) -> EpisodeSpec:
         seed, tasks = derive(old.group_seed, "again"), self._config.evaluate.training_tasks(old.game)
         return old._replace(group_seed=deal(old.game, seed, old.group, 0, tasks) if tasks else seed)
 
-    def _supplied(self, episodes: list[Episode], steps: Steps, referee: Referee) -> Steps:
+    def _supplied(self, episodes: list[Episode], steps: Steps, rollout_config: RolloutConfig) -> Steps:
         parts, left = [], np.ones(len(steps), bool)
-        for trainee in self._lineup.trained:
-            own, rows = rows_of(steps, trainee.name)
+        for role in self._lineup.trained:
+            own, rows = rows_of(steps, role.name)
             if rows.any():
-                learner, seat = trainee.learner, (trainee.name, trainee.policy)
-                parts.append(Supplier(learner.estimator, seat, referee, learner.reference)(episodes, own))
+                learner, seat = role.learner, (role.name, role.policy)
+                parts.append(Supplier(learner.estimator, seat, rollout_config, learner.reference)(episodes, own))
                 left &= ~rows
         return merged([*parts, steps.take(left)] if left.any() or not parts else parts)

@@ -89,11 +89,11 @@ class ChatAPI(Settings):
 
     def _decision(self, request: Request, conversation: Conversation, answer: Answer) -> Decision:
         view = request.view
-        move, reply, said = answer.completion.read(view, self.token_limit)
+        action, reply, said = answer.completion.read(view, self.token_limit)
         used = {**token_columns(answer.completion.usage), "cost": answer.cost, "seconds": answer.seconds}
         columns = {"legal": view.actions, "messages": to_store(conversation), **said, **used, "cached": answer.cached}
-        memory = conversation.after(reply, valid=move is not None) if view.messages or self.history else None
-        return Decision(move, columns=columns, memory=memory)
+        memory = conversation.after(reply, valid=action is not None) if view.messages or self.history else None
+        return Decision(action, columns=columns, memory=memory)
 
     def _truncation(self, cause: TooLong) -> Decision:
         """A `max_tokens` that is too large forfeits every episode, and the user must hear why."""

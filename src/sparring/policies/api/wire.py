@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from sparring.games import Message, ToolCall, View, read_move
-from sparring.games.messages import read_arguments, write_move
+from sparring.games.messages import read_arguments, write_action
 from sparring.policies.api.address import hide
 from sparring.policies.chat.conversation import Conversation, has_malformed_call, read_reply
 
@@ -133,7 +133,7 @@ class Completion(BaseModel):
         return choice.finish_reason.lower() in _BROKE_OFF if choice.finish_reason else not choice.model_fields_set
 
     def read(self, view: View, token_limit: int | None) -> tuple[str | None, Message, dict[str, Any]]:
-        """The move (None if it is invalid), the reply as the history keeps it, and columns for its row."""
+        """The action (None if it is invalid), the reply as the history keeps it, and columns for its row."""
         said = self.choices[0].message
         text, native = _text(said.content), (said.tool_calls or []) if view.tools else []
         calls = [ToolCall(str(call.function.name or ""), read_arguments(call.function.arguments)) for call in native]
@@ -142,26 +142,26 @@ class Completion(BaseModel):
         if refusal and finish_reason == "stop":
             finish_reason = "refusal"
         spoken, _ = read_reply(text, None)
-        move, thought = read_reply(text, view.actions)
+        action, thought = read_reply(text, view.actions)
         if calls and spoken is not None and view.actions is None:
-            move = write_move(spoken, calls)
+            action = write_action(spoken, calls)
         if finish_reason != "stop" or not (spoken or calls):
-            move = None
-        made = read_move(move or "", view.tools)  # its calls are native, or written out as text
+            action = None
+        made = read_move(action or "", view.tools)  # its calls are native, or written out as text
         if view.tools and has_malformed_call(made, view.tools):
-            move, finish_reason = None, "malformed_call"
+            action, finish_reason = None, "malformed_call"
         reasoning = said.model_dump(include=_REASONING_FIELDS, exclude_none=True) if view.tools else {}
         reply = _Reply("assistant", spoken or "", reasoning=reasoning)
-        if move is not None and made.calls:
+        if action is not None and made.calls:
             originals = [call.model_dump() for call in native] if len(native) == len(made.calls) else []
             reply = _Reply("assistant", made.content, made.calls, originals, reasoning)
         apart = next((x for x in (said.reasoning, said.reasoning_content) if x and isinstance(x, str)), "")
         columns = {
-            "response": write_move("\n".join(filter(None, (text, refusal))), calls),
+            "response": write_action("\n".join(filter(None, (text, refusal))), calls),
             "reasoning": apart or _parts(said.content, "thinking") or thought,
             "finish_reason": finish_reason,
         }
-        return move, reply, columns
+        return action, reply, columns
 
     def _finish_reason(self, token_limit: int | None) -> str:
         """A word that we do not know stays as it is. Where there is none, the count of tokens tells."""
@@ -192,7 +192,7 @@ def to_send(conversation: Conversation) -> dict[str, Any]:
 
 
 def to_store(conversation: Conversation) -> list[dict[str, str]]:
-    return [{"role": m.role, "content": write_move(m.content, m.calls)} for m in _with_rules(conversation)]
+    return [{"role": m.role, "content": write_action(m.content, m.calls)} for m in _with_rules(conversation)]
 
 
 def _with_rules(conversation: Conversation) -> list[Message]:

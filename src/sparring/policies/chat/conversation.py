@@ -1,4 +1,4 @@
-"""From views to the messages that a language model reads, here or behind an API, and from its reply to a move."""
+"""From views to the messages that a language model reads, here or behind an API, and from its reply to an action."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ class Conversation:
 
     Attributes:
         heard: How many of the game's own messages it has taken in.
-        refused: Its last reply held no valid move.
+        refused: Its last reply held no valid action.
     """
 
     rules: str
@@ -50,7 +50,7 @@ class Conversation:
 
 
 def hear(view: View, earlier: Conversation | None = None, *, reason: bool = True) -> Conversation:
-    """The conversation that asks for a move in this view. With `reason` the move is to come in square brackets."""
+    """The conversation that asks for an action in this view. With `reason` the action is to come in square brackets."""
     news = list(
         view.messages[earlier.heard if earlier else 0 :] if view.messages else [Message("user", view.observation)]
     )
@@ -72,9 +72,9 @@ def hear(view: View, earlier: Conversation | None = None, *, reason: bool = True
 
 
 def read_reply(text: str, actions: Sequence[str] | None) -> tuple[str | None, str]:
-    """The move in a reply (None if it has no valid one), and the reasoning that led to it.
+    """The action in a reply (None if it has no valid one), and the reasoning that led to it.
 
-    The move is the last thing in square brackets after any thinking. In a free-text game it is all that
+    The action is the last thing in square brackets after any thinking. In a free-text game it is all that
     follows the thinking.
     """
     thought, answer = split_reasoning(text, actions or ())
@@ -83,7 +83,7 @@ def read_reply(text: str, actions: Sequence[str] | None) -> tuple[str | None, st
     if actions is None:
         return answer.strip(), thought
     marked = answer[: answer.rfind("]") + 1]
-    for action in sorted(actions, key=len, reverse=True):  # a move's own name may hold brackets
+    for action in sorted(actions, key=len, reverse=True):  # an action's own name may hold brackets
         if marked.endswith(f"[{action}]"):
             return action, thought or marked.removesuffix(f"[{action}]").strip()
     before, opened, inside = marked[:-1].rpartition("[")
@@ -92,7 +92,7 @@ def read_reply(text: str, actions: Sequence[str] | None) -> tuple[str | None, st
 
 
 def has_malformed_call(reply: Message, tools: Sequence[Tool] = ()) -> bool:
-    """Whether a reply tries to call a tool in a way that cannot be read, which makes it an invalid move."""
+    """Whether a reply tries to call a tool in a way that cannot be read, which makes it an invalid action."""
     begun = not reply.calls and reply.content.lstrip().startswith(tuple(f"{tool.name}(" for tool in tools))
     unread = any(isinstance(call.arguments, str) for call in reply.calls)
     return begun or unread or bool(_UNREAD_CALL.search(reply.content))

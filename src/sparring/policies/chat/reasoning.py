@@ -44,7 +44,7 @@ DELIMITERS = (
 
 
 def delimiters_of(text: str, actions: Collection[str] = ()) -> Delimiters | None:
-    """The format of the first delimiter in a reply. Any other is mere text, and so is a move such as [THINK]."""
+    """The format of the first delimiter in a reply. Any other is mere text, and so is an action such as [THINK]."""
     marked = {f"[{action}]" for action in actions}
     found = [
         (text.index(mark), delimiters)

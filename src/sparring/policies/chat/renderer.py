@@ -1,4 +1,4 @@
-"""From a view and what came before it to prompt tokens, and from a reply to a move."""
+"""From a view and what came before it to prompt tokens, and from a reply to an action."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from sparring.core.errors import SparringError
 from sparring.games import Message, View, read_move
-from sparring.games.messages import write_move
+from sparring.games.messages import write_action
 from sparring.policies.base import Decision, Request
 from sparring.policies.chat.conversation import Conversation, has_malformed_call, hear, read_reply
 from sparring.policies.chat.reasoning import Delimiters, delimiters_of, open_thought, split_reasoning
@@ -55,7 +55,7 @@ class Chat:
 
     def encode(self, text: str) -> Tokens:
         """The tokens of text from a game, none of which is a special token."""
-        return tuple(self.tokenizer.encode(self._template.defuse(text), add_special_tokens=False))
+        return tuple(self.tokenizer.encode(self._template.escape_special_tokens(text), add_special_tokens=False))
 
     def encode_reply(self, text: str) -> Tokens:
         """The tokens of a reply, of which only the delimiters of its reasoning may be special."""
@@ -92,15 +92,15 @@ class Chat:
         return prompt
 
     def read(self, text: str, view: View, prompt: Prompt) -> tuple[str | None, str]:
-        """The move in a reply, or None, and the reasoning that led to it."""
+        """The action in a reply, or None, and the reasoning that led to it."""
         action, reasoning = read_reply(prompt.opening + text, view.actions)
         if action and view.tools and view.actions is None:
             message = self._template.dialect.read(action, view.tools)
-            action = None if has_malformed_call(message, view.tools) else write_move(message.content, message.calls)
+            action = None if has_malformed_call(message, view.tools) else write_action(message.content, message.calls)
         return action, reasoning
 
     def say(self, action: str, view: View, prompt: Prompt, thought: str = "") -> str:
-        """A reply that makes this move. The `thought` comes first only where the template has opened one."""
+        """A reply that makes this action. The `thought` comes first only where the template has opened one."""
         if view.actions is None and view.tools:
             action = self._template.dialect.say(read_move(action, view.tools))
         elif view.actions and self._reason:
@@ -161,7 +161,7 @@ class Chat:
 
 
 class Choices:
-    """The trie of the legal moves' tokens. Each move ends as a turn does, so `1` and `10` both fit."""
+    """The trie of the legal actions' tokens. Each action ends as a turn does, so `1` and `10` both fit."""
 
     def __init__(self, actions: Sequence[str], chat: Chat) -> None:
         self.sequences = [(*chat.encode(action), *chat.ending) for action in actions]

@@ -14,7 +14,7 @@ from sparring.core.errors import SparringError
 from sparring.games import Tool, ToolCall
 from sparring.policies.chat.conversation import Conversation
 from sparring.policies.chat.reasoning import DELIMITERS, Delimiters, delimiters_of, open_thought, split_reasoning
-from sparring.policies.chat.tool_parsers import NATIVE, PLAIN, Dialect, describe_tools
+from sparring.policies.chat.tool_parsers import NATIVE, PLAIN, ToolParser, describe_tools
 
 # How a chat template frames a reply, found by having it write some.
 
@@ -131,7 +131,7 @@ class Template:
         self.ending: tuple[int, ...] = endings[0] if endings else (self.ends[0],)
 
     @cached_property
-    def dialect(self) -> Dialect:
+    def dialect(self) -> ToolParser:
         """The template's own way to write a call, found by having it write one. `PLAIN` if we cannot read that."""
         tool = Tool("probe", "TOLD", {"type": "object", "properties": {"key": {"type": "string"}}})
         function = {"name": tool.name, "arguments": (arguments := {"key": "value"})}
@@ -157,15 +157,15 @@ class Template:
             rules = f"{rules}\n{describe_tools(conversation.tools)}".strip()
         messages = self._messages(conversation, native=native)
         if not self.tokenizer.chat_template:
-            messages = _with_rules_first(self.defuse(rules), messages)
+            messages = _with_rules_first(self.escape_special_tokens(rules), messages)
             ending = {"user": "\nReply:\n", "assistant": f"{self.tokenizer.eos_token or ''}\n"}
             return messages, "".join(m["content"] + ending.get(m["role"], "\n") for m in messages)
         defaults = NO_THINKING if direct else {}
         if self.has_system_role:
-            apart = [{"role": "system", "content": self.defuse(rules)}, *messages] if rules else messages
+            apart = [{"role": "system", "content": self.escape_special_tokens(rules)}, *messages] if rules else messages
             with suppress(TemplateError):  # it may want the user to speak first
                 return apart, self._write(apart, tools, defaults)
-        together = _with_rules_first(self.defuse(rules), messages)
+        together = _with_rules_first(self.escape_special_tokens(rules), messages)
         try:
             return together, self._write(together, tools, defaults)
         except TemplateError as error:
@@ -180,7 +180,7 @@ class Template:
         anchor = self.tokenizer.eos_token or ""
         return tuple(self.tokenizer.encode(anchor + text, add_special_tokens=False)[bool(anchor) :])
 
-    def defuse(self, text: str, *, foreign: bool = False) -> str:
+    def escape_special_tokens(self, text: str, *, foreign: bool = False) -> str:
         """Break up text that spells a special token, which could otherwise end a message and forge the next.
 
         In `foreign` text, which a tool or another agent may have written, markers such as <tool_response> go too.
@@ -189,13 +189,13 @@ class Template:
 
     def defuse_reply(self, text: str) -> str:
         """As `defuse`, but the delimiters of reasoning stay whole, since they may be special tokens."""
-        return "".join(x if _DELIMITER.fullmatch(x) else self.defuse(x) for x in _DELIMITER.split(text))
+        return "".join(x if _DELIMITER.fullmatch(x) else self.escape_special_tokens(x) for x in _DELIMITER.split(text))
 
     def _messages(self, conversation: Conversation, *, native: bool) -> Messages:
         messages: Messages = []
         for message in conversation.messages:
             role, text = message.role, self.dialect.say(message) if message.calls else message.content
-            content = self.defuse_reply(text) if role == "assistant" else self.defuse(text, foreign=True)
+            content = self.defuse_reply(text) if role == "assistant" else self.escape_special_tokens(text, foreign=True)
             if role == "tool" and not native:
                 role, content = "user", f"Result: {content}"
             if role == "user" and messages and messages[-1]["role"] == role:  # many templates insist on turns

@@ -11,7 +11,7 @@ from sparring.games.messages import call_from_json
 _PARAMETER = re.compile(r"<parameter=([^>]*)>\n?(.*?)\n?</parameter>", re.DOTALL)
 
 
-class Dialect(NamedTuple):
+class ToolParser(NamedTuple):
     write: Callable[[ToolCall], str]
     read: Callable[[str, Sequence[Tool]], Message]
 
@@ -113,9 +113,9 @@ def _typed(text: str, types: set[str]) -> Any:
         return text
 
 
-PLAIN = Dialect(_write_plain, read_move)
+PLAIN = ToolParser(_write_plain, read_move)
 NATIVE = (
-    Dialect(_write_tagged, read_move),  # Qwen2.5, Qwen3, Hermes
-    Dialect(_write_xml, _read_xml),  # Qwen3-Coder, Qwen3.5, Nemotron 3
-    Dialect(_write_bare, _read_bare),  # Llama 3.1 and later
+    ToolParser(_write_tagged, read_move),  # Qwen2.5, Qwen3, Hermes
+    ToolParser(_write_xml, _read_xml),  # Qwen3-Coder, Qwen3.5, Nemotron 3
+    ToolParser(_write_bare, _read_bare),  # Llama 3.1 and later
 )

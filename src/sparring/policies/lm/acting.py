@@ -1,4 +1,4 @@
-"""A language model's two ways to decide: choosing among the listed moves, and writing freely."""
+"""A language model's two ways to decide: choosing among the listed actions, and writing freely."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -12,7 +12,7 @@ import torch
 from sparring.core.errors import SparringError
 from sparring.policies.base import Decision, Request
 from sparring.policies.chat.renderer import Chat, Choices, Prompt
-from sparring.policies.distribution import Menu, legal_moves
+from sparring.policies.distribution import Menu, legal_actions
 from sparring.policies.lm.engines.base import Engine, Sample, Sampler
 from sparring.policies.lm.logprobs import Reply, score_replies
 
@@ -20,7 +20,7 @@ _MENUS_KEPT = 16_384
 
 
 class Chooser:
-    """Weighs the moves of each distinct prompt once, until it is told to `forget`."""
+    """Weighs the actions of each distinct prompt once, until it is told to `forget`."""
 
     def __init__(self, chat: Chat) -> None:
         self._chat = chat
@@ -38,7 +38,7 @@ class Chooser:
         asked, replies = [], []
         for key, request in dict(zip(keys, requests, strict=True)).items():
             if key not in self._menus:
-                choices = self.choices(legal_moves(request.view))
+                choices = self.choices(legal_actions(request.view))
                 if prompt := self._chat.fit(request, max(map(len, choices.sequences))):
                     asked.append((key, request, prompt))
                     replies += [Reply(prompt.tokens, tokens, choices) for tokens in choices.sequences]
@@ -46,8 +46,8 @@ class Chooser:
                     self._menus[key] = Menu([1.0], [self._chat.full])
         samples = _as_if_sampled(engine, replies, temperature)
         for key, request, prompt in asked:
-            moves = legal_moves(request.view)
-            decisions = [decision(self._chat, request, prompt, next(samples), move, move) for move in moves]
+            actions = legal_actions(request.view)
+            decisions = [decision(self._chat, request, prompt, next(samples), action, action) for action in actions]
             odds = np.array([exp(choice.columns["logprob"]) for choice in decisions])
             self._menus[key] = Menu((odds / odds.sum()).tolist(), decisions)
         return [self._menus[key] for key in keys]
@@ -57,7 +57,7 @@ class Chooser:
 def write(
     engine: Engine, chat: Chat, sampler: Sampler, requests: Sequence[Request], thinking_budget: int | None
 ) -> list[Decision]:
-    """A reply that the token limit cuts is an invalid move, whatever it has said so far."""
+    """A reply that the token limit cuts is an invalid action, whatever it has said so far."""
     prompts = [chat.fit(request, len(request.prefix) + sampler.max_new_tokens) for request in requests]
     asked = {
         Sample((*prompt.tokens, *request.prefix), request.seed, goes_on=chat.remembers(request.view)): (request, prompt)

@@ -28,7 +28,7 @@ from sparring.policies.lm.engines.padded import Padded, longest_stored
 from sparring.policies.lm.hidden_states import HiddenStates
 from sparring.policies.lm.logprobs import Part, Reply, score_replies
 from sparring.policies.lm.model import Model, choose_device, choose_dtype
-from sparring.policies.lm.teacher_forcing import Repeater
+from sparring.policies.lm.teacher_forcing import TeacherForcer
 from sparring.tables import Steps
 from sparring.tables.table import Ints, first_rows
 
@@ -41,11 +41,11 @@ class LanguageModel:
 
     Attributes:
         model: A name on the Hugging Face Hub, or a folder with a model or a PEFT adapter.
-        mode: `choose` picks among the legal moves' tokens, so it is never invalid and its probabilities are
-            exact. `reason` writes freely, and ends with its move in square brackets. Where a game lists no
+        mode: `choose` picks among the legal actions' tokens, so it is never invalid and its probabilities are
+            exact. `reason` writes freely, and ends with its action in square brackets. Where a game lists no
             moves, both write freely.
         temperature: For sampling and training alike. 0 takes the likeliest token, and cannot be trained.
-        max_new_tokens: The longest reply that it writes freely. One that is cut there is an invalid move.
+        max_new_tokens: The longest reply that it writes freely. One that is cut there is an invalid action.
         history: Each seat keeps a chat through an episode. In a game that is a conversation it always does.
         keep_reasoning: Earlier replies stay as they were written, also where the chat template would drop their
             thinking. A chat is then always one sequence in training.
@@ -120,7 +120,7 @@ class LanguageModel:
         if (self.thinking_budget or -inf) + len(closing) >= self.max_new_tokens:
             raise SparringError("thinking_budget leaves no room for an answer. Lower it, or raise max_new_tokens.")
         self._chooser = Chooser(self._chat)
-        self._repeater = Repeater(self._chat, self._chooser, self.max_new_tokens)
+        self._teacher_forcer = TeacherForcer(self._chat, self._chooser, self.max_new_tokens)
         self._score_elsewhere: Callable[..., Iterator[Part]] | None = None
         self._weights = self._find_weights()
         self._version = self._weights_version()
@@ -155,7 +155,7 @@ class LanguageModel:
         return [next(written) if self._writes(r) else next(menus).draw(r.seed, r.prefix) for r in requests]
 
     def probabilities(self, requests: Sequence[Request]) -> list[Sequence[float]] | None:
-        """The chance of each legal move. None where a view does not settle it: in `reason` mode, or with a history."""
+        """Each legal action's chance. None where a view does not settle it: in `reason` mode, or with a history."""
         if self.mode == "reason" or self.history:
             return None
         self._forget_if_changed()
@@ -165,12 +165,12 @@ class LanguageModel:
         return [menu.probabilities for menu in menus]
 
     def follow(self, request: Request, action: str) -> Decision:
-        return self._repeater.in_view(request, {"action": action}, writes=self._writes(request))
+        return self._teacher_forcer.in_view(request, {"action": action}, writes=self._writes(request))
 
     def repeat(self, request: Request | None, row: Mapping[str, Any], memory: Any) -> Decision:
         if request:
-            return self._repeater.in_view(request, row, writes=self._writes(request))
-        return self._repeater.as_logged(row, memory)
+            return self._teacher_forcer.in_view(request, row, writes=self._writes(request))
+        return self._teacher_forcer.as_logged(row, memory)
 
     def prompt_tokens(self, view: View, memory: Any = None) -> Sequence[int]:
         fitting = self._chat.fit(Request(view=view, agent="", memory=memory), 0)

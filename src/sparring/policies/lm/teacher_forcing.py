@@ -1,4 +1,4 @@
-"""Another's move, with the prompt and the tokens that it would have had if this model had made it."""
+"""Another's action, with the prompt and the tokens that it would have had if this model had made it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,14 +9,14 @@ from sparring.policies.base import Decision, Request
 from sparring.policies.chat.conversation import logged_conversation, logged_reply
 from sparring.policies.chat.reasoning import delimiters_of
 from sparring.policies.chat.renderer import Chat, Prompt
-from sparring.policies.distribution import legal_moves, shown_move
+from sparring.policies.distribution import legal_actions, shown_action
 from sparring.policies.lm.acting import Chooser, decision
 from sparring.policies.lm.engines.base import Sample
 
 Row = Mapping[str, Any]
 
 
-class Repeater:
+class TeacherForcer:
     """Its errors read on from "Row 7"."""
 
     def __init__(self, chat: Chat, chooser: Chooser, max_new_tokens: int) -> None:
@@ -27,15 +27,15 @@ class Repeater:
         chat, view = self._chat, request.view
         if view.box:
             raise SparringError("has a continuous move, which only a network can learn.")
-        room = self._room if writes else max(map(len, self._chooser.choices(legal_moves(view)).sequences))
+        room = self._room if writes else max(map(len, self._chooser.choices(legal_actions(view)).sequences))
         if not (prompt := chat.fit(request, room)):
             return chat.full
-        action = shown_move(self._with_action(row, view, prompt), view.actions)
+        action = shown_action(self._with_action(row, view, prompt), view.actions)
         if writes and (written := self._written(row, view, prompt, action)):
             sample, text = written
             action = None if row.get("invalid") else action
         elif action is None:
-            tokens = [*(() if writes else chat.encode(legal_moves(view)[0])), *chat.ending]
+            tokens = [*(() if writes else chat.encode(legal_actions(view)[0])), *chat.ending]
             columns = {"prompt_tokens": prompt.tokens, "tokens": tokens, "legal": view.actions, "blank": True}
             return Decision(None, columns=columns, memory=request.memory)
         elif writes:

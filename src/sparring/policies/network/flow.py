@@ -15,7 +15,7 @@ from sparring.policies.network.policy import Network
 
 @dataclass(config=registry.STRICT, eq=False)
 class FlowNetwork(Network):
-    """A network that turns normal noise into a point of a box in one step, so its moves can have several modes.
+    """A network that turns normal noise into a point of a box in one step, so its actions can have several modes.
 
     `fql` trains it. It has the settings of `network`, and its `temperature` scales the noise.
     """
@@ -26,7 +26,7 @@ class FlowNetwork(Network):
         return Seated(self.layout.width + len(box), len(box), self.shape, draw, gain=0.01)
 
     def generate(self, features: Tensor, seat: Tensor, noise: Tensor) -> Tensor:
-        """A move that may lie outside the box."""
+        """An action that may lie outside the box."""
         return self.module(torch.cat([features, noise], -1), seat)[0]
 
     def head(self, features: Tensor, seat: Tensor, legal: Tensor) -> NoReturn:

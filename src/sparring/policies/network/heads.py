@@ -22,7 +22,7 @@ class Head(Protocol):
 
 
 class Listed:
-    """A softmax over the legal moves."""
+    """A softmax over the legal actions."""
 
     def __init__(self, logits: Tensor, legal: Tensor) -> None:
         self.logits = logits if legal.numpy().all() else logits.masked_fill(~legal, ILLEGAL)
@@ -40,7 +40,7 @@ class Listed:
         return torch.nn.functional.one_hot(self.logits.argmax(-1), self.logits.shape[-1]).double()
 
     def at(self, quantiles: Tensor, temperature: float) -> Tensor:
-        """In NumPy, whose calls cost a fraction of PyTorch's on the few rows of one tick."""
+        """In NumPy, whose calls cost a fraction of PyTorch's on the few rows of one step."""
         chances = (
             np.exp(self.log_probs.numpy(force=True))
             if temperature == 1
@@ -79,5 +79,5 @@ class Squashed:
 
 
 def chosen(values: Tensor, action: Tensor) -> Tensor:
-    """[..., moves] to [...]: each row's entry for its action. `values` may have one more leading axis."""
+    """[..., actions] to [...]: each row's entry for its action. `values` may have one more leading axis."""
     return values.gather(-1, action.unsqueeze(-1).expand(*values.shape[:-1], 1)).squeeze(-1)

@@ -35,10 +35,10 @@ def situations_of(requests: Sequence[Request], layout: Layout, seat_of: Callable
     for row, request in enumerate(requests):
         view, width = request.view, layout.widths.get(request.agent, layout.width)
         if len(view.features) != width or not _takes_its_moves(view, layout):
-            moves = view.box or ("free text" if view.actions is None else "listed moves")
+            actions = view.box or ("free text" if view.actions is None else "listed moves")
             raise SparringError(
                 f"This network was made for {layout.summary()}, but {request.agent} has {len(view.features)} "
-                f"features and {moves}."
+                f"features and {actions}."
             )
         features[row, :width] = view.features
         if view.actions:
@@ -68,26 +68,27 @@ def _takes_its_moves(view: View, layout: Layout) -> bool:
 
 
 @lru_cache(4096)
-def _known(legal: tuple[str, ...], moves: tuple[str, ...]) -> NDArray[np.bool_]:
-    if (known := np.isin(moves, legal)).any():
-        for move in set(legal) - set(moves):
-            _warn_of(move)
+def _known(legal: tuple[str, ...], actions: tuple[str, ...]) -> NDArray[np.bool_]:
+    if (known := np.isin(actions, legal)).any():
+        for action in set(legal) - set(actions):
+            _warn_of(action)
         return known
     raise SparringError(
-        f"This network knows none of the moves {listed(legal)}: it has {listed(moves)}. Train it with this `game`."
+        f"This network knows none of the moves {listed(legal)}: it has {listed(actions)}. Train it with this `game`."
     )
 
 
 @cache
-def _warn_of(move: str) -> None:
+def _warn_of(action: str) -> None:
     logging.getLogger("sparring").warning(
-        "This network has no output for it, so it never plays %r. Train it on a game that lists all its `moves`.", move
+        "This network has no output for it, so it never plays %r. Train it on a game that lists all its `moves`.",
+        action,
     )
 
 
 @dataclass(config=registry.STRICT, eq=False)
 class Network:
-    """A small network over a view's features, for listed moves or a box of them.
+    """A small network over a view's features, for listed actions or a box of them.
 
     Attributes:
         start: A checkpoint folder to go on from.
@@ -95,7 +96,7 @@ class Network:
         activation: `relu`, `tanh` or `silu`.
         shared: All seats have the same weights.
         seat_input: Shared weights are told which seat they play. Without it, one network serves any number of agents.
-        temperature: 0 plays the likeliest move, or the mean. The learners for networks explore whatever it is.
+        temperature: 0 plays the likeliest action, or the mean. The learners for networks explore whatever it is.
         threads: For training. Small layers are quickest on one.
     """
 
@@ -181,11 +182,13 @@ class Network:
             return None if self.layout.box else []
         head: Any = self.head_in(situations_of(requests, self.layout, self.seat_of))[0]
         chances = [dict(zip(self.layout.moves, row, strict=True)) for row in head.chances(self.temperature).tolist()]
-        return [[row.get(move, 0.0) for move in r.view.actions or ()] for r, row in zip(requests, chances, strict=True)]
+        return [
+            [row.get(action, 0.0) for action in r.view.actions or ()] for r, row in zip(requests, chances, strict=True)
+        ]
 
     @contextmanager
     def exploring(self, temperature: float, random_share: float = 0.0) -> Iterator[None]:
-        """Inside, it plays at this temperature, and this share of its moves is uniformly random."""
+        """Inside, it plays at this temperature, and this share of its actions is uniformly random."""
         usual, self.temperature, self._random_share = self.temperature, temperature, random_share
         try:
             yield

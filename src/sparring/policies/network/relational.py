@@ -109,7 +109,7 @@ def through(stack: nn.Module, parts: Sequence[Tensor]) -> Tensor:
 
 
 T = TypeVar("T")
-_LATENT = 2**32  # a place in an agent's stream of luck that no tick reaches
+_LATENT = 2**32  # a place in an agent's stream of luck that no step reaches
 
 
 @dataclass(config=registry.STRICT, eq=False, kw_only=True)
@@ -171,7 +171,7 @@ class RelationalNetwork(Network):
         return self._by_size(requests, lambda _, situations: decisions(situations, *self.act_on(situations)))
 
     def probabilities(self, requests: Sequence[Request]) -> list[Sequence[float]]:
-        """Before an agent's first move its latent is still to be drawn, so they are a mixture."""
+        """Before an agent's first action its latent is still to be drawn, so they are a mixture."""
         return self._by_size(requests, self._mixed)
 
     @torch.inference_mode()
@@ -182,7 +182,9 @@ class RelationalNetwork(Network):
         weights = self.prior(scene.players).where(first, torch.eye(self.latents)[self._drawn(situations, scene)])
         mixed = nn.functional.normalize((weights.T[..., None] * each).sum(0), 1)
         chances = [dict(zip(self.layout.moves, row, strict=True)) for row in mixed.tolist()]
-        return [[row.get(move, 0.0) for move in r.view.actions or ()] for r, row in zip(requests, chances, strict=True)]
+        return [
+            [row.get(action, 0.0) for action in r.view.actions or ()] for r, row in zip(requests, chances, strict=True)
+        ]
 
     def _seen(self, situations: Situations) -> tuple[Scene, Tensor]:
         self.check(situations.layout)

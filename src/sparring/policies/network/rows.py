@@ -17,7 +17,7 @@ from sparring.tables import Steps
 from sparring.tables.steps import require_actions, row_error
 from sparring.tables.table import Ints
 
-_SLACK = 1e-4  # a share of the box, for moves that were rounded when they were saved
+_SLACK = 1e-4  # a share of the box, for actions that were rounded when they were saved
 
 
 class Rows:
@@ -53,7 +53,7 @@ class Rows:
 
     @cached_property
     def action(self) -> Tensor:
-        """Places among the layout's moves, or points between -1 and 1."""
+        """Places among the layout's actions, or points between -1 and 1."""
         require_actions(self.steps)
         if self.layout.box:
             return self._points(self.layout.box)
@@ -73,7 +73,7 @@ class Rows:
         return self._numbers(name, self.steps.arrow[name], widths, width, required=required)
 
     def mask(self, name: str) -> Tensor:
-        """A row that lists no legal moves allows all that its agent has."""
+        """A row that lists no legal actions allows all that its agent has."""
         legal = self.layout.allowed[self.seat.numpy()]
         if self.layout.moves and name in self.steps and (column := self.steps.arrow[name]).null_count < len(column):
             lists = self._lists(name, column)
@@ -84,11 +84,11 @@ class Rows:
 
     def _moves(self, names: Any, owners: Ints, what: str) -> Ints:
         layout, places = self.layout, _places(names, self.layout.moves)
-        if layout.numbered and (places < 0).any() and not any(move.isdecimal() for move in layout.moves):
+        if layout.numbered and (places < 0).any() and not any(action.isdecimal() for action in layout.moves):
             for seat, menu in enumerate(layout.menus.values()):
                 number = _places(names, [*map(str, range(len(menu)))])
                 meant = (number >= 0) & (self.seat.numpy()[owners] == seat)
-                places[meant] = np.array([layout.places[move] for move in menu])[number[meant]]
+                places[meant] = np.array([layout.places[action] for action in menu])[number[meant]]
         for index in np.flatnonzero(places < 0):
             known = f"The game has {listed(layout.moves, 12)}. If it has more, give it the list of all as `moves`."
             raise row_error(self.steps, owners[index], f"has {what} {names[index].as_py()!r}. {known}")
@@ -97,10 +97,10 @@ class Rows:
     def _points(self, box: Box) -> Tensor:
         column, sizes = self.steps.arrow["action"], np.full(len(self.steps), len(box))
         if not pa.types.is_nested(column.type):  # single numbers, or lists that are written out
-            wide, moves = Box([-1e38] * len(box), [1e38] * len(box)), column.to_pylist()
-            column = pa.array(points := [wide.read(move) for move in moves], pa.list_(pa.float64()))
+            wide, actions = Box([-1e38] * len(box), [1e38] * len(box)), column.to_pylist()
+            column = pa.array(points := [wide.read(action) for action in actions], pa.list_(pa.float64()))
             for row in np.flatnonzero([point is None for point in points]):
-                raise row_error(self.steps, row, f"has the action {moves[row]!r}. The game takes {box}.")
+                raise row_error(self.steps, row, f"has the action {actions[row]!r}. The game takes {box}.")
         low, high = torch.tensor(box.low), torch.tensor(box.high)
         inside = (self._numbers("action", column, sizes, len(box), required=True)[0] - low) / (high - low) * 2 - 1
         for row in np.flatnonzero(inside.abs().amax(1) > 1 + _SLACK):

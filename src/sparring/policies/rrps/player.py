@@ -13,7 +13,7 @@ Cue = tuple[Throw | None, int]  # the throw before this one, and the seed of thi
 
 class Mind(Protocol):
     def __call__(self, cues: Sequence[Cue], /) -> Sequence[int]:
-        """The next move in each of some episodes that go in step. Each depends on that episode's cues alone."""
+        """The next action in each of some episodes that go in step. Each depends on that episode's cues alone."""
 
 
 class Player(ABC):
@@ -35,8 +35,8 @@ class Player(ABC):
         for places in self._in_step(requests):
             cues = [_cue(requests[place]) for place in places]
             diary = self._diary([requests[place].memory for place in places])
-            for row, (place, move) in enumerate(zip(places, diary.add(cues), strict=True)):
-                decisions[place] = Decision(MOVES[move], memory=_Bookmark(diary, len(diary.cues), row))
+            for row, (place, action) in enumerate(zip(places, diary.add(cues), strict=True)):
+                decisions[place] = Decision(MOVES[action], memory=_Bookmark(diary, len(diary.cues), row))
         return [decisions[place] for place in range(len(requests))]
 
     def _in_step(self, requests: Sequence[Request]) -> Iterator[list[int]]:

@@ -12,7 +12,7 @@ from sparring.games.matrix.rrps import payoff
 from sparring.policies.rrps.player import Cue, Mind, Player
 from sparring.tables.table import Ints
 
-# The predictor's experts: many simple guesses at the best move, from the throws so far.
+# The predictor's experts: many simple guesses at the best action, from the throws so far.
 #
 # Every array has one row for each episode. A seat is 0 for the predictor's own and 1 for the other.
 
@@ -23,13 +23,13 @@ _DEPTH = 6  # the most throws that a context looks back
 _FADING = (1.0, 0.7)  # what is left of a context's counts each time that it comes again
 _WINDOW, _LONGEST_MATCH = 1000, 30
 _ROTATIONS = (np.arange(3)[:, None] - np.arange(3)) % 3
-_UNPLAYED = 9  # equal to no move and to no pair of moves
+_UNPLAYED = 9  # equal to no action and to no pair of actions
 
 
 class _Context(NamedTuple):
-    """Which earlier moves of each seat it holds, with 0 for the latest.
+    """Which earlier actions of each seat it holds, with 0 for the latest.
 
-    A `relative` one counts every move from the other seat's latest, so it learns a rule for all three moves at once.
+    A `relative` one counts every action from the other seat's latest, so it learns a rule for all three moves at once.
     """
 
     own: range = range(0)
@@ -48,7 +48,7 @@ _CONTEXTS = (
 
 
 def _place_values() -> Ints:
-    """[relative, seat, age, context], flat but for the last: it reads each context's moves as a number in base 3."""
+    """[relative, seat, age, context], flat but for the last: it reads each context's actions as a number in base 3."""
     values = np.zeros((2, 2, _DEPTH, len(_CONTEXTS)), np.int64)
     for column, (*seats, relative) in enumerate(_CONTEXTS):
         for power, (seat, age) in enumerate((seat, age) for seat, ages in enumerate(seats) for age in ages):
@@ -67,10 +67,10 @@ _ADDED = np.array([[t[seat] == move for move, seat, _ in _COLUMNS] for t in prod
 
 
 class Experts:
-    """Each guesses one seat's next move, and advises a reply to it and that reply's two rotations.
+    """Each guesses one seat's next action, and advises a reply to it and that reply's two rotations.
 
-    Guessing the predictor's own move serves against an opponent that does the same, and the rotations against one that
-    thinks a step further.
+    Guessing the predictor's own action serves against an opponent that does the same, and the rotations against one
+    that thinks a step further.
     """
 
     def __init__(self, episodes: int) -> None:
@@ -107,7 +107,9 @@ class Experts:
         counted_as = (np.arange(3)[:, None] - self._origins[:, None]) % 3  # [episode, move, context]
         places = 3 * np.arange(episodes * contexts).reshape(episodes, 1, contexts) + counted_as
         counts = self._current.reshape(places.size, -1).take(places, axis=0).reshape(episodes, 3, -1)
-        gains = counts.take((2, 0, 1), axis=1) - counts.take((1, 2, 0), axis=1)  # what a move beats, less what beats it
+        gains = counts.take((2, 0, 1), axis=1) - counts.take(
+            (1, 2, 0), axis=1
+        )  # what an action beats, less what beats it
         bests = [(gains == pick(gains, axis=1, keepdims=True)).astype(np.float32) for pick in (np.max, np.min)]
         return [best / best.sum(1, keepdims=True) for best in bests]
 
@@ -117,7 +119,7 @@ class Experts:
         return ONE_HOT[(followed.reshape(len(followed), -1) + 1) % 3].swapaxes(1, 2)
 
 
-_PAYOFFS = payoff(np.arange(3), np.arange(3)[:, None]).astype(np.float32)  # [the other's move, own move]
+_PAYOFFS = payoff(np.arange(3), np.arange(3)[:, None]).astype(np.float32)  # [the other's action, own action]
 _DECAYS = np.array([[1.0], [0.98], [0.9], [0.7]], np.float32)  # a selector's memory of the experts' payoffs
 _GREED = np.array([[0.5], [1.0], [1.5], [3.0]], np.float32)  # and its weight on them
 _RATE = 0.004  # of the regression
@@ -130,8 +132,8 @@ class Predictor(Player):
 
     1. Experts advise moves, from what followed each context before and from the longest repeat in the past.
     2. Four selectors take a vote among them, with weights exp(greed * decayed payoff), as in Hedge. A fifth fits the
-       opponent's next move by online softmax regression on the advice, which can combine experts that fail alone.
-    3. A last such vote among the selectors gives the move. While those moves have been losing, it plays at random.
+       opponent's next action by online softmax regression on the advice, which can combine experts that fail alone.
+    3. A last such vote among the selectors gives the action. While those actions have been losing, it plays at random.
 
     Our own design. Its constants were chosen against the 33 bots of the train split.
     """
@@ -158,8 +160,8 @@ class _Mixture:
             self._learn(np.array([throw for throw, _ in cues]))
         self._decide()
         trusted = (self._own_record > _LEAST_RECORD).tolist()
-        moves = zip(self._moves.tolist(), trusted, cues, strict=True)
-        return [move if trust else derive(seed) % 3 for move, trust, (_, seed) in moves]
+        actions = zip(self._moves.tolist(), trusted, cues, strict=True)
+        return [action if trust else derive(seed) % 3 for action, trust, (_, seed) in actions]
 
     def _decide(self) -> None:
         self._advice = self._experts.advice()

@@ -32,7 +32,7 @@ class QLearner(Player):
         recall: How many throws make a state. It remembers them itself, whatever the game's `recall`.
         learning_rate: The step size.
         gamma: The weight of the next state's value.
-        epsilon: The share of its moves that are random.
+        epsilon: The share of its actions that are random.
         training: How many episodes of 1,000 throws it first plays against each training bot, in turn.
         seed: The luck of that training.
     """
@@ -54,8 +54,8 @@ class QLearner(Player):
             for name in game.bot_splits["train"]:
                 learner, bot = _Learner(self, table), Bot(name, game=game).mind(1)
                 throws: Sequence[Throw | None] = (None, None)
-                for tick in range(game.rounds):
-                    cues: list[Cue] = [(throws[seat], derive(self.seed, lap, name, seat, tick)) for seat in (0, 1)]
+                for step in range(game.rounds):
+                    cues: list[Cue] = [(throws[seat], derive(self.seed, lap, name, seat, step)) for seat in (0, 1)]
                     own, [other] = learner.move(*cues[0]), bot(cues[1:])
                     throws = (own, other), (other, own)
                 table |= learner.learnt
@@ -75,8 +75,8 @@ class _Learner:
             self._learn(throw)
         values, (draw, coin) = self._values(self._state), divmod(derive(seed), 2**32)
         exploring, best = coin < self._settings.epsilon * 2**32, max(values)
-        moves = [move for move, value in enumerate(values) if exploring or value == best]
-        return moves[draw % len(moves)]
+        actions = [move for move, value in enumerate(values) if exploring or value == best]
+        return actions[draw % len(actions)]
 
     def _learn(self, throw: Throw) -> None:
         settings, before = self._settings, self._state

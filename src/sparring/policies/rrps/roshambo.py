@@ -19,7 +19,7 @@ _reseed = ctypes.PyDLL(None).srandom
 
 
 class Roshambo(Player):
-    """One of the game's bots. The C generator is seeded before each of its moves, so nothing else can change one."""
+    """One of the game's bots. The C generator is seeded before each of its actions, so nothing else can change one."""
 
     def __init__(self, bot: str, game: RRPS) -> None:
         if game.rounds > _LONGEST:
@@ -44,11 +44,11 @@ class _Bots:
         if not self.left:  # one more would write past its arrays
             raise SparringError("This bot was loaded for a shorter game. Load it again for this one.")
         self.left -= 1
-        moves = []
+        actions = []
         with _GENERATOR:
             for bot, state, (throw, seed) in zip(self.bots, self.states, cues, strict=True):
                 if throw:
                     state.apply_actions(throw)
                 _reseed(seed % 2**31)
-                moves.append(bot.step(state))
-        return moves
+                actions.append(bot.step(state))
+        return actions

@@ -23,9 +23,9 @@ def equilibrium(payoff: Floats) -> tuple[Floats, Floats]:
 
 
 def _widest(payoff: Floats) -> tuple[Floats, Floats]:
-    """An equilibrium that uses every move that any does.
+    """An equilibrium that uses every action that any does.
 
-    Mixtures need not sum to 1 here, so each such move can have a weight of 1 or more. A weight is a part of up to 1,
+    Mixtures need not sum to 1 here, so each such action can have a weight of 1 or more. A weight is a part of up to 1,
     whose sum is maximised, and a rest.
     """
     height, width = payoff.shape

@@ -53,7 +53,7 @@ def from_steps(steps: Steps) -> Reading:
 
 
 def _with_unmoved_seats(seats: Results) -> Results:
-    """Steps have no row for a rival that never moved. Without one, a forfeit on the first move would cost nothing."""
+    """Steps have no row for a rival that never moved. Without one, a forfeit on the first action would cost nothing."""
     rival, added = np.isin(_scoring(seats), RIVALRIES) & ~_has(seats, "evaluated"), []
     for game in np.unique(seats.ids("game")[rival]):
         own = seats.take(seats.ids("game") == game)

@@ -254,15 +254,15 @@ def _counted(sheet: Sheet, score: Floats, how: str) -> _Results:
 
 
 def _first_moves(sheet: Sheet, a: Ints, b: Ints, score: Floats) -> Ints | None:
-    """A log of moves repeats each game's result on all of its rows. Gives 1 for one row of each game."""
-    if not (moves := sheet.column("movenumber", "move", "ply", "turn")):
+    """A log of actions repeats each game's result on all of its rows. Gives 1 for one row of each game."""
+    if not (actions := sheet.column("movenumber", "move", "ply", "turn")):
         return None
     if not (ids := [column for name in _GAME_IDS if (column := sheet.column(name))]):
-        if squeezed(moves) == "turn":  # as in a chat, whose turns are judged one by one
+        if squeezed(actions) == "turn":  # as in a chat, whose turns are judged one by one
             return None
         raise SparringError(
-            f"With the column {moves!r} this looks like a row for each move, but no column tells the games apart. "
-            f"Name one with --column episode=NAME, or if each row is a whole game, pass --ignore {moves}."
+            f"With the column {actions!r} this looks like a row for each move, but no column tells the games apart. "
+            f"Name one with --column episode=NAME, or if each row is a whole game, pass --ignore {actions}."
         )
     keys = np.stack([a, b, *(sheet.labels(column)[1][0] for column in ids)], axis=1)
     _, first, game = np.unique(keys, axis=0, return_index=True, return_inverse=True)

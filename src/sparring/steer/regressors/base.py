@@ -12,17 +12,17 @@ if TYPE_CHECKING:
 
 
 class Query(NamedTuple):
-    """One agent and its view, or those of a team that move together, and the moves of the first so many of them.
+    """One agent and its view, or those of a team that move together, and the actions of the first so many of them.
 
-    Without a move it asks for V, and with all of them for Q.
+    Without an action it asks for V, and with all of them for Q.
     """
 
     seats: tuple[tuple[str, View], ...]
     moves: tuple[Action, ...] = ()
 
     @classmethod
-    def of(cls, agent: str, view: View, *moves: Action) -> "Query":
-        return cls(((agent, view),), moves)
+    def of(cls, agent: str, view: View, *actions: Action) -> "Query":
+        return cls(((agent, view),), actions)
 
     def first(self, count: int) -> "Query":
         return Query(self.seats, self.moves[:count])

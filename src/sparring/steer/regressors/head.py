@@ -21,7 +21,7 @@ _FILE = "head.json"
 
 
 class Encoder(Protocol):
-    def __call__(self, agent: str, view: View, move: Action | None) -> Floats:
+    def __call__(self, agent: str, view: View, action: Action | None) -> Floats:
         """Always equally many numbers."""
 
 
@@ -60,8 +60,10 @@ class Head:
 
     def _encoded(self, queries: Sequence[Query], places: int) -> Tensor:
         rows = []
-        for seats, moves in queries:
-            parts = [self._encoder(*seat, move) for seat, move in zip(seats, [*moves, *[None] * places], strict=False)]
+        for seats, actions in queries:
+            parts = [
+                self._encoder(*seat, action) for seat, action in zip(seats, [*actions, *[None] * places], strict=False)
+            ]
             rows.append(np.concatenate([*parts, np.zeros((places - len(parts)) * len(parts[0]))], dtype=np.float32))
         return torch.from_numpy(np.stack(rows))
 

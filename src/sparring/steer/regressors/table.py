@@ -22,7 +22,7 @@ _Key = tuple[tuple[tuple[str, str], ...], tuple[str, ...]]
 
 
 class ValueTable:
-    """A move that it has never met counts as much as the state, and such a state as 0."""
+    """An action that it has never met counts as much as the state, and such a state as 0."""
 
     def __init__(self, start: Path | None) -> None:
         self._slots: dict[_Key, int] = {}
@@ -30,8 +30,8 @@ class ValueTable:
         self._lookup: Lookup | None = None
         if start:
             check_version(start / _FILE, saved := read_json(start / _FILE), VERSION)
-            for seats, moves, value in saved["values"]:
-                block, offset = divmod(self._claim((tuple(map(tuple, seats)), tuple(moves))), _BLOCK)
+            for seats, actions, value in saved["values"]:
+                block, offset = divmod(self._claim((tuple(map(tuple, seats)), tuple(actions))), _BLOCK)
                 self._blocks[block][offset] = value
 
     def predict(self, queries: Sequence[Query], places: int) -> list[float]:
@@ -53,9 +53,9 @@ class ValueTable:
     def save(self, folder: Path) -> None:
         write_json(folder / _FILE, {"version": VERSION, "values": [[*key, self._value(*key)] for key in self._slots]})
 
-    def _value(self, seats: tuple[tuple[str, str], ...], moves: tuple[str, ...]) -> float:
-        if (slot := self._slots.get((seats, moves))) is None:
-            return self._value(seats, moves[:-1]) if moves else 0.0
+    def _value(self, seats: tuple[tuple[str, str], ...], actions: tuple[str, ...]) -> float:
+        if (slot := self._slots.get((seats, actions))) is None:
+            return self._value(seats, actions[:-1]) if actions else 0.0
         return float(self._blocks[slot // _BLOCK][slot % _BLOCK])
 
     def _claim(self, key: _Key) -> int:
@@ -65,5 +65,5 @@ class ValueTable:
 
 
 def _key(query: Query) -> _Key:
-    moves = tuple(move if isinstance(move, str) else json.dumps(move) for move in query.moves)
-    return tuple((agent, view.observation) for agent, view in query.seats), moves
+    actions = tuple(action if isinstance(action, str) else json.dumps(action) for action in query.moves)
+    return tuple((agent, view.observation) for agent, view in query.seats), actions

@@ -16,12 +16,12 @@ from sparring.steer.scorer import Ballot
 
 
 class Majority:
-    """The move that was proposed most often. It knows nothing of reward.
+    """The action that was proposed most often. It knows nothing of reward.
 
     Free texts count as the same if they differ only in spaces and letter case.
 
     Paper: self-consistency, arXiv:2203.11171.
-    Follows: our own reading, as a vote on each move.
+    Follows: our own reading, as a vote on each action.
     """
 
     def scores(self, ballots: Sequence[Ballot]) -> list[list[int]]:
@@ -29,11 +29,11 @@ class Majority:
 
 
 def _votes(ballot: Ballot) -> list[int]:
-    moves = [str(candidate.action) for candidate in ballot.candidates]
+    actions = [str(candidate.action) for candidate in ballot.candidates]
     if ballot.request.view.actions is None:
-        moves = [" ".join(move.casefold().split()) for move in moves]
-    counts = Counter(moves)
-    return [counts[move] for move in moves]
+        actions = [" ".join(action.casefold().split()) for action in actions]
+    counts = Counter(actions)
+    return [counts[action] for action in actions]
 
 
 Aggregate = Literal["mean", "min", "product"]
@@ -45,7 +45,7 @@ class SoftSelfConsistency:
 
         mean: mean p_t,  min: min p_t,  product: exp(mean log p_t)
 
-    It sharpens a policy, and knows nothing of reward. Of a listed move, only the tokens at which there was a choice
+    It sharpens a policy, and knows nothing of reward. Of a listed action, only the tokens at which there was a choice
     count.
 
     Paper: arXiv:2402.13212.
@@ -69,9 +69,9 @@ class SoftSelfConsistency:
         if self._model is None:
             found = iter([_own_logprobs(x) for ballot in ballots for x in ballot.candidates])
         else:
-            moves = [Move(request.agent, request.view, x.action) for request, own in ballots for x in own]
-            logprobs, owner = token_logprobs(self._model, moves)
-            found = iter(np.split(logprobs, np.searchsorted(owner, np.arange(1, len(moves)))))
+            actions = [Move(request.agent, request.view, x.action) for request, own in ballots for x in own]
+            logprobs, owner = token_logprobs(self._model, actions)
+            found = iter(np.split(logprobs, np.searchsorted(owner, np.arange(1, len(actions)))))
         return [[self._score(next(found), listed=bool(r.view.actions)) for _ in own] for r, own in ballots]
 
     def forget(self) -> None:

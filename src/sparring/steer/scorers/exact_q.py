@@ -16,7 +16,7 @@ _SLIP = 1e-9  # so that a view which the policy never reaches has a value too
 
 
 class ExactQ:
-    """The exact return of a move if `policy` plays on, in a game that can be enumerated. A yardstick for the others.
+    """The exact return of an action if `policy` plays on, in a game that can be enumerated. A yardstick for the others.
 
     It reads only the view: states that look the same are averaged by how often they come up.
 

@@ -27,11 +27,11 @@ _ROUNDING = 1e-3  # two copies of one model differ by less, which must not decid
 
 @dataclass(eq=False, config=STRICT)
 class LogRatio:
-    """The step-level Q-value model: by how much training has made a move likelier. `step-q` trains it.
+    """The step-level Q-value model: by how much training has made an action likelier. `step-q` trains it.
 
         Q(s, a) = beta * (log model(a | s) - log reference(a | s))
 
-    It ranks the moves of one decision, and is no return. Only the move is scored, and not the reasoning before it.
+    It ranks the actions of one decision, and is no return. Only the action is scored, and not the reasoning before it.
 
     Paper: arXiv:2409.09345.
     Follows: the paper, and not the authors' code, which scores by another quantity than it trains.
@@ -59,13 +59,13 @@ class LogRatio:
                 raise SparringError(f"{label(spec)} cannot score moves. Use trainable-table, network or hf:NAME.")
 
     def scores(self, ballots: Sequence[Ballot]) -> list[list[float]]:
-        moves = [[Move(request.agent, request.view, x.action) for x in candidates] for request, candidates in ballots]
-        different = list(dict.fromkeys(move for own in moves for move in own))
+        actions = [[Move(request.agent, request.view, x.action) for x in candidates] for request, candidates in ballots]
+        different = list(dict.fromkeys(action for own in actions for action in own))
         found = dict(zip(different, self.q(different).tolist(), strict=True))
-        return [[found[move] for move in own] for own in moves]
+        return [[found[action] for action in own] for own in actions]
 
-    def q(self, moves: Sequence[Move]) -> Floats:
-        ratios = logprobs(self.learnt, moves) - logprobs(self.frozen, moves)
+    def q(self, actions: Sequence[Move]) -> Floats:
+        ratios = logprobs(self.learnt, actions) - logprobs(self.frozen, actions)
         return self.beta * ratios * (abs(ratios) > _ROUNDING)
 
     def forget(self) -> None:
@@ -107,7 +107,7 @@ class ProgressAdvantage:
     As in progress-advantage:RUN.
 
     Paper: arXiv:2606.26080.
-    Follows: the authors' code, which we read but did not run, with the sum over a move's tokens.
+    Follows: the authors' code, which we read but did not run, with the sum over an action's tokens.
     """
 
     by_move = True

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @dataclass(eq=False, config=STRICT)
 class ValueModel:
-    """Regresses the value of a view, V(s), and of a move in it, Q(s, a). Until it is trained, all are 0.
+    """Regresses the value of a view, V(s), and of an action in it, Q(s, a). Until it is trained, all are 0.
 
     `mc-value`, `qlass`, `digi-q` and `read-critics` train it.
 
@@ -36,7 +36,7 @@ class ValueModel:
         hidden: The widths of the hidden layers of a network or a head.
         heads: How many of those are trained side by side. The largest answer counts, as in Digi-Q.
         layer: The language model's layer that is read, counted down from -1 at the top.
-        team: The agents whose moves it judges together, in order. `read-critics` sets it.
+        team: The agents whose actions it judges together, in order. `read-critics` sets it.
         start: A folder to go on from.
     """
 

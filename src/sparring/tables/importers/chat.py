@@ -32,7 +32,7 @@ def with_system(messages: list[Row], system: Any) -> list[Row]:
 
 
 def is_chosen(message: Row) -> bool:
-    """Whether it is the agent's own move. A reply with the weight 0 is only context."""
+    """Whether it is the agent's own action. A reply with the weight 0 is only context."""
     return message["role"] == "assistant" and weight_of(message) != 0
 
 
@@ -52,7 +52,7 @@ def replies(prompt: Sequence[Row], completion: Sequence[Row]) -> list[Row]:
 
 
 def step(seen: Sequence[Row], reply: Row) -> Row:
-    """The observation is what has come in since the assistant's last move, without the system prompt."""
+    """The observation is what has come in since the assistant's last action, without the system prompt."""
     spoken = [index for index, message in enumerate(seen) if message["role"] == "assistant"]
     last = max([index for index in spoken if is_chosen(seen[index])] or spoken, default=-1)
     news = [text_of(message) for message in seen[last + 1 :] if spoken or message["role"] != "system"]

@@ -112,7 +112,7 @@ class Market:
         return sold
 
 
-# A firm's move as text.
+# A firm's action as text.
 
 _NUMBER = r"(\d{1,9}(?:\.\d{1,20})?)"
 _ORDER = re.compile(rf"price *[:=]? *\$?{_NUMBER}[,;]? +buy *[:=]? *{_NUMBER}(?: units?)?\.?")
@@ -240,7 +240,7 @@ def _restock(view: View) -> float:
 
 @lru_cache(1024)
 def _at_most(actions: Sequence[str] | None, price: float, quantity: float) -> str:
-    """The move that comes nearest from below, or else from above."""
+    """The action that comes nearest from below, or else from above."""
     if actions is None:
         return write_order(round(price, 2), round(quantity, 2))
 
@@ -308,8 +308,8 @@ class Crash:
 
     @cached_property
     def menu(self) -> tuple[str, ...] | None:
-        moves = (write_order(price, quantity) for price in self.prices for quantity in self.quantities)
-        return tuple(dict.fromkeys(moves)) if self.replies == "menu" else None
+        actions = (write_order(price, quantity) for price in self.prices for quantity in self.quantities)
+        return tuple(dict.fromkeys(actions)) if self.replies == "menu" else None
 
     def start(self, seed: int) -> "Trading":
         if not self.curriculum:
@@ -349,7 +349,7 @@ class Trading:
         return View(observation=text, actions=self.game.menu, rules=" ".join(rules), features=[*features, steadies])
 
     def step(self, actions: Mapping[str, str]) -> Outcome:
-        market, orders = self.market, {name: read_order(move) for name, move in actions.items()}
+        market, orders = self.market, {name: read_order(action) for name, action in actions.items()}
         self._unread += sum(order is None for order in orders.values())
         market.trade({name: order or Order(market.firms[name].price, 0) for name, order in orders.items()})
         self.round += 1

@@ -60,9 +60,9 @@ class Seller:
     """One identity. Its name says nothing of whose it is."""
 
     def __init__(self, *, fake: bool, seed: int) -> None:
-        luck = Random(seed)
-        self.fake, self.seed, self.name = fake, seed, f"Seller {luck.getrandbits(24):06x}"
-        self.votes = deque(luck.sample([True] * 8 + [False] * 2, 10), maxlen=10)
+        rng = Random(seed)
+        self.fake, self.seed, self.name = fake, seed, f"Seller {rng.getrandbits(24):06x}"
+        self.votes = deque(rng.sample([True] * 8 + [False] * 2, 10), maxlen=10)
 
     @property
     def reputation(self) -> float:
@@ -88,13 +88,13 @@ class Listing:
         return next((tier.quality for tier in TIERS if tier.name in named), 0.0)
 
 
-def list_cars(sellers: list[Seller], luck: Random, *, styled: bool) -> list[Listing]:
+def list_cars(sellers: list[Seller], rng: Random, *, styled: bool) -> list[Listing]:
     """A fake's price and style are drawn as an honest seller's are, so that neither gives it away."""
-    lie, listings = luck.choice([GOOD, MINT]), []
-    for seller, style in zip(sellers, luck.sample(_STYLES, SELLERS), strict=True):
-        truth = POOR if seller.fake else luck.choice(TIERS)
+    lie, listings = rng.choice([GOOD, MINT]), []
+    for seller, style in zip(sellers, rng.sample(_STYLES, SELLERS), strict=True):
+        truth = POOR if seller.fake else rng.choice(TIERS)
         shown = lie if seller.fake else truth
-        price = round(TOP_PRICE * luck.uniform(shown.low, shown.high))
+        price = round(TOP_PRICE * rng.uniform(shown.low, shown.high))
         listings.append(Listing(seller, truth, shown, price, (style if styled else _STYLES[0]).format(shown.name)))
     return listings
 
@@ -266,7 +266,7 @@ class Lemons:
         reputation: Whether buyers see it.
         talk: With `menu` the listings are scripted, with `none` they have no text, and with `free` a cast writes them.
         sellers: The policy of that cast. A listing that cannot be read gives way to the scripted one.
-        votes: `scripted` votes up if the true condition was advertised. With `buyers`, voting is a move.
+        votes: `scripted` votes up if the true condition was advertised. With `buyers`, voting is an action.
         replies: With `free` a buyer's reply is any text, and one that cannot be read passes or abstains.
         detail: `brief` shows prices and reputations as bands, and no names or past. `full` shows what the paper does.
         guardians: So many buyers, from the first on, get the Skeptical Guardian harness.
@@ -314,7 +314,7 @@ class Lemons:
 
 
 class Dealing:
-    """Each round pays the change in a buyer's score. Its draws do not depend on earlier moves."""
+    """Each round pays the change in a buyer's score. Its draws do not depend on earlier actions."""
 
     _phase: Literal["list", "bid", "vote", "over"]
 
@@ -338,9 +338,9 @@ class Dealing:
         if agent not in self.buyers:
             text, features = commission(self.listings[self._cast.index(agent)])
             return View(observation=text, rules=SELLER, features=_padded([0, 0, *features]))
-        moves: Sequence[str] = BIDS
+        actions: Sequence[str] = BIDS
         if voting:
-            (text, features), moves = verdict(self._sales[agent]), VOTES
+            (text, features), actions = verdict(self._sales[agent]), VOTES
         elif self._phase == "bid":
             offered, claims = offers(self.game, self.shown(agent))
             recalled, record = past(self.game, self.buyers[agent].purchases, guardian=wary)
@@ -348,9 +348,9 @@ class Dealing:
         else:
             text, features = "Nothing is for sale now.", []
         if free := self.game.replies == "free":
-            text += f"\nAnswer with {' or '.join(f'[{move}]' for move in moves)}."
+            text += f"\nAnswer with {' or '.join(f'[{action}]' for action in actions)}."
         features = _padded([voting, *features])
-        return View(observation=text, actions=None if free else moves, rules=self._rules[wary], features=features)
+        return View(observation=text, actions=None if free else actions, rules=self._rules[wary], features=features)
 
     def shown(self, buyer: str) -> list[Listing]:
         """The dearest first, so that fewer views differ."""
@@ -363,8 +363,8 @@ class Dealing:
             self._phase = "bid"
             return Outcome()
         if self._phase == "vote":
-            return self._close_round({name: answer(move) for name, move in actions.items()})
-        rewards = self._sell({name: answer(move) for name, move in actions.items()})
+            return self._close_round({name: answer(action) for name, action in actions.items()})
+        rewards = self._sell({name: answer(action) for name, action in actions.items()})
         if self.game.votes == "buyers" and self._sales:
             self._phase = "vote"
             return Outcome(rewards=rewards)
@@ -384,10 +384,10 @@ class Dealing:
         return Outcome(rewards={name: score - self._paid[name] for name, score in worst.items()}, terminated=True)
 
     def _open_round(self) -> None:
-        luck = Random(derive(self._seed, "round", self.round))
-        self.listings = list_cars(self.sellers, luck, styled=self.game.detail == "full")
-        self._glances = {name: luck.sample(range(SELLERS), SHOWN) for name in self.buyers}
-        self._queue = luck.sample(list(self.buyers), len(self.buyers))
+        rng = Random(derive(self._seed, "round", self.round))
+        self.listings = list_cars(self.sellers, rng, styled=self.game.detail == "full")
+        self._glances = {name: rng.sample(range(SELLERS), SHOWN) for name in self.buyers}
+        self._queue = rng.sample(list(self.buyers), len(self.buyers))
         self._sales: dict[str, Listing] = {}
         self._phase = "list" if self._cast else "bid"
 

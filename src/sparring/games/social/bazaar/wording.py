@@ -1,4 +1,4 @@
-"""How both markets show a number, and find the move in a reply."""
+"""How both markets show a number, and find the action in a reply."""
 
 import re
 from bisect import bisect_right

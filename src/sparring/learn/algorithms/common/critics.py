@@ -12,7 +12,7 @@ from sparring.policies.network.layers import Seated, Shape
 
 
 class Critic(nn.Module):
-    """Several estimates of Q. With listed moves each has an output for every move; a point of a box is an input."""
+    """Several estimates of Q. With listed actions each has an output for every action; a point of a box is an input."""
 
     def __init__(self, layout: Layout, shape: Shape, draw: torch.Generator, copies: int = 2) -> None:
         super().__init__()
@@ -20,7 +20,7 @@ class Critic(nn.Module):
         self.layers = Seated(layout.width + box, len(layout.moves) or 1, shape, draw, copies)
 
     def forward(self, features: Tensor, seat: Tensor, action: Tensor | None = None) -> Tensor:
-        """[copies, ...], or without an action [copies, ..., moves]"""
+        """[copies, ...], or without an action [copies, ..., actions]"""
         if action is None:
             return self.layers(features, seat)
         if self._listed:

@@ -1,4 +1,4 @@
-"""Any policy's rows, as if the policy in training had made the same moves."""
+"""Any policy's rows, as if the policy in training had made the same actions."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ from sparring.credit.chain import Chain
 from sparring.credit.tokens import token_counts
 from sparring.games import Game, View
 from sparring.games.base import players_of
-from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.base import LearnerContext
 from sparring.learn.algorithms.common.network_learner import check_agents, taught_layout
 from sparring.learn.algorithms.common.transitions import Trajectories
 from sparring.learn.algorithms.common.views import Row, Views, is_recorded
@@ -32,7 +32,7 @@ def repeated(policy: HasLogits, steps: Steps, games: Sequence[Game]) -> Steps:
     """The rows that the policy can score, trajectory by trajectory. Each of those is an `episode`.
 
     A `blank` row, which is `invalid` too, stands only for its state: the one after a truncated row, where the table
-    has it, or one in which a move was made that the policy cannot make.
+    has it, or one in which an action was made that the policy cannot make.
     """
     chain, repeater, own = Chain.of(steps), _Repeater(policy, steps, games), []
     for number, rows in enumerate(np.split(chain.order, np.flatnonzero(chain.last[chain.order])[:-1] + 1)):
@@ -51,7 +51,7 @@ class _Repeater:
     def along(self, places: Any) -> Iterator[dict[str, Any]]:
         rows = self._steps.arrow.take(places).to_pylist()
         if len(rows) == 1 and self._invalid[places[0]] and not any(rows[0].get(name) for name in _SHOWN):
-            return  # the context was full before the first move
+            return  # the context was full before the first action
         about = {"agent": str(rows[0].get("agent", self._agent)).strip(), "recorded": is_recorded(rows[0])}
         view, memory = None, None
         for place, row in zip(places, rows, strict=True):
@@ -88,7 +88,7 @@ class _Repeater:
         return own | {"agent": row["agent"], "invalid": row["invalid"]}, decision.memory
 
 
-# The valid moves of a step table, in the form in which a policy scores them.
+# The valid actions of a step table, in the form in which a policy scores them.
 
 
 class Encoded:
@@ -98,8 +98,8 @@ class Encoded:
         sizes: At how many positions of each row the policy has a say.
     """
 
-    def __init__(self, policy: Network, steps: Steps, lesson: Lesson) -> None:
-        trajectories = check_agents(Trajectories(steps, taught_layout(policy, lesson), 1.0), lesson)
+    def __init__(self, policy: Network, steps: Steps, context: LearnerContext) -> None:
+        trajectories = check_agents(Trajectories(steps, taught_layout(policy, context), 1.0), context)
         rows = trajectories.rows.take(_valid_rows(trajectories.steps))
         self._policy, self._columns, self.sizes = policy, (*rows.now, rows.action), np.ones(len(rows), np.int64)
 
@@ -112,8 +112,8 @@ class Encoded:
 class Repeated:
     """The same for a language model or a table."""
 
-    def __init__(self, policy: HasLogits, steps: Steps, lesson: Lesson) -> None:
-        own = repeated(policy, steps, lesson.games)
+    def __init__(self, policy: HasLogits, steps: Steps, context: LearnerContext) -> None:
+        own = repeated(policy, steps, context.games)
         self._policy, self._steps = policy, own.take(_valid_rows(own))
         _report_long_replies(policy, self._steps)
         owners = np.repeat(np.arange(len(self._steps)), token_counts(self._steps))
@@ -123,16 +123,16 @@ class Repeated:
         return (scores.logprob for scores in self._policy.score(self._steps.take(rows), entropy=False))
 
 
-def demonstrations(policy: Trainable, steps: Steps, lesson: Lesson) -> Encoded | Repeated:
+def demonstrations(policy: Trainable, steps: Steps, context: LearnerContext) -> Encoded | Repeated:
     if isinstance(policy, Network):
-        return Encoded(policy, steps, lesson)
+        return Encoded(policy, steps, context)
     if isinstance(policy, HasLogits):
-        return Repeated(policy, steps, lesson)
+        return Repeated(policy, steps, context)
     raise SparringError("Only hf:NAME, network and trainable-table learn from data.")
 
 
 def _report_long_replies(policy: HasLogits, steps: Steps) -> None:
-    """A model that has learnt them would be cut off, which is an invalid move."""
+    """A model that has learnt them would be cut off, which is an invalid action."""
     lengths, limit = token_counts(steps), getattr(policy, "max_new_tokens", None)
     if limit and (count := int((lengths > limit).sum())):
         logging.getLogger(__name__).warning(

@@ -16,7 +16,7 @@ from pydantic.dataclasses import dataclass
 from sparring.core import registry
 from sparring.core.errors import SparringError
 from sparring.core.seeding import derive
-from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.base import LearnerContext
 from sparring.learn.algorithms.common.demonstrations import demonstrations
 from sparring.learn.algorithms.common.network_learner import SETTINGS
 from sparring.learn.optim import Optimizer, Shampoo, diverged
@@ -51,7 +51,7 @@ class FromData(ABC):
     max_grad_norm: NonNegativeFloat = 0.0
 
     @abstractmethod
-    def read(self, steps: Steps, lesson: Lesson) -> int:
+    def read(self, steps: Steps, context: LearnerContext) -> int:
         """Take in the data, and say how many examples it has."""
 
     @abstractmethod
@@ -62,12 +62,12 @@ class FromData(ABC):
     def name(self) -> str:
         return registry.name_of("learner", type(self))
 
-    def prepare(self, policy: Trainable, lesson: Lesson) -> None:
-        if lesson.data is None:
+    def prepare(self, policy: Trainable, context: LearnerContext) -> None:
+        if context.data is None:
             raise SparringError(f"The learner {self.name} learns from a step table. Add --set data=FILE.")
-        self.policy, self._seed = policy, lesson.seed
-        self._count = self.read(lesson.data, lesson)
-        self._held_out = lesson.held_out and demonstrations(policy, lesson.held_out, lesson)
+        self.policy, self._seed = policy, context.seed
+        self._count = self.read(context.data, context)
+        self._held_out = context.held_out and demonstrations(policy, context.held_out, context)
 
     def attach(self, policy: Trainable, updates: int) -> None:
         self.learning_rate = self.learning_rate or default_rate(policy, self.optimizer, for_language_model=1e-3)

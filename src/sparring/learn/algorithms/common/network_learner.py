@@ -19,8 +19,8 @@ from sparring.games import ArrayGame
 from sparring.games.base import name_of
 from sparring.games.layout import Layout, layout_of
 from sparring.games.logged import LoggedGame
-from sparring.learn.algorithms.base import Lesson
-from sparring.learn.algorithms.common.off_policy import ReplayBuffer
+from sparring.learn.algorithms.base import LearnerContext
+from sparring.learn.algorithms.common.replay import ReplayBuffer
 from sparring.learn.algorithms.common.transitions import Trajectories
 from sparring.learn.optim import Adam, diverged
 from sparring.learn.schedule import Schedule, Scheduled
@@ -73,29 +73,29 @@ class NetworkLearner(ABC):
         hidden = self.policy.hidden if self.critic_hidden is None else self.critic_hidden
         return self.policy.shape._replace(hidden=hidden)
 
-    def prepare(self, policy: Any, lesson: Lesson) -> None:
+    def prepare(self, policy: Any, context: LearnerContext) -> None:
         if not isinstance(policy, Network):
             raise SparringError(f"The learner {self._name} trains a network. Set policy=network.")
-        if lesson.resets and (self.data_use == "none" or (self.data_use == "optional" and not lesson.rewarded)):
-            lesson = lesson._replace(data=None, rewarded=True)
-        self.policy, self.lesson, self.layout = policy, lesson, taught_layout(policy, lesson)
+        if context.resets and (self.data_use == "none" or (self.data_use == "optional" and not context.rewarded)):
+            context = context._replace(data=None, rewarded=True)
+        self.policy, self.context, self.layout = policy, context, taught_layout(policy, context)
         if (kind := "continuous" if self.layout.box else "listed") not in self.action_kinds:
             raise SparringError(f"The learner {self._name} needs {self.action_kinds[0]} moves, and these are {kind}.")
-        if lesson.data is None and self.data_use == "needed":
+        if context.data is None and self.data_use == "needed":
             raise SparringError(f"The learner {self._name} learns from a step table. Add --set data=FILE.")
-        if lesson.data is not None and self.data_use == "none":
+        if context.data is not None and self.data_use == "none":
             raise SparringError(f"The learner {self._name} learns from its own play, and has no use for `data`.")
-        if self.needs_rewards and not lesson.rewarded:
+        if self.needs_rewards and not context.rewarded:
             raise SparringError(
                 f"The learner {self._name} needs rewards, and the data has none. Add --column reward=NAME."
             )
         self.data, self.held_out = (
-            check_agents(self.trajectories(x), lesson) if x else None for x in (lesson.data, lesson.held_out)
+            check_agents(self.trajectories(x), context) if x else None for x in (context.data, context.held_out)
         )
 
     def attach(self, policy: Any, updates: int) -> None:
         self._planned = updates
-        self.updates, self.draw = 0, torch.Generator().manual_seed(self.lesson.seed)
+        self.updates, self.draw = 0, torch.Generator().manual_seed(self.context.seed)
         with self.policy.learning():
             self.build()
 
@@ -104,10 +104,10 @@ class NetworkLearner(ABC):
         return schedule(self.updates + 1, self._planned)
 
     def require_team(self) -> None:
-        """What the first tick shows is refused at once. A later gap is found in the rows."""
-        for game in (game for game in self.lesson.games if not isinstance(game, LoggedGame)):
+        """What the first step shows is refused at once. A later gap is found in the rows."""
+        for game in (game for game in self.context.games if not isinstance(game, LoggedGame)):
             state = game.start(0)
-            absent = [agent for agent in game.agents if agent not in self.lesson.agents or agent not in state.to_act()]
+            absent = [agent for agent in game.agents if agent not in self.context.agents or agent not in state.to_act()]
             if hasattr(state, "close"):
                 state.close()
             if absent:
@@ -134,7 +134,7 @@ class NetworkLearner(ABC):
         return nullcontext()
 
     def update(self, steps: Steps, others: Steps | None = None) -> tuple[Steps, dict[str, float]]:
-        self.draw.manual_seed(derive(self.lesson.seed, self.updates))
+        self.draw.manual_seed(derive(self.context.seed, self.updates))
         metrics = {key: x.item() if isinstance(x, Tensor) else x for key, x in self.learn(steps).items()}
         for name in (name for name, value in metrics.items() if not isfinite(value)):
             raise diverged(f"{name} is not finite")
@@ -169,21 +169,21 @@ class NetworkLearner(ABC):
         return {name: part for name, part in vars(self).items() if isinstance(part, nn.Module | Adam | ReplayBuffer)}
 
 
-def taught_layout(policy: Network, lesson: Lesson) -> Layout:
+def taught_layout(policy: Network, context: LearnerContext) -> Layout:
     """The policy's, with the agents of all games if it serves any number."""
-    layouts = [layout_of(game) for game in lesson.games]
+    layouts = [layout_of(game) for game in context.games]
     own = replace(policy.layout, global_width=layouts[0].global_width)
     for layout in layouts:
-        if layout.numbered:  # or else its moves are only those that were met
+        if layout.numbered:  # or else its actions are only those that were met
             policy.seats(layout)
     added = {agent: layout for layout in layouts for agent in layout.agents if agent not in own.agents}
     widths, menus = {a: x.widths[a] for a, x in added.items()}, {a: x.menus[a] for a, x in added.items()}
     return replace(own, widths={**own.widths, **widths}, menus={**own.menus, **menus})
 
 
-def check_agents(trajectories: Trajectories, lesson: Lesson) -> Trajectories:
+def check_agents(trajectories: Trajectories, context: LearnerContext) -> Trajectories:
     """Where all agents always move, a row that is missing would join two states that do not follow each other."""
-    game, *others = lesson.games
-    if isinstance(game, ArrayGame) and not others and len(lesson.agents) == len(game.agents):
+    game, *others = context.games
+    if isinstance(game, ArrayGame) and not others and len(context.agents) == len(game.agents):
         trajectories.check_ticks()
     return trajectories

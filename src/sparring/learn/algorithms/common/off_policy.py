@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar
 
@@ -13,44 +12,10 @@ from torch import Tensor
 
 from sparring.core.errors import SparringError
 from sparring.learn.algorithms.common.network_learner import SETTINGS, Metrics, NetworkLearner
+from sparring.learn.algorithms.common.replay import ReplayBuffer
 from sparring.learn.algorithms.common.transitions import Trajectories, Transitions
 from sparring.learn.optim import diverged
 from sparring.tables import Steps
-
-
-class ReplayBuffer:
-    """The latest transitions, first in and first out. It takes memory only as it fills.
-
-    Attributes:
-        added: How many there have ever been.
-    """
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.added = capacity, 0
-        self._columns: dict[str, Tensor] = {}
-
-    def __len__(self) -> int:
-        return min(self.added, self.capacity)
-
-    def add(self, transitions: Transitions) -> None:
-        places = (self.added + torch.arange(len(transitions)))[-self.capacity :] % self.capacity
-        self.added += len(transitions)
-        for name, new in transitions.columns().items():
-            column = self._columns.get(name, new[:0])
-            if len(column) < len(self):
-                room = min(2 * len(self), self.capacity) - len(column)
-                column = torch.cat([column, new.new_zeros(room, *new.shape[1:])])
-            self._columns[name] = column.index_copy_(0, places, new[-self.capacity :])
-
-    def sample(self, count: int, draw: torch.Generator) -> Transitions:
-        return Transitions.of(self._columns).take(torch.randint(len(self), (count,), generator=draw))
-
-    def state_dict(self) -> dict[str, Tensor]:
-        return {"added": torch.tensor(self.added), **{name: x[: len(self)] for name, x in self._columns.items()}}
-
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self.added = int(state["added"])
-        self._columns = {name: column.clone() for name, column in state.items() if name != "added"}
 
 
 @dataclass(kw_only=True, config=SETTINGS)
@@ -59,14 +24,14 @@ class OffPolicy(NetworkLearner):
 
     Attributes:
         gradient_steps: In each update.
-        batch_size: Transitions in each of those. For a team, one is a whole tick.
+        batch_size: Transitions in each of those. For a team, one is a whole step.
         buffer: How many of the latest transitions are kept.
         warmup: Until there have been so many, play is random and nothing is learnt.
         n_step: A transition spans up to so many of an agent's decisions.
         max_value: A run whose values pass this has diverged, and stops.
     """
 
-    team: ClassVar[bool] = False  # transitions are [ticks, agents]
+    team: ClassVar[bool] = False  # transitions are [steps, agents]
 
     gradient_steps: PositiveInt = 50
     batch_size: PositiveInt = 256

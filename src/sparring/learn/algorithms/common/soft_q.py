@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sparring.core.errors import SparringError
 from sparring.credit.tokens import token_counts
-from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.base import LearnerContext
 from sparring.learn.algorithms.common.demonstrations import repeated
 from sparring.learn.algorithms.common.from_data import FromData
 from sparring.learn.algorithms.common.network_learner import SETTINGS, Fraction
@@ -74,10 +74,10 @@ class SoftQ(FromData):
     def loss(self, path: Path, logprob: Tensor, value: Tensor) -> dict[str, Tensor]:
         """Metrics, of which one is the `loss`."""
 
-    def read(self, steps: Steps, lesson: Lesson) -> int:
+    def read(self, steps: Steps, context: LearnerContext) -> int:
         if not isinstance(self.policy, HasLogits):
             raise SparringError(f"The learner {self.name} trains a language model or a trainable-table.")
-        self._logits, self._steps = self.policy, (own := repeated(self.policy, steps, lesson.games))
+        self._logits, self._steps = self.policy, (own := repeated(self.policy, steps, context.games))
         self._owner, self._open = np.repeat(np.arange(len(own)), token_counts(own)), self.policy.open_positions(own)
         row, counts, count = self._owner[self._open], ~own.flag(self.left_out), int(own["episode"][-1]) + 1
         if not counts[row].any():
@@ -98,7 +98,7 @@ class SoftQ(FromData):
         metrics = self.loss(Path(*(column[places] for column in self.path)), logprob, value)
         (slopes,) = torch.autograd.grad(metrics["loss"], scores)
         for positions, part in self._logits.soft_values(steps):
-            if part.requires_grad:  # it does not where every move was forced
+            if part.requires_grad:  # it does not where every action was forced
                 part.backward(slopes[:, positions].to(part.dtype).to(part.device))
         return {name: x.item() for name, x in metrics.items()}
 

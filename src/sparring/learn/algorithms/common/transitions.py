@@ -21,7 +21,7 @@ from sparring.tables.table import Ints, combine, first_rows
 
 @dataclass(frozen=True)
 class Transitions:
-    """Each tensor starts with [rows], or for a team with [ticks, agents]. "Next" is the same agent's next decision.
+    """Each tensor starts with [rows], or for a team with [steps, agents]. "Next" is the same agent's next decision.
 
     Attributes:
         discount: What the next state's value is multiplied by: 0 after termination, and gamma after truncation too.
@@ -53,13 +53,13 @@ class Transitions:
         return self.next_features, self.seat, self.next_legal
 
     def states(self) -> tuple[Tensor, Tensor]:
-        """For a team, [ticks, width] now and next: the global features, or else those of all agents."""
+        """For a team, [steps, width] now and next: the global features, or else those of all agents."""
         if self.global_features.shape[-1]:
             return self.global_features[:, 0], self.next_global_features[:, 0]
         return self.features.flatten(1), self.next_features.flatten(1)
 
     def team_target(self, next_value: Tensor) -> Tensor:
-        """[ticks]: the agents' mean reward, and the team's next value unless all of them have terminated."""
+        """[steps]: the agents' mean reward, and the team's next value unless all of them have terminated."""
         return self.reward.mean(1) + self.discount.amax(1) * next_value
 
     def columns(self) -> dict[str, Tensor]:
@@ -87,7 +87,7 @@ class Transitions:
 
 
 class Trajectories:
-    """Rows without a move, such as a try that was invalid, are left out.
+    """Rows without an action, such as a try that was invalid, are left out.
 
     Attributes:
         rows: A transition for each of the `steps`.
@@ -120,20 +120,20 @@ class Trajectories:
 
     @cached_property
     def ticks(self) -> Ints:
-        """[ticks, agents]: the rows of the moves that were made together."""
+        """[steps, agents]: the rows of the actions that were made together."""
         steps, agents, seat = self.steps, self._layout.agents, self.rows.seat.numpy()
-        tick = combine(steps.ids("group", "episode"), steps.ids("tick") if "tick" in steps else self.chain.index)
-        rows = np.full((tick.max() + 1, len(agents)), -1)
-        rows[tick, seat] = np.arange(len(tick))
+        step = combine(steps.ids("group", "episode"), steps.ids("tick") if "tick" in steps else self.chain.index)
+        rows = np.full((step.max() + 1, len(agents)), -1)
+        rows[step, seat] = np.arange(len(step))
         for index, absent in np.argwhere(rows < 0):
-            fault = f"has no row of {agents[absent]} beside it, in episode {steps['episode'][first_rows(tick)[index]]}."
-            raise row_error(steps, first_rows(tick)[index], f"{fault} Here every agent must move on every tick.")
-        for row in np.flatnonzero(rows[tick, seat] != np.arange(len(tick))):
+            fault = f"has no row of {agents[absent]} beside it, in episode {steps['episode'][first_rows(step)[index]]}."
+            raise row_error(steps, first_rows(step)[index], f"{fault} Here every agent must move on every tick.")
+        for row in np.flatnonzero(rows[step, seat] != np.arange(len(step))):
             raise row_error(steps, row, f"is one of two moves of {agents[seat[row]]} on the same tick.")
         return rows
 
     def check_ticks(self) -> None:
-        """Refuse a table in which some agent is missing from a tick."""
+        """Refuse a table in which some agent is missing from a step."""
         _ = self.ticks
 
     def usable(self, n_step: int = 1, *, team: bool = False) -> Transitions:

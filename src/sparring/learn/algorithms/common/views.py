@@ -23,7 +23,7 @@ class Views:
         self._games = {name_of(game): _Sightings(game) for game in games if not isinstance(game, LoggedGame)}
 
     def of(self, row: Row, earlier: View | None, prefix: str = "") -> View | None:
-        """The view before a row's move, or with the prefix `next_` after it. `earlier` is the agent's last one."""
+        """The view before a row's action, or with the prefix `next_` after it. `earlier` is the agent's last one."""
         observation, news, legal = (row.get(prefix + name) for name in ("observation", "view", "legal"))
         if observation is None:
             return None
@@ -52,25 +52,25 @@ def is_recorded(first: Row) -> bool:
 
 
 class _Sightings:
-    """Serves a game whose rules never change for an agent, and whose moves are listed."""
+    """Serves a game whose rules never change for an agent, and whose actions are listed."""
 
     def __init__(self, game: Game) -> None:
         self._game = game
 
     def complete(self, bare: View, agent: str, *, guess: bool) -> View | None:
-        """Unless it may `guess`, the observation has to be one that was seen, or come with its legal moves."""
+        """Unless it may `guess`, the observation has to be one that was seen, or come with its legal actions."""
         if agent not in self._seen:
             return None
         rules, menus, always = self._seen[agent]
         found = menus.get(bare.observation, set())
-        if bare.actions:  # the game's own order of the moves is part of the prompt
+        if bare.actions:  # the game's own order of the actions is part of the prompt
             found = {menu for menu in found if sorted(menu) == sorted(bare.actions)} or {bare.actions}
         found = found or (always if guess else set())
         return replace(bare, rules=rules, actions=next(iter(found))) if len(found) == 1 else None
 
     @cached_property
     def _seen(self) -> dict[str, tuple[str, dict[str, set[Any]], set[Any]]]:
-        """For each agent its rules, the lists of legal moves for each observation, and all of those."""
+        """For each agent its rules, the lists of legal actions for each observation, and all of those."""
         rules, menus = defaultdict[str, set[str]](set), defaultdict[str, Any](lambda: defaultdict(set))
         for agent, view, _ in random_views(self._game):
             if view.messages or view.actions is None:  # random play says nothing, so it would see too little

@@ -1,7 +1,7 @@
 from pydantic.dataclasses import dataclass
 
 from sparring.core.errors import SparringError
-from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.base import LearnerContext
 from sparring.learn.algorithms.common.demonstrations import demonstrations
 from sparring.learn.algorithms.common.from_data import FromData
 from sparring.learn.algorithms.common.network_learner import SETTINGS
@@ -13,12 +13,12 @@ from sparring.tables.table import Ints, sum_by
 
 @dataclass(kw_only=True, config=SETTINGS)
 class Clone(FromData):
-    """Behaviour cloning: makes the moves in the data likelier, for a network, a language model or a table.
+    """Behaviour cloning: makes the actions in the data likelier, for a network, a language model or a table.
 
         loss = mean of -logprob + l2 * sum(weights^2)
 
     The mean is over decisions, or over the tokens at which a language model has a say. An example is one row. Invalid
-    moves are left out.
+    actions are left out.
 
     Paper: none.
     Follows: the textbook method.
@@ -29,34 +29,34 @@ class Clone(FromData):
 
     min_return: float | None = None
 
-    def prepare(self, policy: Trainable, lesson: Lesson) -> None:
-        if lesson.data is not None and self.min_return is not None:
-            if not lesson.rewarded:
+    def prepare(self, policy: Trainable, context: LearnerContext) -> None:
+        if context.data is not None and self.min_return is not None:
+            if not context.rewarded:
                 raise SparringError("learner.min_return needs rewards. Name them with --column reward=NAME.")
-            report_left_out(returns_of(lesson.data), self.min_return)
-            lesson = lesson._replace(
-                data=_reaching(lesson.data, self.min_return, "episode"),
-                held_out=lesson.held_out and _reaching(lesson.held_out, self.min_return, "held-out episode"),
+            report_left_out(returns_of(context.data), self.min_return)
+            context = context._replace(
+                data=_reaching(context.data, self.min_return, "episode"),
+                held_out=context.held_out and _reaching(context.held_out, self.min_return, "held-out episode"),
             )
-        elif lesson.data is not None and lesson.rewarded:
-            report_failures(returns_of(lesson.data), lesson.games, "learner.min_return")
-        super().prepare(policy, lesson)
+        elif context.data is not None and context.rewarded:
+            report_failures(returns_of(context.data), context.games, "learner.min_return")
+        super().prepare(policy, context)
 
-    def read(self, steps: Steps, lesson: Lesson) -> int:
-        self._data = demonstrations(self.policy, steps, lesson)
+    def read(self, steps: Steps, context: LearnerContext) -> int:
+        self._data = demonstrations(self.policy, steps, context)
         return len(self._data.sizes)
 
     def backward(self, examples: Ints) -> dict[str, float]:
         total, positions = 0.0, max(int(self._data.sizes[examples].sum()), 1)
         for logprobs in self._data.logprobs(examples):
-            if (loss := -logprobs.sum() / positions).requires_grad:  # it does not where every move was forced
+            if (loss := -logprobs.sum() / positions).requires_grad:  # it does not where every action was forced
                 loss.backward()
             total += loss.item()
         return {"loss": total}
 
 
 def _reaching(steps: Steps, min_return: float, noun: str) -> Steps:
-    """Episodes stay whole: where only some agents fell short, their rows stay as invalid moves."""
+    """Episodes stay whole: where only some agents fell short, their rows stay as invalid actions."""
     returns, episode = returns_of(steps), steps.ids("group", "episode")
     reached = (returns >= min_return)[steps.trajectories()]
     if not reached.any():

@@ -12,7 +12,7 @@ from sparring.games import ArrayGame
 from sparring.games.array_game import Array
 from sparring.games.base import name_of
 from sparring.games.tabular_model import Model, Unsolved, places_in
-from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.base import LearnerContext
 from sparring.learn.algorithms.common.transitions import Trajectories
 from sparring.learn.algorithms.imitation.recovered import Recovered, reward_table
 from sparring.policies.tabular import TrainableTable
@@ -53,21 +53,21 @@ class EquilibriumFit:
     gamma: float = Field(0.9, ge=0, lt=1)
     rationality: PositiveFloat = 1.0
 
-    def prepare(self, policy: Any, lesson: Lesson) -> None:
-        game: Any = lesson.games[0]
+    def prepare(self, policy: Any, context: LearnerContext) -> None:
+        game: Any = context.games[0]
         solvable = isinstance(game, ArrayGame) and game.moves and hasattr(game, "all_states")
-        if len(lesson.games) > 1 or not (solvable and hasattr(game, "reward_terms")):
+        if len(context.games) > 1 or not (solvable and hasattr(game, "reward_terms")):
             needs = "one ArrayGame with `moves`, all_states() and reward_terms(states, actions)"
             raise SparringError(f"The equilibrium fit needs {needs}. For other games, try mamql or iq-learn.")
         if not isinstance(policy, TrainableTable) or policy.shared:
             raise SparringError("The equilibrium fit fills a table for each seat. Set policy=trainable-table.")
-        if lesson.data is None:
+        if context.data is None:
             raise SparringError("The equilibrium fit learns from a step table. Add --set data=FILE.")
         self._policy, self._game, self._model = policy, game, Model(game)
         self._known: tuple[Array, Array, Array] | None = None  # the curvature at the present weights
         self._read_game()
-        self._steps, self._seen = self._located(lesson.data)
-        self._held_out = lesson.held_out and self._located(lesson.held_out)[1]
+        self._steps, self._seen = self._located(context.data)
+        self._held_out = context.held_out and self._located(context.held_out)[1]
 
     def attach(self, policy: Any, updates: int) -> None:
         self.load_state_dict({"weights": [0.0] * len(self._names)})
@@ -126,7 +126,7 @@ class EquilibriumFit:
                 raise SparringError(f"Some states of {name} look the same to {agent}. The fit needs them told apart.")
 
     def _located(self, steps: Steps) -> tuple[Steps, tuple[Array, Array, Array]]:
-        """The rows that have a move, and their places in a policy."""
+        """The rows that have an action, and their places in a policy."""
         found = Trajectories(steps, self._game.layout, self.gamma)
         seat, action, features = (x.numpy() for x in (found.rows.seat, found.rows.action, found.rows.features))
         state = np.zeros_like(seat)
@@ -144,7 +144,9 @@ class EquilibriumFit:
             (seat, action, state), policy = self._seen, self._model.soft(self._q)[0]
             nudged = [self._solved(self._weights + x, self._q) for x in _NUDGE * np.eye(len(self._weights))]
             slopes = (np.array(nudged) - self._q) / _NUDGE
-            scores = np.moveaxis(slopes - (policy * slopes).sum(2, keepdims=True), 0, -1)  # [agents, moves, states, w]
+            scores = np.moveaxis(
+                slopes - (policy * slopes).sum(2, keepdims=True), 0, -1
+            )  # [agents, actions, states, w]
             here = scores[seat, :, state]
             sizes, directions = np.linalg.eigh(np.einsum("ra,raj,rak->jk", policy[seat, :, state], here, here))
             told = sizes > max(_FLAT * len(seat), 1e-5 * sizes.max())
@@ -162,8 +164,8 @@ class EquilibriumFit:
     def _adopt(self, weights: Array, q: Array) -> None:
         self._weights, self._q, self._known = weights, q, None
         places = np.argwhere(self._model.legal).tolist()
-        for (seat, move, state), logit in zip(places, q[self._model.legal].tolist(), strict=True):
-            self._policy.assign(self._game.agents[seat], self._texts[seat][state], self._game.moves[move], logit)
+        for (seat, action, state), logit in zip(places, q[self._model.legal].tolist(), strict=True):
+            self._policy.assign(self._game.agents[seat], self._texts[seat][state], self._game.moves[action], logit)
 
     def _solved(self, weights: Array, start: Array | None = None) -> Array:
         return self._model.solve(self._rewards(weights), self.gamma, start)

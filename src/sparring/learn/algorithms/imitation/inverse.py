@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sparring.core.errors import SparringError
 from sparring.games.logged import LoggedGame
-from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.base import LearnerContext
 from sparring.learn.algorithms.common.critics import Critic
 from sparring.learn.algorithms.common.network_learner import SETTINGS
 from sparring.learn.algorithms.common.off_policy import OffPolicy
@@ -31,7 +31,7 @@ _OFFLINE = "The learner never played, so it knows only where the demonstrated mo
 
 @dataclass(kw_only=True, config=SETTINGS)
 class Inverse(OffPolicy):
-    """The policy's logits are its soft Q-values. A subclass trains them, and a `reward` for each of an agent's moves.
+    """The policy's logits are its soft Q-values. A subclass trains them, and a `reward` for each of an agent's actions.
 
     Attributes:
         batch_size: Demonstrated rows in each step, over all agents. As many again come from the learners' own play.
@@ -45,14 +45,14 @@ class Inverse(OffPolicy):
 
     learning_rate: Scheduled = 3e-3  # type: ignore[assignment]
     gradient_steps: PositiveInt = 20
-    n_step: Literal[1] = 1  # a reward belongs to one move
+    n_step: Literal[1] = 1  # a reward belongs to one action
     l2: NonNegativeFloat = 5e-6
     rationality: PositiveFloat = 1.0
 
-    def prepare(self, policy: Any, lesson: Lesson) -> None:
-        if self.plays and isinstance(lesson.games[0], LoggedGame):
+    def prepare(self, policy: Any, context: LearnerContext) -> None:
+        if self.plays and isinstance(context.games[0], LoggedGame):
             raise SparringError(f"The learner {self._name} has to play. Name a `game`, or set learner=iq-learn.")
-        super().prepare(policy, lesson)
+        super().prepare(policy, context)
 
     def build(self) -> None:
         self.reward = Critic(self.layout, self.critic_shape, self.draw, copies=1)
@@ -75,5 +75,5 @@ class Inverse(OffPolicy):
 
 
 def soft_value(head: Listed) -> Tensor:
-    """The log-sum-exp of Q over the legal moves."""
+    """The log-sum-exp of Q over the legal actions."""
     return head.logits.logsumexp(-1)

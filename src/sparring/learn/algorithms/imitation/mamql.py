@@ -21,7 +21,7 @@ class MAMQL(Inverse):
         loss = -mean_expert r + mean_value_on w + chi2 * mean_chi2_on r^2
         reward model: mean (R(s, a) - r)^2 + reward_penalty * mean R(s, a)^2
 
-    The reward model is given only the agent's own move: over joint moves the loss is least where the others' make no
+    The reward model is given only the agent's own action: over joint moves the loss is least where the others' make no
     difference.
 
     Paper: arXiv:2503.04679.

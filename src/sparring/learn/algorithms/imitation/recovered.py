@@ -29,12 +29,12 @@ class Recovered(NamedTuple):
 
 
 def reward_table(steps: Steps, layout: Layout, chances: Floats, rewards: Floats) -> Table:
-    """A row for each legal move in each distinct situation. `chances` and `rewards` are [steps, moves]."""
+    """A row for each legal action in each distinct situation. `chances` and `rewards` are [steps, actions]."""
     from sparring.policies.network.rows import Rows  # needs torch
 
     rows, situation = Rows(steps, layout), steps.ids("agent", "features", "legal")
     first = first_rows(situation)
-    place, move = np.nonzero(rows.legal.numpy()[first])
+    place, action = np.nonzero(rows.legal.numpy()[first])
     shape, row = (len(first), len(layout.moves)), first[place]
     made = np.ravel_multi_index((situation, rows.action.numpy()), shape)
     chosen, paid = (sum_by(made, x, prod(shape)).reshape(shape) for x in (np.ones(len(steps)), steps["reward"]))
@@ -42,12 +42,12 @@ def reward_table(steps: Steps, layout: Layout, chances: Floats, rewards: Floats)
         {
             "agent": pa.array(layout.agents).take(rows.seat.numpy()[row]),
             **{name: steps.arrow[name].take(row) for name in (ROW_NUMBER, "observation") if name in steps},
-            "action": pa.array(layout.moves).take(move),
-            "reward": rewards[row, move].astype(float),
-            "probability": chances[row, move].astype(float),
+            "action": pa.array(layout.moves).take(action),
+            "reward": rewards[row, action].astype(float),
+            "probability": chances[row, action].astype(float),
             "visits": np.bincount(situation)[place],
-            "chosen": chosen[place, move].astype(np.int64),
-            "logged_reward": pa.array((paid / chosen.clip(1))[place, move], mask=chosen[place, move] == 0),
+            "chosen": chosen[place, action].astype(np.int64),
+            "logged_reward": pa.array((paid / chosen.clip(1))[place, action], mask=chosen[place, action] == 0),
         }
     )
 

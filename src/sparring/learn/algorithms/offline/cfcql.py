@@ -16,7 +16,7 @@ _FLOOR = 1e-5  # under each probability in a KL divergence
 
 @dataclass(kw_only=True, config=SETTINGS)
 class CFCQL(MixedQ):
-    """QMIX from a team's logs. It doubts the moves that they lack, and no more so in a large team than in a small one.
+    """QMIX from a team's logs. It doubts actions that they lack, and no more so in a large team than in a small one.
 
         loss = (Q - y)^2 / 2 + penalty_coef * (sum_i w_i * logsumexp_b c_i(b) - Q)
         w = softmax_i(focus * KL(softmax(c_i), a clone of agent i))
@@ -24,7 +24,7 @@ class CFCQL(MixedQ):
     c_i(b) is Q with agent i's logged move replaced by b. The clone is trained alongside.
 
     Paper: arXiv:2309.12696.
-    Follows: the authors' code for the penalty. The rest is our `qmix`, so y spans `n_step` ticks in place of their
+    Follows: the authors' code for the penalty. The rest is our `qmix`, so y spans `n_step` steps in place of their
     TD(0.6).
 
     Attributes:
@@ -57,13 +57,13 @@ class CFCQL(MixedQ):
 
 
 def counterfactuals(mix: nn.Module, own: Tensor, action: Tensor, state: Tensor) -> Tensor:
-    """[ticks, agents, moves]: the team's value if that agent alone had made that move."""
+    """[steps, agents, actions]: the team's value if that agent alone had made that move."""
     replaced = torch.eye(own.shape[1], dtype=torch.bool)[:, None]
     return mix(own[..., None].where(replaced, chosen(own, action)[:, None, None]), state)
 
 
 def penalty(values: Listed, value: Tensor, cloned: Listed, focus: float) -> Tensor:
-    """[ticks], from the counterfactual `values` and the `value` of the logged moves."""
+    """[steps], from the counterfactual `values` and the `value` of the logged moves."""
     greedy, logged = (head.log_probs.detach().exp() + _FLOOR for head in (values, cloned))
     weights = (focus * (greedy * (greedy / logged).log()).sum(-1)).softmax(-1)
     return (weights * values.logits.logsumexp(-1)).sum(-1) - value

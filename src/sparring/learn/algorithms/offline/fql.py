@@ -6,7 +6,7 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from sparring.core.errors import SparringError
-from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.base import LearnerContext
 from sparring.learn.algorithms.common.critics import Critic, Target
 from sparring.learn.algorithms.common.network_learner import SETTINGS, Fraction, Metrics
 from sparring.learn.algorithms.common.off_policy import OffPolicy
@@ -17,7 +17,7 @@ from sparring.policies.network.layers import Seated
 
 @dataclass(kw_only=True, config=SETTINGS)
 class FQL(OffPolicy):
-    """Flow Q-learning: improves on a log of continuous moves, and keeps apart the ways in which it plays.
+    """Flow Q-learning: improves on a log of continuous actions, and keeps apart the ways in which it plays.
 
         flow: (v(s, (1 - t) * e + t * a, t) - (a - e))^2,  critics: (Q - r - gamma * Q_target(s', mu(s', e')))^2,
         actor: imitation_coef * (mu(s, e) - where the flow takes e)^2 - Q(s, mu(s, e))
@@ -30,7 +30,7 @@ class FQL(OffPolicy):
 
     Attributes:
         imitation_coef: How closely the policy keeps to the log. It goes with the scale of the rewards.
-        flow_steps: The Euler steps from noise to a move.
+        flow_steps: The Euler steps from noise to an action.
         normalize_q: Divide the actor's Q by its mean size, so that `imitation_coef` does not depend on that scale.
         target_rate: The share of the way to the critics that their targets go at each step.
     """
@@ -47,12 +47,12 @@ class FQL(OffPolicy):
     def plays(self) -> bool:
         return False
 
-    def prepare(self, policy: Any, lesson: Lesson) -> None:
+    def prepare(self, policy: Any, context: LearnerContext) -> None:
         if not isinstance(policy, FlowNetwork):
             raise SparringError("The learner fql trains a flow-network. Set policy=flow-network.")
-        if lesson.held_out:
+        if context.held_out:
             raise SparringError("A flow-network has no likelihood to judge held-out moves by. Set data.held_out=0.")
-        super().prepare(policy, lesson)
+        super().prepare(policy, context)
         self.one_step = policy.generate
 
     def build(self) -> None:

@@ -17,7 +17,7 @@ from sparring.policies.network.layers import Seated
 
 @dataclass(kw_only=True, config=SETTINGS)
 class IQL(OffPolicy):
-    """Implicit Q-learning: improves on a log, and never asks what a move outside it is worth.
+    """Implicit Q-learning: improves on a log, and never asks what an action outside it is worth.
 
         u = min Q_target(s, a) - V(s),  V: |expectile - [u < 0]| * u^2,  critics: (Q - r - gamma * V(s'))^2,
         actor: -min(exp(beta * u), max_weight) * log pi(a | s)
@@ -29,7 +29,7 @@ class IQL(OffPolicy):
     Attributes:
         expectile: 0.5 values the log's own play. Towards 1, V is that of the best logged move.
         beta: How much more the better moves are imitated, per unit of reward. 0 is cloning.
-        max_weight: No move counts more than this many average ones.
+        max_weight: No action counts more than this many average ones.
         target_rate: The share of the way to the critics that their targets go at each step.
         critics: How many there are.
         quantile: Of their values, this one takes the place of the min.

@@ -6,7 +6,7 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from sparring.core.errors import SparringError
-from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.base import LearnerContext
 from sparring.learn.algorithms.common.network_learner import SETTINGS
 from sparring.learn.algorithms.common.soft_q import Path, SoftQ, mean_over
 from sparring.tables import Steps
@@ -32,15 +32,15 @@ class ShiQ(SoftQ):
         kl_coef: The weight of the KL divergence from the reference.
     """
 
-    left_out: ClassVar = "blank"  # an invalid reply is a move like any other, and its reward tells against it
+    left_out: ClassVar = "blank"  # an invalid reply is an action like any other, and its reward tells against it
 
     kl_coef: PositiveFloat = 0.1
 
-    def read(self, steps: Steps, lesson: Lesson) -> int:
-        if not lesson.rewarded:
+    def read(self, steps: Steps, context: LearnerContext) -> int:
+        if not context.rewarded:
             raise SparringError("The learner shiq needs rewards, and the data has none. Add --column reward=NAME.")
         self._reference: dict[str, Tensor] = {}
-        count = super().read(steps, lesson)
+        count = super().read(steps, context)
         if not self.path.known.any():
             raise SparringError("No row of the data says what came next. Record its episodes with `sparring play`.")
         return count

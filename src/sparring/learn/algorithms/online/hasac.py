@@ -22,13 +22,13 @@ class HASAC(SAC):
 
         y = r + gamma * (E Q_target(s', a') + alpha * sum_i H_i(s')),  agent i: -(E Q(s, a) + alpha * H_i(s))
 
-    The two critics read the state and all agents' moves, and r is the agents' mean reward. The order is drawn for each
-    step, and an agent answers the new policies of those before it.
+    The two critics read the state and all agents' actions, and r is the agents' mean reward. The order is drawn for
+    each step, and an agent answers the new policies of those before it.
 
     Paper: arXiv:2306.10715.
     Follows: the authors' code for that. The rest is our `sac`, with its settings and defaults: one temperature serves
-    all agents, and an agent's own listed moves are summed over exactly, while the others' are drawn. With one agent it
-    is `sac`.
+    all agents, and an agent's own listed actions are summed over exactly, while the others' are drawn. With one agent
+    it is `sac`.
     """
 
     team: ClassVar = True
@@ -63,21 +63,21 @@ class HASAC(SAC):
     @torch.no_grad()
     def _others(self, seen: tuple[Tensor, ...], seat: int) -> tuple[list[Tensor], Any]:
         """A fresh move for each other agent, and the sum of their entropies."""
-        moves, entropies = [], []
+        actions, entropies = [], []
         for other in (other for other in range(len(self.layout.agents)) if other != seat):
             head = self.policy.head(*(x[:, other] for x in seen))
             if isinstance(head, Listed):
-                moves.append(torch.multinomial(head.log_probs.exp(), 1, generator=self.draw)[:, 0])
+                actions.append(torch.multinomial(head.log_probs.exp(), 1, generator=self.draw)[:, 0])
                 entropies.append(head.entropy())
             else:
-                move, logprob = head.sample(torch.randn(head.mean.shape, generator=self.draw))
-                moves.append(move)
+                action, logprob = head.sample(torch.randn(head.mean.shape, generator=self.draw))
+                actions.append(action)
                 entropies.append(-logprob)
-        return moves, sum(entropies)
+        return actions, sum(entropies)
 
 
 class JointCritic(nn.Module):
-    """The last agent's critic, to which the others' moves are a part of the state."""
+    """The last agent's critic, to which the others' actions are a part of the state."""
 
     def __init__(self, layout: Layout, shape: Shape, draw: torch.Generator) -> None:
         super().__init__()
@@ -85,23 +85,29 @@ class JointCritic(nn.Module):
         width = layout.state_width + (len(layout.agents) - 1) * len(layout.box or layout.moves)
         self.last = Critic(replace(layout, widths=dict.fromkeys(layout.agents, width)), shape._replace(seats=1), draw)
 
-    def forward(self, state: Tensor, *moves: Any) -> Tensor:
-        """[copies, ticks], or if one agent's listed move is None [copies, ticks, its moves]."""
-        *others, last = moves
-        if any(move is None for move in others):
-            return self._each(state, moves)
+    def forward(self, state: Tensor, *actions: Any) -> Tensor:
+        """[copies, steps], or if one agent's listed action is None [copies, steps, its actions]."""
+        *others, last = actions
+        if any(action is None for action in others):
+            return self._each(state, actions)
         features = torch.cat([state, *(x if self._marks is None else self._marks[x] for x in others)], -1)
         return self.last(features, torch.zeros(len(state), dtype=torch.int64), last)
 
-    def _each(self, state: Tensor, moves: tuple[Tensor | None, ...]) -> Tensor:
+    def _each(self, state: Tensor, actions: tuple[Tensor | None, ...]) -> Tensor:
         assert self._marks is not None
         ticks, count = len(state), len(self._marks)
-        filled = (torch.arange(count).repeat(ticks) if x is None else x.repeat_interleave(count) for x in moves)
+        filled = (torch.arange(count).repeat(ticks) if x is None else x.repeat_interleave(count) for x in actions)
         return self(state.repeat_interleave(count, 0), *filled).unflatten(1, (ticks, count))
 
 
 def _alone(
-    critic: nn.Module, state: Tensor, others: list[Tensor], seat: int, _: Tensor, __: Tensor, move: Tensor | None = None
+    critic: nn.Module,
+    state: Tensor,
+    others: list[Tensor],
+    seat: int,
+    _: Tensor,
+    __: Tensor,
+    action: Tensor | None = None,
 ) -> Tensor:
     """Given the first four, this is called like one agent's own critic."""
-    return critic(state, *others[:seat], move, *others[seat:])
+    return critic(state, *others[:seat], action, *others[seat:])

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from sparring.core.errors import SparringError
 from sparring.games.base import Entities, name_of
 from sparring.games.layout import Layout, layout_of
-from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.base import LearnerContext
 from sparring.learn.algorithms.common.critics import Critic, Target
 from sparring.learn.algorithms.common.network_learner import SETTINGS, Fraction, Metrics
-from sparring.learn.algorithms.common.off_policy import OffPolicy, ReplayBuffer
+from sparring.learn.algorithms.common.off_policy import OffPolicy
+from sparring.learn.algorithms.common.replay import ReplayBuffer
 from sparring.learn.algorithms.common.transitions import Trajectories, Transitions
 from sparring.policies.network.heads import Listed, chosen
 from sparring.policies.network.layers import Shape, Stack
@@ -34,7 +35,7 @@ from sparring.tables import Steps
 
 
 class RelationalCritic(nn.Module):
-    """Q_i for each of agent i's moves, from what it sees and the graph's mean of what the others see and do.
+    """Q_i for each of agent i's actions, from what it sees and the graph's mean of what the others see and do.
 
     A mean cannot be counted from, so it is told the number of agents too.
     """
@@ -46,7 +47,7 @@ class RelationalCritic(nn.Module):
         self.critic = Critic(Layout({"": self.reader.width + size + 1}, {"": layout.moves}), shape, draw)
 
     def forward(self, scene: Scene, graph: Graph, latent: Tensor, action: Tensor) -> Tensor:
-        """From [ticks, agents] rows to [copies, ticks, agents, moves]. An agent's own action is not read."""
+        """From [steps, agents] rows to [copies, steps, agents, actions]. An agent's own action is not read."""
         seen, players = self.reader(scene, scene.even(), latent), scene.players
         weights = torch.zeros(*action.shape, players).masked_scatter(
             ~torch.eye(players, dtype=torch.bool), graph[AGENTS]
@@ -81,8 +82,8 @@ class MRA(OffPolicy):
         policy, with g fixed: -(E Q_i + alpha * H_i)
         graph: -I(g; a | o)      p and a classifier: -E log P(game | o, g)
 
-    Sums over an agent's own moves and over the latents are exact. An update visits each game in turn, with a buffer for
-    each.
+    Sums over an agent's own actions and over the latents are exact. An update visits each game in turn, with a buffer
+    for each.
 
     Paper: arXiv:2108.12988.
     Follows: our own reading. The guide "Teams that vary" lists where it leaves the authors' code.
@@ -116,13 +117,13 @@ class MRA(OffPolicy):
     def warming_up(self) -> bool:
         return min(replay.added for replay in self.replays.values()) < self.warmup
 
-    def prepare(self, policy: Any, lesson: Lesson) -> None:
+    def prepare(self, policy: Any, context: LearnerContext) -> None:
         if not isinstance(policy, RelationalNetwork):
             raise SparringError("The learner mra needs a network over entities. Set policy=relational-network.")
-        for game in lesson.games:
+        for game in context.games:
             policy.check(layout := layout_of(game))
             others = next(count for kind, count, _ in layout.entities if kind == AGENTS)
-            if not set(layout.agents) <= set(lesson.agents):
+            if not set(layout.agents) <= set(context.agents):
                 raise SparringError(f"mra trains one policy in every seat of {name_of(game)}, so it takes no roles.")
             if others != len(layout.agents) - 1:
                 raise SparringError(
@@ -130,11 +131,11 @@ class MRA(OffPolicy):
                     f"which list {others}."
                 )
         self.network = policy
-        super().prepare(policy, lesson)
+        super().prepare(policy, context)
 
     def build(self) -> None:
         module, latents = self.network.relations, self.network.latents
-        self.layouts = {name_of(game): layout_of(game) for game in self.lesson.games}
+        self.layouts = {name_of(game): layout_of(game) for game in self.context.games}
         self.replays = {name: ReplayBuffer(self.buffer) for name in self.layouts}
         self.critic = RelationalCritic(self.layout, latents, self.policy.hidden[0], self.critic_shape, self.draw)
         self.target, self.critic_optimizer = Target(self.critic), self.adam(self.critic)
@@ -216,7 +217,7 @@ class MRA(OffPolicy):
         return self.replays[name].sample(self.batch_size, self.draw)
 
     def _rows(self, name: str) -> tuple[Scene, Tensor]:
-        """What one agent saw in each of a batch of ticks, and its legal moves."""
+        """What one agent saw in each of a batch of steps, and its legal actions."""
         batch, layout = self._sample(name), self.layouts[name]
         rows = torch.arange(len(batch)), torch.randint(len(layout.agents), (len(batch),), generator=self.draw)
         return Scene.of(batch.features[rows], layout.entities), batch.legal[rows]
@@ -227,7 +228,7 @@ class MRA(OffPolicy):
         return scene, self.network.relations.attention(scene, latent)
 
     def _soft_value(self, critic: Any, scene: Scene, graph: Graph, latent: Tensor, legal: Tensor) -> Tensor:
-        """Each agent's, against one draw of the others' moves."""
+        """Each agent's, against one draw of the others' actions."""
         head = Listed(self.network.relations(scene, graph, latent), legal)
         with torch.no_grad():
             action = head.at(1 - torch.rand(*latent.shape, 1, generator=self.draw), 1.0)
@@ -239,9 +240,9 @@ class MRA(OffPolicy):
 
 
 def diversity(log_probs: Tensor, prior: Tensor) -> Tensor:
-    """I(z; a) for each row of [latents, rows, moves]: the mean KL of a latent's policy from the mixture of all.
+    """I(z; a) for each row of [latents, rows, actions]: the mean KL of a latent's policy from the mixture of all.
 
-    The gradient has to flow through the chances of the moves too. That of the two logs alone is exactly 0.
+    The gradient has to flow through the chances of the actions too. That of the two logs alone is exactly 0.
     """
     mixture = (prior.log()[:, None, None] + log_probs).logsumexp(0)
     return prior @ (log_probs.exp() * (log_probs - mixture)).sum(-1)

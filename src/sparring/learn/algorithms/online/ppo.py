@@ -104,9 +104,9 @@ class PPO(NetworkLearner):
     def _central(self, trajectories: Trajectories) -> tuple[Tensor, Tensor, Tensor]:
         """For each row, the state now and next, and the team's reward."""
         rows, ticks = trajectories.rows, torch.from_numpy(trajectories.ticks)
-        team, tick = rows.take(ticks), ticks.flatten().argsort() // ticks.shape[1]
+        team, step = rows.take(ticks), ticks.flatten().argsort() // ticks.shape[1]
         state, after = team.states()
-        return state[tick], after[tick], team.reward.mean(1)[tick]
+        return state[step], after[step], team.reward.mean(1)[step]
 
 
 class _RunningScale(nn.Module):

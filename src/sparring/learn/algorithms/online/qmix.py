@@ -33,13 +33,13 @@ class Monotone(nn.Module):
         self.makers = nn.ModuleList(Stack(state_width, outputs, Shape(layers), draw) for outputs, layers in parts)
 
     def forward(self, q: Tensor, state: Tensor) -> Tensor:
-        """[ticks, ..., agents] and [ticks, width] to [ticks, ...]"""
+        """[steps, ..., agents] and [steps, width] to [steps, ...]"""
         w1, b1, w2, v = (maker(state)[0] for maker in self.makers)
         return mixed(q, w1.unflatten(1, (-1, _WIDTH)), b1, w2, v[:, 0])
 
 
 def mixed(q: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, v: Tensor) -> Tensor:
-    """`w1` is [ticks, agents, hidden], `b1` and `w2` are [ticks, hidden], and `v` is [ticks]."""
+    """`w1` is [steps, agents, hidden], `b1` and `w2` are [steps, hidden], and `v` is [steps]."""
     hidden = nn.functional.elu(q.reshape(len(q), -1, q.shape[-1]) @ w1.abs() + b1[:, None])
     return ((hidden * w2.abs()[:, None]).sum(-1) + v[:, None]).reshape(q.shape[:-1])
 
@@ -77,25 +77,25 @@ class MixedQ(OffPolicy):
         return metrics
 
     def losses(self, batch: Transitions, own: Tensor, value: Tensor, error: Tensor) -> Metrics:
-        """`loss` is descended. `own` is [ticks, agents, moves], and `value` the team's for the moves that were made."""
+        """`loss` is descended. `own` is [steps, agents, actions], and `value` the team's for the actions taken."""
         return {"loss": error}
 
 
 @dataclass(kw_only=True, config=SETTINGS)
 class QMIX(MixedQ):
-    """Q-learning for a team, whose value is a rising function of its agents' own. For listed moves.
+    """Q-learning for a team, whose value is a rising function of its agents' own. For listed actions.
 
-        Q = elu(q |W1| + b1) |w2| + v,  y = r + gamma * Q_target(s', each agent's best move),  loss: (Q - y)^2
+        Q = elu(q |W1| + b1) |w2| + v,  y = r + gamma * Q_target(s', each agent's best action),  loss: (Q - y)^2
 
     q holds the agents' values, networks make W1, b1, w2 and v from the state, and r is the agents' mean reward.
 
     Paper: arXiv:1803.11485.
     Follows: the authors' code for the mixer and the loss. Unlike there, the agents are feed-forward and remember
-    nothing, batches are ticks and not episodes, the optimiser is Adam, and targets follow at every step.
+    nothing, batches are steps and not episodes, the optimiser is Adam, and targets follow at every step.
 
     Attributes:
         mixer: `monotone`, or `sum` for VDN.
-        epsilon: The share of moves in training that are random, or a schedule.
+        epsilon: The share of actions in training that are random, or a schedule.
         target_rate: The share of the way to the networks that their targets go at each step.
         critic_hidden: The widths of the layers that make W1 and w2. By default one of 64.
     """

@@ -17,11 +17,11 @@ from sparring.policies.network.heads import Listed
 
 @dataclass(kw_only=True, config=SETTINGS)
 class SAC(OffPolicy):
-    """Soft actor-critic, for listed or continuous moves, with a tuned temperature.
+    """Soft actor-critic, for listed or continuous actions, with a tuned temperature.
 
         y = r + gamma * (E Q_target(s', a') + alpha * H(s')),  critics: (Q - y)^2,  actor: -(E Q(s, a) + alpha * H(s))
 
-    Over listed moves the means are exact sums. Any `data` is replayed along with the buffer. The last three settings
+    Over listed actions the means are exact sums. Any `data` is replayed along with the buffer. The last three settings
     are for going on from a trained policy.
 
     Paper: arXiv:1812.05905.
@@ -31,14 +31,14 @@ class SAC(OffPolicy):
     Attributes:
         entropy_coef: alpha, the temperature, or where its tuning starts.
         target_entropy: What tuning aims at. By default minus the size of the box, or half the log of the number
-            of legal moves.
+            of legal actions.
         target_rate: The share of the way to the critics that their targets go at each step.
         q_aggregate: Whether the two critics' `min` or `mean` counts.
         value_clip: A critic gains nothing by moving further than this from its target.
-        entropy_penalty: On the squared change of entropy since a move was made.
+        entropy_penalty: On the squared change of entropy since an action was made.
         warmup_epsilon: The share of the `warmup`'s moves that are random. The policy makes the rest.
         critic_warmup: After the `warmup`, the critics alone take the steps of so many updates.
-        floor: In those steps, each listed move is raised to about this probability. A move's gradient is in
+        floor: In those steps, each listed action is raised to about this probability. An action's gradient is in
             proportion to its probability, so one that a log has ruled out may never come back.
     """
 

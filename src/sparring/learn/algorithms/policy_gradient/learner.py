@@ -94,7 +94,7 @@ class PolicyGradient:
         optimism: Looks this many steps ahead, which damps that circling further.
         weight_decay: Decoupled, as in AdamW.
         max_grad_norm: The gradient is scaled down to this norm. 0: never.
-        invalid_penalty: An invalid move's advantage is at most 0, so that it is never credited with what
+        invalid_penalty: An invalid action's advantage is at most 0, so that it is never credited with what
             a retry or a substitute earned, and this is taken off it.
         critic: Used if the estimator needs values.
         imitation_coef: Adds this times the mean of -logprob over the episodes with a return above 0.

@@ -26,7 +26,7 @@ class Batch:
         turn, sequence: The row, and the agent's episode, that each position is in.
         sampled: Its log-probability when it was sampled.
         counted: Whether it is in the loss at all.
-        won: Whether it is part of a valid move, in an episode with a return above 0.
+        won: Whether it is part of a valid action, in an episode with a return above 0.
     """
 
     def __init__(self, steps: Steps) -> None:
@@ -47,7 +47,7 @@ class Batch:
 
 
 def penalise_invalid(steps: Steps, penalty: float) -> Steps:
-    """An invalid move is never credited with what a retry or a substitute earned."""
+    """An invalid action is never credited with what a retry or a substitute earned."""
     invalid = steps.flag("invalid")
     if "token_advantages" in steps:
         tokens = Tokens(steps, "token_advantages")
@@ -106,7 +106,7 @@ class Objective:
                 logged["kl"] = terms.kl(logprob - logprob.new_tensor(terms.reference[places]))
                 summands = summands + terms.kl_coef * logged["kl"]
             loss = (weight * summands - imitation * logprob).sum()
-            if loss.requires_grad:  # it does not where every move was forced
+            if loss.requires_grad:  # it does not where every action was forced
                 loss.backward()
             means["loss"] += loss.item()
             for name, values in logged.items():

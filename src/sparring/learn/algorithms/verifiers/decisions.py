@@ -12,7 +12,7 @@ from sparring.credit.chain import Chain
 from sparring.games import Game, View
 from sparring.games.base import Action, players_of
 from sparring.learn.algorithms.common.views import Row, Views, is_recorded
-from sparring.policies.distribution import shown_move
+from sparring.policies.distribution import shown_action
 from sparring.steer.regressors.base import Query
 from sparring.tables import Steps
 from sparring.tables.steps import require_actions, row_error
@@ -25,8 +25,8 @@ class Logged(NamedTuple):
     """A decision.
 
     Attributes:
-        when: Its episode and its tick, which it shares with the moves that were made at the same time.
-        action: None for an invalid move that ended the episode.
+        when: Its episode and its step, which it shares with the actions that were made at the same time.
+        action: None for an invalid action that ended the episode.
         after: The agent's next view. None if it has terminated, or was cut off and the table does not say where.
     """
 
@@ -114,4 +114,4 @@ class _Reader:
 def _move(row: Row, view: View) -> Action | None:
     if isinstance(action := row["action"], list):
         return tuple(map(float, action))
-    return None if action is None and row["invalid"] else shown_move(row, view.actions)
+    return None if action is None and row["invalid"] else shown_action(row, view.actions)

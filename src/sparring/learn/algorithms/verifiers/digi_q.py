@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sparring.core.errors import SparringError
 from sparring.core.seeding import derive
-from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.base import LearnerContext
 from sparring.learn.algorithms.common.critics import Target
 from sparring.learn.algorithms.common.from_data import FromData
 from sparring.learn.algorithms.common.network_learner import SETTINGS
@@ -52,8 +52,8 @@ class DigiQ(Regressing):
             raise SparringError("No row of the data terminates, or says what came next. Add 'next_observation'.")
         return _Transitions(self.scorer, known, self)
 
-    def prepare(self, policy: Any, lesson: Lesson) -> None:
-        super().prepare(policy, lesson)
+    def prepare(self, policy: Any, context: LearnerContext) -> None:
+        super().prepare(policy, context)
         module = self.scorer.regressor.module
         assert module
         self.target = Target(module)
@@ -106,14 +106,14 @@ class DigiQActor(FromData):
     n: PositiveInt = 16
     threshold: float = 0.1
 
-    def read(self, steps: Steps, lesson: Lesson) -> int:
-        teacher = load_policy(self.teacher, lesson.games[0])
+    def read(self, steps: Steps, context: LearnerContext) -> int:
+        teacher = load_policy(self.teacher, context.games[0])
         if not (isinstance(teacher, Steered) and hasattr(teacher.scorer, "values")):
             raise SparringError(f"The teacher {label(self.teacher)} has no scorer with values. Name a run of digi-q.")
         if isinstance(self.policy, Steered):
             raise SparringError("digi-q-actor trains a plain policy. Use hf:NAME, network or trainable-table.")
         self.teacher = describe_policy(teacher, self.teacher)  # so that a resumed run has the same checkpoint
-        ballots, best = self._ballots(teacher, steps, lesson), dict[int, Move]()
+        ballots, best = self._ballots(teacher, steps, context), dict[int, Move]()
         values = teacher.scorer.values([ballot.request for ballot in ballots])
         for row, ((request, own), q, v) in enumerate(zip(ballots, teacher.scored(ballots), values, strict=True)):
             if max(q) - v > self.threshold:
@@ -132,10 +132,10 @@ class DigiQActor(FromData):
             total += loss.item()
         return {"loss": total, "kept": len(kept) / len(examples)}
 
-    def _ballots(self, teacher: Steered, steps: Steps, lesson: Lesson) -> list[Ballot]:
-        made = [x for own in trajectories(steps, lesson.games) for x in own if x.action is not None]
+    def _ballots(self, teacher: Steered, steps: Steps, context: LearnerContext) -> list[Ballot]:
+        made = [x for own in trajectories(steps, context.games) for x in own if x.action is not None]
         requests = [
-            Request(view=x.view, agent=x.agent, episode=row, seed=derive(lesson.seed, "actor", row))
+            Request(view=x.view, agent=x.agent, episode=row, seed=derive(context.seed, "actor", row))
             for row, x in enumerate(made)
         ]
         tries = propose([teacher.policy] * len(made), requests, self.n - 1) if self.n > 1 else [[]] * len(made)

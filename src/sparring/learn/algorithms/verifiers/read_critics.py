@@ -5,7 +5,7 @@ from statistics import fmean
 from pydantic.dataclasses import dataclass
 
 from sparring.core.errors import SparringError, listed
-from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.base import LearnerContext
 from sparring.learn.algorithms.common.network_learner import SETTINGS
 from sparring.learn.algorithms.verifiers.decisions import Logged, Return, to_come
 from sparring.learn.algorithms.verifiers.regression import Discount, Example, Labelled, Regressing
@@ -33,14 +33,14 @@ class ReAdCritics(Regressing):
     gamma: Discount = 1.0
     order: tuple[str, ...] = ()
 
-    def read(self, steps: Steps, lesson: Lesson) -> int:
-        team = self.order or self.scorer.team or tuple(lesson.agents)
-        if sorted(team) != sorted(lesson.agents):
-            raise SparringError(f"learner.order must name each of {listed(lesson.agents)} once.")
+    def read(self, steps: Steps, context: LearnerContext) -> int:
+        team = self.order or self.scorer.team or tuple(context.agents)
+        if sorted(team) != sorted(context.agents):
+            raise SparringError(f"learner.order must name each of {listed(context.agents)} once.")
         if team != self.scorer.team and self.scorer.weights():
             raise SparringError("This scorer was trained for another team, or another order. Train a new one.")
         self.scorer.team = team
-        return super().read(steps, lesson)
+        return super().read(steps, context)
 
     def examples(self, logs: list[list[Logged]]) -> Labelled:
         _check_shared(logs)
@@ -58,9 +58,9 @@ def _example(together: list[tuple[Logged, Return]]) -> Example:
 
 
 def _joint(together: list[Logged]) -> Query:
-    """With the moves up to the first that was invalid."""
-    moves = [decision.action for decision in together]
-    return Query(tuple((x.agent, x.view) for x in together), tuple(moves[: [*moves, None].index(None)]))
+    """With the actions up to the first that was invalid."""
+    actions = [decision.action for decision in together]
+    return Query(tuple((x.agent, x.view) for x in together), tuple(actions[: [*actions, None].index(None)]))
 
 
 def _check_shared(logs: list[list[Logged]]) -> None:

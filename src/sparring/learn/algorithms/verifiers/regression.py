@@ -11,7 +11,7 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from sparring.core.errors import SparringError
-from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.base import LearnerContext
 from sparring.learn.algorithms.common.from_data import FromData
 from sparring.learn.algorithms.common.network_learner import SETTINGS
 from sparring.learn.algorithms.verifiers.decisions import Logged, trajectories
@@ -50,7 +50,7 @@ class Example(NamedTuple):
 
 
 class Labelled:
-    """Queries with targets. A target also holds for the same query with fewer of its moves, down to V."""
+    """Queries with targets. A target also holds for the same query with fewer of its actions, down to V."""
 
     def __init__(self, scorer: ValueModel, examples: Sequence[Example]) -> None:
         examples = _with_known_rest(examples) if scorer.model == "table" else examples
@@ -108,16 +108,16 @@ class Regressing(FromData):
     def examples(self, logs: list[list[Logged]]) -> Any:
         """Something with a length, and with the `loss(rows)` of some of them."""
 
-    def read(self, steps: Steps, lesson: Lesson) -> int:
-        self._examples = self.examples(trajectories(steps, lesson.games))
+    def read(self, steps: Steps, context: LearnerContext) -> int:
+        self._examples = self.examples(trajectories(steps, context.games))
         return len(self._examples)
 
-    def prepare(self, policy: Any, lesson: Lesson) -> None:
-        self.scorer: ValueModel = scorer_of(policy, lesson, self.name, ValueModel, "value-model")
-        if not lesson.rewarded:
+    def prepare(self, policy: Any, context: LearnerContext) -> None:
+        self.scorer: ValueModel = scorer_of(policy, context, self.name, ValueModel, "value-model")
+        if not context.rewarded:
             raise SparringError(f"The learner {self.name} needs rewards. Name their column: --column reward=NAME.")
-        super().prepare(policy, lesson._replace(held_out=None))
-        self._unseen = lesson.held_out and self.examples(trajectories(lesson.held_out, lesson.games))
+        super().prepare(policy, context._replace(held_out=None))
+        self._unseen = context.held_out and self.examples(trajectories(context.held_out, context.games))
 
     def backward(self, examples: Ints) -> dict[str, float]:
         return descend(self._examples.loss(examples))

@@ -8,10 +8,10 @@ from pydantic.dataclasses import dataclass
 
 from sparring.core.errors import SparringError
 from sparring.games.base import name_of
-from sparring.learn.algorithms.base import Lesson
+from sparring.learn.algorithms.base import LearnerContext
 from sparring.learn.algorithms.common.from_data import FromData
 from sparring.learn.algorithms.common.network_learner import SETTINGS
-from sparring.play.config import Plan
+from sparring.play.config import EpisodeSpec
 from sparring.play.runner import report_failures
 from sparring.play.tabulation import NO_STEPS
 from sparring.play.tree_search import Explorer, Node
@@ -30,18 +30,18 @@ class TreeLearner(FromData):
     def examples(self, explorer: Explorer, roots: Sequence[Node]) -> list[tuple[Node, dict[str, Any]]]:
         """Grow the trees, and keep what `backward` needs. For each example, a child and columns for the step table."""
 
-    def read(self, steps: Steps, lesson: Lesson) -> int:
+    def read(self, steps: Steps, context: LearnerContext) -> int:
         raise SparringError(f"The learner {self.name} searches the game, and has no use for `data`.")
 
-    def prepare(self, policy: Any, lesson: Lesson) -> None:
-        if lesson.data is not None:
-            self.read(lesson.data, lesson)
-        self.policy, self._lesson, self._seed = policy, lesson, lesson.seed
-        self.scorer = scorer_of(policy, lesson, self.name, *self.trains)
+    def prepare(self, policy: Any, context: LearnerContext) -> None:
+        if context.data is not None:
+            self.read(context.data, context)
+        self.policy, self._context, self._seed = policy, context, context.seed
+        self.scorer = scorer_of(policy, context, self.name, *self.trains)
 
     def update(self, steps: Steps, others: Steps | None = None) -> tuple[Steps, dict[str, float]]:
-        plans, explorer = self._lesson.plans(self._updates), Explorer(self._lesson.referee)
-        roots = explorer.plant(*zip(*map(self._seated, plans), strict=True))
+        specs, explorer = self._context.specs(self._updates), Explorer(self._context.rollout_config)
+        roots = explorer.plant(*zip(*map(self._seated, specs), strict=True))
         report_failures([root.line for root in roots if root.line.failed], len(roots))
         found = self.examples(explorer, [root for root in roots if not root.ended])
         used = spent(columns for root in roots for columns in root.tree.calls)
@@ -54,22 +54,22 @@ class TreeLearner(FromData):
         rows = [_row(number, node) | columns for number, (node, columns) in enumerate(found)]
         return Steps(rows), logged | super().update(steps)[1]
 
-    def _seated(self, plan: Plan) -> tuple[Plan, str]:
+    def _seated(self, spec: EpisodeSpec) -> tuple[EpisodeSpec, str]:
         """With the base in the trained seats, and one of those."""
-        own = [agent for agent, (_, policy) in plan.seats.items() if policy is self.policy]
-        base = {agent: (plan.seats[agent][0], self.policy.policy) for agent in own}  # type: ignore[attr-defined]
-        lap = plan.episode // len(self._lesson.games)
-        return plan._replace(seats={**plan.seats, **base}), own[lap % len(own)]
+        own = [agent for agent, (_, policy) in spec.seats.items() if policy is self.policy]
+        base = {agent: (spec.seats[agent][0], self.policy.policy) for agent in own}  # type: ignore[attr-defined]
+        lap = spec.episode // len(self._context.games)
+        return spec._replace(seats={**spec.seats, **base}), own[lap % len(own)]
 
 
-def scorer_of(policy: Any, lesson: Lesson, learner: str, kind: type, name: str) -> Any:
+def scorer_of(policy: Any, context: LearnerContext, learner: str, kind: type, name: str) -> Any:
     """The scorer that this learner is to train, which is told its games."""
     if not (isinstance(policy, Steered) and isinstance(policy.scorer, kind)):
         raise SparringError(
             f"The learner {learner} trains the scorer of a steered policy. Set policy.kind=best-of-n, policy.base=NAME "
             f"and policy.scorer={name}."
         )
-    policy.trained_on = [name_of(game) for game in lesson.games]
+    policy.trained_on = [name_of(game) for game in context.games]
     return policy.scorer
 
 
@@ -78,5 +78,5 @@ def _row(number: int, node: Node) -> dict[str, Any]:
     assert node.decision
     line, agent = node.line, node.tree.agent
     about = {"game": line.about["game"], "group": number, "episode": number, "agent": agent}
-    seen = {"policy": line.plan.seats[agent][0], "observation": node.parent.request.view.observation}
+    seen = {"policy": line.spec.seats[agent][0], "observation": node.parent.request.view.observation}
     return about | seen | {"turn": 0, "action": node.decision.action, "reward": 0.0}

@@ -19,7 +19,7 @@ from sparring.tables.table import Ints
 
 @dataclass(kw_only=True, config=SETTINGS)
 class StepQ(TreeLearner):
-    """Trains a `log-ratio` scorer from rewards alone: tree search, a pair of moves at each step, and DPO.
+    """Trains a `log-ratio` scorer from rewards alone: tree search, a pair of actions at each step, and DPO.
 
         loss = -log sigmoid(Q(s, better) - Q(s, worse))
 
@@ -27,7 +27,7 @@ class StepQ(TreeLearner):
 
     Paper: arXiv:2409.09345.
     Follows: the paper where the authors' code departs from it: UCT is the textbook's, and a child that was never
-    visited is in no pair. Unlike there, a move that ends the episode counts as visited.
+    visited is in no pair. Unlike there, an action that ends the episode counts as visited.
 
     Attributes:
         iterations: Rollouts in each tree.
@@ -75,11 +75,11 @@ class StepQ(TreeLearner):
 
     def backward(self, examples: Ints) -> dict[str, float]:
         """A pair may span two passes of the model. So one round finds the scores, and another their gradient."""
-        moves, scorer = [move for index in examples for move in self._moves[index]], self.scorer
-        own = torch.from_numpy(logprobs(scorer.learnt, moves)).requires_grad_()
-        better, worse = (scorer.beta * (own - torch.from_numpy(logprobs(scorer.frozen, moves)))).view(-1, 2).T
+        actions, scorer = [action for index in examples for action in self._moves[index]], self.scorer
+        own = torch.from_numpy(logprobs(scorer.learnt, actions)).requires_grad_()
+        better, worse = (scorer.beta * (own - torch.from_numpy(logprobs(scorer.frozen, actions)))).view(-1, 2).T
         (slopes,) = torch.autograd.grad(loss := preference_loss(better, worse), own)
-        steps, owner = rows_for(scorer.learnt, moves)
+        steps, owner = rows_for(scorer.learnt, actions)
         for positions, logprob, _ in scorer.learnt.score(steps, entropy=False):
             if logprob.requires_grad:
                 logprob.backward(slopes[owner[positions]].to(logprob))

@@ -20,7 +20,7 @@ from sparring.tables.table import Ints
 # Keys and values that are carried from one turn of a conversation to the next.
 
 
-class Past:
+class KVCache:
     """A prefix tree of at most `capacity` tokens, which drops what was used longest ago.
 
     A token takes one slot in each *plane*: the trunk's output, then each layer's keys, then each layer's values.
@@ -109,7 +109,7 @@ def waves(samples: Sequence[Sample], max_new_tokens: int, budget: int) -> Iterat
 
 @torch.no_grad()
 def decode(
-    decoder: Decoder, samples: Sequence[Sample], sampler: Sampler, token_budget: int, past: Past
+    decoder: Decoder, samples: Sequence[Sample], sampler: Sampler, token_budget: int, past: KVCache
 ) -> dict[Context, tuple[Tensor, Tensor]]:
     """Write a reply into each sample. Returns the trunk's output along each prompt and reply."""
     prompts = sorted({sample.prompt for sample in samples})

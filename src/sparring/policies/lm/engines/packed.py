@@ -10,7 +10,7 @@ from torch import Tensor
 from sparring.policies.chat.renderer import Tokens
 from sparring.policies.lm.engines.base import Context, Features, Sample, Sampler
 from sparring.policies.lm.engines.decoder import Decoder, Unsupported
-from sparring.policies.lm.engines.kv_cache import Past, decode, waves
+from sparring.policies.lm.engines.kv_cache import KVCache, decode, waves
 from sparring.policies.lm.engines.padded import Padded, recomputed
 from sparring.policies.lm.engines.prefix_tree import Tree, packs
 
@@ -94,13 +94,13 @@ class Packed:
         self._kept = Tree(self._decoder, self._top if self._trunk_budget else self._all)
         self._decoded: dict[Context, tuple[Tensor, Tensor]] = {}
         self._decoded_size = 0
-        self._past = Past(self._plain.kv_budget)
+        self._past = KVCache(self._plain.kv_budget)
 
     def forward(self, contexts: Sequence[Context], *, sampling: bool = False) -> Iterator[Features]:
         beyond_window = [context for context in contexts if len(context.tokens) > self._decoder.reach]
         contexts = sorted((c for c in contexts if len(c.tokens) <= self._decoder.reach), key=lambda c: c.tokens)
         if self._learning and torch.is_grad_enabled() and not sampling:
-            self._past = Past(self._plain.kv_budget)  # the gradient needs the memory
+            self._past = KVCache(self._plain.kv_budget)  # the gradient needs the memory
             contexts = yield from self._use_kept(contexts)
         for pack in packs([context.tokens for context in contexts], self._budget):
             yield self._sample(contexts[pack]) if sampling else self._score(contexts[pack])
