@@ -20,7 +20,7 @@ from scipy import linalg, sparse
 
 import sparring
 from sparring.learn.config import configure, read_recipe
-from sparring.learn.trainer import Loop
+from sparring.learn.trainer import Trainer
 from sparring.policies.network.policy import Network
 from sparring.runs import Run
 
@@ -117,8 +117,8 @@ def learnt(cell, steps, seed, correlation, *, small):
     updates, figures = 1 if small else read_recipe(recipe)["updates"], {}
     settings = settings | {"data": steps, "seed": seed, "evaluate.every": 0, "checkpoint_every": 1000}
     settings |= {"updates": updates * (5 if cell == LONG else 1)}
-    loop = Loop(configure(read_recipe(recipe), settings, recipe))  # as `train` does, without drawing a report
-    learner = loop._lineup.trained[0].learner
+    loop = Trainer(configure(read_recipe(recipe), settings, recipe))  # as `train` does, without drawing a report
+    learner = loop._roles.trained[0].learner
 
     def measure(row, total):
         if row["update"] == updates and method == "equilibrium-fit":

@@ -155,7 +155,7 @@ def test_lambdas_and_closures_are_told_apart():
 
 NOTEBOOK = """
 import json, sys, sparring
-from sparring import catalogue
+from sparring.core import registry
 
 def double(n: int):
     return 2 * n
@@ -165,7 +165,7 @@ if "make" in sys.argv:
 if "load" in sys.argv:
     print(sparring.play(json.load(sys.stdin), lambda view: "", episodes=1).returns)
 else:
-    print(json.dumps(catalogue.describe("game", task)))
+    print(json.dumps(registry.describe("game", task)))
 """
 
 

@@ -9,8 +9,8 @@ from sparring import Request, SparringError, View
 from sparring.policies.chat.conversation import read_reply
 from sparring.policies.chat.renderer import Chat
 from sparring.policies.chat.template import Template
-from sparring.policies.distribution import log_distribution, logprob_and_entropy
 from sparring.policies.lm.engines.base import Sample, Sampler
+from sparring.policies.softmax import log_distribution, logprob_and_entropy
 
 CELLS = [str(cell) for cell in range(9)]
 

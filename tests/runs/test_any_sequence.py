@@ -196,7 +196,7 @@ WEIGHTS = {
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize(("mix", "length"), [("tables", 20), ("models", 12)])
 def test_nothing_is_lost(tiny, tmp_path, monkeypatch, mix, length, seed):
-    for module, name in [("job", "write_report"), ("comparison", "write_comparison")]:  # most of a short run's time
+    for module, name in [("api", "write_report"), ("sweep", "write_comparison")]:  # most of a short run's time
         monkeypatch.setattr(f"sparring.learn.{module}.{name}", lambda *_: None)
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")

@@ -42,7 +42,7 @@ class Trainer:
         self.data = Data(config, games, copy) if config.data else None
         self.games = games or [LoggedGame(cast(Data, self.data).steps)]
         with naming(config.data and config.data.path, only=BadRow):
-            self._lineup = roles = Roles(config, self.games, checkpoint, self.data)
+            self._roles = roles = Roles(config, self.games, checkpoint, self.data)
         if not checkpoint:
             config = with_group_size(config, [role.learner for role in roles.trained])
         for role in roles.trained:
@@ -90,17 +90,17 @@ class Trainer:
 
     def write_reward(self, run: Run) -> None:
         """If a learner recovers one. With `patience` it is the best checkpoint's."""
-        if self.data and any(hasattr(role.learner, "recovered") for role in self._lineup.trained):
+        if self.data and any(hasattr(role.learner, "recovered") for role in self._roles.trained):
             checkpoint = run.checkpoint("best" if self._config.patience else "last")
-            roles = Roles(self._config, self.games, checkpoint, self.data) if self._config.patience else self._lineup
+            roles = Roles(self._config, self.games, checkpoint, self.data) if self._config.patience else self._roles
             learners = [role.learner for role in roles.trained]
             write_recovered(run, learners, self.games, checkpoint.update, rewarded=self.data.rewarded)
 
     def _learn(self, run: Run, update: int, last: Row) -> Row:
         config = self._config
-        with self._lineup.learning():
+        with self._roles.learning():
             steps, played = self._source.next(update, last)
-            steps, learnt = self._lineup.update(steps, imitate=update <= config.warm_updates)
+            steps, learnt = self._roles.update(steps, imitate=update <= config.warm_updates)
         if len(steps) and (update == config.updates or (config.steps_every and update % config.steps_every == 0)):
             run.write_steps(update, steps, config.keep_steps)
         if update == config.warm_updates + 1:
@@ -111,7 +111,7 @@ class Trainer:
         config, every = self._config, self._config.evaluate.every
         if not every or (update % every and update not in (config.warm_updates, config.updates)):
             return Evaluation()
-        evaluation, held_out = self._evaluator(), self._lineup.held_out_metrics()
+        evaluation, held_out = self._evaluator(), self._roles.held_out_metrics()
         evaluation.metrics |= held_out
         if held_out and (config.patience or "score" not in evaluation.metrics):
             evaluation.metrics["score"] = held_out["held_out_logprob"]

@@ -160,14 +160,14 @@ class TrainableTable(Distribution):
         return self._weights
 
     def score(self, steps: Steps, *, entropy: bool = True) -> Iterator[Scores]:
-        from sparring.policies.distribution import log_distribution, logprob_and_entropy
+        from sparring.policies.softmax import log_distribution, logprob_and_entropy
 
         logits, chosen, case = self._distinct(steps)
         scores = logprob_and_entropy(log_distribution(logits, 1.0), chosen, entropy=entropy)
         yield Scores(np.arange(len(steps)), *scores.index_select(1, case))
 
     def soft_values(self, steps: Steps) -> Iterator[tuple[Ints, "Tensor"]]:
-        from sparring.policies.distribution import logprob_and_value
+        from sparring.policies.softmax import logprob_and_value
 
         logits, chosen, case = self._distinct(steps)
         yield np.arange(len(steps)), logprob_and_value(logits, 1.0, chosen).index_select(1, case)

@@ -44,7 +44,7 @@ class Manifest(BaseModel):
     seed: int
     split: str | None
     schedule: dict[str, Any]
-    rollout_config: dict[str, Any]
+    referee: dict[str, Any]  # the `RolloutConfig`, under the name that the format has for it
     max_cost: NonNegativeFloat | None = None
     batches: NonNegativeInt = 0
     location: str | None = None

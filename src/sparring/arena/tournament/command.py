@@ -56,7 +56,7 @@ def open_new(
 
 
 def check_unchanged(manifest: Manifest, given: Mapping[str, Any]) -> None:
-    stored = {"seed": manifest.seed, "split": manifest.split, **manifest.rollout_config}
+    stored = {"seed": manifest.seed, "split": manifest.split, **manifest.referee}
     for key, value in given.items():
         if value not in (None, stored.get(key)) and key not in _PATIENCE:
             raise SparringError(f"This arena's {key} is {stored.get(key)!r}, and a resume cannot change it.")
@@ -172,7 +172,7 @@ def arena(
             past, notes = None, on_scoring(games)
         chooser = registry.build("schedule", schedule or manifest.schedule)
         manifest.schedule = registry.describe("schedule", chooser, schedule or manifest.schedule)
-        manifest.rollout_config = RolloutConfig.of(**manifest.rollout_config | rules).model_dump()
+        manifest.referee = RolloutConfig.of(**manifest.referee | rules).model_dump()
         manifest.max_cost = manifest.max_cost if max_cost is None else max_cost
         if anchor is not None:
             find_anchor(anchor, entrants.names)

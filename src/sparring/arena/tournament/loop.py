@@ -44,7 +44,7 @@ class Loop:
         self._manifest, self._entrants, self._schedule = manifest, entrants, schedule
         self._fixtures_after = partial(Fixtures, games, entrants, manifest.founders, manifest.seed)
         self._fixtures = self._fixtures_after(past)
-        self._rollout_config = RolloutConfig.of(**manifest.rollout_config)
+        self._rollout_config = RolloutConfig.of(**manifest.referee)
         self._failures: Counter[int] = Counter()
         self._quit = False
         self.results, self.settled, self.notes = past, False, list[str]()

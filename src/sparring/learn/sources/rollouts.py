@@ -33,7 +33,7 @@ class SelfPlay:
     """
 
     def __init__(self, games: Sequence[Game], lineup: Roles, config: Config) -> None:
-        self._games, self._lineup, self._config = games, lineup, config
+        self._games, self._roles, self._config = games, lineup, config
         self.opponents = config.pool and Opponents(config.pool, lineup, games)
         self._teachers = [load_policy(config.warm_start.teacher, game) for game in games] if config.warm_start else []
         self.teacher = next(iter(self._teachers), None)
@@ -49,13 +49,13 @@ class SelfPlay:
             metrics["max_turns"] = limit = min(config.horizon(update - config.warm_updates - 1), config.max_turns)
             rollout_config = config.model_copy(update={"max_turns": limit})
         with ExitStack() as stack:
-            for role in self._lineup.trained:
+            for role in self._roles.trained:
                 stack.enter_context(role.learner.sampling())
             episodes = self._play(self._specs(update, last or {}, warm=warm), rollout_config)
             report_failures(episodes, len(episodes))
             played = tabulate(episodes)
             self._check(played, episodes, first=update == 1)
-            metrics |= batch_metrics(played, self._games, self._lineup, warm=warm)
+            metrics |= batch_metrics(played, self._games, self._roles, warm=warm)
             if self.opponents and not warm:
                 metrics |= self.opponents.record(episodes)
             if config.resample and not warm:
@@ -69,17 +69,17 @@ class SelfPlay:
 
     def _play(self, specs: Sequence[EpisodeSpec], rollout_config: RolloutConfig) -> list[Episode]:
         return play_out(
-            specs, rollout_config, forkable=any(Supplier.forks(t.learner.estimator) for t in self._lineup.trained)
+            specs, rollout_config, forkable=any(Supplier.forks(t.learner.estimator) for t in self._roles.trained)
         )
 
     def _specs(self, update: int, last: Mapping[str, float], *, warm: bool) -> list[EpisodeSpec]:
         config, first = self._config, (update - 1) * self._config.episodes
-        seated = [(game, self._taught(i) if warm else self._lineup.seats(game)) for i, game in enumerate(self._games)]
+        seated = [(game, self._taught(i) if warm else self._roles.seats(game)) for i, game in enumerate(self._games)]
         seated = [(self._adapted(game, last), seats) for game, seats in seated]
         size = 1 if warm else config.group_size  # a teacher would only repeat itself
         seed = derive(config.seed, "warm" if warm else "train")
         specs = episode_specs(seated, config.episodes, size, seed, first, tasks=config.evaluate.training_tasks)
-        features = any(isinstance(role.policy, ArrayPolicy) for role in self._lineup.trained)
+        features = any(isinstance(role.policy, ArrayPolicy) for role in self._roles.trained)
         if config.rewards or features:
             specs = [spec._replace(rewards=config.rewards, features=features) for spec in specs]
         return self.opponents.seat(specs) if self.opponents and not warm else specs
@@ -89,13 +89,13 @@ class SelfPlay:
 
     def _taught(self, index: int) -> PolicyMapping:
         epsilon = self._config.warm_start.epsilon if self._config.warm_start else 0.0
-        taught = {t.name: (t.name, Taught(self._teachers[index], t.policy, epsilon)) for t in self._lineup.trained}
-        return {agent: taught.get(seat[0], seat) for agent, seat in self._lineup.seats(self._games[index]).items()}
+        taught = {t.name: (t.name, Taught(self._teachers[index], t.policy, epsilon)) for t in self._roles.trained}
+        return {agent: taught.get(seat[0], seat) for agent, seat in self._roles.seats(self._games[index]).items()}
 
     def _worth_imitating(self, steps: Steps, *, first: bool) -> Steps:
         """Without the teacher's rows where it fell short of `min_return`. The first batch speaks for all."""
         assert self._config.warm_start
-        taught = np.isin(steps["policy"], [t.name for t in self._lineup.trained]) & ~steps.in_failed_episode()
+        taught = np.isin(steps["policy"], [t.name for t in self._roles.trained]) & ~steps.in_failed_episode()
         if not taught.any():
             return steps
         own, min_return = steps.take(taught), self._config.warm_start.min_return
@@ -141,7 +141,7 @@ class SelfPlay:
 
     def _supplied(self, episodes: list[Episode], steps: Steps, rollout_config: RolloutConfig) -> Steps:
         parts, left = [], np.ones(len(steps), bool)
-        for role in self._lineup.trained:
+        for role in self._roles.trained:
             own, rows = rows_of(steps, role.name)
             if rows.any():
                 learner, seat = role.learner, (role.name, role.policy)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from sparring.policies.chat.renderer import Choices, Tokens
-from sparring.policies.distribution import log_distribution, logprob_and_entropy, logprob_and_value
 from sparring.policies.lm.engines.base import Context, Engine, Features
+from sparring.policies.softmax import log_distribution, logprob_and_entropy, logprob_and_value
 
 _LOGITS_AT_ONCE = 2**22
 Part = tuple[list[int], Tensor]  # some replies' indices, and [2, their tokens]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sparring.core.seeding import uniform
 from sparring.policies.chat.renderer import Choices, Tokens
-from sparring.policies.distribution import log_distribution, logprob_and_entropy
+from sparring.policies.softmax import log_distribution, logprob_and_entropy
 
 
 @dataclass(eq=False)
