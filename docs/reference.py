@@ -14,6 +14,7 @@ from sparring.cli.app import app
 from sparring.core import registry
 from sparring.core.built_in import PRESETS
 from sparring.core.specs import written_settings
+from sparring.tables import schema
 
 METHOD_KINDS = ("estimator", "loss", "learner", "scorer", "rating", "schedule")
 PACKAGES = ("", "arena", "bridges", "credit", "exact", "games", "learn", "learn.losses", "play", "rate")
@@ -53,6 +54,11 @@ COMMANDS = """# Commands
 
 This page is made from the command line's own help. Each command is also a [function](api.md) of the same name.
 Results go to stdout and progress to stderr. Bad input exits with status 2 and one message."""
+COLUMNS = """# The columns of the step table
+
+This page is made from the schema. A step table has one row per decision, and only `episode` and `reward` are required.
+An `id` is text or a whole number, and `numbers` is a list of them. Columns of your own are kept.
+[Stored formats](formats.md#steps) says how each kind of file holds them."""
 API = """# Python API
 
 This page is made from the code. These names are public, and later releases keep them working. Any other is private,
@@ -105,6 +111,11 @@ def table(titles, rows):
 def recipes():
     yield "## Recipes"
     yield table(["recipe", "trains"], [[f"`{r['name']}`", r["summary"]] for r in sparring.list("recipes")["recipes"]])
+
+
+def columns():
+    rows = [[f"`{c.name}`", c.type, c.meaning, c.provider.value] for c in schema.COLUMNS.values()]
+    return table(["column", "type", "meaning", "comes from"], rows)
 
 
 def command_line():
@@ -179,6 +190,7 @@ def pages():
         "methods.md": [METHODS, *kinds(*METHOD_KINDS)],
         "catalogue.md": [CATALOGUE, *kinds("game", "policy"), *recipes()],
         "commands.md": [COMMANDS, *commands()],
+        "columns.md": [COLUMNS, columns()],
         "api.md": [API, *api()],
     }
     return {name: "\n\n".join(filter(None, blocks)) + "\n" for name, blocks in parts.items()}

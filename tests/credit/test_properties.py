@@ -59,7 +59,9 @@ class TestEveryEstimator:
     def test_a_missing_column_is_named(self, spec):
         steps = Steps(random_rows(0))
         for column in registry.build("estimator", spec).needs:
-            with pytest.raises(SparringError, match=f"no column '{column}'.*(give it|supplies it|record it)"):
+            with pytest.raises(
+                SparringError, match=f"no column '{column}'.*It comes from (you|`train`|`play` and `train`)"
+            ):
                 advantages(spec, steps.without(column))
 
     def test_it_says_so_if_groups_of_one_give_it_no_signal(self, spec):

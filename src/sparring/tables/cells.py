@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from sparring.core.errors import SparringError
 from sparring.core.limits import NESTING, nests_deeper
 
-Column = Any  # an Arrow array, chunked or not
+Array = Any  # an Arrow array, chunked or not
 
 MISSING = ("", "na", "n/a", "#n/a", "null", "none")
 _TRUE, _FALSE = ("true", "t", "yes", "y", "1", "1.0"), ("false", "f", "no", "n", "0", "0.0")
@@ -60,7 +60,7 @@ _JSON = _JsonType(pa.string())
 pa.register_extension_type(_JSON)
 
 
-def array(values: Sequence[Any]) -> Column:
+def array(values: Sequence[Any]) -> Array:
     """Python values as a column that gives them back. Only where text, numbers and flags mix do all become text."""
     with suppress(pa.ArrowException, OverflowError, TypeError, UnicodeError):
         column = pa.array(values)
@@ -69,11 +69,11 @@ def array(values: Sequence[Any]) -> Column:
     return json_array(values) if any(isinstance(value, list | dict) for value in values) else as_json(values)
 
 
-def json_array(values: Iterable[Any]) -> Column:
+def json_array(values: Iterable[Any]) -> Array:
     return _JSON.wrap_array(as_json([None if value is None else _dumped(value) for value in values]))
 
 
-def _holds_exactly(column: Column, values: Sequence[Any]) -> bool:
+def _holds_exactly(column: Array, values: Sequence[Any]) -> bool:
     """Arrow gives each object the keys of all others, and turns 2 into 2.0. Parquet needs an object to have keys.
 
     Objects with a null are not held either, so that a null in one of Arrow's always stands for an absent key.
@@ -86,7 +86,7 @@ def _holds_exactly(column: Column, values: Sequence[Any]) -> bool:
     )
 
 
-def unpadded(column: Column) -> list[Any]:
+def unpadded(column: Array) -> list[Any]:
     """A column's values without the keys that Arrow has added."""
     values = column.to_pylist()
     return _without_nulls(values) if "struct<" in str(column.type) else values
@@ -103,13 +103,13 @@ def _dumped(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
 
 
-def as_json(values: Iterable[Any]) -> Column:
+def as_json(values: Iterable[Any]) -> Array:
     texts = (x if x is None or isinstance(x, str) else _dumped(x) for x in values)
     # A reply that was cut in the middle of an emoji holds half a character, which UTF-8 cannot store.
     return pa.array([text and text.encode(errors="replace").decode() for text in texts], pa.string())
 
 
-def plain_typed(column: Column) -> Column:
+def plain_typed(column: Array) -> Array:
     """Few of Arrow's functions take the categories of pandas or string views."""
     if pa.types.is_dictionary(column.type):
         values = column.combine_chunks()
@@ -117,25 +117,25 @@ def plain_typed(column: Column) -> Column:
     return column.cast(pa.large_string()) if column.type == pa.string_view() else column
 
 
-def is_text(column: Column) -> bool:
+def is_text(column: Array) -> bool:
     return column.type in (pa.string(), pa.large_string())
 
 
-def is_json(column: Column) -> bool:
+def is_json(column: Array) -> bool:
     return isinstance(column.type, _JsonType)
 
 
-def is_nested(column: Column) -> bool:
+def is_nested(column: Array) -> bool:
     return pa.types.is_nested(column.type) or is_json(column)
 
 
-def decimal_marks(column: Column) -> set[str]:
+def decimal_marks(column: Array) -> set[str]:
     """The decimal marks with which every cell is a number."""
     text = _tidy(column)
     return {mark for mark, pattern in _NUMBER.items() if _all_match(text, pattern)}
 
 
-def numbers(name: str, column: Column, decimal: str | None = ".") -> Column:
+def numbers(name: str, column: Array, decimal: str | None = ".") -> Array:
     """A column as numbers. `decimal` is the file's decimal mark, if known, for a column that does not show its own."""
     if is_nested(column) or pa.types.is_temporal(column.type):
         held = "lists or objects" if is_nested(column) else column.type
@@ -143,7 +143,7 @@ def numbers(name: str, column: Column, decimal: str | None = ".") -> Column:
     return _parsed(name, column, decimal) if is_text(column) else column
 
 
-def _parsed(name: str, column: Column, decimal: str | None) -> Column:
+def _parsed(name: str, column: Array, decimal: str | None) -> Array:
     text = _tidy(column)
     if _all_match(text, _INTEGER):
         return text.cast(pa.int64())
@@ -177,7 +177,7 @@ def _parsed(name: str, column: Column, decimal: str | None) -> Column:
     return readings[decimal or "."]
 
 
-def flags(name: str, column: Column) -> Column:
+def flags(name: str, column: Array) -> Array:
     text = _tidy(as_json(column.to_pylist()) if is_nested(column) else column.cast(pa.string()))
     for row in _misfits(text, f"^({'|'.join(_TRUE + _FALSE)}|nan)$".replace(".", r"\."))[:1]:
         raise SparringError(f"Row {row + 1} has {_shown(column, row)} in the column {name!r}. Write true or false.")
@@ -206,7 +206,7 @@ def decoded(value: Any) -> Any:
     return value
 
 
-def lists(name: str, column: Column) -> Column:
+def lists(name: str, column: Array) -> Array:
     """Cells that hold JSON."""
     values = []
     for row, text in enumerate(column.to_pylist()):
@@ -221,7 +221,7 @@ def lists(name: str, column: Column) -> Column:
     return array(values)
 
 
-def labels(column: Column) -> Column:
+def labels(column: Array) -> Array:
     """Ids. They become integers only if all are plain ones: 7 or 7.0, but not 007 or 7.10."""
     text = pc.utf8_trim_whitespace(column)
     if _all_match(text, _INTEGER):
@@ -236,7 +236,7 @@ def folded(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split()).strip(". \0")
 
 
-def infer(column: Column, decimal: str | None) -> Column:
+def infer(column: Array, decimal: str | None) -> Array:
     """A column of which nothing is known. It stays text unless every cell plainly is something else."""
     with suppress(SparringError):
         if column.null_count == len(column):
@@ -253,7 +253,7 @@ def infer(column: Column, decimal: str | None) -> Column:
     return column
 
 
-def _tidy(column: Column) -> Column:
+def _tidy(column: Array) -> Array:
     if not pc.all(pc.string_is_ascii(column), min_count=0).as_py():  # no-break spaces, full-width digits
         plain = [x and unicodedata.normalize("NFKC", x).replace("\N{MINUS SIGN}", "-") for x in column.to_pylist()]
         column = pa.array(plain, column.type)
@@ -261,19 +261,19 @@ def _tidy(column: Column) -> Column:
     return pc.if_else(pc.is_in(text, pa.array(MISSING)), None, text)
 
 
-def _misfits(text: Column, pattern: str) -> Any:
+def _misfits(text: Array, pattern: str) -> Any:
     fits = pc.match_substring_regex(text, pattern).fill_null(True)
     return np.flatnonzero(~fits.to_numpy(zero_copy_only=False))
 
 
-def _all_match(text: Column, pattern: str) -> bool:
+def _all_match(text: Array, pattern: str) -> bool:
     return not len(_misfits(text[:100], pattern)) and not len(_misfits(text, pattern))  # most fail early
 
 
-def any_match(text: Column, pattern: str) -> bool:
+def any_match(text: Array, pattern: str) -> bool:
     return bool(pc.any(pc.match_substring_regex(text, pattern)).as_py())
 
 
-def _shown(column: Column, row: int) -> str:
+def _shown(column: Array, row: int) -> str:
     value = repr(column[row].as_py())
     return value if len(value) < 60 else f"{value[:56]}..."

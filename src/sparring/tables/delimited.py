@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from sparring.core.errors import SparringError
 from sparring.tables import cells
-from sparring.tables.schema import KINDS, Raw, plain
+from sparring.tables.schema import TYPES, Raw, plain
 from sparring.tables.summaries import is_summary_name, without_summaries
 
 _SEPARATORS = "\t;|,"  # a tie goes to the first, as the comma is the likeliest to be part of a cell
@@ -74,7 +74,7 @@ def read(text: str, expected: Collection[str]) -> Raw:
         if name or pc.any(pc.not_equal(pc.utf8_trim_whitespace(column), "")).as_py()
     ]
     table = pa.table([column for _, column in kept], names=[name for name, _ in kept])
-    numeric = [column for name, column in kept if name not in marked and KINDS.get(plain(name)) in (None, "number")]
+    numeric = [column for name, column in kept if name not in marked and TYPES.get(plain(name)) in (None, "number")]
     decimal = _decimal_mark(numeric, header.separator)
     captions = [*header.titles, *(note.cells[0] for note in notes)]
     return Raw(without_summaries(table, decimal, lines), set(table.column_names) - marked, decimal, captions=captions)
@@ -109,7 +109,7 @@ def _separator(text: str, wanted: Collection[str]) -> str:
 def _names_in(row: Sequence[str], wanted: Collection[str]) -> tuple[int, int]:
     """How many cells are names that the caller wants, and how many are ours. A title may be one of ours."""
     names = {plain(cell) for cell in row if len(cell) < 100} - {""}
-    return len(names.intersection(wanted)), len(names.intersection(KINDS)) if len(names) > 1 else 0
+    return len(names.intersection(wanted)), len(names.intersection(TYPES)) if len(names) > 1 else 0
 
 
 def _find_header(text: str, separator: str, wanted: Collection[str]) -> _Header:
@@ -213,7 +213,7 @@ def _marked_as_text(text: str, header: _Header) -> set[str]:
     return {name for name in bare if f'"{name}"' in line} if set(bare).intersection(line) else set()
 
 
-def _decimal_mark(columns: list[cells.Column], separator: str) -> str | None:
+def _decimal_mark(columns: list[cells.Array], separator: str) -> str | None:
     """Where commas do not separate the cells, the numbers have to show it."""
     if separator == ",":
         return "."

@@ -1,11 +1,12 @@
-"""Gives a table's columns our names and types. Columns that we do not know keep their names."""
+"""The schema of the step table: each column's name, type, meaning and provider, and how a file is fitted to it."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -14,25 +15,223 @@ import pyarrow.compute as pc
 from sparring.core.errors import SparringError, unknown
 from sparring.core.limits import OverLimit
 from sparring.tables import cells
-from sparring.tables.cells import Column
+from sparring.tables.cells import Array
 
 ROW_NUMBER = "row_number"  # a source for `--column` that every table has
 
-_NAMES = {
-    "id": "episode group agent game task policy seed outcome parent_episode",
-    "text": "observation next_observation action response reasoning finish_reason error",
-    "number": "reward return turn tick round update parent_turn value next_value logprob ref_logprob entropy advantage "
-    "greedy_return ref_return progress value_high value_switch loss_weight",
-    "flag": "terminated truncated failed trained invalid switch cached",
-    "list": "legal messages final_messages prompt_tokens tokens token_logprobs token_entropies token_values "
-    "token_advantages ref_token_logprobs forced_tokens action_probs embedding features next_features global_features "
-    "branch_values next_legal next_global_features next_prompt_tokens",
-}
-KINDS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
-# Any other column that does not fit its kind may be the file's own, under a name that we happen to use.
+# Any other column that does not fit its type may be the file's own, under a name that we happen to use.
 _STRICT = ("reward", "return", "turn", "terminated", "truncated", "failed")
 _FLOATS = r"^\[[-+\d, ]*[.e][-+\d.e, ]*\]$"
 _TERM = re.compile(r"\s*(?:(-?\d*\.?\d+)\s*\*)?\s*(.*?)\s*", re.DOTALL)
+
+
+class Provider(Enum):
+    """What fills a column, in the words of the manual and of error messages."""
+
+    RUNNER = "`play` and `train`"
+    LANGUAGE_MODEL = "`play` and `train`, for a language model"
+    API = "`play` and `train`, for an API model"
+    STEERING = "a steered policy"
+    EVALUATION = "`eval` and `arena`"
+    IMPORTER = "an imported log"
+    TRAINING = "`train`"
+    CRITIC = "`train`, from the critic"
+    HIDDEN_STATES = "`train`, from a language model's hidden states"
+    REFERENCE = "`train`, from the reference policy"
+    GREEDY_ROLLOUTS = "`train`, from one greedy rollout for each group"
+    REFERENCE_ROLLOUTS = "`train`, from one rollout of the reference policy for each episode"
+    BRANCH_ROLLOUTS = "`train`, from rollouts that branch off at chosen tokens"
+    TREE_ROLLOUTS = "`train`, from a tree of rollouts"
+    ESTIMATOR = "an estimator"
+    USER = "you"
+
+
+@dataclass(frozen=True)
+class Column:
+    """One column of the step table.
+
+    Attributes:
+        type: An `id` is text or a whole number, and `numbers` is a list of them.
+        dense: An estimator that asks for it needs a value in every row.
+        coerced: A reader finds it in any letter case, and converts its cells to the type. If not, it is read as an
+            unknown column is, since people's own files often use the name for something else.
+    """
+
+    name: str
+    type: Literal["id", "text", "number", "flag", "list", "numbers"]
+    provider: Provider
+    meaning: str
+    dense: bool = False
+    coerced: bool = True
+
+
+_COLUMNS = (
+    Column("episode", "id", Provider.RUNNER, "the episode; required"),
+    Column(
+        "reward",
+        "number",
+        Provider.RUNNER,
+        "all that the agent got from this decision up to its next; earlier rewards join its first row; required",
+    ),
+    Column("group", "id", Provider.RUNNER, "the episodes that share a seed or task"),
+    Column("agent", "id", Provider.RUNNER, "who decided"),
+    Column("game", "id", Provider.RUNNER, "the game's name"),
+    Column("task", "id", Provider.RUNNER, "the task's id, in a game that has tasks"),
+    Column("policy", "id", Provider.RUNNER, "the policy that played the agent"),
+    Column("turn", "number", Provider.RUNNER, "the decision's position in its episode"),
+    Column("tick", "number", Provider.RUNNER, "the game's step; simultaneous actions and retries share one"),
+    Column("round", "number", Provider.RUNNER, "the round of a repeated game, which may take several steps"),
+    Column("observation", "text", Provider.RUNNER, "the bare state that the agent saw", dense=True),
+    Column("legal", "list", Provider.RUNNER, "the legal actions"),
+    Column("action", "text", Provider.RUNNER, "the action; a continuous one is a list of floats"),
+    Column("invalid", "flag", Provider.RUNNER, "the action was not legal"),
+    Column("features", "numbers", Provider.RUNNER, "the observation as numbers, where the game has them"),
+    Column("global_features", "numbers", Provider.RUNNER, "the state as numbers, for a critic"),
+    Column(
+        "view",
+        "text",
+        Provider.RUNNER,
+        "as JSON, the rules, tools and messages that are new since the agent's last row, from which any "
+        "model's prompt can be made",
+        coerced=False,
+    ),
+    Column("terminated", "flag", Provider.RUNNER, "on an agent's last row: the episode ended"),
+    Column("truncated", "flag", Provider.RUNNER, "on an agent's last row: a limit cut the episode off"),
+    Column("failed", "flag", Provider.RUNNER, "missing data: the episode gets advantage 0, and joins no baseline"),
+    Column("error", "text", Provider.RUNNER, "why the episode failed"),
+    Column(
+        "next_observation",
+        "text",
+        Provider.RUNNER,
+        "on a truncated row, or the last of a segment, what the agent would have seen next",
+    ),
+    Column("next_legal", "list", Provider.RUNNER, "likewise for `legal`"),
+    Column("next_features", "numbers", Provider.RUNNER, "likewise for `features`"),
+    Column("next_global_features", "numbers", Provider.RUNNER, "likewise for `global_features`"),
+    Column("next_view", "text", Provider.RUNNER, "likewise for `view`", coerced=False),
+    Column("final_messages", "list", Provider.RUNNER, "on an agent's last row, the messages that came after its reply"),
+    Column(
+        "logprob",
+        "number",
+        Provider.RUNNER,
+        "the policy's log-probability of the action; a network's is at temperature 1, whatever random actions it adds",
+        dense=True,
+    ),
+    Column("entropy", "number", Provider.RUNNER, "the entropy of the decision, likewise", dense=True),
+    Column("messages", "list", Provider.LANGUAGE_MODEL, "the conversation that the model was shown"),
+    Column("response", "text", Provider.LANGUAGE_MODEL, "the model's reply"),
+    Column("reasoning", "text", Provider.LANGUAGE_MODEL, "the model's reasoning before its reply"),
+    Column("finish_reason", "text", Provider.LANGUAGE_MODEL, "why the reply ended"),
+    Column("prompt_tokens", "numbers", Provider.LANGUAGE_MODEL, "the token ids of the prompt"),
+    Column(
+        "next_prompt_tokens",
+        "numbers",
+        Provider.LANGUAGE_MODEL,
+        "on a truncated row, those of the prompt that would have come next",
+    ),
+    Column("tokens", "numbers", Provider.LANGUAGE_MODEL, "the token ids that were sampled", dense=True),
+    Column("token_logprobs", "numbers", Provider.LANGUAGE_MODEL, "the log-probability of each token", dense=True),
+    Column("token_entropies", "numbers", Provider.LANGUAGE_MODEL, "the entropy at each token", dense=True),
+    Column(
+        "forced_tokens", "numbers", Provider.LANGUAGE_MODEL, "the positions in `tokens` that a thinking budget put in"
+    ),
+    Column("input_tokens", "number", Provider.API, "the request's prompt tokens", coerced=False),
+    Column("output_tokens", "number", Provider.API, "the request's completion tokens", coerced=False),
+    Column("cached_tokens", "number", Provider.API, "the prompt tokens that the server had cached", coerced=False),
+    Column("reasoning_tokens", "number", Provider.API, "the completion tokens that were reasoning", coerced=False),
+    Column("cost", "number", Provider.API, "what the request cost", coerced=False),
+    Column("seconds", "number", Provider.API, "how long the request took", coerced=False),
+    Column("cached", "flag", Provider.API, "the reply was reused, and cost 0"),
+    Column(
+        "calls",
+        "number",
+        Provider.STEERING,
+        "calls to the base policy; the row's tokens and cost are those of all",
+        coerced=False,
+    ),
+    Column("failed_calls", "number", Provider.STEERING, "how many of them failed", coerced=False),
+    Column("scorer_calls", "number", Provider.STEERING, "calls to the scorer", coerced=False),
+    Column("evaluated", "id", Provider.EVALUATION, "the policy under test", coerced=False),
+    Column(
+        "loss_weight",
+        "number",
+        Provider.IMPORTER,
+        "the weight of an imported reply, if not 1; `[data]` leaves out an episode that has 0 on every row, "
+        "and refuses other weights",
+    ),
+    Column("update", "number", Provider.TRAINING, "the update that the row was used in"),
+    Column("trained", "flag", Provider.TRAINING, "the row is of a policy that was being trained"),
+    Column("policy_version", "number", Provider.TRAINING, "how many updates the weights that sampled the row had had"),
+    Column("progress", "number", Provider.TRAINING, "the share of the planned updates that is done", dense=True),
+    Column("value", "number", Provider.CRITIC, "a critic's value before the action", dense=True),
+    Column("next_value", "number", Provider.CRITIC, "on a truncated row, a critic's value of what came next"),
+    Column("token_values", "numbers", Provider.CRITIC, "a critic's value before each token", dense=True),
+    Column(
+        "embedding",
+        "numbers",
+        Provider.HIDDEN_STATES,
+        "the policy's hidden state for the observation; a run does not store it",
+        dense=True,
+    ),
+    Column(
+        "ref_logprob", "number", Provider.REFERENCE, "the reference policy's log-probability of the action", dense=True
+    ),
+    Column(
+        "ref_token_logprobs",
+        "numbers",
+        Provider.REFERENCE,
+        "the reference policy's log-probability of each token",
+        dense=True,
+    ),
+    Column(
+        "greedy_return",
+        "number",
+        Provider.GREEDY_ROLLOUTS,
+        "the return of a greedy rollout of the same task",
+        dense=True,
+    ),
+    Column(
+        "ref_return",
+        "number",
+        Provider.REFERENCE_ROLLOUTS,
+        "the return of the reference policy on the same task",
+        dense=True,
+    ),
+    Column(
+        "branch_values",
+        "numbers",
+        Provider.BRANCH_ROLLOUTS,
+        "for each token, null or the mean return of rollouts from before it",
+    ),
+    Column("parent_episode", "id", Provider.TREE_ROLLOUTS, "the episode that this one branches from"),
+    Column("parent_turn", "number", Provider.TREE_ROLLOUTS, "the first turn that was played afresh"),
+    Column("advantage", "number", Provider.ESTIMATOR, "the advantage of the decision"),
+    Column(
+        "token_advantages",
+        "numbers",
+        Provider.ESTIMATOR,
+        "from a token-level estimator, each token's advantage; `advantage` is their mean",
+    ),
+    Column(
+        "token_mask",
+        "list",
+        Provider.ESTIMATOR,
+        "from a token-level estimator, whether each token is in the loss",
+        coerced=False,
+    ),
+    Column("value_target", "number", Provider.ESTIMATOR, "what a critic should have predicted", coerced=False),
+    Column("action_probs", "numbers", Provider.USER, "the policy's probability of each legal action"),
+    Column("switch", "flag", Provider.USER, "whether the agent takes a new subgoal"),
+    Column("value_high", "number", Provider.USER, "a critic's value before the subgoal is chosen", dense=True),
+    Column("value_switch", "number", Provider.USER, "a critic's value before the choice to keep or switch", dense=True),
+    Column("stratum", "id", Provider.USER, "the outcome of the earlier blocks", coerced=False),
+    Column("prefix", "id", Provider.USER, "which prefix the episode started from", dense=True, coerced=False),
+    Column("strategy", "id", Provider.USER, "which strategy the episode follows", dense=True, coerced=False),
+)
+COLUMNS = {column.name: column for column in _COLUMNS}
+# What a reader converts: those, and three columns of the result table.
+TYPES = {column.name: column.type for column in _COLUMNS if column.coerced}
+TYPES |= {"seed": "id", "outcome": "id", "return": "number"}
 
 
 @dataclass(frozen=True)
@@ -64,11 +263,11 @@ def clean(raw: Raw, mapping: Mapping[str, str], needs: Collection[str], *, typed
     check_distinct(names)
     theirs = {name: cells.plain_typed(raw.table[name]) for name in names}
     found = {name: (column, name in raw.untyped) for name, column in theirs.items()}
-    for ours in (KINDS.keys() | needs) - mapping.keys() if typed else ():
+    for ours in (TYPES.keys() | needs) - mapping.keys() if typed else ():
         if name := _spelling(ours, names):
             found = {ours if key == name else key: value for key, value in found.items()}
     for key, source in mapping.items():
-        if (ours := plain(key) if plain(key) in KINDS else key) in found and source != ours:
+        if (ours := plain(key) if plain(key) in TYPES else key) in found and source != ours:
             found[f"original_{ours}"] = found[ours]
         found[ours] = _mapped(ours, source, theirs, raw), _spelling(source, names) in raw.untyped
     if not typed:
@@ -85,7 +284,7 @@ def check_distinct(names: Sequence[str]) -> None:
         raise SparringError(f"There are two columns named {name!r}. Rename one.")
 
 
-def _as_text_if_json(column: Column) -> Column:
+def _as_text_if_json(column: Array) -> Array:
     return cells.as_json(column.to_pylist()) if cells.is_json(column) else column
 
 
@@ -108,7 +307,7 @@ def _spelling(wanted: str, names: Collection[str]) -> str | None:
     return alike[0] if alike else None
 
 
-def _mapped(ours: str, source: str, theirs: Mapping[str, Column], raw: Raw) -> Column:
+def _mapped(ours: str, source: str, theirs: Mapping[str, Array], raw: Raw) -> Array:
     """The column that `source` names: `score`, the field `info.score`, the sum `a + 0.5*b`, or the list `x,y`."""
     if name := _spelling(source, theirs):
         return theirs[name]
@@ -128,7 +327,7 @@ def _mapped(ours: str, source: str, theirs: Mapping[str, Column], raw: Raw) -> C
     return _field(ours, source, theirs)
 
 
-def _field(ours: str, source: str, theirs: Mapping[str, Column]) -> Column:
+def _field(ours: str, source: str, theirs: Mapping[str, Array]) -> Array:
     rows = {name: column.to_pylist() for name, column in theirs.items() if source.startswith(f"{name}.")}
     fields = {name: [dict(_flattened(name, value)) for value in values] for name, values in rows.items()}
     for own in fields.values():
@@ -146,11 +345,11 @@ def _flattened(path: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from _flattened(f"{path}.{key}", inner)
 
 
-def _floats(name: str, column: Column, decimal: str | None) -> Any:
+def _floats(name: str, column: Array, decimal: str | None) -> Any:
     return cells.numbers(name, column, decimal).cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
-def _typed(name: str, column: Column, untyped: bool, decimal: str | None, strict: bool) -> Column:
+def _typed(name: str, column: Array, untyped: bool, decimal: str | None, strict: bool) -> Array:
     try:
         return _convert(name, column, untyped, decimal)
     except SparringError as error:
@@ -159,13 +358,13 @@ def _typed(name: str, column: Column, untyped: bool, decimal: str | None, strict
         return column
 
 
-def _convert(name: str, column: Column, untyped: bool, decimal: str | None) -> Column:
-    match KINDS.get(name):
+def _convert(name: str, column: Array, untyped: bool, decimal: str | None) -> Array:
+    match TYPES.get(name):
         case "number":
             return cells.numbers(name, column, decimal)
         case "flag" if column.type != pa.bool_():
             return cells.flags(name, column)
-        case "list" if cells.is_text(column):
+        case "list" | "numbers" if cells.is_text(column):
             return cells.lists(name, column)
         case "id" | "text" if "struct<" in str(column.type) or cells.is_json(column):  # rows are compared by these
             return cells.as_json(cells.unpadded(column))

@@ -86,7 +86,7 @@ def joined(files: Sequence[Path], parts: Sequence[Raw]) -> Raw:
     return Raw(table, untyped, marks.pop() if len(marks) == 1 else None, sizes, captions)
 
 
-def _column(name: str, tables: Sequence[pa.Table]) -> cells.Column:
+def _column(name: str, tables: Sequence[pa.Table]) -> cells.Array:
     own = [table[name] if name in table.column_names else pa.chunked_array([pa.nulls(len(table))]) for table in tables]
     if len({column.type for column in own}) == 1:
         return pa.chunked_array([chunk for column in own for chunk in column.chunks], own[0].type)

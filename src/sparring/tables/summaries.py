@@ -93,14 +93,14 @@ def _true_rows(table: pa.Table, decimal: str | None, lines: Sequence[int] | None
     return kept
 
 
-def _labels(column: cells.Column) -> NDArray[np.bool_]:
+def _labels(column: cells.Array) -> NDArray[np.bool_]:
     """The cells that could name a summary."""
     if not cells.is_text(column):
         return np.zeros(len(column), bool)
     return pc.match_substring_regex(column, f"{_LABEL}|{_STATISTIC}").fill_null(False).to_numpy()
 
 
-def _as_text(column: cells.Column) -> cells.Column:
+def _as_text(column: cells.Array) -> cells.Array:
     """As a CSV file would have it, as far as that matters here."""
     if not cells.is_nested(column):
         with suppress(pa.ArrowException):
@@ -117,7 +117,7 @@ class _Sheet:
         lacks_text: Those of them whose gap is in a column of text, or that have nothing but the name.
     """
 
-    def __init__(self, texts: Sequence[cells.Column], decimal: str | None, labels: NDArray[np.bool_]) -> None:
+    def __init__(self, texts: Sequence[cells.Array], decimal: str | None, labels: NDArray[np.bool_]) -> None:
         self._written, self._labels = [pc.utf8_trim_whitespace(column.fill_null("")) for column in texts], labels
         self._texts = [*map(pc.utf8_lower, self._written)]
         self._numbers = np.array([_numbers(column, decimal) for column in self._texts])
@@ -173,7 +173,7 @@ class _Sheet:
         return True
 
 
-def _numbers(column: cells.Column, decimal: str | None) -> NDArray[np.float64]:
+def _numbers(column: cells.Array, decimal: str | None) -> NDArray[np.float64]:
     """NaN for each cell that is none."""
     column = pc.replace_substring_regex(column, r"\s*(%|±.*)$", "")
     spelt = pc.match_substring_regex(column, r"^[-+\x{2212}]?[.,]?\d[\d.,\s\x{a0}]*(e[-+]?\d+)?$")
