@@ -153,3 +153,16 @@ def test_bad_settings(tiny, settings, message):
 
     with pytest.raises(SparringError, match=message):
         use()
+
+
+def test_encoded_actions_score_as_the_probabilities_of_all_legal_actions(tiny):
+    policy, [request] = sparring.load_policy(f"hf:{tiny()}"), ask()
+    [decision], actions = policy.act([request]), request.view.actions
+    rows = [{"episode": i, "reward": 0.0, **decision.columns, "action": action} for i, action in enumerate(actions)]
+    steps = policy.encode_actions(sparring.Steps(rows))
+    logprobs = torch.zeros(sum(map(len, steps["tokens"])))
+    for scores in policy.score(steps):
+        logprobs[scores.positions] = scores.logprob
+    chances = [part.sum().exp() for part in logprobs.split([len(tokens) for tokens in steps["tokens"]])]
+    assert_allclose(chances, policy.probabilities([request])[0], rtol=1e-4)
+    assert "token_logprobs" not in steps

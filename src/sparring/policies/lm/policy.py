@@ -191,6 +191,34 @@ class LanguageModel:
     def weights(self) -> dict[str, Tensor]:
         return self._weights
 
+    @property
+    def samples_exactly(self) -> bool:
+        """Whether the sampler's log-probabilities are the trainable model's own, up to rounding."""
+        return True
+
+    def set_sampler_weights(self, version: int) -> None:
+        """Give the sampler the present weights, which have had `version` updates."""
+        self._forget_if_changed()
+
+    @contextmanager
+    def using_sampler(self, *, enabled: bool = True) -> Iterator[None]:
+        """Inside, `act` uses the policy's sampler, or if that is not `enabled` the trainable model's own weights."""
+        yield
+
+    def encode_actions(self, steps: Steps) -> Steps:
+        """Rows of choose mode, with the `tokens` of their `action`, which may be any legal one.
+
+        The other columns that have an entry for each token are dropped, as they were about the sampled action.
+        """
+        if self.mode != "choose" or "legal" not in steps or steps.arrow["legal"].null_count:
+            raise SparringError("Only a model in choose mode, in a game that lists its actions, can score them all.")
+        rows = steps.arrow.select(["legal", "action"]).to_pylist()
+        tokens = [
+            self._chooser.choices(tuple(row["legal"])).sequences[row["legal"].index(row["action"])] for row in rows
+        ]
+        per_token = [name for name in steps.arrow.column_names if name.startswith(("token_", "ref_token_"))]
+        return steps.without(*per_token, "forced_tokens").with_columns({"tokens": tokens})
+
     @contextmanager
     def learning(self) -> Iterator[None]:
         self._forget(learning=True)  # also what evaluation left behind, which must not shape a training batch
