@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from sparring.policies.base import Trainable
 
@@ -10,6 +10,18 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Snapshot = Mapping[str, "Tensor"]
+
+
+@runtime_checkable
+class HasSampler(Protocol):
+    """A policy whose training rollouts may come from a sampler with its own copy of the weights."""
+
+    @property
+    def samples_exactly(self) -> bool: ...
+
+    def set_sampler_weights(self, version: int) -> None: ...
+
+    def using_sampler(self, *, enabled: bool = True) -> AbstractContextManager[None]: ...
 
 
 class WeightVersions:
@@ -24,9 +36,11 @@ class WeightVersions:
     ) -> None:
         self._policy, self._sync_every, self._warm_updates = policy, sync_every, warm_updates
         self._keep_reference = keep_reference
+        self._sampled = policy if isinstance(policy, HasSampler) else None
         self._reference: Snapshot = {}
         self._sampler: Snapshot = {}
-        self.sync(0)
+        self._sent: int | None = None
+        self._keep(0)
 
     @property
     def version(self) -> int:
@@ -34,21 +48,29 @@ class WeightVersions:
         return self.latest - max(self.latest - self._warm_updates, 0) % self._sync_every
 
     def sync(self, update: int) -> None:
-        """Give the sampler this update's weights, if they are due. The reference is where a warm start ends."""
-        self.latest = update
-        if self._keep_reference and update <= self._warm_updates:
-            self._reference = self._snapshot()
+        """After an update: give the sampler the new weights, if they are due."""
+        self._keep(update)
         if self.version == update:
-            self._sampler = self._snapshot() if self._sync_every > 1 else {}
             self._send()
 
-    def sampling(self) -> AbstractContextManager[None]:
-        """Inside, the policy plays with the sampler's weights."""
-        return nullcontext() if self.version == self.latest else self._playing_as(self._sampler)
+    @property
+    def samples_exactly(self) -> bool:
+        """Whether the sampler's log-probabilities are the trainer's own at the same weights, up to rounding."""
+        return self._sampled is None or self._sampled.samples_exactly
 
-    def reference(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Inside, the policy plays through its sampler, with the weights that were last synced."""
+        stale = self.version < self.latest
+        with self._playing_as(self._sampler) if stale else nullcontext(), self._using_sampler(enabled=True):
+            self._send()  # at the start of a run, or after a resume
+            yield
+
+    @contextmanager
+    def reference(self) -> Iterator[None]:
         """Inside, the policy plays as the reference does."""
-        return self._playing_as(self._reference)
+        with self._playing_as(self._reference), self._using_sampler(enabled=False):
+            yield
 
     def scoring_as_reference(self) -> AbstractContextManager[None]:
         """Inside, the policy scores as the reference does. What it has kept from sampling survives."""
@@ -65,12 +87,21 @@ class WeightVersions:
             for key in ("reference", "sampler")
         )
         self.latest = update
-        with self.sampling():
-            self._send()
+
+    def _keep(self, update: int) -> None:
+        self.latest = update
+        if self._keep_reference and update <= self._warm_updates:  # the reference is where a warm start ends
+            self._reference = self._snapshot()
+        if self._sync_every > 1 and self.version == update:
+            self._sampler = self._snapshot()
 
     def _send(self) -> None:
-        if hasattr(self._policy, "set_sampler_weights"):
-            self._policy.set_sampler_weights(self.version)
+        if self._sampled and self._sent != self.version:
+            self._sampled.set_sampler_weights(self.version)
+            self._sent = self.version
+
+    def _using_sampler(self, *, enabled: bool) -> AbstractContextManager[None]:
+        return self._sampled.using_sampler(enabled=enabled) if self._sampled else nullcontext()
 
     def _snapshot(self) -> Snapshot:
         return {name: weight.detach().clone() for name, weight in self._policy.weights().items()}
