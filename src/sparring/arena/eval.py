@@ -6,23 +6,22 @@ from dataclasses import dataclass, field
 from functools import partial
 from math import isfinite
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 from sparring.arena.scores import Difference, Score, Scoreboard
 from sparring.core import registry
 from sparring.core.errors import SparringError
 from sparring.core.seeding import derive
 from sparring.core.specs import split_call
-from sparring.distributed.scope import using_workers
 from sparring.games import Game, load_game
 from sparring.games.base import name_of, on_split, players_of, scoring_of
 from sparring.games.holdout import HOLD_OUT, hold_out
 from sparring.games.tasks.task import Task
-from sparring.play.config import EpisodeSpec, PolicyMapping, RolloutConfig, episode_specs, task_count
-from sparring.play.runner import run
+from sparring.play.command import PlayOptions, budget_and_workers, rollout_config_of, takes_play_options
+from sparring.play.config import each_seating, episode_specs, task_count
+from sparring.play.runner import run_from_each_seat
 from sparring.play.tabulation import Played
 from sparring.policies import Policy, load_policy
-from sparring.policies.api.budget import spending_limit
 from sparring.policies.base import Trainable
 from sparring.policies.loading import NamedPolicy, load_named_policy, load_npcs
 from sparring.runs import find_checkpoint
@@ -57,6 +56,7 @@ class Evaluated:
     results: Results = field(repr=False)
 
 
+@takes_play_options
 def evaluate(
     game: Any,
     *policies: Any,
@@ -66,17 +66,10 @@ def evaluate(
     opponent: Any = None,
     pass_at: float = 1.0,
     seed: int = 0,
-    invalid: str = "forfeit",
-    retries: int = 0,
-    max_turns: int = 10_000,
-    timeout: float = 300.0,
-    at_once: int = 4096,
-    max_cost: float | None = None,
-    workers: int = 0,
-    cluster: str | None = None,
     out: str | Path | None = None,
     force: bool = False,
     progress: Callable[[int, int], None] = lambda episodes, total: None,
+    **options: Unpack[PlayOptions],
 ) -> Evaluated:
     """Score policies on the same tasks, and set each against each. The other arguments are those of `play`.
 
@@ -92,29 +85,30 @@ def evaluate(
         seed: The same seed gives the same tasks and the same luck, whichever policies are listed.
         progress: Told how many more episodes have finished, and how many there are in all.
     """
-    rollout_config = RolloutConfig.of(
-        invalid=invalid, retries=retries, max_turns=max_turns, timeout=timeout, at_once=at_once
-    )
+    rollout_config = rollout_config_of(options)
     if not policies or repeats < 1 or not isfinite(pass_at):
         raise SparringError("Give at least one policy, `repeats` of 1 or more, and a finite `pass_at`.")
     with output_table(out, force=force) as target:
         game, split, chosen = _choose_tasks(load_game(game), split, policies)
-        tasks, (seatings, others) = _how_many(game, chosen, tasks), _seatings(game, opponent)
-        deals = episode_specs([(game, {})], tasks * repeats, repeats, derive(seed, "eval"), tasks=lambda game: chosen)
-        loaders, each = _loaders(policies, game), len(deals) * len(seatings)
+        tasks = _how_many(game, chosen, tasks)
+        sides, others = _sides_and_others(game, opponent)
+        specs = episode_specs([(game, {})], tasks * repeats, repeats, derive(seed, "eval"), tasks=lambda game: chosen)
+        loaders, each = _loaders(policies, game), len(specs) * len(sides)
 
-        def play(seat: NamedPolicy) -> Played:
-            tables = [others | dict.fromkeys(seats, seat) for seats in seatings]
-            return run(_specs(deals, tables), rollout_config, lambda done: progress(done, each * len(loaders)))
+        def play(policy: NamedPolicy) -> Played:
+            seatings = each_seating(dict.fromkeys(game.agents, policy), others, sides)
+            return run_from_each_seat(specs, seatings, rollout_config, lambda done: progress(done, each * len(loaders)))
 
-        with spending_limit(max_cost), using_workers(workers, cluster):
+        with budget_and_workers(options):
             played, unscored = _play_each(loaders, play)
-    filed = partial(_filed, tasks=tasks, each=each)
-    results = {name: filed(own.results, name, place) for place, (name, own) in enumerate(played.items())}
-    steps = Steps.joined([filed(own.steps, name, place) for place, (name, own) in enumerate(played.items())])
+    results, step_tables = {}, []
+    for index, (name, own) in enumerate(played.items()):
+        results[name] = _labelled(own.results, name, index * each)
+        step_tables.append(_labelled(own.steps, name, index * each))
+    steps = Steps.joined(step_tables)
     if target:
         steps.write(target, force=force)
-    scoreboard = Scoreboard(results, len(seatings), repeats)
+    scoreboard = Scoreboard(results, len(sides), repeats)
     scores, joined = [scoreboard.score(name, pass_at) for name in results], Results.joined(list(results.values()))
     notes = cut_notes(joined.cut_replies())
     if split is None and task_count(game):
@@ -186,8 +180,8 @@ def _how_many(game: Game, chosen: Sequence[int] | None, tasks: int | None) -> in
     return tasks or listed or _SEEDS
 
 
-def _seatings(game: Game, opponent: Any) -> tuple[list[list[str]], dict[str, Any]]:
-    """The seats that the policy takes at a time, and who sits everywhere else."""
+def _sides_and_others(game: Game, opponent: Any) -> tuple[list[list[str]], dict[str, Any]]:
+    """The agents that the policy plays at a time, and the policies of all the others."""
     players = players_of(game)
     if len(players) == 1 and opponent is not None:
         raise SparringError(f"{name_of(game)} has one player, so there is no seat for an opponent.")
@@ -217,19 +211,11 @@ def _load_again(spec: Any, game: Game) -> Policy:
     return load_policy(spec, game)
 
 
-def _specs(deals: Sequence[EpisodeSpec], tables: Sequence[PolicyMapping]) -> list[EpisodeSpec]:
-    """Each seating has groups of its own, or a game that scores a group would set the seats against each other."""
-    groups = deals[-1].group + 1
-    return [
-        deal._replace(seats=seats, group=deal.group + lap * groups, episode=deal.episode + lap * len(deals))
-        for lap, seats in enumerate(tables)
-        for deal in deals
-    ]
+def _labelled(table: _Table, name: str, first_episode: int) -> _Table:
+    """One policy's table with its name, and with episode numbers of its own.
 
-
-def _filed(table: _Table, name: str, place: int, tasks: int, each: int) -> _Table:
-    """All policies play under the same episode numbers, which give them the same luck. A table needs different ones."""
+    All policies play under the same episode numbers, which give them the same random draws.
+    """
     if not len(table):
         return table
-    numbers = {"group": table["group"] % tasks, "episode": table["episode"] + place * each}
-    return table.with_columns(numbers | {"evaluated": [name] * len(table)})
+    return table.with_columns({"episode": table["episode"] + first_episode, "evaluated": [name] * len(table)})

@@ -17,8 +17,8 @@ from sparring.exact.graph import GameGraph, NotEnumerable
 from sparring.games import Game, View
 from sparring.games.base import EnumerableGame, name_of, on_split, players_of
 from sparring.games.holdout import HOLD_OUT, hold_out
-from sparring.play.config import EpisodeSpec, PolicyMapping, RolloutConfig, episode_specs
-from sparring.play.runner import run
+from sparring.play.config import PolicyMapping, RolloutConfig, each_seating, episode_specs
+from sparring.play.runner import run_from_each_seat
 from sparring.play.vector import can_vectorise, play_vectorised
 from sparring.policies import Policy, Request, load_policy
 from sparring.policies.base import HasProbabilities, forget, knows_probabilities
@@ -165,18 +165,17 @@ class Evaluator:
         The `score` counts an unresolved episode at its worst, so that no checkpoint is best for what it left unplayed.
         """
         count, seed = self._settings.episodes, derive(self._seed, "evaluate", name_of(game))
-        deals = episode_specs([(game, seats)], count, 1, seed, tasks=lambda game: self._tasks.get(name_of(game)))
+        specs = episode_specs([(game, seats)], count, 1, seed, tasks=lambda game: self._tasks.get(name_of(game)))
+        config, judged = self._rollout_config, self._own(game, seats)
         if opponent is None and can_vectorise(game, seats):
-            return _in_lanes(
-                game, play_vectorised(deals, self._rollout_config.max_turns, self._rollout_config.timeout).returns
-            )
-        others = dict(seats) | ({} if opponent is None else dict.fromkeys(players_of(game), ("opponent", opponent)))
-        specs: list[EpisodeSpec] = []
-        judged = self._own(game, seats)
-        for own in [judged] if opponent is None else [[agent] for agent in judged]:
-            table = others | {agent: (_JUDGED, seats[agent][1]) for agent in own}
-            specs += [deal._replace(seats=table, episode=deal.episode + len(specs)) for deal in deals]
-        return _of_matches(run(specs, self._rollout_config, steps=False).results)
+            return _in_lanes(game, play_vectorised(specs, config.max_turns, config.timeout).returns)
+        own = {agent: (_JUDGED, policy) for agent, (_, policy) in seats.items()}
+        if opponent is None:
+            seatings = each_seating(own, seats, [judged])
+        else:
+            others = {**seats, **dict.fromkeys(players_of(game), ("opponent", opponent))}
+            seatings = each_seating(own, others, [[agent] for agent in judged])
+        return _of_matches(run_from_each_seat(specs, seatings, config, steps=False).results)
 
 
 def _on_validation(game: Game) -> Game:

@@ -4,20 +4,19 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from sparring.core.errors import SparringError, unknown
 from sparring.core.seeding import derive
 from sparring.distributed.pieces import Progress
-from sparring.distributed.scope import using_workers
 from sparring.games import Game, load_game
 from sparring.games.base import name_of, on_split, players_of
-from sparring.play.config import EpisodeSpec, RolloutConfig
+from sparring.play.command import PlayOptions, budget_and_workers, rollout_config_of, takes_play_options
+from sparring.play.config import EpisodeSpec, RolloutConfig, each_seating
 from sparring.play.duels import can_duel, duel
 from sparring.play.runner import run
-from sparring.policies.api.budget import spending_limit
 from sparring.policies.baselines import Bot
 from sparring.policies.loading import NamedPolicy, load_named_policy, load_npcs
 from sparring.stats import ALPHA, Figure, t_quantile
@@ -142,6 +141,7 @@ class PopulationScore:
     results: Results = field(repr=False)
 
 
+@takes_play_options
 def population(
     game: Any,
     policy: Any,
@@ -149,15 +149,8 @@ def population(
     episodes: int = 10,
     split: str | None = None,
     seed: int = 0,
-    invalid: str = "forfeit",
-    retries: int = 0,
-    max_turns: int = 10_000,
-    timeout: float = 300.0,
-    at_once: int = 4096,
-    max_cost: float | None = None,
-    workers: int = 0,
-    cluster: str | None = None,
     progress: Callable[[int, int], None] = lambda episodes, total: None,
+    **options: Unpack[PlayOptions],
 ) -> PopulationScore:
     """Score a policy against each of a game's bots (arXiv:2303.03196). The other arguments are those of `play`.
 
@@ -169,16 +162,14 @@ def population(
         seed: The same seed gives the same luck against a bot, whatever the policy and the split.
         progress: Told how many more episodes have finished, and how many there are in all.
     """
-    rollout_config = RolloutConfig.of(
-        invalid=invalid, retries=retries, max_turns=max_turns, timeout=timeout, at_once=at_once
-    )
+    rollout_config = rollout_config_of(options)
     if episodes < 1:
         raise SparringError(f"episodes must be 1 or more, not {episodes}.")
     game = on_split(load_game(game))
     bots = _bots(game, split)
     name, _ = seat = load_named_policy(policy, game)
     specs, opponents = _specs(game, seat, bots, episodes, seed)
-    with spending_limit(max_cost), using_workers(workers, cluster):
+    with budget_and_workers(options):
         results = _play(specs, rollout_config, lambda done: progress(done, len(specs)))
     results = results.with_columns({"bot": [opponents[episode] for episode in results["episode"]]})
     own = results.take(results["policy"] == name)
@@ -220,13 +211,16 @@ def _specs(
     game: Game, own: NamedPolicy, bots: Sequence[str], episodes: int, seed: int
 ) -> tuple[list[EpisodeSpec], dict[int, str]]:
     """With the bot of each episode. The bots take turns, so that an outage costs them all alike."""
-    everyone, players, cast = sorted(game.bots), players_of(game), load_npcs(game)  # type: ignore[attr-defined]
-    others = {bot: (f"bot:{bot} as opponent", Bot(bot, game=game)) for bot in bots}
+    everyone, players, npcs = sorted(game.bots), players_of(game), load_npcs(game)  # type: ignore[attr-defined]
+    seatings = {}
+    for bot in bots:
+        others = dict.fromkeys(players, (f"bot:{bot} as opponent", Bot(bot, game=game))) | npcs
+        seatings[bot] = each_seating(dict.fromkeys(players, own), others, [[agent] for agent in players])
     specs, opponents = [], {}
     for lap in range(episodes):
-        for bot, other in others.items():
+        for bot in bots:
             number = lap * len(everyone) + everyone.index(bot)  # it seeds the actions, so no split may change it
-            seats = {players[lap % 2]: own, players[1 - lap % 2]: other} | cast
+            seats = seatings[bot][lap % len(players)]
             specs.append(EpisodeSpec(game, seats, number, number, derive(seed, "population", bot, lap)))
             opponents[number] = bot
     return specs, opponents

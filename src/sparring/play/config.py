@@ -1,7 +1,7 @@
-"""Which episodes to play, and under what rules."""
+"""Rollout configuration and episode specs: which episodes to play, with which seeds, and under what rules."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, lru_cache
 from itertools import groupby
 from typing import Any, Literal, NamedTuple, Self
@@ -88,7 +88,7 @@ def check_groups(episodes: int, group_size: int) -> None:
 
 
 def episode_specs(
-    seated: Sequence[tuple[Game, PolicyMapping]],
+    games: Sequence[tuple[Game, PolicyMapping]],
     episodes: int,
     group_size: int,
     seed: int,
@@ -96,29 +96,51 @@ def episode_specs(
     *,
     tasks: Callable[[Game], Sequence[int] | None] = lambda game: None,
 ) -> list[EpisodeSpec]:
-    """Episodes numbered from `first`, in groups that take the games in turn.
+    """Specs for episodes numbered from `first`, in groups that take the games in turn.
 
     A game with a fixed list of tasks poses each once, in a shuffled order, before any comes again. `tasks` may give
     the numbers of the only ones to pose.
     """
     check_groups(episodes, group_size)
-    specs, chosen = [], [tasks(game) for game, _ in seated]
+    specs, chosen = [], [tasks(game) for game, _ in games]
     for group, numbers in groupby(range(first, first + episodes), lambda episode: episode // group_size):
-        lap, place = divmod(group, len(seated))
-        game, seats = seated[place]
-        group_seed = deal(game, seed, group, lap, chosen[place])
-        specs += [EpisodeSpec(game, seats, group, episode, group_seed) for episode in numbers]
+        lap, index = divmod(group, len(games))
+        game, policies = games[index]
+        group_seed = seed_of_group(game, seed, group, lap, chosen[index])
+        specs += [EpisodeSpec(game, policies, group, episode, group_seed) for episode in numbers]
     return specs
 
 
-def deal(game: Game, seed: int, group: int, lap: int, tasks: Sequence[int] | None = None) -> int:
-    """The seed of a group that is this game's `lap`-th."""
-    drawn = derive(seed, group)
-    if not (size := task_count(game)):
+def seed_of_group(game: Game, seed: int, group: int, lap: int, tasks: Sequence[int] | None = None) -> int:
+    """The seed of a group that is this game's `lap`-th. Modulo the game's `task_count`, it is the task's number."""
+    drawn, size = derive(seed, group), task_count(game)
+    if not size:
         return drawn
     tasks = tasks or range(size)
-    round_, place = divmod(lap, len(tasks))
-    return drawn // 2 // size * size + tasks[_shuffled(len(tasks), derive(seed, "tasks", round_))[place]]
+    epoch, index = divmod(lap, len(tasks))
+    order = _shuffled(len(tasks), derive(seed, "tasks", epoch))
+    return drawn // 2 // size * size + tasks[order[index]]
+
+
+deal = seed_of_group
+
+
+def each_seating(own: PolicyMapping, others: PolicyMapping, sides: Iterable[Iterable[str]]) -> list[PolicyMapping]:
+    """A policy mapping for each side: that side's agents as in `own`, and all the rest as in `others`."""
+    return [{**others, **{agent: own[agent] for agent in side}} for side in sides]
+
+
+def repeat_for_seatings(specs: Sequence[EpisodeSpec], seatings: Iterable[PolicyMapping]) -> list[EpisodeSpec]:
+    """The same episodes on the same seeds once for each seating, numbered on from the last.
+
+    Each seating gets groups of its own, or a game that scores a group would set the seatings against each other.
+    """
+    groups = specs[-1].group - specs[0].group + 1
+    return [
+        spec._replace(seats=seats, group=spec.group + lap * groups, episode=spec.episode + lap * len(specs))
+        for lap, seats in enumerate(seatings)
+        for spec in specs
+    ]
 
 
 def task_count(game: Game) -> int | None:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import closing
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from sparring.core.errors import CRASH, Fatal, Outage, Quit, SparringError, crashes_ignored
 from sparring.distributed.pieces import Progress, spread
-from sparring.play.config import EpisodeSpec, RolloutConfig, batches
+from sparring.play.config import EpisodeSpec, PolicyMapping, RolloutConfig, batches, repeat_for_seatings
 from sparring.play.episode import PAUSED, Episode
 from sparring.play.forfeits import Forfeits
 from sparring.play.replay import check_repeatable
@@ -20,7 +20,7 @@ from sparring.policies.base import HasStates, forget
 from sparring.policies.dispatch import decide
 from sparring.tables import Results, Steps
 
-# Rewards that a game pays for the ended episodes of a group, seen together.
+_Table = TypeVar("_Table", Steps, Results)
 
 
 def score_group(group: Sequence[Episode]) -> None:
@@ -97,6 +97,27 @@ def run(
         parts.append(tabulate(waiting, steps=steps, whole=True))
     report_failures(troubled, count)
     return Played(Steps.joined([part.steps for part in parts]), Results.joined([part.results for part in parts]))
+
+
+def run_from_each_seat(
+    specs: Sequence[EpisodeSpec],
+    seatings: Sequence[PolicyMapping],
+    rollout_config: RolloutConfig,
+    progress: Progress = lambda episodes: None,
+    *,
+    steps: bool = True,
+) -> Played:
+    """Play the specs, whose groups count from 0, once with each seating.
+
+    In the tables, the episodes of one seed share their `group`, so that a confidence interval counts it once.
+    """
+    played = run(repeat_for_seatings(specs, seatings), rollout_config, progress, steps=steps)
+    groups = specs[-1].group + 1
+
+    def regrouped(table: _Table) -> _Table:
+        return table.with_columns({"group": table["group"] % groups}) if len(table) else table
+
+    return Played(regrouped(played.steps), regrouped(played.results))
 
 
 def play_out(specs: Sequence[EpisodeSpec], rollout_config: RolloutConfig, *, forkable: bool = False) -> list[Episode]:
