@@ -37,7 +37,8 @@ class Parts:
         for _ in range(times):
             self.updates += 1
             with self.policy.learning():
-                steps, self.metrics = self.learner.update(self.source.next(self.updates)[0])
+                steps = self.learner.credit(self.source.next(self.updates)[0])
+                self.metrics = self.learner.update(steps)
         return steps
 
     def flat(self):

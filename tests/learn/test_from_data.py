@@ -53,7 +53,7 @@ def model(tiny, **settings):
 
 def ready(learner, policy, steps, game=None):
     learner = registry.build("learner", learner)
-    learner.prepare(policy, LearnerContext([load_game(game) if game else LoggedGame(steps)], [], 0, steps))
+    learner.attach(policy, LearnerContext([load_game(game) if game else LoggedGame(steps)], [], 0, steps))
     return learner
 
 
@@ -282,7 +282,7 @@ def test_replies_that_play_would_cut_are_counted(tiny, caplog):
     steps = Data(
         configure({"data": {"path": [{"prompt": "a", "completion": x} for x in ("b", "b c " * 9)]}}, {}, ""), []
     ).steps
-    registry.build("learner", "clone").prepare(
+    registry.build("learner", "clone").attach(
         model(tiny, max_new_tokens=4), LearnerContext([LoggedGame(steps)], [], 0, steps)
     )
     assert "1 of 2 replies are longer than the 4 tokens" in caplog.text
@@ -305,7 +305,7 @@ def test_single_replies_are_episodes_of_their_own(row):
 def test_held_out_likelihood_is_for_a_whole_move(tiny):
     policy, game = model(tiny), load_game("maze")
     played, learner = sparring.play(game, policy, episodes=1).steps, registry.build("learner", "clone")
-    learner.prepare(policy, LearnerContext([game], [], 0, played, played.without("prompt_tokens", "tokens")))
+    learner.attach(policy, LearnerContext([game], [], 0, played, played.without("prompt_tokens", "tokens")))
     assert learner.held_out_logprob() == pytest.approx(played["logprob"].mean(), abs=1e-4)
 
 

@@ -39,7 +39,7 @@ def knows_the_trap(tmp_path_factory):
 def test_a_high_temperature_leaves_the_trap(knows_the_trap, alpha, expected):
     learner, batch = knows_the_trap, knows_the_trap.logged.take(torch.zeros(2048, dtype=torch.int64))
     learner.actor_optimizer = learner.adam(learner.policy.module, betas=(0.5, 0.9))
-    learner.draw.manual_seed(0)  # or its luck would depend on which tests came before
+    learner.rng.manual_seed(0)  # or its luck would depend on which tests came before
     learner.temperature.log_alpha.data.fill_(np.log(alpha))
     set_outputs(learner.policy.module, np.log([0.6, 0.2, 0.2]))
     learner.learning_rate = Schedule(start=0.1, end=0, over=70)

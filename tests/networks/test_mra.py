@@ -196,7 +196,7 @@ def test_each_agent_gets_its_own_soft_value_and_bootstraps_only_on_truncation(te
 @pytest.mark.parametrize("heads_differ", [True, False])
 def test_the_game_is_identified_from_the_graph_and_never_from_the_latent(heads_differ):
     learner = after(1, [Resource(2), Resource(6)], learning_rate=0.002, latent_rate=30, gradient_steps=1)
-    assert [replay.sample(1, learner.draw).action.shape[1] for replay in learner.replays.values()] == [2, 6]
+    assert [replay.sample(1, learner.rng).action.shape[1] for replay in learner.replays.values()] == [2, 6]
     learner.policy.module.attention.forms.detach().mul_(heads_differ)
     *_, loss = (learner.identify()["identification_loss"] for _ in range(25))
     overlap = learner.policy.prior(2).minimum(learner.policy.prior(6)).sum()

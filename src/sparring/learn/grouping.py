@@ -15,7 +15,7 @@ def with_group_size(config: Config, learners: Iterable[Learner]) -> Config:
 
     Its default is the divisor of `episodes` above 1 that is nearest to 8.
     """
-    grouped = any(getattr(x, "plays", True) and compares_within_groups(x.estimator) for x in learners)
+    grouped = any(x.plays and compares_within_groups(x.estimator) for x in learners)
     if not grouped or config.group_size > 1:
         return config
     if "group_size" in config.model_fields_set or config.episodes == 1:

@@ -12,10 +12,10 @@ from sparring.core import registry
 from sparring.core.errors import SparringError, unknown
 from sparring.core.seeding import derive
 from sparring.core.specs import assign, flatten
-from sparring.credit.estimator import OPPONENTS, asked_for
+from sparring.credit.estimator import OPPONENTS
 from sparring.games import Game
 from sparring.games.base import name_of, npcs_of, players_of
-from sparring.learn.algorithms.base import Learner, LearnerContext, load_state, save_state
+from sparring.learn.algorithms.base import Learner, LearnerContext, build_learner, load_state, save_state
 from sparring.learn.config import Config, RoleSettings
 from sparring.learn.sources.dataset import Data
 from sparring.play.config import EpisodeSpec, PolicyMapping, episode_specs
@@ -26,7 +26,6 @@ from sparring.policies.loading import MAIN, describe_policy, label, load_npcs, l
 from sparring.policies.wrappers import ByAgent
 from sparring.runs import Checkpoint
 from sparring.runs.checkpoint import ROLES
-from sparring.steer.steered import SCORER_ONLY, Steered
 from sparring.tables import Steps
 
 
@@ -92,7 +91,7 @@ class Roles:
         self._role_of = {agent: name for name, role in self._roles.items() for agent in role.agents}
         self._seats: dict[int, PolicyMapping] = {}
         names = [name for name, role in self._roles.items() if role.train]
-        learners = [registry.build("learner", laid_over(config.learner, self._roles[n].learner)) for n in names]
+        learners = [build_learner(laid_over(config.learner, self._roles[n].learner)) for n in names]
         self.trained = [
             self._trainee(name, learner, checkpoint.role(name) if checkpoint and len(names) > 1 else checkpoint)
             for name, learner in zip(names, learners, strict=True)
@@ -105,7 +104,7 @@ class Roles:
 
     @property
     def plays(self) -> bool:
-        return any(getattr(role.learner, "plays", True) for role in self.trained)
+        return any(role.learner.plays for role in self.trained)
 
     @property
     def policy(self) -> Policy:
@@ -142,10 +141,13 @@ class Roles:
         rate = self._config.warm_start and self._config.warm_start.learning_rate
         for role in self.trained:
             own, rows = rows_of(steps, role.name)
-            if rows.any() or not getattr(role.learner, "plays", True):
-                learner, shapes = role.learner, OPPONENTS in asked_for(role.learner.estimator)
-                others = [steps.take(~rows & ~steps.in_failed_episode())] if shapes else []
-                own, learnt = learner.imitate(own, rate or None) if imitate else learner.update(own, *others)
+            if rows.any() or not role.learner.plays:
+                if imitate:
+                    learnt = role.learner.imitate(own, rate or None)
+                else:
+                    shapes = OPPONENTS in role.learner.needs
+                    own = role.learner.credit(own, steps.take(~rows & ~steps.in_failed_episode()) if shapes else None)
+                    learnt = role.learner.update(own)
                 parts.append(own.with_columns({"trained": np.ones(len(own), bool)}))
                 metrics |= {self._prefix(role) + key: value for key, value in learnt.items()}
                 left &= ~rows
@@ -159,7 +161,7 @@ class Roles:
         if not (self._data and self._data.holds_out):
             return {}
         with self.learning():
-            each = {self._prefix(t): t.learner.held_out_logprob() for t in self.trained}  # type: ignore[attr-defined]
+            each = {self._prefix(t): t.learner.held_out_logprob() for t in self.trained}
         return {f"{prefix}held_out_logprob": x for prefix, x in (each | {"": fmean(each.values())}).items()}
 
     def save(self, checkpoint: Checkpoint, **manifest: Any) -> dict[str, Any]:
@@ -194,13 +196,7 @@ class Roles:
         if sum(role.policy is policy for role in self._roles.values()) > 1:
             raise SparringError(f"The role {name} is trained, so no other role can have the same policy object.")
         policy.start_training(derive(config.seed, "weights", *([] if name == MAIN else [name])))
-        if hasattr(learner, "prepare"):
-            learner.prepare(policy, self._context(name))
-        elif isinstance(policy, Steered):
-            raise SparringError(SCORER_ONLY)
-        elif self._data:
-            raise SparringError("This learner learns from its own play, and has no use for `data`. Try learner=clone.")
-        learner.attach(policy, max(config.updates - config.warm_updates, 0))
+        learner.attach(policy, self._context(name))
         if checkpoint:
             learner.load_state_dict(load_state(checkpoint.path))
         return TrainedRole(name, policy, learner)
@@ -215,7 +211,13 @@ class Roles:
         agents = [agent for agent in seats if self._role_of.get(agent, MAIN) == name]
         config, seed = self._config, derive(self._config.seed, "learner", name)
         context = LearnerContext(
-            self._games, agents, seed, resets=bool(config.resets), specs=self._specs, rollout_config=config
+            self._games,
+            agents,
+            seed,
+            resets=bool(config.resets),
+            specs=self._specs,
+            rollout_config=config,
+            updates=max(config.updates - config.warm_updates, 0),
         )
         return self._data.context(context) if self._data else context
 

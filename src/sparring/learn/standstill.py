@@ -20,7 +20,7 @@ def check_learns(learner: Learner, updates: int, *, resumed: bool) -> None:
 
 
 def _rate_runs_out(learner: Learner, updates: int) -> str | None:
-    rate = getattr(learner, "learning_rate", None)
+    rate = learner.learning_rate
     if not (isinstance(rate, Schedule) and rate.start and updates > 2 and rate(updates - 1, updates) == 0):
         return None
     return (

@@ -1,77 +1,238 @@
-"""What the loop asks of a learner, and how a learner's state is stored."""
+"""The base class of every learner, and how a learner's state is stored."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, nullcontext
+from math import isfinite
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar, dataclass_transform, runtime_checkable
 
+from pydantic import Field
+from pydantic.dataclasses import dataclass
+
+from sparring.core import registry
 from sparring.core.errors import SparringError
 from sparring.core.io import read_json, write_json
+from sparring.core.seeding import derive
 from sparring.core.specs import flatten
+from sparring.credit.estimator import asked_for
 from sparring.games import Game
+from sparring.learn.schedule import Schedule
+from sparring.learn.weights import WeightVersions
 from sparring.play.config import EpisodeSpec, RolloutConfig
-from sparring.policies.base import Trainable
+from sparring.steer.steered import SCORER_ONLY, Steered
 from sparring.tables import Steps
+
+Metrics = dict[str, Any]  # numbers, or tensors that hold one
+_Class = TypeVar("_Class")
+
+
+@dataclass_transform(kw_only_default=True, field_specifiers=(Field,))
+def configurable(cls: type[_Class]) -> type[_Class]:
+    """Class decorator that makes a learner's annotated attributes its settings, which a recipe can set.
+
+    It is a keyword-only pydantic dataclass, so each value is checked against its annotation.
+    """
+    return dataclass(cls, kw_only=True, config={**registry.STRICT, "validate_default": True})  # type: ignore[return-value]
 
 
 class LearnerContext(NamedTuple):
-    """What a learner is to learn from.
+    """What a learner is told about its run.
 
     Attributes:
-        agents: The seats that its policy plays.
-        data, held_out: Their rows of the recipe's `data`.
-        rewarded: False if those came without rewards.
+        games: The games that the run trains on.
+        agents: The agents that the learner's policy plays.
+        seed: The root of all the learner's randomness.
+        data, held_out: Those agents' rows of the recipe's `data`.
+        rewarded: False if the data came without rewards.
         resets: Episodes begin at the data's states, so it has a use even for a learner that does not read it.
-        plans: The episodes of an update, counted from 0, for a learner that plays them in its own way.
+        specs: The episodes of an update, counted from 0, for a learner that plays them in its own way.
+        rollout_config: The limits under which those are played.
+        updates: How many updates the run is to have, after any warm start.
+        weights: Earlier versions of the policy's weights: the reference, and the sampler's.
     """
 
-    games: Sequence[Game]
-    agents: Sequence[str]
-    seed: int
+    games: Sequence[Game] = ()
+    agents: Sequence[str] = ()
+    seed: int = 0
     data: Steps | None = None
     held_out: Steps | None = None
     rewarded: bool = True
     resets: bool = False
     specs: Callable[[int], list[EpisodeSpec]] = lambda update: []
     rollout_config: RolloutConfig = RolloutConfig()
+    updates: int = 0
+    weights: WeightVersions | None = None
 
 
-class Learner(Protocol):
-    """Turns batches into better weights.
+@runtime_checkable
+class Stateful(Protocol):
+    def state_dict(self) -> Mapping[str, Any]: ...
 
-    It may also have:
-        prepare(policy, lesson): Called before `attach`. Only a learner that has it can be given `data`.
-        plays: False if it needs no batch of the policy's own play. `update` then gets a table without rows.
-        data_parallel: True if it reads every part that a policy scores, and takes a part's gradient before it asks
-            for the next. Only then may it run under `accelerate launch`.
-        held_out_logprob(): The mean log-probability of the lesson's held-out moves.
-        recovered(): The reward that it has found in the data, as a `Recovered`.
+    def load_state_dict(self, state: Mapping[str, Any], /) -> Any: ...
+
+
+class Learner(ABC):
+    """Base class of all learning algorithms. A subclass makes its parts in `build`, and trains them in `learn`.
+
+    The trainer calls `attach` once, and then `credit` and `update` on each batch. The base counts the updates, seeds
+    `rng` anew for each, and stops a run that has diverged. Checkpoints hold every attribute that has a `state_dict`,
+    such as a module, an optimiser or a replay buffer, so nothing else may carry over from one update to the next.
+
+    Attributes:
+        policy, context: What `attach` was given.
+        updates: How many updates have been made.
+        rng: A `torch.Generator`, for all of the learner's random draws.
+        plays: False if it needs no rollouts. `learn` then gets a table without rows.
+        data_use: Whether the recipe's `data` is refused (`none`), `optional` or `needed`.
+        needs_rewards: Data without rewards is refused.
+        estimator: Names the columns that the source must supply, and holds their settings.
+        sync_every: The sampler gets the new weights after this many updates.
+        data_parallel: It may run under `accelerate launch`.
+        trains_scorer: It trains the scorer of a steered policy.
+        recovers_reward: It has `recovered()`, which gives the reward that it has inferred from the data.
     """
 
-    estimator: Any  # tells the source which columns to supply, or is None
+    data_use: ClassVar[Literal["none", "optional", "needed"]] = "none"
+    needs_rewards: ClassVar[bool] = True
+    data_parallel: ClassVar[bool] = False
+    trains_scorer: ClassVar[bool] = False
+    recovers_reward: ClassVar[bool] = False
 
-    def attach(self, policy: Trainable, updates: int) -> None:
-        """Get ready to train this policy, for a run that is planned to have this many updates."""
+    # A subclass may make any of these a setting.
+    plays: bool = True
+    estimator: Any = None
+    sync_every: int = 1
+    learning_rate: Schedule | None = None
+    max_grad_norm: float = 0.0
+
+    def read_data(self) -> None:  # noqa: B027
+        """Put `context.data` and `context.held_out` into the form that `learn` wants. Called before `build`."""
+
+    def build(self) -> None:  # noqa: B027
+        """Make the networks, optimisers and buffers. `policy`, `context` and `rng` are set by then."""
+
+    @abstractmethod
+    def learn(self, steps: Steps) -> Metrics:
+        """Improve the policy on one batch, and return a dict of metrics."""
+
+    @property
+    def name(self) -> str:
+        return registry.name_of("learner", type(self))
+
+    @property
+    def needs(self) -> Set[str]:
+        """The columns that the source must supply, beyond the defaults."""
+        return asked_for(self.estimator)
+
+    def attach(self, policy: Any, context: LearnerContext) -> None:
+        """Get ready to train this policy, or say why it cannot be done."""
+        import torch
+
+        if isinstance(policy, Steered) and not self.trains_scorer:
+            raise SparringError(SCORER_ONLY)
+        self._check_data(context)
+        self.policy, self.context, self.updates = policy, context, 0
+        self.rng = torch.Generator().manual_seed(context.seed)
+        self.read_data()
+        self.build()
+
+    def exploring(self) -> AbstractContextManager[None]:
+        """A context in which the policy plays the training rollouts, such as epsilon-greedily."""
+        return nullcontext()
 
     def sampling(self) -> AbstractContextManager[None]:
-        """Inside, the policy plays with the weights that the next batch is to be sampled from."""
+        return self.exploring()
 
     def reference(self) -> AbstractContextManager[None]:
-        """Inside, the policy plays as it did when training started."""
+        return nullcontext()
 
-    def update(self, steps: Steps, others: Steps | None = None) -> tuple[Steps, dict[str, float]]:
-        """Learn from a batch. Returns it with the columns that were worked out, and metrics.
+    def credit(self, steps: Steps, others: Steps | None = None) -> Steps:
+        """The batch with the columns that `learn` reads and the run stores, such as `advantage`.
 
-        `others` are the other seats' rows, which are given only if the estimator wants `opponents`.
+        `others` are the other agents' rows, which are given only if `needs` has `opponents`.
         """
+        return steps
 
-    def imitate(self, steps: Steps, learning_rate: float | None) -> tuple[Steps, dict[str, float]]:
-        """Before the first update, make the actions in `steps` likelier."""
+    def update(self, steps: Steps) -> dict[str, float]:
+        """One update: `learn`, between the seeding of `rng` and the check for divergence."""
+        self.rng.manual_seed(derive(self.context.seed, self.updates))
+        metrics = {} if self.learning_rate is None else {"learning_rate": self.current(self.learning_rate)}
+        metrics |= self._as_numbers(self.learn(steps))
+        self._check_finite(metrics)
+        self.updates += 1
+        return metrics
+
+    def imitate(self, steps: Steps, learning_rate: float | None) -> dict[str, float]:
+        """One SFT step of a warm start, which makes the actions in `steps` likelier."""
+        if self.data_use == "needed":
+            raise SparringError(f"{self.name} takes no warm_start. Name the teacher as data.policy.")
+        raise SparringError(f"{self.name} takes no warm_start. Train with clone first, and then set policy=RUN.")
+
+    def held_out_logprob(self) -> float:
+        """The mean log-probability of the actions in `context.held_out`."""
+        raise SparringError(f"The learner {self.name} has no held_out_logprob(). Add it, or set data.held_out=0.")
+
+    def current(self, schedule: Schedule | float) -> float:
+        """A schedule's value in the update that is under way."""
+        return schedule(self.updates + 1, self.context.updates) if isinstance(schedule, Schedule) else schedule
+
+    def parts(self) -> dict[str, Stateful]:
+        """What checkpoints hold, under the attributes' names without a leading underscore."""
+        stateful = {name: x for name, x in vars(self).items() if isinstance(x, Stateful) and x is not self.policy}
+        return {name.removeprefix("_"): part for name, part in stateful.items()}
 
     def state_dict(self) -> dict[str, Any]:
         """All that a resume needs, apart from the policy. A value is JSON data or a dict of tensors."""
+        return {"updates": self.updates, **{name: dict(part.state_dict()) for name, part in self.parts().items()}}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.updates = state["updates"]
+        for name, part in self.parts().items():
+            part.load_state_dict(state[name])
+
+    def _check_data(self, context: LearnerContext) -> None:
+        if context.data is None and self.data_use == "needed":
+            raise SparringError(f"The learner {self.name} learns from a step table. Add --set data=FILE.")
+        if context.data is not None and self.data_use == "none":
+            raise SparringError(
+                f"The learner {self.name} learns from its own play, and has no use for `data`. Try learner=clone."
+            )
+        if self.needs_rewards and not context.rewarded:
+            raise SparringError(
+                f"The learner {self.name} needs rewards, and the data has none. Add --column reward=NAME."
+            )
+
+    def _as_numbers(self, metrics: Any) -> dict[str, float]:
+        return {name: x.item() if hasattr(x, "item") else x for name, x in metrics.items()}
+
+    def _check_finite(self, metrics: Mapping[str, float]) -> None:
+        from sparring.learn.optim import diverged  # needs torch
+
+        for name, value in metrics.items():
+            if not isfinite(value):
+                raise diverged(f"{name} is not finite")
+        if not all(weight.isfinite().all() for weight in self.policy.weights().values()):
+            raise diverged("a weight is not finite")
+
+
+def build_learner(spec: Any) -> Learner:
+    """The learner that `spec` names. A class that is not one is told what it lacks."""
+    named = isinstance(spec, str | Path | Mapping | type)
+    cls = registry.parse("learner", spec)[0] if named else type(spec)
+    label = getattr(cls, "__name__", cls)
+    if not (inspect.isclass(cls) and issubclass(cls, Learner)):
+        missing = [name for name in ("attach", "credit", "learn", "update", "state_dict") if not hasattr(cls, name)]
+        lacks = f", and lacks {', '.join(missing)}" if missing else ""
+        raise SparringError(
+            f"{label} is not a learner{lacks}. Subclass sparring.learn.Learner, and write learn(steps): it supplies "
+            "the rest."
+        )
+    if inspect.isabstract(cls):
+        missing = [f"{name}{inspect.signature(getattr(cls, name))}" for name in sorted(cls.__abstractmethods__)]
+        raise SparringError(f"The learner {label} lacks the method {' and '.join(missing)}.")
+    return registry.build("learner", spec)
 
 
 def save_state(state: Mapping[str, Any], folder: Path) -> None:

@@ -1,33 +1,26 @@
 """What these learners share: batches, the optimiser, stored state and the watch for divergence."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache, partial
+from abc import abstractmethod
+from functools import lru_cache
 from math import isfinite
 from statistics import fmean
-from typing import Any, ClassVar, Literal, NoReturn
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
-from pydantic.dataclasses import dataclass
 
-from sparring.core import registry
-from sparring.core.errors import SparringError
 from sparring.core.seeding import derive
-from sparring.learn.algorithms.base import LearnerContext
+from sparring.learn.algorithms.base import Learner, LearnerContext, Metrics, configurable
 from sparring.learn.algorithms.common.demonstrations import demonstrations
-from sparring.learn.algorithms.common.network_learner import SETTINGS
 from sparring.learn.optim import Optimizer, Shampoo, diverged
 from sparring.learn.schedule import Scheduled, default_rate
-from sparring.policies.base import Trainable
 from sparring.tables import Steps
 from sparring.tables.table import Ints
 
 
-@dataclass(kw_only=True, config=SETTINGS)
-class FromData(ABC):
+@configurable
+class FromData(Learner):
     """A subclass says what its examples are, and what the gradient of a batch of them is.
 
     Attributes:
@@ -39,9 +32,10 @@ class FromData(ABC):
         max_grad_norm: The gradient is scaled down to this norm. 0: never.
     """
 
-    estimator: ClassVar[None] = None
-    plays: ClassVar[bool] = False
-    data_parallel: ClassVar[bool] = True
+    plays = False
+    data_use: ClassVar = "needed"
+    needs_rewards: ClassVar = False
+    data_parallel: ClassVar = True
 
     learning_rate: Scheduled | None = None
     optimizer: Literal["adam", "shampoo"] = "adam"
@@ -58,54 +52,33 @@ class FromData(ABC):
     def backward(self, examples: Ints) -> dict[str, float]:
         """Add the gradient of their loss. The metrics are averaged over an update."""
 
-    @property
-    def name(self) -> str:
-        return registry.name_of("learner", type(self))
+    def read_data(self) -> None:
+        if self.context.data is not None:
+            self._count = self.read(self.context.data, self.context)
+        self.read_held_out()
 
-    def prepare(self, policy: Trainable, context: LearnerContext) -> None:
-        if context.data is None:
-            raise SparringError(f"The learner {self.name} learns from a step table. Add --set data=FILE.")
-        self.policy, self._seed = policy, context.seed
-        self._count = self.read(context.data, context)
-        self._held_out = context.held_out and demonstrations(policy, context.held_out, context)
-
-    def attach(self, policy: Trainable, updates: int) -> None:
+    def build(self) -> None:
+        policy = self.policy
         self.learning_rate = self.learning_rate or default_rate(policy, self.optimizer, for_language_model=1e-3)
-        self._rate, self._updates = partial(self.learning_rate, updates=updates), 0
         weights = list(policy.weights().values())
         fused = all(weight.is_cpu for weight in weights)  # elsewhere it would want its step count on the device
         rule = Shampoo(weights, 0.0) if self.optimizer == "shampoo" else torch.optim.Adam([{"params": []}], fused=fused)
         self._optimizer = Optimizer(policy.weights, rule, 0.0)
 
-    def sampling(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def read_held_out(self) -> None:
+        self._held_out = self.context.held_out and demonstrations(self.policy, self.context.held_out, self.context)
 
-    def reference(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def update(self, steps: Steps, others: Steps | None = None) -> tuple[Steps, dict[str, float]]:
-        rate, first = self._rate(self._updates + 1), self._updates * self.gradient_steps
+    def learn(self, steps: Steps) -> Metrics:
+        assert self.learning_rate
+        rate, first = self.current(self.learning_rate), self.updates * self.gradient_steps
         logged = [self._step(first + index, rate) for index in range(self.gradient_steps)]
-        if not all(weight.isfinite().all() for weight in self.policy.weights().values()):
-            raise diverged("a weight is not finite")
-        self._updates += 1
-        return steps, {"learning_rate": rate} | {name: fmean(row[name] for row in logged) for name in logged[0]}
-
-    def imitate(self, steps: Steps, learning_rate: float | None) -> NoReturn:
-        raise SparringError(f"{self.name} takes no warm_start. Name the teacher as data.policy.")
+        return {name: fmean(row[name] for row in logged) for name in logged[0]}
 
     @torch.no_grad()
     def held_out_logprob(self) -> float:
         assert self._held_out
         rows = np.arange(len(self._held_out.sizes))
         return sum(part.sum().item() for part in self._held_out.logprobs(rows)) / len(rows)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"updates": self._updates, "optimizer": self._optimizer.state_dict()}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._updates = state["updates"]
-        self._optimizer.load_state_dict(state["optimizer"])
 
     def _step(self, number: int, rate: float) -> dict[str, float]:
         metrics = self.backward(self._batch(number))
@@ -122,9 +95,9 @@ class FromData(ABC):
         if not 0 < self.batch_size < self._count:
             return np.arange(self._count)
         passes, start = divmod(number * self.batch_size, self._count)
-        batch = _shuffled(self._count, derive(self._seed, passes))[start : start + self.batch_size]
+        batch = _shuffled(self._count, derive(self.context.seed, passes))[start : start + self.batch_size]
         if missing := self.batch_size - len(batch):
-            return np.concatenate([batch, _shuffled(self._count, derive(self._seed, passes + 1))[:missing]])
+            return np.concatenate([batch, _shuffled(self._count, derive(self.context.seed, passes + 1))[:missing]])
         return batch
 
 

@@ -1,40 +1,31 @@
 """What all learners for networks share: data, randomness, optimisers, stored state and the watch for divergence."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import replace
-from math import isfinite
-from typing import Annotated, Any, ClassVar, Literal, NoReturn
+from typing import Annotated, Any, ClassVar
 
 import torch
-from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveInt
-from pydantic.dataclasses import dataclass
+from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
-from sparring.core import registry
 from sparring.core.errors import SparringError
-from sparring.core.seeding import derive
 from sparring.games import ArrayGame
 from sparring.games.base import name_of
 from sparring.games.layout import Layout, layout_of
 from sparring.games.logged import LoggedGame
-from sparring.learn.algorithms.base import LearnerContext
-from sparring.learn.algorithms.common.replay import ReplayBuffer
+from sparring.learn.algorithms.base import Learner, LearnerContext, configurable
 from sparring.learn.algorithms.common.transitions import Trajectories
-from sparring.learn.optim import Adam, diverged
-from sparring.learn.schedule import Schedule, Scheduled
+from sparring.learn.optim import Adam
+from sparring.learn.schedule import Scheduled
 from sparring.policies.network.layers import Shape
 from sparring.policies.network.policy import Network
 from sparring.tables import Steps
 
-SETTINGS: ConfigDict = {**registry.STRICT, "validate_default": True}
 Fraction = Annotated[float, Field(ge=0, le=1)]
-Metrics = dict[str, Any]  # numbers, or tensors of one
 
 
-@dataclass(kw_only=True, config=SETTINGS)
-class NetworkLearner(ABC):
+@configurable
+class NetworkLearner(Learner):
     """A subclass makes its parts in `build`, and changes them in `learn`.
 
     Each attribute that is a module, an optimiser or a replay buffer is stored in checkpoints, so nothing else may
@@ -47,9 +38,6 @@ class NetworkLearner(ABC):
         critic_hidden: The widths of a critic's layers. By default the policy's.
     """
 
-    estimator: ClassVar[None] = None
-    data_use: ClassVar[Literal["none", "optional", "needed"]] = "none"
-    needs_rewards: ClassVar[bool] = True
     action_kinds: ClassVar[tuple[str, ...]] = ("listed", "continuous")
     extra: ClassVar[tuple[str, ...]] = ()  # columns for `Transitions.extra`
 
@@ -58,50 +46,27 @@ class NetworkLearner(ABC):
     max_grad_norm: NonNegativeFloat = 0.0
     critic_hidden: tuple[PositiveInt, ...] | None = None
 
-    @abstractmethod
-    def build(self) -> None: ...
-
-    @abstractmethod
-    def learn(self, steps: Steps) -> Metrics: ...
-
-    @property
-    def plays(self) -> bool:
-        return True
-
     @property
     def critic_shape(self) -> Shape:
         hidden = self.policy.hidden if self.critic_hidden is None else self.critic_hidden
         return self.policy.shape._replace(hidden=hidden)
 
-    def prepare(self, policy: Any, context: LearnerContext) -> None:
+    def attach(self, policy: Any, context: LearnerContext) -> None:
         if not isinstance(policy, Network):
-            raise SparringError(f"The learner {self._name} trains a network. Set policy=network.")
+            raise SparringError(f"The learner {self.name} trains a network. Set policy=network.")
         if context.resets and (self.data_use == "none" or (self.data_use == "optional" and not context.rewarded)):
             context = context._replace(data=None, rewarded=True)
-        self.policy, self.context, self.layout = policy, context, taught_layout(policy, context)
+        self.layout = taught_layout(policy, context)
         if (kind := "continuous" if self.layout.box else "listed") not in self.action_kinds:
-            raise SparringError(f"The learner {self._name} needs {self.action_kinds[0]} moves, and these are {kind}.")
-        if context.data is None and self.data_use == "needed":
-            raise SparringError(f"The learner {self._name} learns from a step table. Add --set data=FILE.")
-        if context.data is not None and self.data_use == "none":
-            raise SparringError(f"The learner {self._name} learns from its own play, and has no use for `data`.")
-        if self.needs_rewards and not context.rewarded:
-            raise SparringError(
-                f"The learner {self._name} needs rewards, and the data has none. Add --column reward=NAME."
-            )
+            raise SparringError(f"The learner {self.name} needs {self.action_kinds[0]} moves, and these are {kind}.")
+        with policy.learning():
+            super().attach(policy, context)
+
+    def read_data(self) -> None:
+        context = self.context
         self.data, self.held_out = (
             check_agents(self.trajectories(x), context) if x else None for x in (context.data, context.held_out)
         )
-
-    def attach(self, policy: Any, updates: int) -> None:
-        self._planned = updates
-        self.updates, self.draw = 0, torch.Generator().manual_seed(self.context.seed)
-        with self.policy.learning():
-            self.build()
-
-    def current(self, schedule: Schedule) -> float:
-        """Its value in the update that is under way."""
-        return schedule(self.updates + 1, self._planned)
 
     def require_team(self) -> None:
         """What the first step shows is refused at once. A later gap is found in the rows."""
@@ -112,7 +77,7 @@ class NetworkLearner(ABC):
                 state.close()
             if absent:
                 raise SparringError(
-                    f"The learner {self._name} needs its policy to move for every agent on every tick, and in "
+                    f"The learner {self.name} needs its policy to move for every agent on every tick, and in "
                     f"{name_of(game)} it does not for {absent[0]}. Try ppo or sac, with their default settings."
                 )
 
@@ -127,46 +92,14 @@ class NetworkLearner(ABC):
         loss.backward(inputs=optimizer.weights)
         return optimizer.step(share * self.current(self.learning_rate), self.max_grad_norm)
 
-    def sampling(self) -> AbstractContextManager[None]:
+    def exploring(self) -> AbstractContextManager[None]:
         return self.policy.exploring(1.0)
-
-    def reference(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def update(self, steps: Steps, others: Steps | None = None) -> tuple[Steps, dict[str, float]]:
-        self.draw.manual_seed(derive(self.context.seed, self.updates))
-        metrics = {key: x.item() if isinstance(x, Tensor) else x for key, x in self.learn(steps).items()}
-        for name in (name for name, value in metrics.items() if not isfinite(value)):
-            raise diverged(f"{name} is not finite")
-        if not all(weight.isfinite().all() for weight in self.policy.weights().values()):
-            raise diverged("a weight is not finite")
-        rate = self.current(self.learning_rate)
-        self.updates += 1
-        return steps, {"learning_rate": rate, **metrics}
-
-    def imitate(self, steps: Steps, learning_rate: float | None) -> NoReturn:
-        raise SparringError(f"{self._name} takes no warm_start. Train with clone first, and then set policy=RUN.")
 
     @torch.no_grad()
     def held_out_logprob(self) -> float:
         assert self.held_out
         rows = self.held_out.rows
         return self.policy.head(*rows.now).log_prob(rows.action).mean().item()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"updates": self.updates, **{name: dict(part.state_dict()) for name, part in self._parts().items()}}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.updates = state["updates"]
-        for name, part in self._parts().items():
-            part.load_state_dict(state[name])
-
-    @property
-    def _name(self) -> str:
-        return registry.name_of("learner", type(self))
-
-    def _parts(self) -> dict[str, Any]:
-        return {name: part for name, part in vars(self).items() if isinstance(part, nn.Module | Adam | ReplayBuffer)}
 
 
 def taught_layout(policy: Network, context: LearnerContext) -> Layout:

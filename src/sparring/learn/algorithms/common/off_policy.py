@@ -3,22 +3,22 @@
 from abc import abstractmethod
 from collections import defaultdict
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
-from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from sparring.core.errors import SparringError
-from sparring.learn.algorithms.common.network_learner import SETTINGS, Metrics, NetworkLearner
+from sparring.learn.algorithms.base import Metrics, configurable
+from sparring.learn.algorithms.common.network_learner import NetworkLearner
 from sparring.learn.algorithms.common.replay import ReplayBuffer
 from sparring.learn.algorithms.common.transitions import Trajectories, Transitions
 from sparring.learn.optim import diverged
 from sparring.tables import Steps
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class OffPolicy(NetworkLearner):
     """A subclass says what one `step` is.
 
@@ -51,18 +51,18 @@ class OffPolicy(NetworkLearner):
     def warming_up(self) -> bool:
         return self.plays and self.replay.added < self.warmup
 
-    def attach(self, policy: Any, updates: int) -> None:
+    def read_data(self) -> None:
+        super().read_data()
         if self.team:
             self.require_team()
         self.replay, self.logged = ReplayBuffer(self.buffer), self.transitions(self.data) if self.data else None
         if self.data and not self.logged:
             raise SparringError("No row of the data says what came next. A truncated row needs `next_features`.")
-        super().attach(policy, updates)
 
     def transitions(self, trajectories: Trajectories) -> Transitions:
         return trajectories.usable(self.n_step, team=self.team)
 
-    def sampling(self) -> AbstractContextManager[None]:
+    def exploring(self) -> AbstractContextManager[None]:
         return self.policy.exploring(1.0, random_share=self.warming_up)
 
     def learn(self, steps: Steps) -> Metrics:
@@ -83,10 +83,10 @@ class OffPolicy(NetworkLearner):
     def batch(self) -> Transitions:
         """Uniform over the data and the buffer together."""
         if not (self.logged and self.replay):
-            return (self.logged or self.replay).sample(self.batch_size, self.draw)
-        places = torch.randint(len(self.logged) + len(self.replay), (self.batch_size,), generator=self.draw)
+            return (self.logged or self.replay).sample(self.batch_size, self.rng)
+        places = torch.randint(len(self.logged) + len(self.replay), (self.batch_size,), generator=self.rng)
         old = places[places < len(self.logged)]
-        return Transitions.joined(self.logged.take(old), self.replay.sample(self.batch_size - len(old), self.draw))
+        return Transitions.joined(self.logged.take(old), self.replay.sample(self.batch_size - len(old), self.rng))
 
     def watched(self, values: Tensor) -> float:
         """Their mean, unless they have diverged."""

@@ -6,15 +6,14 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 import torch
 from pydantic import NonNegativeInt, PositiveFloat
-from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from sparring.core.errors import SparringError
 from sparring.credit.tokens import token_counts
-from sparring.learn.algorithms.base import LearnerContext
+from sparring.learn.algorithms.base import LearnerContext, configurable
 from sparring.learn.algorithms.common.demonstrations import repeated
 from sparring.learn.algorithms.common.from_data import FromData
-from sparring.learn.algorithms.common.network_learner import SETTINGS, Fraction
+from sparring.learn.algorithms.common.network_learner import Fraction
 from sparring.learn.optim import diverged
 from sparring.policies.base import HasLogits
 from sparring.tables import Steps
@@ -55,7 +54,7 @@ class Path(NamedTuple):
         return self.discount * values.roll(-1)
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class SoftQ(FromData):
     """A subclass says what its `loss` is. An example is one agent's whole episode.
 

@@ -1,17 +1,14 @@
-from pydantic.dataclasses import dataclass
-
 from sparring.core.errors import SparringError
-from sparring.learn.algorithms.base import LearnerContext
+from sparring.learn.algorithms.base import LearnerContext, configurable
 from sparring.learn.algorithms.common.demonstrations import demonstrations
 from sparring.learn.algorithms.common.from_data import FromData
-from sparring.learn.algorithms.common.network_learner import SETTINGS
 from sparring.learn.sources.warm_start import report_failures, report_left_out, returns_of
 from sparring.policies.base import Trainable
 from sparring.tables import Steps
 from sparring.tables.table import Ints, sum_by
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class Clone(FromData):
     """Behaviour cloning: makes the actions in the data likelier, for a network, a language model or a table.
 
@@ -29,7 +26,7 @@ class Clone(FromData):
 
     min_return: float | None = None
 
-    def prepare(self, policy: Trainable, context: LearnerContext) -> None:
+    def attach(self, policy: Trainable, context: LearnerContext) -> None:
         if context.data is not None and self.min_return is not None:
             if not context.rewarded:
                 raise SparringError("learner.min_return needs rewards. Name them with --column reward=NAME.")
@@ -40,7 +37,7 @@ class Clone(FromData):
             )
         elif context.data is not None and context.rewarded:
             report_failures(returns_of(context.data), context.games, "learner.min_return")
-        super().prepare(policy, context)
+        super().attach(policy, context)
 
     def read(self, steps: Steps, context: LearnerContext) -> int:
         self._data = demonstrations(self.policy, steps, context)

@@ -1,18 +1,16 @@
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, ClassVar, NoReturn
+from contextlib import suppress
+from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import Field, PositiveFloat
-from pydantic.dataclasses import dataclass
 
-from sparring.core import registry
 from sparring.core.errors import SparringError
 from sparring.games import ArrayGame
 from sparring.games.array_game import Array
 from sparring.games.base import name_of
 from sparring.games.tabular_model import Model, Unsolved, places_in
-from sparring.learn.algorithms.base import LearnerContext
+from sparring.learn.algorithms.base import Learner, LearnerContext, Metrics, configurable
 from sparring.learn.algorithms.common.transitions import Trajectories
 from sparring.learn.algorithms.imitation.recovered import Recovered, reward_table
 from sparring.policies.tabular import TrainableTable
@@ -30,8 +28,8 @@ _NOTES = (
 )
 
 
-@dataclass(kw_only=True, config=registry.STRICT)
-class EquilibriumFit:
+@configurable
+class EquilibriumFit(Learner):
     """Finds the weights of a reward's known terms under which the demonstrations are likeliest as equilibrium play.
 
         R_i = sum of w * term_i,  maximise the sum of log policy_w(a | s)
@@ -47,13 +45,15 @@ class EquilibriumFit:
         gamma, rationality: The discount and the inverse temperature that the demonstrators are assumed to have.
     """
 
-    estimator: ClassVar[None] = None
-    plays: ClassVar[bool] = False
+    plays = False
+    data_use: ClassVar = "needed"
+    needs_rewards: ClassVar = False
+    recovers_reward: ClassVar = True
 
     gamma: float = Field(0.9, ge=0, lt=1)
     rationality: PositiveFloat = 1.0
 
-    def prepare(self, policy: Any, context: LearnerContext) -> None:
+    def attach(self, policy: Any, context: LearnerContext) -> None:
         game: Any = context.games[0]
         solvable = isinstance(game, ArrayGame) and game.moves and hasattr(game, "all_states")
         if len(context.games) > 1 or not (solvable and hasattr(game, "reward_terms")):
@@ -61,34 +61,23 @@ class EquilibriumFit:
             raise SparringError(f"The equilibrium fit needs {needs}. For other games, try mamql or iq-learn.")
         if not isinstance(policy, TrainableTable) or policy.shared:
             raise SparringError("The equilibrium fit fills a table for each seat. Set policy=trainable-table.")
-        if context.data is None:
-            raise SparringError("The equilibrium fit learns from a step table. Add --set data=FILE.")
-        self._policy, self._game, self._model = policy, game, Model(game)
+        super().attach(policy, context)
+        assert context.data
+        self._game, self._model = game, Model(game)
         self._known: tuple[Array, Array, Array] | None = None  # the curvature at the present weights
         self._read_game()
         self._steps, self._seen = self._located(context.data)
         self._held_out = context.held_out and self._located(context.held_out)[1]
-
-    def attach(self, policy: Any, updates: int) -> None:
         self.load_state_dict({"weights": [0.0] * len(self._names)})
 
-    def sampling(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def reference(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def update(self, steps: Steps, others: Steps | None = None) -> tuple[Steps, dict[str, float]]:
+    def learn(self, steps: Steps) -> Metrics:
         gradient, covariance, _ = self._curvature()
         if gradient @ (step := covariance @ gradient) / 2 > _SETTLED:
             self._climb(step * min(1, max(2, *np.abs(self._weights)) / np.abs(step).max()))  # at most a doubling
         weights = {
             f"weight/{name}": float(x) for name, x in zip(self._names, self._in_units(self._weights), strict=True)
         }
-        return steps, {"loss": -self._logprob(self._q, self._seen), **weights}
-
-    def imitate(self, steps: Steps, learning_rate: float | None) -> NoReturn:
-        raise SparringError("The equilibrium fit takes no warm_start. Name the teacher as data.policy.")
+        return {"loss": -self._logprob(self._q, self._seen), **weights}
 
     def held_out_logprob(self) -> float:
         return self._logprob(self._q, self._held_out)
@@ -165,7 +154,7 @@ class EquilibriumFit:
         self._weights, self._q, self._known = weights, q, None
         places = np.argwhere(self._model.legal).tolist()
         for (seat, action, state), logit in zip(places, q[self._model.legal].tolist(), strict=True):
-            self._policy.assign(self._game.agents[seat], self._texts[seat][state], self._game.moves[action], logit)
+            self.policy.assign(self._game.agents[seat], self._texts[seat][state], self._game.moves[action], logit)
 
     def _solved(self, weights: Array, start: Array | None = None) -> Array:
         return self._model.solve(self._rewards(weights), self.gamma, start)

@@ -4,14 +4,12 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
-from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from sparring.core.errors import SparringError
 from sparring.games.logged import LoggedGame
-from sparring.learn.algorithms.base import LearnerContext
+from sparring.learn.algorithms.base import LearnerContext, configurable
 from sparring.learn.algorithms.common.critics import Critic
-from sparring.learn.algorithms.common.network_learner import SETTINGS
 from sparring.learn.algorithms.common.off_policy import OffPolicy
 from sparring.learn.algorithms.common.transitions import Transitions
 from sparring.learn.algorithms.imitation.recovered import Recovered, reward_table
@@ -29,7 +27,7 @@ _OTHERS = "Not identified: how a reward depends on the other agents' moves. Each
 _OFFLINE = "The learner never played, so it knows only where the demonstrated moves lead."
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class Inverse(OffPolicy):
     """The policy's logits are its soft Q-values. A subclass trains them, and a `reward` for each of an agent's actions.
 
@@ -41,6 +39,7 @@ class Inverse(OffPolicy):
 
     data_use: ClassVar = "needed"
     needs_rewards: ClassVar = False
+    recovers_reward: ClassVar = True
     action_kinds: ClassVar = ("listed",)
 
     learning_rate: Scheduled = 3e-3  # type: ignore[assignment]
@@ -49,20 +48,20 @@ class Inverse(OffPolicy):
     l2: NonNegativeFloat = 5e-6
     rationality: PositiveFloat = 1.0
 
-    def prepare(self, policy: Any, context: LearnerContext) -> None:
+    def attach(self, policy: Any, context: LearnerContext) -> None:
         if self.plays and isinstance(context.games[0], LoggedGame):
-            raise SparringError(f"The learner {self._name} has to play. Name a `game`, or set learner=iq-learn.")
-        super().prepare(policy, context)
+            raise SparringError(f"The learner {self.name} has to play. Name a `game`, or set learner=iq-learn.")
+        super().attach(policy, context)
 
     def build(self) -> None:
-        self.reward = Critic(self.layout, self.critic_shape, self.draw, copies=1)
+        self.reward = Critic(self.layout, self.critic_shape, self.rng, copies=1)
         self.optimizer = self.adam(self.policy.module, weight_decay=2 * self.l2)
 
     def batch(self) -> Transitions:
         """The first `batch_size` rows are demonstrated."""
         assert self.logged
         sources = (self.logged, self.replay) if self.plays else (self.logged,)
-        return Transitions.joined(*(source.sample(self.batch_size, self.draw) for source in sources))
+        return Transitions.joined(*(source.sample(self.batch_size, self.rng) for source in sources))
 
     @torch.no_grad()
     def recovered(self) -> Recovered:

@@ -1,14 +1,13 @@
 from typing import ClassVar
 
 from pydantic import NonNegativeFloat
-from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from sparring.learn.algorithms.common.network_learner import SETTINGS
+from sparring.learn.algorithms.base import configurable
 from sparring.learn.algorithms.common.soft_q import Path, SoftQ, mean_over
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class InverseSoftQ(SoftQ):
     """Imitation for a language model: cloning, with a penalty on the rewards that its logits imply.
 

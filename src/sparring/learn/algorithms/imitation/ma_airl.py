@@ -1,18 +1,17 @@
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
-from pydantic.dataclasses import dataclass
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.common.critics import Target
-from sparring.learn.algorithms.common.network_learner import SETTINGS, Metrics
 from sparring.learn.algorithms.common.transitions import Transitions
 from sparring.learn.algorithms.imitation.inverse import Inverse, soft_value
 from sparring.policies.network.heads import Listed, chosen
 from sparring.policies.network.layers import Seated
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class MAAIRL(Inverse):
     """Multi-agent adversarial inverse RL: each agent's reward is what tells demonstrations from its own play.
 
@@ -39,7 +38,7 @@ class MAAIRL(Inverse):
 
     def build(self) -> None:
         super().build()
-        self.potential = Seated(self.layout.width, 1, self.critic_shape, self.draw)
+        self.potential = Seated(self.layout.width, 1, self.critic_shape, self.rng)
         self.discriminator_optimizer = self.adam(self.reward, self.potential, weight_decay=2 * self.discriminator_l2)
         self.target = Target(self.policy.module)
 

@@ -2,10 +2,9 @@ from typing import Literal
 
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
-from pydantic.dataclasses import dataclass
 from torch import Tensor
 
-from sparring.learn.algorithms.common.network_learner import SETTINGS, Metrics
+from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.common.transitions import Transitions
 from sparring.learn.algorithms.imitation.inverse import Inverse, soft_value
 from sparring.policies.network.heads import chosen
@@ -13,7 +12,7 @@ from sparring.policies.network.heads import chosen
 Source = Literal["expert", "rollout", "both"]
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class MAMQL(Inverse):
     """Multi-agent marginal Q-learning: a policy and a reward for each agent, from demonstrations without rewards.
 
@@ -41,9 +40,8 @@ class MAMQL(Inverse):
     chi2: NonNegativeFloat = 0.05
     reward_penalty: NonNegativeFloat = 0.01
 
-    @property
-    def plays(self) -> bool:
-        return not self.value_on == self.chi2_on == "expert"
+    def __post_init__(self) -> None:
+        self.plays = not self.value_on == self.chi2_on == "expert"
 
     def build(self) -> None:
         super().build()

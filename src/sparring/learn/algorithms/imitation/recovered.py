@@ -54,7 +54,7 @@ def reward_table(steps: Steps, layout: Layout, chances: Floats, rewards: Floats)
 
 def write_recovered(run: Run, learners: Sequence[Any], games: Sequence[Game], update: int, *, rewarded: bool) -> None:
     """Of all roles together."""
-    parts: list[Recovered] = [learner.recovered() for learner in learners if hasattr(learner, "recovered")]
+    parts: list[Recovered] = [learner.recovered() for learner in learners if learner.recovers_reward]
     table = Table.joined([part.table for part in parts])
     notes = [*dict.fromkeys(note for part in parts for note in part.notes), _coverage(table)]
     weights = [

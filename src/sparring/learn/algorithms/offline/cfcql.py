@@ -2,10 +2,9 @@ from typing import ClassVar
 
 import torch
 from pydantic import NonNegativeFloat
-from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
-from sparring.learn.algorithms.common.network_learner import SETTINGS, Metrics
+from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.common.transitions import Transitions
 from sparring.learn.algorithms.online.qmix import MixedQ
 from sparring.learn.schedule import Scheduled
@@ -14,7 +13,7 @@ from sparring.policies.network.heads import Listed, chosen
 _FLOOR = 1e-5  # under each probability in a KL divergence
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class CFCQL(MixedQ):
     """QMIX from a team's logs. It doubts actions that they lack, and no more so in a large team than in a small one.
 
@@ -33,19 +32,16 @@ class CFCQL(MixedQ):
         mixer, target_rate, critic_hidden: As in `qmix`.
     """
 
+    plays = False
     data_use: ClassVar = "needed"
 
     learning_rate: Scheduled = 1e-3  # type: ignore[assignment]
     penalty_coef: NonNegativeFloat = 1.0
     focus: NonNegativeFloat = 5.0
 
-    @property
-    def plays(self) -> bool:
-        return False
-
     def build(self) -> None:
         super().build()
-        self.clone = self.policy.build(self.draw)
+        self.clone = self.policy.build(self.rng)
         self.clone_optimizer = self.adam(self.clone)
 
     def losses(self, batch: Transitions, own: Tensor, value: Tensor, error: Tensor) -> Metrics:

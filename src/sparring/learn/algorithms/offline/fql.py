@@ -2,20 +2,19 @@ from typing import Any, ClassVar
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
-from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from sparring.core.errors import SparringError
-from sparring.learn.algorithms.base import LearnerContext
+from sparring.learn.algorithms.base import LearnerContext, Metrics, configurable
 from sparring.learn.algorithms.common.critics import Critic, Target
-from sparring.learn.algorithms.common.network_learner import SETTINGS, Fraction, Metrics
+from sparring.learn.algorithms.common.network_learner import Fraction
 from sparring.learn.algorithms.common.off_policy import OffPolicy
 from sparring.learn.algorithms.common.transitions import Transitions
 from sparring.policies.network.flow import FlowNetwork
 from sparring.policies.network.layers import Seated
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class FQL(OffPolicy):
     """Flow Q-learning: improves on a log of continuous actions, and keeps apart the ways in which it plays.
 
@@ -35,6 +34,7 @@ class FQL(OffPolicy):
         target_rate: The share of the way to the critics that their targets go at each step.
     """
 
+    plays = False
     data_use: ClassVar = "needed"
     action_kinds: ClassVar = ("continuous",)
 
@@ -43,22 +43,18 @@ class FQL(OffPolicy):
     normalize_q: bool = False
     target_rate: Fraction = 0.005
 
-    @property
-    def plays(self) -> bool:
-        return False
-
-    def prepare(self, policy: Any, context: LearnerContext) -> None:
+    def attach(self, policy: Any, context: LearnerContext) -> None:
         if not isinstance(policy, FlowNetwork):
             raise SparringError("The learner fql trains a flow-network. Set policy=flow-network.")
         if context.held_out:
             raise SparringError("A flow-network has no likelihood to judge held-out moves by. Set data.held_out=0.")
-        super().prepare(policy, context)
+        super().attach(policy, context)
         self.one_step = policy.generate
 
     def build(self) -> None:
         size = len(self.layout.box or ())
-        self.flow = Seated(self.layout.width + size + 1, size, self.policy.shape, self.draw, gain=0.01)
-        self.critic = Critic(self.layout, self.critic_shape._replace(layer_norm=True), self.draw)
+        self.flow = Seated(self.layout.width + size + 1, size, self.policy.shape, self.rng, gain=0.01)
+        self.critic = Critic(self.layout, self.critic_shape._replace(layer_norm=True), self.rng)
         self.target, self.optimizer = Target(self.critic), self.adam(self.critic, self.flow)
         self.actor_optimizer = self.adam(self.policy.module)
 
@@ -70,7 +66,7 @@ class FQL(OffPolicy):
             following = self.one_step(batch.next_features, batch.seat, self._noise(batch)).clamp(-1, 1)
             y = batch.reward + batch.discount * self.target(batch.next_features, batch.seat, following).mean(0)
         q, noise = self.critic(batch.features, batch.seat, batch.action), self._noise(batch)
-        time = torch.rand(len(batch), 1, generator=self.draw)
+        time = torch.rand(len(batch), 1, generator=self.rng)
         velocity = self._velocity(batch, noise.lerp(batch.action, time), time)
         value_loss, flow_loss = (q - y).square().mean(), (velocity - (batch.action - noise)).square().mean()
         self.descend(self.optimizer, value_loss + flow_loss)
@@ -96,4 +92,4 @@ class FQL(OffPolicy):
         return self.flow(torch.cat([batch.features, point, time], -1), batch.seat)[0]
 
     def _noise(self, batch: Transitions) -> Tensor:
-        return torch.randn(batch.action.shape, generator=self.draw)
+        return torch.randn(batch.action.shape, generator=self.rng)

@@ -3,19 +3,19 @@ from typing import Annotated, Any, ClassVar, cast
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
-from pydantic.dataclasses import dataclass
 from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
+from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.common.critics import Critic, Target
-from sparring.learn.algorithms.common.network_learner import SETTINGS, Fraction, Metrics
+from sparring.learn.algorithms.common.network_learner import Fraction
 from sparring.learn.algorithms.common.off_policy import OffPolicy
 from sparring.learn.algorithms.common.transitions import Transitions
 from sparring.policies.network.heads import Squashed
 from sparring.policies.network.layers import Seated
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class IQL(OffPolicy):
     """Implicit Q-learning: improves on a log, and never asks what an action outside it is worth.
 
@@ -39,6 +39,7 @@ class IQL(OffPolicy):
         squared_error: Over a box, fit the policy's mean by its squared distance from the logged move.
     """
 
+    plays = False
     data_use: ClassVar = "needed"
 
     expectile: Annotated[float, Field(gt=0, lt=1)] = 0.7
@@ -51,13 +52,9 @@ class IQL(OffPolicy):
     standardize: bool = False
     squared_error: bool = False
 
-    @property
-    def plays(self) -> bool:
-        return False
-
     def build(self) -> None:
-        self.critic = Critic(self.layout, self.critic_shape, self.draw, self.critics)
-        self.value = Seated(self.layout.width, 1, self.critic_shape, self.draw)
+        self.critic = Critic(self.layout, self.critic_shape, self.rng, self.critics)
+        self.value = Seated(self.layout.width, 1, self.critic_shape, self.rng)
         if self.standardize:
             new = [] if self.policy.trained else [cast(Seated, self.policy.module)]
             for layers in (self.critic.layers, self.value, *new):

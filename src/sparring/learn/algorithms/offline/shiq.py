@@ -2,18 +2,16 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from pydantic import PositiveFloat
-from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from sparring.core.errors import SparringError
-from sparring.learn.algorithms.base import LearnerContext
-from sparring.learn.algorithms.common.network_learner import SETTINGS
+from sparring.learn.algorithms.base import LearnerContext, configurable
 from sparring.learn.algorithms.common.soft_q import Path, SoftQ, mean_over
 from sparring.tables import Steps
 from sparring.tables.table import Ints
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class ShiQ(SoftQ):
     """Shifted Q-learning: a language model learns from a log with rewards, whoever played it, with no critic.
 
@@ -32,13 +30,12 @@ class ShiQ(SoftQ):
         kl_coef: The weight of the KL divergence from the reference.
     """
 
+    needs_rewards: ClassVar = True
     left_out: ClassVar = "blank"  # an invalid reply is an action like any other, and its reward tells against it
 
     kl_coef: PositiveFloat = 0.1
 
     def read(self, steps: Steps, context: LearnerContext) -> int:
-        if not context.rewarded:
-            raise SparringError("The learner shiq needs rewards, and the data has none. Add --column reward=NAME.")
         self._reference: dict[str, Tensor] = {}
         count = super().read(steps, context)
         if not self.path.known.any():

@@ -3,20 +3,19 @@ from functools import partial
 from typing import Any, ClassVar
 
 import torch
-from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
 from sparring.core.errors import SparringError
 from sparring.games.layout import Layout
+from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.common.critics import Critic
-from sparring.learn.algorithms.common.network_learner import SETTINGS, Metrics
 from sparring.learn.algorithms.common.transitions import Transitions
 from sparring.learn.algorithms.online.sac import SAC
 from sparring.policies.network.heads import Listed
 from sparring.policies.network.layers import Shape
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class HASAC(SAC):
     """SAC for a team whose agents each have their own weights, and improve one after the other.
 
@@ -39,11 +38,11 @@ class HASAC(SAC):
         super().build()
 
     def new_critic(self) -> nn.Module:
-        return JointCritic(self.layout, self.critic_shape, self.draw)
+        return JointCritic(self.layout, self.critic_shape, self.rng)
 
     def step(self, batch: Transitions) -> Metrics:
         metrics, agents = self.fit_critics(batch), batch.seat.shape[1]
-        each = [self.improve(batch, seat) for seat in torch.randperm(agents, generator=self.draw).tolist()]
+        each = [self.improve(batch, seat) for seat in torch.randperm(agents, generator=self.rng).tolist()]
         return metrics | {name: sum(own[name] for own in each) / agents for name in each[0]}
 
     def fit_critics(self, batch: Transitions) -> Metrics:
@@ -67,10 +66,10 @@ class HASAC(SAC):
         for other in (other for other in range(len(self.layout.agents)) if other != seat):
             head = self.policy.head(*(x[:, other] for x in seen))
             if isinstance(head, Listed):
-                actions.append(torch.multinomial(head.log_probs.exp(), 1, generator=self.draw)[:, 0])
+                actions.append(torch.multinomial(head.log_probs.exp(), 1, generator=self.rng)[:, 0])
                 entropies.append(head.entropy())
             else:
-                action, logprob = head.sample(torch.randn(head.mean.shape, generator=self.draw))
+                action, logprob = head.sample(torch.randn(head.mean.shape, generator=self.rng))
                 actions.append(action)
                 entropies.append(-logprob)
         return actions, sum(entropies)

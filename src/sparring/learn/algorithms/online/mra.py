@@ -7,15 +7,14 @@ from typing import Any, ClassVar
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
-from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
 from sparring.core.errors import SparringError
 from sparring.games.base import Entities, name_of
 from sparring.games.layout import Layout, layout_of
-from sparring.learn.algorithms.base import LearnerContext
+from sparring.learn.algorithms.base import LearnerContext, Metrics, configurable
 from sparring.learn.algorithms.common.critics import Critic, Target
-from sparring.learn.algorithms.common.network_learner import SETTINGS, Fraction, Metrics
+from sparring.learn.algorithms.common.network_learner import Fraction
 from sparring.learn.algorithms.common.off_policy import OffPolicy
 from sparring.learn.algorithms.common.replay import ReplayBuffer
 from sparring.learn.algorithms.common.transitions import Trajectories, Transitions
@@ -72,7 +71,7 @@ class Classifier(nn.Module):
         return through(self.layers, [scene.own, *plain, *shifts]).log_softmax(-1)
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class MRA(OffPolicy):
     """Meta representations for agents: one `relational-network` for games with different numbers of agents.
 
@@ -117,7 +116,7 @@ class MRA(OffPolicy):
     def warming_up(self) -> bool:
         return min(replay.added for replay in self.replays.values()) < self.warmup
 
-    def prepare(self, policy: Any, context: LearnerContext) -> None:
+    def attach(self, policy: Any, context: LearnerContext) -> None:
         if not isinstance(policy, RelationalNetwork):
             raise SparringError("The learner mra needs a network over entities. Set policy=relational-network.")
         for game in context.games:
@@ -131,15 +130,15 @@ class MRA(OffPolicy):
                     f"which list {others}."
                 )
         self.network = policy
-        super().prepare(policy, context)
+        super().attach(policy, context)
 
     def build(self) -> None:
         module, latents = self.network.relations, self.network.latents
         self.layouts = {name_of(game): layout_of(game) for game in self.context.games}
         self.replays = {name: ReplayBuffer(self.buffer) for name in self.layouts}
-        self.critic = RelationalCritic(self.layout, latents, self.policy.hidden[0], self.critic_shape, self.draw)
+        self.critic = RelationalCritic(self.layout, latents, self.policy.hidden[0], self.critic_shape, self.rng)
         self.target, self.critic_optimizer = Target(self.critic), self.adam(self.critic)
-        self.classifier = Classifier(self.layout.entities, len(self.layouts), self.draw)
+        self.classifier = Classifier(self.layout.entities, len(self.layouts), self.rng)
         self.actor_optimizer, self.graph_optimizer = self.adam(module.reader, module.actor), self.adam(module.attention)
         self.latent_optimizer = self.adam(module.prior, self.classifier)
 
@@ -214,12 +213,12 @@ class MRA(OffPolicy):
         return torch.arange(self.network.latents)[:, None]
 
     def _sample(self, name: str) -> Transitions:
-        return self.replays[name].sample(self.batch_size, self.draw)
+        return self.replays[name].sample(self.batch_size, self.rng)
 
     def _rows(self, name: str) -> tuple[Scene, Tensor]:
         """What one agent saw in each of a batch of steps, and its legal actions."""
         batch, layout = self._sample(name), self.layouts[name]
-        rows = torch.arange(len(batch)), torch.randint(len(layout.agents), (len(batch),), generator=self.draw)
+        rows = torch.arange(len(batch)), torch.randint(len(layout.agents), (len(batch),), generator=self.rng)
         return Scene.of(batch.features[rows], layout.entities), batch.legal[rows]
 
     @torch.no_grad()
@@ -231,12 +230,12 @@ class MRA(OffPolicy):
         """Each agent's, against one draw of the others' actions."""
         head = Listed(self.network.relations(scene, graph, latent), legal)
         with torch.no_grad():
-            action = head.at(1 - torch.rand(*latent.shape, 1, generator=self.draw), 1.0)
+            action = head.at(1 - torch.rand(*latent.shape, 1, generator=self.rng), 1.0)
             q = critic(scene, graph, latent, action).amin(0)
         return (head.log_probs.exp() * q).sum(-1) + self.entropy_coef * head.entropy()
 
-    def _parts(self) -> dict[str, Any]:
-        return super()._parts() | {f"replay{index}": replay for index, replay in enumerate(self.replays.values())}
+    def parts(self) -> dict[str, Any]:
+        return super().parts() | {f"replay{index}": replay for index, replay in enumerate(self.replays.values())}
 
 
 def diversity(log_probs: Tensor, prior: Tensor) -> Tensor:

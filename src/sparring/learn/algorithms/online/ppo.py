@@ -3,11 +3,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
 from sparring.credit.turn.gae import generalised
-from sparring.learn.algorithms.common.network_learner import SETTINGS, Fraction, Metrics, NetworkLearner
+from sparring.learn.algorithms.base import Metrics, configurable
+from sparring.learn.algorithms.common.network_learner import Fraction, NetworkLearner
 from sparring.learn.algorithms.common.transitions import Trajectories
 from sparring.learn.losses.base import Positions
 from sparring.learn.losses.policy import PPOClip
@@ -17,7 +17,7 @@ from sparring.policies.network.layers import Seated
 from sparring.tables import Steps
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class PPO(NetworkLearner):
     """Proximal policy optimisation for a network, with a critic and GAE.
 
@@ -54,7 +54,7 @@ class PPO(NetworkLearner):
         if self.central:
             self.require_team()
         width = layout.state_width if self.central else layout.width
-        self.critic, self.scale = Seated(width, 1, self.critic_shape, self.draw), _RunningScale()
+        self.critic, self.scale = Seated(width, 1, self.critic_shape, self.rng), _RunningScale()
         self.optimizer = self.adam(self.policy.module, self.critic, eps=1e-5)
 
     def learn(self, steps: Steps) -> Metrics:
@@ -68,7 +68,7 @@ class PPO(NetworkLearner):
     def _minibatches(self, batch: list[Tensor]) -> Iterable[Sequence[Tensor]]:
         if not 0 < self.batch_size < len(batch[0]):
             return [batch]
-        order = torch.randperm(len(batch[0]), generator=self.draw)
+        order = torch.randperm(len(batch[0]), generator=self.rng)
         return zip(*(column[order].split(self.batch_size) for column in batch), strict=True)
 
     def _step(self, clipping: PPOClip, entropy_coef: float, *columns: Tensor) -> Metrics:

@@ -5,11 +5,11 @@ from typing import ClassVar, Literal
 
 import torch
 from pydantic import NonNegativeFloat, field_validator
-from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
+from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.common.critics import Target
-from sparring.learn.algorithms.common.network_learner import SETTINGS, Fraction, Metrics
+from sparring.learn.algorithms.common.network_learner import Fraction
 from sparring.learn.algorithms.common.off_policy import OffPolicy
 from sparring.learn.algorithms.common.transitions import Transitions
 from sparring.learn.schedule import Schedule, Scheduled
@@ -44,7 +44,7 @@ def mixed(q: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, v: Tensor) -> Tensor:
     return ((hidden * w2.abs()[:, None]).sum(-1) + v[:, None]).reshape(q.shape[:-1])
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class MixedQ(OffPolicy):
     """Double Q-learning of a team's value. The policy's outputs are its agents' own values, so it plays greedily."""
 
@@ -59,7 +59,7 @@ class MixedQ(OffPolicy):
     def build(self) -> None:
         layout, hidden = self.layout, (64,) if self.critic_hidden is None else self.critic_hidden
         self.policy.temperature = 0.0
-        self.mix = Sum() if self.mixer == "sum" else Monotone(len(layout.agents), layout.state_width, hidden, self.draw)
+        self.mix = Sum() if self.mixer == "sum" else Monotone(len(layout.agents), layout.state_width, hidden, self.rng)
         self.target, self.target_mix = Target(self.policy.module), Target(self.mix)
         self.optimizer = self.adam(self.policy.module, self.mix)
 
@@ -81,7 +81,7 @@ class MixedQ(OffPolicy):
         return {"loss": error}
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class QMIX(MixedQ):
     """Q-learning for a team, whose value is a rising function of its agents' own. For listed actions.
 
@@ -111,5 +111,5 @@ class QMIX(MixedQ):
             raise ValueError("it is a share of the moves, so it cannot pass 1")
         return epsilon
 
-    def sampling(self) -> AbstractContextManager[None]:
+    def exploring(self) -> AbstractContextManager[None]:
         return self.policy.exploring(0.0, 1.0 if self.warming_up else self.current(self.epsilon))

@@ -4,18 +4,18 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
-from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
 from sparring.core.errors import SparringError
+from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.common.critics import Critic, Target
-from sparring.learn.algorithms.common.network_learner import SETTINGS, Fraction, Metrics
+from sparring.learn.algorithms.common.network_learner import Fraction
 from sparring.learn.algorithms.common.off_policy import OffPolicy
 from sparring.learn.algorithms.common.transitions import Transitions
 from sparring.policies.network.heads import Listed
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class SAC(OffPolicy):
     """Soft actor-critic, for listed or continuous actions, with a tuned temperature.
 
@@ -67,9 +67,9 @@ class SAC(OffPolicy):
         self.actor_optimizer = self.adam(self.policy.module, self.temperature)
 
     def new_critic(self) -> nn.Module:
-        return Critic(self.layout, self.critic_shape, self.draw)
+        return Critic(self.layout, self.critic_shape, self.rng)
 
-    def sampling(self) -> AbstractContextManager[None]:
+    def exploring(self) -> AbstractContextManager[None]:
         return self.policy.exploring(1.0, random_share=self.warmup_epsilon * self.warming_up)
 
     def before_first_step(self) -> None:
@@ -111,7 +111,7 @@ class SAC(OffPolicy):
             with torch.no_grad():
                 q = aggregated(critic(features, seat), self.q_aggregate)
             return (head.log_probs.exp() * q).sum(-1), head.entropy()
-        action, logprob = head.sample(torch.randn(head.mean.shape, generator=self.draw))
+        action, logprob = head.sample(torch.randn(head.mean.shape, generator=self.rng))
         return aggregated(critic(features, seat, action), self.q_aggregate), -logprob
 
     def _aim(self, legal: Tensor) -> Any:

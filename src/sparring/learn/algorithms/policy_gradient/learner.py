@@ -8,7 +8,6 @@ from typing import Annotated, Any, ClassVar, Literal
 import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
-from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from sparring.core import registry
@@ -21,6 +20,7 @@ from sparring.credit.estimator import (
     in_group_with_signal,
 )
 from sparring.credit.tokens import Tokens
+from sparring.learn.algorithms.base import Learner, Metrics, configurable
 from sparring.learn.algorithms.policy_gradient.critic import Critic, CriticSettings
 from sparring.learn.algorithms.policy_gradient.objective import (
     Batch,
@@ -72,8 +72,8 @@ _Beta = Annotated[float, Field(ge=0, lt=1)]
 _REFERENCE_SCORES = {"ref_logprob", "ref_token_logprobs"}
 
 
-@dataclass(kw_only=True, config={**registry.STRICT, "validate_default": True})
-class PolicyGradient:
+@configurable
+class PolicyGradient(Learner):
     """Advantages from an estimator, then gradient steps on a policy loss with KL and entropy terms.
 
         total = policy term + kl_coef * KL - entropy_coef * entropy
@@ -132,9 +132,10 @@ class PolicyGradient:
         if self.importance and self.loss.corrects_sampler:
             raise SparringError("This loss corrects for the sampler by itself. Leave learner.importance out.")
 
-    def attach(self, policy: Trainable, updates: int) -> None:
+    def build(self) -> None:
+        policy, updates = self.policy, self.context.updates
         check_trainable(getattr(self.estimator, "needs", ()), has_tokens=isinstance(policy, HasStates))
-        self._policy, self._updates, self._planned = policy, 0, updates
+        self._planned = updates
         self.learning_rate = self.learning_rate or default_rate(policy, self.optimizer, for_language_model=1e-4)
         self._rate, self._entropy_coef, self._kl_coef = (
             partial(schedule, updates=updates) for schedule in (self.learning_rate, self.entropy_coef, self.kl_coef)
@@ -146,44 +147,46 @@ class PolicyGradient:
         self._critic = Critic(self.critic, policy, per_token=per_token) if needs_critic else None
 
     def sampling(self) -> AbstractContextManager[None]:
-        return playing_as(self._policy, self._sampler) if self._stale else nullcontext()
+        return playing_as(self.policy, self._sampler) if self._stale else nullcontext()
 
     def reference(self) -> AbstractContextManager[None]:
-        return playing_as(self._policy, self._reference)
+        return playing_as(self.policy, self._reference)
 
-    def update(self, steps: Steps, others: Steps | None = None) -> tuple[Steps, dict[str, float]]:
-        if not self._updates:
-            self._optimizer.reset()  # imitation's gradients have another scale
+    def credit(self, steps: Steps, others: Steps | None = None) -> Steps:
         steps = penalise_invalid(estimate(self.estimator, self._annotate(steps), others), self.invalid_penalty)
-        sound, number = ~steps.in_failed_episode(), self._updates + 1
-        metrics = {"learning_rate": self._rate(number), "groups_without_signal": groups_without_signal(steps)}
+        return steps.without("embedding")  # it would dwarf the rest of a stored table
+
+    def learn(self, steps: Steps) -> Metrics:
+        if not self.updates:
+            self._optimizer.reset()  # imitation's gradients have another scale
+        sound, number = ~steps.in_failed_episode(), self.updates + 1
+        metrics: Metrics = {"groups_without_signal": groups_without_signal(steps)}
         if self._critic:
             metrics |= self._critic.learn(steps, sound)
         if not self._critic or number > self.critic.warmup:
             rows = sound & in_group_with_signal(steps) if self.skip_constant_groups else sound
             metrics |= self._improve(Batch(steps.take(rows)), number)
-        self._updates = number
-        if self.sync_every > 1 and not self._stale:
-            self._sampler = snapshot(self._policy)
-        return steps.without("embedding"), metrics  # it would dwarf the rest of a stored table
+        if self.sync_every > 1 and number % self.sync_every == 0:
+            self._sampler = snapshot(self.policy)
+        return metrics
 
-    def imitate(self, steps: Steps, learning_rate: float | None) -> tuple[Steps, dict[str, float]]:
+    def imitate(self, steps: Steps, learning_rate: float | None) -> dict[str, float]:
         if not len(shown := steps.take(~steps.flag("invalid"))):
-            return steps, {}
-        rate, loss = learning_rate or self._rate(1), imitation_loss(self._policy, shown)
+            return {}
+        rate, loss = learning_rate or self._rate(1), imitation_loss(self.policy, shown)
         metrics = {"learning_rate": rate, "loss": loss, "grad_norm": self._optimizer.step(rate, self.max_grad_norm)}
         self._take_snapshots()
-        return steps, metrics
+        return metrics
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"updates": self._updates, "planned": self._planned, "optimizer": self._optimizer.state_dict()}
+        state = {"updates": self.updates, "planned": self._planned, "optimizer": self._optimizer.state_dict()}
         state |= {"reference": self._reference, "sampler": self._sampler}
         state |= {"critic": self._critic.head.state} if self._critic else {}
         return state | ({"estimator": self.estimator.state_dict()} if hasattr(self.estimator, "state_dict") else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        weights = self._policy.weights()
-        self._updates, self._planned = state["updates"], state.get("planned", self._planned)
+        weights = self.policy.weights()
+        self.updates, self._planned = state["updates"], state.get("planned", self._planned)
         self._optimizer.load_state_dict(state["optimizer"])
         self._reference, self._sampler = (
             {name: x.to(weights[name].device).clone() for name, x in state.get(key, {}).items()}
@@ -196,26 +199,26 @@ class PolicyGradient:
 
     @property
     def _stale(self) -> bool:
-        return self._updates % self.sync_every > 0
+        return self.updates % self.sync_every > 0
 
     def _take_snapshots(self) -> None:
-        self._reference = snapshot(self._policy) if self._scores_reference or "ref_return" in self._asked else {}
-        self._sampler = snapshot(self._policy) if self.sync_every > 1 else {}
+        self._reference = snapshot(self.policy) if self._scores_reference or "ref_return" in self._asked else {}
+        self._sampler = snapshot(self.policy) if self.sync_every > 1 else {}
 
     def _rule(self) -> torch.optim.Optimizer:
         if self.optimizer == "adam":
             return torch.optim.AdamW([{"params": []}], betas=self.betas, weight_decay=self.weight_decay, foreach=True)
-        return Shampoo(list(self._policy.weights().values()), self.weight_decay)
+        return Shampoo(list(self.policy.weights().values()), self.weight_decay)
 
     def _annotate(self, steps: Steps) -> Steps:
         """Add the columns that only the learner knows."""
         columns: dict[str, Any] = {}
         if "progress" in self._asked:
-            columns["progress"] = np.full(len(steps), min(1.0, self._updates / max(self._planned, 1)))
+            columns["progress"] = np.full(len(steps), min(1.0, self.updates / max(self._planned, 1)))
         if self._scores_reference:
             tokens = Tokens(steps, "token_logprobs")
-            with scoring_as(self._policy, self._reference):
-                scores = logprobs(self._policy, steps, len(tokens.row))
+            with scoring_as(self.policy, self._reference):
+                scores = logprobs(self.policy, steps, len(tokens.row))
             columns["ref_logprob"] = np.bincount(tokens.row, scores, len(steps))
             columns["ref_token_logprobs"] = tokens.lists(scores)
         steps = steps.with_columns(columns)
@@ -227,7 +230,7 @@ class PolicyGradient:
         reference = None if self.kl_coef.always_zero else Tokens(batch.steps, "token_logprobs")["ref_token_logprobs"]
         entropy_coef, kl_coef = self._entropy_coef(number), self._kl_coef(number)
         terms = Terms(entropy_coef, self.imitation_coef, kl_coef, KL[self.kl_kind], reference)
-        objective = Objective(self._policy, batch, self.loss, terms, self.importance, stale=self._stale)
+        objective = Objective(self.policy, batch, self.loss, terms, self.importance, stale=self._stale)
         metrics: dict[str, float] = {}
         for epoch in range(self.epochs):
             measured = objective.backward()

@@ -1,18 +1,16 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import numpy as np
 import torch
 from pydantic import Field, PositiveInt
-from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from sparring.core.errors import SparringError
 from sparring.core.seeding import derive
-from sparring.learn.algorithms.base import LearnerContext
+from sparring.learn.algorithms.base import LearnerContext, configurable
 from sparring.learn.algorithms.common.critics import Target
 from sparring.learn.algorithms.common.from_data import FromData
-from sparring.learn.algorithms.common.network_learner import SETTINGS
 from sparring.learn.algorithms.verifiers.decisions import Logged, trajectories
 from sparring.learn.algorithms.verifiers.regression import Asked, Discount, Regressing
 from sparring.policies import Decision, Request, load_policy
@@ -27,7 +25,7 @@ from sparring.tables import Steps
 from sparring.tables.table import Ints
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class DigiQ(Regressing):
     """Trains a `value-model` by temporal differences, from logs alone: the values of the policy that played them.
 
@@ -52,18 +50,11 @@ class DigiQ(Regressing):
             raise SparringError("No row of the data terminates, or says what came next. Add 'next_observation'.")
         return _Transitions(self.scorer, known, self)
 
-    def prepare(self, policy: Any, context: LearnerContext) -> None:
-        super().prepare(policy, context)
+    def build(self) -> None:
+        super().build()
         module = self.scorer.regressor.module
         assert module
         self.target = Target(module)
-
-    def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"target": dict(self.target.state_dict())}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.target.load_state_dict(state["target"])
 
     def _step(self, number: int, rate: float) -> dict[str, float]:
         metrics = super()._step(number, rate)
@@ -87,7 +78,7 @@ class _Transitions:
         return (q_error.square() + (self._asked(now) - self._asked(rows, slow)).square()).mean()
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class DigiQActor(FromData):
     """Distils best-of-n into a policy, in the states of a log and without playing.
 
@@ -106,12 +97,15 @@ class DigiQActor(FromData):
     n: PositiveInt = 16
     threshold: float = 0.1
 
+    def attach(self, policy: Any, context: LearnerContext) -> None:
+        if isinstance(policy, Steered):
+            raise SparringError("digi-q-actor trains a plain policy. Use hf:NAME, network or trainable-table.")
+        super().attach(policy, context)
+
     def read(self, steps: Steps, context: LearnerContext) -> int:
         teacher = load_policy(self.teacher, context.games[0])
         if not (isinstance(teacher, Steered) and hasattr(teacher.scorer, "values")):
             raise SparringError(f"The teacher {label(self.teacher)} has no scorer with values. Name a run of digi-q.")
-        if isinstance(self.policy, Steered):
-            raise SparringError("digi-q-actor trains a plain policy. Use hf:NAME, network or trainable-table.")
         self.teacher = describe_policy(teacher, self.teacher)  # so that a resumed run has the same checkpoint
         ballots, best = self._ballots(teacher, steps, context), dict[int, Move]()
         values = teacher.scorer.values([ballot.request for ballot in ballots])

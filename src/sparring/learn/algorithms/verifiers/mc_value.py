@@ -1,12 +1,10 @@
-from pydantic.dataclasses import dataclass
-
-from sparring.learn.algorithms.common.network_learner import SETTINGS
+from sparring.learn.algorithms.base import configurable
 from sparring.learn.algorithms.verifiers.decisions import Logged, to_come
 from sparring.learn.algorithms.verifiers.regression import Discount, Example, Labelled, Regressing
 from sparring.steer.regressors.base import Query
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class MCValue(Regressing):
     """Trains a `value-model` on the reward still to come in logged episodes: the values of the policy that played them.
 

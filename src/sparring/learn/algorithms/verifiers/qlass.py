@@ -3,9 +3,8 @@ from random import Random
 from typing import Any, ClassVar
 
 from pydantic import NonNegativeInt, PositiveInt
-from pydantic.dataclasses import dataclass
 
-from sparring.learn.algorithms.common.network_learner import SETTINGS
+from sparring.learn.algorithms.base import configurable
 from sparring.learn.algorithms.verifiers.regression import Discount, Example, Labelled, descend
 from sparring.learn.algorithms.verifiers.searching import TreeLearner
 from sparring.play.tree_search import Explorer, Node
@@ -14,7 +13,7 @@ from sparring.steer.scorers.value_model import ValueModel
 from sparring.tables.table import Ints
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class QLASS(TreeLearner):
     """Trains a `value-model` on the best outcome below each node of a tree of rollouts.
 

@@ -2,18 +2,15 @@ from collections import defaultdict
 from math import fsum, isclose
 from statistics import fmean
 
-from pydantic.dataclasses import dataclass
-
 from sparring.core.errors import SparringError, listed
-from sparring.learn.algorithms.base import LearnerContext
-from sparring.learn.algorithms.common.network_learner import SETTINGS
+from sparring.learn.algorithms.base import LearnerContext, configurable
 from sparring.learn.algorithms.verifiers.decisions import Logged, Return, to_come
 from sparring.learn.algorithms.verifiers.regression import Discount, Example, Labelled, Regressing
 from sparring.steer.regressors.base import Query
 from sparring.tables import Steps
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class ReAdCritics(Regressing):
     """Trains a `value-model` for `veto`, on the logged episodes of a team with one reward.
 

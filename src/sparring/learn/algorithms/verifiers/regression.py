@@ -2,18 +2,16 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from pydantic import Field, NonNegativeInt
-from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from sparring.core.errors import SparringError
-from sparring.learn.algorithms.base import LearnerContext
+from sparring.learn.algorithms.base import LearnerContext, configurable
 from sparring.learn.algorithms.common.from_data import FromData
-from sparring.learn.algorithms.common.network_learner import SETTINGS
 from sparring.learn.algorithms.verifiers.decisions import Logged, trajectories
 from sparring.learn.algorithms.verifiers.searching import scorer_of
 from sparring.steer.regressors.base import Query
@@ -98,9 +96,12 @@ def descend(loss: Tensor) -> dict[str, float]:
     return {"loss": loss.item()}
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class Regressing(FromData):
     """Fits a `value-model` to logged episodes."""
+
+    needs_rewards: ClassVar = True
+    trains_scorer: ClassVar = True
 
     batch_size: NonNegativeInt = 0
 
@@ -112,12 +113,12 @@ class Regressing(FromData):
         self._examples = self.examples(trajectories(steps, context.games))
         return len(self._examples)
 
-    def prepare(self, policy: Any, context: LearnerContext) -> None:
+    def attach(self, policy: Any, context: LearnerContext) -> None:
         self.scorer: ValueModel = scorer_of(policy, context, self.name, ValueModel, "value-model")
-        if not context.rewarded:
-            raise SparringError(f"The learner {self.name} needs rewards. Name their column: --column reward=NAME.")
-        super().prepare(policy, context._replace(held_out=None))
-        self._unseen = context.held_out and self.examples(trajectories(context.held_out, context.games))
+        super().attach(policy, context)
+
+    def read_held_out(self) -> None:
+        self._unseen = self.context.held_out and self.examples(trajectories(self.context.held_out, self.context.games))
 
     def backward(self, examples: Ints) -> dict[str, float]:
         return descend(self._examples.loss(examples))

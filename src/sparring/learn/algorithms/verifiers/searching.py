@@ -4,13 +4,10 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from pydantic.dataclasses import dataclass
-
 from sparring.core.errors import SparringError
 from sparring.games.base import name_of
-from sparring.learn.algorithms.base import LearnerContext
+from sparring.learn.algorithms.base import LearnerContext, Metrics, configurable
 from sparring.learn.algorithms.common.from_data import FromData
-from sparring.learn.algorithms.common.network_learner import SETTINGS
 from sparring.play.config import EpisodeSpec
 from sparring.play.runner import report_failures
 from sparring.play.tabulation import NO_STEPS
@@ -20,10 +17,12 @@ from sparring.steer.steered import Steered
 from sparring.tables import Steps
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class TreeLearner(FromData):
     """An update has a tree for each of the run's `episodes`. The trained seats take turns to be its agent."""
 
+    data_use: ClassVar = "none"
+    trains_scorer: ClassVar = True
     trains: ClassVar[tuple[type, str]]  # the class of scorer, and its name
 
     @abstractmethod
@@ -33,32 +32,32 @@ class TreeLearner(FromData):
     def read(self, steps: Steps, context: LearnerContext) -> int:
         raise SparringError(f"The learner {self.name} searches the game, and has no use for `data`.")
 
-    def prepare(self, policy: Any, context: LearnerContext) -> None:
+    def attach(self, policy: Any, context: LearnerContext) -> None:
         if context.data is not None:
             self.read(context.data, context)
-        self.policy, self._context, self._seed = policy, context, context.seed
         self.scorer = scorer_of(policy, context, self.name, *self.trains)
+        super().attach(policy, context)
 
-    def update(self, steps: Steps, others: Steps | None = None) -> tuple[Steps, dict[str, float]]:
-        specs, explorer = self._context.specs(self._updates), Explorer(self._context.rollout_config)
+    def credit(self, steps: Steps, others: Steps | None = None) -> Steps:
+        """Grow this update's trees, and return a row for each example that they give."""
+        specs, explorer = self.context.specs(self.updates), Explorer(self.context.rollout_config)
         roots = explorer.plant(*zip(*map(self._seated, specs), strict=True))
         report_failures([root.line for root in roots if root.line.failed], len(roots))
         found = self.examples(explorer, [root for root in roots if not root.ended])
         used = spent(columns for root in roots for columns in root.tree.calls)
         metrics = {"examples": len(found), "failed_branches": sum(len(root.tree.errors) for root in roots)}
-        logged = {key: x for key, x in (metrics | used).items() if x or key == "examples"}
-        if not found:
-            self._updates += 1
-            return Steps(NO_STEPS), logged
+        self._search_metrics = {key: x for key, x in (metrics | used).items() if x or key == "examples"}
         self._count = len(found)
-        rows = [_row(number, node) | columns for number, (node, columns) in enumerate(found)]
-        return Steps(rows), logged | super().update(steps)[1]
+        return Steps([_row(number, node) | columns for number, (node, columns) in enumerate(found)] or NO_STEPS)
+
+    def learn(self, steps: Steps) -> Metrics:
+        return self._search_metrics | (super().learn(steps) if self._count else {})
 
     def _seated(self, spec: EpisodeSpec) -> tuple[EpisodeSpec, str]:
         """With the base in the trained seats, and one of those."""
         own = [agent for agent, (_, policy) in spec.seats.items() if policy is self.policy]
         base = {agent: (spec.seats[agent][0], self.policy.policy) for agent in own}  # type: ignore[attr-defined]
-        lap = spec.episode // len(self._context.games)
+        lap = spec.episode // len(self.context.games)
         return spec._replace(seats={**spec.seats, **base}), own[lap % len(own)]
 
 

@@ -5,11 +5,10 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
-from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from sparring.core.seeding import pick
-from sparring.learn.algorithms.common.network_learner import SETTINGS
+from sparring.learn.algorithms.base import configurable
 from sparring.learn.algorithms.verifiers.searching import TreeLearner
 from sparring.play.tree_search import Explorer, Node, keep_mean, search, uct
 from sparring.steer.likelihood import Move, logprobs, rows_for
@@ -17,7 +16,7 @@ from sparring.steer.scorers.log_ratio import LogRatio
 from sparring.tables.table import Ints
 
 
-@dataclass(kw_only=True, config=SETTINGS)
+@configurable
 class StepQ(TreeLearner):
     """Trains a `log-ratio` scorer from rewards alone: tree search, a pair of actions at each step, and DPO.
 
