@@ -11,8 +11,8 @@ import sparring
 from sparring import Request, SparringError, load_game, load_policy
 from sparring.games.matrix.resource import Resource
 from sparring.learn.algorithms.online.mra import diversity
+from sparring.learn.build import build_trainer
 from sparring.learn.config import configure
-from sparring.learn.trainer import Trainer
 from sparring.policies.network.relational import Scene
 from tests.networks.toys import Arms, recipe
 
@@ -39,7 +39,7 @@ class Relay(Arms):
 def after(updates, game, policy=POLICY, **learner):
     """The learner after so many updates, which needs no folder."""
     table = recipe(game, {"kind": "mra", "batch_size": 32, **learner}, policy=policy, updates=updates, episodes=24)
-    loop = Trainer(configure(table, {}, ""))
+    loop = build_trainer(configure(table, {}, ""))
     learner = loop._roles.trained[0].learner
     with loop._roles.learning():
         for update in range(1, updates + 1):

@@ -11,8 +11,8 @@ import torch
 import sparring
 from sparring import Interrupted
 from sparring.games import ArrayGame, Box
+from sparring.learn.build import build_trainer
 from sparring.learn.config import configure
-from sparring.learn.trainer import Trainer
 from tests.helpers import run_contents
 
 
@@ -70,7 +70,7 @@ def trained(path, game, learner, **settings):
     """The learner after a run. It has its `policy`."""
     run = sparring.train(recipe(game, learner, **settings), out=path, force=True)
     folder = sparring.runs.Run(run.path)
-    return Trainer(configure(folder.config(), {}, ""), folder.checkpoint())._roles.trained[0].learner
+    return build_trainer(configure(folder.config(), {}, ""), folder.checkpoint())._roles.trained[0].learner
 
 
 def assert_resumes_exactly(path, recipe, settings=None):

@@ -33,7 +33,7 @@ class FromData(Learner):
     """
 
     plays = False
-    data_use: ClassVar = "needed"
+    data_use = "needed"
     needs_rewards: ClassVar = False
     data_parallel: ClassVar = True
 

@@ -21,7 +21,7 @@ from sparring.tables import Steps
 class TreeLearner(FromData):
     """An update has a tree for each of the run's `episodes`. The trained seats take turns to be its agent."""
 
-    data_use: ClassVar = "none"
+    data_use = "none"
     trains_scorer: ClassVar = True
     trains: ClassVar[tuple[type, str]]  # the class of scorer, and its name
 
@@ -56,7 +56,7 @@ class TreeLearner(FromData):
     def _seated(self, spec: EpisodeSpec) -> tuple[EpisodeSpec, str]:
         """With the base in the trained seats, and one of those."""
         own = [agent for agent, (_, policy) in spec.seats.items() if policy is self.policy]
-        base = {agent: (spec.seats[agent][0], self.policy.policy) for agent in own}  # type: ignore[attr-defined]
+        base = {agent: (spec.seats[agent][0], self.policy.policy) for agent in own}
         lap = spec.episode // len(self.context.games)
         return spec._replace(seats={**spec.seats, **base}), own[lap % len(own)]
 
