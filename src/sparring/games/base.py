@@ -1,10 +1,11 @@
-"""What a game must offer, and what it may."""
+"""The game interface: `Game`, `State`, `View` and `Outcome`, and the optional hooks of a game and of a state."""
 
 import re
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from math import isfinite
-from typing import Any, Literal, Protocol, runtime_checkable
+from types import MappingProxyType
+from typing import Any, Literal, Protocol, get_args, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +13,33 @@ from numpy.typing import NDArray
 from sparring.core import registry
 from sparring.core.errors import SparringError, definition_of, place_of, unknown
 from sparring.core.seeding import pick, uniform
+from sparring.games.hooks import (
+    BOUNDS,
+    COUNT,
+    FLAG,
+    MAPPING,
+    METHOD,
+    NAMES,
+    NUMBER,
+    TEXT,
+    CachedInfo,
+    HookType,
+    Info,
+    hook,
+)
 from sparring.games.messages import Message, Tool
 
-# Continuous actions.
+Scoring = Literal["win-loss", "margin", "solo", "team"]
+Action = Any  # text, or a tuple of floats where the view has a box
+Entities = Sequence[tuple[str, int, int]]  # for each kind: its name, how many there are, and how many features each has
+
+_EMPTY: Mapping[str, Any] = MappingProxyType({})
+_SCORINGS = get_args(Scoring)
+_SCORING = HookType(f"one of {', '.join(_SCORINGS)}", lambda x: isinstance(x, str) and x in _SCORINGS, str)
+_LIST = HookType("a list", lambda x: isinstance(x, list | tuple))
+_LABEL = HookType("a string or a whole number", lambda x: isinstance(x, str | int))
+_INDEX = HookType("a whole number", lambda x: type(x) is int)
+_ANYTHING = HookType("anything", lambda x: True)
 
 
 @dataclass(frozen=True)
@@ -52,11 +77,6 @@ class Box:
         except (TypeError, ValueError):
             return None
         return numbers if inside else None
-
-
-Scoring = Literal["win-loss", "margin", "solo", "team"]
-Action = Any  # text, or a tuple of floats where the view has a box
-Entities = Sequence[tuple[str, int, int]]  # for each kind: its name, how many there are, and how many features each has
 
 
 class GameCrash(SparringError):
@@ -121,17 +141,7 @@ class Outcome:
 
 
 class State(Protocol):
-    """One episode in progress.
-
-    It may also have:
-        forfeit(agents) -> Outcome: Ends the episode after their invalid actions.
-        branch(agent, seed) -> State: A copy in which all that the agent cannot see is drawn afresh.
-        wind_up() -> Outcome: The episode is being truncated, so score it as it stands. The cast may still move.
-        global_features(): Numbers for a critic, which may hold what no agent sees.
-        task: The name of the task that it poses.
-        round: In a repeated game, the number of the round, from 0. Its rows get it as a column.
-        close(): Called once, however the episode ends.
-    """
+    """One episode in progress. `StateInfo` lists what else it may have."""
 
     def to_act(self) -> Sequence[str]:
         """One agent, several that move at once, or none at the end."""
@@ -144,31 +154,7 @@ class State(Protocol):
 
 
 class Game(Protocol):
-    """Starts episodes.
-
-    It may also have:
-        name, scoring: What it is called, and how it is scored.
-        cast: For agents that are part of the game, such as a simulated user, the policy that plays each.
-        cast_bots: Which of its bots can play only its cast.
-        bots: Scripted players by name, for `bot:NAME`. Each is a policy, its table, or a function of a view.
-        bot_splits: Named lists of those bots, for `population`.
-        decisions: How many a long episode has, so that `population` keeps fewer in progress.
-        task_count: If its tasks are a fixed list, how many. `start(seed)` then poses task `seed % task_count`.
-        task_keys: What each of those tasks first shows, by which training tells that it is a held-out one.
-        splits, for_split(name) -> Game: The names of its sets of tasks, and the same game on one of them.
-        return_bounds: The lowest and the highest return that a player can get. Ratings scale margins by them.
-        side_effects: True if playing it changes the outside world, so that no search may branch it.
-        worst_return: The lowest return, which a forfeit gets. If it is None, the lowest that is seen in play stands in.
-        score_group(states) -> outcomes: Final rewards for the ended episodes of one group, seen together. If it raises,
-            it is called again on parts of the group.
-        adapted(metrics) -> Game: For a curriculum: the game to train on next, from its mean metrics in the last batch.
-        teams: The agents of each team, by its name. `probe` gives each to one policy.
-        simultaneous: Tells `check` that moves which it asks for one by one are made at once.
-        moves: For a network, the names of all actions that there can ever be. Without them, random play finds them.
-        exact_metrics(probabilities): Judges a policy in training. `probabilities(agent, views)` gives the chance of
-            each legal action in each view. Of the metrics that it returns, `score` picks the best checkpoint.
-        concurrency: How many of its episodes may take a step at once, each on a thread. By default 1.
-    """
+    """An environment for one or more agents, which starts episodes. `GameInfo` lists what else it may have."""
 
     @property
     def agents(self) -> Sequence[str]: ...
@@ -196,44 +182,155 @@ class EnumerableGame(Game, Protocol):
         """Every way that an episode can start, with its probability."""
 
 
+class GameInfo(CachedInfo):
+    """The optional hooks of a game, read once: `GameInfo(game).splits`. A missing method is None."""
+
+    # What tables and messages call it.
+    name: str | None = hook(TEXT, if_wrong="ignore")
+    # How it is scored. A game that does not say is rated as `solo`.
+    scoring: Scoring | None = hook(_SCORING)
+    # The lowest and the highest return of a player. Ratings scale margins by them.
+    return_bounds: tuple[float, float] | None = hook(BOUNDS)
+    # The lowest return, which a forfeit gets. Without it, the lowest that is seen in play stands in.
+    worst_return: float | None = hook(NUMBER)
+    # Final rewards for the ended episodes of one group. If it raises, it is called again on parts of the group.
+    score_group: Callable[[Sequence[State]], Iterable[Outcome]] | None = hook(METHOD)
+
+    # The policy of each non-player agent, such as a simulated user.
+    cast: Mapping[str, Any] = hook(MAPPING, _EMPTY)
+    # Scripted players by name, for `bot:NAME`. Each is a policy, its spec, or a function of a view.
+    bots: Mapping[str, Any] = hook(MAPPING, _EMPTY, "refuse on use")
+    # Which of those bots can play only non-player agents.
+    cast_bots: Sequence[str] = hook(NAMES, ())
+    # Named lists of those bots, for `population`.
+    bot_splits: Mapping[str, Sequence[str]] = hook(MAPPING, _EMPTY)
+    # The agents of each team, by its name. `probe` gives each team to one policy.
+    teams: Mapping[str, Sequence[str]] = hook(MAPPING, _EMPTY, "refuse on use")
+
+    # If its tasks are a fixed list, how many. `start(seed)` then poses task `seed % task_count`.
+    task_count: int | None = hook(COUNT)
+    # What each of those tasks first shows, by which training tells that it is a held-out one.
+    task_keys: Sequence[str] = hook(NAMES, (), "refuse on use")
+    # The names of its sets of tasks.
+    splits: Sequence[str] = hook(NAMES, (), "refuse on use")
+    # The one of those that it poses.
+    split: str | None = hook(TEXT, if_wrong="ignore")
+    # The same game on one of those sets.
+    for_split: Callable[[str], Game] | None = hook(METHOD)
+    # A curriculum: the game to train on next, from its mean metrics in the last batch.
+    adapted: Callable[[Mapping[str, float]], Game] | None = hook(METHOD, if_wrong="refuse on use")
+
+    # Playing it changes the outside world, so no search may branch or replay it.
+    side_effects: bool = hook(FLAG, False)
+    # How many of its episodes may take a step at once, each on a thread.
+    concurrency: int = hook(COUNT, 1)
+    # How many decisions a long episode has, so that `population` keeps fewer in progress.
+    decisions: int = hook(COUNT, 1, "refuse on use")
+    # How many rounds a repeated game has, for `probe`.
+    rounds: int = hook(COUNT, 1, "ignore")
+    # Tells `check` whether actions that it asks for one by one are made at once.
+    simultaneous: bool | None = hook(FLAG, if_wrong="refuse on use")
+
+    # Every way that an episode can start, with its probability: see `EnumerableGame`.
+    starts: Callable[[], Iterable[tuple[float, EnumerableState]]] | None = hook(METHOD, if_wrong="ignore")
+    # About how many states it has, so that a huge game is refused before it is enumerated.
+    estimate_size: Callable[[], float] | None = hook(METHOD)
+    # Evaluates a policy in training, given `probabilities(agent, views)`. Its `score` picks the best checkpoint.
+    exact_metrics: Callable[[Callable[[str, Sequence[View]], Any]], Mapping[str, float]] | None = hook(METHOD)
+
+    # For a network, the names of all actions that there can ever be. Without them, random play finds them.
+    moves: Sequence[str] = hook(_LIST, (), "ignore")
+    # The sizes that a network needs, if this is a `Layout`. Read it through `layout_of`.
+    layout: Any = hook(_ANYTHING, if_wrong="ignore")
+    # Makes a `VectorEnv` with that many environments.
+    vector_env: Callable[[int], Any] | None = hook(METHOD, if_wrong="ignore")
+    # Of an `ArrayGame`, for `data.resets`: the states that have these features and global features.
+    restore: Callable[[Any, Any], Any] | None = hook(METHOD, if_wrong="ignore")
+    # Of an `ArrayGame`, for the equilibrium fit: every state.
+    all_states: Callable[[], Any] | None = hook(METHOD, if_wrong="ignore")
+    # With that: for states and actions, the [episodes, agents] terms of which the reward may be a weighted sum.
+    reward_terms: Callable[[Any, Any], Mapping[str, Any]] | None = hook(METHOD, if_wrong="ignore")
+
+
+class StateInfo(Info):
+    """The optional hooks of a state. A state changes, so each is read when it is asked for."""
+
+    # Ends the episode after the invalid actions of these agents.
+    forfeit: Callable[[Collection[str]], Outcome] | None = hook(METHOD)
+    # Scores an episode that is being truncated, as it stands. Non-player agents may still act.
+    wind_up: Callable[[], Outcome] | None = hook(METHOD)
+    # For an agent and a seed: a copy in which all that the agent cannot see is drawn afresh.
+    branch: Callable[[str, int], State] | None = hook(METHOD, if_wrong="ignore")
+    # Numbers for a critic, which may hold what no agent sees.
+    global_features: Callable[[], Sequence[float]] | None = hook(METHOD)
+    # Called once, however the episode ends.
+    close: Callable[[], None] | None = hook(METHOD, if_wrong="ignore")
+    # The name of the task that it poses.
+    task: str | int | None = hook(_LABEL, if_wrong="ignore")
+    # In a repeated game, the number of the round, from 0. Its rows get it as a column.
+    round: int | None = hook(_INDEX, if_wrong="ignore")
+    # These three make it an `EnumerableState`.
+    successors: Callable[..., Any] | None = hook(METHOD, if_wrong="ignore")
+    key: Callable[[], Hashable] | None = hook(METHOD, if_wrong="ignore")
+    information_key: Callable[[str], Hashable] | None = hook(METHOD, if_wrong="ignore")
+
+
 def load_game(spec: Any) -> Game:
     """The game that `spec` names, such as `kuhn` or `openspiel:liars_dice`. A game is returned as it is."""
+    game = build_game(spec)
+    GameInfo(game).load()
+    return game
+
+
+def build_game(spec: Any) -> Game:
+    """As `load_game`, without checking its hooks."""
     game = registry.build("game", spec)
     if not (getattr(game, "agents", None) and hasattr(game, "start")):
         raise SparringError(f"{spec} is not a game: a game has `agents` and `start(seed)`.")
     return game
 
 
+def close_state(state: State) -> None:
+    if close := StateInfo(state).close:
+        close()
+
+
 def name_of(game: Game) -> str:
-    return getattr(game, "name", type(game).__name__)
+    return GameInfo(game).name or type(game).__name__
 
 
 def npcs_of(game: Game) -> Mapping[str, Any]:
-    return getattr(game, "cast", None) or {}
+    """The policy of each non-player agent."""
+    return GameInfo(game).cast
 
 
 def players_of(game: Game) -> list[str]:
     """The agents whose policies are the user's to give."""
-    return [agent for agent in game.agents if agent not in npcs_of(game)]
+    npcs = npcs_of(game)
+    return [agent for agent in game.agents if agent not in npcs]
 
 
 def sides_of(game: Game) -> list[list[str]]:
     """The players, with those that act as one team together."""
     players = players_of(game)
-    teams = getattr(game, "teams", {}).values() or [[agent] for agent in players]
+    teams = GameInfo(game).teams.values() or [[agent] for agent in players]
     return [own for team in teams if (own := [agent for agent in team if agent in players])]
 
 
 def on_split(game: Game, split: str | None = None) -> Game:
     """The game on one set of its tasks: by default `test`, if it has such a set."""
-    splits = getattr(game, "splits", ())
-    if split is not None and split not in splits:
-        raise unknown(f"split of {name_of(game)},", split, splits)
-    return game.for_split(split or "test") if (split or "test") in splits else game  # type: ignore[attr-defined]
+    info, wanted = GameInfo(game), split or "test"
+    if split is not None and split not in info.splits:
+        raise unknown(f"split of {name_of(game)},", split, info.splits)
+    if wanted not in info.splits:
+        return game
+    if info.for_split is None:
+        raise SparringError(f"{name_of(game)} has `splits`, so it needs `for_split(name)`, the game on one of them.")
+    return info.for_split(wanted)
 
 
 def scoring_of(game: Game) -> Scoring:
-    return getattr(game, "scoring", "solo")
+    return GameInfo(game).scoring or "solo"
 
 
 def any_action(view: View, *path: int | str) -> Action | None:

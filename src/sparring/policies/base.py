@@ -1,4 +1,4 @@
-"""What a policy must offer, and what it may."""
+"""The policy interface: `Request`, `Decision` and `Policy`, its optional hooks, and what training needs of it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeGuard, runtime_
 import numpy as np
 from numpy.typing import NDArray
 
-from sparring.games import State, View
-from sparring.games.base import Action
+from sparring.games.base import Action, Game, State, View
+from sparring.games.hooks import COUNT, FLAG, METHOD, NUMBER, TEXT, CachedInfo, hook
 from sparring.games.layout import Layout
 from sparring.games.rng import Seeds
 from sparring.tables import Steps
@@ -64,19 +64,47 @@ class Decision:
 
 
 class Policy(Protocol):
-    """Decides for a batch of requests, over many episodes and seats.
-
-    It may also have:
-        probabilities(requests): The chance of each legal action in order, with which it can be judged exactly.
-        name: What tables call it.
-        ended(agent, view, total): Told each episode's last view and return. Its episodes are played one by one.
-        check_game(game): Raises if it was made for another game. Called when it is loaded for one.
-        typical_learning_rate: The default of the learners that can train any policy.
-        forget(): Drops caches that could change the rounding of later results.
-    """
+    """Decides for a batch of requests, over many episodes and agents. `PolicyInfo` lists what else it may have."""
 
     def act(self, requests: Sequence[Request]) -> Sequence[Decision]:
         """A decision for each request, in order."""
+
+
+class PolicyInfo(CachedInfo):
+    """The optional hooks of a policy, read once: `PolicyInfo(policy).ended`. A missing method is None."""
+
+    # What tables call it.
+    name: str | None = hook(TEXT, if_wrong="ignore")
+    # The probability of each legal action in order, for exact evaluation. Ask `knows_probabilities` first.
+    probabilities: Callable[[Sequence[Request]], Any] | None = hook(METHOD, if_wrong="refuse on use")
+    # Told each episode's agent, last view and return. The episodes of such a policy are played one by one.
+    ended: Callable[[str, View, float], None] | None = hook(METHOD)
+    # Raises if the policy was made for another game. Called when it is loaded for one.
+    check_game: Callable[[Game], None] | None = hook(METHOD)
+    # Drops caches that could change the rounding of later results.
+    forget: Callable[[], None] | None = hook(METHOD, if_wrong="ignore")
+
+    # No decision depends on which other requests share its batch, as with a script or a fixed table.
+    batch_invariant: bool = hook(FLAG, False)
+    # How many episodes it computes as one array, so that it is faster in a batch.
+    together: int = hook(COUNT, 1, "ignore")
+
+    # Of a `Trainable`: its weights by name.
+    weights: Callable[[], Mapping[str, "Tensor"]] | None = hook(METHOD, if_wrong="ignore")
+    # The default of the learners that can train any policy.
+    typical_learning_rate: float | None = hook(NUMBER)
+    # Of a language model: the length of its longest reply.
+    max_new_tokens: int | None = hook(COUNT, if_wrong="ignore")
+
+    @property
+    def remote(self) -> bool:
+        """Whether it is the client of a server. A wrapper or a subclass is not, as it may have changed `act`."""
+        return "act_meanwhile" in vars(type(self.owner))
+
+    @property
+    def needs_fixed_batches(self) -> bool:
+        """False if it is remote or scripted. Any other policy may round differently in another batch."""
+        return not (self.remote or self.batch_invariant)
 
 
 class Scores(NamedTuple):
@@ -140,13 +168,14 @@ class HasProbabilities(Policy, Protocol):
 
 def knows_probabilities(policy: Policy) -> TypeGuard[HasProbabilities]:
     """A policy that has the method may still answer None, as a language model that reasons does."""
-    return hasattr(policy, "probabilities") and policy.probabilities([]) is not None
+    probabilities = PolicyInfo(policy).probabilities
+    return probabilities is not None and probabilities([]) is not None
 
 
 def forget(policy: Policy) -> None:
     """A resumed run starts with empty caches, so an unbroken one must empty them too, to round alike."""
-    if hasattr(policy, "forget"):
-        policy.forget()
+    if drop_caches := PolicyInfo(policy).forget:
+        drop_caches()
 
 
 # What a policy offers in order to play in lanes.

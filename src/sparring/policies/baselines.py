@@ -10,7 +10,7 @@ from sparring.core.errors import Outage, SparringError, cause_of, unknown
 from sparring.core.seeding import uniform
 from sparring.core.user_code import is_ours
 from sparring.games import ToolCall, View
-from sparring.games.base import Action, any_action, name_of
+from sparring.games.base import Action, GameInfo, any_action, name_of
 from sparring.games.matrix.two_modes import GAP
 from sparring.games.messages import write_action
 from sparring.policies.base import Decision, Policy, Request
@@ -110,6 +110,7 @@ class FunctionPolicy:
     """A plain function from one view to an action."""
 
     function: Callable[[View], Any]
+    batch_invariant = True
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         return [self._decide(request.view) for request in requests]
@@ -144,7 +145,7 @@ class Bot:
     """One of a game's own scripted players, as in bot:solver."""
 
     def __init__(self, bot: str, *, game: Any) -> None:
-        bots = getattr(game, "bots", {})
+        bots = GameInfo(game).bots
         if bot not in bots:
             raise unknown(f"bot for {name_of(game)},", bot, bots)
         self.bot, self._policy = bot, as_policy(registry.build("policy", bots[bot], game=game), f"bot:{bot}")
@@ -159,6 +160,8 @@ _AIM = NormalDist(GAP, 0.05)
 
 class TwoModesExpert:
     """The bot of `two-modes`: it tosses a coin for a gap, and aims with a little noise."""
+
+    batch_invariant = True
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         sides = [1 if uniform(request.seed, "side") < 0.5 else -1 for request in requests]

@@ -32,6 +32,8 @@ class Menu(NamedTuple):
 class Distribution(ABC):
     """A policy that is given by its probabilities."""
 
+    batch_invariant = True
+
     @abstractmethod
     def distribution(self, agent: str, view: View) -> Sequence[float]: ...
 

@@ -11,7 +11,7 @@ from sparring.core.io import read_toml
 from sparring.core.specs import anchored
 from sparring.games import Game, load_game
 from sparring.games.base import npcs_of, players_of
-from sparring.policies.base import Policy
+from sparring.policies.base import Policy, PolicyInfo
 from sparring.policies.baselines import FunctionPolicy, as_policy
 from sparring.runs import Checkpoint, find_checkpoint
 from sparring.runs.contents import ADAPTER, is_stored_policy
@@ -31,8 +31,10 @@ def load_policy(spec: Any, game: Any = None) -> Policy:
     """
     game = None if game is None else load_game(game)
     policy = build_policy(spec, game)
-    if game is not None and hasattr(policy, "check_game"):
-        policy.check_game(game)
+    info = PolicyInfo(policy)
+    info.load()
+    if game is not None and info.check_game:
+        info.check_game(game)
     return policy
 
 
@@ -137,8 +139,7 @@ def describe_policy(policy: Policy, spec: Any) -> dict[str, Any]:
 
 def load_named_policy(spec: Any, game: Game) -> NamedPolicy:
     policy = load_policy(spec, game)
-    name = getattr(policy, "name", None)
-    return name if name and isinstance(name, str) else label(spec), policy
+    return PolicyInfo(policy).name or label(spec), policy
 
 
 def load_npcs(game: Game, taken: Collection[str] = ()) -> dict[str, NamedPolicy]:

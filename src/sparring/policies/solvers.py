@@ -84,6 +84,7 @@ class MCTS:
     iterations: PositiveInt = 100
     rollouts: PositiveInt = 10
     exploration: PositiveFloat = 2.0
+    batch_invariant = True
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         return [Decision(self._search(request)) for request in requests]

@@ -10,7 +10,7 @@ from sparring.core.errors import SparringError
 from sparring.core.seeding import derive, uniform
 from sparring.games import Game, View
 from sparring.games.base import any_action
-from sparring.policies.base import Decision, Policy, Request, Trainable, forget, knows_probabilities
+from sparring.policies.base import Decision, Policy, PolicyInfo, Request, Trainable, forget, knows_probabilities
 from sparring.policies.dispatch import decide
 from sparring.policies.distribution import legal_actions
 from sparring.policies.loading import load_policy
@@ -76,6 +76,7 @@ class Taught:
 class ByAgent:
     def __init__(self, policies: Mapping[str, Policy]) -> None:
         self.policies = policies
+        self.batch_invariant = not any(PolicyInfo(policy).needs_fixed_batches for policy in policies.values())
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         return decide([self._policy_of(request.agent) for request in requests], requests)
@@ -90,8 +91,8 @@ class ByAgent:
 
     def check_game(self, game: Game) -> None:
         for agent, policy in self.policies.items():
-            if agent in game.agents and hasattr(policy, "check_game"):
-                policy.check_game(game)
+            if agent in game.agents and (check_game := PolicyInfo(policy).check_game):
+                check_game(game)
 
     def forget(self) -> None:
         for policy in self.policies.values():

@@ -17,8 +17,8 @@ from sparring.core.errors import SparringError, cause_of
 from sparring.core.seeding import derive
 from sparring.core.user_code import is_ours
 from sparring.exact.graph import BrokenGame, GameGraph, NotEnumerable
-from sparring.games import EnumerableGame, load_game
-from sparring.games.base import name_of, npcs_of, players_of
+from sparring.games import EnumerableGame
+from sparring.games.base import build_game, name_of, npcs_of, players_of
 from sparring.play.config import EpisodeSpec, RolloutConfig, episode_specs
 from sparring.policies import Policy, Request, load_policy
 from sparring.policies.dispatch import decide
@@ -52,7 +52,7 @@ def check(
     if episodes < 1:
         raise SparringError(f"episodes must be 1 or more, not {episodes}.")
     try:
-        spec, game = game, load_game(game)
+        spec, game = game, build_game(game)
     except SparringError:
         raise
     except Exception as error:

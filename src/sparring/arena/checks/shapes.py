@@ -1,26 +1,29 @@
 """Whether what a game hands over has the right form."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, get_args
+from typing import Any
 
 from sparring.arena.checks.findings import Fault
 from sparring.games import Game, Message, Outcome, Tool, View
-from sparring.games.base import Scoring, brief, is_finite, npcs_of, scoring_of
+from sparring.games.base import GameInfo, brief, is_finite, npcs_of
+from sparring.games.hooks import Info
 
 _ROLES = ("system", "user", "assistant", "tool")
 
 
 def of_game(game: Game) -> Iterator[Fault]:
+    wrong = list(wrong_hooks(GameInfo(game)))
     if not _are_names(game.agents):
         fix = 'Give a list of different strings, as in agents = ["player"].'
         yield Fault("type", f"`agents` is {brief(game.agents)}.", fix)
-    elif not isinstance(cast := npcs_of(game), Mapping) or not cast.keys() < set(game.agents):
+    elif not wrong and not npcs_of(game).keys() < set(game.agents):
         fix = "Map some of the `agents`, but not all, to the policies that play them."
-        yield Fault("type", f"`cast` is {brief(cast)}.", fix)
-    if scoring_of(game) not in get_args(Scoring):
-        yield Fault("type", f"`scoring` is {brief(scoring_of(game))}.", f"Use one of {', '.join(get_args(Scoring))}.")
-    if (count := getattr(game, "task_count", None)) is not None and not (isinstance(count, int) and count > 0):
-        yield Fault("type", f"`task_count` is {brief(count)}.", "Give the number of tasks, or None.")
+        yield Fault("type", f"`cast` is {brief(npcs_of(game))}.", fix)
+    yield from wrong
+
+
+def wrong_hooks(info: Info) -> Iterator[Fault]:
+    return (Fault("type", error.fault, error.fix) for error in info.wrong_types())
 
 
 def of_state(state: Any) -> Iterator[Fault]:
