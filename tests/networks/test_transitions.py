@@ -6,8 +6,8 @@ from sparring import Steps
 from sparring.games.layout import Layout
 from sparring.learn.algorithms.common.critics import Target
 from sparring.learn.algorithms.common.replay import ReplayBuffer
-from sparring.learn.algorithms.common.transitions import Trajectories
 from sparring.learn.optim import Adam
+from sparring.learn.transitions import Trajectories
 
 LAYOUT = Layout({"a": 1, "b": 1}, {"a": ("x", "y"), "b": ("x", "y")})
 

@@ -16,8 +16,8 @@ from sparring.games import Game, View
 from sparring.games.base import players_of
 from sparring.learn.algorithms.base import LearnerContext
 from sparring.learn.algorithms.common.network_learner import check_agents, taught_layout
-from sparring.learn.algorithms.common.transitions import Trajectories
 from sparring.learn.algorithms.common.views import Row, Views, is_recorded
+from sparring.learn.transitions import Trajectories
 from sparring.policies.base import HasLogits, Request, Trainable
 from sparring.policies.network.policy import Network
 from sparring.tables import Steps

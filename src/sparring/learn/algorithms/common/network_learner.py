@@ -14,9 +14,9 @@ from sparring.games.base import name_of
 from sparring.games.layout import Layout, layout_of
 from sparring.games.logged import LoggedGame
 from sparring.learn.algorithms.base import Learner, LearnerContext, configurable
-from sparring.learn.algorithms.common.transitions import Trajectories
 from sparring.learn.optim import Adam
 from sparring.learn.schedule import Scheduled
+from sparring.learn.transitions import Trajectories
 from sparring.policies.network.layers import Shape
 from sparring.policies.network.policy import Network
 from sparring.tables import Steps

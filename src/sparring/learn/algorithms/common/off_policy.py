@@ -13,8 +13,8 @@ from sparring.core.errors import SparringError
 from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.common.network_learner import NetworkLearner
 from sparring.learn.algorithms.common.replay import ReplayBuffer
-from sparring.learn.algorithms.common.transitions import Trajectories, Transitions
 from sparring.learn.optim import diverged
+from sparring.learn.transitions import Trajectories, Transitions
 from sparring.tables import Steps
 
 

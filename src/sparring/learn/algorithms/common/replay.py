@@ -3,7 +3,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from sparring.learn.algorithms.common.transitions import Transitions
+from sparring.learn.transitions import Transitions
 
 
 class ReplayBuffer:

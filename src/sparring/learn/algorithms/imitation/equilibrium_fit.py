@@ -11,8 +11,8 @@ from sparring.games.array_game import Array
 from sparring.games.base import name_of
 from sparring.games.tabular_model import Model, Unsolved, places_in
 from sparring.learn.algorithms.base import Learner, LearnerContext, Metrics, configurable
-from sparring.learn.algorithms.common.transitions import Trajectories
 from sparring.learn.algorithms.imitation.recovered import Recovered, reward_table
+from sparring.learn.transitions import Trajectories
 from sparring.policies.tabular import TrainableTable
 from sparring.tables import Steps
 from sparring.tables.steps import row_error

@@ -11,9 +11,9 @@ from sparring.games.logged import LoggedGame
 from sparring.learn.algorithms.base import LearnerContext, configurable
 from sparring.learn.algorithms.common.critics import Critic
 from sparring.learn.algorithms.common.off_policy import OffPolicy
-from sparring.learn.algorithms.common.transitions import Transitions
 from sparring.learn.algorithms.imitation.recovered import Recovered, reward_table
 from sparring.learn.schedule import Scheduled
+from sparring.learn.transitions import Transitions
 from sparring.policies.network.heads import Listed
 
 _IDENTIFIED = "Identified: how each agent ranks its moves, all that follows included, in the situations shown."

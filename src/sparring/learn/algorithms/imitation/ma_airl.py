@@ -5,8 +5,8 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.common.critics import Target
-from sparring.learn.algorithms.common.transitions import Transitions
 from sparring.learn.algorithms.imitation.inverse import Inverse, soft_value
+from sparring.learn.transitions import Transitions
 from sparring.policies.network.heads import Listed, chosen
 from sparring.policies.network.layers import Seated
 

@@ -5,8 +5,8 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from sparring.learn.algorithms.base import Metrics, configurable
-from sparring.learn.algorithms.common.transitions import Transitions
 from sparring.learn.algorithms.imitation.inverse import Inverse, soft_value
+from sparring.learn.transitions import Transitions
 from sparring.policies.network.heads import chosen
 
 Source = Literal["expert", "rollout", "both"]

@@ -5,9 +5,9 @@ from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
 from sparring.learn.algorithms.base import Metrics, configurable
-from sparring.learn.algorithms.common.transitions import Transitions
 from sparring.learn.algorithms.online.qmix import MixedQ
 from sparring.learn.schedule import Scheduled
+from sparring.learn.transitions import Transitions
 from sparring.policies.network.heads import Listed, chosen
 
 _FLOOR = 1e-5  # under each probability in a KL divergence

@@ -9,7 +9,7 @@ from sparring.learn.algorithms.base import LearnerContext, Metrics, configurable
 from sparring.learn.algorithms.common.critics import Critic, Target
 from sparring.learn.algorithms.common.network_learner import Fraction
 from sparring.learn.algorithms.common.off_policy import OffPolicy
-from sparring.learn.algorithms.common.transitions import Transitions
+from sparring.learn.transitions import Transitions
 from sparring.policies.network.flow import FlowNetwork
 from sparring.policies.network.layers import Seated
 

@@ -10,7 +10,7 @@ from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.common.critics import Critic, Target
 from sparring.learn.algorithms.common.network_learner import Fraction
 from sparring.learn.algorithms.common.off_policy import OffPolicy
-from sparring.learn.algorithms.common.transitions import Transitions
+from sparring.learn.transitions import Transitions
 from sparring.policies.network.heads import Squashed
 from sparring.policies.network.layers import Seated
 

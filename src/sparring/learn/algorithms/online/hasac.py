@@ -9,8 +9,8 @@ from sparring.core.errors import SparringError
 from sparring.games.layout import Layout
 from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.common.critics import Critic
-from sparring.learn.algorithms.common.transitions import Transitions
 from sparring.learn.algorithms.online.sac import SAC
+from sparring.learn.transitions import Transitions
 from sparring.policies.network.heads import Listed
 from sparring.policies.network.layers import Shape
 

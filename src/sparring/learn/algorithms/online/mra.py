@@ -17,7 +17,7 @@ from sparring.learn.algorithms.common.critics import Critic, Target
 from sparring.learn.algorithms.common.network_learner import Fraction
 from sparring.learn.algorithms.common.off_policy import OffPolicy
 from sparring.learn.algorithms.common.replay import ReplayBuffer
-from sparring.learn.algorithms.common.transitions import Trajectories, Transitions
+from sparring.learn.transitions import Trajectories, Transitions
 from sparring.policies.network.heads import Listed, chosen
 from sparring.policies.network.layers import Shape, Stack
 from sparring.policies.network.relational import (

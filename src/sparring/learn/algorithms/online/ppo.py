@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from sparring.credit.turn.gae import generalised
 from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.common.network_learner import Fraction, NetworkLearner
-from sparring.learn.algorithms.common.transitions import Trajectories
 from sparring.learn.losses.base import Positions
 from sparring.learn.losses.policy import PPOClip
 from sparring.learn.losses.terms import value_loss
 from sparring.learn.schedule import Scheduled
+from sparring.learn.transitions import Trajectories
 from sparring.policies.network.layers import Seated
 from sparring.tables import Steps
 

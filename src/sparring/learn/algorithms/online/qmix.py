@@ -11,8 +11,8 @@ from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.common.critics import Target
 from sparring.learn.algorithms.common.network_learner import Fraction
 from sparring.learn.algorithms.common.off_policy import OffPolicy
-from sparring.learn.algorithms.common.transitions import Transitions
 from sparring.learn.schedule import Schedule, Scheduled
+from sparring.learn.transitions import Transitions
 from sparring.policies.network.heads import chosen
 from sparring.policies.network.layers import Shape, Stack
 
