@@ -61,6 +61,9 @@ CLASSES = {
         "api": "sparring.policies.api.policy:ChatAPI",
         "human": "sparring.policies.human:Human",
     },
+    "sampler": {
+        "local": "sparring.policies.lm.samplers.local:LocalSampler",
+    },
     "estimator": {
         "reinforce": "sparring.credit.episode.reinforce:Reinforce",
         "grpo": "sparring.credit.episode.grpo:GRPO",

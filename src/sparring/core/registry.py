@@ -32,6 +32,7 @@ from sparring.core.user_code import is_ours, user_code
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)  # for every class whose fields are its settings
 
 _PLURALS = {kind: f"{kind}s" for kind in [*CLASSES, "recipe"]} | {"policy": "policies", "loss": "losses"}
+_LISTED = [kind for kind in _PLURALS if kind != "sampler"]  # a sampler is one setting of the policy `hf`
 FILE_MODULE = "sparring_user_"
 _REQUIRED = inspect.Parameter.empty
 
@@ -133,6 +134,9 @@ def describe(kind: str, built: Any, spec: Any = None) -> dict[str, Any]:
                 f"Cannot record the {kind} {table['kind']} for a later resume: keep its argument {key!r} as "
                 "an attribute of that name, holding text, a number, a list or a dict."
             )
+    for key in getattr(built, "recorded_if_set", ()):  # so that a new setting changes no stored table or fingerprint
+        if table.get(key) == _defaults(type(built))[key]:
+            del table[key]
     return {key: value for key, value in table.items() if value is not None}
 
 
@@ -144,9 +148,9 @@ def entries(kind: str | None = None) -> dict[str, list[dict[str, Any]]]:
     Args:
         kind: Only this one: games, policies, estimators, losses, learners, scorers, ratings, schedules or recipes.
     """
-    kinds = [singular for singular, plural in _PLURALS.items() if kind in (None, singular, plural)]
+    kinds = [listed for listed in _LISTED if kind in (None, listed, _PLURALS[listed])]
     if not kinds:
-        raise unknown("kind", str(kind), _PLURALS.values())
+        raise unknown("kind", str(kind), [_PLURALS[listed] for listed in _LISTED])
     return {_PLURALS[kind]: [_entry(kind, name) for name in public_names(kind)] for kind in kinds}
 
 
