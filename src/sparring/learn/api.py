@@ -11,6 +11,7 @@ from typing import Any
 from sparring.core.errors import SparringError, extras_explained, listed
 from sparring.core.specs import file_in, files_named, texts_in
 from sparring.distributed.scope import using_workers
+from sparring.learn.build import build_trainer
 from sparring.learn.config import Config, check_unchanged, configure, read_recipe, upgraded
 from sparring.learn.data_parallel import data_parallel, lead_or_follow
 from sparring.learn.logging import check_installed, tracking
@@ -57,7 +58,7 @@ def start_run(recipe: Any, run: Run, settings: Mapping[str, Any], progress: Prog
     with run.claimed(force=force), run.staged() as stage, ExitStack() as processes:
         replacing = run.started()
         with spending_limit(config.max_cost, run.ledger_of_new_work()), pinning() as pins:
-            trainer = Trainer(config)
+            trainer = build_trainer(config)
             run.refuse_to_replace([*pins.used.values(), *files_read(config, trainer.resolved)])
             processes.enter_context(data_parallel(trainer.trained))
             _begin(trainer, stage, pins)
@@ -72,7 +73,7 @@ def start_run(recipe: Any, run: Run, settings: Mapping[str, Any], progress: Prog
 def try_first_update(config: Config, run: Run, progress: Progress) -> None:
     """Start a run in a new folder, and leave it to be resumed after its first update."""
     with pinning() as pins:
-        trainer = Trainer(config)
+        trainer = build_trainer(config)
         with data_parallel(trainer.trained):
             _begin(trainer, run, pins)
             trainer.run(run, progress, until=1)
@@ -87,7 +88,7 @@ def resume_run(run: Run, settings: Mapping[str, Any], progress: Progress) -> Tra
         if last := run.resume_point():
             _check_resumable(config, run, last)
         with spending_limit(config.max_cost, run.ledger), pinning(run.copies()) as pins:
-            trainer = Trainer(config, last) if run.is_linked() else _loop_of_first_release(config, last, pins)
+            trainer = build_trainer(config, last) if run.is_linked() else _loop_of_first_release(config, last, pins)
             with data_parallel(trainer.trained):
                 run.rewind(last.update if last else -1)
                 _reopen(trainer, run, pins, last)
@@ -110,7 +111,7 @@ def _check_resumable(config: Config, run: Run, last: Checkpoint) -> None:
 def _loop_of_first_release(config: Config, last: Checkpoint | None, pins: Pins) -> Trainer:
     """Such a run has no hashes to show that what it stands on is what it was."""
     try:
-        trainer = Trainer(config, last)
+        trainer = build_trainer(config, last)
     except SparringError as error:
         named = (Path(file_in(text) or text) for text in texts_in(config.model_dump()))
         if IF_MOVED not in str(error) and any(x.is_absolute() and not os.path.exists(x) for x in named):  # noqa: PTH110

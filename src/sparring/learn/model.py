@@ -4,18 +4,23 @@ A *position* is a sampled token, or a whole decision where there are no tokens. 
 in row order.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import reduce
+from itertools import pairwise
 from typing import Literal, NamedTuple, Protocol, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sparring.credit.tokens import token_counts
+from sparring.distributed import ranks
 from sparring.learn.optim import Optimizer
 from sparring.policies.base import HasLogits, Trainable
 from sparring.tables import Steps
-from sparring.tables.table import Floats, Ints
+from sparring.tables.table import Floats, Ints, first_rows
 
 Extra = Literal["entropy", "logsumexp"] | None  # what is computed at each position beside the log-probability
 
@@ -89,8 +94,73 @@ class LocalModel:
             yield from map(MicroBatch._make, self.policy.score(steps, entropy=extra == "entropy"))
 
 
+class DataParallelModel(LocalModel):
+    """One rank's copy of a language model. It scores its shard of a table's rows, and the gradients are summed.
+
+    Every rank then takes the same optimiser step, so no weights travel. The sum is `torch.distributed.all_reduce`, as
+    `DistributedDataParallel` needs each pass to go through the root module's `forward`, and each rank to end with a
+    backward pass. The packed engine calls the layers itself and reuses the graph from sampling, and a shard may be
+    empty.
+    """
+
+    def forward_backward(self, steps: Steps, loss_fn: LossFn, extra: Extra = None) -> Output:
+        with self._summed_gradients() if torch.is_grad_enabled() else nullcontext():
+            own = super().forward_backward(steps, loss_fn, extra)
+        outputs = ranks.all_gather(own)  # each has 0 at the positions of the other shards
+        metrics: Counter[str] = Counter()
+        for output in outputs:
+            metrics.update(output.metrics)
+        logprob, extras = [output.logprob for output in outputs], [output.extra for output in outputs]
+        return Output(reduce(torch.add, logprob), reduce(torch.add, extras), dict(metrics))
+
+    def _micro_batches(self, steps: Steps, extra: Extra) -> Iterator[MicroBatch]:
+        own = shard(steps, ranks.world_size()) == ranks.rank()  # [rows]
+        positions = np.flatnonzero(np.repeat(own, token_counts(steps)))
+        if own.any():
+            for batch in super()._micro_batches(steps.take(own), extra):
+                yield batch._replace(positions=positions[batch.positions])
+
+    @contextmanager
+    def _summed_gradients(self) -> Iterator[None]:
+        weights = self.policy.weights()
+        if ranks.rank():  # what has accumulated is the same on all ranks, and must count once
+            for weight in weights.values():
+                weight.grad = None
+        yield
+        # A weight that has no gradient on any rank must keep none, or Adam would move it.
+        reached = set().union(*ranks.all_gather([name for name, x in weights.items() if x.grad is not None]))
+        gradients = []
+        for name, weight in weights.items():
+            if name in reached:
+                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.contiguous()
+                gradients.append(weight.grad)
+        ranks.all_reduce(gradients)
+
+
+def shard(steps: Steps, count: int) -> Ints:
+    """[rows] the rank that scores each: runs of the sorted sequences, with about as many tokens to compute in each.
+
+    Rows with a common prefix are neighbours in that order, so prefix sharing still saves most of what it would.
+    """
+    from sparring.policies.lm.engines.prefix_tree import common_length
+
+    if not len(steps):
+        return np.zeros(0, np.int64)
+    case = steps.ids("prompt_tokens", "tokens")
+    distinct = steps.arrow.select(["prompt_tokens", "tokens"]).take(first_rows(case)).to_pylist()
+    sequences = [row["prompt_tokens"] + row["tokens"] for row in distinct]
+    order = sorted(range(len(sequences)), key=sequences.__getitem__)
+    # The first is set against the last: what all have in common, every rank computes.
+    neighbours = pairwise(sequences[index] for index in order[-1:] + order)
+    costs = np.array([1 + len(own) - common_length(before, own) for before, own in neighbours])
+    owners = np.empty(len(order), np.int64)
+    owners[order] = (np.cumsum(costs) - costs / 2) * count // costs.sum()
+    return owners[case]
+
+
 def trainable_model(policy: Trainable, optimizer: Optimizer) -> TrainableModel:
-    return LocalModel(policy, optimizer)
+    """The data-parallel one under a launcher."""
+    return DataParallelModel(policy, optimizer) if ranks.world_size() > 1 else LocalModel(policy, optimizer)
 
 
 def logprobs(model: TrainableModel, steps: Steps) -> Floats:
