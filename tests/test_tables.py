@@ -28,8 +28,8 @@ def test_a_csv_cell_is_not_a_formula(tmp_path):
 def test_parquet_carries_its_version(tmp_path):
     Steps(ROWS).write(path := tmp_path / "steps.parquet")
     assert pq.read_schema(path).metadata[b"sparring.version"] == b"1"
-    pq.write_table(pa.Table.from_pylist(ROWS).replace_schema_metadata({"sparring.version": "2"}), path)
-    with pytest.raises(SparringError, match="format version 2"):
+    pq.write_table(pa.Table.from_pylist(ROWS).replace_schema_metadata({"sparring.version": "3"}), path)
+    with pytest.raises(SparringError, match="format version 3"):
         Steps.read(path)
 
 

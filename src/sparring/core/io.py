@@ -80,7 +80,7 @@ def read_json(path: Path) -> Any:
         raise SparringError(f"{path} is not valid JSON: {error}.") from error
 
 
-def check_version(path: Path, content: Any, newest: int) -> None:
+def check_version(path: Path | str, content: Any, newest: int) -> None:
     """Refuse stored content whose `version` this release cannot read."""
     version = str(content.get("version") if isinstance(content, dict) else None).removesuffix(".0")
     if not version.isdecimal():

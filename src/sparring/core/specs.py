@@ -4,18 +4,18 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Callable, Iterator, Mapping
-from glob import glob
+from collections.abc import Callable, Collection, Iterator, Mapping
+from glob import glob, has_magic
 from pathlib import Path
 from typing import Any
 
 from sparring.core.errors import SparringError
 from sparring.core.limits import NESTING, within_nesting
 
+TABLE_SUFFIXES = (".parquet", ".jsonl", ".json", ".csv", ".tsv")
 _FILE = re.compile(r"(\w{2,}:)?([^\n:]+\.(?:py|toml|jsonl?|csv|tsv|parquet|txt))(:[\w.]+)?(\(.*\))?", re.I | re.DOTALL)
 _RUN = re.compile(r"([^\n\0:@()]{1,250})((?:@\w+)?(?:\(.*\))?)")
 _TOKEN = re.compile(r""""(?:\\.|[^"])*"|'[^']*'|[][(){},]""")
-_SHARDS = (".parquet", ".jsonl", ".json", ".csv", ".tsv")
 _UNCLOSED = "The brackets round a name's settings do not match. Write name(key=value, ...)."
 
 
@@ -117,13 +117,17 @@ def anchored(value: Any, folder: Path) -> Any:
 
 
 def files_named(path: Path) -> list[Path]:
-    """A file, the files that a pattern matches, or the shards of a table in a folder."""
+    """The files that a setting's text names: a file, or the shards of a table. Any other text names none."""
     if os.path.isfile(path):  # noqa: PTH113
         return [path]
-    if os.path.isdir(path):  # noqa: PTH112
-        return sorted(file for file in path.glob("*") if file.suffix.lower() in _SHARDS)
-    is_pattern = path.suffix.lower() in _SHARDS and re.search(r"[*?[]", str(path))
-    return sorted(map(Path, glob(str(path), recursive=True))) if is_pattern else []  # noqa: PTH207
+    is_pattern = path.suffix.lower() in TABLE_SUFFIXES and has_magic(str(path))
+    return shards_in(path, TABLE_SUFFIXES) if is_pattern or os.path.isdir(path) else []  # noqa: PTH112
+
+
+def shards_in(path: Path, suffixes: Collection[str]) -> list[Path]:
+    """The files with these suffixes that are in a folder, or that match a pattern."""
+    found = path.glob("*") if os.path.isdir(path) else map(Path, glob(str(path), recursive=True))  # noqa: PTH112, PTH207
+    return sorted(file for file in found if file.suffix.lower() in suffixes)
 
 
 def file_in(text: str) -> str | None:

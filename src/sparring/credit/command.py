@@ -10,6 +10,7 @@ from sparring.core.errors import SparringError
 from sparring.credit.estimator import estimate, groups_without_signal, pools
 from sparring.tables import Steps, io
 from sparring.tables.importers import read_log, recognise
+from sparring.tables.importers.base import lookalikes
 from sparring.tables.table import first_rows
 
 
@@ -72,6 +73,9 @@ def credit(
     if target:
         steps.write(target, force=force)
     groups, silent = int(steps.ids("group").max()) + 1, groups_without_signal(steps)
+    notes = [*log.notes, *lookalikes(log.steps)]
+    if silent == groups:
+        notes.append(_why_no_signal(steps.take(~failed[episode])))
     return Credited(
         steps=steps,
         format=log.format,
@@ -81,7 +85,7 @@ def credit(
         groups_without_signal=silent,
         failed_episodes=int(failed.sum()),
         truncated_episodes=len(np.unique(episode[steps.cut_off()])),
-        notes=(*log.notes, *([_why_no_signal(steps.take(~failed[episode]))] if silent == groups else [])),
+        notes=tuple(notes),
     )
 
 

@@ -25,6 +25,7 @@ from sparring.runs.saved import read_saved
 from sparring.runs.workspace import REPORT, is_report
 from sparring.tables import Steps, io
 from sparring.tables.importers import clean_log, importer_of, recognise
+from sparring.tables.importers.base import lookalikes
 from sparring.tables.schema import plain
 
 # Tells what a report is asked of, and has its page made.
@@ -99,7 +100,7 @@ def _of_log(table: pa.Table, name: str, seed: int) -> Page:
     if not len(table):
         raise SparringError("The table has no rows.")
     log = recognise(table)
-    return log_page(Steps(log.steps), name, log.format, log.notes, seed)
+    return log_page(Steps(log.steps), name, log.format, [*log.notes, *lookalikes(log.steps)], seed)
 
 
 def _refuse_columns(request: Request) -> None:

@@ -117,6 +117,11 @@ def plain_typed(column: Array) -> Array:
     return column.cast(pa.large_string()) if column.type == pa.string_view() else column
 
 
+def combined(column: pa.ChunkedArray) -> Array:
+    """In one chunk, from which rows are taken fastest, unless that would pass Arrow's limit of 2 GB."""
+    return column.combine_chunks() if column.nbytes < 2**31 else column
+
+
 def is_text(column: Array) -> bool:
     return column.type in (pa.string(), pa.large_string())
 

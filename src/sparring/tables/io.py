@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,17 @@ from sparring.core.errors import SparringError, listed
 from sparring.core.io import atomic, check_version, read_text, writing
 from sparring.core.limits import MB, NESTING, RECORD_MB
 from sparring.core.outputs import output_file
-from sparring.tables import cells, delimited, records, shards, sizes
+from sparring.core.specs import TABLE_SUFFIXES
+from sparring.tables import cells, delimited, prefixes, records, shards
 from sparring.tables.schema import Raw, check_distinct, clean
 from sparring.tables.summaries import without_summaries
 
-VERSION = 1
-_VERSION_KEY = b"sparring.version"
-_SUFFIXES = (".parquet", ".jsonl", ".json", ".csv", ".tsv")
+VERSION = 2  # which added prefix compression
+_VERSION_KEY = b"sparring.version"  # in Parquet's metadata
+_VERSION_COLUMN = "sparring_version"  # from version 2 on, since text files have no metadata
 ALSO_READ = {".pq": ".parquet", ".ndjson": ".jsonl", ".txt": ".csv"}  # Excel's "Unicode Text" ends in .txt
-_READ = (*_SUFFIXES, *ALSO_READ)
+_READ = (*TABLE_SUFFIXES, *ALSO_READ)
+_CHAT_ROWS = 256  # read at a time, as whole conversations can pass the 2 GB that one Arrow array holds
 
 
 @contextmanager
@@ -38,14 +41,17 @@ def output_table(out: str | Path | None, *, force: bool) -> Iterator[Path | None
         yield target
 
 
-def write(table: pa.Table, path: Path, *, force: bool) -> None:
+def write(table: pa.Table, path: Path, *, force: bool, compact: bool = True) -> None:
+    """Write a table in the format that its name ends in. With `compact` a conversation is stored once."""
     suffix = format_of(path)
     if path.exists() and not force:
         raise SparringError(f"{path} already exists. Choose another name, or pass --force to replace it.")
+    if compact:
+        table = _compacted(table, suffix)
     with atomic(path) as scratch:
         if suffix == ".parquet":
             try:
-                pq.write_table(table.replace_schema_metadata({_VERSION_KEY: str(VERSION)}), scratch, compression="zstd")
+                _write_parquet(table, scratch)
             except pa.ArrowNotImplementedError as error:
                 raise SparringError(f"Cannot write {path}: {error} JSON Lines can hold it.") from error
             return
@@ -54,6 +60,37 @@ def write(table: pa.Table, path: Path, *, force: bool) -> None:
                 delimited.write(table, file, "," if suffix == ".csv" else "\t")
             else:
                 records.write(table, file, lines=suffix == ".jsonl")
+
+
+def _compacted(table: pa.Table, suffix: str) -> pa.Table:
+    """Parquet's dictionary holds each message once by itself, and so leaves `messages` whole for every reader."""
+    by_dictionary = suffix == ".parquet" and _has_message_lists(table.schema)
+    names = [name for name in prefixes.GROWING if not (by_dictionary and name == "messages")]
+    compressed = prefixes.compressed(table, names)
+    if compressed is None:
+        return table
+    return compressed.append_column(_VERSION_COLUMN, pa.repeat(VERSION, len(table)))
+
+
+def _has_message_lists(schema: pa.Schema) -> bool:
+    return any(field.name == "messages" and pa.types.is_nested(field.type) for field in schema)
+
+
+def _write_parquet(table: pa.Table, path: Path) -> None:
+    version = VERSION if _VERSION_COLUMN in table.column_names else 1  # the oldest that holds it
+    options: dict[str, Any] = {}
+    if _has_message_lists(table.schema):
+        # By default a dictionary is given up at 1 MB. That is right for floats, which seldom repeat.
+        options = {"use_dictionary": _leaves_without_floats(table.schema), "dictionary_pagesize_limit": 1000 * MB}
+    pq.write_table(table.replace_schema_metadata({_VERSION_KEY: str(version)}), path, compression="zstd", **options)
+
+
+def _leaves_without_floats(schema: pa.Schema) -> list[str]:
+    """The paths of Parquet's own columns, such as `messages.list.element.content`."""
+    footer = pa.BufferOutputStream()
+    pq.write_metadata(schema, footer)
+    leaves = pq.read_metadata(pa.BufferReader(footer.getvalue())).schema
+    return [leaf.path for leaf in leaves if leaf.physical_type not in ("FLOAT", "DOUBLE")]
 
 
 def read(source: Any, columns: Mapping[str, str] | None = None, needs: Collection[str] = ()) -> pa.Table:
@@ -81,7 +118,8 @@ def load(source: Any, expected: Collection[str]) -> Raw:
 def raw_from_memory(data: Any) -> Raw:
     """A frame that was made from a spreadsheet still has its totals. One of our own tables has none."""
     table = from_memory(data)
-    return Raw(table if "arrow" in getattr(data, "__dict__", {}) else without_summaries(table))
+    raw = Raw(table if "arrow" in getattr(data, "__dict__", {}) else without_summaries(table))
+    return prefixes.expanded(_without_version(raw, "The table"))
 
 
 def files_of(source: Any) -> list[Path] | None:
@@ -105,8 +143,8 @@ def format_of(path: Path, aliases: Mapping[str, str] | None = None) -> str:
     if path.is_dir():
         raise SparringError(f"{path} is a folder. Name a file.")
     suffix = (aliases or {}).get(path.suffix.lower(), path.suffix.lower())
-    if suffix not in _SUFFIXES:
-        raise SparringError(f"Cannot tell the format of {path}. Tables are saved as {', '.join(_SUFFIXES)}.")
+    if suffix not in TABLE_SUFFIXES:
+        raise SparringError(f"Cannot tell the format of {path}. Tables are saved as {', '.join(TABLE_SUFFIXES)}.")
     return suffix
 
 
@@ -114,9 +152,20 @@ def read_raw(path: Path, expected: Collection[str], unwrap: records.Unwrap = rec
     """`expected` are names that a header may have, and `unwrap` finds the records in a file of one JSON value."""
     suffix = format_of(path, ALSO_READ)
     raw = Raw(_read_parquet(path)) if suffix == ".parquet" else _read_written(path, suffix, expected, unwrap)
+    raw = _without_version(raw, path)
     with naming(path):
-        sizes.check_rows(raw.table)
+        raw = prefixes.expanded(raw)
+        _check_row_sizes(raw.table)
     return raw
+
+
+def _without_version(raw: Raw, source: Path | str) -> Raw:
+    """Refuses the rows of a newer format."""
+    if _VERSION_COLUMN not in raw.table.column_names:
+        return raw
+    for version in set(map(str, raw.table[_VERSION_COLUMN].drop_null().to_pylist())):
+        check_version(source, {"version": version}, VERSION)
+    return replace(raw, table=raw.table.drop_columns(_VERSION_COLUMN), untyped=set(raw.untyped) - {_VERSION_COLUMN})
 
 
 def _read_written(path: Path, suffix: str, expected: Collection[str], unwrap: records.Unwrap) -> Raw:
@@ -137,15 +186,45 @@ def _read_parquet(path: Path) -> pa.Table:
             version = (file.schema_arrow.metadata or {}).get(_VERSION_KEY)  # only our own files have one
             check_version(path, {"version": (version or b"1").decode()}, VERSION)
             with naming(path):
-                sizes.check_schema(file.schema_arrow)
+                _check_nesting(file.schema_arrow)
                 for group in map(file.metadata.row_group, range(file.num_row_groups)):  # before it is decompressed
                     RECORD_MB.check(group.total_byte_size / max(group.num_rows, 1) / MB, "A row has")
-                return file.read() if version else without_summaries(file.read())
+                table = _read_rows(file)
+                return table if version else without_summaries(table)
     except (OSError, pa.ArrowException) as error:
         if "too deeply nested" in str(error):
             raise NESTING.refusal(f"{path} has") from error
         reason = getattr(error, "strerror", None) or f"it is cut off or is not Parquet. Copy it again ({error})"
         raise SparringError(f"Cannot read {path}: {reason}.") from error
+
+
+def _read_rows(file: pq.ParquetFile) -> pa.Table:
+    if not _has_message_lists(file.schema_arrow):
+        return file.read()
+    batched = pa.Table.from_batches(file.iter_batches(_CHAT_ROWS), file.schema_arrow)
+    return pa.table([cells.combined(column) for column in batched.columns], schema=batched.schema)
+
+
+def _check_row_sizes(table: pa.Table) -> None:
+    """Refuse a row over the size limit. It bisects, so that a large table of small rows takes a few steps."""
+    # The bytes of these are shared between rows, and each slice would count them all.
+    own = [i for i, x in enumerate(table.schema.types) if not (pa.types.is_dictionary(x) or "_view" in str(x))]
+    table, most, spans = table.select(own), RECORD_MB.value * MB, [(0, len(table))]
+    while spans:
+        start, count = spans.pop()
+        if count and table.slice(start, count).nbytes > most:
+            if count == 1:
+                raise RECORD_MB.refusal(f"Row {start + 1} has")
+            spans += [(start + count // 2, count - count // 2), (start, count // 2)]
+
+
+def _check_nesting(schema: pa.Schema) -> None:
+    """Refuse a column over the nesting limit. A row counts as one level, as it does in JSON Lines."""
+    for field in schema:
+        types, levels = [field.type], 1
+        while types := [x.field(i).type for x in types for i in range(x.num_fields)]:
+            levels += 1
+        NESTING.check(levels, f"The column {field.name!r} has")
 
 
 def _depth_allowed() -> dict[str, int]:

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from sparring.core.errors import SparringError, listed
+from sparring.core.specs import shards_in
 from sparring.tables import cells
 from sparring.tables.schema import Raw, check_distinct
 
@@ -48,13 +49,11 @@ def _expanded(path: Path, suffixes: Collection[str]) -> list[Path]:
         is_folder, exists = path.is_dir(), path.exists()
     except OSError as error:
         raise SparringError(f"Cannot read {path}: {error.strerror}.") from error
-    if is_folder:
-        found = [file for file in path.iterdir() if not file.name.startswith((".", "_"))]
-    elif not exists and has_magic(str(path)):
-        found = [Path(name) for name in glob(str(path), recursive=True)]  # noqa: PTH207
-    else:
+    if not is_folder and (exists or not has_magic(str(path))):
         return [path]
-    files = sorted((file for file in found if file.suffix.lower() in suffixes and file.is_file()), key=_in_order)
+    files = sorted(filter(Path.is_file, shards_in(path, suffixes)), key=_in_order)
+    if is_folder:
+        files = [file for file in files if not file.name.startswith((".", "_"))]
     if not files:
         raise SparringError(f"No file of a table is in {path}." if is_folder else f"No file of a table matches {path}.")
     kinds = {(file.suffix.lower(), *_SPLIT.findall(file.stem.lower())) for file in files}
@@ -78,7 +77,7 @@ def joined(files: Sequence[Path], parts: Sequence[Raw]) -> Raw:
     for part in parts:
         check_distinct(part.table.column_names)
     names = dict.fromkeys(name for part in parts for name in part.table.column_names)
-    table = pa.table({name: _column(name, [part.table for part in parts]) for name in names})
+    table = pa.table({name: _column(name, parts) for name in names})
     untyped = {name for part in parts for name in part.untyped if cells.is_text(table[name])}
     marks = {part.decimal for part in parts}
     sizes = {file: len(part.table) for file, part in zip(files, parts, strict=True)}
@@ -86,8 +85,15 @@ def joined(files: Sequence[Path], parts: Sequence[Raw]) -> Raw:
     return Raw(table, untyped, marks.pop() if len(marks) == 1 else None, sizes, captions)
 
 
-def _column(name: str, tables: Sequence[pa.Table]) -> cells.Array:
-    own = [table[name] if name in table.column_names else pa.chunked_array([pa.nulls(len(table))]) for table in tables]
+def _column(name: str, parts: Sequence[Raw]) -> cells.Array:
+    own = [
+        part.table[name] if name in part.table.column_names else pa.chunked_array([pa.nulls(len(part.table))])
+        for part in parts
+    ]
     if len({column.type for column in own}) == 1:
         return pa.chunked_array([chunk for column in own for chunk in column.chunks], own[0].type)
-    return cells.array([value for column in own for value in cells.unpadded(column)])
+    values, has_lists = [], any(map(cells.is_nested, own))
+    for part, column in zip(parts, own, strict=True):
+        is_json_text = has_lists and name in part.untyped  # as a CSV file holds lists
+        values += map(cells.decoded, column.to_pylist()) if is_json_text else cells.unpadded(column)
+    return cells.array(values)

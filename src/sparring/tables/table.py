@@ -57,9 +57,9 @@ class Table:
             ]
         return parts[0]._like(pa.concat_tables([part.arrow for part in parts], promote_options="permissive"))
 
-    def write(self, path: str | Path, *, force: bool = False) -> None:
-        """Write a Parquet, JSON Lines or CSV file, whole or not at all."""
-        io.write(self.arrow, Path(path), force=force)
+    def write(self, path: str | Path, *, force: bool = False, compact: bool = True) -> None:
+        """Write a Parquet, JSON Lines or CSV file, atomically. `compact=False` repeats a conversation on each row."""
+        io.write(self.arrow, Path(path), force=force, compact=compact)
 
     def __len__(self) -> int:
         return self.arrow.num_rows

@@ -19,7 +19,7 @@ from sparring.tables.importers import (
     verifiers_traces,
     verl,
 )
-from sparring.tables.importers.base import Log, check_keys, lookalikes, require
+from sparring.tables.importers.base import Log, check_keys, require
 from sparring.tables.schema import Raw, clean, plain
 
 # From the most telling columns to the least.
@@ -55,8 +55,7 @@ def importer_of(columns: set[str]) -> ModuleType | None:
 def recognise(table: pa.Table) -> Log:
     """The steps in a table. One with an `episode` column is a step table already."""
     importer = importer_of(set(table.column_names))
-    log = importer.convert(table) if importer else _step_table(table)
-    return log._replace(notes=[*log.notes, *lookalikes(log.steps)])
+    return importer.convert(table) if importer else _step_table(table)
 
 
 def _step_table(table: pa.Table) -> Log:
