@@ -31,14 +31,22 @@ def file_hash(path: Path) -> str:
 
 def code_hash(path: Path) -> str:
     """The SHA-256 of a Python file and of the user's files that it imports. Comments and layout do not count."""
-    digest, files = hashlib.sha256(), [path.absolute()]
-    for file in files:
-        code, imports = _parsed(file.read_bytes())
+    digest = hashlib.sha256()
+    for file in code_files(path):
+        code, _ = _parsed(file.read_bytes())
         digest.update(code + b"\0")
+    return digest.hexdigest()
+
+
+def code_files(path: Path) -> list[Path]:
+    """A Python file, and then the user's files that it imports, directly or not."""
+    files = [path.absolute()]
+    for file in files:
+        _, imports = _parsed(file.read_bytes())
         roots = [outermost(files[0]).parent, outermost(file).parent]
         found = (other for level, module in imports for other in _module_files(file, level, module, roots))
         files += [other for other in dict.fromkeys(found) if other not in files]
-    return digest.hexdigest()
+    return files
 
 
 @lru_cache(1024)
@@ -68,6 +76,7 @@ def _module_files(importer: Path, level: int, module: str, roots: list[Path]) ->
 
 
 def source_of(name: str) -> Path | None:
+    """The Python file that a path or a module's name stands for, if there is one."""
     if name.endswith(".py"):
         return Path(name) if Path(name).is_file() else None
     try:

@@ -1,4 +1,8 @@
-"""Starting Ray on this machine or joining a cluster, and sharing out its CPUs and GPUs."""
+"""Starting Ray on this machine or joining a cluster, and sharing out its CPUs and GPUs.
+
+This is the only module that uses Ray's private names, and the reason for the cap on Ray's version: no public setting
+keeps a local Ray from contacting other hosts, or from printing into a command's output.
+"""
 
 import logging
 import os
@@ -14,6 +18,9 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import ray
+from ray._private import ray_constants
+from ray._private.node import Node
+from ray._private.utils import get_num_cpus, read_ray_address
 
 from sparring.core.errors import SparringError
 
@@ -30,29 +37,25 @@ def on_loopback() -> Iterator[None]:
     Ray would find its own address by way of a public DNS server. And its API server asks the clouds' metadata addresses
     where it runs, even with the dashboard and the usage statistics off. No option leaves that server out.
     """
-    from ray._private import node, ray_constants
-
     switches = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
     with ExitStack() as stack:
         stack.enter_context(_environment(switches))
         stack.enter_context(_not_looking_for_its_address())
         for idle in ("start_api_server", "start_monitor", "start_log_monitor"):
-            stack.enter_context(patch.object(node.Node, idle))
+            stack.enter_context(patch.object(Node, idle))
         yield
 
 
 @contextmanager
 def started(workers: int) -> Iterator[None]:
-    """A Ray of our own, which leaves nothing behind."""
-    from ray._private.utils import get_num_cpus
-
+    """Start a local Ray, which leaves nothing behind."""
     threads = max(get_num_cpus() // workers, 1)
     # A socket's path has at most 103 letters, which macOS's own folder for temporary files would use up.
     short = "/tmp" if os.name == "posix" and len(tempfile.gettempdir()) > 20 else None
     with tempfile.TemporaryDirectory(prefix="ray", dir=short, ignore_cleanup_errors=True) as folder, on_loopback():
         no_tpus = {"TPU": 0}  # it would ask a metadata address about them
-        wishes = {"OMP_NUM_THREADS": str(threads), "RAY_worker_niceness": "0"}
-        with _environment({name: os.environ.get(name, value) for name, value in wishes.items()}):
+        defaults = {"OMP_NUM_THREADS": str(threads), "RAY_worker_niceness": "0"}
+        with _environment({name: os.environ.get(name, value) for name, value in defaults.items()}):
             _init("local", num_cpus=threads * workers, resources=no_tpus, include_dashboard=False, _temp_dir=folder)
         try:
             yield
@@ -62,12 +65,14 @@ def started(workers: int) -> Iterator[None]:
 
 @contextmanager
 def joined(address: str | None) -> Iterator[None]:
-    """A connection that the caller has made is used, and left open."""
+    """Connect to a cluster. A connection that the caller has made is used, and left open."""
     if ray.is_initialized():
         yield
         return
     assert address
-    _check_answers(address := _recorded_address() if address == "auto" else address)
+    if address == "auto":
+        address = _recorded_address()
+    _check_answers(address)
     with _not_looking_for_its_address():  # it takes that of the cluster's node on this machine
         _init(address)
     try:
@@ -77,28 +82,28 @@ def joined(address: str | None) -> Iterator[None]:
 
 
 def live_nodes() -> list[Mapping[str, float]]:
-    """Their resources."""
+    """The resources of each node that is alive."""
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def usual_count(nodes: Sequence[Mapping[str, float]]) -> int:
+def default_count(nodes: Sequence[Mapping[str, float]]) -> int:
     """One worker for each GPU, or else for each CPU."""
     gpus, cpus = (int(sum(node.get(kind, 0) for node in nodes)) for kind in ("GPU", "CPU"))
     return gpus or cpus or 1
 
 
-def share(nodes: Sequence[Mapping[str, float]], workers: int) -> dict[str, float]:
+def resources_per_worker(nodes: Sequence[Mapping[str, float]], workers: int) -> dict[str, float]:
     """The most that each worker can have of these nodes' resources, if all are to fit. Nodes with GPUs go first."""
     nodes = [node for node in nodes if node.get("GPU") and node.get("CPU")] or nodes
     gpus = sum(node.get("GPU", 0) for node in nodes)
-    to_a_gpu = ceil(workers / gpus) if gpus else 0
+    per_gpu = ceil(workers / gpus) if gpus else 0
 
     def room(cpus: int) -> float:
-        return sum(min(x.get("CPU", 0) // cpus, x["GPU"] * to_a_gpu if gpus else workers) for x in nodes)
+        return sum(min(x.get("CPU", 0) // cpus, x["GPU"] * per_gpu if gpus else workers) for x in nodes)
 
     largest = int(max(node.get("CPU", 0) for node in nodes))
     cpus = next((cpus for cpus in range(largest, 1, -1) if room(cpus) >= workers), 1)
-    return {"num_cpus": cpus, "num_gpus": 10_000 // to_a_gpu / 10_000 if gpus else 0}  # Ray counts to four places
+    return {"num_cpus": cpus, "num_gpus": 10_000 // per_gpu / 10_000 if gpus else 0}  # Ray counts to four places
 
 
 def _init(address: str, **options: Any) -> None:
@@ -120,9 +125,8 @@ def _init(address: str, **options: Any) -> None:
 
 def _recorded_address() -> str:
     """Ray's own `auto` takes any Ray that it finds among the processes, such as that of another of our commands."""
-    from ray._private.utils import read_ray_address
-
-    if not (address := os.environ.get("RAY_ADDRESS") or read_ray_address()):
+    address = os.environ.get("RAY_ADDRESS") or read_ray_address()
+    if not address:
         raise SparringError(f"`ray start` has not been run on this machine, and RAY_ADDRESS is not set. {_GIVE_IT}")
     return address
 
@@ -154,5 +158,7 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
         yield
     finally:
         for name, value in before.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,9 +1,9 @@
-"""Whole runs on workers. One with a disk of its own sends each checkpoint home, so another can go on from there."""
+"""A sweep's runs as remote trials. A worker with its own disk sends back each checkpoint, for another to go on from."""
 
-import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import pyarrow.compute as pc
@@ -11,15 +11,15 @@ import pyarrow.parquet as pq
 
 from sparring.core.io import remove
 from sparring.core.specs import each_text
-from sparring.distributed import shelf
-from sparring.distributed.mirror import ROOT, Luggage
-from sparring.distributed.scope import Workers, say_kept_here
+from sparring.distributed.files import MIRROR
+from sparring.distributed.payloads import Payload
+from sparring.distributed.pool import WorkerPool
 from sparring.learn.trainer import Progress, Row
-from sparring.policies.wrappers import DriverOnly
 from sparring.runs import Checkpoint, Run
 from sparring.runs.contents import RECORD
 from sparring.runs.folder import CONFIG
 from sparring.runs.workspace import INPUTS, merged_into
+from sparring.tables import io
 
 Train = Callable[[Run, Any, Progress], None]  # starts or resumes the run, with these settings
 Files = Mapping[Path, bytes]  # by their paths in a run's folder
@@ -27,60 +27,57 @@ _TEXTS = (".json", ".jsonl", ".toml", ".html")
 
 
 class _Changes(NamedTuple):
-    """By parts: a part is a checkpoint, the copy of an input, or any other file."""
+    """What has changed in a run's folder, by parts: a checkpoint, the copy of an input, or any other file."""
 
     written: Mapping[Path, Files]
     removed: Sequence[Path]
 
 
-def train_on(
-    workers: Workers, train: Train, jobs: Sequence[tuple[Run, Any]], progress: Callable[[int, Row], None]
+def train_on_workers(
+    pool: WorkerPool, train: Train, trials: Sequence[tuple[Run, Any]], progress: Callable[[int, Row], None]
 ) -> Iterator[int]:
-    """Yields the number of each job that a worker has finished. Those that have to stay here are left out."""
-    packer, held = workers.packer, set[Any]()
+    """Yield the index of each trial that a worker has finished. Those that only the driver can train are left out."""
+    runs = [run for run, _ in trials]
 
-    def order(number: int) -> Any:
-        (run, settings), luggage, own = jobs[number], Luggage(), dict[Path, bytes]()
-        if not workers.apart:
-            return packer.order(partial(_on_shared_disk, train, run), settings)
-        folder = run.path
-        for path in _files_in(folder):
-            luggage.add(path)
-            own[path.relative_to(folder)] = luggage.files.pop(path) or path.read_bytes()
-        settings = luggage.settings(settings)
-        held.update(files := packer.parcels_of(luggage))  # for the next run too
-        return packer.order(partial(_on_own_disk, train, f"{ROOT}{folder}", own), settings, files)
+    def call(index: int) -> Payload:
+        run, settings = trials[index]
+        if not pool.uploads:
+            return pool.serializer.dump((partial(_on_shared_disk, train, run), settings), "their recipe", {})
+        files = {file: file.read_bytes() for file in _files_in(run.path)}
+        pool.uploads.add_named(settings)
+        for file in files:
+            pool.uploads.add_named_in(file)
+        return pool.serializer.dump((partial(_on_own_disk, train, run.path, files), settings), "their recipe", {})
 
-    def hear(number: int, message: tuple[Row, _Changes | None]) -> None:
-        _apply(message[1], jobs[number][0])
-        progress(number, message[0])
+    def on_progress(index: int, message: tuple[Row, _Changes | None]) -> None:
+        row, changes = message
+        _apply(changes, runs[index])
+        progress(index, row)
 
-    for number, answer in workers.crew.work(len(jobs), order, hear):
-        if isinstance(answer, DriverOnly):
-            say_kept_here(str(answer), "runs")
-        else:
-            _apply(answer, jobs[number][0])
-            yield number
+    for index, changes in pool.map_unordered(len(trials), call, on_progress, "runs"):
+        _apply(changes, runs[index])
+        yield index
 
 
-def _on_shared_disk(train: Train, run: Run, settings: Any, tell: Callable[[Any], None]) -> None:
-    train(run, settings, lambda row, updates: tell((row, None)))
+def _on_shared_disk(train: Train, run: Run, settings: Any, report: Callable[[Any], None]) -> None:
+    train(run, settings, lambda row, updates: report((row, None)))
 
 
-def _on_own_disk(train: Train, folder: str, files: Files, settings: Any, tell: Callable[[Any], None]) -> _Changes:
-    run = Run(shelf.located(folder))
+def _on_own_disk(train: Train, folder: Path, files: Files, settings: Any, report: Callable[[Any], None]) -> _Changes:
+    run = Run(MIRROR.path(folder))
+    MIRROR.output = run.path
     try:
-        for path, content in files.items():
-            shelf.write(run.path / path, content, names_others=path.suffix in _TEXTS)
-        outbox = _Outbox(run)
-        train(run, each_text(settings, shelf.located), lambda row, updates: tell((row, outbox.if_saved())))
-        return outbox.changes()
+        for file, content in files.items():
+            MIRROR.write(file, content)
+        watcher = _Watcher(run)
+        train(run, each_text(settings, MIRROR.relocated), lambda row, updates: report((row, watcher.if_saved())))
+        return watcher.changes()
     finally:
         remove(run.path)
 
 
-class _Outbox:
-    """What has changed in a worker's copy of a run since it was last sent."""
+class _Watcher:
+    """Finds what has changed in a worker's copy of a run since it was last sent."""
 
     def __init__(self, run: Run) -> None:
         self._run = run
@@ -93,7 +90,7 @@ class _Outbox:
     def changes(self) -> _Changes:
         before, self._sent, folder = self._sent, self._parts(), self._run.path
         new = {part: files for part, files in self._sent.items() if files != before.get(part)}
-        written = {part: {path: _as_at_home(folder / path) for path in files} for part, files in new.items()}
+        written = {part: {path: _as_on_driver(folder / path) for path in files} for part, files in new.items()}
         return _Changes(written, [part for part in before if part not in self._sent])
 
     def _parts(self) -> dict[Path, dict[Path, tuple[int, int]]]:
@@ -110,36 +107,35 @@ def _files_in(folder: Path) -> list[Path]:
     return [path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)]
 
 
-def _as_at_home(path: Path) -> bytes:
-    """Without the worker's root folder in the paths that it records. A policy's label may be such a path."""
+def _as_on_driver(path: Path) -> bytes:
+    """A file without the mirror's root in the paths that it records. A policy's label may be such a path."""
     if path.suffix in _TEXTS:
-        return path.read_bytes().replace(shelf.root.encode(), b"")
-    if path.suffix == ".parquet" and "policy" in (table := pq.read_table(path)).column_names:
-        labels = pc.replace_substring(table["policy"], shelf.root, "")
+        return path.read_bytes().replace(MIRROR.root.encode(), b"")
+    if path.suffix == ".parquet" and "policy" in pq.read_schema(path).names:
+        table = pq.read_table(path)
+        labels = pc.replace_substring(table["policy"], MIRROR.root, "")
         if not labels.equals(table["policy"]):
-            table = table.set_column(table.column_names.index("policy"), "policy", labels)
-            pq.write_table(table, file := io.BytesIO(), compression="zstd")
-            return file.getvalue()
+            with TemporaryDirectory() as folder:
+                copy = Path(folder, path.name)
+                io.write(table.set_column(table.column_names.index("policy"), "policy", labels), copy, force=True)
+                return copy.read_bytes()
     return path.read_bytes()
 
 
 def _apply(changes: _Changes | None, run: Run) -> None:
-    """In the order in which a run writes, so that the folder can be resumed whenever this process dies."""
+    """Write them in the order in which a run does, so that the folder can be resumed whenever the driver dies."""
     if changes is None:
         return
-    ranks = {CONFIG: 0, "checkpoints": 2, run.report.name: 3, RECORD: 4}
+    order = {CONFIG: 0, "checkpoints": 2, run.report.name: 3, RECORD: 4}
     with run.locked():
-        for part in sorted(changes.written, key=lambda part: ranks.get(part.parts[0], 1)):
-            _write(run.path, part, changes.written[part])
-        for part in changes.removed:
-            if (path := run.path / part).is_dir():
+        for part in sorted(changes.written, key=lambda part: order.get(part.parts[0], 1)):
+            with merged_into(run.path / part) as scratch:
+                for path, content in changes.written[part].items():
+                    file = scratch / path.relative_to(part)
+                    file.parent.mkdir(parents=True, exist_ok=True)
+                    file.write_bytes(content)
+        for path in (run.path / part for part in changes.removed):
+            if path.is_dir():
                 Checkpoint(path).delete()
             else:
                 path.unlink(missing_ok=True)
-
-
-def _write(folder: Path, part: Path, files: Files) -> None:
-    with merged_into(folder / part) as scratch:
-        for path, content in files.items():
-            (file := scratch / path.relative_to(part)).parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(content)

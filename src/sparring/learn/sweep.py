@@ -7,17 +7,16 @@ import shlex
 import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from sparring.core.errors import Interrupted, SparringError, extras_explained, listed
-from sparring.distributed.scope import WORKERS, say_kept_here, using_workers
 from sparring.learn.api import files_read, resume_run, start_run, try_first_update
 from sparring.learn.config import Config, configure, read_recipe, upgraded
 from sparring.learn.data_parallel import lead_or_follow
 from sparring.learn.grid import blamed, check_variants, config_of, make_grid, settings_of
-from sparring.learn.remote_trials import train_on
 from sparring.learn.signals import old_work_stands, overheard_stops
 from sparring.learn.trainer import Progress, Row
+from sparring.play.executor import EXECUTOR, say_kept_here, using_workers
 from sparring.policies.api.budget import spending_limit
 from sparring.report.comparison import write_comparison
 from sparring.runs import Run
@@ -236,11 +235,13 @@ def _train_each(
     runs: list[tuple[Run, dict[str, Any]]], report: Callable[[int, Row], None], check: Callable[[], None]
 ) -> Iterator[int]:
     """Yields the number of each that is finished: first by the workers, and then here, each after a `check`."""
-    left, workers = list(range(len(runs))), WORKERS.get()
+    left, workers = list(range(len(runs))), EXECUTOR.get()
     if workers and _IN_MEMORY.search(json.dumps([orders for _, orders in runs])):
         say_kept_here("their recipe has parts that were made in Python, and are in no file", "runs")
     elif workers and runs:
-        for number in train_on(workers, _train, runs, report):
+        from sparring.learn.remote_trials import train_on_workers  # which imports Ray
+
+        for number in train_on_workers(cast(Any, workers), _train, runs, report):
             left.remove(number)
             yield number
     for number in left:

@@ -16,7 +16,7 @@ def model_recipe(model, **policy):
 
 
 def assert_rows_alike(ours, theirs):
-    """The same moves and tokens, and the same numbers up to rounding."""
+    """The same actions and tokens, and the same numbers up to rounding."""
     assert len(ours) == len(theirs) > 0
     for our, their in zip(ours, theirs, strict=True):
         assert our.keys() == their.keys()

@@ -10,19 +10,34 @@ from tempfile import TemporaryDirectory
 
 import psutil
 import pytest
+import ray
 from ray.cluster_utils import Cluster
 
 import sparring
 from sparring import SparringError
-from sparring.distributed.cluster import on_loopback
-from sparring.distributed.scope import using_workers
+from sparring.distributed.cluster import _init, on_loopback
+from sparring.play.executor import EXECUTOR, using_workers
 from sparring.runs import Run
+from tests.distributed.helpers import TABLE, assert_runs_alike, model_recipe
 from tests.helpers import ROOT, run_contents
-from tests.workers.helpers import TABLE, assert_runs_alike, model_recipe
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
 FAR = Path(__file__).with_name("far")
 QUICK_TO_NOTICE = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 200}  # that a node has died
+READER = """
+from pathlib import Path
+from sparring import Decision
+
+class Reader:
+    def __init__(self, file):
+        self.file = file
+
+    def act(self, requests):
+        return [Decision(request.view.actions[int(Path(self.file).read_text())]) for request in requests]
+
+def read_unnamed(view):
+    return view.actions[int(Path("unnamed.txt").read_text())]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +153,34 @@ def test_models_games_and_data_reach_a_node_that_cannot_read_them(cluster, disk,
     assert results == play()
 
 
+def test_only_the_files_that_are_named_are_uploaded(cluster, disk, monkeypatch, answered, caplog):
+    (project := disk / "project").mkdir()
+    monkeypatch.chdir(project)
+    for name, text in {"reader.py": READER, "named.txt": "0", "unnamed.txt": "-1", "keys.json": "{}"}.items():
+        Path(name).write_text(text)
+
+    def play(policy):
+        return sparring.play("kuhn", policy, episodes=4).steps.rows()
+
+    named, unnamed = f"reader.py:Reader(file={project}/named.txt)", "reader.py:read_unnamed"
+    with using_workers(1, cluster.address):
+        spread = [play(named), play(unnamed)]
+        assert {path.name for path in EXECUTOR.get().uploads.files} == {"reader.py", "named.txt"}
+    assert sum(map(len, answered)) == 4
+    assert f"stay in this process, as they read {project}/unnamed.txt" in caplog.text
+    assert spread == [play(named), play(unnamed)]
+
+    with on_loopback():
+        _init(cluster.address, runtime_env={"working_dir": "."})
+    try:
+        with using_workers(1):
+            assert play(unnamed) == spread[1]
+    finally:
+        ray.shutdown()
+    assert sum(map(len, answered)) == 8
+
+
 def test_a_node_with_another_version_is_refused(cluster, monkeypatch):
-    monkeypatch.setattr("sparring.distributed.crew.version", lambda name: "0.0.1")
+    monkeypatch.setattr("sparring.distributed.pool._VERSION", "0.0.1")
     with pytest.raises(SparringError, match=f"has Sparring {sparring.__version__}, and this is 0.0.1"):
         sparring.play("kuhn", "random", cluster=cluster.address)

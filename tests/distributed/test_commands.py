@@ -1,19 +1,23 @@
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import time
+import tomllib
+from importlib.metadata import version
 
 import psutil
 import pytest
 import tomli_w
+from packaging.requirements import Requirement
 
 import sparring
-from sparring.distributed.cluster import share, usual_count
-from sparring.distributed.pieces import cut
-from tests.helpers import SPARRING, cli_here, run_contents
-from tests.workers.helpers import TABLE
+from sparring.distributed.cluster import default_count, resources_per_worker
+from sparring.distributed.pool import split
+from tests.distributed.helpers import TABLE
+from tests.helpers import ROOT, SPARRING, cli_here, run_contents
 
 COMMANDS = [
     "train kuhn-table --out run",
@@ -34,6 +38,18 @@ def test_without_ray_each_command_says_how_to_install_it(tmp_path, monkeypatch, 
     assert result.returncode == 2
     assert "pip install '.[ray]'" in " ".join(result.stderr.split())
     assert not [*tmp_path.iterdir()]
+
+
+def test_one_module_uses_rays_private_names_and_the_installed_ray_is_within_the_cap():
+    sources = (ROOT / "src").rglob("*.py")
+    assert [file.name for file in sources if re.search(r"\bray(\.\w+)*\._|unittest", file.read_text())] == [
+        "cluster.py"
+    ]
+    [ray] = map(
+        Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["ray"]
+    )
+    assert version("ray") in ray.specifier
+    assert "1000" not in ray.specifier
 
 
 def test_without_workers_ray_is_not_needed(monkeypatch):
@@ -114,15 +130,15 @@ def test_a_run_with_one_worker_saves_at_ctrl_c_leaves_no_process_and_resumes_wit
     ],
 )
 def test_workers_share_out_a_cluster(nodes, workers, cpus, gpus):
-    assert share(nodes, workers) == {"num_cpus": cpus, "num_gpus": gpus}
+    assert resources_per_worker(nodes, workers) == {"num_cpus": cpus, "num_gpus": gpus}
 
 
 def test_a_cluster_gets_a_worker_for_each_gpu_or_else_each_cpu():
-    assert usual_count([{"CPU": 8.0}, {"CPU": 4.0}]) == 12
-    assert usual_count([{"CPU": 8.0}, {"CPU": 4.0, "GPU": 2.0}]) == 2
+    assert default_count([{"CPU": 8.0}, {"CPU": 4.0}]) == 12
+    assert default_count([{"CPU": 8.0}, {"CPU": 4.0, "GPU": 2.0}]) == 2
 
 
-def test_pieces_hold_whole_groups():
-    groups = [[place, place + 8] for place in range(8)]
-    assert [*cut(groups, 3, evenly=True)] == [[0, 1, 2, 8, 9, 10], [3, 4, 5, 11, 12, 13], [6, 7, 14, 15]]
-    assert [len(piece) // 2 for piece in cut(groups, 2, evenly=False)] == [2, 2, 1, 1, 1, 1]
+def test_chunks_hold_whole_groups():
+    groups = [[index, index + 8] for index in range(8)]
+    assert [*split(groups, 3, evenly=True)] == [[0, 1, 2, 8, 9, 10], [3, 4, 5, 11, 12, 13], [6, 7, 14, 15]]
+    assert [len(chunk) // 2 for chunk in split(groups, 2, evenly=False)] == [2, 2, 1, 1, 1, 1]

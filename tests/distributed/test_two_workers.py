@@ -13,12 +13,13 @@ from safetensors.numpy import load_file
 
 import sparring
 from sparring import Decision, Interrupted, SparringError
-from sparring.distributed import crew
-from sparring.distributed.scope import WORKERS, using_workers, without_workers
+from sparring.distributed import pool
+from sparring.distributed.payloads import Serializer
+from sparring.play.executor import EXECUTOR, using_workers, without_workers
 from tests.api.faulty import FaultyServer
+from tests.distributed.helpers import TABLE, assert_rows_alike, assert_runs_alike, model_recipe
 from tests.games.test_contracts import GAMES
 from tests.helpers import ROOT, run_contents
-from tests.workers.helpers import TABLE, assert_rows_alike, assert_runs_alike, model_recipe
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("two workers")]
 NIM, PLAYERS = f"{ROOT}/examples/nim.py:Nim", f"{ROOT}/examples/nim_players.py"
@@ -27,19 +28,15 @@ NIM, PLAYERS = f"{ROOT}/examples/nim.py:Nim", f"{ROOT}/examples/nim_players.py"
 @pytest.fixture(scope="module", autouse=True)
 def workers():
     with using_workers(2):
-        yield WORKERS.get()
+        yield EXECUTOR.get()
 
 
 @pytest.fixture
 def sent(monkeypatch):
-    """The size of each parcel, whenever it goes to a worker."""
-    sizes, stored = [], crew._stored
-
-    def weighed(parcel):
-        sizes.append(len(ray.get(reference := stored(parcel))))
-        return reference
-
-    monkeypatch.setattr(crew, "_stored", weighed)
+    """The size of each payload that goes into the object store, and of each call that goes with a task."""
+    sizes, put, task = [], ray.put, Serializer.task
+    monkeypatch.setattr(ray, "put", lambda data: sizes.append(len(data)) or put(data))
+    monkeypatch.setattr(Serializer, "task", lambda self, call: sizes.append(len(call.data)) or task(self, call))
     return sizes
 
 
@@ -161,7 +158,7 @@ def test_only_weights_that_changed_travel(tiny, tmp_path, sent):
     [*_, saved] = sorted(tmp_path.rglob("adapter_model.safetensors"))
     adapter = sum(weight.nbytes for weight in load_file(saved).values())
     large = [size for size in sent if size >= adapter]
-    assert len(large) == 3 * 2  # updates and workers
+    assert len(large) == 3  # one for each update, however many workers fetch it
     assert max(large) < 1.1 * adapter < (Path(folder) / "model.safetensors").stat().st_size / 10
 
     sparring.play("kuhn", trained.policy, episodes=8)  # with the weights of the last update
@@ -182,7 +179,7 @@ def test_a_comparison_is_the_same_also_after_ctrl_c(tmp_path, workers, answered)
     with pytest.raises(Interrupted, match="compare --resume"):
         sparring.compare(TABLE, out=tmp_path / "spread", progress=interrupt, **options)
     # A command's own workers end with it. These are shared between tests, and must first let go of their runs.
-    ray.get([hand.actor.answer_roll.remote() for hand in workers.crew._hands])
+    ray.get([actor.version.remote() for actor in workers._actors])
     spread = sparring.compare(resume=tmp_path / "spread", seeds=2)
     assert len(answered) >= 2
     expected = alone(sparring.compare, TABLE, out=tmp_path / "alone", **options | {"seeds": 2})
@@ -235,7 +232,7 @@ def test_a_policys_error_comes_home_and_the_workers_go_on(tmp_path):
 
 
 def test_work_is_not_blamed_for_idle_workers_that_died_together(monkeypatch, caplog):
-    monkeypatch.setattr(crew, "_TRIES", 2)
+    monkeypatch.setattr(pool, "_TRIES", 2)
     for process in worker_ids():
         os.kill(process, signal.SIGKILL)
     played = sparring.play("kuhn", "random", episodes=1)
@@ -244,7 +241,7 @@ def test_work_is_not_blamed_for_idle_workers_that_died_together(monkeypatch, cap
 
 
 def test_work_that_kills_its_workers_is_given_up(monkeypatch):
-    monkeypatch.setattr(crew, "_TRIES", 2)
+    monkeypatch.setattr(pool, "_TRIES", 2)
     here = os.getpid()
     with pytest.raises(SparringError, match="2 workers in a row died over the same work"):
         sparring.play("kuhn", lambda view: os.getpid() == here or os._exit(1), episodes=1)
