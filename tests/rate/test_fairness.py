@@ -141,7 +141,7 @@ def test_a_games_margins_are_scaled_by_its_own_bounds():
     assert sparring.arena("leduc", once, folder, budget=20).ranking[0].above_next
 
 
-def test_in_steps_a_forfeit_on_the_first_move_counts(tmp_path):
+def test_in_steps_a_forfeit_on_the_first_action_counts(tmp_path):
     def shy(view):
         return "bet" if "king" in view.observation else "no move"
 

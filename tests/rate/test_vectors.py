@@ -123,6 +123,6 @@ def test_real_logs_need_no_flags_and_show_their_first_seat(file, agents, games, 
     assert any(note.startswith("First-seat advantage") for note in rated.notes)
 
 
-def test_a_log_of_moves_counts_each_game_once():
+def test_a_log_of_actions_counts_each_game_once():
     rated = sparring.rate(reference_file("logs/llm-tictactoe-moves.csv"))
     assert sum(line.games for line in rated.ranking) == 2 * 38

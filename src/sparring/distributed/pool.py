@@ -26,7 +26,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from sparring.core.errors import SparringError, cause_of, extras_explained
 from sparring.distributed import cluster
 from sparring.distributed.files import MIRROR, Uploads
-from sparring.distributed.payloads import Payload, Serializer, RemoteTask
+from sparring.distributed.payloads import Payload, RemoteTask, Serializer
 from sparring.games.base import GameInfo
 from sparring.play.config import EpisodeSpec
 from sparring.play.executor import Play, Progress, T, say_kept_here

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -15,6 +15,7 @@ from sparring.distributed.files import MIRROR
 from sparring.distributed.payloads import Payload
 from sparring.distributed.pool import WorkerPool
 from sparring.learn.trainer import Progress, Row
+from sparring.play.executor import Executor
 from sparring.runs import Checkpoint, Run
 from sparring.runs.contents import RECORD
 from sparring.runs.folder import CONFIG
@@ -34,10 +35,10 @@ class _Changes(NamedTuple):
 
 
 def train_on_workers(
-    pool: WorkerPool, train: Train, trials: Sequence[tuple[Run, Any]], progress: Callable[[int, Row], None]
+    executor: Executor, train: Train, trials: Sequence[tuple[Run, Any]], progress: Callable[[int, Row], None]
 ) -> Iterator[int]:
     """Yield the index of each trial that a worker has finished. Those that only the driver can train are left out."""
-    runs = [run for run, _ in trials]
+    pool, runs = cast(WorkerPool, executor), [run for run, _ in trials]
 
     def call(index: int) -> Payload:
         run, settings = trials[index]

@@ -1,4 +1,4 @@
-"""One recipe, trained over a grid of settings and seeds."""
+"""The function `compare`: a sweep of one recipe over a grid of settings and seeds."""
 
 import gc
 import json
@@ -7,7 +7,7 @@ import shlex
 import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from sparring.core.errors import Interrupted, SparringError, extras_explained, listed
 from sparring.learn.api import files_read, resume_run, start_run, try_first_update
@@ -20,13 +20,13 @@ from sparring.play.executor import EXECUTOR, say_kept_here, using_workers
 from sparring.policies.api.budget import spending_limit
 from sparring.report.comparison import write_comparison
 from sparring.runs import Run
-from sparring.runs.comparison import Cell, Compared, ComparedRun, Comparison, Manifest, read_curve, summarise
+from sparring.runs.comparison import Cell, Compared, ComparedRun, Comparison, ComparisonManifest, read_curve, summarise
 from sparring.runs.inputs import Inputs, pinning
 
 _IN_MEMORY = re.compile(r'"(memory|__main__):')  # how a recipe names what no file holds
 
 
-class _Job(NamedTuple):
+class _Trial(NamedTuple):
     cell: Cell
     seed: int
     updates: int
@@ -83,26 +83,30 @@ def compare(
             return _resume(Comparison(resume), seeds, metric, max_cost, progress)
         if recipe is None or out is None:
             raise SparringError("Give a recipe, --vary and --out to start a comparison, or --resume to go on with one.")
-        settings |= {} if max_cost is None else {"max_cost": max_cost}
+        if max_cost is not None:
+            settings["max_cost"] = max_cost
         grid = make_grid(read_recipe(recipe), settings, vary or {})
-        return _start(Comparison(out), Manifest(seeds=seeds or 3, metric=metric or "score", grid=grid), force, progress)
+        return _start(
+            Comparison(out), ComparisonManifest(seeds=seeds or 3, metric=metric or "score", grid=grid), force, progress
+        )
 
 
-def _start(folder: Comparison, manifest: Manifest, force: bool, progress: Progress) -> Compared:
-    grid, jobs = manifest.grid, _jobs(folder, manifest)
+def _start(folder: Comparison, manifest: ComparisonManifest, force: bool, progress: Progress) -> Compared:
+    grid, trials = manifest.grid, _trials(folder, manifest)
     with folder.claimed(force=force), folder.staged() as stage:
         replacing = folder.started()
         with spending_limit(_max_cost(manifest), folder.ledger_of_new_work()), pinning({}) as pins:
             check_variants(grid, manifest.metric)
             read = [path for cell in grid.variants for path in files_read(config_of(grid, cell), grid.model_dump())]
             folder.refuse_to_replace([*pins.used.values(), *read])
-            _refuse_strangers(folder, jobs)
+            _refuse_foreign_runs(folder, trials)
             links = Inputs(stage.path).links(stage.path, pins.used, grid.model_dump())
-            stage.write_manifest(manifest := manifest.model_copy(update=dict(links)))
+            manifest = manifest.model_copy(update=dict(links))
+            stage.write_manifest(manifest)
             if replacing:
-                first = _jobs(stage, manifest)[0]
+                first = _trials(stage, manifest)[0]
                 with old_work_stands(folder), blamed(first.name):
-                    try_first_update(_config(_orders(first, stage, manifest)), first.run, lambda row, updates: None)
+                    try_first_update(_config(_trial_spec(first, stage, manifest)), first.run, lambda row, updates: None)
         folder.commit(stage)
         with pinning(manifest.copies(folder.path)):
             return _finish(folder, manifest, progress)
@@ -118,46 +122,46 @@ def _resume(
             raise SparringError(f"{folder.path} has {saved.seeds} seeds. A resume may raise --seeds, but not lower it.")
         changes = {"seeds": seeds, "metric": metric, "max_cost": max_cost}
         manifest = saved.model_copy(update={key: value for key, value in changes.items() if value is not None})
-        jobs = _jobs(folder, manifest)
-        _refuse_strangers(folder, jobs)
-        for job in jobs:
-            if job.run.finished(job.updates):
-                read_curve(job.run, manifest.metric)  # a misspelt metric must not be saved
-        if not all(job.run.finished(job.updates) for job in jobs):
-            _refuse_changed_files(folder, manifest, jobs)
+        trials = _trials(folder, manifest)
+        _refuse_foreign_runs(folder, trials)
+        for trial in trials:
+            if trial.run.finished(trial.updates):
+                read_curve(trial.run, manifest.metric)  # a misspelt metric must not be saved
+        if not all(trial.run.finished(trial.updates) for trial in trials):
+            _refuse_changed_files(folder, manifest, trials)
             folder.link_first_release(manifest)
         return _finish(folder, manifest, progress)
 
 
-def _finish(folder: Comparison, manifest: Manifest, progress: Progress) -> Compared:
+def _finish(folder: Comparison, manifest: ComparisonManifest, progress: Progress) -> Compared:
     resume = f"resume with: sparring compare --resume {shlex.quote(str(folder.path))}"
-    jobs = _jobs(folder, manifest)
+    trials = _trials(folder, manifest)
     with spending_limit(_max_cost(manifest), folder.ledger), overheard_stops() as stop:
         folder.write_manifest(manifest)
         try:
-            _train_all(folder, jobs, manifest, progress, stop)
-            _refuse_mixed_code(jobs)
-            compared = summarise(folder, manifest, list(dict.fromkeys(job.seed for job in jobs)))
+            _train_all(folder, trials, manifest, progress, stop)
+            _refuse_mixed_code(trials)
+            compared = summarise(folder, manifest, list(dict.fromkeys(trial.seed for trial in trials)))
             write_comparison(folder, compared)
         except KeyboardInterrupt:
-            count = sum(job.run.finished(job.updates) for job in jobs)
-            raise Interrupted(f"Finished {count} of {len(jobs)} runs; {resume}", stop() or signal.SIGINT) from None
+            count = sum(trial.run.finished(trial.updates) for trial in trials)
+            raise Interrupted(f"Finished {count} of {len(trials)} runs; {resume}", stop() or signal.SIGINT) from None
         except SparringError as error:
             raise SparringError(f"{error} What was saved stands; {resume}") from error
     return compared
 
 
-def _jobs(folder: Comparison, manifest: Manifest) -> list[_Job]:
-    """Seed by seed, so that a stopped comparison has treated its variants alike."""
+def _trials(folder: Comparison, manifest: ComparisonManifest) -> list[_Trial]:
+    """The trials seed by seed, so that a stopped comparison has treated its variants alike."""
     variants = [(cell, config_of(manifest.grid, cell)) for cell in manifest.grid.variants]
     return [
-        _Job(cell, config.seed + offset, config.updates, folder.run(cell, config.seed + offset))
+        _Trial(cell, config.seed + offset, config.updates, folder.run(cell, config.seed + offset))
         for offset in range(manifest.seeds)
         for cell, config in variants
     ]
 
 
-def _max_cost(manifest: Manifest) -> float | None:
+def _max_cost(manifest: ComparisonManifest) -> float | None:
     given = config_of(manifest.grid, manifest.grid.variants[0]).max_cost
     return given if manifest.max_cost is None else manifest.max_cost
 
@@ -166,95 +170,100 @@ def _has_learnt(run: Run) -> bool:
     return run.started() and any(row["update"] for row in run.metrics())
 
 
-def _refuse_strangers(folder: Comparison, jobs: list[_Job]) -> None:
+def _refuse_foreign_runs(folder: Comparison, trials: list[_Trial]) -> None:
     ours = {run.path for run in folder.own_runs()}
-    for job in jobs:
-        if job.run.started() and job.run.path not in ours:
-            raise SparringError(f"{job.run.path} holds a run that is not this comparison's. Move it elsewhere.")
+    for trial in trials:
+        if trial.run.started() and trial.run.path not in ours:
+            raise SparringError(f"{trial.run.path} holds a run that is not this comparison's. Move it elsewhere.")
 
 
-def _refuse_changed_files(folder: Comparison, manifest: Manifest, jobs: list[_Job]) -> None:
+def _refuse_changed_files(folder: Comparison, manifest: ComparisonManifest, trials: list[_Trial]) -> None:
     """Code that no run has learnt with may still be mended."""
     shared = [path for path in manifest.changed_sources(folder.path) if path.suffix.lower() != ".py"]
-    for job in jobs:
-        if (changed := {*shared, *job.run.record().changed_sources(job.run.path)}) and _has_learnt(job.run):
+    for trial in trials:
+        changed = {*shared, *trial.run.record().changed_sources(trial.run.path)}
+        if changed and _has_learnt(trial.run):
             raise SparringError(
-                f"{listed(sorted(map(str, changed)))} has changed since the variant {job.name} was trained, so further "
-                "runs could not be compared with it. Undo the change, or start a new comparison."
+                f"{listed(sorted(map(str, changed)))} has changed since the variant {trial.name} was trained, so "
+                "further runs could not be compared with it. Undo the change, or start a new comparison."
             )
 
 
-def _refuse_mixed_code(jobs: list[_Job]) -> None:
-    """As after a `train --resume` of one run by itself."""
-    for job in jobs:
-        for change in job.run.record().code_changes:
+def _refuse_mixed_code(trials: list[_Trial]) -> None:
+    """Refuse a run that was trained with two versions of its code, as after a `train --resume` of it alone."""
+    for trial in trials:
+        if changes := trial.run.record().code_changes:
             raise SparringError(
-                f"The variant {job.name} was trained with two versions of {listed(change.files)}. To train it anew, "
-                f"move {job.run.path} away."
+                f"The variant {trial.name} was trained with two versions of {listed(changes[0].files)}. "
+                f"To train it anew, move {trial.run.path} away."
             )
 
 
 def _train_all(
-    folder: Comparison, jobs: list[_Job], manifest: Manifest, progress: Progress, stop: Callable[[], int | None]
+    folder: Comparison,
+    trials: list[_Trial],
+    manifest: ComparisonManifest,
+    progress: Progress,
+    stop: Callable[[], int | None],
 ) -> None:
-    pending = [job for job in jobs if not job.run.finished(job.updates)]
-    total, done = sum(job.updates for job in jobs), [0] * len(pending)
-    before = total - sum(job.updates for job in pending)
+    pending = [trial for trial in trials if not trial.run.finished(trial.updates)]
+    total, done = sum(trial.updates for trial in trials), [0] * len(pending)
+    before = total - sum(trial.updates for trial in pending)
 
-    def report(number: int, row: Row) -> None:
-        job, done[number] = pending[number], row["update"]
-        progress(row | {"variant": job.cell.name, "seed": job.seed, "done": before + sum(done)}, total)
+    def report(index: int, row: Row) -> None:
+        trial, done[index] = pending[index], row["update"]
+        progress(row | {"variant": trial.cell.name, "seed": trial.seed, "done": before + sum(done)}, total)
 
-    runs = [(job.run, _orders(job, folder, manifest)) for job in pending]
-    for number in _train_each(runs, report, lambda: _refuse_changed_files(folder, manifest, jobs)):
-        with blamed(pending[number].name):
-            read_curve(pending[number].run, manifest.metric)  # find a wrong name now, and not after the last run
-        done[number] = pending[number].updates
+    runs = [(trial.run, _trial_spec(trial, folder, manifest)) for trial in pending]
+    for index in _train_each(runs, report, lambda: _refuse_changed_files(folder, manifest, trials)):
+        with blamed(pending[index].name):
+            read_curve(pending[index].run, manifest.metric)  # find a wrong name now, and not after the last run
+        done[index] = pending[index].updates
         if stop():
             raise KeyboardInterrupt
 
 
-def _orders(job: _Job, folder: Comparison, manifest: Manifest) -> dict[str, Any]:
-    """A further seed repeats a run of its variant, whose settings have the defaults of the release that began it."""
-    recipe, settings = manifest.rebased([manifest.grid.recipe, settings_of(manifest.grid, job.cell)], folder.path)
+def _trial_spec(trial: _Trial, folder: Comparison, manifest: ComparisonManifest) -> dict[str, Any]:
+    """All that a trial is trained from. A further seed repeats a run of its variant, with that release's defaults."""
+    recipe, settings = manifest.rebased([manifest.grid.recipe, settings_of(manifest.grid, trial.cell)], folder.path)
     copies = manifest.copies(folder.path)
-    if earlier := next((run for run in folder.started_runs(job.cell).values() if _has_learnt(run)), None):
+    if earlier := next((run for run in folder.started_runs(trial.cell).values() if _has_learnt(run)), None):
         recipe, settings = upgraded(earlier.config()), {}
         copies |= earlier.copies()
     limit = {} if manifest.max_cost is None else {"max_cost": manifest.max_cost}
-    resumed = {"updates": job.updates, **limit}
-    settings |= {"seed": job.seed, **resumed}
-    return {"name": job.name, "recipe": recipe, "settings": settings, "resumed": resumed, "copies": [*copies.items()]}
+    resumed = {"updates": trial.updates, **limit}
+    settings |= {"seed": trial.seed, **resumed}
+    return {"name": trial.name, "recipe": recipe, "settings": settings, "resumed": resumed, "copies": [*copies.items()]}
 
 
-def _config(orders: Mapping[str, Any]) -> Config:
-    return configure(orders["recipe"], orders["settings"], "The recipe")
+def _config(spec: Mapping[str, Any]) -> Config:
+    return configure(spec["recipe"], spec["settings"], "The recipe")
 
 
 def _train_each(
     runs: list[tuple[Run, dict[str, Any]]], report: Callable[[int, Row], None], check: Callable[[], None]
 ) -> Iterator[int]:
-    """Yields the number of each that is finished: first by the workers, and then here, each after a `check`."""
+    """Yield the index of each run as it is finished: first by the workers, and then here, each after a `check`."""
     left, workers = list(range(len(runs))), EXECUTOR.get()
-    if workers and _IN_MEMORY.search(json.dumps([orders for _, orders in runs])):
+    if workers and _IN_MEMORY.search(json.dumps([spec for _, spec in runs])):
         say_kept_here("their recipe has parts that were made in Python, and are in no file", "runs")
     elif workers and runs:
         from sparring.learn.remote_trials import train_on_workers  # which imports Ray
 
-        for number in train_on_workers(cast(Any, workers), _train, runs, report):
-            left.remove(number)
-            yield number
-    for number in left:
+        for index in train_on_workers(workers, _train, runs, report):
+            left.remove(index)
+            yield index
+    for index in left:
         check()
-        _train(*runs[number], lambda row, updates: report(number, row))  # noqa: B023
-        yield number
+        _train(*runs[index], lambda row, updates: report(index, row))  # noqa: B023
+        yield index
 
 
-def _train(run: Run, orders: Mapping[str, Any], progress: Progress) -> None:
-    """A run that has learnt nothing starts again, as its code may have been mended since it was first evaluated."""
-    with blamed(orders["name"]), extras_explained(), pinning(dict(orders["copies"])):
+def _train(run: Run, spec: Mapping[str, Any], progress: Progress) -> None:
+    """Start or resume a trial. One that has learnt nothing starts again, as its code may have been mended since."""
+    with blamed(spec["name"]), extras_explained(), pinning(dict(spec["copies"])):
         if _has_learnt(run):
-            resume_run(run, orders["resumed"], progress)
+            resume_run(run, spec["resumed"], progress)
         else:
-            start_run(orders["recipe"], ComparedRun(run.path), orders["settings"], progress, force=True)
+            start_run(spec["recipe"], ComparedRun(run.path), spec["settings"], progress, force=True)
     gc.collect()  # a model holds cycles, and would still be in memory when the next one loads

@@ -1,4 +1,4 @@
-"""The function `rate`."""
+"""The function `rate`: read a source, fit a rating method, and rank the agents."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -50,17 +50,13 @@ def rate(
     evidence = reading.evidence
     if len(evidence.names) < 2:
         raise SparringError(
-            f"A ranking needs two agents or more, and there is only {evidence.names[0]!r}. Read as: {reading.layout}."
+            f"A ranking needs two agents or more, and there is only {evidence.names[0]!r}. Read as: {reading.format}."
         )
     if len(evidence.names) > max_agents:
         raise SparringError(
             f"There are {len(evidence.names):,} agents, and the limit is {max_agents:,}. Raise it with --max-agents."
         )
-    built = registry.build(
-        "rating",
-        registry.changed(
-            "rating", method or ("nash-averaging" if evidence.kind == "payoffs" else "bradley-terry"), settings
-        ),
-    )
+    default = "nash-averaging" if evidence.kind == "payoffs" else "bradley-terry"
+    built = registry.build("rating", registry.changed("rating", method or default, settings))
     reading = reading._replace(evidence=replace(evidence, max_matches=max_matches))
     return rank(reading, built, registry.name_of("rating", type(built)), anchor)

@@ -1,4 +1,4 @@
-"""What is known about some agents, offered in whichever shape a method asks for."""
+"""The data that ratings are fitted to: matches, scores on tasks or payoffs, each convertible to the others."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +12,8 @@ from scipy.sparse.csgraph import connected_components
 from sparring.core.errors import SparringError
 from sparring.tables.table import Floats, Ints, sum_by
 
-# Matches between two agents: the shape that every other can be turned into.
+MAX_MATCHES = 30_000_000
+UNBOUNDED = "as each pair's share of all that was won between the two"  # how `unbounded` scales a margin
 
 
 class Pairs(NamedTuple):
@@ -27,12 +28,12 @@ class Pairs(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Matches:
-    """Agents are numbered from 0 to `agents` - 1. Each array has one value for each row.
+    """Pairwise matches. Agents are numbered from 0 to `agents` - 1, and each array has one value for each row.
 
     Attributes:
         score: What `a` got: 1 for a win, 0 for a loss, or in between.
         count: How many equal matches the row stands for.
-        cluster: Equal for matches that share their luck, as on one task. None: all are independent.
+        cluster: Equal for matches that share their randomness, as on one task. None: all are independent.
         margin: What `a` won, where the scores are on another scale for each pair.
     """
 
@@ -65,7 +66,7 @@ class Matches:
 
     @cached_property
     def merged(self) -> Self:
-        """With independent matches that are equal in one row, which spares most of the work on a large log."""
+        """The same, with equal independent matches in one row, which spares most of the work on a large log."""
         if self.cluster is not None:
             return self
         scores = np.unique(self.score)
@@ -76,14 +77,15 @@ class Matches:
     @cached_property
     def wins(self) -> Any:
         """Sparse [agents, agents]: the points of each against each other."""
-        a, b, games, points, _ = self.pairs
-        wins = sparse.csr_array((np.r_[points, games - points], (np.r_[a, b], np.r_[b, a])), (self.agents,) * 2)
+        pairs = self.pairs
+        points = np.r_[pairs.points, pairs.games - pairs.points]
+        wins = sparse.csr_array((points, (np.r_[pairs.a, pairs.b], np.r_[pairs.b, pairs.a])), (self.agents,) * 2)
         wins.eliminate_zeros()
         return wins
 
     @cached_property
     def components(self) -> Ints:
-        """Equal for agents that are linked by any chain of matches."""
+        """Each agent's connected component: equal for those that are linked by any chain of matches."""
         return connected_components(self.wins, directed=False)[1]
 
     def dominant(self) -> list[Ints]:
@@ -110,18 +112,13 @@ def pairs_within(group: Ints) -> tuple[Ints, Ints]:
     return order[first], order[first + 1 + np.arange(len(first)) - np.repeat(np.cumsum(later) - later, later)]
 
 
-# Margins as shares of a win. They are linear, so many small pots do not outrank more chips.
-
-UNBOUNDED = "as each pair's share of all that was won between the two"
-
-
 def within(margins: Floats, widest: Floats) -> Floats:
-    """Where the game's bounds say how wide a margin can be."""
+    """Margins as shares of a win, given the widest. That is linear, so many small pots do not outrank more chips."""
     return 0.5 + np.clip(margins / np.where(widest > 0, widest, np.nan), -1, 1) / 2
 
 
 def unbounded(margins: Floats, a: Ints, b: Ints, game: Ints | int = 0, count: Floats | float = 1) -> Floats:
-    """With no bounds, on a scale that each pair has to itself: the mean size of its margins, and at least 1.
+    """Margins as shares of a win in a game without bounds. A pair's scale is its mean absolute margin, and at least 1.
 
     A pair's scores then average to its share of all that was won between the two, which a heavier loss can only lower.
     Its widest margin would not do as the scale, as one heavy loss would shrink all other losses. A single score may
@@ -135,9 +132,6 @@ def unbounded(margins: Floats, a: Ints, b: Ints, game: Ints | int = 0, count: Fl
     # The lead is a ratio of two sums. These values have it as their mean, and vary as it does (the delta method).
     linearised = lead + (margins - lead * sizes) / np.maximum(scale, 1)
     return 0.5 + np.where(scale > 1, linearised, margins) / 2
-
-
-MAX_MATCHES = 30_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,7 +155,7 @@ class Scores:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Evidence:
-    """At least one of `played`, `scored` and `payoff` is given. The other shapes are derived on first use.
+    """A rating method's input. Of `played`, `scored` and `payoff` at least one is given, and the rest are derived.
 
     Attributes:
         tasks: The names of the clusters of `played` and the tasks of `scored`, which are numbered alike.
@@ -206,14 +200,14 @@ class Evidence:
                 f"Setting every two agents against each other on every task gives over {self.max_matches:,} matches. "
                 "Use --method mean, or raise --max-matches."
             )
-        agent, task, score = vars(self.scores).values()
+        agent, task, score = self.scores.agent, self.scores.task, self.scores.score
         i, j = pairs_within(task)
         return Matches(
             len(self.names), agent[i], agent[j], (1 + np.sign(score[i] - score[j])) / 2, np.ones(len(i)), task[i]
         )
 
     def sampled_matches(self) -> Matches:
-        """For a method to which it matters how many matches there were."""
+        """The matches, for a method to which their number matters."""
         if self.payoff is not None:
             raise SparringError(
                 "A payoff table does not say how many games were played, which this method needs. "
@@ -222,7 +216,7 @@ class Evidence:
         return self.matches
 
     def few_enough(self, matches: Matches) -> Matches:
-        """For a method that takes a row with a count as that many matches, one at a time."""
+        """The matches, unless they are too many for a method that takes them one at a time."""
         if (total := np.ceil(matches.count).sum()) > max(self.max_matches, len(matches.count)):
             raise SparringError(
                 f"This method would take {total:,.0f} matches one by one, and the limit is {self.max_matches:,}. "
@@ -278,17 +272,19 @@ class Evidence:
         return cells.score.reshape(len(tasks), -1).T, tasks.tolist()
 
     def payoffs(self) -> Floats:
-        """Antisymmetric [agents, agents]. From matches: the mean margin, or wins less losses for each game."""
+        """Antisymmetric [agents, agents]. From matches: the mean margin, or wins minus losses for each game."""
         if self.payoff is not None:
             return np.nan_to_num(self.payoff - self.payoff.T) / 2
         wins = self.preferences()
         games = wins + wins.T + np.eye(len(wins))
-        for a, b in np.argwhere(games == 0)[:1]:
+        if not games.all():
+            a, b = np.argwhere(games == 0)[0]
             raise SparringError(
                 f"This method needs a payoff for every two agents, and {self.names[a]!r} never met "
                 f"{self.names[b]!r}. Play them, or use bradley-terry."
             )
-        if (played := self.played) and played.margin is not None:
+        played = self.played
+        if played and played.margin is not None:
             wins = sparse.coo_array((played.margin * played.count, (played.a, played.b)), wins.shape).toarray()
         return (wins - wins.T) / games
 
@@ -299,11 +295,12 @@ class Evidence:
             part = self.matches.components
         else:
             size, links = len(self.names) + len(self.tasks), (self.scored.agent, self.scored.task + len(self.names))
-            graph = sparse.coo_array((np.ones(len(links[0])), links), (size, size))
+            graph = sparse.coo_array((np.ones(len(self.scored.agent)), links), (size, size))
             part = connected_components(graph, directed=False)[1][: len(self.names)]
         return np.argsort(np.argsort(-np.bincount(part), kind="stable"))[part]
 
     def on_tasks(self, kept: Any) -> Self:
         """Only the tasks for which `kept` is true."""
-        played = self.played and self.played.take(kept[self.played.cluster])
-        return replace(self, played=played, scored=self.scored and self.scored.take(kept[self.scored.task]))
+        played = self.played.take(kept[self.played.cluster]) if self.played else None
+        scored = self.scored.take(kept[self.scored.task]) if self.scored else None
+        return replace(self, played=played, scored=scored)

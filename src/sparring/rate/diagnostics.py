@@ -1,4 +1,4 @@
-"""What the data cannot support, whichever method rates it."""
+"""Diagnostics for any ranking: head-to-head tests, cycles, split-half reliability and first-seat advantage."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,17 +21,18 @@ from sparring.tables.table import Floats, Ints, sum_by
 _CYCLES = 3  # the most that are shown
 _SPLITS = 5
 _SMALL = 10_000_000  # agents times rows, up to which several splits are tried
+_EVEN = 0.05  # the share of an agent's games by which its two seats may differ
 
 
 class HeadToHead:
-    """Each pair's lead, in standard errors: the clusters' margins, summed, over the root of their summed squares."""
+    """Each pair's lead as a z-score: the sum of the clusters' margins, over the root of their summed squares."""
 
     def __init__(self, matches: Matches) -> None:
         self._rows = matches.merged
 
     @cached_property
     def leads(self) -> Any:
-        """Sparse and antisymmetric."""
+        """The z-scores, as a sparse and antisymmetric [agents, agents]."""
         rows, size = self._rows, self._rows.agents
         keys, pair = distinct(np.minimum(rows.a, rows.b) * size + np.maximum(rows.a, rows.b))
         margin = np.where(rows.a < rows.b, 1, -1) * (2 * rows.score - 1)
@@ -45,7 +46,7 @@ class HeadToHead:
         return upper - upper.T
 
     def p_values(self, agents: Ints, others: Ints) -> Floats:
-        """Two-sided, that each of these agents is level with its other. 1 where it is not ahead."""
+        """Two-sided p-values, that each of these agents is level with its other. 1 where it is not ahead."""
         return np.minimum(2 * ndtr(-np.asarray(self.leads[agents, others]).ravel()), 1)
 
     def duels(self, close: Sequence[tuple[int, int]], order: Ints) -> list[tuple[int, int]]:
@@ -57,12 +58,13 @@ class HeadToHead:
         return [*zip(leads.row[widest], leads.col[widest], strict=True), *(x for x in close if self.leads[x] > bar)]
 
     def cycles(self, *, clear: bool) -> list[list[int]]:
-        """A short one in each knot. The bar for a `clear` win rises with the number of pairs that could make one."""
+        """A short cycle in each strongly connected component. The bar for a `clear` win rises with the pairs."""
         wins = self.leads > (max(-ndtri(0.1 / max(self.leads.nnz, 1)), 1.64) if clear else 1e-6)
         _, part = connected_components(wins, connection="strong")
         cycles = []
-        for knot in np.flatnonzero(np.bincount(part) > 1)[:_CYCLES]:
-            order, before = breadth_first_order(wins, start := int((part == knot).argmax()))
+        for component in np.flatnonzero(np.bincount(part) > 1)[:_CYCLES]:
+            start = int((part == component).argmax())
+            order, before = breadth_first_order(wins, start)
             cycle = [int(order[wins[:, [start]].toarray()[order, 0]][0])]
             while cycle[-1] != start:
                 cycle.append(int(before[cycle[-1]]))
@@ -81,28 +83,26 @@ def split_half(evidence: Evidence, method: Method) -> float | None:
             halves = [evidence.on_tasks(kept) for kept in (half, ~half)]
             both = (halves[0].components == 0) & (halves[1].components == 0)
             if both.sum() > 1:
-                taus += _tau(*(method(part).values[both].round(9) for part in halves))
-    return float(np.mean(taus)) if taus else None
+                taus.append(_tau(*(method(part).values[both].round(9) for part in halves)))
+    known = [tau for tau in taus if tau is not None]
+    return float(np.mean(known)) if known else None
 
 
-def _tau(first: Floats, second: Floats) -> list[float]:
-    """Empty if either side is all ties. It is not SciPy's, as that takes longer to import than most ratings do."""
+def _tau(first: Floats, second: Floats) -> float | None:
+    """Kendall's tau-b, or None if a side is all ties. SciPy's takes longer to import than most ratings do to fit."""
     sums = np.zeros(3)
     for x, y in zip(first, second, strict=True):
         one, other = np.sign(first - x), np.sign(second - y)
         sums += one @ other, one @ one, other @ other
-    return [sums[0] / np.sqrt(sums[1] * sums[2])] if sums[1] and sums[2] else []
-
-
-# The first seat's advantage, and whether it could be mistaken for strength.
-
-_EVEN = 0.05  # the share of an agent's games by which its two seats may differ
+    concordance, untied_first, untied_second = sums
+    return concordance / np.sqrt(untied_first * untied_second) if untied_first and untied_second else None
 
 
 def advantage(matches: Matches) -> SeatAdvantage:
+    """The first seat's advantage, fitted together with the agents' strengths."""
     fit = Fit.of(matches, with_seats, PRIOR)
-    lead, reach = ELO * fit.shared, ELO * Sandwich(fit, 1 - ALPHA).shared_reach()
-    low, high = (None, None) if np.isnan(reach) else (lead - reach, lead + reach)
+    lead, half = ELO * fit.shared, ELO * Sandwich(fit, 1 - ALPHA).shared_half_width()
+    low, high = (None, None) if np.isnan(half) else (lead - half, lead + half)
     return SeatAdvantage(
         share=float(matches.pairs.points.sum() / matches.pairs.games.sum()), lead=lead, low=low, high=high
     )
@@ -114,8 +114,8 @@ def is_clear(seat: SeatAdvantage) -> bool:
 
 def were_swapped(matches: Matches) -> bool:
     """False if one order of the agents says who sat first in every match, as in a list of pairs by alphabet."""
-    a, b, games, *_ = matches.pairs
-    sat_before = sparse.csr_array((games, (a, b)), (matches.agents,) * 2)
+    pairs = matches.pairs
+    sat_before = sparse.csr_array((pairs.games, (pairs.a, pairs.b)), (matches.agents,) * 2)
     return bool(connected_components(sat_before, connection="strong")[0] < matches.agents)
 
 
@@ -134,5 +134,5 @@ def need_fitting(matches: Matches) -> bool:
 
 
 def _games_by_seat(matches: Matches) -> tuple[Floats, Floats]:
-    a, b, games, *_ = matches.pairs
-    return sum_by(a, games, matches.agents), sum_by(b, games, matches.agents)
+    pairs = matches.pairs
+    return sum_by(pairs.a, pairs.games, matches.agents), sum_by(pairs.b, pairs.games, matches.agents)

@@ -1,4 +1,4 @@
-"""What `rate` gives back."""
+"""The result types of `rate`."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +10,7 @@ class Standing:
 
     Attributes:
         rank: Within its component. Equal ratings share one.
-        low, high: The interval, if the method has one. It is for the distance from the component's mean or the anchor.
+        low, high: The confidence interval, if the method has one, of the gap to the component's mean or the anchor.
         component: Agents of different components were never compared, so their ratings cannot be either.
         games: Its matches, episodes, tasks or votes.
         above_next: Whether the data shows that it is better than the next agent, with Holm's correction for the

@@ -1,6 +1,7 @@
-"""Fitting strengths to matches by Newton's method, for any model in which only the gap between two agents counts.
+"""Paired-comparison models, fitted by Newton's method, and the sandwich estimator of their covariance.
 
-The parameters are a strength for each agent, then one more that all matches share, such as the first seat's lead.
+Only the gap between two agents' strengths counts. The parameters are a strength for each agent, then one more that all
+matches share, such as the first seat's lead.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 from scipy.special import expit, log_expit
 
 from sparring.rate.data import Matches, Pairs, distinct
-from sparring.rate.methods.base import Spread, half_width
+from sparring.rate.methods.base import Uncertainty, half_width
 from sparring.tables.table import Floats, sum_by
 
 PRIOR = 0.01  # the default l2
@@ -24,12 +25,12 @@ _ENDLESS = 25  # log-odds, beyond which a parameter that runs away would seem to
 _DENSE = 500  # agents, up to which a factorisation beats conjugate gradients
 
 
-class NoAnswer(Exception):
-    """The likelihood has no single peak at finite values."""
+class NoMaximum(Exception):
+    """The likelihood has no single maximum at finite values."""
 
 
-class Terms(NamedTuple):
-    """For each pair: its log-likelihood, that one's slopes, and its curvatures with the sign turned."""
+class LogLikelihood(NamedTuple):
+    """For each pair: its log-likelihood, that one's first derivatives, and minus its second derivatives."""
 
     likelihood: Floats
     gap: Floats
@@ -39,23 +40,25 @@ class Terms(NamedTuple):
     shared_shared: Floats
 
 
-Model = Callable[[Pairs, Floats, float], Terms]  # also takes each pair's gap in strength, and the shared parameter
+Model = Callable[
+    [Pairs, Floats, float], LogLikelihood
+]  # also takes each pair's gap in strength, and the shared parameter
 
 
-def logistic(pairs: Pairs, gap: Floats, shared: float) -> Terms:
+def logistic(pairs: Pairs, gap: Floats, shared: float) -> LogLikelihood:
     losses, win, loss, none = pairs.games - pairs.points, expit(gap), expit(-gap), np.zeros(len(gap))
     likelihood = pairs.games * log_expit(gap) - losses * gap
-    return Terms(likelihood, pairs.points * loss - losses * win, none, pairs.games * win * loss, none, none)
+    return LogLikelihood(likelihood, pairs.points * loss - losses * win, none, pairs.games * win * loss, none, none)
 
 
-def with_seats(pairs: Pairs, gap: Floats, lead: float) -> Terms:
-    likelihood, slope, _, curvature, *_ = logistic(pairs, gap + lead, 0)
-    return Terms(likelihood, slope, slope, curvature, curvature, curvature)
+def with_seats(pairs: Pairs, gap: Floats, lead: float) -> LogLikelihood:
+    terms = logistic(pairs, gap + lead, 0)
+    return terms._replace(shared=terms.gap, gap_shared=terms.gap_gap, shared_shared=terms.gap_gap)
 
 
 @dataclass(frozen=True, eq=False)
 class Fit:
-    """The peak of the log-likelihood less l2 * (the sum of the squared parameters).
+    """The maximum of the log-likelihood minus l2 * (the sum of the squared parameters).
 
     A model that has no use for the shared parameter gives it no curvature, and it stays at 0.
     """
@@ -68,42 +71,42 @@ class Fit:
     @classmethod
     def of(cls, matches: Matches, model: Model, l2: float) -> "Fit":
         fit = cls(matches, model, l2, np.zeros(matches.agents + 1))
-        height, terms = fit._height()
+        objective, terms = fit._objective()
         for _ in range(_STEPS):
             step = fit.step(terms)
-            settled, before, start = np.abs(step).max() < 1e-8, height, fit.parameters
+            settled, before, start = np.abs(step).max() < 1e-8, objective, fit.parameters
             for halvings in range(40):  # a full step can overshoot on lopsided data
                 fit = cls(matches, model, l2, start + step / 2**halvings)
-                height, terms = fit._height()
-                if height >= before - 1e-12 * (1 + abs(before)):
+                objective, terms = fit._objective()
+                if objective >= before - 1e-12 * (1 + abs(before)):
                     break
             if abs(fit.shared) > _ENDLESS and not l2:
                 break
             if settled:
                 return fit
-        raise NoAnswer
+        raise NoMaximum
 
     @property
     def strengths(self) -> Floats:
-        """They have mean 0 in each component."""
+        """In log-odds, with mean 0 in each component."""
         return self.parameters[:-1]
 
     @property
     def shared(self) -> float:
         return float(self.parameters[-1])
 
-    def terms(self, pairs: Pairs) -> Terms:
+    def terms(self, pairs: Pairs) -> LogLikelihood:
         return self.model(pairs, self.parameters[pairs.a] - self.parameters[pairs.b], self.shared)
 
-    def step(self, terms: Terms) -> Floats:
-        """Newton's, from these parameters."""
-        size, (a, b, *_) = self.matches.agents, self.matches.pairs
-        slopes = np.append(np.bincount(a, terms.gap, size) - np.bincount(b, terms.gap, size), terms.shared.sum())
-        return self.solve(self.hessian(terms), slopes - 2 * self.l2 * self.parameters)
+    def step(self, terms: LogLikelihood) -> Floats:
+        """Newton's step from these parameters."""
+        size, a, b = self.matches.agents, self.matches.pairs.a, self.matches.pairs.b
+        gradient = np.append(np.bincount(a, terms.gap, size) - np.bincount(b, terms.gap, size), terms.shared.sum())
+        return self.solve(self.hessian(terms), gradient - 2 * self.l2 * self.parameters)
 
-    def hessian(self, terms: Terms) -> Any:
-        """With the sign turned. It is sparse if there are many agents."""
-        size, (a, b, *_) = len(self.parameters), self.matches.pairs
+    def hessian(self, terms: LogLikelihood) -> Any:
+        """Minus the objective's Hessian. It is sparse if there are many agents."""
+        size, a, b = len(self.parameters), self.matches.pairs.a, self.matches.pairs.b
         last, weight, mixed = np.full(len(a), size - 1), terms.gap_gap, terms.gap_shared
         diagonal = np.bincount(a, weight, size) + np.bincount(b, weight, size) + 2 * self.l2
         diagonal[-1] += terms.shared_shared.sum() if terms.shared_shared.any() else 1
@@ -123,11 +126,11 @@ class Fit:
         diagonal = hessian.diagonal()
         solution, failed = cg(whole, target, rtol=1e-8, M=sparse.diags_array(1 / np.where(diagonal, diagonal, 1)))
         if failed:
-            raise NoAnswer
+            raise NoMaximum
         return solution
 
     def factor(self, hessian: Any) -> Any:
-        """Cholesky's, with each component's mean pinned, as no match says anything about that."""
+        """The Cholesky factor, with each component's mean pinned, as no match says anything about that."""
         dense = hessian.toarray(order="F") if sparse.issparse(hessian) else np.array(hessian, order="F")
         part = self.matches.components
         np.add(dense[:-1, :-1], 1 / np.bincount(part)[part], out=dense[:-1, :-1], where=part[:, None] == part)
@@ -135,9 +138,9 @@ class Fit:
         try:
             factor = cho_factor(dense, overwrite_a=True, check_finite=False)
         except LinAlgError:
-            raise NoAnswer from None
+            raise NoMaximum from None
         if not factor[0][-1, -1] ** 2 > 1e-12 * scale:  # the strengths could stand in for the shared parameter
-            raise NoAnswer
+            raise NoMaximum
         return factor
 
     def level_of(self, values: Floats) -> Floats:
@@ -145,27 +148,27 @@ class Fit:
         part = self.matches.components
         return np.append((np.bincount(part, values[:-1]) / np.bincount(part))[part], 0)
 
-    def _height(self) -> tuple[float, Terms]:
+    def _objective(self) -> tuple[float, LogLikelihood]:
         terms = self.terms(self.matches.pairs)
         return terms.likelihood.sum() - self.l2 * self.parameters @ self.parameters, terms
 
 
-# The uncertainty of a fit: Cov = H^-1 G H^-1, where G is how much the independent units pull apart.
-#
-# This holds also where the model is wrong, as it is for draws, margins and tasks that suit some agents. The plain form
-# is too narrow on little data, so by default it gets four corrections (our own choice of known ones):
-#
-# - A unit that holds the share h of an agent's information has pulled the fit towards itself. Its residuals are divided
-#   by sqrt(1 - h), after Bell and McCaffrey (2002).
-# - With clusters, an agent gets Student's interval, for 1 / (the sum of h squared) - 1 degrees of freedom.
-# - The prior's own variance is added, so an unbeaten agent's interval is wide.
-# - Each agent gets the variance of one more game, so a few equal results do not give a width of 0.
-#
-# Where all margins are a small part of what a game allows, the last two shrink with them.
-
-
 class Sandwich:
-    """With a `ridge` it is the plain form, and that much is added to H for each match."""
+    """The sandwich estimator of a fit's covariance: H^-1 G H^-1, with G from the independent units' gradients.
+
+    It holds also where the model is wrong, as it is for draws, margins and tasks that suit some agents. The plain form
+    is too narrow on little data, so by default it gets four corrections (our own choice of known ones):
+
+    - A unit that holds the share h of an agent's information has pulled the fit towards itself. Its residuals are
+      divided by sqrt(1 - h), after Bell and McCaffrey (2002).
+    - With clusters, an agent gets Student's interval, for 1 / (the sum of h squared) - 1 degrees of freedom.
+    - The prior's own variance is added, so an unbeaten agent's interval is wide.
+    - Each agent gets the variance of one more game, so a few equal results do not give a width of 0.
+
+    Where all margins are a small part of what a game allows, the last two shrink with them.
+
+    With a `ridge` it is the plain form, and that much is added to H for each match.
+    """
 
     def __init__(self, fit: Fit, level: float, ridge: float | None = None) -> None:
         self._fit, self._level, rows = fit, level, fit.matches.merged
@@ -176,7 +179,7 @@ class Sandwich:
         # Equal matches add up inside a cluster. Otherwise each is a unit of its own.
         within, repeats = (np.ones(len(count)), count) if rows.cluster is None else (count, np.ones(len(count)))
         who = np.stack([rows.a, rows.b, np.full(len(count), size - 1)])
-        pulls = np.stack([terms.gap, -terms.gap, terms.shared]) * within * np.sqrt(repeats)
+        gradients = np.stack([terms.gap, -terms.gap, terms.shared]) * within * np.sqrt(repeats)
         self._freedom = np.full(size, np.inf)
         if ridge is None:
             information = np.stack([terms.gap_gap, terms.gap_gap, terms.shared_shared]) + 1e-300
@@ -186,33 +189,34 @@ class Sandwich:
                 share = _shares_of_clusters(share, who, unit, size)
                 squares = sum_by(who, share * information * count / total[who], size)  # the sum of h squared
                 self._freedom = np.where(squares > 0, 1 / np.maximum(squares, 1e-300) - 1, 0)
-            pulls /= np.sqrt(np.maximum(1 - share[:2].max(0), 0.5))
+            gradients /= np.sqrt(np.maximum(1 - share[:2].max(0), 0.5))
             extra = 2 * fit.l2 + total / np.maximum(sum_by(who, np.broadcast_to(count, who.shape), size), 1)
             extra *= min(np.abs(2 * rows.score - 1).max(), 1) ** 2 or 1
         else:
             extra = np.zeros(size)
             self._hessian = self._hessian + sparse.eye_array(size) * ridge * count.sum()
-        pulled = sparse.csr_array((pulls.ravel(), (np.tile(unit, 3), who.ravel())), (unit.max(initial=0) + 1, size))
-        self._meat = (pulled.T @ pulled + sparse.diags_array(extra)).tocsr()
+        shape = unit.max(initial=0) + 1, size
+        by_unit = sparse.csr_array((gradients.ravel(), (np.tile(unit, 3), who.ravel())), shape)
+        self._meat = (by_unit.T @ by_unit + sparse.diags_array(extra)).tocsr()
 
-    def spread(self, scale: float) -> Spread:
-        """Of the strengths, times `scale`, as distances from their component's mean."""
+    def spread(self, scale: float) -> Uncertainty:
+        """The uncertainty of the strengths, times `scale`, as distances from their component's mean."""
         fit, inverse = self._fit, dpotri(self._fit.factor(self._hessian)[0], overwrite_c=True)[0].T
         for place, row in enumerate(inverse):  # LAPACK fills in one half
             row[place:] = inverse[place:, place]
         for row in inverse[:-1]:
             row -= fit.level_of(row)
-        pulled = inverse @ (self._meat.toarray() if self._meat.nnz > inverse.size / 20 else self._meat)
+        product = inverse @ (self._meat.toarray() if self._meat.nnz > inverse.size / 20 else self._meat)
 
         def covariance(agents: Any, others: Any) -> Floats:
             """The whole matrix would cost more than all the rest."""
-            entries = [inverse[a] @ pulled[b] for a, b in zip(np.ravel(agents), np.ravel(others), strict=True)]
+            entries = [inverse[a] @ product[b] for a, b in zip(np.ravel(agents), np.ravel(others), strict=True)]
             return scale**2 * np.reshape(entries, np.shape(agents))
 
-        return Spread(covariance, self._freedom[:-1], self._level)
+        return Uncertainty(covariance, self._freedom[:-1], self._level)
 
-    def shared_reach(self) -> float:
-        """Half the width of the shared parameter's interval, or NaN."""
+    def shared_half_width(self) -> float:
+        """Half the width of the shared parameter's confidence interval, or NaN."""
         row = self._fit.solve(self._hessian, np.eye(1, len(self._freedom), len(self._freedom) - 1)[0])
         return float(half_width(row @ self._meat @ row, self._freedom[-1], self._level))
 

@@ -1,4 +1,4 @@
-"""From a method's ratings to a ranking that says what it cannot support."""
+"""Builds the ranking from a method's ratings, with notes on what the data cannot support."""
 
 import re
 from collections import Counter
@@ -18,81 +18,10 @@ from sparring.rate.uncertainty import Anchor, Fitted, against
 from sparring.stats import ALPHA
 from sparring.tables.table import Floats, sum_by
 
-# The sentences that say what the data cannot support.
-
-
-def _note_on_cycles(clear: Sequence[Sequence[str]], doubtful: Sequence[Sequence[str]]) -> Iterator[str]:
-    for cycle in clear or doubtful:
-        title = "A cycle, which no ranking can show" if clear else "A cycle that may be chance"
-        yield f"{title}: {' beats '.join([*cycle, cycle[0]])}."
-
-
-def _note_on_duels(duels: Sequence[Sequence[str]]) -> Iterator[str]:
-    if duels:
-        won = listed([f"{winner} clearly beat {loser}" for winner, loser in duels], 3)
-        yield f"Head to head, though, {won}. The rating also counts how each did against the others."
-
-
-def _note_on_halves(tau: float | None, count: int, units: str) -> Iterator[str]:
-    if tau is not None:
-        yield f"The rankings from two halves of the {count:,} {units} agree with Kendall's tau {tau:.2f}."
-
-
-def _note_on_names(names: Sequence[str]) -> Iterator[str]:
-    plain = [re.sub(r"[\s*_`\0-]+", "", name.casefold()) for name in names]
-    counts = Counter(plain)
-    if alike := [repr(name) for key, name in sorted(zip(plain, names, strict=True)) if counts[key] > 1]:
-        yield f"These names differ only in letter case, spaces or marks, and are rated apart: {listed(alike)}."
-
-
-def _note_on_components(ranking: Sequence[Standing]) -> Iterator[str]:
-    groups = [listed([line.name for line in lines], 3) for _, lines in groupby(ranking, lambda line: line.component)]
-    if len(groups) > 1:
-        shown = listed([f"({group})" for group in groups], 5)
-        yield f"There are {len(groups):,} disconnected groups, with no order between them: {shown}."
-
-
-def _note_on_sweeps(
-    unbeaten: list[str], winless: list[str], tops: list[list[str]], elo: bool, widens: bool
-) -> Iterator[str]:
-    size = " The data sets no limit to such a gap, so its size comes from the method's prior or step." if elo else ""
-    if unbeaten or winless:
-        said = [
-            f"{title}: {listed(who)}." for title, who in [("Unbeaten", unbeaten), ("Without a point", winless)] if who
-        ]
-        widened = " That widens every interval, unless you --anchor another agent." if widens else ""
-        yield " ".join(said) + size + widened
-    for top in [] if winless else tops[:3]:
-        yield f"As a group, {listed(top)} never dropped a point to the rest.{size}"
-
-
-def _note_on_seats(matches: Matches, seat: SeatAdvantage | None, modelled: bool) -> Iterator[str]:
-    if not were_swapped(matches):
-        yield "The seats were never swapped, so strength cannot be told from a first-seat advantage."
-    elif seat and is_clear(seat):
-        said = (
-            f"First-seat {'advantage' if seat.lead > 0 else 'disadvantage'}: it took {seat.share:.1%} of the points, "
-            f"which is worth {seat.lead:+.0f} Elo [{seat.low:+.0f}, {seat.high:+.0f}]."
-        )
-        if modelled:
-            said += " It is taken out of the ratings. If the order of a pair is no seat, pass --set first_seat=false."
-        elif are_uneven(matches):
-            said += " Seats were not shared evenly, which only bradley-terry allows for."
-        yield said
-
-
-def _note_on_neighbours(ranking: Sequence[Standing]) -> Iterator[str]:
-    close = [f"{a.name} and {b.name}" for a, b in pairwise(ranking) if a.above_next is False]
-    if len(close) > 4:
-        total = sum(line.above_next is not None for line in ranking)
-        yield f"{len(close):,} of {total:,} pairs of neighbours cannot be told apart, such as {close[0]}."
-    elif close:
-        yield f"Neighbours that cannot be told apart: {'; '.join(close)}."
-
-
 _FEW = 10  # agents among which even a cycle that may be chance is worth a word
 _HEAD_TO_HEAD = 30
 _DUELS = 3  # the most that a note names
+_MISSING = "Intervals and verdicts allow for the missing results at their worst and best."
 
 
 def rank(reading: Reading, method: Method, name: str, anchor: str | None = None) -> Rated:
@@ -123,11 +52,7 @@ def rank(reading: Reading, method: Method, name: str, anchor: str | None = None)
     said = [
         *reading.notes,
         *(f"Left out: {count:,} {cause}." for cause, count in left_out.items()),
-        *(
-            ["Intervals and verdicts allow for the missing results at their worst and best."]
-            if evidence.completed
-            else ()
-        ),
+        *([_MISSING] if evidence.completed else []),
         *_note_on_names(names),
         *_note_on_components(ranking),
         *_note_on_sweeps(unbeaten, winless, tops, ratings.elo, ratings.elo and bool(ratings.spread) and not fixed),
@@ -141,7 +66,7 @@ def rank(reading: Reading, method: Method, name: str, anchor: str | None = None)
     return Rated(
         method=name,
         unit=ratings.unit + (f", with {names[fixed.agent]} at {fixed.rating:g}" if fixed else ""),
-        format=reading.layout,
+        format=reading.format,
         ranking=ranking,
         left_out=left_out,
         unbeaten=unbeaten,
@@ -156,8 +81,10 @@ def rank(reading: Reading, method: Method, name: str, anchor: str | None = None)
 
 
 def find_anchor(anchor: str, names: Sequence[str]) -> Anchor:
-    """`NAME` or `NAME=RATING`. A name may itself hold an equals sign."""
-    name, _, rating = anchor.rpartition("=") if anchor not in names and "=" in anchor else (anchor, "", str(MIDDLE))
+    """Parse `NAME` or `NAME=RATING`. A name may itself hold an equals sign."""
+    name, rating = anchor, str(MIDDLE)
+    if anchor not in names and "=" in anchor:
+        name, _, rating = anchor.rpartition("=")
     if name not in names:
         raise unknown("anchor", name, names)
     if not re.fullmatch(r"\s*-?\d+(\.\d*)?\s*", rating):
@@ -211,6 +138,77 @@ def _head_to_head(evidence: Evidence, matches: Matches, agents: list[int]) -> di
 
 def _games(evidence: Evidence) -> Floats:
     if evidence.played:
-        a, b, games, *_ = evidence.played.pairs
-        return sum_by(np.r_[a, b], np.tile(games, 2), len(evidence.names))
+        pairs = evidence.played.pairs
+        return sum_by(np.r_[pairs.a, pairs.b], np.tile(pairs.games, 2), len(evidence.names))
     return np.bincount(evidence.scored.agent) * 1.0 if evidence.scored else np.full(len(evidence.names), np.nan)
+
+
+def _note_on_cycles(clear: Sequence[Sequence[str]], possible: Sequence[Sequence[str]]) -> Iterator[str]:
+    for cycle in clear or possible:
+        title = "A cycle, which no ranking can show" if clear else "A cycle that may be chance"
+        yield f"{title}: {' beats '.join([*cycle, cycle[0]])}."
+
+
+def _note_on_duels(duels: Sequence[Sequence[str]]) -> Iterator[str]:
+    if duels:
+        won = listed([f"{winner} clearly beat {loser}" for winner, loser in duels], 3)
+        yield f"Head to head, though, {won}. The rating also counts how each did against the others."
+
+
+def _note_on_halves(tau: float | None, count: int, units: str) -> Iterator[str]:
+    if tau is not None:
+        yield f"The rankings from two halves of the {count:,} {units} agree with Kendall's tau {tau:.2f}."
+
+
+def _note_on_names(names: Sequence[str]) -> Iterator[str]:
+    plain = [re.sub(r"[\s*_`\0-]+", "", name.casefold()) for name in names]
+    counts = Counter(plain)
+    alike = [repr(name) for key, name in sorted(zip(plain, names, strict=True)) if counts[key] > 1]
+    if alike:
+        yield f"These names differ only in letter case, spaces or marks, and are rated apart: {listed(alike)}."
+
+
+def _note_on_components(ranking: Sequence[Standing]) -> Iterator[str]:
+    groups = [listed([line.name for line in lines], 3) for _, lines in groupby(ranking, lambda line: line.component)]
+    if len(groups) > 1:
+        shown = listed([f"({group})" for group in groups], 5)
+        yield f"There are {len(groups):,} disconnected groups, with no order between them: {shown}."
+
+
+def _note_on_sweeps(
+    unbeaten: list[str], winless: list[str], tops: list[list[str]], elo: bool, widens: bool
+) -> Iterator[str]:
+    size = " The data sets no limit to such a gap, so its size comes from the method's prior or step." if elo else ""
+    if unbeaten or winless:
+        said = [
+            f"{title}: {listed(who)}." for title, who in [("Unbeaten", unbeaten), ("Without a point", winless)] if who
+        ]
+        widened = " That widens every interval, unless you --anchor another agent." if widens else ""
+        yield " ".join(said) + size + widened
+    if not winless:
+        for top in tops[:3]:
+            yield f"As a group, {listed(top)} never dropped a point to the rest.{size}"
+
+
+def _note_on_seats(matches: Matches, seat: SeatAdvantage | None, modelled: bool) -> Iterator[str]:
+    if not were_swapped(matches):
+        yield "The seats were never swapped, so strength cannot be told from a first-seat advantage."
+    elif seat and is_clear(seat):
+        said = (
+            f"First-seat {'advantage' if seat.lead > 0 else 'disadvantage'}: it took {seat.share:.1%} of the points, "
+            f"which is worth {seat.lead:+.0f} Elo [{seat.low:+.0f}, {seat.high:+.0f}]."
+        )
+        if modelled:
+            said += " It is taken out of the ratings. If the order of a pair is no seat, pass --set first_seat=false."
+        elif are_uneven(matches):
+            said += " Seats were not shared evenly, which only bradley-terry allows for."
+        yield said
+
+
+def _note_on_neighbours(ranking: Sequence[Standing]) -> Iterator[str]:
+    close = [f"{a.name} and {b.name}" for a, b in pairwise(ranking) if a.above_next is False]
+    if len(close) > 4:
+        total = sum(line.above_next is not None for line in ranking)
+        yield f"{len(close):,} of {total:,} pairs of neighbours cannot be told apart, such as {close[0]}."
+    elif close:
+        yield f"Neighbours that cannot be told apart: {'; '.join(close)}."

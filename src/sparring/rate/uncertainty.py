@@ -1,4 +1,8 @@
-"""Intervals of ratings, and verdicts on neighbours. Both hold however the missing results would have gone."""
+"""Confidence intervals of ratings, and tests between neighbours.
+
+Both hold however the missing results would have gone: those are filled in as they would hurt a claim most (Manski's
+bounds).
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,11 +14,11 @@ import numpy as np
 from sparring.rate.data import Evidence
 from sparring.rate.diagnostics import HeadToHead
 from sparring.rate.fit import Fit, logistic
-from sparring.rate.methods.base import Method, Spread
+from sparring.rate.methods.base import Method, Uncertainty
 from sparring.stats import ALPHA, holm
 from sparring.tables.table import Floats, Ints, sum_by
 
-# Missing results, filled in as they would hurt a claim most (Manski's bounds).
+_CASES = 32  # each worst case costs a fit, so in a larger field several agents share one
 
 
 def against(evidence: Evidence, agents: Ints, others: Ints | None = None) -> Evidence:
@@ -39,16 +43,14 @@ def _lead(evidence: Evidence, agents: Ints, others: Ints | None) -> Floats:
 def _favouring(evidence: Evidence, weights: Floats) -> Evidence:
     if not evidence.completed:
         return evidence
-    if played := evidence.played:
+    played = evidence.played
+    if played:
         # A match between two third parties moves the lead too, through their other matches. The inverse Hessian
         # says which way.
         level = Fit(played, logistic, 0, np.zeros(played.agents + 1))
         weights = level.solve(level.hessian(level.terms(played.pairs)), np.append(weights, 0))[:-1]
     favour = np.round(weights / (np.abs(weights).max() or 1), 6)
     return replace(evidence.completed(favour), max_matches=evidence.max_matches)
-
-
-_CASES = 32  # each worst case costs a fit, so in a larger field several agents share one
 
 
 class Anchor(NamedTuple):
@@ -78,8 +80,9 @@ class Fitted:
                     others = np.full(len(some), self._anchor.agent) if self._anchor and anchored else None
                     worst = self._on(against(self.evidence, some, others))
                     best = self._on(in_favour_of(self.evidence, some, others))
-                    low[some] = np.minimum(low[some], np.fmin(worst._ends(some)[0], worst.values[some]))
-                    high[some] = np.maximum(high[some], np.fmax(best._ends(some)[1], best.values[some]))
+                    (lowest, _), (_, highest) = worst._ends(some), best._ends(some)
+                    low[some] = np.minimum(low[some], np.fmin(lowest, worst.values[some]))
+                    high[some] = np.maximum(high[some], np.fmax(highest, best.values[some]))
         return low, high
 
     def verdicts(self, upper: Ints, lower: Ints) -> list[bool]:
@@ -93,7 +96,7 @@ class Fitted:
         return holm(p_values.tolist(), alpha)
 
     @cached_property
-    def _spread(self) -> Spread | None:
+    def _spread(self) -> Uncertainty | None:
         return self.ratings.spread() if self.ratings.spread else None
 
     def _on(self, evidence: Evidence) -> "Fitted":
@@ -101,7 +104,8 @@ class Fitted:
 
     def _ends(self, agents: Ints) -> tuple[Floats, Floats]:
         if self.ratings.bounds:
-            return self.ratings.bounds[0][agents], self.ratings.bounds[1][agents]
+            low, high = self.ratings.bounds
+            return low[agents], high[agents]
         reach = self._spread.reach(agents) if self._spread else np.full(len(agents), np.nan)
         if self._anchor and self._spread:
             anchored = self._anchored[agents]
@@ -110,7 +114,7 @@ class Fitted:
         return self.values[agents] - reach, self.values[agents] + reach
 
     def _p_values(self, upper: Ints, lower: Ints) -> Floats:
-        """By the method's own spread, or else by each pair's own matches."""
+        """From the method's own covariance, or else from each pair's own matches."""
         gaps = self.values[upper].round(7) - self.values[lower].round(7)
         if self._spread:
             return self._spread.p_values(gaps, upper, lower)

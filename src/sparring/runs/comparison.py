@@ -1,4 +1,4 @@
-"""One comparison's folder: a manifest, and a run for each variant and seed. The runs are its only other state."""
+"""A comparison's folder (a manifest, and a run for each variant and seed), and the summary of its runs."""
 
 import hashlib
 import json
@@ -21,6 +21,12 @@ from sparring.runs.inputs import Inputs
 from sparring.runs.workspace import LOCK, Described
 from sparring.stats import Estimate, holm, p_value
 
+Direction = Literal["higher", "lower"]
+_BETTER: dict[Direction, str] = {
+    "lower": r"(.+/)?(exploitability|nash_conv|invalid_rate(/.+)?)",
+    "higher": r"score|(.+/)?(return|value)(/.+)?",
+}
+
 
 class Cell(BaseModel):
     """One combination of the varied settings."""
@@ -41,8 +47,8 @@ class Grid(BaseModel):
         return hashlib.sha256(json.dumps(self.model_dump(), sort_keys=True).encode()).hexdigest()
 
 
-class Manifest(Links):
-    """`max_cost` is for all runs together, if a resume has changed that of the grid."""
+class ComparisonManifest(Links):
+    """The content of `comparison.json`. `max_cost` is for all runs together, if a resume has changed the grid's."""
 
     seeds: PositiveInt
     metric: str
@@ -51,16 +57,16 @@ class Manifest(Links):
 
 
 class ComparedRun(Run):
-    """Its place is the comparison's choice, so it starts among any files that the user has left there."""
+    """A run of a comparison. The user did not choose its folder, so it starts among any files that were left there."""
 
     def check_free(self, *, force: bool) -> None:
         pass
 
 
-class Comparison(Described[Manifest]):
+class Comparison(Described[ComparisonManifest]):
     """The folder of a comparison."""
 
-    holds, version, model = "comparison", 1, Manifest
+    holds, version, model = "comparison", 1, ComparisonManifest
     mark, file = "sparring-comparison", "comparison.json"
 
     def __init__(self, path: str | Path) -> None:
@@ -71,12 +77,13 @@ class Comparison(Described[Manifest]):
         return ComparedRun(self.runs / cell.folder / f"seed-{seed}")
 
     def started_runs(self, cell: Cell) -> dict[int, Run]:
-        """By seed."""
+        """A variant's runs, by seed."""
         names = (path.name.removeprefix("seed-") for path in (self.runs / cell.folder).glob("seed-*"))
         seeds = sorted(int(name) for name in names if name.removeprefix("-").isdecimal())
-        return {seed: run for seed in seeds if (run := self.run(cell, seed)).started()}
+        runs = {seed: self.run(cell, seed) for seed in seeds}
+        return {seed: run for seed, run in runs.items() if run.started()}
 
-    def manifest(self) -> Manifest:
+    def manifest(self) -> ComparisonManifest:
         manifest = super().manifest()
         if read_json(self.path / self.file).get("digest") != manifest.grid.digest():
             raise SparringError(
@@ -85,7 +92,7 @@ class Comparison(Described[Manifest]):
             )
         return manifest
 
-    def link_first_release(self, manifest: Manifest) -> None:
+    def link_first_release(self, manifest: ComparisonManifest) -> None:
         """Copy what runs of release 0.1.0 stand on, so that the runs to come stand on the same."""
         if configs := [run.config() for run in self.own_runs() if not run.is_linked()]:
             named = named_in_first_release([manifest.grid.model_dump(), configs])
@@ -100,11 +107,11 @@ class Comparison(Described[Manifest]):
             run.keep_first_release(stage.path / run.path.relative_to(self.path))
         super().commit(stage)
 
-    def write_manifest(self, manifest: Manifest, **more: Any) -> None:
+    def write_manifest(self, manifest: ComparisonManifest, **more: Any) -> None:
         super().write_manifest(manifest, digest=manifest.grid.digest(), **more)
 
     def own_runs(self) -> list[Run]:
-        """Those of the grid, and no other that a user has put among them."""
+        """The runs of the grid, and no other that a user has put among them."""
         with suppress(SparringError):  # without a manifest that can be read, none is known to be ours
             manifest = super().manifest()
             first = int(manifest.grid.settings.get("seed", manifest.grid.recipe.get("seed", 0)))
@@ -115,15 +122,6 @@ class Comparison(Described[Manifest]):
     def own_files(self) -> list[Path]:
         of_runs = [file for run in self.own_runs() for file in (*run.own_files(), run.path / LOCK)]
         return [*super().own_files(), *Inputs(self.path).own_files(), *of_runs]
-
-
-# What the runs of a comparison show.
-
-Direction = Literal["higher", "lower"]
-_BETTER: dict[Direction, str] = {
-    "lower": r"(.+/)?(exploitability|nash_conv|invalid_rate(/.+)?)",
-    "higher": r"score|(.+/)?(return|value)(/.+)?",
-}
 
 
 @dataclass(frozen=True)
@@ -170,12 +168,13 @@ class Compared:
 
 def read_curve(run: Run, metric: str) -> dict[int, float]:
     rows = run.metrics()
-    if curve := {row["update"]: row[metric] for row in rows if metric in row}:
-        return curve
-    raise unknown("--metric", metric, {name for row in rows for name in row})
+    curve = {row["update"]: row[metric] for row in rows if metric in row}
+    if not curve:
+        raise unknown("--metric", metric, {name for row in rows for name in row})
+    return curve
 
 
-def summarise(folder: Comparison, manifest: Manifest, seeds: Sequence[int]) -> Compared:
+def summarise(folder: Comparison, manifest: ComparisonManifest, seeds: Sequence[int]) -> Compared:
     variants: list[Variant] = []
     for cell in manifest.grid.variants:
         runs = [folder.run(cell, seed) for seed in seeds]
@@ -221,4 +220,6 @@ def _verdict(difference: Estimate, better: Direction | None, *, clear: bool) -> 
     if not clear:
         return "within noise"
     way = "higher" if difference.mean > 0 else "lower"
-    return way if better is None else "better" if way == better else "worse"
+    if better is None:
+        return way
+    return "better" if way == better else "worse"

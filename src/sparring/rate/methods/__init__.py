@@ -1,1 +1,1 @@
-"""One rating method in each file."""
+"""The rating methods, a family in each file."""

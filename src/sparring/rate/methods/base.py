@@ -1,4 +1,4 @@
-"""What a rating method takes and gives."""
+"""The interface of a rating method: `Evidence` in, `Ratings` out."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -18,8 +18,8 @@ Level = Annotated[float, Field(gt=0, lt=1)]
 
 
 @dataclass(frozen=True, eq=False)
-class Spread:
-    """How far the ratings may be off.
+class Uncertainty:
+    """The covariance of ratings, which gives their confidence intervals and p-values.
 
     Attributes:
         covariance: Of each of some agents with the one in the same place among others.
@@ -31,7 +31,7 @@ class Spread:
     level: float
 
     def reach(self, agents: Any, others: Any = None) -> Floats:
-        """Half the width of the interval for these ratings, or for their gaps to others. NaN where there is none."""
+        """Half the width of the confidence interval of these ratings, or of their gaps to others. NaN if none."""
         if others is None:
             return half_width(self.covariance(agents, agents), self.freedom[agents], self.level)
         return half_width(*self.of_gaps(agents, others), self.level)
@@ -43,7 +43,7 @@ class Spread:
         return np.fmin(2 * tail, 1)
 
     def of_gaps(self, agents: Any, others: Any) -> tuple[Floats, Floats]:
-        """Their variances, and their degrees of freedom, in which each side counts by the size of its doubt."""
+        """The variances of these gaps, and their degrees of freedom, in which each side counts by its variance."""
         own, other = self.covariance(agents, agents), self.covariance(others, others)
         with np.errstate(divide="ignore", invalid="ignore"):
             freedom = np.fmax((own + other) / (own / self.freedom[agents] + other / self.freedom[others]), 0)
@@ -64,7 +64,7 @@ class Ratings:
     values: Floats
     unit: str
     elo: bool = False
-    spread: Callable[[], Spread] | None = None
+    spread: Callable[[], Uncertainty] | None = None
     bounds: tuple[Floats, Floats] | None = None
     details: dict[str, Any] = field(default_factory=dict)
     notes: Sequence[str] = ()
@@ -83,5 +83,5 @@ def _usable(freedom: Any) -> Floats:
 
 
 def from_order(order: Sequence[int], **details: Any) -> Ratings:
-    """For a rule that gives only an order, best first."""
+    """Ratings for a rule that gives only an order, best first."""
     return Ratings(np.argsort(order[::-1]).astype(float), "the number of agents placed below", details=details)

@@ -1,3 +1,5 @@
+"""The Bradley-Terry model."""
+
 from pydantic import NonNegativeFloat
 from pydantic.dataclasses import dataclass
 
@@ -5,18 +7,18 @@ from sparring.core.errors import SparringError, listed
 from sparring.core.registry import STRICT
 from sparring.rate.data import Evidence, Matches
 from sparring.rate.diagnostics import need_fitting
-from sparring.rate.fit import PRIOR, Fit, NoAnswer, Sandwich, logistic, with_seats
+from sparring.rate.fit import PRIOR, Fit, NoMaximum, Sandwich, logistic, with_seats
 from sparring.rate.methods.base import ELO, MIDDLE, Level, Ratings
 from sparring.tables.table import Floats
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class BradleyTerry:
-    """One fit to all matches, on the Elo scale, with intervals. The order of the matches plays no part.
+    """The Bradley-Terry model, fitted to all matches at once, on the Elo scale and with confidence intervals.
 
         P(a beats b) = sigmoid(theta_a - theta_b),  rating = 1000 + 173.7 theta
 
-    It maximises the log-likelihood less l2 * sum(theta^2), and a draw is half a win.
+    It maximises the log-likelihood minus l2 * sum(theta^2). A draw is half a win, and the matches' order plays no part.
 
     Paper: Bradley and Terry 1952.
     Follows: evalica's and choix's code for the fit. With l2 = 0 and no clusters the intervals are those of arena-rank's
@@ -49,7 +51,7 @@ class BradleyTerry:
         first_seat = evidence.seated and need_fitting(matches) if self.first_seat is None else self.first_seat
         try:
             fit = Fit.of(matches, with_seats if first_seat else logistic, self.l2)
-        except NoAnswer:
+        except NoMaximum:
             raise SparringError(
                 "Without a prior, these matches do not fix the first seat's lead: either seats were never swapped, "
                 "or one seat never lost. Set l2 above 0, or first_seat=false."
@@ -71,8 +73,9 @@ def strengths(wins: Floats) -> Floats:
 
 
 def check_finite(evidence: Evidence, matches: Matches, prior: str) -> None:
-    for top in matches.dominant()[:1]:
+    if dominant := matches.dominant():
+        top = listed([evidence.names[agent] for agent in dominant[0]])
         raise SparringError(
-            f"Without a prior there is no finite rating: {listed([evidence.names[x] for x in top])} never dropped a "
-            f"point to the others. Set {prior} above 0."
+            f"Without a prior there is no finite rating: {top} never dropped a point to the others. "
+            f"Set {prior} above 0."
         )

@@ -1,3 +1,5 @@
+"""Davidson's model of wins, draws and losses."""
+
 from math import exp, log
 
 import numpy as np
@@ -7,8 +9,8 @@ from scipy.special import log_softmax
 
 from sparring.core.errors import SparringError
 from sparring.core.registry import STRICT
-from sparring.rate.data import Evidence, Pairs
-from sparring.rate.fit import PRIOR, Fit, NoAnswer, Sandwich, Terms, logistic
+from sparring.rate.data import Evidence, Matches, Pairs
+from sparring.rate.fit import PRIOR, Fit, LogLikelihood, NoMaximum, Sandwich, logistic
 from sparring.rate.methods.base import ELO, MIDDLE, Level, Ratings
 from sparring.rate.methods.bradley_terry import check_finite
 from sparring.tables.table import Floats
@@ -37,10 +39,10 @@ class Davidson:
         if self.l2 == 0:
             check_finite(evidence, matches, "l2")
         draws = matches.pairs.draws.any()
-        for l2 in [self.l2] if self.l2 is not None else [PRIOR] if matches.dominant() else [0.0, PRIOR]:
+        for l2 in _default_priors(matches) if self.l2 is None else [self.l2]:
             try:
                 fit = Fit.of(matches, with_draws if draws else logistic, l2)
-            except NoAnswer:
+            except NoMaximum:
                 continue
             return Ratings(
                 MIDDLE + ELO * fit.strengths,
@@ -52,13 +54,18 @@ class Davidson:
         raise SparringError("Without a prior there is no finite rating, as no win was ever returned. Set l2 above 0.")
 
 
-def with_draws(pairs: Pairs, gap: Floats, log_nu: float) -> Terms:
-    _, _, games, points, draws = pairs
+def _default_priors(matches: Matches) -> list[float]:
+    """Those to try in turn."""
+    return [PRIOR] if matches.dominant() else [0.0, PRIOR]
+
+
+def with_draws(pairs: Pairs, gap: Floats, log_nu: float) -> LogLikelihood:
+    games, points, draws = pairs.games, pairs.points, pairs.draws
     wins = points - draws / 2
     logs = log_softmax(np.stack([gap / 2, np.full(len(gap), log_nu + log(2)), -gap / 2]), axis=0)
     counts, (win, draw, loss) = np.stack([wins, draws, games - wins - draws]), np.exp(logs)
     lead = (win - loss) / 2
-    return Terms(
+    return LogLikelihood(
         (counts * logs).sum(0),
         points - games * (0.5 + lead),
         draws - games * draw,

@@ -1,3 +1,5 @@
+"""Elo ratings: fitted in a batch, and updated online."""
+
 from collections.abc import Callable
 from math import tanh
 
@@ -10,6 +12,8 @@ from sparring.rate.data import Evidence, Matches
 from sparring.rate.methods.base import ELO, MIDDLE, Ratings
 from sparring.rate.methods.bradley_terry import check_finite, strengths
 from sparring.tables.table import Floats
+
+ORDER_MATTERS = "These ratings depend on the order of the rows. For agents that do not change, use a batch method."
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -30,9 +34,6 @@ class EloBatch:
             check_finite(evidence, matches, "smoothing")
         found = strengths(evidence.preferences() + self.smoothing)
         return Ratings(ELO * (found - found.min()), f"Elo scale, smoothing {self.smoothing:g}", elo=True)
-
-
-ORDER_MATTERS = "These ratings depend on the order of the rows. For agents that do not change, use a batch method."
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)

@@ -1,3 +1,5 @@
+"""The mean score as a rating."""
+
 import numpy as np
 from pydantic.dataclasses import dataclass
 from scipy import sparse
@@ -5,7 +7,7 @@ from scipy import sparse
 from sparring.core.errors import SparringError
 from sparring.core.registry import STRICT
 from sparring.rate.data import Evidence, Scores
-from sparring.rate.methods.base import Ratings, Spread
+from sparring.rate.methods.base import Ratings, Uncertainty
 from sparring.stats import student, wilson
 from sparring.tables.table import Floats
 
@@ -14,7 +16,7 @@ from sparring.tables.table import Floats
 class Mean:
     """The mean score over tasks, the mean return, the share of points in matches, or the mean of a row of payoffs.
 
-    The 95% interval is Wilson's for wins, draws and losses, and otherwise Student's over the tasks.
+    The 95% confidence interval is Wilson's for wins, draws and losses, and otherwise Student's over the tasks.
 
     Paper: none.
     Follows: the textbook method.
@@ -36,15 +38,16 @@ class Mean:
         if evidence.kind == "payoffs":
             return Ratings(means, "the mean payoff")
 
-        def spread() -> Spread:
-            pulls = (values - means[scores.agent]) / np.sqrt(np.maximum(count * (count - 1), 1))[scores.agent]
-            pulled = sparse.csr_array((pulls, (scores.task, scores.agent)), (scores.task.max() + 1, size))
-            covariance = (pulled.T @ pulled).toarray()
-            return Spread(lambda a, b: covariance[a, b], count - 1.0, 0.95)
+        def spread() -> Uncertainty:
+            residuals = (values - means[scores.agent]) / np.sqrt(np.maximum(count * (count - 1), 1))[scores.agent]
+            by_task = sparse.csr_array((residuals, (scores.task, scores.agent)), (scores.task.max() + 1, size))
+            covariance = (by_task.T @ by_task).toarray()
+            return Uncertainty(lambda a, b: covariance[a, b], count - 1.0, 0.95)
 
         uneven = evidence.kind == "matches" or count.min() < len(np.unique(scores.task))
         note = "A mean takes no account of who met which tasks or opponents. bradley-terry does."
-        return Ratings(means, unit, spread=spread, bounds=_bounds(scores, values, count), notes=[note] * bool(uneven))
+        bounds = _bounds(scores, values, count)
+        return Ratings(means, unit, spread=spread, bounds=bounds, notes=[note] if uneven else [])
 
 
 def _scaled(scores: Scores) -> Floats:

@@ -1,4 +1,4 @@
-"""The equilibrium of a zero-sum matrix game that has the most entropy. It is unique, and treats clones alike."""
+"""Nash averaging and maximal lotteries: ratings from the maximum-entropy equilibrium of a zero-sum matrix game."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,16 +13,18 @@ from sparring.rate.data import Evidence
 from sparring.rate.methods.base import Ratings
 from sparring.tables.table import Floats
 
+TIED = "Every agent that the equilibrium uses ties for first place. That is how this method works."
+
 
 def equilibrium(payoff: Floats) -> tuple[Floats, Floats]:
-    """The mixtures of the rows, which maximise, and of the columns."""
+    """The maximum-entropy mixtures of the rows, which maximise, and of the columns. They treat clones alike."""
     payoff = payoff / (np.abs(payoff).max() or 1)
-    rows, columns = _widest(payoff)
+    rows, columns = _full_support(payoff)
     value = rows @ payoff @ columns
-    return _most_even(value - payoff.T, rows, columns > 0), _most_even(payoff - value, columns, rows > 0)
+    return _max_entropy(value - payoff.T, rows, columns > 0), _max_entropy(payoff - value, columns, rows > 0)
 
 
-def _widest(payoff: Floats) -> tuple[Floats, Floats]:
+def _full_support(payoff: Floats) -> tuple[Floats, Floats]:
     """An equilibrium that uses every action that any does.
 
     Mixtures need not sum to 1 here, so each such action can have a weight of 1 or more. A weight is a part of up to 1,
@@ -47,7 +49,7 @@ def _widest(payoff: Floats) -> tuple[Floats, Floats]:
     return weights[:height] / weights[:height].sum(), weights[height:] / weights[height:].sum()
 
 
-def _most_even(limits: Floats, start: Floats, tight: NDArray[np.bool_]) -> Floats:
+def _max_entropy(limits: Floats, start: Floats, tight: NDArray[np.bool_]) -> Floats:
     """The most entropy on the support of `start`, with limits @ p <= 0. That is softmax(-limits' @ multipliers)."""
     support = start > 0
     limits = limits[:, support]
@@ -65,15 +67,12 @@ def _most_even(limits: Floats, start: Floats, tight: NDArray[np.bool_]) -> Float
     return mixture
 
 
-TIED = "Every agent that the equilibrium uses ties for first place. That is how this method works."
-
-
 class NashAveraging:
     """The payoff against the equilibrium of the agents' own game. Entering an agent twice changes no rating.
 
         rating = A p,  A = (payoffs - their transpose) / 2,  p = the equilibrium of A with the most entropy
 
-    From matches, A is wins less losses for each game.
+    From matches, A is wins minus losses for each game.
 
     Paper: arXiv:1806.02643.
     Follows: OpenSpiel's code.
@@ -84,9 +83,8 @@ class NashAveraging:
         nash, _ = equilibrium(payoffs)
         ratings = payoffs @ nash * (nash == 0)
         details = {"nash": dict(zip(evidence.names, nash.tolist(), strict=True))}
-        return Ratings(
-            ratings, "the payoff against the equilibrium", details=details, notes=[TIED] * bool(nash.max() < 1)
-        )
+        notes = [TIED] if nash.max() < 1 else []
+        return Ratings(ratings, "the payoff against the equilibrium", details=details, notes=notes)
 
 
 class NashAveragingTasks:
@@ -101,7 +99,8 @@ class NashAveragingTasks:
 
     def __call__(self, evidence: Evidence) -> Ratings:
         table, tasks = evidence.table()
-        if not (varies := np.ptp(table, axis=0) > 0).any():
+        varies = np.ptp(table, axis=0) > 0
+        if not varies.any():
             raise SparringError("All agents have the same score on every task, so there is nothing to rank.")
         table, tasks = table[:, varies], np.array(tasks)[varies].tolist()
         scaled = (table - table.min(0)) / np.ptp(table, axis=0)
@@ -115,7 +114,8 @@ class NashAveragingTasks:
         }
         used = [task for task, weight in zip(tasks, mixture, strict=True) if weight]
         notes = [f"{len(used)} of {len(varies)} tasks decide these ratings: {listed(used)}."]
-        notes += [TIED] * bool(agents.max() < 1)
+        if agents.max() < 1:
+            notes.append(TIED)
         return Ratings(ratings, "the scaled score on the hardest mixture of tasks", details=details, notes=notes)
 
 

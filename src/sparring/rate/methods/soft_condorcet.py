@@ -1,3 +1,5 @@
+"""Soft Condorcet optimisation."""
+
 from math import tanh
 
 import numpy as np
@@ -50,8 +52,9 @@ class SoftCondorcet:
         return Ratings(self.descend(evidence, np.full(len(evidence.names), start), self.iterations), _UNIT)
 
     def descend(self, evidence: Evidence, ratings: Floats, steps: int) -> Floats:
-        a, b, games, points, _ = evidence.matches.pairs
-        pull = (2 * points - games) * self.learning_rate / (self.temperature * evidence.votes())
+        pairs = evidence.matches.pairs
+        a, b = pairs.a, pairs.b
+        pull = (2 * pairs.points - pairs.games) * self.learning_rate / (self.temperature * evidence.votes())
         for _ in range(steps):
             chance = expit((ratings[a] - ratings[b]) / self.temperature)
             step = pull * chance * (1 - chance)

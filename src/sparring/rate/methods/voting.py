@@ -1,3 +1,5 @@
+"""Voting rules: Borda, Copeland, ranked pairs and Kemeny."""
+
 import numpy as np
 from pydantic import PositiveInt
 from pydantic.dataclasses import dataclass
@@ -57,7 +59,8 @@ class RankedPairs:
         order, left, over, under = [], np.ones(len(margins), bool), above.sum(0), above.sum(1)
         while left.any():
             sources = left & (over == 0) & (under > 0)
-            order.append(first := int((sources if sources.any() else left).argmax()))
+            first = int((sources if sources.any() else left).argmax())
+            order.append(first)
             left[first] = False
             over -= above[first]
         return from_order(order)
@@ -85,7 +88,8 @@ class Kemeny:
         blocks = sorted(
             (np.flatnonzero(part == x) for x in range(count)), key=lambda block: -not_behind[block[0]].sum()
         )
-        if (largest := max(map(len, blocks))) > self.max_ordered:
+        largest = max(map(len, blocks))
+        if largest > self.max_ordered:
             raise SparringError(
                 f"kemeny would have to order {largest} agents at once, and its limit is {self.max_ordered}. "
                 "Use soft-condorcet or ranked-pairs, or raise the limit with --set max_ordered=N."

@@ -1,4 +1,4 @@
-"""Tells from a table's columns what it holds, and reads it as evidence."""
+"""Readers: each tells from a table's columns whether it holds their format, and reads it as evidence."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike
@@ -12,7 +12,7 @@ from sparring.rate.readers.sheet import EXPECTED, Reading, Sheet
 from sparring.tables import cells, io, records, shards
 from sparring.tables.importers.base import lookalike
 
-_LAYOUTS = (episodes.read, matches.read, payoffs.read, votes.read, scores.read_long, scores.read_wide)
+_READERS = (episodes.read, matches.read, payoffs.read, votes.read, scores.read_long, scores.read_wide)
 
 
 def read(
@@ -23,12 +23,13 @@ def read(
     choice: Choice | None = None,
 ) -> Reading:
     source = getattr(source, "__dict__", {}).get("results", source)  # of `play`, `eval` or `arena`
-    if isinstance(source, str | PathLike) and folders.holds_games(path := Path(source).expanduser()):
+    path = Path(source).expanduser() if isinstance(source, str | PathLike) else None
+    if path and folders.holds_games(path):
         reading = folders.read(path)
     else:
         reading = _read_table(source, columns, outcomes, ignore, choice or Choice())
     if choice and reading.evidence.kind != "scores":
-        raise SparringError(f"--only, --higher and --lower are for tables of scores. Read as: {reading.layout}.")
+        raise SparringError(f"--only, --higher and --lower are for tables of scores. Read as: {reading.format}.")
     return reading
 
 
@@ -45,9 +46,9 @@ def _read_table(
         raw = io.raw_from_memory(_unnested(source) or source)
     with io.naming(source):
         sheet = Sheet(raw, columns, outcomes, ignore, choice)
-        for layout in _LAYOUTS:
-            if reading := layout(sheet):
-                return reading._replace(notes=[*reading.notes, *_on_ids(sheet)])
+        for reader in _READERS:
+            if reading := reader(sheet):
+                return reading._replace(notes=[*reading.notes, *_notes_on_ids(sheet)])
         raise SparringError(
             f"Cannot tell what this table holds. Its columns: {listed(sheet.table.column_names, 20)}. For matches, "
             "name them with --column a=NAME --column b=NAME --column winner=NAME. For scores, name agent, task "
@@ -55,8 +56,8 @@ def _read_table(
         )
 
 
-def _on_ids(sheet: Sheet) -> Iterator[str]:
-    """Rows are grouped by these, so a slip in one moves a rating or its interval."""
+def _notes_on_ids(sheet: Sheet) -> Iterator[str]:
+    """Notes on ids that look alike. Rows are grouped by these, so a slip in one moves a rating or its interval."""
     for column in filter(None, [sheet.find("task"), *map(sheet.column, ("game", "group", "episode", "voter"))]):
         if cells.is_text(sheet.table[column]):
             yield from lookalike(sheet.shown(column), sheet.labels(column)[0])

@@ -1,4 +1,7 @@
-"""What the numbers of a leaderboard's columns say about them. Each table is [columns, agents], with NaN for a gap."""
+"""Heuristics for a leaderboard's columns: what their names say about them, and what their numbers do.
+
+Each table is [columns, agents], with NaN for a gap.
+"""
 
 import re
 from collections.abc import Iterator
@@ -9,8 +12,6 @@ from scipy.special import stdtr
 
 from sparring.tables.summaries import is_summary_name
 from sparring.tables.table import Floats
-
-# What the name of a leaderboard's column says about it.
 
 _FILLER = "(?:grand|sub|all|of|the|score|scores|models|agents|tasks|weighted|macro|micro)"
 _SUMMARY = re.compile(rf"({_FILLER} )*(mean|average|avg|totals?|subtotal|sum|overall|median)( {_FILLER})*")
@@ -25,29 +26,11 @@ _OF_TASKS = re.compile(
 _DOWN = re.compile(r"(?i)[↓⬇⇩▼▾]|\$?\\downarrow\$?|(lower|less|smaller)[ _]+(is[ _]+|=[ _]*)?better")
 _UP = re.compile(r"(?i)[↑⬆⇧▲▴]|\$?\\uparrow\$?|(higher|more|larger)[ _]+(is[ _]+|=[ _]*)?better")
 # Terms of art count anywhere in a name. Plain words count only as what it measures.
-_ERROR_TERMS = {
-    "wer",
-    "cer",
-    "eer",
-    "ppl",
-    "perplexity",
-    "nll",
-    "bpb",
-    "bpc",
-    "rmse",
-    "mse",
-    "mae",
-    "mape",
-    "fid",
-    "lpips",
-    "smape",
-    "mase",
-    "crps",
-}
+_ERROR_TERMS = re.compile("wer|cer|eer|ppl|perplexity|nll|bpb|bpc|rmse|mse|mae|mape|fid|lpips|smape|mase|crps")
 _ERROR_WORDS = re.compile(
     "loss(es)?|errors?|err|regret|exploitability|toxicity|hallucinations?|failures?|distance|der|ter|ece|brier"
 )
-_OTHER_TERMS = {"latency", "throughput", "ttft", "rtf", "rtfx", "fps", "usd", "flops", "gflops", "params", "stderr"}
+_OTHER_TERMS = re.compile("latency|throughput|ttft|rtf|rtfx|fps|usd|flops|gflops|params|stderr")
 _OTHER_WORDS = re.compile(
     "costs?|price|speed|time|runtime|duration|seconds|secs?|ms|minutes|hours|tps|size|parameters|memory|v?ram|[mg]i?b|"
     "length|len|tokens|context|ctx|window|n|num|count|samples|votes|wins|draws|ties|games|battles|steps|epochs|date|"
@@ -56,6 +39,13 @@ _OTHER_WORDS = re.compile(
 _SETTINGS = ("resolution", "temperature", "shots")  # as a whole name, unlike `coreference resolution`
 _LEADING = ("n", "num", "std", "cost", "price", "loss", "error")
 _UNIT = re.compile(r"(?i)[$€£#±]|/\s*(s|sec|h|\d*[km])\b|[ _]per[ _]|[(\[]\s*([kmbg]|[mµ]?s|min|h|w|k?wh)\s*[)\]]")
+
+_STRONG = 0.8  # a rank correlation at which two orders are all but the same, or each other's reverse
+_REVERSED = -0.9  # among five agents, the reverse order but for one pair of neighbours
+_FAIR = 0.6
+_FAR = 8  # the ratio of a column's ends. Sizes rise with the scores, so their order does not give them away
+_CHANCE = 0.01  # that any column of an honest table is taken to run against the others
+_FEW_COLUMNS = 12  # among more, some column is the odd one out by chance
 
 
 def is_summary(name: str) -> bool:
@@ -83,11 +73,11 @@ def is_about_tasks(name: str) -> bool:
 
 def arrow(name: str) -> int:
     """1 if it says that higher is better, -1 if lower, and 0 if it does not say."""
-    return -1 if _DOWN.search(name) else 1 if _UP.search(name) else 0
+    return -1 if _DOWN.search(name) else int(bool(_UP.search(name)))
 
 
 def suggests_error(name: str, *, plain_words: bool) -> bool:
-    return bool(_ERROR_TERMS & {*_words(name).split()} or (plain_words and _ERROR_WORDS.fullmatch(_measure(name))))
+    return _has_term(name, _ERROR_TERMS) or (plain_words and bool(_ERROR_WORDS.fullmatch(_measure(name))))
 
 
 def speaks_of_errors(caption: str) -> bool:
@@ -98,15 +88,21 @@ def speaks_of_errors(caption: str) -> bool:
 
 def suggests_no_score(name: str, *, plain_words: bool) -> bool:
     """Whether it reads like a price, a speed, a size or a count."""
-    if _OTHER_TERMS & {*_words(name).split()} or (plain_words and _words(name) in _SETTINGS):
+    if _has_term(name, _OTHER_TERMS) or (plain_words and _words(name) in _SETTINGS):
         return True
     return plain_words and bool(_UNIT.search(_unmarked(name)) or _OTHER_WORDS.fullmatch(_measure(name)))
+
+
+def _has_term(name: str, terms: re.Pattern[str]) -> bool:
+    return any(map(terms.fullmatch, _words(name).split()))
 
 
 def _measure(name: str) -> str:
     """A name ends in what it measures, as `decode time (s)` and `error rate` do, unless it starts as `n_wins` does."""
     words = [word for word in _words(re.sub(r"[(\[].*", "", name)).split() if word not in ("rate", "ratio", "pct")]
-    return "" if not words else words[0] if words[0] in _LEADING else words[-1]
+    if not words:
+        return ""
+    return words[0] if words[0] in _LEADING else words[-1]
 
 
 def _unmarked(name: str) -> str:
@@ -114,17 +110,9 @@ def _unmarked(name: str) -> str:
 
 
 def _words(name: str) -> str:
-    """In lower case, with one space between words and numbers, and no marks."""
+    """A name in lower case, with one space between words and numbers, and no marks."""
     spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", _unmarked(name))
     return " ".join(re.findall(r"[^\W\d_]+|\d+", spaced.casefold()))
-
-
-_STRONG = 0.8  # a rank correlation at which two orders are all but the same, or each other's reverse
-_REVERSED = -0.9  # among five agents, the reverse order but for one pair of neighbours
-_FAIR = 0.6
-_FAR = 8  # the ratio of a column's ends. Sizes rise with the scores, so their order does not give them away
-_CHANCE = 0.01  # that any column of an honest table is taken to run against the others
-_FEW_COLUMNS = 12  # among more, some column is the odd one out by chance
 
 
 def of_another_kind(table: Floats) -> Iterator[tuple[int, str]]:
@@ -194,14 +182,18 @@ def _is_reversed_and_apart(table: Floats, index: int) -> bool:
 
 
 def correlation(first: Floats, second: Floats) -> float:
-    """Spearman's, over the agents that have both. NaN where either is all ties."""
+    """Spearman's rank correlation, over the agents that have both. NaN where either is all ties."""
     both = ~np.isnan(first + second)
     x, y = _ranks(first[both]), _ranks(second[both])
     return round(float(x @ y / np.sqrt((x @ x) * (y @ y))), 9) if x.any() and y.any() else np.nan
 
 
 def sums_up(row: Floats, others: Floats, *, beyond_chance: bool) -> bool:
-    """Whether it is the sum or the mean of two others or more, but for rounding."""
+    """Whether it is the sum or the mean of two others or more, but for rounding.
+
+    This is stricter than the test for a row of totals in `tables.summaries`, as a column need not be named like a
+    summary: it must be all sums or all means, to its last digit.
+    """
     known = ~np.isnan(row) & ((~np.isnan(others)).sum(0) > 1)
     if not known.any():
         return False
@@ -229,7 +221,7 @@ def _agreement(table: Floats) -> Floats:
 
 
 def _ranks(values: Floats) -> Floats:
-    """From -1 to 1, with ties sharing theirs."""
+    """Ranks from -1 to 1, with ties sharing theirs."""
     ordered = np.sort(values)
     return (np.searchsorted(ordered, values) + np.searchsorted(ordered, values, "right")) / max(len(values), 1) - 1
 

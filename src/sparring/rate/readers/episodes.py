@@ -1,4 +1,4 @@
-"""Our own result and step tables. Policies are rated, whichever seats they had.
+"""The reader of Sparring's own result and step tables. Policies are rated, whichever seats they had.
 
 Rivals are compared within an episode. Where an own or a team's return counts, policies are compared with the others
 that met the same task from the same seats.
@@ -7,7 +7,7 @@ that met the same task from the same seats.
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,11 +25,19 @@ from sparring.tables.table import Floats, Ints, first_rows
 RIVALRIES = ("win-loss", "margin")
 _KEYS = ("game", "group", "episode", "task", "seed", "agent", "policy", "evaluated", "scoring")
 _EPISODE = ("game", "group", "episode")
-_Comparisons = tuple[Ints, Ints, Floats, Ints]  # two policies, the first one's margin, and a row that it comes from
+
+
+class _Comparisons(NamedTuple):
+    """Two policies, the first one's margin, and a row that it comes from."""
+
+    a: Ints
+    b: Ints
+    margin: Floats
+    row: Ints
 
 
 class NothingToCompare(SparringError):
-    pass
+    """No two policies met, as rivals or on the same tasks."""
 
 
 def read(sheet: Sheet) -> Reading | None:
@@ -48,18 +56,18 @@ def from_steps(steps: Steps) -> Reading:
     if "truncated" in steps:
         cut = np.bincount(seat, steps.arrow["truncated"].fill_null(False).to_numpy()) > 0
         seats = seats.append_column("outcome", pa.array(np.where(cut, "truncated", "finished")))
-    reading = from_results(_with_unmoved_seats(Results(seats)))
-    return reading._replace(layout=reading.layout.replace("results", "steps", 1))
+    reading = from_results(_with_idle_agents(Results(seats)))
+    return reading._replace(format=reading.format.replace("results", "steps", 1))
 
 
-def _with_unmoved_seats(seats: Results) -> Results:
-    """Steps have no row for a rival that never moved. Without one, a forfeit on the first action would cost nothing."""
+def _with_idle_agents(seats: Results) -> Results:
+    """Steps have no row for a rival that never acted. Without one, a forfeit on the first action would cost nothing."""
     rival, added = np.isin(_scoring(seats), RIVALRIES) & ~_has(seats, "evaluated"), []
     for game in np.unique(seats.ids("game")[rival]):
         own = seats.take(seats.ids("game") == game)
         episode, policies = own.ids(*_EPISODE), {agent: {*x["policy"]} for agent, x in own.split("agent").items()}
         sizes, totals = np.bincount(episode), np.bincount(episode, own["return"])
-        if sizes.max() < len(policies):  # its agents are no fixed seats
+        if sizes.max() < len(policies):  # its agents are not the same in every episode
             continue
         total = np.nanmean(totals[sizes == len(policies)])
         for short in np.flatnonzero(sizes < len(policies)):
@@ -67,7 +75,7 @@ def _with_unmoved_seats(seats: Results) -> Results:
             absent = sorted(policies.keys() - {row["agent"] for row in rows})
             if any(len(policies[agent]) > 1 for agent in absent):
                 raise SparringError(
-                    f"In episode {rows[0]['episode']} a seat never moved, and steps do not say who had it. "
+                    f"In episode {rows[0]['episode']} an agent never acted, and steps do not say who played it. "
                     "Rate the results, or the arena's folder."
                 )
             share = (total - totals[short]) / len(absent)
@@ -76,7 +84,7 @@ def _with_unmoved_seats(seats: Results) -> Results:
 
 
 def from_results(results: Results) -> Reading:
-    """A match is left out whole if one of its games has no result, or its seats would not be balanced."""
+    """Read a result table. A match is left out whole if a game of it has no result, to keep its seats balanced."""
     failed = np.isnan(results["return"].astype(float)) | _ended(results, "failed")
     returns = np.where(_in_any(results.ids(*_EPISODE), failed), np.nan, results["return"].astype(float))
     results = results.with_columns({"return": returns, "partners": _partners(results)}).take(_under_test(results))
@@ -104,7 +112,7 @@ def from_results(results: Results) -> Reading:
 
 
 def _compared(results: Results) -> Reading:
-    """Of episodes that all have a result."""
+    """The matches in episodes that all have a result."""
     names, [who] = numbered(results.arrow["policy"])
     if (who < 0).any():
         raise SparringError("Some rows have no policy. Fill them in.")
@@ -113,7 +121,7 @@ def _compared(results: Results) -> Reading:
     rival = _is_rival(results)
 
     met = _rivals(results, rival, who, returns, scoring == "margin")
-    self_play = np.setdiff1d(episode[rival & (np.bincount(episode)[episode] > 1)], episode[met[-1]])
+    self_play = np.setdiff1d(episode[rival & (np.bincount(episode)[episode] > 1)], episode[met.row])
     a, b, margin, at = (np.r_[both] for both in zip(met, _alone(results, ~rival, who, task, returns), strict=True))
     if not len(a):
         raise NothingToCompare(
@@ -143,7 +151,7 @@ def _compared(results: Results) -> Reading:
     how = "; ".join(_rule(games[game[row]], by_wins[row], rival[row], widest[row]) for row in firsts)
     return Reading(
         evidence,
-        f"results of {episode.max() + 1:,} episodes; {how}; clustered by deal or task ({len(tasks):,})",
+        f"results of {episode.max() + 1:,} episodes; {how}; clustered by seed or task ({len(tasks):,})",
         {SELF_PLAY: len(self_play)},
         [f"{name} was never compared with another policy." for name in names if name not in kept],
     )
@@ -157,7 +165,7 @@ def _undecided(results: Results) -> Any:
 
 
 def _completed(results: Results, lost: Any, names: Sequence[str], favour: Floats) -> Evidence:
-    """With returns for the `lost` rows. Of rivals, the most favoured gets the best and the least favoured the worst."""
+    """The evidence with `lost` returns filled in: the best for the most favoured rival, the worst for the least."""
     policies, [who] = numbered(results.arrow["policy"])
     favour_of = dict(zip(names, favour, strict=True))
     own = np.array([favour_of.get(name, np.nan) for name in policies])[who]
@@ -209,7 +217,7 @@ def _is_rival(results: Results) -> Any:
 
 
 def _under_test(results: Results) -> Any:
-    """Without a game's cast, and without the opponents and partners of a policy that is evaluated."""
+    """Without a game's non-player agents, and without the opponents and partners of a policy that is evaluated."""
     policy, agent = _text(results, "policy"), _text(results, "agent")
     kept = ~_has(results, "evaluated") | pc.equal(policy, _text(results, "evaluated")).to_numpy()
     for name in pc.unique(agent).to_pylist():
@@ -226,50 +234,58 @@ def _partners(results: Results) -> Ints:
 
 
 def _task_names(results: Results) -> Any:
-    """What the episodes that share their luck have in common."""
+    """What the episodes that share their randomness have in common."""
     known = [
         x
         for x in ("task", "seed", "group")
         if x in results and pc.count_distinct(results.arrow[x], mode="all").as_py() > 1
     ]
-    if "seat" in results and "seed" in results and "seed" not in known:  # in our own tables it is the deal's
+    if "seat" in results and "seed" in results and "seed" not in known:  # in our own tables it is the group's
         known = ["seed"]
     parts = [results.arrow[name].cast(pa.string()) for name in (*known, "episode")]
     return pc.binary_join_element_wise(_text(results, "game"), pc.coalesce(*parts).fill_null(""), " ")
 
 
 def _scoring(results: Results) -> Any:
-    """Where a table does not say, seats are rivals if their returns always have the same sum, and ever differ."""
+    """Where a table does not say, agents are rivals if their returns always have the same sum, and ever differ."""
     scoring, game = _text(results, "scoring").to_numpy().astype(object), results.ids("game")
     episode, returns = results.ids(*_EPISODE), results["return"]
     totals, seats = np.bincount(episode, returns)[episode], np.bincount(episode)[episode]
     for rows in (np.flatnonzero((game == x) & (scoring == "")) for x in np.unique(game[scoring == ""])):
         met = rows[(seats[rows] > 1) & ~np.isnan(returns[rows])]
         rivals = len(met) and np.ptp(totals[met]) < 1e-6 and np.ptp(returns[met]) > 0
-        scoring[rows] = "solo" if not rivals else "win-loss" if np.abs(returns[met]).max() <= 1 else "margin"
+        if rivals:
+            scoring[rows] = "win-loss" if np.abs(returns[met]).max() <= 1 else "margin"
+        else:
+            scoring[rows] = "solo"
     return scoring
 
 
 def _rivals(results: Results, rows: Any, who: Ints, returns: Floats, by_margin: Any) -> _Comparisons:
     """Every two seats of an episode, the earlier one first. Without a column `seat`, the agents' names order them."""
-    seat = results["seat"] if _has(results, "seat").all() else numbered(results.arrow["agent"])[1][0]
+    if _has(results, "seat").all():
+        seat = results["seat"]
+    else:
+        _, [seat] = numbered(results.arrow["agent"])
     rows = np.flatnonzero(rows)[np.argsort(seat[rows], kind="stable")]
     i, j = (rows[side] for side in pairs_within(results.ids(*_EPISODE)[rows]))
     i, j = i[who[i] != who[j]], j[who[i] != who[j]]
-    return who[i], who[j], np.where(by_margin[i], returns[i] - returns[j], np.sign(returns[i] - returns[j])), i
+    gap = returns[i] - returns[j]
+    return _Comparisons(who[i], who[j], np.where(by_margin[i], gap, np.sign(gap)), i)
 
 
 def _alone(results: Results, rows: Any, who: Ints, task: Ints, returns: Floats) -> _Comparisons:
-    """By mean returns on a task: from one seat, or if evaluated, with the same partners."""
+    """Comparisons of mean returns on a task: as the same agent, or if evaluated, with the same partners."""
     seat = np.where(_has(results, "evaluated"), 2 * results.ids("partners"), 2 * results.ids("agent") + 1)
     _, first, situation = np.unique((task * (seat.max() + 1) + seat)[rows], return_index=True, return_inverse=True)
     means = Scores.averaged(who[rows], situation, returns[rows])
     i, j = pairs_within(means.task)
-    return means.agent[i], means.agent[j], means.score[i] - means.score[j], np.flatnonzero(rows)[first[means.task[i]]]
+    row = np.flatnonzero(rows)[first[means.task[i]]]
+    return _Comparisons(means.agent[i], means.agent[j], means.score[i] - means.score[j], row)
 
 
 def _figures(results: Results, who: Ints, episode: Ints, returns: Floats, rival: Any, rated: Ints) -> dict[str, Floats]:
-    """A rival wins with more than every other seat. Any other win is a return of 1 or more, as in `eval`."""
+    """More figures for each policy. A rival wins with the sole top return; any other with 1 or more, as in `eval`."""
     top = returns == _highest(episode, returns)
     wins = np.bincount(who, np.where(rival, top & (np.bincount(episode, top)[episode] == 1), returns >= 1))
     columns = [name for name in ("input_tokens", "output_tokens") if name in results]

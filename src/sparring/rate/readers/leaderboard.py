@@ -1,4 +1,4 @@
-"""Which tasks of a table of scores count, and which way each runs. Where that is in doubt, the user is asked."""
+"""Which tasks of a table of scores count, and which way each runs. Where that is unclear, the user is asked."""
 
 import re
 import shlex
@@ -96,7 +96,7 @@ class Leaderboard:
             summaries = [*self._summaries(table)]
             kept = [index for index in kept if index not in summaries]
             table = {index: signs[index] * scores for index, scores in table.items() if index in kept}
-            self._ask(kept, table)
+            self._refuse_ambiguous(kept, table)
         return signs * np.isin(np.arange(len(signs)), kept)
 
     def _may_count(self, task: str) -> bool:
@@ -106,7 +106,8 @@ class Leaderboard:
     def _parsed(self, index: int) -> Floats | None:
         """None where it has no numbers to judge by. A cell that is no number is refused later, if its task counts."""
         with suppress(SparringError):
-            if not np.isnan(scores := self._scores_on(index)).all():
+            scores = self._scores_on(index)
+            if not np.isnan(scores).all():
                 return scores
         return None
 
@@ -123,32 +124,33 @@ class Leaderboard:
     def _is_named_no_score(self, index: int) -> bool:
         return suggests_no_score(self._tasks[index], plain_words=self._headed)
 
-    def _ask(self, kept: list[int], table: dict[int, Floats]) -> None:
+    def _refuse_ambiguous(self, kept: list[int], table: dict[int, Floats]) -> None:
         if table and all(np.isin(np.abs(x[~np.isnan(x)]), (0, 1)).all() for x in table.values()):
             return  # passes and fails
-        doubts: dict[int, str] = {}
-        for index, reason in self._doubts_of_names(kept):
-            doubts.setdefault(index, reason)
-        rest = {index: scores for index, scores in table.items() if index not in doubts}
-        for index, reason in self._doubts_of_numbers(rest) if rest else ():
-            doubts.setdefault(index, reason)
-        if not doubts:
+        ambiguous: dict[int, str] = {}
+        for index, reason in self._ambiguous_by_name(kept):
+            ambiguous.setdefault(index, reason)
+        rest = {index: scores for index, scores in table.items() if index not in ambiguous}
+        if rest:
+            for index, reason in self._ambiguous_by_numbers(rest):
+                ambiguous.setdefault(index, reason)
+        if not ambiguous:
             return
         alike: dict[str, list[str]] = {}
-        for index, reason in sorted(doubts.items()):
+        for index, reason in sorted(ambiguous.items()):
             alike.setdefault(reason, []).append(repr(self._tasks[index]))
         reasons = [
             f"{first} {reason}" + (f" (likewise {listed(others, _SHOWN)})" if others else "")
             for reason, (first, *others) in alike.items()
         ]
-        example = shlex.quote(self._tasks[min(doubts)])
+        example = shlex.quote(self._tasks[min(ambiguous)])
         raise SparringError(
             f"Cannot tell which columns are scores, and which way they run: {'; '.join(reasons)}. Pick those to "
             f"rate with --only NAME, or say which is better, as in --lower {example} or --higher {example}. "
             "Each may be repeated, and * stands for any text."
         )
 
-    def _doubts_of_names(self, kept: list[int]) -> Iterator[tuple[int, str]]:
+    def _ambiguous_by_name(self, kept: list[int]) -> Iterator[tuple[int, str]]:
         others = [index for index in kept if self._is_named_no_score(index)]
         summaries = [index for index in kept if self._headed and may_be_summary(self._tasks[index])]
         for index in (index for index in kept if not self._said[index]):
@@ -162,17 +164,17 @@ class Leaderboard:
             elif index in summaries and summaries != kept and not self._choice.only:
                 yield index, "is named like a summary, but is not that of the other columns"
 
-    def _doubts_of_numbers(self, table: dict[int, Floats]) -> Iterator[tuple[int, str]]:
+    def _ambiguous_by_numbers(self, table: dict[int, Floats]) -> Iterator[tuple[int, str]]:
         unsaid = [index for index in table if not (self._said[index] or self._stated[index])]
         for guide in filter(self._is_better_lower, range(len(self._tasks))):
-            if (values := self._parsed(guide)) is not None and (guide not in table or len(values) > 2):
+            values = self._parsed(guide)
+            if values is not None and (guide not in table or len(values) > 2):
                 alike = [index for index in unsaid if correlation(table[index], values) > 0]
                 if 2 * len(alike) > len(unsaid):
                     yield from ((index, f"rises with {self._tasks[guide]!r}") for index in alike)
         indices, rows = [*table], np.array([*table.values()])
-        for row, reason in () if self._choice.only else of_another_kind(rows):
-            if indices[row] in unsaid:
-                yield indices[row], reason
+        if not self._choice.only:
+            yield from ((indices[row], reason) for row, reason in of_another_kind(rows) if indices[row] in unsaid)
         for row in in_another_direction(rows):
             if indices[row] in unsaid:
                 yield indices[row], "puts the agents in the reverse of the others' order"

@@ -1,9 +1,10 @@
-"""A row for each match: two names, and who won."""
+"""The reader of match logs: in each row two names, and who won."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from math import isnan
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,8 +15,6 @@ from sparring.rate.readers.sheet import POINTS, SIDES, Reading, Sheet, check_spe
 from sparring.tables.cells import folded
 from sparring.tables.table import Floats, Ints
 
-# The words and numbers with which people write down who won.
-
 _MEANINGS = {"a": 1.0, "b": 0.0, "draw": 0.5, "skip": np.nan}
 _WORDS = {
     1.0: "win won w winner1st disqualified2nd 1:0 a>b a>>b",
@@ -24,6 +23,9 @@ _WORDS = {
     np.nan: "failed error timeout aborted unfinished * na n/a #n/a nan null",
 }
 _WORDS_OF = {word: meaning for meaning, words in _WORDS.items() for word in words.split()}
+SELF_PLAY = "games against oneself, which say nothing of strength"
+_GAME_IDS = ("episode", "game", "gameid", "gamenumber", "match", "matchid", "uuid", "run")
+_WINS = [("winsa", "winsb"), ("awins", "bwins"), ("wins1", "wins2"), ("wins", "losses")]
 
 
 def scores_of(sheet: Sheet, column: str, sides: tuple[str, str]) -> tuple[Floats, str]:
@@ -53,7 +55,8 @@ def scores_of(sheet: Sheet, column: str, sides: tuple[str, str]) -> tuple[Floats
         row = strangers.argmax()
         raise SparringError(f"Row {row + 1} has the winner {values[code[row]]!r}, who is neither of its two players.")
     counts = np.bincount(code[code >= 0], minlength=len(values))
-    if strange := [x for x in np.argsort(-counts, kind="stable") if meanings[x] is None and named[x] < 0]:
+    strange = [x for x in np.argsort(-counts, kind="stable") if meanings[x] is None and named[x] < 0]
+    if strange:
         shown = listed([f"{values[x][:40]!r} in {counts[x]:,} row(s)" for x in strange], 10)
         raise SparringError(
             f"The column {sheet.shown(column)!r} has outcomes that are not known: {shown}. Say what each means with "
@@ -100,7 +103,8 @@ def _vocabulary(sides: tuple[str, str]) -> dict[str, float]:
 
 
 def _meaning(value: str, vocabulary: Mapping[str, float], *, numbers: bool) -> float | None:
-    if (number := _number(value)) is not None:  # as a winner, 0 could be the first seat or a draw
+    number = _number(value)
+    if number is not None:  # as a winner, 0 could be the first seat or a draw
         return number if numbers and 0 <= number <= 1 else None
     if numbers and value.casefold() in ("true", "false"):
         return float(value.casefold() == "true")
@@ -110,23 +114,20 @@ def _meaning(value: str, vocabulary: Mapping[str, float], *, numbers: bool) -> f
 
 def _number(value: str) -> float | None:
     with suppress(ValueError):
-        if (number := float(value.replace(",", ".").replace("\N{MINUS SIGN}", "-"))) == number:
+        number = float(value.replace(",", ".").replace("\N{MINUS SIGN}", "-"))
+        if not isnan(number):
             return number
     return None
 
 
 def _plain(value: str) -> str | float:
-    return value.strip().casefold() if (number := _number(value)) is None else number
+    number = _number(value)
+    return value.strip().casefold() if number is None else number
 
 
 def _told(value: str, meaning: Any, count: int, sheet: Sheet, sides: tuple[str, str]) -> str:
     words = {1.0: f"{sheet.shown(sides[0])} wins", 0.0: f"{sheet.shown(sides[1])} wins", 0.5: "a draw"}
-    return f"{value} = {words.get(meaning, 'a share of the win' if meaning == meaning else 'no result')} ({count:,})"
-
-
-SELF_PLAY = "games against oneself, which say nothing of strength"
-_GAME_IDS = ("episode", "game", "gameid", "gamenumber", "match", "matchid", "uuid", "run")
-_WINS = [("winsa", "winsb"), ("awins", "bwins"), ("wins1", "wins2"), ("wins", "losses")]
+    return f"{value} = {words.get(meaning, 'no result' if isnan(meaning) else 'a share of the win')} ({count:,})"
 
 
 class _Results(NamedTuple):
@@ -147,14 +148,17 @@ class _Results(NamedTuple):
 
 def read(sheet: Sheet) -> Reading | None:
     in_seats = sheet.pair(("a", "b"), SIDES)
-    if not (sides := in_seats or sheet.pair(("winner", "loser"), [])):
+    sides = in_seats or sheet.pair(("winner", "loser"), [])
+    if not sides:
         return None
-    if not (found := _in_seats(sheet, sides) if in_seats else _winner_first(sheet)):
+    found = _in_seats(sheet, sides) if in_seats else _winner_first(sheet)
+    if not found:
         return None
     (names, (a, b)), score, count, how = sheet.names(*sides), found.score, found.games, found.how
     check_spellings(names, np.tile(np.arange(len(a)), 2), np.r_[a, b])
-    if (firsts := _first_moves(sheet, a, b, score[0])) is not None:
-        count, how = count * firsts, f"{how}; a row for each move, so each of the {firsts.sum():,} games counts once"
+    firsts = _first_actions(sheet, a, b, score[0])
+    if firsts is not None:
+        count, how = count * firsts, f"{how}; a row for each action, so each of the {firsts.sum():,} games counts once"
     blank = np.isnan(score) | sheet.failed()
     mirror = (a == b) & ~blank
     left_out = {"matches that failed or have no result": int(count[blank].sum()), SELF_PLAY: int(count[mirror].sum())}
@@ -253,18 +257,20 @@ def _counted(sheet: Sheet, score: Floats, how: str) -> _Results:
     return _Results(score[None], count[None], how)
 
 
-def _first_moves(sheet: Sheet, a: Ints, b: Ints, score: Floats) -> Ints | None:
+def _first_actions(sheet: Sheet, a: Ints, b: Ints, score: Floats) -> Ints | None:
     """A log of actions repeats each game's result on all of its rows. Gives 1 for one row of each game."""
-    if not (actions := sheet.column("movenumber", "move", "ply", "turn")):
+    actions = sheet.column("movenumber", "move", "ply", "turn")
+    if not actions:
         return None
-    if not (ids := [column for name in _GAME_IDS if (column := sheet.column(name))]):
+    ids = list(filter(None, map(sheet.column, _GAME_IDS)))
+    if not ids:
         if squeezed(actions) == "turn":  # as in a chat, whose turns are judged one by one
             return None
         raise SparringError(
-            f"With the column {actions!r} this looks like a row for each move, but no column tells the games apart. "
+            f"With the column {actions!r} this looks like a row for each action, but no column tells the games apart. "
             f"Name one with --column episode=NAME, or if each row is a whole game, pass --ignore {actions}."
         )
-    keys = np.stack([a, b, *(sheet.labels(column)[1][0] for column in ids)], axis=1)
+    keys = np.stack([a, b, *(sheet.codes(column) for column in ids)], axis=1)
     _, first, game = np.unique(keys, axis=0, return_index=True, return_inverse=True)
     repeated = len(first) < len(a) and np.array_equal(score[first][game], score, equal_nan=True)
     return np.bincount(first, minlength=len(a)) if repeated else None
@@ -284,7 +290,8 @@ def _clusters(sheet: Sheet, rows: Any) -> tuple[list[str], Ints | None, str]:
 
 
 def _tokens_per_win(sheet: Sheet, played: Matches, rows: Any) -> dict[str, Floats]:
-    if not (columns := sheet.pair(("tokens_a", "tokens_b"), [("tokens1", "tokens2"), ("atokens", "btokens")])):
+    columns = sheet.pair(("tokens_a", "tokens_b"), [("tokens1", "tokens2"), ("atokens", "btokens")])
+    if not columns:
         return {}
     who, count = np.r_[played.a, played.b], np.tile(played.count, 2)
     tokens = np.concatenate([sheet.numbers(column)[rows] for column in columns])

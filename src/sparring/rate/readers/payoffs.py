@@ -1,4 +1,4 @@
-"""A square table of what each agent gets against each other."""
+"""The reader of payoff matrices: a square table of what each agent gets against each other."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from sparring.rate.readers.sheet import Reading, Sheet, squeezed
 
 
 def read(sheet: Sheet) -> Reading | None:
-    """It is one if the names in some column are those of other columns."""
+    """A table is one if the names in some column are those of other columns."""
     headers = {name.strip(): name for name in sheet.table.column_names}
     loose = {squeezed(name): name for name in sheet.table.column_names}
     if len(headers) <= len(sheet) - 1:
@@ -27,7 +27,8 @@ def read(sheet: Sheet) -> Reading | None:
     rows = np.argsort(row)[[labels.index(name) for name in names]]
     payoff = np.stack([sheet.numbers(str(found[name]))[rows] for name in names], axis=1)
     gaps = np.isnan(payoff) & ~np.eye(len(names), dtype=bool)
-    for a, b in np.argwhere(gaps & gaps.T)[:1]:
+    if (gaps & gaps.T).any():
+        a, b = np.argwhere(gaps & gaps.T)[0]
         raise SparringError(f"The payoff table has no value for {names[a]!r} against {names[b]!r}, either way round.")
     notes = []
     if gaps.any():
@@ -38,10 +39,8 @@ def read(sheet: Sheet) -> Reading | None:
                 "Fill the diagonal with an even result, such as 0.5 or 0."
             )
         total = float(sums.mean()) if len(sums) else 0.0
-        payoff, notes = (
-            np.where(gaps, total - payoff.T, payoff),
-            [f"An empty cell was taken as {total:g} less its mirror image."],
-        )
+        payoff = np.where(gaps, total - payoff.T, payoff)
+        notes.append(f"An empty cell was taken as {total:g} minus its mirror image.")
     if others := [name for name in headers.values() if name not in {key, *map(found.get, names)}]:
         notes.append(f"These columns have no row, and are left out: {listed(others)}.")
     return Reading(

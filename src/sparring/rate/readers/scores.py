@@ -1,4 +1,4 @@
-"""Scores of agents on tasks: a row for each score, or a row for each agent."""
+"""The readers of agents' scores on tasks: a row for each score, or a row for each agent."""
 
 import shlex
 from dataclasses import dataclass, replace
@@ -56,10 +56,12 @@ def read_long(sheet: Sheet) -> Reading | None:
     if not (agent and task and score):
         return None
     measures = [] if _is_formula(sheet, score) else [sheet.shown(score)]
-    if len(only := sheet.labels(task)[0]) == 1 and (repeat := sheet.column(*_REPEATS)):
+    (only, _), repeat, metric = sheet.labels(task), sheet.column(*_REPEATS), sheet.column("metric")
+    if len(only) == 1 and repeat:
         task, measures = repeat, measures + only  # then its repeats are all that there is to judge by
-    if (metric := sheet.column("metric")) and metric not in (task, *sheet.named.values()):
-        if len(kinds := sheet.labels(metric)[0]) > 1:
+    if metric and metric not in (task, *sheet.named.values()):
+        kinds, _ = sheet.labels(metric)
+        if len(kinds) > 1:
             raise SparringError(
                 f"The scores are of several metrics: {listed(kinds)}. Keep the rows of one, "
                 f"or to average them pass --ignore {metric}."
@@ -85,23 +87,27 @@ def read_wide(sheet: Sheet) -> Reading | None:
     agent, repeat = sheet.find("agent", *_ENTRANTS), sheet.column(*_REPEATS)
     first = next((x for x in texts if not is_place(x)), None)
     task = sheet.find("task", *_TASKS) or (first if first and squeezed(first) in _MEASURES else None)
-    turned = bool(task) and ("task" in sheet.named or not agent)
-    if not (key := task if turned else agent or first):
+    transposed = bool(task) and ("task" in sheet.named or not agent)
+    key = task if transposed else agent or first
+    if not key:
         return None
-    labels, _ = sheet.names(key)
+    labels, [row] = sheet.names(key)
     used = (key, repeat, sheet.find("failed"), sheet.column(*_DIRECTIONS), *sheet.named.values())
     others = [] if "score" in sheet.named else [x for x in sheet.table.column_names if x not in used]
-    if not (columns := ["score"] if "score" in sheet.named else [x for x in others if x not in texts]):
+    columns = ["score"] if "score" in sheet.named else [x for x in others if x not in texts]
+    if not columns:
         return None
     if len(labels) < len(sheet) and not repeat:
         raise SparringError(
-            f"{labels[np.bincount(sheet.names(key)[1][0]).argmax()]!r} is in several rows of {sheet.shown(key)!r}, so "
+            f"{labels[np.bincount(row).argmax()]!r} is in several rows of {sheet.shown(key)!r}, so "
             "this is no table with a row for each. For matches, name the columns with --column a=NAME, b=NAME and "
             "winner=NAME. For scores, name agent, task and score."
         )
-    found, signs = (_with_tasks_down if turned else _with_agents_down)(sheet, key, columns)
-    rated = found.agents if turned else [found.tasks[x] for x in np.flatnonzero(signs)]
-    how = f"a row for each {'task' if turned else 'agent'} in {sheet.shown(key)}, and the columns {listed(rated, 30)}"
+    found, signs = (_with_tasks_down if transposed else _with_agents_down)(sheet, key, columns)
+    rated = found.agents if transposed else [found.tasks[x] for x in np.flatnonzero(signs)]
+    how = (
+        f"a row for each {'task' if transposed else 'agent'} in {sheet.shown(key)}, and the columns {listed(rated, 30)}"
+    )
     return _reading(found, signs, how, [x for x in others if x not in (*found.tasks, *found.agents)])
 
 
@@ -128,7 +134,7 @@ def _with_tasks_down(sheet: Sheet, key: str, columns: list[str]) -> tuple[_Cells
     tasks, [row] = sheet.names(key)
     sheet.choice.check(tasks)
     columns = in_order(x for x in columns if not (is_detail(x) or is_place(x)))
-    for column in (x for x in columns if is_about_tasks(x)):
+    if column := next(filter(is_about_tasks, columns), None):
         raise SparringError(
             f"Cannot tell whether {column!r} is an agent, as it is named like a size or a count. "
             f"Leave it out with --ignore {shlex.quote(column)}, or else rename it."
@@ -150,7 +156,8 @@ def _captions(sheet: Sheet) -> list[str]:
 
 def _metrics(sheet: Sheet, rows: Any) -> list[str]:
     """What a column such as `metric` calls the scores of these rows."""
-    if not (column := sheet.column("metric", "measure", "unit")):
+    column = sheet.column("metric", "measure", "unit")
+    if not column:
         return []
     names, [code] = sheet.labels(column)
     return [names[x] for x in np.unique(code[rows]) if x >= 0]
@@ -198,8 +205,8 @@ def _summary_agents(found: _Cells, tasks: Any) -> list[int]:
     named = [x for x, name in enumerate(found.agents) if x not in summaries and may_be_summary(name)]
     if not named:
         return summaries
-    size = len(found.agents), len(found.tasks)
-    table = _means(found.agent * size[1] + found.task, found.score, size[0] * size[1]).reshape(size)[:, tasks]
+    height, width = len(found.agents), len(found.tasks)
+    table = _means(found.agent * width + found.task, found.score, height * width).reshape(height, width)[:, tasks]
     others = np.delete(table, summaries + named, axis=0)
     return summaries + [x for x in named if sums_up(table[x], others, beyond_chance=False)]
 
@@ -209,7 +216,8 @@ def _reading(found: _Cells, signs: Floats, how: str, unused: list[str]) -> Readi
     unused = [*unused, *(found.tasks[x] for x in np.flatnonzero(signs == 0)), *(found.agents[x] for x in summaries)]
     due = (signs[found.task] != 0) & ~np.isin(found.agent, summaries) & (found.count > 0)
     score = found.score * signs[found.task]
-    if not (known := due & ~np.isnan(score)).any():
+    known = due & ~np.isnan(score)
+    if not known.any():
         raise SparringError(
             f"No column holds scores: {listed(unused)}. Name one with --only NAME."
             if not due.any() and unused

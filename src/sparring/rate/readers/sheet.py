@@ -59,16 +59,16 @@ _NUMBER = re.compile(r"(?i)\W?[\d.,\s]+(e[-+]?\d+)?(\s*[%*±(].*)?|true|false")
 
 
 class Reading(NamedTuple):
-    """`layout` says what the source was taken for, and `left_out` counts what is not in the evidence, by cause."""
+    """A reader's result. `format` says what the source was taken for, and `left_out` counts the rest, by cause."""
 
     evidence: Evidence
-    layout: str
+    format: str
     left_out: Mapping[str, int] = {}
     notes: Sequence[str] = ()
 
 
 class Sheet:
-    """No cell is typed before its part is known, or the agents 1.0 and 1.10 would turn into numbers.
+    """A table to be rated. No cell is typed before its part is known, or the agents 1.0 and 1.10 would be numbers.
 
     Attributes:
         named: Our names that the user gave a column for.
@@ -79,12 +79,15 @@ class Sheet:
     def __init__(
         self, raw: Raw, columns: Mapping[str, str], outcomes: Mapping[Any, str], ignore: Sequence[str], choice: Choice
     ) -> None:
-        for ours in columns.keys() - {*_OTHER_NAMES, *_OF_RESULTS}:
-            raise SparringError(f"--column {ours}=...: {unknown('name', ours, [*_OTHER_NAMES, *_OF_RESULTS])}")
+        known = [*_OTHER_NAMES, *_OF_RESULTS]
+        for ours in columns:
+            if ours not in known:
+                raise SparringError(f"--column {ours}=...: {unknown('name', ours, known)}")
         if not len(raw.table):
             raise SparringError("The table has no rows.")
         for name in ignore:
-            if not (same := [x for x in raw.table.column_names if squeezed(x) == squeezed(name)]):
+            same = [x for x in raw.table.column_names if squeezed(x) == squeezed(name)]
+            if not same:
                 raise SparringError(f"--ignore: {unknown('column', name, raw.table.column_names)}")
             raw = replace(raw, table=raw.table.drop_columns(same))
         self._names: dict[tuple[str, ...], tuple[list[str], list[Ints]]] = {}
@@ -115,11 +118,11 @@ class Sheet:
         return None
 
     def shown(self, *columns: str) -> str:
-        """As the file has them."""
+        """The columns' names as the file has them."""
         return ", ".join(self.named.get(column, column) for column in columns)
 
     def numbers(self, column: str) -> Floats:
-        """NaN where a cell is empty."""
+        """A column's numbers, with NaN where a cell is empty."""
         values = self.table[column]
         if cells.is_text(values):
             values = pc.replace_substring_regex(pc.replace_substring_regex(values, _ERROR_BAR, ""), _ORNAMENT, r"\1")
@@ -142,11 +145,16 @@ class Sheet:
         """The names in these columns, in an order that the rows' own has no part in, and each cell's. Empty is -1."""
         return numbered(*(self.table[column] for column in columns))
 
+    def codes(self, column: str) -> Ints:
+        _, [codes] = self.labels(column)
+        return codes
+
     def names(self, *columns: str) -> tuple[list[str], list[Ints]]:
         """As `labels`, where no cell may be empty."""
         names, codes = self._names[columns] = self._names.get(columns) or self.labels(*columns)
         for column, own in zip(columns, codes, strict=True):
-            for row in np.flatnonzero(own < 0)[:1]:
+            if (own < 0).any():
+                row = (own < 0).argmax()
                 raise SparringError(f"Row {row + 1} has no name in the column {self.shown(column)!r}. Fill it in.")
         return names, codes
 
@@ -158,17 +166,21 @@ class Sheet:
 
     def counts(self, column: str | None = None) -> Floats:
         """By default, how many times each row counts."""
-        if not (column := column or self.find("count")):
+        column = column or self.find("count")
+        if not column:
             return np.ones(len(self))
         counts = self.numbers(column)
-        for row in np.flatnonzero(~(counts >= 0) | (counts > 1e12))[:1]:
+        bad = ~(counts >= 0) | (counts > 1e12)
+        if bad.any():
+            row = bad.argmax()
             raise SparringError(f"Row {row + 1} needs a number from 0 to 1e12 in the column {self.shown(column)!r}.")
         return counts
 
     def _finite(self, column: str, values: Any) -> Floats:
         typed = cells.numbers(self.shown(column), values, self.raw.decimal)
         numbers = typed.cast(pa.float64(), safe=False).to_numpy()
-        for row in np.flatnonzero(np.isinf(numbers))[:1]:
+        if np.isinf(numbers).any():
+            row = np.isinf(numbers).argmax()
             raise SparringError(f"Row {row + 1} has an infinite {self.shown(column)}. Correct it, or leave it empty.")
         return numbers
 

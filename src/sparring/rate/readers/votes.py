@@ -1,4 +1,4 @@
-"""Rankings of some of the agents, best first."""
+"""The reader of ranked votes: each ranks some of the agents, best first."""
 
 import re
 from collections.abc import Iterator
@@ -27,17 +27,14 @@ def read(sheet: Sheet) -> Reading | None:
         np.maximum.at(counts, ballot, sheet.counts())
         how = f"{sheet.shown(rank)} of {sheet.shown(agent)} in each {sheet.shown(vote)}, lowest first"
         return _reading(names, who[ranked], ballot[ranked], place[ranked], counts, how)
-    if (column := sheet.find("ranking")) and not sheet.is_numeric(column):
-        ballots, how = (
-            [_levels(cell, row) for row, cell in enumerate(sheet.table[column].to_pylist())],
-            sheet.shown(column),
-        )
-    elif len(places := sorted(_places(sheet))) > 1:
-        columns = [sheet.table[name].to_pylist() for _, name in places]
-        ballots, how = (
-            [[[x] for x in row] for row in zip(*columns, strict=True)],
-            sheet.shown(*(name for _, name in places)),
-        )
+    column, places = sheet.find("ranking"), [name for _, name in sorted(_places(sheet))]
+    if column and not sheet.is_numeric(column):
+        ballots = [_levels(cell, row) for row, cell in enumerate(sheet.table[column].to_pylist())]
+        how = sheet.shown(column)
+    elif len(places) > 1:
+        columns = [sheet.table[name].to_pylist() for name in places]
+        ballots = [[[x] for x in row] for row in zip(*columns, strict=True)]
+        how = sheet.shown(*places)
     else:
         return None
     entries = [
@@ -48,7 +45,7 @@ def read(sheet: Sheet) -> Reading | None:
         if x is not None
     ]
     names, [who] = numbered(pa.array([name for name, _, _ in entries], pa.string()))
-    rows, levels = (np.array([entry[part] for entry in entries], np.int64)[who >= 0] for part in (1, 2))
+    rows, levels = np.array([(row, place) for _, row, place in entries], np.int64).reshape(-1, 2)[who >= 0].T
     return _reading(names, who[who >= 0], rows, levels * 1.0, sheet.counts(), f"{how}, best first")
 
 
@@ -79,8 +76,9 @@ def _levels(cell: Any, row: int) -> list[list[Any]]:
 
 def _reading(names: list[str], who: Ints, ballot: Ints, place: Floats, counts: Floats, how: str) -> Reading:
     keys, repeats = np.unique(ballot * len(names) + who, return_counts=True)
-    for key in keys[repeats > 1][:1]:
-        raise SparringError(f"Vote {key // len(names) + 1} ranks {names[key % len(names)]!r} twice. Keep one.")
+    if (repeats > 1).any():
+        vote, repeated = divmod(keys[repeats > 1][0], len(names))
+        raise SparringError(f"Vote {vote + 1} ranks {names[repeated]!r} twice. Keep one.")
     if (counts % 1).any():
         raise SparringError("The counts of votes must be whole numbers.")
     VOTES.check(counts.sum(), "The table has")

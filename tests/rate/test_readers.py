@@ -59,11 +59,11 @@ def rate(tmp_path):
         "benchmark,X,Y|t1,9,2|t2,5,4|t3,1,1|t4,0,3",
     ],
 )
-def test_every_layout_gives_the_same_points(rate, text):
+def test_every_format_gives_the_same_points(rate, text):
     assert rate(text).ratings == {"X": 2.5, "Y": 1.5}
 
 
-def test_more_layouts(rate):
+def test_more_formats(rate):
     assert rate("winner,loser|X,Y|X,Y|Y,X").ratings == {"X": 2, "Y": 1}
     assert rate("winner,loser|X,Y").first_seat is None
     assert rate("first,second,third|a,b,c|a,c,").ratings == {"a": 3, "b": 1, "c": 0}
@@ -136,7 +136,7 @@ def test_columns_and_outcomes_can_be_named(rate):
         ("a,b,score|X,X,1", "between two different agents"),
         ("a,b,score", "no rows"),
         ("a,b,score,count|X,Y,1,-2", "Row 1 needs a number"),
-        ("a,b,score,move|X,Y,1,1", "a row for each move"),
+        ("a,b,score,move|X,Y,1,1", "a row for each action"),
         ("model_0,model_1,label|X,Y,0", "not known: '0'"),
         ("model,task,metric,value|X,t,acc,1|X,t,stderr,0", "several metrics: acc, stderr"),
         ("winner,loser,draw|X,Y,true", "there is an outcome"),

@@ -1,4 +1,4 @@
-"""Intervals, and what the data cannot support."""
+"""Confidence intervals, and what the data cannot support."""
 
 from dataclasses import replace
 from math import log
@@ -63,7 +63,7 @@ def test_intervals_cover_equal_agents(method, tasks):
     assert not naive or np.mean(naive) < 0.9
 
 
-def test_an_unbeaten_agent_is_finite_marked_and_doubted():
+def test_an_unbeaten_agent_is_finite_marked_and_uncertain():
     rated = sparring.rate(matches([("A", "B", 1)] * 3 + [("B", "C", 1), ("C", "B", 1)] * 20))
     assert (rated.unbeaten, rated.winless) == (["A"], [])
     assert np.isfinite([(line.low, line.high) for line in rated.ranking]).all()
