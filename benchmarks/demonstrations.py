@@ -19,8 +19,8 @@ import torch
 from scipy import linalg, sparse
 
 import sparring
+from sparring.learn.build import build_trainer
 from sparring.learn.config import configure, read_recipe
-from sparring.learn.trainer import Trainer
 from sparring.policies.network.policy import Network
 from sparring.runs import Run
 
@@ -117,8 +117,8 @@ def learnt(cell, steps, seed, correlation, *, small):
     updates, figures = 1 if small else read_recipe(recipe)["updates"], {}
     settings = settings | {"data": steps, "seed": seed, "evaluate.every": 0, "checkpoint_every": 1000}
     settings |= {"updates": updates * (5 if cell == LONG else 1)}
-    loop = Trainer(configure(read_recipe(recipe), settings, recipe))  # as `train` does, without drawing a report
-    learner = loop._roles.trained[0].learner
+    trainer = build_trainer(configure(read_recipe(recipe), settings, recipe))  # as `train` does, but with no report
+    learner = trainer.roles.trained[0].learner
 
     def measure(row, total):
         if row["update"] == updates and method == "equilibrium-fit":
@@ -127,13 +127,15 @@ def learnt(cell, steps, seed, correlation, *, small):
             figures.update({term: row[f"weight/{term}"] for term in ("own_gem", "purple")})
         elif row["update"] == updates:
             reward = outputs(learner.reward) if hasattr(learner, "reward") else None
-            figures.update(measured(outputs(loop.policy.module), correlation, reward if method == "ma-airl" else None))
+            figures.update(
+                measured(outputs(trainer.roles.policy.module), correlation, reward if method == "ma-airl" else None)
+            )
             figures.update({"reward model": correlation(reward)} if method == "mamql" else {})
 
     with tempfile.TemporaryDirectory() as folder:
         (run := Run(folder)).write_config({})
-        loop.run(run, measure)
-    return figures | ({"max Q at the end": np.abs(outputs(loop.policy.module)).max()} if cell == LONG else {})
+        trainer.run(run, measure)
+    return figures | ({"max Q at the end": np.abs(outputs(trainer.roles.policy.module)).max()} if cell == LONG else {})
 
 
 def solver_targets(correlation):

@@ -14,9 +14,9 @@ from workloads import MODEL, PROMPT_TOKENS, REPLY_TOKENS, WORKLOADS, peak_gb
 
 from sparring import Outcome, View, load_game, load_policy
 from sparring.learn.algorithms.policy_gradient.learner import PolicyGradient
+from sparring.learn.build import build_source
 from sparring.learn.config import Config
 from sparring.learn.roles import Roles
-from sparring.learn.sources.rollouts import SelfPlay
 
 
 class FreeText:
@@ -52,20 +52,20 @@ class Trainer:
             self.policy._ends = [0]  # hardly ever sampled, so that replies have the full length on both sides
         self.learner = PolicyGradient(loss="ppo-clip", learning_rate=1e-6, betas=(0.9, 0.999))
         self.game = load_game(workload.game or FreeText(self.policy._chat))
-        self.lineup = Roles(Config(game="", policy=self.policy, learner=self.learner), [self.game])
+        self.roles = Roles(Config(game="", policy=self.policy, learner=self.learner), [self.game])
         self.update(1, episodes=1, group_size=1)  # to warm up
         gc.freeze()
 
     def update(self, number, **changes):
         """Seconds taken, and the steps that were learnt from."""
         size = {"episodes": self.workload.episodes, "group_size": self.workload.group_size} | changes
-        source = SelfPlay([self.game], self.lineup, Config(game="", **size))
+        source = build_source(Config(game="", **size), self.roles, {}).source
         start = time.perf_counter()
         with self.policy.learning():
-            steps, _ = source.next(number)
+            steps = source.next(number)
             # Whole episodes overshoot. We pay for sampling all of them, and TRL only for those that are kept.
             steps = steps.take(np.arange(min(len(steps), self.workload.decisions)))
-            self.learner.update(steps)
+            self.learner.update(self.learner.credit(steps))
         return time.perf_counter() - start, steps
 
 

@@ -18,8 +18,8 @@ import torch
 from scipy.special import softmax
 
 import sparring
+from sparring.learn.build import build_trainer
 from sparring.learn.config import configure, read_recipe
-from sparring.learn.trainer import Trainer
 from sparring.runs import Run
 
 SPREAD = read_recipe("spread-qmix")["game"]
@@ -45,7 +45,7 @@ def train(options, recipe, name, seed, settings=None):
 def fitted(run, features):
     """The team's value of each pair of moves, where both agents see these features."""
     folder, seen = Run(run.path), torch.tensor([[features] * 2], dtype=torch.float32)
-    learner = Trainer(configure(folder.config(), {}, ""), folder.checkpoint())._roles.trained[0].learner
+    learner = build_trainer(configure(folder.config(), {}, ""), folder.checkpoint()).roles.trained[0].learner
     first, second = learner.policy.module(seen, torch.tensor([[0, 1]]))[0, 0]
     return learner.mix(torch.cartesian_prod(first, second)[None], seen.flatten(1)).view(len(first), -1).numpy()
 

@@ -11,9 +11,9 @@ import sparring
 from sparring import Request, SparringError, Steps, View
 from sparring.core import registry
 from sparring.learn.algorithms.policy_gradient.learner import PolicyGradient
+from sparring.learn.build import build_source
 from sparring.learn.config import Config
 from sparring.learn.roles import Roles
-from sparring.learn.sources.rollouts import SelfPlay
 from sparring.runs import Run
 from tests.helpers import ON_THE_MAZE, run_contents
 
@@ -27,18 +27,17 @@ class Parts:
     def __init__(self, game, policy="trainable-table", config=None, **learner):
         self.policy, self.learner = sparring.load_policy(policy), PolicyGradient(**learner)
         settings = {"updates": 10, "episodes": 32, "group_size": 8, **(config or {})}
-        config, games = (
-            Config(game="", policy=self.policy, learner=self.learner, **settings),
-            [sparring.load_game(game)],
-        )
-        self.source, self.updates = SelfPlay(games, Roles(config, games), config), 0
+        config = Config(game="", policy=self.policy, learner=self.learner, **settings)
+        self.roles = Roles(config, [sparring.load_game(game)])
+        self.source, self.updates = build_source(config, self.roles, {}).source, 0
 
     def update(self, times=1):
         for _ in range(times):
             self.updates += 1
             with self.policy.learning():
-                steps = self.learner.credit(self.source.next(self.updates)[0])
+                steps = self.learner.credit(self.source.next(self.updates))
                 self.metrics = self.learner.update(steps)
+            self.roles.sync(self.updates)
         return steps
 
     def flat(self):
@@ -135,7 +134,7 @@ def test_branches_repeat_their_parents_up_to_the_fork():
 def test_an_embedding_is_the_models_own_hidden_state(tiny):
     parts = Parts("stopping", f"hf:{tiny('deep-llama')}(layers=2)", estimator="bipace(layer=-2)", learning_rate=0.05)
     for update in (1, 2):  # the layer is a trained one, so the first update changes it
-        row = parts.source.next(update)[0].rows()[0]
+        row = parts.source.next(update).rows()[0]
         output = parts.policy._model.network(torch.tensor([row["prompt_tokens"]]), output_hidden_states=True)
         assert_allclose(row["embedding"], output.hidden_states[-2][0, -1].detach(), atol=1e-5)
         parts.update()
@@ -171,7 +170,9 @@ def test_progress_runs_from_0_over_the_planned_updates():
 
 def test_constant_groups_are_dealt_again_but_do_not_flatter_the_metrics():
     plain, again = (Parts("maze(turns=5)", config={"episodes": 80, "resample": n}, estimator="grpo") for n in (0, 60))
-    assert plain.source.next(1)[1] == again.source.next(1)[1]
+    plain.source.next(1)
+    again.source.next(1)
+    assert plain.source.metrics == again.source.metrics != {}
     plain.update(), again.update()
     assert plain.metrics["groups_without_signal"] > again.metrics["groups_without_signal"] == 0
 

@@ -7,7 +7,7 @@ import pytest
 import sparring
 from sparring import Interrupted
 from sparring.runs import Run
-from sparring.runs.thinning import thinned
+from sparring.runs.checkpoint import thinned
 from tests.helpers import run_contents
 from tests.learn.test_resume import signal_at
 

@@ -7,7 +7,8 @@ import pytest
 
 import sparring
 from sparring import Interrupted, SparringError
-from sparring.arena.pool import CURRENT, Pool, PoolSettings
+from sparring.learn.config import PoolSettings
+from sparring.learn.sources.pool import CURRENT, Pool
 from sparring.rate.methods.base import ELO
 from sparring.rate.methods.bradley_terry import strengths
 from sparring.runs import Run
@@ -116,7 +117,7 @@ def test_in_poker_the_rating_follows_chips_and_not_hands(tmp_path):
         ({"pool": {"mode": "fixed"}}, "needs players"),
         ({"pool": {"mode": "lagged", "fixed": ["random"]}}, "never draws"),
         ({"pool": {"evry": 3}}, "Did you mean 'pool.every'"),
-        ({"pool": {}, "game": "maze"}, "two seats or more"),
+        ({"pool": {}, "game": "maze"}, "two agents or more"),
         ({"pool": {}, "roles": {"player_0": {}}}, "several roles are trained"),
     ],
 )

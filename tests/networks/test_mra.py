@@ -39,11 +39,13 @@ class Relay(Arms):
 def after(updates, game, policy=POLICY, **learner):
     """The learner after so many updates, which needs no folder."""
     table = recipe(game, {"kind": "mra", "batch_size": 32, **learner}, policy=policy, updates=updates, episodes=24)
-    loop = build_trainer(configure(table, {}, ""))
-    learner = loop._roles.trained[0].learner
-    with loop._roles.learning():
+    trainer = build_trainer(configure(table, {}, ""))
+    learner = trainer.roles.trained[0].learner
+    with trainer.roles.learning():
         for update in range(1, updates + 1):
-            learner.update(loop._source.next(update, {})[0])
+            with learner.exploring():
+                steps = trainer.source.next(update)
+            learner.update(steps)
     return learner
 
 

@@ -70,7 +70,7 @@ def trained(path, game, learner, **settings):
     """The learner after a run. It has its `policy`."""
     run = sparring.train(recipe(game, learner, **settings), out=path, force=True)
     folder = sparring.runs.Run(run.path)
-    return build_trainer(configure(folder.config(), {}, ""), folder.checkpoint())._roles.trained[0].learner
+    return build_trainer(configure(folder.config(), {}, ""), folder.checkpoint()).roles.trained[0].learner
 
 
 def assert_resumes_exactly(path, recipe, settings=None):

@@ -59,8 +59,8 @@ def start_run(recipe: Any, run: Run, settings: Mapping[str, Any], progress: Prog
         replacing = run.started()
         with spending_limit(config.max_cost, run.ledger_of_new_work()), pinning() as pins:
             trainer = build_trainer(config)
-            run.refuse_to_replace([*pins.used.values(), *files_read(config, trainer.resolved)])
-            processes.enter_context(data_parallel(trainer.trained))
+            run.refuse_to_replace([*pins.used.values(), *files_read(config, trainer.checkpointer.resolved)])
+            processes.enter_context(data_parallel(trainer.roles.trained))
             _begin(trainer, stage, pins)
             if replacing:
                 with old_work_stands(run):
@@ -74,7 +74,7 @@ def try_first_update(config: Config, run: Run, progress: Progress) -> None:
     """Start a run in a new folder, and leave it to be resumed after its first update."""
     with pinning() as pins:
         trainer = build_trainer(config)
-        with data_parallel(trainer.trained):
+        with data_parallel(trainer.roles.trained):
             _begin(trainer, run, pins)
             trainer.run(run, progress, until=1)
 
@@ -89,7 +89,7 @@ def resume_run(run: Run, settings: Mapping[str, Any], progress: Progress) -> Tra
             _check_resumable(config, run, last)
         with spending_limit(config.max_cost, run.ledger), pinning(run.copies()) as pins:
             trainer = build_trainer(config, last) if run.is_linked() else _loop_of_first_release(config, last, pins)
-            with data_parallel(trainer.trained):
+            with data_parallel(trainer.roles.trained):
                 run.rewind(last.update if last else -1)
                 _reopen(trainer, run, pins, last)
                 return _finish(trainer, run, progress)
@@ -123,12 +123,12 @@ def _loop_of_first_release(config: Config, last: Checkpoint | None, pins: Pins) 
 
 
 def _begin(trainer: Trainer, run: Run, pins: Pins) -> None:
-    refuse_keys(trainer.resolved)  # this also has what the games' own files say
-    links = run.inputs.links(run.path, pins.used, trainer.resolved)
-    run.write_config(trainer.resolved)
+    refuse_keys(trainer.checkpointer.resolved)  # this also has what the games' own files say
+    links = run.inputs.links(run.path, pins.used, trainer.checkpointer.resolved)
+    run.write_config(trainer.checkpointer.resolved)
     run.write_record(Record(inputs=links.inputs, sources=links.sources))
-    if trainer.data:
-        trainer.data.write(run.data)
+    if trainer.roles.data:
+        trainer.roles.data.write(run.data)
 
 
 def _reopen(trainer: Trainer, run: Run, pins: Pins, last: Checkpoint | None) -> None:
@@ -144,23 +144,23 @@ def _reopen(trainer: Trainer, run: Run, pins: Pins, last: Checkpoint | None) -> 
             RECORD,
         )
     outside = {name: path for name, path in pins.used.items() if not path.is_relative_to(run.inputs.folder)}
-    links = run.inputs.links(run.path, outside, trainer.resolved)
+    links = run.inputs.links(run.path, outside, trainer.checkpointer.resolved)
     for checkpoint in run.checkpoints():
         run.inputs.seal_unlisted(checkpoint.path)
     inputs = [link for link in record.inputs if link.name not in outside] + links.inputs
-    run.write_config(trainer.resolved)
+    run.write_config(trainer.checkpointer.resolved)
     run.write_record(record.model_copy(update={"inputs": inputs, "sources": links.sources, "finished": False}))
-    if trainer.data and not last:
-        trainer.data.write(run.data)
+    if trainer.roles.data and not last:
+        trainer.roles.data.write(run.data)
 
 
 def _finish(trainer: Trainer, run: Run, progress: Progress) -> Trained:
-    with tracking(run, trainer.resolved["track"], progress) as tracked, resume_explained(run):
+    with tracking(run, trainer.checkpointer.resolved["track"], progress) as tracked, resume_explained(run):
         trainer.run(run, tracked)
-    trainer.write_reward(run)
-    write_report(run, trainer.games)
+    trainer.checkpointer.write_reward(run)
+    write_report(run, trainer.roles.games)
     run.write_record(run.record().model_copy(update={"finished": True}))
-    return Trained(run.path, run.metrics(), trainer.policy)
+    return Trained(run.path, run.metrics(), trainer.roles.policy)
 
 
 def train(

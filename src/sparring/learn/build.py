@@ -1,11 +1,207 @@
-"""Builds a trainer's parts from a recipe."""
+"""Builds a trainer's parts from a recipe, and refuses settings under which it would learn nothing."""
 
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+from sparring.core import registry
+from sparring.core.errors import SparringError
+from sparring.credit.estimator import compares_within_groups
+from sparring.credit.token.progress_advantage import ProgressAdvantage
+from sparring.games import Game, load_game
+from sparring.games.logged import LoggedGame
+from sparring.learn.algorithms.base import Learner, build_learner
+from sparring.learn.checkpointing import Checkpointer
 from sparring.learn.config import Config
-from sparring.learn.grouping import with_group_size as with_group_size
+from sparring.learn.evaluator import PeriodicEvaluator
+from sparring.learn.roles import Roles
+from sparring.learn.schedule import Schedule
+from sparring.learn.sources.base import Metrics, Source, Versioned
+from sparring.learn.sources.dataset import Data, Offline
+from sparring.learn.sources.pool import AgainstPool, Opponents
+from sparring.learn.sources.rollouts import Rollouts, RolloutSource
+from sparring.learn.sources.vector import VectorRollouts, VectorSegments, WithResets
+from sparring.learn.sources.warm_start import TeacherRollouts, WarmStart
+from sparring.learn.sources.wrappers import Curriculum, GrowingHorizon, Resampling
 from sparring.learn.trainer import Trainer
-from sparring.runs import Checkpoint
+from sparring.play.vector import can_vectorise
+from sparring.runs import Checkpoint, Run
+from sparring.tables.io import naming
+from sparring.tables.steps import BadRow
+
+_USUAL_GROUP_SIZE = 8
+_RESOLVED_BY_THE_PARTS = {"game", "data", "policy", "learner", "roles", "pool", "warm_start", "evaluate"}
+
+
+class BuiltSource(NamedTuple):
+    """A source, with its pool if it has one, and its tables of the recipe with every default written out."""
+
+    source: Source
+    opponents: Opponents | None = None
+    resolved: Mapping[str, Any] = {}
 
 
 def build_trainer(config: Config, checkpoint: Checkpoint | None = None) -> Trainer:
-    """Nothing is written, so bad settings cost nothing."""
-    return Trainer(config, checkpoint)
+    """A trainer for a new run, or for one that goes on from a checkpoint. Nothing is written to disk."""
+    games = [load_game(spec) for spec in config.game or []]
+    held_out = [load_game(spec) for spec in config.evaluate.held_out]
+    run = Run(checkpoint.path.parent.parent) if checkpoint else None
+    history = [row for row in run.metrics() if row["update"] <= checkpoint.update] if run and checkpoint else []
+
+    data = _load_data(config, games, run)
+    with naming(config.data and config.data.path, only=BadRow):
+        roles = Roles(config, games or [LoggedGame(cast(Data, data).steps)], checkpoint, data)
+    learners = [role.learner for role in roles.trained]
+    if not checkpoint:
+        config = with_group_size(config, learners)
+    for learner in learners:
+        _check_learns(learner, config.updates - config.warm_updates, resumed=bool(checkpoint))
+
+    built = build_source(config, roles, previous=history[-1] if history else {})
+    evaluator = PeriodicEvaluator(config, roles, held_out, [row["score"] for row in history if "score" in row])
+    resolved = config.model_dump(exclude_none=True) if checkpoint else _resolve(config, roles, built, held_out)
+    checkpointer = Checkpointer(config, resolved, roles, built.source, built.opponents)
+    if checkpoint:
+        checkpointer.restore(checkpoint)
+    return Trainer(config, built.source, roles, evaluator, checkpointer, checkpoint.update + 1 if checkpoint else 0)
+
+
+def build_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSource:
+    """The source that a recipe asks for, inside a wrapper for each of its keys that has one.
+
+    Args:
+        previous: The metrics of the update before, which a curriculum adapts to.
+    """
+    if roles.plays and not config.game:
+        raise SparringError("This learner has to play, so the recipe needs a `game` beside its `data`.")
+    games, trained = roles.games, [role.for_source() for role in roles.trained]
+    policies = [roles.policies(game) for game in games]
+    if _runs_vectorised(config, roles):
+        return BuiltSource(Versioned(_vector_source(config, roles), trained))
+    if not roles.plays:
+        return BuiltSource(Offline())
+
+    opponents, resolved = None, {}
+    rollouts: RolloutSource = Curriculum(Rollouts(games, policies, trained, config), previous)
+    if config.horizon:
+        rollouts = GrowingHorizon(rollouts, config.horizon, first=config.warm_updates + 1)
+    if config.pool:
+        opponents = Opponents(config.pool, games, policies, trained)
+        rollouts, resolved["pool"] = AgainstPool(rollouts, opponents), opponents.resolved
+    if config.resample:
+        rollouts = Resampling(rollouts, config.resample, config.group_size, config.evaluate.training_tasks)
+
+    source: Source = rollouts
+    if config.warm_start:
+        teacher = TeacherRollouts(games, policies, trained, config, config.warm_start)
+        source = WarmStart(source, Curriculum(teacher, previous={}), config.warm_updates)
+        resolved["warm_start"] = teacher.resolved
+    return BuiltSource(Versioned(source, trained), opponents, resolved)
+
+
+def with_group_size(config: Config, learners: Iterable[Learner]) -> Config:
+    """The config with groups of about 8, if an estimator compares within groups and no size was given.
+
+    In a group of one, such an estimator gives only zeros.
+    """
+    grouped = any(learner.plays and compares_within_groups(learner.estimator) for learner in learners)
+    if not grouped or config.group_size > 1:
+        return config
+    if "group_size" in config.model_fields_set or config.episodes == 1:
+        raise SparringError(
+            "This estimator compares the episodes of a group, so it would learn nothing from groups of 1. "
+            f"Set group_size to 2 or more, such as {_USUAL_GROUP_SIZE}, and episodes to a multiple of it."
+        )
+    sizes = [size for size in range(2, config.episodes + 1) if config.episodes % size == 0]
+    return config.model_copy(update={"group_size": min(sizes, key=lambda size: abs(size - _USUAL_GROUP_SIZE))})
+
+
+def _load_data(config: Config, games: Sequence[Game], resumed: Run | None) -> Data | None:
+    if not config.data:
+        return None
+    if config.data.policy is not None and not resumed:
+        build_learner(config.learner)  # a mistyped setting must not cost the episodes that make the data
+    return Data(config, games, resumed.data if resumed else None)
+
+
+def _runs_vectorised(config: Config, roles: Roles) -> bool:
+    """Whether the run can play in a vector env. Raises if it cannot, and has a setting that needs one."""
+    needs_runner = config.pool or config.rewards or config.warm_start or config.resample or config.horizon
+    can = (
+        roles.plays
+        and not needs_runner
+        and all(role.learner.estimator is None for role in roles.trained)
+        and all(can_vectorise(game, roles.policies(game)) for game in roles.games)
+    )
+    in_one_game = can and len(roles.games) == 1
+    if config.segment and not (in_one_game and config.group_size == 1):
+        raise SparringError(
+            "`segment` needs one network for all agents of one game that runs as arrays, a learner for networks, and "
+            "none of pool, rewards, warm_start, resample, horizon and group_size. Set segment=0 for whole episodes."
+        )
+    if config.resets and not in_one_game:
+        raise SparringError(
+            "data.resets needs one network for all agents of one game that runs as arrays, a learner for networks that "
+            "plays, and none of pool, rewards, warm_start, resample and horizon. Set data.resets=0."
+        )
+    return can
+
+
+def _vector_source(config: Config, roles: Roles) -> Source:
+    games, policies = roles.games, [roles.policies(game) for game in roles.games]
+    if roles.data and config.resets:
+        games = [cast(Game, WithResets(game, roles.data.training, config.resets)) for game in games]
+    return VectorSegments(games[0], policies[0], config) if config.segment else VectorRollouts(games, policies, config)
+
+
+def _resolve(config: Config, roles: Roles, source: BuiltSource, held_out: Sequence[Game]) -> dict[str, Any]:
+    """The configuration with every default written out, as the parts have understood it."""
+    resolved = config.model_dump(exclude=_RESOLVED_BY_THE_PARTS, exclude_none=True)
+    resolved |= {**roles.resolved(), **source.resolved}
+    if roles.data:
+        resolved["data"] = roles.data.resolved()
+    if config.game:
+        games = _describe(roles.games, config.game)
+        resolved["game"] = games[0] if len(games) == 1 else games
+    resolved["evaluate"] = config.evaluate.model_dump(exclude={"held_out"})
+    resolved["evaluate"]["held_out"] = _describe(held_out, config.evaluate.held_out)
+    return resolved
+
+
+def _describe(games: Sequence[Game], specs: Sequence[Any]) -> list[Any]:
+    tables = [registry.describe("game", game, spec) for game, spec in zip(games, specs, strict=True)]
+    return [table["kind"] if len(table) == 1 else table for table in tables]
+
+
+def _check_learns(learner: Learner, updates: int, *, resumed: bool) -> None:
+    """Refuse settings that would spend updates and change no weight. A stored run cannot change them, so it is told."""
+    problem = _rate_runs_out(learner, updates) or _starts_at_rest(learner)
+    if problem and resumed:
+        logging.getLogger(__name__).warning(
+            f"{problem} That takes a new run, with --set policy=RUN to go on from this one."
+        )
+    elif problem:
+        raise SparringError(problem)
+
+
+def _rate_runs_out(learner: Learner, updates: int) -> str | None:
+    rate = learner.learning_rate
+    if not (isinstance(rate, Schedule) and rate.start and updates > 2 and rate(updates - 1, updates) == 0):
+        return None
+    return (
+        f"The learning rate is 0 from update {rate.last_update(updates):,} of {updates:,} on, so those learn nothing. "
+        f"Remove learner.learning_rate.{'over' if rate.over else 'fraction'}, or give it an `end` above 0."
+    )
+
+
+def _starts_at_rest(learner: Learner) -> str | None:
+    from sparring.learn.algorithms.policy_gradient.learner import PolicyGradient  # needs torch
+
+    if not (isinstance(learner, PolicyGradient) and isinstance(learner.estimator, ProgressAdvantage)):
+        return None
+    if learner.imitation_coef or not learner.entropy_coef.always_zero:
+        return None
+    return (
+        "progress-advantage reads no reward, and is 0 until something else has moved the policy, so it would learn "
+        "nothing. It is for judging a trained policy. Train with another learner.estimator."
+    )

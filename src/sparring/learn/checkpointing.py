@@ -1,53 +1,100 @@
-"""When a run is saved, and what goes into its checkpoint."""
+"""Checkpointing: what training writes to its run's folder and when, and how a resume reads it back."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Any
 
 from sparring.arena.matches import Evaluation
-from sparring.arena.pool import Pool
 from sparring.core.io import write_json
+from sparring.learn.algorithms.imitation.recovered import write_recovered
 from sparring.learn.config import Config
-from sparring.learn.roles import Roles
+from sparring.learn.roles import CreditedBatch, Roles
 from sparring.learn.sources.base import Source
+from sparring.learn.sources.pool import Opponents
 from sparring.policies.tabular import VERSION as TABLE_VERSION
 from sparring.runs import Checkpoint, Run
+from sparring.runs.checkpoint import Retention
 
 
-@dataclass(frozen=True)
-class Saver:
-    """Holds all the parts of a run that have state."""
+class Checkpointer:
+    """Saves a run's metrics and steps, and checkpoints of all its parts that have state.
 
-    config: Config
-    resolved: dict[str, Any]
-    lineup: Roles
-    source: Source
-    pool: Pool | None
+    Attributes:
+        resolved: The configuration with every default written out, which each checkpoint holds.
+    """
+
+    _retention: Retention
+
+    def __init__(
+        self, config: Config, resolved: dict[str, Any], roles: Roles, source: Source, opponents: Opponents | None
+    ) -> None:
+        self.resolved = resolved
+        self._config, self._roles, self._source, self._opponents = config, roles, source, opponents
+        self._pool = opponents.pool if opponents else None
+        self._saved: int | None = None
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """All but the lineup, which is built from its checkpoint."""
-        self.source.load_state_dict(checkpoint.read_lanes())
-        if self.pool:
-            self.pool.load_state_dict(checkpoint.read_pool())
+        """Restore the source and the pool. The roles are built from their checkpoint."""
+        self._source.load_state_dict(checkpoint.read_source_state())
+        if self._pool:
+            self._pool.load_state_dict(checkpoint.read_pool())
 
-    def save_if_due(self, run: Run, update: int, evaluation: Evaluation, *, stopping: bool) -> None:
-        """Every evaluated update is saved, since it may be the best; pruning drops it once it is not."""
-        keep = update % self.config.checkpoint_every == 0 or update == self.config.warm_updates
-        if self.pool and self.pool.admits(update):
-            self.pool.admit(update)
-            keep = True
-        if keep or stopping or evaluation.metrics or update == self.config.updates:
-            with run.new_checkpoint(update) as checkpoint:
-                self._write(checkpoint, evaluation, update=update, score=evaluation.metrics.get("score"), keep=keep)
-            self.prune(run)
+    def open(self, run: Run) -> None:
+        """Get ready to write to this folder, and finish any pruning that a kill has cut short."""
+        if self._opponents:
+            self._opponents.attach(run)
+        self._retention = run.retention(self._config.keep_checkpoints, always=[self._config.warm_updates])
+        self._prune()
 
-    def prune(self, run: Run) -> None:
-        run.prune(self.config.keep_checkpoints, also=[self.config.warm_updates])
+    def save(
+        self, run: Run, row: Mapping[str, Any], evaluation: Evaluation, batch: CreditedBatch | None = None
+    ) -> None:
+        """Log an update's row, and write its steps and a checkpoint if they are due.
 
-    def _write(self, checkpoint: Checkpoint, evaluation: Evaluation, **about: Any) -> None:
-        policy = self.lineup.save(checkpoint, **about)
-        checkpoint.write_lanes(self.source.state_dict())
-        if self.pool:
-            checkpoint.write_pool(self.pool.state_dict())
-        if evaluation.strategies:
-            write_json(checkpoint.strategies, {"version": TABLE_VERSION, "games": evaluation.strategies})
-        checkpoint.write_manifest(**about, policy=policy, config=self.resolved)
+        Every evaluated update gets a checkpoint, since it may be the best. Pruning drops that once it is not.
+        """
+        config, update = self._config, row["update"]
+        last = update == config.updates
+        if batch and (last or (config.steps_every and update % config.steps_every == 0)):
+            run.write_steps(update, batch.table(), config.keep_steps)
+        run.log(row)
+        regular = update % config.checkpoint_every == 0 or update == config.warm_updates
+        if self._pool and self._pool.admits(update):
+            run.log_pool_games(update, self._pool.admit(update))
+            regular = True
+        if regular or last or evaluation.metrics:
+            self._checkpoint(run, update, evaluation, regular=regular)
+
+    def ensure_checkpoint(self, run: Run, update: int) -> None:
+        """Write a checkpoint of the latest update, unless it has one."""
+        if self._saved != update:
+            self._checkpoint(run, update, Evaluation(), regular=False)
+
+    def write_reward(self, run: Run) -> None:
+        """Write the reward that the learners have recovered, if they do. With `patience` it is that of the best."""
+        roles, data = self._roles, self._roles.data
+        if not (data and any(role.learner.recovers_reward for role in roles.trained)):
+            return
+        checkpoint = run.checkpoint("best" if self._config.patience else "last")
+        if self._config.patience:
+            roles = Roles(self._config, roles.games, checkpoint, data)
+        learners = [role.learner for role in roles.trained]
+        write_recovered(run, learners, roles.games, checkpoint.update, rewarded=data.rewarded)
+
+    def _checkpoint(self, run: Run, update: int, evaluation: Evaluation, *, regular: bool) -> None:
+        about = {"update": update, "score": evaluation.metrics.get("score"), "keep": regular}
+
+        def write(checkpoint: Checkpoint) -> None:
+            policy = self._roles.save(checkpoint, **about)
+            checkpoint.write_source_state(self._source.state_dict())
+            if self._pool:
+                checkpoint.write_pool(self._pool.state_dict())
+            if evaluation.strategies:
+                write_json(checkpoint.strategies, {"version": TABLE_VERSION, "games": evaluation.strategies})
+            checkpoint.write_manifest(**about, policy=policy, config=self.resolved)
+
+        self._retention.add(run.write_checkpoint(update, write))
+        self._saved = update
+        self._prune()
+
+    def _prune(self) -> None:
+        self._retention.prune(in_use=self._pool.candidates() if self._pool else ())

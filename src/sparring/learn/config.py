@@ -1,4 +1,4 @@
-"""Recipes, and the settings that are laid over them."""
+"""A run's configuration: the keys of a recipe, how settings override them, and which a resume may change."""
 
 import os
 import re
@@ -21,7 +21,6 @@ from pydantic import (
 )
 
 from sparring.arena.matches import EvaluationSettings
-from sparring.arena.pool import PoolSettings
 from sparring.core import registry
 from sparring.core.errors import SparringError, unknown
 from sparring.core.io import check_version, read_toml
@@ -38,7 +37,7 @@ FREE_ON_RESUME = ("updates", *_STORAGE, "evaluate.every", "timeout", "max_cost")
 
 
 class RoleSettings(BaseModel):
-    """A `[roles.NAME]` table: seats with a policy of their own.
+    """A `[roles.NAME]` table: agents with a policy of their own.
 
     Attributes:
         agents: By default the one that has the role's name.
@@ -54,20 +53,52 @@ class RoleSettings(BaseModel):
     learner: dict[str, Any] = {}
 
 
-class Horizon(BaseModel):
-    """The turn limit in training: each of `limits` for `every` updates, and then the last. As in ScalingInter-RL."""
+class PoolSettings(BaseModel):
+    """The `[pool]` table of a recipe. The modes follow UnstableBaselines' code, with Bradley-Terry for TrueSkill.
+
+    Attributes:
+        mode: Who is drawn. `mirror`: the current policy. `fixed`: a fixed player. `lagged`: an active checkpoint.
+            `random`: either. `match-quality`: another active member, in proportion to 4p(1 - p), where p is the
+            chance of beating it. `ts-dist`: the same with weight 1 - its gap in rating / the sum of all gaps.
+        fixed: Policies that never change. They are always active.
+        every: A checkpoint joins after this many updates.
+        active: How many checkpoints can be drawn, the current policy among them: the newest, or in the last two
+            modes the closest in rating.
+        size: In the last two modes, the closest are sought among the newest and so many more, spread over the run.
+        share: Of the groups, that draw an opponent at all. The others are self-play.
+    """
+
+    model_config = registry.STRICT
+    mode: Literal["mirror", "fixed", "lagged", "random", "match-quality", "ts-dist"] = "random"
+    fixed: list[Any] = []
+    every: PositiveInt = 10
+    active: PositiveInt = 5
+    size: PositiveInt = 50
+    share: Annotated[float, Field(ge=0, le=1)] = 1.0
+
+    @model_validator(mode="after")
+    def _fixed_players_suit_the_mode(self) -> Self:
+        if self.mode == "fixed" and not self.fixed:
+            raise ValueError("the mode fixed needs players in pool.fixed")
+        if self.mode in ("mirror", "lagged") and self.fixed:
+            raise ValueError(f"the mode {self.mode} never draws the players in pool.fixed; the mode random does")
+        return self
+
+
+class HorizonSettings(BaseModel):
+    """The `[horizon]` table: each turn limit holds for `every` updates, and the last stays. As in ScalingInter-RL."""
 
     model_config = registry.STRICT
     limits: Annotated[list[PositiveInt], Field(min_length=1)]
     every: PositiveInt
 
-    def __call__(self, update: int) -> int:
+    def limit_at(self, update: int) -> int:
         """The limit at an update, counted from 0."""
         return self.limits[min(update // self.every, len(self.limits) - 1)]
 
 
-class WarmStart(BaseModel):
-    """In the first `updates` the `teacher` plays the trained seats, and its actions are imitated."""
+class WarmStartSettings(BaseModel):
+    """The `[warm_start]` table: the first `updates` are SFT on the actions of a `teacher`."""
 
     model_config = registry.STRICT
     teacher: Any
@@ -113,23 +144,23 @@ class DataSettings(BaseModel):
 
 
 class Config(RolloutConfig):
-    """All that defines a run. The referee's keys are top-level ones too.
+    """All that defines a run. The keys of `RolloutConfig` are top-level ones too.
 
     Attributes:
         game: One game, or a list whose members take turns group by group. With `data` there need be none.
         data: Demonstrations or logs, for the learners that take them.
-        policy: What is trained. It plays every seat that no role takes.
+        policy: What is trained. It plays every agent that no role takes.
         learner: How it is trained.
-        roles: Seats with policies of their own, by name.
+        roles: Agents with policies of their own, by name.
         rewards: For an agent, the weights of agents' rewards and of the game's metrics that it is trained on.
         max_cost: The most that API policies may spend over the whole run, resumes included.
         updates: How many batches to learn from.
         episodes: In each batch.
         segment: An update takes only this many steps of each episode, and the next goes on from there. 0: all.
-        group_size: How many episodes share one deal. By default 1, or about 8 if the estimator compares them.
-        resample: Deal a group again, up to this many times, while all of its returns are equal.
+        group_size: How many episodes share one seed or task. By default 1, or about 8 if the estimator compares them.
+        resample: Play a group again with a new seed, up to this many times, while all of its returns are equal.
         checkpoint_every: Keep a checkpoint after this many updates. The first, best and last are kept anyway.
-        steps_every: Store the step table of every so-manieth update, and of the last. 0: only the last.
+        steps_every: Store the step table after every so many updates, and after the last. 0: only the last.
         keep_checkpoints, keep_steps: Past so many of those, they are thinned out evenly over the run. 0: never.
         track: Where the metrics go as well.
     """
@@ -141,8 +172,8 @@ class Config(RolloutConfig):
     roles: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], RoleSettings] = Field(default_factory=dict)
     rewards: dict[str, dict[str, float]] = Field(default_factory=dict)
     pool: PoolSettings | None = None
-    horizon: Horizon | None = None
-    warm_start: WarmStart | None = None
+    horizon: HorizonSettings | None = None
+    warm_start: WarmStartSettings | None = None
     max_cost: NonNegativeFloat | None = None
     seed: int = 0
     updates: NonNegativeInt = 100
@@ -210,10 +241,12 @@ def read_recipe(recipe: str | Path | Mapping[str, Any]) -> dict[str, Any]:
     if path.suffix != ".toml" and not path.is_file():
         named_game = re.search(r"\w\w:", str(recipe))  # as in file.py:Class or gym:Taxi-v4
         raise _game_for_recipe(recipe) if named_game else unknown("recipe", str(recipe), registry.recipes())
-    if "data" in (table := read_toml(path)) and not {"game", "learner"} & table.keys():
+    table = read_toml(path)
+    if "data" in table and not {"game", "learner"} & table.keys():
         raise _game_for_recipe(recipe)
     check_version(path, {"version": VERSION, **table}, VERSION)
-    return anchored(Run(path.parent).config() if path.name == CONFIG and "version" in table else table, path.parent)
+    of_a_run = path.name == CONFIG and "version" in table
+    return anchored(Run(path.parent).config() if of_a_run else table, path.parent)
 
 
 def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -237,26 +270,30 @@ def configure(table: Mapping[str, Any], settings: Mapping[str, Any], source: str
     try:
         return Config.model_validate(table)
     except ValidationError as error:
-        for problem in error.errors():
-            if problem["type"] == "extra_forbidden":
-                key = ".".join(map(str, problem["loc"]))
-                tables: dict[str, Any] = {
-                    "evaluate": EvaluationSettings,
-                    "pool": PoolSettings,
-                    "data": DataSettings,
-                    "horizon": Horizon,
-                    "warm_start": WarmStart,
-                }
-                tables |= {key.rpartition(".")[0]: RoleSettings} if key.startswith("roles.") else {}
-                inner = [f"{table}.{name}" for table, model in tables.items() for name in model.model_fields]
-                given = [name for name in flatten(table) if name.startswith(("game.", "policy.", "learner."))]
-                known = {*Config.model_fields, *inner, *given}
-                raise SparringError(f"{source}: {unknown('key', key, known)}") from error
-        raise SparringError(f"{source}: {registry.explain(error)}") from error
+        extra = [problem["loc"] for problem in error.errors() if problem["type"] == "extra_forbidden"]
+        cause = _unknown_key(".".join(map(str, extra[0])), table) if extra else registry.explain(error)
+        raise SparringError(f"{source}: {cause}") from error
+
+
+def _unknown_key(key: str, recipe: Mapping[str, Any]) -> SparringError:
+    """The error for a misspelt key, which suggests the nearest of all that could stand there."""
+    tables: dict[str, type[BaseModel]] = {
+        "evaluate": EvaluationSettings,
+        "pool": PoolSettings,
+        "data": DataSettings,
+        "horizon": HorizonSettings,
+        "warm_start": WarmStartSettings,
+    }
+    if key.startswith("roles."):
+        role, _, _ = key.rpartition(".")
+        tables[role] = RoleSettings
+    inner = [f"{table}.{name}" for table, model in tables.items() for name in model.model_fields]
+    given = [name for name in flatten(recipe) if name.startswith(("game.", "policy.", "learner."))]
+    return unknown("key", key, {*Config.model_fields, *inner, *given})
 
 
 def _spelt_out(key: str, value: Any) -> str:
-    """So that another file leaves the rest of a recipe's `[data]` as it is."""
+    """`data=FILE` is short for `data.path=FILE`, so it leaves the rest of a recipe's `[data]` as it is."""
     return "data.path" if key == "data" and not (value is None or isinstance(value, Mapping)) else key
 
 
@@ -275,11 +312,12 @@ def check_unchanged(config: Config, saved: Mapping[str, Any], run: Path) -> None
 
 
 def _same(now: Any, then: Any) -> bool:
-    """However a file's path is spelt. One that is no longer where it was may be named where it is now."""
+    """Whether two settings are equal, however a path is spelt. A file that has moved may be named where it is."""
     moved = not all(os.path.exists(name) for name in map(file_in, texts_in(then)) if name)  # noqa: PTH110
 
     def respelt(text: str) -> str:
-        if not (name := file_in(text)):
+        name = file_in(text)
+        if not name:
             return text
         return with_file(text, Path(Path(name).name) if moved else Path(name).resolve())
 

@@ -17,9 +17,8 @@ from sparring.core import registry
 from sparring.core.errors import SparringError, unknown
 from sparring.games import load_game
 from sparring.games.base import npcs_of
+from sparring.learn.build import build_trainer, with_group_size
 from sparring.learn.config import Config, configure
-from sparring.learn.grouping import with_group_size
-from sparring.learn.trainer import Trainer
 from sparring.policies.api.address import refuse_keys
 from sparring.policies.loading import expand
 from sparring.runs.comparison import Cell, Grid
@@ -122,7 +121,7 @@ def check_variants(grid: Grid, metric: str) -> None:
             trials.setdefault(_check(config, metric), cell)
     for cell in trials.values():
         with blamed(cell.name):
-            Trainer(config_of(grid, cell))
+            build_trainer(config_of(grid, cell))
         gc.collect()
 
 

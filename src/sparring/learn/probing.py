@@ -1,8 +1,8 @@
 """`probe`: does a policy cooperate, and can it be exploited?"""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
@@ -19,8 +19,8 @@ from sparring.games import Game, load_game
 from sparring.games.base import name_of, on_split, players_of, sides_of
 from sparring.learn.config import Config
 from sparring.learn.roles import Roles
-from sparring.learn.sources.rollouts import SelfPlay
-from sparring.play.config import EpisodeSpec, RolloutConfig, episode_specs
+from sparring.learn.sources.rollouts import RolloutPlan, Rollouts, RolloutSource, RolloutWrapper
+from sparring.play.config import EpisodeSpec, RolloutConfig, each_seating, episode_specs
 from sparring.play.runner import run
 from sparring.policies import Policy, load_policy
 from sparring.policies.api.budget import spending_limit
@@ -46,23 +46,26 @@ def train_response(
     config = Config.model_validate({"game": game, "policy": "trainable-table", "learner": _LEARNER, **settings})
     with extras_explained():
         roles = Roles(config, [game])
-    source = _AgainstFrozen([game], roles, config)
-    source.frozen = frozen
+    source = _AgainstFrozen(Rollouts([game], [roles.policies(game)], [roles.trained[0].for_source()], config), frozen)
     for update in range(1, updates + 1):
         with roles.learning():
-            roles.update(source.next(update)[0])
+            roles.update(roles.credit(source.next(update)))
+        roles.sync(update)
         progress()
     return roles.policy
 
 
-class _AgainstFrozen(SelfPlay):
-    frozen: Policy
+class _AgainstFrozen(RolloutWrapper):
+    def __init__(self, source: RolloutSource, frozen: Policy) -> None:
+        super().__init__(source)
+        self._frozen = frozen
 
-    def _specs(self, update: int, last: Mapping[str, float], *, warm: bool) -> list[EpisodeSpec]:
-        specs, game = super()._specs(update, last, warm=warm), self._games[0]
-        frozen = dict.fromkeys(players_of(game), ("frozen", self.frozen))
-        seatings = [{**specs[0].seats, **frozen, **{x: specs[0].seats[x] for x in side}} for side in sides_of(game)]
-        return [spec._replace(seats=seatings[spec.group % len(seatings)]) for spec in specs]
+    def plan(self, update: int, games: Sequence[Game]) -> RolloutPlan:
+        plan = self.source.plan(update, games)
+        game, own = plan.specs[0].game, plan.specs[0].seats
+        others = {**own, **dict.fromkeys(players_of(game), ("frozen", self._frozen))}
+        seatings = each_seating(own, others, sides_of(game))
+        return replace(plan, specs=[spec._replace(seats=seatings[spec.group % len(seatings)]) for spec in plan.specs])
 
 
 _FEW = 12  # observations, up to which the strategy is shown

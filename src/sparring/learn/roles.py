@@ -1,4 +1,4 @@
-"""From a recipe's `policy`, `learner` and `roles` to the whole settings of each role."""
+"""Who plays what in a run: its roles, each with a policy and, if it is trained, a learner."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sparring.core import registry
 from sparring.core.errors import SparringError, unknown
@@ -17,7 +18,9 @@ from sparring.games import Game
 from sparring.games.base import name_of, npcs_of, players_of
 from sparring.learn.algorithms.base import Learner, LearnerContext, build_learner, load_state, save_state
 from sparring.learn.config import Config, RoleSettings
+from sparring.learn.sources.base import TrainedPolicy
 from sparring.learn.sources.dataset import Data
+from sparring.learn.weights import WeightVersions
 from sparring.play.config import EpisodeSpec, PolicyMapping, episode_specs
 from sparring.play.tabulation import merged, rows_of
 from sparring.policies import Policy, load_policy
@@ -28,40 +31,280 @@ from sparring.runs import Checkpoint
 from sparring.runs.checkpoint import ROLES
 from sparring.tables import Steps
 
+_REFERENCE_COLUMNS = {"ref_return", "ref_logprob", "ref_token_logprobs"}
+
+
+@dataclass(frozen=True)
+class TrainedRole:
+    """A policy in training, with its learner and the versions of its weights."""
+
+    name: str
+    policy: Trainable
+    learner: Learner
+    weights: WeightVersions
+
+    def for_source(self) -> TrainedPolicy:
+        return TrainedPolicy(self.name, self.policy, self.weights, self.learner.needs, self.learner.estimator)
+
+    def save(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        """Returns the table that builds the saved policy."""
+        save_state(self.weights.state_dict() | self.learner.state_dict(), checkpoint.path)
+        return self.policy.save(checkpoint.path)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """All but the policy, which is loaded from the checkpoint."""
+        state = load_state(checkpoint.path)
+        keeps_reference = self.learner.needs & _REFERENCE_COLUMNS  # if not, that key may be the learner's own
+        self.weights.load_state_dict(state if keeps_reference else state | {"reference": {}}, checkpoint.update)
+        self.learner.load_state_dict(state)
+
+
+@dataclass(frozen=True)
+class CreditedBatch:
+    """A batch, split among the roles that learn from it.
+
+    Attributes:
+        steps: The batch as the source gave it.
+        by_role: Each role's rows, with the columns that its learner's credit step has added.
+        untrained: Which of `steps` no role learns from: the rows of other policies, and of failed episodes.
+        imitated: It belongs to a warm start, so its actions are imitated, and it has no advantages.
+    """
+
+    steps: Steps
+    by_role: Mapping[str, Steps]
+    untrained: NDArray[np.bool_]
+    imitated: bool
+
+    def table(self) -> Steps:
+        """All rows in the order of play, with the column `trained`."""
+        parts = [own.with_columns({"trained": np.ones(len(own), bool)}) for own in self.by_role.values()]
+        if self.untrained.any():
+            rest = self.steps.take(self.untrained).with_columns({"trained": np.zeros(self.untrained.sum(), bool)})
+            parts.append(rest if self.imitated else rest.with_columns({"advantage": np.zeros(len(rest))}))
+        return merged(parts) if parts else self.steps
+
+
+class Roles:
+    """A run's roles. It passes each of the trainer's calls on to every trained role, with that role's rows.
+
+    A role's name is the `policy` column of its rows, so no baseline pools two roles.
+
+    Attributes:
+        games: Those that the run trains on. A run on data alone has one that stands for the data's.
+    """
+
+    def __init__(
+        self, config: Config, games: Sequence[Game], checkpoint: Checkpoint | None = None, data: Data | None = None
+    ) -> None:
+        self._config, self.games, self.data = config, games, data
+        self._settings = all_roles(config, games)
+        self._role_of = {agent: name for name, role in self._settings.items() for agent in role.agents}
+        self._mappings: dict[int, PolicyMapping] = {}  # by the game's id
+        learners = {name: build_learner(self._learner_spec(name)) for name, x in self._settings.items() if x.train}
+        if len(set(map(id, learners.values()))) < len(learners):
+            raise SparringError("Each trained role needs a learner of its own, so give `learner` as a table.")
+        self.trained = [
+            self._build(name, learner, checkpoint.role(name) if checkpoint and len(learners) > 1 else checkpoint)
+            for name, learner in learners.items()
+        ]
+        self._in_training = {role.name: role.policy for role in self.trained}
+        for game in games:
+            self.policies(game)
+
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        """Span one update, within which a trained policy may keep what it has computed."""
+        for mapping in self._mappings.values():
+            for name, policy in mapping.values():
+                if name not in self._in_training:
+                    forget(policy)
+        with ExitStack() as stack:
+            for role in self.trained:
+                stack.enter_context(role.policy.learning())
+            yield
+
+    @contextmanager
+    def exploring(self) -> Iterator[None]:
+        """Inside, each policy explores as its learner wants, such as epsilon-greedily."""
+        with ExitStack() as stack:
+            for role in self.trained:
+                stack.enter_context(role.learner.exploring())
+            yield
+
+    def credit(self, steps: Steps) -> CreditedBatch:
+        """Have each learner assign credit to its own role's rows, without those of failed episodes."""
+        warm_start = any(role.weights.latest < self._config.warm_updates for role in self.trained)
+        by_role, untrained = {}, np.ones(len(steps), bool)
+        for role in self.trained:
+            own, rows = rows_of(steps, role.name)
+            if role.learner.plays and not rows.any():
+                continue
+            others = steps.take(~rows & ~steps.in_failed_episode()) if OPPONENTS in role.learner.needs else None
+            by_role[role.name] = own if warm_start else role.learner.credit(own, others)
+            untrained &= ~rows
+        return CreditedBatch(steps, by_role, untrained, imitated=warm_start)
+
+    def update(self, batch: CreditedBatch) -> dict[str, float]:
+        """Have each learner learn from its rows, and return their metrics."""
+        metrics = {}
+        sft_rate = self._config.warm_start.learning_rate if self._config.warm_start else None
+        for role in self.trained:
+            if role.name in batch.by_role:
+                own = batch.by_role[role.name]
+                learnt = role.learner.imitate(own, sft_rate) if batch.imitated else role.learner.update(own)
+                metrics |= {self._prefix(role) + key: value for key, value in learnt.items()}
+        return metrics
+
+    def sync(self, update: int) -> None:
+        """Give each sampler the weights after this update, if they are due."""
+        for role in self.trained:
+            role.weights.sync(update)
+
+    @property
+    def plays(self) -> bool:
+        """Whether any learner needs rollouts."""
+        return any(role.learner.plays for role in self.trained)
+
+    @property
+    def policy(self) -> Policy:
+        """All that is trained, as one policy."""
+        if len(self.trained) == 1:
+            return self.trained[0].policy
+        return ByAgent({agent: self._in_training[name] for agent, name in self._trained_agents().items()})
+
+    def policies(self, game: Game) -> PolicyMapping:
+        """The role and the policy of each of a game's agents."""
+        if id(game) not in self._mappings:
+            agents = [agent for agent in game.agents if agent in self._role_of or agent not in npcs_of(game)]
+            names = {agent: self._role_of.get(agent, MAIN) for agent in agents}
+            unplayed = [agent for agent, name in names.items() if name not in self._settings]
+            if unplayed:
+                raise SparringError(f"No role plays {unplayed[0]} in {name_of(game)}. Add it to the `agents` of one.")
+            frozen = set(names.values()) - self._in_training.keys()
+            policies = {
+                **self._in_training,
+                **{name: load_policy(self._settings[name].policy, game) for name in frozen},
+            }
+            own = {agent: (name, policies[name]) for agent, name in names.items()}
+            self._mappings[id(game)] = load_npcs(game, agents) | own
+        return self._mappings[id(game)]
+
+    def held_out_metrics(self) -> dict[str, float]:
+        """Each role's log-likelihood of the held-out data, and their mean as `held_out_logprob`."""
+        if not (self.data and self.data.holds_out):
+            return {}
+        with self.learning():
+            each = {f"{self._prefix(role)}held_out_logprob": role.learner.held_out_logprob() for role in self.trained}
+        return each | {"held_out_logprob": fmean(each.values())}
+
+    def save(self, checkpoint: Checkpoint, **manifest: Any) -> dict[str, Any]:
+        """Write all that is trained, and return the table that builds it as a policy."""
+        if len(self.trained) == 1:
+            return self.trained[0].save(checkpoint)
+        for role in self.trained:
+            part = Checkpoint(checkpoint.path / ROLES / role.name)
+            part.path.mkdir(parents=True)
+            part.write_manifest(**manifest, policy=role.save(part))
+        return {"kind": "roles", "folder": ".", "agents": self._trained_agents()}
+
+    def resolved(self) -> dict[str, Any]:
+        """The keys `policy`, `learner` and `roles`, with every default written out."""
+        tables: dict[str, Any] = {}
+        for name, role in self._settings.items():
+            policy = next(x for mapping in self._mappings.values() for other, x in mapping.values() if other == name)
+            tables[name] = {"agents": role.agents, "train": role.train, "policy": describe_policy(policy, role.policy)}
+        for trained in self.trained:
+            spec = self._learner_spec(trained.name)
+            tables[trained.name]["learner"] = registry.describe("learner", trained.learner, spec)
+        main = {key: value for key, value in tables.pop(MAIN, {}).items() if key in ("policy", "learner")}
+        return main | {"roles": tables} if tables else main
+
+    def _build(self, name: str, learner: Learner, checkpoint: Checkpoint | None) -> TrainedRole:
+        config, spec = self._config, self._settings[name].policy
+        policy = load_own(checkpoint, self.games[0]) if checkpoint else load_policy(spec, self.games[0])
+        if isinstance(policy, ByAgent):
+            raise SparringError(f"{label(spec)} holds several roles. Name the one to train: RUN(role=NAME).")
+        if not isinstance(policy, Trainable):
+            raise SparringError(f"The policy {label(spec)} cannot be trained. Use hf:NAME, network or trainable-table.")
+        if sum(role.policy is policy for role in self._settings.values()) > 1:
+            raise SparringError(f"The role {name} is trained, so no other role can have the same policy object.")
+        policy.start_training(derive(config.seed, "weights") if name == MAIN else derive(config.seed, "weights", name))
+        weights = WeightVersions(
+            policy,
+            sync_every=learner.sync_every,
+            warm_updates=config.warm_updates,
+            keep_reference=bool(learner.needs & _REFERENCE_COLUMNS),
+        )
+        learner.attach(policy, self._context(name, weights))
+        role = TrainedRole(name, policy, learner, weights)
+        if checkpoint:
+            role.restore(checkpoint)
+        return role
+
+    def _context(self, name: str, weights: WeightVersions) -> LearnerContext:
+        config = self._config
+        played = (a for game in self.games for a in game.agents if a in self._role_of or a in players_of(game))
+        agents = [agent for agent in dict.fromkeys(played) if self._role_of.get(agent, MAIN) == name]
+        context = LearnerContext(
+            self.games,
+            agents,
+            derive(config.seed, "learner", name),
+            resets=bool(config.resets),
+            specs=self._specs,
+            rollout_config=config,
+            updates=max(config.updates - config.warm_updates, 0),
+            weights=weights,
+        )
+        if not self.data:
+            return context
+        split = self.data.split(self.games, agents)
+        return context._replace(data=split.training, held_out=split.held_out, rewarded=self.data.rewarded)
+
+    def _specs(self, update: int) -> list[EpisodeSpec]:
+        config, games = self._config, [(game, self.policies(game)) for game in self.games]
+        seed, tasks = derive(config.seed, "train"), config.evaluate.training_tasks
+        specs = episode_specs(games, config.episodes, 1, seed, update * config.episodes, tasks=tasks)
+        return [spec._replace(rewards=config.rewards) for spec in specs]
+
+    def _learner_spec(self, name: str) -> Any:
+        return overridden(self._config.learner, self._settings[name].learner)
+
+    def _prefix(self, role: TrainedRole) -> str:
+        return f"{role.name}/" if len(self.trained) > 1 else ""
+
+    def _trained_agents(self) -> dict[str, str]:
+        names = {agent: name for mapping in self._mappings.values() for agent, (name, _) in mapping.items()}
+        return {agent: name for agent, name in names.items() if name in self._in_training}
+
 
 def all_roles(config: Config, games: Sequence[Game]) -> dict[str, RoleSettings]:
-    """Every role with its defaults filled in, the main one first if it has any seat."""
+    """Every role with its defaults filled in. The main one is first, if any agent is left for it."""
     agents = {agent for game in games for agent in game.agents}
-    for agent in config.rewards.keys() - agents:
-        raise unknown("agent in rewards:", agent, agents)
+    if strangers := config.rewards.keys() - agents:
+        raise unknown("agent in rewards:", min(strangers), agents)
     roles, taken = {}, set[str]()
     for name, role in config.roles.items():
         if name == MAIN:
             raise SparringError(f"The run's own policy is called {MAIN}. Give the role another name.")
-        for agent in (own := role.agents or [name]):
+        own = role.agents or [name]
+        for agent in own:
             if agent not in agents:
                 raise SparringError(f"roles.{name}.agents: {unknown('agent', agent, agents)}")
             if agent in taken:
                 raise SparringError(f"Two roles play {agent}. Give it to one.")
             taken.add(agent)
-        copies = role.policy is None or (isinstance(role.policy, Mapping) and "kind" not in role.policy)
-        policy = laid_over(_main_policy(config), role.policy or {}) if copies else role.policy
-        train = copies if role.train is None else role.train
+        is_copy = role.policy is None or (isinstance(role.policy, Mapping) and "kind" not in role.policy)
+        policy = overridden(_main_policy(config), role.policy or {}) if is_copy else role.policy
+        train = is_copy if role.train is None else role.train
         roles[name] = role.model_copy(update={"agents": own, "policy": policy, "train": train})
     if any(agent not in taken for game in games for agent in players_of(game)):
         roles = {MAIN: RoleSettings(policy=_main_policy(config), train=True)} | roles
     if not any(role.train for role in roles.values()):
-        raise SparringError("Every seat has a frozen role, so there is nothing to train. Set train = true for one.")
+        raise SparringError("Every agent has a frozen role, so there is nothing to train. Set train = true for one.")
     return roles
 
 
-def _main_policy(config: Config) -> Any:
-    if config.policy is None:
-        raise SparringError("The recipe needs a `policy` to train, such as trainable-table or hf:NAME.")
-    return config.policy
-
-
-def laid_over(spec: Any, changes: Mapping[str, Any]) -> Any:
+def overridden(spec: Any, changes: Mapping[str, Any]) -> Any:
     """`spec` with some of its settings changed. A table that names a `kind` replaces the one that was there."""
     table = {"spec": spec}
     named = {key: value for key, value in changes.items() if isinstance(value, Mapping) and "kind" in value}
@@ -70,171 +313,7 @@ def laid_over(spec: Any, changes: Mapping[str, Any]) -> Any:
     return table["spec"]
 
 
-# Who plays what in a run: its roles, each with a policy and, if it is trained, a learner.
-
-
-@dataclass(frozen=True)
-class TrainedRole:
-    name: str
-    policy: Trainable
-    learner: Learner
-
-
-class Roles:
-    """A role's name labels its rows, so no baseline pools two roles."""
-
-    def __init__(
-        self, config: Config, games: Sequence[Game], checkpoint: Checkpoint | None = None, data: Data | None = None
-    ) -> None:
-        self._config, self._games, self._data = config, games, data
-        self._roles = all_roles(config, games)
-        self._role_of = {agent: name for name, role in self._roles.items() for agent in role.agents}
-        self._seats: dict[int, PolicyMapping] = {}
-        names = [name for name, role in self._roles.items() if role.train]
-        learners = [build_learner(laid_over(config.learner, self._roles[n].learner)) for n in names]
-        self.trained = [
-            self._trainee(name, learner, checkpoint.role(name) if checkpoint and len(names) > 1 else checkpoint)
-            for name, learner in zip(names, learners, strict=True)
-        ]
-        if len({id(trainee.learner) for trainee in self.trained}) < len(names):
-            raise SparringError("Each trained role needs a learner of its own, so give `learner` as a table.")
-        self._trainees = {trainee.name: trainee.policy for trainee in self.trained}
-        for game in games:
-            self.seats(game)
-
-    @property
-    def plays(self) -> bool:
-        return any(role.learner.plays for role in self.trained)
-
-    @property
-    def policy(self) -> Policy:
-        """All that is trained, as one."""
-        if len(self.trained) == 1:
-            return self.trained[0].policy
-        return ByAgent({agent: self._trainees[name] for agent, name in self._trained_seats().items()})
-
-    def seats(self, game: Game) -> PolicyMapping:
-        if id(game) not in self._seats:
-            taken = [agent for agent in game.agents if agent in self._role_of or agent not in npcs_of(game)]
-            names = {agent: self._role_of.get(agent, MAIN) for agent in taken}
-            for agent in (agent for agent, name in names.items() if name not in self._roles):
-                raise SparringError(f"No role plays {agent} in {name_of(game)}. Add it to the `agents` of one.")
-            policies = {name: self._trainees.get(name) or self._frozen(name, game) for name in set(names.values())}
-            self._seats[id(game)] = load_npcs(game, taken) | {a: (name, policies[name]) for a, name in names.items()}
-        return self._seats[id(game)]
-
-    @contextmanager
-    def learning(self) -> Iterator[None]:
-        """Spans one update."""
-        for seats in self._seats.values():
-            for name, policy in seats.values():
-                if name not in self._trainees:
-                    forget(policy)
-        with ExitStack() as stack:
-            for role in self.trained:
-                stack.enter_context(role.policy.learning())
-            yield
-
-    def update(self, steps: Steps, *, imitate: bool = False) -> tuple[Steps, dict[str, float]]:
-        """Each learner gets its own role's rows, without those of failed episodes."""
-        parts, metrics, left = [], dict[str, float](), np.ones(len(steps), bool)
-        rate = self._config.warm_start and self._config.warm_start.learning_rate
-        for role in self.trained:
-            own, rows = rows_of(steps, role.name)
-            if rows.any() or not role.learner.plays:
-                if imitate:
-                    learnt = role.learner.imitate(own, rate or None)
-                else:
-                    shapes = OPPONENTS in role.learner.needs
-                    own = role.learner.credit(own, steps.take(~rows & ~steps.in_failed_episode()) if shapes else None)
-                    learnt = role.learner.update(own)
-                parts.append(own.with_columns({"trained": np.ones(len(own), bool)}))
-                metrics |= {self._prefix(role) + key: value for key, value in learnt.items()}
-                left &= ~rows
-        if count := int(left.sum()):
-            zeros = {} if imitate else {"advantage": np.zeros(count)}
-            parts.append(steps.take(left).with_columns({"trained": np.zeros(count, bool), **zeros}))
-        return merged(parts) if parts else steps, metrics
-
-    def held_out_metrics(self) -> dict[str, float]:
-        """`held_out_logprob` is the mean over the roles."""
-        if not (self._data and self._data.holds_out):
-            return {}
-        with self.learning():
-            each = {self._prefix(t): t.learner.held_out_logprob() for t in self.trained}
-        return {f"{prefix}held_out_logprob": x for prefix, x in (each | {"": fmean(each.values())}).items()}
-
-    def save(self, checkpoint: Checkpoint, **manifest: Any) -> dict[str, Any]:
-        """Write all that is trained, and return the table that builds it as a policy."""
-        if len(self.trained) == 1:
-            return _save(self.trained[0], checkpoint)
-        for role in self.trained:
-            (part := Checkpoint(checkpoint.path / ROLES / role.name)).path.mkdir(parents=True)
-            part.write_manifest(**manifest, policy=_save(role, part))
-        return {"kind": "roles", "folder": ".", "agents": self._trained_seats()}
-
-    def resolved(self) -> dict[str, Any]:
-        """The keys `policy`, `learner` and `roles`, with every default written out."""
-        tables: dict[str, Any] = {}
-        for name, role in self._roles.items():
-            seated = (policy for seats in self._seats.values() for other, policy in seats.values() if other == name)
-            policy = describe_policy(next(seated), role.policy)
-            tables[name] = {"agents": role.agents, "train": role.train, "policy": policy}
-        for trainee in self.trained:
-            spec = laid_over(self._config.learner, self._roles[trainee.name].learner)
-            tables[trainee.name]["learner"] = registry.describe("learner", trainee.learner, spec)
-        main = {key: value for key, value in tables.pop(MAIN, {}).items() if key in ("policy", "learner")}
-        return main | ({"roles": tables} if tables else {})
-
-    def _trainee(self, name: str, learner: Learner, checkpoint: Checkpoint | None) -> TrainedRole:
-        config, spec = self._config, self._roles[name].policy
-        policy = load_own(checkpoint, self._games[0]) if checkpoint else load_policy(spec, self._games[0])
-        if isinstance(policy, ByAgent):
-            raise SparringError(f"{label(spec)} holds several roles. Name the one to train: RUN(role=NAME).")
-        if not isinstance(policy, Trainable):
-            raise SparringError(f"The policy {label(spec)} cannot be trained. Use hf:NAME, network or trainable-table.")
-        if sum(role.policy is policy for role in self._roles.values()) > 1:
-            raise SparringError(f"The role {name} is trained, so no other role can have the same policy object.")
-        policy.start_training(derive(config.seed, "weights", *([] if name == MAIN else [name])))
-        learner.attach(policy, self._context(name))
-        if checkpoint:
-            learner.load_state_dict(load_state(checkpoint.path))
-        return TrainedRole(name, policy, learner)
-
-    def _prefix(self, role: TrainedRole) -> str:
-        return f"{role.name}/" if len(self.trained) > 1 else ""
-
-    def _context(self, name: str) -> LearnerContext:
-        seats = dict.fromkeys(
-            a for game in self._games for a in game.agents if a in self._role_of or a in players_of(game)
-        )
-        agents = [agent for agent in seats if self._role_of.get(agent, MAIN) == name]
-        config, seed = self._config, derive(self._config.seed, "learner", name)
-        context = LearnerContext(
-            self._games,
-            agents,
-            seed,
-            resets=bool(config.resets),
-            specs=self._specs,
-            rollout_config=config,
-            updates=max(config.updates - config.warm_updates, 0),
-        )
-        return self._data.context(context) if self._data else context
-
-    def _specs(self, update: int) -> list[EpisodeSpec]:
-        config, seated = self._config, [(game, self.seats(game)) for game in self._games]
-        seed, tasks = derive(config.seed, "train"), config.evaluate.training_tasks
-        specs = episode_specs(seated, config.episodes, 1, seed, update * config.episodes, tasks=tasks)
-        return [spec._replace(rewards=config.rewards) for spec in specs]
-
-    def _frozen(self, name: str, game: Game) -> Policy:
-        return load_policy(self._roles[name].policy, game)
-
-    def _trained_seats(self) -> dict[str, str]:
-        seats = {agent: name for seats in self._seats.values() for agent, (name, _) in seats.items()}
-        return {agent: name for agent, name in seats.items() if name in self._trainees}
-
-
-def _save(role: TrainedRole, checkpoint: Checkpoint) -> dict[str, Any]:
-    save_state(role.learner.state_dict(), checkpoint.path)
-    return role.policy.save(checkpoint.path)
+def _main_policy(config: Config) -> Any:
+    if config.policy is None:
+        raise SparringError("The recipe needs a `policy` to train, such as trainable-table or hf:NAME.")
+    return config.policy

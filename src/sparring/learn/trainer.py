@@ -1,148 +1,104 @@
-"""The one training loop: play, learn, evaluate, save."""
+"""The training loop: roll out, credit, update, sync, evaluate, save."""
 
 import gc
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from dataclasses import dataclass
+from typing import Any
 
-from sparring.arena.matches import Evaluation, Evaluator
-from sparring.games import Game, load_game
-from sparring.games.logged import LoggedGame
-from sparring.learn.algorithms.imitation.recovered import write_recovered
-from sparring.learn.checkpointing import Saver
+from sparring.learn.checkpointing import Checkpointer
 from sparring.learn.config import Config
-from sparring.learn.grouping import with_group_size
-from sparring.learn.resolving import resolve
+from sparring.learn.evaluator import PeriodicEvaluator
 from sparring.learn.roles import Roles
 from sparring.learn.signals import saved_and_stopped, stop_requests
-from sparring.learn.sources.base import choose_source
-from sparring.learn.sources.dataset import Data
-from sparring.learn.sources.rollouts import SelfPlay
-from sparring.learn.standstill import check_learns
-from sparring.runs import Checkpoint, Run
-from sparring.tables.io import naming
-from sparring.tables.steps import BadRow
+from sparring.learn.sources.base import Source
+from sparring.runs import Run
 
 Row = dict[str, Any]  # the metrics of one update
-Progress = Callable[[Row, int], None]
+Progress = Callable[[Row, int], None]  # gets each row, and the number of updates in the run
 
 
+@dataclass
 class Trainer:
-    """Builds every part of a run without touching the disk, so bad settings cost nothing.
+    """Runs the loop over parts that `build.py` makes from a recipe. Every learner and every source goes through it."""
 
-    Attributes:
-        resolved: The configuration with every default written out.
-    """
+    config: Config
+    source: Source  # where a batch comes from
+    roles: Roles  # the policies in training, each with its learner and its sampler's weights
+    evaluator: PeriodicEvaluator
+    checkpointer: Checkpointer
+    next_update: int = 0
 
-    def __init__(self, config: Config, checkpoint: Checkpoint | None = None) -> None:
-        self._next = checkpoint.update + 1 if checkpoint else 0
-        games, held_out = ([load_game(spec) for spec in x] for x in (config.game or [], config.evaluate.held_out))
-        copy = Run(checkpoint.path.parent.parent).data if checkpoint else None
-        self.data = Data(config, games, copy) if config.data else None
-        self.games = games or [LoggedGame(cast(Data, self.data).steps)]
-        with naming(config.data and config.data.path, only=BadRow):
-            self._roles = roles = Roles(config, self.games, checkpoint, self.data)
-        if not checkpoint:
-            config = with_group_size(config, [role.learner for role in roles.trained])
-        for role in roles.trained:
-            check_learns(role.learner, config.updates - config.warm_updates, resumed=bool(checkpoint))
-        self._config = config
-        self_play = SelfPlay(self.games, roles, config)
-        self.policy, self.trained, self._opponents = roles.policy, roles.trained, self_play.opponents
-        self._source = choose_source(config, games, roles, self.data, self_play)
-        self._evaluator = _evaluator(config, games, held_out, roles)
-        self.resolved = (
-            config.model_dump(exclude_none=True)
-            if checkpoint
-            else resolve(config, games, held_out, roles, self.data, self_play)
-        )
-        pool = self._opponents.pool if self._opponents else None
-        self._saver = Saver(config, self.resolved, roles, self._source, pool)
-        if checkpoint:
-            self._saver.restore(checkpoint)
+    def step(self, run: Run, update: int) -> Row:
+        """Make one update, and return its metrics."""
+        with self.roles.learning():
+            # Roll out: play a batch of episodes with the sampler's weights.
+            with self.roles.exploring():
+                steps = self.source.next(update)
+
+            # Credit: each learner's estimator turns the rewards into advantages.
+            batch = self.roles.credit(steps)
+
+            # Update: each learner computes its loss, and steps its optimiser.
+            losses = self.roles.update(batch)
+
+        # Sync: the sampler gets the new weights, every `sync_every` updates.
+        self.roles.sync(update)
+
+        # Evaluate: on held-out seeds or tasks, every `evaluate.every` updates.
+        evaluation = self.evaluator.evaluate(update)
+
+        # Save: the metrics, and the steps and a checkpoint when they are due.
+        row = {"update": update, **self.source.metrics, **losses, **evaluation.metrics}
+        self.checkpointer.save(run, row, evaluation, batch)
+        return row
 
     def run(self, run: Run, progress: Progress, *, until: int | None = None) -> None:
-        """Train up to `updates`, or save and pause after the update `until`.
-
-        Update 0 only evaluates and saves the starting policy.
-        """
-        config = self._config
-        if self._opponents:
-            self._opponents.attach(run)
-        self._saver.prune(run)
-        row = [{}, *run.metrics()][-1]  # the log is never behind a checkpoint, so a curriculum needs no state
-        with stop_requests() as stops, _old_objects_frozen():
-            for update in range(self._next, config.updates + 1):
-                if self._out_of_patience(run, row):
+        """Train to the end, or pause after the update `until`. A pause, Ctrl-C and SIGTERM all leave a checkpoint."""
+        last = self.config.updates
+        self.checkpointer.open(run)
+        with stop_requests() as signals, _old_objects_frozen():
+            for update in range(self.next_update, last + 1):
+                if self.evaluator.out_of_patience():
+                    _warn(f"Stopped early, as the held-out likelihood no longer rises. The best is {run.path}@best.")
                     return
-                learnt = self._learn(run, update, row) if update else {}
-                evaluation = self._evaluate_if_due(update)
-                run.log(row := {"update": update, **learnt, **evaluation.metrics})
-                stopping = bool(stops) and update < config.updates
-                self._saver.save_if_due(run, update, evaluation, stopping=stopping or update == until)
-                self._next = update + 1
-                progress(row, config.updates)
-                if stopping:
-                    raise saved_and_stopped(run, update, stops[0])
+                row = self.step(run, update) if update > 0 else self._start(run)
+                self.next_update = update + 1
+                self._warn_if_without_signal(row)
+
+                interrupted = bool(signals) and update < last
+                if interrupted or update == until:
+                    self.checkpointer.ensure_checkpoint(run, update)
+                progress(row, last)
+                if interrupted:
+                    raise saved_and_stopped(run, update, signals[0])
                 if update == until:
                     return
 
-    def write_reward(self, run: Run) -> None:
-        """If a learner recovers one. With `patience` it is the best checkpoint's."""
-        if self.data and any(hasattr(role.learner, "recovered") for role in self._roles.trained):
-            checkpoint = run.checkpoint("best" if self._config.patience else "last")
-            roles = Roles(self._config, self.games, checkpoint, self.data) if self._config.patience else self._roles
-            learners = [role.learner for role in roles.trained]
-            write_recovered(run, learners, self.games, checkpoint.update, rewarded=self.data.rewarded)
+    def _start(self, run: Run) -> Row:
+        """Update 0 only evaluates and saves the untrained policy."""
+        evaluation = self.evaluator.evaluate(0)
+        row = {"update": 0, **evaluation.metrics}
+        self.checkpointer.save(run, row, evaluation)
+        return row
 
-    def _learn(self, run: Run, update: int, last: Row) -> Row:
-        config = self._config
-        with self._roles.learning():
-            steps, played = self._source.next(update, last)
-            steps, learnt = self._roles.update(steps, imitate=update <= config.warm_updates)
-        if len(steps) and (update == config.updates or (config.steps_every and update % config.steps_every == 0)):
-            run.write_steps(update, steps, config.keep_steps)
-        if update == config.warm_updates + 1:
-            _warn_if_without_signal(learnt, config.episodes // config.group_size)
-        return played | learnt
-
-    def _evaluate_if_due(self, update: int) -> Evaluation:
-        config, every = self._config, self._config.evaluate.every
-        if not every or (update % every and update not in (config.warm_updates, config.updates)):
-            return Evaluation()
-        evaluation, held_out = self._evaluator(), self._roles.held_out_metrics()
-        evaluation.metrics |= held_out
-        if held_out and (config.patience or "score" not in evaluation.metrics):
-            evaluation.metrics["score"] = held_out["held_out_logprob"]
-        return evaluation
-
-    def _out_of_patience(self, run: Run, last: Row) -> bool:
-        if not ("score" in last and self._config.patience and run.out_of_patience(self._config.patience)):
-            return False
-        logging.getLogger("sparring").warning(
-            "Stopped early, as the held-out likelihood no longer rises. The best is %s@best.", run.path
-        )
-        return True
+    def _warn_if_without_signal(self, row: Row) -> None:
+        groups = self.config.episodes // self.config.group_size
+        if row["update"] == self.config.warm_updates + 1 and row.get("groups_without_signal") == groups:
+            _warn(
+                "Every advantage in the first batch is 0, so nothing was learnt from it: no episode did better than "
+                "those that it was compared with."
+            )
 
 
-def _evaluator(config: Config, games: list[Game], held_out: list[Game], roles: Roles) -> Callable[[], Evaluation]:
-    seated, unseen = ([(game, roles.seats(game)) for game in some] for some in (games, held_out))
-    judged = [role.name for role in roles.trained]
-    return Evaluator(seated, unseen, judged, config.evaluate, config, config.seed) if games else Evaluation
-
-
-def _warn_if_without_signal(learnt: Row, groups: int) -> None:
-    if learnt.get("groups_without_signal") == groups:
-        logging.getLogger("sparring").warning(
-            "Every advantage in the first batch is 0, so nothing was learnt from it: no episode did better than those "
-            "that it was compared with."
-        )
+def _warn(message: str) -> None:
+    logging.getLogger("sparring").warning(message)
 
 
 @contextmanager
 def _old_objects_frozen() -> Iterator[None]:
-    """Episodes make many small objects, and each collection that they set off would walk all of torch's."""
+    """Keep the garbage collector off torch's objects, which it would walk each time that episodes set it off."""
     ours = not gc.get_freeze_count()  # a caller's own freeze must outlast the run
     if ours:
         gc.freeze()

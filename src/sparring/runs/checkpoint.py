@@ -1,5 +1,9 @@
+"""A checkpoint's folder, and the retention policy that says which checkpoints a run keeps."""
+
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +15,9 @@ from sparring.runs.contents import MANIFEST, Damaged, contents_of, read_record, 
 from sparring.runs.workspace import CONTENTS, delete, files_in
 
 VERSION = 1
+POOL_VERSION = 2  # from 2 on, a large pool's earlier games are in the run's log of them
 ROLES = "roles"
-_LANES = "lanes.json"
+_SOURCE_STATE = "lanes.json"
 
 
 class _Manifest(BaseModel, extra="allow"):
@@ -55,6 +60,11 @@ class Checkpoint:
         return self.manifest["score"]
 
     @property
+    def regular(self) -> bool:
+        """Whether it was due by schedule, and not only saved because it was evaluated or was the last."""
+        return self.manifest["keep"]
+
+    @property
     def policy(self) -> dict[str, Any]:
         """The table that builds the saved policy. On disk "." stands for this folder, so it can be moved."""
         table = relocated(self.manifest["policy"], self.path)
@@ -70,22 +80,25 @@ class Checkpoint:
         return self.path / "pool.json"
 
     def read_pool(self) -> dict[str, Any]:
-        check_version(self.pool, state := read_json(self.pool), VERSION)
+        state = read_json(self.pool)
+        check_version(self.pool, state, POOL_VERSION)
         return state
 
     def write_pool(self, state: dict[str, Any]) -> None:
-        write_json(self.pool, {"version": VERSION, **state})
+        write_json(self.pool, {"version": POOL_VERSION, **state})
 
-    def read_lanes(self) -> dict[str, Any]:
+    def read_source_state(self) -> dict[str, Any]:
         """The episodes that were in progress, if any were."""
-        if not (path := self.path / _LANES).exists():
+        path = self.path / _SOURCE_STATE
+        if not path.exists():
             return {}
-        check_version(path, state := read_json(path), VERSION)
+        state = read_json(path)
+        check_version(path, state, VERSION)
         return state
 
-    def write_lanes(self, state: dict[str, Any]) -> None:
+    def write_source_state(self, state: dict[str, Any]) -> None:
         if state:
-            write_json(self.path / _LANES, {"version": VERSION, **state})
+            write_json(self.path / _SOURCE_STATE, {"version": VERSION, **state})
 
     def role(self, name: str) -> "Checkpoint":
         """Of a run that trains several roles, the part that holds one."""
@@ -98,7 +111,7 @@ class Checkpoint:
         return any((self.path / name).is_file() for name in (MANIFEST, CONTENTS, "learner.json"))
 
     def delete(self) -> None:
-        """A user's files stay, in what is then no checkpoint."""
+        """Delete the files that we wrote. A user's own stay, in a folder that is then no checkpoint."""
         own = written_files(self.path)
         if {self.path / file for file in files_in(self.path)} <= set(own):
             remove(self.path)
@@ -110,9 +123,47 @@ class Checkpoint:
         aside, own = self.path.with_suffix(".damaged"), written_files(self.path)
         with writing(aside):
             for file in filter(Path.exists, own):
-                (moved := aside / file.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
+                moved = aside / file.relative_to(self.path)
+                moved.parent.mkdir(parents=True, exist_ok=True)
                 file.replace(moved)
             delete(own, self.path.parent)
 
     def write_manifest(self, **content: Any) -> None:
         write_json(self.path / MANIFEST, {"version": VERSION, **content})
+
+
+class Retention:
+    """Deletes the checkpoints that a run need not keep. It is told of each one once, and never lists the folder.
+
+    It keeps the last, the best, those in `always`, and up to `keep` of the regular ones, or with 0 all of those.
+    """
+
+    def __init__(self, keep: int, always: Collection[int]) -> None:
+        self._keep, self._always = keep, always
+        self._deletable: dict[int, Checkpoint] = {}
+        self._last = self._best = 0
+        self._best_score = -inf
+
+    def add(self, checkpoint: Checkpoint) -> None:
+        """Take note of the newest checkpoint."""
+        self._last = checkpoint.update
+        if checkpoint.score is not None and checkpoint.score > self._best_score:
+            self._best, self._best_score = checkpoint.update, checkpoint.score
+        if checkpoint.update and (self._keep or not checkpoint.regular):
+            self._deletable[checkpoint.update] = checkpoint
+
+    def prune(self, in_use: Collection[int]) -> None:
+        regular = [update for update, checkpoint in self._deletable.items() if checkpoint.regular]
+        kept = {self._last, self._best, *self._always, *in_use, *thinned(regular, self._keep)}
+        for update in self._deletable.keys() - kept:
+            self._deletable.pop(update).delete()
+
+
+def thinned(updates: Iterable[int], most: int) -> set[int]:
+    """At most `most` of these updates, spread evenly over the run. With 0, all of them.
+
+    The first to go are those that can be halved least often, and of them the oldest. An update's rank does not depend
+    on the others, so thinning after each arrival ends as thinning once would.
+    """
+    ranked = sorted(updates, key=lambda update: (update & -update or inf, update), reverse=True)
+    return set(ranked[: most or None])

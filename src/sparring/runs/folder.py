@@ -4,8 +4,8 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,7 +23,7 @@ from sparring.core.io import (
     writing,
 )
 from sparring.core.specs import file_in, texts_in
-from sparring.runs.checkpoint import Checkpoint
+from sparring.runs.checkpoint import Checkpoint, Retention, thinned
 from sparring.runs.contents import (
     FIRST_RELEASE,
     MANIFEST,
@@ -38,7 +38,6 @@ from sparring.runs.contents import (
     written_files,
 )
 from sparring.runs.inputs import Inputs, keep_first_release, pinned, split_run
-from sparring.runs.thinning import thinned
 from sparring.runs.workspace import (
     LOCK,
     SNAPSHOT,
@@ -69,7 +68,7 @@ class CodeChange(BaseModel):
 
 
 class Record(Links):
-    """What a run stands on, and what has become of it.
+    """A run's record: what it depends on, and whether it has finished.
 
     Attributes:
         finished: It has written all that it had to.
@@ -93,7 +92,7 @@ class Run(Workspace):
         self.tensorboard, self.wandb = self.path / "tensorboard", self.path / "wandb"
         self.inputs = Inputs(self.path)
         self._config, self._record = self.path / CONFIG, self.path / RECORD
-        self._metrics = self.path / "metrics.jsonl"
+        self._metrics, self._pool_log = self.path / "metrics.jsonl", self.path / "pool-games.jsonl"
         self._steps = self.path / "steps"
         self._checkpoints = self.path / "checkpoints"
 
@@ -126,15 +125,13 @@ class Run(Workspace):
         return {name: str(path) for name, path in named_in_first_release(self.config()).items()}
 
     def metrics(self) -> list[dict[str, Any]]:
-        """One row per update. A last line that was cut off by a crash is left out."""
-        lines = read_text(self._metrics).split("\n")[:-1] if self._metrics.exists() else []
-        try:
-            rows = [json.loads(line) for line in lines if line.strip()]
-        except json.JSONDecodeError as error:
-            raise SparringError(f"{self._metrics} has a damaged line: {error.doc[:60]!r}.") from error
-        if not all(isinstance(row, dict) and "update" in row for row in rows):
-            raise SparringError(f"{self._metrics} has a damaged line, which names no update.")
-        return rows
+        """One row per update."""
+        return _read_log(self._metrics)
+
+    def pool_games(self, checkpoint: Checkpoint) -> list[dict[str, Any]]:
+        """The tallies of all games that the run's pool had played by this checkpoint."""
+        logged = [row for row in _read_log(self._pool_log) if row["update"] <= checkpoint.update]
+        return [tally for row in [*logged, checkpoint.read_pool()] for tally in row["games"]]
 
     def step_files(self) -> list[Path]:
         return numbered(self._steps, ".parquet")
@@ -150,7 +147,13 @@ class Run(Workspace):
 
     def checkpoint(self, which: str = "last") -> Checkpoint:
         """The `last` whole checkpoint, the `best` whole one, or that of a numbered update."""
-        if not (stored := self._stored()):
+        if which.isdecimal():  # a pool asks at every update, which must not cost a look at every checkpoint
+            self.settle()
+            checkpoint = self._checkpoint_at(int(which))
+            if _is_stored(checkpoint):
+                return _first_whole([checkpoint])
+        stored = self._stored()
+        if not stored:
             raise SparringError(f"{self.path} has no checkpoint. If it holds a language model, write hf:{self.path}.")
         return _chosen(stored, which, self.path)
 
@@ -175,13 +178,10 @@ class Run(Workspace):
         """Whether it has ended after just this many updates, or early."""
         if not self.record().finished:
             return False
-        done, patience = [row["update"] for row in self.metrics()[-1:]], self.config().get("data", {}).get("patience")
-        return done == [updates] or bool(patience and self.out_of_patience(patience))
-
-    def out_of_patience(self, evaluations: int) -> bool:
-        """Whether so many have gone by since the best score."""
-        scores = [row["score"] for row in self.metrics() if "score" in row]
-        return bool(scores) and len(scores) - 1 - scores.index(max(scores)) >= evaluations
+        rows, patience = self.metrics(), self.config().get("data", {}).get("patience")
+        if rows and rows[-1]["update"] == updates:
+            return True
+        return bool(patience) and evaluations_since_best([row["score"] for row in rows if "score" in row]) >= patience
 
     def own_files(self) -> list[Path]:
         config = {}
@@ -192,6 +192,7 @@ class Run(Workspace):
             *super().own_files(),
             *(file for path in partial for file in (path, *path.rglob("*")) if file.is_file()),
             *(self._config, self._record, self._metrics),
+            *([self._pool_log] if "pool" in config else []),
             *([self.data] if "data" in config else []),
             *([self.reward, self._about_reward] if "data" in config and self._about_reward.exists() else []),
             *self.step_files(),
@@ -201,7 +202,8 @@ class Run(Workspace):
         ]
 
     def keep_first_release(self, stage: Path) -> None:
-        if files := [file for checkpoint in self.first_release() for file in written_files(checkpoint.path)]:
+        files = [file for checkpoint in self.first_release() for file in written_files(checkpoint.path)]
+        if files:
             keep_first_release([*files, *self.inputs.own_files()], self.path, stage)
 
     def first_release(self) -> list[Checkpoint]:
@@ -223,8 +225,12 @@ class Run(Workspace):
         write_record(self._record, record)
 
     def write_steps(self, update: int, steps: Steps, keep: int) -> None:
-        """Store an update's steps, and thin the earlier ones out to `keep`."""
+        """Store an update's steps if it has any, and thin the earlier ones out to `keep`."""
+        if not len(steps):
+            return
         steps.write(self._steps / f"{update:06}.parquet", force=True)
+        if not keep:
+            return
         earlier = {int(path.stem): path for path in self.step_files()[:-1]}
         for dropped in earlier.keys() - thinned(earlier, keep):
             earlier[dropped].unlink()
@@ -234,47 +240,53 @@ class Run(Workspace):
         table.write(self.reward, force=True)
 
     def read_reward(self) -> tuple[Table, dict[str, Any]]:
-        check_version(self._about_reward, about := read_json(self._about_reward), VERSION)
+        about = read_json(self._about_reward)
+        check_version(self._about_reward, about, VERSION)
         return Table.read(self.reward), about
 
     def log(self, row: Mapping[str, Any]) -> None:
-        with writing(self._metrics), self._metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
-            file.flush()
-            os.fsync(file.fileno())  # a checkpoint must never be ahead of the log
+        _append(self._metrics, row)
 
-    @contextmanager
-    def new_checkpoint(self, update: int) -> Iterator[Checkpoint]:
-        with merged_into(place := self._checkpoints / f"{update:06}") as scratch:
+    def log_pool_games(self, update: int, games: list[dict[str, Any]]) -> None:
+        """Keep games that the pool has no more use for, so that no later checkpoint has to repeat them."""
+        if games:
+            _append(self._pool_log, {"update": update, "games": games})
+
+    def write_checkpoint(self, update: int, write: Callable[[Checkpoint], None]) -> Checkpoint:
+        """Have `write` fill a new checkpoint, which then appears whole or not at all."""
+        checkpoint = self._checkpoint_at(update)
+        with merged_into(checkpoint.path) as scratch:
             scratch.mkdir()
-            yield (checkpoint := Checkpoint(scratch))
-            self.inputs.seal(scratch, files_in(scratch), checkpoint.manifest["config"])
-            refuse_overlap(scratch, place)
+            draft = Checkpoint(scratch)
+            write(draft)
+            self.inputs.seal(scratch, files_in(scratch), draft.manifest["config"])
+            refuse_overlap(scratch, checkpoint.path)
+        return checkpoint
 
-    def prune(self, keep: int, also: Collection[int]) -> None:
-        """Thin the regular checkpoints out to `keep`. Drop the others, unless they are named or have a use."""
-        if not (saved := self.checkpoints()):
-            return
-        last, regular = saved[-1], [c.update for c in saved if c.manifest["keep"] and c.update]
-        kept = thinned(regular, keep) | {0, *also, *self.record().kept, (self.best() or last).update, last.update}
-        kept |= set(last.read_pool()["candidates"] if last.pool.exists() else ())
-        for checkpoint in saved:
-            if checkpoint.update not in kept:
-                checkpoint.delete()
+    def retention(self, keep: int, always: Collection[int]) -> Retention:
+        """A retention policy that knows the checkpoints so far."""
+        retention = Retention(keep, {*always, *self.record().kept})
+        for checkpoint in self.checkpoints():
+            retention.add(checkpoint)
+        return retention
 
     def rewind(self, update: int) -> None:
         """Drop what was written after `update`, which a resumed run is about to write again."""
         for folder in (self.path, self._steps, self._checkpoints, self.inputs.folder):
             remove_leftovers(folder)
         rows, later = self.metrics(), [path for path in self.step_files() if int(path.stem) > update]
+        logs = [self._metrics]
+        if "pool" in self.config() and self._pool_log.exists():
+            logs.append(self._pool_log)
         if self._had_checkpoint([row for row in rows if row["update"] > update]):
-            self._keep_history([self._metrics, *later], rows[-1]["update"])
+            self._keep_history([*logs, *later], rows[-1]["update"])
         for checkpoint in self._stored():
             if int(checkpoint.path.name) > update:
                 checkpoint.set_aside()
         for path in later:
             path.unlink()
-        write_text(self._metrics, "".join(json.dumps(row) + "\n" for row in rows if row["update"] <= update))
+        for log in logs:
+            write_text(log, "".join(json.dumps(row) + "\n" for row in _read_log(log) if row["update"] <= update))
 
     def _had_checkpoint(self, rows: list[dict[str, Any]]) -> bool:
         """Whether one of these last updates was saved. A kill may come between the very last and its checkpoint."""
@@ -292,15 +304,18 @@ class Run(Workspace):
         logging.getLogger("sparring").warning("The metrics and steps up to update %d are kept in %s.", update, folder)
 
     def _stored(self) -> list[Checkpoint]:
-        """Damaged ones too, but not a copy that the user keeps under another number."""
+        """All checkpoints, damaged ones too."""
         self.settle()
-        found = [Checkpoint(path) for path in numbered(self._checkpoints)]
-        return [x for x in found if (x.update == int(x.path.name) if x.readable else x.has_remains())]
+        return [checkpoint for checkpoint in map(Checkpoint, numbered(self._checkpoints)) if _is_stored(checkpoint)]
+
+    def _checkpoint_at(self, update: int) -> Checkpoint:
+        return Checkpoint(self._checkpoints / f"{update:06}")
 
     def _tracker_files(self, tracked: Collection[str]) -> Iterator[Path]:
         unmarked = "tensorboard" in tracked and not self._record.exists()  # as release 0.1.0 left them
         yield from self.tensorboard.glob(f"events.out.tfevents.*{'' if unmarked else EVENTS}")
-        if (id_file := self.wandb / "id").is_file():
+        id_file = self.wandb / "id"
+        if id_file.is_file():
             folders = [*self.wandb.glob(f"*run-*-{read_text(id_file).strip()}")]
             yield from (folder / file for folder in folders for file in files_in(folder))
             links = (self.wandb / name for name in ("latest-run", "debug.log", "debug-internal.log"))
@@ -327,6 +342,34 @@ def named_in_first_release(settings: Any) -> dict[str, Path]:
                 if is_stored_policy(path := Path(named_then(str(absolute(name))))) and name:
                     found[name] = path
     return found
+
+
+def evaluations_since_best(scores: Sequence[float]) -> int:
+    return len(scores) - 1 - scores.index(max(scores)) if scores else 0
+
+
+def _read_log(path: Path) -> list[dict[str, Any]]:
+    """The rows of a JSON Lines log. A last line that was cut off by a crash is left out."""
+    lines = read_text(path).split("\n")[:-1] if path.exists() else []
+    try:
+        rows = [json.loads(line) for line in lines if line.strip()]
+    except json.JSONDecodeError as error:
+        raise SparringError(f"{path} has a damaged line: {error.doc[:60]!r}.") from error
+    if not all(isinstance(row, dict) and "update" in row for row in rows):
+        raise SparringError(f"{path} has a damaged line, which names no update.")
+    return rows
+
+
+def _append(path: Path, row: Mapping[str, Any]) -> None:
+    with writing(path), path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(row) + "\n")
+        file.flush()
+        os.fsync(file.fileno())  # a checkpoint must never be ahead of a log
+
+
+def _is_stored(checkpoint: Checkpoint) -> bool:
+    """Whether it is or was a checkpoint of the run. A copy that the user keeps under another number is not."""
+    return checkpoint.update == int(checkpoint.path.name) if checkpoint.readable else checkpoint.has_remains()
 
 
 def _split(name: str) -> tuple[Run, str]:

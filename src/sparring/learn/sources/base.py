@@ -1,53 +1,95 @@
-"""Where an update's batch comes from."""
+"""The `Source` interface, from which the trainer gets each update's batch."""
 
-from collections.abc import Callable, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
-from sparring.core.errors import SparringError
-from sparring.games import Game
-from sparring.learn.config import Config
-from sparring.learn.roles import Roles
-from sparring.learn.sources.dataset import Data
-from sparring.learn.sources.rollouts import SelfPlay
-from sparring.learn.sources.vector import InLanes, trains_in_lanes
-from sparring.play.tabulation import NO_STEPS
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from sparring.learn.weights import WeightVersions
+from sparring.policies import Policy
 from sparring.tables import Steps
 
-Batch = tuple[Steps, dict[str, float]]  # with its metrics
+Metrics = Mapping[str, float]
 
 
-class Source(Protocol):
-    def next(self, update: int, last: Mapping[str, float]) -> Batch:
-        """`last` is what the update before logged."""
+class Source(ABC):
+    """Gives the steps that each update learns from.
+
+    Attributes:
+        metrics: About the batch that `next` returned last, such as its mean returns.
+    """
+
+    metrics: Mapping[str, float] = {}
+
+    @abstractmethod
+    def next(self, update: int) -> Steps:
+        """The batch for this update. The first update is 1."""
 
     def state_dict(self) -> dict[str, Any]:
         """The episodes in progress, as JSON data."""
+        return {}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+        """Go on with those episodes."""
+
+
+class SourceWrapper(Source):
+    """A source that passes everything on to another. A subclass overrides what it changes."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+
+    def next(self, update: int) -> Steps:
+        steps = self.source.next(update)
+        self.metrics = self.source.metrics
+        return steps
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.source.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.source.load_state_dict(state)
 
 
 @dataclass(frozen=True)
-class _Afresh:
-    """A source that leaves no episode in progress."""
+class TrainedPolicy:
+    """All that a source knows of a role in training. The learner is not part of it.
 
-    draw: Callable[[int, Mapping[str, float]], Batch]
+    Attributes:
+        name: The `policy` column of its rows.
+        needs: The columns that its rows must have.
+        settings: An object whose attributes are those columns' settings, such as `rollouts` or `layer`.
+    """
 
-    def next(self, update: int, last: Mapping[str, float]) -> Batch:
-        return self.draw(update, last)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        pass
+    name: str
+    policy: Policy
+    weights: WeightVersions
+    needs: Collection[str] = ()
+    settings: Any = None
 
 
-def choose_source(
-    config: Config, games: Sequence[Game], roles: Roles, data: Data | None, self_play: SelfPlay
-) -> Source:
-    if roles.plays and not games:
-        raise SparringError("This learner has to play, so the recipe needs a `game` beside its `data`.")
-    if trains_in_lanes(games, roles, config):
-        return InLanes(games, roles, config, data)
-    return _Afresh(self_play.next if roles.plays else lambda update, last: (Steps(NO_STEPS), {}))
+class Versioned(SourceWrapper):
+    """Samples with the sampler's weights, and labels the rows with `update` and `policy_version`."""
+
+    def __init__(self, source: Source, trained: Sequence[TrainedPolicy]) -> None:
+        super().__init__(source)
+        self._trained = trained
+
+    def next(self, update: int) -> Steps:
+        with ExitStack() as stack:
+            for trained in self._trained:
+                stack.enter_context(trained.weights.sampling())
+            steps = super().next(update)
+        return steps.with_columns({"update": np.full(len(steps), update), "policy_version": self._versions(steps)})
+
+    def _versions(self, steps: Steps) -> pa.ChunkedArray:
+        """Null for the rows of other policies. An inference server reports its own version, which stands."""
+        names = pa.array([trained.name for trained in self._trained])
+        versions = pa.array([trained.weights.version for trained in self._trained], pa.int64())
+        ours = pc.take(versions, pc.index_in(steps.arrow["policy"], names))
+        return pc.coalesce(steps.arrow["policy_version"], ours) if "policy_version" in steps else ours

@@ -1,19 +1,161 @@
-"""Seats a pool's members against the policy in training, and tells the pool how the games went."""
+"""An opponent pool for self-play: past checkpoints and fixed players, their ratings, and its source wrapper."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
 from statistics import fmean
+from typing import Any, NamedTuple
 
-from sparring.arena.pool import CURRENT, Pool, PoolSettings
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import expit
+
 from sparring.core.errors import SparringError
+from sparring.core.seeding import pick, uniform
 from sparring.games import Game
 from sparring.games.base import name_of, scoring_of
-from sparring.learn.roles import Roles
-from sparring.play.config import EpisodeSpec
+from sparring.learn.config import PoolSettings
+from sparring.learn.sources.base import TrainedPolicy
+from sparring.learn.sources.rollouts import RolloutBatch, RolloutPlan, RolloutSource, RolloutWrapper
+from sparring.play.config import EpisodeSpec, PolicyMapping, each_seating
 from sparring.play.episode import Episode
 from sparring.policies import Policy, load_policy
 from sparring.policies.base import forget
 from sparring.policies.loading import NamedPolicy, describe_policy, load_own
+from sparring.rate.methods.base import ELO
+from sparring.rate.methods.bradley_terry import strengths
 from sparring.runs import Run
+from sparring.runs.checkpoint import thinned
+
+Member = int | str  # a checkpoint's update, a fixed player's name, or CURRENT
+CURRENT = "current"
+FITTED_TOGETHER = 32  # checkpoints, after which ratings are frozen
+
+
+class _Tally(NamedTuple):
+    points: float = 0.0
+    games: int = 0
+
+
+_VIRTUAL_DRAW = _Tally(points=0.5, games=1)
+
+
+class Pool:
+    """A pool's members, their Bradley-Terry ratings, and who is drawn. It loads no policy.
+
+    The current policy's games are credited to the checkpoint that it becomes next. The prior is one virtual draw
+    between each checkpoint and the next, and between the first and each fixed player.
+
+    A small pool fits all ratings to all games. A larger one freezes them, and fits only the current policy's, to its
+    games since the last checkpoint joined. So the cost of an update does not grow with the run.
+    """
+
+    def __init__(self, settings: PoolSettings, fixed: Sequence[str]) -> None:
+        self._settings, self._fixed = settings, list(fixed)
+        self._checkpoints: list[int] = []
+        self._games: dict[tuple[Member, Member], _Tally] = {}  # with the points of the first of the two
+        self._frozen: dict[Member, float] = {}
+
+    def admits(self, update: int) -> bool:
+        return self._settings.mode not in ("mirror", "fixed") and update % self._settings.every == 0
+
+    def admit(self, update: int) -> list[dict[str, Any]]:
+        """Add the current policy as a checkpoint. Returns the games that no later fit will use."""
+        freezing = self._frozen or len(self._checkpoints) >= FITTED_TOGETHER
+        ratings = self.ratings() if freezing else {}
+        self._checkpoints.append(update)
+        self._games = {(update if own == CURRENT else own, other): x for (own, other), x in self._games.items()}
+        if not freezing:
+            return []
+        ratings[update] = ratings[CURRENT]
+        self._checkpoints = sorted({update, *self.candidates()})
+        self._frozen = {member: ratings[member] for member in self._members()}
+        retired, self._games = self._game_rows(), {}
+        return retired
+
+    def record(self, opponent: Member, points: float) -> None:
+        """One game of the current policy: 1 for a win, 0 for a loss, or in between."""
+        tally = self._games.get((CURRENT, opponent), _Tally())
+        self._games[CURRENT, opponent] = _Tally(tally.points + points, tally.games + 1)
+
+    def ratings(self) -> dict[Member, float]:
+        """On the Elo scale, with the first checkpoint at 0, or the first fixed player if none ever joins."""
+        return self._frozen | {CURRENT: self._fit_current()} if self._frozen else self._fit_all()
+
+    def candidates(self) -> list[int]:
+        """The checkpoints that may yet be drawn, newest first. The run keeps these. None ever comes back."""
+        newest = self._checkpoints[::-1]
+        recent = newest[: self._settings.active - 1]
+        if self._settings.mode in ("lagged", "random"):
+            return recent
+        return sorted({*recent, *thinned(newest, self._settings.size)}, reverse=True)
+
+    def odds(self) -> dict[Member, float]:
+        """The weight with which each member is drawn."""
+        mode = self._settings.mode
+        if mode in ("mirror", "fixed"):
+            return dict.fromkeys(self._fixed or [CURRENT], 1.0)
+        if mode in ("lagged", "random"):
+            return dict.fromkeys([CURRENT, *self.candidates(), *self._fixed], 1.0)
+        ratings = self.ratings()
+        gap = {member: abs(rating - ratings[CURRENT]) for member, rating in ratings.items()}
+        closest = sorted(self.candidates(), key=gap.__getitem__)[: self._settings.active - 1]
+        members: list[Member] = [*closest, *self._fixed]
+        if not members:
+            return {CURRENT: 1.0}
+        gaps = np.array([gap[member] for member in members])
+        weights = np.cosh(gaps / ELO / 2) ** -2 if mode == "match-quality" else 1 - gaps / (gaps.sum() or 1)
+        return dict(zip(members, (weights if weights.any() else weights + 1).tolist(), strict=True))
+
+    def draw(self, seeds: Sequence[int]) -> list[Member]:
+        """An opponent for each group, by its seed."""
+        odds, share = self.odds(), self._settings.share
+        members = list(odds)
+        return [members[pick(odds.values(), s, "pool")] if uniform(s, "share") < share else CURRENT for s in seeds]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "checkpoints": self._checkpoints,
+            "candidates": self.candidates(),
+            "games": self._game_rows(),
+            "ratings": {str(member): rating for member, rating in self.ratings().items()},
+            "frozen": bool(self._frozen),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._checkpoints = list(state["checkpoints"])
+        self._games = {(row["of"], row["against"]): _Tally(row["points"], row["games"]) for row in state["games"]}
+        if state.get("frozen"):
+            self._frozen = {member: state["ratings"][str(member)] for member in self._members()}
+
+    def _members(self) -> list[Member]:
+        return [*self._checkpoints, *self._fixed]
+
+    def _game_rows(self) -> list[dict[str, Any]]:
+        return [{"of": own, "against": other, **tally._asdict()} for (own, other), tally in self._games.items()]
+
+    def _fit_all(self) -> dict[Member, float]:
+        line: list[Member] = [*self._checkpoints, CURRENT]
+        place = {member: index for index, member in enumerate([*line, *self._fixed])}
+        prior = dict.fromkeys([*pairwise(line), *((line[0], name) for name in self._fixed)], _VIRTUAL_DRAW)
+        wins = np.zeros((len(place), len(place)))
+        for (own, other), tally in [*prior.items(), *self._games.items()]:
+            wins[place[own], place[other]] += tally.points
+            wins[place[other], place[own]] += tally.games - tally.points
+        found = strengths(wins)
+        origin = next(iter(self._members()), CURRENT)
+        return dict(zip(place, (ELO * (found - found[place[origin]])).tolist(), strict=True))
+
+    def _fit_current(self) -> float:
+        """The maximum-likelihood rating: that at which its expected points are those that it has won."""
+        opponents = np.array([self._frozen[self._checkpoints[-1]], *(self._frozen[other] for _, other in self._games)])
+        points, games = np.array([_VIRTUAL_DRAW, *self._games.values()]).T
+        reach = ELO * np.log(2 * games.sum())  # with the virtual draw, no result can put it further from them all
+
+        def surplus(rating: float) -> float:
+            return float(points.sum() - games @ expit((rating - opponents) / ELO))
+
+        return float(brentq(surplus, opponents.min() - reach, opponents.max() + reach))
 
 
 class Opponents:
@@ -25,65 +167,105 @@ class Opponents:
 
     _run: Run
 
-    def __init__(self, settings: PoolSettings, lineup: Roles, games: Sequence[Game]) -> None:
-        if len(lineup.trained) > 1:
+    def __init__(
+        self,
+        settings: PoolSettings,
+        games: Sequence[Game],
+        policies: Sequence[PolicyMapping],
+        trained: Sequence[TrainedPolicy],
+    ) -> None:
+        if len(trained) > 1:
             raise SparringError("A pool holds the past of one policy, but several roles are trained. Train one.")
-        self._own, self._games = lineup.trained[0].name, len(games)
-        if all([name for name, _ in lineup.seats(game).values()].count(self._own) < 2 for game in games):
-            raise SparringError("A pool needs a game in which the trained policy has two seats or more.")
-        loaded = {name_of(game): [load_policy(spec, game) for spec in settings.fixed] for game in games}
-        names = [f"fixed:{index}" for index in range(len(settings.fixed))]
-        self._fixed = {game: dict(zip(names, policies, strict=True)) for game, policies in loaded.items()}
+        self._trained, self._game_count = trained[0].name, len(games)
+        if all(len(self._own_agents(mapping)) < 2 for mapping in policies):
+            raise SparringError("A pool needs a game in which the trained policy plays two agents or more.")
+        specs = {f"fixed:{index}": spec for index, spec in enumerate(settings.fixed)}
+        self._fixed = {name_of(game): {name: load_policy(x, game) for name, x in specs.items()} for game in games}
         self._past: dict[int, Policy] = {}
-        self._members: dict[str, int | str] = {}  # by the label of their rows
-        self.pool = Pool(settings, names)
-        fixed = [describe_policy(*pair) for pair in zip(loaded[name_of(games[0])], settings.fixed, strict=True)]
+        self._drawn: dict[str, Member] = {}  # in this update, by the label of their rows
+        self.pool = Pool(settings, list(specs))
+        fixed = [describe_policy(policy, specs[name]) for name, policy in self._fixed[name_of(games[0])].items()]
         self.resolved = settings.model_dump(exclude={"fixed"}) | {"fixed": fixed}
 
     def attach(self, run: Run) -> None:
-        """The past members are this run's checkpoints."""
+        """Load past members from this run's checkpoints."""
         self._run = run
         self._past.clear()
 
-    def seat(self, specs: Sequence[EpisodeSpec]) -> list[EpisodeSpec]:
-        """A group has one opponent, in all of the learner's seats but one. That one moves on from group to group."""
+    def assign(self, specs: Sequence[EpisodeSpec]) -> list[EpisodeSpec]:
+        """Give each group one opponent, for all of the trained agents but one. That one rotates over the groups."""
+        self._unload()
         groups = {spec.group: spec for spec in specs}
-        drawn = self.pool.draw([spec.group_seed for spec in groups.values()])
-        active = self.pool.odds()
-        self._past = {update: policy for update, policy in self._past.items() if update in active}
-        for policy in [*self._past.values(), *(p for players in self._fixed.values() for p in players.values())]:
-            forget(policy)
-        seats = {}
-        for (group, spec), member in zip(groups.items(), drawn, strict=True):
-            own = [agent for agent, (name, _) in spec.seats.items() if name == self._own]
-            others = [agent for place, agent in enumerate(own) if place != group // self._games % len(own)]
-            taken = {} if member == CURRENT else dict.fromkeys(others, self._load(member, spec.game))
-            seats[group] = {**spec.seats, **taken}
-        return [spec._replace(seats=seats[spec.group]) for spec in specs]
+        members = self.pool.draw([spec.group_seed for spec in groups.values()])
+        policies = {}
+        for (group, spec), member in zip(groups.items(), members, strict=True):
+            own = self._own_agents(spec.seats)
+            if member == CURRENT or not own:
+                policies[group] = spec.seats
+                continue
+            with_member = {**spec.seats, **dict.fromkeys(own, self._load(member, spec.game))}
+            seatings = each_seating(spec.seats, with_member, [[agent] for agent in own])
+            policies[group] = seatings[group // self._game_count % len(seatings)]
+        return [spec._replace(seats=policies[spec.group]) for spec in specs]
 
     def record(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        """A win is a higher return than the opponent's. Where chips count, the points are linear in the margin."""
-        games = []
-        for episode in episodes:
-            sides: dict[str, list[float]] = {}
-            for agent, (name, _) in episode.spec.seats.items():
-                sides.setdefault(name, []).append(episode.returns[agent])
-            for name in () if episode.failed else sides.keys() & self._members.keys():
-                games.append((episode.spec.game, self._members[name], fmean(sides[self._own]) - fmean(sides[name])))
+        """Score the games. A win is a higher return; where chips count, the points are linear in the margin."""
+        games = [
+            (episode.spec.game, member, margin)
+            for episode in episodes
+            if not episode.failed
+            for member, margin in self._margins(episode).items()
+        ]
         widest: dict[str, float] = {}
         for game, _, margin in games:
             widest[name_of(game)] = max(widest.get(name_of(game), 0.0), abs(margin))
         for game, member, margin in games:
             scale = widest[name_of(game)] if scoring_of(game) == "margin" else abs(margin)
             self.pool.record(member, 0.5 + 0.5 * margin / (scale or 1))
-        ratings = self.pool.ratings()
-        return {"pool/rating": ratings[CURRENT], "pool/games": len(games)}
+        return {"pool/rating": self.pool.ratings()[CURRENT], "pool/games": len(games)}
 
-    def _load(self, member: int | str, game: Game) -> NamedPolicy:
-        label = member if isinstance(member, str) else f"{self._own}@{member}"
-        self._members[label] = member
+    def _own_agents(self, policies: PolicyMapping) -> list[str]:
+        return [agent for agent, (name, _) in policies.items() if name == self._trained]
+
+    def _margins(self, episode: Episode) -> dict[Member, float]:
+        """The trained policy's mean return minus that of the member that it met, if it met one."""
+        returns: dict[str, list[float]] = {}
+        for agent, (label, _) in episode.spec.seats.items():
+            returns.setdefault(label, []).append(episode.returns[agent])
+        met = returns.keys() & self._drawn.keys()
+        return {self._drawn[label]: fmean(returns[self._trained]) - fmean(returns[label]) for label in met}
+
+    def _unload(self) -> None:
+        """Drop the checkpoints that cannot be drawn, and what the other members have cached."""
+        active = self.pool.odds()
+        self._drawn.clear()
+        self._past = {update: policy for update, policy in self._past.items() if update in active}
+        for policies in (self._past, *self._fixed.values()):
+            for policy in policies.values():
+                forget(policy)
+
+    def _load(self, member: Member, game: Game) -> NamedPolicy:
         if isinstance(member, str):
-            return label, self._fixed[name_of(game)][member]
-        if member not in self._past:
-            self._past[member] = load_own(self._run.checkpoint(str(member)), game)
-        return label, self._past[member]
+            label, policy = member, self._fixed[name_of(game)][member]
+        else:
+            if member not in self._past:
+                self._past[member] = load_own(self._run.checkpoint(str(member)), game)
+            label, policy = f"{self._trained}@{member}", self._past[member]
+        self._drawn[label] = member
+        return label, policy
+
+
+class AgainstPool(RolloutWrapper):
+    """Plays the trained policy against opponents from a pool, and tells the pool how the games went."""
+
+    def __init__(self, source: RolloutSource, opponents: Opponents) -> None:
+        super().__init__(source)
+        self._opponents = opponents
+
+    def plan(self, update: int, games: Sequence[Game]) -> RolloutPlan:
+        plan = self.source.plan(update, games)
+        return replace(plan, specs=self._opponents.assign(plan.specs))
+
+    def play(self, plan: RolloutPlan) -> RolloutBatch:
+        batch = self.source.play(plan)
+        return replace(batch, metrics={**batch.metrics, **self._opponents.record(batch.episodes)})

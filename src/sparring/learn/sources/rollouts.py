@@ -1,150 +1,182 @@
-"""The source of training data: the run's roles against each other, or against a pool."""
+"""The source that plays episodes with the runner, and the base class of its wrappers."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from itertools import islice
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
+import pyarrow.compute as pc
 
 from sparring.core.errors import SparringError, unknown
 from sparring.core.seeding import derive
 from sparring.games import Game
+from sparring.games.base import name_of, players_of
 from sparring.learn.config import Config
-from sparring.learn.roles import Roles
-from sparring.learn.sources import warm_start as teacher_returns
-from sparring.learn.sources.metrics import batch_metrics, game_metrics
-from sparring.learn.sources.pool import Opponents
-from sparring.play.config import EpisodeSpec, PolicyMapping, RolloutConfig, deal, episode_specs
+from sparring.learn.sources.base import Metrics, Source, TrainedPolicy
+from sparring.learn.sources.providers import needs_forks, with_needed_columns
+from sparring.play.config import EpisodeSpec, PolicyMapping, RolloutConfig, episode_specs
 from sparring.play.episode import Episode
-from sparring.play.providers import Supplier
 from sparring.play.runner import play_out, report_failures
-from sparring.play.tabulation import Played, merged, rows_of, tabulate
-from sparring.policies import load_policy
+from sparring.play.tabulation import Played, rows_of, tabulate
 from sparring.policies.base import ArrayPolicy
-from sparring.policies.wrappers import Taught
-from sparring.tables import Steps
+from sparring.tables import Results, Steps
 
 
-class SelfPlay:
-    """An update's episodes depend only on the seed, the update's number, the weights, the pool and the last metrics.
+@dataclass(frozen=True)
+class RolloutPlan:
+    """The episodes that an update will play, and the rules for them.
 
     Attributes:
-        teacher: Of a warm start, as it plays the first game.
+        forkable: Whether further rollouts will branch off from them.
     """
 
-    def __init__(self, games: Sequence[Game], lineup: Roles, config: Config) -> None:
-        self._games, self._roles, self._config = games, lineup, config
-        self.opponents = config.pool and Opponents(config.pool, lineup, games)
-        self._teachers = [load_policy(config.warm_start.teacher, game) for game in games] if config.warm_start else []
-        self.teacher = next(iter(self._teachers), None)
+    update: int
+    specs: Sequence[EpisodeSpec]
+    rollout_config: RolloutConfig
+    forkable: bool
 
-    def next(self, update: int, last: Mapping[str, float] | None = None) -> tuple[Steps, dict[str, float]]:
-        """The metrics are those of the first deal of each group, which no filter has touched.
 
-        `last` is what the update before logged. A game with a curriculum adapts to it.
-        """
-        config, warm = self._config, update <= self._config.warm_updates
-        rollout_config, metrics = config, dict[str, float]()
-        if config.horizon and not warm:
-            metrics["max_turns"] = limit = min(config.horizon(update - config.warm_updates - 1), config.max_turns)
-            rollout_config = config.model_copy(update={"max_turns": limit})
-        with ExitStack() as stack:
-            for role in self._roles.trained:
-                stack.enter_context(role.learner.sampling())
-            episodes = self._play(self._specs(update, last or {}, warm=warm), rollout_config)
-            report_failures(episodes, len(episodes))
-            played = tabulate(episodes)
-            self._check(played, episodes, first=update == 1)
-            metrics |= batch_metrics(played, self._games, self._roles, warm=warm)
-            if self.opponents and not warm:
-                metrics |= self.opponents.record(episodes)
-            if config.resample and not warm:
-                played = tabulate(episodes := self._resampled(episodes, rollout_config))
-            steps = (
-                self._worth_imitating(played.steps, first=update == 1)
-                if warm
-                else self._supplied(episodes, played.steps, rollout_config)
-            )
-        return steps.with_columns({"update": np.full(len(steps), update)}), metrics
+@dataclass(frozen=True)
+class RolloutBatch:
+    """The episodes of a plan once they have been played, with their step table and metrics."""
 
-    def _play(self, specs: Sequence[EpisodeSpec], rollout_config: RolloutConfig) -> list[Episode]:
-        return play_out(
-            specs, rollout_config, forkable=any(Supplier.forks(t.learner.estimator) for t in self._roles.trained)
+    plan: RolloutPlan
+    episodes: list[Episode]
+    steps: Steps
+    metrics: Metrics
+
+
+class RolloutSource(Source):
+    """A source that plans episodes, plays them and makes steps of them. Wrappers can change each of the three."""
+
+    games: Sequence[Game]
+
+    def next(self, update: int) -> Steps:
+        batch = self.play(self.plan(update, self.games))
+        self.metrics = batch.metrics
+        return self.to_steps(batch)
+
+    @abstractmethod
+    def plan(self, update: int, games: Sequence[Game]) -> RolloutPlan:
+        """`games` has one for each of `self.games`, which a curriculum may have adapted."""
+
+    @abstractmethod
+    def play(self, plan: RolloutPlan) -> RolloutBatch: ...
+
+    @abstractmethod
+    def to_steps(self, batch: RolloutBatch) -> Steps:
+        """The rows to learn from, with the columns that are needed."""
+
+
+class RolloutWrapper(RolloutSource):
+    """A rollout source that passes everything on to another. A subclass overrides what it changes."""
+
+    def __init__(self, source: RolloutSource) -> None:
+        self.source, self.games = source, source.games
+
+    def plan(self, update: int, games: Sequence[Game]) -> RolloutPlan:
+        return self.source.plan(update, games)
+
+    def play(self, plan: RolloutPlan) -> RolloutBatch:
+        return self.source.play(plan)
+
+    def to_steps(self, batch: RolloutBatch) -> Steps:
+        return self.source.to_steps(batch)
+
+
+class Rollouts(RolloutSource):
+    """On-policy rollouts of the run's roles. A batch depends only on the seed, the update's number and the weights.
+
+    Args:
+        policies: For each game, the policy of each agent.
+    """
+
+    seed_path = "train"
+
+    def __init__(
+        self, games: Sequence[Game], policies: Sequence[PolicyMapping], trained: Sequence[TrainedPolicy], config: Config
+    ) -> None:
+        self.games, self._policies, self._trained, self._config = games, policies, trained, config
+        self._names = [policy.name for policy in trained]
+
+    def plan(self, update: int, games: Sequence[Game]) -> RolloutPlan:
+        config = self._config
+        specs = episode_specs(
+            list(zip(games, self._policies, strict=True)),
+            config.episodes,
+            config.group_size,
+            derive(config.seed, self.seed_path),
+            first=(update - 1) * config.episodes,
+            tasks=config.evaluate.training_tasks,
         )
-
-    def _specs(self, update: int, last: Mapping[str, float], *, warm: bool) -> list[EpisodeSpec]:
-        config, first = self._config, (update - 1) * self._config.episodes
-        seated = [(game, self._taught(i) if warm else self._roles.seats(game)) for i, game in enumerate(self._games)]
-        seated = [(self._adapted(game, last), seats) for game, seats in seated]
-        size = 1 if warm else config.group_size  # a teacher would only repeat itself
-        seed = derive(config.seed, "warm" if warm else "train")
-        specs = episode_specs(seated, config.episodes, size, seed, first, tasks=config.evaluate.training_tasks)
-        features = any(isinstance(role.policy, ArrayPolicy) for role in self._roles.trained)
+        features = any(isinstance(trained.policy, ArrayPolicy) for trained in self._trained)
         if config.rewards or features:
             specs = [spec._replace(rewards=config.rewards, features=features) for spec in specs]
-        return self.opponents.seat(specs) if self.opponents and not warm else specs
+        return RolloutPlan(update, specs, config, forkable=any(map(needs_forks, self._trained)))
 
-    def _adapted(self, game: Game, last: Mapping[str, float]) -> Game:
-        return game.adapted(game_metrics(last, game, self._games)) if hasattr(game, "adapted") else game
-
-    def _taught(self, index: int) -> PolicyMapping:
-        epsilon = self._config.warm_start.epsilon if self._config.warm_start else 0.0
-        taught = {t.name: (t.name, Taught(self._teachers[index], t.policy, epsilon)) for t in self._roles.trained}
-        return {agent: taught.get(seat[0], seat) for agent, seat in self._roles.seats(self._games[index]).items()}
-
-    def _worth_imitating(self, steps: Steps, *, first: bool) -> Steps:
-        """Without the teacher's rows where it fell short of `min_return`. The first batch speaks for all."""
-        assert self._config.warm_start
-        taught = np.isin(steps["policy"], [t.name for t in self._roles.trained]) & ~steps.in_failed_episode()
-        if not taught.any():
-            return steps
-        own, min_return = steps.take(taught), self._config.warm_start.min_return
-        returns = teacher_returns.returns_of(own)
-        if min_return is None:
-            if first:
-                teacher_returns.report_failures(returns, self._games, "warm_start.min_return")
-            return steps
-        if first and returns.max() < min_return:
-            raise SparringError(
-                f"None of the teacher's first {len(returns):,} episodes reaches warm_start.min_return={min_return:g}. "
-                f"The best has {returns.max():g}."
-            )
-        if first:
-            teacher_returns.report_left_out(returns, min_return)
-        kept = ~taught
-        kept[taught] = (returns >= min_return)[own.trajectories()]
-        return steps.take(kept)
-
-    def _check(self, played: Played, episodes: list[Episode], *, first: bool) -> None:
+    def play(self, plan: RolloutPlan) -> RolloutBatch:
+        episodes = play_out(plan.specs, plan.rollout_config, forkable=plan.forkable)
+        report_failures(episodes, len(episodes))
+        played = tabulate(episodes)
         if not len(played.steps):
             cause = next((episode.reason for episode in episodes if episode.reason), "They ended as they began.")
-            raise SparringError(f"No episode had a single move to learn from. {cause}")
-        known = {name for episode in episodes for name in [*episode.returns, *episode.metrics]} if first else set()
-        for agent, weights in self._config.rewards.items() if first else ():
-            for name in weights.keys() - known:
-                raise unknown(f"agent or metric in rewards.{agent}:", name, known)
+            raise SparringError(f"No episode had a single action to learn from. {cause}")
+        if plan.update == 1:
+            self._check_reward_names(episodes)
+        return RolloutBatch(plan, episodes, played.steps, self._metrics(played))
 
-    def _resampled(self, episodes: list[Episode], rollout_config: RolloutConfig) -> list[Episode]:
-        size = self._config.group_size
-        groups = [episodes[start : start + size] for start in range(0, len(episodes), size)]
-        for _ in range(self._config.resample):
-            constant = [group for group in groups if len({(*e.earned.values(),) for e in group if not e.failed}) <= 1]
-            specs = [self._dealt_again(episode.spec) for group in constant for episode in group]
-            again = iter(self._play(specs, rollout_config))
-            for group in constant:
-                group[:] = islice(again, size)
-        return [episode for group in groups for episode in group]
+    def to_steps(self, batch: RolloutBatch) -> Steps:
+        return with_needed_columns(batch.steps, batch.episodes, self._trained, batch.plan.rollout_config)
 
-    def _dealt_again(self, old: EpisodeSpec) -> EpisodeSpec:
-        seed, tasks = derive(old.group_seed, "again"), self._config.evaluate.training_tasks(old.game)
-        return old._replace(group_seed=deal(old.game, seed, old.group, 0, tasks) if tasks else seed)
+    def _check_reward_names(self, episodes: Sequence[Episode]) -> None:
+        """A game's metrics are known only once it has been played."""
+        known = {name for episode in episodes for name in [*episode.returns, *episode.metrics]}
+        for agent, weights in self._config.rewards.items():
+            if missing := weights.keys() - known:
+                raise unknown(f"agent or metric in rewards.{agent}:", min(missing), known)
 
-    def _supplied(self, episodes: list[Episode], steps: Steps, rollout_config: RolloutConfig) -> Steps:
-        parts, left = [], np.ones(len(steps), bool)
-        for role in self._roles.trained:
-            own, rows = rows_of(steps, role.name)
-            if rows.any():
-                learner, seat = role.learner, (role.name, role.policy)
-                parts.append(Supplier(learner.estimator, seat, rollout_config, learner.reference)(episodes, own))
-                left &= ~rows
-        return merged([*parts, steps.take(left)] if left.any() or not parts else parts)
+    def _metrics(self, played: Played) -> dict[str, float]:
+        return self._counts(played) | self._sampling_metrics(played.steps) | self._game_metrics(played.results)
+
+    def _counts(self, played: Played) -> dict[str, float]:
+        results = played.results
+        own = results.take(np.isin(results["policy"], self._names)).sound()
+        metrics = {"decisions": len(played.steps), "invalid_rate": own.invalid_rate()}
+        metrics |= {f"{outcome}_episodes": n for outcome, n in results.outcomes().items() if outcome != "finished"}
+        if cost := results.usage().get("cost"):
+            metrics["cost"] = cost
+        return metrics | results.reply_counts()
+
+    def _sampling_metrics(self, steps: Steps) -> dict[str, float]:
+        """Each trained role's entropy and reply length, per decision."""
+        metrics = {}
+        for name in self._names:
+            prefix = f"{name}/" if len(self._names) > 1 else ""
+            own, _ = rows_of(steps, name)
+            if len(own) and "token_entropies" in own:
+                entropies = pc.list_flatten(own.arrow["token_entropies"]).to_numpy()
+                metrics[f"{prefix}entropy"] = float(entropies.sum()) / len(own)
+                metrics[f"{prefix}output_tokens"] = len(entropies) / len(own)
+            elif len(own) and "logprob" in own:
+                metrics[f"{prefix}entropy"] = -float(own["logprob"].mean())
+        return metrics
+
+    def _game_metrics(self, results: Results, label: str = "") -> dict[str, float]:
+        """Each game's own metrics, and its agents' returns where no wrapper has put in an opponent."""
+        metrics = {}
+        for game, policies in zip(self.games, self._policies, strict=True):
+            prefix = metric_prefix(game, self.games) + label
+            sound = results.take(results["game"] == name_of(game)).sound()
+            metrics |= {f"{prefix}game/{key}": value for key, value in sound.metrics().items()}
+            for agent, rows in sound.split("agent").items():
+                name, _ = policies[agent]
+                own = rows.take(rows["policy"] == name)
+                if len(own) and (name in self._names or agent in players_of(game)):
+                    metrics[f"{prefix}return/{agent}"] = own.mean_return()
+                    metrics[f"{prefix}invalid_rate/{agent}"] = own.invalid_rate()
+        return metrics
+
+
+def metric_prefix(game: Game, games: Sequence[Game]) -> str:
+    """What the names of a game's metrics start with, in a run on these games."""
+    return f"{name_of(game)}/" if len(games) > 1 else ""

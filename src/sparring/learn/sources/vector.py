@@ -1,93 +1,154 @@
-"""The source of training data where one network plays all seats of games that have lanes."""
+"""The source that plays in a vector env, where one network plays all agents, and resets to demonstrated states."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparring.core.errors import SparringError
 from sparring.core.seeding import derive
-from sparring.games import Game
-from sparring.games.base import name_of
+from sparring.games import ArrayGame, Game, rng
+from sparring.games.array_game import Array, ArrayVectorEnv
+from sparring.games.base import GameInfo, name_of
+from sparring.games.rng import Seeds
 from sparring.learn.config import Config
-from sparring.learn.roles import Roles
-from sparring.learn.sources.dataset import Data
-from sparring.learn.sources.metrics import stretch_metrics
-from sparring.play.config import EpisodeSpec, episode_specs
-from sparring.play.vector import Collector, Rollout, can_vectorise, play_vectorised
+from sparring.learn.sources.base import Source
+from sparring.learn.sources.rollouts import metric_prefix
+from sparring.play.config import EpisodeSpec, PolicyMapping, episode_specs
+from sparring.play.vector import Collector, Rollout, play_vectorised
 from sparring.tables import Steps
+from sparring.tables.steps import row_error
+from sparring.tables.table import Ints
 
 
-def trains_in_lanes(games: Sequence[Game], roles: Roles, config: Config) -> bool:
-    plain = roles.plays and not (
-        config.pool or config.rewards or config.warm_start or config.resample or config.horizon
-    )
-    plain = plain and all(role.learner.estimator is None for role in roles.trained)
-    suits = plain and all(can_vectorise(game, roles.seats(game)) for game in games)
-    if config.segment and not (suits and len(games) == 1 == config.group_size):
-        raise SparringError(
-            "`segment` needs one network in all seats of one game that runs as arrays, a learner for networks, and "
-            "none of pool, rewards, warm_start, resample, horizon and group_size. Set segment=0 for whole episodes."
-        )
-    if config.resets and not (suits and len(games) == 1):
-        raise SparringError(
-            "data.resets needs one network in all seats of one game that runs as arrays, a learner for networks that "
-            "plays, and none of pool, rewards, warm_start, resample and horizon. Set data.resets=0."
-        )
-    return suits
+class VectorRollouts(Source):
+    """Whole episodes, played as arrays.
+
+    Args:
+        policies: For each game, the policy of each agent.
+    """
+
+    def __init__(self, games: Sequence[Game], policies: Sequence[PolicyMapping], config: Config) -> None:
+        self._games, self._policies, self._config = games, policies, config
+        self._seed = derive(config.seed, "train")
+
+    def next(self, update: int) -> Steps:
+        rollouts = self._collect(update)
+        steps = Steps.joined([rollout.steps for _, rollout in rollouts])
+        metrics: dict[str, float] = {
+            "decisions": len(steps),
+            "ended_episodes": sum(len(rollout.returns) for _, rollout in rollouts),
+            "entropy": float(steps["entropy"].mean()),
+        }
+        for game, rollout in rollouts:
+            if len(rollout.returns):
+                means = zip(game.agents, rollout.returns.mean(0).tolist(), strict=True)
+                metrics |= {f"{metric_prefix(game, self._games)}return/{agent}": mean for agent, mean in means}
+        self.metrics = metrics
+        return steps
+
+    def _collect(self, update: int) -> list[tuple[Game, Rollout]]:
+        config = self._config
+        specs = self._specs((update - 1) * config.episodes, config.episodes)
+        by_game = [(game, [spec for spec in specs if spec.game is game]) for game in self._games]
+        return [(game, play_vectorised(own, config.max_turns, config.timeout)) for game, own in by_game if own]
+
+    def _specs(self, first: int, count: int) -> list[EpisodeSpec]:
+        config, games = self._config, list(zip(self._games, self._policies, strict=True))
+        return episode_specs(games, count, config.group_size, self._seed, first, tasks=config.evaluate.training_tasks)
 
 
-class InLanes:
-    """Whole episodes, or with `segment` so many steps of each episode in progress."""
+class VectorSegments(VectorRollouts):
+    """Fixed-length rollouts of one game: `segment` steps of each env, where a new episode follows each that ends."""
 
-    def __init__(self, games: Sequence[Game], lineup: Roles, config: Config, data: Data | None) -> None:
-        self._seated, self._config = [(game, lineup.seats(game)) for game in games], config
-        if data and config.resets:
-            from sparring.learn.sources.resets import WithResets  # needs torch
-
-            self._seated = [(cast(Game, WithResets(games[0], data.training, config.resets)), self._seated[0][1])]
-        self._learner, self._seed, self._begun = lineup.trained[0].learner, derive(config.seed, "train"), 0
-        limits = config.max_turns, config.timeout
-        self._driver = Collector(*self._seated[0], config.episodes, *limits) if config.segment else None
-
-    def next(self, update: int, last: Mapping[str, float] | None = None) -> tuple[Steps, dict[str, float]]:
-        with self._learner.sampling():
-            stretches = {0: self._segment(self._driver)} if self._driver else self._whole(update)
-        steps, games = Steps.joined([stretch.steps for stretch in stretches.values()]), [g for g, _ in self._seated]
-        metrics = stretch_metrics(steps, [(games[i], stretch.returns) for i, stretch in stretches.items()], games)
-        return steps.with_columns({"update": np.full(len(steps), update)}), metrics
+    def __init__(self, game: Game, policies: PolicyMapping, config: Config) -> None:
+        super().__init__([game], [policies], config)
+        self._game, self._begun = game, 0
+        self._collector = Collector(game, policies, config.episodes, config.max_turns, config.timeout)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"begun": self._begun, **self._driver.state_dict()} if self._driver and self._begun else {}
+        return {"begun": self._begun, **self._collector.state_dict()} if self._begun else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if self._driver and state:
-            self._begun, specs = state["begun"], [self._spec(number) for number in state["episodes"]]
-            self._driver.begin(np.arange(len(specs)), specs)
-            if not self._driver.replay(state):
-                logging.getLogger("sparring").warning(
-                    "%s did not repeat its episodes in progress, so this run differs from an unbroken one.",
-                    name_of(self._seated[0][0]),
-                )
+        if not state:
+            return
+        self._begun = state["begun"]
+        specs = [spec for number in state["episodes"] for spec in self._specs(number, 1)]
+        self._collector.begin(np.arange(len(specs)), specs)
+        if not self._collector.replay(state):
+            logging.getLogger("sparring").warning(
+                "%s did not repeat its episodes in progress, so this run differs from an unbroken one.",
+                name_of(self._game),
+            )
 
-    def _whole(self, update: int) -> dict[int, Rollout]:
-        config, first = self._config, (update - 1) * self._config.episodes
-        tasks = config.evaluate.training_tasks
-        specs = episode_specs(self._seated, config.episodes, config.group_size, self._seed, first, tasks=tasks)
-        by_game = {index: [p for p in specs if p.game is game] for index, (game, _) in enumerate(self._seated)}
-        return {index: play_vectorised(own, config.max_turns, config.timeout) for index, own in by_game.items() if own}
-
-    def _segment(self, driver: Collector) -> Rollout:
-        later = self._later()
+    def _collect(self, update: int) -> list[tuple[Game, Rollout]]:
+        envs, upcoming = self._config.episodes, self._upcoming()
         if not self._begun:
-            driver.begin(np.arange(self._config.episodes), [next(later) for _ in range(self._config.episodes)])
-        return driver.drive(self._config.segment, later)
+            self._collector.begin(np.arange(envs), [next(upcoming) for _ in range(envs)])
+        return [(self._game, self._collector.drive(self._config.segment, upcoming))]
 
-    def _later(self) -> Iterator[EpisodeSpec]:
+    def _upcoming(self) -> Iterator[EpisodeSpec]:
         while True:
             self._begun += 1
-            yield self._spec(self._begun - 1)
+            yield from self._specs(self._begun - 1, 1)
 
-    def _spec(self, number: int) -> EpisodeSpec:
-        return episode_specs(self._seated, 1, 1, self._seed, number, tasks=self._config.evaluate.training_tasks)[0]
+
+class _Resets(NamedTuple):
+    """Which of some episodes start at a demonstrated state, and the states and clocks of those."""
+
+    chosen: Array
+    states: Array
+    clocks: Ints
+
+
+class WithResets:
+    """The game, except that this share of its episodes start at a uniform step of a uniform demonstration (FILTER).
+
+    The episode's seed alone decides where, so a resumed run has nothing to restore.
+    """
+
+    def __init__(self, game: Any, steps: Steps, share: float) -> None:
+        from sparring.learn.transitions import Trajectories  # needs torch
+
+        restore = GameInfo(game).restore
+        if not (isinstance(game, ArrayGame) and restore):
+            needs = "an ArrayGame with restore(features, global_features)"
+            raise SparringError(f"data.resets needs {needs}, and {name_of(game)} is none.")
+        found = Trajectories(steps, game.layout, 1.0)
+        if game.layout.global_width and "global_features" not in steps:
+            raise SparringError(f"data.resets needs the column 'global_features' to restore {name_of(game)}.")
+        rows = found.ticks[found.chain.index[found.ticks[:, 0]] < game.ticks]  # [steps, agents]
+        features, first = found.rows.features.numpy()[rows], rows[:, 0]
+        self._game, self._share, self._clocks = game, share, found.chain.index[first]
+        self._states = np.asarray(restore(features, found.rows.global_features.numpy()[first]))
+        wrong = rows[~np.isclose(game.features(self._states), features, atol=1e-4).all(-1)]
+        if len(wrong):
+            fault = f"has features that restore() of {name_of(game)} does not bring back."
+            raise row_error(found.steps, wrong[0], fault)
+        episode = found.steps.ids("group", "episode")[first]
+        self._cumulative_weights = np.cumsum(1 / np.bincount(episode)[episode])
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._game, name)
+
+    def vector_env(self, count: int) -> ArrayVectorEnv:
+        return _ResettingVectorEnv(self._game, count, self._draw)
+
+    def _draw(self, seeds: Seeds) -> _Resets:
+        whether, where = rng.uniforms(~seeds, 2).T  # the game's own RNG uses the seeds themselves
+        chosen = whether < self._share
+        places = np.searchsorted(self._cumulative_weights, where[chosen] * self._cumulative_weights[-1])
+        return _Resets(chosen, self._states[places], self._clocks[places])
+
+
+class _ResettingVectorEnv(ArrayVectorEnv):
+    def __init__(self, game: ArrayGame, count: int, draw: Callable[[Seeds], _Resets]) -> None:
+        super().__init__(game, count)
+        self._draw = draw
+
+    def start(self, envs: Ints, seeds: Seeds) -> None:
+        super().start(envs, seeds)
+        resets = self._draw(seeds)
+        self.states = self.states.astype(np.result_type(self.states, resets.states), copy=False)
+        self.states[envs[resets.chosen]], self.clocks[envs[resets.chosen]] = resets.states, resets.clocks

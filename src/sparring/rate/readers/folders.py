@@ -46,9 +46,7 @@ def _pool(run: Run) -> Reading | None:
     def name(member: int | str) -> str:
         return labels.get(str(member)) or f"{run.path.name}@{checkpoint.update if member == 'current' else member}"
 
-    games = [
-        (name(row["of"]), name(row["against"]), row["points"], row["games"]) for row in checkpoint.read_pool()["games"]
-    ]
+    games = [(name(row["of"]), name(row["against"]), row["points"], row["games"]) for row in run.pool_games(checkpoint)]
     if not (names := sorted({member for row in games if row[0] != row[1] for member in row[:2]})):
         return None
     wins = np.zeros((len(names), len(names)))

@@ -1,0 +1,53 @@
+"""Evaluation during training: when it is due, which figure is the score, and early stopping."""
+
+from collections.abc import Iterable, Sequence
+
+from sparring.arena.matches import Evaluation, Evaluator
+from sparring.games import Game
+from sparring.learn.config import Config
+from sparring.learn.roles import Roles
+from sparring.runs.folder import evaluations_since_best
+
+
+class PeriodicEvaluator:
+    """Evaluates the trained policies on their games, and on held-out data if there is any.
+
+    Args:
+        held_out: Games that are evaluated but not trained on.
+        scores: Those of the evaluations before a resume.
+    """
+
+    def __init__(
+        self, config: Config, roles: Roles, held_out: Sequence[Game] = (), scores: Iterable[float] = ()
+    ) -> None:
+        self._config, self._roles, self._scores = config, roles, list(scores)
+        self._in_games = None
+        if config.game:
+            seen, unseen = ([(game, roles.policies(game)) for game in games] for games in (roles.games, held_out))
+            names = [role.name for role in roles.trained]
+            self._in_games = Evaluator(seen, unseen, names, config.evaluate, config, config.seed)
+
+    def evaluate(self, update: int) -> Evaluation:
+        """The evaluation after this update, which is empty unless one is due."""
+        if not self._is_due(update):
+            return Evaluation()
+        evaluation = self._play()
+        metrics, likelihoods = evaluation.metrics, self._roles.held_out_metrics()
+        metrics |= likelihoods
+        if likelihoods and (self._config.patience or "score" not in metrics):
+            metrics["score"] = likelihoods["held_out_logprob"]
+        if "score" in metrics:
+            self._scores.append(metrics["score"])
+        return evaluation
+
+    def out_of_patience(self) -> bool:
+        """Whether `data.patience` evaluations have gone by since the best score."""
+        patience = self._config.patience
+        return bool(patience) and evaluations_since_best(self._scores) >= patience
+
+    def _is_due(self, update: int) -> bool:
+        config, every = self._config, self._config.evaluate.every
+        return every > 0 and (update % every == 0 or update in (config.warm_updates, config.updates))
+
+    def _play(self) -> Evaluation:
+        return self._in_games() if self._in_games else Evaluation()

@@ -1,0 +1,195 @@
+"""Column providers: they fill the columns that a learner needs and that plain rollouts do not give.
+
+To add one, give its columns a `Provider` in `tables/schema.py`, and register a function for that here. Where a further
+rollout fails, the episode that it was for becomes missing data too.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from sparring.credit.tokens import Tokens, as_lists, token_counts
+from sparring.learn.sources.base import TrainedPolicy
+from sparring.play.config import RolloutConfig
+from sparring.play.episode import Episode
+from sparring.play.runner import play_out
+from sparring.play.tabulation import merged, rows_of, tabulate
+from sparring.play.tree_search import Explorer, Node, Tree
+from sparring.policies.base import HasStates
+from sparring.policies.wrappers import Greedy
+from sparring.tables import Steps
+from sparring.tables.schema import COLUMNS, Provider
+
+
+@dataclass
+class ProviderContext:
+    """Where one policy's rows came from.
+
+    Attributes:
+        episodes: Those that have not failed. A provider that adds rows adds their episodes here.
+        numbers: Unused episode numbers, for further rollouts.
+    """
+
+    trained: TrainedPolicy
+    episodes: list[Episode]
+    rollout_config: RolloutConfig
+    numbers: Iterator[int]
+
+    def places(self) -> list[tuple[Episode, int]]:
+        """The episode and turn of each of the policy's rows."""
+        name = self.trained.name
+        return [(episode, row["turn"]) for episode in self.episodes for row in episode.rows if row["policy"] == name]
+
+
+ColumnProvider = Callable[[Steps, ProviderContext], Steps]  # takes one policy's rows, and adds its columns
+PROVIDERS: dict[Provider, ColumnProvider] = {}  # they run in this order
+_FORKING = {Provider.TREE_ROLLOUTS, Provider.BRANCH_ROLLOUTS}
+
+
+def with_needed_columns(
+    steps: Steps, episodes: Sequence[Episode], policies: Sequence[TrainedPolicy], rollout_config: RolloutConfig
+) -> Steps:
+    """The steps of these episodes, in which each trained policy's rows have the columns that it needs."""
+    parts, rest = [], np.ones(len(steps), bool)
+    for trained in policies:
+        needed = _needed(trained) & PROVIDERS.keys()
+        if not needed:
+            continue
+        own, rows = rows_of(steps, trained.name)
+        if not rows.any():
+            continue
+        numbers = count(max(episode.spec.episode for episode in episodes) + 1)
+        context = ProviderContext(trained, [e for e in episodes if not e.failed], rollout_config, numbers)
+        for provider, provide in PROVIDERS.items():
+            if provider in needed:
+                own = provide(own, context)
+        parts.append(own)
+        rest &= ~rows
+    if not parts:
+        return steps
+    return merged([*parts, steps.take(rest)] if rest.any() else parts)
+
+
+def needs_forks(trained: TrainedPolicy) -> bool:
+    """Whether its providers branch off from the episodes that they are given."""
+    return bool(_needed(trained) & _FORKING)
+
+
+def provides(provider: Provider) -> Callable[[ColumnProvider], ColumnProvider]:
+    """Register a function for the columns that have this provider in the schema."""
+
+    def register(function: ColumnProvider) -> ColumnProvider:
+        PROVIDERS[provider] = function
+        return function
+
+    return register
+
+
+@provides(Provider.TREE_ROLLOUTS)
+def tree(steps: Steps, context: ProviderContext) -> Steps:
+    """`parent_episode` and `parent_turn`, with the rows of the branches. It runs first, as those need columns too."""
+    shape, explorer = context.trained.settings, Explorer(context.rollout_config)
+    root = Tree("", context.numbers)  # any agent's turn may fork
+    parent_episode: dict[Episode, int] = {}
+    parent_turn: dict[Episode, int] = {}
+    for turn in range(shape.interval, shape.interval * shape.depth + 1, shape.interval):
+        long_enough = [episode for episode in context.episodes if len(episode.rows) > turn]
+        nodes = [Node(root, episode, turn) for episode in long_enough]
+        forks = [node for node in nodes for _ in range(shape.width - 1)]
+        for branch, fork in zip(explorer.roll_out(forks), forks, strict=True):
+            if branch:
+                context.episodes.append(branch)
+                parent_episode[branch], parent_turn[branch] = fork.line.spec.episode, turn
+    own, _ = rows_of(tabulate(context.episodes).steps, context.trained.name)
+    episodes = [episode for episode, _ in context.places()]
+    return own.with_columns(
+        {
+            "parent_episode": pa.array(map(parent_episode.get, episodes), pa.int64()),
+            "parent_turn": pa.array(map(parent_turn.get, episodes), pa.int64()),
+        }
+    )
+
+
+@provides(Provider.LANGUAGE_MODEL)
+def token_logprobs(steps: Steps, context: ProviderContext) -> Steps:
+    """For a policy that is no language model, an action counts as one token."""
+    if "token_logprobs" in steps or "token_logprobs" not in context.trained.needs:
+        return steps
+    return steps.with_columns({"token_logprobs": as_lists(steps["logprob"], token_counts(steps))})
+
+
+@provides(Provider.HIDDEN_STATES)
+def embedding(steps: Steps, context: ProviderContext) -> Steps:
+    """The hidden state after each row's prompt at the settings' `layer`, if the policy has hidden states."""
+    policy = context.trained.policy
+    if not isinstance(policy, HasStates):
+        return steps
+    prompt_of_row, states = policy.hidden_states(steps, layer=getattr(context.trained.settings, "layer", -1))
+    vectors = states[prompt_of_row]
+    return steps.with_columns({"embedding": as_lists(vectors.ravel(), np.full(len(steps), vectors.shape[1]))})
+
+
+@provides(Provider.GREEDY_ROLLOUTS)
+def greedy_return(steps: Steps, context: ProviderContext) -> Steps:
+    """The return of one greedy rollout for each group."""
+    name, greedy = context.trained.name, ("greedy", Greedy(context.trained.policy))
+    specs = {}
+    for spec in (episode.spec for episode in context.episodes):
+        seats = {agent: greedy if label == name else (label, policy) for agent, (label, policy) in spec.seats.items()}
+        specs[spec.group] = spec._replace(seats=seats, opening=())
+    by_group = dict(zip(specs, play_out(list(specs.values()), context.rollout_config), strict=True))
+    rollouts = [by_group[episode.spec.group] for episode in context.episodes]
+    return _with_returns(steps, "greedy_return", rollouts, context)
+
+
+@provides(Provider.REFERENCE_ROLLOUTS)
+def ref_return(steps: Steps, context: ProviderContext) -> Steps:
+    """The return of one rollout of the reference policy for each episode. Negative numbers give them new seeds."""
+    specs = [episode.spec._replace(episode=-1 - episode.spec.episode, opening=()) for episode in context.episodes]
+    with context.trained.weights.reference():
+        rollouts = play_out(specs, context.rollout_config)
+    return _with_returns(steps, "ref_return", rollouts, context)
+
+
+@provides(Provider.BRANCH_ROLLOUTS)
+def branch_values(steps: Steps, context: ProviderContext) -> Steps:
+    """Monte Carlo values: at each token that the settings' `cuts` picks, the mean return of `rollouts` from there."""
+    settings, places = context.trained.settings, context.places()
+    tokens, rollouts = Tokens(steps, "token_logprobs"), getattr(settings, "rollouts", 4)
+    cuts, starts = np.flatnonzero(settings.cuts(steps)), np.cumsum(tokens.counts) - tokens.counts
+    specs, agents = [], []
+    for cut, row in zip(cuts, tokens.row[cuts], strict=True):
+        episode, turn = places[row]
+        prefix = tuple(episode.columns[turn].get("tokens", ())[: cut - starts[row]])
+        specs += [episode.fork(turn, next(context.numbers), prefix) for _ in range(rollouts)]
+        agents += [episode.rows[turn]["agent"]] * rollouts
+    branches = play_out(specs, context.rollout_config)
+    returns = [_return_of(agent, branch) for agent, branch in zip(agents, branches, strict=True)]
+    means = np.ma.masked_invalid(np.reshape(returns, (-1, rollouts))).mean(1)
+    values = np.full(len(tokens.row), np.nan)
+    values[cuts] = means.filled(0.0)
+    lost = np.isin(np.arange(len(steps)), tokens.row[cuts][np.ma.getmaskarray(means)])
+    return _marked_failed(steps.with_columns({"branch_values": tokens.lists(values)}), lost)
+
+
+def _needed(trained: TrainedPolicy) -> set[Provider]:
+    return {COLUMNS[name].provider for name in trained.needs if name in COLUMNS}
+
+
+def _with_returns(steps: Steps, column: str, rollouts: Sequence[Episode], context: ProviderContext) -> Steps:
+    """Give each row its agent's return in the rollout that goes with its episode."""
+    rollout_of = dict(zip(context.episodes, rollouts, strict=True))
+    returns = np.array([_return_of(e.rows[turn]["agent"], rollout_of[e]) for e, turn in context.places()])
+    return _marked_failed(steps.with_columns({column: np.nan_to_num(returns)}), np.isnan(returns))
+
+
+def _return_of(agent: str, episode: Episode) -> float:
+    return np.nan if episode.failed else episode.earned[agent]
+
+
+def _marked_failed(steps: Steps, rows: NDArray[np.bool_]) -> Steps:
+    return steps.with_columns({"failed": steps.flag("failed") | rows}) if rows.any() else steps
