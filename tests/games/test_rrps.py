@@ -124,7 +124,9 @@ def test_the_fast_path_leaves_to_the_runner_what_needs_a_referee():
 
 @each_player
 def test_a_branch_goes_on_from_the_mind_as_it_was(player):
-    [_, episode] = play_out(plans_for("rrps(rounds=40)", player, "bot:switchbot", episodes=2), RolloutConfig())
+    [_, episode] = play_out(
+        plans_for("rrps(rounds=40)", player, "bot:switchbot", episodes=2), RolloutConfig(), forkable=True
+    )
     forks = [episode.fork(turn, number) for turn, number in [(41, 1), (40, 2), (40, 1)]]
     same, other, again = play_out(forks, RolloutConfig())
     assert same.rows == again.rows == episode.rows  # under its old number it has its old seeds

@@ -193,7 +193,9 @@ def test_no_branch_runs_a_tool_again():
             return [requests[0].branch(0)]
 
     task = Task(ROWS, correct, [send])
-    [episode] = play_out(episode_specs([(task, {AGENT: ("p", Script("send()", "5"))})], 1, 1, 0), RolloutConfig())
+    [episode] = play_out(
+        episode_specs([(task, {AGENT: ("p", Script("send()", "5"))})], 1, 1, 0), RolloutConfig(), forkable=True
+    )
     with pytest.raises(SparringError, match="safe_to_repeat"):
         play_out([episode.fork(1, 1)], RolloutConfig())
     with pytest.raises(SparringError, match="safe_to_repeat"):

@@ -147,7 +147,7 @@ def test_errors(game, policies, options, message):
 def test_a_fork_gives_each_move_back_to_the_agent_that_made_it():
     game, rollout_config = sparring.load_game("openspiel:matrix_rps"), RolloutConfig(retries=1)
     seats = dict.fromkeys(game.agents, ("script", script := Script("?", "Rock", "Paper", "Scissors")))
-    [parent] = play_out([EpisodeSpec(game, seats, 0, 0, 0)], rollout_config)
+    [parent] = play_out([EpisodeSpec(game, seats, 0, 0, 0)], rollout_config, forkable=True)
     [branch] = play_out([parent.fork(2, 1, prefix=[7])], rollout_config)
     assert [(row["agent"][-1], row["action"]) for row in branch.rows] == [("0", None), ("1", "Rock"), ("0", "Scissors")]
     assert [request.prefix for request in script.requests] == [(), (), (), [7]]

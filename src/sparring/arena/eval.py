@@ -14,11 +14,11 @@ from sparring.core.errors import SparringError
 from sparring.core.seeding import derive
 from sparring.core.specs import split_call
 from sparring.games import Game, load_game
-from sparring.games.base import name_of, on_split, players_of, scoring_of
+from sparring.games.base import GameInfo, name_of, on_split, players_of, scoring_of
 from sparring.games.holdout import HOLD_OUT, hold_out
 from sparring.games.tasks.task import Task
 from sparring.play.command import PlayOptions, budget_and_workers, rollout_config_of, takes_play_options
-from sparring.play.config import each_seating, episode_specs, task_count
+from sparring.play.config import each_seating, episode_specs
 from sparring.play.runner import run_from_each_seat
 from sparring.play.tabulation import Played
 from sparring.policies import Policy, load_policy
@@ -111,7 +111,7 @@ def evaluate(
     scoreboard = Scoreboard(results, len(sides), repeats)
     scores, joined = [scoreboard.score(name, pass_at) for name in results], Results.joined(list(results.values()))
     notes = cut_notes(joined.cut_replies())
-    if split is None and task_count(game):
+    if split is None and GameInfo(game).task_count:
         notes.append(f"{name_of(game)} has no test split, so these are all its tasks, also any that training saw.")
     return Evaluated(
         name_of(game), split, tasks, repeats, pass_at, scores, scoreboard.differences(), unscored, notes, steps, joined
@@ -170,7 +170,7 @@ def _is_game(table: dict[str, Any], game: Game) -> bool:
 
 
 def _how_many(game: Game, chosen: Sequence[int] | None, tasks: int | None) -> int:
-    listed = len(chosen) if chosen else task_count(game)
+    listed = len(chosen) if chosen else GameInfo(game).task_count
     if tasks is not None and tasks < 1:
         raise SparringError(f"tasks must be 1 or more, not {tasks}.")
     if tasks and listed and tasks > listed:

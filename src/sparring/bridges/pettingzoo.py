@@ -14,9 +14,10 @@ from sparring.core.seeding import derive
 from sparring.games import Game, View, load_game
 from sparring.games.adapters.openspiel import OpenSpielGame
 from sparring.games.base import name_of
+from sparring.play.batch import score_group
 from sparring.play.config import EpisodeSpec, RolloutConfig, episode_specs
 from sparring.play.episode import Episode
-from sparring.play.runner import play_out, score_group
+from sparring.play.runner import play_out
 from sparring.policies import Decision, Request
 from sparring.policies.baselines import Uniform
 

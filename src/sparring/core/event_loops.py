@@ -1,4 +1,4 @@
-"""Event loops on threads of their own. So the caller's thread may run another, as a notebook's does."""
+"""Event loops on background threads, so that the caller's thread may run its own, as a notebook's does."""
 
 import asyncio
 import os
@@ -8,46 +8,70 @@ from concurrent import futures
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 _STARTING = threading.RLock()  # a finalizer may start work while it is held
+_POLL = 0.2  # seconds. A thread can be told to stop only between waits.
 
 
 @dataclass(frozen=True)
-class Background:
-    """A loop that outlives each call, as a client's connections do."""
+class BackgroundLoop:
+    """A named event loop that outlives each call, as a client's connections do."""
 
     name: str
 
     def start(self, work: Coroutine[Any, Any, T]) -> futures.Future[T]:
-        with _STARTING:
-            loop = _loop(self.name, os.getpid())
-        return asyncio.run_coroutine_threadsafe(work, loop)
+        return asyncio.run_coroutine_threadsafe(work, self._get())
 
-    def finish(self, work: Coroutine[Any, Any, T]) -> T:
-        """Wait for the result. Ctrl-C cancels the work, and returns at once."""
-        with self.meanwhile(work) as result:
-            return result()
+    def call_soon(self, callback: Callable[[], None]) -> None:
+        self._get().call_soon_threadsafe(callback)
 
     @contextmanager
-    def meanwhile(self, work: Coroutine[Any, Any, T]) -> Iterator[Callable[[], T]]:
-        """Yields what waits for the result. After an error elsewhere the work still ends, as it may be paid for."""
-        future = self.start(work)
+    def tasks(self) -> Iterator[Callable[[Coroutine[Any, Any, Any]], futures.Future[Any]]]:
+        """Yields a `start` whose tasks do not outlive the block.
 
-        def result() -> T:
-            while not futures.wait([future], timeout=0.2).done:  # a thread can be told to stop only between waits
-                pass
-            return future.result()
+        After an error they are waited for, as they may be paid for. Ctrl-C cancels them, and returns at once.
+        """
+        pending: set[futures.Future[Any]] = set()
+
+        def start(work: Coroutine[Any, Any, T]) -> futures.Future[T]:
+            future = self.start(work)
+            pending.add(future)
+            future.add_done_callback(pending.discard)
+            return future
 
         try:
-            yield result
+            yield start
         except Exception:
-            with suppress(Exception):
-                result()
+            for future in pending.copy():
+                with suppress(Exception):
+                    result_of(future)
             raise
         finally:
-            future.cancel()
+            for future in pending.copy():
+                future.cancel()
+
+    def _get(self) -> asyncio.AbstractEventLoop:
+        with _STARTING:
+            return _loop(self.name, os.getpid())
+
+
+def result_of(future: futures.Future[T]) -> T:
+    """`future.result()`, in a way that a time limit can break off on any thread."""
+    while not future.done():
+        futures.wait([future], _POLL)
+    return future.result()
+
+
+def next_item(queue: "SimpleQueue[T]") -> T:
+    """`queue.get()`, in a way that a time limit can break off on any thread."""
+    while True:
+        try:
+            return queue.get(timeout=_POLL)
+        except Empty:
+            continue
 
 
 class _DaemonThreads(futures.ThreadPoolExecutor):

@@ -63,8 +63,7 @@ def rollout_config_of(options: PlayOptions) -> RolloutConfig:
 @contextmanager
 def budget_and_workers(options: PlayOptions) -> Iterator[None]:
     """Apply the spending limit and the workers to all that is played inside."""
-    given = _DEFAULTS | options
-    with spending_limit(given["max_cost"]), using_workers(given["workers"], given["cluster"]):
+    with spending_limit(options.get("max_cost")), using_workers(options.get("workers", 0), options.get("cluster")):
         yield
 
 

@@ -12,19 +12,21 @@ from sparring.core import registry
 from sparring.core.errors import SparringError
 from sparring.core.seeding import derive
 from sparring.games import Game
-from sparring.policies import Decision
+from sparring.games.base import GameInfo
+from sparring.policies import Decision, Policy
+from sparring.policies.base import PolicyInfo
 from sparring.policies.loading import NamedPolicy
 
 PolicyMapping = Mapping[str, NamedPolicy]
 
 
 class RolloutConfig(BaseModel):
-    """The rules that hold in every game.
+    """The settings of a rollout that hold in every game.
 
     Attributes:
         retries: How often an agent may try again after an invalid action. Each try is a row.
-        invalid: What follows when no try is left: `forfeit` at the game's worst payoff, or a `random` move.
-        max_turns: An episode is truncated after this many decisions. Those of the game's cast do not count.
+        invalid: What follows when no try is left: `forfeit` at the game's worst payoff, or a `random` action.
+        max_turns: An episode is truncated after this many decisions. Those of non-player agents do not count.
         timeout: A step of the game is given up after so many seconds. 0 waits for ever.
         at_once: The most episodes in progress. A group is never split.
     """
@@ -44,13 +46,13 @@ class RolloutConfig(BaseModel):
             raise SparringError(registry.explain(error)) from error
 
     def alone(self) -> "RolloutConfig":
-        """Without what a subclass adds, such as the rest of a run's settings."""
+        """A copy without what a subclass adds, such as the rest of a run's settings."""
         return RolloutConfig.model_construct(**{name: getattr(self, name) for name in RolloutConfig.model_fields})
 
 
 @cache
 def turn_limit_reached(game: str, max_turns: int) -> str:
-    """The reason for the truncation. It is also said once, unless the limit was lowered on purpose."""
+    """The reason for a truncation at `max_turns`. It is also logged once, unless the limit was lowered on purpose."""
     reason = f"An episode of {game} was truncated at the limit of {max_turns:,} turns."
     if max_turns >= RolloutConfig().max_turns:
         logging.getLogger("sparring").warning("%s Raise it with --max-turns, or in a recipe with max_turns.", reason)
@@ -58,7 +60,9 @@ def turn_limit_reached(game: str, max_turns: int) -> str:
 
 
 class EpisodeSpec(NamedTuple):
-    """An episode to play. The episodes of a group share `group_seed`, and with it the deal.
+    """An episode to play. The episodes of a group share `group_seed`, and with it the task.
+
+    `seats` has the label and the policy of each agent.
 
     A branch first replays its `opening` of agents, observations and decisions. Then `prefix` names an agent, and the
     tokens that its next reply starts with. An agent in `rewards` gets on its rows a weighted sum of agents' rewards and
@@ -80,6 +84,20 @@ class EpisodeSpec(NamedTuple):
     traced: bool = False
     pause: tuple[str, int] | None = None
     memories: Mapping[str, Any] = {}
+
+    def policy_of(self, agent: str) -> Policy:
+        _, policy = self.seats[agent]
+        return policy
+
+    def label_of(self, agent: str) -> str:
+        label, _ = self.seats[agent]
+        return label
+
+
+def policies_of(specs: Iterable[EpisodeSpec]) -> list[Policy]:
+    """Each distinct policy that plays in these episodes."""
+    mappings = {id(spec.seats): spec.seats for spec in specs}.values()
+    return list({id(policy): policy for mapping in mappings for _, policy in mapping.values()}.values())
 
 
 def check_groups(episodes: int, group_size: int) -> None:
@@ -113,7 +131,7 @@ def episode_specs(
 
 def seed_of_group(game: Game, seed: int, group: int, lap: int, tasks: Sequence[int] | None = None) -> int:
     """The seed of a group that is this game's `lap`-th. Modulo the game's `task_count`, it is the task's number."""
-    drawn, size = derive(seed, group), task_count(game)
+    drawn, size = derive(seed, group), GameInfo(game).task_count
     if not size:
         return drawn
     tasks = tasks or range(size)
@@ -143,14 +161,9 @@ def repeat_for_seatings(specs: Sequence[EpisodeSpec], seatings: Iterable[PolicyM
     ]
 
 
-def task_count(game: Game) -> int | None:
-    return getattr(game, "task_count", None)
-
-
 def batches(specs: Sequence[EpisodeSpec], at_once: int) -> Iterator[list[EpisodeSpec]]:
     """Whole groups, of up to `at_once` episodes where they are no larger. A person plays one group at a time."""
-    seatings = {id(spec.seats): spec.seats for spec in specs}.values()
-    if any(hasattr(policy, "ended") for seats in seatings for _, policy in seats.values()):
+    if any(PolicyInfo(policy).ended for policy in policies_of(specs)):
         at_once = 1
     batch: list[EpisodeSpec] = []
     for _, members in groupby(specs, lambda spec: spec.group):

@@ -1,7 +1,7 @@
-"""One episode in progress: whose turn it is, and what an invalid action or an outage costs.
+"""The state machine of one episode: whose turn it is, and what an invalid action or an outage costs.
 
 What an agent brought about is a forfeit: an invalid action, a full context, or a reply in free text after which the
-game crashes or hangs, or its cast cannot go on. Only what no player could have caused makes an episode fail.
+game crashes or hangs, or a non-player agent cannot go on. Only what no player could have caused fails an episode.
 """
 
 import copy
@@ -13,21 +13,22 @@ from typing import Any
 from sparring.core.errors import CRASH, Fatal, Outage, SparringError, cause_of, crashes_ignored
 from sparring.core.seeding import derive
 from sparring.games import Game, Outcome, State, View, read_move
-from sparring.games.base import Action, GameCrash, any_action, npcs_of, players_of, scoring_of
-from sparring.play.blame import sole_culprit
+from sparring.games.base import Action, GameCrash, GameInfo, StateInfo, any_action, npcs_of, players_of, scoring_of
 from sparring.play.config import EpisodeSpec, RolloutConfig, turn_limit_reached
 from sparring.play.record import EpisodeRecord
-from sparring.play.replay import Replay
+from sparring.play.replay import Replay, sole_culprit
 from sparring.play.views import final_messages, news
 from sparring.policies import Decision, Request
+from sparring.policies.base import PolicyInfo
 from sparring.policies.chat.conversation import has_malformed_call
 
 PAUSED = "paused"  # an outcome that only a search sees
-_CAST_TURNS = 10_000  # beyond the limit on the players' turns
+_NPC_TURNS = 10_000  # beyond the limit on the players' turns
+_NO_HOOKS = StateInfo(None)
 
 
 class Episode(EpisodeRecord):
-    """`advance`, ask `requests`, `record` each decision, and so on until `outcome` is set.
+    """An episode in progress. Call `advance`, ask the `requests`, `record` each decision, and repeat until `outcome`.
 
     Only `advance` and `close` call the game, so only they can get stuck.
 
@@ -36,20 +37,22 @@ class Episode(EpisodeRecord):
         last_views: Of a truncated episode, or one with a policy that is to be told how it ended.
     """
 
-    def __init__(self, spec: EpisodeSpec, rollout_config: RolloutConfig) -> None:
+    def __init__(self, spec: EpisodeSpec, rollout_config: RolloutConfig, *, forkable: bool = False) -> None:
         super().__init__(spec)
-        self._rollout_config, self._cast = rollout_config, npcs_of(spec.game)
+        self._config, self._forkable = rollout_config, forkable
+        self.game, self._npcs = GameInfo(spec.game), npcs_of(spec.game)
         self.state: Any = None
+        self._hooks = _NO_HOOKS
         self.memory = dict(spec.memories)
         self.asked: list[Request] = []
         self.last_views: dict[str, View] = {}
-        self._tick = self._turns = 0
+        self._step = self._turns = 0
         self._prefixes: dict[str, Sequence[int]] = {}
-        self._wound_up = self._closed = False
-        self._global: tuple[float, ...] = ()
+        self._truncating = self._closed = False
+        self._global_features: tuple[float, ...] = ()
         self._shown: dict[str, View] = {}
-        self._heard: dict[str, int] = {}  # how many messages each agent of a conversation had at its last row
-        self._suspects: list[str] = []  # those who wrote last
+        self._message_counts: dict[str, int] = {}  # how many messages each agent of a conversation had at its last row
+        self._suspects: list[str] = []  # the players who last acted in free text
 
     def requests(self) -> list[Request]:
         return [
@@ -57,7 +60,7 @@ class Episode(EpisodeRecord):
                 view=self._views[agent],
                 agent=agent,
                 episode=self.spec.episode,
-                seed=derive(self.spec.group_seed, self.spec.episode, agent, self._tick, tries),
+                seed=derive(self.spec.group_seed, self.spec.episode, agent, self._step, tries),
                 memory=self.memory.get(agent),
                 branch=self._branch(agent),
                 prefix=self._prefixes.pop(agent, ()),
@@ -67,25 +70,26 @@ class Episode(EpisodeRecord):
 
     def record(self, request: Request, decision: Decision) -> None:
         agent, action = request.agent, decision.action
-        if agent in self._cast and self._suspects and _was_filtered(decision):  # its prompt holds the player's words
+        if agent in self._npcs and self._suspects and _was_filtered(decision):  # its prompt holds the player's words
             decision = Decision(None, truncated=decision.error, columns=decision.columns)
         if isinstance(action, str) and not action.isascii():  # no table can hold half a character
             action = action.encode(errors="replace").decode()
-        if decision.truncated is not None and agent not in self._cast:  # there is no reply, so there is no row
+        if decision.truncated is not None and agent not in self._npcs:  # there is no reply, so there is no row
             del self._waiting[agent]
-            self._actions[agent], self.reason = None, self.reason or decision.truncated
+            self._actions[agent] = None
+            self.reason = self.reason or decision.truncated
             if agent not in self.latest:
                 self.unanswered.append(self._row(request, None, invalid=True))
             return
         action = _accepted(request.view, action)
         invalid = decision.error is None and action is None
-        if invalid and decision.truncated is None and self._waiting[agent] < self._rollout_config.retries:
+        if invalid and decision.truncated is None and self._waiting[agent] < self._config.retries:
             self._waiting[agent] += 1
         else:
             del self._waiting[agent]
-            if invalid and agent in self._cast:  # a guess would be a made-up score
+            if invalid and agent in self._npcs:  # a guess would be a made-up score
                 self.reason = decision.truncated or f"The {agent} gave no valid reply."
-            elif invalid and self._rollout_config.invalid == "random":
+            elif invalid and self._config.invalid == "random":
                 action = any_action(request.view, request.seed, "substitute")
             self._actions[agent] = action
         self._add_row(request, decision, action, invalid=invalid)
@@ -93,18 +97,18 @@ class Episode(EpisodeRecord):
             self.fail(decision.error or self.reason or "An outage.")
 
     def advance(self) -> None:
-        """Start the game, or play the actions once every agent that is to move has one."""
+        """Start the game, or play the actions once every agent that is to act has one."""
         if not self.outcome:
-            self.guarded(self._start if self.state is None else self._play)
-        if self.outcome and (self.failed or not hasattr(self.spec.game, "score_group")):
+            self.guarded(self._start if self.state is None else self._step_game)
+        if self.outcome and (self.failed or not self.game.score_group):
             self.close()
 
     def close(self) -> None:
-        """The score stands whatever goes wrong here, or a reply that spoils the cleaning up would erase it."""
-        if not self._closed and hasattr(self.state, "close"):
+        """Close the state. The score stands whatever goes wrong, or a reply that spoils the cleanup would erase it."""
+        if not self._closed and (close := self._hooks.close):
             self._closed = True
             try:
-                self.state.close()
+                close()
             except Fatal:
                 raise
             except CRASH as error:
@@ -117,8 +121,8 @@ class Episode(EpisodeRecord):
             self.crashed(error)
 
     def crashed(self, error: BaseException) -> None:
-        """A crash in the game costs this episode only. A broken contract would cost them all, and is raised."""
-        to_blame = self._suspects or self.debtors
+        """Handle an exception from the game. It costs this episode only, but a broken contract is raised."""
+        to_blame = self._suspects or self.unpriced
         if isinstance(error, SparringError) and not (isinstance(error, GameCrash) and to_blame):
             raise error
         if self.failed:
@@ -126,31 +130,31 @@ class Episode(EpisodeRecord):
         if isinstance(error, Outage):
             self.fail(cause_of(error))
             return
-        if self._suspects and len(self.writers) > 1 and not getattr(self.spec.game, "side_effects", False):
-            culprit = sole_culprit(self.spec.game, self.spec.group_seed, self.rows, self.writers)
+        if self._suspects and len(self.text_players) > 1 and not self.game.side_effects:
+            culprit = sole_culprit(self.spec.game, self.spec.group_seed, self.rows, self.text_players)
             self._suspects = [culprit] if culprit else self._suspects
         self._break_down(_cause(error), error)
 
     def abandoned(self, cause: str) -> "Episode":
         """A copy that whatever is stuck cannot change. If it has not ended, its next `advance` is the forfeit."""
-        twin = copy.copy(self)
-        twin.rows, twin.columns = [dict(row) for row in self.rows], list(self.columns)
-        twin.latest = {row["agent"]: row for row in twin.rows}
-        twin.returns, twin.earned, twin.metrics = dict(self.returns), dict(self.earned), dict(self.metrics)
+        other = copy.copy(self)
+        other.rows, other.columns = [dict(row) for row in self.rows], list(self.columns)
+        other.latest = {row["agent"]: row for row in other.rows}
+        other.returns, other.earned, other.metrics = dict(self.returns), dict(self.earned), dict(self.metrics)
         if self._closed:
             _warn_of_closing(cause)
-        elif self.failed or not (self.debtors or self._suspects):
-            twin.fail(self.reason if self.failed and self.reason else cause)
+        elif self.failed or not (self.unpriced or self._suspects):
+            other.fail(self.reason if self.failed and self.reason else cause)
         else:
-            twin._waiting = {}
-            twin._blame(cause, None)
-            if self.outcome or self.debtors:  # it was the forfeit or the group's score that got stuck
-                twin._mark_end("forfeit")
+            other._waiting = {}
+            other._blame(cause, None)
+            if self.outcome or self.unpriced:  # it was the forfeit or the group's score that got stuck
+                other._mark_end("forfeit")
         self.outcome, self._closed = "failed", True  # so that a late answer neither forfeits nor closes again
-        return twin
+        return other
 
     def _branch(self, agent: str) -> Callable[[int], State] | None:
-        if branch := getattr(self.state, "branch", None):
+        if branch := self._hooks.branch:
             return partial(branch, agent)
         return Replay(self.spec.game, self.rows, self._views[agent]) if len(self.returns) == 1 else None
 
@@ -160,8 +164,8 @@ class Episode(EpisodeRecord):
             **self.about,
             "agent": agent,
             "turn": len(self.rows),
-            "tick": self._tick,
-            "policy": self.spec.seats[agent][0],
+            "tick": self._step,
+            "policy": self.spec.label_of(agent),
             "observation": request.view.observation,
             "action": action,
             "reward": 0.0 if agent in self.latest else self.earned[agent],
@@ -178,34 +182,43 @@ class Episode(EpisodeRecord):
         agent, row = request.agent, self._row(request, action, invalid=invalid)
         self.rows.append(row)
         if request.view.messages:
-            self._heard[agent] = len(request.view.messages)
+            self._message_counts[agent] = len(request.view.messages)
         if self.spec.traced:
             self.asked.append(request)
-        said = {"response": str(decision.action)} if invalid and decision.action is not None else None
+        columns: dict[str, Any] = {}
+        if invalid and decision.action is not None:
+            columns["response"] = str(decision.action)
         if self.spec.features:
-            said = (said or {}) | self._seen(agent, request.view)
+            columns |= self._view_columns(agent, request.view)
             if not invalid:  # a table that is rid of its invalid rows must lose nothing else
                 self._shown[agent] = request.view
-        self.columns.append(said | dict(decision.columns) if said else decision.columns)
+        self.columns.append(columns | dict(decision.columns) if columns else decision.columns)
         self.latest[agent], self.memory[agent] = row, decision.memory
-        self.memories.append(decision.memory)
-        self._turns += agent not in self._cast
+        if self._forkable:
+            self.memories.append(decision.memory)
+        if agent not in self._npcs:
+            self._turns += 1
 
-    def _seen(self, agent: str, view: View) -> dict[str, Any]:
+    def _view_columns(self, agent: str, view: View) -> dict[str, Any]:
         """What another policy needs to learn from a row."""
-        told = news(view, self._shown.get(agent))
-        columns = {"features": view.features, "legal": view.actions, "global_features": view.features and self._global}
-        return {name: value for name, value in (columns | {"view": told}).items() if value}
+        columns = {
+            "features": view.features,
+            "legal": view.actions,
+            "global_features": self._global_features if view.features else None,
+            "view": news(view, self._shown.get(agent)),
+        }
+        return {name: value for name, value in columns.items() if value}
 
-    def _look(self) -> None:
-        if self.spec.features and hasattr(self.state, "global_features"):
-            self._global = tuple(map(float, self.state.global_features()))
+    def _read_global_features(self) -> None:
+        if self.spec.features and (read := self._hooks.global_features):
+            self._global_features = tuple(map(float, read()))
 
     def _start(self) -> None:
         self.state = self.spec.game.start(self.spec.group_seed)
-        if isinstance(task := getattr(self.state, "task", None), str | int):
+        self._hooks = StateInfo(self.state)
+        if (task := self._hooks.task) is not None:
             self.about["task"] = str(task)
-        self._open_tick()
+        self._begin_step()
         for agent, observation, decision in self.spec.opening:
             asked = [] if self.outcome else [request for request in self.requests() if request.agent == agent]
             if not asked or asked[0].view.observation != observation:
@@ -213,32 +226,36 @@ class Episode(EpisodeRecord):
             self.record(asked[0], decision)
             if self.failed:
                 return
-            self._play()
-        self._prefixes.update([self.spec.prefix] if self.spec.prefix else [])
+            self._step_game()
+        if self.spec.prefix:
+            agent, tokens = self.spec.prefix
+            self._prefixes[agent] = tokens
 
-    def _play(self) -> None:
+    def _step_game(self) -> None:
         if self._waiting:
             return
         silent = [agent for agent, action in self._actions.items() if action is None]
-        if offenders := self.debtors or [agent for agent in silent if agent not in self._cast]:
+        offenders = self.unpriced or [agent for agent in silent if agent not in self._npcs]
+        if offenders:
             self._forfeit(offenders)
         elif silent:
             self._break_down(self.reason or "", None)
         else:
-            if writers := [x for x in self._actions if x not in self._cast and _takes_text(self._views[x])]:
-                self._suspects = writers
-                self.writers.update(writers)
-            self._go_on(self.state.step(dict(self._actions)))
+            in_text = [agent for agent in self._actions if agent not in self._npcs and _takes_text(self._views[agent])]
+            if in_text:
+                self._suspects = in_text
+                self.text_players.update(in_text)
+            self._apply(self.state.step(dict(self._actions)))
 
-    def _go_on(self, outcome: Outcome) -> None:
+    def _apply(self, outcome: Outcome) -> None:
         self.pay(outcome)
-        self._tick += 1
+        self._step += 1
         if outcome.terminated or outcome.truncated:
             self._finish("finished" if outcome.terminated else "truncated")
         else:
-            self._open_tick()
+            self._begin_step()
 
-    def _open_tick(self) -> None:
+    def _begin_step(self) -> None:
         self._waiting = dict.fromkeys(self.state.to_act(), 0)  # with the tries that each has used
         self._actions: dict[str, Action | None] = {}
         if not self._waiting.keys() <= self.returns.keys():
@@ -246,25 +263,29 @@ class Episode(EpisodeRecord):
                 f"to_act() of {self.about['game']} gave {self.state.to_act()!r}. "
                 f"It must give a list of these agents: {', '.join(self.returns)}."
             )
+        max_turns = self._config.max_turns
+        out_of_turns = self._truncating or self._turns >= max_turns
         if not self._waiting:
             self._finish("finished")
-        elif (
-            self._wound_up or self._turns >= self._rollout_config.max_turns
-        ) and self._waiting.keys() - self._cast.keys():
-            self._truncate(turn_limit_reached(self.about["game"], self._rollout_config.max_turns))
-        elif len(self.rows) - self._turns > self._rollout_config.max_turns + _CAST_TURNS:
-            raise Outage("The game's cast goes on without an end.")
+        elif out_of_turns and any(agent not in self._npcs for agent in self._waiting):
+            self._truncate(turn_limit_reached(self.about["game"], max_turns))
+        elif len(self.rows) - self._turns > max_turns + _NPC_TURNS:
+            raise Outage("The game's non-player agents go on without an end.")
         else:
             self._views = {agent: self.state.view(agent) for agent in self._waiting}
-            self._look()
-            self._round = number if type(number := getattr(self.state, "round", None)) is int else None
-            if (pause := self.spec.pause) and pause[0] in self._waiting and len(self.rows) >= pause[1]:
-                self.outcome = PAUSED
+            self._read_global_features()
+            self._round = self._hooks.round
+            if self.spec.pause:
+                agent, least_rows = self.spec.pause
+                if agent in self._waiting and len(self.rows) >= least_rows:
+                    self.outcome = PAUSED
 
     def _truncate(self, reason: str) -> None:
-        self.reason, again, self._wound_up = reason, self._wound_up, True
-        if hasattr(self.state, "wind_up") and not again:
-            self._go_on(self.state.wind_up())
+        """A state that can `wind_up` first scores the episode as it stands, and its non-player agents may still act."""
+        again = self._truncating
+        self.reason, self._truncating = reason, True
+        if not again and (wind_up := self._hooks.wind_up):
+            self._apply(wind_up())
             return
         self._finish("truncated")
         if again:  # the game has scored it as it stood
@@ -273,32 +294,34 @@ class Episode(EpisodeRecord):
             self.undecided = not any(self.returns.values())
         # A network's time limit is no stalling: its critic values the state at which it was cut off.
         elif not any(view.features for view in self.last_views.values()):
-            self.debtors = players_of(self.spec.game)
+            self.unpriced = players_of(self.spec.game)
 
     def _break_down(self, cause: str, crash: BaseException | None) -> None:
-        """The game or its cast cannot go on. There is no retry, as the state may be half changed."""
-        if self._suspects or self.debtors:
+        """The game or a non-player agent cannot go on. There is no retry, as the state may be half changed."""
+        if self._suspects or self.unpriced:
             self._blame(cause, crash)
-            self._forfeit(self.debtors)
+            self._forfeit(self.unpriced)
         else:
             self.fail(cause, crash)
 
     def _blame(self, cause: str, crash: BaseException | None) -> None:
         self.reason, self.fault, self.crash = cause, cause, crash
-        self.debtors = self.debtors or self._suspects
-        for agent in self.latest.keys() & self.debtors:
+        self.unpriced = self.unpriced or self._suspects
+        for agent in self.latest.keys() & self.unpriced:
             self.latest[agent].update(invalid=True, error=cause)
 
     def _forfeit(self, offenders: list[str]) -> None:
-        """The game's own price stands, unless there is cause to compare it with the worst return."""
-        self.debtors, priced, game = offenders, False, self.spec.game
-        stops_early = self.reason and _without_rivals(game)  # a full context would spare it the costs that were to come
+        """End in a forfeit. The game's own price stands, unless there is cause to compare it with the worst return."""
+        self.unpriced, priced = offenders, False
+        # A full context would spare it the costs that were to come.
+        stops_early = self.reason and _without_rivals(self.spec.game)
         # Where the actions are listed a game is expected to know its worst payoff, and is asked for it.
         must_say = not self.reason and not any(_takes_text(self._views[agent]) for agent in offenders)
-        if hasattr(self.state, "forfeit"):
+        if forfeit := self._hooks.forfeit:
             try:
-                self.pay(self.state.forfeit(offenders))
-                priced = not (self.fault or stops_early or hasattr(game, "worst_return"))
+                self.pay(forfeit(offenders))
+                # A game that sets `worst_return` to None, as a task does, asks for the lowest return that is seen.
+                priced = not (self.fault or stops_early or hasattr(self.spec.game, "worst_return"))
             except CRASH as error:
                 if isinstance(error, SparringError if must_say else Fatal):
                     raise
@@ -310,34 +333,36 @@ class Episode(EpisodeRecord):
                 f"{offenders[0]} made an invalid move, and {self.about['game']} does not say what that costs. "
                 "Give its state a `forfeit(agents)` method, or set invalid=random."
             )
-        self.debtors = [] if priced else offenders
+        self.unpriced = [] if priced else offenders
         self._mark_end("forfeit")
         with crashes_ignored():  # a state that has broken down may have no view to give
-            self._look_back()
+            self._keep_final_views()
 
     def _finish(self, outcome: str) -> None:
-        self._mark_end("truncated" if self._wound_up else outcome)
-        self._look_back()
+        self._mark_end("truncated" if self._truncating else outcome)
+        self._keep_final_views()
 
-    def _look_back(self) -> None:
+    def _keep_final_views(self) -> None:
         """Keep what the agents see at the end, which no row holds."""
-        if cut := self.outcome == "truncated":
-            self._look()
+        truncated = self.outcome == "truncated"
+        if truncated:
+            self._read_global_features()
         for agent, (_, policy) in self.spec.seats.items():
-            if (cut and agent in self.latest) or hasattr(policy, "ended"):
+            if (truncated and agent in self.latest) or PolicyInfo(policy).ended:
                 self.last_views[agent] = self.state.view(agent)
-        for agent, row in self.latest.items() if cut else ():  # a critic must be able to value that state
-            row["next_observation"] = self.last_views[agent].observation
-            if self.spec.features:
-                row |= {f"next_{name}": x for name, x in self._seen(agent, self.last_views[agent]).items()}
-        for agent, heard in self._heard.items():
+        if truncated:  # a critic must be able to value that state
+            for agent, row in self.latest.items():
+                row["next_observation"] = self.last_views[agent].observation
+                if self.spec.features:
+                    row |= {f"next_{name}": x for name, x in self._view_columns(agent, self.last_views[agent]).items()}
+        for agent, count in self._message_counts.items():
             with crashes_ignored():  # it is no part of the score, so it must not change it
-                if messages := final_messages(self.state.view(agent), heard):
+                if messages := final_messages(self.state.view(agent), count):
                     self.latest[agent]["final_messages"] = messages
 
 
-def _accepted(view: View, move: Any) -> Action | None:
-    action = view.accepted(move)
+def _accepted(view: View, reply: Any) -> Action | None:
+    action = view.accepted(reply)
     if view.tools and isinstance(action, str) and has_malformed_call(read_move(action, view.tools), view.tools):
         return None
     return action

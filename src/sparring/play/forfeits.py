@@ -1,4 +1,4 @@
-"""What a forfeit costs where the game does not say: the lowest return that legal play is seen to get."""
+"""The price of a forfeit where the game does not state one: the lowest return that legal play is seen to get."""
 
 import logging
 from collections import defaultdict
@@ -10,7 +10,7 @@ from math import inf
 from sparring.core.errors import crashes_ignored
 from sparring.core.user_code import is_ours
 from sparring.games import Game, Outcome, View, read_move
-from sparring.games.base import Action, Scoring, any_action, forfeit_at, name_of, npcs_of, players_of
+from sparring.games.base import Action, GameInfo, Scoring, any_action, forfeit_at, name_of, npcs_of, players_of
 from sparring.games.tasks.task import Task
 from sparring.play.config import EpisodeSpec, RolloutConfig
 from sparring.play.episode import Episode
@@ -18,28 +18,30 @@ from sparring.policies import Decision, Request
 
 _WRONG_REPLIES = ("0", "1", "I don't know.")  # no task has both numbers as its answer
 _BORROWED = 2  # replies that the game took elsewhere, in case it takes only some format
-_RANDOM_PLAYERS = 16  # where moves are listed, it takes more tries to hit on a bad ending
+_RANDOM_PLAYERS = 16  # where actions are listed, it takes more tries to hit on a bad ending
 _MOST_TURNS = 200  # a reply that never changes may never end the game
 
 
 @dataclass(frozen=True)
 class StandIn:
-    """A policy that fails honestly: it makes random actions, and in free text always gives the same reply."""
+    """A policy that fails honestly: it takes random actions, and in free text always gives the same reply."""
 
     reply: str
+    batch_invariant = True
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
-        return [Decision(self._move(request.view, request.seed)) for request in requests]
+        return [Decision(self._action(request.view, request.seed)) for request in requests]
 
-    def _move(self, view: View, seed: int) -> Action:
-        if (action := any_action(view, seed)) is not None:
+    def _action(self, view: View, seed: int) -> Action:
+        action = any_action(view, seed)
+        if action is not None:
             return action
         return _WRONG_REPLIES[0] if read_move(self.reply, view.tools).calls else self.reply  # a tool may do harm
 
 
 @dataclass
 class _Endings:
-    """What the episodes of one game that were played out by the rules came to.
+    """The returns of one game's episodes that were played out by the rules.
 
     Attributes:
         lowest, lowest_finished: The players' lowest return in all of them, and in those that were not truncated.
@@ -71,7 +73,7 @@ class _Endings:
 
 
 class Forfeits:
-    """Prices the episodes that have `debtors`, once it has seen all that are played with them.
+    """Prices the episodes that have `unpriced` agents, once it has seen all that are played with them.
 
     A policy that forfeits whenever it would lose never shows what losing costs, so stand-ins play a few episodes too.
     """
@@ -90,15 +92,15 @@ class Forfeits:
         """If a game crashes for the stand-ins as for all others, no reply is to blame, and its episodes fail."""
         by_game: dict[int, list[Episode]] = defaultdict(list)
         for episode in episodes:
-            if episode.debtors:
+            if episode.unpriced:
                 by_game[id(episode.spec.game)].append(episode)
         for key, owing in by_game.items():
             endings, faulty = self._endings[key], [episode for episode in owing if episode.fault]
             in_doubt = bool(faulty) and endings.lowest == inf
             stalled = any(episode.outcome == "truncated" for episode in owing)
             game = owing[0].spec.game
-            if (in_doubt or stalled or _declared(game) is None) and _is_harmless_to_try(game):
-                self._try_out(owing[0].spec, endings.replies, real_cast=in_doubt)
+            if (in_doubt or stalled or _stated_worst(game) is None) and _is_harmless_to_try(game):
+                self._try_out(owing[0].spec, endings.replies, real_npcs=in_doubt)
             if faulty and endings.lowest == inf:
                 cause, crash = faulty[0].fault or "", faulty[0].crash
                 for episode in owing:
@@ -107,15 +109,15 @@ class Forfeits:
                 for episode in owing:
                     _charge(episode, endings)
 
-    def _try_out(self, deal: EpisodeSpec, borrowed: Sequence[str], *, real_cast: bool) -> None:
-        """The cast may cost money, so it plays only where it has to be shown to work."""
-        if isinstance(deal.game, Task) or not is_ours(deal.game):
-            _announce(name_of(deal.game))
-        kept = {agent: deal.seats[agent] for agent in npcs_of(deal.game)} if real_cast else {}
+    def _try_out(self, spec: EpisodeSpec, borrowed: Sequence[str], *, real_npcs: bool) -> None:
+        """Let stand-ins play. Non-player agents may cost money, so they play only to show that they work."""
+        if isinstance(spec.game, Task) or not is_ours(spec.game):
+            _announce(name_of(spec.game))
+        kept = {agent: spec.seats[agent] for agent in npcs_of(spec.game)} if real_npcs else {}
 
         def stand_in(number: int, reply: str) -> EpisodeSpec:
-            seats = dict.fromkeys(deal.game.agents, ("stand-in", StandIn(reply))) | kept
-            return EpisodeSpec(deal.game, seats, deal.group, number, deal.group_seed, rewards=deal.rewards)
+            seats = dict.fromkeys(spec.game.agents, ("stand-in", StandIn(reply))) | kept
+            return EpisodeSpec(spec.game, seats, spec.group, number, spec.group_seed, rewards=spec.rewards)
 
         brief = self._rollout_config.model_copy(update={"max_turns": min(self._rollout_config.max_turns, _MOST_TURNS)})
         replies, played = [*_WRONG_REPLIES, *borrowed], list[Episode]()
@@ -123,14 +125,14 @@ class Forfeits:
             with crashes_ignored():  # a reply that no player made must not stop the command
                 played += self._play([stand_in(number, reply)], brief)
         self.observe(played)
-        if played and not any(episode.writers or episode.failed for episode in played):
+        if played and not any(episode.text_players or episode.failed for episode in played):
             others = [stand_in(number, "") for number in range(len(replies), _RANDOM_PLAYERS)]
             self.observe(self._play(others, self._rollout_config))
 
 
 def _is_harmless_to_try(game: Game) -> bool:
     """Stand-ins call no tool, so in a task only the making of its class of tools can change the outside world."""
-    return not getattr(game, "side_effects", False) or (isinstance(game, Task) and not game.toolbox.maker)
+    return not GameInfo(game).side_effects or (isinstance(game, Task) and not game.toolbox.maker)
 
 
 @cache
@@ -143,26 +145,30 @@ def _announce(game: str) -> None:
     )
 
 
-def _declared(game: Game) -> float | None:
-    worst, bounds = getattr(game, "worst_return", None), getattr(game, "return_bounds", None)
-    return bounds[0] if worst is None and bounds else worst
+def _stated_worst(game: Game) -> float | None:
+    """The worst return that the game states, if it does."""
+    info = GameInfo(game)
+    if info.worst_return is None and info.return_bounds:
+        lowest, _ = info.return_bounds
+        return lowest
+    return info.worst_return
 
 
 def _charge(episode: Episode, endings: _Endings) -> None:
-    game, worst = episode.spec.game, _declared(episode.spec.game)
+    game, worst = episode.spec.game, _stated_worst(episode.spec.game)
     if episode.outcome == "truncated":  # stalling can gain only where an ending can cost something
         if endings.lowest_finished < 0:
-            owed = {agent: min(0.0, endings.lowest_finished - episode.returns[agent]) for agent in episode.debtors}
+            owed = {agent: min(0.0, endings.lowest_finished - episode.returns[agent]) for agent in episode.unpriced}
             episode.pay(Outcome(rewards=owed))
         return
     players = players_of(game)
-    scoring: Scoring | None = "solo" if len(players) == 1 else getattr(game, "scoring", None)
+    scoring: Scoring | None = "solo" if len(players) == 1 else GameInfo(game).scoring
     if worst is None:
         worst = 0.0 if endings.lowest == inf else endings.lowest
         if worst >= 0 and scoring not in ("solo", "team"):  # or among rivals it would be a draw
             worst = -1.0
     scoring = scoring or ("margin" if endings.zero_sum else "solo")
     paid = {agent: episode.returns[agent] for agent in players}
-    episode.pay(forfeit_at(worst, episode.debtors, paid, scoring, name_of(game)))
-    for agent in endings.lowest_earned.keys() & episode.debtors:
+    episode.pay(forfeit_at(worst, episode.unpriced, paid, scoring, name_of(game)))
+    for agent in endings.lowest_earned.keys() & episode.unpriced:
         episode.credit(agent, min(0.0, endings.lowest_earned[agent] - episode.earned[agent]))

@@ -1,4 +1,4 @@
-"""What an episode has come to so far: its rows, what each agent was paid, and how it ended."""
+"""The record of an episode: its rows, each agent's rewards, and how it ended."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -10,8 +10,8 @@ from sparring.play.config import EpisodeSpec
 from sparring.policies import Decision
 
 _PORTABLE = (
-    *("about", "rows", "columns", "latest", "unanswered", "returns", "earned", "metrics"),
-    *("outcome", "reason", "fault", "debtors", "writers", "undecided"),
+    *("about", "rows", "columns", "memories", "latest", "unanswered", "returns", "earned", "metrics"),
+    *("outcome", "reason", "fault", "unpriced", "text_players", "undecided"),
 )
 
 
@@ -19,16 +19,18 @@ class EpisodeRecord:
     """The data of an episode. It never calls the game or a policy.
 
     Attributes:
-        rows, columns, memories: Each row, what its policy added to it, and that policy's memory after it.
+        about: The columns that all its rows share.
+        rows, columns: Each row, and what its policy added to it.
+        memories: That policy's memory after each row, if the episode is to be forked.
         latest: Each agent's last row.
         unanswered: The row that each agent would have had, if its context was full at its first turn.
         returns: What the game has paid each agent.
-        earned: The same by the plan's own `rewards`. It is what the agent's rows sum to.
+        earned: The same by the spec's own `rewards`. It is what the agent's rows sum to.
         reason: Why it was truncated or failed, or what other than an invalid action made it a forfeit.
-        fault: The same, if the game or its cast broke down after a player's reply.
+        fault: The same, if the game or a non-player agent broke down after a player's reply.
         crash: The exception behind a failure or a fault, if there was one.
-        debtors: The agents whose forfeit or stalling the game has not priced. `Forfeits` does.
-        writers: The players that have played free text.
+        unpriced: The agents whose forfeit or stalling the game has not priced. `Forfeits` does.
+        text_players: The players that have acted in free text.
         undecided: The limit on turns cut rivals off before any was paid, so that one who trails may have stalled.
     """
 
@@ -47,8 +49,8 @@ class EpisodeRecord:
         self.reason: str | None = None
         self.fault: str | None = None
         self.crash: BaseException | None = None
-        self.debtors: list[str] = []
-        self.writers: set[str] = set()
+        self.unpriced: list[str] = []
+        self.text_players: set[str] = set()
         self.undecided = False
 
     @property
@@ -84,13 +86,13 @@ class EpisodeRecord:
 
     def fail(self, cause: str, crash: BaseException | None = None) -> None:
         self.outcome, self.reason, self.crash = "failed", cause, crash
-        self.fault, self.debtors = None, []
+        self.fault, self.unpriced = None, []
         for row in [*self.rows, *self.unanswered]:
             row.update(failed=True, error=cause, terminated=False, truncated=False)
 
     def fork(self, turn: int, episode: int, prefix: Sequence[int] = ()) -> EpisodeSpec:
-        """An episode with the same deal and the same actions before `turn`, and with new seeds from there on."""
-        actions = zip(self.rows[:turn], self.columns, self.memories, strict=False)
+        """The spec of a branch: the same task and the same actions before `turn`, and new seeds from there on."""
+        actions = zip(self.rows[:turn], self.columns[:turn], self.memories[:turn], strict=True)
         opening = [
             (row["agent"], row["observation"], Decision(row["action"], columns=said, memory=memory))
             for row, said, memory in actions
@@ -98,13 +100,11 @@ class EpisodeRecord:
         forced = (self.rows[turn]["agent"], prefix) if prefix else None
         return self.spec._replace(episode=episode, opening=opening, prefix=forced, pause=None)
 
-    def books(self, *, forkable: bool) -> Self:
-        """An ended episode without its plan, its game or its policies, so that it can go to another process."""
-        books = object.__new__(type(self))
-        vars(books).update({name: getattr(self, name) for name in _PORTABLE}, crash=None)
-        if forkable:
-            books.memories = self.memories
-        return books
+    def portable(self) -> Self:
+        """A copy of an ended episode without its spec, game or policies, so that it can go to another process."""
+        copy = object.__new__(type(self))
+        vars(copy).update({name: getattr(self, name) for name in _PORTABLE}, crash=None)
+        return copy
 
     def _mark_end(self, outcome: str) -> None:
         self.outcome, cut = outcome, outcome == "truncated"

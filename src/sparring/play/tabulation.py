@@ -1,4 +1,4 @@
-"""From played episodes to the step and result tables."""
+"""Builds the step and result tables from played episodes."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sparring.core.errors import SparringError
-from sparring.games.base import Game, players_of
+from sparring.games.base import Game, GameInfo, players_of
 from sparring.play.episode import Episode
 from sparring.tables import Results, Steps
 from sparring.tables.results import BOUNDS, CUT_BY, USAGE
@@ -21,10 +21,10 @@ NO_STEPS = pa.table({"episode": pa.array([], pa.int64()), "reward": pa.array([],
 
 @dataclass(frozen=True)
 class Played:
-    """What some episodes gave: a row per decision, and a row per agent and episode.
+    """The tables of some episodes: `steps` has a row per decision, and `results` one per agent and episode.
 
     Attributes:
-        cast: The agents that are part of the game, such as a simulated user. They have rows, but are no players.
+        cast: The non-player agents, such as a simulated user. They have rows, but no entry in `returns`.
     """
 
     steps: Steps
@@ -39,7 +39,7 @@ class Played:
 
 
 def tabulate(episodes: Sequence[Episode], *, steps: bool = True, whole: bool = False) -> Played:
-    """With `whole`, what failed or was forfeited before any decision has a row too. A learner has no use for those."""
+    """The tables of ended episodes. With `whole`, one that failed or was forfeited before any decision has a row."""
     results = Results([row for episode in episodes for row in _results(episode)])
     return Played(Steps(_step_table(episodes if steps else (), whole=whole)), results)
 
@@ -91,9 +91,9 @@ def _without_decision(episode: Episode) -> list[dict[str, Any]]:
     rows = episode.unanswered
     if episode.failed and not rows and not episode.rows:
         agent = players_of(episode.spec.game)[0]
-        seat = {"agent": agent, "tick": 0, "policy": episode.spec.seats[agent][0], "observation": "", "action": None}
+        first = {"agent": agent, "tick": 0, "policy": episode.spec.label_of(agent), "observation": "", "action": None}
         flags = {"truncated": False, "invalid": False, "failed": True, "error": episode.reason}
-        rows = [episode.about | seat | flags]
+        rows = [episode.about | first | flags]
     return [
         row | {"turn": turn, "reward": episode.earned[row["agent"]], "terminated": not episode.failed}
         for turn, row in enumerate(rows, len(episode.rows))
@@ -102,21 +102,22 @@ def _without_decision(episode: Episode) -> list[dict[str, Any]]:
 
 def bounds_of(game: Game) -> dict[str, float]:
     """The result columns that hold its `return_bounds`, if it has any."""
-    bounds = getattr(game, "return_bounds", None)
+    bounds = GameInfo(game).return_bounds
     return dict(zip(BOUNDS, map(float, bounds), strict=True)) if bounds else {}
 
 
 def _results(episode: Episode) -> list[dict[str, Any]]:
+    game = episode.spec.game
+    of_game = {"scoring": GameInfo(game).scoring, **bounds_of(game)}
     results: dict[str, dict[str, Any]] = {
         agent: {
             **episode.metrics,
             **episode.about,
             "seed": episode.spec.group_seed,
-            "scoring": getattr(episode.spec.game, "scoring", None),
-            **bounds_of(episode.spec.game),
+            **of_game,
             "agent": agent,
             "seat": seat,
-            "policy": episode.spec.seats[agent][0],
+            "policy": episode.spec.label_of(agent),
             "return": None if episode.failed else total,
             "outcome": episode.outcome,
             **({"reason": episode.reason} if episode.reason else {}),

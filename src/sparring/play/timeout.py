@@ -4,7 +4,6 @@ Calls run on the main thread where they can, as a signal handler or an SQLite co
 the `Monitor` raises it. On other threads a trace function does, and a thread that does not respond is left behind.
 """
 
-import contextvars
 import signal
 import sys
 import threading
@@ -12,16 +11,18 @@ import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from contextlib import closing
+from contextvars import Context, copy_context
+from dataclasses import dataclass, field
 from functools import partial
 from math import inf
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from traceback import FrameSummary
 from types import FrameType
 from typing import Any, TypeVar
 
 from sparring.core.errors import LIBRARIES, Overdue, SparringError, frames_of, is_our_file, place_of, users_frames
+from sparring.core.event_loops import next_item
 from sparring.core.user_code import (
     HUNG,
     allow_breaking_off,
@@ -33,84 +34,14 @@ from sparring.core.user_code import (
 )
 from sparring.play import monitor
 from sparring.policies import Decision, Policy, Request
+from sparring.policies.base import PolicyInfo
 from sparring.policies.baselines import FunctionPolicy, is_users
 from sparring.policies.dispatch import decide
 
-# A thread whose calls can be broken off, for the time limits that no signal can keep.
-
-Work = Callable[[], object]
-GRACE = 1.0  # seconds for a thread to respond, before it is left behind
-
-
-class CallThread:
-    """A thread that runs a queue of calls, up to the first that fails or is overdue. It never holds up an exit.
-
-    Attributes:
-        index, deadline: Of the call in hand.
-        stack: Where that call was when it was broken off.
-    """
-
-    def __init__(self, reports: "SimpleQueue[CallThread]", seconds: float) -> None:
-        self._reports, self._seconds = reports, seconds
-        self._inbox: SimpleQueue[tuple[contextvars.Context, deque[tuple[int, Work]]] | None] = SimpleQueue()
-        self._lock, self._working = threading.Lock(), False
-        self._caller: FrameType | None = None
-        self._thread = threading.Thread(target=self._serve, name="sparring-game", daemon=True)
-        self._thread.start()
-
-    def take(self, calls: deque[tuple[int, Work]]) -> None:
-        self.index, self.deadline, self.progressed = -1, time.monotonic() + self._seconds, False
-        self.stack: list[FrameSummary] | None = None
-        self.error: BaseException | None = None
-        self._inbox.put((contextvars.copy_context(), calls))
-
-    def break_off_if_overdue(self) -> None:
-        with self._lock:
-            if self.deadline <= time.monotonic():
-                self.deadline = time.monotonic() + GRACE
-                if self._working:
-                    self._break_off()
-
-    def stop(self) -> None:
-        with self._lock:
-            if self.stack is None:
-                self._break_off()
-        self._inbox.put(None)
-
-    def _break_off(self) -> None:
-        frames = frames_below(self._caller, sys._current_frames().get(self._thread.ident or 0))
-        self.stack = summary_of(frames)
-        break_off(frames)
-
-    def _serve(self) -> None:
-        while order := self._inbox.get():
-            context, calls = order
-            try:
-                while work := self._next(calls):
-                    context.run(self._call, work)
-            except BaseException as error:
-                with self._lock:
-                    self._working, self.error = False, error
-            self._reports.put(self)
-
-    def _call(self, work: Work) -> None:
-        if self._seconds < inf:
-            allow_breaking_off()
-        self._caller = sys._getframe()
-        work()
-
-    def _next(self, calls: deque[tuple[int, Work]]) -> Work | None:
-        with self._lock:
-            self.progressed |= self._working and self.stack is None
-            self._working = bool(calls) and self.stack is None
-            if not self._working:
-                return None
-            self.index, work = calls.popleft()
-            self.deadline = time.monotonic() + self._seconds
-            return work
-
-
 T = TypeVar("T")
+Work = Callable[[], object]
+_GRACE = 1.0  # seconds for a thread to respond, before it is left behind
+_POLL = 0.05  # seconds between looks at the threads' deadlines
 _STARTING = threading.Lock()
 _monitor: monitor.Monitor | None = None
 
@@ -129,17 +60,14 @@ def is_self_contained(game: object) -> bool:
 class Timeout:
     """Runs calls, each for at most so many `seconds`. With 0 there is no limit. Use it with `contextlib.closing`.
 
-    There are `threads` lanes. The calls of one run in order and on one thread, and lanes run side by side.
+    Each call names a thread by number. The calls of one thread run in order, and `concurrency` threads run at a time.
 
     Attributes:
         progressed: Whether any call of the latest `run` has ended in time.
     """
 
-    def __init__(self, seconds: float, threads: int = 1) -> None:
+    def __init__(self, seconds: float, concurrency: int = 1) -> None:
         self._seconds, self.progressed = seconds or inf, False
-        self._on_this_thread = threads == 1 and (not seconds or can_signal())
-        self._lanes: dict[int, CallThread] = {}
-        self._reports: SimpleQueue[CallThread] = SimpleQueue()
         self._stack: list[FrameSummary] | None = None  # where the call on this thread was, when its time ran out
         self._caller: FrameType | None = None
         self._other_handler: Any = None
@@ -149,17 +77,42 @@ class Timeout:
         self._deadlines, free = (clock.deadlines, clock.free) if clock else ([inf], [0])
         self._slot = free.pop()
         self._release = weakref.finalize(self, free.append, self._slot)
+        self._threads: _ThreadPool | None = None
+        if concurrency > 1 or (seconds and not can_signal()):
+            self._threads = _ThreadPool(self._seconds, concurrency, partial(self._deadlines.__setitem__, self._slot))
 
     def close(self) -> None:
-        for env in self._lanes.values():
-            env.stop()
+        if self._threads:
+            self._threads.close()
         self._release()
 
     def run(self, calls: Iterable[tuple[int, Work]]) -> Generator[tuple[int, str], None, None]:
-        """Run each call in its lane. For each that is given up, yield its index and a sentence that says where."""
+        """Run each call and wait for them all. For each that is given up, yield its index and where it was stuck."""
         self.progressed = False
         with user_code("Your code"):
-            yield from self._here(calls) if self._on_this_thread else self._in_lanes(calls)
+            yield from self._on_threads(calls) if self._threads else self._here(calls)
+
+    def submit(self, thread: int, work: Work, done: Callable[["TimedCall"], None]) -> "TimedCall":
+        """Start a call without waiting. Another thread hands it to `done`, which must only queue it for `verdict`."""
+        assert self._threads, "only a Timeout with a concurrency above 1 is sure to have threads"
+        call = TimedCall(work, done)
+        self._threads.submit(thread, call)
+        return call
+
+    def verdict(self, call: "TimedCall") -> str | None:
+        """Where a submitted call was stuck, or None if it returned in time. If it raised, this raises."""
+        assert self._threads
+        self._threads.interrupt_abandoned_queries()
+        if call.stack is not None:
+            return self._give_up(call.stack, call.error)
+        if call.error:
+            raise call.error
+        return None
+
+    def cancel(self) -> None:
+        """Drop the submitted calls, and break off those that are running. None of them is handed to its `done`."""
+        if self._threads:
+            self._threads.cancel()
 
     def insist(self, calls: Iterable[Callable[[], T]], who: str) -> list[T]:
         """The results of calls that nothing can go on without."""
@@ -215,54 +168,20 @@ class Timeout:
         if callable(self._other_handler):
             self._other_handler(number, frame)
 
-    def _in_lanes(self, calls: Iterable[tuple[int, Work]]) -> Generator[tuple[int, str], None, None]:
-        queues: dict[int, deque[tuple[int, Work]]] = defaultdict(deque)
-        for index, (number, work) in enumerate(calls):
-            queues[number].append((index, work))
-        busy = {self._start(number, queue): number for number, queue in queues.items()}
-        left_behind = False
+    def _on_threads(self, calls: Iterable[tuple[int, Work]]) -> Generator[tuple[int, str], None, None]:
+        ended: SimpleQueue[TimedCall] = SimpleQueue()
+        indices = {}
         try:
-            while busy:
-                env, stopped = self._next_to_stop(busy)
-                number = busy.pop(env)
-                self.progressed |= env.progressed
-                if not stopped:
-                    self._lanes.pop(number).stop()
-                    left_behind = True
-                if env.stack is not None:
-                    given_up = env.index, self._give_up(env.stack, env.error)
-                    busy[self._start(number, queues[number])] = number
-                    yield given_up
-                elif env.error:
-                    raise env.error
+            for index, (thread, work) in enumerate(calls):
+                indices[self.submit(thread, work, ended.put)] = index
+            for _ in indices:
+                call = next_item(ended)
+                if cause := self.verdict(call):
+                    yield indices[call], cause
+                else:
+                    self.progressed = True
         finally:
-            for number in busy.values():  # after an error
-                self._lanes.pop(number).stop()
-        if left_behind:  # only now, when no other lane has a query running
-            monitor.interrupt_queries()
-
-    def _start(self, number: int, calls: deque[tuple[int, Work]]) -> CallThread:
-        if number not in self._lanes:
-            self._lanes[number] = CallThread(self._reports, self._seconds)
-        self._lanes[number].take(calls)
-        return self._lanes[number]
-
-    def _next_to_stop(self, busy: Iterable[CallThread]) -> tuple[CallThread, bool]:
-        """Wait for a lane that has stopped, or that should have and does not."""
-        try:
-            while True:
-                slowest = min(busy, key=lambda env: env.deadline)
-                wait = max(0.0, min(slowest.deadline - time.monotonic(), threading.TIMEOUT_MAX / 2))
-                self._deadlines[self._slot] = time.monotonic() + wait + GRACE  # a lane may keep this thread frozen
-                with suppress(Empty):
-                    if (env := self._reports.get(timeout=wait)) in busy:  # or else it was left behind
-                        return env, True
-                if slowest.deadline <= time.monotonic():
-                    if slowest.stack is not None:
-                        return slowest, False
-                    slowest.break_off_if_overdue()
-        finally:
-            self._deadlines[self._slot] = inf
+            self.cancel()
 
     def _give_up(self, stack: Sequence[FrameSummary], error: BaseException | None) -> str:
         """Say where a call hung. That may be on the event loop, or in a query that was interrupted and has raised."""
@@ -277,6 +196,145 @@ class Timeout:
         return f"{frames[0].name} {limit}. It was at {place_of(frames[-1])}{inner}."
 
 
+@dataclass(eq=False, slots=True)
+class TimedCall:
+    """A call on another thread.
+
+    Attributes:
+        stack: Where it was when it was broken off.
+    """
+
+    work: Work
+    done: Callable[["TimedCall"], None]
+    context: Context = field(default_factory=copy_context)
+    deadline: float = inf
+    stack: list[FrameSummary] | None = None
+    error: BaseException | None = None
+    _thread: int = 0
+    _caller: FrameType | None = None
+
+    def run(self) -> None:
+        if self.deadline < inf:
+            allow_breaking_off()
+        self._thread, self._caller = threading.get_ident(), sys._getframe()
+        try:
+            self.context.run(self.work)
+        except BaseException as error:
+            self.error = error
+        self._caller = None
+
+    def break_off(self) -> None:
+        frames = frames_below(self._caller, sys._current_frames().get(self._thread))
+        self.stack = summary_of(frames)
+        break_off(frames)
+
+
+class _ThreadPool:
+    """Numbered threads whose calls can be broken off, for the time limits that no signal can keep.
+
+    A call names its thread, since an episode may hold what only the thread that opened it can use. A watchdog thread
+    keeps the deadlines, whatever the caller is doing. None of them holds up an exit.
+    """
+
+    def __init__(self, seconds: float, concurrency: int, tell_monitor: Callable[[float], None]) -> None:
+        self._seconds, self._concurrency, self._tell_monitor = seconds, concurrency, tell_monitor
+        self._lock, self._closed = threading.RLock(), threading.Event()
+        self._inboxes: dict[int, SimpleQueue[TimedCall | None]] = {}
+        self._queued: dict[int, deque[TimedCall]] = defaultdict(deque)
+        self._ready: deque[int] = deque()  # the idle threads that have a call queued
+        self._running: dict[int, TimedCall] = {}
+        self._left_behind = self._halted = False
+        if seconds < inf:
+            threading.Thread(target=self._watch, name="sparring-watchdog", daemon=True).start()
+
+    def submit(self, thread: int, call: TimedCall) -> None:
+        with self._lock:
+            if not self._queued[thread] and thread not in self._running:
+                self._ready.append(thread)
+            self._queued[thread].append(call)
+            self._start_calls()
+
+    def cancel(self) -> None:
+        with self._lock:
+            for thread, call in self._running.items():
+                call.break_off()
+                self._retire(thread)
+            self._running.clear()
+            self._queued.clear()
+            self._ready.clear()
+            self._halted = False
+            self._tell_monitor(inf)
+
+    def close(self) -> None:
+        if not self._closed.is_set():
+            self._closed.set()
+            self.cancel()
+            for thread in list(self._inboxes):
+                self._retire(thread)
+
+    def interrupt_abandoned_queries(self) -> None:
+        """A thread that was left behind may be in an SQLite query. All are interrupted, so no call may be running."""
+        if self._left_behind and not self._running:
+            self._left_behind = False
+            monitor.interrupt_queries()
+
+    def _serve(self, thread: int, inbox: "SimpleQueue[TimedCall | None]") -> None:
+        while call := inbox.get():
+            call.run()
+            with self._lock:
+                if self._running.get(thread) is call:  # or else it was cancelled, or left behind
+                    self._finish(thread)
+
+    def _watch(self) -> None:
+        while not self._closed.wait(_POLL):
+            with self._lock:
+                now = time.monotonic()
+                for thread, call in list(self._running.items()):
+                    if call.deadline > now:
+                        continue
+                    if call.stack is None:
+                        call.deadline = now + _GRACE
+                        call.break_off()
+                        self._publish_deadline()
+                    else:
+                        self._left_behind = True
+                        self._retire(thread)
+                        self._finish(thread)
+
+    # The rest is called with the lock held.
+
+    def _finish(self, thread: int) -> None:
+        call = self._running.pop(thread)
+        if call.error and call.stack is None:  # the caller will raise it, so nothing more may start
+            self.cancel()
+            self._halted = True
+        elif self._queued[thread]:
+            self._ready.append(thread)
+        self._start_calls()
+        self._publish_deadline()
+        call.done(call)
+
+    def _start_calls(self) -> None:
+        while self._ready and len(self._running) < self._concurrency and not self._halted:
+            thread = self._ready.popleft()
+            if thread not in self._inboxes:
+                inbox = self._inboxes[thread] = SimpleQueue()
+                threading.Thread(target=self._serve, args=(thread, inbox), name="sparring-game", daemon=True).start()
+            call = self._running[thread] = self._queued[thread].popleft()
+            call.deadline = time.monotonic() + self._seconds
+            if len(self._running) == 1:  # any other has an earlier deadline
+                self._publish_deadline()
+            self._inboxes[thread].put(call)
+
+    def _publish_deadline(self) -> None:
+        """A call in C code may freeze the watchdog too. Then only the monitor's process can act."""
+        self._tell_monitor(min([call.deadline for call in self._running.values()], default=inf) + _GRACE)
+
+    def _retire(self, thread: int) -> None:
+        """It ends after the call in hand, and a new thread takes its number."""
+        self._inboxes.pop(thread).put(None)
+
+
 def _running_monitor() -> monitor.Monitor:
     global _monitor
     with _STARTING:
@@ -285,12 +343,9 @@ def _running_monitor() -> monitor.Monitor:
         return _monitor
 
 
-# The time limit on a user's own policy.
-
-
 @dataclass(frozen=True)
 class TimedPolicy:
-    """Gives a policy so many `seconds` for each request. A hang stops the command, as a crash in a policy does."""
+    """A user's policy with a time limit of so many `seconds` for each request. A hang stops the command."""
 
     policy: Policy
     seconds: float
@@ -305,6 +360,10 @@ class TimedPolicy:
 
 
 def timed(policy: Policy, seconds: float) -> Policy:
-    """A person may think for any time, and no policy is moved to another thread for the sake of a limit."""
-    limited = seconds and is_users(policy) and can_signal() and not hasattr(policy, "ended")
+    """The policy with a time limit, where it needs one and can have one.
+
+    A person may think for any time, a remote policy has its own, and none is moved to another thread for a limit.
+    """
+    info = PolicyInfo(policy)
+    limited = seconds and is_users(policy) and can_signal() and not (info.ended or info.remote)
     return TimedPolicy(policy, seconds) if limited else policy

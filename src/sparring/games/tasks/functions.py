@@ -16,7 +16,7 @@ from typing import Any, get_type_hints
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 
 from sparring.core.errors import Outage, Overdue, SparringError, add_frames, definition_of, place_of, unknown
-from sparring.core.event_loops import Background
+from sparring.core.event_loops import BackgroundLoop, result_of
 from sparring.core.user_code import allow_breaking_off, break_off, frames_below, summary_of
 from sparring.games.tasks.references import called
 from sparring.games.tasks.rows import Row, spelling
@@ -157,7 +157,7 @@ class _Call:
     """One call on the loop. A call that blocks the loop holds up all others, which are not to blame for that."""
 
     _numbers = count()
-    _loop = Background("tools")
+    _loop = BackgroundLoop("tools")
     _last_blocked = -inf
 
     def __init__(self, work: Callable[[], Any]) -> None:
@@ -168,9 +168,10 @@ class _Call:
 
     def result(self) -> Any:
         loop, began = _Call._loop, time.monotonic()
-        with loop.meanwhile(self._attempt) as wait:
+        with loop.tasks() as start:
+            future = start(self._attempt)
             try:
-                result, error = wait()
+                result, error = result_of(future)
             except Overdue as overdue:
                 add_frames(overdue, summary_of(self._running() or self._suspended()))
                 if not _responds(loop):
@@ -208,12 +209,12 @@ class _Call:
             awaited = getattr(awaited, "cr_await", None)
         return frames
 
-    def _unblock(self, loop: Background) -> None:
+    def _unblock(self, loop: BackgroundLoop) -> None:
         """A loop that is stuck inside C is left behind."""
         break_off(self._running())
         if not _responds(loop):
-            _Call._loop = Background(f"tools-{next(_Call._numbers)}")
+            _Call._loop = BackgroundLoop(f"tools-{next(_Call._numbers)}")
 
 
-def _responds(loop: Background) -> bool:
+def _responds(loop: BackgroundLoop) -> bool:
     return bool(futures.wait([loop.start(asyncio.sleep(0))], _PATIENCE).done)

@@ -1,12 +1,16 @@
+"""The policy `api:MODEL@URL`: a client for a model behind an OpenAI-compatible server."""
+
 import logging
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 from pydantic.dataclasses import dataclass
 
 from sparring.core import registry
 from sparring.core.errors import Fatal, Outage, cause_of
+from sparring.core.event_loops import result_of
 from sparring.policies.api.address import check_keyless, find_key
 from sparring.policies.api.budget import BUDGET
 from sparring.policies.api.cache import Cache
@@ -18,6 +22,7 @@ from sparring.policies.api.traffic import Answer, Line, Traffic
 from sparring.policies.api.wire import Completion, to_send, to_store, token_columns
 from sparring.policies.base import Decision, Request
 from sparring.policies.chat.conversation import Conversation, hear
+from sparring.policies.dispatch import Submit
 from sparring.policies.wrappers import API, stay_home
 
 
@@ -52,10 +57,22 @@ class ChatAPI(Settings):
         self._warned = False
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
-        with self.act_meanwhile(requests) as decisions:
-            return decisions()
+        with self.act_meanwhile() as submit:
+            futures = [submit(request) for request in requests]
+            return [result_of(future) for future in futures]
 
-    def act_meanwhile(self, requests: Sequence[Request]) -> AbstractContextManager[Callable[[], list[Decision]]]:
+    @contextmanager
+    def act_meanwhile(self) -> Iterator[Submit]:
+        """A session whose requests share the limits on their number, rate and cost: see `RemotePolicy`."""
+        traffic = self._new_traffic()
+        with LOOP.tasks() as start:
+            try:
+                yield lambda request: start(traffic.guarded(partial(self._decide, request, traffic)))
+            finally:
+                LOOP.call_soon(traffic.stop)
+        traffic.check_accepted()
+
+    def _new_traffic(self) -> Traffic:
         budget = BUDGET.get()
         if budget and budget.ceiling < math.inf and self.input_price is None:
             raise Fatal(
@@ -64,8 +81,7 @@ class ChatAPI(Settings):
             )
         cache = Cache(budget.ledger.replies) if budget and self.cache is None else self._shared_cache
         meter = Meter(self, budget) if budget and self.input_price is not None and not self.free else None
-        traffic = Traffic(self._line, cache, meter)
-        return LOOP.meanwhile(traffic.gather(self._decide(request, traffic) for request in requests))
+        return Traffic(self._line, cache, meter)
 
     async def _decide(self, request: Request, traffic: Traffic) -> Decision:
         conversation = hear(request.view, request.memory)

@@ -12,12 +12,12 @@ from urllib.parse import parse_qsl
 from pydantic import ValidationError
 
 from sparring.core.errors import Fatal
-from sparring.core.event_loops import Background
+from sparring.core.event_loops import BackgroundLoop
 from sparring.policies.api.address import KEY_ADVICE, hide, is_openai_host
 from sparring.policies.api.failures import Filtered, Unavailable, classify, model_fault
 from sparring.policies.api.wire import Completion, Usage
 
-LOOP = Background("api")
+LOOP = BackgroundLoop("api")
 _CONNECT_SECONDS = 10
 _CAUSE_LENGTH = 400
 _PLAIN_HEADERS = ("accept", "content-type", "user-agent")

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,12 +24,12 @@ from sparring.policies.api.wire import Completion
 T = TypeVar("T")
 _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_ASKED_WAIT = 0.5, 8.0, 120.0  # seconds
 _POLL = 0.01  # seconds between looks at the budget, by the one request at the head of the queue
-_FAILURES_IN_A_ROW = 8  # or `concurrency` if that is more, after which a batch sends no new request
+_FAILURES_IN_A_ROW = 8  # or `concurrency` if that is more, after which the waiting requests fail unsent
 _ENTRIES_IN_HAND: WeakValueDictionary[Path, asyncio.Lock] = WeakValueDictionary()
 
 
 class _Stop(Exception):
-    """Another request has met an error."""
+    """The session is over: another request has met an error, or the caller has left."""
 
 
 class Answer(NamedTuple):
@@ -41,7 +41,7 @@ class Answer(NamedTuple):
 
 @dataclass
 class Line:
-    """What a policy keeps from one batch to the next."""
+    """What a policy keeps from one session to the next."""
 
     settings: Settings
     server: Server
@@ -53,41 +53,43 @@ class Line:
 class _Tries:
     """What one request has used up. A wait for its turn is no part of that."""
 
-    answered: int  # in the whole batch, when it last failed
+    answered: int  # in the whole session, when it last failed
     failures: int = 0
     seconds: float = 0.0
     cost_of_failures: float = 0.0
 
 
 class Traffic:
-    """The requests of one batch. It lives on the background loop, so nothing here needs a thread lock."""
+    """The requests of one session. It lives on the background loop, so nothing here needs a thread lock."""
 
     def __init__(self, line: Line, cache: Cache | None, meter: Meter | None) -> None:
         self._line, self._settings, self._cache, self._meter = line, line.settings, cache, meter
         self._slots, self._queue = asyncio.Semaphore(line.settings.concurrency), asyncio.Lock()
         self._stopping = asyncio.Event()
-        self._answered = 0
+        self._error: Exception | None = None  # the first
+        self._answered = self._failed = 0
         self._failures: list[Outage] = []  # since the last answer
         if cache:
             cache.prepare()
 
-    async def gather(self, jobs: Iterable[Awaitable[T]]) -> list[T]:
-        """After an error no request starts. Those in flight are paid for, so they are waited for and cached."""
-        errors: list[Exception] = []
+    async def guarded(self, job: Callable[[], Awaitable[T]]) -> T:
+        """Run the job. Its error stops the session, and every job that this cuts short raises the same one."""
+        try:
+            return await job()
+        except Exception as error:
+            self._error = self._error or error
+            self.stop()
+        raise self._error
 
-        async def guarded(job: Awaitable[T]) -> Any:
-            try:
-                return await job
-            except Exception as error:
-                errors.append(error)
-                self._stopping.set()
+    def stop(self) -> None:
+        """Start no further request. Those in flight are paid for, so they go on and are cached."""
+        self._stopping.set()
 
-        results = await asyncio.gather(*map(guarded, jobs))
-        if errors:
-            raise errors[0]
-        if not self._line.proven and (refusals := [f for f in self._failures if isinstance(f, Refused)]):
+    def check_accepted(self) -> None:
+        """Raise if the server has refused requests and never taken one."""
+        refusals = [failure for failure in self._failures if isinstance(failure, Refused)]
+        if refusals and not self._line.proven:
             raise Fatal(f"{refusals[0]} It has taken no request, so check the settings of this model.")
-        return results
 
     async def fetch(self, body: Mapping[str, Any], seed: int) -> Answer:
         """Raises an Outage, or TooLong, for what costs this request only."""
@@ -103,9 +105,9 @@ class Traffic:
             return answer
 
     async def _send(self, body: Mapping[str, Any]) -> Answer:
+        failed_before = self._failed
         async with self._slots:
-            if len(self._failures) >= max(_FAILURES_IN_A_ROW, self._settings.concurrency):
-                raise Outage(str(self._failures[-1]))
+            self._check_circuit(failed_before)
             answered, tries = self._answered, _Tries(self._answered)
             retrying = AsyncRetrying(
                 retry=retry_if_exception_type(Unavailable),
@@ -121,10 +123,19 @@ class Traffic:
                 # It speaks of the whole server only if no other request fared better in the meantime.
                 if answered == self._answered and not (isinstance(failure, Refused) and self._line.proven):
                     self._failures.append(failure)
+                    self._failed += 1
                 raise
             self._answered, self._failures, self._line.proven = self._answered + 1, [], True
         cost = self._settings.cost(completion.usage)
         return Answer(completion, None if cost is None else cost + tries.cost_of_failures, tries.seconds)
+
+    def _check_circuit(self, failed_before: int) -> None:
+        """The circuit breaker. A server that has worked may recover, so then only failures during the wait count."""
+        in_a_row = len(self._failures)
+        if self._line.proven:
+            in_a_row = min(in_a_row, self._failed - failed_before)
+        if in_a_row >= max(_FAILURES_IN_A_ROW, self._settings.concurrency):
+            raise Outage(str(self._failures[-1]))
 
     async def _try(self, body: Mapping[str, Any], tries: _Tries) -> Completion:
         settings, size = self._settings, len(json.dumps(body, ensure_ascii=False).encode())

@@ -1,0 +1,230 @@
+"""The episode loop: plays one batch of episodes to their ends, in this process.
+
+A model in this process gets its requests in fixed batches, one for each step, since its rounding depends on them and
+exact resume on that. Where every policy is remote or scripted, each episode advances on its own instead. The episodes
+come out the same either way: each draw has a seed of its own, and an episode records its decisions in a fixed order.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from functools import partial
+from queue import SimpleQueue
+
+from sparring.core.errors import CRASH, Fatal, Outage, SparringError, crashes_ignored
+from sparring.core.event_loops import next_item
+from sparring.core.user_code import user_code
+from sparring.distributed.pieces import Progress
+from sparring.games.base import GameInfo, StateInfo
+from sparring.play.config import EpisodeSpec, RolloutConfig, policies_of
+from sparring.play.episode import PAUSED, Episode
+from sparring.play.timeout import TimedCall, Timeout, Work, is_self_contained, timed
+from sparring.policies.base import Decision, HasStates, PolicyInfo, Request
+from sparring.policies.dispatch import decide, open_session, remote_decision
+
+_STUCK_AT_FIRST = 5  # groups, after which no more are waited for
+_MOST_THREADS = 256  # beyond so many, independent episodes share threads
+
+
+def play_batch(
+    rollout_config: RolloutConfig, specs: Sequence[EpisodeSpec], progress: Progress, *, forkable: bool
+) -> list[Episode]:
+    """The ended episodes, in the order of their specs."""
+    policies = [PolicyInfo(policy) for policy in policies_of(specs)]
+    games = {id(spec.game): GameInfo(spec.game) for spec in specs}.values()
+    can_overlap = any(policy.remote for policy in policies) or any(game.concurrency > 1 for game in games)
+    independent = can_overlap and not any(policy.needs_fixed_batches for policy in policies)
+    episodes = [Episode(spec, rollout_config, forkable=forkable) for spec in specs]
+    return (_IndependentBatch if independent else _LockstepBatch)(episodes, rollout_config.timeout).play(progress)
+
+
+def score_group(group: Sequence[Episode]) -> None:
+    """Pay ended episodes of one group by their game's `score_group`. Only those that make it raise bear the crash."""
+    group = [episode for episode in group if not episode.fault and not episode.failed]
+    if not group or not (score := group[0].game.score_group):
+        return
+
+    def crashes_alone(episode: Episode) -> bool:
+        with crashes_ignored():
+            list(score([episode.state]))
+            return False
+        return True
+
+    try:
+        outcomes = list(score([episode.state for episode in group]))
+    except CRASH as error:
+        culprits = [] if isinstance(error, Outage | Fatal) else [episode for episode in group if crashes_alone(episode)]
+        for episode in culprits or group:
+            episode.crashed(error)
+        score_group(group)
+        return
+    if len(outcomes) != len(group):
+        raise SparringError(f"score_group gave {len(outcomes)} outcomes for {len(group)} episodes.")
+    for episode, outcome in zip(group, outcomes, strict=True):
+        episode.guarded(partial(episode.pay, outcome))
+
+
+class _LockstepBatch:
+    """All episodes take a step, and then each policy gets all its requests in one call.
+
+    An episode is named by its index, since one that gets stuck is replaced by a copy.
+    """
+
+    def __init__(self, episodes: list[Episode], seconds: float) -> None:
+        self._episodes = episodes
+        specs = [episode.spec for episode in episodes]
+        self._policies = {id(policy): timed(policy, seconds) for policy in policies_of(specs)}
+        self._concurrency = min(len(episodes), max(episode.game.concurrency for episode in episodes))
+        self._threads = [index % episode.game.concurrency for index, episode in enumerate(episodes)]
+        ours = all(map(is_self_contained, {id(spec.game): spec.game for spec in specs}.values()))
+        self._timeout = Timeout(0 if ours else seconds, self._concurrency)
+
+    def play(self, progress: Progress) -> list[Episode]:
+        episodes = self._episodes
+        with closing(self._timeout):
+            try:
+                self._play_to_end(progress)
+                self._in_game((group, partial(score_group, [episodes[i] for i in group])) for group in self._groups())
+            finally:
+                self._in_game(
+                    ([i], episode.close) for i, episode in enumerate(episodes) if StateInfo(episode.state).close
+                )
+        for episode in episodes:
+            if episode.last_views and not episode.failed:
+                _show_the_end(episode)
+        return episodes
+
+    def _play_to_end(self, progress: Progress) -> None:
+        episodes, live = self._episodes, list(range(len(self._episodes)))
+        while live:
+            self._advance_all(live)
+            before, live = len(live), [index for index in live if not episodes[index].outcome]
+            progress(before - len(live))
+            asked = [(episodes[index], request) for index in live for request in episodes[index].requests()]
+            policies = [self._policies[id(episode.spec.policy_of(request.agent))] for episode, request in asked]
+            decisions = decide(policies, [request for _, request in asked])
+            for (episode, request), decision in zip(asked, decisions, strict=True):
+                episode.record(request, decision)
+
+    def _advance_all(self, indices: list[int]) -> None:
+        """An episode that gets stuck and has not ended is advanced once more, which is its forfeit."""
+        while indices:
+            stuck = self._in_game(([index], self._episodes[index].advance) for index in indices)
+            indices = [index for index in stuck if not self._episodes[index].outcome]
+
+    def _in_game(self, work: Iterable[tuple[list[int], Work]]) -> list[int]:
+        """Do each piece of work. If one gets stuck, the episodes that it names are abandoned, and returned."""
+        episodes, pieces, stuck = self._episodes, list(work), []
+        with closing(self._timeout.run((self._threads[indices[0]], call) for indices, call in pieces)) as given_up:
+            for number, cause in given_up:
+                indices, _ = pieces[number]
+                for index in indices:
+                    episodes[index] = episodes[index].abandoned(cause)
+                stuck += indices
+                if not self._timeout.progressed:
+                    self._stop_if_hopeless(stuck, cause)
+        return stuck
+
+    def _stop_if_hopeless(self, stuck: Iterable[int], cause: str) -> None:
+        """Raise if several groups are stuck, and no episode has ended well."""
+        episodes = self._episodes
+        if len({episodes[index].spec.group for index in stuck}) < _STUCK_AT_FIRST:
+            return
+        if all(episode.outcome in (None, "failed") or episode.fault for episode in episodes):
+            for episode in episodes:
+                episode.state = None  # or closing each might wait as long
+            raise SparringError(f"Every episode so far is stuck: {cause}")
+
+    def _groups(self) -> Iterable[list[int]]:
+        """The groups of the games that score a whole group at once."""
+        groups: dict[Hashable, list[int]] = {}
+        for index, episode in enumerate(self._episodes):
+            if episode.game.score_group and episode.outcome not in ("failed", PAUSED):
+                groups.setdefault((episode.spec.group, episode.spec.group_seed), []).append(index)
+        return groups.values()
+
+
+class _IndependentBatch(_LockstepBatch):
+    """Each episode goes on as soon as its own step or its own decisions are done.
+
+    Other threads only queue events, which the caller's thread runs one by one. So a scripted policy, and a game without
+    `concurrency`, are still called one call at a time, and from the same thread as in lockstep.
+    """
+
+    def __init__(self, episodes: list[Episode], seconds: float) -> None:
+        super().__init__(episodes, seconds)
+        self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._stuck: list[int] = []
+        self._live = len(episodes)
+        # An episode stays on its thread, so one that shared it with a slow episode would have to wait.
+        for index, episode in enumerate(episodes):
+            if episode.game.concurrency >= self._concurrency > 1:
+                self._threads[index] = index % max(_MOST_THREADS, self._concurrency)
+
+    def _play_to_end(self, progress: Progress) -> None:
+        with ExitStack() as stack:
+            remote = {key: policy for key, policy in self._policies.items() if PolicyInfo(policy).remote}
+            self._sessions = {key: open_session(policy, stack) for key, policy in remote.items()}
+            if self._concurrency > 1:
+                stack.enter_context(user_code("Your code"))
+                stack.callback(self._timeout.cancel)
+            for index in range(len(self._episodes)):
+                self._advance(index)
+            while before := self._live:
+                next_item(self._events)()
+                progress(before - self._live)
+
+    def _advance(self, index: int) -> None:
+        if self._concurrency == 1:
+            self._events.put(partial(self._advance_here, index))
+            return
+
+        def done(call: TimedCall) -> None:
+            self._events.put(lambda: self._after_advance(index, self._timeout.verdict(call)))
+
+        self._timeout.submit(self._threads[index], self._episodes[index].advance, done)
+
+    def _advance_here(self, index: int) -> None:
+        given_up = dict(self._timeout.run([(0, self._episodes[index].advance)]))
+        self._after_advance(index, given_up.get(0))
+
+    def _after_advance(self, index: int, stuck: str | None) -> None:
+        episodes = self._episodes
+        if stuck:
+            episodes[index] = episodes[index].abandoned(stuck)
+            self._stuck.append(index)
+            if not any(len(other.rows) > len(episodes[index].rows) for other in episodes):  # none has got further
+                self._stop_if_hopeless(self._stuck, stuck)
+        if episodes[index].outcome:
+            self._live -= 1
+        elif stuck:
+            self._advance(index)  # which is its forfeit
+        else:
+            self._record_when_answered(index, [(r, self._ask(episodes[index], r)) for r in episodes[index].requests()])
+
+    def _ask(self, episode: Episode, request: Request) -> Decision | Future[Decision]:
+        key = id(episode.spec.policy_of(request.agent))
+        if key in self._sessions:
+            return self._sessions[key](request)
+        [decision] = decide([self._policies[key]], [request])
+        return decision
+
+    def _record_when_answered(self, index: int, asked: list[tuple[Request, Decision | Future[Decision]]]) -> None:
+        for _, answer in asked:
+            if isinstance(answer, Future) and not answer.done():
+                answer.add_done_callback(lambda _: self._events.put(partial(self._record_when_answered, index, asked)))
+                return
+        episode = self._episodes[index]
+        for request, answer in asked:
+            policy = episode.spec.policy_of(request.agent)
+            episode.record(request, remote_decision(policy, answer) if isinstance(answer, Future) else answer)
+        self._advance(index)
+
+
+def _show_the_end(episode: Episode) -> None:
+    for agent, view in episode.last_views.items():
+        _, policy = episode.spec.seats[agent]
+        if episode.outcome == "truncated" and agent in episode.latest and isinstance(policy, HasStates):
+            episode.latest[agent]["next_prompt_tokens"] = policy.prompt_tokens(view, episode.memory[agent])
+        if ended := PolicyInfo(policy).ended:
+            ended(agent, view, episode.returns[agent])
