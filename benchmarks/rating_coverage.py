@@ -12,7 +12,7 @@ from itertools import islice
 import numpy as np
 from scipy.special import expit
 
-from sparring.arena.schedulers.base import Tally, batch_size
+from sparring.arena.schedulers import Tally, batch_size
 from sparring.core import registry
 from sparring.rate.data import Evidence, Matches
 from sparring.rate.methods.base import ELO, MIDDLE

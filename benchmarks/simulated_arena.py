@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from sparring.arena.schedulers.base import Schedule, Tally, batch_size
+from sparring.arena.schedulers import Schedule, Tally, batch_size
 from sparring.core.seeding import derive
 from sparring.rate import readers
 from sparring.rate.data import Evidence, Matches, Scores

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from benchmarks.simulated_arena import World, mallows, plackett_luce, top_k_error, trial
-from sparring.arena.schedulers.base import Tally
+from sparring.arena.schedulers import Tally
 from sparring.core import registry
 from sparring.rate.data import Evidence, Matches
 from tests.helpers import reference_file

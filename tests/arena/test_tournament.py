@@ -3,6 +3,7 @@ import shutil
 from collections import Counter
 from dataclasses import dataclass
 from itertools import combinations
+from threading import Lock
 from types import ModuleType
 
 import pytest
@@ -94,7 +95,7 @@ def test_cfr_outranks_always_bet_which_wins_more_hands(here):
     assert bold.mean() == pytest.approx(-1 / 9, abs=0.05)
 
 
-def test_a_round_robin_swaps_seats_on_one_deal_and_takes_games_in_turn():
+def test_a_round_robin_swaps_seats_on_one_seed_and_takes_games_in_turn():
     found = sparring.arena("kuhn, openspiel:kuhn_poker(players=2)", "random", CFR, "random", budget=49)
     assert (found.games, set(names(found))) == (48, {"random", "random #2", CFR})
     assert set(meetings(found).values()) == {8}
@@ -127,7 +128,7 @@ def test_games_of_different_kinds_in_one_arena():
     assert (names(found), len(found.results.split("game"))) == (["bids 2", "bids 1", "bids 0"], 3)
 
 
-def test_a_cast_is_not_rated_and_tasks_are_held_out():
+def test_non_player_agents_are_not_rated_and_tasks_are_held_out():
     found = sparring.arena("support-desk", "random", "bot:solver", budget=8)
     assert [(line.name, line.mean_return) for line in found.ranking] == [("bot:solver", 1), ("random", 0)]
     assert not set(found.results["task"]) & set(
@@ -342,7 +343,7 @@ def test_a_dead_entrant_blocks_no_resume(tmp_path):
     assert "No answer" in later.notes[0]
 
 
-def test_a_newcomer_is_compared_only_on_deals_with_the_same_partners(tmp_path):
+def test_a_newcomer_is_compared_only_on_seeds_with_the_same_partners(tmp_path):
     class Twin(Bidder):
         name = "twin"
 
@@ -351,7 +352,7 @@ def test_a_newcomer_is_compared_only_on_deals_with_the_same_partners(tmp_path):
     assert found.ratings["twin"] == pytest.approx(found.ratings["bids 5"], abs=2)
 
 
-def test_one_deal_is_one_task():
+def test_one_seed_is_one_task():
     assert len(sparring.arena("maze", "random", "random", budget=2).ranking) == 2
     assert sparring.arena("kuhn", "random", "random", budget=2).split_half is None
 
@@ -377,11 +378,64 @@ def test_a_fingerprint_follows_the_code(here, player, file):
     assert fingerprints.of_table(table) != before
 
 
-@pytest.mark.parametrize("value", ["MOVE", "settings.MOVE"])
-def test_a_fingerprint_follows_what_a_function_refers_to(value):
+def defined(path, code, **names):
+    """The `policy` that this script defines."""
+    path.write_text(code)
+    exec(compile(code, path, "exec"), names := names | {"__name__": "__main__"})
+    return names["policy"]
+
+
+def fingerprint(policy):
+    return fingerprints.of_object(policy)[0]
+
+
+@pytest.mark.parametrize("value", ["MOVE", "settings.MOVE", "settings.inner.MOVE"])
+def test_a_fingerprint_follows_what_a_function_refers_to(here, value):
     def made_with(move):
-        names = {"__name__": "__main__", "MOVE": move, "settings": ModuleType("settings")}
-        names["settings"].MOVE = move
-        return fingerprints.of_object(eval(f"lambda view: max(view.actions, key=lambda x: x == {value})", names))
+        settings = ModuleType("settings")
+        settings.MOVE, settings.inner = move, ModuleType("settings.inner")
+        settings.inner.MOVE = move
+        code = f"policy = lambda view: max(view.actions, key=lambda x: x == {value})"
+        return fingerprint(defined(here / "script.py", code, MOVE=move, settings=settings))
 
     assert made_with("bet") == made_with("bet") != made_with("pass")
+
+
+OBJECTS = [
+    "policy = [lambda view: 'bet', lambda view: 'pass'][0]",
+    "make = lambda bold: (lambda view: 'bet') if bold else (lambda view: 'pass')\npolicy = make([1, 0][0])",
+    "import functools\n@functools.cache\ndef move():\n    return 'ab'[0]\npolicy = lambda view: move()",
+    "import functools\npolicy = functools.partial(lambda view, n: n, n={'a', 'b', 'cd'[0]})",
+    "class A:\n    @property\n    def move(self):\n        return 'ab'[0]\npolicy = A()",
+    "class A:\n    @staticmethod\n    def move():\n        return 'ab'[0]\nclass B(A): ...\npolicy = B()",
+    "class A:\n    __slots__ = ['n']\n    def play(self, view): ...\na = A()\na.n = 'ab'[0]\npolicy = a.play",
+    "from dataclasses import *\n@dataclass\nclass A:\n    n: str = field(default_factory=lambda: 'ab'[0])\n"
+    "policy = lambda view: A().n",
+]
+
+
+@pytest.mark.parametrize("code", OBJECTS)
+def test_an_object_counts_by_its_source_and_not_by_its_place(here, code):
+    first = fingerprint(defined(here / "first.py", code))
+    assert first == fingerprint(defined(here / "second.py", f"# Lower down.\nunused = 1\n{code}"))
+    changed = fingerprint(defined(here / "third.py", code.replace("[0]", "[1]")))
+    assert first != changed != fingerprints.UNKNOWN != first
+
+
+def test_an_object_that_cannot_be_checked_is_never_taken_for_the_old_one(here):
+    stale = defined(here / "stale.py", "policy = lambda view: 'bet' if 1 < len(view.actions) else 'pass'")
+    (here / "stale.py").write_text("policy = lambda view: 'bet' if 1 > len(view.actions) else 'pass'")
+    lock = Lock()
+    for number, policy in enumerate([stale, eval("lambda view: 'bet'"), lambda view: lock and "bet"]):
+        sparring.arena("kuhn", "random", "random", policy, budget=6, out=(out := f"out{number}"))
+        found = sparring.arena(resume=out, add=[policy])
+        assert "entered as <lambda> #2. It cannot be compared" in found.notes[0]
+
+
+def test_a_user_may_vouch_for_an_object(here):
+    sparring.arena(Bids(), Bidder(1), Bidder(2), budget=4, out="out")
+    manifest = json.loads((here / "out/arena.json").read_text())
+    stored, manifest["entrants"][0]["fingerprint"] = manifest["entrants"][0]["fingerprint"], "unchanged"
+    (here / "out/arena.json").write_text(json.dumps(manifest))
+    assert names(sparring.arena(resume="out", add=[Bidder(2), Bidder(1)], budget=8)) == ["bids 2", "bids 1"]
+    assert json.loads((here / "out/arena.json").read_text())["entrants"][0]["fingerprint"] == stored

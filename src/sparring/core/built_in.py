@@ -158,10 +158,10 @@ CLASSES = {
         "mean": "sparring.rate.methods.mean:Mean",
     },
     "schedule": {
-        "round-robin": "sparring.arena.schedulers.baselines:RoundRobin",
-        "uniform": "sparring.arena.schedulers.baselines:Uniform",
-        "ucb": "sparring.arena.schedulers.baselines:UCB",
-        "active": "sparring.arena.schedulers.active:Active",
+        "round-robin": "sparring.arena.schedulers:RoundRobin",
+        "uniform": "sparring.arena.schedulers:Uniform",
+        "ucb": "sparring.arena.schedulers:UCB",
+        "active": "sparring.arena.schedulers:Active",
     },
 }
 

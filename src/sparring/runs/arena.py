@@ -1,13 +1,16 @@
 """An arena's folder: a manifest, and the tables of each batch of games. The results are its only other state."""
 
-from collections.abc import Iterable
+import os
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from sparring.core.errors import SparringError
-from sparring.runs.workspace import Described, numbered, remove_leftovers
+from sparring.core.specs import each_text, file_in
+from sparring.runs.workspace import Described, absolute, numbered, remove_leftovers
 from sparring.tables import Results, Steps
 
 _TABLE = ".parquet"
@@ -18,7 +21,7 @@ class Entry(BaseModel):
 
     Attributes:
         table: Builds it again. None for an object that was made in Python.
-        fingerprint: Of its settings, and of what the files that they name held.
+        fingerprint: Of its settings and what the files that they name held, or of an object's source and state.
         files: The hashes of further files that its code names or imports, by their paths.
     """
 
@@ -34,7 +37,7 @@ class Manifest(BaseModel):
     Attributes:
         founders: How many the first entrants were, from whom partners are drawn.
         batches: How many are known to be saved, so that the loss of one shows.
-        location: Where the folder was, which says where the entries' files are after an action.
+        location: Where the folder was, which says where the entries' files are after it has moved.
     """
 
     games: list[Entry]
@@ -48,6 +51,32 @@ class Manifest(BaseModel):
     max_cost: NonNegativeFloat | None = None
     batches: NonNegativeInt = 0
     location: str | None = None
+
+    def move_to(self, folder: Path) -> None:
+        """Name each entry's files where they are, given that the arena is in this folder.
+
+        Unlike a run's `Link`, it takes the file that moved along even if that was edited: a copy is its own project.
+        """
+
+        def moved(text: str) -> str:
+            old = file_in(text) or re.sub(r"^\w{2,}:", "", text)
+            if not (old.startswith(os.sep) and old.strip(os.sep)) or old.startswith("//"):
+                return text
+            return text.replace(old, str(next(filter(os.path.exists, self._places(Path(old), folder)), old)), 1)
+
+        if self.location != str(folder):
+            for entry in [*self.games, *self.entrants]:
+                entry.table = each_text(entry.table, moved)
+                entry.files = {moved(name): sha256 for name, sha256 in entry.files.items()}
+        self.location = str(folder)
+
+    def _places(self, path: Path, folder: Path) -> Iterator[Path]:
+        """Where a file may be: moved along with the folder, left behind, or else under the same names further up."""
+        if self.location:
+            yield absolute(folder / os.path.relpath(path, self.location))
+        yield path
+        for start in range(1, len(path.parts)):
+            yield from (parent.joinpath(*path.parts[start:]) for parent in folder.parents)
 
 
 class ArenaFolder(Described[Manifest]):

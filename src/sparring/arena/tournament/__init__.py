@@ -1,1 +1,1 @@
-"""The command `arena`: who is entered, which games they play, and the loop that plays them."""
+"""Tournaments: who is entered, which games they play, and the loop that plays them."""

@@ -1,3 +1,5 @@
+"""The `arena` function: open a new tournament or a stored one, play it, and rate the entrants."""
+
 import logging
 import shlex
 import signal
@@ -8,16 +10,15 @@ from math import comb
 from pathlib import Path
 from typing import Any
 
-from sparring.arena.tournament.entrants import Entrants, game_entry, recall_game
+from sparring.arena.tournament.entrants import Entrants, game_entry, inputs_of, recall_game
 from sparring.arena.tournament.fixtures import games_played, has_rivals
-from sparring.arena.tournament.loop import Loop
-from sparring.arena.tournament.paths import follow_move, inputs_of
+from sparring.arena.tournament.loop import MatchLoop, Progress
 from sparring.core import registry
 from sparring.core.errors import Interrupted, SparringError
 from sparring.core.specs import split_commas
 from sparring.distributed.scope import using_workers
 from sparring.games import Game, load_game
-from sparring.games.base import name_of, on_split, players_of
+from sparring.games.base import GameInfo, name_of, on_split, players_of
 from sparring.play.config import RolloutConfig
 from sparring.policies.api.budget import spending_limit
 from sparring.rate import Rated, rate
@@ -27,14 +28,13 @@ from sparring.runs.arena import ArenaFolder, Manifest
 from sparring.tables import Results
 from sparring.tables.results import cut_notes
 
-# Setting up a new arena, or one that goes on. Nothing here writes, so bad input costs nothing.
-
-_PATIENCE = ("timeout", "at_once")  # the rules that a resume may change
+_CHANGEABLE = ("timeout", "at_once")  # the rules that a resume may change
 
 
-def open_new(
+def _open_new(
     game: Any, policies: Sequence[Any], budget: int | None, seed: int, split: str | None, *, stored: bool
 ) -> tuple[Manifest, list[Game], Entrants]:
+    """Nothing is written, so bad input costs nothing."""
     if game is None or len(policies) < 2 or budget is None:
         raise SparringError("An arena needs a game, two policies or more, and a --budget of games; or else --resume.")
     specs = [x.strip() for x in split_commas(game)] if isinstance(game, str) else game
@@ -55,14 +55,14 @@ def open_new(
     return manifest, games, entrants
 
 
-def check_unchanged(manifest: Manifest, given: Mapping[str, Any]) -> None:
+def _check_unchanged(manifest: Manifest, given: Mapping[str, Any]) -> None:
     stored = {"seed": manifest.seed, "split": manifest.split, **manifest.referee}
     for key, value in given.items():
-        if value not in (None, stored.get(key)) and key not in _PATIENCE:
+        if value not in (None, stored.get(key)) and key not in _CHANGEABLE:
             raise SparringError(f"This arena's {key} is {stored.get(key)!r}, and a resume cannot change it.")
 
 
-def reopen(
+def _reopen(
     manifest: Manifest, past: Results | None, add: Sequence[Any], budget: int | None
 ) -> tuple[list[Game], Entrants, list[str]]:
     games = [on_split(recall_game(entry), manifest.split) for entry in manifest.games]
@@ -71,21 +71,21 @@ def reopen(
     if budget is not None and budget < played + (len(manifest.entrants) > before):
         raise SparringError(f"The budget counts all games, and {played:,} have been played. Give a higher one.")
     if budget is None:
-        able, seats = len(entrants.policies), 2 if any(map(has_rivals, games)) else 1
-        new = comb(able, seats) - comb(able - (len(manifest.entrants) - before), seats)
-        budget = manifest.budget + round(manifest.budget * new / comb(before, seats))
+        able, sides = len(entrants.policies), 2 if any(map(has_rivals, games)) else 1
+        new_pairings = comb(able, sides) - comb(able - (len(manifest.entrants) - before), sides)
+        budget = manifest.budget + round(manifest.budget * new_pairings / comb(before, sides))
     manifest.budget = budget
     if len(entrants.policies) < 2 and played < budget - 1:
         raise SparringError(" ".join(["Fewer than two entrants can still play.", *notes]))
     return games, entrants, notes
 
 
-def on_scoring(games: Sequence[Game]) -> list[str]:
+def _notes_on_scoring(games: Sequence[Game]) -> list[str]:
     return [
-        f"{name_of(game)} does not say how it is scored, so each seat's own return counts. If its seats are rivals, "
+        f"{name_of(game)} does not say how it is scored, so each agent's own return counts. If its agents are rivals, "
         'give it scoring = "win-loss" or "margin".'
         for game in games
-        if len(players_of(game)) > 1 and not hasattr(game, "scoring")
+        if len(players_of(game)) > 1 and GameInfo(game).scoring is None
     ]
 
 
@@ -154,7 +154,8 @@ def arena(
         raise SparringError(f"budget must be 1 or more, not {budget}.")
     if max_cost is not None and not max_cost >= 0:
         raise SparringError(f"max_cost must be 0 or more, not {max_cost}.")
-    folder = ArenaFolder(path) if (path := resume or out) else None
+    path = resume or out
+    folder = ArenaFolder(path) if path else None
     with using_workers(workers, cluster), ExitStack() as stack:
         if resume and folder:
             if game is not None or policies or out:
@@ -162,21 +163,23 @@ def arena(
             folder.manifest()  # before the lock, which would make the folder
             stack.enter_context(folder.locked())
             manifest, past = folder.manifest(), folder.results()
-            check_unchanged(manifest, {"seed": seed, "split": split, **rules})
-            follow_move(manifest, folder.path)
-            games, entrants, notes = reopen(manifest, past, [add] if isinstance(add, str) else add, budget)
+            _check_unchanged(manifest, {"seed": seed, "split": split, **rules})
+            manifest.move_to(folder.path)
+            games, entrants, notes = _reopen(manifest, past, [add] if isinstance(add, str) else add, budget)
         else:
             if folder:
                 stack.enter_context(folder.claimed(force=force))
-            manifest, games, entrants = open_new(game, [*policies, *add], budget, seed or 0, split, stored=bool(folder))
-            past, notes = None, on_scoring(games)
-        chooser = registry.build("schedule", schedule or manifest.schedule)
-        manifest.schedule = registry.describe("schedule", chooser, schedule or manifest.schedule)
+            manifest, games, entrants = _open_new(
+                game, [*policies, *add], budget, seed or 0, split, stored=bool(folder)
+            )
+            past, notes = None, _notes_on_scoring(games)
+        scheduler = registry.build("schedule", schedule or manifest.schedule)
+        manifest.schedule = registry.describe("schedule", scheduler, schedule or manifest.schedule)
         manifest.referee = RolloutConfig.of(**manifest.referee | rules).model_dump()
         manifest.max_cost = manifest.max_cost if max_cost is None else max_cost
         if anchor is not None:
             find_anchor(anchor, entrants.names)
-        loop = Loop(manifest, games, entrants, chooser, past)
+        loop = MatchLoop(manifest, games, entrants, scheduler, past)
         for note in notes:
             logging.getLogger("sparring").warning("%s", note)
         progress(games_played(past), manifest.budget)
@@ -186,7 +189,7 @@ def arena(
             return _finish(loop, manifest, folder, notes, progress, method=method, settings=settings, anchor=anchor)
 
 
-def _begin(loop: Loop, manifest: Manifest, folder: ArenaFolder, progress: Any) -> None:
+def _begin(loop: MatchLoop, manifest: Manifest, folder: ArenaFolder, progress: Progress) -> None:
     """A tournament that is in the folder is replaced only once the new one's first batch is saved."""
     folder.refuse_to_replace(inputs_of([*manifest.games, *manifest.entrants]))
     manifest.location = str(folder.path)
@@ -211,19 +214,19 @@ def _if_stopped(stands: str) -> Iterator[None]:
         raise SparringError(f"{error}{stands}") from error
 
 
-def _results_of(loop: Loop) -> Results:
+def _results_of(loop: MatchLoop) -> Results:
     if loop.results is None:
         raise SparringError("The budget is too small for one match.")
     return loop.results
 
 
-def _on_forfeits(results: Results) -> list[str]:
+def _notes_on_forfeits(results: Results) -> list[str]:
     commonest = list(results.reasons("forfeit").items())[:3]
     return [*(f"{count:,} forfeit: {cause}" for cause, count in commonest), *cut_notes(results.cut_replies())]
 
 
 def _finish(
-    loop: Loop, manifest: Manifest, folder: ArenaFolder | None, notes: list[str], progress: Any, **rating: Any
+    loop: MatchLoop, manifest: Manifest, folder: ArenaFolder | None, notes: list[str], progress: Progress, **rating: Any
 ) -> Tournament:
     stands = (
         f" What was saved stands; go on with: sparring arena --resume {shlex.quote(str(folder.path))}" if folder else ""
@@ -236,10 +239,11 @@ def _finish(
         finally:
             if folder:
                 folder.write_manifest(manifest)  # without the files that the players turned out to write
-        rated = rate(results := _results_of(loop), **rating)
+        results = _results_of(loop)
+        rated = rate(results, **rating)
     unrated = [f"{x.name} has no game to be rated by." for x in manifest.entrants if x.name not in rated.ratings]
     found: dict[str, Any] = vars(rated) | {
-        "notes": [*notes, *loop.notes, *_on_forfeits(results), *unrated, *rated.notes]
+        "notes": [*notes, *loop.notes, *_notes_on_forfeits(results), *unrated, *rated.notes]
     }
     path = folder.path if folder else None
     return Tournament(

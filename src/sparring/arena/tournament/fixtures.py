@@ -1,6 +1,6 @@
-"""From two entrants that are to meet, to the episodes that compare them fairly.
+"""Fixtures: the episodes that compare two entrants fairly.
 
-Rivals play one deal from every seat. Where an own or a team's return counts, each plays the same deal with the same
+Rivals play one seed from every seat. Where an own or a team's return counts, each plays the same seed with the same
 partners, and what one has played already is not played again.
 """
 
@@ -13,7 +13,7 @@ from sparring.arena.tournament.entrants import Entrants
 from sparring.core.seeding import derive
 from sparring.games import Game
 from sparring.games.base import name_of, players_of, scoring_of
-from sparring.play.config import EpisodeSpec, deal
+from sparring.play.config import EpisodeSpec, repeat_for_seatings, seed_of_group
 from sparring.policies.loading import NamedPolicy, load_npcs
 from sparring.rate.readers.episodes import RIVALRIES
 from sparring.tables import Results
@@ -29,7 +29,7 @@ class Fixture(NamedTuple):
 
 
 class Fixtures:
-    """Keeps count of what has been booked.
+    """Books matches, and keeps count of them.
 
     Attributes:
         matches, episodes: How many so far. They number the next.
@@ -39,7 +39,7 @@ class Fixtures:
         self, games: Sequence[Game], entrants: Entrants, founders: int, seed: int, past: Results | None
     ) -> None:
         self._games, self._entrants, self._founders, self._seed = games, entrants, founders, seed
-        self._casts = [load_npcs(game) for game in games]
+        self._npcs = [load_npcs(game) for game in games]
         self._rivalry = np.array([has_rivals(game) for game in games])
         self._booked = np.zeros((len(games), len(entrants.names), len(entrants.names)), np.int64)
         self.met: Ints = np.zeros_like(self._booked[0])
@@ -57,9 +57,8 @@ class Fixtures:
         meetings = self._meetings()[:, a, b]
         game = min(range(len(meetings)), key=lambda x: (meetings[x], (x - a - b) % len(meetings)))
         lap, booked = int(meetings[game]), []
-        for own, other in (
-            [(a, b)] if self._rivalry[game] else [(x, x) for x in (a, b) if self._booked[game, x, x] == lap]
-        ):
+        pairs = [(a, b)] if self._rivalry[game] else [(x, x) for x in (a, b) if self._booked[game, x, x] == lap]
+        for own, other in pairs:
             if self.episodes + len(players_of(self._games[game])) <= budget:
                 booked.append(Fixture(own, other, self._specs(game, own, other, lap)))
                 self._booked[game, own, other] += 1
@@ -77,24 +76,21 @@ class Fixtures:
         players = players_of(game)
         seed = derive(self._seed, "arena", name_of(game), *(sorted((names[a], names[b])) if a != b else ()))
         if a != b:
-            roles = [self._seat(x, index) for x in self._table(a, b, len(players), derive(seed, lap))]
+            roles = [self._policy(x, index) for x in self._participants(a, b, len(players), derive(seed, lap))]
         else:
             partners = [
-                self._seat(self._partner(lap, derive(seed, lap // self._founders, seat)), index)
+                self._policy(self._partner(lap, derive(seed, lap // self._founders, seat)), index)
                 for seat in range(1, len(players))
             ]
-            roles = [self._seat(a, index), *((f"{name} as partner", policy) for name, policy in partners)]
-        group_seed = deal(game, seed, lap, lap)
+            roles = [self._policy(a, index), *((f"{name} as partner", policy) for name, policy in partners)]
+        group_seed = seed_of_group(game, seed, lap, lap)
         seatings = (
-            dict(zip(players, roles[-turn:] + roles[:-turn], strict=True)) | self._casts[index]
+            dict(zip(players, roles[-turn:] + roles[:-turn], strict=True)) | self._npcs[index]
             for turn in range(len(players))
         )
-        # Each seating is a group, or a game that scores a group would set the seatings against each other.
-        return [
-            EpisodeSpec(game, seats, number, number, group_seed) for number, seats in enumerate(seatings, self.episodes)
-        ]
+        return repeat_for_seatings([EpisodeSpec(game, {}, self.episodes, self.episodes, group_seed)], seatings)
 
-    def _table(self, a: int, b: int, seats: int, seed: int) -> list[int]:
+    def _participants(self, a: int, b: int, seats: int, seed: int) -> list[int]:
         """The pair, and in further seats other entrants, with none twice while another is left. In a random order."""
         others = sorted(self._entrants.policies.keys() - {a, b}, key=lambda x: derive(seed, x))
         again = sorted([a, b, *others], key=lambda x: derive(seed, "again", x))
@@ -107,7 +103,7 @@ class Fixtures:
         turn = sorted(range(self._founders), key=lambda x: derive(seed, x))[lap % self._founders]
         return turn if turn in able else min(able, key=lambda x: derive(seed, lap, x))
 
-    def _seat(self, entrant: int, game: int) -> NamedPolicy:
+    def _policy(self, entrant: int, game: int) -> NamedPolicy:
         return self._entrants.names[entrant], self._entrants.policies[entrant][game]
 
 

@@ -1,4 +1,4 @@
-"""Choose a batch of matches, play it, save it, and again."""
+"""A tournament's loop: choose a batch of matches, play it, and save it."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,10 +9,9 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from sparring.arena.schedulers.base import Schedule, Tally, batch_size
-from sparring.arena.tournament.entrants import Entrants
+from sparring.arena.schedulers import Schedule, Tally, batch_size
+from sparring.arena.tournament.entrants import Entrants, OutputFiles
 from sparring.arena.tournament.fixtures import Fixture, Fixtures
-from sparring.arena.tournament.paths import forget_outputs
 from sparring.core.errors import Quit
 from sparring.core.seeding import derive
 from sparring.games import Game
@@ -24,14 +23,15 @@ from sparring.rate.readers.episodes import NothingToCompare, from_results
 from sparring.runs.arena import ArenaFolder, Manifest
 from sparring.tables import Results, Steps
 
+Progress = Callable[[int, int], None]  # told how many more games have finished, and the budget
 _Table = TypeVar("_Table", Steps, Results)
-_FAILURES = 6  # matches in a row, after which an entrant sits out
-_LARGEST = 2048  # episodes in a batch, which is what a kill can lose
+_MOST_FAILURES = 6  # matches in a row, after which an entrant sits out
+_MOST_EPISODES = 2048  # episodes in a batch, which is what a kill can lose
 _MOST_ROWS = 250_000  # which are held in memory until it ends
 
 
-class Loop:
-    """What it plays depends only on the manifest and on the results so far.
+class MatchLoop:
+    """Plays a tournament's matches. What it plays depends only on the manifest and on the results so far.
 
     Attributes:
         results: Of all games so far.
@@ -46,10 +46,11 @@ class Loop:
         self._fixtures = self._fixtures_after(past)
         self._rollout_config = RolloutConfig.of(**manifest.referee)
         self._failures: Counter[int] = Counter()
+        self._outputs = OutputFiles([*manifest.games, *manifest.entrants])
         self._quit = False
         self.results, self.settled, self.notes = past, False, list[str]()
 
-    def run(self, folder: ArenaFolder | None, progress: Callable[[int, int], None], *, one_batch: bool = False) -> None:
+    def run(self, folder: ArenaFolder | None, progress: Progress, *, one_batch: bool = False) -> None:
         """Play until the budget is spent, or only until `one_batch` is saved."""
         budget = self._manifest.budget
         while not self._quit and (batch := self._choose()):
@@ -71,13 +72,13 @@ class Loop:
                 self._fixtures = self._fixtures_after(self.results)
                 continue
             finally:
-                forget_outputs([*self._manifest.games, *self._manifest.entrants])
-            results = self._filed(played.results, batch)
+                self._outputs.forget()
+            results = self._with_match_columns(played.results, batch)
             if folder:
-                folder.append(self._filed(played.steps, batch), results, self._manifest)
+                folder.append(self._with_match_columns(played.steps, batch), results, self._manifest)
             self.results = Results.joined([self.results, results]) if self.results else results
             self._quit = results["episode"].max() < specs[-1].episode  # a person has left
-            self._bench(batch, results)
+            self._count_failures(batch, results)
             if one_batch:
                 return
 
@@ -91,10 +92,11 @@ class Loop:
         tally.able = np.isin(np.arange(len(names)), list(self._entrants.policies))
         size = max(batch_size(fixtures.matches), getattr(self._schedule, "least_batch", 0))
         decisions = self.results["decisions"].sum() / fixtures.episodes if self.results else 0
-        largest = min(_LARGEST, _MOST_ROWS // max(decisions, 1))
+        largest = min(_MOST_EPISODES, _MOST_ROWS // max(decisions, 1))
         start, batch = fixtures.episodes, list[Fixture]()
         for a, b in self._schedule(tally, derive(self._manifest.seed, "schedule", fixtures.matches)):
-            batch += (booked := fixtures.book(a, b, self._manifest.budget))
+            booked = fixtures.book(a, b, self._manifest.budget)
+            batch += booked
             if not booked or len(batch) >= size or fixtures.episodes - start >= largest:
                 break
         return batch
@@ -104,7 +106,7 @@ class Loop:
             return from_results(self.results).evidence if self.results else None
         return None
 
-    def _filed(self, table: _Table, batch: Sequence[Fixture]) -> _Table:
+    def _with_match_columns(self, table: _Table, batch: Sequence[Fixture]) -> _Table:
         """With the columns that say which match each row belongs to."""
         if not len(table):
             return table
@@ -118,14 +120,14 @@ class Loop:
         sides = np.array([(fixture.a, fixture.b) for fixture in batch])[place]
         return table.with_columns(columns | {"entrant_a": sides[:, 0], "entrant_b": sides[:, 1]})
 
-    def _bench(self, batch: Sequence[Fixture], results: Results) -> None:
-        """An entrant whose server is down would otherwise use up the budget, as doubt about it never falls."""
+    def _count_failures(self, batch: Sequence[Fixture], results: Results) -> None:
+        """An entrant whose server is down sits out, or it would use up the budget: its interval never narrows."""
         failed = set(results["match"][results["outcome"] == "failed"])
         for match, fixture in enumerate(batch, self._fixtures.matches - len(batch)):
             for entrant in {fixture.a, fixture.b}:
                 self._failures[entrant] = self._failures[entrant] + 1 if match in failed else 0
         [(worst, streak)] = self._failures.most_common(1)
-        if streak >= _FAILURES:
+        if streak >= _MOST_FAILURES:
             self._sit_out(worst, f"Its last {streak} matches failed.")
 
     def _sit_out(self, entrant: int, why: str) -> None:

@@ -1,1 +1,0 @@
-"""Which two agents meet next."""
