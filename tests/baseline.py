@@ -3,13 +3,12 @@
     python -m tests.baseline record before.json     # on the commit before the change
     python -m tests.baseline compare before.json    # on the change; names of runs may follow
 
-The figures depend on the machine's arithmetic, so both steps must run on the same one, and no file is kept.
+Rounding depends on the machine and on the number of threads, so both steps need the same, and no file is kept.
 """
 
 import hashlib
 import json
 import logging
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -80,7 +79,6 @@ def differences(before, after):
 
 
 def main(command, file, *names):
-    os.environ["OMP_NUM_THREADS"] = "1"
     logging.getLogger("sparring").setLevel(logging.ERROR)
     recorded, same = json.loads(Path(file).read_text()) if command == "compare" else {}, True
     with tempfile.TemporaryDirectory() as scratch:

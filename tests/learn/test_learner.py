@@ -6,8 +6,10 @@ from numpy.testing import assert_allclose
 import sparring
 from sparring import SparringError
 from sparring.credit import MARS
+from sparring.learn.algorithms.base import LearnerContext
 from sparring.learn.algorithms.policy_gradient.learner import PolicyGradient
 from sparring.learn.optim import Optimizer, Shampoo
+from sparring.learn.weights import WeightVersions
 from sparring.policies.tabular import TrainableTable
 from tests.helpers import make_steps
 
@@ -28,8 +30,18 @@ def gradients(monkeypatch):
 def learner_of(policy, **settings):
     policy.start_training(0)
     learner = PolicyGradient(**settings)
-    learner.attach(policy, 10)
+    weights = WeightVersions(policy, sync_every=learner.sync_every, keep_reference="ref_logprob" in learner.needs)
+    learner.attach(policy, LearnerContext(updates=10, weights=weights))
     return learner
+
+
+def update(learner, steps):
+    return learner.update(learner.credit(steps))
+
+
+def stale(steps):
+    """As if the weights before the learner's first had sampled them."""
+    return steps.with_columns({"policy_version": np.full(len(steps), -1)})
 
 
 def bandit(rewards, actions, **columns):
@@ -40,7 +52,7 @@ def bandit(rewards, actions, **columns):
 
 @pytest.mark.parametrize("loss", ["reinforce", "ppo-clip", "gspo", "cispo", "sao"])
 def test_the_gradient_is_the_closed_form_with_no_second_whitening(gradients, loss):
-    learner_of(TrainableTable(), loss=loss).update(bandit([30, 10], "xy"))  # advantages of 10 and -10
+    update(learner_of(TrainableTable(), loss=loss), bandit([30, 10], "xy"))  # advantages of 10 and -10
     assert_allclose(gradients[0][:2], [-5, 5])
 
 
@@ -50,26 +62,26 @@ def test_a_regularised_bandit_settles_at_the_softmax_of_its_rewards(settings, op
     learner = learner_of(policy, learning_rate={"start": 0.1, "end": 0, "over": 150}, **settings)
     for _ in range(150):
         wins = round(1000 * policy.distribution("a", view)[0])  # the expected count, so there is no sampling noise
-        learner.update(bandit([1] * wins + [0] * (1000 - wins), "x" * wins + "y" * (1000 - wins)))
+        update(learner, bandit([1] * wins + [0] * (1000 - wins), "x" * wins + "y" * (1000 - wins)))
     x, y = policy.distribution("a", view)
     assert np.log(x / y) == pytest.approx(optimum, abs=0.02)
 
 
-def test_an_invalid_move_is_not_credited_with_its_substitutes_success():
+def test_an_invalid_action_is_not_credited_with_its_substitutes_success():
     steps = bandit([3, 3, 0, -6], "xxyy", invalid=[True, False, False, True])
-    learnt, _ = learner_of(TrainableTable(), invalid_penalty=0.5).update(steps)
+    learnt = learner_of(TrainableTable(), invalid_penalty=0.5).credit(steps)
     assert learnt["advantage"].tolist() == [-0.5, 3, 0, -6.5]
 
 
 def test_constant_groups_can_be_left_out_of_the_denominator(gradients):
     for skip in (False, True):
         learner = learner_of(TrainableTable(), estimator="dr-grpo", skip_constant_groups=skip)
-        learner.update(bandit([30, 10, 1, 1], "xyxy", group="aabb"))
+        update(learner, bandit([30, 10, 1, 1], "xyxy", group="aabb"))
     assert [gradient[0].item() for gradient in gradients] == [-2.5, -5]
 
 
 def test_imitation_adds_the_likelihood_of_successes(gradients):
-    learner_of(TrainableTable(), estimator="grpo", imitation_coef=0.1).update(bandit([1, 0], "xy", group="ab"))
+    update(learner_of(TrainableTable(), estimator="grpo", imitation_coef=0.1), bandit([1, 0], "xy", group="ab"))
     assert_allclose(gradients[0][:2], [-0.05, 0.05])
 
 
@@ -77,9 +89,8 @@ def test_imitation_adds_the_likelihood_of_successes(gradients):
 def test_a_stale_sampler_is_corrected_for(gradients, settings):
     # The sampler took x four times in five. The policy is uniform, so the true gradient is (3 - 1) / 4.
     steps = bandit([3, 3, 3, 3, 1], "xxxxy").with_columns({"logprob": np.log([0.8] * 4 + [0.2])})
-    learner = learner_of(TrainableTable(), estimator="reinforce", sync_every=5, **settings)
-    learner._updates = 1
-    learner.update(steps)
+    learner = learner_of(TrainableTable(), estimator="reinforce", **settings)
+    update(learner, stale(steps))
     assert_allclose(gradients[0][:2], [-0.5, 0.5])
 
 
@@ -104,9 +115,8 @@ def test_shared_ratios_and_token_credit_match_a_plain_loop(tiny, gradients, rati
             "token_mask": steps.arrow["mask"],
         }
 
-    learner = learner_of(policy, estimator=estimator, loss=f"ppo-clip(ratio={ratio})", sync_every=5, learning_rate=0)
-    learner._updates = 1
-    learner.update(sparring.Steps(rows))
+    learner = learner_of(policy, estimator=estimator, loss=f"ppo-clip(ratio={ratio})", learning_rate=0)
+    update(learner, stale(sparring.Steps(rows)))
 
     for row in rows:
         logits = policy._model.network(torch.tensor([row["prompt_tokens"] + row["tokens"]])).logits[0]
@@ -127,12 +137,12 @@ def test_shared_ratios_and_token_credit_match_a_plain_loop(tiny, gradients, rati
 
 
 def test_a_batch_with_nothing_to_train_on_is_skipped(gradients):
-    _, metrics = learner_of(TrainableTable(), kl_coef=1).update(bandit([1, 0], "xy", failed=[True, True]))
+    metrics = update(learner_of(TrainableTable(), kl_coef=1), bandit([1, 0], "xy", failed=[True, True]))
     assert (gradients, metrics["groups_without_signal"]) == ([], 1)
 
 
 def test_later_epochs_are_clipped():
-    _, metrics = learner_of(TrainableTable(), loss="ppo-clip", epochs=2, learning_rate=1).update(bandit([1, 0], "xy"))
+    metrics = update(learner_of(TrainableTable(), loss="ppo-clip", epochs=2, learning_rate=1), bandit([1, 0], "xy"))
     assert (metrics["ratio_gap"], metrics["clip_fraction"], metrics["grad_norm"]) == (0, 1, 0)
 
 
@@ -144,7 +154,7 @@ def test_the_token_budget_does_not_change_the_gradient(tiny, gradients, mode):
             policy, estimator=MARS(), loss="ppo-clip", entropy_coef=0.1, kl_coef=0.1, invalid_penalty=1
         )
         with policy.learning():
-            _, metrics = learner.update(sparring.play("kuhn", policy, episodes=8, invalid="random").steps)
+            metrics = update(learner, sparring.play("kuhn", policy, episodes=8, invalid="random").steps)
         assert metrics["ratio_gap"] < 1e-4
     assert gradients[0].norm() > 0.01
     assert_allclose(gradients[1], gradients[0], atol=1e-5)
@@ -200,6 +210,6 @@ def test_a_gradient_that_is_not_finite_changes_no_weight():
     assert weight.item() == 1
 
 
-def test_an_invalid_move_is_not_imitated(gradients):
-    learner_of(TrainableTable(), estimator="grpo", imitation_coef=0.1).update(bandit([1], "x", invalid=[True]))
+def test_an_invalid_action_is_not_imitated(gradients):
+    update(learner_of(TrainableTable(), estimator="grpo", imitation_coef=0.1), bandit([1], "x", invalid=[True]))
     assert not gradients[0].any()

@@ -1,5 +1,5 @@
-"""Policy losses. Each gives one term per position: a token, or a whole decision where there are no tokens."""
+"""The terms of the policy-gradient objective: one policy loss, and any further terms such as a KL penalty."""
 
-from sparring.learn.losses.base import Loss, Positions
+from sparring.learn.losses.base import Loss, Positions, Term
 
-__all__ = ["Loss", "Positions"]
+__all__ = ["Loss", "Positions", "Term"]

@@ -1,7 +1,8 @@
-"""What every policy loss shares: its input, and how its terms are summed."""
+"""The interfaces of a policy loss and of a further loss term, and what both are given."""
 
 from abc import ABC, abstractmethod
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 from pydantic import PositiveInt
@@ -9,21 +10,45 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from sparring.core.registry import STRICT
+from sparring.learn.schedule import Scheduled
 from sparring.tables.table import Floats, Ints
 
 Aggregate = Literal["token-mean", "token-sum", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
 
 
 class Positions(NamedTuple):
-    """Flat arrays with no padding. Only `logprob` has a gradient."""
+    """A micro-batch as flat tensors, with no padding. A position is a token, or a decision where there are no tokens.
+
+    The fields from `entropy` on are filled only for a term that names them in its `needs`. For a term that needs a
+    distribution, a position is always a whole decision.
+
+    Attributes:
+        logprob: [positions] Of what was sampled, at the present weights. It has a gradient.
+        old_logprob: [positions] The same before this update's first step.
+        advantage: [positions]
+        shared_log_ratio: [positions] Of the turn or episode that the position is in, if the loss shares one.
+        entropy: [positions] It has a gradient.
+        ref_logprob: [positions] Under the reference, the policy that training started from.
+        distribution: [positions, actions] The log-probability of each legal action, in the order of the row's
+            `legal`. It has a gradient. Padding is -10,000, so that its probability is 0 and no product is NaN.
+        ref_distribution: [positions, actions] The same under the reference.
+        legal: [positions, actions] False in the padding. It comes with either distribution.
+        columns: [positions] for each other name in `needs`, which is a column of the step table.
+    """
 
     logprob: Tensor
     old_logprob: Tensor
     advantage: Tensor
-    shared_log_ratio: Tensor | None = None  # of the turn or episode that the position is in
+    shared_log_ratio: Tensor | None = None
+    entropy: Tensor | None = None
+    ref_logprob: Tensor | None = None
+    distribution: Tensor | None = None
+    ref_distribution: Tensor | None = None
+    legal: Tensor | None = None
+    columns: Mapping[str, Tensor] = {}
 
     def ratio(self) -> Tensor:
-        """The probability now, over that under the weights which sampled it."""
+        """The importance ratio: the probability now, over that under the old weights."""
         if self.shared_log_ratio is None:
             return (self.logprob - self.old_logprob).clamp(-20, 20).exp()
         # The value is the shared one, but each token keeps its own gradient, and with it its own advantage.
@@ -31,15 +56,34 @@ class Positions(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
-class Loss(ABC):
-    """A policy term, with the rule that sums it.
+class Term(ABC):
+    """A term that is added to the policy loss, such as a regulariser. Its positions are weighted as the loss's are.
 
     Attributes:
+        needs: The optional fields of `Positions` that it reads, and any columns of the step table.
+        coef: Multiplies the term. A number, or a schedule such as {start=0.1, end=0}.
+    """
+
+    needs: ClassVar[tuple[str, ...]] = ()
+    coef: Scheduled = 1.0  # type: ignore[assignment]
+
+    @abstractmethod
+    def __call__(self, positions: Positions) -> tuple[Tensor, dict[str, Tensor]]:
+        """The value to minimise at each position, and per-position values whose means are logged."""
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class Loss(ABC):
+    """A policy loss, with the rule that aggregates it over a batch.
+
+    Attributes:
+        needs: As for a `Term`.
         aggregate: A *sequence* is one agent's whole episode. The `token-sum` kinds keep the direction of the
             true gradient; `seq-mean-token-mean` shrinks long episodes. Follows verl's code.
         divisor: The constant that `seq-mean-token-sum-norm` divides by.
     """
 
+    needs: ClassVar[tuple[str, ...]] = ()
     corrects_sampler = False
     aggregate: Aggregate = "token-mean"
     divisor: PositiveInt | None = None
@@ -50,7 +94,7 @@ class Loss(ABC):
 
     @abstractmethod
     def __call__(self, positions: Positions) -> tuple[Tensor, dict[str, Tensor]]:
-        """The term to minimise at each position, and per-position values whose means are logged."""
+        """The value to minimise at each position, and per-position values whose means are logged."""
 
     @property
     def shares_ratio(self) -> bool:
@@ -63,7 +107,7 @@ class Loss(ABC):
     def weights(self, sequence: Ints) -> Floats:
         """The weight of each position, given the sequence that it belongs to.
 
-        These are fixed once for the whole update, so any split into passes gives the same gradient.
+        These are fixed once for the whole update, so any split into micro-batches gives the same gradient.
         """
         length = np.bincount(sequence)
         sequences = int(np.count_nonzero(length))

@@ -1,3 +1,5 @@
+"""Importance sampling, for rollouts from a stale or an inexact sampler."""
+
 from typing import Literal
 
 import numpy as np
@@ -11,7 +13,7 @@ from sparring.tables.table import Floats, Ints
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class Importance:
-    """Weights that correct the policy term for a sampler that is not quite the trained policy. Follows verl's code.
+    """Truncated or masked importance weights, which correct the policy loss for the sampler. Follows verl's code.
 
     Attributes:
         level: One ratio for each token, or their product over an agent's episode.
@@ -26,7 +28,7 @@ class Importance:
     normalize: bool = False
 
     def __call__(self, gap: Floats, sequence: Ints) -> Floats:
-        """`gap` is the trained policy's log-probability less the sampler's, at each position."""
+        """`gap` is the trained policy's log-probability minus the sampler's, at each position."""
         whole = self.level == "sequence"
         weight = np.exp((maths.total(gap, sequence) if whole else gap).clip(-20, 20))
         if self.mode == "truncate":

@@ -1,3 +1,5 @@
+"""The policy losses: REINFORCE, and the clipped objectives."""
+
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat
@@ -12,7 +14,7 @@ from sparring.tables.table import Floats, Ints
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class Reinforce(Loss):
-    """The plain policy gradient, -A * logprob.
+    """REINFORCE: the plain policy-gradient loss, -A * logprob.
 
     Paper: Williams 1992.
     Follows: verl's code.
@@ -24,7 +26,7 @@ class Reinforce(Loss):
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class PPOClip(Loss):
-    """PPO's clipped ratio, which matters from the second pass over a batch on.
+    """PPO's clipped surrogate objective. On-policy, it differs from REINFORCE only from the second epoch on.
 
         max(-A * r, -A * clip(r, 1 - clip_low, 1 + clip_high)),  r = exp(logprob - old_logprob)
 
@@ -54,8 +56,10 @@ class PPOClip(Loss):
 
     def __call__(self, positions: Positions) -> tuple[Tensor, dict[str, Tensor]]:
         ratio, advantage = positions.ratio(), positions.advantage
-        free, clipped = (cost := -advantage) * ratio, cost * ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
-        terms = clipped.where(binds := clipped > free, free)
+        unclipped = -advantage * ratio
+        clipped = -advantage * ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
+        binds = clipped > unclipped
+        terms = clipped.where(binds, unclipped)
         if self.dual_clip is not None:
             terms = terms.minimum(-advantage * self.dual_clip).where(advantage < 0, terms)
         return terms, {"clip_fraction": binds}
@@ -63,7 +67,7 @@ class PPOClip(Loss):
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class CISPO(Loss):
-    """Clips the weight and not the update, so that no token loses its gradient.
+    """Clipped importance sampling: it clips the weight and not the update, so no token loses its gradient.
 
         -stop_gradient(clip(r, 1 - clip_low, 1 + clip_high)) * A * logprob
 
@@ -82,7 +86,7 @@ class CISPO(Loss):
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class SAO(Loss):
-    """For a stale sampler: weights each token by its ratio, and drops it if that has strayed, whatever A's sign.
+    """Masked importance sampling for a stale sampler: a token whose ratio strays is dropped, whatever A's sign.
 
         -stop_gradient(r if 1 - clip_low < r < 1 + clip_high else 0) * A * logprob
 

@@ -1,6 +1,7 @@
-"""Supplies `value` or `token_values` to an estimator, and learns from the targets that it gives back."""
+"""The policy-gradient learner's critic: a table of values, or a linear head on a language model's hidden states."""
 
 import json
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import numpy as np
@@ -11,12 +12,11 @@ from pydantic.dataclasses import dataclass
 from sparring.core.registry import STRICT
 from sparring.credit.chain import rewards_to_go
 from sparring.credit.tokens import Tokens, as_lists, token_counts
+from sparring.distributed.ranks import on_first_rank
 from sparring.learn.losses.terms import value_loss
 from sparring.policies.base import HasStates, Trainable
 from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints, first_rows
-
-# What a critic is made of: a table of values, or a linear head on a language model's hidden states.
 
 
 class ValueTable:
@@ -43,7 +43,10 @@ class ValueTable:
 
 
 class ValueHead:
-    """No gradient reaches the model. The prompts of one game look almost alike, so plain steps would crawl."""
+    """A linear value head, fitted by damped Newton steps. No gradient reaches the model.
+
+    The prompts of one game look almost alike, so plain gradient steps would crawl.
+    """
 
     def __init__(self, policy: HasStates, layer: int | None, ridge: float) -> None:
         self._policy, self._layer, self._ridge = policy, layer, ridge
@@ -58,7 +61,8 @@ class ValueHead:
         return inputs @ self._weights(inputs) + self.state["bias"]
 
     def descend(self, inputs: Floats, gradient: Floats, share: Floats) -> None:
-        centred = inputs - (middle := share @ inputs)
+        middle = share @ inputs
+        centred = inputs - middle
         curvature = centred.T * share @ centred
         curvature += np.eye(len(curvature)) * (self._ridge * np.trace(curvature) + 1e-12)
         step = -np.linalg.solve(curvature, gradient @ centred)
@@ -92,10 +96,13 @@ class CriticSettings:
 
 
 class Critic:
+    """Supplies `value` or `token_values` to an estimator, and learns from the targets that it gives back."""
+
     def __init__(self, settings: CriticSettings, policy: Trainable, *, per_token: bool) -> None:
         self._settings, self._per_token = settings, per_token
         self.head = ValueHead(policy, settings.layer, settings.ridge) if isinstance(policy, HasStates) else ValueTable()
 
+    @on_first_rank  # which saves it
     def annotate(self, steps: Steps) -> Steps:
         """Add the values, as they stand before the critic has seen this batch's rewards."""
         self._case, self._inputs = self.head.inputs(steps, per_token=self._per_token)
@@ -104,7 +111,8 @@ class Critic:
         if self._per_token:
             counts = token_counts(steps)
             columns = {"value": values[np.cumsum(counts) - counts], "token_values": as_lists(values, counts)}
-        if (cut := steps.flag("truncated")).any() and "next_observation" in steps:
+        cut = steps.flag("truncated")
+        if cut.any() and "next_observation" in steps:
             after = steps.take(cut)
             names = [name for name in ("observation", "prompt_tokens") if f"next_{name}" in steps]
             after = after.with_columns({name: after.arrow[f"next_{name}"] for name in names})
@@ -113,6 +121,7 @@ class Critic:
             columns["next_value"][cut] = self.head.predict(inputs)[case]
         return steps.with_columns(columns)
 
+    @on_first_rank
     def learn(self, steps: Steps, sound: np.ndarray) -> dict[str, float]:
         """Fit the rows that were last annotated, where they are `sound` and have a target."""
         targets = self._targets(steps)
@@ -125,10 +134,16 @@ class Critic:
         for _ in range(self._settings.epochs):
             value = torch.tensor(self.head.predict(self._inputs)[case], requires_grad=True)
             losses.append(value_loss(value, old, target, self._settings.value_clip).mean())
-            [slope] = torch.autograd.grad(losses[-1], value)
-            gradient = self._settings.learning_rate * np.bincount(case, slope.numpy(), size)
+            [grad_outputs] = torch.autograd.grad(losses[-1], value)
+            gradient = self._settings.learning_rate * np.bincount(case, grad_outputs.numpy(), size)
             self.head.descend(self._inputs, gradient, np.bincount(case, minlength=size) / len(case))
         return {"value_loss": losses[0].item()}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.head.state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.head.state = dict(state)
 
     def _targets(self, steps: Steps) -> Floats:
         """The estimator's, or else the returns."""

@@ -1,93 +1,55 @@
-"""Earlier weights of the policy in training: the reference, and a stale sampler."""
+"""The policy-gradient learner: REINFORCE, PPO, GRPO and their kin, for tables, networks and language models."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from collections.abc import Mapping, Set
+from contextlib import AbstractContextManager
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveInt
-from torch import Tensor
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, TypeAdapter
 
 from sparring.core import registry
 from sparring.core.errors import SparringError
 from sparring.credit.columns import check_trainable
-from sparring.credit.estimator import (
-    asked_for,
-    estimate,
-    groups_without_signal,
-    in_group_with_signal,
-)
-from sparring.credit.tokens import Tokens
-from sparring.learn.algorithms.base import Learner, Metrics, configurable
+from sparring.credit.estimator import asked_for, estimate, groups_without_signal, in_group_with_signal
+from sparring.credit.tokens import Tokens, token_counts
+from sparring.learn.algorithms.base import Learner, Metrics, Stateful, configurable
+from sparring.learn.algorithms.policy_gradient.batch import NOT_COLUMNS, ActionGrid, Batch
 from sparring.learn.algorithms.policy_gradient.critic import Critic, CriticSettings
-from sparring.learn.algorithms.policy_gradient.objective import (
-    Batch,
-    Objective,
-    Terms,
-    imitation_loss,
-    logprobs,
-    penalise_invalid,
-)
+from sparring.learn.algorithms.policy_gradient.objective import DISTRIBUTIONS, Objective, Weighted
+from sparring.learn.losses import Loss, Term
 from sparring.learn.losses.importance import Importance
-from sparring.learn.losses.terms import KL, KLKind
+from sparring.learn.losses.terms import EntropyBonus, KLKind, KLPenalty, SelfImitation
+from sparring.learn.model import MicroBatch, logprobs, trainable_model
 from sparring.learn.optim import Optimizer, Shampoo
 from sparring.learn.schedule import Scheduled, default_rate
-from sparring.policies.base import HasStates, Trainable
+from sparring.learn.weights import WeightVersions
+from sparring.policies.base import HasStates
 from sparring.tables import Steps
 
-
-def snapshot(policy: Trainable) -> dict[str, Tensor]:
-    return {name: weight.detach().clone() for name, weight in policy.weights().items()}
-
-
-@contextmanager
-def scoring_as(policy: Trainable, weights: Mapping[str, Tensor]) -> Iterator[None]:
-    """Score on other weights for a while. The policy does not notice, so what it kept from sampling survives."""
-    own = snapshot(policy)
-    _assign(policy, weights)
-    try:
-        yield
-    finally:
-        _assign(policy, own)
-
-
-@contextmanager
-def playing_as(policy: Trainable, weights: Mapping[str, Tensor]) -> Iterator[None]:
-    """Play on other weights for a while. No cached result crosses in or out."""
-    with scoring_as(policy, weights), policy.learning():
-        yield
-
-
-def _assign(policy: Trainable, weights: Mapping[str, Tensor]) -> None:
-    for name, weight in policy.weights().items():
-        if name in weights:
-            weight.data.copy_(weights[name])
-        else:
-            weight.data.zero_()  # it was added since, and started at 0
-
-
 _Beta = Annotated[float, Field(ge=0, lt=1)]
+_OneOrMore = Annotated[tuple[Any, ...], BeforeValidator(lambda x: x if isinstance(x, list | tuple) else [x])]
+_SCHEDULE: TypeAdapter[Scheduled] = TypeAdapter(Scheduled)
 _REFERENCE_SCORES = {"ref_logprob", "ref_token_logprobs"}
 
 
 @configurable
 class PolicyGradient(Learner):
-    """Advantages from an estimator, then gradient steps on a policy loss with KL and entropy terms.
+    """Policy gradient: advantages from an estimator, then optimiser steps on a policy loss and further terms.
 
-        total = policy term + kl_coef * KL - entropy_coef * entropy
+        total = policy loss + kl_coef * KL - entropy_coef * entropy + each term times its coef
 
     Paper: those of its estimator and its loss.
     Follows: our own design for putting them together.
 
     Attributes:
         estimator: Gives the advantages, which are used as they are, with no second whitening.
-        loss: The policy term, and how all three terms are summed.
+        loss: The policy loss, and how all terms are aggregated.
+        terms: Further loss terms, such as `file.py:Class(coef=0.1)`.
         learning_rate: A number, or a schedule such as {start=1e-3, end=0}. By default 0.05 for a table, 3e-3 for a
             network, and 1e-4 for a language model.
         entropy_coef, kl_coef: Numbers or schedules.
-        kl_kind: Which estimate of the divergence from the policy that training started with.
+        kl_kind: The estimator of the KL divergence from the reference, the policy that training started with.
         epochs: Optimiser steps on each batch.
         optimizer: `shampoo`, for LoRA, tells similar prompts apart far sooner. Its rate is about 30 times Adam's.
         betas: Adam's. Self-play goes round in circles under momentum, so the first is 0.
@@ -100,13 +62,15 @@ class PolicyGradient(Learner):
         imitation_coef: Adds this times the mean of -logprob over the episodes with a return above 0.
         skip_constant_groups: Leave groups without a signal out of the loss, and out of its denominator.
         sync_every: The sampler gets the new weights only after this many updates.
-        importance: Corrects for that with a weight, and takes the ratio against the weights before the update.
+        importance: Corrects for a stale sampler with a weight, and takes the ratio against the weights before the
+            update. It is on by default for a sampler other than the local one.
     """
 
     data_parallel: ClassVar[bool] = True
 
     estimator: Any = "mars"
     loss: Any = "reinforce"
+    terms: _OneOrMore = ()
     learning_rate: Scheduled | None = None
     entropy_coef: Scheduled = 0.0  # type: ignore[assignment]
     kl_coef: Scheduled = 0.0  # type: ignore[assignment]
@@ -126,84 +90,100 @@ class PolicyGradient(Learner):
 
     def __post_init__(self) -> None:
         self.estimator = registry.build("estimator", self.estimator)
-        self.loss = registry.build("loss", self.loss)
-        self._asked = asked_for(self.estimator)
+        self.loss = _build(self.loss, Loss)
+        own = [_build(spec, Term) for spec in self.terms]
+        self.terms = tuple(registry.describe("loss", term, spec) for term, spec in zip(own, self.terms, strict=True))
+        built_in = [
+            EntropyBonus(coef=self.entropy_coef),
+            KLPenalty(coef=self.kl_coef, estimator=self.kl_kind),
+            SelfImitation(coef=self.imitation_coef),  # type: ignore[arg-type]
+        ]
+        self._terms = [(term, term.coef) for term in built_in if not term.coef.always_zero]
+        self._terms += [(term, _SCHEDULE.validate_python(term.coef)) for term in own]
+        self._loss_needs = {*self.loss.needs, *(name for term, _ in self._terms for name in term.needs)}
         check_trainable(getattr(self.estimator, "needs", ()), has_tokens=True)
         if self.importance and self.loss.corrects_sampler:
             raise SparringError("This loss corrects for the sampler by itself. Leave learner.importance out.")
 
+    @property
+    def needs(self) -> Set[str]:
+        reference = {"ref_logprob"} if "ref_distribution" in self._loss_needs else set()
+        return asked_for(self.estimator) | (self._loss_needs - NOT_COLUMNS) | reference
+
     def build(self) -> None:
-        policy, updates = self.policy, self.context.updates
+        policy, needs = self.policy, self.needs
         check_trainable(getattr(self.estimator, "needs", ()), has_tokens=isinstance(policy, HasStates))
-        self._planned = updates
+        self._planned = self.context.updates
         self.learning_rate = self.learning_rate or default_rate(policy, self.optimizer, for_language_model=1e-4)
-        self._rate, self._entropy_coef, self._kl_coef = (
-            partial(schedule, updates=updates) for schedule in (self.learning_rate, self.entropy_coef, self.kl_coef)
-        )
         self._optimizer = Optimizer(policy.weights, self._rule(), self.optimism)
-        self._scores_reference = not self.kl_coef.always_zero or bool(self._asked & _REFERENCE_SCORES)
-        self._take_snapshots()
-        needs_critic, per_token = self._asked & {"value", "token_values"}, "token_values" in self._asked
-        self._critic = Critic(self.critic, policy, per_token=per_token) if needs_critic else None
+        self._model = trainable_model(policy, self._optimizer)
+        self._weights = self.context.weights or WeightVersions(
+            policy, sync_every=self.sync_every, keep_reference=bool(needs & {"ref_return", *_REFERENCE_SCORES})
+        )
+        if not (self.importance or self._weights.samples_exactly or self.loss.corrects_sampler):
+            self.importance = Importance()
+        has_critic = needs & {"value", "token_values"}
+        self._critic = Critic(self.critic, policy, per_token="token_values" in needs) if has_critic else None
 
     def sampling(self) -> AbstractContextManager[None]:
-        return playing_as(self.policy, self._sampler) if self._stale else nullcontext()
+        return self._weights.sampling()
 
     def reference(self) -> AbstractContextManager[None]:
-        return playing_as(self.policy, self._reference)
+        return self._weights.reference()
 
     def credit(self, steps: Steps, others: Steps | None = None) -> Steps:
-        steps = penalise_invalid(estimate(self.estimator, self._annotate(steps), others), self.invalid_penalty)
-        return steps.without("embedding")  # it would dwarf the rest of a stored table
+        steps = estimate(self.estimator, self._annotate(steps), others)
+        steps = _penalise_invalid(steps, self.invalid_penalty)
+        return steps if "embedding" in self._loss_needs else steps.without("embedding")  # it would dwarf a stored table
 
     def learn(self, steps: Steps) -> Metrics:
         if not self.updates:
-            self._optimizer.reset()  # imitation's gradients have another scale
-        sound, number = ~steps.in_failed_episode(), self.updates + 1
+            self._optimizer.reset()  # a warm start's gradients have another scale
+        rows = ~steps.in_failed_episode()
         metrics: Metrics = {"groups_without_signal": groups_without_signal(steps)}
         if self._critic:
-            metrics |= self._critic.learn(steps, sound)
-        if not self._critic or number > self.critic.warmup:
-            rows = sound & in_group_with_signal(steps) if self.skip_constant_groups else sound
-            metrics |= self._improve(Batch(steps.take(rows)), number)
-        if self.sync_every > 1 and number % self.sync_every == 0:
-            self._sampler = snapshot(self.policy)
+            metrics |= self._critic.learn(steps, rows)
+        if self.skip_constant_groups:
+            rows &= in_group_with_signal(steps)
+        if not self._critic or self.updates >= self.critic.warmup:
+            metrics |= self._improve(Batch(steps.take(rows)))
+        if not self.context.weights:
+            self._weights.sync(self.updates + 1)
         return metrics
 
     def imitate(self, steps: Steps, learning_rate: float | None) -> dict[str, float]:
-        if not len(shown := steps.take(~steps.flag("invalid"))):
+        steps = steps.take(~steps.flag("invalid"))
+        if not len(steps):
             return {}
-        rate, loss = learning_rate or self._rate(1), imitation_loss(self.policy, shown)
-        metrics = {"learning_rate": rate, "loss": loss, "grad_norm": self._optimizer.step(rate, self.max_grad_norm)}
-        self._take_snapshots()
+        positions = int(token_counts(steps).sum())
+
+        def sft_loss(part: MicroBatch) -> tuple[torch.Tensor, dict[str, float]]:
+            loss = -part.logprob.sum() / positions
+            return loss, {"loss": loss.item()}
+
+        rate = learning_rate or self._rate()
+        metrics = self._model.forward_backward(steps, sft_loss).metrics
+        metrics = {"learning_rate": rate, **metrics, "grad_norm": self._model.optim_step(rate, self.max_grad_norm)}
+        if not self.context.weights:
+            self._weights.sync(0)
         return metrics
 
+    def parts(self) -> dict[str, Stateful]:
+        parts = {"optimizer": self._optimizer, "critic": self._critic, "estimator": self.estimator}
+        return {name: part for name, part in parts.items() if isinstance(part, Stateful)}
+
     def state_dict(self) -> dict[str, Any]:
-        state = {"updates": self.updates, "planned": self._planned, "optimizer": self._optimizer.state_dict()}
-        state |= {"reference": self._reference, "sampler": self._sampler}
-        state |= {"critic": self._critic.head.state} if self._critic else {}
-        return state | ({"estimator": self.estimator.state_dict()} if hasattr(self.estimator, "state_dict") else {})
+        return super().state_dict() | {"planned": self._planned} | self._weights.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        weights = self.policy.weights()
-        self.updates, self._planned = state["updates"], state.get("planned", self._planned)
-        self._optimizer.load_state_dict(state["optimizer"])
-        self._reference, self._sampler = (
-            {name: x.to(weights[name].device).clone() for name, x in state.get(key, {}).items()}
-            for key in ("reference", "sampler")
-        )
-        if self._critic:
-            self._critic.head.state = state["critic"]
-        if "estimator" in state:
-            self.estimator.load_state_dict(state["estimator"])
+        super().load_state_dict(state)
+        self._planned = state.get("planned", self._planned)
+        if not self.context.weights:
+            self._weights.load_state_dict(state, self.updates)
 
-    @property
-    def _stale(self) -> bool:
-        return self.updates % self.sync_every > 0
-
-    def _take_snapshots(self) -> None:
-        self._reference = snapshot(self.policy) if self._scores_reference or "ref_return" in self._asked else {}
-        self._sampler = snapshot(self.policy) if self.sync_every > 1 else {}
+    def _rate(self) -> float:
+        assert self.learning_rate
+        return self.current(self.learning_rate)
 
     def _rule(self) -> torch.optim.Optimizer:
         if self.optimizer == "adam":
@@ -211,30 +191,70 @@ class PolicyGradient(Learner):
         return Shampoo(list(self.policy.weights().values()), self.weight_decay)
 
     def _annotate(self, steps: Steps) -> Steps:
-        """Add the columns that only the learner knows."""
-        columns: dict[str, Any] = {}
-        if "progress" in self._asked:
+        """Add the columns that take the learner's own model, critic or counter."""
+        needs, columns = self.needs, dict[str, Any]()
+        if "progress" in needs:
             columns["progress"] = np.full(len(steps), min(1.0, self.updates / max(self._planned, 1)))
-        if self._scores_reference:
+        if needs & _REFERENCE_SCORES:
             tokens = Tokens(steps, "token_logprobs")
-            with scoring_as(self.policy, self._reference):
-                scores = logprobs(self.policy, steps, len(tokens.row))
+            with self._weights.scoring_as_reference():
+                scores = logprobs(self._model, steps)
             columns["ref_logprob"] = np.bincount(tokens.row, scores, len(steps))
             columns["ref_token_logprobs"] = tokens.lists(scores)
         steps = steps.with_columns(columns)
         return self._critic.annotate(steps) if self._critic else steps
 
-    def _improve(self, batch: Batch, number: int) -> dict[str, float]:
+    def _improve(self, batch: Batch) -> dict[str, float]:
         if not batch.counted.any():
             return {}
-        reference = None if self.kl_coef.always_zero else Tokens(batch.steps, "token_logprobs")["ref_token_logprobs"]
-        entropy_coef, kl_coef = self._entropy_coef(number), self._kl_coef(number)
-        terms = Terms(entropy_coef, self.imitation_coef, kl_coef, KL[self.kl_kind], reference)
-        objective = Objective(self.policy, batch, self.loss, terms, self.importance, stale=self._stale)
+        objective = Objective(
+            self._model,
+            batch,
+            self.loss,
+            [Weighted(term, self.current(coef)) for term, coef in self._terms],
+            importance=self.importance,
+            on_policy=self._on_policy(batch.steps),
+            grid=self._action_grid(batch),
+        )
         metrics: dict[str, float] = {}
         for epoch in range(self.epochs):
             measured = objective.backward()
             if epoch:
                 del measured["ratio_gap"]  # it is about the sampler, so only the first step's counts
-            metrics |= measured | {"grad_norm": self._optimizer.step(self._rate(number), self.max_grad_norm)}
+            metrics |= measured | {"grad_norm": self._model.optim_step(self._rate(), self.max_grad_norm)}
         return metrics
+
+    def _on_policy(self, steps: Steps) -> bool:
+        """Whether the trainer's own engine sampled every row, from the newest weights."""
+        stale = "policy_version" in steps and (steps["policy_version"] != self._weights.latest).any()
+        return self._weights.samples_exactly and not stale and self._weights.version == self._weights.latest
+
+    def _action_grid(self, batch: Batch) -> ActionGrid | None:
+        if not self._loss_needs & DISTRIBUTIONS:
+            return None
+        grid = ActionGrid(batch, self.policy)
+        if "ref_distribution" in self._loss_needs:
+            with self._weights.scoring_as_reference():
+                grid.reference = grid.distribution(self._model)
+        return grid
+
+
+def _build(spec: Any, base: type) -> Any:
+    built = registry.build("loss", spec)
+    if not isinstance(built, base):
+        setting = "learner.loss" if base is Loss else "learner.terms"
+        raise SparringError(
+            f"{type(built).__name__} is in {setting}, so it must subclass sparring.learn.losses.{base.__name__}."
+        )
+    return built
+
+
+def _penalise_invalid(steps: Steps, penalty: float) -> Steps:
+    """An invalid action is never credited with what a retry or a substitute earned."""
+    invalid = steps.flag("invalid")
+    if "token_advantages" in steps:
+        tokens = Tokens(steps, "token_advantages")
+        values = tokens["token_advantages"]
+        return steps.with_columns(tokens.columns(np.where(invalid[tokens.row], values.clip(max=0) - penalty, values)))
+    values = steps["advantage"]
+    return steps.with_columns({"advantage": np.where(invalid, values.clip(max=0) - penalty, values)})

@@ -1,148 +1,167 @@
-"""The gradient of one optimiser step: the policy term, with KL, entropy and imitation."""
+"""The objective of one update: a policy loss and a list of further terms, as one gradient."""
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sparring.credit import maths
-from sparring.credit.tokens import Tokens, token_counts
-from sparring.learn.losses.base import Loss, Positions
+from sparring.core.errors import SparringError
+from sparring.learn.algorithms.policy_gradient.batch import ActionGrid, Batch
+from sparring.learn.losses import Loss, Positions, Term
 from sparring.learn.losses.importance import Importance
-from sparring.policies.base import Trainable
-from sparring.tables import Steps
+from sparring.learn.model import MicroBatch, TrainableModel, logprobs
 from sparring.tables.table import Floats
 
-# A step table as the loss sees it: flat arrays, with one entry for each position.
+DISTRIBUTIONS = {"distribution", "ref_distribution"}
 
 
-class Batch:
-    """A position is a token, or a whole decision where there are no tokens.
+class Weighted(NamedTuple):
+    """A term, with its coefficient in this update."""
 
-    Attributes:
-        turn, sequence: The row, and the agent's episode, that each position is in.
-        sampled: Its log-probability when it was sampled.
-        counted: Whether it is in the loss at all.
-        won: Whether it is part of a valid action, in an episode with a return above 0.
-    """
-
-    def __init__(self, steps: Steps) -> None:
-        tokens = Tokens(steps, "token_logprobs")
-        self.steps, self.turn = steps, tokens.row
-        self.sequence = steps.trajectories()[self.turn]
-        self.sampled = tokens["token_logprobs"] if "token_logprobs" in steps else steps["logprob"]
-        self.advantage = tokens["token_advantages"] if "token_advantages" in steps else steps["advantage"][self.turn]
-        self.counted = tokens["token_mask"].astype(bool) if "token_mask" in steps else np.ones(len(self.turn), bool)
-        won = (maths.total(steps["reward"], steps.trajectories()) > 0) & ~steps.flag("invalid")
-        self.won = self.counted & won[self.turn]
-
-    def spread(self, values: np.ndarray) -> np.ndarray:
-        """Values for the counted positions, with 0 for the others."""
-        whole = np.zeros(len(self.counted))
-        whole[self.counted] = values
-        return whole
-
-
-def penalise_invalid(steps: Steps, penalty: float) -> Steps:
-    """An invalid action is never credited with what a retry or a substitute earned."""
-    invalid = steps.flag("invalid")
-    if "token_advantages" in steps:
-        tokens = Tokens(steps, "token_advantages")
-        values = tokens["token_advantages"]
-        return steps.with_columns(tokens.columns(np.where(invalid[tokens.row], values.clip(max=0) - penalty, values)))
-    values = steps["advantage"]
-    return steps.with_columns({"advantage": np.where(invalid, values.clip(max=0) - penalty, values)})
-
-
-class Terms(NamedTuple):
-    """What is added to the policy term. `kl` takes logprob - `reference`."""
-
-    entropy_coef: float
-    imitation_coef: float
-    kl_coef: float
-    kl: Callable[[Tensor], Tensor]
-    reference: Floats | None
+    term: Loss | Term
+    coef: float
 
 
 class Objective:
-    """Fixes all that depends on the whole batch, so that any split into passes gives the same gradient.
+    """Fixes all that depends on the whole batch, so that any split into micro-batches gives the same gradient.
 
-    `stale` says that the batch was sampled by earlier weights. If it was not, the old log-probabilities are the
-    trainer's own, before its first step: the sampler's differ from them by rounding, on which clipping must not act.
+    Args:
+        on_policy: The batch was sampled from the present weights by the trainer's own engine. The old
+            log-probabilities are then the trainer's: the sampler's differ by rounding, on which clipping must not act.
+        grid: Every legal action of every row, if a term needs a distribution.
     """
 
     def __init__(
-        self, policy: Trainable, batch: Batch, loss: Loss, terms: Terms, importance: Importance | None, *, stale: bool
+        self,
+        model: TrainableModel,
+        batch: Batch,
+        loss: Loss,
+        terms: Sequence[Weighted],
+        *,
+        importance: Importance | None,
+        on_policy: bool,
+        grid: ActionGrid | None = None,
     ) -> None:
-        self._policy, self._batch, self._loss, self._terms = policy, batch, loss, terms
-        self._now: Floats | None = None  # the log-probabilities at the present weights, once known
-        counted = batch.counted
-        self._weight = batch.spread(loss.weights(batch.sequence[counted]))
-        self._imitation = terms.imitation_coef * batch.won / max(batch.won.sum(), 1)
-        self._old = batch.sampled if stale or loss.corrects_sampler else None  # None: the first pass gives them
-        self._correction = np.ones(len(counted))
+        self._model, self._batch, self._loss, self._grid = model, batch, loss, grid
+        terms = [Weighted(loss, 1.0), *terms]
+        self._decision_terms = [each for each in terms if DISTRIBUTIONS & set(each.term.needs)]
+        self._token_terms = [each for each in terms if not DISTRIBUTIONS & set(each.term.needs)]
+        sequence = batch.sequence[batch.counted]
+        self._weight = batch.spread(loss.weights(sequence))
+        self._columns = batch.columns({name for each in terms for name in each.term.needs}, self._weight)
+        self._current: Floats | None = None  # the log-probabilities at the present weights, once known
+        self._old: Floats | None = None  # left so on-policy, until the first backward pass gives them
+        self._correction, self._metrics = np.ones(len(batch.row)), dict[str, float]()
         if importance:
-            self._old = self._current()
-            self._correction = batch.spread(importance((self._old - batch.sampled)[counted], batch.sequence[counted]))
+            self._old = self._logprobs()
+            weights = importance((self._old - batch.sampled)[batch.counted], sequence)
+            self._correction, self._metrics = batch.spread(weights), {"importance_weight": float(weights.mean())}
+        elif not on_policy or loss.corrects_sampler:
+            self._old = batch.sampled
 
     def backward(self) -> dict[str, float]:
-        """Add up the gradient over all passes, and return what was measured on the way."""
-        batch, terms = self._batch, self._terms
-        shared = self._shared_log_ratio()
-        means: dict[str, float] = defaultdict(float)
-        gap, scored = 0.0, np.zeros(len(batch.turn))
-        for places, logprob, entropy in self._policy.score(batch.steps, entropy=terms.entropy_coef > 0):
-            scored[places] = logprob.detach().cpu().numpy()
-            before = scored if self._old is None else self._old
-            columns = (self._weight, before, batch.advantage, batch.counted, self._correction, self._imitation)
-            weight, old, advantage, counted, correction, imitation = (logprob.new_tensor(x[places]) for x in columns)
-            ratio = None if shared is None else logprob.new_tensor(shared[places])
-            summands, logged = self._loss(Positions(logprob, old, advantage, ratio))
-            summands = summands * correction - terms.entropy_coef * entropy
-            if terms.reference is not None:
-                logged["kl"] = terms.kl(logprob - logprob.new_tensor(terms.reference[places]))
-                summands = summands + terms.kl_coef * logged["kl"]
-            loss = (weight * summands - imitation * logprob).sum()
-            if loss.requires_grad:  # it does not where every action was forced
-                loss.backward()
-            means["loss"] += loss.item()
-            for name, values in logged.items():
-                means[name] += (values * counted).sum().item() / int(batch.counted.sum())
-            gap = max(gap, (logprob - logprob.new_tensor(batch.sampled[places])).expm1().abs().max().item())
-        self._old = scored if self._old is None else self._old
-        self._now = None  # a step is about to be taken
-        return {**means, "ratio_gap": gap}
+        """Accumulate the gradient, and return what was measured on the way. An optimiser step must follow."""
+        needs_entropy = any("entropy" in each.term.needs for each in self._token_terms)
+        loss_fn = partial(self._token_loss, self._shared_log_ratio())
+        output = self._model.forward_backward(self._batch.steps, loss_fn, "entropy" if needs_entropy else None)
+        self._current = output.logprob.double().numpy()
+        if self._old is None:
+            self._old = self._current
+        metrics = output.metrics
+        if self._grid:
+            by_decision = self._decision_backward(self._grid, self._old)
+            metrics |= by_decision | {"loss": metrics["loss"] + by_decision["loss"]}
+        self._current = None
+        gap = (output.logprob - output.logprob.new_tensor(self._batch.sampled)).expm1().abs().max().item()
+        return metrics | self._metrics | {"ratio_gap": gap}
+
+    def _token_loss(self, shared_log_ratio: Floats | None, part: MicroBatch) -> tuple[Tensor, dict[str, float]]:
+        def here(values: np.ndarray) -> Tensor:
+            return part.logprob.new_tensor(values[part.positions])
+
+        columns = {name: here(values) for name, values in self._columns.items()}
+        positions = Positions(
+            logprob=part.logprob,
+            old_logprob=part.logprob.detach() if self._old is None else here(self._old),
+            advantage=here(self._batch.advantage),
+            shared_log_ratio=None if shared_log_ratio is None else here(shared_log_ratio),
+            entropy=part.extra,
+            ref_logprob=columns.get("ref_logprob"),
+            columns=columns,
+        )
+        return self._total(self._token_terms, positions, here, self._correction, int(self._batch.counted.sum()))
+
+    def _decision_backward(self, grid: ActionGrid, old: Floats) -> dict[str, float]:
+        """A row's actions may span micro-batches. So one pass finds their scores, and another their gradient."""
+        batch, distribution = self._batch, grid.distribution(self._model).requires_grad_()
+        first = batch.first_counted()
+        rows = batch.row[first]
+
+        def here(values: np.ndarray) -> Tensor:
+            return torch.tensor(values[first])
+
+        columns = {name: here(values) for name, values in self._columns.items()}
+        positions = Positions(
+            logprob=grid.of_taken(distribution),
+            old_logprob=torch.tensor(np.bincount(batch.row, old)[rows]),
+            advantage=here(batch.advantage),
+            entropy=-(distribution.exp() * distribution).sum(-1),
+            ref_logprob=torch.tensor(batch.steps["ref_logprob"][rows]) if "ref_logprob" in columns else None,
+            distribution=distribution,
+            ref_distribution=grid.reference,
+            legal=grid.legal,
+            columns=columns,
+        )
+        correction = batch.product_by_row(self._correction)
+        loss, metrics = self._total(self._decision_terms, positions, here, correction, len(rows))
+        if loss.requires_grad:
+            grid.backward(self._model, *torch.autograd.grad(loss, distribution))
+        return metrics
+
+    def _total(
+        self,
+        terms: Sequence[Weighted],
+        positions: Positions,
+        here: Callable[[np.ndarray], Tensor],
+        correction: Floats,
+        count: int,
+    ) -> tuple[Tensor, dict[str, float]]:
+        """The weighted sum of these terms, and their share of the metrics' means over `count` positions.
+
+        `here` picks the entries for `positions` from an array over the whole batch.
+        """
+        total, logged = torch.zeros_like(positions.logprob), dict[str, Tensor]()
+        for term, coef in terms:
+            values, measured = _checked(term, positions)
+            total = total + values * (here(correction) if term is self._loss else coef)
+            logged |= measured
+        loss, counted = (here(self._weight) * total).sum(), here(self._batch.counted)
+        means = {name: (values * counted).sum().item() / count for name, values in logged.items()}
+        return loss, {"loss": loss.item(), **means}
 
     def _shared_log_ratio(self) -> Floats | None:
-        """A turn or an episode may span passes, so a ratio that it shares takes a pass of its own."""
+        """A turn or an episode may span micro-batches, so a ratio that it shares takes a forward pass of its own."""
         if not self._loss.shares_ratio:
             return None
         batch, counted = self._batch, self._batch.counted
-        gap = np.zeros(counted.sum()) if self._old is None else (self._current() - self._old)[counted]
-        return batch.spread(self._loss.shared_log_ratio(gap, batch.turn[counted], batch.sequence[counted]))
+        gap = np.zeros(counted.sum()) if self._old is None else (self._logprobs() - self._old)[counted]
+        return batch.spread(self._loss.shared_log_ratio(gap, batch.row[counted], batch.sequence[counted]))
 
-    def _current(self) -> Floats:
-        if self._now is None:
-            self._now = logprobs(self._policy, self._batch.steps, len(self._batch.turn))
-        return self._now
-
-
-def imitation_loss(policy: Trainable, steps: Steps) -> float:
-    """Add the gradient of the mean -logprob over all positions, and return that mean."""
-    total, positions = 0.0, int(token_counts(steps).sum())
-    for scores in policy.score(steps, entropy=False):
-        if (loss := -scores.logprob.sum() / positions).requires_grad:
-            loss.backward()
-        total += loss.item()
-    return total
+    def _logprobs(self) -> Floats:
+        if self._current is None:
+            self._current = logprobs(self._model, self._batch.steps)
+        return self._current
 
 
-@torch.no_grad()
-def logprobs(policy: Trainable, steps: Steps, positions: int) -> Floats:
-    result = np.zeros(positions)
-    for scores in policy.score(steps, entropy=False):
-        result[scores.positions] = scores.logprob.cpu().numpy()
-    return result
+def _checked(term: Loss | Term, positions: Positions) -> tuple[Tensor, Mapping[str, Tensor]]:
+    """A mean or a column in place of [positions] would broadcast, and scale the gradient unseen."""
+    match term(positions):
+        case (Tensor() as values, Mapping() as logged) if values.shape == positions.logprob.shape:
+            return values, logged
+    raise SparringError(
+        f"{type(term).__name__} must return a tensor with one value for each position, as `positions.logprob` has, "
+        "and a dict of such tensors to log."
+    )
