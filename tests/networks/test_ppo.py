@@ -50,7 +50,7 @@ def test_the_first_step_is_the_policy_gradient(tmp_path):
     )
     bias = learner.policy.module.stacks[0].bias1
     [place] = [index for index, weight in enumerate(learner.optimizer.weights) if weight is bias]
-    gradient = -10 * learner.optimizer.state_dict()[f"{place}/mean"].ravel()  # Adam's first mean is a tenth of it
+    gradient = -10 * learner.optimizer.state_dict()[f"{place}/exp_avg"].ravel()  # Adam's first mean is a tenth of it
     pays = np.array([3, 1, -1, 0])
     assert gradient.tolist() == pytest.approx((pays - pays.mean()) / pays.std() / 4, abs=0.015)
 

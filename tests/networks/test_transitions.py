@@ -6,7 +6,7 @@ from sparring import Steps
 from sparring.games.layout import Layout
 from sparring.learn.algorithms.common.critics import Target
 from sparring.learn.algorithms.common.replay import ReplayBuffer
-from sparring.learn.optim import Adam
+from sparring.learn.optim import build_optimizer
 from sparring.learn.transitions import Trajectories
 
 LAYOUT = Layout({"a": 1, "b": 1}, {"a": ("x", "y"), "b": ("x", "y")})
@@ -93,7 +93,8 @@ def test_a_target_follows_at_its_rate():
 
 def test_adam_is_pytorchs_with_clipping():
     ours, theirs = (torch.linspace(-3, 3, 20).requires_grad_() for _ in range(2))
-    fast, plain = Adam([ours], weight_decay=0.1), torch.optim.Adam([theirs], 0.3, weight_decay=0.1)
+    fast = build_optimizer(lambda: {"w": ours}, weight_decay=0.1, decoupled=False)
+    plain = torch.optim.Adam([theirs], 0.3, weight_decay=0.1)
     for _ in range(12):
         for weight in (ours, theirs):
             weight.pow(4).sum().backward()

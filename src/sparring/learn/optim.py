@@ -1,16 +1,47 @@
-"""A preconditioned optimiser for the thin matrices of a LoRA adapter."""
+"""Optimisers: Adam and Shampoo over named weights, with gradient clipping and a state that needs no pickle."""
 
-import sys
 from collections.abc import Callable, Mapping
 from math import isfinite
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 from sparring.core.errors import SparringError
 
-# An optimiser over named weights, with a state that needs no pickle.
+Weights = Callable[[], Mapping[str, Tensor]]  # asked at every step, because a table grows as it meets new states
+
+_SHAMPOO_WINDOW = 8
+_SHAMPOO_DAMPING = 1e-6
+_SHAMPOO_MAX_RANK = 128
+_RENAMED = {"mean": "exp_avg", "square": "exp_avg_sq"}  # Adam's moments in a network's checkpoint of version 0.1.0
+
+
+def build_optimizer(
+    weights: Weights,
+    kind: Literal["adam", "shampoo"] = "adam",
+    *,
+    betas: tuple[float, float] = (0.9, 0.999),
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    decoupled: bool = True,
+    optimism: float = 0.0,
+    fused: bool = True,
+) -> "Optimizer":
+    """The optimiser of any learner.
+
+    Args:
+        decoupled: Weight decay as in AdamW. Otherwise it is added to Adam's gradient, as an L2 penalty is.
+        fused: Use Adam's fused kernel, where all weights are on the CPU. Elsewhere it would want its step counts on
+            the device.
+    """
+    tensors = list(weights().values())
+    if kind == "shampoo":
+        return Optimizer(weights, Shampoo(tensors, weight_decay), optimism)
+    fused = fused and all(weight.is_cpu for weight in tensors)
+    adam = torch.optim.AdamW if decoupled else torch.optim.Adam
+    rule = adam([{"params": tensors}], betas=betas, eps=eps, weight_decay=weight_decay, fused=fused, foreach=not fused)
+    return Optimizer(weights, rule, optimism)
 
 
 def diverged(sign: str) -> SparringError:
@@ -18,33 +49,35 @@ def diverged(sign: str) -> SparringError:
 
 
 class Optimizer:
-    """Drives a torch optimiser. `weights` is asked at every step, because a table grows as it meets new states.
+    """A `torch.optim` optimiser over named weights, with gradient clipping and optimism.
 
     With optimism k, a step s becomes s + k * (s - the step before). The weights then stand k steps ahead, so
     each player answers where the other is going and not where it was, which damps the circling of self-play.
     k = 1 is optimistic Adam (arXiv:1711.00141); a larger k, and this code, are our own reading.
     """
 
-    def __init__(
-        self, weights: Callable[[], Mapping[str, Tensor]], rule: torch.optim.Optimizer, optimism: float
-    ) -> None:
+    def __init__(self, weights: Weights, rule: torch.optim.Optimizer, optimism: float) -> None:
         self._weights, self._rule, self._optimism = weights, rule, optimism
 
+    @property
+    def weights(self) -> list[Tensor]:
+        return list(self._weights().values())
+
     def step(self, learning_rate: float, max_norm: float) -> float:
-        """Apply the gradients and clear them. Returns their norm before clipping."""
-        weights = list(self._weights().values())
+        """Apply the gradients and clear them. Returns their norm before clipping. A weight without one stays."""
+        weights = [weight for weight in self.weights if weight.grad is not None]
+        if not weights:
+            return 0.0
+        norm = _clip([cast(Tensor, weight.grad) for weight in weights], max_norm)
+        before = {weight: weight.detach().clone() for weight in weights} if self._optimism else {}
         self._rule.param_groups[0].update(params=weights, lr=learning_rate)
-        norm = float(torch.nn.utils.clip_grad_norm_(weights, max_norm or sys.float_info.max))
-        if not isfinite(norm):
-            raise diverged("the gradient is not finite")
-        before = {weight: weight.detach().clone() for weight in weights if self._optimism and weight.grad is not None}
         self._rule.step()
-        self._rule.zero_grad()
-        with torch.no_grad():
-            for weight, old in before.items():
-                step, state = weight - old, self._rule.state[weight]
-                weight += self._optimism * (step - state.get("last_step", 0))
-                state["last_step"] = step
+        for weight in weights:
+            weight.grad = None
+        for weight, old in before.items():
+            step, state = weight.detach() - old, self._rule.state[weight]
+            weight.detach().add_(self._optimism * (step - state.get("last_step", 0)))
+            state["last_step"] = step
         return norm
 
     def reset(self) -> None:
@@ -58,16 +91,23 @@ class Optimizer:
         weights = self._weights()
         for path, tensor in state.items():
             name, _, key = path.rpartition("/")
-            self._rule.state[weights[name]][key] = tensor.to("cpu" if key == "step" else weights[name].device).clone()
+            device = "cpu" if key == "step" else weights[name].device
+            self._rule.state[weights[name]][_RENAMED.get(key, key)] = tensor.to(device).clone()
 
 
-_WINDOW = 8
-_DAMPING = 1e-6
-_THICKEST = 128
+def _clip(gradients: list[Tensor], max_norm: float) -> float:
+    """`clip_grad_norm_` without its grouping by device, which costs a small network as much as Adam's step."""
+    total = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+    norm = total.item()
+    if not isfinite(norm):
+        raise diverged("the gradient is not finite")
+    if 0 < max_norm < norm:
+        torch._foreach_mul_(gradients, max_norm / (total + 1e-6))
+    return norm
 
 
 class Shampoo(torch.optim.Optimizer):
-    """Whitens each matrix's gradient along its long side, by its own last few gradients.
+    """One-sided Shampoo for LoRA: whitens each matrix's gradient along its long side, by its last few gradients.
 
         step = G (C + damping * largest eigenvalue of C)^(-1/2),  C = mean of G'G over the window
 
@@ -79,10 +119,10 @@ class Shampoo(torch.optim.Optimizer):
     """
 
     def __init__(self, weights: list[Tensor], weight_decay: float) -> None:
-        if not weights or any(weight.dim() != 2 or min(weight.shape) > _THICKEST for weight in weights):
+        if not weights or any(weight.dim() != 2 or min(weight.shape) > _SHAMPOO_MAX_RANK for weight in weights):
             raise SparringError(
-                f"shampoo trains only LoRA adapters, of rank {_THICKEST} or less. Set learner.optimizer=adam, "
-                "with a learner.learning_rate that suits it."
+                f"shampoo trains only LoRA adapters, of rank {_SHAMPOO_MAX_RANK} or less. Set "
+                "learner.optimizer=adam, with a learner.learning_rate that suits it."
             )
         super().__init__(weights, {"lr": 0.0, "weight_decay": weight_decay})
 
@@ -99,54 +139,9 @@ class Shampoo(torch.optim.Optimizer):
     @staticmethod
     def _whitened(gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
         rank = len(gradient)
-        older = state["window"][-(_WINDOW - 1) * rank :] if "window" in state else gradient[:0]
+        older = state["window"][-(_SHAMPOO_WINDOW - 1) * rank :] if "window" in state else gradient[:0]
         state["window"] = torch.cat([older, gradient])
         window = state["window"].cpu().double()  # float32 would lose the small eigenvalues, which are the point
         values, vectors = torch.linalg.eigh(window @ window.T * rank / len(window))
-        scale = (values.clamp(min=0) + _DAMPING * values[-1] + 1e-30).rsqrt()
+        scale = (values.clamp(min=0) + _SHAMPOO_DAMPING * values[-1] + 1e-30).rsqrt()
         return ((vectors[-rank:] * scale) @ vectors.T @ window).to(gradient)
-
-
-class Adam:
-    """PyTorch's fused kernel, called directly. For a small network its optimiser class costs more than the step."""
-
-    def __init__(
-        self,
-        weights: list[Tensor],
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0.0,
-    ) -> None:
-        self.weights, self._betas, self._eps, self._weight_decay = weights, betas, eps, weight_decay
-        self._state = [(torch.zeros_like(weight), torch.zeros_like(weight), torch.zeros(())) for weight in weights]
-
-    @torch.no_grad()
-    def step(self, learning_rate: float, max_norm: float) -> float:
-        """Apply the gradients and clear them. Returns their norm before clipping. A weight without one stays."""
-        moving = [(w, w.grad, *state) for w, state in zip(self.weights, self._state, strict=True) if w.grad is not None]
-        weights, gradients, means, squares, steps = map(list, zip(*moving, strict=True))
-        if not isfinite(norm := torch.cat([gradient.view(-1) for gradient in gradients]).norm().item()):
-            raise diverged("the gradient is not finite")
-        adam(
-            *(weights, gradients, means, squares, [], steps),
-            fused=True,
-            grad_scale=torch.tensor(norm / max_norm) if 0 < max_norm < norm else None,
-            amsgrad=False,
-            beta1=self._betas[0],
-            beta2=self._betas[1],
-            lr=learning_rate,
-            weight_decay=self._weight_decay,
-            eps=self._eps,
-            maximize=False,
-        )
-        for weight in weights:
-            weight.grad = None
-        return norm
-
-    def state_dict(self) -> dict[str, Tensor]:
-        names = ("mean", "square", "step")
-        return {f"{i}/{name}": x for i, state in enumerate(self._state) for name, x in zip(names, state, strict=True)}
-
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        for name, tensor in self.state_dict().items():
-            tensor.copy_(state[name])

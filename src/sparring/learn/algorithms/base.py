@@ -6,7 +6,17 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
 from math import isfinite
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar, dataclass_transform, runtime_checkable
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Literal,
+    NamedTuple,
+    Protocol,
+    TypeVar,
+    dataclass_transform,
+    runtime_checkable,
+)
 
 from pydantic import Field
 from pydantic.dataclasses import dataclass
@@ -21,8 +31,15 @@ from sparring.games import Game
 from sparring.learn.schedule import Schedule
 from sparring.learn.weights import WeightVersions
 from sparring.play.config import EpisodeSpec, RolloutConfig
+from sparring.policies.base import Trainable
 from sparring.steer.steered import SCORER_ONLY, Steered
 from sparring.tables import Steps
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from sparring.learn.model import TrainableModel
+    from sparring.learn.optim import Optimizer
 
 Metrics = dict[str, Any]  # numbers, or tensors that hold one
 _Class = TypeVar("_Class")
@@ -177,6 +194,30 @@ class Learner(ABC):
     def current(self, schedule: Schedule | float) -> float:
         """A schedule's value in the update that is under way."""
         return schedule(self.updates + 1, self.context.updates) if isinstance(schedule, Schedule) else schedule
+
+    def adam(self, *modules: "nn.Module", eps: float = 1e-8, l2: float = 0.0) -> "Optimizer":
+        """Adam for the weights of these modules. `l2` adds so many times the sum of their squares to each loss."""
+        from torch import nn
+
+        from sparring.learn.optim import build_optimizer
+
+        weights = {str(index): weight for index, weight in enumerate(nn.ModuleList(modules).parameters())}
+        return build_optimizer(weights.copy, eps=eps, weight_decay=2 * l2, decoupled=False)
+
+    def minimize(self, optimizer: "Optimizer", loss: "Tensor", rate_scale: float = 1.0) -> float:
+        """One gradient step on the optimiser's weights, at `learning_rate` times `rate_scale`. Returns the norm."""
+        if self.learning_rate is None:
+            raise SparringError(f"The learner {self.name} needs the setting `learning_rate` for its optimiser.")
+        loss.backward(inputs=optimizer.weights)
+        return optimizer.step(rate_scale * self.current(self.learning_rate), self.max_grad_norm)
+
+    def build_model(self, policy: Trainable, kind: Literal["adam", "shampoo"], **settings: Any) -> "TrainableModel":
+        """The policy with its optimiser, which checkpoints hold. The `settings` are those of `build_optimizer`."""
+        from sparring.learn.model import trainable_model
+        from sparring.learn.optim import build_optimizer
+
+        self._optimizer = build_optimizer(policy.weights, kind, **settings)
+        return trainable_model(policy, self._optimizer)
 
     def parts(self) -> dict[str, Stateful]:
         """What checkpoints hold, under the attributes' names without a leading underscore."""

@@ -17,6 +17,7 @@ from sparring.games.base import players_of
 from sparring.learn.algorithms.base import LearnerContext
 from sparring.learn.algorithms.common.network_learner import check_agents, taught_layout
 from sparring.learn.algorithms.common.views import Row, Views, is_recorded
+from sparring.learn.model import MicroBatch, TrainableModel
 from sparring.learn.transitions import Trajectories
 from sparring.policies.base import HasLogits, Request, Trainable
 from sparring.policies.network.policy import Network
@@ -103,10 +104,19 @@ class Encoded:
         rows = trajectories.rows.take(_valid_rows(trajectories.steps))
         self._policy, self._columns, self.sizes = policy, (*rows.now, rows.action), np.ones(len(rows), np.int64)
 
-    def logprobs(self, rows: Ints) -> Iterator[Tensor]:
-        """Of all their positions, in parts that each have their own graph."""
-        *now, action = (column.index_select(0, torch.from_numpy(rows)) for column in self._columns)
-        yield self._policy.head(*now).log_prob(action)
+    def backward(self, model: TrainableModel, rows: Ints, divisor: int) -> float:
+        """Add the gradient of minus these rows' total log-probability, over `divisor`. Returns that loss."""
+        loss = -self._logprobs(rows).sum() / divisor
+        loss.backward()
+        return loss.item()
+
+    @torch.no_grad()
+    def total_logprob(self, model: TrainableModel) -> float:
+        return self._logprobs(np.arange(len(self.sizes))).sum().item()
+
+    def _logprobs(self, rows: Ints) -> Tensor:
+        *inputs, action = (column.index_select(0, torch.from_numpy(rows)) for column in self._columns)
+        return self._policy.head(*inputs).log_prob(action)
 
 
 class Repeated:
@@ -114,13 +124,26 @@ class Repeated:
 
     def __init__(self, policy: HasLogits, steps: Steps, context: LearnerContext) -> None:
         own = repeated(policy, steps, context.games)
-        self._policy, self._steps = policy, own.take(_valid_rows(own))
+        self._steps = own.take(_valid_rows(own))
         _report_long_replies(policy, self._steps)
         owners = np.repeat(np.arange(len(self._steps)), token_counts(self._steps))
         self.sizes = np.bincount(owners[policy.open_positions(self._steps)], minlength=len(self._steps))
 
-    def logprobs(self, rows: Ints) -> Iterator[Tensor]:
-        return (scores.logprob for scores in self._policy.score(self._steps.take(rows), entropy=False))
+    def backward(self, model: TrainableModel, rows: Ints, divisor: int) -> float:
+        return nll_backward(model, self._steps.take(rows), divisor)
+
+    def total_logprob(self, model: TrainableModel) -> float:
+        return model.forward(self._steps).logprob.sum().item()
+
+
+def nll_backward(model: TrainableModel, steps: Steps, divisor: int) -> float:
+    """Add the gradient of the actions' negative log-likelihood, over `divisor`. Returns that loss."""
+
+    def nll(batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
+        loss = -batch.logprob.sum() / divisor
+        return loss, {"loss": loss.item()}
+
+    return model.forward_backward(steps, nll).metrics["loss"]
 
 
 def demonstrations(policy: Trainable, steps: Steps, context: LearnerContext) -> Encoded | Repeated:

@@ -13,8 +13,9 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from sparring.core.seeding import derive
 from sparring.learn.algorithms.base import Learner, LearnerContext, Metrics, configurable
 from sparring.learn.algorithms.common.demonstrations import demonstrations
-from sparring.learn.optim import Optimizer, Shampoo, diverged
+from sparring.learn.optim import diverged
 from sparring.learn.schedule import Scheduled, default_rate
+from sparring.policies.base import Trainable
 from sparring.tables import Steps
 from sparring.tables.table import Ints
 
@@ -58,12 +59,13 @@ class FromData(Learner):
         self.read_held_out()
 
     def build(self) -> None:
-        policy = self.policy
-        self.learning_rate = self.learning_rate or default_rate(policy, self.optimizer, for_language_model=1e-3)
-        weights = list(policy.weights().values())
-        fused = all(weight.is_cpu for weight in weights)  # elsewhere it would want its step count on the device
-        rule = Shampoo(weights, 0.0) if self.optimizer == "shampoo" else torch.optim.Adam([{"params": []}], fused=fused)
-        self._optimizer = Optimizer(policy.weights, rule, 0.0)
+        self.learning_rate = self.learning_rate or default_rate(self.policy, self.optimizer, for_language_model=1e-3)
+        self.model = self.build_model(self.trained_policy, self.optimizer)
+
+    @property
+    def trained_policy(self) -> Trainable:
+        """What `model` scores with."""
+        return self.policy
 
     def read_held_out(self) -> None:
         self._held_out = self.context.held_out and demonstrations(self.policy, self.context.held_out, self.context)
@@ -74,11 +76,9 @@ class FromData(Learner):
         logged = [self._step(first + index, rate) for index in range(self.gradient_steps)]
         return {name: fmean(row[name] for row in logged) for name in logged[0]}
 
-    @torch.no_grad()
     def held_out_logprob(self) -> float:
         assert self._held_out
-        rows = np.arange(len(self._held_out.sizes))
-        return sum(part.sum().item() for part in self._held_out.logprobs(rows)) / len(rows)
+        return self._held_out.total_logprob(self.model) / len(self._held_out.sizes)
 
     def _step(self, number: int, rate: float) -> dict[str, float]:
         metrics = self.backward(self._batch(number))
@@ -88,7 +88,7 @@ class FromData(Learner):
             metrics["loss"] += penalty.item()
         for name in (name for name, value in metrics.items() if not isfinite(value)):
             raise diverged(f"{name} is not finite")
-        return metrics | {"grad_norm": self._optimizer.step(rate, self.max_grad_norm)}
+        return metrics | {"grad_norm": self.model.optim_step(rate, self.max_grad_norm)}
 
     def _batch(self, number: int) -> Ints:
         """It depends on the step's number alone, so a resumed run needs no position in the data."""

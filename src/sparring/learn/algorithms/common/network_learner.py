@@ -6,7 +6,6 @@ from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
-from torch import Tensor, nn
 
 from sparring.core.errors import SparringError
 from sparring.games import ArrayGame
@@ -14,7 +13,6 @@ from sparring.games.base import name_of
 from sparring.games.layout import Layout, layout_of
 from sparring.games.logged import LoggedGame
 from sparring.learn.algorithms.base import Learner, LearnerContext, configurable
-from sparring.learn.optim import Adam
 from sparring.learn.schedule import Scheduled
 from sparring.learn.transitions import Trajectories
 from sparring.policies.network.layers import Shape
@@ -83,14 +81,6 @@ class NetworkLearner(Learner):
 
     def trajectories(self, steps: Steps) -> Trajectories:
         return Trajectories(steps, self.layout, self.gamma, self.extra)
-
-    def adam(self, *modules: nn.Module, **settings: Any) -> Adam:
-        return Adam(list(nn.ModuleList(modules).parameters()), **settings)
-
-    def descend(self, optimizer: Adam, loss: Tensor, share: float = 1.0) -> float:
-        """One step, at this share of the learning rate, for this optimiser's weights. Gives the gradient's norm."""
-        loss.backward(inputs=optimizer.weights)
-        return optimizer.step(share * self.current(self.learning_rate), self.max_grad_norm)
 
     def exploring(self) -> AbstractContextManager[None]:
         return self.policy.exploring(1.0)

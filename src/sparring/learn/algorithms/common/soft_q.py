@@ -14,6 +14,7 @@ from sparring.learn.algorithms.base import LearnerContext, configurable
 from sparring.learn.algorithms.common.demonstrations import repeated
 from sparring.learn.algorithms.common.from_data import FromData
 from sparring.learn.algorithms.common.network_learner import Fraction
+from sparring.learn.model import MicroBatch
 from sparring.learn.optim import diverged
 from sparring.policies.base import HasLogits
 from sparring.tables import Steps
@@ -76,7 +77,7 @@ class SoftQ(FromData):
     def read(self, steps: Steps, context: LearnerContext) -> int:
         if not isinstance(self.policy, HasLogits):
             raise SparringError(f"The learner {self.name} trains a language model or a trainable-table.")
-        self._logits, self._steps = self.policy, (own := repeated(self.policy, steps, context.games))
+        self._steps = own = repeated(self.policy, steps, context.games)
         self._owner, self._open = np.repeat(np.arange(len(own)), token_counts(own)), self.policy.open_positions(own)
         row, counts, count = self._owner[self._open], ~own.flag(self.left_out), int(own["episode"][-1]) + 1
         if not counts[row].any():
@@ -90,20 +91,23 @@ class SoftQ(FromData):
     def backward(self, examples: Ints) -> dict[str, float]:
         """A residual joins positions of different passes. So one round finds the scores, and another their gradient."""
         steps, is_open, places = self._taken(examples)
-        scores = self._scores(steps, len(is_open)).requires_grad_()
+        scores = self._scores(steps).requires_grad_()
         logprob, value = scores[:, torch.from_numpy(is_open)]
         if not (size := value.detach().abs().max().item() if len(value) else 0.0) <= self.max_value:
             raise diverged(f"a value has reached {size:.3g}, past learner.max_value")
         metrics = self.loss(Path(*(column[places] for column in self.path)), logprob, value)
-        (slopes,) = torch.autograd.grad(metrics["loss"], scores)
-        for positions, part in self._logits.soft_values(steps):
-            if part.requires_grad:  # it does not where every action was forced
-                part.backward(slopes[:, positions].to(part.dtype).to(part.device))
+        (grad_outputs,) = torch.autograd.grad(metrics["loss"], scores)
+
+        def surrogate(batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
+            outputs = torch.stack([batch.logprob, batch.extra])
+            return (outputs * grad_outputs[:, batch.positions].to(outputs)).sum(), {}
+
+        self.model.forward_backward(steps, surrogate, "logsumexp")
         return {name: x.item() for name, x in metrics.items()}
 
     def all_scores(self) -> Tensor:
         """[2, places]: the log-probability and the value along all the data."""
-        return self._scores(self._steps, len(self._open))[:, torch.from_numpy(self._open)]
+        return self._scores(self._steps)[:, torch.from_numpy(self._open)]
 
     def _taken(self, trajectories: Ints) -> tuple[Steps, np.ndarray, Ints]:
         """Their rows, which of their positions are open, and the places of those."""
@@ -112,12 +116,9 @@ class SoftQ(FromData):
         )
         return self._steps.take(rows), self._open[positions], places
 
-    @torch.no_grad()
-    def _scores(self, steps: Steps, count: int) -> Tensor:
-        scores = torch.zeros(2, count, dtype=torch.float64)
-        for positions, part in self._logits.soft_values(steps):
-            scores[:, positions] = part.cpu().double()
-        return scores
+    def _scores(self, steps: Steps) -> Tensor:
+        output = self.model.forward(steps, "logsumexp")
+        return torch.stack([output.logprob, output.extra]).double()
 
 
 def mean_over(values: Tensor, counted: Tensor) -> Tensor:

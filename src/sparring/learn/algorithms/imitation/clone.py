@@ -44,12 +44,8 @@ class Clone(FromData):
         return len(self._data.sizes)
 
     def backward(self, examples: Ints) -> dict[str, float]:
-        total, positions = 0.0, max(int(self._data.sizes[examples].sum()), 1)
-        for logprobs in self._data.logprobs(examples):
-            if (loss := -logprobs.sum() / positions).requires_grad:  # it does not where every action was forced
-                loss.backward()
-            total += loss.item()
-        return {"loss": total}
+        positions = max(int(self._data.sizes[examples].sum()), 1)
+        return {"loss": self._data.backward(self.model, examples, positions)}
 
 
 def _reaching(steps: Steps, min_return: float, noun: str) -> Steps:

@@ -55,7 +55,7 @@ class Inverse(OffPolicy):
 
     def build(self) -> None:
         self.reward = Critic(self.layout, self.critic_shape, self.rng, copies=1)
-        self.optimizer = self.adam(self.policy.module, weight_decay=2 * self.l2)
+        self.optimizer = self.adam(self.policy.module, l2=self.l2)
 
     def batch(self) -> Transitions:
         """The first `batch_size` rows are demonstrated."""

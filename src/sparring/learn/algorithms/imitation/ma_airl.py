@@ -39,7 +39,7 @@ class MAAIRL(Inverse):
     def build(self) -> None:
         super().build()
         self.potential = Seated(self.layout.width, 1, self.critic_shape, self.rng)
-        self.discriminator_optimizer = self.adam(self.reward, self.potential, weight_decay=2 * self.discriminator_l2)
+        self.discriminator_optimizer = self.adam(self.reward, self.potential, l2=self.discriminator_l2)
         self.target = Target(self.policy.module)
 
     def step(self, batch: Transitions) -> Metrics:
@@ -48,8 +48,8 @@ class MAAIRL(Inverse):
         later = soft_value(Listed(self.target(batch.next_features, batch.seat)[0], batch.next_legal))
         q = chosen(head.logits, batch.action)
         loss = (q - f.detach() - batch.discount * later).square().mean() / 2
-        self.descend(self.discriminator_optimizer, told, self.discriminator_rate)
-        norm = self.descend(self.optimizer, loss)
+        self.minimize(self.discriminator_optimizer, told, self.discriminator_rate)
+        norm = self.minimize(self.optimizer, loss)
         if (self.steps_taken + 1) % self.target_every == 0:
             self.target.follow()
         return {"value": self.watched(q), "value_loss": loss, "discriminator_loss": told, "grad_norm": norm}

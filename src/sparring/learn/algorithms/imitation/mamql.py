@@ -54,9 +54,9 @@ class MAMQL(Inverse):
         loss = critic_loss(q - later, value - later, self.batch_size, self.chi2, self.value_on, self.chi2_on)
         modelled = self.reward(batch.features, batch.seat, batch.action)[0]
         fit = reward_loss(modelled, (q - later).detach(), self.reward_penalty)
-        self.descend(self.reward_optimizer, fit)
+        self.minimize(self.reward_optimizer, fit)
         metrics = {"loss": loss, "reward_loss": fit, "value": self.watched(torch.stack([q, value]))}
-        return metrics | {"grad_norm": self.descend(self.optimizer, loss)}
+        return metrics | {"grad_norm": self.minimize(self.optimizer, loss)}
 
 
 def critic_loss(r: Tensor, w: Tensor, experts: int, chi2: float, value_on: Source, chi2_on: Source) -> Tensor:

@@ -46,7 +46,7 @@ class CFCQL(MixedQ):
 
     def losses(self, batch: Transitions, own: Tensor, value: Tensor, error: Tensor) -> Metrics:
         cloned = Listed(self.clone(batch.features, batch.seat)[0], batch.legal)
-        self.descend(self.clone_optimizer, -cloned.log_prob(batch.action).mean())
+        self.minimize(self.clone_optimizer, -cloned.log_prob(batch.action).mean())
         values = Listed(counterfactuals(self.mix, own, batch.action, batch.states()[0]), batch.legal)
         doubt = penalty(values, value, cloned, self.focus).mean()
         return {"loss": error / 2 + self.penalty_coef * doubt, "value_loss": error, "penalty": doubt}

@@ -69,7 +69,7 @@ class FQL(OffPolicy):
         time = torch.rand(len(batch), 1, generator=self.rng)
         velocity = self._velocity(batch, noise.lerp(batch.action, time), time)
         value_loss, flow_loss = (q - y).square().mean(), (velocity - (batch.action - noise)).square().mean()
-        self.descend(self.optimizer, value_loss + flow_loss)
+        self.minimize(self.optimizer, value_loss + flow_loss)
         self.target.follow(self.target_rate)
         return {"value": self.watched(q), "value_loss": value_loss, "flow_loss": flow_loss}
 
@@ -78,7 +78,7 @@ class FQL(OffPolicy):
         distance = (action - self.carried(batch, noise)).square().mean()
         q = self.critic(batch.features, batch.seat, action.clamp(-1, 1)).mean(0)
         loss = self.imitation_coef * distance - q.mean() / (q.detach().abs().mean() if self.normalize_q else 1)
-        return {"loss": loss, "distance": distance, "grad_norm": self.descend(self.actor_optimizer, loss)}
+        return {"loss": loss, "distance": distance, "grad_norm": self.minimize(self.actor_optimizer, loss)}
 
     @torch.no_grad()
     def carried(self, batch: Transitions, point: Tensor) -> Tensor:

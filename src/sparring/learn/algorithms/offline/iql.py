@@ -70,7 +70,7 @@ class IQL(OffPolicy):
         weight = (self.beta * advantage.detach()).clamp(max=log(self.max_weight)).exp()
         value_loss = critic_loss(q - y, self.sigma).mean(-1).sum() + expectile_loss(advantage, self.expectile)
         loss = (weight * self._misfit(self.policy.head(*batch.now), batch.action)).mean()
-        norm = self.descend(self.optimizer, value_loss + loss)  # no two of the losses share a weight
+        norm = self.minimize(self.optimizer, value_loss + loss)  # no two of the losses share a weight
         self.target.follow(self.target_rate)
         return {
             "value": self.watched(q),

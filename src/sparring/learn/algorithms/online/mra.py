@@ -173,19 +173,19 @@ class MRA(OffPolicy):
                 y = y + batch.discount * self._soft_value(self.target, *after, latent, batch.next_legal)
         q = chosen(self.critic(*now, latent, batch.action), batch.action)
         value_loss = (q - y).square().mean()
-        self.descend(self.critic_optimizer, value_loss, self.critic_rate)
+        self.minimize(self.critic_optimizer, value_loss, self.critic_rate)
         self.target.follow(self.target_rate)
         metrics = {"value": self.watched(q), "value_loss": value_loss.item()}
         if self._policy_learns:
             loss = -self._soft_value(self.critic, *now, latent, batch.legal).mean()
-            metrics |= {"loss": loss.item(), "grad_norm": self.descend(self.actor_optimizer, loss)}
+            metrics |= {"loss": loss.item(), "grad_norm": self.minimize(self.actor_optimizer, loss)}
         return metrics
 
     def diversify(self, name: str) -> Metrics:
         scene, legal = self._rows(name)
         log_probs = self.network.head_for(scene, self._latents, legal).log_probs
         information = diversity(log_probs, self.network.prior(scene.players).detach()).mean()
-        self.descend(self.graph_optimizer, -information, self.graph_rate)
+        self.minimize(self.graph_optimizer, -information, self.graph_rate)
         return {"diversity": information.item()}
 
     def identify(self) -> Metrics:
@@ -196,7 +196,7 @@ class MRA(OffPolicy):
                 graphs = self.network.relations.attention(scene, self._latents)
             losses.append(-self.network.prior(scene.players) @ self.classifier(scene, graphs)[..., index].mean(1))
         loss = torch.stack(losses).mean()
-        self.descend(self.latent_optimizer, loss, self.latent_rate)
+        self.minimize(self.latent_optimizer, loss, self.latent_rate)
         return {"identification_loss": loss.item()}
 
     @property

@@ -82,7 +82,7 @@ class PPO(NetworkLearner):
         loss = terms.mean().add(error, alpha=self.value_coef)
         if entropy_coef:
             loss = loss - entropy_coef * head.entropy().mean()
-        return {**metrics, "loss": loss, "value_loss": error, "grad_norm": self.descend(self.optimizer, loss)}
+        return {**metrics, "loss": loss, "value_loss": error, "grad_norm": self.minimize(self.optimizer, loss)}
 
     @torch.no_grad()
     def _batch(self, trajectories: Trajectories) -> list[Tensor]:

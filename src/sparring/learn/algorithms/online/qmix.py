@@ -71,7 +71,7 @@ class MixedQ(OffPolicy):
         own = self.policy.module(batch.features, batch.seat)[0]
         value = self.mix(chosen(own, batch.action), state)
         metrics = {"value": self.watched(value), **self.losses(batch, own, value, (value - y).square().mean())}
-        metrics["grad_norm"] = self.descend(self.optimizer, metrics["loss"])
+        metrics["grad_norm"] = self.minimize(self.optimizer, metrics["loss"])
         self.target.follow(self.target_rate)
         self.target_mix.follow(self.target_rate)
         return metrics

@@ -79,7 +79,7 @@ class SAC(OffPolicy):
             if self.floor and not self.layout.box:
                 chances = Listed(start(batch.features, batch.seat)[0], batch.legal).log_probs.exp()
                 floored = chances.clamp(min=self.floor) * batch.legal
-                self.descend(lifter, -(floored * self.policy.head(*batch.now).log_probs).sum(-1).mean())
+                self.minimize(lifter, -(floored * self.policy.head(*batch.now).log_probs).sum(-1).mean())
 
     def step(self, batch: Transitions) -> Metrics:
         return self.fit_critics(batch) | self.fit_actor(batch, self.critic)
@@ -93,7 +93,7 @@ class SAC(OffPolicy):
     def regress(self, y: Tensor, *taken: Tensor) -> Metrics:
         q = self.critic(*taken)
         loss = critic_loss(q, y, self.target(*taken) if self.value_clip else q, self.value_clip).sum()
-        self.descend(self.critic_optimizer, loss)
+        self.minimize(self.critic_optimizer, loss)
         self.target.follow(self.target_rate)
         return {"value": self.watched(q), "value_loss": loss}
 
@@ -102,7 +102,7 @@ class SAC(OffPolicy):
         loss = total = actor_loss(value, entropy, alpha, batch.extra["entropy"], self.entropy_penalty)
         if self.tune_entropy_coef:
             total = loss + self.temperature.loss(entropy, self._aim(batch.legal))
-        return {"loss": loss, "entropy_coef": alpha, "grad_norm": self.descend(self.actor_optimizer, total)}
+        return {"loss": loss, "entropy_coef": alpha, "grad_norm": self.minimize(self.actor_optimizer, total)}
 
     def _expected(self, critic: Any, features: Tensor, seat: Tensor, legal: Tensor) -> tuple[Tensor, Tensor]:
         """The policy's mean Q and its entropy: exact, or from one draw."""

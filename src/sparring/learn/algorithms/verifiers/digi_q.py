@@ -10,6 +10,7 @@ from sparring.core.errors import SparringError
 from sparring.core.seeding import derive
 from sparring.learn.algorithms.base import LearnerContext, configurable
 from sparring.learn.algorithms.common.critics import Target
+from sparring.learn.algorithms.common.demonstrations import nll_backward
 from sparring.learn.algorithms.common.from_data import FromData
 from sparring.learn.algorithms.verifiers.decisions import Logged, trajectories
 from sparring.learn.algorithms.verifiers.regression import Asked, Discount, Regressing
@@ -119,12 +120,10 @@ class DigiQActor(FromData):
         return len(ballots)
 
     def backward(self, examples: Ints) -> dict[str, float]:
-        total, kept = 0.0, (places := self._place[examples])[places >= 0]
-        for scores in self.policy.score(self._best.take(kept), entropy=False) if len(kept) else ():
-            if (loss := -scores.logprob.sum() / len(examples)).requires_grad:
-                loss.backward()
-            total += loss.item()
-        return {"loss": total, "kept": len(kept) / len(examples)}
+        places = self._place[examples]
+        kept = places[places >= 0]
+        loss = nll_backward(self.model, self._best.take(kept), len(examples)) if len(kept) else 0.0
+        return {"loss": loss, "kept": len(kept) / len(examples)}
 
     def _ballots(self, teacher: Steered, steps: Steps, context: LearnerContext) -> list[Ballot]:
         made = [x for own in trajectories(steps, context.games) for x in own if x.action is not None]

@@ -10,7 +10,9 @@ from torch import Tensor
 from sparring.core.seeding import pick
 from sparring.learn.algorithms.base import configurable
 from sparring.learn.algorithms.verifiers.searching import TreeLearner
+from sparring.learn.model import MicroBatch
 from sparring.play.tree_search import Explorer, Node, keep_mean, search, uct
+from sparring.policies.base import Trainable
 from sparring.steer.likelihood import Move, logprobs, rows_for
 from sparring.steer.scorers.log_ratio import LogRatio
 from sparring.tables.table import Ints
@@ -48,6 +50,10 @@ class StepQ(TreeLearner):
     pairs: Literal["path", "all"] = "path"
     roots: Literal["start", "anywhere"] = "start"
 
+    @property
+    def trained_policy(self) -> Trainable:
+        return self.scorer.learnt
+
     def examples(self, explorer: Explorer, roots: Sequence[Node]) -> list[tuple[Node, dict[str, Any]]]:
         roots = _anywhere(explorer, roots) if self.roots == "anywhere" else roots
         best = {root.tree: (-inf, root) for root in roots}
@@ -77,11 +83,14 @@ class StepQ(TreeLearner):
         actions, scorer = [action for index in examples for action in self._moves[index]], self.scorer
         own = torch.from_numpy(logprobs(scorer.learnt, actions)).requires_grad_()
         better, worse = (scorer.beta * (own - torch.from_numpy(logprobs(scorer.frozen, actions)))).view(-1, 2).T
-        (slopes,) = torch.autograd.grad(loss := preference_loss(better, worse), own)
+        loss = preference_loss(better, worse)
+        (grad_outputs,) = torch.autograd.grad(loss, own)
         steps, owner = rows_for(scorer.learnt, actions)
-        for positions, logprob, _ in scorer.learnt.score(steps, entropy=False):
-            if logprob.requires_grad:
-                logprob.backward(slopes[owner[positions]].to(logprob))
+
+        def surrogate(batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
+            return (batch.logprob * grad_outputs[owner[batch.positions]].to(batch.logprob)).sum(), {}
+
+        self.model.forward_backward(steps, surrogate)
         return {"loss": loss.item(), "accuracy": ((better - worse).sign().mean().item() + 1) / 2}
 
     def _pairs(self, root: Node, best: Node) -> list[tuple[Node, Node]]:
