@@ -123,6 +123,7 @@ def test_a_comparisons_run_goes_on_from_its_checkpoint_on_another_node(cluster, 
     with doomed_node(cluster, disk, tmp_path), using_workers(2, cluster.address):
         spread = sparring.compare(recipe, out=disk / "far", progress=lambda row, _: heard.append(row), **options)
     assert "A worker was lost" in caplog.text
+    assert "stay in this process" not in caplog.text
     assert not capfd.readouterr().out
     assert sorted(row["update"] for row in heard) == sorted([*range(5)] * 2)
 
@@ -151,6 +152,17 @@ def test_models_games_and_data_reach_a_node_that_cannot_read_them(cluster, disk,
     assert sum(map(len, answered)) == 3 * 16 + 4
     assert_runs_alike("spread", sparring.train(recipe, out="alone").path)
     assert results == play()
+
+
+def test_a_comparison_stands_on_a_model_and_a_run_that_the_node_cannot_read(cluster, disk, tiny, answered):
+    base = sparring.train(model_recipe(shutil.copytree(tiny(), disk / "base-model")), out=disk / "base").path
+    recipe = model_recipe(disk / "base-model") | {"updates": 2, "pool": {"every": 1, "fixed": [str(base)]}}
+    options = {"vary": {"learner.learning_rate": [0.01]}, "seeds": 1, "metric": "grad_norm"}
+    [far] = sparring.compare(recipe, out=disk / "lm-far", workers=1, cluster=cluster.address, **options).variants
+    assert len(answered) == 1
+    [near] = sparring.compare(recipe, out=disk / "lm-near", **options).variants
+    assert_runs_alike(*far.runs, *near.runs)
+    assert not [*Path(os.environ["RAY_TMPDIR"]).glob("sparring-*/**/base-model")]
 
 
 def test_only_the_files_that_are_named_are_uploaded(cluster, disk, monkeypatch, answered, caplog):

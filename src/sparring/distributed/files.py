@@ -71,7 +71,7 @@ class Uploads:
         if path.is_dir():
             for inner in _needed_in(path):
                 self.add(inner)
-        elif self.modified.get(path) != path.stat().st_mtime_ns:
+        elif path.is_file() and self.modified.get(path) != path.stat().st_mtime_ns:
             try:
                 self.files[path], self.modified[path] = ray.put(path.read_bytes()), path.stat().st_mtime_ns
             except OSError as error:
@@ -120,7 +120,7 @@ class Mirror:
         for path in before.files.keys() - uploads.files.keys():
             self.path(path).unlink(missing_ok=True)
         for path, ref in uploads.files.items():
-            if before.files.get(path) != ref:
+            if before.files.get(path) != ref or not self.path(path).exists():
                 self.write(path, ray.get(ref))
         folders = (str(self.path(folder)) for folder in sorted(uploads.import_paths))
         sys.path += [folder for folder in folders if folder not in sys.path]
@@ -142,8 +142,8 @@ class Mirror:
         """A game's FileNotFoundError would count against the agent, and so change the results without a word."""
         if event != "open":
             return
-        name, _, flags = arguments
-        if not isinstance(name, str | Path) or flags & os.O_CREAT or "__pycache__" in str(name):
+        name, mode, flags = arguments  # `os.open` has no mode, and its name may be relative to any folder
+        if not (mode and isinstance(name, str | Path)) or flags & os.O_CREAT or "__pycache__" in str(name):
             return
         path = absolute(name)
         if path.is_relative_to(self.root) and not path.exists() and self.output not in path.parents:
