@@ -17,7 +17,7 @@ from simulated_arena import AGENTS, World, mallows, plackett_luce, top_k_error, 
 from sparring import SparringError
 from sparring.core import registry
 from sparring.core.seeding import derive
-from sparring.rate.data import Evidence, Scores
+from sparring.rate.data import Evidence, TaskScores
 from sparring.stats import Estimate
 
 OURS, PEER, TOP = "active (ours)", "batch Elo", 3
@@ -55,10 +55,10 @@ def nash_on_tasks():
 
     def ratings(rounds):
         names, (tasks, task) = rounds.evidence.names, np.unique(rounds.tasks, return_inverse=True)
-        seen = Scores.averaged(rounds.agents.ravel(), task.repeat(2), rounds.scores.ravel())
+        seen = TaskScores.averaged(rounds.agents.ravel(), task.repeat(2), rounds.scores.ravel())
         table = np.tile(np.bincount(seen.task, seen.score) / np.bincount(seen.task), (len(names), 1))
         table[seen.agent, seen.task] = seen.score
-        scored = Scores(*np.indices(table.shape).reshape(2, -1), table.ravel())
+        scored = TaskScores(*np.indices(table.shape).reshape(2, -1), table.ravel())
         with suppress(SparringError):
             return method(Evidence(kind="scores", names=names, tasks=[*map(str, tasks)], scored=scored)).values
         return np.zeros(len(names))

@@ -11,7 +11,7 @@ import numpy as np
 from sparring.arena.schedulers import Schedule, Tally, batch_size
 from sparring.core.seeding import derive
 from sparring.rate import readers
-from sparring.rate.data import Evidence, Matches, Scores
+from sparring.rate.data import Evidence, Matches, TaskScores
 from sparring.rate.methods.voting import Kemeny
 from sparring.tables.table import Floats, Ints
 
@@ -117,6 +117,6 @@ def trial(
         scores[done:end] = world.sample(agents[done:end], tasks[done:end, None], draw)
         done, won = end, (1 + np.sign(scores[:end, 0] - scores[:end, 1])) / 2
         played = Matches(size, agents[:end, 0], agents[:end, 1], won, np.ones(end))
-        scored = Scores(agents[:end].ravel(), np.repeat(np.arange(end), 2), scores[:end].ravel())
+        scored = TaskScores(agents[:end].ravel(), np.repeat(np.arange(end), 2), scores[:end].ravel())
         evidence = Evidence(kind="matches", names=names, played=played, scored=scored)
         yield Rounds(evidence, tasks[:end], agents[:end], scores[:end])

@@ -135,7 +135,7 @@ def unbounded(margins: Floats, a: Ints, b: Ints, game: Ints | int = 0, count: Fl
 
 
 @dataclass(frozen=True, eq=False)
-class Scores:
+class TaskScores:
     """One score for each agent and task that it has."""
 
     agent: Ints
@@ -172,7 +172,7 @@ class Evidence:
     tasks: Sequence[str] = ()
     games: Sequence[str] = ()
     played: Matches | None = None
-    scored: Scores | None = None
+    scored: TaskScores | None = None
     payoff: Floats | None = None
     seated: bool = False
     figures: dict[str, Floats] = field(default_factory=dict)
@@ -236,13 +236,13 @@ class Evidence:
         return float(self.played.count.sum() if self.played else len(np.unique(self.scores.task)))
 
     @cached_property
-    def scores(self) -> Scores:
+    def scores(self) -> TaskScores:
         """From matches: an agent's margin or share of the points on each task, or else in each match."""
         if self.scored:
             return self.scored
         if self.payoff is not None:
             agent, task = np.nonzero(~np.isnan(self.payoff))
-            return Scores(agent, task, self.payoff[agent, task])
+            return TaskScores(agent, task, self.payoff[agent, task])
         played = self.matches
         if played.cluster is None:
             played = self.few_enough(played).take(
@@ -250,7 +250,7 @@ class Evidence:
             )
         task = np.arange(len(played.a)) if played.cluster is None else played.cluster
         got = np.r_[played.score, 1 - played.score] if played.margin is None else np.r_[played.margin, -played.margin]
-        return Scores.averaged(np.r_[played.a, played.b], np.tile(task, 2), got, np.tile(played.count, 2))
+        return TaskScores.averaged(np.r_[played.a, played.b], np.tile(task, 2), got, np.tile(played.count, 2))
 
     def table(self) -> tuple[Floats, list[str]]:
         """[agents, tasks] without a gap, and the tasks' names."""
@@ -261,7 +261,7 @@ class Evidence:
         scores = self.scores
         tasks, column = np.unique(np.array(self.games or self.tasks)[scores.task], return_inverse=True)
         counts = np.bincount(scores.agent, minlength=len(self.names))
-        cells = Scores.averaged(scores.agent, column, scores.score)
+        cells = TaskScores.averaged(scores.agent, column, scores.score)
         if len(cells.score) < len(self.names) * len(tasks):
             gaps = (np.setdiff1d(np.arange(len(tasks)), cells.task[cells.agent == x]) for x in np.argsort(counts))
             agent, gap = next((x, gap) for x, gap in zip(np.argsort(counts), gaps, strict=True) if len(gap))

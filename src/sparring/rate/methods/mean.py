@@ -6,7 +6,7 @@ from scipy import sparse
 
 from sparring.core.errors import SparringError
 from sparring.core.registry import STRICT
-from sparring.rate.data import Evidence, Scores
+from sparring.rate.data import Evidence, TaskScores
 from sparring.rate.methods.base import Ratings, Uncertainty
 from sparring.stats import student, wilson
 from sparring.tables.table import Floats
@@ -50,14 +50,14 @@ class Mean:
         return Ratings(means, unit, spread=spread, bounds=bounds, notes=[note] if uneven else [])
 
 
-def _scaled(scores: Scores) -> Floats:
+def _scaled(scores: TaskScores) -> Floats:
     low, high = np.full(scores.task.max() + 1, np.inf), np.full(scores.task.max() + 1, -np.inf)
     np.minimum.at(low, scores.task, scores.score)
     np.maximum.at(high, scores.task, scores.score)
     return (scores.score - low[scores.task]) / np.where(high > low, high - low, 1)[scores.task]
 
 
-def _bounds(scores: Scores, values: Floats, count: np.ndarray) -> tuple[Floats, Floats]:
+def _bounds(scores: TaskScores, values: Floats, count: np.ndarray) -> tuple[Floats, Floats]:
     rates = np.isin(values, (0, 0.5, 1)).all()
     own = (x.tolist() for x in np.split(values[np.argsort(scores.agent, kind="stable")], np.cumsum(count)[:-1]))
     figures = [wilson(x or [0], 1) if rates else student(x or [0]) for x in own]

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparring.core.errors import SparringError
-from sparring.rate.data import UNBOUNDED, Evidence, Matches, Scores, pairs_within, unbounded, within
+from sparring.rate.data import UNBOUNDED, Evidence, Matches, TaskScores, pairs_within, unbounded, within
 from sparring.rate.readers.matches import SELF_PLAY
 from sparring.rate.readers.sheet import Reading, Sheet, compacted, numbered
 from sparring.stats import limits_of, span_of
@@ -143,7 +143,7 @@ def _compared(results: Results) -> Reading:
         tasks=tasks,
         games=[games[x] for x in game_of] if len(games) > 1 else (),
         played=Matches(len(kept), a, b, score, np.ones(len(a)), cluster, margin if in_one_unit else None),
-        scored=Scores.averaged(own, task[rated], returns[rated]),
+        scored=TaskScores.averaged(own, task[rated], returns[rated]),
         seated=bool(rival.all()),
         figures=_figures(results, who, episode, returns, rival, np.unique(who[rated])),
     )
@@ -278,7 +278,7 @@ def _alone(results: Results, rows: Any, who: Ints, task: Ints, returns: Floats) 
     """Comparisons of mean returns on a task: as the same agent, or if evaluated, with the same partners."""
     seat = np.where(_has(results, "evaluated"), 2 * results.ids("partners"), 2 * results.ids("agent") + 1)
     _, first, situation = np.unique((task * (seat.max() + 1) + seat)[rows], return_index=True, return_inverse=True)
-    means = Scores.averaged(who[rows], situation, returns[rows])
+    means = TaskScores.averaged(who[rows], situation, returns[rows])
     i, j = pairs_within(means.task)
     row = np.flatnonzero(rows)[first[means.task[i]]]
     return _Comparisons(means.agent[i], means.agent[j], means.score[i] - means.score[j], row)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sparring.core.errors import SparringError, listed
-from sparring.rate.data import Evidence, Scores
+from sparring.rate.data import Evidence, TaskScores
 from sparring.rate.readers.columns import (
     arrow,
     is_about_tasks,
@@ -230,7 +230,7 @@ def _reading(found: _Cells, signs: Floats, how: str, unused: list[str]) -> Readi
     task = np.array([place[name] for name in found.tasks])[found.task]
     (names, [who]), (tasks, [where]) = compacted(found.agents, found.agent[rows]), compacted([*place], task[rows])
     rated = _Cells(names, tasks, who, where, score[rows], found.count[rows], lost[rows])
-    scored = Scores.averaged(*(x[~rated.failed] for x in (who, where, rated.score, rated.count)))
+    scored = TaskScores.averaged(*(x[~rated.failed] for x in (who, where, rated.score, rated.count)))
     evidence = Evidence(kind="scores", names=names, tasks=tasks, scored=scored)
     if lost.any():
         evidence = replace(evidence, completed=partial(_completed, evidence, rated))
@@ -250,4 +250,4 @@ def _completed(evidence: Evidence, found: _Cells, favour: Floats) -> Evidence:
     seen = np.unique(found.score[~found.failed]).tolist()
     worst, best = limits_of(seen, span_of(seen))
     score = np.where(found.failed, np.where(favour[found.agent] > 0, best, worst), found.score)
-    return replace(evidence, scored=Scores.averaged(found.agent, found.task, score, found.count))
+    return replace(evidence, scored=TaskScores.averaged(found.agent, found.task, score, found.count))

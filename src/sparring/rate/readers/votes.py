@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from sparring.core.errors import SparringError
 from sparring.core.limits import VOTES
-from sparring.rate.data import Evidence, Scores
+from sparring.rate.data import Evidence, TaskScores
 from sparring.rate.readers.sheet import Reading, Sheet, numbered, squeezed
 from sparring.tables import cells
 from sparring.tables.table import Floats, Ints
@@ -93,7 +93,7 @@ def _reading(names: list[str], who: Ints, ballot: Ints, place: Floats, counts: F
         raise SparringError("No vote ranks two agents or more.")
     places, agents = np.array([entry for own in votes for entry in own]).T
     used, agent = np.unique(agents.astype(np.int64), return_inverse=True)
-    scored = Scores(agent, np.repeat(np.arange(len(votes)), [len(own) for own in votes]), -places)
+    scored = TaskScores(agent, np.repeat(np.arange(len(votes)), [len(own) for own in votes]), -places)
     evidence = Evidence(
         kind="votes", names=[names[x] for x in used], tasks=[*map(str, range(len(votes)))], scored=scored
     )
