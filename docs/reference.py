@@ -1,4 +1,4 @@
-"""Writes the manual's reference pages from the code: python docs/reference.py"""
+"""Writes the stored catalogue and the manual's reference pages from the code: python docs/reference.py"""
 
 import dataclasses
 import inspect
@@ -37,8 +37,8 @@ Set an estimator as `learner.estimator` and a loss as `learner.loss`, or give an
 learner is a recipe's `learner.kind`, and those for networks [share some settings](networks.md#what-the-learners-share).
 A rating is the `--method` of [`rate`](rating.md), and a schedule is an [arena's](arena.md).
 
-R is an agent's return in an episode, G_t its return from its t-th decision on, A the advantage, and z GRPO's. A mean
-or std over a group takes one seat's rows, and no formula pools different policies. Where there is a `singleton`
+R is an agent's return in an episode, G_t its return from its t-th decision on, A the advantage, and z GRPO's z-score.
+A mean or std over a group takes one agent's rows, and no formula pools different policies. Where there is a `singleton`
 setting, a group of one gets 0, or with `raw` is taken to have mean 0 and std 1, as in verl. *Claims* are
 [invariances](audit.md#invariances), at the default settings.
 
@@ -197,5 +197,6 @@ def pages():
 
 
 if __name__ == "__main__":
+    registry.CATALOGUE.write_text(registry.catalogue_text(), "utf-8")  # first, as the pages are made from it
     for name, text in pages().items():
         Path(__file__).with_name(name).write_text(text, "utf-8")

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -108,7 +109,10 @@ def test_another_package_adds_a_name(tmp_path):
     info.mkdir()
     (info / "METADATA").write_text("Name: extra\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[sparring.games]\ntiny-poker = sparring.games.classic.poker:Kuhn\n")
-    assert "0.4583" in cli("exploit", "tiny-poker", "random", env=os.environ | {"PYTHONPATH": str(tmp_path)}).stdout
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    assert "0.4583" in cli("exploit", "tiny-poker", "random", env=environment).stdout
+    games = {entry.pop("name"): entry for entry in json.loads(cli("list", "--json", env=environment).stdout)["games"]}
+    assert games["tiny-poker"] == games["kuhn"]
 
 
 def test_seeds_do_not_depend_on_the_process():
@@ -122,6 +126,18 @@ def test_nothing_heavy_is_imported_up_front():
     assert (
         python("import sys, sparring, sparring.cli; print({'torch', 'pyarrow', 'pyspiel'} & {*sys.modules})") == "set()"
     )
+
+
+def test_the_stored_catalogue_is_what_the_classes_say():
+    assert registry.CATALOGUE.read_text("utf-8") == registry.catalogue_text(), "run: python docs/reference.py"
+
+
+def test_list_imports_no_optional_library_and_so_is_the_same_without_them():
+    run = "from sparring.cli.app import app; app(['list'], standalone_mode=False)"
+    heavy = "{'torch', 'transformers', 'pyspiel', 'openai', 'gymnasium', 'pettingzoo', 'textarena', 'scipy'}"
+    listed = python(f"import sys; {run}; print({heavy} & {{*sys.modules}})", COLUMNS="200")
+    assert listed.endswith("set()")
+    assert registry.parse("learner", "ppo")[0].__doc__.splitlines()[0] in listed
 
 
 def test_without_torch_play_works_and_training_says_what_to_install(tmp_path):

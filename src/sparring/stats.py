@@ -14,15 +14,37 @@ _NO_SPREAD = 1e-12
 
 @dataclass(frozen=True)
 class Figure:
-    """A mean over `samples` tasks or episodes. It has no interval where there is only one, or no spread to judge by."""
+    """A mean with its 95% confidence interval, which is None where there is one sample, or no spread to judge by.
+
+    Attributes:
+        samples: How many tasks, episodes or seeds it is over. 0 if that is not known.
+        values: Of a mean over seeds, the value of each, in their order. Otherwise empty.
+    """
 
     mean: float
-    low: float | None
-    high: float | None
-    samples: int
+    low: float | None = None
+    high: float | None = None
+    samples: int = 0
+    values: Sequence[float] = ()
 
-    def __str__(self) -> str:
-        return f"{self.mean:z.3f}" + ("" if self.high is None else f" [{self.low:z.3f}, {self.high:z.3f}]")
+    @classmethod
+    def of(cls, samples: Iterable[float]) -> Self:
+        """The mean over n seeds, with Student's interval: mean ± t(0.975, n - 1) * std / sqrt(n)."""
+        values = list(samples)
+        mean, count = fmean(values), len(values)
+        if count == 1:
+            return cls(mean, None, None, count, values)
+        margin = t_quantile(count - 1) * stdev(values) / sqrt(count)
+        return cls(mean, mean - margin, mean + margin, count, values)
+
+    @classmethod
+    def normal(cls, mean: float, standard_error: float) -> Self:
+        """With the normal approximation's interval."""
+        return cls(mean, mean - _Z * standard_error, mean + _Z * standard_error)
+
+    def minus(self, other: Self) -> Self:
+        """The difference of two means over seeds, paired by seed, so that the noise which they share cancels."""
+        return self.of(own - theirs for own, theirs in zip(self.values, other.values, strict=True))
 
     def widened(self, worst: "Figure", best: "Figure") -> "Figure":
         """With an interval that reaches from that with the missing data at their worst to that at their best."""
@@ -32,35 +54,13 @@ class Figure:
             return self
         return Figure(self.mean, min(low, self.mean), max(high, self.mean), self.samples)
 
-
-@dataclass(frozen=True)
-class Estimate:
-    """A mean over n seeds with its 95% interval, mean ± t(0.975, n - 1) * std / sqrt(n). One seed has none.
-
-    Attributes:
-        values: One for each seed, in the order of the seeds.
-    """
-
-    mean: float
-    low: float | None
-    high: float | None
-    values: list[float]
-
-    @classmethod
-    def of(cls, samples: Iterable[float]) -> Self:
-        values = list(samples)
-        mean, count = fmean(values), len(values)
-        if count == 1:
-            return cls(mean, None, None, values)
-        reach = t_quantile(count - 1) * stdev(values) / sqrt(count)
-        return cls(mean, mean - reach, mean + reach, values)
-
-    def minus(self, other: Self) -> Self:
-        """The difference, paired by seed: luck that both sides shared cancels."""
-        return self.of(own - theirs for own, theirs in zip(self.values, other.values, strict=True))
-
     def __str__(self) -> str:
-        return f"{self.mean:.4f}" + ("" if self.high is None else f" ± {self.high - self.mean:.4f}")
+        if self.values:  # only Student's interval is sure to be symmetric
+            return f"{self.mean:.4f}" + ("" if self.high is None else f" ± {self.high - self.mean:.4f}")
+        return f"{self.mean:z.3f}" + ("" if self.high is None else f" [{self.low:z.3f}, {self.high:z.3f}]")
+
+
+Estimate = Figure
 
 
 def t_quantile(freedom: float, tail: float = ALPHA / 2) -> float:
@@ -72,16 +72,17 @@ def t_quantile(freedom: float, tail: float = ALPHA / 2) -> float:
 
 def student(values: Sequence[float]) -> Figure:
     """The mean with Student's t interval."""
-    found = Estimate.of(values)
+    found = Figure.of(values)
     low, high = (None, None) if max(values) - min(values) < _NO_SPREAD else (found.low, found.high)
     return Figure(found.mean, low, high, len(values))
 
 
 def wilson(values: Sequence[float], episodes: int, span: Span = (0, 1)) -> Figure:
-    """The mean of a rate, or of a return within `span`. Each value is a mean over up to `episodes` episodes of a task.
+    """The mean of a rate, or of a return within `span`, with Wilson's score interval.
 
-    Wilson's interval, for as many coin flips as would give the width of Student's interval over the tasks (after
-    Korn and Graubard, 1998). That is never fewer than the tasks, nor more than the episodes.
+    Each value is a mean over up to `episodes` episodes of a task. The effective sample size is the number of coin
+    flips that would give the width of Student's interval over the tasks (after Korn and Graubard, 1998). That is never
+    fewer than the tasks, nor more than the episodes.
     """
     floor, width, count = span[0], span[1] - span[0], len(values)
     rates = [(value - floor) / width for value in values]
@@ -90,8 +91,8 @@ def wilson(values: Sequence[float], episodes: int, span: Span = (0, 1)) -> Figur
         return student(values)
     flips = rate * (1 - rate) * (_Z / (spread.high - rate)) ** 2 if spread.high is not None else count
     pull = _Z**2 / min(max(flips, count), count * episodes)
-    centre, reach = (rate + pull / 2) / (1 + pull), sqrt(pull * rate * (1 - rate) + pull**2 / 4) / (1 + pull)
-    low, high = (0.0 if rate == 0 else centre - reach), (1.0 if rate == 1 else centre + reach)
+    centre, margin = (rate + pull / 2) / (1 + pull), sqrt(pull * rate * (1 - rate) + pull**2 / 4) / (1 + pull)
+    low, high = (0.0 if rate == 0 else centre - margin), (1.0 if rate == 1 else centre + margin)
     return Figure(fmean(values), floor + width * low, floor + width * high, count)
 
 
@@ -117,7 +118,7 @@ def paired(differences: Sequence[float], episodes: int, span: Span | None) -> Fi
     if span is None or len(differences) == 1:
         return student(differences)
     mean, width = fmean(differences), span[1] - span[0]
-    wider = Estimate.of(padded(differences, episodes, span))
+    wider = Figure.of(padded(differences, episodes, span))
     assert wider.low is not None and wider.high is not None  # noqa: PT018
     return Figure(mean, max(-width, min(mean, wider.low)), min(width, max(mean, wider.high)), len(differences))
 
@@ -134,7 +135,7 @@ def padded(differences: Sequence[float], episodes: int, span: Span | None) -> li
 
 
 def p_value(differences: Sequence[float]) -> float:
-    """Of Student's two-sided test that their mean is 0. Where they are all alike, of the sign test."""
+    """The p-value of the two-sided t-test that their mean is 0, or of the sign test where they are all alike."""
     from scipy.special import stdtr  # slow to import
 
     mean, count = fmean(differences), len(differences)
@@ -144,7 +145,7 @@ def p_value(differences: Sequence[float]) -> float:
 
 
 def holm(p_values: Sequence[float], alpha: float = ALPHA) -> list[bool]:
-    """Which of several tests are significant, with a chance of at most `alpha` that any is by luck (Holm, 1979)."""
+    """Holm's correction (1979): which of several tests are significant, at a family-wise error rate of `alpha`."""
     significant = [False] * len(p_values)
     for rank, test in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         if p_values[test] > alpha / (len(p_values) - rank):
@@ -154,11 +155,11 @@ def holm(p_values: Sequence[float], alpha: float = ALPHA) -> list[bool]:
 
 
 def pass_hat(passes: int, tries: int, k: int) -> float:
-    """The chance that k tries all pass, without bias: C(passes, k) / C(tries, k) (tau-bench, arXiv:2406.12045)."""
+    """pass^k, the unbiased chance that k tries all pass: C(passes, k) / C(tries, k) (tau-bench, arXiv:2406.12045)."""
     return comb(passes, k) / comb(tries, k)
 
 
 def gini(values: Sequence[float]) -> float:
-    """The mean gap between two values over twice their mean: 0 if all are equal, and also if the mean is 0."""
+    """The Gini coefficient: the mean gap between two values over twice their mean. It is 0 if the mean is 0."""
     total = sum(values)
     return sum(abs(x - y) for x in values for y in values) / (2 * len(values) * total) if total else 0.0

@@ -41,7 +41,7 @@ def evaluate(
         found = sparring.eval(game, *policies, progress=progress, **given)
     if as_json:
         figures = {name: value for name, value in vars(found).items() if name not in ("steps", "results")}
-        lists = {name: [*map(dataclasses.asdict, figures[name])] for name in ("policies", "differences")}
+        lists = {name: [*map(_as_json, figures[name])] for name in ("policies", "differences")}
         display.print_json(figures | lists)
     else:
         _print(found)
@@ -49,6 +49,11 @@ def evaluate(
         display.print_text(f"Error: {name} was not scored. {cause}", error=True)
     if found.unscored:
         raise typer.Exit(1)
+
+
+def _as_json(result: Any) -> dict[str, Any]:
+    """A result's fields, without its figures' `values`, which only a mean over seeds has."""
+    return dataclasses.asdict(result, dict_factory=lambda fields: {key: x for key, x in fields if key != "values"})
 
 
 def _print(found: "Evaluated") -> None:
@@ -120,7 +125,7 @@ def _print_json(found: "PopulationScore") -> None:
     content = {name: value for name, value in vars(found).items() if name not in ("mean_return", "results")}
     content |= {name: figure.mean for name, figure in _headlines(found).items()}
     content["intervals"] = {name: [figure.low, figure.high] for name, figure in _headlines(found).items()}
-    content["against"] = {bot: dataclasses.asdict(figure) for bot, figure in found.against.items()}
+    content["against"] = {bot: _as_json(figure) for bot, figure in found.against.items()}
     display.print_json(content)
 
 

@@ -8,9 +8,10 @@ from sparring.core.errors import listed
 from sparring.exact.auditing import ORACLE
 from sparring.exact.findings import Audited, Figures, Finding
 from sparring.report.alarms import Alarm
-from sparring.report.charts import Span, axis_of, logarithmic, through_zero
+from sparring.report.charts import axis_of, extent, logarithmic, through_zero
 from sparring.report.page import Page
 from sparring.report.text import counted, shortened
+from sparring.stats import Figure
 
 _SMALL_BIAS = 1e-3
 _FIGURES = ("alignment", "bias", "scale", "noise")
@@ -37,27 +38,27 @@ def audit_page(audited: Audited) -> Page:
 
 
 def _row(found: Finding) -> dict[str, Any]:
-    spans = {name: _span(found, name) for name in _FIGURES}
-    return spans | {
+    figures = {name: _figure(found, name) for name in _FIGURES}
+    return figures | {
         "name": found.method,
         "biased": found.biased,
         "bias_form": f"{{:z.{found.bias_decimals}f}}",
-        "difference": _span(found.difference, "alignment"),
+        "difference": _figure(found.difference, "alignment"),
     }
 
 
-def _span(figures: Figures, name: str) -> Span | None:
+def _figure(figures: Figures, name: str) -> Figure | None:
     value = getattr(figures, name)
-    return None if value is None else Span(value, *figures.intervals.get(name) or ())
+    return None if value is None else Figure(value, *figures.intervals.get(name) or ())
 
 
 def _scatter(rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
-    if not (points := [row for row in rows if row["bias"] and row["noise"] and row["noise"].value > 0]):
+    if not (points := [row for row in rows if row["bias"] and row["noise"] and row["noise"].mean > 0]):
         return None
     biases = [row["bias"] for row in points]
-    doubt = median(bias.value - bias.low if bias.low is not None else 0 for bias in biases)  # not to be magnified
-    y = through_zero([x for bias in biases for x in bias if x is not None], max(doubt, _SMALL_BIAS))
-    return {"points": points, "x": logarithmic([row["noise"].value for row in points]), "y": y}
+    doubt = median(bias.mean - bias.low if bias.low is not None else 0 for bias in biases)  # not to be magnified
+    y = through_zero(extent(biases), max(doubt, _SMALL_BIAS))
+    return {"points": points, "x": logarithmic([row["noise"].mean for row in points]), "y": y}
 
 
 def _alarms(audited: Audited) -> Iterator[Alarm]:

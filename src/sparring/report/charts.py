@@ -1,4 +1,4 @@
-"""Where things go in a chart, in percent of its size. The templates draw them as SVG, so they fit any screen."""
+"""Chart layout: axes and lines, in percent of the chart. The templates draw them as SVG, so they fit any screen."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,17 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparring.report.text import number, shortened
+from sparring.stats import Figure
 
 _MOST_POINTS, _MOST_LINES = 200, 16
 _MARGIN = 0.04
-
-
-class Span(NamedTuple):
-    """A value, with its interval if it has one."""
-
-    value: float
-    low: float | None = None
-    high: float | None = None
 
 
 @dataclass(frozen=True)
@@ -40,20 +33,21 @@ class Axis:
 
 
 def linear(values: Iterable[float | None], *, whole: bool = False) -> Axis:
-    """A little wider than the values, but not past a 0 that ends them. With `whole`, as for updates, just as wide."""
+    """A linear axis a little wider than the values, but not past a 0 that ends them. With `whole`, just as wide."""
     known = [x for x in values if x is not None and isfinite(x)] or [0]
     low, high = min(known), max(known)
     if high - low <= 1e-9 * max(abs(low), abs(high), 1e-9):
         low, high = (low, low + 1) if whole else (low - (abs(low) or 1) / 2, high + (abs(high) or 1) / 2)
     padding = 0 if whole else _MARGIN * (high - low)
-    low, high = low and low - padding, high and high + padding
-    unit = 10.0 ** floor(log10(least := max((high - low) / 6, whole)))
+    low, high = low - padding if low else 0, high + padding if high else 0
+    least = max((high - low) / 6, 1 if whole else 0)  # the shortest step between ticks
+    unit = 10.0 ** floor(log10(least))
     step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= least * (1 - 1e-9))
     return Axis(low, high, [step * count for count in range(ceil(low / step - 1e-9), floor(high / step + 1e-9) + 1)])
 
 
 def logarithmic(values: Sequence[float]) -> Axis:
-    """Of values above 0."""
+    """A logarithmic axis, of values above 0."""
     low, high = min(values) / 1.25, max(values) * 1.25
     factors = (1, 1.5, 2, 3, 5, 7) if high < 20 * low else (1, 3) if high < 1000 * low else (1,)
     marks = [factor * 10.0**power for power in range(floor(log10(low)), ceil(log10(high))) for factor in factors]
@@ -61,19 +55,25 @@ def logarithmic(values: Sequence[float]) -> Axis:
 
 
 def through_zero(values: Sequence[float], small: float) -> Axis:
-    """Logarithmic, but linear within about `small` of 0."""
+    """A symmetric log axis, which is linear within about `small` of 0."""
     small = 10.0 ** round(log10(small))
     marks = [small * 10**power for power in range(ceil(log10(max(*values, small) / small)) + 1)]
     low = min(*values, 0) - small / 4
     return Axis(low, marks[-1], [*(-x for x in marks if -x >= low), 0, *marks], lambda x: asinh(2 * x / small))
 
 
-def axis_of(spans: Iterable[Span], *more: float) -> Axis:
-    return linear([*more, *(x for span in spans for x in span)])
+def axis_of(figures: Iterable[Figure], *more: float) -> Axis:
+    """A linear axis that holds these figures with their intervals, and any more values."""
+    return linear([*more, *extent(figures)])
 
 
-class Line(NamedTuple):
-    """`path` and `band` are SVG's lists of points, and `readings` are what the legend shows under the pointer."""
+def extent(figures: Iterable[Figure]) -> list[float]:
+    """The figures' means and the ends of their intervals."""
+    return [x for figure in figures for x in (figure.mean, figure.low, figure.high) if x is not None]
+
+
+class Series(NamedTuple):
+    """One line of a chart. `path` and `band` are SVG points, and the legend shows `readings` under the pointer."""
 
     label: str
     path: str
@@ -87,23 +87,27 @@ class Curves(NamedTuple):
     unit: str
     x: Axis
     y: Axis
-    lines: list[Line]
+    lines: list[Series]
     note: str
 
 
-def curves(title: str, named: Mapping[str, Mapping[Any, Span]], unit: str = "update", *, zero: bool = False) -> Curves:
+def curves(
+    title: str, named: Mapping[str, Mapping[Any, Figure]], unit: str = "update", *, zero: bool = False
+) -> Curves:
     """A line for each name, in the band of its intervals. `zero` puts 0 in view."""
-    finite = {name: {x: y for x, y in own.items() if isfinite(y.value)} for name, own in named.items()}
-    shown = {name: _thinned(own) for name, own in [item for item in finite.items() if item[1]][:_MOST_LINES]}
+    finite = {name: {x: y for x, y in own.items() if isfinite(y.mean)} for name, own in named.items()}
+    filled = [name for name, own in finite.items() if own]
+    shown = {name: _thinned(finite[name]) for name in filled[:_MOST_LINES]}
     x = linear((x for own in shown.values() for x in own), whole=True)
-    y = axis_of((span for own in shown.values() for span in own.values()), *([0] if zero else []))
+    y = axis_of((figure for own in shown.values() for figure in own.values()), *([0] if zero else []))
     notes = [f"The first {_MOST_LINES} of {len(named):,} lines."] if len(named) > _MOST_LINES else []
-    if (size := ceil(max(map(len, finite.values()), default=0) / _MOST_POINTS)) > 1:
+    size = ceil(max(map(len, finite.values()), default=0) / _MOST_POINTS)
+    if size > 1:
         notes.append(f"A point is the mean of up to {size:,}.")
     return Curves(title, unit, x, y, [_line(name, own, x, y) for name, own in shown.items()], " ".join(notes))
 
 
-def _thinned(points: Mapping[float, Span]) -> dict[float, Span]:
+def _thinned(points: Mapping[float, Figure]) -> dict[float, Figure]:
     """The means of neighbours, each at the last of them. The mean of their intervals errs on the wide side.
 
     All are means of equally many, or the curve would look noisier in one part. So the first two may overlap.
@@ -111,35 +115,38 @@ def _thinned(points: Mapping[float, Span]) -> dict[float, Span]:
     order = sorted(points)
     if len(order) <= _MOST_POINTS:
         return {x: points[x] for x in order}
-    rows, size = np.array([(x, *points[x]) for x in order], float), ceil(len(order) / _MOST_POINTS)
+    rows = np.array([(points[x].mean, points[x].low, points[x].high) for x in order], float)
+    size = ceil(len(order) / _MOST_POINTS)
     ends = sorted({size, *range(len(rows), size, -size)})
-    means = {rows[end - 1, 0]: rows[end - size : end, 1:].mean(0).tolist() for end in ends}
-    return {x: Span(y, low, high) if isfinite(low + high) else Span(y) for x, (y, low, high) in means.items()}
+    means = {order[end - 1]: rows[end - size : end].mean(0).tolist() for end in ends}
+    return {x: Figure(y, low, high) if isfinite(low + high) else Figure(y) for x, (y, low, high) in means.items()}
 
 
-def _line(label: str, points: Mapping[float, Span], x: Axis, y: Axis) -> Line:
+def _line(label: str, points: Mapping[float, Figure], x: Axis, y: Axis) -> Series:
     def listed(pairs: Iterable[tuple[float, Any]]) -> str:
         return " ".join(f"{x.at(u):g},{y.down(value):g}" for u, value in pairs)
 
-    bounded = [(u, span) for u, span in points.items() if span.high is not None]
-    return Line(
+    bounded = [(u, figure) for u, figure in points.items() if figure.high is not None]
+    return Series(
         shortened(label),
-        path=listed((u, span.value) for u, span in points.items()),
-        band=listed([*((u, span.high) for u, span in bounded), *((u, span.low) for u, span in bounded[::-1])]),
-        dots=[(x.at(u), y.down(span.value)) for u, span in points.items()] if len(points) <= 25 else [],
-        readings=[(x.at(u), number(u, 6), reading(span)) for u, span in points.items()],
+        path=listed((u, figure.mean) for u, figure in points.items()),
+        band=listed([*((u, figure.high) for u, figure in bounded), *((u, figure.low) for u, figure in bounded[::-1])]),
+        dots=[(x.at(u), y.down(figure.mean)) for u, figure in points.items()] if len(points) <= 25 else [],
+        readings=[(x.at(u), number(u, 6), reading(figure)) for u, figure in points.items()],
     )
 
 
-def reading(span: Span) -> str:
-    return f"{number(span.value)} {margin(span, partial(number, digits=2))}".strip()
+def reading(figure: Figure) -> str:
+    return f"{number(figure.mean)} {margin(figure, partial(number, digits=2))}".strip()
 
 
-def margin(span: Span, written: Callable[[float], str]) -> str:
+def margin(figure: Figure, written: Callable[[float], str]) -> str:
     """An interval as ± its half-width, or as both its ends where the value is not in its middle."""
-    if span.low is None or span.high is None:
+    if figure.low is None or figure.high is None:
         return ""
-    above, below = span.high - span.value, span.value - span.low
+    above, below = figure.high - figure.mean, figure.mean - figure.low
     return (
-        f"± {written(above)}" if isclose(above, below, rel_tol=1e-3) else f"[{written(span.low)}, {written(span.high)}]"
+        f"± {written(above)}"
+        if isclose(above, below, rel_tol=1e-3)
+        else f"[{written(figure.low)}, {written(figure.high)}]"
     )

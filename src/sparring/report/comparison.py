@@ -9,12 +9,12 @@ from urllib.parse import quote
 
 from sparring.core.errors import listed
 from sparring.report import alarms
-from sparring.report.charts import Curves, Span, axis_of, curves
+from sparring.report.charts import Curves, axis_of, curves
 from sparring.report.metrics import logged_numbers
 from sparring.report.page import Page
 from sparring.runs import Run
 from sparring.runs.comparison import Compared, Comparison, summarise
-from sparring.stats import Estimate
+from sparring.stats import Figure
 
 Runs = Mapping[str, Mapping[int, Run]]  # by variant and seed
 
@@ -24,13 +24,13 @@ def write_comparison(folder: Comparison, compared: Compared) -> None:
 
 
 def comparison_page(folder: Comparison, out: Path, compared: Compared | None = None) -> Page:
-    """Until it ends, only the seeds that every variant has finished are compared, so the differences stay paired."""
+    """The page. Until the end, only the seeds that every variant has finished count, so differences stay paired."""
     manifest = folder.manifest()
     runs = {cell.name: folder.started_runs(cell) for cell in manifest.grid.variants}
     done = [{seed for seed, run in own.items() if run.finished(run.config()["updates"])} for own in runs.values()]
     paired = compared.seeds if compared else sorted(set.intersection(*done))
     compared = compared or (summarise(folder, manifest, paired) if paired else None)
-    spec, finished = len(runs) * manifest.seeds, sum(map(len, done))
+    planned, finished = len(runs) * manifest.seeds, sum(map(len, done))
     better = f"; {compared.better} is better" if compared and compared.better else ""
     shared = json.dumps(manifest.grid.model_dump(exclude={"variants"}), indent=2, ensure_ascii=False)
     return Page(
@@ -39,14 +39,13 @@ def comparison_page(folder: Comparison, out: Path, compared: Compared | None = N
         summary=f"Variants by their {manifest.metric}{better}.",
         facts={
             "Variants": str(len(runs)),
-            "Seeds" + (f" that all have finished, of {manifest.seeds}" if finished < spec else ""): str(len(paired)),
-            "Runs" + (f" finished, of {spec}" if finished < spec else ""): str(finished),
+            "Seeds" + (f" that all have finished, of {manifest.seeds}" if finished < planned else ""): str(len(paired)),
+            "Runs" + (f" finished, of {planned}" if finished < planned else ""): str(finished),
         },
         alarms=[*_alarms(runs)],
         content={
             "compared": compared,
-            "axis": axis_of(_span(variant.final) for variant in compared.variants) if compared else None,
-            "span": _span,
+            "axis": axis_of(variant.final for variant in compared.variants) if compared else None,
             "charts": [*_charts(compared)] if compared else [_first_runs(runs, manifest.metric)],
             "seeds": sorted({seed for own in runs.values() for seed in own}),
             "runs": {
@@ -57,23 +56,17 @@ def comparison_page(folder: Comparison, out: Path, compared: Compared | None = N
     )
 
 
-def _span(estimate: Estimate) -> Span:
-    return Span(estimate.mean, estimate.low, estimate.high)
-
-
 def _charts(compared: Compared) -> Iterator[Curves]:
     variants, first = compared.variants, compared.variants[0].curve
-    yield curves(compared.metric, {x.name: {u: _span(point) for u, point in x.curve.items()} for x in variants})
+    yield curves(compared.metric, {x.name: x.curve for x in variants})
     if len(variants) > 1:
-        gaps = {
-            x.name: {u: _span(point.minus(first[u])) for u, point in x.curve.items() if u in first} for x in variants
-        }
+        gaps = {x.name: {u: point.minus(first[u]) for u, point in x.curve.items() if u in first} for x in variants}
         yield curves("Difference from the first variant, paired by seed", gaps)
 
 
 def _first_runs(runs: Runs, metric: str) -> Curves:
     logs = {name: logged_numbers(own[min(own)]) for name, own in runs.items() if own}
-    lines = {name: {row["update"]: Span(row[metric]) for row in rows if metric in row} for name, rows in logs.items()}
+    lines = {name: {row["update"]: Figure(row[metric]) for row in rows if metric in row} for name, rows in logs.items()}
     return curves(f"{metric} so far, on the first seed", lines)
 
 

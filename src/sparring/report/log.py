@@ -9,12 +9,13 @@ import numpy as np
 from sparring.core.errors import SparringError
 from sparring.rate import rate
 from sparring.report import alarms
-from sparring.report.charts import Curves, Span, axis_of, curves
+from sparring.report.charts import Curves, axis_of, curves
 from sparring.report.credits import RECORDED, credits, has_numbers
 from sparring.report.episodes import Episodes
 from sparring.report.page import Page
 from sparring.report.rating import ranking
 from sparring.report.viewer import Batch, viewer
+from sparring.stats import Figure
 from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints, combine, first_rows
 
@@ -37,7 +38,7 @@ def log_page(steps: Steps, name: str, layout: str, notes: Sequence[str], seed: i
         facts={title: f"{count:,}" for title, count in facts.items()},
         alarms=[
             *_no_signal(batch),
-            *alarms.collapse([entropy[update].value for update in sorted(entropy)]),
+            *alarms.collapse([entropy[update].mean for update in sorted(entropy)]),
             *mishaps(episodes),
         ],
         content={
@@ -107,14 +108,14 @@ def _returns_by_update(episodes: Episodes) -> Iterator[Curves]:
     if not (clock := _clock(episodes)):
         return
     cell = steps.ids(clock, "agent")
-    first, lines = first_rows(cell), dict[str, dict[float, Span]]()
+    first, lines = first_rows(cell), dict[str, dict[float, Figure]]()
     updates, agents = steps[clock][first], steps["agent"][first] if "agent" in steps else ["return"] * len(first)
-    for place, span in _mean_returns(episodes, cell).items():
-        lines.setdefault(str(agents[place]), {})[float(updates[place])] = span
+    for place, figure in _mean_returns(episodes, cell).items():
+        lines.setdefault(str(agents[place]), {})[float(updates[place])] = figure
     yield curves("Mean return", lines, clock)
 
 
-def _entropy(episodes: Episodes) -> dict[float, Span]:
+def _entropy(episodes: Episodes) -> dict[float, Figure]:
     """By update. The mean of -logprob over sampled moves estimates it."""
     steps, clock = episodes.steps, _clock(episodes)
     column = next((name for name in ("entropy", "logprob") if has_numbers(steps, name)), None)
@@ -122,7 +123,7 @@ def _entropy(episodes: Episodes) -> dict[float, Span]:
         return {}
     means = _means(update := steps.ids(clock), steps[column].astype(float)) * (1 if column == "entropy" else -1)
     each = zip(steps[clock][first_rows(update)].tolist(), means.tolist(), strict=True)
-    return {x: Span(mean) for x, mean in each if np.isfinite(mean)}
+    return {x: Figure(mean) for x, mean in each if np.isfinite(mean)}
 
 
 def _clock(episodes: Episodes) -> str | None:
@@ -135,14 +136,13 @@ def _clock(episodes: Episodes) -> str | None:
     return None
 
 
-def _mean_returns(episodes: Episodes, cell: Ints, most: int | None = None) -> dict[int, Span]:
+def _mean_returns(episodes: Episodes, cell: Ints, most: int | None = None) -> dict[int, Figure]:
     """For each cell of rows that has a finished episode, with the interval that `eval` would give."""
     results, cell = episodes.results, cell[episodes.starts]
     order = np.argsort(cell, kind="stable")
     parts = np.split(order, np.flatnonzero(np.diff(cell[order])) + 1)
     sound = episodes.sound[episodes.starts]
-    figures = {int(cell[rows[0]]): results.take(rows).return_interval() for rows in parts[:most] if sound[rows].any()}
-    return {place: Span(figure.mean, figure.low, figure.high) for place, figure in figures.items()}
+    return {int(cell[rows[0]]): results.take(rows).return_interval() for rows in parts[:most] if sound[rows].any()}
 
 
 def _means(ids: Ints, values: Floats) -> Floats:

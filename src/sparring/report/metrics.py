@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sparring.report.charts import Curves, Span, curves
+from sparring.report.charts import Curves, curves
 from sparring.report.text import shortened
 from sparring.runs import Run
+from sparring.stats import Figure
 
 Rows = Sequence[Mapping[str, Any]]
 _MOST_CHARTS = 24
@@ -52,8 +53,8 @@ def metric_charts(rows: Rows) -> list[Curves]:
 
 
 def _chart(title: str, names: Sequence[str], rows: Rows) -> Curves:
-    lines = {_label(name, names): {row["update"]: _span(row, name) for row in rows if name in row} for name in names}
-    never_negative = all(span.value >= 0 for line in lines.values() for span in line.values())
+    lines = {_label(name, names): {row["update"]: _figure(row, name) for row in rows if name in row} for name in names}
+    never_negative = all(figure.mean >= 0 for line in lines.values() for figure in line.values())
     return curves(title, lines, zero=never_negative and not re.search("return|value/|rating", names[0]))
 
 
@@ -62,9 +63,11 @@ def _label(name: str, names: Sequence[str]) -> str:
     return "all seats" if leaf == "return" and len(names) > 1 else leaf
 
 
-def _span(row: Mapping[str, Any], name: str) -> Span:
-    """A match's return is logged with the ends of its interval."""
+def _figure(row: Mapping[str, Any], name: str) -> Figure:
+    """A match's return is logged with the ends of its interval, or by release 0.1.0 with only its standard error."""
     if not name.endswith("/return"):
-        return Span(row[name])
+        return Figure(row[name])
     match = name.removesuffix("return")
-    return Span(row[name], row.get(f"{match}low"), row.get(f"{match}high"))
+    if f"{match}low" not in row and row.get(f"{match}stderr"):
+        return Figure.normal(row[name], row[f"{match}stderr"])
+    return Figure(row[name], row.get(f"{match}low"), row.get(f"{match}high"))

@@ -5,9 +5,10 @@ from typing import Any
 
 from sparring.rate import Rated, Record
 from sparring.report import alarms
-from sparring.report.charts import Span, axis_of
+from sparring.report.charts import axis_of
 from sparring.report.page import Page
 from sparring.report.text import shortened
+from sparring.stats import Figure
 
 _AGENTS_SHOWN = 200
 _SHADES = 5  # on each side of an even score
@@ -36,11 +37,11 @@ def headlines(rated: Rated) -> dict[str, str]:
 
 def ranking(rated: Rated) -> dict[str, Any]:
     lines = rated.ranking[:_AGENTS_SHOWN]
-    spans = [Span(line.rating, line.low, line.high) for line in lines]
+    figures = [Figure(line.rating, line.low, line.high) for line in lines]
     return {
         "rated": rated,
-        "lines": list(zip(lines, spans, strict=True)),
-        "axis": axis_of(spans),
+        "lines": list(zip(lines, figures, strict=True)),
+        "axis": axis_of(figures),
         "digits": 0 if rated.unit.startswith("Elo") else 3,
         "map": _head_to_head(rated),
     }

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from sparring.report.charts import Span, axis_of
+from sparring.report.charts import axis_of
 from sparring.report.text import shortened
 from sparring.runs import Run
+from sparring.stats import Figure
 from sparring.tables.schema import ROW_NUMBER
 from sparring.tables.table import Table, first_rows
 
@@ -24,23 +25,22 @@ def reward_section(run: Run) -> dict[str, Any] | None:
     charts = {"By move, in the demonstrated situations": _by_move(table, actions)}
     if "logged_reward" in table and np.nanmin(table["logged_reward"]) < np.nanmax(table["logged_reward"]):
         charts["By the data's own rewards, which training never read"] = _by_logged(table)
-    weights = [row | {"span": _interval(row)} for row in about["weights"]]
+    weights = [row | {"figure": _interval(row)} for row in about["weights"]]
     return about | {
         "file": run.reward.name,
         "weights": weights,
-        "axis": axis_of((row["span"] for row in weights if row["span"]), 0),
-        "charts": [(title, spans, axis_of(spans.values(), 0)) for title, spans in charts.items()],
+        "axis": axis_of((row["figure"] for row in weights if row["figure"]), 0),
+        "charts": [(title, figures, axis_of(figures.values(), 0)) for title, figures in charts.items()],
         "moves": actions,
         "situations": [row for a in agents[:_AGENTS_SHOWN] for row in _commonest(table.take(table["agent"] == a))],
     }
 
 
-def _interval(row: Mapping[str, Any]) -> Span | None:
-    weight, error = row["weight"], row["stderr"]
-    return None if error is None else Span(weight, weight - 1.96 * error, weight + 1.96 * error)
+def _interval(row: Mapping[str, Any]) -> Figure | None:
+    return None if row["stderr"] is None else Figure.normal(row["weight"], row["stderr"])
 
 
-def _by_move(table: Table, actions: Sequence[str]) -> dict[str, Span]:
+def _by_move(table: Table, actions: Sequence[str]) -> dict[str, Figure]:
     action, made = table["action"], table["chosen"] > 0
     return {
         f"{shortened(move)}, {where}": _spread(table, kept)
@@ -50,7 +50,7 @@ def _by_move(table: Table, actions: Sequence[str]) -> dict[str, Span]:
     }
 
 
-def _by_logged(table: Table) -> dict[str, Span]:
+def _by_logged(table: Table) -> dict[str, Figure]:
     """The actions that were made, in equal ranges of logged reward, each named by its mean."""
     logged = table["logged_reward"]
     level = np.rint((logged - (low := np.nanmin(logged))) / (np.nanmax(logged) - low) * (_LEVELS_SHOWN - 1))
@@ -58,8 +58,10 @@ def _by_logged(table: Table) -> dict[str, Span]:
     return {f"logged {logged[rows].mean():.3g}": _spread(table, rows) for rows in groups}
 
 
-def _spread(table: Table, rows: Any) -> Span:
-    return Span(*np.percentile(table["reward"][rows], [50, 10, 90]).tolist())
+def _spread(table: Table, rows: Any) -> Figure:
+    """The median reward, drawn as a mean is, with a bar from the 10th to the 90th percentile."""
+    low, median, high = np.percentile(table["reward"][rows], [10, 50, 90]).tolist()
+    return Figure(median, low, high)
 
 
 def _commonest(table: Table) -> list[dict[str, Any]]:
