@@ -13,7 +13,7 @@ from sparring.core import registry
 from sparring.exact import auditing
 from sparring.exact.graph import ROOT as START
 from sparring.exact.graph import GameGraph
-from sparring.exact.simulation import Sampler
+from sparring.exact.simulation import BatchSampler
 from sparring.exact.values import exact_gradient, state_values
 from tests.helpers import ROOT, cli, cli_here, make_steps
 
@@ -48,7 +48,7 @@ def episodes_of(steps):
 def sample_of(game, batches, episodes, group_size):
     graph = GameGraph(sparring.load_game(game))
     profile = graph.profile(dict.fromkeys(graph.agents, sparring.load_policy("random")))
-    return Sampler(graph, profile, exact_gradient(graph, profile), 0, 0).draw(batches, episodes, group_size)
+    return BatchSampler(graph, profile, exact_gradient(graph, profile), 0, 0).draw(batches, episodes, group_size)
 
 
 @pytest.mark.parametrize("game", ["kuhn", "stopping", "maze(turns=3)", "openspiel:matrix_rps"])

@@ -5,7 +5,7 @@ import pytest
 
 import sparring
 from sparring.core import registry
-from sparring.games.classic.solo import AGENT
+from sparring.games.base import AGENT
 from sparring.games.tasks.support_desk import customer, solver
 from tests.helpers import Script
 

@@ -5,7 +5,7 @@ import pytest
 
 import sparring
 from sparring import SparringError
-from sparring.games.classic.solo import AGENT
+from sparring.games.base import AGENT
 from sparring.games.tasks.phantom import MEN, WOMEN
 
 INVERSES = {"mother": "son daughter", "father": "son daughter", "son": "mother father", "daughter": "mother father"}

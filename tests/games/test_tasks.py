@@ -14,7 +14,7 @@ import pytest
 
 import sparring
 from sparring import Outage, SparringError, Task
-from sparring.games.classic.solo import AGENT
+from sparring.games.base import AGENT
 from tests.helpers import Script
 
 ROWS = [{"prompt": "Add 2 and 3.", "answer": "5"}]

@@ -14,7 +14,7 @@ import tomli_w
 import sparring
 from sparring import SparringError, Task
 from sparring.core import registry
-from sparring.games.classic.solo import AGENT
+from sparring.games.base import AGENT
 from tests.helpers import ROOT
 
 ROWS = [{"prompt": "Agent, 007?", "Reward": "007", "turn": "left"}, {"prompt": "Ünï", "Reward": "1.10", "turn": "1"}]

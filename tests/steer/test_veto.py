@@ -6,8 +6,7 @@ from numpy.testing import assert_allclose
 
 import sparring
 from sparring import Decision, Request
-from sparring.steer.regressors.base import Query
-from sparring.steer.scorer import load_scorer
+from sparring.steer.scorer import Query, load_scorer
 from sparring.steer.veto import Veto
 from tests.helpers import Script
 

@@ -1,4 +1,4 @@
-"""Estimated against exact gradients."""
+"""`audit`: compares the policy gradients that estimators give with the exact one."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -11,61 +11,23 @@ import numpy as np
 from sparring.core import registry
 from sparring.core.errors import SparringError, unknown
 from sparring.core.seeding import derive
-from sparring.credit.columns import COLUMNS
 from sparring.credit.estimator import BrokenEstimator, Estimator, asked_for, run
 from sparring.credit.invariances import Violation, check_invariances
 from sparring.exact.findings import Audited, Finding, Gauge, Moments, finding
 from sparring.exact.graph import MAX_STATES, GameGraph
-from sparring.exact.simulation import Sample, Sampler
+from sparring.exact.simulation import Batches, BatchSampler
 from sparring.exact.values import exact_gradient
 from sparring.games import load_game
 from sparring.play.config import check_groups
 from sparring.policies.loading import load_policy_mapping
 from sparring.tables import Steps
+from sparring.tables.schema import COLUMNS
 from sparring.tables.table import Floats, Ints
 
-# Runs an estimator on thousands of small batches without thousands of calls.
-
 Runner = Callable[[Estimator, Steps, Ints], Floats]
-_BATCHES_TRIED = 8
-
-
-def fastest_runner(estimator: Estimator, steps: Steps, batch: Ints) -> Runner:
-    """A way to run all batches in one call, if a trial shows that it changes nothing; else one call each.
-
-    No trial can vouch for an estimator with state. It must say that it `streams`, episode by episode.
-    """
-    tried, twin = batch < _BATCHES_TRIED, copy.deepcopy(estimator)
-    steps, batch, before = steps.take(tried), batch[tried], repr(getattr(twin, "__dict__", None))
-    expected = one_by_one(twin, steps, batch)
-    runners: list[Runner] = [_as_policies, _in_a_row]
-    if hasattr(twin, "state_dict") or repr(getattr(twin, "__dict__", None)) != before:
-        runners = [_in_a_row] if getattr(twin, "streams", False) else []
-    for runner in runners if batch.max() + 1 == _BATCHES_TRIED and expected.any() else ():
-        try:
-            if np.allclose(runner(copy.deepcopy(estimator), steps, batch), expected, rtol=1e-7, atol=1e-9):
-                return runner
-        except SparringError:
-            continue
-    return one_by_one
-
-
-def one_by_one(estimator: Estimator, steps: Steps, batch: Ints) -> Floats:
-    bounds = pairwise([0, *np.flatnonzero(np.diff(batch)) + 1, len(batch)])
-    return np.concatenate([_in_a_row(estimator, steps.slice(*bound), batch) for bound in bounds])
-
-
-def _as_policies(estimator: Estimator, steps: Steps, batch: Ints) -> Floats:
-    """For one that never pools the rows of different policies, and keeps no state."""
-    return run(estimator, steps.with_columns({"policy": batch}))["advantage"]
-
-
-def _in_a_row(estimator: Estimator, steps: Steps, batch: Ints) -> Floats:
-    """For one that looks only within a group, or only back."""
-    return run(estimator, steps)["advantage"]
-
 
 ORACLE = "oracle"
+_BATCHES_TRIED = 8
 _DEFAULT_EPISODES = 2**19  # over all batches
 _BLOCKS = 40
 _LARGEST_BLOCK = 2**22  # batches times choices
@@ -90,9 +52,9 @@ def audit(
         game: One that can be enumerated.
         methods: Names such as `gigpo(gamma=1)` or `file.py:Class`, or estimators. By default the whole catalogue.
             `reinforce` and `oracle`, the exact advantage, are always there.
-        policy: One whose probabilities are known, or a list with one for each seat.
+        policy: One whose probabilities are known, or a list with one for each agent.
         episodes: In each batch.
-        group_size: How many episodes share one deal.
+        group_size: How many episodes share one seed.
         batches: By default as many as hold half a million episodes.
         against: The method from which paired differences are taken.
         value_noise: The standard deviation of the error in each state's value, for methods with a critic.
@@ -113,14 +75,16 @@ def audit(
     policies = {agent: seated for agent, (_, seated) in seats.items()}
     profile = graph.profile(policies)
     exact = exact_gradient(graph, profile)
-    sampler, gauge = Sampler(graph, profile, exact, value_noise, derive(seed, "audit")), Gauge(graph, profile, exact)
+    sampler = BatchSampler(graph, profile, exact, value_noise, derive(seed, "audit"))
+    gauge = Gauge(graph, profile, exact)
     for trial in trials.values():
         if "embedding" in asked_for(trial.estimator):
             trial.embeddings = sampler.embeddings(policies, getattr(trial.estimator, "layer", -1))
 
     blocks: dict[str, list[Moments]] = {name: [] for name in trials}
     count = min(batches, max(_BLOCKS, batches * graph.choices // _LARGEST_BLOCK))
-    for block in [] if gauge.flat[0] else np.array_split(np.arange(batches), count):
+    numbered = [] if gauge.flat[0] else np.array_split(np.arange(batches), count)  # a zero gradient has no direction
+    for block in numbered:
         sample = sampler.draw(len(block), episodes, group_size)
         for name, trial in trials.items():
             advantage = exact.advantage[sample.choice] if name == ORACLE else trial.advantages(sample)
@@ -152,7 +116,7 @@ class _Trial:
     invariances: Mapping[str, Violation] | None = None
     _runner: Runner | None = None
 
-    def advantages(self, sample: Sample) -> Floats | None:
+    def advantages(self, sample: Batches) -> Floats | None:
         steps = sample.steps
         if self.embeddings is not None:
             steps = steps.with_columns({"embedding": self.embeddings.take(sample.choice)})
@@ -192,3 +156,40 @@ def _findings(
 ) -> list[Finding]:
     figures = {name: gauge.figures(blocks[name]) for name in trials if blocks[name] and not trials[name].obstacle}
     return [finding(name, own, figures[against], agents, trials[name].invariances) for name, own in figures.items()]
+
+
+def fastest_runner(estimator: Estimator, steps: Steps, batch: Ints) -> Runner:
+    """A way to run all batches in one call, if a trial shows that it changes nothing; else one call each.
+
+    No trial can vouch for an estimator with state. It must say that it `streams`, episode by episode.
+    """
+    tried, twin = batch < _BATCHES_TRIED, copy.deepcopy(estimator)
+    steps, batch, before = steps.take(tried), batch[tried], repr(getattr(twin, "__dict__", None))
+    expected = one_by_one(twin, steps, batch)
+    runners: list[Runner] = [_as_policies, _in_a_row]
+    if hasattr(twin, "state_dict") or repr(getattr(twin, "__dict__", None)) != before:
+        runners = [_in_a_row] if getattr(twin, "streams", False) else []
+    if batch.max() + 1 < _BATCHES_TRIED or not expected.any():  # too little to try them on
+        return one_by_one
+    for runner in runners:
+        try:
+            if np.allclose(runner(copy.deepcopy(estimator), steps, batch), expected, rtol=1e-7, atol=1e-9):
+                return runner
+        except SparringError:
+            continue
+    return one_by_one
+
+
+def one_by_one(estimator: Estimator, steps: Steps, batch: Ints) -> Floats:
+    bounds = pairwise([0, *np.flatnonzero(np.diff(batch)) + 1, len(batch)])
+    return np.concatenate([_in_a_row(estimator, steps.slice(*bound), batch) for bound in bounds])
+
+
+def _as_policies(estimator: Estimator, steps: Steps, batch: Ints) -> Floats:
+    """For one that never pools the rows of different policies, and keeps no state."""
+    return run(estimator, steps.with_columns({"policy": batch}))["advantage"]
+
+
+def _in_a_row(estimator: Estimator, steps: Steps, batch: Ints) -> Floats:
+    """For one that looks only within a group, or only back."""
+    return run(estimator, steps)["advantage"]

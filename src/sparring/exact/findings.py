@@ -1,4 +1,4 @@
-"""What an audit returns."""
+"""What an audit measures and returns: each estimator's alignment, bias and noise, with jackknife intervals."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,18 +8,17 @@ import numpy as np
 
 from sparring.credit.invariances import Violation
 from sparring.exact.graph import GameGraph
-from sparring.exact.simulation import Sample
-from sparring.exact.values import Exact
+from sparring.exact.simulation import Batches
+from sparring.exact.values import ExactGradient
 from sparring.tables.table import Floats
 
-# Sums over batches from which an audit's figures follow, and their jackknife intervals.
-
 _NEGLIGIBLE = 1e-9
+_ROUNDING = 1e-9  # a bias that is no larger comes from the floats
 _CLEAR = 10  # the mean has a direction only once its square is this many times its own variance
 
 
 class Moments(NamedTuple):
-    """Each field is [blocks, scopes], but `estimates`, which is [blocks, choices]. A block is some batches."""
+    """Sums over a block of batches. Each field is [blocks, scopes], but `estimates` is [blocks, choices]."""
 
     batches: Floats
     cosines: Floats
@@ -31,9 +30,9 @@ class Moments(NamedTuple):
 
 
 class Gauge:
-    """Sets estimated gradients against the exact one. Scope 0 is all agents together, and then comes each."""
+    """Compares estimated gradients with the exact one. Scope 0 is all agents together, and then comes each."""
 
-    def __init__(self, graph: GameGraph, profile: Floats, exact: Exact) -> None:
+    def __init__(self, graph: GameGraph, profile: Floats, exact: ExactGradient) -> None:
         self._profile, self._exact = profile, exact
         self._situation, self._first = graph.situation_of_choice(), graph.first_choice
         owner = np.array([graph.agents.index(agent) for agent, _ in graph.situations])[self._situation]
@@ -44,8 +43,8 @@ class Gauge:
         self.flat = length <= _NEGLIGIBLE * np.abs(graph.reward).max()
         self._length = np.where(self.flat, np.nan, length)
 
-    def measure(self, sample: Sample, advantage: Floats, batches: int, episodes: int) -> Moments:
-        """One block's sums. The gradient of log softmax is 1 at the action, less the probabilities."""
+    def measure(self, sample: Batches, advantage: Floats, batches: int, episodes: int) -> Moments:
+        """One block's sums. The gradient of log softmax is 1 at the action, minus the probabilities."""
         size = len(self._profile)
         taken = np.bincount(sample.batch * size + sample.choice, advantage / episodes, batches * size).reshape(-1, size)
         estimates = taken - self._profile * np.add.reduceat(taken, self._first, axis=1)[:, self._situation]
@@ -78,7 +77,7 @@ class Gauge:
 
 
 def jackknife(values: Floats) -> tuple[float | None, tuple[float, float] | None]:
-    """A figure and its 95% interval, from its value on all blocks and then with each left out."""
+    """A figure and its 95% confidence interval, from its value on all blocks and then with each left out."""
     from scipy.special import stdtrit
 
     whole, others = float(values[0]), values[1:]
@@ -88,12 +87,9 @@ def jackknife(values: Floats) -> tuple[float | None, tuple[float, float] | None]
     return whole, (whole - reach, whole + reach)
 
 
-_ROUNDING = 1e-9  # a bias that is no larger comes from the floats
-
-
 @dataclass(frozen=True, kw_only=True)
 class Figures:
-    """With g the exact gradient and e one batch's estimate. A figure is None where it is undefined.
+    """How an estimate compares with the exact gradient g, with e one batch's estimate. An undefined figure is None.
 
     Attributes:
         alignment: The mean of cos(e, g): does a batch of this size point the right way?
@@ -101,7 +97,7 @@ class Figures:
         scale: The length of mean e along g, over that of g.
         noise: The variance of e, over the squared length of its mean.
         advantage_error: The share of the exact advantages' mean square that is left after the best rescaling.
-        intervals: The 95% jackknife interval of each.
+        intervals: The 95% confidence interval, by the jackknife, of each.
     """
 
     alignment: float | None
@@ -134,7 +130,7 @@ class Finding(Figures):
     Attributes:
         method: Its name.
         agents: The same for each agent.
-        difference: Each figure less that of the method it is set against, paired by batch.
+        difference: Each figure minus that of the method it is compared with, paired by batch.
         invariances: Whether each of its claims held.
         violations: For each claim, the largest difference that it found in an advantage.
     """

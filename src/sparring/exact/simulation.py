@@ -1,4 +1,4 @@
-"""Very many episodes at once, drawn on a game's graph. It follows the runner's rules for rows and rewards."""
+"""Samples an audit's batches, very many episodes at once, on a game's graph. Rows and rewards are as the runner's."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,15 +8,16 @@ import pyarrow as pa
 
 from sparring.credit import maths
 from sparring.credit.chain import Chain
-from sparring.exact.graph import END, NO_CHOICE, ROOT, GameGraph
-from sparring.exact.values import Exact
+from sparring.exact.enumeration import END, NO_CHOICE, ROOT
+from sparring.exact.graph import GameGraph
+from sparring.exact.values import ExactGradient
 from sparring.policies import Policy
 from sparring.policies.base import HasStates
 from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints, sum_by
 
 
-class Rows(NamedTuple):
+class Decisions(NamedTuple):
     """One entry for each decision, episode by episode in the order of play, and [episodes, agents] `returns`."""
 
     episode: Ints
@@ -27,7 +28,7 @@ class Rows(NamedTuple):
     returns: Floats
 
 
-class _Lottery:
+class _Categoricals:
     """Draws from many distributions at once. Each is a run of equal `owners`."""
 
     def __init__(self, owners: Ints, weights: Floats) -> None:
@@ -45,28 +46,31 @@ class _Lottery:
 
 
 class Simulator:
+    """Plays one profile on the graph."""
+
     def __init__(self, graph: GameGraph, profile: Floats) -> None:
         self._graph = graph
-        # An action is what all agents do in one state; luck then picks one of its edges.
+        # A joint action is what all agents do in one state; chance then picks one of its edges.
         new = np.diff(np.column_stack([graph.parent, graph.choice]), axis=0, prepend=-1).any(axis=1)
-        self._moves = _Lottery(graph.parent[new], profile[graph.choice[new]].prod(axis=1))
-        self._edges = _Lottery(np.cumsum(new) - 1, graph.chance)
+        self._joint_actions = _Categoricals(graph.parent[new], profile[graph.choice[new]].prod(axis=1))
+        self._edges = _Categoricals(np.cumsum(new) - 1, graph.chance)
 
-    def deal(self, groups: int, random: np.random.Generator) -> Floats:
-        """[groups, draws]: all of each group's luck."""
+    def chance_draws(self, groups: int, random: np.random.Generator) -> Floats:
+        """[groups, draws]: the random numbers that decide each group's chance outcomes."""
         return random.random((groups, len(self._graph.levels) + 1))
 
-    def play(self, rng: Floats, group_size: int, random: np.random.Generator) -> Rows:
-        graph, count = self._graph, len(rng) * group_size
+    def play(self, chance: Floats, group_size: int, random: np.random.Generator) -> Decisions:
+        graph, count = self._graph, len(chance) * group_size
         live, state, draws = np.arange(count), np.full(count, ROOT), np.zeros(count, np.int64)
         returns, latest = np.zeros((count, len(graph.agents))), np.full((count, len(graph.agents)), -1)
         decisions, payments, size = [], [], 0
         while len(live):
-            action = self._moves(state, random.random(len(live)))
-            edge = self._edges(action, rng[live // group_size, draws[live]])
+            action = self._joint_actions(state, random.random(len(live)))
+            edge = self._edges(action, chance[live // group_size, draws[live]])
             draws[live] += self._edges.sizes[action] > 1
             place, seat = np.nonzero(graph.choice[edge] != NO_CHOICE)
-            episode, rows = live[place], np.arange(size, size := size + len(place))
+            episode, rows = live[place], np.arange(size, size + len(place))
+            size += len(place)
             decisions.append((episode, seat, graph.choice[edge[place], seat]))
             payments.append((rows, np.where(latest[episode, seat] < 0, returns[episode, seat], 0)))  # earlier rewards
             latest[episode, seat] = rows
@@ -79,13 +83,10 @@ class Simulator:
         paid, amounts = map(np.concatenate, zip(*payments, strict=True))
         reward, last = sum_by(paid, amounts), latest[episode, seat] == np.arange(size)
         order = np.argsort(episode, kind="stable")
-        return Rows(episode[order], seat[order], choice[order], reward[order], last[order], returns)
+        return Decisions(episode[order], seat[order], choice[order], reward[order], last[order], returns)
 
 
-# The batches that an audit shows to every estimator.
-
-
-class Sample(NamedTuple):
+class Batches(NamedTuple):
     """Several batches in one table, with each row's batch and choice."""
 
     steps: Steps
@@ -93,10 +94,13 @@ class Sample(NamedTuple):
     choice: Ints
 
 
-class Sampler:
-    """Its tables have the columns of training, with exact values for a critic, as at the start of a run."""
+class BatchSampler:
+    """Draws the batches that every estimator is shown.
 
-    def __init__(self, graph: GameGraph, profile: Floats, exact: Exact, value_noise: float, seed: int) -> None:
+    Its tables have the columns of training, with exact values for a critic, as at the start of a run.
+    """
+
+    def __init__(self, graph: GameGraph, profile: Floats, exact: ExactGradient, value_noise: float, seed: int) -> None:
         self._graph, self._random = graph, np.random.default_rng(seed)
         self._situation = situation = graph.situation_of_choice()
         likeliest = maths.rank(-profile, situation + 1) == 0
@@ -119,9 +123,9 @@ class Sampler:
             }
         )
 
-    def draw(self, batches: int, episodes: int, group_size: int) -> Sample:
-        rng = self._usual.deal(batches * episodes // group_size, self._random)
-        rows = self._usual.play(rng, group_size, self._random)
+    def draw(self, batches: int, episodes: int, group_size: int) -> Batches:
+        chance = self._usual.chance_draws(batches * episodes // group_size, self._random)
+        rows = self._usual.play(chance, group_size, self._random)
         group = rows.episode // group_size
         columns = {
             "group": group,
@@ -130,18 +134,19 @@ class Sampler:
             "reward": rows.reward,
             "terminated": rows.last,
             **dict.fromkeys(("truncated", "invalid"), np.zeros(len(group), bool)),
-            "greedy_return": self._greedy.play(rng, 1, self._random).returns[group, rows.seat],
-            "ref_return": self._usual.play(rng, group_size, self._random).returns[rows.episode, rows.seat],
+            "greedy_return": self._greedy.play(chance, 1, self._random).returns[group, rows.seat],
+            "ref_return": self._usual.play(chance, group_size, self._random).returns[rows.episode, rows.seat],
         }
         known = self._by_choice.take(rows.choice)
         steps = Steps({**columns, **dict(zip(known.column_names, known.columns, strict=True))})
-        return Sample(steps, rows.episode // episodes, rows.choice)
+        return Batches(steps, rows.episode // episodes, rows.choice)
 
     def embeddings(self, policies: Mapping[str, Policy], layer: int) -> Any:
-        """[choices]: the hidden state before each, as a list column; None unless every seat has a language model."""
+        """[choices]: the hidden state before each, as a list column; None unless every agent has a language model."""
         vectors = {}
         for agent, view in dict.fromkeys(self._graph.situations):  # many information states can look the same
-            if not isinstance(policy := policies[agent], HasStates):
+            policy = policies[agent]
+            if not isinstance(policy, HasStates):
                 return None
             row = Steps([{"episode": 0, "reward": 0, "prompt_tokens": policy.prompt_tokens(view)}])
             vectors[agent, view] = policy.hidden_states(row, layer=layer)[1][0]

@@ -1,15 +1,15 @@
-"""Expected returns and best responses, by backward induction over a game graph."""
+"""Expected returns, best responses and the exact policy gradient, by backward induction over a game graph."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from sparring.core.errors import SparringError
-from sparring.exact.graph import NO_CHOICE, ROOT, GameGraph
+from sparring.exact.enumeration import NO_CHOICE, ROOT, Enumeration
 from sparring.tables.table import Floats, sum_by
 
 
-def state_values(graph: GameGraph, profile: Floats) -> Floats:
+def state_values(graph: Enumeration, profile: Floats) -> Floats:
     """[states, agents]: each agent's expected return from each state on."""
     weight = graph.chance * profile[graph.choice].prod(axis=1)
     values = np.zeros((graph.states, len(graph.agents)))
@@ -18,8 +18,8 @@ def state_values(graph: GameGraph, profile: Floats) -> Floats:
     return values
 
 
-def reach_of(graph: GameGraph, weight: Floats) -> Floats:
-    """[states]: the chance of getting to each, given that of taking each edge."""
+def reach_of(graph: Enumeration, weight: Floats) -> Floats:
+    """[states]: the reach probability of each, given that of taking each edge."""
     reach = np.zeros(graph.states)
     reach[ROOT] = 1
     for edges in graph.levels:
@@ -27,16 +27,18 @@ def reach_of(graph: GameGraph, weight: Floats) -> Floats:
     return reach
 
 
-def best_response(graph: GameGraph, profile: Floats, seat: int) -> Floats:
-    """The profile in which this seat plays as well as it can against the others, knowing only what it may.
+def best_response(graph: Enumeration, profile: Floats, seat: int) -> Floats:
+    """The profile in which this agent plays as well as it can against the others, knowing only what it may.
 
     Each sweep takes the best choice in every information state, given the later choices of the sweep
-    before. That settles the seat's last decisions first, and one more of them each time.
+    before. That settles the agent's last decisions first, and one more of them each time.
     """
     others = graph.chance * np.delete(profile[graph.choice], seat, axis=1).prod(axis=1)
-    reach = reach_of(graph, others)  # the chance of getting there, if this seat tries to
+    reach = reach_of(graph, others)  # the chance of getting there, if this agent tries to
     if not np.isfinite(reach).all():
-        raise SparringError(f"{graph.name} is too long for an exact best response: a seat has over 1e308 ways to play.")
+        raise SparringError(
+            f"{graph.name} is too long for an exact best response: an agent has over 1e308 ways to play."
+        )
     first = np.array(graph.first_choice)
     mine = np.array([agent == graph.agents[seat] for agent, _ in graph.situations])
     situation = graph.situation_of_choice()
@@ -51,11 +53,8 @@ def best_response(graph: GameGraph, profile: Floats, seat: int) -> Floats:
     return response
 
 
-# The exact policy gradient, with the policy written as one softmax for each information state.
-
-
-class Exact(NamedTuple):
-    """[choices] each, for the agent whose choice it is. All are 0 where play never gets.
+class ExactGradient(NamedTuple):
+    """Exact quantities, [choices] each, for the agent whose choice it is. All are 0 where play never gets.
 
     Attributes:
         gradient: Of the agent's expected return, in the logit of this choice.
@@ -68,7 +67,8 @@ class Exact(NamedTuple):
     value: Floats
 
 
-def exact_gradient(graph: GameGraph, profile: Floats) -> Exact:
+def exact_gradient(graph: Enumeration, profile: Floats) -> ExactGradient:
+    """The policy gradient, with the policy written as one softmax for each information state."""
     weight = graph.chance * profile[graph.choice].prod(axis=1)
     reach = reach_of(graph, weight)
     after = graph.reward + state_values(graph, profile)[graph.child]  # [edges, agents]
@@ -78,7 +78,7 @@ def exact_gradient(graph: GameGraph, profile: Floats) -> Exact:
     situation = graph.situation_of_choice().clip(0)
     value = _ratio(sum_by(situation, earned), sum_by(situation, visits))[situation]
     gradient = earned - visits * value
-    return Exact(gradient, _ratio(gradient, visits), value)
+    return ExactGradient(gradient, _ratio(gradient, visits), value)
 
 
 def _ratio(above: Floats, below: Floats) -> Floats:

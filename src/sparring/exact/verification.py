@@ -1,11 +1,11 @@
-"""Sets a game against its own graph, so that a slip in its code is an error and not a wrong figure."""
+"""Verifies a game against its own enumeration, so that a bug in its code is an error and not a wrong figure."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from functools import cache, partial
-from itertools import product
+from itertools import pairwise, product
 from math import isclose
 from random import Random
 from typing import NamedTuple
@@ -13,29 +13,33 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import bdtr
 
-from sparring.exact.graph import END, ROOT, TOLERANCE, BrokenGame, GameGraph, has_ended, successors_of
-from sparring.games import EnumerableGame, EnumerableState, Outcome
-from sparring.games.base import brief, contrast, located
+from sparring.exact.enumeration import END, ROOT, TOLERANCE, BrokenGame, Enumeration, has_ended, successors_of
+from sparring.exact.values import exact_gradient, reach_of
+from sparring.games import EnumerableGame, EnumerableState, Outcome, View
+from sparring.games.base import brief, close_state, contrast, located
+from sparring.tables.table import Floats, sum_by
 
 _BUDGET = 20_000  # of actions, for each test that cannot afford to try them all
 _EPISODES = 1000
 _ROUNDS, _SUSPICIOUS = 20, 0.1  # of so many episodes each, which go on only while a count is that unlikely
-_FALSE_ALARM = 1e-10  # for each count of how luck went
+_FALSE_ALARM = 1e-10  # for each count of chance outcomes
+_TOO_RARE = 1e-200  # near the end of the floats, where a ratio is noise
+_MOST_VISITS = 20  # to each state, on average, in the search for a leak; only a key that forgets leads to more
 _FULLER_KEY = "Put into key() all that decides what happens later, and what each agent knows."
 _SAME_RULES = "Let both follow the same rules, and build key() only from values that both set."
 
 
-class Way(NamedTuple):
+class Transition(NamedTuple):
     """Where an action led: the number of the state, or None for one that the graph lacks, and what each agent got."""
 
     child: int | None
     rewards: Sequence[float]
 
-    def equals(self, other: "Way") -> bool:
+    def equals(self, other: "Transition") -> bool:
         return self.child == other.child and all(map(_close, self.rewards, other.rewards))
 
 
-def verify_merges(game: EnumerableGame, graph: GameGraph) -> None:
+def verify_merges(game: EnumerableGame, graph: Enumeration) -> None:
     """Enumerate again, and go on past the states whose key was met before: each must be like the first with that key.
 
     A small game is followed through every history. In a larger one, every such state is looked at, and a sample of
@@ -54,7 +58,7 @@ def verify_merges(game: EnumerableGame, graph: GameGraph) -> None:
         if not (new or whole or followed or random.random() < share):
             continue
         children = []
-        for actions, edges in _moves_at(graph, number):
+        for actions, edges in _joint_actions(graph, number):
             ways = list(successors_of(state, actions, graph.agents))
             _compare_futures(graph, state, actions, ways, edges)
             children += [after for _, after, outcome in ways if not has_ended(after, outcome)]
@@ -67,18 +71,18 @@ def verify_merges(game: EnumerableGame, graph: GameGraph) -> None:
             unvisited.append((random.choice(children), True))
 
 
-def verify_play(game: EnumerableGame, graph: GameGraph) -> None:
+def verify_play(game: EnumerableGame, graph: Enumeration) -> None:
     """Play at random with `start` and `step`. All that happens must be in the graph, and about as often as it says."""
-    random, rng = Random(0), _Luck()
+    random, counts = Random(0), _ChanceCounts()
     for _ in range(_ROUNDS):
-        _play_round(game, graph, random, rng)
-        if rng.verify() > _SUSPICIOUS:
+        _play_round(game, graph, random, counts)
+        if counts.verify() > _SUSPICIOUS:
             return
 
 
-def _play_round(game: EnumerableGame, graph: GameGraph, random: Random, rng: "_Luck") -> None:
+def _play_round(game: EnumerableGame, graph: Enumeration, random: Random, counts: "_ChanceCounts") -> None:
     steps = 0
-    starts, moves_at = graph.edges_of(ROOT), cache(partial(_moves_at, graph))
+    starts, joint_actions = graph.edges_of(ROOT), cache(partial(_joint_actions, graph))
     for _ in range(_EPISODES):
         state: EnumerableState = game.start(random.getrandbits(63))  # type: ignore[assignment]
         try:
@@ -89,29 +93,28 @@ def _play_round(game: EnumerableGame, graph: GameGraph, random: Random, rng: "_L
                     f"{located(game, 'starts')} does not list.",
                     _SAME_RULES,
                 )
-            rng.count(graph, starts, taken, f"{located(game, 'starts')} gives a state", "start()")
+            counts.count(graph, starts, taken, f"{located(game, 'starts')} gives a state", "start()")
             while way.child != END and steps < _BUDGET:
-                actions, edges = random.choice(moves_at(_number_of(graph, state)))
+                actions, edges = random.choice(joint_actions(_number_of(graph, state)))
                 key = state.key()
                 way = _way(graph, state, state.step(dict(actions)))
                 taken = _require_listed(graph, state, key, actions, edges, way)
                 if len(edges) > 1:
-                    rng.count(graph, edges, taken, f"{located(state, 'successors')} gives an outcome", "step()")
+                    counts.count(graph, edges, taken, f"{located(state, 'successors')} gives an outcome", "step()")
                 steps += 1
         finally:
-            if hasattr(state, "close"):
-                state.close()
+            close_state(state)
         if steps == _BUDGET:
             break
 
 
-class _Luck:
+class _ChanceCounts:
     """How often each outcome of a draw came up. Draws with the same probabilities are counted together."""
 
     def __init__(self) -> None:
         self._counts: dict[tuple[str, str, tuple[float, ...]], Counter[int]] = defaultdict(Counter)
 
-    def count(self, graph: GameGraph, edges: range, taken: Sequence[int], claim: str, method: str) -> None:
+    def count(self, graph: Enumeration, edges: range, taken: Sequence[int], claim: str, method: str) -> None:
         """Where several edges are alike, play cannot tell which it took, so one is drawn by their probabilities."""
         chances = tuple(graph.chance[edges.start : edges.stop].tolist())
         counts = self._counts[claim, method, chances]
@@ -125,7 +128,8 @@ class _Luck:
             draws, seen = counts.total(), np.array([counts[place] for place in range(len(chances))])
             chance = np.clip(chances, 0, 1)
             tail = np.minimum(bdtr(seen, draws, chance), bdtr(draws - seen, draws, 1 - chance))
-            if tail[worst := tail.argmin()] < _FALSE_ALARM:
+            worst = tail.argmin()
+            if tail[worst] < _FALSE_ALARM:
                 raise BrokenGame(
                     f"{claim} the probability {chance[worst]:.3g}, but with {method} it came up {seen[worst]:,} times "
                     f"in {draws:,}.",
@@ -135,16 +139,18 @@ class _Luck:
         return oddest * max(len(self._counts), 1)
 
 
-def _number_of(graph: GameGraph, state: EnumerableState) -> int:
+def _number_of(graph: Enumeration, state: EnumerableState) -> int:
     """Its number in the graph, once it is known to look like the first state that had its key."""
     key, about = state.key(), lambda: f"Two states have the same {located(state, 'key')}, {brief(state.key())},"
-    if (number := graph.number_of.get(key)) is None:
+    number = graph.number_of.get(key)
+    if number is None:
         raise BrokenGame(
             f"{located(state, 'key')} gave {brief(key)}, which it never did when the game was first enumerated.",
-            "Build it from values such as numbers, strings and tuples, and draw no luck in starts() or successors().",
+            "Build it from values such as numbers, strings and tuples, and draw no random numbers in starts() or successors().",
         )
     known = graph.situations_at(number)
-    if set(movers := state.to_act()) != known.keys():
+    movers = state.to_act()
+    if set(movers) != known.keys():
         raise BrokenGame(f"{about()} but {list(known)} move in one and {list(movers)} in the other.", _FULLER_KEY)
     for agent, situation in known.items():
         if difference := contrast(agent, graph.situations[situation][1], state.view(agent)):
@@ -154,8 +160,8 @@ def _number_of(graph: GameGraph, state: EnumerableState) -> int:
     return number
 
 
-def _moves_at(graph: GameGraph, number: int) -> list[tuple[dict[str, str], range]]:
-    """Each joint move, with its edges, in the order in which they were enumerated."""
+def _joint_actions(graph: Enumeration, number: int) -> list[tuple[dict[str, str], range]]:
+    """Each joint action, with its edges, in the order in which they were enumerated."""
     known, edges = graph.situations_at(number), graph.edges_of(number)
     by_choices = defaultdict(list)
     for edge, choices in zip(edges, graph.choice[edges.start : edges.stop].tolist(), strict=True):
@@ -171,7 +177,7 @@ def _moves_at(graph: GameGraph, number: int) -> list[tuple[dict[str, str], range
 
 
 def _compare_futures(
-    graph: GameGraph,
+    graph: Enumeration,
     state: EnumerableState,
     actions: Mapping[str, str],
     ways: Iterable[tuple[float, EnumerableState, Outcome]],
@@ -183,12 +189,12 @@ def _compare_futures(
         raise BrokenGame(
             f"Two states have the same {located(state, 'key')}, {brief(state.key())}, but different futures: "
             f"successors({brief(actions)}) gives them other states, probabilities or rewards.",
-            f"{_FULLER_KEY} Draw no luck in successors().",
+            f"{_FULLER_KEY} Draw no random numbers in successors().",
         )
 
 
-def _expectation(ways: Iterable[tuple[float, Way]]) -> dict[tuple[str, int | None], float]:
-    """All that a value depends on: the probability of each next state, and each seat's mean reward."""
+def _expectation(ways: Iterable[tuple[float, Transition]]) -> dict[tuple[str, int | None], float]:
+    """All that a value depends on: the probability of each next state, and each agent's mean reward."""
     parts: dict[tuple[str, int | None], float] = defaultdict(float)
     for chance, way in ways:
         parts["state", way.child] += chance
@@ -197,17 +203,18 @@ def _expectation(ways: Iterable[tuple[float, Way]]) -> dict[tuple[str, int | Non
     return parts
 
 
-def _try_step(graph: GameGraph, state: EnumerableState, actions: Mapping[str, str], edges: range) -> None:
-    """Reaches the actions without luck that random play would miss."""
+def _try_step(graph: Enumeration, state: EnumerableState, actions: Mapping[str, str], edges: range) -> None:
+    """Reaches the deterministic actions that random play would miss."""
     way = None
     with suppress(Exception):  # a state from `starts` need not be fit to copy or to play, as it has no seed
-        way = _way(graph, copy := deepcopy(state), copy.step(dict(actions)))
+        copy = deepcopy(state)
+        way = _way(graph, copy, copy.step(dict(actions)))
     if way:
         _require_listed(graph, copy, state.key(), actions, edges, way)
 
 
 def _require_listed(
-    graph: GameGraph, after: EnumerableState, key: object, actions: Mapping[str, str], edges: range, way: Way
+    graph: Enumeration, after: EnumerableState, key: object, actions: Mapping[str, str], edges: range, way: Transition
 ) -> list[int]:
     """The edges that a step can have taken."""
     if taken := _edges_like(graph, edges, way):
@@ -222,21 +229,21 @@ def _require_listed(
     raise BrokenGame(slip, _SAME_RULES)
 
 
-def _edges_like(graph: GameGraph, edges: range, way: Way) -> list[int]:
+def _edges_like(graph: Enumeration, edges: range, way: Transition) -> list[int]:
     same_state = edges.start + np.flatnonzero(graph.child[edges.start : edges.stop] == way.child)
     return [edge for edge in same_state.tolist() if graph.chance[edge] > 0 and way.equals(_listed(graph, edge))]
 
 
-def _way(graph: GameGraph, after: EnumerableState, outcome: Outcome) -> Way:
+def _way(graph: Enumeration, after: EnumerableState, outcome: Outcome) -> Transition:
     child = END if has_ended(after, outcome) else graph.number_of.get(after.key())
-    return Way(child, [float(outcome.rewards.get(agent, 0)) for agent in graph.agents])
+    return Transition(child, [float(outcome.rewards.get(agent, 0)) for agent in graph.agents])
 
 
-def _listed(graph: GameGraph, edge: int) -> Way:
-    return Way(int(graph.child[edge]), graph.reward[edge].tolist())
+def _listed(graph: Enumeration, edge: int) -> Transition:
+    return Transition(int(graph.child[edge]), graph.reward[edge].tolist())
 
 
-def _histories(graph: GameGraph) -> float:
+def _histories(graph: Enumeration) -> float:
     """How many edges the game would have if no states were merged, or at least more than the budget."""
     ways = np.zeros(graph.states)
     ways[ROOT] = 1
@@ -247,3 +254,109 @@ def _histories(graph: GameGraph) -> float:
 
 def _close(one: float, other: float) -> bool:
     return isclose(one, other, rel_tol=TOLERANCE, abs_tol=TOLERANCE)
+
+
+def verify_information_keys(graph: Enumeration, *, best_responses: bool) -> None:
+    """An information key must hold all that an agent has seen and done (perfect recall), and no more.
+
+    Both tests value the game under random probabilities. Quantities that agree there agree under every policy, since
+    they are polynomials in those probabilities. So a key may forget, or know, whatever could never change a decision.
+    """
+    keys = [key for _, key in graph.situation_of]
+    if best_responses and (situation := forgetful_situation(graph)) is not None:
+        raise BrokenGame(
+            f"In {graph.name}, information_key() forgets something that matters: {graph.situations[situation][0]} has "
+            f"the key {brief(keys[situation])} after different views or actions of its own, which tell states apart.",
+            "Put the agent's earlier views and actions into it.",
+        )
+    if pair := _leaking_situations(graph):
+        agent, view = graph.situations[pair[0]]
+        raise BrokenGame(
+            f"In {graph.name}, information_key() knows more than {agent} has seen: it is {brief(keys[pair[0]])} or "
+            f"{brief(keys[pair[1]])} after the same views and actions, the last view being {brief(view.observation)}.",
+            "Leave out what is hidden from the agent, or else show it in the agent's view when it is to act.",
+        )
+
+
+def forgetful_situation(graph: Enumeration) -> int | None:
+    """An information state in which the agent could tell more about the true state from its own past, if any.
+
+    Each of its choices is given a random weight. Unless its past matters, that leaves its beliefs as they were.
+    """
+    profile, random = _random_profile(graph), np.random.default_rng(0)
+    weight = graph.chance * profile[graph.choice].prod(axis=1)
+    usual = reach_of(graph, weight)
+    for seat in range(len(graph.agents)):
+        situation = graph.situation_of_state(seat)
+        states = np.flatnonzero((situation >= 0) & (usual > _TOO_RARE))
+        own = situation[states]
+        if len(np.unique(own)) == len(own):
+            continue
+        factor = np.exp(random.uniform(-0.1, 0.1, graph.choices))
+        weighted = reach_of(graph, weight * np.where(situation[graph.parent] >= 0, factor[graph.choice[:, seat]], 1))
+        first, second = (reach[states] / sum_by(own, reach[states])[own] for reach in (usual, weighted))
+        differs = ~np.isclose(first, second, rtol=TOLERANCE, atol=0)
+        if differs.any():
+            return int(own[differs][0])
+    return None
+
+
+def _leaking_situations(graph: Enumeration) -> tuple[int, int] | None:
+    """Two information states that follow the same views and actions of their agent, and call for different play."""
+    profile = _random_profile(graph)
+    advantage = exact_gradient(graph, profile).advantage
+    reach = reach_of(graph, graph.chance * profile[graph.choice].prod(axis=1))
+    bounds, least = [*graph.first_choice, graph.choices], TOLERANCE * np.abs(graph.reward).max()
+    for seat in range(len(graph.agents)):
+        situation = graph.situation_of_state(seat)
+        for states in _knowledge_sets(graph, seat):
+            for pair in pairwise(sorted({int(situation[state]) for state in states if reach[state] > _TOO_RARE})):
+                one, other = (advantage[bounds[index] : bounds[index + 1]] for index in pair)
+                if np.abs(one - other).max() > least:
+                    return pair
+    return None
+
+
+def _knowledge_sets(graph: Enumeration, seat: int) -> Iterator[frozenset[int]]:
+    """For each sequence of an agent's views and actions, the states in which it may then be deciding."""
+    situation, choice, child = (
+        x.tolist() for x in (graph.situation_of_state(seat), graph.choice[:, seat], graph.child)
+    )
+
+    def next_decisions(states: Iterable[int]) -> Iterable[list[int]]:
+        by_view: dict[View, list[int]] = defaultdict(list)
+        met = set(states) - {END}
+        waiting = list(met)
+        while waiting:
+            state = waiting.pop()
+            if situation[state] >= 0:
+                by_view[graph.situations[situation[state]][1]].append(state)
+            else:
+                new = {child[edge] for edge in graph.edges_of(state)} - met - {END}
+                met |= new
+                waiting += new
+        return by_view.values()
+
+    seen: set[frozenset[int]] = set()
+    unvisited, visits = [frozenset(states) for states in next_decisions([ROOT])], 0
+    while unvisited and visits < _MOST_VISITS * graph.states:
+        states = unvisited.pop()
+        if states in seen:
+            continue
+        seen.add(states)
+        visits += len(states)
+        yield states
+        by_action = defaultdict(list)
+        for state in states:
+            for edge in graph.edges_of(state):
+                by_action[choice[edge] - graph.first_choice[situation[state]]].append(child[edge])
+        unvisited += [frozenset(alike) for children in by_action.values() for alike in next_decisions(children)]
+
+
+def _random_profile(graph: Enumeration) -> Floats:
+    """[choices]: of a policy that reads only its view, as every policy that can be judged does."""
+    random, rows = np.random.default_rng(1), {}
+    for agent, view in dict.fromkeys(graph.situations):
+        odds = random.uniform(0.5, 1.5, len(view.actions or ()))
+        rows[agent, view] = odds / odds.sum()
+    return np.concatenate([[1.0], *(rows[situation] for situation in graph.situations)])

@@ -33,6 +33,8 @@ Scoring = Literal["win-loss", "margin", "solo", "team"]
 Action = Any  # text, or a tuple of floats where the view has a box
 Entities = Sequence[tuple[str, int, int]]  # for each kind: its name, how many there are, and how many features each has
 
+AGENT = "player_0"  # of a game that has only one
+
 _EMPTY: Mapping[str, Any] = MappingProxyType({})
 _SCORINGS = get_args(Scoring)
 _SCORING = HookType(f"one of {', '.join(_SCORINGS)}", lambda x: isinstance(x, str) and x in _SCORINGS, str)

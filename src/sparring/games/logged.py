@@ -9,8 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparring.core.errors import SparringError
-from sparring.games.base import Box
-from sparring.games.classic.solo import AGENT
+from sparring.games.base import AGENT, Box
 from sparring.games.layout import Layout
 from sparring.games.messages import Message, ToolCall, read_arguments
 from sparring.tables import Steps

@@ -18,7 +18,7 @@ class Unsolved(SparringError):
     """The iteration did not settle."""
 
 
-class Model:
+class TabularModel:
     """Of a game without chance after its start, whose `all_states()` lists every state.
 
     States are on the last axis. A table has an axis for each agent's action before it, and a policy or a Q is
@@ -101,6 +101,9 @@ class Model:
         for _ in range(ticks):
             yield (flow := joint * chances)
             chances = np.bincount(following, flow[self.goes_on], count)
+
+
+Model = TabularModel
 
 
 def _joint(policy: Array) -> Array:

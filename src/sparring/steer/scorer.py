@@ -1,6 +1,6 @@
-"""What a scorer must offer, and how one is found by its name or its run."""
+"""The scorer interface (a verifier or value model that guides a policy), and loading and saving one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 from sparring.core import registry
 from sparring.core.errors import SparringError, listed
 from sparring.core.io import check_version, read_json, write_json
-from sparring.games import Game
-from sparring.games.base import name_of
+from sparring.games.base import Action, Game, View, name_of
+from sparring.games.hooks import FLAG, METHOD, CachedInfo, hook
 from sparring.policies import Decision, Request
 from sparring.runs import find_checkpoint
 from sparring.runs.contents import relocated
@@ -22,24 +22,43 @@ _FILE, _FOLDER = "scorer.json", "scorer"
 
 
 class Ballot(NamedTuple):
-    """A decision to make, and legal candidates for it. Several may make the same action."""
+    """A decision to make, and legal candidates for it. Several may have the same action."""
 
     request: Request
     candidates: Sequence[Decision]
 
 
-class Scorer(Protocol):
-    """Says which candidates are better.
+class Query(NamedTuple):
+    """The input of a value model: the views of one agent or of a team, and the actions of the first so many agents.
 
-    It may also have:
-        by_move: True if a score depends only on the agent, the view and the action. Best-of-n then knows its own
-            probabilities, wherever its base does.
-        values(requests): The reward that each agent can still expect, for a search.
-        forget(): Drops caches that could change the rounding of later results.
+    Without an action it asks for V, and with all of them for Q.
     """
+
+    seats: tuple[tuple[str, View], ...]
+    moves: tuple[Action, ...] = ()
+
+    @classmethod
+    def of(cls, agent: str, view: View, *actions: Action) -> "Query":
+        return cls(((agent, view),), actions)
+
+    def first(self, count: int) -> "Query":
+        return Query(self.seats, self.moves[:count])
+
+
+class Scorer(Protocol):
+    """Ranks candidate actions. `ScorerInfo` lists what else it may have."""
 
     def scores(self, ballots: Sequence[Ballot]) -> Sequence[Sequence[float]]:
         """One for each candidate. Higher is better, and only those of one ballot are compared."""
+
+
+class ScorerInfo(CachedInfo):
+    """The optional hooks of a scorer. As a policy may, it may also have `forget` and `typical_learning_rate`."""
+
+    # A score depends only on the agent, the view and the action, so best-of-n knows its own probabilities.
+    by_move: bool = hook(FLAG, False)
+    # The reward that the agent of each request can still expect, for a search.
+    values: Callable[[Sequence[Request]], Sequence[float]] | None = hook(METHOD, if_wrong="ignore")
 
 
 @runtime_checkable
@@ -55,7 +74,7 @@ class TrainableScorer(Scorer, Protocol):
     def save(self, folder: Path) -> dict[str, Any]: ...
 
 
-class Found(NamedTuple):
+class LoadedScorer(NamedTuple):
     """A scorer, and for a trained one its checkpoint and the names of its games."""
 
     scorer: Any
@@ -63,32 +82,34 @@ class Found(NamedTuple):
     games: Sequence[str] = ()
 
 
-def load_scorer(spec: Any, game: Game | None, *, any_game: bool = False, base: Any = None) -> Found:
+def load_scorer(spec: Any, game: Game | None, *, any_game: bool = False, base: Any = None) -> LoadedScorer:
     """From a name such as `majority`, a run such as `RUN@best`, a table, or a scorer itself.
 
     A class is handed the `game`, `any_game` and the `base` policy if it asks for them.
     """
-    offered, known = (
-        {"any_game": any_game, "base": base, **({} if game is None else {"game": game})},
-        registry.names("scorer"),
-    )
-    named = isinstance(spec, str) and spec.partition("(")[0].partition(":")[0] in known
-    if named or not (spec and isinstance(spec, str | Path)) or not (checkpoint := find_checkpoint(str(spec))):
+    offered = {"any_game": any_game, "base": base, **({} if game is None else {"game": game})}
+    named = isinstance(spec, str) and spec.partition("(")[0].partition(":")[0] in registry.names("scorer")
+    checkpoint = find_checkpoint(str(spec)) if spec and isinstance(spec, str | Path) and not named else None
+    if not checkpoint:
         if not named and isinstance(spec, str) and "/" in spec and ":" not in spec and not spec.endswith(".toml"):
             raise SparringError(f"There is no run folder {spec} to take a scorer from.")
-        if not hasattr(scorer := registry.build("scorer", spec, **offered), "scores"):
+        scorer = registry.build("scorer", spec, **offered)
+        if not hasattr(scorer, "scores"):
             raise SparringError(f"{spec!s:.80} is not a scorer: a scorer has `scores(ballots)`.")
-        return Found(scorer)
-    if not (path := checkpoint.path / _FILE).is_file():
+        ScorerInfo(scorer).load()
+        return LoadedScorer(scorer)
+    path = checkpoint.path / _FILE
+    if not path.is_file():
         raise SparringError(
-            f"{spec} trained a policy, and no scorer. To score moves by what it has learnt, write "
+            f"{spec} trained a policy, and no scorer. To score actions by what it has learnt, write "
             f'scorer = "progress-advantage:{spec}".'
         )
-    check_version(path, saved := read_json(path), VERSION)
+    saved = read_json(path)
+    check_version(path, saved, VERSION)
     if game and not any_game:
         check_game(spec, saved["games"], game)
     table = _within(relocated(saved["scorer"], checkpoint.path), checkpoint.path / _FOLDER)
-    return Found(registry.build("scorer", table, **offered), checkpoint.path.resolve(), saved["games"])
+    return LoadedScorer(registry.build("scorer", table, **offered), checkpoint.path.resolve(), saved["games"])
 
 
 def check_game(scorer: Any, trained_on: Sequence[str], game: Game) -> None:

@@ -24,7 +24,7 @@ from sparring.policies import Decision, Request, load_policy
 from sparring.policies.base import forget
 from sparring.policies.dispatch import decide
 from sparring.policies.loading import describe_policy, load_npcs
-from sparring.steer.scorer import Found
+from sparring.steer.scorer import LoadedScorer
 from sparring.steer.steered import Steered, settled
 
 Route = Sequence[tuple[View, Decision]]
@@ -140,8 +140,8 @@ class Searching(Steered):
         to_come = dict(zip(going, values, strict=True))
         return {node: node.earned + to_come.get(node, 0.0) for _, node in nodes}
 
-    def find_scorer(self) -> Found:
-        return Found(None) if self.scorer is None else super().find_scorer()
+    def find_scorer(self) -> LoadedScorer:
+        return LoadedScorer(None) if self.scorer is None else super().find_scorer()
 
     def forget(self) -> None:
         super().forget()

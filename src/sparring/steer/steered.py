@@ -16,7 +16,7 @@ from sparring.policies import Decision, load_policy
 from sparring.policies.base import forget
 from sparring.policies.loading import describe_policy
 from sparring.policies.wrappers import spent
-from sparring.steer.scorer import Ballot, Found, TrainableScorer, load_scorer, save_scorer
+from sparring.steer.scorer import Ballot, LoadedScorer, TrainableScorer, load_scorer, save_scorer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -48,7 +48,7 @@ class Steered:
         self.scorer, self._folder, games = self.find_scorer()
         self.trained_on = [*games] or ([name_of(self.game)] if self.game else [])
 
-    def find_scorer(self) -> Found:
+    def find_scorer(self) -> LoadedScorer:
         return load_scorer(self.scorer, self.game, any_game=self.any_game, base=self.policy)
 
     def scored(self, ballots: list[Ballot]) -> list[list[float]]:

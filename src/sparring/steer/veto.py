@@ -13,7 +13,7 @@ from sparring.core.seeding import derive
 from sparring.policies import Decision, Request
 from sparring.policies.dispatch import decide
 from sparring.policies.wrappers import usable
-from sparring.steer.regressors.base import Query
+from sparring.steer.scorer import Query
 from sparring.steer.scorers.value_model import ValueModel
 from sparring.steer.steered import Steered, settled
 

@@ -12,8 +12,7 @@ from sparring.core.errors import SparringError, unknown
 from sparring.games.adapters.farama import DEFAULT_TICKS, SpacedGame, SpacedState
 from sparring.games.adapters.spaces import Wording, grid
 from sparring.games.adapters.vector import ByAgent, LibraryLanes
-from sparring.games.base import Outcome
-from sparring.games.classic.solo import AGENT
+from sparring.games.base import AGENT, Outcome
 
 # Gymnasium's own games in words. Its text renderings mark places by colour alone, so they are not used.
 

@@ -8,8 +8,8 @@ from pydantic.dataclasses import dataclass
 
 from sparring.core.registry import STRICT
 from sparring.core.seeding import pick
-from sparring.games.base import Outcome, View
-from sparring.games.classic.solo import AGENT, SoloState
+from sparring.games.base import AGENT, Outcome, View
+from sparring.games.classic.solo import SoloState
 
 _MAP = ("S..S", ".#..", "S#E#", "..##")  # S: a start, E: the exit, #: a wall
 _CELLS = {(row, column): mark for row, line in enumerate(_MAP) for column, mark in enumerate(line) if mark != "#"}

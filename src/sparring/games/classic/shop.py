@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 from pydantic.dataclasses import dataclass
 
 from sparring.core.registry import STRICT
-from sparring.games.base import Outcome, View
-from sparring.games.classic.solo import AGENT, SoloState
+from sparring.games.base import AGENT, Outcome, View
+from sparring.games.classic.solo import SoloState
 
 _AISLES = {  # each product, and what it is for
     "kitchen": {"cup": "drink from", "knife": "cut with", "pan": "fry in"},

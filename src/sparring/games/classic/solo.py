@@ -6,9 +6,7 @@ from typing import Any, Protocol
 
 from sparring.core.errors import SparringError
 from sparring.core.seeding import pick
-from sparring.games.base import Outcome, View
-
-AGENT = "player_0"
+from sparring.games.base import AGENT, Outcome, View
 
 
 class SoloRules(Protocol):

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from sparring.games.base import Outcome, View
-from sparring.games.classic.solo import AGENT, SoloState
+from sparring.games.base import AGENT, Outcome, View
+from sparring.games.classic.solo import SoloState
 
 _GOLD = (0.0, 1.0, 0.5, 2.0)  # on each level
 _COLLAPSE = 0.2

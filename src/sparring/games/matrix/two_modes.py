@@ -7,8 +7,7 @@ from pydantic.dataclasses import dataclass
 
 from sparring.core import registry
 from sparring.games.array_game import Array, ArrayGame
-from sparring.games.base import Box
-from sparring.games.classic.solo import AGENT
+from sparring.games.base import AGENT, Box
 from sparring.games.rng import Seeds
 
 GAP, _REACH = 0.5, 0.15

@@ -14,7 +14,7 @@ from sparring.games.array_game import Array, ArrayGame
 from sparring.games.base import View
 from sparring.games.rng import Seeds
 from sparring.games.social.gems import MOVES, named, walked
-from sparring.games.tabular_model import Model
+from sparring.games.tabular_model import TabularModel
 
 _SIDE, _GAMMA = 4, 0.9
 # A state is the number of one of these: red's cell, blue's cell, and a bit each for the red, blue and purple gems.
@@ -28,7 +28,7 @@ _PURPLE = np.array([[(0, 0), (0, 3)], [(3, 0), (3, 3)]])  # [bit, gems, 2]
 
 
 class Solution(NamedTuple):
-    model: Model
+    model: TabularModel
     q: Array  # in units of rationality times reward
     policy: Array
 
@@ -144,6 +144,6 @@ def _described(state: int, seat: int) -> str:
 
 @lru_cache(8)
 def _solved(own_gem: float, purple: float, rationality: float) -> Solution:
-    model = Model(MiniGems(own_gem=own_gem, purple=purple))
+    model = TabularModel(MiniGems(own_gem=own_gem, purple=purple))
     q = model.solve(rationality * model.rewards, _GAMMA)
     return Solution(model, q, model.soft(q)[0])

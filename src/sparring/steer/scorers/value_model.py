@@ -1,25 +1,101 @@
+"""The value model, which regresses V and Q. As a table it needs only NumPy, until it is trained."""
+
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
 from pydantic import NegativeInt, PositiveInt
 from pydantic.dataclasses import dataclass
 
 from sparring.core.errors import SparringError, listed
+from sparring.core.io import check_version, read_json, write_json
 from sparring.core.registry import STRICT
 from sparring.games.layout import Layout, layout_of
 from sparring.policies import Request, load_policy
 from sparring.policies.base import HasStates
 from sparring.policies.loading import describe_policy, label
-from sparring.steer.regressors.base import Query, Regressor
-from sparring.steer.regressors.encoders import Features, States
-from sparring.steer.regressors.table import ValueTable
-from sparring.steer.scorer import Ballot
+from sparring.steer.scorer import Ballot, Query
+from sparring.tables.table import Floats
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
+
+    from sparring.steer.scorers.value_head import Lookup
+
+VERSION = 1
+_FILE, _BLOCK = "values.json", 4096
+_Key = tuple[tuple[tuple[str, str], ...], tuple[str, ...]]
+
+
+class Regressor(Protocol):
+    """What a value model is made of. `team_size` is the most agents that a query can have."""
+
+    def predict(self, queries: Sequence[Query], team_size: int) -> list[float]:
+        """The largest of its heads. Before any training all are 0."""
+
+    def inputs(self, queries: Sequence[Query], team_size: int, seed: int) -> "Tensor":
+        """For training: what `module` takes. This makes the weights that they need, so play cannot change a run."""
+
+    @property
+    def module(self) -> "nn.Module | None":
+        """From inputs to [heads, inputs]. None while it has no weights."""
+
+    def save(self, folder: Path) -> None: ...
+
+
+class TableRegressor:
+    """A value for each observation and action. An unseen action is worth its state, and an unseen state 0."""
+
+    def __init__(self, start: Path | None) -> None:
+        self._slots: dict[_Key, int] = {}
+        self._blocks: list[Floats] = []  # so that no weight changes shape under the optimiser
+        self._lookup: Lookup | None = None
+        if start:
+            saved = read_json(start / _FILE)
+            check_version(start / _FILE, saved, VERSION)
+            for seats, actions, value in saved["values"]:
+                block, offset = divmod(self._claim((tuple(map(tuple, seats)), tuple(actions))), _BLOCK)
+                self._blocks[block][offset] = value
+
+    def predict(self, queries: Sequence[Query], team_size: int) -> list[float]:
+        return [self._value(*_key(query)) for query in queries]
+
+    def inputs(self, queries: Sequence[Query], team_size: int, seed: int) -> "Tensor":
+        import torch
+
+        return torch.tensor([self._claim(_key(query)) for query in queries])
+
+    @property
+    def module(self) -> "Lookup":
+        from sparring.steer.scorers.value_head import Lookup
+
+        self._lookup = self._lookup or Lookup()
+        self._lookup.cover(self._blocks)
+        return self._lookup
+
+    def save(self, folder: Path) -> None:
+        write_json(folder / _FILE, {"version": VERSION, "values": [[*key, self._value(*key)] for key in self._slots]})
+
+    def _value(self, seats: tuple[tuple[str, str], ...], actions: tuple[str, ...]) -> float:
+        slot = self._slots.get((seats, actions))
+        if slot is None:
+            return self._value(seats, actions[:-1]) if actions else 0.0
+        return float(self._blocks[slot // _BLOCK][slot % _BLOCK])
+
+    def _claim(self, key: _Key) -> int:
+        slot = self._slots.setdefault(key, len(self._slots))
+        if slot == len(self._blocks) * _BLOCK:
+            self._blocks.append(np.zeros(_BLOCK))
+        return slot
+
+
+def _key(query: Query) -> _Key:
+    actions = tuple(action if isinstance(action, str) else json.dumps(action) for action in query.moves)
+    return tuple((agent, view.observation) for agent, view in query.seats), actions
 
 
 @dataclass(eq=False, config=STRICT)
@@ -56,7 +132,7 @@ class ValueModel:
         self._seed = 0
         self._layout: Layout | None = None
         start = Path(self.start) if self.start else None
-        self.regressor: Regressor = ValueTable(start) if self.model == "table" else self._head(start)
+        self.regressor: Regressor = TableRegressor(start) if self.model == "table" else self._head(start)
 
     def scores(self, ballots: Sequence[Ballot]) -> list[list[float]]:
         found = iter(self._alone([Query.of(r.agent, r.view, x.action) for r, own in ballots for x in own]))
@@ -81,7 +157,8 @@ class ValueModel:
         self._seed = seed
 
     def weights(self) -> Mapping[str, "Tensor"]:
-        return dict(module.named_parameters()) if (module := self.regressor.module) else {}
+        module = self.regressor.module
+        return dict(module.named_parameters()) if module else {}
 
     def learning(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -100,19 +177,22 @@ class ValueModel:
 
     def _alone(self, queries: Sequence[Query]) -> list[float]:
         if len(self.team) > 1:
-            raise SparringError(f"This value-model judges the moves of {listed(self.team)} together. Steer with veto.")
+            raise SparringError(
+                f"This value-model judges the actions of {listed(self.team)} together. Steer with veto."
+            )
         return self.predict(queries)
 
     def _head(self, start: Path | None) -> Regressor:
         from sparring.policies.network.storage import read_layout
-        from sparring.steer.regressors.head import Head
+        from sparring.steer.scorers.value_head import FeatureEncoder, HeadRegressor, HiddenStateEncoder
 
         if self.model == "network":
             if not (start or self.game):
                 raise SparringError("A new value-model with a network takes its sizes from a game.")
             self._layout = read_layout(start) if start else layout_of(self.game)
-            return Head(Features(self._layout), self.hidden, self.heads, start)
-        if not isinstance(model := load_policy(self.model, self.game), HasStates):
+            return HeadRegressor(FeatureEncoder(self._layout), self.hidden, self.heads, start)
+        model = load_policy(self.model, self.game)
+        if not isinstance(model, HasStates):
             raise SparringError(f"A value-model cannot be made of {label(self.model)}. Use table, network or hf:NAME.")
         self.model = describe_policy(model, self.model)
-        return Head(States(model, self.layer), self.hidden, self.heads, start)
+        return HeadRegressor(HiddenStateEncoder(model, self.layer), self.hidden, self.heads, start)
