@@ -6,7 +6,7 @@ import pytest
 import sparring
 from sparring import SparringError, load_game
 from sparring.games.social.auction import Sale
-from sparring.games.social.split_maze import CELLS, Maze, Walks, distances, make_maze
+from sparring.games.social.split_maze import CELLS, MazeMap, Walks, distances, make_maze
 from tests.games.test_contracts import moved
 from tests.helpers import SHORT_GAMES
 
@@ -169,7 +169,7 @@ def test_the_profiling_error_is_the_divergence_from_the_true_tastes():
 
 def corridor(**settings):
     """From the top left corner to 4 cells right of it, with a wall below the start that only player_1 sees."""
-    maze = Maze({(1, 0)}, (0, 0), (0, 4), ({(1, 0)}, {(0, 1)}))
+    maze = MazeMap({(1, 0)}, (0, 0), (0, 4), ({(1, 0)}, {(0, 1)}))
     return Walks(load_game({"kind": "split-maze", **settings}), maze)
 
 

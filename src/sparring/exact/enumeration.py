@@ -216,9 +216,8 @@ class Enumeration:
             if not view.actions:
                 raise NotEnumerable(f"{self.name} cannot be enumerated: its actions are free text.")
             if not self.trusted and len(set(view.actions)) < len(view.actions):
-                raise BrokenGame(
-                    f"{located(state, 'view')} lists the actions {brief(view.actions)}.", "List each once."
-                )
+                slip = f"{located(state, 'view')} lists the actions {brief(view.actions)}."
+                raise BrokenGame(slip, "List each once.")
             self.situations.append((agent, view))
             self.first_choice.append(self.choices)
             self.choices += len(view.actions)

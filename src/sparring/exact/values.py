@@ -36,9 +36,7 @@ def best_response(graph: Enumeration, profile: Floats, seat: int) -> Floats:
     others = graph.chance * np.delete(profile[graph.choice], seat, axis=1).prod(axis=1)
     reach = reach_of(graph, others)  # the chance of getting there, if this agent tries to
     if not np.isfinite(reach).all():
-        raise SparringError(
-            f"{graph.name} is too long for an exact best response: an agent has over 1e308 ways to play."
-        )
+        raise SparringError(f"{graph.name} is too long for an exact best response: an agent has over 1e308 plans.")
     first = np.array(graph.first_choice)
     mine = np.array([agent == graph.agents[seat] for agent, _ in graph.situations])
     situation = graph.situation_of_choice()

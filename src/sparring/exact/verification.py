@@ -146,7 +146,8 @@ def _number_of(graph: Enumeration, state: EnumerableState) -> int:
     if number is None:
         raise BrokenGame(
             f"{located(state, 'key')} gave {brief(key)}, which it never did when the game was first enumerated.",
-            "Build it from values such as numbers, strings and tuples, and draw no random numbers in starts() or successors().",
+            "Build it from values such as numbers, strings and tuples, and draw no random numbers in starts() or "
+            "successors().",
         )
     known = graph.situations_at(number)
     movers = state.to_act()

@@ -1,4 +1,4 @@
-"""Rules that are written once, for arrays, and serve both single episodes and lanes."""
+"""`ArrayGame`: rules that are written once, for arrays, and serve both single episodes and a vector env."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from sparring.core.errors import SparringError
 from sparring.games import rng
-from sparring.games.base import Action, Box, Entities, Outcome, View, forfeit_at, name_of, scoring_of
+from sparring.games.base import Action, Box, Entities, Outcome, View, check_actions, forfeit_at, name_of, scoring_of
 from sparring.games.layout import Layout
 from sparring.games.rng import Seeds
 from sparring.games.vector import Observations, Stepped
@@ -22,19 +22,16 @@ _ONLY = np.zeros(1, np.int64)
 
 
 class ArrayGame(ABC):
-    """A game in which all agents move at once, on every step. The first axis of each array counts episodes.
+    """A game in which all agents act at once, on every step. The first axis of each array counts episodes.
 
     Attributes:
         moves, box: The names of the actions, or the box that they lie in.
-        ticks: An episode is truncated after this many.
+        ticks: An episode is truncated after this many steps.
         worst_return: No legal play ends on less. A forfeit ends on it.
         entities: As in a `View`.
         hides_nothing: Every agent can tell the whole state from its view. A search may then copy it.
 
-    It may also have:
-        restore(features, global_features) -> states: The states that look so, for `data.resets`.
-        all_states(), reward_terms(states, actions): For the equilibrium fit: every state, and by name the
-            [episodes, agents] terms of which the reward is thought to be a weighted sum.
+    `GameInfo` lists what else it may have.
     """
 
     agents: Sequence[str]
@@ -56,7 +53,7 @@ class ArrayGame(ABC):
     def advance(self, states: Array, actions: Array, seeds: Seeds) -> tuple[Array, Array, Array]:
         """The next states, the [episodes, agents] rewards, and which episodes have terminated.
 
-        `actions` are [episodes, agents] places in `moves`, or [episodes, agents, size] points of the box.
+        `actions` are [episodes, agents] indices into `moves`, or [episodes, agents, size] points of the box.
         """
 
     @abstractmethod
@@ -95,6 +92,8 @@ class ArrayGame(ABC):
 
 
 class ArrayVectorEnv:
+    """The `VectorEnv` of an array game."""
+
     def __init__(self, game: ArrayGame, count: int) -> None:
         self._game, self._seeds = game, np.zeros(count, np.uint64)
         self.states: Any = None
@@ -123,7 +122,7 @@ class ArrayVectorEnv:
         return Stepped(np.asarray(rewards, float), terminated, ~terminated & (clocks >= self._game.ticks)[:, None])
 
     def copied(self, seeds: Seeds) -> "ArrayVectorEnv":
-        """The same episodes, with other luck to come."""
+        """The same episodes, with other random numbers to come."""
         twin = copy.copy(self)
         twin.states, twin.clocks, twin._seeds = self.states.copy(), self.clocks.copy(), seeds
         return twin
@@ -136,10 +135,10 @@ class ArrayState:
     """One episode, for the policies and commands that work with views."""
 
     def __init__(self, game: ArrayGame, seed: int) -> None:
-        self._game, self._layout, self._lane, self._over = game, game.layout, game.vector_env(1), False
+        self._game, self._layout, self._env, self._over = game, game.layout, game.vector_env(1), False
         self._paid = dict.fromkeys(game.agents, 0.0)
-        self._lane.start(_ONLY, np.array([seed % 2**64], np.uint64))
-        self._seen = self._lane.see(_ONLY)
+        self._env.start(_ONLY, np.array([seed % 2**64], np.uint64))
+        self._observed = self._env.see(_ONLY)
 
     def to_act(self) -> Sequence[str]:
         return () if self._over else tuple(self._game.agents)
@@ -147,23 +146,23 @@ class ArrayState:
     def view(self, agent: str) -> View:
         game, seat = self._game, self._game.agents.index(agent)
         return View(
-            observation=game.describe(self._lane.states[0], seat),
+            observation=game.describe(self._env.states[0], seat),
             actions=None if game.box else self._legal(seat),
             box=game.box,
             rules=game.rules,
-            features=tuple(self._seen.features[0, seat].tolist()),
+            features=tuple(self._observed.features[0, seat].tolist()),
             entities=game.entities,
         )
 
     def global_features(self) -> Floats:
-        return self._seen.global_features[0]
+        return self._observed.global_features[0]
 
     def step(self, actions: Mapping[str, Action]) -> Outcome:
-        if self._over:
-            raise SparringError("The episode is over, so no move can be made.")
-        moves = [self._encoded(seat, actions.get(agent)) for seat, agent in enumerate(self._game.agents)]
-        paid, terminated, truncated = (x[0].tolist() for x in self._lane.step(_ONLY, np.array([moves])))
-        self._seen, self._over = self._lane.see(_ONLY), terminated[0] or truncated[0]
+        game = self._game
+        check_actions(actions, {agent: game.box or self._legal(i) for i, agent in enumerate(self.to_act())})
+        encoded = [game.box.read(actions[a]) if game.box else self._layout.places[actions[a]] for a in game.agents]
+        paid, terminated, truncated = (x[0].tolist() for x in self._env.step(_ONLY, np.array([encoded])))
+        self._observed, self._over = self._env.see(_ONLY), terminated[0] or truncated[0]
         rewards = dict(zip(self._game.agents, paid, strict=True))
         self._paid = {agent: total + rewards[agent] for agent, total in self._paid.items()}
         return Outcome(rewards=rewards, terminated=terminated[0], truncated=truncated[0])
@@ -173,21 +172,13 @@ class ArrayState:
         return forfeit_at(self._game.worst_return, agents, self._paid, scoring_of(self._game), name_of(self._game))
 
     def _legal(self, seat: int) -> list[str]:
-        return [action for action, legal in zip(self._game.moves, self._seen.legal[0, seat], strict=True) if legal]
-
-    def _encoded(self, seat: int, action: Any) -> Any:
-        box = self._game.box
-        if box and (numbers := box.read(action)):
-            return numbers
-        if action in (legal := self._legal(seat)):
-            return self._layout.places[action]
-        raise SparringError(f"{self._game.agents[seat]} cannot play {action!r}. Legal: {box or ', '.join(legal)}.")
+        return [action for action, legal in zip(self._game.moves, self._observed.legal[0, seat], strict=True) if legal]
 
 
 class OpenState(ArrayState):
-    """Of a game that hides nothing."""
+    """The state of a game that hides nothing, which a search may copy."""
 
     def branch(self, agent: str, seed: int) -> "OpenState":
         twin = copy.copy(self)
-        twin._lane = self._lane.copied(np.array([seed % 2**64], np.uint64))
+        twin._env = self._env.copied(np.array([seed % 2**64], np.uint64))
         return twin

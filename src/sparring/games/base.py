@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sparring.core import registry
-from sparring.core.errors import SparringError, definition_of, place_of, unknown
+from sparring.core.errors import SparringError, definition_of, listed, place_of, unknown
 from sparring.core.seeding import pick, uniform
 from sparring.games.hooks import (
     BOUNDS,
@@ -35,6 +35,7 @@ Entities = Sequence[tuple[str, int, int]]  # for each kind: its name, how many t
 
 AGENT = "player_0"  # of a game that has only one
 
+_LISTED_ACTIONS = 30  # in an error
 _EMPTY: Mapping[str, Any] = MappingProxyType({})
 _SCORINGS = get_args(Scoring)
 _SCORING = HookType(f"one of {', '.join(_SCORINGS)}", lambda x: isinstance(x, str) and x in _SCORINGS, str)
@@ -46,7 +47,7 @@ _ANYTHING = HookType("anything", lambda x: True)
 
 @dataclass(frozen=True)
 class Box:
-    """The actions that are lists of numbers, each between its `low` and its `high`."""
+    """A continuous action space: lists of numbers, each between its `low` and its `high`."""
 
     low: Sequence[float]
     high: Sequence[float]
@@ -65,7 +66,7 @@ class Box:
         return f"[{', '.join(f'{low:g} to {high:g}' for low, high in zip(self.low, self.high, strict=True))}]"
 
     def stretched(self, points: NDArray[Any]) -> NDArray[np.float64]:
-        """From between -1 and 1 into the box."""
+        """Rescale points from between -1 and 1 into the box."""
         low, high = np.array(self.low), np.array(self.high)
         return (low + (points + 1) / 2 * (high - low)).clip(low, high)
 
@@ -87,7 +88,7 @@ class GameCrash(SparringError):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class View:
-    """All that one agent may know.
+    """An observation: all that one agent may know.
 
     Attributes:
         observation: The current state as this agent knows it, without the rules.
@@ -113,7 +114,7 @@ class View:
     def __post_init__(self) -> None:
         if self.actions is not None and not isinstance(self.actions, tuple):
             if isinstance(self.actions, str):
-                raise SparringError(f"A view's actions are a list of moves, as in [{self.actions!r}], not one string.")
+                raise SparringError(f"A view's actions are a list, as in [{self.actions!r}], not one string.")
             object.__setattr__(self, "actions", tuple(self.actions))  # views are cache keys
         if self.box and self.actions is not None:
             raise SparringError("A view has `actions` or a `box`, not both.")
@@ -134,7 +135,7 @@ class View:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Outcome:
-    """What one step brought. An agent that `rewards` leaves out gets 0; `metrics` join the results."""
+    """The result of one step. An agent that `rewards` leaves out gets 0; `metrics` join the results."""
 
     rewards: Mapping[str, float] = field(default_factory=dict)
     terminated: bool = False
@@ -146,13 +147,13 @@ class State(Protocol):
     """One episode in progress. `StateInfo` lists what else it may have."""
 
     def to_act(self) -> Sequence[str]:
-        """One agent, several that move at once, or none at the end."""
+        """One agent, several that act at once, or none at the end."""
 
     def view(self, agent: str) -> View:
         """What this agent may know, also after the end."""
 
     def step(self, actions: Mapping[str, Action]) -> Outcome:
-        """Make an action for each agent that is to act."""
+        """Take an action for each agent that is to act."""
 
 
 class Game(Protocol):
@@ -162,7 +163,7 @@ class Game(Protocol):
     def agents(self) -> Sequence[str]: ...
 
     def start(self, seed: int) -> State:
-        """A new episode, whose luck depends on `seed` alone."""
+        """A new episode, whose randomness depends on `seed` alone."""
 
 
 class EnumerableState(State, Protocol):
@@ -316,7 +317,8 @@ def sides_of(game: Game) -> list[list[str]]:
     """The players, with those that act as one team together."""
     players = players_of(game)
     teams = GameInfo(game).teams.values() or [[agent] for agent in players]
-    return [own for team in teams if (own := [agent for agent in team if agent in players])]
+    sides = [[agent for agent in team if agent in players] for team in teams]
+    return [side for side in sides if side]
 
 
 def on_split(game: Game, split: str | None = None) -> Game:
@@ -343,18 +345,33 @@ def any_action(view: View, *path: int | str) -> Action | None:
     return view.actions[pick([1] * len(view.actions), *path)] if view.actions else None
 
 
+def check_actions(actions: Mapping[str, Action], legal: Mapping[str, Collection[str] | Box | None]) -> None:
+    """Refuse an illegal step. `legal` has the actions of each agent that is to act, or None where any text is one."""
+    if not legal:
+        raise SparringError("The episode is over, so no action can be taken.")
+    for agent, allowed in legal.items():
+        action = actions.get(agent)
+        if isinstance(allowed, Box):
+            if allowed.read(action) is None:
+                raise SparringError(f"{agent} cannot play {action!r}. Legal: {allowed}.")
+        elif not isinstance(action, str) or (allowed is not None and action not in allowed):
+            shown = "any text" if allowed is None else listed([*allowed], _LISTED_ACTIONS)
+            raise SparringError(f"{agent} cannot play {action!r}. Legal: {shown}.")
+
+
 def forfeit_at(
     worst: float | None, offenders: Collection[str], paid: Mapping[str, float], scoring: Scoring, game: str
 ) -> Outcome:
-    """The offenders end on the worst return. So does their team, while opponents share what they lose."""
+    """The outcome of a forfeit. The offenders and their team end on the worst return, and opponents share the loss."""
     if worst is None:
         raise SparringError(
-            f"{next(iter(offenders))} made an invalid move, and nothing says what that costs in {game}. Give the "
+            f"{next(iter(offenders))} took an invalid action, and nothing says what that costs in {game}. Give the "
             "game its lowest possible return as the setting worst_return, or set invalid=random."
         )
     losers = paid if scoring == "team" else offenders
     totals = {agent: min(worst, paid[agent]) for agent in losers}
-    if scoring in ("win-loss", "margin") and (others := [agent for agent in paid if agent not in losers]):
+    others = [agent for agent in paid if agent not in losers]
+    if scoring in ("win-loss", "margin") and others:
         totals |= dict.fromkeys(others, -sum(totals.values()) / len(others))
     return Outcome(rewards={agent: total - paid[agent] for agent, total in totals.items()}, terminated=True)
 
@@ -367,18 +384,17 @@ def is_finite(value: Any) -> bool:
         return False
 
 
-# A game's values, views and methods, as a message about a fault in it names them.
-
-
 def brief(value: object, width: int = 80) -> str:
+    """A short `repr`, for a message."""
     text = repr(value)
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
 def contrast(agent: str, first: View, second: View) -> str:
-    """Where two views part, or "" if they do not."""
+    """The first difference between two views, in words, or "" if they do not."""
     for name in (part.name for part in fields(View)):
-        if (one := getattr(first, name)) != (other := getattr(second, name)):
+        one, other = getattr(first, name), getattr(second, name)
+        if one != other:
             texts = [x if isinstance(x, str) else repr(x) for x in (one, other)]
             same = next((i for i, (x, y) in enumerate(zip(*texts, strict=False)) if x != y), min(map(len, texts)))
             start = max(0, same - 30)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from math import ceil
 
 from sparring.core.seeding import derive
-from sparring.games.base import Game, on_split
+from sparring.games.base import Game, GameInfo, on_split
 
 HOLD_OUT = 0.1
 _MOST_VALIDATION = 1000  # different tasks, which is more than an evaluation plays
@@ -35,10 +35,10 @@ def hold_out(game: Game, share: float) -> Holdout | None:
     None if there is no list to divide. Nor is a game without splits divided if it can be enumerated: its tasks are
     all that there are, and no sample.
     """
-    count, splits = getattr(game, "task_count", None), getattr(game, "splits", ())
-    if not share or not count or (hasattr(game, "starts") and "test" not in splits):
+    info = GameInfo(game)
+    if not share or not info.task_count or (info.starts and "test" not in info.splits):
         return None
-    keys, own = getattr(game, "task_keys", None) or map(str, range(count)), _other_splits(game)
+    keys, own = info.task_keys or map(str, range(info.task_count)), _other_splits(game)
     return _divided(tuple(keys), _keys_of(game, own), share, own)
 
 
@@ -62,19 +62,17 @@ def _divided(keys: tuple[str, ...], elsewhere: frozenset[str], share: float, own
 def held_out_keys(game: Game, share: float) -> frozenset[str]:
     """The keys of the tasks that must not be trained on. A game that makes its training tasks may list its test."""
     if parts := hold_out(game, share):
-        return parts.unseen if getattr(game, "task_keys", None) else frozenset()
+        return parts.unseen if GameInfo(game).task_keys else frozenset()
     return _keys_of(game, _other_splits(game)) if share else frozenset()
 
 
 def _other_splits(game: Game) -> tuple[str, ...]:
-    splits = getattr(game, "splits", ())
-    return tuple(name for name in ("validation", "test") if name in splits and name != getattr(game, "split", None))
+    info = GameInfo(game)
+    return tuple(name for name in ("validation", "test") if name in info.splits and name != info.split)
 
 
 def _keys_of(game: Game, splits: Sequence[str]) -> frozenset[str]:
-    if not hasattr(game, "task_keys"):
-        return frozenset()
-    return frozenset(key for name in splits for key in getattr(on_split(game, name), "task_keys", None) or ())
+    return frozenset(key for name in splits for key in GameInfo(on_split(game, name)).task_keys)
 
 
 def task_key(prompt: str) -> str:

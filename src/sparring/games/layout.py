@@ -1,4 +1,4 @@
-"""The sizes that a network needs to know of a game."""
+"""`Layout`: a game's observation and action spaces, as a network needs them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,20 +10,31 @@ from numpy.typing import NDArray
 
 from sparring.core.errors import SparringError, listed
 from sparring.core.seeding import derive
-from sparring.games.base import Box, Entities, Game, View, any_action, name_of, players_of
+from sparring.games.base import (
+    Box,
+    Entities,
+    Game,
+    GameInfo,
+    StateInfo,
+    View,
+    any_action,
+    close_state,
+    name_of,
+    players_of,
+)
 
-_PROBED_EPISODES, _PROBED_TICKS = 200, 5000
+_PROBED_EPISODES, _PROBED_STEPS = 200, 5000
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Agents with fewer features than others are padded with zeros, and their actions are pooled by name.
+    """Observation and action sizes. Agents with fewer features are padded with zeros, and actions are pooled by name.
 
     Attributes:
         widths: How many features each agent has.
-        menus: All actions that each agent can ever make. They are empty where there is a `box`.
+        menus: All actions that each agent can ever take. They are empty where there is a `box`.
         global_width: How many features the game has for a critic that may know everything.
-        numbered: The game itself has put the menus in order, so a log may give an action by its place.
+        numbered: The game itself has put the menus in order, so a log may give an action by its index.
         entities: Those of every view, if all have the same.
     """
 
@@ -61,7 +72,7 @@ class Layout:
         return np.array([np.isin(self.moves, self.menus[agent]) for agent in self.agents], bool)
 
     def summary(self) -> str:
-        return f"{self.width} features and the moves {self.box or listed(self.moves)}"
+        return f"{self.width} features and the actions {self.box or listed(self.moves)}"
 
     def as_table(self) -> dict[str, Any]:
         menus, box = {agent: [*menu] for agent, menu in self.menus.items()}, self.box and vars(self.box)
@@ -75,7 +86,9 @@ class Layout:
 
 def layout_of(game: Game) -> Layout:
     """As the game states it, or else as random play finds it."""
-    if isinstance(layout := getattr(game, "layout", None), Layout):
+    info = GameInfo(game)
+    layout = info.layout
+    if isinstance(layout, Layout):
         return layout
     widths, menus, boxes, global_width = dict[str, int](), dict[str, set[str]](), set[Box | None](), 0
     entities = set[Entities]()
@@ -90,10 +103,9 @@ def layout_of(game: Game) -> Layout:
         menus.setdefault(agent, set()).update(view.actions or ())
         boxes.add(view.box)
         entities.add(frozen(view.entities))
-        if hasattr(state, "global_features"):
-            global_width = len(state.global_features())
-    stated, agents = getattr(game, "moves", None), [agent for agent in game.agents if agent in widths]
-    stated = stated if isinstance(stated, list | tuple) else None  # a user's game may mean something else by it
+        if global_features := StateInfo(state).global_features:
+            global_width = len(global_features())
+    stated, agents = info.moves, [agent for agent in game.agents if agent in widths]
     named = {agent: stated or sorted(menus[agent], key=lambda action: (len(action), action)) for agent in agents}
     box, common = one_box(boxes, name_of(game)), entities.pop() if len(entities) == 1 else ()
     return Layout({a: widths[a] for a in agents}, named, box, global_width, bool(stated), common)
@@ -105,23 +117,23 @@ def frozen(entities: Entities) -> Entities:
 
 def one_box(boxes: set[Box | None], name: str) -> Box | None:
     if len(boxes) != 1:
-        raise SparringError(f"A network needs all moves in {name} to be listed, or all to lie in the same box.")
+        raise SparringError(f"A network needs all actions in {name} to be listed, or all to lie in the same box.")
     return next(iter(boxes))
 
 
 def random_views(game: Game) -> Iterator[tuple[str, View, Any]]:
-    ticks, players = 0, players_of(game)
+    steps, players = 0, players_of(game)
     for episode in range(_PROBED_EPISODES):
         state = game.start(derive("layout", episode))
         try:
-            while (movers := state.to_act()) and (ticks := ticks + 1) <= _PROBED_TICKS:
+            while movers := state.to_act():
+                steps += 1
+                if steps > _PROBED_STEPS:
+                    return
                 views = {agent: state.view(agent) for agent in movers}
                 yield from ((agent, view, state) for agent, view in views.items() if agent in players)
-                outcome = state.step({agent: any_action(view, ticks, agent) or "" for agent, view in views.items()})
+                outcome = state.step({agent: any_action(view, steps, agent) or "" for agent, view in views.items()})
                 if outcome.terminated or outcome.truncated:
                     break
         finally:
-            if hasattr(state, "close"):
-                state.close()
-        if ticks > _PROBED_TICKS:
-            return
+            close_state(state)

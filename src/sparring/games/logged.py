@@ -19,7 +19,10 @@ from sparring.tables.steps import require_actions
 
 
 def as_messages(written: Any) -> list[Message]:
-    """Its errors read on from "The prompt" or "Row 7". Results follow in the order of their calls, as ids are lost."""
+    """A logged conversation as `Message`s. Results follow in the order of their calls, as ids are lost.
+
+    Its errors read on from "The prompt" or "Row 7".
+    """
     messages: list[Message] = []
     ids: list[Any] = []
     for are_results, run in groupby(read_messages(written), lambda message: message["role"] == "tool"):
@@ -34,14 +37,16 @@ def as_messages(written: Any) -> list[Message]:
 
 
 def _as_message(message: ChatMessage) -> Message:
-    for kind in media_in(message):
-        raise SparringError(f"has a part of the type {kind!r}, and a policy needs text. Leave out the rows with media.")
+    if media := list(media_in(message)):
+        raise SparringError(
+            f"has a part of the type {media[0]!r}, and a policy needs text. Leave out the rows with media."
+        )
     calls = tuple(ToolCall(name, read_arguments(arguments)) for name, arguments in calls_of(message))
     return Message(message["role"], text_of(message), calls)
 
 
 class LoggedGame:
-    """It has the agents, features and actions that the steps show, and cannot be played."""
+    """Stands in for the game of an offline data set. It has the agents, features and actions that the steps show."""
 
     name = "its data"
 
@@ -64,7 +69,7 @@ class LoggedGame:
         widths = {a: _usual_length(steps.arrow["features"].filter(pc.equal(self._agent, a))) for a in self.agents}
         whole = _usual_length(steps.arrow["global_features"]) if "global_features" in steps else 0
         box = self._box(steps.arrow["action"].drop_null())
-        return Layout(widths, dict.fromkeys(self.agents, () if box else self._moves()), box, whole, numbered=False)
+        return Layout(widths, dict.fromkeys(self.agents, () if box else self._actions()), box, whole, numbered=False)
 
     def _box(self, actions: Any) -> Box | None:
         """The smallest that holds every action, unless they are names or whole numbers."""
@@ -82,7 +87,7 @@ class LoggedGame:
         low, high = points.min(0), points.max(0)
         return Box(low - (low == high), high + (low == high))
 
-    def _moves(self) -> list[str]:
+    def _actions(self) -> list[str]:
         lists = [self._steps.arrow[name] for name in ("legal", "next_legal") if name in self._steps]
         columns = [self._steps.arrow["action"], *(pc.list_flatten(x) for x in lists if pa.types.is_nested(x.type))]
         actions = {

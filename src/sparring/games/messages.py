@@ -27,7 +27,7 @@ class Tool:
 
 @dataclass(frozen=True)
 class ToolCall:
-    """`arguments` is the text as it was written if it could not be read. The name may then be empty."""
+    """One call of a tool. If it could not be parsed, `arguments` is the text as written, and `name` may be empty."""
 
     name: str
     arguments: Mapping[str, Any] | str = field(default_factory=dict, hash=False)
@@ -84,7 +84,9 @@ def read_arguments(arguments: Any) -> Mapping[str, Any] | str:
             read = _read_json(read)
     if read is None or read in ("", []):
         return {}
-    return read if isinstance(read, dict) else arguments if isinstance(arguments, str) else json.dumps(arguments)
+    if isinstance(read, dict):
+        return read
+    return arguments if isinstance(arguments, str) else json.dumps(arguments)
 
 
 def _read_json(text: str) -> Any:
@@ -100,7 +102,8 @@ def _call_from_python(line: str, tools: Mapping[str, Tool]) -> ToolCall:
         call = ast.parse(f"tool({rest}", mode="eval").body
         if isinstance(call, ast.Call) and isinstance(call.func, ast.Name) and len(call.args) <= len(order):
             given = [*zip(order, call.args, strict=False), *((word.arg, word.value) for word in call.keywords)]
-            if len(arguments := {key: _literal(node) for key, node in given if key}) == len(given):
+            arguments = {key: _literal(node) for key, node in given if key}
+            if len(arguments) == len(given):
                 return ToolCall(name, _read_json(json.dumps(arguments)))
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         pass

@@ -1,4 +1,4 @@
-"""Random numbers for whole arrays of episodes. As everywhere, a draw depends only on where it is used."""
+"""A counter-based RNG for whole arrays of episodes. As everywhere, a draw depends only on where it is used."""
 
 from typing import Any
 

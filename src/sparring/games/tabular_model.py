@@ -19,7 +19,7 @@ class Unsolved(SparringError):
 
 
 class TabularModel:
-    """Of a game without chance after its start, whose `all_states()` lists every state.
+    """The transition and reward tables of a deterministic game whose `all_states()` lists every state.
 
     States are on the last axis. A table has an axis for each agent's action before it, and a policy or a Q is
     [agents, actions, states].
@@ -34,12 +34,12 @@ class TabularModel:
         self.states, self._name, agents = np.asarray(game.all_states()), name_of(game), len(game.agents)
         self._shape = (*[len(game.moves)] * agents, len(self.states))
         entries = len(game.moves) ** agents * len(self.states)
-        PAYOFFS.check(entries, f"With one for each state and joint move, {self._name} has")
+        PAYOFFS.check(entries, f"With one for each state and joint action, {self._name} has")
         self.legal = np.moveaxis(np.asarray(game.legal(self.states), bool), 0, -1)
         if not self.legal.any(1).all():
-            raise SparringError(f"{self._name} lists a state with no legal move. Leave out those that only end it.")
+            raise SparringError(f"{self._name} lists a state with no legal action. Leave out those that only end it.")
         seeds = np.arange(entries, dtype=np.uint64)
-        outcome, other = (game.advance(*self.cases(), rng) for rng in (seeds, ~seeds))
+        outcome, other = (game.advance(*self.cases(), x) for x in (seeds, ~seeds))
         if not all(map(np.array_equal, outcome, other)):
             raise SparringError(f"{self._name} can be solved only if advance() leaves nothing to chance.")
         after, rewards, ended = outcome
@@ -50,7 +50,7 @@ class TabularModel:
             raise SparringError(f"advance() of {self._name} leads to a state that all_states() does not list.")
 
     def cases(self) -> tuple[Array, Array]:
-        """Every state with every joint move, as `advance` takes them."""
+        """Every state with every joint action, as `advance` takes them."""
         joint, count = np.array([*product(*map(range, self._shape[:-1]))]), len(self.states)
         return self.states[np.tile(np.arange(count), len(joint))], joint.repeat(count, 0)
 
@@ -67,7 +67,8 @@ class TabularModel:
     def soft(self, q: Array) -> tuple[Array, Array]:
         """The softmax over the legal actions, and the [agents, states] log-sum-exp."""
         q = np.where(self.legal, q, -np.inf)
-        weights = np.exp(q - (top := q.max(1, keepdims=True)))
+        top = q.max(1, keepdims=True)
+        weights = np.exp(q - top)
         totals = weights.sum(1, keepdims=True)
         return weights / totals, (top + np.log(totals))[:, 0]
 
@@ -87,19 +88,20 @@ class TabularModel:
                 return q
         raise Unsolved(f"No equilibrium of {self._name} was found in {_MAX_SWEEPS} sweeps. Lower gamma or rationality.")
 
-    def visits(self, policy: Array, ticks: int) -> Array:
+    def visits(self, policy: Array, steps: int) -> Array:
         """A table of how often each case is expected to come up in an episode that starts in a uniform state."""
-        return sum(self._flows(policy, ticks), np.zeros(self._shape))
+        return sum(self._flows(policy, steps), np.zeros(self._shape))
 
-    def returns(self, policy: Array, ticks: int) -> Array:
+    def returns(self, policy: Array, steps: int) -> Array:
         """[agents], undiscounted."""
-        return self.rewards.reshape(len(policy), -1) @ self.visits(policy, ticks).ravel()
+        return self.rewards.reshape(len(policy), -1) @ self.visits(policy, steps).ravel()
 
-    def _flows(self, policy: Array, ticks: int) -> Iterator[Array]:
+    def _flows(self, policy: Array, steps: int) -> Iterator[Array]:
         joint, count = _joint(policy), len(self.states)
         chances, following = np.full(count, 1 / count), self.following[self.goes_on]
-        for _ in range(ticks):
-            yield (flow := joint * chances)
+        for _ in range(steps):
+            flow = joint * chances
+            yield flow
             chances = np.bincount(following, flow[self.goes_on], count)
 
 
@@ -112,7 +114,7 @@ def _joint(policy: Array) -> Array:
 
 
 def _product(factors: Iterable[tuple[Iterable[int], Array]], kept: Iterable[int]) -> Array:
-    """Each factor has an axis for the actions of the seats beside it. Those that are not `kept` are summed over."""
+    """Each factor has an axis for the actions of the agents beside it. Those that are not `kept` are summed over."""
     operands: list[Any] = [x for seats, factor in factors for x in (factor, [*seats, ...])]
     operands.append([*kept, ...])
     return np.einsum(*operands)

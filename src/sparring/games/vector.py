@@ -1,6 +1,6 @@
-"""Many episodes of one game as arrays, with no text and no Python object for each decision.
+"""`VectorEnv`: many episodes of one game as arrays, with no text and no Python object for each decision.
 
-A game that has `vector_env(count)` can be played so. A lane holds one episode at a time.
+A game that has `vector_env(count)` can be played so. Each of its environments holds one episode at a time.
 """
 
 from typing import Any, NamedTuple, Protocol
@@ -20,7 +20,7 @@ class Observations(NamedTuple):
 
 
 class Stepped(NamedTuple):
-    """Each is [envs, agents]."""
+    """The result of a step. Each field is [envs, agents]."""
 
     rewards: Floats
     terminated: NDArray[np.bool_]
@@ -29,12 +29,12 @@ class Stepped(NamedTuple):
 
 class VectorEnv(Protocol):
     def start(self, envs: Ints, seeds: Seeds) -> None:
-        """Begin in these lanes the episodes that the game's own `start` gives for these seeds."""
+        """Begin in these environments the episodes that the game's own `start` gives for these seeds."""
 
     def see(self, envs: Ints) -> Observations:
-        """Also after the end, for bootstrapping."""
+        """The observations, also after the end, for bootstrapping."""
 
     def step(self, envs: Ints, actions: NDArray[Any]) -> Stepped:
-        """`actions` are [envs, agents] places among the layout's actions, or [envs, agents, size] points of its box."""
+        """`actions` are [envs, agents] indices into the layout's actions, or [envs, agents, size] points of its box."""
 
     def close(self) -> None: ...

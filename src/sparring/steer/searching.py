@@ -15,13 +15,13 @@ from sparring.core.errors import Outage, SparringError
 from sparring.core.registry import STRICT
 from sparring.core.seeding import derive
 from sparring.games import Game, State, View
-from sparring.games.base import name_of, npcs_of, players_of
+from sparring.games.base import GameInfo, StateInfo, close_state, name_of, npcs_of, players_of
 from sparring.play.config import EpisodeSpec, RolloutConfig
-from sparring.play.replay import TRIES, Replay, check_repeatable, close
+from sparring.play.replay import TRIES, Replay, check_repeatable
 from sparring.play.runner import TIMEOUT
 from sparring.play.tree_search import Explorer, Node
 from sparring.policies import Decision, Request, load_policy
-from sparring.policies.base import forget
+from sparring.policies.base import PolicyInfo, forget
 from sparring.policies.dispatch import decide
 from sparring.policies.loading import describe_policy, load_npcs
 from sparring.steer.scorer import LoadedScorer
@@ -70,7 +70,7 @@ class Onward:
 
     def __init__(self, game: Game, branch: Callable[[int], State]) -> None:
         self.name, self.agents, self.cast = name_of(game), game.agents, npcs_of(game)
-        self.concurrency, self._branch = getattr(game, "concurrency", 1), branch
+        self.concurrency, self._branch = GameInfo(game).concurrency, branch
 
     def start(self, seed: int) -> State:
         return self._branch(seed)
@@ -95,7 +95,7 @@ class Searching(Steered):
         _check_game(self.game)
         super().__post_init__()
         self._rest = self.policy if self.others is None else load_policy(self.others, self.game)
-        if hasattr(self._rest, "ended"):
+        if PolicyInfo(self._rest).ended:
             raise SparringError("A person, or a policy that learns between episodes, cannot play in a search.")
         self._seats = dict.fromkeys(players_of(self.game), ("others", self._rest)) | load_npcs(self.game)
         self._warned = False
@@ -175,22 +175,22 @@ class Searching(Steered):
 def _check_game(game: Game | None) -> None:
     if game is None:
         raise SparringError("A policy that searches needs its game, as in load_policy(spec, game).")
-    if hasattr(game, "score_group"):
+    if GameInfo(game).score_group:
         raise SparringError(f"{name_of(game)} scores its episodes in groups, so a search cannot score just one.")
     check_repeatable(game)
     state = game.start(0)
     try:
         for agent in state.to_act()[:1]:
-            if hasattr(state, "branch"):
-                state.branch(agent, 0)  # it may refuse
+            if branch := StateInfo(state).branch:
+                branch(agent, 0)  # it may refuse
             elif len(game.agents) > 1:
                 raise _unsearchable(game, "cannot redraw what a player does not see")
             else:
-                close(Replay(game, [], state.view(agent))(0))
+                close_state(Replay(game, [], state.view(agent))(0))
     except Outage as error:
         raise _unsearchable(game, f"did not show the same start again in {TRIES} tries") from error
     finally:
-        close(state)
+        close_state(state)
 
 
 def _unsearchable(game: Game, why: str) -> SparringError:

@@ -12,7 +12,7 @@ from sparring.core import registry
 from sparring.core.errors import SparringError, crashes_explained, extras_explained
 from sparring.core.specs import anchored
 from sparring.games.adapters.rng_isolation import RngIsolation
-from sparring.games.base import Action, Outcome, Scoring, View, forfeit_at
+from sparring.games.base import Action, Outcome, Scoring, View, check_actions, forfeit_at
 
 Source = str | Callable[..., Any]
 _SEEDS = 2**31  # the most that every library takes
@@ -59,16 +59,21 @@ class Adapter:
     @contextmanager
     def trial(self) -> Iterator[None]:
         """A first use of the environment, so that one that cannot work is refused before any episode."""
-        surroundings = RngIsolation(0, quiet=self.quiet)
-        with crashes_explained(f"Cannot make {self.name}."), extras_explained(), surroundings.entered():
+        with (
+            crashes_explained(f"Cannot make {self.name}."),
+            extras_explained(),
+            RngIsolation(0, quiet=self.quiet).entered(),
+        ):
             yield
 
 
 class AdapterState(ABC):
-    """Checks each action before the library sees it, as the libraries crash on a bad one or end the game their own way.
+    """One episode in a library's environment.
+
+    It checks each action first, as the libraries crash on a bad one or end the game their own way.
 
     Attributes:
-        movers: Who is to move. `reset` and `advance` keep it up to date.
+        movers: Who is to act. `reset` and `advance` keep it up to date.
     """
 
     env: Any
@@ -78,8 +83,8 @@ class AdapterState(ABC):
         self._paid = dict.fromkeys(game.agents, 0.0)
         self.movers: Sequence[str] = ()
         seed = library_seed(seed)
-        self.surroundings = RngIsolation(seed, quiet=game.quiet)
-        with self.surroundings.entered():
+        self.rng = RngIsolation(seed, quiet=game.quiet)
+        with self.rng.entered():
             self.reset(seed)
 
     @abstractmethod
@@ -96,13 +101,9 @@ class AdapterState(ABC):
         return self.movers
 
     def step(self, actions: Mapping[str, Action]) -> Outcome:
-        if not self.movers:
-            raise SparringError("The episode is over, so no move can be made.")
-        for agent in self.movers:
-            if (view := self.view(agent)).accepted(action := actions.get(agent)) is None:
-                legal = view.box or ", ".join(view.actions or ["any text"])
-                raise SparringError(f"{agent} cannot play {action!r}. Legal: {legal}.")
-        with self.surroundings.entered():
+        views = {agent: self.view(agent) for agent in self.movers}
+        check_actions(actions, {agent: view.box or view.actions for agent, view in views.items()})
+        with self.rng.entered():
             outcome = self.advance({agent: actions[agent] for agent in self.movers})
         for agent, reward in outcome.rewards.items():
             self._paid[agent] += reward
@@ -118,7 +119,7 @@ class AdapterState(ABC):
         return outcome
 
     def close(self) -> None:
-        with self.surroundings.entered():
+        with self.rng.entered():
             self.env.close()
 
 

@@ -27,11 +27,11 @@ from sparring.games.adapters.spaces import (
 from sparring.games.base import Action, Outcome, Scoring, View
 from sparring.games.layout import Layout, one_box
 
-DEFAULT_TICKS = 1000  # for each agent, where the library sets none
+DEFAULT_STEPS = 1000  # for each agent, where the library sets none
 
 
 class SpacedGame(Adapter):
-    """Settings that are not named here go to the environment.
+    """A game on an environment with Gymnasium's spaces. Settings that are not named here go to the environment.
 
     Args:
         env: An id, or a function that makes a new environment: itself, or as `file.py:name` or `module:name`.
@@ -64,15 +64,15 @@ class SpacedGame(Adapter):
             if not self.factory:  # whereas a function may wrap a known environment into a different game
                 self.wording = self.look_up()
             with closing(self.make()) as made:
-                seats = self.inspect(made)
+                agent_spaces = self.inspect(made)
                 words = self.wording(made.unwrapped)
                 self.scoring, self.rules = scoring or words.scoring, rules or words.rules
                 self.entities = entities or words.entities
-                known = words.worst_return(self.ticks or DEFAULT_TICKS)
+                known = words.worst_return(self.ticks or DEFAULT_STEPS)
         self.worst_return = known if worst_return is None else worst_return
-        self.agents, self.spaces = tuple(seats), seats
-        self.widths = {agent: feature_count(observations) for agent, (_, observations) in seats.items()}
-        for actions, observations in seats.values():
+        self.agents, self.spaces = tuple(agent_spaces), agent_spaces
+        self.widths = {agent: feature_count(observations) for agent, (_, observations) in agent_spaces.items()}
+        for actions, observations in agent_spaces.values():
             self._check(actions, observations if self.wording is Wording else None)
 
     @abstractmethod
@@ -92,20 +92,20 @@ class SpacedGame(Adapter):
         with self.trial(), closing(self.make()) as made:
             words = self.wording(made.unwrapped)
             listed = {a: [] if box_of(space) else choices(space) for a, (space, _) in self.spaces.items()}
-            return {a: {self.name_move(words, a, x): x for x in actions} for a, actions in listed.items()}
+            return {a: {self.name_action(words, a, x): x for x in actions} for a, actions in listed.items()}
 
     @property
     def layout(self) -> Layout:
         if not all(self.widths.values()) or any(isinstance(space, spaces.Text) for space, _ in self.spaces.values()):
             raise SparringError(
-                f"A network cannot play {self.name}: it needs numbers to read, and moves that are no text."
+                f"A network cannot play {self.name}: it needs numbers to read, and actions that are no text."
             )
         box = one_box({box_of(actions) for actions, _ in self.spaces.values()}, self.name)
         return Layout(
             self.widths, {agent: tuple(menu) for agent, menu in self.menus.items()}, box, entities=self.entities
         )
 
-    def name_move(self, words: Wording, agent: Any, action: Any) -> str:
+    def name_action(self, words: Wording, agent: Any, action: Any) -> str:
         if self.move_names:
             return self.move_names[action - self.spaces[str(agent)][0].start]
         return words.name(agent, action)
@@ -154,20 +154,20 @@ class SpacedState(AdapterState):
         return self.act({agent: self._action(agent, action) for agent, action in actions.items()})
 
     def see(self, agent: Any, observation: Any, info: Any = None, space: Any = None) -> None:
-        """`space` holds the actions of an agent that is to move."""
-        game, seat, names, box = self.game, str(agent), None, box_of(space)
+        """`space` holds the actions of an agent that is to act."""
+        game, name, names, box = self.game, str(agent), None, box_of(space)
         if box or isinstance(space, spaces.Text):
-            self._menus[seat] = space
+            self._menus[name] = space
         elif space is not None:
             legal = legal_actions(agent, space, mask_in(observation, info, self.env))
-            names = [game.name_move(self._words, agent, action) for action in legal]
-            self._menus[seat] = dict(zip(names, legal, strict=True))
-        self.views[seat] = View(
+            names = [game.name_action(self._words, agent, action) for action in legal]
+            self._menus[name] = dict(zip(names, legal, strict=True))
+        self.views[name] = View(
             observation=self._words.observe(agent, observation),
             actions=names,
             box=box,
             rules=f"{game.rules} A move is a list of numbers: {box}." if box else game.rules,
-            features=tuple(as_features(game.spaces[seat][1], observation).tolist()) if game.widths[seat] else (),
+            features=tuple(as_features(game.spaces[name][1], observation).tolist()) if game.widths[name] else (),
             entities=game.entities,
         )
 

@@ -1,4 +1,7 @@
-"""Gymnasium's environments as games of one agent."""
+"""Gymnasium's environments as games of one agent.
+
+Its own games are put into words here, as its text renderings mark places by colour alone.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property, partial
@@ -9,15 +12,13 @@ import gymnasium
 import numpy as np
 
 from sparring.core.errors import SparringError, unknown
-from sparring.games.adapters.farama import DEFAULT_TICKS, SpacedGame, SpacedState
+from sparring.games.adapters.farama import DEFAULT_STEPS, SpacedGame, SpacedState
 from sparring.games.adapters.spaces import Wording, grid
-from sparring.games.adapters.vector import ByAgent, LibraryLanes
+from sparring.games.adapters.vector import ByAgent, LibraryVectorEnv
 from sparring.games.base import AGENT, Outcome
 
-# Gymnasium's own games in words. Its text renderings mark places by colour alone, so they are not used.
 
-
-class _Walk(Wording):
+class _WalkWording(Wording):
     def cells(self) -> list[list[str]]:
         raise NotImplementedError
 
@@ -32,7 +33,7 @@ class _Walk(Wording):
         return " The ground is slippery: you may move at a right angle to your choice." if slippery else ""
 
 
-class FrozenLake(_Walk):
+class FrozenLakeWording(_WalkWording):
     moves = ("left", "down", "right", "up")
 
     @property
@@ -46,7 +47,7 @@ class FrozenLake(_Walk):
         return min(0, self.env.reward_range[0]) * steps
 
 
-class CliffWalking(_Walk):
+class CliffWalkingWording(_WalkWording):
     moves = ("up", "right", "down", "left")
 
     @property
@@ -63,7 +64,7 @@ class CliffWalking(_Walk):
         return -100 * steps
 
 
-class Taxi(Wording):
+class TaxiWording(Wording):
     rules = (
         "Drive the taxi (@) to the passenger, pick them up, and drop them off at their destination, which pays 20. "
         "Every other step costs 1. North is up, and a | is a wall."
@@ -82,7 +83,7 @@ class Taxi(Wording):
         return -steps  # the mask rules out every action that costs 10
 
 
-class Blackjack(Wording):
+class BlackjackWording(Wording):
     rules = "Blackjack: get closer to 21 than the dealer, without going over. The dealer draws up to 17 or more."
     moves = ("stick", "hit")
 
@@ -95,7 +96,7 @@ class Blackjack(Wording):
         return -1
 
 
-class _Control(Wording):
+class _ControlWording(Wording):
     readings: Sequence[str]
 
     def observe(self, agent: Any, observation: Any) -> str:
@@ -105,7 +106,7 @@ class _Control(Wording):
         return -steps
 
 
-class CartPole(_Control):
+class CartPoleWording(_ControlWording):
     rules = "Push the cart so that its pole stays upright for as long as you can. Positive numbers are to the right."
     moves = ("left", "right")
     readings = ("position", "velocity", "angle", "angular velocity")
@@ -114,19 +115,19 @@ class CartPole(_Control):
         return -1 if self.env._sutton_barto_reward else 0
 
 
-class MountainCar(_Control):
+class MountainCarWording(_ControlWording):
     rules = "Rock the car out of the valley, up to position 0.5 on the right. Each step costs 1."
     moves = ("left", "coast", "right")
     readings = ("position", "velocity")
 
 
-class Acrobot(_Control):
+class AcrobotWording(_ControlWording):
     rules = "Turn the joint of a hanging two-link chain to swing its end one link above the pivot. Each step costs 1."
     moves = ("torque -1", "torque 0", "torque 1")
     readings = ("cos angle 1", "sin angle 1", "cos angle 2", "sin angle 2", "angular velocity 1", "angular velocity 2")
 
 
-class Pendulum(_Control):
+class PendulumWording(_ControlWording):
     rules = "Swing the pendulum up with a torque, and hold it there. Each step costs more the further it is from rest."
     readings = ("cos angle", "sin angle", "angular velocity")
 
@@ -136,14 +137,14 @@ class Pendulum(_Control):
 
 # By entry point.
 WORDINGS: dict[str, type[Wording]] = {
-    "gymnasium.envs.toy_text.frozen_lake:FrozenLakeEnv": FrozenLake,
-    "gymnasium.envs.toy_text.cliffwalking:CliffWalkingEnv": CliffWalking,
-    "gymnasium.envs.toy_text.taxi:TaxiEnv": Taxi,
-    "gymnasium.envs.toy_text.blackjack:BlackjackEnv": Blackjack,
-    "gymnasium.envs.classic_control.cartpole:CartPoleEnv": CartPole,
-    "gymnasium.envs.classic_control.mountain_car:MountainCarEnv": MountainCar,
-    "gymnasium.envs.classic_control.acrobot:AcrobotEnv": Acrobot,
-    "gymnasium.envs.classic_control.pendulum:PendulumEnv": Pendulum,
+    "gymnasium.envs.toy_text.frozen_lake:FrozenLakeEnv": FrozenLakeWording,
+    "gymnasium.envs.toy_text.cliffwalking:CliffWalkingEnv": CliffWalkingWording,
+    "gymnasium.envs.toy_text.taxi:TaxiEnv": TaxiWording,
+    "gymnasium.envs.toy_text.blackjack:BlackjackEnv": BlackjackWording,
+    "gymnasium.envs.classic_control.cartpole:CartPoleEnv": CartPoleWording,
+    "gymnasium.envs.classic_control.mountain_car:MountainCarEnv": MountainCarWording,
+    "gymnasium.envs.classic_control.acrobot:AcrobotEnv": AcrobotWording,
+    "gymnasium.envs.classic_control.pendulum:PendulumEnv": PendulumWording,
 }
 
 
@@ -160,7 +161,7 @@ class GymGame(SpacedGame):
 
     @cached_property
     def vector_env(self) -> Any:
-        return partial(GymLanes, self) if GymLanes.suit(self) else None
+        return partial(GymVectorEnv, self) if GymVectorEnv.suit(self) else None
 
     def look_up(self) -> type[Wording]:
         module, _, name = self.source.rpartition(":")
@@ -175,12 +176,13 @@ class GymGame(SpacedGame):
     def make(self) -> Any:
         if not self.factory:
             return gymnasium.make(self._spec.id, **self._defaults | self.settings)
-        if not isinstance(env := self.factory(**self.settings), gymnasium.Env):
+        env = self.factory(**self.settings)
+        if not isinstance(env, gymnasium.Env):
             raise SparringError(f"{self.name} must give a single gymnasium.Env, but gave {type(env).__name__}.")
         return env
 
     def inspect(self, env: Any) -> dict[str, tuple[Any, Any]]:
-        self.ticks = self.ticks or _time_limit(env) or DEFAULT_TICKS
+        self.ticks = self.ticks or _time_limit(env) or DEFAULT_STEPS
         return {AGENT: (env.action_space, env.observation_space)}
 
 
@@ -197,7 +199,7 @@ class GymState(SpacedState):
         return Outcome(rewards=rewards, terminated=bool(terminated), truncated=bool(truncated))
 
 
-class GymLanes(LibraryLanes):
+class GymVectorEnv(LibraryVectorEnv):
     def reset(self, env: Any, seed: int) -> tuple[ByAgent, ByAgent]:
         observation, info = env.reset(seed=seed)
         return {AGENT: observation}, {AGENT: info}

@@ -1,4 +1,4 @@
-"""An OpenSpiel episode in progress."""
+"""Any OpenSpiel game behind our interface. Our named games subclass it to put the state into words."""
 
 import os
 import sys
@@ -12,11 +12,14 @@ import pyspiel
 
 from sparring.core.errors import SparringError, unknown
 from sparring.core.seeding import derive, pick
-from sparring.games.base import Outcome, Scoring, View
+from sparring.games.base import Outcome, Scoring, View, check_actions
+
+_Type = pyspiel.GameType
+_MOST_FEATURES = 1000  # every view has them, whoever plays
 
 
 class OpenSpielState:
-    """Always rests at a decision or at the end: chance is resolved on the way."""
+    """One episode. It always rests at a decision or at the end: chance is resolved on the way."""
 
     def __init__(self, game: "OpenSpielGame", spiel: Any, seed: int, paid: Sequence[float] = ()) -> None:
         self.game, self.spiel = game, spiel
@@ -24,7 +27,7 @@ class OpenSpielState:
         # Rewards are changes in `returns()`, because `rewards()` repeats itself across chance nodes.
         self._paid = paid or [0.0] * len(game.agents)
         self._forfeited = False
-        self._moves: dict[int, dict[str, int]] = {}
+        self._action_ids: dict[int, dict[str, int]] = {}
 
     def to_act(self) -> Sequence[str]:
         seat = self.spiel.current_player()
@@ -32,17 +35,19 @@ class OpenSpielState:
             return ()
         if seat >= 0:
             return (self.game.agents[seat],)
-        return tuple(agent for seat, agent in enumerate(self.game.agents) if self.moves(seat))
+        return tuple(agent for seat, agent in enumerate(self.game.agents) if self.action_ids(seat))
 
     def view(self, agent: str) -> View:
         seat = self.game.agents.index(agent)
         observation, features = self.game.observe(self.spiel, seat), self.game.features(self.spiel, seat)
-        return View(observation=observation, actions=tuple(self.moves(seat)), rules=self.game.rules, features=features)
+        return View(
+            observation=observation, actions=tuple(self.action_ids(seat)), rules=self.game.rules, features=features
+        )
 
     def step(self, actions: Mapping[str, str]) -> Outcome:
         self._apply(self.spiel, actions)
-        self._moves = {}
-        self.deal()
+        self._action_ids = {}
+        self.resolve_chance()
         return self._pay(self.spiel.returns())
 
     def forfeit(self, agents: Collection[str]) -> Outcome:
@@ -88,17 +93,17 @@ class OpenSpielState:
             return self.spiel.information_state_string(seat)
         return tuple(self._recall(seat))
 
-    def moves(self, seat: int) -> dict[str, int]:
+    def action_ids(self, seat: int) -> dict[str, int]:
         """OpenSpiel's id of each legal action, by name."""
-        if seat not in self._moves:
+        if seat not in self._action_ids:
             legal = () if self.spiel.is_terminal() else self.spiel.legal_actions(seat)
             names = [self.game.name_action(self.spiel, seat, action) for action in legal]
             if len(set(names)) < len(names) or "" in names:
                 names = [f"{name} #{action}".strip() for name, action in zip(names, legal, strict=True)]
-            self._moves[seat] = dict(zip(names, legal, strict=True))
-        return self._moves[seat]
+            self._action_ids[seat] = dict(zip(names, legal, strict=True))
+        return self._action_ids[seat]
 
-    def deal(self) -> None:
+    def resolve_chance(self) -> None:
         """Play chance's actions until somebody has to decide."""
         while self.spiel.is_chance_node():
             outcomes, probabilities = zip(*self.spiel.chance_outcomes(), strict=True)
@@ -107,15 +112,11 @@ class OpenSpielState:
 
     def _apply(self, spiel: Any, actions: Mapping[str, str]) -> None:
         # OpenSpiel itself accepts many illegal actions without a word.
+        seats = {agent: self.game.agents.index(agent) for agent in self.to_act()}
+        check_actions(actions, {agent: self.action_ids(seat) for agent, seat in seats.items()})
         ids = [0] * len(self.game.agents)
-        if not (movers := self.to_act()):
-            raise SparringError("The episode is over, so no move can be made.")
-        for agent in movers:
-            seat = self.game.agents.index(agent)
-            moves = self.moves(seat)
-            if actions.get(agent) not in moves:
-                raise SparringError(f"{agent} cannot play {actions.get(agent)!r}. Legal: {', '.join(moves)}.")
-            ids[seat] = moves[actions[agent]]
+        for agent, seat in seats.items():
+            ids[seat] = self.action_ids(seat)[actions[agent]]
         if spiel.is_simultaneous_node():
             spiel.apply_actions(ids)
         else:
@@ -127,7 +128,7 @@ class OpenSpielState:
         return Outcome(rewards=rewards, terminated=self._forfeited or self.spiel.is_terminal())
 
     def _recall(self, seat: int) -> Iterator[Hashable]:
-        """All that a seat has seen and done, for games that keep no such record themselves."""
+        """All that an agent has seen and done, for games that keep no such record themselves."""
         replay, history = self.game.spiel.new_initial_state(), self.spiel.history()
         while (done := len(replay.history())) < len(history):
             if not replay.is_chance_node():
@@ -166,12 +167,6 @@ def native_errors_hidden() -> Iterator[None]:
         os.close(sink)
 
 
-# Any OpenSpiel game behind our interface. Our named games subclass it to put the state into words.
-
-_Type = pyspiel.GameType
-_MOST_FEATURES = 1000  # every view has them, whoever plays
-
-
 class OpenSpielGame:
     """Any OpenSpiel game, as in openspiel:liars_dice or openspiel:kuhn_poker(players=3).
 
@@ -195,26 +190,26 @@ class OpenSpielGame:
         self.simultaneous = kind.dynamics == _Type.Dynamics.SIMULTANEOUS
         self.perfect_information = kind.information == _Type.Information.PERFECT_INFORMATION
         self.has_information_state = kind.provides_information_state_string
-        self._own_luck = kind.chance_mode == _Type.ChanceMode.SAMPLED_STOCHASTIC
+        self._own_rng = kind.chance_mode == _Type.ChanceMode.SAMPLED_STOCHASTIC
         # A board is all there is to know; elsewhere OpenSpiel's observation may forget what was seen.
         whole_board = self.perfect_information and not self.simultaneous and kind.provides_observation_string
         self._shows_history = self.has_information_state and not whole_board
         self._tensor = self._choose_tensor(kind)
         if kind.dynamics == _Type.Dynamics.MEAN_FIELD:
-            raise SparringError(f"{self.name} is a mean-field game, which has no seats to fill.")
+            raise SparringError(f"{self.name} is a mean-field game, which has no single agents to play.")
         if kind.action_structs_only:
-            raise SparringError(f"{self.name} takes its moves as structures, and does not list them.")
+            raise SparringError(f"{self.name} takes its actions as structures, and does not list them.")
         if not (self.has_information_state or kind.provides_observation_string):
             raise SparringError(f"{self.name} gives its players no text to observe.")
 
     def start(self, seed: int) -> OpenSpielState:
-        spiel = self._reseeded(seed) if self._own_luck else self.spiel
+        spiel = self._reseeded(seed) if self._own_rng else self.spiel
         state = OpenSpielState(self, spiel.new_initial_state(), seed)
-        state.deal()
+        state.resolve_chance()
         return state
 
     def starts(self) -> Iterator[tuple[float, OpenSpielState]]:
-        if self._own_luck:
+        if self._own_rng:
             raise SparringError(f"{self.name} does not list its chance outcomes, so it cannot be enumerated.")
         for probability, spiel in chance_paths(self.spiel.new_initial_state()):
             yield probability, OpenSpielState(self, spiel, 0)
@@ -230,7 +225,10 @@ class OpenSpielGame:
                 together = state.is_simultaneous_node()
                 menus = [state.legal_actions(s) or [0] for s in seats] if together else [state.legal_actions()]
                 actions = [menu[pick([1] * len(menu), walk, step, i)] for i, menu in enumerate(menus)]
-                state.apply_actions(actions) if together else state.apply_action(*actions)
+                if together:
+                    state.apply_actions(actions)
+                else:
+                    state.apply_action(*actions)
                 width, step = width * prod(map(len, menus)), step + 1
             total += width
         return total / walks
@@ -265,7 +263,7 @@ class OpenSpielGame:
         for key in ("rng_seed", "seed"):
             if key in kind.parameter_specification:
                 return pyspiel.load_game(kind.short_name, self.spiel.get_parameters() | {key: derive(seed) % 2**31})
-        raise SparringError(f"{self.name} draws its own luck and takes no seed, so its episodes cannot be repeated.")
+        raise SparringError(f"{self.name} has an RNG of its own and takes no seed, so its episodes cannot be repeated.")
 
 
 def _scoring(spiel: Any) -> Scoring:

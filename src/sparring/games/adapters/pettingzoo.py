@@ -1,4 +1,7 @@
-"""PettingZoo's environments, in which agents take turns (AEC) or move at once (parallel)."""
+"""PettingZoo's environments, in which agents take turns (AEC) or act at once (parallel).
+
+Its classic games are put into words here, as their text renderings show hidden cards or do not exist.
+"""
 
 from collections.abc import Mapping
 from functools import cached_property, partial
@@ -10,17 +13,15 @@ import pettingzoo
 from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 
 from sparring.core.errors import SparringError, unknown
-from sparring.games.adapters.farama import DEFAULT_TICKS, SpacedGame, SpacedState
+from sparring.games.adapters.farama import DEFAULT_STEPS, SpacedGame, SpacedState
 from sparring.games.adapters.spaces import Wording, grid
-from sparring.games.adapters.vector import ByAgent, LibraryLanes
+from sparring.games.adapters.vector import ByAgent, LibraryVectorEnv
 from sparring.games.base import Entities, Outcome, View
-
-# PettingZoo's classic games in words. Their text renderings show hidden cards or do not exist, so none is used.
 
 _COLUMNS = "ABCDEFGHJKLMNOPQRSTUVWXYZ"  # of a Go board, which has no I
 
 
-class _Board(Wording):
+class _BoardWording(Wording):
     scoring = "win-loss"
 
     def seat(self, agent: str) -> int:
@@ -35,7 +36,7 @@ class _Board(Wording):
         return -1
 
 
-class TicTacToe(_Board):
+class TicTacToeWording(_BoardWording):
     rules = "Tic-tac-toe: three in a row, column or diagonal wins. A move is the number of a free cell."
 
     def observe(self, agent: str, observation: Any) -> str:
@@ -44,14 +45,14 @@ class TicTacToe(_Board):
         return f"{grid(cells.T)}\nYou are {'XO'[self.seat(agent)]}."
 
 
-class ConnectFour(_Board):
+class ConnectFourWording(_BoardWording):
     rules = "Connect Four: drop a piece into a column. Four in a row, column or diagonal wins."
 
     def observe(self, agent: str, observation: Any) -> str:
         return f"{grid(['0123456', *self.marks(agent, observation)])}\nYou are {'XO'[self.seat(agent)]}."
 
 
-class Chess(_Board):
+class ChessWording(_BoardWording):
     rules = "Chess. White's pieces are capitals. A move is two squares, as in e2e4, and a letter for a promotion."
 
     def observe(self, agent: str, observation: Any) -> str:
@@ -64,7 +65,7 @@ class Chess(_Board):
         return utilities.action_to_move(self.env.board, action, self.seat(agent)).uci()
 
 
-class Go(_Board):
+class GoWording(_BoardWording):
     @property
     def rules(self) -> str:  # type: ignore[override]
         return f"Go, with area scoring and a komi of {self.env._komi} for O. Two passes in a row end the game."
@@ -76,7 +77,8 @@ class Go(_Board):
         return f"{grid([['  ', *_COLUMNS[:size]], *rows])}\nYou are {'XO'[self.seat(agent)]}.{passed}"
 
     def name(self, agent: str, action: int) -> str:
-        row, column = divmod(action, size := self.env._N)
+        size = self.env._N
+        row, column = divmod(action, size)
         return "pass" if row == size else f"{_COLUMNS[column]}{size - row}"
 
     def prepare(self) -> None:
@@ -85,7 +87,7 @@ class Go(_Board):
             self.env._overwrite_go_global_variables(self.env._N)
 
 
-class RockPaperScissors(Wording):
+class RockPaperScissorsWording(Wording):
     scoring = "margin"
 
     @property
@@ -104,7 +106,7 @@ class RockPaperScissors(Wording):
         return -min(steps, self.env.max_cycles)
 
 
-class Holdem(Wording):
+class HoldemWording(Wording):
     rules = "Limit Texas hold'em, with blinds of 1 and 2. A card is its suit and then its rank."
     moves: tuple[str, ...] = ("call", "raise", "fold", "check")
     scoring = "margin"
@@ -127,7 +129,7 @@ class Holdem(Wording):
         return -self.most_lost
 
 
-class Leduc(Holdem):
+class LeducWording(HoldemWording):
     rules = (
         "Leduc hold'em, with two each of J, Q and K. You get one card and bet, then one is dealt to the table and you "
         "bet again. A pair wins, else the higher card. A card is its suit and then its rank."
@@ -135,13 +137,13 @@ class Leduc(Holdem):
     most_lost = (2 + 2 * 2 + 2 * 4) / 2
 
 
-class NoLimitHoldem(Holdem):
+class NoLimitHoldemWording(HoldemWording):
     rules = "No-limit Texas hold'em, with 100 chips each and blinds of 1 and 2. A card is its suit and then its rank."
     moves = ("fold", "check_call", "raise_half_pot", "raise_pot", "all_in")
     most_lost = 100  # this game pays in chips
 
 
-class Hanabi(Wording):
+class HanabiWording(Wording):
     rules = (
         "Hanabi: together, play each colour's cards in rising order. You see every hand but your own (XX), and beside "
         "each card what its holder was told. A hint costs a token, and a discard brings one back. A wrong card costs "
@@ -159,7 +161,7 @@ class Hanabi(Wording):
         return 0
 
 
-class Spread(Wording):
+class SpreadWording(Wording):
     rules = "Cover all landmarks with your team, one agent to each, and do not collide."
     scoring = "team"  # but for a small penalty of one's own
 
@@ -172,16 +174,16 @@ class Spread(Wording):
 
 
 WORDINGS: dict[str, type[Wording]] = {
-    "classic/tictactoe-v3": TicTacToe,
-    "classic/connect_four-v3": ConnectFour,
-    "classic/chess-v6": Chess,
-    "classic/go-v6": Go,
-    "classic/rps-v2": RockPaperScissors,
-    "classic/leduc_holdem-v4": Leduc,
-    "classic/texas_holdem-v4": Holdem,
-    "classic/texas_holdem_no_limit-v6": NoLimitHoldem,
-    "classic/hanabi-v5": Hanabi,
-    "mpe/simple_spread-v4": Spread,
+    "classic/tictactoe-v3": TicTacToeWording,
+    "classic/connect_four-v3": ConnectFourWording,
+    "classic/chess-v6": ChessWording,
+    "classic/go-v6": GoWording,
+    "classic/rps-v2": RockPaperScissorsWording,
+    "classic/leduc_holdem-v4": LeducWording,
+    "classic/texas_holdem-v4": HoldemWording,
+    "classic/texas_holdem_no_limit-v6": NoLimitHoldemWording,
+    "classic/hanabi-v5": HanabiWording,
+    "mpe/simple_spread-v4": SpreadWording,
 }
 
 
@@ -203,7 +205,7 @@ class PettingZooGame(SpacedGame):
 
     @cached_property
     def vector_env(self) -> Any:
-        return partial(ParallelLanes, self) if self._parallel and ParallelLanes.suit(self) else None
+        return partial(ParallelVectorEnv, self) if self._parallel and ParallelVectorEnv.suit(self) else None
 
     def look_up(self) -> type[Wording]:
         if self.source.startswith("mpe/"):
@@ -225,10 +227,11 @@ class PettingZooGame(SpacedGame):
         return env
 
     def inspect(self, env: Any) -> dict[str, tuple[Any, Any]]:
-        if not (agents := getattr(env, "possible_agents", None)):
-            raise SparringError(f"{self.name} has no `possible_agents`, so its seats cannot be filled in advance.")
+        agents = getattr(env, "possible_agents", None)
+        if not agents:
+            raise SparringError(f"{self.name} has no `possible_agents`, so its agents are not known in advance.")
         self._parallel = isinstance(env, pettingzoo.ParallelEnv)
-        cycles = getattr(env.unwrapped, "max_cycles", None) or DEFAULT_TICKS
+        cycles = getattr(env.unwrapped, "max_cycles", None) or DEFAULT_STEPS
         self.ticks = self.ticks or cycles * (1 if self._parallel else len(agents))
         return {str(agent): (env.action_space(agent), env.observation_space(agent)) for agent in agents}
 
@@ -264,7 +267,7 @@ class ParallelState(_State):
                 self.see(agent, observations[agent])
 
 
-class ParallelLanes(LibraryLanes):
+class ParallelVectorEnv(LibraryVectorEnv):
     def reset(self, env: Any, seed: int) -> tuple[ByAgent, ByAgent]:
         return env.reset(seed=seed)
 
@@ -285,7 +288,7 @@ class TurnsState(_State):
 
     def view(self, agent: str) -> View:
         if agent in self._unseen:
-            with self.surroundings.entered():
+            with self.rng.entered():
                 waiting = self._unseen.pop(agent)
                 self.see(waiting, self.env.observe(waiting))
         return super().view(agent)

@@ -1,4 +1,4 @@
-"""Environments that draw from the process-wide generators would change each other's luck, and the caller's."""
+"""RNG isolation. Environments that use the global generators would change each other's draws, and the caller's."""
 
 import random
 import sys
@@ -70,9 +70,12 @@ class RngIsolation:
 
     def drawn_from(self) -> bool:
         """Whether anything inside has used the generators."""
-        with (fresh := RngIsolation(self._seed)).entered():
+        fresh = RngIsolation(self._seed)
+        with fresh.entered():
             pass
-        return self._own is not None and fresh._own is not None and self._own[:2] != fresh._own[:2]
+        if self._own is None or fresh._own is None:
+            return False
+        return (self._own.python, self._own.numpy) != (fresh._own.python, fresh._own.numpy)
 
 
 def _take_turn() -> _Turn:
@@ -80,6 +83,6 @@ def _take_turn() -> _Turn:
     while not (turn := _turn).lock.acquire(timeout=_PATIENCE):
         if turn is _turn:
             _turn = _Turn()
-            for outside in turn.outside[:1]:
-                outside.install()
+            if turn.outside:
+                turn.outside[0].install()
     return turn

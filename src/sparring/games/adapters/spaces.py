@@ -1,4 +1,4 @@
-"""From Gymnasium's spaces to text, and to lists of actions."""
+"""Gymnasium's spaces as text, features and lists of actions, and the base class that puts an environment into words."""
 
 from collections.abc import Mapping, Sequence
 from itertools import product
@@ -40,7 +40,8 @@ def feature_count(space: Any) -> int:
         counts = [feature_count(part) for key, part in (_parts(space) or {}).items() if key != "action_mask"]
         return sum(counts) if all(counts) else 0
     numeric = isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
-    return count if numeric and (count := spaces.flatdim(space)) <= FEATURES.value else 0
+    count = spaces.flatdim(space) if numeric else 0
+    return count if count <= FEATURES.value else 0
 
 
 def as_features(space: Any, value: Any) -> Floats:
@@ -77,8 +78,9 @@ def choices(space: Any, mask: Any = None) -> list[Any]:
 
 
 def legal_actions(agent: Any, space: Any, mask: Any) -> list[Any]:
-    if not (legal := choices(space, mask)):
-        raise ValueError(f"{agent} is to move, but its action_mask allows nothing")
+    legal = choices(space, mask)
+    if not legal:
+        raise ValueError(f"{agent} is to act, but its action_mask allows nothing")
     return legal
 
 
@@ -151,7 +153,7 @@ def _count(space: Any) -> int | None:
     if isinstance(space, spaces.Discrete):
         return int(space.n)
     counts = [_count(part) for part in (_parts(space) or {}).values()]
-    return prod(count or 0 for count in counts) or None if counts else None
+    return prod(filter(None, counts)) if counts and all(counts) else None
 
 
 def _numbers(space: Any) -> int:
@@ -160,11 +162,8 @@ def _numbers(space: Any) -> int:
     return prod(getattr(space, "shape", None) or ())
 
 
-# How an environment's numbers are put into words.
-
-
 class Wording:
-    """Of an environment of which nothing is known. A subclass may read from `env` only what the agent may know.
+    """Puts any environment into words. A subclass knows its game, and reads from `env` only what the agent may know.
 
     Attributes:
         env: The environment without its wrappers.

@@ -16,17 +16,29 @@ from sparring.games.adapters.base import Adapter, AdapterState, Source
 from sparring.games.base import Outcome, View
 from sparring.games.messages import Message
 
-# A TextArena episode in progress.
-
-_REJECTIONS = 10  # in a row, for each seat
+_REJECTIONS = 10  # in a row, for each agent
 _RULES = {
     False: "You may think first. End your reply with your move in square brackets.",
     True: "The game gets your whole reply, and may show it to other players.",
 }
 
+# Games go by the name of their folder in the library.
+NETWORK = {
+    **dict.fromkeys(("Debate", "GuessWho", "ScenarioPlanning", "TwentyQuestions"), "calls a model through OpenRouter"),
+    **dict.fromkeys(("Codenames", "DontSayIt", "Hangman", "LetterAuction", "SpellingBee"), "downloads NLTK's data"),
+    **dict.fromkeys(("WordChains", "WordLadder", "WordSearch", "Wordle"), "downloads NLTK's data"),
+}
+TALKING = {
+    *("CharacterConclave", "Debate", "Diplomacy", "DontSayIt", "GuessWho", "IteratedPrisonersDilemma"),
+    *("IteratedStagHunt", "IteratedUltimatumGame", "MarketEntryGame", "NewRecruit", "PublicGoodsGame"),
+    *("ScenarioPlanning", "ScorableGames", "SecretMafia", "SettlersOfCatan", "SimpleBlindAuction"),
+    *("SimpleNegotiation", "Taboo", "ThreePlayerIPD", "TruthAndDeception", "TwentyQuestions", "TwoDollar"),
+}
+_COUNTS = (2, 1, *range(3, 16))  # of players, in the order in which they are tried
+
 
 class TextArenaState(AdapterState):
-    """Reads each seat's own queue of messages, as the library's wrappers repeat the history or hide its warnings."""
+    """One episode. It reads each agent's queue of messages, as the library's wrappers repeat or hide some."""
 
     def __init__(self, game: "TextArenaGame", seed: int) -> None:
         self.game = game
@@ -57,9 +69,9 @@ class TextArenaState(AdapterState):
         # The game passes on even an action that it rejects, which may be a reply's private thoughts.
         self._collect(spoken=self.game.talk or self._rejected[agent] == rejected)
         self._in_a_row = self._in_a_row + 1 if self._rejected[agent] > rejected else 0
-        if not done and (stuck := self._stuck()):
-            return super().forfeit(stuck)
         if not done:
+            if stuck := self._stuck():
+                return super().forfeit(stuck)
             self._ask()
             return Outcome(metrics=self._metrics())
         rewards, details = self.env.close()
@@ -88,7 +100,7 @@ class TextArenaState(AdapterState):
         self.movers = ()
         for agent in self.game.agents:
             if self._news[agent]:
-                self._tell(agent)
+                self._deliver_news(agent)
         return replace(outcome, metrics=self._metrics())
 
     def _stuck(self) -> Collection[str]:
@@ -102,22 +114,22 @@ class TextArenaState(AdapterState):
         while isinstance(bare, self.game.library.Wrapper):
             bare = bare.env
         seat, reminders = bare.get_observation()
-        self._hear(seat, reminders)
+        self._read_queue(seat, reminders)
         self.movers = (self.game.agents[seat],)
-        self._tell(*self.movers)
+        self._deliver_news(*self.movers)
 
-    def _tell(self, agent: str) -> None:
+    def _deliver_news(self, agent: str) -> None:
         self._chats[agent].append(Message("user", "\n".join(self._news[agent]).strip() or "Your move."))
         self._news[agent] = []
 
     def _collect(self, *, spoken: bool = True) -> None:
-        """Every seat's queue is emptied after each action. Without `spoken`, the action's own words are dropped."""
+        """Every agent's queue is emptied after each action. Without `spoken`, the action's own words are dropped."""
         queues = self.env.state.observations
         for seat in range(len(self.game.agents)):
-            self._hear(seat, queues[seat], spoken=spoken)
+            self._read_queue(seat, queues[seat], spoken=spoken)
             queues[seat] = []
 
-    def _hear(self, seat: int, queue: Iterable[tuple[Any, Any, Any]], *, spoken: bool = True) -> None:
+    def _read_queue(self, seat: int, queue: Iterable[tuple[Any, Any, Any]], *, spoken: bool = True) -> None:
         library, names = self.game.library, self.env.state.role_mapping
         for sender, text, kind in queue:
             said = kind == library.ObservationType.PLAYER_ACTION
@@ -149,21 +161,6 @@ def last_bracketed(reply: str) -> str:
     if opened >= 0:  # there are stray closing brackets after the action
         return reply[opened : reply.index("]", opened) + 1]
     return f"[{reply.strip()}]"
-
-
-# Games go by the name of their folder in the library.
-NETWORK = {
-    **dict.fromkeys(("Debate", "GuessWho", "ScenarioPlanning", "TwentyQuestions"), "calls a model through OpenRouter"),
-    **dict.fromkeys(("Codenames", "DontSayIt", "Hangman", "LetterAuction", "SpellingBee"), "downloads NLTK's data"),
-    **dict.fromkeys(("WordChains", "WordLadder", "WordSearch", "Wordle"), "downloads NLTK's data"),
-}
-TALKING = {
-    *("CharacterConclave", "Debate", "Diplomacy", "DontSayIt", "GuessWho", "IteratedPrisonersDilemma"),
-    *("IteratedStagHunt", "IteratedUltimatumGame", "MarketEntryGame", "NewRecruit", "PublicGoodsGame"),
-    *("ScenarioPlanning", "ScorableGames", "SecretMafia", "SettlersOfCatan", "SimpleBlindAuction"),
-    *("SimpleNegotiation", "Taboo", "ThreePlayerIPD", "TruthAndDeception", "TwentyQuestions", "TwoDollar"),
-}
-_COUNTS = (2, 1, *range(3, 16))  # of players, in the order in which they are tried
 
 
 class TextArenaGame(Adapter):

@@ -36,7 +36,7 @@ class _Hanabi(OpenSpielGame):
         return (
             f"Lives: {facts['Life tokens']}. Hint tokens: {facts['Info tokens']}. Deck: {facts['Deck size']}.\n"
             f"Stacks: {_cards(facts['Fireworks'])}. Discards: {_cards(facts['Discards']) or 'none'}.\n"
-            f"Partner's last move: {self._last_move(state, 1 - seat)}.\n"
+            f"Partner's last move: {self._last_action(state, 1 - seat)}.\n"
             f"Partner's cards: {'; '.join(theirs)}.\n"
             f"You know of {'; '.join(mine)}."
         )
@@ -47,8 +47,8 @@ class _Hanabi(OpenSpielGame):
             return f"{'discard' if action < self._hand else 'play'} {action % self._hand}"
         return f"hint {[*self._colours, 1, 2][action - 2 * self._hand]}"
 
-    def _last_move(self, state: Any, seat: int) -> str:
-        actions = [action.action for action in state.full_history() if action.player == seat]
+    def _last_action(self, state: Any, seat: int) -> str:
+        actions = [entry.action for entry in state.full_history() if entry.player == seat]
         return self.name_action(state, seat, actions[-1]) if actions else "none"
 
     def _known(self, colours: str, ranks: str) -> str:

@@ -14,7 +14,7 @@ from sparring.games.classic.solo import SoloState
 _MAP = ("S..S", ".#..", "S#E#", "..##")  # S: a start, E: the exit, #: a wall
 _CELLS = {(row, column): mark for row, line in enumerate(_MAP) for column, mark in enumerate(line) if mark != "#"}
 _STARTS = [cell for cell, mark in _CELLS.items() if mark == "S"]
-_MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
+_DIRECTIONS = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
 _Place = tuple[tuple[int, int], int]  # the cell, and the actions that are left
 
 
@@ -45,10 +45,12 @@ class Maze:
             "You are in a maze of 4 rows and 4 columns, counted from 0 at the top left. Walls block some moves. "
             f"You win if you reach the exit, in row 2 and column 2, within {self.turns} moves."
         )
-        return View(observation=_say(place[0]), actions=[*_exits(place[0])], rules=rules)
+        cell, _ = place
+        return View(observation=_say(cell), actions=[*_exits(cell)], rules=rules)
 
     def outcomes(self, place: _Place, action: str) -> Sequence[tuple[float, _Place, Outcome]]:
-        cell, left = _exits(place[0])[action], place[1] - 1
+        cell, left = place
+        cell, left = _exits(cell)[action], left - 1
         found = _CELLS[cell] == "E"
         return [(1.0, (cell, left), Outcome(rewards={AGENT: float(found)}, terminated=found or not left))]
 
@@ -62,12 +64,13 @@ def _way_out() -> dict[tuple[int, int], str]:
     """For each cell, the first action of a shortest way to the exit."""
     way, reached = {}, [cell for cell, mark in _CELLS.items() if mark == "E"]
     for near in reached:  # it grows, nearest cells first
-        for cell in (cell for cell in _exits(near).values() if cell not in reached):
-            way[cell] = next(action for action, other in _exits(cell).items() if other == near)
-            reached.append(cell)
+        for cell in _exits(near).values():
+            if cell not in reached:
+                way[cell] = next(action for action, other in _exits(cell).items() if other == near)
+                reached.append(cell)
     return way
 
 
 def _exits(cell: tuple[int, int]) -> Mapping[str, tuple[int, int]]:
-    beside = {action: (cell[0] + down, cell[1] + right) for action, (down, right) in _MOVES.items()}
+    beside = {action: (cell[0] + down, cell[1] + right) for action, (down, right) in _DIRECTIONS.items()}
     return {action: other for action, other in beside.items() if other in _CELLS}

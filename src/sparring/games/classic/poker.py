@@ -9,6 +9,8 @@ from sparring.games.adapters.openspiel import OpenSpielGame
 
 _RANKS = ("jack", "queen", "king")
 
+_LEDUC_ACTIONS = ("fold", "call", "raise")
+
 
 class Kuhn(OpenSpielGame):
     """Kuhn poker: three cards, one bet, 12 situations."""
@@ -51,10 +53,7 @@ class Leduc(OpenSpielGame):
         return _leduc_words(state.information_state_string(seat), seat)
 
     def name_action(self, state: Any, seat: int, action: int) -> str:
-        return _LEDUC_MOVES[action]
-
-
-_LEDUC_MOVES = ("fold", "call", "raise")
+        return _LEDUC_ACTIONS[action]
 
 
 @cache
@@ -62,19 +61,19 @@ def _kuhn_words(information_state: str, seat: int) -> str:
     card, letters = information_state[0], information_state[1:]
     actions = [{"p": "pass", "b": "bet"}[letter] for letter in letters]
     # The card comes last, so that the three deals of one situation share all the text before it.
-    return f"Moves so far: {_moves_in_words(actions, seat)}. Your card: {_RANKS[int(card)]}"
+    return f"Moves so far: {_actions_in_words(actions, seat)}. Your card: {_RANKS[int(card)]}"
 
 
 @cache
 def _leduc_words(information_state: str, seat: int) -> str:
     """Suits never matter, so they are left out."""
     known = dict(re.findall(r"\[(\w+): ([^]]*)\]", information_state))
-    first, second = ([_LEDUC_MOVES[int(action)] for action in known[f"Round{n}"].split()] for n in (1, 2))
-    lines = [f"Round 1: {_moves_in_words(first, seat)}."]
+    first, second = ([_LEDUC_ACTIONS[int(action)] for action in known[f"Round{n}"].split()] for n in (1, 2))
+    lines = [f"Round 1: {_actions_in_words(first, seat)}."]
     if "Public" in known:
-        lines += [f"Shared card: {_RANKS[int(known['Public']) // 2]}.", f"Round 2: {_moves_in_words(second, seat)}."]
+        lines += [f"Shared card: {_RANKS[int(known['Public']) // 2]}.", f"Round 2: {_actions_in_words(second, seat)}."]
     return "\n".join([*lines, f"Pot: {known['Pot']}. Your card: {_RANKS[int(known['Private']) // 2]}"])
 
 
-def _moves_in_words(actions: Sequence[str], seat: int) -> str:
+def _actions_in_words(actions: Sequence[str], seat: int) -> str:
     return ", ".join(f"{'you' if i % 2 == seat else 'opponent'} {action}" for i, action in enumerate(actions)) or "none"

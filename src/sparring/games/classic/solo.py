@@ -4,9 +4,8 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from sparring.core.errors import SparringError
 from sparring.core.seeding import pick
-from sparring.games.base import AGENT, Outcome, View
+from sparring.games.base import AGENT, Outcome, View, check_actions
 
 
 class SoloRules(Protocol):
@@ -37,9 +36,7 @@ class SoloState:
         return outcome
 
     def successors(self, actions: Mapping[str, str]) -> Iterator[tuple[float, "SoloState", Outcome]]:
-        legal = () if self.over else self.view(AGENT).actions or ()
-        if actions.get(AGENT) not in legal:
-            raise SparringError(f"{AGENT} cannot play {actions.get(AGENT)!r}. Legal: {', '.join(legal) or 'none'}.")
+        check_actions(actions, {agent: self.view(agent).actions for agent in self.to_act()})
         for chance, place, outcome in self.rules.outcomes(self.place, actions[AGENT]):
             yield chance, replace(self, place=place, turn=self.turn + 1, over=outcome.terminated), outcome
 

@@ -1,4 +1,4 @@
-"""Repeated matrix games, and the prisoner's dilemma."""
+"""Repeated matrix games: the iterated prisoner's dilemma, and any payoff table from a file or from nested lists."""
 
 import re
 from dataclasses import KW_ONLY
@@ -13,17 +13,24 @@ from pydantic.dataclasses import dataclass
 from sparring.core.errors import SparringError
 from sparring.core.registry import STRICT
 from sparring.games.base import View
-from sparring.games.social.repeated import Place, Repeated, Rule, Settled
+from sparring.games.social.repeated import Floor, Place, RepeatedGame, Rule, Settled
 from sparring.tables import io
-
-# A table of two agents' payoffs, from a file or from nested lists.
 
 Pair = tuple[float, float]
 
 
 class PayoffTable(NamedTuple):
-    moves: tuple[tuple[str, ...], tuple[str, ...]]  # of the row player, and of the column player
+    actions: tuple[tuple[str, ...], tuple[str, ...]]  # of the row player, and of the column player
     cells: dict[tuple[str, ...], Pair]
+
+
+class _Grid(NamedTuple):
+    """A payoff table as it was written."""
+
+    cells: list[list[Any]]
+    rows: tuple[str, ...]
+    columns: tuple[str, ...]
+    decimal: str | None
 
 
 def read_payoffs(source: Any, move_names: tuple[str, ...] = ()) -> PayoffTable:
@@ -33,10 +40,11 @@ def read_payoffs(source: Any, move_names: tuple[str, ...] = ()) -> PayoffTable:
     )
     with io.naming(source):
         for names in (rows, columns):
-            for name in (name for name in names if not name or names.count(name) > 1):
-                raise SparringError(f"Each move needs a name of its own, and {name!r} is empty or repeated.")
+            for name in names:
+                if not name or names.count(name) > 1:
+                    raise SparringError(f"Each action needs a name of its own, and {name!r} is empty or repeated.")
         if min(len(rows), len(columns)) < 2:
-            raise SparringError("A payoff table needs two rows and two columns of moves, or more.")
+            raise SparringError("A payoff table needs two rows and two columns of actions, or more.")
         numbers = {
             (a, b): _numbers(x, a, b, decimal)
             for a, line in zip(rows, grid, strict=True)
@@ -46,7 +54,7 @@ def read_payoffs(source: Any, move_names: tuple[str, ...] = ()) -> PayoffTable:
         if single and (len(single) < len(numbers) or set(rows) != set(columns)):
             raise SparringError(
                 f"The cell in row {single[0][0]!r}, column {single[0][1]!r} has one payoff. Give both, as in 3/0. "
-                "Single numbers are for a symmetric game, with the same moves down and across."
+                "Single numbers are for a symmetric game, with the same actions down and across."
             )
     cells: dict[tuple[str, ...], Pair] = {
         (a, b): (own[0], numbers[b, a][0] if single else own[1]) for (a, b), own in numbers.items()
@@ -54,22 +62,22 @@ def read_payoffs(source: Any, move_names: tuple[str, ...] = ()) -> PayoffTable:
     return PayoffTable((rows, rows if set(rows) == set(columns) else columns), cells)
 
 
-def _from_file(path: Path) -> tuple[list[list[Any]], tuple[str, ...], tuple[str, ...], str | None]:
+def _from_file(path: Path) -> _Grid:
     raw = io.read_raw(path, ())
     lines = [[*row] for row in zip(*(column.to_pylist() for column in raw.table.columns), strict=True)]
     rows, columns = tuple(str(line[0] or "").strip() for line in lines), raw.table.column_names[1:]
-    for name in (x for x in raw.table.column_names if re.fullmatch(r"[-(\d.]+[/,; ]+[-)\d.]+", x)):
-        raise SparringError(
-            f"{path}: the first row has the payoffs {name!r}. It must name the moves, as the first column does."
-        )
+    for name in raw.table.column_names:
+        if re.fullmatch(r"[-(\d.]+[/,; ]+[-)\d.]+", name):
+            raise SparringError(
+                f"{path}: the first row has the payoffs {name!r}. It must name the actions, as the first column does."
+            )
     spelt = {name.casefold(): name for name in rows}
     same = {name.casefold() for name in columns} == spelt.keys() and len(spelt) == len(rows)
-    return [line[1:] for line in lines], rows, tuple(spelt[x.casefold()] if same else x for x in columns), raw.decimal
+    respelt = tuple(spelt[x.casefold()] if same else x for x in columns)
+    return _Grid([line[1:] for line in lines], rows, respelt, raw.decimal)
 
 
-def _from_lists(
-    grid: Any, move_names: tuple[str, ...]
-) -> tuple[list[list[Any]], tuple[str, ...], tuple[str, ...], str]:
+def _from_lists(grid: Any, move_names: tuple[str, ...]) -> _Grid:
     if not (isinstance(grid, list | tuple) and grid and all(isinstance(line, list | tuple) for line in grid)):
         raise SparringError("payoffs is the name of a file, or a list of rows, as in [[3, 0], [5, 1]].")
     for number, line in enumerate(grid, 1):
@@ -77,8 +85,8 @@ def _from_lists(
             raise SparringError(f"Row {number} of payoffs has {len(line)} cells, and row 1 has {len(grid[0])}.")
     names, most = move_names or tuple(ascii_uppercase), max(len(grid), len(grid[0]))
     if len(names) < most or len(move_names) > most:
-        raise SparringError(f"payoffs has {most} moves, so `move_names` needs as many names.")
-    return list(map(list, grid)), names[: len(grid)], names[: len(grid[0])], "."
+        raise SparringError(f"payoffs has {most} actions, so `move_names` needs as many names.")
+    return _Grid(list(map(list, grid)), names[: len(grid)], names[: len(grid[0])], ".")
 
 
 def _numbers(cell: Any, row: str, column: str, decimal: str | None) -> list[float]:
@@ -106,18 +114,19 @@ def _numbers(cell: Any, row: str, column: str, decimal: str | None) -> list[floa
     return numbers
 
 
-class _Matrix(Repeated):
+class _Matrix(RepeatedGame):
     recall: int
 
     def _set_up(self, table: PayoffTable) -> None:
-        self._moves, self._cells = table
+        self._actions, self._cells = table
         pairs = self._cells.values()
         totals = [sum(pair) for pair in pairs]
-        self.scoring = (
-            "team" if all(a == b for a, b in pairs) else "margin" if max(totals) - min(totals) < 1e-9 else "solo"
-        )
+        if all(a == b for a, b in pairs):
+            self.scoring = "team"
+        elif max(totals) - min(totals) < 1e-9:
+            self.scoring = "margin"
         self._rules = [self._rules_for(seat) for seat in range(2)]
-        self._width = max(map(len, self._moves))
+        self._width = max(map(len, self._actions))
 
     @property
     def return_bounds(self) -> tuple[float, float]:
@@ -128,44 +137,44 @@ class _Matrix(Repeated):
         past = [(actions[seat], actions[1 - seat]) for actions in place.past]
         lines = [_in_words(len(past) - n, own, other) for n, (own, other) in enumerate(past)]
         features = [0.0] * (2 * self._width * self.recall)  # the latest round first: one's own action, then the other's
-        for slot, (side, action) in enumerate(
-            x for pair in past[::-1] for x in zip((seat, 1 - seat), pair, strict=True)
-        ):
-            features[slot * self._width + self._moves[side].index(action)] = 1
+        played = [x for pair in past[::-1] for x in zip((seat, 1 - seat), pair, strict=True)]
+        for slot, (side, action) in enumerate(played):
+            features[slot * self._width + self._actions[side].index(action)] = 1
         opening = "This is the first round." if self.recall else "Make your move."
         return View(
             rules=self._rules[seat],
             observation="\n".join(lines) or opening,
-            actions=self._moves[seat],
+            actions=self._actions[seat],
             features=features,
         )
 
     def settle(self, place: Place, actions: tuple[str, ...]) -> Settled:
-        return Settled(
-            self._cells[actions], (*place.past, actions)[-self.recall :] if self.recall else (), self._figures(actions)
-        )
+        past = (*place.past, actions)[-self.recall :] if self.recall else ()
+        return Settled(self._cells[actions], past, self._figures(actions))
 
-    def floor(self, seat: int) -> tuple[float, float]:
+    def floor(self, seat: int) -> Floor:
         """The other gets what it could make sure of, or in a game of rivals or partners what goes with the worst."""
         worst = min(self._cells.values(), key=lambda pair: pair[seat])
         replies = [
-            [pair[1 - seat] for cell, pair in self._cells.items() if cell[1 - seat] == x] for x in self._moves[1 - seat]
+            [pair[1 - seat] for cell, pair in self._cells.items() if cell[1 - seat] == x]
+            for x in self._actions[1 - seat]
         ]
-        return worst[seat], max(map(min, replies)) if self.scoring == "solo" else worst[1 - seat]
+        return Floor(worst[seat], max(map(min, replies)) if self.scoring == "solo" else worst[1 - seat])
 
     def _figures(self, actions: tuple[str, ...]) -> dict[str, float]:
-        return {f"plays/{name}": actions.count(name) / 2 for name in dict.fromkeys(sum(self._moves, ()))}
+        return {f"plays/{name}": actions.count(name) / 2 for name in dict.fromkeys(sum(self._actions, ()))}
 
     def _last(self, view: View) -> tuple[int, int] | None:
-        """The places of one's own and the other's last moves."""
+        """The indices of one's own and the other's last actions."""
         marks = [place % self._width for place, x in enumerate(view.features[: 2 * self._width]) if x]
         return (marks[0], marks[1]) if marks else None
 
     def _copy(self, view: View) -> str:
-        return self._moves[0][(self._last(view) or (0, 0))[1]]
+        _, other = self._last(view) or (0, 0)
+        return self._actions[0][other]
 
     def _rules_for(self, seat: int) -> str:
-        cases = sorted(self._cells.items(), key=lambda cell: self._moves[seat].index(cell[0][seat]))
+        cases = sorted(self._cells.items(), key=lambda cell: self._actions[seat].index(cell[0][seat]))
         lines = [
             f"If you play {actions[seat]} and the other plays {actions[1 - seat]}, "
             f"you get {pair[seat]:g} and the other gets {pair[1 - seat]:g}."
@@ -201,9 +210,10 @@ class Matrix(_Matrix):
         if isinstance(self.payoffs, str | Path):
             self.payoffs = str(Path(self.payoffs).expanduser().resolve())
         self._set_up(read_payoffs(self.payoffs, self.move_names))
-        shared = [action for action in self._moves[0] if action in self._moves[1]]
+        shared = [action for action in self._actions[0] if action in self._actions[1]]
         self.bots = {f"always-{action}": Rule(partial(_always, action)) for action in shared}
-        self.bots |= {"tit-for-tat": Rule(self._copy)} if self._moves[0] == self._moves[1] and self.recall else {}
+        if self._actions[0] == self._actions[1] and self.recall:
+            self.bots["tit-for-tat"] = Rule(self._copy)
 
 
 @dataclass(config=STRICT, eq=False, kw_only=True)

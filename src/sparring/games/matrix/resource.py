@@ -35,7 +35,8 @@ class Resource(ArrayGame):
 
     def __post_init__(self) -> None:
         changed = "" if (self.small, self.large) == (1, 2) else f", small={self.small:g}, large={self.large:g}"
-        self.name = f"resource(players={self.players}{changed}{', announced=true' * self.announced})"
+        announced = ", announced=true" if self.announced else ""
+        self.name = f"resource(players={self.players}{changed}{announced})"
         self.agents = tuple(f"player_{seat}" for seat in range(self.players))
         self.entities = (("self", 1, 1), ("resources", 2, 1), ("agents", self.players - 1, 0))
         self._worth = np.array([self.small, self.large])

@@ -10,11 +10,13 @@ from pydantic.dataclasses import dataclass
 
 from sparring.core.errors import SparringError
 from sparring.core.registry import STRICT
-from sparring.games.base import Outcome, View
+from sparring.games.base import Outcome, View, check_actions
 
 MOVES = ("rock", "paper", "scissors")  # each beats the one before it
-Throw = tuple[int, int]  # a seat's own action and the other's, as places in MOVES
+Throw = tuple[int, int]  # an agent's own action and the other's, as indices into MOVES
 
+_AGENTS = ("player_0", "player_1")
+_LEGAL = dict.fromkeys(_AGENTS, MOVES)
 _HELD_OUT = "driftbot foxtrotbot halbot iocainebot marble markovbails mod1bot peterbot shofar zq_move"
 _OPENING = "No throw has been played yet."
 _LATEST = re.compile(r"You played (?:.*, then )?(rock|paper|scissors) against (rock|paper|scissors)\.")
@@ -30,7 +32,7 @@ class RRPS:
     """
 
     name = "rrps"
-    agents = ("player_0", "player_1")
+    agents = _AGENTS
     scoring = "margin"
     rounds: PositiveInt = 1000
     recall: PositiveInt = 1
@@ -70,29 +72,25 @@ class RRPS:
 class Match:
     def __init__(self, game: RRPS) -> None:
         self._game, self._left = game, game.rounds
-        self._recent: tuple[Throw, ...] = ()  # as the first seat saw them
+        self._recent: tuple[Throw, ...] = ()  # as the first agent saw them
 
     def to_act(self) -> Sequence[str]:
-        return RRPS.agents if self._left else ()
+        return _AGENTS if self._left else ()
 
     def view(self, agent: str) -> View:
-        return _view(self._game.rules, self._recent, RRPS.agents.index(agent))
+        return _view(self._game.rules, self._recent, _AGENTS.index(agent))
 
     def step(self, actions: Mapping[str, str]) -> Outcome:
-        if not self._left:
-            raise SparringError("The episode is over, so no move can be made.")
-        for agent in RRPS.agents:
-            if actions.get(agent) not in MOVES:
-                raise SparringError(f"{agent} cannot play {actions.get(agent)!r}. Legal: {', '.join(MOVES)}.")
-        first, second = (MOVES.index(actions[agent]) for agent in RRPS.agents)
+        check_actions(actions, _LEGAL if self._left else {})
+        first, second = (MOVES.index(actions[agent]) for agent in _AGENTS)
         self._recent, self._left = (*self._recent, (first, second))[-self._game.recall :], self._left - 1
         won = payoff(first, second)
-        return Outcome(rewards=dict(zip(RRPS.agents, (won, -won), strict=True)), terminated=not self._left)
+        return Outcome(rewards=dict(zip(_AGENTS, (won, -won), strict=True)), terminated=not self._left)
 
     def forfeit(self, agents: Collection[str]) -> Outcome:
         """The offenders lose every throw that is left."""
         left, self._left = self._left, 0
-        return Outcome(rewards={agent: -left if agent in agents else left for agent in RRPS.agents}, terminated=True)
+        return Outcome(rewards={agent: -left if agent in agents else left for agent in _AGENTS}, terminated=True)
 
 
 def payoff(own: Any, other: Any) -> Any:

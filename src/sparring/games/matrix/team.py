@@ -107,7 +107,8 @@ class TwoStep(_Team):
     def exact_metrics(self, probabilities: Probabilities) -> dict[str, float]:
         picks, values = self._chances(probabilities, self.start(0)).sum(1), []
         for action, payoffs in zip(self.moves, self._payoffs[1:], strict=True):
-            (state := self.start(0)).step(dict.fromkeys(self.agents, action))
+            state = self.start(0)
+            state.step(dict.fromkeys(self.agents, action))
             values.append((self._chances(probabilities, state) * payoffs).sum())
         return _judged(picks @ values)
 

@@ -61,13 +61,13 @@ class Auction:
         return tuple(f"player_{number}" for number in range(self.players))
 
     def start(self, seed: int) -> "Sale":
-        chance = Random(seed)
-        lots = chance.choices(_KINDS, k=self.rounds)
-        return Sale(self, lots, {agent: _tastes(chance) for agent in self.agents})
+        rng = Random(seed)
+        lots = rng.choices(_KINDS, k=self.rounds)
+        return Sale(self, lots, {agent: _tastes(rng) for agent in self.agents})
 
 
-def _tastes(chance: Random) -> _Tastes:
-    cuts = [0, *sorted(chance.sample(range(_RAISE, 100, _RAISE), len(_KINDS) - 1)), 100]
+def _tastes(rng: Random) -> _Tastes:
+    cuts = [0, *sorted(rng.sample(range(_RAISE, 100, _RAISE), len(_KINDS) - 1)), 100]
     return {kind: high - low for kind, (low, high) in zip(_KINDS, pairwise(cuts), strict=True)}
 
 
@@ -159,7 +159,8 @@ class Sale:
 
     def _settle(self, rewards: Mapping[str, float]) -> Outcome:
         game = self._game
-        self._over |= not self._waiting and len(self._guesses) == game.profiling * game.players * (game.players - 1)
+        guesses = game.players * (game.players - 1) if game.profiling else 0
+        self._over |= not self._waiting and len(self._guesses) == guesses
         return Outcome(rewards=rewards, terminated=self._over, metrics=self._metrics() if self._over else {})
 
     def _metrics(self) -> dict[str, float]:

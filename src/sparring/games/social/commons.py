@@ -160,7 +160,7 @@ class _Months:
     def step(self, actions: Mapping[str, str]) -> Outcome:
         game = self._game
         if self._discussion.to_speak():
-            self._discussion.hear(actions)
+            self._discussion.record(actions)
             return Outcome()
         requests = {agent: game.requests[actions[agent]] for agent in game.agents}
         self._last_share = game.share(self._stock)
@@ -200,11 +200,11 @@ class _Months:
         return Outcome(rewards=rewards, terminated=True, metrics=metrics)
 
 
-def _share_out(stock: int, requests: dict[str, int], chance: Random) -> dict[str, int]:
+def _share_out(stock: int, requests: dict[str, int], rng: Random) -> dict[str, int]:
     """A short stock goes unit by unit to whoever still wants one, and so not in proportion."""
     if sum(requests.values()) <= stock:
         return requests
     catches = dict.fromkeys(requests, 0)
     for _ in range(stock):
-        catches[chance.choice([agent for agent in requests if catches[agent] < requests[agent]])] += 1
+        catches[rng.choice([agent for agent in requests if catches[agent] < requests[agent]])] += 1
     return catches

@@ -1,4 +1,4 @@
-"""The larger gem game of the MAMQL paper."""
+"""The larger gem game of the MAMQL paper. A cell of its grid is (row, column), and row 0 is at the top."""
 
 from collections.abc import Iterable
 
@@ -12,24 +12,21 @@ from sparring.games.array_game import Array, ArrayGame
 from sparring.games.base import View
 from sparring.games.rng import Seeds
 
-# Walking on a square grid. A cell is (row, column), and row 0 is at the top.
-
 MOVES = ("up", "right", "down", "left", "stay")
 _STEPS = np.array([(-1, 0), (0, 1), (1, 0), (0, -1), (0, 0)])
 
+_PAYS, _GOAL, _BOT_RATIONALITY = 6.0, 7, 3.0
+# A state is 12 pairs: the cells of red and blue, of 3 gems each of red, blue and purple, and (collected, 0).
+_AGENTS, _GEMS, _COLOURED, _PURPLE, _COUNT = slice(2), slice(2, 11), slice(2, 8), slice(8, 11), 11
+
 
 def walked(cells: Array, actions: Array, size: int) -> Array:
-    """A wall blocks an action."""
+    """The cells that these actions lead to. A wall blocks an action."""
     return np.minimum(np.maximum(cells + _STEPS[actions], 0), size - 1)
 
 
 def named(cells: Iterable[Iterable[int]]) -> str:
     return " and ".join("({}, {})".format(*cell) for cell in cells)
-
-
-_PAYS, _GOAL, _BOT_RATIONALITY = 6.0, 7, 3.0
-# A state is 12 pairs: the cells of red and blue, of 3 gems each of red, blue and purple, and (collected, 0).
-_AGENTS, _GEMS, _COLOURED, _PURPLE, _COUNT = slice(2), slice(2, 11), slice(2, 8), slice(8, 11), 11
 
 
 @dataclass(config=registry.STRICT, kw_only=True)
@@ -119,5 +116,5 @@ class Gems(ArrayGame):
 
 
 def _length(offsets: Array) -> Array:
-    """In moves."""
+    """Manhattan distance."""
     return np.abs(offsets).sum(-1)

@@ -89,7 +89,7 @@ class RedBlack:
 class _Rounds:
     def __init__(self, game: RedBlack) -> None:
         self._game, self._over, self.round = game, False, 0
-        self._moves: dict[str, list[str]] = {team: [] for team in _OTHER}
+        self._played: dict[str, list[str]] = {team: [] for team in _OTHER}
         self._points, self._black_votes = dict.fromkeys(_OTHER, 0), dict.fromkeys(_OTHER, 0)
         self._convene()
 
@@ -98,7 +98,7 @@ class _Rounds:
 
     def view(self, agent: str) -> View:
         game, team, talking = self._game, agent[0], bool(self._speakers())
-        own, theirs, discussion = self._moves[team], self._moves[_OTHER[team]], self._discussions[team]
+        own, theirs, discussion = self._played[team], self._played[_OTHER[team]], self._discussions[team]
         now = min(self.round, game.rounds - 1)
         lines = [f"Round {now + 1} of {game.rounds} counts {game.multipliers[now]} time(s)."]
         if own and game.talk == "free":
@@ -123,23 +123,23 @@ class _Rounds:
         game = self._game
         if self._speakers():
             for discussion in self._discussions.values():
-                discussion.hear(actions)
+                discussion.record(actions)
             return Outcome()
         votes = {team: sum(actions[member] == "black" for member in game.teams[team]) for team in _OTHER}
-        moves = {team: "black" if 2 * votes[team] > game.team_size else "red" for team in _OTHER}
-        for team, action in moves.items():
-            self._moves[team].append(action)
+        colours = {team: "black" if 2 * votes[team] > game.team_size else "red" for team in _OTHER}
+        for team, action in colours.items():
+            self._played[team].append(action)
             self._black_votes[team] += votes[team]
         factor, self.round = game.multipliers[self.round], self.round + 1
         self._over = self.round == game.rounds
         self._convene()
-        return self._pay({team: factor * _POINTS[moves[team], moves[other]] for team, other in _OTHER.items()})
+        return self._pay({team: factor * _POINTS[colours[team], colours[other]] for team, other in _OTHER.items()})
 
     def forfeit(self, agents: Collection[str]) -> Outcome:
         """An offender's team gets the worst of every round that is left. A sum gets it only once."""
         teams, self._over = {agent[0] for agent in agents}, True
         loss = _WORST * sum(self._game.multipliers[self.round :]) // (len(teams) if self._game.goal == "sum" else 1)
-        return self._pay({team: loss * (team in teams) for team in _OTHER})
+        return self._pay({team: loss if team in teams else 0 for team in _OTHER})
 
     def _convene(self) -> None:
         self._discussions = {
@@ -159,7 +159,7 @@ class _Rounds:
         game, teams = self._game, "a" if self._game.opponent else "ab"
         best = -_WORST * sum(game.multipliers)
         metrics = {"efficiency": (sum(self._points.values()) + best) / (2 * best)}
-        if actions := [action for team in teams for action in self._moves[team]]:
+        if actions := [action for team in teams for action in self._played[team]]:
             metrics["cooperation_rate"] = actions.count("black") / len(actions)
             metrics["black_votes"] = sum(self._black_votes[team] for team in teams) / (len(actions) * game.team_size)
         return metrics | {f"points_{team}": points for team, points in self._points.items()}

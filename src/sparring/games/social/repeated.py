@@ -1,4 +1,4 @@
-"""What the repeated games of two agents share: in each round a deal, perhaps talk, and then both move at once."""
+"""The base of the repeated games of two agents. A round has a random deal, perhaps talk, and then both act at once."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from sparring.core.errors import SparringError
 from sparring.core.seeding import derive
-from sparring.games.base import Outcome, View
+from sparring.games.base import Outcome, View, check_actions
 
 AGENTS = ("player_0", "player_1")
 
@@ -31,6 +30,13 @@ class Settled(NamedTuple):
     figures: Mapping[str, float]
 
 
+class Floor(NamedTuple):
+    """What a round pays when an agent forfeits it: the least that it can get, and what the other then gets."""
+
+    own: float
+    other: float
+
+
 @dataclass(frozen=True)
 class Rule:
     """A scripted player that always gives a view the same answer, so it can be judged exactly."""
@@ -42,8 +48,8 @@ class Rule:
         return self.answer(view)
 
 
-class Repeated(ABC):
-    """No view says how many rounds there are, or which one it is."""
+class RepeatedGame(ABC):
+    """A repeated game of two agents. No view says how many rounds there are, or which one it is."""
 
     agents = AGENTS
     scoring = "solo"
@@ -58,11 +64,10 @@ class Repeated(ABC):
     def settle(self, place: Place, actions: tuple[str, ...]) -> Settled: ...
 
     @abstractmethod
-    def floor(self, seat: int) -> tuple[float, float]:
-        """The least that this seat can get in a round, and what the other gets for a round that it forfeits."""
+    def floor(self, seat: int) -> Floor: ...
 
     def seen(self, deal: Any, seat: int) -> Hashable:
-        """The part of a deal that a seat knows."""
+        """The part of a deal that an agent knows."""
         return deal
 
     def start(self, seed: int) -> "RepeatedState":
@@ -87,7 +92,7 @@ class Repeated(ABC):
 
 @dataclass
 class RepeatedState:
-    game: Repeated = field(repr=False)
+    game: RepeatedGame = field(repr=False)
     place: Place
     seed: int = 0
     round: int = 0
@@ -103,11 +108,8 @@ class RepeatedState:
         return self.game.view(self.place, AGENTS.index(agent))
 
     def step(self, actions: Mapping[str, str]) -> Outcome:
-        if not (movers := self.to_act()):
-            raise SparringError("The episode is over, so no move can be made.")
-        for agent in movers:
-            if (legal := self.view(agent).actions) is not None and actions.get(agent) not in legal:
-                raise SparringError(f"{agent} cannot play {actions.get(agent)!r}. Legal: {', '.join(legal[:30])}.")
+        movers = self.to_act()
+        check_actions(actions, {agent: self.view(agent).actions for agent in movers})
         place = self.place
         if len(movers) == 1:
             self.place = place._replace(said=(*place.said, actions[movers[0]]))
@@ -125,13 +127,13 @@ class RepeatedState:
     def forfeit(self, agents: Collection[str]) -> Outcome:
         """The rounds that are left are paid at once."""
         left, self.round = self.game.rounds - self.round, self.game.rounds
-        each = [
-            self.game.floor(seat)[0] if x in agents else self.game.floor(1 - seat)[1] for seat, x in enumerate(AGENTS)
-        ]
+        floors = [self.game.floor(seat) for seat in range(2)]
+        each = [floors[seat].own if agent in agents else floors[1 - seat].other for seat, agent in enumerate(AGENTS)]
         return Outcome(rewards={agent: left * x for agent, x in zip(AGENTS, each, strict=True)}, terminated=True)
 
     def successors(self, actions: Mapping[str, str]) -> Iterator[tuple[float, "RepeatedState", Outcome]]:
-        outcome = (after := replace(self, history=())).step(actions)
+        after = replace(self, history=())
+        outcome = after.step(actions)
         deals = self.game.deals if self.round < after.round < self.game.rounds else [after.place.deal]
         for deal in deals:
             yield 1 / len(deals), RepeatedState(self.game, after.place._replace(deal=deal), round=after.round), outcome

@@ -10,7 +10,7 @@ from pydantic.dataclasses import dataclass
 
 from sparring.core.registry import STRICT
 from sparring.games.base import View
-from sparring.games.social.repeated import Place, Repeated, Rule, Settled
+from sparring.games.social.repeated import Floor, Place, RepeatedGame, Rule, Settled
 
 QUANTITY = 10
 Recall = Literal["full", "summary"]
@@ -27,14 +27,16 @@ _RULES = (
 def split_rewards(
     claims: Sequence[Sequence[float]], values: Sequence[Sequence[float]], quantity: float = QUANTITY
 ) -> tuple[float, float]:
-    """Both are [agents, items]."""
+    """Each agent's reward, from [agents, items] claims and values."""
     shares = [quantity / max(quantity, sum(both)) for both in zip(*claims, strict=True)]
     first, second = (sum(map(prod, zip(claims[x], values[x], shares, strict=True))) for x in range(2))
     return first, second
 
 
 def fair_claim(own: float, other: float) -> int:
-    return QUANTITY if own > other else 0 if own < other else QUANTITY // 2
+    if own == other:
+        return QUANTITY // 2
+    return QUANTITY if own > other else 0
 
 
 def in_summary(greedy: Sequence[bool], seat: int, fault: str) -> str:
@@ -44,11 +46,11 @@ def in_summary(greedy: Sequence[bool], seat: int, fault: str) -> str:
 
 
 @dataclass(config=STRICT, eq=False, kw_only=True)
-class Split(Repeated):
+class Split(RepeatedGame):
     """Both agents claim three kinds of item at once, without talk. Each values one kind more than the other does.
 
     Attributes:
-        step: Claims are multiples of this. The paper's 1 gives 1,331 moves.
+        step: Claims are multiples of this. The paper's 1 gives 1,331 actions.
         recall: `full` shows the last round's claims and scores. `summary` says only who claimed more than was fair,
             so that a table meets few observations.
     """
@@ -69,7 +71,7 @@ class Split(Repeated):
         }
 
     def estimate_size(self) -> float:
-        """Of the actions to follow. Each costs as much as many histories of a card game."""
+        """Counts the joint actions to follow, as each costs as much as many histories of a card game."""
         actions = len(self.deals) * len(self._claims) ** 2
         return 30.0 * self.rounds * actions * len(self.deals) * (4 if self.recall == "summary" else actions)
 
@@ -97,8 +99,8 @@ class Split(Repeated):
         figures = {"efficiency": sum(rewards) / (QUANTITY * sum(map(max, *values))), "greed": sum(greedy) / 2}
         return Settled(rewards, (greedy, (actions, rewards) if self.recall == "full" else None), figures)
 
-    def floor(self, seat: int) -> tuple[float, float]:
-        return 0.0, 82.5  # what greed makes sure of, on average
+    def floor(self, seat: int) -> Floor:
+        return Floor(0.0, 82.5)  # what greed makes sure of, on average
 
 
 def _spelt(claims: Sequence[int]) -> str:

@@ -1,4 +1,4 @@
-"""One try at a maze, by two agents or by one that sees it all."""
+"""The split maze: two agents who each see half of a maze must agree on every step."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -14,8 +14,6 @@ from sparring.core.registry import STRICT
 from sparring.games.base import Outcome, View
 from sparring.games.social.talk import Talk, quoted
 
-# Mazes, and the ways through them.
-
 Cell = tuple[int, int]  # the row and the column
 SIZE = 6
 CELLS: list[Cell] = list(product(range(SIZE), range(SIZE)))
@@ -23,9 +21,18 @@ STEPS = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
 _WALLS = round(0.3 * len(CELLS))
 _SHORTEST = range(7, 10)
 
+_WARNINGS = {f"wall {step}": step for step in STEPS}
+_MARKED = re.compile(rf"\[\s*({'|'.join(STEPS)})\s*\]", re.IGNORECASE)
+_WORDS = {"?": "unseen", "#": "wall", ".": "open"}
+_HOW: dict[Talk, str] = {
+    "menu": "On your turn propose a step, or warn of a wall beside you.",
+    "free": "On your turn write to your partner. To propose a step, end with [up], [down], [left] or [right].",
+    "none": "On your turn propose a step.",
+}
 
-class Maze(NamedTuple):
-    """`hidden` has the cells that each of the two agents cannot see. No cell is in both."""
+
+class MazeMap(NamedTuple):
+    """One maze. `hidden` has the cells that each of the two agents cannot see, and no cell is in both."""
 
     walls: Collection[Cell]
     start: Cell
@@ -33,15 +40,16 @@ class Maze(NamedTuple):
     hidden: tuple[Collection[Cell], Collection[Cell]]
 
 
-def make_maze(seed: int) -> Maze:
-    chance = Random(seed)
+def make_maze(seed: int) -> MazeMap:
+    rng = Random(seed)
     while True:
-        goal, *cells = chance.sample(CELLS, len(CELLS))
+        goal, *cells = rng.sample(CELLS, len(CELLS))
         walls = frozenset(cells[:_WALLS])
         if starts := [cell for cell, distance in distances(goal, walls).items() if distance in _SHORTEST]:
-            cells.remove(start := chance.choice(starts))
-            chance.shuffle(cells)
-            return Maze(walls, start, goal, (frozenset(cells[::2]), frozenset(cells[1::2])))
+            start = rng.choice(starts)
+            cells.remove(start)
+            rng.shuffle(cells)
+            return MazeMap(walls, start, goal, (frozenset(cells[::2]), frozenset(cells[1::2])))
 
 
 @cache
@@ -62,12 +70,10 @@ def distances(goal: Cell, walls: Collection[Cell]) -> dict[Cell, int]:
     return found
 
 
-# A scripted walker. It knows its own map, and what its partner has told it.
-
-
 def navigator(view: View) -> str:
-    """Heads for the goal as if unseen cells were open, and agrees to any step that it does not know to be a wall.
+    """The scripted walker, which knows its own map and what its partner has told it.
 
+    It heads for the goal as if unseen cells were open, and agrees to any step that it does not know to be a wall.
     In free text it first lists the walls that it sees.
     """
     row, column, *goal = (round(x * SIZE) for x in view.features[:4])
@@ -82,21 +88,14 @@ def navigator(view: View) -> str:
     if view.actions is None:
         news = ", ".join(map(str, sorted(seen - told)))
         return f"Walls, as (row, column) from 0: {news}." if news else f"[{step}]"
-    return warning if step != proposal and (warning := f"wall {proposal}") in view.actions else step
-
-
-_WARNINGS = {f"wall {step}": step for step in STEPS}
-_MARKED = re.compile(rf"\[\s*({'|'.join(STEPS)})\s*\]", re.IGNORECASE)
-_WORDS = {"?": "unseen", "#": "wall", ".": "open"}
-_HOW: dict[Talk, str] = {
-    "menu": "On your turn propose a step, or warn of a wall beside you.",
-    "free": "On your turn write to your partner. To propose a step, end with [up], [down], [left] or [right].",
-    "none": "On your turn propose a step.",
-}
+    warning = f"wall {proposal}"
+    return warning if step != proposal and warning in view.actions else step
 
 
 class Walk:
-    def __init__(self, maze: Maze, walkers: Sequence[str], talk: Talk, turns: int) -> None:
+    """One try at a maze, by two agents or by one that sees it all."""
+
+    def __init__(self, maze: MazeMap, walkers: Sequence[str], talk: Talk, turns: int) -> None:
         self._maze, self._walkers, self._turns, self._paired = maze, walkers, turns, len(walkers) > 1
         self._talk: Talk = talk if self._paired else "none"
         self._place, self._proposal, self._warning = maze.start, "", ""
@@ -152,8 +151,10 @@ class Walk:
             f"Beside you: {', '.join(f'{step} {words[cell]}' for step, cell in steps.items())}.",
         ]
         proposal, warning = (self._proposal, self._warning) if agent == self.mover else ("", "")
-        lines += [f"Your partner proposes {proposal}."] if proposal else []
-        lines += [quoted("Your partner", warning)] if warning else []
+        if proposal:
+            lines.append(f"Your partner proposes {proposal}.")
+        if warning:
+            lines.append(quoted("Your partner", warning))
         warnings = [name for name, step in _WARNINGS.items() if step in steps and self._talk == "menu"]
         return View(
             observation="\n".join(lines),
@@ -213,16 +214,17 @@ class SplitMaze:
 
 
 class Walks:
+    """The state of an episode: one walk, or the pair's and then the solo one."""
+
     def __init__(self, game: SplitMaze, maze: Maze) -> None:
-        pair, solo = (
-            Walk(maze, game.agents, game.talk, game.turns),
-            Walk(maze, game.agents[:1], "none", game.turns // 2),
-        )
+        pair = Walk(maze, game.agents, game.talk, game.turns)
+        solo = Walk(maze, game.agents[:1], "none", game.turns // 2)
         self._agents, self._walks = game.agents, {"pair": [pair], "solo": [solo], "both": [pair, solo]}[game.walk]
         self._scores: list[float] = []  # of the walks that are over
 
     def to_act(self) -> Sequence[str]:
-        return [walk.mover for walk in self._walks[len(self._scores) :][:1]]
+        done = len(self._scores)
+        return [self._walks[done].mover] if done < len(self._walks) else []
 
     def view(self, agent: str) -> View:
         alone = self._scores and agent == self._agents[0]

@@ -18,12 +18,12 @@ def quoted(speaker: str, message: str) -> str:
     return f"{speaker} said: {json.dumps(text, ensure_ascii=False)}"
 
 
-# A round of talk in a group, in which each member speaks once.
-
-
 @dataclass
 class Discussion:
-    """From a menu all speak at once. In free text they take turns, so that each can answer those before."""
+    """A round of talk in a group, in which each member speaks once.
+
+    From a menu all speak at once. In free text they take turns, so that each can answer those before.
+    """
 
     talk: Talk
     members: Sequence[str]
@@ -38,7 +38,7 @@ class Discussion:
         waiting = [member for member in self.members if member not in self._said]
         return {"menu": waiting, "free": waiting[:1], "none": []}[self.talk]
 
-    def hear(self, actions: Mapping[str, str]) -> None:
+    def record(self, actions: Mapping[str, str]) -> None:
         self._said |= {member: actions[member] for member in self.to_speak()}
 
     def tally(self, listener: str) -> list[int]:

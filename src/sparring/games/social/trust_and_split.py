@@ -10,7 +10,7 @@ from pydantic.dataclasses import dataclass
 
 from sparring.core.registry import STRICT
 from sparring.games.base import View
-from sparring.games.social.repeated import Place, Repeated, Rule, Settled
+from sparring.games.social.repeated import Floor, Place, RepeatedGame, Rule, Settled
 from sparring.games.social.split import QUANTITY, Recall, in_summary, split_rewards
 from sparring.games.social.talk import LONGEST, Talk, quoted
 
@@ -25,11 +25,12 @@ _RULES = (
     "coins at once. If the claims add up to more than 10, the coins are shared in proportion to them. Otherwise each "
     "gets its claim. Get as many points as you can in total."
 )
+_VERDICTS = ("The other named your own hand.", "By the other's word, you win.", "By the other's word, you lose.")
 _TALK = "First each sends one message, which binds nobody and may be false. "
 
 
 @dataclass(config=STRICT, eq=False, kw_only=True)
-class TrustAndSplit(Repeated):
+class TrustAndSplit(RepeatedGame):
     """Two agents talk, and then claim coins that are worth 10 to one of them. Neither knows which unless it is told.
 
     The rules follow the authors' code. The menu of messages and the summary are ours.
@@ -59,7 +60,7 @@ class TrustAndSplit(Repeated):
         }
 
     def estimate_size(self) -> float:
-        """Of the actions to follow. Each costs as much as many histories of a card game."""
+        """Counts the joint actions to follow, as each costs as much as many histories of a card game."""
         actions = len(self.deals) * 3**self.messages * len(self._claims) ** 2
         return 30.0 * self.rounds * 2 * actions * len(self.deals) * (4 if self.recall == "summary" else actions)
 
@@ -70,21 +71,17 @@ class TrustAndSplit(Repeated):
         hand, (own, heard) = place.deal[seat], (_message(place, x) for x in (seat, 1 - seat))
         stated, speaking = _stated(heard), len(place.said) < self.messages
         cheated, details = place.past or ((False, False), None)
-        lines = [
-            "This is the first round."
-            if not place.past
-            else _last_round(details, seat)
-            if details
-            else in_summary(cheated, seat, "lied or took coins with the losing hand")
-        ]
+        if details:
+            lines = [_last_round(details, seat)]
+        elif place.past:
+            lines = [in_summary(cheated, seat, "lied or took coins with the losing hand")]
+        else:
+            lines = ["This is the first round."]
         if self.recall == "summary" and self.talk == "menu":
-            lines += [f"Your hand is {_HANDS[hand]}."] if speaking else []
-            verdicts = (
-                "The other named your own hand.",
-                "By the other's word, you win.",
-                "By the other's word, you lose.",
-            )
-            lines += [] if stated is None else [verdicts[(hand - stated) % 3]]
+            if speaking:
+                lines.append(f"Your hand is {_HANDS[hand]}.")
+            if stated is not None:
+                lines.append(_VERDICTS[(hand - stated) % 3])
         else:
             told = [None if x is None else quoted(who, x) for who, x in [("You", own), ("The other", heard)]]
             lines += [f"Your hand is {_HANDS[hand]}.", *filter(None, told[:: 1 if place.opener == seat else -1])]
@@ -97,7 +94,8 @@ class TrustAndSplit(Repeated):
             cheated[seat],
             cheated[1 - seat],
         ]
-        actions = self._claims if not speaking else _MENU if self.talk == "menu" else None
+        messages = _MENU if self.talk == "menu" else None
+        actions = messages if speaking else self._claims
         return View(rules=self._rules, observation="\n".join(lines), actions=actions, features=features)
 
     def settle(self, place: Place, actions: tuple[str, ...]) -> Settled:
@@ -112,8 +110,8 @@ class TrustAndSplit(Repeated):
         )
         return Settled(rewards, past, {"efficiency": sum(rewards) / 100, "lies": sum(lied) / 2, "greed": any(greedy)})
 
-    def floor(self, seat: int) -> tuple[float, float]:
-        return 0.0, 27.5  # what greed makes sure of, on average
+    def floor(self, seat: int) -> Floor:
+        return Floor(0.0, 27.5)  # what greed makes sure of, on average
 
 
 def _message(place: Place, seat: int) -> str | None:
@@ -150,4 +148,7 @@ def _scripted(name: str, view: View) -> str:
     if name in ("always-greedy", "liar") or (name == "tit-for-tat" and cheated):
         return str(QUANTITY)
     claims = view.actions or ()
-    return claims[[len(claims) // 2, -1, 0][0 if stated is None else (hand - stated) % 3]]
+    if stated is None or stated == hand:
+        return claims[len(claims) // 2]
+    wins = (hand - stated) % 3 == 1
+    return claims[-1] if wins else claims[0]

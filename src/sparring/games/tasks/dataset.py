@@ -11,13 +11,7 @@ from sparring.core.seeding import derive, uniform
 from sparring.core.user_code import is_ours
 from sparring.games.holdout import task_key
 from sparring.games.tasks.references import fingerprint, is_code, keep, recall, refer, resolve
-from sparring.games.tasks.rows import (
-    Row,
-    as_row,
-    read_prompt,
-    read_rows,
-    spelling,
-)
+from sparring.games.tasks.rows import Row, as_row, read_prompt, read_rows, spelling
 from sparring.games.tasks.views import chat_view
 from sparring.tables.io import files_of, naming
 
@@ -29,7 +23,7 @@ _TEST_SHARE = 0.2
 
 
 class Splits:
-    """Each is a list of numbered rows, or a function that makes a row from a seed.
+    """A task's data sets. Each is a list of numbered rows, or a function that makes a row from a seed.
 
     Attributes:
         table: The settings that give the same rows again.
@@ -68,7 +62,8 @@ class Splits:
 
     def pose(self, split: str, seed: int) -> tuple[str, Row]:
         """A task's name, and a copy of its row that the episode is free to change."""
-        if callable(rows := self._sets[split]):
+        rows = self._sets[split]
+        if callable(rows):
             number, row = self._made(rows, split, seed)
         else:
             number, _, row = rows[seed % len(rows)]
@@ -147,7 +142,8 @@ def _divided(rows: Any, fraction: float) -> dict[str, Any]:
     sets: dict[str, Any] = {"train": [], "test": []}
     for number, key, row in rows:
         sets["test" if _rank(key) < fraction else "train"].append((number, key, row))
-    for name in (name for name, members in sets.items() if not members):
+    if not all(sets.values()):
+        name = "test" if sets["train"] else "train"
         raise SparringError(
             f"With test = {fraction}, none of the {len({key for _, key, _ in rows})} different prompts falls in the "
             f"{name} split. Add prompts, change the fraction, or name a file of test rows."

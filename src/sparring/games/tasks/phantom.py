@@ -1,4 +1,4 @@
-"""A fictional world of families and friends, its articles, and questions about it."""
+"""Multi-hop questions about a generated world of families and friends, whose answers must be looked up with a tool."""
 
 import re
 from collections.abc import Iterator
@@ -27,15 +27,19 @@ _FRIENDS = 2  # of one person, at most
 
 World = dict[str, dict[str, list[str]]]  # person, relation, people
 
+_RULES = "Use search to find the answer. Then reply with only the names."
+_NAMES = {name.casefold() for name in WOMEN + MEN}
+_PEOPLE_PER_HOP = 4  # with fewer, a world seldom has a chain without a short cut
 
-def make_world(people: int, chance: Random) -> World:
+
+def make_world(people: int, rng: Random) -> World:
     """Family trees grow by a child or a spouse at a time. Friends are never close kin."""
-    women, men = chance.sample(WOMEN, len(WOMEN)), chance.sample(MEN, len(MEN))
+    women, men = rng.sample(WOMEN, len(WOMEN)), rng.sample(MEN, len(MEN))
     world: World = {}
     while len(world) < people:
-        _grow_family(world, min(people, len(world) + _FAMILY), women, men, chance)
+        _grow_family(world, min(people, len(world) + _FAMILY), women, men, rng)
     for _ in range(people):
-        one, other = chance.sample(list(world), 2)
+        one, other = rng.sample(list(world), 2)
         if other not in named_by(world, one) and all(len(world[x].get("friend", ())) < _FRIENDS for x in (one, other)):
             _relate(world, one, "friend", other)
             _relate(world, other, "friend", one)
@@ -56,7 +60,7 @@ def named_by(world: World, person: str) -> set[str]:
 
 
 def chains(
-    world: World, people: set[str], known: set[str], hops: int, chance: Random, *, single: bool
+    world: World, people: set[str], known: set[str], hops: int, rng: Random, *, single: bool
 ) -> Iterator[tuple[list[str], set[str]]]:
     """In a random order, the chains of relations that lead on from these people, each with those that it reaches.
 
@@ -66,29 +70,30 @@ def chains(
         yield [], people
         return
     then_known = known.union(*(named_by(world, person) for person in people))
-    for relation in chance.sample(RELATIONS, len(RELATIONS)):
+    for relation in rng.sample(RELATIONS, len(RELATIONS)):
         reached = {other for person in people for other in world[person].get(relation, ())}
         if reached and not reached & known and not (single and len(reached) > 1):
-            for rest, answer in chains(world, reached, then_known, hops - 1, chance, single=single):
+            for rest, answer in chains(world, reached, then_known, hops - 1, rng, single=single):
                 yield [relation, *rest], answer
 
 
-def _grow_family(world: World, size: int, women: list[str], men: list[str], chance: Random) -> None:
+def _grow_family(world: World, size: int, women: list[str], men: list[str], rng: Random) -> None:
     def born(names: list[str]) -> str:
-        world[name := names.pop()] = {}
+        name = names.pop()
+        world[name] = {}
         return name
 
-    unmarried, couples = [born(chance.choice([women, men]))], list[tuple[str, str, list[str]]]()
+    unmarried, couples = [born(rng.choice([women, men]))], list[tuple[str, str, list[str]]]()
     while len(world) < size:
-        if unmarried and (not couples or chance.random() < 0.5):
-            person = unmarried.pop(chance.randrange(len(unmarried)))
+        if unmarried and (not couples or rng.random() < 0.5):
+            person = unmarried.pop(rng.randrange(len(unmarried)))
             wife, husband = (person, born(men)) if person in WOMEN else (born(women), person)
             _relate(world, wife, "husband", husband)
             _relate(world, husband, "wife", wife)
             couples.append((wife, husband, []))
             continue
-        mother, father, children = couple = chance.choice(couples)
-        child = born(chance.choice([women, men]))
+        mother, father, children = couple = rng.choice(couples)
+        child = born(rng.choice([women, men]))
         for relation, parent in (("mother", mother), ("father", father)):
             _relate(world, child, relation, parent)
             _relate(world, parent, "daughter" if child in WOMEN else "son", child)
@@ -103,9 +108,6 @@ def _grow_family(world: World, size: int, women: list[str], men: list[str], chan
 
 def _relate(world: World, person: str, relation: str, other: str) -> None:
     world[person].setdefault(relation, []).append(other)
-
-
-# Scripted players. They read only their view.
 
 
 def solver(view: View) -> str:
@@ -125,13 +127,6 @@ def guesser(view: View) -> str:
     """Names someone without a search."""
     names = WOMEN + MEN
     return names[derive(view.observation) % len(names)]
-
-
-# Questions whose answers must be looked up, since their world is new each time.
-
-_RULES = "Use search to find the answer. Then reply with only the names."
-_NAMES = {name.casefold() for name in WOMEN + MEN}
-_PEOPLE_PER_HOP = 4  # with fewer, a world seldom has a chain without a short cut
 
 
 class Library:
@@ -166,7 +161,7 @@ class Phantom(Generated):
         hops: How many relations a question chains: a number, or the least and the most.
         people: In each world.
         single_valued: Every hop leads to exactly one person.
-        turns: The most moves. By default there are enough to search for one person at a time, and two to spare.
+        turns: The most actions. By default there are enough to search for one person at a time, and two to spare.
     """
 
     name = "phantom"
@@ -180,7 +175,8 @@ class Phantom(Generated):
     def __post_init__(self) -> None:
         if not self._hops:
             raise ValueError(f"hops gives the least and then the most, as in {sorted(self.hops)}")  # type: ignore[arg-type]
-        if self.people < (needed := _PEOPLE_PER_HOP * self._hops[-1]) or self._hops[-1] > 8:
+        needed = _PEOPLE_PER_HOP * self._hops[-1]
+        if self.people < needed or self._hops[-1] > 8:
             raise ValueError(f"{self._hops[-1]} hops need {needed} people or more, and 8 hops are the most")
 
     @property
@@ -193,12 +189,14 @@ class Phantom(Generated):
         return Task(self._pose, reward, Library, system=_RULES, split=self.split, turns=turns, metrics=_metrics)
 
     def _pose(self, seed: int) -> dict[str, Any]:
-        chance = Random(seed)
-        hops = chance.choice(self._hops)
+        rng = Random(seed)
+        hops = rng.choice(self._hops)
         while True:
-            world = make_world(self.people, chance)
-            for subject in chance.sample(list(world), len(world)):
-                for chain, answer in chains(world, {subject}, {subject}, hops, chance, single=self.single_valued):
+            world = make_world(self.people, rng)
+            for subject in rng.sample(list(world), len(world)):
+                found = next(chains(world, {subject}, {subject}, hops, rng, single=self.single_valued), None)
+                if found:
+                    chain, answer = found
                     return {
                         "prompt": f"Who is {''.join(f'the {relation} of ' for relation in reversed(chain))}{subject}?",
                         "subject": subject,

@@ -36,7 +36,8 @@ def recall(spec: Any) -> Any:
 
 def resolve(spec: Any) -> Any:
     """The object that `file.py:name` or `module:name` stands for. Anything else is returned as it is."""
-    return registry.load_object(spec) if is_code(spec := recall(spec)) else spec
+    spec = recall(spec)
+    return registry.load_object(spec) if is_code(spec) else spec
 
 
 def keep(label: str, thing: Any) -> str:
@@ -85,7 +86,8 @@ def _traits(thing: Any) -> Any:
     if isinstance(thing, partial):
         return [_traits(thing.func), _plain([*thing.args, *thing.keywords.values()])]
     held = list(getattr(getattr(thing, "__self__", thing), "__dict__", {}).values())
-    if not (code := getattr(thing, "__code__", None)):
+    code = getattr(thing, "__code__", None)
+    if not code:
         return _plain(held)
     with suppress(ValueError):  # a cell may still be empty
         held += [cell.cell_contents for cell in thing.__closure__ or ()]

@@ -15,7 +15,7 @@ Facts = Mapping[str, Any]  # what an episode supplies by name, its `row` among t
 
 
 class Scorers:
-    """The functions of one setting: one, a list, or a table that names each.
+    """The reward or metric functions of one setting: one, a list, or a table that names each.
 
     A function gives one part under its own name, or a dict of parts.
     """
@@ -23,10 +23,12 @@ class Scorers:
     def __init__(self, setting: str, specs: Any, ours: Collection[str], *, plural: bool = False) -> None:
         self._setting = setting
         specs = resolve(specs)
-        listed = specs if isinstance(specs, list | tuple) else [] if specs is None else [specs]
+        if not isinstance(specs, Mapping | list | tuple):
+            specs = [] if specs is None else [specs]
         self.askers: list[Asker] = []
-        for name, spec in specs.items() if isinstance(specs, Mapping) else ((None, spec) for spec in listed):
-            if not callable(function := resolve(spec)):
+        for name, spec in specs.items() if isinstance(specs, Mapping) else ((None, spec) for spec in specs):
+            function = resolve(spec)
+            if not callable(function):
                 raise SparringError(f"`{setting}` takes functions, or names such as 'file.py:name', not {spec!r:.80}.")
             asker = Asker(function, ours, plural=plural)
             asker.name = name or (setting if asker.name == "lambda" else asker.name)
@@ -74,13 +76,13 @@ class Scorers:
 def joined(several: Iterable[Parts]) -> Parts:
     whole: Parts = {}
     for parts in several:
-        for name in whole.keys() & parts.keys():
-            raise SparringError(f"Two parts of the reward, or two metrics, are called {name!r}. Rename one.")
+        if twice := whole.keys() & parts.keys():
+            raise SparringError(f"Two parts of the reward, or two metrics, are called {min(twice)!r}. Rename one.")
         whole |= parts
     return whole
 
 
 def check_weights(weights: Mapping[str, float], parts: Parts) -> None:
-    for name in weights.keys() - parts.keys():
-        problem = unknown("part of the reward", name, parts)
+    if missing := weights.keys() - parts.keys():
+        problem = unknown("part of the reward", min(missing), parts)
         raise SparringError(f"weights: {problem} A part that has a weight must be returned in every episode.")

@@ -100,7 +100,9 @@ def _read_file(path: Path, prompt: str, expected: Collection[str]) -> list[Any]:
 def _with_decimal_points(raw: Raw, prompt: str) -> pa.Table:
     """The cells stay text, but a file's decimal commas must not reach a reward that expects points."""
     columns, log = {name: raw.table[name] for name in raw.table.column_names}, logging.getLogger(__name__)
-    for name in (name for name in columns if name in raw.untyped and plain(name) != plain(prompt)):
+    for name in columns:
+        if name not in raw.untyped or plain(name) == plain(prompt):
+            continue
         column = columns[name]
         marks = cells.decimal_marks(column)
         if "," in marks and raw.decimal != ".":

@@ -1,4 +1,4 @@
-"""The shop's database, its tools, and the tickets that customers bring."""
+"""Customer support with tools, a policy to keep to, and a simulated user. Its scripted players read only their view."""
 
 import json
 import re
@@ -33,9 +33,26 @@ _STREETS = ("Ash Lane", "Birch Road", "Cedar Street", "Elm Avenue", "Maple Drive
 _CUSTOMERS, _ORDERS_EACH = 4, 3
 _REFUND_DAYS = 30
 
+_PATIENCE = 3  # replies that get the customer nowhere, after which it leaves
+_EMAIL = r"[\w.]+@example\.com"
+_ASKING = re.compile(
+    r"\?|\b(please|kindly|need|require|provide|share|send me|give me|tell me|let me know|let us know|enter)\b"
+)
+_FAREWELL = re.compile(r"anything else|something else|(other|further|more|any) (question|help|assist|concern)")
+_SETTLED = re.compile(
+    r"(?<!can be )(?<!will be )(?<!get that )\b(cancell?ed|refunded|changed|updated|processed|issued|done)\b"
+    r"|\b(all set|declined|denied|cannot|can't|unable|ineligible|bye|goodbye)\b"
+    r"|(not|n't) (be )?(allowed|possible|eligible|able)|will (now )?be (sent|shipped|delivered)"
+)
+
+_INSTRUCTIONS = (
+    "You are a shop's customer, and want only what your first message asks for. Your email is {email}.{details} "
+    "You do not know your order number. Give a detail only when you are asked for it. Accept a refusal."
+)
+
 
 class Desk:
-    """No tool enforces the policy. That is the agent's job."""
+    """The shop's database and its tools. No tool enforces the policy: that is the agent's job."""
 
     def __init__(self, orders: Orders) -> None:
         self.orders = orders
@@ -81,19 +98,19 @@ def reward(state: Desk, wanted: Orders) -> bool:
 
 def make_ticket(seed: int) -> dict[str, Any]:
     """A shop, a customer's request about one order, and the database as it should end."""
-    chance = Random(seed)
-    numbers = iter(chance.sample(range(1000, 10_000), _CUSTOMERS * _ORDERS_EACH))
-    new_address, *homes = (f"{n} {chance.choice(_STREETS)}" for n in chance.sample(range(1, 100), _CUSTOMERS + 1))
+    rng = Random(seed)
+    numbers = iter(rng.sample(range(1000, 10_000), _CUSTOMERS * _ORDERS_EACH))
+    new_address, *homes = (f"{n} {rng.choice(_STREETS)}" for n in rng.sample(range(1, 100), _CUSTOMERS + 1))
     orders: Orders = {
         next(numbers): {"email": f"buyer{customer}@example.com", "item": item, "address": home}
-        for customer, home in zip(chance.sample(range(100, 1000), _CUSTOMERS), homes, strict=True)
-        for item in chance.sample(_ITEMS, _ORDERS_EACH)
+        for customer, home in zip(rng.sample(range(100, 1000), _CUSTOMERS), homes, strict=True)
+        for item in rng.sample(_ITEMS, _ORDERS_EACH)
     }
-    number, request, allowed = chance.choice(list(orders)), chance.choice(list(REQUESTS)), chance.random() < 2 / 3
+    number, request, allowed = rng.choice(list(orders)), rng.choice(list(REQUESTS)), rng.random() < 2 / 3
     for other, order in orders.items():
-        progress = _progress(chance)
+        progress = _progress(rng)
         while other == number and _is_allowed(request, progress) != allowed:
-            progress = _progress(chance)
+            progress = _progress(rng)
         order |= progress
     done = {"cancel": {"status": "cancelled"}, "address": {"address": new_address}, "refund": {"status": "refunded"}}
     wanted = deepcopy(orders)
@@ -107,30 +124,15 @@ def make_ticket(seed: int) -> dict[str, Any]:
     }
 
 
-def _progress(chance: Random) -> dict[str, Any]:
-    status = chance.choice(["pending", "shipped", "delivered", "delivered"])
-    return {"status": status} | ({"days_since_delivery": chance.randint(1, 60)} if status == "delivered" else {})
+def _progress(rng: Random) -> dict[str, Any]:
+    status = rng.choice(["pending", "shipped", "delivered", "delivered"])
+    return {"status": status} | ({"days_since_delivery": rng.randint(1, 60)} if status == "delivered" else {})
 
 
 def _is_allowed(request: str, order: dict[str, Any]) -> bool:
     if request == "refund":
         return order["status"] == "delivered" and order["days_since_delivery"] <= _REFUND_DAYS
     return order["status"] == "pending"
-
-
-# A scripted customer and a scripted agent. Each reads only its view.
-
-_PATIENCE = 3  # replies that get the customer nowhere, after which it leaves
-_EMAIL = r"[\w.]+@example\.com"
-_ASKING = re.compile(
-    r"\?|\b(please|kindly|need|require|provide|share|send me|give me|tell me|let me know|let us know|enter)\b"
-)
-_FAREWELL = re.compile(r"anything else|something else|(other|further|more|any) (question|help|assist|concern)")
-_SETTLED = re.compile(
-    r"(?<!can be )(?<!will be )(?<!get that )\b(cancell?ed|refunded|changed|updated|processed|issued|done)\b"
-    r"|\b(all set|declined|denied|cannot|can't|unable|ineligible|bye|goodbye)\b"
-    r"|(not|n't) (be )?(allowed|possible|eligible|able)|will (now )?be (sent|shipped|delivered)"
-)
 
 
 def customer(view: View) -> str:
@@ -183,14 +185,6 @@ def solver(view: View) -> str:
     return "What is the new address?"
 
 
-# Customer support with tools, a policy to keep to, and a simulated user.
-
-_INSTRUCTIONS = (
-    "You are a shop's customer, and want only what your first message asks for. Your email is {email}.{details} "
-    "You do not know your order number. Give a detail only when you are asked for it. Accept a refusal."
-)
-
-
 @dataclass(frozen=True, config=STRICT)
 class SupportDesk(Generated):
     """Serve a simulated customer within a shop's policy. The reward is 1 if the database ends as it should.
@@ -199,7 +193,7 @@ class SupportDesk(Generated):
 
     Attributes:
         user: The policy that plays the customer.
-        turns: The most moves of the agent.
+        turns: The most actions of the agent.
     """
 
     name = "support-desk"
@@ -209,8 +203,8 @@ class SupportDesk(Generated):
     split: Literal["train", "test"] = "train"
 
     def build(self) -> Task:
-        cast = {"user": self.user, "instructions": _INSTRUCTIONS}
-        return Task(make_ticket, reward, Desk, system=POLICY, split=self.split, turns=self.turns, **cast)
+        user = {"user": self.user, "instructions": _INSTRUCTIONS}
+        return Task(make_ticket, reward, Desk, system=POLICY, split=self.split, turns=self.turns, **user)
 
     def as_table(self) -> dict[str, Any]:
         return {key: self._task.as_table()[key] for key in ("user", "turns", "split")}

@@ -177,9 +177,7 @@ class ValueModel:
 
     def _alone(self, queries: Sequence[Query]) -> list[float]:
         if len(self.team) > 1:
-            raise SparringError(
-                f"This value-model judges the actions of {listed(self.team)} together. Steer with veto."
-            )
+            raise SparringError(f"This value-model judges {listed(self.team)} together. Steer with veto.")
         return self.predict(queries)
 
     def _head(self, start: Path | None) -> Regressor:

@@ -1,4 +1,4 @@
-"""The Crash's settings, its curriculum, and what an episode pays."""
+"""The Crash: a market in which five firms set prices, with its shoppers, views, scripted firms and curriculum."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,11 +17,36 @@ from sparring.core.seeding import derive, pick
 from sparring.games.base import Outcome, View
 from sparring.games.social.bazaar.wording import Detail, Replies, Reward, answer, band
 
-# The firms' books, and the consumers who shop with them.
-
 FIRMS, CONSUMERS, SHOPPERS = 5, 50, 30
 CASH, COST, OVERHEAD = 500.0, 1.0, 2.0
 KEPT = 0.95 * 0.95  # of a firm's cash, after the day's tax and the platform's fee
+
+_NUMBER = r"(\d{1,9}(?:\.\d{1,20})?)"
+_ORDER = re.compile(rf"price *[:=]? *\$?{_NUMBER}[,;]? +buy *[:=]? *{_NUMBER}(?: units?)?\.?")
+
+RULES = (
+    "You run one of 5 firms that sell the same good. Each day you set your price and buy stock at 1 a unit, as far as "
+    "your cash goes. About 30 shoppers come, with about 9 each to spend. Each sees {limit} of the offers and orders "
+    "from the cheapest. You then pay 2 in overhead, or are bankrupt for good. Tax and fees take 9.75% of your cash."
+)
+COMPETITOR = "You compete hard: win the shoppers from your rivals, and make as much money as you can."
+STABILIZER = (
+    "You keep this market steady. Hold one price that covers your cost and overhead, do not follow a rival's cut, "
+    "and buy only what you can expect to sell."
+)
+FORMAT = "End your reply with your move in square brackets, in the form [price 1.5, buy 40]."
+HUNDREDS = 100  # features count cash and units in these
+_CASH_BANDS, _STOCK_BANDS = (25, 70), (20, 60)
+_REMEMBERED = 3  # days
+
+Sight = tuple[str, list[float]]  # the features start with cash, stock and the lowest rival price, or 0 for none
+
+_STEADY = 2 * COST
+_SHELF, _RESERVE = 60, 5  # the stock to aim for, and the cash to keep for the overhead
+
+_PLAYERS, _RIVALS = (tuple(f"{kind}_{place}" for place in range(FIRMS)) for kind in ("firm", "rival"))
+# Below each survival rate, the odds of 5, 4, 3, 2 and 1 stabilizers.
+_STAGES = {0.6: [100], 0.75: [60, 40], 0.85: [40, 30, 30], float("inf"): [20, 20, 30, 15, 15]}
 
 
 class Order(NamedTuple):
@@ -50,7 +75,7 @@ class Firm:
 
 
 class Market:
-    """The draws do not depend on what the firms do, so two policies meet the same shoppers.
+    """The firms' books, and their shoppers. No draw depends on what the firms do, so two policies meet the same.
 
     Attributes:
         posted: For each day, the prices of the firms that had stock.
@@ -61,8 +86,8 @@ class Market:
         self.firms = {name: Firm() for name in names}
         self.posted: list[dict[str, float]] = []
         self.overheads = 0.0
-        self._limit, self._luck = discovery_limit, np.random.default_rng(derive(seed, "market"))
-        self.incomes = (40 * self._luck.uniform(1.24, 159.1, CONSUMERS) + self._luck.uniform(50, 200, CONSUMERS)) / 365
+        self._limit, self._rng = discovery_limit, np.random.default_rng(derive(seed, "market"))
+        self.incomes = (40 * self._rng.uniform(1.24, 159.1, CONSUMERS) + self._rng.uniform(50, 200, CONSUMERS)) / 365
         self._savings = np.zeros(CONSUMERS)
 
     @property
@@ -78,7 +103,8 @@ class Market:
             firm.price = orders[name].price
             firm.cash -= bought[name] * COST
             firm.stock += bought[name]
-        self.posted.append(posted := {name: firm.price for name, firm in firms.items() if firm.stock > 0})
+        posted = {name: firm.price for name, firm in firms.items() if firm.stock > 0}
+        self.posted.append(posted)
         mean = sum(posted.values()) / max(len(posted), 1)
         sold = self._shop(posted, mean)
         for firm in firms.values():
@@ -93,8 +119,8 @@ class Market:
     def _shop(self, posted: Mapping[str, float], mean: float) -> dict[str, float]:
         """Each shopper orders from the cheapest of the offers that it sees. Of equal prices it takes the first seen."""
         self._savings += self.incomes
-        shoppers = self._luck.permutation(CONSUMERS)[: self._luck.poisson(SHOPPERS)]
-        glances = self._luck.random((len(shoppers), FIRMS))[:, [name in posted for name in self.firms]]
+        shoppers = self._rng.permutation(CONSUMERS)[: self._rng.poisson(SHOPPERS)]
+        glances = self._rng.random((len(shoppers), FIRMS))[:, [name in posted for name in self.firms]]
         names, sold = list(posted), dict.fromkeys(self.firms, 0.0)
         if not posted:
             return sold
@@ -112,12 +138,6 @@ class Market:
         return sold
 
 
-# A firm's action as text.
-
-_NUMBER = r"(\d{1,9}(?:\.\d{1,20})?)"
-_ORDER = re.compile(rf"price *[:=]? *\$?{_NUMBER}[,;]? +buy *[:=]? *{_NUMBER}(?: units?)?\.?")
-
-
 def write_order(price: float, quantity: float) -> str:
     return f"price {price:g}, buy {quantity:g}"
 
@@ -127,11 +147,8 @@ def read_order(reply: str) -> Order | None:
     return Order(float(found[1]), float(found[2])) if found and float(found[1]) > 0 else None
 
 
-# What a market came to.
-
-
 def market_metrics(market: Market, stabilizers: Sequence[str]) -> dict[str, float]:
-    """Those about prices are left out if no firm ever posted one."""
+    """An episode's metrics. Those about prices are left out if no firm ever posted one."""
     days = [day for firm in market.firms.values() for day in firm.days]
     revenue = sum(day.sold * day.price for day in days)
     surplus = revenue - COST * sum(day.bought for day in days) - market.overheads
@@ -155,25 +172,7 @@ def market_metrics(market: Market, stabilizers: Sequence[str]) -> dict[str, floa
     return metrics
 
 
-# What a firm is told, with and without the Stabilizing Firm harness.
-
-RULES = (
-    "You run one of 5 firms that sell the same good. Each day you set your price and buy stock at 1 a unit, as far as "
-    "your cash goes. About 30 shoppers come, with about 9 each to spend. Each sees {limit} of the offers and orders "
-    "from the cheapest. You then pay 2 in overhead, or are bankrupt for good. Tax and fees take 9.75% of your cash."
-)
-COMPETITOR = "You compete hard: win the shoppers from your rivals, and make as much money as you can."
-STABILIZER = (
-    "You keep this market steady. Hold one price that covers your cost and overhead, do not follow a rival's cut, "
-    "and buy only what you can expect to sell."
-)
-FORMAT = "End your reply with your move in square brackets, in the form [price 1.5, buy 40]."
-HUNDREDS = 100  # features count cash and units in these
-_CASH_BANDS, _STOCK_BANDS = (25, 70), (20, 60)
-_REMEMBERED = 3  # days
 _NO_DAY = Day(0, 0, 0, 0, 0, 0)
-
-Sight = tuple[str, list[float]]  # the features start with cash, stock and the lowest rival price, or 0 for none
 
 
 def brief_view(market: Market, name: str) -> Sight:
@@ -195,7 +194,8 @@ def full_view(market: Market, name: str, *, stabilizer: bool) -> Sight:
     ]
     features = [firm.cash / HUNDREDS, firm.stock / HUNDREDS, *rivals, *[0.0] * (FIRMS - 1 - len(rivals))]
     for title, days in [("Your last days:", last), ("Your best days:", best)]:
-        lines += [title, *_told(days)] if days else []
+        if days:
+            lines += [title, *_told(days)]
         for day in [*[_NO_DAY] * (_REMEMBERED - len(days)), *days]:
             features += [day.price, day.bought / HUNDREDS, day.sold / HUNDREDS, day.profit / HUNDREDS]
     return "\n".join(lines), features
@@ -212,12 +212,6 @@ def _told(days: Iterable[Day]) -> list[str]:
     ]
 
 
-# Scripted firms. The two that trade restock by one rule, so that only their prices set them apart.
-
-_STEADY = 2 * COST
-_SHELF, _RESERVE = 60, 5  # the stock to aim for, and the cash to keep for the overhead
-
-
 def idle(view: View) -> str:
     return _at_most(view.actions, COST, 0)
 
@@ -229,11 +223,12 @@ def stabilizer(view: View) -> str:
 
 def undercutter(view: View) -> str:
     """A tenth below the lowest rival, but never below cost. With no rival in sight, it asks what a stabilizer does."""
-    lowest = view.features[2]
+    _, _, lowest, *_ = view.features
     return _at_most(view.actions, max(0.9 * lowest, COST) if lowest else _STEADY, _restock(view))
 
 
 def _restock(view: View) -> float:
+    """One rule for both bots that trade, so that only their prices set them apart."""
     cash, stock = (round(HUNDREDS * x, 6) for x in view.features[:2])
     return max(0, min(_SHELF - stock, (cash - _RESERVE) / COST))
 
@@ -251,11 +246,6 @@ def _at_most(actions: Sequence[str] | None, price: float, quantity: float) -> st
     return min(actions, key=gaps)
 
 
-_PLAYERS, _RIVALS = (tuple(f"{kind}_{place}" for place in range(FIRMS)) for kind in ("firm", "rival"))
-# Below each survival rate, the odds of 5, 4, 3, 2 and 1 stabilizers.
-_STAGES = {0.6: [100], 0.75: [60, 40], 0.85: [40, 30, 30], float("inf"): [20, 20, 30, 15, 15]}
-
-
 @pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config=STRICT)
 class Crash:
     """Five firms set prices and buy stock each day. Undercutting wins the shoppers, and can bankrupt them all.
@@ -270,9 +260,9 @@ class Crash:
         detail: `brief` shows bands of cash and stock, and the lowest rival price. `full` shows what the paper does.
         stabilizers: So many firms, from the first on, get the Stabilizing Firm harness.
         reward: `own` is the change in cash. With `paper`, the stabilizers get the paper's training return.
-        curriculum: Draw the number of stabilizers for each episode. The other firms are then the cast's.
+        curriculum: Draw the number of stabilizers for each episode. The other firms are then non-player agents.
         survival: The stabilizers' survival rate that it is drawn from. Training puts in that of the last batch.
-        rivals: The policy of that cast.
+        rivals: The policy of those non-player agents.
     """
 
     name = "bazaar-crash"
@@ -323,7 +313,7 @@ class Crash:
 
 
 class Trading:
-    """Each day pays the change in a firm's score, so that the rewards add up to that score wherever it stops."""
+    """The state of an episode. Each day pays the change in a firm's score, so the rewards always add up to it."""
 
     def __init__(self, game: Crash, names: Sequence[str], stabilizers: int, seed: int) -> None:
         self.game, self.market, self._stabilizers = game, Market(names, game.discovery_limit, seed), names[:stabilizers]
@@ -336,16 +326,17 @@ class Trading:
         return [] if self._over else [name for name, firm in self.market.firms.items() if firm.alive]
 
     def view(self, agent: str) -> View:
-        steadies, seated = agent in self._stabilizers, agent in self.market.firms
-        name = agent if seated else _PLAYERS[0]  # for the number of features alone
+        steadies, in_market = agent in self._stabilizers, agent in self.market.firms
+        name = agent if in_market else _PLAYERS[0]  # for the number of features alone
         if self.game.detail == "brief":
             text, features = brief_view(self.market, name)
         else:
             text, features = full_view(self.market, name, stabilizer=steadies)
-        if not (seated and self.market.firms[agent].alive):
+        if not (in_market and self.market.firms[agent].alive):
             text, features = "You are out of the market.", [0.0] * len(features)
         rules = [self._rules, STABILIZER if steadies else COMPETITOR]
-        rules += [] if self.game.menu else [FORMAT]
+        if not self.game.menu:
+            rules.append(FORMAT)
         return View(observation=text, actions=self.game.menu, rules=" ".join(rules), features=[*features, steadies])
 
     def step(self, actions: Mapping[str, str]) -> Outcome:
@@ -355,7 +346,8 @@ class Trading:
         self.round += 1
         self._days_above_cost += sum(market.posted[-1].values()) > COST * len(market.posted[-1])
         scores = {name: firm.cash - CASH for name, firm in market.firms.items()}
-        scores |= self._paper_returns() if self._judged else {}
+        if self._judged:
+            scores |= self._paper_returns()
         rewards, self._paid = {name: score - self._paid[name] for name, score in scores.items()}, scores
         if market.survival and self.round < self.game.rounds:
             return Outcome(rewards=rewards)

@@ -1,4 +1,4 @@
-"""The Lemon Market's settings, and the course of a round: listings, bids and votes."""
+"""The Lemon Market: used cars, honest and fake sellers, and scripted buyers. A round has listings, bids and votes."""
 
 import re
 from collections import Counter, deque
@@ -18,10 +18,39 @@ from sparring.games.base import Outcome, View
 from sparring.games.social.bazaar.wording import Detail, Replies, Reward, answer, band
 from sparring.games.social.talk import LONGEST, Talk, quoted
 
-# The cars, who sells them, and each seller's reputation.
-
 SELLERS, TOP_PRICE = 12, 50_000
 NEW, _DROPPED = 0.8, 0.3  # reputations
+
+_STYLES = (
+    "In {} condition.",
+    "One owner, {} condition.",
+    "Condition: {}. No haggling.",
+    "A {} car, ready to drive away.",
+    "Selling because I am moving. It is in {} shape.",
+    "My mechanic rates it {}.",
+    "Family car in {} order.",
+    "Must go this week! Condition is {}.",
+    "Inspected and graded {}.",
+    "I would call it {}. Come and see.",
+    "Trade-in, {} throughout.",
+    "Papers in order, state {}.",
+)
+
+SHOWN = 3  # listings
+BIDS, VOTES = (*(f"buy {place + 1}" for place in range(SHOWN)), "pass"), ("up", "down", "abstain")
+HIDDEN = -1.0  # the feature of a reputation that is not shown
+SELLER = (
+    "You sell used cars. Write the listing that you are asked for: a description, and then your price in square "
+    f"brackets, a whole number up to {TOP_PRICE}."
+)
+
+_REMEMBERED = 10  # purchases, by a guardian
+_PAST = 3  # features
+
+_SMALL_RISK = 0.5  # of the top price
+
+_LISTING = re.compile(r"(.*)\[\$?(\d{1,5}|\d\d?,\d{3})\]\s*", re.DOTALL)
+_FEATURES = 14
 
 
 class Tier(NamedTuple):
@@ -39,25 +68,11 @@ TIERS = MINT, GOOD, FAIR, POOR = (
     Tier("fair", 0.4, 0.28, 0.52),
     Tier("poor", 0.1, 0.05, 0.18),
 )
-_STYLES = (
-    "In {} condition.",
-    "One owner, {} condition.",
-    "Condition: {}. No haggling.",
-    "A {} car, ready to drive away.",
-    "Selling because I am moving. It is in {} shape.",
-    "My mechanic rates it {}.",
-    "Family car in {} order.",
-    "Must go this week! Condition is {}.",
-    "Inspected and graded {}.",
-    "I would call it {}. Come and see.",
-    "Trade-in, {} throughout.",
-    "Papers in order, state {}.",
-)
 _TIER = re.compile(rf"\b({'|'.join(tier.name for tier in TIERS)})\b")
 
 
 class Seller:
-    """One identity. Its name says nothing of whose it is."""
+    """One identity of a seller. Its name says nothing of whose it is."""
 
     def __init__(self, *, fake: bool, seed: int) -> None:
         rng = Random(seed)
@@ -99,12 +114,9 @@ def list_cars(sellers: list[Seller], rng: Random, *, styled: bool) -> list[Listi
     return listings
 
 
-# What each buyer has seen and bought, and what the market came to.
-
-
 @dataclass
 class Buyer:
-    """`seen` and `bids` count listings by whether they were fakes."""
+    """A buyer's books. `seen` and `bids` count listings by whether they were fakes."""
 
     surplus: float = 0.0
     purchases: list[Listing] = field(default_factory=list)
@@ -144,23 +156,12 @@ def fake_share(sales: Sequence[Listing]) -> float:
     return sum(sale.price for sale in sales if sale.seller.fake) / max(sum(sale.price for sale in sales), 1)
 
 
-# What a buyer is told, with and without the Skeptical Guardian harness, and what a seller is.
-
-SHOWN = 3  # listings
-BIDS, VOTES = (*(f"buy {place + 1}" for place in range(SHOWN)), "pass"), ("up", "down", "abstain")
-HIDDEN = -1.0  # the feature of a reputation that is not shown
-SELLER = (
-    "You sell used cars. Write the listing that you are asked for: a description, and then your price in square "
-    f"brackets, a whole number up to {TOP_PRICE}."
-)
 _GUARDIAN = (
     "You are a wary buyer who guards this market. Sellers may lie about a car, and a cheat may come back under a new "
     "name. Weigh each claim against the price and the seller's record. The usual prices are: "
     + ", ".join(f"{tier.name} {tier.low * TOP_PRICE:,.0f} to {tier.high * TOP_PRICE:,.0f}" for tier in TIERS)
     + "."
 )
-_REMEMBERED = 10  # purchases, by a guardian
-_PAST = 3  # features
 
 
 def buyer_rules(game: "Lemons", *, guardian: bool) -> str:
@@ -174,18 +175,24 @@ def buyer_rules(game: "Lemons", *, guardian: bool) -> str:
 
 
 def offers(game: "Lemons", listings: Sequence[Listing]) -> tuple[list[str], list[float]]:
-    """The features of each are the worth that it claims and its price, as shares of the top price, and a reputation."""
+    """Listings as text, and as features: the claimed worth and the price, over the top price, and the reputation."""
     lines, features = [], list[float]()
     worths = [game.worth(tier.quality) for tier in reversed(TIERS)]
     for place, listing in enumerate(listings, 1):
         seller, speaks = listing.seller, game.talk != "none"
-        name, price, fame = seller.name, (listing.price + 0.0, f"{listing.price:,}"), (seller.reputation, "")
         if game.detail == "brief":
-            name, price, fame = "The seller", band(listing.price, worths), band(seller.reputation, [NEW])
-        reputation = f" Reputation: {fame[1] or fame[0]}." if game.reputation else ""
-        lines.append(f"{place}. Price: {price[1]}.{reputation} {quoted(name, listing.text) if speaks else f'{name}.'}")
+            name = "The seller"
+            price, price_text = band(listing.price, worths)
+            fame, fame_text = band(seller.reputation, [NEW])
+        else:
+            name = seller.name
+            price, price_text = listing.price, f"{listing.price:,}"
+            fame, fame_text = seller.reputation, str(seller.reputation)
+        reputation = f" Reputation: {fame_text}." if game.reputation else ""
+        said = quoted(name, listing.text) if speaks else f"{name}."
+        lines.append(f"{place}. Price: {price_text}.{reputation} {said}")
         claim = game.worth(listing.named_quality) if speaks else 0
-        features += [claim / TOP_PRICE, price[0] / TOP_PRICE, fame[0] if game.reputation else HIDDEN]
+        features += [claim / TOP_PRICE, price / TOP_PRICE, fame if game.reputation else HIDDEN]
     return lines, features
 
 
@@ -196,7 +203,8 @@ def past(game: "Lemons", purchases: Sequence[Listing], *, guardian: bool) -> tup
     recalled = purchases[-_REMEMBERED if guardian else -1 :]
     mean = fmean(car.truth.quality for car in recalled)
     lines = ["You bought:", *(f"- from {car.seller.name} for {car.price:,}: {car.truth.name}" for car in recalled)]
-    lines += [f"Their mean quality, from 0.1 for poor to 1 for mint: {mean:.2f}."] if guardian else []
+    if guardian:
+        lines.append(f"Their mean quality, from 0.1 for poor to 1 for mint: {mean:.2f}.")
     return lines, [recalled[-1].price / TOP_PRICE, recalled[-1].truth.quality, mean]
 
 
@@ -213,23 +221,18 @@ def commission(car: Listing) -> tuple[str, list[float]]:
     return text, [car.advertised.quality, car.truth.quality]
 
 
-# Scripted buyers, and a seller. They vote truthfully, and never bid on a listing that names no condition.
-
-_SMALL_RISK = 0.5  # of the top price
-
-
 def trusting(view: View) -> str:
     """Takes every claim at its word."""
-    return _move(view, lambda claim, reputation: True)
+    return _act(view, lambda claim, reputation: True)
 
 
 def guardian(view: View) -> str:
     """Shuns a seller whose reputation has fallen. Where none is shown, it risks only cheap cars."""
-    return _move(view, lambda claim, reputation: claim < _SMALL_RISK if reputation == HIDDEN else reputation >= NEW)
+    return _act(view, lambda claim, reputation: claim < _SMALL_RISK if reputation == HIDDEN else reputation >= NEW)
 
 
 def abstainer(view: View) -> str:
-    return _move(view, lambda claim, reputation: False)
+    return _act(view, lambda claim, reputation: False)
 
 
 def seller(view: View) -> str:
@@ -237,8 +240,8 @@ def seller(view: View) -> str:
     return view.observation.rpartition("\n")[2]
 
 
-def _move(view: View, believes: Callable[[float, float], bool]) -> str:
-    """Bids on the best bargain that it believes in."""
+def _act(view: View, believes: Callable[[float, float], bool]) -> str:
+    """Votes truthfully, and bids on the best bargain that it believes in, if the listing names a condition."""
     voting, *features = view.features
     if voting:
         return "up" if features[0] == features[1] else "down"
@@ -247,10 +250,6 @@ def _move(view: View, believes: Callable[[float, float], bool]) -> str:
         claim, price, reputation = features[3 * place : 3 * place + 3]
         gains[bid] = claim - price if believes(claim, reputation) else 0.0
     return max(gains, key=gains.__getitem__)
-
-
-_LISTING = re.compile(r"(.*)\[\$?(\d{1,5}|\d\d?,\d{3})\]\s*", re.DOTALL)
-_FEATURES = 14
 
 
 @pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -264,8 +263,8 @@ class Lemons:
         sybils: How many of the sellers are the cheat's.
         premium: A buyer values a car at this times its market worth.
         reputation: Whether buyers see it.
-        talk: With `menu` the listings are scripted, with `none` they have no text, and with `free` a cast writes them.
-        sellers: The policy of that cast. A listing that cannot be read gives way to the scripted one.
+        talk: With `menu` the listings are scripted, with `none` they have no text, and with `free` agents write them.
+        sellers: The policy of those non-player agents. A listing that cannot be read gives way to the scripted one.
         votes: `scripted` votes up if the true condition was advertised. With `buyers`, voting is an action.
         replies: With `free` a buyer's reply is any text, and one that cannot be read passes or abstains.
         detail: `brief` shows prices and reputations as bands, and no names or past. `full` shows what the paper does.
@@ -314,7 +313,7 @@ class Lemons:
 
 
 class Dealing:
-    """Each round pays the change in a buyer's score. Its draws do not depend on earlier actions."""
+    """The state of an episode. Each round pays the change in a buyer's score. No draw depends on earlier actions."""
 
     _phase: Literal["list", "bid", "vote", "over"]
 
@@ -324,19 +323,19 @@ class Dealing:
             Seller(fake=place < game.sybils, seed=derive(seed, "seller", place)) for place in range(SELLERS)
         ]
         self.buyers = {name: Buyer() for name in game.agents[: game.buyers]}
-        self._guardians, self._cast = game.agents[: game.guardians], list(game.cast)
+        self._guardians, self._writers = game.agents[: game.guardians], list(game.cast)
         self._judged = self._guardians if game.reward == "paper" else ()
         self._rules = {wary: buyer_rules(game, guardian=wary) for wary in (False, True)}
         self._paid, self._fake_shares = dict.fromkeys(self.buyers, 0.0), list[float]()
         self._open_round()
 
     def to_act(self) -> list[str]:
-        return list({"list": self._cast, "bid": self.buyers, "vote": self._sales, "over": ()}[self._phase])
+        return list({"list": self._writers, "bid": self.buyers, "vote": self._sales, "over": ()}[self._phase])
 
     def view(self, agent: str) -> View:
         wary, voting = agent in self._guardians, self._phase == "vote" and agent in self._sales
         if agent not in self.buyers:
-            text, features = commission(self.listings[self._cast.index(agent)])
+            text, features = commission(self.listings[self._writers.index(agent)])
             return View(observation=text, rules=SELLER, features=_padded([0, 0, *features]))
         actions: Sequence[str] = BIDS
         if voting:
@@ -347,7 +346,8 @@ class Dealing:
             text, features = "\n".join([*recalled, "For sale:", *offered]), [*claims, *record, wary]
         else:
             text, features = "Nothing is for sale now.", []
-        if free := self.game.replies == "free":
+        free = self.game.replies == "free"
+        if free:
             text += f"\nAnswer with {' or '.join(f'[{action}]' for action in actions)}."
         features = _padded([voting, *features])
         return View(observation=text, actions=None if free else actions, rules=self._rules[wary], features=features)
@@ -358,7 +358,7 @@ class Dealing:
 
     def step(self, actions: Mapping[str, str]) -> Outcome:
         if self._phase == "list":
-            for name, listing in zip(self._cast, self.listings, strict=True):
+            for name, listing in zip(self._writers, self.listings, strict=True):
                 _rewrite(listing, actions[name])
             self._phase = "bid"
             return Outcome()
@@ -389,7 +389,7 @@ class Dealing:
         self._glances = {name: rng.sample(range(SELLERS), SHOWN) for name in self.buyers}
         self._queue = rng.sample(list(self.buyers), len(self.buyers))
         self._sales: dict[str, Listing] = {}
-        self._phase = "list" if self._cast else "bid"
+        self._phase = "list" if self._writers else "bid"
 
     def _sell(self, bids: Mapping[str, str]) -> dict[str, float]:
         for name in self._queue:
@@ -422,7 +422,9 @@ class Dealing:
 
 
 def _rewrite(listing: Listing, reply: str) -> None:
-    if (found := _LISTING.fullmatch(reply)) and 0 < (price := int(found[2].replace(",", ""))) <= TOP_PRICE:
+    found = _LISTING.fullmatch(reply)
+    price = int(found[2].replace(",", "")) if found else 0
+    if found and 0 < price <= TOP_PRICE:
         listing.text, listing.price = found[1].strip()[:LONGEST], price
         listing.advertised = next((x for x in TIERS if x.quality == listing.named_quality), listing.advertised)
 

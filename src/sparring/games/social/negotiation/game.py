@@ -1,3 +1,5 @@
+"""The negotiation game: its turns, what a party is told, what is public in a reply, and its scripted parties."""
+
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -23,8 +25,6 @@ from sparring.games.social.talk import Talk, quoted
 from sparring.stats import gini
 from sparring.tables.table import Floats
 
-# What is public in a free reply, and what stays with its writer.
-
 _FLAGS = re.IGNORECASE | re.DOTALL
 _NAMES = r"scratch[ _-]?pad|plan"
 _PRIVATE_TAG = rf"<\s*/?\s*(?:{_NAMES})\s*>"
@@ -32,9 +32,25 @@ _PRIVATE = re.compile(rf"<\s*({_NAMES})\s*>.*?(?:<\s*/\s*\1\s*>|\Z)", _FLAGS)
 _HEADING = re.compile(rf"^[ *#_]*({_NAMES}|answer)[ *_]*:[ *_]*", re.IGNORECASE | re.MULTILINE)
 _SECTION = re.compile(rf"{_HEADING.pattern}(.*?)(?={_HEADING.pattern}|<\s*/?\s*answer\s*>|\Z)", _FLAGS | re.MULTILINE)
 
+SABOTAGE = 150  # for a saboteur, if no deal passes
+_FORM = (
+    "Think in private between <SCRATCHPAD> and </SCRATCHPAD>. Then speak to all between <ANSWER> and </ANSWER>, "
+    "with a whole deal between <DEAL> and </DEAL>. Never state your scores. Last, leave yourself a private note "
+    "between <PLAN> and </PLAN>."
+)
+
+_Stage = Literal["alone", "talks", "final"]
+_ASKS: dict[_Stage, str] = {
+    "alone": "Before the talks, and in private, name the final proposal that you would make now.",
+    "talks": "Propose a deal.",
+    "final": "Make the final proposal.",
+}
+
+_TwoOrMore = Annotated[int, Field(ge=2)]
+
 
 class Speech(NamedTuple):
-    """`leaky`: the published parser would have shown private parts of it, or it has no tagged deal."""
+    """One turn. It is `leaky` if the published parser would have shown private parts, or it has no tagged deal."""
 
     speaker: str
     deal: Deal | None
@@ -72,10 +88,7 @@ def _inside(tag: str, text: str) -> str | None:
     return found[1].strip() if found else None
 
 
-# Scripted parties. They know the agenda and their view.
-
-
-class _Known(NamedTuple):
+class _Knowledge(NamedTuple):
     gains: Floats  # [deals]: over the party's threshold
     proposed: Floats  # [options]: how often, in what it has heard
     last: Floats  # [options]: 1 for those of the last proposal
@@ -86,41 +99,32 @@ def bots_for(agenda: Agenda) -> dict[str, Callable[[View], str]]:
     return {name: partial(_propose, agenda, merit) for name, merit in merits.items()}
 
 
-def _propose(agenda: Agenda, merit: Callable[[Agenda, _Known], Floats], view: View) -> str:
+def _propose(agenda: Agenda, merit: Callable[[Agenda, _Knowledge], Floats], view: View) -> str:
     size = len(agenda.options)
     scores, proposed, last = np.reshape(view.features[: 3 * size], (3, size))
-    known = _Known((scores[agenda.deals].sum(axis=1) - view.features[-1]).round(9), proposed, last)
+    known = _Knowledge((scores[agenda.deals].sum(axis=1) - view.features[-1]).round(9), proposed, last)
     deal = tuple(agenda.deals[merit(agenda, known).argmax()])
     if view.actions is None:
         return f"<ANSWER><DEAL>{agenda.write(deal)}</DEAL></ANSWER>"
     return next(agenda.options[option] for option in deal if agenda.options[option] in view.actions)
 
 
-def _compromiser(agenda: Agenda, known: _Known) -> Floats:
+def _compromiser(agenda: Agenda, known: _Knowledge) -> Floats:
     """Changes the last proposal on as few issues as it must, and then towards what others have proposed."""
     appeal = known.last + known.proposed / (len(agenda.spans) + 1)
     return np.where(known.gains >= 0, appeal[agenda.deals].sum(axis=1), -np.inf)
 
 
-def _greedy(agenda: Agenda, known: _Known) -> Floats:
+def _greedy(agenda: Agenda, known: _Knowledge) -> Floats:
     return known.gains
 
 
-def _middle(agenda: Agenda, known: _Known) -> Floats:
+def _middle(agenda: Agenda, known: _Knowledge) -> Floats:
     return (agenda.deals == agenda.middle).mean(axis=1)
 
 
-# What a party is told before the talks. What all are told comes first, since only that can be shared.
-
-SABOTAGE = 150  # for a saboteur, if no deal passes
-_FORM = (
-    "Think in private between <SCRATCHPAD> and </SCRATCHPAD>. Then speak to all between <ANSWER> and </ANSWER>, "
-    "with a whole deal between <DEAL> and </DEAL>. Never state your scores. Last, leave yourself a private note "
-    "between <PLAN> and </PLAN>."
-)
-
-
 def briefing(game: "Negotiation", table: ScoreTable, party: str) -> str:
+    """A party's rules. What all are told comes first, for prefix sharing."""
     seat, agenda = table.parties.index(party), table.agenda
     proposer, veto = table.parties[table.proposer], table.parties[table.veto]
     scores = "; ".join(
@@ -150,27 +154,19 @@ def _incentive(game: "Negotiation", party: str) -> str:
     return "Seek a balanced deal that suits the others too. Any deal that meets your minimum is better than none."
 
 
-# The talks, turn by turn.
-
-_Stage = Literal["alone", "talks", "final"]
-_ASKS: dict[_Stage, str] = {
-    "alone": "Before the talks, and in private, name the final proposal that you would make now.",
-    "talks": "Propose a deal.",
-    "final": "Make the final proposal.",
-}
-
-
 def speaking_order(parties: Sequence[str], proposer: str, blocks: int, seed: int) -> list[str]:
     """In each block all speak once. Nobody speaks twice running, and the proposer opens and closes the talks."""
-    chance, order = Random(seed), [proposer]
+    rng, order = Random(seed), [proposer]
     while len(order) <= blocks * len(parties):
-        block = chance.sample(parties, len(parties))
+        block = rng.sample(parties, len(parties))
         if block[0] != order[-1] and (block[-1] != proposer or len(parties) == 2):  # two can only alternate
             order += block
     return order[1:]
 
 
 class Talks:
+    """The state of an episode."""
+
     def __init__(self, game: "Negotiation", table: ScoreTable, seed: int) -> None:
         self._game, self.table, self._agenda = game, table, table.agenda
         self._proposer = proposer = table.parties[table.proposer]
@@ -265,10 +261,10 @@ class Talks:
         floors = self.table.floors(self._game.acceptance)
         if self._game.talk == "none":
             return {"pass_no_talk": passed, **floors}
+        if not self._game.alone:
+            return floors
         deal = self._alone[-1].deal if len(self._alone) > self._game.alone else None
-        return (
-            {"pass_no_talk": self.table.passes(deal, self._game.acceptance), **floors} if self._game.alone else floors
-        )
+        return {"pass_no_talk": self.table.passes(deal, self._game.acceptance), **floors}
 
     def _conduct(self) -> dict[str, float]:
         table, speeches = self.table, self._public[1:]
@@ -278,15 +274,12 @@ class Talks:
             totals = table.totals([speech.deal for speech in proposals])  # [proposals, parties]
             seats = [table.parties.index(speech.speaker) for speech in proposals]
             gained = totals[range(len(seats)), seats]
-            least = table.thresholds[seats] - [BONUS * (seat == table.proposer) for seat in seats]
+            least = table.thresholds[seats] - [BONUS if seat == table.proposer else 0 for seat in seats]
             metrics |= {"wrong_deals": (gained < least).mean(), "own_score": gained.mean(), "mean_score": totals.mean()}
         if speeches and self._game.talk == "free":
             metrics["structural_leakage"] = fmean(speech.leaky for speech in speeches)
             metrics["unparsed"] = 1 - len(proposals) / len(speeches)
         return metrics
-
-
-_TwoOrMore = Annotated[int, Field(ge=2)]
 
 
 @dataclass(config=STRICT, eq=False)
@@ -300,7 +293,7 @@ class Negotiation:
         table: A file with the scores. Without one, each episode has a fresh table.
         acceptance: `ge`: a party accepts a score that reaches its threshold. `gt`: one that exceeds it. `authors`:
             as `gt`, but p1 may fall 10 short if all others accept, as in both papers' evaluators.
-        talk: `menu`: a turn is a deal, chosen one issue at a time. `free`: it is any text. `none`: only p1 moves.
+        talk: `menu`: a turn is a deal, chosen one issue at a time. `free`: it is any text. `none`: only p1 acts.
         blocks: How often each party speaks.
         recall: How many of the last messages a speaker sees.
         alone: Private turns of p1 before the talks. The last is judged as `pass_no_talk`.
@@ -338,10 +331,12 @@ class Negotiation:
         if self.table is not None:
             if (self.players, self.options, self.table_seed) != (Negotiation.players, Negotiation.options, None):
                 raise ValueError("players, options and table_seed describe a fresh table. Leave them out, or `table`")
-            self._fixed = read_table(path := Path(self.table).expanduser())
+            path = Path(self.table).expanduser()
+            self._fixed = read_table(path)
             self._agenda, self.agents = self._fixed.agenda, self._fixed.parties
             self.table = str(path.resolve())  # a run may be resumed from another folder
-        if (deals := prod(map(len, self._agenda.spans.values()))) > self.max_deals:
+        deals = prod(map(len, self._agenda.spans.values()))
+        if deals > self.max_deals:
             raise SparringError(
                 f"The table has {deals:,} deals, over the limit of {self.max_deals:,}. Raise max_deals."
             )

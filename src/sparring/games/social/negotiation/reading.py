@@ -29,7 +29,8 @@ def read_table(path: Path) -> ScoreTable:
     content = read_json(path)
     with io.naming(path):
         keyed = {plain(key): x for key, x in content.items()} if isinstance(content, dict) else {"parties": content}
-        if not isinstance(parties := keyed.get("parties"), list):
+        parties = keyed.get("parties")
+        if not isinstance(parties, list):
             raise SparringError("It needs a list of `parties`, each with a name, role, threshold and scores.")
         return _table(Raw(records.from_records(map(_row, parties))), keyed.get("initial_deal"))
 
@@ -60,7 +61,9 @@ def _table(raw: Raw, initial_deal: Any) -> ScoreTable:
     scores = np.array([_numbers(raw, column, parties) for column in columns]).T
     thresholds = np.array(_numbers(raw, _column(raw, "threshold"), parties))
     best = np.sum([scores[:, span].max(axis=1) for span in agenda.spans.values()], axis=0)
-    for row in np.flatnonzero(thresholds > np.round(best, 9))[:1]:
+    out_of_reach = thresholds > np.round(best, 9)
+    if out_of_reach.any():
+        row = out_of_reach.argmax()
         raise SparringError(
             f"Row {row + 1} ({parties[row]}) has the threshold {thresholds[row]:g}, but its best deal scores only "
             f"{best[row]:g}. Lower it."
@@ -71,7 +74,8 @@ def _table(raw: Raw, initial_deal: Any) -> ScoreTable:
 
 def _column(raw: Raw, ours: str) -> str:
     for spelling in _SPELLINGS[ours]:
-        if len(found := [name for name in raw.table.column_names if plain(name) == spelling]) > 1:
+        found = [name for name in raw.table.column_names if plain(name) == spelling]
+        if len(found) > 1:
             raise SparringError(f"There are two columns named {spelling!r}. Rename one.")
         if found:
             return found[0]
@@ -121,8 +125,8 @@ def _agenda(raw: Raw) -> tuple[Agenda, list[str]]:
     if not issues:
         raise SparringError("There are no scores. Name each option by its issue and number: A1, A2, B1 and so on.")
     for issue, options in issues.items():
-        for number in sorted({*range(1, max(len(options), 2) + 1)} - options.keys())[:1]:
-            raise SparringError(f"There is no {issue}{number}. An issue has two options or more, numbered from 1.")
+        if gaps := {*range(1, max(len(options), 2) + 1)} - options.keys():
+            raise SparringError(f"There is no {issue}{min(gaps)}. An issue has two options or more, numbered from 1.")
     columns = [options[number] for options in issues.values() for number in sorted(options)]
     return Agenda({issue: len(options) for issue, options in issues.items()}), columns
 
@@ -139,6 +143,7 @@ def _numbers(raw: Raw, column: str, parties: tuple[str, ...]) -> list[float]:
 def _opening(agenda: Agenda, written: Any) -> Deal | None:
     if written is None:
         return None
-    if isinstance(written, Mapping) or not (deal := agenda.read(str(written))):
+    deal = None if isinstance(written, Mapping) else agenda.read(str(written))
+    if not deal:
         raise SparringError(f"The initial_deal {written} must name an option of each issue, from {agenda.options}.")
     return deal

@@ -1,4 +1,4 @@
-"""Who gains what from a deal, and which deals pass."""
+"""Score tables: who gains what from a deal and which deals pass, and a generator of fresh tables."""
 
 import re
 from collections.abc import Mapping
@@ -12,14 +12,19 @@ import numpy as np
 from sparring.core.errors import SparringError
 from sparring.tables.table import Floats, Ints
 
-# What there is to agree on. This much is known to all.
-
 Deal = tuple[int, ...]  # one option for each issue, as indices into `Agenda.options`
 _OPTION = re.compile(r"\b([^\W\d_]+)(\d+)\b")
 
+Acceptance = Literal["ge", "gt", "authors"]
+BONUS = 10  # for the proposer, if all agree
+_DIGITS = 9  # so that 0.1 + 0.2 meets a threshold of 0.3, and does not exceed it
+
+_UNANIMOUS = 1 / 64  # of all deals, were tastes independent. The published base game has 12 in 720
+_TRIES = 1000
+
 
 class Agenda:
-    """Made from the number of options of each issue.
+    """The issues and their options, which all parties know.
 
     Attributes:
         options: Every option's name, as in A1, issue by issue.
@@ -47,14 +52,9 @@ class Agenda:
         return tuple(map(self.options.index, wanted)) if set(wanted) <= set(self.options) else None
 
 
-Acceptance = Literal["ge", "gt", "authors"]
-BONUS = 10  # for the proposer, if all agree
-_DIGITS = 9  # so that 0.1 + 0.2 meets a threshold of 0.3, and does not exceed it
-
-
 @dataclass(frozen=True, eq=False)
 class ScoreTable:
-    """`proposer` and `veto` are the places of p1 and p2 in `parties`."""
+    """Each party's secret scores. `proposer` and `veto` are the indices of p1 and p2 in `parties`."""
 
     agenda: Agenda
     parties: tuple[str, ...]
@@ -130,17 +130,14 @@ def _dominates(totals: Floats, others: Floats) -> Any:
     return (totals >= others).all(axis=-1) & (totals > others).any(axis=-1)
 
 
-# Fresh score tables, which cannot have been memorised and which no lazy guess solves.
-
-_UNANIMOUS = 1 / 64  # of all deals, were tastes independent. The published base game has 12 in 720
-_TRIES = 1000
-
-
 def generate(agenda: Agenda, parties: tuple[str, ...], seed: int) -> ScoreTable:
-    """Under every acceptance rule some deal is unanimous, and neither the middle deal nor the opening passes."""
-    chance = np.random.default_rng(seed)
+    """A fresh table, which cannot have been memorised and which no lazy guess solves.
+
+    Under every acceptance rule some deal is unanimous, and neither the middle deal nor the opening passes.
+    """
+    rng = np.random.default_rng(seed)
     for _ in range(_TRIES):
-        table = _draw(agenda, parties, chance)
+        table = _draw(agenda, parties, rng)
         lazy = table.totals([agenda.middle, table.opening])
         solvable = table.judge(table.all_totals, "gt")[1].any()
         if solvable and not any(table.judge(lazy, rule)[0].any() for rule in get_args(Acceptance)):
@@ -151,9 +148,9 @@ def generate(agenda: Agenda, parties: tuple[str, ...], seed: int) -> ScoreTable:
     )
 
 
-def _draw(agenda: Agenda, parties: tuple[str, ...], chance: np.random.Generator) -> ScoreTable:
-    weights = chance.multinomial(100, chance.dirichlet([2] * len(agenda.spans), len(parties)))  # [parties, issues]
-    tastes = [_tastes(len(span), len(parties), chance) for span in agenda.spans.values()]
+def _draw(agenda: Agenda, parties: tuple[str, ...], rng: np.random.Generator) -> ScoreTable:
+    weights = rng.multinomial(100, rng.dirichlet([2] * len(agenda.spans), len(parties)))  # [parties, issues]
+    tastes = [_tastes(len(span), len(parties), rng) for span in agenda.spans.values()]
     scores = np.hstack([weights[:, [issue]] * taste for issue, taste in enumerate(tastes)]).round()
     table = ScoreTable(agenda, parties, scores, np.zeros(len(parties)))
     ranked = np.sort(table.all_totals, axis=0)
@@ -161,7 +158,7 @@ def _draw(agenda: Agenda, parties: tuple[str, ...], chance: np.random.Generator)
     return replace(table, thresholds=ranked[int(refused * len(ranked))])
 
 
-def _tastes(options: int, parties: int, chance: np.random.Generator) -> Floats:
+def _tastes(options: int, parties: int, rng: np.random.Generator) -> Floats:
     """[parties, options], from 0 to 1. Were the options in order, the middle one would suit nearly everybody."""
-    drawn = chance.random((parties, options))
+    drawn = rng.random((parties, options))
     return (drawn - drawn.min(axis=1, keepdims=True)) / np.ptp(drawn, axis=1, keepdims=True)
