@@ -24,7 +24,7 @@ SLIPS = {
     "order": (Bluff(slips.OtherOrder), r"gave \(a OtherOrder, a Outcome, 1\).*\(probability, state, outcome\)"),
     "luck": (Bluff(slips.OtherLuck), r"probability 0.5, but with step\(\) it came up"),
     "nearly the luck": (Bluff(slips.NearlyTheLuck), r"probability 0.(333|667), but with step\(\) it came up"),
-    "a move twice": (Bluff(slips.ListsAMoveTwice), rf"view\(\){HERE} lists the moves"),
+    "a move twice": (Bluff(slips.ListsAMoveTwice), rf"view\(\){HERE} lists the actions"),
     "lacks an outcome": (Bluff(slips.LacksAnOutcome), rf"which successors\(\){HERE} does not list"),
     "pay": (Bluff(slips.PaysOtherwise), rf"step\(\){HERE}.* paid {{'a': 3.0, 'b': -3.0}}, but successors"),
     "stranger": (Bluff(slips.PaysAStranger), "paid 'c' 1"),

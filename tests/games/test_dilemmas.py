@@ -142,7 +142,7 @@ def test_a_matrix_game_knows_how_it_is_scored_and_each_seat_reads_its_own_payoff
         (",a,b|a,1,2|a,0,1", "'a' is empty or repeated"),
         (",a,b|a,1,(2)|b,0,1", "row 'a', column 'b'"),
         (',a,b|a,"1,000",2/2|b,0/0,1/1', "row 'a', column 'a'"),
-        ("0/0,1/2,2/1|2/1,0/0,1/2|1/2,2/1,0/0", "must name the moves"),
+        ("0/0,1/2,2/1|2/1,0/0,1/2|1/2,2/1,0/0", "must name the actions"),
         (",a|a,1", "two rows and two columns"),
     ],
 )

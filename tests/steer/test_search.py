@@ -263,10 +263,10 @@ def test_batches_do_not_matter_and_its_table_builds_it_again(kind):
         ("gems", {}, "gems cannot redraw"),
         ("mini-hanabi", {}, "mini-hanabi cannot redraw"),
         (None, {}, "needs its game"),
-        (SimpleNamespace(agents=["a"], start=None, score_group=None), {}, "in groups"),
+        (SimpleNamespace(agents=["a"], start=None, score_group=list), {}, "in groups"),
         ("maze", {"scorer": "majority"}, "has `values`"),
         ("maze", {"resample_at": [2]}, "has `values`"),
-        ("kuhn", {"others": SimpleNamespace(act=None, ended=None)}, "cannot play in a search"),
+        ("kuhn", {"others": SimpleNamespace(act=None, ended=print)}, "cannot play in a search"),
     ],
 )
 def test_what_cannot_be_searched_is_refused_at_once(game, settings, message):

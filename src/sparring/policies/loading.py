@@ -41,15 +41,16 @@ def load_policy(spec: Any, game: Any = None) -> Policy:
 def build_policy(spec: Any, game: Game | None) -> Policy:
     """As `load_policy`, for a part of something that checks its game itself, as a scorer does."""
     spec = expand(spec)
-    if isinstance(spec, str | Mapping) and inspect.isfunction(named := registry.parse("policy", spec)[0]):
-        spec = named
+    if isinstance(spec, str | Mapping):
+        named = registry.parse("policy", spec)[0]
+        spec = named if inspect.isfunction(named) else spec
     return as_policy(registry.build("policy", spec, **({} if game is None else {"game": game})), spec)
 
 
-def load_own(checkpoint: Checkpoint, game: Game) -> Policy:
+def load_own(checkpoint: Checkpoint, game: Game, **settings: Any) -> Policy:
     """The policy of a run's own checkpoint. It is no input, even if one was once found at that path."""
     with pinning({}):
-        return load_policy(checkpoint.policy, game)
+        return load_policy(checkpoint.policy | settings, game)
 
 
 def expand(spec: Any) -> Any:
@@ -118,7 +119,8 @@ def _role(checkpoint: Checkpoint, name: str) -> Checkpoint:
     if checkpoint.policy["kind"] == "roles":
         return checkpoint.role(name)
     roles = checkpoint.config.get("roles", {})
-    if name != (trained := next((role for role, table in roles.items() if table["train"]), MAIN)):
+    trained = next((role for role, table in roles.items() if table["train"]), MAIN)
+    if name != trained:
         raise unknown(f"trained role in {checkpoint.path},", name, [trained])
     return checkpoint
 
@@ -143,16 +145,16 @@ def load_named_policy(spec: Any, game: Game) -> NamedPolicy:
 
 
 def load_npcs(game: Game, taken: Collection[str] = ()) -> dict[str, NamedPolicy]:
-    """The seats that the game fills itself. Their labels differ from any player's, so that no baseline pools them."""
-    seats = {agent: load_named_policy(spec, game) for agent, spec in npcs_of(game).items() if agent not in taken}
-    return {agent: (f"{name} as {agent}", policy) for agent, (name, policy) in seats.items()}
+    """The non-player agents' policies. Their labels differ from any player's, so that no baseline pools them."""
+    npcs = {agent: load_named_policy(spec, game) for agent, spec in npcs_of(game).items() if agent not in taken}
+    return {agent: (f"{name} as {agent}", policy) for agent, (name, policy) in npcs.items()}
 
 
 def load_policy_mapping(specs: Sequence[Any], game: Game) -> dict[str, NamedPolicy]:
-    """Each agent's policy, with its label. A single policy fills every free seat, and none is loaded twice."""
+    """Each agent's policy, with its label. A single policy plays for all players, and none is loaded twice."""
     players = players_of(game)
     if len(specs) not in (1, len(players), len(game.agents)):
-        raise SparringError(f"Give one policy for all seats, or one for each of {len(players)}; got {len(specs)}.")
+        raise SparringError(f"Give one policy for all agents, or one for each of {len(players)}; got {len(specs)}.")
     loaded: list[NamedPolicy] = []
     for spec in specs:
         first = specs.index(spec)

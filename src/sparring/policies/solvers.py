@@ -51,7 +51,7 @@ class CFR(Distribution):
         for state in decisions:
             [agent] = state.to_act()
             chances = average.action_probabilities(state.spiel)
-            actions = state.action_ids(state.spiel.current_player())
+            actions = state.moves(state.spiel.current_player())
             self._strategy[agent, state.view(agent)] = [chances[action] for action in actions.values()]
 
     def distribution(self, agent: str, view: View) -> list[float]:
@@ -103,5 +103,5 @@ class MCTS:
             seed=derive(request.seed, "search") % 2**31,
             verbose=False,
         )
-        names = {action: name for name, action in state.action_ids(state.spiel.current_player()).items()}
+        names = {action: name for name, action in state.moves(state.spiel.current_player()).items()}
         return names[bot.step(state.spiel)]

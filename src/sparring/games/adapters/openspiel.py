@@ -35,14 +35,12 @@ class OpenSpielState:
             return ()
         if seat >= 0:
             return (self.game.agents[seat],)
-        return tuple(agent for seat, agent in enumerate(self.game.agents) if self.action_ids(seat))
+        return tuple(agent for seat, agent in enumerate(self.game.agents) if self.moves(seat))
 
     def view(self, agent: str) -> View:
         seat = self.game.agents.index(agent)
         observation, features = self.game.observe(self.spiel, seat), self.game.features(self.spiel, seat)
-        return View(
-            observation=observation, actions=tuple(self.action_ids(seat)), rules=self.game.rules, features=features
-        )
+        return View(observation=observation, actions=tuple(self.moves(seat)), rules=self.game.rules, features=features)
 
     def step(self, actions: Mapping[str, str]) -> Outcome:
         self._apply(self.spiel, actions)
@@ -93,7 +91,7 @@ class OpenSpielState:
             return self.spiel.information_state_string(seat)
         return tuple(self._recall(seat))
 
-    def action_ids(self, seat: int) -> dict[str, int]:
+    def moves(self, seat: int) -> dict[str, int]:
         """OpenSpiel's id of each legal action, by name."""
         if seat not in self._action_ids:
             legal = () if self.spiel.is_terminal() else self.spiel.legal_actions(seat)
@@ -113,10 +111,10 @@ class OpenSpielState:
     def _apply(self, spiel: Any, actions: Mapping[str, str]) -> None:
         # OpenSpiel itself accepts many illegal actions without a word.
         seats = {agent: self.game.agents.index(agent) for agent in self.to_act()}
-        check_actions(actions, {agent: self.action_ids(seat) for agent, seat in seats.items()})
+        check_actions(actions, {agent: self.moves(seat) for agent, seat in seats.items()})
         ids = [0] * len(self.game.agents)
         for agent, seat in seats.items():
-            ids[seat] = self.action_ids(seat)[actions[agent]]
+            ids[seat] = self.moves(seat)[actions[agent]]
         if spiel.is_simultaneous_node():
             spiel.apply_actions(ids)
         else:

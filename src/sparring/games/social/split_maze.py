@@ -216,7 +216,7 @@ class SplitMaze:
 class Walks:
     """The state of an episode: one walk, or the pair's and then the solo one."""
 
-    def __init__(self, game: SplitMaze, maze: Maze) -> None:
+    def __init__(self, game: SplitMaze, maze: MazeMap) -> None:
         pair = Walk(maze, game.agents, game.talk, game.turns)
         solo = Walk(maze, game.agents[:1], "none", game.turns // 2)
         self._agents, self._walks = game.agents, {"pair": [pair], "solo": [solo], "both": [pair, solo]}[game.walk]
