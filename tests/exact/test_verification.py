@@ -6,7 +6,7 @@ import pytest
 
 import sparring
 from sparring import SparringError, load_game
-from sparring.exact import graph
+from sparring.exact import enumeration
 from sparring.exact.graph import BrokenGame, GameGraph, NotEnumerable
 from tests.exact import slips
 from tests.exact.slips import Bluff, Memory
@@ -109,5 +109,5 @@ def test_a_game_that_does_not_list_its_luck_is_only_not_enumerable():
     + [pytest.param(name, marks=pytest.mark.slow) for name in ("leduc", "tic-tac-toe")],
 )
 def test_our_own_games_pass_what_they_are_spared(name, monkeypatch):
-    monkeypatch.setattr(graph, "is_ours", lambda thing: False)
+    monkeypatch.setattr(enumeration, "is_ours", lambda thing: False)
     assert GameGraph(load_game(name)).states > 2
