@@ -1,3 +1,4 @@
+import cProfile
 import gc
 import tracemalloc
 from random import Random
@@ -6,6 +7,7 @@ import pytest
 
 import sparring
 from sparring import Interrupted
+from sparring.learn.sources import pool
 from sparring.runs import Run
 from sparring.runs.checkpoint import thinned
 from tests.helpers import run_contents
@@ -52,9 +54,24 @@ def test_a_limit_of_0_keeps_all(tmp_path):
 
 @pytest.mark.parametrize(("mode", "expected"), [("lagged", [0, 16, 18, 19]), ("match-quality", [0, 8, 12, 16, 18, 19])])
 def test_a_pool_keeps_just_those_that_it_can_draw(tmp_path, mode, expected):
-    pool = {"mode": mode, "every": 1, "active": 3, "size": 4}
-    recipe = RECIPE | {"updates": 19, "keep_checkpoints": 1, "pool": pool}
+    settings = {"mode": mode, "every": 1, "active": 3, "size": 4}
+    recipe = RECIPE | {"updates": 19, "keep_checkpoints": 1, "pool": settings}
     assert kept(sparring.train(recipe, out=tmp_path).path)[0] == expected
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"pool": {"mode": "match-quality", "every": 1, "size": 4}}, {"checkpoint_every": 1, "keep_checkpoints": 0}],
+    ids=["a pool", "every checkpoint kept"],
+)
+def test_a_late_update_makes_no_more_calls_than_an_early_one(tmp_path, monkeypatch, settings):
+    monkeypatch.setattr(pool, "FITTED_TOGETHER", 4)
+    early, late = cProfile.Profile(), cProfile.Profile()
+    switches = {12: early.enable, 18: early.disable, 42: late.enable, 48: late.disable}
+    recipe = RECIPE | settings | {"updates": 49, "keep_steps": 0}
+    sparring.train(recipe, out=tmp_path, progress=lambda row, updates: switches.get(row["update"], lambda: None)())
+    calls = [sum(entry.callcount for entry in profile.getstats()) for profile in (early, late)]
+    assert calls[1] < 1.1 * calls[0]
 
 
 def test_an_update_leaves_nothing_in_memory(tmp_path):

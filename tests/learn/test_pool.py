@@ -1,3 +1,4 @@
+import cProfile
 import json
 from collections import Counter
 from math import log10
@@ -69,6 +70,78 @@ def test_a_checkpoint_takes_over_the_games_that_led_to_it_and_the_closest_stay_a
     for points in [0] * 40 + [1] * 10:
         pool.record(10, points)
     assert pool.odds().keys() == {0}
+
+
+def test_a_large_pool_rates_the_current_policy_against_frozen_ratings():
+    pool = pool_with("match-quality", checkpoints=range(40))
+    for points in [1] * 7 + [0] * 2:  # with the virtual draw, odds of 3
+        pool.record(39, points)
+    retired = pool.admit(40)
+    assert retired == [{"of": 40, "against": 39, "points": 7, "games": 9}]
+    for points in [1] * 13 + [0]:  # odds of 9
+        pool.record(40, points)
+    ratings = pool.ratings()
+    assert [ratings[0], ratings[39], ratings[40], ratings[CURRENT]] == pytest.approx(
+        [0, 0, 400 * log10(3), 400 * log10(27)], abs=1e-6
+    )
+
+
+def test_frozen_ratings_follow_a_policy_that_keeps_improving():
+    """Each game gives its expected points, so only the virtual draws pull the ratings from the truth."""
+    pool = pool_with("match-quality", checkpoints=[0])
+    for update in range(1, 101):
+        for member in pool.odds():
+            for _ in range(50):
+                pool.record(member, 1 / (1 + 10 ** (10 * (member - update) / 400)))
+        pool.admit(update)
+    assert pool.ratings()[100] == pytest.approx(1000, rel=0.01)
+
+
+def test_a_pool_of_400_does_the_work_of_one_of_40():
+    pool, calls, stored = pool_with("match-quality", checkpoints=[0], size=30), {}, {}
+    for update in range(1, 401):
+        with cProfile.Profile() as profile:
+            for seed, member in enumerate(pool.draw(range(8 * update, 8 * update + 8))):
+                pool.record(member, seed % 2)
+            pool.admit(update)
+            stored[update] = len(json.dumps(pool.state_dict()))
+        calls[update] = sum(entry.callcount for entry in profile.getstats())
+    assert calls[400] < 1.2 * calls[40]
+    assert stored[400] < 1.2 * stored[40]
+
+
+def test_a_large_pool_of_format_1_opens_whole_and_freezes_at_its_next_checkpoint():
+    games = [{"of": update, "against": update - 1, "points": 7.0, "games": 9} for update in range(1, 41)]
+    pool = pool_with("lagged")
+    pool.load_state_dict({"version": 1, "checkpoints": [*range(41)], "games": games})
+    assert pool.admit(41) == games
+    assert pool.ratings()[41] == pytest.approx(40 * 400 * log10(3))
+
+
+def test_a_large_pool_keeps_every_game_once_across_a_crash(tmp_path, monkeypatch):
+    """The crash comes when the games of update 6 are in the log, and its checkpoint is not yet written."""
+    monkeypatch.setattr("sparring.learn.sources.pool.FITTED_TOGETHER", 3)
+    pool = {"mode": "match-quality", "every": 1, "fixed": ["random"]}
+    recipe = TABLE | {"pool": pool, "updates": 8, "episodes": 8, "evaluate": {"every": 0}}
+    whole, write = sparring.train(recipe, out=tmp_path / "whole"), Run.write_checkpoint
+
+    def crash_at_6(run, update, fill):
+        if update == 6:
+            raise MemoryError
+        return write(run, update, fill)
+
+    monkeypatch.setattr(Run, "write_checkpoint", crash_at_6)
+    with pytest.raises(MemoryError):
+        sparring.train(recipe, out=tmp_path / "crashed")
+    monkeypatch.setattr(Run, "write_checkpoint", write)
+    run = Run(sparring.train(resume=tmp_path / "crashed").path)
+    assert run_contents(run.path) == run_contents(whole.path)
+    assert (run.path / "pool-games.jsonl").read_text() == (whole.path / "pool-games.jsonl").read_text()
+    assert run.checkpoint().read_pool()["games"] == []
+    assert sum(row["games"] for row in run.pool_games(run.checkpoint())) == 8 * 8
+    assert sum(row["games"] for row in run.pool_games(run.checkpoint("5"))) == 5 * 8
+    sparring.train(recipe | {"updates": 1}, out=run.path, force=True)
+    assert not (run.path / "pool-games.jsonl").exists()
 
 
 @pytest.mark.parametrize("model", [False, True], ids=["table", "language model"])
