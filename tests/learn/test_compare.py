@@ -16,7 +16,7 @@ from sparring import Interrupted, SparringError
 from sparring.core import registry
 from sparring.core.specs import parse_alternatives
 from sparring.learn import roles
-from sparring.stats import Estimate
+from sparring.stats import Figure
 from tests.helpers import SPARRING, cli, cli_here, run_contents
 
 RECIPE = {
@@ -84,9 +84,9 @@ def loaded(monkeypatch):
 
 
 def test_intervals_are_students():
-    estimate = Estimate.of([0.4, 0.5, 0.6])
+    estimate = Figure.of([0.4, 0.5, 0.6])
     assert (estimate.low, estimate.mean, estimate.high) == pytest.approx((0.5 - 0.2484, 0.5, 0.5 + 0.2484), abs=1e-4)
-    assert Estimate.of([0.4]) == Estimate(0.4, None, None, [0.4])
+    assert Figure.of([0.4]) == Figure(0.4, None, None, 1, [0.4])
 
 
 @pytest.mark.parametrize(

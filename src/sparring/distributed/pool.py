@@ -168,8 +168,8 @@ class WorkerPool(ExitStack):
                 elif time.monotonic() - last_busy > _PATIENCE:
                     self.warn(_NO_ROOM.format(**self._resources))
                 done = self._wait(list(running))
-                while on_progress and queue is not None and not queue.empty():
-                    on_progress(*queue.get())
+                if on_progress:
+                    self._relay(on_progress)
                 if done:
                     actor, index = running.pop(done)
                     try:
@@ -232,6 +232,10 @@ class WorkerPool(ExitStack):
             )
         self._idle.append(self._pings.pop(done[0]))
         return None
+
+    def _relay(self, on_progress: Callable[[int, Any], None]) -> None:
+        for index, message in self._queue.get_nowait_batch(self._queue.size()):
+            on_progress(index, message)
 
     def _result(self, ref: ray.ObjectRef, actor: Any, index: int, what: str) -> Iterator[tuple[int, Any]]:
         pickled, notices = ray.get(ref)

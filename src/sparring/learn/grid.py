@@ -1,4 +1,4 @@
-"""From a recipe and the values to try, to the configuration of each variant."""
+"""A sweep's grid: the configuration of each variant, checked before the first one is trained."""
 
 import gc
 import inspect
@@ -17,6 +17,7 @@ from sparring.core import registry
 from sparring.core.errors import SparringError, unknown
 from sparring.games import load_game
 from sparring.games.base import npcs_of
+from sparring.learn.algorithms.base import build_learner
 from sparring.learn.build import build_trainer, with_group_size
 from sparring.learn.config import Config, configure
 from sparring.policies.api.address import refuse_keys
@@ -32,8 +33,8 @@ def make_grid(recipe: Mapping[str, Any], settings: Mapping[str, Any], vary: Mapp
     """Every combination of the varied values. The last key changes fastest."""
     if not vary:
         raise SparringError("Say what to compare, as in --vary learner.estimator=grpo,mars.")
-    for key in vary.keys() & settings.keys():
-        raise SparringError(f"{key} is both set and varied. Keep one.")
+    if both := vary.keys() & settings.keys():
+        raise SparringError(f"{min(both)} is both set and varied. Keep one.")
     stored = {"recipe": _storable("", recipe), "settings": _storable("", settings)}
     refuse_keys(stored)
     choices = {key: _choices(key, values) for key, values in vary.items()}
@@ -48,7 +49,7 @@ def make_grid(recipe: Mapping[str, Any], settings: Mapping[str, Any], vary: Mapp
 
 
 def settings_of(grid: Grid, cell: Cell) -> dict[str, Any]:
-    """Shorter keys come first, or a varied `learner.estimator` would wipe out a `learner.estimator.gamma`."""
+    """A variant's settings. Shorter keys come first, or `learner.estimator` would wipe out its own `.gamma`."""
     return dict(sorted((grid.settings | cell.settings).items(), key=lambda item: item[0].count(".")))
 
 
@@ -73,7 +74,8 @@ def _choices(key: str, values: Iterable[Any]) -> list[Any]:
     if key == "max_cost":
         raise SparringError("max_cost is for all runs of a comparison together, so it cannot be varied.")
     listed = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
-    if not (choices := [_storable(key, value) for value in values] if listed else []):
+    choices = [_storable(key, value) for value in values] if listed else []
+    if not choices:
         raise SparringError(f"To vary {key}, give a list of values; got {values!r}.")
     refuse_keys(choices)
     for index, value in enumerate(choices):
@@ -94,32 +96,32 @@ def _storable(key: str, value: Any) -> Any:
         return str(value)
     if value is None or isinstance(value, str | int | float):
         return value
-    if (kind := key.rpartition(".")[2]) in _REBUILT:
+    _, _, kind = key.rpartition(".")
+    if kind in _REBUILT:
         return _storable(key, registry.describe(kind, registry.build(kind, value), value))
     raise SparringError(f"A comparison cannot store {key} = {value!r} for a later resume. Give a name or a table.")
 
 
 def _spell(value: Any) -> str:
-    """Much as it is typed after --vary."""
+    """A value as text, much as it is typed after --vary."""
     if isinstance(value, dict):
         inner = ",".join(f"{key}={_spell(x)}" for key, x in value.items() if key != "kind")
-        return f"{{{inner}}}" if "kind" not in value else _spell(value["kind"]) + (f"({inner})" if inner else "")
+        if "kind" not in value:
+            return f"{{{inner}}}"
+        return _spell(value["kind"]) + (f"({inner})" if inner else "")
     if isinstance(value, list):
         return f"[{','.join(map(_spell, value))}]"
     return value if isinstance(value, str) else json.dumps(value)
 
 
-# Finding bad settings in any variant before the first one is trained.
-
-
 def check_variants(grid: Grid, metric: str) -> None:
-    """Variants that share a model share one trial of it."""
-    trials: dict[Hashable, Cell] = {}
+    """Find bad settings in any variant. Variants that share a model share one test build of it."""
+    builds: dict[Hashable, Cell] = {}
     for cell in grid.variants:
         config = config_of(grid, cell)
         with blamed(cell.name):
-            trials.setdefault(_check(config, metric), cell)
-    for cell in trials.values():
+            builds.setdefault(_check(config, metric), cell)
+    for cell in builds.values():
         with blamed(cell.name):
             build_trainer(config_of(grid, cell))
         gc.collect()
@@ -130,8 +132,8 @@ def _check(config: Config, metric: str) -> Hashable:
     if metric == "score" and not config.evaluate.every:
         raise SparringError("evaluate.every is 0, so there is no score to compare. Raise it, or choose a --metric.")
     games = [load_game(game) for game in [*(config.game or ()), *config.evaluate.held_out]]
-    learner = registry.build("learner", config.learner)
-    with_group_size(config, [] if config.roles else [learner])  # with roles, the trial tells which learners are used
+    learner = build_learner(config.learner)
+    with_group_size(config, [] if config.roles else [learner])  # with roles, the build tells which learners are used
     opponents = config.evaluate.opponents
     for names in [opponents] if isinstance(opponents, list) else opponents.values():
         for opponent in set(names) - {"self"}:
@@ -151,8 +153,9 @@ def _check_policy(spec: Any) -> Hashable:
     cls, settings = registry.parse("policy", expand(spec))
     name, parameters = registry.name_of("policy", cls), inspect.signature(cls).parameters
     if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for key in settings.keys() - parameters.keys():
-            raise unknown(f"{name} setting", key, parameters)
+        for key in settings:
+            if key not in parameters:
+                raise unknown(f"{name} setting", key, parameters)
     fields: dict[str, Any] = {
         key: (field.annotation, field)
         for key, field in getattr(cls, "__pydantic_fields__", {}).items()

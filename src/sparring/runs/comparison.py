@@ -19,7 +19,7 @@ from sparring.runs.contents import Links, named_then
 from sparring.runs.folder import Run, named_in_first_release
 from sparring.runs.inputs import Inputs
 from sparring.runs.workspace import LOCK, Described
-from sparring.stats import Estimate, holm, p_value
+from sparring.stats import Figure, holm, p_value
 
 Direction = Literal["higher", "lower"]
 _BETTER: dict[Direction, str] = {
@@ -140,11 +140,11 @@ class Variant:
     name: str
     settings: dict[str, Any]
     runs: list[Path] = field(repr=False)
-    final: Estimate
-    average: Estimate
-    final_difference: Estimate | None
-    average_difference: Estimate | None
-    curve: dict[int, Estimate] = field(repr=False)
+    final: Figure
+    average: Figure
+    final_difference: Figure | None
+    average_difference: Figure | None
+    curve: dict[int, Figure] = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -179,8 +179,8 @@ def summarise(folder: Comparison, manifest: ComparisonManifest, seeds: Sequence[
     for cell in manifest.grid.variants:
         runs = [folder.run(cell, seed) for seed in seeds]
         curves = [read_curve(run, manifest.metric) for run in runs]
-        final = Estimate.of(curve[max(curve)] for curve in curves)
-        average = Estimate.of(fmean(curve.values()) for curve in curves)
+        final = Figure.of(curve[max(curve)] for curve in curves)
+        average = Figure.of(fmean(curve.values()) for curve in curves)
         shared = [update for update in curves[0] if all(update in curve for curve in curves)]
         variant = Variant(
             name=cell.name,
@@ -190,7 +190,7 @@ def summarise(folder: Comparison, manifest: ComparisonManifest, seeds: Sequence[
             average=average,
             final_difference=final.minus(variants[0].final) if variants else None,
             average_difference=average.minus(variants[0].average) if variants else None,
-            curve={update: Estimate.of(curve[update] for curve in curves) for update in shared},
+            curve={update: Figure.of(curve[update] for curve in curves) for update in shared},
         )
         variants.append(variant)
     better = next((way for way, names in _BETTER.items() if re.fullmatch(names, manifest.metric)), None)
@@ -208,13 +208,13 @@ def _findings(variants: Sequence[Variant], better: Direction | None) -> list[str
     ]
 
 
-def _verdicts(differences: Sequence[Estimate], better: Direction | None) -> list[str]:
+def _verdicts(differences: Sequence[Figure], better: Direction | None) -> list[str]:
     # A difference that no seed changes owes nothing to them, so it needs no test.
     clear = holm([0.0 if own.low == own.high != 0 else p_value(own.values) for own in differences])
     return [_verdict(own, better, clear=beyond) for own, beyond in zip(differences, clear, strict=True)]
 
 
-def _verdict(difference: Estimate, better: Direction | None, *, clear: bool) -> str:
+def _verdict(difference: Figure, better: Direction | None, *, clear: bool) -> str:
     if not any(difference.values):
         return "identical"
     if not clear:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from sparring.core.errors import SparringError, listed
-from sparring.rate.readers import episodes, folders, matches, payoffs, scores, votes
+from sparring.rate.readers import episodes, matches, payoffs, scores, votes
 from sparring.rate.readers.leaderboard import Choice
 from sparring.rate.readers.sheet import EXPECTED, Reading, Sheet
 from sparring.tables import cells, io, records, shards
@@ -24,8 +24,8 @@ def read(
 ) -> Reading:
     source = getattr(source, "__dict__", {}).get("results", source)  # of `play`, `eval` or `arena`
     path = Path(source).expanduser() if isinstance(source, str | PathLike) else None
-    if path and folders.holds_games(path):
-        reading = folders.read(path)
+    if path and episodes.is_our_folder(path):
+        reading = episodes.from_folder(path)
     else:
         reading = _read_table(source, columns, outcomes, ignore, choice or Choice())
     if choice and reading.evidence.kind != "scores":

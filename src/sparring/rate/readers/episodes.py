@@ -1,12 +1,14 @@
-"""The reader of Sparring's own result and step tables. Policies are rated, whichever seats they had.
+"""The reader of Sparring's own results: result and step tables, and the folders of arenas and runs.
 
-Rivals are compared within an episode. Where an own or a team's return counts, policies are compared with the others
-that met the same task from the same seats.
+Policies are rated, whichever agents they played. Rivals are compared within an episode. Where an own or a team's return
+counts, policies are compared with the others that met the same task as the same agents.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +19,10 @@ from sparring.core.errors import SparringError
 from sparring.rate.data import UNBOUNDED, Evidence, Matches, TaskScores, pairs_within, unbounded, within
 from sparring.rate.readers.matches import SELF_PLAY
 from sparring.rate.readers.sheet import Reading, Sheet, compacted, numbered
+from sparring.runs import Run
+from sparring.runs.arena import ArenaFolder
 from sparring.stats import limits_of, span_of
-from sparring.tables import Results, Steps
+from sparring.tables import Results, Steps, io
 from sparring.tables.schema import clean
 from sparring.tables.table import Floats, Ints, first_rows
 
@@ -46,6 +50,51 @@ def read(sheet: Sheet) -> Reading | None:
     if sheet.column("return"):
         return from_results(Results(clean(sheet.raw, sheet.named, ())))
     return from_steps(Steps(clean(sheet.raw, sheet.named, ()))) if sheet.column("reward") else None
+
+
+def is_our_folder(path: Path) -> bool:
+    return path.is_dir() and (ArenaFolder(path).started() or Run(path).started())
+
+
+def from_folder(path: Path) -> Reading:
+    arena, run = ArenaFolder(path), Run(path)
+    if arena.started():
+        results = arena.results()
+        if not results:
+            raise SparringError(f"No game has ended yet in {path}. Go on with: sparring arena --resume {path}")
+        with io.naming(path):
+            return from_results(results)
+    run.config()
+    if run.checkpoints() and run.checkpoint().pool.is_file() and (reading := _from_pool(run)):
+        return reading
+    with suppress(NothingToCompare):
+        if files := run.step_files():
+            return from_steps(Steps.joined([Steps.read(file) for file in files]))
+    raise SparringError(
+        f"In the run {path}, no two policies met as rivals. To rate its checkpoints, play them: "
+        f"sparring arena GAME {path}@0 {path} --budget 1000"
+    )
+
+
+def _from_pool(run: Run) -> Reading | None:
+    """A pool keeps only each pair's points, so they are taken as wins and losses. That can only widen an interval."""
+    checkpoint, fixed = run.checkpoint(), run.config()["pool"]["fixed"]
+    labels = {f"fixed:{place}": f"fixed:{place} ({policy['kind']})" for place, policy in enumerate(fixed)}
+
+    def name(member: int | str) -> str:
+        return labels.get(str(member)) or f"{run.path.name}@{checkpoint.update if member == 'current' else member}"
+
+    rows = [row for row in run.pool_games(checkpoint) if name(row["of"]) != name(row["against"])]
+    names = sorted({name(row[side]) for row in rows for side in ("of", "against")})
+    if not names:
+        return None
+    wins = np.zeros((len(names), len(names)))
+    for row in rows:
+        own, other = names.index(name(row["of"])), names.index(name(row["against"]))
+        wins[own, other] += row["points"]
+        wins[other, own] += row["games"] - row["points"]
+    how = "the games of a run's pool, each credited to the checkpoint that the learner became next"
+    return Reading(Evidence(kind="matches", names=names, played=Matches.of_wins(wins)), how)
 
 
 def from_steps(steps: Steps) -> Reading:
