@@ -121,7 +121,7 @@ def plain_scores(policy, row):
     tokens, found = row["tokens"], []
     with torch.no_grad():
         outputs = policy._model.network(torch.tensor([row["prompt_tokens"] + tokens])).logits[0].double().numpy()
-    moves = [[*policy._chat.encode(move), 1] for move in row["legal"]] if policy.mode == "choose" else []
+    moves = [[*policy._renderer.encode(move), 1] for move in row["legal"]] if policy.mode == "choose" else []
     for t, at in enumerate(outputs[len(row["prompt_tokens"]) - 1 : -1]):
         options = list({move[t] for move in moves if move[:t] == tokens[:t]}) or range(len(at))
         found += [(at[tokens[t]], logsumexp(at[options]))] if len(options) > 1 else []
@@ -211,7 +211,7 @@ def test_bare_observations_get_their_rules_and_moves_from_the_game(tiny):
 def test_sampled_ids_are_kept_even_where_the_reply_was_invalid(tiny, dropped):
     policy = model(tiny, mode="reason", history=True)
     played = sparring.play("kuhn", policy, episodes=4, retries=1).steps
-    assert any(list(policy._chat.encode(row["response"])) != row["tokens"][:-1] for row in played.rows())
+    assert any(list(policy._renderer.encode(row["response"])) != row["tokens"][:-1] for row in played.rows())
     own = repeated(policy, played.without(*dropped), [LoggedGame(played)])
     assert (sequences(own), own.flag("blank").any()) == (sequences(played), False)
 
@@ -221,7 +221,7 @@ def test_reasoning_is_imitated_only_by_a_model_that_writes(tiny):
     played = played.with_columns({"response": ["Hm. [down]"], "prompt_tokens": [[5]], "tokens": [[6]]})
     for mode, text in (("reason", "Hm. [down]"), ("choose", "down")):
         [row] = repeated(policy := model(tiny, mode=mode), played, [load_game("maze")]).rows()
-        assert policy._chat.tokenizer.decode(row["tokens"]) == f"{text}<|end|>"
+        assert policy._renderer.tokenizer.decode(row["tokens"]) == f"{text}<|end|>"
 
 
 def test_a_forfeit_that_the_model_cannot_make_is_not_blamed_on_earlier_moves(tiny):
@@ -253,7 +253,7 @@ def test_a_chat_log_with_tools_needs_no_game_and_no_rewards(tiny, tmp_path):
     policy, path = model(tiny), chat_log(tmp_path / "chats.jsonl")
     steps = Data(configure({"data": path}, {}, ""), []).steps
     rows = repeated(policy, steps, [LoggedGame(steps)]).rows()
-    texts = [policy._chat.tokenizer.decode(row["prompt_tokens"] + row["tokens"]) for row in rows]
+    texts = [policy._renderer.tokenizer.decode(row["prompt_tokens"] + row["tokens"]) for row in rows]
     assert texts[1:] == [
         "<|start|>system\nBe brief.\nTools:\nfind(who?: string) Looks.\nmap(where?: string) Looks.\n"
         'To use a tool, reply with nothing but the call: find(who="...")<|end|>\n<|start|>user\nWhere is Ann?<|end|>\n'

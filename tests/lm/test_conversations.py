@@ -41,7 +41,7 @@ class Talk:
 def terse(model, **settings):
     """Any token ends its reply, so none is cut."""
     policy = trained_a_little(model, max_new_tokens=2, **settings)
-    policy._ends = range(len(policy._chat.tokenizer))
+    policy._ends = range(len(policy._renderer.tokenizer))
     return policy
 
 
@@ -74,7 +74,7 @@ def test_earlier_replies_keep_the_ids_that_were_sampled(tiny):
     pairs = turns(sparring.play(Talk(), policy, episodes=12).steps)
     assert len(pairs) == 24
     assert all(goes_on(*pair) for pair in pairs)
-    tokenizer = policy._chat.tokenizer
+    tokenizer = policy._renderer.tokenizer
     texts = [tokenizer.apply_chat_template(b["messages"], add_generation_prompt=True, tokenize=False) for _, b in pairs]
     assert [tokenizer.decode(b["prompt_tokens"]) for _, b in pairs] == texts
     assert any(tokenizer.encode(text) != b["prompt_tokens"] for text, (_, b) in zip(texts, pairs, strict=True))
@@ -137,7 +137,7 @@ def test_turns_are_one_sequence_only_where_the_template_keeps_the_thinking(tiny,
     policy._ends = [1]
     steps = sparring.play(Talk(), policy, episodes=1, retries=2).steps  # a reply that is cut is asked for again
     assert {goes_on(*pair) for pair in turns(steps)} == {keep}
-    assert ("</think>" in policy._chat.tokenizer.decode(steps["prompt_tokens"][-1])) == keep
+    assert ("</think>" in policy._renderer.tokenizer.decode(steps["prompt_tokens"][-1])) == keep
     computed.clear()
     scored = sorted(pair for s in policy.score(steps) for pair in zip(s.positions, s.logprob.tolist(), strict=True))
     assert [x for _, x in scored] == pytest.approx([x for row in steps["token_logprobs"] for x in row], abs=1e-4)
@@ -147,7 +147,7 @@ def test_turns_are_one_sequence_only_where_the_template_keeps_the_thinking(tiny,
 def test_a_thinking_budget_closes_the_tag_with_tokens_that_get_no_gradient(tiny):
     policy = trained_a_little(tiny(), **THINKER)
     steps = sparring.play(Talk(), policy, episodes=8).steps
-    closing = policy._chat.tokenizer.encode("\n</think>\n\n")
+    closing = policy._renderer.tokenizer.encode("\n</think>\n\n")
     long = [row for row in steps.rows() if len(row["tokens"]) > 3]
     for row in long:
         assert row["forced_tokens"] == list(range(3, 3 + len(closing)))

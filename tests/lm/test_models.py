@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 import sparring
 from sparring import SparringError
-from sparring.learn.algorithms.policy_gradient.objective import logprobs
+from sparring.learn.model import LocalModel, logprobs
 from sparring.policies.lm.engines import prefix_tree
 from sparring.policies.lm.engines.decoder import Decoder
 from sparring.policies.lm.engines.packed import Packed
@@ -101,7 +101,7 @@ def test_an_adapter_whose_weights_fit_nowhere_is_refused(tiny, tmp_path):
 )
 def test_what_the_tuned_path_would_get_wrong_takes_the_plain_one(model, caplog, name, settings, reason):
     policy = trained_a_little(model(name), **settings)
-    assert not isinstance(policy._engine, Packed)
+    assert not isinstance(policy._trainable.engine, Packed)
     assert reason in caplog.text
     assert len(policy.probabilities(requests())) == len(requests())
 
@@ -112,7 +112,9 @@ def test_a_kernel_that_misreads_the_mask_of_the_65th_token_is_noticed(tiny, monk
         return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scale)
 
     monkeypatch.setattr(prefix_tree, "scaled_dot_product_attention", faulty)
-    assert not any(isinstance(trained_a_little(tiny(), dtype=x)._engine, Packed) for x in ("float32", "bfloat16"))
+    assert not any(
+        isinstance(trained_a_little(tiny(), dtype=x)._trainable.engine, Packed) for x in ("float32", "bfloat16")
+    )
 
 
 def test_keys_have_no_stride_of_0_off_the_cpu(monkeypatch):
@@ -139,11 +141,11 @@ def test_auto_does_not_pick_mps(monkeypatch):
 @pytest.mark.parametrize("name", ["llama", "qwen3", "long-window"])
 def test_the_paths_agree_in_bfloat16(tiny, name, mode):
     tuned, plain = (trained_a_little(tiny(name), mode=mode, dtype="bfloat16", tuned=x) for x in (True, False))
-    assert isinstance(tuned._engine, Packed)
+    assert isinstance(tuned._trainable.engine, Packed)
     steps = sample(tuned, requests())
     sampled = np.concatenate(steps["token_logprobs"])
     for policy in (tuned, plain):
-        gap = np.abs(logprobs(policy, steps, len(sampled)) - sampled)
+        gap = np.abs(logprobs(LocalModel(policy, None), steps) - sampled)
         assert gap.max() < 0.1
         assert gap.mean() < 0.02
     logits = plain._model.network(torch.tensor([[5, 6]])).logits

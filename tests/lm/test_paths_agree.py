@@ -101,7 +101,7 @@ def check(model, folder, **settings):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_architectures(tiny, tmp_path, name, mode, settings):
     policy = check(tiny(name), tmp_path, mode=mode, **settings)
-    assert isinstance(policy._engine, Packed) == (policy.tuned and name not in FALLS_BACK)
+    assert isinstance(policy._trainable.engine, Packed) == (policy.tuned and name not in FALLS_BACK)
 
 
 @pytest.mark.parametrize("mode", ["choose", "reason"])
@@ -162,7 +162,7 @@ def test_a_cached_trunk_value_does_not_depend_on_what_came_before(tiny):
     used.probabilities(requests()[::-2] + requests(seed=5))
     with used.learning():
         assert used.probabilities(requests()) == fresh.probabilities(requests()) == forgetful.probabilities(requests())
-    assert forgetful._engine.trunk_cache.size <= 0.05 * 2**20 < fresh._engine.trunk_cache.size
+    assert forgetful._trainable.engine.frozen_cache.size <= 0.05 * 2**20 < fresh._trainable.engine.frozen_cache.size
 
 
 @pytest.fixture

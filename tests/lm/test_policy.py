@@ -6,10 +6,10 @@ from numpy.testing import assert_allclose
 
 import sparring
 from sparring import Request, SparringError, View
-from sparring.policies.chat.conversation import read_reply
-from sparring.policies.chat.renderer import Chat
+from sparring.policies.chat.conversation import Chat, read_reply
+from sparring.policies.chat.renderer import Renderer
 from sparring.policies.chat.template import Template
-from sparring.policies.lm.engines.base import Sample, Sampler
+from sparring.policies.lm.engines.base import Sample, TokenSampler
 from sparring.policies.softmax import log_distribution, logprob_and_entropy
 
 CELLS = [str(cell) for cell in range(9)]
@@ -79,7 +79,7 @@ def test_temperature_and_mask_shape_the_distribution(logits, temperature, expect
 
 def test_the_sampler_draws_from_the_softmax():
     samples = [Sample((), seed) for seed in range(4000)]
-    Sampler(1.0, 5, [2]).extend(samples, torch.tensor([0.6, 0, 0.1, 0.3]).log().expand(4000, 4))
+    TokenSampler(1.0, 5, (2,)).extend(samples, torch.tensor([0.6, 0, 0.1, 0.3]).log().expand(4000, 4))
     counts = Counter(sample.tokens[0] for sample in samples)
     assert_allclose([counts[token] / 4000 for token in range(4)], [0.6, 0, 0.1, 0.3], atol=0.025)
     assert {(s.tokens[0], s.finish_reason) for s in samples} == {(0, None), (2, "stop"), (3, None)}
@@ -127,11 +127,13 @@ def test_temperature_0_plays_but_does_not_train(tiny, mode):
 
 
 def test_a_template_without_a_system_role_still_gets_the_rules(tiny):
-    tokenizer = sparring.load_policy(f"hf:{tiny()}")._chat.tokenizer
+    tokenizer = sparring.load_policy(f"hf:{tiny()}")._renderer.tokenizer
     tokenizer.chat_template = (
         "{% if messages|length > 1 %}{{ raise_exception('no') }}{% endif %}{{ messages[0].content }}"
     )
-    prompt = Chat(Template(tokenizer, {}), reason=True).prompt(View(observation="Your turn", rules="Be kind."))
+    prompt = Chat(Renderer(Template(tokenizer, {})), reason=True).prompt(
+        View(observation="Your turn", rules="Be kind.")
+    )
     assert tokenizer.decode(prompt.tokens) == "Be kind.\n\nYour turn"
 
 

@@ -11,10 +11,12 @@ import sparring
 from sparring import Request, SparringError, View
 from sparring.games import Message
 from sparring.policies.chat import template as template_module
-from sparring.policies.chat.renderer import Chat
+from sparring.policies.chat.conversation import Chat
+from sparring.policies.chat.renderer import Renderer
 from sparring.policies.chat.template import Template
-from sparring.policies.lm.acting import Chooser, write
-from sparring.policies.lm.engines.base import Sampler
+from sparring.policies.lm.acting import Actor
+from sparring.policies.lm.samplers import SamplingParams
+from sparring.policies.lm.samplers.local import LocalSampler
 from tests.helpers import run_contents
 from tests.lm.templates import NAMES, for_family, tokenizer_with
 from tests.tiny_models import CHAT_TEMPLATE, train_tokenizer
@@ -66,9 +68,12 @@ class Parrot:
 
 
 def reply(chat, view, text, *, limit=200, budget=None, memory=None, prefix=()):
-    sampler = Sampler(1.0, limit, chat._template.ends)
+    params = SamplingParams(
+        max_tokens=limit, temperature=1.0, seed=0, stop_token_ids=tuple(chat.renderer.template.ends)
+    )
+    sampler = LocalSampler(SimpleNamespace(engine=Parrot(chat.renderer.tokenizer, text)))
     request = Request(view=view, agent="a", memory=memory, prefix=prefix)
-    return write(Parrot(chat.tokenizer, text), chat, sampler, [request], budget)[0]
+    return Actor(chat, sampler).generate([request], params, budget)[0]
 
 
 def is_open(text, name):
@@ -92,17 +97,21 @@ def test_the_templates_are_found():
 
 
 def test_a_move_is_scored_where_the_answer_begins_and_ends_as_a_turn_does(name, template):
-    chat, decode = Chat(template, reason=False), template.tokenizer.decode
+    chat, decode = Chat(Renderer(template), reason=False), template.tokenizer.decode
     prompt = decode(chat.prompt(LISTED).tokens)
     assert (prompt.count("RULES"), prompt.count("QUESTION")) == (1, 1)
     assert not is_open(prompt, name)
     assert prompt.endswith(for_family(HEADER, name))
-    moves = Chooser(chat).choices(LISTED.actions).sequences
+    moves = chat.renderer.choices(LISTED.actions).sequences
     assert [decode(move) for move in moves] == [move + for_family(ENDING, name) for move in LISTED.actions]
 
 
 def test_a_written_reply_ends_with_the_turn_and_keeps_its_reasoning_private(name, template):
-    chat, (opens, closes), ending = Chat(template, reason=True), for_family(THOUGHT, name), for_family(ENDING, name)
+    chat, (opens, closes), ending = (
+        Chat(Renderer(template), reason=True),
+        for_family(THOUGHT, name),
+        for_family(ENDING, name),
+    )
     decode = template.tokenizer.decode
     thought = ("" if is_open(decode(chat.prompt(FREE).tokens), name) else opens) + "SECRET [1]"
     made = reply(chat, FREE, thought + closes + "ANSWER" + ending)
@@ -119,7 +128,7 @@ def test_a_written_reply_ends_with_the_turn_and_keeps_its_reasoning_private(name
 @pytest.mark.parametrize("family", ["gptoss", "gemma4_v5", "mistral_large_4", "muse_glimmer", "inkling", "glm5_3"])
 def test_a_thought_in_special_tokens_is_closed_kept_and_learnt_as_the_template_writes_it(family):
     tokenizer, (opens, closes) = tokenizer_with(family), for_family(THOUGHT, family)
-    chat = Chat(Template(tokenizer, {}, keep_reasoning=True), reason=True)
+    chat = Chat(Renderer(Template(tokenizer, {}, keep_reasoning=True)), reason=True)
     prompt, ending = chat.prompt(FREE), for_family(ENDING, family)
     thought = ("" if is_open(tokenizer.decode(prompt.tokens), family) else opens) + "SECRET"
     start, closing = tokenizer.encode(thought), tokenizer.encode(closes)
@@ -128,13 +137,16 @@ def test_a_thought_in_special_tokens_is_closed_kept_and_learnt_as_the_template_w
     assert (made.action, len(made.columns["forced_tokens"])) == ("ANSWER", len(closing))
     so_far = (*prompt.tokens, *tokenizer.encode(thought + closes + "ANSWER"))
     assert chat.prompt(LATER, made.memory).tokens[: len(so_far)] == so_far
-    assert (*prompt.tokens, *chat.encode_reply(chat.adopt("<thought>SECRET</thought>ANSWER", prompt))) == so_far
+    assert (
+        *prompt.tokens,
+        *chat.renderer.encode_reply(chat.renderer.convert_reply("<thought>SECRET</thought>ANSWER", prompt)),
+    ) == so_far
 
 
 @pytest.mark.parametrize("family", ["gptoss", "qwen3_8", "glm5_3", "nemotron_3_nano", "gemma4_v5", "laguna_v4"])
 def test_a_history_is_what_the_template_writes_for_a_thought_and_an_answer(family):
     tokenizer, (opens, closes) = tokenizer_with(family), for_family(THOUGHT, family)
-    chat = Chat(Template(tokenizer, {}), reason=True)
+    chat = Chat(Renderer(Template(tokenizer, {})), reason=True)
     thought = ("" if is_open(tokenizer.decode(chat.prompt(FREE).tokens), family) else opens) + "SECRET"
     made = reply(chat, FREE, thought + closes + "ANSWER" + for_family(ENDING, family))
     messages = [{"role": m.role, "content": m.content} for m in [Message("system", "RULES"), *SAID]]
@@ -144,24 +156,27 @@ def test_a_history_is_what_the_template_writes_for_a_thought_and_an_answer(famil
 
 
 def test_a_budget_also_closes_a_thought_that_begins_after_it():
-    chat = Chat(Template(tokenizer_with("qwen3"), {}), reason=True)
+    chat = Chat(Renderer(Template(tokenizer_with("qwen3"), {})), reason=True)
     assert reply(chat, FREE, "<think>SECRET", budget=0, limit=7).columns["response"].startswith("<think>\n</think>\n\n")
 
 
 @pytest.mark.parametrize(("family", "tail"), [("qwen3", "<think>\n\n</think>\n\n"), ("glm5_3", "<think></think>")])
 def test_only_a_choice_switches_thinking_off(family, tail):
-    chat = Chat(Template(tokenizer_with(family), {}), reason=False)
-    assert [chat.tokenizer.decode(chat.prompt(view).tokens).endswith(tail) for view in (LISTED, FREE)] == [True, False]
+    chat = Chat(Renderer(Template(tokenizer_with(family), {})), reason=False)
+    assert [chat.renderer.tokenizer.decode(chat.prompt(view).tokens).endswith(tail) for view in (LISTED, FREE)] == [
+        True,
+        False,
+    ]
 
 
 def test_a_reply_that_the_token_limit_cuts_is_invalid():
-    chat, text = Chat(Template(tokenizer_with("smollm2"), {}), reason=True), "I could [10], but"
+    chat, text = Chat(Renderer(Template(tokenizer_with("smollm2"), {})), reason=True), "I could [10], but"
     assert reply(chat, LISTED, text + "<|im_end|>", limit=len(text) + 1).action == "10"
     for view in (LISTED, FREE):
         cut = reply(chat, view, text + "<|im_end|>", limit=len(text))
         assert (cut.action, cut.columns["response"], cut.columns["finish_reason"]) == (None, text, "length")
         assert len(cut.columns["tokens"]) == len(cut.columns["token_logprobs"]) == len(text)
-    forked = reply(chat, LISTED, text + "<|im_end|>", limit=len(text) + 1, prefix=chat.encode("A"))
+    forked = reply(chat, LISTED, text + "<|im_end|>", limit=len(text) + 1, prefix=chat.renderer.encode("A"))
     assert (forked.action, forked.columns["finish_reason"]) == (None, "length")
 
 
@@ -182,13 +197,16 @@ def test_a_template_that_cannot_be_played_is_refused(text, reason):
 def test_rules_reach_a_template_that_skips_system_messages():
     tokenizer = tokenizer_with("smollm2")
     tokenizer.chat_template = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
-    assert tokenizer.decode(Chat(Template(tokenizer, {}), reason=True).prompt(FREE).tokens) == "RULES\n\nQUESTION"
+    assert (
+        tokenizer.decode(Chat(Renderer(Template(tokenizer, {})), reason=True).prompt(FREE).tokens)
+        == "RULES\n\nQUESTION"
+    )
 
 
 @pytest.mark.parametrize(("family", "day"), [("llama3_2", "04 Mar 2021"), ("gptoss", "2021-03-04")])
 def test_a_template_is_told_the_date(family, day):
-    chat = Chat(Template(tokenizer_with(family), {}, date="2021-03-04"), reason=True)
-    assert day in chat.tokenizer.decode(chat.prompt(FREE).tokens)
+    chat = Chat(Renderer(Template(tokenizer_with(family), {}, date="2021-03-04")), reason=True)
+    assert day in chat.renderer.tokenizer.decode(chat.prompt(FREE).tokens)
 
 
 def test_a_run_keeps_its_first_day(tiny, tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""A trained language model as a folder that other tools load."""
+"""`export`: a trained language model as a folder that other tools load, with its model card."""
 
 import json
 import re
@@ -7,12 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
 import sparring
 from sparring.core.errors import SparringError, extras_explained, listed
 from sparring.core.io import atomic, read_json
 from sparring.core.specs import flatten
 from sparring.games import ToolCall, View
 from sparring.play.tabulation import rows_of
+from sparring.policies.chat.conversation import Chat
+from sparring.policies.chat.renderer import Renderer
+from sparring.policies.chat.template import NO_THINKING, Template
 from sparring.policies.loading import MAIN, expand
 from sparring.runs import Checkpoint, Run, find_checkpoint
 from sparring.runs.contents import CARD, CARD_MARK, stands_on
@@ -23,9 +28,6 @@ from sparring.tables import Steps
 
 if TYPE_CHECKING:
     from sparring.policies.lm.model import Model
-
-
-# The model card of an export. It is meant to be published, so it names no path and no server.
 
 _PLACEHOLDERS = View(rules="RULES.", observation="OBSERVATION", actions=("first", "second"))
 _FREE_TEXT = View(rules="SYSTEM PROMPT", observation="MESSAGE")
@@ -55,25 +57,26 @@ class Origin:
     @property
     def base(self) -> tuple[str, str | None]:
         """The model under the adapter, or the one that the whole weights started from, and its revision."""
-        if (path := Path(self.policy["model"], "adapter_config.json")).is_file():
-            return (adapter := read_json(path))["base_model_name_or_path"], adapter.get("revision")
+        path = Path(self.policy["model"], "adapter_config.json")
+        if path.is_file():
+            adapter = read_json(path)
+            return adapter["base_model_name_or_path"], adapter.get("revision")
         return self.config["policy"]["model"], self.config["policy"].get("revision")
 
 
 def write_card(folder: Path, origin: Origin, model: "Model", *, quote_prompt: bool = False) -> None:
-    from jinja2 import Environment, PackageLoader, StrictUndefined
-
+    """The model card is meant to be published, so it names no path and no server."""
     templates = Environment(
         loader=PackageLoader("sparring.learn", "."), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     templates.filters |= {"code": _code, "python": repr, "json": json.dumps}
     config, (base, revision) = origin.config, origin.base
-    games = config.get("game", [])
+    games, local = config.get("game", []), Path(base).is_absolute()
     whole = model.multimodal and (model.has_adapter or model.network.config.model_type == model.base_config.model_type)
     card = templates.get_template("export_card.md.jinja").render(
         mark=CARD_MARK,
         version=sparring.__version__,
-        base=_bare(base) if (local := Path(base).is_absolute()) else base,
+        base=_bare(base) if local else base,
         local=local,
         revision=revision,
         adapter=model.has_adapter,
@@ -107,17 +110,15 @@ def _metrics(origin: Origin) -> dict[str, tuple[float, float]]:
 
 def _example(origin: Origin, model: "Model", *, quote: bool) -> dict[str, Any]:
     """A prompt of the kind that the model saw in training. With `quote` it is a real one, if the run has kept any."""
-    from sparring.policies.chat.renderer import Chat
-    from sparring.policies.chat.template import NO_THINKING, Template
-
     policy, tokenizer, rows = origin.policy, model.tokenizer, _last_rows(origin)
     template = Template(tokenizer, policy.get("template_args", {}), date=policy.get("date"), stops=model.stops)
     row = next((row for row in rows if row.get("legal")), rows[0] if rows else {})
-    if real := quote and bool(row.get("prompt_tokens")):
+    real = quote and bool(row.get("prompt_tokens"))
+    if real:
         messages, tokens, actions = row.get("messages"), row["prompt_tokens"], row.get("legal")
     else:
         view = _PLACEHOLDERS if row.get("legal") or (not row and "game" in origin.config) else _FREE_TEXT
-        prompt = Chat(template, reason=policy["mode"] == "reason").prompt(view)
+        prompt = Chat(Renderer(template), reason=policy["mode"] == "reason").prompt(view)
         messages, tokens, actions = prompt.messages, list(prompt.tokens), list(view.actions or ())
     chooses = policy["mode"] == "choose" and bool(actions)
     switch = chooses and "enable_thinking" in str(tokenizer.chat_template)
@@ -133,7 +134,7 @@ def _example(origin: Origin, model: "Model", *, quote: bool) -> dict[str, Any]:
         "moves": actions,
         "chooses": chooses,
         "ending": list(template.ending),
-        "call": template.dialect.write(ToolCall("search", {"name": "Ann"})),
+        "call": template.tool_parser.format_call(ToolCall("search", {"name": "Ann"})),
     }
 
 
@@ -219,7 +220,8 @@ def _find(run: str) -> Origin:
     name, settings = split_run(run)
     if settings.keys() - {"role"}:
         raise SparringError(f"A model is exported as it was trained, so {name} takes no setting but `role`.")
-    if not (checkpoint := find_checkpoint(name)):
+    checkpoint = find_checkpoint(name)
+    if not checkpoint:
         raise SparringError(f"There is no run folder {name}. Give RUN, RUN@best or RUN@120.")
     policy = expand(Path(run))
     _check_language_model(policy, name)

@@ -1,4 +1,4 @@
-"""From a conversation to the text of a prompt."""
+"""A model's chat template: from messages to a prompt's text. Its conventions are found by rendering some probes."""
 
 import datetime
 import logging
@@ -11,16 +11,30 @@ from typing import Any, NamedTuple
 from jinja2 import TemplateError
 
 from sparring.core.errors import SparringError
-from sparring.games import Tool, ToolCall
-from sparring.policies.chat.conversation import Conversation
-from sparring.policies.chat.reasoning import DELIMITERS, Delimiters, delimiters_of, open_thought, split_reasoning
-from sparring.policies.chat.tool_parsers import NATIVE, PLAIN, ToolParser, describe_tools
+from sparring.games import Message, Tool, ToolCall
+from sparring.policies.chat.parsers import (
+    DELIMITERS,
+    NATIVE,
+    PLAIN,
+    Delimiters,
+    ToolParser,
+    delimiters_of,
+    describe_tools,
+    open_thought,
+    split_reasoning,
+)
 
-# How a chat template frames a reply, found by having it write some.
-
+Messages = list[dict[str, str]]
 NO_THINKING = {"enable_thinking": False}
 _ASKED, _ASKED_AGAIN = {"role": "user", "content": "ASKED"}, {"role": "user", "content": "AGAIN"}
 _ANSWERED = {"role": "assistant", "content": "ANSWERED"}
+_HELD = "\ue000"  # a private-use character, which stands in for a reply while the template runs
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_OPENS = "|".join(re.escape(d.open.strip()) for d in DELIMITERS)
+_CLOSES = "|".join(re.escape(d.close.strip()) for d in DELIMITERS)
+_OPENING = re.compile(rf"(?:{_OPENS})\s*(?:(?:{_CLOSES})\s*)?\Z")
+_BEFORE_HELD = re.compile(rf"((?:(?:{_OPENS})\s*)?(?: ?(?:{_CLOSES})\s*)?){_HELD}")
+_DELIMITER = re.compile(f"({'|'.join(re.escape(d.bridge + d.close) for d in DELIMITERS)}|{_OPENS}|{_CLOSES})")
 
 
 class ReplyFormat(NamedTuple):
@@ -39,22 +53,24 @@ class ReplyFormat(NamedTuple):
     endings: tuple[str, ...] = ()
 
 
-def find_reply_format(write: Callable[..., str], markers: re.Pattern[str]) -> ReplyFormat:
-    """`write(messages, **arguments)` runs the template, and gives "" if it fails. `markers` finds added tokens."""
-    last, earlier = write([_ASKED, _ANSWERED], add_generation_prompt=False), write([_ASKED, _ANSWERED, _ASKED_AGAIN])
-    delimiters, closing = _reasoning(write)
+def _find_reply_format(render: Callable[..., str], markers: re.Pattern[str]) -> ReplyFormat:
+    """`render(messages, **arguments)` runs the template, and gives "" if it fails. `markers` finds added tokens."""
+    last = render([_ASKED, _ANSWERED], add_generation_prompt=False)
+    earlier = render([_ASKED, _ANSWERED, _ASKED_AGAIN])
+    delimiters, closing = _reasoning(render)
     endings = []
     for text in (last, earlier):
         after = text.partition("ANSWERED")[2].partition("AGAIN")[0]
         # A token that also follows a thought ends a message, but not the turn.
-        if end := next((marker for marker in markers.finditer(after) if marker[0] not in closing), None):
+        end = next((marker for marker in markers.finditer(after) if marker[0] not in closing), None)
+        if end:
             endings.append(after[: end.end()])
-    return ReplyFormat(_header(write), delimiters, closing, tuple(endings))
+    return ReplyFormat(_header(render), delimiters, closing, tuple(endings))
 
 
-def _header(write: Callable[..., str]) -> str:
-    prompt = write([_ASKED], defaults=NO_THINKING)
-    whole = write([_ASKED, _ANSWERED], defaults=NO_THINKING, add_generation_prompt=False)
+def _header(render: Callable[..., str]) -> str:
+    prompt = render([_ASKED], defaults=NO_THINKING)
+    whole = render([_ASKED, _ANSWERED], defaults=NO_THINKING, add_generation_prompt=False)
     before, answered, _ = whole.partition("ANSWERED")
     header = before.removeprefix(prompt) if answered and before.startswith(prompt) else ""
     # An empty thought is no header: some templates write one for models that never think. A space joins the answer.
@@ -62,28 +78,21 @@ def _header(write: Callable[..., str]) -> str:
     return "" if delimiters and not delimiters.bridge else header.rstrip(" ")
 
 
-def _reasoning(write: Callable[..., str]) -> tuple[Delimiters | None, str]:
+def _reasoning(render: Callable[..., str]) -> tuple[Delimiters | None, str]:
     reply = _ANSWERED | {"reasoning_content": "REASONED"}  # Transformers also gives it under the field's other names
-    turn = write([_ASKED, reply], add_generation_prompt=False).partition("ASKED")[2]
+    turn = render([_ASKED, reply], add_generation_prompt=False).partition("ASKED")[2]
     before, answered, _ = turn.partition("ANSWERED")
     start, reasoned, closing = before.partition("REASONED")
     if not (reasoned and answered):
         return None, ""
-    if not (delimiters := open_thought(start)) or split_reasoning(before)[1] is None:
+    delimiters = open_thought(start)
+    _, answer = split_reasoning(before)
+    if not delimiters or answer is None:
         raise SparringError(
             f"The model's chat template writes reasoning as {before.strip()!r}. Sparring does not know these "
-            "delimiters, so it could not keep the model's reasoning out of its moves."
+            "delimiters, so it could not keep the model's reasoning out of its actions."
         )
     return delimiters, closing
-
-
-Messages = list[dict[str, str]]
-_HELD = "\ue000"  # a private-use character, which stands in for a reply while the template runs
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_OPENS, _CLOSES = ("|".join(re.escape(d[side].strip()) for d in DELIMITERS) for side in (0, 1))
-_OPENING = re.compile(rf"(?:{_OPENS})\s*(?:(?:{_CLOSES})\s*)?\Z")
-_BEFORE_HELD = re.compile(rf"((?:(?:{_OPENS})\s*)?(?: ?(?:{_CLOSES})\s*)?){_HELD}")
-_DELIMITER = re.compile(f"({'|'.join(re.escape(d.bridge + d.close) for d in DELIMITERS)}|{_OPENS}|{_CLOSES})")
 
 
 class Template:
@@ -115,14 +124,14 @@ class Template:
         special = {str(token) for token in added if token.special} | set(tokenizer.all_special_tokens)
         self._special = _any_of(special)
         self._markers = _any_of(special | {str(token) for token in added if re.fullmatch(r"[<[].+[]>]", str(token))})
-        asked = {"role": "user", "content": "ASKED"}
         self.takes_parts = False
-        if "ASKED" not in (written := self._try([asked])):
-            self.takes_parts = "ASKED" in self._try([_in_parts(asked)])
-            if written and not self.takes_parts:
+        text = self._try([_ASKED])
+        if "ASKED" not in text:
+            self.takes_parts = "ASKED" in self._try([_in_parts(_ASKED)])
+            if text and not self.takes_parts:
                 raise SparringError("The model's chat template leaves out the text of a message.")
-        self.has_system_role = "RULES" in self._try([{"role": "system", "content": "RULES"}, asked])
-        self.format: ReplyFormat = find_reply_format(self._try, self._markers)
+        self.has_system_role = "RULES" in self._try([{"role": "system", "content": "RULES"}, _ASKED])
+        self.format: ReplyFormat = _find_reply_format(self._try, self._markers)
         endings = [self.encode_rest(text) for text in self.format.endings]
         ends = [*(tokens[-1] for tokens in endings), tokenizer.eos_token_id, *stops]
         self.ends: list[int] = [token for token in dict.fromkeys(ends) if token is not None]
@@ -131,17 +140,18 @@ class Template:
         self.ending: tuple[int, ...] = endings[0] if endings else (self.ends[0],)
 
     @cached_property
-    def dialect(self) -> ToolParser:
-        """The template's own way to write a call, found by having it write one. `PLAIN` if we cannot read that."""
+    def tool_parser(self) -> ToolParser:
+        """The template's own format of tool calls, found by rendering one. `PLAIN` if we cannot parse that."""
         tool = Tool("probe", "TOLD", {"type": "object", "properties": {"key": {"type": "string"}}})
-        function = {"name": tool.name, "arguments": (arguments := {"key": "value"})}
+        call = ToolCall(tool.name, {"key": "value"})
+        function = {"name": call.name, "arguments": call.arguments}
         asked, answered = {"role": "user", "content": "?"}, {"role": "tool", "content": "ANSWERED"}
         calls = {"content": "", "tool_calls": [{"type": "function", "id": "call00001", "function": function}]}
         written = self._try([asked, {"role": "assistant", **calls}, answered], tools=[tool])
         as_sampled = self._try([asked, {"role": "assistant", "content": "CALLED"}, answered], tools=[tool])
-        for dialect in (*NATIVE, PLAIN):  # an export may have learnt the plain one
-            if dialect.write(ToolCall(tool.name, arguments)) in written and "ANSWERED" in as_sampled:
-                return dialect if "TOLD" in as_sampled else PLAIN
+        for parser in (*NATIVE, PLAIN):  # an export may have learnt the plain one
+            if parser.format_call(call) in written and "ANSWERED" in as_sampled:
+                return parser if "TOLD" in as_sampled else PLAIN
         if "TOLD" in written:
             logging.getLogger("sparring").warning(
                 "This chat template writes tool calls in a form that Sparring cannot read, so the model is told of "
@@ -149,25 +159,26 @@ class Template:
             )
         return PLAIN
 
-    def render(self, conversation: Conversation, *, direct: bool = False) -> tuple[Messages, str]:
+    def render(
+        self, conversation: Sequence[Message], tools: Sequence[Tool] = (), *, system: str = "", direct: bool = False
+    ) -> tuple[Messages, str]:
         """The messages as the template gets them, and the prompt. With `direct` it is asked to switch thinking off."""
-        native = bool(conversation.tools) and self.dialect is not PLAIN
-        tools, rules = conversation.tools if native else (), conversation.rules
-        if conversation.tools and not native:
-            rules = f"{rules}\n{describe_tools(conversation.tools)}".strip()
-        messages = self._messages(conversation, native=native)
+        if tools and self.tool_parser is PLAIN:
+            system, tools = f"{system}\n{describe_tools(tools)}".strip(), ()
+        system = self.escape_special_tokens(system)
+        messages = self._messages(conversation, has_tool_role=bool(tools))
         if not self.tokenizer.chat_template:
-            messages = _with_rules_first(self.escape_special_tokens(rules), messages)
+            messages = _with_system_first(system, messages)
             ending = {"user": "\nReply:\n", "assistant": f"{self.tokenizer.eos_token or ''}\n"}
             return messages, "".join(m["content"] + ending.get(m["role"], "\n") for m in messages)
         defaults = NO_THINKING if direct else {}
         if self.has_system_role:
-            apart = [{"role": "system", "content": self.escape_special_tokens(rules)}, *messages] if rules else messages
+            apart = [{"role": "system", "content": system}, *messages] if system else messages
             with suppress(TemplateError):  # it may want the user to speak first
-                return apart, self._write(apart, tools, defaults)
-        together = _with_rules_first(self.escape_special_tokens(rules), messages)
+                return apart, self._text(apart, tools, defaults)
+        together = _with_system_first(system, messages)
         try:
-            return together, self._write(together, tools, defaults)
+            return together, self._text(together, tools, defaults)
         except TemplateError as error:
             raise SparringError(f"The model's chat template refuses this conversation: {error}") from error
 
@@ -178,32 +189,34 @@ class Template:
     def encode_rest(self, text: str) -> tuple[int, ...]:
         """The tokens of text that follows other text. Some tokenizers put a space before the start of one."""
         anchor = self.tokenizer.eos_token or ""
-        return tuple(self.tokenizer.encode(anchor + text, add_special_tokens=False)[bool(anchor) :])
+        tokens = self.tokenizer.encode(anchor + text, add_special_tokens=False)
+        return tuple(tokens[1:] if anchor else tokens)
 
     def escape_special_tokens(self, text: str, *, foreign: bool = False) -> str:
         """Break up text that spells a special token, which could otherwise end a message and forge the next.
 
         In `foreign` text, which a tool or another agent may have written, markers such as <tool_response> go too.
         """
-        return (self._markers if foreign else self._special).sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)
+        pattern = self._markers if foreign else self._special
+        return pattern.sub(lambda token: f"{token[0][0]} {token[0][1:]}", text)
 
-    def defuse_reply(self, text: str) -> str:
-        """As `defuse`, but the delimiters of reasoning stay whole, since they may be special tokens."""
+    def escape_reply(self, text: str) -> str:
+        """As `escape_special_tokens`, but the delimiters of reasoning stay whole, even if they are special tokens."""
         return "".join(x if _DELIMITER.fullmatch(x) else self.escape_special_tokens(x) for x in _DELIMITER.split(text))
 
-    def _messages(self, conversation: Conversation, *, native: bool) -> Messages:
+    def _messages(self, conversation: Sequence[Message], *, has_tool_role: bool) -> Messages:
         messages: Messages = []
-        for message in conversation.messages:
-            role, text = message.role, self.dialect.say(message) if message.calls else message.content
-            content = self.defuse_reply(text) if role == "assistant" else self.escape_special_tokens(text, foreign=True)
-            if role == "tool" and not native:
+        for message in conversation:
+            role, text = message.role, self.tool_parser.format_message(message) if message.calls else message.content
+            content = self.escape_reply(text) if role == "assistant" else self.escape_special_tokens(text, foreign=True)
+            if role == "tool" and not has_tool_role:
                 role, content = "user", f"Result: {content}"
             if role == "user" and messages and messages[-1]["role"] == role:  # many templates insist on turns
                 content = f"{messages.pop()['content']}\n{content}"
             messages.append({"role": role, "content": content})
         return messages
 
-    def _write(self, messages: Messages, tools: Sequence[Tool], defaults: Mapping[str, Any]) -> str:
+    def _text(self, messages: Messages, tools: Sequence[Tool], defaults: Mapping[str, Any]) -> str:
         if not self._keep_reasoning:
             return self._apply([self._with_thought_apart(m) for m in messages], tools=tools, defaults=defaults)
         replies = iter([m["content"] for m in messages if m["role"] == "assistant"])
@@ -258,11 +271,11 @@ def _in_parts(message: Mapping[str, Any]) -> dict[str, Any]:
     return {**message, "content": [{"type": "text", "text": message["content"]}]}
 
 
-def _with_rules_first(rules: str, messages: Messages) -> Messages:
+def _with_system_first(system: str, messages: Messages) -> Messages:
     first, *rest = messages
     if first["role"] == "assistant":
-        return [{"role": "user", "content": rules}, *messages]
-    return [{"role": "user", "content": f"{rules}\n\n{first['content']}".lstrip()}, *rest]
+        return [{"role": "user", "content": system}, *messages]
+    return [{"role": "user", "content": f"{system}\n\n{first['content']}".lstrip()}, *rest]
 
 
 def _any_of(texts: set[str]) -> re.Pattern[str]:

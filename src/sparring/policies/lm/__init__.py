@@ -1,1 +1,1 @@
-"""Language models as policies. `docs/architecture.md` explains how the files fit together."""
+"""Language models as policies. `policy.py` joins a chat renderer, a sampler and a trainable model."""

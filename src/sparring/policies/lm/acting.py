@@ -1,129 +1,139 @@
-"""A language model's two ways to decide: choosing among the listed actions, and writing freely."""
+"""From requests to decisions through a sampler: choosing among the listed actions, or generating freely."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from math import exp, isnan
 from typing import Any
 
 import numpy as np
-import torch
 
 from sparring.core.errors import SparringError
 from sparring.policies.base import Decision, Request
-from sparring.policies.chat.renderer import Chat, Choices, Prompt
+from sparring.policies.chat.conversation import Chat, ChatPrompt
+from sparring.policies.chat.renderer import Tokens
 from sparring.policies.distribution import Menu, legal_actions
-from sparring.policies.lm.engines.base import Engine, Sample, Sampler
-from sparring.policies.lm.logprobs import Reply, score_replies
+from sparring.policies.lm.samplers.base import Completion, SamplingParams, ThinkingBudget
+from sparring.policies.lm.samplers.external import ExternalSampler
+from sparring.policies.lm.samplers.local import LocalSampler
 
-_MENUS_KEPT = 16_384
+_DISTRIBUTIONS_KEPT = 16_384
 
 
-class Chooser:
-    """Weighs the actions of each distinct prompt once, until it is told to `forget`."""
+class Actor:
+    """Renders each request, asks the sampler about all of them concurrently, and reads its completions."""
 
-    def __init__(self, chat: Chat) -> None:
-        self._chat = chat
-        self._menus: dict[Hashable, Menu] = {}
-        self.choices = lru_cache(_MENUS_KEPT)(lambda legal: Choices(legal, chat))
+    def __init__(self, chat: Chat, sampler: LocalSampler | ExternalSampler) -> None:
+        self._chat, self._renderer, self.sampler = chat, chat.renderer, sampler
+        self._distributions: dict[Hashable, Menu] = {}
 
     def forget(self) -> None:
-        self._menus.clear()
+        self._distributions.clear()
 
-    @torch.no_grad()
-    def menus(self, engine: Engine, requests: Sequence[Request], temperature: float) -> list[Menu]:
-        if len(self._menus) > _MENUS_KEPT:
+    def distributions(self, requests: Sequence[Request], temperature: float) -> list[Menu]:
+        """The distribution over each request's legal actions. A distinct prompt is scored once, until `forget`."""
+        if len(self._distributions) > _DISTRIBUTIONS_KEPT:
             self.forget()
         keys = [(request.view, request.memory, temperature) for request in requests]
-        asked, replies = [], []
-        for key, request in dict(zip(keys, requests, strict=True)).items():
-            if key not in self._menus:
-                choices = self.choices(legal_actions(request.view))
-                if prompt := self._chat.fit(request, max(map(len, choices.sequences))):
-                    asked.append((key, request, prompt))
-                    replies += [Reply(prompt.tokens, tokens, choices) for tokens in choices.sequences]
-                else:
-                    self._menus[key] = Menu([1.0], [self._chat.full])
-        samples = _as_if_sampled(engine, replies, temperature)
-        for key, request, prompt in asked:
-            actions = legal_actions(request.view)
-            decisions = [decision(self._chat, request, prompt, next(samples), action, action) for action in actions]
-            odds = np.array([exp(choice.columns["logprob"]) for choice in decisions])
-            self._menus[key] = Menu((odds / odds.sum()).tolist(), decisions)
-        return [self._menus[key] for key in keys]
+        distinct = dict(zip(keys, requests, strict=True))
+        new = {key: request for key, request in distinct.items() if key not in self._distributions}
+        calls = [self._distribution(request, temperature) for request in new.values()]
+        self._distributions.update(zip(new, self.sampler.gather(calls), strict=True))
+        return [self._distributions[key] for key in keys]
+
+    def generate(
+        self, requests: Sequence[Request], params: SamplingParams, thinking_budget: int | None
+    ) -> list[Decision]:
+        """A freely generated reply to each request, which brings its own seed."""
+        return self.sampler.gather([self._generate(request, params, thinking_budget) for request in requests])
+
+    async def _distribution(self, request: Request, temperature: float) -> Menu:
+        actions = legal_actions(request.view)
+        choices = self._renderer.choices(actions)
+        prompt = self._chat.fit(request, choices.longest)
+        if not prompt:
+            return Menu([1.0], [self._chat.full])
+        scored = await self.sampler.score_choices(prompt.tokens, choices, temperature)
+        decisions = [
+            self._decision(request, prompt, replace(completion, finish_reason="stop"), action, action)
+            for action, completion in zip(actions, scored, strict=True)
+        ]
+        odds = np.array([exp(decision.columns["logprob"]) for decision in decisions])
+        return Menu((odds / odds.sum()).tolist(), decisions)
+
+    async def _generate(self, request: Request, params: SamplingParams, thinking_budget: int | None) -> Decision:
+        """A reply that the token limit cuts is an invalid action, whatever it has said so far."""
+        prefix, decode = tuple(request.prefix), self._renderer.tokenizer.decode
+        prompt = self._chat.fit(request, len(prefix) + params.max_tokens)
+        if not prompt:
+            return self._chat.full
+
+        def closing(tokens: Sequence[int]) -> Tokens:
+            thought = prompt.thinking(decode([*prefix, *tokens]))
+            return self._renderer.end_of_thinking(thought) if thought else ()
+
+        budget = None if thinking_budget is None else ThinkingBudget(thinking_budget - len(prefix), closing)
+        params = replace(params, seed=request.seed, cache_prompt=self._chat.remembers(request.view))
+        completion = await self.sampler.generate(prompt.tokens + prefix, params, budget)
+        tokens = [*prefix, *completion.tokens]
+        if len(tokens) > params.max_tokens:  # the prefix counts too
+            completion = replace(completion, finish_reason="length")
+        content = self._renderer.without_ending(tokens[: params.max_tokens], completion.finish_reason)
+        text = decode(content)
+        answer = self._chat.read(text, request.view, prompt)
+        action = answer.action if completion.finish_reason == "stop" else None
+        columns: dict[str, Any] = {"reasoning": answer.reasoning}
+        if budget:
+            columns["forced_tokens"] = list(completion.forced)
+        return self._decision(request, prompt, completion, action, text, content=content, prefix=prefix, **columns)
+
+    def _decision(
+        self, request: Request, prompt: ChatPrompt, completion: Completion, action: str | None, text: str, **more: Any
+    ) -> Decision:
+        if isinstance(self.sampler, ExternalSampler):  # only it knows which weights it used
+            more["policy_version"] = completion.version
+        return make_decision(self._chat, request, prompt, completion, action, text, **more)
 
 
-@torch.no_grad()
-def write(
-    engine: Engine, chat: Chat, sampler: Sampler, requests: Sequence[Request], thinking_budget: int | None
-) -> list[Decision]:
-    """A reply that the token limit cuts is an invalid action, whatever it has said so far."""
-    prompts = [chat.fit(request, len(request.prefix) + sampler.max_new_tokens) for request in requests]
-    asked = {
-        Sample((*prompt.tokens, *request.prefix), request.seed, goes_on=chat.remembers(request.view)): (request, prompt)
-        for request, prompt in zip(requests, prompts, strict=True)
-        if prompt
-    }
-
-    def stop_thinking(sample: Sample) -> Sequence[int]:
-        request, prompt = asked[sample]
-        written = [*request.prefix, *sample.tokens]
-        if thinking_budget is None or len(written) < thinking_budget:
-            return ()
-        thought = prompt.thinking(chat.tokenizer.decode(written))
-        return chat.end_of_thinking(thought) if thought else ()
-
-    def read(sample: Sample, request: Request, prompt: Prompt) -> Decision:
-        written = [*request.prefix, *sample.tokens]
-        if len(written) > sampler.max_new_tokens:  # the prefix counts too
-            sample.finish_reason = "length"
-        said = chat.said(written[: sampler.max_new_tokens], sample.finish_reason)
-        move, reasoning = chat.read(text := chat.tokenizer.decode(said), request.view, prompt)
-        action = move if sample.finish_reason == "stop" else None
-        forced = {} if thinking_budget is None else {"forced_tokens": list(sample.forced)}
-        return decision(chat, request, prompt, sample, action, text, said, reasoning=reasoning, **forced)
-
-    if asked:
-        engine.generate(list(asked), replace(sampler, stop_thinking=stop_thinking))
-    decisions = (read(sample, *rest) for sample, rest in asked.items())
-    return [next(decisions) if prompt else chat.full for prompt in prompts]
-
-
-def decision(
+def make_decision(
     chat: Chat,
     request: Request,
-    prompt: Prompt,
-    sample: Sample,
+    prompt: ChatPrompt,
+    completion: Completion,
     action: str | None,
     text: str,
-    said: Sequence[int] | None = None,
+    *,
+    content: Tokens | None = None,
+    prefix: Tokens = (),
     **more: Any,
 ) -> Decision:
-    """`said` are the tokens of `text`, where those are not just the sample's own."""
-    if isnan(logprob := sum(sample.logprobs)):
+    """A completion as a decision, with its row's columns and the agent's new memory.
+
+    Args:
+        content: The tokens of `text`, where those are not just the completion's own.
+        prefix: The tokens between the prompt and the completion.
+        more: Further columns.
+    """
+    logprob, entropies = sum(completion.logprobs), completion.entropies
+    if isnan(logprob):
         raise SparringError("The model gave probabilities that are not numbers.")
     columns = {
         "legal": request.view.actions,
         "logprob": logprob,
-        "entropy": sum(sample.entropies),
+        "entropy": None if entropies is None else sum(entropies),
         "messages": prompt.messages,
         "response": text,
         **more,
-        "finish_reason": sample.finish_reason,
-        "prompt_tokens": sample.prompt,
-        "tokens": sample.tokens,
-        "token_logprobs": sample.logprobs,
-        "token_entropies": sample.entropies,
+        "finish_reason": completion.finish_reason,
+        "prompt_tokens": prompt.tokens + prefix,
+        "tokens": list(completion.tokens),
+        "token_logprobs": list(completion.logprobs),
     }
+    if entropies is None:
+        del columns["entropy"]
+    else:
+        columns["token_entropies"] = list(entropies)
     if not chat.remembers(request.view):
         return Decision(action, columns=columns)
-    said = chat.said(sample.tokens, sample.finish_reason) if said is None else said
-    return Decision(action, columns=columns, memory=chat.after(prompt, text, said, valid=action is not None))
-
-
-def _as_if_sampled(engine: Engine, replies: Sequence[Reply], temperature: float) -> Iterator[Sample]:
-    scored: dict[int, list[list[float]]] = {}
-    for indices, scores in score_replies(engine, replies, temperature, sampling=True):
-        parts = scores.cpu().split([len(replies[index].tokens) for index in indices], 1)
-        scored |= {index: part.tolist() for index, part in zip(indices, parts, strict=True)}
-    return (Sample(r.prompt, 0, list(r.tokens), scored[i][0], scored[i][1], "stop") for i, r in enumerate(replies))
+    if content is None:
+        content = chat.renderer.without_ending(completion.tokens, completion.finish_reason)
+    return Decision(action, columns=columns, memory=chat.after(prompt, text, content, valid=action is not None))

@@ -18,6 +18,8 @@ _Measure = Callable[[Tensor, Tensor], Tensor]  # from logits and the chosen colu
 
 
 class Reply(NamedTuple):
+    """Tokens to score after a prompt: among the `choices` if there are any, or else over the whole vocabulary."""
+
     prompt: Tokens
     tokens: Tokens
     choices: Choices | None = None
@@ -56,11 +58,12 @@ def score_replies(
             forced.append(index)
     if forced:
         yield forced, torch.zeros(2, sum(len(replies[index].tokens) for index in forced))
-    listed, free = ([context for context in readers if (context.choices is None) == kind] for kind in (False, True))
+    listed = [context for context in readers if context.choices]
+    free = [context for context in readers if not context.choices]
     for features in chain.from_iterable(engine.forward(part, sampling=sampling) for part in (listed, free) if part):
         pairs = [(i, rows) for c, rows in zip(features.contexts, features.rows, strict=True) for i in readers[c]]
         scores = _score(features, [(replies[index], rows) for index, rows in pairs], measure)
-        del features  # or the plain path's logits would live through the next forward pass
+        del features  # or the padded engine's logits would live through the next forward pass
         yield [index for index, _ in pairs], scores
 
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from math import inf
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -17,20 +18,20 @@ from sparring.runs.contents import located
 from sparring.runs.inputs import LARGE
 
 # One copy of a base model's weights, however many adapters play on it.
-
 _loaded: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 
 
-def load_base(loader: Any, name: str, revision: str | None, device: torch.device, dtype: torch.dtype) -> Any:
+def _load_base(loader: Any, name: str, revision: str | None, device: torch.device, dtype: torch.dtype) -> Any:
     """A frozen model that is never run or changed. It is loaded once for as long as somebody holds it."""
 
     def key() -> Hashable:
         if Path(name).is_dir():  # whose files may have been written again, or be a run's copy of another's
             files = [file for pattern in ("*config.json", "*.safetensors") for file in Path(name).glob(pattern)]
             return device, dtype, *sorted((file.name, _identity(file)) for file in files)
-        return name, device, dtype, commit_of(name, revision)
+        return name, device, dtype, _commit_of(name, revision)
 
-    if (network := _loaded.get((loader, key()))) is None:
+    network = _loaded.get((loader, key()))
+    if network is None:
         network = loader.from_pretrained(
             name, revision=revision, dtype=dtype, trust_remote_code=False, use_safetensors=True
         )
@@ -44,12 +45,12 @@ def _identity(file: Path) -> Hashable:
     return file_hash(file) if status.st_size < LARGE else (status.st_dev, status.st_ino, status.st_mtime_ns)
 
 
-def twin(base: Any, *, share: bool) -> Any:
+def _copy_modules(base: Any, *, share: bool) -> Any:
     """A model with modules of its own, which can take an adapter. With `share` its weights are the base's."""
     return copy.deepcopy(base, {id(weight): weight for weight in base.parameters()} if share else {})
 
 
-def leaves_base_alone(folder: Path, config: Mapping[str, Any]) -> bool:
+def _leaves_base_alone(folder: Path, config: Mapping[str, Any]) -> bool:
     """Loading some adapters writes to the base: those that hold embeddings, or that start from its weights."""
     from safetensors import safe_open
 
@@ -60,7 +61,7 @@ def leaves_base_alone(folder: Path, config: Mapping[str, Any]) -> bool:
         return all(".lora_" in name for name in file.keys())  # noqa: SIM118
 
 
-def commit_of(name: str, revision: str | None) -> str | None:
+def _commit_of(name: str, revision: str | None) -> str | None:
     """The commit of a model that has been downloaded from the Hub."""
     from huggingface_hub import try_to_load_from_cache
 
@@ -86,7 +87,8 @@ class Model:
         folder = Path(source).expanduser()
         self.source = base = str(folder.resolve()) if folder.is_dir() else source
         self._peft: Any = None
-        if has_adapter := (folder / "adapter_config.json").is_file():
+        has_adapter = (folder / "adapter_config.json").is_file()
+        if has_adapter:
             adapter = read_json(folder / "adapter_config.json")
             base, revision = located(adapter["base_model_name_or_path"], folder), revision or adapter.get("revision")
             if Path(base).is_absolute() and not Path(base).is_dir():
@@ -98,12 +100,12 @@ class Model:
             self.base_config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=False)
             self.multimodal = _is_multimodal(self.base_config)
             loader = _auto_class(self.base_config, folder if has_adapter else None)
-            self._base = load_base(loader, base, revision, device, dtype)  # held, so that others find it loaded
-            self.network = twin(self._base, share=not has_adapter or leaves_base_alone(folder, adapter))
+            self._base = _load_base(loader, base, revision, device, dtype)  # held, so that others find it loaded
+            self.network = _copy_modules(self._base, share=not has_adapter or _leaves_base_alone(folder, adapter))
             self.tokenizer = AutoTokenizer.from_pretrained(base, revision=revision, trust_remote_code=False)
             if self.multimodal:
                 _check_causal(self.network)
-        self.revision = None if Path(base).is_dir() else commit_of(base, revision)
+        self.revision = None if Path(base).is_dir() else _commit_of(base, revision)
         if has_adapter:
             from peft import PeftModel
 
@@ -112,19 +114,24 @@ class Model:
                     self.network, self.source, is_trainable=True, strict_adapter_check="error"
                 )
         self.network.eval()  # also in training: dropout would make the sampler and the trainer disagree
-        listed = self.network.generation_config.eos_token_id
-        self.stops: list[int] = listed if isinstance(listed, list) else [] if listed is None else [listed]
+        stops = self.network.generation_config.eos_token_id
+        self.stops: list[int] = [stops] if isinstance(stops, int) else stops or []
 
     @property
     def has_adapter(self) -> bool:
         return self._peft is not None
 
-    def make_trainable(self, rank: int, alpha: float, top: int | None, targets: Sequence[str], seed: int) -> None:
+    @property
+    def max_positions(self) -> float:
+        """The longest sequence that it takes."""
+        return getattr(self.network.config.get_text_config(), "max_position_embeddings", None) or inf
+
+    def make_trainable(self, rank: int, alpha: float, top: int, targets: Sequence[str], seed: int) -> None:
         """Add an adapter of this rank, or for rank 0 unfreeze the weights. A loaded adapter is kept."""
         if self.has_adapter:
             return
         if rank == 0 and self._base is not None:
-            self.network, self._base = twin(self._base, share=False), None
+            self.network, self._base = _copy_modules(self._base, share=False), None
         layers = decoder_layers(self.network)
         if top and top > len(layers):
             raise SparringError(f"layers is {top}, but {self.source} has only {len(layers)}.")
@@ -144,8 +151,9 @@ class Model:
             if module in inside and weight.ndim == 3 and "expert" in type(module).__name__.lower()
         ]
         kinds = sorted({name.rpartition(".")[2] for name in [*linear, *experts]})
-        for target in set(targets) - set(kinds):
-            raise unknown("lora_targets entry", target, kinds)
+        for target in targets:
+            if target not in kinds:
+                raise unknown("lora_targets entry", target, kinds)
         config = LoraConfig(
             task_type="CAUSAL_LM",
             r=rank,
@@ -194,7 +202,7 @@ def decoder_layers(network: Any) -> nn.ModuleList:
 
 
 def frozen_depth(model: nn.Module, layers: nn.ModuleList) -> int:
-    """How many of the lowest layers are frozen under trainable ones; 0 if there is no such trunk."""
+    """How many of the lowest layers are frozen under trainable ones; 0 if nothing above them is trained."""
     trainable = {weight for weight in model.parameters() if weight.requires_grad}
     if not trainable or trainable - set(layers.parameters()):
         return 0

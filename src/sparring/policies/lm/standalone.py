@@ -1,4 +1,4 @@
-"""A saved policy as files that need no Sparring."""
+"""The files of an export: weights, a chat template and generation settings that work without Sparring."""
 
 import shutil
 from collections.abc import Mapping
@@ -10,11 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from sparring.core.io import read_json, write_json
+from sparring.policies.chat.parsers import PLAIN
 from sparring.policies.chat.template import Template
-from sparring.policies.chat.tool_parsers import PLAIN
 from sparring.policies.lm.model import Model, decoder_layers
-
-# The chat template of an export, with which a server writes the prompts that the model was trained on.
 
 _PRELUDE = files(__package__).joinpath("served.jinja").read_text("utf-8").rstrip()
 _NO_TEMPLATE = (
@@ -24,11 +22,12 @@ _NO_TEMPLATE = (
 
 
 def served_template(template: Template) -> str | dict[str, str]:
-    """The model's own template, after what `Template.render` does to a conversation first.
+    """The chat template with which a server renders the prompts that the model was trained on.
 
-    The run's `template_args` become its defaults.
+    It is the model's own, after what `Template.render` does to a conversation first. The run's `template_args` become
+    its defaults.
     """
-    tokenizer, plain_tools = template.tokenizer, template.dialect is PLAIN
+    tokenizer, plain_tools = template.tokenizer, template.tool_parser is PLAIN
     before = "".join(
         f"{{% set {key} = {key} if {key} is defined else {value!r} %}}"
         for key, value in template.arguments.items()
@@ -41,7 +40,8 @@ def served_template(template: Template) -> str | dict[str, str]:
             "takes_parts": template.takes_parts,
         }
         before += "".join(f"{{% set sparring_{name} = {value} %}}" for name, value in flags.items()) + _PRELUDE
-    if isinstance(own := tokenizer.chat_template, dict) and not plain_tools:
+    own = tokenizer.chat_template
+    if isinstance(own, dict) and not plain_tools:
         return {name: before + text for name, text in own.items()}
     start = tokenizer.decode(tokenizer.encode(""))  # which a model without a template gets from its tokenizer
     return before + (tokenizer.get_chat_template() if own else start + _NO_TEMPLATE)

@@ -1,8 +1,8 @@
-"""Drawing tokens. Each reply has its own seed, so it does not depend on what it is batched with."""
+"""What both engines offer: forward passes and generation. Also how a token is drawn from logits."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +14,11 @@ from sparring.policies.softmax import log_distribution, logprob_and_entropy
 
 @dataclass(eq=False)
 class Sample:
-    """A reply in the making.
+    """A reply that is being generated. It has its own seed, so it does not depend on what it is batched with.
 
     Attributes:
-        goes_on: A later prompt may begin with it.
+        cache: Keep its keys and values, as a later prompt may begin with it.
+        force: From the tokens so far, any that must come next. Once it has given some, it is not asked again.
         forced: By position, the tokens that are put in and not drawn. Each has probability 1.
     """
 
@@ -26,22 +27,19 @@ class Sample:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     entropies: list[float] = field(default_factory=list)
-    finish_reason: str | None = None
-    goes_on: bool = False
+    finish_reason: Literal["stop", "length"] | None = None
+    cache: bool = False
+    force: Callable[[Sequence[int]], Tokens] | None = None
     forced: dict[int, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Sampler:
-    """Plain sampling at one temperature: no top-k, top-p or penalty, which training could not match.
-
-    `stop_thinking` gives the tokens that a sample must go on with, once its thought has used up its budget.
-    """
+class TokenSampler:
+    """Draws next tokens at one temperature: no top-k, top-p or penalty, which training could not match."""
 
     temperature: float
     max_new_tokens: int
-    ends: Collection[int]
-    stop_thinking: Callable[[Sample], Sequence[int]] = lambda sample: ()
+    ends: Tokens
 
     def extend(self, samples: Sequence[Sample], logits: Tensor) -> None:
         """Add one token to each sample, from its row of `logits`."""
@@ -52,8 +50,8 @@ class Sampler:
         logprobs, entropies = logprob_and_entropy(log_probs, tokens).tolist()
         for sample, token, logprob, entropy in zip(samples, tokens.tolist(), logprobs, entropies, strict=True):
             position = len(sample.tokens)
-            if not sample.forced:
-                sample.forced = dict(enumerate(self.stop_thinking(sample), position))
+            if sample.force and not sample.forced:
+                sample.forced = dict(enumerate(sample.force(sample.tokens), position))
             if position in sample.forced:
                 token, logprob, entropy = sample.forced[position], 0.0, 0.0
             sample.tokens.append(token)
@@ -63,9 +61,6 @@ class Sampler:
                 sample.finish_reason = "stop"
             elif len(sample.tokens) == self.max_new_tokens:
                 sample.finish_reason = "length"
-
-
-# What the plain and the tuned path both offer.
 
 
 class Context(NamedTuple):
@@ -90,11 +85,13 @@ class Features(NamedTuple):
 
 
 class Engine(Protocol):
+    """Runs a model for the local sampler and for training."""
+
     def forward(self, contexts: Sequence[Context], *, sampling: bool = False) -> Iterator[Features]:
         """Run distinct contexts in parts that fit the token budget. With `sampling`, work may be kept."""
 
-    def generate(self, samples: Sequence[Sample], sampler: Sampler) -> None:
-        """Write a reply into each sample. An inference server could take over this method alone."""
+    def generate(self, samples: Sequence[Sample], sampler: TokenSampler) -> None:
+        """Generate a reply into each sample."""
 
     def reset(self, *, learning: bool = False) -> None:
         """Forget all that depends on the trainable weights. With `learning`, a gradient will be asked for."""

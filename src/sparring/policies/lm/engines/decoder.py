@@ -1,7 +1,7 @@
 """A Transformers model that runs a chosen range of its layers, with attention supplied by the caller.
 
 It goes through Transformers' attention interface, so the model's own code still does everything else, and a
-call from outside behaves as it always did.
+call from outside behaves as it always did. Its linear layers get faster or more precise kernels.
 """
 
 from collections.abc import Callable
@@ -18,8 +18,9 @@ from transformers.masking_utils import sdpa_mask
 
 from sparring.policies.lm.model import decoder_layers, frozen_depth
 
-# Faster or more precise ways to run a model's linear layers, with the same weights.
-
+# (layer, query [tokens, kv heads, group, d], key and value [tokens, kv heads, d], scale) -> shaped as query
+Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+_NAME = "sparring"
 _float32_copies = WeakIdKeyDictionary()  # of frozen heads, which all adapters on one base share
 
 
@@ -38,7 +39,7 @@ def _in_float32(head: nn.Linear, x: Tensor) -> Tensor:
     return nn.functional.linear(x.float(), weight, None if head.bias is None else head.bias.float())
 
 
-def speed_up(model: Any) -> None:
+def _speed_up_linear_layers(model: Any) -> None:
     has_mkl = model.device.type == "cpu" and model.dtype == torch.float32 and torch.backends.mkl.is_available()
     for module in model.modules():
         if has_mkl and type(module) is nn.Linear and min(module.weight.shape) >= 128:
@@ -75,13 +76,8 @@ def _lora_in_place(module: Any, adapter: str, x: Tensor) -> Tensor:
     return output.view(*x.shape[:-1], -1)
 
 
-# (layer, query [tokens, kv heads, group, d], key and value [tokens, kv heads, d], scale) -> shaped as query
-Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
-_NAME = "sparring"
-
-
 class Unsupported(Exception):
-    """The tuned path cannot run this model. The message says why."""
+    """The packed engine cannot run this model. The message says why."""
 
 
 @dataclass
@@ -89,8 +85,8 @@ class _Pass:
     attend: Attend
     layers: range
     boundary: int
-    given: Tensor | None  # stands in for the trunk
-    trunk: Tensor | None = None
+    given: Tensor | None  # stands in for the frozen layers' output
+    frozen: Tensor | None = None
     layer: int = 0
 
 
@@ -99,13 +95,14 @@ class Decoder:
 
     Attributes:
         depth: The number of layers.
-        trunk_depth: How many of the lowest layers are frozen under trainable ones; 0 if there is no such trunk.
+        frozen_depth: How many of the lowest layers are frozen under trainable ones; 0 if nothing above them is trained.
         reach: The longest sequence in which every token sees all earlier ones.
     """
 
     def __init__(self, model: Any) -> None:
         config = model.config.get_text_config()
-        if kinds := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+        if kinds:
             raise Unsupported(f"it has layers of type {', '.join(sorted(kinds))}")
         if config._attn_implementation not in ("sdpa", _NAME):
             raise Unsupported("it does not use PyTorch's attention")
@@ -113,24 +110,24 @@ class Decoder:
         if not isinstance(self.head, nn.Linear):
             raise Unsupported("its output head is not a plain linear layer")
         layers = decoder_layers(model)
-        self.depth, self.trunk_depth = len(layers), frozen_depth(model, layers)
+        self.depth, self.frozen_depth = len(layers), frozen_depth(model, layers)
         self.reach: float = getattr(config, "sliding_window", None) or float("inf")
         AttentionInterface.register(_NAME, _attention)
         AttentionMaskInterface.register(_NAME, sdpa_mask)
         model.set_attn_implementation(_NAME)
         for index, layer in enumerate(layers):
             layer.forward = partial(_gated_layer, layer, index)
-        speed_up(model)
+        _speed_up_linear_layers(model)
 
     def run(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, layers: range, trunk: Tensor | None = None
+        self, tokens: Tensor, positions: Tensor, attend: Attend, layers: range, frozen: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The final hidden states of a flat run of tokens, and the trunk's output for them.
+        """The final hidden states of a flat run of tokens, and the frozen layers' output for them.
 
-        If `layers` starts above the trunk, `trunk` stands in for it. If it stops there, only the second
-        result has a meaning.
+        If `layers` starts above the frozen layers, `frozen` stands in for their output. If it stops there, only the
+        second result has a meaning.
         """
-        state = _Pass(attend, layers, self.trunk_depth, trunk)
+        state = _Pass(attend, layers, self.frozen_depth, frozen)
         output = self.body(
             input_ids=tokens[None],
             position_ids=positions[None],
@@ -138,16 +135,16 @@ class Decoder:
             use_cache=False,
             sparring_pass=state,
         )
-        if state.trunk is None:
+        if state.frozen is None:
             raise Unsupported("it does not hand extra arguments on to its layers")
-        return output.last_hidden_state[0], state.trunk
+        return output.last_hidden_state[0], state.frozen
 
 
 def _gated_layer(layer: nn.Module, index: int, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if state := kwargs.get("sparring_pass"):
         if index == state.boundary:
             hidden = hidden if state.given is None else state.given[None]
-            state.trunk = hidden[0].detach()
+            state.frozen = hidden[0].detach()
         if index not in state.layers:
             return hidden
         state.layer = index

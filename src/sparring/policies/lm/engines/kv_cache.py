@@ -1,4 +1,4 @@
-"""Generation with one key-value cache for each shared prefix.
+"""Decoding with one KV cache for each shared prefix.
 
 A reply attends to three spans: what all prompts of the batch share, the rest of its own prompt, which its
 group shares, and its own tokens. Only the last is stored once per reply.
@@ -12,18 +12,16 @@ import torch
 from torch import Tensor
 
 from sparring.policies.chat.renderer import Tokens
-from sparring.policies.lm.engines.base import Context, Sample, Sampler
+from sparring.policies.lm.engines.base import Context, Sample, TokenSampler
 from sparring.policies.lm.engines.decoder import Decoder
 from sparring.policies.lm.engines.prefix_tree import ROOT, Tree, common_length, packs, walk
 from sparring.tables.table import Ints
 
-# Keys and values that are carried from one turn of a conversation to the next.
-
 
 class KVCache:
-    """A prefix tree of at most `capacity` tokens, which drops what was used longest ago.
+    """Keys and values that are carried from turn to turn: an LRU prefix tree of at most `capacity` tokens.
 
-    A token takes one slot in each *plane*: the trunk's output, then each layer's keys, then each layer's values.
+    A token takes one slot in each *plane*: the frozen layers' output, then each layer's keys, then each layer's values.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -83,54 +81,58 @@ class KVCache:
         return list(enumerate(path))[known:]
 
     def _make_room(self) -> bool:
-        if (oldest := self._used.min()) < self._turn:
+        oldest = self._used.min()
+        if oldest < self._turn:
             stale = self._used == oldest
             self._slots = {edge: slot for edge, slot in self._slots.items() if not stale[slot]}
             self._free = np.flatnonzero(stale).tolist()
         return bool(self._free)
 
 
-def waves(samples: Sequence[Sample], max_new_tokens: int, budget: int) -> Iterator[list[Sample]]:
+def decoding_batches(samples: Sequence[Sample], max_new_tokens: int, budget: int) -> Iterator[list[Sample]]:
     """Batches whose cache, with its padding, holds at most `budget` tokens, or else a single sample."""
-    wave: list[Sample] = []
+    batch: list[Sample] = []
     prompts = longest = 0
     for sample in sorted(samples, key=lambda sample: sample.prompt):
-        prompts += not wave or sample.prompt != wave[-1].prompt
+        if not batch or sample.prompt != batch[-1].prompt:
+            prompts += 1
         longest = max(longest, len(sample.prompt))
-        if wave:
-            stem = common_length(wave[0].prompt, sample.prompt)
-            if stem + prompts * (longest - stem) + (len(wave) + 1) * max_new_tokens > budget:
-                yield wave
-                wave, prompts, longest = [], 1, len(sample.prompt)
-        wave.append(sample)
-    if wave:
-        yield wave
+        if batch:
+            stem = common_length(batch[0].prompt, sample.prompt)
+            if stem + prompts * (longest - stem) + (len(batch) + 1) * max_new_tokens > budget:
+                yield batch
+                batch, prompts, longest = [], 1, len(sample.prompt)
+        batch.append(sample)
+    if batch:
+        yield batch
 
 
 @torch.no_grad()
 def decode(
-    decoder: Decoder, samples: Sequence[Sample], sampler: Sampler, token_budget: int, past: KVCache
+    decoder: Decoder, samples: Sequence[Sample], sampler: TokenSampler, token_budget: int, kv_cache: KVCache
 ) -> dict[Context, tuple[Tensor, Tensor]]:
-    """Write a reply into each sample. Returns the trunk's output along each prompt and reply."""
+    """Generate a reply into each sample. Returns the frozen layers' output along each prompt and reply."""
     prompts = sorted({sample.prompt for sample in samples})
     number = {prompt: index for index, prompt in enumerate(prompts)}
     owner = np.array([number[sample.prompt] for sample in samples])
     tree = Tree(decoder, range(decoder.depth))
-    past.recall(prompts, tree)
+    kv_cache.recall(prompts, tree)
     paths = [path for pack in packs(prompts, token_budget) for path in tree.extend(prompts[pack])]
-    if carried := any(sample.goes_on for sample in samples):
-        past.keep(prompts, [0] * len(prompts), partial(_along_prompts, tree, paths))
-    cache = _Cache(tree, paths, common_length(prompts[0], prompts[-1]), owner, sampler.max_new_tokens)
+    carried = any(sample.cache for sample in samples)
+    if carried:
+        kv_cache.keep(prompts, [0] * len(prompts), partial(_along_prompts, tree, paths))
+    cache = _DecodingAttention(tree, paths, common_length(prompts[0], prompts[-1]), owner, sampler.max_new_tokens)
     hidden = tree.hidden[[paths[index][-1] for index in owner]]
-    trunk = hidden.new_empty(len(samples), sampler.max_new_tokens, hidden.shape[1])
+    frozen = hidden.new_empty(len(samples), sampler.max_new_tokens, hidden.shape[1])
     live = list(range(len(samples)))
     while True:
         sampler.extend([samples[row] for row in live], decoder.head(hidden))
         going = [index for index, row in enumerate(live) if not samples[row].finish_reason]
-        if carried and (ended := [index for index, row in enumerate(live) if samples[row].finish_reason]):
+        if carried and len(going) < len(live):
+            ended = [index for index, row in enumerate(live) if samples[row].finish_reason]
             done = [samples[live[index]] for index in ended]
-            planes = partial(_along_replies, cache, trunk, np.array(ended), np.array(live))
-            past.keep([(*s.prompt, *s.tokens[:-1]) for s in done], [len(s.prompt) for s in done], planes)
+            planes = partial(_along_replies, cache, frozen, np.array(ended), np.array(live))
+            kv_cache.keep([(*s.prompt, *s.tokens[:-1]) for s in done], [len(s.prompt) for s in done], planes)
         if not going:
             break
         if len(going) < len(live):
@@ -138,26 +140,27 @@ def decode(
             cache.keep(np.array(going))
         rows = [samples[row] for row in live]
         inputs = torch.tensor([[s.tokens[-1], len(s.prompt) + cache.length] for s in rows], device=decoder.device)
-        hidden, trunk[live, cache.length] = decoder.run(inputs[:, 0], inputs[:, 1], cache, tree.layers)
+        hidden, frozen[live, cache.length] = decoder.run(inputs[:, 0], inputs[:, 1], cache, tree.layers)
         cache.length += 1
-    along = [tree.trunk[path] for path in paths]
+    along = [tree.frozen[path] for path in paths]
     return {
-        Context(s.prompt, tuple(s.tokens[:-1])): (along[owner[row]], trunk[row, : len(s.tokens) - 1].clone())
+        Context(s.prompt, tuple(s.tokens[:-1])): (along[owner[row]], frozen[row, : len(s.tokens) - 1].clone())
         for row, s in enumerate(samples)
     }
 
 
 def _along_prompts(tree: Tree, paths: list[list[int]], prompts: list[int], positions: list[int]) -> list[Tensor]:
-    nodes = torch.tensor([paths[i][t] for i, t in zip(prompts, positions, strict=True)], device=tree.trunk.device)
+    nodes = torch.tensor([paths[i][t] for i, t in zip(prompts, positions, strict=True)], device=tree.frozen.device)
     return [plane.index_select(0, nodes) for plane in tree.planes()]
 
 
 def _along_replies(
-    cache: "_Cache", trunk: Tensor, ended: Ints, live: Ints, replies: list[int], positions: list[int]
+    cache: "_DecodingAttention", frozen: Tensor, ended: Ints, live: Ints, replies: list[int], positions: list[int]
 ) -> list[Tensor]:
     rows = ended[replies]
-    keys, values = ([pair[side][rows.tolist(), :, positions] for pair in cache.own.values()] for side in (0, 1))
-    return [trunk[live[rows].tolist(), positions], *keys, *values]
+    keys = [key[rows.tolist(), :, positions] for key, _ in cache.own.values()]
+    values = [value[rows.tolist(), :, positions] for _, value in cache.own.values()]
+    return [frozen[live[rows].tolist(), positions], *keys, *values]
 
 
 class _SharedSpan:
@@ -169,19 +172,19 @@ class _SharedSpan:
         self._padding = (self._nodes < 0)[:, None, None] if min(map(len, nodes)) < length else None
         self._keys: dict[int, Tensor] = {}
         self._values: dict[int, Tensor] = {}
-        self.seat(owner)
+        self.assign(owner)
 
     def store(self, layer: int, keys: Tensor, values: Tensor) -> None:
         self._keys[layer], self._values[layer] = (x[self._nodes].transpose(1, 2).contiguous() for x in (keys, values))
 
-    def seat(self, owner: Ints) -> None:
+    def assign(self, owner: Ints) -> None:
         """Lay the replies out as [owners, width], so that an owner's replies share one product."""
         self.owner, order, rank = owner, np.argsort(owner, kind="stable"), np.empty_like(owner)
         rank[order] = np.arange(len(owner)) - np.searchsorted(owner[order], owner[order])
         self._width = int(rank.max()) + 1
-        seats, sitters = owner * self._width + rank, np.zeros(len(self._nodes) * self._width, np.int64)
-        sitters[seats] = np.arange(len(owner))
-        self._seats, self._sitters = (torch.from_numpy(x).to(self._nodes.device) for x in (seats, sitters))
+        slots, replies = owner * self._width + rank, np.zeros(len(self._nodes) * self._width, np.int64)
+        replies[slots] = np.arange(len(owner))
+        self._slots, self._replies = (torch.from_numpy(x).to(self._nodes.device) for x in (slots, replies))
 
     def scores(self, layer: int, query: Tensor) -> Tensor:
         scores = self._by_owner(query) @ self._keys[layer].float().mT
@@ -192,13 +195,13 @@ class _SharedSpan:
 
     def _by_owner(self, x: Tensor) -> Tensor:
         """[replies, kv heads, group, n] -> [owners, kv heads, width * group, n]"""
-        return x.index_select(0, self._sitters).unflatten(0, (-1, self._width)).transpose(1, 2).flatten(2, 3)
+        return x.index_select(0, self._replies).unflatten(0, (-1, self._width)).transpose(1, 2).flatten(2, 3)
 
     def _by_reply(self, x: Tensor) -> Tensor:
-        return x.unflatten(2, (self._width, -1)).transpose(1, 2).flatten(0, 1).index_select(0, self._seats)
+        return x.unflatten(2, (self._width, -1)).transpose(1, 2).flatten(0, 1).index_select(0, self._slots)
 
 
-class _Cache:
+class _DecodingAttention:
     """The attention of one decoding step. It takes the prompts' keys and values out of `tree`."""
 
     def __init__(self, tree: Tree, paths: list[list[int]], stem: int, owner: Ints, room: int) -> None:
@@ -215,7 +218,7 @@ class _Cache:
     def keep(self, rows: Ints) -> None:
         """Drop the other replies, which have finished."""
         for span in self._shared:
-            span.seat(span.owner[rows])
+            span.assign(span.owner[rows])
         for pair in self.own.values():
             for index, x in enumerate(pair):
                 x[: len(rows), :, : self.length] = x[rows, :, : self.length]

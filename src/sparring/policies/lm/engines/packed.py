@@ -1,24 +1,27 @@
-"""The tuned path: sequences packed into prefix trees, in sampling and in the update."""
+"""The packed engine: prefix sharing, with sequences packed into prefix trees in sampling and in the update."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Generator, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from sparring.policies.chat.renderer import Tokens
-from sparring.policies.lm.engines.base import Context, Features, Sample, Sampler
+from sparring.policies.lm.engines.base import Context, Features, Sample, TokenSampler
 from sparring.policies.lm.engines.decoder import Decoder, Unsupported
-from sparring.policies.lm.engines.kv_cache import KVCache, decode, waves
-from sparring.policies.lm.engines.padded import Padded, recomputed
+from sparring.policies.lm.engines.kv_cache import KVCache, decode, decoding_batches
+from sparring.policies.lm.engines.padded import Padded, activation_checkpointing
 from sparring.policies.lm.engines.prefix_tree import Tree, packs
 
-# The frozen lower layers' output, kept from update to update.
+
+class _Entry(NamedTuple):
+    value: Any
+    size: int  # in bytes
 
 
-class TrunkCache:
-    """Serves contexts that have choices, and drops what was used longest ago to stay within `budget` bytes.
+class FrozenLayerCache:
+    """An LRU cache, of `budget` bytes, of the frozen lower layers' output for contexts that have choices.
 
     Float rounding depends on the shape of a batch, and a resumed run starts with an empty cache. So a value
     is always computed in the same two passes, whatever else is asked for: the prompt's first message (the
@@ -27,12 +30,12 @@ class TrunkCache:
 
     def __init__(self, decoder: Decoder, budget: int, ends: Collection[int]) -> None:
         self._decoder, self._budget, self._ends = decoder, budget, ends
-        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self.size = 0
 
     @torch.no_grad()
     def __call__(self, context: Context) -> Tensor:
-        """[tokens, width]: the trunk's output along the context."""
+        """[tokens, width]: the frozen layers' output along the context."""
         assert context.choices is not None
         ends = [index + 1 for index, token in enumerate(context.prompt) if token in self._ends]
         rules = context.prompt[: ends[0]] if len(ends) > 1 else ()
@@ -40,89 +43,91 @@ class TrunkCache:
         stem: Tree = self._get(rules, lambda: self._stem(rules))
         rest, nodes = self._get((context.prompt, forks), lambda: self._rest(stem, context.prompt, forks))
         along = [rest[: len(context.prompt) - len(stem)], rest[nodes[context.reply]]]
-        return torch.cat([stem.trunk, *along] if rules else along)
+        return torch.cat([stem.frozen, *along] if rules else along)
 
     def clear(self) -> None:
         self._entries.clear()
         self.size = 0
 
-    def _stem(self, rules: Tokens) -> tuple[Tree, int]:
-        tree = Tree(self._decoder, range(self._decoder.trunk_depth))
+    def _stem(self, rules: Tokens) -> _Entry:
+        tree = Tree(self._decoder, range(self._decoder.frozen_depth))
         tree.extend([rules])
-        return tree, sum(x.nbytes for x in (tree.hidden, tree.trunk, *tree.keys.values(), *tree.values.values()))
+        return _Entry(tree, sum(x.nbytes for x in (tree.hidden, *tree.planes())))
 
-    def _rest(self, stem: Tree, prompt: Tokens, forks: tuple[Tokens, ...]) -> tuple[Any, int]:
+    def _rest(self, stem: Tree, prompt: Tokens, forks: tuple[Tokens, ...]) -> _Entry:
         tree = stem.fork()
         paths = tree.extend([prompt + fork for fork in forks])
-        rest = tree.trunk[len(stem) :].clone()
+        rest = tree.frozen[len(stem) :].clone()
         nodes = {fork: [n - len(stem) for n in path[len(prompt) :]] for fork, path in zip(forks, paths, strict=True)}
-        return (rest, nodes), rest.nbytes
+        return _Entry((rest, nodes), rest.nbytes)
 
-    def _get(self, key: Hashable, compute: Callable[[], tuple[Any, int]]) -> Any:
+    def _get(self, key: Hashable, compute: Callable[[], _Entry]) -> Any:
         if key not in self._entries:
             self._entries[key] = compute()
-            self.size += self._entries[key][1]
+            self.size += self._entries[key].size
         self._entries.move_to_end(key)
-        value = self._entries[key][0]
+        value = self._entries[key].value
         while self.size > self._budget:
-            self.size -= self._entries.popitem(last=False)[1][1]
+            _, oldest = self._entries.popitem(last=False)
+            self.size -= oldest.size
         return value
 
 
 class Packed:
-    """Raises `Unsupported` for a model on which it would not match the plain path."""
+    """The engine with prefix sharing. Raises `Unsupported` for a model on which it would not match padded rows."""
 
-    def __init__(self, plain: Padded, trunk_budget: int, ends: Collection[int]) -> None:
-        self._plain, self._budget = plain, plain.token_budget
-        self._decoder = decoder = Decoder(plain.model)
-        self._all, self._top = range(decoder.depth), range(decoder.trunk_depth, decoder.depth)
-        self._trunk_budget = trunk_budget if decoder.trunk_depth else 0
-        self._keeps_graph = plain.longest_stored >= self._budget  # one that grows turn by turn cannot be run again
-        self.trunk_cache = TrunkCache(decoder, self._trunk_budget, ends)
+    def __init__(self, padded: Padded, frozen_budget: int, ends: Collection[int]) -> None:
+        self._padded, self._budget = padded, padded.token_budget
+        self._decoder = decoder = Decoder(padded.model)
+        self._all, self._top = range(decoder.depth), range(decoder.frozen_depth, decoder.depth)
+        self._frozen_budget = frozen_budget if decoder.frozen_depth else 0
+        self._keeps_graph = padded.longest_stored >= self._budget  # one that grows turn by turn cannot be run again
+        self.frozen_cache = FrozenLayerCache(decoder, self._frozen_budget, ends)
         self.reset()
         try:
             self._check_head()
             self._check_tree()
         except Unsupported:
             raise
-        except Exception as error:  # a model's own code can raise anything, and the plain path may still work
+        except Exception as error:  # a model's own code can raise anything, and the padded engine may still work
             raise Unsupported(f"its layers cannot be run on a tree ({error!r})") from error
 
     def reset(self, *, learning: bool = False) -> None:
         self._learning = learning
         # What sampling has computed at these weights. While learning it has a graph, which the update uses.
-        self._kept = Tree(self._decoder, self._top if self._trunk_budget else self._all)
+        self._kept = Tree(self._decoder, self._top if self._frozen_budget else self._all)
         self._decoded: dict[Context, tuple[Tensor, Tensor]] = {}
         self._decoded_size = 0
-        self._past = KVCache(self._plain.kv_budget)
+        self._kv_cache = KVCache(self._padded.kv_budget)
 
     def forward(self, contexts: Sequence[Context], *, sampling: bool = False) -> Iterator[Features]:
         beyond_window = [context for context in contexts if len(context.tokens) > self._decoder.reach]
         contexts = sorted((c for c in contexts if len(c.tokens) <= self._decoder.reach), key=lambda c: c.tokens)
         if self._learning and torch.is_grad_enabled() and not sampling:
-            self._past = KVCache(self._plain.kv_budget)  # the gradient needs the memory
+            self._kv_cache = KVCache(self._padded.kv_budget)  # the gradient needs the memory
             contexts = yield from self._use_kept(contexts)
         for pack in packs([context.tokens for context in contexts], self._budget):
             yield self._sample(contexts[pack]) if sampling else self._score(contexts[pack])
-        yield from self._plain.forward(beyond_window)
+        yield from self._padded.forward(beyond_window)
 
-    def generate(self, samples: Sequence[Sample], sampler: Sampler) -> None:
-        self._past.next_turn({sample.prompt for sample in samples} if len(self._past) else ())
-        for wave in waves(samples, sampler.max_new_tokens, self._plain.kv_budget):
-            if max(len(sample.prompt) for sample in wave) + sampler.max_new_tokens > self._decoder.reach:
-                self._plain.generate(wave, sampler)
+    def generate(self, samples: Sequence[Sample], sampler: TokenSampler) -> None:
+        self._kv_cache.next_turn({sample.prompt for sample in samples} if len(self._kv_cache) else ())
+        for batch in decoding_batches(samples, sampler.max_new_tokens, self._padded.kv_budget):
+            if max(len(sample.prompt) for sample in batch) + sampler.max_new_tokens > self._decoder.reach:
+                self._padded.generate(batch, sampler)
                 continue
-            trunks = decode(self._decoder, wave, sampler, self._budget, self._past)
-            size = sum(part.nbytes for part in {part for parts in trunks.values() for part in parts})
-            if self._learning and self._decoded_size + size <= self._trunk_budget:
-                self._decoded |= trunks
+            frozen_outputs = decode(self._decoder, batch, sampler, self._budget, self._kv_cache)
+            size = sum(part.nbytes for part in {part for parts in frozen_outputs.values() for part in parts})
+            if self._learning and self._decoded_size + size <= self._frozen_budget:
+                self._decoded |= frozen_outputs
                 self._decoded_size += size
 
     def _use_kept(self, contexts: list[Context]) -> Generator[Features, None, list[Context]]:
         """Serve what sampling has left a graph for, which works once, and return the other contexts."""
         tree, self._kept, self._learning = self._kept, Tree(self._decoder, self._kept.layers), False
         paths = {context: tree.path(context.tokens) for context in contexts if self._keeps_graph}
-        if whole := {context: path for context, path in paths.items() if len(path) == len(context.tokens)}:
+        whole = {context: path for context, path in paths.items() if len(path) == len(context.tokens)}
+        if whole:
             yield self._features(tree, list(whole), list(whole.values()))
         return [context for context in contexts if context not in whole]
 
@@ -131,21 +136,21 @@ class Packed:
         fits = len(self._kept) + self._kept.missing(sequences) <= self._budget
         tree = self._kept.fork()
         with torch.set_grad_enabled(fits and self._learning and self._keeps_graph):
-            paths = tree.extend(sequences, self._trunk_of(contexts))
+            paths = tree.extend(sequences, self._frozen_outputs(contexts))
         if fits:
             self._kept = tree
         return self._features(tree, contexts, paths)
 
     def _score(self, contexts: Sequence[Context]) -> Features:
-        trunk, sequences = self._trunk_of(contexts), [context.tokens for context in contexts]
-        tree = Tree(self._decoder, self._top if trunk else self._all, grows=False)
-        with recomputed(self._plain.model, wanted=tree.missing(sequences) > self._plain.longest_stored):
-            paths = tree.extend(sequences, trunk)
+        frozen, sequences = self._frozen_outputs(contexts), [context.tokens for context in contexts]
+        tree = Tree(self._decoder, self._top if frozen else self._all, grows=False)
+        with activation_checkpointing(self._padded.model, wanted=tree.missing(sequences) > self._padded.longest_stored):
+            paths = tree.extend(sequences, frozen)
         return self._features(tree, contexts, paths)
 
-    def _trunk_of(self, contexts: Sequence[Context]) -> Callable[[int], Tensor] | None:
-        if self._trunk_budget and all(context.choices for context in contexts):
-            return lambda index: self.trunk_cache(contexts[index])
+    def _frozen_outputs(self, contexts: Sequence[Context]) -> Callable[[int], Tensor] | None:
+        if self._frozen_budget and all(context.choices for context in contexts):
+            return lambda index: self.frozen_cache(contexts[index])
         if all(context in self._decoded for context in contexts):
             return lambda index: torch.cat(self._decoded[contexts[index]])
         return None
@@ -156,8 +161,8 @@ class Packed:
 
     @torch.no_grad()
     def _check_head(self) -> None:
-        """The tuned path calls the head alone. A cap or a scale after it may show only on large logits."""
-        head, model = self._decoder.head, self._plain.model
+        """This engine calls the head alone. A cap or a scale after it may show only on large logits."""
+        head, model = self._decoder.head, self._padded.model
         large = torch.linspace(-1000, 1000, head.out_features, device=model.device)
         with head.register_forward_hook(lambda module, inputs, output: large.expand_as(output).clone()):
             logits = model(input_ids=torch.tensor([[5]], device=model.device), use_cache=False).logits
@@ -166,7 +171,7 @@ class Packed:
 
     @torch.no_grad()
     def _check_tree(self) -> None:
-        """Compare the two paths on a small tree, which catches what no list of architectures could.
+        """Compare the two engines on a small tree, which catches what no list of architectures could.
 
         It has 65 nodes if the window allows, as attention kernels have gone wrong just past a multiple of 64.
         """
@@ -174,11 +179,11 @@ class Packed:
         long = tuple(8 + index % 7 for index in range(int(min(63, decoder.reach)) - 1))
         contexts = [Context((5,), (6, 7)), Context((5,), long)]
         sequences = [context.tokens for context in contexts]
-        below, above = Tree(decoder, range(decoder.trunk_depth)), Tree(decoder, self._top)
+        below, above = Tree(decoder, range(decoder.frozen_depth)), Tree(decoder, self._top)
         paths = below.extend(sequences)
-        above.extend(sequences, lambda index: below.trunk[paths[index]])
-        expected = torch.cat([features.values for context in contexts for features in self._plain.forward([context])])
+        above.extend(sequences, lambda index: below.frozen[paths[index]])
+        expected = torch.cat([features.values for context in contexts for features in self._padded.forward([context])])
         logits = decoder.head(above.hidden[paths[0] + paths[1]])
         tolerance = max(1e-4, 8 * torch.finfo(above.hidden.dtype).eps) * expected.abs().max()
         if not (logits - expected).abs().max() <= tolerance:
-            raise Unsupported("a tree gives other logits than plain rows do")
+            raise Unsupported("a tree gives other logits than padded rows do")

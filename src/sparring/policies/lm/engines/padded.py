@@ -1,4 +1,4 @@
-"""The plain path: padded rows through the model's own forward pass. It is the oracle and the fallback."""
+"""The padded engine: padded rows through the model's own forward pass. It is the oracle and the fallback."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,11 +11,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from sparring.policies.chat.renderer import Tokens
-from sparring.policies.lm.engines.base import Context, Features, Sample, Sampler
+from sparring.policies.lm.engines.base import Context, Features, Sample, TokenSampler
 from sparring.policies.lm.engines.decoder import keep_logits_in_float32
 from sparring.policies.lm.model import decoder_layers
-
-# Gradient checkpointing. Transformers' own acts only in training mode, which would also turn dropout on.
 
 
 def longest_stored(setting: bool | Literal["auto"], device: torch.device, token_budget: int) -> float:
@@ -29,8 +27,11 @@ def longest_stored(setting: bool | Literal["auto"], device: torch.device, token_
 
 
 @contextmanager
-def recomputed(model: nn.Module, *, wanted: bool) -> Iterator[None]:
-    """Inside, each layer keeps only its input, and runs again in the backward pass."""
+def activation_checkpointing(model: nn.Module, *, wanted: bool) -> Iterator[None]:
+    """Inside, each layer keeps only its input, and runs again in the backward pass.
+
+    Transformers' own gradient checkpointing acts only in training mode, which would also turn dropout on.
+    """
     layers = decoder_layers(model) if wanted and torch.is_grad_enabled() else ()
     forwards = {layer: layer.forward for layer in layers}
     for layer, forward in forwards.items():
@@ -43,7 +44,7 @@ def recomputed(model: nn.Module, *, wanted: bool) -> Iterator[None]:
 
 
 class Padded:
-    """A pass of more than `longest_stored` tokens is run with gradient checkpointing."""
+    """The engine without prefix sharing. A pass of more than `longest_stored` tokens uses activation checkpointing."""
 
     def __init__(self, model: Any, token_budget: int, kv_budget: int, longest_stored: float) -> None:
         self.model, self.token_budget, self.kv_budget = model, token_budget, kv_budget
@@ -57,7 +58,7 @@ class Padded:
         for batch in _batches([len(context.tokens) for context in contexts], self.token_budget):
             yield self._forward([contexts[index] for index in batch])
 
-    def generate(self, samples: Sequence[Sample], sampler: Sampler) -> None:
+    def generate(self, samples: Sequence[Sample], sampler: TokenSampler) -> None:
         for batch in _batches([len(s.prompt) + sampler.max_new_tokens for s in samples], self.kv_budget):
             self._generate([samples[index] for index in batch], sampler)
 
@@ -65,11 +66,11 @@ class Padded:
         tokens, mask = self._pad([context.tokens for context in contexts], left=False)
         width = tokens.shape[1]
         rows = [range(i * width + len(c.prompt) - 1, i * width + len(c.tokens)) for i, c in enumerate(contexts)]
-        with recomputed(self.model, wanted=tokens.numel() > self.longest_stored):
+        with activation_checkpointing(self.model, wanted=tokens.numel() > self.longest_stored):
             logits = self.model(input_ids=tokens, attention_mask=mask, use_cache=False).logits
         return Features(contexts, rows, logits.flatten(0, 1), None)
 
-    def _generate(self, samples: Sequence[Sample], sampler: Sampler) -> None:
+    def _generate(self, samples: Sequence[Sample], sampler: TokenSampler) -> None:
         from transformers import GenerationConfig
 
         end = min(sampler.ends)

@@ -21,7 +21,7 @@ class Tree:
     Attributes:
         grows: False if it is extended only once. It then stores no keys, so a layer may be run again.
         keys, values: For each layer that is run, [nodes, kv heads, d].
-        hidden, trunk: [nodes, width], the model's final hidden states and the frozen trunk's output.
+        hidden, frozen: [nodes, width], the model's final hidden states and the frozen layers' output.
     """
 
     def __init__(self, decoder: Decoder, layers: range, *, grows: bool = True) -> None:
@@ -29,7 +29,7 @@ class Tree:
         self._children: dict[tuple[int, int], int] = {}
         self.keys: dict[int, Tensor] = {}
         self.values: dict[int, Tensor] = {}
-        self.hidden = self.trunk = torch.empty(0)
+        self.hidden = self.frozen = torch.empty(0)
 
     def __len__(self) -> int:
         return len(self._children)
@@ -46,30 +46,30 @@ class Tree:
 
     def planes(self) -> list[Tensor]:
         """All that later tokens need of the nodes."""
-        return [self.trunk, *self.keys.values(), *self.values.values()]
+        return [self.frozen, *self.keys.values(), *self.values.values()]
 
     def adopt(self, children: dict[tuple[int, int], int], planes: Sequence[Tensor]) -> None:
         """Start with nodes that were computed elsewhere. Their hidden states are not known, and read as 0."""
-        self._children, self.trunk, depth = children, planes[0], len(self.layers)
+        self._children, self.frozen, depth = children, planes[0], len(self.layers)
         self.keys = dict(zip(self.layers, planes[1 : 1 + depth], strict=True))
         self.values = dict(zip(self.layers, planes[1 + depth :], strict=True))
-        self.hidden = self.trunk.new_zeros(len(children), self._decoder.head.in_features)
+        self.hidden = self.frozen.new_zeros(len(children), self._decoder.head.in_features)
 
     def missing(self, sequences: Sequence[Tokens]) -> int:
         """How many nodes these sorted sequences would add."""
         return sum(len(s) - max(len(self.path(s)), n) for s, n in zip(sequences, _overlaps(sequences), strict=True))
 
-    def extend(self, sequences: Sequence[Tokens], trunk: Callable[[int], Tensor] | None = None) -> list[list[int]]:
+    def extend(self, sequences: Sequence[Tokens], frozen: Callable[[int], Tensor] | None = None) -> list[list[int]]:
         """Add sorted sequences, and return each one's nodes.
 
-        If the tree starts above the trunk, `trunk(i)` gives the trunk's output along sequence i.
+        If the tree starts above the frozen layers, `frozen(i)` gives the frozen layers' output along sequence i.
         """
         first, paths, given = len(self), [], []
         new: list[tuple[int, int, int]] = []  # token, position, and a sequence that it lies on
         for index, sequence in enumerate(sequences):
             path = self.path(sequence)
-            if trunk and len(path) < len(sequence):
-                given.append(trunk(index)[len(path) :])
+            if frozen and len(path) < len(sequence):
+                given.append(frozen(index)[len(path) :])
             for token in sequence[len(path) :]:
                 node = first + len(new)
                 new.append((token, len(path), index))
@@ -84,7 +84,7 @@ class Tree:
                 tokens.to(device), positions.to(device), attend, self.layers, torch.cat(given) if given else None
             )
             self.hidden = torch.cat([self.hidden, hidden]) if first else hidden
-            self.trunk = torch.cat([self.trunk, below]) if first else below
+            self.frozen = torch.cat([self.frozen, below]) if first else below
         return paths
 
 
@@ -132,9 +132,11 @@ def walk(children: Mapping[tuple[int, int], int], sequence: Tokens) -> list[int]
     """The nodes along a sequence, as far as they go. `children` has each node by its parent and token."""
     nodes, node = [], ROOT
     for token in sequence:
-        if (child := children.get((node, token))) is None:
+        child = children.get((node, token))
+        if child is None:
             break
-        nodes.append(node := child)
+        nodes.append(child)
+        node = child
     return nodes
 
 

@@ -1,0 +1,162 @@
+"""Any other sampler, such as a server's client: its answers are checked, and the rest is built on its three methods."""
+
+import asyncio
+import inspect
+from collections.abc import Coroutine, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+
+from sparring.core.errors import SparringError
+from sparring.core.event_loops import BackgroundLoop, result_of
+from sparring.core.seeding import derive
+from sparring.core.user_code import user_code
+from sparring.policies.chat.renderer import Choices, Tokens
+from sparring.policies.lm.samplers.base import Completion, Sampler, SamplingParams, ThinkingBudget, Weights
+from sparring.policies.softmax import log_distribution
+
+Result = TypeVar("Result")
+_LOOP = BackgroundLoop("sampler")
+_METHODS = {
+    "generate": "async def generate(self, prompt, params)",
+    "logprobs": "async def logprobs(self, prompt, continuations)",
+    "set_weights": "def set_weights(self, weights, version)",
+}
+
+
+class ExternalSampler:
+    """Gives any `Sampler` what the local one does natively: a thinking budget, and scores among listed choices."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler, self._name = sampler, f"The sampler {type(sampler).__name__}"
+        missing = [f"`{line}`" for name, line in _METHODS.items() if not _has_method(sampler, name)]
+        if missing:
+            raise SparringError(f"{self._name} lacks {' and '.join(missing)}.")
+
+    async def generate(
+        self, prompt: Tokens, params: SamplingParams, budget: ThinkingBudget | None = None
+    ) -> Completion:
+        """With a budget: sample up to it, close any thought that is open there, and sample the rest."""
+        if budget is None:
+            return await self._generate(prompt, params)
+        first = min(budget.tokens, params.max_tokens) if budget.tokens > 0 else params.max_tokens
+        reply = await self._generate(prompt, replace(params, max_tokens=first))
+        if not budget.forced_after(reply.tokens):
+            reply = await self._continued(reply, prompt, params)  # in which a thought may yet open
+        finished = reply.finish_reason == "stop" or len(reply.tokens) == params.max_tokens
+        for position in range(len(reply.tokens) if finished else len(reply.tokens) + 1):
+            closing = budget.forced_after(reply.tokens[:position])[: params.max_tokens - position]
+            if closing:
+                return await self._continued(_with_forced(reply, position, closing), prompt, params)
+        return reply
+
+    async def score_choices(self, prompt: Tokens, choices: Choices, temperature: float) -> list[Completion]:
+        """Each choice's log-probabilities, renormalised at each fork among the tokens that may follow."""
+        with user_code(self._name):
+            scored = list(await self._sampler.logprobs(prompt, choices.sequences))
+        for completion in scored:
+            self._check(completion, "logprobs")
+        if [tuple(completion.tokens) for completion in scored] != list(choices.sequences):
+            raise SparringError(f"{self._name} must return from `logprobs` each continuation's own tokens, in order.")
+        raw = {
+            tokens[: position + 1]: logprob
+            for tokens, completion in zip(choices.sequences, scored, strict=True)
+            for position, logprob in enumerate(completion.logprobs)
+        }
+        logprobs, entropies = {}, {}  # by the tokens up to and including one, and by those before it
+        for prefix, options in choices.forks.items():
+            paths = [(*prefix, token) for token in options]
+            fork = log_distribution(
+                torch.tensor([float(raw[path]) for path in paths], dtype=torch.float64), temperature
+            )
+            logprobs.update(zip(paths, fork.tolist(), strict=True))
+            entropies[prefix] = torch.special.entr(fork.exp()).sum().item()
+        return [
+            Completion(
+                tokens=tokens,
+                logprobs=[logprobs.get(tokens[: position + 1], 0.0) for position in range(len(tokens))],
+                entropies=[entropies.get(tokens[:position], 0.0) for position in range(len(tokens))],
+                version=min(completion.version for completion in scored),
+            )
+            for tokens in choices.sequences
+        ]
+
+    def set_weights(self, weights: Weights, version: int) -> None:
+        with user_code(self._name):
+            self._sampler.set_weights(weights, version)
+
+    def gather(self, calls: Sequence[Coroutine[Any, Any, Result]]) -> list[Result]:
+        """Run calls of this sampler concurrently, on a background event loop. An error or Ctrl-C cancels them all."""
+
+        async def run_all() -> list[Result]:
+            tasks = [asyncio.create_task(call) for call in calls]
+            try:
+                return await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+
+        with _LOOP.tasks() as start:
+            return result_of(start(run_all()))
+
+    async def _generate(self, prompt: Tokens, params: SamplingParams) -> Completion:
+        with user_code(self._name):
+            reply = await self._sampler.generate(prompt, params)
+        self._check(reply, "generate")
+        size = len(reply.tokens)
+        stops = [position for position, token in enumerate(reply.tokens) if token in params.stop_token_ids]
+        stopped = reply.finish_reason == "stop" and stops == [size - 1] and size <= params.max_tokens
+        cut = reply.finish_reason == "length" and not stops and size == params.max_tokens
+        if not (stopped or cut):
+            raise SparringError(
+                f"{self._name} returned {size} tokens with the finish_reason {reply.finish_reason!r}. A reply must end "
+                f"with its first stop token ('stop'), or else have max_tokens = {params.max_tokens} tokens ('length')."
+            )
+        return reply
+
+    async def _continued(self, start: Completion, prompt: Tokens, params: SamplingParams) -> Completion:
+        room = params.max_tokens - len(start.tokens)
+        if start.finish_reason == "stop" or not room:
+            return start
+        params = replace(params, max_tokens=room, seed=derive(params.seed, "continued", len(start.tokens)))
+        rest = await self._generate((*prompt, *start.tokens), params)
+        return Completion(
+            tokens=[*start.tokens, *rest.tokens],
+            logprobs=[*start.logprobs, *rest.logprobs],
+            entropies=None
+            if start.entropies is None or rest.entropies is None
+            else [*start.entropies, *rest.entropies],
+            finish_reason=rest.finish_reason,
+            forced=start.forced,
+            version=min(start.version, rest.version),
+        )
+
+    def _check(self, completion: Completion, method: str) -> None:
+        if not isinstance(completion, Completion):
+            raise SparringError(
+                f"{self._name} returned a {type(completion).__name__} from `{method}`, not a Completion."
+            )
+        for name, values in (("logprobs", completion.logprobs), ("entropies", completion.entropies)):
+            if values is not None and len(values) != len(completion.tokens):
+                raise SparringError(
+                    f"{self._name} returned {len(values)} {name} for {len(completion.tokens)} tokens from `{method}`."
+                )
+
+
+def _has_method(sampler: Any, name: str) -> bool:
+    method = getattr(sampler, name, None)
+    return callable(method) and inspect.iscoroutinefunction(method) == _METHODS[name].startswith("async")
+
+
+def _with_forced(reply: Completion, position: int, forced: Tokens) -> Completion:
+    """The reply up to this position, and then these tokens, each with probability 1."""
+    zeros = [0.0] * len(forced)
+    return Completion(
+        tokens=[*reply.tokens[:position], *forced],
+        logprobs=[*reply.logprobs[:position], *zeros],
+        entropies=None if reply.entropies is None else [*reply.entropies[:position], *zeros],
+        finish_reason="length",
+        forced=range(position, position + len(forced)),
+        version=reply.version,
+    )
