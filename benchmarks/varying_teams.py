@@ -12,7 +12,6 @@ import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 
@@ -98,8 +97,7 @@ def main():
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2, 3, 4])
     parser.add_argument("--small", action="store_true", help="only see that it runs")
     options = parser.parse_args()
-    # A run's report would take longer than a fine-tuning does.
-    with tempfile.TemporaryDirectory() as folder, patch("sparring.learn.api.write_report"):
+    with tempfile.TemporaryDirectory() as folder:
         for part in options.parts:
             parts[part](Path(folder), options.seeds[:1] if options.small else options.seeds, options.small)
 

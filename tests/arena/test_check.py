@@ -136,7 +136,7 @@ def broken(*arguments):
 
 TICKS = count()
 BROKEN = {
-    "a clock": (game(die=lambda self: next(TICKS) % 7), "seed", "The same seed and moves gave another episode"),
+    "a clock": (game(die=lambda self: next(TICKS) % 7), "seed", "The same seed and actions gave another episode"),
     "a count on the game": (game(has={"start": counting}), "seed", "a saw the observation|b saw the observation"),
     "random": (game(die=lambda self: random.randrange(3)), "global-generator", "global generator"),
     "numpy": (game(die=lambda self: np.random.randint(3)), "global-generator", "global generator"),
@@ -163,7 +163,7 @@ BROKEN = {
     "numbers as moves": (viewing(actions=[1, 2]), "moves", r"actions=\[1, 2\]"),
     "a move twice": (viewing(actions=["1", "1"]), "moves", "actions="),
     "a blank move": (viewing(actions=["1", ""]), "moves", "actions="),
-    "no moves": (viewing(actions=[]), "moves", "lists no moves"),
+    "no moves": (viewing(actions=[]), "moves", "lists no actions"),
     "a tuple from step": (game(step=lambda self, actions: (0, False)), "type", r"step\(\) gave \(0, False\)"),
     "news once": (game(view=news_once), "view", "asked for twice: . saw the observation 'news', and then ''"),
     "who looks first": (game(Pennies, view=first_to_look, to_act=Pennies.waiting), "view-order", "b looked first"),
@@ -349,7 +349,7 @@ def test_the_command_prints_the_way_to_a_problem(tmp_path):
     done = CliRunner().invoke(app, ["check", f"{path}:Nim"])
     assert done.exit_code == 1
     assert "Seen with seed" in done.stdout
-    assert "Fix: Draw all luck from random.Random(seed)" in done.stdout
+    assert "Fix: Draw only from random.Random(seed)" in done.stdout
 
 
 @pytest.mark.parametrize("bad", [{"episodes": 0}, {"timeout": -1}, {"max_turns": 0}, {"policy": "randon"}])

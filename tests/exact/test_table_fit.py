@@ -64,7 +64,7 @@ def test_a_game_whose_wording_has_changed_is_refused_and_one_that_was_renamed_is
     with pytest.raises(SparringError, match="knows no state of Nim"):
         sparring.play(f"{tmp_path}/reworded.py:Nim", run.path, episodes=2)
     (tmp_path / "other_moves.py").write_text(text.replace("str(count)", 'f"+{count}"'))
-    with pytest.raises(SparringError, match="the game allows none of its moves"):
+    with pytest.raises(SparringError, match="the game allows none of its actions"):
         sparring.play(f"{tmp_path}/other_moves.py:Nim", run.path, episodes=2)
     assert len(sparring.play(f"{tmp_path}/renamed.py:Stones", run.path, episodes=2).results) == 4
 

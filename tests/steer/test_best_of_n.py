@@ -180,7 +180,7 @@ def test_the_progress_advantage_is_a_runs_change_in_log_probability(tmp_path):
         ("random", "", "Unknown scorer ''"),
         ("random", 3, "not a scorer"),
         ("random", Liking({"pass": 0, "bet": float("nan")}), "a number for each candidate"),
-        ("random", "log-ratio:cfr", "cfr cannot score moves"),
+        ("random", "log-ratio:cfr", "cfr cannot score actions"),
         ("human", "majority", "cannot be the base"),
     ],
 )

@@ -126,7 +126,8 @@ class Info:
         return {name: member for name, member in vars(cls).items() if isinstance(member, _Hook)}
 
     def wrong_types(self) -> Iterator[WrongHookType]:
-        """The error for each hook of the wrong type. This evaluates properties too."""
+        """The error for each hook of the wrong type. This reads them afresh, and evaluates properties too."""
+        self.__dict__.clear()
         for name, declared in self.hooks().items():
             try:
                 if declared.if_wrong != "ignore":

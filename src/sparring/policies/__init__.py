@@ -1,4 +1,4 @@
-"""What plays a seat."""
+"""Policies: what chooses an agent's actions."""
 
 from sparring.policies.base import Decision, Policy, Request
 from sparring.policies.loading import load_policy

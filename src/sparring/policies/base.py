@@ -26,9 +26,9 @@ class Request:
 
     Attributes:
         view: All that the agent may know.
-        agent: The seat that is to move.
+        agent: Who is to act.
         episode: Tells apart the episodes of one batch.
-        seed: The source of all chance in this decision.
+        seed: The source of all randomness in this decision.
         memory: What the policy returned with this agent's last decision in this episode.
         branch: Where the game allows, makes from a seed a copy of the state with all hidden things redrawn. A game
             of one agent that has no such method is replayed, which raises an Outage if no replay fits.
@@ -108,7 +108,7 @@ class PolicyInfo(CachedInfo):
 
 
 class Scores(NamedTuple):
-    """Part of a table, scored. A position is a token, or the whole decision where there are no tokens."""
+    """Log-probabilities for part of a table. A position is a token, or the whole decision where there are no tokens."""
 
     positions: Ints  # indices into all positions of the table, in row order
     logprob: "Tensor"
@@ -117,6 +117,8 @@ class Scores(NamedTuple):
 
 @runtime_checkable
 class Trainable(Policy, Protocol):
+    """A policy that a learner can train."""
+
     def start_training(self, seed: int) -> None:
         """Make the weights trainable, drawing any new ones from `seed`."""
 
@@ -130,7 +132,7 @@ class Trainable(Policy, Protocol):
         """Score the actions in `steps`, whole rows at a time. Each part has its own graph."""
 
     def follow(self, request: Request, action: Action) -> Decision:
-        """The decision that makes another's action, with all the columns that `score` needs."""
+        """The decision that takes another's action, with all the columns that `score` needs."""
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Write the weights, and return the table that builds the policy, with "." for the folder."""
@@ -143,7 +145,7 @@ class HasLogits(Trainable, Protocol):
     def repeat(self, request: Request | None, row: Mapping[str, Any], memory: Any) -> Decision:
         """Like `follow`, for a row of a table. Without a request, the row itself has to say what was seen.
 
-        If it cannot make the row's invalid action, another stands in, and the column `blank` is true. An error says
+        If it cannot take the row's invalid action, another stands in, and the column `blank` is true. An error says
         what is wrong with the row, and reads on from "Row 7".
         """
 
@@ -156,6 +158,8 @@ class HasLogits(Trainable, Protocol):
 
 @runtime_checkable
 class HasStates(Protocol):
+    """A language model whose hidden states can be read."""
+
     def prompt_tokens(self, view: View, memory: Any = None) -> Sequence[int]: ...
 
     def hidden_states(self, steps: Steps, *, layer: int | None, per_token: bool = False) -> tuple[Ints, Any]:
@@ -167,32 +171,31 @@ class HasProbabilities(Policy, Protocol):
 
 
 def knows_probabilities(policy: Policy) -> TypeGuard[HasProbabilities]:
-    """A policy that has the method may still answer None, as a language model that reasons does."""
+    """Whether it gives its action probabilities. A language model that reasons has the method, but answers None."""
     probabilities = PolicyInfo(policy).probabilities
     return probabilities is not None and probabilities([]) is not None
 
 
 def forget(policy: Policy) -> None:
-    """A resumed run starts with empty caches, so an unbroken one must empty them too, to round alike."""
+    """Drop its caches. A resumed run starts with none, so an unbroken one must drop them too, to round alike."""
     if drop_caches := PolicyInfo(policy).forget:
         drop_caches()
 
 
-# What a policy offers in order to play in lanes.
-
-
 class Situations(NamedTuple):
-    """Decisions to make, one to a row."""
+    """A batch of observations from a vector env, one to a row."""
 
     layout: Layout  # of the game
     seat: Ints
     features: Floats  # [rows, width]
     legal: NDArray[np.bool_]  # [rows, actions]
-    seeds: Seeds  # the source of all chance in this decision
+    seeds: Seeds  # the source of all randomness in this decision
     lasting: Seeds  # the same for all of one agent's decisions in one episode
 
 
 @runtime_checkable
 class ArrayPolicy(Protocol):
+    """A policy that can play in a vector env."""
+
     def act_on(self, situations: Situations) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:
-        """Places among the layout's actions, or points of its box; and columns of one number for each row."""
+        """Indices into the layout's actions, or points of its box; and columns of one number for each row."""

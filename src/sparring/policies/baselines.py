@@ -1,3 +1,5 @@
+"""Simple policies: uniform random play, a plain function, and a game's own bots."""
+
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ from sparring.policies.base import Decision, Policy, Request
 from sparring.policies.distribution import Distribution, legal_actions
 
 _CALLING = 0.7  # the rest are plain replies, which is how a conversation with tools ends
+_AIM = NormalDist(GAP, 0.05)
 _DEEPEST = 4  # a schema may refer to itself
 _EXAMPLE = re.compile(r"\[[^][\n]{1,60}\]|###\w+###")
 _SPEAKER = re.compile(r"^\[[^][\n]+\] (?=[\w\[])|^\[GAME\]", re.MULTILINE)
@@ -36,63 +39,65 @@ class Uniform(Distribution):
 
 
 def _unlisted(view: View, seed: int) -> Action:
-    return any_action(view, seed) if view.box else _Babbler(view, seed).move()
+    return any_action(view, seed) if view.box else _RandomWriter(view, seed).write()
 
 
-class _Babbler:
-    """Makes an action out of what a view says."""
+class _RandomWriter:
+    """Writes a random action in free text, out of what a view says."""
 
     def __init__(self, view: View, seed: int) -> None:
-        self._tools, self._draw = view.tools, Random(seed)
+        self._tools, self._rng = view.tools, Random(seed)
         heard = [message.content for message in view.messages if message.role != "assistant"]
         self._text = _SPEAKER.sub("", "\n".join([view.rules, *(heard or [view.observation])]))
         self._words = _WORD.findall(self._text) or ["pass"]
 
-    def move(self) -> str:
-        draw = self._draw
-        if self._tools and draw.random() < _CALLING:
-            tool = draw.choice(self._tools)
+    def write(self) -> str:
+        rng = self._rng
+        if self._tools and rng.random() < _CALLING:
+            tool = rng.choice(self._tools)
             return write_action("", [ToolCall(tool.name, self._object(tool.parameters, tool.parameters, 0))])
-        lines = [found for line in self._text.splitlines() if (found := _EXAMPLE.findall(line))]
-        # Brackets in a tool's result are rarely moves, and a lone example may be the word that ends a conversation.
+        lines = list(filter(None, map(_EXAMPLE.findall, self._text.splitlines())))
+        # Brackets in a tool's result are rarely actions, and a lone example may be the word that ends a conversation.
         doubtful = self._tools or len({example for line in lines for example in line}) == 1
-        if not lines or (doubtful and draw.random() < 0.5):
+        if not lines or (doubtful and rng.random() < 0.5):
             return self._phrase()
-        return draw.choice(lines[-1] if draw.random() < 0.8 else draw.choice(lines))  # the last is likeliest to hold
+        return rng.choice(lines[-1] if rng.random() < 0.8 else rng.choice(lines))  # the last is likeliest to hold
 
     def _phrase(self) -> str:
-        start = self._draw.randrange(len(self._words))
-        return " ".join(self._words[start : start + self._draw.choice((1, 1, 2, 3))])
+        start = self._rng.randrange(len(self._words))
+        return " ".join(self._words[start : start + self._rng.choice((1, 1, 2, 3))])
 
     def _object(self, schema: Mapping[str, Any], root: Mapping[str, Any], depth: int) -> dict[str, Any]:
         return {
             name: self._value(part, root, depth + 1)
             for name, part in schema.get("properties", {}).items()
-            if name in schema.get("required", ()) or self._draw.random() < 0.5
+            if name in schema.get("required", ()) or self._rng.random() < 0.5
         }
 
     def _value(self, schema: Any, root: Mapping[str, Any], depth: int) -> Any:
-        draw, schema = self._draw, schema if isinstance(schema, Mapping) else {}
+        rng, schema = self._rng, schema if isinstance(schema, Mapping) else {}
         if depth > 2 * _DEEPEST:
             return None
         if "$ref" in schema:
             return self._value(root.get("$defs", {}).get(schema["$ref"].rpartition("/")[2]), root, depth + 1)
-        if choices := [schema["const"]] if "const" in schema else schema.get("enum"):
-            return draw.choice(choices)
+        choices = [schema["const"]] if "const" in schema else schema.get("enum")
+        if choices:
+            return rng.choice(choices)
         if forms := schema.get("anyOf") or schema.get("oneOf"):
-            return self._value(draw.choice(forms), root, depth + 1)
-        kind = draw.choice(schema["type"]) if isinstance(schema.get("type"), list) else schema.get("type")
+            return self._value(rng.choice(forms), root, depth + 1)
+        kind = rng.choice(schema["type"]) if isinstance(schema.get("type"), list) else schema.get("type")
         if kind == "object":
             return self._object(schema, root, depth)
         if kind == "array":
-            size = min(
-                max(draw.randrange(3) * (depth < _DEEPEST), schema.get("minItems", 0)), schema.get("maxItems", 9)
-            )
+            size = rng.randrange(3)
+            size = min(max(size if depth < _DEEPEST else 0, schema.get("minItems", 0)), schema.get("maxItems", 9))
             parts = schema.get("prefixItems") or [schema.get("items")] * size
             return [self._value(part, root, depth + 1) for part in parts]
         if kind in ("integer", "number"):
             return self._number(schema)
-        return draw.random() < 0.5 if kind == "boolean" else None if kind == "null" else self._phrase()
+        if kind == "boolean":
+            return rng.random() < 0.5
+        return None if kind == "null" else self._phrase()
 
     def _number(self, schema: Mapping[str, Any]) -> float:
         low, high = schema.get("minimum", -1e18), schema.get("maximum", 1e18)
@@ -101,7 +106,7 @@ class _Babbler:
         middle = (max(low, above) + min(high, below)) / 2
         for numbers in (seen, range(10), [low, high, above + 1, below - 1]):
             if fitting := [x for x in numbers if low <= x <= high and above < x < below and abs(x) < 1e17]:
-                return self._draw.choice(fitting)
+                return self._rng.choice(fitting)
         return middle
 
 
@@ -153,9 +158,6 @@ class Bot:
     def __getattr__(self, name: str) -> Any:
         """It offers whatever the player does: `act`, and perhaps `probabilities`."""
         return getattr(object.__getattribute__(self, "_policy"), name)
-
-
-_AIM = NormalDist(GAP, 0.05)
 
 
 class TwoModesExpert:

@@ -1,4 +1,4 @@
-"""Drawing an action from known probabilities."""
+"""Policies that are given by their action probabilities, and sampling from those."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +16,7 @@ class NeedsActions(SparringError):
 
 
 class Menu(NamedTuple):
-    """Every decision that one view can lead to, worked out once however often the view comes up."""
+    """The action distribution of one view, with a ready `Decision` for each action."""
 
     probabilities: Sequence[float]
     decisions: Sequence[Decision]
@@ -53,7 +53,7 @@ class Distribution(ABC):
 
 
 class Stated(Distribution):
-    """How a game gives a bot that mixes its actions: `chances(agent, view)` has one for each legal action."""
+    """A stochastic bot of a game: `chances(agent, view)` has one for each legal action."""
 
     def __init__(self, chances: Callable[[str, View], Sequence[float]]) -> None:
         self._chances = chances
@@ -65,7 +65,7 @@ class Stated(Distribution):
 def legal_actions(view: View) -> Sequence[str]:
     if not view.actions:
         raise NeedsActions(
-            "This game lists no moves to choose from, so it needs a policy that writes, such as hf:NAME."
+            "This game lists no actions to choose from, so it needs a policy that writes, such as hf:NAME."
         )
     return view.actions
 
@@ -78,8 +78,9 @@ def shown_action(row: Mapping[str, Any], legal: Sequence[str] | None) -> str | N
     if action is None or legal is None or str(action) in legal:
         return None if action is None else str(action)
     name = str(action).strip().removesuffix(".0" if isinstance(action, float) else "")  # as a frame may hold 1
-    for move in (move for move in legal if move.strip() == name):
-        return move
+    for known in legal:
+        if known.strip() == name:
+            return known
     if row.get("invalid"):
         return None
-    raise SparringError(f"has the action {action!r}. The legal moves there are {listed(legal, 12)}.")
+    raise SparringError(f"has the action {action!r}. The legal actions there are {listed(legal, 12)}.")

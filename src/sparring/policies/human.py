@@ -69,17 +69,18 @@ def _ask(view: View) -> str:
             typed = _read_line()
             if typed.casefold() == _QUIT and typed not in (view.actions or ()):
                 raise Quit("You quit before the last episode ended.")
-            return _free_text(typed, view.tools) if view.actions is None else _listed_move(typed, view.actions)
+            return _free_text(typed, view.tools) if view.actions is None else _listed_action(typed, view.actions)
         except _Typo as typo:
             _say(f"{typo} To stop, type {_QUIT}.")
 
 
-def _listed_move(typed: str, actions: Sequence[str]) -> str:
+def _listed_action(typed: str, actions: Sequence[str]) -> str:
     for name in (typed, typed.removeprefix("[").removesuffix("]").strip()):
         alike = [action for action in actions if action.casefold().split() == name.casefold().split()]
         if name in actions or len(alike) == 1:
             return name if name in actions else alike[0]
-    if typed in (numbers := _numbers(actions)):
+    numbers = _numbers(actions)
+    if typed in numbers:
         return numbers[typed]
     nearest = get_close_matches(typed, actions, n=1)
     raise _Typo(f"{typed!r} is not one of the moves." + (f" Did you mean {nearest[0]!r}?" if nearest else ""))

@@ -1,11 +1,11 @@
-"""The one definition of "the distribution", shared by sampling and training so that the two cannot differ."""
+"""The softmax over actions or tokens, shared by sampling and training so that the two cannot differ."""
 
 import torch
 from torch import Tensor
 
 
 def log_distribution(logits: Tensor, temperature: float) -> Tensor:
-    """Log-probabilities along the last axis. A logit of -inf is an action that cannot be made."""
+    """Log-probabilities along the last axis. A logit of -inf is an action that cannot be taken."""
     if logits.dtype != torch.float64:
         logits = logits.float()
     if temperature == 0:
@@ -18,7 +18,7 @@ def logprob_and_entropy(log_probs: Tensor, chosen: Tensor, *, entropy: bool = Tr
     logprob = log_probs.gather(-1, chosen[:, None])[:, 0]
     if not entropy:
         return torch.stack([logprob, torch.zeros_like(logprob)])
-    finite = log_probs.clamp(min=-1e4)  # or an impossible move would add 0 * -inf
+    finite = log_probs.clamp(min=-1e4)  # or an impossible action would add 0 * -inf
     return torch.stack([logprob, -(finite.exp() * finite).sum(-1)])
 
 

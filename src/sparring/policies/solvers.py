@@ -1,3 +1,5 @@
+"""OpenSpiel's solvers as policies: CFR+ and Monte Carlo tree search."""
+
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY
 from typing import Any
@@ -76,7 +78,7 @@ class MCTS:
     deal, so it never peeks, but it plays such games poorly.
 
     Attributes:
-        iterations: Searches per move.
+        iterations: Searches per action.
         rollouts: Random games that value each new leaf.
         exploration: The UCT constant.
     """
@@ -92,7 +94,7 @@ class MCTS:
     def _search(self, request: Request) -> str:
         state = request.branch(request.seed) if request.branch else None
         if not isinstance(state, OpenSpielState) or state.game.simultaneous:
-            raise SparringError("mcts plays only OpenSpiel games in which one player moves at a time.")
+            raise SparringError("mcts plays only OpenSpiel games in which one player acts at a time.")
         bot = pyspiel.MCTSBot(
             game=state.game.spiel,
             evaluator=pyspiel.RandomRolloutEvaluator(self.rollouts, derive(request.seed, "rollouts") % 2**31),

@@ -1,4 +1,4 @@
-"""Whether a table is one for this game. Playing uniformly where it has no entry would hide that it is not."""
+"""Checks that a tabular policy fits a game. Playing uniformly where it has no entry would hide a misfit."""
 
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Mapping
@@ -9,11 +9,11 @@ from typing import Any
 
 from sparring.core.errors import SparringError, crashes_explained, listed
 from sparring.core.seeding import derive
-from sparring.games import EnumerableGame, Game, View
-from sparring.games.base import any_action, name_of, on_split
+from sparring.games import Game, View
+from sparring.games.base import GameInfo, any_action, close_state, name_of, on_split
 from sparring.games.logged import LoggedGame
 
-EVERY_SEAT = "*"  # stands for any agent that has no entry of its own
+EVERY_AGENT = "*"  # stands for any agent that has no entry of its own
 Entry = tuple[str, str]  # an agent and an observation
 Entries = Mapping[Entry, Collection[str]]  # with actions, of which a state must allow one to match, if there are any
 
@@ -46,7 +46,7 @@ def check_trained(label: str, entries: Entries, trained_on: Collection[str], gam
         check_written(label, entries, trained_on, game)
         return
     search = _Search(game, entries, until=min(1, len(entries)))
-    other_tasks = trained_on and getattr(game, "task_count", None)  # of a list, it may well have met none
+    other_tasks = trained_on and GameInfo(game).task_count  # of a list, it may well have met none
     if entries and not search.matched and not other_tasks and (search.complete or search.has_fixed_opening):
         raise SparringError(f"{label} knows no state of {name}. {search.explain(next(iter(entries)))} {_ESCAPE}")
 
@@ -62,12 +62,12 @@ class _Search:
 
     def __init__(self, game: Game, entries: Entries, until: int) -> None:
         """It stops as soon as `until` entries are matched."""
-        self._games = [game, *(on_split(game, split) for split in getattr(game, "splits", ()))]
+        self._games = [game, *(on_split(game, split) for split in GameInfo(game).splits)]
         self._entries, self._episodes = entries, 0
         self.matched: set[Entry] = set()
         self.met: Counter[Entry] = Counter()
         self.complete = self.has_fixed_opening = False
-        self._moves: dict[Entry, float] = {}
+        self._action_counts: dict[Entry, float] = {}
         if until and not isinstance(game, LoggedGame):
             with crashes_explained(f"{name_of(game)} could not be searched for the states of a table."):
                 self._match(until)
@@ -75,19 +75,20 @@ class _Search:
     def explain(self, entry: Entry) -> str:
         """Why an entry has no match."""
         agent, observation = entry
-        seen = [text for other, text in self.met if agent in (other, EVERY_SEAT)]
+        seen = [text for other, text in self.met if agent in (other, EVERY_AGENT)]
         if observation in seen:
-            return f"At {observation!r:.120}, the game allows none of its moves, {listed([*self._entries[entry]])}."
+            return f"At {observation!r:.120}, the game allows none of its actions, {listed([*self._entries[entry]])}."
         nearest = get_close_matches(observation, seen[:_COMPARED], n=1, cutoff=0)
-        instead = f"The game's nearest is {nearest[0]!r:.120}." if nearest else "That agent never moves in the game."
+        instead = f"The game's nearest is {nearest[0]!r:.120}." if nearest else "That agent never acts in the game."
         return f"It has {observation!r:.120} for {agent}. {instead}"
 
     def _match(self, until: int) -> None:
         for agent, view in self._decisions():
             self.met[agent, view.observation] += 1
-            self._moves[agent, view.observation] = len(view.actions) if view.actions else inf
-            for entry in self._entries.keys() & {(agent, view.observation), (EVERY_SEAT, view.observation)}:
-                if not (actions := self._entries[entry]) or not set(actions).isdisjoint(view.actions or ()):
+            self._action_counts[agent, view.observation] = len(view.actions) if view.actions else inf
+            for entry in self._entries.keys() & {(agent, view.observation), (EVERY_AGENT, view.observation)}:
+                actions = self._entries[entry]
+                if not actions or not set(actions).isdisjoint(view.actions or ()):
                     self.matched.add(entry)
             if len(self.matched) >= until:
                 return
@@ -96,19 +97,24 @@ class _Search:
         while self._episodes < _EPISODES and self.met.total() < _DECISIONS:
             yield from _random_episode(self._games[self._episodes % len(self._games)], derive("fit", self._episodes))
             self._episodes += 1
-        seats = {agent for agent, _ in self._entries}
-        always = [entry for entry, count in self.met.items() if count >= self._episodes and self._moves[entry] < inf]
-        self.has_fixed_opening = any(seats & {agent, EVERY_SEAT} for agent, _ in always)
-        if not isinstance(game := self._games[0], EnumerableGame):
-            self.complete = all(count >= _OFTEN * self._moves[entry] for entry, count in self.met.items())
-        elif not hasattr(game, "estimate_size") or game.estimate_size() < 10 * _STATES:
+        agents = {agent for agent, _ in self._entries}
+        always = [
+            entry for entry, count in self.met.items() if count >= self._episodes and self._action_counts[entry] < inf
+        ]
+        self.has_fixed_opening = any(agents & {agent, EVERY_AGENT} for agent, _ in always)
+        info = GameInfo(self._games[0])
+        if not info.starts:
+            self.complete = all(count >= _OFTEN * self._action_counts[entry] for entry, count in self.met.items())
+        elif not info.estimate_size or info.estimate_size() < 10 * _STATES:
             yield from self._every_decision()
 
     def _every_decision(self) -> Iterator[tuple[str, View]]:
+        """Breadth first and lazily. A `GameGraph` cannot stop at a match, and refuses a game with a cycle."""
         games: Any = self._games
         unvisited, keys = deque(state for game in games for _, state in game.starts()), set[Any]()
         while unvisited and len(keys) < _STATES:
-            if (state := unvisited.popleft()).key() in keys or not state.to_act():
+            state = unvisited.popleft()
+            if state.key() in keys or not state.to_act():
                 continue
             keys.add(state.key())
             views = {agent: state.view(agent) for agent in state.to_act()}
@@ -129,8 +135,8 @@ def _random_episode(game: Game, seed: int) -> Iterator[tuple[str, View]]:
             actions = {agent: any_action(view, seed, step, agent) for agent, view in views.items()}
             if not actions or None in actions.values():
                 return
-            if (outcome := state.step(actions)).terminated or outcome.truncated:
+            outcome = state.step(actions)
+            if outcome.terminated or outcome.truncated:
                 return
     finally:
-        if hasattr(state, "close"):
-            state.close()
+        close_state(state)

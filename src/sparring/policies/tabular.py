@@ -1,4 +1,7 @@
-"""A softmax per observation. It plays with NumPy alone; only training needs torch."""
+"""Tabular policies: a fixed strategy from a JSON file, and a trainable softmax for each observation.
+
+Both play with NumPy alone; only training needs torch.
+"""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -14,7 +17,7 @@ from sparring.core.io import check_version, read_json, write_json
 from sparring.games import Game, View
 from sparring.policies.base import Decision, Request, Scores
 from sparring.policies.distribution import Distribution, legal_actions, shown_action
-from sparring.policies.table_fit import EVERY_SEAT, check_trained, check_written
+from sparring.policies.table_fit import EVERY_AGENT, check_trained, check_written
 from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints, first_rows
 
@@ -22,11 +25,12 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-# A strategy written out in a JSON file.
-
 VERSION = 1
 Strategy = dict[str, dict[str, dict[str, float]]]  # agent, observation, action
 _ROUNDING = 0.011  # three times 0.33 is a distribution
+
+_LOGITS_VERSION = 1
+_BLOCK = 4096  # the table grows by whole blocks, so that no weight ever changes shape under the optimiser
 
 
 class Table(Distribution):
@@ -65,14 +69,14 @@ class Table(Distribution):
         if self._several_games:
             check_trained(self.path, entries, self._games, game)
             return
-        for agent in self.strategy.keys() - {EVERY_SEAT, *game.agents}:
-            raise unknown(f"agent in {self.path},", agent, game.agents)
+        if strangers := self.strategy.keys() - {EVERY_AGENT, *game.agents}:
+            raise unknown(f"agent in {self.path},", min(strangers), game.agents)
         if self._fill_gaps:
             check_written(self.path, entries, self._games, game)
 
     def distribution(self, agent: str, view: View) -> list[float]:
         legal = legal_actions(view)
-        row = self.strategy.get(agent, self.strategy.get(EVERY_SEAT, {})).get(view.observation)
+        row = self.strategy.get(agent, self.strategy.get(EVERY_AGENT, {})).get(view.observation)
         if row is None:
             if self._fill_gaps:
                 return [1 / len(legal)] * len(legal)
@@ -82,7 +86,7 @@ class Table(Distribution):
             )
         for action in row.keys() - set(legal):
             if row[action]:
-                raise unknown(f"move in {self.path}, for {agent} at {view.observation!r}:", action, legal)
+                raise unknown(f"action in {self.path}, for {agent} at {view.observation!r}:", action, legal)
         return [row.get(action, 0.0) for action in legal]
 
     def _object(self, value: Any, place: str) -> Mapping[str, Any]:
@@ -105,16 +109,12 @@ def write_table(path: Path, strategy: Strategy, *, complete: bool = True, games:
     write_json(path, {"version": VERSION, **about, "agents": strategy})
 
 
-_LOGITS_VERSION = 1
-_BLOCK = 4096  # the table grows by whole blocks, so that no weight ever changes shape under the optimiser
-
-
 class TrainableTable(Distribution):
     """One logit per agent, observation and action. It starts uniform and grows as it meets new states.
 
     Attributes:
         start: A checkpoint folder to go on from.
-        shared: All seats have the same logits, as they do with a language model.
+        shared: All agents have the same logits, as they do with a language model.
         any_game: Play, or go on training, even in a game whose states are not those that it was trained on.
     """
 
@@ -129,8 +129,9 @@ class TrainableTable(Distribution):
         self._weights: dict[str, Tensor] = {}
         if start:
             path = Path(start) / "logits.json"
-            check_version(path, saved := read_json(path), _LOGITS_VERSION)
-            self.shared |= any(agent == EVERY_SEAT for agent, *_ in saved["logits"])
+            saved = read_json(path)
+            check_version(path, saved, _LOGITS_VERSION)
+            self.shared |= any(agent == EVERY_AGENT for agent, *_ in saved["logits"])
             self._games.update(saved.get("games", ()))
             for entry in saved["logits"]:
                 self.assign(*entry)
@@ -144,7 +145,9 @@ class TrainableTable(Distribution):
 
     def check_game(self, game: Game) -> None:
         if not self.any_game:
-            check_trained(f"The table of {self.start}" if self.start else "The table", self._moves(), self._games, game)
+            check_trained(
+                f"The table of {self.start}" if self.start else "The table", self._known_actions(), self._games, game
+            )
 
     def start_training(self, seed: int) -> None:
         """Nothing to draw: every logit starts at 0."""
@@ -193,15 +196,15 @@ class TrainableTable(Distribution):
         logits = [[*key, self._logit(*key)] for key in self._slots]
         write_json(folder / "logits.json", {"version": _LOGITS_VERSION, "games": sorted(self._games), "logits": logits})
         strategy: Strategy = {}
-        for (agent, observation), legal in self._moves().items():
+        for (agent, observation), legal in self._known_actions().items():
             chances = self._softmax(agent, observation, legal)
             strategy.setdefault(agent, {})[observation] = dict(zip(legal, chances, strict=True))
         write_table(folder / "table.json", strategy, complete=False, games=self._games)
         escape = {"any_game": True} if self.any_game else {}
         return {"kind": "trainable-table", "start": ".", "shared": self.shared, **escape}
 
-    def _moves(self) -> dict[tuple[str, str], list[str]]:
-        """For each agent and observation, those that have a logit."""
+    def _known_actions(self) -> dict[tuple[str, str], list[str]]:
+        """For each agent and observation, the actions that have a logit."""
         actions: dict[tuple[str, str], list[str]] = {}
         for agent, observation, action in self._slots:
             actions.setdefault((agent, observation), []).append(action)
@@ -227,16 +230,17 @@ class TrainableTable(Distribution):
     def _softmax(self, agent: str, observation: str, legal: Sequence[str]) -> list[float]:
         logits = [self._logit(agent, observation, action) for action in legal]
         top = max(logits)
-        total = sum(odds := [exp(logit - top) for logit in logits])
+        odds = [exp(logit - top) for logit in logits]
+        total = sum(odds)
         return [x / total for x in odds]
 
     def _logit(self, agent: str, observation: str, action: str) -> float:
-        slot = self._slots.get((EVERY_SEAT if self.shared else agent, observation, action))
+        slot = self._slots.get((EVERY_AGENT if self.shared else agent, observation, action))
         return 0.0 if slot is None else float(self._blocks[slot // _BLOCK][slot % _BLOCK])
 
     def _claim(self, agent: str, observation: str, action: str) -> int:
         """The slot of a logit. Only training claims slots, so evaluation cannot change a run."""
-        slot = self._slots.setdefault((EVERY_SEAT if self.shared else agent, observation, action), len(self._slots))
+        slot = self._slots.setdefault((EVERY_AGENT if self.shared else agent, observation, action), len(self._slots))
         if slot == len(self._blocks) * _BLOCK:
             self._blocks.append(np.zeros(_BLOCK))
         return slot

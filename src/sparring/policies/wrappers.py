@@ -1,4 +1,7 @@
-"""Several policies that act as one, each in its own seats."""
+"""Policies that wrap others: greedy, teacher-forced and one for each agent; and sampling several candidates from one.
+
+`DriverOnly` is how a policy that must stay in the user's process refuses to play on a worker.
+"""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -16,12 +19,12 @@ from sparring.policies.distribution import legal_actions
 from sparring.policies.loading import load_policy
 from sparring.runs import Checkpoint
 
-# Policies that play only in the process that the user started, and never on a worker.
-
 ON_WORKER = "SPARRING_WORKER"  # in the environment, so that a game's own threads and processes know it too
 API = "an API model has its key, its cache and its limits here"
 NETWORK = "a small network plays them, whose numbers would round differently in smaller batches"
 PERSON = "a person, or a policy that learns between episodes, takes them one by one"
+
+_SUMMED = ("cached_tokens", "reasoning_tokens", "cost", "seconds", "scorer_calls")
 
 
 class DriverOnly(BaseException):
@@ -60,12 +63,14 @@ class Taught:
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         memories = [request.memory or (None, None) for request in requests]
-        shown = self.teacher.act([replace(r, memory=memory[0]) for r, memory in zip(requests, memories, strict=True)])
-        return [self._follow(replace(r, memory=m[1]), d) for r, m, d in zip(requests, memories, shown, strict=True)]
+        for_teacher = [replace(r, memory=memory) for r, (memory, _) in zip(requests, memories, strict=True)]
+        for_student = [replace(r, memory=memory) for r, (_, memory) in zip(requests, memories, strict=True)]
+        return [self._follow(*pair) for pair in zip(for_student, self.teacher.act(for_teacher), strict=True)]
 
     def _follow(self, request: Request, shown: Decision) -> Decision:
         paid = {key: x for key, x in shown.columns.items() if key == "cost"}
-        if (action := request.view.accepted(shown.action)) is None:
+        action = request.view.accepted(shown.action)
+        if action is None:
             return replace(shown, columns=paid, memory=(shown.memory, request.memory))
         slips = uniform(request.seed, "slip") < self.epsilon
         slip = any_action(request.view, request.seed, "to") if slips else None
@@ -74,9 +79,14 @@ class Taught:
 
 
 class ByAgent:
+    """Several policies that act as one, each for its own agents."""
+
     def __init__(self, policies: Mapping[str, Policy]) -> None:
         self.policies = policies
-        self.batch_invariant = not any(PolicyInfo(policy).needs_fixed_batches for policy in policies.values())
+
+    @property
+    def batch_invariant(self) -> bool:
+        return not any(PolicyInfo(policy).needs_fixed_batches for policy in self.policies.values())
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         return decide([self._policy_of(request.agent) for request in requests], requests)
@@ -91,7 +101,8 @@ class ByAgent:
 
     def check_game(self, game: Game) -> None:
         for agent, policy in self.policies.items():
-            if agent in game.agents and (check_game := PolicyInfo(policy).check_game):
+            check_game = PolicyInfo(policy).check_game
+            if check_game and agent in game.agents:
                 check_game(game)
 
     def forget(self) -> None:
@@ -101,14 +112,14 @@ class ByAgent:
     def _policy_of(self, agent: str) -> Policy:
         if agent not in self.policies:
             raise SparringError(
-                f"This run trained roles for {', '.join(self.policies)}, and none for {agent}. Give that seat "
+                f"This run trained roles for {', '.join(self.policies)}, and none for {agent}. Give that agent "
                 "another policy, such as one of the roles: RUN(role=NAME)."
             )
         return self.policies[agent]
 
 
 class StoredRoles(ByAgent):
-    """What RUN stands for if it trained several roles: each plays the seats that it was trained in."""
+    """What RUN stands for if it trained several roles: each plays the agents that it was trained for."""
 
     def __init__(self, folder: str, agents: Mapping[str, str], *, any_game: bool | None = None) -> None:
         self.folder, self.agents, self.any_game = folder, dict(agents), any_game
@@ -120,27 +131,22 @@ class StoredRoles(ByAgent):
             super().check_game(game)
 
 
-# Several tries of one policy at the same decision, and what they cost.
-
-_SUMMED = ("cached_tokens", "reasoning_tokens", "cost", "seconds", "scorer_calls")
-
-
 def propose(policies: Sequence[Policy], requests: Sequence[Request], n: int) -> list[list[Decision]]:
-    """All in one batch. The first try has the request's own seed, so it is what the policy would have done."""
+    """Sample n candidates for each request, in one batch. The first has the request's own seed, as in plain play."""
     tries = [replace(r, seed=derive(r.seed, "candidate", k) if k else r.seed) for r in requests for k in range(n)]
     decisions = decide([policy for policy in policies for _ in range(n)], tries)
     return [decisions[start : start + n] for start in range(0, len(decisions), n)]
 
 
 def usable(candidates: Sequence[Decision], view: View) -> list[Decision]:
-    """The legal ones. Without any, the least bad stands: an invalid reply, a full context, or last an outage."""
+    """The legal candidates. Without any, the least bad stands: an invalid reply, a full context, or last an outage."""
     answered = [x for x in candidates if x.error is None and x.truncated is None]
     legal = [replace(x, action=action) for x in answered if (action := view.accepted(x.action)) is not None]
     return legal or (answered or [x for x in candidates if x.error is None] or list(candidates))[:1]
 
 
 def distinct(candidates: Iterable[Decision]) -> list[Decision]:
-    """The first that makes each action."""
+    """The first candidate with each action."""
     firsts: dict[Any, Decision] = {}
     for candidate in candidates:
         firsts.setdefault(str(candidate.action), candidate)
@@ -148,7 +154,7 @@ def distinct(candidates: Iterable[Decision]) -> list[Decision]:
 
 
 def spent(calls: Iterable[Mapping[str, Any]]) -> dict[str, float]:
-    """The columns that sum up these decisions' columns. A local model's have the tokens, and an API's their numbers."""
+    """The total usage of these decisions. A local model's columns have the tokens, and an API's their counts."""
     totals = dict[str, float](calls=0, input_tokens=0, output_tokens=0)
     for columns in calls:
         totals["calls"] += columns.get("calls", 1)

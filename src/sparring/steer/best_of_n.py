@@ -1,3 +1,5 @@
+"""Best-of-n sampling at each decision."""
+
 from collections.abc import Sequence
 from math import fsum
 
@@ -9,13 +11,13 @@ from sparring.policies import Decision, Request
 from sparring.policies.base import knows_probabilities
 from sparring.policies.distribution import legal_actions
 from sparring.policies.wrappers import distinct, propose, usable
-from sparring.steer.scorer import Ballot
+from sparring.steer.scorer import Ballot, ScorerInfo
 from sparring.steer.steered import Steered, settled
 
 
 @dataclass(kw_only=True, eq=False, config=STRICT)
 class BestOfN(Steered):
-    """At each decision, asks a `base` policy n times and makes the action that a `scorer` likes best.
+    """At each decision, asks a `base` policy n times and takes the action that a `scorer` likes best.
 
         P(a) = F(a)^n - (F(a) - base(a))^n,  F(a) = the base's mass on the actions that score at most as a does
 
@@ -37,20 +39,21 @@ class BestOfN(Steered):
         scores = iter(self.scored([ballot for ballot, count in zip(ballots, choices, strict=True) if count > 1]))
         decisions = []
         for own, ballot, count in zip(tries, ballots, choices, strict=True):
-            best = (row := next(scores)).index(max(row)) if count > 1 else 0
+            row = next(scores) if count > 1 else [0.0]
+            best = row.index(max(row))
             calls, failed = [x.columns for x in own], sum(x.error is not None for x in own)
             decisions.append(settled(ballot.candidates[best], calls, count if count > 1 else 0, failed_calls=failed))
         return decisions
 
     def probabilities(self, requests: Sequence[Request]) -> list[list[float]] | None:
-        if not (getattr(self.scorer, "by_move", False) and knows_probabilities(self.policy)):
+        if not (ScorerInfo(self.scorer).by_move and knows_probabilities(self.policy)):
             return None
         scores = self.scored([Ballot(r, [Decision(action) for action in legal_actions(r.view)]) for r in requests])
         return [best_of(*both, self.n) for both in zip(self.policy.probabilities(requests), scores, strict=True)]
 
 
 def best_of(chances: Sequence[float], scores: Sequence[float], n: int) -> list[float]:
-    """Moves that score the same share their chance as the base would."""
+    """The action probabilities of best-of-n. Actions that score the same share theirs as the base would."""
     result, pairs, total = [], list(zip(chances, scores, strict=True)), fsum(chances)
     for chance, score in pairs:
         below, level = fsum(p for p, x in pairs if x < score) / total, fsum(p for p, x in pairs if x == score) / total

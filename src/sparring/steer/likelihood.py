@@ -1,4 +1,4 @@
-"""How likely a table, a network or a language model finds moves that another policy has proposed."""
+"""Log-probabilities, under a table, a network or a language model, of actions that another policy proposed."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from sparring.tables.table import Floats, Ints, sum_by
 
 
 class Move(NamedTuple):
-    """The model reads the view alone, whatever the policy that proposed the action remembers."""
+    """An action to score. The model reads the view alone, whatever the policy that proposed it remembers."""
 
     agent: str
     view: View
@@ -24,7 +24,7 @@ class Move(NamedTuple):
 
 
 def rows_for(model: Any, actions: Sequence[Move]) -> tuple[Steps, Ints]:
-    """A table that the model can `score`, and which move each of its positions belongs to."""
+    """A table that the model can `score`, and which action each of its positions belongs to."""
     rows = list[dict[str, Any]]()
     for agent, view, action in actions:
         followed = model.follow(Request(view=view, agent=agent), action)
@@ -32,11 +32,12 @@ def rows_for(model: Any, actions: Sequence[Move]) -> tuple[Steps, Ints]:
             raise SparringError(f"The scorer cannot read this view. {followed.truncated}")
         seen = {"observation": view.observation, "features": view.features, "legal": view.actions}
         rows.append({"episode": len(rows), "reward": 0.0, "agent": agent, "action": action, **seen, **followed.columns})
-    return (steps := Steps(rows)), np.repeat(np.arange(len(rows)), token_counts(steps))
+    steps = Steps(rows)
+    return steps, np.repeat(np.arange(len(rows)), token_counts(steps))
 
 
 def token_logprobs(model: Any, actions: Sequence[Move]) -> tuple[Floats, Ints]:
-    """At each position, and the action that it belongs to."""
+    """The log-probability at each position, and the action that it belongs to."""
     import torch
 
     steps, owner = rows_for(model, actions)
@@ -48,7 +49,7 @@ def token_logprobs(model: Any, actions: Sequence[Move]) -> tuple[Floats, Ints]:
 
 
 def logprobs(model: Any, actions: Sequence[Move]) -> Floats:
-    """Of each whole move. Listed ones need no more than the model's probabilities."""
+    """The log-probability of each whole action. Listed ones need no more than the model's probabilities."""
     if actions and not (all(move.view.actions for move in actions) and knows_probabilities(model)):
         found, owner = token_logprobs(model, actions)
         return sum_by(owner, found, len(actions))

@@ -1,3 +1,5 @@
+"""Sequential Monte Carlo at test time over the episodes that a base policy would play."""
+
 from collections.abc import Sequence
 from dataclasses import dataclass as plain
 from itertools import count
@@ -12,6 +14,7 @@ from sparring.core.errors import SparringError
 from sparring.core.registry import STRICT
 from sparring.core.seeding import derive, pick
 from sparring.play.tree_search import Node
+from sparring.steer.scorer import ScorerInfo
 from sparring.steer.searching import Search, Searching
 
 
@@ -19,7 +22,7 @@ class Particle(NamedTuple):
     """A point of an episode, the agent's actions up to it, and the potential that its weight is counted from."""
 
     node: Node
-    moves: int = 0
+    actions: int = 0
     since: float = 0.0
 
 
@@ -64,10 +67,10 @@ class Particles(Searching):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if (self.resample_at or self.scorer is not None) and not hasattr(self.scorer, "values"):
+        if (self.resample_at or self.scorer is not None) and not ScorerInfo(self.scorer).values:
             raise SparringError(
                 "To resample, particles needs a `scorer` that has `values`, such as exact-q. With one that only ranks "
-                "moves, use best-of-n or tree-search."
+                "actions, use best-of-n or tree-search."
             )
 
     def search(self, searches: Sequence[Search]) -> None:
@@ -76,7 +79,8 @@ class Particles(Searching):
         adaptive = self.resample_at is None and self.scorer is not None
         for step in count(1) if adaptive else sorted({*(self.resample_at or ())}):
             self._play(swarms, step)
-            if not (going := [swarm for swarm in swarms if swarm.going]):
+            going = [swarm for swarm in swarms if swarm.going]
+            if not going:
                 break
             potential = self.worth([(swarm.search, x.node) for swarm in going for x in swarm.particles])
             for swarm in going:
@@ -99,17 +103,17 @@ class Particles(Searching):
         """Until each particle has made so many actions, or has ended. One that fails drops out."""
 
         def is_behind(particle: Particle) -> bool:
-            return particle.moves < actions and not particle.node.ended
+            return particle.actions < actions and not particle.node.ended
 
         while behind := [x for swarm in swarms for x in swarm.particles if is_behind(x)]:
-            lines = iter(self.explorer.roll_out([x.node for x in behind], [actions - x.moves for x in behind]))
+            lines = iter(self.explorer.roll_out([x.node for x in behind], [actions - x.actions for x in behind]))
             for swarm in swarms:
                 before, swarm.particles = swarm.particles, []
                 for x in before:
                     if not is_behind(x):
                         swarm.particles.append(x)
                     elif (line := next(lines)) and (chain := x.node.follow(line)):
-                        swarm.particles.append(Particle(chain[-1], x.moves + len(chain), x.since))
+                        swarm.particles.append(Particle(chain[-1], x.actions + len(chain), x.since))
 
     def _final(self, swarm: Swarm) -> Node:
         ends = [x.node for x in swarm.particles]

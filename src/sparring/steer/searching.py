@@ -1,4 +1,4 @@
-"""What the policies that search as they play share: redrawn worlds, the route that was found, and the bill."""
+"""The base of the policies that search as they play: determinized worlds, the planned route, and what it cost."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -35,7 +35,7 @@ class Memory(NamedTuple):
 
     Attributes:
         base: The base's own memory.
-        ahead: The actions that are still planned, each with the view in which to make it.
+        ahead: The actions that are still planned, each with the view in which to take it.
         adrift: No world could be made. A replay only gets harder as the episode goes on, so it tries no more.
     """
 
@@ -46,7 +46,7 @@ class Memory(NamedTuple):
 
 @plain(eq=False)
 class Search:
-    """For one decision.
+    """The search for one decision.
 
     Attributes:
         roots: One in each redrawn world. `lost` are those whose world could not be made.
@@ -78,12 +78,12 @@ class Onward:
 
 @dataclass(kw_only=True, eq=False, config=STRICT)
 class Searching(Steered):
-    """It follows the route that it found for as long as it sees what it expected, and then searches again.
+    """A policy that searches. It follows its route while it sees what it expected, and then searches again.
 
     Attributes:
-        others: Who is assumed to play the other seats. By default the base.
+        others: Who is assumed to play the other agents. By default the base.
         max_turns: A branch is cut off after this many decisions.
-        invalid: What an invalid action leads to in a branch: `forfeit`, or a `random` move.
+        invalid: What an invalid action leads to in a branch: `forfeit`, or a `random` action.
     """
 
     scorer: Any = None
@@ -97,7 +97,7 @@ class Searching(Steered):
         self._rest = self.policy if self.others is None else load_policy(self.others, self.game)
         if PolicyInfo(self._rest).ended:
             raise SparringError("A person, or a policy that learns between episodes, cannot play in a search.")
-        self._seats = dict.fromkeys(players_of(self.game), ("others", self._rest)) | load_npcs(self.game)
+        self._policies = dict.fromkeys(players_of(self.game), ("others", self._rest)) | load_npcs(self.game)
         self._warned = False
 
     @property
@@ -145,7 +145,7 @@ class Searching(Steered):
 
     def forget(self) -> None:
         super().forget()
-        for _, policy in self._seats.values():
+        for _, policy in self._policies.values():
             forget(policy)
 
     def as_table(self) -> dict[str, Any]:
@@ -155,9 +155,9 @@ class Searching(Steered):
     def _spec(self, request: Request, number: int) -> EpisodeSpec:
         if request.branch is None:
             raise SparringError("A policy that searches needs an episode in progress, and was given only a view.")
-        seed, seats = derive(request.seed, "world", number), self._seats | {request.agent: ("base", self.policy)}
+        seed, policies = derive(request.seed, "world", number), self._policies | {request.agent: ("base", self.policy)}
         game, memories = Onward(self.game, request.branch), {request.agent: request.memory}
-        return EpisodeSpec(game, seats, group=seed, episode=seed, group_seed=seed, memories=memories)
+        return EpisodeSpec(game, policies, group=seed, episode=seed, group_seed=seed, memories=memories)
 
     def _decision(self, search: Search, unsteered: Decision | None) -> Decision:
         trees = [root.tree for root in (*search.roots, *search.lost)]
@@ -166,7 +166,7 @@ class Searching(Steered):
             calls.append(unsteered.columns)
             if errors and not self._warned:
                 self._warned = True
-                logging.getLogger("sparring").warning("A search failed, so its base moves alone. %s", errors[0])
+                logging.getLogger("sparring").warning("A search failed, so its base acts alone. %s", errors[0])
         chosen = unsteered or search.route[0][1]
         chosen = replace(chosen, memory=Memory(chosen.memory, search.route[1:], search.adrift))
         return settled(chosen, calls, search.scorer_calls, failed_branches=len(errors))
@@ -180,8 +180,9 @@ def _check_game(game: Game | None) -> None:
     check_repeatable(game)
     state = game.start(0)
     try:
-        for agent in state.to_act()[:1]:
-            if branch := StateInfo(state).branch:
+        if movers := state.to_act():
+            agent, branch = movers[0], StateInfo(state).branch
+            if branch:
                 branch(agent, 0)  # it may refuse
             elif len(game.agents) > 1:
                 raise _unsearchable(game, "cannot redraw what a player does not see")

@@ -1,4 +1,4 @@
-"""What all steered policies share: a frozen base, a scorer, and the count of what they spend."""
+"""The base of the steered policies: a frozen base policy, a scorer, and the count of what they spend."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from sparring.core import registry
 from sparring.core.errors import SparringError
 from sparring.games.base import name_of
 from sparring.policies import Decision, load_policy
-from sparring.policies.base import forget
+from sparring.policies.base import PolicyInfo, forget
 from sparring.policies.loading import describe_policy
 from sparring.policies.wrappers import spent
 from sparring.steer.scorer import Ballot, LoadedScorer, TrainableScorer, load_scorer, save_scorer
@@ -27,7 +27,7 @@ _SAID = ("legal", "messages", "response", "reasoning", "finish_reason", "cached"
 
 @dataclass(kw_only=True, eq=False, config=registry.STRICT)
 class Steered:
-    """A run trains its scorer, and never its base.
+    """A frozen policy that a scorer steers as it plays. A run trains the scorer, and never the base.
 
     Attributes:
         base: Any policy. It proposes the actions.
@@ -42,7 +42,7 @@ class Steered:
 
     def __post_init__(self) -> None:
         self.policy = load_policy(self.base, self.game)
-        if hasattr(self.policy, "ended"):
+        if PolicyInfo(self.policy).ended:
             raise SparringError("A person, or a policy that learns between episodes, cannot be the base of another.")
         self._named_scorer = self.scorer
         self.scorer, self._folder, games = self.find_scorer()
@@ -71,7 +71,7 @@ class Steered:
 
     @property
     def typical_learning_rate(self) -> float | None:
-        return getattr(self.scorer, "typical_learning_rate", None)
+        return PolicyInfo(self.scorer).typical_learning_rate
 
     def start_training(self, seed: int) -> None:
         if not isinstance(self.scorer, TrainableScorer):

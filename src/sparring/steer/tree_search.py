@@ -1,3 +1,5 @@
+"""Tree search at test time over the actions that a base policy proposes."""
+
 from collections.abc import Iterator, Mapping, Sequence
 from math import inf, log, sqrt
 from statistics import fmean
@@ -10,13 +12,13 @@ from sparring.play.episode import Episode
 from sparring.play.tree_search import Node, Tree, back_propagate, search
 from sparring.policies import Decision
 from sparring.policies.wrappers import distinct, propose, usable
-from sparring.steer.scorer import Ballot
+from sparring.steer.scorer import Ballot, ScorerInfo
 from sparring.steer.searching import Search, Searching
 
 
 @dataclass(kw_only=True, eq=False, config=STRICT)
 class TreeSearch(Searching):
-    """Agent Alpha: grows a tree of the different moves that a `base` proposes, and backs up the best value under each.
+    """Agent Alpha: grows a tree of the different actions that a `base` proposes, and backs up the best values.
 
         Q = max(Q, new value),  select by Q + exploration * sqrt(ln(parent's visits + 1) / (visits + 1))
 
@@ -31,8 +33,8 @@ class TreeSearch(Searching):
     Attributes:
         n: The tries of the base at each node.
         iterations: The most nodes that are expanded in each world.
-        worlds: It grows a tree in each of so many redraws of hidden things and luck, all with the same first moves, and
-            makes the one with the best mean Q. 1 is enough for a game of one agent that has neither.
+        worlds: It grows a tree in each of so many redraws of hidden things and chance, all with the same first actions,
+            and takes the one with the best mean Q. 1 is enough for a game of one agent that has neither.
     """
 
     n: PositiveInt = 5
@@ -42,7 +44,7 @@ class TreeSearch(Searching):
 
     def search(self, searches: Sequence[Search]) -> None:
         self.plant(searches, self.worlds)
-        choices = dict(self._first_moves([x for x in searches if x.roots]))
+        choices = dict(self._first_actions([x for x in searches if x.roots]))
         owners = {root.tree: x for x in choices for root in x.roots}
         self.explorer.make([(root, action) for x, actions in choices.items() for root in x.roots for action in actions])
         roots, rollouts = [root for x in choices for root in x.roots if root.children], dict[Node, Episode]()
@@ -64,12 +66,13 @@ class TreeSearch(Searching):
         for x in choices:
             self._choose(x, rollouts)
 
-    def _first_moves(self, searches: Sequence[Search]) -> Iterator[tuple[Search, list[Decision]]]:
-        """One set serves all worlds, as they look the same. A lone move needs no search."""
+    def _first_actions(self, searches: Sequence[Search]) -> Iterator[tuple[Search, list[Decision]]]:
+        """One set serves all worlds, as they look the same. A lone action needs no search."""
         tries = propose([self.policy] * len(searches), [x.request for x in searches], self.n)
         for x, own in zip(searches, tries, strict=True):
             x.roots[0].tree.calls += [decision.columns for decision in own]
-            if len(actions := distinct(usable(own, x.request.view))) > 1:
+            actions = distinct(usable(own, x.request.view))
+            if len(actions) > 1:
                 yield x, actions
             else:
                 x.route = [(x.request.view, actions[0])]
@@ -78,7 +81,7 @@ class TreeSearch(Searching):
         self, parents: Sequence[Node], owners: Mapping[Tree, Search], rollouts: dict[Node, Episode]
     ) -> dict[Node, float]:
         """What their children are worth. One whose rollout fails is dropped."""
-        if hasattr(self.scorer, "values"):
+        if ScorerInfo(self.scorer).values:
             return self.worth([(owners[node.tree], child) for node in parents for child in node.children])
         if self.scorer is not None:
             self._rank([node for node in parents if len(node.children) > 1], owners)
@@ -96,12 +99,12 @@ class TreeSearch(Searching):
             owners[node.tree].scorer_calls += len(scores)
 
     def _choose(self, found: Search, rollouts: Mapping[Node, Episode]) -> None:
-        by_move: dict[int, list[Node]] = {}
+        by_action: dict[int, list[Node]] = {}
         for child in (child for root in found.roots for child in root.children):
-            by_move.setdefault(id(child.decision), []).append(child)
-        if not by_move:
+            by_action.setdefault(id(child.decision), []).append(child)
+        if not by_action:
             return
-        best = max(by_move.values(), key=lambda children: fmean(child.value for child in children))[0]
+        best = max(by_action.values(), key=lambda children: fmean(child.value for child in children))[0]
         found.take(_best_ending(best, rollouts) if self.worlds == 1 else best)
 
 

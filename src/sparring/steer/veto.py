@@ -1,3 +1,5 @@
+"""ReAd: a critic checks a team's actions before they are taken."""
+
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,7 +22,7 @@ from sparring.steer.steered import Steered, settled
 
 @dataclass(kw_only=True, eq=False, config=STRICT)
 class Veto(Steered):
-    """A critic checks a team's actions before they are made, and the `base` is asked again for those that it rejects.
+    """A critic checks a team's actions before they are taken, and the `base` is asked again for those that it rejects.
 
         sequential: Q_j - Q_(j-1) > threshold for each agent j in turn;  joint: Q_m - Q_0 > threshold
 
@@ -48,30 +50,30 @@ class Veto(Steered):
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         places = _teams(requests, self.scorer.team)
-        talks = [_Talk([requests[place] for place in own], joint=self.mode == "joint") for own in places]
-        while going := [talk for talk in talks if talk.proposers]:
-            asked = [request for talk in going for request in talk.asking()]
+        teams = [_Proposals([requests[place] for place in own], joint=self.mode == "joint") for own in places]
+        while going := [team for team in teams if team.proposers]:
+            asked = [request for team in going for request in team.asking()]
             answers = iter(decide([self.policy] * len(asked), asked))
-            specs = [[next(answers) for _ in talk.proposers] for talk in going]
-            queries = [talk.queries(spec) for talk, spec in zip(going, specs, strict=True)]
+            plans = [[next(answers) for _ in team.proposers] for team in going]
+            queries = [team.queries(plan) for team, plan in zip(going, plans, strict=True)]
             values = iter(self.scorer.predict([query for pair in queries for query in pair]))
-            for talk, spec, pair in zip(going, specs, queries, strict=True):
-                talk.record(spec, next(values) - next(values) if pair else None)
-                if len(talk.tried) == self.n or talk.passes(self.threshold):
-                    talk.settle()
+            for team, plan, pair in zip(going, plans, queries, strict=True):
+                team.record(plan, next(values) - next(values) if pair else None)
+                if len(team.tried) == self.n or team.passes(self.threshold):
+                    team.settle()
         made = {
-            place: x for own, talk in zip(places, talks, strict=True) for place, x in zip(own, talk.made, strict=True)
+            place: x for own, team in zip(places, teams, strict=True) for place, x in zip(own, team.made, strict=True)
         }
         return [made[place] for place in range(len(requests))]
 
 
 class _Try(NamedTuple):
-    spec: Sequence[Decision]
+    plan: Sequence[Decision]
     advantage: float | None  # None if it could not be judged
 
 
-class _Talk:
-    """One team's way to its actions of one step."""
+class _Proposals:
+    """What one team has proposed and settled in one step."""
 
     def __init__(self, requests: Sequence[Request], *, joint: bool) -> None:
         self._requests, self._at_once = requests, len(requests) if joint else 1
@@ -86,7 +88,7 @@ class _Talk:
         """The objections go into the rules, which a chat does not keep, and only to a base that reads messages."""
         if not self.tried:
             return list(self.proposers)
-        reads = any("messages" in decision.columns for spec, _ in self.tried for decision in spec)
+        reads = any("messages" in decision.columns for plan, _ in self.tried for decision in plan)
         note = self._objections() if reads else ""
         return [
             replace(
@@ -95,48 +97,50 @@ class _Talk:
             for r in self.proposers
         ]
 
-    def queries(self, spec: Sequence[Decision]) -> tuple[Query, ...]:
-        """After the plan and before it. None if an action so far is not legal."""
-        actions = tuple(_move(*both) for both in zip(self._requests, [*self.made, *spec], strict=False))
+    def queries(self, plan: Sequence[Decision]) -> tuple[Query, ...]:
+        """The critic's queries after the plan and before it. Empty if an action so far is not legal."""
+        actions = tuple(_legal_action(*both) for both in zip(self._requests, [*self.made, *plan], strict=False))
         after = Query(tuple((request.agent, request.view) for request in self._requests), actions)
         return () if None in actions else (after, after.first(len(self.made)))
 
-    def record(self, spec: Sequence[Decision], advantage: float | None) -> None:
-        self.tried.append(_Try(spec, advantage))
+    def record(self, plan: Sequence[Decision], advantage: float | None) -> None:
+        self.tried.append(_Try(plan, advantage))
 
     def passes(self, threshold: float) -> bool:
         """A legal plan also passes if there is no other, or if a teammate without an action leaves nothing to judge."""
-        spec, advantage = self.tried[-1]
+        plan, advantage = self.tried[-1]
         if advantage is None:
-            return all(_move(*both) is not None for both in zip(self.proposers, spec, strict=True))
+            return all(_legal_action(*both) is not None for both in zip(self.proposers, plan, strict=True))
         return advantage > threshold or all(len(request.view.actions or ()) == 1 for request in self.proposers)
 
     def settle(self) -> None:
         judged = sum(x.advantage is not None for x in self.tried)
         best = max(self.tried, key=lambda x: -inf if x.advantage is None else x.advantage)
         for place, request in enumerate(self.proposers):
-            own = [spec[place] for spec, _ in self.tried]
-            chosen, failed = usable([best.spec[place], *own], request.view)[0], sum(x.error is not None for x in own)
+            own = [plan[place] for plan, _ in self.tried]
+            chosen, failed = usable([best.plan[place], *own], request.view)[0], sum(x.error is not None for x in own)
             self.made.append(settled(chosen, [x.columns for x in own], 0 if place else judged, failed_calls=failed))
         self.tried = []
 
     def _objections(self) -> str:
         told = [f"Already decided: {_said(self._requests, self.made)}."] if self.made else []
-        rejected = [f"{_said(self.proposers, spec)} (score {x:.3g})" for spec, x in self.tried if x is not None]
+        rejected = [f"{_said(self.proposers, plan)} (score {x:.3g})" for plan, x in self.tried if x is not None]
         told += [f"A critic has rejected: {'; '.join(dict.fromkeys(rejected))}.", "Choose something better."]
         return "\n" + " ".join(told) if rejected else ""
 
 
 def _teams(requests: Sequence[Request], team: Sequence[str]) -> list[list[int]]:
-    """The places of the requests that are judged together, in the team's order. Each may have come several times."""
+    """The indices of the requests that are judged together, in the team's order. Each may have come several times."""
     found, seen = defaultdict(list), Counter[tuple[int, str]]()
-    for place in sorted(range(len(requests)), key=lambda place: [*team, a := requests[place].agent].index(a)):
-        seen[key := (requests[place].episode, requests[place].agent)] += 1
-        found[key[0] if key[1] in team else key, seen[key]].append(place)
+    order = {agent: rank for rank, agent in enumerate(team)}
+    for place in sorted(range(len(requests)), key=lambda place: order.get(requests[place].agent, len(team))):
+        episode, agent = requests[place].episode, requests[place].agent
+        seen[episode, agent] += 1
+        found[episode, None if agent in team else agent, seen[episode, agent]].append(place)
     return list(found.values())
 
 
-def _move(request: Request, decision: Decision) -> object:
+def _legal_action(request: Request, decision: Decision) -> object:
     return request.view.accepted(decision.action) if decision.error is None and decision.truncated is None else None
 
 

@@ -9,18 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from sparring.arena.checks import detours, replays, shapes
-from sparring.arena.checks.bench import Bench, bench_for, random_moves
-from sparring.arena.checks.detours import simultaneous_moves
 from sparring.arena.checks.findings import Checked, Fault, Problem
-from sparring.arena.checks.walk import Record, Stop, Walk
+from sparring.arena.checks.walk import Bench, Stop, Trace, Walk, bench_for, random_actions
 from sparring.core.errors import SparringError, cause_of
 from sparring.core.seeding import derive
 from sparring.core.user_code import is_ours
 from sparring.exact.graph import BrokenGame, GameGraph, NotEnumerable
-from sparring.games import EnumerableGame
-from sparring.games.base import build_game, name_of, npcs_of, players_of
+from sparring.games.base import GameInfo, StateInfo, build_game, name_of, npcs_of, players_of
 from sparring.play.config import EpisodeSpec, RolloutConfig, episode_specs
 from sparring.policies import Policy, Request, load_policy
+from sparring.policies.base import PolicyInfo
 from sparring.policies.dispatch import decide
 
 _ONCE_ENDLESS = 50  # steps that are still played and replayed of each episode
@@ -45,7 +43,7 @@ def check(
         seed: The same seed gives the same episodes.
         timeout: A call that takes more seconds hangs. 0 waits for ever, and runs the game on the caller's thread.
         max_turns: An episode with more decisions never ends.
-        policy: What plays, where random actions do not get far. The game's cast is always played by `random`.
+        policy: What plays, where random actions do not get far. Non-player agents are always played by `random`.
         progress: Told how many more episodes have been played.
     """
     RolloutConfig.of(timeout=timeout, max_turns=max_turns)
@@ -53,23 +51,26 @@ def check(
         raise SparringError(f"episodes must be 1 or more, not {episodes}.")
     try:
         spec, game = game, build_game(game)
+        faults = list(shapes.of_game(game))
     except SparringError:
         raise
     except Exception as error:
         problem = Problem("crash", f"Making the game raised {cause_of(error)}.", "Mend that line.")
         return Checked(getattr(game, "__name__", str(game)), 0, [problem], [])
-    if faults := list(shapes.of_game(game)):
+    if faults:
         return Checked(name_of(game), 0, [Problem(*fault) for fault in faults], [])
-    player, size = load_policy(policy, game), 2 if hasattr(game, "score_group") else 1
+    player, size = load_policy(policy, game), 2 if GameInfo(game).score_group else 1
     specs = episode_specs([(game, {})], episodes + episodes % size, size, derive(seed, "check"))
     walks: list[Walk] = []
     with bench_for(game, timeout) as bench:
+        bench.note_misspellings(GameInfo(game))
+        bench.note_misspellings(PolicyInfo(player))
         for _, group in groupby(specs, lambda planned: planned.group):
             walks += _play_group(bench, list(group), player, max_turns)
             progress(size)
         _take_notes(bench, walks)
         _experiment(bench, [walk.record for walk in walks if walk.record.moments], spec)
-        if isinstance(game, EnumerableGame) and not (is_ours(game) or bench.problems):  # it would be blamed for those
+        if GameInfo(game).starts and not (is_ours(game) or bench.problems):  # it would be blamed for those
             _enumerate(bench)
     return Checked(name_of(game), len(walks), list(bench.problems.values()), list(bench.notes.values()))
 
@@ -79,8 +80,9 @@ def _play_group(bench: Bench, specs: Sequence[EpisodeSpec], player: Policy, max_
     with ExitStack() as stack:
         for walk, spec in zip(walks, specs, strict=True):
             _play(stack.enter_context(walk), spec.episode, player, max_turns)
-        if hasattr(bench.game, "score_group") and all(walk.record.ended for walk in walks):
-            _score(walks)
+        score_group = GameInfo(bench.game).score_group
+        if score_group and all(walk.record.ended for walk in walks):
+            _score(walks, score_group)
     return walks
 
 
@@ -95,19 +97,19 @@ def _play(walk: Walk, episode: int, player: Policy, max_turns: int) -> None:
         if endless or (walk.bench.found("endless") and record.steps >= _ONCE_ENDLESS):
             del record.moments[_ONCE_ENDLESS + 1 :], record.moves[_ONCE_ENDLESS:]
             return
-        actions = random_moves(walk.now.views, record.seed, episode, record.steps)
+        actions = random_actions(walk.now.views, record.seed, episode, record.steps)
         turns.update(agent in npcs_of(walk.bench.game) for agent in actions)
         walk.step(actions | _ask(walk, player, episode, memory))
 
 
 def _ask(walk: Walk, player: Policy, episode: int, memory: dict[str, Any]) -> dict[str, Any]:
     """The policy's actions. It is the game that is checked, so an invalid one is just left out."""
-    actions, branch = {}, getattr(walk.state, "branch", None)
+    actions, branch = {}, StateInfo(walk.state).branch
     for agent, view in walk.now.views.items():
         if agent not in npcs_of(walk.bench.game):
             seed = derive(walk.record.seed, episode, agent, walk.record.steps)
             request = Request(view=view, agent=agent, episode=episode, seed=seed, memory=memory.get(agent))
-            request.branch = branch and partial(branch, agent)
+            request.branch = partial(branch, agent) if branch else None
             [decision] = decide([player], [request])
             if decision.error is not None:
                 walk.bench.outages.append(decision.error)
@@ -118,9 +120,9 @@ def _ask(walk: Walk, player: Policy, episode: int, memory: dict[str, Any]) -> di
     return actions
 
 
-def _score(walks: list[Walk]) -> None:
-    first, game = walks[0], walks[0].bench.game
-    outcomes = first.call("score_group()", lambda: list(game.score_group([w.state for w in walks])))  # type: ignore[attr-defined]
+def _score(walks: list[Walk], score_group: Callable[..., Any]) -> None:
+    first = walks[0]
+    outcomes = first.call("score_group()", lambda: list(score_group([walk.state for walk in walks])))
     if len(outcomes) != len(walks):
         message = f"score_group() gave {len(outcomes)} outcomes for {len(walks)} states."
         first.stop(Fault("type", message, "Return one Outcome for each state, in order."))
@@ -160,18 +162,18 @@ def _enumerate(bench: Bench) -> None:
         bench.notes["enumeration"] = f"{cause}. So it was not checked in full; `sparring exploit` goes further."
 
 
-def _experiment(bench: Bench, records: Sequence[Record], spec: Any) -> None:
+def _experiment(bench: Bench, records: Sequence[Trace], spec: Any) -> None:
     if not replays.repeats(bench, records):
         bench.notes["skipped"] = "The checks that replay an episode were skipped. Check again once a seed repeats."
         return
-    replays.with_other_global_luck(bench, records)
+    replays.with_other_global_seeds(bench, records)
     replays.side_by_side(bench, records)
     replays.with_more_looks(bench, records)
-    detours.unplayed_moves(bench, records)
+    detours.unplayed_actions(bench, records)
     detours.forfeits(bench, records)
     detours.truncations(bench, records)
     if not any(map(bench.found, ("view", "view-order", "shared-state"))):  # or `branch` would be blamed for those
         detours.branches(bench, records)
-    simultaneous_moves(bench, records)
+    detours.simultaneous_actions(bench, records)
     if records and isinstance(spec, str | Path):
         replays.in_new_processes(bench, records, str(spec))

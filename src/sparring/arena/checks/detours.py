@@ -1,4 +1,4 @@
-"""Replays that leave the record: another action, a forfeit, a truncation, a branch."""
+"""Replays that leave the recorded episode: another action, a forfeit, a truncation, a branch."""
 
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -6,26 +6,30 @@ from contextlib import suppress
 from functools import partial
 from itertools import islice
 
-from sparring.arena.checks.bench import Bench, random_moves
 from sparring.arena.checks.findings import Fault, Moves, Problem
-from sparring.arena.checks.walk import Record, Stop, Walk
+from sparring.arena.checks.walk import Bench, Stop, Trace, Walk, random_actions
 from sparring.core.errors import SparringError
 from sparring.games import View
-from sparring.games.base import brief, contrast, npcs_of, players_of, scoring_of
+from sparring.games.base import GameInfo, StateInfo, brief, contrast, npcs_of, players_of, scoring_of
 
-_NEW_MOVES = 10  # tried for each episode
-_FOLDS = 100  # moves, among which one is sought that pays what a forfeit does
+_NEW_ACTIONS = 10  # tried for each episode
+_FOLDS = 100  # actions, among which one is sought that pays what a forfeit does
 _ROUNDING = 1e-9
-_ONWARD = 30  # steps of a branch, or of the cast after a truncation
+_ONWARD = 30  # steps of a branch, or of non-player agents after a truncation
 _SHARING = Fault(
     "branch",
     "Playing on in a branch changed the episode that it came from",
     "Copy all that a step changes, the generator too, as copy.deepcopy does.",
 )
 
+_KIND = "simultaneous"
+_FIX = "Name all who act at once in to_act(), and show no action until step() has had them all."
+_SAYS_SO = re.compile(r"simultaneous|at the same time|at once|sealed|secretly", re.IGNORECASE)
+_TRIES = 3  # other actions for each place, and rounds for each episode
 
-def detour(bench: Bench, record: Record, step: int, *actions: Moves) -> Record | None:
-    """The episode with other moves from this step on, or None if they could not all be played."""
+
+def detour(bench: Bench, record: Trace, step: int, *actions: Moves) -> Trace | None:
+    """The episode with other actions from this step on, or None if they could not all be played."""
     with Walk(bench, record.seed) as walk:
         walk.follow(record, step)
         for action in actions:
@@ -36,7 +40,7 @@ def detour(bench: Bench, record: Record, step: int, *actions: Moves) -> Record |
     return None
 
 
-def unplayed_moves(bench: Bench, records: Sequence[Record]) -> None:
+def unplayed_actions(bench: Bench, records: Sequence[Trace]) -> None:
     played = {action for record in records for actions in record.moves for action in actions.values()}
     for record in records:
         fresh = (
@@ -46,52 +50,54 @@ def unplayed_moves(bench: Bench, records: Sequence[Record]) -> None:
             for action in view.actions or ()
             if action not in played
         )
-        for step, agent, action in islice(fresh, _NEW_MOVES):
+        for step, agent, action in islice(fresh, _NEW_ACTIONS):
             played.add(action)
             detour(bench, record, step, record.moves[step] | {agent: action})
 
 
-def forfeits(bench: Bench, records: Sequence[Record]) -> None:
+def forfeits(bench: Bench, records: Sequence[Trace]) -> None:
     """A forfeit may pay more than the episode went on to pay only if a legal action, such as a fold, does at once."""
     game = bench.game
     for record, step in _places(records):
         for offender in (agent for agent in record.moments[step].movers if agent not in npcs_of(game)):
             with Walk(bench, record.seed) as walk:
                 walk.follow(record, step)
-                if not hasattr(walk.state, "forfeit"):
+                if not StateInfo(walk.state).forfeit:
                     bench.notes["forfeit"] = (
-                        "The state has no forfeit(agents), so an invalid move stops a run. Add one before a model "
-                        "that writes plays it" + (", or set invalid=random." if _lists_moves(record) else ".")
+                        "The state has no forfeit(agents), so an invalid action stops a run. Add one before a model "
+                        "that writes plays it" + (", or set invalid=random." if _lists_actions(record) else ".")
                     )
                     return
                 walk.cut_short("forfeit", [offender])
-            if walk.record.ended and record.ended and not hasattr(game, "score_group") and not bench.found("forfeit"):
+            if walk.record.ended and record.ended and not (GameInfo(game).score_group or bench.found("forfeit")):
                 _weigh_forfeit(walk, record, step, offender)
 
 
-def truncations(bench: Bench, records: Sequence[Record]) -> None:
+def truncations(bench: Bench, records: Sequence[Trace]) -> None:
     for record, step in _places(records):
         with Walk(bench, record.seed) as walk:
             walk.follow(record, step)
-            if not hasattr(walk.state, "wind_up"):
+            if not StateInfo(walk.state).wind_up:
                 return
             if set(walk.now.movers) - npcs_of(bench.game).keys():
                 walk.cut_short("wind_up")
                 _play_on(walk, npcs_of(bench.game))
 
 
-def branches(bench: Bench, records: Sequence[Record]) -> None:
+def branches(bench: Bench, records: Sequence[Trace]) -> None:
     for record, step in _places(records):
         with Walk(bench, record.seed) as parent:
             parent.follow(record, step)
-            if not getattr(parent.state, "branch", None) or "branch" in bench.notes:
+            if not StateInfo(parent.state).branch or "branch" in bench.notes:
                 return
             child = Walk(bench, record.seed)
             with suppress(Stop):  # nobody closes a branch in real play either
                 child.record.moves += record.moves[:step]
-                child.start(partial(_branch, parent, agent := parent.now.movers[step % len(parent.now.movers)]))
+                agent = parent.now.movers[step % len(parent.now.movers)]
+                child.start(partial(_branch, parent, agent))
                 seen = child.now.views.get(agent) if agent in child.now.movers else None
-                if difference := contrast(agent, parent.now.views[agent], seen) if seen else f"{agent} is not to move":
+                difference = contrast(agent, parent.now.views[agent], seen) if seen else f"{agent} is not to act"
+                if difference:
                     fix = "Redraw only what the agent cannot see."
                     child.stop(Fault("branch", f"branch() changed what its agent knows: {difference}.", fix))
                 _play_on(child, bench.game.agents)
@@ -107,7 +113,7 @@ def _branch(parent: Walk, agent: str) -> object:
         raise Stop from None
 
 
-def _weigh_forfeit(walk: Walk, record: Record, step: int, offender: str) -> None:
+def _weigh_forfeit(walk: Walk, record: Trace, step: int, offender: str) -> None:
     bench = walk.bench
     for agent in players_of(bench.game) if scoring_of(bench.game) == "team" else [offender]:
         paid, legal = walk.record.total(agent), record.total(agent)
@@ -118,12 +124,12 @@ def _weigh_forfeit(walk: Walk, record: Record, step: int, offender: str) -> None
         if not any(end.ended and end.total(agent) >= paid - _ROUNDING for end in ends):
             message = (
                 f"A forfeit by {offender} leaves {agent} with {paid:g}, and legal play from there left it with "
-                f"{legal:g}. A policy would learn to make invalid moves."
+                f"{legal:g}. A policy would learn to take invalid actions."
             )
             walk.report(Fault("forfeit", message, "Pay the game's worst return for a forfeit, or what a fold pays."))
 
 
-def _ending(bench: Bench, record: Record, step: int, actions: Moves) -> Record:
+def _ending(bench: Bench, record: Trace, step: int, actions: Moves) -> Trace:
     """Where these actions lead without another by a player."""
     with Walk(bench, record.seed) as walk:
         walk.follow(record, step)
@@ -133,39 +139,32 @@ def _ending(bench: Bench, record: Record, step: int, actions: Moves) -> Record:
 
 
 def _play_on(walk: Walk, agents: Collection[str]) -> None:
-    """At random, for as long as only these agents are to move."""
+    """At random, for as long as only these agents are to act."""
     for step in range(_ONWARD):
         if walk.now.movers and all(agent in agents for agent in walk.now.movers):
-            walk.step(random_moves(walk.now.views, walk.record.seed, step))
+            walk.step(random_actions(walk.now.views, walk.record.seed, step))
 
 
-def _places(records: Sequence[Record]) -> list[tuple[Record, int]]:
+def _places(records: Sequence[Trace]) -> list[tuple[Trace, int]]:
     return [(record, step) for record in records for step in record.some_steps()]
 
 
-def _lists_moves(record: Record) -> bool:
+def _lists_actions(record: Trace) -> bool:
     return all(view.actions is not None for view in record.moments[0].views.values())
 
 
-# No view may change with an action that is made at the same time.
-#
-# Where `to_act` names several agents, their views are taken before any action. That leaves two ways to leak one,
-# besides a `view` that writes: the game asks for such actions one at a time, or its `step` also takes them one at a
-# time.
+def simultaneous_actions(bench: Bench, records: Sequence[Trace]) -> None:
+    """No view may change with an action that is taken at the same time.
 
-_KIND = "simultaneous"
-_FIX = "Name all who move at once in to_act(), and show no move until step() has had them all."
-_SAYS_SO = re.compile(r"simultaneous|at the same time|at once|sealed|secretly", re.IGNORECASE)
-_TRIES = 3  # other moves for each place, and rounds for each episode
-
-
-def simultaneous_moves(bench: Bench, records: Sequence[Record]) -> None:
+    Where `to_act` names several agents, their views are taken before any action. That leaves two ways to leak one,
+    besides a `view` that writes: the game asks for such actions one at a time, or its `step` also takes them so.
+    """
     together = [(r, step) for r in records for step in r.some_steps() if len(r.moments[step].movers) > 1]
     for record, step in together:
         _pending(bench, record, step)
     if any(len(moment.movers) > 1 for record in records for moment in record.moments):
         return
-    declared = getattr(bench.game, "simultaneous", None)
+    declared = GameInfo(bench.game).simultaneous
     hinted = any(_SAYS_SO.search(view.rules) for record in records for view in record.moments[0].views.values())
     if declared or (declared is None and hinted):
         leak = next((leak for record in records for leak in _leaks_in_rounds(bench, record)), None)
@@ -173,16 +172,16 @@ def simultaneous_moves(bench: Bench, records: Sequence[Record]) -> None:
             bench.problems[_KIND, _FIX] = leak
         elif leak:
             bench.notes[_KIND] = (
-                f"The rules speak of moves at the same time. {leak.message} If that is a leak, name both in to_act(). "
-                "If not, set simultaneous = False on the game."
+                f"The rules speak of actions at the same time. {leak.message} If that is a leak, name both in "
+                "to_act(). If not, set simultaneous = False on the game."
             )
 
 
-def _leaks_in_rounds(bench: Bench, record: Record) -> Iterator[Problem]:
+def _leaks_in_rounds(bench: Bench, record: Trace) -> Iterator[Problem]:
     for steps in islice(_rounds(record, bench.game.agents), _TRIES):
         for step in steps[:-1]:
             [(agent, action)] = record.moves[step].items()
-            for other in _other_moves(record, step, agent):
+            for other in _other_actions(record, step, agent):
                 for later in range(step + 1, steps.stop):
                     changed = detour(bench, record, step, {agent: other}, *record.moves[step + 1 : later])
                     [(next_agent, view)] = record.moments[later].views.items()
@@ -193,8 +192,8 @@ def _leaks_in_rounds(bench: Bench, record: Record) -> Iterator[Problem]:
                         return
 
 
-def _rounds(record: Record, agents: Sequence[str]) -> Iterator[range]:
-    """For as long as each agent moves once in each round."""
+def _rounds(record: Trace, agents: Sequence[str]) -> Iterator[range]:
+    """For as long as each agent acts once in each round."""
     for first in range(0, record.steps - len(agents) + 1, len(agents)):
         steps = range(first, first + len(agents))
         if {record.moments[step].movers[0] for step in steps} != set(agents):
@@ -202,12 +201,12 @@ def _rounds(record: Record, agents: Sequence[str]) -> Iterator[range]:
         yield steps
 
 
-def _pending(bench: Bench, record: Record, step: int) -> None:
+def _pending(bench: Bench, record: Trace, step: int) -> None:
     """An action is pending only if giving it first, and the others after it, is the same as giving all together."""
     actions = record.moves[step]
     agent, *rest = actions
     views = _after_one(bench, record, step, {agent: actions[agent]}, then={name: actions[name] for name in rest})
-    for other in _other_moves(record, step, agent) if views else ():
+    for other in _other_actions(record, step, agent) if views else ():
         for name, view in _after_one(bench, record, step, {agent: other}).items():
             if difference := contrast(name, views[name], view):
                 fault = Fault(_KIND, _told(agent, actions[agent], other, difference), _FIX)
@@ -215,8 +214,8 @@ def _pending(bench: Bench, record: Record, step: int) -> None:
                 bench.problems.setdefault((_KIND, _FIX), problem)
 
 
-def _after_one(bench: Bench, record: Record, step: int, action: Moves, then: Moves | None = None) -> dict[str, View]:
-    """The views of those who have yet to move, after a step with one action. None, if the game takes no such step."""
+def _after_one(bench: Bench, record: Trace, step: int, action: Moves, then: Moves | None = None) -> dict[str, View]:
+    """The views of those who have yet to act, after a step with one action. None, if the game takes no such step."""
     rest, after = record.moves[step].keys() - action.keys(), record.moments[step + 1]
 
     def attempt() -> dict[str, View]:
@@ -234,13 +233,13 @@ def _after_one(bench: Bench, record: Record, step: int, action: Moves, then: Mov
 
     with Walk(bench, record.seed) as walk:
         walk.follow(record, step)
-        return walk.call("step() with one of several moves", attempt)
+        return walk.call("step() with one of several actions", attempt)
     return {}
 
 
-def _other_moves(record: Record, step: int, agent: str) -> list[str]:
+def _other_actions(record: Trace, step: int, agent: str) -> list[str]:
     view = record.moments[step].views[agent]
-    drawn = (random_moves({agent: view}, record.seed, step, attempt)[agent] for attempt in range(4 * _TRIES))
+    drawn = (random_actions({agent: view}, record.seed, step, attempt)[agent] for attempt in range(4 * _TRIES))
     return [action for action in dict.fromkeys(drawn) if action != record.moves[step][agent]][:_TRIES]
 
 

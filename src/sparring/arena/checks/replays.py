@@ -1,4 +1,4 @@
-"""The same seed and actions must give the same episode, whatever else goes on."""
+"""Checks of determinism: the same seed and actions must give the same episode in any setting."""
 
 import os
 import pickle
@@ -10,15 +10,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from sparring.arena.checks.bench import Bench, bench_for
 from sparring.arena.checks.findings import Fault
-from sparring.arena.checks.walk import Record, Walk
+from sparring.arena.checks.walk import Bench, Trace, Walk, bench_for
 from sparring.games import load_game
 
 _AGAIN = Fault(
     "seed",
-    "The same seed and moves gave another episode",
-    "Draw all luck from random.Random(seed), read no clock, and keep nothing from one episode to the next on the "
+    "The same seed and actions gave another episode",
+    "Draw only from random.Random(seed), read no clock, and keep nothing from one episode to the next on the "
     "game object, its class or its module.",
 )
 _GLOBAL = Fault(
@@ -39,27 +38,27 @@ _ASKING = Fault(
 )
 _HASH = Fault(
     "hash-seed",
-    "The same seed and moves gave another episode in a new process",
+    "The same seed and actions gave another episode in a new process",
     "Python hashes strings anew in each process. Sort a set before you use its order, seed nothing from hash(), and "
-    "draw no luck when the game is imported or made.",
+    "draw no random numbers when the game is imported or made.",
 )
 
 
-def repeats(bench: Bench, records: Sequence[Record]) -> bool:
+def repeats(bench: Bench, records: Sequence[Trace]) -> bool:
     """Every other experiment rests on this one. Going backwards gives each episode another one before it."""
     _replay(bench, records[::-1], _AGAIN)
     return not bench.found(_AGAIN.kind)
 
 
-def with_other_global_luck(bench: Bench, records: Sequence[Record]) -> None:
-    _replay(bench, records, _GLOBAL, luck=1)
+def with_other_global_seeds(bench: Bench, records: Sequence[Trace]) -> None:
+    _replay(bench, records, _GLOBAL, global_seed=1)
 
 
-def with_more_looks(bench: Bench, records: Sequence[Record]) -> None:
+def with_more_looks(bench: Bench, records: Sequence[Trace]) -> None:
     _replay(bench, records, _ASKING, nosy=True)
 
 
-def side_by_side(bench: Bench, records: Sequence[Record]) -> None:
+def side_by_side(bench: Bench, records: Sequence[Trace]) -> None:
     for pair in zip(records, [*records[1:], *records[:1]], strict=True):
         with Walk(bench, pair[0].seed, _SHARED) as first, Walk(bench, pair[1].seed, _SHARED) as second:
             for moment in range(min(record.steps for record in pair) + 1):
@@ -67,7 +66,7 @@ def side_by_side(bench: Bench, records: Sequence[Record]) -> None:
                 second.follow(pair[1], moment)
 
 
-def in_new_processes(bench: Bench, records: Sequence[Record], spec: str) -> None:
+def in_new_processes(bench: Bench, records: Sequence[Trace], spec: str) -> None:
     """Two of them, with hash seeds of their own. They load the game by its name."""
     command = [sys.executable, "-P", "-c", f"from {__name__} import _serve; _serve()", spec]
     unable = {"hash": "The episodes could not be replayed in a new process."}
@@ -103,7 +102,7 @@ def _serve() -> None:
     Path(answer).write_bytes(pickle.dumps(bench.problems.get((_HASH.kind, _HASH.fix))))
 
 
-def _replay(bench: Bench, records: Sequence[Record], blame: Fault, **manner: Any) -> None:
+def _replay(bench: Bench, records: Sequence[Trace], blame: Fault, **manner: Any) -> None:
     for record in records:
         with Walk(bench, record.seed, blame, **manner) as walk:
             walk.follow(record, record.steps)

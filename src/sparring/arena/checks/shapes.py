@@ -1,18 +1,18 @@
-"""Whether what a game hands over has the right form."""
+"""Checks the types and forms of what a game hands over."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from sparring.arena.checks.findings import Fault
 from sparring.games import Game, Message, Outcome, Tool, View
-from sparring.games.base import GameInfo, brief, is_finite, npcs_of
+from sparring.games.base import GameInfo, StateInfo, brief, is_finite, npcs_of
 from sparring.games.hooks import Info
 
 _ROLES = ("system", "user", "assistant", "tool")
 
 
 def of_game(game: Game) -> Iterator[Fault]:
-    wrong = list(wrong_hooks(GameInfo(game)))
+    wrong = list(_wrong_hooks(GameInfo(game)))
     if not _are_names(game.agents):
         fix = 'Give a list of different strings, as in agents = ["player"].'
         yield Fault("type", f"`agents` is {brief(game.agents)}.", fix)
@@ -22,7 +22,7 @@ def of_game(game: Game) -> Iterator[Fault]:
     yield from wrong
 
 
-def wrong_hooks(info: Info) -> Iterator[Fault]:
+def _wrong_hooks(info: Info) -> Iterator[Fault]:
     return (Fault("type", error.fault, error.fix) for error in info.wrong_types())
 
 
@@ -30,6 +30,7 @@ def of_state(state: Any) -> Iterator[Fault]:
     if missing := [name for name in ("to_act", "view", "step") if not callable(getattr(state, name, None))]:
         fix = "Return an object with the methods to_act(), view(agent) and step(actions)."
         yield Fault("type", f"start() gave a {type(state).__name__}, which has no method `{missing[0]}`.", fix)
+    yield from _wrong_hooks(StateInfo(state))
 
 
 def of_movers(movers: Any, agents: Sequence[str]) -> Iterator[Fault]:
@@ -38,20 +39,21 @@ def of_movers(movers: Any, agents: Sequence[str]) -> Iterator[Fault]:
         yield Fault("type", f"to_act() gave {brief(movers)}.", fix)
 
 
-def of_view(view: Any, agent: str, *, to_move: bool) -> Iterator[Fault]:
+def of_view(view: Any, agent: str, *, to_act: bool) -> Iterator[Fault]:
     if not isinstance(view, View):
         yield Fault("type", f"view({agent!r}) gave {brief(view)}.", "Return a View(observation=..., actions=...).")
         return
     whose = f"The view of {agent} has"
     for name in ("observation", "rules"):
-        if not isinstance(text := getattr(view, name), str):
+        text = getattr(view, name)
+        if not isinstance(text, str):
             yield Fault("type", f"{whose} {name}={brief(text)}.", f"Give `{name}` as a string.")
     if view.actions is not None and not _are_names(view.actions):
-        fix = "Give `actions` as a list of different strings, none of them blank: each move is its name."
+        fix = "Give `actions` as a list of different strings, none of them blank: each action is its name."
         yield Fault("moves", f"{whose} actions={brief(list(view.actions))}.", fix)
-    elif to_move and view.actions == ():
-        fix = "Leave the agent out of to_act(), offer a move such as 'pass', or give actions=None for free text."
-        yield Fault("moves", f"{agent} is to move, but its view lists no moves.", fix)
+    elif to_act and view.actions == ():
+        fix = "Leave the agent out of to_act(), offer an action such as 'pass', or give actions=None for free text."
+        yield Fault("moves", f"{agent} is to act, but its view lists no actions.", fix)
     if odd := [
         m for m in view.messages if not (isinstance(m, Message) and m.role in _ROLES and isinstance(m.content, str))
     ]:

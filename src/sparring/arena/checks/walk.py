@@ -1,8 +1,8 @@
-"""One episode, in which every call of the game is timed and every answer is looked over."""
+"""Plays one episode under test: every call of the game is timed, and every answer is looked over."""
 
 import random
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from traceback import extract_tb
 from typing import Any, NoReturn, Self
@@ -10,14 +10,62 @@ from typing import Any, NoReturn, Self
 import numpy as np
 
 from sparring.arena.checks import shapes
-from sparring.arena.checks.bench import Bench, Stuck
 from sparring.arena.checks.findings import Fault, Moves, Problem
 from sparring.core.errors import CRASH, Outage, SparringError, cause_of, place_of, users_frames
 from sparring.core.seeding import derive
-from sparring.games import Outcome, View
-from sparring.games.base import brief, contrast, is_finite, name_of
+from sparring.games import Game, Outcome, View
+from sparring.games.base import StateInfo, brief, contrast, is_finite, name_of
+from sparring.games.hooks import Info
+from sparring.play.timeout import Timeout
+from sparring.policies import Request
+from sparring.policies.baselines import Uniform
 
-# What an episode showed, and how two showings differ.
+_FIXES = {
+    "step": "Every listed action must work, and so must any text where none are listed. If a service is down, raise "
+    "sparring.Outage.",
+    "view": "view() must work for every agent at any time, also after the end: a critic and a person both ask for it.",
+}
+
+
+class Stuck(Exception):
+    """The game hangs. That ends the check, as every further episode might wait as long."""
+
+
+@dataclass
+class Bench:
+    """A game under test, and what has been found so far."""
+
+    game: Game
+    timeout: float
+    timer: Timeout
+    problems: dict[tuple[str, str], Problem] = field(default_factory=dict)  # by kind and fix
+    notes: dict[str, str] = field(default_factory=dict)  # by topic
+    outages: list[str] = field(default_factory=list)
+
+    def note_misspellings(self, info: Info) -> None:
+        self.notes |= {sentence: sentence for sentence in info.misspellings()}
+
+    def found(self, kind: str) -> bool:
+        return any(problem.kind == kind for problem in self.problems.values())
+
+
+@contextmanager
+def bench_for(game: Game, timeout: float) -> Iterator[Bench]:
+    """A new bench. A check seeds the global generators, so the caller gets them back as they were."""
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with closing(Timeout(timeout)) as timer:
+            yield Bench(game, timeout, timer)
+    except Stuck:
+        pass
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+
+
+def random_actions(views: dict[str, View], *path: int | str) -> Moves:
+    requests = [Request(view=view, agent=agent, seed=derive(agent, *path)) for agent, view in views.items()]
+    return {agent: decision.action for agent, decision in zip(views, Uniform().act(requests), strict=True)}
 
 
 @dataclass(frozen=True)
@@ -38,8 +86,8 @@ class Moment:
 
 
 @dataclass
-class Record:
-    """`moves[i]` leads from `moments[i]` to `moments[i + 1]`. Only the actions of a crash lead nowhere."""
+class Trace:
+    """What an episode showed. `moves[i]` leads from `moments[i]` to `moments[i + 1]`, unless it crashed."""
 
     seed: int
     moments: list[Moment] = field(default_factory=list)
@@ -62,28 +110,24 @@ class Record:
         yield from sorted({0, derive(self.seed) % self.steps, self.steps - 1} if self.steps > 0 else ())
 
 
-_FIXES = {
-    "step": "Every listed move must work, and so must any text where none are listed. If a service is down, raise "
-    "sparring.Outage.",
-    "view": "view() must work for every agent at any time, also after the end: a critic and a person both ask for it.",
-}
-
-
 class Stop(Exception):
     """This episode cannot go on. Why has been reported."""
 
 
 class Walk:
-    """Used in a `with` block, which a `Stop` leaves and which closes the state.
+    """One episode under test. It is used in a `with` block, which a `Stop` leaves and which closes the state.
 
     Attributes:
         blame: While this is set, the episode is a replay, and whatever newly goes wrong is put down to this fault.
-        luck: Picks what the global generators hold before each call.
+        global_seed: Picks what the global generators hold before each call.
         nosy: Ask for every agent's view twice, in the other order. Else ask as in real play.
     """
 
-    def __init__(self, bench: Bench, seed: int, blame: Fault | None = None, luck: int = 0, nosy: bool = False) -> None:
-        self.bench, self.record, self.blame, self.luck, self.nosy = bench, Record(seed), blame, luck, nosy
+    def __init__(
+        self, bench: Bench, seed: int, blame: Fault | None = None, global_seed: int = 0, nosy: bool = False
+    ) -> None:
+        self.bench, self.record = bench, Trace(seed)
+        self.blame, self.global_seed, self.nosy = blame, global_seed, nosy
         self.state: Any = None
         self.metrics: dict[str, Any] = {}
         self.bonus: dict[str, float] = {}  # from `score_group`
@@ -93,9 +137,10 @@ class Walk:
         return self
 
     def __exit__(self, kind: type | None, *details: object) -> bool:
-        if kind is not Stuck and hasattr(self.state, "close"):
+        close = StateInfo(self.state).close
+        if close and kind is not Stuck:
             with suppress(Stop):
-                self.call("close()", self.state.close)
+                self.call("close()", close)
         return kind is Stop
 
     @property
@@ -107,32 +152,38 @@ class Walk:
             state = make() if make else self.bench.game.start(self.record.seed)
             self.require(shapes.of_state(state))
             self.state = state
+            self.bench.note_misspellings(StateInfo(state))
             self._look({}, self._movers())
 
         self.call("branch()" if make else "start()", work)
 
     def step(self, actions: Moves) -> None:
         def work() -> None:
-            rewards = self.paid(outcome := self.state.step(dict(actions)), "step()")
-            self.report(*shapes.of_flags(outcome, movers := self._movers()))
+            outcome = self.state.step(dict(actions))
+            rewards, movers = self.paid(outcome, "step()"), self._movers()
+            self.report(*shapes.of_flags(outcome, movers))
             self._look(rewards, () if outcome.terminated or outcome.truncated else movers)
 
         self.record.moves.append(actions)
         self.call("step()", work)
 
     def cut_short(self, method: str, *arguments: Any) -> None:
-        """Call `forfeit`, which ends the episode whatever it says, or `wind_up`, after which the cast may move."""
+        """Call `forfeit`, which ends the episode whatever it says, or `wind_up`, after which non-players may act."""
 
         def work() -> None:
-            rewards = self.paid(outcome := getattr(self.state, method)(*arguments), f"{method}()")
+            outcome = getattr(self.state, method)(*arguments)
+            rewards = self.paid(outcome, f"{method}()")
             self._look(rewards, () if arguments or outcome.terminated or outcome.truncated else self._movers())
 
         self.call(f"{method}()", work)
 
-    def follow(self, record: Record, upto: int) -> None:
+    def follow(self, record: Trace, upto: int) -> None:
         """Replay as far as a moment of the record. With a `blame`, every moment must be as it was."""
         while (index := len(self.record.moments)) <= upto:
-            self.step(record.moves[index - 1]) if index else self.start()
+            if index:
+                self.step(record.moves[index - 1])
+            else:
+                self.start()
             if difference := record.moments[index].contrast(self.now):
                 if self.blame:
                     self.stop(Fault("", difference, ""))
@@ -146,7 +197,7 @@ class Walk:
 
     def call(self, doing: str, work: Callable[[], Any]) -> Any:
         results: list[Any] = []
-        self._doing, pinned = doing, derive(self.record.seed, self.luck, len(self.record.moves))
+        self._doing, pinned = doing, derive(self.record.seed, self.global_seed, len(self.record.moves))
         random.seed(pinned)
         np.random.seed(pinned % 2**32)
         try:
@@ -158,7 +209,8 @@ class Walk:
             raise Stop from None
         except CRASH as error:
             self._crashed(error)
-        for _, cause in stuck:
+        if stuck:
+            [(_, cause)] = stuck
             fix = "Bound the loop or the wait. If it is only slow, raise `timeout`."
             self.report(Fault("hang", f"In {self._doing}, {cause}", fix), own=True)
             raise Stuck
@@ -196,7 +248,8 @@ class Walk:
 
     def _movers(self) -> tuple[str, ...]:
         self._doing = "to_act()"
-        self.require(shapes.of_movers(movers := self.state.to_act(), self._agents))
+        movers = self.state.to_act()
+        self.require(shapes.of_movers(movers, self._agents))
         return tuple(movers)
 
     def _look(self, rewards: dict[str, float], movers: tuple[str, ...]) -> None:
@@ -205,12 +258,13 @@ class Walk:
         self.record.moments.append(Moment(rewards, movers, {agent: views[agent] for agent in wanted}))
 
     def _view(self, agent: str, movers: tuple[str, ...]) -> View:
-        when = "" if agent in movers else " out of turn" if movers else " after the end"
-        self._doing = f"view({agent!r}){when}"
+        self._doing = f"view({agent!r})"
+        if agent not in movers:
+            self._doing += " out of turn" if movers else " after the end"
         view = self.state.view(agent)
-        self.require(shapes.of_view(view, agent, to_move=agent in movers), own=self.nosy)
+        self.require(shapes.of_view(view, agent, to_act=agent in movers), own=self.nosy)
         if self.nosy and (difference := contrast(agent, view, self.state.view(agent))):
-            fix = "Let view() only read. Draw luck, count and clear what was new in step()."
+            fix = "Let view() only read. Draw random numbers, count and clear what was new in step()."
             self.stop(Fault("view", f"A view changed when it was asked for twice: {difference}.", fix), own=True)
         self.report(*shapes.of_messages(self._seen.get(agent, view), view, agent), own=self.nosy)
         self._seen[agent] = view

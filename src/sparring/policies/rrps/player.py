@@ -1,4 +1,4 @@
-"""From a mind that changes with each throw to a policy whose memory can be used twice."""
+"""The base of the rrps policies: it wraps a stateful bot, its `Mind`, so that an episode can still be branched."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -12,6 +12,8 @@ Cue = tuple[Throw | None, int]  # the throw before this one, and the seed of thi
 
 
 class Mind(Protocol):
+    """A stateful bot for one or more episodes."""
+
     def __call__(self, cues: Sequence[Cue], /) -> Sequence[int]:
         """The next action in each of some episodes that go in step. Each depends on that episode's cues alone."""
 
@@ -34,35 +36,37 @@ class Player(ABC):
         decisions: dict[int, Decision] = {}
         for places in self._in_step(requests):
             cues = [_cue(requests[place]) for place in places]
-            diary = self._diary([requests[place].memory for place in places])
-            for row, (place, action) in enumerate(zip(places, diary.add(cues), strict=True)):
-                decisions[place] = Decision(MOVES[action], memory=_Bookmark(diary, len(diary.cues), row))
+            history = self._history([requests[place].memory for place in places])
+            for row, (place, action) in enumerate(zip(places, history.add(cues), strict=True)):
+                decisions[place] = Decision(MOVES[action], memory=_Bookmark(history, len(history.cues), row))
         return [decisions[place] for place in range(len(requests))]
 
     def _in_step(self, requests: Sequence[Request]) -> Iterator[list[int]]:
         groups: dict[object, list[int]] = {}
         for place, request in enumerate(requests):
-            groups.setdefault(request.memory and request.memory[:2], []).append(place)
+            groups.setdefault((request.memory.history, request.memory.throws) if request.memory else None, []).append(
+                place
+            )
         for places in groups.values():
             for first in range(0, len(places), self.together):
                 yield places[first : first + self.together]
 
-    def _diary(self, marks: Sequence["_Bookmark | None"]) -> "_Diary":
+    def _history(self, marks: Sequence["_Bookmark | None"]) -> "_History":
         """The one that these episodes left, unless it has gone on without them, as it has in a branch."""
         if marks[0] is None:
-            return _Diary(self.mind(len(marks)))
-        diary, throws, _ = marks[0]
+            return _History(self.mind(len(marks)))
+        history, throws, _ = marks[0]
         rows = [mark.row for mark in marks if mark]
-        if throws == len(diary.cues) and rows == list(range(len(diary.cues[0]))):
-            return diary
-        again = _Diary(self.mind(len(rows)))
-        for cues in diary.cues[:throws]:
+        if throws == len(history.cues) and rows == list(range(len(history.cues[0]))):
+            return history
+        again = _History(self.mind(len(rows)))
+        for cues in history.cues[:throws]:
             again.add([cues[row] for row in rows])
         return again
 
 
-class _Diary:
-    """A mind and all that it was told. OpenSpiel's bots cannot be copied, but they can be told the same again."""
+class _History:
+    """A mind and all cues that it was given. OpenSpiel's bots cannot be copied, but they can be replayed."""
 
     def __init__(self, mind: Mind) -> None:
         self._mind = mind
@@ -74,7 +78,7 @@ class _Diary:
 
 
 class _Bookmark(NamedTuple):
-    diary: _Diary
+    history: _History
     throws: int
     row: int
 

@@ -1,4 +1,7 @@
-"""Our entry for the rrps benchmark."""
+"""Our entry for the rrps benchmark: a mixture of experts, which are simple guesses from the throws so far.
+
+Every array has one row for each episode. A seat is 0 for the predictor's own and 1 for the other.
+"""
 
 from collections.abc import Sequence
 from itertools import product
@@ -12,10 +15,6 @@ from sparring.games.matrix.rrps import payoff
 from sparring.policies.rrps.player import Cue, Mind, Player
 from sparring.tables.table import Ints
 
-# The predictor's experts: many simple guesses at the best action, from the throws so far.
-#
-# Every array has one row for each episode. A seat is 0 for the predictor's own and 1 for the other.
-
 Singles = NDArray[np.float32]
 ONE_HOT = np.eye(3, dtype=np.float32)
 
@@ -25,11 +24,17 @@ _WINDOW, _LONGEST_MATCH = 1000, 30
 _ROTATIONS = (np.arange(3)[:, None] - np.arange(3)) % 3
 _UNPLAYED = 9  # equal to no action and to no pair of actions
 
+# A case of a context has one row of counts. These are its columns, and what each of the nine throws does to it.
+_COLUMNS = list(product(range(3), range(2), _FADING))
+_KEPT = np.array([fading for _, _, fading in _COLUMNS], np.float32)
+_THROWS = list(product(range(3), repeat=2))
+_ADDED = np.array([[throw[seat] == action for action, seat, _ in _COLUMNS] for throw in _THROWS], np.float32)
+
 
 class _Context(NamedTuple):
     """Which earlier actions of each seat it holds, with 0 for the latest.
 
-    A `relative` one counts every action from the other seat's latest, so it learns a rule for all three moves at once.
+    A `relative` one counts every action from the other seat's latest, so it learns a rule for all three actions at once.
     """
 
     own: range = range(0)
@@ -60,11 +65,6 @@ _PLACE_VALUES = _place_values()
 _SIZES = 2 * _PLACE_VALUES.sum(0) + 1
 _RELATIVE = np.array([context.relative for context in _CONTEXTS])
 
-# A case of a context has one row of counts. These are its columns, and what each of the nine throws does to it.
-_COLUMNS = list(product(range(3), range(2), _FADING))
-_KEPT = np.array([fading for _, _, fading in _COLUMNS], np.float32)
-_ADDED = np.array([[t[seat] == move for move, seat, _ in _COLUMNS] for t in product(range(3), repeat=2)], np.float32)
-
 
 class Experts:
     """Each guesses one seat's next action, and advises a reply to it and that reply's two rotations.
@@ -90,7 +90,7 @@ class Experts:
         self._look_up()
 
     def advice(self) -> Singles:
-        """[episode, move, expert]. An expert's votes sum to 0, and are all 0 if it has no opinion."""
+        """[episode, action, expert]. An expert's votes sum to 0, and are all 0 if it has no opinion."""
         votes = np.concatenate([*self._by_counts(), self._by_longest_match()], axis=2) - np.float32(1 / 3)
         return votes.take(_ROTATIONS, axis=1).reshape(len(votes), 3, -1)
 
@@ -104,12 +104,11 @@ class Experts:
     def _by_counts(self) -> list[Singles]:
         """The best replies if a seat does as it did in this context, and if it avoids that. Equals share the vote."""
         episodes, contexts = self._cases.shape
-        counted_as = (np.arange(3)[:, None] - self._origins[:, None]) % 3  # [episode, move, context]
+        counted_as = (np.arange(3)[:, None] - self._origins[:, None]) % 3  # [episode, action, context]
         places = 3 * np.arange(episodes * contexts).reshape(episodes, 1, contexts) + counted_as
         counts = self._current.reshape(places.size, -1).take(places, axis=0).reshape(episodes, 3, -1)
-        gains = counts.take((2, 0, 1), axis=1) - counts.take(
-            (1, 2, 0), axis=1
-        )  # what an action beats, less what beats it
+        beaten, beating = counts.take((2, 0, 1), axis=1), counts.take((1, 2, 0), axis=1)
+        gains = beaten - beating
         bests = [(gains == pick(gains, axis=1, keepdims=True)).astype(np.float32) for pick in (np.max, np.min)]
         return [best / best.sum(1, keepdims=True) for best in bests]
 
@@ -119,18 +118,10 @@ class Experts:
         return ONE_HOT[(followed.reshape(len(followed), -1) + 1) % 3].swapaxes(1, 2)
 
 
-_PAYOFFS = payoff(np.arange(3), np.arange(3)[:, None]).astype(np.float32)  # [the other's action, own action]
-_DECAYS = np.array([[1.0], [0.98], [0.9], [0.7]], np.float32)  # a selector's memory of the experts' payoffs
-_GREED = np.array([[0.5], [1.0], [1.5], [3.0]], np.float32)  # and its weight on them
-_RATE = 0.004  # of the regression
-_FINAL_DECAY, _FINAL_GREED = 0.997, 0.2
-_OWN_DECAY, _LEAST_RECORD = 0.99, -5.0
-
-
 class Predictor(Player):
     """A mixture of sequence predictors for rrps. It starts each episode knowing nothing of its opponent.
 
-    1. Experts advise moves, from what followed each context before and from the longest repeat in the past.
+    1. Experts advise actions, from what followed each context before and from the longest repeat in the past.
     2. Four selectors take a vote among them, with weights exp(greed * decayed payoff), as in Hedge. A fifth fits the
        opponent's next action by online softmax regression on the advice, which can combine experts that fail alone.
     3. A last such vote among the selectors gives the action. While those actions have been losing, it plays at random.
@@ -156,11 +147,12 @@ class _Mixture:
         self._own_record = np.zeros(episodes)
 
     def __call__(self, cues: Sequence[Cue]) -> list[int]:
-        if cues[0][0]:
-            self._learn(np.array([throw for throw, _ in cues]))
+        throws = [throw for throw, _ in cues]
+        if throws[0]:
+            self._learn(np.array(throws))
         self._decide()
         trusted = (self._own_record > _LEAST_RECORD).tolist()
-        actions = zip(self._moves.tolist(), trusted, cues, strict=True)
+        actions = zip(self._actions.tolist(), trusted, cues, strict=True)
         return [action if trust else derive(seed) % 3 for action, trust, (_, seed) in actions]
 
     def _decide(self) -> None:
@@ -169,7 +161,7 @@ class _Mixture:
         self._forecast = _softmax(self._coefficients @ by_expert)
         votes = _softmax(_GREED * self._expert_records) @ by_expert
         self._choices = ONE_HOT[np.concatenate([votes, self._forecast @ _PAYOFFS], axis=1).argmax(2)]
-        self._moves = (_softmax(_FINAL_GREED * self._selector_records) @ self._choices)[:, 0].argmax(1)
+        self._actions = (_softmax(_FINAL_GREED * self._selector_records) @ self._choices)[:, 0].argmax(1)
 
     def _learn(self, throws: Ints) -> None:
         other = throws[:, 1:]
@@ -177,7 +169,7 @@ class _Mixture:
         self._expert_records += _PAYOFFS[other] @ self._advice
         self._coefficients += _RATE * (ONE_HOT[other] - self._forecast) @ self._advice
         self._selector_records = _FINAL_DECAY * self._selector_records + _PAYOFFS[other] @ self._choices.swapaxes(1, 2)
-        self._own_record = _OWN_DECAY * self._own_record + payoff(self._moves, other[:, 0])
+        self._own_record = _OWN_DECAY * self._own_record + payoff(self._actions, other[:, 0])
         self._experts.see(throws)
 
 

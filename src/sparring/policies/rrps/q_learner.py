@@ -19,7 +19,7 @@ _UNTRIED = (0.0, 0.0, 0.0)
 
 @dataclass(frozen=True, config=STRICT)
 class QLearner(Player):
-    """Tabular Q-learning for rrps, whose state is the last few throws of both seats.
+    """Tabular Q-learning for rrps, whose state is the last few throws of both agents.
 
         Q(s, a) += learning_rate * (reward + gamma * max Q(s', .) - Q(s, a))
 
@@ -34,7 +34,7 @@ class QLearner(Player):
         gamma: The weight of the next state's value.
         epsilon: The share of its actions that are random.
         training: How many episodes of 1,000 throws it first plays against each training bot, in turn.
-        seed: The luck of that training.
+        seed: The seed of that training.
     """
 
     recall: NonNegativeInt = 2
@@ -56,7 +56,7 @@ class QLearner(Player):
                 throws: Sequence[Throw | None] = (None, None)
                 for step in range(game.rounds):
                     cues: list[Cue] = [(throws[seat], derive(self.seed, lap, name, seat, step)) for seat in (0, 1)]
-                    own, [other] = learner.move(*cues[0]), bot(cues[1:])
+                    own, [other] = learner.act(*cues[0]), bot(cues[1:])
                     throws = (own, other), (other, own)
                 table |= learner.learnt
         return table
@@ -70,12 +70,12 @@ class _Learner:
         self._state: tuple[Throw, ...] = ()
         self.learnt: _Table = {}
 
-    def move(self, throw: Throw | None, seed: int) -> int:
+    def act(self, throw: Throw | None, seed: int) -> int:
         if throw:
             self._learn(throw)
         values, (draw, coin) = self._values(self._state), divmod(derive(seed), 2**32)
         exploring, best = coin < self._settings.epsilon * 2**32, max(values)
-        actions = [move for move, value in enumerate(values) if exploring or value == best]
+        actions = [action for action, value in enumerate(values) if exploring or value == best]
         return actions[draw % len(actions)]
 
     def _learn(self, throw: Throw) -> None:
@@ -93,4 +93,4 @@ class _Learners(NamedTuple):
     learners: list[_Learner]
 
     def __call__(self, cues: Sequence[Cue]) -> list[int]:
-        return [learner.move(*cue) for learner, cue in zip(self.learners, cues, strict=True)]
+        return [learner.act(*cue) for learner, cue in zip(self.learners, cues, strict=True)]

@@ -15,6 +15,7 @@ from sparring.policies.rrps.player import Cue, Mind, Player
 _SHORTEST = 1000  # built for fewer throws, greenberg writes past its arrays
 _LONGEST = 10_000
 _GENERATOR = threading.Lock()  # all bots draw from the C library's one `random()`
+# OpenSpiel never calls `srandom` and takes no seed for these bots, and Python has no other way to that generator.
 _reseed = ctypes.PyDLL(None).srandom
 
 
@@ -34,7 +35,7 @@ class Roshambo(Player):
 
 @dataclass
 class _Bots:
-    """Each bot has a state of its own, in which it is the first seat."""
+    """Each bot has a state of its own, in which it is the first player."""
 
     bots: list[Any]
     states: list[Any]

@@ -1,1 +1,1 @@
-"""A file for each scorer."""
+"""Scorers: verifiers and value models that rank candidate actions."""

@@ -1,3 +1,5 @@
+"""Scorers that need no training: self-consistency by majority vote, and by token probabilities."""
+
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
@@ -13,6 +15,8 @@ from sparring.policies.base import Trainable, forget
 from sparring.policies.loading import describe_policy, label
 from sparring.steer.likelihood import Move, token_logprobs
 from sparring.steer.scorer import Ballot
+
+Aggregate = Literal["mean", "min", "product"]
 
 
 class Majority:
@@ -36,9 +40,6 @@ def _votes(ballot: Ballot) -> list[int]:
     return [counts[action] for action in actions]
 
 
-Aggregate = Literal["mean", "min", "product"]
-
-
 @dataclass(eq=False, config=STRICT)
 class SoftSelfConsistency:
     """The candidate whose tokens are likeliest, for where all candidates differ and a vote says nothing.
@@ -52,7 +53,7 @@ class SoftSelfConsistency:
     Follows: the authors' code, without their adaptive number of tries.
 
     Attributes:
-        model: Scores the bare moves, as an API needs. By default the base's own probabilities of its whole reply.
+        model: Scores the bare actions, as an API needs. By default the base's own probabilities of its whole reply.
     """
 
     model: Any = None

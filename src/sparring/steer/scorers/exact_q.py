@@ -1,3 +1,5 @@
+"""Exact Q-values as a scorer."""
+
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -24,8 +26,8 @@ class ExactQ:
     Follows: the textbook method.
 
     Attributes:
-        policy: Plays the scored agent's seat. By default the base.
-        others: Plays the other seats. By default the same.
+        policy: Plays the scored agent. By default the base.
+        others: Plays the other agents. By default the same.
     """
 
     by_move = True
@@ -50,12 +52,13 @@ class ExactQ:
         return [self._v[self._key(request)] for request in requests]
 
     def as_table(self) -> dict[str, Any]:
-        given = {key: spec for key in ("policy", "others") if (spec := getattr(self, key)) is not None}
-        tables = {key: describe_policy(self._players[key], spec) for key, spec in given.items()}
+        given = {"policy": self.policy, "others": self.others}
+        tables = {key: describe_policy(self._players[key], spec) for key, spec in given.items() if spec is not None}
         return {**tables, "max_states": self.max_states}
 
     def _key(self, request: Request) -> tuple[str, View]:
-        if (key := (request.agent, request.view)) not in self._q:
+        key = (request.agent, request.view)
+        if key not in self._q:
             raise SparringError(f"exact-q never met {request.view.observation!r:.80} in {self._graph.name}.")
         return key
 
@@ -71,6 +74,7 @@ class ExactQ:
             if agent == graph.agents[seat]:
                 own = slice(first, first + len(view.actions or ()))
                 pooled[agent, view], chances[agent, view] = pooled[agent, view] + sums[:, own], profile[own]
-        for key, (total, mass) in pooled.items():
+        for (agent, view), (total, mass) in pooled.items():
             q = (total / mass.clip(1e-300)).round(7)  # or the slips would break ties
-            self._q[key], self._v[key] = dict(zip(key[1].actions or (), q.tolist(), strict=True)), q @ chances[key]
+            self._q[agent, view] = dict(zip(view.actions or (), q.tolist(), strict=True))
+            self._v[agent, view] = q @ chances[agent, view]

@@ -1,3 +1,5 @@
+"""Scorers by the log-probability ratio of a trained model to its reference: an implicit Q-value."""
+
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +14,7 @@ from sparring.core.errors import SparringError
 from sparring.core.registry import STRICT
 from sparring.games import load_game
 from sparring.games.base import name_of
-from sparring.policies.base import Trainable, forget
+from sparring.policies.base import PolicyInfo, Trainable, forget
 from sparring.policies.loading import build_policy, describe_policy, label
 from sparring.runs import find_checkpoint
 from sparring.steer.likelihood import Move, logprobs
@@ -22,7 +24,7 @@ from sparring.tables.table import Floats
 if TYPE_CHECKING:
     from torch import Tensor
 
-_ROUNDING = 1e-3  # two copies of one model differ by less, which must not decide between moves
+_ROUNDING = 1e-3  # two copies of one model differ by less, which must not decide between actions
 
 
 @dataclass(eq=False, config=STRICT)
@@ -56,7 +58,7 @@ class LogRatio:
             raise SparringError("A log-ratio needs two models. Give the `model` by its name, or add a `reference`.")
         for model, spec in ((self.learnt, self.model), (self.frozen, self.reference)):
             if not isinstance(model, Trainable):
-                raise SparringError(f"{label(spec)} cannot score moves. Use trainable-table, network or hf:NAME.")
+                raise SparringError(f"{label(spec)} cannot score actions. Use trainable-table, network or hf:NAME.")
 
     def scores(self, ballots: Sequence[Ballot]) -> list[list[float]]:
         actions = [[Move(request.agent, request.view, x.action) for x in candidates] for request, candidates in ballots]
@@ -74,7 +76,7 @@ class LogRatio:
 
     @property
     def typical_learning_rate(self) -> float | None:
-        return getattr(self.learnt, "typical_learning_rate", None)
+        return PolicyInfo(self.learnt).typical_learning_rate
 
     def start_training(self, seed: int) -> None:
         self._trainable.start_training(0)  # the seed of an untrained network, so that it starts as its reference
