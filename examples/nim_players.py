@@ -13,7 +13,7 @@ class Careless:
         self.slips = slips
 
     def act(self, requests):
-        return [Decision(self.move(request.view, random.Random(request.seed))) for request in requests]
+        return [Decision(self.choose(request.view, random.Random(request.seed))) for request in requests]
 
-    def move(self, view, luck):
-        return luck.choice(view.actions) if luck.random() < self.slips else perfect(view)
+    def choose(self, view, rng):
+        return rng.choice(view.actions) if rng.random() < self.slips else perfect(view)

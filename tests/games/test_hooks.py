@@ -106,7 +106,8 @@ def test_a_copy_and_a_game_that_is_loaded_again_are_read_afresh():
 def test_hooks_that_refer_to_their_game_do_not_keep_it_alive():
     game = having(Coin, score_group=lambda self, states: [])
     game.bots = {"own": game.score_group}
-    assert GameInfo(load_game(game)).score_group([]) == [] and GameInfo(game).bots
+    assert GameInfo(load_game(game)).score_group([]) == []
+    assert GameInfo(game).bots
     alive = weakref.ref(game)
     del game
     gc.collect()
@@ -138,7 +139,8 @@ def test_a_hook_of_the_wrong_type_is_refused_at_load_and_by_check(name, value, w
     with pytest.raises(SparringError, match=f"In Mine, `{name}` is .*Make `{name}` {wanted}"):
         load_game(game)
     [problem] = sparring.check(game).problems
-    assert problem.kind == "type" and wanted in problem.fix
+    assert problem.kind == "type"
+    assert wanted in problem.fix
 
 
 def test_numpys_numbers_are_numbers():

@@ -30,11 +30,18 @@ _KEPT = np.array([fading for _, _, fading in _COLUMNS], np.float32)
 _THROWS = list(product(range(3), repeat=2))
 _ADDED = np.array([[throw[seat] == action for action, seat, _ in _COLUMNS] for throw in _THROWS], np.float32)
 
+_PAYOFFS = payoff(np.arange(3), np.arange(3)[:, None]).astype(np.float32)  # [other's action, own action]
+_DECAYS = np.array([[1.0], [0.98], [0.9], [0.7]], np.float32)  # a selector's memory of the experts' payoffs
+_GREED = np.array([[0.5], [1.0], [1.5], [3.0]], np.float32)  # and its weight on them
+_RATE = 0.004  # of the regression
+_FINAL_DECAY, _FINAL_GREED = 0.997, 0.2
+_OWN_DECAY, _LEAST_RECORD = 0.99, -5.0
+
 
 class _Context(NamedTuple):
     """Which earlier actions of each seat it holds, with 0 for the latest.
 
-    A `relative` one counts every action from the other seat's latest, so it learns a rule for all three actions at once.
+    A `relative` one counts every action from the other seat's latest, so it learns one rule for all three.
     """
 
     own: range = range(0)
