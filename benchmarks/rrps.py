@@ -17,8 +17,8 @@ from scipy.stats import kendalltau
 
 import sparring
 from sparring.arena.populations import Cells
+from sparring.arena.rrps import duel
 from sparring.play.config import EpisodeSpec, RolloutConfig
-from sparring.play.duels import duel
 
 
 def published(path):

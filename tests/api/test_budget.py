@@ -9,8 +9,7 @@ import pytest
 
 import sparring
 from sparring import SparringError, View
-from sparring.policies.api.budget import BUDGET, spending_limit
-from sparring.policies.api.meter import Meter
+from sparring.policies.api.budget import BUDGET, Meter, spending_limit
 from sparring.policies.api.settings import Settings
 from tests.api.faulty import Answer, Books, ask, ask_many, fails, first_move, says
 

@@ -286,3 +286,12 @@ def test_roles_take_turns_in_what_is_sent(server):
         {"role": "system", "content": "Talk.\n\nBe brief."},
         {"role": "user", "content": "Ada: hi\n\nBell rings"},
     ]
+
+
+def test_the_rows_of_an_episode_share_their_messages(server):
+    policy = server.policy(history=True)
+    first = ask(policy)
+    second = ask(policy, memory=first.memory)
+    earlier, later = first.columns["messages"], second.columns["messages"]
+    assert [message["role"] for message in later] == ["system", "user", "assistant", "user"]
+    assert [id(message) for message in later[:2]] == [id(message) for message in earlier]

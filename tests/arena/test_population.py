@@ -91,9 +91,9 @@ def test_the_worst_bot_is_chosen_on_one_half_and_scored_on_the_other():
 
 def test_with_one_bot_every_interval_is_students():
     found = cells(only=[0.4, 0.5, 0.6])
-    assert astuple(found.against()["only"]) == pytest.approx((0.5, 0.5 - 0.2484, 0.5 + 0.2484, 3), abs=1e-4)
-    assert astuple(found.exploitability()) == pytest.approx((-0.5, -0.5 - 0.2484, -0.5 + 0.2484, 3), abs=1e-4)
-    assert astuple(found.aggregate()) == pytest.approx((1, 1 - 0.4968, 1 + 0.4968, 3), abs=1e-4)
+    assert astuple(found.against()["only"])[:4] == pytest.approx((0.5, 0.5 - 0.2484, 0.5 + 0.2484, 3), abs=1e-4)
+    assert astuple(found.exploitability())[:4] == pytest.approx((-0.5, -0.5 - 0.2484, -0.5 + 0.2484, 3), abs=1e-4)
+    assert astuple(found.aggregate())[:4] == pytest.approx((1, 1 - 0.4968, 1 + 0.4968, 3), abs=1e-4)
 
 
 @pytest.mark.parametrize("worst", [0, -60], ids=["all bots alike", "one stands out"])

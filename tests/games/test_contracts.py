@@ -17,7 +17,7 @@ from sparring.games.social.auction import Sale
 from sparring.games.social.negotiation.game import Talks
 from sparring.games.social.repeated import Place, RepeatedState
 from sparring.games.social.split_maze import Walks, make_maze
-from sparring.games.tasks.state import TaskState
+from sparring.games.tasks.task import TaskState
 from tests.games.test_games import dealt
 from tests.helpers import SHORT_GAMES
 

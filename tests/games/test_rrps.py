@@ -11,9 +11,9 @@ import pytest
 
 import sparring
 from sparring import Decision, Request, SparringError, load_game, load_policy
+from sparring.arena.rrps import can_duel, duel
 from sparring.games.matrix.rrps import MOVES
 from sparring.play.config import EpisodeSpec, RolloutConfig, episode_specs
-from sparring.play.duels import can_duel, duel
 from sparring.play.runner import play_out, run
 from sparring.policies.loading import load_policy_mapping
 from tests.helpers import reference_file

@@ -75,7 +75,7 @@ def test_a_noisy_teacher(tmp_path):
 def test_a_forfeit_is_not_taken_for_retaliation():
     found = sparring.probe("ipd", lambda view: "?" if "was B," in view.observation else "A", episodes=4, updates=0)
     assert found.outcomes == {"finished": 20, "forfeit": 4}
-    assert found.notes[0].startswith("4 of 24 episodes ended with an invalid move")
+    assert found.notes[0].startswith("4 of 24 episodes ended with an invalid action")
 
 
 def test_a_team_is_one_side_and_a_cast_is_no_reference():

@@ -1,10 +1,9 @@
-"""Choosing and running matches, and checking the game that they are played in. Calling this package calls `arena`."""
+"""Evaluation: `eval`, `population`, tournaments and `check`. Calling this package calls `arena`."""
 
 from sparring.arena.checks.command import check
 from sparring.arena.checks.findings import Checked, Problem
-from sparring.arena.eval import Evaluated, evaluate
+from sparring.arena.eval import Difference, Evaluated, Score, evaluate
 from sparring.arena.populations import PopulationScore, population
-from sparring.arena.scores import Difference, Score
 from sparring.arena.tournament.command import Tournament, arena
 from sparring.core.callable_package import call_through
 from sparring.stats import Figure

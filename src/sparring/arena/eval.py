@@ -1,14 +1,16 @@
-"""`eval`: several policies on the same held-out tasks."""
+"""The `eval` command: several policies on the same held-out tasks, with confidence intervals and paired tests."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from math import isfinite
+from itertools import combinations
+from math import inf, isfinite
 from pathlib import Path
-from typing import Any, TypeVar, Unpack
+from statistics import fmean
+from typing import Any, NamedTuple, TypeVar, Unpack
 
-from sparring.arena.scores import Difference, Score, Scoreboard
 from sparring.core import registry
 from sparring.core.errors import SparringError
 from sparring.core.seeding import derive
@@ -25,12 +27,58 @@ from sparring.policies import Policy, load_policy
 from sparring.policies.base import Trainable
 from sparring.policies.loading import NamedPolicy, load_named_policy, load_npcs
 from sparring.runs import find_checkpoint
+from sparring.stats import Figure, holm, mean_of, p_value, padded, paired, pass_hat, wilson
 from sparring.tables import Results, Steps
 from sparring.tables.io import output_table
 from sparring.tables.results import cut_notes
 
 _Table = TypeVar("_Table", Steps, Results)
 _SEEDS = 100  # the tasks of a game that has no fixed list
+_ROUNDING = 1e-9  # ten rewards of 0.1 are a pass at 1
+_Tries = dict[int, list[list[float]]]  # the returns by task and seat
+
+
+@dataclass(frozen=True)
+class Score:
+    """One policy's figures. A failed episode is in no mean, and each interval allows for it at its worst and best.
+
+    Attributes:
+        mean_return: Each task counts equally, and within it each seat. None if no task was completed.
+        pass_k: For each k, the chance that k tries at a task all pass.
+        outcomes: How many episodes were finished, forfeit, truncated and failed.
+        failures: How many failed for each cause.
+        forfeits: How many were forfeited for each cause other than an invalid action, such as a full context.
+        cut_replies: How many replies reached a token limit, by the setting that holds it.
+        usage, others_usage: Tokens and cost: its own, and those of the opponent and non-player agents.
+    """
+
+    policy: str
+    mean_return: Figure | None
+    pass_k: dict[int, Figure]
+    metrics: dict[str, float]
+    outcomes: dict[str, int]
+    failures: dict[str, int]
+    invalid_rate: float
+    usage: dict[str, float]
+    others_usage: dict[str, float]
+    forfeits: dict[str, int] = field(default_factory=dict)
+    cut_replies: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The return of `first` minus that of `second`, on the tasks that both completed.
+
+    Attributes:
+        better: The one that is ahead beyond chance, if either is. That allows for the number of pairs, and must hold
+            however the failed episodes would have ended.
+    """
+
+    first: str
+    second: str
+    difference: Figure | None
+    better: str | None
+    verdict: str
 
 
 @dataclass(frozen=True)
@@ -80,9 +128,9 @@ def evaluate(
             run that held test tasks out of it.
         repeats: How often each task is played from each seat.
         tasks: How many. By default all of a fixed list, or else 100 seeds.
-        opponent: Takes the other seats. By default `random`, and in a team game the policy itself.
+        opponent: Plays the other agents. By default `random`, and in a team game the policy itself.
         pass_at: The least return that is a pass.
-        seed: The same seed gives the same tasks and the same luck, whichever policies are listed.
+        seed: The same seed gives the same tasks and the same random draws, whichever policies are listed.
         progress: Told how many more episodes have finished, and how many there are in all.
     """
     rollout_config = rollout_config_of(options)
@@ -108,7 +156,7 @@ def evaluate(
     steps = Steps.joined(step_tables)
     if target:
         steps.write(target, force=force)
-    scoreboard = Scoreboard(results, len(sides), repeats)
+    scoreboard = _Scoreboard(results, len(sides), repeats)
     scores, joined = [scoreboard.score(name, pass_at) for name in results], Results.joined(list(results.values()))
     notes = cut_notes(joined.cut_replies())
     if split is None and GameInfo(game).task_count:
@@ -138,10 +186,10 @@ def _choose_tasks(
     game: Game, split: str | None, policies: Sequence[Any]
 ) -> tuple[Game, str | None, Sequence[int] | None]:
     """The game on its split, that split's name, and the numbers of its tasks if they are only part of the list."""
-    splits = getattr(game, "splits", ())
+    splits = GameInfo(game).splits
     if (split or "test") in splits:
         return on_split(game, split), split or "test", None
-    shares = [share for spec in policies if (share := _held_out_by(spec, game))]
+    shares = [share for share in (_held_out_by(spec, game) for spec in policies) if share]
     if (split or shares) and (parts := hold_out(game, min(shares, default=HOLD_OUT))):
         chosen = {"test": parts.test, "validation": parts.validation}.get(split or "test")
         if chosen:
@@ -152,7 +200,9 @@ def _choose_tasks(
 def _held_out_by(spec: Any, game: Game) -> float:
     """The share of the game's tasks that this run held out, or 0 if it is no run that was trained on the game."""
     name = split_call(str(spec))[0] if isinstance(spec, str | Path) else ""
-    if not name or name.partition(":")[0] in registry.names("policy") or not (checkpoint := find_checkpoint(name)):
+    kind, _, _ = name.partition(":")
+    checkpoint = find_checkpoint(name) if name and kind not in registry.names("policy") else None
+    if not checkpoint:
         return 0.0
     config = checkpoint.manifest.get("config", {})
     trained_on = config["game"] if isinstance(config.get("game"), list) else [config.get("game", "")]
@@ -162,7 +212,7 @@ def _held_out_by(spec: Any, game: Game) -> float:
 
 
 def _is_game(table: dict[str, Any], game: Game) -> bool:
-    """A task is known by its rows or their file, and any other game by its class."""
+    """Whether a run's table names this game. A task is known by its rows or their file, any other by its class."""
     if isinstance(game, Task):
         own = game.as_table()
         return any(key in table and table[key] == own.get(key) for key in ("checksum", "data"))
@@ -192,7 +242,7 @@ def _sides_and_others(game: Game, opponent: Any) -> tuple[list[list[str]], dict[
 
 
 def _loaders(specs: Sequence[Any], game: Game) -> dict[str, Callable[[], Policy]]:
-    """Each policy is made now, so that a bad one is found before any plays. Of several models, none is kept."""
+    """A loader for each policy. All are tried now, to find a bad one early, but of several models none is kept."""
     loaders: dict[str, Callable[[], Policy]] = {}
     for place, spec in enumerate(specs, 1):
         name, policy = load_named_policy(spec, game)
@@ -219,3 +269,112 @@ def _labelled(table: _Table, name: str, first_episode: int) -> _Table:
     if not len(table):
         return table
     return table.with_columns({"episode": table["episode"] + first_episode, "evaluated": [name] * len(table)})
+
+
+class _Gaps(NamedTuple):
+    """One policy's return minus another's, on each task that both completed, and on all at their worst and best."""
+
+    completed: list[float]
+    worst: list[float]
+    best: list[float]
+
+
+class _Scoreboard:
+    """Statistics of each policy's `results`, whose `group` is the task. Each is played from `seatings` seatings."""
+
+    def __init__(self, results: Mapping[str, Results], seatings: int, repeats: int) -> None:
+        self._results, self._seatings, self._repeats = results, seatings, repeats
+        self._episodes = seatings * repeats
+        self._own = {name: rows.take(rows["policy"] == name) for name, rows in results.items()}
+        self._span = Results.joined(list(self._own.values())).span()
+        # A policy that leaves all its losses unresolved shows what losing costs only in its opponent's rows.
+        self._worst, self._best = Results.joined(list(results.values())).limits()
+        # Each policy's mean on each task: of its completed episodes, and of all at their worst and at their best.
+        self._means = {
+            (name, missing): self._task_means(name, missing)
+            for name in results
+            for missing in (None, self._worst, self._best)
+        }
+
+    def score(self, name: str, pass_at: float) -> Score:
+        results, own = self._results[name], self._own[name]
+        mean, worst, best = (self._mean(name, missing) for missing in (None, self._worst, self._best))
+        tries = [self._returns(name, missing) for missing in (None, -inf, inf)]
+        pass_k = {k: _widened(*(self._passes(x, k, pass_at) for x in tries)) for k in range(1, self._repeats + 1)}
+        return Score(
+            policy=name,
+            mean_return=_widened(mean, worst, best),
+            pass_k={k: figure for k, figure in pass_k.items() if figure},
+            metrics=own.metrics(),
+            outcomes=dict.fromkeys(("finished", "forfeit", "truncated", "failed"), 0) | own.outcomes(),
+            failures=own.reasons("failed"),
+            invalid_rate=own.invalid_rate(),
+            usage=own.usage(),
+            others_usage=results.take(results["policy"] != name).usage(),
+            forfeits=own.reasons("forfeit"),
+            cut_replies=own.cut_replies(),
+        )
+
+    def differences(self) -> list[Difference]:
+        gaps = {pair: self._gaps(*pair) for pair in combinations(self._results, 2)}
+        clear = holm([self._p_value(pair.worst, pair.best) for pair in gaps.values()])
+        return [self._difference(*pair, gaps[pair], clear=own) for pair, own in zip(gaps, clear, strict=True)]
+
+    def _returns(self, name: str, missing: float | None) -> _Tries:
+        """Its returns, with `missing` for each failed episode. With None, a task that lacks a seat is left out."""
+        own = self._own[name].sound() if missing is None else self._own[name]
+        episodes: dict[tuple[int, int], dict[str, float]] = defaultdict(dict)
+        columns = (own["group"], own["episode"], own["agent"], own.filled(missing or 0.0))
+        for task, episode, agent, total in zip(*(column.tolist() for column in columns), strict=True):
+            episodes[task, episode][agent] = total
+        tasks: dict[int, dict[tuple[str, ...], list[float]]] = defaultdict(lambda: defaultdict(list))
+        for (task, _), returns in episodes.items():
+            tasks[task][tuple(returns)].append(fmean(returns.values()))
+        return {task: list(seats.values()) for task, seats in tasks.items() if len(seats) == self._seatings}
+
+    def _task_means(self, name: str, missing: float | None) -> dict[int, float]:
+        return {task: fmean(map(fmean, seats)) for task, seats in self._returns(name, missing).items()}
+
+    def _mean(self, name: str, missing: float | None) -> Figure | None:
+        means = list(self._means[name, missing].values())
+        low, high = self._span or (-inf, inf)
+        within = all(low <= mean <= high for mean in means)
+        return mean_of(means, self._episodes, self._span if within else None) if means else None
+
+    def _passes(self, returns: _Tries, k: int, pass_at: float) -> Figure | None:
+        chances = [
+            fmean(pass_hat(sum(x >= pass_at - _ROUNDING for x in tries), len(tries), k) for tries in seats)
+            for seats in returns.values()
+            if min(map(len, seats)) >= k
+        ]
+        return wilson(chances, self._episodes) if chances else None
+
+    def _gaps(self, first: str, second: str) -> _Gaps:
+        def between(own: float | None, other: float | None) -> list[float]:
+            ours, theirs = self._means[first, own], self._means[second, other]
+            return [ours[task] - theirs[task] for task in ours if task in theirs]
+
+        return _Gaps(between(None, None), between(self._worst, self._best), between(self._best, self._worst))
+
+    def _p_value(self, worst: list[float], best: list[float]) -> float:
+        """The p-value with the failed episodes at whichever extreme brings the two policies closer."""
+        if len(worst) < 2 or fmean(worst) <= 0 <= fmean(best):
+            return 1.0
+        return p_value(padded(worst if fmean(worst) > 0 else best, self._episodes, self._span))
+
+    def _difference(self, first: str, second: str, gaps: _Gaps, *, clear: bool) -> Difference:
+        gap = _widened(*(paired(own, self._episodes, self._span) if own else None for own in gaps))
+        if gap is None:
+            return Difference(first, second, None, None, f"{first} and {second} completed no task in common.")
+        if not any(gaps.worst + gaps.best):
+            return Difference(first, second, gap, None, f"{first} and {second} earned the same on every task.")
+        if clear:
+            ahead, behind = (first, second) if fmean(gaps.worst) > 0 else (second, first)
+            return Difference(first, second, gap, ahead, f"{ahead} is better than {behind}.")
+        return Difference(first, second, gap, None, f"These tasks cannot tell {first} from {second}.")
+
+
+def _widened(*figures: Figure | None) -> Figure | None:
+    """The completed episodes' figure, widened to cover those with the failed ones at their worst and their best."""
+    completed, worst, best = figures
+    return completed.widened(worst, best) if completed and worst and best else completed

@@ -1,4 +1,4 @@
-"""Judging a policy during training: exactly where the game allows, else by matches."""
+"""Evaluation during training: exact where the game allows, or else by matches against opponents."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -15,7 +15,7 @@ from sparring.core.seeding import derive
 from sparring.exact.exploitability import measure
 from sparring.exact.graph import GameGraph, NotEnumerable
 from sparring.games import Game, View
-from sparring.games.base import EnumerableGame, name_of, on_split, players_of
+from sparring.games.base import EnumerableGame, GameInfo, name_of, on_split, players_of
 from sparring.games.holdout import HOLD_OUT, hold_out
 from sparring.play.config import PolicyMapping, RolloutConfig, each_seating, episode_specs
 from sparring.play.runner import run_from_each_seat
@@ -37,7 +37,7 @@ class EvaluationSettings(BaseModel):
     Attributes:
         every: Evaluate after this many updates, and also before the first and after the last. 0: never.
         opponents: Policies to play, for all games or by game; `self` is the seating of training. A game with
-            none is judged exactly if it can be, else against `random` (or `self`, if no two trained seats are rivals).
+            none is judged exactly if it can be, else against `random` (or `self`, if no trained agents are rivals).
         episodes: For each opponent and seat.
         held_out: Games that are evaluated but never trained on. They do not count towards the score.
         hold_out: The share of a fixed list of tasks that is kept out of training for validation. A list without a test
@@ -66,19 +66,19 @@ class EvaluationSettings(BaseModel):
 
 @dataclass
 class Evaluation:
-    """`metrics` has a `score`, the mean over the training games, for which higher is always better."""
+    """One evaluation. `metrics` has a `score`, the mean over the training games, and higher is always better."""
 
     metrics: dict[str, float] = field(default_factory=dict)
     strategies: dict[str, Strategy] = field(default_factory=dict)  # of the games that were judged exactly
 
 
 class Evaluator:
-    """Every evaluation of a run uses the same deals, which no training episode shares.
+    """Evaluates a run's policies, always on the same seeds, which no training episode shares.
 
     A game that is trained on is judged on validation tasks, since its score picks the best checkpoint, and the test
     tasks must play no part in that. A game that makes its tasks from seeds has new ones for the purpose.
 
-    The policies with the labels in `judged` are judged. Any other seat is filled as it is in training.
+    The policies with the labels in `judged` are judged. Any other agent is played as it is in training.
     """
 
     def __init__(
@@ -91,8 +91,8 @@ class Evaluator:
         seed: int,
     ) -> None:
         self._judged, self._settings, self._rollout_config, self._seed = judged, settings, rollout_config, seed
-        self._games = {name_of(game): (_on_validation(game), seats) for game, seats in games}
-        self._games |= {name_of(game): (on_split(game), seats) for game, seats in held_out}
+        self._games = {name_of(game): (_on_validation(game), policies) for game, policies in games}
+        self._games |= {name_of(game): (on_split(game), policies) for game, policies in held_out}
         self._tasks = {name_of(game): _validation_tasks(game, settings) for game, _ in games}
         self._trained = [name_of(game) for game, _ in games]
         if len(self._games) < len(games) + len(held_out):
@@ -102,27 +102,31 @@ class Evaluator:
             by_game = dict.fromkeys(self._games, by_game)
         for name in by_game.keys() - self._games.keys():
             raise unknown("game in evaluate.opponents:", name, self._games)
-        self._judges = {name: self._judge(*seated, by_game.get(name, [])) for name, seated in self._games.items()}
+        self._judges = {
+            name: self._judge(game, policies, by_game.get(name, [])) for name, (game, policies) in self._games.items()
+        }
 
     def __call__(self) -> Evaluation:
         evaluation, scores = Evaluation(), {}
         for name, judge in self._judges.items():
-            game, seats = self._games[name]
-            for _, policy in seats.values():
+            game, policies = self._games[name]
+            for _, policy in policies.values():
                 forget(policy)
             if isinstance(judge, GameGraph):
-                profile = judge.profile({agent: policy for agent, (_, policy) in seats.items()})
+                profile = judge.profile({agent: policy for agent, (_, policy) in policies.items()})
                 exact = measure(judge, profile)
                 metrics = {"exploitability": exact.exploitability, "nash_conv": exact.nash_conv}
                 metrics |= {f"value/{agent}": value for agent, value in exact.values.items()}
-                value = fmean(exact.values[agent] for agent in self._own(game, seats))
-                scores[name] = value if self._by_return(game, seats) else -exact.exploitability
+                value = fmean(exact.values[agent] for agent in self._judged_agents(game, policies))
+                scores[name] = value if self._by_return(game, policies) else -exact.exploitability
                 evaluation.strategies[name] = judge.strategy(profile)
             elif judge is None:
-                metrics = dict(game.exact_metrics(partial(_probabilities, seats)))  # type: ignore[attr-defined]
+                exact_metrics = GameInfo(game).exact_metrics
+                assert exact_metrics
+                metrics = dict(exact_metrics(partial(_probabilities, policies)))
                 scores[name] = metrics["score"]
             else:
-                matches = {label: self._match(game, seats, opponent) for label, opponent in judge.items()}
+                matches = {label: self._match(game, policies, opponent) for label, opponent in judge.items()}
                 scores[name] = fmean(match.pop("score") for match in matches.values())
                 metrics = {f"vs_{label}/{key}": x for label, match in matches.items() for key, x in match.items()}
             prefix = f"{name}/" if len(self._games) > 1 else ""
@@ -130,27 +134,27 @@ class Evaluator:
         evaluation.metrics["score"] = fmean(scores[name] for name in self._trained)
         return evaluation
 
-    def _own(self, game: Game, seats: PolicyMapping) -> list[str]:
-        """The judged seats. One of the cast's is among them only if no player's is, as the game is not about it."""
-        own = [agent for agent, (label, _) in seats.items() if label in self._judged]
+    def _judged_agents(self, game: Game, policies: PolicyMapping) -> list[str]:
+        """The judged agents. A non-player agent is among them only if no player is, as the game is not about it."""
+        own = [agent for agent, (label, _) in policies.items() if label in self._judged]
         return [agent for agent in own if agent in players_of(game)] or own
 
-    def _by_return(self, game: Game, seats: PolicyMapping) -> bool:
+    def _by_return(self, game: Game, policies: PolicyMapping) -> bool:
         """Whether the return as seated is what counts, as it is not in self-play between rivals."""
         players = players_of(game)
-        own_or_shared = getattr(game, "scoring", None) in ("solo", "team")  # a game that does not say may have rivals
-        return own_or_shared or len(players) == 1 or not set(players) <= set(self._own(game, seats))
+        own_or_shared = GameInfo(game).scoring in ("solo", "team")  # a game that does not say may have rivals
+        return own_or_shared or len(players) == 1 or not set(players) <= set(self._judged_agents(game, policies))
 
     def _judge(
-        self, game: Game, seats: PolicyMapping, opponents: list[str]
+        self, game: Game, policies: PolicyMapping, opponents: list[str]
     ) -> GameGraph | dict[str, Policy | None] | None:
-        """None leaves it to the game."""
-        if not self._own(game, seats):
+        """How to evaluate a game: on its graph, against opponents by name, or (None) by its own `exact_metrics`."""
+        if not self._judged_agents(game, policies):
             raise SparringError(f"No trained role has a seat in {name_of(game)}.")
-        names = opponents or [SELF if self._by_return(game, seats) else "random"]
+        names = opponents or [SELF if self._by_return(game, policies) else "random"]
         whole = not self._tasks.get(name_of(game))  # an exact value is that of all tasks
-        if whole and not opponents and all(knows_probabilities(policy) for _, policy in seats.values()):
-            if hasattr(game, "exact_metrics"):
+        if whole and not opponents and all(knows_probabilities(policy) for _, policy in policies.values()):
+            if GameInfo(game).exact_metrics:
                 return None
             try:
                 return GameGraph(game, self._settings.max_states, raised_by="evaluate.max_states")
@@ -159,31 +163,31 @@ class Evaluator:
                     _say_once(f"{reason} The run is not judged exactly: its score is the return against {names[0]}.")
         return {name: None if name == SELF else load_policy(name, game) for name in names}
 
-    def _match(self, game: Game, seats: PolicyMapping, opponent: Policy | None) -> dict[str, float]:
-        """The return in each judged seat, with the opponent in all other players' seats, on the same deals.
+    def _match(self, game: Game, policies: PolicyMapping, opponent: Policy | None) -> dict[str, float]:
+        """The return in each judged seat, with the opponent in all other players' seats, on the same seeds.
 
         The `score` counts an unresolved episode at its worst, so that no checkpoint is best for what it left unplayed.
         """
         count, seed = self._settings.episodes, derive(self._seed, "evaluate", name_of(game))
-        specs = episode_specs([(game, seats)], count, 1, seed, tasks=lambda game: self._tasks.get(name_of(game)))
-        config, judged = self._rollout_config, self._own(game, seats)
-        if opponent is None and can_vectorise(game, seats):
-            return _in_lanes(game, play_vectorised(specs, config.max_turns, config.timeout).returns)
-        own = {agent: (_JUDGED, policy) for agent, (_, policy) in seats.items()}
+        specs = episode_specs([(game, policies)], count, 1, seed, tasks=lambda game: self._tasks.get(name_of(game)))
+        config, judged = self._rollout_config, self._judged_agents(game, policies)
+        if opponent is None and can_vectorise(game, policies):
+            return _vectorised_metrics(game, play_vectorised(specs, config.max_turns, config.timeout).returns)
+        own = {agent: (_JUDGED, policy) for agent, (_, policy) in policies.items()}
         if opponent is None:
-            seatings = each_seating(own, seats, [judged])
+            seatings = each_seating(own, policies, [judged])
         else:
-            others = {**seats, **dict.fromkeys(players_of(game), ("opponent", opponent))}
+            others = {**policies, **dict.fromkeys(players_of(game), ("opponent", opponent))}
             seatings = each_seating(own, others, [[agent] for agent in judged])
-        return _of_matches(run_from_each_seat(specs, seatings, config, steps=False).results)
+        return _match_metrics(run_from_each_seat(specs, seatings, config, steps=False).results)
 
 
 def _on_validation(game: Game) -> Game:
-    return on_split(game, "validation") if "validation" in getattr(game, "splits", ()) else game
+    return on_split(game, "validation") if "validation" in GameInfo(game).splits else game
 
 
 def _validation_tasks(game: Game, settings: EvaluationSettings) -> Sequence[int] | None:
-    """Those that are held out of its list, or in a very short one the training tasks. It also tells the user so."""
+    """The tasks held out of its list, or in a very short list the training tasks. It also tells the user so."""
     parts = hold_out(game, settings.hold_out)
     if not (parts and settings.training_tasks(game)):
         return None
@@ -194,21 +198,22 @@ def _validation_tasks(game: Game, settings: EvaluationSettings) -> Sequence[int]
     }
     if counts := [f"{count:,} {how}" for how, count in left_out.items() if count]:
         _say_once(f"The tasks of {name_of(game)}: {len(parts.train):,} trained on; {'; '.join(counts)}.")
-    if "validation" in getattr(game, "splits", ()):
+    if "validation" in GameInfo(game).splits:
         return None
     return parts.validation or (parts.train if parts.repeated else None)
 
 
 @cache
 def _say_once(notice: str) -> None:
-    """A comparison builds the same evaluator for each of its runs."""
+    """Warn once, although a comparison builds the same evaluator for each of its runs."""
     logging.getLogger("sparring").warning(notice)
 
 
-def _of_matches(everyone: Results) -> dict[str, float]:
+def _match_metrics(everyone: Results) -> dict[str, float]:
     results = everyone.split("policy")[_JUDGED]
-    metrics = {"return": results.mean_return(), **_ends(results.return_interval())}
-    metrics |= {"score": float(results.filled(everyone.limits()[0]).mean()), "invalid_rate": results.invalid_rate()}
+    metrics = {"return": results.mean_return(), **_interval_ends(results.return_interval())}
+    worst, _ = everyone.limits()
+    metrics |= {"score": float(results.filled(worst).mean()), "invalid_rate": results.invalid_rate()}
     if (error := results.standard_error()) is not None:
         metrics["stderr"] = error
     if failed := results.outcomes().get("failed"):
@@ -217,20 +222,20 @@ def _of_matches(everyone: Results) -> dict[str, float]:
     return metrics | {f"return/{agent}": own.mean_return() for agent, own in results.sound().split("agent").items()}
 
 
-def _ends(figure: Figure) -> dict[str, float]:
+def _interval_ends(figure: Figure) -> dict[str, float]:
     return {} if figure.low is None or figure.high is None else {"low": figure.low, "high": figure.high}
 
 
-def _probabilities(seats: PolicyMapping, agent: str, views: Sequence[View]) -> Sequence[Sequence[float]]:
-    policy = cast(HasProbabilities, seats[agent][1])
-    return policy.probabilities([Request(view=view, agent=agent) for view in views])
+def _probabilities(policies: PolicyMapping, agent: str, views: Sequence[View]) -> Sequence[Sequence[float]]:
+    _, policy = policies[agent]
+    return cast(HasProbabilities, policy).probabilities([Request(view=view, agent=agent) for view in views])
 
 
-def _in_lanes(game: Game, returns: Floats) -> dict[str, float]:
-    """`returns` is [episodes, agents]."""
+def _vectorised_metrics(game: Game, returns: Floats) -> dict[str, float]:
+    """The metrics of a match in a vector env. `returns` is [episodes, agents]."""
     means = returns.mean(1).tolist()
     metrics = dict.fromkeys(("return", "score"), float(returns.mean()))
-    metrics |= _ends(mean_of(means, 1, span_of(means, getattr(game, "scoring", None))))
+    metrics |= _interval_ends(mean_of(means, 1, span_of(means, GameInfo(game).scoring)))
     if len(returns) > 1:
         metrics["stderr"] = float(returns.mean(1).std(ddof=1) / len(returns) ** 0.5)
     return metrics | {f"return/{agent}": x for agent, x in zip(game.agents, returns.mean(0).tolist(), strict=True)}

@@ -1,4 +1,4 @@
-"""`population`: one policy against each of a game's bots."""
+"""The `population` command: a policy's mean and worst return against a game's bots, with confidence intervals."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -8,14 +8,14 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from sparring.arena.rrps import can_duel, duel
 from sparring.core.errors import SparringError, unknown
 from sparring.core.seeding import derive
-from sparring.distributed.pieces import Progress
 from sparring.games import Game, load_game
-from sparring.games.base import name_of, on_split, players_of
+from sparring.games.base import GameInfo, name_of, on_split, players_of
 from sparring.play.command import PlayOptions, budget_and_workers, rollout_config_of, takes_play_options
 from sparring.play.config import EpisodeSpec, RolloutConfig, each_seating
-from sparring.play.duels import can_duel, duel
+from sparring.play.executor import Progress
 from sparring.play.runner import run
 from sparring.policies.baselines import Bot
 from sparring.policies.loading import NamedPolicy, load_named_policy, load_npcs
@@ -24,20 +24,20 @@ from sparring.tables import Results
 from sparring.tables.results import cut_notes
 from sparring.tables.table import Floats
 
-# From a policy's returns against each bot to its mean and its worst case, with 95% intervals.
-
 Games = Sequence[tuple[str, float]]  # against one bot: the policy's seat and its return, in the order of the episodes
 _TAIL = ALPHA / 2
+_ROWS = 256_000  # decisions that are held in memory at once
 
 
 class Cells:
-    """Each bot counts equally, and against it each seat. The bots are fixed: only the episodes are a sample.
+    """The statistics of a policy's returns against each bot.
 
+    Each bot counts equally, and against it each seat. The bots are fixed: only the episodes are a sample.
     Every figure is a weighted sum of the means against the bots, or the least of several such sums.
     """
 
     def __init__(self, games: Mapping[str, Games]) -> None:
-        self._games = {bot: sorted(own, key=lambda game: game[0]) for bot, own in games.items()}
+        self._games = {bot: sorted(own, key=_seat) for bot, own in games.items()}
         self._means = np.array([_mean(own) for own in games.values()])
         self._counts = np.array([len(own) for own in games.values()])
         self._variances = np.array([_variance(own) for own in games.values()])
@@ -58,7 +58,7 @@ class Cells:
         return self._least(self._each + self._each.mean(0), self.mean().mean + self._worst())
 
     def _worst(self) -> float:
-        """The worst bot is chosen on one half of the episodes and scored on the other, both ways round.
+        """The return against the worst bot, cross-fitted: chosen on one half of the episodes, scored on the other.
 
         The least of the plain means is too low, as it picks out bad luck. It stands in if a bot has only one episode.
         """
@@ -68,17 +68,21 @@ class Cells:
         return float(second[first.argmin()] + first[second.argmin()]) / 2
 
     def _sum(self, weights: Floats) -> Figure:
-        mean, reach, count = float(weights @ self._means), self._reach(weights, _TAIL), self._counts[weights > 0].sum()
-        return _figure(mean, mean - reach, mean + reach, count)
+        mean, half_width, count = (
+            float(weights @ self._means),
+            self._half_width(weights, _TAIL),
+            self._counts[weights > 0].sum(),
+        )
+        return _figure(mean, mean - half_width, mean + half_width, count)
 
     def _least(self, sums: Floats, estimate: float) -> Figure:
         """An interval for the least true sum. Any one sum may be low by luck, so the upper end allows for them all."""
-        low = np.min([row @ self._means - self._reach(row, _TAIL) for row in sums])
-        high = np.min([row @ self._means + self._reach(row, _TAIL / len(sums)) for row in sums])
+        low = np.min([row @ self._means - self._half_width(row, _TAIL) for row in sums])
+        high = np.min([row @ self._means + self._half_width(row, _TAIL / len(sums)) for row in sums])
         return _figure(estimate, float(low), float(high), self._counts.sum())
 
-    def _reach(self, weights: Floats, tail: float) -> float:
-        """Student's, with Welch's degrees of freedom. NaN if a bot has only one episode."""
+    def _half_width(self, weights: Floats, tail: float) -> float:
+        """Of Student's confidence interval, with Welch's degrees of freedom. NaN if a bot has only one episode."""
         parts, counts = (weights**2 * self._variances)[weights > 0], self._counts[weights > 0]
         if not parts.sum() > 0:
             return float(parts.sum())
@@ -86,10 +90,15 @@ class Cells:
 
 
 def _figure(mean: float, low: float, high: float, count: int) -> Figure:
-    """It has no interval where there is no spread to judge by."""
+    """A figure, without an interval where there is no spread to judge by."""
     if not high > low:
         return Figure(mean, None, None, int(count))
     return Figure(mean, min(low, mean), max(high, mean), int(count))
+
+
+def _seat(game: tuple[str, float]) -> str:
+    seat, _ = game
+    return seat
 
 
 def _mean(games: Games) -> float:
@@ -97,14 +106,11 @@ def _mean(games: Games) -> float:
 
 
 def _variance(games: Games) -> float:
-    """Of that mean. The spread is taken over both seats, which errs on the wide side where they differ."""
+    """The variance of `_mean`. The spread is taken over both seats, which errs on the wide side where they differ."""
     if len(games) < 2:
         return np.nan
     counts = Counter(seat for seat, _ in games).values()
     return float(np.var([x for _, x in games], ddof=1)) * sum(1 / count for count in counts) / len(counts) ** 2
-
-
-_ROWS = 256_000  # decisions that are held in memory at once
 
 
 @dataclass(frozen=True)
@@ -115,12 +121,12 @@ class PopulationScore:
         episodes: How many were planned against each bot.
         mean_return: The population return: the mean over the bots of the return against each.
         exploitability: The loss to the worst bot, which is chosen on one half of the episodes and scored on the other.
-        aggregate: The return less the exploitability.
+        aggregate: The return minus the exploitability.
         naive_exploitability: The largest mean loss to a bot, as the paper has it. Noise makes it too high.
         worst_bot: The bot that gave that loss.
         outcomes, failures: How many episodes ended in each way, and how many failed for each cause.
         usage: The policy's tokens and cost.
-        results: Of all seats. `bot` names the opponent of each episode.
+        results: Of all agents. `bot` names the opponent of each episode.
     """
 
     game: str
@@ -159,7 +165,7 @@ def population(
         policy: A name such as `predictor`, `bot:greenberg` or `hf:NAME`, a policy, or a function of a view.
         episodes: How many against each bot. The policy takes the two seats in turn.
         split: Which of the game's sets of bots, such as `train` or `test`. By default all bots.
-        seed: The same seed gives the same luck against a bot, whatever the policy and the split.
+        seed: The same seed gives the same random draws against a bot, whatever the policy and the split.
         progress: Told how many more episodes have finished, and how many there are in all.
     """
     rollout_config = rollout_config_of(options)
@@ -167,8 +173,8 @@ def population(
         raise SparringError(f"episodes must be 1 or more, not {episodes}.")
     game = on_split(load_game(game))
     bots = _bots(game, split)
-    name, _ = seat = load_named_policy(policy, game)
-    specs, opponents = _specs(game, seat, bots, episodes, seed)
+    name, loaded = load_named_policy(policy, game)
+    specs, opponents = _specs(game, (name, loaded), bots, episodes, seed)
     with budget_and_workers(options):
         results = _play(specs, rollout_config, lambda done: progress(done, len(specs)))
     results = results.with_columns({"bot": [opponents[episode] for episode in results["episode"]]})
@@ -199,19 +205,19 @@ def population(
 
 
 def _bots(game: Game, split: str | None) -> list[str]:
-    if not getattr(game, "bots", None) or len(players_of(game)) != 2:
+    info = GameInfo(game)
+    if not info.bots or len(players_of(game)) != 2:
         raise SparringError(f"{name_of(game)} has no population. That takes two players and `bots`, as in rrps.")
-    splits = getattr(game, "bot_splits", {})
-    if split is not None and split not in splits:
-        raise unknown(f"split of the bots of {name_of(game)},", split, splits)
-    return list(game.bots if split is None else splits[split])  # type: ignore[attr-defined]
+    if split is not None and split not in info.bot_splits:
+        raise unknown(f"split of the bots of {name_of(game)},", split, info.bot_splits)
+    return list(info.bots if split is None else info.bot_splits[split])
 
 
 def _specs(
     game: Game, own: NamedPolicy, bots: Sequence[str], episodes: int, seed: int
 ) -> tuple[list[EpisodeSpec], dict[int, str]]:
-    """With the bot of each episode. The bots take turns, so that an outage costs them all alike."""
-    everyone, players, npcs = sorted(game.bots), players_of(game), load_npcs(game)  # type: ignore[attr-defined]
+    """The specs, and the bot of each episode. The bots take turns, so that an outage costs them all alike."""
+    everyone, players, npcs = sorted(GameInfo(game).bots), players_of(game), load_npcs(game)
     seatings = {}
     for bot in bots:
         others = dict.fromkeys(players, (f"bot:{bot} as opponent", Bot(bot, game=game))) | npcs
@@ -227,7 +233,7 @@ def _specs(
 
 
 def _play(specs: Sequence[EpisodeSpec], rollout_config: RolloutConfig, progress: Progress) -> Results:
-    fitting = max(1, _ROWS // getattr(specs[0].game, "decisions", 1))
+    fitting = max(1, _ROWS // GameInfo(specs[0].game).decisions)
     rollout_config = rollout_config.model_copy(update={"at_once": min(rollout_config.at_once, fitting)})
     if all(can_duel(spec, rollout_config) for spec in specs):
         return duel(specs, rollout_config, progress)
@@ -235,7 +241,7 @@ def _play(specs: Sequence[EpisodeSpec], rollout_config: RolloutConfig, progress:
 
 
 def _cells(own: Results, bots: Sequence[str], missing: float = 0.0) -> Cells:
-    """With `missing` as the return of each failed episode."""
+    """The statistics with `missing` as the return of each failed episode."""
     games = {bot: [*zip(its["agent"], its.filled(missing), strict=True)] for bot, its in own.split("bot").items()}
     return Cells({bot: games[bot] for bot in bots if bot in games})
 

@@ -1,4 +1,4 @@
-"""`probe`: does a policy cooperate, and can it be exploited?"""
+"""The `probe` command: whether a policy cooperates, and whether it can be exploited."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -6,77 +6,38 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Unpack
 
 from sparring.core import registry
 from sparring.core.errors import SparringError, extras_explained
 from sparring.core.seeding import derive
-from sparring.distributed.scope import using_workers
 from sparring.exact.exploitability import measure
 from sparring.exact.graph import ROOT, GameGraph, NotEnumerable
 from sparring.exact.values import state_values
 from sparring.games import Game, load_game
-from sparring.games.base import name_of, on_split, players_of, sides_of
+from sparring.games.base import GameInfo, name_of, on_split, players_of, sides_of
 from sparring.learn.config import Config
 from sparring.learn.roles import Roles
 from sparring.learn.sources.rollouts import RolloutPlan, Rollouts, RolloutSource, RolloutWrapper
-from sparring.play.config import EpisodeSpec, RolloutConfig, each_seating, episode_specs
-from sparring.play.runner import run
+from sparring.play.command import PlayOptions, budget_and_workers, rollout_config_of, takes_play_options
+from sparring.play.config import RolloutConfig, each_seating, episode_specs
+from sparring.play.runner import run_from_each_seat
 from sparring.policies import Policy, load_policy
-from sparring.policies.api.budget import spending_limit
-from sparring.policies.base import HasStates, knows_probabilities
+from sparring.policies.base import HasStates, PolicyInfo, knows_probabilities
 from sparring.policies.distribution import NeedsActions
 from sparring.policies.loading import load_npcs
 from sparring.runs import find_checkpoint
 
-# Training a fresh table to earn what it can from a frozen policy.
-
 _LEARNER = {"estimator": "position-baseline", "learning_rate": {"start": 0.3, "end": 0.05}, "betas": (0.8, 0.99)}
-
-
-def is_costly(policy: Policy) -> bool:
-    return isinstance(policy, HasStates) or hasattr(policy, "act_meanwhile") or hasattr(policy, "ended")
-
-
-def train_response(
-    game: Game, frozen: Policy, rollout_config: RolloutConfig, updates: int, seed: int, progress: Callable[[], None]
-) -> Policy:
-    """It plays one side in each group of episodes, and that side moves on from group to group."""
-    settings = {"updates": updates, "episodes": 64, "group_size": 8, "seed": seed, **rollout_config.model_dump()}
-    config = Config.model_validate({"game": game, "policy": "trainable-table", "learner": _LEARNER, **settings})
-    with extras_explained():
-        roles = Roles(config, [game])
-    source = _AgainstFrozen(Rollouts([game], [roles.policies(game)], [roles.trained[0].for_source()], config), frozen)
-    for update in range(1, updates + 1):
-        with roles.learning():
-            roles.update(roles.credit(source.next(update)))
-        roles.sync(update)
-        progress()
-    return roles.policy
-
-
-class _AgainstFrozen(RolloutWrapper):
-    def __init__(self, source: RolloutSource, frozen: Policy) -> None:
-        super().__init__(source)
-        self._frozen = frozen
-
-    def plan(self, update: int, games: Sequence[Game]) -> RolloutPlan:
-        plan = self.source.plan(update, games)
-        game, own = plan.specs[0].game, plan.specs[0].seats
-        others = {**own, **dict.fromkeys(players_of(game), ("frozen", self._frozen))}
-        seatings = each_seating(own, others, sides_of(game))
-        return replace(plan, specs=[spec._replace(seats=seatings[spec.group % len(seatings)]) for spec in plan.specs])
-
-
 _FEW = 12  # observations, up to which the strategy is shown
 _ALIKE = 0.3  # the most by which a probability may differ from a bot's
 _EPISODES, _UPDATES = 200, 100
-_SHORT = 100  # rounds times seats, beyond which a game is long
+_SHORT = 100  # rounds times players, beyond which a game is long
 
 
 @dataclass(frozen=True)
 class Meeting:
-    """The mean reward per round of the policy and of the other seats, with standard errors where it was sampled."""
+    """The mean reward per round of the policy and of the other agents, with standard errors where it was sampled."""
 
     own: float
     other: float
@@ -89,9 +50,9 @@ class Probed:
     """Every figure is a mean reward per round, over the policy's seats.
 
     Attributes:
-        self: When it fills every seat.
-        against: When each of the game's bots fills the other seats.
-        best_response: What one seat can earn while the policy fills the others.
+        self: When it plays every agent.
+        against: When each of the game's bots plays the other agents.
+        best_response: What one agent can earn while the policy plays the others.
         found_by: `exact`; or for a lower bound, `training` or the bot that did better.
         exact: Whether the figures were computed, and not sampled.
         strategy: The first seat's probabilities, if it meets only a few observations.
@@ -113,6 +74,7 @@ class Probed:
     notes: list[str]
 
 
+@takes_play_options
 def probe(
     game: Any,
     policy: Any,
@@ -121,15 +83,8 @@ def probe(
     updates: int | None = None,
     seed: int = 0,
     max_states: int = 20_000,
-    invalid: str = "forfeit",
-    retries: int = 0,
-    max_turns: int = 10_000,
-    timeout: float = 300.0,
-    at_once: int = 4096,
-    max_cost: float | None = None,
-    workers: int = 0,
-    cluster: str | None = None,
     progress: Callable[[int, int], None] = lambda done, total: None,
+    **options: Unpack[PlayOptions],
 ) -> Probed:
     """Score a policy against itself, the game's reference players and a best response. The rest is as in `play`.
 
@@ -140,9 +95,7 @@ def probe(
         max_states: A larger game is sampled.
         progress: Told how many more meetings or updates are done, and how many there are.
     """
-    rollout_config = RolloutConfig.of(
-        invalid=invalid, retries=retries, max_turns=max_turns, timeout=timeout, at_once=at_once
-    )
+    rollout_config = rollout_config_of(options)
     game = load_game(game)
     if len(sides_of(game)) < 2:
         raise SparringError(
@@ -151,22 +104,23 @@ def probe(
     if (episodes is not None and episodes < 2) or (updates or 0) < 0:
         raise SparringError("episodes must be 2 or more, and updates 0 or more.")
     warnings = _on_settings(policy, game)
-    policy, length = load_policy(policy, game), getattr(game, "rounds", 1) * len(players_of(game))
+    policy, length = load_policy(policy, game), GameInfo(game).rounds * len(players_of(game))
     bots = {name: load_policy({"kind": "bot", "bot": name}, game) for name in _reference_players(game)}
     episodes = episodes or max(10, _EPISODES * _SHORT // max(length, _SHORT))
-    table = _Table(game, policy, rollout_config, episodes, derive(seed, "probe"), max_states)
-    if table.graph or updates is None:
-        updates = 0 if table.graph or is_costly(policy) or length > _SHORT or not find_spec("torch") else _UPDATES
-    with spending_limit(max_cost), using_workers(workers, cluster):
-        alone, against = table.meet(policy), dict[str, Meeting]()
+    prober = _Prober(game, policy, rollout_config, episodes, derive(seed, "probe"), max_states)
+    if prober.graph or updates is None:
+        cheap = not _is_costly(policy) and length <= _SHORT and find_spec("torch")
+        updates = _UPDATES if cheap and not prober.graph else 0
+    with budget_and_workers(options):
+        alone, against = prober.meet(policy), dict[str, Meeting]()
         for name, bot in bots.items():
-            against[name] = table.meet(bot)
+            against[name] = prober.meet(bot)
             progress(1, len(bots) + updates)
-        best, found_by, notes = table.best_response(bots, against, updates, lambda: progress(1, len(bots) + updates))
-    strategy, resembles = table.strategy(bots)
+        best, found_by, notes = prober.best_response(bots, against, updates, lambda: progress(1, len(bots) + updates))
+    strategy, resembles = prober.strategy(bots)
     return Probed(
         game=name_of(game),
-        rounds=table.rounds,
+        rounds=prober.rounds,
         self=alone.own,
         self_stderr=alone.own_stderr,
         against=against,
@@ -175,31 +129,32 @@ def probe(
         exact=all(meeting.own_stderr is None for meeting in [alone, *against.values()]),
         strategy=strategy,
         resembles=resembles,
-        outcomes=dict(table.endings),
-        notes=[*warnings, *_on_endings(table.endings), *notes],
+        outcomes=dict(prober.endings),
+        notes=[*warnings, *_on_endings(prober.endings), *notes],
     )
 
 
 def _reference_players(game: Game) -> list[str]:
-    return [name for name in getattr(game, "bots", {}) if name not in getattr(game, "cast_bots", ())]
+    return [name for name in GameInfo(game).bots if name not in GameInfo(game).cast_bots]
 
 
 def _on_settings(policy: Any, game: Game) -> list[str]:
-    """A table knows nothing about observations that are worded otherwise, and plays them at random."""
-    if not isinstance(policy, str | Path) or not (checkpoint := find_checkpoint(str(policy))):
+    """A warning if a run was trained with other settings, as a table plays unknown observations at random."""
+    checkpoint = find_checkpoint(str(policy)) if isinstance(policy, str | Path) else None
+    if not checkpoint:
         return []
     trained = checkpoint.manifest.get("config", {}).get("game")
     if not isinstance(trained, dict) or trained["kind"] != registry.name_of("game", type(game)):
         return []
     others = [f"{key}={x}" for key, x in trained.items() if isinstance(x, str | int) and getattr(game, key, x) != x]
-    return [f"This run was trained on {trained['kind']}({', '.join(others)}), and may not know this game."] * bool(
-        others
-    )
+    if not others:
+        return []
+    return [f"This run was trained on {trained['kind']}({', '.join(others)}), and may not know this game."]
 
 
 def _on_endings(endings: Mapping[str, int]) -> Iterator[str]:
     meanings = {
-        "forfeit": "ended with an invalid move, so these figures are partly the price of a forfeit, and not of play",
+        "forfeit": "ended with an invalid action, so these figures are partly the price of a forfeit, and not of play",
         "truncated": "were cut off, and any rounds that they did not reach count as 0",
         "failed": "failed, and are left out",
     }
@@ -208,22 +163,17 @@ def _on_endings(endings: Mapping[str, int]) -> Iterator[str]:
             yield f"{count} of {sum(endings.values())} episodes {meaning}."
 
 
-class _Table:
-    """Seats the policy with others, and computes the result where it can."""
+class _Prober:
+    """Measures a policy against others: exactly where it can, or else by playing."""
 
     def __init__(
         self, game: Game, policy: Policy, rollout_config: RolloutConfig, episodes: int, seed: int, max_states: int
     ) -> None:
-        self._game, self._policy, self._rollout_config, self._episodes, self._seed = (
-            game,
-            policy,
-            rollout_config,
-            episodes,
-            seed,
-        )
-        self._players, self.rounds = players_of(game), getattr(game, "rounds", 1)
+        self._game, self._policy, self._rollout_config = game, policy, rollout_config
+        self._episodes, self._seed = episodes, seed
+        self._players, self.rounds = players_of(game), GameInfo(game).rounds
         self.endings: Counter[str] = Counter()
-        alone = len(sides_of(game)) == len(game.agents)  # no teams, and no cast
+        alone = len(sides_of(game)) == len(game.agents)  # no teams, and no non-player agents
         try:
             self.graph = GameGraph(game, max_states) if knows_probabilities(policy) and alone else None
         except NotEnumerable:
@@ -255,13 +205,15 @@ class _Table:
 
     def strategy(self, bots: Mapping[str, Policy]) -> tuple[dict[str, dict[str, float]] | None, str | None]:
         """The first seat's probabilities, and the bot that is nearest to them."""
-        if not (graph := self.graph):
+        graph = self.graph
+        if not graph:
             return None, None
 
         def of(policy: Policy) -> dict[str, dict[str, float]]:
             return graph.strategy(graph.profile(dict.fromkeys(self._players, policy)))[self._players[0]]
 
-        if len(own := of(self._policy)) > _FEW:
+        own = of(self._policy)
+        if len(own) > _FEW:
             return None, None
         theirs = {name: of(bot) for name, bot in bots.items() if knows_probabilities(bot)}
         gaps = {
@@ -272,24 +224,60 @@ class _Table:
 
     def _meet(self, one: Policy, rest: Policy) -> Meeting:
         """`one` takes each side in turn, and `rest` has all the others."""
-        seats = self._players
+        players = self._players
         if self.graph and knows_probabilities(rest):
-            graph, own, other = self.graph, list[float](), list[float]()
-            for place, seat in enumerate(seats):
-                values = (
-                    state_values(graph, graph.profile(dict.fromkeys(seats, rest) | {seat: one}))[ROOT] / self.rounds
-                )
-                own, other = [*own, values[place]], [*other, (values.sum() - values[place]) / (len(seats) - 1)]
+            own, other = [], []
+            for index, agent in enumerate(players):
+                profile = self.graph.profile(dict.fromkeys(players, rest) | {agent: one})
+                values = state_values(self.graph, profile)[ROOT] / self.rounds
+                own.append(values[index])
+                other.append((values.sum() - values[index]) / (len(players) - 1))
             return Meeting(fmean(own), fmean(other))
-        game, cast, specs = on_split(self._game), load_npcs(self._game), list[EpisodeSpec]()
-        turns = [seats] if one is rest else sides_of(game)
-        for side in turns:
-            table = dict.fromkeys(seats, ("other", rest)) | dict.fromkeys(side, ("own", one)) | cast
-            deals = episode_specs([(game, table)], max(self._episodes // len(turns), 2), 1, self._seed)
-            specs += [x._replace(episode=x.episode + len(specs)) for x in deals]
-        results = run(specs, self._rollout_config, steps=False).results
+        game = on_split(self._game)
+        others = dict.fromkeys(players, ("other", rest)) | load_npcs(self._game)
+        seatings = each_seating(
+            dict.fromkeys(players, ("own", one)), others, [players] if one is rest else sides_of(game)
+        )
+        specs = episode_specs([(game, {})], max(self._episodes // len(seatings), 2), 1, self._seed)
+        results = run_from_each_seat(specs, seatings, self._rollout_config, steps=False).results
         self.endings.update(results.outcomes())
         sides = results.split("policy")
         mine, theirs = sides["own"], sides.get("other", sides["own"])
         errors = ((side.standard_error() or 0.0) / self.rounds for side in (mine, theirs))
         return Meeting(mine.mean_return() / self.rounds, theirs.mean_return() / self.rounds, *errors)
+
+
+def _is_costly(policy: Policy) -> bool:
+    """Whether it is a language model, a server or a person."""
+    info = PolicyInfo(policy)
+    return isinstance(policy, HasStates) or info.remote or bool(info.ended)
+
+
+def train_response(
+    game: Game, frozen: Policy, rollout_config: RolloutConfig, updates: int, seed: int, progress: Callable[[], None]
+) -> Policy:
+    """Train a fresh table as a best response to a frozen policy. It takes the sides in turn, one for each group."""
+    settings = {"updates": updates, "episodes": 64, "group_size": 8, "seed": seed, **rollout_config.model_dump()}
+    config = Config.model_validate({"game": game, "policy": "trainable-table", "learner": _LEARNER, **settings})
+    with extras_explained():
+        roles = Roles(config, [game])
+    source = _AgainstFrozen(Rollouts([game], [roles.policies(game)], [roles.trained[0].for_source()], config), frozen)
+    for update in range(1, updates + 1):
+        with roles.learning():
+            roles.update(roles.credit(source.next(update)))
+        roles.sync(update)
+        progress()
+    return roles.policy
+
+
+class _AgainstFrozen(RolloutWrapper):
+    def __init__(self, source: RolloutSource, frozen: Policy) -> None:
+        super().__init__(source)
+        self._frozen = frozen
+
+    def plan(self, update: int, games: Sequence[Game]) -> RolloutPlan:
+        plan = self.source.plan(update, games)
+        game, own = plan.specs[0].game, plan.specs[0].seats
+        others = {**own, **dict.fromkeys(players_of(game), ("frozen", self._frozen))}
+        seatings = each_seating(own, others, sides_of(game))
+        return replace(plan, specs=[spec._replace(seats=seatings[spec.group % len(seatings)]) for spec in plan.specs])

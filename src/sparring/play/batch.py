@@ -14,10 +14,10 @@ from queue import SimpleQueue
 from sparring.core.errors import CRASH, Fatal, Outage, SparringError, crashes_ignored
 from sparring.core.event_loops import next_item
 from sparring.core.user_code import user_code
-from sparring.distributed.pieces import Progress
 from sparring.games.base import GameInfo, StateInfo
 from sparring.play.config import EpisodeSpec, RolloutConfig, policies_of
 from sparring.play.episode import PAUSED, Episode
+from sparring.play.executor import Progress
 from sparring.play.timeout import TimedCall, Timeout, Work, is_self_contained, timed
 from sparring.policies.base import Decision, HasStates, PolicyInfo, Request
 from sparring.policies.dispatch import decide, open_session, remote_decision

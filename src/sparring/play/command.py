@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack
 
 from sparring.core.seeding import derive
-from sparring.distributed.scope import using_workers
 from sparring.games import load_game
 from sparring.games.base import npcs_of
 from sparring.play.config import RolloutConfig, episode_specs
+from sparring.play.executor import using_workers
 from sparring.play.runner import run
 from sparring.play.tabulation import Played
 from sparring.policies.api.budget import spending_limit

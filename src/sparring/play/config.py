@@ -140,9 +140,6 @@ def seed_of_group(game: Game, seed: int, group: int, lap: int, tasks: Sequence[i
     return drawn // 2 // size * size + tasks[order[index]]
 
 
-deal = seed_of_group
-
-
 def each_seating(own: PolicyMapping, others: PolicyMapping, sides: Iterable[Iterable[str]]) -> list[PolicyMapping]:
     """A policy mapping for each side: that side's agents as in `own`, and all the rest as in `others`."""
     return [{**others, **{agent: own[agent] for agent in side}} for side in sides]

@@ -330,7 +330,7 @@ class Episode(EpisodeRecord):
                     self._blame(_cause(error), error)
         elif must_say:
             raise SparringError(
-                f"{offenders[0]} made an invalid move, and {self.about['game']} does not say what that costs. "
+                f"{offenders[0]} made an invalid action, and {self.about['game']} does not say what that costs. "
                 "Give its state a `forfeit(agents)` method, or set invalid=random."
             )
         self.unpriced = [] if priced else offenders

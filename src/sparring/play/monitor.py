@@ -1,4 +1,4 @@
-"""The clock behind `Timeout`: a small process that watches this one's deadlines.
+"""The monitor behind `Timeout`: a small process that watches this one's deadlines.
 
 No thread could do that, as C code may hold the interpreter's lock, and the interval timer belongs to the user's code.
 The process runs this file as a script, so it imports only the standard library.
@@ -24,10 +24,10 @@ from pathlib import Path
 
 AVAILABLE = hasattr(signal, "SIGURG")  # not on Windows
 _SLOTS = 1024  # time limits that can be in force at once
-_TICK = 0.1  # seconds. Lateness is counted in steps, so that time in which the job was suspended does not count.
-_TICKS_BETWEEN_SIGNALS = 10
-_TICKS_TO_QUERIES = 5
-_TICKS_TO_KILL = 50
+_POLL = 0.1  # seconds. Lateness is counted in polls, so that time in which the job was suspended does not count.
+_POLLS_BETWEEN_SIGNALS = 10
+_POLLS_TO_QUERIES = 5
+_POLLS_TO_KILL = 50
 _STUCK = """Error: A call is past its time limit (the setting `timeout`), inside C code that cannot be broken off:
 {stack}
 Put @sparring.isolated on that function. Each call then runs in a worker process, and a hang costs only its episode.
@@ -37,11 +37,11 @@ If that call crashed inside C or used os._exit, put @sparring.isolated on it."""
 
 
 class Monitor:
-    """Starts that process. While a deadline is past, it sends SIGURG, and if that is of no use, it kills.
+    """The handle of that process. While a deadline is past, it sends SIGURG, and if that is of no use, it kills.
 
     Attributes:
         deadlines: By `time.monotonic`, in memory that both processes share.
-        free: The places in it that nobody has taken.
+        free: The slots in it that nobody has taken.
     """
 
     def __init__(self, libraries: Sequence[str]) -> None:
@@ -70,7 +70,7 @@ class Monitor:
 
     @property
     def running(self) -> bool:
-        """A fork needs one of its own."""
+        """Whether it is alive and watches this process. A fork needs one of its own."""
         return self._owner == os.getpid() and self._process.poll() is None
 
     def _listen(self) -> None:
@@ -94,22 +94,23 @@ def interrupt_queries() -> None:
 
 
 def _stack_signal() -> int:
-    """One that nobody else uses."""
+    """The signal that asks for a stack dump: one that nobody else uses."""
     return int(getattr(signal, "SIGRTMAX", None) or signal.Signals["SIGEMT"])
 
 
 def _watch(process: int, deadlines: "memoryview[float]", may_kill: bool, libraries: tuple[str, ...]) -> None:
     earliest, late = inf, 0
-    while not select.select([sys.stdin], [], [], _TICK)[0] and os.getppid() == process:
-        if (deadline := min(deadlines)) != earliest:
+    while not select.select([sys.stdin], [], [], _POLL)[0] and os.getppid() == process:
+        deadline = min(deadlines)
+        if deadline != earliest:
             earliest, late = deadline, 0
         if time.monotonic() < earliest or _is_suspended(process):
             continue
-        if late % _TICKS_BETWEEN_SIGNALS == 0:
+        if late % _POLLS_BETWEEN_SIGNALS == 0:
             os.kill(process, signal.SIGURG)
-        if late % _TICKS_BETWEEN_SIGNALS == _TICKS_TO_QUERIES:
+        if late % _POLLS_BETWEEN_SIGNALS == _POLLS_TO_QUERIES:
             os.write(sys.stdout.fileno(), b".")
-        if late == _TICKS_TO_KILL:
+        if late == _POLLS_TO_KILL:
             show_cursor = "\x1b[?25h\n" if sys.stderr.isatty() else ""  # a progress bar hides it
             print(show_cursor + _STUCK.format(stack=_stack_of(process, libraries)), end="", file=sys.stderr, flush=True)
             if may_kill:
@@ -121,7 +122,7 @@ def _watch(process: int, deadlines: "memoryview[float]", may_kill: bool, librari
 
 
 def _is_suspended(process: int) -> bool:
-    """As by `kill -STOP`. Only Linux tells."""
+    """Whether it is stopped, as by `kill -STOP`. Only Linux tells."""
     status = Path(f"/proc/{process}/stat")
     return status.exists() and status.read_bytes().rpartition(b")")[2].split()[0].upper() == b"T"
 
@@ -130,7 +131,7 @@ def _stack_of(process: int, libraries: tuple[str, ...]) -> str:
     """The frames of the user's own code, or else all. `faulthandler` writes them without the interpreter's lock."""
     os.kill(process, _stack_signal())
     dump = b""
-    while select.select([sys.stdin], [], [], 5 * _TICK)[0] and (more := os.read(sys.stdin.fileno(), 2**16)):
+    while select.select([sys.stdin], [], [], 5 * _POLL)[0] and (more := os.read(sys.stdin.fileno(), 2**16)):
         dump += more
     frames = [line for line in dump.decode("unicode_escape").splitlines() if line.startswith('  File "')]
     return "\n".join([line for line in frames if not line.partition('"')[2].startswith(libraries)] or frames)

@@ -79,9 +79,6 @@ def check_repeatable(game: Game) -> None:
         )
 
 
-close = close_state
-
-
 def sole_culprit(game: Game, seed: int, rows: Sequence[Row], suspects: Collection[str]) -> str | None:
     """The one suspect without whose last reply the game would not have crashed, if there is just one.
 

@@ -8,10 +8,10 @@ from functools import partial
 from typing import TypeVar
 
 from sparring.core.errors import Quit, SparringError
-from sparring.distributed.pieces import Progress, spread
 from sparring.play.batch import play_batch
 from sparring.play.config import EpisodeSpec, PolicyMapping, RolloutConfig, batches, policies_of, repeat_for_seatings
 from sparring.play.episode import Episode
+from sparring.play.executor import Progress, spread
 from sparring.play.forfeits import Forfeits
 from sparring.play.replay import check_repeatable
 from sparring.play.tabulation import Played, tabulate
@@ -110,7 +110,7 @@ def report_failures(episodes: Sequence[Episode], played: int) -> None:
     if broken := [episode for episode in episodes if episode.fault]:
         _, said = _commonest_cause(broken)
         log.warning(
-            "In %d of %d episodes a reply broke the game, and is an invalid move. %s", len(broken), played, said
+            "In %d of %d episodes a reply broke the game, and is an invalid action. %s", len(broken), played, said
         )
     if failed := [episode for episode in episodes if episode.failed]:
         example, said = _commonest_cause(failed)

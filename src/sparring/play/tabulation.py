@@ -13,6 +13,7 @@ from sparring.core.errors import SparringError
 from sparring.games.base import Game, GameInfo, players_of
 from sparring.play.episode import Episode
 from sparring.tables import Results, Steps
+from sparring.tables.prefixes import GROWING_LISTS, shared_lists
 from sparring.tables.results import BOUNDS, CUT_BY, USAGE
 from sparring.tables.table import from_rows
 
@@ -79,11 +80,17 @@ def _step_table(episodes: Sequence[Episode], *, whole: bool) -> pa.Table:
     # Equal decisions are one object, so a long prompt is converted once however many rows hold it.
     distinct = {id(columns): columns for columns in extras}
     place = {key: index for index, key in enumerate(distinct)}
-    source, order = from_rows(list(distinct.values())), pa.array([place[id(columns)] for columns in extras])
-    for name in source.column_names:
+    order = pa.array([place[id(columns)] for columns in extras])
+    for name in dict.fromkeys(name for columns in distinct.values() for name in columns):
         if name in table.column_names:
             raise SparringError(f"A policy cannot add the column {name!r}, which every row already has.")
-        table = table.append_column(name, source[name].take(order))
+        column = None
+        if name in GROWING_LISTS:
+            trajectories = [(row["episode"], row["agent"]) for row in rows]
+            column = shared_lists([columns.get(name) for columns in extras], trajectories)
+        if column is None:
+            column = pa.array([columns.get(name) for columns in distinct.values()]).take(order)
+        table = table.append_column(name, column)
     return table
 
 
@@ -135,7 +142,7 @@ def _results(episode: Episode) -> list[dict[str, Any]]:
 
 
 def _count(result: dict[str, Any], row: Mapping[str, Any], columns: Mapping[str, Any]) -> None:
-    """A local model's row has the tokens themselves, and an API's row has their numbers."""
+    """Add a row to its agent's totals. A local model's row has the tokens themselves, and an API's their numbers."""
     result["decisions"] += 1
     result["invalid_moves"] += row["invalid"]
     result["input_tokens"] += len(columns.get("prompt_tokens", ())) or columns.get("input_tokens") or 0

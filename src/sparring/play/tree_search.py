@@ -1,4 +1,4 @@
-"""The one tree search. A branch replays its episode up to a point, so no game has to be copied.
+"""Tree search over episodes. A branch replays its episode up to a point, so no game has to be copied.
 
 Many trees grow side by side, and each policy gets their requests in one batch.
 """
@@ -19,7 +19,7 @@ from sparring.policies.wrappers import distinct, propose, usable
 
 @dataclass(eq=False)
 class Tree:
-    """One agent's decisions. The other agents and luck are part of what follows an action.
+    """A search tree over one agent's decisions. The other agents and chance are part of what follows an action.
 
     Attributes:
         numbers: For its branches. They, and not the other trees, decide its seeds.
@@ -39,7 +39,7 @@ class Tree:
 
 @dataclass(eq=False)
 class Node:
-    """The point of `line` before the row `turn`, at which the tree's agent is to move, or the end of that line.
+    """The point of `line` before the row `turn`, at which the tree's agent is to act, or the end of that line.
 
     Attributes:
         decision: What led here from the parent.
@@ -61,22 +61,23 @@ class Node:
 
     @property
     def request(self) -> Request:
-        """Its `branch` is left out, as the line has moved on or was closed."""
+        """The agent's request here. Its `branch` is left out, as the line has moved on or was closed."""
         asked = self.line.asked[self.turn : self.turn + 1] or self.line.requests()
         return next(replace(request, branch=None) for request in asked if request.agent == self.tree.agent)
 
     @property
     def earned(self) -> float:
-        """By the tree's agent, up to here."""
+        """The rewards of the tree's agent up to here."""
         agent, rows = self.tree.agent, self.line.rows
         if self.turn >= len(rows):
             return self.line.earned[agent]
         return sum(row["reward"] for row in rows[: self.turn] if row["agent"] == agent)
 
     def path(self) -> Iterator["Node"]:
-        """From here up to the root."""
+        """The nodes from here up to the root."""
         yield self
-        yield from self.parent.path() if self.parent else ()
+        if self.parent:
+            yield from self.parent.path()
 
     def family(self) -> list["Node"]:
         """It and all below it, breadth first."""
@@ -112,9 +113,9 @@ class Explorer:
         return [Node(tree, line, len(line.rows)) for tree, line in zip(trees, self._play(trees, paused), strict=True)]
 
     def expand(self, nodes: Sequence[Node], n: int) -> list[list[Node]]:
-        """Give each a child for every different move among n tries of its policy. Returns the new children."""
+        """Give each a child for every different action among n tries of its policy. Returns the new children."""
         requests = [replace(node.request, seed=next(node.tree.numbers)) for node in nodes]
-        policies, actions = [node.line.spec.seats[node.tree.agent][1] for node in nodes], []
+        policies, actions = [node.line.spec.policy_of(node.tree.agent) for node in nodes], []
         for node, request, tries in zip(nodes, requests, propose(policies, requests, n), strict=True):
             node.tree.calls += [decision.columns for decision in tries]
             actions += [(node, decision) for decision in distinct(usable(tries, request.view))]
@@ -134,19 +135,22 @@ class Explorer:
 
     def roll_out(self, nodes: Sequence[Node], rows: Sequence[int] = ()) -> list[Episode | None]:
         """For each, a new line from there to the end, or to the agent's first decision after so many more `rows`."""
-        going = [(node, more) for node, more in zip_longest(nodes, rows) if not node.ended]
-        specs = [
-            x.line.fork(x.turn, next(x.tree.numbers))._replace(pause=(x.tree.agent, x.turn + more) if more else None)
-            for x, more in going
-        ]
-        lines = iter(self._play([node.tree for node, _ in going], specs))
-        return [None if (line := node.line if node.ended else next(lines)).failed else line for node in nodes]
+        trees, specs = [], []
+        for node, more in zip_longest(nodes, rows):
+            if not node.ended:
+                pause = (node.tree.agent, node.turn + more) if more else None
+                specs.append(node.line.fork(node.turn, next(node.tree.numbers))._replace(pause=pause))
+                trees.append(node.tree)
+        played = iter(self._play(trees, specs))
+        lines = [node.line if node.ended else next(played) for node in nodes]
+        return [None if line.failed else line for line in lines]
 
     def _play(self, trees: Sequence[Tree], specs: Sequence[EpisodeSpec]) -> list[Episode]:
         lines = play_out(specs, self._rollout_config, forkable=True)
         for tree, line in zip(trees, lines, strict=True):
             tree.calls += line.columns[len(line.spec.opening) :]
-            tree.errors += [line.reason or "An outage."] if line.failed else []
+            if line.failed:
+                tree.errors.append(line.reason or "An outage.")
         return lines
 
 
@@ -176,7 +180,7 @@ def back_propagate(values: Iterable[tuple[Node, float]], back_up: Callable[[Node
 
 
 def uct(node: Node, exploration: float) -> float:
-    """A node that has had no visit comes first."""
+    """The upper confidence bound for trees (UCT). A node that has had no visit comes first."""
     assert node.parent
     return node.value + exploration * sqrt(log(node.parent.visits) / node.visits) if node.visits else inf
 

@@ -11,27 +11,29 @@ def news(view: View, earlier: View | None) -> str | None:
     told: dict[str, object] = {} if earlier and view.rules == earlier.rules else {"rules": view.rules}
     if view.tools != (earlier.tools if earlier else ()):
         told["tools"] = [asdict(tool) for tool in view.tools]
-    if messages := view.messages[(heard := len(earlier.messages) if earlier else 0) :]:
-        told["after"] = heard
+    known = len(earlier.messages) if earlier else 0
+    if messages := view.messages[known:]:
+        told["after"] = known
         told["messages"] = [[m.role, m.content, *([c.name, c.arguments] for c in m.calls)] for m in messages]
     return json.dumps(told, default=str) if told else None
 
 
-def final_messages(view: View, heard: int) -> list[dict[str, str]]:
-    """What an agent was told after its last reply, which it made to the first `heard` messages."""
-    return [{"role": m.role, "content": m.content} for m in view.messages[heard:] if m.role != "assistant"]
+def final_messages(view: View, known: int) -> list[dict[str, str]]:
+    """What an agent was told after its last reply, which it made to the first `known` messages."""
+    return [{"role": m.role, "content": m.content} for m in view.messages[known:] if m.role != "assistant"]
 
 
 def after_news(earlier: View, text: str | None) -> View:
-    """Raises ValueError or TypeError for text that `news` did not write, or not after this view."""
+    """The inverse of `news`. Raises ValueError or TypeError for text that it did not write after this view."""
     told = dict(json.loads(text or "{}"))
     said = [
         Message(role, content, tuple(ToolCall(*call) for call in calls))
         for role, content, *calls in told.get("messages", ())
     ]
-    if (heard := told.get("after", len(earlier.messages))) > len(earlier.messages):
+    known = told.get("after", len(earlier.messages))
+    if known > len(earlier.messages):
         raise ValueError("earlier messages are missing")
     tools = [Tool(**tool) for tool in told["tools"]] if "tools" in told else earlier.tools
     return replace(
-        earlier, rules=told.get("rules", earlier.rules), tools=tools, messages=(*earlier.messages[:heard], *said)
+        earlier, rules=told.get("rules", earlier.rules), tools=tools, messages=(*earlier.messages[:known], *said)
     )

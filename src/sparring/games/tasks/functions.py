@@ -1,4 +1,4 @@
-"""Functions that say by the names of their parameters what they need."""
+"""Calling a user's tools and rewards: arguments by parameter name, and async functions on one shared event loop."""
 
 import asyncio
 import inspect
@@ -23,10 +23,11 @@ from sparring.games.tasks.rows import Row, spelling
 from sparring.tables import cells
 
 EMPTY = inspect.Parameter.empty
+_PATIENCE = 0.3  # seconds, after which a loop that runs nothing new is blocked
 
 
 def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """A type hint is evaluated, or dropped if it names something that is not there."""
+    """Its parameters, each with its type hint evaluated, or dropped if it names something that is not there."""
     try:
         listed = inspect.signature(function).parameters.values()
     except (TypeError, ValueError) as error:
@@ -40,10 +41,10 @@ def call_with(function: Callable[..., Any], parameters: Mapping[str, inspect.Par
     """Call it with values that are all given by name. That of `*args` is a list."""
     starred = [name for name, p in parameters.items() if p.kind == p.VAR_POSITIONAL]
     last = inspect.Parameter.POSITIONAL_OR_KEYWORD if starred else inspect.Parameter.POSITIONAL_ONLY
-    by_place = [name for name, p in parameters.items() if p.kind <= last]
-    places = [values.get(name, parameters[name].default) for name in by_place]
-    places += [value for name in starred for value in values.get(name, ())]
-    return function(*places, **{name: value for name, value in values.items() if name not in by_place + starred})
+    positional = [name for name, p in parameters.items() if p.kind <= last]
+    arguments = [values.get(name, parameters[name].default) for name in positional]
+    arguments += [value for name in starred for value in values.get(name, ())]
+    return function(*arguments, **{name: value for name, value in values.items() if name not in positional + starred})
 
 
 class Asker:
@@ -132,11 +133,6 @@ def _adapter(hint: Any) -> TypeAdapter[Any] | None:
     return None
 
 
-# Async tools and rewards, which all run on one event loop.
-
-_PATIENCE = 0.3  # seconds, after which a loop that runs nothing new is blocked
-
-
 def is_async(function: Any) -> bool:
     """Whether it is an async function, or an object whose call is one."""
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
@@ -145,15 +141,15 @@ def is_async(function: Any) -> bool:
 def finish(work: Callable[[], Any], *, on_loop: bool = False) -> Any:
     """The result of `work()`, awaited if need be. With `on_loop`, even its start is on the loop's thread."""
     if on_loop:
-        return _Call(work).result()
+        return _LoopCall(work).result()
     try:
         started = work()
     except asyncio.CancelledError as error:  # from its own `asyncio.run`, and no Exception
         raise futures.CancelledError(*error.args).with_traceback(error.__traceback__) from None
-    return _Call(lambda: started).result() if inspect.isawaitable(started) else started
+    return _LoopCall(lambda: started).result() if inspect.isawaitable(started) else started
 
 
-class _Call:
+class _LoopCall:
     """One call on the loop. A call that blocks the loop holds up all others, which are not to blame for that."""
 
     _numbers = count()
@@ -167,7 +163,7 @@ class _Call:
         self._thread = 0
 
     def result(self) -> Any:
-        loop, began = _Call._loop, time.monotonic()
+        loop, began = _LoopCall._loop, time.monotonic()
         with loop.tasks() as start:
             future = start(self._attempt)
             try:
@@ -175,11 +171,11 @@ class _Call:
             except Overdue as overdue:
                 add_frames(overdue, summary_of(self._running() or self._suspended()))
                 if not _responds(loop):
-                    _Call._last_blocked = time.monotonic()
+                    _LoopCall._last_blocked = time.monotonic()
                     if self._attempt.cr_running:
                         self._unblock(loop)
                         raise
-                if _Call._last_blocked < began:
+                if _LoopCall._last_blocked < began:
                     raise
                 result, error = None, Outage("An async function of another episode blocked the event loop.")
         if error:
@@ -213,7 +209,7 @@ class _Call:
         """A loop that is stuck inside C is left behind."""
         break_off(self._running())
         if not _responds(loop):
-            _Call._loop = BackgroundLoop(f"tools-{next(_Call._numbers)}")
+            _LoopCall._loop = BackgroundLoop(f"tools-{next(_LoopCall._numbers)}")
 
 
 def _responds(loop: BackgroundLoop) -> bool:

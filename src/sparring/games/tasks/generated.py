@@ -4,8 +4,7 @@ import dataclasses
 from functools import cached_property
 from typing import Any, Self
 
-from sparring.games.tasks.state import TaskState
-from sparring.games.tasks.task import Task
+from sparring.games.tasks.task import Task, TaskState
 
 
 class Generated:

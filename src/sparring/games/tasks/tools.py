@@ -1,4 +1,4 @@
-"""Runs an agent's calls. Whatever goes wrong in one is the agent's to read, unless it is an outage."""
+"""Tools: their schemas, and running an agent's calls. An error is the call's result, unless it is an outage."""
 
 import dataclasses
 import inspect
@@ -18,8 +18,6 @@ from sparring.games.messages import Tool, ToolCall
 from sparring.games.tasks.functions import EMPTY, Asker, call_with, finish, is_async, parameters_of
 from sparring.games.tasks.references import called, resolve
 from sparring.games.tasks.rows import Row
-
-# From a Python function to what an agent is told about it, and from the agent's arguments to the function's.
 
 _CONFIG = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
@@ -63,7 +61,7 @@ class Signature:
         self.tool = Tool(name, summary, schema)
 
     def validated(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Raises pydantic's ValidationError."""
+        """The arguments, converted by their type hints. Raises pydantic's ValidationError."""
         further = {}
         if self._rest:
             unlisted = {key: x for key, x in arguments.items() if key not in self.parameters and key not in self._bound}
@@ -73,7 +71,7 @@ class Signature:
 
 
 def _field(parameter: inspect.Parameter, description: str | None) -> tuple[Any, Any]:
-    """It has an alias, since a model's own attributes, such as `schema`, cannot be its fields."""
+    """A pydantic field for the parameter. It has an alias, since names such as `schema` are taken."""
     hint, default = parameter.annotation, ... if parameter.default is EMPTY else parameter.default
     if parameter.kind == parameter.VAR_POSITIONAL:
         hint, default = list[hint], []  # type: ignore[valid-type]
@@ -104,7 +102,9 @@ def _read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
     return f"{before}\n\n{after.strip()}".strip(), described
 
 
-class Answer(NamedTuple):
+class ToolResult(NamedTuple):
+    """What the agent is shown of a call. It is not `whole` if an iterator was left unfinished."""
+
     text: str
     failed: bool = False
     whole: bool = True
@@ -139,22 +139,22 @@ class Toolbox:
         if hasattr(state, "close"):
             finish(state.close, on_loop=self._on_loop)
 
-    def run(self, calls: Sequence[ToolCall], state: Any) -> list[Answer]:
+    def run(self, calls: Sequence[ToolCall], state: Any) -> list[ToolResult]:
         """An answer to each call, in order."""
-        return [self._cut(self._answer(call, state)) for call in calls]
+        return [self._cut(self._call(call, state)) for call in calls]
 
-    def _answer(self, call: ToolCall, state: Any) -> Answer:
+    def _call(self, call: ToolCall, state: Any) -> ToolResult:
         try:
             arguments, method = self._read(call), call.name in self._methods
             function = getattr(state, call.name) if method else self.functions[call.name]
             work = partial(call_with, function, self._signatures[call.name].parameters, arguments)
-            return _as_answer(finish(work, on_loop=method and self._on_loop), self._max_result)
+            return _as_result(finish(work, on_loop=method and self._on_loop), self._max_result)
         except (Outage, Fatal):
             raise
         except SparringError as error:
-            return Answer(f"Error: {error}", failed=True)
+            return ToolResult(f"Error: {error}", failed=True)
         except CRASH as error:
-            return Answer(f"{type(error).__name__}: {error}".removesuffix(": "), failed=True)
+            return ToolResult(f"{type(error).__name__}: {error}".removesuffix(": "), failed=True)
 
     def _read(self, call: ToolCall) -> dict[str, Any]:
         if not call.name:
@@ -171,10 +171,11 @@ class Toolbox:
             problems = "; ".join(f"{'.'.join(map(str, p['loc']))}: {p['msg']}" for p in error.errors())
             raise SparringError(f"Bad arguments for {usage}. {problems}.") from error
 
-    def _cut(self, answer: Answer) -> Answer:
+    def _cut(self, answer: ToolResult) -> ToolResult:
         masked = redact(answer.text)  # first, as half a secret would not be found
         text = masked[: self._max_result].encode(errors="replace").decode()  # half an emoji cannot be stored
-        if (extra := len(masked) - self._max_result) > 0:
+        extra = len(masked) - self._max_result
+        if extra > 0:
             text += f"\n[cut: {'' if answer.whole else 'at least '}{extra} more characters]"
         return answer._replace(text=text)
 
@@ -213,16 +214,16 @@ class Toolbox:
 
 
 def _is_method(member: Any) -> bool:
-    """Also one that is decorated, as with a cache. Those of built-in types, such as a dict's, are left out."""
+    """Whether it is a method, also a decorated one. Those of built-in types, such as a dict's, do not count."""
     if isinstance(member, partialmethod | singledispatchmethod):
         return True
     return callable(member) and hasattr(type(member), "__get__") and not hasattr(member, "__objclass__")
 
 
-def _as_answer(result: Any, most: int) -> Answer:
-    """An iterator may never end, so no more items are drawn than the answer has room for."""
+def _as_result(result: Any, most: int) -> ToolResult:
+    """The value as text. An iterator may never end, so no more items are drawn than there is room for."""
     if isinstance(result, str):
-        return Answer(result)
+        return ToolResult(result)
     drawn = 0
 
     def bounded(value: Any) -> Any:
@@ -231,7 +232,8 @@ def _as_answer(result: Any, most: int) -> Answer:
             items = []
             for item in value:
                 items.append(bounded(item))
-                if (drawn := drawn + 1) > most:
+                drawn += 1
+                if drawn > most:
                     break
             return items
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -241,7 +243,7 @@ def _as_answer(result: Any, most: int) -> Answer:
         return [bounded(inner) for inner in value] if isinstance(value, list | tuple) else value
 
     text = json.dumps(to_jsonable_python(bounded(result), fallback=_plainer), ensure_ascii=False)
-    return Answer(text, whole=drawn <= most)
+    return ToolResult(text, whole=drawn <= most)
 
 
 def _plainer(value: Any) -> Any:

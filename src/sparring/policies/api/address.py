@@ -1,4 +1,4 @@
-"""Where a model is, which key may go there, and how that key stays out of everything else."""
+"""An API model's URL and key: which key may go to which host, and how it stays out of everything else."""
 
 import os
 import re
@@ -23,7 +23,8 @@ def locate(model: str, url: str | None) -> tuple[str, str]:
         if url is not None:
             raise SparringError("An API model has its URL twice: after the @, and in the setting url. Keep one.")
         model, url = joined.groups()
-    if not model.strip() or url is None or not _origin(url := url.strip()):
+    url = (url or "").strip()
+    if not model.strip() or not _origin(url):
         raise SparringError(
             "An API model needs a name and an http:// or https:// URL, as in api:MODEL@http://localhost:8000/v1."
         )
@@ -53,7 +54,8 @@ def find_key(url: str, variable: str | None) -> str:
         variable = _USUAL_VARIABLE
         if not (is_openai_host(url) and os.environ.get(variable, "").strip()):
             return ""
-    if not (key := _read_variable(variable)):
+    key = _read_variable(variable)
+    if not key:
         raise SparringError(f"The environment variable {variable} is not set. Set it to the API key.")
     if not (key.isascii() and key.isprintable()):
         raise SparringError(f"The key in {variable} has a character that cannot be sent. Copy it again.")
@@ -62,7 +64,7 @@ def find_key(url: str, variable: str | None) -> str:
 
 
 def check_keyless(settings: list[Any], key: str) -> None:
-    """Settings are written to a run's folder."""
+    """Refuse settings that hold a key, since they are written to a run's folder."""
     if any(hide(settings, secret) != hide(settings, "") for secret in (key, os.environ.get(_USUAL_VARIABLE, ""))):
         raise SparringError(f"The name, URL or settings of an API model hold the key itself. {KEY_ADVICE}")
 
@@ -93,16 +95,18 @@ def hide(content: Any, key: str) -> Any:
 
 
 def _read_variable(variable: str) -> str:
-    """Empty if it is not set. What does not look like a variable's name may be the key itself."""
-    if not (key := os.environ.get(variable, "").strip()) and not re.fullmatch(r"[A-Z_][A-Z\d_]*", variable):
+    """Its value, or "" if it is not set. What does not look like a variable's name may be the key itself."""
+    key = os.environ.get(variable, "").strip()
+    if not key and not re.fullmatch(r"[A-Z_][A-Z\d_]*", variable):
         raise SparringError(f"api_key_env is not the name of an environment variable that is set. {KEY_ADVICE}")
     return key
 
 
 def _api_models(value: Any) -> Iterator[dict[str, Any]]:
-    """The settings of each. Any other name that cannot be read is left for whatever builds it to refuse."""
+    """The settings of each API model in it. Any other unreadable name is left for whatever builds it to refuse."""
     inner = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    if isinstance(name := value.get("kind") if isinstance(value, Mapping) else value, str):
+    name = value.get("kind") if isinstance(value, Mapping) else value
+    if isinstance(name, str):
         if _MAY_NAME_A_MODEL.search(name):
             split_call(name)  # raises if its brackets do not close, which would hide a key from the checks
         with suppress(SparringError):

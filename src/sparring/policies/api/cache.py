@@ -1,4 +1,4 @@
-"""Replies on disk, one file each, so that processes share them without locks."""
+"""The reply cache: one file for each reply, so that processes share them without locks."""
 
 import json
 import os
@@ -18,7 +18,7 @@ VERSION = 1
 
 
 class Cache:
-    """`folder` is True for the one that all of a user's commands can share."""
+    """A folder of replies. `folder` is True for the one that all of a user's commands can share."""
 
     def __init__(self, folder: str | Path | bool) -> None:
         self._folder = user_cache() / "api" if isinstance(folder, bool) else Path(folder).expanduser().absolute()
@@ -30,13 +30,13 @@ class Cache:
             TemporaryFile(dir=self._folder).close()
 
     def entry(self, url: str, body: Mapping[str, Any], seed: int) -> Path:
-        """With the seed in its name, two samples for one prompt stay two. The order of a tool's parameters counts."""
+        """The file for a request. The seed keeps two samples apart, and the order of a tool's parameters counts."""
         name = sha256(json.dumps([VERSION, url, sorted(body.items()), seed]).encode()).hexdigest()
         return self._folder / f"{name}.json"
 
 
 def load(entry: Path) -> Completion | None:
-    """A damaged entry counts as missing."""
+    """The stored reply, or None if it is missing or damaged."""
     try:
         stored = read_json(entry)
         return Completion.model_validate(stored["reply"]) if stored["version"] == VERSION else None
@@ -45,7 +45,7 @@ def load(entry: Path) -> Completion | None:
 
 
 def store(entry: Path, completion: Completion) -> None:
-    """Whole or not at all, but with no wait for the disk: every other request would wait too."""
+    """Write atomically, but without fsync, for which every other request would wait too."""
     scratch = entry.with_suffix(f".{os.getpid()}{PARTIAL}")
     with _writing(entry):
         scratch.write_text(json.dumps({"version": VERSION, "reply": completion.model_dump(exclude_unset=True)}))

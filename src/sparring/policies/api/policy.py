@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 from pydantic.dataclasses import dataclass
 
@@ -12,18 +13,23 @@ from sparring.core import registry
 from sparring.core.errors import Fatal, Outage, cause_of
 from sparring.core.event_loops import result_of
 from sparring.policies.api.address import check_keyless, find_key
-from sparring.policies.api.budget import BUDGET
+from sparring.policies.api.budget import BUDGET, Meter
 from sparring.policies.api.cache import Cache
-from sparring.policies.api.failures import Filtered, TooLong
-from sparring.policies.api.meter import Meter
-from sparring.policies.api.server import LOOP, Server
+from sparring.policies.api.server import LOOP, Filtered, Server, TooLong
 from sparring.policies.api.settings import Settings
-from sparring.policies.api.traffic import Answer, Line, Traffic
+from sparring.policies.api.traffic import Endpoint, Fetched, Traffic
 from sparring.policies.api.wire import Completion, to_send, to_store, token_columns
 from sparring.policies.base import Decision, Request
 from sparring.policies.chat.conversation import Conversation, hear
 from sparring.policies.dispatch import Submit
 from sparring.policies.wrappers import API, stay_home
+
+
+class _History(NamedTuple):
+    """An agent's memory: its conversation so far, and the column `messages` of its last row."""
+
+    conversation: Conversation
+    stored: list[dict[str, str]]
 
 
 @dataclass(config=registry.STRICT, eq=False)
@@ -52,7 +58,7 @@ class ChatAPI(Settings):
         super().__post_init__()
         key = find_key(str(self.url), self.api_key_env)
         check_keyless([self.model, self.url, self.name, self.extra_body], key)
-        self._line = Line(self, Server(str(self.url), key))
+        self._endpoint = Endpoint(self, Server(str(self.url), key))
         self._shared_cache = Cache(self.cache) if self.cache else None
         self._warned = False
 
@@ -81,10 +87,10 @@ class ChatAPI(Settings):
             )
         cache = Cache(budget.ledger.replies) if budget and self.cache is None else self._shared_cache
         meter = Meter(self, budget) if budget and self.input_price is not None and not self.free else None
-        return Traffic(self._line, cache, meter)
+        return Traffic(self._endpoint, cache, meter)
 
     async def _decide(self, request: Request, traffic: Traffic) -> Decision:
-        conversation = hear(request.view, request.memory)
+        conversation = hear(request.view, request.memory.conversation if request.memory else None)
         while True:
             try:
                 answer = await traffic.fetch(self.fields(request.seed) | to_send(conversation), request.seed)
@@ -93,26 +99,30 @@ class ChatAPI(Settings):
                     return Decision(None, error=cause_of(outage))
                 if any(x.role == "assistant" for x in conversation.messages):
                     # Its own earlier words may be the cause, and must not get it out of an episode.
-                    stopped = Answer(Completion.unusable(str(outage), "content_filter"), cost=None, seconds=0.0)
+                    stopped = Fetched(Completion.unusable(str(outage), "content_filter"), cost=None, seconds=0.0)
                     return self._decision(request, conversation, stopped)
                 return Decision(None, error=cause_of(outage), columns={"finish_reason": "content_filter"})
             except TooLong as cause:
-                if self.overflow == "truncate" or not (shorter := conversation.shortened()):
+                shorter = None if self.overflow == "truncate" else conversation.shortened()
+                if shorter is None:
                     return self._truncation(cause)
                 conversation = shorter
             else:
                 return self._decision(request, conversation, answer)
 
-    def _decision(self, request: Request, conversation: Conversation, answer: Answer) -> Decision:
+    def _decision(self, request: Request, conversation: Conversation, answer: Fetched) -> Decision:
         view = request.view
         action, reply, said = answer.completion.read(view, self.token_limit)
         used = {**token_columns(answer.completion.usage), "cost": answer.cost, "seconds": answer.seconds}
-        columns = {"legal": view.actions, "messages": to_store(conversation), **said, **used, "cached": answer.cached}
-        memory = conversation.after(reply, valid=action is not None) if view.messages or self.history else None
+        stored = to_store(conversation, request.memory.stored if request.memory else ())
+        columns = {"legal": view.actions, "messages": stored, **said, **used, "cached": answer.cached}
+        memory = None
+        if view.messages or self.history:
+            memory = _History(conversation.after(reply, valid=action is not None), stored)
         return Decision(action, columns=columns, memory=memory)
 
     def _truncation(self, cause: TooLong) -> Decision:
-        """A `max_tokens` that is too large forfeits every episode, and the user must hear why."""
+        """The decision for a full context. It warns once, since too large a `max_tokens` forfeits every episode."""
         reason = f"The context of {self.name} is full. {cause}"
         if not self._warned:
             self._warned = True

@@ -1,20 +1,21 @@
-"""One try at one request."""
+"""The HTTP client: one try at one request, and what a server's error means in each provider's words."""
 
 import asyncio
 import json
 import re
+import time
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
 from pydantic import ValidationError
 
-from sparring.core.errors import Fatal
+from sparring.core.errors import Fatal, Outage
 from sparring.core.event_loops import BackgroundLoop
 from sparring.policies.api.address import KEY_ADVICE, hide, is_openai_host
-from sparring.policies.api.failures import Filtered, Unavailable, classify, model_fault
 from sparring.policies.api.wire import Completion, Usage
 
 LOOP = BackgroundLoop("api")
@@ -22,8 +23,74 @@ _CONNECT_SECONDS = 10
 _CAUSE_LENGTH = 400
 _PLAIN_HEADERS = ("accept", "content-type", "user-agent")
 
+_MALFORMED = re.compile(
+    r"tool_use_failed|failed_generation"  # Groq
+    r"|error parsing tool call|failed to parse tool call|tool call parsing failed"  # Ollama, llama.cpp
+    r"|XML syntax error on line|expected element type"  # Ollama, for Qwen and GLM
+    r"|failed to parse input at pos|model produced output that does not match"  # llama.cpp
+    r"|model produced invalid content"  # OpenAI
+    r"|malformed_function_call",  # Gemini
+    re.IGNORECASE,
+)
+_REPLY_FILTERED = re.compile(
+    r"output blocked by content filter"  # Anthropic
+    r"|output data may contain inappropriate",  # Alibaba
+    re.IGNORECASE,
+)
+_PROMPT_FILTERED = re.compile(
+    r"content[ _](filter|policy|management policy)|violat\w+ (our )?usage (polic|guidelines)"  # Azure, OpenAI, xAI
+    r"|requires moderation|prohibited_content"  # OpenRouter, Gemini
+    r"|content exists risk|data_inspection_failed",  # DeepSeek, Alibaba
+    re.IGNORECASE,
+)
+_TOO_LONG = re.compile(
+    # Not llama.cpp's "context size has been exceeded", which speaks of the memory that all requests share.
+    r"context[ _-](length|size(?! has been exceeded)|window|limit)|max[_-]model[_-]len|maximum model length"
+    r"|(prompt|input) (is )?too long"  # Anthropic, Bedrock, Ollama
+    r"|input token count.{0,40}exceeds the maximum"  # Gemini
+    r"|maximum prompt length"  # xAI
+    r"|reduce the length of the messages"  # Groq
+    r"|maximum allowed input length|input tokens exceed the configured limit"  # OpenRouter, OpenAI
+    r"|exceeded model token limit|range of input length"  # Kimi, Alibaba
+    r"|too many input tokens|total number of tokens in the prompt"  # Bedrock, Cohere
+    r"|tokens\) exceeds the maximum allowed length|prompt exceeds max length"  # SGLang, GLM
+    r"|content': string too long"  # OpenAI, for one message
+    r"|max_tokens must be at least 1, got -"  # vLLM, where no limit is sent
+    r"|`inputs` (tokens \+ `max_new_tokens` must be|must have less than)",  # Text Generation Inference, Together
+    re.IGNORECASE,
+)
+_NO_CREDIT = re.compile(
+    r"insufficient_quota|billing_hard_limit_reached"  # OpenAI's codes. Gemini's passing 429 has the same message.
+    r"|credit balance is too low|reached your specified .{0,20}usage limits"  # Anthropic
+    r"|used all available credits|key limit exceeded|insufficient balance",  # xAI, OpenRouter, Kimi
+    re.IGNORECASE,
+)
+_RETRY_DELAY = re.compile(r'"retryDelay":\s*"(\d+(?:\.\d+)?)s"')  # Gemini
+_WRONG_PLACE = "Check the model's name, and the URL, which usually ends in /v1."
+_HOPELESS = {401: "Check the key.", 402: "Check the account's credit.", 404: _WRONG_PLACE, 405: _WRONG_PLACE}
 
-class Result(NamedTuple):
+
+class Unavailable(Outage):
+    """Another try may work. `wait` is how many seconds the server asked for, if it did."""
+
+    def __init__(self, cause: str, wait: float | None = None) -> None:
+        super().__init__(cause)
+        self.wait = wait
+
+
+class Refused(Outage):
+    """The server will not take this request. It may take others."""
+
+
+class Filtered(Refused):
+    """A content filter has stopped the prompt."""
+
+
+class TooLong(Exception):
+    """The prompt does not fit the model's context."""
+
+
+class Attempt(NamedTuple):
     """How a try ended. It is `billable` unless the server never saw it, or turned it away before the model did."""
 
     outcome: Completion | Exception
@@ -32,7 +99,7 @@ class Result(NamedTuple):
 
 
 class Server:
-    """Nothing that it returns or raises holds the key."""
+    """A client for one server. Nothing that it returns or raises holds the key."""
 
     def __init__(self, url: str, key: str) -> None:
         import openai
@@ -43,7 +110,7 @@ class Server:
             base_url=base,
             default_query=dict(parse_qsl(query)),
             api_key="unused",  # or it would read OPENAI_API_KEY, whatever the host
-            max_retries=0,
+            max_retries=0,  # each try must be reserved in the budget, so `Traffic` retries, with tenacity
             timeout=openai.Timeout(None, connect=_CONNECT_SECONDS),
         )
         # The client also makes headers from other OPENAI_* variables.
@@ -51,8 +118,8 @@ class Server:
         self._headers = dict.fromkeys(private, openai.omit) | {"Authorization": f"Bearer {key}" if key else openai.omit}
         weakref.finalize(self, lambda: LOOP.start(client.close())).atexit = False
 
-    async def ask(self, body: Mapping[str, Any], seconds: float) -> Result:
-        """After `seconds` the connection is closed, so a late answer never arrives.
+    async def ask(self, body: Mapping[str, Any], seconds: float) -> Attempt:
+        """Send one request. After `seconds` the connection is closed, so a late answer never arrives.
 
         A failure is returned. Raised here, it would be chained to the client's error, which a traceback would print.
         """
@@ -63,16 +130,16 @@ class Server:
                 options = {"headers": self._headers}
                 text = await self._client.post("/chat/completions", cast_to=str, body=body, options=options)
         except TimeoutError:
-            return Result(Unavailable(f"{self.url} did not answer in time (the settings `timeout` and `deadline`)."))
+            return Attempt(Unavailable(f"{self.url} did not answer in time (the settings `timeout` and `deadline`)."))
         except openai.APIStatusError as error:
             return self._read(error.status_code, error.response.text, error.response.headers)
         except openai.APIConnectionError as error:
             said = _quote(hide(str(error.__cause__ or "") or error.message, self._key))
             unsent = type(error.__cause__).__name__ in ("ConnectError", "ConnectTimeout")
-            return Result(Unavailable(f"The connection to {self.url} failed: {said}"), billable=not unsent)
+            return Attempt(Unavailable(f"The connection to {self.url} failed: {said}"), billable=not unsent)
         return self._read(200, text, {})
 
-    def _read(self, status: int, text: str, headers: Mapping[str, str]) -> Result:
+    def _read(self, status: int, text: str, headers: Mapping[str, str]) -> Attempt:
         content = hide(text, self._key)
         with suppress(ValueError, RecursionError):
             content = hide(json.loads(text), self._key)
@@ -80,12 +147,12 @@ class Server:
             [content] = content
         usage = Usage.read(_part(content, "usage"))
         if status == 200:
-            return Result(self._completion(content, usage), usage)
+            return Attempt(self._completion(content, usage), usage)
         cause = f"{self.url} answered {status}: {_quote(content)}"
         if status == 401 and not self._key:
-            return Result(Fatal(f"{cause} No key was sent. {KEY_ADVICE}"), billable=False)
+            return Attempt(Fatal(f"{cause} No key was sent. {KEY_ADVICE}"), billable=False)
         outcome = _explain(status, content, headers, cause, usage)
-        return Result(outcome, usage, status == 408 or status >= 500 or isinstance(outcome, Completion | Filtered))
+        return Attempt(outcome, usage, status == 408 or status >= 500 or isinstance(outcome, Completion | Filtered))
 
     def _completion(self, content: Any, usage: Usage | None) -> Completion | Exception:
         """A gateway that has already sent its status puts a later error into the body, with the status as its code."""
@@ -95,7 +162,8 @@ class Server:
         if not error and not choice and isinstance(content, dict):
             error = content
         with suppress(ValidationError):
-            if not error and not (completion := Completion.model_validate(content)).broke_off:
+            completion = None if error else Completion.model_validate(content)
+            if completion is not None and not completion.broke_off:
                 return completion
         cause = f"{self.url} answered with no chat completion: {_quote(error or content)}"
         code = str(_part(error, "code"))
@@ -108,10 +176,46 @@ def _explain(
     status: int, content: Any, headers: Mapping[str, str], cause: str, usage: Usage | None
 ) -> Completion | Exception:
     error = json.dumps(content, ensure_ascii=False)
-    if finish_reason := model_fault(error):
+    if finish_reason := _model_fault(error):
         written = _part(_part(content, "error"), "failed_generation")
         return Completion.unusable(str(written or cause), finish_reason, usage)
-    return classify(status, error, headers, cause)
+    return _classify(status, error, headers, cause)
+
+
+def _model_fault(error: str) -> str | None:
+    """The finish reason, if this error says that the model did reply, and that its reply could not be used."""
+    if _MALFORMED.search(error):
+        return "malformed_call"
+    return "content_filter" if _REPLY_FILTERED.search(error) else None
+
+
+def _classify(status: int, error: str, headers: Mapping[str, str], cause: str) -> Exception:
+    """The exception for an error's status and text, with `cause` as its message."""
+    wait = _asked_wait(headers, error)
+    if status == 402 and wait is not None:  # OpenRouter, while requests in flight hold the credit
+        return Unavailable(cause, wait)
+    if _NO_CREDIT.search(error):
+        return Fatal(f"{cause} {_HOPELESS[402]}")
+    if status == 429 or "rate_limit_exceeded" in error:  # Groq's 413 is a limit on tokens a minute
+        return Unavailable(cause, wait)
+    if status in _HOPELESS:
+        return Fatal(f"{cause} {_HOPELESS[status]}")
+    if status == 413 or _TOO_LONG.search(error):
+        return TooLong(cause)
+    if _PROMPT_FILTERED.search(error):
+        return Filtered(cause)
+    return Unavailable(cause, wait) if status in (408, 409) or status >= 500 else Refused(cause)
+
+
+def _asked_wait(headers: Mapping[str, str], error: str) -> float | None:
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        with suppress(KeyError, ValueError):
+            return max(0.0, float(headers[name]) * unit)
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(headers.get("retry-after", "")):
+            return max(0.0, mktime_tz(date) - time.time())
+    delay = _RETRY_DELAY.search(error)
+    return float(delay[1]) + 1 if delay else None  # it is rounded down to whole seconds
 
 
 def _part(content: Any, name: str) -> Any:

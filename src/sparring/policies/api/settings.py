@@ -1,3 +1,5 @@
+"""The settings of an API model."""
+
 from dataclasses import KW_ONLY
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -83,13 +85,13 @@ class Settings:
 
     @property
     def token_limit(self) -> int | None:
-        """The larger, if both are sent: a server may read either."""
+        """The limit on a reply's tokens. If two are sent it is the larger, as a server may read either."""
         sent = self.fields(seed=0)
         limits = [sent.get("max_tokens"), sent.get("max_completion_tokens")]
         return max((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
 
     def cost(self, usage: Usage | None) -> float | None:
-        """None where a price or a count is not known."""
+        """The cost of one reply, or None where a price or a count is not known."""
         if self.input_price is None or self.output_price is None or usage is None:
             return 0.0 if self.free else None
         cached_price = self.input_price if self.cached_price is None else self.cached_price

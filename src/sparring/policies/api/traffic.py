@@ -1,4 +1,4 @@
-"""Many requests at once: the cache, the limits on their number, rate, time and cost, and the retries."""
+"""Request scheduling: the cache, the limits on concurrency, rate, time and cost, retries, and the circuit breaker."""
 
 import asyncio
 import json
@@ -14,10 +14,9 @@ from weakref import WeakValueDictionary
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential
 
 from sparring.core.errors import Fatal, Outage
+from sparring.policies.api.budget import Meter
 from sparring.policies.api.cache import Cache, load, store
-from sparring.policies.api.failures import Refused, Unavailable
-from sparring.policies.api.meter import Meter
-from sparring.policies.api.server import Result, Server
+from sparring.policies.api.server import Attempt, Refused, Server, Unavailable
 from sparring.policies.api.settings import Settings
 from sparring.policies.api.wire import Completion
 
@@ -32,7 +31,9 @@ class _Stop(Exception):
     """The session is over: another request has met an error, or the caller has left."""
 
 
-class Answer(NamedTuple):
+class Fetched(NamedTuple):
+    """A completion, with what it took to get it."""
+
     completion: Completion
     cost: float | None
     seconds: float
@@ -40,13 +41,13 @@ class Answer(NamedTuple):
 
 
 @dataclass
-class Line:
-    """What a policy keeps from one session to the next."""
+class Endpoint:
+    """A server, and what a policy knows of it from one session to the next."""
 
     settings: Settings
     server: Server
     next_start: float = 0.0
-    proven: bool = False  # a request with these settings has been taken, now or in an earlier run
+    has_accepted: bool = False  # a request with these settings has been taken, now or in an earlier run
 
 
 @dataclass
@@ -62,9 +63,9 @@ class _Tries:
 class Traffic:
     """The requests of one session. It lives on the background loop, so nothing here needs a thread lock."""
 
-    def __init__(self, line: Line, cache: Cache | None, meter: Meter | None) -> None:
-        self._line, self._settings, self._cache, self._meter = line, line.settings, cache, meter
-        self._slots, self._queue = asyncio.Semaphore(line.settings.concurrency), asyncio.Lock()
+    def __init__(self, endpoint: Endpoint, cache: Cache | None, meter: Meter | None) -> None:
+        self._endpoint, self._settings, self._cache, self._meter = endpoint, endpoint.settings, cache, meter
+        self._slots, self._queue = asyncio.Semaphore(endpoint.settings.concurrency), asyncio.Lock()
         self._stopping = asyncio.Event()
         self._error: Exception | None = None  # the first
         self._answered = self._failed = 0
@@ -88,23 +89,23 @@ class Traffic:
     def check_accepted(self) -> None:
         """Raise if the server has refused requests and never taken one."""
         refusals = [failure for failure in self._failures if isinstance(failure, Refused)]
-        if refusals and not self._line.proven:
+        if refusals and not self._endpoint.has_accepted:
             raise Fatal(f"{refusals[0]} It has taken no request, so check the settings of this model.")
 
-    async def fetch(self, body: Mapping[str, Any], seed: int) -> Answer:
-        """Raises an Outage, or TooLong, for what costs this request only."""
+    async def fetch(self, body: Mapping[str, Any], seed: int) -> Fetched:
+        """The reply, from the cache or the server. Raises an Outage, or TooLong, for what costs this request only."""
         if not self._cache:
             return await self._send(body)
-        entry = self._cache.entry(self._line.server.url, body, seed)
+        entry = self._cache.entry(self._endpoint.server.url, body, seed)
         async with _ENTRIES_IN_HAND.setdefault(entry, asyncio.Lock()):  # equal requests are paid for once
             if completion := load(entry):
-                self._line.proven = True
-                return Answer(completion, 0.0, 0.0, cached=True)
+                self._endpoint.has_accepted = True
+                return Fetched(completion, 0.0, 0.0, cached=True)
             answer = await self._send(body)
             store(entry, answer.completion)
             return answer
 
-    async def _send(self, body: Mapping[str, Any]) -> Answer:
+    async def _send(self, body: Mapping[str, Any]) -> Fetched:
         failed_before = self._failed
         async with self._slots:
             self._check_circuit(failed_before)
@@ -121,18 +122,18 @@ class Traffic:
                 completion: Completion = await retrying(self._try, body, tries)
             except Outage as failure:
                 # It speaks of the whole server only if no other request fared better in the meantime.
-                if answered == self._answered and not (isinstance(failure, Refused) and self._line.proven):
+                if answered == self._answered and not (isinstance(failure, Refused) and self._endpoint.has_accepted):
                     self._failures.append(failure)
                     self._failed += 1
                 raise
-            self._answered, self._failures, self._line.proven = self._answered + 1, [], True
+            self._answered, self._failures, self._endpoint.has_accepted = self._answered + 1, [], True
         cost = self._settings.cost(completion.usage)
-        return Answer(completion, None if cost is None else cost + tries.cost_of_failures, tries.seconds)
+        return Fetched(completion, None if cost is None else cost + tries.cost_of_failures, tries.seconds)
 
     def _check_circuit(self, failed_before: int) -> None:
         """The circuit breaker. A server that has worked may recover, so then only failures during the wait count."""
         in_a_row = len(self._failures)
-        if self._line.proven:
+        if self._endpoint.has_accepted:
             in_a_row = min(in_a_row, self._failed - failed_before)
         if in_a_row >= max(_FAILURES_IN_A_ROW, self._settings.concurrency):
             raise Outage(str(self._failures[-1]))
@@ -141,9 +142,9 @@ class Traffic:
         settings, size = self._settings, len(json.dumps(body, ensure_ascii=False).encode())
         await self._take_turn(size)
         reservation = self._meter.reserve(size) if self._meter else None
-        started, result = monotonic(), Result(_Stop())  # which stands if the try is cancelled
+        started, result = monotonic(), Attempt(_Stop())  # which stands if the try is cancelled
         try:
-            result = await self._line.server.ask(body, min(settings.timeout, settings.deadline - tries.seconds))
+            result = await self._endpoint.server.ask(body, min(settings.timeout, settings.deadline - tries.seconds))
         finally:
             if self._meter and reservation:
                 self._meter.settle(reservation, result.usage, billable=result.billable)
@@ -165,19 +166,19 @@ class Traffic:
 
     def _hold_back_others(self, state: RetryCallState) -> None:
         if wait := _asked_wait(state):  # the server would turn them away too
-            self._line.next_start = max(self._line.next_start, monotonic() + wait)
+            self._endpoint.next_start = max(self._endpoint.next_start, monotonic() + wait)
 
     async def _take_turn(self, size: int) -> None:
         """Wait until the budget and the rate limit let a request of so many bytes start."""
         async with self._queue:
             while True:
                 self._check_going()
-                room, wait = not self._meter or self._meter.has_room(size), self._line.next_start - monotonic()
+                room, wait = not self._meter or self._meter.has_room(size), self._endpoint.next_start - monotonic()
                 if room and wait <= 0:
                     break
                 await asyncio.sleep(min(wait, _POLL) if room else _POLL)
             if self._settings.requests_per_minute:
-                self._line.next_start = monotonic() + 60 / self._settings.requests_per_minute
+                self._endpoint.next_start = monotonic() + 60 / self._settings.requests_per_minute
 
     async def _sleep(self, seconds: float) -> None:
         with suppress(TimeoutError):

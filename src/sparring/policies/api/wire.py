@@ -1,4 +1,4 @@
-"""Conversations and replies in the JSON of the chat-completions protocol."""
+"""The JSON of the Chat Completions protocol: messages, replies and token usage."""
 
 import json
 import re
@@ -13,9 +13,15 @@ from sparring.games.messages import read_arguments, write_action
 from sparring.policies.api.address import hide
 from sparring.policies.chat.conversation import Conversation, has_malformed_call, read_reply
 
-# The tokens that a server says it bills.
-
 _Count = Annotated[int, Field(ge=0, lt=2**31)] | None  # a larger figure is a counter that has wrapped around
+_REASONING_FIELDS = {"reasoning", "reasoning_content", "reasoning_details"}
+_FINISH_REASONS = {
+    **dict.fromkeys(("stop", "stop_sequence", "eos", "eos_token", "end_turn", "complete"), "stop"),
+    **dict.fromkeys(("tool_calls", "tool_call", "tool_use", "function_call"), "stop"),
+    **dict.fromkeys(("length", "max_tokens", "model_length", "model_context_window_exceeded"), "length"),
+    "function_call_filter: malformed_function_call": "malformed_call",
+}
+_BROKE_OFF = ("error", "abort", "insufficient_system_resource", "network_error")  # the server's failures
 
 
 class _Details(BaseModel):
@@ -24,7 +30,7 @@ class _Details(BaseModel):
 
 
 class Usage(BaseModel):
-    """Cached tokens are part of the input, and reasoning tokens part of the output."""
+    """The tokens that a server bills. Cached tokens are part of the input, and reasoning tokens part of the output."""
 
     prompt_tokens: Annotated[int, Field(gt=0, lt=2**31)]  # a server that does not count may say 0
     completion_tokens: _Count = None
@@ -76,40 +82,30 @@ def token_columns(usage: Usage | None) -> dict[str, int | None]:
     }
 
 
-_REASONING_FIELDS = {"reasoning", "reasoning_content", "reasoning_details"}
-_FINISH_REASONS = {
-    **dict.fromkeys(("stop", "stop_sequence", "eos", "eos_token", "end_turn", "complete"), "stop"),
-    **dict.fromkeys(("tool_calls", "tool_call", "tool_use", "function_call"), "stop"),
-    **dict.fromkeys(("length", "max_tokens", "model_length", "model_context_window_exceeded"), "length"),
-    "function_call_filter: malformed_function_call": "malformed_call",
-}
-_BROKE_OFF = ("error", "abort", "insufficient_system_resource", "network_error")  # the server's failures
-
-
-class _Function(BaseModel):
+class _FunctionJSON(BaseModel):
     name: Any = None
     arguments: Any = None
 
 
-class _Call(BaseModel, extra="allow"):
-    function: _Function = _Function()
+class _ToolCallJSON(BaseModel, extra="allow"):
+    function: _FunctionJSON = _FunctionJSON()
 
 
-class _Said(BaseModel, extra="allow"):
+class _ReplyJSON(BaseModel, extra="allow"):
     content: str | list[dict[str, Any]] | None = None
     reasoning: Any = None
     reasoning_content: Any = None
     refusal: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_ToolCallJSON] | None = None
 
 
 class _Choice(BaseModel):
-    message: _Said = _Said()
+    message: _ReplyJSON = _ReplyJSON()
     finish_reason: str | None = None
 
 
 @dataclass(frozen=True)
-class _Reply(Message):
+class _ReplyMessage(Message):
     """A reply in a conversation with tools, whose ids, signatures and reasoning the server may need to see again."""
 
     originals: Sequence[Mapping[str, Any]] = field(default=(), hash=False)
@@ -125,7 +121,7 @@ class Completion(BaseModel):
     @classmethod
     def unusable(cls, text: str, finish_reason: str, usage: Usage | None = None) -> "Completion":
         """Stands for a reply that the server reported as an error, with what it quoted or said."""
-        return cls(choices=[_Choice(message=_Said(refusal=text), finish_reason=finish_reason)], usage=usage)
+        return cls(choices=[_Choice(message=_ReplyJSON(refusal=text), finish_reason=finish_reason)], usage=usage)
 
     @property
     def broke_off(self) -> bool:
@@ -151,10 +147,10 @@ class Completion(BaseModel):
         if view.tools and has_malformed_call(made, view.tools):
             action, finish_reason = None, "malformed_call"
         reasoning = said.model_dump(include=_REASONING_FIELDS, exclude_none=True) if view.tools else {}
-        reply = _Reply("assistant", spoken or "", reasoning=reasoning)
+        reply = _ReplyMessage("assistant", spoken or "", reasoning=reasoning)
         if action is not None and made.calls:
             originals = [call.model_dump() for call in native] if len(native) == len(made.calls) else []
-            reply = _Reply("assistant", made.content, made.calls, originals, reasoning)
+            reply = _ReplyMessage("assistant", made.content, made.calls, originals, reasoning)
         apart = next((x for x in (said.reasoning, said.reasoning_content) if x and isinstance(x, str)), "")
         columns = {
             "response": write_action("\n".join(filter(None, (text, refusal))), calls),
@@ -191,8 +187,11 @@ def to_send(conversation: Conversation) -> dict[str, Any]:
     return {"messages": hide(sent, ""), **tools}
 
 
-def to_store(conversation: Conversation) -> list[dict[str, str]]:
-    return [{"role": m.role, "content": write_action(m.content, m.calls)} for m in _with_rules(conversation)]
+def to_store(conversation: Conversation, earlier: Sequence[dict[str, str]] = ()) -> list[dict[str, str]]:
+    """The column `messages`. It reuses the objects in an `earlier` row's, so that an episode holds each once."""
+    known = {(message["role"], message["content"]): message for message in earlier}
+    texts = [(message.role, write_action(message.content, message.calls)) for message in _with_rules(conversation)]
+    return [known.get((role, content)) or {"role": role, "content": content} for role, content in texts]
 
 
 def _with_rules(conversation: Conversation) -> list[Message]:

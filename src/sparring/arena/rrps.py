@@ -1,14 +1,13 @@
-"""The results of rrps without its views, requests and rows, where both seats are played by minds."""
+"""The fast path of `population` for rrps: results without views, requests or rows, where both agents are `Player`s."""
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import compress
 from typing import Any
 
 from sparring.core.seeding import derive
-from sparring.distributed.pieces import Progress, spread
 from sparring.games.matrix.rrps import RRPS, Throw, payoff
-from sparring.play.config import EpisodeSpec, RolloutConfig, batches
+from sparring.play.config import EpisodeSpec, RolloutConfig, batches, policies_of
+from sparring.play.executor import Progress, spread
 from sparring.play.tabulation import bounds_of
 from sparring.policies import Policy
 from sparring.policies.rrps.player import Player
@@ -18,7 +17,7 @@ _FEW = 8  # episodes at once, unless a mind gains from more: many bots push each
 
 
 def can_duel(spec: EpisodeSpec, rollout_config: RolloutConfig) -> bool:
-    """A mind makes no invalid action and has no outage, so only the turn limit could call for a referee."""
+    """Whether `duel` can play it. A `Player` has no invalid action or outage, so only `max_turns` could matter."""
     whole = type(spec.game) is RRPS and spec.game.decisions <= rollout_config.max_turns and not spec.opening
     return whole and all(_player(policy) for _, policy in spec.seats.values())
 
@@ -26,17 +25,20 @@ def can_duel(spec: EpisodeSpec, rollout_config: RolloutConfig) -> bool:
 def duel(
     specs: Sequence[EpisodeSpec], rollout_config: RolloutConfig, progress: Progress = lambda episodes: None
 ) -> Results:
-    """What `run` gives as its results, for plans of one game that all `can_duel`."""
+    """What `run` gives as its results, for specs of one game that all `can_duel`."""
     margins = spread(specs, progress, partial(_margins, rollout_config.at_once))
-    seats = ((spec, dict(zip(RRPS.agents, (x, -x), strict=True))) for spec, x in zip(specs, margins, strict=True))
-    return Results([_result(spec, agent, total) for spec, totals in seats for agent, total in totals.items()])
+    rows = []
+    for spec, margin in zip(specs, margins, strict=True):
+        first, second = RRPS.agents
+        rows += [_result(spec, first, margin), _result(spec, second, -margin)]
+    return Results(rows)
 
 
 def _margins(at_once: int, specs: Sequence[EpisodeSpec], progress: Progress) -> list[int]:
     """What the first seat wins in each episode."""
-    margins, wanted = [], max(_player(policy).together for spec in specs for _, policy in spec.seats.values())
+    margins, wanted = [], max(_player(policy).together for policy in policies_of(specs))
     for batch in batches(specs, min(at_once, max(wanted, _FEW))):
-        margins += _returns([(spec, agent) for spec in batch for agent in RRPS.agents])[::2]
+        margins += _returns(batch)[::2]
         progress(len(batch))
     return margins
 
@@ -47,12 +49,14 @@ def _player(policy: Policy) -> Any:
     return act.__self__ if getattr(act, "__func__", None) is Player.act else None
 
 
-def _returns(seats: Sequence[tuple[EpisodeSpec, str]]) -> list[int]:
-    """Seats 2i and 2i + 1 face each other, so a seat's opponent is `seat ^ 1`."""
-    game: Any = seats[0][0].game
-    players, places = [_player(spec.seats[agent][1]) for spec, agent in seats], range(len(seats))
-    teams = [[*compress(places, (p is player for p in players))] for player in {id(p): p for p in players}.values()]
-    minds = [players[team[0]].mind(len(team)) for team in teams]
+def _returns(specs: Sequence[EpisodeSpec]) -> list[int]:
+    """The return in each seat. Seats 2i and 2i + 1 face each other, so a seat's opponent is `seat ^ 1`."""
+    seats = [(spec, agent) for spec in specs for agent in RRPS.agents]
+    game: Any = specs[0].game
+    players, places = [_player(spec.policy_of(agent)) for spec, agent in seats], range(len(seats))
+    distinct = {id(player): player for player in players}.values()
+    teams = [[seat for seat in places if players[seat] is player] for player in distinct]
+    minds = [player.mind(len(team)) for player, team in zip(distinct, teams, strict=True)]
     paths = [(spec.group_seed, spec.episode, agent) for spec, agent in seats]
     throws: Sequence[Throw | None] = [None] * len(seats)
     actions, totals = [0] * len(seats), [0] * len(seats)
@@ -70,5 +74,5 @@ def _result(spec: EpisodeSpec, agent: str, total: int) -> dict[str, Any]:
     game: Any = spec.game
     about = {"game": game.name, "group": spec.group, "episode": spec.episode, "seed": spec.group_seed}
     about |= {"scoring": game.scoring, **bounds_of(game), "agent": agent, "seat": RRPS.agents.index(agent)}
-    ending = {"policy": spec.seats[agent][0], "return": float(total), "outcome": "finished", "decisions": game.rounds}
+    ending = {"policy": spec.label_of(agent), "return": float(total), "outcome": "finished", "decisions": game.rounds}
     return about | ending | dict.fromkeys(("invalid_moves", "input_tokens", "output_tokens"), 0)
