@@ -6,7 +6,7 @@ import pytest
 import sparring
 from sparring import SparringError, Steps
 from sparring.games import ArrayGame
-from sparring.learn.sources.resets import WithResets
+from sparring.learn.sources.vector import WithResets
 from tests.networks.toys import Arms, assert_resumes_exactly, recipe
 
 
