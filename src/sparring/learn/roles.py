@@ -221,7 +221,11 @@ class Roles:
 
     def _build(self, name: str, learner: Learner, checkpoint: Checkpoint | None) -> TrainedRole:
         config, spec = self._config, self._settings[name].policy
-        policy = load_own(checkpoint, self.games[0]) if checkpoint else load_policy(spec, self.games[0])
+        if checkpoint:  # which names no sampler, so that it plays anywhere
+            sampler = {"sampler": spec["sampler"]} if isinstance(spec, Mapping) and "sampler" in spec else {}
+            policy = load_own(checkpoint, self.games[0], **sampler)
+        else:
+            policy = load_policy(spec, self.games[0])
         if isinstance(policy, ByAgent):
             raise SparringError(f"{label(spec)} holds several roles. Name the one to train: RUN(role=NAME).")
         if not isinstance(policy, Trainable):
