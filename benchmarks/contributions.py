@@ -1,8 +1,8 @@
-"""Show what each part of the tuned path contributes, by adding the parts one at a time.
+"""Show what each part of prefix sharing contributes, by adding the parts one at a time.
 
     python benchmarks/contributions.py [WORKLOAD...]
 
-LoRA is on the top 4 layers throughout, since the trunk cache needs frozen layers.
+LoRA is on the top 4 layers throughout, since only the output of frozen layers can be cached.
 """
 
 import sys
@@ -15,12 +15,12 @@ from sparring.policies.lm.engines.padded import Padded
 
 
 def one_decision_at_a_time(policy):
-    """The plain path already scores identical prompts once. This keeps it from seeing them together."""
+    """The padded engine already scores identical prompts once. This keeps it from seeing them together."""
     act, score = policy.act, policy.score
 
     def act_alone(requests):
         for request in requests:
-            policy._chooser.forget()
+            policy._local_actor.forget()
             yield from act([request])
 
     def score_alone(steps, **options):
@@ -43,11 +43,13 @@ class PaddedWithoutHead(Padded):
 
 
 def head_where_scored(policy):
-    policy._engine = PaddedWithoutHead(policy._model.network, policy.token_budget, policy.kv_budget, float("inf"))
+    policy._trainable.engine = PaddedWithoutHead(
+        policy._model.network, policy.token_budget, policy.kv_budget, float("inf")
+    )
 
 
 def plain_generation(policy):
-    policy._engine.generate = policy._engine._plain.generate
+    policy._trainable.engine.generate = policy._trainable.engine._padded.generate
 
 
 # Each stage: the policy's settings, a change to make to it, and whether it applies to games and to free text.

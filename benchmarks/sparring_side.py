@@ -26,7 +26,7 @@ class FreeText:
 
     def __init__(self, chat):
         self.losses = itertools.cycle(range(7))
-        vocabulary = sorted(chat.tokenizer.get_vocab())
+        vocabulary = sorted(chat.renderer.tokenizer.get_vocab())
         self.words = [
             " " + word[1:] for word in vocabulary if word[0] == "Ġ" and word[1:].isascii() and word[1:].isalpha()
         ]
@@ -78,7 +78,7 @@ def main(workload, layers, repeats):
             timings = []
             while len(timings) < 5 and sum(timings) < 5:  # a short timing is noisy, so it is taken again
                 if cache == "cold":
-                    trainer.policy._engine.trunk_cache.clear()
+                    trainer.policy._trainable.engine.frozen_cache.clear()
                 taken, steps = trainer.update(number)
                 timings.append(taken)
             assert len(steps) == trainer.workload.decisions, len(steps)

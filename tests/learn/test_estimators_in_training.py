@@ -108,7 +108,7 @@ def test_branch_values_are_means_of_rollouts_from_the_cut():
 @pytest.mark.parametrize("mode", ["choose", "reason"])
 def test_a_reply_can_be_made_to_start_with_given_tokens(tiny, mode):
     policy = sparring.load_policy(f"hf:{tiny()}(mode={mode}, max_new_tokens=12, temperature=20)")
-    view, start = View(observation="", actions=["go left", "go right", "stop"]), policy._chat.encode("go")
+    view, start = View(observation="", actions=["go left", "go right", "stop"]), policy._renderer.encode("go")
     replies = {
         d.columns["response"]
         for d in policy.act([Request(view=view, agent="a", seed=s, prefix=start) for s in range(30)])
