@@ -1,1 +1,0 @@
-from sparring.play.executor import Progress, spread  # noqa: F401
