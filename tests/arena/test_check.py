@@ -247,7 +247,7 @@ def test_no_false_alarm(name):
     assert checked(SOUND[name], episodes=10).problems == []
 
 
-def test_the_seed_and_the_moves_show_the_problem():
+def test_the_seed_and_the_actions_show_the_problem():
     fragile = game(die=lambda self: Race.die(self) // (self.total != 4))
     [problem] = checked(fragile, episodes=20).problems
     state, (*before, last) = fragile.start(problem.seed), problem.moves
@@ -257,7 +257,7 @@ def test_the_seed_and_the_moves_show_the_problem():
         state.step(last)
 
 
-def test_a_listed_move_that_the_policy_never_plays_is_tried():
+def test_a_listed_action_that_the_policy_never_plays_is_tried():
     [problem] = checked(game(view=rare_move), policy=lambda view: "1").problems
     assert (problem.kind, problem.moves) == ("crash", [{"a": "x"}])
 
@@ -313,7 +313,7 @@ def test_a_note_is_no_problem(game, words):
     assert words in " ".join(found.notes)
 
 
-def test_a_sound_game_gets_no_note_and_the_global_generators_are_left_alone():
+def test_a_sound_game_gets_no_note_and_the_global_rngs_are_left_alone():
     before = random.getstate(), np.random.get_state()[1].tolist()
     assert checked(game(), episodes=16).notes == []
     assert (random.getstate(), np.random.get_state()[1].tolist()) == before
@@ -324,7 +324,7 @@ def test_a_game_that_is_always_down_does_not_pass():
         checked(game(die=down))
 
 
-def test_the_cast_is_never_loaded_and_every_state_is_closed_once():
+def test_non_player_agents_are_never_loaded_and_every_state_is_closed_once():
     opened, closed = [], []
     start = lambda self, seed: Race.__init__(self, seed) or opened.append(self)  # noqa: E731
     tracked = game(has={"cast": {"b": "no-such-policy"}}, __init__=start, close=lambda self: closed.append(self))

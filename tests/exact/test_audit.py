@@ -59,7 +59,7 @@ def test_simulated_episodes_are_those_of_the_runner(game):
     assert max(abs(simulated.count(episode) - played.count(episode)) for episode in set(played)) < 120
 
 
-def test_a_group_shares_all_of_its_luck():
+def test_a_group_shares_all_of_its_chance_outcomes():
     rows = sample_of("leduc", 1, 800, 8).steps.rows()
     cards = {(r["group"], r["agent"], r["observation"].partition("Your card")[2][:8]) for r in rows}
     assert len(cards) == 200

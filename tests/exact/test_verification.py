@@ -73,7 +73,7 @@ def test_only_a_best_response_needs_recall():
         sparring.exploit("openspiel:liars_dice_ir(dice_sides=3,recall_length=1)", "random")
 
 
-def test_a_slip_in_a_move_that_random_play_never_reaches_is_found():
+def test_a_slip_in_an_action_that_random_play_never_reaches_is_found():
     class Corridor(Memory):
         """Only 40 times `heads` in a row gets to the end, where `step` pays more than `successors` says."""
 
@@ -94,7 +94,7 @@ def test_a_slip_in_a_move_that_random_play_never_reaches_is_found():
         sparring.exploit(Corridor(), "random")
 
 
-def test_a_game_that_does_not_list_its_luck_is_only_not_enumerable():
+def test_a_game_that_does_not_list_its_chance_outcomes_is_only_not_enumerable():
     class Secretive(Bluff):
         def starts(self):
             raise SparringError("It does not say.")

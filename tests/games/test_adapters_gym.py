@@ -80,7 +80,7 @@ def test_a_walk_into_the_wall_is_truncated(game, steps):
     assert "column 0" in played.steps["next_observation"][-1]
 
 
-def test_a_bad_move_or_one_after_the_end_never_reaches_the_library():
+def test_a_bad_action_or_one_after_the_end_never_reaches_the_library():
     state = load_game(DRY_LAKE).start(0)
     with pytest.raises(SparringError, match=r"cannot play '7'\. Legal: left, down, right, up"):
         state.step({"player_0": "7"})
@@ -144,7 +144,7 @@ def test_a_wrapped_game_is_not_taken_for_the_one_inside():
     assert (game.start(0).view("player_0").observation, game.worst_return, game.ticks) == ("0", None, 200)
 
 
-def test_interleaved_episodes_keep_their_own_luck_and_leave_the_callers():
+def test_interleaved_episodes_keep_their_own_rng_and_leave_the_callers():
     random.seed(1), np.random.seed(1)
     game = dice(ticks=4)
     together, apart = (sparring.play(game, "random", episodes=6, group_size=2, at_once=n).steps for n in (6, 2))
@@ -153,7 +153,7 @@ def test_interleaved_episodes_keep_their_own_luck_and_leave_the_callers():
     assert (random.random(), np.random.random()) == (random.Random(1).random(), np.random.RandomState(1).random())
 
 
-def test_episodes_on_several_threads_keep_their_own_luck():
+def test_episodes_on_several_threads_keep_their_own_rng():
     def roll(seed):
         state = game.start(seed)
         for _ in range(20):
@@ -199,7 +199,7 @@ def test_every_environment_is_closed():
         (spaces.Dict(aim=spaces.Discrete(2), fire=spaces.Discrete(1)), None, ("aim: 0, fire: 0", "aim: 1, fire: 0")),
     ],
 )
-def test_any_finite_space_becomes_a_list_of_moves(space, mask, names):
+def test_any_finite_space_becomes_a_list_of_actions(space, mask, names):
     log = ["start"]
     state = dice(actions=space, mask=mask, log=log).start(0)
     assert state.view("player_0").actions == names
@@ -239,7 +239,7 @@ class Maskable(gymnasium.Env):
         return 0, float(action[0] < 2 and action[1] == 1), True, False, {}
 
 
-def test_a_mask_from_a_method_holds_in_play_and_in_lanes(tmp_path):
+def test_a_mask_from_a_method_holds_in_play_and_in_a_vector_env(tmp_path):
     game = GymGame(lambda: gymnasium.wrappers.TimeLimit(Maskable(), 5))
     assert sparring.play(game, "random", episodes=20).returns == {"player_0": 1}
     recipe = {"game": GymGame(Maskable), "policy": "network", "learner": "ppo", "updates": 1, "episodes": 20}
@@ -254,7 +254,7 @@ def test_a_space_of_texts_takes_free_text_and_forfeits_what_it_does_not_hold():
     assert log[-2:] == ["hello", "closed"]
 
 
-def test_your_own_rules_and_names_of_moves():
+def test_your_own_rules_and_names_of_actions():
     view = dice(rules="Roll.", move_names=["stay", "go"], mask=np.int8([0, 1])).start(0).view("player_0")
     assert (view.rules, view.actions) == ("Roll.", ("go",))
 

@@ -50,7 +50,7 @@ def after(game, *moves, seed=0):
     return state
 
 
-def test_both_seats_get_their_last_reward_and_dead_steps_make_no_rows():
+def test_both_agents_get_their_last_reward_and_dead_steps_make_no_rows():
     steps = sparring.play(TIC_TAC_TOE, Script(*"03142"), episodes=1).steps
     assert list(steps["agent"]) == ["player_1", "player_2"] * 2 + ["player_1"]
     assert list(steps["reward"]) == [0, 0, 0, -1, 1]
@@ -69,14 +69,14 @@ def test_a_board_reads_the_same_from_both_seats_and_after_the_end():
 
 
 @pytest.mark.parametrize("move", ["0", "9"], ids=["masked out", "outside the space"])
-def test_an_illegal_move_is_a_zero_sum_forfeit(move):
+def test_an_illegal_action_is_a_zero_sum_forfeit(move):
     played = sparring.play(TIC_TAC_TOE, Script("0", move), episodes=1)
     assert (played.returns, played.results.outcomes()) == ({"player_1": 1, "player_2": -1}, {"forfeit": 1})
     with pytest.raises(SparringError, match="cannot play"):
         after(TIC_TAC_TOE, "0", move)
 
 
-def test_chess_moves_have_their_usual_names_from_both_sides():
+def test_chess_actions_have_their_usual_names_from_both_sides():
     played = sparring.play("pettingzoo:classic/chess-v6", Script("f2f3", "e7e5", "g2g4", "d8h4"), episodes=1)
     assert played.returns == {"player_0": -1, "player_1": 1}
 
@@ -102,7 +102,7 @@ def test_rock_paper_scissors_is_played_at_once_and_ends_by_truncation():
     assert list(steps["truncated"]) == [False, False, True, True]
 
 
-def test_in_turns_a_reward_joins_the_row_that_earned_it_and_the_pending_move_is_hidden():
+def test_in_turns_a_reward_joins_the_row_that_earned_it_and_the_pending_action_is_hidden():
     assert list(sparring.play(RPS_IN_TURNS, Script(*"0121"), episodes=1).steps["reward"]) == [-1, 1, 1, -1]
     assert len({after(RPS_IN_TURNS, move).view("player_1") for move in "012"}) == 1
 

@@ -37,5 +37,5 @@ def test_the_sweep_notices_a_lost_reward(monkeypatch):
     assert SWEEP["judge"]("gym", "CliffWalking-v1", max_turns=5)[0] == "differ"
 
 
-def test_a_game_whose_moves_cannot_be_listed_is_refused():
+def test_a_game_whose_actions_cannot_be_listed_is_refused():
     assert SWEEP["judge"]("openspiel", "crossword", max_turns=5)[0] == "refused"

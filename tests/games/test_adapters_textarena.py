@@ -28,7 +28,7 @@ def heard(request):
 
 
 @pytest.mark.parametrize("suffix", ["", "-train", "-raw"])
-def test_a_win_pays_both_seats_whatever_the_form_of_the_id(suffix):
+def test_a_win_pays_both_agents_whatever_the_form_of_the_id(suffix):
     played = sparring.play(TIC_TAC_TOE + suffix, Script("not [8], rather [0]", "3", "[1]", "[4]", "[2]"), episodes=1)
     assert list(played.steps["reward"]) == [0, 0, 0, -1, 1]
     assert played.results.metrics()["rejected_moves"] == 0
@@ -56,7 +56,7 @@ def test_the_conversation_only_grows_and_repeats_nothing():
         ("", "[]"),
     ],
 )
-def test_the_move_is_the_last_thing_in_brackets(reply, move):
+def test_the_action_is_the_last_thing_in_brackets(reply, move):
     assert last_bracketed(reply) == move
 
 
@@ -68,7 +68,7 @@ def test_a_reply_stays_private_even_if_it_is_rejected():
     assert 'Player 1: "[bet]"' in heard(script.requests[2])
 
 
-def test_a_view_does_not_depend_on_the_others_card_or_pending_move():
+def test_a_view_does_not_depend_on_the_others_card_or_pending_action():
     views = {}
     for seed in range(24):
         state = load_game(KUHN).start(seed)
@@ -95,7 +95,7 @@ def test_what_a_game_adds_for_the_mover_is_shown():
 
 
 @pytest.mark.parametrize("suffix", ["", "-train"])
-def test_an_invalid_move_is_told_and_counted_and_a_second_one_loses(suffix):
+def test_an_invalid_action_is_told_and_counted_and_a_second_one_loses(suffix):
     script = Script("[0]", "[0]", "There are 8 free cells")
     played = sparring.play(TIC_TAC_TOE + suffix, script, episodes=1)
     assert "attempted an invalid move" in script.requests[2].view.observation
@@ -125,14 +125,14 @@ def test_nothing_can_be_played_after_the_end_which_everyone_is_told():
         state.step({"player_1": "[5]"})
 
 
-def test_a_truncated_episode_shows_the_last_move():
+def test_a_truncated_episode_shows_the_last_action():
     for game, max_turns in [(TIC_TAC_TOE, 2), (f"{TIC_TAC_TOE}(ticks=2)", 9)]:
         played = sparring.play(game, Script("[0]", "[5]"), episodes=1, max_turns=max_turns)
         assert played.results.outcomes() == {"truncated": 1}
         assert "in cell 5" in played.steps["next_observation"][1]
 
 
-def test_interleaved_games_do_not_change_each_others_cards_or_the_callers_generator():
+def test_interleaved_games_do_not_change_each_others_cards_or_the_callers_rng():
     random.seed(5)
     one, all_ = (sparring.play(KUHN, lambda view: "[check]", episodes=8, group_size=2, at_once=n) for n in (2, 8))
     assert one.steps.rows() == all_.steps.rows()

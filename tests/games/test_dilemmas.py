@@ -120,7 +120,7 @@ def test_a_payoff_table_from_a_file(tmp_path, text):
         assert [*played.returns.values()] == expected
 
 
-def test_a_matrix_game_knows_how_it_is_scored_and_each_seat_reads_its_own_payoffs():
+def test_a_matrix_game_knows_how_it_is_scored_and_each_agent_reads_its_own_payoffs():
     tables = {"margin": [[0, -1], [1, 0]], "team": [[1, 0], [0, 2]], "solo": [[[1, 7], [2, 8]], [[3, 9], [4, 5]]]}
     games = {scoring: load_game({"kind": "matrix", "payoffs": table}) for scoring, table in tables.items()}
     assert all(game.scoring == scoring for scoring, game in games.items())

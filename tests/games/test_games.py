@@ -74,7 +74,7 @@ def test_hanabi_shows_the_partners_cards_and_hides_ones_own():
 
 
 @pytest.mark.parametrize("name", ["mini-hanabi", "simple-hanabi"])
-def test_hanabis_move_names_mean_what_openspiel_does(name):
+def test_hanabis_action_names_mean_what_openspiel_does(name):
     state = load_game(name).start(0)
     state.step({"player_0": "hint 1"})
     for move, action in state.moves(1).items():
@@ -83,7 +83,7 @@ def test_hanabis_move_names_mean_what_openspiel_does(name):
         assert state.spiel.action_to_string(action) == f"({hint if verb == 'hint' else move.capitalize()})"
 
 
-def test_a_simultaneous_move_is_not_seen_by_the_other_seat():
+def test_a_simultaneous_action_is_not_seen_by_the_other_agent():
     views = set()
     for move in ("Rock", "Paper", "Scissors"):
         sparring.play("openspiel:matrix_rps", Script(move), second := Script("Rock"), episodes=1)
@@ -98,7 +98,7 @@ def test_a_branch_redraws_only_what_is_hidden():
     assert {branch.spiel.history()[0] for branch in branches} == {0, 2}
 
 
-def test_an_illegal_move_never_reaches_openspiel():
+def test_an_illegal_action_never_reaches_openspiel():
     with pytest.raises(SparringError, match="cannot play 'fold'"):
         load_game("leduc").start(0).step({"player_0": "fold"})
 

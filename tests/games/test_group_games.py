@@ -30,7 +30,7 @@ def test_each_kind_of_talk_passes_the_check(name, talk):
 
 
 @pytest.mark.parametrize("spec", [short("auction"), *(short(x, talk=t) for x in WITH_TALK for t in ("menu", "free"))])
-def test_bots_make_legal_moves_and_every_view_has_as_many_features(spec):
+def test_bots_make_legal_actions_and_every_view_has_as_many_features(spec):
     game, sizes = load_game(spec), set()
     for bot in game.bots.values():
         state = game.start(0)
@@ -123,7 +123,7 @@ def test_red_black_points(a, b, points, efficiency, cooperation):
     assert once("red-black(goal=own, team_size=1)", f"bot:{a}", f"bot:{b}")[0] == list(points)
 
 
-def test_the_majority_moves_and_talk_stays_in_the_team():
+def test_the_majority_decides_and_talk_stays_in_the_team():
     state = load_game("red-black(talk=none, goal=own)").start(0)
     rewards = state.step(dict.fromkeys(state.to_act(), "red") | dict.fromkeys(["a1", "a2", "a3", "b1", "b2"], "black"))
     assert list(rewards.rewards.values()) == [-6] * 5 + [6] * 5
@@ -185,7 +185,7 @@ def test_a_step_needs_both_and_a_wall_ends_the_walk():
     assert last(corridor(talk="free", turns=6), *replies).rewards["player_0"] == 1 / 4
 
 
-def test_the_gap_is_the_solo_score_less_the_pairs():
+def test_the_gap_is_the_solo_score_minus_the_pairs():
     state = corridor(walk="both", turns=6)
     assert last(state, *["right"] * 2, *["wall down"] * 4).rewards["player_0"] == 1 / 4
     assert "?" not in state.view("player_0").rules

@@ -36,7 +36,7 @@ def test_fakes_sell_wrecks_under_one_lie_in_different_styles():
 
 
 @pytest.mark.parametrize("premium", [1, 1.2])
-def test_a_car_goes_to_one_bidder_who_gains_its_worth_less_its_price(premium):
+def test_a_car_goes_to_one_bidder_who_gains_its_worth_minus_its_price(premium):
     state = opened(rounds=1, premium=premium)
     wanted = {name: state.shown(name)[0] for name in state.buyers}
     outcome = everyone(state, "buy 1")

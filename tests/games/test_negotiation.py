@@ -197,7 +197,7 @@ def test_the_order_of_speakers():
     assert speaking_order("ab", "a", 2, 0) == list("baba")
 
 
-def test_without_talk_only_the_proposer_moves():
+def test_without_talk_only_the_proposer_acts():
     played = sparring.play(office(talk="none"), Script(*UNANIMOUS.split(", ")), episodes=1)
     assert list(played.steps["agent"]) == ["Director"] * 3
     assert played.results.metrics()["pass_no_talk"] == 1

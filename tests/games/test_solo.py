@@ -22,7 +22,7 @@ def test_the_way_out_of_the_maze():
         assert [row["reward"] for row in rows] == [0] * (len(moves) - 1) + [1]
 
 
-def test_the_maze_is_lost_when_the_moves_run_out_and_its_states_repeat():
+def test_the_maze_is_lost_when_the_actions_run_out_and_its_states_repeat():
     steps = sparring.play("maze", lambda view: view.actions[0], episodes=1).steps
     assert (len(steps), steps["reward"].sum(), steps["terminated"][-1]) == (12, 0, True)
     assert len(set(steps["observation"])) < 6
@@ -37,7 +37,7 @@ def test_exact_values_worked_by_hand(game, value, best):
     assert sparring.play(game, "random", episodes=4000).returns["player_0"] == pytest.approx(value, abs=0.04)
 
 
-def test_an_illegal_move_earns_nothing():
+def test_an_illegal_action_earns_nothing():
     assert [(row["reward"], row["invalid"]) for row in played("stopping", "dig")] == [(0, True)]
     with pytest.raises(SparringError, match="Legal: stop, go"):
         sparring.load_game("stopping").start(0).step({"player_0": "dig"})

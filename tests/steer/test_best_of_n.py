@@ -70,7 +70,7 @@ def test_the_closed_form():
     assert policy.probabilities(requests(1))[0] == pytest.approx([0.7**5 - 0.6**5, 0.2**5, 1 - 0.7**5, 0.6**5 - 0.2**5])
 
 
-def test_one_try_is_the_base_move_for_move():
+def test_one_try_is_the_base_action_for_action():
     plain, one = (sparring.play("leduc", x, episodes=20).steps for x in ("random", steered("random", "majority", 1)))
     assert one["action"].tolist() == plain["action"].tolist()
 

@@ -78,7 +78,7 @@ def test_it_starts_at_ln_2_follows_the_plain_gradient_and_learns(tiny, tmp_path,
     assert king > max(jack, queen)
 
 
-def test_the_recipe_resumes_exactly_and_a_moved_run_scores_the_same(tiny, tmp_path):
+def test_the_recipe_resumes_exactly_and_an_actiond_run_scores_the_same(tiny, tmp_path):
     model = f"hf:{tiny()}(layers=1)"
     settings = {"policy.base": "random", "policy.scorer.model": model, "updates": 3, "episodes": 3, "steps_every": 1}
     settings |= {"learner.iterations": 8, "learner.gradient_steps": 2, "learner.batch_size": 2, "evaluate.every": 0}

@@ -181,7 +181,7 @@ def test_scores_without_values_decide_only_between_equal_rollouts(likes):
     assert words(game, policy, 3) == [likes + "a"] * 3
 
 
-def test_more_worlds_see_through_luck():
+def test_more_worlds_see_through_chance():
     """Going on from level 2 is worth 1.6 against 0.5, but one world in five says otherwise."""
     requests = [
         Request(view=x.view(""), agent="player_0", seed=seed, branch=lambda s, x=x: x.branch("", s))
@@ -218,7 +218,7 @@ def test_in_kuhn_its_choice_does_not_depend_on_the_other_card(kind, scorer, peek
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_other_seats_are_played_by_others(kind):
+def test_the_other_agents_are_played_by_others(kind):
     for move in "AC":
         policy = steered(kind, "trap", others=lambda view, move=move: move, n=20)
         assert {*sparring.play("trap", policy, episodes=2).steps["action"]} == {move}
@@ -279,7 +279,7 @@ def test_values_must_be_numbers():
         words(Word({}), steered("tree-search", Word({}), scorer=Values({"a": float("nan")}), n=12))
 
 
-def test_a_branch_of_an_open_array_game_has_its_own_state_and_luck():
+def test_a_branch_of_an_open_array_game_has_its_own_state_and_rng():
     game = type("Lucky", (type(sparring.load_game("two-step")),), {})()
     game.advance = lambda states, actions, seeds: (states + 1, game.uniforms(seeds, 2), states > 0)
     state, moves = game.start(0), dict.fromkeys(game.agents, "A")
