@@ -1,4 +1,9 @@
-"""The list of what we wrote into a checkpoint, an export or a copy, and of what that stands on, with hashes."""
+"""Integrity of stored policies: the hashes of their files, and links to what they depend on.
+
+A checkpoint, an export and a copy each have a `sparring.json`. It lists the files that we wrote there, the other stored
+policies that they need, such as an adapter's base, and the user's files that their settings name. Folders of release
+0.1.0 have no such list, and name what they need by absolute paths.
+"""
 
 import hashlib
 import json
@@ -7,7 +12,7 @@ import re
 from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -15,7 +20,7 @@ from sparring.core.errors import SparringError
 from sparring.core.io import PARTIAL, check_version, read_json, write_json
 from sparring.core.specs import each_text, file_in, files_named, texts_in, with_file
 from sparring.core.user_files import code_hash, file_hash, source_of
-from sparring.runs.workspace import CONTENTS, INPUTS, STAGE, absolute, files_in
+from sparring.runs.workspace import CONTENTS, INPUTS, STAGE, absolute, files_in, what_is_wrong
 
 VERSION = 1
 MANIFEST, ADAPTER = "checkpoint.json", "adapter_config.json"
@@ -34,6 +39,7 @@ _UNLISTED = (  # all that release 0.1.0, which kept no list, wrote into a checkp
     "tokenizer.json tokenizer.model tokenizer_config.json chat_template.jinja special_tokens_map.json "
     "added_tokens.json vocab.json merges.txt"
 )
+_UNLISTED_PLACES = re.compile(r"(roles/[\w-]+/)?(scorer/)?[^/]+")
 _NOT_FOR_PLAY = (".*", CONTENTS, "learner.*", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.onnx", "*.h5")
 _Record = TypeVar("_Record", bound=BaseModel)
 
@@ -42,8 +48,13 @@ class Damaged(SparringError):
     """A stored file is missing, or no longer holds what was written."""
 
 
+class Hashed(NamedTuple):
+    path: Path
+    sha256: str
+
+
 class Link(BaseModel):
-    """Where the thing is that a setting calls `name`. `path` is relative to the folder that keeps the link."""
+    """A dependency that a setting calls `name`. `path` is relative to the folder that keeps the link."""
 
     name: str
     path: str
@@ -54,9 +65,10 @@ class Link(BaseModel):
         return self.path.endswith(".py") and not self.name.lower().endswith(".py")
 
     @classmethod
-    def to(cls, name: str, target: Path, sha256: str, folder: Path) -> "Link":
-        target, folder = (Path(*(part for part in path.parts if part != STAGE)) for path in (target, folder))
-        return cls(name=name, path=Path(os.path.relpath(target, folder)).as_posix(), sha256=sha256)
+    def to(cls, name: str, target: Hashed, folder: Path) -> "Link":
+        """A link from `folder`, which holds once staged work has been moved into place."""
+        relative = os.path.relpath(_unstaged(target.path), _unstaged(folder))
+        return cls(name=name, path=Path(relative).as_posix(), sha256=target.sha256)
 
     def copy_in(self, folder: Path) -> Path:
         """The copy of a stored policy, checked. If that is lost, the original will do while it is unchanged."""
@@ -68,14 +80,16 @@ class Link(BaseModel):
 
     def source_in(self, folder: Path) -> Path | None:
         """The user's file, whether it has moved with the folder or stayed behind. An unchanged one is preferred."""
-        as_named = (self.is_module and source_of(self.name)) or absolute(self.name)
-        places = dict.fromkeys([absolute(folder / self.path), as_named])
+        imported = source_of(self.name) if self.is_module else None
+        places = dict.fromkeys([absolute(folder / self.path), imported or absolute(self.name)])
         found = [path for path in places if files_named(path)]
-        return max(found, key=lambda path: len(found) > 1 and source_hash(path) == self.sha256, default=None)
+        if len(found) > 1:
+            found.sort(key=lambda path: source_hash(path) != self.sha256)
+        return found[0] if found else None
 
 
 class Links(BaseModel):
-    """What a folder stands on.
+    """A folder's dependencies.
 
     Attributes:
         inputs: Stored policies, of which it has copies.
@@ -105,11 +119,13 @@ class Links(BaseModel):
 
 
 class Contents(Links):
+    """What `sparring.json` holds."""
+
     files: dict[str, str]  # their hashes, by their paths
 
 
 def read_record(path: Path, model: type[_Record], newest: int = VERSION) -> _Record:
-    """A damaged file raises `Damaged`, which one from a later release does not."""
+    """Read a versioned JSON file. A damaged one raises `Damaged`, which one from a later release does not."""
     content = _read(path)
     if not (isinstance(content, dict) and "version" in content):
         raise Damaged(f"{path} is damaged: it has no format version.")
@@ -117,8 +133,7 @@ def read_record(path: Path, model: type[_Record], newest: int = VERSION) -> _Rec
     try:
         return model.model_validate(content)
     except ValidationError as error:
-        key = ".".join(map(str, error.errors()[0]["loc"]))
-        raise Damaged(f"{path} is damaged: {key} is missing or wrong.") from error
+        raise Damaged(f"{path} is damaged: {what_is_wrong(error)}") from error
 
 
 def write_record(path: Path, record: BaseModel) -> None:
@@ -133,7 +148,7 @@ def write_contents(folder: Path, files: list[Path], links: Links) -> None:
 def contents_of(folder: Path) -> tuple[Path, Contents]:
     """The list that covers a folder, which may be a part of a checkpoint, and the folder that keeps it."""
     folder = absolute(folder)
-    for home in (folder, *folder.parents[:3]):
+    for home in _homes(folder):
         if (home / CONTENTS).is_file() and (home == folder or (home / MANIFEST).is_file()):
             return home, read_record(home / CONTENTS, Contents)
     return folder, Contents(files={})
@@ -144,11 +159,10 @@ def written_files(folder: Path) -> list[Path]:
     try:
         names = [*read_record(folder / CONTENTS, Contents).files]
     except Damaged:
-        places = re.compile(r"(roles/[\w-]+/)?(scorer/)?[^/]+")
-        found = [file for file in files_in(folder) if places.fullmatch(file.as_posix())]
+        found = [file for file in files_in(folder) if _UNLISTED_PLACES.fullmatch(file.as_posix())]
         names = [str(file) for file in found if any(fnmatch(file.name, x) for x in _UNLISTED.split())]
-    inside = [path for name in names if (path := absolute(folder / name)).is_relative_to(absolute(folder))]
-    return [*inside, folder / CONTENTS]
+    paths = [absolute(folder / name) for name in names]
+    return [*(path for path in paths if path.is_relative_to(absolute(folder))), folder / CONTENTS]
 
 
 def check_whole(folder: Path) -> None:
@@ -159,40 +173,39 @@ def check_whole(folder: Path) -> None:
             raise Damaged(f"{home / name} is missing.")
         if _hash(home / name) != expected:
             raise Damaged(f"{home / name} is damaged: it has changed since it was written.")
-    for file in [] if contents.files else written_files(folder)[:-1]:
-        if file.suffix == ".json":
-            _read(file)
+    if not contents.files:
+        for file in written_files(folder):
+            if file.suffix == ".json" and file.name != CONTENTS:
+                _read(file)
 
 
-def located(name: str, folder: Path) -> str:
-    """Where the model is that a file in `folder` calls `name`: at the folder's own copy, if it has one."""
+def located(names: Any, folder: Path) -> Any:
+    """A name or settings from a file in `folder`, with each stored policy named by the folder's own copy of it."""
     home, contents = contents_of(folder)
-    if not contents.files and _of_first_release(folder):
-        return named_then(name)
-    return next((str(link.copy_in(home)) for link in contents.inputs if link.name == name), name)
+    if not contents.files and _is_of_first_release(folder):
+        return each_text(names, named_then)
+    links = {link.name: link for link in contents.inputs}
+    return each_text(names, lambda name: str(links[name].copy_in(home)) if name in links else name)
 
 
 def relocated(table: Any, folder: Path) -> Any:
-    """Settings that were stored in `folder`, with each model and file named where it is now."""
+    """As `located`, with the user's files also named where they are now."""
     home, contents = contents_of(folder)
-    if not contents.files and _of_first_release(folder):
-        return each_text(table, named_then)
-    links = {link.name: link for link in contents.inputs}
-    return each_text(contents.rebased(table, home), lambda x: str(links[x].copy_in(home)) if x in links else x)
+    return located(contents.rebased(table, home), folder)
 
 
 def named_then(name: str) -> str:
     """Where the thing is now that release 0.1.0, which took no copies and no hashes, called by this path."""
-    if not (path := Path(name)).is_absolute():
+    path = Path(name)
+    if not path.is_absolute():
         return name
-    checkpoint = next(
-        (x for x in (path, *path.parents[:3]) if x.parent.name == "checkpoints" and x.name.isdecimal()), None
-    )
+    checkpoint = next((x for x in _homes(path) if x.parent.name == "checkpoints" and x.name.isdecimal()), None)
     home = checkpoint.parent.parent if checkpoint else path
-    if os.path.exists(kept := home / FIRST_RELEASE / path.relative_to(home)):  # noqa: PTH110
-        return str(kept)
+    set_aside = home / FIRST_RELEASE / path.relative_to(home)
+    if os.path.exists(set_aside):  # noqa: PTH110
+        return str(set_aside)
     if checkpoint and (home / RECORD).is_file():
-        replaced = checkpoint.name not in (f"{update:06}" for update in _read(home / RECORD).get("kept", ()))
+        replaced = int(checkpoint.name) not in _read(home / RECORD).get("kept", ())
     else:
         replaced = is_export(path) and (path / CONTENTS).exists()
     if replaced:
@@ -203,14 +216,8 @@ def named_then(name: str) -> str:
 
 
 def is_export(folder: Path) -> bool:
-    return os.path.isfile(card := folder / CARD) and CARD_MARK.encode() in card.read_bytes()  # noqa: PTH113
-
-
-def _of_first_release(folder: Path) -> bool:
-    """Of a folder without a list of its files: a user's model has none either, nor has what is being written."""
-    folder = absolute(folder)
-    ours = is_export(folder) or any((home / MANIFEST).is_file() for home in (folder, *folder.parents[:3]))
-    return ours and not any(part.endswith(PARTIAL) for part in folder.parts)
+    card = folder / CARD
+    return os.path.isfile(card) and CARD_MARK.encode() in card.read_bytes()  # noqa: PTH113
 
 
 def is_stored_policy(path: Path) -> bool:
@@ -225,7 +232,7 @@ def policy_files(path: Path) -> dict[str, Path]:
         return {path.name: path}
     home, contents = contents_of(path)
     if contents.files and ((home / MANIFEST).is_file() or home.parent.name == INPUTS):
-        files = [file for name in contents.files if (file := home / name).is_relative_to(path)]
+        files = [home / name for name in contents.files if (home / name).is_relative_to(path)]
     elif (path / MANIFEST).is_file():
         files = [path / file for file in files_in(path)]
     else:
@@ -234,21 +241,22 @@ def policy_files(path: Path) -> dict[str, Path]:
     return {file.relative_to(path).as_posix(): file for file in needed}
 
 
-def names_in(files: dict[str, Path]) -> Iterator[str]:
-    """What these files might call the stored policies that they stand on."""
-    for file in (file for file in files.values() if file.name in NAMING):
-        names = texts_in(_read(file).get(NAMING[file.name]))
-        yield from (name for name in names if file.name == ADAPTER or Path(name).is_absolute())
+def names_in(path: Path) -> Iterator[str]:
+    """The texts in a stored policy's files that may name another which it depends on."""
+    for file in policy_files(path).values():
+        if file.name in NAMING:
+            names = texts_in(_read(file).get(NAMING[file.name]))
+            yield from (name for name in names if file.name == ADAPTER or Path(name).is_absolute())
 
 
 def stands_on(path: Path) -> dict[str, Path]:
-    """The stored policies that this one needs, by what it calls them."""
-    found = {name: absolute(located(name, path)) for name in names_in(policy_files(path))} if path.is_dir() else {}
+    """A stored policy's dependencies: the others that it needs, by what it calls them."""
+    found = {name: absolute(located(name, path)) for name in names_in(path)} if path.is_dir() else {}
     return {name: other for name, other in found.items() if is_stored_policy(other) and other != path}
 
 
 def digest(path: Path) -> str:
-    """The hash of a stored policy with all that it stands on, wherever it is."""
+    """The hash of a stored policy with all its dependencies, wherever it is."""
     hashes = {name: _hash(file) for name, file in policy_files(path).items()}
     return hashlib.sha256(json.dumps([hashes, [*map(digest, stands_on(path).values())]]).encode()).hexdigest()
 
@@ -265,8 +273,24 @@ def has_digest(path: Path, expected: str) -> bool:
         return False
 
 
+def _homes(folder: Path) -> tuple[Path, ...]:
+    """Where the checkpoint may be that a folder is part of. The deepest part is roles/NAME/scorer."""
+    return folder, *folder.parents[:3]
+
+
+def _unstaged(path: Path) -> Path:
+    return Path(*(part for part in path.parts if part != STAGE))
+
+
+def _is_of_first_release(folder: Path) -> bool:
+    """Whether release 0.1.0 wrote a folder that has no list. A user's model has none either, nor has a draft."""
+    folder = absolute(folder)
+    ours = is_export(folder) or any((home / MANIFEST).is_file() for home in _homes(folder))
+    return ours and not any(part.endswith(PARTIAL) for part in folder.parts)
+
+
 def _hash(file: Path) -> str:
-    """The folders in a path do not count, since a worker with its own disk has them under another root."""
+    """A file's hash. The folders of paths in it do not count, as a worker with its own disk has another root."""
     if file.name in NAMING:
         content = each_text(_read(file), lambda text: re.sub("/.*/", "/", text))
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -43,11 +43,13 @@ class ExportFolder(Workspace):
         Other tools take the base's name from the adapter, so it names the copy in the `final` folder. Only the user's
         own model keeps its name, which stays right when the export is moved.
         """
-        files, links = files_in(self.path), Links()
-        if (path := self.path / ADAPTER).is_file():
+        files, links, path = files_in(self.path), Links(), self.path / ADAPTER
+        if path.is_file():
             config, name = read_json(path), read_json(adapter / ADAPTER)[_BASE]
-            if (base := absolute(located(name, adapter))).is_dir():
-                [link] = (links := Inputs(self.path).links(self.path, {name: base})).inputs
+            base = absolute(located(name, adapter))
+            if base.is_dir():
+                links = Inputs(self.path).links(self.path, {name: base})
+                [link] = links.inputs
                 ours = any(Path(name, file).exists() for file in (CONTENTS, MANIFEST))
                 if ours or not has_digest(absolute(name), link.sha256):
                     link.name = str(final / link.path)

@@ -1,4 +1,4 @@
-"""One run's folder. Whenever the writing process dies, what is left can be read and resumed."""
+"""A training run's folder. Whenever the writing process dies, what is left can be read and resumed."""
 
 import json
 import logging
@@ -97,7 +97,7 @@ class Run(Workspace):
         self._checkpoints = self.path / "checkpoints"
 
     def config(self) -> dict[str, Any]:
-        """With each of the user's files named where it is now."""
+        """The run's settings, with each of the user's files named where it is now."""
         self.settle()
         if not self._config.is_file():
             raise SparringError(f"There is no run in {self.path}: it has no config.toml. Start one with --out.")
@@ -115,7 +115,7 @@ class Run(Workspace):
             return Record(kept=kept, finished=page.read(len(SNAPSHOT)) != SNAPSHOT.encode())
 
     def is_linked(self) -> bool:
-        """A run of release 0.1.0 has no links and no copies until it is resumed."""
+        """Whether it has copies of its inputs, as a run of release 0.1.0 has not until it is resumed."""
         return self._record.exists()
 
     def copies(self) -> dict[str, str]:
@@ -137,7 +137,7 @@ class Run(Workspace):
         return numbered(self._steps, ".parquet")
 
     def checkpoints(self) -> list[Checkpoint]:
-        """Those whose manifests can be read."""
+        """The checkpoints whose manifests can be read."""
         return [checkpoint for checkpoint in self._stored() if checkpoint.readable]
 
     def best(self) -> Checkpoint | None:
@@ -169,7 +169,7 @@ class Run(Workspace):
         return None
 
     def started(self) -> bool:
-        """A copy of a run's config.toml alone is a recipe."""
+        """Whether a run has begun here. A copy of a run's config.toml alone is a recipe."""
         marked = self._config.is_file() and _MARK.encode() in self._config.read_bytes()
         worked_in = any(path.exists() for path in (self._record, self._metrics, self.path / LOCK))
         return (marked and worked_in) or self.half_replaced()
@@ -295,7 +295,7 @@ class Run(Workspace):
         return due or bool(rows and self.record().finished)
 
     def _keep_history(self, files: list[Path], update: int) -> None:
-        """It belongs to a checkpoint that is lost, so the resume may never get as far again."""
+        """Copy the logs and steps that led to a lost checkpoint, as the resume may never get as far again."""
         folder = self.path / f"history-to-{update:06}"
         with writing(folder):
             folder.mkdir(exist_ok=True)
@@ -333,14 +333,16 @@ def named_in_first_release(settings: Any) -> dict[str, Path]:
     found = {}
     for text in texts_in(settings):
         with suppress(SparringError, OSError, ValueError):  # it may be any text, and need not be used
-            name = split_run(text)[0]
+            name, _ = split_run(text)
             run, which = _split(name)
-            if kept := Run(run.path / FIRST_RELEASE).checkpoints() or run.first_release():
+            kept = Run(run.path / FIRST_RELEASE).checkpoints() or run.first_release()
+            if kept:
                 found[name] = _chosen(kept, which, run.path).path
-            else:
-                name = file_in(name) or name.removeprefix("hf:")
-                if is_stored_policy(path := Path(named_then(str(absolute(name))))) and name:
-                    found[name] = path
+                continue
+            name = file_in(name) or name.removeprefix("hf:")
+            path = Path(named_then(str(absolute(name))))
+            if name and is_stored_policy(path):
+                found[name] = path
     return found
 
 
@@ -386,7 +388,8 @@ def _find(name: str) -> Path | None:
 
 def _chosen(stored: list[Checkpoint], which: str, run: Path) -> Checkpoint:
     named = {str(int(checkpoint.path.name)): [checkpoint] for checkpoint in stored} | {"last": stored[::-1]}
-    if scored := [checkpoint for checkpoint in stored if checkpoint.readable and checkpoint.score is not None]:
+    scored = [checkpoint for checkpoint in stored if checkpoint.readable and checkpoint.score is not None]
+    if scored:
         unknown = [checkpoint for checkpoint in stored if not checkpoint.readable]  # one may have been the best
         named["best"] = unknown + sorted(scored, key=lambda checkpoint: -(checkpoint.score or 0.0))
     which = str(int(which)) if which.isdecimal() else which

@@ -1,4 +1,8 @@
-"""A folder's own copies of the stored policies that it stands on, so that nothing done to the originals reaches it."""
+"""Pinned inputs: a job's own copies of the stored policies that it uses, which no change to an original reaches.
+
+While a job is built, `pinning` notes which stored policy each name stands for. `Inputs` then copies those into the
+job's folder, and on a resume `pinning` makes the same names stand for the copies.
+"""
 
 import logging
 import os
@@ -17,6 +21,7 @@ from sparring.core.specs import file_in, files_named, split_call, texts_in
 from sparring.core.user_files import is_installed, source_of
 from sparring.runs.contents import (
     FIRST_RELEASE,
+    Hashed,
     Link,
     Links,
     contents_of,
@@ -36,7 +41,7 @@ LARGE = 2**24  # bytes; a smaller file is copied, since a hard link would share 
 
 @dataclass
 class Pins:
-    """What the names of stored policies stand for within one job, and those that it has used."""
+    """The paths that the names of stored policies stand for within one job, and which of them it has used."""
 
     known: dict[str, str]
     used: dict[str, Path] = field(default_factory=dict)
@@ -51,9 +56,8 @@ def pinning(known: Mapping[str, str] | None = None) -> Iterator[Pins]:
 
     By default the names are known that were known outside.
     """
-    if known is None:
-        known = outer.known if (outer := _PINS.get()) else {}
-    token = _PINS.set(pins := Pins(dict(known)))
+    pins = Pins(dict(_known() if known is None else known))
+    token = _PINS.set(pins)
     try:
         yield pins
     finally:
@@ -62,9 +66,11 @@ def pinning(known: Mapping[str, str] | None = None) -> Iterator[Pins]:
 
 def pinned(name: str, find: Callable[[], Path | None]) -> Path | None:
     """The stored policy that a name stands for. Every name of one is looked up through here."""
-    if not (pins := _PINS.get()):
+    pins = _PINS.get()
+    if not pins:
         return find()
-    if path := Path(pins.known[name]) if name in pins.known else find():
+    path = Path(pins.known[name]) if name in pins.known else find()
+    if path:
         for spelling in (name, str(path.resolve())):  # a resolved recipe has the second
             pins.known[spelling], pins.used[spelling] = str(path), path
     return path
@@ -80,10 +86,14 @@ def split_run(text: str) -> tuple[str, dict[str, Any]]:
     return split_call(text)
 
 
+def _known() -> Mapping[str, str]:
+    pins = _PINS.get()
+    return pins.known if pins else {}
+
+
 def _names_folder(name: str) -> bool:
-    known = pins.known if (pins := _PINS.get()) else {}
     spellings = (name, name.removeprefix("hf:"), re.sub(r"@\w+$", "", name))
-    return any(x in known or (x and os.path.isdir(absolute(x))) for x in spellings)  # noqa: PTH112
+    return any(x in _known() or (x and os.path.isdir(absolute(x))) for x in spellings)  # noqa: PTH112
 
 
 def source_files(settings: Any) -> dict[str, Path]:
@@ -111,51 +121,52 @@ class Inputs:
 
     def __init__(self, owner: Path) -> None:
         self.folder = owner / INPUTS
-        self._copies: dict[Path, tuple[Path, str]] = {}  # for each original, its place in the folder and its hash
-        self._sources: dict[str, tuple[Path, str]] = {}
+        self._copies: dict[Path, Hashed] = {}  # by original, and relative to the folder, which a commit moves
+        self._sources: dict[str, Hashed] = {}
 
     def links(self, folder: Path, policies: Mapping[str, Path], settings: Any = ()) -> Links:
         """Copy these policies. The links lead from `folder` to the copies, and to the files that `settings` name."""
-        inputs = [Link.to(name, *self._copy(path), folder) for name, path in policies.items()]
-        copied = pins.known if (pins := _PINS.get()) else {}
+        inputs = [Link.to(name, self._copy(path), folder) for name, path in policies.items()]
         for name, path in source_files(settings).items():
-            if name not in self._sources and name not in copied and not path.is_relative_to(self.folder):
+            if name not in self._sources and name not in _known() and not path.is_relative_to(self.folder):
                 nearer = min(path, path.resolve(), key=lambda x: os.path.relpath(x, folder).count(".."))
-                self._sources[name] = nearer, source_hash(path)  # a link that leads into the project may not last
-        return Links(inputs=inputs, sources=[Link.to(name, *x, folder) for name, x in self._sources.items()])
+                self._sources[name] = Hashed(nearer, source_hash(path))  # a symlink into the project may not last
+        return Links(inputs=inputs, sources=[Link.to(name, file, folder) for name, file in self._sources.items()])
 
     def seal(self, folder: Path, files: list[Path], settings: Any = ()) -> None:
-        """List the files that were written into a checkpoint or an export, and copy what they stand on."""
-        known = {name: absolute(name) for name in names_in(policy_files(folder)) if absolute(name) in self._copies}
+        """List the files that were written into a checkpoint or an export, and copy their dependencies."""
+        known = {name: absolute(name) for name in names_in(folder) if absolute(name) in self._copies}
         write_contents(folder, files, self.links(folder, stands_on(folder) | known, settings))
 
     def seal_unlisted(self, checkpoint: Path) -> None:
-        """The same for a checkpoint of release 0.1.0, if it stands on anything."""
+        """Seal a checkpoint of release 0.1.0, if it has dependencies."""
         if not (checkpoint / CONTENTS).exists() and stands_on(checkpoint):
-            self.seal(checkpoint, [file.relative_to(checkpoint) for file in written_files(checkpoint)[:-1]])
+            files = [file for file in written_files(checkpoint) if file.name != CONTENTS]
+            self.seal(checkpoint, [file.relative_to(checkpoint) for file in files])
 
     def own_files(self) -> list[Path]:
         return [file for listing in self.folder.glob(f"*/{CONTENTS}") for file in written_files(listing.parent)]
 
-    def _copy(self, original: Path) -> tuple[Path, str]:
+    def _copy(self, original: Path) -> Hashed:
         if original not in self._copies:
             sha256 = digest(original)
-            place = Path(_name_of_copy(original, sha256), original.name if original.is_file() else "")
-            below = {name: self._copy(path) for name, path in stands_on(original).items()}
-            if not has_digest(self.folder / place, sha256):
-                self._write(original, self.folder / place.parts[0], below)
-            if not has_digest(self.folder / place, sha256):
+            folder = self.folder / _name_of_copy(original, sha256)
+            path = folder / original.name if original.is_file() else folder
+            dependencies = {name: self._copy(other) for name, other in stands_on(original).items()}
+            if not has_digest(path, sha256):
+                self._write(original, folder, dependencies)
+            if not has_digest(path, sha256):
                 raise SparringError(f"{original} changed while it was read. Try again.")
-            self._copies[original] = self._copies[original.resolve()] = place, sha256
-        place, sha256 = self._copies[original]
-        return self.folder / place, sha256
+            self._copies[original] = self._copies[original.resolve()] = Hashed(path.relative_to(self.folder), sha256)
+        copy = self._copies[original]
+        return Hashed(self.folder / copy.path, copy.sha256)
 
-    def _write(self, original: Path, copy: Path, below: Mapping[str, tuple[Path, str]]) -> None:
+    def _write(self, original: Path, copy: Path, dependencies: Mapping[str, Hashed]) -> None:
         home, contents = contents_of(original)
         found = [(link, link.source_in(home)) for link in contents.sources]
         links = Links(
-            inputs=[Link.to(name, *other, copy) for name, other in below.items()],
-            sources=[Link.to(link.name, path, link.sha256, copy) for link, path in found if path],
+            inputs=[Link.to(name, other, copy) for name, other in dependencies.items()],
+            sources=[Link.to(link.name, Hashed(path, link.sha256), copy) for link, path in found if path],
         )
         scratch = copy.with_name(f".{copy.name}{PARTIAL}")
         with writing(copy):

@@ -1,4 +1,4 @@
-"""What `audit`, `rate` and `arena` print with --json, which `report` reads again."""
+"""Saved results: the JSON that `audit`, `rate` and `arena` print, which `report` reads again."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from sparring.core.errors import SparringError
 from sparring.core.io import check_version, read_json
+from sparring.runs.workspace import what_is_wrong
 
 VERSION = 1
 _LARGEST = 50_000_000  # bytes; a larger file is a log, which should not be read twice
@@ -23,11 +24,11 @@ def read_saved(path: Path, kinds: Mapping[str, type]) -> Any:
         content = read_json(path) if path.suffix.lower() == ".json" and path.stat().st_size < _LARGEST else None
     except SparringError:
         return None
-    if not isinstance(content, dict) or (kind := str(content.get("sparring"))) not in kinds:
+    if not isinstance(content, dict) or str(content.get("sparring")) not in kinds:
         return None
+    kind = content["sparring"]
     check_version(path, content, VERSION)
     try:
         return TypeAdapter(kinds[kind]).validate_python(content)
     except ValidationError as error:
-        key = ".".join(map(str, error.errors()[0]["loc"]))
-        raise SparringError(f"{path} is a damaged {kind}: {key} is missing or wrong. Save it again.") from error
+        raise SparringError(f"{path} is a damaged {kind}: {what_is_wrong(error)} Save it again.") from error

@@ -1,4 +1,4 @@
-"""What the folders of runs, comparisons, arenas and exports have in common."""
+"""The base class of the folders of runs, comparisons, arenas and exports: locking, staging and safe replacement."""
 
 import os
 import re
@@ -19,7 +19,7 @@ REPORT = "report.html"
 SNAPSHOT = "<!-- unfinished -->"  # opens a report that was asked for before the work had ended
 LEDGER = "api-usage"  # the folder with what a job has spent, and the replies that it has paid for
 LOCK = ".lock"
-INPUTS = "inputs"  # the folder with the copies of what the work stands on
+INPUTS = "inputs"  # the folder with the copies of the stored policies that the work uses
 CONTENTS = "sparring.json"  # lists the files of a checkpoint, an export or a copy
 STAGE = f".next{PARTIAL}"  # new work, until it has shown that it works
 _COMMITTED = ".next"  # the same from then on, while it is moved into place
@@ -50,7 +50,7 @@ class Workspace(ABC):
         return [*filter(is_report, [self.report]), self.ledger / "spent.json", *replies]
 
     def ledger_of_new_work(self) -> Path:
-        """It lies apart from that of the old work, and outside the stage, as a start that fails has paid too."""
+        """Where new work records its API spending: outside the stage, as a start that fails has paid too."""
         return self._next_ledger if self.started() else self.ledger
 
     def check_free(self, *, force: bool) -> None:
@@ -158,7 +158,8 @@ class Described(Workspace, Generic[_Manifest]):
     model: type[_Manifest]
 
     def started(self) -> bool:
-        return (path := self.path / self.file).is_file() and self.mark.encode() in path.read_bytes()
+        path = self.path / self.file
+        return path.is_file() and self.mark.encode() in path.read_bytes()
 
     def own_files(self) -> Iterable[Path]:
         return [*super().own_files(), self.path / self.file]
@@ -167,19 +168,24 @@ class Described(Workspace, Generic[_Manifest]):
         self.settle()
         if not self.started():
             raise SparringError(f"There is no {self.holds} in {self.path}. Start one with --out.")
-        content = read_json(path := self.path / self.file)
+        path = self.path / self.file
+        content = read_json(path)
         check_version(path, content, self.version)
         try:
             return self.model.model_validate(content)
         except ValidationError as error:
-            key = ".".join(map(str, error.errors()[0]["loc"]))
-            raise SparringError(f"{path} is damaged: {key} is missing or wrong.") from error
+            raise SparringError(f"{path} is damaged: {what_is_wrong(error)}") from error
 
     def write_manifest(self, manifest: _Manifest, **more: Any) -> None:
         remove_leftovers(self.path)
         write_json(
             self.path / self.file, {"format": self.mark, "version": self.version, **manifest.model_dump(), **more}
         )
+
+
+def what_is_wrong(error: ValidationError) -> str:
+    """The first fault in a stored file, as the end of a sentence."""
+    return f"{'.'.join(map(str, error.errors()[0]['loc']))} is missing or wrong."
 
 
 def is_report(path: Path) -> bool:
@@ -191,7 +197,7 @@ def is_report(path: Path) -> bool:
 
 
 def absolute(path: str | Path) -> Path:
-    """Unlike `resolve`, it keeps the name of a link."""
+    """The absolute path. Unlike `resolve`, it keeps the name of a symlink."""
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
 
 
@@ -202,12 +208,12 @@ def numbered(folder: Path, suffix: str = "") -> list[Path]:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """At any depth, and relative to the folder."""
+    """The files at any depth, relative to the folder."""
     return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
 
 
 def move_files(source: Path, target: Path) -> None:
-    """Into a folder that may already hold others. A list of files goes first, so that it shows what has not arrived."""
+    """Move files into a folder that may hold others. Their list goes first, so it shows what has not arrived."""
     for file in sorted(files_in(source), key=lambda file: file.name != CONTENTS):
         (target / file).parent.mkdir(parents=True, exist_ok=True)
         if file.name != LOCK or not (target / file).exists():
