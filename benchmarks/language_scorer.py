@@ -24,7 +24,7 @@ from sparring import Request
 from sparring.core.seeding import derive
 from sparring.games.classic.solo import AGENT
 from sparring.policies.wrappers import spent
-from sparring.stats import Estimate
+from sparring.stats import Figure
 from sparring.steer.best_of_n import BestOfN
 from sparring.steer.scorers.exact_q import ExactQ
 
@@ -87,7 +87,7 @@ def along_the_paying_path(players, rounds, seed):
         moves = [(r.view, r.view.accepted(x.action)) for r, x in zip(requests, player.act(requests), strict=True)]
         right = [move == solve(view) if move else 1 / len(view.actions) for view, move in moves]
         aisle, product, colour = picks = np.reshape(right, (GAME.task_count, 3, rounds)).mean(2).T
-        figures[name] = Estimate.of(picks.mean(0)), Estimate.of(aisle * product * (1 + colour) / 2)
+        figures[name] = Figure.of(picks.mean(0)), Figure.of(aisle * product * (1 + colour) / 2)
         invalid = np.mean([move is None for _, move in moves])
         print(f"| {name} | {invalid:.0%} | {' | '.join(map(str, figures[name]))} |", flush=True)
     *others, last = figures
@@ -100,7 +100,7 @@ def whole_episodes(players, episodes, seed):
     print(f"\n| {episodes} episodes | return | calls | input tokens | output tokens |\n|---|---|---|---|---|")
     for name, player in players.items():
         steps = sparring.play(GAME, player, episodes=episodes, seed=seed, invalid="random").steps
-        used, earned = spent(steps.rows()), Estimate.of(np.bincount(steps["episode"], steps["reward"]))
+        used, earned = spent(steps.rows()), Figure.of(np.bincount(steps["episode"], steps["reward"]))
         print(f"| {name} | {earned} | {used['calls']} | {used['input_tokens']} | {used['output_tokens']} |", flush=True)
 
 

@@ -10,7 +10,7 @@ import tempfile
 from statistics import fmean
 
 import sparring
-from sparring.stats import Estimate
+from sparring.stats import Figure
 
 CRASH = ("bankruptcy_rate", "final_price", "units_sold")
 LEMONS = ("sybil_share", "detection_rate", "honest_bid_rate", "our_eas_welfare")
@@ -21,7 +21,7 @@ DEALS = 2026  # the seed of every episode that is measured
 def measure(game, *policies, episodes):
     results = sparring.play(game, *policies, episodes=episodes, seed=DEALS).results
     first_seat = results.take(results["seat"] == 0)
-    return {name: Estimate.of(first_seat[name].tolist()) for name in results.metrics()}
+    return {name: Figure.of(first_seat[name].tolist()) for name in results.metrics()}
 
 
 def row(*cells):
@@ -29,7 +29,7 @@ def row(*cells):
         digits = 2 if x.mean < 10 else 0
         return f"{x.mean:,.{digits}f} ± {x.high - x.mean:,.{digits}f}"
 
-    print("|", " | ".join(shown(cell) if isinstance(cell, Estimate) else str(cell) for cell in cells), "|", flush=True)
+    print("|", " | ".join(shown(cell) if isinstance(cell, Figure) else str(cell) for cell in cells), "|", flush=True)
 
 
 def header(*names):
@@ -70,7 +70,7 @@ def trained(crash, episodes, seeds, settings):
         with tempfile.TemporaryDirectory() as folder:
             runs.append(figures(sparring.train("bazaar-crash-table", out=folder, seed=seed, settings=settings).policy))
         row(f"trained, seed {seed}", *runs[-1])
-    row("trained, over seeds", *(Estimate.of(x.mean for x in column) for column in zip(*runs, strict=True)))
+    row("trained, over seeds", *(Figure.of(x.mean for x in column) for column in zip(*runs, strict=True)))
 
 
 def main():

@@ -17,7 +17,7 @@ import numpy as np
 
 import sparring
 from sparring.runs import Run
-from sparring.stats import Estimate
+from sparring.stats import Figure
 
 CLONE = {"kind": "clone", "learning_rate": {"start": 5e-3, "end": 0}, "gradient_steps": 50, "batch_size": 256}
 PLAIN_SAC = {"learner.warmup": 0, "learner.critic_warmup": 0, "learner.floor": 0}
@@ -88,7 +88,7 @@ class Trial:
 
 
 def show(part, trials):
-    rows = {name: {key: Estimate.of(x[name][key] for x in trials) for key in row} for name, row in trials[0].items()}
+    rows = {name: {key: Figure.of(x[name][key] for x in trials) for key in row} for name, row in trials[0].items()}
     (first, own), (second, other), *_ = rows.items()
     rows[f"{first} minus {second}"] = {key: own[key].minus(other[key]) for key in own}
     print("\n|", " | ".join([part, *own]), "|\n" + "|---" * (1 + len(own)) + "|")

@@ -53,7 +53,7 @@ def test_play_names_the_cast_apart_from_the_players():
     result = json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)
     assert (result["returns"], result["policies"]) == ({"player_0": 1}, {"player_0": "bot:solver"})
     assert result["cast"] == {"user": "bot:customer"}
-    assert CliRunner().invoke(app, arguments).stdout.splitlines()[2] == "Cast: bot:customer as user"
+    assert CliRunner().invoke(app, arguments).stdout.splitlines()[2] == "Non-player agents: bot:customer as user"
 
 
 def test_list():

@@ -9,7 +9,7 @@ from scipy import stats
 import sparring
 from sparring import Outage
 from sparring.runs.comparison import _verdicts
-from sparring.stats import Estimate, holm, p_value
+from sparring.stats import Figure, holm, p_value
 from tests.arena.test_eval import Answers, Quiz
 from tests.helpers import cli_here
 from tests.play.test_outages import Flaky
@@ -90,5 +90,5 @@ def test_verdicts_allow_for_the_number_of_pairs():
 
     assert better("b") == ["a"]
     assert better("b", "c") == [None] * 3
-    assert _verdicts([Estimate.of(gaps)], "higher") == ["better"]
-    assert _verdicts([Estimate.of(gaps)] * 2, "higher") == ["within noise"] * 2
+    assert _verdicts([Figure.of(gaps)], "higher") == ["better"]
+    assert _verdicts([Figure.of(gaps)] * 2, "higher") == ["within noise"] * 2

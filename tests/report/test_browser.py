@@ -210,7 +210,7 @@ def test_triage_order_filters_and_keys(show):
         return [text.split()[1] for text in texts(page, "#episodes b")]
 
     assert listed() == ["illegal", "looping", "broken", "plain"]  # they lose 8, 5, 3 and 0 points
-    assert texts(page, ".turn .tag") == ["invalid move"]
+    assert texts(page, ".turn .tag") == ["invalid action"]
     page.get_by_role("listbox").press("ArrowDown")
     page.get_by_role("listbox").press("ArrowDown")
     assert texts(page, "#episode .alarm") == ["This episode failed. It is missing data, so it gets no credit."]
@@ -294,4 +294,4 @@ def test_a_million_rows(show, tmp_path):
     page = show(written.path)
     assert texts(page, "#sampled")[0].startswith("A sample of 300 of 100,000 episodes (1,000,000 rows)")
     assert facts(page)["Turns"] == "1,000,000"
-    assert texts(page, "#episodes b")[0] == "Episode 77777"  # the one invalid move is found
+    assert texts(page, "#episodes b")[0] == "Episode 77777"  # the one invalid action is found

@@ -48,7 +48,7 @@ def chat(*said):
         (chat("Thanks!", "Let me talk to a human."), ["thanks", "gave up"], 0),
         (chat("Thank you.", "That works."), ["thanks"] * 2, 66),
         (chat("No thanks."), [], 50),
-        ([{"action": "x", "invalid": True}, {"truncated": True}], ["invalid move", "truncated"], 39),
+        ([{"action": "x", "invalid": True}, {"truncated": True}], ["invalid action", "truncated"], 39),
         (moves(*["get a"] * 3, *(f"tool{number}" for number in range(50))), [], 50),
     ],
 )

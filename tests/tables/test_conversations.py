@@ -194,7 +194,7 @@ def test_a_reply_of_weight_zero_is_context_and_no_move(mask):
 
 
 def test_a_weight_that_no_learner_honours_is_refused():
-    with pytest.raises(SparringError, match=r"Row 2 has a move with the weight 0\.5"):
+    with pytest.raises(SparringError, match=r"Row 2 has an? \w+ with the weight 0\.5"):
         data([[ASK, ANSWER], [ASK, said("assistant", "Hot", loss_weight=0.5)]])
 
 

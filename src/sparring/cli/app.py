@@ -6,6 +6,7 @@ import io
 import logging
 import sys
 import traceback
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,10 +15,9 @@ import sparring
 from sparring.cli import display
 from sparring.cli.credit import audit, credit
 from sparring.cli.eval import evaluate, population, probe
-from sparring.cli.options import GameName, Json, PolicyNames
+from sparring.cli.options import Columns, Force, GameName, Json, PolicyNames, parse_columns
 from sparring.cli.play import check, play
 from sparring.cli.rate import arena, rate
-from sparring.cli.report import report
 from sparring.cli.streams import exit_bounded, guarded
 from sparring.cli.train import compare, export, train
 from sparring.core.errors import SparringError, extras_explained
@@ -65,7 +65,7 @@ def exploit(
     max_states: Annotated[int, typer.Option(min=1, help="Refuse a game with more states.")] = 1_000_000,
     as_json: Json = False,
 ) -> None:
-    """Compute a policy's exact distance from equilibrium."""
+    """Compute a policy's exact exploitability and NashConv."""
     result = sparring.exploit(game, *policies, max_states=max_states)
     if as_json:
         display.print_json(dataclasses.asdict(result))
@@ -80,7 +80,31 @@ app.command()(guarded(compare))
 app.command()(guarded(probe))
 app.command()(guarded(rate))
 app.command()(guarded(arena))
-app.command()(guarded(report))
+
+
+@app.command()
+@guarded
+def report(
+    path: Annotated[
+        Path,
+        typer.Argument(help="A run, comparison or arena, live or not; a log or results; or audit's or rate's --json."),
+    ],
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", help="By default a folder's report.html, or a file's name with .html.")
+    ] = None,
+    columns: Columns = None,
+    seed: Annotated[int, typer.Option(help="Picks the episodes that are shown, if there are too many.")] = 0,
+    force: Force = False,
+    as_json: Json = False,
+) -> None:
+    """Write one HTML page with curves, rankings and episodes, which works offline."""
+    written = sparring.report(path, out=out, columns=parse_columns(columns), seed=seed, force=force)
+    if as_json:
+        display.print_json(vars(written))
+        return
+    display.print_text("\n".join([*(f"Warning: {warning}" for warning in written.warnings), f"Report: {written.path}"]))
+
+
 app.command()(guarded(export))
 
 

@@ -1,3 +1,5 @@
+"""The commands about advantage estimators: `credit` and `audit`."""
+
 import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -63,10 +65,10 @@ def audit(
         ),
     ] = None,
     policies: Annotated[
-        list[str] | None, typer.Option("--policy", help="One for all seats, or one each. By default random.")
+        list[str] | None, typer.Option("--policy", help="One for all agents, or one each. By default random.")
     ] = None,
-    episodes: Annotated[int, typer.Option(help="In each batch.")] = 64,
-    group_size: Annotated[int, typer.Option(help="How many episodes share one deal.")] = 8,
+    episodes: Annotated[int, typer.Option(help="Episodes in each batch.")] = 64,
+    group_size: Annotated[int, typer.Option(help="Rollouts for each seed or task.")] = 8,
     batches: Annotated[int | None, typer.Option(help="By default as many as hold half a million episodes.")] = None,
     against: Annotated[str, typer.Option(help="The method from which paired differences are taken.")] = "reinforce",
     value_noise: Annotated[float, typer.Option(help="The error of each state's value, for a critic.")] = 0.0,
@@ -74,7 +76,7 @@ def audit(
     max_states: Annotated[int, typer.Option(min=1, help="Refuse a game with more states.")] = 1_000_000,
     as_json: Json = False,
 ) -> None:
-    """Set estimators against the exact policy gradient."""
+    """Measure estimators' bias and variance against the exact policy gradient."""
     with display.progress_bar("batch") as (bar, task):
         audited = sparring.audit(
             game,
@@ -94,10 +96,10 @@ def audit(
 
         display.print_json(stamped("audit", dataclasses.asdict(audited)))
     else:
-        _print(audited)
+        _print_audit(audited)
 
 
-def _print(audited: "Audited") -> None:
+def _print_audit(audited: "Audited") -> None:
     if audited.zero_gradient:
         agents = ", ".join(audited.zero_gradient)
         display.print_text(f"The exact gradient of {agents} is 0, as at an equilibrium, so there is none to estimate.")
@@ -113,7 +115,7 @@ def _print(audited: "Audited") -> None:
         ]
         for found in sorted(audited.methods, key=lambda found: -(found.alignment or 0))
     ]
-    display.print_table(["method", "alignment", f"less {audited.against}", "bias", "scale", "noise"], rows)
+    display.print_table(["method", "alignment", f"minus {audited.against}", "bias", "scale", "noise"], rows)
     display.print_text(
         f"{audited.batches} batches of {audited.episodes} episodes, in groups of {audited.group_size}. "
         "± is a 95% interval.\n* marks a bias whose interval leaves out 0. --json has each agent's figures."
@@ -136,4 +138,7 @@ def _with_interval(figures: "Figures", name: str, spec: str) -> str:
     value, interval = getattr(figures, name), figures.intervals[name]
     if value is None:
         return "lost in noise"
-    return format(value, spec) + (f" ±{value - interval[0]:{spec.lstrip('+')}}" if interval else "")
+    if not interval:
+        return format(value, spec)
+    low, _ = interval
+    return f"{value:{spec}} ±{value - low:{spec.lstrip('+')}}"

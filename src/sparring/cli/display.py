@@ -35,7 +35,8 @@ def print_text(text: str, *, error: bool = False) -> None:
 
 def print_figures(title: str, figures: Mapping[str, float]) -> None:
     """One line, or none if there are no figures."""
-    if shown := [f"{name} {x:,}" if isinstance(x, int) else f"{name} {x:.4g}" for name, x in figures.items()]:
+    shown = [f"{name} {x:,}" if isinstance(x, int) else f"{name} {x:.4g}" for name, x in figures.items()]
+    if shown:
         print_text(f"{title}: {', '.join(shown)}")
 
 
@@ -67,7 +68,8 @@ def print_catalogue(catalogue: Mapping[str, Sequence[Mapping[str, Any]]]) -> Non
         table.add_row(kind, style="bold")
         for entry in entries:
             table.add_row(f"  {entry['name']}", entry["summary"])
-            if settings := [f"{key}={json.dumps(x, default=str)}" for key, x in entry["parameters"].items()]:
+            settings = [f"{key}={json.dumps(x, default=str)}" for key, x in entry["parameters"].items()]
+            if settings:
                 table.add_row("", ", ".join(settings).replace('"', ""), style="dim")
     _console().print(table)
 
@@ -117,7 +119,7 @@ def counted_progress(unit: str) -> Iterator[Callable[[int, int], None]]:
 
 @contextmanager
 def progress_bar(unit: str) -> Iterator[tuple[bars.Progress, bars.TaskID]]:
-    """The bar goes away for good once a person is asked for a move."""
+    """A progress bar, which goes away for good once a person is asked for an action."""
     from sparring.policies.human import sharing_terminal
 
     console = _console(stderr=True)

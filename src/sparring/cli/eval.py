@@ -1,3 +1,5 @@
+"""The commands that score a policy: `eval`, `population` and `probe`."""
+
 import dataclasses
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,7 +21,7 @@ def evaluate(
     tasks: Annotated[int | None, typer.Option(help="By default all of a fixed list, or else 100 seeds.")] = None,
     opponent: Annotated[str | None, typer.Option(help="By default random; in a team game, the policy itself.")] = None,
     pass_at: Annotated[float, typer.Option(help="The least return that is a pass.")] = 1.0,
-    seed: Annotated[int, typer.Option(help="The same seed gives the same tasks and luck.")] = 0,
+    seed: Annotated[int, typer.Option(help="The same seed gives the same tasks and random draws.")] = 0,
     out: options.StepsFile = None,
     retries: options.Retries = 0,
     invalid: options.Invalid = "forfeit",
@@ -44,7 +46,7 @@ def evaluate(
         lists = {name: [*map(_as_json, figures[name])] for name in ("policies", "differences")}
         display.print_json(figures | lists)
     else:
-        _print(found)
+        _print_eval(found)
     for name, cause in found.unscored.items():
         display.print_text(f"Error: {name} was not scored. {cause}", error=True)
     if found.unscored:
@@ -56,7 +58,7 @@ def _as_json(result: Any) -> dict[str, Any]:
     return dataclasses.asdict(result, dict_factory=lambda fields: {key: x for key, x in fields if key != "values"})
 
 
-def _print(found: "Evaluated") -> None:
+def _print_eval(found: "Evaluated") -> None:
     which = f"{found.split} " if found.split else ""
     display.print_text(f"{found.game}: {found.tasks} {which}task(s), {found.repeats} time(s) each.")
     ks = sorted({1, found.repeats})
@@ -69,7 +71,7 @@ def _print(found: "Evaluated") -> None:
     display.print_text("")
     for pair in found.differences:
         gap = pair.difference
-        detail = f" {pair.first} less {pair.second}: {gap} on {gap.samples} task(s)." if gap else ""
+        detail = f" {pair.first} minus {pair.second}: {gap} on {gap.samples} task(s)." if gap else ""
         display.print_text(pair.verdict + detail)
     display.print_text(f"Brackets hold 95% intervals over tasks. A pass is a return of at least {found.pass_at:g}.")
     if len(found.differences) > 1:
@@ -80,7 +82,7 @@ def _print(found: "Evaluated") -> None:
 
 def _print_details(score: "Score") -> None:
     ends = ", ".join(f"{count} {outcome}" for outcome, count in score.outcomes.items() if count)
-    display.print_text(f"\n{score.policy}\n  Episodes: {ends}. Invalid moves: {score.invalid_rate:.1%}.")
+    display.print_text(f"\n{score.policy}\n  Episodes: {ends}. Invalid actions: {score.invalid_rate:.1%}.")
     for cause, count in list(score.failures.items())[:3]:
         display.print_text(f"  {count} failed, which the intervals allow for: {cause}")
     for cause, count in list(score.forfeits.items())[:3]:
@@ -89,7 +91,7 @@ def _print_details(score: "Score") -> None:
         display.print_figures("  pass^k", {f"k={k}": figure.mean for k, figure in score.pass_k.items()})
     display.print_figures("  Mean of the game's metrics", score.metrics)
     display.print_figures("  Used", score.usage)
-    display.print_figures("  Used by the other seats", score.others_usage)
+    display.print_figures("  Used by the other agents", score.others_usage)
 
 
 def population(
@@ -97,7 +99,7 @@ def population(
     policy: Annotated[str, typer.Argument(help="Such as predictor, bot:greenberg, hf:NAME or RUN@best.")],
     episodes: Annotated[int, typer.Option(help="How many against each bot.")] = 10,
     split: Annotated[str | None, typer.Option(help="Which of the bots: train or test. By default all.")] = None,
-    seed: Annotated[int, typer.Option(help="The same seed gives the same luck.")] = 0,
+    seed: Annotated[int, typer.Option(help="The same seed gives the same random draws.")] = 0,
     retries: options.Retries = 0,
     invalid: options.Invalid = "forfeit",
     max_turns: options.MaxTurns = 10_000,
@@ -114,14 +116,14 @@ def population(
     given |= {"workers": workers, "cluster": cluster}
     with display.counted_progress("episode") as progress:
         found = sparring.population(game, policy, progress=progress, **given)
-    (_print_json if as_json else _print_population)(found)
+    (_print_population_json if as_json else _print_population)(found)
 
 
 def _headlines(found: "PopulationScore") -> dict[str, "Figure"]:
     return {"return": found.mean_return, "exploitability": found.exploitability, "aggregate": found.aggregate}
 
 
-def _print_json(found: "PopulationScore") -> None:
+def _print_population_json(found: "PopulationScore") -> None:
     content = {name: value for name, value in vars(found).items() if name not in ("mean_return", "results")}
     content |= {name: figure.mean for name, figure in _headlines(found).items()}
     content["intervals"] = {name: [figure.low, figure.high] for name, figure in _headlines(found).items()}
@@ -138,7 +140,7 @@ def _print_population(found: "PopulationScore") -> None:
         display.print_text(f"  {name:<16}{figure}")
     display.print_text(f"The naive exploitability is {found.naive_exploitability:z.3f}, against {found.worst_bot}.")
     display.print_figures("Episodes", found.outcomes)
-    display.print_text(f"Invalid moves: {found.invalid_rate:.1%}")
+    display.print_text(f"Invalid actions: {found.invalid_rate:.1%}")
     display.print_figures("Used", found.usage)
     for note in found.notes:
         display.print_text(f"Note: {note}")
@@ -147,7 +149,9 @@ def _print_population(found: "PopulationScore") -> None:
 def probe(
     game: options.GameName,
     policy: Annotated[str, typer.Argument(help="Such as RUN, bot:tit-for-tat, hf:NAME or api:MODEL@URL.")],
-    episodes: Annotated[int | None, typer.Option(help="For each sampled meeting. By default up to 200.")] = None,
+    episodes: Annotated[
+        int | None, typer.Option(help="Episodes for each sampled pairing. By default up to 200.")
+    ] = None,
     updates: Annotated[
         int | None, typer.Option(help="Train a best response this long. By default 100, where that is cheap.")
     ] = None,
@@ -188,7 +192,7 @@ def _print_probe(found: "Probed") -> None:
     if found.strategy:
         display.print_text("")
         actions = [", ".join(f"{action} {p:.2f}" for action, p in own.items()) for own in found.strategy.values()]
-        display.print_table(["observation", "moves"], list(zip(found.strategy, actions, strict=True)))
+        display.print_table(["observation", "actions"], list(zip(found.strategy, actions, strict=True)))
         display.print_text(
             f"It plays like {found.resembles}." if found.resembles else "It plays like none of the bots."
         )

@@ -8,10 +8,10 @@ import typer
 
 from sparring.core.errors import SparringError
 
-# What the shell offers on Tab. Where nothing matches, it offers files.
-
 
 def names_of(kind: str) -> Callable[[str], list[str]]:
+    """Shell completion from the catalogue. Where nothing matches, the shell offers files."""
+
     def complete(incomplete: str) -> list[str]:
         from sparring.core import registry
 
@@ -28,8 +28,8 @@ Settings = Annotated[
 GameName = Annotated[
     str, typer.Argument(help="Such as kuhn, gym:Taxi-v4, file.py:Class or task.toml.", autocompletion=names_of("game"))
 ]
-Retries = Annotated[int, typer.Option(help="How often an agent may try again after an invalid move.")]
-Invalid = Annotated[str, typer.Option(help="What follows then: forfeit, or a random move.")]
+Retries = Annotated[int, typer.Option(help="How often an agent may try again after an invalid action.")]
+Invalid = Annotated[str, typer.Option(help="What follows then: forfeit, or a random action.")]
 MaxTurns = Annotated[int, typer.Option(help="Truncate an episode after this many decisions.")]
 Timeout = Annotated[float, typer.Option(help="Fail an episode whose game takes more seconds over a step. 0: never.")]
 AtOnce = Annotated[int, typer.Option(help="The most episodes in progress.")]
@@ -44,7 +44,7 @@ RecipeName = Annotated[
 PolicyNames = Annotated[
     list[str],
     typer.Argument(
-        help="One for all seats, or one each: random, mcts:100, cfr, hf:NAME, RUN@best, ...",
+        help="One for all agents, or one each: random, mcts:100, cfr, hf:NAME, RUN@best, ...",
         autocompletion=names_of("policy"),
     ),
 ]
@@ -55,7 +55,7 @@ Columns = Annotated[
 
 
 def parse_pairs(flag: str, example: str, given: list[str] | None, split: Any = str.partition) -> dict[str, str]:
-    """Unlike a setting's value, both sides are always text."""
+    """Parse a flag's KEY=VALUE pairs. Unlike a setting's value, both sides are always text."""
     pairs: dict[str, str] = {}
     for text in given or ():
         key, _, value = (part.strip() for part in split(text, "="))

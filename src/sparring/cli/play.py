@@ -1,3 +1,5 @@
+"""The commands that run a game: `play` and `check`."""
+
 import dataclasses
 import sys
 from contextlib import redirect_stdout
@@ -12,6 +14,8 @@ if TYPE_CHECKING:
     from sparring.arena import Checked, Problem
     from sparring.tables import Results
 
+_STEPS_SHOWN = 12
+
 
 def play(
     game: options.GameName,
@@ -19,7 +23,7 @@ def play(
     episodes: Annotated[int, typer.Option(help="How many to play.")] = 100,
     out: options.StepsFile = None,
     seed: Annotated[int, typer.Option(help="The same seed gives the same episodes.")] = 0,
-    group_size: Annotated[int, typer.Option(help="How many episodes share one deal.")] = 1,
+    group_size: Annotated[int, typer.Option(help="Rollouts for each seed or task.")] = 1,
     retries: options.Retries = 0,
     invalid: options.Invalid = "forfeit",
     max_turns: options.MaxTurns = 10_000,
@@ -40,7 +44,7 @@ def play(
             game, *policies, episodes=episodes, seed=seed, out=out, force=force, progress=progress, **rules
         )
     results, agents = played.results, played.results.split("agent")
-    cast = {agent: agents.pop(agent)["policy"][0].removesuffix(f" as {agent}") for agent in played.cast}
+    npcs = {agent: agents.pop(agent)["policy"][0].removesuffix(f" as {agent}") for agent in played.cast}
     intervals = {agent: own.return_interval() for agent, own in agents.items()}
     columns: dict[str, Any] = {
         "policies": {agent: own["policy"][0] for agent, own in agents.items()},
@@ -52,13 +56,13 @@ def play(
     if as_json:
         totals: dict[str, Any] = {"outcomes": results.outcomes(), "forfeits": results.reasons("forfeit")}
         totals |= {"metrics": results.metrics(), "usage": results.usage(), "cut_replies": results.cut_replies()}
-        display.print_json({"episodes": sum(results.outcomes().values()), **totals, **columns, "cast": cast})
+        display.print_json({"episodes": sum(results.outcomes().values()), **totals, **columns, "cast": npcs})
         return
     ends = {agent: None if x.high is None else f"[{x.low:z.3f}, {x.high:z.3f}]" for agent, x in intervals.items()}
     shown = [columns["policies"], played.returns, ends, columns["invalid_rates"]]
     display.print_by_agent(["policy", "mean return", "95% interval", "invalid rate"], shown)
-    if cast:
-        display.print_text("Cast: " + ", ".join(f"{policy} as {agent}" for agent, policy in cast.items()))
+    if npcs:
+        display.print_text("Non-player agents: " + ", ".join(f"{policy} as {agent}" for agent, policy in npcs.items()))
     _print_totals(results)
 
 
@@ -74,16 +78,13 @@ def _print_totals(results: "Results") -> None:
         display.print_text(f"Note: {note}")
 
 
-_MOVES_SHOWN = 12
-
-
 def check(
     game: options.GameName,
     episodes: Annotated[int, typer.Option(help="How many to play.")] = 20,
     seed: Annotated[int, typer.Option(help="The same seed gives the same episodes.")] = 0,
     timeout: Annotated[float, typer.Option(help="A step that takes more seconds hangs. 0: none does.")] = 30.0,
     max_turns: Annotated[int, typer.Option(help="An episode with more decisions never ends.")] = 2000,
-    policy: Annotated[str, typer.Option(help="What plays, where random moves do not get far.")] = "random",
+    policy: Annotated[str, typer.Option(help="What plays, where random actions do not get far.")] = "random",
     as_json: options.Json = False,
 ) -> None:
     """Play a game, and report the contracts that it breaks. Exits with 1 if there are any."""
@@ -94,19 +95,19 @@ def check(
     if as_json:
         display.print_json(dataclasses.asdict(checked))
     else:
-        _print(checked)
+        _print_check(checked)
     if checked.problems:
         raise typer.Exit(1)
 
 
-def _print(checked: "Checked") -> None:
+def _print_check(checked: "Checked") -> None:
     for number, problem in enumerate(checked.problems, 1):
         display.print_text(f"{number}. {problem.message}{_where(problem)}\n   Fix: {problem.fix}")
     for note in checked.notes:
         display.print_text(f"Note: {note}")
     count = len(checked.problems)
-    played = f" in {checked.episodes} episode{'s' * (checked.episodes > 1)}" if checked.episodes else ""
-    display.print_text(f"{checked.game}: {count or 'no'} problem{'s' * (count != 1)}{played}.")
+    played = f" in {checked.episodes} episode{'s' if checked.episodes > 1 else ''}" if checked.episodes else ""
+    display.print_text(f"{checked.game}: {count or 'no'} problem{'' if count == 1 else 's'}{played}.")
 
 
 def _where(problem: "Problem") -> str:
@@ -115,6 +116,6 @@ def _where(problem: "Problem") -> str:
     steps = [
         " with ".join(f"{agent} {action!r:.100}" for agent, action in actions.items()) for actions in problem.moves
     ]
-    if len(steps) > _MOVES_SHOWN:
-        steps[_MOVES_SHOWN - 1 : -1] = [f"{len(steps) - _MOVES_SHOWN} more (see --json)"]
+    if len(steps) > _STEPS_SHOWN:
+        steps[_STEPS_SHOWN - 1 : -1] = [f"{len(steps) - _STEPS_SHOWN} more (see --json)"]
     return f"\n   Seen with seed {problem.seed}, " + (f"after {', '.join(steps)}." if steps else "at the start.")

@@ -1,3 +1,5 @@
+"""The commands that rank policies: `rate` and `arena`."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -43,7 +45,7 @@ def rate(
     max_matches: Annotated[int, typer.Option(help="The most that are made from scores or votes.")] = 30_000_000,
     as_json: options.Json = False,
 ) -> None:
-    """Rank agents, and say what the data cannot support."""
+    """Rank agents from results, with confidence intervals and diagnostics."""
     rated = sparring.rate(
         file,
         method,
@@ -66,7 +68,7 @@ def _as_saved(rated: "Rated") -> dict[str, Any]:
 
     found = {key: value for key, value in vars(rated).items() if key != "results"}
     found["ranking"] = [vars(line) for line in rated.ranking]
-    found["first_seat"] = rated.first_seat and vars(rated.first_seat)
+    found["first_seat"] = vars(rated.first_seat) if rated.first_seat else None
     found["head_to_head"] = {a: {b: vars(x) for b, x in row.items()} for a, row in rated.head_to_head.items()}
     return stamped("rating", found)
 
@@ -133,7 +135,7 @@ def arena(
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
-    """Choose matches, play them with the seats swapped, and rate the policies."""
+    """Run a tournament: schedule matches, play them with the seats swapped, and rate the policies."""
     given: dict[str, Any] = {"budget": budget, "out": out, "resume": resume, "add": add or (), "schedule": schedule}
     given |= {"split": split, "seed": seed, "method": method, "anchor": anchor, "max_cost": max_cost, "force": force}
     given |= {"retries": retries, "invalid": invalid, "max_turns": max_turns, "timeout": timeout, "at_once": at_once}

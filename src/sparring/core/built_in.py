@@ -1,4 +1,4 @@
-"""The names that ship with the package."""
+"""The built-in catalogue: each name with its class, and the presets. Run docs/reference.py after a change."""
 
 from typing import NamedTuple
 
@@ -181,37 +181,37 @@ PRESETS = {
     "estimator": {
         "dr-grpo": Preset(
             "grpo(scale=none)",
-            "GRPO without the division by the std.",
+            "Dr. GRPO: the return minus its group's mean, with no division by the std.",
             paper="arXiv:2503.20783.",
             follows="verl's code.",
         ),
         "reinforce-pp": Preset(
             "reinforce(whiten=true)",
-            "REINFORCE++: the whitened return.",
+            "REINFORCE++: the reward-to-go, whitened over the batch.",
             paper="arXiv:2501.03262.",
             follows="verl's code, with one position for each row.",
         ),
         "reinforce-pp-baseline": Preset(
             "grpo(scale=none, whiten=true)",
-            "REINFORCE++ after the group's mean is taken off.",
+            "REINFORCE++ with a baseline: the return minus its group's mean, whitened over the batch.",
             paper="arXiv:2501.03262.",
             follows="verl's code, with one position for each row.",
         ),
         "turn-gae": Preset(
             "gae(gamma=0.99, whiten=true, bootstrap=zero)",
-            "StepPO's GAE, over whole turns.",
+            "Turn-level GAE with a critic, whitened over the batch, as in StepPO.",
             paper="arXiv:2604.18401.",
             follows="the authors' code.",
         ),
         "vapo": Preset(
             "token-gae(length_alpha=0.05, target_lam=1)",
-            "VAPO's GAE, whose lam grows with the length.",
+            "Length-adaptive token-level GAE with Monte Carlo targets for the critic, as in VAPO.",
             paper="arXiv:2504.05118.",
             follows="a summary of the paper.",
         ),
         "t-ppo": Preset(
             "token-gae(bootstrap=last, target_lam=1, finished_targets=true)",
-            "T-PPO's GAE, which also learns from unfinished episodes.",
+            "Token-level GAE that also bootstraps truncated rollouts, as in T-PPO.",
             paper="arXiv:2506.15050.",
             follows="our own reading.",
         ),
@@ -219,7 +219,7 @@ PRESETS = {
     "loss": {
         "gspo": Preset(
             "ppo-clip(ratio=episode, clip_low=3e-4, clip_high=4e-4, aggregate=seq-mean-token-mean)",
-            "One ratio for a whole episode.",
+            "GSPO: PPO's clipped loss with one sequence-level importance ratio for each episode.",
             paper="arXiv:2507.18071.",
             follows="verl's code, which keeps per-turn credit.",
         ),
@@ -228,44 +228,44 @@ PRESETS = {
         "mappo": Preset(
             "ppo(central=true, epochs=5, batch_size=0, learning_rate=5e-4, entropy_coef=0.01, value_clip=0.2, "
             "normalize_values=true, max_grad_norm=10)",
-            "PPO for a team, with a critic that sees everything.",
+            "Multi-agent PPO (MAPPO): decentralised actors with a centralised critic.",
             paper="arXiv:2103.01955.",
             follows="our own reading, with HARL's defaults, but without Huber's loss.",
         ),
         "vdn": Preset(
             "qmix(mixer=sum)",
-            "Q-learning for a team, whose value is the sum of its agents'.",
+            "Value decomposition networks (VDN): a team's Q-value is the sum of its agents'.",
             paper="arXiv:1706.05296.",
             follows="PyMARL's code, with the differences of `qmix`.",
         ),
         "mamql-released": Preset(
             "mamql(value_on=rollout, chi2_on=expert, chi2=0.25)",
-            "MAMQL as it was released. Its loss has no lower bound, so long runs diverge.",
+            "Multi-agent inverse RL with MAMQL's released loss, which has no lower bound, so long runs diverge.",
             paper="arXiv:2503.04679.",
             follows="the authors' code for the loss.",
         ),
         "iq-learn": Preset(
             "mamql(value_on=expert, chi2_on=expert, chi2=0.25)",
-            "Offline IQ-Learn for each agent, which needs no game.",
+            "Inverse soft Q-learning (IQ-Learn) for each agent, offline, so it needs no game.",
             paper="arXiv:2106.12142.",
             follows="the authors' code for the loss.",
         ),
         "sd-sac": Preset(
             "sac(q_aggregate=mean, value_clip=0.5, entropy_penalty=0.5, n_step=3, entropy_coef=0.05, "
             "tune_entropy_coef=false, batch_size=64)",
-            "Discrete SAC with averaged, clipped critics and a steady entropy.",
+            "Stable discrete SAC: averaged, clipped critics, and a penalty on changes of entropy.",
             paper="arXiv:2209.10081.",
             follows="the authors' code.",
         ),
         "riql": Preset(
             "iql(critics=5, quantile=0.25, sigma=1, standardize=true, squared_error=true)",
-            "IQL for a log with corrupted rows.",
+            "Robust IQL: offline RL from corrupted data, with a quantile over an ensemble of critics.",
             paper="arXiv:2310.12955.",
             follows="the authors' code, without its clamp on the targets.",
         ),
         "porl": Preset(
             "sac(warmup=5000, warmup_epsilon=0.1, critic_warmup=40, floor=0.01, entropy_coef=0.1)",
-            "SAC that goes on from a trained policy, with new critics.",
+            "Online fine-tuning of a pretrained policy by SAC, with freshly initialised critics.",
             paper="arXiv:2505.16856.",
             follows="our own reading, with our own numbers.",
         ),

@@ -1,4 +1,4 @@
-"""Errors that a user can act on, and help with wording them."""
+"""Our exceptions, and the helpers that word an error and find the line to blame."""
 
 import os
 import re
@@ -25,7 +25,7 @@ _EXTRAS = {
 
 
 class SparringError(Exception):
-    """Bad input or a broken surrounding. The message names the cause and the fix."""
+    """Bad input or a broken environment. The message names the cause and the fix."""
 
     def __str__(self) -> str:
         return redact(super().__str__())
@@ -43,11 +43,11 @@ class Fatal(SparringError):
 
 
 class Overdue(BaseException):
-    """Breaks off a call that has passed its time limit. No `except Exception` in that call swallows it."""
+    """Interrupts a call that has passed its time limit. No `except Exception` in that call swallows it."""
 
 
 class Quit(SparringError):
-    """A person has left the table. The episodes that were finished are kept."""
+    """A human player has quit. The episodes that were finished are kept."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -62,7 +62,8 @@ def unknown(what: str, name: str, known: Iterable[str]) -> SparringError:
     """The error for a name that does not exist: it offers the nearest one, or else lists them."""
     names = sorted(known)
     same_leaf = [other for other in names if _leaf(other) == _leaf(name)]
-    if nearest := same_leaf or get_close_matches(name, names, n=1, cutoff=0.7):
+    nearest = same_leaf or get_close_matches(name, names, n=1, cutoff=0.7)
+    if nearest:
         return SparringError(f"Unknown {what} {name!r}. Did you mean {nearest[0]!r}?")
     return SparringError(
         f"Unknown {what} {name!r}. " + (f"Known: {listed(names, 50)}." if names else "There are none.")
@@ -151,7 +152,8 @@ def extras_explained() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        if not (extra := _EXTRAS.get((error.name or "").partition(".")[0])):
+        extra = _EXTRAS.get((error.name or "").partition(".")[0])
+        if not extra:
             raise
         raise SparringError(
             f"This needs {error.name}, from the extra sparring[{extra}]. In the checkout, run: pip install '.[{extra}]'"

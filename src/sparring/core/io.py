@@ -1,4 +1,4 @@
-"""Reading the small files that people write, and writing files whole or not at all."""
+"""Reading text, TOML and JSON files within the limits, and atomic writes."""
 
 import json
 import os
@@ -34,14 +34,16 @@ def read_text(path: Path) -> str:
 
 
 def _refuse_giant_record(path: Path) -> None:
-    """Before the file is in memory. A .json file may rightly be one line, but each of its records has a quote."""
-    if path.stat().st_size <= (most := RECORD_MB.value * MB):
+    """Check the size limit before reading. A .json file may rightly be one line, but each record has a quote."""
+    most = RECORD_MB.value * MB
+    if path.stat().st_size <= most:
         return
     marks, line, length = (b'"',) if path.suffix.lower() == ".json" else (b"\n", b"\r"), 1, 0
     with path.open("rb") as file:
-        while chunk := file.read(MB):  # no longer than the limit, so only a stretch between chunks can pass it
+        while chunk := file.read(MB):  # no longer than the limit, so only a record that spans chunks can pass it
             ends = [place for mark in marks for place in (chunk.find(mark), chunk.rfind(mark)) if place >= 0]
-            if (length := length + min(ends, default=len(chunk))) > most:
+            length += min(ends, default=len(chunk))
+            if length > most:
                 raise RECORD_MB.refusal(f"{path}, line {line}, has a record of")
             line, length = line + chunk.count(b"\n"), len(chunk) - max(ends) - 1 if ends else length
 
@@ -63,7 +65,8 @@ class RepeatedKey(ValueError):
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """A hook for a JSON decoder, which would otherwise keep the last value without a word."""
-    if len(mapping := dict(pairs)) < len(pairs):
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise RepeatedKey(key)
     return mapping

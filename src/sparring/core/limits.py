@@ -1,4 +1,4 @@
-"""Limits that any command can meet. They are kept in the environment, so that a child process has the same."""
+"""Size limits on input. They are kept in the environment, so that a child process has the same."""
 
 import os
 from collections.abc import Iterable
@@ -11,12 +11,12 @@ MB = 1_000_000
 
 
 class OverLimit(SparringError):
-    """Never a reason to read the input in some other way."""
+    """The input passes a limit, which is never a reason to read it in some other way."""
 
 
 @dataclass(frozen=True)
 class Limit:
-    """`ceiling` is the most that it can be raised to."""
+    """A limit that a user can change. `ceiling` is the most that it can be raised to."""
 
     name: str
     default: int
@@ -40,7 +40,7 @@ class Limit:
         return number
 
     def refusal(self, subject: str) -> OverLimit:
-        """`subject` is followed by the size, as in "Row 3 has"."""
+        """The error for passing it. `subject` is followed by the size, as in "Row 3 has"."""
         passed = f"{subject} over {self.value:,} {self.unit}, which is the limit {self.name}."
         if self.value == self.ceiling:
             return OverLimit(f"{passed} It can be raised no further.")
@@ -61,9 +61,10 @@ LIMITS = {limit.name: limit for limit in (RECORD_MB, NESTING, VOTES, MOVES, FEAT
 
 
 def set_limits(assignments: Iterable[str]) -> None:
-    """From texts such as `record_mb=500`."""
+    """Change limits, from texts such as `record_mb=500`."""
     for name, _, text in (assignment.partition("=") for assignment in assignments):
-        if not (limit := LIMITS.get(name.strip().replace("-", "_"))):
+        limit = LIMITS.get(name.strip().replace("-", "_"))
+        if not limit:
             raise unknown("limit", name, LIMITS)
         os.environ[limit.variable] = str(limit.parsed(text))
 
@@ -73,7 +74,8 @@ def nests_deeper(value: Any, levels: int) -> bool:
     containers = [value] if isinstance(value, list | dict) else []
     for _ in range(levels):
         inner = (x.values() if isinstance(x, dict) else x for x in containers)
-        if not (containers := [x for values in inner for x in values if type(x) is dict or type(x) is list]):
+        containers = [x for values in inner for x in values if type(x) is dict or type(x) is list]
+        if not containers:
             break
     return bool(containers)
 

@@ -1,4 +1,4 @@
-"""Seeds that depend only on where they are used, never on what was drawn before."""
+"""Stateless RNG: each seed is a hash of a path that says where it is used, and never depends on earlier draws."""
 
 from bisect import bisect_right
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""The small language that names things: `name:argument(key=value)` and `dotted.key=value`."""
+"""The spec language, which names things and their settings: `name:argument(key=value)` and `dotted.key=value`."""
 
 import json
 import os

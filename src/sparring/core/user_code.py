@@ -1,4 +1,4 @@
-"""A user's code runs in our process. Its exits and its working directory stay its own, and it can be broken off."""
+"""Guards round a user's code in our process: its `sys.exit`, its working directory, and interrupting it."""
 
 import os
 import sys
@@ -27,7 +27,8 @@ def user_code(what: str) -> Iterator[None]:
     except SystemExit as error:
         raise SparringError(f"{what} tried to end the process: {cause_of(error)}.") from error
     finally:
-        if (theirs := _working_directory()) == ours:
+        theirs = _working_directory()
+        if theirs == ours:
             _moved.pop(ours, None)
         elif ours:
             _moved[ours] = theirs

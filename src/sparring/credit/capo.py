@@ -11,7 +11,7 @@ from sparring.tables import Steps
 
 @dataclass(kw_only=True, config=STRICT)
 class CAPO(Wrapper):
-    """Any estimator, learning only from its positive advantages early in training.
+    """Curriculum advantages: keeps only the positive advantages of any estimator early in training.
 
         A = max(A, 0) while progress < switch
 

@@ -1,4 +1,4 @@
-"""Rows or tokens in the order of play, and recursions along them."""
+"""Discounted sums and shifts along trajectories of rows or tokens."""
 
 from functools import cached_property
 from typing import Any
@@ -11,7 +11,7 @@ from sparring.tables.table import Floats, Ints
 
 
 class Chain:
-    """Positions strung along their trajectories. All arguments and results are in the table's own order.
+    """Rows or tokens, ordered along their trajectories. All arguments and results are in the table's own order.
 
     Attributes:
         trajectory: The one that each position is on.
@@ -53,7 +53,7 @@ class Chain:
     def sums(self, values: NDArray[Any], decay: float | Floats = 1.0) -> Floats:
         """y_t = values_t + decay_t * y_(t+1), with 0 past the end.
 
-        Each round doubles the stretch that is summed, so a trajectory of length T takes log2(T) rounds.
+        Each round doubles the span that is summed, so a trajectory of length T takes log2(T) rounds.
         """
         sums = values[self.order].astype(np.float64, copy=False)
         factor = np.where(self._ends, 0.0, decay[self.order] if isinstance(decay, np.ndarray) else decay)

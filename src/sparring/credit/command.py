@@ -1,3 +1,5 @@
+"""The `credit` command: reads a log, adds an estimator's advantages, and says why there is no signal."""
+
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,13 +94,14 @@ def credit(
 def _why_no_signal(steps: Steps) -> str:
     trajectory = steps.trajectories()
     returns = np.bincount(trajectory, steps["reward"])
-    _, first, cohort = np.unique(pools(steps)[first_rows(trajectory)], return_index=True, return_inverse=True)
+    _, first, group = np.unique(pools(steps)[first_rows(trajectory)], return_index=True, return_inverse=True)
     reasons = []
-    if alone := len(returns) == len(first):
+    alone = len(returns) == len(first)
+    if alone:
         reasons.append("no group has two episodes of the same agent and policy to compare")
     if np.ptp(returns) == 0:
         reasons.append(f"every return is {returns[0]:g}")
-    elif not alone and (returns == returns[first][cohort]).all():
+    elif not alone and (returns == returns[first][group]).all():
         reasons.append("within each group, an agent's return is the same in every episode")
     why = ", and ".join(reasons) or "the returns differ, but this method gives every row an advantage of 0"
     return f"No learning signal: {why}."

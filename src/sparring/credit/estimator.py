@@ -1,4 +1,4 @@
-"""The estimator interface, and what all of ours do round their formula."""
+"""The estimator interface, the base classes of our estimators, and the checks round any estimator's call."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
@@ -20,7 +20,7 @@ from sparring.tables.table import Floats
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Scale = Literal["group", "none"]
 ORDER, CONSTANT, SHIFT = ALL = ("row-order", "constant-groups", "shifted-rewards")
-OPPONENTS = "opponents"  # in `wants`: training also gives it the rows of the seats that it does not train
+OPPONENTS = "opponents"  # in `wants`: training also gives it the rows of the agents that it does not train
 
 
 class BrokenEstimator(SparringError):
@@ -28,7 +28,7 @@ class BrokenEstimator(SparringError):
 
 
 class Estimator(Protocol):
-    """Turns rewards into advantages.
+    """An advantage estimator: turns a step table's rewards into advantages.
 
     It may also have `wants` (columns that it uses if they are there), `invariances` (its claims, which the
     audit checks), `grouped` (true if it compares the episodes of a group, so that training needs groups of two or
@@ -44,7 +44,7 @@ class Estimator(Protocol):
 
 
 class Formula(ABC):
-    """An estimator whose formula never sees a failed episode. Such episodes are missing data and get 0."""
+    """The base of our estimators. `advantages` never sees a failed episode, which is missing data and gets 0."""
 
     claims: Collection[str] = ALL
     grouped = False
@@ -74,6 +74,7 @@ class Formula(ABC):
 
 
 def asked_for(estimator: Estimator) -> set[str]:
+    """The columns that it needs or wants."""
     return {*getattr(estimator, "needs", ()), *getattr(estimator, "wants", ())}
 
 
@@ -83,7 +84,7 @@ def compares_within_groups(estimator: Estimator | None) -> bool:
 
 
 def pools(steps: Steps, *columns: str) -> NDArray[np.int64]:
-    """Number the rows that may be compared: one seat's tries at one deal, split further by `columns`."""
+    """Number the rows that may be compared: one agent's rollouts of one seed or task, split further by `columns`."""
     return steps.ids("policy", "game", "group", "agent", *columns)
 
 
@@ -93,7 +94,7 @@ def batches(steps: Steps) -> NDArray[np.int64]:
 
 
 def run(estimator: Estimator, steps: Steps) -> dict[str, Any]:
-    """The columns of any estimator, a user's own included, once they are checked."""
+    """Call any estimator, a user's own included, and check its input and the columns that it returns."""
     label = getattr(estimator, "__name__", type(estimator).__name__)
     if not callable(estimator):
         raise BrokenEstimator(f"{label} is not an estimator: it needs a __call__(steps) method.")
@@ -152,7 +153,7 @@ def _with_zeros(column: Any, sound: NDArray[np.bool_], steps: Steps) -> Any:
 
 
 class Wrapper(Formula):
-    """Reworks the result of another estimator, which keeps its needs, its settings and its state."""
+    """An estimator that post-processes another, which keeps its needs, its settings and its state."""
 
     estimator: Any
     own_needs: Collection[str] = ()

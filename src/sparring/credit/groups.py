@@ -1,4 +1,4 @@
-"""What episode-level estimators share: each trajectory's return, beside the same seat's other tries at the deal."""
+"""What episode-level estimators share: each trajectory's return, and the statistics of its group."""
 
 from abc import abstractmethod
 from functools import cached_property
@@ -16,24 +16,27 @@ from sparring.tables.table import Floats, Ints, first_rows, sum_by
 Singleton = Literal["zero", "raw"]
 
 
-class Cohorts:
-    """Every array has one entry for each trajectory. A cohort of one has mean 0 and std 1, as in verl."""
+class Groups:
+    """The returns of each group: one agent's rollouts of one seed or task.
+
+    Every array has one entry for each trajectory. A group of one has mean 0 and std 1, as in verl.
+    """
 
     def __init__(self, steps: Steps) -> None:
         self.steps, self.trajectory = steps, steps.trajectories()
         self.first = first_rows(self.trajectory)
-        self.cohort = pools(steps)[self.first]
+        self.group = pools(steps)[self.first]
         self.returns = self.total(steps["reward"])
-        self.size = maths.count(self.cohort)
+        self.size = maths.count(self.group)
         self.alone = self.size == 1
 
     @cached_property
     def centred(self) -> Floats:
-        return np.where(self.alone, self.returns, maths.centre(self.returns, self.cohort))
+        return np.where(self.alone, self.returns, maths.centre(self.returns, self.group))
 
     @cached_property
     def std(self) -> Floats:
-        return np.where(self.alone, 1.0, maths.deviation(self.centred, self.cohort))
+        return np.where(self.alone, 1.0, maths.deviation(self.centred, self.group))
 
     @property
     def batch(self) -> Ints:
@@ -45,38 +48,43 @@ class Cohorts:
         return self.total(token_counts(self.steps))
 
     def z(self, eps: float) -> Floats:
+        """The z-score of each return within its group."""
         return self.centred / (self.std + eps)
 
     def total(self, rows: np.ndarray) -> Floats:
         return sum_by(self.trajectory, rows)
 
     def mean(self, values: np.ndarray, weights: np.ndarray | None = None) -> Floats:
-        return maths.mean(values, self.cohort, weights)
+        return maths.mean(values, self.group, weights)
 
-    def require_company(self, method: str) -> None:
-        for row in self.first[self.alone]:
-            raise SparringError(
-                f"{method} needs groups of two or more, but episode {self.steps['episode'][row]} is alone in its group."
-            )
+    def refuse_singletons(self, method: str) -> None:
+        if self.alone.any():
+            episode = self.steps["episode"][self.first[self.alone.argmax()]]
+            raise SparringError(f"{method} needs groups of two or more, but episode {episode} is alone in its group.")
 
     def require_returns(self, method: str, low: float, high: float = np.inf) -> None:
-        for index in np.flatnonzero((self.returns < low) | (self.returns > high)):
+        outside = (self.returns < low) | (self.returns > high)
+        if outside.any():
+            index = outside.argmax()
             allowed = f"of {low:g} or more" if high == np.inf else f"from {low:g} to {high:g}"
             episode = self.steps["episode"][self.first[index]]
             raise SparringError(f"{method} needs returns {allowed}, but episode {episode} has {self.returns[index]:g}.")
 
 
 class EpisodeFormula(Formula):
-    """Gives all rows of a trajectory one score. A cohort of one gets 0, unless `singleton` is "raw"."""
+    """An episode-level estimator: all rows of a trajectory get one advantage.
+
+    A group of one gets 0, unless `singleton` is "raw".
+    """
 
     grouped = True
 
     def advantages(self, steps: Steps) -> Floats:
-        cohorts = Cohorts(steps)
-        scores = self.scores(cohorts)
+        groups = Groups(steps)
+        scores = self.scores(groups)
         if getattr(self, "singleton", "zero") == "zero":
-            scores = np.where(cohorts.alone, 0.0, scores)
-        return scores[cohorts.trajectory]
+            scores = np.where(groups.alone, 0.0, scores)
+        return scores[groups.trajectory]
 
     @abstractmethod
-    def scores(self, cohorts: Cohorts) -> Floats: ...
+    def scores(self, groups: Groups) -> Floats: ...

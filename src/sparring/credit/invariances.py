@@ -1,4 +1,4 @@
-"""Checks the properties that an estimator claims, on a table that it can read."""
+"""Property tests of the invariances that an estimator claims, on a table that it can read."""
 
 import copy
 from collections.abc import Callable
@@ -9,7 +9,7 @@ import numpy as np
 from sparring.core.errors import SparringError, unknown
 from sparring.credit.chain import Chain
 from sparring.credit.estimator import CONSTANT, ORDER, SHIFT, BrokenEstimator, Estimator, run
-from sparring.credit.groups import Cohorts
+from sparring.credit.groups import Groups
 from sparring.tables import Steps
 from sparring.tables.table import Floats
 
@@ -26,11 +26,12 @@ class Violation(NamedTuple):
 
 def check_invariances(estimator: Estimator, steps: Steps) -> dict[str, Violation]:
     """Whether each claim holds. Groups of one are left out, since they have rules of their own."""
-    cohorts = Cohorts(steps)
-    steps = steps.with_columns({"turn": steps.turns()}).take(~cohorts.alone[cohorts.trajectory])
+    groups = Groups(steps)
+    steps = steps.with_columns({"turn": steps.turns()}).take(~groups.alone[groups.trajectory])
     claims = getattr(estimator, "invariances", ())
-    for claim in set(claims) - _CHECKS.keys():
-        raise BrokenEstimator(str(unknown("invariance", claim, _CHECKS)))
+    for claim in claims:
+        if claim not in _CHECKS:
+            raise BrokenEstimator(str(unknown("invariance", claim, _CHECKS)))
 
     def advantages(table: Steps) -> Floats:
         return run(copy.deepcopy(estimator), table)["advantage"]  # a copy, as it may have state

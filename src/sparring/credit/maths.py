@@ -1,4 +1,4 @@
-"""Statistics over pools of values, in float64. Each gives one result for each value."""
+"""Grouped statistics in float64. `pool` numbers each value's group, and each result has one entry for each value."""
 
 import numpy as np
 
@@ -26,7 +26,7 @@ def highest(values: Floats, pool: Ints) -> Floats:
 
 
 def centre(values: Floats, pool: Ints, weights: Floats | None = None) -> Floats:
-    """Each value less the mean of its pool. A constant pool gives exactly 0, not rounding error."""
+    """Each value minus the mean of its pool. A constant pool gives exactly 0, not rounding error."""
     constant = _highest(values, pool) + _highest(-values, pool) < CONSTANT_RANGE
     return np.where(constant[pool], 0.0, values - mean(values, pool, weights))
 
@@ -37,6 +37,7 @@ def deviation(centred: Floats, pool: Ints, ddof: int = 1) -> Floats:
 
 
 def standardise(values: Floats, pool: Ints, ddof: int = 1) -> Floats:
+    """The z-score of each value within its pool."""
     centred = centre(values, pool)
     return centred / (deviation(centred, pool, ddof) + 1e-6)
 

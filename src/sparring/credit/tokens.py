@@ -29,8 +29,9 @@ class Tokens:
 
     def __getitem__(self, column: str) -> NDArray[Any]:
         """The entries of this or another list column. A null one is NaN."""
-        for row in np.flatnonzero(token_counts(self._steps, column) != self.counts):
-            episode = self._steps["episode"][row]
+        differs = token_counts(self._steps, column) != self.counts
+        if differs.any():
+            episode = self._steps["episode"][differs.argmax()]
             raise SparringError(f"In episode {episode}, a row's {column} and {self._column} differ in length.")
         entries = pc.list_flatten(self._steps.arrow[column])
         return (entries.cast(pa.float64()) if pa.types.is_null(entries.type) else entries).to_numpy()

@@ -1,4 +1,4 @@
-"""What has gone wrong with some training or some episodes, in plain words."""
+"""The warnings at the top of a report: no signal, invalid actions, failures, entropy collapse and divergence."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from math import isfinite
@@ -23,7 +23,7 @@ class Alarm(NamedTuple):
 
 
 def no_signal(share: float, where: str, *, alone: bool) -> Iterator[Alarm]:
-    """`alone`: no episode has another in its group."""
+    """Warn if many groups have no advantage but 0. `alone`: no episode has another in its group."""
     if share < _SILENT:
         return
     why = (
@@ -37,11 +37,12 @@ def no_signal(share: float, where: str, *, alone: bool) -> Iterator[Alarm]:
     )
 
 
-def invalid_moves(shares: Mapping[str, float], where: str) -> Iterator[Alarm]:
-    """`shares` are by agent or policy."""
-    if many := [f"{share:.0%} by {shortened(who)}" for who, share in shares.items() if share >= _INVALID]:
+def invalid_actions(shares: Mapping[str, float], where: str) -> Iterator[Alarm]:
+    """Warn if many actions were invalid. `shares` are by agent or policy."""
+    many = [f"{share:.0%} by {shortened(who)}" for who, share in shares.items() if share >= _INVALID]
+    if many:
         advice = "The returns then say more about the form of the replies than about the play. Read some of them."
-        yield Alarm("Many invalid moves", f"Of the moves {where}, these were not legal: {listed(many)}. {advice}")
+        yield Alarm("Many invalid actions", f"Of the actions {where}, these were not legal: {listed(many)}. {advice}")
 
 
 def failures(count: float, where: str, cause: str | None) -> Iterator[Alarm]:
@@ -52,7 +53,7 @@ def failures(count: float, where: str, cause: str | None) -> Iterator[Alarm]:
 
 
 def collapse(entropies: Sequence[float], whose: str = "") -> Iterator[Alarm]:
-    """A continuous policy's entropy can be below 0, where a ratio means nothing."""
+    """Warn of entropy collapse. A continuous policy's entropy can be below 0, where a ratio means nothing."""
     if len(entropies) < 2 or min(entropies) < 0:
         return
     highest, last = max(entropies), fmean(_latest(entropies))
@@ -66,23 +67,26 @@ def collapse(entropies: Sequence[float], whose: str = "") -> Iterator[Alarm]:
 
 
 def of_training(rows: Rows, config: Mapping[str, Any], cause: str | None = None) -> Iterator[Alarm]:
-    """What was wrong early on and has since been learnt away is no cause for alarm, but a failure always is."""
+    """A run's warnings. What was wrong early on and has since been learnt away gives none, but a failure does."""
     size = config.get("group_size", 1)
-    if silent := [fmean(_latest(values)) for values in _series(rows, "groups_without_signal").values()]:
+    silent = [fmean(_latest(values)) for values in _series(rows, "groups_without_signal").values()]
+    if silent:
         share = min(1, max(silent) / max(config["episodes"] // size, 1))
         yield from no_signal(share, "the latest updates' groups", alone=size == 1)
     for name, entropies in _series(rows, "entropy").items():
-        yield from collapse(entropies, f" of {role}" if (role := name.rpartition("/")[0]) else "")
+        role = name.rpartition("/")[0]
+        yield from collapse(entropies, f" of {role}" if role else "")
     if rates := _series(rows, "invalid_rate").get("invalid_rate"):
-        yield from invalid_moves({"the trained policy": fmean(_latest(rates))}, "in the latest updates")
+        yield from invalid_actions({"the trained policy": fmean(_latest(rates))}, "in the latest updates")
     yield from failures(sum(map(sum, _series(rows, "failed_episodes").values())), "of this run", cause)
-    for row in [row for row in rows if not isfinite(row.get("loss") or 0)][:1]:
-        text = f"The loss was {row['loss']} at update {row['update']}. Lower the learning rate."
+    diverged = next((row for row in rows if not isfinite(row.get("loss") or 0)), None)
+    if diverged:
+        text = f"The loss was {diverged['loss']} at update {diverged['update']}. Lower the learning rate."
         yield Alarm("Training diverged", text)
 
 
 def _series(rows: Rows, leaf: str) -> dict[str, list[float]]:
-    """Under each name that it has: a role's or an opponent's may come first. A game's own metric is none of ours."""
+    """A metric's values under each of its names, as a role or an opponent may come first. A game's own are left out."""
     names = dict.fromkeys(name for row in rows for name in row)
     found = {
         name: [row[name] for row in rows if name in row and isfinite(row[name])]

@@ -53,23 +53,27 @@ def _figure(figures: Figures, name: str) -> Figure | None:
 
 
 def _scatter(rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
-    if not (points := [row for row in rows if row["bias"] and row["noise"] and row["noise"].mean > 0]):
+    points = [row for row in rows if row["bias"] and row["noise"] and row["noise"].mean > 0]
+    if not points:
         return None
     biases = [row["bias"] for row in points]
-    doubt = median(bias.mean - bias.low if bias.low is not None else 0 for bias in biases)  # not to be magnified
-    y = through_zero(extent(biases), max(doubt, _SMALL_BIAS))
+    error = median(bias.mean - bias.low if bias.low is not None else 0 for bias in biases)  # not to be magnified
+    y = through_zero(extent(biases), max(error, _SMALL_BIAS))
     return {"points": points, "x": logarithmic([row["noise"].mean for row in points]), "y": y}
 
 
 def _alarms(audited: Audited) -> Iterator[Alarm]:
-    if agents := ", ".join(audited.zero_gradient):
+    if audited.zero_gradient:
+        agents = ", ".join(audited.zero_gradient)
         text = f"The exact gradient of {agents} is 0, as at an equilibrium, so there is none to estimate."
         yield Alarm("No gradient", f"{text} Audit another policy.")
-    if lost := [found.method for found in audited.methods if found.bias is None]:
+    lost = [found.method for found in audited.methods if found.bias is None]
+    if lost:
         yield Alarm("Lost in noise", f"The mean estimate of {listed(lost)} cannot be told from 0. Try more batches.")
     for found in audited.methods:
         sizes = {claim: f" (off by {size:.2g})" for claim, size in found.violations.items() if size}
-        if broken := [claim + sizes.get(claim, "") for claim, held in found.invariances.items() if not held]:
+        broken = [claim + sizes.get(claim, "") for claim, held in found.invariances.items() if not held]
+        if broken:
             yield Alarm(
                 "A claim does not hold", f"{found.method} claims an invariance that it lacks: {listed(broken)}."
             )

@@ -1,3 +1,5 @@
+"""The `report` command: tells what kind of thing a source is, and writes its page."""
+
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -11,12 +13,11 @@ from sparring.core.errors import SparringError
 from sparring.core.outputs import output_file
 from sparring.exact.findings import Audited
 from sparring.rate import Rated, rate
-from sparring.report.arena import arena_page
 from sparring.report.audit import audit_page
 from sparring.report.comparison import comparison_page
 from sparring.report.log import log_page
 from sparring.report.page import Page
-from sparring.report.rating import rating_page
+from sparring.report.rating import arena_page, rating_page
 from sparring.report.run import run_so_far
 from sparring.runs import Run
 from sparring.runs.arena import ArenaFolder
@@ -28,63 +29,59 @@ from sparring.tables.importers import clean_log, importer_of, recognise
 from sparring.tables.importers.base import lookalikes
 from sparring.tables.schema import plain
 
-# Tells what a report is asked of, and has its page made.
-
 _OF_TURNS = {"turn", "observation", "obs", "action", "act"}  # no table of results, matches or scores has these
 
 
-class Request(NamedTuple):
+class _Options(NamedTuple):
     out: Path
     columns: Mapping[str, str]
     seed: int
 
 
-def page_of(source: Any, request: Request) -> Page:
+def _page_of(source: Any, options: _Options) -> Page:
     if not isinstance(source, Path):
-        return _of_result(source, "", request)
+        return _of_result(source, "", options)
     if source.is_dir():
-        return _of_folder(source, request)
-    return _of_result(read_saved(source, {"audit": Audited, "rating": Rated}) or source, source.name, request)
+        return _of_folder(source, options)
+    return _of_result(read_saved(source, {"audit": Audited, "rating": Rated}) or source, source.name, options)
 
 
-def _of_folder(path: Path, request: Request) -> Page:
+def _of_folder(path: Path, options: _Options) -> Page:
     run, comparison, arena = Run(path), Comparison(path), ArenaFolder(path)
     if not (run.started() or comparison.started() or arena.started()):
         try:
             io.files_of(path)
         except SparringError as error:
             raise SparringError(f"{path} holds no run, comparison or arena, and no table in shards. {error}") from None
-        return _of_table(path, path.name, request)
-    _refuse_columns(request)
+        return _of_table(path, path.name, options)
+    _refuse_columns(options)
     if run.started():
-        return run_so_far(run, request.seed)
-    return comparison_page(comparison, request.out) if comparison.started() else arena_page(arena, request.seed)
+        return run_so_far(run, options.seed)
+    return comparison_page(comparison, options.out) if comparison.started() else arena_page(arena, options.seed)
 
 
-def _of_result(source: Any, name: str, request: Request) -> Page:
+def _of_result(source: Any, name: str, options: _Options) -> Page:
     parts = getattr(source, "__dict__", {})
     if not isinstance(source, Audited | Rated):
         table = parts["steps"] if len(parts.get("steps") or ()) else parts.get("results", source)
-        return _of_table(table, name, request)
-    _refuse_columns(request)
+        return _of_table(table, name, options)
+    _refuse_columns(options)
     if isinstance(source, Audited):
         return audit_page(source)
-    return (
-        arena_page(ArenaFolder(path), request.seed, source)
-        if (path := parts.get("path"))
-        else rating_page(source, name)
-    )
+    if parts.get("path"):
+        return arena_page(ArenaFolder(parts["path"]), options.seed, source)
+    return rating_page(source, name)
 
 
-def _of_table(source: Any, name: str, request: Request) -> Page:
+def _of_table(source: Any, name: str, options: _Options) -> Page:
     """A table is a log if its columns say so. Any other is offered to `rate`, which types the cells in its own way."""
-    columns = request.columns
+    columns = options.columns
     raw = io.load(source, [*columns.values()])
     if _is_log({plain(column) for column in (*raw.table.column_names, *columns)}):
         with io.naming(source):
-            return _of_log(clean_log(raw, columns), name, request.seed)
+            return _of_log(clean_log(raw, columns), name, options.seed)
     try:
-        return rating_page(rate(source, columns=request.columns), name)
+        return rating_page(rate(source, columns=options.columns), name)
     except SparringError as error:
         raise SparringError(
             f"{error} If it is a log of episodes, name its columns with --column episode=NAME --column reward=NAME."
@@ -103,8 +100,8 @@ def _of_log(table: pa.Table, name: str, seed: int) -> Page:
     return log_page(Steps(log.steps), name, log.format, [*log.notes, *lookalikes(log.steps)], seed)
 
 
-def _refuse_columns(request: Request) -> None:
-    if request.columns:
+def _refuse_columns(options: _Options) -> None:
+    if options.columns:
         raise SparringError("--column names the columns of a table, and this is none. Leave it out.")
 
 
@@ -147,16 +144,19 @@ def report(
         raise SparringError(f"A report is one HTML file, so it cannot be {target}. Give a name that ends in .html.")
     refresh = own is not None and own.resolve() == target.resolve() and is_report(own)
     with nullcontext(target.absolute()) if refresh else output_file(target, force=force) as file:
-        page = page_of(path if path and not hasattr(source, "ranking") else source, Request(file, columns or {}, seed))
+        page = _page_of(
+            path if path and not hasattr(source, "ranking") else source, _Options(file, columns or {}, seed)
+        )
     page.write(file)
     return Reported(path=target, kind=page.kind, warnings=[str(alarm) for alarm in page.alarms])
 
 
 def _path_of(source: Any) -> Path | None:
-    """Also the folder of a result. `getattr` would find a frame's column of that name."""
+    """The path that a source is, or the folder of a result. `getattr` would find a frame's column of that name."""
     named = source if isinstance(source, str | PathLike) else getattr(source, "__dict__", {}).get("path")
     if named is None:
         return None
-    if not (path := Path(named).expanduser()).exists():
+    path = Path(named).expanduser()
+    if not path.exists():
         raise SparringError(f"There is no file or folder {path}.")
     return path

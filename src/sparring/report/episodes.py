@@ -1,4 +1,4 @@
-"""A step table seen episode by episode: what holds for all of it, and the turns of a sample."""
+"""A step table grouped into episodes: statistics over all of them, and the turns of a sample."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -49,7 +49,7 @@ class Episodes:
 
     @cached_property
     def peers(self) -> tuple[Floats, Floats]:
-        """For each trajectory, the mean return and the number of its seat's sound tries at the same deal."""
+        """For each trajectory, the mean return and the number of its group's rollouts that did not fail."""
         pool, sound = pools(self.steps)[self.starts], self.sound[self.starts]
         count = sum_by(pool, sound)[pool]
         return np.bincount(pool, np.where(sound, self.returns, 0))[pool] / np.where(count, count, np.nan), count
@@ -87,7 +87,7 @@ class Episodes:
     def sample(self, seed: int, most: int, work: int) -> Ints:
         """Groups in random order, up to about `most` episodes and `work` turns.
 
-        If some must be left out, the last places go to the mishaps that the columns show, which may be rare.
+        If some must be left out, the last places go to the problems that the columns show, which may be rare.
         """
         random, group = np.random.default_rng(seed % 2**64), self.steps.ids("group")[first_rows(self.of_row)]
         order = np.lexsort((random.random(len(self)), random.permutation(group.max() + 1)[group]))
@@ -141,7 +141,8 @@ class Episodes:
 
     def _texts(self, name: str, rows: Ints, most: int) -> list[str]:
         sources = (name, "messages", "features") if name == "observation" else (name,)
-        if not (found := next((source for source in sources if source in self.steps), None)):
+        found = next((source for source in sources if source in self.steps), None)
+        if not found:
             return [""] * len(rows)
         return [shortened(_text(cell), most) for cell in self.steps.arrow[found].take(rows).to_pylist()]
 

@@ -10,25 +10,24 @@ from sparring.core.errors import SparringError
 from sparring.rate import rate
 from sparring.report import alarms
 from sparring.report.charts import Curves, axis_of, curves
-from sparring.report.credits import RECORDED, credits, has_numbers
 from sparring.report.episodes import Episodes
 from sparring.report.page import Page
 from sparring.report.rating import ranking
-from sparring.report.viewer import Batch, viewer
+from sparring.report.viewer import RECORDED, CreditedEpisodes, credits, has_numbers, viewer
 from sparring.stats import Figure
 from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints, combine, first_rows
 
-_SEATS_SHOWN = 24
+_AGENTS_SHOWN = 24
 
 
 def log_page(steps: Steps, name: str, layout: str, notes: Sequence[str], seed: int) -> Page:
-    batch = Batch(episodes := Episodes(steps), credits(steps))
-    seats, entropy = _seats(episodes), _entropy(episodes)
-    charts = [
-        *_returns_by_update(episodes),
-        *([curves("Entropy per decision (nats)", {"entropy": entropy})] if entropy else []),
-    ]
+    episodes = Episodes(steps)
+    batch = CreditedEpisodes(episodes, credits(steps))
+    players, entropy = _players(episodes), _entropy(episodes)
+    charts = list(_returns_by_update(episodes))
+    if entropy:
+        charts.append(curves("Entropy per decision (nats)", {"entropy": entropy}))
     facts = {"Episodes": len(episodes), "Groups": int(steps.ids("group").max()) + 1, "Turns": len(steps)}
     facts |= _outcomes(episodes)
     return Page(
@@ -39,12 +38,12 @@ def log_page(steps: Steps, name: str, layout: str, notes: Sequence[str], seed: i
         alarms=[
             *_no_signal(batch),
             *alarms.collapse([entropy[update].mean for update in sorted(entropy)]),
-            *mishaps(episodes),
+            *problems(episodes),
         ],
         content={
-            "seats": seats,
-            "all_seats": int(steps.ids("game", "agent", "policy").max()) + 1,
-            "axis": axis_of([seat["return"] for seat in seats if seat["return"]], 0),
+            "players": players,
+            "all_players": int(steps.ids("game", "agent", "policy").max()) + 1,
+            "axis": axis_of([player["return"] for player in players if player["return"]], 0),
             "charts": charts,
             "ranking": _ranking(steps),
             "viewer": viewer([batch], seed),
@@ -61,17 +60,17 @@ def _outcomes(episodes: Episodes) -> dict[str, int]:
     return {name: int(count) for name, count in (counts | {k: n for k, n in rare.items() if n}).items()}
 
 
-def mishaps(episodes: Episodes) -> Iterator[alarms.Alarm]:
+def problems(episodes: Episodes) -> Iterator[alarms.Alarm]:
     steps = episodes.steps
     column = "policy" if steps.ids("policy").any() else "agent"
     who = steps.ids(column)
     shares = _means(who, np.where(episodes.sound, steps.flag("invalid"), np.nan))
     names = steps.arrow[column].take(first_rows(who)).to_pylist() if column in steps else ["the agent"]
-    yield from alarms.invalid_moves(dict(zip(map(str, names), shares.tolist(), strict=True)), "here")
+    yield from alarms.invalid_actions(dict(zip(map(str, names), shares.tolist(), strict=True)), "here")
     yield from alarms.failures(episodes.failed.sum(), f"of {len(episodes):,}", episodes.commonest_error())
 
 
-def _no_signal(batch: Batch) -> Iterator[alarms.Alarm]:
+def _no_signal(batch: CreditedEpisodes) -> Iterator[alarms.Alarm]:
     """By the log's own advantages, or else by GRPO's. A group that failed altogether is another matter."""
     episodes, name = batch.episodes, RECORDED if RECORDED in batch.credits else "grpo"
     if name in batch.credits and episodes.sound.any():
@@ -83,29 +82,30 @@ def _no_signal(batch: Batch) -> Iterator[alarms.Alarm]:
         yield from alarms.no_signal(silent.mean(), where, alone=episodes.alone)
 
 
-def _seats(episodes: Episodes) -> list[dict[str, Any]]:
-    steps, seat = episodes.steps, episodes.steps.ids("game", "agent", "policy")
+def _players(episodes: Episodes) -> list[dict[str, Any]]:
+    steps, player = episodes.steps, episodes.steps.ids("game", "agent", "policy")
     names = [
         name for name in ("game", "agent", "policy") if name in steps and (name != "game" or steps.ids(name).any())
     ]
-    labels = {name: steps.arrow[name].take(first_rows(seat)[:_SEATS_SHOWN]).to_pylist() for name in names}
-    returns, counts = _mean_returns(episodes, seat, _SEATS_SHOWN), np.bincount(seat[episodes.starts])
-    invalid = _means(seat, np.where(episodes.sound, steps.flag("invalid"), np.nan))
+    labels = {name: steps.arrow[name].take(first_rows(player)[:_AGENTS_SHOWN]).to_pylist() for name in names}
+    returns, counts = _mean_returns(episodes, player, _AGENTS_SHOWN), np.bincount(player[episodes.starts])
+    invalid = _means(player, np.where(episodes.sound, steps.flag("invalid"), np.nan))
     return [
         {
             "name": " · ".join(str(own[place]) for own in labels.values()) or "agent",
             "episodes": counts[place],
-            "turns": np.count_nonzero(seat == place) / counts[place],
+            "turns": np.count_nonzero(player == place) / counts[place],
             "invalid": invalid[place] if "invalid" in steps and place in returns else None,
             "return": returns.get(place),
         }
-        for place in range(min(len(counts), _SEATS_SHOWN))
+        for place in range(min(len(counts), _AGENTS_SHOWN))
     ]
 
 
 def _returns_by_update(episodes: Episodes) -> Iterator[Curves]:
     steps = episodes.steps
-    if not (clock := _clock(episodes)):
+    clock = _update_column(episodes)
+    if not clock:
         return
     cell = steps.ids(clock, "agent")
     first, lines = first_rows(cell), dict[str, dict[float, Figure]]()
@@ -116,17 +116,18 @@ def _returns_by_update(episodes: Episodes) -> Iterator[Curves]:
 
 
 def _entropy(episodes: Episodes) -> dict[float, Figure]:
-    """By update. The mean of -logprob over sampled moves estimates it."""
-    steps, clock = episodes.steps, _clock(episodes)
+    """The entropy by update. The mean of -logprob over sampled actions estimates it."""
+    steps, clock = episodes.steps, _update_column(episodes)
     column = next((name for name in ("entropy", "logprob") if has_numbers(steps, name)), None)
     if not (clock and column):
         return {}
-    means = _means(update := steps.ids(clock), steps[column].astype(float)) * (1 if column == "entropy" else -1)
+    update = steps.ids(clock)
+    means = _means(update, steps[column].astype(float)) * (1 if column == "entropy" else -1)
     each = zip(steps[clock][first_rows(update)].tolist(), means.tolist(), strict=True)
     return {x: Figure(mean) for x, mean in each if np.isfinite(mean)}
 
 
-def _clock(episodes: Episodes) -> str | None:
+def _update_column(episodes: Episodes) -> str | None:
     """The column that counts updates. Other tools call it `step`, which may also count an episode's turns."""
     steps = episodes.steps
     for name in ("update", "step"):
@@ -146,13 +147,14 @@ def _mean_returns(episodes: Episodes, cell: Ints, most: int | None = None) -> di
 
 
 def _means(ids: Ints, values: Floats) -> Floats:
-    """Of the values that are known. NaN for an id without any."""
-    count = np.bincount(ids, known := np.isfinite(values))
+    """Each id's mean over the values that are known. NaN for an id without any."""
+    known = np.isfinite(values)
+    count = np.bincount(ids, known)
     return np.bincount(ids, np.where(known, values, 0)) / np.where(count, count, np.nan)
 
 
 def _ranking(steps: Steps) -> dict[str, Any] | None:
-    """If the policies in it can be compared."""
+    """A ranking of the table's policies, if they can be compared."""
     with suppress(SparringError):
         return ranking(rate(steps)) if "agent" in steps and steps.ids("policy").any() else None
     return None

@@ -17,7 +17,7 @@ _CHARTS = {
     r"(.+/)?normalized_return": "Return (0 is uniform, 1 the expert)",
     r"(.+/)?expert_kl": "Divergence from the expert (nats)",
     r"(.+/)?weight/.+": "Weights of the reward's terms",
-    r"(.+/)?held_out_logprob": "Log-probability of held-out moves",
+    r"(.+/)?held_out_logprob": "Log-probability of held-out actions",
     r"(?!.*game/)(.+/)?value/.+": "Return (exact)",
     r"(.+/)?vs_self/return(?:/.+)?": "Return in evaluation",
     r"(.+/)?vs_(?!self/)(.+)/return(?:/.+)?": "Return against {}",
@@ -25,7 +25,7 @@ _CHARTS = {
     r"()pool/rating": "Rating in the pool (Elo scale)",
     r"()failed_episodes": "Failed episodes",
     r"(.+/)?entropy": "Entropy per decision (nats)",
-    r"()invalid_rate": "Share of invalid moves",
+    r"()invalid_rate": "Share of invalid actions",
     r"(.+/)?groups_without_signal": "Groups without a signal",
     r"(?!.*vs_)(.+/)?game/(.+)": "{} in training",
     r"(.+/)?value_loss": "The critic's loss",
@@ -35,12 +35,12 @@ _CHARTS = {
 
 
 def logged_numbers(run: Run) -> Rows:
-    """Its rows, without whatever cannot be drawn."""
+    """A run's metric rows, without whatever cannot be drawn."""
     return [{name: value for name, value in row.items() if isinstance(value, int | float)} for row in run.metrics()]
 
 
 def metric_charts(rows: Rows) -> list[Curves]:
-    """One whose metrics are 0 throughout is left out."""
+    """A run's charts, without any whose metrics are 0 throughout."""
     names = dict.fromkeys(name for row in rows for name in row)
     found: dict[str, list[str]] = {}
     for pattern, title in _CHARTS.items():
@@ -60,7 +60,7 @@ def _chart(title: str, names: Sequence[str], rows: Rows) -> Curves:
 
 def _label(name: str, names: Sequence[str]) -> str:
     leaf = name.rpartition("/")[2]
-    return "all seats" if leaf == "return" and len(names) > 1 else leaf
+    return "all agents" if leaf == "return" and len(names) > 1 else leaf
 
 
 def _figure(row: Mapping[str, Any], name: str) -> Figure:

@@ -1,4 +1,4 @@
-"""A page, and its way into one file that can load nothing and run nothing but its own script."""
+"""Renders a page as one HTML file, whose content security policy allows only its own style and script."""
 
 import base64
 import hashlib
@@ -26,7 +26,7 @@ _LONGEST_TEXT = 4000
 
 @dataclass(frozen=True, kw_only=True)
 class Page:
-    """`kind` names the template that `content` fills.
+    """A report's page. `kind` names the template that `content` fills.
 
     Attributes:
         facts: The headline figures.
@@ -55,14 +55,14 @@ class Page:
 
 
 def as_json(content: Any) -> Markup:
-    """For a script element, which any "<" could end."""
+    """JSON for a script element, which any "<" could end."""
     text = json.dumps(content, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
     return Markup(text.replace("<", "\\u003c"))
 
 
 @cache
 def _templates() -> Environment:
-    """All content is escaped, so text from a model stays text, and is cut short, so that no name can swell a page."""
+    """The templates. They escape all content, so a model's text stays text, and cut it short to bound the page."""
     templates = Environment(
         loader=PackageLoader("sparring.report"),
         autoescape=True,

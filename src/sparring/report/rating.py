@@ -1,17 +1,25 @@
-"""The page of a ranking."""
+"""The pages of a ranking, and of an arena's folder, in which games may still be going on."""
 
+from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
-from sparring.rate import Rated, Record
+import numpy as np
+
+from sparring.rate import Rated, Record, rate
 from sparring.report import alarms
 from sparring.report.charts import axis_of
+from sparring.report.episodes import Episodes
 from sparring.report.page import Page
 from sparring.report.text import shortened
+from sparring.report.viewer import CreditedEpisodes, credits, viewer
+from sparring.runs.arena import ArenaFolder
 from sparring.stats import Figure
+from sparring.tables import Results, Steps
 
 _AGENTS_SHOWN = 200
 _SHADES = 5  # on each side of an even score
+_BATCHES_READ = 8
 
 
 def rating_page(rated: Rated, name: str) -> Page:
@@ -19,17 +27,17 @@ def rating_page(rated: Rated, name: str) -> Page:
         kind="rating",
         title=name or "Ranking",
         summary=f"Read as: {rated.format}.",
-        facts=headlines(rated),
-        alarms=[*failures(rated)],
+        facts=_headlines(rated),
+        alarms=[*_failures(rated)],
         content={"ranking": ranking(rated)},
     )
 
 
-def failures(rated: Rated) -> Iterator[alarms.Alarm]:
+def _failures(rated: Rated) -> Iterator[alarms.Alarm]:
     return alarms.failures(sum(n for cause, n in rated.left_out.items() if cause.startswith("failed")), "here", None)
 
 
-def headlines(rated: Rated) -> dict[str, str]:
+def _headlines(rated: Rated) -> dict[str, str]:
     best = rated.ranking[0]
     lead = {True: ", clear of the next", False: ", not clear of the next", None: ""}[best.above_next]
     return {f"First{lead}": shortened(best.name, 40), "Agents": f"{len(rated.ranking):,}", "Method": rated.method}
@@ -49,7 +57,8 @@ def ranking(rated: Rated) -> dict[str, Any]:
 
 def _head_to_head(rated: Rated) -> dict[str, Any] | None:
     met = rated.head_to_head
-    if not (cells := [cell for row in met.values() for cell in row.values()]):
+    cells = [cell for row in met.values() for cell in row.values()]
+    if not cells:
         return None
     payoffs, widest = cells[0].games is None, max(abs(cell.score) for cell in cells) or 1
     rows = {name: [(cell, cell and _shade(cell, widest)) for cell in map(row.get, met)] for name, row in met.items()}
@@ -61,3 +70,36 @@ def _shade(record: Record, widest_payoff: float) -> int:
     if record.games is None:
         return round(_SHADES * record.score / widest_payoff)
     return round(_SHADES * (2 * record.score - 1) * record.games / (record.games + 2))
+
+
+def arena_page(folder: ArenaFolder, seed: int, rated: Rated | None = None) -> Page:
+    manifest, rated = folder.manifest(), rated or rate(folder.path)
+    results = cast(Results, folder.results())  # or it could not have been rated
+    played = int(results.ids("game", "group", "episode").max()) + 1
+    return Page(
+        kind="arena",
+        title=folder.path.resolve().name,
+        summary=f"Read as: {rated.format}.",
+        facts=_headlines(rated) | {f"Games, of {manifest.budget:,}": f"{played:,}"},
+        alarms=[*_problems(results, played)],
+        content={"ranking": ranking(rated), "viewer": _viewer(folder, seed)},
+    )
+
+
+def _problems(results: Results, played: int) -> Iterator[alarms.Alarm]:
+    shares = {policy: own.invalid_rate() for policy, own in results.split("policy").items()}
+    yield from alarms.invalid_actions(shares, "here")
+    failed = results.take(results["outcome"] == "failed")
+    cause = Counter(failed["reason"]).most_common(1)[0][0] if len(failed) and "reason" in failed else None
+    yield from alarms.failures(results.outcomes().get("failed", 0), f"of {played:,}", cause)
+
+
+def _viewer(folder: ArenaFolder, seed: int) -> dict[str, Any] | None:
+    files = folder.step_files()
+    places = np.linspace(0, len(files) - 1, min(_BATCHES_READ, len(files))).round().astype(int)
+    parts = [steps for steps in (Steps.read(files[place]) for place in places) if len(steps)]
+    if not parts:
+        return None
+    steps = Steps.joined(parts)
+    source = f"From {len(places)} of the arena's {len(files):,} batches." if len(places) < len(files) else ""
+    return viewer([CreditedEpisodes(Episodes(steps), credits(steps))], seed, source)

@@ -12,17 +12,18 @@ from sparring.stats import Figure
 from sparring.tables.schema import ROW_NUMBER
 from sparring.tables.table import Table, first_rows
 
-_AGENTS_SHOWN, _SITUATIONS_SHOWN, _MOVES_SHOWN, _LEVELS_SHOWN = 4, 6, 10, 8
+_AGENTS_SHOWN, _SITUATIONS_SHOWN, _ACTIONS_SHOWN, _LEVELS_SHOWN = 4, 6, 10, 8
 
 
 def reward_section(run: Run) -> dict[str, Any] | None:
     if not run.reward.exists():
         return None
     table, about = run.read_reward()
-    counts = np.bincount(action := table.ids("action"), table["chosen"])
-    shown = np.sort(np.argsort(-counts, kind="stable")[:_MOVES_SHOWN])
+    action = table.ids("action")
+    counts = np.bincount(action, table["chosen"])
+    shown = np.sort(np.argsort(-counts, kind="stable")[:_ACTIONS_SHOWN])
     actions, agents = table["action"][first_rows(action)[shown]].tolist(), [*dict.fromkeys(table["agent"])]
-    charts = {"By move, in the demonstrated situations": _by_move(table, actions)}
+    charts = {"By action, in the demonstrated situations": _by_action(table, actions)}
     if "logged_reward" in table and np.nanmin(table["logged_reward"]) < np.nanmax(table["logged_reward"]):
         charts["By the data's own rewards, which training never read"] = _by_logged(table)
     weights = [row | {"figure": _interval(row)} for row in about["weights"]]
@@ -31,7 +32,7 @@ def reward_section(run: Run) -> dict[str, Any] | None:
         "weights": weights,
         "axis": axis_of((row["figure"] for row in weights if row["figure"]), 0),
         "charts": [(title, figures, axis_of(figures.values(), 0)) for title, figures in charts.items()],
-        "moves": actions,
+        "actions": actions,
         "situations": [row for a in agents[:_AGENTS_SHOWN] for row in _commonest(table.take(table["agent"] == a))],
     }
 
@@ -40,20 +41,21 @@ def _interval(row: Mapping[str, Any]) -> Figure | None:
     return None if row["stderr"] is None else Figure.normal(row["weight"], row["stderr"])
 
 
-def _by_move(table: Table, actions: Sequence[str]) -> dict[str, Figure]:
-    action, made = table["action"], table["chosen"] > 0
-    return {
-        f"{shortened(move)}, {where}": _spread(table, kept)
-        for move in actions
-        for where, rows in (("where made", made), ("where never made", ~made))
-        if (kept := rows & (action == move)).any()
+def _by_action(table: Table, actions: Sequence[str]) -> dict[str, Figure]:
+    column, taken = table["action"], table["chosen"] > 0
+    selections = {
+        f"{shortened(action)}, {where}": rows & (column == action)
+        for action in actions
+        for where, rows in (("where taken", taken), ("where never taken", ~taken))
     }
+    return {label: _spread(table, rows) for label, rows in selections.items() if rows.any()}
 
 
 def _by_logged(table: Table) -> dict[str, Figure]:
     """The actions that were made, in equal ranges of logged reward, each named by its mean."""
     logged = table["logged_reward"]
-    level = np.rint((logged - (low := np.nanmin(logged))) / (np.nanmax(logged) - low) * (_LEVELS_SHOWN - 1))
+    low, high = np.nanmin(logged), np.nanmax(logged)
+    level = np.rint((logged - low) / (high - low) * (_LEVELS_SHOWN - 1))
     groups = [level == value for value in np.unique(level[np.isfinite(level)])]
     return {f"logged {logged[rows].mean():.3g}": _spread(table, rows) for rows in groups}
 
@@ -65,8 +67,9 @@ def _spread(table: Table, rows: Any) -> Figure:
 
 
 def _commonest(table: Table) -> list[dict[str, Any]]:
-    """Each with its `cells` by move, whose `shade` runs from 0 for the lowest reward there to 1 for the highest."""
-    first, found = first_rows(situation := table.ids(ROW_NUMBER)), []
+    """The commonest states, with `cells` by action, whose `shade` runs from 0 (lowest reward) to 1 (highest)."""
+    situation = table.ids(ROW_NUMBER)
+    first, found = first_rows(situation), []
     for index in np.argsort(-table["visits"][first], kind="stable")[:_SITUATIONS_SHOWN]:
         own = table.take(situation == index)
         rows = own.with_columns({"shade": (own["reward"] - own["reward"].min()) / (np.ptp(own["reward"]) or 1)}).rows()

@@ -11,14 +11,13 @@ import tomli_w
 from sparring.core.errors import SparringError, cause_of
 from sparring.games import Game
 from sparring.report import alarms
-from sparring.report.credits import credits
 from sparring.report.episodes import Episodes
 from sparring.report.metrics import Rows, logged_numbers, metric_charts
 from sparring.report.page import Page
 from sparring.report.reward import reward_section
 from sparring.report.strategy import solvable_games, strategies
 from sparring.report.text import counted, number, shortened
-from sparring.report.viewer import Batch, viewer
+from sparring.report.viewer import CreditedEpisodes, credits, viewer
 from sparring.runs import Run
 from sparring.tables import Steps
 
@@ -27,7 +26,7 @@ _TRIES = 3
 
 
 def write_report(run: Run, trained_on: Sequence[Game]) -> None:
-    """At the end of training, which has saved all else, and must not be lost for the sake of a page."""
+    """Write a run's report when training ends. A fault in it is only a warning, as the run is saved."""
     try:
         _page(run, trained_on, seed=0).refresh(run.report)
     except Exception as error:
@@ -44,14 +43,14 @@ def run_so_far(run: Run, seed: int) -> Page:
 
 def _page(run: Run, games: Sequence[Game], seed: int) -> Page:
     config, rows, unread = run.config(), logged_numbers(run), list[alarms.Alarm]()
-    batches = _settled(lambda: _batches(run, config), unread) or {}
-    best = _settled(lambda: (best := run.best()) and str(best.update), unread)
+    batches = _retried(lambda: _batches(run, config), unread) or {}
+    best = _retried(run.best, unread)
     cause = next(filter(None, (batch.episodes.commonest_error() for batch in batches.values())), None)
-    source = f"From update{'s' * (len(batches) > 1)} {' and '.join(map(str, batches))}."
+    source = f"From update{'s' if len(batches) > 1 else ''} {' and '.join(map(str, batches))}."
     content = {
         "charts": metric_charts(rows),
-        "strategies": _settled(lambda: strategies(run, games), unread) or [],
-        "reward": _settled(lambda: reward_section(run), unread),
+        "strategies": _retried(lambda: strategies(run, games), unread) or [],
+        "reward": _retried(lambda: reward_section(run), unread),
         "viewer": viewer([*batches.values()], seed, source) if batches else None,
         "config": tomli_w.dumps(config).splitlines(),
     }
@@ -59,13 +58,13 @@ def _page(run: Run, games: Sequence[Game], seed: int) -> Page:
         kind="run",
         title=run.path.resolve().name,
         summary=_summary(config, rows),
-        facts=_headlines(config, rows) | ({"Best checkpoint": best} if best else {}),
+        facts=_headlines(config, rows) | ({"Best checkpoint": str(best.update)} if best else {}),
         alarms=[*alarms.of_training(rows, config, cause), *dict.fromkeys(unread)],
         content=content,
     )
 
 
-def _settled(read: Callable[[], _Part], unread: list[alarms.Alarm]) -> _Part | None:
+def _retried(read: Callable[[], _Part], unread: list[alarms.Alarm]) -> _Part | None:
     """Training deletes old files as it goes, so a read that fails is tried again. Damage costs only one part."""
     for _ in range(_TRIES - 1):
         with suppress(SparringError):
@@ -77,13 +76,17 @@ def _settled(read: Callable[[], _Part], unread: list[alarms.Alarm]) -> _Part | N
         return None
 
 
-def _batches(run: Run, config: Mapping[str, Any]) -> dict[int, Batch]:
+def _batches(run: Run, config: Mapping[str, Any]) -> dict[int, CreditedEpisodes]:
     """The first and the last that are stored, by their update."""
     files, learner = run.step_files(), config.get("learner")
     # Where every role has its own learner, a resume writes the unused default here, as a bare name.
     estimator = _kind(learner.get("estimator", learner)) if isinstance(learner, dict) else "each role's learner"
     tables = {int(file.stem): Steps.read(file) for file in dict.fromkeys(files[:1] + files[-1:])}
-    return {update: Batch(Episodes(steps), credits(steps, estimator)) for update, steps in tables.items() if len(steps)}
+    return {
+        update: CreditedEpisodes(Episodes(steps), credits(steps, estimator))
+        for update, steps in tables.items()
+        if len(steps)
+    }
 
 
 def _summary(config: Mapping[str, Any], rows: Rows) -> str:
@@ -91,7 +94,7 @@ def _summary(config: Mapping[str, Any], rows: Rows) -> str:
     who = policy.get("model") or _kind(policy) or " and ".join(config.get("roles", ()))
     where = ", ".join(map(_kind, games if isinstance(games, list) else [games])) or "its data"
     batch = f", {counted(config['episodes'], 'episode')} in each update" if rows and "decisions" in rows[-1] else ""
-    segment = f", {config['segment']} ticks at a time" if config.get("segment") else ""
+    segment = f", {config['segment']} steps at a time" if config.get("segment") else ""
     return f"{who} on {where}{batch}{segment}, seed {config['seed']}."
 
 
@@ -101,7 +104,8 @@ def _kind(spec: Any) -> str:
 
 def _headlines(config: Mapping[str, Any], rows: Rows) -> dict[str, str]:
     facts, done = {}, rows[-1]["update"] if rows else 0
-    if scored := [row for row in rows if "score" in row]:
+    scored = [row for row in rows if "score" in row]
+    if scored:
         first, last = scored[0], scored[-1]
         name = "exploitability" if all(row.get("exploitability") == -row["score"] for row in scored) else "score"
         facts[f"{name.capitalize()}, from {number(round(first[name], 4))}"] = number(last[name])

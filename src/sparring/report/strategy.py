@@ -16,19 +16,20 @@ from sparring.policies import load_policy
 from sparring.policies.tabular import Strategy
 from sparring.runs import Run
 
-_SITUATIONS_SHOWN, _MOVES_SHOWN = 24, 12
+_SITUATIONS_SHOWN, _ACTIONS_SHOWN = 24, 12
 
 
 def strategies(run: Run, games: Sequence[Game]) -> list[dict[str, Any]]:
-    """For each game that was judged exactly. One that is not among `games` goes without its equilibrium."""
+    """The strategy in each game that was evaluated exactly, with an equilibrium if it is among `games`."""
     if not run.checkpoints() or not (saved := run.checkpoint().strategies).exists():
         return []
     config, by_name = run.config(), {name_of(game): game for game in games}
     trained = {agent: role["train"] for role in config.get("roles", {}).values() for agent in role["agents"]}
     found = []
     for name, strategy in read_json(saved)["games"].items():
-        cast = npcs_of(game) if (game := by_name.get(name)) else {}
-        learnt = {agent: own for agent, own in strategy.items() if trained.get(agent, agent not in cast)}
+        game = by_name.get(name)
+        npcs = npcs_of(game) if game else {}
+        learnt = {agent: own for agent, own in strategy.items() if trained.get(agent, agent not in npcs)}
         found.append({"game": name} | _side_by_side(learnt, _equilibrium(game) if game else {}))
     return found
 
@@ -44,15 +45,20 @@ def solvable_games(config: Mapping[str, Any]) -> Iterator[Game]:
 
 
 def _side_by_side(learnt: Strategy, equilibrium: Strategy) -> dict[str, Any]:
-    """The earliest situations, which have the shortest observations and the most moves."""
+    """The earliest situations, which have the shortest observations and the most actions."""
     situations = [(agent, seen) for agent, rows in learnt.items() for seen in rows]
-    situations.sort(key=lambda key: (len(key[1]) // 20, -len(learnt[key[0]][key[1]]), key[0]))
+
+    def lateness(situation: tuple[str, str]) -> tuple[int, int, str]:
+        agent, seen = situation
+        return len(seen) // 20, -len(learnt[agent][seen]), agent
+
+    situations.sort(key=lateness)
     rows = []
     for agent, seen in sorted(situations[:_SITUATIONS_SHOWN]):
         own, solved = learnt[agent][seen], equilibrium.get(agent, {}).get(seen, {})
-        likeliest = set(sorted(own, key=own.__getitem__, reverse=True)[:_MOVES_SHOWN])
+        likeliest = set(sorted(own, key=own.__getitem__, reverse=True)[:_ACTIONS_SHOWN])
         actions = [(action, chance, solved.get(action, 0)) for action, chance in own.items() if action in likeliest]
-        rows.append({"agent": agent, "observation": seen, "moves": actions, "more": len(own) - len(actions)})
+        rows.append({"agent": agent, "observation": seen, "actions": actions, "more": len(own) - len(actions)})
     return {"rows": rows, "total": len(situations), "solved": bool(equilibrium)}
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 
 def number(value: float | None, digits: int = 3) -> str:
-    """With so many significant digits, but with all those before the point."""
+    """A number with so many significant digits, but with all those before the point."""
     if value is None:
         return ""
     return f"{value:,.0f}" if 10 ** (digits - 1) <= abs(value) < 1e15 else f"{value:z.{digits}g}"
@@ -15,8 +15,9 @@ def counted(count: float, noun: str) -> str:
 
 
 def shortened(value: Any, most: int = 80) -> str:
-    """Without its middle, as a reply's answer is at its end. Where there is room, it says how much is gone."""
-    if len(text := str(value)) <= most:
+    """Text without its middle, as a reply's answer is at its end. Where there is room, it says how much is gone."""
+    text = str(value)
+    if len(text) <= most:
         return text
     half = most // 2
     gap = f"\n[… {len(text) - 2 * half:,} characters left out …]\n" if most > 200 else "…"

@@ -1,4 +1,4 @@
-"""Signs that an episode is worth reading, found without a model.
+"""Triage: heuristic signals that an episode is worth reading, such as loops, tool errors and complaints.
 
 "Signals", arXiv:2604.00356. The loops, stagnation and quality follow its implementation in katanemo/plano. The phrases
 are our own and are matched exactly, and so is our reading of a step table: the observation after a call is its result,
@@ -15,13 +15,12 @@ from typing import Any, NamedTuple
 
 from sparring.games.messages import call_from_json
 
-# The English that triage looks for, by the name of its signal.
-
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
     return re.compile(rf"\b(?:{'|'.join(patterns)})(?!\w)".replace("'", "['\N{RIGHT SINGLE QUOTATION MARK}]?"), re.I)
 
 
+# The English that triage looks for, by the name of its signal.
 OF_RESULTS = {  # a result gives the first that fits
     "outage": _any_of(
         r"rate.?limit(?:ed)?|too many requests|quota exceeded|timed out|time-?out ?error",
@@ -63,7 +62,7 @@ Turn = Mapping[str, Any]
 KINDS = {  # of each signal
     **dict.fromkeys(("retry", "drift", "oscillation"), "loop"),
     **dict.fromkeys(("dragging", "repetition"), "stagnation"),
-    **dict.fromkeys(("invalid move", "tool error"), "failure"),
+    **dict.fromkeys(("invalid action", "tool error"), "failure"),
     **dict.fromkeys(("failed", "truncated", "outage"), "exhaustion"),
     **dict.fromkeys(("gave up", "complaint"), "disengagement"),
     "correction": "misalignment",
@@ -78,7 +77,7 @@ _SPEECH = re.compile(r"[.?!]\W*(\s|$)|\n")
 
 
 class Signal(NamedTuple):
-    """`turn` is its place among the episode's turns."""
+    """One finding. `turn` is its place among the episode's turns."""
 
     name: str
     turn: int
@@ -91,7 +90,7 @@ class Call(NamedTuple):
 
 
 class Triaged(NamedTuple):
-    """`points` has what each kind of signal adds to the quality, which starts at 50 and stays within 0 and 100."""
+    """An episode's signals, and what each kind adds to its quality, which starts at 50 and stays within 0 and 100."""
 
     signals: list[Signal]
     points: dict[str, int]
@@ -101,7 +100,8 @@ def triage(turns: Sequence[Turn]) -> Triaged:
     signals, user_turns, by_agent = list[Signal](), 0, dict[Any, list[int]]()
     for place, turn in enumerate(turns):
         by_agent.setdefault(turn.get("agent"), []).append(place)
-        signals += [Signal("invalid move", place)] if turn.get("invalid") else []
+        if turn.get("invalid"):
+            signals.append(Signal("invalid action", place))
     for name in ("failed", "truncated"):  # each agent's last row may say so
         signals += [Signal(name, place) for place, turn in enumerate(turns) if turn.get(name)][-1:]
     for agent, places in by_agent.items():
@@ -132,7 +132,7 @@ def _of_agent(turns: Mapping[int, Turn]) -> tuple[list[Signal], int]:
 
 
 def _calls(action: str, turn: int) -> list[Call]:
-    """Tool calls, tagged or written as in Python. Of a bare move, the first word is the tool. Speech has none."""
+    """Tool calls, tagged or written as in Python. Of a bare action, the first word is the tool. Speech has none."""
     if "<tool_call>" in action:
         tagged = map(call_from_json, re.findall(r"<tool_call>(.*?)(?:</tool_call>|\Z)", action, re.DOTALL))
         return [Call(call.name, json.dumps(call.arguments, sort_keys=True), turn) for call in tagged]
@@ -194,7 +194,7 @@ def _points(signals: Sequence[Signal], user_turns: int) -> dict[str, int]:
             "loop": -5 * count,
             "failure": -8 * count,
             "exhaustion": -3 * count,
-            "misalignment": -15 * (count > 0.3 * user_turns),
+            "misalignment": -15 if count > 0.3 * user_turns else 0,
             "stagnation": FATAL if severity[kind] == 3 else -8 * severity[kind] * (count > 2),
             "disengagement": FATAL if severity[kind] == 3 else -10 * severity[kind],
             "satisfaction": (12, 16, 19)[min(count, 3) - 1],

@@ -1,27 +1,79 @@
-"""What the episode viewer is given: the episodes most worth reading, and others at random, within a page's size."""
+"""The episode viewer's data: the episodes most worth reading and some at random, with each estimator's advantages."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import zip_longest
 from math import isfinite
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from sparring.report.credits import WITHIN_GROUPS, Credit
+from sparring.core import registry
+from sparring.core.errors import SparringError
+from sparring.credit.estimator import run
 from sparring.report.episodes import MOST_CHARACTERS, MOST_TURNS, TEXTS, Episodes
 from sparring.report.page import as_json
 from sparring.report.text import counted, shortened
 from sparring.report.triage import KINDS, Triaged, triage
+from sparring.tables import Steps
+from sparring.tables.table import Floats
 
 _READ, _WORK = 2000, 60_000  # the episodes that triage reads, and how many short turns they may be worth
 _SHOWN, _BYTES = 300, 4_000_000
 _EPISODE_CHARACTERS = 200_000
 _TEXTS = ("before", *TEXTS, "after")
+RECORDED = "recorded"
+ESTIMATORS = {  # only ours, as a folder or a log must not get to name code
+    "grpo": "The z-score of the episode's return in its group. All of an agent's turns get the same.",
+    "rloo": "The episode's return, minus the mean of the others in its group.",
+    "mars": "The reward from this turn on, minus this agent's mean.",
+    "gigpo": "The episode's advantage, plus this turn against others in the group that saw the same.",
+    "state-baseline": "The reward from this turn on, minus the mean of other episodes that saw the same.",
+    "gae": "The critic's TD errors from this turn on.",
+    "reinforce": "The reward from this turn on, with no baseline.",
+}
+
+WITHIN_GROUPS = ("grpo", "rloo", "gigpo")
 
 
-class Batch(NamedTuple):
+class Credit(NamedTuple):
+    """One estimator's advantages. `values` has one for each row, which is NaN where there is none."""
+
+    meaning: str
+    values: Floats
+
+    @property
+    def scale(self) -> float:
+        """The size that gets the full colour. The largest would leave all others pale."""
+        sizes = np.abs(self.values[np.isfinite(self.values) & (self.values != 0)])
+        return float(np.quantile(sizes, 0.95)) if len(sizes) else 0.0
+
+
+def credits(steps: Steps, recorded_by: str = "") -> dict[str, Credit]:
+    """The table's own advantages, and those of each estimator that its columns allow, before any sampling."""
+    sound, found = ~steps.in_failed_episode(), {}
+    column = next((name for name in ("advantage", "original_advantage") if has_numbers(steps, name)), None)
+    if column:
+        trained = steps.flag("trained") if "trained" in steps else True
+        meaning = f"What training used: {recorded_by}." if recorded_by else f"The table's own column {column}."
+        found[RECORDED] = Credit(meaning, np.where(sound & trained, steps[column].astype(float), np.nan))
+    for name, meaning in ESTIMATORS.items():
+        with suppress(SparringError), np.errstate(all="ignore"):
+            advantages = run(registry.build("estimator", name), steps)["advantage"]
+            found[name] = Credit(meaning, np.where(sound, advantages, np.nan))
+    return found
+
+
+def has_numbers(steps: Steps, column: str) -> bool:
+    kind = steps.arrow[column].type if column in steps else pa.null()
+    numeric = pa.types.is_floating(kind) or pa.types.is_integer(kind)
+    return numeric and bool(np.isfinite(steps[column].astype(float)).any())
+
+
+class CreditedEpisodes(NamedTuple):
     """Episodes whose advantages were computed together."""
 
     episodes: Episodes
@@ -29,14 +81,14 @@ class Batch(NamedTuple):
 
 
 class _Candidate(NamedTuple):
-    batch: Batch
+    batch: CreditedEpisodes
     number: int
     turns: list[dict[str, Any]]
     triaged: Triaged
 
 
-def viewer(batches: Sequence[Batch], seed: int, source: str = "") -> dict[str, Any]:
-    """`source` says which episodes the batches are, if not all that there were."""
+def viewer(batches: Sequence[CreditedEpisodes], seed: int, source: str = "") -> dict[str, Any]:
+    """The viewer's data. `source` says which episodes the batches are, if not all that there were."""
     pools = [_candidates(batch, seed, len(batches)) for batch in batches]
     pool = [candidate for some in zip_longest(*pools) for candidate in some if candidate]
     muted = _normal_play(pool)
@@ -55,14 +107,14 @@ def viewer(batches: Sequence[Batch], seed: int, source: str = "") -> dict[str, A
     }
 
 
-def _candidates(batch: Batch, seed: int, batches: int) -> list[_Candidate]:
+def _candidates(batch: CreditedEpisodes, seed: int, batches: int) -> list[_Candidate]:
     numbers = batch.episodes.sample(seed, _READ // batches, _WORK // batches)
     each = zip(numbers.tolist(), batch.episodes.turns(numbers), strict=True)
     return [_Candidate(batch, number, turns, triage(turns)) for number, turns in each]
 
 
 def _normal_play(pool: Sequence[_Candidate]) -> list[str]:
-    """Repeating oneself is no fault where most episodes do it, or where moves are single words, such as `call`."""
+    """Repeating oneself is no fault where most episodes do it, or where actions are single words, such as `call`."""
     counts = Counter(kind for candidate in pool for kind in candidate.triaged.points)
     usual = {kind for kind in ("loop", "stagnation") if counts[kind] > max(len(pool) / 2, 4)}
     actions = (turn.get("action") or turn.get("response", "") for candidate in pool for turn in candidate.turns)
@@ -87,7 +139,8 @@ def _fitting(chosen: Sequence[_Candidate], estimators: Sequence[str]) -> Iterato
     left = _BYTES
     for candidate in chosen:
         episode = _episode(candidate, estimators)
-        if (size := len(as_json(episode).encode(errors="replace"))) <= left:
+        size = len(as_json(episode).encode(errors="replace"))
+        if size <= left:
             left -= size
             yield episode
 
@@ -98,13 +151,13 @@ def _episode(candidate: _Candidate, estimators: Sequence[str]) -> dict[str, Any]
     rows = [turn["row"] for turn in turns]
     sizes = [len(turn[name]) for turn in turns for name in _TEXTS if name in turn]
     most = _EPISODE_CHARACTERS // len(sizes) if sum(sizes) > _EPISODE_CHARACTERS else None
-    seats = {turn.get("agent", ""): turn for turn in turns}
+    players = {turn.get("agent", ""): turn for turn in turns}
     return {
         **{name: turns[0][name] for name in ("episode", "group", "game", "task", "update") if name in turns[0]},
         "length": int(episodes.lengths[candidate.number]),
         "failed": bool(episodes.failed[candidate.number]),
-        "seats": [_seat(episodes, turn) for turn in seats.values()],
-        "turns": [_turn(turn, [*seats].index(turn.get("agent", "")), most) for turn in turns],
+        "players": [_player(episodes, turn) for turn in players.values()],
+        "turns": [_turn(turn, [*players].index(turn.get("agent", "")), most) for turn in turns],
         "rewards": _rounded(episodes.rewards[rows]),
         "advantages": [_rounded(credits[name].values[rows]) for name in estimators],
         "signals": candidate.triaged.signals,
@@ -122,7 +175,7 @@ def _with_context(episodes: Episodes, turns: Sequence[dict[str, Any]]) -> list[d
     return turns
 
 
-def _seat(episodes: Episodes, turn: Mapping[str, Any]) -> dict[str, Any]:
+def _player(episodes: Episodes, turn: Mapping[str, Any]) -> dict[str, Any]:
     trajectory = episodes.trajectory[turn["row"]]
     own, mean, peers = _rounded([values[trajectory] for values in (episodes.returns, *episodes.peers)])
     return {
@@ -134,11 +187,11 @@ def _seat(episodes: Episodes, turn: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _turn(turn: Mapping[str, Any], seat: int, most: int | None) -> dict[str, Any]:
+def _turn(turn: Mapping[str, Any], player: int, most: int | None) -> dict[str, Any]:
     texts = {name: turn[name] for name in _TEXTS if name in turn}
     if texts.get("response") == texts.get("action"):
         texts.pop("response", None)
-    return {"seat": seat} | {name: shortened(text, most) if most else text for name, text in texts.items()}
+    return {"player": player} | {name: shortened(text, most) if most else text for name, text in texts.items()}
 
 
 def _rounded(values: Any) -> list[float | None]:
@@ -146,7 +199,7 @@ def _rounded(values: Any) -> list[float | None]:
 
 
 def _sampling_note(
-    batches: Sequence[Batch], read: int, shown: Sequence[Mapping[str, Any]], muted: Sequence[str]
+    batches: Sequence[CreditedEpisodes], read: int, shown: Sequence[Mapping[str, Any]], muted: Sequence[str]
 ) -> str:
     total, rows = sum(len(batch.episodes) for batch in batches), sum(len(batch.episodes.steps) for batch in batches)
     notes = [f"All {counted(total, 'episode')}." if total > 1 else "One episode."]

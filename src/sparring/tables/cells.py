@@ -1,4 +1,4 @@
-"""Columns of text read as numbers, flags or lists, in the spellings that people and spreadsheets use."""
+"""Parses columns of text as numbers, flags or lists, and holds values of mixed shapes as JSON."""
 
 import ast
 import json
@@ -80,9 +80,10 @@ def _holds_exactly(column: Array, values: Sequence[Any]) -> bool:
     """
     if "struct<" not in str(column.type):  # beside lists, it would take text for a list of letters
         return not pa.types.is_list(column.type) or not any(isinstance(value, str) for value in values)
+    stored = (scalar.as_py() for scalar in column)
     return "struct<>" not in str(column.type) and all(
-        _dumped(stored := scalar.as_py()) == _dumped(value) and stored == _without_nulls(stored)
-        for scalar, value in zip(column, values, strict=True)
+        _dumped(held) == _dumped(value) and held == _without_nulls(held)
+        for held, value in zip(stored, values, strict=True)
     )
 
 
@@ -99,7 +100,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _dumped(value: Any) -> str:
-    """Frames hold lists as NumPy's arrays."""
+    """A value as JSON. Frames hold lists as NumPy's arrays."""
     return json.dumps(value, ensure_ascii=False, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
 
 
@@ -110,7 +111,7 @@ def as_json(values: Iterable[Any]) -> Array:
 
 
 def plain_typed(column: Array) -> Array:
-    """Few of Arrow's functions take the categories of pandas or string views."""
+    """A column without dictionary encoding or string views, which few of Arrow's functions take."""
     if pa.types.is_dictionary(column.type):
         values = column.combine_chunks()
         column = plain_typed(values.dictionary).take(values.indices)
@@ -170,10 +171,11 @@ def _parsed(name: str, column: Array, decimal: str | None) -> Array:
             "all with the same decimal mark. Correct it."
         )
     if len(readings) == 1:
-        return readings.popitem()[1]
-    # Other columns can vouch for a decimal mark, but not for a thousands mark: 1,234 stays doubtful beside 0.5.
-    doubtful = _misfits(text, {".": "^[^,]*$", ",": "^[^.]*$", None: "^[^.,]*$"}[decimal])
-    for row in doubtful[:1]:
+        return next(iter(readings.values()))
+    # Other columns can vouch for a decimal mark, but not for a thousands mark: 1,234 stays ambiguous beside 0.5.
+    ambiguous = _misfits(text, {".": "^[^,]*$", ",": "^[^.]*$", None: "^[^.,]*$"}[decimal])
+    if len(ambiguous):
+        row = ambiguous[0]
         raise SparringError(
             f"Row {row + 1} has the {name} {_shown(column, row)}, which could be {readings['.'][row].as_py():g} or "
             f"{readings[','][row].as_py():g}. Save the file with decimal points, commas between cells "
@@ -184,7 +186,9 @@ def _parsed(name: str, column: Array, decimal: str | None) -> Array:
 
 def flags(name: str, column: Array) -> Array:
     text = _tidy(as_json(column.to_pylist()) if is_nested(column) else column.cast(pa.string()))
-    for row in _misfits(text, f"^({'|'.join(_TRUE + _FALSE)}|nan)$".replace(".", r"\."))[:1]:
+    misfits = _misfits(text, f"^({'|'.join(_TRUE + _FALSE)}|nan)$".replace(".", r"\."))
+    if len(misfits):
+        row = misfits[0]
         raise SparringError(f"Row {row + 1} has {_shown(column, row)} in the column {name!r}. Write true or false.")
     return pc.if_else(pc.equal(text, "nan"), None, pc.is_in(text, pa.array(_TRUE)))
 
@@ -212,7 +216,7 @@ def decoded(value: Any) -> Any:
 
 
 def lists(name: str, column: Array) -> Array:
-    """Cells that hold JSON."""
+    """Parse a column whose cells hold JSON."""
     values = []
     for row, text in enumerate(column.to_pylist()):
         try:
@@ -227,7 +231,7 @@ def lists(name: str, column: Array) -> Array:
 
 
 def labels(column: Array) -> Array:
-    """Ids. They become integers only if all are plain ones: 7 or 7.0, but not 007 or 7.10."""
+    """Parse a column of ids. They become integers only if all are plain ones: 7 or 7.0, but not 007 or 7.10."""
     text = pc.utf8_trim_whitespace(column)
     if _all_match(text, _INTEGER):
         return text.cast(pa.int64())
@@ -242,7 +246,7 @@ def folded(name: str) -> str:
 
 
 def infer(column: Array, decimal: str | None) -> Array:
-    """A column of which nothing is known. It stays text unless every cell plainly is something else."""
+    """Infer an unknown column's type. It stays text unless every cell plainly is something else."""
     with suppress(SparringError):
         if column.null_count == len(column):
             return pa.nulls(len(column))

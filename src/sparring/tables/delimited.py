@@ -1,4 +1,4 @@
-"""CSV and TSV, as programs and spreadsheets save them."""
+"""Reads and writes CSV and TSV, and finds the header and the notes in a spreadsheet's export."""
 
 import csv
 import io
@@ -43,7 +43,7 @@ class _Row(NamedTuple):
 
 
 def write(table: pa.Table, file: TextIO, separator: str) -> None:
-    """The names of text columns are quoted. Other programs ignore that, and `read` then keeps "4" as text."""
+    """Write a table, with the names of text columns quoted. Others ignore that, and `read` keeps "4" as text."""
     names = [
         '"' + _to_cell(name).replace('"', '""') + '"' if cells.is_text(column) or not _is_bare(name) else _to_cell(name)
         for name, column in zip(table.column_names, table.columns, strict=True)
@@ -217,7 +217,7 @@ def _decimal_mark(columns: list[cells.Array], separator: str) -> str | None:
     """Where commas do not separate the cells, the numbers have to show it."""
     if separator == ",":
         return "."
-    shown = [marks.pop() for column in columns if len(marks := cells.decimal_marks(column)) == 1]
+    shown = [marks.pop() for marks in map(cells.decimal_marks, columns) if len(marks) == 1]
     if len(set(shown)) == 1:
         return shown[0]
     return None if shown or separator == ";" else "."

@@ -61,7 +61,8 @@ def text_of(message: Mapping[str, Any]) -> str:
 
 def media_in(message: Mapping[str, Any]) -> list[str]:
     """The types of its parts that are not text."""
-    parts = content if isinstance(content := message.get("content"), list) else []
+    content = message.get("content")
+    parts = content if isinstance(content, list) else []
     return [part["type"] for part in parts if isinstance(part, Mapping) and _is_media(part.get("type"))]
 
 
@@ -104,9 +105,11 @@ def _read(item: Mapping[str, Any]) -> Iterator[tuple[ChatMessage, bool]]:
 
 
 def _with_role(item: Mapping[str, Any]) -> Iterator[tuple[ChatMessage, bool]]:
-    if not (role := _ROLES.get(str(item["role"]).strip().lower())):
+    role = _ROLES.get(str(item["role"]).strip().lower())
+    if not role:
         raise SparringError(f"has the unknown role {item['role']!r:.40}. Use system, user, assistant or tool.")
-    if "content" not in item and (others := item.keys() & {"text", "parts", "value", "message"}):
+    others = item.keys() & {"text", "parts", "value", "message"}
+    if others and "content" not in item:
         raise SparringError(f"has a message with {min(others)!r} in place of 'content'. Rename it.")
     if role == _CALL:
         calls = decoded(_text(item.get("content")).strip() if isinstance(item.get("content"), str) else item["content"])
@@ -114,7 +117,8 @@ def _with_role(item: Mapping[str, Any]) -> Iterator[tuple[ChatMessage, bool]]:
         yield {**item, "role": "assistant", "content": None, "tool_calls": calls}, True
         return
     message = {**item, "role": role}
-    if calls := decoded(item.get("tool_calls")) or ([item["function_call"]] if item.get("function_call") else None):
+    calls = decoded(item.get("tool_calls")) or ([item["function_call"]] if item.get("function_call") else None)
+    if calls:
         message = _without(message, "function_call") | {"tool_calls": [*map(_call, _as_list(calls))]}
     elif "tool_calls" in message and isinstance(message["tool_calls"], str):
         message["tool_calls"] = None
@@ -129,7 +133,8 @@ def _with_role(item: Mapping[str, Any]) -> Iterator[tuple[ChatMessage, bool]]:
 
 def _error_of(item: Mapping[str, Any]) -> str | None:
     """Inspect keeps what a failing tool told the model apart from its content."""
-    return error.get("message") if isinstance(error := item.get("error"), Mapping) else None
+    error = item.get("error")
+    return error.get("message") if isinstance(error, Mapping) else None
 
 
 def _with_plain_parts(message: ChatMessage) -> Iterator[ChatMessage]:
@@ -179,12 +184,14 @@ def _words(part: Mapping[str, Any]) -> Any:
 
 
 def _call(written: Any) -> dict[str, Any]:
-    match call := decoded(written):
+    call = decoded(written)
+    match call:
         case {"function": {"name": str()}}:
             return dict(call)
         case {"function": str(name)} | {"name": str(name)}:
             arguments = next((call[key] for key in ("arguments", "input", "parameters", "args") if key in call), None)
-            named = {"id": key} if (key := call.get("call_id") or call.get("id")) else {}
+            call_id = call.get("call_id") or call.get("id")
+            named = {"id": call_id} if call_id else {}
             return named | {"type": "function", "function": {"name": name, "arguments": arguments}}
     raise SparringError(f"has the tool call {written!r:.80}, where an object with a 'name' and 'arguments' is needed.")
 

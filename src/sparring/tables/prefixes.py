@@ -142,7 +142,7 @@ def _trajectories(table: pa.Table, decimal: str | None = ".") -> list[dict[int, 
     found: dict[str, dict[int, float]] = {}
     for turn, row in sorted((turn, row) for row, turn in enumerate(turns) if turn is not None):
         found.setdefault(repr([column[row] for column in ids]), {})[row] = turn
-    return [*found.values(), *({row: 0} for row, turn in enumerate(turns) if turn is None)]
+    return [*found.values(), *({row: 0.0} for row, turn in enumerate(turns) if turn is None)]
 
 
 def _split(column: Array, trajectories: Sequence[dict[int, float]]) -> tuple[Array, Array] | None:

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines."""
+"""Reads and writes tables as JSON and JSON Lines."""
 
 import json
 import re
@@ -14,7 +14,7 @@ from sparring.core.limits import NESTING, nests_deeper
 from sparring.tables import cells
 from sparring.tables.messages import is_chat
 
-_BETWEEN = re.compile(r"[\s\ufeff]*")  # joining files leaves byte-order marks inside
+_NEXT_VALUE = re.compile(r"[^\s\ufeff]")  # joining files leaves byte-order marks inside
 _OF_ONE_EPISODE = {"reward", "messages", "traj", "traces", "completion", "conversations"}
 _ROWS_OF_LOGS = ("simulations", "samples")  # of tau2-bench and of Inspect, beside other lists
 
@@ -56,7 +56,8 @@ def from_records(records: Iterable[Any]) -> pa.Table:
 def json_values(text: str) -> Iterator[Any]:
     decoder, position = json.JSONDecoder(object_pairs_hook=without_repeats), 0
     levels = NESTING.value
-    while (gap := _BETWEEN.match(text, position)) and (position := gap.end()) < len(text):
+    while start := _NEXT_VALUE.search(text, position):
+        position = start.start()
         try:
             value, end = decoder.raw_decode(text, position)
             if text.count("[", position, end) + text.count("{", position, end) > levels and nests_deeper(value, levels):
@@ -93,7 +94,8 @@ def unwrapped(value: Any) -> Iterable[Any]:
     if not isinstance(value, dict) or not value:
         return value if isinstance(value, list) else [value]
     for key in _ROWS_OF_LOGS:
-        if isinstance(rows := value.get(key), list) and rows and isinstance(rows[0], dict) and "messages" in rows[0]:
+        rows = value.get(key)
+        if isinstance(rows, list) and rows and isinstance(rows[0], dict) and "messages" in rows[0]:
             return rows
     parts = list(value.values())
     if all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):

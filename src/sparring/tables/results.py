@@ -20,7 +20,7 @@ _OURS = {"game", "group", "episode", "task", "seed", "agent", "policy", "return"
 
 
 class Results(Table):
-    """One row per agent per episode, also for an agent that never moved. No statistic counts a failed episode."""
+    """One row per agent per episode, also for an agent that never acted. No statistic counts a failed episode."""
 
     required = ("episode", "agent", "return")
 
@@ -38,12 +38,12 @@ class Results(Table):
         return {outcome: len(part) for outcome, part in self._by_episode().split("outcome").items()}
 
     def mean_return(self) -> float:
-        """Over all rows, so take one agent's first where they are rivals."""
+        """The mean return over all rows, so select one agent's first where they are rivals."""
         return float(self.sound()["return"].mean())
 
     def return_interval(self) -> Figure:
-        """The mean return over tasks, with an interval that allows for failed episodes at their worst and best."""
-        sound, most = self.sound(), int(np.bincount(self._deals()).max())
+        """The mean return over tasks, with a confidence interval that allows for failed episodes."""
+        sound, most = self.sound(), int(np.bincount(self._task_ids()).max())
         span = self.span()
         figure = mean_of(sound._means(sound["return"].astype(float)).tolist(), most, span)
         if not self.unresolved().any():
@@ -59,7 +59,8 @@ class Results(Table):
         """The worst and the best that a failed episode could have returned: the game's bounds, if it states them."""
         seen = np.unique(self.sound()["return"]).tolist()
         if all(name in self for name in BOUNDS):
-            return min([float(np.nanmin(self[BOUNDS[0]])), *seen]), max([float(np.nanmax(self[BOUNDS[1]])), *seen])
+            worst, best = float(np.nanmin(self["worst_return"])), float(np.nanmax(self["best_return"]))
+            return min([worst, *seen]), max([best, *seen])
         return limits_of(seen, self.span())
 
     def filled(self, missing: float) -> Floats:
@@ -72,7 +73,7 @@ class Results(Table):
         return rows | self.arrow["undecided"].fill_null(False).to_numpy() if "undecided" in self else rows
 
     def standard_error(self) -> float | None:
-        """Of the mean return. A task or a group shares one deal, so it counts once; a single one has no error."""
+        """The standard error of the mean return. A task or a group counts once, and a single one has no error."""
         sound = self.sound()
         means = sound._means(sound["return"])
         return float(means.std(ddof=1) / np.sqrt(len(means))) if len(means) > 1 else None
@@ -86,20 +87,21 @@ class Results(Table):
         """The mean of each of the game's own metrics, over the episodes that have it."""
         episodes = self.sound()._by_episode().arrow
         own = [field.name for field in episodes.schema if field.name not in _OURS and pa.types.is_floating(field.type)]
-        return {name: mean for name in own if (mean := pc.mean(episodes[name]).as_py()) is not None}
+        means = {name: pc.mean(episodes[name]).as_py() for name in own}
+        return {name: mean for name, mean in means.items() if mean is not None}
 
     def usage(self) -> dict[str, float]:
         """Tokens by kind, cost, and replies from a cache, in total. Failed episodes count, as they were paid for."""
-        names = ("input_tokens", "output_tokens", *USAGE, "cached_replies")
-        return {name: total for name in names if (total := self._total(name))}
+        return self._totals("input_tokens", "output_tokens", *USAGE, "cached_replies")
 
     def cut_replies(self) -> dict[str, int]:
         """How many replies were invalid as they reached a token limit, by the setting that holds the limit."""
-        return {limit: total for limit, name in CUT_BY.items() if (total := self._total(name))}
+        totals = self._totals(*CUT_BY.values())
+        return {limit: totals[name] for limit, name in CUT_BY.items() if name in totals}
 
     def reply_counts(self) -> dict[str, int]:
         """How many replies were cut off and how many came from a cache, under their columns' names."""
-        return {name: total for name in (*CUT_BY.values(), "cached_replies") if (total := self._total(name))}
+        return self._totals(*CUT_BY.values(), "cached_replies")
 
     def reasons(self, outcome: str) -> dict[str, int]:
         """How many episodes had this outcome for each reason, the commonest first."""
@@ -108,16 +110,18 @@ class Results(Table):
         episodes = self.take(self["outcome"] == outcome)._by_episode()
         return dict(Counter(filter(None, episodes.arrow["reason"].to_pylist())).most_common())
 
-    def _total(self, column: str) -> Any:
-        return pc.sum(self.arrow[column]).as_py() if column in self else None
+    def _totals(self, *columns: str) -> dict[str, Any]:
+        """The sum of each of these columns, without those that are absent or 0."""
+        totals = {name: pc.sum(self.arrow[name]).as_py() for name in columns if name in self}
+        return {name: total for name, total in totals.items() if total}
 
-    def _deals(self) -> Ints:
+    def _task_ids(self) -> Ints:
         return self.ids(next((name for name in ("task", "group") if name in self), "episode"))
 
     def _means(self, returns: Floats) -> Floats:
-        """For each task or group."""
-        deals = self._deals()
-        return np.bincount(deals, returns) / np.bincount(deals)
+        """The mean return of each task or group."""
+        tasks = self._task_ids()
+        return np.bincount(tasks, returns) / np.bincount(tasks)
 
     def _by_episode(self) -> Self:
         return self.take(first_rows(self.ids("game", "group", "episode")))
@@ -126,7 +130,7 @@ class Results(Table):
 def cut_notes(cut_replies: Mapping[str, int]) -> list[str]:
     """A sentence for each token limit that replies reached."""
     return [
-        f"The token limit `{limit}` cut off {count:,} of the replies, which are invalid moves. Raise it to allow more."
+        f"The token limit `{limit}` cut off {count:,} of the replies, which are invalid. Raise it to allow more."
         for limit, count in cut_replies.items()
         if count
     ]

@@ -1,6 +1,7 @@
 """The schema of the step table: each column's name, type, meaning and provider, and how a file is fitted to it."""
 
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -220,7 +221,6 @@ _COLUMNS = (
         coerced=False,
     ),
     Column("value_target", "number", Provider.ESTIMATOR, "what a critic should have predicted", coerced=False),
-    Column("action_probs", "numbers", Provider.USER, "the policy's probability of each legal action"),
     Column("switch", "flag", Provider.USER, "whether the agent takes a new subgoal"),
     Column("value_high", "number", Provider.USER, "a critic's value before the subgoal is chosen", dense=True),
     Column("value_switch", "number", Provider.USER, "a critic's value before the choice to keep or switch", dense=True),
@@ -267,7 +267,8 @@ def clean(raw: Raw, mapping: Mapping[str, str], needs: Collection[str], *, typed
         if name := _spelling(ours, names):
             found = {ours if key == name else key: value for key, value in found.items()}
     for key, source in mapping.items():
-        if (ours := plain(key) if plain(key) in TYPES else key) in found and source != ours:
+        ours = plain(key) if plain(key) in TYPES else key
+        if ours in found and source != ours:
             found[f"original_{ours}"] = found[ours]
         found[ours] = _mapped(ours, source, theirs, raw), _spelling(source, names) in raw.untyped
     if not typed:
@@ -280,8 +281,9 @@ def clean(raw: Raw, mapping: Mapping[str, str], needs: Collection[str], *, typed
 
 
 def check_distinct(names: Sequence[str]) -> None:
-    for name in {name for name in names if names.count(name) > 1}:
-        raise SparringError(f"There are two columns named {name!r}. Rename one.")
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise SparringError(f"There are two columns named {name!r}. Rename one.")
 
 
 def _as_text_if_json(column: Array) -> Array:
@@ -289,11 +291,12 @@ def _as_text_if_json(column: Array) -> Array:
 
 
 def _check_episodes_apart(table: pa.Table, files: Mapping[Path, int]) -> None:
-    """Files that each count their episodes from 0 would have them merged. With turns, `Steps` notices."""
+    """Refuse shards that reuse episode ids, which would be merged. With turns, `Steps` notices by itself."""
     keys = zip(*(table[name].to_pylist() for name in ("episode", "group") if name in table.column_names), strict=True)
     homes: dict[str, Path] = {}
     for key, file in zip(keys, (file for file, size in files.items() for _ in range(size)), strict=True):
-        if (home := homes.setdefault(repr(key), file)) != file:
+        home = homes.setdefault(repr(key), file)
+        if home != file:
             raise SparringError(
                 f"The episode {key[0]!r} is in both {home} and {file}. If these are two episodes, give them different "
                 "ids. If they are one, add a column 'turn'."
@@ -314,7 +317,7 @@ def _mapped(ours: str, source: str, theirs: Mapping[str, Array], raw: Raw) -> Ar
     if source == ROW_NUMBER:
         return pa.array(np.arange(1, len(raw.table) + 1))
     if "," in source:
-        names = [name for part in source.split(",") if (name := part.strip())] or [""]
+        names = [part.strip() for part in source.split(",") if part.strip()] or [""]
         parts = np.array([_floats(name, _mapped(ours, name, theirs, raw), raw.decimal) for name in names])
         lists = pa.FixedSizeListArray.from_arrays(parts.T.ravel(), len(names), mask=pa.array(np.isnan(parts).all(0)))
         return lists.cast(pa.list_(pa.float64()))
@@ -340,7 +343,8 @@ def _field(ours: str, source: str, theirs: Mapping[str, Array]) -> Array:
 def _flattened(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     """A value and all its fields, each with its dotted path. In CSV an object is text."""
     yield path, value
-    if isinstance(value := cells.decoded(value), dict):
+    value = cells.decoded(value)
+    if isinstance(value, dict):
         for key, inner in value.items():
             yield from _flattened(f"{path}.{key}", inner)
 

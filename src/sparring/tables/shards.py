@@ -92,7 +92,8 @@ def _column(name: str, parts: Sequence[Raw]) -> cells.Array:
     ]
     if len({column.type for column in own}) == 1:
         return pa.chunked_array([chunk for column in own for chunk in column.chunks], own[0].type)
-    values, has_lists = [], any(map(cells.is_nested, own))
+    values: list[Any] = []
+    has_lists = any(map(cells.is_nested, own))
     for part, column in zip(parts, own, strict=True):
         is_json_text = has_lists and name in part.untyped  # as a CSV file holds lists
         values += map(cells.decoded, column.to_pylist()) if is_json_text else cells.unpadded(column)

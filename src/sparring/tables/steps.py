@@ -46,18 +46,15 @@ class Steps(Table):
         if column not in self:
             return np.zeros(len(self), bool)
         values = self.arrow[column]
-        return (
-            (cells.flags(column, values) if cells.is_text(values) else values.cast(pa.bool_()))
-            .fill_null(False)
-            .to_numpy()
-        )
+        flags = cells.flags(column, values) if cells.is_text(values) else values.cast(pa.bool_())
+        return flags.fill_null(False).to_numpy()
 
     def cut_off(self) -> NDArray[np.bool_]:
         """The rows at which an episode was truncated. Where both flags are set, termination wins."""
         return self.flag("truncated") & ~self.flag("terminated")
 
     def in_failed_episode(self) -> NDArray[np.bool_]:
-        """One failed row makes its whole episode missing data."""
+        """The rows of failed episodes. One failed row makes its whole episode missing data."""
         failed = self.flag("failed")
         if not failed.any():
             return failed
@@ -83,8 +80,10 @@ class Steps(Table):
             numbers = values.cast(pa.float64(), safe=False).to_numpy()
         except pa.ArrowException as error:
             raise SparringError(f"The column {column!r} must hold numbers: {error}.") from error
-        for row in np.flatnonzero(~np.isfinite(numbers) & ~self.in_failed_episode()):
-            raise not_finite(int(row), column, values[row].as_py())
+        unfit = ~np.isfinite(numbers) & ~self.in_failed_episode()
+        if unfit.any():
+            row = int(unfit.argmax())
+            raise not_finite(row, column, values[row].as_py())
         if not (pa.types.is_integer(values.type) or pa.types.is_floating(values.type)):
             self.arrow = self.with_columns({column: numbers}).arrow
 
@@ -94,12 +93,12 @@ class BadRow(SparringError):
 
 
 def row_error(steps: Steps, row: Any, fault: str) -> BadRow:
-    """Names the row by its `row_number`, which part of a file's table has from the whole."""
+    """An error about one row, named by its `row_number` in the file if the table has that column."""
     return BadRow(f"Row {steps[ROW_NUMBER][row] if ROW_NUMBER in steps else row + 1} {fault}")
 
 
 def require_actions(steps: Steps) -> None:
     if "action" not in steps:
         raise BadRow(
-            "There is no column 'action', with each row's move. For a column of your own: --column action=NAME."
+            "There is no column 'action', with each row's action. For a column of your own: --column action=NAME."
         )

@@ -88,8 +88,8 @@ def _true_rows(table: pa.Table, decimal: str | None, lines: Sequence[int] | None
             )
     *others, last = texts[0].to_pylist()
     if kept[-1] and last not in others and re.fullmatch(_PLAIN_LABEL, last or ""):
-        doubt = f"{named(len(table) - 1, last.strip())} does not sum up the other rows, so it is read as one of them."
-        logging.getLogger(__name__).warning(doubt)
+        note = f"{named(len(table) - 1, last.strip())} does not sum up the other rows, so it is read as one of them."
+        logging.getLogger(__name__).warning(note)
     return kept
 
 

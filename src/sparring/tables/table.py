@@ -1,4 +1,4 @@
-"""What the step and result tables share: Arrow underneath, NumPy columns on top."""
+"""The base of the step and result tables: an Arrow table whose columns are read as NumPy arrays."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -151,7 +151,9 @@ def first_rows(ids: Ints) -> Ints:
 
 def _number(keys: Ints) -> Ints:
     """Number whole numbers by first appearance. Where they lie close together, a plain array beats hashing."""
-    if not len(keys) or (span := int(keys.max()) - int(low := keys.min()) + 1) > _SPARSEST * len(keys):
+    low, high = (int(keys.min()), int(keys.max())) if len(keys) else (0, 0)
+    span = high - low + 1
+    if span > _SPARSEST * len(keys):
         return pa.array(keys).dictionary_encode().indices.to_numpy().astype(np.int64)
     keys, first = keys - low if low else keys, np.full(span, len(keys))
     np.minimum.at(first, keys, np.arange(len(keys)))

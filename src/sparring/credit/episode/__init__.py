@@ -1,1 +1,1 @@
-"""Estimators that give a whole episode one score."""
+"""Episode-level estimators, whose baseline is taken over whole rollouts."""

@@ -6,14 +6,14 @@ from pydantic.dataclasses import dataclass
 
 from sparring.core.registry import STRICT
 from sparring.credit.estimator import ORDER, Formula
-from sparring.credit.groups import Cohorts
+from sparring.credit.groups import Groups
 from sparring.tables import Steps
 from sparring.tables.table import Floats
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class AAPO(Formula):
-    """GRPO plus a margin over the reference policy, which keeps a signal in constant groups.
+    """GRPO plus the clipped margin over the reference policy's return, so that tied groups keep a signal.
 
         A = z + clip(R - ref_return, lower, upper)
 
@@ -36,8 +36,7 @@ class AAPO(Formula):
         return ("ref_return",)
 
     def advantages(self, steps: Steps) -> Floats:
-        cohorts = Cohorts(steps)
-        margin = cohorts.returns[cohorts.trajectory] - steps["ref_return"]
-        return np.where(cohorts.alone, 0.0, cohorts.z(self.eps))[cohorts.trajectory] + margin.clip(
-            self.lower, self.upper
-        )
+        groups = Groups(steps)
+        margin = groups.returns[groups.trajectory] - steps["ref_return"]
+        z = np.where(groups.alone, 0.0, groups.z(self.eps))[groups.trajectory]
+        return z + margin.clip(self.lower, self.upper)

@@ -5,13 +5,13 @@ from pydantic.dataclasses import dataclass
 from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.estimator import CONSTANT, ORDER
-from sparring.credit.groups import Cohorts, EpisodeFormula, Singleton
+from sparring.credit.groups import EpisodeFormula, Groups, Singleton
 from sparring.tables.table import Floats
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class ADORA(EpisodeFormula):
-    """GRPO, turned down on tasks where success came without longer reasoning.
+    """GRPO, down-weighted on tasks where no successful rollout is longer than the mean failure.
 
         A = z if the longest success is longer than the mean failure, else weight * z
 
@@ -28,8 +28,8 @@ class ADORA(EpisodeFormula):
     eps: PositiveFloat = 1e-6
     singleton: Singleton = "zero"
 
-    def scores(self, cohorts: Cohorts) -> Floats:
-        lengths, success = cohorts.lengths, cohorts.returns > self.success_above
-        longest = maths.highest(np.where(success, lengths, -np.inf), cohorts.cohort)
-        usual = cohorts.mean(lengths, ~success & (lengths < self.length_cap))
-        return cohorts.z(self.eps) * np.where(longest > usual, 1, self.weight)
+    def scores(self, groups: Groups) -> Floats:
+        lengths, success = groups.lengths, groups.returns > self.success_above
+        longest = maths.highest(np.where(success, lengths, -np.inf), groups.group)
+        usual = groups.mean(lengths, ~success & (lengths < self.length_cap))
+        return groups.z(self.eps) * np.where(longest > usual, 1, self.weight)

@@ -9,14 +9,14 @@ from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.columns import check_columns
 from sparring.credit.estimator import CONSTANT, SHIFT, Fraction
-from sparring.credit.groups import Cohorts, EpisodeFormula, Singleton
+from sparring.credit.groups import EpisodeFormula, Groups, Singleton
 from sparring.credit.tokens import Tokens, token_counts
 from sparring.tables.table import Floats
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class CANON(EpisodeFormula):
-    """Splits a group in two by length or entropy, and compares each episode with both halves.
+    """Conditional advantage: splits a group by length or entropy, and uses each half as a baseline.
 
         A = mu * (w * R - w' * mean(R of the other half)) + (1 - mu) * (R - mean(R of its own half))
 
@@ -40,12 +40,12 @@ class CANON(EpisodeFormula):
     def invariances(self) -> Collection[str]:
         return (CONSTANT, SHIFT) if self.alpha == 1 else ()
 
-    def scores(self, cohorts: Cohorts) -> Floats:
-        metric = cohorts.lengths if self.metric == "length" else _mean_entropy(cohorts)
-        high = maths.rank(metric, cohorts.cohort) >= cohorts.size // 2
+    def scores(self, groups: Groups) -> Floats:
+        metric = groups.lengths if self.metric == "length" else _mean_entropy(groups)
+        high = maths.rank(metric, groups.group) >= groups.size // 2
         # Working with centred returns keeps a constant group at exactly 0.
-        centred, level = cohorts.centred, cohorts.returns - cohorts.centred
-        upper, lower = (cohorts.mean(centred, half & ~cohorts.alone) for half in (high, ~high))
+        centred, level = groups.centred, groups.returns - groups.centred
+        upper, lower = (groups.mean(centred, half & ~groups.alone) for half in (high, ~high))
         own, other = np.where(high, upper, lower), np.where(high, lower, upper)
         damped = high == (self.metric == "length")
         w_own, w_other = np.where(damped, self.alpha, 1), np.where(damped, 1, self.alpha)
@@ -53,12 +53,12 @@ class CANON(EpisodeFormula):
         return self.mu * between + (1 - self.mu) * (centred - own)
 
 
-def _mean_entropy(cohorts: Cohorts) -> Floats:
-    steps = cohorts.steps
+def _mean_entropy(groups: Groups) -> Floats:
+    steps = groups.steps
     if "token_entropies" in steps:
         tokens = Tokens(steps, "token_entropies")
         sums = np.bincount(tokens.row, tokens["token_entropies"], len(steps))
     else:
         check_columns(steps, ["entropy"])
         sums = steps["entropy"]
-    return cohorts.total(sums) / np.maximum(cohorts.total(token_counts(steps, "token_entropies")), 1)
+    return groups.total(sums) / np.maximum(groups.total(token_counts(steps, "token_entropies")), 1)

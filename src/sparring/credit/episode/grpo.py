@@ -7,21 +7,21 @@ from pydantic.dataclasses import dataclass
 from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.estimator import Formula, batches
-from sparring.credit.groups import Cohorts, Singleton
+from sparring.credit.groups import Groups, Singleton
 from sparring.tables import Steps
 from sparring.tables.table import Floats
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class GRPO(Formula):
-    """An episode's return against the same seat's other tries at the same deal.
+    """Group-normalised return: the z-score over the rollouts of one prompt and agent.
 
         A = (R - mean(R)) / (std(R) + eps)
 
     Mean and std (ddof 1) count each episode of a group and agent once, so it needs groups of two or more.
 
     Paper: "DeepSeekMath", arXiv:2402.03300.
-    Follows: verl's and TRL's code; keeping seats apart is our own.
+    Follows: verl's and TRL's code; keeping agents apart is our own.
 
     Attributes:
         scale: Whose std divides: the group's, the whole batch's, or none.
@@ -37,10 +37,10 @@ class GRPO(Formula):
     whiten: bool = False
 
     def advantages(self, steps: Steps) -> Floats:
-        cohorts = Cohorts(steps)
-        scores = cohorts.z(self.eps) if self.scale == "group" else cohorts.centred
+        groups = Groups(steps)
+        scores = groups.z(self.eps) if self.scale == "group" else groups.centred
         if self.scale == "batch":
-            spread = maths.deviation(maths.centre(cohorts.returns, cohorts.batch), cohorts.batch)
+            spread = maths.deviation(maths.centre(groups.returns, groups.batch), groups.batch)
             scores = scores / (np.where(spread > 0, spread, 1) + self.eps)
-        scores = np.where(cohorts.alone & (self.singleton == "zero"), 0.0, scores)[cohorts.trajectory]
+        scores = np.where(groups.alone & (self.singleton == "zero"), 0.0, scores)[groups.trajectory]
         return maths.whiten(scores, batches(steps)) if self.whiten else scores

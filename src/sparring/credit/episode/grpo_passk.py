@@ -5,13 +5,13 @@ from pydantic.dataclasses import dataclass
 from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.estimator import Scale
-from sparring.credit.groups import Cohorts, EpisodeFormula
+from sparring.credit.groups import EpisodeFormula, Groups
 from sparring.tables.table import Floats
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class GRPOPassK(EpisodeFormula):
-    """Only the best episode of a group is credited, with its lead over the second.
+    """Pass@k advantage: only a group's best rollout is credited, with its margin over the second best.
 
         A = (best R - second best R) / (std(R) + eps)
 
@@ -24,8 +24,8 @@ class GRPOPassK(EpisodeFormula):
     scale: Scale = "group"
     eps: PositiveFloat = 1e-6
 
-    def scores(self, cohorts: Cohorts) -> Floats:
-        cohorts.require_company("grpo-passk")
-        best = maths.rank(-cohorts.centred, cohorts.cohort) == 0
-        lead = cohorts.centred - maths.highest(np.where(best, -np.inf, cohorts.centred), cohorts.cohort)
-        return np.where(best, lead, 0.0) / (cohorts.std + self.eps if self.scale == "group" else 1)
+    def scores(self, groups: Groups) -> Floats:
+        groups.refuse_singletons("grpo-passk")
+        best = maths.rank(-groups.centred, groups.group) == 0
+        lead = groups.centred - maths.highest(np.where(best, -np.inf, groups.centred), groups.group)
+        return np.where(best, lead, 0.0) / (groups.std + self.eps if self.scale == "group" else 1)

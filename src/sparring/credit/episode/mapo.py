@@ -3,13 +3,13 @@ from pydantic.dataclasses import dataclass
 
 from sparring.core.registry import STRICT
 from sparring.credit.estimator import CONSTANT, ORDER
-from sparring.credit.groups import Cohorts, EpisodeFormula
+from sparring.credit.groups import EpisodeFormula, Groups
 from sparring.tables.table import Floats
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class MAPO(EpisodeFormula):
-    """GRPO, leaning on the relative deviation where a task's outcome is nearly certain.
+    """Mixed advantage: blends GRPO's z-score with the relative deviation, by how certain a task's outcome is.
 
         A = w * z + (1 - w) * (R - mean(R)) / (mean(R) + eps),  w = 4p(1 - p),  p = the share of R = 1
 
@@ -22,9 +22,11 @@ class MAPO(EpisodeFormula):
     claims = (ORDER, CONSTANT)
     eps: PositiveFloat = 1e-6
 
-    def scores(self, cohorts: Cohorts) -> Floats:
-        cohorts.require_company("mapo")
-        cohorts.require_returns("mapo", 0)
-        share = cohorts.mean(cohorts.returns == 1)
-        doubt = 4 * share * (1 - share)
-        return doubt * cohorts.z(self.eps) + (1 - doubt) * cohorts.centred / (cohorts.mean(cohorts.returns) + self.eps)
+    def scores(self, groups: Groups) -> Floats:
+        groups.refuse_singletons("mapo")
+        groups.require_returns("mapo", 0)
+        share = groups.mean(groups.returns == 1)
+        uncertainty = 4 * share * (1 - share)
+        return uncertainty * groups.z(self.eps) + (1 - uncertainty) * groups.centred / (
+            groups.mean(groups.returns) + self.eps
+        )

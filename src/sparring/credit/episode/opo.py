@@ -3,13 +3,13 @@ from pydantic.dataclasses import dataclass
 
 from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.groups import Cohorts, EpisodeFormula, Singleton
+from sparring.credit.groups import EpisodeFormula, Groups, Singleton
 from sparring.tables.table import Floats
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class OPO(EpisodeFormula):
-    """An episode's return less the group's mean, with each episode weighted by its length L.
+    """Optimal reward baseline: the return minus the group's mean return, weighted by each rollout's length L.
 
         A = R - sum(L * R) / sum(L)
 
@@ -19,5 +19,5 @@ class OPO(EpisodeFormula):
 
     singleton: Singleton = "zero"
 
-    def scores(self, cohorts: Cohorts) -> Floats:
-        return np.where(cohorts.alone, cohorts.returns, maths.centre(cohorts.returns, cohorts.cohort, cohorts.lengths))
+    def scores(self, groups: Groups) -> Floats:
+        return np.where(groups.alone, groups.returns, maths.centre(groups.returns, groups.group, groups.lengths))

@@ -5,14 +5,14 @@ from sparring.core.errors import unknown
 from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.estimator import Formula
-from sparring.credit.groups import Cohorts
+from sparring.credit.groups import Groups
 from sparring.tables import Steps
 from sparring.tables.table import Floats, combine, first_rows
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class PublicBaseline(Formula):
-    """An episode's return less one baseline that a whole team shares.
+    """Shared team baseline: the return minus the mean over a group's rollouts and a team's agents.
 
         A = R - mean(R over the group's episodes and the team's agents)
 
@@ -26,12 +26,11 @@ class PublicBaseline(Formula):
     teams: dict[str, str | int] | None = None
 
     def advantages(self, steps: Steps) -> Floats:
-        cohorts, agent = Cohorts(steps), steps.ids("agent")
+        groups, agent = Groups(steps), steps.ids("agent")
         names = [str(name) for name in steps["agent"][first_rows(agent)]] if "agent" in steps else [""]
-        for name in (self.teams or {}).keys() - set(names):
-            if set(names).isdisjoint(self.teams or ()):  # one agent may just not have moved
-                raise unknown("agent in teams:", name, names)
+        if self.teams and self.teams.keys().isdisjoint(names):  # one absent agent may just not have acted
+            raise unknown("agent in teams:", next(iter(self.teams)), names)
         teams = [(self.teams or {}).get(name) for name in names]
         team = np.array([teams.index(other) for other in teams])[agent]
-        pool = combine(steps.ids("policy", "game", "group"), team)[cohorts.first]
-        return maths.centre(cohorts.returns, pool)[cohorts.trajectory]
+        pool = combine(steps.ids("policy", "game", "group"), team)[groups.first]
+        return maths.centre(groups.returns, pool)[groups.trajectory]

@@ -12,7 +12,7 @@ from sparring.tables.table import Floats
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class Reinforce(Formula):
-    """The return from each turn on, with no baseline.
+    """REINFORCE: the reward-to-go, with no baseline.
 
         A_t = G_t
 

@@ -11,7 +11,7 @@ from sparring.tables.table import Floats
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class ReMax(Formula):
-    """The return from each turn on, less that of one greedy rollout of the same task.
+    """Greedy baseline: the reward-to-go minus the return of one greedy rollout of the same task.
 
         A_t = G_t - greedy_return
 

@@ -2,13 +2,13 @@ import numpy as np
 from pydantic.dataclasses import dataclass
 
 from sparring.core.registry import STRICT
-from sparring.credit.groups import Cohorts, EpisodeFormula, Singleton
+from sparring.credit.groups import EpisodeFormula, Groups, Singleton
 from sparring.tables.table import Floats
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class RLOO(EpisodeFormula):
-    """An episode's return less the mean of the others in its group, which is unbiased.
+    """Leave-one-out baseline: the return minus the mean of the group's other rollouts, which is unbiased.
 
         A = R - mean(the other R)
 
@@ -18,5 +18,5 @@ class RLOO(EpisodeFormula):
 
     singleton: Singleton = "zero"
 
-    def scores(self, cohorts: Cohorts) -> Floats:
-        return cohorts.centred * cohorts.size / np.maximum(cohorts.size - 1, 1)
+    def scores(self, groups: Groups) -> Floats:
+        return groups.centred * groups.size / np.maximum(groups.size - 1, 1)

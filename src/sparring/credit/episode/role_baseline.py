@@ -13,11 +13,11 @@ from sparring.tables.table import Floats, first_rows
 
 @dataclass(kw_only=True, config=STRICT)
 class RoleBaseline(Formula):
-    """An episode's return less a running mean per game and seat, kept from call to call.
+    """Role-conditioned advantage: the return minus an exponential moving average for each game and agent.
 
         A_t = gamma^(T-1-t) * (R - b),  and then  b <- decay * b + (1 - decay) * R
 
-    `b` starts at 0, and episodes are taken in table order.
+    `b` starts at 0 and is kept from call to call, and episodes are taken in table order.
 
     Paper: "SPIRAL", arXiv:2506.24119.
     Follows: the authors' code, but keeps rows whose advantage is 0.
@@ -41,13 +41,13 @@ class RoleBaseline(Formula):
         role = steps.ids(*columns)
         names = [json.dumps([str(steps.arrow[c][row]) for c in columns]) for row in first_rows(role)]
         first, returns = first_rows(trajectory), np.bincount(trajectory, steps["reward"])
-        surprise = np.empty(len(returns))
+        advantage = np.empty(len(returns))
         for index in np.argsort(steps.ids("group", "episode")[first], kind="stable"):
             name = names[role[first[index]]]
             baseline = self._baselines.get(name, 0.0)
-            surprise[index] = returns[index] - baseline
+            advantage[index] = returns[index] - baseline
             self._baselines[name] = float(self.decay * baseline + (1 - self.decay) * returns[index])
-        return self.gamma ** Chain.of(steps).backwards().index * surprise[trajectory]
+        return self.gamma ** Chain.of(steps).backwards().index * advantage[trajectory]
 
     def state_dict(self) -> dict[str, float]:
         return dict(self._baselines)

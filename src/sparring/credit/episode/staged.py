@@ -7,13 +7,13 @@ from pydantic.dataclasses import dataclass
 from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.estimator import CONSTANT, ORDER, Fraction, pools
-from sparring.credit.groups import Cohorts, EpisodeFormula
+from sparring.credit.groups import EpisodeFormula, Groups
 from sparring.tables.table import Floats
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class Staged(EpisodeFormula):
-    """For groups whose episodes start from different prefixes of one search tree.
+    """Prefix-conditioned baseline, for groups whose rollouts start from different prefixes of a search tree.
 
         a = R - alpha * V(prefix),  A = a - mean(a)
 
@@ -33,8 +33,8 @@ class Staged(EpisodeFormula):
     def needs(self) -> Collection[str]:
         return ("prefix",)
 
-    def scores(self, cohorts: Cohorts) -> Floats:
-        success = (cohorts.returns > self.success_above).astype(float)
-        rate = maths.mean(success, pools(cohorts.steps, "prefix")[cohorts.first])
+    def scores(self, groups: Groups) -> Floats:
+        success = (groups.returns > self.success_above).astype(float)
+        rate = maths.mean(success, pools(groups.steps, "prefix")[groups.first])
         value = {"expectation": rate, "optimistic": np.ceil(rate), "pessimistic": np.floor(rate)}[self.baseline]
-        return maths.centre(cohorts.returns - self.alpha * value, cohorts.cohort)
+        return maths.centre(groups.returns - self.alpha * value, groups.group)

@@ -1,1 +1,1 @@
-"""Estimators that work on tokens, or on segments between branch points."""
+"""Token-level and segment-level estimators."""

@@ -10,7 +10,7 @@ from pydantic.dataclasses import dataclass
 from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.estimator import CONSTANT, ORDER, Formula
-from sparring.credit.groups import Cohorts
+from sparring.credit.groups import Groups
 from sparring.credit.tokens import Tokens
 from sparring.tables import Steps
 from sparring.tables.table import Floats, combine, first_rows, sum_by
@@ -18,7 +18,7 @@ from sparring.tables.table import Floats, combine, first_rows, sum_by
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class KTAE(Formula):
-    """GRPO, plus a bonus for each token id that goes with success in its group.
+    """Key-token advantage: GRPO plus a bonus for each token id that is associated with success in its group.
 
         A = z + tanh(D * (w_fisher * F + w_info * I) / (w_fisher + w_info) / 2)
 
@@ -45,18 +45,18 @@ class KTAE(Formula):
         return ("tokens",)
 
     def advantages(self, steps: Steps) -> dict[str, Any]:
-        cohorts, tokens = Cohorts(steps), Tokens(steps, "tokens")
-        trajectory = cohorts.trajectory[tokens.row]
-        z = np.where(cohorts.alone, 0.0, cohorts.z(self.eps))[trajectory]
-        word = combine(cohorts.cohort[trajectory], np.unique(tokens["tokens"], return_inverse=True)[1])
+        groups, tokens = Groups(steps), Tokens(steps, "tokens")
+        trajectory = groups.trajectory[tokens.row]
+        z = np.where(groups.alone, 0.0, groups.z(self.eps))[trajectory]
+        word = combine(groups.group[trajectory], np.unique(tokens["tokens"], return_inverse=True)[1])
         first_use = np.bincount(first_rows(combine(word, trajectory)), minlength=len(word))
-        example = trajectory[first_rows(word)]  # [words]: a trajectory in the word's cohort
-        success = cohorts.returns > self.success_above
+        example = trajectory[first_rows(word)]  # [words]: a trajectory in the word's group
+        success = groups.returns > self.success_above
         # Each of these is [2, words]: for the successes, and for the failures.
         sides = np.array([success, ~success], float)
         holding, uses = (np.array([sum_by(word, s[trajectory] * x) for s in sides]) for x in (first_use, 1))
         episodes, lengths = (
-            np.array([maths.total(s * x, cohorts.cohort)[example] for s in sides]) for x in (1, cohorts.lengths)
+            np.array([maths.total(s * x, groups.group)[example] for s in sides]) for x in (1, groups.lengths)
         )
         bonus, mixed = np.zeros(len(example)), (lengths > 0).all(0)
         bonus[mixed] = self._bonus(*(x[:, mixed] for x in (holding, episodes, uses, lengths)))

@@ -19,7 +19,7 @@ Summary = Literal["sum", "mean", "last", "min", "max"]
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class ProgressAdvantage(Formula):
-    """Scores an action with no reward, by how much likelier training has made it.
+    """Implicit process reward: the log-probability ratio of the policy to the reference, which needs no reward.
 
         A_t = beta * (aggregate(the policy's token log-probabilities) - aggregate(the reference's))
 

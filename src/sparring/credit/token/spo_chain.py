@@ -9,14 +9,14 @@ from pydantic.dataclasses import dataclass
 from sparring.core.errors import SparringError
 from sparring.core.registry import STRICT
 from sparring.credit.estimator import ORDER, Formula, Fraction
-from sparring.credit.groups import Cohorts
+from sparring.credit.groups import Groups
 from sparring.credit.tokens import Tokens
 from sparring.tables import Steps
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class SPOChain(Formula):
-    """Cuts an episode before some of its uncertain tokens, and values each cut by fresh rollouts from there.
+    """Segment-level Monte Carlo advantage: fresh rollouts estimate the value before low-probability tokens.
 
         A = V(the next cut, or R at the end) - V(the last cut)
 
@@ -44,10 +44,12 @@ class SPOChain(Formula):
 
     def advantages(self, steps: Steps) -> dict[str, Any]:
         tokens, cut = Tokens(steps, "token_logprobs"), self.cuts(steps)
-        chain, value, chance = tokens.chain, tokens["branch_values"], np.exp(tokens["token_logprobs"])
-        for row in tokens.row[cut & ~np.isfinite(value)]:
-            raise SparringError(f"In episode {steps['episode'][row]}, branch_values has no number at a cut.")
-        at_end = np.where(chain.last, Cohorts(steps).returns[chain.trajectory], 0.0)
+        chain, value, probability = tokens.chain, tokens["branch_values"], np.exp(tokens["token_logprobs"])
+        lacking = cut & ~np.isfinite(value)
+        if lacking.any():
+            episode = steps["episode"][tokens.row[lacking.argmax()]]
+            raise SparringError(f"In episode {episode}, branch_values has no number at a cut.")
+        at_end = np.where(chain.last, Groups(steps).returns[chain.trajectory], 0.0)
         after = chain.backwards().carry(at_end + chain.following(np.where(cut, value, 0.0)), chain.following(cut, True))
-        advantage = np.where(chance > self.threshold, 0.0, chain.carry(after - value, cut))
-        return tokens.columns(advantage) | {"token_mask": tokens.lists(chance < self.threshold)}
+        advantage = np.where(probability > self.threshold, 0.0, chain.carry(after - value, cut))
+        return tokens.columns(advantage) | {"token_mask": tokens.lists(probability < self.threshold)}

@@ -1,7 +1,7 @@
 from collections.abc import Collection
 from itertools import pairwise
 from statistics import fmean
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -11,17 +11,32 @@ from sparring.core.errors import SparringError
 from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.estimator import Formula, Scale
-from sparring.credit.groups import Cohorts
+from sparring.credit.groups import Groups
 from sparring.credit.tokens import as_lists, token_counts
 from sparring.tables import Steps
 
-_Node = tuple[int, float]  # an episode, and the turn before which its line forks
-_ROOT: _Node = (-1, 0)
+
+class _Node(NamedTuple):
+    """A fork: a trajectory, and the turn before which it forks."""
+
+    line: int
+    turn: float
+
+
+class _Segment(NamedTuple):
+    """The part of one trajectory between two nodes."""
+
+    line: int
+    parent: _Node
+    child: _Node
+
+
+_ROOT = _Node(-1, 0)
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class SPOTree(Formula):
-    """Plays a tree of episodes, and credits each stretch between two forks with the change in value.
+    """Tree-based Monte Carlo advantage: each segment of a rollout tree gets its value minus its parent's.
 
         A = V(child) - V(parent),  V = the plain mean over a node's children, and R at a leaf
 
@@ -43,29 +58,31 @@ class SPOTree(Formula):
         return ("parent_episode", "parent_turn")
 
     def advantages(self, steps: Steps) -> dict[str, Any]:
-        cohorts, turn = Cohorts(steps), steps.turns()
-        origins = _origins(cohorts)
+        groups, turn = Groups(steps), steps.turns()
+        origins = _origins(groups)
         forks: list[set[float]] = [set() for _ in origins]
         for parent, start in set(origins) - {_ROOT}:
             forks[parent].add(start)
-        # A stretch is (start, trajectory, the node it leaves, the node it reaches); later ones are settled first.
-        stretches = []
+        segments = []
         for line, origin in enumerate(origins):
-            nodes = [(-1 - cohorts.cohort[line], 0) if origin == _ROOT else origin]
-            nodes += [(line, start) for start in (*sorted(forks[line]), np.inf)]
-            stretches += [(left[1] if left[0] >= 0 else -np.inf, line, left, to) for left, to in pairwise(nodes)]
-        stretches.sort(key=lambda stretch: -stretch[0])
-        children: dict[_Node, list[float]] = {(line, np.inf): [x] for line, x in enumerate(cohorts.returns)}
-        for _, _, left, to in stretches:
-            children.setdefault(left, []).append(fmean(children[to]))
+            first = (
+                _Node(-1 - groups.group[line], -np.inf) if origin == _ROOT else origin
+            )  # each group has its own root
+            nodes = [first, *(_Node(line, start) for start in (*sorted(forks[line]), np.inf))]
+            segments += [_Segment(line, parent, child) for parent, child in pairwise(nodes)]
+        segments.sort(key=lambda segment: -segment.parent.turn)  # so that a child's value is known before its parent's
+        children = {_Node(line, np.inf): [x] for line, x in enumerate(groups.returns)}
+        for segment in segments:
+            children.setdefault(segment.parent, []).append(fmean(children[segment.child]))
         numbers = {node: number for number, node in enumerate(children)}
-        values = np.array([fmean(children[to]) for *_, to in stretches])
+        values = np.array([fmean(children[segment.child]) for segment in segments])
         compare = maths.standardise if self.scale == "group" else maths.centre
-        credit = compare(values, np.array([numbers[left] for _, _, left, _ in stretches]))
-        rows = np.split(np.argsort(cohorts.trajectory, kind="stable"), np.cumsum(np.bincount(cohorts.trajectory)))
+        credit = compare(values, np.array([numbers[segment.parent] for segment in segments]))
+        rows = np.split(np.argsort(groups.trajectory, kind="stable"), np.cumsum(np.bincount(groups.trajectory)))
         advantage, own = np.zeros(len(steps)), np.zeros(len(steps), bool)
-        for (start, line, _, (_, end)), gain in zip(stretches, credit, strict=True):
-            inside = rows[line][(turn[rows[line]] >= start) & (turn[rows[line]] < end)]
+        for segment, gain in zip(segments, credit, strict=True):
+            on_line = rows[segment.line]
+            inside = on_line[(turn[on_line] >= segment.parent.turn) & (turn[on_line] < segment.child.turn)]
             advantage[inside], own[inside] = gain, True
         counts = token_counts(steps)
         return {"advantage": advantage, "token_mask": as_lists(np.repeat(own, counts), counts)}
@@ -76,14 +93,14 @@ def _name(episode: Any) -> str:
     return str(int(episode) if isinstance(episode, float) and episode.is_integer() else episode)
 
 
-def _origins(cohorts: Cohorts) -> list[_Node]:
+def _origins(groups: Groups) -> list[_Node]:
     """The node that each trajectory starts from, named by the oldest line that runs through it.
 
     A line whose parent is not in the table for this agent, or that is played afresh from its start, is a root.
     """
-    table = cohorts.steps.arrow.select(["episode", "parent_episode", "parent_turn"]).take(cohorts.first).to_pylist()
-    lines = {(cohorts.cohort[line], _name(row["episode"])): line for line, row in enumerate(table)}
-    parents = [lines.get((cohorts.cohort[line], _name(row["parent_episode"]))) for line, row in enumerate(table)]
+    table = groups.steps.arrow.select(["episode", "parent_episode", "parent_turn"]).take(groups.first).to_pylist()
+    lines = {(groups.group[line], _name(row["episode"])): line for line, row in enumerate(table)}
+    parents = [lines.get((groups.group[line], _name(row["parent_episode"]))) for line, row in enumerate(table)]
     origins = []
     for line, row in enumerate(table):
         parent, start, seen = parents[line], row["parent_turn"], {line}
@@ -94,5 +111,5 @@ def _origins(cohorts: Cohorts) -> list[_Node]:
                 raise SparringError(f"Episode {row['episode']} descends from itself.")
             seen.add(parent)
             parent = parents[parent]
-        origins.append(_ROOT if parent is None or start <= 0 else (parent, start))
+        origins.append(_ROOT if parent is None or start <= 0 else _Node(parent, start))
     return origins

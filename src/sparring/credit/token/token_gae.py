@@ -17,9 +17,10 @@ from sparring.tables.table import Floats, sum_by
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class TokenGAE(Formula):
-    """GAE over an agent's own tokens, from turn to turn. A row's reward sits on its last token.
+    """Token-level GAE with a critic, over an agent's own tokens across turns.
 
-    Observations are skipped, and cost no discount. It also gives `token_value_targets`.
+    A row's reward sits on its last token. Observations are skipped, and cost no discount. It also gives
+    `token_value_targets`.
 
     Paper: arXiv:1506.02438; VAPO, arXiv:2504.05118; T-PPO, arXiv:2506.15050.
     Follows: verl's code for the recursion, a summary of VAPO for `length_alpha` and `target_lam`, and our own reading
@@ -47,8 +48,9 @@ class TokenGAE(Formula):
 
     def advantages(self, steps: Steps) -> dict[str, Any]:
         tokens = Tokens(steps, "token_values")
-        for row in np.flatnonzero(tokens.counts == 0):
-            raise SparringError(f"A row of episode {steps['episode'][row]} has no token to carry its reward.")
+        if not tokens.counts.all():
+            episode = steps["episode"][tokens.counts.argmin()]
+            raise SparringError(f"A row of episode {episode} has no token to carry its reward.")
         chain, value, closing = tokens.chain, tokens["token_values"], np.cumsum(tokens.counts) - 1
         reward = sum_by(closing, steps["reward"])
         end = value_after(steps, self.bootstrap, chain.last[closing], value[closing])[tokens.row]
@@ -56,11 +58,9 @@ class TokenGAE(Formula):
         if self.length_alpha:
             lam = np.maximum(1 - 1 / (self.length_alpha * maths.count(chain.trajectory)), 0)
         advantage = generalised(chain, reward, value, self.gamma, lam, end)
-        own = (
-            advantage
-            if self.target_lam is None
-            else generalised(chain, reward, value, self.gamma, self.target_lam, end)
-        )
+        target_advantage = advantage
+        if self.target_lam is not None:
+            target_advantage = generalised(chain, reward, value, self.gamma, self.target_lam, end)
         unfinished = self.finished_targets & (maths.total(steps.cut_off()[tokens.row] * 1.0, chain.trajectory) > 0)
         columns = tokens.columns(maths.whiten(advantage, batches(steps)[tokens.row]) if self.whiten else advantage)
-        return columns | {"token_value_targets": tokens.lists(np.where(unfinished, np.nan, own + value))}
+        return columns | {"token_value_targets": tokens.lists(np.where(unfinished, np.nan, target_advantage + value))}

@@ -1,1 +1,1 @@
-"""Estimators that tell the turns of an episode apart."""
+"""Turn-level estimators, which give each decision its own advantage."""

@@ -15,13 +15,14 @@ from sparring.tables.table import Floats, Ints, combine, first_rows, sum_by
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class AdvantageAlignment(Formula):
-    """Help the other agent when the past went well for me, and hurt it when the past went badly.
+    """Opponent shaping: adds the other agent's advantage, weighted by this agent's own past advantages.
 
         a_t = G_t - mean(G_t over the group's other episodes),  W_t = sum over k < t of align_gamma^(t-k) a_k
         A_t = a_t + beta * align_gamma * W_t * a'_t
 
     t counts rounds, or an agent's decisions where the table has no `round`, and a' is the other agent's a. If no group
-    has two episodes, they are all one group. It is meant to differ from the policy gradient.
+    has two episodes, they are all one group. It is meant to differ from the policy gradient: an agent
+    helps the other after the past went well for it, and hurts it after the past went badly.
 
     Paper: arXiv:2406.14662, and for language models arXiv:2511.19405.
     Follows: the authors' code for language models. With more agents a' is the sum of the others', which is our own
@@ -69,9 +70,9 @@ class AdvantageAlignment(Formula):
 
 
 def _pools(steps: Steps) -> Ints:
-    pool, seat = pools(steps), steps.ids("policy", "game", "agent")
+    pool, role = pools(steps), steps.ids("policy", "game", "agent")
     episodes = np.bincount(pool[first_rows(steps.trajectories())])[pool]
-    return combine(seat, np.where(maths.highest(episodes * 1.0, seat) > 1, pool, 0))
+    return combine(role, np.where(maths.highest(episodes * 1.0, role) > 1, pool, 0))
 
 
 def _leave_one_out(values: Floats, pool: Ints, trajectory: Ints, number: Ints) -> Floats:

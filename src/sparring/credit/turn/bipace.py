@@ -20,7 +20,7 @@ from sparring.tables.table import Floats, Ints, combine
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class BiPACE(Formula):
-    """GiGPO with clusters of the policy's own hidden states, and a value for each action.
+    """GiGPO with steps grouped by clusters of the policy's hidden states, and a Q-value for each action.
 
         A_t = (R - mean(R)) + step_weight * (mean(G in the cluster with this action) - mean(G in the cluster))
 
@@ -35,8 +35,8 @@ class BiPACE(Formula):
             distance between the rows of its group.
         radius: That distance itself, in place of `relative_radius`. The paper has 0.1, which can be more than any two
             of a model's states differ by.
-        variant: `q` is the formula above. `diff-peer` is G_t less the mean over the other actions, and `none`
-            is G_t less the mean over the cluster.
+        variant: `q` is the formula above. `diff-peer` is G_t minus the mean over the other actions, and `none`
+            is G_t minus the mean over the cluster.
         layer: Whose hidden state training supplies, counted down from the top.
         step_weight, gamma, scale, episode_stats: As in GiGPO, but `scale` applies only to the episode term.
     """

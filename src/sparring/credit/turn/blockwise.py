@@ -14,7 +14,7 @@ from sparring.tables.table import Floats, combine
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class Blockwise(Formula):
-    """Each row is a block of text with an objective of its own, and gets credit for that alone.
+    """Blockwise advantage: each block of text is credited with its own reward, minus a stratified baseline.
 
         A_t = r_t - mean(r over the group's rows with the same t and stratum)
 

@@ -13,7 +13,7 @@ from sparring.tables.table import Floats, Ints, sum_by
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class DAE(Formula):
-    """Splits each return into the value of the start, the agent's skill and its luck.
+    """Direct advantage estimation: a least-squares split of each return into value, skill and luck.
 
         G_t = V(s_t) + sum over k >= t of gamma^(k-t) * (A(s_k, a_k) + L_k)
 
@@ -34,36 +34,36 @@ class DAE(Formula):
         return ("observation", "action", "logprob")
 
     def advantages(self, steps: Steps) -> dict[str, Floats]:
-        chain, seat = Chain.of(steps), ("policy", "game", "agent")
-        state, choice = steps.ids(*seat, "observation"), steps.ids(*seat, "observation", "action")
-        chance = np.maximum(maths.mean(np.exp(steps["logprob"]), choice), 1e-12) / maths.count(choice)
-        weight = chance / maths.total(chance, state)  # of each row, in the policy's mean over its state
+        chain, role = Chain.of(steps), ("policy", "game", "agent")
+        state, choice = steps.ids(*role, "observation"), steps.ids(*role, "observation", "action")
+        probability = np.maximum(maths.mean(np.exp(steps["logprob"]), choice), 1e-12) / maths.count(choice)
+        weight = probability / maths.total(probability, state)  # of each row, in the policy's mean over its state
         reward = steps["reward"].astype(np.float64)
         if self.luck:
             # Then the fit is exact: it is the value of the policy in the game as the table shows it.
             value = self._solve(chain, state, weight, reward)[state]
             outcome = reward + self.gamma * chain.following(value)
-            worth = maths.mean(outcome, choice)
+            q = maths.mean(outcome, choice)
         else:
-            outcome = worth = self._fit(chain, state, choice, weight, reward)[choice]
-        value = maths.total(weight * worth, state)
-        return {"advantage": maths.centre(worth, state, weight), "luck": outcome - worth, "fitted_value": value}
+            outcome = q = self._fit(chain, state, choice, weight, reward)[choice]
+        value = maths.total(weight * q, state)
+        return {"advantage": maths.centre(q, state, weight), "luck": outcome - q, "fitted_value": value}
 
     def _solve(self, chain: Chain, state: Ints, weight: Floats, reward: Floats) -> Floats:
         from scipy.sparse import csc_array, eye_array
         from scipy.sparse.linalg import spsolve
 
         size = state.max() + 1
-        actions = csc_array((weight * ~chain.last, (state, chain.following(state))), shape=(size, size))
-        return spsolve(eye_array(size, format="csc") - self.gamma * actions, np.bincount(state, weight * reward))
+        transitions = csc_array((weight * ~chain.last, (state, chain.following(state))), shape=(size, size))
+        return spsolve(eye_array(size, format="csc") - self.gamma * transitions, np.bincount(state, weight * reward))
 
     def _fit(self, chain: Chain, state: Ints, choice: Ints, weight: Floats, reward: Floats) -> Floats:
         """Q = V + A for each choice. Fitting Q, with V as its mean under the policy, keeps the constraint."""
         from scipy.sparse.linalg import LinearOperator, lsqr
 
-        def returns(worth: Floats) -> Floats:
-            value = maths.total(weight * worth[choice], state)
-            return value + chain.sums(worth[choice] - value, self.gamma)
+        def returns(q: Floats) -> Floats:
+            value = maths.total(weight * q[choice], state)
+            return value + chain.sums(q[choice] - value, self.gamma)
 
         def adjoint(errors: Floats) -> Floats:
             earlier = chain.backwards().sums(errors, self.gamma)

@@ -12,11 +12,12 @@ from sparring.tables.table import Floats, combine
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class DayBaseline(Formula):
-    """The episode's return, standardised over all of the batch's decisions on the same day.
+    """Per-timestep normalised return: the clipped z-score over all of the batch's decisions at one step.
 
         A_t = clip((R - mean(R)) / (std(R) + 1e-8), -clip, clip)
 
-    Mean and std (ddof 0) take every t-th decision of an agent in a game, whatever its seat or group.
+    Mean and std (ddof 0) take every t-th decision of an agent in a game, across agents and groups. In the paper's
+    markets a step is a day.
 
     Paper: "Agent Bazaar", arXiv:2605.17698, which calls it REINFORCE++.
     Follows: the authors' code.

@@ -18,7 +18,7 @@ Bootstrap = Literal["next", "last", "zero"]
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class GAE(Formula):
-    """Generalised advantage estimation over an agent's own decisions, with a critic.
+    """Generalised advantage estimation (GAE) with a critic, over an agent's own decisions.
 
         d_t = r_t + gamma * V_(t+1) - V_t,  A_t = d_t + gamma * lam * A_(t+1)
 
@@ -52,19 +52,22 @@ class GAE(Formula):
 def generalised(
     chain: Chain, reward: Floats, value: Floats, gamma: float, lam: float | Floats, end: float | Floats = 0.0
 ) -> Floats:
+    """The GAE recursion along a chain. `end` is the value after a trajectory's last position."""
     return chain.sums(reward + gamma * chain.following(value, end) - value, gamma * lam)
 
 
 def value_after(steps: Steps, bootstrap: Bootstrap, last: NDArray[np.bool_], value: Floats) -> Floats:
-    """For each row that is the last of its trajectory, what the state after it is worth."""
+    """The bootstrap value: for the last row of each trajectory, that of the state after it."""
     cut = steps.cut_off() & last
     if bootstrap == "zero" or not cut.any():
         return np.zeros(len(steps))
     if bootstrap == "next":
         value = steps["next_value"].astype(np.float64) if "next_value" in steps else np.full(len(steps), np.nan)
-        for row in np.flatnonzero(cut & ~np.isfinite(value)):
+        lacking = cut & ~np.isfinite(value)
+        if lacking.any():
+            episode = steps["episode"][lacking.argmax()]
             raise SparringError(
-                f"Episode {steps['episode'][row]} was truncated, and its last row has no 'next_value'. Add that "
+                f"Episode {episode} was truncated, and its last row has no 'next_value'. Add that "
                 "column, or say what to assume with bootstrap=last or bootstrap=zero."
             )
     return np.where(cut, value, 0.0)

@@ -14,9 +14,9 @@ from sparring.tables.table import Floats
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class GAGPO(Formula):
-    """GAE whose critic is a table made from the group itself.
+    """Critic-free GAE: a state's value is the mean reward-to-go of the group's steps with that observation.
 
-        V_t = mean(G over the group's rows with this observation),  A = GAE(V) less its mean over the group
+        V_t = mean(G over the group's rows with this observation),  A = GAE(V) minus its mean over the group
 
     With `scale` set to `group`, A is then divided by its std.
 

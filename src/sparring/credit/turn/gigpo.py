@@ -10,7 +10,7 @@ from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import rewards_to_go
 from sparring.credit.estimator import ORDER, Formula, Fraction, Scale, pools
-from sparring.credit.groups import Cohorts
+from sparring.credit.groups import Groups
 from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints, first_rows
 
@@ -19,7 +19,7 @@ EpisodeStats = Literal["rows", "episodes"]
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class GiGPO(Formula):
-    """An episode's advantage, plus a comparison among the group's rows that saw the same observation.
+    """Group-in-group advantage: the episode's, plus a step-level one among steps with the same observation.
 
         A_t = (R - mean(R)) + step_weight * (G_t - mean(G over those rows))
 
@@ -60,14 +60,14 @@ class GiGPO(Formula):
 
 def episode_term(steps: Steps, scale: Scale, stats: EpisodeStats) -> Floats:
     """R against its group. Where there is just one value to count, the mean is taken as 0 and the std as 1."""
-    cohorts = Cohorts(steps)
-    weights = np.bincount(cohorts.trajectory) * 1.0 if stats == "rows" else np.ones(len(cohorts.returns))
-    counted = maths.total(weights, cohorts.cohort)
-    scores = np.where(counted == 1, cohorts.returns, maths.centre(cohorts.returns, cohorts.cohort, weights))
+    groups = Groups(steps)
+    weights = np.bincount(groups.trajectory) * 1.0 if stats == "rows" else np.ones(len(groups.returns))
+    counted = maths.total(weights, groups.group)
+    scores = np.where(counted == 1, groups.returns, maths.centre(groups.returns, groups.group, weights))
     if scale == "group":
-        variance = maths.total(weights * scores**2, cohorts.cohort) / np.maximum(counted - 1, 1)
+        variance = maths.total(weights * scores**2, groups.group) / np.maximum(counted - 1, 1)
         scores = scores / (np.where(counted == 1, 1, np.sqrt(variance)) + 1e-6)
-    return scores[cohorts.trajectory]
+    return scores[groups.trajectory]
 
 
 def _alike(steps: Steps, similarity: float) -> Ints:

@@ -13,10 +13,10 @@ from sparring.tables.table import Floats
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class HAE(Formula):
-    """GAE at two levels, for an agent that each turn keeps or switches its subgoal and then acts.
+    """Hierarchical GAE, for an agent that at each turn keeps or switches its subgoal, and then acts.
 
     A segment runs from one `switch` to the next. `advantage` is GAE on `value` within it, `subgoal_advantage` is GAE
-    on `value_high` from segment to segment, and `switch_advantage` is the rest of the segment less `value_switch`.
+    on `value_high` from segment to segment, and `switch_advantage` is the rest of the segment minus `value_switch`.
     Only you can give `switch` and the three values. After a truncation they are the `last` ones or `zero`, as
     `bootstrap` says.
 

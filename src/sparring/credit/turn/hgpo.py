@@ -15,7 +15,7 @@ from sparring.tables.table import Floats, combine
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class HGPO(Formula):
-    """Compares rows that share their last 1, 2, ... observations, and trusts the longer matches more.
+    """Hierarchy-of-groups advantage: compares steps that share a history, weighting longer matches more.
 
         a_h = G_t - mean(G over the group's rows with the same last h + 1 observations)
         A_t = the mean of the a_h that are not 0, with weights (h + 2)^alpha

@@ -5,7 +5,6 @@ from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import Chain, rewards_to_go
 from sparring.credit.estimator import ORDER, Formula, Fraction, batches
-from sparring.credit.maths import centre
 from sparring.credit.tokens import token_counts
 from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints
@@ -13,7 +12,7 @@ from sparring.tables.table import Floats, Ints
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class MARS(Formula):
-    """The return from each turn on, less one baseline per game and seat.
+    """Turn-level advantage for self-play: the reward-to-go minus a mean baseline for each game and agent.
 
         A_t = G_t - mean(G over the rows of this game and agent)
 
@@ -24,23 +23,25 @@ class MARS(Formula):
 
     Attributes:
         gamma: Discount per decision of the agent.
-        by_agent: False pools the seats, which is the paper's ablation.
+        by_agent: False pools the agents, which is the paper's ablation.
     """
 
     gamma: Fraction = 1.0
     by_agent: bool = True
 
     def advantages(self, steps: Steps) -> Floats:
-        pool = ["game" if "game" in steps else "group", "policy", *(["agent"] if self.by_agent else [])]
-        return centre(rewards_to_go(steps, self.gamma), steps.ids(*pool))
+        pool = ["game" if "game" in steps else "group", "policy"]
+        if self.by_agent:
+            pool.append("agent")
+        return maths.centre(rewards_to_go(steps, self.gamma), steps.ids(*pool))
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class MARSReleased(Formula):
-    """What the released MARS trainer computes, which is not its paper's formula.
+    """MARS as its released trainer computes it: rewards are whitened before they are summed, unlike the paper.
 
-    It centres each reward by game and seat, whitens over all tokens, and only then sums to the end. From that it
-    takes the mean of the seat's distinct values, 0 among them, and whitens over all tokens again. So a seat that
+    It centres each reward by game and agent, whitens over all tokens, and only then sums to the end. From that it
+    takes the mean of the agent's distinct values, 0 among them, and whitens over all tokens again. So an agent that
     earns on average is charged for each further turn. A row without `tokens` counts as one token.
 
     Paper: arXiv:2510.15414.

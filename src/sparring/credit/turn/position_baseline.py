@@ -14,7 +14,7 @@ from sparring.tables.table import Floats, combine
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class PositionBaseline(Formula):
-    """The return from each turn on, less that of the group's episodes that got as far.
+    """Per-timestep baseline: the reward-to-go minus its mean over the group's rollouts that reach that step.
 
         A_t = G_t - mean(G_t over the episodes that reach step t)
 

@@ -14,7 +14,7 @@ from sparring.tables.table import combine
 
 @dataclass(kw_only=True, config=STRICT)
 class SALT(Wrapper):
-    """A step that good and bad episodes share gets the mean of their advantages.
+    """Trajectory-graph smoothing: averages any estimator's advantage over the rollouts that share a transition.
 
         A_t = mean(the estimator's A over the group's rows with the same state, action and next state)
 

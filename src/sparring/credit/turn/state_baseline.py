@@ -13,7 +13,7 @@ from sparring.tables.table import Floats
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class StateBaseline(Formula):
-    """The return from each turn on, less what other episodes earned from the same observation.
+    """Tabular value baseline: the reward-to-go minus its leave-one-out mean at the same observation.
 
         A_t = G_t - mean(G over the rows of other episodes with this game, agent and observation)
 
@@ -35,8 +35,8 @@ class StateBaseline(Formula):
 
     def advantages(self, steps: Steps) -> Floats:
         returns = advantage = rewards_to_go(steps, self.gamma)
-        seat = ("game", "agent", "policy")
-        for columns in (seat, (*seat, "observation")):  # the finer baseline wins where it exists
+        role = ("game", "agent", "policy")
+        for columns in (role, (*role, "observation")):  # the finer baseline wins where it exists
             pool, own = steps.ids(*columns), steps.ids(*columns, "group", "episode")
             centred = centre(returns, pool)
             others = np.bincount(pool)[pool] - np.bincount(own)[own]

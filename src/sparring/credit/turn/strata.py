@@ -8,16 +8,16 @@ from pydantic.dataclasses import dataclass
 from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.estimator import Formula, pools
-from sparring.credit.groups import Cohorts
+from sparring.credit.groups import Groups
 from sparring.tables import Steps
 from sparring.tables.table import Floats, combine
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class StraTA(Formula):
-    """For an agent that writes a strategy and then plays several episodes with it.
+    """Two-level GRPO, for an agent that writes a strategy and then plays several rollouts with it.
 
-    An action gets GRPO's advantage among the episodes with the same `strategy`, less `penalty` if its row is marked
+    An action gets GRPO's advantage among the episodes with the same `strategy`, minus `penalty` if its row is marked
     `off_strategy`. A strategy scores the mean return of its best episodes, a share `top` of them. GRPO's advantage
     among those scores is `strategy_advantage`, and goes to the rows that are marked `writes_strategy`. Only you can
     give these three columns; the two marks may be left out.
@@ -35,15 +35,14 @@ class StraTA(Formula):
         return ("strategy",)
 
     def advantages(self, steps: Steps) -> dict[str, Floats]:
-        cohorts, writes = Cohorts(steps), steps.flag("writes_strategy")
-        plays = cohorts.total(~writes) > 0  # a strategy's row may be an episode of its own
+        groups, writes = Groups(steps), steps.flag("writes_strategy")
+        plays = groups.total(~writes) > 0  # a strategy's row may be an episode of its own
         row_strategy = pools(steps, "strategy")
-        pool = combine(row_strategy[cohorts.first], plays.astype(np.int64))
-        best = maths.rank(-cohorts.returns, pool) < np.ceil(self.top * maths.count(pool) - 1e-9)
-        leader = plays & (maths.rank(cohorts.returns, pool) == 0)  # one episode stands for each strategy
-        scores = maths.standardise(maths.mean(cohorts.returns, pool, best * 1.0)[leader], cohorts.cohort[leader])
-        strategy = np.bincount(row_strategy[cohorts.first][leader], scores, row_strategy.max() + 1)[row_strategy]
-        action = maths.standardise(cohorts.returns, pool)[cohorts.trajectory] - self.penalty * steps.flag(
-            "off_strategy"
-        )
+        pool = combine(row_strategy[groups.first], plays.astype(np.int64))
+        best = maths.rank(-groups.returns, pool) < np.ceil(self.top * maths.count(pool) - 1e-9)
+        leader = plays & (maths.rank(groups.returns, pool) == 0)  # one episode stands for each strategy
+        scores = maths.standardise(maths.mean(groups.returns, pool, best * 1.0)[leader], groups.group[leader])
+        strategy = np.bincount(row_strategy[groups.first][leader], scores, row_strategy.max() + 1)[row_strategy]
+        penalty = self.penalty * steps.flag("off_strategy")
+        action = maths.standardise(groups.returns, pool)[groups.trajectory] - penalty
         return {"advantage": np.where(writes, strategy, action), "strategy_advantage": strategy}

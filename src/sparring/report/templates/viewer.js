@@ -1,6 +1,6 @@
 
 const STRIP_TURNS = 40;
-const SEAT_COLOURS = 6;
+const PLAYER_COLOURS = 6;
 
 function written(value) {
   if (value === null) return "–";
@@ -56,8 +56,8 @@ class Viewer {
   addFilters() {
     this.filters = {
       signal: (episode) => episode.signals.map(([name]) => name),
-      agent: (episode) => episode.seats.map((seat) => seat.agent),
-      policy: (episode) => episode.seats.map((seat) => seat.policy),
+      agent: (episode) => episode.players.map((player) => player.agent),
+      policy: (episode) => episode.players.map((player) => player.policy),
       ...Object.fromEntries(["game", "update", "group"].map((name) => [name, (episode) => [episode[name]]])),
     };
     for (const [name, valuesOf] of Object.entries(this.filters)) {
@@ -89,10 +89,10 @@ class Viewer {
     return Math.max(0, Math.min(100, points.reduce((sum, [, more]) => sum + more, 50)));
   }
 
-  // Of the seats that the filters name, the first.
-  seat(episode) {
-    const fits = (seat) => ["agent", "policy"].every((name) => ["", seat[name]].includes(this.form.elements[name].value));
-    return episode.seats.find(fits);
+  // Of the players that the filters name, the first.
+  player(episode) {
+    const fits = (player) => ["agent", "policy"].every((name) => ["", player[name]].includes(this.form.elements[name].value));
+    return episode.players.find(fits);
   }
 
   matches(episode) {
@@ -100,7 +100,7 @@ class Viewer {
     const holds = (text) => typeof text === "string" && text.toLowerCase().includes(wanted);
     const chosen = ([name, valuesOf]) => ["", ...valuesOf(episode)].includes(this.form.elements[name].value);
     const found = !wanted || [episode, ...episode.turns].some((part) => Object.values(part).some(holds));
-    return found && Object.entries(this.filters).every(chosen) && this.seat(episode);
+    return found && Object.entries(this.filters).every(chosen) && this.player(episode);
   }
 
   arrange() {
@@ -108,8 +108,8 @@ class Viewer {
     const rank = {
       worth: (episode) => this.quality(episode),
       advantage: () => 0,
-      lowest: (episode) => this.seat(episode).return ?? Number.MAX_VALUE,
-      highest: (episode) => -(this.seat(episode).return ?? -Number.MAX_VALUE),
+      lowest: (episode) => this.player(episode).return ?? Number.MAX_VALUE,
+      highest: (episode) => -(this.player(episode).return ?? -Number.MAX_VALUE),
       longest: (episode) => -episode.length,
     }[this.form.elements.order.value];
     this.shown = this.episodes.filter((episode) => this.matches(episode));
@@ -129,7 +129,7 @@ class Viewer {
   }
 
   option(episode, index) {
-    const returns = episode.failed ? [] : episode.seats.map((seat) => make("span", {}, make("bdi", {}, seat.agent), `: ${written(seat.return)}`));
+    const returns = episode.failed ? [] : episode.players.map((player) => make("span", {}, make("bdi", {}, player.agent), `: ${written(player.return)}`));
     const update = this.episodes.some((other) => other.update !== episode.update) && `update ${episode.update}`;
     const cells = episode.turns.slice(-STRIP_TURNS).map(() => make("i", { className: "shade" }));
     return make(
@@ -168,22 +168,22 @@ class Viewer {
 
   heading(episode) {
     const about = ["game", "task", "group", "update"].filter((name) => episode[name]).map((name) => `${name} ${episode[name]}`);
-    const seats = episode.seats.map((seat, place) => {
-      const peers = seat.peers > 1 && `, against a mean of ${written(seat.mean)} in its group of ${seat.peers}`;
-      const outcome = episode.failed ? [] : [" got ", make("b", {}, written(seat.return)), make("span", { className: "note" }, peers)];
+    const players = episode.players.map((player, place) => {
+      const peers = player.peers > 1 && `, against a mean of ${written(player.mean)} in its group of ${player.peers}`;
+      const outcome = episode.failed ? [] : [" got ", make("b", {}, written(player.return)), make("span", { className: "note" }, peers)];
       return make("p", {}, this.who(episode, place), outcome);
     });
     return [
       make("h3", {}, `Episode ${episode.episode} `, make("span", { className: "note" }, about.join(" · "))),
-      make("div", { className: "seats" }, seats),
+      make("div", { className: "players" }, players),
       ...(episode.failed ? [make("p", { className: "alarm" }, "This episode failed. It is missing data, so it gets no credit.")] : []),
     ];
   }
 
   who(episode, place) {
-    const { agent, policy } = episode.seats[place];
+    const { agent, policy } = episode.players[place];
     const name = policy && !this.form.elements.policy.hidden && policy !== agent ? `${agent} (${policy})` : agent;
-    return make("bdi", { className: `who seat-${place % SEAT_COLOURS}` }, name);
+    return make("bdi", { className: `who player-${place % PLAYER_COLOURS}` }, name);
   }
 
   number(episode, place) {
@@ -193,7 +193,7 @@ class Viewer {
   // Every estimator against every turn. A cell leads to its turn under its estimator.
   comparison(episode, turns) {
     const head = episode.turns.map((turn, place) =>
-      make("th", { scope: "col" }, make("span", { className: `who seat-${turn.seat % SEAT_COLOURS}` }, this.number(episode, place))),
+      make("th", { scope: "col" }, make("span", { className: `who player-${turn.player % PLAYER_COLOURS}` }, this.number(episode, place))),
     );
     const rows = this.estimators.map(({ name, scale }, index) => {
       const cells = episode.advantages[index].map((value, place) => {
@@ -214,7 +214,7 @@ class Viewer {
     const said = make(
       "div",
       {},
-      make("div", { className: "tags" }, make("span", { className: "note" }, this.number(episode, place)), this.who(episode, turn.seat), signals),
+      make("div", { className: "tags" }, make("span", { className: "note" }, this.number(episode, place)), this.who(episode, turn.player), signals),
       folded("Before this turn", turn.before),
       block("observation", turn.observation),
       folded("Reasoning", turn.reasoning),

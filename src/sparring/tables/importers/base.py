@@ -1,4 +1,4 @@
-"""What the importers share."""
+"""Helpers that the importers of other tools' logs share."""
 
 import json
 import logging
@@ -35,7 +35,8 @@ class Log(NamedTuple):
 
 def require(table: pa.Table, *names: str) -> None:
     """Name every missing column at once, with the flags that supply them."""
-    if not (missing := [name for name in names if name not in table.column_names]):
+    missing = [name for name in names if name not in table.column_names]
+    if not missing:
         return
     theirs = {plain(name): name for name in table.column_names}
     flags = []
@@ -55,7 +56,7 @@ def require(table: pa.Table, *names: str) -> None:
 
 
 def check_keys(table: pa.Table, *names: str) -> None:
-    """Rows without an id would all be taken for one. Merged cells in a spreadsheet leave such gaps."""
+    """Refuse rows without an id, which would be taken for one. Merged cells in a spreadsheet leave such gaps."""
     for name in (name for name in names if name in table.column_names):
         gaps = np.flatnonzero(pc.is_null(table[name], nan_is_null=True).to_numpy())
         if len(gaps) and (name == "episode" or len(gaps) < len(table)):
@@ -72,7 +73,8 @@ def lookalike(noun: str, ids: Iterable[str]) -> Iterator[str]:
     """A note on the first two such ids, if there are any."""
     seen: dict[str, str] = {}
     for written in ids:
-        if (other := seen.setdefault(cells.folded(written), written)) != written:
+        other = seen.setdefault(cells.folded(written), written)
+        if other != written:
             yield (
                 f"The {noun} {other!r:.60} and the {noun} {written!r:.60} differ only in case, spacing or the like, "
                 "and count as two. If they are one, spell them alike."
@@ -81,7 +83,7 @@ def lookalike(noun: str, ids: Iterable[str]) -> Iterator[str]:
 
 
 def warn_of_lookalikes(table: pa.Table) -> None:
-    """For a reader whose result has no notes."""
+    """Log the look-alike ids, for a reader whose result has no notes."""
     for note in lookalikes(table):
         logging.getLogger(__name__).warning(note)
 
@@ -92,7 +94,7 @@ def not_finite(row: int, column: str, value: Any) -> SparringError:
 
 
 def check_rewards(table: pa.Table) -> None:
-    """Done before a record becomes several steps, so that the error counts rows as the file does."""
+    """Refuse a reward that is not finite, before a record becomes several steps, so the row's number is the file's."""
     require(table, "reward")
     for row, (reward, failed) in enumerate(zip(values(table, "reward"), values(table, "failed"), strict=True)):
         if not failed and (reward is None or not np.isfinite(float(reward))):
@@ -105,7 +107,8 @@ def values(table: pa.Table, name: str) -> list[Any]:
 
 def field(value: Any, *path: str) -> Any:
     for key in path:
-        value = value.get(key) if isinstance(value := decoded(value), dict) else None
+        parsed = decoded(value)
+        value = parsed.get(key) if isinstance(parsed, dict) else None
     return value
 
 

@@ -1,4 +1,4 @@
-"""Conversations as steps: one for each message of the assistant."""
+"""Turns conversations into steps, one for each reply, and imports plain chat logs."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -10,6 +10,9 @@ from sparring.core.errors import SparringError
 from sparring.tables.cells import decoded
 from sparring.tables.importers.base import Log, Row, check_keys, check_rewards, numbered, spread, values, with_defaults
 from sparring.tables.messages import calls_of, is_chat, media_in, read_messages, text_of, weight_of
+
+_WHOLE = ("messages", "conversations", "conversation")
+_TASKS = ("group", "group_id", "task_id", "prompt_id", "example_id")
 
 
 def conversations(table: pa.Table, column: str, role: str | None = None) -> list[list[Row]]:
@@ -46,13 +49,14 @@ def replies(prompt: Sequence[Row], completion: Sequence[Row]) -> list[Row]:
         only_context = any(message["role"] == "assistant" for message in completion)
         return [{"messages": [*prompt, *completion]} | ({"loss_weight": 0.0} if only_context else {})]
     steps = [step([*prompt, *completion[:index]], completion[index]) for index in places]
-    if final := completion[places[-1] + 1 :]:
+    final = completion[places[-1] + 1 :]
+    if final:
         steps[-1]["final_messages"] = list(final)
     return steps
 
 
 def step(seen: Sequence[Row], reply: Row) -> Row:
-    """The observation is what has come in since the assistant's last action, without the system prompt."""
+    """One reply's row. Its observation is what came since the assistant's last action, without the system prompt."""
     spoken = [index for index, message in enumerate(seen) if message["role"] == "assistant"]
     last = max([index for index in spoken if is_chosen(seen[index])] or spoken, default=-1)
     news = [text_of(message) for message in seen[last + 1 :] if spoken or message["role"] != "system"]
@@ -89,13 +93,8 @@ def as_steps(episodes: pa.Table, steps: Iterable[Sequence[Row]], without: Iterab
     return spread(with_defaults(episodes, episode=range(len(episodes))), turns, without)
 
 
-# Plain conversations with a reward each: `messages`, ShareGPT's `conversations`, or `prompt` and `completion`.
-
-_WHOLE = ("messages", "conversations", "conversation")
-_TASKS = ("group", "group_id", "task_id", "prompt_id", "example_id")
-
-
 def matches(columns: set[str]) -> bool:
+    """Whether each row is a plain chat: `messages`, ShareGPT's `conversations`, or `prompt` and `completion`."""
     if "messages" in columns:
         return columns.isdisjoint({"turn", "response", "action"})  # our own rows have `messages` too
     has_whole = not columns.isdisjoint(_WHOLE)
@@ -103,7 +102,8 @@ def matches(columns: set[str]) -> bool:
 
 
 def convert(table: pa.Table) -> Log:
-    if whole := next((name for name in _WHOLE if name in table.column_names), None):
+    whole = next((name for name in _WHOLE if name in table.column_names), None)
+    if whole:
         completions = conversations(table, whole)
         prompts: list[list[Row]] = [[] for _ in completions]
     else:

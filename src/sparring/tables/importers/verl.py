@@ -29,9 +29,9 @@ def convert(table: pa.Table) -> Log:
         table = table.filter(real)
         notes.append(f"Rows with which verl padded its batches are left out: {real.count(False)}.")
     table = with_defaults(table, observation=values(table, "input"), response=values(table, "output"))
-    uids = [re.fullmatch(r"(.+)_([^_]+)_(\d+)", str(uid)) for uid in values(table, "uid")]
+    uids = [re.fullmatch(r"(?P<group>.+)_(?P<episode>[^_]+)_(?P<part>\d+)", str(uid)) for uid in values(table, "uid")]
     if all(uids):
-        return Log("verl (v1)", _in_parts(table, [uid.groups() for uid in uids if uid]), notes)
+        return Log("verl (v1)", _in_parts(table, [uid.groupdict() for uid in uids if uid]), notes)
     if "group" not in table.column_names:
         key = "uid" if any(values(table, "uid")) else "input"
         table = with_defaults(table, group=numbered(zip(values(table, "step"), values(table, key), strict=True)))
@@ -39,12 +39,14 @@ def convert(table: pa.Table) -> Log:
     return Log("verl (legacy)", with_defaults(table, episode=range(len(table))), notes)
 
 
-def _in_parts(table: pa.Table, uids: list[tuple[str, ...]]) -> pa.Table:
+def _in_parts(table: pa.Table, uids: list[dict[str, str]]) -> pa.Table:
     """A uid is group_episode_part. Every part repeats the episode's score, which must count once."""
     steps = values(table, "step")
-    group = numbered((step, uid[0]) for step, uid in zip(steps, uids, strict=True))
-    episode = np.array(numbered((step, uid[:2]) for step, uid in zip(steps, uids, strict=True)), int)
-    turn = np.array([int(uid[2]) for uid in uids], int)
+    group = numbered((step, uid["group"]) for step, uid in zip(steps, uids, strict=True))
+    episode = np.array(
+        numbered((step, uid["group"], uid["episode"]) for step, uid in zip(steps, uids, strict=True)), int
+    )
+    turn = np.array([int(uid["part"]) for uid in uids], int)
     last = np.zeros(len(table), int)
     np.maximum.at(last, episode, turn)
     reward = np.where(turn == last[episode], np.array(values(table, "reward"), float), 0.0)
