@@ -110,15 +110,14 @@ class OpenSpielState:
 
     def _apply(self, spiel: Any, actions: Mapping[str, str]) -> None:
         # OpenSpiel itself accepts many illegal actions without a word.
-        seats = {agent: self.game.agents.index(agent) for agent in self.to_act()}
-        check_actions(actions, {agent: self.moves(seat) for agent, seat in seats.items()})
-        ids = [0] * len(self.game.agents)
-        for agent, seat in seats.items():
-            ids[seat] = self.moves(seat)[actions[agent]]
-        if spiel.is_simultaneous_node():
-            spiel.apply_actions(ids)
-        else:
-            spiel.apply_action(ids[seat])
+        agents, seat = self.game.agents, spiel.current_player()
+        if seat >= 0 and not self._forfeited and actions.get(agents[seat]) in self.moves(seat):
+            spiel.apply_action(self.moves(seat)[actions[agents[seat]]])
+            return
+        # What is left is a simultaneous step, or an illegal one.
+        legal = {agent: self.moves(agents.index(agent)) for agent in self.to_act()}
+        check_actions(actions, legal)
+        spiel.apply_actions([legal[agent][actions[agent]] if agent in legal else 0 for agent in agents])
 
     def _pay(self, returns: Sequence[float]) -> Outcome:
         rewards = {a: now - paid for a, now, paid in zip(self.game.agents, returns, self._paid, strict=True)}

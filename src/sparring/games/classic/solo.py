@@ -36,7 +36,7 @@ class SoloState:
         return outcome
 
     def successors(self, actions: Mapping[str, str]) -> Iterator[tuple[float, "SoloState", Outcome]]:
-        check_actions(actions, {agent: self.view(agent).actions for agent in self.to_act()})
+        check_actions(actions, {} if self.over else {AGENT: self.view(AGENT).actions})
         for chance, place, outcome in self.rules.outcomes(self.place, actions[AGENT]):
             yield chance, replace(self, place=place, turn=self.turn + 1, over=outcome.terminated), outcome
 

@@ -82,10 +82,10 @@ class Match:
 
     def step(self, actions: Mapping[str, str]) -> Outcome:
         check_actions(actions, _LEGAL if self._left else {})
-        first, second = (MOVES.index(actions[agent]) for agent in _AGENTS)
+        first, second = MOVES.index(actions["player_0"]), MOVES.index(actions["player_1"])
         self._recent, self._left = (*self._recent, (first, second))[-self._game.recall :], self._left - 1
         won = payoff(first, second)
-        return Outcome(rewards=dict(zip(_AGENTS, (won, -won), strict=True)), terminated=not self._left)
+        return Outcome(rewards={"player_0": won, "player_1": -won}, terminated=not self._left)
 
     def forfeit(self, agents: Collection[str]) -> Outcome:
         """The offenders lose every throw that is left."""

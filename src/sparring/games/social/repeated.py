@@ -114,7 +114,7 @@ class RepeatedState:
         if len(movers) == 1:
             self.place = place._replace(said=(*place.said, actions[movers[0]]))
             return Outcome()
-        settled = self.game.settled(place, tuple(actions[agent] for agent in AGENTS))
+        settled = self.game.settled(place, (actions["player_0"], actions["player_1"]))
         self.round, self.history = self.round + 1, (*self.history, settled)
         self.place = Place(self.game.deal(self.seed, self.round), settled.past, place.opener ^ bool(self.game.messages))
         over = self.round == self.game.rounds
