@@ -75,7 +75,7 @@ class VectorSegments(VectorRollouts):
             return
         self._begun = state["begun"]
         specs = [spec for number in state["episodes"] for spec in self._specs(number, 1)]
-        self._collector.begin(np.arange(len(specs)), specs)
+        self._collector.reset(np.arange(len(specs)), specs)
         if not self._collector.replay(state):
             logging.getLogger("sparring").warning(
                 "%s did not repeat its episodes in progress, so this run differs from an unbroken one.",
@@ -85,8 +85,8 @@ class VectorSegments(VectorRollouts):
     def _collect(self, update: int) -> list[tuple[Game, Rollout]]:
         envs, upcoming = self._config.episodes, self._upcoming()
         if not self._begun:
-            self._collector.begin(np.arange(envs), [next(upcoming) for _ in range(envs)])
-        return [(self._game, self._collector.drive(self._config.segment, upcoming))]
+            self._collector.reset(np.arange(envs), [next(upcoming) for _ in range(envs)])
+        return [(self._game, self._collector.collect(self._config.segment, upcoming))]
 
     def _upcoming(self) -> Iterator[EpisodeSpec]:
         while True:
