@@ -1,7 +1,6 @@
 """The policy-gradient learner: REINFORCE, PPO, GRPO and their kin, for tables, networks and language models."""
 
 from collections.abc import Mapping, Set
-from contextlib import AbstractContextManager
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -13,15 +12,14 @@ from sparring.core.errors import SparringError
 from sparring.credit.columns import check_trainable
 from sparring.credit.estimator import asked_for, estimate, groups_without_signal, in_group_with_signal
 from sparring.credit.tokens import Tokens, token_counts
-from sparring.learn.algorithms.base import Learner, Metrics, Stateful, configurable
+from sparring.learn.algorithms.base import Learner, Metrics, configurable
 from sparring.learn.algorithms.policy_gradient.batch import NOT_COLUMNS, ActionGrid, Batch
 from sparring.learn.algorithms.policy_gradient.critic import Critic, CriticSettings
 from sparring.learn.algorithms.policy_gradient.objective import DISTRIBUTIONS, Objective, Weighted
 from sparring.learn.losses import Loss, Term
 from sparring.learn.losses.importance import Importance
 from sparring.learn.losses.terms import EntropyBonus, KLKind, KLPenalty, SelfImitation
-from sparring.learn.model import MicroBatch, logprobs, trainable_model
-from sparring.learn.optim import Optimizer, Shampoo
+from sparring.learn.model import MicroBatch, logprobs
 from sparring.learn.schedule import Scheduled, default_rate
 from sparring.learn.weights import WeightVersions
 from sparring.policies.base import HasStates
@@ -115,21 +113,12 @@ class PolicyGradient(Learner):
         check_trainable(getattr(self.estimator, "needs", ()), has_tokens=isinstance(policy, HasStates))
         self._planned = self.context.updates
         self.learning_rate = self.learning_rate or default_rate(policy, self.optimizer, for_language_model=1e-4)
-        self._optimizer = Optimizer(policy.weights, self._rule(), self.optimism)
-        self._model = trainable_model(policy, self._optimizer)
-        self._weights = self.context.weights or WeightVersions(
-            policy, sync_every=self.sync_every, keep_reference=bool(needs & {"ref_return", *_REFERENCE_SCORES})
-        )
+        settings = {"betas": self.betas, "weight_decay": self.weight_decay, "optimism": self.optimism}
+        self._model = self.build_model(policy, self.optimizer, fused=False, **settings)
         if not (self.importance or self._weights.samples_exactly or self.loss.corrects_sampler):
             self.importance = Importance()
         has_critic = needs & {"value", "token_values"}
         self._critic = Critic(self.critic, policy, per_token="token_values" in needs) if has_critic else None
-
-    def sampling(self) -> AbstractContextManager[None]:
-        return self._weights.sampling()
-
-    def reference(self) -> AbstractContextManager[None]:
-        return self._weights.reference()
 
     def credit(self, steps: Steps, others: Steps | None = None) -> Steps:
         steps = estimate(self.estimator, self._annotate(steps), others)
@@ -147,8 +136,6 @@ class PolicyGradient(Learner):
             rows &= in_group_with_signal(steps)
         if not self._critic or self.updates >= self.critic.warmup:
             metrics |= self._improve(Batch(steps.take(rows)))
-        if not self.context.weights:
-            self._weights.sync(self.updates + 1)
         return metrics
 
     def imitate(self, steps: Steps, learning_rate: float | None) -> dict[str, float]:
@@ -163,32 +150,23 @@ class PolicyGradient(Learner):
 
         rate = learning_rate or self._rate()
         metrics = self._model.forward_backward(steps, sft_loss).metrics
-        metrics = {"learning_rate": rate, **metrics, "grad_norm": self._model.optim_step(rate, self.max_grad_norm)}
-        if not self.context.weights:
-            self._weights.sync(0)
-        return metrics
-
-    def parts(self) -> dict[str, Stateful]:
-        parts = {"optimizer": self._optimizer, "critic": self._critic, "estimator": self.estimator}
-        return {name: part for name, part in parts.items() if isinstance(part, Stateful)}
+        return {"learning_rate": rate, **metrics, "grad_norm": self._model.optim_step(rate, self.max_grad_norm)}
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"planned": self._planned} | self._weights.state_dict()
+        return super().state_dict() | {"planned": self._planned}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         self._planned = state.get("planned", self._planned)
-        if not self.context.weights:
-            self._weights.load_state_dict(state, self.updates)
+
+    @property
+    def _weights(self) -> WeightVersions:
+        assert self.context.weights
+        return self.context.weights
 
     def _rate(self) -> float:
         assert self.learning_rate
         return self.current(self.learning_rate)
-
-    def _rule(self) -> torch.optim.Optimizer:
-        if self.optimizer == "adam":
-            return torch.optim.AdamW([{"params": []}], betas=self.betas, weight_decay=self.weight_decay, foreach=True)
-        return Shampoo(list(self.policy.weights().values()), self.weight_decay)
 
     def _annotate(self, steps: Steps) -> Steps:
         """Add the columns that take the learner's own model, critic or counter."""
@@ -227,7 +205,7 @@ class PolicyGradient(Learner):
     def _on_policy(self, steps: Steps) -> bool:
         """Whether the trainer's own engine sampled every row, from the newest weights."""
         stale = "policy_version" in steps and (steps["policy_version"] != self._weights.latest).any()
-        return self._weights.samples_exactly and not stale and self._weights.version == self._weights.latest
+        return self._weights.samples_exactly and not stale
 
     def _action_grid(self, batch: Batch) -> ActionGrid | None:
         if not self._loss_needs & DISTRIBUTIONS:
