@@ -44,7 +44,7 @@ CLASSES = {
         "random": "sparring.policies.baselines:Uniform",
         "mcts": "sparring.policies.solvers:MCTS",
         "cfr": "sparring.policies.solvers:CFR",
-        "table": "sparring.policies.tabular:Table",
+        "table": "sparring.policies.tabular:TablePolicy",
         "trainable-table": "sparring.policies.tabular:TrainableTable",
         "network": "sparring.policies.network.policy:Network",
         "relational-network": "sparring.policies.network.relational:RelationalNetwork",
@@ -136,7 +136,7 @@ CLASSES = {
     },
     "scorer": {
         "log-ratio": "sparring.steer.scorers.log_ratio:LogRatio",
-        "progress-advantage": "sparring.steer.scorers.log_ratio:ProgressAdvantage",
+        "progress-advantage": "sparring.steer.scorers.log_ratio:ProgressAdvantageScorer",
         "majority": "sparring.steer.scorers.consistency:Majority",
         "soft-self-consistency": "sparring.steer.scorers.consistency:SoftSelfConsistency",
         "exact-q": "sparring.steer.scorers.exact_q:ExactQ",

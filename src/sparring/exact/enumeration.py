@@ -15,6 +15,7 @@ from sparring.core.errors import CRASH, SparringError, cause_of
 from sparring.core.user_code import is_ours
 from sparring.games import EnumerableGame, EnumerableState, Game, Outcome, View
 from sparring.games.base import GameInfo, brief, contrast, is_finite, located, name_of
+from sparring.games.hooks import BrokenContract
 from sparring.tables.table import Ints
 
 TOLERANCE = 1e-6  # of probabilities and rewards, which may have been through float32
@@ -31,15 +32,8 @@ class NotEnumerable(SparringError):
     """The game is too large, or does not say what can happen in it."""
 
 
-class BrokenGame(SparringError):
+class BrokenGame(BrokenContract):
     """The game says what can happen in it, and that is not true. No figure may be computed from it."""
-
-    def __init__(self, slip: str, fix: str) -> None:
-        super().__init__(slip, fix)
-        self.slip, self.fix = slip, fix
-
-    def __str__(self) -> str:
-        return f"{self.slip} {self.fix}"
 
 
 def _checked_starts(game: EnumerableGame, listed: Iterable[Any]) -> Iterator[tuple[float, EnumerableState]]:

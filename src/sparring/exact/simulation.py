@@ -46,8 +46,6 @@ class _Categoricals:
 
 
 class Simulator:
-    """Plays one profile on the graph."""
-
     def __init__(self, graph: GameGraph, profile: Floats) -> None:
         self._graph = graph
         # A joint action is what all agents do in one state; chance then picks one of its edges.

@@ -92,8 +92,6 @@ class ArrayGame(ABC):
 
 
 class ArrayVectorEnv:
-    """The `VectorEnv` of an array game."""
-
     def __init__(self, game: ArrayGame, count: int) -> None:
         self._game, self._seeds = game, np.zeros(count, np.uint64)
         self.states: Any = None

@@ -56,8 +56,8 @@ MAPPING = HookType("a dict", lambda x: isinstance(x, Mapping))
 METHOD = HookType("a method", callable)
 
 
-class WrongHookType(SparringError):
-    """A hook has a value of the wrong type."""
+class BrokenContract(SparringError):
+    """A user's object does not keep to its interface. `check` shows the fault and the fix apart."""
 
     def __init__(self, fault: str, fix: str) -> None:
         super().__init__(fault, fix)
@@ -88,7 +88,7 @@ class _Hook:
         elif not self.type.fits(value):
             if self.if_wrong != "ignore":
                 fault = f"In {type(info.owner).__name__}, `{self.name}` is {value!r:.80}."
-                raise WrongHookType(fault, f"Make `{self.name}` {self.type.wanted}, or give it another name.")
+                raise BrokenContract(fault, f"Make `{self.name}` {self.type.wanted}, or give it another name.")
             value = self.default
         elif self.type.to_plain:
             value = self.type.to_plain(value)
@@ -125,14 +125,14 @@ class Info:
     def hooks(cls) -> dict[str, _Hook]:
         return {name: member for name, member in vars(cls).items() if isinstance(member, _Hook)}
 
-    def wrong_types(self) -> Iterator[WrongHookType]:
+    def wrong_types(self) -> Iterator[BrokenContract]:
         """The error for each hook of the wrong type. This reads them afresh, and evaluates properties too."""
         self.__dict__.clear()
         for name, declared in self.hooks().items():
             try:
                 if declared.if_wrong != "ignore":
                     getattr(self, name)
-            except WrongHookType as error:
+            except BrokenContract as error:
                 yield error
 
     def misspellings(self) -> Iterator[str]:
@@ -187,7 +187,7 @@ def _warn_once(sentence: str) -> None:
 
 @cache
 def _nearest(name: str, hooks: tuple[str, ...]) -> str | None:
-    if name.startswith("_") or name in hooks:
+    if name in hooks:
         return None
     return next((meant for meant in hooks if _is_slip(name, meant)), None)
 
@@ -195,10 +195,8 @@ def _nearest(name: str, hooks: tuple[str, ...]) -> str | None:
 def _is_slip(name: str, meant: str) -> bool:
     """Whether `name` looks like a typing error for `meant`, rather than like a word of its own."""
     typed, right = name.replace("_", "").lower(), meant.replace("_", "")
-    other_ending = "_" not in meant and typed[-1] != right[-1]  # `closed`, `adapter` and `decision` are words
-    if typed[0] != right[0] or other_ending or abs(len(typed) - len(right)) > 1:
-        return False
-    if name[0].isupper():  # a constant or a class
+    other_ending = "_" not in meant and not typed.endswith(right[-1])  # `closed`, `adapter` and `decision` are words
+    if name[0] != meant[0] or other_ending or abs(len(typed) - len(right)) > 1:
         return False
     if sorted(typed) == sorted(right):
         return True

@@ -33,7 +33,7 @@ _LOGITS_VERSION = 1
 _BLOCK = 4096  # the table grows by whole blocks, so that no weight ever changes shape under the optimiser
 
 
-class Table(Distribution):
+class TablePolicy(Distribution):
     """Probabilities from a file, as in table:FILE.json.
 
     The file is {"version": 1, "agents": {agent: {observation: {action: probability}}}}. An action that is

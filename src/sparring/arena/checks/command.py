@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
-from sparring.arena.checks import detours, replays, shapes
+from sparring.arena.checks import replays, shapes
 from sparring.arena.checks.findings import Checked, Fault, Problem
-from sparring.arena.checks.walk import Bench, Stop, Trace, Walk, bench_for, random_actions
+from sparring.arena.checks.walk import Bench, Stop, Walk, bench_for, random_actions
 from sparring.core.errors import SparringError, cause_of
 from sparring.core.seeding import derive
 from sparring.core.user_code import is_ours
@@ -69,7 +68,7 @@ def check(
             walks += _play_group(bench, list(group), player, max_turns)
             progress(size)
         _take_notes(bench, walks)
-        _experiment(bench, [walk.record for walk in walks if walk.record.moments], spec)
+        replays.run_all(bench, [walk.record for walk in walks if walk.record.moments], spec)
         if GameInfo(game).starts and not (is_ours(game) or bench.problems):  # it would be blamed for those
             _enumerate(bench)
     return Checked(name_of(game), len(walks), list(bench.problems.values()), list(bench.notes.values()))
@@ -156,24 +155,7 @@ def _enumerate(bench: Bench) -> None:
     try:
         GameGraph(bench.game, _MOST_STATES)
     except BrokenGame as broken:
-        bench.problems["enumeration", broken.fix] = Problem("enumeration", broken.slip, broken.fix)
+        bench.problems["enumeration", broken.fix] = Problem("enumeration", broken.fault, broken.fix)
     except NotEnumerable as reason:
         cause = str(reason).partition(". ")[0].rstrip(".")
         bench.notes["enumeration"] = f"{cause}. So it was not checked in full; `sparring exploit` goes further."
-
-
-def _experiment(bench: Bench, records: Sequence[Trace], spec: Any) -> None:
-    if not replays.repeats(bench, records):
-        bench.notes["skipped"] = "The checks that replay an episode were skipped. Check again once a seed repeats."
-        return
-    replays.with_other_global_seeds(bench, records)
-    replays.side_by_side(bench, records)
-    replays.with_more_looks(bench, records)
-    detours.unplayed_actions(bench, records)
-    detours.forfeits(bench, records)
-    detours.truncations(bench, records)
-    if not any(map(bench.found, ("view", "view-order", "shared-state"))):  # or `branch` would be blamed for those
-        detours.branches(bench, records)
-    detours.simultaneous_actions(bench, records)
-    if records and isinstance(spec, str | Path):
-        replays.in_new_processes(bench, records, str(spec))

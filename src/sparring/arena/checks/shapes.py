@@ -6,13 +6,12 @@ from typing import Any
 from sparring.arena.checks.findings import Fault
 from sparring.games import Game, Message, Outcome, Tool, View
 from sparring.games.base import GameInfo, StateInfo, brief, is_finite, npcs_of
-from sparring.games.hooks import Info
 
 _ROLES = ("system", "user", "assistant", "tool")
 
 
 def of_game(game: Game) -> Iterator[Fault]:
-    wrong = list(_wrong_hooks(GameInfo(game)))
+    wrong = [Fault("type", error.fault, error.fix) for error in GameInfo(game).wrong_types()]
     if not _are_names(game.agents):
         fix = 'Give a list of different strings, as in agents = ["player"].'
         yield Fault("type", f"`agents` is {brief(game.agents)}.", fix)
@@ -22,15 +21,11 @@ def of_game(game: Game) -> Iterator[Fault]:
     yield from wrong
 
 
-def _wrong_hooks(info: Info) -> Iterator[Fault]:
-    return (Fault("type", error.fault, error.fix) for error in info.wrong_types())
-
-
 def of_state(state: Any) -> Iterator[Fault]:
     if missing := [name for name in ("to_act", "view", "step") if not callable(getattr(state, name, None))]:
         fix = "Return an object with the methods to_act(), view(agent) and step(actions)."
         yield Fault("type", f"start() gave a {type(state).__name__}, which has no method `{missing[0]}`.", fix)
-    yield from _wrong_hooks(StateInfo(state))
+    yield from (Fault("type", error.fault, error.fix) for error in StateInfo(state).wrong_types())
 
 
 def of_movers(movers: Any, agents: Sequence[str]) -> Iterator[Fault]:

@@ -103,7 +103,7 @@ class LogRatio:
         return self.learnt
 
 
-class ProgressAdvantage:
+class ProgressAdvantageScorer:
     """The same ratio for any run that has trained a policy, against its first checkpoint. It needs no more training.
 
     As in progress-advantage:RUN.

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import KW_ONLY
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from pydantic import NegativeInt, PositiveInt
@@ -22,29 +22,13 @@ from sparring.steer.scorer import Ballot, Query
 from sparring.tables.table import Floats
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import Tensor
 
-    from sparring.steer.scorers.value_head import Lookup
+    from sparring.steer.scorers.value_head import HeadRegressor, Lookup
 
 VERSION = 1
 _FILE, _BLOCK = "values.json", 4096
 _Key = tuple[tuple[tuple[str, str], ...], tuple[str, ...]]
-
-
-class Regressor(Protocol):
-    """What a value model is made of. `team_size` is the most agents that a query can have."""
-
-    def predict(self, queries: Sequence[Query], team_size: int) -> list[float]:
-        """The largest of its heads. Before any training all are 0."""
-
-    def inputs(self, queries: Sequence[Query], team_size: int, seed: int) -> "Tensor":
-        """For training: what `module` takes. This makes the weights that they need, so play cannot change a run."""
-
-    @property
-    def module(self) -> "nn.Module | None":
-        """From inputs to [heads, inputs]. None while it has no weights."""
-
-    def save(self, folder: Path) -> None: ...
 
 
 class TableRegressor:
@@ -132,7 +116,7 @@ class ValueModel:
         self._seed = 0
         self._layout: Layout | None = None
         start = Path(self.start) if self.start else None
-        self.regressor: Regressor = TableRegressor(start) if self.model == "table" else self._head(start)
+        self.regressor = TableRegressor(start) if self.model == "table" else self._head(start)
 
     def scores(self, ballots: Sequence[Ballot]) -> list[list[float]]:
         found = iter(self._alone([Query.of(r.agent, r.view, x.action) for r, own in ballots for x in own]))
@@ -147,6 +131,7 @@ class ValueModel:
         return [found[query] for query in queries]
 
     def inputs(self, queries: Sequence[Query]) -> "Tensor":
+        """What `regressor.module` maps to [heads, queries]. Only this makes weights, so play cannot change a run."""
         return self.regressor.inputs(queries, len(self.team) or 1, self._seed)
 
     @property
@@ -180,7 +165,7 @@ class ValueModel:
             raise SparringError(f"This value-model judges {listed(self.team)} together. Steer with veto.")
         return self.predict(queries)
 
-    def _head(self, start: Path | None) -> Regressor:
+    def _head(self, start: Path | None) -> "HeadRegressor":
         from sparring.policies.network.storage import read_layout
         from sparring.steer.scorers.value_head import FeatureEncoder, HeadRegressor, HiddenStateEncoder
 

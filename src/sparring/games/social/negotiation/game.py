@@ -94,11 +94,6 @@ class _Knowledge(NamedTuple):
     last: Floats  # [options]: 1 for those of the last proposal
 
 
-def bots_for(agenda: Agenda) -> dict[str, Callable[[View], str]]:
-    merits = {"compromiser": _compromiser, "always-greedy": _greedy, "middle": _middle}
-    return {name: partial(_propose, agenda, merit) for name, merit in merits.items()}
-
-
 def _propose(agenda: Agenda, merit: Callable[[Agenda, _Knowledge], Floats], view: View) -> str:
     size = len(agenda.options)
     scores, proposed, last = np.reshape(view.features[: 3 * size], (3, size))
@@ -165,8 +160,6 @@ def speaking_order(parties: Sequence[str], proposer: str, blocks: int, seed: int
 
 
 class Talks:
-    """The state of an episode."""
-
     def __init__(self, game: "Negotiation", table: ScoreTable, seed: int) -> None:
         self._game, self.table, self._agenda = game, table, table.agenda
         self._proposer = proposer = table.parties[table.proposer]
@@ -346,7 +339,8 @@ class Negotiation:
 
     @property
     def bots(self) -> dict[str, Callable[[View], str]]:
-        return bots_for(self._agenda)
+        merits = {"compromiser": _compromiser, "always-greedy": _greedy, "middle": _middle}
+        return {name: partial(_propose, self._agenda, merit) for name, merit in merits.items()}
 
     def scores(self, seed: int = 0) -> ScoreTable:
         """The table of the episode with this seed."""
