@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from sparring.core.seeding import derive
+from sparring.games.base import GameInfo
 from sparring.games.matrix.rrps import RRPS, Throw, payoff
 from sparring.play.config import EpisodeSpec, RolloutConfig, batches, policies_of
 from sparring.play.executor import Progress, spread
@@ -73,6 +74,6 @@ def _returns(specs: Sequence[EpisodeSpec]) -> list[int]:
 def _result(spec: EpisodeSpec, agent: str, total: int) -> dict[str, Any]:
     game: Any = spec.game
     about = {"game": game.name, "group": spec.group, "episode": spec.episode, "seed": spec.group_seed}
-    about |= {"scoring": game.scoring, **bounds_of(game), "agent": agent, "seat": RRPS.agents.index(agent)}
+    about |= {"scoring": game.scoring, **bounds_of(GameInfo(game)), "agent": agent, "seat": RRPS.agents.index(agent)}
     ending = {"policy": spec.label_of(agent), "return": float(total), "outcome": "finished", "decisions": game.rounds}
     return about | ending | dict.fromkeys(("invalid_moves", "input_tokens", "output_tokens"), 0)

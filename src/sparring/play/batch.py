@@ -14,12 +14,12 @@ from queue import SimpleQueue
 from sparring.core.errors import CRASH, Fatal, Outage, SparringError, crashes_ignored
 from sparring.core.event_loops import next_item
 from sparring.core.user_code import user_code
-from sparring.games.base import GameInfo, StateInfo
+from sparring.games.base import GameInfo
 from sparring.play.config import EpisodeSpec, RolloutConfig, policies_of
 from sparring.play.episode import PAUSED, Episode
 from sparring.play.executor import Progress
 from sparring.play.timeout import TimedCall, Timeout, Work, is_self_contained, timed
-from sparring.policies.base import Decision, HasStates, PolicyInfo, Request
+from sparring.policies.base import Decision, HasStates, Policy, PolicyInfo, Request
 from sparring.policies.dispatch import decide, open_session, remote_decision
 
 _STUCK_AT_FIRST = 5  # groups, after which no more are waited for
@@ -86,9 +86,7 @@ class _LockstepBatch:
                 self._play_to_end(progress)
                 self._in_game((group, partial(score_group, [episodes[i] for i in group])) for group in self._groups())
             finally:
-                self._in_game(
-                    ([i], episode.close) for i, episode in enumerate(episodes) if StateInfo(episode.state).close
-                )
+                self._in_game(([i], episode.close) for i, episode in enumerate(episodes) if episode.needs_closing)
         for episode in episodes:
             if episode.last_views and not episode.failed:
                 _show_the_end(episode)
@@ -132,7 +130,7 @@ class _LockstepBatch:
             return
         if all(episode.outcome in (None, "failed") or episode.fault for episode in episodes):
             for episode in episodes:
-                episode.state = None  # or closing each might wait as long
+                episode.needs_closing = False  # or closing each might wait as long
             raise SparringError(f"Every episode so far is stuck: {cause}")
 
     def _groups(self) -> Iterable[list[int]]:
@@ -154,6 +152,7 @@ class _IndependentBatch(_LockstepBatch):
     def __init__(self, episodes: list[Episode], seconds: float) -> None:
         super().__init__(episodes, seconds)
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._scripted: list[tuple[Policy, Request, Future[Decision]]] = []  # the requests yet to be asked
         self._stuck: list[int] = []
         self._live = len(episodes)
         # An episode stays on its thread, so one that shared it with a slow episode would have to wait.
@@ -170,8 +169,12 @@ class _IndependentBatch(_LockstepBatch):
                 stack.callback(self._timeout.cancel)
             for index in range(len(self._episodes)):
                 self._advance(index)
-            while before := self._live:
-                next_item(self._events)()
+            while self._live:
+                before = self._live
+                for _ in range(max(1, self._events.qsize())):
+                    event = next_item(self._events)
+                    event()
+                self._ask_scripted()
                 progress(before - self._live)
 
     def _advance(self, index: int) -> None:
@@ -200,24 +203,36 @@ class _IndependentBatch(_LockstepBatch):
         elif stuck:
             self._advance(index)  # which is its forfeit
         else:
-            self._record_when_answered(index, [(r, self._ask(episodes[index], r)) for r in episodes[index].requests()])
+            asked = [(request, self._ask(episodes[index], request)) for request in episodes[index].requests()]
+            self._record_when_answered(index, asked)
 
-    def _ask(self, episode: Episode, request: Request) -> Decision | Future[Decision]:
+    def _ask(self, episode: Episode, request: Request) -> Future[Decision]:
         key = id(episode.spec.policy_of(request.agent))
         if key in self._sessions:
             return self._sessions[key](request)
-        [decision] = decide([self._policies[key]], [request])
-        return decision
+        future: Future[Decision] = Future()
+        self._scripted.append((self._policies[key], request, future))
+        return future
 
-    def _record_when_answered(self, index: int, asked: list[tuple[Request, Decision | Future[Decision]]]) -> None:
-        for _, answer in asked:
-            if isinstance(answer, Future) and not answer.done():
-                answer.add_done_callback(lambda _: self._events.put(partial(self._record_when_answered, index, asked)))
+    def _ask_scripted(self) -> None:
+        """Ask the policies in this process, each once for all its requests that are ready."""
+        if self._scripted:
+            policies, requests, futures = zip(*self._scripted, strict=True)
+            self._scripted = []
+            for future, decision in zip(futures, decide(policies, requests), strict=True):
+                future.set_result(decision)
+
+    def _record_when_answered(self, index: int, asked: list[tuple[Request, Future[Decision]]]) -> None:
+        for _, future in asked:
+            if not future.done():
+                future.add_done_callback(lambda _: self._events.put(partial(self._record_when_answered, index, asked)))
                 return
         episode = self._episodes[index]
-        for request, answer in asked:
+        for request, future in asked:
             policy = episode.spec.policy_of(request.agent)
-            episode.record(request, remote_decision(policy, answer) if isinstance(answer, Future) else answer)
+            episode.record(
+                request, remote_decision(policy, future) if id(policy) in self._sessions else future.result()
+            )
         self._advance(index)
 
 

@@ -13,7 +13,16 @@ from typing import Any
 from sparring.core.errors import CRASH, Fatal, Outage, SparringError, cause_of, crashes_ignored
 from sparring.core.seeding import derive
 from sparring.games import Game, Outcome, State, View, read_move
-from sparring.games.base import Action, GameCrash, GameInfo, StateInfo, any_action, npcs_of, players_of, scoring_of
+from sparring.games.base import (
+    Action,
+    GameCrash,
+    GameInfo,
+    StateInfo,
+    any_action,
+    close_state,
+    players_of,
+    scoring_of,
+)
 from sparring.play.config import EpisodeSpec, RolloutConfig, turn_limit_reached
 from sparring.play.record import EpisodeRecord
 from sparring.play.replay import Replay, sole_culprit
@@ -33,6 +42,7 @@ class Episode(EpisodeRecord):
     Only `advance` and `close` call the game, so only they can get stuck.
 
     Attributes:
+        needs_closing: Its state has a `close` that has not been called.
         asked: If it is traced, the request of each row.
         last_views: Of a truncated episode, or one with a policy that is to be told how it ended.
     """
@@ -40,7 +50,8 @@ class Episode(EpisodeRecord):
     def __init__(self, spec: EpisodeSpec, rollout_config: RolloutConfig, *, forkable: bool = False) -> None:
         super().__init__(spec)
         self._config, self._forkable = rollout_config, forkable
-        self.game, self._npcs = GameInfo(spec.game), npcs_of(spec.game)
+        self.game = GameInfo(spec.game)
+        self._npcs = self.game.cast
         self.state: Any = None
         self._hooks = _NO_HOOKS
         self.memory = dict(spec.memories)
@@ -48,7 +59,7 @@ class Episode(EpisodeRecord):
         self.last_views: dict[str, View] = {}
         self._step = self._turns = 0
         self._prefixes: dict[str, Sequence[int]] = {}
-        self._truncating = self._closed = False
+        self.needs_closing = self._closed = self._truncating = False
         self._global_features: tuple[float, ...] = ()
         self._shown: dict[str, View] = {}
         self._message_counts: dict[str, int] = {}  # how many messages each agent of a conversation had at its last row
@@ -105,10 +116,10 @@ class Episode(EpisodeRecord):
 
     def close(self) -> None:
         """Close the state. The score stands whatever goes wrong, or a reply that spoils the cleanup would erase it."""
-        if not self._closed and (close := self._hooks.close):
-            self._closed = True
+        if self.needs_closing:
+            self.needs_closing, self._closed = False, True
             try:
-                close()
+                close_state(self.state)
             except Fatal:
                 raise
             except CRASH as error:
@@ -150,7 +161,7 @@ class Episode(EpisodeRecord):
             other._blame(cause, None)
             if self.outcome or self.unpriced:  # it was the forfeit or the group's score that got stuck
                 other._mark_end("forfeit")
-        self.outcome, self._closed = "failed", True  # so that a late answer neither forfeits nor closes again
+        self.outcome, self.needs_closing = "failed", False  # so that a late answer neither forfeits nor closes again
         return other
 
     def _branch(self, agent: str) -> Callable[[int], State] | None:
@@ -160,12 +171,13 @@ class Episode(EpisodeRecord):
 
     def _row(self, request: Request, action: Action | None, *, invalid: bool) -> dict[str, Any]:
         agent = request.agent
+        label, _ = self.spec.seats[agent]
         row = {
             **self.about,
             "agent": agent,
             "turn": len(self.rows),
             "tick": self._step,
-            "policy": self.spec.label_of(agent),
+            "policy": label,
             "observation": request.view.observation,
             "action": action,
             "reward": 0.0 if agent in self.latest else self.earned[agent],
@@ -216,6 +228,7 @@ class Episode(EpisodeRecord):
     def _start(self) -> None:
         self.state = self.spec.game.start(self.spec.group_seed)
         self._hooks = StateInfo(self.state)
+        self.needs_closing = self._hooks.close is not None
         if (task := self._hooks.task) is not None:
             self.about["task"] = str(task)
         self._begin_step()

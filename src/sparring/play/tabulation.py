@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sparring.core.errors import SparringError
-from sparring.games.base import Game, GameInfo, players_of
+from sparring.games.base import GameInfo, players_of
 from sparring.play.episode import Episode
 from sparring.tables import Results, Steps
 from sparring.tables.prefixes import GROWING_LISTS, shared_lists
@@ -81,7 +82,7 @@ def _step_table(episodes: Sequence[Episode], *, whole: bool) -> pa.Table:
     distinct = {id(columns): columns for columns in extras}
     place = {key: index for index, key in enumerate(distinct)}
     order = pa.array([place[id(columns)] for columns in extras])
-    for name in dict.fromkeys(name for columns in distinct.values() for name in columns):
+    for name in dict.fromkeys(chain.from_iterable(distinct.values())):
         if name in table.column_names:
             raise SparringError(f"A policy cannot add the column {name!r}, which every row already has.")
         column = None
@@ -107,15 +108,15 @@ def _without_decision(episode: Episode) -> list[dict[str, Any]]:
     ]
 
 
-def bounds_of(game: Game) -> dict[str, float]:
+def bounds_of(game: GameInfo) -> dict[str, float]:
     """The result columns that hold its `return_bounds`, if it has any."""
-    bounds = GameInfo(game).return_bounds
+    bounds = game.return_bounds
     return dict(zip(BOUNDS, map(float, bounds), strict=True)) if bounds else {}
 
 
 def _results(episode: Episode) -> list[dict[str, Any]]:
-    game = episode.spec.game
-    of_game = {"scoring": GameInfo(game).scoring, **bounds_of(game)}
+    game = GameInfo(episode.spec.game)
+    of_game = {"scoring": game.scoring, **bounds_of(game)}
     results: dict[str, dict[str, Any]] = {
         agent: {
             **episode.metrics,

@@ -252,7 +252,8 @@ class _ThreadPool:
             if not self._queued[thread] and thread not in self._running:
                 self._ready.append(thread)
             self._queued[thread].append(call)
-            self._start_calls()
+            if self._ready:
+                self._start_calls()
 
     def cancel(self) -> None:
         with self._lock:
@@ -311,7 +312,6 @@ class _ThreadPool:
         elif self._queued[thread]:
             self._ready.append(thread)
         self._start_calls()
-        self._publish_deadline()
         call.done(call)
 
     def _start_calls(self) -> None:
@@ -322,9 +322,8 @@ class _ThreadPool:
                 threading.Thread(target=self._serve, args=(thread, inbox), name="sparring-game", daemon=True).start()
             call = self._running[thread] = self._queued[thread].popleft()
             call.deadline = time.monotonic() + self._seconds
-            if len(self._running) == 1:  # any other has an earlier deadline
-                self._publish_deadline()
             self._inboxes[thread].put(call)
+        self._publish_deadline()
 
     def _publish_deadline(self) -> None:
         """A call in C code may freeze the watchdog too. Then only the monitor's process can act."""

@@ -170,8 +170,6 @@ class Collector:
                     observations = self._env.see(envs)
         return Rollout(buffer.table({"game": name_of(self._game), "policy": self._label}), np.concatenate(returns))
 
-    begin, drive = reset, collect
-
     def state_dict(self) -> dict[str, Any]:
         """Each episode in progress as its number and its actions, so that no env has to be pickled."""
         actions = np.array(self._recent_actions)

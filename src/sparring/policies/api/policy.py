@@ -20,7 +20,7 @@ from sparring.policies.api.settings import Settings
 from sparring.policies.api.traffic import Endpoint, Fetched, Traffic
 from sparring.policies.api.wire import Completion, to_send, to_store, token_columns
 from sparring.policies.base import Decision, Request
-from sparring.policies.chat.conversation import Conversation, hear
+from sparring.policies.chat.conversation import Conversation, build_messages
 from sparring.policies.dispatch import Submit
 from sparring.policies.wrappers import API, stay_home
 
@@ -90,7 +90,7 @@ class ChatAPI(Settings):
         return Traffic(self._endpoint, cache, meter)
 
     async def _decide(self, request: Request, traffic: Traffic) -> Decision:
-        conversation = hear(request.view, request.memory.conversation if request.memory else None)
+        conversation = build_messages(request.view, request.memory.conversation if request.memory else None)
         while True:
             try:
                 answer = await traffic.fetch(self.fields(request.seed) | to_send(conversation), request.seed)
