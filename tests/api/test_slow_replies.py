@@ -60,5 +60,5 @@ def test_a_server_that_recovers_is_asked_again_in_the_same_session(server):
         return [result_of(future).action for future in futures]
 
     server.script = [first_move] + [fails(500)] * 8
-    with server.policy(concurrency=1, max_retries=0).act_meanwhile() as submit:
+    with server.policy(concurrency=1, max_retries=0).remote_session() as submit:
         assert ask(submit, 1) + ask(submit, 8) + ask(submit, 1) == ["pass", *[None] * 8, "pass"]

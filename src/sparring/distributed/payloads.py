@@ -166,7 +166,7 @@ class _Pickler(cloudpickle.Pickler):
             self.parts |= {**part.parts, part.key: part}
             self.mutable |= part.mutable
             return _get, (part.key,)
-        if hasattr(kind, "act_meanwhile"):
+        if hasattr(kind, "remote_session"):
             raise DriverOnly(API)
         if hasattr(kind, "act_on"):
             raise DriverOnly(NETWORK)

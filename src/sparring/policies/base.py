@@ -99,7 +99,7 @@ class PolicyInfo(CachedInfo):
     @property
     def remote(self) -> bool:
         """Whether it is the client of a server. A wrapper or a subclass is not, as it may have changed `act`."""
-        return "act_meanwhile" in vars(type(self.owner))
+        return "remote_session" in vars(type(self.owner))
 
     @property
     def needs_fixed_batches(self) -> bool:

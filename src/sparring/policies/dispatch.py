@@ -20,7 +20,7 @@ Submit = Callable[[Request], Future[Decision]]
 class RemotePolicy(Policy, Protocol):
     """The client of a server, which answers each request on its own. `PolicyInfo.remote` tells whether one is."""
 
-    def act_meanwhile(self) -> AbstractContextManager[Submit]:
+    def remote_session(self) -> AbstractContextManager[Submit]:
         """A session in which requests can be submitted at any time, without waiting for earlier ones."""
 
 
@@ -37,7 +37,7 @@ def decide(policies: Sequence[Policy], requests: Sequence[Request]) -> list[Deci
 
 def open_session(policy: Policy, stack: ExitStack) -> Submit:
     """The `Submit` of a remote policy, whose session ends with the stack."""
-    return stack.enter_context(cast(RemotePolicy, policy).act_meanwhile())
+    return stack.enter_context(cast(RemotePolicy, policy).remote_session())
 
 
 def remote_decision(policy: Policy, future: Future[Decision]) -> Decision:

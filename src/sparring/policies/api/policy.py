@@ -63,12 +63,12 @@ class ChatAPI(Settings):
         self._warned = False
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
-        with self.act_meanwhile() as submit:
+        with self.remote_session() as submit:
             futures = [submit(request) for request in requests]
             return [result_of(future) for future in futures]
 
     @contextmanager
-    def act_meanwhile(self) -> Iterator[Submit]:
+    def remote_session(self) -> Iterator[Submit]:
         """A session whose requests share the limits on their number, rate and cost: see `RemotePolicy`."""
         traffic = self._new_traffic()
         with LOOP.tasks() as start:
