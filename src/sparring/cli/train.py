@@ -9,11 +9,13 @@ from sparring.cli import display
 from sparring.cli.options import Cluster, Columns, Force, Json, MaxCost, RecipeName, Settings, Workers, parse_columns
 from sparring.core.errors import SparringError
 from sparring.core.specs import parse_alternatives, parse_assignment
+from sparring.distributed.ranks import rank, together
 
 if TYPE_CHECKING:
     from sparring.learn import Compared
 
 
+@together(reraise=False)
 def train(
     recipe: RecipeName = None,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="The folder of the new run.")] = None,
@@ -28,14 +30,13 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a policy by self-play, or from data."""
-    from sparring.learn.data_parallel import lead_or_follow
-
-    lead_or_follow()  # before anything is printed
     changes = dict(map(parse_assignment, settings or ())) | ({} if max_cost is None else {"max_cost": max_cost})
     given: dict[str, Any] = {"columns": parse_columns(columns), "seed": seed, "resume": resume, "force": force}
     given |= {"workers": workers, "cluster": cluster}
     with display.exit_if_interrupted(), display.training_progress() as progress:
         trained = sparring.train(recipe, out=out, settings=changes, progress=progress, **given)
+    if rank() > 0:
+        return
     if as_json:
         display.print_json(trained.metrics)
         return
@@ -43,6 +44,7 @@ def train(
     display.print_text(f"Run: {trained.path}\nReport: {trained.path / 'report.html'}")
 
 
+@together(reraise=False)
 def compare(
     recipe: RecipeName = None,
     vary: Annotated[
@@ -61,14 +63,13 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Train a recipe over a grid of settings and seeds, and compare the results."""
-    from sparring.learn.data_parallel import lead_or_follow
-
-    lead_or_follow()  # before anything is printed
     grid, changes = _parse_grid(vary or []), dict(map(parse_assignment, settings or ()))
     options: dict[str, Any] = {"seeds": seeds, "seed": seed, "metric": metric, "resume": resume, "force": force}
     options |= {"max_cost": max_cost, "workers": workers, "cluster": cluster}
     with display.exit_if_interrupted(), display.training_progress() as progress:
         compared = sparring.compare(recipe, vary=grid, out=out, settings=changes, progress=progress, **options)
+    if rank() > 0:
+        return
     if as_json:
         display.print_json(dataclasses.asdict(compared))
     else:

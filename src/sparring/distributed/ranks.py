@@ -12,7 +12,7 @@ import pickle
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import cache, partial, wraps
@@ -129,6 +129,13 @@ def on_first_rank(function: Callable[_P, _T]) -> Callable[_P, _T]:
         return world.broadcast(function.__name__, result)
 
     return run
+
+
+@contextmanager
+def first_rank_context(manager: AbstractContextManager[_T]) -> Iterator[_T]:
+    """Only the first rank enters the context, such as a folder's lock. Every rank gets its value."""
+    with ExitStack() as stack:
+        yield on_first_rank(stack.enter_context)(manager)
 
 
 @contextmanager

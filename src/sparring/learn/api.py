@@ -1,22 +1,24 @@
-"""A run from beginning to end: take its folder, train, and write what is left to write."""
+"""The function `train`: lock a run's folder, start or resume its trainer, and write the report.
+
+Under a launcher every rank runs this, and what touches the folder is `on_first_rank`.
+"""
 
 import logging
 import os
 from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from sparring.core.errors import SparringError, extras_explained, listed
 from sparring.core.specs import file_in, files_named, texts_in
-from sparring.distributed.scope import using_workers
+from sparring.distributed.ranks import first_rank_context, on_first_rank, rank, together
 from sparring.learn.build import build_trainer
 from sparring.learn.config import Config, check_unchanged, configure, read_recipe, upgraded
-from sparring.learn.data_parallel import data_parallel, lead_or_follow
 from sparring.learn.logging import check_installed, tracking
 from sparring.learn.signals import old_work_stands, resume_explained
 from sparring.learn.trainer import Progress, Trainer
+from sparring.play.executor import using_workers
 from sparring.policies import Policy
 from sparring.policies.api.address import refuse_keys
 from sparring.policies.api.budget import spending_limit
@@ -52,21 +54,21 @@ class Trained:
 
 
 def start_run(recipe: Any, run: Run, settings: Mapping[str, Any], progress: Progress, *, force: bool) -> Trained:
-    """A run that is there is replaced only once the new one has made its first update."""
+    """Train a new run. One that is in the folder is replaced only once the new one has made its first update."""
     config = configure(read_recipe(recipe), settings, "The recipe" if isinstance(recipe, Mapping) else str(recipe))
     check_installed(config.track)
-    with run.claimed(force=force), run.staged() as stage, ExitStack() as processes:
-        replacing = run.started()
+    with first_rank_context(run.claimed(force=force)), first_rank_context(run.staged()) as stage:
+        replacing = on_first_rank(run.started)()
         with spending_limit(config.max_cost, run.ledger_of_new_work()), pinning() as pins:
             trainer = build_trainer(config)
-            run.refuse_to_replace([*pins.used.values(), *files_read(config, trainer.checkpointer.resolved)])
-            processes.enter_context(data_parallel(trainer.roles.trained))
+            inputs = [*pins.used.values(), *files_read(config, trainer.checkpointer.resolved)]
+            on_first_rank(run.refuse_to_replace)(inputs)
             _begin(trainer, stage, pins)
             if replacing:
                 with old_work_stands(run):
                     trainer.run(stage, progress, until=1)
-        run.commit(stage)
-        with spending_limit(config.max_cost, run.ledger), pinning(run.copies()):
+        on_first_rank(run.commit)(stage)
+        with spending_limit(config.max_cost, run.ledger), pinning(on_first_rank(run.copies)()):
             return _finish(trainer, run, progress)
 
 
@@ -74,25 +76,24 @@ def try_first_update(config: Config, run: Run, progress: Progress) -> None:
     """Start a run in a new folder, and leave it to be resumed after its first update."""
     with pinning() as pins:
         trainer = build_trainer(config)
-        with data_parallel(trainer.roles.trained):
-            _begin(trainer, run, pins)
-            trainer.run(run, progress, until=1)
+        _begin(trainer, run, pins)
+        trainer.run(run, progress, until=1)
 
 
 def resume_run(run: Run, settings: Mapping[str, Any], progress: Progress) -> Trained:
-    config = configure(upgraded(run.config()), settings, str(run.path / CONFIG))
+    """Go on from a run's last whole checkpoint."""
+    config = configure(upgraded(on_first_rank(run.config)()), settings, str(run.path / CONFIG))
     if not run.started():
         raise SparringError(f"{run.path} holds only a recipe. Start a run from it, with --out.")
     check_installed(config.track)
-    with run.locked():
-        if last := run.resume_point():
+    with first_rank_context(run.locked()):
+        last = on_first_rank(run.resume_point)()
+        if last:
             _check_resumable(config, run, last)
         with spending_limit(config.max_cost, run.ledger), pinning(run.copies()) as pins:
-            trainer = build_trainer(config, last) if run.is_linked() else _loop_of_first_release(config, last, pins)
-            with data_parallel(trainer.roles.trained):
-                run.rewind(last.update if last else -1)
-                _reopen(trainer, run, pins, last)
-                return _finish(trainer, run, progress)
+            trainer = build_trainer(config, last) if run.is_linked() else _trainer_of_first_release(config, last, pins)
+            _reopen(trainer, run, pins, last)
+            return _finish(trainer, run, progress)
 
 
 def files_read(config: Config, settings: Any) -> list[Path]:
@@ -108,8 +109,8 @@ def _check_resumable(config: Config, run: Run, last: Checkpoint) -> None:
         raise SparringError(f"{run.path} has done {last.update} updates, so updates cannot be {config.updates}.")
 
 
-def _loop_of_first_release(config: Config, last: Checkpoint | None, pins: Pins) -> Trainer:
-    """Such a run has no hashes to show that what it stands on is what it was."""
+def _trainer_of_first_release(config: Config, last: Checkpoint | None, pins: Pins) -> Trainer:
+    """The trainer of a run of release 0.1.0, which has no hashes to show that its inputs are what they were."""
     try:
         trainer = build_trainer(config, last)
     except SparringError as error:
@@ -122,6 +123,7 @@ def _loop_of_first_release(config: Config, last: Checkpoint | None, pins: Pins) 
     return trainer
 
 
+@on_first_rank
 def _begin(trainer: Trainer, run: Run, pins: Pins) -> None:
     refuse_keys(trainer.checkpointer.resolved)  # this also has what the games' own files say
     links = run.inputs.links(run.path, pins.used, trainer.checkpointer.resolved)
@@ -131,8 +133,10 @@ def _begin(trainer: Trainer, run: Run, pins: Pins) -> None:
         trainer.roles.data.write(run.data)
 
 
+@on_first_rank
 def _reopen(trainer: Trainer, run: Run, pins: Pins, last: Checkpoint | None) -> None:
-    """Record a change of code, and copy what has no copy, as nothing has in a run of release 0.1.0."""
+    """Rewind to the checkpoint, record a change of code, and copy the inputs, which release 0.1.0 did not."""
+    run.rewind(last.update if last else -1)
     record = run.record()
     changed = [str(path) for path in record.changed_sources(run.path) if path.suffix.lower() == ".py"]
     if changed and last:
@@ -155,12 +159,18 @@ def _reopen(trainer: Trainer, run: Run, pins: Pins, last: Checkpoint | None) -> 
 
 
 def _finish(trainer: Trainer, run: Run, progress: Progress) -> Trained:
-    with tracking(run, trainer.checkpointer.resolved["track"], progress) as tracked, resume_explained(run):
+    trackers = trainer.checkpointer.resolved["track"] if rank() == 0 else []
+    with tracking(run, trackers, progress) as tracked, resume_explained(run):
         trainer.run(run, tracked)
+    _write_results(trainer, run)
+    return Trained(run.path, on_first_rank(run.metrics)(), trainer.roles.policy)
+
+
+@on_first_rank
+def _write_results(trainer: Trainer, run: Run) -> None:
     trainer.checkpointer.write_reward(run)
     write_report(run, trainer.roles.games)
     run.write_record(run.record().model_copy(update={"finished": True}))
-    return Trained(run.path, run.metrics(), trainer.roles.policy)
 
 
 def train(
@@ -178,10 +188,12 @@ def train(
 ) -> Trained:
     """Train a policy by self-play, or from data. Ctrl-C and SIGTERM save the run and raise `Interrupted`.
 
+    Under `accelerate launch` or `torchrun`, call it on every rank. Each gets the same result, with its own policy.
+
     Args:
         recipe: A name such as `kuhn-lm`, a TOML file, or the same as a dict.
         out: The folder of the new run.
-        settings: Dotted keys laid over the recipe, such as {"learner.estimator": "grpo"}.
+        settings: Dotted keys that override the recipe, such as {"learner.estimator": "grpo"}.
         columns: Short for the setting `data.columns`: our names to those in the data.
         seed: Short for the setting `seed`.
         resume: The folder of a run to go on with, in place of `recipe` and `out`.
@@ -189,12 +201,11 @@ def train(
         force: Replace the run that is in `out`, once the new one has made its first update.
         progress: Called after each update with its metrics and the number of updates.
     """
-    lead_or_follow()
     settings = {**(settings or {}), **({} if seed is None else {"seed": seed})}
     settings |= {f"data.columns.{ours}": theirs for ours, theirs in (columns or {}).items()}
-    with extras_explained(), using_workers(workers, cluster):
+    with together(), extras_explained(), first_rank_context(using_workers(workers, cluster)):
         if resume is not None and recipe is None and out is None and not force:
             return resume_run(Run(resume), settings, progress)
         if resume is None and recipe is not None and out is not None:
             return start_run(recipe, Run(out), settings, progress, force=force)
-    raise SparringError("Give a recipe and --out to start a run, or --resume alone to go on with one.")
+        raise SparringError("Give a recipe and --out to start a run, or --resume alone to go on with one.")

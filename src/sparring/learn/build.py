@@ -8,6 +8,7 @@ from sparring.core import registry
 from sparring.core.errors import SparringError
 from sparring.credit.estimator import compares_within_groups
 from sparring.credit.token.progress_advantage import ProgressAdvantage
+from sparring.distributed import ranks
 from sparring.games import Game, load_game
 from sparring.games.logged import LoggedGame
 from sparring.learn.algorithms.base import Learner, build_learner
@@ -16,7 +17,7 @@ from sparring.learn.config import Config
 from sparring.learn.evaluator import PeriodicEvaluator
 from sparring.learn.roles import Roles
 from sparring.learn.schedule import Schedule
-from sparring.learn.sources.base import Metrics, Source, Versioned
+from sparring.learn.sources.base import FirstRankSource, Metrics, Source, Versioned
 from sparring.learn.sources.dataset import Data, Offline
 from sparring.learn.sources.pool import AgainstPool, Opponents
 from sparring.learn.sources.rollouts import Rollouts, RolloutSource
@@ -63,7 +64,10 @@ def build_trainer(config: Config, checkpoint: Checkpoint | None = None) -> Train
     checkpointer = Checkpointer(config, resolved, roles, built.source, built.opponents)
     if checkpoint:
         checkpointer.restore(checkpoint)
-    return Trainer(config, built.source, roles, evaluator, checkpointer, checkpoint.update + 1 if checkpoint else 0)
+    if ranks.world_size() > 1:
+        _check_ranks_agree(config, roles)
+    source = FirstRankSource(built.source)
+    return Trainer(config, source, roles, evaluator, checkpointer, checkpoint.update + 1 if checkpoint else 0)
 
 
 def build_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSource:
@@ -171,6 +175,14 @@ def _resolve(config: Config, roles: Roles, source: BuiltSource, held_out: Sequen
 def _describe(games: Sequence[Game], specs: Sequence[Any]) -> list[Any]:
     tables = [registry.describe("game", game, spec) for game, spec in zip(games, specs, strict=True)]
     return [table["kind"] if len(table) == 1 else table for table in tables]
+
+
+def _check_ranks_agree(config: Config, roles: Roles) -> None:
+    """No weights are ever sent, so every rank must begin with the same."""
+    weights = [(name, weight.detach()) for role in roles.trained for name, weight in role.policy.weights().items()]
+    own = config.seed, [(name, weight.shape, f"{weight.norm():.4g}") for name, weight in weights]
+    if any(other != own for other in ranks.all_gather(own)):
+        raise SparringError("The processes have different models or seeds. Each must have the same recipe and files.")
 
 
 def _check_learns(learner: Learner, updates: int, *, resumed: bool) -> None:

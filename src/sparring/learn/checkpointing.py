@@ -5,6 +5,7 @@ from typing import Any
 
 from sparring.arena.matches import Evaluation
 from sparring.core.io import write_json
+from sparring.distributed.ranks import on_first_rank
 from sparring.learn.algorithms.imitation.recovered import write_recovered
 from sparring.learn.config import Config
 from sparring.learn.roles import CreditedBatch, Roles
@@ -38,6 +39,7 @@ class Checkpointer:
         if self._pool:
             self._pool.load_state_dict(checkpoint.read_pool())
 
+    @on_first_rank
     def open(self, run: Run) -> None:
         """Get ready to write to this folder, and finish any pruning that a kill has cut short."""
         if self._opponents:
@@ -45,6 +47,7 @@ class Checkpointer:
         self._retention = run.retention(self._config.keep_checkpoints, always=[self._config.warm_updates])
         self._prune()
 
+    @on_first_rank
     def save(
         self, run: Run, row: Mapping[str, Any], evaluation: Evaluation, batch: CreditedBatch | None = None
     ) -> None:
@@ -64,6 +67,7 @@ class Checkpointer:
         if regular or last or evaluation.metrics:
             self._checkpoint(run, update, evaluation, regular=regular)
 
+    @on_first_rank
     def ensure_checkpoint(self, run: Run, update: int) -> None:
         """Write a checkpoint of the latest update, unless it has one."""
         if self._saved != update:

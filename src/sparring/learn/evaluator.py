@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from sparring.arena.matches import Evaluation, Evaluator
+from sparring.distributed.ranks import on_first_rank
 from sparring.games import Game
 from sparring.learn.config import Config
 from sparring.learn.roles import Roles
@@ -27,6 +28,7 @@ class PeriodicEvaluator:
             names = [role.name for role in roles.trained]
             self._in_games = Evaluator(seen, unseen, names, config.evaluate, config, config.seed)
 
+    @on_first_rank
     def evaluate(self, update: int) -> Evaluation:
         """The evaluation after this update, which is empty unless one is due."""
         if not self._is_due(update):
@@ -40,6 +42,7 @@ class PeriodicEvaluator:
             self._scores.append(metrics["score"])
         return evaluation
 
+    @on_first_rank
     def out_of_patience(self) -> bool:
         """Whether `data.patience` evaluations have gone by since the best score."""
         patience = self._config.patience

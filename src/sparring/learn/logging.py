@@ -1,4 +1,4 @@
-"""Copies of a run's metrics for TensorBoard and Weights & Biases. `metrics.jsonl` stays the record."""
+"""Logging of a run's metrics to TensorBoard and Weights & Biases. `metrics.jsonl` stays the record."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +15,7 @@ Log = Callable[[Row], None]
 
 
 def check_installed(trackers: Sequence[str]) -> None:
-    """So that a missing library is found before a model is loaded."""
+    """Import the trackers' libraries, so that a missing one is found before a model is loaded."""
     for name in trackers:
         import_module(name)
 

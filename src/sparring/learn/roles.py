@@ -14,6 +14,7 @@ from sparring.core.errors import SparringError, unknown
 from sparring.core.seeding import derive
 from sparring.core.specs import assign, flatten
 from sparring.credit.estimator import OPPONENTS
+from sparring.distributed import ranks
 from sparring.games import Game
 from sparring.games.base import name_of, npcs_of, players_of
 from sparring.learn.algorithms.base import Learner, LearnerContext, build_learner, load_state, save_state
@@ -232,6 +233,8 @@ class Roles:
             raise SparringError(f"The policy {label(spec)} cannot be trained. Use hf:NAME, network or trainable-table.")
         if sum(role.policy is policy for role in self._settings.values()) > 1:
             raise SparringError(f"The role {name} is trained, so no other role can have the same policy object.")
+        if ranks.world_size() > 1:
+            _check_data_parallel(learner, policy)
         policy.start_training(derive(config.seed, "weights") if name == MAIN else derive(config.seed, "weights", name))
         weights = WeightVersions(
             policy,
@@ -279,6 +282,18 @@ class Roles:
     def _trained_agents(self) -> dict[str, str]:
         names = {agent: name for mapping in self._mappings.values() for agent, (name, _) in mapping.items()}
         return {agent: name for agent, name in names.items() if name in self._in_training}
+
+
+def _check_data_parallel(learner: Learner, policy: Trainable) -> None:
+    from sparring.policies.lm.policy import LanguageModel
+
+    if learner.data_parallel and isinstance(policy, LanguageModel):
+        return
+    what = f"policy {registry.name_of('policy', type(policy))}" if learner.data_parallel else f"learner {learner.name}"
+    raise SparringError(
+        f"The {what} cannot be trained data-parallel. That takes a language model that plays, and a learner such as "
+        "policy-gradient or clone. Start this run without `accelerate launch`."
+    )
 
 
 def all_roles(config: Config, games: Sequence[Game]) -> dict[str, RoleSettings]:

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM ask the loop to stop where it can save."""
+"""Signal handling: Ctrl-C and SIGTERM ask the loop to stop where it can save, and errors say what was saved."""
 
 import logging
 import shlex
@@ -7,32 +7,35 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from types import FrameType
 
 from sparring.core.errors import Interrupted, SparringError
+from sparring.distributed import ranks
 from sparring.runs import Run
 from sparring.runs.workspace import Workspace
 
-# Hearing of Ctrl-C and SIGTERM while another handler is in charge of them.
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 @contextmanager
-def overheard_stops() -> Iterator[Callable[[], int | None]]:
-    """Yields a function that gives the first such signal so far. Meanwhile SIGTERM acts as Ctrl-C does.
+def watching_signals() -> Iterator[Callable[[], int | None]]:
+    """Record Ctrl-C and SIGTERM, whichever handler takes them. Yields a function that gives the first so far.
 
+    Meanwhile SIGTERM acts as Ctrl-C does.
     A run that gets a signal in its last update ends as if it had got none, yet the next run must not start.
-    Python writes each signal to the wake-up socket, whichever handler takes it.
+    Python writes each signal to the wake-up socket.
     """
     if threading.current_thread() is not threading.main_thread():  # Python's rule for signal handlers
         yield lambda: None
         return
     reader, writer = socket.socketpair()
-    heard: list[int] = []
+    received: list[int] = []
 
     def first() -> int | None:
         with suppress(BlockingIOError):
-            heard.extend(number for number in reader.recv(2**16) if number in (signal.SIGINT, signal.SIGTERM))
-        return heard[0] if heard else None
+            received.extend(number for number in reader.recv(2**16) if number in _SIGNALS)
+        return received[0] if received else None
 
     with reader, writer:
         reader.setblocking(False)
@@ -46,12 +49,12 @@ def overheard_stops() -> Iterator[Callable[[], int | None]]:
             signal.set_wakeup_fd(wakeup)
 
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
-
 @contextmanager
-def stop_requests() -> Iterator[list[int]]:
-    """Yields a list that holds the signal once one has come. A second Ctrl-C stops at once."""
+def stop_requests() -> Iterator[Callable[[], int | None]]:
+    """Defer Ctrl-C and SIGTERM. Yields a function that gives the signal, once any rank has had one.
+
+    A second Ctrl-C stops at once.
+    """
     received: list[int] = []
 
     def note(number: int, frame: FrameType | None) -> None:
@@ -63,7 +66,7 @@ def stop_requests() -> Iterator[list[int]]:
     allowed = threading.current_thread() is threading.main_thread()  # Python's rule for signal handlers
     previous = {number: signal.signal(number, note) for number in _SIGNALS if allowed}
     try:
-        yield received
+        yield lambda: next(chain.from_iterable(ranks.all_gather(received)), None)
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
@@ -75,7 +78,7 @@ def saved_and_stopped(run: Run, update: int, number: int) -> Interrupted:
 
 @contextmanager
 def resume_explained(run: Run) -> Iterator[None]:
-    """Whatever stops the run says how to go on with it."""
+    """Add to any error or interrupt how to resume the run."""
     try:
         yield
     except Interrupted:
@@ -88,7 +91,7 @@ def resume_explained(run: Run) -> Iterator[None]:
 
 @contextmanager
 def old_work_stands(folder: Workspace) -> Iterator[None]:
-    """Whatever stops new work before it has replaced the old says that it has not."""
+    """Add to any error or interrupt that the folder's old work has not been replaced."""
     stands = f"The {folder.holds} in {folder.path} is as it was."
     try:
         yield

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from sparring.distributed.ranks import on_first_rank
 from sparring.learn.checkpointing import Checkpointer
 from sparring.learn.config import Config
 from sparring.learn.evaluator import PeriodicEvaluator
@@ -21,7 +22,10 @@ Progress = Callable[[Row, int], None]  # gets each row, and the number of update
 
 @dataclass
 class Trainer:
-    """Runs the loop over parts that `build.py` makes from a recipe. Every learner and every source goes through it."""
+    """Runs the loop over parts that `build.py` makes from a recipe. Every learner and every source goes through it.
+
+    Under a launcher every rank runs it. Rollouts, evaluation and saving are `on_first_rank`, and the update is sharded.
+    """
 
     config: Config
     source: Source  # where a batch comes from
@@ -58,21 +62,20 @@ class Trainer:
         """Train to the end, or pause after the update `until`. A pause, Ctrl-C and SIGTERM all leave a checkpoint."""
         last = self.config.updates
         self.checkpointer.open(run)
-        with stop_requests() as signals, _old_objects_frozen():
+        with stop_requests() as stop_signal, _old_objects_frozen():
             for update in range(self.next_update, last + 1):
                 if self.evaluator.out_of_patience():
                     _warn(f"Stopped early, as the held-out likelihood no longer rises. The best is {run.path}@best.")
                     return
                 row = self.step(run, update) if update > 0 else self._start(run)
                 self.next_update = update + 1
-                self._warn_if_without_signal(row)
 
-                interrupted = bool(signals) and update < last
-                if interrupted or update == until:
+                signal = stop_signal() if update < last else None
+                if signal or update == until:
                     self.checkpointer.ensure_checkpoint(run, update)
-                progress(row, last)
-                if interrupted:
-                    raise saved_and_stopped(run, update, signals[0])
+                self._report(row, progress)
+                if signal:
+                    raise saved_and_stopped(run, update, signal)
                 if update == until:
                     return
 
@@ -83,13 +86,15 @@ class Trainer:
         self.checkpointer.save(run, row, evaluation)
         return row
 
-    def _warn_if_without_signal(self, row: Row) -> None:
+    @on_first_rank
+    def _report(self, row: Row, progress: Progress) -> None:
         groups = self.config.episodes // self.config.group_size
         if row["update"] == self.config.warm_updates + 1 and row.get("groups_without_signal") == groups:
             _warn(
                 "Every advantage in the first batch is 0, so nothing was learnt from it: no episode did better than "
                 "those that it was compared with."
             )
+        progress(row, self.config.updates)
 
 
 def _warn(message: str) -> None:

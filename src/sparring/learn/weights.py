@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
+from sparring.distributed.ranks import on_first_rank
 from sparring.policies.base import Trainable
 
 if TYPE_CHECKING:
@@ -95,6 +96,7 @@ class WeightVersions:
         if self._sync_every > 1 and self.version == update:
             self._sampler = self._snapshot()
 
+    @on_first_rank
     def _send(self) -> None:
         if self._sampled and self._sent != self.version:
             self._sampled.set_sampler_weights(self.version)

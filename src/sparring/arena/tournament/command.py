@@ -16,10 +16,10 @@ from sparring.arena.tournament.loop import MatchLoop, Progress
 from sparring.core import registry
 from sparring.core.errors import Interrupted, SparringError
 from sparring.core.specs import split_commas
-from sparring.distributed.scope import using_workers
 from sparring.games import Game, load_game
 from sparring.games.base import GameInfo, name_of, on_split, players_of
 from sparring.play.config import RolloutConfig
+from sparring.play.executor import using_workers
 from sparring.policies.api.budget import spending_limit
 from sparring.rate import Rated, rate
 from sparring.rate.ranking import find_anchor

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparring.distributed.ranks import on_first_rank
 from sparring.learn.weights import WeightVersions
 from sparring.policies import Policy
 from sparring.tables import Steps
@@ -54,6 +55,18 @@ class SourceWrapper(Source):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.source.load_state_dict(state)
+
+
+class FirstRankSource(SourceWrapper):
+    """Under a launcher only the first rank plays, so no tool runs and no API is paid twice. All ranks get its batch."""
+
+    def next(self, update: int) -> Steps:
+        steps, self.metrics = self._next_with_metrics(update)
+        return steps
+
+    @on_first_rank
+    def _next_with_metrics(self, update: int) -> tuple[Steps, Metrics]:
+        return self.source.next(update), self.source.metrics
 
 
 @dataclass(frozen=True)

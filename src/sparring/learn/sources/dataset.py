@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from sparring.core.errors import SparringError, listed
 from sparring.core.seeding import derive
+from sparring.distributed.ranks import on_first_rank
 from sparring.games import Game
 from sparring.games.base import GameInfo, name_of, players_of
 from sparring.games.holdout import held_out_keys, task_key
@@ -172,6 +173,7 @@ def _prompts(row: Mapping[str, Any]) -> Iterator[str]:
             yield text_of(decoded(message))
 
 
+@on_first_rank
 def _played(config: Config, settings: DataSettings, games: Sequence[Game]) -> Steps:
     """The rollouts of `data.policy`. Those of a list take turns episode by episode, each playing all agents."""
     games_and_policies = [
