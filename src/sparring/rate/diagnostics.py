@@ -1,4 +1,4 @@
-"""Diagnostics for any ranking: head-to-head tests, cycles, split-half reliability and first-seat advantage."""
+"""Diagnostics for any ranking: head-to-head tests, cycles and split-half reliability."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,16 +12,12 @@ from scipy.special import ndtr, ndtri
 
 from sparring.core.errors import SparringError
 from sparring.rate.data import Evidence, Matches, distinct
-from sparring.rate.findings import SeatAdvantage
-from sparring.rate.fit import PRIOR, Fit, Sandwich, with_seats
-from sparring.rate.methods.base import ELO, Method
-from sparring.stats import ALPHA
-from sparring.tables.table import Floats, Ints, sum_by
+from sparring.rate.methods.base import Method
+from sparring.tables.table import Floats, Ints
 
 _CYCLES = 3  # the most that are shown
 _SPLITS = 5
 _SMALL = 10_000_000  # agents times rows, up to which several splits are tried
-_EVEN = 0.05  # the share of an agent's games by which its two seats may differ
 
 
 class HeadToHead:
@@ -96,43 +92,3 @@ def _tau(first: Floats, second: Floats) -> float | None:
         sums += one @ other, one @ one, other @ other
     concordance, untied_first, untied_second = sums
     return concordance / np.sqrt(untied_first * untied_second) if untied_first and untied_second else None
-
-
-def advantage(matches: Matches) -> SeatAdvantage:
-    """The first seat's advantage, fitted together with the agents' strengths."""
-    fit = Fit.of(matches, with_seats, PRIOR)
-    lead, half = ELO * fit.shared, ELO * Sandwich(fit, 1 - ALPHA).shared_half_width()
-    low, high = (None, None) if np.isnan(half) else (lead - half, lead + half)
-    return SeatAdvantage(
-        share=float(matches.pairs.points.sum() / matches.pairs.games.sum()), lead=lead, low=low, high=high
-    )
-
-
-def is_clear(seat: SeatAdvantage) -> bool:
-    return seat.low is not None and seat.high is not None and not seat.low <= 0 <= seat.high
-
-
-def were_swapped(matches: Matches) -> bool:
-    """False if one order of the agents says who sat first in every match, as in a list of pairs by alphabet."""
-    pairs = matches.pairs
-    sat_before = sparse.csr_array((pairs.games, (pairs.a, pairs.b)), (matches.agents,) * 2)
-    return bool(connected_components(sat_before, connection="strong")[0] < matches.agents)
-
-
-def are_uneven(matches: Matches) -> bool:
-    first, second = _games_by_seat(matches)
-    return bool((np.abs(first - second) > _EVEN * (first + second)).any())
-
-
-def need_fitting(matches: Matches) -> bool:
-    """Whether ratings need a term for the first seat: seats are uneven, and either not by chance or they matter."""
-    if not (are_uneven(matches) and were_swapped(matches)):
-        return False
-    first, second = _games_by_seat(matches)
-    by_chance = -ndtri(ALPHA / 2 / matches.agents) * np.sqrt(first + second)
-    return bool((np.abs(first - second) > by_chance).any()) or is_clear(advantage(matches))
-
-
-def _games_by_seat(matches: Matches) -> tuple[Floats, Floats]:
-    pairs = matches.pairs
-    return sum_by(pairs.a, pairs.games, matches.agents), sum_by(pairs.b, pairs.games, matches.agents)

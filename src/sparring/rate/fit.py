@@ -13,10 +13,9 @@ from scipy import sparse
 from scipy.linalg import LinAlgError, cho_factor, cho_solve
 from scipy.linalg.lapack import dpotri
 from scipy.sparse.linalg import LinearOperator, cg
-from scipy.special import expit, log_expit
+from scipy.special import expit, log_expit, stdtr, stdtrit
 
 from sparring.rate.data import Matches, Pairs, distinct
-from sparring.rate.methods.base import Uncertainty, half_width
 from sparring.tables.table import Floats, sum_by
 
 PRIOR = 0.01  # the default l2
@@ -153,6 +152,39 @@ class Fit:
         return terms.likelihood.sum() - self.l2 * self.parameters @ self.parameters, terms
 
 
+@dataclass(frozen=True, eq=False)
+class Uncertainty:
+    """The covariance of ratings, which gives their confidence intervals and p-values.
+
+    Attributes:
+        covariance: Of each of some agents with the one in the same place among others.
+        freedom: Student's degrees of freedom for each agent. Where they are 0, nothing can be said.
+    """
+
+    covariance: Callable[[Any, Any], Floats]
+    freedom: Floats
+    level: float
+
+    def reach(self, agents: Any, others: Any = None) -> Floats:
+        """Half the width of the confidence interval of these ratings, or of their gaps to others. NaN if none."""
+        if others is None:
+            return half_width(self.covariance(agents, agents), self.freedom[agents], self.level)
+        return half_width(*self.of_gaps(agents, others), self.level)
+
+    def p_values(self, gaps: Floats, agents: Any, others: Any) -> Floats:
+        """Two-sided, that these gaps between agents and others are 0. 1 where a gap is below 0 or has no interval."""
+        variance, freedom = self.of_gaps(agents, others)
+        tail = stdtr(_usable(freedom), -gaps / np.sqrt(np.maximum(variance, 1e-24)))
+        return np.fmin(2 * tail, 1)
+
+    def of_gaps(self, agents: Any, others: Any) -> tuple[Floats, Floats]:
+        """The variances of these gaps, and their degrees of freedom, in which each side counts by its variance."""
+        own, other = self.covariance(agents, agents), self.covariance(others, others)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            freedom = np.fmax((own + other) / (own / self.freedom[agents] + other / self.freedom[others]), 0)
+        return own + other - 2 * self.covariance(agents, others), freedom
+
+
 class Sandwich:
     """The sandwich estimator of a fit's covariance: H^-1 G H^-1, with G from the independent units' gradients.
 
@@ -224,3 +256,11 @@ class Sandwich:
 def _shares_of_clusters(share: Floats, who: Any, cluster: Any, size: int) -> Floats:
     cell = distinct((cluster * size + who).ravel())[1]
     return sum_by(cell, share)[cell].reshape(share.shape)
+
+
+def half_width(variance: Any, freedom: Any, level: float) -> Floats:
+    return stdtrit(_usable(freedom), (1 + level) / 2) * np.sqrt(np.maximum(variance, 0))
+
+
+def _usable(freedom: Any) -> Floats:
+    return np.where(freedom > 1e-6, np.maximum(freedom, 1), np.nan)

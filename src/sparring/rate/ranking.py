@@ -10,9 +10,10 @@ import numpy as np
 
 from sparring.core.errors import SparringError, listed, unknown
 from sparring.rate.data import Evidence, Matches
-from sparring.rate.diagnostics import HeadToHead, advantage, are_uneven, is_clear, split_half, were_swapped
+from sparring.rate.diagnostics import HeadToHead, split_half
 from sparring.rate.findings import Rated, Record, SeatAdvantage, Standing
 from sparring.rate.methods.base import MIDDLE, Method
+from sparring.rate.methods.bradley_terry import advantage, are_uneven, is_clear, were_swapped
 from sparring.rate.readers.sheet import Reading
 from sparring.rate.uncertainty import Anchor, Fitted, against
 from sparring.stats import ALPHA

@@ -13,8 +13,8 @@ import numpy as np
 
 from sparring.rate.data import Evidence
 from sparring.rate.diagnostics import HeadToHead
-from sparring.rate.fit import Fit, logistic
-from sparring.rate.methods.base import Method, Uncertainty
+from sparring.rate.fit import Fit, Uncertainty, logistic
+from sparring.rate.methods.base import Method
 from sparring.stats import ALPHA, holm
 from sparring.tables.table import Floats, Ints, sum_by
 

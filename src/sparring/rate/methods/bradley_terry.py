@@ -1,15 +1,22 @@
-"""The Bradley-Terry model."""
+"""The Bradley-Terry model, and its fit of the first seat's advantage."""
 
+import numpy as np
 from pydantic import NonNegativeFloat
 from pydantic.dataclasses import dataclass
+from scipy import sparse
+from scipy.sparse.csgraph import connected_components
+from scipy.special import ndtri
 
 from sparring.core.errors import SparringError, listed
 from sparring.core.registry import STRICT
 from sparring.rate.data import Evidence, Matches
-from sparring.rate.diagnostics import need_fitting
+from sparring.rate.findings import SeatAdvantage
 from sparring.rate.fit import PRIOR, Fit, NoMaximum, Sandwich, logistic, with_seats
 from sparring.rate.methods.base import ELO, MIDDLE, Level, Ratings
-from sparring.tables.table import Floats
+from sparring.stats import ALPHA
+from sparring.tables.table import Floats, sum_by
+
+_EVEN = 0.05  # the share of an agent's games by which its two seats may differ
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -79,3 +86,43 @@ def check_finite(evidence: Evidence, matches: Matches, prior: str) -> None:
             f"Without a prior there is no finite rating: {top} never dropped a point to the others. "
             f"Set {prior} above 0."
         )
+
+
+def advantage(matches: Matches) -> SeatAdvantage:
+    """The first seat's advantage, fitted together with the agents' strengths."""
+    fit = Fit.of(matches, with_seats, PRIOR)
+    lead, half = ELO * fit.shared, ELO * Sandwich(fit, 1 - ALPHA).shared_half_width()
+    low, high = (None, None) if np.isnan(half) else (lead - half, lead + half)
+    return SeatAdvantage(
+        share=float(matches.pairs.points.sum() / matches.pairs.games.sum()), lead=lead, low=low, high=high
+    )
+
+
+def is_clear(seat: SeatAdvantage) -> bool:
+    return seat.low is not None and seat.high is not None and not seat.low <= 0 <= seat.high
+
+
+def were_swapped(matches: Matches) -> bool:
+    """False if one order of the agents says who sat first in every match, as in a list of pairs by alphabet."""
+    pairs = matches.pairs
+    sat_before = sparse.csr_array((pairs.games, (pairs.a, pairs.b)), (matches.agents,) * 2)
+    return bool(connected_components(sat_before, connection="strong")[0] < matches.agents)
+
+
+def are_uneven(matches: Matches) -> bool:
+    first, second = _games_by_seat(matches)
+    return bool((np.abs(first - second) > _EVEN * (first + second)).any())
+
+
+def need_fitting(matches: Matches) -> bool:
+    """Whether ratings need a term for the first seat: seats are uneven, and either not by chance or they matter."""
+    if not (are_uneven(matches) and were_swapped(matches)):
+        return False
+    first, second = _games_by_seat(matches)
+    by_chance = -ndtri(ALPHA / 2 / matches.agents) * np.sqrt(first + second)
+    return bool((np.abs(first - second) > by_chance).any()) or is_clear(advantage(matches))
+
+
+def _games_by_seat(matches: Matches) -> tuple[Floats, Floats]:
+    pairs = matches.pairs
+    return sum_by(pairs.a, pairs.games, matches.agents), sum_by(pairs.b, pairs.games, matches.agents)

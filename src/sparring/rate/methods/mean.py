@@ -7,7 +7,8 @@ from scipy import sparse
 from sparring.core.errors import SparringError
 from sparring.core.registry import STRICT
 from sparring.rate.data import Evidence, TaskScores
-from sparring.rate.methods.base import Ratings, Uncertainty
+from sparring.rate.fit import Uncertainty
+from sparring.rate.methods.base import Ratings
 from sparring.stats import student, wilson
 from sparring.tables.table import Floats
 
