@@ -83,13 +83,13 @@ def test_pettingzoos_own_tests_pass(game):
     seed_test(envs.pop, num_cycles=100)
 
 
-def test_a_win_reaches_both_seats():
+def test_a_win_reaches_both_agents():
     reports = play_out(to_pettingzoo("tic-tac-toe"), 0, 3, 1, 4, np.int32(2))
     assert [report[1:] for report in reports[:5]] == [(0, False, False)] * 5
     assert reports[5:] == [("player_0", 1, True, False), ("player_1", -1, True, False)]
 
 
-def test_the_mask_and_the_names_agree_and_only_the_mover_has_them():
+def test_the_mask_and_the_names_agree_and_only_the_acting_agent_has_them():
     env = to_pettingzoo("maze")
     numbers = {}
     for seed in range(10):
@@ -103,7 +103,7 @@ def test_the_mask_and_the_names_agree_and_only_the_mover_has_them():
     assert [list(env.observe(agent)["action_mask"]) for agent in env.agents] == [[1, 1], [0, 0]]
 
 
-def test_a_pending_move_is_hidden():
+def test_a_pending_action_is_hidden():
     env, seen = to_pettingzoo("openspiel:matrix_rps"), set()
     for move in range(3):
         env.reset(seed=0)
@@ -113,7 +113,7 @@ def test_a_pending_move_is_hidden():
     assert [report[1] for report in play_out(env, 0, 1)] == [0, 0, -1, 1]  # rock and paper
 
 
-def test_a_masked_move_is_a_forfeit_and_one_outside_the_space_is_an_error():
+def test_a_masked_action_is_a_forfeit_and_one_outside_the_space_is_an_error():
     env = to_pettingzoo("tic-tac-toe")
     assert [report[1:3] for report in play_out(env, 4, 4)[2:]] == [(1, True), (-1, True)]
     for action in (9, None, 1.5):
@@ -125,7 +125,7 @@ def test_the_turn_limit_truncates():
     assert play_out(to_pettingzoo("tic-tac-toe", max_turns=2), 0, 1)[-1] == ("player_1", 0, False, True)
 
 
-def test_the_cast_is_an_agent_and_the_group_of_one_is_scored_before_the_state_is_closed():
+def test_a_non_player_agent_acts_and_the_group_of_one_is_scored_before_the_state_is_closed():
     game = Auction()
     env = to_pettingzoo(game)
     game.closed.clear()
@@ -134,14 +134,14 @@ def test_the_cast_is_an_agent_and_the_group_of_one_is_scored_before_the_state_is
     assert [state.said for state in game.closed] == [("1", "Sold, für 1 €.")]
 
 
-def test_a_move_that_random_play_never_met_gets_a_spare_number():
+def test_an_action_that_random_play_never_met_gets_a_spare_number():
     env = to_pettingzoo(Auction(10**9))
     env.reset(seed=7)
     numbers = {move: number for number, move in env.last()[4]["moves"].items()}
     assert play_out(env, numbers["8"], "Sold.", seed=7)[2][1] == 92
 
 
-def test_moves_can_be_given():
+def test_actions_can_be_given():
     env = to_pettingzoo("kuhn", moves=["fold", "call", "pass", "bet"])
     env.reset(seed=0)
     assert list(env.last()[0]["action_mask"]) == [0, 0, 1, 1]

@@ -110,7 +110,7 @@ def test_one_of_several_roles(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("merge", [False, True])
-def test_a_model_that_writes_is_sampled_as_in_training(tiny, tmp_path, merge):
+def test_a_model_that_generates_is_sampled_as_in_training(tiny, tmp_path, merge):
     policy = f"hf:{tiny()}(mode=reason, max_new_tokens=6, temperature=0.5, template_args={{thinking=true}})"
     trained = sparring.train(KUHN | {"policy": policy, "updates": 1, "evaluate": {"every": 0}}, out=tmp_path / "run")
     names = run_card(export_quoting(trained.path, out=tmp_path / "model", merge=merge).path)
@@ -154,13 +154,13 @@ def test_a_card_quotes_no_prompt_unless_asked(run, tmp_path):
         assert sum(run_card(folder)["probabilities"].values()) == pytest.approx(1)
 
 
-def test_a_cloned_chat_model_is_said_to_write_freely_and_is_served_its_tools(tiny, tmp_path):
+def test_a_cloned_chat_model_is_said_to_generate_freely_and_is_served_its_tools(tiny, tmp_path):
     messages = [{"role": "user", "content": "PRIVATE"}, {"role": "assistant", "content": "Hello."}]
     (data := tmp_path / "chats.jsonl").write_text(json.dumps({"messages": messages}))
     recipe = {"data": {"path": str(data)}, "policy": f"hf:{tiny()}(max_new_tokens=4)", "learner": "clone", "updates": 1}
     folder = sparring.export(sparring.train(recipe, out=tmp_path / "run").path, out=tmp_path / "model").path
     card = (folder / "README.md").read_text()
-    assert ("writes freely" in card, "legal move" in card, "PRIVATE" in card) == (True, False, False)
+    assert ("generates freely" in card, "legal action" in card, "PRIVATE" in card) == (True, False, False)
     tools = [{"type": "function", "function": {"name": "find", "description": "Looks it up."}}]
     prompt = run_card(folder)["tokenizer"].apply_chat_template(messages[:1], tools, tokenize=False)
     assert prompt.startswith("<|start|>system\nTools:\nfind() Looks it up.\nTo use a tool, reply with nothing but")

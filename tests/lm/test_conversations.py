@@ -1,4 +1,4 @@
-"""A chat for each seat: its ids, its training sequences, its cache, and what a full context does."""
+"""A chat for each agent: its ids, its training sequences, its cache, and what a full context does."""
 
 from itertools import pairwise
 
@@ -9,7 +9,7 @@ import sparring
 from sparring import Outcome, SparringError, View
 from sparring.games import Message
 from sparring.policies.lm.engines.decoder import Decoder
-from tests.lm.test_paths_agree import objective, oracle, trained_a_little
+from tests.lm.test_engines_agree import objective, oracle, trained_a_little
 
 THINKER = {"template_args": {"thinking": True}, "thinking_budget": 3, "max_new_tokens": 20}
 
@@ -180,7 +180,7 @@ def test_dropping_old_turns_keeps_the_rules_and_the_question(tiny):
 
 
 @pytest.mark.parametrize("mode", ["choose", "reason"])
-def test_one_model_in_both_seats_keeps_two_histories(tiny, mode):
+def test_one_model_as_both_agents_keeps_two_histories(tiny, mode):
     policy = trained_a_little(tiny(), history=True, mode=mode, max_new_tokens=4)
     steps = sparring.play("leduc", policy, episodes=3, invalid="random").steps
     assert all(goes_on(*pair) for pair in turns(steps))

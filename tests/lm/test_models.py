@@ -18,7 +18,7 @@ from sparring.policies.lm.engines.decoder import Decoder
 from sparring.policies.lm.engines.packed import Packed
 from sparring.policies.lm.model import choose_device
 from tests.learn.test_export import run_card
-from tests.lm.test_paths_agree import check, requests, sample, trained_a_little
+from tests.lm.test_engines_agree import check, requests, sample, trained_a_little
 from tests.tiny_models import CHAT_TEMPLATE, GROUPED, train_tokenizer
 
 TEXT = {**GROUPED, "head_dim": 8, "vocab_size": 480, "initializer_range": 0.15, "pad_token_id": 1, "eos_token_id": 1}
@@ -99,7 +99,7 @@ def test_an_adapter_whose_weights_fit_nowhere_is_refused(tiny, tmp_path):
     ("name", "settings", "reason"),
     [("capped", {"dtype": "bfloat16"}, "caps or scales its logits"), ("shared-keys", {"layers": 1}, "KeyError")],
 )
-def test_what_the_tuned_path_would_get_wrong_takes_the_plain_one(model, caplog, name, settings, reason):
+def test_what_prefix_sharing_would_get_wrong_runs_on_padded_rows(model, caplog, name, settings, reason):
     policy = trained_a_little(model(name), **settings)
     assert not isinstance(policy._trainable.engine, Packed)
     assert reason in caplog.text

@@ -33,7 +33,7 @@ def ask(count=1, actions=("1", "10", "2")):
         ("", None),
     ],
 )
-def test_the_move_is_the_last_marked_answer(reply, move):
+def test_the_action_is_the_last_marked_answer(reply, move):
     assert read_reply(reply, CELLS)[0] == move
 
 
@@ -57,7 +57,7 @@ def test_other_shapes_of_reply():
         ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
     ],
 )
-def test_reasoning_is_never_part_of_the_move(before, after):
+def test_reasoning_is_never_part_of_the_action(before, after):
     assert read_reply(f"{before}SECRET [3]{after}I say [4]", None) == ("I say [4]", "SECRET [3]")
     assert read_reply(f"{before}SECRET [3]{after}I say [4]", CELLS) == ("4", "SECRET [3]")
     assert read_reply(f"{before}SECRET [3]{after}I pass", CELLS)[0] is None

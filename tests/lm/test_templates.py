@@ -96,7 +96,7 @@ def test_the_templates_are_found():
     assert {"gptoss", "gemma4", "qwen3_5_think", "glm5_3", "llama3_2", "mistral_large_4"} < set(NAMES)
 
 
-def test_a_move_is_scored_where_the_answer_begins_and_ends_as_a_turn_does(name, template):
+def test_an_action_is_scored_where_the_answer_begins_and_ends_as_a_turn_does(name, template):
     chat, decode = Chat(Renderer(template), reason=False), template.tokenizer.decode
     prompt = decode(chat.prompt(LISTED).tokens)
     assert (prompt.count("RULES"), prompt.count("QUESTION")) == (1, 1)
@@ -106,7 +106,7 @@ def test_a_move_is_scored_where_the_answer_begins_and_ends_as_a_turn_does(name, 
     assert [decode(move) for move in moves] == [move + for_family(ENDING, name) for move in LISTED.actions]
 
 
-def test_a_written_reply_ends_with_the_turn_and_keeps_its_reasoning_private(name, template):
+def test_a_generated_reply_ends_with_the_turn_and_keeps_its_reasoning_private(name, template):
     chat, (opens, closes), ending = (
         Chat(Renderer(template), reason=True),
         for_family(THOUGHT, name),

@@ -129,13 +129,13 @@ def test_a_tools_result_cannot_end_its_message():
         ("f(x)", "f(x)", []),
     ],
 )
-def test_reading_a_move(move, content, calls):
+def test_reading_an_action(move, content, calls):
     assert read_move(move, [TOOL]) == Message("assistant", content, tuple(calls))
     assert read_move(write_action(content, calls), [TOOL]) == Message("assistant", content, tuple(calls))
 
 
 def calls_in(template, reply, tool=TOOL):
-    """None for an invalid move."""
+    """None for an invalid action."""
     chat, view = chat_with(template), View(observation="", messages=ASKED.messages, tools=[tool])
     move = chat.read(reply, view, chat.prompt(view))[0]
     return move and read_move(move, [tool]).calls
@@ -183,7 +183,7 @@ def test_an_xml_value_is_read_by_its_schema(schema, text, arguments):
         ("mistral_large_4", '[TOOL_CALLS]find[ARGS]{"count": 7}'),
     ],
 )
-def test_a_call_that_cannot_be_read_is_an_invalid_move(template, reply):
+def test_a_call_that_cannot_be_read_is_an_invalid_action(template, reply):
     assert calls_in(template, reply) is None
 
 

@@ -11,14 +11,14 @@ if TYPE_CHECKING:
 
 __all__ = ["GRPOTrainer", "to_pettingzoo"]
 
-_HOMES = {"GRPOTrainer": ("trl", "trl"), "to_pettingzoo": ("pettingzoo", "pettingzoo")}
+_LIBRARIES = {"GRPOTrainer": "trl", "to_pettingzoo": "pettingzoo"}  # each bridge's module is named as its library
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that each bridge needs only its own library."""
-    if name not in _HOMES:
+    if name not in _LIBRARIES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    library, module = _HOMES[name]
+    library = _LIBRARIES[name]
     with extras_explained():
         import_module(library)  # before what it builds on, so that the right extra is named
-        return getattr(import_module(f"{__name__}.{module}"), name)
+        return getattr(import_module(f"{__name__}.{library}"), name)

@@ -22,7 +22,7 @@ def find_turns(mask: ArrayLike) -> list[slice]:
 
 
 @dataclass(frozen=True)
-class Episode:
+class TokenEpisode:
     """One token sequence, with a row of the step table for each of its turns."""
 
     group: Any
@@ -31,24 +31,25 @@ class Episode:
 
     @property
     def missing(self) -> bool:
-        """Whether it is missing data: the model never moved, or a reward is not known."""
+        """Whether it is missing data: the model never acted, or a reward is not known."""
         return not self.rows or any(row.get("failed") or math.isnan(row["reward"]) for row in self.rows)
 
 
-def token_advantages(estimator: Estimator, episodes: Sequence[Episode], remedy: str) -> list[Floats]:
+def token_advantages(estimator: Estimator, episodes: Sequence[TokenEpisode], remedy: str) -> list[Floats]:
     """For each episode, an advantage per position up to the end of its last turn. Other tokens get 0.
 
     Missing episodes get 0 and never reach the estimator. `remedy` says how to get a column that it lacks.
     """
     advantages = [np.zeros(episode.turns[-1].stop if episode.turns else 0) for episode in episodes]
-    sound = {index: episode for index, episode in enumerate(episodes) if not episode.missing}
-    if not sound:
+    usable = {index: episode for index, episode in enumerate(episodes) if not episode.missing}
+    if not usable:
         return advantages
-    steps = Steps([row for index, episode in sound.items() for row in _keyed_rows(index, episode)])
+    steps = Steps([row for index, episode in usable.items() for row in _keyed_rows(index, episode)])
     name = type(estimator).__name__
-    if absent := [column for column in getattr(estimator, "needs", ()) if column not in steps]:
+    absent = [column for column in getattr(estimator, "needs", ()) if column not in steps]
+    if absent:
         raise SparringError(f"The estimator {name} needs {', '.join(map(repr, absent))}. {remedy}")
-    places = [advantages[index][turn] for index, episode in sound.items() for turn in episode.turns]  # views
+    places = [advantages[index][turn] for index, episode in usable.items() for turn in episode.turns]  # views
     if "tokens" not in steps:  # the ids are not known, but some estimators weigh by their number
         offsets = np.cumsum([0, *map(len, places)])
         steps = steps.with_columns({"tokens": pa.LargeListArray.from_arrays(offsets, pa.nulls(offsets[-1]))})
@@ -62,7 +63,7 @@ def token_advantages(estimator: Estimator, episodes: Sequence[Episode], remedy: 
     return advantages
 
 
-def padded(advantages: Sequence[Floats], width: int) -> np.ndarray:
+def pad_advantages(advantages: Sequence[Floats], width: int) -> np.ndarray:
     """The advantages as one float32 array, [episodes, width]."""
     block = np.zeros((len(advantages), width), np.float32)
     for row, values in zip(block, advantages, strict=True):
@@ -70,7 +71,7 @@ def padded(advantages: Sequence[Floats], width: int) -> np.ndarray:
     return block
 
 
-def _keyed_rows(index: int, episode: Episode) -> Iterator[dict[str, Any]]:
+def _keyed_rows(index: int, episode: TokenEpisode) -> Iterator[dict[str, Any]]:
     for turn, row in enumerate(episode.rows):
         if math.isinf(row["reward"]):
             raise SparringError(f"Sequence {index + 1} of the batch has the reward {row['reward']}; it must be finite.")

@@ -1,4 +1,7 @@
-"""Any game of ours as a PettingZoo environment in which the agents take turns."""
+"""Any game of ours as a PettingZoo AEC environment, in which the agents take turns.
+
+PettingZoo needs a fixed action space, while a game of ours lists its actions only turn by turn. So they are numbered.
+"""
 
 import secrets
 from collections.abc import Iterable, Sequence
@@ -13,15 +16,13 @@ from sparring.core.errors import Outage, SparringError
 from sparring.core.seeding import derive
 from sparring.games import Game, View, load_game
 from sparring.games.adapters.openspiel import OpenSpielGame
-from sparring.games.base import name_of
+from sparring.games.base import GameInfo, name_of
 from sparring.play.batch import score_group
 from sparring.play.config import EpisodeSpec, RolloutConfig, episode_specs
 from sparring.play.episode import Episode
 from sparring.play.runner import play_out
 from sparring.policies import Decision, Request
 from sparring.policies.baselines import Uniform
-
-# PettingZoo needs a fixed space of actions, while a game of ours lists its actions only turn by turn.
 
 _SURVEY = 32  # episodes in each of two rounds
 _SURVEY_TURNS = 200
@@ -45,7 +46,7 @@ class AnyText(spaces.Text):
 
 @dataclass
 class Numbering:
-    """A known move always has the same number. The numbers above theirs are lent to other moves for one turn."""
+    """A discrete action space. Known actions have fixed numbers; those above are lent to others for one turn."""
 
     known: dict[str, int]
     size: int
@@ -53,9 +54,10 @@ class Numbering:
     def legal(self, state: Any, agent: str, view: View) -> dict[int, str]:
         spare, actions = iter(range(len(self.known), self.size)), {}
         for action in view.actions or ():
-            if (number := self.known[action] if action in self.known else next(spare, None)) is None:
+            number = self.known[action] if action in self.known else next(spare, None)
+            if number is None:
                 raise SparringError(
-                    f"The move {action!r} has no number. Give to_pettingzoo every move, as moves=[...]."
+                    f"The action {action!r} has no number. Give to_pettingzoo every action, as moves=[...]."
                 )
             actions[number] = action
         return actions
@@ -84,8 +86,8 @@ class _Surveyor(Uniform):
 
     def play(self, game: Game, episodes: int, seed: int) -> dict[str, dict[str, None]]:
         """The actions so far of each agent that was never asked for free text."""
-        seats = dict.fromkeys(game.agents, ("random", self))
-        play_out(episode_specs([(game, seats)], episodes, 1, seed), RolloutConfig(max_turns=_SURVEY_TURNS))
+        policies = dict.fromkeys(game.agents, ("random", self))
+        play_out(episode_specs([(game, policies)], episodes, 1, seed), RolloutConfig(max_turns=_SURVEY_TURNS))
         return {
             agent: dict.fromkeys(action for offer in offers for action in offer or ())
             for agent, offers in self.offers.items()
@@ -93,13 +95,12 @@ class _Surveyor(Uniform):
         }
 
 
-def number_moves(game: Game, actions: Sequence[str] | None) -> dict[str, Numbering | None]:
+def _action_numberings(game: Game, actions: Sequence[str] | None) -> dict[str, Numbering | None]:
     """None stands for an agent whose actions are texts, which can express any action."""
     if actions is not None:
-        if isinstance(actions, str) or not 0 < len(actions) == len(
-            {action for action in actions if isinstance(action, str)}
-        ):
-            raise SparringError("`moves` must be a list of the names of the moves, with none twice.")
+        distinct = {action for action in actions if isinstance(action, str)}
+        if isinstance(actions, str) or not distinct or len(distinct) < len(actions):
+            raise SparringError("`moves` must be a list of the names of the actions, with none twice.")
         return dict.fromkeys(game.agents, _numbered(actions, spare=0))
     if isinstance(game, OpenSpielGame):
         return dict.fromkeys(game.agents, _OpenSpielNumbering({}, game.spiel.num_distinct_actions()))
@@ -122,24 +123,24 @@ def _numbered(actions: Iterable[str], spare: int) -> Numbering:
 def to_pettingzoo(
     game: Any, *, moves: Sequence[str] | None = None, invalid: str = "forfeit", max_turns: int = 10_000
 ) -> AECEnv:
-    """A game as a PettingZoo AEC environment. Its cast, such as a simulated user, are agents like any other.
+    """A game as a PettingZoo AEC environment. Non-player agents, such as a simulated user, act like any other.
 
-    An observation has `text`, and an `action_mask` where the actions are numbers. The `info` of the agent to move
+    An observation has `text`, and an `action_mask` where the actions are numbers. The `info` of the agent to act
     has its whole `view`, and `moves`: the name of each legal action. An action's name works as an action too.
 
     Args:
         game: A name such as `kuhn`, or a game.
         moves: Every action that the game can offer, in the order of the actions. By default they are found by
             playing it at random, and an agent that is asked for free text gets a space of texts.
-        invalid: What follows an action that is not legal: `forfeit` or a `random` move.
+        invalid: What follows an action that is not legal: `forfeit` or a `random` action.
         max_turns: An episode is truncated after this many decisions.
     """
     rollout_config, game = RolloutConfig.of(invalid=invalid, max_turns=max_turns, timeout=0), load_game(game)
-    return GameEnv(game, number_moves(game, moves), rollout_config)
+    return GameEnv(game, _action_numberings(game, moves), rollout_config)
 
 
 class _Caller:
-    """Stands in each seat for whoever steps the environment."""
+    """The policy of every agent, standing in for whoever steps the environment."""
 
     def act(self, requests: Sequence[Request]) -> Sequence[Decision]:
         raise NotImplementedError
@@ -149,7 +150,7 @@ class _Caller:
 
 
 class GameEnv(AECEnv):
-    """Agents that move at once are asked one by one, and the game hears of no action until it has them all."""
+    """Agents that act at once are asked one by one, and the game gets no action until it gets them all."""
 
     def __init__(self, game: Game, numberings: dict[str, Numbering | None], rollout_config: RolloutConfig) -> None:
         super().__init__()
@@ -173,19 +174,21 @@ class GameEnv(AECEnv):
     def reset(self, seed: int | None = None, options: Any = None) -> None:
         self.close()
         self._seed = derive(self._seed, "next") if seed is None else int(seed)
-        seats = dict.fromkeys(self.possible_agents, ("pettingzoo", _Caller()))
-        self._episode = Episode(EpisodeSpec(self._game, seats, 0, 0, self._seed), self._rollout_config)
+        policies = dict.fromkeys(self.possible_agents, ("pettingzoo", _Caller()))
+        self._episode = Episode(EpisodeSpec(self._game, policies, 0, 0, self._seed), self._rollout_config)
         self.agents = list(self.possible_agents)
         self._cumulative_rewards = dict.fromkeys(self.agents, 0.0)
         self._advance()
 
     def observe(self, agent: str) -> dict[str, Any]:
         episode = self._started()
-        moving = self._request is not None and self._request.agent == agent
-        view = self._request.view if moving else episode.last_views.get(agent) or episode.state.view(agent)  # type: ignore[union-attr]
+        if self._request and self._request.agent == agent:
+            view, legal = self._request.view, self._legal
+        else:
+            view, legal = episode.last_views.get(agent) or episode.state.view(agent), {}
         observation: dict[str, Any] = {"text": view.observation}
         if numbering := self._numberings[agent]:
-            observation["action_mask"] = numbering.mask(self._moves if moving else ())
+            observation["action_mask"] = numbering.mask(legal)
         return observation
 
     def step(self, action: Any) -> None:
@@ -198,7 +201,7 @@ class GameEnv(AECEnv):
         if not isinstance(action, str):
             if action is None or action not in self.action_spaces[agent]:
                 raise SparringError(f"{agent} cannot play {action!r}, which is not in {self.action_spaces[agent]}.")
-            action = self._moves.get(int(action))
+            action = self._legal.get(int(action))
         episode.record(self._request, Decision(action))
         self._cumulative_rewards[agent] = 0.0
         self._advance()
@@ -220,7 +223,7 @@ class GameEnv(AECEnv):
     def _advance(self) -> None:
         episode, before = self._episode, dict(self._episode.returns)
         episode.advance()
-        if episode.outcome and hasattr(self._game, "score_group"):
+        if episode.outcome and GameInfo(self._game).score_group:
             score_group([episode])
         if episode.outcome:
             episode.close()
@@ -240,6 +243,6 @@ class GameEnv(AECEnv):
             self.infos = {a: {"view": episode.last_views[a], "metrics": dict(episode.metrics)} for a in self.agents}
             return
         numbering = self._numberings[request.agent]
-        self._moves = numbering.legal(episode.state, request.agent, request.view) if numbering else {}
+        self._legal = numbering.legal(episode.state, request.agent, request.view) if numbering else {}
         self.infos = {agent: {} for agent in self.agents}
-        self.infos[request.agent] = {"view": request.view, "moves": dict(self._moves)}
+        self.infos[request.agent] = {"view": request.view, "moves": dict(self._legal)}

@@ -14,22 +14,25 @@ import torch
 import trl
 from accelerate.utils import gather_object
 
-from sparring.bridges.episodes import Episode, find_turns, padded, token_advantages
+from sparring.bridges.episodes import TokenEpisode, find_turns, pad_advantages, token_advantages
 from sparring.core import registry
 from sparring.core.errors import SparringError
 from sparring.core.io import read_json, write_json
 from sparring.credit.estimator import asked_for
 from sparring.tables.table import Floats
 
-# One of TRL's completions as rows of a step table.
-
 Row = dict[str, Any]
 _TOTALS = {"token_logprobs": "logprob", "token_entropies": "entropy", "ref_token_logprobs": "ref_logprob"}
+_TESTED_TRL = "1.20"
+_FROM_POLICY = {"token_logprobs", "logprob", "token_entropies", "entropy"}
+_FROM_REFERENCE = {"ref_token_logprobs", "ref_logprob"}
+_STATE_FILE = "estimator_state.json"
+_REMEDY = "Give it for each turn, through `turns` or `turn_func`, or for each completion, as a column of the dataset."
 
 
 @dataclass(frozen=True)
-class Completion:
-    """The tokens of one rollout, without padding. The mask is 1 where the model wrote them."""
+class _Rollout:
+    """One of TRL's completions, without padding. The mask is 1 at the tokens that the model generated."""
 
     prompt: list[int]
     tokens: list[int]
@@ -42,13 +45,13 @@ class Completion:
     def rows(
         self, per_token: Mapping[str, Sequence[float]], decode: Callable[[list[int]], str], ends: Collection[int]
     ) -> list[Row]:
-        """What the tokens say of each turn. Its observation is what came in since the model last spoke."""
+        """A row of the step table for each turn. Its observation is what came in since the model's last turn."""
         rows: list[Row] = []
         end = 0
         for turn in self.turns:
-            heard = ([] if rows else self.prompt) + self.tokens[end : turn.start]
-            said, end = self.tokens[turn], turn.stop
-            row: Row = {"observation": decode(heard), "action": decode(said), "tokens": said, "truncated": False}
+            seen = ([] if rows else self.prompt) + self.tokens[end : turn.start]
+            reply, end = self.tokens[turn], turn.stop
+            row: Row = {"observation": decode(seen), "action": decode(reply), "tokens": reply, "truncated": False}
             for column, values in per_token.items():
                 row |= {column: values[turn], _TOTALS[column]: sum(values[turn])}
             rows.append(row)
@@ -57,7 +60,7 @@ class Completion:
         return rows
 
 
-def with_rewards(rows: list[Row], given: Any, score: float) -> list[Row]:
+def _with_rewards(rows: list[Row], given: Any, score: float) -> list[Row]:
     """Lay the user's columns over the rows, and add the reward functions' score to the last reward."""
     if given is None:
         given = [{}] * len(rows)
@@ -82,13 +85,6 @@ def _reward(turn: Mapping[str, Any]) -> float:
         return math.nan if reward is None else float(reward)
     except (TypeError, ValueError):
         raise SparringError(f"A turn's reward must be a number or None, not {reward!r}.") from None
-
-
-_TESTED_TRL = "1.20"
-_FROM_POLICY = {"token_logprobs", "logprob", "token_entropies", "entropy"}
-_FROM_REFERENCE = {"ref_token_logprobs", "ref_logprob"}
-_STATE_FILE = "estimator_state.json"
-_REMEDY = "Give it for each turn, through `turns` or `turn_func`, or for each completion, as a column of the dataset."
 
 
 class GRPOTrainer(trl.GRPOTrainer):
@@ -130,7 +126,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         prompt_ids, completion_ids, masks, _, _, _, extra_fields, *_ = generated
         masks = masks or [[1] * len(ids) for ids in completion_ids]
         self._completions = [
-            Completion(*map(list, parts)) for parts in zip(prompt_ids, completion_ids, masks, strict=True)
+            _Rollout(*map(list, parts)) for parts in zip(prompt_ids, completion_ids, masks, strict=True)
         ]
         self._given = extra_fields.get("turns", [None] * len(prompts))
         return generated
@@ -144,7 +140,8 @@ class GRPOTrainer(trl.GRPOTrainer):
             arguments: Row = {key: [row[key] for row in inputs] for key in inputs[0].keys() - {"prompt", "completion"}}
             arguments |= {"prompts": prompts, "completions": completions, "completion_ids": completion_ids_list}
             arguments |= {"trainer_state": self.state}
-            arguments |= {} if self.environments is None else {"environments": self.environments}
+            if self.environments is not None:
+                arguments["environments"] = self.environments
             self._given = self.turn_func(**arguments)
         if not isinstance(self._given, Sequence) or len(self._given) != len(prompts):
             raise SparringError(f"The turns must be a list with an entry for each of the {len(prompts)} completions.")
@@ -159,7 +156,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         estimator = copy.deepcopy(self.estimator) if learns and not self.model.training else self.estimator
         advantages = token_advantages(estimator, episodes, _REMEDY)
         self._log_credit(episodes, advantages)
-        local = padded(advantages[start : start + len(inputs)], batch["completion_ids"].size(1))
+        local = pad_advantages(advantages[start : start + len(inputs)], batch["completion_ids"].size(1))
         return batch | {"advantages": torch.from_numpy(local).to(batch["advantages"].device)}
 
     def _prepare_inputs(self, generation_batch: Any) -> dict[str, Any]:
@@ -167,7 +164,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         batch = super()._prepare_inputs(generation_batch)
         return batch | {"advantages": batch["advantages"][:, : batch["completion_ids"].size(1)]}
 
-    def _episodes(self, inputs: list[Row], batch: dict[str, Any], start: int) -> list[Episode]:
+    def _episodes(self, inputs: list[Row], batch: dict[str, Any], start: int) -> list[TokenEpisode]:
         """This process's completions. `start` is the place of its first one among those of all processes."""
         group_size = self.num_generations if self.model.training else self.num_generations_eval
         progress = min(self.state.global_step / max(self.state.max_steps, 1), 1.0)
@@ -178,8 +175,8 @@ class GRPOTrainer(trl.GRPOTrainer):
             shared = {column: example[column] for column in self._asked & example.keys()} | {"progress": progress}
             own = {column: values[index].tolist() for column, values in per_token.items()}
             rows = [shared | row for row in completion.rows(own, self._tokenizer.decode, ends)]
-            rows = with_rewards(rows, self._given[index], self._scores[start + index])
-            episodes.append(Episode((start + index) // group_size, completion.turns, rows))
+            rows = _with_rewards(rows, self._given[index], self._scores[start + index])
+            episodes.append(TokenEpisode((start + index) // group_size, completion.turns, rows))
         return episodes
 
     def _token_columns(self, batch: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -188,24 +185,23 @@ class GRPOTrainer(trl.GRPOTrainer):
         if _FROM_POLICY & self._asked:
             prompt_mask, width = batch["prompt_mask"], batch["completion_ids"].size(1)
             lengths = prompt_mask.new_tensor([len(completion.tokens) for completion in self._completions])
-            written = torch.arange(width, device=lengths.device) < lengths[:, None]
+            unpadded = torch.arange(width, device=lengths.device) < lengths[:, None]
             score = self._get_per_token_logps_and_entropies
             args = self.args
+            batch_size = args.per_device_train_batch_size if self.model.training else args.per_device_eval_batch_size
             with torch.no_grad():
                 columns["token_logprobs"], columns["token_entropies"], _ = score(
                     self.model,
                     torch.cat([batch["prompt_ids"], batch["completion_ids"]], dim=1),
-                    torch.cat([prompt_mask, written], dim=1),
+                    torch.cat([prompt_mask, unpadded], dim=1),
                     width,
-                    batch_size=args.per_device_train_batch_size
-                    if self.model.training
-                    else args.per_device_eval_batch_size,
+                    batch_size=batch_size,
                     compute_entropy=True,
                     **{key: batch[key] for key in inspect.signature(score).parameters if key in batch},  # images
                 )
         return columns
 
-    def _log_credit(self, episodes: list[Episode], advantages: list[Floats]) -> None:
+    def _log_credit(self, episodes: list[TokenEpisode], advantages: list[Floats]) -> None:
         logged = self._logs["advantages"]
         for _ in range(min(len(episodes), len(logged))):  # TRL has already put its own there
             logged.pop()

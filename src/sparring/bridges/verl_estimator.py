@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from omegaconf import OmegaConf
 
-from sparring.bridges.episodes import Episode, find_turns, padded, token_advantages
+from sparring.bridges.episodes import TokenEpisode, find_turns, pad_advantages, token_advantages
 from sparring.core import registry
 from sparring.core.errors import SparringError
 from sparring.credit.estimator import Estimator
@@ -38,16 +38,16 @@ def advantages(
         _episode(str(group), reward.double().numpy(), mask)
         for group, reward, mask in zip(index, rewards, masks, strict=True)
     ]
-    result = torch.from_numpy(padded(token_advantages(estimator, episodes, _REMEDY), masks.shape[1]))
+    result = torch.from_numpy(pad_advantages(token_advantages(estimator, episodes, _REMEDY), masks.shape[1]))
     result = result.to(token_level_rewards.device)
     return result, result
 
 
-def _episode(group: str, rewards: np.ndarray, mask: np.ndarray) -> Episode:
+def _episode(group: str, rewards: np.ndarray, mask: np.ndarray) -> TokenEpisode:
     """A turn earns all up to the next one, masked or not: verl's score may sit on a tool's token."""
     turns = find_turns(mask)
     earned = np.add.reduceat(rewards, [0, *(turn.start for turn in turns[1:])]).tolist() if turns else []
-    return Episode(group, turns, [{"reward": reward} for reward in earned])
+    return TokenEpisode(group, turns, [{"reward": reward} for reward in earned])
 
 
 def _spec(name: str | None, config: Any) -> dict[str, Any]:

@@ -72,6 +72,7 @@ def write_card(folder: Path, origin: Origin, model: "Model", *, quote_prompt: bo
     templates.filters |= {"code": _code, "python": repr, "json": json.dumps}
     config, (base, revision) = origin.config, origin.base
     games, local = config.get("game", []), Path(base).is_absolute()
+    method, method_settings = _named(config["learner"])
     whole = model.multimodal and (model.has_adapter or model.network.config.model_type == model.base_config.model_type)
     card = templates.get_template("export_card.md.jinja").render(
         mark=CARD_MARK,
@@ -86,7 +87,8 @@ def write_card(folder: Path, origin: Origin, model: "Model", *, quote_prompt: bo
         policy=origin.policy,
         for_play=_settings({key: value for key, value in origin.policy.items() if key in _FOR_PLAY}),
         games=[_named(game) for game in (games if isinstance(games, list) else [games])],
-        method=_named(config["learner"]),
+        method=method,
+        method_settings=method_settings,
         metrics=_metrics(origin),
         example=_example(origin, model, quote=quote_prompt),
     )
@@ -131,7 +133,7 @@ def _example(origin: Origin, model: "Model", *, quote: bool) -> dict[str, Any]:
         "messages": messages if templated else None,
         "arguments": arguments,
         "text": tokenizer.decode(tokens),
-        "moves": actions,
+        "actions": actions,
         "chooses": chooses,
         "ending": list(template.ending),
         "call": template.tool_parser.format_call(ToolCall("search", {"name": "Ann"})),

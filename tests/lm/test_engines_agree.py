@@ -1,4 +1,4 @@
-"""The tuned and plain paths against the slowest possible oracle: a stock model, one row at a time."""
+"""The packed and padded engines against the slowest possible oracle: a stock model, one row at a time."""
 
 import random
 from math import inf
@@ -16,7 +16,7 @@ from sparring.policies.lm.engines.padded import longest_stored
 from sparring.policies.lm.engines.prefix_tree import packs
 from tests.tiny_models import ARCHITECTURES
 
-MOVES = [("1", "10", "11", "2"), ("play 0", "play 1", "hint red", "hint 1"), ("pass", "bet"), ("only",)]
+ACTIONS = [("1", "10", "11", "2"), ("play 0", "play 1", "hint red", "hint 1"), ("pass", "bet"), ("only",)]
 FALLS_BACK = {"scaled-logits", "recurrent"}
 
 
@@ -25,7 +25,9 @@ def requests(count=14, seed=0):
     words = ["the king", "a queen", "card", "Both players", "pot"]
     views = [
         View(
-            observation=" ".join(draw.choices(words, k=draw.randint(1, 9))), actions=MOVES[i % 4], rules="Win the pot."
+            observation=" ".join(draw.choices(words, k=draw.randint(1, 9))),
+            actions=ACTIONS[i % 4],
+            rules="Win the pot.",
         )
         for i in range(7)
     ]
@@ -157,7 +159,7 @@ def test_a_reply_depends_on_its_seed_and_not_on_its_batch_or_padding(tiny, name)
         assert [decision.columns["tokens"] for decision in policy.act(requests())] == alone
 
 
-def test_a_cached_trunk_value_does_not_depend_on_what_came_before(tiny):
+def test_a_cached_frozen_output_does_not_depend_on_what_came_before(tiny):
     fresh, used, forgetful = (trained_a_little(tiny("wide-llama"), layers=1, trunk_cache_mb=mb) for mb in (9, 9, 0.05))
     used.probabilities(requests()[::-2] + requests(seed=5))
     with used.learning():
@@ -185,7 +187,7 @@ def prefixes(steps):
 @pytest.mark.parametrize("layers", [0, 1])
 def test_an_update_computes_each_prefix_once(tiny, passes, layers):
     policy = trained_a_little(tiny(), layers=layers, temperature=5)
-    for _ in range(2):  # the second finds the trunk cached
+    for _ in range(2):  # the second finds the frozen layers' output cached
         passes.clear()
         with policy.learning():
             steps = sparring.play("kuhn", policy, episodes=200).steps
