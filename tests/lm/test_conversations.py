@@ -9,7 +9,7 @@ import sparring
 from sparring import Outcome, SparringError, View
 from sparring.games import Message
 from sparring.policies.lm.engines.decoder import Decoder
-from tests.lm.test_engines_agree import objective, oracle, trained_a_little
+from tests.lm.test_paths_agree import objective, oracle, trained_a_little
 
 THINKER = {"template_args": {"thinking": True}, "thinking_budget": 3, "max_new_tokens": 20}
 

@@ -18,7 +18,7 @@ from sparring.policies.lm.engines.decoder import Decoder
 from sparring.policies.lm.engines.packed import Packed
 from sparring.policies.lm.model import choose_device
 from tests.learn.test_export import run_card
-from tests.lm.test_engines_agree import check, requests, sample, trained_a_little
+from tests.lm.test_paths_agree import check, requests, sample, trained_a_little
 from tests.tiny_models import CHAT_TEMPLATE, GROUPED, train_tokenizer
 
 TEXT = {**GROUPED, "head_dim": 8, "vocab_size": 480, "initializer_range": 0.15, "pad_token_id": 1, "eos_token_id": 1}

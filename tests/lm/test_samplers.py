@@ -18,7 +18,7 @@ from sparring.policies.lm.engines.packed import Packed
 from sparring.policies.lm.samplers import Completion, SamplingParams
 from sparring.runs import Run
 from tests.helpers import run_contents
-from tests.lm.test_engines_agree import requests
+from tests.lm.test_paths_agree import requests
 
 SPEC = f"{__name__}:Stock"
 
@@ -117,7 +117,7 @@ def token_logprobs(network, steps, tokenizer=None, scale=1.0):
     return torch.stack(values)
 
 
-@pytest.mark.parametrize(("mode", "scale"), [("choose", 1.0), ("choose", 0.3), ("reason", 0.3)])
+@pytest.mark.parametrize(("mode", "scale"), [("choose", 1.0), ("choose", 5.0), ("reason", 0.3)])
 def test_a_second_sampler_trains_with_the_importance_weights_of_its_own_logprobs(tiny, tmp_path, mode, scale):
     sampler, tokenizer = Stock(tiny(), scale), AutoTokenizer.from_pretrained(tiny()) if mode == "choose" else None
     sparring.train(recipe(tiny(), sampler, mode), out=tmp_path)

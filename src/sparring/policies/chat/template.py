@@ -12,17 +12,8 @@ from jinja2 import TemplateError
 
 from sparring.core.errors import SparringError
 from sparring.games import Message, Tool, ToolCall
-from sparring.policies.chat.parsers import (
-    DELIMITERS,
-    NATIVE,
-    PLAIN,
-    Delimiters,
-    ToolParser,
-    delimiters_of,
-    describe_tools,
-    open_thought,
-    split_reasoning,
-)
+from sparring.policies.chat import parsers
+from sparring.policies.chat.parsers import DELIMITERS, PLAIN, Delimiters, delimiters_of, open_thought, split_reasoning
 
 Messages = list[dict[str, str]]
 NO_THINKING = {"enable_thinking": False}
@@ -140,7 +131,7 @@ class Template:
         self.ending: tuple[int, ...] = endings[0] if endings else (self.ends[0],)
 
     @cached_property
-    def tool_parser(self) -> ToolParser:
+    def tool_parser(self) -> parsers.ToolParser:
         """The template's own format of tool calls, found by rendering one. `PLAIN` if we cannot parse that."""
         tool = Tool("probe", "TOLD", {"type": "object", "properties": {"key": {"type": "string"}}})
         call = ToolCall(tool.name, {"key": "value"})
@@ -149,7 +140,7 @@ class Template:
         calls = {"content": "", "tool_calls": [{"type": "function", "id": "call00001", "function": function}]}
         written = self._try([asked, {"role": "assistant", **calls}, answered], tools=[tool])
         as_sampled = self._try([asked, {"role": "assistant", "content": "CALLED"}, answered], tools=[tool])
-        for parser in (*NATIVE, PLAIN):  # an export may have learnt the plain one
+        for parser in (*parsers.NATIVE, PLAIN):  # an export may have learnt the plain one
             if parser.format_call(call) in written and "ANSWERED" in as_sampled:
                 return parser if "TOLD" in as_sampled else PLAIN
         if "TOLD" in written:
@@ -164,7 +155,7 @@ class Template:
     ) -> tuple[Messages, str]:
         """The messages as the template gets them, and the prompt. With `direct` it is asked to switch thinking off."""
         if tools and self.tool_parser is PLAIN:
-            system, tools = f"{system}\n{describe_tools(tools)}".strip(), ()
+            system, tools = f"{system}\n{parsers.describe_tools(tools)}".strip(), ()
         system = self.escape_special_tokens(system)
         messages = self._messages(conversation, has_tool_role=bool(tools))
         if not self.tokenizer.chat_template:

@@ -54,7 +54,7 @@ class Actor:
             return Menu([1.0], [self._chat.full])
         scored = await self.sampler.score_choices(prompt.tokens, choices, temperature)
         decisions = [
-            self._decision(request, prompt, replace(completion, finish_reason="stop"), action, action)
+            make_decision(self._chat, request, prompt, completion, action, action, **self._version(completion))
             for action, completion in zip(actions, scored, strict=True)
         ]
         odds = np.array([exp(decision.columns["logprob"]) for decision in decisions])
@@ -81,17 +81,14 @@ class Actor:
         text = decode(content)
         answer = self._chat.read(text, request.view, prompt)
         action = answer.action if completion.finish_reason == "stop" else None
-        columns: dict[str, Any] = {"reasoning": answer.reasoning}
+        more = {"reasoning": answer.reasoning, **self._version(completion)}
         if budget:
-            columns["forced_tokens"] = list(completion.forced)
-        return self._decision(request, prompt, completion, action, text, content=content, prefix=prefix, **columns)
+            more["forced_tokens"] = list(completion.forced)
+        return make_decision(self._chat, request, prompt, completion, action, text, content, prefix, **more)
 
-    def _decision(
-        self, request: Request, prompt: ChatPrompt, completion: Completion, action: str | None, text: str, **more: Any
-    ) -> Decision:
-        if isinstance(self.sampler, ExternalSampler):  # only it knows which weights it used
-            more["policy_version"] = completion.version
-        return make_decision(self._chat, request, prompt, completion, action, text, **more)
+    def _version(self, completion: Completion) -> dict[str, Any]:
+        """Only an external sampler knows which weights it used. The source stamps the local one's rows."""
+        return {"policy_version": completion.version} if isinstance(self.sampler, ExternalSampler) else {}
 
 
 def make_decision(
@@ -101,18 +98,15 @@ def make_decision(
     completion: Completion,
     action: str | None,
     text: str,
-    *,
     content: Tokens | None = None,
     prefix: Tokens = (),
     **more: Any,
 ) -> Decision:
     """A completion as a decision, with its row's columns and the agent's new memory.
 
-    Args:
-        content: The tokens of `text`, where those are not just the completion's own.
-        prefix: The tokens between the prompt and the completion.
-        more: Further columns.
+    A `prefix` lies between the prompt and the completion. `content` is then all the tokens of `text`.
     """
+    finish_reason = completion.finish_reason or "stop"  # a choice, which is only scored, is whole
     logprob, entropies = sum(completion.logprobs), completion.entropies
     if isnan(logprob):
         raise SparringError("The model gave probabilities that are not numbers.")
@@ -123,7 +117,7 @@ def make_decision(
         "messages": prompt.messages,
         "response": text,
         **more,
-        "finish_reason": completion.finish_reason,
+        "finish_reason": finish_reason,
         "prompt_tokens": prompt.tokens + prefix,
         "tokens": list(completion.tokens),
         "token_logprobs": list(completion.logprobs),
@@ -135,5 +129,5 @@ def make_decision(
     if not chat.remembers(request.view):
         return Decision(action, columns=columns)
     if content is None:
-        content = chat.renderer.without_ending(completion.tokens, completion.finish_reason)
+        content = chat.renderer.without_ending(completion.tokens, finish_reason)
     return Decision(action, columns=columns, memory=chat.after(prompt, text, content, valid=action is not None))

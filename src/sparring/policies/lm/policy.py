@@ -118,21 +118,15 @@ class LanguageModel:
         self._build_samplers()
 
     def _build_renderer(self) -> None:
-        model = self._model
-        template = Template(
-            model.tokenizer,
-            self.template_args or {},
-            keep_reasoning=self.keep_reasoning,
-            date=self.date,
-            stops=model.stops,
-        )
+        tokenizer, stops, arguments = self._model.tokenizer, self._model.stops, self.template_args or {}
+        template = Template(tokenizer, arguments, keep_reasoning=self.keep_reasoning, date=self.date, stops=stops)
         self.date, self._ends = template.date, template.ends
         self._renderer = Renderer(template)
         self._chat = Chat(
             self._renderer,
             reason=self.mode == "reason",
             history=self.history,
-            limit=min(self.max_context or inf, model.max_positions),
+            limit=min(self.max_context or inf, self._model.max_positions),
             drops=self.overflow == "drop-oldest",
         )
         self._teacher_forcer = TeacherForcer(self._chat, self.max_new_tokens)

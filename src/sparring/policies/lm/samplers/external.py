@@ -34,9 +34,7 @@ class ExternalSampler:
         if missing:
             raise SparringError(f"{self._name} lacks {' and '.join(missing)}.")
 
-    async def generate(
-        self, prompt: Tokens, params: SamplingParams, budget: ThinkingBudget | None = None
-    ) -> Completion:
+    async def generate(self, prompt: Tokens, params: SamplingParams, budget: ThinkingBudget | None) -> Completion:
         """With a budget: sample up to it, close any thought that is open there, and sample the rest."""
         if budget is None:
             return await self._generate(prompt, params)
@@ -44,11 +42,13 @@ class ExternalSampler:
         reply = await self._generate(prompt, replace(params, max_tokens=first))
         if not budget.forced_after(reply.tokens):
             reply = await self._continued(reply, prompt, params)  # in which a thought may yet open
-        finished = reply.finish_reason == "stop" or len(reply.tokens) == params.max_tokens
-        for position in range(len(reply.tokens) if finished else len(reply.tokens) + 1):
-            closing = budget.forced_after(reply.tokens[:position])[: params.max_tokens - position]
-            if closing:
-                return await self._continued(_with_forced(reply, position, closing), prompt, params)
+        last = len(reply.tokens) - 1 if reply.finish_reason == "stop" else len(reply.tokens)
+        for position in range(last + 1):
+            if closing := budget.forced_after(reply.tokens[:position])[: params.max_tokens - position]:
+                certain = [0.0] * len(closing)
+                forced = replace(reply, tokens=closing, logprobs=certain, entropies=certain, finish_reason="length")
+                reply = await self._continued(_spliced(reply, position, forced), prompt, params)
+                return replace(reply, forced=range(position, position + len(closing)))
         return reply
 
     async def score_choices(self, prompt: Tokens, choices: Choices, temperature: float) -> list[Completion]:
@@ -67,9 +67,7 @@ class ExternalSampler:
         logprobs, entropies = {}, {}  # by the tokens up to and including one, and by those before it
         for prefix, options in choices.forks.items():
             paths = [(*prefix, token) for token in options]
-            fork = log_distribution(
-                torch.tensor([float(raw[path]) for path in paths], dtype=torch.float64), temperature
-            )
+            fork = log_distribution(torch.tensor([raw[path] for path in paths], dtype=torch.float64), temperature)
             logprobs.update(zip(paths, fork.tolist(), strict=True))
             entropies[prefix] = torch.special.entr(fork.exp()).sum().item()
         return [
@@ -121,27 +119,14 @@ class ExternalSampler:
             return start
         params = replace(params, max_tokens=room, seed=derive(params.seed, "continued", len(start.tokens)))
         rest = await self._generate((*prompt, *start.tokens), params)
-        return Completion(
-            tokens=[*start.tokens, *rest.tokens],
-            logprobs=[*start.logprobs, *rest.logprobs],
-            entropies=None
-            if start.entropies is None or rest.entropies is None
-            else [*start.entropies, *rest.entropies],
-            finish_reason=rest.finish_reason,
-            forced=start.forced,
-            version=min(start.version, rest.version),
-        )
+        return _spliced(start, len(start.tokens), rest)
 
-    def _check(self, completion: Completion, method: str) -> None:
-        if not isinstance(completion, Completion):
-            raise SparringError(
-                f"{self._name} returned a {type(completion).__name__} from `{method}`, not a Completion."
-            )
-        for name, values in (("logprobs", completion.logprobs), ("entropies", completion.entropies)):
-            if values is not None and len(values) != len(completion.tokens):
-                raise SparringError(
-                    f"{self._name} returned {len(values)} {name} for {len(completion.tokens)} tokens from `{method}`."
-                )
+    def _check(self, answer: Completion, method: str) -> None:
+        if not isinstance(answer, Completion):
+            raise SparringError(f"{self._name} returned a {type(answer).__name__} from `{method}`, not a Completion.")
+        for name, values in (("logprobs", answer.logprobs), ("entropies", answer.entropies)):
+            if values is not None and len(values) != len(answer.tokens):
+                raise SparringError(f"{self._name} returned {len(values)} {name} for {len(answer.tokens)} tokens.")
 
 
 def _has_method(sampler: Any, name: str) -> bool:
@@ -149,14 +134,12 @@ def _has_method(sampler: Any, name: str) -> bool:
     return callable(method) and inspect.iscoroutinefunction(method) == _METHODS[name].startswith("async")
 
 
-def _with_forced(reply: Completion, position: int, forced: Tokens) -> Completion:
-    """The reply up to this position, and then these tokens, each with probability 1."""
-    zeros = [0.0] * len(forced)
+def _spliced(start: Completion, position: int, rest: Completion) -> Completion:
+    """The tokens of `start` up to this position, and then those of `rest`."""
     return Completion(
-        tokens=[*reply.tokens[:position], *forced],
-        logprobs=[*reply.logprobs[:position], *zeros],
-        entropies=None if reply.entropies is None else [*reply.entropies[:position], *zeros],
-        finish_reason="length",
-        forced=range(position, position + len(forced)),
-        version=reply.version,
+        tokens=[*start.tokens[:position], *rest.tokens],
+        logprobs=[*start.logprobs[:position], *rest.logprobs],
+        entropies=[*start.entropies[:position], *rest.entropies] if start.entropies and rest.entropies else None,
+        finish_reason=rest.finish_reason,
+        version=min(start.version, rest.version),
     )

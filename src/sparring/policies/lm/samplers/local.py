@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,9 +14,7 @@ from sparring.policies.lm.logprobs import Reply, score_replies
 from sparring.policies.lm.samplers.base import Completion, SamplingParams, ThinkingBudget, Weights
 from sparring.policies.lm.trainable import TrainableLM
 
-Call = TypeVar("Call")
 Result = TypeVar("Result")
-Settings = TypeVar("Settings", bound=Hashable)
 
 
 @dataclass
@@ -25,19 +23,12 @@ class _Batch:
     results: Future[list[Any]] = field(default_factory=Future)
 
 
-class _Scoring(NamedTuple):
-    temperature: float
-    keep: bool  # whether the engine may keep its work for later turns and for the update
-
-
 class LocalSampler:
     """Samples in this process, from the very weights that are being trained.
 
     Calls that are made concurrently form one batch, in their order. So the batches, and with them the rounding, are
     the same in every run. Until `reset` it keeps its KV cache, and the autograd graph if it was asked to.
     """
-
-    internal = ("trainable",)
 
     def __init__(self, trainable: TrainableLM) -> None:
         self._model = trainable
@@ -49,16 +40,16 @@ class LocalSampler:
     ) -> Completion:
         sample = Sample(prompt, params.seed, cache=params.cache_prompt, force=budget.forced_after if budget else None)
         sampler = TokenSampler(params.temperature, params.max_tokens, params.stop_token_ids)
-        return await self._in_batch(self._generate, sampler, sample)
+        return await self._in_batch(sample, self._generate, sampler=sampler)
 
     async def logprobs(self, prompt: Tokens, continuations: Sequence[Tokens]) -> list[Completion]:
         replies = [Reply(prompt, tokens) for tokens in continuations]
-        return await self._in_batch(self._score, _Scoring(1.0, keep=False), replies)
+        return await self._in_batch(replies, self._score, temperature=1.0, keep=False)
 
     async def score_choices(self, prompt: Tokens, choices: Choices, temperature: float) -> list[Completion]:
         """Each choice's log-probabilities, renormalised at each fork. Only their rows of the output head are used."""
         replies = [Reply(prompt, tokens, choices) for tokens in choices.sequences]
-        return await self._in_batch(self._score, _Scoring(temperature, keep=True), replies)
+        return await self._in_batch(replies, self._score, temperature=temperature, keep=True)
 
     def set_weights(self, weights: Weights, version: int) -> None:
         """It shares the weights, so there is nothing to copy."""
@@ -88,27 +79,26 @@ class LocalSampler:
                 call.close()
         return [results[index] for index in range(len(calls))]
 
-    async def _in_batch(
-        self, compute: Callable[[Settings, list[Call]], list[Result]], settings: Settings, call: Call
-    ) -> Result:
+    async def _in_batch(self, call: Any, compute: Callable[..., list[Result]], **settings: Hashable) -> Result:
         """Join the open batch that has these settings. The first call to go on computes it for all."""
-        batch = self._open.setdefault(settings, _Batch())
+        key = tuple(settings.items())
+        batch = self._open.setdefault(key, _Batch())
         index = len(batch.calls)
         try:
             batch.calls.append(call)
             await asyncio.sleep(0)  # so that the other concurrent calls join
         finally:
-            if self._open.get(settings) is batch:
-                del self._open[settings]
+            if self._open.get(key) is batch:
+                del self._open[key]
         if not batch.results.done():
             try:
-                batch.results.set_result(compute(settings, batch.calls))
+                batch.results.set_result(compute(batch.calls, **settings))
             except Exception as error:
                 batch.results.set_exception(error)
         return batch.results.result()[index]
 
     @torch.no_grad()
-    def _generate(self, sampler: TokenSampler, samples: list[Sample]) -> list[Completion]:
+    def _generate(self, samples: list[Sample], sampler: TokenSampler) -> list[Completion]:
         self._model.engine.generate(samples, sampler)
         return [
             Completion(
@@ -123,10 +113,11 @@ class LocalSampler:
         ]
 
     @torch.no_grad()
-    def _score(self, how: _Scoring, calls: list[list[Reply]]) -> list[list[Completion]]:
+    def _score(self, calls: list[list[Reply]], temperature: float, *, keep: bool) -> list[list[Completion]]:
+        """With `keep` the engine may keep its work, for later turns and for the update."""
         replies = [reply for call in calls for reply in call]
         scored = {}
-        for indices, scores in score_replies(self._model.engine, replies, how.temperature, sampling=how.keep):
+        for indices, scores in score_replies(self._model.engine, replies, temperature, sampling=keep):
             parts = scores.cpu().split([len(replies[index].tokens) for index in indices], 1)
             for index, part in zip(indices, parts, strict=True):
                 logprobs, entropies = part.tolist()
