@@ -193,7 +193,7 @@ def test_greedy_replies_are_the_local_samplers_also_after_a_prefix(tiny):
     ("script", "budget", "before", "calls"),
     [
         ("<think>", 8, "<think>xx", 2),  # the tag has 6 tokens
-        ("<think>", 0, "<think>", 2),
+        ("<think>", 0, "<think>", 3),
         ("xxx<think>", 2, "xxx<think>", 3),
         ("xxx", 2, None, 2),
         ("<think>x<|end|>", 12, None, 1),

@@ -92,7 +92,7 @@ class TeacherForcer:
     def _own_reply(self, row: Row, view: View, prompt: Prompt, action: str | None) -> _GivenReply | None:
         """The row's own reply, if it says more than the bare action, and would be read as the same."""
         if row.get("tokens") and tuple(row.get("prompt_tokens") or ()) == prompt.tokens and self._has_our_ids(row):
-            finish_reason = row.get("finish_reason") or "stop"
+            finish_reason: FinishReason = row.get("finish_reason") or "stop"
             text = self._renderer.tokenizer.decode(self._renderer.without_ending(row["tokens"], finish_reason))
             reply = _GivenReply(text, row["tokens"], finish_reason, row.get("forced_tokens") or ())
             return reply if row.get("invalid") or self._chat.read(text, view, prompt).action == action else None

@@ -38,7 +38,7 @@ class ExternalSampler:
         """With a budget: sample up to it, close any thought that is open there, and sample the rest."""
         if budget is None:
             return await self._generate(prompt, params)
-        first = min(budget.tokens, params.max_tokens) if budget.tokens > 0 else params.max_tokens
+        first = min(max(budget.tokens, 1), params.max_tokens)
         reply = await self._generate(prompt, replace(params, max_tokens=first))
         if not budget.forced_after(reply.tokens):
             reply = await self._continued(reply, prompt, params)  # in which a thought may yet open
@@ -64,7 +64,8 @@ class ExternalSampler:
             for tokens, completion in zip(choices.sequences, scored, strict=True)
             for position, logprob in enumerate(completion.logprobs)
         }
-        logprobs, entropies = {}, {}  # by the tokens up to and including one, and by those before it
+        logprobs: dict[Tokens, float] = {}  # by the tokens up to and including one
+        entropies: dict[Tokens, float] = {}  # by those before it
         for prefix, options in choices.forks.items():
             paths = [(*prefix, token) for token in options]
             fork = log_distribution(torch.tensor([raw[path] for path in paths], dtype=torch.float64), temperature)
