@@ -18,7 +18,7 @@ from sparring.tables import schema
 
 METHOD_KINDS = ("estimator", "loss", "learner", "scorer", "rating", "schedule")
 PACKAGES = ("", "arena", "bridges", "credit", "exact", "games", "learn", "learn.losses", "play", "rate")
-PACKAGES += ("policies", "report", "steer", "tables")
+PACKAGES += ("policies", "policies.lm.samplers", "report", "steer", "tables")
 TABLE = "read write joined __getitem__ rows take with_columns ids"
 # All methods of a protocol are public, and of any other class only these.
 MEMBERS = {
@@ -57,7 +57,9 @@ Results go to stdout and progress to stderr. Bad input exits with status 2 and o
 COLUMNS = """# The columns of the step table
 
 This page is made from the schema. A step table has one row per decision, and only `episode` and `reward` are required.
-An `id` is text or a whole number, and `numbers` is a list of them. Columns of your own are kept.
+An `id` is text or a whole number, and `numbers` is a list of them. Columns of your own are kept. Any
+model's prompt can be made from `view`. A network's `logprob` and `entropy` leave out the random actions that it adds.
+`[data]` leaves out an episode whose `loss_weight` is 0 on every row, and refuses other weights.
 [Stored formats](formats.md#steps) says how each kind of file holds them."""
 API = """# Python API
 

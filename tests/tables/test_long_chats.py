@@ -187,3 +187,28 @@ def test_rows_share_the_memory_of_their_past(name):
     assert column.type == pa.array(lists).type
     assert column.get_total_buffer_size() < pa.array(lists).nbytes / 30
     assert column.take(np.arange(300)[::-1]).to_pylist() == lists[::-1]
+
+
+class Chatter:
+    """Talks for so many turns, and records its conversation as a language model does."""
+
+    def __init__(self, turns):
+        self.game = sparring.load_game(f"rrps(rounds={turns})")
+
+    def act(self, requests):
+        pasts = [[*(x.memory or ()), {"content": random.Random(x.seed).randbytes(200).hex()}] for x in requests]
+        actions = [request.view.actions[0] for request in requests]
+        return [sparring.Decision(a, columns={"messages": x}, memory=x) for a, x in zip(actions, pasts, strict=True)]
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl"])
+def test_play_holds_and_stores_a_chat_once(tmp_path, suffix):
+    memory, disk = [], []
+    for turns in (40, 400):
+        policy, out = Chatter(turns), tmp_path / f"{turns}.{suffix}"
+        steps = sparring.play(policy.game, policy, episodes=1, out=out).steps
+        memory.append(steps.arrow["messages"].get_total_buffer_size())
+        disk.append(out.stat().st_size)
+    assert len(Steps.read(out).arrow["messages"][-1]) == 400
+    assert memory[1] < 11 * memory[0]
+    assert disk[1] < 11 * disk[0]

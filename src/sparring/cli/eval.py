@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from sparring.learn import Probed
 
 
+@options.with_play_options
 def evaluate(
     game: options.GameName,
     policies: Annotated[list[str], typer.Argument(help="Each is scored: random, hf:NAME, api:MODEL@URL, RUN@best...")],
@@ -23,22 +24,13 @@ def evaluate(
     pass_at: Annotated[float, typer.Option(help="The least return that is a pass.")] = 1.0,
     seed: Annotated[int, typer.Option(help="The same seed gives the same tasks and random draws.")] = 0,
     out: options.StepsFile = None,
-    retries: options.Retries = 0,
-    invalid: options.Invalid = "forfeit",
-    max_turns: options.MaxTurns = 10_000,
-    timeout: options.Timeout = 300.0,
-    at_once: options.AtOnce = 4096,
-    max_cost: options.MaxCost = None,
-    workers: options.Workers = 0,
-    cluster: options.Cluster = None,
     force: options.Force = False,
     as_json: options.Json = False,
+    **given: Any,
 ) -> None:
     """Score policies on the same held-out tasks, with pass^k and paired differences."""
-    given: dict[str, Any] = {"split": split, "repeats": repeats, "tasks": tasks, "opponent": opponent, "seed": seed}
-    given |= {"pass_at": pass_at, "out": out, "force": force, "max_cost": max_cost, "at_once": at_once}
-    given |= {"retries": retries, "invalid": invalid, "max_turns": max_turns, "timeout": timeout}
-    given |= {"workers": workers, "cluster": cluster}
+    given |= {"split": split, "repeats": repeats, "tasks": tasks, "opponent": opponent, "seed": seed}
+    given |= {"pass_at": pass_at, "out": out, "force": force}
     with display.counted_progress("episode") as progress:
         found = sparring.eval(game, *policies, progress=progress, **given)
     if as_json:
@@ -94,28 +86,19 @@ def _print_details(score: "Score") -> None:
     display.print_figures("  Used by the other agents", score.others_usage)
 
 
+@options.with_play_options
 def population(
     game: Annotated[str, typer.Argument(help="One with two players and bots, such as rrps.")],
     policy: Annotated[str, typer.Argument(help="Such as predictor, bot:greenberg, hf:NAME or RUN@best.")],
     episodes: Annotated[int, typer.Option(help="How many against each bot.")] = 10,
     split: Annotated[str | None, typer.Option(help="Which of the bots: train or test. By default all.")] = None,
     seed: Annotated[int, typer.Option(help="The same seed gives the same random draws.")] = 0,
-    retries: options.Retries = 0,
-    invalid: options.Invalid = "forfeit",
-    max_turns: options.MaxTurns = 10_000,
-    timeout: options.Timeout = 300.0,
-    at_once: options.AtOnce = 4096,
-    max_cost: options.MaxCost = None,
-    workers: options.Workers = 0,
-    cluster: options.Cluster = None,
     as_json: options.Json = False,
+    **given: Any,
 ) -> None:
     """Score a policy against each of a game's bots: return, exploitability and their difference."""
-    given: dict[str, Any] = {"episodes": episodes, "split": split, "seed": seed, "max_cost": max_cost}
-    given |= {"retries": retries, "invalid": invalid, "max_turns": max_turns, "timeout": timeout, "at_once": at_once}
-    given |= {"workers": workers, "cluster": cluster}
     with display.counted_progress("episode") as progress:
-        found = sparring.population(game, policy, progress=progress, **given)
+        found = sparring.population(game, policy, episodes=episodes, split=split, seed=seed, progress=progress, **given)
     (_print_population_json if as_json else _print_population)(found)
 
 
@@ -146,6 +129,7 @@ def _print_population(found: "PopulationScore") -> None:
         display.print_text(f"Note: {note}")
 
 
+@options.with_play_options
 def probe(
     game: options.GameName,
     policy: Annotated[str, typer.Argument(help="Such as RUN, bot:tit-for-tat, hf:NAME or api:MODEL@URL.")],
@@ -157,22 +141,13 @@ def probe(
     ] = None,
     seed: Annotated[int, typer.Option(help="The same seed gives the same episodes.")] = 0,
     max_states: Annotated[int, typer.Option(min=1, help="Sample a game with more states.")] = 20_000,
-    retries: options.Retries = 0,
-    invalid: options.Invalid = "forfeit",
-    max_turns: options.MaxTurns = 10_000,
-    timeout: options.Timeout = 300.0,
-    at_once: options.AtOnce = 4096,
-    max_cost: options.MaxCost = None,
-    workers: options.Workers = 0,
-    cluster: options.Cluster = None,
     as_json: options.Json = False,
+    **given: Any,
 ) -> None:
     """Score a policy against itself, the game's reference players, and a best response."""
-    given: dict[str, Any] = {"episodes": episodes, "updates": updates, "seed": seed, "max_states": max_states}
-    given |= {"retries": retries, "invalid": invalid, "max_turns": max_turns, "timeout": timeout, "at_once": at_once}
-    given |= {"workers": workers, "cluster": cluster}
+    given |= {"episodes": episodes, "updates": updates, "seed": seed, "max_states": max_states}
     with display.counted_progress("step") as progress:
-        found = sparring.probe(game, policy, max_cost=max_cost, progress=progress, **given)
+        found = sparring.probe(game, policy, progress=progress, **given)
     if as_json:
         display.print_json(dataclasses.asdict(found))
     else:

@@ -1,6 +1,7 @@
 """Arguments and flags that several commands share."""
 
 from collections.abc import Callable
+from inspect import Parameter, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,11 +29,6 @@ Settings = Annotated[
 GameName = Annotated[
     str, typer.Argument(help="Such as kuhn, gym:Taxi-v4, file.py:Class or task.toml.", autocompletion=names_of("game"))
 ]
-Retries = Annotated[int, typer.Option(help="How often an agent may try again after an invalid action.")]
-Invalid = Annotated[str, typer.Option(help="What follows then: forfeit, or a random action.")]
-MaxTurns = Annotated[int, typer.Option(help="Truncate an episode after this many decisions.")]
-Timeout = Annotated[float, typer.Option(help="Fail an episode whose game takes more seconds over a step. 0: never.")]
-AtOnce = Annotated[int, typer.Option(help="The most episodes in progress.")]
 MaxCost = Annotated[float | None, typer.Option(help="The most that API policies may spend, resumes included.")]
 Workers = Annotated[int, typer.Option(help="Spread the work over so many Ray workers. 0: stay in this process.")]
 Cluster = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use this Ray cluster: HOST:PORT, or auto.")]
@@ -52,6 +48,26 @@ Columns = Annotated[
     list[str] | None,
     typer.Option("--column", metavar="OURS=THEIRS", help="Name a column, as in reward=score; may be repeated."),
 ]
+
+
+def _play_options(
+    retries: Annotated[int, typer.Option(help="How often an agent may try again after an invalid action.")] = 0,
+    invalid: Annotated[str, typer.Option(help="What follows then: forfeit, or a random action.")] = "forfeit",
+    max_turns: Annotated[int, typer.Option(help="Truncate an episode after this many decisions.")] = 10_000,
+    timeout: Annotated[float, typer.Option(help="Fail an episode whose step takes more seconds. 0: never.")] = 300.0,
+    at_once: Annotated[int, typer.Option(help="The most episodes in progress.")] = 4096,
+    max_cost: MaxCost = None,
+    workers: Workers = 0,
+    cluster: Cluster = None,
+) -> None: ...
+
+
+def with_play_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the flags of `PlayOptions`. Its `**` parameter receives them."""
+    own = [given for given in signature(command).parameters.values() if given.kind != Parameter.VAR_KEYWORD]
+    shared = signature(_play_options)
+    vars(command)["__signature__"] = shared.replace(parameters=[*own, *shared.parameters.values()])
+    return command
 
 
 def parse_pairs(flag: str, example: str, given: list[str] | None, split: Any = str.partition) -> dict[str, str]:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 _STEPS_SHOWN = 12
 
 
+@options.with_play_options
 def play(
     game: options.GameName,
     policies: options.PolicyNames,
@@ -24,25 +25,14 @@ def play(
     out: options.StepsFile = None,
     seed: Annotated[int, typer.Option(help="The same seed gives the same episodes.")] = 0,
     group_size: Annotated[int, typer.Option(help="Rollouts for each seed or task.")] = 1,
-    retries: options.Retries = 0,
-    invalid: options.Invalid = "forfeit",
-    max_turns: options.MaxTurns = 10_000,
-    timeout: options.Timeout = 300.0,
-    at_once: options.AtOnce = 4096,
-    max_cost: options.MaxCost = None,
-    workers: options.Workers = 0,
-    cluster: options.Cluster = None,
     force: options.Force = False,
     as_json: options.Json = False,
+    **given: Any,
 ) -> None:
     """Play episodes, and show each player's mean return."""
-    rules: dict[str, Any] = {"retries": retries, "invalid": invalid, "max_turns": max_turns, "timeout": timeout}
-    rules |= {"group_size": group_size, "at_once": at_once, "max_cost": max_cost}
-    rules |= {"workers": workers, "cluster": cluster}
+    given |= {"episodes": episodes, "seed": seed, "group_size": group_size, "out": out, "force": force}
     with display.episode_progress(episodes) as progress:
-        played = sparring.play(
-            game, *policies, episodes=episodes, seed=seed, out=out, force=force, progress=progress, **rules
-        )
+        played = sparring.play(game, *policies, progress=progress, **given)
     results, agents = played.results, played.results.split("agent")
     npcs = {agent: agents.pop(agent)["policy"][0].removesuffix(f" as {agent}") for agent in played.cast}
     intervals = {agent: own.return_interval() for agent, own in agents.items()}

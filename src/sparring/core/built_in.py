@@ -65,7 +65,7 @@ CLASSES = {
         "local": "sparring.policies.lm.samplers.local:LocalSampler",
     },
     "estimator": {
-        "reinforce": "sparring.credit.episode.reinforce:Reinforce",
+        "reinforce": "sparring.credit.episode.reinforce:RewardToGo",
         "grpo": "sparring.credit.episode.grpo:GRPO",
         "rloo": "sparring.credit.episode.rloo:RLOO",
         "opo": "sparring.credit.episode.opo:OPO",

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
 from typing import Any, Literal
@@ -60,177 +60,121 @@ class Column:
 
     name: str
     type: Literal["id", "text", "number", "flag", "list", "numbers"]
-    provider: Provider
     meaning: str
+    provider: Provider = Provider.USER
     dense: bool = False
     coerced: bool = True
 
 
-_COLUMNS = (
-    Column("episode", "id", Provider.RUNNER, "the episode; required"),
-    Column(
-        "reward",
-        "number",
-        Provider.RUNNER,
-        "all that the agent got from this decision up to its next; earlier rewards join its first row; required",
-    ),
-    Column("group", "id", Provider.RUNNER, "the episodes that share a seed or task"),
-    Column("agent", "id", Provider.RUNNER, "who decided"),
-    Column("game", "id", Provider.RUNNER, "the game's name"),
-    Column("task", "id", Provider.RUNNER, "the task's id, in a game that has tasks"),
-    Column("policy", "id", Provider.RUNNER, "the policy that played the agent"),
-    Column("turn", "number", Provider.RUNNER, "the decision's position in its episode"),
-    Column("tick", "number", Provider.RUNNER, "the game's step; simultaneous actions and retries share one"),
-    Column("round", "number", Provider.RUNNER, "the round of a repeated game, which may take several steps"),
-    Column("observation", "text", Provider.RUNNER, "the bare state that the agent saw", dense=True),
-    Column("legal", "list", Provider.RUNNER, "the legal actions"),
-    Column("action", "text", Provider.RUNNER, "the action; a continuous one is a list of floats"),
-    Column("invalid", "flag", Provider.RUNNER, "the action was not legal"),
-    Column("features", "numbers", Provider.RUNNER, "the observation as numbers, where the game has them"),
-    Column("global_features", "numbers", Provider.RUNNER, "the state as numbers, for a critic"),
-    Column(
-        "view",
-        "text",
-        Provider.RUNNER,
-        "as JSON, the rules, tools and messages that are new since the agent's last row, from which any "
-        "model's prompt can be made",
-        coerced=False,
-    ),
-    Column("terminated", "flag", Provider.RUNNER, "on an agent's last row: the episode ended"),
-    Column("truncated", "flag", Provider.RUNNER, "on an agent's last row: a limit cut the episode off"),
-    Column("failed", "flag", Provider.RUNNER, "missing data: the episode gets advantage 0, and joins no baseline"),
-    Column("error", "text", Provider.RUNNER, "why the episode failed"),
-    Column(
-        "next_observation",
-        "text",
-        Provider.RUNNER,
-        "on a truncated row, or the last of a segment, what the agent would have seen next",
-    ),
-    Column("next_legal", "list", Provider.RUNNER, "likewise for `legal`"),
-    Column("next_features", "numbers", Provider.RUNNER, "likewise for `features`"),
-    Column("next_global_features", "numbers", Provider.RUNNER, "likewise for `global_features`"),
-    Column("next_view", "text", Provider.RUNNER, "likewise for `view`", coerced=False),
-    Column("final_messages", "list", Provider.RUNNER, "on an agent's last row, the messages that came after its reply"),
-    Column(
-        "logprob",
-        "number",
-        Provider.RUNNER,
-        "the policy's log-probability of the action; a network's is at temperature 1, whatever random actions it adds",
-        dense=True,
-    ),
-    Column("entropy", "number", Provider.RUNNER, "the entropy of the decision, likewise", dense=True),
-    Column("messages", "list", Provider.LANGUAGE_MODEL, "the conversation that the model was shown"),
-    Column("response", "text", Provider.LANGUAGE_MODEL, "the model's reply"),
-    Column("reasoning", "text", Provider.LANGUAGE_MODEL, "the model's reasoning before its reply"),
-    Column("finish_reason", "text", Provider.LANGUAGE_MODEL, "why the reply ended"),
-    Column("prompt_tokens", "numbers", Provider.LANGUAGE_MODEL, "the token ids of the prompt"),
-    Column(
-        "next_prompt_tokens",
-        "numbers",
-        Provider.LANGUAGE_MODEL,
-        "on a truncated row, those of the prompt that would have come next",
-    ),
-    Column("tokens", "numbers", Provider.LANGUAGE_MODEL, "the token ids that were sampled", dense=True),
-    Column("token_logprobs", "numbers", Provider.LANGUAGE_MODEL, "the log-probability of each token", dense=True),
-    Column("token_entropies", "numbers", Provider.LANGUAGE_MODEL, "the entropy at each token", dense=True),
-    Column(
-        "forced_tokens", "numbers", Provider.LANGUAGE_MODEL, "the positions in `tokens` that a thinking budget put in"
-    ),
-    Column("input_tokens", "number", Provider.API, "the request's prompt tokens", coerced=False),
-    Column("output_tokens", "number", Provider.API, "the request's completion tokens", coerced=False),
-    Column("cached_tokens", "number", Provider.API, "the prompt tokens that the server had cached", coerced=False),
-    Column("reasoning_tokens", "number", Provider.API, "the completion tokens that were reasoning", coerced=False),
-    Column("cost", "number", Provider.API, "what the request cost", coerced=False),
-    Column("seconds", "number", Provider.API, "how long the request took", coerced=False),
-    Column("cached", "flag", Provider.API, "the reply was reused, and cost 0"),
-    Column(
-        "calls",
-        "number",
-        Provider.STEERING,
-        "calls to the base policy; the row's tokens and cost are those of all",
-        coerced=False,
-    ),
-    Column("failed_calls", "number", Provider.STEERING, "how many of them failed", coerced=False),
-    Column("scorer_calls", "number", Provider.STEERING, "calls to the scorer", coerced=False),
-    Column("evaluated", "id", Provider.EVALUATION, "the policy under test", coerced=False),
-    Column(
-        "loss_weight",
-        "number",
-        Provider.IMPORTER,
-        "the weight of an imported reply, if not 1; `[data]` leaves out an episode that has 0 on every row, "
-        "and refuses other weights",
-    ),
-    Column("update", "number", Provider.TRAINING, "the update that the row was used in"),
-    Column("trained", "flag", Provider.TRAINING, "the row is of a policy that was being trained"),
-    Column("policy_version", "number", Provider.TRAINING, "how many updates the weights that sampled the row had had"),
-    Column("progress", "number", Provider.TRAINING, "the share of the planned updates that is done", dense=True),
-    Column("value", "number", Provider.CRITIC, "a critic's value before the action", dense=True),
-    Column("next_value", "number", Provider.CRITIC, "on a truncated row, a critic's value of what came next"),
-    Column("token_values", "numbers", Provider.CRITIC, "a critic's value before each token", dense=True),
-    Column(
-        "embedding",
-        "numbers",
-        Provider.HIDDEN_STATES,
-        "the policy's hidden state for the observation; a run does not store it",
-        dense=True,
-    ),
-    Column(
-        "ref_logprob", "number", Provider.REFERENCE, "the reference policy's log-probability of the action", dense=True
-    ),
-    Column(
-        "ref_token_logprobs",
-        "numbers",
-        Provider.REFERENCE,
-        "the reference policy's log-probability of each token",
-        dense=True,
-    ),
-    Column(
-        "greedy_return",
-        "number",
-        Provider.GREEDY_ROLLOUTS,
-        "the return of a greedy rollout of the same task",
-        dense=True,
-    ),
-    Column(
-        "ref_return",
-        "number",
-        Provider.REFERENCE_ROLLOUTS,
-        "the return of the reference policy on the same task",
-        dense=True,
-    ),
-    Column(
-        "branch_values",
-        "numbers",
-        Provider.BRANCH_ROLLOUTS,
-        "for each token, null or the mean return of rollouts from before it",
-    ),
-    Column("parent_episode", "id", Provider.TREE_ROLLOUTS, "the episode that this one branches from"),
-    Column("parent_turn", "number", Provider.TREE_ROLLOUTS, "the first turn that was played afresh"),
-    Column("advantage", "number", Provider.ESTIMATOR, "the advantage of the decision"),
-    Column(
-        "token_advantages",
-        "numbers",
-        Provider.ESTIMATOR,
-        "from a token-level estimator, each token's advantage; `advantage` is their mean",
-    ),
-    Column(
-        "token_mask",
-        "list",
-        Provider.ESTIMATOR,
-        "from a token-level estimator, whether each token is in the loss",
-        coerced=False,
-    ),
-    Column("value_target", "number", Provider.ESTIMATOR, "what a critic should have predicted", coerced=False),
-    Column("switch", "flag", Provider.USER, "whether the agent takes a new subgoal"),
-    Column("value_high", "number", Provider.USER, "a critic's value before the subgoal is chosen", dense=True),
-    Column("value_switch", "number", Provider.USER, "a critic's value before the choice to keep or switch", dense=True),
-    Column("stratum", "id", Provider.USER, "the outcome of the earlier blocks", coerced=False),
-    Column("prefix", "id", Provider.USER, "which prefix the episode started from", dense=True, coerced=False),
-    Column("strategy", "id", Provider.USER, "which strategy the episode follows", dense=True, coerced=False),
-)
-COLUMNS = {column.name: column for column in _COLUMNS}
+_COLUMNS = {
+    Provider.RUNNER: [
+        Column("episode", "id", "the episode"),
+        Column("reward", "number", "what the agent got from here to its next decision, and before its first"),
+        Column("group", "id", "the episodes that share a seed or task"),
+        Column("agent", "id", "who decided"),
+        Column("game", "id", "the game's name"),
+        Column("task", "id", "the task's id, in a game that has tasks"),
+        Column("policy", "id", "the policy that played the agent"),
+        Column("turn", "number", "the decision's position in its episode"),
+        Column("tick", "number", "the game's step; simultaneous actions and retries share one"),
+        Column("round", "number", "the round of a repeated game, which may take several steps"),
+        Column("observation", "text", "the bare state that the agent saw", dense=True),
+        Column("legal", "list", "the legal actions"),
+        Column("action", "text", "the action; a continuous one is a list of floats"),
+        Column("invalid", "flag", "the action was not legal"),
+        Column("features", "numbers", "the observation as numbers, where the game has them"),
+        Column("global_features", "numbers", "the state as numbers, for a critic"),
+        Column("view", "text", "JSON of the rules, tools and messages new since the agent's last row", coerced=False),
+        Column("terminated", "flag", "on an agent's last row: the episode ended"),
+        Column("truncated", "flag", "on an agent's last row: a limit cut the episode off"),
+        Column("failed", "flag", "missing data: the episode gets advantage 0, and joins no baseline"),
+        Column("error", "text", "why the episode failed"),
+        Column("next_observation", "text", "on a truncated row or a segment's last, what the agent would see next"),
+        Column("next_legal", "list", "likewise for `legal`"),
+        Column("next_features", "numbers", "likewise for `features`"),
+        Column("next_global_features", "numbers", "likewise for `global_features`"),
+        Column("next_view", "text", "likewise for `view`", coerced=False),
+        Column("final_messages", "list", "on an agent's last row, the messages that came after its reply"),
+        Column("logprob", "number", "the action's log-probability; a network's is at temperature 1", dense=True),
+        Column("entropy", "number", "the entropy of the decision, likewise", dense=True),
+    ],
+    Provider.LANGUAGE_MODEL: [
+        Column("messages", "list", "the conversation that the model was shown"),
+        Column("response", "text", "the model's reply"),
+        Column("reasoning", "text", "the model's reasoning before its reply"),
+        Column("finish_reason", "text", "why the reply ended"),
+        Column("prompt_tokens", "numbers", "the token ids of the prompt"),
+        Column("next_prompt_tokens", "numbers", "on a truncated row, those of the prompt that would have come next"),
+        Column("tokens", "numbers", "the token ids that were sampled", dense=True),
+        Column("token_logprobs", "numbers", "the log-probability of each token", dense=True),
+        Column("token_entropies", "numbers", "the entropy at each token", dense=True),
+        Column("forced_tokens", "numbers", "the positions in `tokens` that a thinking budget put in"),
+    ],
+    Provider.API: [
+        Column("input_tokens", "number", "the request's prompt tokens", coerced=False),
+        Column("output_tokens", "number", "the request's completion tokens", coerced=False),
+        Column("cached_tokens", "number", "the prompt tokens that the server had cached", coerced=False),
+        Column("reasoning_tokens", "number", "the completion tokens that were reasoning", coerced=False),
+        Column("cost", "number", "what the request cost", coerced=False),
+        Column("seconds", "number", "how long the request took", coerced=False),
+        Column("cached", "flag", "the reply was reused, and cost 0"),
+    ],
+    Provider.STEERING: [
+        Column("calls", "number", "calls to the base policy, whose tokens and cost are summed", coerced=False),
+        Column("failed_calls", "number", "how many of them failed", coerced=False),
+        Column("scorer_calls", "number", "calls to the scorer", coerced=False),
+    ],
+    Provider.EVALUATION: [Column("evaluated", "id", "the policy under test", coerced=False)],
+    Provider.IMPORTER: [Column("loss_weight", "number", "the weight of an imported reply, if it is not 1")],
+    Provider.TRAINING: [
+        Column("update", "number", "the update that the row was used in"),
+        Column("trained", "flag", "the row is of a policy that was being trained"),
+        Column("policy_version", "number", "how many updates the sampling weights had had"),
+        Column("progress", "number", "the share of the planned updates that is done", dense=True),
+    ],
+    Provider.CRITIC: [
+        Column("value", "number", "a critic's value before the action", dense=True),
+        Column("next_value", "number", "on a truncated row, a critic's value of what came next"),
+        Column("token_values", "numbers", "a critic's value before each token", dense=True),
+    ],
+    Provider.HIDDEN_STATES: [
+        Column("embedding", "numbers", "the hidden state after the prompt; a run does not store it", dense=True)
+    ],
+    Provider.REFERENCE: [
+        Column("ref_logprob", "number", "the reference policy's log-probability of the action", dense=True),
+        Column("ref_token_logprobs", "numbers", "the reference's log-probability of each token", dense=True),
+    ],
+    Provider.GREEDY_ROLLOUTS: [
+        Column("greedy_return", "number", "the return of a greedy rollout of the same task", dense=True)
+    ],
+    Provider.REFERENCE_ROLLOUTS: [
+        Column("ref_return", "number", "the return of the reference policy on the same task", dense=True)
+    ],
+    Provider.BRANCH_ROLLOUTS: [
+        Column("branch_values", "numbers", "for each token, null or the mean return of rollouts from before it")
+    ],
+    Provider.TREE_ROLLOUTS: [
+        Column("parent_episode", "id", "the episode that this one branches from"),
+        Column("parent_turn", "number", "the first turn that was played afresh"),
+    ],
+    Provider.ESTIMATOR: [
+        Column("advantage", "number", "the advantage of the decision"),
+        Column("token_advantages", "numbers", "each token's advantage, if they differ; `advantage` is their mean"),
+        Column("token_mask", "list", "whether each token is in the loss", coerced=False),
+        Column("value_target", "number", "what a critic should have predicted", coerced=False),
+    ],
+    Provider.USER: [
+        Column("switch", "flag", "whether the agent takes a new subgoal"),
+        Column("value_high", "number", "a critic's value before the subgoal is chosen", dense=True),
+        Column("value_switch", "number", "a critic's value before the choice to keep or switch", dense=True),
+        Column("stratum", "id", "the outcome of the earlier blocks", coerced=False),
+        Column("prefix", "id", "which prefix the episode started from", dense=True, coerced=False),
+        Column("strategy", "id", "which strategy the episode follows", dense=True, coerced=False),
+    ],
+}
+COLUMNS = {column.name: replace(column, provider=provider) for provider in _COLUMNS for column in _COLUMNS[provider]}
 # What a reader converts: those, and three columns of the result table.
-TYPES = {column.name: column.type for column in _COLUMNS if column.coerced}
+TYPES = {name: column.type for name, column in COLUMNS.items() if column.coerced}
 TYPES |= {"seed": "id", "outcome": "id", "return": "number"}
 
 

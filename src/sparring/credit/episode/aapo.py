@@ -1,5 +1,3 @@
-from collections.abc import Collection
-
 import numpy as np
 from pydantic import PositiveFloat
 from pydantic.dataclasses import dataclass
@@ -21,6 +19,7 @@ class AAPO(Formula):
     Follows: the authors' code, which we read but did not run.
     """
 
+    needs = ("ref_return",)
     grouped = True
     claims = (ORDER,)
     lower: float = -0.2
@@ -30,10 +29,6 @@ class AAPO(Formula):
     def __post_init__(self) -> None:
         if self.lower > self.upper:
             raise ValueError("lower must not be above upper")
-
-    @property
-    def needs(self) -> Collection[str]:
-        return ("ref_return",)
 
     def advantages(self, steps: Steps) -> Floats:
         groups = Groups(steps)

@@ -7,8 +7,7 @@ from pydantic.dataclasses import dataclass
 
 from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.columns import check_columns
-from sparring.credit.estimator import CONSTANT, SHIFT, Fraction
+from sparring.credit.estimator import CONSTANT, SHIFT, Fraction, check_columns
 from sparring.credit.groups import EpisodeFormula, Groups, Singleton
 from sparring.credit.tokens import Tokens, token_counts
 from sparring.tables.table import Floats

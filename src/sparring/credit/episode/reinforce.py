@@ -11,7 +11,7 @@ from sparring.tables.table import Floats
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
-class Reinforce(Formula):
+class RewardToGo(Formula):
     """REINFORCE: the reward-to-go, with no baseline.
 
         A_t = G_t

@@ -1,5 +1,3 @@
-from collections.abc import Collection
-
 from pydantic.dataclasses import dataclass
 
 from sparring.core.registry import STRICT
@@ -19,11 +17,8 @@ class ReMax(Formula):
     Follows: verl's code.
     """
 
+    needs = ("greedy_return",)
     claims = (ORDER,)
-
-    @property
-    def needs(self) -> Collection[str]:
-        return ("greedy_return",)
 
     def advantages(self, steps: Steps) -> Floats:
         return rewards_to_go(steps, 1) - steps["greedy_return"]

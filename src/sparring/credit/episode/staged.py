@@ -1,4 +1,3 @@
-from collections.abc import Collection
 from typing import Literal
 
 import numpy as np
@@ -24,14 +23,11 @@ class Staged(EpisodeFormula):
     Follows: a summary of the paper.
     """
 
+    needs = ("prefix",)
     claims = (ORDER, CONSTANT)
     alpha: Fraction = 0.5
     baseline: Literal["expectation", "optimistic", "pessimistic"] = "expectation"
     success_above: float = 0.0
-
-    @property
-    def needs(self) -> Collection[str]:
-        return ("prefix",)
 
     def scores(self, groups: Groups) -> Floats:
         success = (groups.returns > self.success_above).astype(float)

@@ -1,4 +1,3 @@
-from collections.abc import Collection
 from functools import cache
 from math import comb
 from typing import Any
@@ -29,6 +28,7 @@ class KTAE(Formula):
     Follows: the authors' code, but runs Fisher's test in whole numbers.
     """
 
+    needs = ("tokens",)
     grouped = True
     claims = (ORDER, CONSTANT)
     w_fisher: NonNegativeFloat = 1.0
@@ -39,10 +39,6 @@ class KTAE(Formula):
     def __post_init__(self) -> None:
         if not self.w_fisher + self.w_info:
             raise ValueError("w_fisher and w_info cannot both be 0")
-
-    @property
-    def needs(self) -> Collection[str]:
-        return ("tokens",)
 
     def advantages(self, steps: Steps) -> dict[str, Any]:
         groups, tokens = Groups(steps), Tokens(steps, "tokens")

@@ -1,4 +1,3 @@
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -27,14 +26,11 @@ class SPOChain(Formula):
     Follows: the authors' code; the default of `rollouts` is our own.
     """
 
+    needs = ("token_logprobs", "branch_values")
     claims = (ORDER,)
     threshold: Fraction = 0.9
     interval: PositiveInt = 5
     rollouts: PositiveInt = 4
-
-    @property
-    def needs(self) -> Collection[str]:
-        return ("token_logprobs", "branch_values")
 
     def cuts(self, steps: Steps) -> NDArray[np.bool_]:
         """The tokens for which `branch_values` needs an entry."""

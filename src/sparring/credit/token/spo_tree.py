@@ -1,4 +1,3 @@
-from collections.abc import Collection
 from itertools import pairwise
 from statistics import fmean
 from typing import Annotated, Any, NamedTuple
@@ -48,14 +47,11 @@ class SPOTree(Formula):
     Follows: the authors' code, but forks between turns.
     """
 
+    needs = ("parent_episode", "parent_turn")
     width: Annotated[int, Field(ge=2)] = 2
     depth: NonNegativeInt = 2
     interval: PositiveInt = 1
     scale: Scale = "none"
-
-    @property
-    def needs(self) -> Collection[str]:
-        return ("parent_episode", "parent_turn")
 
     def advantages(self, steps: Steps) -> dict[str, Any]:
         groups, turn = Groups(steps), steps.turns()

@@ -1,4 +1,3 @@
-from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -33,6 +32,7 @@ class TokenGAE(Formula):
         finished_targets: Give the critic no targets in a truncated episode.
     """
 
+    needs = ("token_values",)
     claims = (ORDER,)
     gamma: Fraction = 1.0
     lam: Fraction = 1.0
@@ -41,10 +41,6 @@ class TokenGAE(Formula):
     length_alpha: PositiveFloat | None = None
     target_lam: Fraction | None = None
     finished_targets: bool = False
-
-    @property
-    def needs(self) -> Collection[str]:
-        return ("token_values",)
 
     def advantages(self, steps: Steps) -> dict[str, Any]:
         tokens = Tokens(steps, "token_values")

@@ -1,4 +1,3 @@
-from collections.abc import Collection
 from typing import Literal
 
 import numpy as np
@@ -36,6 +35,7 @@ class AdvantageAlignment(Formula):
             A_t = a_t + a'_t.
     """
 
+    wants = ("round", OPPONENTS)
     gamma: Fraction = 0.9
     beta: float = 0.5
     align_gamma: Fraction = 0.9
@@ -43,10 +43,6 @@ class AdvantageAlignment(Formula):
     variant: Literal["discounted", "mean", "cooperative"] = "discounted"
 
     claims = (ORDER,)
-
-    @property
-    def wants(self) -> Collection[str]:
-        return ("round", OPPONENTS)
 
     def advantages(self, steps: Steps) -> Floats:
         trajectory, counted = steps.trajectories(), Chain.of(steps).index

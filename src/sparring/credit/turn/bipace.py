@@ -1,4 +1,3 @@
-from collections.abc import Collection
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -10,8 +9,7 @@ from sparring.core.errors import SparringError
 from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import rewards_to_go
-from sparring.credit.columns import check_columns
-from sparring.credit.estimator import CONSTANT, SHIFT, Formula, Fraction, Scale, pools
+from sparring.credit.estimator import CONSTANT, SHIFT, Formula, Fraction, Scale, check_columns, pools
 from sparring.credit.tokens import Tokens
 from sparring.credit.turn.gigpo import EpisodeStats, episode_term
 from sparring.tables import Steps
@@ -41,6 +39,8 @@ class BiPACE(Formula):
         step_weight, gamma, scale, episode_stats: As in GiGPO, but `scale` applies only to the episode term.
     """
 
+    needs = ("action",)
+    wants = ("embedding",)
     grouped = True
     claims = (CONSTANT, SHIFT)
     relative_radius: NonNegativeFloat = 0.1
@@ -51,14 +51,6 @@ class BiPACE(Formula):
     scale: Scale = "none"
     episode_stats: EpisodeStats = "rows"
     layer: Annotated[int, Field(lt=0)] = -8
-
-    @property
-    def needs(self) -> Collection[str]:
-        return ("action",)
-
-    @property
-    def wants(self) -> Collection[str]:
-        return ("embedding",)
 
     def advantages(self, steps: Steps) -> dict[str, NDArray[Any]]:
         if "embedding" in steps:

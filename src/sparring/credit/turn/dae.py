@@ -1,5 +1,3 @@
-from collections.abc import Collection
-
 import numpy as np
 from pydantic.dataclasses import dataclass
 
@@ -26,12 +24,9 @@ class DAE(Formula):
     Follows: our own reading of the abstract for the fit. The identity is standard.
     """
 
+    needs = ("observation", "action", "logprob")
     gamma: Fraction = 1.0
     luck: bool = True
-
-    @property
-    def needs(self) -> Collection[str]:
-        return ("observation", "action", "logprob")
 
     def advantages(self, steps: Steps) -> dict[str, Floats]:
         chain, role = Chain.of(steps), ("policy", "game", "agent")

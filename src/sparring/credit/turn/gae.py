@@ -1,4 +1,3 @@
-from collections.abc import Collection
 from typing import Literal
 
 import numpy as np
@@ -29,15 +28,12 @@ class GAE(Formula):
     Follows: verl's code, which always whitens and never bootstraps.
     """
 
+    needs = ("value",)
     claims = (ORDER,)
     gamma: Fraction = 1.0
     lam: Fraction = 1.0
     whiten: bool = False
     bootstrap: Bootstrap = "next"
-
-    @property
-    def needs(self) -> Collection[str]:
-        return ("value",)
 
     def advantages(self, steps: Steps) -> dict[str, Floats]:
         chain, value = Chain.of(steps), steps["value"]

@@ -1,5 +1,3 @@
-from collections.abc import Collection
-
 import numpy as np
 from pydantic.dataclasses import dataclass
 
@@ -24,14 +22,11 @@ class GAGPO(Formula):
     Follows: our own reading of the abstract, which agrees with one public implementation.
     """
 
+    needs = ("observation",)
     grouped = True
     gamma: Fraction = 0.95
     lam: Fraction = 0.8
     scale: Scale = "group"
-
-    @property
-    def needs(self) -> Collection[str]:
-        return ("observation",)
 
     def advantages(self, steps: Steps) -> Floats:
         chain, pool = Chain.of(steps), pools(steps)

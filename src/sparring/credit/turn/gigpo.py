@@ -36,16 +36,13 @@ class GiGPO(Formula):
         similarity: Also match texts whose difflib ratio is this or more.
     """
 
+    needs = ("observation",)
     grouped = True
     gamma: Fraction = 0.95
     step_weight: NonNegativeFloat = 1.0
     scale: Scale = "none"
     episode_stats: EpisodeStats = "rows"
     similarity: Fraction | None = None
-
-    @property
-    def needs(self) -> Collection[str]:
-        return ("observation",)
 
     @property
     def invariances(self) -> Collection[str]:

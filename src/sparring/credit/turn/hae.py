@@ -1,4 +1,3 @@
-from collections.abc import Collection
 from typing import Literal
 
 import numpy as np
@@ -24,15 +23,12 @@ class HAE(Formula):
     Follows: the authors' code, without its penalties and whitening.
     """
 
+    needs = ("switch", "value", "value_high", "value_switch")
     claims = (ORDER,)
     gamma: Fraction = 1.0
     lam_low: Fraction = 1.0
     lam_high: Fraction = 0.95
     bootstrap: Literal["last", "zero"] = "zero"
-
-    @property
-    def needs(self) -> Collection[str]:
-        return ("switch", "value", "value_high", "value_switch")
 
     def advantages(self, steps: Steps) -> dict[str, Floats]:
         chain, gamma = Chain.of(steps), self.gamma

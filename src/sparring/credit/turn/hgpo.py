@@ -1,4 +1,4 @@
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 from pydantic import NonNegativeFloat, NonNegativeInt
@@ -31,16 +31,13 @@ class HGPO(Formula):
         episode_level: Add GiGPO's episode term, with weight 1.
     """
 
+    needs = ("observation",)
     grouped = True
     gamma: Fraction = 0.95
     history: NonNegativeInt = 2
     alpha: NonNegativeFloat = 1.0
     scale: Scale = "group"
     episode_level: bool = False
-
-    @property
-    def needs(self) -> Collection[str]:
-        return ("observation",)
 
     def advantages(self, steps: Steps) -> Floats:
         terms, weights = np.zeros(len(steps)), np.zeros(len(steps))

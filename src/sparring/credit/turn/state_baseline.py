@@ -1,5 +1,3 @@
-from collections.abc import Collection
-
 import numpy as np
 from pydantic.dataclasses import dataclass
 
@@ -27,11 +25,8 @@ class StateBaseline(Formula):
         gamma: Discount per decision of the agent.
     """
 
+    needs = ("observation",)
     gamma: Fraction = 1.0
-
-    @property
-    def needs(self) -> Collection[str]:
-        return ("observation",)
 
     def advantages(self, steps: Steps) -> Floats:
         returns = advantage = rewards_to_go(steps, self.gamma)

@@ -1,4 +1,3 @@
-from collections.abc import Collection
 from typing import Annotated
 
 import numpy as np
@@ -26,13 +25,10 @@ class StraTA(Formula):
     Follows: a summary of the paper; the numbers and the normalisation are our own.
     """
 
+    needs = ("strategy",)
     grouped = True
     top: Annotated[float, Field(gt=0, le=1)] = 0.5
     penalty: NonNegativeFloat = 0.1
-
-    @property
-    def needs(self) -> Collection[str]:
-        return ("strategy",)
 
     def advantages(self, steps: Steps) -> dict[str, Floats]:
         groups, writes = Groups(steps), steps.flag("writes_strategy")
