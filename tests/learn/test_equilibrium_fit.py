@@ -99,7 +99,7 @@ def changed(**methods):
         (changed(advance=lambda self, s, a, seeds: (s + 1, a, a[:, 0] < 0)), {}, "does not list"),
         (changed(all_states=lambda self: np.array([[0.0], [1.0]])), {}, "look the same to p0"),
         (changed(reward_terms=lambda self, s, a: {"flat": a[:, 0]}), {}, r"\[episodes, agents\] finite"),
-        (changed(legal=lambda self, s: np.zeros((len(s), 1, 2), bool)), {}, "no legal move"),
+        (changed(legal=lambda self, s: np.zeros((len(s), 1, 2), bool)), {}, "no legal action"),
         (changed(legal=lambda self, s: np.tile([True, False], (len(s), 1, 1))), {}, "Row 2 .* not legal"),
     ],
 )

@@ -8,44 +8,52 @@ from numpy.testing import assert_allclose
 import sparring
 from sparring import SparringError
 from sparring.learn.algorithms.offline.cfcql import counterfactuals, penalty
-from sparring.learn.algorithms.online.qmix import Monotone, Sum
-from sparring.policies.network.heads import Listed, chosen
+from sparring.learn.algorithms.online.qmix import MonotoneMixer, SumMixer
+from sparring.policies.network.distributions import Categorical, gather_action
 from tests.networks.teams import every_play, fitted
 from tests.networks.toys import Arms, recipe
 
 
 def listed(values):
-    return Listed(values, torch.ones_like(values, dtype=torch.bool))
+    return Categorical(values, torch.ones_like(values, dtype=torch.bool))
 
 
 def drawn(agents):
     """Five ticks of the agents' values of four moves, the logged moves, the state, and a clone's distribution."""
-    draw = torch.Generator().manual_seed(0)
-    own, cloned = torch.randn(2, 5, agents, 4, generator=draw)
-    return own, torch.randint(4, (5, agents), generator=draw), torch.randn(5, 2, generator=draw), listed(cloned)
+    generator = torch.Generator().manual_seed(0)
+    own, cloned = torch.randn(2, 5, agents, 4, generator=generator)
+    return (
+        own,
+        torch.randint(4, (5, agents), generator=generator),
+        torch.randn(5, 2, generator=generator),
+        listed(cloned),
+    )
 
 
 @pytest.mark.parametrize("agents", [1, 2, 7])
 def test_the_penalty_on_constant_values_does_not_grow_with_the_team(agents):
     own, action, state, cloned = drawn(agents)
-    values = counterfactuals(Sum(), torch.ones_like(own), action, state)
+    values = counterfactuals(SumMixer(), torch.ones_like(own), action, state)
     assert_allclose(penalty(listed(values), torch.tensor(agents), cloned, 5.0), log(4), atol=1e-5)
 
 
 def test_with_a_sum_it_is_the_joint_penalty_divided_by_the_team():
     own, action, state, cloned = drawn(3)
-    joint, value = own[:, range(3), torch.tensor([*product(range(4), repeat=3)])].sum(-1), chosen(own, action).sum(-1)
-    found = penalty(listed(counterfactuals(Sum(), own, action, state)), value, cloned, 0.0)
+    joint, value = (
+        own[:, range(3), torch.tensor([*product(range(4), repeat=3)])].sum(-1),
+        gather_action(own, action).sum(-1),
+    )
+    found = penalty(listed(counterfactuals(SumMixer(), own, action, state)), value, cloned, 0.0)
     assert_allclose(found, (joint.logsumexp(-1) - value) / 3, atol=1e-5)
 
 
 @torch.no_grad()
 def test_a_counterfactual_changes_one_move():
-    (own, action, state, _), mix = drawn(3), Monotone(3, 2, (8,), torch.Generator().manual_seed(0))
+    (own, action, state, _), mix = drawn(3), MonotoneMixer(3, 2, (8,), torch.Generator().manual_seed(0))
     found = counterfactuals(mix, own, action, state)
     for agent, move in product(range(3), range(4)):
         changed = action.index_fill(1, torch.tensor(agent), move)
-        assert_allclose(found[:, agent, move], mix(chosen(own, changed), state), atol=1e-4)
+        assert_allclose(found[:, agent, move], mix(gather_action(own, changed), state), atol=1e-4)
 
 
 def test_the_agent_that_strays_from_its_logs_weighs_more():

@@ -15,14 +15,14 @@ def shown(tmp_path, actions, **columns):
     return str(path)
 
 
-def chances(learner, moves=3):
-    return learner.policy.head(*ONE_STATE, torch.ones(1, moves, dtype=torch.bool)).chances(1.0)[0].tolist()
+def probs(learner, moves=3):
+    return learner.policy.head(*ONE_STATE, torch.ones(1, moves, dtype=torch.bool)).probs(1.0)[0].tolist()
 
 
 def test_truncated_rows_count_and_invalid_ones_do_not(tmp_path):
     data = shown(tmp_path, "aaabcccc", truncated=np.arange(8) == 3, invalid=np.arange(8) > 4)
     learner = trained(tmp_path / "run", Arms(), CLONE | {"batch_size": 4}, data=data, updates=10)
-    assert chances(learner) == pytest.approx([0.6, 0.2, 0.2], abs=0.02)
+    assert probs(learner) == pytest.approx([0.6, 0.2, 0.2], abs=0.02)
 
 
 def test_continuous_moves(tmp_path):
@@ -37,7 +37,7 @@ def test_l2_is_on_the_sum_of_squares(tmp_path):
     settings = {"data": shown(tmp_path, "a"), "updates": 10, "policy": {"kind": "network", "hidden": []}}
     learner = trained(tmp_path / "run", Arms(pays=(0, 0)), CLONE | {"l2": 0.4}, **settings)
     best = brentq(lambda p: 1 - p - 0.4 * np.log(p / (1 - p)) / 2, 0.5, 0.999)
-    assert chances(learner, 2)[0] == pytest.approx(best, abs=0.002)
+    assert probs(learner, 2)[0] == pytest.approx(best, abs=0.002)
 
 
 def test_an_unknown_action_is_named(tmp_path):

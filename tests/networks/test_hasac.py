@@ -46,7 +46,7 @@ def test_a_high_temperature_leaves_the_trap(knows_the_trap, alpha, expected):
     for learner.updates in range(70):
         learner.improve(batch, 0)
         learner.improve(batch, 1)
-    assert_allclose(heads(learner).chances(1.0).detach(), [expected] * 2, atol=0.015)
+    assert_allclose(heads(learner).probs(1.0).detach(), [expected] * 2, atol=0.015)
 
 
 @pytest.mark.parametrize("game", [Arms(terminates=False), Parabola(terminates=False)], ids=["listed", "continuous"])
@@ -95,7 +95,7 @@ def test_agents_with_continuous_moves_answer_each_other(tmp_path):
     rate = {"learning_rate": {"start": 0.04, "end": 0.01}, "gradient_steps": 30, "critic_warmup": 3, "batch_size": 128}
     game, settings = Mirror(players=2, best=0.4), FIXED | rate | {"entropy_coef": 0.02}
     learner = trained(tmp_path, game, settings, updates=5, episodes=300, policy=APART)
-    moves = heads(learner).at(torch.linspace(0.005, 0.995, 100)[:, None, None], 1.0).detach()
+    moves = heads(learner).inverse_cdf(torch.linspace(0.005, 0.995, 100)[:, None, None], 1.0).detach()
     assert_allclose(moves.mean(0)[:, 0], [0.4, -0.4], atol=0.08)
 
 

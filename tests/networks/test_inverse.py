@@ -13,7 +13,7 @@ import sparring
 from sparring import SparringError, load_policy
 from sparring.learn.algorithms.imitation.ma_airl import discriminator_loss
 from sparring.learn.algorithms.imitation.mamql import critic_loss, reward_loss
-from sparring.policies.network.heads import chosen
+from sparring.policies.network.distributions import gather_action
 from sparring.runs import Run
 from tests.helpers import reference_cases
 from tests.networks.toys import ONE_STATE, Arms, Parabola, recipe, trained
@@ -44,7 +44,9 @@ def test_the_authors_losses(name):
         names = ("q", "next_q", "action", "terminated")
         q, after, action, ended = (torch.tensor(given[f"expert_{x}"] + given[f"rollout_{x}"]) for x in names)
         later = settings.pop("gamma") * ~ended * after.logsumexp(-1)
-        loss = critic_loss(chosen(q, action) - later, q.logsumexp(-1) - later, len(given["expert_q"]), **settings)
+        loss = critic_loss(
+            gather_action(q, action) - later, q.logsumexp(-1) - later, len(given["expert_q"]), **settings
+        )
         assert loss.item() == pytest.approx(case["expected"]["loss"], rel=1e-5)
 
 
@@ -56,9 +58,9 @@ def test_each_term_reads_its_own_rows():
 
 
 def test_offline_and_without_the_penalty_it_is_cloning():
-    draw = torch.Generator().manual_seed(0)
-    q, later, action = torch.randn(6, 4, generator=draw), torch.randn(6, generator=draw), torch.arange(6) % 4
-    loss = critic_loss(chosen(q, action) - later, q.logsumexp(-1) - later, 6, 0.0, "expert", "expert")
+    generator = torch.Generator().manual_seed(0)
+    q, later, action = torch.randn(6, 4, generator=generator), torch.randn(6, generator=generator), torch.arange(6) % 4
+    loss = critic_loss(gather_action(q, action) - later, q.logsumexp(-1) - later, 6, 0.0, "expert", "expert")
     assert loss.item() == pytest.approx(torch.nn.functional.cross_entropy(q, action).item())
 
 
@@ -185,7 +187,7 @@ def test_the_report_shows_each_roles_reward_and_what_is_not_identified(tmp_path)
     [
         (None, {"data": shown()}, "has to play. Name a `game`, or set learner=iq-learn"),
         (Arms(), {}, "learns from a step table"),
-        (Parabola(), {"data": shown([0.5])}, "needs listed moves"),
+        (Parabola(), {"data": shown([0.5])}, "needs listed actions"),
         (Arms(), {"data": shown("az")}, "Row 2 has the action 'z'"),
     ],
 )

@@ -16,9 +16,9 @@ def pulls(pays, **columns):
     return [{"episode": index, "action": move, "reward": pay, **shared} for index, (move, pay) in enumerate(pays)]
 
 
-def chances(learner):
+def probs(learner):
     head = learner.policy.head(*ONE_STATE, torch.ones(1, len(learner.layout.moves), dtype=torch.bool))
-    return head.chances(1.0)[0].tolist()
+    return head.probs(1.0)[0].tolist()
 
 
 def test_the_authors_robust_loss():
@@ -40,7 +40,7 @@ def test_two_arms_and_one_that_the_log_never_pulls(tmp_path, settings, value, be
     log = pulls([("a", 0), ("b", 1)])
     learner = trained(tmp_path, Arms(pays=(0.0, 1.0, 9.0)), SETTLED | settings, data={"path": log}, updates=4)
     assert learner.value(*ONE_STATE).item() == pytest.approx(value, abs=0.02)
-    assert chances(learner) == pytest.approx([1 - better, better, 0], abs=0.015)
+    assert probs(learner) == pytest.approx([1 - better, better, 0], abs=0.015)
 
 
 @pytest.mark.parametrize(("end", "value"), [("terminated", 0.7), ("truncated", 1.4)])

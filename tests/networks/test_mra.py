@@ -83,12 +83,12 @@ def test_the_policy_for_two_leaves_two_thirds_to_gain_among_six():
 def test_the_judge_agrees_with_the_rules_when_the_seats_differ():
     game, large = Resource(3), np.array([0.1, 0.5, 0.8])
     moves = np.array([*product((0, 1), repeat=3)])
-    paid, chances = game.advance(np.zeros((8, 1)), moves, None)[1], np.where(moves, large, 1 - large)
+    paid, probs = game.advance(np.zeros((8, 1)), moves, None)[1], np.where(moves, large, 1 - large)
     assert paid[3].tolist() == [1, 1, 1]
     assert paid[1].tolist() == [0.5, 0.5, 2]
-    earned = chances.prod(1) @ paid
+    earned = probs.prod(1) @ paid
     best = [
-        max(np.delete(chances, i, 1).prod(1) * (moves[:, i] == move) @ paid[:, i] for move in (0, 1)) for i in range(3)
+        max(np.delete(probs, i, 1).prod(1) * (moves[:, i] == move) @ paid[:, i] for move in (0, 1)) for i in range(3)
     ]
     found = game.exact_metrics(lambda agent, views: [[1 - large[int(agent[-1])], large[int(agent[-1])]]])
     assert (found["gain"], found["return"]) == pytest.approx(((best - earned).mean(), earned.mean()))
@@ -119,17 +119,17 @@ def test_the_order_of_the_other_agents_changes_nothing():
     policy, request = opinionated(SPREAD.format(3)), first_request(SPREAD.format(3))
     features = np.array(request.view.features)
 
-    def chances(*changed):
+    def probs(*changed):
         view = replace(request.view, features=np.r_[features[:10], features[[*changed]], features[14:]])
         return policy.probabilities([replace(request, view=view)])[0]
 
-    assert chances(12, 13, 10, 11) == pytest.approx(chances(10, 11, 12, 13), abs=1e-6)
-    assert chances(11, 10, 12, 13) != pytest.approx(chances(10, 11, 12, 13), abs=1e-3)
+    assert probs(12, 13, 10, 11) == pytest.approx(probs(10, 11, 12, 13), abs=1e-6)
+    assert probs(11, 10, 12, 13) != pytest.approx(probs(10, 11, 12, 13), abs=1e-3)
 
 
 def test_the_critic_follows_the_agents_when_they_change_seats():
-    learner, draw = after(0, SPREAD.format(3)), torch.Generator().manual_seed(0)
-    places, latent, action = torch.randn(3, 2, generator=draw), torch.tensor([0, 4, 2]), torch.tensor([1, 0, 3])
+    learner, generator = after(0, SPREAD.format(3)), torch.Generator().manual_seed(0)
+    places, latent, action = torch.randn(3, 2, generator=generator), torch.tensor([0, 4, 2]), torch.tensor([1, 0, 3])
 
     def values(order, action=action):
         at = places[order]
@@ -229,7 +229,7 @@ def test_the_policy_waits_for_the_critics():
         ({"learner": "sac(warmup=0)"}, "Only mra can train"),
         ({"game": Arms()}, "gives all agents the same `entities`"),
         ({"game": SPREAD.format("3, num_agent_neighbors=1")}, "gives all agents the same `entities`"),
-        ({"game": SPREAD.format("2, continuous_actions=true")}, "needs listed moves"),
+        ({"game": SPREAD.format("2, continuous_actions=true")}, "needs listed actions"),
         ({"game": SPREAD.format('2, entities=[["self", 1, 4]]')}, "list the others as 'agents'"),
         ({"game": SPREAD.format('2, entities=[["self", 1, 4], ["agents", 1, 9]]')}, "take 13 features"),
         ({"game": SPREAD.format('2, entities=[["self", 1, 4], ["agents", 2, 2]]')}, "all 1 other agents"),

@@ -70,7 +70,7 @@ def test_moves_are_drawn_from_the_softmax_over_the_legal_ones(temperature):
     assert policy.probabilities(requests[:1])[0] == pytest.approx([chance, 1 - chance])
     moves = [decision.action for decision in policy.act(requests)]
     assert (moves.count("c") / 4000, moves.count("b")) == (pytest.approx(chance, abs=0.02), 0)
-    with policy.exploring(0, random_share=0.4):
+    with policy.exploring(0, epsilon=0.4):
         moves = [decision.action for decision in policy.act(requests)]
     assert (moves.count("a") / 4000, moves.count("b")) == (pytest.approx(0.2, abs=0.02), 0)
 
@@ -105,7 +105,7 @@ def test_a_network_refuses_another_game(run, tmp_path, game, message):
 def test_a_move_that_it_has_never_met_is_left_out(run, caplog):
     assert set(sparring.play(Arms((1, 2, 3, 4)), run).steps["action"]) == set("abc")
     assert caplog.text.count("never plays 'd'") == 1
-    with pytest.raises(SparringError, match="knows none of the moves d"):
+    with pytest.raises(SparringError, match="knows none of the actions d"):
         sparring.load_policy(run).act([Request(view=View(observation="", actions=["d"], features=[1]), agent="p0")])
 
 
@@ -114,12 +114,12 @@ def test_a_move_that_it_has_never_met_is_left_out(run, caplog):
     [
         ("maze", "ppo", {}, "maze gives player_0 no `features`"),
         ("kuhn", "ppo", {"policy": "trainable-table"}, "trains a network. Set policy=network"),
-        ("kuhn", "mappo", {}, "every agent on every tick, and in kuhn it does not for player_1"),
+        ("kuhn", "mappo", {}, "every agent in every step, and in kuhn it does not for player_1"),
         (Arms(players=2), "qmix", {"roles": {"p1": {"policy": "random"}}}, "in arms it does not for p1"),
         (Arms(), "clone", {"data": [{"episode": 0, "features": [1], "move": "a"}]}, "--column action=NAME"),
         (Arms(), "ppo", {"data": {"policy": "random"}}, "no use for `data`"),
         (Arms(), "policy-gradient", {"data": {"policy": "random"}}, "no use for `data`"),
-        (Parabola(), "sd-sac", {}, "entropy_penalty is for listed moves"),
+        (Parabola(), "sd-sac", {}, "entropy_penalty is for listed actions"),
     ],
 )
 def test_what_cannot_be_trained_is_refused(tmp_path, game, learner, settings, message):

@@ -3,7 +3,7 @@ import torch
 
 import sparring
 from sparring import SparringError
-from tests.networks.test_iql import chances
+from tests.networks.test_iql import probs
 from tests.networks.toys import ONE_STATE, Arms, assert_resumes_exactly, recipe, trained
 
 PAYS = (0.5, 0.0, 1.0)
@@ -24,14 +24,14 @@ def test_the_warm_up_finds_every_arms_value_and_spares_the_policy(tmp_path, star
     moves = sparring.Steps.read(min((tmp_path / "steps").iterdir()))["action"]
     assert (moves != "a").mean() == pytest.approx(0.1 * 2 / 3, abs=0.03)
     assert learner.critic(*ONE_STATE).flatten().tolist() == pytest.approx(PAYS * 2, abs=0.05)
-    assert chances(learner) == pytest.approx([0.98, 0.01, 0.01], abs=0.009)
+    assert probs(learner) == pytest.approx([0.98, 0.01, 0.01], abs=0.009)
 
 
 @pytest.mark.parametrize(("floor", "best"), [(0.01, 0.9933), (0, 0)])
 def test_only_a_floor_brings_back_the_best_arm(tmp_path, start, floor, best):
     """With it, the policy is the softmax of the pays over alpha."""
     learner = trained(tmp_path, Arms(pays=PAYS), PORL | {"floor": floor}, policy=start, episodes=1000, updates=3)
-    assert chances(learner)[2] == pytest.approx(best, abs=0.01)
+    assert probs(learner)[2] == pytest.approx(best, abs=0.01)
 
 
 def test_it_bootstraps_on_truncation(tmp_path, start):

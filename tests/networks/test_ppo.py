@@ -58,7 +58,7 @@ def test_the_first_step_is_the_policy_gradient(tmp_path):
 def test_clipping_bounds_an_update_however_many_epochs_it_has(tmp_path):
     learner = QUICK | {"epochs": 150, "learning_rate": 1e-3, "clip": 0.1}
     policy = trained(tmp_path, Arms((1, 0)), learner, updates=1).policy
-    assert 0.55 <= policy.head(*ONE_STATE, torch.ones(1, 2, dtype=torch.bool)).chances(1)[0, 0] < 0.62
+    assert 0.55 <= policy.head(*ONE_STATE, torch.ones(1, 2, dtype=torch.bool)).probs(1)[0, 0] < 0.62
 
 
 def test_it_finds_the_top_of_a_parabola(tmp_path):

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 import sparring
 from sparring import SparringError, load_game
-from sparring.learn.algorithms.online.qmix import Monotone, mixed
+from sparring.learn.algorithms.online.qmix import MonotoneMixer, mixed
 from tests.helpers import reference_cases
 from tests.networks.teams import every_play, fitted, set_outputs, table, untrained
 from tests.networks.toys import Arms, Parabola, recipe
@@ -30,11 +30,11 @@ def test_the_mixer_by_hand():
 
 
 def test_the_agents_best_moves_are_the_teams():
-    draw = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
     mix, own, state = (
-        Monotone(3, 5, (8,), draw),
-        torch.randn(50, 3, 4, generator=draw),
-        torch.randn(50, 5, generator=draw),
+        MonotoneMixer(3, 5, (8,), generator),
+        torch.randn(50, 3, 4, generator=generator),
+        torch.randn(50, 5, generator=generator),
     )
     joint = own[:, range(3), torch.tensor([*product(range(4), repeat=3)])].requires_grad_()
     values = mix(joint, state)
@@ -89,7 +89,7 @@ def test_it_explores_by_epsilon_and_is_saved_greedy(tmp_path):
 
 @pytest.mark.parametrize(
     ("game", "learner", "message"),
-    [(Parabola(), "qmix", "needs listed moves"), ("trap", "qmix(epsilon=2)", "epsilon.*cannot pass 1")],
+    [(Parabola(), "qmix", "needs listed actions"), ("trap", "qmix(epsilon=2)", "epsilon.*cannot pass 1")],
 )
 def test_refusals(tmp_path, game, learner, message):
     with pytest.raises(SparringError, match=message):

@@ -4,10 +4,9 @@ import torch
 
 from sparring import Steps
 from sparring.games.layout import Layout
-from sparring.learn.algorithms.common.critics import Target
-from sparring.learn.algorithms.common.replay import ReplayBuffer
 from sparring.learn.optim import build_optimizer
-from sparring.learn.transitions import Trajectories
+from sparring.learn.transitions import ReplayBuffer, Trajectories
+from sparring.policies.network.layers import TargetNetwork
 
 LAYOUT = Layout({"a": 1, "b": 1}, {"a": ("x", "y"), "b": ("x", "y")})
 
@@ -40,15 +39,15 @@ def summary(transitions):
     ids=str,
 )
 def test_what_is_bootstrapped(ending, last):
-    assert summary(Trajectories(table({}, ending), LAYOUT, 0.5).usable()) == [(1, 1, 0.5, 2), *last]
+    assert summary(Trajectories(table({}, ending), LAYOUT, 0.5).transitions()) == [(1, 1, 0.5, 2), *last]
 
 
 def test_the_next_state_is_the_same_agents_in_any_order_of_rows():
     steps = table({}, {"agent": "b"}, {"episode": 1}, {"legal": ["x"]}, {"agent": "b"})
     expected = [(1, 1, 0.5, 4), (2, 2, 0.5, 5), (3, 3, 0, 0), (4, 4, 0, 0), (5, 5, 0, 0)]
-    assert summary(found := Trajectories(steps, LAYOUT, 0.5).usable()) == expected
+    assert summary(found := Trajectories(steps, LAYOUT, 0.5).transitions()) == expected
     assert found.next_legal[:2].tolist() == [[True, False], [True, True]]
-    assert summary(Trajectories(steps.take(np.arange(5)[::-1]), LAYOUT, 0.5).usable()) == expected[::-1]
+    assert summary(Trajectories(steps.take(np.arange(5)[::-1]), LAYOUT, 0.5).transitions()) == expected[::-1]
 
 
 @pytest.mark.parametrize(
@@ -63,18 +62,18 @@ def test_the_next_state_is_the_same_agents_in_any_order_of_rows():
     ],
 )
 def test_three_steps_at_once(ending, expected):
-    assert summary(Trajectories(table({}, {}, {}, ending), LAYOUT, 0.5).usable(3)) == expected
+    assert summary(Trajectories(table({}, {}, {}, ending), LAYOUT, 0.5).transitions(3)) == expected
 
 
 def test_a_teams_rows_are_put_side_by_side():
-    team = Trajectories(table({"agent": "b"}, {}, {}, {"agent": "b"}), LAYOUT, 0.5).usable(team=True)
+    team = Trajectories(table({"agent": "b"}, {}, {}, {"agent": "b"}), LAYOUT, 0.5).transitions(team=True)
     assert team.seat.tolist() == [[0, 1], [0, 1]]
     assert team.states()[0].tolist() == [[2, 1], [3, 4]]
     assert team.states()[1][0].tolist() == [3, 4]
 
 
 def test_a_replay_buffer_keeps_the_latest():
-    rows, replay, kept = Trajectories(table(*[{}] * 40), LAYOUT, 0.5).usable(), ReplayBuffer(7), []
+    rows, replay, kept = Trajectories(table(*[{}] * 40), LAYOUT, 0.5).transitions(), ReplayBuffer(7), []
     for start, stop in [(0, 2), (2, 3), (3, 3), (3, 9), (9, 13), (13, 30), (30, 33)]:
         replay.add(rows.take(torch.arange(start, stop)))
         kept = [*kept, *range(start + 1, stop + 1)][-7:]
@@ -84,9 +83,9 @@ def test_a_replay_buffer_keeps_the_latest():
 def test_a_target_follows_at_its_rate():
     source = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.ones_(source.weight)
-    target = Target(source)
+    target = TargetNetwork(source)
     torch.nn.init.constant_(source.weight, 5.0)
-    target.follow(0.25)
+    target.soft_update(0.25)
     assert target(torch.ones(1)).item() == 2
     assert not target(torch.ones(1)).requires_grad
 

@@ -48,7 +48,7 @@ LOOP = [
 
 def test_mc_value_is_the_mean_reward_to_come_and_plays_without_torch(tmp_path, monkeypatch):
     fitted(tmp_path, LOOP, {"kind": "mc-value", "gamma": 0.5})
-    for name in ("torch", "sparring.steer.regressors.head"):
+    for name in ("torch", "sparring.steer.scorers.value_head"):
         monkeypatch.setitem(sys.modules, name, None)
     scorer = load_scorer(tmp_path / "run", None).scorer
     s = 14 / 15  # s = (1 + 2 + 1 + (-0.5 + s / 4)) / 4, as the last episode goes on from s

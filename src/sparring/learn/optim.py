@@ -1,8 +1,8 @@
-"""Optimisers: Adam and Shampoo over named weights, with gradient clipping and a state that needs no pickle."""
+"""Adam and Shampoo over named weights, with gradient clipping and a state without pickle; checks for divergence."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from math import isfinite
-from typing import Literal, cast
+from typing import Literal, Self, cast
 
 import torch
 from torch import Tensor
@@ -44,8 +44,10 @@ def build_optimizer(
     return Optimizer(weights, rule, optimism)
 
 
-def diverged(sign: str) -> SparringError:
-    return SparringError(f"Training has diverged: {sign}. Lower learner.learning_rate.")
+def numbered(weights: Iterable[Tensor]) -> Weights:
+    """A fixed set of weights, named 0, 1, ..."""
+    named = {str(index): weight for index, weight in enumerate(weights)}
+    return lambda: named
 
 
 class Optimizer:
@@ -58,6 +60,12 @@ class Optimizer:
 
     def __init__(self, weights: Weights, rule: torch.optim.Optimizer, optimism: float) -> None:
         self._weights, self._rule, self._optimism = weights, rule, optimism
+
+    @classmethod
+    def around(cls, rule: torch.optim.Optimizer) -> Self:
+        """Names the weights of a ready torch optimiser by their order, so that its state can be stored."""
+        weights = [weight for group in rule.param_groups for weight in group["params"]]
+        return cls(numbered(weights), rule, 0.0)
 
     @property
     def weights(self) -> list[Tensor]:
@@ -145,3 +153,20 @@ class Shampoo(torch.optim.Optimizer):
         values, vectors = torch.linalg.eigh(window @ window.T * rank / len(window))
         scale = (values.clamp(min=0) + _SHAMPOO_DAMPING * values[-1] + 1e-30).rsqrt()
         return ((vectors[-rank:] * scale) @ vectors.T @ window).to(gradient)
+
+
+def diverged(sign: str) -> SparringError:
+    return SparringError(f"Training has diverged: {sign}. Lower learner.learning_rate.")
+
+
+def check_metrics(metrics: Mapping[str, float]) -> None:
+    for name, value in metrics.items():
+        if not isfinite(value):
+            raise diverged(f"{name} is not finite")
+
+
+def check_values(values: Tensor, max_value: float) -> None:
+    """Stop a run whose value estimates have blown up."""
+    size = values.detach().abs().max().item() if values.numel() else 0.0
+    if not size <= max_value:  # also true of NaN
+        raise diverged(f"a value has reached {size:.3g}, past learner.max_value")

@@ -1,4 +1,4 @@
-"""A number that changes as training goes on."""
+"""Schedules of hyperparameters, such as the learning rate, and its default."""
 
 from math import cos, pi
 from typing import Annotated, Any, Literal
@@ -7,13 +7,16 @@ from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, Positive
 from pydantic.dataclasses import dataclass
 
 from sparring.core.registry import STRICT
+from sparring.policies.base import PolicyInfo
 
 _SHAMPOO_OVER_ADAM = 30
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class Schedule:
-    """Goes from `start` at the first update to `end` at the run's last. A resume with more `updates` stretches it.
+    """A hyperparameter schedule, from `start` at the first update to `end` at the run's last.
+
+    A resume with more `updates` stretches it.
 
     Attributes:
         end: By default the value stays at `start`.
@@ -38,7 +41,7 @@ class Schedule:
         return value * min(1.0, update / max(self.warmup, 1))
 
     def last_update(self, updates: int) -> int:
-        """The one at which it reaches `end`."""
+        """The update at which it reaches `end`."""
         return self.over or round((self.fraction or 1) * updates)
 
     @property
@@ -48,7 +51,7 @@ class Schedule:
 
 def default_rate(policy: Any, optimizer: str, for_language_model: float) -> Schedule:
     """The learning rate where none is set: the policy's `typical_learning_rate`, if it has one."""
-    rate = getattr(policy, "typical_learning_rate", None) or for_language_model
+    rate = PolicyInfo(policy).typical_learning_rate or for_language_model
     return Schedule(start=rate * _SHAMPOO_OVER_ADAM if optimizer == "shampoo" else rate)
 
 

@@ -1,6 +1,6 @@
-"""A step table as the learners for networks see it. Only here is it decided what is bootstrapped."""
+"""Transitions as tensors, and their replay buffer. Only here is it decided what the networks' learners bootstrap."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -13,18 +13,28 @@ from torch import Tensor
 from sparring.core.errors import SparringError
 from sparring.credit.chain import Chain
 from sparring.games.layout import Layout
-from sparring.policies.network.rows import Rows
+from sparring.policies.network.rows import EncodedRows, refuse_rows
 from sparring.tables import Steps
 from sparring.tables.steps import require_actions, row_error
 from sparring.tables.table import Ints, combine, first_rows
 
+_ACTS_AFTER_THE_END = "ends its episode, but its agent acts again. Give each episode its own number, or name a group."
+
 
 @dataclass(frozen=True)
 class Transitions:
-    """Each tensor starts with [rows], or for a team with [steps, agents]. "Next" is the same agent's next decision.
+    """A batch of (s, a, r, s') transitions, where s' is the same agent's next decision.
+
+    Each tensor starts with [rows], or for a team with [steps, agents].
 
     Attributes:
-        discount: What the next state's value is multiplied by: 0 after termination, and gamma after truncation too.
+        seat: The agent's index among the game's agents.
+        features, next_features: [..., width] what it observes.
+        legal, next_legal: [..., actions] which listed actions are legal.
+        action: An index among the listed actions, or [..., size] a point of the box, scaled to lie within -1 and 1.
+        reward: What the agent gets until s'.
+        discount: What the value of s' is multiplied by: 0 after termination, and gamma after truncation too.
+        global_features, next_global_features: [..., width] the game's state, if it gives one.
         extra: The columns that the learner has asked for.
     """
 
@@ -44,12 +54,13 @@ class Transitions:
         return len(self.seat)
 
     @property
-    def now(self) -> tuple[Tensor, Tensor, Tensor]:
-        """What a network's `head` takes."""
+    def inputs(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The features, seat and legal actions, which a network's `head` takes."""
         return self.features, self.seat, self.legal
 
     @property
-    def after(self) -> tuple[Tensor, Tensor, Tensor]:
+    def next_inputs(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The same for the next state."""
         return self.next_features, self.seat, self.next_legal
 
     def states(self) -> tuple[Tensor, Tensor]:
@@ -77,8 +88,8 @@ class Transitions:
         index = torch.as_tensor(index)
         return self.map(lambda x: x.index_select(0, index) if index.ndim == 1 else x[index])
 
-    def sample(self, count: int, draw: torch.Generator) -> Self:
-        return self.take(torch.randint(len(self), (count,), generator=draw))
+    def sample(self, count: int, generator: torch.Generator) -> Self:
+        return self.take(torch.randint(len(self), (count,), generator=generator))
 
     @classmethod
     def joined(cls, *parts: Self) -> Self:
@@ -87,7 +98,7 @@ class Transitions:
 
 
 class Trajectories:
-    """Rows without an action, such as a try that was invalid, are left out.
+    """A step table as one transition for each row. Rows without an action, such as invalid tries, are left out.
 
     Attributes:
         rows: A transition for each of the `steps`.
@@ -97,13 +108,17 @@ class Trajectories:
     def __init__(self, steps: Steps, layout: Layout, gamma: float, extra: Collection[str] = ()) -> None:
         require_actions(steps)
         self.steps = steps = steps.take(~(steps.arrow["action"].is_null().to_numpy() & steps.flag("invalid")))
-        self.chain, self._layout, rows = Chain.of(steps), layout, Rows(steps, layout)
+        self.chain, self._layout, rows = Chain.of(steps), layout, EncodedRows(steps, layout)
         self._next = self.chain.following(np.arange(len(steps)), np.arange(len(steps)))
         ended = steps.flag("terminated") if "terminated" in steps else self.chain.last & ~steps.flag("truncated")
-        self._check_ends(ended | steps.flag("truncated"))
-        features, (whole, _) = rows.features, rows.vectors("global_features", required=True)
-        (after, seen), (whole_after, _) = rows.vectors("next_features"), rows.vectors("next_global_features")
-        self.known, last = ~self.chain.last | ended | seen, torch.from_numpy(self.chain.last)[:, None]
+        early = (ended | steps.flag("truncated")) & ~self.chain.last
+        refuse_rows(steps, early, lambda row: _ACTS_AFTER_THE_END)
+        features = rows.features
+        state, _ = rows.vectors("global_features", required=True)
+        final_features, has_final = rows.vectors("next_features")
+        final_state, _ = rows.vectors("next_global_features")
+        self.known = ~self.chain.last | ended | has_final
+        last = torch.from_numpy(self.chain.last)[:, None]
         self.rows = Transitions(
             seat=rows.seat,
             features=features,
@@ -111,55 +126,91 @@ class Trajectories:
             action=rows.action,
             reward=torch.tensor(steps["reward"], dtype=torch.float32),
             discount=torch.tensor(gamma * ~ended, dtype=torch.float32),
-            next_features=after.where(last, features[self._next]),
+            next_features=final_features.where(last, features[self._next]),
             next_legal=rows.mask("next_legal").where(last, rows.legal[self._next]),
-            global_features=whole,
-            next_global_features=whole_after.where(last, whole[self._next]),
+            global_features=state,
+            next_global_features=final_state.where(last, state[self._next]),
             extra={name: _numbers(steps, name) for name in extra},
         )
 
     @cached_property
-    def ticks(self) -> Ints:
-        """[steps, agents]: the rows of the actions that were made together."""
+    def joint_steps(self) -> Ints:
+        """[steps, agents]: the rows of the actions that were taken together."""
         steps, agents, seat = self.steps, self._layout.agents, self.rows.seat.numpy()
         step = combine(steps.ids("group", "episode"), steps.ids("tick") if "tick" in steps else self.chain.index)
         rows = np.full((step.max() + 1, len(agents)), -1)
         rows[step, seat] = np.arange(len(step))
-        for index, absent in np.argwhere(rows < 0):
-            fault = f"has no row of {agents[absent]} beside it, in episode {steps['episode'][first_rows(step)[index]]}."
-            raise row_error(steps, first_rows(step)[index], f"{fault} Here every agent must move on every tick.")
-        for row in np.flatnonzero(rows[step, seat] != np.arange(len(step))):
-            raise row_error(steps, row, f"is one of two moves of {agents[seat[row]]} on the same tick.")
+        if (rows < 0).any():
+            index, absent = np.argwhere(rows < 0)[0]
+            row = first_rows(step)[index]
+            fault = f"has no row of {agents[absent]} beside it, in episode {steps['episode'][row]}."
+            raise row_error(steps, row, f"{fault} Here every agent must act in every step.")
+        doubled = rows[step, seat] != np.arange(len(step))
+        refuse_rows(steps, doubled, lambda row: f"is one of two actions of {agents[seat[row]]} in the same step.")
         return rows
 
-    def check_ticks(self) -> None:
+    def check_joint_steps(self) -> None:
         """Refuse a table in which some agent is missing from a step."""
-        _ = self.ticks
+        _ = self.joint_steps
 
-    def usable(self, n_step: int = 1, *, team: bool = False) -> Transitions:
-        """Those whose sequel is known, each spanning up to `n_step` decisions."""
+    def transitions(self, n_step: int = 1, *, team: bool = False) -> Transitions:
+        """The n-step transitions of the rows whose next state is known."""
         rows, end = self.rows, np.arange(len(self.rows))
         reward, discount = rows.reward, rows.discount
         for _ in range(n_step - 1):
             further = ~self.chain.last[end] & self.known[self._next[end]]
-            end, moved = np.where(further, self._next[end], end), torch.from_numpy(further)
-            reward = reward + moved * discount * rows.reward[end]
-            discount = (discount * rows.discount[end]).where(moved, discount)
+            end, extended = np.where(further, self._next[end], end), torch.from_numpy(further)
+            reward = reward + extended * discount * rows.reward[end]
+            discount = (discount * rows.discount[end]).where(extended, discount)
         after = {name: x[end] for name, x in vars(rows).items() if name.startswith("next_") and n_step > 1}
         spanning = replace(rows, reward=reward, discount=discount, **after)
-        return spanning.take(self.ticks[self.known[self.ticks].all(1)] if team else np.flatnonzero(self.known))
-
-    def _check_ends(self, ends: Any) -> None:
-        for row in np.flatnonzero(ends & ~self.chain.last):
-            fault = "ends its episode, but its agent moves again. Give each episode its own number, or name a group."
-            raise row_error(self.steps, row, fault)
+        return spanning.take(
+            self.joint_steps[self.known[self.joint_steps].all(1)] if team else np.flatnonzero(self.known)
+        )
 
 
 def _numbers(steps: Steps, name: str) -> Tensor:
-    """NaN where a row has none."""
+    """A numeric column, with NaN where a row has no value."""
     if name not in steps:
         return torch.full((len(steps),), torch.nan)
     try:
         return torch.tensor(steps.arrow[name].cast(pa.float32(), safe=False).to_numpy())
     except pa.ArrowException as error:
         raise SparringError(f"The column {name!r} must hold numbers: {error}.") from error
+
+
+class ReplayBuffer:
+    """A first-in, first-out replay buffer of transitions. It takes memory only as it fills.
+
+    Attributes:
+        added: How many transitions it has ever been given.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.added = capacity, 0
+        self._columns: dict[str, Tensor] = {}
+
+    def __len__(self) -> int:
+        return min(self.added, self.capacity)
+
+    def add(self, transitions: Transitions) -> None:
+        """Add these, over the oldest if it is full."""
+        places = (self.added + torch.arange(len(transitions)))[-self.capacity :] % self.capacity
+        self.added += len(transitions)
+        for name, new in transitions.columns().items():
+            column = self._columns.get(name, new[:0])
+            if len(column) < len(self):
+                room = min(2 * len(self), self.capacity) - len(column)
+                column = torch.cat([column, new.new_zeros(room, *new.shape[1:])])
+            self._columns[name] = column.index_copy_(0, places, new[-self.capacity :])
+
+    def sample(self, count: int, generator: torch.Generator) -> Transitions:
+        """Draw so many uniformly, with replacement."""
+        return Transitions.of(self._columns).take(torch.randint(len(self), (count,), generator=generator))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"added": torch.tensor(self.added), **{name: x[: len(self)] for name, x in self._columns.items()}}
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        self.added = int(state["added"])
+        self._columns = {name: column.clone() for name, column in state.items() if name != "added"}

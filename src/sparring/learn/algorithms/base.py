@@ -2,10 +2,13 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
-from math import isfinite
+from dataclasses import is_dataclass
+from math import prod
 from pathlib import Path
+from statistics import fmean
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -15,6 +18,7 @@ from typing import (
     Protocol,
     TypeVar,
     dataclass_transform,
+    final,
     runtime_checkable,
 )
 
@@ -26,6 +30,7 @@ from sparring.core.errors import SparringError
 from sparring.core.io import read_json, write_json
 from sparring.core.seeding import derive
 from sparring.core.specs import flatten
+from sparring.core.user_code import user_code
 from sparring.credit.estimator import asked_for
 from sparring.games import Game
 from sparring.learn.schedule import Schedule
@@ -42,6 +47,7 @@ if TYPE_CHECKING:
     from sparring.learn.optim import Optimizer
 
 Metrics = dict[str, Any]  # numbers, or tensors that hold one
+DataUse = Literal["none", "optional", "needed"]
 _Class = TypeVar("_Class")
 
 
@@ -111,7 +117,7 @@ class Learner(ABC):
         recovers_reward: It has `recovered()`, which gives the reward that it has inferred from the data.
     """
 
-    data_use: ClassVar[Literal["none", "optional", "needed"]] = "none"
+    data_use: ClassVar[DataUse] = "none"
     needs_rewards: ClassVar[bool] = True
     data_parallel: ClassVar[bool] = False
     trains_scorer: ClassVar[bool] = False
@@ -154,15 +160,10 @@ class Learner(ABC):
         self.rng = torch.Generator().manual_seed(context.seed)
         self.read_data()
         self.build()
+        self._check_storable()
 
     def exploring(self) -> AbstractContextManager[None]:
         """A context in which the policy plays the training rollouts, such as epsilon-greedily."""
-        return nullcontext()
-
-    def sampling(self) -> AbstractContextManager[None]:
-        return self.exploring()
-
-    def reference(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def credit(self, steps: Steps, others: Steps | None = None) -> Steps:
@@ -172,11 +173,13 @@ class Learner(ABC):
         """
         return steps
 
+    @final
     def update(self, steps: Steps) -> dict[str, float]:
         """One update: `learn`, between the seeding of `rng` and the check for divergence."""
         self.rng.manual_seed(derive(self.context.seed, self.updates))
         metrics = {} if self.learning_rate is None else {"learning_rate": self.current(self.learning_rate)}
-        metrics |= self._as_numbers(self.learn(steps))
+        with user_code(f"The learner {type(self).__name__}"):
+            metrics |= self.as_numbers(self.learn(steps), "learn")
         self._check_finite(metrics)
         self.updates += 1
         return metrics
@@ -195,14 +198,28 @@ class Learner(ABC):
         """A schedule's value in the update that is under way."""
         return schedule(self.updates + 1, self.context.updates) if isinstance(schedule, Schedule) else schedule
 
+    def as_numbers(self, metrics: Any, method: str) -> dict[str, float]:
+        """What this method has returned, with each tensor as a number. Anything but metrics is refused."""
+        if not isinstance(metrics, dict):
+            raise self._not_metrics(method, f"a {type(metrics).__name__}")
+        numbers = {}
+        for name, value in metrics.items():
+            is_array = hasattr(value, "shape")
+            number = value.item() if is_array and prod(value.shape) == 1 else value
+            if not (isinstance(name, str) and isinstance(number, int | float)):
+                found = f"the shape {tuple(value.shape)}" if is_array else f"{value!r:.40}"
+                raise self._not_metrics(method, f"{name!r} with {found}")
+            numbers[name] = number
+        return numbers
+
     def adam(self, *modules: "nn.Module", eps: float = 1e-8, l2: float = 0.0) -> "Optimizer":
         """Adam for the weights of these modules. `l2` adds so many times the sum of their squares to each loss."""
         from torch import nn
 
-        from sparring.learn.optim import build_optimizer
+        from sparring.learn.optim import build_optimizer, numbered
 
-        weights = {str(index): weight for index, weight in enumerate(nn.ModuleList(modules).parameters())}
-        return build_optimizer(weights.copy, eps=eps, weight_decay=2 * l2, decoupled=False)
+        weights = numbered(nn.ModuleList(modules).parameters())
+        return build_optimizer(weights, eps=eps, weight_decay=2 * l2, decoupled=False)
 
     def minimize(self, optimizer: "Optimizer", loss: "Tensor", rate_scale: float = 1.0) -> float:
         """One gradient step on the optimiser's weights, at `learning_rate` times `rate_scale`. Returns the norm."""
@@ -211,7 +228,9 @@ class Learner(ABC):
         loss.backward(inputs=optimizer.weights)
         return optimizer.step(rate_scale * self.current(self.learning_rate), self.max_grad_norm)
 
-    def build_model(self, policy: Trainable, kind: Literal["adam", "shampoo"], **settings: Any) -> "TrainableModel":
+    def build_model(
+        self, policy: Trainable, kind: Literal["adam", "shampoo"] = "adam", **settings: Any
+    ) -> "TrainableModel":
         """The policy with its optimiser, which checkpoints hold. The `settings` are those of `build_optimizer`."""
         from sparring.learn.model import trainable_model
         from sparring.learn.optim import build_optimizer
@@ -221,8 +240,15 @@ class Learner(ABC):
 
     def parts(self) -> dict[str, Stateful]:
         """What checkpoints hold, under the attributes' names without a leading underscore."""
-        stateful = {name: x for name, x in vars(self).items() if isinstance(x, Stateful) and x is not self.policy}
-        return {name.removeprefix("_"): part for name, part in stateful.items()}
+        import torch
+
+        from sparring.learn.optim import Optimizer
+
+        return {
+            name.removeprefix("_"): Optimizer.around(part) if isinstance(part, torch.optim.Optimizer) else part
+            for name, part in vars(self).items()
+            if hasattr(part, "state_dict") and part is not self.policy
+        }
 
     def state_dict(self) -> dict[str, Any]:
         """All that a resume needs, apart from the policy. A value is JSON data or a dict of tensors."""
@@ -231,6 +257,8 @@ class Learner(ABC):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.updates = state["updates"]
         for name, part in self.parts().items():
+            if name not in state:
+                raise SparringError(f"The checkpoint has no `{name}` for the learner {self.name}. Start a new run.")
             part.load_state_dict(state[name])
 
     def _check_data(self, context: LearnerContext) -> None:
@@ -245,38 +273,81 @@ class Learner(ABC):
                 f"The learner {self.name} needs rewards, and the data has none. Add --column reward=NAME."
             )
 
-    def _as_numbers(self, metrics: Any) -> dict[str, float]:
-        return {name: x.item() if hasattr(x, "item") else x for name, x in metrics.items()}
+    def _check_storable(self) -> None:
+        """Refuse a part that a resumed run would silently start afresh."""
+        import torch
+
+        for name, part in vars(self).items():
+            if isinstance(part, dict | list | tuple):
+                items = part.values() if isinstance(part, dict) else part
+                lost = any(isinstance(item, torch.nn.Module | torch.optim.Optimizer) for item in items)
+            else:
+                lost = isinstance(part, torch.Tensor) and part.requires_grad
+            if lost:
+                raise SparringError(
+                    f"A checkpoint cannot hold {type(self).__name__}.{name}. Keep weights in a torch.nn.Module, such "
+                    "as a ModuleList or a ParameterList, and each optimiser in an attribute of its own."
+                )
+            if isinstance(part, torch.optim.lr_scheduler.LRScheduler):
+                raise SparringError(
+                    f"A checkpoint cannot hold {type(self).__name__}.{name}. Make the rate a `Scheduled` setting, and "
+                    "read it with self.current()."
+                )
+
+    def _not_metrics(self, method: str, found: str) -> SparringError:
+        return SparringError(
+            f"{type(self).__name__}.{method} must return a dict of metrics, each a single number, as in "
+            f'{{"loss": loss}}. It returned {found}.'
+        )
 
     def _check_finite(self, metrics: Mapping[str, float]) -> None:
-        from sparring.learn.optim import diverged  # needs torch
+        from sparring.learn.optim import check_metrics, diverged  # needs torch
 
-        for name, value in metrics.items():
-            if not isfinite(value):
-                raise diverged(f"{name} is not finite")
+        check_metrics(metrics)
         if not all(weight.isfinite().all() for weight in self.policy.weights().values()):
             raise diverged("a weight is not finite")
+
+
+def mean_metrics(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """The mean of each metric, over the rows that have it."""
+    values = defaultdict(list)
+    for row in rows:
+        for name, value in row.items():
+            values[name].append(value)
+    return {name: fmean(column) for name, column in values.items()}
 
 
 def build_learner(spec: Any) -> Learner:
     """The learner that `spec` names. A class that is not one is told what it lacks."""
     named = isinstance(spec, str | Path | Mapping | type)
-    cls = registry.parse("learner", spec)[0] if named else type(spec)
-    label = getattr(cls, "__name__", cls)
-    if not (inspect.isclass(cls) and issubclass(cls, Learner)):
-        missing = [name for name in ("attach", "credit", "learn", "update", "state_dict") if not hasattr(cls, name)]
-        lacks = f", and lacks {', '.join(missing)}" if missing else ""
-        raise SparringError(
-            f"{label} is not a learner{lacks}. Subclass sparring.learn.Learner, and write learn(steps): it supplies "
-            "the rest."
-        )
-    if inspect.isabstract(cls):
-        missing = [f"{name}{inspect.signature(getattr(cls, name))}" for name in sorted(cls.__abstractmethods__)]
-        raise SparringError(f"The learner {label} lacks the method {' and '.join(missing)}.")
+    _check_class(registry.parse("learner", spec)[0] if named else type(spec))
     return registry.build("learner", spec)
 
 
+def _check_class(cls: Any) -> None:
+    label = getattr(cls, "__name__", cls)
+    if not (inspect.isclass(cls) and issubclass(cls, Learner)):
+        missing = [name for name in ("attach", "credit", "learn", "update", "state_dict") if not hasattr(cls, name)]
+        lacks = f": it lacks {', '.join(missing)}" if missing else ""
+        raise SparringError(
+            f"{label} is not a learner{lacks}. Subclass sparring.learn.Learner and write learn(self, steps), which "
+            "returns a dict of metrics. The base supplies the rest."
+        )
+    if cls.update is not Learner.update:
+        raise SparringError(
+            f"The learner {label} overrides update, which counts the updates and seeds them. Name that method "
+            "learn(self, steps), and have it return a dict of metrics."
+        )
+    if inspect.isabstract(cls):
+        parameters = {name: inspect.signature(getattr(cls, name)).parameters for name in cls.__abstractmethods__}
+        missing = sorted(f"{name}({', '.join(names)})" for name, names in parameters.items())
+        raise SparringError(f"The learner {label} lacks the method {' and '.join(missing)}.")
+    if is_dataclass(cls) and cls.__dataclass_params__.frozen:
+        raise SparringError(f"The learner {label} is frozen, but has state. Use @sparring.learn.configurable on it.")
+
+
 def save_state(state: Mapping[str, Any], folder: Path) -> None:
+    """Dicts of tensors go to learner.safetensors, and all else to learner.json."""
     from safetensors.torch import save_file
     from torch import Tensor
 

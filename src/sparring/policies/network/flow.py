@@ -1,3 +1,5 @@
+"""The one-step flow policy that FQL trains."""
+
 from typing import Any, NoReturn, cast
 
 import torch
@@ -9,7 +11,7 @@ from sparring.core import registry
 from sparring.core.errors import SparringError
 from sparring.games import Box, rng
 from sparring.policies.base import Situations
-from sparring.policies.network.layers import Seated
+from sparring.policies.network.layers import AgentMLP
 from sparring.policies.network.policy import Network
 
 
@@ -20,17 +22,18 @@ class FlowNetwork(Network):
     `fql` trains it. It has the settings of `network`, and its `temperature` scales the noise.
     """
 
-    def build(self, draw: torch.Generator) -> nn.Module:
-        if not (box := self.layout.box):
-            raise SparringError("A flow-network makes continuous moves, and these are listed. Try iql and network.")
-        return Seated(self.layout.width + len(box), len(box), self.shape, draw, gain=0.01)
+    def build(self, generator: torch.Generator) -> nn.Module:
+        box = self.layout.box
+        if not box:
+            raise SparringError("A flow-network makes continuous actions, and these are listed. Try iql and network.")
+        return AgentMLP(self.layout.width + len(box), len(box), self.shape, generator, gain=0.01)
 
     def generate(self, features: Tensor, seat: Tensor, noise: Tensor) -> Tensor:
         """An action that may lie outside the box."""
         return self.module(torch.cat([features, noise], -1), seat)[0]
 
     def head(self, features: Tensor, seat: Tensor, legal: Tensor) -> NoReturn:
-        raise SparringError("This learner needs the likelihood of a move, and a flow-network has none. Use fql.")
+        raise SparringError("This learner needs the likelihood of an action, and a flow-network has none. Use fql.")
 
     @torch.inference_mode()
     def act_on(self, situations: Situations) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:

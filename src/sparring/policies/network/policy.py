@@ -1,3 +1,5 @@
+"""The `network` policy: an MLP over a view's features."""
+
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,22 +22,165 @@ from sparring.games.base import Action
 from sparring.games.layout import Layout, layout_of
 from sparring.policies.base import Decision, Request, Scores, Situations
 from sparring.policies.network import storage
-from sparring.policies.network.heads import Head, Listed, Squashed
-from sparring.policies.network.layers import Activation, Seated, Shape
-from sparring.policies.network.rows import Rows
+from sparring.policies.network.distributions import ActionDistribution, Categorical, SquashedGaussian
+from sparring.policies.network.layers import Activation, AgentMLP, MLPShape
+from sparring.policies.network.rows import EncodedRows
 from sparring.tables import Steps
 
-# Between the runner's requests and decisions, and a network's arrays.
+
+@dataclass(config=registry.STRICT, eq=False)
+class Network:
+    """A small neural network (an MLP) over a view's features, for listed or continuous actions.
+
+    Attributes:
+        start: A checkpoint folder to go on from.
+        hidden: The widths of its hidden layers.
+        activation: `relu`, `tanh` or `silu`.
+        shared: All agents have the same weights.
+        seat_input: Shared weights are told which agent they play. Without it, one network serves any number of agents.
+        temperature: 0 plays the likeliest action, or the mean. The learners for networks explore whatever it is.
+        threads: For training. Small layers are quickest on one.
+    """
+
+    internal = ("start",)
+    typical_learning_rate = 3e-3
+    start: str | None = None
+    _: KW_ONLY
+    hidden: tuple[PositiveInt, ...] = (64, 64)
+    activation: Activation = "relu"
+    shared: bool = True
+    seat_input: bool = True
+    temperature: NonNegativeFloat = 1.0
+    threads: PositiveInt = 1
+    game: Any = None
+
+    def __post_init__(self) -> None:
+        if not (self.start or self.game):
+            raise SparringError("A new network takes its sizes from a game: load_policy('network', game).")
+        self.start = self.start and str(Path(self.start).expanduser().resolve())
+        self.layout = storage.read_layout(Path(self.start)) if self.start else layout_of(self.game)
+        self.module, self._epsilon = self.build(torch.Generator().manual_seed(0)), 0.0
+        self.trained = bool(self.start)
+        if self.start:
+            storage.load_weights(self.module, Path(self.start))
+
+    @property
+    def shape(self) -> MLPShape:
+        return MLPShape(self.hidden, self.activation, len(self.layout.agents), self.shared, self.seat_input)
+
+    def build(self, generator: torch.Generator) -> nn.Module:
+        """A new module, whose policy is close to uniform."""
+        outputs = 2 * len(self.layout.box) if self.layout.box else len(self.layout.moves)
+        return AgentMLP(self.layout.width, outputs, self.shape, generator, gain=0.01)
+
+    def head(self, features: Tensor, seat: Tensor, legal: Tensor) -> Any:
+        """The action distribution at temperature 1. A Q-learner reads its logits as values."""
+        outputs = self.module(features, seat).squeeze(0)
+        return SquashedGaussian(outputs) if self.layout.box else Categorical(outputs, legal)
+
+    def head_in(self, situations: Situations) -> tuple[ActionDistribution, dict[str, NDArray[Any]]]:
+        """The action distribution in these situations, and columns that record how it came about."""
+        arrays = situations.features, self.seats(situations.layout)[situations.seat], situations.legal
+        return self.head(*map(torch.from_numpy, arrays)), {}
+
+    def seats(self, layout: Layout) -> NDArray[np.int64]:
+        """Its own index for each agent of a game. A game that it does not fit is refused."""
+        own = self.layout
+        if layout is not own and (layout.width, layout.moves, layout.box) != (own.width, own.moves, own.box):
+            raise SparringError(f"This network was made for {own.summary()}, and the game has {layout.summary()}.")
+        return np.array([self.seat_of(agent) for agent in layout.agents])
+
+    def seat_of(self, agent: str) -> int:
+        if self.shared and not self.seat_input:
+            return 0
+        if agent not in self.layout.agents:
+            raise SparringError(
+                f"This network has no seat for {agent}. To play any number of agents, train it with seat_input=false."
+            )
+        return self.layout.agents.index(agent)
+
+    @torch.inference_mode()
+    def act_on(self, situations: Situations) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:
+        box, (head, columns) = self.layout.box, self.head_in(situations)
+        draws = rng.uniforms(situations.seeds, 1 + (len(box) if box else 1))
+        quantiles = torch.from_numpy(draws[:, 1:])
+        action, entropy = head.inverse_cdf(quantiles, self.temperature), head.entropy().numpy()
+        if not np.isfinite(entropy).all():
+            raise SparringError("The network gave numbers that are not finite.")
+        if self._epsilon:
+            legal, explores = map(torch.from_numpy, (situations.legal, draws[:, :1] < self._epsilon))
+            random = 2 * quantiles.float() - 1 if box else Categorical(legal * 0.0, legal).inverse_cdf(quantiles, 1.0)
+            action = random.where(explores if box else explores[:, 0], action)
+        columns |= {"logprob": head.log_prob(action).numpy(), "entropy": entropy}
+        return box.stretched(action.numpy()) if box else action.numpy(), columns
+
+    def act(self, requests: Sequence[Request]) -> list[Decision]:
+        situations = situations_of(requests, self.layout, self.seat_of)
+        return decisions(situations, *self.act_on(situations)) if requests else []
+
+    @torch.inference_mode()
+    def probabilities(self, requests: Sequence[Request]) -> list[Sequence[float]] | None:
+        if self.layout.box or not requests:
+            return None if self.layout.box else []
+        head: Any = self.head_in(situations_of(requests, self.layout, self.seat_of))[0]
+        probs = [dict(zip(self.layout.moves, row, strict=True)) for row in head.probs(self.temperature).tolist()]
+        return [
+            [row.get(action, 0.0) for action in r.view.actions or ()] for r, row in zip(requests, probs, strict=True)
+        ]
+
+    @contextmanager
+    def exploring(self, temperature: float, epsilon: float = 0.0) -> Iterator[None]:
+        """Inside, it plays at this temperature, and epsilon-greedily: that share of its actions is uniformly random."""
+        usual, self.temperature, self._epsilon = self.temperature, temperature, epsilon
+        try:
+            yield
+        finally:
+            self.temperature, self._epsilon = usual, 0.0
+
+    def start_training(self, seed: int) -> None:
+        if not self.trained:
+            self.module = self.build(torch.Generator().manual_seed(seed))
+
+    def weights(self) -> dict[str, Tensor]:
+        return dict(self.module.named_parameters())
+
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        usual = torch.get_num_threads()
+        torch.set_num_threads(self.threads)
+        try:
+            yield
+        finally:
+            torch.set_num_threads(usual)
+
+    def score(self, steps: Steps, *, entropy: bool = True) -> Iterator[Scores]:
+        if self.temperature != 1:
+            raise SparringError("This learner needs a network that plays at temperature 1. Set policy.temperature=1.")
+        rows = EncodedRows(steps, self.layout)
+        head = self.head(rows.features, rows.seat, rows.legal)
+        yield Scores(np.arange(len(steps)), head.log_prob(rows.action), head.entropy())
+
+    def follow(self, request: Request, action: Action) -> Decision:
+        return Decision(action)
+
+    def as_table(self) -> dict[str, Any]:
+        settings = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "game"}
+        return {key: value for key, value in settings.items() if value is not None}
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        self.trained = True
+        storage.save(self.module, self.layout, folder)
+        return registry.describe("policy", self) | {"start": "."}
 
 
 def situations_of(requests: Sequence[Request], layout: Layout, seat_of: Callable[[str], int]) -> Situations:
-    """An agent's memory is the seed of its first decision."""
+    """The runner's requests as arrays. An agent's memory is the seed of its first decision."""
     features = np.zeros((len(requests), layout.width), np.float32)
     legal = np.zeros((len(requests), len(layout.moves)), bool)
     for row, request in enumerate(requests):
         view, width = request.view, layout.widths.get(request.agent, layout.width)
-        if len(view.features) != width or not _takes_its_moves(view, layout):
-            actions = view.box or ("free text" if view.actions is None else "listed moves")
+        if len(view.features) != width or not _fits_actions(view, layout):
+            actions = view.box or ("free text" if view.actions is None else "listed actions")
             raise SparringError(
                 f"This network was made for {layout.summary()}, but {request.agent} has {len(view.features)} "
                 f"features and {actions}."
@@ -60,8 +205,8 @@ def decisions(situations: Situations, actions: NDArray[Any], columns: Mapping[st
     ]
 
 
-def _takes_its_moves(view: View, layout: Layout) -> bool:
-    """A network that knows a game only from logs has the box that those fill."""
+def _fits_actions(view: View, layout: Layout) -> bool:
+    """Whether the view takes the network's kind of action. One that knows only logs has the box that those fill."""
     if layout.box and view.box:
         return bool(view.box.read(layout.box.low) and view.box.read(layout.box.high))
     return not layout.box and view.actions is not None
@@ -69,12 +214,13 @@ def _takes_its_moves(view: View, layout: Layout) -> bool:
 
 @lru_cache(4096)
 def _known(legal: tuple[str, ...], actions: tuple[str, ...]) -> NDArray[np.bool_]:
-    if (known := np.isin(actions, legal)).any():
+    known = np.isin(actions, legal)
+    if known.any():
         for action in set(legal) - set(actions):
             _warn_of(action)
         return known
     raise SparringError(
-        f"This network knows none of the moves {listed(legal)}: it has {listed(actions)}. Train it with this `game`."
+        f"This network knows none of the actions {listed(legal)}: it has {listed(actions)}. Train it with this `game`."
     )
 
 
@@ -84,148 +230,3 @@ def _warn_of(action: str) -> None:
         "This network has no output for it, so it never plays %r. Train it on a game that lists all its `moves`.",
         action,
     )
-
-
-@dataclass(config=registry.STRICT, eq=False)
-class Network:
-    """A small network over a view's features, for listed actions or a box of them.
-
-    Attributes:
-        start: A checkpoint folder to go on from.
-        hidden: The widths of its hidden layers.
-        activation: `relu`, `tanh` or `silu`.
-        shared: All seats have the same weights.
-        seat_input: Shared weights are told which seat they play. Without it, one network serves any number of agents.
-        temperature: 0 plays the likeliest action, or the mean. The learners for networks explore whatever it is.
-        threads: For training. Small layers are quickest on one.
-    """
-
-    internal = ("start",)
-    typical_learning_rate = 3e-3
-    start: str | None = None
-    _: KW_ONLY
-    hidden: tuple[PositiveInt, ...] = (64, 64)
-    activation: Activation = "relu"
-    shared: bool = True
-    seat_input: bool = True
-    temperature: NonNegativeFloat = 1.0
-    threads: PositiveInt = 1
-    game: Any = None
-
-    def __post_init__(self) -> None:
-        if not (self.start or self.game):
-            raise SparringError("A new network takes its sizes from a game: load_policy('network', game).")
-        self.start = self.start and str(Path(self.start).expanduser().resolve())
-        self.layout = storage.read_layout(Path(self.start)) if self.start else layout_of(self.game)
-        self.module, self._random_share = self.build(torch.Generator().manual_seed(0)), 0.0
-        self.trained = bool(self.start)
-        if self.start:
-            storage.load_weights(self.module, Path(self.start))
-
-    @property
-    def shape(self) -> Shape:
-        return Shape(self.hidden, self.activation, len(self.layout.agents), self.shared, self.seat_input)
-
-    def build(self, draw: torch.Generator) -> nn.Module:
-        """It starts close to uniform."""
-        outputs = 2 * len(self.layout.box) if self.layout.box else len(self.layout.moves)
-        return Seated(self.layout.width, outputs, self.shape, draw, gain=0.01)
-
-    def head(self, features: Tensor, seat: Tensor, legal: Tensor) -> Any:
-        """The distribution at temperature 1. A Q-learner reads its logits as values."""
-        outputs = self.module(features, seat).squeeze(0)
-        return Squashed(outputs) if self.layout.box else Listed(outputs, legal)
-
-    def head_in(self, situations: Situations) -> tuple[Head, dict[str, NDArray[Any]]]:
-        """Also the columns that record how it came about."""
-        arrays = situations.features, self.seats(situations.layout)[situations.seat], situations.legal
-        return self.head(*map(torch.from_numpy, arrays)), {}
-
-    def seats(self, layout: Layout) -> NDArray[np.int64]:
-        """Its own seat for each agent of a game, which must be one that it fits."""
-        own = self.layout
-        if layout is not own and (layout.width, layout.moves, layout.box) != (own.width, own.moves, own.box):
-            raise SparringError(f"This network was made for {own.summary()}, and the game has {layout.summary()}.")
-        return np.array([self.seat_of(agent) for agent in layout.agents])
-
-    def seat_of(self, agent: str) -> int:
-        if self.shared and not self.seat_input:
-            return 0
-        if agent not in self.layout.agents:
-            raise SparringError(
-                f"This network has no seat for {agent}. To play any number of agents, train it with seat_input=false."
-            )
-        return self.layout.agents.index(agent)
-
-    @torch.inference_mode()
-    def act_on(self, situations: Situations) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:
-        box, (head, columns) = self.layout.box, self.head_in(situations)
-        draws = rng.uniforms(situations.seeds, 1 + (len(box) if box else 1))
-        quantiles = torch.from_numpy(draws[:, 1:])
-        action, entropy = head.at(quantiles, self.temperature), head.entropy().numpy()
-        if not np.isfinite(entropy).all():
-            raise SparringError("The network gave numbers that are not finite.")
-        if self._random_share:
-            legal, slips = map(torch.from_numpy, (situations.legal, draws[:, :1] < self._random_share))
-            random = 2 * quantiles.float() - 1 if box else Listed(legal * 0.0, legal).at(quantiles, 1.0)
-            action = random.where(slips if box else slips[:, 0], action)
-        columns |= {"logprob": head.log_prob(action).numpy(), "entropy": entropy}
-        return box.stretched(action.numpy()) if box else action.numpy(), columns
-
-    def act(self, requests: Sequence[Request]) -> list[Decision]:
-        situations = situations_of(requests, self.layout, self.seat_of)
-        return decisions(situations, *self.act_on(situations)) if requests else []
-
-    @torch.inference_mode()
-    def probabilities(self, requests: Sequence[Request]) -> list[Sequence[float]] | None:
-        if self.layout.box or not requests:
-            return None if self.layout.box else []
-        head: Any = self.head_in(situations_of(requests, self.layout, self.seat_of))[0]
-        chances = [dict(zip(self.layout.moves, row, strict=True)) for row in head.chances(self.temperature).tolist()]
-        return [
-            [row.get(action, 0.0) for action in r.view.actions or ()] for r, row in zip(requests, chances, strict=True)
-        ]
-
-    @contextmanager
-    def exploring(self, temperature: float, random_share: float = 0.0) -> Iterator[None]:
-        """Inside, it plays at this temperature, and this share of its actions is uniformly random."""
-        usual, self.temperature, self._random_share = self.temperature, temperature, random_share
-        try:
-            yield
-        finally:
-            self.temperature, self._random_share = usual, 0.0
-
-    def start_training(self, seed: int) -> None:
-        if not self.trained:
-            self.module = self.build(torch.Generator().manual_seed(seed))
-
-    def weights(self) -> dict[str, Tensor]:
-        return dict(self.module.named_parameters())
-
-    @contextmanager
-    def learning(self) -> Iterator[None]:
-        usual = torch.get_num_threads()
-        torch.set_num_threads(self.threads)
-        try:
-            yield
-        finally:
-            torch.set_num_threads(usual)
-
-    def score(self, steps: Steps, *, entropy: bool = True) -> Iterator[Scores]:
-        if self.temperature != 1:
-            raise SparringError("This learner needs a network that plays at temperature 1. Set policy.temperature=1.")
-        rows = Rows(steps, self.layout)
-        head = self.head(rows.features, rows.seat, rows.legal)
-        yield Scores(np.arange(len(steps)), head.log_prob(rows.action), head.entropy())
-
-    def follow(self, request: Request, action: Action) -> Decision:
-        return Decision(action)
-
-    def as_table(self) -> dict[str, Any]:
-        settings = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "game"}
-        return {key: value for key, value in settings.items() if value is not None}
-
-    def save(self, folder: Path) -> dict[str, Any]:
-        self.trained = True
-        storage.save(self.module, self.layout, folder)
-        return registry.describe("policy", self) | {"start": "."}

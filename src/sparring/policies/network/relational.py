@@ -1,3 +1,8 @@
+"""The `relational-network` policy: attention over lists of entities.
+
+No weight depends on how many entities there are, and no output on their order.
+"""
+
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, NoReturn, Self, TypeVar, cast
@@ -15,17 +20,19 @@ from sparring.games import rng
 from sparring.games.base import Entities
 from sparring.games.layout import Layout, frozen
 from sparring.policies.base import Decision, Request, Situations
-from sparring.policies.network.heads import Head, Listed
-from sparring.policies.network.layers import Shape, Stack
+from sparring.policies.network.distributions import ActionDistribution, Categorical
+from sparring.policies.network.layers import EnsembleMLP, MLPShape
 from sparring.policies.network.policy import Network, decisions, situations_of
 
-# Layers over lists of entities. No weight depends on how many there are, and no output on their order.
-
-AGENTS = "agents"  # the kind that lists the other agents, in the order of their seats
+AGENTS = "agents"  # the kind that lists the other agents, in the game's order
 Graph = dict[str, Tensor]  # for each kind, [..., count] weights that sum to 1
+T = TypeVar("T")
+_LATENT = 2**32  # a place in an agent's RNG stream that no step reaches
 
 
 class Scene(NamedTuple):
+    """An observation, split into the agent's own features and the entities of each kind."""
+
     own: Tensor  # [..., width]
     kinds: dict[str, Tensor]  # each [..., count, width]
 
@@ -44,12 +51,14 @@ class Scene(NamedTuple):
 
 
 class Attention(nn.Module):
-    """A head for each latent. A linear key times a linear query is one bilinear form, so that is what it keeps."""
+    """Attention over the entities, with a head for each latent. Each key and query are kept as one bilinear form."""
 
-    def __init__(self, entities: Entities, latents: int, draw: torch.Generator) -> None:
+    def __init__(self, entities: Entities, latents: int, generator: torch.Generator) -> None:
         super().__init__()
         own, *self._widths = (width for *_, width in entities)
-        self.forms = nn.Parameter(torch.randn(latents, own + 1, sum(self._widths), generator=draw) / (own + 1) ** 0.5)
+        self.forms = nn.Parameter(
+            torch.randn(latents, own + 1, sum(self._widths), generator=generator) / (own + 1) ** 0.5
+        )
 
     def forward(self, scene: Scene, latent: Tensor) -> Graph:
         """`latent` is broadcast against the scene's rows."""
@@ -59,16 +68,18 @@ class Attention(nn.Module):
 
 
 class Reader(nn.Module):
-    """An agent's own features, its latent, and for each kind the graph's mean of what it makes of the entities."""
+    """Encodes a scene: an agent's own features, its latent, and the graph's weighted mean of each kind's entities."""
 
-    def __init__(self, entities: Entities, latents: int, size: int, draw: torch.Generator) -> None:
+    def __init__(self, entities: Entities, latents: int, size: int, generator: torch.Generator) -> None:
         super().__init__()
         own, *widths = (width for *_, width in entities)
-        self.values = nn.ModuleList(Stack(own + width, size, Shape(()), draw, gain=3.0) for width in widths)
-        self.width, self._marks = own + latents + size * len(widths), torch.eye(latents)
+        self.values = nn.ModuleList(
+            EnsembleMLP(own + width, size, MLPShape(()), generator, gain=3.0) for width in widths
+        )
+        self.width, self._one_hot = own + latents + size * len(widths), torch.eye(latents)
 
     def forward(self, scene: Scene, graph: Graph, latent: Tensor) -> Tensor:
-        parts = [scene.own, self._marks[latent]]
+        parts = [scene.own, self._one_hot[latent]]
         for value, (kind, x) in zip(self.values, scene.kinds.items(), strict=True):
             parts.append(pooled(graph[kind], through(value, [scene.own[..., None, :], x]).relu()))
         return side_by_side(parts)
@@ -77,15 +88,17 @@ class Reader(nn.Module):
 class Relations(nn.Module):
     """The three parts of MRA's policy: `prior` is psi, `attention` phi, and `reader` with `actor` theta."""
 
-    def __init__(self, entities: Entities, moves: int, latents: int, shape: Shape, draw: torch.Generator) -> None:
+    def __init__(
+        self, entities: Entities, actions: int, latents: int, shape: MLPShape, generator: torch.Generator
+    ) -> None:
         super().__init__()
-        self.prior = Stack(1, latents, Shape((32,), "tanh"), draw, gain=0.01)
-        self.attention = Attention(entities, latents, draw)
-        self.reader = Reader(entities, latents, shape.hidden[0], draw)
-        self.actor = Stack(self.reader.width, moves, shape, draw, gain=0.01)
+        self.prior = EnsembleMLP(1, latents, MLPShape((32,), "tanh"), generator, gain=0.01)
+        self.attention = Attention(entities, latents, generator)
+        self.reader = Reader(entities, latents, shape.hidden[0], generator)
+        self.actor = EnsembleMLP(self.reader.width, actions, shape, generator, gain=0.01)
 
-    def chances(self, players: int) -> Tensor:
-        """Of each latent. The input is centred on 3 agents, and stays bounded however many there are."""
+    def latent_probs(self, players: int) -> Tensor:
+        """The probability of each latent. The input is centred on 3 agents, and stays bounded for any number."""
         return (self.prior(torch.tensor([[6 / players - 2]]))[0, 0] / 4).softmax(-1)
 
     def forward(self, scene: Scene, graph: Graph, latent: Tensor) -> Tensor:
@@ -108,15 +121,11 @@ def through(stack: nn.Module, parts: Sequence[Tensor]) -> Tensor:
     return stack(inputs.flatten(0, -2))[0].unflatten(0, inputs.shape[:-1])
 
 
-T = TypeVar("T")
-_LATENT = 2**32  # a place in an agent's stream of luck that no step reaches
-
-
 @dataclass(config=registry.STRICT, eq=False, kw_only=True)
 class RelationalNetwork(Network):
     """A network over a view's entities, for any number of agents. The learner `mra` trains it.
 
-    Each agent draws a latent once per episode, with chances that depend on the number of agents. The latent picks
+    Each agent draws a latent once per episode, with probabilities that depend on the number of agents. It picks
     the attention head that weighs the entities of each kind, and is an input too. Its rows get the column `latent`.
 
     Attributes:
@@ -134,18 +143,19 @@ class RelationalNetwork(Network):
     def relations(self) -> Relations:
         return cast(Relations, self.module)
 
-    def build(self, draw: torch.Generator) -> nn.Module:
+    def build(self, generator: torch.Generator) -> nn.Module:
         if self.latent is not None and self.latent >= self.latents:
             raise SparringError(f"There is no latent {self.latent}. This network has 0 to {self.latents - 1}.")
         self.check(self.layout)
-        return Relations(self.layout.entities, len(self.layout.moves), self.latents, self.shape, draw)
+        return Relations(self.layout.entities, len(self.layout.moves), self.latents, self.shape, generator)
 
     def check(self, layout: Layout) -> None:
         """Refuse a game that differs from its own in more than how many entities there are."""
         if layout.box:
-            raise SparringError("relational-network needs listed moves, and these are continuous.")
+            raise SparringError("relational-network needs listed actions, and these are continuous.")
         _check_entities(layout.entities, min(layout.widths.values()))
-        if (theirs := _summary(layout)) != (own := _summary(self.layout)):
+        own, theirs = _summary(self.layout), _summary(layout)
+        if theirs != own:
             raise SparringError(f"This network was made for {own}, and the game has {theirs}.")
 
     def seats(self, layout: Layout) -> NDArray[np.int64]:
@@ -153,16 +163,16 @@ class RelationalNetwork(Network):
         return np.zeros(len(layout.agents), np.int64)
 
     def prior(self, players: int) -> Tensor:
-        """The chance of each latent."""
-        return self.relations.chances(players) if self.latent is None else torch.eye(self.latents)[self.latent]
+        """The probability of each latent."""
+        return self.relations.latent_probs(players) if self.latent is None else torch.eye(self.latents)[self.latent]
 
-    def head_for(self, scene: Scene, latent: Tensor, legal: Tensor) -> Listed:
-        return Listed(self.relations(scene, self.relations.attention(scene, latent), latent), legal)
+    def head_for(self, scene: Scene, latent: Tensor, legal: Tensor) -> Categorical:
+        return Categorical(self.relations(scene, self.relations.attention(scene, latent), latent), legal)
 
     def head(self, features: Tensor, seat: Tensor, legal: Tensor) -> NoReturn:
         raise SparringError("Only mra can train relational-network. Set learner=mra, or policy=network.")
 
-    def head_in(self, situations: Situations) -> tuple[Head, dict[str, NDArray[Any]]]:
+    def head_in(self, situations: Situations) -> tuple[ActionDistribution, dict[str, NDArray[Any]]]:
         scene, legal = self._seen(situations)
         latent = self._drawn(situations, scene)
         return self.head_for(scene, latent, legal), {"latent": latent.numpy()}
@@ -177,13 +187,13 @@ class RelationalNetwork(Network):
     @torch.inference_mode()
     def _mixed(self, requests: Sequence[Request], situations: Situations) -> list[Sequence[float]]:
         scene, legal = self._seen(situations)
-        each = self.head_for(scene, torch.arange(self.latents)[:, None], legal).chances(self.temperature)
+        each = self.head_for(scene, torch.arange(self.latents)[:, None], legal).probs(self.temperature)
         first = torch.tensor([[request.memory is None] for request in requests])
         weights = self.prior(scene.players).where(first, torch.eye(self.latents)[self._drawn(situations, scene)])
         mixed = nn.functional.normalize((weights.T[..., None] * each).sum(0), 1)
-        chances = [dict(zip(self.layout.moves, row, strict=True)) for row in mixed.tolist()]
+        probs = [dict(zip(self.layout.moves, row, strict=True)) for row in mixed.tolist()]
         return [
-            [row.get(action, 0.0) for action in r.view.actions or ()] for r, row in zip(requests, chances, strict=True)
+            [row.get(action, 0.0) for action in r.view.actions or ()] for r, row in zip(requests, probs, strict=True)
         ]
 
     def _seen(self, situations: Situations) -> tuple[Scene, Tensor]:
@@ -201,10 +211,8 @@ class RelationalNetwork(Network):
         for row, request in enumerate(requests):
             rows[len(request.view.features), frozen(request.view.entities)].append(row)
         for (width, entities), own in rows.items():
-            alike, layout = (
-                [requests[row] for row in own],
-                Layout({"": width}, {"": self.layout.moves}, entities=entities),
-            )
+            alike = [requests[row] for row in own]
+            layout = Layout({"": width}, {"": self.layout.moves}, entities=entities)
             self.check(layout)
             answers |= zip(own, answer(alike, situations_of(alike, layout, self.seat_of)), strict=True)
         return [answers[row] for row in range(len(requests))]
@@ -222,10 +230,11 @@ def _check_entities(entities: Entities, width: int) -> None:
             f"The entities {entities} must start with the one agent itself, list the others as {AGENTS!r}, name "
             "each kind once, and have no negative size."
         )
-    if (needed := np.dot(counts, widths)) > width:
+    needed = np.dot(counts, widths)
+    if needed > width:
         raise SparringError(f"The entities {entities} take {needed} features, and the game has {width}.")
 
 
 def _summary(layout: Layout) -> str:
     kinds = ", ".join(f"{kind} ({width} features)" for kind, _, width in layout.entities)
-    return f"the entities {kinds} and the moves {', '.join(layout.moves)}"
+    return f"the entities {kinds} and the actions {', '.join(layout.moves)}"

@@ -1,5 +1,6 @@
-"""From a step table to tensors. Whatever does not fit the game is refused, and its row is named."""
+"""Encodes a step table as a network's tensors. Whatever does not fit the game is refused, and its row is named."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -20,8 +21,15 @@ from sparring.tables.table import Ints
 _SLACK = 1e-4  # a share of the box, for actions that were rounded when they were saved
 
 
-class Rows:
-    """Each tensor has the table's rows on its first axis."""
+def refuse_rows(steps: Steps, faulty: Any, fault: Callable[[int], str]) -> None:
+    """Raise an error for the first row that the mask `faulty` marks, if any. `fault` says what is wrong with it."""
+    if faulty.any():
+        row = int(np.argmax(np.asarray(faulty)))
+        raise row_error(steps, row, fault(row))
+
+
+class EncodedRows:
+    """A step table's columns as tensors, each made on first use. Each has the table's rows on its first axis."""
 
     def __init__(self, steps: Steps, layout: Layout) -> None:
         self.steps, self.layout = steps, layout
@@ -33,9 +41,9 @@ class Rows:
             if len(agents) > 1:
                 raise SparringError(f"There is no column 'agent', and the game has {listed(agents)}. Name one.")
             return torch.zeros(len(self.steps), dtype=torch.int64)
-        seats = _places(names := as_names(self.steps.arrow["agent"]), agents)
-        for row in np.flatnonzero(seats < 0):
-            raise row_error(self.steps, row, f"has the agent {names[row].as_py()!r}. The game has {listed(agents)}.")
+        names = as_names(self.steps.arrow["agent"])
+        seats = _places(names, agents)
+        self._refuse(seats < 0, lambda row: f"has the agent {names[row].as_py()!r}. The game has {listed(agents)}.")
         return torch.from_numpy(seats)
 
     @cached_property
@@ -45,7 +53,8 @@ class Rows:
                 "A network needs the column 'features', with a list of numbers in each row. `sparring play` writes it; "
                 "for a column of your own, add --column features=NAME."
             )
-        return self.vectors("features", required=True)[0]
+        features, _ = self.vectors("features", required=True)
+        return features
 
     @cached_property
     def legal(self) -> Tensor:
@@ -57,39 +66,48 @@ class Rows:
         require_actions(self.steps)
         if self.layout.box:
             return self._points(self.layout.box)
-        places = self._moves(names := as_names(self.steps.arrow["action"]), np.arange(len(self.steps)), "the action")
-        for row in np.flatnonzero(~self.legal.numpy()[np.arange(len(places)), places]):
-            raise row_error(self.steps, row, f"has the action {names[row].as_py()!r}, which is not legal there.")
+        names, rows = as_names(self.steps.arrow["action"]), np.arange(len(self.steps))
+        places = self._action_places(names, rows, "the action")
+        illegal = ~self.legal.numpy()[rows, places]
+        self._refuse(illegal, lambda row: f"has the action {names[row].as_py()!r}, which is not legal there.")
         return torch.from_numpy(places)
 
     def vectors(self, name: str, *, required: bool = False) -> tuple[Tensor, NDArray[np.bool_]]:
         """Features or global features, padded with zeros, and which rows have them."""
-        layout, widths = self.layout, np.array([*self.layout.widths.values()])[self.seat.numpy()]
-        widths, width = (
-            (widths * 0 + layout.global_width, layout.global_width) if "global" in name else (widths, layout.width)
-        )
+        if "global" in name:
+            width = self.layout.global_width
+            widths = np.full(len(self.seat), width)
+        else:
+            width = self.layout.width
+            widths = np.array([*self.layout.widths.values()])[self.seat.numpy()]
         if not width or name not in self.steps:
             return torch.zeros(len(widths), width), np.full(len(widths), not width)
         return self._numbers(name, self.steps.arrow[name], widths, width, required=required)
 
     def mask(self, name: str) -> Tensor:
-        """A row that lists no legal actions allows all that its agent has."""
+        """[rows, actions] which are legal. A row that lists none allows all that its agent has."""
         legal = self.layout.allowed[self.seat.numpy()]
-        if self.layout.moves and name in self.steps and (column := self.steps.arrow[name]).null_count < len(column):
-            lists = self._lists(name, column)
+        if self.layout.moves and name in self.steps and self.steps.arrow[name].null_count < len(self.steps):
+            lists = self._lists(name, self.steps.arrow[name])
             owners = pc.list_parent_indices(lists).to_numpy()
             legal[owners] = False
-            legal[owners, self._moves(as_names(pc.list_flatten(lists)), owners, f"in {name!r} the move")] = True
+            places = self._action_places(as_names(pc.list_flatten(lists)), owners, f"in {name!r} the action")
+            legal[owners, places] = True
         return torch.from_numpy(legal)
 
-    def _moves(self, names: Any, owners: Ints, what: str) -> Ints:
+    def _refuse(self, faulty: Any, fault: Callable[[int], str]) -> None:
+        refuse_rows(self.steps, faulty, fault)
+
+    def _action_places(self, names: Any, owners: Ints, what: str) -> Ints:
+        """Each name's index among the layout's actions. `owners` has the row that each is from."""
         layout, places = self.layout, _places(names, self.layout.moves)
         if layout.numbered and (places < 0).any() and not any(action.isdecimal() for action in layout.moves):
             for seat, menu in enumerate(layout.menus.values()):
                 number = _places(names, [*map(str, range(len(menu)))])
                 meant = (number >= 0) & (self.seat.numpy()[owners] == seat)
                 places[meant] = np.array([layout.places[action] for action in menu])[number[meant]]
-        for index in np.flatnonzero(places < 0):
+        if (places < 0).any():
+            index = np.argmax(places < 0)
             known = f"The game has {listed(layout.moves, 12)}. If it has more, give it the list of all as `moves`."
             raise row_error(self.steps, owners[index], f"has {what} {names[index].as_py()!r}. {known}")
         return places
@@ -98,30 +116,31 @@ class Rows:
         column, sizes = self.steps.arrow["action"], np.full(len(self.steps), len(box))
         if not pa.types.is_nested(column.type):  # single numbers, or lists that are written out
             wide, actions = Box([-1e38] * len(box), [1e38] * len(box)), column.to_pylist()
-            column = pa.array(points := [wide.read(action) for action in actions], pa.list_(pa.float64()))
-            for row in np.flatnonzero([point is None for point in points]):
-                raise row_error(self.steps, row, f"has the action {actions[row]!r}. The game takes {box}.")
+            points = [wide.read(action) for action in actions]
+            unread = np.array([point is None for point in points])
+            self._refuse(unread, lambda row: f"has the action {actions[row]!r}. The game takes {box}.")
+            column = pa.array(points, pa.list_(pa.float64()))
         low, high = torch.tensor(box.low), torch.tensor(box.high)
-        inside = (self._numbers("action", column, sizes, len(box), required=True)[0] - low) / (high - low) * 2 - 1
-        for row in np.flatnonzero(inside.abs().amax(1) > 1 + _SLACK):
-            raise row_error(self.steps, row, f"has the action {column[row].as_py()}. The game takes {box}.")
-        return inside.clamp(-1, 1)
+        numbers, _ = self._numbers("action", column, sizes, len(box), required=True)
+        scaled = (numbers - low) / (high - low) * 2 - 1
+        outside = scaled.abs().amax(1) > 1 + _SLACK
+        self._refuse(outside, lambda row: f"has the action {column[row].as_py()}. The game takes {box}.")
+        return scaled.clamp(-1, 1)
 
     def _numbers(
         self, name: str, column: Any, sizes: Ints, width: int, *, required: bool
     ) -> tuple[Tensor, NDArray[np.bool_]]:
         lists = self._lists(name, column)
         counts = pc.list_value_length(lists).fill_null(0).to_numpy()
-        for row in np.flatnonzero((counts != sizes) & ((counts > 0) | required)):
-            raise row_error(self.steps, row, f"has {counts[row]} numbers in {name!r}, and the game has {sizes[row]}.")
+        misfit = (counts != sizes) & ((counts > 0) | required)
+        self._refuse(misfit, lambda row: f"has {counts[row]} numbers in {name!r}, and the game has {sizes[row]}.")
         padded = np.zeros((len(counts), width), np.float32)
         try:
             numbers = pc.list_flatten(lists).cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False)
         except pa.ArrowException as error:
             raise SparringError(f"The column {name!r} must hold flat lists of numbers: {error}.") from error
         padded[np.arange(width) < counts[:, None]] = numbers
-        for row in np.flatnonzero(~np.isfinite(padded).all(1)):
-            raise row_error(self.steps, row, f"has a value in {name!r} that is not a finite number.")
+        self._refuse(~np.isfinite(padded).all(1), lambda row: f"has a value in {name!r} that is not a finite number.")
         return torch.from_numpy(padded), counts > 0
 
     def _lists(self, name: str, column: Any) -> Any:
@@ -142,8 +161,9 @@ def as_names(column: Any) -> Any:
 
 
 def _places(names: Any, known: Any) -> Ints:
-    """-1 for an unknown name. A spreadsheet or a frame may have made 1.0 of the name 1."""
+    """Each name's index in `known`, or -1. A spreadsheet or a frame may have made 1.0 of the name 1."""
     options, whole = pa.array([name.strip() for name in known], pa.string()), r"^(-?\d+)\.0+$"
-    if (places := pc.index_in(names, options)).null_count:
+    places = pc.index_in(names, options)
+    if places.null_count:
         places = pc.coalesce(places, pc.index_in(pc.replace_substring_regex(names, whole, r"\1"), options))
     return places.fill_null(-1).to_numpy().astype(np.int64)

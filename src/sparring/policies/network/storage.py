@@ -1,4 +1,4 @@
-"""A network in a checkpoint."""
+"""Saves a network's layout and weights in a checkpoint, and loads them."""
 
 from pathlib import Path
 
@@ -28,7 +28,8 @@ def save_weights(module: nn.Module, folder: Path) -> None:
 
 
 def read_layout(folder: Path) -> Layout:
-    check_version(folder / _LAYOUT, saved := read_json(folder / _LAYOUT), VERSION)
+    saved = read_json(folder / _LAYOUT)
+    check_version(folder / _LAYOUT, saved, VERSION)
     return Layout.from_table(saved["layout"])
 
 

@@ -17,7 +17,7 @@ from sparring.games.base import Action
 from sparring.games.layout import Layout
 from sparring.policies import Request
 from sparring.policies.network import storage
-from sparring.policies.network.layers import Seated, Shape
+from sparring.policies.network.layers import AgentMLP, MLPShape
 from sparring.steer.scorer import Query
 from sparring.tables import Steps
 from sparring.tables.table import Floats
@@ -77,7 +77,7 @@ class HeadRegressor:
     """Small networks over the numbers that an encoder gives for each agent, standardised by the first examples."""
 
     def __init__(self, encoder: Encoder, hidden: tuple[int, ...], heads: int, start: Path | None) -> None:
-        self._encoder, self._shape, self._heads, self._width = encoder, Shape(hidden), heads, 0
+        self._encoder, self._shape, self._heads, self._width = encoder, MLPShape(hidden), heads, 0
         self.module: _Layers | None = None
         if start:
             saved = read_json(start / _FILE)
@@ -117,7 +117,7 @@ class HeadRegressor:
         return torch.from_numpy(np.stack(rows))
 
 
-class _Layers(Seated):
+class _Layers(AgentMLP):
     def forward(self, inputs: Tensor) -> Tensor:  # type: ignore[override]
         return super().forward(inputs, inputs.new_zeros(len(inputs)))[..., 0]
 

@@ -1,4 +1,4 @@
-"""Any policy's rows, as if the policy in training had made the same actions."""
+"""Teacher forcing: another policy's rows, as if the policy in training had taken the same actions."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -10,16 +10,15 @@ import torch
 from torch import Tensor
 
 from sparring.core.errors import SparringError
-from sparring.credit.chain import Chain
 from sparring.credit.tokens import token_counts
 from sparring.games import Game, View
 from sparring.games.base import players_of
 from sparring.learn.algorithms.base import LearnerContext
-from sparring.learn.algorithms.common.network_learner import check_agents, taught_layout
-from sparring.learn.algorithms.common.views import Row, Views, is_recorded
+from sparring.learn.algorithms.common.decisions import ACTS_AFTER_THE_END, Row, Views, is_recorded, trajectory_rows
+from sparring.learn.algorithms.common.network_learner import check_agents, training_layout
 from sparring.learn.model import MicroBatch, TrainableModel
 from sparring.learn.transitions import Trajectories
-from sparring.policies.base import HasLogits, Request, Trainable
+from sparring.policies.base import HasLogits, PolicyInfo, Request, Trainable
 from sparring.policies.network.policy import Network
 from sparring.tables import Steps
 from sparring.tables.steps import row_error
@@ -29,27 +28,27 @@ _SCORED = ("observation", "action", "legal", "prompt_tokens", "tokens", "forced_
 _SHOWN = ("view", "messages", "prompt_tokens", "action", "response")
 
 
-def repeated(policy: HasLogits, steps: Steps, games: Sequence[Game]) -> Steps:
+def teacher_forced(policy: HasLogits, steps: Steps, games: Sequence[Game]) -> Steps:
     """The rows that the policy can score, trajectory by trajectory. Each of those is an `episode`.
 
     A `blank` row, which is `invalid` too, stands only for its state: the one after a truncated row, where the table
     has it, or one in which an action was made that the policy cannot make.
     """
-    chain, repeater, own = Chain.of(steps), _Repeater(policy, steps, games), []
-    for number, rows in enumerate(np.split(chain.order, np.flatnonzero(chain.last[chain.order])[:-1] + 1)):
-        own += [row | {"episode": number} for row in repeater.along(rows)]
+    forcing, own = _TeacherForcing(policy, steps, games), []
+    for number, rows in enumerate(trajectory_rows(steps)):
+        own += [row | {"episode": number} for row in forcing.along(rows)]
     if not own:
-        raise SparringError("Every move in the data is invalid. There is nothing to learn from.")
+        raise SparringError("Every action in the data is invalid. There is nothing to learn from.")
     return Steps(own)
 
 
-class _Repeater:
+class _TeacherForcing:
     def __init__(self, policy: HasLogits, steps: Steps, games: Sequence[Game]) -> None:
         self._policy, self._steps, self._views, self._agent = policy, steps, Views(games), players_of(games[0])[0]
         self._invalid, self._cut = steps.flag("invalid"), steps.cut_off()
         self._ended = steps.flag("terminated") if "terminated" in steps else ~self._cut
 
-    def along(self, places: Any) -> Iterator[dict[str, Any]]:
+    def along(self, places: Ints) -> Iterator[dict[str, Any]]:
         rows = self._steps.arrow.take(places).to_pylist()
         if len(rows) == 1 and self._invalid[places[0]] and not any(rows[0].get(name) for name in _SHOWN):
             return  # the context was full before the first action
@@ -60,7 +59,7 @@ class _Repeater:
             last = place == places[-1]
             try:
                 if not last and (row.get("terminated") or self._cut[place]):
-                    raise SparringError("ends its episode, but its agent moves again. Give each its own number.")
+                    raise SparringError(ACTS_AFTER_THE_END)
                 view = self._views.of(row, view) if view or place == places[0] else None  # a chat can have no gaps
                 own, memory = self._repeat(view, row, memory)
             except SparringError as error:
@@ -68,14 +67,15 @@ class _Repeater:
             yield own | {"reward": float(row["reward"]), "terminated": bool(last and self._ended[place])}
         if not self._ended[places[-1]]:
             with suppress(SparringError):  # what came next is then not known
-                yield self._sequel(rows[-1], view, memory) | {"reward": 0.0, "terminated": False}
+                yield self._next_state(rows[-1], view, memory) | {"reward": 0.0, "terminated": False}
 
-    def _sequel(self, row: Row, view: View | None, memory: Any) -> dict[str, Any]:
+    def _next_state(self, row: Row, view: View | None, memory: Any) -> dict[str, Any]:
         after = {name: row.get(f"next_{name}") for name in ("observation", "legal", "prompt_tokens")}
         following = view and self._views.of(row, view, "next_")
         if (view.actions if view else row.get("legal")) and not (following.actions if following else after["legal"]):
-            raise SparringError("does not say which moves were legal next.")
-        return self._repeat(following, after | {"agent": row["agent"], "invalid": True}, memory)[0]
+            raise SparringError("does not say which actions were legal next.")
+        own, _ = self._repeat(following, after | {"agent": row["agent"], "invalid": True}, memory)
+        return own
 
     def _repeat(self, view: View | None, row: Row, memory: Any) -> tuple[dict[str, Any], Any]:
         request = Request(view=view, agent=row["agent"], memory=memory) if view else None
@@ -89,20 +89,17 @@ class _Repeater:
         return own | {"agent": row["agent"], "invalid": row["invalid"]}, decision.memory
 
 
-# The valid actions of a step table, in the form in which a policy scores them.
-
-
-class Encoded:
-    """For a network, which is so quick that reading a table at every step would be most of the work.
+class NetworkDemonstrations:
+    """A table's valid actions as tensors. A network is so quick that reading the table would be most of a step.
 
     Attributes:
         sizes: At how many positions of each row the policy has a say.
     """
 
     def __init__(self, policy: Network, steps: Steps, context: LearnerContext) -> None:
-        trajectories = check_agents(Trajectories(steps, taught_layout(policy, context), 1.0), context)
+        trajectories = check_agents(Trajectories(steps, training_layout(policy, context), 1.0), context)
         rows = trajectories.rows.take(_valid_rows(trajectories.steps))
-        self._policy, self._columns, self.sizes = policy, (*rows.now, rows.action), np.ones(len(rows), np.int64)
+        self._policy, self._columns, self.sizes = policy, (*rows.inputs, rows.action), np.ones(len(rows), np.int64)
 
     def backward(self, model: TrainableModel, rows: Ints, divisor: int) -> float:
         """Add the gradient of minus these rows' total log-probability, over `divisor`. Returns that loss."""
@@ -119,11 +116,11 @@ class Encoded:
         return self._policy.head(*inputs).log_prob(action)
 
 
-class Repeated:
-    """The same for a language model or a table."""
+class TokenDemonstrations:
+    """A table's valid actions as the teacher-forced rows of a language model or a table, with the same methods."""
 
     def __init__(self, policy: HasLogits, steps: Steps, context: LearnerContext) -> None:
-        own = repeated(policy, steps, context.games)
+        own = teacher_forced(policy, steps, context.games)
         self._steps = own.take(_valid_rows(own))
         _report_long_replies(policy, self._steps)
         owners = np.repeat(np.arange(len(self._steps)), token_counts(self._steps))
@@ -146,18 +143,21 @@ def nll_backward(model: TrainableModel, steps: Steps, divisor: int) -> float:
     return model.forward_backward(steps, nll).metrics["loss"]
 
 
-def demonstrations(policy: Trainable, steps: Steps, context: LearnerContext) -> Encoded | Repeated:
+def demonstrations(
+    policy: Trainable, steps: Steps, context: LearnerContext
+) -> NetworkDemonstrations | TokenDemonstrations:
     if isinstance(policy, Network):
-        return Encoded(policy, steps, context)
+        return NetworkDemonstrations(policy, steps, context)
     if isinstance(policy, HasLogits):
-        return Repeated(policy, steps, context)
+        return TokenDemonstrations(policy, steps, context)
     raise SparringError("Only hf:NAME, network and trainable-table learn from data.")
 
 
 def _report_long_replies(policy: HasLogits, steps: Steps) -> None:
-    """A model that has learnt them would be cut off, which is an invalid action."""
-    lengths, limit = token_counts(steps), getattr(policy, "max_new_tokens", None)
-    if limit and (count := int((lengths > limit).sum())):
+    """Warn of replies past `max_new_tokens`. A model that has learnt them would be cut off, and so invalid."""
+    lengths, limit = token_counts(steps), PolicyInfo(policy).max_new_tokens
+    count = int((lengths > limit).sum()) if limit else 0
+    if count:
         logging.getLogger(__name__).warning(
             f"{count:,} of {len(lengths):,} replies are longer than the {limit} tokens that this model may write in "
             f"play. Set policy.max_new_tokens={lengths.max()}."
@@ -165,6 +165,9 @@ def _report_long_replies(policy: HasLogits, steps: Steps) -> None:
 
 
 def _valid_rows(steps: Steps) -> Ints:
-    if not len(rows := np.flatnonzero(~steps.flag("invalid"))):
-        raise SparringError("Every move in the data, or in its held-out part, is invalid. There is nothing to imitate.")
+    rows = np.flatnonzero(~steps.flag("invalid"))
+    if not len(rows):
+        raise SparringError(
+            "Every action in the data, or in its held-out part, is invalid. There is nothing to imitate."
+        )
     return rows

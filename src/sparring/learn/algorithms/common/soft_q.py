@@ -1,4 +1,4 @@
-"""Learners that read a policy's logits as Q-values, and their logsumexp as the value of a state."""
+"""Soft Q-learning on tokens: a policy's logits are Q-values, and their logsumexp is the value of a state."""
 
 from abc import abstractmethod
 from typing import ClassVar, NamedTuple
@@ -9,46 +9,51 @@ from pydantic import NonNegativeInt, PositiveFloat
 from torch import Tensor
 
 from sparring.core.errors import SparringError
+from sparring.credit.estimator import Fraction
 from sparring.credit.tokens import token_counts
 from sparring.learn.algorithms.base import LearnerContext, configurable
-from sparring.learn.algorithms.common.demonstrations import repeated
-from sparring.learn.algorithms.common.from_data import FromData
-from sparring.learn.algorithms.common.network_learner import Fraction
+from sparring.learn.algorithms.common.demonstrations import teacher_forced
+from sparring.learn.algorithms.common.minibatch_learner import MinibatchLearner
 from sparring.learn.model import MicroBatch
-from sparring.learn.optim import diverged
+from sparring.learn.optim import check_values
 from sparring.policies.base import HasLogits
 from sparring.tables import Steps
 from sparring.tables.table import Ints, sum_by
 
 
-class Path(NamedTuple):
+class TokenPath(NamedTuple):
     """The positions at which the policy has a say, along whole trajectories. Only here is bootstrapping decided.
 
     Attributes:
         place: Where each is among those of all the data.
-        moved: Its token is to be learnt from. Any other position only lends its value to the one before.
-        known: So is what came of it.
+        trained: Its token is to be learnt from. Any other position only lends its value to the one before.
+        known: It is `trained`, and the data says what came of it.
         reward: All that came before the next position.
         discount: What the next position's value is multiplied by. 0 after termination, and where it is not known.
     """
 
     place: Tensor
-    moved: Tensor
+    trained: Tensor
     known: Tensor
     reward: Tensor
     discount: Tensor
 
     @classmethod
-    def of(cls, steps: Steps, row: Ints, counts: np.ndarray, gamma: float) -> "Path":
+    def of(cls, steps: Steps, row: Ints, counts: np.ndarray, gamma: float) -> "TokenPath":
         """`row` has each position's row in `steps`, and `counts` says which rows are to be learnt from."""
         episode = steps["episode"]
         goes_on = np.diff(episode[row], append=-1) == 0
         ended = sum_by(episode, steps.flag("terminated") & counts)[episode[row]] > 0
-        latest = np.searchsorted(row, np.arange(len(steps)), "right") - 1  # a forced move's reward goes back to it
+        latest = np.searchsorted(row, np.arange(len(steps)), "right") - 1  # a forced action's reward goes back
         paid = counts & (latest >= 0) & (episode[row[latest]] == episode)
-        reward, moved = sum_by(latest[paid], steps["reward"][paid], len(row)), counts[row]
-        columns = np.arange(len(row)), moved, moved & (goes_on | ended), reward, float(gamma) * (moved & goes_on)
-        return cls(*map(torch.from_numpy, columns))
+        trained = counts[row]
+        return cls(
+            place=torch.arange(len(row)),
+            trained=torch.from_numpy(trained),
+            known=torch.from_numpy(trained & (goes_on | ended)),
+            reward=torch.from_numpy(sum_by(latest[paid], steps["reward"][paid], len(row))),
+            discount=torch.from_numpy(np.where(trained & goes_on, float(gamma), 0.0)),
+        )
 
     def following(self, values: Tensor) -> Tensor:
         """The discounted value at the next position."""
@@ -56,8 +61,10 @@ class Path(NamedTuple):
 
 
 @configurable
-class SoftQ(FromData):
-    """A subclass says what its `loss` is. An example is one agent's whole episode.
+class SoftQ(MinibatchLearner):
+    """Base class of the soft Q-learners. A subclass says what its `loss` is.
+
+    An example is one agent's whole episode.
 
     Attributes:
         gamma: The discount for each token at which the policy has a say.
@@ -71,31 +78,31 @@ class SoftQ(FromData):
     max_value: PositiveFloat = 1e6
 
     @abstractmethod
-    def loss(self, path: Path, logprob: Tensor, value: Tensor) -> dict[str, Tensor]:
+    def loss(self, path: TokenPath, logprob: Tensor, value: Tensor) -> dict[str, Tensor]:
         """Metrics, of which one is the `loss`."""
 
     def read(self, steps: Steps, context: LearnerContext) -> int:
         if not isinstance(self.policy, HasLogits):
             raise SparringError(f"The learner {self.name} trains a language model or a trainable-table.")
-        self._steps = own = repeated(self.policy, steps, context.games)
-        self._owner, self._open = np.repeat(np.arange(len(own)), token_counts(own)), self.policy.open_positions(own)
-        row, counts, count = self._owner[self._open], ~own.flag(self.left_out), int(own["episode"][-1]) + 1
+        self._steps = own = teacher_forced(self.policy, steps, context.games)
+        self._open = self.policy.open_positions(own)
+        owner = np.repeat(np.arange(len(own)), token_counts(own))  # each position's row
+        row, counts, episode = owner[self._open], ~own.flag(self.left_out), own["episode"]
+        count = int(episode[-1]) + 1
         if not counts[row].any():
-            raise SparringError("Every move in the data is invalid or forced. There is nothing to learn from.")
-        self.path = Path.of(own, row, counts, self.gamma)
+            raise SparringError("Every action in the data is invalid or forced. There is nothing to learn from.")
+        self.path = TokenPath.of(own, row, counts, self.gamma)
         # Where each trajectory starts among the rows, all positions and the open ones.
-        episode = own["episode"]
-        self._starts = [np.searchsorted(x, np.arange(count + 1)) for x in (episode, episode[self._owner], episode[row])]
+        self._starts = [np.searchsorted(x, np.arange(count + 1)) for x in (episode, episode[owner], episode[row])]
         return count
 
     def backward(self, examples: Ints) -> dict[str, float]:
-        """A residual joins positions of different passes. So one round finds the scores, and another their gradient."""
+        """A residual spans micro-batches. So one pass finds the scores, and another backpropagates their gradient."""
         steps, is_open, places = self._taken(examples)
         scores = self._scores(steps).requires_grad_()
         logprob, value = scores[:, torch.from_numpy(is_open)]
-        if not (size := value.detach().abs().max().item() if len(value) else 0.0) <= self.max_value:
-            raise diverged(f"a value has reached {size:.3g}, past learner.max_value")
-        metrics = self.loss(Path(*(column[places] for column in self.path)), logprob, value)
+        check_values(value, self.max_value)
+        metrics = self.loss(TokenPath(*(column[places] for column in self.path)), logprob, value)
         (grad_outputs,) = torch.autograd.grad(metrics["loss"], scores)
 
         def surrogate(batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:

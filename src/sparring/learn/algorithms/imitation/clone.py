@@ -1,7 +1,9 @@
+"""Behaviour cloning, which for a language model is supervised fine-tuning (SFT)."""
+
 from sparring.core.errors import SparringError
 from sparring.learn.algorithms.base import LearnerContext, configurable
 from sparring.learn.algorithms.common.demonstrations import demonstrations
-from sparring.learn.algorithms.common.from_data import FromData
+from sparring.learn.algorithms.common.minibatch_learner import MinibatchLearner
 from sparring.learn.sources.warm_start import report_failures, report_left_out, returns_of
 from sparring.policies.base import Trainable
 from sparring.tables import Steps
@@ -9,8 +11,8 @@ from sparring.tables.table import Ints, sum_by
 
 
 @configurable
-class Clone(FromData):
-    """Behaviour cloning: makes the actions in the data likelier, for a network, a language model or a table.
+class Clone(MinibatchLearner):
+    """Behaviour cloning (SFT): makes the actions in the data likelier, for a network, a language model or a table.
 
         loss = mean of -logprob + l2 * sum(weights^2)
 
@@ -49,7 +51,7 @@ class Clone(FromData):
 
 
 def _reaching(steps: Steps, min_return: float, noun: str) -> Steps:
-    """Episodes stay whole: where only some agents fell short, their rows stay as invalid actions."""
+    """The episodes in which an agent reaches `min_return`. The rows of those that fell short are marked invalid."""
     returns, episode = returns_of(steps), steps.ids("group", "episode")
     reached = (returns >= min_return)[steps.trajectories()]
     if not reached.any():

@@ -1,3 +1,5 @@
+"""Maximum-likelihood inverse RL through an exact equilibrium solver."""
+
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, ClassVar
@@ -8,14 +10,14 @@ from pydantic import Field, PositiveFloat
 from sparring.core.errors import SparringError
 from sparring.games import ArrayGame
 from sparring.games.array_game import Array
-from sparring.games.base import name_of
-from sparring.games.tabular_model import Model, Unsolved, places_in
+from sparring.games.base import GameInfo, name_of
+from sparring.games.tabular_model import TabularModel, Unsolved, places_in
 from sparring.learn.algorithms.base import Learner, LearnerContext, Metrics, configurable
 from sparring.learn.algorithms.imitation.recovered import Recovered, reward_table
 from sparring.learn.transitions import Trajectories
+from sparring.policies.network.rows import refuse_rows
 from sparring.policies.tabular import TrainableTable
 from sparring.tables import Steps
-from sparring.tables.steps import row_error
 
 _NUDGE, _HALVINGS = 3e-3, 6
 _SETTLED = 1e-3  # a step that promises less log-likelihood than this is not taken
@@ -24,13 +26,13 @@ _NOTES = (
     "Identified: the weights that have an interval, if the true reward is a weighted sum of these terms and the "
     "demonstrators play the equilibrium that the solver finds. The intervals do not cover a wrong choice of terms.",
     "Not identified: the scale. Only rationality times reward can be told, and the rationality was set to {:g}.",
-    "The table gives each move's reward averaged over the other agents' moves.",
+    "The table gives each action's reward averaged over the other agents' actions.",
 )
 
 
 @configurable
 class EquilibriumFit(Learner):
-    """Finds the weights of a reward's known terms under which the demonstrations are likeliest as equilibrium play.
+    """Maximum-likelihood inverse RL: the weights of a reward's known terms, if the data is equilibrium play.
 
         R_i = sum of w * term_i,  maximise the sum of log policy_w(a | s)
 
@@ -55,25 +57,28 @@ class EquilibriumFit(Learner):
 
     def attach(self, policy: Any, context: LearnerContext) -> None:
         game: Any = context.games[0]
-        solvable = isinstance(game, ArrayGame) and game.moves and hasattr(game, "all_states")
-        if len(context.games) > 1 or not (solvable and hasattr(game, "reward_terms")):
+        hooks = GameInfo(game)
+        solvable = isinstance(game, ArrayGame) and game.moves and hooks.all_states and hooks.reward_terms
+        if len(context.games) > 1 or not solvable:
             needs = "one ArrayGame with `moves`, all_states() and reward_terms(states, actions)"
             raise SparringError(f"The equilibrium fit needs {needs}. For other games, try mamql or iq-learn.")
         if not isinstance(policy, TrainableTable) or policy.shared:
-            raise SparringError("The equilibrium fit fills a table for each seat. Set policy=trainable-table.")
+            raise SparringError("The equilibrium fit fills a table for each agent. Set policy=trainable-table.")
         super().attach(policy, context)
         assert context.data
-        self._game, self._model = game, Model(game)
+        self._game, self._model = game, TabularModel(game)
         self._known: tuple[Array, Array, Array] | None = None  # the curvature at the present weights
         self._read_game()
         self._steps, self._seen = self._located(context.data)
-        self._held_out = context.held_out and self._located(context.held_out)[1]
+        if context.held_out:
+            _, self._held_out = self._located(context.held_out)
         self.load_state_dict({"weights": [0.0] * len(self._names)})
 
     def learn(self, steps: Steps) -> Metrics:
         gradient, covariance, _ = self._curvature()
-        if gradient @ (step := covariance @ gradient) / 2 > _SETTLED:
-            self._climb(step * min(1, max(2, *np.abs(self._weights)) / np.abs(step).max()))  # at most a doubling
+        step = covariance @ gradient
+        if gradient @ step / 2 > _SETTLED:
+            self._line_search(step * min(1, max(2, *np.abs(self._weights)) / np.abs(step).max()))  # at most a doubling
         weights = {
             f"weight/{name}": float(x) for name, x in zip(self._names, self._in_units(self._weights), strict=True)
         }
@@ -83,7 +88,9 @@ class EquilibriumFit(Learner):
         return self._logprob(self._q, self._held_out)
 
     def recovered(self) -> Recovered:
-        (_, covariance, flat), policy, (seat, _, state) = self._curvature(), self._model.soft(self._q)[0], self._seen
+        _, covariance, flat = self._curvature()
+        policy, _ = self._model.soft(self._q)
+        seat, _, state = self._seen
         rewards = self._model.averaged(self._rewards(self._weights), policy) / self.rationality
         table = reward_table(self._steps, self._game.layout, policy[seat, :, state], rewards[seat, :, state])
         figures = zip(
@@ -121,32 +128,37 @@ class EquilibriumFit(Learner):
         state = np.zeros_like(seat)
         for own in np.unique(seat):
             state[seat == own] = places_in(self._features[:, own].round(4), features[seat == own].round(4))
-        for row in np.flatnonzero(state < 0):
-            raise row_error(found.steps, row, f"has features that no state of {name_of(self._game)} has.")
-        for row in np.flatnonzero(~self._model.legal[seat, action, state]):
-            raise row_error(found.steps, row, f"has the action {self._game.moves[action[row]]!r}, which is not legal.")
+        name, actions = name_of(self._game), self._game.moves
+        refuse_rows(found.steps, state < 0, lambda row: f"has features that no state of {name} has.")
+        illegal = ~self._model.legal[seat, action, state]
+        refuse_rows(found.steps, illegal, lambda row: f"has the action {actions[action[row]]!r}, which is not legal.")
         return found.steps, (seat, action, state)
 
     def _curvature(self) -> tuple[Array, Array, Array]:
         """The gradient of the log-likelihood, the inverse of its information, and the weights that it cannot tell."""
         if self._known is None:
-            (seat, action, state), policy = self._seen, self._model.soft(self._q)[0]
+            seat, action, state = self._seen
+            policy, _ = self._model.soft(self._q)
             nudged = [self._solved(self._weights + x, self._q) for x in _NUDGE * np.eye(len(self._weights))]
-            slopes = (np.array(nudged) - self._q) / _NUDGE
-            scores = np.moveaxis(
-                slopes - (policy * slopes).sum(2, keepdims=True), 0, -1
-            )  # [agents, actions, states, w]
+            jacobian = (np.array(nudged) - self._q) / _NUDGE
+            centred = jacobian - (policy * jacobian).sum(2, keepdims=True)
+            scores = np.moveaxis(centred, 0, -1)  # [agents, actions, states, weights]
             here = scores[seat, :, state]
             sizes, directions = np.linalg.eigh(np.einsum("ra,raj,rak->jk", policy[seat, :, state], here, here))
-            told = sizes > max(_FLAT * len(seat), 1e-5 * sizes.max())
-            covariance = (directions[:, told] / sizes[told]) @ directions[:, told].T
-            self._known = scores[seat, action, state].sum(0), covariance, (directions[:, ~told] ** 2).sum(1) > 0.01
+            identified = sizes > max(_FLAT * len(seat), 1e-5 * sizes.max())
+            covariance = (directions[:, identified] / sizes[identified]) @ directions[:, identified].T
+            self._known = (
+                scores[seat, action, state].sum(0),
+                covariance,
+                (directions[:, ~identified] ** 2).sum(1) > 0.01,
+            )
         return self._known
 
-    def _climb(self, step: Array) -> None:
+    def _line_search(self, step: Array) -> None:
         for weights in (self._weights + step / 2**halved for halved in range(_HALVINGS)):
             with suppress(Unsolved):
-                if self._logprob(q := self._solved(weights), self._seen) > self._logprob(self._q, self._seen):
+                q = self._solved(weights)
+                if self._logprob(q, self._seen) > self._logprob(self._q, self._seen):
                     self._adopt(weights, q)
                     return
 
@@ -166,4 +178,5 @@ class EquilibriumFit(Learner):
         return weights / self._scales / self.rationality
 
     def _logprob(self, q: Array, places: Any) -> float:
-        return float((q - self._model.soft(q)[1][:, None])[places].mean())
+        _, values = self._model.soft(q)
+        return float((q - values[:, None])[places].mean())

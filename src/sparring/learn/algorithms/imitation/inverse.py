@@ -1,4 +1,4 @@
-"""What the learners that recover a reward with networks share."""
+"""The base class of the inverse RL learners for networks."""
 
 from typing import Any, ClassVar, Literal
 
@@ -9,27 +9,27 @@ from torch import Tensor
 from sparring.core.errors import SparringError
 from sparring.games.logged import LoggedGame
 from sparring.learn.algorithms.base import LearnerContext, configurable
-from sparring.learn.algorithms.common.critics import Critic
-from sparring.learn.algorithms.common.off_policy import OffPolicy
+from sparring.learn.algorithms.common.network_learner import OffPolicyLearner
 from sparring.learn.algorithms.imitation.recovered import Recovered, reward_table
 from sparring.learn.schedule import Scheduled
 from sparring.learn.transitions import Transitions
-from sparring.policies.network.heads import Listed
+from sparring.policies.network.distributions import Categorical
+from sparring.policies.network.layers import QNetwork
 
-_IDENTIFIED = "Identified: how each agent ranks its moves, all that follows included, in the situations shown."
+_IDENTIFIED = "Identified: how each agent ranks its actions, all that follows included, in the situations shown."
 _SHAPING = (
     "Not identified: the values themselves. Adding gamma * F(next situation) - F(situation) to a reward, for any F, "
-    "gives the same play. So a move can be given the credit for a reward that comes later, and neither the level of "
+    "gives the same play. So an action can get the credit for a reward that comes later, and neither the level of "
     "these numbers nor a difference between them need be the true one."
 )
 _SCALE = "Not identified: the scale. A larger reward and a more rational agent look alike, and training shrinks both."
-_OTHERS = "Not identified: how a reward depends on the other agents' moves. Each value is an average over those."
-_OFFLINE = "The learner never played, so it knows only where the demonstrated moves lead."
+_OTHERS = "Not identified: how a reward depends on the other agents' actions. Each value is an average over those."
+_OFFLINE = "The learner never played, so it knows only where the demonstrated actions lead."
 
 
 @configurable
-class Inverse(OffPolicy):
-    """The policy's logits are its soft Q-values. A subclass trains them, and a `reward` for each of an agent's actions.
+class InverseRL(OffPolicyLearner):
+    """Base class of inverse RL. A subclass trains the policy's logits as soft Q-values, and a `reward` model.
 
     Attributes:
         batch_size: Demonstrated rows in each step, over all agents. As many again come from the learners' own play.
@@ -54,11 +54,11 @@ class Inverse(OffPolicy):
         super().attach(policy, context)
 
     def build(self) -> None:
-        self.reward = Critic(self.layout, self.critic_shape, self.rng, copies=1)
+        self.reward = QNetwork(self.layout, self.critic_shape, self.rng, copies=1)
         self.optimizer = self.adam(self.policy.module, l2=self.l2)
 
     def batch(self) -> Transitions:
-        """The first `batch_size` rows are demonstrated."""
+        """A minibatch of demonstrations, and then one of rollouts if it plays."""
         assert self.logged
         sources = (self.logged, self.replay) if self.plays else (self.logged,)
         return Transitions.joined(*(source.sample(self.batch_size, self.rng) for source in sources))
@@ -67,12 +67,16 @@ class Inverse(OffPolicy):
     def recovered(self) -> Recovered:
         assert self.data
         rows = self.data.rows
-        chances, rewards = self.policy.head(*rows.now).chances(1.0), self.reward(rows.features, rows.seat)[0]
-        table = reward_table(self.data.steps, self.layout, chances.numpy(), rewards.numpy() / self.rationality)
-        notes = [_IDENTIFIED, _SHAPING, _SCALE, *[_OTHERS] * (len(self.layout.agents) > 1)]
-        return Recovered(table, notes if self.plays else [*notes, _OFFLINE])
+        probs, rewards = self.policy.head(*rows.inputs).probs(1.0), self.reward(rows.features, rows.seat)[0]
+        table = reward_table(self.data.steps, self.layout, probs.numpy(), rewards.numpy() / self.rationality)
+        notes = [_IDENTIFIED, _SHAPING, _SCALE]
+        if len(self.layout.agents) > 1:
+            notes.append(_OTHERS)
+        if not self.plays:
+            notes.append(_OFFLINE)
+        return Recovered(table, notes)
 
 
-def soft_value(head: Listed) -> Tensor:
+def soft_value(head: Categorical) -> Tensor:
     """The log-sum-exp of Q over the legal actions."""
     return head.logits.logsumexp(-1)

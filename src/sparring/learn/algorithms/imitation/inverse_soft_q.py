@@ -1,10 +1,12 @@
+"""Inverse soft Q-learning for language models."""
+
 from typing import ClassVar
 
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from sparring.learn.algorithms.base import configurable
-from sparring.learn.algorithms.common.soft_q import Path, SoftQ, mean_over
+from sparring.learn.algorithms.common.soft_q import SoftQ, TokenPath, mean_over
 
 
 @configurable
@@ -27,12 +29,12 @@ class InverseSoftQ(SoftQ):
 
     penalty_coef: NonNegativeFloat = 0.1
 
-    def loss(self, path: Path, logprob: Tensor, value: Tensor) -> dict[str, Tensor]:
+    def loss(self, path: TokenPath, logprob: Tensor, value: Tensor) -> dict[str, Tensor]:
         rewards = implied_rewards(path, logprob, value)
-        cross_entropy, penalty = (mean_over(x, path.moved) for x in (-logprob, rewards.square()))
+        cross_entropy, penalty = (mean_over(x, path.trained) for x in (-logprob, rewards.square()))
         metrics = {"cross_entropy": cross_entropy, "implied_reward": mean_over(rewards, path.known)}
-        return {"loss": cross_entropy + self.penalty_coef * penalty, **metrics, "value": mean_over(value, path.moved)}
+        return {"loss": cross_entropy + self.penalty_coef * penalty, **metrics, "value": mean_over(value, path.trained)}
 
 
-def implied_rewards(path: Path, logprob: Tensor, value: Tensor) -> Tensor:
+def implied_rewards(path: TokenPath, logprob: Tensor, value: Tensor) -> Tensor:
     return path.known * (value + logprob - path.following(value))

@@ -1,18 +1,19 @@
+"""Multi-agent adversarial inverse RL (MA-AIRL)."""
+
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from sparring.learn.algorithms.base import Metrics, configurable
-from sparring.learn.algorithms.common.critics import Target
-from sparring.learn.algorithms.imitation.inverse import Inverse, soft_value
+from sparring.learn.algorithms.imitation.inverse import InverseRL, soft_value
 from sparring.learn.transitions import Transitions
-from sparring.policies.network.heads import Listed, chosen
-from sparring.policies.network.layers import Seated
+from sparring.policies.network.distributions import Categorical, gather_action
+from sparring.policies.network.layers import AgentMLP, TargetNetwork
 
 
 @configurable
-class MAAIRL(Inverse):
+class MAAIRL(InverseRL):
     """Multi-agent adversarial inverse RL: each agent's reward is what tells demonstrations from its own play.
 
         f = g(s, a) + gamma * h(s') - h(s),  the logit of "demonstrated" = f - log policy(a | s)
@@ -38,21 +39,26 @@ class MAAIRL(Inverse):
 
     def build(self) -> None:
         super().build()
-        self.potential = Seated(self.layout.width, 1, self.critic_shape, self.rng)
+        self.potential = AgentMLP(self.layout.width, 1, self.critic_shape, self.rng)
         self.discriminator_optimizer = self.adam(self.reward, self.potential, l2=self.discriminator_l2)
-        self.target = Target(self.policy.module)
+        self.target = TargetNetwork(self.policy.module)
 
     def step(self, batch: Transitions) -> Metrics:
-        head, f = self.policy.head(*batch.now), self.shaped_reward(batch)
-        told = discriminator_loss(f, head.log_prob(batch.action).detach(), self.batch_size)
-        later = soft_value(Listed(self.target(batch.next_features, batch.seat)[0], batch.next_legal))
-        q = chosen(head.logits, batch.action)
+        head, f = self.policy.head(*batch.inputs), self.shaped_reward(batch)
+        classification = discriminator_loss(f, head.log_prob(batch.action).detach(), self.batch_size)
+        later = soft_value(Categorical(self.target(batch.next_features, batch.seat)[0], batch.next_legal))
+        q = gather_action(head.logits, batch.action)
         loss = (q - f.detach() - batch.discount * later).square().mean() / 2
-        self.minimize(self.discriminator_optimizer, told, self.discriminator_rate)
+        self.minimize(self.discriminator_optimizer, classification, self.discriminator_rate)
         norm = self.minimize(self.optimizer, loss)
         if (self.steps_taken + 1) % self.target_every == 0:
-            self.target.follow()
-        return {"value": self.watched(q), "value_loss": loss, "discriminator_loss": told, "grad_norm": norm}
+            self.target.soft_update()
+        return {
+            "value": self.checked_mean(q),
+            "value_loss": loss,
+            "discriminator_loss": classification,
+            "grad_norm": norm,
+        }
 
     def shaped_reward(self, batch: Transitions) -> Tensor:
         now, after = self.potential(torch.stack([batch.features, batch.next_features]), batch.seat.expand(2, -1))[0]
@@ -60,5 +66,5 @@ class MAAIRL(Inverse):
 
 
 def discriminator_loss(f: Tensor, logprob: Tensor, experts: int) -> Tensor:
-    """The first rows are the `experts`', and the rest are rollouts."""
+    """Binary cross-entropy. The first rows are the `experts`', and the rest are rollouts."""
     return binary_cross_entropy_with_logits(f - logprob, (torch.arange(len(f)) < experts).to(f.dtype))

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparring.games import Game
+from sparring.games.base import GameInfo
 from sparring.games.layout import Layout
 from sparring.runs import Run
 from sparring.tables import Steps
@@ -21,18 +22,18 @@ _UNCHECKED = (
 
 
 class Recovered(NamedTuple):
-    """`notes` say what is and is not identified. `weights` has a `weight` and a `stderr` for each term, if any."""
+    """A recovered reward. `notes` say what is identified, and `weights` has each term's `weight` and `stderr`."""
 
     table: Table
     notes: Sequence[str]
     weights: Mapping[str, Mapping[str, float | None]] = {}
 
 
-def reward_table(steps: Steps, layout: Layout, chances: Floats, rewards: Floats) -> Table:
-    """A row for each legal action in each distinct situation. `chances` and `rewards` are [steps, actions]."""
-    from sparring.policies.network.rows import Rows  # needs torch
+def reward_table(steps: Steps, layout: Layout, probs: Floats, rewards: Floats) -> Table:
+    """A row for each legal action in each distinct situation. `probs` and `rewards` are [steps, actions]."""
+    from sparring.policies.network.rows import EncodedRows  # needs torch
 
-    rows, situation = Rows(steps, layout), steps.ids("agent", "features", "legal")
+    rows, situation = EncodedRows(steps, layout), steps.ids("agent", "features", "legal")
     first = first_rows(situation)
     place, action = np.nonzero(rows.legal.numpy()[first])
     shape, row = (len(first), len(layout.moves)), first[place]
@@ -44,7 +45,7 @@ def reward_table(steps: Steps, layout: Layout, chances: Floats, rewards: Floats)
             **{name: steps.arrow[name].take(row) for name in (ROW_NUMBER, "observation") if name in steps},
             "action": pa.array(layout.moves).take(action),
             "reward": rewards[row, action].astype(float),
-            "probability": chances[row, action].astype(float),
+            "probability": probs[row, action].astype(float),
             "visits": np.bincount(situation)[place],
             "chosen": chosen[place, action].astype(np.int64),
             "logged_reward": pa.array((paid / chosen.clip(1))[place, action], mask=chosen[place, action] == 0),
@@ -53,7 +54,7 @@ def reward_table(steps: Steps, layout: Layout, chances: Floats, rewards: Floats)
 
 
 def write_recovered(run: Run, learners: Sequence[Any], games: Sequence[Game], update: int, *, rewarded: bool) -> None:
-    """Of all roles together."""
+    """Write the rewards of all roles as one table."""
     parts: list[Recovered] = [learner.recovered() for learner in learners if learner.recovers_reward]
     table = Table.joined([part.table for part in parts])
     notes = [*dict.fromkeys(note for part in parts for note in part.notes), _coverage(table)]
@@ -62,7 +63,8 @@ def write_recovered(run: Run, learners: Sequence[Any], games: Sequence[Game], up
         for part in parts
         for term, estimate in part.weights.items()
     ]
-    notes += [] if all(hasattr(game, "exact_metrics") for game in games) else [_UNCHECKED]
+    if not all(GameInfo(game).exact_metrics for game in games):
+        notes.append(_UNCHECKED)
     run.write_reward(table if rewarded else table.without("logged_reward"), update=update, notes=notes, weights=weights)
 
 
@@ -70,5 +72,5 @@ def _coverage(table: Table) -> str:
     visits = table["visits"][first_rows(table.ids(ROW_NUMBER))]
     return (
         f"The demonstrations show {len(visits):,} situations, {np.mean(visits == 1):.0%} of them only once. "
-        f"{np.mean(table['chosen'] == 0):.0%} of the moves in them were never made; such a value is extrapolated."
+        f"{np.mean(table['chosen'] == 0):.0%} of their actions were never taken; such a value is extrapolated."
     )

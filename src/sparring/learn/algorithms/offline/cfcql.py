@@ -1,3 +1,5 @@
+"""Counterfactual conservative Q-learning (CFCQL)."""
+
 from typing import ClassVar
 
 import torch
@@ -8,19 +10,19 @@ from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.online.qmix import MixedQ
 from sparring.learn.schedule import Scheduled
 from sparring.learn.transitions import Transitions
-from sparring.policies.network.heads import Listed, chosen
+from sparring.policies.network.distributions import Categorical, gather_action
 
 _FLOOR = 1e-5  # under each probability in a KL divergence
 
 
 @configurable
 class CFCQL(MixedQ):
-    """QMIX from a team's logs. It doubts actions that they lack, and no more so in a large team than in a small one.
+    """Conservative QMIX from a team's logs. It penalises actions that they lack, by no more in a larger team.
 
         loss = (Q - y)^2 / 2 + penalty_coef * (sum_i w_i * logsumexp_b c_i(b) - Q)
         w = softmax_i(focus * KL(softmax(c_i), a clone of agent i))
 
-    c_i(b) is Q with agent i's logged move replaced by b. The clone is trained alongside.
+    c_i(b) is Q with agent i's logged action replaced by b. The clone is trained alongside.
 
     Paper: arXiv:2309.12696.
     Follows: the authors' code for the penalty. The rest is our `qmix`, so y spans `n_step` steps in place of their
@@ -45,21 +47,22 @@ class CFCQL(MixedQ):
         self.clone_optimizer = self.adam(self.clone)
 
     def losses(self, batch: Transitions, own: Tensor, value: Tensor, error: Tensor) -> Metrics:
-        cloned = Listed(self.clone(batch.features, batch.seat)[0], batch.legal)
+        cloned = Categorical(self.clone(batch.features, batch.seat)[0], batch.legal)
         self.minimize(self.clone_optimizer, -cloned.log_prob(batch.action).mean())
-        values = Listed(counterfactuals(self.mix, own, batch.action, batch.states()[0]), batch.legal)
-        doubt = penalty(values, value, cloned, self.focus).mean()
-        return {"loss": error / 2 + self.penalty_coef * doubt, "value_loss": error, "penalty": doubt}
+        state, _ = batch.states()
+        values = Categorical(counterfactuals(self.mix, own, batch.action, state), batch.legal)
+        conservative = penalty(values, value, cloned, self.focus).mean()
+        return {"loss": error / 2 + self.penalty_coef * conservative, "value_loss": error, "penalty": conservative}
 
 
 def counterfactuals(mix: nn.Module, own: Tensor, action: Tensor, state: Tensor) -> Tensor:
-    """[steps, agents, actions]: the team's value if that agent alone had made that move."""
+    """[steps, agents, actions]: the team's value if that agent alone had taken that action."""
     replaced = torch.eye(own.shape[1], dtype=torch.bool)[:, None]
-    return mix(own[..., None].where(replaced, chosen(own, action)[:, None, None]), state)
+    return mix(own[..., None].where(replaced, gather_action(own, action)[:, None, None]), state)
 
 
-def penalty(values: Listed, value: Tensor, cloned: Listed, focus: float) -> Tensor:
-    """[steps], from the counterfactual `values` and the `value` of the logged moves."""
+def penalty(values: Categorical, value: Tensor, cloned: Categorical, focus: float) -> Tensor:
+    """[steps], from the counterfactual `values` and the `value` of the logged actions."""
     greedy, logged = (head.log_probs.detach().exp() + _FLOOR for head in (values, cloned))
     weights = (focus * (greedy * (greedy / logged).log()).sum(-1)).softmax(-1)
     return (weights * values.logits.logsumexp(-1)).sum(-1) - value

@@ -1,3 +1,5 @@
+"""Flow Q-learning (FQL)."""
+
 from typing import Any, ClassVar
 
 import torch
@@ -5,17 +7,16 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from sparring.core.errors import SparringError
+from sparring.credit.estimator import Fraction
 from sparring.learn.algorithms.base import LearnerContext, Metrics, configurable
-from sparring.learn.algorithms.common.critics import Critic, Target
-from sparring.learn.algorithms.common.network_learner import Fraction
-from sparring.learn.algorithms.common.off_policy import OffPolicy
+from sparring.learn.algorithms.common.network_learner import OffPolicyLearner
 from sparring.learn.transitions import Transitions
 from sparring.policies.network.flow import FlowNetwork
-from sparring.policies.network.layers import Seated
+from sparring.policies.network.layers import AgentMLP, QNetwork, TargetNetwork
 
 
 @configurable
-class FQL(OffPolicy):
+class FQL(OffPolicyLearner):
     """Flow Q-learning: improves on a log of continuous actions, and keeps apart the ways in which it plays.
 
         flow: (v(s, (1 - t) * e + t * a, t) - (a - e))^2,  critics: (Q - r - gamma * Q_target(s', mu(s', e')))^2,
@@ -47,15 +48,15 @@ class FQL(OffPolicy):
         if not isinstance(policy, FlowNetwork):
             raise SparringError("The learner fql trains a flow-network. Set policy=flow-network.")
         if context.held_out:
-            raise SparringError("A flow-network has no likelihood to judge held-out moves by. Set data.held_out=0.")
+            raise SparringError("A flow-network has no likelihood to judge held-out actions by. Set data.held_out=0.")
         super().attach(policy, context)
         self.one_step = policy.generate
 
     def build(self) -> None:
         size = len(self.layout.box or ())
-        self.flow = Seated(self.layout.width + size + 1, size, self.policy.shape, self.rng, gain=0.01)
-        self.critic = Critic(self.layout, self.critic_shape._replace(layer_norm=True), self.rng)
-        self.target, self.optimizer = Target(self.critic), self.adam(self.critic, self.flow)
+        self.flow = AgentMLP(self.layout.width + size + 1, size, self.policy.shape, self.rng, gain=0.01)
+        self.critic = QNetwork(self.layout, self.critic_shape._replace(layer_norm=True), self.rng)
+        self.target, self.optimizer = TargetNetwork(self.critic), self.adam(self.critic, self.flow)
         self.actor_optimizer = self.adam(self.policy.module)
 
     def step(self, batch: Transitions) -> Metrics:
@@ -70,11 +71,12 @@ class FQL(OffPolicy):
         velocity = self._velocity(batch, noise.lerp(batch.action, time), time)
         value_loss, flow_loss = (q - y).square().mean(), (velocity - (batch.action - noise)).square().mean()
         self.minimize(self.optimizer, value_loss + flow_loss)
-        self.target.follow(self.target_rate)
-        return {"value": self.watched(q), "value_loss": value_loss, "flow_loss": flow_loss}
+        self.target.soft_update(self.target_rate)
+        return {"value": self.checked_mean(q), "value_loss": value_loss, "flow_loss": flow_loss}
 
     def fit_actor(self, batch: Transitions) -> Metrics:
-        action = self.one_step(batch.features, batch.seat, noise := self._noise(batch))
+        noise = self._noise(batch)
+        action = self.one_step(batch.features, batch.seat, noise)
         distance = (action - self.carried(batch, noise)).square().mean()
         q = self.critic(batch.features, batch.seat, action.clamp(-1, 1)).mean(0)
         loss = self.imitation_coef * distance - q.mean() / (q.detach().abs().mean() if self.normalize_q else 1)

@@ -1,3 +1,5 @@
+"""Implicit Q-learning (IQL), and its robust variant RIQL."""
+
 from math import log
 from typing import Annotated, Any, ClassVar, cast
 
@@ -6,17 +8,16 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn.functional import smooth_l1_loss
 
+from sparring.credit.estimator import Fraction
 from sparring.learn.algorithms.base import Metrics, configurable
-from sparring.learn.algorithms.common.critics import Critic, Target
-from sparring.learn.algorithms.common.network_learner import Fraction
-from sparring.learn.algorithms.common.off_policy import OffPolicy
+from sparring.learn.algorithms.common.network_learner import OffPolicyLearner
 from sparring.learn.transitions import Transitions
-from sparring.policies.network.heads import Squashed
-from sparring.policies.network.layers import Seated
+from sparring.policies.network.distributions import SquashedGaussian
+from sparring.policies.network.layers import AgentMLP, QNetwork, TargetNetwork
 
 
 @configurable
-class IQL(OffPolicy):
+class IQL(OffPolicyLearner):
     """Implicit Q-learning: improves on a log, and never asks what an action outside it is worth.
 
         u = min Q_target(s, a) - V(s),  V: |expectile - [u < 0]| * u^2,  critics: (Q - r - gamma * V(s'))^2,
@@ -27,8 +28,8 @@ class IQL(OffPolicy):
     targets. Over a box the policy is our squashed normal.
 
     Attributes:
-        expectile: 0.5 values the log's own play. Towards 1, V is that of the best logged move.
-        beta: How much more the better moves are imitated, per unit of reward. 0 is cloning.
+        expectile: 0.5 values the log's own play. Towards 1, V is that of the best logged action.
+        beta: How much more the better actions are imitated, per unit of reward. 0 is cloning.
         max_weight: No action counts more than this many average ones.
         target_rate: The share of the way to the critics that their targets go at each step.
         critics: How many there are.
@@ -36,7 +37,7 @@ class IQL(OffPolicy):
         sigma: Beyond 1 / sigma^2, a critic's error counts in proportion and not squared. By default never.
         standardize: Scale each feature to mean 0 and std 1 over the log. The policy is saved with its scale, and
             one that has been trained before keeps what it has.
-        squared_error: Over a box, fit the policy's mean by its squared distance from the logged move.
+        squared_error: Over a box, fit the policy's mean by its squared distance from the logged action.
     """
 
     plays = False
@@ -53,13 +54,13 @@ class IQL(OffPolicy):
     squared_error: bool = False
 
     def build(self) -> None:
-        self.critic = Critic(self.layout, self.critic_shape, self.rng, self.critics)
-        self.value = Seated(self.layout.width, 1, self.critic_shape, self.rng)
+        self.critic = QNetwork(self.layout, self.critic_shape, self.rng, self.critics)
+        self.value = AgentMLP(self.layout.width, 1, self.critic_shape, self.rng)
         if self.standardize:
-            new = [] if self.policy.trained else [cast(Seated, self.policy.module)]
+            new = [] if self.policy.trained else [cast(AgentMLP, self.policy.module)]
             for layers in (self.critic.layers, self.value, *new):
                 layers.standardize(cast(Transitions, self.logged).features)
-        self.target, self.optimizer = Target(self.critic), self.adam(self.critic, self.value, self.policy.module)
+        self.target, self.optimizer = TargetNetwork(self.critic), self.adam(self.critic, self.value, self.policy.module)
 
     def step(self, batch: Transitions) -> Metrics:
         taken = batch.features, batch.seat, batch.action
@@ -69,21 +70,23 @@ class IQL(OffPolicy):
         advantage = self.target(*taken).quantile(self.quantile, 0) - v
         weight = (self.beta * advantage.detach()).clamp(max=log(self.max_weight)).exp()
         value_loss = critic_loss(q - y, self.sigma).mean(-1).sum() + expectile_loss(advantage, self.expectile)
-        loss = (weight * self._misfit(self.policy.head(*batch.now), batch.action)).mean()
+        loss = (weight * self._imitation_loss(self.policy.head(*batch.inputs), batch.action)).mean()
         norm = self.minimize(self.optimizer, value_loss + loss)  # no two of the losses share a weight
-        self.target.follow(self.target_rate)
+        self.target.soft_update(self.target_rate)
         return {
-            "value": self.watched(q),
+            "value": self.checked_mean(q),
             "value_loss": value_loss,
             "loss": loss,
             "grad_norm": norm,
             "effective_share": weight.mean().square() / weight.square().mean().clamp(min=1e-30),
         }
 
-    def _misfit(self, head: Any, action: Tensor) -> Tensor:
+    def _imitation_loss(self, head: Any, action: Tensor) -> Tensor:
         if not (self.squared_error and self.layout.box):
             return -head.log_prob(action)
-        spread = Squashed(torch.cat([head.mean.detach(), head.log_std], -1))  # fitted too, so that it can be sampled
+        spread = SquashedGaussian(
+            torch.cat([head.mean.detach(), head.log_std], -1)
+        )  # fitted too, so that it can be sampled
         return (head.mean.tanh() - action).square().sum(-1) - spread.log_prob(action)
 
 

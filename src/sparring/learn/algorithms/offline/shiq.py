@@ -1,3 +1,5 @@
+"""Shifted Q-learning (ShiQ)."""
+
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -6,7 +8,7 @@ from torch import Tensor
 
 from sparring.core.errors import SparringError
 from sparring.learn.algorithms.base import LearnerContext, configurable
-from sparring.learn.algorithms.common.soft_q import Path, SoftQ, mean_over
+from sparring.learn.algorithms.common.soft_q import SoftQ, TokenPath, mean_over
 from sparring.tables import Steps
 from sparring.tables.table import Ints
 
@@ -47,11 +49,11 @@ class ShiQ(SoftQ):
             self._reference = {"scores": self.all_scores().float()}
         return super().backward(examples)
 
-    def loss(self, path: Path, logprob: Tensor, value: Tensor) -> dict[str, Tensor]:
+    def loss(self, path: TokenPath, logprob: Tensor, value: Tensor) -> dict[str, Tensor]:
         ref_logprob, ref_value = self._reference["scores"][:, path.place]
         value = self.kl_coef * (value - ref_value)
         errors = residuals(path, self.kl_coef * (logprob - ref_logprob), value)
-        return {"loss": mean_over(errors.square(), path.known), "value": mean_over(value, path.moved)}
+        return {"loss": mean_over(errors.square(), path.known), "value": mean_over(value, path.trained)}
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"reference": self._reference}
@@ -61,7 +63,7 @@ class ShiQ(SoftQ):
         self._reference = state["reference"]
 
 
-def residuals(path: Path, advantage: Tensor, value: Tensor) -> Tensor:
+def residuals(path: TokenPath, advantage: Tensor, value: Tensor) -> Tensor:
     """Discounted sums of the one-step errors, in which the values between cancel. Each round doubles their reach."""
     errors, factor, reach = path.known * (path.reward - advantage + path.following(value) - value), path.discount, 1
     while factor.any():

@@ -1,3 +1,5 @@
+"""Heterogeneous-agent SAC (HASAC)."""
+
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
@@ -7,12 +9,11 @@ from torch import Tensor, nn
 
 from sparring.core.errors import SparringError
 from sparring.games.layout import Layout
-from sparring.learn.algorithms.base import Metrics, configurable
-from sparring.learn.algorithms.common.critics import Critic
+from sparring.learn.algorithms.base import Metrics, configurable, mean_metrics
 from sparring.learn.algorithms.online.sac import SAC
 from sparring.learn.transitions import Transitions
-from sparring.policies.network.heads import Listed
-from sparring.policies.network.layers import Shape
+from sparring.policies.network.distributions import Categorical
+from sparring.policies.network.layers import MLPShape, QNetwork
 
 
 @configurable
@@ -34,7 +35,7 @@ class HASAC(SAC):
 
     def build(self) -> None:
         if self.policy.shared and len(self.layout.agents) > 1:
-            raise SparringError("The learner hasac moves one agent's weights at a time. Set policy.shared=false.")
+            raise SparringError("The learner hasac updates one agent's weights at a time. Set policy.shared=false.")
         super().build()
 
     def new_critic(self) -> nn.Module:
@@ -42,30 +43,35 @@ class HASAC(SAC):
 
     def step(self, batch: Transitions) -> Metrics:
         metrics, agents = self.fit_critics(batch), batch.seat.shape[1]
-        each = [self.improve(batch, seat) for seat in torch.randperm(agents, generator=self.rng).tolist()]
-        return metrics | {name: sum(own[name] for own in each) / agents for name in each[0]}
+        order = torch.randperm(agents, generator=self.rng).tolist()
+        return metrics | mean_metrics(self.as_numbers(self.improve(batch, seat), "improve") for seat in order)
 
     def fit_critics(self, batch: Transitions) -> Metrics:
-        (state, after), agents = batch.states(), batch.seat.shape[1]
+        state, after = batch.states()
+        agents = batch.seat.shape[1]
         with torch.no_grad():
-            others, their_entropy = self._others(batch.after, agents - 1)
-            critic = partial(_alone, self.target, after, others, agents - 1)
-            value, entropy = self._expected(critic, *(x[:, -1] for x in batch.after))
+            others, their_entropy = self._others(batch.next_inputs, agents - 1)
+            critic = partial(_agent_critic, self.target, after, others, agents - 1)
+            value, entropy = self._expected(critic, *(x[:, -1] for x in batch.next_inputs))
             y = batch.team_target(value + self.temperature.alpha * (entropy + their_entropy))
         return self.regress(y, state, *batch.action.unbind(1))
 
     def improve(self, batch: Transitions, seat: int) -> Metrics:
-        """Only this agent's rows pass with a gradient, so the optimiser skips the others, and their momentum too."""
-        critic = partial(_alone, self.critic, batch.states()[0], self._others(batch.now, seat)[0], seat)
+        """One agent's policy step. The others' weights get no gradient, so Adam leaves their momentum alone too."""
+        state, _ = batch.states()
+        others, _ = self._others(batch.inputs, seat)
+        critic = partial(_agent_critic, self.critic, state, others, seat)
         return self.fit_actor(batch.map(lambda x: x[:, seat]), critic)
 
     @torch.no_grad()
     def _others(self, seen: tuple[Tensor, ...], seat: int) -> tuple[list[Tensor], Any]:
-        """A fresh move for each other agent, and the sum of their entropies."""
+        """A fresh action for each other agent, and the sum of their entropies."""
         actions, entropies = [], []
-        for other in (other for other in range(len(self.layout.agents)) if other != seat):
+        for other in range(len(self.layout.agents)):
+            if other == seat:
+                continue
             head = self.policy.head(*(x[:, other] for x in seen))
-            if isinstance(head, Listed):
+            if isinstance(head, Categorical):
                 actions.append(torch.multinomial(head.log_probs.exp(), 1, generator=self.rng)[:, 0])
                 entropies.append(head.entropy())
             else:
@@ -76,30 +82,32 @@ class HASAC(SAC):
 
 
 class JointCritic(nn.Module):
-    """The last agent's critic, to which the others' actions are a part of the state."""
+    """A centralised Q-function: the last agent's, to which the others' actions are a part of the state."""
 
-    def __init__(self, layout: Layout, shape: Shape, draw: torch.Generator) -> None:
+    def __init__(self, layout: Layout, shape: MLPShape, generator: torch.Generator) -> None:
         super().__init__()
-        self._marks = None if layout.box else torch.eye(len(layout.moves))
+        self._one_hot = None if layout.box else torch.eye(len(layout.moves))
         width = layout.state_width + (len(layout.agents) - 1) * len(layout.box or layout.moves)
-        self.last = Critic(replace(layout, widths=dict.fromkeys(layout.agents, width)), shape._replace(seats=1), draw)
+        self.last = QNetwork(
+            replace(layout, widths=dict.fromkeys(layout.agents, width)), shape._replace(seats=1), generator
+        )
 
     def forward(self, state: Tensor, *actions: Any) -> Tensor:
         """[copies, steps], or if one agent's listed action is None [copies, steps, its actions]."""
         *others, last = actions
         if any(action is None for action in others):
             return self._each(state, actions)
-        features = torch.cat([state, *(x if self._marks is None else self._marks[x] for x in others)], -1)
+        features = torch.cat([state, *(x if self._one_hot is None else self._one_hot[x] for x in others)], -1)
         return self.last(features, torch.zeros(len(state), dtype=torch.int64), last)
 
     def _each(self, state: Tensor, actions: tuple[Tensor | None, ...]) -> Tensor:
-        assert self._marks is not None
-        ticks, count = len(state), len(self._marks)
-        filled = (torch.arange(count).repeat(ticks) if x is None else x.repeat_interleave(count) for x in actions)
-        return self(state.repeat_interleave(count, 0), *filled).unflatten(1, (ticks, count))
+        assert self._one_hot is not None
+        steps, count = len(state), len(self._one_hot)
+        filled = (torch.arange(count).repeat(steps) if x is None else x.repeat_interleave(count) for x in actions)
+        return self(state.repeat_interleave(count, 0), *filled).unflatten(1, (steps, count))
 
 
-def _alone(
+def _agent_critic(
     critic: nn.Module,
     state: Tensor,
     others: list[Tensor],

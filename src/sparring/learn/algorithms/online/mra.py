@@ -1,8 +1,6 @@
-"""What MRA trains beside its policy. As in the policy, no weight depends on the number of agents."""
+"""Meta representations for agents (MRA). As in its policy, no weight depends on the number of agents."""
 
-from collections import defaultdict
 from math import log
-from statistics import fmean
 from typing import Any, ClassVar
 
 import torch
@@ -10,16 +8,14 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from sparring.core.errors import SparringError
+from sparring.credit.estimator import Fraction
 from sparring.games.base import Entities, name_of
 from sparring.games.layout import Layout, layout_of
-from sparring.learn.algorithms.base import LearnerContext, Metrics, configurable
-from sparring.learn.algorithms.common.critics import Critic, Target
-from sparring.learn.algorithms.common.network_learner import Fraction
-from sparring.learn.algorithms.common.off_policy import OffPolicy
-from sparring.learn.algorithms.common.replay import ReplayBuffer
-from sparring.learn.transitions import Trajectories, Transitions
-from sparring.policies.network.heads import Listed, chosen
-from sparring.policies.network.layers import Shape, Stack
+from sparring.learn.algorithms.base import LearnerContext, Metrics, configurable, mean_metrics
+from sparring.learn.algorithms.common.network_learner import OffPolicyLearner
+from sparring.learn.transitions import ReplayBuffer, Trajectories, Transitions
+from sparring.policies.network.distributions import Categorical, gather_action
+from sparring.policies.network.layers import EnsembleMLP, MLPShape, QNetwork, TargetNetwork
 from sparring.policies.network.relational import (
     AGENTS,
     Graph,
@@ -39,11 +35,11 @@ class RelationalCritic(nn.Module):
     A mean cannot be counted from, so it is told the number of agents too.
     """
 
-    def __init__(self, layout: Layout, latents: int, size: int, shape: Shape, draw: torch.Generator) -> None:
+    def __init__(self, layout: Layout, latents: int, size: int, shape: MLPShape, generator: torch.Generator) -> None:
         super().__init__()
-        self.reader, self._marks = Reader(layout.entities, latents, size, draw), torch.eye(len(layout.moves))
-        self.encoder = Stack(self.reader.width + len(layout.moves), size, Shape(()), draw, gain=2**0.5)
-        self.critic = Critic(Layout({"": self.reader.width + size + 1}, {"": layout.moves}), shape, draw)
+        self.reader, self._one_hot = Reader(layout.entities, latents, size, generator), torch.eye(len(layout.moves))
+        self.encoder = EnsembleMLP(self.reader.width + len(layout.moves), size, MLPShape(()), generator, gain=2**0.5)
+        self.critic = QNetwork(Layout({"": self.reader.width + size + 1}, {"": layout.moves}), shape, generator)
 
     def forward(self, scene: Scene, graph: Graph, latent: Tensor, action: Tensor) -> Tensor:
         """From [steps, agents] rows to [copies, steps, agents, actions]. An agent's own action is not read."""
@@ -51,17 +47,17 @@ class RelationalCritic(nn.Module):
         weights = torch.zeros(*action.shape, players).masked_scatter(
             ~torch.eye(players, dtype=torch.bool), graph[AGENTS]
         )
-        others = weights @ through(self.encoder, [seen, self._marks[action]]).relu()
+        others = weights @ through(self.encoder, [seen, self._one_hot[action]]).relu()
         return self.critic(side_by_side([seen, others, torch.tensor([log(players)])]), torch.zeros_like(action))
 
 
 class Classifier(nn.Module):
-    """Tells the game from an observation and a graph. It sees only means, or else it would just count the agents."""
+    """Classifies the game from an observation and a graph. It sees only means, or it would just count the agents."""
 
-    def __init__(self, entities: Entities, games: int, draw: torch.Generator) -> None:
+    def __init__(self, entities: Entities, games: int, generator: torch.Generator) -> None:
         super().__init__()
         own, *widths = (width for *_, width in entities)
-        self.layers = Stack(own + 2 * sum(widths), games, Shape((32,), "tanh"), draw, gain=0.01)
+        self.layers = EnsembleMLP(own + 2 * sum(widths), games, MLPShape((32,), "tanh"), generator, gain=0.01)
 
     def forward(self, scene: Scene, graph: Graph) -> Tensor:
         """The log-probability of each game."""
@@ -72,7 +68,7 @@ class Classifier(nn.Module):
 
 
 @configurable
-class MRA(OffPolicy):
+class MRA(OffPolicyLearner):
     """Meta representations for agents: one `relational-network` for games with different numbers of agents.
 
     A latent z ~ p(z | number of agents) picks a graph g over what an agent sees. Each part has its own objective:
@@ -120,10 +116,11 @@ class MRA(OffPolicy):
         if not isinstance(policy, RelationalNetwork):
             raise SparringError("The learner mra needs a network over entities. Set policy=relational-network.")
         for game in context.games:
-            policy.check(layout := layout_of(game))
+            layout = layout_of(game)
+            policy.check(layout)
             others = next(count for kind, count, _ in layout.entities if kind == AGENTS)
             if not set(layout.agents) <= set(context.agents):
-                raise SparringError(f"mra trains one policy in every seat of {name_of(game)}, so it takes no roles.")
+                raise SparringError(f"mra trains one policy for every agent of {name_of(game)}, so it takes no roles.")
             if others != len(layout.agents) - 1:
                 raise SparringError(
                     f"mra needs all {len(layout.agents) - 1} other agents among the entities of {name_of(game)}, "
@@ -137,26 +134,25 @@ class MRA(OffPolicy):
         self.layouts = {name_of(game): layout_of(game) for game in self.context.games}
         self.replays = {name: ReplayBuffer(self.buffer) for name in self.layouts}
         self.critic = RelationalCritic(self.layout, latents, self.policy.hidden[0], self.critic_shape, self.rng)
-        self.target, self.critic_optimizer = Target(self.critic), self.adam(self.critic)
+        self.target, self.critic_optimizer = TargetNetwork(self.critic), self.adam(self.critic)
         self.classifier = Classifier(self.layout.entities, len(self.layouts), self.rng)
         self.actor_optimizer, self.graph_optimizer = self.adam(module.reader, module.actor), self.adam(module.attention)
         self.latent_optimizer = self.adam(module.prior, self.classifier)
 
     def learn(self, steps: Steps) -> Metrics:
         for name, layout in self.layouts.items():
-            if len(rows := steps.take(steps["game"] == name)):
+            rows = steps.take(steps["game"] == name)
+            if len(rows):
                 self.replays[name].add(self.transitions(Trajectories(rows, layout, self.gamma, self.extra)))
         if self.warming_up or not all(self.replays.values()):
             return {}
         found = [metrics for name in self.replays for metrics in self.visit(name)]
         if len(self.replays) > 1 and self._latents_learn:
             found += [self.identify() for _ in range(self.gradient_steps)]
-        logged = defaultdict[str, list[float]](list)
-        for key, value in (item for metrics in found for item in metrics.items()):
-            logged[key].append(value)
-        return {key: fmean(values) for key, values in logged.items()}
+        return mean_metrics(found)
 
     def visit(self, name: str) -> list[Metrics]:
+        """One game's gradient steps, and then the Reptile update of the policy."""
         self._entities, weights = self.layouts[name].entities, self.actor_optimizer.weights
         before = [weight.detach().clone() for weight in weights]
         found = [self.step(self._sample(name)) for _ in range(self.gradient_steps)]
@@ -171,17 +167,18 @@ class MRA(OffPolicy):
         if batch.discount.any():
             with torch.no_grad():
                 y = y + batch.discount * self._soft_value(self.target, *after, latent, batch.next_legal)
-        q = chosen(self.critic(*now, latent, batch.action), batch.action)
+        q = gather_action(self.critic(*now, latent, batch.action), batch.action)
         value_loss = (q - y).square().mean()
         self.minimize(self.critic_optimizer, value_loss, self.critic_rate)
-        self.target.follow(self.target_rate)
-        metrics = {"value": self.watched(q), "value_loss": value_loss.item()}
+        self.target.soft_update(self.target_rate)
+        metrics = {"value": self.checked_mean(q), "value_loss": value_loss.item()}
         if self._policy_learns:
             loss = -self._soft_value(self.critic, *now, latent, batch.legal).mean()
             metrics |= {"loss": loss.item(), "grad_norm": self.minimize(self.actor_optimizer, loss)}
         return metrics
 
     def diversify(self, name: str) -> Metrics:
+        """A step of the graph, towards more mutual information between the latent and the action."""
         scene, legal = self._rows(name)
         log_probs = self.network.head_for(scene, self._latents, legal).log_probs
         information = diversity(log_probs, self.network.prior(scene.players).detach()).mean()
@@ -189,6 +186,7 @@ class MRA(OffPolicy):
         return {"diversity": information.item()}
 
     def identify(self) -> Metrics:
+        """A step of the prior and the classifier, towards telling the games apart."""
         losses = []
         for index, name in enumerate(self.replays):
             scene, _ = self._rows(name)
@@ -209,7 +207,7 @@ class MRA(OffPolicy):
 
     @property
     def _latents(self) -> Tensor:
-        """All of them, on an axis before the rows."""
+        """All latents, on an axis before the rows."""
         return torch.arange(self.network.latents)[:, None]
 
     def _sample(self, name: str) -> Transitions:
@@ -227,10 +225,10 @@ class MRA(OffPolicy):
         return scene, self.network.relations.attention(scene, latent)
 
     def _soft_value(self, critic: Any, scene: Scene, graph: Graph, latent: Tensor, legal: Tensor) -> Tensor:
-        """Each agent's, against one draw of the others' actions."""
-        head = Listed(self.network.relations(scene, graph, latent), legal)
+        """Each agent's soft value, against one draw of the others' actions."""
+        head = Categorical(self.network.relations(scene, graph, latent), legal)
         with torch.no_grad():
-            action = head.at(1 - torch.rand(*latent.shape, 1, generator=self.rng), 1.0)
+            action = head.inverse_cdf(1 - torch.rand(*latent.shape, 1, generator=self.rng), 1.0)
             q = critic(scene, graph, latent, action).amin(0)
         return (head.log_probs.exp() * q).sum(-1) + self.entropy_coef * head.entropy()
 
@@ -241,7 +239,7 @@ class MRA(OffPolicy):
 def diversity(log_probs: Tensor, prior: Tensor) -> Tensor:
     """I(z; a) for each row of [latents, rows, actions]: the mean KL of a latent's policy from the mixture of all.
 
-    The gradient has to flow through the chances of the actions too. That of the two logs alone is exactly 0.
+    The gradient has to flow through the actions' probabilities too. That of the two logs alone is exactly 0.
     """
     mixture = (prior.log()[:, None, None] + log_probs).logsumexp(0)
     return prior @ (log_probs.exp() * (log_probs - mixture)).sum(-1)

@@ -1,20 +1,38 @@
-from collections.abc import Iterable, Sequence
+"""PPO and MAPPO."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from sparring.credit.estimator import Fraction
 from sparring.credit.turn.gae import generalised
 from sparring.learn.algorithms.base import Metrics, configurable
-from sparring.learn.algorithms.common.network_learner import Fraction, NetworkLearner
+from sparring.learn.algorithms.common.network_learner import NetworkLearner
 from sparring.learn.losses.base import Positions
 from sparring.learn.losses.policy import PPOClip
 from sparring.learn.losses.terms import value_loss
 from sparring.learn.schedule import Scheduled
 from sparring.learn.transitions import Trajectories
-from sparring.policies.network.layers import Seated
+from sparring.policies.network.layers import AgentMLP
 from sparring.tables import Steps
+
+
+class _Samples(NamedTuple):
+    """A batch of decisions, with what stays fixed through an update's epochs."""
+
+    features: Tensor
+    seat: Tensor
+    legal: Tensor
+    action: Tensor
+    old_logprob: Tensor
+    advantage: Tensor
+    state: Tensor  # the critic's input
+    old_value: Tensor
+    value_target: Tensor
 
 
 @configurable
@@ -30,7 +48,7 @@ class PPO(NetworkLearner):
 
     Attributes:
         epochs: Passes over each batch.
-        batch_size: Decisions in one optimiser step. 0: all.
+        batch_size: Decisions in one minibatch. 0: all.
         lam: GAE's.
         central: The critic reads the global features, or else all agents' features, and every agent is trained on
             the team's mean reward. That is MAPPO.
@@ -54,63 +72,64 @@ class PPO(NetworkLearner):
         if self.central:
             self.require_team()
         width = layout.state_width if self.central else layout.width
-        self.critic, self.scale = Seated(width, 1, self.critic_shape, self.rng), _RunningScale()
+        self.critic, self.scale = AgentMLP(width, 1, self.critic_shape, self.rng), _RunningScale()
         self.optimizer = self.adam(self.policy.module, self.critic, eps=1e-5)
 
     def learn(self, steps: Steps) -> Metrics:
         batch, clip = self._batch(self.trajectories(steps)), self.current(self.clip)
         clipping = PPOClip(clip_low=clip, clip_high=clip)
         for _ in range(self.epochs):
-            for part in self._minibatches(batch):
-                metrics = self._step(clipping, self.current(self.entropy_coef), *part)
+            for minibatch in self._minibatches(batch):
+                metrics = self._step(clipping, self.current(self.entropy_coef), minibatch)
         return metrics | {"clip_fraction": metrics["clip_fraction"].float().mean()}
 
-    def _minibatches(self, batch: list[Tensor]) -> Iterable[Sequence[Tensor]]:
-        if not 0 < self.batch_size < len(batch[0]):
+    def _minibatches(self, batch: _Samples) -> Iterable[_Samples]:
+        count = len(batch.action)
+        if not 0 < self.batch_size < count:
             return [batch]
-        order = torch.randperm(len(batch[0]), generator=self.rng)
-        return zip(*(column[order].split(self.batch_size) for column in batch), strict=True)
+        order = torch.randperm(count, generator=self.rng)
+        return map(_Samples._make, zip(*(column[order].split(self.batch_size) for column in batch), strict=True))
 
-    def _step(self, clipping: PPOClip, entropy_coef: float, *columns: Tensor) -> Metrics:
-        features, seat, legal, action, old_logprob, advantage, state, old_value, target = columns
-        head, value = self.policy.head(features, seat, legal), self.critic(state, seat).view(-1)
-        terms, metrics = clipping(Positions(head.log_prob(action), old_logprob, advantage, None))
+    def _step(self, clipping: PPOClip, entropy_coef: float, batch: _Samples) -> Metrics:
+        head = self.policy.head(batch.features, batch.seat, batch.legal)
+        value = self.critic(batch.state, batch.seat).view(-1)
+        terms, metrics = clipping(Positions(head.log_prob(batch.action), batch.old_logprob, batch.advantage, None))
         if self.value_clip:
-            error = value_loss(value, old_value, target, self.value_clip).mean()
+            error = value_loss(value, batch.old_value, batch.value_target, self.value_clip).mean()
         else:
-            error = nn.functional.mse_loss(value, target) / 2
+            error = nn.functional.mse_loss(value, batch.value_target) / 2
         loss = terms.mean().add(error, alpha=self.value_coef)
         if entropy_coef:
             loss = loss - entropy_coef * head.entropy().mean()
         return {**metrics, "loss": loss, "value_loss": error, "grad_norm": self.minimize(self.optimizer, loss)}
 
     @torch.no_grad()
-    def _batch(self, trajectories: Trajectories) -> list[Tensor]:
+    def _batch(self, trajectories: Trajectories) -> _Samples:
         rows = trajectories.rows
         state, after, reward = (
             self._central(trajectories) if self.central else (rows.features, rows.next_features, rows.reward)
         )
-        old_value, after_it = (self.critic(x, rows.seat).view(-1) for x in (state, after))
-        value, next_value = (self.scale.restore(x).numpy() for x in (old_value, after_it))
+        old_value, old_next_value = (self.critic(x, rows.seat).view(-1) for x in (state, after))
+        value, next_value = (self.scale.restore(x).numpy() for x in (old_value, old_next_value))
         end = np.where(rows.discount.numpy() > 0, next_value, 0.0)
         gae = generalised(trajectories.chain, reward.numpy(), value, self.gamma, self.lam, end)
         advantage, target = (torch.tensor(x, dtype=torch.float32) for x in (gae, gae + value))
         if self.normalize_values:
             self.scale.update(target)
         advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
-        logprob = self.policy.head(*rows.now).log_prob(rows.action)
-        return [*rows.now, rows.action, logprob, advantage, state, old_value, self.scale(target)]
+        logprob = self.policy.head(*rows.inputs).log_prob(rows.action)
+        return _Samples(*rows.inputs, rows.action, logprob, advantage, state, old_value, self.scale(target))
 
     def _central(self, trajectories: Trajectories) -> tuple[Tensor, Tensor, Tensor]:
         """For each row, the state now and next, and the team's reward."""
-        rows, ticks = trajectories.rows, torch.from_numpy(trajectories.ticks)
-        team, step = rows.take(ticks), ticks.flatten().argsort() // ticks.shape[1]
+        rows, joint = trajectories.rows, torch.from_numpy(trajectories.joint_steps)
+        team, step = rows.take(joint), joint.flatten().argsort() // joint.shape[1]
         state, after = team.states()
         return state[step], after[step], team.reward.mean(1)[step]
 
 
 class _RunningScale(nn.Module):
-    """The mean and std of all targets so far. Called, it standardises."""
+    """The running mean and std of all value targets. Called, it gives z-scores."""
 
     sums: Tensor
 

@@ -1,4 +1,4 @@
-"""A team's value from its agents' values. It never falls when one of those rises, so each may choose alone."""
+"""QMIX and VDN. The team's value never falls when an agent's own rises, so each may act greedily alone."""
 
 from contextlib import AbstractContextManager
 from typing import ClassVar, Literal
@@ -7,30 +7,33 @@ import torch
 from pydantic import NonNegativeFloat, field_validator
 from torch import Tensor, nn
 
+from sparring.credit.estimator import Fraction
 from sparring.learn.algorithms.base import Metrics, configurable
-from sparring.learn.algorithms.common.critics import Target
-from sparring.learn.algorithms.common.network_learner import Fraction
-from sparring.learn.algorithms.common.off_policy import OffPolicy
+from sparring.learn.algorithms.common.network_learner import OffPolicyLearner
 from sparring.learn.schedule import Schedule, Scheduled
 from sparring.learn.transitions import Transitions
-from sparring.policies.network.heads import chosen
-from sparring.policies.network.layers import Shape, Stack
+from sparring.policies.network.distributions import gather_action
+from sparring.policies.network.layers import EnsembleMLP, MLPShape, TargetNetwork
 
 _WIDTH = 32
 
 
-class Sum(nn.Module):
+class SumMixer(nn.Module):
+    """VDN's mixer: the sum of the agents' values."""
+
     def forward(self, q: Tensor, state: Tensor) -> Tensor:
         return q.sum(-1)
 
 
-class Monotone(nn.Module):
-    """A network of one hidden layer, whose weights other networks make from the state."""
+class MonotoneMixer(nn.Module):
+    """QMIX's mixer: a network of one hidden layer, whose weights hypernetworks make from the state."""
 
-    def __init__(self, agents: int, state_width: int, hidden: tuple[int, ...], draw: torch.Generator) -> None:
+    def __init__(self, agents: int, state_width: int, hidden: tuple[int, ...], generator: torch.Generator) -> None:
         super().__init__()
         parts = (agents * _WIDTH, hidden), (_WIDTH, ()), (_WIDTH, hidden), (1, (_WIDTH,))
-        self.makers = nn.ModuleList(Stack(state_width, outputs, Shape(layers), draw) for outputs, layers in parts)
+        self.makers = nn.ModuleList(
+            EnsembleMLP(state_width, outputs, MLPShape(layers), generator) for outputs, layers in parts
+        )
 
     def forward(self, q: Tensor, state: Tensor) -> Tensor:
         """[steps, ..., agents] and [steps, width] to [steps, ...]"""
@@ -45,7 +48,7 @@ def mixed(q: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, v: Tensor) -> Tensor:
 
 
 @configurable
-class MixedQ(OffPolicy):
+class MixedQ(OffPolicyLearner):
     """Double Q-learning of a team's value. The policy's outputs are its agents' own values, so it plays greedily."""
 
     team: ClassVar = True
@@ -59,31 +62,40 @@ class MixedQ(OffPolicy):
     def build(self) -> None:
         layout, hidden = self.layout, (64,) if self.critic_hidden is None else self.critic_hidden
         self.policy.temperature = 0.0
-        self.mix = Sum() if self.mixer == "sum" else Monotone(len(layout.agents), layout.state_width, hidden, self.rng)
-        self.target, self.target_mix = Target(self.policy.module), Target(self.mix)
+        self.mix = (
+            SumMixer()
+            if self.mixer == "sum"
+            else MonotoneMixer(len(layout.agents), layout.state_width, hidden, self.rng)
+        )
+        self.target, self.target_mix = TargetNetwork(self.policy.module), TargetNetwork(self.mix)
         self.optimizer = self.adam(self.policy.module, self.mix)
 
     def step(self, batch: Transitions) -> Metrics:
         state, after = batch.states()
         with torch.no_grad():
-            best = self.policy.head(*batch.after).logits.argmax(-1)
-            y = batch.team_target(self.target_mix(chosen(self.target(batch.next_features, batch.seat)[0], best), after))
+            best = self.policy.head(*batch.next_inputs).logits.argmax(-1)
+            y = batch.team_target(
+                self.target_mix(gather_action(self.target(batch.next_features, batch.seat)[0], best), after)
+            )
         own = self.policy.module(batch.features, batch.seat)[0]
-        value = self.mix(chosen(own, batch.action), state)
-        metrics = {"value": self.watched(value), **self.losses(batch, own, value, (value - y).square().mean())}
+        value = self.mix(gather_action(own, batch.action), state)
+        metrics = {"value": self.checked_mean(value), **self.losses(batch, own, value, (value - y).square().mean())}
         metrics["grad_norm"] = self.minimize(self.optimizer, metrics["loss"])
-        self.target.follow(self.target_rate)
-        self.target_mix.follow(self.target_rate)
+        self.target.soft_update(self.target_rate)
+        self.target_mix.soft_update(self.target_rate)
         return metrics
 
     def losses(self, batch: Transitions, own: Tensor, value: Tensor, error: Tensor) -> Metrics:
-        """`loss` is descended. `own` is [steps, agents, actions], and `value` the team's for the actions taken."""
+        """Metrics, of which `loss` is minimised.
+
+        `own` is [steps, agents, actions], and `value` the team's for the actions taken.
+        """
         return {"loss": error}
 
 
 @configurable
 class QMIX(MixedQ):
-    """Q-learning for a team, whose value is a rising function of its agents' own. For listed actions.
+    """QMIX: Q-learning for a team, whose value is a monotonic function of its agents' own. For listed actions.
 
         Q = elu(q |W1| + b1) |w2| + v,  y = r + gamma * Q_target(s', each agent's best action),  loss: (Q - y)^2
 
@@ -106,9 +118,9 @@ class QMIX(MixedQ):
 
     @field_validator("epsilon")
     @classmethod
-    def _a_share(cls, epsilon: Schedule) -> Schedule:
+    def _at_most_one(cls, epsilon: Schedule) -> Schedule:
         if max(epsilon.start, epsilon.end or 0) > 1:
-            raise ValueError("it is a share of the moves, so it cannot pass 1")
+            raise ValueError("it is a share of the actions, so it cannot pass 1")
         return epsilon
 
     def exploring(self) -> AbstractContextManager[None]:

@@ -1,3 +1,5 @@
+"""Soft actor-critic (SAC), and its discrete and fine-tuning variants."""
+
 from contextlib import AbstractContextManager
 from math import log
 from typing import Any, ClassVar, Literal
@@ -7,16 +9,16 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
 from sparring.core.errors import SparringError
+from sparring.credit.estimator import Fraction
 from sparring.learn.algorithms.base import Metrics, configurable
-from sparring.learn.algorithms.common.critics import Critic, Target
-from sparring.learn.algorithms.common.network_learner import Fraction
-from sparring.learn.algorithms.common.off_policy import OffPolicy
+from sparring.learn.algorithms.common.network_learner import OffPolicyLearner
 from sparring.learn.transitions import Transitions
-from sparring.policies.network.heads import Listed
+from sparring.policies.network.distributions import Categorical
+from sparring.policies.network.layers import QNetwork, TargetNetwork
 
 
 @configurable
-class SAC(OffPolicy):
+class SAC(OffPolicyLearner):
     """Soft actor-critic, for listed or continuous actions, with a tuned temperature.
 
         y = r + gamma * (E Q_target(s', a') + alpha * H(s')),  critics: (Q - y)^2,  actor: -(E Q(s, a) + alpha * H(s))
@@ -36,7 +38,7 @@ class SAC(OffPolicy):
         q_aggregate: Whether the two critics' `min` or `mean` counts.
         value_clip: A critic gains nothing by moving further than this from its target.
         entropy_penalty: On the squared change of entropy since an action was made.
-        warmup_epsilon: The share of the `warmup`'s moves that are random. The policy makes the rest.
+        warmup_epsilon: The share of the `warmup`'s actions that are random. The policy makes the rest.
         critic_warmup: After the `warmup`, the critics alone take the steps of so many updates.
         floor: In those steps, each listed action is raised to about this probability. An action's gradient is in
             proportion to its probability, so one that a log has ruled out may never come back.
@@ -61,32 +63,33 @@ class SAC(OffPolicy):
         if self.floor and not self.critic_warmup:
             raise SparringError("learner.floor is laid during learner.critic_warmup. Set both, or both to 0.")
         if self.entropy_penalty and self.layout.box:
-            raise SparringError("learner.entropy_penalty is for listed moves, and these are continuous. Set it to 0.")
+            raise SparringError("learner.entropy_penalty is for listed actions, and these are continuous. Set it to 0.")
         self.critic, self.temperature = self.new_critic(), Temperature(self.entropy_coef)
-        self.target, self.critic_optimizer = Target(self.critic), self.adam(self.critic)
+        self.target, self.critic_optimizer = TargetNetwork(self.critic), self.adam(self.critic)
         self.actor_optimizer = self.adam(self.policy.module, self.temperature)
 
     def new_critic(self) -> nn.Module:
-        return Critic(self.layout, self.critic_shape, self.rng)
+        return QNetwork(self.layout, self.critic_shape, self.rng)
 
     def exploring(self) -> AbstractContextManager[None]:
-        return self.policy.exploring(1.0, random_share=self.warmup_epsilon * self.warming_up)
+        return self.policy.exploring(1.0, epsilon=self.warmup_epsilon if self.warming_up else 0.0)
 
     def before_first_step(self) -> None:
-        start, lifter = Target(self.policy.module), self.adam(self.policy.module)
+        start, optimizer = TargetNetwork(self.policy.module), self.adam(self.policy.module)
         for _ in range(self.critic_warmup * self.gradient_steps):
-            self.fit_critics(batch := self.batch())
+            batch = self.batch()
+            self.fit_critics(batch)
             if self.floor and not self.layout.box:
-                chances = Listed(start(batch.features, batch.seat)[0], batch.legal).log_probs.exp()
-                floored = chances.clamp(min=self.floor) * batch.legal
-                self.minimize(lifter, -(floored * self.policy.head(*batch.now).log_probs).sum(-1).mean())
+                probs = Categorical(start(batch.features, batch.seat)[0], batch.legal).log_probs.exp()
+                floored = probs.clamp(min=self.floor) * batch.legal
+                self.minimize(optimizer, -(floored * self.policy.head(*batch.inputs).log_probs).sum(-1).mean())
 
     def step(self, batch: Transitions) -> Metrics:
         return self.fit_critics(batch) | self.fit_actor(batch, self.critic)
 
     def fit_critics(self, batch: Transitions) -> Metrics:
         with torch.no_grad():
-            value, entropy = self._expected(self.target, *batch.after)
+            value, entropy = self._expected(self.target, *batch.next_inputs)
             y = batch.reward + batch.discount * (value + self.temperature.alpha * entropy)
         return self.regress(y, batch.features, batch.seat, batch.action)
 
@@ -94,33 +97,36 @@ class SAC(OffPolicy):
         q = self.critic(*taken)
         loss = critic_loss(q, y, self.target(*taken) if self.value_clip else q, self.value_clip).sum()
         self.minimize(self.critic_optimizer, loss)
-        self.target.follow(self.target_rate)
-        return {"value": self.watched(q), "value_loss": loss}
+        self.target.soft_update(self.target_rate)
+        return {"value": self.checked_mean(q), "value_loss": loss}
 
     def fit_actor(self, batch: Transitions, critic: Any) -> Metrics:
-        alpha, (value, entropy) = self.temperature.alpha, self._expected(critic, *batch.now)
+        alpha = self.temperature.alpha
+        value, entropy = self._expected(critic, *batch.inputs)
         loss = total = actor_loss(value, entropy, alpha, batch.extra["entropy"], self.entropy_penalty)
         if self.tune_entropy_coef:
-            total = loss + self.temperature.loss(entropy, self._aim(batch.legal))
+            total = loss + self.temperature.loss(entropy, self._target_entropy(batch.legal))
         return {"loss": loss, "entropy_coef": alpha, "grad_norm": self.minimize(self.actor_optimizer, total)}
 
     def _expected(self, critic: Any, features: Tensor, seat: Tensor, legal: Tensor) -> tuple[Tensor, Tensor]:
         """The policy's mean Q and its entropy: exact, or from one draw."""
         head = self.policy.head(features, seat, legal)
-        if isinstance(head, Listed):
+        if isinstance(head, Categorical):
             with torch.no_grad():
                 q = aggregated(critic(features, seat), self.q_aggregate)
             return (head.log_probs.exp() * q).sum(-1), head.entropy()
         action, logprob = head.sample(torch.randn(head.mean.shape, generator=self.rng))
         return aggregated(critic(features, seat, action), self.q_aggregate), -logprob
 
-    def _aim(self, legal: Tensor) -> Any:
+    def _target_entropy(self, legal: Tensor) -> Any:
         if self.target_entropy is not None:
             return self.target_entropy
         return -len(self.layout.box) if self.layout.box else legal.sum(-1).log() / 2
 
 
 class Temperature(nn.Module):
+    """The entropy coefficient alpha, which is tuned towards a target entropy."""
+
     def __init__(self, alpha: float) -> None:
         super().__init__()
         self.log_alpha = nn.Parameter(torch.tensor(log(alpha)))
@@ -129,8 +135,8 @@ class Temperature(nn.Module):
     def alpha(self) -> float:
         return self.log_alpha.detach().exp().item()
 
-    def loss(self, entropy: Tensor, aim: Any) -> Tensor:
-        return self.log_alpha * (entropy.detach() - aim).mean()
+    def loss(self, entropy: Tensor, target: Any) -> Tensor:
+        return self.log_alpha * (entropy.detach() - target).mean()
 
 
 def aggregated(q: Tensor, how: str) -> Tensor:
@@ -138,13 +144,13 @@ def aggregated(q: Tensor, how: str) -> Tensor:
 
 
 def critic_loss(q: Tensor, y: Tensor, target_q: Tensor, clip: float | None) -> Tensor:
-    """One for each critic. Unlike PPO's, the clipping compares two means over the batch."""
+    """The squared error of each critic. Unlike PPO's, the clipping compares two means over the batch."""
     plain = (q - y).square().mean(-1)
     return plain.maximum((target_q + (q - target_q).clamp(-clip, clip) - y).square().mean(-1)) if clip else plain
 
 
 def actor_loss(value: Tensor, entropy: Tensor, alpha: float, old_entropy: Tensor, penalty: float) -> Tensor:
-    """A row of a log may have no entropy, and then has no penalty."""
+    """Minus the soft value, plus the entropy penalty. A logged row without an entropy has no penalty."""
     loss = -(value + alpha * entropy).mean()
     if penalty:
         loss = loss + penalty * (entropy - old_entropy.where(old_entropy.isfinite(), entropy.detach())).square().mean()

@@ -1,3 +1,5 @@
+"""Digi-Q: a critic by temporal differences, and an actor distilled from best-of-n."""
+
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -8,18 +10,19 @@ from torch import Tensor
 
 from sparring.core.errors import SparringError
 from sparring.core.seeding import derive
+from sparring.credit.estimator import Fraction
+from sparring.distributed.ranks import on_first_rank
 from sparring.learn.algorithms.base import LearnerContext, configurable
-from sparring.learn.algorithms.common.critics import Target
+from sparring.learn.algorithms.common.decisions import LoggedDecision, trajectories
 from sparring.learn.algorithms.common.demonstrations import nll_backward
-from sparring.learn.algorithms.common.from_data import FromData
-from sparring.learn.algorithms.verifiers.decisions import Logged, trajectories
-from sparring.learn.algorithms.verifiers.regression import Asked, Discount, Regressing
+from sparring.learn.algorithms.common.minibatch_learner import MinibatchLearner
+from sparring.learn.algorithms.verifiers.regression import EncodedQueries, ValueRegression
 from sparring.policies import Decision, Request, load_policy
 from sparring.policies.loading import describe_policy, label
+from sparring.policies.network.layers import TargetNetwork
 from sparring.policies.wrappers import distinct, propose, usable
 from sparring.steer.likelihood import Move, rows_for
-from sparring.steer.regressors.base import Query
-from sparring.steer.scorer import Ballot
+from sparring.steer.scorer import Ballot, Query, ScorerInfo
 from sparring.steer.scorers.value_model import ValueModel
 from sparring.steer.steered import Steered
 from sparring.tables import Steps
@@ -27,10 +30,10 @@ from sparring.tables.table import Ints
 
 
 @configurable
-class DigiQ(Regressing):
+class DigiQ(ValueRegression):
     """Trains a `value-model` by temporal differences, from logs alone: the values of the policy that played them.
 
-        loss = (Q(s, a) - r - gamma * V'(s'))^2 + (V(s) - Q'(s, a))^2,  Q' and V' are slow copies
+        loss = (Q(s, a) - r - gamma * V'(s'))^2 + (V(s) - Q'(s, a))^2,  Q' and V' are target networks
 
     A truncated row that does not say what came next is left out.
 
@@ -40,33 +43,36 @@ class DigiQ(Regressing):
 
     Attributes:
         gamma: The discount for each of the agent's own decisions.
-        target_rate: After each gradient step, the slow copies go this share of the way.
+        target_rate: After each gradient step, the target networks go this share of the way.
     """
 
-    gamma: Discount = 0.95
+    gamma: Fraction = 0.95
     target_rate: Annotated[float, Field(gt=0, le=1)] = 0.1
 
-    def examples(self, logs: list[list[Logged]]) -> "_Transitions":
-        if not (known := [x for own in logs for x in own if x.terminated or x.after]):
+    def examples(self, logs: list[list[LoggedDecision]]) -> "_TDExamples":
+        known = [x for own in logs for x in own if x.terminated or x.after]
+        if not known:
             raise SparringError("No row of the data terminates, or says what came next. Add 'next_observation'.")
-        return _Transitions(self.scorer, known, self)
+        return _TDExamples(self.scorer, known, self)
 
     def build(self) -> None:
         super().build()
         module = self.scorer.regressor.module
         assert module
-        self.target = Target(module)
+        self.target = TargetNetwork(module)
 
     def _step(self, number: int, rate: float) -> dict[str, float]:
         metrics = super()._step(number, rate)
-        self.target.follow(self.target_rate)
+        self.target.soft_update(self.target_rate)
         return metrics
 
 
-class _Transitions:
-    def __init__(self, scorer: ValueModel, made: Sequence[Logged], learner: DigiQ) -> None:
+class _TDExamples:
+    """Logged transitions, with the temporal-difference loss of Q and V."""
+
+    def __init__(self, scorer: ValueModel, made: Sequence[LoggedDecision], learner: DigiQ) -> None:
         states = [Query.of(x.agent, view) for x in made for view in (x.view, x.after or x.view)]
-        self._asked, self._learner = Asked(scorer, [x.query for x in made] + states), learner
+        self._asked, self._learner = EncodedQueries(scorer, [x.query for x in made] + states), learner
         self._reward = torch.tensor([x.reward for x in made], dtype=torch.float64)
         self._discount = torch.tensor([learner.gamma * (not x.terminated) for x in made], dtype=torch.float64)
 
@@ -80,7 +86,7 @@ class _Transitions:
 
 
 @configurable
-class DigiQActor(FromData):
+class DigiQActor(MinibatchLearner):
     """Distils best-of-n into a policy, in the states of a log and without playing.
 
         loss = -mean of [Q(s, best) - V(s) > threshold] * log policy(best | s)
@@ -90,7 +96,7 @@ class DigiQActor(FromData):
 
     Attributes:
         teacher: A steered policy, such as a run of `digi-q`. Its base proposes, and its scorer gives Q and V.
-        n: The candidates in each state. One is the logged move.
+        n: The candidates in each state. One is the logged action.
         threshold: On the scale of the returns.
     """
 
@@ -105,25 +111,32 @@ class DigiQActor(FromData):
 
     def read(self, steps: Steps, context: LearnerContext) -> int:
         teacher = load_policy(self.teacher, context.games[0])
-        if not (isinstance(teacher, Steered) and hasattr(teacher.scorer, "values")):
+        if not (isinstance(teacher, Steered) and ScorerInfo(teacher.scorer).values):
             raise SparringError(f"The teacher {label(self.teacher)} has no scorer with values. Name a run of digi-q.")
         self.teacher = describe_policy(teacher, self.teacher)  # so that a resumed run has the same checkpoint
-        ballots, best = self._ballots(teacher, steps, context), dict[int, Move]()
-        values = teacher.scorer.values([ballot.request for ballot in ballots])
-        for row, ((request, own), q, v) in enumerate(zip(ballots, teacher.scored(ballots), values, strict=True)):
-            if max(q) - v > self.threshold:
-                best[row] = Move(request.agent, request.view, own[q.index(max(q))].action)
+        best, states = self._best_actions(teacher, steps, context)
         if not best:
-            raise SparringError(f"No move has an advantage above {self.threshold:g}. Lower learner.threshold.")
-        self._best, self._place = rows_for(self.policy, [*best.values()])[0], np.full(len(ballots), -1)
+            raise SparringError(f"No action has an advantage above {self.threshold:g}. Lower learner.threshold.")
+        self._best, _ = rows_for(self.policy, [*best.values()])
+        self._place = np.full(states, -1)  # each state's row among those, if it has one
         self._place[[*best]] = np.arange(len(best))
-        return len(ballots)
+        return states
 
     def backward(self, examples: Ints) -> dict[str, float]:
         places = self._place[examples]
         kept = places[places >= 0]
         loss = nll_backward(self.model, self._best.take(kept), len(examples)) if len(kept) else 0.0
         return {"loss": loss, "kept": len(kept) / len(examples)}
+
+    @on_first_rank  # so that a teacher behind an API is paid once
+    def _best_actions(self, teacher: Steered, steps: Steps, context: LearnerContext) -> tuple[dict[int, Move], int]:
+        """The best candidate in each state where it passes the threshold, and how many states there are."""
+        ballots, best = self._ballots(teacher, steps, context), {}
+        values = teacher.scorer.values([ballot.request for ballot in ballots])
+        for row, ((request, own), q, v) in enumerate(zip(ballots, teacher.scored(ballots), values, strict=True)):
+            if max(q) - v > self.threshold:
+                best[row] = Move(request.agent, request.view, own[q.index(max(q))].action)
+        return best, len(ballots)
 
     def _ballots(self, teacher: Steered, steps: Steps, context: LearnerContext) -> list[Ballot]:
         made = [x for own in trajectories(steps, context.games) for x in own if x.action is not None]

@@ -1,11 +1,14 @@
+"""Monte Carlo regression of a value model."""
+
+from sparring.credit.estimator import Fraction
 from sparring.learn.algorithms.base import configurable
-from sparring.learn.algorithms.verifiers.decisions import Logged, to_come
-from sparring.learn.algorithms.verifiers.regression import Discount, Example, Labelled, Regressing
-from sparring.steer.regressors.base import Query
+from sparring.learn.algorithms.common.decisions import LoggedDecision, returns_to_go
+from sparring.learn.algorithms.verifiers.regression import Example, LabelledQueries, ValueRegression
+from sparring.steer.scorer import Query
 
 
 @configurable
-class MCValue(Regressing):
+class MCValue(ValueRegression):
     """Trains a `value-model` on the reward still to come in logged episodes: the values of the policy that played them.
 
         loss = mean of (V(s) - G)^2 and (Q(s, a) - G)^2,  G = r + gamma * r' + ...
@@ -15,18 +18,18 @@ class MCValue(Regressing):
     state where no decision is logged.
 
     Paper: Agentic Monte Carlo, arXiv:2606.05296.
-    Follows: the authors' code for V. Q is our addition, so that the same scorer ranks moves.
+    Follows: the authors' code for V. Q is our addition, so that the same scorer ranks actions.
 
     Attributes:
         gamma: The discount for each of the agent's own decisions.
     """
 
-    gamma: Discount = 1.0
+    gamma: Fraction = 1.0
 
-    def examples(self, logs: list[list[Logged]]) -> Labelled:
+    def examples(self, logs: list[list[LoggedDecision]]) -> LabelledQueries:
         examples = [
             Example(decision.query, reward, discount, Query.of(decision.agent, rest) if rest else None)
             for own in logs
-            for decision, (reward, discount, rest) in to_come(own, self.gamma)
+            for decision, (reward, discount, rest) in returns_to_go(own, self.gamma)
         ]
-        return Labelled(self.scorer, examples)
+        return LabelledQueries(self.scorer, examples)

@@ -1,14 +1,17 @@
+"""QLASS: a process reward model from trees of rollouts."""
+
 from collections.abc import Sequence
 from random import Random
 from typing import Any, ClassVar
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from sparring.credit.estimator import Fraction
 from sparring.learn.algorithms.base import configurable
-from sparring.learn.algorithms.verifiers.regression import Discount, Example, Labelled, descend
+from sparring.learn.algorithms.verifiers.regression import Example, LabelledQueries, backpropagate
 from sparring.learn.algorithms.verifiers.searching import TreeLearner
 from sparring.play.tree_search import Explorer, Node
-from sparring.steer.regressors.base import Query
+from sparring.steer.scorer import Query
 from sparring.steer.scorers.value_model import ValueModel
 from sparring.tables.table import Ints
 
@@ -34,7 +37,7 @@ class QLASS(TreeLearner):
     trains: ClassVar = ValueModel, "value-model"
 
     batch_size: NonNegativeInt = 0
-    gamma: Discount = 0.9
+    gamma: Fraction = 0.9
     width: PositiveInt = 2
     depth: PositiveInt = 8
     success_above: float = 0.01
@@ -44,20 +47,22 @@ class QLASS(TreeLearner):
 
     def examples(self, explorer: Explorer, roots: Sequence[Node]) -> list[tuple[Node, dict[str, Any]]]:
         self.grow(explorer, roots)
-        if found := [pair for root in roots for pair in self._labelled(root)]:
-            self._examples = Labelled(self.scorer, [Example(_query(node), label) for node, label in found])
+        found = [pair for root in roots for pair in self._labelled(root)]
+        if found:
+            self._examples = LabelledQueries(self.scorer, [Example(_query(node), label) for node, label in found])
         return [(node, {"label": label}) for node, label in found]
 
     def backward(self, examples: Ints) -> dict[str, float]:
-        return descend(self._examples.loss(examples))
+        return backpropagate(self._examples.loss(examples))
 
     def grow(self, explorer: Explorer, roots: Sequence[Node]) -> None:
         queue, left = list(roots), {root.tree: self.rollouts for root in roots}
         while queue:
             starts = []
             for node in queue:
-                starts += (own := [node] * min(self.width - len(node.children), left[node.tree]))
-                left[node.tree] -= len(own)
+                count = max(min(self.width - len(node.children), left[node.tree]), 0)
+                starts += [node] * count
+                left[node.tree] -= count
             chains = [node.follow(line) for node, line in zip(starts, explorer.roll_out(starts), strict=True) if line]
             queue = [x for chain in chains for x in self._promising(chain) if not x.ended and _depth(x) < self.depth]
 
@@ -69,8 +74,8 @@ class QLASS(TreeLearner):
         place = {node: index for index, node in enumerate(root.family())}
         parents = [place[node.parent] if node.parent else -1 for node in place]
         q = backed_up(parents, [node.earned - node.parent.earned if node.parent else 0.0 for node in place], self.gamma)
-        moved = [node for node in place if node.decision and node.decision.action is not None]
-        kept = Random(next(root.tree.numbers)).sample(moved, self.nodes) if len(moved) > self.nodes else moved
+        acted = [node for node in place if node.decision and node.decision.action is not None]
+        kept = Random(next(root.tree.numbers)).sample(acted, self.nodes) if len(acted) > self.nodes else acted
         return list(zip(kept, scaled([q[place[node]] for node in kept]), strict=True))
 
 
@@ -84,7 +89,7 @@ def backed_up(parents: Sequence[int], rewards: Sequence[float], gamma: float) ->
 
 
 def scaled(values: Sequence[float]) -> list[float]:
-    """From 0 to 1, or all 0 if they are equal."""
+    """Min-max scaled from 0 to 1, or all 0 if they are equal."""
     low, high = min(values, default=0.0), max(values, default=0.0)
     return [(value - low) / (high - low) if high > low else 0.0 for value in values]
 

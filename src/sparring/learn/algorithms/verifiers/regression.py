@@ -1,28 +1,26 @@
-"""What the learners of a `value-model` share."""
+"""The base class of the learners that fit a `value-model` to logs, and their regression examples."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from pydantic import Field, NonNegativeInt
+from pydantic import NonNegativeInt
 from torch import Tensor
 
 from sparring.core.errors import SparringError
 from sparring.learn.algorithms.base import LearnerContext, configurable
-from sparring.learn.algorithms.common.from_data import FromData
-from sparring.learn.algorithms.verifiers.decisions import Logged, trajectories
+from sparring.learn.algorithms.common.decisions import LoggedDecision, trajectories
+from sparring.learn.algorithms.common.minibatch_learner import MinibatchLearner
 from sparring.learn.algorithms.verifiers.searching import scorer_of
-from sparring.steer.regressors.base import Query
+from sparring.steer.scorer import Query
 from sparring.steer.scorers.value_model import ValueModel
 from sparring.tables import Steps
 from sparring.tables.table import Ints
 
-Discount = Annotated[float, Field(ge=0, le=1)]
 
-
-class Asked:
+class EncodedQueries:
     """Queries in the form that the scorer's module takes. Equal ones are encoded, and run, only once."""
 
     def __init__(self, scorer: ValueModel, queries: Sequence[Query]) -> None:
@@ -47,7 +45,7 @@ class Example(NamedTuple):
     rest: Query | None = None
 
 
-class Labelled:
+class LabelledQueries:
     """Queries with targets. A target also holds for the same query with fewer of its actions, down to V."""
 
     def __init__(self, scorer: ValueModel, examples: Sequence[Example]) -> None:
@@ -58,7 +56,7 @@ class Labelled:
                 "Record them to their end, or add 'next_observation'."
             )
         shorter = [x._replace(query=x.query.first(n)) for x in examples for n in range(len(x.query.moves) + 1)]
-        self._asked = Asked(scorer, [x.query for x in shorter] + [x.rest or x.query for x in shorter])
+        self._asked = EncodedQueries(scorer, [x.query for x in shorter] + [x.rest or x.query for x in shorter])
         self._rewards = torch.tensor([x.reward for x in shorter], dtype=torch.float64)
         self._discounts = torch.tensor([x.discount if x.rest else 0.0 for x in shorter], dtype=torch.float64)
         self._sizes = np.array([len(x.query.moves) + 1 for x in examples])
@@ -78,7 +76,7 @@ class Labelled:
 
 
 def _with_known_rest(examples: Sequence[Example]) -> Sequence[Example]:
-    """A table has 0 for a state without an example, which would count a truncated return as whole."""
+    """Drop the examples that bootstrap from a state without any: a table has 0 there, as if the episode had ended."""
     while True:
         known = {_observations(x.query) for x in examples}
         kept = [x for x in examples if x.rest is None or _observations(x.rest) in known]
@@ -91,13 +89,13 @@ def _observations(query: Query) -> tuple[tuple[str, str], ...]:
     return tuple((agent, view.observation) for agent, view in query.seats)
 
 
-def descend(loss: Tensor) -> dict[str, float]:
+def backpropagate(loss: Tensor) -> dict[str, float]:
     loss.backward()
     return {"loss": loss.item()}
 
 
 @configurable
-class Regressing(FromData):
+class ValueRegression(MinibatchLearner):
     """Fits a `value-model` to logged episodes."""
 
     needs_rewards: ClassVar = True
@@ -106,7 +104,7 @@ class Regressing(FromData):
     batch_size: NonNegativeInt = 0
 
     @abstractmethod
-    def examples(self, logs: list[list[Logged]]) -> Any:
+    def examples(self, logs: list[list[LoggedDecision]]) -> Any:
         """Something with a length, and with the `loss(rows)` of some of them."""
 
     def read(self, steps: Steps, context: LearnerContext) -> int:
@@ -121,10 +119,10 @@ class Regressing(FromData):
         self._unseen = self.context.held_out and self.examples(trajectories(self.context.held_out, self.context.games))
 
     def backward(self, examples: Ints) -> dict[str, float]:
-        return descend(self._examples.loss(examples))
+        return backpropagate(self._examples.loss(examples))
 
     @torch.no_grad()
     def held_out_logprob(self) -> float:
-        """Of the targets under a unit normal around the predictions, without its constant."""
+        """The log-density of the targets under a unit normal around the predictions, without its constant."""
         assert self._unseen
         return -self._unseen.loss(np.arange(len(self._unseen))).item() / 2

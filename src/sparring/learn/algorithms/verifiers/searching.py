@@ -1,4 +1,4 @@
-"""Learners whose examples come from trees that the base policy grows, anew for each update."""
+"""The base class of the learners whose examples come from tree search with the base policy."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from sparring.core.errors import SparringError
 from sparring.games.base import name_of
 from sparring.learn.algorithms.base import LearnerContext, Metrics, configurable
-from sparring.learn.algorithms.common.from_data import FromData
+from sparring.learn.algorithms.common.minibatch_learner import MinibatchLearner
 from sparring.play.config import EpisodeSpec
 from sparring.play.runner import report_failures
 from sparring.play.tabulation import NO_STEPS
@@ -18,10 +18,10 @@ from sparring.tables import Steps
 
 
 @configurable
-class TreeLearner(FromData):
-    """An update has a tree for each of the run's `episodes`. The trained seats take turns to be its agent."""
+class TreeLearner(MinibatchLearner):
+    """Grows a tree for each of an update's `episodes`. The trained agents take turns to be the one that searches."""
 
-    data_use = "none"
+    data_use: ClassVar = "none"
     trains_scorer: ClassVar = True
     trains: ClassVar[tuple[type, str]]  # the class of scorer, and its name
 
@@ -41,7 +41,7 @@ class TreeLearner(FromData):
     def credit(self, steps: Steps, others: Steps | None = None) -> Steps:
         """Grow this update's trees, and return a row for each example that they give."""
         specs, explorer = self.context.specs(self.updates), Explorer(self.context.rollout_config)
-        roots = explorer.plant(*zip(*map(self._seated, specs), strict=True))
+        roots = explorer.plant(*zip(*map(self._with_base, specs), strict=True))
         report_failures([root.line for root in roots if root.line.failed], len(roots))
         found = self.examples(explorer, [root for root in roots if not root.ended])
         used = spent(columns for root in roots for columns in root.tree.calls)
@@ -53,8 +53,8 @@ class TreeLearner(FromData):
     def learn(self, steps: Steps) -> Metrics:
         return self._search_metrics | (super().learn(steps) if self._count else {})
 
-    def _seated(self, spec: EpisodeSpec) -> tuple[EpisodeSpec, str]:
-        """With the base in the trained seats, and one of those."""
+    def _with_base(self, spec: EpisodeSpec) -> tuple[EpisodeSpec, str]:
+        """The episode with the base policy for the trained agents, and which of those searches."""
         own = [agent for agent, (_, policy) in spec.seats.items() if policy is self.policy]
         base = {agent: (spec.seats[agent][0], self.policy.policy) for agent in own}
         lap = spec.episode // len(self.context.games)

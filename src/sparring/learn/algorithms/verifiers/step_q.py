@@ -1,3 +1,5 @@
+"""Step-level Q-value models: tree search, preference pairs and DPO."""
+
 from collections.abc import Iterator, Sequence
 from functools import partial
 from math import inf
@@ -56,7 +58,7 @@ class StepQ(TreeLearner):
 
     def examples(self, explorer: Explorer, roots: Sequence[Node]) -> list[tuple[Node, dict[str, Any]]]:
         roots = _anywhere(explorer, roots) if self.roots == "anywhere" else roots
-        best = {root.tree: (-inf, root) for root in roots}
+        best_node, best_return = {root.tree: root for root in roots}, {root.tree: -inf for root in roots}
 
         def appraise(leaves: Sequence[Node]) -> Iterator[tuple[Node, float]]:
             tried = [x for leaf in leaves for x in leaf.children[:1] + [x for x in leaf.children[1:] if x.ended]]
@@ -64,7 +66,8 @@ class StepQ(TreeLearner):
             for node, line in zip(tried, explorer.roll_out(tried), strict=True):
                 if line:
                     earned = line.earned[node.tree.agent]
-                    best[node.tree] = max(best[node.tree], (earned, node), key=lambda found: found[0])
+                    if earned > best_return[node.tree]:
+                        best_node[node.tree], best_return[node.tree] = node, earned
                     yield node, earned
 
         search(
@@ -72,15 +75,15 @@ class StepQ(TreeLearner):
             priority=partial(uct, exploration=self.exploration),
             appraise=appraise,
             back_up=keep_mean,
-            done=lambda root: self.goal is not None and best[root.tree][0] >= self.goal,
+            done=lambda root: self.goal is not None and best_return[root.tree] >= self.goal,
         )
-        found = [pair for root in roots for pair in self._pairs(root, best[root.tree][1])]
-        self._moves = [[_move(node) for node in pair] for pair in found]
+        found = [pair for root in roots for pair in self._pairs(root, best_node[root.tree])]
+        self._pairs_of_actions = [[_move(node) for node in pair] for pair in found]
         return [(a, {"rejected": _move(b).action, "advantage": a.value - b.value}) for a, b in found]
 
     def backward(self, examples: Ints) -> dict[str, float]:
-        """A pair may span two passes of the model. So one round finds the scores, and another their gradient."""
-        actions, scorer = [action for index in examples for action in self._moves[index]], self.scorer
+        """A pair may span micro-batches. So one pass finds the scores, and another backpropagates their gradient."""
+        actions, scorer = [action for index in examples for action in self._pairs_of_actions[index]], self.scorer
         own = torch.from_numpy(logprobs(scorer.learnt, actions)).requires_grad_()
         better, worse = (scorer.beta * (own - torch.from_numpy(logprobs(scorer.frozen, actions)))).view(-1, 2).T
         loss = preference_loss(better, worse)
@@ -100,10 +103,13 @@ class StepQ(TreeLearner):
 
 
 def preference_pairs(parents: Sequence[Node]) -> list[tuple[Node, Node]]:
-    """Each one's visited children with the highest and the lowest value, the first of equals, unless that is one."""
-    visited = [children for parent in parents if (children := [child for child in parent.children if child.visits])]
-    ends = [(max(own, key=lambda x: x.value), min(own, key=lambda x: x.value)) for own in visited]
-    return [(better, worse) for better, worse in ends if better is not worse]
+    """Each parent's best and worst visited child, the first of equals, unless those are the same."""
+    pairs = []
+    for parent in parents:
+        visited = [child for child in parent.children if child.visits]
+        if visited:
+            pairs.append((max(visited, key=lambda child: child.value), min(visited, key=lambda child: child.value)))
+    return [(better, worse) for better, worse in pairs if better is not worse]
 
 
 def preference_loss(better: Tensor, worse: Tensor) -> Tensor:
@@ -111,12 +117,12 @@ def preference_loss(better: Tensor, worse: Tensor) -> Tensor:
 
 
 def _anywhere(explorer: Explorer, roots: Sequence[Node]) -> list[Node]:
+    """For each root, a new one at a random decision of its agent along a rollout."""
     moved = []
     for root, line in zip(roots, explorer.roll_out(roots), strict=True):
         turns = [row["turn"] for row in line.rows if row["agent"] == root.tree.agent] if line else []
-        moved += (
-            [Node(root.tree, line, turns[pick([1] * len(turns), next(root.tree.numbers))])] if line and turns else []
-        )
+        if line and turns:
+            moved.append(Node(root.tree, line, turns[pick([1] * len(turns), next(root.tree.numbers))]))
     return moved
 
 

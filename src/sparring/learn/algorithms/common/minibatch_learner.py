@@ -1,9 +1,7 @@
-"""What these learners share: batches, the optimiser, stored state and the watch for divergence."""
+"""The base class of the learners that fit any policy to examples, by minibatch gradient descent."""
 
 from abc import abstractmethod
 from functools import lru_cache
-from math import isfinite
-from statistics import fmean
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -11,9 +9,9 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from sparring.core.seeding import derive
-from sparring.learn.algorithms.base import Learner, LearnerContext, Metrics, configurable
+from sparring.learn.algorithms.base import DataUse, Learner, LearnerContext, Metrics, configurable, mean_metrics
 from sparring.learn.algorithms.common.demonstrations import demonstrations
-from sparring.learn.optim import diverged
+from sparring.learn.optim import check_metrics
 from sparring.learn.schedule import Scheduled, default_rate
 from sparring.policies.base import Trainable
 from sparring.tables import Steps
@@ -21,20 +19,20 @@ from sparring.tables.table import Ints
 
 
 @configurable
-class FromData(Learner):
-    """A subclass says what its examples are, and what the gradient of a batch of them is.
+class MinibatchLearner(Learner):
+    """Minibatch gradient descent on examples. A subclass says what those are, and what their gradient is.
 
     Attributes:
         learning_rate: A number, or a schedule. By default 0.05 for a table, 3e-3 for a network, and else 1e-3.
         optimizer: `shampoo`, for LoRA, tells similar prompts apart far sooner. Its rate is about 30 times Adam's.
         gradient_steps: In each update.
-        batch_size: Examples in each of those. Each pass takes all of them once, in a new order. 0: all.
+        batch_size: Examples in each of those. Each epoch takes all of them once, in a new order. 0: all.
         l2: Adds this times the sum of the squares of the trained weights.
         max_grad_norm: The gradient is scaled down to this norm. 0: never.
     """
 
     plays = False
-    data_use = "needed"
+    data_use: ClassVar[DataUse] = "needed"
     needs_rewards: ClassVar = False
     data_parallel: ClassVar = True
 
@@ -73,8 +71,7 @@ class FromData(Learner):
     def learn(self, steps: Steps) -> Metrics:
         assert self.learning_rate
         rate, first = self.current(self.learning_rate), self.updates * self.gradient_steps
-        logged = [self._step(first + index, rate) for index in range(self.gradient_steps)]
-        return {name: fmean(row[name] for row in logged) for name in logged[0]}
+        return mean_metrics(self._step(first + index, rate) for index in range(self.gradient_steps))
 
     def held_out_logprob(self) -> float:
         assert self._held_out
@@ -86,18 +83,18 @@ class FromData(Learner):
             penalty = self.l2 * torch.stack([weight.square().sum() for weight in self.policy.weights().values()]).sum()
             penalty.backward()
             metrics["loss"] += penalty.item()
-        for name in (name for name, value in metrics.items() if not isfinite(value)):
-            raise diverged(f"{name} is not finite")
+        check_metrics(metrics)
         return metrics | {"grad_norm": self.model.optim_step(rate, self.max_grad_norm)}
 
     def _batch(self, number: int) -> Ints:
-        """It depends on the step's number alone, so a resumed run needs no position in the data."""
+        """A step's minibatch. It depends on the step's number alone, so a resume needs no position in the data."""
         if not 0 < self.batch_size < self._count:
             return np.arange(self._count)
-        passes, start = divmod(number * self.batch_size, self._count)
-        batch = _shuffled(self._count, derive(self.context.seed, passes))[start : start + self.batch_size]
-        if missing := self.batch_size - len(batch):
-            return np.concatenate([batch, _shuffled(self._count, derive(self.context.seed, passes + 1))[:missing]])
+        epoch, start = divmod(number * self.batch_size, self._count)
+        batch = _shuffled(self._count, derive(self.context.seed, epoch))[start : start + self.batch_size]
+        missing = self.batch_size - len(batch)
+        if missing:
+            return np.concatenate([batch, _shuffled(self._count, derive(self.context.seed, epoch + 1))[:missing]])
         return batch
 
 

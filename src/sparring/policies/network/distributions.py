@@ -1,4 +1,4 @@
-"""What a network's outputs stand for. Inside a network, a box is always -1 to 1."""
+"""The action distributions that a network's outputs stand for. Inside a network, a box is always -1 to 1."""
 
 from math import log, pi
 from typing import Protocol
@@ -12,46 +12,44 @@ ILLEGAL = -1e9  # as good as -inf in a softmax, while 0 times it is still 0
 _EDGE = 0.999  # no finite number is squashed to the very edge of the box
 
 
-class Head(Protocol):
+class ActionDistribution(Protocol):
     def log_prob(self, action: Tensor) -> Tensor: ...
 
     def entropy(self) -> Tensor: ...
 
-    def at(self, quantiles: Tensor, temperature: float) -> Tensor:
+    def inverse_cdf(self, quantiles: Tensor, temperature: float) -> Tensor:
         """The actions for these [rows, size] uniform draws. At temperature 0 the draws do not matter."""
 
 
-class Listed:
-    """A softmax over the legal actions."""
+class Categorical:
+    """A categorical distribution: the softmax of the logits over the legal actions."""
 
     def __init__(self, logits: Tensor, legal: Tensor) -> None:
         self.logits = logits if legal.numpy().all() else logits.masked_fill(~legal, ILLEGAL)
         self.log_probs = self.logits.log_softmax(-1)
 
     def log_prob(self, action: Tensor) -> Tensor:
-        return chosen(self.log_probs, action)
+        return gather_action(self.log_probs, action)
 
     def entropy(self) -> Tensor:
         return -(self.log_probs.exp() * self.log_probs).sum(-1)
 
-    def chances(self, temperature: float) -> Tensor:
+    def probs(self, temperature: float) -> Tensor:
         if temperature:
             return (self.logits.double() / temperature).softmax(-1)
         return torch.nn.functional.one_hot(self.logits.argmax(-1), self.logits.shape[-1]).double()
 
-    def at(self, quantiles: Tensor, temperature: float) -> Tensor:
+    def inverse_cdf(self, quantiles: Tensor, temperature: float) -> Tensor:
         """In NumPy, whose calls cost a fraction of PyTorch's on the few rows of one step."""
-        chances = (
-            np.exp(self.log_probs.numpy(force=True))
-            if temperature == 1
-            else self.chances(temperature).numpy(force=True)
+        probs = (
+            np.exp(self.log_probs.numpy(force=True)) if temperature == 1 else self.probs(temperature).numpy(force=True)
         )
-        totals = chances.cumsum(-1, dtype=float)
+        totals = probs.cumsum(-1, dtype=float)
         return torch.from_numpy((totals < quantiles.numpy() * totals[..., -1:]).sum(-1))
 
 
-class Squashed:
-    """tanh of a normal distribution, whose mean and log std are the two halves of the outputs."""
+class SquashedGaussian:
+    """A tanh-squashed Gaussian, whose mean and log std are the two halves of the outputs."""
 
     def __init__(self, outputs: Tensor) -> None:
         self.mean, log_std = outputs.chunk(2, -1)
@@ -70,7 +68,7 @@ class Squashed:
         """Before the squashing, after which it has no closed form."""
         return (self.log_std + (1 + log(2 * pi)) / 2).sum(-1)
 
-    def at(self, quantiles: Tensor, temperature: float) -> Tensor:
+    def inverse_cdf(self, quantiles: Tensor, temperature: float) -> Tensor:
         return (self.mean + temperature * self.log_std.exp() * torch.special.ndtri(quantiles).float()).tanh()
 
     def _log_density(self, raw: Tensor, noise: Tensor) -> Tensor:
@@ -78,6 +76,6 @@ class Squashed:
         return (-noise.square() / 2 - self.log_std - log(2 * pi) / 2 - stretch).sum(-1)
 
 
-def chosen(values: Tensor, action: Tensor) -> Tensor:
+def gather_action(values: Tensor, action: Tensor) -> Tensor:
     """[..., actions] to [...]: each row's entry for its action. `values` may have one more leading axis."""
     return values.gather(-1, action.unsqueeze(-1).expand(*values.shape[:-1], 1)).squeeze(-1)
