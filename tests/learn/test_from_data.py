@@ -14,7 +14,7 @@ from sparring.core import registry
 from sparring.games import load_game
 from sparring.games.logged import LoggedGame
 from sparring.learn.algorithms.base import LearnerContext
-from sparring.learn.algorithms.common.demonstrations import repeated
+from sparring.learn.algorithms.common.demonstrations import teacher_forced
 from sparring.learn.config import configure
 from sparring.learn.sources.dataset import Data
 from sparring.policies import load_policy
@@ -181,7 +181,7 @@ def test_a_bots_rows_get_the_prompts_of_play(tiny, tmp_path, game, teacher, sett
         .context(LearnerContext([game], [*set(played["agent"])], 0))
         .data
     )
-    own = repeated(policy, data, [game])
+    own = teacher_forced(policy, data, [game])
     assert sequences(own.take(~own.flag("blank"))) == sequences(played)
 
 
@@ -190,21 +190,23 @@ def test_a_conversation_survives_the_loss_of_its_invalid_rows(tiny):
     clean = sparring.play(game, Script("a", "b"), episodes=1, max_turns=1).steps
     retried = sparring.play(game, Script(None, "a"), episodes=1, max_turns=2, retries=1).steps
     assert retried.flag("invalid").tolist() == [True, False]
-    assert sequences(repeated(policy, retried.take([1]), [game])) == sequences(repeated(policy, clean, [game]))
+    assert sequences(teacher_forced(policy, retried.take([1]), [game])) == sequences(
+        teacher_forced(policy, clean, [game])
+    )
 
 
 def test_the_state_after_a_truncated_conversation_is_the_next_prompt(tiny):
     game, policy = load_game("phantom(people=12)"), model(tiny)
     cut = sparring.play(game, "bot:solver", episodes=1, max_turns=1).steps
     whole = sparring.play(game, Taught(load_policy("bot:solver", game), policy), episodes=1).steps
-    assert repeated(policy, cut, [game]).rows()[1]["prompt_tokens"] == whole.rows()[1]["prompt_tokens"]
+    assert teacher_forced(policy, cut, [game]).rows()[1]["prompt_tokens"] == whole.rows()[1]["prompt_tokens"]
 
 
 def test_bare_observations_get_their_rules_and_moves_from_the_game(tiny):
     policy, game = model(tiny), load_game("kuhn")
     played = sparring.play(game, policy, episodes=4).steps
     bare = Steps(played.arrow.select(["episode", "agent", "observation", "action", "reward"]))
-    assert sequences(repeated(policy, bare, [game])) == sequences(played)
+    assert sequences(teacher_forced(policy, bare, [game])) == sequences(played)
 
 
 @pytest.mark.parametrize("dropped", [(), ("view",)], ids=["in view", "as logged"])
@@ -212,7 +214,7 @@ def test_sampled_ids_are_kept_even_where_the_reply_was_invalid(tiny, dropped):
     policy = model(tiny, mode="reason", history=True)
     played = sparring.play("kuhn", policy, episodes=4, retries=1).steps
     assert any(list(policy._renderer.encode(row["response"])) != row["tokens"][:-1] for row in played.rows())
-    own = repeated(policy, played.without(*dropped), [LoggedGame(played)])
+    own = teacher_forced(policy, played.without(*dropped), [LoggedGame(played)])
     assert (sequences(own), own.flag("blank").any()) == (sequences(played), False)
 
 
@@ -220,7 +222,7 @@ def test_reasoning_is_imitated_only_by_a_model_that_writes(tiny):
     played = sparring.play("maze", Script("down"), episodes=1, max_turns=1).steps.without("truncated", "terminated")
     played = played.with_columns({"response": ["Hm. [down]"], "prompt_tokens": [[5]], "tokens": [[6]]})
     for mode, text in (("reason", "Hm. [down]"), ("choose", "down")):
-        [row] = repeated(policy := model(tiny, mode=mode), played, [load_game("maze")]).rows()
+        [row] = teacher_forced(policy := model(tiny, mode=mode), played, [load_game("maze")]).rows()
         assert policy._renderer.tokenizer.decode(row["tokens"]) == f"{text}<|end|>"
 
 
@@ -252,7 +254,7 @@ def chat_log(path):
 def test_a_chat_log_with_tools_needs_no_game_and_no_rewards(tiny, tmp_path):
     policy, path = model(tiny), chat_log(tmp_path / "chats.jsonl")
     steps = Data(configure({"data": path}, {}, ""), []).steps
-    rows = repeated(policy, steps, [LoggedGame(steps)]).rows()
+    rows = teacher_forced(policy, steps, [LoggedGame(steps)]).rows()
     texts = [policy._renderer.tokenizer.decode(row["prompt_tokens"] + row["tokens"]) for row in rows]
     assert texts[1:] == [
         "<|start|>system\nBe brief.\nTools:\nfind(who?: string) Looks.\nmap(where?: string) Looks.\n"
@@ -275,7 +277,7 @@ def test_a_chat_log_with_tools_needs_no_game_and_no_rewards(tiny, tmp_path):
 def test_an_episode_that_ended_before_its_first_move_teaches_nothing(tiny):
     said = {"episode": 1, "reward": 0, "messages": [{"role": "user", "content": "a"}], "response": "b"}
     steps = Steps([{"episode": 0, "reward": -1, "observation": "a", "invalid": True}, said])
-    assert len(repeated(model(tiny), steps, [LoggedGame(steps)])) == 1
+    assert len(teacher_forced(model(tiny), steps, [LoggedGame(steps)])) == 1
 
 
 def test_replies_that_play_would_cut_are_counted(tiny, caplog):
@@ -322,7 +324,7 @@ CELL = {"observation": "You are in row 0, column 0.", "action": "down"}
 @pytest.mark.parametrize(
     ("row", "fault"),
     [
-        (CELL | {"action": "left"}, "has the action 'left'. The legal moves there are down, right"),
+        (CELL | {"action": "left"}, "has the action 'left'. The legal actions there are down, right"),
         (CELL | {"action": None}, "has no action"),
         (CELL | {"observation": "Lost."}, "does not say what its prompt was"),
         (CELL | {"agent": "ghost"}, "has the agent 'ghost'"),

@@ -36,13 +36,13 @@ def saved(path, rows):
         ({"action": "jump"}, "has the action 'jump'. The game has back, stay, on"),
         ({"action": None}, "has the action None"),
         ({"action": "on", "legal": ["stay"]}, "has the action 'on', which is not legal there"),
-        ({"legal": ["stay", "on", "fly"]}, "has in 'legal' the move 'fly'"),
+        ({"legal": ["stay", "on", "fly"]}, "has in 'legal' the action 'fly'"),
         ({"features": [1, 2]}, "has 2 numbers in 'features', and the game has 1"),
         ({"features": None}, "has 0 numbers in 'features'"),
         ({"features": [1e300]}, "has a value in 'features' that is not a finite number"),
         ({"global_features": [1]}, "has 1 numbers in 'global_features', and the game has 2"),
         ({"agent": "c"}, "has the agent 'c'. The game has a, b"),
-        ({"terminated": True}, "ends its episode, but its agent moves again"),
+        ({"terminated": True}, "ends its episode, but its agent acts again"),
     ],
     ids=str,
 )
@@ -113,7 +113,7 @@ def test_held_out_likelihood_is_of_episodes_that_are_not_learnt_from(tmp_path, c
     run = train(tmp_path, data, Arms((0, 0, 0, 0)), CLONE, updates=50, evaluate={"every": 1, "episodes": 2})
     scores = [row["held_out_logprob"] for row in run.history]
     assert scores == sorted(scores, reverse=True) == [row["score"] for row in run.history]
-    assert (scores[0], len(scores), Run(tmp_path).best().update) == (pytest.approx(-1.386, abs=0.03), 3, 0)
+    assert (scores[0], len(scores), Run(tmp_path).checkpoint("best").update) == (pytest.approx(-1.386, abs=0.03), 3, 0)
     assert "Stopped early" in caplog.text
     assert Run(tmp_path).finished(50)
     assert sparring.train(resume=tmp_path).history == run.history

@@ -145,7 +145,7 @@ def test_with_patience_the_reward_is_that_of_the_best_checkpoint(tmp_path):
     data = [row | {"features": np.eye(12)[i].tolist()} for i, row in enumerate(shown("abcabcabcabc"))]
     learner, data = {"kind": "iq-learn", "gradient_steps": 5}, {"path": data, "held_out": 0.3, "patience": 2}
     run = Run(sparring.train(recipe(None, learner, data=data, evaluate={"every": 1}), out=tmp_path / "long").path)
-    (table, about), best = run.read_reward(), run.best().update
+    (table, about), best = run.read_reward(), run.checkpoint("best").update
     assert about["update"] == best < run.checkpoint().update
     short = sparring.train(recipe(None, learner, data=data | {"patience": 0}, updates=best), out=tmp_path / "short")
     assert Run(short.path).read_reward()[0].rows() == table.rows()

@@ -90,7 +90,7 @@ def run(tmp_path_factory):
 @pytest.mark.parametrize(
     ("game", "message"),
     [
-        ("kuhn", "made for 1 features and the moves a, b, c, but player_0 has 11 features"),
+        ("kuhn", "made for 1 features and the actions a, b, c, but player_0 has 11 features"),
         (Arms(players=2), "no seat for p1.*seat_input=false"),
         (Parabola(), r"p0 has 1 features and \[-1 to 1\]"),
     ],

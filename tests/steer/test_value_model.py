@@ -143,7 +143,7 @@ def test_the_actor_drops_states_without_an_advantage_but_counts_them(tmp_path):
     [
         ("maze-digi-q", {"policy.scorer": "log-ratio"}, "policy.scorer=value-model"),
         ("maze-digi-q", {"policy.scorer": "value-model(model=random)"}, "cannot be made of random"),
-        ("maze-digi-q-actor", {"learner.threshold": 5}, "No move has an advantage above 5"),
+        ("maze-digi-q-actor", {"learner.threshold": 5}, "No action has an advantage above 5"),
         ("maze-digi-q-actor", {"learner.teacher": "random"}, "no scorer with values"),
         ("trap-read", {"game": "kuhn"}, "a team with one reward"),
         ("trap-read", {"learner.order": ["player_0"]}, "must name each"),

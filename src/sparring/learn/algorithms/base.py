@@ -212,14 +212,14 @@ class Learner(ABC):
             numbers[name] = number
         return numbers
 
-    def adam(self, *modules: "nn.Module", eps: float = 1e-8, l2: float = 0.0) -> "Optimizer":
-        """Adam for the weights of these modules. `l2` adds so many times the sum of their squares to each loss."""
+    def adam(self, *modules: "nn.Module", l2: float = 0.0, **settings: Any) -> "Optimizer":
+        """Adam for these modules, with any `betas` and `eps`. `l2` adds so many times their squared norm to a loss."""
         from torch import nn
 
         from sparring.learn.optim import build_optimizer, numbered
 
         weights = numbered(nn.ModuleList(modules).parameters())
-        return build_optimizer(weights, eps=eps, weight_decay=2 * l2, decoupled=False)
+        return build_optimizer(weights, weight_decay=2 * l2, decoupled=False, **settings)
 
     def minimize(self, optimizer: "Optimizer", loss: "Tensor", rate_scale: float = 1.0) -> float:
         """One gradient step on the optimiser's weights, at `learning_rate` times `rate_scale`. Returns the norm."""

@@ -118,7 +118,7 @@ class WithResets:
         found = Trajectories(steps, game.layout, 1.0)
         if game.layout.global_width and "global_features" not in steps:
             raise SparringError(f"data.resets needs the column 'global_features' to restore {name_of(game)}.")
-        rows = found.ticks[found.chain.index[found.ticks[:, 0]] < game.ticks]  # [steps, agents]
+        rows = found.joint_steps[found.chain.index[found.joint_steps[:, 0]] < game.ticks]  # [steps, agents]
         features, first = found.rows.features.numpy()[rows], rows[:, 0]
         self._game, self._share, self._clocks = game, share, found.chain.index[first]
         self._states = np.asarray(restore(features, found.rows.global_features.numpy()[first]))
