@@ -105,9 +105,6 @@ class TabularModel:
             chances = np.bincount(following, flow[self.goes_on], count)
 
 
-Model = TabularModel
-
-
 def _joint(policy: Array) -> Array:
     """A table of the product over the agents."""
     return _product([([seat], own) for seat, own in enumerate(policy)], range(len(policy)))

@@ -1,3 +1,0 @@
-from sparring.steer.scorer import Query
-
-__all__ = ["Query"]
