@@ -7,7 +7,6 @@ import asyncio
 import sqlite3
 import threading
 import time
-from collections import Counter
 
 import pytest
 
@@ -149,15 +148,16 @@ def test_a_hang_is_broken_off_while_the_caller_is_busy_in_a_policy():
 
 
 def test_when_every_episode_hangs_the_rest_are_not_waited_for():
-    calls = Counter()
+    calls, over = set(), threading.Event()
 
     def work(task: int, turn: int):
-        calls[task] += 1
-        while True:
-            time.sleep(0.001)
+        calls.add(task)
+        while not over.wait(0.001):
+            pass
 
     with pytest.raises(SparringError, match="Every episode so far is stuck: work did not answer"):
         sparring.play(Task(rows(60), lambda: 1, [work], concurrency=5), worker, episodes=60, timeout=0.5)
+    over.set()
     assert len(calls) < 60
 
 

@@ -20,7 +20,7 @@ from sparring.play.episode import PAUSED, Episode
 from sparring.play.executor import Progress
 from sparring.play.timeout import TimedCall, Timeout, Work, is_self_contained, timed
 from sparring.policies.base import Decision, HasStates, Policy, PolicyInfo, Request
-from sparring.policies.dispatch import decide, open_session, remote_decision
+from sparring.policies.dispatch import decide, is_remote
 
 _STUCK_AT_FIRST = 5  # groups, after which no more are waited for
 _MOST_THREADS = 256  # beyond so many, independent episodes share threads
@@ -154,6 +154,7 @@ class _IndependentBatch(_LockstepBatch):
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._scripted: list[tuple[Policy, Request, Future[Decision]]] = []  # the requests yet to be asked
         self._stuck: list[int] = []
+        self._pool = self._timeout.threads if self._concurrency > 1 else None
         self._live = len(episodes)
         # An episode stays on its thread, so one that shared it with a slow episode would have to wait.
         for index, episode in enumerate(episodes):
@@ -162,11 +163,14 @@ class _IndependentBatch(_LockstepBatch):
 
     def _play_to_end(self, progress: Progress) -> None:
         with ExitStack() as stack:
-            remote = {key: policy for key, policy in self._policies.items() if PolicyInfo(policy).remote}
-            self._sessions = {key: open_session(policy, stack) for key, policy in remote.items()}
-            if self._concurrency > 1:
+            self._sessions = {
+                key: stack.enter_context(policy.remote_session())
+                for key, policy in self._policies.items()
+                if is_remote(policy)
+            }
+            if self._pool:
                 stack.enter_context(user_code("Your code"))
-                stack.callback(self._timeout.cancel)
+                stack.callback(self._pool.cancel)
             for index in range(len(self._episodes)):
                 self._advance(index)
             while self._live:
@@ -178,14 +182,16 @@ class _IndependentBatch(_LockstepBatch):
                 progress(before - self._live)
 
     def _advance(self, index: int) -> None:
-        if self._concurrency == 1:
+        """Start the episode's next step, or queue it for this thread."""
+        pool = self._pool
+        if pool is None:
             self._events.put(partial(self._advance_here, index))
             return
 
         def done(call: TimedCall) -> None:
-            self._events.put(lambda: self._after_advance(index, self._timeout.verdict(call)))
+            self._events.put(lambda: self._after_advance(index, pool.verdict(call)))
 
-        self._timeout.submit(self._threads[index], self._episodes[index].advance, done)
+        pool.submit(self._threads[index], self._episodes[index].advance, done)
 
     def _advance_here(self, index: int) -> None:
         given_up = dict(self._timeout.run([(0, self._episodes[index].advance)]))
@@ -227,12 +233,8 @@ class _IndependentBatch(_LockstepBatch):
             if not future.done():
                 future.add_done_callback(lambda _: self._events.put(partial(self._record_when_answered, index, asked)))
                 return
-        episode = self._episodes[index]
         for request, future in asked:
-            policy = episode.spec.policy_of(request.agent)
-            episode.record(
-                request, remote_decision(policy, future) if id(policy) in self._sessions else future.result()
-            )
+            self._episodes[index].record(request, future.result())
         self._advance(index)
 
 

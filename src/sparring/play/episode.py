@@ -13,16 +13,7 @@ from typing import Any
 from sparring.core.errors import CRASH, Fatal, Outage, SparringError, cause_of, crashes_ignored
 from sparring.core.seeding import derive
 from sparring.games import Game, Outcome, State, View, read_move
-from sparring.games.base import (
-    Action,
-    GameCrash,
-    GameInfo,
-    StateInfo,
-    any_action,
-    close_state,
-    players_of,
-    scoring_of,
-)
+from sparring.games.base import Action, GameCrash, GameInfo, StateInfo, any_action, players_of, scoring_of
 from sparring.play.config import EpisodeSpec, RolloutConfig, turn_limit_reached
 from sparring.play.record import EpisodeRecord
 from sparring.play.replay import Replay, sole_culprit
@@ -33,7 +24,6 @@ from sparring.policies.chat.conversation import has_malformed_call
 
 PAUSED = "paused"  # an outcome that only a search sees
 _NPC_TURNS = 10_000  # beyond the limit on the players' turns
-_NO_HOOKS = StateInfo(None)
 
 
 class Episode(EpisodeRecord):
@@ -53,7 +43,6 @@ class Episode(EpisodeRecord):
         self.game = GameInfo(spec.game)
         self._npcs = self.game.cast
         self.state: Any = None
-        self._hooks = _NO_HOOKS
         self.memory = dict(spec.memories)
         self.asked: list[Request] = []
         self.last_views: dict[str, View] = {}
@@ -119,7 +108,7 @@ class Episode(EpisodeRecord):
         if self.needs_closing:
             self.needs_closing, self._closed = False, True
             try:
-                close_state(self.state)
+                self.state.close()
             except Fatal:
                 raise
             except CRASH as error:

@@ -63,6 +63,7 @@ class Timeout:
     Each call names a thread by number. The calls of one thread run in order, and `concurrency` threads run at a time.
 
     Attributes:
+        threads: The pool that runs the calls, unless they run on the caller's thread.
         progressed: Whether any call of the latest `run` has ended in time.
     """
 
@@ -77,42 +78,20 @@ class Timeout:
         self._deadlines, free = (clock.deadlines, clock.free) if clock else ([inf], [0])
         self._slot = free.pop()
         self._release = weakref.finalize(self, free.append, self._slot)
-        self._threads: _ThreadPool | None = None
+        self.threads: ThreadPool | None = None
         if concurrency > 1 or (seconds and not can_signal()):
-            self._threads = _ThreadPool(self._seconds, concurrency, partial(self._deadlines.__setitem__, self._slot))
+            self.threads = ThreadPool(self._seconds, concurrency, partial(self._deadlines.__setitem__, self._slot))
 
     def close(self) -> None:
-        if self._threads:
-            self._threads.close()
+        if self.threads:
+            self.threads.close()
         self._release()
 
     def run(self, calls: Iterable[tuple[int, Work]]) -> Generator[tuple[int, str], None, None]:
         """Run each call and wait for them all. For each that is given up, yield its index and where it was stuck."""
         self.progressed = False
         with user_code("Your code"):
-            yield from self._on_threads(calls) if self._threads else self._here(calls)
-
-    def submit(self, thread: int, work: Work, done: Callable[["TimedCall"], None]) -> "TimedCall":
-        """Start a call without waiting. Another thread hands it to `done`, which must only queue it for `verdict`."""
-        assert self._threads, "only a Timeout with a concurrency above 1 is sure to have threads"
-        call = TimedCall(work, done)
-        self._threads.submit(thread, call)
-        return call
-
-    def verdict(self, call: "TimedCall") -> str | None:
-        """Where a submitted call was stuck, or None if it returned in time. If it raised, this raises."""
-        assert self._threads
-        self._threads.interrupt_abandoned_queries()
-        if call.stack is not None:
-            return self._give_up(call.stack, call.error)
-        if call.error:
-            raise call.error
-        return None
-
-    def cancel(self) -> None:
-        """Drop the submitted calls, and break off those that are running. None of them is handed to its `done`."""
-        if self._threads:
-            self._threads.cancel()
+            yield from self._on_threads(self.threads, calls) if self.threads else self._here(calls)
 
     def insist(self, calls: Iterable[Callable[[], T]], who: str) -> list[T]:
         """The results of calls that nothing can go on without."""
@@ -154,7 +133,7 @@ class Timeout:
         if self._stack is None:
             return None
         stop_breaking_off()
-        return self._give_up(self._stack, overdue)
+        return _give_up(self._seconds, self._stack, overdue)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if time.monotonic() >= self._deadlines[self._slot]:
@@ -168,41 +147,38 @@ class Timeout:
         if callable(self._other_handler):
             self._other_handler(number, frame)
 
-    def _on_threads(self, calls: Iterable[tuple[int, Work]]) -> Generator[tuple[int, str], None, None]:
+    def _on_threads(
+        self, pool: "ThreadPool", calls: Iterable[tuple[int, Work]]
+    ) -> Generator[tuple[int, str], None, None]:
         ended: SimpleQueue[TimedCall] = SimpleQueue()
-        indices = {}
         try:
-            for index, (thread, work) in enumerate(calls):
-                indices[self.submit(thread, work, ended.put)] = index
+            indices = {pool.submit(thread, work, ended.put): index for index, (thread, work) in enumerate(calls)}
             for _ in indices:
                 call = next_item(ended)
-                if cause := self.verdict(call):
+                if cause := pool.verdict(call):
                     yield indices[call], cause
                 else:
                     self.progressed = True
         finally:
-            self.cancel()
+            pool.cancel()
 
-    def _give_up(self, stack: Sequence[FrameSummary], error: BaseException | None) -> str:
-        """Say where a call hung. That may be on the event loop, or in a query that was interrupted and has raised."""
-        HUNG.set()
-        seen = [stack, *(frames_of(other) for other in (error, error and error.__context__) if other)]
-        libraries = [frame for frame in stack if not is_our_file(frame.filename)]
-        frames = next(filter(None, map(users_frames, seen)), libraries)
-        limit = f"did not answer within {self._seconds:g} s (the setting `timeout`)"
-        if not frames:
-            return f"The game {limit}."
-        inner = f", in {frames[-1].name}" if frames[-1].name != frames[0].name else ""
-        return f"{frames[0].name} {limit}. It was at {place_of(frames[-1])}{inner}."
+
+def _give_up(seconds: float, stack: Sequence[FrameSummary], error: BaseException | None) -> str:
+    """Say where a call hung. That may be on the event loop, or in a query that was interrupted and has raised."""
+    HUNG.set()
+    seen = [stack, *(frames_of(other) for other in (error, error and error.__context__) if other)]
+    libraries = [frame for frame in stack if not is_our_file(frame.filename)]
+    frames = next(filter(None, map(users_frames, seen)), libraries)
+    limit = f"did not answer within {seconds:g} s (the setting `timeout`)"
+    if not frames:
+        return f"The game {limit}."
+    inner = f", in {frames[-1].name}" if frames[-1].name != frames[0].name else ""
+    return f"{frames[0].name} {limit}. It was at {place_of(frames[-1])}{inner}."
 
 
 @dataclass(eq=False, slots=True)
 class TimedCall:
-    """A call on another thread.
-
-    Attributes:
-        stack: Where it was when it was broken off.
-    """
+    """A call on another thread. `stack` is where it was when it was broken off."""
 
     work: Work
     done: Callable[["TimedCall"], None]
@@ -218,7 +194,8 @@ class TimedCall:
             allow_breaking_off()
         self._thread, self._caller = threading.get_ident(), sys._getframe()
         try:
-            self.context.run(self.work)
+            if self.stack is None:  # or it was broken off before it began
+                self.context.run(self.work)
         except BaseException as error:
             self.error = error
         self._caller = None
@@ -229,7 +206,7 @@ class TimedCall:
         break_off(frames)
 
 
-class _ThreadPool:
+class ThreadPool:
     """Numbered threads whose calls can be broken off, for the time limits that no signal can keep.
 
     A call names its thread, since an episode may hold what only the thread that opened it can use. A watchdog thread
@@ -247,15 +224,29 @@ class _ThreadPool:
         if seconds < inf:
             threading.Thread(target=self._watch, name="sparring-watchdog", daemon=True).start()
 
-    def submit(self, thread: int, call: TimedCall) -> None:
+    def submit(self, thread: int, work: Work, done: Callable[[TimedCall], None]) -> TimedCall:
+        """Start a call without waiting. Another thread hands it to `done`, which must only queue it for `verdict`."""
+        call = TimedCall(work, done)
         with self._lock:
-            if not self._queued[thread] and thread not in self._running:
-                self._ready.append(thread)
             self._queued[thread].append(call)
-            if self._ready:
+            if len(self._queued[thread]) == 1 and thread not in self._running:
+                self._ready.append(thread)
                 self._start_calls()
+        return call
+
+    def verdict(self, call: TimedCall) -> str | None:
+        """Where an ended call was stuck, or None if it returned in time. If it raised, this raises."""
+        if self._left_behind and not self._running:  # that thread may be in a query, and all queries are interrupted
+            self._left_behind = False
+            monitor.interrupt_queries()
+        if call.stack is not None:
+            return _give_up(self._seconds, call.stack, call.error)
+        if call.error:
+            raise call.error
+        return None
 
     def cancel(self) -> None:
+        """Drop the queued calls, and break off those that are running. None of them is handed to its `done`."""
         with self._lock:
             for thread, call in self._running.items():
                 call.break_off()
@@ -264,20 +255,13 @@ class _ThreadPool:
             self._queued.clear()
             self._ready.clear()
             self._halted = False
-            self._tell_monitor(inf)
+            self._publish_deadline()
 
     def close(self) -> None:
-        if not self._closed.is_set():
-            self._closed.set()
-            self.cancel()
-            for thread in list(self._inboxes):
-                self._retire(thread)
-
-    def interrupt_abandoned_queries(self) -> None:
-        """A thread that was left behind may be in an SQLite query. All are interrupted, so no call may be running."""
-        if self._left_behind and not self._running:
-            self._left_behind = False
-            monitor.interrupt_queries()
+        self._closed.set()
+        self.cancel()
+        for thread in list(self._inboxes):
+            self._retire(thread)
 
     def _serve(self, thread: int, inbox: "SimpleQueue[TimedCall | None]") -> None:
         while call := inbox.get():

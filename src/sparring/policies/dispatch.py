@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Protocol, cast
+from typing import Protocol, TypeGuard
 
 from sparring.core.errors import Outage, SparringError, cause_of
 from sparring.core.event_loops import result_of
@@ -18,10 +18,14 @@ Submit = Callable[[Request], Future[Decision]]
 
 
 class RemotePolicy(Policy, Protocol):
-    """The client of a server, which answers each request on its own. `PolicyInfo.remote` tells whether one is."""
+    """The client of a server, which answers each request on its own."""
 
     def remote_session(self) -> AbstractContextManager[Submit]:
-        """A session in which requests can be submitted at any time, without waiting for earlier ones."""
+        """A session in which requests can be submitted at any time. An outage is a decision's redacted `error`."""
+
+
+def is_remote(policy: Policy) -> TypeGuard[RemotePolicy]:
+    return PolicyInfo(policy).remote
 
 
 def decide(policies: Sequence[Policy], requests: Sequence[Request]) -> list[Decision]:
@@ -35,22 +39,11 @@ def decide(policies: Sequence[Policy], requests: Sequence[Request]) -> list[Deci
     return [next(answers[id(policy)]) for policy in policies]
 
 
-def open_session(policy: Policy, stack: ExitStack) -> Submit:
-    """The `Submit` of a remote policy, whose session ends with the stack."""
-    return stack.enter_context(cast(RemotePolicy, policy).remote_session())
-
-
-def remote_decision(policy: Policy, future: Future[Decision]) -> Decision:
-    """The result of a submitted request, checked as `decide` does."""
-    [decision] = _checked(policy, 1, lambda: [future.result()])
-    return decision
-
-
 def _ask(policy: Policy, batch: list[Request], stack: ExitStack) -> Callable[[], Sequence[Decision]]:
     """What gives the decisions. A remote policy starts on them now."""
-    if not PolicyInfo(policy).remote:
+    if not is_remote(policy):
         return partial(policy.act, batch)
-    submit = open_session(policy, stack)
+    submit = stack.enter_context(policy.remote_session())
     futures = [submit(request) for request in batch]
     return lambda: [result_of(future) for future in futures]
 
