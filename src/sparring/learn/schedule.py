@@ -1,9 +1,9 @@
 """Schedules of hyperparameters, such as the learning rate, and its default."""
 
 from math import cos, pi
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 from pydantic.dataclasses import dataclass
 
 from sparring.core.registry import STRICT
@@ -16,7 +16,7 @@ _SHAMPOO_OVER_ADAM = 30
 class Schedule:
     """A hyperparameter schedule, from `start` at the first update to `end` at the run's last.
 
-    A resume with more `updates` stretches it.
+    As a setting it also takes a number, which stays constant. A resume with more `updates` stretches it.
 
     Attributes:
         end: By default the value stays at `start`.
@@ -31,6 +31,11 @@ class Schedule:
     over: PositiveInt | None = None
     shape: Literal["linear", "cosine"] = "linear"
     warmup: NonNegativeInt = 0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_number(cls, value: Any) -> Any:
+        return {"start": value} if isinstance(value, int | float | str) else value
 
     def __call__(self, update: int, updates: int) -> float:
         """The value at an update, counted from 1, in a run of so many."""
@@ -55,8 +60,4 @@ def default_rate(policy: Any, optimizer: str, for_language_model: float) -> Sche
     return Schedule(start=rate * _SHAMPOO_OVER_ADAM if optimizer == "shampoo" else rate)
 
 
-def _from_number(value: Any) -> Any:
-    return value if isinstance(value, dict | Schedule) else {"start": value}
-
-
-Scheduled = Annotated[Schedule, BeforeValidator(_from_number)]
+Scheduled = Schedule

@@ -290,7 +290,7 @@ class Learner(ABC):
                 )
             if isinstance(part, torch.optim.lr_scheduler.LRScheduler):
                 raise SparringError(
-                    f"A checkpoint cannot hold {type(self).__name__}.{name}. Make the rate a `Scheduled` setting, and "
+                    f"A checkpoint cannot hold {type(self).__name__}.{name}. Make the rate a `Schedule` setting, and "
                     "read it with self.current()."
                 )
 

@@ -12,7 +12,7 @@ from sparring.core.seeding import derive
 from sparring.learn.algorithms.base import DataUse, Learner, LearnerContext, Metrics, configurable, mean_metrics
 from sparring.learn.algorithms.common.demonstrations import demonstrations
 from sparring.learn.optim import check_metrics
-from sparring.learn.schedule import Scheduled, default_rate
+from sparring.learn.schedule import Schedule, default_rate
 from sparring.policies.base import Trainable
 from sparring.tables import Steps
 from sparring.tables.table import Ints
@@ -36,7 +36,7 @@ class MinibatchLearner(Learner):
     needs_rewards: ClassVar = False
     data_parallel: ClassVar = True
 
-    learning_rate: Scheduled | None = None
+    learning_rate: Schedule | None = None
     optimizer: Literal["adam", "shampoo"] = "adam"
     gradient_steps: PositiveInt = 10
     batch_size: NonNegativeInt = 64

@@ -17,7 +17,7 @@ from sparring.games.layout import Layout, layout_of
 from sparring.games.logged import LoggedGame
 from sparring.learn.algorithms.base import Learner, LearnerContext, Metrics, configurable, mean_metrics
 from sparring.learn.optim import check_values
-from sparring.learn.schedule import Scheduled
+from sparring.learn.schedule import Schedule
 from sparring.learn.transitions import ReplayBuffer, Trajectories, Transitions
 from sparring.policies.network.layers import MLPShape
 from sparring.policies.network.policy import Network
@@ -38,7 +38,7 @@ class NetworkLearner(Learner):
     action_kinds: ClassVar[tuple[str, ...]] = ("listed", "continuous")
     extra: ClassVar[tuple[str, ...]] = ()  # columns for `Transitions.extra`
 
-    learning_rate: Scheduled = 3e-4  # type: ignore[assignment]
+    learning_rate: Schedule = 3e-4  # type: ignore[assignment]
     gamma: Fraction = 0.99
     max_grad_norm: NonNegativeFloat = 0.0
     critic_hidden: tuple[PositiveInt, ...] | None = None

@@ -11,7 +11,7 @@ from sparring.games.logged import LoggedGame
 from sparring.learn.algorithms.base import LearnerContext, configurable
 from sparring.learn.algorithms.common.network_learner import OffPolicyLearner
 from sparring.learn.algorithms.imitation.recovered import Recovered, reward_table
-from sparring.learn.schedule import Scheduled
+from sparring.learn.schedule import Schedule
 from sparring.learn.transitions import Transitions
 from sparring.policies.network.distributions import Categorical
 from sparring.policies.network.layers import QNetwork
@@ -42,7 +42,7 @@ class InverseRL(OffPolicyLearner):
     recovers_reward: ClassVar = True
     action_kinds: ClassVar = ("listed",)
 
-    learning_rate: Scheduled = 3e-3  # type: ignore[assignment]
+    learning_rate: Schedule = 3e-3  # type: ignore[assignment]
     gradient_steps: PositiveInt = 20
     n_step: Literal[1] = 1  # a reward belongs to one action
     l2: NonNegativeFloat = 5e-6

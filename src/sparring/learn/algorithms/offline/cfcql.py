@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.online.qmix import MixedQ
-from sparring.learn.schedule import Scheduled
+from sparring.learn.schedule import Schedule
 from sparring.learn.transitions import Transitions
 from sparring.policies.network.distributions import Categorical, gather_action
 
@@ -37,7 +37,7 @@ class CFCQL(MixedQ):
     plays = False
     data_use: ClassVar = "needed"
 
-    learning_rate: Scheduled = 1e-3  # type: ignore[assignment]
+    learning_rate: Schedule = 1e-3  # type: ignore[assignment]
     penalty_coef: NonNegativeFloat = 1.0
     focus: NonNegativeFloat = 5.0
 

@@ -15,7 +15,7 @@ from sparring.learn.algorithms.common.network_learner import NetworkLearner
 from sparring.learn.losses.base import Positions
 from sparring.learn.losses.policy import PPOClip
 from sparring.learn.losses.terms import value_loss
-from sparring.learn.schedule import Scheduled
+from sparring.learn.schedule import Schedule
 from sparring.learn.transitions import Trajectories
 from sparring.policies.network.layers import AgentMLP
 from sparring.tables import Steps
@@ -59,8 +59,8 @@ class PPO(NetworkLearner):
     epochs: PositiveInt = 10
     batch_size: NonNegativeInt = 64
     lam: Fraction = 0.95
-    clip: Scheduled = 0.2  # type: ignore[assignment]
-    entropy_coef: Scheduled = 0.0  # type: ignore[assignment]
+    clip: Schedule = 0.2  # type: ignore[assignment]
+    entropy_coef: Schedule = 0.0  # type: ignore[assignment]
     value_coef: NonNegativeFloat = 1.0
     max_grad_norm: NonNegativeFloat = 0.5
     central: bool = False

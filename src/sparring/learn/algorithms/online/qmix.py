@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from sparring.credit.estimator import Fraction
 from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.common.network_learner import OffPolicyLearner
-from sparring.learn.schedule import Schedule, Scheduled
+from sparring.learn.schedule import Schedule
 from sparring.learn.transitions import Transitions
 from sparring.policies.network.distributions import gather_action
 from sparring.policies.network.layers import EnsembleMLP, MLPShape, TargetNetwork
@@ -54,7 +54,7 @@ class MixedQ(OffPolicyLearner):
     team: ClassVar = True
     action_kinds: ClassVar = ("listed",)
 
-    learning_rate: Scheduled = 5e-4  # type: ignore[assignment]
+    learning_rate: Schedule = 5e-4  # type: ignore[assignment]
     max_grad_norm: NonNegativeFloat = 10.0
     mixer: Literal["monotone", "sum"] = "monotone"
     target_rate: Fraction = 0.005
@@ -114,7 +114,7 @@ class QMIX(MixedQ):
 
     data_use: ClassVar = "optional"
 
-    epsilon: Scheduled = Schedule(start=1.0, end=0.05)
+    epsilon: Schedule = Schedule(start=1.0, end=0.05)
 
     @field_validator("epsilon")
     @classmethod

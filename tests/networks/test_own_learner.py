@@ -1,0 +1,176 @@
+"""The public learner interface, through the guide's Double DQN and through classes that get it wrong."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+import sparring
+from sparring import SparringError
+from sparring.core import registry
+from sparring.games import ArrayGame
+from sparring.learn import Learner, NetworkLearner, OffPolicyLearner, configurable
+from tests.helpers import ROOT
+from tests.networks.teams import every_play, set_outputs
+from tests.networks.toys import Arms, assert_resumes_exactly, recipe, trained
+
+EXAMPLE = ROOT / "examples/double_dqn.py"
+DOUBLE_DQN = {"kind": f"{EXAMPLE}:DoubleDQN", "batch_size": 64, "gradient_steps": 2}
+GUIDE = (ROOT / "docs/own-learner.md").read_text("utf-8")
+
+
+class Corridor(ArrayGame):
+    """Three rooms. To quit pays 0.5, 0.7 or 0, and to walk on from the last room pays 1."""
+
+    name, agents, moves, worst_return = "corridor", ("walker",), ("quit", "on"), 0.0
+
+    def initial(self, seeds):
+        return np.zeros((len(seeds), 1), int)
+
+    def features(self, states):
+        return np.eye(4)[states]
+
+    def advance(self, states, actions, seeds):
+        rewards = np.array([[0.5, 0], [0.7, 0], [0, 1]])[states, actions]
+        return states + 1, rewards, ((actions == 0) | (states == 2))[:, 0]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_double_dqn_learns_the_optimal_q_values(tmp_path, seed):
+    """At gamma 0.6, to walk on is worth 1 in the last room, 0.6 before it, and 0.6 * max(0.7, 0.6) in the first."""
+    settings = {"gamma": 0.6, "gradient_steps": 40, "learning_rate": {"start": 0.02, "end": 0.001}, "target_rate": 0.1}
+    learner = trained(tmp_path, Corridor(), DOUBLE_DQN | settings, updates=8, seed=seed)
+    q = learner.policy.module(torch.eye(4)[:3], torch.zeros(3, dtype=torch.int64))[0]
+    assert_allclose(q.detach(), [[0.5, 0.42], [0.7, 0.6], [0, 1]], atol=0.01)
+    assert sparring.play(Corridor(), str(tmp_path), episodes=8).steps["action"].tolist() == ["quit"] * 8
+
+
+def test_its_target_values_the_online_networks_choice(tmp_path):
+    """The online network prefers a, which the target values at 2. Plain DQN would take the target's own best, 5."""
+    game = Arms((0.0, 0.0), terminates=False)
+    learner = trained(tmp_path, game, DOUBLE_DQN | {"gamma": 0.5}, updates=0)
+    set_outputs(learner.policy.module, [4.0, 3.0])
+    set_outputs(learner.target.copy, [2.0, 5.0])
+    batch = learner.trajectories(every_play(game)).transitions()
+    assert learner.step(batch)["loss"].item() == ((4 - 0.5 * 2) ** 2 + (3 - 0.5 * 2) ** 2) / 2
+
+
+@configurable
+class WithTorchsOwn(NetworkLearner):
+    def build(self):
+        self._rmsprop = torch.optim.RMSprop(self.policy.module.parameters(), momentum=0.9)
+
+    def learn(self, steps):
+        rows = self.trajectories(steps).transitions().sample(16, self.rng)
+        (-rows.reward * self.policy.head(*rows.inputs).log_prob(rows.action)).mean().backward()
+        self._rmsprop.step()
+        self._rmsprop.zero_grad()
+        return {}
+
+
+@pytest.mark.parametrize("learner", [DOUBLE_DQN, f"{__name__}:WithTorchsOwn"], ids=["double dqn", "torch.optim"])
+def test_a_learner_without_state_code_resumes_exactly(tmp_path, learner):
+    assert_resumes_exactly(tmp_path, recipe(f"{__name__}:Corridor", learner, updates=4, episodes=16))
+
+
+def test_the_guide_shows_the_example_that_ships():
+    assert EXAMPLE.read_text() in GUIDE
+    assert EXAMPLE.with_suffix(".toml").read_text() in GUIDE
+
+
+def test_the_guides_learner_for_any_policy_finds_the_arm_that_pays(tmp_path):
+    (file := tmp_path / "rejection.py").write_text(re.search(r"# rejection.py\n(.*?)```", GUIDE, re.DOTALL)[1])
+    learner = f"{file}:RejectionSampling(learning_rate=1)"
+    run = sparring.train(recipe(Arms(), learner, policy="trainable-table", updates=4), out=tmp_path / "run")
+    assert run.history[1]["kept"] < 0.6
+    assert run.metrics["kept"] > 0.95
+
+
+def test_a_package_can_name_a_learner(tmp_path, monkeypatch, request):
+    (info := tmp_path / "dqn-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: dqn\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("[sparring.learners]\ndouble-dqn = double_dqn:DoubleDQN\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.syspath_prepend(EXAMPLE.parent)
+    registry.names.cache_clear()
+    request.addfinalizer(registry.names.cache_clear)
+    learner = trained(tmp_path / "run", Arms(), "double-dqn(gradient_steps=1)", updates=1)
+    assert (learner.name, learner.updates) == ("double-dqn", 1)
+
+
+class Unrelated:
+    def update(self, steps): ...
+
+    def state_dict(self): ...
+
+
+class Empty(Learner): ...
+
+
+class WithoutStep(OffPolicyLearner): ...
+
+
+class Overriding(Learner):
+    def update(self, steps): ...
+
+
+@dataclass(frozen=True)
+class Frozen(Learner):
+    def learn(self, steps): ...
+
+
+class Given(Learner):
+    """Holds and returns what a test has put into these."""
+
+    make_part = result = None
+
+    def build(self):
+        self.part = self.make_part and self.make_part()
+
+    def learn(self, steps):
+        return self.result
+
+
+class SilentStep(OffPolicyLearner):
+    def step(self, batch): ...
+
+
+@pytest.mark.parametrize(
+    ("learner", "message"),
+    [
+        ("Unrelated", r"Unrelated is not a learner: it lacks attach, credit, learn\. Subclass sparring.learn.Learner"),
+        ("Empty", r"Empty lacks the method learn\(self, steps\)"),
+        ("WithoutStep", r"WithoutStep lacks the method step\(self, batch\)"),
+        ("Overriding", r"overrides update.*Name that method learn\(self, steps\)"),
+        ("Frozen", "Frozen is frozen.*configurable"),
+        ("SilentStep", "SilentStep.step must return a dict of metrics.*returned a NoneType"),
+    ],
+)
+def test_a_class_is_told_what_it_lacks(tmp_path, learner, message):
+    with pytest.raises(SparringError, match=message):
+        sparring.train(recipe(Arms(), f"{__name__}:{learner}", updates=1), out=tmp_path)
+
+
+def scheduler(self):
+    return torch.optim.lr_scheduler.StepLR(torch.optim.SGD(self.policy.module.parameters()), 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("result", (1, {}), "Given.learn must return a dict of metrics.*returned a tuple"),
+        ("result", {"loss": torch.zeros(3)}, r"returned 'loss' with the shape \(3,\)"),
+        ("result", {"loss": "low"}, "returned 'loss' with 'low'"),
+        ("result", {"loss": np.float32("nan")}, "diverged: loss is not finite"),
+        ("make_part", lambda self: torch.nn.Parameter(torch.zeros(1)), "cannot hold Given.part"),
+        ("make_part", lambda self: [torch.nn.Linear(1, 1)], "cannot hold Given.part"),
+        ("make_part", scheduler, "cannot hold Given.part"),
+    ],
+)
+def test_wrong_metrics_and_parts_that_would_not_resume_are_refused(tmp_path, monkeypatch, name, value, message):
+    monkeypatch.setattr(Given, name, value)
+    with pytest.raises(SparringError, match=message):
+        sparring.train(recipe(Arms(), f"{__name__}:Given", updates=1), out=tmp_path)
