@@ -58,6 +58,3 @@ def default_rate(policy: Any, optimizer: str, for_language_model: float) -> Sche
     """The learning rate where none is set: the policy's `typical_learning_rate`, if it has one."""
     rate = PolicyInfo(policy).typical_learning_rate or for_language_model
     return Schedule(start=rate * _SHAMPOO_OVER_ADAM if optimizer == "shampoo" else rate)
-
-
-Scheduled = Schedule

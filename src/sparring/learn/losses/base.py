@@ -10,7 +10,7 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor
 
 from sparring.core.registry import STRICT
-from sparring.learn.schedule import Scheduled
+from sparring.learn.schedule import Schedule
 from sparring.tables.table import Floats, Ints
 
 Aggregate = Literal["token-mean", "token-sum", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
@@ -65,7 +65,7 @@ class Term(ABC):
     """
 
     needs: ClassVar[tuple[str, ...]] = ()
-    coef: Scheduled = 1.0  # type: ignore[assignment]
+    coef: Schedule = 1.0  # type: ignore[assignment]
 
     @abstractmethod
     def __call__(self, positions: Positions) -> tuple[Tensor, dict[str, Tensor]]:

@@ -20,14 +20,14 @@ from sparring.learn.losses import Loss, Term
 from sparring.learn.losses.importance import Importance
 from sparring.learn.losses.terms import EntropyBonus, KLKind, KLPenalty, SelfImitation
 from sparring.learn.model import MicroBatch, logprobs
-from sparring.learn.schedule import Scheduled, default_rate
+from sparring.learn.schedule import Schedule, default_rate
 from sparring.learn.weights import WeightVersions
 from sparring.policies.base import HasStates
 from sparring.tables import Steps
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
 _OneOrMore = Annotated[tuple[Any, ...], BeforeValidator(lambda x: x if isinstance(x, list | tuple) else [x])]
-_SCHEDULE: TypeAdapter[Scheduled] = TypeAdapter(Scheduled)
+_SCHEDULE: TypeAdapter[Schedule] = TypeAdapter(Schedule)
 _REFERENCE_SCORES = {"ref_logprob", "ref_token_logprobs"}
 
 
@@ -69,9 +69,9 @@ class PolicyGradient(Learner):
     estimator: Any = "mars"
     loss: Any = "reinforce"
     terms: _OneOrMore = ()
-    learning_rate: Scheduled | None = None
-    entropy_coef: Scheduled = 0.0  # type: ignore[assignment]
-    kl_coef: Scheduled = 0.0  # type: ignore[assignment]
+    learning_rate: Schedule | None = None
+    entropy_coef: Schedule = 0.0  # type: ignore[assignment]
+    kl_coef: Schedule = 0.0  # type: ignore[assignment]
     kl_kind: KLKind = "k3"
     epochs: PositiveInt = 1
     optimizer: Literal["adam", "shampoo"] = "adam"
