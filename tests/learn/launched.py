@@ -40,7 +40,8 @@ def observed(keep_all=False, seed_by_rank=False, **arguments):
 
     def noted_shards(steps, count):
         owners = np.zeros(len(steps), int) if keep_all else shard(steps, count)
-        seen["tokens"].append(np.bincount(owners, token_counts(steps), count).tolist())
+        if count > 1:  # the first rank evaluates alone
+            seen["tokens"].append(np.bincount(owners, token_counts(steps), count).tolist())
         return owners
 
     def progress(row, updates):

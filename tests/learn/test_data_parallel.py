@@ -216,10 +216,10 @@ def test_ctrl_c_saves_the_run(tiny, tmp_path, monkeypatch):
 def test_a_script_under_torchrun_prints_its_error_once(tmp_path):
     script = "import sparring\nsparring.train('kuhn-table', out='run')\nprint('Went on.')"
     (tmp_path / "script.py").write_text(script)
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=0"]
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
     env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     done = subprocess.run(
-        [sys.executable, *torchrun, "script.py"], cwd=tmp_path, env=env, capture_output=True, text=True
+        [sys.executable, *torchrun, "script.py"], cwd=tmp_path, env=env, capture_output=True, text=True, timeout=300
     )
     assert (done.returncode, done.stdout, done.stderr.count("cannot be trained data-parallel")) == (1, "", 1)
 
@@ -240,4 +240,4 @@ def test_shares_keep_prefixes_together_and_even_out_what_is_new():
     steps = Steps([short[2], long, short[0], short[1], long])
     assert shard(steps, 2).tolist() == [1, 0, 1, 1, 0]
     assert len(set(shard(Steps([long, long]), 3))) == 1
-    assert len(shard(steps.take([]), 2)) == 0
+    assert len(shard(steps.take([False] * 5), 2)) == 0

@@ -1,93 +1,40 @@
 """The ranks of `accelerate launch` or `torchrun`: each runs the same program, and these are its collectives.
 
-Every collective begins with the same `all_gather`, into which a rank that has failed puts its error. So wherever the
-others are, they hear of it at their next one, and none waits for ever. Without a launcher there is one rank, and torch
-is not imported.
+Each collective begins with an `all_gather`, into which a rank that has failed puts its error. So the others hear of
+it wherever they are, and none waits for ever. Without a launcher there is one rank, and torch is not imported.
 """
 
 import atexit
 import logging
 import os
-import pickle
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from contextvars import ContextVar
 from datetime import timedelta
-from functools import cache, partial, wraps
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeVar
 
 from sparring.core.errors import Interrupted, SparringError, cause_of, extras_explained
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
+_P, _T = ParamSpec("_P"), TypeVar("_T")
 _SHARDING = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP", "MEGATRON_LM": "Megatron-LM"}
 _TIMEOUT = timedelta(days=365)  # the others wait while the first rank plays; a death is noticed at once all the same
 _DIED = "Another process of the launcher has died, perhaps for want of memory."
 
 
 class _World:
-    """The launcher's process group.
-
-    Attributes:
-        failed: Every rank has heard that the present job has failed.
-    """
-
     def __init__(self) -> None:
         with extras_explained():
             import torch
             from accelerate import PartialState
 
         state = PartialState(cpu=not torch.cuda.is_available())
-        self.rank, self.size, self.failed = state.process_index, state.num_processes, False
-        self._dist, self._broken = torch.distributed, False
-        self._gloo = self._dist.new_group(backend="gloo", timeout=_TIMEOUT)  # waiting on NCCL would keep a GPU busy
-        atexit.register(lambda: self._dist.is_initialized() and self._dist.destroy_process_group())
-
-    def all_gather(self, place: str, value: Any) -> list[Any]:
-        """Raises instead if a rank has sent an error, or is at another `place` in the program."""
-        gathered: list[Any] = [None] * self.size
-        with self._connection():
-            self._dist.all_gather_object(gathered, (place, value), group=self._gloo)
-        places, values = zip(*gathered, strict=True)
-        self.failed = len(set(places)) > 1 or "error" in places
-        if "error" in places:
-            raise values[places.index("error")]()
-        if self.failed:
-            raise SparringError(
-                f"The processes are out of step, at {' and '.join(places)}. Each must run the same code."
-            )
-        return list(values)
-
-    def broadcast(self, place: str, value: Any) -> Any:
-        message = [pickle.dumps(value)]  # first, as it may fail
-        self.all_gather(place, None)
-        with self._connection():
-            self._dist.broadcast_object_list(message, src=0, group=self._gloo)
-        return pickle.loads(message[0]) if self.rank else value
-
-    def all_reduce(self, tensors: Sequence["Tensor"]) -> None:
-        self.all_gather("all_reduce", None)
-        with self._connection():
-            sums = [self._dist.all_reduce(x, group=self._gloo if x.is_cpu else None, async_op=True) for x in tensors]
-            for work in sums:
-                work.wait()
-
-    @contextmanager
-    def _connection(self) -> Iterator[None]:
-        """A collective that was broken off leaves the group unusable."""
-        if self._broken:
-            raise SparringError(_DIED)
-        self._broken = True
-        try:
-            yield
-        except RuntimeError as error:
-            raise SparringError(_DIED) from error
-        self._broken = False
+        self.rank, self.size, self.dist = state.process_index, state.num_processes, torch.distributed
+        self.gloo = self.dist.new_group(backend="gloo", timeout=_TIMEOUT)  # waiting on NCCL would keep a GPU busy
+        self.in_step = True  # false once a collective has raised, after which the others expect no further one
+        atexit.register(state.destroy_process_group)
 
 
 _join = cache(_World)
@@ -95,38 +42,59 @@ _WORLD: ContextVar[_World | None] = ContextVar("world", default=None)
 
 
 def rank() -> int:
-    world = _WORLD.get()
-    return world.rank if world else 0
+    return world.rank if (world := _WORLD.get()) else 0
 
 
 def world_size() -> int:
-    world = _WORLD.get()
-    return world.size if world else 1
+    return world.size if (world := _WORLD.get()) else 1
 
 
-def all_gather(value: _T) -> list[_T]:
-    """Every rank's value, in the order of the ranks."""
-    world = _WORLD.get()
-    return world.all_gather("all_gather", value) if world else [value]
+def all_gather(value: _T, place: str = "all_gather") -> list[_T]:
+    """Every rank's value. Raises instead if a rank has failed, or is at another `place` in the program."""
+    if not (world := _WORLD.get()):
+        return [value]
+    gathered: list[Any] = [None] * world.size
+    world.in_step = False
+    try:
+        world.dist.all_gather_object(gathered, (place, value), group=world.gloo)
+    except RuntimeError as error:
+        raise SparringError(_DIED) from error
+    places, values = zip(*gathered, strict=True)
+    if "error" in places:
+        message, number = values[places.index("error")]
+        raise Interrupted(message, number) if number else SparringError(message)
+    if len(set(places)) > 1:
+        raise SparringError(f"The processes are out of step, at {' and '.join(places)}. Each must run the same code.")
+    world.in_step = True
+    return list(values)
 
 
-def all_reduce(tensors: Sequence["Tensor"]) -> None:
+def all_reduce(tensors: Sequence[Any]) -> None:
     """Sum each tensor over the ranks, in place."""
-    if world := _WORLD.get():
-        world.all_reduce(tensors)
+    if not (world := _WORLD.get()):
+        return
+    all_gather(None, "all_reduce")
+    try:
+        for work in [world.dist.all_reduce(x, group=world.gloo if x.is_cpu else None, async_op=True) for x in tensors]:
+            work.wait()
+    except RuntimeError as error:
+        raise SparringError(_DIED) from error
 
 
 def on_first_rank(function: Callable[_P, _T]) -> Callable[_P, _T]:
     """Only the first rank runs the function, as if it were alone. Every rank gets the result, which must pickle."""
 
     @wraps(function)
-    def run(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        world = _WORLD.get()
-        if world is None:
-            return function(*args, **kwargs)
-        with _in_world(None):
-            result = None if world.rank else function(*args, **kwargs)
-        return world.broadcast(function.__name__, result)
+    def run(*args: _P.args, **kwargs: _P.kwargs) -> Any:
+        if rank() > 0:
+            return all_gather(None, function.__name__)[0]
+        token = _WORLD.set(None)
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            _WORLD.reset(token)
+        all_gather(result, function.__name__)
+        return result
 
     return run
 
@@ -147,75 +115,52 @@ def together(*, reraise: bool = True) -> Iterator[None]:
     if "LOCAL_RANK" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
         yield
         return
-    try:
-        _refuse_sharding()
-        with _job(_join()):
-            yield
-    except BaseException as error:
-        if os.environ["RANK"] == "0":
-            raise
-        if reraise:
-            _exit_quietly_if_uncaught(error)
-            raise
-
-
-@contextmanager
-def _job(world: _World) -> Iterator[None]:
-    world.failed = False
-    with ExitStack() as stack:
-        # Or a job or a process that this one starts would take itself for one of the launcher's.
-        stack.callback(os.environ.update, LOCAL_RANK=os.environ.pop("LOCAL_RANK"))
-        stack.enter_context(_in_world(world))
-        if world.rank:
-            _silence(stack)
-        try:
-            yield
-        except BaseException as error:
-            if world.failed:
-                raise
-            with suppress(SparringError, Interrupted):
-                world.all_gather("error", _error_for_others(error, world.rank))
-            if world.rank:
-                raise _error_for_others(error, world.rank)() from error
-            raise
-        world.all_gather("the end", None)
-
-
-@contextmanager
-def _in_world(world: _World | None) -> Iterator[None]:
-    token = _WORLD.set(world)
-    try:
-        yield
-    finally:
-        _WORLD.reset(token)
-
-
-def _error_for_others(error: BaseException, rank: int) -> Callable[[], BaseException]:
-    """What builds it, as an exception need not pickle."""
-    if isinstance(error, KeyboardInterrupt):
-        return partial(Interrupted, str(error), getattr(error, "signal", signal.SIGINT))
-    cause = str(error) if isinstance(error, SparringError) else cause_of(error)
-    return partial(SparringError, f"Process {rank} of the launcher failed: {cause.rstrip('.')}.")
-
-
-def _silence(stack: ExitStack) -> None:
-    """The first rank speaks for all. It also needs the others until it has saved, so no signal ends them."""
-    nowhere = stack.enter_context(open(os.devnull, "w"))  # noqa: PTH123, SIM115
-    stack.enter_context(redirect_stdout(nowhere))
-    stack.enter_context(redirect_stderr(nowhere))
-    stack.callback(logging.disable, logging.root.manager.disable)
-    logging.disable()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        stack.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
-
-
-def _exit_quietly_if_uncaught(error: BaseException) -> None:
-    """With any status but 0, the launcher would end the first rank before that has printed the error."""
-    report = sys.excepthook
-    sys.excepthook = lambda kind, raised, trace: sys.exit(0) if raised is error else report(kind, raised, trace)
-
-
-def _refuse_sharding() -> None:
+    first = os.environ["RANK"] == "0"
     for key, name in _SHARDING.items():
         if os.environ.get(f"ACCELERATE_USE_{key}", "").lower() == "true":
+            if not first:
+                sys.exit(0)
             raise SparringError(f"Each process holds the whole model, so {name} is not used. Launch with --multi_gpu.")
+    with ExitStack() as stack:
+        _enter(_join(), stack)
+        try:
+            yield
+            all_gather(None, "the end")
+        except BaseException as error:
+            shared = _share(error)
+            if first:
+                raise
+            if reraise:  # with any status but 0, the launcher would end the first rank before that has printed it
+                report = sys.excepthook
+                sys.excepthook = lambda *raised: sys.exit(0) if shared in raised else report(*raised)
+                raise shared from None
+
+
+def _enter(world: _World, stack: ExitStack) -> None:
+    world.in_step = True
+    stack.callback(_WORLD.reset, _WORLD.set(world))
+    # Or a job or a process that this one starts would take itself for one of the launcher's.
+    stack.callback(os.environ.update, LOCAL_RANK=os.environ.pop("LOCAL_RANK"))
+    if world.rank > 0:
+        nowhere = stack.enter_context(open(os.devnull, "w"))  # noqa: PTH123, SIM115
+        stack.enter_context(redirect_stdout(nowhere))
+        stack.enter_context(redirect_stderr(nowhere))
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
+        for number in (signal.SIGINT, signal.SIGTERM):  # the first rank needs the others until it has saved
+            stack.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
+
+
+def _share(error: BaseException) -> BaseException:
+    """Tell the other ranks, unless it came from them. Returns the error as they raise it."""
+    world = _WORLD.get()
+    if not (world and world.in_step):
+        return error
+    if isinstance(error, KeyboardInterrupt):
+        error = Interrupted(str(error), getattr(error, "signal", signal.SIGINT))
+    else:
+        cause = str(error) if isinstance(error, SparringError) else cause_of(error)
+        error = SparringError(f"Process {world.rank} of the launcher failed: {cause.rstrip('.')}.")
+    with suppress(SparringError, Interrupted):
+        all_gather((str(error), getattr(error, "signal", None)), "error")
+    return error

@@ -7,7 +7,6 @@ in row order.
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from functools import reduce
 from itertools import pairwise
 from typing import Literal, NamedTuple, Protocol, cast
 
@@ -110,8 +109,8 @@ class DataParallelModel(LocalModel):
         metrics: Counter[str] = Counter()
         for output in outputs:
             metrics.update(output.metrics)
-        logprob, extras = [output.logprob for output in outputs], [output.extra for output in outputs]
-        return Output(reduce(torch.add, logprob), reduce(torch.add, extras), dict(metrics))
+        logprob, extras = torch.stack([torch.stack([output.logprob, output.extra]) for output in outputs]).sum(0)
+        return Output(logprob, extras, dict(metrics))
 
     def _micro_batches(self, steps: Steps, extra: Extra) -> Iterator[MicroBatch]:
         own = shard(steps, ranks.world_size()) == ranks.rank()  # [rows]

@@ -3,10 +3,10 @@
 import logging
 import shlex
 import signal
-import socket
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import chain
 from types import FrameType
 
@@ -16,58 +16,33 @@ from sparring.runs import Run
 from sparring.runs.workspace import Workspace
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_RECEIVED: ContextVar[list[int]] = ContextVar("signals")
 
 
 @contextmanager
-def watching_signals() -> Iterator[Callable[[], int | None]]:
-    """Record Ctrl-C and SIGTERM, whichever handler takes them. Yields a function that gives the first so far.
+def stop_requests(*, defer: bool = True) -> Iterator[Callable[[], int | None]]:
+    """Handle Ctrl-C and SIGTERM. Yields a function that gives the signal, once any rank has had one.
 
-    Meanwhile SIGTERM acts as Ctrl-C does.
-    A run that gets a signal in its last update ends as if it had got none, yet the next run must not start.
-    Python writes each signal to the wake-up socket.
+    A second Ctrl-C raises at once, as both signals do without `defer`. An outer call sees those of an inner one: a run
+    that gets a signal in its last update ends as if it had got none, yet a comparison's next run must not start.
     """
-    if threading.current_thread() is not threading.main_thread():  # Python's rule for signal handlers
-        yield lambda: None
-        return
-    reader, writer = socket.socketpair()
-    received: list[int] = []
-
-    def first() -> int | None:
-        with suppress(BlockingIOError):
-            received.extend(number for number in reader.recv(2**16) if number in _SIGNALS)
-        return received[0] if received else None
-
-    with reader, writer:
-        reader.setblocking(False)
-        writer.setblocking(False)
-        wakeup = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
-        handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
-        try:
-            yield first
-        finally:
-            signal.signal(signal.SIGTERM, handler)
-            signal.set_wakeup_fd(wakeup)
-
-
-@contextmanager
-def stop_requests() -> Iterator[Callable[[], int | None]]:
-    """Defer Ctrl-C and SIGTERM. Yields a function that gives the signal, once any rank has had one.
-
-    A second Ctrl-C stops at once.
-    """
-    received: list[int] = []
+    received = _RECEIVED.get([])
 
     def note(number: int, frame: FrameType | None) -> None:
-        if received and number == signal.SIGINT:
-            raise KeyboardInterrupt
         received.append(number)
+        if not defer:
+            raise Interrupted("Stopped.", number)
+        if len(received) > 1 and number == signal.SIGINT:
+            raise KeyboardInterrupt
         logging.getLogger("sparring").warning("Stopping after this update. Press Ctrl-C again to stop now.")
 
+    token = _RECEIVED.set(received)
     allowed = threading.current_thread() is threading.main_thread()  # Python's rule for signal handlers
     previous = {number: signal.signal(number, note) for number in _SIGNALS if allowed}
     try:
         yield lambda: next(chain.from_iterable(ranks.all_gather(received)), None)
     finally:
+        _RECEIVED.reset(token)
         for number, handler in previous.items():
             signal.signal(number, handler)
 

@@ -14,7 +14,7 @@ from sparring.distributed.ranks import first_rank_context, on_first_rank, togeth
 from sparring.learn.api import files_read, resume_run, start_run, try_first_update
 from sparring.learn.config import Config, configure, read_recipe, upgraded
 from sparring.learn.grid import blamed, check_variants, config_of, make_grid, settings_of
-from sparring.learn.signals import old_work_stands, watching_signals
+from sparring.learn.signals import old_work_stands, stop_requests
 from sparring.learn.trainer import Progress, Row
 from sparring.play.executor import EXECUTOR, say_kept_here, using_workers
 from sparring.policies.api.budget import spending_limit
@@ -149,14 +149,15 @@ def _reopen(folder: Comparison, seeds: int | None, metric: str | None, max_cost:
 def _finish(folder: Comparison, manifest: ComparisonManifest, progress: Progress) -> Compared:
     resume = f"resume with: sparring compare --resume {shlex.quote(str(folder.path))}"
     trials = _trials(folder, manifest)
-    with spending_limit(_max_cost(manifest), folder.ledger), watching_signals() as stop:
+    with spending_limit(_max_cost(manifest), folder.ledger), stop_requests(defer=False) as stop:
         on_first_rank(folder.write_manifest)(manifest)
         try:
             _train_all(folder, trials, manifest, progress, stop)
             return _write_results(folder, trials, manifest)
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as error:
             count = sum(trial.run.finished(trial.updates) for trial in trials)
-            raise Interrupted(f"Finished {count} of {len(trials)} runs; {resume}", stop() or signal.SIGINT) from None
+            number = getattr(error, "signal", signal.SIGINT)
+            raise Interrupted(f"Finished {count} of {len(trials)} runs; {resume}", number) from None
         except SparringError as error:
             raise SparringError(f"{error} What was saved stands; {resume}") from error
 
@@ -244,8 +245,8 @@ def _train_all(
         with blamed(pending[index].name):
             read_curve(pending[index].run, manifest.metric)  # find a wrong name now, and not after the last run
         done[index] = pending[index].updates
-        if stop():
-            raise KeyboardInterrupt
+        if number := stop():
+            raise Interrupted("Stopped.", number)
 
     runs = [(trial.run, _trial_spec(trial, folder, manifest)) for trial in pending]
     for index in _train_on_workers(runs, report, finish):

@@ -153,7 +153,5 @@ def _has_changed(name: str, sha256: str) -> bool:
 
 
 def _stamp(name: str) -> tuple[int, int] | None:
-    if not Path(name).is_file():
-        return None
-    status = Path(name).stat()
-    return status.st_size, status.st_mtime_ns
+    file = Path(name)
+    return (file.stat().st_size, file.stat().st_mtime_ns) if file.is_file() else None
