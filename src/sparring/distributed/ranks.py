@@ -18,7 +18,8 @@ from typing import Any, ParamSpec, TypeVar
 
 from sparring.core.errors import Interrupted, SparringError, cause_of, extras_explained
 
-_P, _T = ParamSpec("_P"), TypeVar("_T")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 _SHARDING = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP", "MEGATRON_LM": "Megatron-LM"}
 _TIMEOUT = timedelta(days=365)  # the others wait while the first rank plays; a death is noticed at once all the same
 _DIED = "Another process of the launcher has died, perhaps for want of memory."

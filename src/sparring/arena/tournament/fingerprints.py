@@ -267,7 +267,7 @@ def _definition(code: CodeType) -> ast.AST:
     linecache.checkcache(code.co_filename)
     tree = ast.parse("".join(linecache.getlines(code.co_filename)))
     units = [tree, *(ast.Module([statement], []) for statement in tree.body)]  # a notebook compiles each statement
-    if not any(code in _with_nested(compile(unit, "", "exec", dont_inherit=True)) for unit in units):  # type: ignore[call-overload]
+    if not any(code in _with_nested(compile(unit, "", "exec", dont_inherit=True)) for unit in units):
         raise LookupError("Its source is gone.")
     *_, innermost = (node for node in ast.walk(tree) if _holds(node, code))
     return innermost
@@ -278,7 +278,8 @@ def _holds(node: ast.AST, code: CodeType) -> bool:
         last = max((line, column) for line, _, column, _ in code.co_positions() if line and column is not None)
         return (node.body.lineno, node.body.col_offset) <= last < (node.end_lineno, node.end_col_offset)
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-        return (node.name, (node.decorator_list or [node])[0].lineno) == (code.co_name, code.co_firstlineno)
+        first_line = min([node.lineno, *(decorator.lineno for decorator in node.decorator_list)])
+        return (node.name, first_line) == (code.co_name, code.co_firstlineno)
     return False
 
 
