@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 import sparring
 from sparring import Decision, Interrupted, SparringError
 from sparring.distributed import pool
-from sparring.distributed.payloads import Serializer
+from sparring.distributed.payloads import Payload
 from sparring.play.executor import EXECUTOR, using_workers, without_workers
 from tests.api.faulty import FaultyServer
 from tests.distributed.helpers import TABLE, assert_rows_alike, assert_runs_alike, model_recipe
@@ -34,9 +34,9 @@ def workers():
 @pytest.fixture
 def sent(monkeypatch):
     """The size of each payload that goes into the object store, and of each call that goes with a task."""
-    sizes, put, task = [], ray.put, Serializer.task
+    sizes, put, put_parts = [], ray.put, Payload.put_parts
     monkeypatch.setattr(ray, "put", lambda data: sizes.append(len(data)) or put(data))
-    monkeypatch.setattr(Serializer, "task", lambda self, call: sizes.append(len(call.data)) or task(self, call))
+    monkeypatch.setattr(Payload, "put_parts", lambda call: sizes.append(len(call.data)) or put_parts(call))
     return sizes
 
 

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -32,15 +32,16 @@ _assigned: dict[str, str] = {}  # and the key of the weights that each of its la
 
 @dataclass(eq=False)
 class Payload:
-    """A pickle, which goes into the object store when a task first needs it.
+    """A pickle, named by its hash.
 
     Attributes:
+        data: The pickle, or its object ref once a task has needed it.
         parts: The payloads that it refers to, in the order of loading.
         mutable: Whether its object may be different by the next batch.
         weights: Of a language model, those that are trained.
     """
 
-    data: bytes
+    data: Any
     parts: dict[str, "Payload"] = field(default_factory=dict)
     mutable: bool = False
     weights: "Payload | None" = None
@@ -48,42 +49,26 @@ class Payload:
     def __post_init__(self) -> None:
         self.key = hashlib.sha256(self.data).hexdigest()
 
-    @cached_property
-    def ref(self) -> ray.ObjectRef:
-        data, self.data = self.data, b""
-        return ray.put(data)
+    def put_parts(self) -> "Payload":
+        for part in self.parts.values():
+            for payload in (part, part.weights):
+                if payload and isinstance(payload.data, bytes):
+                    payload.data = ray.put(payload.data)
+        return self
 
-
-@dataclass
-class RemoteTask:
-    """A call for a worker to make.
-
-    Attributes:
-        call: The pickle of the function and its argument.
-        objects: The games and policies that it refers to.
-        weights: For each language model among them, the key of its weights and their ref.
-        keep: The keys of the objects that the driver still has.
-    """
-
-    call: bytes
-    objects: Mapping[str, ray.ObjectRef]
-    weights: Mapping[str, tuple[str, ray.ObjectRef]]
-    keep: set[str]
-
-    def run(self, progress: Callable[[Any], None]) -> Any:
-        for key in _loaded.keys() - self.keep:
+    def load(self, keep: set[str]) -> Any:
+        """On a worker: fetch the parts that it lacks, and drop those that the driver does not `keep`."""
+        for key in _loaded.keys() - keep - self.parts.keys():
             del _loaded[key]
             if _assigned.pop(key, None):
                 gc.collect()  # a model refers to itself
-        for key, ref in self.objects.items():
+        for key, part in self.parts.items():
             if key not in _loaded:
-                _loaded[key] = pickle.loads(ray.get(ref))
-        for key, (version, ref) in self.weights.items():
-            if _assigned.get(key) != version:
-                _set_weights(_loaded[key], pickle.loads(ray.get(ref)))
-                _assigned[key] = version
-        function, argument = pickle.loads(self.call)
-        return function(argument, progress)
+                _loaded[key] = pickle.loads(ray.get(part.data))
+            if part.weights and _assigned.get(key) != part.weights.key:
+                _set_weights(_loaded[key], pickle.loads(ray.get(part.weights.data)))
+                _assigned[key] = part.weights.key
+        return pickle.loads(self.data)
 
 
 class Serializer:
@@ -130,13 +115,8 @@ class Serializer:
         scripts = {name: source for name, source in pickler.modules.items() if name.startswith(registry.FILE_MODULE)}
         return Payload(pickle.dumps(_Deferred(_load, scripts, file.getvalue())), pickler.parts, pickler.mutable)
 
-    def task(self, call: Payload) -> RemoteTask:
-        """The task for the payload of a function and its argument."""
-        objects = {key: part.ref for key, part in call.parts.items()}
-        weights = {key: (part.weights.key, part.weights.ref) for key, part in call.parts.items() if part.weights}
-        return RemoteTask(
-            call.data, objects, weights, {*objects, *(known.key for known in list(self._latest.values()))}
-        )
+    def alive(self) -> set[str]:
+        return {payload.key for payload in list(self._latest.values())}  # a finalizer may change the dict meanwhile
 
     def _model(self, model: Any) -> Payload:
         """A worker builds a language model from its spec. From then on only the trained weights travel."""

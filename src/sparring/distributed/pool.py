@@ -26,7 +26,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from sparring.core.errors import SparringError, cause_of, extras_explained
 from sparring.distributed import cluster
 from sparring.distributed.files import MIRROR, Uploads
-from sparring.distributed.payloads import Payload, RemoteTask, Serializer
+from sparring.distributed.payloads import Payload, Serializer
 from sparring.games.base import GameInfo
 from sparring.play.config import EpisodeSpec
 from sparring.play.executor import Play, Progress, T, say_kept_here
@@ -56,9 +56,7 @@ class Worker:
     def version(self) -> str:
         return _VERSION
 
-    def run(
-        self, index: int, task: RemoteTask, uploads: Uploads | None, queue: Queue | None
-    ) -> tuple[bytes, list[str]]:
+    def run(self, index: int, call: Payload, keep: set[str], uploads: Uploads | None, queue: Queue | None) -> Any:
         """The pickle of the task's result or its error, and what it logged."""
 
         def progress(message: Any) -> None:
@@ -71,7 +69,8 @@ class Worker:
             with extras_explained():
                 if uploads:
                     MIRROR.sync(uploads)
-                result = task.run(progress)
+                function, argument = call.load(keep)
+                result = function(argument, progress)
         except (SparringError, DriverOnly, _Cancelled) as error:
             result = error
         except Exception as error:
@@ -161,8 +160,8 @@ class WorkerPool(ExitStack):
             while waiting or running:
                 while waiting and self._idle:
                     index = waiting.popleft()
-                    task, actor = self.serializer.task(call(index)), self._idle.popleft()
-                    running[actor.run.remote(index, task, self.uploads, queue)] = actor, index
+                    task, actor = call(index).put_parts(), self._idle.popleft()
+                    running[actor.run.remote(index, task, self.serializer.alive(), self.uploads, queue)] = actor, index
                 if running:
                     last_busy = time.monotonic()
                 elif time.monotonic() - last_busy > _PATIENCE:
