@@ -104,6 +104,13 @@ def test_joined_files_may_be_of_either_version(tmp_path):
     assert Steps.read(tmp_path / "all.jsonl").rows() == rows
 
 
+def test_the_header_may_be_respelt(tmp_path):
+    rows = chat_rows(40)
+    header, body = written(rows, tmp_path / "steps.csv").read_bytes().split(b"\n", 1)
+    (tmp_path / "steps.csv").write_bytes(header.replace(b"_", b" ").title() + b"\n" + body)
+    assert Steps.read(tmp_path / "steps.csv").without("Sparring Version").rows() == rows
+
+
 def test_other_tools_find_whole_messages_in_parquet_and_never_part_of_a_cell_under_its_name(tmp_path):
     rows = chat_rows(40)
     frame = frame_of(written(rows, tmp_path / "steps.parquet"))
@@ -140,6 +147,7 @@ def test_a_frame_may_be_sorted_and_rid_of_whole_episodes(tmp_path, suffix):
         (lambda rows: [*rows[:-1], rows[-1] | {"previous_turn": 39}], "Row 40 continues"),
         (lambda rows: [*rows[:-1], rows[-1] | {"messages_added": 3}], "must hold either text or lists"),
         (lambda rows: [row | {"messages_added": 3} for row in rows], "'messages_added' must hold either text or lists"),
+        (lambda rows: [{k: x for k, x in row.items() if k != "messages_kept"} for row in rows], "'messages_kept' is"),
         (lambda rows: [row | {"sparring_version": 3} for row in rows], "format version 3"),
     ],
 )

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from sparring.core.errors import SparringError
 from sparring.tables import cells
 from sparring.tables.cells import Array
-from sparring.tables.schema import COLUMNS, Raw
+from sparring.tables.schema import COLUMNS, Raw, check_distinct, plain
 
 GROWING_LISTS = ("messages", "prompt_tokens")
 GROWING = (*GROWING_LISTS, "observation", "view")
@@ -53,16 +53,22 @@ def compressed(table: pa.Table, names: Collection[str]) -> pa.Table | None:
 
 def expanded(raw: Raw) -> Raw:
     """The inverse of `compressed`, for a table from any kind of file. Other tables are returned as they are."""
-    table = raw.table
-    present = set(table.column_names)
-    names = [name for name in GROWING if {f"{name}_kept", f"{name}_added", PREVIOUS_TURN, "turn"} <= present]
+    present = set(map(plain, raw.table.column_names))
+    names = [name for name in GROWING if len({f"{name}_kept", f"{name}_added", PREVIOUS_TURN} & present) > 1]
     if not names:
         return raw
+    spelt = {name: plain(name) for name in raw.table.column_names if plain(name) in {*_OURS, *_TRAJECTORY, "turn"}}
+    table = raw.table.rename_columns([spelt.get(name, name) for name in raw.table.column_names])
+    raw = replace(raw, table=table, untyped={spelt.get(name, name) for name in raw.untyped})
+    check_distinct(table.column_names)
+    missing = {"turn", PREVIOUS_TURN, *(f"{name}_{part}" for name in names for part in ("kept", "added"))} - present
+    if missing:
+        raise SparringError(f"The column {min(missing)!r} is missing, so the rows' {names[0]} cannot be put together.")
     links = list(_links(table, raw.decimal))
     for name in names:
         kept = _numbers(table, f"{name}_kept", raw.decimal)
         added = _read_cells(raw, name, f"{name}_added")
-        if name in present:  # files were joined, and some had whole cells
+        if name in table.column_names:  # files were joined, and some had whole cells
             whole = _read_cells(raw, name, name).to_pylist()
             added = cells.array([x if k is None else y for x, y, k in zip(whole, added.to_pylist(), kept, strict=True)])
             table = table.drop_columns(name)
