@@ -18,7 +18,7 @@ from sparring import SparringError
 from sparring.core import registry
 from sparring.core.seeding import derive
 from sparring.rate.data import Evidence, TaskScores
-from sparring.stats import Estimate
+from sparring.stats import Figure
 
 OURS, PEER, TOP = "active (ours)", "batch Elo", 3
 
@@ -119,7 +119,7 @@ def report(name, found, options):
     for title, (at, errors) in found.items():
         means = np.trapezoid(errors, at, axis=1) / (last - 1)
         columns = [means[:, 0], means[:, 1], errors[:, at == third, 0].ravel(), errors[:, -1, 0]]
-        print(f"| {title} | " + " | ".join(str(Estimate.of(column)) for column in columns) + " |")
+        print(f"| {title} | " + " | ".join(str(Figure.of(column)) for column in columns) + " |")
     if {OURS, PEER} <= found.keys():
         (at, ours), target = found[OURS], found[PEER][1][:, -1, 0].mean()
         above = np.flatnonzero(ours[:, :, 0].mean(0) > target + 1e-12)
@@ -138,7 +138,7 @@ def plot(worlds, path):
     for axes, (name, found) in zip(figure.subplots(1, len(worlds), squeeze=False)[0], worlds.items(), strict=True):
         for title in [x for x in (OURS, PEER, "batch SCO", "online Elo", "uniform averaging") if x in found]:
             at, errors = found[title]
-            points = [Estimate.of(column) for column in errors[:, :, 0].T]
+            points = [Figure.of(column) for column in errors[:, :, 0].T]
             axes.plot(at, [point.mean for point in points], label=title)
             axes.fill_between(at, [max(x.low, 0) for x in points], [x.high for x in points], alpha=0.15, linewidth=0)
         axes.set(title=Path(name).name, xscale="log", xlabel="rounds", xlim=(16, None), ylim=(0, 0.45))

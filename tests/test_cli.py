@@ -48,7 +48,7 @@ def test_play_writes_the_steps_that_it_reports(tmp_path):
     assert result["returns"]["player_0"] == pytest.approx(steps["reward"][steps["policy"] == "cfr"].sum() / 50)
 
 
-def test_play_names_the_cast_apart_from_the_players():
+def test_play_names_the_non_player_agents_apart_from_the_players():
     arguments = ["play", "support-desk", "bot:solver", "--episodes", "2"]
     result = json.loads(CliRunner().invoke(app, [*arguments, "--json"]).stdout)
     assert (result["returns"], result["policies"]) == ({"player_0": 1}, {"player_0": "bot:solver"})

@@ -60,9 +60,6 @@ class Figure:
         return f"{self.mean:z.3f}" + ("" if self.high is None else f" [{self.low:z.3f}, {self.high:z.3f}]")
 
 
-Estimate = Figure
-
-
 def t_quantile(freedom: float, tail: float = ALPHA / 2) -> float:
     """The value that Student's t with these degrees of freedom exceeds with probability `tail`."""
     from scipy.special import stdtrit  # slow to import

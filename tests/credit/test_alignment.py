@@ -60,7 +60,7 @@ def test_groups_of_one_are_one_group_and_long_games_stay_finite():
 
 
 @pytest.mark.parametrize("seating", [{"pool.every": 1, "pool.share": 1}, {"roles.player_1.policy": "random"}])
-def test_in_training_it_sees_the_seats_that_are_not_trained(tmp_path, seating):
+def test_in_training_it_sees_the_agents_that_are_not_trained(tmp_path, seating):
     learner = {"estimator": "advantage-alignment"}
     recipe = {"game": "ipd(rounds=3)", "policy": "trainable-table", "learner": learner, "episodes": 32, "group_size": 4}
     sparring.train(recipe, out=tmp_path, settings={"updates": 2, "evaluate.every": 0} | seating)

@@ -117,7 +117,7 @@ def test_rounding_in_identical_float32_episodes_is_no_signal(spec, reward):
 
 @pytest.mark.parametrize("spec", ["grpo", "mars", "state-baseline", "gigpo", "qae", "position-baseline", "dae"])
 @pytest.mark.parametrize("column", ["agent", "game"])
-def test_seats_and_games_are_never_pooled(spec, column):
+def test_agents_and_games_are_never_pooled(spec, column):
     steps = make_steps([[1], [-1]] * 2, observation="xxxx", action="pqpq", logprob=[-1] * 4, **{column: "abab"})
     assert not any(advantages(spec, steps))
 

@@ -105,7 +105,7 @@ def test_nothing_is_assumed_about_a_truncated_episode():
         advantages("gae", make_steps([[1]], value=[0], truncated=[True]))
 
 
-def test_day_baseline_standardises_whole_returns_by_day_over_seats_and_groups():
+def test_day_baseline_standardises_whole_returns_by_day_over_agents_and_groups():
     steps = make_steps([[0], [4, -1], [1, 2], [0, 6]], agent="abab", group=[0, 0, 1, 1])  # returns 0, 3, 3 and 6
     first, second = 3 / 4.5**0.5, 1 / 2**0.5
     assert_allclose(advantages("day-baseline", steps), [-first, 0, -second, 0, -second, first, 2 * second], atol=1e-6)

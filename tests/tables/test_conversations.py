@@ -100,7 +100,7 @@ def test_every_dialect_is_the_same_conversation(dialect):
     assert first.get("reasoning") == ("Hm." if dialect in ("Responses", "Anthropic") else None)
 
 
-def test_a_reply_in_pieces_is_one_move():
+def test_a_reply_in_pieces_is_one_action():
     chat = [ASK, said("assistant", "Both."), said("tool_call", CALL), said("tool_call", CALL), RESULT, RESULT, ANSWER]
     steps = data([chat])
     assert steps["response"].tolist() == ["Both.", "Cold"]
@@ -187,7 +187,7 @@ def test_keys_that_parquet_has_added_are_not_learnt(tmp_path):
 
 
 @pytest.mark.parametrize("mask", [{"weight": 0}, {"loss_weight": 0.0}, {"loss": False}, {"masked": True}])
-def test_a_reply_of_weight_zero_is_context_and_no_move(mask):
+def test_a_reply_of_weight_zero_is_context_and_no_action(mask):
     chat = [ASK, said("assistant", "Hot", **mask), said("user", "No."), said("assistant", "Cold", weight=1)]
     [row] = data([chat, chat[:2]]).rows()
     assert (row["response"], row["messages"]) == ("Cold", chat[:3])

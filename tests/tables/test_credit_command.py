@@ -87,7 +87,7 @@ def test_a_log_without_signal_says_why(rewards, groups, method, why):
     assert sparring.credit(make_steps(rewards, group=groups), method).notes == (f"No learning signal: {why}",)
 
 
-def test_a_seat_that_changes_policy_within_an_episode_is_explained_too():
+def test_an_agent_that_changes_policy_within_an_episode_is_explained_too():
     rows = [{"group": 0, "episode": e, "policy": p, "reward": r} for e, p, r in [(0, "a", 1), (0, "b", 0), (1, "c", 2)]]
     assert "no group has two episodes" in sparring.credit(rows, Silent()).notes[0]
 

@@ -1,3 +1,5 @@
+"""The commands about training: `train`, `compare` and `export`."""
+
 import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
