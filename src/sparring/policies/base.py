@@ -95,6 +95,8 @@ class PolicyInfo(CachedInfo):
     typical_learning_rate: float | None = hook(NUMBER)
     # Of a language model: the length of its longest reply.
     max_new_tokens: int | None = hook(COUNT, if_wrong="ignore")
+    # Of a language model: these rows with the tokens of their `action`, which may be any legal one.
+    encode_actions: Callable[[Steps], Steps] | None = hook(METHOD, if_wrong="ignore")
 
     @property
     def remote(self) -> bool:

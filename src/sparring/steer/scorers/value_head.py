@@ -1,10 +1,10 @@
 """The torch part of a value model: small networks over features or over a language model's hidden states."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,10 +26,7 @@ VERSION = 1
 _FILE = "head.json"
 _CACHED_STATES = 2**15
 
-
-class Encoder(Protocol):
-    def __call__(self, agent: str, view: View, action: Action | None) -> Floats:
-        """A vector, always of the same length."""
+Encoder = Callable[[str, View, Action | None], Floats]  # to a vector, always of the same length
 
 
 class FeatureEncoder:
