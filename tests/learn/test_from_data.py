@@ -153,7 +153,7 @@ def test_a_model_gives_the_formulas_on_either_path_and_with_any_budget(tiny, mod
             assert (split - whole).norm() < 1e-4 * whole.norm()
 
 
-def test_a_forced_move_passes_its_reward_back(tiny):
+def test_a_forced_action_passes_its_reward_back(tiny):
     rows = [("s", ["a", "b"], 1.0), ("t", ["a"], 2.0), ("t", ["a"], 7.0), ("s", ["a", "b"], 0.5)]
     rows = [{"observation": o, "legal": x, "action": "a", "reward": r, "view": '{"rules": ""}'} for o, x, r in rows]
     steps = Steps([row | {"episode": index // 2} for index, row in enumerate(rows)])
@@ -198,7 +198,7 @@ def test_the_state_after_a_truncated_conversation_is_the_next_prompt(tiny):
     assert teacher_forced(policy, cut, [game]).rows()[1]["prompt_tokens"] == whole.rows()[1]["prompt_tokens"]
 
 
-def test_bare_observations_get_their_rules_and_moves_from_the_game(tiny):
+def test_bare_observations_get_their_rules_and_actions_from_the_game(tiny):
     policy, game = model(tiny), load_game("kuhn")
     played = sparring.play(game, policy, episodes=4).steps
     bare = Steps(played.arrow.select(["episode", "agent", "observation", "action", "reward"]))
@@ -222,7 +222,7 @@ def test_reasoning_is_imitated_only_by_a_model_that_writes(tiny):
         assert policy._renderer.tokenizer.decode(row["tokens"]) == f"{text}<|end|>"
 
 
-def test_a_forfeit_that_the_model_cannot_make_is_not_blamed_on_earlier_moves(tiny):
+def test_a_forfeit_that_the_model_cannot_make_is_not_blamed_on_earlier_actions(tiny):
     played = sparring.play("maze", Script("down", "fly"), episodes=1).steps.with_columns({"reward": [0.5, -9.0]})
     assert ready("shiq", model(tiny), played).backward(np.arange(1))["loss"] == pytest.approx(0.5**2)
     assert len(ready("clone", model(tiny), played)._data.sizes) == 1
@@ -270,7 +270,7 @@ def test_a_chat_log_with_tools_needs_no_game_and_no_rewards(tiny, tmp_path):
         train(tmp_path / "run", "shiq", path, policy)
 
 
-def test_an_episode_that_ended_before_its_first_move_teaches_nothing(tiny):
+def test_an_episode_that_ended_before_its_first_action_teaches_nothing(tiny):
     said = {"episode": 1, "reward": 0, "messages": [{"role": "user", "content": "a"}], "response": "b"}
     steps = Steps([{"episode": 0, "reward": -1, "observation": "a", "invalid": True}, said])
     assert len(teacher_forced(model(tiny), steps, [LoggedGame(steps)])) == 1
@@ -300,7 +300,7 @@ def test_single_replies_are_episodes_of_their_own(row):
     assert (steps.trajectories().tolist(), steps["response"].tolist()) == ([0, 1], ["4", "4"])
 
 
-def test_held_out_likelihood_is_for_a_whole_move(tiny):
+def test_held_out_likelihood_is_for_a_whole_action(tiny):
     policy, game = model(tiny), load_game("maze")
     played, learner = sparring.play(game, policy, episodes=1).steps, registry.build("learner", "clone")
     learner.attach(policy, LearnerContext([game], [], 0, played, played.without("prompt_tokens", "tokens")))

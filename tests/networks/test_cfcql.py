@@ -48,7 +48,7 @@ def test_with_a_sum_it_is_the_joint_penalty_divided_by_the_team():
 
 
 @torch.no_grad()
-def test_a_counterfactual_changes_one_move():
+def test_a_counterfactual_changes_one_action():
     (own, action, state, _), mix = drawn(3), MonotoneMixer(3, 2, (8,), torch.Generator().manual_seed(0))
     found = counterfactuals(mix, own, action, state)
     for agent, move in product(range(3), range(4)):
@@ -64,7 +64,7 @@ def test_the_agent_that_strays_from_its_logs_weighs_more():
 
 
 @pytest.mark.parametrize(("penalty_coef", "move"), [(0.0, "c"), (0.1, "b")])
-def test_it_avoids_a_move_that_its_data_lack(tmp_path, penalty_coef, move):
+def test_it_avoids_an_action_that_its_data_lack(tmp_path, penalty_coef, move):
     """All rewards are below the values that a network starts with, so the unseen move looks best."""
     game, learner = (
         Arms(pays=(-2.0, -1.0, -9.0), players=2),

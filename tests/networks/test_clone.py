@@ -25,7 +25,7 @@ def test_truncated_rows_count_and_invalid_ones_do_not(tmp_path):
     assert probs(learner) == pytest.approx([0.6, 0.2, 0.2], abs=0.02)
 
 
-def test_continuous_moves(tmp_path):
+def test_continuous_actions(tmp_path):
     raw = np.array([0.1, 0.3, 0.8])
     data = shown(tmp_path, [[2 * x] for x in np.tanh(raw)])
     head = trained(tmp_path / "run", Parabola(bound=2.0), CLONE, data=data, updates=10).policy.head(*ONE_STATE, None)

@@ -9,7 +9,7 @@ import sparring
 from sparring import SparringError, Steps
 from sparring.runs import Run
 from tests.helpers import run_contents
-from tests.networks.test_lanes import Stroll
+from tests.networks.test_vector_env import Stroll
 from tests.networks.toys import Arms, Parabola, assert_resumes_exactly, recipe
 
 SAC = {"kind": "sac", "gradient_steps": 2, "batch_size": 16, "warmup": 0}
@@ -64,7 +64,7 @@ def test_a_missing_agent_is_named(tmp_path, rows):
 
 
 @pytest.mark.parametrize("action", [[1.5], [0, 0], "left"], ids=str)
-def test_a_move_outside_the_box_is_named(tmp_path, action):
+def test_an_action_outside_the_box_is_named(tmp_path, action):
     log = {"episode": [0, 1], "reward": [0, 0], "features": [[1], [1]], "action": ["[1.00001]", str(action)]}
     with pytest.raises(SparringError, match=r"Row 2 has the action .* The game takes \[-1 to 1\]"):
         train(tmp_path, pd.DataFrame(log), Parabola())

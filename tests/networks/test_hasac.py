@@ -91,7 +91,7 @@ class Mirror(Parabola):
         return states, np.column_stack([paid, paid]), np.ones(len(states), bool)
 
 
-def test_agents_with_continuous_moves_answer_each_other(tmp_path):
+def test_agents_with_continuous_actions_answer_each_other(tmp_path):
     rate = {"learning_rate": {"start": 0.04, "end": 0.01}, "gradient_steps": 30, "critic_warmup": 3, "batch_size": 128}
     game, settings = Mirror(players=2, best=0.4), FIXED | rate | {"entropy_coef": 0.02}
     learner = trained(tmp_path, game, settings, updates=5, episodes=300, policy=APART)

@@ -88,7 +88,7 @@ def test_the_stable_form_also_penalises_the_rewards_of_its_own_play(tmp_path):
     assert q_of(learner).tolist() == pytest.approx(fsolve(slope, np.zeros(3)), abs=0.06)
 
 
-def test_a_reward_over_joint_moves_would_fit_no_better():
+def test_a_reward_over_joint_actions_would_fit_no_better():
     """Least squares over the other agent's three moves, with the sum over them taken exactly."""
     implied, penalty = np.array([1.0, 4.0, -2.0]), 0.5
     design = np.vstack([np.tile(SHARES, (3, 1)) / 3**0.5, np.diag((penalty * SHARES) ** 0.5)])
@@ -171,7 +171,7 @@ def test_the_report_shows_each_roles_reward_and_what_is_not_identified(tmp_path)
     rows, page = run.read_reward()[0].rows(), run.report.read_text()
     paid = {("p0", "a"): 1, ("p0", "b"): 0, ("p0", "c"): -1, ("p1", "a"): 1, ("p1", "c"): -1}
     assert {(row["agent"], row["action"]): row["logged_reward"] for row in rows} == paid
-    for text in ("Not identified:</b> the values themselves", "Nothing in this run sets", "By move", "never read"):
+    for text in ("Not identified:</b> the values themselves", "Nothing in this run sets", "By action", "never read"):
         assert text in page
     assert f"{rows[-1]['reward']:z.2f}<small>{rows[-1]['chosen']}&times;" in page
     assert "&lt;script&gt;" in page

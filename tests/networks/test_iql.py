@@ -68,7 +68,7 @@ def test_the_value_follows_a_quantile_of_the_critics(tmp_path, quantile, value):
 
 
 @pytest.mark.parametrize(("squared_error", "move"), [(False, 0.6914), (True, 0.5072)])
-def test_continuous_moves_are_weighted_alike(tmp_path, squared_error, move):
+def test_continuous_actions_are_weighted_alike(tmp_path, squared_error, move):
     """The weights are 1 : e on -0.5 and 0.8777, whose mean is 0.5072. Taken before the tanh, it gives 0.6914."""
     log = pulls([([-0.5], 0), ([0.8777], 1)])
     learner = QUICK | {"beta": 1, "squared_error": squared_error, "batch_size": 512}

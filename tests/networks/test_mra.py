@@ -99,7 +99,7 @@ def test_only_an_announced_game_tells_a_plain_network_its_size():
     assert (len(seen[False]), len(seen[True])) == (1, 2)
 
 
-def test_diversity_is_summed_over_all_latents_by_their_chances():
+def test_diversity_is_summed_over_all_latents_by_their_probabilities():
     even, apart = torch.full((6,), 1 / 6), (100 * torch.eye(6)).log_softmax(-1)[:, None]
     assert diversity(torch.tensor([0.2, 0.8]).log().expand(6, 1, 2), even).item() == pytest.approx(0, abs=1e-6)
     assert diversity(apart, even).item() == pytest.approx(log(6))

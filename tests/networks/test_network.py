@@ -42,7 +42,7 @@ class Dial:
     + [(move, -7) for move in ([0, 5.1], [0], [0, 1, 2], [0, np.nan], "far", 3, None)],
     ids=str,
 )
-def test_a_continuous_move_is_numbers_in_the_box(move, reward):
+def test_a_continuous_action_is_numbers_in_the_box(move, reward):
     assert sparring.play(Dial(), lambda view: move, episodes=1).returns == {"hand": reward}
 
 
@@ -60,7 +60,7 @@ def test_a_network_learns_a_game_without_arrays(tmp_path, learner):
 
 
 @pytest.mark.parametrize("temperature", [1, 0.5, 0])
-def test_moves_are_drawn_from_the_softmax_over_the_legal_ones(temperature):
+def test_actions_are_drawn_from_the_softmax_over_the_legal_ones(temperature):
     policy = sparring.load_policy(f"network(hidden=[], temperature={temperature})", Arms())
     with torch.no_grad():
         policy.module.stacks[0].weight0.copy_(torch.tensor([0.0, 9.0, 1.0]))
@@ -76,7 +76,7 @@ def test_moves_are_drawn_from_the_softmax_over_the_legal_ones(temperature):
 
 
 @pytest.mark.parametrize(("setting", "apart"), [({}, True), ({"shared": False}, True), ({"seat_input": False}, False)])
-def test_seats_differ_unless_nothing_tells_them_apart(setting, apart):
+def test_agents_differ_unless_nothing_tells_them_apart(setting, apart):
     policy = sparring.load_policy({"kind": "network", **setting}, game := Arms(players=2))
     first, second = policy.probabilities([Request(view=game.start(0).view(a), agent=a) for a in game.agents])
     assert (first != pytest.approx(second, abs=1e-7)) == apart
@@ -102,7 +102,7 @@ def test_a_network_refuses_another_game(run, tmp_path, game, message):
         sparring.train(recipe(game, "sac", policy=str(run), updates=1), out=tmp_path)
 
 
-def test_a_move_that_it_has_never_met_is_left_out(run, caplog):
+def test_an_action_that_it_has_never_met_is_left_out(run, caplog):
     assert set(sparring.play(Arms((1, 2, 3, 4)), run).steps["action"]) == set("abc")
     assert caplog.text.count("never plays 'd'") == 1
     with pytest.raises(SparringError, match="knows none of the actions d"):

@@ -12,10 +12,11 @@ import sparring
 from sparring import SparringError
 from sparring.core import registry
 from sparring.games import ArrayGame
-from sparring.learn import Learner, NetworkLearner, OffPolicyLearner, configurable
+from sparring.learn import Learner, LearnerContext, NetworkLearner, OffPolicyLearner, configurable
+from sparring.play.tabulation import NO_STEPS
 from tests.helpers import ROOT
 from tests.networks.teams import every_play, set_outputs
-from tests.networks.toys import Arms, assert_resumes_exactly, recipe, trained
+from tests.networks.toys import ONE_STATE, Arms, assert_resumes_exactly, recipe, trained
 
 EXAMPLE = ROOT / "examples/double_dqn.py"
 DOUBLE_DQN = {"kind": f"{EXAMPLE}:DoubleDQN", "batch_size": 64, "gradient_steps": 2}
@@ -74,6 +75,18 @@ class WithTorchsOwn(NetworkLearner):
 @pytest.mark.parametrize("learner", [DOUBLE_DQN, f"{__name__}:WithTorchsOwn"], ids=["double dqn", "torch.optim"])
 def test_a_learner_without_state_code_resumes_exactly(tmp_path, learner):
     assert_resumes_exactly(tmp_path, recipe(f"{__name__}:Corridor", learner, updates=4, episodes=16))
+
+
+def test_the_same_class_learns_offline(tmp_path):
+    class Offline(registry.parse("learner", DOUBLE_DQN)[0]):
+        data_use, plays = "needed", False
+
+    learner = Offline(gradient_steps=100, learning_rate=0.02, batch_size=16)
+    policy = sparring.load_policy("network(hidden=[])", Arms())
+    learner.attach(policy, LearnerContext([Arms()], ["p0"], data=every_play(Arms())))
+    for _ in range(2):
+        learner.update(sparring.Steps(NO_STEPS))
+    assert_allclose(policy.module(*ONE_STATE).detach().flatten(), Arms().pays, atol=0.05)
 
 
 def test_the_guide_shows_the_example_that_ships():

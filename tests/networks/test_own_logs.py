@@ -21,11 +21,11 @@ def train(tmp_path, log, suffix="csv", **columns):
 
 
 @pytest.mark.parametrize("suffix", WRITERS)
-def test_single_numbers_with_fractions_are_continuous_moves(tmp_path, suffix):
+def test_single_numbers_with_fractions_are_continuous_actions(tmp_path, suffix):
     assert train(tmp_path, LOG, suffix).policy.layout.box == Box([-1], [2])
 
 
-def test_whole_numbers_are_listed_moves(tmp_path):
+def test_whole_numbers_are_listed_actions(tmp_path):
     assert train(tmp_path, LOG, action="y").policy.layout.moves == ("3", "4", "5")
 
 

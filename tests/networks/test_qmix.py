@@ -29,7 +29,7 @@ def test_the_mixer_by_hand():
     assert mixed(q, w1, b1, w2, v).item() == pytest.approx(2 * 2 + 4 * np.expm1(-1) + 5)
 
 
-def test_the_agents_best_moves_are_the_teams():
+def test_the_agents_best_actions_are_the_teams():
     generator = torch.Generator().manual_seed(0)
     mix, own, state = (
         MonotoneMixer(3, 5, (8,), generator),

@@ -51,7 +51,7 @@ def test_uniform_play_reaches_the_end_of_the_chain_far_more_often(share, chance)
     assert reached / count == pytest.approx(chance, abs=4 * (chance / count) ** 0.5)
 
 
-def test_a_demonstration_is_drawn_first_and_then_a_tick_whose_clock_is_kept():
+def test_a_demonstration_is_drawn_first_and_then_a_step_whose_clock_is_kept():
     lanes = started(Chain(ticks=4), 1, 20_000, 1, 10)  # ticks past the game's limit cannot be started from
     assert np.bincount(lanes.states) / 20_000 == pytest.approx([5 / 8, 1 / 8, 1 / 8, 1 / 8], abs=0.015)
     last = lanes.states == 3

@@ -69,7 +69,7 @@ def test_pairs_follow_the_best_path_and_leave_out_the_unvisited():
     assert pairs_of(**tree, unvisited=[3]) == [[1, 2], [4, 5]]
 
 
-def test_a_node_has_a_child_for_each_move_and_every_call_is_counted():
+def test_a_node_has_a_child_for_each_action_and_every_call_is_counted():
     explorer, root = planted(Fork())
     explorer.expand([root], 20)
     explorer.expand([by_move(root)["r"]], 20)

@@ -54,7 +54,7 @@ class Optimizer:
     """A `torch.optim` optimiser over named weights, with gradient clipping and optimism.
 
     With optimism k, a step s becomes s + k * (s - the step before). The weights then stand k steps ahead, so
-    each player answers where the other is going and not where it was, which damps the circling of self-play.
+    each agent answers where the other is going and not where it was, which damps the circling of self-play.
     k = 1 is optimistic Adam (arXiv:1711.00141); a larger k, and this code, are our own reading.
     """
 
@@ -115,7 +115,7 @@ def _clip(gradients: list[Tensor], max_norm: float) -> float:
 
 
 class Shampoo(torch.optim.Optimizer):
-    """One-sided Shampoo for LoRA: whitens each matrix's gradient along its long side, by its last few gradients.
+    """Shampoo for LoRA: whitens each matrix's gradient along its long side, by its last few gradients.
 
         step = G (C + damping * largest eigenvalue of C)^(-1/2),  C = mean of G'G over the window
 

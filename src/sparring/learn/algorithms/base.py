@@ -1,4 +1,4 @@
-"""The base class of every learner, and how a learner's state is stored."""
+"""The base class of every learner, and how a learner's state is stored. It imports torch only once it is used."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -9,18 +9,7 @@ from dataclasses import is_dataclass
 from math import prod
 from pathlib import Path
 from statistics import fmean
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    ClassVar,
-    Literal,
-    NamedTuple,
-    Protocol,
-    TypeVar,
-    dataclass_transform,
-    final,
-    runtime_checkable,
-)
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, TypeVar, dataclass_transform, final
 
 from pydantic import Field
 from pydantic.dataclasses import dataclass
@@ -89,19 +78,12 @@ class LearnerContext(NamedTuple):
     weights: WeightVersions | None = None
 
 
-@runtime_checkable
-class Stateful(Protocol):
-    def state_dict(self) -> Mapping[str, Any]: ...
-
-    def load_state_dict(self, state: Mapping[str, Any], /) -> Any: ...
-
-
 class Learner(ABC):
     """Base class of all learning algorithms. A subclass makes its parts in `build`, and trains them in `learn`.
 
     The trainer calls `attach` once, and then `credit` and `update` on each batch. The base counts the updates, seeds
-    `rng` anew for each, and stops a run that has diverged. Checkpoints hold every attribute that has a `state_dict`,
-    such as a module, an optimiser or a replay buffer, so nothing else may carry over from one update to the next.
+    `rng` anew for each, and stops a run that has diverged. Checkpoints hold each attribute from `build` that has a
+    `state_dict`, such as a module, an optimiser or a replay buffer. Nothing else may carry over between updates.
 
     Attributes:
         policy, context: What `attach` was given.
@@ -176,11 +158,15 @@ class Learner(ABC):
     @final
     def update(self, steps: Steps) -> dict[str, float]:
         """One update: `learn`, between the seeding of `rng` and the check for divergence."""
+        from sparring.learn.optim import check_metrics, diverged
+
         self.rng.manual_seed(derive(self.context.seed, self.updates))
         metrics = {} if self.learning_rate is None else {"learning_rate": self.current(self.learning_rate)}
         with user_code(f"The learner {type(self).__name__}"):
             metrics |= self.as_numbers(self.learn(steps), "learn")
-        self._check_finite(metrics)
+        check_metrics(metrics)
+        if not all(weight.isfinite().all() for weight in self.policy.weights().values()):
+            raise diverged("a weight is not finite")
         self.updates += 1
         return metrics
 
@@ -200,16 +186,16 @@ class Learner(ABC):
 
     def as_numbers(self, metrics: Any, method: str) -> dict[str, float]:
         """What this method has returned, with each tensor as a number. Anything but metrics is refused."""
+        rule = f"{type(self).__name__}.{method} must return a dict of metrics, each a single number."
         if not isinstance(metrics, dict):
-            raise self._not_metrics(method, f"a {type(metrics).__name__}")
+            raise SparringError(f"{rule} It returned a {type(metrics).__name__}.")
         numbers = {}
         for name, value in metrics.items():
             is_array = hasattr(value, "shape")
-            number = value.item() if is_array and prod(value.shape) == 1 else value
-            if not (isinstance(name, str) and isinstance(number, int | float)):
+            numbers[name] = value.item() if is_array and prod(value.shape) == 1 else value
+            if not (isinstance(name, str) and isinstance(numbers[name], int | float)):
                 found = f"the shape {tuple(value.shape)}" if is_array else f"{value!r:.40}"
-                raise self._not_metrics(method, f"{name!r} with {found}")
-            numbers[name] = number
+                raise SparringError(f"{rule} It returned {name!r} with {found}.")
         return numbers
 
     def adam(self, *modules: "nn.Module", l2: float = 0.0, **settings: Any) -> "Optimizer":
@@ -238,7 +224,7 @@ class Learner(ABC):
         self._optimizer = build_optimizer(policy.weights, kind, **settings)
         return trainable_model(policy, self._optimizer)
 
-    def parts(self) -> dict[str, Stateful]:
+    def parts(self) -> dict[str, Any]:
         """What checkpoints hold, under the attributes' names without a leading underscore."""
         import torch
 
@@ -275,37 +261,16 @@ class Learner(ABC):
 
     def _check_storable(self) -> None:
         """Refuse a part that a resumed run would silently start afresh."""
-        import torch
+        from torch import nn, optim
 
         for name, part in vars(self).items():
-            if isinstance(part, dict | list | tuple):
-                items = part.values() if isinstance(part, dict) else part
-                lost = any(isinstance(item, torch.nn.Module | torch.optim.Optimizer) for item in items)
-            else:
-                lost = isinstance(part, torch.Tensor) and part.requires_grad
-            if lost:
+            items = [*part.values()] if isinstance(part, dict) else part
+            nested = isinstance(items, list | tuple) and any(isinstance(x, nn.Module | optim.Optimizer) for x in items)
+            if nested or isinstance(part, nn.Parameter | optim.lr_scheduler.LRScheduler):
                 raise SparringError(
                     f"A checkpoint cannot hold {type(self).__name__}.{name}. Keep weights in a torch.nn.Module, such "
-                    "as a ModuleList or a ParameterList, and each optimiser in an attribute of its own."
+                    "as a ModuleList, each optimiser in an attribute of its own, and a rate as a `Schedule` setting."
                 )
-            if isinstance(part, torch.optim.lr_scheduler.LRScheduler):
-                raise SparringError(
-                    f"A checkpoint cannot hold {type(self).__name__}.{name}. Make the rate a `Schedule` setting, and "
-                    "read it with self.current()."
-                )
-
-    def _not_metrics(self, method: str, found: str) -> SparringError:
-        return SparringError(
-            f"{type(self).__name__}.{method} must return a dict of metrics, each a single number, as in "
-            f'{{"loss": loss}}. It returned {found}.'
-        )
-
-    def _check_finite(self, metrics: Mapping[str, float]) -> None:
-        from sparring.learn.optim import check_metrics, diverged  # needs torch
-
-        check_metrics(metrics)
-        if not all(weight.isfinite().all() for weight in self.policy.weights().values()):
-            raise diverged("a weight is not finite")
 
 
 def mean_metrics(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:

@@ -1,5 +1,3 @@
-"""Behaviour cloning, which for a language model is supervised fine-tuning (SFT)."""
-
 from sparring.core.errors import SparringError
 from sparring.learn.algorithms.base import LearnerContext, configurable
 from sparring.learn.algorithms.common.demonstrations import demonstrations

@@ -1,5 +1,3 @@
-"""Maximum-likelihood inverse RL through an exact equilibrium solver."""
-
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, ClassVar

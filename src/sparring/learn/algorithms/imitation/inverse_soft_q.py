@@ -1,5 +1,3 @@
-"""Inverse soft Q-learning for language models."""
-
 from typing import ClassVar
 
 from pydantic import NonNegativeFloat

@@ -1,5 +1,3 @@
-"""Multi-agent adversarial inverse RL (MA-AIRL)."""
-
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor

@@ -1,5 +1,3 @@
-"""Multi-agent marginal Q-learning (MAMQL), and IQ-Learn."""
-
 from typing import Literal
 
 import torch

@@ -1,5 +1,3 @@
-"""Counterfactual conservative Q-learning (CFCQL)."""
-
 from typing import ClassVar
 
 import torch

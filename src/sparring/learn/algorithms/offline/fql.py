@@ -1,5 +1,3 @@
-"""Flow Q-learning (FQL)."""
-
 from typing import Any, ClassVar
 
 import torch

@@ -1,5 +1,3 @@
-"""Implicit Q-learning (IQL), and its robust variant RIQL."""
-
 from math import log
 from typing import Annotated, Any, ClassVar, cast
 
@@ -18,7 +16,7 @@ from sparring.policies.network.layers import AgentMLP, QNetwork, TargetNetwork
 
 @configurable
 class IQL(OffPolicyLearner):
-    """Implicit Q-learning: improves on a log, and never asks what an action outside it is worth.
+    """Implicit Q-learning (IQL): offline RL that improves on a log, and never asks what an action outside it is worth.
 
         u = min Q_target(s, a) - V(s),  V: |expectile - [u < 0]| * u^2,  critics: (Q - r - gamma * V(s'))^2,
         actor: -min(exp(beta * u), max_weight) * log pi(a | s)

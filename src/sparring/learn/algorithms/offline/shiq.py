@@ -1,5 +1,3 @@
-"""Shifted Q-learning (ShiQ)."""
-
 from collections.abc import Mapping
 from typing import Any, ClassVar
 

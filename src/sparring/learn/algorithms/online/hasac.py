@@ -1,5 +1,3 @@
-"""Heterogeneous-agent SAC (HASAC)."""
-
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar

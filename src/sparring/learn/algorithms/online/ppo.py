@@ -1,5 +1,3 @@
-"""PPO and MAPPO."""
-
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -37,7 +35,7 @@ class _Samples(NamedTuple):
 
 @configurable
 class PPO(NetworkLearner):
-    """Proximal policy optimisation for a network, with a critic and GAE.
+    """Proximal policy optimisation (PPO) for a network, with a critic and GAE.
 
         max(-A * r, -A * clip(r, 1 - clip, 1 + clip)) + value_coef * (V - target)^2 / 2 - entropy_coef * entropy
 

@@ -1,5 +1,3 @@
-"""Soft actor-critic (SAC), and its discrete and fine-tuning variants."""
-
 from contextlib import AbstractContextManager
 from math import log
 from typing import Any, ClassVar, Literal
@@ -19,7 +17,7 @@ from sparring.policies.network.layers import QNetwork, TargetNetwork
 
 @configurable
 class SAC(OffPolicyLearner):
-    """Soft actor-critic, for listed or continuous actions, with a tuned temperature.
+    """Soft actor-critic (SAC), for listed or continuous actions, with a tuned temperature.
 
         y = r + gamma * (E Q_target(s', a') + alpha * H(s')),  critics: (Q - y)^2,  actor: -(E Q(s, a) + alpha * H(s))
 

@@ -104,11 +104,6 @@ class DigiQActor(MinibatchLearner):
     n: PositiveInt = 16
     threshold: float = 0.1
 
-    def attach(self, policy: Any, context: LearnerContext) -> None:
-        if isinstance(policy, Steered):
-            raise SparringError("digi-q-actor trains a plain policy. Use hf:NAME, network or trainable-table.")
-        super().attach(policy, context)
-
     def read(self, steps: Steps, context: LearnerContext) -> int:
         teacher = load_policy(self.teacher, context.games[0])
         if not (isinstance(teacher, Steered) and ScorerInfo(teacher.scorer).values):

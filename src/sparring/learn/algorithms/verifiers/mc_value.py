@@ -1,5 +1,3 @@
-"""Monte Carlo regression of a value model."""
-
 from sparring.credit.estimator import Fraction
 from sparring.learn.algorithms.base import configurable
 from sparring.learn.algorithms.common.decisions import LoggedDecision, returns_to_go

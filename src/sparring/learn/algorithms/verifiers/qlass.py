@@ -1,5 +1,3 @@
-"""QLASS: a process reward model from trees of rollouts."""
-
 from collections.abc import Sequence
 from random import Random
 from typing import Any, ClassVar

@@ -1,5 +1,3 @@
-"""ReAd's critics: each agent's share of a team's advantage."""
-
 from collections import defaultdict
 from math import fsum, isclose
 from statistics import fmean

@@ -30,11 +30,9 @@ class TreeLearner(MinibatchLearner):
         """Grow the trees, and keep what `backward` needs. For each example, a child and columns for the step table."""
 
     def read(self, steps: Steps, context: LearnerContext) -> int:
-        raise SparringError(f"The learner {self.name} searches the game, and has no use for `data`.")
+        return 0  # its examples come from `credit`
 
     def attach(self, policy: Any, context: LearnerContext) -> None:
-        if context.data is not None:
-            self.read(context.data, context)
         self.scorer = scorer_of(policy, context, self.name, *self.trains)
         super().attach(policy, context)
 

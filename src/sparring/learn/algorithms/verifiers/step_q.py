@@ -1,5 +1,3 @@
-"""Step-level Q-value models: tree search, preference pairs and DPO."""
-
 from collections.abc import Iterator, Sequence
 from functools import partial
 from math import inf

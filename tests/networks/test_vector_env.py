@@ -98,7 +98,7 @@ def rows(steps, names=SHARED):
     ],
     ids=str,
 )
-def test_lanes_give_the_rows_of_the_runner(game, max_turns):
+def test_a_vector_env_gives_the_rows_of_the_runner(game, max_turns):
     game = sparring.load_game(game)
     fast = play_vectorised(plans_of(game, sparring.load_policy("network", game), 8), max_turns)
     again = [planned._replace(features=True) for planned in plans_of(game, Replaying(fast.steps), 8)]
@@ -167,7 +167,7 @@ def test_a_game_that_uses_the_global_generators_is_played_episode_by_episode(tmp
         ("features", lambda self, states: states[..., None] * np.nan, "a feature that is not finite"),
         ("advance", lambda self, states, *_: (states, states[:, 0], False), "rewards of the shape"),
         ("advance", lambda self, states, *_: (states, states + np.inf, False), "a reward that is not finite"),
-        ("advance", lambda self, *_: 1 / 0, r"arms crashed: ZeroDivisionError.*test_lanes.py"),
+        ("advance", lambda self, *_: 1 / 0, r"arms crashed: ZeroDivisionError.*test_vector_env.py"),
     ],
 )
 def test_a_faulty_array_game_is_named(tmp_path, monkeypatch, method, broken, message):
@@ -180,7 +180,7 @@ def test_an_array_game_keeps_the_contract_of_any_game():
     assert sparring.check(Stroll()).problems == []
 
 
-def test_luck_is_splitmix64():
+def test_the_rng_is_splitmix64():
     assert rng.mixed(np.array([1234567], np.uint64), [0, 1]).tolist() == [6457827717110365317, 3203168211198807973]
     draws = rng.uniforms(np.arange(4000, dtype=np.uint64), 2)
     assert kstest(draws.ravel(), "uniform").pvalue > 0.01
