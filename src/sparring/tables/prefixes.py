@@ -34,8 +34,10 @@ Cell = Any  # text, a Python list or an Arrow array
 def compressed(table: pa.Table, names: Collection[str]) -> pa.Table | None:
     """The table with each of these columns split that grows from turn to turn, or None if none does."""
     present = table.column_names
-    long = [name for name in names if name in present and _is_long(name, table[name])]
-    if not long or not {"episode", "turn"}.issubset(present) or not _OURS.isdisjoint(present):
+    if not {"episode", "turn"}.issubset(present) or not _OURS.isdisjoint(present):
+        return None
+    long = [name for name in names if name in present and _may_grow(name, table[name], table["turn"])]
+    if not long:
         return None
     trajectories = _trajectories(table)
     if any(len({*rows.values()}) < len(rows) for rows in trajectories):  # rows could not refer to each other
@@ -122,15 +124,16 @@ def _common_length(first: Cell, second: Cell) -> int:
     return low
 
 
-def _is_long(name: str, column: Array) -> bool:
-    """A quick test that spares most tables the comparison of their cells."""
-    if cells.is_text(column):
-        return (pc.mean(pc.binary_length(column)).as_py() or 0) > _SHORT_TEXT
-    if name not in GROWING_LISTS:
+def _may_grow(name: str, column: Array, turns: Array) -> bool:
+    """A bound from the cells' lengths alone, which spares most tables the comparison of their cells."""
+    if not (cells.is_text(column) or (name in GROWING_LISTS and _is_list(column))):
+        return name in GROWING_LISTS and _is_json_lists(column)
+    lengths = pc.list_value_length(column) if _is_list(column) else pc.binary_length(column)
+    mean, least = pc.mean(lengths).as_py() or 0, pc.min(lengths).as_py() or 0
+    if cells.is_text(column) and mean <= _SHORT_TEXT:
         return False
-    if _is_list(column):
-        return (pc.max(pc.list_value_length(column)).as_py() or 0) > 2 * _SPLIT_RATIO
-    return _is_json_lists(column)
+    # A trajectory has at most one row for each turn, and all of its longest cell has been new once.
+    return (mean - least) * len(pc.unique(turns)) > _SPLIT_RATIO * mean
 
 
 def _is_list(column: Array) -> bool:
