@@ -78,9 +78,6 @@ def build_messages(view: View, earlier: Conversation | None = None, *, reason: b
     return Conversation(rules.strip(), (*(earlier.messages if earlier else ()), *news), view.tools, len(view.messages))
 
 
-hear = build_messages
-
-
 class Answer(NamedTuple):
     action: str | None  # None if the reply has no valid one
     reasoning: str

@@ -14,7 +14,7 @@ from torch import Tensor
 from sparring.policies.chat.renderer import Tokens
 from sparring.policies.lm.engines.base import Context, Sample, TokenSampler
 from sparring.policies.lm.engines.decoder import Decoder
-from sparring.policies.lm.engines.prefix_tree import ROOT, Tree, common_length, packs, walk
+from sparring.policies.lm.engines.prefix_tree import ROOT, PrefixTree, common_length, packs, walk
 from sparring.tables.table import Ints
 
 
@@ -40,7 +40,7 @@ class KVCache:
         for prompt in prompts:
             self._used[walk(self._slots, prompt)] = self._turn
 
-    def recall(self, prompts: Sequence[Tokens], tree: Tree) -> None:
+    def recall(self, prompts: Sequence[Tokens], tree: PrefixTree) -> None:
         """Start an empty tree with what is known of the prompts. A last token is left out, as its output is needed."""
         paths = [walk(self._slots, prompt) for prompt in prompts]
         last = {path[-1] for path, prompt in zip(paths, prompts, strict=True) if len(path) == len(prompt)}
@@ -115,7 +115,7 @@ def decode(
     prompts = sorted({sample.prompt for sample in samples})
     number = {prompt: index for index, prompt in enumerate(prompts)}
     owner = np.array([number[sample.prompt] for sample in samples])
-    tree = Tree(decoder, range(decoder.depth))
+    tree = PrefixTree(decoder, range(decoder.depth))
     kv_cache.recall(prompts, tree)
     paths = [path for pack in packs(prompts, token_budget) for path in tree.extend(prompts[pack])]
     carried = any(sample.cache for sample in samples)
@@ -149,7 +149,7 @@ def decode(
     }
 
 
-def _along_prompts(tree: Tree, paths: list[list[int]], prompts: list[int], positions: list[int]) -> list[Tensor]:
+def _along_prompts(tree: PrefixTree, paths: list[list[int]], prompts: list[int], positions: list[int]) -> list[Tensor]:
     nodes = torch.tensor([paths[i][t] for i, t in zip(prompts, positions, strict=True)], device=tree.frozen.device)
     return [plane.index_select(0, nodes) for plane in tree.planes()]
 
@@ -204,7 +204,7 @@ class _SharedSpan:
 class _DecodingAttention:
     """The attention of one decoding step. It takes the prompts' keys and values out of `tree`."""
 
-    def __init__(self, tree: Tree, paths: list[list[int]], stem: int, owner: Ints, room: int) -> None:
+    def __init__(self, tree: PrefixTree, paths: list[list[int]], stem: int, owner: Ints, room: int) -> None:
         self.length = 0
         spans = [([paths[0][:stem]], np.zeros_like(owner)), ([path[stem:] for path in paths], owner)]
         self._shared = [_SharedSpan(nodes, who, tree.hidden.device) for nodes, who in spans if any(nodes)]

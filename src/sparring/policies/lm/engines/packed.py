@@ -12,7 +12,7 @@ from sparring.policies.lm.engines.base import Context, Features, Sample, TokenSa
 from sparring.policies.lm.engines.decoder import Decoder, Unsupported
 from sparring.policies.lm.engines.kv_cache import KVCache, decode, decoding_batches
 from sparring.policies.lm.engines.padded import Padded, activation_checkpointing
-from sparring.policies.lm.engines.prefix_tree import Tree, packs
+from sparring.policies.lm.engines.prefix_tree import PrefixTree, packs
 
 
 class _Entry(NamedTuple):
@@ -40,7 +40,7 @@ class FrozenLayerCache:
         ends = [index + 1 for index, token in enumerate(context.prompt) if token in self._ends]
         rules = context.prompt[: ends[0]] if len(ends) > 1 else ()
         forks = tuple(sorted(context.choices.forks))
-        stem: Tree = self._get(rules, lambda: self._stem(rules))
+        stem: PrefixTree = self._get(rules, lambda: self._stem(rules))
         rest, nodes = self._get((context.prompt, forks), lambda: self._rest(stem, context.prompt, forks))
         along = [rest[: len(context.prompt) - len(stem)], rest[nodes[context.reply]]]
         return torch.cat([stem.frozen, *along] if rules else along)
@@ -50,11 +50,11 @@ class FrozenLayerCache:
         self.size = 0
 
     def _stem(self, rules: Tokens) -> _Entry:
-        tree = Tree(self._decoder, range(self._decoder.frozen_depth))
+        tree = PrefixTree(self._decoder, range(self._decoder.frozen_depth))
         tree.extend([rules])
         return _Entry(tree, sum(x.nbytes for x in (tree.hidden, *tree.planes())))
 
-    def _rest(self, stem: Tree, prompt: Tokens, forks: tuple[Tokens, ...]) -> _Entry:
+    def _rest(self, stem: PrefixTree, prompt: Tokens, forks: tuple[Tokens, ...]) -> _Entry:
         tree = stem.fork()
         paths = tree.extend([prompt + fork for fork in forks])
         rest = tree.frozen[len(stem) :].clone()
@@ -95,7 +95,7 @@ class Packed:
     def reset(self, *, learning: bool = False) -> None:
         self._learning = learning
         # What sampling has computed at these weights. While learning it has a graph, which the update uses.
-        self._kept = Tree(self._decoder, self._top if self._frozen_budget else self._all)
+        self._kept = PrefixTree(self._decoder, self._top if self._frozen_budget else self._all)
         self._decoded: dict[Context, tuple[Tensor, Tensor]] = {}
         self._decoded_size = 0
         self._kv_cache = KVCache(self._padded.kv_budget)
@@ -124,7 +124,7 @@ class Packed:
 
     def _use_kept(self, contexts: list[Context]) -> Generator[Features, None, list[Context]]:
         """Serve what sampling has left a graph for, which works once, and return the other contexts."""
-        tree, self._kept, self._learning = self._kept, Tree(self._decoder, self._kept.layers), False
+        tree, self._kept, self._learning = self._kept, PrefixTree(self._decoder, self._kept.layers), False
         paths = {context: tree.path(context.tokens) for context in contexts if self._keeps_graph}
         whole = {context: path for context, path in paths.items() if len(path) == len(context.tokens)}
         if whole:
@@ -143,7 +143,7 @@ class Packed:
 
     def _score(self, contexts: Sequence[Context]) -> Features:
         frozen, sequences = self._frozen_outputs(contexts), [context.tokens for context in contexts]
-        tree = Tree(self._decoder, self._top if frozen else self._all, grows=False)
+        tree = PrefixTree(self._decoder, self._top if frozen else self._all, grows=False)
         with activation_checkpointing(self._padded.model, wanted=tree.missing(sequences) > self._padded.longest_stored):
             paths = tree.extend(sequences, frozen)
         return self._features(tree, contexts, paths)
@@ -155,7 +155,7 @@ class Packed:
             return lambda index: torch.cat(self._decoded[contexts[index]])
         return None
 
-    def _features(self, tree: Tree, contexts: Sequence[Context], paths: Sequence[list[int]]) -> Features:
+    def _features(self, tree: PrefixTree, contexts: Sequence[Context], paths: Sequence[list[int]]) -> Features:
         rows = [path[len(context.prompt) - 1 :] for context, path in zip(contexts, paths, strict=True)]
         return Features(contexts, rows, tree.hidden, self._decoder.head)
 
@@ -179,7 +179,7 @@ class Packed:
         long = tuple(8 + index % 7 for index in range(int(min(63, decoder.reach)) - 1))
         contexts = [Context((5,), (6, 7)), Context((5,), long)]
         sequences = [context.tokens for context in contexts]
-        below, above = Tree(decoder, range(decoder.frozen_depth)), Tree(decoder, self._top)
+        below, above = PrefixTree(decoder, range(decoder.frozen_depth)), PrefixTree(decoder, self._top)
         paths = below.extend(sequences)
         above.extend(sequences, lambda index: below.frozen[paths[index]])
         expected = torch.cat([features.values for context in contexts for features in self._padded.forward([context])])

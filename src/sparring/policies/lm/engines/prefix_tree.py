@@ -15,7 +15,7 @@ from sparring.tables.table import Ints
 ROOT = -1
 
 
-class Tree:
+class PrefixTree:
     """Grows by one forward pass at a time. New nodes attend to old ones, and gradients flow back to them.
 
     Attributes:
@@ -34,7 +34,7 @@ class Tree:
     def __len__(self) -> int:
         return len(self._children)
 
-    def fork(self) -> "Tree":
+    def fork(self) -> "PrefixTree":
         """A tree that starts with this one's nodes and grows on its own."""
         fork = copy.copy(self)
         fork._children, fork.keys, fork.values = dict(self._children), dict(self.keys), dict(self.values)
@@ -95,7 +95,9 @@ class _TreeAttention:
     block of them has few ancestors outside itself, and giving each block only those makes the cost linear.
     """
 
-    def __init__(self, tree: Tree, first: int, paths: list[list[int]], owners: Ints, device: torch.device) -> None:
+    def __init__(
+        self, tree: PrefixTree, first: int, paths: list[list[int]], owners: Ints, device: torch.device
+    ) -> None:
         self._stores = (tree.keys, tree.values) if tree.grows else None
         longest = max(map(len, paths))
         padded, depth = np.full((len(paths), longest), len(tree)), np.zeros(len(tree), np.int64)
