@@ -19,7 +19,7 @@ from sparring.learn.roles import Roles
 from sparring.learn.schedule import Schedule
 from sparring.learn.sources.base import FirstRankSource, Metrics, Source, Versioned
 from sparring.learn.sources.dataset import Data, Offline
-from sparring.learn.sources.pool import AgainstPool, Opponents
+from sparring.learn.sources.pool import AgainstPool
 from sparring.learn.sources.rollouts import Rollouts, RolloutSource
 from sparring.learn.sources.vector import VectorRollouts, VectorSegments, WithResets
 from sparring.learn.sources.warm_start import TeacherRollouts, WarmStart
@@ -38,7 +38,7 @@ class BuiltSource(NamedTuple):
     """A source, with its pool if it has one, and its tables of the recipe with every default written out."""
 
     source: Source
-    opponents: Opponents | None = None
+    opponents: AgainstPool | None = None
     resolved: Mapping[str, Any] = {}
 
 
@@ -71,11 +71,7 @@ def build_trainer(config: Config, checkpoint: Checkpoint | None = None) -> Train
 
 
 def build_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSource:
-    """The source that a recipe asks for, inside a wrapper for each of its keys that has one.
-
-    Args:
-        previous: The metrics of the update before, which a curriculum adapts to.
-    """
+    """The source that a recipe asks for, inside its wrappers. A curriculum starts from the `previous` metrics."""
     if roles.plays and not config.game:
         raise SparringError("This learner has to play, so the recipe needs a `game` beside its `data`.")
     games, trained = roles.games, [role.for_source() for role in roles.trained]
@@ -90,10 +86,10 @@ def build_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSource
     if config.horizon:
         rollouts = GrowingHorizon(rollouts, config.horizon, first=config.warm_updates + 1)
     if config.pool:
-        opponents = Opponents(config.pool, games, policies, trained)
-        rollouts, resolved["pool"] = AgainstPool(rollouts, opponents), opponents.resolved
+        rollouts = opponents = AgainstPool(rollouts, config.pool, policies, trained)
+        resolved["pool"] = opponents.resolved
     if config.resample:
-        rollouts = Resampling(rollouts, config.resample, config.group_size, config.evaluate.training_tasks)
+        rollouts = Resampling(rollouts, config)
 
     source: Source = rollouts
     if config.warm_start:

@@ -10,7 +10,7 @@ from sparring.learn.algorithms.imitation.recovered import write_recovered
 from sparring.learn.config import Config
 from sparring.learn.roles import CreditedBatch, Roles
 from sparring.learn.sources.base import Source
-from sparring.learn.sources.pool import Opponents
+from sparring.learn.sources.pool import AgainstPool
 from sparring.policies.tabular import VERSION as TABLE_VERSION
 from sparring.runs import Checkpoint, Run
 from sparring.runs.checkpoint import Retention
@@ -26,7 +26,7 @@ class Checkpointer:
     _retention: Retention
 
     def __init__(
-        self, config: Config, resolved: dict[str, Any], roles: Roles, source: Source, opponents: Opponents | None
+        self, config: Config, resolved: dict[str, Any], roles: Roles, source: Source, opponents: AgainstPool | None
     ) -> None:
         self.resolved = resolved
         self._config, self._roles, self._source, self._opponents = config, roles, source, opponents

@@ -33,7 +33,7 @@ class PeriodicEvaluator:
         """The evaluation after this update, which is empty unless one is due."""
         if not self._is_due(update):
             return Evaluation()
-        evaluation = self._play()
+        evaluation = self._in_games() if self._in_games else Evaluation()
         metrics, likelihoods = evaluation.metrics, self._roles.held_out_metrics()
         metrics |= likelihoods
         if likelihoods and (self._config.patience or "score" not in metrics):
@@ -51,6 +51,3 @@ class PeriodicEvaluator:
     def _is_due(self, update: int) -> bool:
         config, every = self._config, self._config.evaluate.every
         return every > 0 and (update % every == 0 or update in (config.warm_updates, config.updates))
-
-    def _play(self) -> Evaluation:
-        return self._in_games() if self._in_games else Evaluation()

@@ -147,7 +147,7 @@ class Roles:
 
     def update(self, batch: CreditedBatch) -> dict[str, float]:
         """Have each learner learn from its rows, and return their metrics."""
-        metrics = {}
+        metrics: dict[str, float] = {}
         sft_rate = self._config.warm_start.learning_rate if self._config.warm_start else None
         for role in self.trained:
             if role.name in batch.by_role:
@@ -157,13 +157,11 @@ class Roles:
         return metrics
 
     def sync(self, update: int) -> None:
-        """Give each sampler the weights after this update, if they are due."""
         for role in self.trained:
             role.weights.sync(update)
 
     @property
     def plays(self) -> bool:
-        """Whether any learner needs rollouts."""
         return any(role.learner.plays for role in self.trained)
 
     @property
@@ -264,8 +262,8 @@ class Roles:
         )
         if not self.data:
             return context
-        split = self.data.split(self.games, agents)
-        return context._replace(data=split.training, held_out=split.held_out, rewarded=self.data.rewarded)
+        training, held_out = self.data.split(self.games, agents)
+        return context._replace(data=training, held_out=held_out, rewarded=self.data.rewarded)
 
     def _specs(self, update: int) -> list[EpisodeSpec]:
         config, games = self._config, [(game, self.policies(game)) for game in self.games]

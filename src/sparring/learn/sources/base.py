@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from sparring.distributed.ranks import on_first_rank
 from sparring.learn.weights import WeightVersions
-from sparring.policies import Policy
+from sparring.policies.base import Trainable
 from sparring.tables import Steps
 
 Metrics = Mapping[str, float]
@@ -80,7 +80,7 @@ class TrainedPolicy:
     """
 
     name: str
-    policy: Policy
+    policy: Trainable
     weights: WeightVersions
     needs: Collection[str] = ()
     settings: Any = None

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -44,11 +44,6 @@ class Offline(Source):
         return Steps(NO_STEPS)
 
 
-class DataSplit(NamedTuple):
-    training: Steps
-    held_out: Steps | None
-
-
 class Data:
     """A data set: the rows of episodes that did not fail, each with its `row_number` in the file.
 
@@ -73,13 +68,13 @@ class Data:
                 self.steps = without_held_out(self.steps, games, config.evaluate.hold_out)
         self._held_out = self._draw_held_out(derive(config.seed, "held out"))
 
-    def split(self, games: Sequence[Game], agents: Sequence[str]) -> DataSplit:
-        """The rows of these agents, all of whom must have some."""
+    def split(self, games: Sequence[Game], agents: Sequence[str]) -> tuple[Steps, Steps | None]:
+        """The training and the held-out rows of these agents, all of whom must have some."""
         own = self._rows_of(games, agents)
         training, held_out = self.steps.take(own & ~self._held_out), self.steps.take(own & self._held_out)
         if not len(training) or (self.holds_out and not len(held_out)):
             raise SparringError(f"There are too few episodes with {listed(agents)} to hold some out.")
-        return DataSplit(training, held_out if self.holds_out else None)
+        return training, held_out if self.holds_out else None
 
     @property
     def training(self) -> Steps:
@@ -215,8 +210,8 @@ def _weighted(steps: Steps) -> Steps:
         raise row_error(
             steps,
             row,
-            f"has a move with the weight {weights[row]:g}. Give it 1. The only other weight is 0, which leaves out a "
-            "reply of a conversation, or all the rows of an episode.",
+            f"has an action with the weight {weights[row]:g}. Give it 1. The only other weight is 0, which leaves out "
+            "a reply of a conversation, or all the rows of an episode.",
         )
     return steps.take(counts)
 

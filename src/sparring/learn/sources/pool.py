@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from sparring.games.base import name_of, scoring_of
 from sparring.learn.config import PoolSettings
 from sparring.learn.sources.base import TrainedPolicy
 from sparring.learn.sources.rollouts import RolloutBatch, RolloutPlan, RolloutSource, RolloutWrapper
-from sparring.play.config import EpisodeSpec, PolicyMapping, each_seating
+from sparring.play.config import PolicyMapping, each_seating
 from sparring.play.episode import Episode
 from sparring.policies import Policy, load_policy
 from sparring.policies.base import forget
@@ -108,7 +108,6 @@ class Pool:
         return dict(zip(members, (weights if weights.any() else weights + 1).tolist(), strict=True))
 
     def draw(self, seeds: Sequence[int]) -> list[Member]:
-        """An opponent for each group, by its seed."""
         odds, share = self.odds(), self._settings.share
         members = list(odds)
         return [members[pick(odds.values(), s, "pool")] if uniform(s, "share") < share else CURRENT for s in seeds]
@@ -158,8 +157,8 @@ class Pool:
         return float(brentq(surplus, opponents.min() - reach, opponents.max() + reach))
 
 
-class Opponents:
-    """A pool, with the policies that its members stand for.
+class AgainstPool(RolloutWrapper):
+    """Plays the trained policy against opponents from a pool, and tells the pool how the games went.
 
     Attributes:
         resolved: The pool's settings, with each fixed player written out.
@@ -169,14 +168,15 @@ class Opponents:
 
     def __init__(
         self,
+        source: RolloutSource,
         settings: PoolSettings,
-        games: Sequence[Game],
         policies: Sequence[PolicyMapping],
         trained: Sequence[TrainedPolicy],
     ) -> None:
+        super().__init__(source)
         if len(trained) > 1:
             raise SparringError("A pool holds the past of one policy, but several roles are trained. Train one.")
-        self._trained, self._game_count = trained[0].name, len(games)
+        self._trained, games = trained[0].name, self.games
         if all(len(self._own_agents(mapping)) < 2 for mapping in policies):
             raise SparringError("A pool needs a game in which the trained policy plays two agents or more.")
         specs = {f"fixed:{index}": spec for index, spec in enumerate(settings.fixed)}
@@ -192,10 +192,11 @@ class Opponents:
         self._run = run
         self._past.clear()
 
-    def assign(self, specs: Sequence[EpisodeSpec]) -> list[EpisodeSpec]:
+    def plan(self, update: int, games: Sequence[Game]) -> RolloutPlan:
         """Give each group one opponent, for all of the trained agents but one. That one rotates over the groups."""
         self._unload()
-        groups = {spec.group: spec for spec in specs}
+        plan = self.source.plan(update, games)
+        groups = {spec.group: spec for spec in plan.specs}
         members = self.pool.draw([spec.group_seed for spec in groups.values()])
         policies = {}
         for (group, spec), member in zip(groups.items(), members, strict=True):
@@ -205,14 +206,15 @@ class Opponents:
                 continue
             with_member = {**spec.seats, **dict.fromkeys(own, self._load(member, spec.game))}
             seatings = each_seating(spec.seats, with_member, [[agent] for agent in own])
-            policies[group] = seatings[group // self._game_count % len(seatings)]
-        return [spec._replace(seats=policies[spec.group]) for spec in specs]
+            policies[group] = seatings[group // len(self.games) % len(seatings)]
+        return replace(plan, specs=[spec._replace(seats=policies[spec.group]) for spec in plan.specs])
 
-    def record(self, episodes: Sequence[Episode]) -> dict[str, float]:
+    def play(self, plan: RolloutPlan) -> RolloutBatch:
         """Score the games. A win is a higher return; where chips count, the points are linear in the margin."""
+        batch = self.source.play(plan)
         games = [
             (episode.spec.game, member, margin)
-            for episode in episodes
+            for episode in batch.episodes
             if not episode.failed
             for member, margin in self._margins(episode).items()
         ]
@@ -222,7 +224,8 @@ class Opponents:
         for game, member, margin in games:
             scale = widest[name_of(game)] if scoring_of(game) == "margin" else abs(margin)
             self.pool.record(member, 0.5 + 0.5 * margin / (scale or 1))
-        return {"pool/rating": self.pool.ratings()[CURRENT], "pool/games": len(games)}
+        metrics = {"pool/rating": self.pool.ratings()[CURRENT], "pool/games": len(games)}
+        return replace(batch, metrics={**batch.metrics, **metrics})
 
     def _own_agents(self, policies: PolicyMapping) -> list[str]:
         return [agent for agent, (name, _) in policies.items() if name == self._trained]
@@ -240,9 +243,8 @@ class Opponents:
         active = self.pool.odds()
         self._drawn.clear()
         self._past = {update: policy for update, policy in self._past.items() if update in active}
-        for policies in (self._past, *self._fixed.values()):
-            for policy in policies.values():
-                forget(policy)
+        for policy in chain(self._past.values(), *(players.values() for players in self._fixed.values())):
+            forget(policy)
 
     def _load(self, member: Member, game: Game) -> NamedPolicy:
         if isinstance(member, str):
@@ -253,19 +255,3 @@ class Opponents:
             label, policy = f"{self._trained}@{member}", self._past[member]
         self._drawn[label] = member
         return label, policy
-
-
-class AgainstPool(RolloutWrapper):
-    """Plays the trained policy against opponents from a pool, and tells the pool how the games went."""
-
-    def __init__(self, source: RolloutSource, opponents: Opponents) -> None:
-        super().__init__(source)
-        self._opponents = opponents
-
-    def plan(self, update: int, games: Sequence[Game]) -> RolloutPlan:
-        plan = self.source.plan(update, games)
-        return replace(plan, specs=self._opponents.assign(plan.specs))
-
-    def play(self, plan: RolloutPlan) -> RolloutBatch:
-        batch = self.source.play(plan)
-        return replace(batch, metrics={**batch.metrics, **self._opponents.record(batch.episodes)})

@@ -1,6 +1,6 @@
 """Column providers: they fill the columns that a learner needs and that plain rollouts do not give.
 
-To add one, give its columns a `Provider` in `tables/schema.py`, and register a function for that here. Where a further
+To add one, give its columns a `Provider` in `tables/schema.py`, and its function a line in `PROVIDERS`. Where a further
 rollout fails, the episode that it was for becomes missing data too.
 """
 
@@ -45,11 +45,6 @@ class ProviderContext:
         return [(episode, row["turn"]) for episode in self.episodes for row in episode.rows if row["policy"] == name]
 
 
-ColumnProvider = Callable[[Steps, ProviderContext], Steps]  # takes one policy's rows, and adds its columns
-PROVIDERS: dict[Provider, ColumnProvider] = {}  # they run in this order
-_FORKING = {Provider.TREE_ROLLOUTS, Provider.BRANCH_ROLLOUTS}
-
-
 def with_needed_columns(
     steps: Steps, episodes: Sequence[Episode], policies: Sequence[TrainedPolicy], rollout_config: RolloutConfig
 ) -> Steps:
@@ -76,20 +71,9 @@ def with_needed_columns(
 
 def needs_forks(trained: TrainedPolicy) -> bool:
     """Whether its providers branch off from the episodes that they are given."""
-    return bool(_needed(trained) & _FORKING)
+    return bool(_needed(trained) & {Provider.TREE_ROLLOUTS, Provider.BRANCH_ROLLOUTS})
 
 
-def provides(provider: Provider) -> Callable[[ColumnProvider], ColumnProvider]:
-    """Register a function for the columns that have this provider in the schema."""
-
-    def register(function: ColumnProvider) -> ColumnProvider:
-        PROVIDERS[provider] = function
-        return function
-
-    return register
-
-
-@provides(Provider.TREE_ROLLOUTS)
 def tree(steps: Steps, context: ProviderContext) -> Steps:
     """`parent_episode` and `parent_turn`, with the rows of the branches. It runs first, as those need columns too."""
     shape, explorer = context.trained.settings, Explorer(context.rollout_config)
@@ -106,15 +90,10 @@ def tree(steps: Steps, context: ProviderContext) -> Steps:
                 parent_episode[branch], parent_turn[branch] = fork.line.spec.episode, turn
     own, _ = rows_of(tabulate(context.episodes).steps, context.trained.name)
     episodes = [episode for episode, _ in context.places()]
-    return own.with_columns(
-        {
-            "parent_episode": pa.array(map(parent_episode.get, episodes), pa.int64()),
-            "parent_turn": pa.array(map(parent_turn.get, episodes), pa.int64()),
-        }
-    )
+    columns = {"parent_episode": parent_episode, "parent_turn": parent_turn}
+    return own.with_columns({name: pa.array(map(x.get, episodes), pa.int64()) for name, x in columns.items()})
 
 
-@provides(Provider.LANGUAGE_MODEL)
 def token_logprobs(steps: Steps, context: ProviderContext) -> Steps:
     """For a policy that is no language model, an action counts as one token."""
     if "token_logprobs" in steps or "token_logprobs" not in context.trained.needs:
@@ -122,7 +101,6 @@ def token_logprobs(steps: Steps, context: ProviderContext) -> Steps:
     return steps.with_columns({"token_logprobs": as_lists(steps["logprob"], token_counts(steps))})
 
 
-@provides(Provider.HIDDEN_STATES)
 def embedding(steps: Steps, context: ProviderContext) -> Steps:
     """The hidden state after each row's prompt at the settings' `layer`, if the policy has hidden states."""
     policy = context.trained.policy
@@ -133,7 +111,6 @@ def embedding(steps: Steps, context: ProviderContext) -> Steps:
     return steps.with_columns({"embedding": as_lists(vectors.ravel(), np.full(len(steps), vectors.shape[1]))})
 
 
-@provides(Provider.GREEDY_ROLLOUTS)
 def greedy_return(steps: Steps, context: ProviderContext) -> Steps:
     """The return of one greedy rollout for each group."""
     name, greedy = context.trained.name, ("greedy", Greedy(context.trained.policy))
@@ -146,7 +123,6 @@ def greedy_return(steps: Steps, context: ProviderContext) -> Steps:
     return _with_returns(steps, "greedy_return", rollouts, context)
 
 
-@provides(Provider.REFERENCE_ROLLOUTS)
 def ref_return(steps: Steps, context: ProviderContext) -> Steps:
     """The return of one rollout of the reference policy for each episode. Negative numbers give them new seeds."""
     specs = [episode.spec._replace(episode=-1 - episode.spec.episode, opening=()) for episode in context.episodes]
@@ -155,7 +131,6 @@ def ref_return(steps: Steps, context: ProviderContext) -> Steps:
     return _with_returns(steps, "ref_return", rollouts, context)
 
 
-@provides(Provider.BRANCH_ROLLOUTS)
 def branch_values(steps: Steps, context: ProviderContext) -> Steps:
     """Monte Carlo values: at each token that the settings' `cuts` picks, the mean return of `rollouts` from there."""
     settings, places = context.trained.settings, context.places()
@@ -174,6 +149,17 @@ def branch_values(steps: Steps, context: ProviderContext) -> Steps:
     values[cuts] = means.filled(0.0)
     lost = np.isin(np.arange(len(steps)), tokens.row[cuts][np.ma.getmaskarray(means)])
     return _marked_failed(steps.with_columns({"branch_values": tokens.lists(values)}), lost)
+
+
+# Each takes one policy's rows, and adds its columns. They run in this order.
+PROVIDERS: dict[Provider, Callable[[Steps, ProviderContext], Steps]] = {
+    Provider.TREE_ROLLOUTS: tree,
+    Provider.LANGUAGE_MODEL: token_logprobs,
+    Provider.HIDDEN_STATES: embedding,
+    Provider.GREEDY_ROLLOUTS: greedy_return,
+    Provider.REFERENCE_ROLLOUTS: ref_return,
+    Provider.BRANCH_ROLLOUTS: branch_values,
+}
 
 
 def _needed(trained: TrainedPolicy) -> set[Provider]:

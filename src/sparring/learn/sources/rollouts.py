@@ -24,16 +24,12 @@ from sparring.tables import Results, Steps
 
 @dataclass(frozen=True)
 class RolloutPlan:
-    """The episodes that an update will play, and the rules for them.
-
-    Attributes:
-        forkable: Whether further rollouts will branch off from them.
-    """
+    """The episodes that an update will play, and the rules for them."""
 
     update: int
     specs: Sequence[EpisodeSpec]
     rollout_config: RolloutConfig
-    forkable: bool
+    forkable: bool  # further rollouts will branch off from them
 
 
 @dataclass(frozen=True)
@@ -85,11 +81,7 @@ class RolloutWrapper(RolloutSource):
 
 
 class Rollouts(RolloutSource):
-    """On-policy rollouts of the run's roles. A batch depends only on the seed, the update's number and the weights.
-
-    Args:
-        policies: For each game, the policy of each agent.
-    """
+    """On-policy rollouts of the run's roles. A batch depends only on the seed, the update's number and the weights."""
 
     seed_path = "train"
 
@@ -153,17 +145,20 @@ class Rollouts(RolloutSource):
         for name in self._names:
             prefix = f"{name}/" if len(self._names) > 1 else ""
             own, _ = rows_of(steps, name)
-            if len(own) and "token_entropies" in own:
+            if not len(own):
+                continue
+            if "token_entropies" in own:
                 entropies = pc.list_flatten(own.arrow["token_entropies"]).to_numpy()
                 metrics[f"{prefix}entropy"] = float(entropies.sum()) / len(own)
-                metrics[f"{prefix}output_tokens"] = len(entropies) / len(own)
-            elif len(own) and "logprob" in own:
+            elif "logprob" in own:
                 metrics[f"{prefix}entropy"] = -float(own["logprob"].mean())
+            if "tokens" in own:
+                metrics[f"{prefix}output_tokens"] = len(pc.list_flatten(own.arrow["tokens"])) / len(own)
         return metrics
 
     def _game_metrics(self, results: Results, label: str = "") -> dict[str, float]:
         """Each game's own metrics, and its agents' returns where no wrapper has put in an opponent."""
-        metrics = {}
+        metrics: dict[str, float] = {}
         for game, policies in zip(self.games, self._policies, strict=True):
             prefix = metric_prefix(game, self.games) + label
             sound = results.take(results["game"] == name_of(game)).sound()

@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from sparring.core.errors import SparringError
 from sparring.core.seeding import derive
 from sparring.games import ArrayGame, Game, rng
-from sparring.games.array_game import Array, ArrayVectorEnv
+from sparring.games.array_game import ArrayVectorEnv
 from sparring.games.base import GameInfo, name_of
 from sparring.games.rng import Seeds
 from sparring.learn.config import Config
@@ -23,11 +23,7 @@ from sparring.tables.table import Ints
 
 
 class VectorRollouts(Source):
-    """Whole episodes, played as arrays.
-
-    Args:
-        policies: For each game, the policy of each agent.
-    """
+    """Whole episodes, played as arrays."""
 
     def __init__(self, games: Sequence[Game], policies: Sequence[PolicyMapping], config: Config) -> None:
         self._games, self._policies, self._config = games, policies, config
@@ -94,14 +90,6 @@ class VectorSegments(VectorRollouts):
             yield from self._specs(self._begun - 1, 1)
 
 
-class _Resets(NamedTuple):
-    """Which of some episodes start at a demonstrated state, and the states and clocks of those."""
-
-    chosen: Array
-    states: Array
-    clocks: Ints
-
-
 class WithResets:
     """The game, except that this share of its episodes start at a uniform step of a uniform demonstration (FILTER).
 
@@ -133,22 +121,21 @@ class WithResets:
         return getattr(self._game, name)
 
     def vector_env(self, count: int) -> ArrayVectorEnv:
-        return _ResettingVectorEnv(self._game, count, self._draw)
+        return _ResettingVectorEnv(self._game, count, self._reset_some)
 
-    def _draw(self, seeds: Seeds) -> _Resets:
+    def _reset_some(self, vector_env: ArrayVectorEnv, envs: Ints, seeds: Seeds) -> None:
         whether, where = rng.uniforms(~seeds, 2).T  # the game's own RNG uses the seeds themselves
         chosen = whether < self._share
         places = np.searchsorted(self._cumulative_weights, where[chosen] * self._cumulative_weights[-1])
-        return _Resets(chosen, self._states[places], self._clocks[places])
+        vector_env.states = vector_env.states.astype(np.result_type(vector_env.states, self._states), copy=False)
+        vector_env.states[envs[chosen]], vector_env.clocks[envs[chosen]] = self._states[places], self._clocks[places]
 
 
 class _ResettingVectorEnv(ArrayVectorEnv):
-    def __init__(self, game: ArrayGame, count: int, draw: Callable[[Seeds], _Resets]) -> None:
+    def __init__(self, game: ArrayGame, count: int, reset: Callable[[ArrayVectorEnv, Ints, Seeds], None]) -> None:
         super().__init__(game, count)
-        self._draw = draw
+        self._reset_some = reset
 
     def start(self, envs: Ints, seeds: Seeds) -> None:
         super().start(envs, seeds)
-        resets = self._draw(seeds)
-        self.states = self.states.astype(np.result_type(self.states, resets.states), copy=False)
-        self.states[envs[resets.chosen]], self.clocks[envs[resets.chosen]] = resets.states, resets.clocks
+        self._reset_some(self, envs, seeds)

@@ -1,13 +1,13 @@
 """Wrappers of a rollout source: a game's curriculum, a growing turn limit, and resampling of tied groups."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 
 from sparring.core.seeding import derive
 from sparring.games import Game
 from sparring.games.base import GameInfo
-from sparring.learn.config import HorizonSettings
+from sparring.learn.config import Config, HorizonSettings
 from sparring.learn.sources.base import Metrics
 from sparring.learn.sources.rollouts import RolloutBatch, RolloutPlan, RolloutSource, RolloutWrapper, metric_prefix
 from sparring.play.config import EpisodeSpec, seed_of_group
@@ -19,8 +19,7 @@ from sparring.play.tabulation import tabulate
 class Curriculum(RolloutWrapper):
     """Lets each game that has the hook `adapted` set its difficulty from its own metrics in the previous batch.
 
-    Args:
-        previous: The previous batch's metrics. A resumed run has them in its log, so there is no state to save.
+    A resumed run has those `previous` metrics in its log, so there is no state to save.
     """
 
     def __init__(self, source: RolloutSource, previous: Metrics) -> None:
@@ -65,22 +64,16 @@ class Resampling(RolloutWrapper):
     """Dynamic sampling, as in DAPO: a group whose returns are all equal is played again with a new seed.
 
     The metrics stay those of each group's first try, which no filter has touched.
-
-    Args:
-        tries: The most times that a group is played again.
-        tasks: Gives the numbers of a game's tasks that may be trained on, if not all may.
     """
 
-    def __init__(
-        self, source: RolloutSource, tries: int, group_size: int, tasks: Callable[[Game], Sequence[int] | None]
-    ) -> None:
+    def __init__(self, source: RolloutSource, config: Config) -> None:
         super().__init__(source)
-        self._tries, self._group_size, self._tasks = tries, group_size, tasks
+        self._config = config
 
     def play(self, plan: RolloutPlan) -> RolloutBatch:
-        batch, size = self.source.play(plan), self._group_size
+        batch, size = self.source.play(plan), self._config.group_size
         groups = [batch.episodes[start : start + size] for start in range(0, len(batch.episodes), size)]
-        for _ in range(self._tries):
+        for _ in range(self._config.resample):
             tied = [group for group in groups if _is_tied(group)]
             specs = [self._reseeded(episode.spec) for group in tied for episode in group]
             again = iter(play_out(specs, plan.rollout_config, forkable=plan.forkable))
@@ -90,7 +83,7 @@ class Resampling(RolloutWrapper):
         return replace(batch, episodes=episodes, steps=tabulate(episodes).steps)
 
     def _reseeded(self, spec: EpisodeSpec) -> EpisodeSpec:
-        seed, tasks = derive(spec.group_seed, "again"), self._tasks(spec.game)
+        seed, tasks = derive(spec.group_seed, "again"), self._config.evaluate.training_tasks(spec.game)
         return spec._replace(group_seed=seed_of_group(spec.game, seed, spec.group, 0, tasks) if tasks else seed)
 
 
