@@ -199,6 +199,7 @@ class TimedCall:
         except BaseException as error:
             self.error = error
         self._caller = None
+        stop_breaking_off()  # which would slow the pool's own code
 
     def break_off(self) -> None:
         frames = frames_below(self._caller, sys._current_frames().get(self._thread))

@@ -12,7 +12,7 @@ from typing import Any
 from sparring.core.errors import Fatal, SparringError
 from sparring.core.io import PARTIAL, read_json, writing
 from sparring.policies.api.budget import user_cache
-from sparring.policies.api.wire import Completion
+from sparring.policies.api.wire import ChatCompletion
 
 VERSION = 1
 
@@ -35,16 +35,16 @@ class Cache:
         return self._folder / f"{name}.json"
 
 
-def load(entry: Path) -> Completion | None:
+def load(entry: Path) -> ChatCompletion | None:
     """The stored reply, or None if it is missing or damaged."""
     try:
         stored = read_json(entry)
-        return Completion.model_validate(stored["reply"]) if stored["version"] == VERSION else None
+        return ChatCompletion.model_validate(stored["reply"]) if stored["version"] == VERSION else None
     except (SparringError, ValueError, TypeError, KeyError):
         return None
 
 
-def store(entry: Path, completion: Completion) -> None:
+def store(entry: Path, completion: ChatCompletion) -> None:
     """Write atomically, but without fsync, for which every other request would wait too."""
     scratch = entry.with_suffix(f".{os.getpid()}{PARTIAL}")
     with _writing(entry):

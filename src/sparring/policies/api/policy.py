@@ -18,7 +18,7 @@ from sparring.policies.api.cache import Cache
 from sparring.policies.api.server import LOOP, Filtered, Server, TooLong
 from sparring.policies.api.settings import Settings
 from sparring.policies.api.traffic import Endpoint, Fetched, Traffic
-from sparring.policies.api.wire import Completion, to_send, to_store, token_columns
+from sparring.policies.api.wire import ChatCompletion, to_send, to_store, token_columns
 from sparring.policies.base import Decision, Request
 from sparring.policies.chat.conversation import Conversation, build_messages
 from sparring.policies.dispatch import Submit
@@ -99,7 +99,7 @@ class ChatAPI(Settings):
                     return Decision(None, error=cause_of(outage))
                 if any(x.role == "assistant" for x in conversation.messages):
                     # Its own earlier words may be the cause, and must not get it out of an episode.
-                    stopped = Fetched(Completion.unusable(str(outage), "content_filter"), cost=None, seconds=0.0)
+                    stopped = Fetched(ChatCompletion.unusable(str(outage), "content_filter"), cost=None, seconds=0.0)
                     return self._decision(request, conversation, stopped)
                 return Decision(None, error=cause_of(outage), columns={"finish_reason": "content_filter"})
             except TooLong as cause:

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from sparring.core.errors import Fatal, Outage
 from sparring.core.event_loops import BackgroundLoop
 from sparring.policies.api.address import KEY_ADVICE, hide, is_openai_host
-from sparring.policies.api.wire import Completion, Usage
+from sparring.policies.api.wire import ChatCompletion, Usage
 
 LOOP = BackgroundLoop("api")
 _CONNECT_SECONDS = 10
@@ -93,7 +93,7 @@ class TooLong(Exception):
 class Attempt(NamedTuple):
     """How a try ended. It is `billable` unless the server never saw it, or turned it away before the model did."""
 
-    outcome: Completion | Exception
+    outcome: ChatCompletion | Exception
     usage: Usage | None = None
     billable: bool = True
 
@@ -152,9 +152,9 @@ class Server:
         if status == 401 and not self._key:
             return Attempt(Fatal(f"{cause} No key was sent. {KEY_ADVICE}"), billable=False)
         outcome = _explain(status, content, headers, cause, usage)
-        return Attempt(outcome, usage, status == 408 or status >= 500 or isinstance(outcome, Completion | Filtered))
+        return Attempt(outcome, usage, status == 408 or status >= 500 or isinstance(outcome, ChatCompletion | Filtered))
 
-    def _completion(self, content: Any, usage: Usage | None) -> Completion | Exception:
+    def _completion(self, content: Any, usage: Usage | None) -> ChatCompletion | Exception:
         """A gateway that has already sent its status puts a later error into the body, with the status as its code."""
         choices = _part(content, "choices")
         choice = choices[0] if isinstance(choices, list) and choices else None
@@ -162,7 +162,7 @@ class Server:
         if not error and not choice and isinstance(content, dict):
             error = content
         with suppress(ValidationError):
-            completion = None if error else Completion.model_validate(content)
+            completion = None if error else ChatCompletion.model_validate(content)
             if completion is not None and not completion.broke_off:
                 return completion
         cause = f"{self.url} answered with no chat completion: {_quote(error or content)}"
@@ -174,11 +174,11 @@ class Server:
 
 def _explain(
     status: int, content: Any, headers: Mapping[str, str], cause: str, usage: Usage | None
-) -> Completion | Exception:
+) -> ChatCompletion | Exception:
     error = json.dumps(content, ensure_ascii=False)
     if finish_reason := _model_fault(error):
         written = _part(_part(content, "error"), "failed_generation")
-        return Completion.unusable(str(written or cause), finish_reason, usage)
+        return ChatCompletion.unusable(str(written or cause), finish_reason, usage)
     return _classify(status, error, headers, cause)
 
 

@@ -18,7 +18,7 @@ from sparring.policies.api.budget import Meter
 from sparring.policies.api.cache import Cache, load, store
 from sparring.policies.api.server import Attempt, Refused, Server, Unavailable
 from sparring.policies.api.settings import Settings
-from sparring.policies.api.wire import Completion
+from sparring.policies.api.wire import ChatCompletion
 
 T = TypeVar("T")
 _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_ASKED_WAIT = 0.5, 8.0, 120.0  # seconds
@@ -34,7 +34,7 @@ class _Stop(Exception):
 class Fetched(NamedTuple):
     """A completion, with what it took to get it."""
 
-    completion: Completion
+    completion: ChatCompletion
     cost: float | None
     seconds: float
     cached: bool = False
@@ -119,7 +119,7 @@ class Traffic:
                 reraise=True,
             )
             try:
-                completion: Completion = await retrying(self._try, body, tries)
+                completion: ChatCompletion = await retrying(self._try, body, tries)
             except Outage as failure:
                 # It speaks of the whole server only if no other request fared better in the meantime.
                 if answered == self._answered and not (isinstance(failure, Refused) and self._endpoint.has_accepted):
@@ -138,7 +138,7 @@ class Traffic:
         if in_a_row >= max(_FAILURES_IN_A_ROW, self._settings.concurrency):
             raise Outage(str(self._failures[-1]))
 
-    async def _try(self, body: Mapping[str, Any], tries: _Tries) -> Completion:
+    async def _try(self, body: Mapping[str, Any], tries: _Tries) -> ChatCompletion:
         settings, size = self._settings, len(json.dumps(body, ensure_ascii=False).encode())
         await self._take_turn(size)
         reservation = self._meter.reserve(size) if self._meter else None
@@ -149,7 +149,7 @@ class Traffic:
             if self._meter and reservation:
                 self._meter.settle(reservation, result.usage, billable=result.billable)
         tries.seconds += monotonic() - started
-        if isinstance(result.outcome, Completion):
+        if isinstance(result.outcome, ChatCompletion):
             return result.outcome
         tries.cost_of_failures += settings.cost(result.usage) or 0
         if isinstance(result.outcome, Unavailable) and (result.outcome.wait or 0) > _LONGEST_ASKED_WAIT:

@@ -112,14 +112,14 @@ class _ReplyMessage(Message):
     reasoning: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
 
-class Completion(BaseModel):
+class ChatCompletion(BaseModel):
     """What is used of a server's answer. Servers leave out, or set to null, almost any part."""
 
     choices: list[_Choice] = Field(min_length=1)
     usage: Annotated[Usage | None, BeforeValidator(Usage.read)] = None
 
     @classmethod
-    def unusable(cls, text: str, finish_reason: str, usage: Usage | None = None) -> "Completion":
+    def unusable(cls, text: str, finish_reason: str, usage: Usage | None = None) -> "ChatCompletion":
         """Stands for a reply that the server reported as an error, with what it quoted or said."""
         return cls(choices=[_Choice(message=_ReplyJSON(refusal=text), finish_reason=finish_reason)], usage=usage)
 
