@@ -12,7 +12,7 @@ from sparring.core.errors import SparringError, unknown
 from sparring.credit import maths
 from sparring.credit.tokens import Tokens, token_counts
 from sparring.learn.model import MicroBatch, TrainableModel, logprobs
-from sparring.policies.base import Trainable
+from sparring.policies.base import PolicyInfo, Trainable
 from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints
 
@@ -93,8 +93,8 @@ class ActionGrid:
         row = np.repeat(np.arange(len(steps)), counts)
         actions = pc.list_flatten(steps.arrow["legal"])
         self._each = steps.take(row).with_columns({"action": actions})
-        if hasattr(policy, "encode_actions"):
-            self._each = policy.encode_actions(self._each)
+        if encode := PolicyInfo(policy).encode_actions:
+            self._each = encode(self._each)
         self._cell = np.repeat(np.arange(len(row)), token_counts(self._each))  # [positions of `_each`]
         self.legal = torch.from_numpy(np.arange(counts.max()) < counts[:, None])
         taken = torch.from_numpy(self._each["action"] == steps["action"][row])

@@ -9,8 +9,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, Type
 
 from sparring.core import registry
 from sparring.core.errors import SparringError
-from sparring.credit.columns import check_trainable
-from sparring.credit.estimator import asked_for, estimate, groups_without_signal, in_group_with_signal
+from sparring.credit.estimator import asked_for, check_trainable, estimate, groups_without_signal, in_group_with_signal
 from sparring.credit.tokens import Tokens, token_counts
 from sparring.learn.algorithms.base import Learner, Metrics, configurable
 from sparring.learn.algorithms.policy_gradient.batch import NOT_COLUMNS, ActionGrid, Batch

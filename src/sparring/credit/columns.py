@@ -1,1 +1,0 @@
-from sparring.credit.estimator import check_trainable as check_trainable
