@@ -127,7 +127,7 @@ def test_keys_have_no_stride_of_0_off_the_cpu(monkeypatch):
     decoder = Mock(Decoder, device=torch.device("meta"))
     query, key = torch.empty(3, 2, 2, 8, device="meta"), torch.empty(3, 2, 8, device="meta")
     decoder.run = lambda tokens, positions, attend, *_: (attend(0, query, key, key, 1.0), key)
-    prefix_tree.Tree(decoder, range(1)).extend([(5, 6, 7)])
+    prefix_tree.PrefixTree(decoder, range(1)).extend([(5, 6, 7)])
     assert min(strides) > 0
 
 
