@@ -1,4 +1,4 @@
-"""Plays a random episode of every game of four libraries, and replays its moves in the bare library.
+"""Plays a random episode of every game of four libraries, and replays its actions in the bare library.
 
 Each agent's row rewards must sum to the return that the library itself reports.
 
@@ -53,7 +53,7 @@ def openspiel_returns(name, played):
     ended = played.state.spiel
     game = ended.get_game()
     if game.get_type().chance_mode == game.get_type().ChanceMode.SAMPLED_STOCHASTIC:
-        return ended.returns()  # its luck is not in its history
+        return ended.returns()  # its random draws are not in its history
     state, history = game.new_initial_state(), ended.history()
     while (done := len(state.history())) < len(history):
         if state.is_simultaneous_node():
@@ -99,7 +99,7 @@ def gym_returns(name, played):
 
     env = gymnasium.make(name)
     env.reset(seed=played.seed)
-    return [sum(env.step(action)[1] for action in played.sent)]
+    return [sum(env.step(actions["player_0"])[1] for actions in played.sent)]
 
 
 def textarena_games():
@@ -112,15 +112,15 @@ def textarena_returns(name, played):
     np.random.seed(played.seed)
     env, done = load_textarena().make(name), False
     env.reset(num_players=len(played.agents), seed=played.seed)
-    for move in played.sent:
+    for action in played.sent:
         env.get_observation()
-        done, _ = env.step(action=move)
+        done, _ = env.step(action=action)
     rewards, details = env.close()
     if not (done or played.truncated):
         return None
     if done and isinstance(rewards[0], str):  # some games put the reward where the reason belongs, and the reverse
         return [float(details[0]["reason"].removeprefix("Invalid Move: "))]
-    return [rewards[seat] if done else 0 for seat in range(len(played.agents))]
+    return [rewards[player] if done else 0 for player in range(len(played.agents))]
 
 
 LIBRARIES = {

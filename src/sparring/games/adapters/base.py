@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ Source = str | Callable[..., Any]
 _SEEDS = 2**31  # the most that every library takes
 
 
-class Adapter:
+class Adapter(ABC):
     """A game that is made from a library's id or from a function.
 
     Attributes:
@@ -47,6 +48,10 @@ class Adapter:
         self.name = f"{self.prefix}:{Path(env).name if self.factory else env}"
         self.name += f"({', '.join(shown)})" if shown else ""
 
+    @abstractmethod
+    def make(self) -> Any:
+        """A new environment. Each episode gets its own, as some are not reproducible once they have been used."""
+
     def as_table(self) -> dict[str, Any]:
         try:
             tomli_w.dumps(self._given)
@@ -73,23 +78,21 @@ class AdapterState(ABC):
     It checks each action first, as the libraries crash on a bad one or end the game their own way.
 
     Attributes:
-        movers: Who is to act. `reset` and `advance` keep it up to date.
+        acting: Who is to act. `reset` and `advance` keep it up to date.
     """
 
-    env: Any
-
     def __init__(self, game: Adapter, seed: int) -> None:
-        self._game, self._steps = game, 0
+        self.game, self._steps = game, 0
         self._paid = dict.fromkeys(game.agents, 0.0)
-        self.movers: Sequence[str] = ()
+        self.acting: Sequence[str] = ()
         seed = library_seed(seed)
         self.rng = RngIsolation(seed, quiet=game.quiet)
         with self.rng.entered():
+            self.env = game.make()
             self.reset(seed)
 
     @abstractmethod
-    def reset(self, seed: int) -> None:
-        """Make `env`, and start it."""
+    def reset(self, seed: int) -> None: ...
 
     @abstractmethod
     def advance(self, actions: Mapping[str, Action]) -> Outcome: ...
@@ -98,24 +101,24 @@ class AdapterState(ABC):
     def view(self, agent: str) -> View: ...
 
     def to_act(self) -> Sequence[str]:
-        return self.movers
+        return self.acting
 
     def step(self, actions: Mapping[str, Action]) -> Outcome:
-        views = {agent: self.view(agent) for agent in self.movers}
+        views = {agent: self.view(agent) for agent in self.acting}
         check_actions(actions, {agent: view.box or view.actions for agent, view in views.items()})
         with self.rng.entered():
-            outcome = self.advance({agent: actions[agent] for agent in self.movers})
+            outcome = self.advance({agent: actions[agent] for agent in self.acting})
         for agent, reward in outcome.rewards.items():
             self._paid[agent] += reward
         self._steps += 1
-        cut = not outcome.terminated and (outcome.truncated or self._steps == self._game.ticks)
-        if cut or outcome.terminated:
-            self.movers = ()
-        return Outcome(rewards=outcome.rewards, terminated=outcome.terminated, truncated=cut, metrics=outcome.metrics)
+        truncated = not outcome.terminated and (outcome.truncated or self._steps == self.game.ticks)
+        if truncated or outcome.terminated:
+            self.acting = ()
+        return replace(outcome, truncated=truncated)
 
     def forfeit(self, agents: Collection[str]) -> Outcome:
-        outcome = forfeit_at(self._game.worst_return, agents, self._paid, self._game.scoring, self._game.name)
-        self.movers = ()
+        outcome = forfeit_at(self.game.worst_return, agents, self._paid, self.game.scoring, self.game.name)
+        self.acting = ()
         return outcome
 
     def close(self) -> None:

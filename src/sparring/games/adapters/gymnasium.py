@@ -4,18 +4,14 @@ Its own games are put into words here, as its text renderings mark places by col
 """
 
 from collections.abc import Sequence
-from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
 import gymnasium
-import numpy as np
 
 from sparring.core.errors import SparringError, unknown
-from sparring.games.adapters.farama import DEFAULT_STEPS, SpacedGame, SpacedState
+from sparring.games.adapters.farama import DEFAULT_STEPS, SETTINGS, OneAgentEnv, SpacedGame
 from sparring.games.adapters.spaces import Wording, grid
-from sparring.games.adapters.vector import ByAgent, LibraryVectorEnv
-from sparring.games.base import AGENT, Outcome
 
 
 class _WalkWording(Wording):
@@ -34,7 +30,7 @@ class _WalkWording(Wording):
 
 
 class FrozenLakeWording(_WalkWording):
-    moves = ("left", "down", "right", "up")
+    actions = ("left", "down", "right", "up")
 
     @property
     def rules(self) -> str:  # type: ignore[override]
@@ -48,7 +44,8 @@ class FrozenLakeWording(_WalkWording):
 
 
 class CliffWalkingWording(_WalkWording):
-    moves = ("up", "right", "down", "left")
+    actions = ("up", "right", "down", "left")
+    worst_step = -100
 
     @property
     def rules(self) -> str:  # type: ignore[override]
@@ -60,16 +57,14 @@ class CliffWalkingWording(_WalkWording):
     def cells(self) -> list[list[str]]:
         return [list(row) for row in ["." * 12] * 3 + ["S" + "C" * 10 + "G"]]
 
-    def worst_return(self, steps: int) -> float:
-        return -100 * steps
-
 
 class TaxiWording(Wording):
     rules = (
         "Drive the taxi (@) to the passenger, pick them up, and drop them off at their destination, which pays 20. "
         "Every other step costs 1. North is up, and a | is a wall."
     )
-    moves = ("south", "north", "east", "west", "pick up", "drop off")
+    actions = ("south", "north", "east", "west", "pick up", "drop off")
+    worst_step = -1  # the mask rules out every action that costs 10
 
     def observe(self, agent: Any, observation: Any) -> str:
         row, column, passenger, destination = self.env.decode(int(observation))
@@ -79,36 +74,29 @@ class TaxiWording(Wording):
         place = "in the taxi" if passenger == 4 else f"at {'RGYB'[passenger]}"
         return "\n".join([*map("".join, cells), f"{taxi} The passenger is {place}, bound for {'RGYB'[destination]}."])
 
-    def worst_return(self, steps: int) -> float:
-        return -steps  # the mask rules out every action that costs 10
-
 
 class BlackjackWording(Wording):
     rules = "Blackjack: get closer to 21 than the dealer, without going over. The dealer draws up to 17 or more."
-    moves = ("stick", "hit")
+    actions = ("stick", "hit")
+    worst_episode = -1
 
     def observe(self, agent: Any, observation: Any) -> str:
         total, shown, soft = observation
         ace = ", with an ace counted as 11" if soft else ""
         return f"You have {total}{ace}. The dealer shows {'an ace' if shown == 1 else shown}."
 
-    def worst_return(self, steps: int) -> float:
-        return -1
-
 
 class _ControlWording(Wording):
     readings: Sequence[str]
+    worst_step: float = -1
 
     def observe(self, agent: Any, observation: Any) -> str:
         return super().observe(agent, dict(zip(self.readings, observation, strict=True)))
 
-    def worst_return(self, steps: int) -> float:
-        return -steps
-
 
 class CartPoleWording(_ControlWording):
     rules = "Push the cart so that its pole stays upright for as long as you can. Positive numbers are to the right."
-    moves = ("left", "right")
+    actions = ("left", "right")
     readings = ("position", "velocity", "angle", "angular velocity")
 
     def worst_return(self, steps: int) -> float:
@@ -117,22 +105,20 @@ class CartPoleWording(_ControlWording):
 
 class MountainCarWording(_ControlWording):
     rules = "Rock the car out of the valley, up to position 0.5 on the right. Each step costs 1."
-    moves = ("left", "coast", "right")
+    actions = ("left", "coast", "right")
     readings = ("position", "velocity")
 
 
 class AcrobotWording(_ControlWording):
     rules = "Turn the joint of a hanging two-link chain to swing its end one link above the pivot. Each step costs 1."
-    moves = ("torque -1", "torque 0", "torque 1")
+    actions = ("torque -1", "torque 0", "torque 1")
     readings = ("cos angle 1", "sin angle 1", "cos angle 2", "sin angle 2", "angular velocity 1", "angular velocity 2")
 
 
 class PendulumWording(_ControlWording):
     rules = "Swing the pendulum up with a torque, and hold it there. Each step costs more the further it is from rest."
     readings = ("cos angle", "sin angle", "angular velocity")
-
-    def worst_return(self, steps: int) -> float:
-        return -16.28 * steps  # hanging down, at full speed and torque
+    worst_step = -16.28  # hanging down, at full speed and torque
 
 
 # By entry point.
@@ -149,19 +135,12 @@ WORDINGS: dict[str, type[Wording]] = {
 
 
 class GymGame(SpacedGame):
-    """A Gymnasium environment, as in gym:FrozenLake-v1(is_slippery=false) or gym:file.py:make.
+    __doc__ = f"""A Gymnasium environment, as in gym:FrozenLake-v1(is_slippery=false) or gym:file.py:make.
 
     Settings that are not listed go to the environment.
-    """
+    {SETTINGS}"""
 
     prefix = "gym"
-
-    def start(self, seed: int) -> "GymState":
-        return GymState(self, seed)
-
-    @cached_property
-    def vector_env(self) -> Any:
-        return partial(GymVectorEnv, self) if GymVectorEnv.suit(self) else None
 
     def look_up(self) -> type[Wording]:
         module, _, name = self.source.rpartition(":")
@@ -173,41 +152,16 @@ class GymGame(SpacedGame):
         self._defaults = {"disable_env_checker": True, "max_episode_steps": self.ticks}
         return Wording if spec.additional_wrappers else WORDINGS.get(str(spec.entry_point), Wording)
 
-    def make(self) -> Any:
+    def make(self) -> OneAgentEnv:
         if not self.factory:
-            return gymnasium.make(self._spec.id, **self._defaults | self.settings)
+            return OneAgentEnv(gymnasium.make(self._spec.id, **self._defaults | self.settings))
         env = self.factory(**self.settings)
         if not isinstance(env, gymnasium.Env):
             raise SparringError(f"{self.name} must give a single gymnasium.Env, but gave {type(env).__name__}.")
-        return env
+        return OneAgentEnv(env)
 
-    def inspect(self, env: Any) -> dict[str, tuple[Any, Any]]:
-        self.ticks = self.ticks or _time_limit(env) or DEFAULT_STEPS
-        return {AGENT: (env.action_space, env.observation_space)}
-
-
-class GymState(SpacedState):
-    def begin(self, seed: int) -> None:
-        self.movers = (AGENT,)
-        observation, info = self.env.reset(seed=seed)
-        self.see(AGENT, observation, info, self.env.action_space)
-
-    def act(self, actions: dict[str, Any]) -> Outcome:
-        observation, reward, terminated, truncated, info = self.env.step(actions[AGENT])
-        self.see(AGENT, observation, info, None if terminated or truncated else self.env.action_space)
-        rewards = {AGENT: float(np.asarray(reward).item())}
-        return Outcome(rewards=rewards, terminated=bool(terminated), truncated=bool(truncated))
-
-
-class GymVectorEnv(LibraryVectorEnv):
-    def reset(self, env: Any, seed: int) -> tuple[ByAgent, ByAgent]:
-        observation, info = env.reset(seed=seed)
-        return {AGENT: observation}, {AGENT: info}
-
-    def act(self, env: Any, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
-        observation, reward, terminated, truncated, info = env.step(actions[AGENT])
-        paid = reward if type(reward) is float else np.asarray(reward).item()
-        return {AGENT: observation}, {AGENT: paid}, {AGENT: terminated}, {AGENT: truncated}, {AGENT: info}
+    def inspect(self, env: OneAgentEnv) -> None:
+        self.ticks = self.ticks or _time_limit(env.inner) or DEFAULT_STEPS
 
 
 def _time_limit(env: Any) -> int | None:

@@ -1,4 +1,7 @@
-"""Any OpenSpiel game behind our interface. Our named games subclass it to put the state into words."""
+"""Any OpenSpiel game behind our interface. Our named games subclass it to put the state into words.
+
+As in OpenSpiel, a `player` is an agent's index.
+"""
 
 import os
 import sys
@@ -16,6 +19,7 @@ from sparring.games.base import Outcome, Scoring, View, check_actions
 
 _Type = pyspiel.GameType
 _MOST_FEATURES = 1000  # every view has them, whoever plays
+_WALKS = 16  # for the estimate of a game's size
 
 
 class OpenSpielState:
@@ -30,17 +34,19 @@ class OpenSpielState:
         self._action_ids: dict[int, dict[str, int]] = {}
 
     def to_act(self) -> Sequence[str]:
-        seat = self.spiel.current_player()
+        player = self.spiel.current_player()
         if self._forfeited or self.spiel.is_terminal():
             return ()
-        if seat >= 0:
-            return (self.game.agents[seat],)
-        return tuple(agent for seat, agent in enumerate(self.game.agents) if self.moves(seat))
+        if player >= 0:
+            return (self.game.agents[player],)
+        return tuple(agent for player, agent in enumerate(self.game.agents) if self.moves(player))
 
     def view(self, agent: str) -> View:
-        seat = self.game.agents.index(agent)
-        observation, features = self.game.observe(self.spiel, seat), self.game.features(self.spiel, seat)
-        return View(observation=observation, actions=tuple(self.moves(seat)), rules=self.game.rules, features=features)
+        player = self.game.agents.index(agent)
+        observation, features = self.game.observe(self.spiel, player), self.game.features(self.spiel, player)
+        return View(
+            observation=observation, actions=tuple(self.moves(player)), rules=self.game.rules, features=features
+        )
 
     def step(self, actions: Mapping[str, str]) -> Outcome:
         self._apply(self.spiel, actions)
@@ -84,22 +90,22 @@ class OpenSpielState:
         return self.game.key(self.spiel)
 
     def information_key(self, agent: str) -> Hashable:
-        seat = self.game.agents.index(agent)
+        player = self.game.agents.index(agent)
         if self.game.perfect_information:
             return self.key()
         if self.game.has_information_state:
-            return self.spiel.information_state_string(seat)
-        return tuple(self._recall(seat))
+            return self.spiel.information_state_string(player)
+        return tuple(self._recall(player))
 
-    def moves(self, seat: int) -> dict[str, int]:
+    def moves(self, player: int) -> dict[str, int]:
         """OpenSpiel's id of each legal action, by name."""
-        if seat not in self._action_ids:
-            legal = () if self.spiel.is_terminal() else self.spiel.legal_actions(seat)
-            names = [self.game.name_action(self.spiel, seat, action) for action in legal]
+        if player not in self._action_ids:
+            legal = () if self.spiel.is_terminal() else self.spiel.legal_actions(player)
+            names = [self.game.name_action(self.spiel, player, action) for action in legal]
             if len(set(names)) < len(names) or "" in names:
                 names = [f"{name} #{action}".strip() for name, action in zip(names, legal, strict=True)]
-            self._action_ids[seat] = dict(zip(names, legal, strict=True))
-        return self._action_ids[seat]
+            self._action_ids[player] = dict(zip(names, legal, strict=True))
+        return self._action_ids[player]
 
     def resolve_chance(self) -> None:
         """Play chance's actions until somebody has to decide."""
@@ -110,9 +116,9 @@ class OpenSpielState:
 
     def _apply(self, spiel: Any, actions: Mapping[str, str]) -> None:
         # OpenSpiel itself accepts many illegal actions without a word.
-        agents, seat = self.game.agents, spiel.current_player()
-        if seat >= 0 and not self._forfeited and actions.get(agents[seat]) in self.moves(seat):
-            spiel.apply_action(self.moves(seat)[actions[agents[seat]]])
+        agents, player = self.game.agents, spiel.current_player()
+        if player >= 0 and not self._forfeited and actions.get(agents[player]) in self.moves(player):
+            spiel.apply_action(self.moves(player)[actions[agents[player]]])
             return
         # What is left is a simultaneous step, or an illegal one.
         legal = {agent: self.moves(agents.index(agent)) for agent in self.to_act()}
@@ -124,20 +130,20 @@ class OpenSpielState:
         self._paid = returns
         return Outcome(rewards=rewards, terminated=self._forfeited or self.spiel.is_terminal())
 
-    def _recall(self, seat: int) -> Iterator[Hashable]:
+    def _recall(self, player: int) -> Iterator[Hashable]:
         """All that an agent has seen and done, for games that keep no such record themselves."""
         replay, history = self.game.spiel.new_initial_state(), self.spiel.history()
         while (done := len(replay.history())) < len(history):
             if not replay.is_chance_node():
-                yield replay.observation_string(seat)
+                yield replay.observation_string(player)
             if replay.is_simultaneous_node():
-                yield history[done + seat]
+                yield history[done + player]
                 replay.apply_actions(history[done : done + len(self.game.agents)])
             else:
-                if replay.current_player() == seat:
+                if replay.current_player() == player:
                     yield history[done]
                 replay.apply_action(history[done])
-        yield replay.observation_string(seat)
+        yield replay.observation_string(player)
 
 
 def chance_paths(spiel: Any) -> Iterator[tuple[float, Any]]:
@@ -178,7 +184,7 @@ class OpenSpielGame:
         self.game = game
         self.name = self.name or f"openspiel:{game}"
         self.spiel = _load(game)
-        self.agents = tuple(f"player_{seat}" for seat in range(self.spiel.num_players()))
+        self.agents = tuple(f"player_{player}" for player in range(self.spiel.num_players()))
         kind = self.spiel.get_type()
         self.rules = self.rules or f"You are playing {kind.long_name}. Earn as much as you can."
         self.scoring = _scoring(self.spiel)
@@ -211,16 +217,16 @@ class OpenSpielGame:
         for probability, spiel in chance_paths(self.spiel.new_initial_state()):
             yield probability, OpenSpielState(self, spiel, 0)
 
-    def estimate_size(self, walks: int = 16) -> float:
+    def estimate_size(self) -> float:
         """Knuth's estimate of the number of histories: the product of the choices along a random walk."""
         total = 0.0
-        for walk in range(walks):
+        for walk in range(_WALKS):
             state, width, step = self.spiel.new_initial_state(), 1.0, 0
             while not state.is_terminal() and width < 1e30 and step < 10_000:
                 total += width
-                seats = range(len(self.agents))
+                players = range(len(self.agents))
                 together = state.is_simultaneous_node()
-                menus = [state.legal_actions(s) or [0] for s in seats] if together else [state.legal_actions()]
+                menus = [state.legal_actions(s) or [0] for s in players] if together else [state.legal_actions()]
                 actions = [menu[pick([1] * len(menu), walk, step, i)] for i, menu in enumerate(menus)]
                 if together:
                     state.apply_actions(actions)
@@ -228,16 +234,16 @@ class OpenSpielGame:
                     state.apply_action(*actions)
                 width, step = width * prod(map(len, menus)), step + 1
             total += width
-        return total / walks
+        return total / _WALKS
 
-    def observe(self, state: Any, seat: int) -> str:
-        return state.information_state_string(seat) if self._shows_history else state.observation_string(seat)
+    def observe(self, state: Any, player: int) -> str:
+        return state.information_state_string(player) if self._shows_history else state.observation_string(player)
 
-    def features(self, state: Any, seat: int) -> tuple[float, ...]:
-        return tuple(getattr(state, self._tensor)(seat)) if self._tensor else ()
+    def features(self, state: Any, player: int) -> tuple[float, ...]:
+        return tuple(getattr(state, self._tensor)(player)) if self._tensor else ()
 
-    def name_action(self, state: Any, seat: int, action: int) -> str:
-        return state.action_to_string(seat, action).strip()
+    def name_action(self, state: Any, player: int, action: int) -> str:
+        return state.action_to_string(player, action).strip()
 
     def key(self, state: Any) -> Hashable:
         return tuple(state.history())

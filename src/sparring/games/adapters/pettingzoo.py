@@ -3,8 +3,6 @@
 Its classic games are put into words here, as their text renderings show hidden cards or do not exist.
 """
 
-from collections.abc import Mapping
-from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
@@ -13,9 +11,8 @@ import pettingzoo
 from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 
 from sparring.core.errors import SparringError, unknown
-from sparring.games.adapters.farama import DEFAULT_STEPS, SpacedGame, SpacedState
+from sparring.games.adapters.farama import DEFAULT_STEPS, SETTINGS, SpacedGame, SpacedState
 from sparring.games.adapters.spaces import Wording, grid
-from sparring.games.adapters.vector import ByAgent, LibraryVectorEnv
 from sparring.games.base import Entities, Outcome, View
 
 _COLUMNS = "ABCDEFGHJKLMNOPQRSTUVWXYZ"  # of a Go board, which has no I
@@ -23,17 +20,15 @@ _COLUMNS = "ABCDEFGHJKLMNOPQRSTUVWXYZ"  # of a Go board, which has no I
 
 class _BoardWording(Wording):
     scoring = "win-loss"
+    worst_episode = -1
 
-    def seat(self, agent: str) -> int:
+    def player(self, agent: str) -> int:
         return self.env.possible_agents.index(agent)
 
     def marks(self, agent: str, observation: Any) -> Any:
         """The planes are the observer's and the other's, in that order."""
-        planes, seat = observation["observation"], self.seat(agent)
-        return np.where(planes[..., seat], "X", np.where(planes[..., 1 - seat], "O", "."))
-
-    def worst_return(self, steps: int) -> float:
-        return -1
+        planes, player = observation["observation"], self.player(agent)
+        return np.where(planes[..., player], "X", np.where(planes[..., 1 - player], "O", "."))
 
 
 class TicTacToeWording(_BoardWording):
@@ -42,27 +37,27 @@ class TicTacToeWording(_BoardWording):
     def observe(self, agent: str, observation: Any) -> str:
         marks = self.marks(agent, observation)
         cells = np.where(marks == ".", np.arange(9).reshape(3, 3).astype(str), marks)
-        return f"{grid(cells.T)}\nYou are {'XO'[self.seat(agent)]}."
+        return f"{grid(cells.T)}\nYou are {'XO'[self.player(agent)]}."
 
 
 class ConnectFourWording(_BoardWording):
     rules = "Connect Four: drop a piece into a column. Four in a row, column or diagonal wins."
 
     def observe(self, agent: str, observation: Any) -> str:
-        return f"{grid(['0123456', *self.marks(agent, observation)])}\nYou are {'XO'[self.seat(agent)]}."
+        return f"{grid(['0123456', *self.marks(agent, observation)])}\nYou are {'XO'[self.player(agent)]}."
 
 
 class ChessWording(_BoardWording):
     rules = "Chess. White's pieces are capitals. A move is two squares, as in e2e4, and a letter for a promotion."
 
     def observe(self, agent: str, observation: Any) -> str:
-        board, side = self.env.board, ("White", "Black")[self.seat(agent)]
+        board, side = self.env.board, ("White", "Black")[self.player(agent)]
         ranks = [f"{8 - index} {rank}" for index, rank in enumerate(str(board).splitlines())]
         return "\n".join([*ranks, "  a b c d e f g h", f"FEN: {board.fen()}", f"You are {side}."])
 
     def name(self, agent: str, action: int) -> str:
         utilities = import_module("pettingzoo.classic.chess.chess_utils")
-        return utilities.action_to_move(self.env.board, action, self.seat(agent)).uci()
+        return utilities.action_to_move(self.env.board, action, self.player(agent)).uci()
 
 
 class GoWording(_BoardWording):
@@ -74,7 +69,7 @@ class GoWording(_BoardWording):
         position, size = self.env._go, self.env._N
         rows = [[f"{size - index:2}", *(".XO"[stone] for stone in row)] for index, row in enumerate(position.board)]
         passed = " The last move was a pass." if position.recent and position.recent[-1].move is None else ""
-        return f"{grid([['  ', *_COLUMNS[:size]], *rows])}\nYou are {'XO'[self.seat(agent)]}.{passed}"
+        return f"{grid([['  ', *_COLUMNS[:size]], *rows])}\nYou are {'XO'[self.player(agent)]}.{passed}"
 
     def name(self, agent: str, action: int) -> str:
         size = self.env._N
@@ -108,9 +103,9 @@ class RockPaperScissorsWording(Wording):
 
 class HoldemWording(Wording):
     rules = "Limit Texas hold'em, with blinds of 1 and 2. A card is its suit and then its rank."
-    moves: tuple[str, ...] = ("call", "raise", "fold", "check")
+    actions: tuple[str, ...] = ("call", "raise", "fold", "check")
     scoring = "margin"
-    most_lost = (2 + 4 * 2 + 4 * 2 + 4 * 4 + 4 * 4) / 2  # the blind and four raises a round, in big blinds
+    worst_episode = -(2 + 4 * 2 + 4 * 2 + 4 * 4 + 4 * 4) / 2  # the blind and four raises a round, in big blinds
 
     def observe(self, agent: str, observation: Any) -> str:
         """The library's vector does not tell a player's own cards from those on the table."""
@@ -118,15 +113,12 @@ class HoldemWording(Wording):
         known = self.env.env.get_state(agents.index(agent))
         table, hand = known["raw_obs"], np.atleast_1d(known["raw_obs"]["hand"])
         shared = table.get("public_cards") or [table.get("public_card") or "none"]
-        bets = [f"{agents[seat]} {getattr(x, 'name', x).lower()}" for seat, x in known["action_record"]]
+        bets = [f"{agents[player]} {getattr(x, 'name', x).lower()}" for player, x in known["action_record"]]
         chips = [f"{name} {count}" for name, count in zip(agents, table["all_chips"], strict=True)]
         return (
             f"You are {agent}. Your cards: {' '.join(hand)}. On the table: {' '.join(shared)}.\n"
             f"In the pot: {', '.join(chips)}.\nMoves so far: {', '.join(bets) or 'none'}."
         )
-
-    def worst_return(self, steps: int) -> float:
-        return -self.most_lost
 
 
 class LeducWording(HoldemWording):
@@ -134,13 +126,13 @@ class LeducWording(HoldemWording):
         "Leduc hold'em, with two each of J, Q and K. You get one card and bet, then one is dealt to the table and you "
         "bet again. A pair wins, else the higher card. A card is its suit and then its rank."
     )
-    most_lost = (2 + 2 * 2 + 2 * 4) / 2
+    worst_episode = -(2 + 2 * 2 + 2 * 4) / 2
 
 
 class NoLimitHoldemWording(HoldemWording):
     rules = "No-limit Texas hold'em, with 100 chips each and blinds of 1 and 2. A card is its suit and then its rank."
-    moves = ("fold", "check_call", "raise_half_pot", "raise_pot", "all_in")
-    most_lost = 100  # this game pays in chips
+    actions = ("fold", "check_call", "raise_half_pot", "raise_pot", "all_in")
+    worst_episode = -100  # this game pays in chips
 
 
 class HanabiWording(Wording):
@@ -150,15 +142,13 @@ class HanabiWording(Wording):
         "a life, and with the last life all points are lost."
     )
     scoring = "team"
+    worst_episode = 0
 
     def observe(self, agent: str, observation: Any) -> str:
         return self.env.hanabi_env.game_state.observation_string(self.env.possible_agents.index(agent))
 
     def name(self, agent: str, action: int) -> str:
         return self.env.hanabi_env.game_state.action_to_string(action).strip("()")
-
-    def worst_return(self, steps: int) -> float:
-        return 0
 
 
 class SpreadWording(Wording):
@@ -188,24 +178,20 @@ WORDINGS: dict[str, type[Wording]] = {
 
 
 class PettingZooGame(SpacedGame):
-    """A PettingZoo environment, as in pettingzoo:classic/go-v6(board_size=9) or pettingzoo:file.py:make.
+    __doc__ = f"""A PettingZoo environment, as in pettingzoo:classic/go-v6(board_size=9) or pettingzoo:file.py:make.
 
     Settings that are not listed go to the environment. An id that has both forms is played in the parallel one.
-    """
+    {SETTINGS}"""
 
     prefix = "pettingzoo"
 
     def start(self, seed: int) -> SpacedState:
-        return ParallelState(self, seed) if self._parallel else TurnsState(self, seed)
+        return super().start(seed) if self.parallel else TurnsState(self, seed)
 
     @property
     def layout(self) -> Any:
         """Where agents take turns, the name of an action can depend on the position, so only play can find them."""
-        return super().layout if self._parallel else None
-
-    @cached_property
-    def vector_env(self) -> Any:
-        return partial(ParallelVectorEnv, self) if self._parallel and ParallelVectorEnv.suit(self) else None
+        return super().layout if self.parallel else None
 
     def look_up(self) -> type[Wording]:
         if self.source.startswith("mpe/"):
@@ -226,64 +212,26 @@ class PettingZooGame(SpacedGame):
             raise SparringError(f"{self.name} must give an AECEnv or a ParallelEnv, but gave {type(env).__name__}.")
         return env
 
-    def inspect(self, env: Any) -> dict[str, tuple[Any, Any]]:
+    def inspect(self, env: Any) -> None:
         agents = getattr(env, "possible_agents", None)
         if not agents:
             raise SparringError(f"{self.name} has no `possible_agents`, so its agents are not known in advance.")
-        self._parallel = isinstance(env, pettingzoo.ParallelEnv)
+        self.parallel = isinstance(env, pettingzoo.ParallelEnv)
         cycles = getattr(env.unwrapped, "max_cycles", None) or DEFAULT_STEPS
-        self.ticks = self.ticks or cycles * (1 if self._parallel else len(agents))
-        return {str(agent): (env.action_space(agent), env.observation_space(agent)) for agent in agents}
+        self.ticks = self.ticks or cycles * (1 if self.parallel else len(agents))
 
 
-class _State(SpacedState):
-    """The episode is over once every agent has left. It is truncated if any of them was, without being terminated."""
+class TurnsState(SpacedState):
+    """One episode of an AEC environment."""
 
-    _cut = False
-
-    def outcome(self, rewards: Mapping[Any, Any]) -> Outcome:
-        paid, over = {str(agent): float(reward) for agent, reward in rewards.items()}, not self.movers
-        return Outcome(rewards=paid, terminated=over and not self._cut, truncated=over and self._cut)
-
-
-class ParallelState(_State):
-    def begin(self, seed: int) -> None:
-        observations, infos = self.env.reset(seed=seed)
-        self._take_in(observations, infos, left=set())
-
-    def act(self, actions: dict[str, Any]) -> Outcome:
-        observations, rewards, terminated, truncated, infos = self.env.step({a: actions[str(a)] for a in self._live})
-        self._cut |= any(cut and not terminated.get(agent) for agent, cut in truncated.items())
-        self._take_in(observations, infos, left={a for flags in (terminated, truncated) for a in flags if flags[a]})
-        return self.outcome(rewards)
-
-    def _take_in(self, observations: Mapping[Any, Any], infos: Mapping[Any, Any], left: set[Any]) -> None:
-        self._live = [agent for agent in self.env.agents if agent not in left]
-        self.movers = tuple(map(str, self._live))
-        for agent in self.env.possible_agents:
-            if agent in self._live:
-                self.see(agent, observations[agent], infos.get(agent), self.env.action_space(agent))
-            elif agent in observations:
-                self.see(agent, observations[agent])
-
-
-class ParallelVectorEnv(LibraryVectorEnv):
-    def reset(self, env: Any, seed: int) -> tuple[ByAgent, ByAgent]:
-        return env.reset(seed=seed)
-
-    def act(self, env: Any, actions: ByAgent) -> tuple[ByAgent, ByAgent, ByAgent, ByAgent, ByAgent]:
-        return env.step(actions)
-
-
-class TurnsState(_State):
-    def begin(self, seed: int) -> None:
+    def reset(self, seed: int) -> None:
         self.env.reset(seed=seed)
-        self._find_mover()
+        self._find_acting()
 
     def act(self, actions: dict[str, Any]) -> Outcome:
         self.env.step(*actions.values())
         rewards = dict(self.env.rewards)  # now, as a finished agent's last step clears them
-        self._find_mover()
+        self._find_acting()
         return self.outcome(rewards)
 
     def view(self, agent: str) -> View:
@@ -293,18 +241,18 @@ class TurnsState(_State):
                 self.see(waiting, self.env.observe(waiting))
         return super().view(agent)
 
-    def _find_mover(self) -> None:
+    def _find_acting(self) -> None:
         """A finished agent is selected once more, and must be stepped with None."""
-        env, self.movers = self.env, ()
-        while env.agents and not self.movers:
+        env, self.acting = self.env, ()
+        while env.agents and not self.acting:
             agent, (observation, _, terminated, truncated, info) = env.agent_selection, env.last()
             if terminated or truncated:
-                self._cut |= not terminated
+                self._truncated |= not terminated
                 self.see(agent, observation)
                 env.step(None)
                 if agent in env.agents:
                     raise ValueError(f"{agent} has finished, but step(None) did not remove it from `agents`")
             else:
                 self.see(agent, observation, info, env.action_space(agent))
-                self.movers = (str(agent),)
-        self._unseen = {str(agent): agent for agent in env.agents if str(agent) not in self.movers}
+                self.acting = (str(agent),)
+        self._unseen = {str(agent): agent for agent in env.agents if str(agent) not in self.acting}

@@ -6,8 +6,9 @@ from math import prod
 from typing import Any
 
 import numpy as np
-from gymnasium import Env, spaces
+from gymnasium import spaces
 
+from sparring.core.errors import SparringError
 from sparring.core.limits import FEATURES, MOVES
 from sparring.games.base import Box, Entities, Scoring
 from sparring.tables.table import Floats, Ints
@@ -37,7 +38,7 @@ def box_of(space: Any) -> Box | None:
 def feature_count(space: Any) -> int:
     """0 where observations are not a fixed list of numbers, or too long a one."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        counts = [feature_count(part) for key, part in (_parts(space) or {}).items() if key != "action_mask"]
+        counts = [feature_count(part) for part in _observed(space).values()]
         return sum(counts) if all(counts) else 0
     numeric = isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary)
     count = spaces.flatdim(space) if numeric else 0
@@ -49,27 +50,15 @@ def as_features(space: Any, value: Any) -> Floats:
     if isinstance(space, spaces.Box):
         return np.asarray(value, np.float32).ravel()
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        parts = (_parts(space) or {}).items()
-        return np.concatenate([as_features(part, value[key]) for key, part in parts if key != "action_mask"])
+        return np.concatenate([as_features(part, value[key]) for key, part in _observed(space).items()])
     return np.asarray(spaces.flatten(space, value), np.float32)
-
-
-def mask_in(observation: Any, info: Any, env: Any) -> Any:
-    """An environment may put its mask in either place, give it by sb3-contrib's method, or have none."""
-    for holder in (observation, info):
-        if hasattr(holder, "keys") and "action_mask" in holder:
-            return holder["action_mask"]
-    if isinstance(env, Env) and env.has_wrapper_attr("action_masks"):
-        method = env.get_wrapper_attr("action_masks")
-        return method() if callable(method) else None
-    return None
 
 
 def choices(space: Any, mask: Any = None) -> list[Any]:
     """The actions that a mask allows. It has the form that the space's own `sample` takes, or is flat."""
     if isinstance(space, spaces.Discrete):
         return [int(space.start + index) for index in (range(space.n) if mask is None else _allowed(space, mask))]
-    parts = _parts(space) or {}
+    parts = _parts(space)
     masks = [None] * len(parts) if mask is None else _masks_of_parts(space, parts, mask)
     menus = product(*map(choices, parts.values(), masks))
     if isinstance(space, spaces.Dict):
@@ -84,19 +73,20 @@ def legal_actions(agent: Any, space: Any, mask: Any) -> list[Any]:
     return legal
 
 
-def check_sizes(game: str, actions: Any, observations: Any) -> None:
-    MOVES.check(_count(actions) or 0, f"{game} has")
-    FEATURES.check(_numbers(observations), f"An observation of {game} has")
-
-
-def objection(actions: Any) -> str | None:
-    """Why an agent with these actions cannot be played, if it cannot."""
+def check_spaces(game: str, actions: Any, observations: Any) -> None:
+    """Refuse an agent's spaces if it cannot be played with them, or if they are over a limit."""
+    refusal = f"{game} cannot be played: its actions"
     if isinstance(actions, spaces.Box):
         if not (actions.is_bounded() and actions.dtype.kind == "f" and (actions.low < actions.high).all()):
-            return "its actions must be floats between a finite low and a higher high. Wrap it to have such actions"
-    elif not isinstance(actions, spaces.Text) and _count(actions) is None:
-        return "its actions can neither be listed nor are they one Box, or text. Wrap it to have such actions"
-    return None
+            raise SparringError(
+                f"{refusal} must be floats between a finite low and a higher high. Wrap it to have such actions."
+            )
+    elif not isinstance(actions, spaces.Text) and not _count(actions):
+        raise SparringError(
+            f"{refusal} can neither be listed nor are they one Box, or text. Wrap it to have such actions."
+        )
+    MOVES.check(_count(actions), f"{game} has")
+    FEATURES.check(_numbers(observations), f"An observation of {game} has")
 
 
 def _allowed(space: spaces.Discrete, mask: Any) -> Ints:
@@ -134,10 +124,11 @@ def _is_numeric(mask: Any) -> bool:
 
 
 def _flag_count(space: Any) -> int:
-    return int(space.n) if isinstance(space, spaces.Discrete) else sum(map(_flag_count, (_parts(space) or {}).values()))
+    return int(space.n) if isinstance(space, spaces.Discrete) else sum(map(_flag_count, _parts(space).values()))
 
 
-def _parts(space: Any) -> dict[Any, Any] | None:
+def _parts(space: Any) -> dict[Any, Any]:
+    """The subspaces by key. Empty for a space that is not a product of others."""
     if isinstance(space, spaces.Dict):
         return dict(space.spaces)
     if isinstance(space, spaces.Tuple):
@@ -146,19 +137,24 @@ def _parts(space: Any) -> dict[Any, Any] | None:
         return {index: space[index] for index in range(len(space))}
     if isinstance(space, spaces.MultiBinary) and len(space.shape) == 1:
         return dict.fromkeys(range(space.shape[0]), spaces.Discrete(2))
-    return None
+    return {}
 
 
-def _count(space: Any) -> int | None:
+def _observed(space: Any) -> dict[Any, Any]:
+    return {key: part for key, part in _parts(space).items() if key != "action_mask"}
+
+
+def _count(space: Any) -> int:
+    """How many actions it has, or 0 if they cannot be listed."""
     if isinstance(space, spaces.Discrete):
         return int(space.n)
-    counts = [_count(part) for part in (_parts(space) or {}).values()]
-    return prod(filter(None, counts)) if counts and all(counts) else None
+    parts = _parts(space)
+    return prod(map(_count, parts.values())) if parts else 0
 
 
 def _numbers(space: Any) -> int:
     if isinstance(space, spaces.Dict | spaces.Tuple):
-        return sum(_numbers(part) for key, part in (_parts(space) or {}).items() if key != "action_mask")
+        return sum(map(_numbers, _observed(space).values()))
     return prod(getattr(space, "shape", None) or ())
 
 
@@ -167,14 +163,17 @@ class Wording:
 
     Attributes:
         env: The environment without its wrappers.
-        moves: The names of the actions, in order.
+        actions: The names of the actions, in order.
         entities: As in a `View`.
+        worst_episode, worst_step: The least that legal play can get in a whole episode, or else in each step.
     """
 
     rules = "Earn as much as you can."
-    moves: Sequence[str] = ()
+    actions: Sequence[str] = ()
     scoring: Scoring = "solo"
     entities: Entities = ()
+    worst_episode: float | None = None
+    worst_step: float | None = None
 
     def __init__(self, env: Any) -> None:
         self.env = env
@@ -183,11 +182,11 @@ class Wording:
         return as_text(observation)
 
     def name(self, agent: Any, action: Any) -> str:
-        return self.moves[action] if self.moves else as_text(action).replace("\n", ", ")
+        return self.actions[action] if self.actions else as_text(action).replace("\n", ", ")
 
     def worst_return(self, steps: int) -> float | None:
         """No legal play of up to so many steps ends on less."""
-        return None
+        return self.worst_episode if self.worst_step is None else self.worst_step * steps
 
     def prepare(self) -> None:
         """Called before each step."""

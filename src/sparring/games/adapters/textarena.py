@@ -40,8 +40,9 @@ _COUNTS = (2, 1, *range(3, 16))  # of players, in the order in which they are tr
 class TextArenaState(AdapterState):
     """One episode. It reads each agent's queue of messages, as the library's wrappers repeat or hide some."""
 
+    game: "TextArenaGame"
+
     def __init__(self, game: "TextArenaGame", seed: int) -> None:
-        self.game = game
         self._chats: dict[str, list[Message]] = {agent: [] for agent in game.agents}
         self._news: dict[str, list[str]] = {agent: [] for agent in game.agents}
         self._rejected = dict.fromkeys(game.agents, 0)
@@ -49,7 +50,6 @@ class TextArenaState(AdapterState):
         super().__init__(game, seed)
 
     def reset(self, seed: int) -> None:
-        self.env = self.game.make()
         self.env.reset(num_players=len(self.game.agents), seed=seed)
         self._reject = getattr(self.env.state, "set_invalid_move", None)
         self.env.state.set_invalid_move = self._count_rejection  # the library keeps no count
@@ -75,17 +75,17 @@ class TextArenaState(AdapterState):
             self._ask()
             return Outcome(metrics=self._metrics())
         rewards, details = self.env.close()
-        seats = range(len(self.game.agents))
-        if not isinstance(rewards, Mapping) or not all(isinstance(rewards.get(seat), Real) for seat in seats):
+        players = range(len(self.game.agents))
+        if not isinstance(rewards, Mapping) or not all(isinstance(rewards.get(player), Real) for player in players):
             raise ValueError(f"the game ended with the rewards {rewards!r}, not with a number for each player")
-        for seat, player in enumerate(self.game.agents):
-            self._news[player].append(f"The game is over. {details.get(seat, {}).get('reason') or ''}")
-        paid = {player: float(rewards[seat]) for seat, player in enumerate(self.game.agents)}
+        for player, name in enumerate(self.game.agents):
+            self._news[name].append(f"The game is over. {details.get(player, {}).get('reason') or ''}")
+        paid = {name: float(rewards[player]) for player, name in enumerate(self.game.agents)}
         return Outcome(rewards=paid, terminated=True, metrics=self._metrics())
 
     def step(self, actions: Mapping[str, str]) -> Outcome:
         outcome = super().step(actions)
-        return outcome if self.movers else self._end(outcome)
+        return outcome if self.acting else self._end(outcome)
 
     def forfeit(self, agents: Collection[str]) -> Outcome:
         return self._end(super().forfeit(agents))
@@ -97,7 +97,7 @@ class TextArenaState(AdapterState):
         """The library's `close` only reports the result."""
 
     def _end(self, outcome: Outcome) -> Outcome:
-        self.movers = ()
+        self.acting = ()
         for agent in self.game.agents:
             if self._news[agent]:
                 self._deliver_news(agent)
@@ -107,16 +107,16 @@ class TextArenaState(AdapterState):
         """Who must forfeit, as some games never end of themselves once players keep making invalid actions."""
         if len(set(getattr(self.env.state, "elimination_order", ()))) == len(self.game.agents):
             return self.game.agents
-        return self.movers if self._in_a_row >= _REJECTIONS * len(self.game.agents) else ()
+        return self.acting if self._in_a_row >= _REJECTIONS * len(self.game.agents) else ()
 
     def _ask(self) -> None:
         bare = self.env
         while isinstance(bare, self.game.library.Wrapper):
             bare = bare.env
-        seat, reminders = bare.get_observation()
-        self._read_queue(seat, reminders)
-        self.movers = (self.game.agents[seat],)
-        self._deliver_news(*self.movers)
+        player, reminders = bare.get_observation()
+        self._read_queue(player, reminders)
+        self.acting = (self.game.agents[player],)
+        self._deliver_news(*self.acting)
 
     def _deliver_news(self, agent: str) -> None:
         self._chats[agent].append(Message("user", "\n".join(self._news[agent]).strip() or "Your move."))
@@ -125,22 +125,22 @@ class TextArenaState(AdapterState):
     def _collect(self, *, spoken: bool = True) -> None:
         """Every agent's queue is emptied after each action. Without `spoken`, the action's own words are dropped."""
         queues = self.env.state.observations
-        for seat in range(len(self.game.agents)):
-            self._read_queue(seat, queues[seat], spoken=spoken)
-            queues[seat] = []
+        for player in range(len(self.game.agents)):
+            self._read_queue(player, queues[player], spoken=spoken)
+            queues[player] = []
 
-    def _read_queue(self, seat: int, queue: Iterable[tuple[Any, Any, Any]], *, spoken: bool = True) -> None:
+    def _read_queue(self, player: int, queue: Iterable[tuple[Any, Any, Any]], *, spoken: bool = True) -> None:
         library, names = self.game.library, self.env.state.role_mapping
         for sender, text, kind in queue:
             said = kind == library.ObservationType.PLAYER_ACTION
-            if not isinstance(text, str) or (said and (sender == seat or not spoken)):
+            if not isinstance(text, str) or (said and (sender == player or not spoken)):
                 continue
-            if sender not in (seat, library.GAME_ID):  # quoted, so that no player can pose as the game
+            if sender not in (player, library.GAME_ID):  # quoted, so that no player can pose as the game
                 text = f"{names.get(sender, f'Player {sender}')}: {json.dumps(text, ensure_ascii=False)}"
-            self._news[self.game.agents[seat]].append(text)
+            self._news[self.game.agents[player]].append(text)
 
     def _count_rejection(self, *details: Any, **named: Any) -> Any:
-        self._rejected[self.movers[0]] += 1
+        self._rejected[self.acting[0]] += 1
         if len(details) == 2 and isinstance(details[1], str):
             details = details[::-1]  # some games swap the reason and the reward, and would pay a sentence
         return self._reject(*details, **named)  # type: ignore[misc]
@@ -198,7 +198,7 @@ class TextArenaGame(Adapter):
         if folder in NETWORK and not internet:
             raise SparringError(f"{self.name} {NETWORK[folder]}. To allow that, give it the setting internet=true.")
         with self.trial():
-            self.agents = tuple(f"player_{seat}" for seat in range(self._count_players(players)))
+            self.agents = tuple(f"player_{player}" for player in range(self._count_players(players)))
         self.talk = folder in TALKING if talk is None else talk
         self.ticks = ticks or 10_000
         self.worst_return = -1.0 if folder and worst_return is None else worst_return
@@ -208,7 +208,6 @@ class TextArenaGame(Adapter):
         return TextArenaState(self, seed)
 
     def make(self) -> Any:
-        """Always a new one: a game that is reset keeps its history, and the order of its deck."""
         try:
             env = self.factory(**self.settings) if self.factory else self.library.make(self.source, **self.settings)
         except SyntaxError as error:

@@ -9,7 +9,7 @@ from sparring.games.adapters.openspiel import OpenSpielGame
 class _Board(OpenSpielGame):
     """A game in which the board is the whole state, and an action is OpenSpiel's number for it."""
 
-    def name_action(self, state: Any, seat: int, action: int) -> str:
+    def name_action(self, state: Any, player: int, action: int) -> str:
         return str(action)
 
     def key(self, state: Any) -> Hashable:
@@ -34,11 +34,11 @@ class TicTacToe(_Board):
     def __init__(self) -> None:
         super().__init__("tic_tac_toe")
 
-    def observe(self, state: Any, seat: int) -> str:
-        marks = state.observation_string(seat).replace("\n", "")
+    def observe(self, state: Any, player: int) -> str:
+        marks = state.observation_string(player).replace("\n", "")
         theirs, yours = (
             " ".join(str(cell) for cell, mark in enumerate(marks) if mark == "xo"[side]) or "none"
-            for side in (1 - seat, seat)
+            for side in (1 - player, player)
         )
         return f"Theirs: {theirs}\nYours: {yours}"
 
@@ -57,6 +57,6 @@ class ConnectFour(_Board):
     def __init__(self) -> None:
         super().__init__("connect_four")
 
-    def observe(self, state: Any, seat: int) -> str:
-        rows = ["0123456", *state.observation_string(seat).upper().split()]
-        return "\n".join([f"You are {'XO'[seat]}.", *(" ".join(row) for row in rows)])
+    def observe(self, state: Any, player: int) -> str:
+        rows = ["0123456", *state.observation_string(player).upper().split()]
+        return "\n".join([f"You are {'XO'[player]}.", *(" ".join(row) for row in rows)])

@@ -26,8 +26,8 @@ class _Hanabi(OpenSpielGame):
             f"max_information_tokens={hints})"
         )
 
-    def observe(self, state: Any, seat: int) -> str:
-        text = state.observation_string(seat)
+    def observe(self, state: Any, player: int) -> str:
+        text = state.observation_string(player)
         facts = dict(re.findall(r"^([\w ]+): *(.*)$", text, re.MULTILINE))
         # The observer's own hand comes first. A card reads "Y1 || YX|Y12": face, hints, what it may be.
         own, partner = (re.findall(r"(\w\w) \|\| \w\w\|([A-Z]+)(\d+)", hand) for hand in text.split("-----"))
@@ -36,20 +36,20 @@ class _Hanabi(OpenSpielGame):
         return (
             f"Lives: {facts['Life tokens']}. Hint tokens: {facts['Info tokens']}. Deck: {facts['Deck size']}.\n"
             f"Stacks: {_cards(facts['Fireworks'])}. Discards: {_cards(facts['Discards']) or 'none'}.\n"
-            f"Partner's last move: {self._last_action(state, 1 - seat)}.\n"
+            f"Partner's last move: {self._last_action(state, 1 - player)}.\n"
             f"Partner's cards: {'; '.join(theirs)}.\n"
             f"You know of {'; '.join(mine)}."
         )
 
-    def name_action(self, state: Any, seat: int, action: int) -> str:
+    def name_action(self, state: Any, player: int, action: int) -> str:
         # OpenSpiel numbers the discards, then the plays, the colour hints and the rank hints.
         if action < 2 * self._hand:
             return f"{'discard' if action < self._hand else 'play'} {action % self._hand}"
         return f"hint {[*self._colours, 1, 2][action - 2 * self._hand]}"
 
-    def _last_action(self, state: Any, seat: int) -> str:
-        actions = [entry.action for entry in state.full_history() if entry.player == seat]
-        return self.name_action(state, seat, actions[-1]) if actions else "none"
+    def _last_action(self, state: Any, player: int) -> str:
+        actions = [entry.action for entry in state.full_history() if entry.player == player]
+        return self.name_action(state, player, actions[-1]) if actions else "none"
 
     def _known(self, colours: str, ranks: str) -> str:
         colour = [" or ".join(_COLOURS[letter] for letter in colours)] if len(colours) < len(self._colours) else []

@@ -26,10 +26,10 @@ class Kuhn(OpenSpielGame):
     def __init__(self) -> None:
         super().__init__("kuhn_poker")
 
-    def observe(self, state: Any, seat: int) -> str:
-        return _kuhn_words(state.information_state_string(seat), seat)
+    def observe(self, state: Any, player: int) -> str:
+        return _kuhn_words(state.information_state_string(player), player)
 
-    def name_action(self, state: Any, seat: int, action: int) -> str:
+    def name_action(self, state: Any, player: int, action: int) -> str:
         return ("pass", "bet")[action]
 
 
@@ -49,31 +49,36 @@ class Leduc(OpenSpielGame):
     def __init__(self) -> None:
         super().__init__("leduc_poker")
 
-    def observe(self, state: Any, seat: int) -> str:
-        return _leduc_words(state.information_state_string(seat), seat)
+    def observe(self, state: Any, player: int) -> str:
+        return _leduc_words(state.information_state_string(player), player)
 
-    def name_action(self, state: Any, seat: int, action: int) -> str:
+    def name_action(self, state: Any, player: int, action: int) -> str:
         return _LEDUC_ACTIONS[action]
 
 
 @cache
-def _kuhn_words(information_state: str, seat: int) -> str:
+def _kuhn_words(information_state: str, player: int) -> str:
     card, letters = information_state[0], information_state[1:]
     actions = [{"p": "pass", "b": "bet"}[letter] for letter in letters]
-    # The card comes last, so that the three deals of one situation share all the text before it.
-    return f"Moves so far: {_actions_in_words(actions, seat)}. Your card: {_RANKS[int(card)]}"
+    # The card comes last, so that the three hands of one situation share all the text before it.
+    return f"Moves so far: {_actions_in_words(actions, player)}. Your card: {_RANKS[int(card)]}"
 
 
 @cache
-def _leduc_words(information_state: str, seat: int) -> str:
+def _leduc_words(information_state: str, player: int) -> str:
     """Suits never matter, so they are left out."""
     known = dict(re.findall(r"\[(\w+): ([^]]*)\]", information_state))
     first, second = ([_LEDUC_ACTIONS[int(action)] for action in known[f"Round{n}"].split()] for n in (1, 2))
-    lines = [f"Round 1: {_actions_in_words(first, seat)}."]
+    lines = [f"Round 1: {_actions_in_words(first, player)}."]
     if "Public" in known:
-        lines += [f"Shared card: {_RANKS[int(known['Public']) // 2]}.", f"Round 2: {_actions_in_words(second, seat)}."]
+        lines += [
+            f"Shared card: {_RANKS[int(known['Public']) // 2]}.",
+            f"Round 2: {_actions_in_words(second, player)}.",
+        ]
     return "\n".join([*lines, f"Pot: {known['Pot']}. Your card: {_RANKS[int(known['Private']) // 2]}"])
 
 
-def _actions_in_words(actions: Sequence[str], seat: int) -> str:
-    return ", ".join(f"{'you' if i % 2 == seat else 'opponent'} {action}" for i, action in enumerate(actions)) or "none"
+def _actions_in_words(actions: Sequence[str], player: int) -> str:
+    return (
+        ", ".join(f"{'you' if i % 2 == player else 'opponent'} {action}" for i, action in enumerate(actions)) or "none"
+    )

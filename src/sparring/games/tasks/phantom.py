@@ -158,8 +158,8 @@ class Phantom(Generated):
     After PhantomWiki (github.com/kilian-group/phantom-wiki), with our own generator and shorter articles.
 
     Attributes:
-        hops: How many relations a question chains: a number, or the least and the most.
-        people: In each world.
+        hops: How many relations a question chains: a number, or the least and the most, up to 8.
+        people: In each world: at least 4 for each hop, and at most 50.
         single_valued: Every hop leads to exactly one person.
         turns: The most actions. By default there are enough to search for one person at a time, and two to spare.
     """
