@@ -1,6 +1,7 @@
 """The base of the step and result tables: an Arrow table whose columns are read as NumPy arrays."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -129,7 +130,7 @@ class Table:
 
 def from_rows(rows: Sequence[Mapping[str, Any]]) -> pa.Table:
     """A table with every key that any row has (Arrow alone would look at the first row only)."""
-    names = dict.fromkeys(name for row in rows for name in row)
+    names = dict.fromkeys(chain.from_iterable(rows))
     return pa.table({name: [row.get(name) for row in rows] for name in names})
 
 
