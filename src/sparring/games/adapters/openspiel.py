@@ -19,7 +19,6 @@ from sparring.games.base import Outcome, Scoring, View, check_actions
 
 _Type = pyspiel.GameType
 _MOST_FEATURES = 1000  # every view has them, whoever plays
-_WALKS = 16  # for the estimate of a game's size
 
 
 class OpenSpielState:
@@ -217,10 +216,10 @@ class OpenSpielGame:
         for probability, spiel in chance_paths(self.spiel.new_initial_state()):
             yield probability, OpenSpielState(self, spiel, 0)
 
-    def estimate_size(self) -> float:
+    def estimate_size(self, walks: int = 16) -> float:
         """Knuth's estimate of the number of histories: the product of the choices along a random walk."""
         total = 0.0
-        for walk in range(_WALKS):
+        for walk in range(walks):
             state, width, step = self.spiel.new_initial_state(), 1.0, 0
             while not state.is_terminal() and width < 1e30 and step < 10_000:
                 total += width
@@ -234,7 +233,7 @@ class OpenSpielGame:
                     state.apply_action(*actions)
                 width, step = width * prod(map(len, menus)), step + 1
             total += width
-        return total / _WALKS
+        return total / walks
 
     def observe(self, state: Any, player: int) -> str:
         return state.information_state_string(player) if self._shows_history else state.observation_string(player)
