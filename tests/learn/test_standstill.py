@@ -6,6 +6,7 @@ import sparring
 from sparring import SparringError
 
 RECIPE = {"game": "kuhn", "policy": "trainable-table", "updates": 3, "episodes": 8, "evaluate": {"every": 0}}
+CLONING = {"learner": "clone(gradient_steps=1)", "data": {"policy": "random", "episodes": 4}}
 TO_ZERO = {"learning_rate": {"start": 0.1, "end": 0, "over": 3}}
 
 
@@ -22,6 +23,29 @@ def test_a_rate_that_runs_out_is_refused_and_a_stored_run_is_told(tmp_path, capl
 def test_an_estimator_that_starts_at_zero_for_ever_is_refused(tmp_path):
     with pytest.raises(SparringError, match="progress-advantage reads no reward"):
         sparring.train(RECIPE | {"learner": {"estimator": "progress-advantage"}}, out=tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"pool": {"every": 1}},
+        {"horizon": {"limits": [1], "every": 1}},
+        {"resample": 1},
+        {"warm_start": {"teacher": "random", "updates": 1}},
+    ],
+    ids=min,
+)
+def test_a_setting_of_the_rollouts_is_refused_where_none_are_played(tmp_path, setting):
+    with pytest.raises(SparringError, match=f"learner clone does not learn from .* so {min(setting)} would have no"):
+        sparring.train(RECIPE | CLONING | setting, out=tmp_path / "run")
+
+
+def test_a_stored_run_with_such_a_setting_resumes_and_is_told(tmp_path, caplog, monkeypatch):
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("sparring.learn.build._WRAPPERS", ())
+        sparring.train(RECIPE | CLONING | {"resample": 1}, out=tmp_path)
+    assert sparring.train(resume=tmp_path, settings={"updates": 4}).metrics["update"] == 4
+    assert "so resample would have no effect" in caplog.text
 
 
 class Doors:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from sparring.core import registry
-from sparring.core.errors import SparringError
+from sparring.core.errors import SparringError, listed
 from sparring.credit.estimator import compares_within_groups
 from sparring.credit.token.progress_advantage import ProgressAdvantage
 from sparring.distributed import ranks
@@ -31,6 +31,7 @@ from sparring.tables.io import naming
 from sparring.tables.steps import BadRow
 
 _USUAL_GROUP_SIZE = 8
+_WRAPPERS = ("pool", "horizon", "resample", "warm_start")  # the keys that change how rollouts are played
 _RESOLVED_BY_THE_PARTS = {"game", "data", "policy", "learner", "roles", "pool", "warm_start", "evaluate"}
 
 
@@ -52,11 +53,9 @@ def build_trainer(config: Config, checkpoint: Checkpoint | None = None) -> Train
     data = _load_data(config, games, run)
     with naming(config.data and config.data.path, only=BadRow):
         roles = Roles(config, games or [LoggedGame(cast(Data, data).steps)], checkpoint, data)
-    learners = [role.learner for role in roles.trained]
     if not checkpoint:
-        config = with_group_size(config, learners)
-    for learner in learners:
-        _check_learns(learner, config.updates - config.warm_updates, resumed=bool(checkpoint))
+        config = with_group_size(config, [role.learner for role in roles.trained])
+    _check_learns(config, roles, resumed=bool(checkpoint))
 
     built = build_source(config, roles, previous=history[-1] if history else {})
     evaluator = PeriodicEvaluator(config, roles, held_out, [row["score"] for row in history if "score" in row])
@@ -126,7 +125,7 @@ def _load_data(config: Config, games: Sequence[Game], resumed: Run | None) -> Da
 
 def _runs_vectorised(config: Config, roles: Roles) -> bool:
     """Whether the run can play in a vector env. Raises if it cannot, and has a setting that needs one."""
-    needs_runner = config.pool or config.rewards or config.warm_start or config.resample or config.horizon
+    needs_runner = config.rewards or _wrappers_in(config)
     can = (
         roles.plays
         and not needs_runner
@@ -181,15 +180,31 @@ def _check_ranks_agree(config: Config, roles: Roles) -> None:
         raise SparringError("The processes have different models or seeds. Each must have the same recipe and files.")
 
 
-def _check_learns(learner: Learner, updates: int, *, resumed: bool) -> None:
-    """Refuse settings that would spend updates and change no weight. A stored run cannot change them, so it is told."""
-    problem = _rate_runs_out(learner, updates) or _starts_at_rest(learner)
-    if problem and resumed:
+def _check_learns(config: Config, roles: Roles, *, resumed: bool) -> None:
+    """Refuse settings that would be ignored, or change no weight. A stored run cannot change them, so it is told."""
+    problems = [_unused_wrappers(config, roles)]
+    for role in roles.trained:
+        problems += [_rate_runs_out(role.learner, config.updates - config.warm_updates), _starts_at_rest(role.learner)]
+    for problem in filter(None, problems):
+        if not resumed:
+            raise SparringError(problem)
         logging.getLogger(__name__).warning(
             f"{problem} That takes a new run, with --set policy=RUN to go on from this one."
         )
-    elif problem:
-        raise SparringError(problem)
+
+
+def _wrappers_in(config: Config) -> list[str]:
+    return [key for key in _WRAPPERS if getattr(config, key)]
+
+
+def _unused_wrappers(config: Config, roles: Roles) -> str | None:
+    keys = _wrappers_in(config)
+    if roles.plays or not keys:
+        return None
+    return (
+        f"The learner {roles.trained[0].learner.name} does not learn from the run's rollouts, so {listed(keys)} would "
+        "have no effect. Leave that out of the recipe."
+    )
 
 
 def _rate_runs_out(learner: Learner, updates: int) -> str | None:

@@ -54,7 +54,8 @@ class Objective:
         self._columns = batch.columns({name for each in terms for name in each.term.needs}, self._weight)
         self._current: Floats | None = None  # the log-probabilities at the present weights, once known
         self._old: Floats | None = None  # left so on-policy, until the first backward pass gives them
-        self._correction, self._metrics = np.ones(len(batch.row)), dict[str, float]()
+        self._correction: Floats = np.ones(len(batch.row))
+        self._metrics: dict[str, float] = {}
         if importance:
             self._old = self._logprobs()
             weights = importance((self._old - batch.sampled)[batch.counted], sequence)
