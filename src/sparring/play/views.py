@@ -5,6 +5,8 @@ from dataclasses import asdict, replace
 
 from sparring.games import Message, Tool, ToolCall, View
 
+_ENCODER = json.JSONEncoder(default=str)  # `json.dumps` would make one for each row
+
 
 def news(view: View, earlier: View | None) -> str | None:
     """As JSON, the rules, tools and messages that the agent's `earlier` view did not have. None if there are none."""
@@ -15,7 +17,7 @@ def news(view: View, earlier: View | None) -> str | None:
     if messages := view.messages[known:]:
         told["after"] = known
         told["messages"] = [[m.role, m.content, *([c.name, c.arguments] for c in m.calls)] for m in messages]
-    return json.dumps(told, default=str) if told else None
+    return _ENCODER.encode(told) if told else None
 
 
 def final_messages(view: View, known: int) -> list[dict[str, str]]:
