@@ -40,7 +40,7 @@ def train(path, learner, data, policy="trainable-table", updates=8, **settings):
 
 
 def logits(table, observation):
-    return np.array([table._logit("player_0", observation, move) for move in "ab"])
+    return np.array([table._logits.get(("player_0", observation, move)) for move in "ab"])
 
 
 def model(tiny, **settings):
@@ -106,7 +106,7 @@ def test_the_losses_of_a_table_by_hand():
     steps, table = Steps(rows).with_columns({"truncated": [False, False, True]}), load_policy("trainable-table")
     shiq = ready("shiq(kl_coef=2, gamma=0.5)", table, steps)
     assert shiq.backward(np.arange(1))["loss"] == pytest.approx(((1 + 0.5 * 2) ** 2 + 2**2) / 2)
-    table._blocks[0][0], s, t = 1.0, np.log(np.e + 1), np.log(2)
+    table._logits.blocks[0][0], s, t = 1.0, np.log(np.e + 1), np.log(2)
     second = 2 + 0.5 * 2 * (s - t)
     assert shiq.backward(np.arange(1))["loss"] == pytest.approx(((1 - 2 * 1 + 0.5 * second) ** 2 + second**2) / 2)
     inverse, implied = (

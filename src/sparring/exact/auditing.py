@@ -71,8 +71,8 @@ def audit(
         raise unknown("method to compare against:", against, trials)
     game = load_game(game)
     graph = GameGraph(game, max_states, best_responses=False)
-    seats = load_policy_mapping(policy if isinstance(policy, list | tuple) else [policy], game)
-    policies = {agent: seated for agent, (_, seated) in seats.items()}
+    named = load_policy_mapping(policy if isinstance(policy, list | tuple) else [policy], game)
+    policies = {agent: loaded for agent, (_, loaded) in named.items()}
     profile = graph.profile(policies)
     exact = exact_gradient(graph, profile)
     sampler = BatchSampler(graph, profile, exact, value_noise, derive(seed, "audit"))

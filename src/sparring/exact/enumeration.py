@@ -16,7 +16,7 @@ from sparring.core.user_code import is_ours
 from sparring.games import EnumerableGame, EnumerableState, Game, Outcome, View
 from sparring.games.base import GameInfo, brief, contrast, is_finite, located, name_of
 from sparring.games.hooks import BrokenContract
-from sparring.tables.table import Ints
+from sparring.tables.table import Floats, Ints
 
 TOLERANCE = 1e-6  # of probabilities and rewards, which may have been through float32
 MAX_STATES = 1_000_000
@@ -25,7 +25,8 @@ NO_CHOICE = 0  # stands for the action of an agent that is not to act; its proba
 
 _STATES_PER_STEP = 100  # of the limit, for each step that an episode may last
 _METHODS = ("to_act", "view", "successors", "key", "information_key")
-_Edge = tuple[int, int, float, list[int], list[float]]
+_Successor = tuple[float, EnumerableState, Outcome]
+_Edge = tuple[int, int, float, list[int], list[float]]  # its parent, child, chance, choices and rewards
 
 
 class NotEnumerable(SparringError):
@@ -46,9 +47,7 @@ def _checked_starts(game: EnumerableGame, listed: Iterable[Any]) -> Iterator[tup
         yield chance, state
 
 
-def successors_of(
-    state: EnumerableState, actions: Mapping[str, str], agents: Sequence[str]
-) -> Iterator[tuple[float, EnumerableState, Outcome]]:
+def successors_of(state: EnumerableState, actions: Mapping[str, str], agents: Sequence[str]) -> Iterator[_Successor]:
     form = "(probability, state, outcome)"
     for chance, after, outcome in _distribution(state, "successors", state.successors(dict(actions)), form):
         if not isinstance(outcome, Outcome):
@@ -96,9 +95,10 @@ def crashes_blamed_on(game: str) -> Iterator[None]:
 
 
 class Enumeration:
-    """Every way that a game says it can go. A *choice* is one action in one information state.
+    """Every way that a game says it can go. Use `GameGraph`, which also verifies what the game says.
 
-    Use `GameGraph`, which also verifies what the game says.
+    A *situation* is an information state, a *choice* is one action in one, and a *profile* is each choice's
+    probability. Where an agent is an int, it is an index into `agents`.
 
     Attributes:
         parent, child, chance: [edges] One edge for each state, joint action and chance outcome.
@@ -134,14 +134,19 @@ class Enumeration:
         with crashes_blamed_on(self.name):
             self._enumerate(game)
 
+    def edge_probabilities(self, profile: Floats, without: int | None = None) -> Floats:
+        """[edges]: the probability of each from its parent, perhaps `without` that of one agent's own action."""
+        choice = self.choice if without is None else np.delete(self.choice, without, axis=1)
+        return self.chance * profile[choice].prod(axis=1)
+
     def situation_of_choice(self) -> Ints:
         """[choices]: the information state of each; -1 for NO_CHOICE."""
         return np.searchsorted(self.first_choice, np.arange(self.choices), side="right") - 1
 
-    def situation_of_state(self, seat: int) -> Ints:
+    def situation_of_state(self, agent: int) -> Ints:
         """[states]: that agent's information state in each; -1 where it is not to act."""
         situation = np.full(self.states, -1)
-        situation[self.parent] = self.situation_of_choice()[self.choice[:, seat]]
+        situation[self.parent] = self.situation_of_choice()[self.choice[:, agent]]
         return situation
 
     def situations_at(self, state: int) -> dict[str, int]:
@@ -185,9 +190,9 @@ class Enumeration:
     def _edges_from(self, key: Hashable, state: EnumerableState, step: int) -> Iterator[_Edge]:
         self._require_unchanged(state, key)
         self.trusted = self.trusted and is_ours(state)
-        number, movers = self.number_of[key], state.to_act()
-        for joint in product(*(self._choices_of(state, agent) for agent in movers)):
-            chosen = dict(zip(movers, joint, strict=True))
+        number, acting = self.number_of[key], state.to_act()
+        for joint in product(*(self._choices_of(state, agent) for agent in acting)):
+            chosen = dict(zip(acting, joint, strict=True))
             choices = [chosen[agent][0] if agent in chosen else NO_CHOICE for agent in self.agents]
             actions = {agent: action for agent, (_, action) in chosen.items()}
             for chance, after, outcome in successors_of(state, actions, self.agents):

@@ -10,6 +10,7 @@ from sparring.credit.invariances import Violation
 from sparring.exact.graph import GameGraph
 from sparring.exact.simulation import Batches
 from sparring.exact.values import ExactGradient
+from sparring.stats import t_quantile
 from sparring.tables.table import Floats
 
 _NEGLIGIBLE = 1e-9
@@ -78,13 +79,11 @@ class Gauge:
 
 def jackknife(values: Floats) -> tuple[float | None, tuple[float, float] | None]:
     """A figure and its 95% confidence interval, from its value on all blocks and then with each left out."""
-    from scipy.special import stdtrit
-
     whole, others = float(values[0]), values[1:]
     if not np.isfinite(values).all():
         return whole if np.isfinite(whole) else None, None
-    reach = float(stdtrit(len(others) - 1, 0.975) * others.std() * np.sqrt(len(others) - 1))
-    return whole, (whole - reach, whole + reach)
+    margin = float(t_quantile(len(others) - 1) * others.std() * np.sqrt(len(others) - 1))
+    return whole, (whole - margin, whole + margin)
 
 
 @dataclass(frozen=True, kw_only=True)

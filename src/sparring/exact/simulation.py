@@ -21,7 +21,7 @@ class Decisions(NamedTuple):
     """One entry for each decision, episode by episode in the order of play, and [episodes, agents] `returns`."""
 
     episode: Ints
-    seat: Ints
+    agent: Ints
     choice: Ints
     reward: Floats
     last: np.ndarray
@@ -46,6 +46,8 @@ class _Categoricals:
 
 
 class Simulator:
+    """Plays one profile on a graph. The episodes of a group share their chance outcomes."""
+
     def __init__(self, graph: GameGraph, profile: Floats) -> None:
         self._graph = graph
         # A joint action is what all agents do in one state; chance then picks one of its edges.
@@ -53,35 +55,31 @@ class Simulator:
         self._joint_actions = _Categoricals(graph.parent[new], profile[graph.choice[new]].prod(axis=1))
         self._edges = _Categoricals(np.cumsum(new) - 1, graph.chance)
 
-    def chance_draws(self, groups: int, random: np.random.Generator) -> Floats:
-        """[groups, draws]: the random numbers that decide each group's chance outcomes."""
-        return random.random((groups, len(self._graph.levels) + 1))
-
-    def play(self, chance: Floats, group_size: int, random: np.random.Generator) -> Decisions:
+    def play(self, chance: Floats, group_size: int, rng: np.random.Generator) -> Decisions:
         graph, count = self._graph, len(chance) * group_size
         live, state, draws = np.arange(count), np.full(count, ROOT), np.zeros(count, np.int64)
         returns, latest = np.zeros((count, len(graph.agents))), np.full((count, len(graph.agents)), -1)
         decisions, payments, size = [], [], 0
         while len(live):
-            action = self._joint_actions(state, random.random(len(live)))
+            action = self._joint_actions(state, rng.random(len(live)))
             edge = self._edges(action, chance[live // group_size, draws[live]])
             draws[live] += self._edges.sizes[action] > 1
-            place, seat = np.nonzero(graph.choice[edge] != NO_CHOICE)
+            place, agent = np.nonzero(graph.choice[edge] != NO_CHOICE)
             episode, rows = live[place], np.arange(size, size + len(place))
             size += len(place)
-            decisions.append((episode, seat, graph.choice[edge[place], seat]))
-            payments.append((rows, np.where(latest[episode, seat] < 0, returns[episode, seat], 0)))  # earlier rewards
-            latest[episode, seat] = rows
+            decisions.append((episode, agent, graph.choice[edge[place], agent]))
+            payments.append((rows, np.where(latest[episode, agent] < 0, returns[episode, agent], 0)))  # earlier rewards
+            latest[episode, agent] = rows
             returns[live] += graph.reward[edge]
-            moved = latest[live] >= 0
-            payments.append((latest[live][moved], graph.reward[edge][moved]))
+            acted = latest[live] >= 0
+            payments.append((latest[live][acted], graph.reward[edge][acted]))
             going = graph.child[edge] != END
             live, state = live[going], graph.child[edge][going]
-        episode, seat, choice = map(np.concatenate, zip(*decisions, strict=True))
+        episode, agent, choice = map(np.concatenate, zip(*decisions, strict=True))
         paid, amounts = map(np.concatenate, zip(*payments, strict=True))
-        reward, last = sum_by(paid, amounts), latest[episode, seat] == np.arange(size)
+        reward, last = sum_by(paid, amounts), latest[episode, agent] == np.arange(size)
         order = np.argsort(episode, kind="stable")
-        return Decisions(episode[order], seat[order], choice[order], reward[order], last[order], returns)
+        return Decisions(episode[order], agent[order], choice[order], reward[order], last[order], returns)
 
 
 class Batches(NamedTuple):
@@ -99,7 +97,7 @@ class BatchSampler:
     """
 
     def __init__(self, graph: GameGraph, profile: Floats, exact: ExactGradient, value_noise: float, seed: int) -> None:
-        self._graph, self._random = graph, np.random.default_rng(seed)
+        self._graph, self._rng = graph, np.random.default_rng(seed)
         self._situation = situation = graph.situation_of_choice()
         likeliest = maths.rank(-profile, situation + 1) == 0
         self._usual, self._greedy = Simulator(graph, profile), Simulator(graph, likeliest * 1.0)
@@ -122,8 +120,8 @@ class BatchSampler:
         )
 
     def draw(self, batches: int, episodes: int, group_size: int) -> Batches:
-        chance = self._usual.chance_draws(batches * episodes // group_size, self._random)
-        rows = self._usual.play(chance, group_size, self._random)
+        chance = self._rng.random((batches * episodes // group_size, len(self._graph.levels) + 1))  # [groups, draws]
+        rows = self._usual.play(chance, group_size, self._rng)
         group = rows.episode // group_size
         columns = {
             "group": group,
@@ -132,8 +130,8 @@ class BatchSampler:
             "reward": rows.reward,
             "terminated": rows.last,
             **dict.fromkeys(("truncated", "invalid"), np.zeros(len(group), bool)),
-            "greedy_return": self._greedy.play(chance, 1, self._random).returns[group, rows.seat],
-            "ref_return": self._usual.play(chance, group_size, self._random).returns[rows.episode, rows.seat],
+            "greedy_return": self._greedy.play(chance, 1, self._rng).returns[group, rows.agent],
+            "ref_return": self._usual.play(chance, group_size, self._rng).returns[rows.episode, rows.agent],
         }
         known = self._by_choice.take(rows.choice)
         steps = Steps({**columns, **dict(zip(known.column_names, known.columns, strict=True))})

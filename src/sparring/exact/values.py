@@ -11,7 +11,7 @@ from sparring.tables.table import Floats, sum_by
 
 def state_values(graph: Enumeration, profile: Floats) -> Floats:
     """[states, agents]: each agent's expected return from each state on."""
-    weight = graph.chance * profile[graph.choice].prod(axis=1)
+    weight = graph.edge_probabilities(profile)
     values = np.zeros((graph.states, len(graph.agents)))
     for edges in reversed(graph.levels):
         np.add.at(values, graph.parent[edges], weight[edges, None] * (graph.reward[edges] + values[graph.child[edges]]))
@@ -27,23 +27,23 @@ def reach_of(graph: Enumeration, weight: Floats) -> Floats:
     return reach
 
 
-def best_response(graph: Enumeration, profile: Floats, seat: int) -> Floats:
+def best_response(graph: Enumeration, profile: Floats, agent: int) -> Floats:
     """The profile in which this agent plays as well as it can against the others, knowing only what it may.
 
     Each sweep takes the best choice in every information state, given the later choices of the sweep
     before. That settles the agent's last decisions first, and one more of them each time.
     """
-    others = graph.chance * np.delete(profile[graph.choice], seat, axis=1).prod(axis=1)
+    others = graph.edge_probabilities(profile, without=agent)
     reach = reach_of(graph, others)  # the chance of getting there, if this agent tries to
     if not np.isfinite(reach).all():
         raise SparringError(f"{graph.name} is too long for an exact best response: an agent has over 1e308 plans.")
     first = np.array(graph.first_choice)
-    mine = np.array([agent == graph.agents[seat] for agent, _ in graph.situations])
+    mine = np.array([name == graph.agents[agent] for name, _ in graph.situations])
     situation = graph.situation_of_choice()
     response = profile
     for _ in graph.levels:
-        after = graph.reward[:, seat] + state_values(graph, response)[graph.child, seat]
-        worth = np.bincount(graph.choice[:, seat], reach[graph.parent] * others * after, graph.choices)
+        after = graph.reward[:, agent] + state_values(graph, response)[graph.child, agent]
+        worth = np.bincount(graph.choice[:, agent], reach[graph.parent] * others * after, graph.choices)
         previous, response = response, np.where(mine[situation] & (situation >= 0), 0.0, profile)
         response[np.lexsort((-worth, situation))[first[mine]]] = 1
         if (response == previous).all():
@@ -67,7 +67,7 @@ class ExactGradient(NamedTuple):
 
 def exact_gradient(graph: Enumeration, profile: Floats) -> ExactGradient:
     """The policy gradient, with the policy written as one softmax for each information state."""
-    weight = graph.chance * profile[graph.choice].prod(axis=1)
+    weight = graph.edge_probabilities(profile)
     reach = reach_of(graph, weight)
     after = graph.reward + state_values(graph, profile)[graph.child]  # [edges, agents]
     flow = np.broadcast_to((reach[graph.parent] * weight)[:, None], after.shape)

@@ -59,10 +59,16 @@ def verify_merges(game: EnumerableGame, graph: Enumeration) -> None:
             continue
         children = []
         for actions, edges in _joint_actions(graph, number):
-            ways = list(successors_of(state, actions, graph.agents))
-            _compare_futures(graph, state, actions, ways, edges)
-            children += [after for _, after, outcome in ways if not has_ended(after, outcome)]
-            if len(ways) == 1 and steps_tried < _BUDGET:
+            successors = list(successors_of(state, actions, graph.agents))
+            future = [(chance, _transition(graph, after, outcome)) for chance, after, outcome in successors]
+            if not _same_future(future, [(graph.chance[edge], _listed(graph, edge)) for edge in edges]):
+                raise BrokenGame(
+                    f"{_same_key(state)} but different futures: successors({brief(actions)}) gives them other states, "
+                    "probabilities or rewards.",
+                    f"{_FULLER_KEY} Draw no random numbers in successors().",
+                )
+            children += [after for _, after, outcome in successors if not has_ended(after, outcome)]
+            if len(successors) == 1 and steps_tried < _BUDGET:
                 steps_tried += 1
                 _try_step(graph, state, actions, edges)
         if new or whole:
@@ -86,19 +92,19 @@ def _play_round(game: EnumerableGame, graph: Enumeration, random: Random, counts
     for _ in range(_EPISODES):
         state: EnumerableState = game.start(random.getrandbits(63))  # type: ignore[assignment]
         try:
-            way = _way(graph, state, Outcome())
-            if not (taken := _edges_like(graph, starts, way)):
+            step = _transition(graph, state, Outcome())
+            if not (taken := _edges_like(graph, starts, step)):
                 raise BrokenGame(
                     f"{located(game, 'start')} gave a state with the key {brief(state.key())}, which "
                     f"{located(game, 'starts')} does not list.",
                     _SAME_RULES,
                 )
             counts.count(graph, starts, taken, f"{located(game, 'starts')} gives a state", "start()")
-            while way.child != END and steps < _BUDGET:
+            while step.child != END and steps < _BUDGET:
                 actions, edges = random.choice(joint_actions(_number_of(graph, state)))
                 key = state.key()
-                way = _way(graph, state, state.step(dict(actions)))
-                taken = _require_listed(graph, state, key, actions, edges, way)
+                step = _transition(graph, state, state.step(dict(actions)))
+                taken = _require_listed(graph, state, key, actions, edges, step)
                 if len(edges) > 1:
                     counts.count(graph, edges, taken, f"{located(state, 'successors')} gives an outcome", "step()")
                 steps += 1
@@ -141,7 +147,7 @@ class _ChanceCounts:
 
 def _number_of(graph: Enumeration, state: EnumerableState) -> int:
     """Its number in the graph, once it is known to look like the first state that had its key."""
-    key, about = state.key(), lambda: f"Two states have the same {located(state, 'key')}, {brief(state.key())},"
+    key = state.key()
     number = graph.number_of.get(key)
     if number is None:
         raise BrokenGame(
@@ -149,16 +155,19 @@ def _number_of(graph: Enumeration, state: EnumerableState) -> int:
             "Build it from values such as numbers, strings and tuples, and draw no random numbers in starts() or "
             "successors().",
         )
-    known = graph.situations_at(number)
-    movers = state.to_act()
-    if set(movers) != known.keys():
-        raise BrokenGame(f"{about()} but {list(known)} move in one and {list(movers)} in the other.", _FULLER_KEY)
+    known, acting = graph.situations_at(number), list(state.to_act())
+    if set(acting) != known.keys():
+        raise BrokenGame(f"{_same_key(state)} but {list(known)} act in one and {acting} in the other.", _FULLER_KEY)
     for agent, situation in known.items():
         if difference := contrast(agent, graph.situations[situation][1], state.view(agent)):
-            raise BrokenGame(f"{about()} but different views: {difference}.", _FULLER_KEY)
+            raise BrokenGame(f"{_same_key(state)} but different views: {difference}.", _FULLER_KEY)
         if graph.situation_of.get((agent, state.information_key(agent))) != situation:
-            raise BrokenGame(f"{about()} but not the same information_key({agent!r}).", _FULLER_KEY)
+            raise BrokenGame(f"{_same_key(state)} but not the same information_key({agent!r}).", _FULLER_KEY)
     return number
+
+
+def _same_key(state: EnumerableState) -> str:
+    return f"Two states have the same {located(state, 'key')}, {brief(state.key())},"
 
 
 def _joint_actions(graph: Enumeration, number: int) -> list[tuple[dict[str, str], range]]:
@@ -171,71 +180,58 @@ def _joint_actions(graph: Enumeration, number: int) -> list[tuple[dict[str, str]
     found = []
     for joint in product(*menus):
         choices, actions = zip(*joint, strict=True)
-        found.append(
-            (dict(zip(known, actions, strict=True)), range(by_choices[choices][0], by_choices[choices][-1] + 1))
-        )
+        own = by_choices[choices]
+        found.append((dict(zip(known, actions, strict=True)), range(own[0], own[-1] + 1)))
     return found
 
 
-def _compare_futures(
-    graph: Enumeration,
-    state: EnumerableState,
-    actions: Mapping[str, str],
-    ways: Iterable[tuple[float, EnumerableState, Outcome]],
-    edges: range,
-) -> None:
-    first = _expectation((graph.chance[edge], _listed(graph, edge)) for edge in edges)
-    second = _expectation((chance, _way(graph, after, outcome)) for chance, after, outcome in ways)
-    if not all(_close(first.get(part, 0.0), second.get(part, 0.0)) for part in first.keys() | second.keys()):
-        raise BrokenGame(
-            f"Two states have the same {located(state, 'key')}, {brief(state.key())}, but different futures: "
-            f"successors({brief(actions)}) gives them other states, probabilities or rewards.",
-            f"{_FULLER_KEY} Draw no random numbers in successors().",
-        )
+def _same_future(first: Iterable[tuple[float, Transition]], second: Iterable[tuple[float, Transition]]) -> bool:
+    """Whether they agree in all that a value depends on: each next state's probability and each agent's mean reward."""
+    one, other = _expectation(first), _expectation(second)
+    return all(_close(one[part], other[part]) for part in one.keys() | other.keys())
 
 
-def _expectation(ways: Iterable[tuple[float, Transition]]) -> dict[tuple[str, int | None], float]:
-    """All that a value depends on: the probability of each next state, and each agent's mean reward."""
-    parts: dict[tuple[str, int | None], float] = defaultdict(float)
-    for chance, way in ways:
-        parts["state", way.child] += chance
-        for seat, reward in enumerate(way.rewards):
-            parts["reward", seat] += chance * reward
+def _expectation(future: Iterable[tuple[float, Transition]]) -> defaultdict[tuple[str, int | None], float]:
+    parts = defaultdict[tuple[str, int | None], float](float)
+    for chance, step in future:
+        parts["state", step.child] += chance
+        for agent, reward in enumerate(step.rewards):
+            parts["reward", agent] += chance * reward
     return parts
 
 
 def _try_step(graph: Enumeration, state: EnumerableState, actions: Mapping[str, str], edges: range) -> None:
     """Reaches the deterministic actions that random play would miss."""
-    way = None
+    step = None
     with suppress(Exception):  # a state from `starts` need not be fit to copy or to play, as it has no seed
         copy = deepcopy(state)
-        way = _way(graph, copy, copy.step(dict(actions)))
-    if way:
-        _require_listed(graph, copy, state.key(), actions, edges, way)
+        step = _transition(graph, copy, copy.step(dict(actions)))
+    if step:
+        _require_listed(graph, copy, state.key(), actions, edges, step)
 
 
 def _require_listed(
-    graph: Enumeration, after: EnumerableState, key: object, actions: Mapping[str, str], edges: range, way: Transition
+    graph: Enumeration, after: EnumerableState, key: object, actions: Mapping[str, str], edges: range, step: Transition
 ) -> list[int]:
     """The edges that a step can have taken."""
-    if taken := _edges_like(graph, edges, way):
+    if taken := _edges_like(graph, edges, step):
         return taken
-    led = "ended the episode" if way.child == END else f"led to the key {brief(after.key())}"
+    led = "ended the episode" if step.child == END else f"led to the key {brief(after.key())}"
     slip = f"From the key {brief(key)}, {located(after, 'step')} with {brief(actions)} {led}"
-    if same_state := [edge for edge in edges if graph.child[edge] == way.child and graph.chance[edge] > 0]:
-        paid, listed = (dict(zip(graph.agents, x.rewards, strict=True)) for x in (way, _listed(graph, same_state[0])))
+    if same_state := [edge for edge in edges if graph.child[edge] == step.child and graph.chance[edge] > 0]:
+        paid, listed = (dict(zip(graph.agents, x.rewards, strict=True)) for x in (step, _listed(graph, same_state[0])))
         slip += f" and paid {paid}, but {located(after, 'successors')} pays {listed}."
     else:
         slip += f", which {located(after, 'successors')} does not list."
     raise BrokenGame(slip, _SAME_RULES)
 
 
-def _edges_like(graph: Enumeration, edges: range, way: Transition) -> list[int]:
-    same_state = edges.start + np.flatnonzero(graph.child[edges.start : edges.stop] == way.child)
-    return [edge for edge in same_state.tolist() if graph.chance[edge] > 0 and way.equals(_listed(graph, edge))]
+def _edges_like(graph: Enumeration, edges: range, step: Transition) -> list[int]:
+    same_state = edges.start + np.flatnonzero(graph.child[edges.start : edges.stop] == step.child)
+    return [edge for edge in same_state.tolist() if graph.chance[edge] > 0 and step.equals(_listed(graph, edge))]
 
 
-def _way(graph: Enumeration, after: EnumerableState, outcome: Outcome) -> Transition:
+def _transition(graph: Enumeration, after: EnumerableState, outcome: Outcome) -> Transition:
     child = END if has_ended(after, outcome) else graph.number_of.get(after.key())
     return Transition(child, [float(outcome.rewards.get(agent, 0)) for agent in graph.agents])
 
@@ -245,12 +241,9 @@ def _listed(graph: Enumeration, edge: int) -> Transition:
 
 
 def _histories(graph: Enumeration) -> float:
-    """How many edges the game would have if no states were merged, or at least more than the budget."""
-    ways = np.zeros(graph.states)
-    ways[ROOT] = 1
-    for edges in graph.levels:
-        np.add.at(ways, graph.child[edges], np.minimum(ways[graph.parent[edges]], _BUDGET))
-    return float(ways[graph.parent].sum())
+    """How many edges the game would have if no states were merged. It may be infinite."""
+    with np.errstate(over="ignore"):
+        return float(reach_of(graph, np.ones(len(graph.parent)))[graph.parent].sum())
 
 
 def _close(one: float, other: float) -> bool:
@@ -285,16 +278,16 @@ def forgetful_situation(graph: Enumeration) -> int | None:
     Each of its choices is given a random weight. Unless its past matters, that leaves its beliefs as they were.
     """
     profile, random = _random_profile(graph), np.random.default_rng(0)
-    weight = graph.chance * profile[graph.choice].prod(axis=1)
+    weight = graph.edge_probabilities(profile)
     usual = reach_of(graph, weight)
-    for seat in range(len(graph.agents)):
-        situation = graph.situation_of_state(seat)
+    for agent in range(len(graph.agents)):
+        situation = graph.situation_of_state(agent)
         states = np.flatnonzero((situation >= 0) & (usual > _TOO_RARE))
         own = situation[states]
         if len(np.unique(own)) == len(own):
             continue
         factor = np.exp(random.uniform(-0.1, 0.1, graph.choices))
-        weighted = reach_of(graph, weight * np.where(situation[graph.parent] >= 0, factor[graph.choice[:, seat]], 1))
+        weighted = reach_of(graph, weight * np.where(situation[graph.parent] >= 0, factor[graph.choice[:, agent]], 1))
         first, second = (reach[states] / sum_by(own, reach[states])[own] for reach in (usual, weighted))
         differs = ~np.isclose(first, second, rtol=TOLERANCE, atol=0)
         if differs.any():
@@ -306,11 +299,11 @@ def _leaking_situations(graph: Enumeration) -> tuple[int, int] | None:
     """Two information states that follow the same views and actions of their agent, and call for different play."""
     profile = _random_profile(graph)
     advantage = exact_gradient(graph, profile).advantage
-    reach = reach_of(graph, graph.chance * profile[graph.choice].prod(axis=1))
+    reach = reach_of(graph, graph.edge_probabilities(profile))
     bounds, least = [*graph.first_choice, graph.choices], TOLERANCE * np.abs(graph.reward).max()
-    for seat in range(len(graph.agents)):
-        situation = graph.situation_of_state(seat)
-        for states in _knowledge_sets(graph, seat):
+    for agent in range(len(graph.agents)):
+        situation = graph.situation_of_state(agent)
+        for states in _knowledge_sets(graph, agent):
             for pair in pairwise(sorted({int(situation[state]) for state in states if reach[state] > _TOO_RARE})):
                 one, other = (advantage[bounds[index] : bounds[index + 1]] for index in pair)
                 if np.abs(one - other).max() > least:
@@ -318,11 +311,10 @@ def _leaking_situations(graph: Enumeration) -> tuple[int, int] | None:
     return None
 
 
-def _knowledge_sets(graph: Enumeration, seat: int) -> Iterator[frozenset[int]]:
+def _knowledge_sets(graph: Enumeration, agent: int) -> Iterator[frozenset[int]]:
     """For each sequence of an agent's views and actions, the states in which it may then be deciding."""
-    situation, choice, child = (
-        x.tolist() for x in (graph.situation_of_state(seat), graph.choice[:, seat], graph.child)
-    )
+    situation = graph.situation_of_state(agent).tolist()
+    choice, child = graph.choice[:, agent].tolist(), graph.child.tolist()
 
     def next_decisions(states: Iterable[int]) -> Iterable[list[int]]:
         by_view: dict[View, list[int]] = defaultdict(list)

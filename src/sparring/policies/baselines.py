@@ -103,11 +103,10 @@ class _RandomWriter:
         low, high = schema.get("minimum", -1e18), schema.get("maximum", 1e18)
         above, below = schema.get("exclusiveMinimum", -1e18), schema.get("exclusiveMaximum", 1e18)
         seen = [int(digits) for digits in re.findall(r"\d{1,15}", self._text)]
-        middle = (max(low, above) + min(high, below)) / 2
         for numbers in (seen, range(10), [low, high, above + 1, below - 1]):
             if fitting := [x for x in numbers if low <= x <= high and above < x < below and abs(x) < 1e17]:
                 return self._rng.choice(fitting)
-        return middle
+        return (max(low, above) + min(high, below)) / 2
 
 
 @dataclass(frozen=True)

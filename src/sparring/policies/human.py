@@ -125,7 +125,7 @@ def _read_line() -> str:
         raise _Typo("That is not UTF-8 text.") from None
     except (EOFError, OSError, RuntimeError):  # the last two where there is no input at all
         _say("")
-        raise Quit("The input ended while `human` had to move. Give more moves, or fewer episodes.") from None
+        raise Quit("The input ended while `human` had to act. Give more actions, or fewer episodes.") from None
     return line.removeprefix("\ufeff").strip()
 
 

@@ -165,4 +165,4 @@ def load_policy_mapping(specs: Sequence[Any], game: Game) -> dict[str, NamedPoli
             loaded.append((f"{name} #{first + 1}" if name in dict(loaded) else name, policy))
     if len(specs) == len(game.agents):
         return dict(zip(game.agents, loaded, strict=True))
-    return {agent: loaded[seat % len(loaded)] for seat, agent in enumerate(players)} | load_npcs(game)
+    return {agent: loaded[index % len(loaded)] for index, agent in enumerate(players)} | load_npcs(game)

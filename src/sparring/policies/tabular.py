@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from math import exp
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,13 +24,12 @@ from sparring.tables.table import Floats, Ints, first_rows
 if TYPE_CHECKING:
     from torch import Tensor
 
-
 VERSION = 1
 Strategy = dict[str, dict[str, dict[str, float]]]  # agent, observation, action
 _ROUNDING = 0.011  # three times 0.33 is a distribution
-
 _LOGITS_VERSION = 1
-_BLOCK = 4096  # the table grows by whole blocks, so that no weight ever changes shape under the optimiser
+_BLOCK = 4096
+_Key = TypeVar("_Key")
 
 
 class TablePolicy(Distribution):
@@ -109,6 +108,29 @@ def write_table(path: Path, strategy: Strategy, *, complete: bool = True, games:
     write_json(path, {"version": VERSION, **about, "agents": strategy})
 
 
+class GrowingTable(Generic[_Key]):
+    """Trainable numbers by key, 0 at first. It grows by whole blocks, so no weight changes shape under an optimiser."""
+
+    def __init__(self) -> None:
+        self.slots: dict[_Key, int] = {}
+        self.blocks: list[Floats] = []
+
+    def get(self, key: _Key) -> float:
+        slot = self.slots.get(key)
+        return 0.0 if slot is None else float(self.blocks[slot // _BLOCK][slot % _BLOCK])
+
+    def assign(self, key: _Key, value: float) -> None:
+        block, offset = divmod(self.claim(key), _BLOCK)
+        self.blocks[block][offset] = value
+
+    def claim(self, key: _Key) -> int:
+        """Its index in the joined blocks. Only training claims slots, so evaluation cannot change a run."""
+        slot = self.slots.setdefault(key, len(self.slots))
+        if slot == len(self.blocks) * _BLOCK:
+            self.blocks.append(np.zeros(_BLOCK))
+        return slot
+
+
 class TrainableTable(Distribution):
     """One logit per agent, observation and action. It starts uniform and grows as it meets new states.
 
@@ -124,8 +146,7 @@ class TrainableTable(Distribution):
     def __init__(self, start: str | None = None, *, shared: bool = False, any_game: bool | None = None) -> None:
         self.start, self.shared = start and str(Path(start).resolve()), shared
         self.any_game, self._games = any_game, set[str]()
-        self._slots: dict[tuple[str, str, str], int] = {}
-        self._blocks: list[Floats] = []
+        self._logits = GrowingTable[tuple[str, str, str]]()  # by agent, observation and action
         self._weights: dict[str, Tensor] = {}
         if start:
             path = Path(start) / "logits.json"
@@ -145,9 +166,8 @@ class TrainableTable(Distribution):
 
     def check_game(self, game: Game) -> None:
         if not self.any_game:
-            check_trained(
-                f"The table of {self.start}" if self.start else "The table", self._known_actions(), self._games, game
-            )
+            label = f"The table of {self.start}" if self.start else "The table"
+            check_trained(label, self._known_actions(), self._games, game)
 
     def start_training(self, seed: int) -> None:
         """Nothing to draw: every logit starts at 0."""
@@ -158,8 +178,8 @@ class TrainableTable(Distribution):
     def weights(self) -> dict[str, "Tensor"]:
         import torch
 
-        for index in range(len(self._weights), len(self._blocks)):
-            self._weights[f"block{index}"] = torch.from_numpy(self._blocks[index]).requires_grad_()
+        for index in range(len(self._weights), len(self._logits.blocks)):
+            self._weights[f"block{index}"] = torch.from_numpy(self._logits.blocks[index]).requires_grad_()
         return self._weights
 
     def score(self, steps: Steps, *, entropy: bool = True) -> Iterator[Scores]:
@@ -179,8 +199,7 @@ class TrainableTable(Distribution):
         return np.ones(len(steps), bool)
 
     def assign(self, agent: str, observation: str, action: str, logit: float) -> None:
-        block, offset = divmod(self._claim(agent, observation, action), _BLOCK)
-        self._blocks[block][offset] = logit
+        self._logits.assign((self._owner(agent), observation, action), logit)
 
     def follow(self, request: Request, action: str) -> Decision:
         return Decision(action, columns={"legal": legal_actions(request.view)})
@@ -193,7 +212,7 @@ class TrainableTable(Distribution):
         return Decision(action, columns={**seen, "action": action or legal[0], "blank": action is None})
 
     def save(self, folder: Path) -> dict[str, Any]:
-        logits = [[*key, self._logit(*key)] for key in self._slots]
+        logits = [[*key, self._logits.get(key)] for key in self._logits.slots]
         write_json(folder / "logits.json", {"version": _LOGITS_VERSION, "games": sorted(self._games), "logits": logits})
         strategy: Strategy = {}
         for (agent, observation), legal in self._known_actions().items():
@@ -206,7 +225,7 @@ class TrainableTable(Distribution):
     def _known_actions(self) -> dict[tuple[str, str], list[str]]:
         """For each agent and observation, the actions that have a logit."""
         actions: dict[tuple[str, str], list[str]] = {}
-        for agent, observation, action in self._slots:
+        for agent, observation, action in self._logits.slots:
             actions.setdefault((agent, observation), []).append(action)
         return actions
 
@@ -221,26 +240,20 @@ class TrainableTable(Distribution):
         cases = steps.arrow.select(columns).take(first_rows(case)).to_pylist()
         slots = np.full((len(cases), max(len(row["legal"]) for row in cases)), -1)
         for index, row in enumerate(cases):
-            slots[index, : len(row["legal"])] = [self._claim(row["agent"], row["observation"], a) for a in row["legal"]]
+            owner, legal = self._owner(row["agent"]), row["legal"]
+            slots[index, : len(legal)] = [self._logits.claim((owner, row["observation"], action)) for action in legal]
         flat = torch.cat(list(self.weights().values())).index_select(0, torch.from_numpy(slots.clip(0).ravel()))
         logits = flat.view(slots.shape).masked_fill(torch.from_numpy(slots < 0), -torch.inf)
         chosen = torch.tensor([row["legal"].index(row["action"]) for row in cases])
         return logits, chosen, torch.tensor(case)
 
     def _softmax(self, agent: str, observation: str, legal: Sequence[str]) -> list[float]:
-        logits = [self._logit(agent, observation, action) for action in legal]
+        owner = self._owner(agent)
+        logits = [self._logits.get((owner, observation, action)) for action in legal]
         top = max(logits)
         odds = [exp(logit - top) for logit in logits]
         total = sum(odds)
         return [x / total for x in odds]
 
-    def _logit(self, agent: str, observation: str, action: str) -> float:
-        slot = self._slots.get((EVERY_AGENT if self.shared else agent, observation, action))
-        return 0.0 if slot is None else float(self._blocks[slot // _BLOCK][slot % _BLOCK])
-
-    def _claim(self, agent: str, observation: str, action: str) -> int:
-        """The slot of a logit. Only training claims slots, so evaluation cannot change a run."""
-        slot = self._slots.setdefault((EVERY_AGENT if self.shared else agent, observation, action), len(self._slots))
-        if slot == len(self._blocks) * _BLOCK:
-            self._blocks.append(np.zeros(_BLOCK))
-        return slot
+    def _owner(self, agent: str) -> str:
+        return EVERY_AGENT if self.shared else agent

@@ -12,7 +12,7 @@ from sparring.policies.base import knows_probabilities
 from sparring.policies.distribution import legal_actions
 from sparring.policies.wrappers import distinct, propose, usable
 from sparring.steer.scorer import Ballot, ScorerInfo
-from sparring.steer.steered import Steered, settled
+from sparring.steer.steered import Steered, with_usage
 
 
 @dataclass(kw_only=True, eq=False, config=STRICT)
@@ -35,14 +35,14 @@ class BestOfN(Steered):
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         tries = propose([self.policy] * len(requests), requests, self.n)
         ballots = [Ballot(request, usable(own, request.view)) for request, own in zip(requests, tries, strict=True)]
-        choices = [len(distinct(ballot.candidates)) for ballot in ballots]
-        scores = iter(self.scored([ballot for ballot, count in zip(ballots, choices, strict=True) if count > 1]))
+        counts = [len(distinct(ballot.candidates)) for ballot in ballots]
+        scores = iter(self.scored([ballot for ballot, count in zip(ballots, counts, strict=True) if count > 1]))
         decisions = []
-        for own, ballot, count in zip(tries, ballots, choices, strict=True):
+        for own, ballot, count in zip(tries, ballots, counts, strict=True):
             row = next(scores) if count > 1 else [0.0]
-            best = row.index(max(row))
+            best = ballot.candidates[row.index(max(row))]
             calls, failed = [x.columns for x in own], sum(x.error is not None for x in own)
-            decisions.append(settled(ballot.candidates[best], calls, count if count > 1 else 0, failed_calls=failed))
+            decisions.append(with_usage(best, calls, count if count > 1 else 0, failed_calls=failed))
         return decisions
 
     def probabilities(self, requests: Sequence[Request]) -> list[list[float]] | None:

@@ -15,7 +15,7 @@ from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints, sum_by
 
 
-class Move(NamedTuple):
+class Proposal(NamedTuple):
     """An action to score. The model reads the view alone, whatever the policy that proposed it remembers."""
 
     agent: str
@@ -23,10 +23,10 @@ class Move(NamedTuple):
     action: Action
 
 
-def rows_for(model: Any, actions: Sequence[Move]) -> tuple[Steps, Ints]:
-    """A table that the model can `score`, and which action each of its positions belongs to."""
+def rows_for(model: Any, proposals: Sequence[Proposal]) -> tuple[Steps, Ints]:
+    """A table that the model can `score`, and which proposal each of its positions belongs to."""
     rows = list[dict[str, Any]]()
-    for agent, view, action in actions:
+    for agent, view, action in proposals:
         followed = model.follow(Request(view=view, agent=agent), action)
         if followed.truncated:
             raise SparringError(f"The scorer cannot read this view. {followed.truncated}")
@@ -36,11 +36,11 @@ def rows_for(model: Any, actions: Sequence[Move]) -> tuple[Steps, Ints]:
     return steps, np.repeat(np.arange(len(rows)), token_counts(steps))
 
 
-def token_logprobs(model: Any, actions: Sequence[Move]) -> tuple[Floats, Ints]:
-    """The log-probability at each position, and the action that it belongs to."""
+def token_logprobs(model: Any, proposals: Sequence[Proposal]) -> tuple[Floats, Ints]:
+    """The log-probability at each position, and the proposal that it belongs to."""
     import torch
 
-    steps, owner = rows_for(model, actions)
+    steps, owner = rows_for(model, proposals)
     found = np.zeros(len(owner))
     with torch.no_grad():
         for scores in model.score(steps, entropy=False):
@@ -48,13 +48,13 @@ def token_logprobs(model: Any, actions: Sequence[Move]) -> tuple[Floats, Ints]:
     return found, owner
 
 
-def logprobs(model: Any, actions: Sequence[Move]) -> Floats:
+def logprobs(model: Any, proposals: Sequence[Proposal]) -> Floats:
     """The log-probability of each whole action. Listed ones need no more than the model's probabilities."""
-    if actions and not (all(move.view.actions for move in actions) and knows_probabilities(model)):
-        found, owner = token_logprobs(model, actions)
-        return sum_by(owner, found, len(actions))
-    places = list(dict.fromkeys((agent, view) for agent, view, _ in actions))
-    asked = model.probabilities([Request(view=view, agent=agent) for agent, view in places]) if places else []
-    chances = dict(zip(places, asked, strict=True))
-    found = np.array([chances[agent, view][list(view.actions or ()).index(action)] for agent, view, action in actions])
+    if proposals and not (all(x.view.actions for x in proposals) and knows_probabilities(model)):
+        found, owner = token_logprobs(model, proposals)
+        return sum_by(owner, found, len(proposals))
+    situations = list(dict.fromkeys((x.agent, x.view) for x in proposals))
+    rows = model.probabilities([Request(view=view, agent=agent) for agent, view in situations]) if situations else []
+    chances = dict(zip(situations, rows, strict=True))
+    found = np.array([chances[x.agent, x.view][list(x.view.actions or ()).index(x.action)] for x in proposals])
     return np.log(found.clip(1e-300))

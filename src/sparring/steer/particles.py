@@ -1,7 +1,7 @@
 """Sequential Monte Carlo at test time over the episodes that a base policy would play."""
 
+import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass as plain
 from itertools import count
 from random import Random
 from typing import Annotated, Literal, NamedTuple
@@ -26,7 +26,7 @@ class Particle(NamedTuple):
     since: float = 0.0
 
 
-@plain
+@dataclasses.dataclass
 class Swarm:
     search: Search
     particles: list[Particle]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 from sparring.core import registry
 from sparring.core.errors import SparringError, listed
 from sparring.core.io import check_version, read_json, write_json
+from sparring.core.specs import each_text
 from sparring.games.base import Action, Game, View, name_of
 from sparring.games.hooks import FLAG, METHOD, CachedInfo, hook
 from sparring.policies import Decision, Request
@@ -34,15 +35,15 @@ class Query(NamedTuple):
     Without an action it asks for V, and with all of them for Q.
     """
 
-    seats: tuple[tuple[str, View], ...]
-    moves: tuple[Action, ...] = ()
+    views: tuple[tuple[str, View], ...]  # each with its agent
+    actions: tuple[Action, ...] = ()
 
     @classmethod
     def of(cls, agent: str, view: View, *actions: Action) -> "Query":
         return cls(((agent, view),), actions)
 
     def first(self, count: int) -> "Query":
-        return Query(self.seats, self.moves[:count])
+        return Query(self.views, self.actions[:count])
 
 
 class Scorer(Protocol):
@@ -108,7 +109,8 @@ def load_scorer(spec: Any, game: Game | None, *, any_game: bool = False, base: A
     check_version(path, saved, VERSION)
     if game and not any_game:
         check_game(spec, saved["games"], game)
-    table = _within(relocated(saved["scorer"], checkpoint.path), checkpoint.path / _FOLDER)
+    folder = str(checkpoint.path / _FOLDER)  # on disk it is ".", so that a run can be moved
+    table = each_text(relocated(saved["scorer"], checkpoint.path), lambda text: folder if text == "." else text)
     return LoadedScorer(registry.build("scorer", table, **offered), checkpoint.path.resolve(), saved["games"])
 
 
@@ -123,10 +125,3 @@ def check_game(scorer: Any, trained_on: Sequence[str], game: Game) -> None:
 def save_scorer(scorer: TrainableScorer, games: Sequence[str], checkpoint: Path) -> None:
     (checkpoint / _FOLDER).mkdir()
     write_json(checkpoint / _FILE, {"version": VERSION, "games": [*games], "scorer": scorer.save(checkpoint / _FOLDER)})
-
-
-def _within(table: Any, folder: Path) -> Any:
-    """On disk "." stands for the scorer's folder, so a run can be moved."""
-    if isinstance(table, Mapping):
-        return {key: _within(value, folder) for key, value in table.items()}
-    return str(folder) if table == "." else table

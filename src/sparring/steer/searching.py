@@ -1,8 +1,8 @@
 """The base of the policies that search as they play: determinized worlds, the planned route, and what it cost."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass as plain
 from dataclasses import field, replace
 from itertools import pairwise
 from math import isfinite
@@ -25,26 +25,26 @@ from sparring.policies.base import PolicyInfo, forget
 from sparring.policies.dispatch import decide
 from sparring.policies.loading import describe_policy, load_npcs
 from sparring.steer.scorer import LoadedScorer
-from sparring.steer.steered import Steered, settled
+from sparring.steer.steered import Steered, with_usage
 
 Route = Sequence[tuple[View, Decision]]
 
 
-class Memory(NamedTuple):
-    """What it keeps between two decisions.
+class SearchMemory(NamedTuple):
+    """What a searching policy keeps between two decisions.
 
     Attributes:
         base: The base's own memory.
         ahead: The actions that are still planned, each with the view in which to take it.
-        adrift: No world could be made. A replay only gets harder as the episode goes on, so it tries no more.
+        gave_up: No world could be made. A replay only gets harder as the episode goes on, so it tries no more.
     """
 
     base: Any = None
     ahead: Route = ()
-    adrift: bool = False
+    gave_up: bool = False
 
 
-@plain(eq=False)
+@dataclasses.dataclass(eq=False)
 class Search:
     """The search for one decision.
 
@@ -57,7 +57,7 @@ class Search:
     roots: list[Node] = field(default_factory=list)
     lost: list[Node] = field(default_factory=list)
     route: Route = ()
-    adrift: bool = False
+    gave_up: bool = False
     scorer_calls: int = 0
 
     def take(self, end: Node) -> None:
@@ -65,7 +65,7 @@ class Search:
         self.route = [(node.request.view, child.decision) for node, child in steps if child.decision]
 
 
-class Onward:
+class RestOfEpisode:
     """The rest of an episode as a game of its own. Each seed redraws all that the searching agent cannot see."""
 
     def __init__(self, game: Game, branch: Callable[[int], State]) -> None:
@@ -111,23 +111,23 @@ class Searching(Steered):
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         searches = []
         for request in requests:
-            memory, ahead, adrift = request.memory or Memory()
+            memory, ahead, gave_up = request.memory or SearchMemory()
             expected = ahead and ahead[0][0] == request.view
-            searches.append(Search(replace(request, memory=memory), route=ahead if expected else (), adrift=adrift))
-        self.search([search for search in searches if not (search.route or search.adrift)])
-        stranded = [search.request for search in searches if not search.route]
-        unsteered = iter(decide([self.policy] * len(stranded), stranded))
+            searches.append(Search(replace(request, memory=memory), route=ahead if expected else (), gave_up=gave_up))
+        self.search([search for search in searches if not (search.route or search.gave_up)])
+        routeless = [search.request for search in searches if not search.route]
+        unsteered = iter(decide([self.policy] * len(routeless), routeless))
         return [self._decision(search, None if search.route else next(unsteered)) for search in searches]
 
     def plant(self, searches: Sequence[Search], worlds: int) -> None:
         """Where the first world cannot be made, no time is spent on the others."""
         for numbers in (range(1), range(1, worlds)):
-            wanted = [(search, number) for search in searches if not search.adrift for number in numbers]
+            wanted = [(search, number) for search in searches if not search.gave_up for number in numbers]
             specs = [self._spec(search.request, number) for search, number in wanted]
             roots = self.explorer.plant(specs, [search.request.agent for search, _ in wanted])
             for (search, _), root in zip(wanted, roots, strict=True):
                 (search.lost if root.ended else search.roots).append(root)
-                search.adrift = not search.roots
+                search.gave_up = not search.roots
 
     def worth(self, nodes: Sequence[tuple[Search, Node]]) -> dict[Node, float]:
         """The reward since the root, and the scorer's value of what is still to come. All in one call."""
@@ -156,7 +156,7 @@ class Searching(Steered):
         if request.branch is None:
             raise SparringError("A policy that searches needs an episode in progress, and was given only a view.")
         seed, policies = derive(request.seed, "world", number), self._policies | {request.agent: ("base", self.policy)}
-        game, memories = Onward(self.game, request.branch), {request.agent: request.memory}
+        game, memories = RestOfEpisode(self.game, request.branch), {request.agent: request.memory}
         return EpisodeSpec(game, policies, group=seed, episode=seed, group_seed=seed, memories=memories)
 
     def _decision(self, search: Search, unsteered: Decision | None) -> Decision:
@@ -168,8 +168,8 @@ class Searching(Steered):
                 self._warned = True
                 logging.getLogger("sparring").warning("A search failed, so its base acts alone. %s", errors[0])
         chosen = unsteered or search.route[0][1]
-        chosen = replace(chosen, memory=Memory(chosen.memory, search.route[1:], search.adrift))
-        return settled(chosen, calls, search.scorer_calls, failed_branches=len(errors))
+        chosen = replace(chosen, memory=SearchMemory(chosen.memory, search.route[1:], search.gave_up))
+        return with_usage(chosen, calls, search.scorer_calls, failed_branches=len(errors))
 
 
 def _check_game(game: Game | None) -> None:

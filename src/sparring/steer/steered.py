@@ -1,7 +1,7 @@
 """The base of the steered policies: a frozen base policy, a scorer, and the count of what they spend."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from math import isnan
 from pathlib import Path
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 SCORER_ONLY = "Of a steered policy only the scorer is trained, by a learner such as step-q."
-_SAID = ("legal", "messages", "response", "reasoning", "finish_reason", "cached")
+_REPLY_COLUMNS = ("legal", "messages", "response", "reasoning", "finish_reason", "cached")
 
 
 @dataclass(kw_only=True, eq=False, config=registry.STRICT)
@@ -83,11 +83,9 @@ class Steered:
     def weights(self) -> Mapping[str, "Tensor"]:
         return self.scorer.weights()
 
-    @contextmanager
-    def learning(self) -> Iterator[None]:
+    def learning(self) -> AbstractContextManager[None]:
         forget(self.policy)
-        with self.scorer.learning():
-            yield
+        return self.scorer.learning()
 
     def score(self, *arguments: Any, **options: Any) -> NoReturn:
         raise SparringError(SCORER_ONLY)
@@ -99,8 +97,8 @@ class Steered:
         return registry.describe("policy", self) | {"scorer": "."}
 
 
-def settled(chosen: Decision, calls: Iterable[Mapping[str, Any]], scorer_calls: int, **columns: Any) -> Decision:
+def with_usage(chosen: Decision, calls: Iterable[Mapping[str, Any]], scorer_calls: int, **columns: Any) -> Decision:
     """The base's decision as a steered policy's: with what all tries cost, and without the base's probabilities."""
-    said, used = {name: chosen.columns[name] for name in _SAID if name in chosen.columns}, spent(calls)
+    reply, used = {name: chosen.columns[name] for name in _REPLY_COLUMNS if name in chosen.columns}, spent(calls)
     used["scorer_calls"] = used.get("scorer_calls", 0) + scorer_calls
-    return replace(chosen, columns=said | used | columns)
+    return replace(chosen, columns=reply | used | columns)

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from math import inf
 from typing import Literal, NamedTuple
 
@@ -17,7 +18,7 @@ from sparring.policies.dispatch import decide
 from sparring.policies.wrappers import usable
 from sparring.steer.scorer import Query
 from sparring.steer.scorers.value_model import ValueModel
-from sparring.steer.steered import Steered, settled
+from sparring.steer.steered import Steered, with_usage
 
 
 @dataclass(kw_only=True, eq=False, config=STRICT)
@@ -50,7 +51,7 @@ class Veto(Steered):
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         places = _teams(requests, self.scorer.team)
-        teams = [_Proposals([requests[place] for place in own], joint=self.mode == "joint") for own in places]
+        teams = [_TeamStep([requests[place] for place in own], joint=self.mode == "joint") for own in places]
         while going := [team for team in teams if team.proposers]:
             asked = [request for team in going for request in team.asking()]
             answers = iter(decide([self.policy] * len(asked), asked))
@@ -58,12 +59,10 @@ class Veto(Steered):
             queries = [team.queries(plan) for team, plan in zip(going, plans, strict=True)]
             values = iter(self.scorer.predict([query for pair in queries for query in pair]))
             for team, plan, pair in zip(going, plans, queries, strict=True):
-                team.record(plan, next(values) - next(values) if pair else None)
+                team.tried.append(_Try(plan, next(values) - next(values) if pair else None))
                 if len(team.tried) == self.n or team.passes(self.threshold):
                     team.settle()
-        made = {
-            place: x for own, team in zip(places, teams, strict=True) for place, x in zip(own, team.made, strict=True)
-        }
+        made = dict(zip(chain(*places), chain(*(team.made for team in teams)), strict=True))
         return [made[place] for place in range(len(requests))]
 
 
@@ -72,7 +71,7 @@ class _Try(NamedTuple):
     advantage: float | None  # None if it could not be judged
 
 
-class _Proposals:
+class _TeamStep:
     """What one team has proposed and settled in one step."""
 
     def __init__(self, requests: Sequence[Request], *, joint: bool) -> None:
@@ -89,12 +88,10 @@ class _Proposals:
         if not self.tried:
             return list(self.proposers)
         reads = any("messages" in decision.columns for plan, _ in self.tried for decision in plan)
-        note = self._objections() if reads else ""
+        note, tries = self._objections() if reads else "", len(self.tried)
         return [
-            replace(
-                r, seed=derive(r.seed, "candidate", len(self.tried)), view=replace(r.view, rules=r.view.rules + note)
-            )
-            for r in self.proposers
+            replace(x, seed=derive(x.seed, "candidate", tries), view=replace(x.view, rules=x.view.rules + note))
+            for x in self.proposers
         ]
 
     def queries(self, plan: Sequence[Decision]) -> tuple[Query, ...]:
@@ -102,9 +99,6 @@ class _Proposals:
         actions = tuple(_legal_action(*both) for both in zip(self._requests, [*self.made, *plan], strict=False))
         after = Query(tuple((request.agent, request.view) for request in self._requests), actions)
         return () if None in actions else (after, after.first(len(self.made)))
-
-    def record(self, plan: Sequence[Decision], advantage: float | None) -> None:
-        self.tried.append(_Try(plan, advantage))
 
     def passes(self, threshold: float) -> bool:
         """A legal plan also passes if there is no other, or if a teammate without an action leaves nothing to judge."""
@@ -119,7 +113,7 @@ class _Proposals:
         for place, request in enumerate(self.proposers):
             own = [plan[place] for plan, _ in self.tried]
             chosen, failed = usable([best.plan[place], *own], request.view)[0], sum(x.error is not None for x in own)
-            self.made.append(settled(chosen, [x.columns for x in own], 0 if place else judged, failed_calls=failed))
+            self.made.append(with_usage(chosen, [x.columns for x in own], 0 if place else judged, failed_calls=failed))
         self.tried = []
 
     def _objections(self) -> str:

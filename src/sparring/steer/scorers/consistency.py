@@ -13,7 +13,7 @@ from sparring.core.registry import STRICT
 from sparring.policies import Decision, load_policy
 from sparring.policies.base import Trainable, forget
 from sparring.policies.loading import describe_policy, label
-from sparring.steer.likelihood import Move, token_logprobs
+from sparring.steer.likelihood import Proposal, token_logprobs
 from sparring.steer.scorer import Ballot
 
 Aggregate = Literal["mean", "min", "product"]
@@ -70,7 +70,7 @@ class SoftSelfConsistency:
         if self._model is None:
             found = iter([_own_logprobs(x) for ballot in ballots for x in ballot.candidates])
         else:
-            actions = [Move(request.agent, request.view, x.action) for request, own in ballots for x in own]
+            actions = [Proposal(request.agent, request.view, x.action) for request, own in ballots for x in own]
             logprobs, owner = token_logprobs(self._model, actions)
             found = iter(np.split(logprobs, np.searchsorted(owner, np.arange(1, len(actions)))))
         return [[self._score(next(found), listed=bool(r.view.actions)) for _ in own] for r, own in ballots]
@@ -80,9 +80,8 @@ class SoftSelfConsistency:
             forget(self._model)
 
     def as_table(self) -> dict[str, Any]:
-        return {"aggregate": self.aggregate} | (
-            {"model": describe_policy(self._model, self.model)} if self._model else {}
-        )
+        model = {"model": describe_policy(self._model, self.model)} if self._model else {}
+        return {"aggregate": self.aggregate, **model}
 
     def _score(self, logprobs: Any, *, listed: bool) -> float:
         return consistency(logprobs[logprobs < 0] if listed and logprobs.any() else logprobs, self.aggregate)

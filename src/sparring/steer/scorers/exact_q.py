@@ -42,8 +42,8 @@ class ExactQ:
         self._players = {"policy": own, "others": rest}
         self._q: dict[tuple[str, View], dict[str, float]] = {}
         self._v: dict[tuple[str, View], float] = {}
-        for seat, agent in enumerate(game.agents):
-            self._solve(seat, self._graph.profile(dict.fromkeys(game.agents, rest) | {agent: own}))
+        for index, agent in enumerate(game.agents):
+            self._solve(index, self._graph.profile(dict.fromkeys(game.agents, rest) | {agent: own}))
 
     def scores(self, ballots: Sequence[Ballot]) -> list[list[float]]:
         return [[self._q[self._key(request)][str(x.action)] for x in candidates] for request, candidates in ballots]
@@ -62,16 +62,16 @@ class ExactQ:
             raise SparringError(f"exact-q never met {request.view.observation!r:.80} in {self._graph.name}.")
         return key
 
-    def _solve(self, seat: int, profile: Any) -> None:
+    def _solve(self, index: int, profile: Any) -> None:
         graph, slipping = self._graph, profile + _SLIP
-        others = graph.chance * np.delete(slipping[graph.choice], seat, axis=1).prod(axis=1)
-        weight = reach_of(graph, others * slipping[graph.choice[:, seat]])[graph.parent] * others
-        after = graph.reward[:, seat] + state_values(graph, profile)[graph.child, seat]
-        sums = np.array([np.bincount(graph.choice[:, seat], weight * x, graph.choices) for x in (after, 1)])
+        others = graph.edge_probabilities(slipping, without=index)
+        weight = reach_of(graph, others * slipping[graph.choice[:, index]])[graph.parent] * others
+        after = graph.reward[:, index] + state_values(graph, profile)[graph.child, index]
+        sums = np.array([np.bincount(graph.choice[:, index], weight * x, graph.choices) for x in (after, 1)])
         pooled: dict[tuple[str, View], Any] = defaultdict(float)
         chances = {}
         for (agent, view), first in zip(graph.situations, graph.first_choice, strict=True):
-            if agent == graph.agents[seat]:
+            if agent == graph.agents[index]:
                 own = slice(first, first + len(view.actions or ()))
                 pooled[agent, view], chances[agent, view] = pooled[agent, view] + sums[:, own], profile[own]
         for (agent, view), (total, mass) in pooled.items():

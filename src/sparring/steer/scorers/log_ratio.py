@@ -1,8 +1,8 @@
 """Scorers by the log-probability ratio of a trained model to its reference: an implicit Q-value."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,9 +17,8 @@ from sparring.games.base import name_of
 from sparring.policies.base import PolicyInfo, Trainable, forget
 from sparring.policies.loading import build_policy, describe_policy, label
 from sparring.runs import find_checkpoint
-from sparring.steer.likelihood import Move, logprobs
+from sparring.steer.likelihood import Proposal, logprobs
 from sparring.steer.scorer import Ballot, check_game
-from sparring.tables.table import Floats
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -53,22 +52,16 @@ class LogRatio:
 
     def __post_init__(self) -> None:
         self.reference = self.model if self.reference is None else self.reference
-        self.learnt, self.frozen = (build_policy(spec, self.game) for spec in (self.model, self.reference))
+        self.learnt, self.frozen = self._load(self.model), self._load(self.reference)
         if self.learnt is self.frozen:
             raise SparringError("A log-ratio needs two models. Give the `model` by its name, or add a `reference`.")
-        for model, spec in ((self.learnt, self.model), (self.frozen, self.reference)):
-            if not isinstance(model, Trainable):
-                raise SparringError(f"{label(spec)} cannot score actions. Use trainable-table, network or hf:NAME.")
 
     def scores(self, ballots: Sequence[Ballot]) -> list[list[float]]:
-        actions = [[Move(request.agent, request.view, x.action) for x in candidates] for request, candidates in ballots]
-        different = list(dict.fromkeys(action for own in actions for action in own))
-        found = dict(zip(different, self.q(different).tolist(), strict=True))
-        return [[found[action] for action in own] for own in actions]
-
-    def q(self, actions: Sequence[Move]) -> Floats:
-        ratios = logprobs(self.learnt, actions) - logprobs(self.frozen, actions)
-        return self.beta * ratios * (abs(ratios) > _ROUNDING)
+        proposals = [[Proposal(request.agent, request.view, x.action) for x in own] for request, own in ballots]
+        different = list(dict.fromkeys(proposal for own in proposals for proposal in own))
+        ratios = logprobs(self.learnt, different) - logprobs(self.frozen, different)
+        q = dict(zip(different, (self.beta * ratios * (abs(ratios) > _ROUNDING)).tolist(), strict=True))
+        return [[q[proposal] for proposal in own] for own in proposals]
 
     def forget(self) -> None:
         forget(self.learnt)
@@ -79,28 +72,27 @@ class LogRatio:
         return PolicyInfo(self.learnt).typical_learning_rate
 
     def start_training(self, seed: int) -> None:
-        self._trainable.start_training(0)  # the seed of an untrained network, so that it starts as its reference
+        self.learnt.start_training(0)  # the seed of an untrained network, so that it starts as its reference
 
     def weights(self) -> Mapping[str, "Tensor"]:
-        return self._trainable.weights()
+        return self.learnt.weights()
 
-    @contextmanager
-    def learning(self) -> Iterator[None]:
+    def learning(self) -> AbstractContextManager[None]:
         forget(self.frozen)
-        with self._trainable.learning():
-            yield
+        return self.learnt.learning()
 
     def as_table(self) -> dict[str, Any]:
         model, reference = describe_policy(self.learnt, self.model), describe_policy(self.frozen, self.reference)
         return {"model": model, "reference": reference, "beta": self.beta}
 
     def save(self, folder: Path) -> dict[str, Any]:
-        return {"kind": "log-ratio", **self.as_table(), "model": self._trainable.save(folder)}
+        return {"kind": "log-ratio", **self.as_table(), "model": self.learnt.save(folder)}
 
-    @property
-    def _trainable(self) -> Trainable:
-        assert isinstance(self.learnt, Trainable)
-        return self.learnt
+    def _load(self, spec: Any) -> Trainable:
+        model = build_policy(spec, self.game)
+        if not isinstance(model, Trainable):
+            raise SparringError(f"{label(spec)} cannot score actions. Use trainable-table, network or hf:NAME.")
+        return model
 
 
 class ProgressAdvantageScorer:
@@ -113,7 +105,6 @@ class ProgressAdvantageScorer:
     """
 
     by_move = True
-
     internal = ("first",)
 
     def __init__(self, run: str, *, first: str | None = None, any_game: bool = False, game: Any = None) -> None:

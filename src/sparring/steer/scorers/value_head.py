@@ -39,14 +39,14 @@ class FeatureEncoder:
         layout = self._layout
         if len(view.features) != layout.widths.get(agent):
             raise SparringError(
-                f"This value-model was made for {layout.summary()}, but {agent} has {len(view.features)} features."
+                f"This value-model was encoded for {layout.summary()}, but {agent} has {len(view.features)} features."
             )
         if layout.box:
-            made = [*action, 1] if action is not None else [0] * (len(layout.box) + 1)
+            encoded = [*action, 1] if action is not None else [0] * (len(layout.box) + 1)
         else:
-            made = [action == other for other in layout.moves]
-        padding, seat = [0] * (layout.width - len(view.features)), [agent == other for other in layout.agents]
-        return np.array([*view.features, *padding, *seat, *made], np.float32)
+            encoded = [action == other for other in layout.moves]
+        padding, identity = [0] * (layout.width - len(view.features)), [agent == other for other in layout.agents]
+        return np.array([*view.features, *padding, *identity, *encoded], np.float32)
 
 
 class HiddenStateEncoder:
@@ -107,9 +107,8 @@ class HeadRegressor:
     def _encoded(self, queries: Sequence[Query], team_size: int) -> Tensor:
         rows = []
         for query in queries:
-            parts = [
-                self._encoder(agent, view, action) for (agent, view), action in zip_longest(query.seats, query.moves)
-            ]
+            pairs = zip_longest(query.views, query.actions)
+            parts = [self._encoder(agent, view, action) for (agent, view), action in pairs]
             rows.append(np.concatenate([*parts, np.zeros((team_size - len(parts)) * len(parts[0]))], dtype=np.float32))
         return torch.from_numpy(np.stack(rows))
 

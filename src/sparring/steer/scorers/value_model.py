@@ -7,7 +7,6 @@ from dataclasses import KW_ONLY
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from pydantic import NegativeInt, PositiveInt
 from pydantic.dataclasses import dataclass
 
@@ -18,8 +17,8 @@ from sparring.games.layout import Layout, layout_of
 from sparring.policies import Request, load_policy
 from sparring.policies.base import HasStates
 from sparring.policies.loading import describe_policy, label
+from sparring.policies.tabular import GrowingTable
 from sparring.steer.scorer import Ballot, Query
-from sparring.tables.table import Floats
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,23 +26,21 @@ if TYPE_CHECKING:
     from sparring.steer.scorers.value_head import HeadRegressor, Lookup
 
 VERSION = 1
-_FILE, _BLOCK = "values.json", 4096
-_Key = tuple[tuple[tuple[str, str], ...], tuple[str, ...]]
+_FILE = "values.json"
+_Key = tuple[tuple[tuple[str, str], ...], tuple[str, ...]]  # agents with their observations, and actions
 
 
 class TableRegressor:
     """A value for each observation and action. An unseen action is worth its state, and an unseen state 0."""
 
     def __init__(self, start: Path | None) -> None:
-        self._slots: dict[_Key, int] = {}
-        self._blocks: list[Floats] = []  # so that no weight changes shape under the optimiser
+        self._values = GrowingTable[_Key]()
         self._lookup: Lookup | None = None
         if start:
             saved = read_json(start / _FILE)
             check_version(start / _FILE, saved, VERSION)
-            for seats, actions, value in saved["values"]:
-                block, offset = divmod(self._claim((tuple(map(tuple, seats)), tuple(actions))), _BLOCK)
-                self._blocks[block][offset] = value
+            for observations, actions, value in saved["values"]:
+                self._values.assign((tuple(map(tuple, observations)), tuple(actions)), value)
 
     def predict(self, queries: Sequence[Query], team_size: int) -> list[float]:
         return [self._value(*_key(query)) for query in queries]
@@ -51,35 +48,29 @@ class TableRegressor:
     def inputs(self, queries: Sequence[Query], team_size: int, seed: int) -> "Tensor":
         import torch
 
-        return torch.tensor([self._claim(_key(query)) for query in queries])
+        return torch.tensor([self._values.claim(_key(query)) for query in queries])
 
     @property
     def module(self) -> "Lookup":
         from sparring.steer.scorers.value_head import Lookup
 
         self._lookup = self._lookup or Lookup()
-        self._lookup.cover(self._blocks)
+        self._lookup.cover(self._values.blocks)
         return self._lookup
 
     def save(self, folder: Path) -> None:
-        write_json(folder / _FILE, {"version": VERSION, "values": [[*key, self._value(*key)] for key in self._slots]})
+        values = [[*key, self._values.get(key)] for key in self._values.slots]
+        write_json(folder / _FILE, {"version": VERSION, "values": values})
 
-    def _value(self, seats: tuple[tuple[str, str], ...], actions: tuple[str, ...]) -> float:
-        slot = self._slots.get((seats, actions))
-        if slot is None:
-            return self._value(seats, actions[:-1]) if actions else 0.0
-        return float(self._blocks[slot // _BLOCK][slot % _BLOCK])
-
-    def _claim(self, key: _Key) -> int:
-        slot = self._slots.setdefault(key, len(self._slots))
-        if slot == len(self._blocks) * _BLOCK:
-            self._blocks.append(np.zeros(_BLOCK))
-        return slot
+    def _value(self, observations: tuple[tuple[str, str], ...], actions: tuple[str, ...]) -> float:
+        if actions and (observations, actions) not in self._values.slots:
+            return self._value(observations, actions[:-1])
+        return self._values.get((observations, actions))
 
 
 def _key(query: Query) -> _Key:
-    actions = tuple(action if isinstance(action, str) else json.dumps(action) for action in query.moves)
-    return tuple((agent, view.observation) for agent, view in query.seats), actions
+    actions = tuple(action if isinstance(action, str) else json.dumps(action) for action in query.actions)
+    return tuple((agent, view.observation) for agent, view in query.views), actions
 
 
 @dataclass(eq=False, config=STRICT)
@@ -101,8 +92,8 @@ class ValueModel:
     """
 
     by_move = True
-
     internal = ("team", "start")
+
     model: Any = "table"
     _: KW_ONLY
     hidden: tuple[PositiveInt, ...] = (64, 64)

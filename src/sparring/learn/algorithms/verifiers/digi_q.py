@@ -21,7 +21,7 @@ from sparring.policies import Decision, Request, load_policy
 from sparring.policies.loading import describe_policy, label
 from sparring.policies.network.layers import TargetNetwork
 from sparring.policies.wrappers import distinct, propose, usable
-from sparring.steer.likelihood import Move, rows_for
+from sparring.steer.likelihood import Proposal, rows_for
 from sparring.steer.scorer import Ballot, Query, ScorerInfo
 from sparring.steer.scorers.value_model import ValueModel
 from sparring.steer.steered import Steered
@@ -124,13 +124,13 @@ class DigiQActor(MinibatchLearner):
         return {"loss": loss, "kept": len(kept) / len(examples)}
 
     @on_first_rank  # so that a teacher behind an API is paid once
-    def _best_actions(self, teacher: Steered, steps: Steps, context: LearnerContext) -> tuple[dict[int, Move], int]:
+    def _best_actions(self, teacher: Steered, steps: Steps, context: LearnerContext) -> tuple[dict[int, Proposal], int]:
         """The best candidate in each state where it passes the threshold, and how many states there are."""
         ballots, best = self._ballots(teacher, steps, context), {}
         values = teacher.scorer.values([ballot.request for ballot in ballots])
         for row, ((request, own), q, v) in enumerate(zip(ballots, teacher.scored(ballots), values, strict=True)):
             if max(q) - v > self.threshold:
-                best[row] = Move(request.agent, request.view, own[q.index(max(q))].action)
+                best[row] = Proposal(request.agent, request.view, own[q.index(max(q))].action)
         return best, len(ballots)
 
     def _ballots(self, teacher: Steered, steps: Steps, context: LearnerContext) -> list[Ballot]:

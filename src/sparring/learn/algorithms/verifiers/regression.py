@@ -55,11 +55,11 @@ class LabelledQueries:
                 "Every episode of the data was truncated, and it does not show what the rest would have been worth. "
                 "Record them to their end, or add 'next_observation'."
             )
-        shorter = [x._replace(query=x.query.first(n)) for x in examples for n in range(len(x.query.moves) + 1)]
+        shorter = [x._replace(query=x.query.first(n)) for x in examples for n in range(len(x.query.actions) + 1)]
         self._asked = EncodedQueries(scorer, [x.query for x in shorter] + [x.rest or x.query for x in shorter])
         self._rewards = torch.tensor([x.reward for x in shorter], dtype=torch.float64)
         self._discounts = torch.tensor([x.discount if x.rest else 0.0 for x in shorter], dtype=torch.float64)
-        self._sizes = np.array([len(x.query.moves) + 1 for x in examples])
+        self._sizes = np.array([len(x.query.actions) + 1 for x in examples])
         self._starts = np.cumsum(self._sizes) - self._sizes
 
     def __len__(self) -> int:
@@ -86,7 +86,7 @@ def _with_known_rest(examples: Sequence[Example]) -> Sequence[Example]:
 
 
 def _observations(query: Query) -> tuple[tuple[str, str], ...]:
-    return tuple((agent, view.observation) for agent, view in query.seats)
+    return tuple((agent, view.observation) for agent, view in query.views)
 
 
 def backpropagate(loss: Tensor) -> dict[str, float]:

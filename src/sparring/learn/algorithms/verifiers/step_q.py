@@ -13,7 +13,7 @@ from sparring.learn.algorithms.verifiers.searching import TreeLearner
 from sparring.learn.model import MicroBatch
 from sparring.play.tree_search import Explorer, Node, keep_mean, search, uct
 from sparring.policies.base import Trainable
-from sparring.steer.likelihood import Move, logprobs, rows_for
+from sparring.steer.likelihood import Proposal, logprobs, rows_for
 from sparring.steer.scorers.log_ratio import LogRatio
 from sparring.tables.table import Ints
 
@@ -76,8 +76,8 @@ class StepQ(TreeLearner):
             done=lambda root: self.goal is not None and best_return[root.tree] >= self.goal,
         )
         found = [pair for root in roots for pair in self._pairs(root, best_node[root.tree])]
-        self._pairs_of_actions = [[_move(node) for node in pair] for pair in found]
-        return [(a, {"rejected": _move(b).action, "advantage": a.value - b.value}) for a, b in found]
+        self._pairs_of_actions = [[_proposal(node) for node in pair] for pair in found]
+        return [(a, {"rejected": _proposal(b).action, "advantage": a.value - b.value}) for a, b in found]
 
     def backward(self, examples: Ints) -> dict[str, float]:
         """A pair may span micro-batches. So one pass finds the scores, and another backpropagates their gradient."""
@@ -124,7 +124,7 @@ def _anywhere(explorer: Explorer, roots: Sequence[Node]) -> list[Node]:
     return moved
 
 
-def _move(node: Node) -> Move:
+def _proposal(node: Node) -> Proposal:
     assert node.parent
     assert node.decision
-    return Move(node.tree.agent, node.parent.request.view, node.decision.action)
+    return Proposal(node.tree.agent, node.parent.request.view, node.decision.action)
