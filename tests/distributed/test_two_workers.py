@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 import sparring
 from sparring import Decision, Interrupted, SparringError
 from sparring.distributed import pool
-from sparring.distributed.payloads import Payload
+from sparring.distributed.payloads import Serializer
 from sparring.play.executor import EXECUTOR, using_workers, without_workers
 from tests.api.faulty import FaultyServer
 from tests.distributed.helpers import TABLE, assert_rows_alike, assert_runs_alike, model_recipe
@@ -34,9 +34,9 @@ def workers():
 @pytest.fixture
 def sent(monkeypatch):
     """The size of each payload that goes into the object store, and of each call that goes with a task."""
-    sizes, put, put_parts = [], ray.put, Payload.put_parts
+    sizes, put, task = [], ray.put, Serializer.task
     monkeypatch.setattr(ray, "put", lambda data: sizes.append(len(data)) or put(data))
-    monkeypatch.setattr(Payload, "put_parts", lambda call: sizes.append(len(call.data)) or put_parts(call))
+    monkeypatch.setattr(Serializer, "task", lambda self, call: sizes.append(len(call.data)) or task(self, call))
     return sizes
 
 
@@ -168,6 +168,19 @@ def test_only_weights_that_changed_travel(tiny, tmp_path, sent):
     assert_rows_alike(
         played.steps.rows(), alone(sparring.play, "kuhn", trained.policy, episodes=8, seed=1).steps.rows()
     )
+
+
+def test_weights_that_go_back_to_an_earlier_version_are_set_again(tiny, answered):
+    model = sparring.load_policy(model_recipe(tiny(), lora_rank=0)["policy"], sparring.load_game("kuhn"))
+    model.start_training(0)
+    logprobs = []
+    for factor in (1, 4, 1 / 4):
+        for weight in model.weights().values():
+            weight.detach().mul_(factor)
+        logprobs.append(sparring.play("kuhn", model, episodes=4).steps["logprob"].tolist())
+    assert sum(map(len, answered)) == 12
+    assert logprobs[0] == pytest.approx(logprobs[2], abs=1e-5)
+    assert logprobs[0] != pytest.approx(logprobs[1], abs=1e-5)
 
 
 def test_a_comparison_is_the_same_also_after_ctrl_c(tmp_path, workers, answered):

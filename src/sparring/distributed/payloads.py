@@ -1,4 +1,8 @@
-"""Games, policies and weights as payloads in Ray's object store, which a worker fetches once for each version."""
+"""Games, policies and weights in Ray's object store: each version is put once, and a worker fetches it once.
+
+Only a pickler sees all that an object holds, however it is wrapped. So `reducer_override`, the standard hook, is where
+a language model becomes its spec and weights, an API key is held back, and the user's code and files are found.
+"""
 
 import gc
 import hashlib
@@ -10,7 +14,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -27,7 +31,6 @@ from sparring.policies.wrappers import API, NETWORK, DriverOnly
 
 _LRU_CACHE: Any = type(lru_cache(print))
 _loaded: dict[str, Any] = {}  # on a worker: its games and policies, by the keys of their payloads
-_assigned: dict[str, str] = {}  # and the key of the weights that each of its language models has
 
 
 @dataclass(eq=False)
@@ -38,70 +41,53 @@ class Payload:
         data: The pickle, or its object ref once a task has needed it.
         parts: The payloads that it refers to, in the order of loading.
         mutable: Whether its object may be different by the next batch.
-        weights: Of a language model, those that are trained.
     """
 
     data: Any
     parts: dict[str, "Payload"] = field(default_factory=dict)
     mutable: bool = False
-    weights: "Payload | None" = None
 
     def __post_init__(self) -> None:
         self.key = hashlib.sha256(self.data).hexdigest()
 
-    def put_parts(self) -> "Payload":
-        for part in self.parts.values():
-            for payload in (part, part.weights):
-                if payload and isinstance(payload.data, bytes):
-                    payload.data = ray.put(payload.data)
-        return self
-
-    def load(self, keep: set[str]) -> Any:
-        """On a worker: fetch the parts that it lacks, and drop those that the driver does not `keep`."""
-        for key in _loaded.keys() - keep - self.parts.keys():
-            del _loaded[key]
-            if _assigned.pop(key, None):
-                gc.collect()  # a model refers to itself
-        for key, part in self.parts.items():
-            if key not in _loaded:
-                _loaded[key] = pickle.loads(ray.get(part.data))
-            if part.weights and _assigned.get(key) != part.weights.key:
-                _set_weights(_loaded[key], pickle.loads(ray.get(part.weights.data)))
-                _assigned[key] = part.weights.key
-        return pickle.loads(self.data)
+    def ref(self) -> ray.ObjectRef:
+        if isinstance(self.data, bytes):
+            self.data = ray.put(self.data)
+        return self.data
 
 
 class Serializer:
     """Makes the driver's payloads, and keeps each for as long as its object lives.
 
-    Its methods take the payloads of the `batch` so far, by their objects' ids. They raise DriverOnly for what cannot
-    be sent. Without `uploads`, the workers read this machine's disk.
+    It raises DriverOnly for what cannot be sent. Without `uploads`, the workers read this machine's disk.
+
+    Attributes:
+        batch: The payloads of the present batch, by their objects' ids.
     """
 
     def __init__(self, uploads: Uploads | None) -> None:
         self.uploads = uploads
+        self.batch: dict[int, Payload] = {}
         self._latest: dict[int, Payload] = {}
+        self._base_models: weakref.WeakKeyDictionary[Any, Payload] = weakref.WeakKeyDictionary()
 
-    def share(self, thing: Any, batch: dict[int, Payload]) -> Payload:
+    def share(self, thing: Any) -> Payload:
         """The payload of a game or a policy. It is a new one only if that has changed."""
-        if id(thing) in batch:
-            return batch[id(thing)]
+        if id(thing) in self.batch:
+            return self.batch[id(thing)]
         payload = known = self._latest.get(id(thing))
-        if _is_language_model(thing):
-            payload = known or self._model(thing)
-            weights = {name: x.detach().float().cpu().numpy() for name, x in thing.weights().items()}
-            payload.weights = _reused(payload.weights, Payload(pickle.dumps(weights, 5)))
-        elif payload is None or payload.mutable:
-            payload = _reused(known, self.dump(thing, type(thing).__name__, batch))
+        if payload is None or payload.mutable:
+            fresh = self._model(thing) if _is_language_model(thing) else self.dump(thing, type(thing).__name__)
+            payload = known if known and known.key == fresh.key else fresh
         with suppress(TypeError):  # without a weak reference, it is sent with every batch
             if not known:
                 weakref.finalize(thing, self._latest.pop, id(thing), None)
             self._latest[id(thing)] = payload
-        batch[id(thing)] = payload
+        self.batch[id(thing)] = payload
         return payload
 
-    def dump(self, thing: Any, name: str, batch: dict[int, Payload]) -> Payload:
-        pickler = _Pickler(file := io.BytesIO(), self, batch)
+    def dump(self, thing: Any, name: str) -> Payload:
+        pickler = _Pickler(file := io.BytesIO(), self)
         try:
             pickler.dump(thing)
         except SparringError:
@@ -112,28 +98,34 @@ class Serializer:
             self.uploads.add_named(pickler.files)
             for module, source in pickler.modules.items():
                 self.uploads.add_module(module, Path(source))
-        scripts = {name: source for name, source in pickler.modules.items() if name.startswith(registry.FILE_MODULE)}
-        return Payload(pickle.dumps(_Deferred(_load, scripts, file.getvalue())), pickler.parts, pickler.mutable)
+        return Payload(pickle.dumps(_Deferred(_load, pickler.modules, file.getvalue())), pickler.parts, pickler.mutable)
 
-    def alive(self) -> set[str]:
-        return {payload.key for payload in list(self._latest.values())}  # a finalizer may change the dict meanwhile
+    def task(self, call: Payload) -> Callable[..., Any]:
+        """What a worker runs for the payload of a call."""
+        # `copy`, as a finalizer may change the dict meanwhile.
+        alive = {payload.key for payload in (*self._latest.copy().values(), *self._base_models.values())}
+        return partial(_call, call.data, {key: part.ref() for key, part in call.parts.items()}, alive)
 
     def _model(self, model: Any) -> Payload:
         """A worker builds a language model from its spec. From then on only the trained weights travel."""
         if not model.samples_exactly:
             raise DriverOnly("a language model with a sampler of its own gets its new weights here")
-        spec = model.blueprint()
-        if self.uploads:
-            self.uploads.add_named(spec["model"])
-        return Payload(pickle.dumps(_Deferred(_build_model, spec, uuid.uuid4())), mutable=True)
+        if model not in self._base_models:
+            spec = model.blueprint()
+            if self.uploads:
+                self.uploads.add_named(spec["model"])
+            self._base_models[model] = Payload(pickle.dumps(_Deferred(_build_model, spec, uuid.uuid4())))
+        base = self._base_models[model]
+        weights = {name: x.detach().float().cpu().numpy() for name, x in model.weights().items()}
+        return Payload(pickle.dumps(_Deferred(_with_weights, base.key, weights), 5), {base.key: base}, mutable=True)
 
 
 class _Pickler(cloudpickle.Pickler):
     """Ray's pickler, which refers to the batch's payloads, and notes the user's code and files on the way."""
 
-    def __init__(self, file: io.BytesIO, serializer: Serializer, batch: dict[int, Payload]) -> None:
+    def __init__(self, file: io.BytesIO, serializer: Serializer) -> None:
         super().__init__(file, 5)
-        self._serializer, self._batch = serializer, batch
+        self._serializer = serializer
         self.parts: dict[str, Payload] = {}
         self.modules: dict[str, str] = {}
         self.files: list[str] = []
@@ -141,8 +133,8 @@ class _Pickler(cloudpickle.Pickler):
 
     def reducer_override(self, thing: Any) -> Any:
         kind = type(thing)
-        if id(thing) in self._batch or _is_language_model(thing):
-            part = self._serializer.share(thing, self._batch)
+        if id(thing) in self._serializer.batch or _is_language_model(thing):
+            part = self._serializer.share(thing)
             self.parts |= {**part.parts, part.key: part}
             self.mutable |= part.mutable
             return _get, (part.key,)
@@ -181,10 +173,6 @@ class _Deferred:
         return self._call
 
 
-def _reused(old: Payload | None, new: Payload) -> Payload:
-    return old if old and old.key == new.key else new
-
-
 def _is_language_model(thing: Any) -> bool:
     module = sys.modules.get("sparring.policies.lm.policy")  # which would import torch
     return module is not None and type(thing) is module.LanguageModel
@@ -195,10 +183,21 @@ def _users_file(module: str) -> str | None:
     return file if file and module != "__main__" and not is_installed(file) else None
 
 
-def _load(scripts: Mapping[str, str], data: bytes) -> Any:
+def _call(call: bytes, parts: Mapping[str, ray.ObjectRef], alive: set[str], *arguments: Any) -> Any:
+    """On a worker: drop what the driver has dropped or changed, fetch the parts that it lacks, and make the call."""
+    for key in _loaded.keys() - alive - parts.keys():
+        del _loaded[key]
+    for key, ref in parts.items():
+        if key not in _loaded:
+            _loaded[key] = pickle.loads(ray.get(ref))
+    return pickle.loads(call)(*arguments)
+
+
+def _load(modules: Mapping[str, str], data: bytes) -> Any:
     """A module from a `file.py:name` is first run under its name on the driver, by which pickles know its classes."""
-    for module, path in scripts.items():
-        registry.run_as(module, MIRROR.path(path))
+    for module, path in modules.items():
+        if module.startswith(registry.FILE_MODULE):
+            registry.run_as(module, MIRROR.path(path))
     return pickle.loads(data)
 
 
@@ -216,12 +215,14 @@ def _relocated(path: str | Path) -> str | Path:
 
 def _build_model(spec: Mapping[str, Any], identity: uuid.UUID) -> Any:
     """`identity` keeps apart the payloads of two models that began alike."""
+    gc.collect()  # a dropped model holds cycles, and would still be in memory
     return registry.build("policy", each_text(spec, MIRROR.relocated))
 
 
-def _set_weights(model: Any, weights: Mapping[str, Any]) -> None:
+def _with_weights(base: str, weights: Mapping[str, Any]) -> Any:
     import torch
 
+    model = _loaded[base]
     if weights and model.weights().keys() != weights.keys():
         usual, model.temperature = model.temperature, 1.0  # it only plays, so it may do so at 0
         model.start_training(0)
@@ -229,3 +230,4 @@ def _set_weights(model: Any, weights: Mapping[str, Any]) -> None:
     with torch.no_grad():
         for name, weight in weights.items():
             model.weights()[name].copy_(torch.tensor(weight))
+    return model

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple, cast
 
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import ray
+from ray.util.queue import Queue
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from sparring.core.io import remove
 from sparring.core.specs import each_text
 from sparring.distributed.files import MIRROR
-from sparring.distributed.payloads import Payload
-from sparring.distributed.pool import WorkerPool
+from sparring.distributed.pool import Task, WorkerPool
 from sparring.learn.trainer import Progress, Row
 from sparring.play.executor import Executor
 from sparring.runs import Checkpoint, Run
@@ -39,42 +41,53 @@ def train_on_workers(
 ) -> Iterator[int]:
     """Yield the index of each trial that a worker has finished. Those that only the driver can train are left out."""
     pool, runs = cast(WorkerPool, executor), [run for run, _ in trials]
+    pool.start()
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    queue = Queue(actor_options={"num_cpus": 0, "scheduling_strategy": here})  # it must outlive any other node
 
-    def call(index: int) -> Payload:
+    def task(index: int) -> Task:
         run, settings = trials[index]
-        if not pool.uploads:
-            return pool.serializer.dump((partial(_on_shared_disk, train, run), settings), "their recipe", {})
-        files = {file: file.read_bytes() for file in _files_in(run.path)}
-        pool.uploads.add_named(settings)
-        for file in files:
-            pool.uploads.add_named_in(file)
-        return pool.serializer.dump((partial(_on_own_disk, train, run.path, files), settings), "their recipe", {})
+        files = None
+        if pool.uploads:
+            files = {file: file.read_bytes() for file in _files_in(run.path)}
+            pool.uploads.add_named(settings)
+            for file in files:
+                pool.uploads.add_named_in(file)
+        return partial(_train_on_worker, train, run, settings, files, lambda *report: queue.put((index, *report)))
 
-    def on_progress(index: int, message: tuple[Row, _Changes | None]) -> None:
-        row, changes = message
-        _apply(changes, runs[index])
-        progress(index, row)
+    def poll() -> None:
+        for index, row, changes in queue.get_nowait_batch(queue.size()):
+            _apply(changes, runs[index])
+            progress(index, row)
 
-    for index, changes in pool.map_unordered(len(trials), call, on_progress, "runs"):
+    for index, changes in pool.map_unordered(len(trials), task, "runs", poll):
         _apply(changes, runs[index])
         yield index
 
 
-def _on_shared_disk(train: Train, run: Run, settings: Any, report: Callable[[Any], None]) -> None:
-    train(run, settings, lambda row, updates: report((row, None)))
+def _train_on_worker(
+    train: Train, run: Run, settings: Any, files: Files | None, send: Callable[..., None], stop_if_cancelled: Progress
+) -> _Changes | None:
+    """With `files`, the worker has a disk of its own, and trains a copy of the run that is made of those."""
+    watcher = None
 
+    def report(row: Row, updates: int) -> None:
+        stop_if_cancelled(row, updates)
+        send(row, watcher.if_saved() if watcher else None)
 
-def _on_own_disk(train: Train, folder: Path, files: Files, settings: Any, report: Callable[[Any], None]) -> _Changes:
-    run = Run(MIRROR.path(folder))
-    MIRROR.output = run.path
+    if files is None:
+        train(run, settings, report)
+        return None
+    copy = Run(MIRROR.path(run.path))
+    MIRROR.output = copy.path
     try:
         for file, content in files.items():
             MIRROR.write(file, content)
-        watcher = _Watcher(run)
-        train(run, each_text(settings, MIRROR.relocated), lambda row, updates: report((row, watcher.if_saved())))
+        watcher = _Watcher(copy)
+        train(copy, each_text(settings, MIRROR.relocated), report)
         return watcher.changes()
     finally:
-        remove(run.path)
+        remove(copy.path)
 
 
 class _Watcher:
