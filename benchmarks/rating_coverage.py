@@ -102,7 +102,9 @@ def rated(matches, **settings):
 
 def covered(matches, truth, **settings):
     found = rated(matches, **settings)
-    return np.mean(np.abs(found.values - MIDDLE - ELO * truth) <= found.spread().reach(np.arange(len(truth))))
+    return np.mean(
+        np.abs(found.values - MIDDLE - ELO * truth) <= found.uncertainty().half_widths(np.arange(len(truth)))
+    )
 
 
 def shown(shares):

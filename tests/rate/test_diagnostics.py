@@ -58,7 +58,7 @@ def test_intervals_cover_equal_agents(method, tasks):
         played = Matches(8, a, b, score, np.ones(360), task if tasks else None)
         for seen, rows in [(hits, played), *([(naive, replace(played, cluster=None))] if tasks else [])]:
             found = method(Evidence(kind="matches", names=list("abcdefgh"), played=rows))
-            seen += list(np.abs(found.values - 1000) <= found.spread().reach(np.arange(8)))
+            seen += list(np.abs(found.values - 1000) <= found.uncertainty().half_widths(np.arange(8)))
     assert 0.93 <= np.mean(hits) <= 0.97
     assert not naive or np.mean(naive) < 0.9
 

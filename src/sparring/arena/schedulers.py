@@ -220,7 +220,7 @@ def _is_clear(matches: Matches, upper: int, lower: int, error: float) -> bool:
     fit = Fit(matches, logistic, PRIOR, tied - np.append(np.full(matches.agents, tied[:-1].mean()), 0))
     step = fit.step(fit.terms(matches.pairs))
     # The plain sandwich is enough here: n clusters can never give a score of more than sqrt(n) standard errors.
-    variance = Sandwich(fit, 1 - error, ridge=0).spread(1).of_gaps(upper, lower)[0] + 1e-12
+    variance = Sandwich(fit, 1 - error, ridge=0).uncertainty(1).of_gaps(upper, lower)[0] + 1e-12
     seen = (matches.count.sum() if matches.cluster is None else len(np.unique(matches.cluster))) / _SHARPEST
     bar = np.sqrt((1 + 1 / seen) * (np.log1p(seen) - 2 * np.log(error)))
     return bool(step[upper] - step[lower] > bar * np.sqrt(variance))

@@ -19,6 +19,7 @@ from sparring.distributed.pool import Task, WorkerPool
 from sparring.learn.trainer import Progress, Row
 from sparring.play.executor import Executor
 from sparring.runs import Checkpoint, Run
+from sparring.runs.comparison import ComparedRun
 from sparring.runs.contents import RECORD
 from sparring.runs.folder import CONFIG
 from sparring.runs.workspace import INPUTS, merged_into
@@ -78,7 +79,7 @@ def _train_on_worker(
     if files is None:
         train(run, settings, report)
         return None
-    copy = Run(MIRROR.path(run.path))
+    copy = ComparedRun(MIRROR.path(run.path))
     MIRROR.output = copy.path
     try:
         for file, content in files.items():

@@ -1,29 +1,44 @@
 """The function `compare`: a sweep of one recipe over a grid of settings and seeds."""
 
 import gc
+import inspect
 import json
 import re
 import shlex
 import signal
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sparring.core.errors import Interrupted, SparringError, extras_explained, listed
+import numpy as np
+from pydantic import ValidationError, create_model
+
+from sparring.core import registry
+from sparring.core.errors import Interrupted, SparringError, extras_explained, listed, unknown
 from sparring.distributed.ranks import first_rank_context, on_first_rank, together
+from sparring.games import load_game
+from sparring.games.base import npcs_of
+from sparring.learn.algorithms.base import build_learner
 from sparring.learn.api import files_read, resume_run, start_run, try_first_update
+from sparring.learn.build import build_trainer, with_group_size
 from sparring.learn.config import Config, configure, read_recipe, upgraded
-from sparring.learn.grid import blamed, check_variants, config_of, make_grid, settings_of
 from sparring.learn.signals import old_work_stands, stop_requests
 from sparring.learn.trainer import Progress, Row
 from sparring.play.executor import EXECUTOR, say_kept_here, using_workers
+from sparring.policies.api.address import refuse_keys
 from sparring.policies.api.budget import spending_limit
+from sparring.policies.loading import expand
 from sparring.report.comparison import write_comparison
 from sparring.runs import Run
-from sparring.runs.comparison import Cell, Compared, ComparedRun, Comparison, ComparisonManifest, read_curve, summarise
+from sparring.runs.comparison import Cell, Compared, Comparison, ComparisonManifest, Grid, read_curve, summarise
 from sparring.runs.inputs import Inputs, Pins, pinning
 
 _IN_MEMORY = re.compile(r'"(memory|__main__):')  # how a recipe names what no file holds
+# A policy is not among these: every run needs a fresh one, and an object would come with its weights.
+_REBUILT = ("game", "learner", "estimator", "loss")
+_FOLDER_LENGTH = 60
 
 
 class _Trial(NamedTuple):
@@ -84,10 +99,9 @@ def compare(
             raise SparringError("Give a recipe, --vary and --out to start a comparison, or --resume to go on with one.")
         if max_cost is not None:
             settings["max_cost"] = max_cost
-        grid = make_grid(read_recipe(recipe), settings, vary or {})
-        return _start(
-            Comparison(out), ComparisonManifest(seeds=seeds or 3, metric=metric or "score", grid=grid), force, progress
-        )
+        grid = _make_grid(read_recipe(recipe), settings, vary or {})
+        manifest = ComparisonManifest(seeds=seeds or 3, metric=metric or "score", grid=grid)
+        return _start(Comparison(out), manifest, force, progress)
 
 
 def _start(folder: Comparison, manifest: ComparisonManifest, force: bool, progress: Progress) -> Compared:
@@ -98,8 +112,10 @@ def _start(folder: Comparison, manifest: ComparisonManifest, force: bool, progre
             manifest = _begin(folder, stage, manifest, pins)
             if replacing:
                 first = _trials(stage, manifest)[0]
-                with old_work_stands(folder), blamed(first.name):
-                    try_first_update(_config(_trial_spec(first, stage, manifest)), first.run, lambda row, updates: None)
+                spec = _trial_spec(first, stage, manifest)
+                with old_work_stands(folder), _blamed(first.name):
+                    config = configure(spec["recipe"], spec["settings"], "The recipe")
+                    try_first_update(config, first.run, lambda row, updates: None)
         on_first_rank(folder.commit)(stage)
         with pinning(manifest.copies(folder.path)):
             return _finish(folder, manifest, progress)
@@ -109,8 +125,8 @@ def _start(folder: Comparison, manifest: ComparisonManifest, force: bool, progre
 def _begin(folder: Comparison, stage: Comparison, manifest: ComparisonManifest, pins: Pins) -> ComparisonManifest:
     """Check the variants, and stage the manifest with copies of its inputs."""
     grid = manifest.grid
-    check_variants(grid, manifest.metric)
-    read = [path for cell in grid.variants for path in files_read(config_of(grid, cell), grid.model_dump())]
+    _check_variants(grid, manifest.metric)
+    read = [path for cell in grid.variants for path in files_read(_config_of(grid, cell), grid.model_dump())]
     folder.refuse_to_replace([*pins.used.values(), *read])
     _refuse_foreign_runs(folder, _trials(folder, manifest))
     links = Inputs(stage.path).links(stage.path, pins.used, grid.model_dump())
@@ -172,7 +188,7 @@ def _write_results(folder: Comparison, trials: list[_Trial], manifest: Compariso
 
 def _trials(folder: Comparison, manifest: ComparisonManifest) -> list[_Trial]:
     """The trials seed by seed, so that a stopped comparison has treated its variants alike."""
-    variants = [(cell, config_of(manifest.grid, cell)) for cell in manifest.grid.variants]
+    variants = [(cell, _config_of(manifest.grid, cell)) for cell in manifest.grid.variants]
     return [
         _Trial(cell, config.seed + offset, config.updates, folder.run(cell, config.seed + offset))
         for offset in range(manifest.seeds)
@@ -181,7 +197,7 @@ def _trials(folder: Comparison, manifest: ComparisonManifest) -> list[_Trial]:
 
 
 def _max_cost(manifest: ComparisonManifest) -> float | None:
-    given = config_of(manifest.grid, manifest.grid.variants[0]).max_cost
+    given = _config_of(manifest.grid, manifest.grid.variants[0]).max_cost
     return given if manifest.max_cost is None else manifest.max_cost
 
 
@@ -242,7 +258,7 @@ def _train_all(
 
     @on_first_rank
     def finish(index: int) -> None:
-        with blamed(pending[index].name):
+        with _blamed(pending[index].name):
             read_curve(pending[index].run, manifest.metric)  # find a wrong name now, and not after the last run
         done[index] = pending[index].updates
         if number := stop():
@@ -258,7 +274,7 @@ def _train_all(
 @on_first_rank
 def _trial_spec(trial: _Trial, folder: Comparison, manifest: ComparisonManifest) -> dict[str, Any]:
     """All that a trial is trained from. A further seed repeats a run of its variant, with that release's defaults."""
-    recipe, settings = manifest.rebased([manifest.grid.recipe, settings_of(manifest.grid, trial.cell)], folder.path)
+    recipe, settings = manifest.rebased([manifest.grid.recipe, _settings_of(manifest.grid, trial.cell)], folder.path)
     copies = manifest.copies(folder.path)
     if earlier := next((run for run in folder.started_runs(trial.cell).values() if _has_learnt(run)), None):
         recipe, settings = upgraded(earlier.config()), {}
@@ -267,10 +283,6 @@ def _trial_spec(trial: _Trial, folder: Comparison, manifest: ComparisonManifest)
     resumed = {"updates": trial.updates, **limit}
     settings |= {"seed": trial.seed, **resumed}
     return {"name": trial.name, "recipe": recipe, "settings": settings, "resumed": resumed, "copies": [*copies.items()]}
-
-
-def _config(spec: Mapping[str, Any]) -> Config:
-    return configure(spec["recipe"], spec["settings"], "The recipe")
 
 
 @on_first_rank
@@ -292,9 +304,144 @@ def _train_on_workers(
 
 def _train(run: Run, spec: Mapping[str, Any], progress: Progress) -> None:
     """Start or resume a trial. One that has learnt nothing starts again, as its code may have been mended since."""
-    with blamed(spec["name"]), extras_explained(), pinning(dict(spec["copies"])):
+    with _blamed(spec["name"]), extras_explained(), pinning(dict(spec["copies"])):
         if _has_learnt(run):
             resume_run(run, spec["resumed"], progress)
         else:
-            start_run(spec["recipe"], ComparedRun(run.path), spec["settings"], progress, force=True)
+            start_run(spec["recipe"], run, spec["settings"], progress, force=True)
     gc.collect()  # a model holds cycles, and would still be in memory when the next one loads
+
+
+def _make_grid(recipe: Mapping[str, Any], settings: Mapping[str, Any], vary: Mapping[str, Iterable[Any]]) -> Grid:
+    """Every combination of the varied values. The last key changes fastest."""
+    if not vary:
+        raise SparringError("Say what to compare, as in --vary learner.estimator=grpo,mars.")
+    if both := vary.keys() & settings.keys():
+        raise SparringError(f"{min(both)} is both set and varied. Keep one.")
+    stored = {"recipe": _storable("", recipe), "settings": _storable("", settings)}
+    refuse_keys(stored)
+    choices = {key: _choices(key, values) for key, values in vary.items()}
+    leaves = [key.rpartition(".")[2] for key in vary]
+    titles = leaves if len(set(leaves)) == len(leaves) else list(vary)
+    cells = []
+    for number, values in enumerate(product(*choices.values()), 1):
+        name = ", ".join(f"{title}={_spell(value)}" for title, value in zip(titles, values, strict=True))
+        folder = re.sub(r"[^a-z0-9_.]+", "-", f"{number}-{name.lower()}")[:_FOLDER_LENGTH].rstrip("-.")
+        cells.append(Cell(name=name, folder=folder, settings=dict(zip(vary, values, strict=True))))
+    return Grid(**stored, variants=cells)
+
+
+def _settings_of(grid: Grid, cell: Cell) -> dict[str, Any]:
+    """A variant's settings. Shorter keys come first, or `learner.estimator` would wipe out its own `.gamma`."""
+    return dict(sorted((grid.settings | cell.settings).items(), key=lambda item: item[0].count(".")))
+
+
+def _config_of(grid: Grid, cell: Cell) -> Config:
+    return configure(grid.recipe, _settings_of(grid, cell), f"The variant {cell.name}")
+
+
+@contextmanager
+def _blamed(name: str) -> Iterator[None]:
+    """Say which variant an error came from."""
+    try:
+        yield
+    except SparringError as error:
+        # The loop wraps an error in advice on resuming the one run, which would mislead here.
+        cause = error.__cause__ if isinstance(error.__cause__, SparringError) else error
+        raise SparringError(f"The variant {name}: {cause}") from error
+
+
+def _choices(key: str, values: Iterable[Any]) -> list[Any]:
+    if key == "seed":
+        raise SparringError("Every variant gets the same seeds. Give their number with --seeds, the first with --seed.")
+    if key == "max_cost":
+        raise SparringError("max_cost is for all runs of a comparison together, so it cannot be varied.")
+    is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+    choices = [_storable(key, value) for value in values] if is_list else []
+    if not choices:
+        raise SparringError(f"To vary {key}, give a list of values; got {values!r}.")
+    refuse_keys(choices)
+    for index, value in enumerate(choices):
+        if _spell(value) in map(_spell, choices[:index]):
+            raise SparringError(f"{key} is given the value {_spell(value)} twice. Keep one.")
+    return choices
+
+
+def _storable(key: str, value: Any) -> Any:
+    """The value as JSON data. A first start trains from this too, so it does just what a resume would."""
+    if isinstance(value, Mapping):
+        return {name: _storable(name, inner) for name, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_storable(key, inner) for inner in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, Path):
+        return str(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    _, _, kind = key.rpartition(".")
+    if kind in _REBUILT:
+        return _storable(key, registry.describe(kind, registry.build(kind, value), value))
+    raise SparringError(f"A comparison cannot store {key} = {value!r} for a later resume. Give a name or a table.")
+
+
+def _spell(value: Any) -> str:
+    """A value as text, much as it is typed after --vary."""
+    if isinstance(value, dict):
+        inner = ",".join(f"{key}={_spell(x)}" for key, x in value.items() if key != "kind")
+        if "kind" not in value:
+            return f"{{{inner}}}"
+        return _spell(value["kind"]) + (f"({inner})" if inner else "")
+    if isinstance(value, list):
+        return f"[{','.join(map(_spell, value))}]"
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def _check_variants(grid: Grid, metric: str) -> None:
+    """Find bad settings in any variant. Variants that share a model share one test build of it."""
+    builds: dict[Hashable, Cell] = {}
+    for cell in grid.variants:
+        config = _config_of(grid, cell)
+        with _blamed(cell.name):
+            builds.setdefault(_check(config, metric), cell)
+    for cell in builds.values():
+        with _blamed(cell.name):
+            build_trainer(_config_of(grid, cell))
+        gc.collect()
+
+
+def _check(config: Config, metric: str) -> Hashable:
+    """Build all that is cheap to build. Returns what tells this variant's model from another's."""
+    if metric == "score" and not config.evaluate.every:
+        raise SparringError("evaluate.every is 0, so there is no score to compare. Raise it, or choose a --metric.")
+    games = [load_game(game) for game in [*(config.game or ()), *config.evaluate.held_out]]
+    learner = build_learner(config.learner)
+    with_group_size(config, [] if config.roles else [learner])  # with roles, the build tells which learners are used
+    opponents = config.evaluate.opponents
+    for names in [opponents] if isinstance(opponents, list) else opponents.values():
+        for opponent in set(names) - {"self"}:
+            _check_policy(opponent)
+    of_roles = [role.policy for role in config.roles.values()]
+    named = [policy for policy in of_roles if isinstance(policy, str) or "kind" in (policy or ())]
+    specs = [config.policy, *named, *(config.pool.fixed if config.pool else ())]
+    specs += [config.warm_start.teacher] if config.warm_start else []
+    specs += [spec for game in games for spec in npcs_of(game).values() if isinstance(spec, str | Mapping)]
+    models = [_check_policy(spec) for spec in specs if spec is not None]
+    return *models, repr((config.roles, config.pool and config.pool.mode, config.rewards))
+
+
+def _check_policy(spec: Any) -> Hashable:
+    """Check a policy's settings without building it. Returns its class, its source and its scorer."""
+    cls, settings = registry.parse("policy", expand(spec))
+    name, parameters = registry.name_of("policy", cls), inspect.signature(cls).parameters
+    if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
+        for key in settings:
+            if key not in parameters:
+                raise unknown(f"{name} setting", key, parameters)
+    declared = getattr(cls, "__pydantic_fields__", {})
+    fields: dict[str, Any] = {key: (field.annotation, field) for key, field in declared.items() if key in settings}
+    try:
+        create_model("Settings", __config__=registry.STRICT, **fields)(**{key: settings[key] for key in fields})
+    except ValidationError as error:
+        raise SparringError(f"Bad {name} setting: {registry.explain(error)}") from error
+    return cls, str(settings.get(next(iter(parameters), ""), "")), str(settings.get("scorer"))

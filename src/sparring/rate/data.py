@@ -55,8 +55,10 @@ class Matches:
         cluster, margin = (None if x is None else x[rows] for x in (self.cluster, self.margin))
         return type(self)(self.agents, self.a[rows], self.b[rows], self.score[rows], self.count[rows], cluster, margin)
 
-    def independent(self) -> Self:
-        return self if self.cluster is None else replace(self, cluster=None)
+    def games_by_seat(self) -> tuple[Floats, Floats]:
+        """How many games each agent played as `a`, and how many as `b`."""
+        pairs = self.pairs
+        return sum_by(pairs.a, pairs.games, self.agents), sum_by(pairs.b, pairs.games, self.agents)
 
     @cached_property
     def pairs(self) -> Pairs:
@@ -110,6 +112,18 @@ def pairs_within(group: Ints) -> tuple[Ints, Ints]:
     later = np.cumsum(np.bincount(group))[group[order]] - np.arange(len(group)) - 1  # rows behind each in its group
     first = np.repeat(np.arange(len(group)), later)
     return order[first], order[first + 1 + np.arange(len(first)) - np.repeat(np.cumsum(later) - later, later)]
+
+
+def highest(ids: Ints, values: Floats) -> Floats:
+    """For each row, the highest value among the rows with its id. NaN is ignored."""
+    found = np.full(ids.max() + 1, np.nan)
+    np.fmax.at(found, ids, values)
+    return found[ids]
+
+
+def by_sign(margins: Floats) -> Floats:
+    """Margins as wins, draws and losses: 1, 0.5 or 0."""
+    return (1 + np.sign(margins)) / 2
 
 
 def within(margins: Floats, widest: Floats) -> Floats:
@@ -194,7 +208,7 @@ class Evidence:
             return self.played
         if self.payoff is not None:
             a, b = np.triu_indices(len(self.names), 1)
-            return Matches(len(self.names), a, b, (1 + np.sign(self.payoffs()[a, b])) / 2, np.ones(len(a)))
+            return Matches(len(self.names), a, b, by_sign(self.payoffs()[a, b]), np.ones(len(a)))
         if not self.pairable:
             raise SparringError(
                 f"Setting every two agents against each other on every task gives over {self.max_matches:,} matches. "
@@ -202,9 +216,7 @@ class Evidence:
             )
         agent, task, score = self.scores.agent, self.scores.task, self.scores.score
         i, j = pairs_within(task)
-        return Matches(
-            len(self.names), agent[i], agent[j], (1 + np.sign(score[i] - score[j])) / 2, np.ones(len(i)), task[i]
-        )
+        return Matches(len(self.names), agent[i], agent[j], by_sign(score[i] - score[j]), np.ones(len(i)), task[i])
 
     def sampled_matches(self) -> Matches:
         """The matches, for a method to which their number matters."""
@@ -245,9 +257,8 @@ class Evidence:
             return TaskScores(agent, task, self.payoff[agent, task])
         played = self.matches
         if played.cluster is None:
-            played = self.few_enough(played).take(
-                np.repeat(np.arange(len(played.a)), np.ceil(played.count).astype(np.int64))
-            )
+            repeats = np.ceil(self.few_enough(played).count).astype(np.int64)
+            played = played.take(np.repeat(np.arange(len(repeats)), repeats))
         task = np.arange(len(played.a)) if played.cluster is None else played.cluster
         got = np.r_[played.score, 1 - played.score] if played.margin is None else np.r_[played.margin, -played.margin]
         return TaskScores.averaged(np.r_[played.a, played.b], np.tile(task, 2), got, np.tile(played.count, 2))
@@ -260,11 +271,10 @@ class Evidence:
             )
         scores = self.scores
         tasks, column = np.unique(np.array(self.games or self.tasks)[scores.task], return_inverse=True)
-        counts = np.bincount(scores.agent, minlength=len(self.names))
         cells = TaskScores.averaged(scores.agent, column, scores.score)
         if len(cells.score) < len(self.names) * len(tasks):
-            gaps = (np.setdiff1d(np.arange(len(tasks)), cells.task[cells.agent == x]) for x in np.argsort(counts))
-            agent, gap = next((x, gap) for x, gap in zip(np.argsort(counts), gaps, strict=True) if len(gap))
+            agent = int(np.bincount(cells.agent, minlength=len(self.names)).argmin())
+            gap = np.setdiff1d(np.arange(len(tasks)), cells.task[cells.agent == agent])
             raise SparringError(
                 f"This method needs every agent's score on every task, and {self.names[agent]!r} has none on "
                 f"{str(tasks[gap[0]])!r}. Leave one of them out, or use bradley-terry."

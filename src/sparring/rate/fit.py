@@ -39,9 +39,8 @@ class LogLikelihood(NamedTuple):
     shared_shared: Floats
 
 
-Model = Callable[
-    [Pairs, Floats, float], LogLikelihood
-]  # also takes each pair's gap in strength, and the shared parameter
+# It also takes each pair's gap in strength, and the shared parameter.
+Model = Callable[[Pairs, Floats, float], LogLikelihood]
 
 
 def logistic(pairs: Pairs, gap: Floats, shared: float) -> LogLikelihood:
@@ -165,11 +164,11 @@ class Uncertainty:
     freedom: Floats
     level: float
 
-    def reach(self, agents: Any, others: Any = None) -> Floats:
+    def half_widths(self, agents: Any, others: Any = None) -> Floats:
         """Half the width of the confidence interval of these ratings, or of their gaps to others. NaN if none."""
         if others is None:
-            return half_width(self.covariance(agents, agents), self.freedom[agents], self.level)
-        return half_width(*self.of_gaps(agents, others), self.level)
+            return _half_width(self.covariance(agents, agents), self.freedom[agents], self.level)
+        return _half_width(*self.of_gaps(agents, others), self.level)
 
     def p_values(self, gaps: Floats, agents: Any, others: Any) -> Floats:
         """Two-sided, that these gaps between agents and others are 0. 1 where a gap is below 0 or has no interval."""
@@ -218,7 +217,8 @@ class Sandwich:
             total = sum_by(who, information * count, size)
             share = information * within / total[who]
             if rows.cluster is not None:
-                share = _shares_of_clusters(share, who, unit, size)
+                _, cell = distinct((unit * size + who).ravel())  # a cluster and an agent
+                share = sum_by(cell, share)[cell].reshape(share.shape)
                 squares = sum_by(who, share * information * count / total[who], size)  # the sum of h squared
                 self._freedom = np.where(squares > 0, 1 / np.maximum(squares, 1e-300) - 1, 0)
             gradients /= np.sqrt(np.maximum(1 - share[:2].max(0), 0.5))
@@ -231,7 +231,7 @@ class Sandwich:
         by_unit = sparse.csr_array((gradients.ravel(), (np.tile(unit, 3), who.ravel())), shape)
         self._meat = (by_unit.T @ by_unit + sparse.diags_array(extra)).tocsr()
 
-    def spread(self, scale: float) -> Uncertainty:
+    def uncertainty(self, scale: float) -> Uncertainty:
         """The uncertainty of the strengths, times `scale`, as distances from their component's mean."""
         fit, inverse = self._fit, dpotri(self._fit.factor(self._hessian)[0], overwrite_c=True)[0].T
         for place, row in enumerate(inverse):  # LAPACK fills in one half
@@ -250,15 +250,10 @@ class Sandwich:
     def shared_half_width(self) -> float:
         """Half the width of the shared parameter's confidence interval, or NaN."""
         row = self._fit.solve(self._hessian, np.eye(1, len(self._freedom), len(self._freedom) - 1)[0])
-        return float(half_width(row @ self._meat @ row, self._freedom[-1], self._level))
+        return float(_half_width(row @ self._meat @ row, self._freedom[-1], self._level))
 
 
-def _shares_of_clusters(share: Floats, who: Any, cluster: Any, size: int) -> Floats:
-    cell = distinct((cluster * size + who).ravel())[1]
-    return sum_by(cell, share)[cell].reshape(share.shape)
-
-
-def half_width(variance: Any, freedom: Any, level: float) -> Floats:
+def _half_width(variance: Any, freedom: Any, level: float) -> Floats:
     return stdtrit(_usable(freedom), (1 + level) / 2) * np.sqrt(np.maximum(variance, 0))
 
 

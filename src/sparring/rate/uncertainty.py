@@ -74,7 +74,7 @@ class Fitted:
         """Each agent's lower and upper end. NaN where it has none."""
         agents = np.arange(len(self.values))
         low, high = self._ends(agents)
-        if self.evidence.completed and self._spread:
+        if self.evidence.completed and self._uncertainty:
             for anchored in (False, True):
                 for some in _cases(agents[self._anchored == anchored]):
                     others = np.full(len(some), self._anchor.agent) if self._anchor and anchored else None
@@ -87,7 +87,7 @@ class Fitted:
 
     def verdicts(self, upper: Ints, lower: Ints) -> list[bool]:
         """Whether each upper agent is clear of its lower one, with Holm's correction for the number of pairs."""
-        alpha = 1 - self._spread.level if self._spread else ALPHA
+        alpha = 1 - self._uncertainty.level if self._uncertainty else ALPHA
         p_values = self._p_values(upper, lower)
         if self.evidence.completed:
             for some in _cases(np.flatnonzero(p_values <= alpha)):
@@ -96,8 +96,8 @@ class Fitted:
         return holm(p_values.tolist(), alpha)
 
     @cached_property
-    def _spread(self) -> Uncertainty | None:
-        return self.ratings.spread() if self.ratings.spread else None
+    def _uncertainty(self) -> Uncertainty | None:
+        return self.ratings.uncertainty() if self.ratings.uncertainty else None
 
     def _on(self, evidence: Evidence) -> "Fitted":
         return Fitted(evidence, self._method, self._anchor)
@@ -106,18 +106,21 @@ class Fitted:
         if self.ratings.bounds:
             low, high = self.ratings.bounds
             return low[agents], high[agents]
-        reach = self._spread.reach(agents) if self._spread else np.full(len(agents), np.nan)
-        if self._anchor and self._spread:
+        if not self._uncertainty:
+            return np.full(len(agents), np.nan), np.full(len(agents), np.nan)
+        half = self._uncertainty.half_widths(agents)
+        if self._anchor:
             anchored = self._anchored[agents]
-            reach[anchored] = self._spread.reach(agents[anchored], np.full(anchored.sum(), self._anchor.agent))
-            reach[agents == self._anchor.agent] = 0
-        return self.values[agents] - reach, self.values[agents] + reach
+            anchors = np.full(anchored.sum(), self._anchor.agent)
+            half[anchored] = self._uncertainty.half_widths(agents[anchored], anchors)
+            half[agents == self._anchor.agent] = 0
+        return self.values[agents] - half, self.values[agents] + half
 
     def _p_values(self, upper: Ints, lower: Ints) -> Floats:
         """From the method's own covariance, or else from each pair's own matches."""
         gaps = self.values[upper].round(7) - self.values[lower].round(7)
-        if self._spread:
-            return self._spread.p_values(gaps, upper, lower)
+        if self._uncertainty:
+            return self._uncertainty.p_values(gaps, upper, lower)
         if not (len(gaps) and self.evidence.pairable):
             return np.ones(len(gaps))
         return np.where(gaps > 0, HeadToHead(self.evidence.matches).p_values(upper, lower), 1)

@@ -22,7 +22,7 @@ from sparring.play.config import RolloutConfig
 from sparring.play.executor import using_workers
 from sparring.policies.api.budget import spending_limit
 from sparring.rate import Rated, rate
-from sparring.rate.ranking import find_anchor
+from sparring.rate.api import find_anchor
 from sparring.rate.readers.episodes import from_results
 from sparring.runs.arena import ArenaFolder, Manifest
 from sparring.tables import Results

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import log
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any
 
-import numpy as np
 from pydantic import Field
 
 from sparring.rate.data import Evidence
@@ -24,23 +23,17 @@ class Ratings:
     Attributes:
         unit: What the values are, in a few words.
         elo: Whether only their differences have a meaning, so that they can be anchored.
-        spread: Works out their uncertainty, which can cost more than they did.
-        bounds: Intervals that are not symmetric, in place of those of `spread`.
+        uncertainty: Works out their covariance, which can cost more than they did.
+        bounds: Intervals that are not symmetric, in place of those of `uncertainty`.
     """
 
     values: Floats
     unit: str
     elo: bool = False
-    spread: Callable[[], Uncertainty] | None = None
+    uncertainty: Callable[[], Uncertainty] | None = None
     bounds: tuple[Floats, Floats] | None = None
     details: dict[str, Any] = field(default_factory=dict)
     notes: Sequence[str] = ()
 
 
-class Method(Protocol):
-    def __call__(self, evidence: Evidence) -> Ratings: ...
-
-
-def from_order(order: Sequence[int], **details: Any) -> Ratings:
-    """Ratings for a rule that gives only an order, best first."""
-    return Ratings(np.argsort(order[::-1]).astype(float), "the number of agents placed below", details=details)
+Method = Callable[[Evidence], Ratings]

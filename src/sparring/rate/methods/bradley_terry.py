@@ -1,5 +1,7 @@
 """The Bradley-Terry model, and its fit of the first seat's advantage."""
 
+from dataclasses import replace
+
 import numpy as np
 from pydantic import NonNegativeFloat
 from pydantic.dataclasses import dataclass
@@ -14,7 +16,7 @@ from sparring.rate.findings import SeatAdvantage
 from sparring.rate.fit import PRIOR, Fit, NoMaximum, Sandwich, logistic, with_seats
 from sparring.rate.methods.base import ELO, MIDDLE, Level, Ratings
 from sparring.stats import ALPHA
-from sparring.tables.table import Floats, sum_by
+from sparring.tables.table import Floats
 
 _EVEN = 0.05  # the share of an agent's games by which its two seats may differ
 
@@ -46,7 +48,7 @@ class BradleyTerry:
     hessian_reg: NonNegativeFloat = 1e-5
 
     def __call__(self, evidence: Evidence) -> Ratings:
-        matches = evidence.sampled_matches() if self.cluster else evidence.sampled_matches().independent()
+        matches = evidence.sampled_matches() if self.cluster else replace(evidence.sampled_matches(), cluster=None)
         if not self.cluster and evidence.scored and not evidence.seated:
             raise SparringError(
                 "The matches that one score or vote gives are not independent, so they need cluster=true."
@@ -69,7 +71,7 @@ class BradleyTerry:
             MIDDLE + ELO * fit.strengths,
             f"Elo scale, {prior}" + (", the first seat's lead taken out" if first_seat else ""),
             elo=True,
-            spread=lambda: Sandwich(fit, self.level, ridge).spread(ELO),
+            uncertainty=lambda: Sandwich(fit, self.level, ridge).uncertainty(ELO),
             details={"first_seat": ELO * fit.shared} if first_seat else {},
         )
 
@@ -93,9 +95,8 @@ def advantage(matches: Matches) -> SeatAdvantage:
     fit = Fit.of(matches, with_seats, PRIOR)
     lead, half = ELO * fit.shared, ELO * Sandwich(fit, 1 - ALPHA).shared_half_width()
     low, high = (None, None) if np.isnan(half) else (lead - half, lead + half)
-    return SeatAdvantage(
-        share=float(matches.pairs.points.sum() / matches.pairs.games.sum()), lead=lead, low=low, high=high
-    )
+    share = float(matches.pairs.points.sum() / matches.pairs.games.sum())
+    return SeatAdvantage(share=share, lead=lead, low=low, high=high)
 
 
 def is_clear(seat: SeatAdvantage) -> bool:
@@ -110,7 +111,7 @@ def were_swapped(matches: Matches) -> bool:
 
 
 def are_uneven(matches: Matches) -> bool:
-    first, second = _games_by_seat(matches)
+    first, second = matches.games_by_seat()
     return bool((np.abs(first - second) > _EVEN * (first + second)).any())
 
 
@@ -118,11 +119,6 @@ def need_fitting(matches: Matches) -> bool:
     """Whether ratings need a term for the first seat: seats are uneven, and either not by chance or they matter."""
     if not (are_uneven(matches) and were_swapped(matches)):
         return False
-    first, second = _games_by_seat(matches)
+    first, second = matches.games_by_seat()
     by_chance = -ndtri(ALPHA / 2 / matches.agents) * np.sqrt(first + second)
     return bool((np.abs(first - second) > by_chance).any()) or is_clear(advantage(matches))
-
-
-def _games_by_seat(matches: Matches) -> tuple[Floats, Floats]:
-    pairs = matches.pairs
-    return sum_by(pairs.a, pairs.games, matches.agents), sum_by(pairs.b, pairs.games, matches.agents)

@@ -1,5 +1,6 @@
 """Davidson's model of wins, draws and losses."""
 
+from contextlib import suppress
 from math import exp, log
 
 import numpy as np
@@ -10,7 +11,7 @@ from scipy.special import log_softmax
 from sparring.core.errors import SparringError
 from sparring.core.registry import STRICT
 from sparring.rate.data import Evidence, Matches, Pairs
-from sparring.rate.fit import PRIOR, Fit, LogLikelihood, NoMaximum, Sandwich, logistic
+from sparring.rate.fit import PRIOR, Fit, LogLikelihood, Model, NoMaximum, Sandwich, logistic
 from sparring.rate.methods.base import ELO, MIDDLE, Level, Ratings
 from sparring.rate.methods.bradley_terry import check_finite
 from sparring.tables.table import Floats
@@ -39,24 +40,25 @@ class Davidson:
         if self.l2 == 0:
             check_finite(evidence, matches, "l2")
         draws = matches.pairs.draws.any()
-        for l2 in _default_priors(matches) if self.l2 is None else [self.l2]:
-            try:
-                fit = Fit.of(matches, with_draws if draws else logistic, l2)
-            except NoMaximum:
-                continue
-            return Ratings(
-                MIDDLE + ELO * fit.strengths,
-                "Elo scale, " + (f"prior l2={l2:g}" if l2 else "no prior"),
-                elo=True,
-                spread=lambda: Sandwich(fit, self.level).spread(ELO),  # noqa: B023
-                details={"nu": exp(fit.shared) if draws else 0.0},
-            )
-        raise SparringError("Without a prior there is no finite rating, as no win was ever returned. Set l2 above 0.")
+        try:
+            fit = self._fit(matches, with_draws if draws else logistic)
+        except NoMaximum:
+            raise SparringError(
+                "Without a prior there is no finite rating, as no win was ever returned. Set l2 above 0."
+            ) from None
+        return Ratings(
+            MIDDLE + ELO * fit.strengths,
+            "Elo scale, " + (f"prior l2={fit.l2:g}" if fit.l2 else "no prior"),
+            elo=True,
+            uncertainty=lambda: Sandwich(fit, self.level).uncertainty(ELO),
+            details={"nu": exp(fit.shared) if draws else 0.0},
+        )
 
-
-def _default_priors(matches: Matches) -> list[float]:
-    """Those to try in turn."""
-    return [PRIOR] if matches.dominant() else [0.0, PRIOR]
+    def _fit(self, matches: Matches, model: Model) -> Fit:
+        if self.l2 is None and not matches.dominant():
+            with suppress(NoMaximum):
+                return Fit.of(matches, model, 0)
+        return Fit.of(matches, model, PRIOR if self.l2 is None else self.l2)
 
 
 def with_draws(pairs: Pairs, gap: Floats, log_nu: float) -> LogLikelihood:

@@ -62,9 +62,8 @@ def one_by_one(
 ) -> Floats:
     """`gain` takes a's lead in rating and its score, and gives what a takes from b."""
     ratings = [start] * matches.agents
-    for a, b, score, count in zip(
-        *(x.tolist() for x in (matches.a, matches.b, matches.score, matches.count)), strict=True
-    ):
+    columns = (column.tolist() for column in (matches.a, matches.b, matches.score, matches.count))
+    for a, b, score, count in zip(*columns, strict=True):
         while count > 0:
             step, count = gain(ratings[a] - ratings[b], score) * min(count, 1), count - 1
             ratings[a], ratings[b] = min(max(ratings[a] + step, low), high), min(max(ratings[b] - step, low), high)

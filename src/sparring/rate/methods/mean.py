@@ -6,7 +6,7 @@ from scipy import sparse
 
 from sparring.core.errors import SparringError
 from sparring.core.registry import STRICT
-from sparring.rate.data import Evidence, TaskScores
+from sparring.rate.data import Evidence, TaskScores, highest
 from sparring.rate.fit import Uncertainty
 from sparring.rate.methods.base import Ratings
 from sparring.stats import student, wilson
@@ -39,7 +39,7 @@ class Mean:
         if evidence.kind == "payoffs":
             return Ratings(means, "the mean payoff")
 
-        def spread() -> Uncertainty:
+        def uncertainty() -> Uncertainty:
             residuals = (values - means[scores.agent]) / np.sqrt(np.maximum(count * (count - 1), 1))[scores.agent]
             by_task = sparse.csr_array((residuals, (scores.task, scores.agent)), (scores.task.max() + 1, size))
             covariance = (by_task.T @ by_task).toarray()
@@ -48,14 +48,12 @@ class Mean:
         uneven = evidence.kind == "matches" or count.min() < len(np.unique(scores.task))
         note = "A mean takes no account of who met which tasks or opponents. bradley-terry does."
         bounds = _bounds(scores, values, count)
-        return Ratings(means, unit, spread=spread, bounds=bounds, notes=[note] if uneven else [])
+        return Ratings(means, unit, uncertainty=uncertainty, bounds=bounds, notes=[note] if uneven else [])
 
 
 def _scaled(scores: TaskScores) -> Floats:
-    low, high = np.full(scores.task.max() + 1, np.inf), np.full(scores.task.max() + 1, -np.inf)
-    np.minimum.at(low, scores.task, scores.score)
-    np.maximum.at(high, scores.task, scores.score)
-    return (scores.score - low[scores.task]) / np.where(high > low, high - low, 1)[scores.task]
+    low, high = -highest(scores.task, -scores.score), highest(scores.task, scores.score)
+    return (scores.score - low) / np.where(high > low, high - low, 1)
 
 
 def _bounds(scores: TaskScores, values: Floats, count: np.ndarray) -> tuple[Floats, Floats]:

@@ -8,7 +8,7 @@ from scipy.sparse.csgraph import connected_components
 from sparring.core.errors import SparringError
 from sparring.core.registry import STRICT
 from sparring.rate.data import Evidence
-from sparring.rate.methods.base import Ratings, from_order
+from sparring.rate.methods.base import Ratings
 from sparring.tables.table import Floats
 
 
@@ -63,7 +63,7 @@ class RankedPairs:
             order.append(first)
             left[first] = False
             over -= above[first]
-        return from_order(order)
+        return _from_order(order)
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -95,7 +95,12 @@ class Kemeny:
                 "Use soft-condorcet or ranked-pairs, or raise the limit with --set max_ordered=N."
             )
         order = [int(block[x]) for block in blocks for x in _best_order(preferences[np.ix_(block, block)])]
-        return from_order(order, agreement=float(np.triu(preferences[np.ix_(order, order)]).sum()))
+        return _from_order(order, agreement=float(np.triu(preferences[np.ix_(order, order)]).sum()))
+
+
+def _from_order(order: list[int], **details: float) -> Ratings:
+    """Ratings for a rule that gives only an order, best first."""
+    return Ratings(np.argsort(order[::-1]).astype(float), "the number of agents placed below", details=details)
 
 
 def _best_order(preferences: Floats) -> list[int]:

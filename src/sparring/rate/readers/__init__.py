@@ -1,6 +1,6 @@
 """Readers: each tells from a table's columns whether it holds their format, and reads it as evidence."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from sparring.rate.readers.leaderboard import Choice
 from sparring.rate.readers.sheet import EXPECTED, Reading, Sheet
 from sparring.tables import cells, io, records, shards
 from sparring.tables.importers.base import lookalike
+from sparring.tables.schema import Raw
 
 _READERS = (episodes.read, matches.read, payoffs.read, votes.read, scores.read_long, scores.read_wide)
 
@@ -27,33 +28,33 @@ def read(
     if path and episodes.is_our_folder(path):
         reading = episodes.from_folder(path)
     else:
-        reading = _read_table(source, columns, outcomes, ignore, choice or Choice())
+        raw = _raw(source, columns.values())
+        with io.naming(source):
+            reading = _read_sheet(Sheet(raw, columns, outcomes, ignore, choice or Choice()))
     if choice and reading.evidence.kind != "scores":
         raise SparringError(f"--only, --higher and --lower are for tables of scores. Read as: {reading.format}.")
     return reading
 
 
-def _read_table(
-    source: Any, columns: Mapping[str, str], outcomes: Mapping[Any, str], ignore: Sequence[str], choice: Choice
-) -> Reading:
-    if files := io.files_of(source):
-        if absent := [file for file in files if not file.exists()]:
-            raise SparringError(f"There is no file or folder {absent[0]}.")
-        expected = [*EXPECTED, *columns.values()]
-        parts = [io.read_raw(file, expected, lambda x: _unnested(x) or records.unwrapped(x)) for file in files]
-        raw = shards.joined(files, parts)
-    else:
-        raw = io.raw_from_memory(_unnested(source) or source)
-    with io.naming(source):
-        sheet = Sheet(raw, columns, outcomes, ignore, choice)
-        for reader in _READERS:
-            if reading := reader(sheet):
-                return reading._replace(notes=[*reading.notes, *_notes_on_ids(sheet)])
-        raise SparringError(
-            f"Cannot tell what this table holds. Its columns: {listed(sheet.table.column_names, 20)}. For matches, "
-            "name them with --column a=NAME --column b=NAME --column winner=NAME. For scores, name agent, task "
-            "and score."
-        )
+def _raw(source: Any, named: Iterable[str]) -> Raw:
+    files = io.files_of(source)
+    if not files:
+        return io.raw_from_memory(_unnested(source) or source)
+    if absent := [file for file in files if not file.exists()]:
+        raise SparringError(f"There is no file or folder {absent[0]}.")
+    expected = [*EXPECTED, *named]
+    parts = [io.read_raw(file, expected, lambda x: _unnested(x) or records.unwrapped(x)) for file in files]
+    return shards.joined(files, parts)
+
+
+def _read_sheet(sheet: Sheet) -> Reading:
+    for reader in _READERS:
+        if reading := reader(sheet):
+            return reading._replace(notes=[*reading.notes, *_notes_on_ids(sheet)])
+    raise SparringError(
+        f"Cannot tell what this table holds. Its columns: {listed(sheet.table.column_names, 20)}. For matches, "
+        "name them with --column a=NAME --column b=NAME --column winner=NAME. For scores, name agent, task and score."
+    )
 
 
 def _notes_on_ids(sheet: Sheet) -> Iterator[str]:

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparring.core.errors import SparringError
-from sparring.rate.data import UNBOUNDED, Evidence, Matches, TaskScores, pairs_within, unbounded, within
+from sparring.rate.data import UNBOUNDED, Evidence, Matches, TaskScores, highest, pairs_within, unbounded, within
 from sparring.rate.readers.matches import SELF_PLAY
 from sparring.rate.readers.sheet import Reading, Sheet, compacted, numbered
 from sparring.runs import Run
@@ -98,22 +98,22 @@ def _from_pool(run: Run) -> Reading | None:
 
 
 def from_steps(steps: Steps) -> Reading:
-    seat = steps.ids("game", "group", "episode", "agent")
-    seats = steps.arrow.select([name for name in _KEYS if name in steps]).take(first_rows(seat))
-    returns = pa.array(np.bincount(seat, steps["reward"]), mask=steps.in_failed_episode()[first_rows(seat)])
-    seats = seats.append_column("return", returns)
+    trajectory = steps.ids(*_EPISODE, "agent")
+    first = first_rows(trajectory)
+    returns = pa.array(np.bincount(trajectory, steps["reward"]), mask=steps.in_failed_episode()[first])
+    table = steps.arrow.select([name for name in _KEYS if name in steps]).take(first).append_column("return", returns)
     if "truncated" in steps:
-        cut = np.bincount(seat, steps.arrow["truncated"].fill_null(False).to_numpy()) > 0
-        seats = seats.append_column("outcome", pa.array(np.where(cut, "truncated", "finished")))
-    reading = from_results(_with_idle_agents(Results(seats)))
+        cut = np.bincount(trajectory, steps.arrow["truncated"].fill_null(False).to_numpy()) > 0
+        table = table.append_column("outcome", pa.array(np.where(cut, "truncated", "finished")))
+    reading = from_results(_with_idle_agents(Results(table)))
     return reading._replace(format=reading.format.replace("results", "steps", 1))
 
 
-def _with_idle_agents(seats: Results) -> Results:
+def _with_idle_agents(results: Results) -> Results:
     """Steps have no row for a rival that never acted. Without one, a forfeit on the first action would cost nothing."""
-    rival, added = np.isin(_scoring(seats), RIVALRIES) & ~_has(seats, "evaluated"), []
-    for game in np.unique(seats.ids("game")[rival]):
-        own = seats.take(seats.ids("game") == game)
+    rival, added = np.isin(_scoring(results), RIVALRIES) & ~_has(results, "evaluated"), []
+    for game in np.unique(results.ids("game")[rival]):
+        own = results.take(results.ids("game") == game)
         episode, policies = own.ids(*_EPISODE), {agent: {*x["policy"]} for agent, x in own.split("agent").items()}
         sizes, totals = np.bincount(episode), np.bincount(episode, own["return"])
         if sizes.max() < len(policies):  # its agents are not the same in every episode
@@ -129,7 +129,7 @@ def _with_idle_agents(seats: Results) -> Results:
                 )
             share = (total - totals[short]) / len(absent)
             added += [rows[0] | {"agent": x, "policy": min(policies[x]), "return": share} for x in absent]
-    return Results.joined([seats, Results(pa.Table.from_pylist(added, seats.arrow.schema))]) if added else seats
+    return Results.joined([results, Results(pa.Table.from_pylist(added, results.arrow.schema))]) if added else results
 
 
 def from_results(results: Results) -> Reading:
@@ -219,7 +219,7 @@ def _completed(results: Results, lost: Any, names: Sequence[str], favour: Floats
     favour_of = dict(zip(names, favour, strict=True))
     own = np.array([favour_of.get(name, np.nan) for name in policies])[who]
     episode = results.ids(*_EPISODE)
-    least, most = -_highest(episode, -own), _highest(episode, own)
+    least, most = -highest(episode, -own), highest(episode, own)
     among_rivals = np.divide(own - least, most - least, out=np.full(len(own), 0.5), where=most > least)
     worst, best = _limits(results, lost)
     filled = worst + (best - worst) * np.where(_is_rival(results), among_rivals, own > 0)
@@ -232,7 +232,7 @@ def _bounds(results: Results) -> tuple[Floats, Floats]:
     if "worst_return" not in results or "best_return" not in results:
         return np.full(len(results), np.nan), np.full(len(results), np.nan)
     game = results.ids("game")
-    return -_highest(game, -results["worst_return"].astype(float)), _highest(game, results["best_return"].astype(float))
+    return -highest(game, -results["worst_return"].astype(float)), highest(game, results["best_return"].astype(float))
 
 
 def _limits(results: Results, lost: Any) -> tuple[Floats, Floats]:
@@ -243,13 +243,6 @@ def _limits(results: Results, lost: Any) -> tuple[Floats, Floats]:
         low, high = limits_of(seen, span_of(seen, results["scoring"][rows][0]))
         worst[rows], best[rows] = (low, high) if low < high else (-1, 1)
     return worst, best
-
-
-def _highest(ids: Ints, values: Floats) -> Floats:
-    """For each row, the highest value among the rows with its id. NaN is ignored."""
-    highest = np.full(ids.max() + 1, np.nan)
-    np.fmax.at(highest, ids, values)
-    return highest[ids]
 
 
 def _in_any(ids: Ints, flags: Any) -> Any:
@@ -284,11 +277,8 @@ def _partners(results: Results) -> Ints:
 
 def _task_names(results: Results) -> Any:
     """What the episodes that share their randomness have in common."""
-    known = [
-        x
-        for x in ("task", "seed", "group")
-        if x in results and pc.count_distinct(results.arrow[x], mode="all").as_py() > 1
-    ]
+    present = [name for name in ("task", "seed", "group") if name in results]
+    known = [name for name in present if pc.count_distinct(results.arrow[name], mode="all").as_py() > 1]
     if "seat" in results and "seed" in results and "seed" not in known:  # in our own tables it is the group's
         known = ["seed"]
     parts = [results.arrow[name].cast(pa.string()) for name in (*known, "episode")]
@@ -299,9 +289,9 @@ def _scoring(results: Results) -> Any:
     """Where a table does not say, agents are rivals if their returns always have the same sum, and ever differ."""
     scoring, game = _text(results, "scoring").to_numpy().astype(object), results.ids("game")
     episode, returns = results.ids(*_EPISODE), results["return"]
-    totals, seats = np.bincount(episode, returns)[episode], np.bincount(episode)[episode]
+    totals, sizes = np.bincount(episode, returns)[episode], np.bincount(episode)[episode]
     for rows in (np.flatnonzero((game == x) & (scoring == "")) for x in np.unique(game[scoring == ""])):
-        met = rows[(seats[rows] > 1) & ~np.isnan(returns[rows])]
+        met = rows[(sizes[rows] > 1) & ~np.isnan(returns[rows])]
         rivals = len(met) and np.ptp(totals[met]) < 1e-6 and np.ptp(returns[met]) > 0
         if rivals:
             scoring[rows] = "win-loss" if np.abs(returns[met]).max() <= 1 else "margin"
@@ -311,7 +301,7 @@ def _scoring(results: Results) -> Any:
 
 
 def _rivals(results: Results, rows: Any, who: Ints, returns: Floats, by_margin: Any) -> _Comparisons:
-    """Every two seats of an episode, the earlier one first. Without a column `seat`, the agents' names order them."""
+    """Every two agents of an episode, the earlier seat first. Without a column `seat`, their names order them."""
     if _has(results, "seat").all():
         seat = results["seat"]
     else:
@@ -325,8 +315,8 @@ def _rivals(results: Results, rows: Any, who: Ints, returns: Floats, by_margin: 
 
 def _alone(results: Results, rows: Any, who: Ints, task: Ints, returns: Floats) -> _Comparisons:
     """Comparisons of mean returns on a task: as the same agent, or if evaluated, with the same partners."""
-    seat = np.where(_has(results, "evaluated"), 2 * results.ids("partners"), 2 * results.ids("agent") + 1)
-    _, first, situation = np.unique((task * (seat.max() + 1) + seat)[rows], return_index=True, return_inverse=True)
+    role = np.where(_has(results, "evaluated"), 2 * results.ids("partners"), 2 * results.ids("agent") + 1)
+    _, first, situation = np.unique((task * (role.max() + 1) + role)[rows], return_index=True, return_inverse=True)
     means = TaskScores.averaged(who[rows], situation, returns[rows])
     i, j = pairs_within(means.task)
     row = np.flatnonzero(rows)[first[means.task[i]]]
@@ -335,7 +325,7 @@ def _alone(results: Results, rows: Any, who: Ints, task: Ints, returns: Floats) 
 
 def _figures(results: Results, who: Ints, episode: Ints, returns: Floats, rival: Any, rated: Ints) -> dict[str, Floats]:
     """More figures for each policy. A rival wins with the sole top return; any other with 1 or more, as in `eval`."""
-    top = returns == _highest(episode, returns)
+    top = returns == highest(episode, returns)
     wins = np.bincount(who, np.where(rival, top & (np.bincount(episode, top)[episode] == 1), returns >= 1))
     columns = [name for name in ("input_tokens", "output_tokens") if name in results]
     tokens = np.bincount(who, sum((np.nan_to_num(results[name].astype(float)) for name in columns), np.zeros(len(who))))

@@ -4,7 +4,7 @@ import numpy as np
 
 from sparring.core.errors import SparringError, listed
 from sparring.rate.data import Evidence
-from sparring.rate.readers.columns import is_summary
+from sparring.rate.readers.leaderboard import is_summary
 from sparring.rate.readers.sheet import Reading, Sheet, squeezed
 
 

@@ -9,18 +9,8 @@ import numpy as np
 
 from sparring.core.errors import SparringError, listed
 from sparring.rate.data import Evidence, TaskScores
-from sparring.rate.readers.columns import (
-    arrow,
-    is_about_tasks,
-    is_detail,
-    is_place,
-    is_summary,
-    may_be_summary,
-    suggests_error,
-    suggests_no_score,
-    sums_up,
-)
-from sparring.rate.readers.leaderboard import Leaderboard
+from sparring.rate.readers import leaderboard
+from sparring.rate.readers.leaderboard import Leaderboard, is_place, is_summary, suggests_error
 from sparring.rate.readers.sheet import Reading, Sheet, check_spellings, compacted, in_order, squeezed
 from sparring.stats import limits_of, span_of
 from sparring.tables import cells
@@ -71,8 +61,8 @@ def read_long(sheet: Sheet) -> Reading | None:
     check_spellings(agents, where, who)
     check_spellings(tasks, who, where)
     sheet.choice.check([*tasks, *measures])
-    scores = np.where(sheet.failed(), np.nan, sheet.numbers(score))
-    found = _Cells(agents, tasks, who, where, scores, sheet.counts(), sheet.failed())
+    scores = np.where(sheet.failed, np.nan, sheet.numbers(score))
+    found = _Cells(agents, tasks, who, where, scores, sheet.counts(), sheet.failed)
     stated = _stated(sheet, where, len(tasks))
     if not stated.any():
         stated += _direction_of(sheet, measures)
@@ -114,7 +104,7 @@ def read_wide(sheet: Sheet) -> Reading | None:
 def _with_agents_down(sheet: Sheet, key: str, columns: list[str]) -> tuple[_Cells, Floats]:
     (agents, [row]), tasks = sheet.names(key), [*map(sheet.shown, columns)]
     sheet.choice.check(tasks)
-    counted = ~np.array([*map(is_summary, agents)])[row] & ~sheet.failed()
+    counted = ~np.array([*map(is_summary, agents)])[row] & ~sheet.failed
 
     def on_task(task: int) -> Floats:
         return _means(row[counted], sheet.numbers(columns[task])[counted], len(agents))
@@ -125,7 +115,7 @@ def _with_agents_down(sheet: Sheet, key: str, columns: list[str]) -> tuple[_Cell
         captions = [[key, *_captions(sheet), *_metrics(sheet, counted)]] * len(tasks)
         signs = Leaderboard(tasks, on_task, sheet.choice, headed=True, captions=captions).directions()
     kept = np.flatnonzero(signs)
-    values, failed = _values(sheet, [columns[x] for x in kept]), np.tile(sheet.failed(), len(kept))
+    values, failed = _values(sheet, [columns[x] for x in kept]), np.tile(sheet.failed, len(kept))
     cell = np.tile(row, len(kept)), np.repeat(kept, len(row))
     return _Cells(agents, tasks, *cell, values, np.ones(len(values)), failed), signs
 
@@ -133,13 +123,13 @@ def _with_agents_down(sheet: Sheet, key: str, columns: list[str]) -> tuple[_Cell
 def _with_tasks_down(sheet: Sheet, key: str, columns: list[str]) -> tuple[_Cells, Floats]:
     tasks, [row] = sheet.names(key)
     sheet.choice.check(tasks)
-    columns = in_order(x for x in columns if not (is_detail(x) or is_place(x)))
-    if column := next(filter(is_about_tasks, columns), None):
+    columns = in_order(x for x in columns if not (leaderboard.is_detail(x) or is_place(x)))
+    if column := next(filter(leaderboard.is_about_tasks, columns), None):
         raise SparringError(
             f"Cannot tell whether {column!r} is an agent, as it is named like a size or a count. "
             f"Leave it out with --ignore {shlex.quote(column)}, or else rename it."
         )
-    values, failed = _values(sheet, columns), np.tile(sheet.failed(), len(columns))
+    values, failed = _values(sheet, columns), np.tile(sheet.failed, len(columns))
     cell = np.repeat(np.arange(len(columns)), len(row)), np.tile(row, len(columns))
     found = _Cells([*map(sheet.shown, columns)], tasks, *cell, values, np.ones(len(values)), failed)
     stated = _stated(sheet, row, len(tasks))
@@ -150,7 +140,7 @@ def _with_tasks_down(sheet: Sheet, key: str, columns: list[str]) -> tuple[_Cells
 
 def _captions(sheet: Sheet) -> list[str]:
     """A caption that explains the columns' own arrows or names says nothing of the other columns."""
-    named = any(arrow(x) or suggests_error(x, plain_words=True) for x in sheet.table.column_names)
+    named = any(leaderboard.arrow(x) or suggests_error(x, plain_words=True) for x in sheet.table.column_names)
     return [] if named else [*sheet.raw.captions]
 
 
@@ -164,7 +154,7 @@ def _metrics(sheet: Sheet, rows: Any) -> list[str]:
 
 
 def _values(sheet: Sheet, columns: list[str]) -> Floats:
-    return np.concatenate([[], *(np.where(sheet.failed(), np.nan, sheet.numbers(column)) for column in columns)])
+    return np.concatenate([[], *(np.where(sheet.failed, np.nan, sheet.numbers(column)) for column in columns)])
 
 
 def _means(ids: Ints, values: Floats, size: int) -> Floats:
@@ -191,10 +181,10 @@ def _stated(sheet: Sheet, task: Ints, size: int) -> Floats:
 def _direction_of(sheet: Sheet, measures: list[str]) -> int:
     """What the names of the one measure that all tasks share say about it. 0 if nothing."""
     for name in measures:
-        if direction := sheet.choice.direction(name) or arrow(name):
+        if direction := sheet.choice.direction(name) or leaderboard.arrow(name):
             return direction
     for name in measures:
-        if suggests_error(name, plain_words=True) or suggests_no_score(name, plain_words=True):
+        if suggests_error(name, plain_words=True) or leaderboard.suggests_no_score(name, plain_words=True):
             raise SparringError(f"Cannot tell which way {name!r} runs. Pass --lower {name!r} or --higher {name!r}.")
     return 0
 
@@ -202,13 +192,13 @@ def _direction_of(sheet: Sheet, measures: list[str]) -> int:
 def _summary_agents(found: _Cells, tasks: Any) -> list[int]:
     """Those that are called Total or the like, or are named a little like it and sum up the others on `tasks`."""
     summaries = [x for x, name in enumerate(found.agents) if is_summary(name)]
-    named = [x for x, name in enumerate(found.agents) if x not in summaries and may_be_summary(name)]
+    named = [x for x, name in enumerate(found.agents) if x not in summaries and leaderboard.may_be_summary(name)]
     if not named:
         return summaries
     height, width = len(found.agents), len(found.tasks)
     table = _means(found.agent * width + found.task, found.score, height * width).reshape(height, width)[:, tasks]
     others = np.delete(table, summaries + named, axis=0)
-    return summaries + [x for x in named if sums_up(table[x], others, beyond_chance=False)]
+    return summaries + [x for x in named if leaderboard.sums_up(table[x], others, beyond_chance=False)]
 
 
 def _reading(found: _Cells, signs: Floats, how: str, unused: list[str]) -> Reading:

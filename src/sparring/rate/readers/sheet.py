@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ _WHO = ("", "model", "player", "agent", "policy", "team", "system", "bot", "name
 _ENDS = [("a", "b"), ("1", "2"), ("0", "1"), ("x", "y"), ("one", "two")]
 _PLACES = [("left", "right"), ("first", "second"), ("white", "black"), ("home", "away")]
 SIDES = [
-    *((a, b) for a, b in _PLACES),
+    *_PLACES,
     *((who + a, who + b) for a, b in _ENDS for who in (*_WHO, "p") if who or a.isalpha()),
     *((a + who, b + who) for a, b in _PLACES for who in _WHO[1:]),
     *((who, "opponent") for who in _WHO[1:]),
@@ -93,26 +94,26 @@ class Sheet:
         self._names: dict[tuple[str, ...], tuple[list[str], list[Ints]]] = {}
         self.raw, self.named, self.outcomes, self.choice = raw, columns, outcomes, choice
         self.table = clean(raw, columns, (), typed=False)
+        self._by_squeezed = {squeezed(name): name for name in reversed(self.table.column_names)}
 
     def __len__(self) -> int:
         return len(self.table)
 
     def column(self, *spellings: str) -> str | None:
         """The first of these that the table has, in any letter case and with any spaces. One that was named leads."""
-        found = {squeezed(name): name for name in self.table.column_names[::-1]}
-        order = sorted(spellings, key=lambda name: name not in self.named)
-        return next(
-            (name if name in self.named else found[squeezed(name)] for name in order if squeezed(name) in found), None
-        )
+        for name in sorted(spellings, key=lambda name: name not in self.named):
+            if squeezed(name) in self._by_squeezed:
+                return name if name in self.named else self._by_squeezed[squeezed(name)]
+        return None
 
     def find(self, ours: str, *more: str) -> str | None:
         return self.column(ours, *_OTHER_NAMES[ours].split(), *more)
 
     def pair(self, ours: tuple[str, str], usual: Iterable[tuple[str, str]]) -> tuple[str, str] | None:
         """Two columns that belong together."""
-        found = {squeezed(name): name for name in self.table.column_names[::-1]}
-        for a, b in [tuple(map(squeezed, ours)), *usual]:
-            first, second = (x if x in self.named else found.get(y) for x, y in zip(ours, (a, b), strict=True))
+        found = self._by_squeezed
+        for pair in [ours, *usual]:
+            first, second = (x if x in self.named else found.get(squeezed(y)) for x, y in zip(ours, pair, strict=True))
             if first and second:
                 return first, second
         return None
@@ -145,10 +146,6 @@ class Sheet:
         """The names in these columns, in an order that the rows' own has no part in, and each cell's. Empty is -1."""
         return numbered(*(self.table[column] for column in columns))
 
-    def codes(self, column: str) -> Ints:
-        _, [codes] = self.labels(column)
-        return codes
-
     def names(self, *columns: str) -> tuple[list[str], list[Ints]]:
         """As `labels`, where no cell may be empty."""
         names, codes = self._names[columns] = self._names.get(columns) or self.labels(*columns)
@@ -158,11 +155,12 @@ class Sheet:
                 raise SparringError(f"Row {row + 1} has no name in the column {self.shown(column)!r}. Fill it in.")
         return names, codes
 
+    @cached_property
     def failed(self) -> Any:
         column = self.find("failed")
-        return (
-            cells.flags(column, self.table[column]).fill_null(False).to_numpy() if column else np.zeros(len(self), bool)
-        )
+        if not column:
+            return np.zeros(len(self), bool)
+        return cells.flags(column, self.table[column]).fill_null(False).to_numpy()
 
     def counts(self, column: str | None = None) -> Floats:
         """By default, how many times each row counts."""

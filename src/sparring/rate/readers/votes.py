@@ -23,7 +23,7 @@ def read(sheet: Sheet) -> Reading | None:
     vote = sheet.find("task", "vote", "voter", "ballot", "judge", "game", "episode")
     if agent and rank and vote and ("rank" in sheet.named or not sheet.find("score")):
         (names, [who]), (votes, [ballot]), place = sheet.names(agent), sheet.names(vote), sheet.numbers(rank)
-        ranked, counts = ~np.isnan(place) & ~sheet.failed(), np.zeros(len(votes))
+        ranked, counts = ~np.isnan(place) & ~sheet.failed, np.zeros(len(votes))
         np.maximum.at(counts, ballot, sheet.counts())
         how = f"{sheet.shown(rank)} of {sheet.shown(agent)} in each {sheet.shown(vote)}, lowest first"
         return _reading(names, who[ranked], ballot[ranked], place[ranked], counts, how)
@@ -94,9 +94,7 @@ def _reading(names: list[str], who: Ints, ballot: Ints, place: Floats, counts: F
     places, agents = np.array([entry for own in votes for entry in own]).T
     used, agent = np.unique(agents.astype(np.int64), return_inverse=True)
     scored = TaskScores(agent, np.repeat(np.arange(len(votes)), [len(own) for own in votes]), -places)
-    evidence = Evidence(
-        kind="votes", names=[names[x] for x in used], tasks=[*map(str, range(len(votes)))], scored=scored
-    )
-    return Reading(
-        evidence, f"{len(votes):,} votes in {how}", {"votes with fewer than two agents": int(counts.sum()) - len(votes)}
-    )
+    names, tasks = [names[x] for x in used], [str(vote) for vote in range(len(votes))]
+    evidence = Evidence(kind="votes", names=names, tasks=tasks, scored=scored)
+    left_out = {"votes with fewer than two agents": int(counts.sum()) - len(votes)}
+    return Reading(evidence, f"{len(votes):,} votes in {how}", left_out)
