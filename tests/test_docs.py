@@ -109,8 +109,8 @@ def test_the_manual_builds(tmp_path):
     assert {page.stem for page in PAGES[1:]} <= {page.stem for page in tmp_path.glob("*.html")}
 
 
-def test_the_example_on_the_audit_page_is_the_one_that_ships():
-    assert (ROOT / "examples/turn_centred.py").read_text() in (ROOT / "docs/audit.md").read_text("utf-8")
+def test_the_example_estimator_in_the_manual_is_the_one_that_ships():
+    assert (ROOT / "examples/turn_centred.py").read_text() in (ROOT / "docs/own-estimator.md").read_text("utf-8")
 
 
 def test_every_setting_is_in_the_manual():

@@ -13,11 +13,12 @@ from sparring import SparringError
 from sparring.cli.app import app
 from sparring.core import registry
 from sparring.policies.api.address import find_key
+from sparring.policies.api.policy import ChatAPI
 from tests.api.faulty import Answer, ask, fails, first_move, says
 from tests.helpers import ROOT
 
 KEY = "tk/3f9a+77c1e0b2"
-PAGE = (ROOT / "docs/api-models.md").read_text("utf-8")
+PAGE = "".join((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("human", "api-cost", "api-models"))
 
 
 @pytest.mark.parametrize("model", ["qwen3:8b", "org/model@main", "@cf/org/model:free", "a.toml"])
@@ -202,7 +203,8 @@ def test_its_description_builds_the_same_policy(server, tmp_path):
 
 def test_the_manual_has_every_setting_and_its_commands_run(server, tmp_path, monkeypatch):
     [api] = [policy for policy in sparring.list("policies")["policies"] if policy["name"] == "api"]
-    assert [name for name in api["parameters"] if f"`{name}`" not in PAGE] == []
+    explained = re.findall(r"(\w+)[,:] ", ChatAPI.__doc__.partition("Attributes:")[2])  # which the reference shows
+    assert [name for name in api["parameters"] if name not in explained] == []
     example = (ROOT / "examples/api_model.toml").read_text()
     assert example in PAGE
     monkeypatch.chdir(tmp_path)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import subprocess
 import sys
 import tomllib
@@ -187,12 +188,13 @@ def test_a_run_on_a_task_in_memory_runs_and_resumes(tiny, tmp_path):
     assert sparring.train(resume=tmp_path / "run", settings={"updates": 2}).metrics["update"] == 2
 
 
-def test_the_guide_shows_the_examples_that_ship_and_every_setting():
+def test_the_guide_shows_the_examples_that_ship_and_every_setting_is_explained():
     page, folder = (ROOT / "docs/tasks.md").read_text("utf-8"), ROOT / "examples/tasks"
     assert all(path.read_text() in page for path in folder.glob("*.*"))
     assert len((folder / "shop.py").read_text().splitlines()) <= 15
     settings = {field.name for field in dataclasses.fields(Task)} - {*Task.internal}
-    assert all(f"`{name}`" in page.partition("## Settings")[2] for name in settings)
+    in_reference = re.findall(r"(\w+)[,:] ", Task.__doc__.partition("Attributes:")[2])
+    assert {name for name in settings if name not in in_reference and f"`{name}`" not in page} == set()
 
 
 def test_the_examples_pay_for_right_answers():

@@ -34,7 +34,30 @@ class _History(NamedTuple):
 
 @dataclass(config=registry.STRICT, eq=False)
 class ChatAPI(Settings):
-    """A model behind an OpenAI-compatible server, as in api:MODEL@URL."""
+    """A model behind an OpenAI-compatible server, as in api:MODEL@URL.
+
+    Attributes:
+        model: Its name on the server, or `MODEL@URL`.
+        url: The server's base URL.
+        name: What tables call it. By default `model`.
+        api_key_env: The environment variable with the key. OPENAI_API_KEY goes unasked only to OpenAI's own host
+            and to that of OPENAI_BASE_URL.
+        temperature, top_p, max_tokens, max_completion_tokens, reasoning_effort: Each is sent only if it is set.
+        send_seed: Send each decision's seed.
+        extra_body: More fields for every request.
+        history: Keep each agent's chat through an episode. A game that is a conversation always does.
+        overflow: What a prompt that is too long does: `truncate` forfeits the episode, and `drop-oldest` drops turns.
+        concurrency: The most requests in flight.
+        requests_per_minute: The most requests that start, retries included. They are evenly spaced.
+        max_retries: Further tries after a timeout, a lost connection, 408, 409, 429, 5xx or an unreadable answer.
+        timeout: Seconds for one try.
+        deadline: Seconds for all tries of one request, with the back-off between them.
+        input_price, output_price, cached_price: For a million tokens. Cached input costs `input_price` by default.
+        output_allowance: The output tokens that `max_cost` allows for in one reply where no token limit is set, or
+            beyond it where the server does not keep to it.
+        cache: A folder of replies to share with other commands. True is the user's cache folder. By default a job
+            and its resumes reuse only their own, and false keeps none.
+    """
 
     # For an arena: the settings that do not change how it plays, and one that is no path, whatever it looks like.
     incidental = (
