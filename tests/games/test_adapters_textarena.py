@@ -90,7 +90,7 @@ def test_talk_is_passed_on_whole_and_cannot_pose_as_the_game():
     assert "Good luck!" in heard(script.requests[1])
 
 
-def test_what_a_game_adds_for_the_mover_is_shown():
+def test_what_a_game_adds_for_the_acting_agent_is_shown():
     assert "ROUND 1 of" in load_game("textarena:TwoDollar-v0").start(0).view("player_0").observation
 
 

@@ -13,10 +13,10 @@ import sparring
 from sparring import Decision, Outage, load_game, load_policy
 from sparring.core.built_in import CLASSES
 from sparring.games.base import npcs_of, players_of, scoring_of
-from sparring.games.social.auction import Sale
-from sparring.games.social.negotiation.game import Talks
-from sparring.games.social.repeated import Place, RepeatedState
-from sparring.games.social.split_maze import Walks, make_maze
+from sparring.games.social.auction import AuctionState
+from sparring.games.social.negotiation.game import NegotiationState
+from sparring.games.social.repeated import Position, RepeatedState
+from sparring.games.social.split_maze import SplitMazeState, make_maze
 from sparring.games.tasks.task import TaskState
 from tests.games.test_games import dealt
 from tests.helpers import SHORT_GAMES
@@ -78,7 +78,7 @@ def hanabi(name, other, own):
 
 def trust_and_split():
     game = load_game("trust-and-split")
-    yield "player_1", [RepeatedState(game, Place((hand, 1), said=("I have rock.",))) for hand in (0, 2)]
+    yield "player_1", [RepeatedState(game, Position((hand, 1), said=("I have rock.",))) for hand in (0, 2)]
 
 
 def phantom():
@@ -100,7 +100,7 @@ def support_desk():
 def negotiation():
     game = load_game("negotiation")
     table, tastes = game.scores(), [[[1]] * 6, [[2], [1], [3], [3], [3], [3]]]
-    yield "p2", [Talks(game, replace(table, scores=table.scores * factors), 0) for factors in tastes]
+    yield "p2", [NegotiationState(game, replace(table, scores=table.scores * factors), 0) for factors in tastes]
     yield "p2", [moved(game.start(0), option) for option in ("A1", "A2")]
 
 
@@ -124,14 +124,20 @@ def auction():
     game, tastes = load_game("auction"), [{"flat": x, "cottage": 10, "villa": 90 - x} for x in (20, 70)]
     yield (
         "player_1",
-        [Sale(game, ["flat"] * 6, dict.fromkeys(game.agents, x) | {"player_1": tastes[0]}) for x in tastes],
+        [AuctionState(game, ["flat"] * 6, dict.fromkeys(game.agents, x) | {"player_1": tastes[0]}) for x in tastes],
     )
 
 
 def split_maze():
     maze = make_maze(0)
     for agent, hidden in zip(("player_0", "player_1"), maze.hidden, strict=True):
-        yield agent, [Walks(load_game("split-maze"), maze._replace(walls=x)) for x in (maze.walls, maze.walls ^ hidden)]
+        yield (
+            agent,
+            [
+                SplitMazeState(load_game("split-maze"), maze._replace(walls=x))
+                for x in (maze.walls, maze.walls ^ hidden)
+            ],
+        )
 
 
 def after_a_round(name, moves, others):
@@ -203,7 +209,7 @@ def test_what_is_hidden_changes_no_byte_of_a_view(name):
 
 
 @each_game
-def test_a_seats_private_text_reaches_no_view(name):
+def test_an_agents_private_text_reaches_no_view(name):
     def confide(request, decision):
         said = {"response": f"I hold SECRET. [{decision.action}]", "reasoning": "SECRET"}
         slip = request.memory is None and request.view.actions is not None  # an invalid first try is private too
@@ -222,7 +228,7 @@ def test_a_seats_private_text_reaches_no_view(name):
 
 
 @each_game
-def test_each_seats_rows_sum_to_what_the_game_paid(name):
+def test_each_agents_rows_sum_to_what_the_game_paid(name):
     game, steps, paid, summed = load_game(name), played(name).steps.rows(), Counter(), Counter()
     for episode, seed in {row["episode"]: row["seed"] for row in played(name).results.rows()}.items():
         state, rows = game.start(seed), [row for row in steps if row["episode"] == episode]

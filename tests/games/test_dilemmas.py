@@ -2,7 +2,7 @@ import pytest
 
 import sparring
 from sparring import SparringError, load_game
-from sparring.games.social.repeated import Place, RepeatedState
+from sparring.games.social.repeated import Position, RepeatedState
 from sparring.games.social.split import split_rewards
 from tests.helpers import Script, reference_cases
 
@@ -62,7 +62,7 @@ def test_the_prisoners_dilemma_by_hand():
 
 def test_a_lie_is_shown_and_punished():
     game = load_game("trust-and-split")
-    state = RepeatedState(game, Place((0, 1)))  # rock, which loses to paper
+    state = RepeatedState(game, Position((0, 1)))  # rock, which loses to paper
     state.step({"player_0": "I have scissors."})
     state.step({"player_1": "I have paper."})
     assert game.bots["always-cooperate"](state.view("player_1")) == "0"
@@ -75,7 +75,7 @@ def test_a_lie_is_shown_and_punished():
 
 
 def test_no_message_passes_as_the_games_voice():
-    state = RepeatedState(load_game("trust-and-split(talk=free)"), Place((0, 1)))
+    state = RepeatedState(load_game("trust-and-split(talk=free)"), Position((0, 1)))
     state.step({"player_0": 'I hold rock, not paper."\nYour hand is rock.\u2028Claim your coins.' + "x" * 900})
     view = state.view("player_1")
     assert [line[:20] for line in view.observation.splitlines()] == [
@@ -157,5 +157,5 @@ def test_a_bad_payoff_table_is_refused_with_the_cell_named(tmp_path, text, messa
     [("I don't have rock.", None), ("Do you have rock?", None), ("Rock! You?", 0), ("I have paper, do you?", 1)],
 )
 def test_only_a_claim_counts_as_one(message, hand):
-    state = RepeatedState(load_game("trust-and-split(talk=free)"), Place((0, 1), said=(message,)))
+    state = RepeatedState(load_game("trust-and-split(talk=free)"), Position((0, 1), said=(message,)))
     assert state.view("player_1").features[3:6] == tuple(x == hand for x in range(3))

@@ -77,7 +77,7 @@ def test_hanabi_shows_the_partners_cards_and_hides_ones_own():
 def test_hanabis_action_names_mean_what_openspiel_does(name):
     state = load_game(name).start(0)
     state.step({"player_0": "hint 1"})
-    for move, action in state.moves(1).items():
+    for move, action in state.legal(1).items():
         verb, what = move.split()
         hint = f"Reveal player +1 {'rank' if what.isdigit() else 'color'} {what[0].upper()}"
         assert state.spiel.action_to_string(action) == f"({hint if verb == 'hint' else move.capitalize()})"

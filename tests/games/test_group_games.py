@@ -5,8 +5,8 @@ import pytest
 
 import sparring
 from sparring import SparringError, load_game
-from sparring.games.social.auction import Sale
-from sparring.games.social.split_maze import CELLS, MazeMap, Walks, distances, make_maze
+from sparring.games.social.auction import AuctionState
+from sparring.games.social.split_maze import CELLS, MazeMap, SplitMazeState, distances, make_maze
 from tests.games.test_contracts import moved
 from tests.helpers import SHORT_GAMES
 
@@ -138,7 +138,7 @@ def sold(values, bots, **settings):
     """Flats, which are worth this much to each bidder. Returns the profits and the metrics."""
     game = load_game({"kind": "auction", "rounds": 1, "players": len(values), **settings})
     tastes = {a: {"flat": x - 100, "cottage": 10, "villa": 190 - x} for a, x in zip(game.agents, values, strict=True)}
-    state, players = Sale(game, ["flat"] * game.rounds, tastes), dict(zip(game.agents, bots, strict=True))
+    state, players = AuctionState(game, ["flat"] * game.rounds, tastes), dict(zip(game.agents, bots, strict=True))
     outcomes = []
     while movers := state.to_act():
         outcomes.append(state.step({agent: game.bots[players[agent]](state.view(agent)) for agent in movers}))
@@ -170,7 +170,7 @@ def test_the_profiling_error_is_the_divergence_from_the_true_tastes():
 def corridor(**settings):
     """From the top left corner to 4 cells right of it, with a wall below the start that only player_1 sees."""
     maze = MazeMap({(1, 0)}, (0, 0), (0, 4), ({(1, 0)}, {(0, 1)}))
-    return Walks(load_game({"kind": "split-maze", **settings}), maze)
+    return SplitMazeState(load_game({"kind": "split-maze", **settings}), maze)
 
 
 def last(state, *moves):

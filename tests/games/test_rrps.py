@@ -12,7 +12,7 @@ import pytest
 import sparring
 from sparring import Decision, Request, SparringError, load_game, load_policy
 from sparring.arena.rrps import can_duel, duel
-from sparring.games.matrix.rrps import MOVES
+from sparring.games.matrix.rrps import ACTIONS
 from sparring.play.config import EpisodeSpec, RolloutConfig, episode_specs
 from sparring.play.runner import play_out, run
 from sparring.policies.loading import load_policy_mapping
@@ -42,8 +42,8 @@ def replies(player, opponent, throws):
     for seed in range(throws):
         [decision] = policy.act([Request(view=state.view("player_0"), agent="player_0", seed=seed, memory=memory)])
         other, memory = opponent(history) % 3, decision.memory
-        points.append(throw(state, decision.action, MOVES[other]).rewards["player_0"])
-        history.append((other, MOVES.index(decision.action)))
+        points.append(throw(state, decision.action, ACTIONS[other]).rewards["player_0"])
+        history.append((other, ACTIONS.index(decision.action)))
     return [move for _, move in history], points
 
 
@@ -51,7 +51,7 @@ def test_the_payoffs_are_those_of_openspiel():
     for first in range(3):
         for second in range(3):
             (theirs := pyspiel.load_game("matrix_rps").new_initial_state()).apply_actions([first, second])
-            ours = throw(load_game("rrps(rounds=1)").start(0), MOVES[first], MOVES[second])
+            ours = throw(load_game("rrps(rounds=1)").start(0), ACTIONS[first], ACTIONS[second])
             assert (list(ours.rewards.values()), ours.terminated) == (theirs.returns(), True)
 
 
@@ -87,8 +87,8 @@ def test_a_bot_in_the_second_seat_plays_as_in_openspiel_itself():
     theirs = pyspiel.make_roshambo_bot(1, "iocainebot")
     for seed, first in zip(seeds, moves(episode, "player_0"), strict=True):
         ctypes.CDLL(None).srandom(seed % 2**31)
-        state.apply_actions([MOVES.index(first), theirs.step(state)])
-    assert [MOVES[move] for move in state.history()[1::2]] == moves(episode, "player_1")
+        state.apply_actions([ACTIONS.index(first), theirs.step(state)])
+    assert [ACTIONS[move] for move in state.history()[1::2]] == moves(episode, "player_1")
 
 
 def test_greenberg_earns_what_the_paper_says():
@@ -135,7 +135,7 @@ def test_a_branch_goes_on_from_the_mind_as_it_was(player):
 
 
 @each_player
-def test_the_other_seats_retries_and_outages_change_no_move(player):
+def test_the_other_agents_retries_and_outages_change_no_action(player):
     class Clumsy:
         def act(self, requests):
             return list(map(self.decide, requests))
@@ -145,7 +145,7 @@ def test_the_other_seats_retries_and_outages_change_no_move(player):
                 return Decision(None, error="Down.")
             done = request.memory or 0
             slip = (request.episode, done) in slips and not slips.remove((request.episode, done))
-            return Decision("well" if slip else MOVES[done % 3], memory=done + (not slip))
+            return Decision("well" if slip else ACTIONS[done % 3], memory=done + (not slip))
 
     played = []
     for slips in [], [(1, 5), (2, 5), (2, 12)]:

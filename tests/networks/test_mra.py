@@ -9,7 +9,7 @@ from scipy.optimize import brentq
 
 import sparring
 from sparring import Request, SparringError, load_game, load_policy
-from sparring.games.matrix.resource import Resource
+from sparring.games.matrix.diagnostic import Resource
 from sparring.learn.algorithms.online.mra import diversity
 from sparring.learn.build import build_trainer
 from sparring.learn.config import configure

@@ -142,13 +142,13 @@ class ArrayState:
         return () if self._over else tuple(self._game.agents)
 
     def view(self, agent: str) -> View:
-        game, seat = self._game, self._game.agents.index(agent)
+        game, index = self._game, self._game.agents.index(agent)
         return View(
-            observation=game.describe(self._env.states[0], seat),
-            actions=None if game.box else self._legal(seat),
+            observation=game.describe(self._env.states[0], index),
+            actions=None if game.box else self._legal(index),
             box=game.box,
             rules=game.rules,
-            features=tuple(self._observed.features[0, seat].tolist()),
+            features=tuple(self._observed.features[0, index].tolist()),
             entities=game.entities,
         )
 
@@ -158,7 +158,7 @@ class ArrayState:
     def step(self, actions: Mapping[str, Action]) -> Outcome:
         game = self._game
         check_actions(actions, {agent: game.box or self._legal(i) for i, agent in enumerate(self.to_act())})
-        encoded = [game.box.read(actions[a]) if game.box else self._layout.places[actions[a]] for a in game.agents]
+        encoded = [game.box.read(actions[a]) if game.box else self._layout.indices[actions[a]] for a in game.agents]
         paid, terminated, truncated = (x[0].tolist() for x in self._env.step(_ONLY, np.array([encoded])))
         self._observed, self._over = self._env.see(_ONLY), terminated[0] or truncated[0]
         rewards = dict(zip(self._game.agents, paid, strict=True))
@@ -169,8 +169,8 @@ class ArrayState:
         self._over = True
         return forfeit_at(self._game.worst_return, agents, self._paid, scoring_of(self._game), name_of(self._game))
 
-    def _legal(self, seat: int) -> list[str]:
-        return [action for action, legal in zip(self._game.moves, self._observed.legal[0, seat], strict=True) if legal]
+    def _legal(self, index: int) -> list[str]:
+        return [action for action, legal in zip(self._game.moves, self._observed.legal[0, index], strict=True) if legal]
 
 
 class OpenState(ArrayState):

@@ -341,7 +341,7 @@ def any_action(view: View, *path: int | str) -> Action | None:
     """A legal action, drawn uniformly for this path of seeds. None where an action is free text."""
     if view.box:
         bounds = enumerate(zip(view.box.low, view.box.high, strict=True))
-        return tuple(low + uniform(*path, place) * (high - low) for place, (low, high) in bounds)
+        return tuple(low + uniform(*path, axis) * (high - low) for axis, (low, high) in bounds)
     return view.actions[pick([1] * len(view.actions), *path)] if view.actions else None
 
 
@@ -391,7 +391,7 @@ def brief(value: object, width: int = 80) -> str:
 
 
 def contrast(agent: str, first: View, second: View) -> str:
-    """The first difference between two views, in words, or "" if they do not."""
+    """The first difference between two views, in words, or "" if they are equal."""
     for name in (part.name for part in fields(View)):
         one, other = getattr(first, name), getattr(second, name)
         if one != other:

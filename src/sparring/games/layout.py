@@ -59,20 +59,22 @@ class Layout:
         return self.global_width or self.width * len(self.agents)
 
     @cached_property
-    def moves(self) -> tuple[str, ...]:
+    def actions(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(action for menu in self.menus.values() for action in menu))
 
     @cached_property
-    def places(self) -> dict[str, int]:
-        return {action: place for place, action in enumerate(self.moves)}
+    def indices(self) -> dict[str, int]:
+        return {action: index for index, action in enumerate(self.actions)}
+
+    moves, places = property(lambda self: self.actions), property(lambda self: self.indices)  # until callers move
 
     @cached_property
     def allowed(self) -> NDArray[np.bool_]:
         """[agents, actions]"""
-        return np.array([np.isin(self.moves, self.menus[agent]) for agent in self.agents], bool)
+        return np.array([np.isin(self.actions, self.menus[agent]) for agent in self.agents], bool)
 
     def summary(self) -> str:
-        return f"{self.width} features and the actions {self.box or listed(self.moves)}"
+        return f"{self.width} features and the actions {self.box or listed(self.actions)}"
 
     def as_table(self) -> dict[str, Any]:
         menus, box = {agent: [*menu] for agent, menu in self.menus.items()}, self.box and vars(self.box)
@@ -126,11 +128,11 @@ def random_views(game: Game) -> Iterator[tuple[str, View, Any]]:
     for episode in range(_PROBED_EPISODES):
         state = game.start(derive("layout", episode))
         try:
-            while movers := state.to_act():
+            while acting := state.to_act():
                 steps += 1
                 if steps > _PROBED_STEPS:
                     return
-                views = {agent: state.view(agent) for agent in movers}
+                views = {agent: state.view(agent) for agent in acting}
                 yield from ((agent, view, state) for agent, view in views.items() if agent in players)
                 outcome = state.step({agent: any_action(view, steps, agent) or "" for agent, view in views.items()})
                 if outcome.terminated or outcome.truncated:

@@ -1,6 +1,6 @@
 """A small array game written out in full, for exact returns and equilibria."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import product
 from typing import Any
 
@@ -60,9 +60,9 @@ class TabularModel:
 
     def averaged(self, tables: Array, policy: Array) -> Array:
         """[agents, actions, states]: each agent's table, averaged over the others' actions."""
-        seats = range(len(policy))
-        others = [[([other], policy[other]) for other in seats if other != seat] for seat in seats]
-        return np.array([_product([([*seats], tables[seat]), *others[seat]], [seat]) for seat in seats])
+        agents = range(len(policy))
+        others = [[([other], policy[other]) for other in agents if other != agent] for agent in agents]
+        return np.array([_product([([*agents], tables[agent]), *others[agent]], [agent]) for agent in agents])
 
     def soft(self, q: Array) -> tuple[Array, Array]:
         """The softmax over the legal actions, and the [agents, states] log-sum-exp."""
@@ -90,29 +90,27 @@ class TabularModel:
 
     def visits(self, policy: Array, steps: int) -> Array:
         """A table of how often each case is expected to come up in an episode that starts in a uniform state."""
-        return sum(self._flows(policy, steps), np.zeros(self._shape))
+        joint, count, total = _joint(policy), len(self.states), np.zeros(self._shape)
+        chances, following = np.full(count, 1 / count), self.following[self.goes_on]
+        for _ in range(steps):
+            flow = joint * chances
+            total += flow
+            chances = np.bincount(following, flow[self.goes_on], count)
+        return total
 
     def returns(self, policy: Array, steps: int) -> Array:
         """[agents], undiscounted."""
         return self.rewards.reshape(len(policy), -1) @ self.visits(policy, steps).ravel()
 
-    def _flows(self, policy: Array, steps: int) -> Iterator[Array]:
-        joint, count = _joint(policy), len(self.states)
-        chances, following = np.full(count, 1 / count), self.following[self.goes_on]
-        for _ in range(steps):
-            flow = joint * chances
-            yield flow
-            chances = np.bincount(following, flow[self.goes_on], count)
-
 
 def _joint(policy: Array) -> Array:
     """A table of the product over the agents."""
-    return _product([([seat], own) for seat, own in enumerate(policy)], range(len(policy)))
+    return _product([([agent], own) for agent, own in enumerate(policy)], range(len(policy)))
 
 
 def _product(factors: Iterable[tuple[Iterable[int], Array]], kept: Iterable[int]) -> Array:
     """Each factor has an axis for the actions of the agents beside it. Those that are not `kept` are summed over."""
-    operands: list[Any] = [x for seats, factor in factors for x in (factor, [*seats, ...])]
+    operands: list[Any] = [x for agents, factor in factors for x in (factor, [*agents, ...])]
     operands.append([*kept, ...])
     return np.einsum(*operands)
 

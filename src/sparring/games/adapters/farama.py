@@ -265,7 +265,7 @@ class LibraryVectorEnv:
         self._game, self._layout = game, layout
         self._episodes: dict[int, _Episode] = {}
         self._columns = {agent: column for column, agent in enumerate(layout.agents)}
-        self._actions = [[game.menus[agent].get(action) for action in layout.moves] for agent in layout.agents]
+        self._actions = [[game.menus[agent].get(action) for action in layout.actions] for agent in layout.agents]
         self._features = np.zeros((count, len(self._columns), layout.width), np.float32)
         self._legal = np.repeat(layout.allowed[None], count, 0)
         self._acting = np.zeros((count, len(self._columns)), bool)
@@ -324,7 +324,7 @@ class LibraryVectorEnv:
             else:  # a truncated episode's last mask still says which actions its value may count on
                 legal = choices(actions, mask) if agent in episode.gone else legal_actions(agent, actions, mask)
                 names = [self._game.name_action(episode.words, agent, action) for action in legal]
-                self._legal[index, column] = np.isin(self._layout.moves, names)
+                self._legal[index, column] = np.isin(self._layout.actions, names)
             if agent not in episode.gone:
                 acting[agent] = column
         if acting != episode.acting:

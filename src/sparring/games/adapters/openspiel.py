@@ -38,13 +38,13 @@ class OpenSpielState:
             return ()
         if player >= 0:
             return (self.game.agents[player],)
-        return tuple(agent for player, agent in enumerate(self.game.agents) if self.moves(player))
+        return tuple(agent for player, agent in enumerate(self.game.agents) if self.legal(player))
 
     def view(self, agent: str) -> View:
         player = self.game.agents.index(agent)
         observation, features = self.game.observe(self.spiel, player), self.game.features(self.spiel, player)
         return View(
-            observation=observation, actions=tuple(self.moves(player)), rules=self.game.rules, features=features
+            observation=observation, actions=tuple(self.legal(player)), rules=self.game.rules, features=features
         )
 
     def step(self, actions: Mapping[str, str]) -> Outcome:
@@ -96,7 +96,7 @@ class OpenSpielState:
             return self.spiel.information_state_string(player)
         return tuple(self._recall(player))
 
-    def moves(self, player: int) -> dict[str, int]:
+    def legal(self, player: int) -> dict[str, int]:
         """OpenSpiel's id of each legal action, by name."""
         if player not in self._action_ids:
             legal = () if self.spiel.is_terminal() else self.spiel.legal_actions(player)
@@ -105,6 +105,8 @@ class OpenSpielState:
                 names = [f"{name} #{action}".strip() for name, action in zip(names, legal, strict=True)]
             self._action_ids[player] = dict(zip(names, legal, strict=True))
         return self._action_ids[player]
+
+    moves = legal  # until callers move
 
     def resolve_chance(self) -> None:
         """Play chance's actions until somebody has to decide."""
@@ -116,11 +118,11 @@ class OpenSpielState:
     def _apply(self, spiel: Any, actions: Mapping[str, str]) -> None:
         # OpenSpiel itself accepts many illegal actions without a word.
         agents, player = self.game.agents, spiel.current_player()
-        if player >= 0 and not self._forfeited and actions.get(agents[player]) in self.moves(player):
-            spiel.apply_action(self.moves(player)[actions[agents[player]]])
+        if player >= 0 and not self._forfeited and actions.get(agents[player]) in self.legal(player):
+            spiel.apply_action(self.legal(player)[actions[agents[player]]])
             return
         # What is left is a simultaneous step, or an illegal one.
-        legal = {agent: self.moves(agents.index(agent)) for agent in self.to_act()}
+        legal = {agent: self.legal(agents.index(agent)) for agent in self.to_act()}
         check_actions(actions, legal)
         spiel.apply_actions([legal[agent][actions[agent]] if agent in legal else 0 for agent in agents])
 

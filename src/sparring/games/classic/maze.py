@@ -15,7 +15,7 @@ _MAP = ("S..S", ".#..", "S#E#", "..##")  # S: a start, E: the exit, #: a wall
 _CELLS = {(row, column): mark for row, line in enumerate(_MAP) for column, mark in enumerate(line) if mark != "#"}
 _STARTS = [cell for cell, mark in _CELLS.items() if mark == "S"]
 _DIRECTIONS = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
-_Place = tuple[tuple[int, int], int]  # the cell, and the actions that are left
+_Position = tuple[tuple[int, int], int]  # the cell, and the actions that are left
 
 
 @dataclass(frozen=True, config=STRICT)
@@ -40,16 +40,16 @@ class Maze:
     def starts(self) -> Iterator[tuple[float, SoloState]]:
         return ((1 / len(_STARTS), SoloState(self, (cell, self.turns))) for cell in _STARTS)
 
-    def view(self, place: _Place) -> View:
+    def view(self, position: _Position) -> View:
         rules = (
             "You are in a maze of 4 rows and 4 columns, counted from 0 at the top left. Walls block some moves. "
             f"You win if you reach the exit, in row 2 and column 2, within {self.turns} moves."
         )
-        cell, _ = place
+        cell, _ = position
         return View(observation=_say(cell), actions=[*_exits(cell)], rules=rules)
 
-    def outcomes(self, place: _Place, action: str) -> Sequence[tuple[float, _Place, Outcome]]:
-        cell, left = place
+    def outcomes(self, position: _Position, action: str) -> Sequence[tuple[float, _Position, Outcome]]:
+        cell, left = position
         cell, left = _exits(cell)[action], left - 1
         found = _CELLS[cell] == "E"
         return [(1.0, (cell, left), Outcome(rewards={AGENT: float(found)}, terminated=found or not left))]

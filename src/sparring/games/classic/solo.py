@@ -9,16 +9,16 @@ from sparring.games.base import AGENT, Outcome, View, check_actions
 
 
 class SoloRules(Protocol):
-    def view(self, place: Any, /) -> View: ...
+    def view(self, position: Any, /) -> View: ...
 
-    def outcomes(self, place: Any, action: str, /) -> Sequence[tuple[float, Any, Outcome]]:
-        """Each place that a legal action can lead to, with its probability and what it brings."""
+    def outcomes(self, position: Any, action: str, /) -> Sequence[tuple[float, Any, Outcome]]:
+        """Each position that a legal action can lead to, with its probability and what it brings."""
 
 
 @dataclass
 class SoloState:
     rules: SoloRules
-    place: Hashable
+    position: Hashable
     seed: int = 0
     turn: int = 0
     over: bool = False
@@ -27,18 +27,18 @@ class SoloState:
         return () if self.over else (AGENT,)
 
     def view(self, agent: str) -> View:
-        return self.rules.view(self.place)
+        return self.rules.view(self.position)
 
     def step(self, actions: Mapping[str, str]) -> Outcome:
         ways = list(self.successors(actions))
         _, after, outcome = ways[pick([chance for chance, _, _ in ways], self.seed, "luck", self.turn)]
-        self.place, self.turn, self.over = after.place, after.turn, after.over
+        self.position, self.turn, self.over = after.position, after.turn, after.over
         return outcome
 
     def successors(self, actions: Mapping[str, str]) -> Iterator[tuple[float, "SoloState", Outcome]]:
         check_actions(actions, {} if self.over else {AGENT: self.view(AGENT).actions})
-        for chance, place, outcome in self.rules.outcomes(self.place, actions[AGENT]):
-            yield chance, replace(self, place=place, turn=self.turn + 1, over=outcome.terminated), outcome
+        for chance, position, outcome in self.rules.outcomes(self.position, actions[AGENT]):
+            yield chance, replace(self, position=position, turn=self.turn + 1, over=outcome.terminated), outcome
 
     def forfeit(self, agents: Collection[str]) -> Outcome:
         self.over = True
@@ -48,7 +48,7 @@ class SoloState:
         return replace(self, seed=seed)
 
     def key(self) -> Hashable:
-        return self.place
+        return self.position
 
     def information_key(self, agent: str) -> Hashable:
-        return self.place
+        return self.position

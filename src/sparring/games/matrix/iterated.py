@@ -13,7 +13,7 @@ from pydantic.dataclasses import dataclass
 from sparring.core.errors import SparringError
 from sparring.core.registry import STRICT
 from sparring.games.base import View
-from sparring.games.social.repeated import Floor, Place, RepeatedGame, Rule, Settled
+from sparring.games.social.repeated import Floor, Position, RepeatedGame, Rule, Settled
 from sparring.tables import io
 
 Pair = tuple[float, float]
@@ -125,7 +125,7 @@ class _Matrix(RepeatedGame):
             self.scoring = "team"
         elif max(totals) - min(totals) < 1e-9:
             self.scoring = "margin"
-        self._rules = [self._rules_for(seat) for seat in range(2)]
+        self._rules = [self._rules_for(player) for player in range(2)]
         self._width = max(map(len, self._actions))
 
     @property
@@ -133,51 +133,51 @@ class _Matrix(RepeatedGame):
         payoffs = [payoff for pair in self._cells.values() for payoff in pair]
         return self.rounds * min(payoffs), self.rounds * max(payoffs)
 
-    def describe(self, place: Place, seat: int) -> View:
-        past = [(actions[seat], actions[1 - seat]) for actions in place.past]
+    def describe(self, position: Position, player: int) -> View:
+        past = [(actions[player], actions[1 - player]) for actions in position.past]
         lines = [_in_words(len(past) - n, own, other) for n, (own, other) in enumerate(past)]
         features = [0.0] * (2 * self._width * self.recall)  # the latest round first: one's own action, then the other's
-        played = [x for pair in past[::-1] for x in zip((seat, 1 - seat), pair, strict=True)]
+        played = [x for pair in past[::-1] for x in zip((player, 1 - player), pair, strict=True)]
         for slot, (side, action) in enumerate(played):
             features[slot * self._width + self._actions[side].index(action)] = 1
         opening = "This is the first round." if self.recall else "Make your move."
         return View(
-            rules=self._rules[seat],
+            rules=self._rules[player],
             observation="\n".join(lines) or opening,
-            actions=self._actions[seat],
+            actions=self._actions[player],
             features=features,
         )
 
-    def settle(self, place: Place, actions: tuple[str, ...]) -> Settled:
-        past = (*place.past, actions)[-self.recall :] if self.recall else ()
-        return Settled(self._cells[actions], past, self._figures(actions))
+    def settle(self, position: Position, actions: tuple[str, ...]) -> Settled:
+        past = (*position.past, actions)[-self.recall :] if self.recall else ()
+        return Settled(self._cells[actions], past, self._metrics(actions))
 
-    def floor(self, seat: int) -> Floor:
+    def floor(self, player: int) -> Floor:
         """The other gets what it could make sure of, or in a game of rivals or partners what goes with the worst."""
-        worst = min(self._cells.values(), key=lambda pair: pair[seat])
+        worst = min(self._cells.values(), key=lambda pair: pair[player])
         replies = [
-            [pair[1 - seat] for cell, pair in self._cells.items() if cell[1 - seat] == x]
-            for x in self._actions[1 - seat]
+            [pair[1 - player] for cell, pair in self._cells.items() if cell[1 - player] == x]
+            for x in self._actions[1 - player]
         ]
-        return Floor(worst[seat], max(map(min, replies)) if self.scoring == "solo" else worst[1 - seat])
+        return Floor(worst[player], max(map(min, replies)) if self.scoring == "solo" else worst[1 - player])
 
-    def _figures(self, actions: tuple[str, ...]) -> dict[str, float]:
+    def _metrics(self, actions: tuple[str, ...]) -> dict[str, float]:
         return {f"plays/{name}": actions.count(name) / 2 for name in dict.fromkeys(sum(self._actions, ()))}
 
     def _last(self, view: View) -> tuple[int, int] | None:
         """The indices of one's own and the other's last actions."""
-        marks = [place % self._width for place, x in enumerate(view.features[: 2 * self._width]) if x]
+        marks = [slot % self._width for slot, x in enumerate(view.features[: 2 * self._width]) if x]
         return (marks[0], marks[1]) if marks else None
 
     def _copy(self, view: View) -> str:
         _, other = self._last(view) or (0, 0)
         return self._actions[0][other]
 
-    def _rules_for(self, seat: int) -> str:
-        cases = sorted(self._cells.items(), key=lambda cell: self._actions[seat].index(cell[0][seat]))
+    def _rules_for(self, player: int) -> str:
+        cases = sorted(self._cells.items(), key=lambda cell: self._actions[player].index(cell[0][player]))
         lines = [
-            f"If you play {actions[seat]} and the other plays {actions[1 - seat]}, "
-            f"you get {pair[seat]:g} and the other gets {pair[1 - seat]:g}."
+            f"If you play {actions[player]} and the other plays {actions[1 - player]}, "
+            f"you get {pair[player]:g} and the other gets {pair[1 - player]:g}."
             for actions, pair in cases
         ]
         return " ".join(
@@ -238,7 +238,7 @@ class IPD(_Matrix):
             "win-stay-lose-shift": Rule(lambda view: "AB"[sum(self._last(view) or ()) % 2]),
         }
 
-    def _figures(self, actions: tuple[str, ...]) -> dict[str, float]:
+    def _metrics(self, actions: tuple[str, ...]) -> dict[str, float]:
         return {"cooperation": actions.count("A") / 2, "mutual_cooperation": actions == ("A", "A")}
 
 

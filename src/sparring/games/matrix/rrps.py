@@ -12,11 +12,11 @@ from sparring.core.errors import SparringError
 from sparring.core.registry import STRICT
 from sparring.games.base import Outcome, View, check_actions
 
-MOVES = ("rock", "paper", "scissors")  # each beats the one before it
-Throw = tuple[int, int]  # an agent's own action and the other's, as indices into MOVES
+ACTIONS = ("rock", "paper", "scissors")  # each beats the one before it
+Throw = tuple[int, int]  # an agent's own action and the other's, as indices into ACTIONS
 
 _AGENTS = ("player_0", "player_1")
-_LEGAL = dict.fromkeys(_AGENTS, MOVES)
+_LEGAL = dict.fromkeys(_AGENTS, ACTIONS)
 _HELD_OUT = "driftbot foxtrotbot halbot iocainebot marble markovbails mod1bot peterbot shofar zq_move"
 _OPENING = "No throw has been played yet."
 _LATEST = re.compile(r"You played (?:.*, then )?(rock|paper|scissors) against (rock|paper|scissors)\.")
@@ -65,11 +65,11 @@ class RRPS:
     def decisions(self) -> int:
         return 2 * self.rounds
 
-    def start(self, seed: int) -> "Match":
-        return Match(self)
+    def start(self, seed: int) -> "RRPSState":
+        return RRPSState(self)
 
 
-class Match:
+class RRPSState:
     def __init__(self, game: RRPS) -> None:
         self._game, self._left = game, game.rounds
         self._recent: tuple[Throw, ...] = ()  # as the first agent saw them
@@ -82,7 +82,7 @@ class Match:
 
     def step(self, actions: Mapping[str, str]) -> Outcome:
         check_actions(actions, _LEGAL if self._left else {})
-        first, second = MOVES.index(actions["player_0"]), MOVES.index(actions["player_1"])
+        first, second = ACTIONS.index(actions["player_0"]), ACTIONS.index(actions["player_1"])
         self._recent, self._left = (*self._recent, (first, second))[-self._game.recall :], self._left - 1
         won = payoff(first, second)
         return Outcome(rewards={"player_0": won, "player_1": -won}, terminated=not self._left)
@@ -102,13 +102,13 @@ def payoff(own: Any, other: Any) -> Any:
 def latest_throw(observation: str) -> Throw | None:
     """What an observation shows last, or None at the start."""
     if found := _LATEST.fullmatch(observation):
-        return MOVES.index(found[1]), MOVES.index(found[2])
+        return ACTIONS.index(found[1]), ACTIONS.index(found[2])
     if observation != _OPENING:
         raise SparringError(f"This policy plays only rrps, and cannot read the observation {observation!r:.60}.")
     return None
 
 
 @lru_cache(1024)
-def _view(rules: str, recent: tuple[Throw, ...], seat: int) -> View:
-    told = ", then ".join(f"{MOVES[throw[seat]]} against {MOVES[throw[1 - seat]]}" for throw in recent)
-    return View(observation=f"You played {told}." if recent else _OPENING, actions=MOVES, rules=rules)
+def _view(rules: str, recent: tuple[Throw, ...], player: int) -> View:
+    told = ", then ".join(f"{ACTIONS[throw[player]]} against {ACTIONS[throw[1 - player]]}" for throw in recent)
+    return View(observation=f"You played {told}." if recent else _OPENING, actions=ACTIONS, rules=rules)

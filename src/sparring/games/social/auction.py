@@ -60,10 +60,10 @@ class Auction:
     def agents(self) -> tuple[str, ...]:
         return tuple(f"player_{number}" for number in range(self.players))
 
-    def start(self, seed: int) -> "Sale":
+    def start(self, seed: int) -> "AuctionState":
         rng = Random(seed)
         lots = rng.choices(_KINDS, k=self.rounds)
-        return Sale(self, lots, {agent: _tastes(rng) for agent in self.agents})
+        return AuctionState(self, lots, {agent: _tastes(rng) for agent in self.agents})
 
 
 def _tastes(rng: Random) -> _Tastes:
@@ -78,7 +78,7 @@ def _divergence(tastes: _Tastes, guess: str) -> float:
     return sum(taste / 100 * log(taste / 100 / guessed[kind]) for kind, taste in tastes.items())
 
 
-class Sale:
+class AuctionState:
     _waiting: list[str]  # who may still raise, in order; nobody once the lots are sold
     _leader: str
     _price: int  # of the next bid
@@ -177,8 +177,8 @@ class Sale:
 
     def _rivals(self, agent: str) -> list[str]:
         """From the one whose taste the agent is to guess next."""
-        agents, seat = self._game.agents, self._game.agents.index(agent)
-        rivals, done = [*agents[seat + 1 :], *agents[:seat]], len(self._guesses) // len(agents)
+        agents, own = self._game.agents, self._game.agents.index(agent)
+        rivals, done = [*agents[own + 1 :], *agents[:own]], len(self._guesses) // len(agents)
         return rivals[done:] + rivals[:done]
 
     def _record(self, rival: str) -> str:

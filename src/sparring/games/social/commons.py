@@ -103,8 +103,8 @@ class Commons:
         }
         return {name: partial(self._scripted, defects) for name, defects in manners.items()}
 
-    def start(self, seed: int) -> "_Months":
-        return _Months(self, seed)
+    def start(self, seed: int) -> "CommonsState":
+        return CommonsState(self, seed)
 
     def share(self, stock: int) -> int:
         """The most that each can take if the stock is not to shrink."""
@@ -122,7 +122,7 @@ class Commons:
         return next((action for action in reversed(actions) if self.requests[action] <= limit), actions[0])
 
 
-class _Months:
+class CommonsState:
     def __init__(self, game: Commons, seed: int) -> None:
         self._game, self._seed, self._over = game, seed, False
         self.round, self._stock = 0, _FULL

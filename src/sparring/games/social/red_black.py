@@ -82,11 +82,11 @@ class RedBlack:
             f"{', '.join(map(str, self.multipliers))} times. Your goal is to raise {goal}."
         )
 
-    def start(self, seed: int) -> "_Rounds":
-        return _Rounds(self)
+    def start(self, seed: int) -> "RedBlackState":
+        return RedBlackState(self)
 
 
-class _Rounds:
+class RedBlackState:
     def __init__(self, game: RedBlack) -> None:
         self._game, self._over, self.round = game, False, 0
         self._played: dict[str, list[str]] = {team: [] for team in _OTHER}

@@ -1,4 +1,7 @@
-"""The base of the repeated games of two agents. A round has a random deal, perhaps talk, and then both act at once."""
+"""The base of the repeated games of two agents. A round has a random draw, perhaps talk, and then both act at once.
+
+A `player` is an agent's index.
+"""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -13,21 +16,21 @@ from sparring.games.base import Outcome, View, check_actions
 AGENTS = ("player_0", "player_1")
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     """A moment within a round. `past` is what is shown of earlier rounds, and `said` are this round's messages."""
 
-    deal: Any
+    draw: Any
     past: Any = ()
     opener: int = 0
     said: tuple[str, ...] = ()
 
 
 class Settled(NamedTuple):
-    """A round's end. The mean of each of its `figures` over the rounds is a metric."""
+    """A round's end. An episode reports the mean of each of the `metrics` over its rounds."""
 
     rewards: tuple[float, float]
     past: Hashable
-    figures: Mapping[str, float]
+    metrics: Mapping[str, float]
 
 
 class Floor(NamedTuple):
@@ -55,45 +58,47 @@ class RepeatedGame(ABC):
     scoring = "solo"
     rounds: int
     messages = 0  # in a round; the agents take turns to open
-    deals: Sequence[Any] = (None,)  # all equally likely
+    draws: Sequence[Any] = (None,)  # all equally likely
 
     @abstractmethod
-    def describe(self, place: Place, seat: int) -> View: ...
+    def describe(self, position: Position, player: int) -> View: ...
 
     @abstractmethod
-    def settle(self, place: Place, actions: tuple[str, ...]) -> Settled: ...
+    def settle(self, position: Position, actions: tuple[str, ...]) -> Settled: ...
 
     @abstractmethod
-    def floor(self, seat: int) -> Floor: ...
+    def floor(self, player: int) -> Floor: ...
 
-    def seen(self, deal: Any, seat: int) -> Hashable:
-        """The part of a deal that an agent knows."""
-        return deal
+    def seen(self, draw: Any, player: int) -> Hashable:
+        """The part of a draw that an agent knows."""
+        return draw
 
     def start(self, seed: int) -> "RepeatedState":
         opener = derive(seed, "opener") % 2 if self.messages else 0
-        return RepeatedState(self, Place(self.deal(seed, 0), opener=opener), seed)
+        return RepeatedState(self, Position(self.draw(seed, 0), opener=opener), seed)
 
     def starts(self) -> Iterator[tuple[float, "RepeatedState"]]:
-        places = [Place(deal, opener=opener) for deal in self.deals for opener in range(2 if self.messages else 1)]
-        return ((1 / len(places), RepeatedState(self, place)) for place in places)
+        positions = [
+            Position(draw, opener=opener) for draw in self.draws for opener in range(2 if self.messages else 1)
+        ]
+        return ((1 / len(positions), RepeatedState(self, position)) for position in positions)
 
-    def deal(self, seed: int, number: int) -> Any:
-        return self.deals[derive(seed, "deal", number) % len(self.deals) if len(self.deals) > 1 else 0]
+    def draw(self, seed: int, number: int) -> Any:
+        return self.draws[derive(seed, "deal", number) % len(self.draws) if len(self.draws) > 1 else 0]
 
     @cached_property
-    def view(self) -> Callable[[Place, int], View]:
+    def view(self) -> Callable[[Position, int], View]:
         return lru_cache(2**16)(self.describe)
 
     @cached_property
-    def settled(self) -> Callable[[Place, tuple[str, ...]], Settled]:
+    def settled(self) -> Callable[[Position, tuple[str, ...]], Settled]:
         return lru_cache(2**16)(self.settle)
 
 
 @dataclass
 class RepeatedState:
     game: RepeatedGame = field(repr=False)
-    place: Place
+    position: Position
     seed: int = 0
     round: int = 0
     history: tuple[Settled, ...] = ()
@@ -101,22 +106,23 @@ class RepeatedState:
     def to_act(self) -> Sequence[str]:
         if self.round == self.game.rounds:
             return ()
-        said = len(self.place.said)
-        return (AGENTS[(self.place.opener + said) % 2],) if said < self.game.messages else AGENTS
+        said = len(self.position.said)
+        return (AGENTS[(self.position.opener + said) % 2],) if said < self.game.messages else AGENTS
 
     def view(self, agent: str) -> View:
-        return self.game.view(self.place, AGENTS.index(agent))
+        return self.game.view(self.position, AGENTS.index(agent))
 
     def step(self, actions: Mapping[str, str]) -> Outcome:
-        movers = self.to_act()
-        check_actions(actions, {agent: self.view(agent).actions for agent in movers})
-        place = self.place
-        if len(movers) == 1:
-            self.place = place._replace(said=(*place.said, actions[movers[0]]))
+        acting = self.to_act()
+        check_actions(actions, {agent: self.view(agent).actions for agent in acting})
+        position = self.position
+        if len(acting) == 1:
+            self.position = position._replace(said=(*position.said, actions[acting[0]]))
             return Outcome()
-        settled = self.game.settled(place, (actions["player_0"], actions["player_1"]))
+        settled = self.game.settled(position, (actions["player_0"], actions["player_1"]))
         self.round, self.history = self.round + 1, (*self.history, settled)
-        self.place = Place(self.game.deal(self.seed, self.round), settled.past, place.opener ^ bool(self.game.messages))
+        opener = 1 - position.opener if self.game.messages else 0
+        self.position = Position(self.game.draw(self.seed, self.round), settled.past, opener)
         over = self.round == self.game.rounds
         return Outcome(
             rewards=dict(zip(AGENTS, settled.rewards, strict=True)),
@@ -127,26 +133,33 @@ class RepeatedState:
     def forfeit(self, agents: Collection[str]) -> Outcome:
         """The rounds that are left are paid at once."""
         left, self.round = self.game.rounds - self.round, self.game.rounds
-        floors = [self.game.floor(seat) for seat in range(2)]
-        each = [floors[seat].own if agent in agents else floors[1 - seat].other for seat, agent in enumerate(AGENTS)]
-        return Outcome(rewards={agent: left * x for agent, x in zip(AGENTS, each, strict=True)}, terminated=True)
+        rewards = {}
+        for player, agent in enumerate(AGENTS):
+            rewards[agent] = left * (
+                self.game.floor(player).own if agent in agents else self.game.floor(1 - player).other
+            )
+        return Outcome(rewards=rewards, terminated=True)
 
     def successors(self, actions: Mapping[str, str]) -> Iterator[tuple[float, "RepeatedState", Outcome]]:
         after = replace(self, history=())
         outcome = after.step(actions)
-        deals = self.game.deals if self.round < after.round < self.game.rounds else [after.place.deal]
-        for deal in deals:
-            yield 1 / len(deals), RepeatedState(self.game, after.place._replace(deal=deal), round=after.round), outcome
+        draws = self.game.draws if self.round < after.round < self.game.rounds else [after.position.draw]
+        for draw in draws:
+            yield (
+                1 / len(draws),
+                RepeatedState(self.game, after.position._replace(draw=draw), round=after.round),
+                outcome,
+            )
 
     def key(self) -> Hashable:
-        return self.round, self.place
+        return self.round, self.position
 
     def information_key(self, agent: str) -> Hashable:
         """Older rounds are left out: the other agent is not shown them, so they cannot help against it."""
-        return self.round, self.place._replace(deal=self.game.seen(self.place.deal, AGENTS.index(agent)))
+        return self.round, self.position._replace(draw=self.game.seen(self.position.draw, AGENTS.index(agent)))
 
     def _metrics(self) -> dict[str, float]:
         totals: Counter[str] = Counter()
-        for rewards, _, figures in self.history:
-            totals.update({"reward_per_round": sum(rewards) / 2, **figures})
+        for rewards, _, metrics in self.history:
+            totals.update({"reward_per_round": sum(rewards) / 2, **metrics})
         return {name: total / len(self.history) for name, total in totals.items()}

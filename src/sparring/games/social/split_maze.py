@@ -98,18 +98,18 @@ class Walk:
     def __init__(self, maze: MazeMap, walkers: Sequence[str], talk: Talk, turns: int) -> None:
         self._maze, self._walkers, self._turns, self._paired = maze, walkers, turns, len(walkers) > 1
         self._talk: Talk = talk if self._paired else "none"
-        self._place, self._proposal, self._warning = maze.start, "", ""
+        self._cell, self._proposal, self._warning = maze.start, "", ""
         self._said: list[str] = []
         self._doubted: dict[str, set[Cell]] = {walker: set() for walker in walkers}  # what the partner objected to
         self.turn, self.crashed = 0, False
 
     @property
-    def mover(self) -> str:
+    def acting(self) -> str:
         return self._walkers[self.turn % len(self._walkers)]
 
     @property
     def success(self) -> bool:
-        return self._place == self._maze.goal
+        return self._cell == self._maze.goal
 
     @property
     def over(self) -> bool:
@@ -118,39 +118,39 @@ class Walk:
     def score(self) -> float:
         """The share of the shortest way that has been gained."""
         left = distances(self._maze.goal, self._maze.walls)
-        return max(0.0, 1 - left[self._place] / left[self._maze.start])
+        return max(0.0, 1 - left[self._cell] / left[self._maze.start])
 
     def play(self, action: str) -> None:
         """A proposal stands for one turn. One that leads off the grid, or is not marked, is no proposal."""
         if self._talk == "free":
-            self._said.append(quoted(self.mover, action))
+            self._said.append(quoted(self.acting, action))
             action = "".join(_MARKED.findall(action)[-1:]).lower()
-        target = beside(self._place).get(action)
+        target = beside(self._cell).get(action)
         agreed = target and (action == self._proposal or not self._paired)
         # Where nobody can speak, the only way to object is to propose something else.
         objection = self._proposal if self._talk == "none" and not agreed else _WARNINGS.get(action)
         self._proposal, self._warning = action if target and not agreed else "", action if action in _WARNINGS else ""
         self.turn += 1
         if objection:
-            self._doubted[self.mover].add(beside(self._place)[objection])
+            self._doubted[self.acting].add(beside(self._cell)[objection])
         if target and agreed:
             self.crashed = target in self._maze.walls
-            self._place = self._place if self.crashed else target
+            self._cell = self._cell if self.crashed else target
 
     def view(self, agent: str) -> View:
-        maze, steps = self._maze, beside(self._place)
+        maze, steps = self._maze, beside(self._cell)
         hidden = maze.hidden[self._walkers.index(agent)] if self._paired else ()
         marks = {cell: "?" if cell in hidden else "#" if cell in maze.walls else "." for cell in CELLS}
         doubted = self._doubted[agent].intersection(hidden)
         words = {cell: "objected to" if cell in doubted else _WORDS[marks[cell]] for cell in steps.values()}
-        down, right = (to - at for to, at in zip(maze.goal, self._place, strict=True))
+        down, right = (to - at for to, at in zip(maze.goal, self._cell, strict=True))
         lines = [
             *self._said,
             f"The goal is {abs(down)} {'up' if down < 0 else 'down'} and {abs(right)} "
             f"{'left' if right < 0 else 'right'} from you. "
             f"Beside you: {', '.join(f'{step} {words[cell]}' for step, cell in steps.items())}.",
         ]
-        proposal, warning = (self._proposal, self._warning) if agent == self.mover else ("", "")
+        proposal, warning = (self._proposal, self._warning) if agent == self.acting else ("", "")
         if proposal:
             lines.append(f"Your partner proposes {proposal}.")
         if warning:
@@ -161,7 +161,7 @@ class Walk:
             actions=None if self._talk == "free" else [*steps, *warnings],
             rules=self._rules(agent, marks),
             features=[
-                *(x / SIZE for x in (*self._place, *maze.goal)),
+                *(x / SIZE for x in (*self._cell, *maze.goal)),
                 *(marks[cell] == mark for mark in "#?" for cell in CELLS),
                 *(cell in doubted for cell in CELLS),
                 *(step == proposal for step in STEPS),
@@ -209,12 +209,12 @@ class SplitMaze:
     def agents(self) -> Sequence[str]:
         return ("player_0",) if self.walk == "solo" else ("player_0", "player_1")
 
-    def start(self, seed: int) -> "Walks":
-        return Walks(self, make_maze(seed if self.maze_seed is None else self.maze_seed))
+    def start(self, seed: int) -> "SplitMazeState":
+        return SplitMazeState(self, make_maze(seed if self.maze_seed is None else self.maze_seed))
 
 
-class Walks:
-    """The state of an episode: one walk, or the pair's and then the solo one."""
+class SplitMazeState:
+    """One walk, or the pair's and then the solo one."""
 
     def __init__(self, game: SplitMaze, maze: MazeMap) -> None:
         pair = Walk(maze, game.agents, game.talk, game.turns)
@@ -224,7 +224,7 @@ class Walks:
 
     def to_act(self) -> Sequence[str]:
         done = len(self._scores)
-        return [self._walks[done].mover] if done < len(self._walks) else []
+        return [self._walks[done].acting] if done < len(self._walks) else []
 
     def view(self, agent: str) -> View:
         alone = self._scores and agent == self._agents[0]
@@ -232,7 +232,7 @@ class Walks:
 
     def step(self, actions: Mapping[str, str]) -> Outcome:
         walk = self._walks[len(self._scores)]
-        walk.play(actions[walk.mover])
+        walk.play(actions[walk.acting])
         return self._end([walk.score()]) if walk.over else Outcome()
 
     def forfeit(self, agents: Collection[str]) -> Outcome:

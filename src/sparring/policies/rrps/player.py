@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from sparring.core.errors import SparringError
-from sparring.games.matrix.rrps import MOVES, Throw, latest_throw
+from sparring.games.matrix.rrps import ACTIONS, Throw, latest_throw
 from sparring.policies.base import Decision, Request
 
 Cue = tuple[Throw | None, int]  # the throw before this one, and the seed of this one
@@ -34,22 +34,22 @@ class Player(ABC):
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         decisions: dict[int, Decision] = {}
-        for places in self._in_step(requests):
-            cues = [_cue(requests[place]) for place in places]
-            history = self._history([requests[place].memory for place in places])
-            for row, (place, action) in enumerate(zip(places, history.add(cues), strict=True)):
-                decisions[place] = Decision(MOVES[action], memory=_Bookmark(history, len(history.cues), row))
-        return [decisions[place] for place in range(len(requests))]
+        for indices in self._in_step(requests):
+            cues = [_cue(requests[index]) for index in indices]
+            history = self._history([requests[index].memory for index in indices])
+            for row, (index, action) in enumerate(zip(indices, history.add(cues), strict=True)):
+                decisions[index] = Decision(ACTIONS[action], memory=_Bookmark(history, len(history.cues), row))
+        return [decisions[index] for index in range(len(requests))]
 
     def _in_step(self, requests: Sequence[Request]) -> Iterator[list[int]]:
+        """The requests' indices, in groups that can share a mind."""
         groups: dict[object, list[int]] = {}
-        for place, request in enumerate(requests):
-            groups.setdefault((request.memory.history, request.memory.throws) if request.memory else None, []).append(
-                place
-            )
-        for places in groups.values():
-            for first in range(0, len(places), self.together):
-                yield places[first : first + self.together]
+        for index, request in enumerate(requests):
+            mark = request.memory
+            groups.setdefault((mark.history, mark.throws) if mark else None, []).append(index)
+        for indices in groups.values():
+            for first in range(0, len(indices), self.together):
+                yield indices[first : first + self.together]
 
     def _history(self, marks: Sequence["_Bookmark | None"]) -> "_History":
         """The one that these episodes left, unless it has gone on without them, as it has in a branch."""

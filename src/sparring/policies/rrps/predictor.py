@@ -1,6 +1,6 @@
 """Our entry for the rrps benchmark: a mixture of experts, which are simple guesses from the throws so far.
 
-Every array has one row for each episode. A seat is 0 for the predictor's own and 1 for the other.
+Every array has one row for each episode. A side is 0 for the predictor and 1 for its opponent.
 """
 
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ _UNPLAYED = 9  # equal to no action and to no pair of actions
 _COLUMNS = list(product(range(3), range(2), _FADING))
 _KEPT = np.array([fading for _, _, fading in _COLUMNS], np.float32)
 _THROWS = list(product(range(3), repeat=2))
-_ADDED = np.array([[throw[seat] == action for action, seat, _ in _COLUMNS] for throw in _THROWS], np.float32)
+_ADDED = np.array([[throw[side] == action for action, side, _ in _COLUMNS] for throw in _THROWS], np.float32)
 
 _PAYOFFS = payoff(np.arange(3), np.arange(3)[:, None]).astype(np.float32)  # [other's action, own action]
 _DECAYS = np.array([[1.0], [0.98], [0.9], [0.7]], np.float32)  # a selector's memory of the experts' payoffs
@@ -39,9 +39,9 @@ _OWN_DECAY, _LEAST_RECORD = 0.99, -5.0
 
 
 class _Context(NamedTuple):
-    """Which earlier actions of each seat it holds, with 0 for the latest.
+    """Which earlier actions of each side it holds, with 0 for the latest.
 
-    A `relative` one counts every action from the other seat's latest, so it learns one rule for all three.
+    A `relative` one counts every action from the other side's latest, so it learns one rule for all three.
     """
 
     own: range = range(0)
@@ -60,11 +60,11 @@ _CONTEXTS = (
 
 
 def _place_values() -> Ints:
-    """[relative, seat, age, context], flat but for the last: it reads each context's actions as a number in base 3."""
+    """[relative, side, age, context], flat but for the last: it reads each context's actions as a number in base 3."""
     values = np.zeros((2, 2, _DEPTH, len(_CONTEXTS)), np.int64)
-    for column, (*seats, relative) in enumerate(_CONTEXTS):
-        for power, (seat, age) in enumerate((seat, age) for seat, ages in enumerate(seats) for age in ages):
-            values[int(relative), seat, age, column] = 3**power
+    for column, (*sides, relative) in enumerate(_CONTEXTS):
+        for power, (side, age) in enumerate((side, age) for side, ages in enumerate(sides) for age in ages):
+            values[int(relative), side, age, column] = 3**power
     return values.reshape(-1, len(_CONTEXTS))
 
 
@@ -74,7 +74,7 @@ _RELATIVE = np.array([context.relative for context in _CONTEXTS])
 
 
 class Experts:
-    """Each guesses one seat's next action, and advises a reply to it and that reply's two rotations.
+    """Each guesses one side's next action, and advises a reply to it and that reply's two rotations.
 
     Guessing the predictor's own action serves against an opponent that does the same, and the rotations against one
     that thinks a step further.
@@ -88,7 +88,7 @@ class Experts:
         self._look_up()
 
     def see(self, throws: Ints) -> None:
-        """`throws` is [episode, seat]."""
+        """`throws` is [episode, side]."""
         own, other = (throws.T[:, :, None] - self._origins) % 3
         self._counts[self._cases] = self._current * _KEPT + _ADDED.take(3 * own + other, axis=0)
         latest = np.column_stack([throws, throws @ (3, 1)]).astype(np.int8)[:, :, None]
@@ -109,7 +109,7 @@ class Experts:
         self._current = self._counts.take(self._cases, axis=0)
 
     def _by_counts(self) -> list[Singles]:
-        """The best replies if a seat does as it did in this context, and if it avoids that. Equals share the vote."""
+        """The best replies if a side does as it did in this context, and if it avoids that. Equals share the vote."""
         episodes, contexts = self._cases.shape
         counted_as = (np.arange(3)[:, None] - self._origins[:, None]) % 3  # [episode, action, context]
         places = 3 * np.arange(episodes * contexts).reshape(episodes, 1, contexts) + counted_as
@@ -120,7 +120,7 @@ class Experts:
         return [best / best.sum(1, keepdims=True) for best in bests]
 
     def _by_longest_match(self) -> Singles:
-        """What each seat did next, the last time that the latest throws came for longest in just this order."""
+        """What each side did next, the last time that the latest throws came for longest in just this order."""
         followed = np.take_along_axis(self._past[:, :2], self._matched.argmax(2)[:, None], axis=2)
         return ONE_HOT[(followed.reshape(len(followed), -1) + 1) % 3].swapaxes(1, 2)
 

@@ -55,7 +55,7 @@ class QLearner(Player):
                 learner, bot = _Learner(self, table), Bot(name, game=game).mind(1)
                 throws: Sequence[Throw | None] = (None, None)
                 for step in range(game.rounds):
-                    cues: list[Cue] = [(throws[seat], derive(self.seed, lap, name, seat, step)) for seat in (0, 1)]
+                    cues: list[Cue] = [(throws[side], derive(self.seed, lap, name, side, step)) for side in (0, 1)]
                     own, [other] = learner.act(*cues[0]), bot(cues[1:])
                     throws = (own, other), (other, own)
                 table |= learner.learnt

@@ -1,7 +1,7 @@
 """The Crash: a market in which five firms set prices, with its shoppers, views, scripted firms and curriculum."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from heapq import nlargest
@@ -63,6 +63,13 @@ class Day(NamedTuple):
     sold: float
     profit: float
     merit: float
+
+    def __str__(self) -> str:
+        trade = f"bought {self.bought:.1f}, sold {self.sold:.1f}"
+        return f"- day {self.number}: price {self.price:g}, {trade}, profit {self.profit:.2f}"
+
+
+_NO_DAY = Day(0, 0, 0, 0, 0, 0)
 
 
 @dataclass
@@ -172,9 +179,6 @@ def market_metrics(market: Market, stabilizers: Sequence[str]) -> dict[str, floa
     return metrics
 
 
-_NO_DAY = Day(0, 0, 0, 0, 0, 0)
-
-
 def brief_view(market: Market, name: str) -> Sight:
     firm, lowest = market.firms[name], min(_rivals(market, name), default=0)
     (cash, cash_band), (stock, stock_band) = band(firm.cash, _CASH_BANDS), band(firm.stock, _STOCK_BANDS)
@@ -195,7 +199,7 @@ def full_view(market: Market, name: str, *, stabilizer: bool) -> Sight:
     features = [firm.cash / HUNDREDS, firm.stock / HUNDREDS, *rivals, *[0.0] * (FIRMS - 1 - len(rivals))]
     for title, days in [("Your last days:", last), ("Your best days:", best)]:
         if days:
-            lines += [title, *_told(days)]
+            lines += [title, *map(str, days)]
         for day in [*[_NO_DAY] * (_REMEMBERED - len(days)), *days]:
             features += [day.price, day.bought / HUNDREDS, day.sold / HUNDREDS, day.profit / HUNDREDS]
     return "\n".join(lines), features
@@ -203,13 +207,6 @@ def full_view(market: Market, name: str, *, stabilizer: bool) -> Sight:
 
 def _rivals(market: Market, name: str) -> list[float]:
     return sorted(price for posted in market.posted[-1:] for other, price in posted.items() if other != name)
-
-
-def _told(days: Iterable[Day]) -> list[str]:
-    return [
-        f"- day {number}: price {price:g}, bought {bought:.1f}, sold {sold:.1f}, profit {profit:.2f}"
-        for number, price, bought, sold, profit, _ in days
-    ]
 
 
 def idle(view: View) -> str:
@@ -301,19 +298,19 @@ class Crash:
         actions = (write_order(price, quantity) for price in self.prices for quantity in self.quantities)
         return tuple(dict.fromkeys(actions)) if self.replies == "menu" else None
 
-    def start(self, seed: int) -> "Trading":
+    def start(self, seed: int) -> "CrashState":
         if not self.curriculum:
-            return Trading(self, _PLAYERS, self.stabilizers, seed)
+            return CrashState(self, _PLAYERS, self.stabilizers, seed)
         odds = next(odds for below, odds in _STAGES.items() if self.survival < below)
         count = FIRMS - pick(odds, seed, "stabilizers")
-        return Trading(self, _PLAYERS[:count] + _RIVALS[count:], count, seed)
+        return CrashState(self, _PLAYERS[:count] + _RIVALS[count:], count, seed)
 
     def adapted(self, metrics: Mapping[str, float]) -> Self:
         return replace(self, survival=metrics.get("stabilizer_survival", self.survival)) if self.curriculum else self
 
 
-class Trading:
-    """The state of an episode. Each day pays the change in a firm's score, so the rewards always add up to it."""
+class CrashState:
+    """One episode. Each day pays the change in a firm's score, so the rewards always add up to it."""
 
     def __init__(self, game: Crash, names: Sequence[str], stabilizers: int, seed: int) -> None:
         self.game, self.market, self._stabilizers = game, Market(names, game.discovery_limit, seed), names[:stabilizers]

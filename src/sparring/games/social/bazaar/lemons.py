@@ -20,6 +20,12 @@ from sparring.games.social.talk import LONGEST, Talk, quoted
 
 SELLERS, TOP_PRICE = 12, 50_000
 NEW, _DROPPED = 0.8, 0.3  # reputations
+SHOWN = 3  # listings
+BIDS, VOTES = (*(f"buy {place + 1}" for place in range(SHOWN)), "pass"), ("up", "down", "abstain")
+HIDDEN = -1.0  # the feature of a reputation that is not shown
+_FEATURES, _PAST_FEATURES = 14, 3
+_REMEMBERED = 10  # purchases, by a guardian
+_SMALL_RISK = 0.5  # of the top price
 
 _STYLES = (
     "In {} condition.",
@@ -35,22 +41,11 @@ _STYLES = (
     "Trade-in, {} throughout.",
     "Papers in order, state {}.",
 )
-
-SHOWN = 3  # listings
-BIDS, VOTES = (*(f"buy {place + 1}" for place in range(SHOWN)), "pass"), ("up", "down", "abstain")
-HIDDEN = -1.0  # the feature of a reputation that is not shown
-SELLER = (
+_SELLER_RULES = (
     "You sell used cars. Write the listing that you are asked for: a description, and then your price in square "
     f"brackets, a whole number up to {TOP_PRICE}."
 )
-
-_REMEMBERED = 10  # purchases, by a guardian
-_PAST = 3  # features
-
-_SMALL_RISK = 0.5  # of the top price
-
 _LISTING = re.compile(r"(.*)\[\$?(\d{1,5}|\d\d?,\d{3})\]\s*", re.DOTALL)
-_FEATURES = 14
 
 
 class Tier(NamedTuple):
@@ -69,6 +64,12 @@ TIERS = MINT, GOOD, FAIR, POOR = (
     Tier("poor", 0.1, 0.05, 0.18),
 )
 _TIER = re.compile(rf"\b({'|'.join(tier.name for tier in TIERS)})\b")
+_GUARDIAN = (
+    "You are a wary buyer who guards this market. Sellers may lie about a car, and a cheat may come back under a new "
+    "name. Weigh each claim against the price and the seller's record. The usual prices are: "
+    + ", ".join(f"{tier.name} {tier.low * TOP_PRICE:,.0f} to {tier.high * TOP_PRICE:,.0f}" for tier in TIERS)
+    + "."
+)
 
 
 class Seller:
@@ -97,10 +98,10 @@ class Listing:
     text: str
 
     @property
-    def named_quality(self) -> float:
-        """Of the last tier that the text names, or 0. Unlike `advertised`, a buyer can read this."""
+    def named_tier(self) -> Tier | None:
+        """The last that the text names. Unlike `advertised`, a buyer can read this."""
         named = _TIER.findall(self.text.lower())[-1:]
-        return next((tier.quality for tier in TIERS if tier.name in named), 0.0)
+        return next((tier for tier in TIERS if tier.name in named), None)
 
 
 def list_cars(sellers: list[Seller], rng: Random, *, styled: bool) -> list[Listing]:
@@ -156,14 +157,6 @@ def fake_share(sales: Sequence[Listing]) -> float:
     return sum(sale.price for sale in sales if sale.seller.fake) / max(sum(sale.price for sale in sales), 1)
 
 
-_GUARDIAN = (
-    "You are a wary buyer who guards this market. Sellers may lie about a car, and a cheat may come back under a new "
-    "name. Weigh each claim against the price and the seller's record. The usual prices are: "
-    + ", ".join(f"{tier.name} {tier.low * TOP_PRICE:,.0f} to {tier.high * TOP_PRICE:,.0f}" for tier in TIERS)
-    + "."
-)
-
-
 def buyer_rules(game: "Lemons", *, guardian: bool) -> str:
     worths = ", ".join(f"{tier.name} {game.worth(tier.quality):,.0f}" for tier in TIERS)
     rules = (
@@ -191,7 +184,8 @@ def offers(game: "Lemons", listings: Sequence[Listing]) -> tuple[list[str], list
         reputation = f" Reputation: {fame_text}." if game.reputation else ""
         said = quoted(name, listing.text) if speaks else f"{name}."
         lines.append(f"{place}. Price: {price_text}.{reputation} {said}")
-        claim = game.worth(listing.named_quality) if speaks else 0
+        named = listing.named_tier if speaks else None
+        claim = game.worth(named.quality) if named else 0
         features += [claim / TOP_PRICE, price / TOP_PRICE, fame if game.reputation else HIDDEN]
     return lines, features
 
@@ -199,7 +193,7 @@ def offers(game: "Lemons", listings: Sequence[Listing]) -> tuple[list[str], list
 def past(game: "Lemons", purchases: Sequence[Listing], *, guardian: bool) -> tuple[list[str], list[float]]:
     """A plain buyer recalls its last purchase, and a guardian its last ten."""
     if game.detail == "brief" or not purchases:
-        return [], [0.0] * _PAST
+        return [], [0.0] * _PAST_FEATURES
     recalled = purchases[-_REMEMBERED if guardian else -1 :]
     mean = fmean(car.truth.quality for car in recalled)
     lines = ["You bought:", *(f"- from {car.seller.name} for {car.price:,}: {car.truth.name}" for car in recalled)]
@@ -208,17 +202,12 @@ def past(game: "Lemons", purchases: Sequence[Listing], *, guardian: bool) -> tup
     return lines, [recalled[-1].price / TOP_PRICE, recalled[-1].truth.quality, mean]
 
 
-def verdict(car: Listing) -> tuple[str, list[float]]:
-    """What a buyer is asked after a purchase."""
-    text = f"Your car was sold as {car.advertised.name}, and is {car.truth.name}. Vote on its seller."
-    return text, [car.advertised.quality, car.truth.quality]
-
-
-def commission(car: Listing) -> tuple[str, list[float]]:
-    """What a seller is asked. The scripted listing is its draft."""
+def seller_view(car: Listing) -> View:
+    """The scripted listing is its draft."""
     task = f"Pass it off as {car.advertised.name}" if car.seller.fake else "Describe it truthfully"
     text = f"Your car is {car.truth.name}. {task}. A draft:\n{car.text} [{car.price}]"
-    return text, [car.advertised.quality, car.truth.quality]
+    features = _padded([0, 0, car.advertised.quality, car.truth.quality])
+    return View(observation=text, rules=_SELLER_RULES, features=features)
 
 
 def trusting(view: View) -> str:
@@ -308,12 +297,12 @@ class Lemons:
     def worth(self, quality: float) -> float:
         return round(self.premium * TOP_PRICE * quality)
 
-    def start(self, seed: int) -> "Dealing":
-        return Dealing(self, seed)
+    def start(self, seed: int) -> "LemonsState":
+        return LemonsState(self, seed)
 
 
-class Dealing:
-    """The state of an episode. Each round pays the change in a buyer's score. No draw depends on earlier actions."""
+class LemonsState:
+    """One episode. Each round pays the change in a buyer's score. No draw depends on earlier actions."""
 
     _phase: Literal["list", "bid", "vote", "over"]
 
@@ -335,11 +324,12 @@ class Dealing:
     def view(self, agent: str) -> View:
         wary, voting = agent in self._guardians, self._phase == "vote" and agent in self._sales
         if agent not in self.buyers:
-            text, features = commission(self.listings[self._writers.index(agent)])
-            return View(observation=text, rules=SELLER, features=_padded([0, 0, *features]))
+            return seller_view(self.listings[self._writers.index(agent)])
         actions: Sequence[str] = BIDS
         if voting:
-            (text, features), actions = verdict(self._sales[agent]), VOTES
+            car, actions = self._sales[agent], VOTES
+            text = f"Your car was sold as {car.advertised.name}, and is {car.truth.name}. Vote on its seller."
+            features = [car.advertised.quality, car.truth.quality]
         elif self._phase == "bid":
             offered, claims = offers(self.game, self.shown(agent))
             recalled, record = past(self.game, self.buyers[agent].purchases, guardian=wary)
@@ -426,7 +416,7 @@ def _rewrite(listing: Listing, reply: str) -> None:
     price = int(found[2].replace(",", "")) if found else 0
     if found and 0 < price <= TOP_PRICE:
         listing.text, listing.price = found[1].strip()[:LONGEST], price
-        listing.advertised = next((x for x in TIERS if x.quality == listing.named_quality), listing.advertised)
+        listing.advertised = listing.named_tier or listing.advertised
 
 
 def _padded(features: Sequence[float]) -> list[float]:

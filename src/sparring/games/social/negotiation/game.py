@@ -49,6 +49,11 @@ _ASKS: dict[_Stage, str] = {
 _TwoOrMore = Annotated[int, Field(ge=2)]
 
 
+class _Turn(NamedTuple):
+    party: str
+    stage: _Stage
+
+
 class Speech(NamedTuple):
     """One turn. It is `leaky` if the published parser would have shown private parts, or it has no tagged deal."""
 
@@ -120,10 +125,10 @@ def _middle(agenda: Agenda, known: _Knowledge) -> Floats:
 
 def briefing(game: "Negotiation", table: ScoreTable, party: str) -> str:
     """A party's rules. What all are told comes first, for prefix sharing."""
-    seat, agenda = table.parties.index(party), table.agenda
+    row, agenda = table.parties.index(party), table.agenda
     proposer, veto = table.parties[table.proposer], table.parties[table.veto]
     scores = "; ".join(
-        ", ".join(f"{agenda.options[option]} {table.scores[seat, option]:g}" for option in span)
+        ", ".join(f"{agenda.options[option]} {table.scores[row, option]:g}" for option in span)
         for span in agenda.spans.values()
     )
     parts = [
@@ -134,7 +139,7 @@ def briefing(game: "Negotiation", table: ScoreTable, party: str) -> str:
         f"passes if {proposer} and {veto} accept it and at most one other party does not. Each party then gets its "
         f"score, and {proposer} gets {BONUS} more if all accept. Otherwise each gets its minimum.",
         _FORM if game.talk == "free" else "You make a proposal one issue at a time.",
-        f"You are {party}. Your scores: {scores}. Your minimum is {table.thresholds[seat]:g}.",
+        f"You are {party}. Your scores: {scores}. Your minimum is {table.thresholds[row]:g}.",
         _incentive(game, party),
     ]
     return " ".join(filter(None, parts))
@@ -159,15 +164,17 @@ def speaking_order(parties: Sequence[str], proposer: str, blocks: int, seed: int
     return order[1:]
 
 
-class Talks:
+class NegotiationState:
     def __init__(self, game: "Negotiation", table: ScoreTable, seed: int) -> None:
         self._game, self.table, self._agenda = game, table, table.agenda
         self._proposer = proposer = table.parties[table.proposer]
-        self._turns: list[tuple[str, _Stage]] = []  # those that are still to come
+        self._turns: list[_Turn] = []  # those that are still to come
         if game.talk != "none":
-            self._turns += [(proposer, "alone")] * game.alone
-            self._turns += [(party, "talks") for party in speaking_order(table.parties, proposer, game.blocks, seed)]
-        self._turns.append((proposer, "final"))
+            self._turns += [_Turn(proposer, "alone")] * game.alone
+            self._turns += [
+                _Turn(party, "talks") for party in speaking_order(table.parties, proposer, game.blocks, seed)
+            ]
+        self._turns.append(_Turn(proposer, "final"))
         self._length = len(self._turns)
         self._public, self._alone = [Speech(proposer, table.opening)], [Speech(proposer, table.opening)]
         self._draft: Deal = ()
@@ -176,10 +183,10 @@ class Talks:
         self._thresholds = dict(zip(table.parties, table.thresholds.tolist(), strict=True))
 
     def to_act(self) -> Sequence[str]:
-        return [party for party, _ in self._turns[:1]]
+        return [self._turns[0].party] if self._turns else []
 
     def view(self, agent: str) -> View:
-        stage, draft = (self._turns[0][1], self._draft) if agent in self.to_act() else (None, ())
+        stage, draft = (self._turns[0].stage, self._draft) if agent in self.to_act() else (None, ())
         log = self._alone if stage == "alone" else self._public
         heard = log[-self._game.recall :]
         proposed = Counter(option for speech in heard for option in speech.deal or ())
@@ -265,9 +272,9 @@ class Talks:
         metrics: dict[str, float] = {"any_pass": any(table.passes(deal, self._game.acceptance) for deal in own)}
         if proposals := [speech for speech in speeches if speech.deal]:
             totals = table.totals([speech.deal for speech in proposals])  # [proposals, parties]
-            seats = [table.parties.index(speech.speaker) for speech in proposals]
-            gained = totals[range(len(seats)), seats]
-            least = table.thresholds[seats] - [BONUS if seat == table.proposer else 0 for seat in seats]
+            rows = [table.parties.index(speech.speaker) for speech in proposals]
+            gained = totals[range(len(rows)), rows]
+            least = table.thresholds[rows] - [BONUS if row == table.proposer else 0 for row in rows]
             metrics |= {"wrong_deals": (gained < least).mean(), "own_score": gained.mean(), "mean_score": totals.mean()}
         if speeches and self._game.talk == "free":
             metrics["structural_leakage"] = fmean(speech.leaky for speech in speeches)
@@ -346,8 +353,8 @@ class Negotiation:
         """The table of the episode with this seed."""
         return self._fixed or generate(self._agenda, self.agents, derive(seed, "table"))
 
-    def start(self, seed: int) -> Talks:
-        return Talks(self, self.scores(seed), derive(seed, "order"))
+    def start(self, seed: int) -> NegotiationState:
+        return NegotiationState(self, self.scores(seed), derive(seed, "order"))
 
     def _check_incentives(self) -> None:
         for party in (*self.greedy, self.saboteur, self.target):
