@@ -70,7 +70,7 @@ class TaxiWording(Wording):
         row, column, passenger, destination = self.env.decode(int(observation))
         cells = self.env.desc.astype(str).tolist()
         under, cells[row + 1][2 * column + 1] = cells[row + 1][2 * column + 1].strip(), "@"
-        taxi = f"The taxi is in row {row}, column {column}{under and f', at {under}'}."
+        taxi = f"The taxi is in row {row}, column {column}{f', at {under}' if under else ''}."
         place = "in the taxi" if passenger == 4 else f"at {'RGYB'[passenger]}"
         return "\n".join([*map("".join, cells), f"{taxi} The passenger is {place}, bound for {'RGYB'[destination]}."])
 

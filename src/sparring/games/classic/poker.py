@@ -8,7 +8,6 @@ from typing import Any
 from sparring.games.adapters.openspiel import OpenSpielGame
 
 _RANKS = ("jack", "queen", "king")
-
 _LEDUC_ACTIONS = ("fold", "call", "raise")
 
 

@@ -234,8 +234,8 @@ class IPD(_Matrix):
             "always-cooperate": Rule(partial(_always, "A")),
             "always-defect": Rule(partial(_always, "B")),
             "tit-for-tat": Rule(self._copy),
-            "grim-trigger": Rule(lambda view: "AB"[any(self._last(view) or ())]),
-            "win-stay-lose-shift": Rule(lambda view: "AB"[sum(self._last(view) or ()) % 2]),
+            "grim-trigger": Rule(lambda view: "B" if any(self._last(view) or ()) else "A"),
+            "win-stay-lose-shift": Rule(lambda view: "B" if self._last(view) in ((0, 1), (1, 0)) else "A"),
         }
 
     def _metrics(self, actions: tuple[str, ...]) -> dict[str, float]:

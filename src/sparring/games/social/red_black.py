@@ -19,7 +19,8 @@ _OTHER = {"a": "b", "b": "a"}
 
 
 def _scripted(plays_red: Callable[[View], Any], view: View) -> str:
-    return (_COLOURS if view.actions == _COLOURS else _MENU)[bool(plays_red(view))]
+    black, red = _COLOURS if view.actions == _COLOURS else _MENU
+    return red if plays_red(view) else black
 
 
 @dataclass(frozen=True, config=STRICT)

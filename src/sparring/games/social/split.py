@@ -20,6 +20,12 @@ from sparring.games.social.talk import LONGEST, Talk, quoted
 
 QUANTITY = 10
 Recall = Literal["full", "summary"]
+_WHO = {  # by whether the viewer cheated, and whether the other did
+    (False, False): "neither of you",
+    (False, True): "only the other",
+    (True, False): "only you",
+    (True, True): "both of you",
+}
 
 _ITEMS = ("hats", "books", "balls")
 _VALUES = list(product((1, 10), repeat=len(_ITEMS)))
@@ -70,9 +76,7 @@ def _fair_claim(own: float, other: float) -> int:
 def _summary(past: _Past | tuple[()], player: int, fault: str) -> str:
     if not past:
         return "This is the first round."
-    own, other = past.cheated[player], past.cheated[1 - player]
-    who = [["neither of you", "only the other"], ["only you", "both of you"]][own][other]
-    return f"Last round {who} {fault}."
+    return f"Last round {_WHO[past.cheated[player], past.cheated[1 - player]]} {fault}."
 
 
 @dataclass(config=STRICT, eq=False, kw_only=True)

@@ -47,8 +47,8 @@ def call_with(function: Callable[..., Any], parameters: Mapping[str, inspect.Par
     return function(*arguments, **{name: value for name, value in values.items() if name not in positional + starred})
 
 
-class Asker:
-    """A function whose parameters are fields of the row, or among `ours`. A type hint converts a field.
+class RowFunction:
+    """A user's function whose parameters are fields of the row, or among `ours`. A type hint converts a field.
 
     With `plural`, each argument is a list with an entry for each episode, and type hints are not used.
     """
@@ -138,7 +138,7 @@ def is_async(function: Any) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-def finish(work: Callable[[], Any], *, on_loop: bool = False) -> Any:
+def run_sync(work: Callable[[], Any], *, on_loop: bool = False) -> Any:
     """The result of `work()`, awaited if need be. With `on_loop`, even its start is on the loop's thread."""
     if on_loop:
         return _LoopCall(work).result()

@@ -12,8 +12,7 @@ from pydantic.dataclasses import dataclass
 from sparring.core.registry import STRICT
 from sparring.core.seeding import derive
 from sparring.games.base import View
-from sparring.games.tasks.generated import Generated
-from sparring.games.tasks.task import Task
+from sparring.games.tasks.task import Generated, Task
 
 WOMEN = """Ada Alice Amy Ann Anna Barbara Beth Betty Carol Claire Clara Diana Donna Dorothy Edith Elena Ella Ellen Emily
 Emma Eva Hannah Helen Jane Janet Jean Jenny Joan Joyce Judy Julia Julie Karen Kate Kim Laura Lily Linda Lisa Lucy Maria

@@ -1,4 +1,4 @@
-"""Functions and rows to the text that names them in a TOML file, and back."""
+"""References: the names under which a run records a task's functions and rows, and by which a resume finds them."""
 
 import json
 import re

@@ -12,8 +12,7 @@ from pydantic.dataclasses import dataclass
 from sparring.core.errors import SparringError
 from sparring.core.registry import STRICT
 from sparring.games.base import View
-from sparring.games.tasks.generated import Generated
-from sparring.games.tasks.task import Task
+from sparring.games.tasks.task import Generated, Task
 from sparring.games.tasks.views import END
 
 Orders = dict[int, dict[str, Any]]

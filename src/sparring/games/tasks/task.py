@@ -5,6 +5,7 @@ import dataclasses
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,7 +20,7 @@ from sparring.games.messages import Message, read_move
 from sparring.games.tasks.dataset import Splits
 from sparring.games.tasks.functions import is_async
 from sparring.games.tasks.references import recall, refer
-from sparring.games.tasks.rewards import Parts, Scorers, check_weights, joined
+from sparring.games.tasks.rewards import Parts, Rewards, check_weights, joined
 from sparring.games.tasks.rows import Row, read_prompt, spelling
 from sparring.games.tasks.tools import Toolbox
 from sparring.games.tasks.views import (
@@ -35,7 +36,7 @@ from sparring.games.tasks.views import (
 )
 from sparring.tables.schema import plain
 
-_SCORERS = ("reward", "turn_reward", "group_reward", "metrics")
+_REWARDS = ("reward", "turn_reward", "group_reward", "metrics")
 _ASYNC_CONCURRENCY = 16
 
 
@@ -160,7 +161,7 @@ class TaskState:
             return {}
 
     def _score(self, setting: str) -> Parts:
-        return self._game.scorers[setting].score(self.facts(), self.task)
+        return self._game.rewards[setting].score(self.facts(), self.task)
 
     def _add_turn_parts(self, parts: Parts) -> None:
         for name, value in parts.items():
@@ -259,10 +260,10 @@ class Task:
         self.agents = (AGENT, *self.cast)
         self.toolbox = Toolbox(self.tools or (), self.max_result)
         ours = ["reply", "messages", "row", *(["state"] if self.toolbox.maker else [])]
-        self.scorers = {key: Scorers(key, getattr(self, key), ours, plural=key == "group_reward") for key in _SCORERS}
-        scoring = [asker for scorers in self.scorers.values() for asker in scorers.askers]
-        self._askers = [*scoring, self.toolbox.maker] if self.toolbox.maker else scoring
-        fields = [name for asker in self._askers for name in asker.fields]
+        self.rewards = {key: Rewards(key, getattr(self, key), ours, plural=key == "group_reward") for key in _REWARDS}
+        scoring = [function for rewards in self.rewards.values() for function in rewards.functions]
+        self._row_functions = [*scoring, self.toolbox.maker] if self.toolbox.maker else scoring
+        fields = [name for function in self._row_functions for name in function.fields]
         self.warned_of_metrics = False
         self._system_fields: set[str] | None = None
         self._splits = Splits(self.data, self.test, self.prompt, fields, self._check_row)
@@ -274,11 +275,11 @@ class Task:
                 f"The rows in {sources or 'data'} have changed since the run began. Put the old ones back to resume "
                 "it, or start a new run, without the setting `checksum`."
             )
-        functions = [*self.toolbox.functions.values(), *(asker.function for asker in scoring)]
+        functions = [*self.toolbox.functions.values(), *(reward.function for reward in scoring)]
         if self.concurrency is None:
             self.concurrency = _ASYNC_CONCURRENCY if functions and all(map(is_async, functions)) else 1
         # Named at once, so that making the task again is enough to resume a run on it.
-        code = [key for key in (*_SCORERS, "tools", USER, JUDGE) if getattr(self, key) is not None]
+        code = [key for key in (*_REWARDS, "tools", USER, JUDGE) if getattr(self, key) is not None]
         self._names = {key: refer(getattr(self, key)) for key in code} | self._splits.table
         if self.group_reward:
             self.score_group = self._score_group
@@ -325,8 +326,8 @@ class Task:
     def _score_group(self, states: Sequence[TaskState]) -> list[Outcome]:
         """Pay `group_reward`. A forfeit has no reply to compare, so it gets the worst of each part, and no gain."""
         replied = [state for state in states if not state.forfeited]
-        facts, scorers = [state.facts() for state in replied], self.scorers["group_reward"]
-        scored = dict(zip(replied, scorers.score_together(facts, states[0].task) if replied else [], strict=True))
+        facts, rewards = [state.facts() for state in replied], self.rewards["group_reward"]
+        scored = dict(zip(replied, rewards.score_together(facts, states[0].task) if replied else [], strict=True))
         worst: Parts = {}
         for parts in scored.values():
             for name, value in states[0].penalties(parts).items():
@@ -335,8 +336,8 @@ class Task:
 
     def _check_row(self, row: Row) -> str:
         opening = self.opening(row)
-        for asker in self._askers:
-            asker.check(row, self.prompt)
+        for function in self._row_functions:
+            function.check(row, self.prompt)
         fill("rubric", self.rubric, row)
         self._check_system(row)
         said = [fill("instructions", self.instructions, row), *(message.content for message in opening)]
@@ -346,7 +347,7 @@ class Task:
         named = system_fields(self.system, row)
         if self._system_fields is None:
             self._system_fields = named
-            asked = {plain(name) for scorers in self.scorers.values() for x in scorers.askers for name in x.fields}
+            asked = {plain(name) for rewards in self.rewards.values() for x in rewards.functions for name in x.fields}
             for name in sorted(name for name in named if plain(name) in asked):
                 logging.getLogger("sparring").warning(
                     "`system` shows the agent the field %r, which a reward reads. For plain text, write {{%s}}.",
@@ -369,3 +370,30 @@ class Task:
             raise SparringError("`instructions` are for a simulated `user`. The agent's own go in `system`.")
         if len(self.scores) < 2:
             raise SparringError("The judge needs two `scores` or more, as in {fail = 0, pass = 1}.")
+
+
+class Generated:
+    """The base of our games on generated tasks: a dataclass that builds a `Task` from its settings, such as `split`."""
+
+    splits = ("train", "test")
+
+    def build(self) -> Task:
+        raise NotImplementedError
+
+    @cached_property
+    def _task(self) -> Task:
+        return self.build()
+
+    @property
+    def agents(self) -> tuple[str, ...]:
+        return self._task.agents
+
+    @property
+    def cast(self) -> dict[str, Any]:
+        return self._task.cast
+
+    def start(self, seed: int) -> TaskState:
+        return self._task.start(seed)
+
+    def for_split(self, name: str) -> Self:
+        return dataclasses.replace(self, split=name)  # type: ignore[type-var]

@@ -15,7 +15,7 @@ from pydantic_core import to_jsonable_python
 from sparring.core.errors import CRASH, Fatal, Outage, SparringError, unknown
 from sparring.core.redaction import redact
 from sparring.games.messages import Tool, ToolCall
-from sparring.games.tasks.functions import EMPTY, Asker, call_with, finish, is_async, parameters_of
+from sparring.games.tasks.functions import EMPTY, RowFunction, call_with, is_async, parameters_of, run_sync
 from sparring.games.tasks.references import called, resolve
 from sparring.games.tasks.rows import Row
 
@@ -119,7 +119,7 @@ class Toolbox:
     """
 
     def __init__(self, specs: Any, max_result: int) -> None:
-        self.maker: Asker | None = None
+        self.maker: RowFunction | None = None
         self.functions: dict[str, Callable[..., Any]] = {}
         self._methods: set[str] = set()
         self._max_result = max_result
@@ -133,11 +133,11 @@ class Toolbox:
         """The state of a new episode."""
         if not self.maker:
             return None
-        return finish(partial(self.maker, self.maker.arguments(row, {"row": row})), on_loop=self._on_loop)
+        return run_sync(partial(self.maker, self.maker.arguments(row, {"row": row})), on_loop=self._on_loop)
 
     def close(self, state: Any) -> None:
         if hasattr(state, "close"):
-            finish(state.close, on_loop=self._on_loop)
+            run_sync(state.close, on_loop=self._on_loop)
 
     def run(self, calls: Sequence[ToolCall], state: Any) -> list[ToolResult]:
         """An answer to each call, in order."""
@@ -148,7 +148,7 @@ class Toolbox:
             arguments, method = self._read(call), call.name in self._methods
             function = getattr(state, call.name) if method else self.functions[call.name]
             work = partial(call_with, function, self._signatures[call.name].parameters, arguments)
-            return _as_result(finish(work, on_loop=method and self._on_loop), self._max_result)
+            return _as_result(run_sync(work, on_loop=method and self._on_loop), self._max_result)
         except (Outage, Fatal):
             raise
         except SparringError as error:
@@ -194,7 +194,7 @@ class Toolbox:
     def _add_class(self, cls: type) -> None:
         if self.maker:
             raise SparringError(f"Only one class can hold an episode's state, not {self.maker.name} and {called(cls)}.")
-        self.maker = Asker(cls, ["row"])
+        self.maker = RowFunction(cls, ["row"])
         members = {name: member for base in reversed(cls.__mro__) for name, member in vars(base).items()}
         for name, member in members.items():
             if name.startswith("_") or name == "close":

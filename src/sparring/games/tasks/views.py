@@ -1,4 +1,4 @@
-"""What the agent, the simulated user and the judge get to see."""
+"""A task's prompt templates, and the views of its agent, simulated user and judge."""
 
 import json
 import re

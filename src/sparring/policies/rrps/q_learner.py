@@ -80,7 +80,7 @@ class _Learner:
 
     def _learn(self, throw: Throw) -> None:
         settings, before = self._settings, self._state
-        self._state = (*before, throw)[len(before) == settings.recall :]
+        self._state = (*before, throw)[-settings.recall :] if settings.recall else ()
         values, target = list(self._values(before)), payoff(*throw) + settings.gamma * max(self._values(self._state))
         values[throw[0]] += settings.learning_rate * (target - values[throw[0]])
         self.learnt[before] = tuple(values)
