@@ -8,7 +8,7 @@ from sparring import SparringError
 from sparring.credit import MARS
 from sparring.learn.algorithms.base import LearnerContext
 from sparring.learn.algorithms.policy_gradient.learner import PolicyGradient
-from sparring.learn.optim import Optimizer, Shampoo
+from sparring.learn.optim import Optimizer, shampoo
 from sparring.learn.weights import WeightVersions
 from sparring.policies.tabular import TrainableTable
 from tests.helpers import make_steps
@@ -170,10 +170,15 @@ def test_the_reference_is_the_adapter_that_training_started_from(tiny, tmp_path)
     assert history[2]["kl"] > 1e-4
 
 
+def sgd(weights, states, rate):
+    for weight in weights:
+        weight.sub_(rate * weight.grad)
+
+
 def test_optimism_converges_where_plain_steps_spiral_out():
     def distance(optimism):
         weight = torch.tensor([1.0, 1.0], requires_grad=True)
-        optimizer = Optimizer(lambda: {"w": weight}, torch.optim.SGD([weight]), optimism)
+        optimizer = Optimizer(lambda: {"w": weight}, sgd, optimism)
         for _ in range(300):  # one player minimises x * y, and the other maximises it
             weight.grad = torch.stack([weight[1], -weight[0]]).detach()
             optimizer.step(0.1, 0)
@@ -186,12 +191,11 @@ def test_optimism_converges_where_plain_steps_spiral_out():
 @pytest.mark.parametrize("shape", [(2, 30), (30, 2)])
 def test_shampoo_matches_its_formula(shape):
     weight, draw, seen = torch.zeros(shape, dtype=torch.float64), torch.Generator().manual_seed(0), []
-    optimizer = Shampoo([weight], 0)
-    optimizer.param_groups[0]["lr"] = 1
+    optimizer = Optimizer(lambda: {"w": weight}, shampoo)
     for _ in range(11):
         weight.zero_().grad = torch.randn(shape, generator=draw, dtype=torch.float64)
-        optimizer.step()
         seen.append(weight.grad if shape[0] == 2 else weight.grad.T)
+        optimizer.step(1, 0)
         values, vectors = torch.linalg.eigh(torch.stack([g.T @ g for g in seen[-8:]]).mean(0))
         expected = -seen[-1] @ vectors @ (values + 1e-6 * values[-1]).rsqrt().diag() @ vectors.T
         assert_allclose(weight if shape[0] == 2 else weight.T, expected, atol=1e-8)
@@ -206,7 +210,7 @@ def test_a_gradient_that_is_not_finite_changes_no_weight():
     weight = torch.ones(1, requires_grad=True)
     weight.grad = torch.tensor([torch.nan])
     with pytest.raises(SparringError, match="diverged"):
-        Optimizer(lambda: {"w": weight}, torch.optim.SGD([weight]), 0).step(1, 1)
+        Optimizer(lambda: {"w": weight}, sgd).step(1, 1)
     assert weight.item() == 1
 
 

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 import sparring
 from sparring import SparringError
-from sparring.learn.model import LocalModel, logprobs
+from sparring.learn.model import TrainableModel, logprobs
 from sparring.policies.lm.engines import prefix_tree
 from sparring.policies.lm.engines.decoder import Decoder
 from sparring.policies.lm.engines.packed import Packed
@@ -145,7 +145,7 @@ def test_the_paths_agree_in_bfloat16(tiny, name, mode):
     steps = sample(tuned, requests())
     sampled = np.concatenate(steps["token_logprobs"])
     for policy in (tuned, plain):
-        gap = np.abs(logprobs(LocalModel(policy, None), steps) - sampled)
+        gap = np.abs(logprobs(TrainableModel(policy, None), steps) - sampled)
         assert gap.max() < 0.1
         assert gap.mean() < 0.02
     logits = plain._model.network(torch.tensor([[5, 6]])).logits

@@ -24,7 +24,7 @@ def test_a_linear_q_shifts_the_flow_by_k_over_twice_the_weight(tmp_path, setting
     for _ in range(100):
         learner.fit_actor(learner.batch())
     batch, noise = learner.batch(), torch.linspace(-0.5, 0.5, 64)[:, None]
-    moved = learner.one_step(batch.features, batch.seat, noise) - learner.carried(batch, noise)
+    moved = learner.policy.generate(batch.features, batch.seat, noise) - learner.carried(batch, noise)
     assert moved.mean().item() == pytest.approx(shift, abs=0.03)
 
 

@@ -17,7 +17,7 @@ from sparring.learn.config import Config
 from sparring.learn.evaluator import PeriodicEvaluator
 from sparring.learn.roles import Roles
 from sparring.learn.schedule import Schedule
-from sparring.learn.sources.base import FirstRankSource, Metrics, Source, Versioned
+from sparring.learn.sources.base import Metrics, Source, Versioned
 from sparring.learn.sources.dataset import Data, Offline
 from sparring.learn.sources.pool import AgainstPool
 from sparring.learn.sources.rollouts import Rollouts, RolloutSource
@@ -25,6 +25,7 @@ from sparring.learn.sources.vector import VectorRollouts, VectorSegments, WithRe
 from sparring.learn.sources.warm_start import TeacherRollouts, WarmStart
 from sparring.learn.sources.wrappers import Curriculum, GrowingHorizon, Resampling
 from sparring.learn.trainer import Trainer
+from sparring.play.config import PolicyMapping
 from sparring.play.vector import can_vectorise
 from sparring.runs import Checkpoint, Run
 from sparring.tables.io import naming
@@ -65,8 +66,7 @@ def build_trainer(config: Config, checkpoint: Checkpoint | None = None) -> Train
         checkpointer.restore(checkpoint)
     if ranks.world_size() > 1:
         _check_ranks_agree(config, roles)
-    source = FirstRankSource(built.source)
-    return Trainer(config, source, roles, evaluator, checkpointer, checkpoint.update + 1 if checkpoint else 0)
+    return Trainer(config, built.source, roles, evaluator, checkpointer, checkpoint.update + 1 if checkpoint else 0)
 
 
 def build_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSource:
@@ -76,7 +76,7 @@ def build_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSource
     games, trained = roles.games, [role.for_source() for role in roles.trained]
     policies = [roles.policies(game) for game in games]
     if _runs_vectorised(config, roles):
-        return BuiltSource(Versioned(_vector_source(config, roles), trained))
+        return BuiltSource(Versioned(_vector_source(config, roles, policies), trained))
     if not roles.plays:
         return BuiltSource(Offline())
 
@@ -146,8 +146,8 @@ def _runs_vectorised(config: Config, roles: Roles) -> bool:
     return can
 
 
-def _vector_source(config: Config, roles: Roles) -> Source:
-    games, policies = roles.games, [roles.policies(game) for game in roles.games]
+def _vector_source(config: Config, roles: Roles, policies: Sequence[PolicyMapping]) -> Source:
+    games = roles.games
     if roles.data and config.resets:
         games = [cast(Game, WithResets(game, roles.data.training, config.resets)) for game in games]
     return VectorSegments(games[0], policies[0], config) if config.segment else VectorRollouts(games, policies, config)

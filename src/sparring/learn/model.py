@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from itertools import pairwise
-from typing import Literal, NamedTuple, Protocol, cast
+from typing import Literal, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -43,33 +43,22 @@ class Output(NamedTuple):
     metrics: dict[str, float]  # summed over the micro-batches
 
 
-class TrainableModel(Protocol):
-    """What a learner trains. In a data-parallel run every rank makes the same calls, and gets the same answers."""
-
-    def forward(self, steps: Steps, extra: Extra = None) -> Output:
-        """Score every position, without a gradient."""
-
-    def forward_backward(self, steps: Steps, loss_fn: LossFn, extra: Extra = None) -> Output:
-        """Add the gradient of the sum of `loss_fn` over the micro-batches to what has accumulated.
-
-        The model chooses the micro-batches, so `loss_fn` must weight each position as the whole table requires.
-        """
-
-    def optim_step(self, learning_rate: float, max_grad_norm: float) -> float:
-        """Apply the accumulated gradient and clear it. Returns its norm before clipping."""
-
-
-class LocalModel:
-    """A policy that is trained in this process alone."""
+class TrainableModel:
+    """A policy with its optimiser. Under a launcher every rank makes the same calls, and gets the same answers."""
 
     def __init__(self, policy: Trainable, optimizer: Optimizer) -> None:
         self.policy, self.optimizer = policy, optimizer
 
     @torch.no_grad()
     def forward(self, steps: Steps, extra: Extra = None) -> Output:
+        """Score every position, without a gradient."""
         return self.forward_backward(steps, lambda batch: (torch.zeros(()), {}), extra)
 
     def forward_backward(self, steps: Steps, loss_fn: LossFn, extra: Extra = None) -> Output:
+        """Add the gradient of the sum of `loss_fn` over the micro-batches to what has accumulated.
+
+        The model chooses the micro-batches, so `loss_fn` must weight each position as the whole table requires.
+        """
         metrics: dict[str, float] = defaultdict(float)
         scores = torch.zeros(2, int(token_counts(steps).sum()))
         for batch in self._micro_batches(steps, extra):
@@ -83,6 +72,7 @@ class LocalModel:
         return Output(scores[0], scores[1], dict(metrics))
 
     def optim_step(self, learning_rate: float, max_grad_norm: float) -> float:
+        """Apply the accumulated gradient and clear it. Returns its norm before clipping."""
         return self.optimizer.step(learning_rate, max_grad_norm)
 
     def _micro_batches(self, steps: Steps, extra: Extra) -> Iterator[MicroBatch]:
@@ -93,7 +83,7 @@ class LocalModel:
             yield from map(MicroBatch._make, self.policy.score(steps, entropy=extra == "entropy"))
 
 
-class DataParallelModel(LocalModel):
+class DataParallelModel(TrainableModel):
     """One rank's copy of a language model. It scores its shard of a table's rows, and the gradients are summed.
 
     Every rank then takes the same optimiser step, so no weights travel. The sum is `torch.distributed.all_reduce`, as
@@ -157,11 +147,29 @@ def shard(steps: Steps, count: int) -> Ints:
     return owners[case]
 
 
-def trainable_model(policy: Trainable, optimizer: Optimizer) -> TrainableModel:
-    """The data-parallel one under a launcher."""
-    return DataParallelModel(policy, optimizer) if ranks.world_size() > 1 else LocalModel(policy, optimizer)
-
-
 def logprobs(model: TrainableModel, steps: Steps) -> Floats:
     """[positions] log-probabilities at the present weights."""
     return model.forward(steps).logprob.double().numpy()
+
+
+def nll_backward(model: TrainableModel, steps: Steps, divisor: int) -> float:
+    """Add the gradient of the actions' negative log-likelihood, over `divisor`. Returns that loss."""
+
+    def nll(batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
+        loss = -batch.logprob.sum() / divisor
+        return loss, {"loss": loss.item()}
+
+    return model.forward_backward(steps, nll).metrics["loss"]
+
+
+def backpropagate(model: TrainableModel, steps: Steps, grad_outputs: Tensor, extra: Extra = None) -> None:
+    """Carry a gradient with respect to the output of `forward` on into the weights, for a loss across micro-batches.
+
+    `grad_outputs` is [positions] for the log-probabilities, or [2, positions] for those and the `extra`.
+    """
+
+    def surrogate(batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
+        outputs = torch.stack([batch.logprob, batch.extra]) if extra else batch.logprob
+        return (outputs * grad_outputs[..., batch.positions].to(outputs)).sum(), {}
+
+    model.forward_backward(steps, surrogate, extra)

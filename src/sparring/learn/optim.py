@@ -1,15 +1,21 @@
 """Adam and Shampoo over named weights, with gradient clipping and a state without pickle; checks for divergence."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from math import isfinite
-from typing import Literal, Self, cast
+from typing import Any, Literal, Self, cast
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.adamw import adamw
 
 from sparring.core.errors import SparringError
 
 Weights = Callable[[], Mapping[str, Tensor]]  # asked at every step, because a table grows as it meets new states
+State = dict[str, Tensor]  # what a rule remembers of one weight
+Rule = Callable[[list[Tensor], list[State], float], None]  # steps these weights, at this learning rate
 
 _SHAMPOO_WINDOW = 8
 _SHAMPOO_DAMPING = 1e-6
@@ -35,13 +41,17 @@ def build_optimizer(
         fused: Use Adam's fused kernel, where all weights are on the CPU. Elsewhere it would want its step counts on
             the device.
     """
-    tensors = list(weights().values())
+    tensors = weights().values()
     if kind == "shampoo":
-        return Optimizer(weights, Shampoo(tensors, weight_decay), optimism)
+        if not tensors or any(weight.dim() != 2 or min(weight.shape) > _SHAMPOO_MAX_RANK for weight in tensors):
+            raise SparringError(
+                f"shampoo trains only LoRA adapters, of rank {_SHAMPOO_MAX_RANK} or less. Set "
+                "learner.optimizer=adam, with a learner.learning_rate that suits it."
+            )
+        return Optimizer(weights, partial(shampoo, weight_decay=weight_decay), optimism)
     fused = fused and all(weight.is_cpu for weight in tensors)
-    adam = torch.optim.AdamW if decoupled else torch.optim.Adam
-    rule = adam([{"params": tensors}], betas=betas, eps=eps, weight_decay=weight_decay, fused=fused, foreach=not fused)
-    return Optimizer(weights, rule, optimism)
+    settings = {"beta1": betas[0], "beta2": betas[1], "eps": eps, "weight_decay": weight_decay}
+    return Optimizer(weights, partial(_adam, decoupled=decoupled, fused=fused, foreach=not fused, **settings), optimism)
 
 
 def numbered(weights: Iterable[Tensor]) -> Weights:
@@ -51,48 +61,50 @@ def numbered(weights: Iterable[Tensor]) -> Weights:
 
 
 class Optimizer:
-    """A `torch.optim` optimiser over named weights, with gradient clipping and optimism.
+    """An update rule over named weights, with gradient clipping and optimism.
 
     With optimism k, a step s becomes s + k * (s - the step before). The weights then stand k steps ahead, so
     each agent answers where the other is going and not where it was, which damps the circling of self-play.
     k = 1 is optimistic Adam (arXiv:1711.00141); a larger k, and this code, are our own reading.
     """
 
-    def __init__(self, weights: Weights, rule: torch.optim.Optimizer, optimism: float) -> None:
+    def __init__(self, weights: Weights, rule: Rule, optimism: float = 0.0) -> None:
         self._weights, self._rule, self._optimism = weights, rule, optimism
+        self._state: dict[Tensor, State] = defaultdict(dict)
 
     @classmethod
-    def around(cls, rule: torch.optim.Optimizer) -> Self:
-        """Names the weights of a ready torch optimiser by their order, so that its state can be stored."""
-        weights = [weight for group in rule.param_groups for weight in group["params"]]
-        return cls(numbered(weights), rule, 0.0)
+    def around(cls, own: torch.optim.Optimizer) -> Self:
+        """Names the weights of a user's own torch optimiser by their order, so that its state can be stored."""
+        named = cls(numbered(weight for group in own.param_groups for weight in group["params"]), lambda *_: own.step())
+        named._state = own.state
+        return named
 
     @property
     def weights(self) -> list[Tensor]:
         return list(self._weights().values())
 
+    @torch.no_grad()
     def step(self, learning_rate: float, max_norm: float) -> float:
         """Apply the gradients and clear them. Returns their norm before clipping. A weight without one stays."""
         weights = [weight for weight in self.weights if weight.grad is not None]
         if not weights:
             return 0.0
         norm = _clip([cast(Tensor, weight.grad) for weight in weights], max_norm)
-        before = {weight: weight.detach().clone() for weight in weights} if self._optimism else {}
-        self._rule.param_groups[0].update(params=weights, lr=learning_rate)
-        self._rule.step()
+        before = {weight: weight.clone() for weight in weights} if self._optimism else {}
+        self._rule(weights, [self._state[weight] for weight in weights], learning_rate)
         for weight in weights:
             weight.grad = None
         for weight, old in before.items():
-            step, state = weight.detach() - old, self._rule.state[weight]
-            weight.detach().add_(self._optimism * (step - state.get("last_step", 0)))
+            step, state = weight - old, self._state[weight]
+            weight.add_(self._optimism * (step - state.get("last_step", 0)))
             state["last_step"] = step
         return norm
 
     def reset(self) -> None:
-        self._rule.state.clear()
+        self._state.clear()
 
     def state_dict(self) -> dict[str, Tensor]:
-        state = self._rule.state
+        state = self._state
         return {f"{name}/{key}": x for name, w in self._weights().items() for key, x in state.get(w, {}).items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
@@ -100,7 +112,7 @@ class Optimizer:
         for path, tensor in state.items():
             name, _, key = path.rpartition("/")
             device = "cpu" if key == "step" else weights[name].device
-            self._rule.state[weights[name]][_RENAMED.get(key, key)] = tensor.to(device).clone()
+            self._state[weights[name]][_RENAMED.get(key, key)] = tensor.to(device).clone()
 
 
 def _clip(gradients: list[Tensor], max_norm: float) -> float:
@@ -114,7 +126,18 @@ def _clip(gradients: list[Tensor], max_norm: float) -> float:
     return norm
 
 
-class Shampoo(torch.optim.Optimizer):
+def _adam(weights: list[Tensor], states: list[State], rate: float, *, decoupled: bool, **settings: Any) -> None:
+    """`torch.optim`'s functional Adam. Its classes import torch's compiler, which takes longer than a small run."""
+    for weight, state in zip(weights, states, strict=True):
+        if not state:
+            state.update(step=torch.tensor(0.0), exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
+    gradients = [cast(Tensor, weight.grad) for weight in weights]
+    means, squares, counts = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step"))
+    step = adamw if decoupled else adam
+    step(weights, gradients, means, squares, [], counts, lr=rate, amsgrad=False, maximize=False, **settings)
+
+
+def shampoo(weights: list[Tensor], states: list[State], rate: float, *, weight_decay: float = 0.0) -> None:
     """Shampoo for LoRA: whitens each matrix's gradient along its long side, by its last few gradients.
 
         step = G (C + damping * largest eigenvalue of C)^(-1/2),  C = mean of G'G over the window
@@ -125,34 +148,22 @@ class Shampoo(torch.optim.Optimizer):
 
     One side of Shampoo (arXiv:1802.09568) over a window, as in GGT (arXiv:1806.02958). Our own reading.
     """
+    for weight, state in zip(weights, states, strict=True):
+        assert weight.grad is not None
+        weight.mul_(1 - rate * weight_decay)
+        wide = weight.shape[0] <= weight.shape[1]
+        step = _whitened(weight.grad, state) if wide else _whitened(weight.grad.T, state).T
+        weight.sub_(step, alpha=rate)
 
-    def __init__(self, weights: list[Tensor], weight_decay: float) -> None:
-        if not weights or any(weight.dim() != 2 or min(weight.shape) > _SHAMPOO_MAX_RANK for weight in weights):
-            raise SparringError(
-                f"shampoo trains only LoRA adapters, of rank {_SHAMPOO_MAX_RANK} or less. Set "
-                "learner.optimizer=adam, with a learner.learning_rate that suits it."
-            )
-        super().__init__(weights, {"lr": 0.0, "weight_decay": weight_decay})
 
-    @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
-        for group in self.param_groups:
-            for weight in group["params"]:
-                if weight.grad is not None:
-                    weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    wide = weight.shape[0] <= weight.shape[1]
-                    step = self._whitened(weight.grad if wide else weight.grad.T, self.state[weight])
-                    weight.sub_(step if wide else step.T, alpha=group["lr"])
-
-    @staticmethod
-    def _whitened(gradient: Tensor, state: dict[str, Tensor]) -> Tensor:
-        rank = len(gradient)
-        older = state["window"][-(_SHAMPOO_WINDOW - 1) * rank :] if "window" in state else gradient[:0]
-        state["window"] = torch.cat([older, gradient])
-        window = state["window"].cpu().double()  # float32 would lose the small eigenvalues, which are the point
-        values, vectors = torch.linalg.eigh(window @ window.T * rank / len(window))
-        scale = (values.clamp(min=0) + _SHAMPOO_DAMPING * values[-1] + 1e-30).rsqrt()
-        return ((vectors[-rank:] * scale) @ vectors.T @ window).to(gradient)
+def _whitened(gradient: Tensor, state: State) -> Tensor:
+    rank = len(gradient)
+    older = state["window"][-(_SHAMPOO_WINDOW - 1) * rank :] if "window" in state else gradient[:0]
+    state["window"] = torch.cat([older, gradient])
+    window = state["window"].cpu().double()  # float32 would lose the small eigenvalues, which are the point
+    values, vectors = torch.linalg.eigh(window @ window.T * rank / len(window))
+    scale = (values.clamp(min=0) + _SHAMPOO_DAMPING * values[-1] + 1e-30).rsqrt()
+    return ((vectors[-rank:] * scale) @ vectors.T @ window).to(gradient)
 
 
 def diverged(sign: str) -> SparringError:

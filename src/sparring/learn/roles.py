@@ -52,13 +52,6 @@ class TrainedRole:
         save_state(self.weights.state_dict() | self.learner.state_dict(), checkpoint.path)
         return self.policy.save(checkpoint.path)
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        """All but the policy, which is loaded from the checkpoint."""
-        state = load_state(checkpoint.path)
-        keeps_reference = self.learner.needs & _REFERENCE_COLUMNS  # if not, that key may be the learner's own
-        self.weights.load_state_dict(state if keeps_reference else state | {"reference": {}}, checkpoint.update)
-        self.learner.load_state_dict(state)
-
 
 @dataclass(frozen=True)
 class CreditedBatch:
@@ -241,10 +234,11 @@ class Roles:
             keep_reference=bool(learner.needs & _REFERENCE_COLUMNS),
         )
         learner.attach(policy, self._context(name, weights))
-        role = TrainedRole(name, policy, learner, weights)
         if checkpoint:
-            role.restore(checkpoint)
-        return role
+            state = load_state(checkpoint.path)
+            weights.load_state_dict(state, checkpoint.update)
+            learner.load_state_dict(state)
+        return TrainedRole(name, policy, learner, weights)
 
     def _context(self, name: str, weights: WeightVersions) -> LearnerContext:
         config = self._config

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sparring.core.errors import SparringError
@@ -110,10 +111,7 @@ class Trajectories:
         self.steps = steps = steps.take(~(steps.arrow["action"].is_null().to_numpy() & steps.flag("invalid")))
         self.chain, self._layout, rows = Chain.of(steps), layout, EncodedRows(steps, layout)
         self._next = self.chain.following(np.arange(len(steps)), np.arange(len(steps)))
-        ended = steps.flag("terminated") if "terminated" in steps else self.chain.last & ~steps.flag("truncated")
-        early = (ended | steps.flag("truncated")) & ~self.chain.last
-        refuse_rows(steps, early, lambda row: _ACTS_AFTER_THE_END)
-        features = rows.features
+        ended, features = terminal_rows(steps, self.chain), rows.features
         state, _ = rows.vectors("global_features", required=True)
         final_features, has_final = rows.vectors("next_features")
         final_state, _ = rows.vectors("next_global_features")
@@ -167,6 +165,13 @@ class Trajectories:
         return spanning.take(
             self.joint_steps[self.known[self.joint_steps].all(1)] if team else np.flatnonzero(self.known)
         )
+
+
+def terminal_rows(steps: Steps, chain: Chain) -> NDArray[np.bool_]:
+    """The rows at which a trajectory terminates: without that column, each last one that is not truncated."""
+    ended = steps.flag("terminated") if "terminated" in steps else chain.last & ~steps.flag("truncated")
+    refuse_rows(steps, (ended | steps.flag("truncated")) & ~chain.last, lambda row: _ACTS_AFTER_THE_END)
+    return ended
 
 
 def _numbers(steps: Steps, name: str) -> Tensor:

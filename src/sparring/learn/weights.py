@@ -83,11 +83,12 @@ class WeightVersions:
     def load_state_dict(self, state: Mapping[str, Any], update: int) -> None:
         """`state` was saved after this update."""
         weights = self._policy.weights()
-        self._reference, self._sampler = (
-            {name: tensor.to(weights[name].device).clone() for name, tensor in state.get(key, {}).items()}
-            for key in ("reference", "sampler")
-        )
-        self.latest = update
+
+        def restored(key: str) -> Snapshot:
+            return {name: tensor.to(weights[name].device).clone() for name, tensor in state.get(key, {}).items()}
+
+        self._reference = restored("reference") if self._keep_reference else {}  # or that key is the learner's own
+        self._sampler, self.latest = restored("sampler"), update
 
     def _keep(self, update: int) -> None:
         self.latest = update

@@ -21,6 +21,7 @@ from sparring.core.seeding import derive
 from sparring.core.specs import flatten
 from sparring.core.user_code import user_code
 from sparring.credit.estimator import asked_for
+from sparring.distributed.ranks import world_size
 from sparring.games import Game
 from sparring.learn.schedule import Schedule
 from sparring.learn.weights import WeightVersions
@@ -161,7 +162,7 @@ class Learner(ABC):
         from sparring.learn.optim import check_metrics, diverged
 
         self.rng.manual_seed(derive(self.context.seed, self.updates))
-        metrics = {} if self.learning_rate is None else {"learning_rate": self.current(self.learning_rate)}
+        metrics = {} if self.learning_rate is None else {"learning_rate": self.current_rate()}
         with user_code(f"The learner {type(self).__name__}"):
             metrics |= self.as_numbers(self.learn(steps), "learn")
         check_metrics(metrics)
@@ -183,6 +184,12 @@ class Learner(ABC):
     def current(self, schedule: Schedule | float) -> float:
         """A schedule's value in the update that is under way."""
         return schedule(self.updates + 1, self.context.updates) if isinstance(schedule, Schedule) else schedule
+
+    def current_rate(self) -> float:
+        """The `learning_rate` of the update that is under way."""
+        if self.learning_rate is None:
+            raise SparringError(f"The learner {self.name} needs the setting `learning_rate` for its optimiser.")
+        return self.current(self.learning_rate)
 
     def as_numbers(self, metrics: Any, method: str) -> dict[str, float]:
         """What this method has returned, with each tensor as a number. Anything but metrics is refused."""
@@ -209,20 +216,19 @@ class Learner(ABC):
 
     def minimize(self, optimizer: "Optimizer", loss: "Tensor", rate_scale: float = 1.0) -> float:
         """One gradient step on the optimiser's weights, at `learning_rate` times `rate_scale`. Returns the norm."""
-        if self.learning_rate is None:
-            raise SparringError(f"The learner {self.name} needs the setting `learning_rate` for its optimiser.")
         loss.backward(inputs=optimizer.weights)
-        return optimizer.step(rate_scale * self.current(self.learning_rate), self.max_grad_norm)
+        return optimizer.step(rate_scale * self.current_rate(), self.max_grad_norm)
 
     def build_model(
         self, policy: Trainable, kind: Literal["adam", "shampoo"] = "adam", **settings: Any
     ) -> "TrainableModel":
         """The policy with its optimiser, which checkpoints hold. The `settings` are those of `build_optimizer`."""
-        from sparring.learn.model import trainable_model
+        from sparring.learn.model import DataParallelModel, TrainableModel
         from sparring.learn.optim import build_optimizer
 
         self._optimizer = build_optimizer(policy.weights, kind, **settings)
-        return trainable_model(policy, self._optimizer)
+        model = DataParallelModel if world_size() > 1 else TrainableModel
+        return model(policy, self._optimizer)
 
     def parts(self) -> dict[str, Any]:
         """What checkpoints hold, under the attributes' names without a leading underscore."""

@@ -40,33 +40,16 @@ class Source(ABC):
 
 
 class SourceWrapper(Source):
-    """A source that passes everything on to another. A subclass overrides what it changes."""
+    """A source that changes the batches of another, whose state is its own."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
-
-    def next(self, update: int) -> Steps:
-        steps = self.source.next(update)
-        self.metrics = self.source.metrics
-        return steps
 
     def state_dict(self) -> dict[str, Any]:
         return self.source.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.source.load_state_dict(state)
-
-
-class FirstRankSource(SourceWrapper):
-    """Under a launcher only the first rank plays, so no tool runs and no API is paid twice. All ranks get its batch."""
-
-    def next(self, update: int) -> Steps:
-        steps, self.metrics = self._next_with_metrics(update)
-        return steps
-
-    @on_first_rank
-    def _next_with_metrics(self, update: int) -> tuple[Steps, Metrics]:
-        return self.source.next(update), self.source.metrics
 
 
 @dataclass(frozen=True)
@@ -87,18 +70,25 @@ class TrainedPolicy:
 
 
 class Versioned(SourceWrapper):
-    """Samples with the sampler's weights, and labels the rows with `update` and `policy_version`."""
+    """Samples with the sampler's weights, and labels the rows with `update` and `policy_version`.
+
+    Under a launcher only the first rank plays, so no tool runs and no API is paid twice. All ranks get its batch.
+    """
 
     def __init__(self, source: Source, trained: Sequence[TrainedPolicy]) -> None:
         super().__init__(source)
         self._trained = trained
 
     def next(self, update: int) -> Steps:
+        steps, self.metrics = self._sample(update)
+        return steps.with_columns({"update": np.full(len(steps), update), "policy_version": self._versions(steps)})
+
+    @on_first_rank
+    def _sample(self, update: int) -> tuple[Steps, Metrics]:
         with ExitStack() as stack:
             for trained in self._trained:
                 stack.enter_context(trained.weights.sampling())
-            steps = super().next(update)
-        return steps.with_columns({"update": np.full(len(steps), update), "policy_version": self._versions(steps)})
+            return self.source.next(update), self.source.metrics
 
     def _versions(self, steps: Steps) -> pa.ChunkedArray:
         """Null for the rows of other policies. An inference server reports its own version, which stands."""

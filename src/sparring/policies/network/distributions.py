@@ -1,7 +1,6 @@
 """The action distributions that a network's outputs stand for. Inside a network, a box is always -1 to 1."""
 
 from math import log, pi
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -10,15 +9,6 @@ from torch.nn.functional import softplus
 
 ILLEGAL = -1e9  # as good as -inf in a softmax, while 0 times it is still 0
 _EDGE = 0.999  # no finite number is squashed to the very edge of the box
-
-
-class ActionDistribution(Protocol):
-    def log_prob(self, action: Tensor) -> Tensor: ...
-
-    def entropy(self) -> Tensor: ...
-
-    def inverse_cdf(self, quantiles: Tensor, temperature: float) -> Tensor:
-        """The actions for these [rows, size] uniform draws. At temperature 0 the draws do not matter."""
 
 
 class Categorical:
@@ -40,10 +30,11 @@ class Categorical:
         return torch.nn.functional.one_hot(self.logits.argmax(-1), self.logits.shape[-1]).double()
 
     def inverse_cdf(self, quantiles: Tensor, temperature: float) -> Tensor:
-        """In NumPy, whose calls cost a fraction of PyTorch's on the few rows of one step."""
-        probs = (
-            np.exp(self.log_probs.numpy(force=True)) if temperature == 1 else self.probs(temperature).numpy(force=True)
-        )
+        """The actions for these uniform draws. In NumPy, whose calls are far cheaper on the few rows of one step."""
+        if temperature == 1:
+            probs = np.exp(self.log_probs.numpy(force=True))
+        else:
+            probs = self.probs(temperature).numpy(force=True)
         totals = probs.cumsum(-1, dtype=float)
         return torch.from_numpy((totals < quantiles.numpy() * totals[..., -1:]).sum(-1))
 
@@ -74,6 +65,9 @@ class SquashedGaussian:
     def _log_density(self, raw: Tensor, noise: Tensor) -> Tensor:
         stretch = 2 * (log(2) - raw - softplus(-2 * raw))  # log(1 - tanh(raw)^2), without overflow
         return (-noise.square() / 2 - self.log_std - log(2 * pi) / 2 - stretch).sum(-1)
+
+
+ActionDistribution = Categorical | SquashedGaussian
 
 
 def gather_action(values: Tensor, action: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import KW_ONLY, fields
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -120,13 +120,17 @@ class Network:
 
     @torch.inference_mode()
     def probabilities(self, requests: Sequence[Request]) -> list[Sequence[float]] | None:
-        if self.layout.box or not requests:
-            return None if self.layout.box else []
-        head: Any = self.head_in(situations_of(requests, self.layout, self.seat_of))[0]
-        probs = [dict(zip(self.layout.moves, row, strict=True)) for row in head.probs(self.temperature).tolist()]
-        return [
-            [row.get(action, 0.0) for action in r.view.actions or ()] for r, row in zip(requests, probs, strict=True)
-        ]
+        if self.layout.box:
+            return None
+        if not requests:
+            return []
+        head, _ = self.head_in(situations_of(requests, self.layout, self.seat_of))
+        return self._of_legal_actions(requests, cast(Categorical, head).probs(self.temperature))
+
+    def _of_legal_actions(self, requests: Sequence[Request], probs: Tensor) -> list[Sequence[float]]:
+        """From [requests, all its actions], each request's probabilities in the order of its view."""
+        rows = (dict(zip(self.layout.moves, row, strict=True)) for row in probs.tolist())
+        return [[row.get(x, 0.0) for x in r.view.actions or ()] for r, row in zip(requests, rows, strict=True)]
 
     @contextmanager
     def exploring(self, temperature: float, epsilon: float = 0.0) -> Iterator[None]:
@@ -169,7 +173,8 @@ class Network:
 
     def save(self, folder: Path) -> dict[str, Any]:
         self.trained = True
-        storage.save(self.module, self.layout, folder)
+        storage.write_layout(self.layout, folder)
+        storage.save_weights(self.module, folder)
         return registry.describe("policy", self) | {"start": "."}
 
 

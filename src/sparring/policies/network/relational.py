@@ -190,11 +190,7 @@ class RelationalNetwork(Network):
         each = self.head_for(scene, torch.arange(self.latents)[:, None], legal).probs(self.temperature)
         first = torch.tensor([[request.memory is None] for request in requests])
         weights = self.prior(scene.players).where(first, torch.eye(self.latents)[self._drawn(situations, scene)])
-        mixed = nn.functional.normalize((weights.T[..., None] * each).sum(0), 1)
-        probs = [dict(zip(self.layout.moves, row, strict=True)) for row in mixed.tolist()]
-        return [
-            [row.get(action, 0.0) for action in r.view.actions or ()] for r, row in zip(requests, probs, strict=True)
-        ]
+        return self._of_legal_actions(requests, nn.functional.normalize((weights.T[..., None] * each).sum(0), 1))
 
     def _seen(self, situations: Situations) -> tuple[Scene, Tensor]:
         self.check(situations.layout)

@@ -14,11 +14,6 @@ VERSION = 1
 _LAYOUT, _WEIGHTS = "network.json", "network.safetensors"
 
 
-def save(module: nn.Module, layout: Layout, folder: Path) -> None:
-    write_layout(layout, folder)
-    save_weights(module, folder)
-
-
 def write_layout(layout: Layout, folder: Path) -> None:
     write_json(folder / _LAYOUT, {"version": VERSION, "layout": layout.as_table()})
 

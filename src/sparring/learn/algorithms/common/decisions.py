@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,18 +16,18 @@ from sparring.games import Game, View
 from sparring.games.base import Action, name_of, players_of
 from sparring.games.layout import random_views
 from sparring.games.logged import LoggedGame
+from sparring.learn.transitions import terminal_rows
 from sparring.play.views import after_news
 from sparring.policies.distribution import shown_action
 from sparring.steer.scorer import Query
 from sparring.tables import Steps
 from sparring.tables.steps import require_actions, row_error
-from sparring.tables.table import Ints
 
 Row = Mapping[str, Any]
 
 _PARTS = ("observation", "view", "legal", "features")
 _READ = (*_PARTS, *(f"next_{name}" for name in _PARTS), "game", "agent", "action", "reward", "tick", "messages")
-ACTS_AFTER_THE_END = "ends its episode, but its agent acts again. Give each its own number."
+_RULES = '{"rules"'  # how the first `view` of a recorded trajectory starts
 
 
 class Views:
@@ -60,11 +61,6 @@ class Views:
                 "has a 'view' that does not follow from its agent's earlier rows. Keep episodes whole, as "
                 "`sparring play` writes them."
             ) from error
-
-
-def is_recorded(first: Row) -> bool:
-    """Whether the trajectory that starts with this row has its views."""
-    return str(first.get("view")).startswith('{"rules"')
 
 
 class _ViewIndex:
@@ -122,14 +118,26 @@ class LoggedDecision(NamedTuple):
 def trajectories(steps: Steps, games: Sequence[Game]) -> list[list[LoggedDecision]]:
     """Each agent's decisions in each episode, without the invalid tries after which it could try again."""
     require_actions(steps)
-    reader = _DecisionReader(steps, games)
-    return [reader.along(rows) for rows in trajectory_rows(steps)]
+    views, episode = Views(games), steps.ids("group", "episode").tolist()
+    return [_decisions(steps, rows, views, episode[rows[0]["place"]]) for rows in trajectory_rows(steps, games, _READ)]
 
 
-def trajectory_rows(steps: Steps) -> list[Ints]:
-    """The rows of each agent in each episode, in the order of play."""
-    chain = Chain.of(steps)
-    return np.split(chain.order, np.flatnonzero(chain.last[chain.order])[:-1] + 1)
+def trajectory_rows(steps: Steps, games: Sequence[Game], columns: Sequence[str] = ()) -> Iterator[list[Row]]:
+    """The rows of each agent in each episode, in the order of play, with these columns or else with all.
+
+    Each also has its `agent`, its `place` in the table, the flags `invalid` and `terminated`, and whether its
+    trajectory's views are `recorded`.
+    """
+    chain, first_player = Chain.of(steps), players_of(games[0])[0]
+    invalid, ended = steps.flag("invalid").tolist(), terminal_rows(steps, chain).tolist()
+    table = steps.arrow.select([name for name in columns if name in steps]) if columns else steps.arrow
+    in_order = (row for batch in table.take(chain.order).to_batches(256) for row in batch.to_pylist())
+    for places in np.split(chain.order, np.flatnonzero(chain.last[chain.order])[:-1] + 1):
+        rows = list(islice(in_order, len(places)))
+        agent, recorded = str(rows[0].get("agent", first_player)).strip(), str(rows[0].get("view")).startswith(_RULES)
+        for row, place in zip(rows, places, strict=True):
+            row.update(agent=agent, place=place, invalid=invalid[place], terminated=ended[place], recorded=recorded)
+        yield rows
 
 
 class ReturnToGo(NamedTuple):
@@ -153,46 +161,33 @@ def returns_to_go(trajectory: Sequence[LoggedDecision], gamma: float) -> Iterato
         yield decision, ReturnToGo(total, discount, rest)
 
 
-class _DecisionReader:
-    def __init__(self, steps: Steps, games: Sequence[Game]) -> None:
-        self._steps, self._views, self._agent = steps, Views(games), players_of(games[0])[0]
-        self._rows = steps.arrow.select([name for name in _READ if name in steps]).to_pylist()
-        self._episode, self._invalid = steps.ids("group", "episode").tolist(), steps.flag("invalid")
-        self._ended = steps.flag("terminated") if "terminated" in steps else ~steps.cut_off()
-        self._stops = steps.flag("terminated") | steps.flag("truncated")
+def _decisions(steps: Steps, rows: Sequence[Row], views: Views, episode: int) -> list[LoggedDecision]:
+    view, made = None, list[LoggedDecision]()
+    for row in rows:
+        try:
+            view = _view_of(row, views, view)
+            if not view:
+                raise SparringError("does not say what was seen. Give it an 'observation', or 'features'.")
+            action = _action_of(row, view)
+        except SparringError as error:
+            raise row_error(steps, row["place"], str(error)) from error
+        if action is not None or row is rows[-1]:
+            step, reward = row.get("tick", len(made)), float(row["reward"])
+            made.append(LoggedDecision(episode, step, row["agent"], view, action, reward, None, row["terminated"]))
+    final_view = None
+    with suppress(SparringError):  # what came next is then not known
+        final_view = None if made[-1].terminated else _view_of(rows[-1], views, view, "next_")
+    return [x._replace(after=y) for x, y in zip(made, [*(x.view for x in made[1:]), final_view], strict=True)]
 
-    def along(self, places: Ints) -> list[LoggedDecision]:
-        first, view, made = self._rows[places[0]], None, list[LoggedDecision]()
-        agent = str(first.get("agent", self._agent)).strip()
-        about = {"agent": agent, "recorded": is_recorded(first)}
-        for place in places:
-            row, last = self._rows[place] | about | {"invalid": self._invalid[place]}, place == places[-1]
-            try:
-                if not last and self._stops[place]:
-                    raise SparringError(ACTS_AFTER_THE_END)
-                view = self._view(row, view)
-                if not view:
-                    raise SparringError("does not say what was seen. Give it an 'observation', or 'features'.")
-                action = _action_of(row, view)
-            except SparringError as error:
-                raise row_error(self._steps, place, str(error)) from error
-            if last or action is not None:
-                episode, step = self._episode[place], row.get("tick", len(made))
-                ended = bool(last and self._ended[place])
-                made.append(LoggedDecision(episode, step, agent, view, action, float(row["reward"]), None, ended))
-        final_view = None
-        with suppress(SparringError):  # what came next is then not known
-            final_view = None if made[-1].terminated else self._view(row, view, "next_")
-        return [x._replace(after=y) for x, y in zip(made, [*(x.view for x in made[1:]), final_view], strict=True)]
 
-    def _view(self, row: Row, earlier: View | None, prefix: str = "") -> View | None:
-        observation, legal, features = (row.get(prefix + name) for name in ("observation", "legal", "features"))
-        if observation is None and not features:
-            return None
-        view = self._views.of(row, earlier, prefix) or View(
-            observation=str(features if observation is None else observation), actions=legal and [*map(str, legal)]
-        )
-        return replace(view, features=features) if features else view
+def _view_of(row: Row, views: Views, earlier: View | None, prefix: str = "") -> View | None:
+    observation, legal, features = (row.get(prefix + name) for name in ("observation", "legal", "features"))
+    if observation is None and not features:
+        return None
+    view = views.of(row, earlier, prefix) or View(
+        observation=str(features if observation is None else observation), actions=legal and [*map(str, legal)]
+    )
+    return replace(view, features=features) if features else view
 
 
 def _action_of(row: Row, view: View) -> Action | None:

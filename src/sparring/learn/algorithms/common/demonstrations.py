@@ -12,11 +12,10 @@ from torch import Tensor
 from sparring.core.errors import SparringError
 from sparring.credit.tokens import token_counts
 from sparring.games import Game, View
-from sparring.games.base import players_of
 from sparring.learn.algorithms.base import LearnerContext
-from sparring.learn.algorithms.common.decisions import ACTS_AFTER_THE_END, Row, Views, is_recorded, trajectory_rows
+from sparring.learn.algorithms.common.decisions import Row, Views, trajectory_rows
 from sparring.learn.algorithms.common.network_learner import check_agents, training_layout
-from sparring.learn.model import MicroBatch, TrainableModel
+from sparring.learn.model import TrainableModel, nll_backward
 from sparring.learn.transitions import Trajectories
 from sparring.policies.base import HasLogits, PolicyInfo, Request, Trainable
 from sparring.policies.network.policy import Network
@@ -34,59 +33,48 @@ def teacher_forced(policy: HasLogits, steps: Steps, games: Sequence[Game]) -> St
     A `blank` row, which is `invalid` too, stands only for its state: the one after a truncated row, where the table
     has it, or one in which an action was made that the policy cannot make.
     """
-    forcing, own = _TeacherForcing(policy, steps, games), []
-    for number, rows in enumerate(trajectory_rows(steps)):
-        own += [row | {"episode": number} for row in forcing.along(rows)]
+    views, own = Views(games), []
+    for number, rows in enumerate(trajectory_rows(steps, games)):
+        own += [row | {"episode": number} for row in _forced(policy, steps, rows, views)]
     if not own:
         raise SparringError("Every action in the data is invalid. There is nothing to learn from.")
     return Steps(own)
 
 
-class _TeacherForcing:
-    def __init__(self, policy: HasLogits, steps: Steps, games: Sequence[Game]) -> None:
-        self._policy, self._steps, self._views, self._agent = policy, steps, Views(games), players_of(games[0])[0]
-        self._invalid, self._cut = steps.flag("invalid"), steps.cut_off()
-        self._ended = steps.flag("terminated") if "terminated" in steps else ~self._cut
+def _forced(policy: HasLogits, steps: Steps, rows: Sequence[Row], views: Views) -> Iterator[dict[str, Any]]:
+    first, last = rows[0], rows[-1]
+    if first is last and first["invalid"] and not any(first.get(name) for name in _SHOWN):
+        return  # the context was full before the first action
+    view, memory = None, None
+    for row in rows:
+        try:
+            view = views.of(row, view) if view or row is first else None  # a chat can have no gaps
+            own, memory = _repeat(policy, view, row, memory)
+        except SparringError as error:
+            raise row_error(steps, row["place"], str(error)) from error
+        yield own | {"reward": float(row["reward"]), "terminated": row["terminated"]}
+    if last["terminated"]:
+        return
+    after = {name: last.get(f"next_{name}") for name in ("observation", "legal", "prompt_tokens")}
+    with suppress(SparringError):  # what came next is then not known
+        following = view and views.of(last, view, "next_")
+        listed_before = view.actions if view else last.get("legal")
+        listed_after = following.actions if following else after["legal"]
+        if listed_after or not listed_before:
+            own, _ = _repeat(policy, following, after | {"agent": last["agent"], "invalid": True}, memory)
+            yield own | {"reward": 0.0, "terminated": False}
 
-    def along(self, places: Ints) -> Iterator[dict[str, Any]]:
-        rows = self._steps.arrow.take(places).to_pylist()
-        if len(rows) == 1 and self._invalid[places[0]] and not any(rows[0].get(name) for name in _SHOWN):
-            return  # the context was full before the first action
-        about = {"agent": str(rows[0].get("agent", self._agent)).strip(), "recorded": is_recorded(rows[0])}
-        view, memory = None, None
-        for place, row in zip(places, rows, strict=True):
-            row |= about | {"invalid": bool(self._invalid[place])}
-            last = place == places[-1]
-            try:
-                if not last and (row.get("terminated") or self._cut[place]):
-                    raise SparringError(ACTS_AFTER_THE_END)
-                view = self._views.of(row, view) if view or place == places[0] else None  # a chat can have no gaps
-                own, memory = self._repeat(view, row, memory)
-            except SparringError as error:
-                raise row_error(self._steps, place, str(error)) from error
-            yield own | {"reward": float(row["reward"]), "terminated": bool(last and self._ended[place])}
-        if not self._ended[places[-1]]:
-            with suppress(SparringError):  # what came next is then not known
-                yield self._next_state(rows[-1], view, memory) | {"reward": 0.0, "terminated": False}
 
-    def _next_state(self, row: Row, view: View | None, memory: Any) -> dict[str, Any]:
-        after = {name: row.get(f"next_{name}") for name in ("observation", "legal", "prompt_tokens")}
-        following = view and self._views.of(row, view, "next_")
-        if (view.actions if view else row.get("legal")) and not (following.actions if following else after["legal"]):
-            raise SparringError("does not say which actions were legal next.")
-        own, _ = self._repeat(following, after | {"agent": row["agent"], "invalid": True}, memory)
-        return own
-
-    def _repeat(self, view: View | None, row: Row, memory: Any) -> tuple[dict[str, Any], Any]:
-        request = Request(view=view, agent=row["agent"], memory=memory) if view else None
-        decision = self._policy.repeat(request, row, memory)
-        if decision.truncated:
-            raise SparringError(
-                f"is too long. {decision.truncated} Raise policy.max_context, lower policy.max_new_tokens, or leave "
-                "its episode out."
-            )
-        own = {name: decision.columns[name] for name in _SCORED if name in decision.columns}
-        return own | {"agent": row["agent"], "invalid": row["invalid"]}, decision.memory
+def _repeat(policy: HasLogits, view: View | None, row: Row, memory: Any) -> tuple[dict[str, Any], Any]:
+    request = Request(view=view, agent=row["agent"], memory=memory) if view else None
+    decision = policy.repeat(request, row, memory)
+    if decision.truncated:
+        raise SparringError(
+            f"is too long. {decision.truncated} Raise policy.max_context, lower policy.max_new_tokens, or leave its "
+            "episode out."
+        )
+    own = {name: decision.columns[name] for name in _SCORED if name in decision.columns}
+    return own | {"agent": row["agent"], "invalid": row["invalid"]}, decision.memory
 
 
 class NetworkDemonstrations:
@@ -131,16 +119,6 @@ class TokenDemonstrations:
 
     def total_logprob(self, model: TrainableModel) -> float:
         return model.forward(self._steps).logprob.sum().item()
-
-
-def nll_backward(model: TrainableModel, steps: Steps, divisor: int) -> float:
-    """Add the gradient of the actions' negative log-likelihood, over `divisor`. Returns that loss."""
-
-    def nll(batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
-        loss = -batch.logprob.sum() / divisor
-        return loss, {"loss": loss.item()}
-
-    return model.forward_backward(steps, nll).metrics["loss"]
 
 
 def demonstrations(

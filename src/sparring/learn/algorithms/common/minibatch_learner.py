@@ -11,7 +11,6 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from sparring.core.seeding import derive
 from sparring.learn.algorithms.base import DataUse, Learner, LearnerContext, Metrics, configurable, mean_metrics
 from sparring.learn.algorithms.common.demonstrations import demonstrations
-from sparring.learn.optim import check_metrics
 from sparring.learn.schedule import Schedule, default_rate
 from sparring.policies.base import Trainable
 from sparring.tables import Steps
@@ -69,8 +68,7 @@ class MinibatchLearner(Learner):
         self._held_out = self.context.held_out and demonstrations(self.policy, self.context.held_out, self.context)
 
     def learn(self, steps: Steps) -> Metrics:
-        assert self.learning_rate
-        rate, first = self.current(self.learning_rate), self.updates * self.gradient_steps
+        rate, first = self.current_rate(), self.updates * self.gradient_steps
         return mean_metrics(self._step(first + index, rate) for index in range(self.gradient_steps))
 
     def held_out_logprob(self) -> float:
@@ -83,7 +81,6 @@ class MinibatchLearner(Learner):
             penalty = self.l2 * torch.stack([weight.square().sum() for weight in self.policy.weights().values()]).sum()
             penalty.backward()
             metrics["loss"] += penalty.item()
-        check_metrics(metrics)
         return metrics | {"grad_norm": self.model.optim_step(rate, self.max_grad_norm)}
 
     def _batch(self, number: int) -> Ints:

@@ -9,6 +9,7 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
+from sparring.core import registry
 from sparring.core.errors import SparringError
 from sparring.credit.estimator import Fraction
 from sparring.games import ArrayGame
@@ -35,6 +36,7 @@ class NetworkLearner(Learner):
         critic_hidden: The widths of a critic's layers. By default the policy's.
     """
 
+    policy_class: ClassVar[type[Network]] = Network
     action_kinds: ClassVar[tuple[str, ...]] = ("listed", "continuous")
     extra: ClassVar[tuple[str, ...]] = ()  # columns for `Transitions.extra`
 
@@ -49,8 +51,9 @@ class NetworkLearner(Learner):
         return self.policy.shape._replace(hidden=hidden)
 
     def attach(self, policy: Any, context: LearnerContext) -> None:
-        if not isinstance(policy, Network):
-            raise SparringError(f"The learner {self.name} trains a network. Set policy=network.")
+        if not isinstance(policy, self.policy_class):
+            name = registry.name_of("policy", self.policy_class)
+            raise SparringError(f"The learner {self.name} trains a {name}. Set policy={name}.")
         if context.resets and (self.data_use == "none" or (self.data_use == "optional" and not context.rewarded)):
             context = context._replace(data=None, rewarded=True)  # the data only says where episodes start
         self.layout = training_layout(policy, context)

@@ -14,7 +14,7 @@ from sparring.credit.tokens import token_counts
 from sparring.learn.algorithms.base import LearnerContext, configurable
 from sparring.learn.algorithms.common.demonstrations import teacher_forced
 from sparring.learn.algorithms.common.minibatch_learner import MinibatchLearner
-from sparring.learn.model import MicroBatch
+from sparring.learn.model import backpropagate
 from sparring.learn.optim import check_values
 from sparring.policies.base import HasLogits
 from sparring.tables import Steps
@@ -104,12 +104,7 @@ class SoftQ(MinibatchLearner):
         check_values(value, self.max_value)
         metrics = self.loss(TokenPath(*(column[places] for column in self.path)), logprob, value)
         (grad_outputs,) = torch.autograd.grad(metrics["loss"], scores)
-
-        def surrogate(batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
-            outputs = torch.stack([batch.logprob, batch.extra])
-            return (outputs * grad_outputs[:, batch.positions].to(outputs)).sum(), {}
-
-        self.model.forward_backward(steps, surrogate, "logsumexp")
+        backpropagate(self.model, steps, grad_outputs, "logsumexp")
         return {name: x.item() for name, x in metrics.items()}
 
     def all_scores(self) -> Tensor:

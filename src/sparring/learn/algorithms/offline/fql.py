@@ -1,4 +1,4 @@
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
@@ -6,7 +6,7 @@ from torch import Tensor
 
 from sparring.core.errors import SparringError
 from sparring.credit.estimator import Fraction
-from sparring.learn.algorithms.base import LearnerContext, Metrics, configurable
+from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.common.network_learner import OffPolicyLearner
 from sparring.learn.transitions import Transitions
 from sparring.policies.network.flow import FlowNetwork
@@ -35,6 +35,7 @@ class FQL(OffPolicyLearner):
 
     plays = False
     data_use: ClassVar = "needed"
+    policy_class: ClassVar = FlowNetwork
     action_kinds: ClassVar = ("continuous",)
 
     imitation_coef: PositiveFloat = 10.0
@@ -42,15 +43,9 @@ class FQL(OffPolicyLearner):
     normalize_q: bool = False
     target_rate: Fraction = 0.005
 
-    def attach(self, policy: Any, context: LearnerContext) -> None:
-        if not isinstance(policy, FlowNetwork):
-            raise SparringError("The learner fql trains a flow-network. Set policy=flow-network.")
-        if context.held_out:
-            raise SparringError("A flow-network has no likelihood to judge held-out actions by. Set data.held_out=0.")
-        super().attach(policy, context)
-        self.one_step = policy.generate
-
     def build(self) -> None:
+        if self.held_out:
+            raise SparringError("A flow-network has no likelihood to judge held-out actions by. Set data.held_out=0.")
         size = len(self.layout.box or ())
         self.flow = AgentMLP(self.layout.width + size + 1, size, self.policy.shape, self.rng, gain=0.01)
         self.critic = QNetwork(self.layout, self.critic_shape._replace(layer_norm=True), self.rng)
@@ -62,7 +57,7 @@ class FQL(OffPolicyLearner):
 
     def fit_log(self, batch: Transitions) -> Metrics:
         with torch.no_grad():
-            following = self.one_step(batch.next_features, batch.seat, self._noise(batch)).clamp(-1, 1)
+            following = self.policy.generate(batch.next_features, batch.seat, self._noise(batch)).clamp(-1, 1)
             y = batch.reward + batch.discount * self.target(batch.next_features, batch.seat, following).mean(0)
         q, noise = self.critic(batch.features, batch.seat, batch.action), self._noise(batch)
         time = torch.rand(len(batch), 1, generator=self.rng)
@@ -74,7 +69,7 @@ class FQL(OffPolicyLearner):
 
     def fit_actor(self, batch: Transitions) -> Metrics:
         noise = self._noise(batch)
-        action = self.one_step(batch.features, batch.seat, noise)
+        action = self.policy.generate(batch.features, batch.seat, noise)
         distance = (action - self.carried(batch, noise)).square().mean()
         q = self.critic(batch.features, batch.seat, action.clamp(-1, 1)).mean(0)
         loss = self.imitation_coef * distance - q.mean() / (q.detach().abs().mean() if self.normalize_q else 1)

@@ -82,9 +82,7 @@ class IQL(OffPolicyLearner):
     def _imitation_loss(self, head: Any, action: Tensor) -> Tensor:
         if not (self.squared_error and self.layout.box):
             return -head.log_prob(action)
-        spread = SquashedGaussian(
-            torch.cat([head.mean.detach(), head.log_std], -1)
-        )  # fitted too, so that it can be sampled
+        spread = SquashedGaussian(torch.cat([head.mean.detach(), head.log_std], -1))  # fitted too, for sampling
         return (head.mean.tanh() - action).square().sum(-1) - spread.log_prob(action)
 
 

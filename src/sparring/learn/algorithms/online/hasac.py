@@ -1,5 +1,5 @@
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -49,7 +49,7 @@ class HASAC(SAC):
         agents = batch.seat.shape[1]
         with torch.no_grad():
             others, their_entropy = self._others(batch.next_inputs, agents - 1)
-            critic = partial(_agent_critic, self.target, after, others, agents - 1)
+            critic = _agent_critic(self.target, after, others, agents - 1)
             value, entropy = self._expected(critic, *(x[:, -1] for x in batch.next_inputs))
             y = batch.team_target(value + self.temperature.alpha * (entropy + their_entropy))
         return self.regress(y, state, *batch.action.unbind(1))
@@ -58,7 +58,7 @@ class HASAC(SAC):
         """One agent's policy step. The others' weights get no gradient, so Adam leaves their momentum alone too."""
         state, _ = batch.states()
         others, _ = self._others(batch.inputs, seat)
-        critic = partial(_agent_critic, self.critic, state, others, seat)
+        critic = _agent_critic(self.critic, state, others, seat)
         return self.fit_actor(batch.map(lambda x: x[:, seat]), critic)
 
     @torch.no_grad()
@@ -105,14 +105,6 @@ class JointCritic(nn.Module):
         return self(state.repeat_interleave(count, 0), *filled).unflatten(1, (steps, count))
 
 
-def _agent_critic(
-    critic: nn.Module,
-    state: Tensor,
-    others: list[Tensor],
-    seat: int,
-    _: Tensor,
-    __: Tensor,
-    action: Tensor | None = None,
-) -> Tensor:
-    """Given the first four, this is called like one agent's own critic."""
-    return critic(state, *others[:seat], action, *others[seat:])
+def _agent_critic(critic: nn.Module, state: Tensor, others: list[Tensor], seat: int) -> Callable[..., Tensor]:
+    """The joint critic with the others' actions fixed, which is called like one agent's own."""
+    return lambda features, seats, action=None: critic(state, *others[:seat], action, *others[seat:])

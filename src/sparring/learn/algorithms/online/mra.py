@@ -11,7 +11,7 @@ from sparring.core.errors import SparringError
 from sparring.credit.estimator import Fraction
 from sparring.games.base import Entities, name_of
 from sparring.games.layout import Layout, layout_of
-from sparring.learn.algorithms.base import LearnerContext, Metrics, configurable, mean_metrics
+from sparring.learn.algorithms.base import Metrics, configurable, mean_metrics
 from sparring.learn.algorithms.common.network_learner import OffPolicyLearner
 from sparring.learn.transitions import ReplayBuffer, Trajectories, Transitions
 from sparring.policies.network.distributions import Categorical, gather_action
@@ -94,6 +94,7 @@ class MRA(OffPolicyLearner):
         critic_warmup: In so many updates only the critics learn, as a run that starts from another has new ones.
     """
 
+    policy_class: ClassVar = RelationalNetwork
     team: ClassVar = True
     action_kinds: ClassVar = ("listed",)
     extra: ClassVar = ("latent",)
@@ -112,26 +113,23 @@ class MRA(OffPolicyLearner):
     def warming_up(self) -> bool:
         return min(replay.added for replay in self.replays.values()) < self.warmup
 
-    def attach(self, policy: Any, context: LearnerContext) -> None:
-        if not isinstance(policy, RelationalNetwork):
-            raise SparringError("The learner mra needs a network over entities. Set policy=relational-network.")
-        for game in context.games:
-            layout = layout_of(game)
-            policy.check(layout)
+    def read_data(self) -> None:
+        self.network: RelationalNetwork = self.policy
+        self.layouts = {name_of(game): layout_of(game) for game in self.context.games}
+        for name, layout in self.layouts.items():
+            self.network.check(layout)
             others = next(count for kind, count, _ in layout.entities if kind == AGENTS)
-            if not set(layout.agents) <= set(context.agents):
-                raise SparringError(f"mra trains one policy for every agent of {name_of(game)}, so it takes no roles.")
+            if not set(layout.agents) <= set(self.context.agents):
+                raise SparringError(f"mra trains one policy for every agent of {name}, so it takes no roles.")
             if others != len(layout.agents) - 1:
                 raise SparringError(
-                    f"mra needs all {len(layout.agents) - 1} other agents among the entities of {name_of(game)}, "
+                    f"mra needs all {len(layout.agents) - 1} other agents among the entities of {name}, "
                     f"which list {others}."
                 )
-        self.network = policy
-        super().attach(policy, context)
+        super().read_data()
 
     def build(self) -> None:
         module, latents = self.network.relations, self.network.latents
-        self.layouts = {name_of(game): layout_of(game) for game in self.context.games}
         self.replays = {name: ReplayBuffer(self.buffer) for name in self.layouts}
         self.critic = RelationalCritic(self.layout, latents, self.policy.hidden[0], self.critic_shape, self.rng)
         self.target, self.critic_optimizer = TargetNetwork(self.critic), self.adam(self.critic)

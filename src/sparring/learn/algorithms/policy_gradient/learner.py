@@ -4,7 +4,6 @@ from collections.abc import Mapping, Set
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
-import torch
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, TypeAdapter
 
 from sparring.core import registry
@@ -12,13 +11,19 @@ from sparring.core.errors import SparringError
 from sparring.credit.estimator import asked_for, check_trainable, estimate, groups_without_signal, in_group_with_signal
 from sparring.credit.tokens import Tokens, token_counts
 from sparring.learn.algorithms.base import Learner, Metrics, configurable
-from sparring.learn.algorithms.policy_gradient.batch import NOT_COLUMNS, ActionGrid, Batch
 from sparring.learn.algorithms.policy_gradient.critic import Critic, CriticSettings
-from sparring.learn.algorithms.policy_gradient.objective import DISTRIBUTIONS, Objective, Weighted
+from sparring.learn.algorithms.policy_gradient.objective import (
+    DISTRIBUTIONS,
+    NOT_COLUMNS,
+    ActionGrid,
+    Batch,
+    Objective,
+    Weighted,
+)
 from sparring.learn.losses import Loss, Term
 from sparring.learn.losses.importance import Importance
 from sparring.learn.losses.terms import EntropyBonus, KLKind, KLPenalty, SelfImitation
-from sparring.learn.model import MicroBatch, logprobs
+from sparring.learn.model import logprobs, nll_backward
 from sparring.learn.schedule import Schedule, default_rate
 from sparring.learn.weights import WeightVersions
 from sparring.policies.base import HasStates
@@ -141,15 +146,9 @@ class PolicyGradient(Learner):
         steps = steps.take(~steps.flag("invalid"))
         if not len(steps):
             return {}
-        positions = int(token_counts(steps).sum())
-
-        def sft_loss(part: MicroBatch) -> tuple[torch.Tensor, dict[str, float]]:
-            loss = -part.logprob.sum() / positions
-            return loss, {"loss": loss.item()}
-
-        rate = learning_rate or self._rate()
-        metrics = self._model.forward_backward(steps, sft_loss).metrics
-        return {"learning_rate": rate, **metrics, "grad_norm": self._model.optim_step(rate, self.max_grad_norm)}
+        rate = learning_rate or self.current_rate()
+        loss = nll_backward(self._model, steps, int(token_counts(steps).sum()))
+        return {"learning_rate": rate, "loss": loss, "grad_norm": self._model.optim_step(rate, self.max_grad_norm)}
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"planned": self._planned}
@@ -162,10 +161,6 @@ class PolicyGradient(Learner):
     def _weights(self) -> WeightVersions:
         assert self.context.weights
         return self.context.weights
-
-    def _rate(self) -> float:
-        assert self.learning_rate
-        return self.current(self.learning_rate)
 
     def _annotate(self, steps: Steps) -> Steps:
         """Add the columns that take the learner's own model, critic or counter."""
@@ -198,7 +193,7 @@ class PolicyGradient(Learner):
             measured = objective.backward()
             if epoch:
                 del measured["ratio_gap"]  # it is about the sampler, so only the first step's counts
-            metrics |= measured | {"grad_norm": self._model.optim_step(self._rate(), self.max_grad_norm)}
+            metrics |= measured | {"grad_norm": self._model.optim_step(self.current_rate(), self.max_grad_norm)}
         return metrics
 
     def _on_policy(self, steps: Steps) -> bool:
