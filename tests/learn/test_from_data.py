@@ -176,7 +176,7 @@ def test_a_bots_rows_get_the_prompts_of_play(tiny, tmp_path, game, teacher, sett
     sparring.play(game, teacher, out=path, **how)
     played = sparring.play(game, Taught(load_policy(teacher, game), policy), **how).steps
     played = played.take(played["agent"] != "user")
-    data = Data(configure({"data": str(path)}, {}, ""), [game]).split([game], [*set(played["agent"])]).training
+    data, _ = Data(configure({"data": str(path)}, {}, ""), [game]).split([game], [*set(played["agent"])])
     own = teacher_forced(policy, data, [game])
     assert sequences(own.take(~own.flag("blank"))) == sequences(played)
 

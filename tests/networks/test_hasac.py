@@ -18,7 +18,7 @@ FIXED = {"kind": "hasac", "tune_entropy_coef": False, "critic_hidden": [32]}
 
 def heads(learner):
     agents = len(learner.layout.agents)
-    legal = torch.ones(agents, len(learner.layout.moves), dtype=torch.bool)
+    legal = torch.ones(agents, len(learner.layout.actions), dtype=torch.bool)
     return learner.policy.head(torch.ones(agents, 1), torch.arange(agents), legal)
 
 

@@ -17,7 +17,7 @@ def pulls(pays, **columns):
 
 
 def probs(learner):
-    head = learner.policy.head(*ONE_STATE, torch.ones(1, len(learner.layout.moves), dtype=torch.bool))
+    head = learner.policy.head(*ONE_STATE, torch.ones(1, len(learner.layout.actions), dtype=torch.bool))
     return head.probs(1.0)[0].tolist()
 
 

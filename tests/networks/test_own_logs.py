@@ -26,7 +26,7 @@ def test_single_numbers_with_fractions_are_continuous_actions(tmp_path, suffix):
 
 
 def test_whole_numbers_are_listed_actions(tmp_path):
-    assert train(tmp_path, LOG, action="y").policy.layout.moves == ("3", "4", "5")
+    assert train(tmp_path, LOG, action="y").policy.layout.actions == ("3", "4", "5")
 
 
 def test_several_columns_make_one_list():

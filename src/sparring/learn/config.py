@@ -40,10 +40,10 @@ class RoleSettings(BaseModel):
     """A `[roles.NAME]` table: agents with a policy of their own.
 
     Attributes:
-        agents: By default the one that has the role's name.
+        agents: The agents that share the role's policy. By default the one that has the role's name.
         policy: By default a separate copy of the run's. A table without a `kind` changes that copy's settings.
         train: By default a copy is trained, and a policy that the role names is frozen.
-        learner: Laid over the run's.
+        learner: Settings that are laid over those of the run's learner.
     """
 
     model_config = registry.STRICT
@@ -86,7 +86,12 @@ class PoolSettings(BaseModel):
 
 
 class HorizonSettings(BaseModel):
-    """The `[horizon]` table: each turn limit holds for `every` updates, and the last stays. As in ScalingInter-RL."""
+    """The `[horizon]` table: a turn limit that grows, as in ScalingInter-RL (arXiv:2509.08755).
+
+    Attributes:
+        limits: The turn limits in order. The last stays. Evaluation keeps to `max_turns`.
+        every: Each holds for this many updates.
+    """
 
     model_config = registry.STRICT
     limits: Annotated[list[PositiveInt], Field(min_length=1)]
@@ -98,14 +103,22 @@ class HorizonSettings(BaseModel):
 
 
 class WarmStartSettings(BaseModel):
-    """The `[warm_start]` table: the first `updates` are SFT on the actions of a `teacher`."""
+    """The `[warm_start]` table: the run begins with SFT on a teacher's actions.
+
+    Attributes:
+        teacher: Any policy. It plays the trained agents.
+        updates: How many of the run's updates are SFT.
+        learning_rate: By default that of the learner's first update.
+        epsilon: The share of the teacher's listed actions that are replaced by random ones.
+        min_return: The teacher is imitated only where its return is at least this.
+    """
 
     model_config = registry.STRICT
     teacher: Any
     updates: NonNegativeInt
-    learning_rate: PositiveFloat | None = None  # by default that of the learner's first update
-    epsilon: Annotated[float, Field(ge=0, le=1)] = 0.0  # the share of its listed actions that are made random
-    min_return: float | None = None  # it is imitated only where its return is at least this
+    learning_rate: PositiveFloat | None = None
+    epsilon: Annotated[float, Field(ge=0, le=1)] = 0.0
+    min_return: float | None = None
 
 
 class DataSettings(BaseModel):
@@ -154,15 +167,18 @@ class Config(RolloutConfig):
         roles: Agents with policies of their own, by name.
         rewards: For an agent, the weights of agents' rewards and of the game's metrics that it is trained on.
         max_cost: The most that API policies may spend over the whole run, resumes included.
+        seed: The root of all the run's randomness.
         updates: How many batches to learn from.
-        episodes: In each batch.
+        episodes: How many are played for each batch.
         segment: An update takes only this many steps of each episode, and the next goes on from there. 0: all.
-        group_size: How many episodes share one seed or task. By default 1, or about 8 if the estimator compares them.
+        group_size: How many episodes share one seed or task. An estimator that compares them, such as `grpo`, refuses
+            1, and its default is the divisor of `episodes` nearest to 8.
         resample: Play a group again with a new seed, up to this many times, while all of its returns are equal.
+            The metrics are those of the first try.
         checkpoint_every: Keep a checkpoint after this many updates. The first, best and last are kept anyway.
         steps_every: Store the step table after every so many updates, and after the last. 0: only the last.
         keep_checkpoints, keep_steps: Past so many of those, they are thinned out evenly over the run. 0: never.
-        track: Where the metrics go as well.
+        track: Where the metrics go as well: `tensorboard`, `wandb`, or a list of both.
     """
 
     game: list[Any] | None = None

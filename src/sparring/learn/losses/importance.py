@@ -18,6 +18,7 @@ class Importance:
     Attributes:
         level: One ratio for each token, or their product over an agent's episode.
         mode: Cap a weight at `upper`, or set it to 0 outside `lower` to `upper`.
+        lower, upper: The bounds of a weight. `lower` is used only by `mask`.
         normalize: Divide by the mean weight.
     """
 

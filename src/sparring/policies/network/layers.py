@@ -101,7 +101,7 @@ class QNetwork(nn.Module):
     def __init__(self, layout: Layout, shape: MLPShape, generator: torch.Generator, copies: int = 2) -> None:
         super().__init__()
         self._listed, box = not layout.box, len(layout.box or ())
-        self.layers = AgentMLP(layout.width + box, len(layout.moves) or 1, shape, generator, copies)
+        self.layers = AgentMLP(layout.width + box, len(layout.actions) or 1, shape, generator, copies)
 
     def forward(self, features: Tensor, seat: Tensor, action: Tensor | None = None) -> Tensor:
         """[copies, ...], or without an action [copies, ..., actions]"""

@@ -70,7 +70,7 @@ class Network:
 
     def build(self, generator: torch.Generator) -> nn.Module:
         """A new module, whose policy is close to uniform."""
-        outputs = 2 * len(self.layout.box) if self.layout.box else len(self.layout.moves)
+        outputs = 2 * len(self.layout.box) if self.layout.box else len(self.layout.actions)
         return AgentMLP(self.layout.width, outputs, self.shape, generator, gain=0.01)
 
     def head(self, features: Tensor, seat: Tensor, legal: Tensor) -> Any:
@@ -86,7 +86,7 @@ class Network:
     def seats(self, layout: Layout) -> NDArray[np.int64]:
         """Its own index for each agent of a game. A game that it does not fit is refused."""
         own = self.layout
-        if layout is not own and (layout.width, layout.moves, layout.box) != (own.width, own.moves, own.box):
+        if layout is not own and (layout.width, layout.actions, layout.box) != (own.width, own.actions, own.box):
             raise SparringError(f"This network was made for {own.summary()}, and the game has {layout.summary()}.")
         return np.array([self.seat_of(agent) for agent in layout.agents])
 
@@ -129,7 +129,7 @@ class Network:
 
     def _of_legal_actions(self, requests: Sequence[Request], probs: Tensor) -> list[Sequence[float]]:
         """From [requests, all its actions], each request's probabilities in the order of its view."""
-        rows = (dict(zip(self.layout.moves, row, strict=True)) for row in probs.tolist())
+        rows = (dict(zip(self.layout.actions, row, strict=True)) for row in probs.tolist())
         return [[row.get(x, 0.0) for x in r.view.actions or ()] for r, row in zip(requests, rows, strict=True)]
 
     @contextmanager
@@ -181,7 +181,7 @@ class Network:
 def situations_of(requests: Sequence[Request], layout: Layout, seat_of: Callable[[str], int]) -> Situations:
     """The runner's requests as arrays. An agent's memory is the seed of its first decision."""
     features = np.zeros((len(requests), layout.width), np.float32)
-    legal = np.zeros((len(requests), len(layout.moves)), bool)
+    legal = np.zeros((len(requests), len(layout.actions)), bool)
     for row, request in enumerate(requests):
         view, width = request.view, layout.widths.get(request.agent, layout.width)
         if len(view.features) != width or not _fits_actions(view, layout):
@@ -192,7 +192,7 @@ def situations_of(requests: Sequence[Request], layout: Layout, seat_of: Callable
             )
         features[row, :width] = view.features
         if view.actions:
-            legal[row] = _known(view.actions, layout.moves)
+            legal[row] = _known(view.actions, layout.actions)
     seeds = [(request.seed, request.seed if request.memory is None else request.memory) for request in requests]
     now, lasting = np.array([(a % 2**64, b % 2**64) for a, b in seeds], np.uint64).reshape(-1, 2).T
     return Situations(layout, np.array([seat_of(r.agent) for r in requests], np.int64), features, legal, now, lasting)
@@ -202,7 +202,7 @@ def decisions(situations: Situations, actions: NDArray[Any], columns: Mapping[st
     layout, values = situations.layout, {name: column.tolist() for name, column in columns.items()}
     return [
         Decision(
-            tuple(action) if layout.box else layout.moves[action],
+            tuple(action) if layout.box else layout.actions[action],
             columns={name: column[row] for name, column in values.items()},
             memory=memory,
         )

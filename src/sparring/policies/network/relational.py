@@ -147,7 +147,7 @@ class RelationalNetwork(Network):
         if self.latent is not None and self.latent >= self.latents:
             raise SparringError(f"There is no latent {self.latent}. This network has 0 to {self.latents - 1}.")
         self.check(self.layout)
-        return Relations(self.layout.entities, len(self.layout.moves), self.latents, self.shape, generator)
+        return Relations(self.layout.entities, len(self.layout.actions), self.latents, self.shape, generator)
 
     def check(self, layout: Layout) -> None:
         """Refuse a game that differs from its own in more than how many entities there are."""
@@ -208,7 +208,7 @@ class RelationalNetwork(Network):
             rows[len(request.view.features), frozen(request.view.entities)].append(row)
         for (width, entities), own in rows.items():
             alike = [requests[row] for row in own]
-            layout = Layout({"": width}, {"": self.layout.moves}, entities=entities)
+            layout = Layout({"": width}, {"": self.layout.actions}, entities=entities)
             self.check(layout)
             answers |= zip(own, answer(alike, situations_of(alike, layout, self.seat_of)), strict=True)
         return [answers[row] for row in range(len(requests))]
@@ -233,4 +233,4 @@ def _check_entities(entities: Entities, width: int) -> None:
 
 def _summary(layout: Layout) -> str:
     kinds = ", ".join(f"{kind} ({width} features)" for kind, _, width in layout.entities)
-    return f"the entities {kinds} and the actions {', '.join(layout.moves)}"
+    return f"the entities {kinds} and the actions {', '.join(layout.actions)}"

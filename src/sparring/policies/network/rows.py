@@ -87,7 +87,7 @@ class EncodedRows:
     def mask(self, name: str) -> Tensor:
         """[rows, actions] which are legal. A row that lists none allows all that its agent has."""
         legal = self.layout.allowed[self.seat.numpy()]
-        if self.layout.moves and name in self.steps and self.steps.arrow[name].null_count < len(self.steps):
+        if self.layout.actions and name in self.steps and self.steps.arrow[name].null_count < len(self.steps):
             lists = self._lists(name, self.steps.arrow[name])
             owners = pc.list_parent_indices(lists).to_numpy()
             legal[owners] = False
@@ -100,15 +100,15 @@ class EncodedRows:
 
     def _action_places(self, names: Any, owners: Ints, what: str) -> Ints:
         """Each name's index among the layout's actions. `owners` has the row that each is from."""
-        layout, places = self.layout, _places(names, self.layout.moves)
-        if layout.numbered and (places < 0).any() and not any(action.isdecimal() for action in layout.moves):
+        layout, places = self.layout, _places(names, self.layout.actions)
+        if layout.numbered and (places < 0).any() and not any(action.isdecimal() for action in layout.actions):
             for seat, menu in enumerate(layout.menus.values()):
                 number = _places(names, [*map(str, range(len(menu)))])
                 meant = (number >= 0) & (self.seat.numpy()[owners] == seat)
-                places[meant] = np.array([layout.places[action] for action in menu])[number[meant]]
+                places[meant] = np.array([layout.indices[action] for action in menu])[number[meant]]
         if (places < 0).any():
             index = np.argmax(places < 0)
-            known = f"The game has {listed(layout.moves, 12)}. If it has more, give it the list of all as `moves`."
+            known = f"The game has {listed(layout.actions, 12)}. If it has more, give it the list of all as `moves`."
             raise row_error(self.steps, owners[index], f"has {what} {names[index].as_py()!r}. {known}")
         return places
 

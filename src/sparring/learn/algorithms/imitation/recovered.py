@@ -36,14 +36,14 @@ def reward_table(steps: Steps, layout: Layout, probs: Floats, rewards: Floats) -
     rows, situation = EncodedRows(steps, layout), steps.ids("agent", "features", "legal")
     first = first_rows(situation)
     place, action = np.nonzero(rows.legal.numpy()[first])
-    shape, row = (len(first), len(layout.moves)), first[place]
+    shape, row = (len(first), len(layout.actions)), first[place]
     made = np.ravel_multi_index((situation, rows.action.numpy()), shape)
     chosen, paid = (sum_by(made, x, prod(shape)).reshape(shape) for x in (np.ones(len(steps)), steps["reward"]))
     return Table(
         {
             "agent": pa.array(layout.agents).take(rows.seat.numpy()[row]),
             **{name: steps.arrow[name].take(row) for name in (ROW_NUMBER, "observation") if name in steps},
-            "action": pa.array(layout.moves).take(action),
+            "action": pa.array(layout.actions).take(action),
             "reward": rewards[row, action].astype(float),
             "probability": probs[row, action].astype(float),
             "visits": np.bincount(situation)[place],

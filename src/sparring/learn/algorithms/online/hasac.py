@@ -84,8 +84,8 @@ class JointCritic(nn.Module):
 
     def __init__(self, layout: Layout, shape: MLPShape, generator: torch.Generator) -> None:
         super().__init__()
-        self._one_hot = None if layout.box else torch.eye(len(layout.moves))
-        width = layout.state_width + (len(layout.agents) - 1) * len(layout.box or layout.moves)
+        self._one_hot = None if layout.box else torch.eye(len(layout.actions))
+        width = layout.state_width + (len(layout.agents) - 1) * len(layout.box or layout.actions)
         self.last = QNetwork(
             replace(layout, widths=dict.fromkeys(layout.agents, width)), shape._replace(seats=1), generator
         )

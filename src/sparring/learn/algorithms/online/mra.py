@@ -37,9 +37,9 @@ class RelationalCritic(nn.Module):
 
     def __init__(self, layout: Layout, latents: int, size: int, shape: MLPShape, generator: torch.Generator) -> None:
         super().__init__()
-        self.reader, self._one_hot = Reader(layout.entities, latents, size, generator), torch.eye(len(layout.moves))
-        self.encoder = EnsembleMLP(self.reader.width + len(layout.moves), size, MLPShape(()), generator, gain=2**0.5)
-        self.critic = QNetwork(Layout({"": self.reader.width + size + 1}, {"": layout.moves}), shape, generator)
+        self.reader, self._one_hot = Reader(layout.entities, latents, size, generator), torch.eye(len(layout.actions))
+        self.encoder = EnsembleMLP(self.reader.width + len(layout.actions), size, MLPShape(()), generator, gain=2**0.5)
+        self.critic = QNetwork(Layout({"": self.reader.width + size + 1}, {"": layout.actions}), shape, generator)
 
     def forward(self, scene: Scene, graph: Graph, latent: Tensor, action: Tensor) -> Tensor:
         """From [steps, agents] rows to [copies, steps, agents, actions]. An agent's own action is not read."""

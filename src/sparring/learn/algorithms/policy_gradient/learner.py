@@ -50,7 +50,7 @@ class PolicyGradient(Learner):
         terms: Further loss terms, such as `file.py:Class(coef=0.1)`.
         learning_rate: A number, or a schedule such as {start=1e-3, end=0}. By default 0.05 for a table, 3e-3 for a
             network, and 1e-4 for a language model.
-        entropy_coef, kl_coef: Numbers or schedules.
+        entropy_coef, kl_coef: The weights of the entropy bonus and the KL penalty, as numbers or schedules.
         kl_kind: The estimator of the KL divergence from the reference, the policy that training started with.
         epochs: Optimiser steps on each batch.
         optimizer: `shampoo`, for LoRA, tells similar prompts apart far sooner. Its rate is about 30 times Adam's.

@@ -14,9 +14,9 @@ from sparring.credit.estimator import Fraction
 from sparring.distributed.ranks import on_first_rank
 from sparring.learn.algorithms.base import LearnerContext, configurable
 from sparring.learn.algorithms.common.decisions import LoggedDecision, trajectories
-from sparring.learn.algorithms.common.demonstrations import nll_backward
 from sparring.learn.algorithms.common.minibatch_learner import MinibatchLearner
 from sparring.learn.algorithms.verifiers.regression import EncodedQueries, ValueRegression
+from sparring.learn.model import nll_backward
 from sparring.policies import Decision, Request, load_policy
 from sparring.policies.loading import describe_policy, label
 from sparring.policies.network.layers import TargetNetwork
