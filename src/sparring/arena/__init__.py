@@ -1,7 +1,7 @@
 """Evaluation: `eval`, `population`, tournaments and `check`. Calling this package calls `arena`."""
 
-from sparring.arena.checks.command import check
-from sparring.arena.checks.findings import Checked, Problem
+from sparring.arena.checks.command import Checked, check
+from sparring.arena.checks.contracts import Problem
 from sparring.arena.eval import Difference, Evaluated, Score, evaluate
 from sparring.arena.populations import PopulationScore, population
 from sparring.arena.tournament.command import Tournament, arena

@@ -3,25 +3,37 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from typing import Any
 
-from sparring.arena.checks import replays, shapes
-from sparring.arena.checks.findings import Checked, Fault, Problem
-from sparring.arena.checks.walk import Bench, Stop, Walk, bench_for, random_actions
+from sparring.arena.checks import contracts, replays
+from sparring.arena.checks.contracts import Problem
+from sparring.arena.checks.harness import Harness, Stop, Walk, harness_for, random_actions
 from sparring.core.errors import SparringError, cause_of
 from sparring.core.seeding import derive
 from sparring.core.user_code import is_ours
 from sparring.exact.graph import BrokenGame, GameGraph, NotEnumerable
 from sparring.games.base import GameInfo, StateInfo, build_game, name_of, npcs_of, players_of
 from sparring.play.config import EpisodeSpec, RolloutConfig, episode_specs
-from sparring.policies import Policy, Request, load_policy
+from sparring.policies import Policy, Request
 from sparring.policies.base import PolicyInfo
 from sparring.policies.dispatch import decide
+from sparring.policies.loading import build_policy
 
 _ONCE_ENDLESS = 50  # steps that are still played and replayed of each episode
 _MOST_STATES = 10_000  # of a game that is enumerated
+
+
+@dataclass(frozen=True)
+class Checked:
+    """What `check` found in `episodes` episodes. `notes` are worth knowing, but break no contract."""
+
+    game: str
+    episodes: int
+    problems: list[Problem]
+    notes: list[str]
 
 
 def check(
@@ -50,36 +62,39 @@ def check(
         raise SparringError(f"episodes must be 1 or more, not {episodes}.")
     try:
         spec, game = game, build_game(game)
-        faults = list(shapes.of_game(game))
+        faults = list(contracts.of_game(game))
     except SparringError:
         raise
     except Exception as error:
         problem = Problem("crash", f"Making the game raised {cause_of(error)}.", "Mend that line.")
         return Checked(getattr(game, "__name__", str(game)), 0, [problem], [])
     if faults:
-        return Checked(name_of(game), 0, [Problem(*fault) for fault in faults], [])
-    player, size = load_policy(policy, game), 2 if GameInfo(game).score_group else 1
+        return Checked(name_of(game), 0, faults, [])
+    player = build_policy(policy, game)  # `load_policy` would warn of the misspellings, which are notes here
+    if check_game := PolicyInfo(player).check_game:
+        check_game(game)
+    size = 2 if GameInfo(game).score_group else 1
     specs = episode_specs([(game, {})], episodes + episodes % size, size, derive(seed, "check"))
     walks: list[Walk] = []
-    with bench_for(game, timeout) as bench:
-        bench.note_misspellings(GameInfo(game))
-        bench.note_misspellings(PolicyInfo(player))
+    with harness_for(game, timeout) as harness:
+        harness.note_misspellings(GameInfo(game))
+        harness.note_misspellings(PolicyInfo(player))
         for _, group in groupby(specs, lambda planned: planned.group):
-            walks += _play_group(bench, list(group), player, max_turns)
+            walks += _play_group(harness, list(group), player, max_turns)
             progress(size)
-        _take_notes(bench, walks)
-        replays.run_all(bench, [walk.record for walk in walks if walk.record.moments], spec)
-        if GameInfo(game).starts and not (is_ours(game) or bench.problems):  # it would be blamed for those
-            _enumerate(bench)
-    return Checked(name_of(game), len(walks), list(bench.problems.values()), list(bench.notes.values()))
+        _take_notes(harness, walks)
+        replays.run_all(harness, [walk.record for walk in walks if walk.record.moments], spec)
+        if GameInfo(game).starts and not (is_ours(game) or harness.problems):  # it would be blamed for those
+            _enumerate(harness)
+    return Checked(name_of(game), len(walks), list(harness.problems.values()), list(harness.notes.values()))
 
 
-def _play_group(bench: Bench, specs: Sequence[EpisodeSpec], player: Policy, max_turns: int) -> list[Walk]:
-    walks = [Walk(bench, spec.group_seed) for spec in specs]
+def _play_group(harness: Harness, specs: Sequence[EpisodeSpec], player: Policy, max_turns: int) -> list[Walk]:
+    walks = [Walk(harness, spec.group_seed) for spec in specs]
     with ExitStack() as stack:
         for walk, spec in zip(walks, specs, strict=True):
             _play(stack.enter_context(walk), spec.episode, player, max_turns)
-        score_group = GameInfo(bench.game).score_group
+        score_group = GameInfo(harness.game).score_group
         if score_group and all(walk.record.ended for walk in walks):
             _score(walks, score_group)
     return walks
@@ -88,16 +103,16 @@ def _play_group(bench: Bench, specs: Sequence[EpisodeSpec], player: Policy, max_
 def _play(walk: Walk, episode: int, player: Policy, max_turns: int) -> None:
     record, memory, turns = walk.record, dict[str, Any](), Counter[bool]()
     walk.start()
-    while walk.now.movers:
+    while walk.now.acting:
         endless = max(turns.values(), default=0) >= max_turns
         if endless:
             fix = "End it at a limit of its own, with Outcome(truncated=True). If it is only long, raise --max-turns."
-            walk.report(Fault("endless", f"An episode had not ended after {max_turns:,} decisions.", fix))
-        if endless or (walk.bench.found("endless") and record.steps >= _ONCE_ENDLESS):
-            del record.moments[_ONCE_ENDLESS + 1 :], record.moves[_ONCE_ENDLESS:]
+            walk.report(Problem("endless", f"An episode had not ended after {max_turns:,} decisions.", fix))
+        if endless or (walk.harness.found("endless") and record.steps >= _ONCE_ENDLESS):
+            del record.moments[_ONCE_ENDLESS + 1 :], record.actions[_ONCE_ENDLESS:]
             return
         actions = random_actions(walk.now.views, record.seed, episode, record.steps)
-        turns.update(agent in npcs_of(walk.bench.game) for agent in actions)
+        turns.update(agent in npcs_of(walk.harness.game) for agent in actions)
         walk.step(actions | _ask(walk, player, episode, memory))
 
 
@@ -105,13 +120,13 @@ def _ask(walk: Walk, player: Policy, episode: int, memory: dict[str, Any]) -> di
     """The policy's actions. It is the game that is checked, so an invalid one is just left out."""
     actions, branch = {}, StateInfo(walk.state).branch
     for agent, view in walk.now.views.items():
-        if agent not in npcs_of(walk.bench.game):
+        if agent not in npcs_of(walk.harness.game):
             seed = derive(walk.record.seed, episode, agent, walk.record.steps)
             request = Request(view=view, agent=agent, episode=episode, seed=seed, memory=memory.get(agent))
             request.branch = partial(branch, agent) if branch else None
             [decision] = decide([player], [request])
             if decision.error is not None:
-                walk.bench.outages.append(decision.error)
+                walk.harness.outages.append(decision.error)
                 raise Stop
             memory[agent] = decision.memory
             if view.accepted(decision.action) is not None:
@@ -124,38 +139,40 @@ def _score(walks: list[Walk], score_group: Callable[..., Any]) -> None:
     outcomes = first.call("score_group()", lambda: list(score_group([walk.state for walk in walks])))
     if len(outcomes) != len(walks):
         message = f"score_group() gave {len(outcomes)} outcomes for {len(walks)} states."
-        first.stop(Fault("type", message, "Return one Outcome for each state, in order."))
+        first.stop(Problem("type", message, "Return one Outcome for each state, in order."))
     for walk, outcome in zip(walks, outcomes, strict=True):
-        walk.bonus = walk.paid(outcome, "score_group()")
+        walk.bonus = walk.rewards_of(outcome, "score_group()")
 
 
-def _take_notes(bench: Bench, walks: Sequence[Walk]) -> None:
+def _take_notes(harness: Harness, walks: Sequence[Walk]) -> None:
     ended = [walk for walk in walks if walk.record.ended]
-    if bench.outages:
-        [(cause, _)] = Counter(bench.outages).most_common(1)
-        said = f"An outage stopped {len(bench.outages)} of {len(walks)} episodes: {cause.rstrip('.')}."
-        if not (ended or bench.problems or npcs_of(bench.game)):  # a random judge may be all that is wrong
+    if harness.outages:
+        [(cause, _)] = Counter(harness.outages).most_common(1)
+        said = f"An outage stopped {len(harness.outages)} of {len(walks)} episodes: {cause.rstrip('.')}."
+        if not (ended or harness.problems or npcs_of(harness.game)):  # a random judge may be all that is wrong
             raise SparringError(f"Nothing could be checked. {said}")
-        bench.notes["outage"] = said
-    returns = {tuple(w.record.total(agent) + w.bonus.get(agent, 0) for agent in players_of(bench.game)) for w in ended}
-    if len(ended) > 1 and len(returns) == 1 and not bench.found("reward"):
-        bench.notes["flat"] = (
+        harness.notes["outage"] = said
+    returns = {
+        tuple(w.record.total(agent) + w.bonus.get(agent, 0) for agent in players_of(harness.game)) for w in ended
+    }
+    if len(ended) > 1 and len(returns) == 1 and not harness.found("reward"):
+        harness.notes["flat"] = (
             f"Every episode gave the same return ({', '.join(f'{x:g}' for x in returns.pop())}), so a policy that "
             "plays like this has nothing to learn from. Check with a better `policy` that more can be earned."
         )
     calls, errors = (sum(walk.metrics.get(name, 0) for walk in walks) for name in ("tool_calls", "tool_errors"))
     if calls and errors >= calls:
-        bench.notes["tools"] = (
+        harness.notes["tools"] = (
             f"All {calls:g} tool calls gave an error. If the arguments are not to blame, a tool is broken: "
             "`sparring play` with -o saves what they answered."
         )
 
 
-def _enumerate(bench: Bench) -> None:
+def _enumerate(harness: Harness) -> None:
     try:
-        GameGraph(bench.game, _MOST_STATES)
+        GameGraph(harness.game, _MOST_STATES)
     except BrokenGame as broken:
-        bench.problems["enumeration", broken.fix] = Problem("enumeration", broken.fault, broken.fix)
+        harness.add(Problem("enumeration", broken.fault, broken.fix))
     except NotEnumerable as reason:
         cause = str(reason).partition(". ")[0].rstrip(".")
-        bench.notes["enumeration"] = f"{cause}. So it was not checked in full; `sparring exploit` goes further."
+        harness.notes["enumeration"] = f"{cause}. So it was not checked in full; `sparring exploit` goes further."

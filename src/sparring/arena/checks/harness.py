@@ -1,16 +1,16 @@
-"""Plays one episode under test: every call of the game is timed, and every answer is looked over."""
+"""The test harness of `check`: plays an episode with every call of the game timed, and every answer checked."""
 
 import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from traceback import extract_tb
 from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from sparring.arena.checks import shapes
-from sparring.arena.checks.findings import Fault, Moves, Problem
+from sparring.arena.checks import contracts
+from sparring.arena.checks.contracts import JointAction, Problem
 from sparring.core.errors import CRASH, Outage, SparringError, cause_of, place_of, users_frames
 from sparring.core.seeding import derive
 from sparring.games import Game, Outcome, View
@@ -32,7 +32,7 @@ class Stuck(Exception):
 
 
 @dataclass
-class Bench:
+class Harness:
     """A game under test, and what has been found so far."""
 
     game: Game
@@ -42,6 +42,12 @@ class Bench:
     notes: dict[str, str] = field(default_factory=dict)  # by topic
     outages: list[str] = field(default_factory=list)
 
+    def add(self, problem: Problem) -> None:
+        """Problems of one kind with one fix are the same, and the shortest way to it is kept."""
+        known = self.problems.get((problem.kind, problem.fix))
+        if known is None or len(problem.moves) < len(known.moves):
+            self.problems[problem.kind, problem.fix] = problem
+
     def note_misspellings(self, info: Info) -> None:
         self.notes |= {sentence: sentence for sentence in info.misspellings()}
 
@@ -50,12 +56,12 @@ class Bench:
 
 
 @contextmanager
-def bench_for(game: Game, timeout: float) -> Iterator[Bench]:
-    """A new bench. A check seeds the global generators, so the caller gets them back as they were."""
+def harness_for(game: Game, timeout: float) -> Iterator[Harness]:
+    """A new harness. A check seeds the global generators, so the caller gets them back as they were."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
         with closing(Timeout(timeout)) as timer:
-            yield Bench(game, timeout, timer)
+            yield Harness(game, timeout, timer)
     except Stuck:
         pass
     finally:
@@ -63,23 +69,23 @@ def bench_for(game: Game, timeout: float) -> Iterator[Bench]:
         np.random.set_state(numpy)
 
 
-def random_actions(views: dict[str, View], *path: int | str) -> Moves:
+def random_actions(views: dict[str, View], *path: int | str) -> JointAction:
     requests = [Request(view=view, agent=agent, seed=derive(agent, *path)) for agent, view in views.items()]
     return {agent: decision.action for agent, decision in zip(views, Uniform().act(requests), strict=True)}
 
 
 @dataclass(frozen=True)
 class Moment:
-    """What the start or a step brought. `views` are those of the movers, or at the end those of all agents."""
+    """What the start or a step brought. `views` are those of the acting agents, or at the end those of all agents."""
 
     rewards: dict[str, float]
-    movers: tuple[str, ...]
+    acting: tuple[str, ...]
     views: dict[str, View]
 
     def contrast(self, other: "Moment") -> str:
         """The first way in which the other differs, or "" if none does. Metrics may hold timings, and are not kept."""
-        if self.movers != other.movers:
-            return f"to_act() gave {list(self.movers)}, and then {list(other.movers)}"
+        if self.acting != other.acting:
+            return f"to_act() gave {list(self.acting)}, and then {list(other.acting)}"
         if self.rewards != other.rewards:
             return f"the rewards were {brief(self.rewards)}, and then {brief(other.rewards)}"
         return next(filter(None, (contrast(agent, self.views[agent], other.views[agent]) for agent in self.views)), "")
@@ -87,15 +93,15 @@ class Moment:
 
 @dataclass
 class Trace:
-    """What an episode showed. `moves[i]` leads from `moments[i]` to `moments[i + 1]`, unless it crashed."""
+    """What an episode showed. `actions[i]` leads from `moments[i]` to `moments[i + 1]`, unless it crashed."""
 
     seed: int
     moments: list[Moment] = field(default_factory=list)
-    moves: list[Moves] = field(default_factory=list)
+    actions: list[JointAction] = field(default_factory=list)
 
     @property
     def ended(self) -> bool:
-        return bool(self.moments) and not self.moments[-1].movers
+        return bool(self.moments) and not self.moments[-1].acting
 
     @property
     def steps(self) -> int:
@@ -105,9 +111,9 @@ class Trace:
     def total(self, agent: str) -> float:
         return sum(moment.rewards.get(agent, 0.0) for moment in self.moments)
 
-    def some_steps(self) -> Iterator[int]:
+    def some_steps(self) -> list[int]:
         """The first, the last and one more: each costs a replay."""
-        yield from sorted({0, derive(self.seed) % self.steps, self.steps - 1} if self.steps > 0 else ())
+        return sorted({0, derive(self.seed) % self.steps, self.steps - 1}) if self.steps > 0 else []
 
 
 class Stop(Exception):
@@ -120,18 +126,18 @@ class Walk:
     Attributes:
         blame: While this is set, the episode is a replay, and whatever newly goes wrong is put down to this fault.
         global_seed: Picks what the global generators hold before each call.
-        nosy: Ask for every agent's view twice, in the other order. Else ask as in real play.
+        all_views: Ask for every agent's view twice, in the other order. Else ask as in real play.
     """
 
     def __init__(
-        self, bench: Bench, seed: int, blame: Fault | None = None, global_seed: int = 0, nosy: bool = False
+        self, harness: Harness, seed: int, blame: Problem | None = None, global_seed: int = 0, all_views: bool = False
     ) -> None:
-        self.bench, self.record = bench, Trace(seed)
-        self.blame, self.global_seed, self.nosy = blame, global_seed, nosy
+        self.harness, self.record = harness, Trace(seed)
+        self.blame, self.global_seed, self.all_views = blame, global_seed, all_views
         self.state: Any = None
         self.metrics: dict[str, Any] = {}
         self.bonus: dict[str, float] = {}  # from `score_group`
-        self._agents, self._seen, self._doing = bench.game.agents, dict[str, View](), "start()"
+        self._agents, self._seen, self._doing = harness.game.agents, dict[str, View](), "start()"
 
     def __enter__(self) -> Self:
         return self
@@ -149,22 +155,22 @@ class Walk:
 
     def start(self, make: Callable[[], Any] | None = None) -> None:
         def work() -> None:
-            state = make() if make else self.bench.game.start(self.record.seed)
-            self.require(shapes.of_state(state))
+            state = make() if make else self.harness.game.start(self.record.seed)
+            self.require(contracts.of_state(state))
             self.state = state
-            self.bench.note_misspellings(StateInfo(state))
-            self._look({}, self._movers())
+            self.harness.note_misspellings(StateInfo(state))
+            self._look({}, self._acting())
 
         self.call("branch()" if make else "start()", work)
 
-    def step(self, actions: Moves) -> None:
+    def step(self, actions: JointAction) -> None:
         def work() -> None:
             outcome = self.state.step(dict(actions))
-            rewards, movers = self.paid(outcome, "step()"), self._movers()
-            self.report(*shapes.of_flags(outcome, movers))
-            self._look(rewards, () if outcome.terminated or outcome.truncated else movers)
+            rewards, acting = self.rewards_of(outcome, "step()"), self._acting()
+            self.report(*contracts.of_flags(outcome, acting))
+            self._look(rewards, () if outcome.terminated or outcome.truncated else acting)
 
-        self.record.moves.append(actions)
+        self.record.actions.append(actions)
         self.call("step()", work)
 
     def cut_short(self, method: str, *arguments: Any) -> None:
@@ -172,64 +178,63 @@ class Walk:
 
         def work() -> None:
             outcome = getattr(self.state, method)(*arguments)
-            rewards = self.paid(outcome, f"{method}()")
-            self._look(rewards, () if arguments or outcome.terminated or outcome.truncated else self._movers())
+            rewards = self.rewards_of(outcome, f"{method}()")
+            over = method == "forfeit" or outcome.terminated or outcome.truncated
+            self._look(rewards, () if over else self._acting())
 
         self.call(f"{method}()", work)
 
     def follow(self, record: Trace, upto: int) -> None:
         """Replay as far as a moment of the record. With a `blame`, every moment must be as it was."""
-        while (index := len(self.record.moments)) <= upto:
+        for index in range(len(self.record.moments), upto + 1):
             if index:
-                self.step(record.moves[index - 1])
+                self.step(record.actions[index - 1])
             else:
                 self.start()
             if difference := record.moments[index].contrast(self.now):
                 if self.blame:
-                    self.stop(Fault("", difference, ""))
+                    self.stop(Problem("", difference, ""))
                 raise Stop
 
-    def paid(self, outcome: Outcome, source: str) -> dict[str, float]:
-        self.require(shapes.of_outcome(outcome, source))
-        self.report(*shapes.of_numbers(outcome, source, self._agents))
+    def rewards_of(self, outcome: Outcome, source: str) -> dict[str, float]:
+        self.require(contracts.of_outcome(outcome, source))
+        self.report(*contracts.of_numbers(outcome, source, self._agents))
         self.metrics |= {name: x for name, x in outcome.metrics.items() if is_finite(x)}
         return {agent: float(x) for agent, x in outcome.rewards.items() if is_finite(x) and x}
 
     def call(self, doing: str, work: Callable[[], Any]) -> Any:
         results: list[Any] = []
-        self._doing, pinned = doing, derive(self.record.seed, self.global_seed, len(self.record.moves))
+        self._doing, pinned = doing, derive(self.record.seed, self.global_seed, len(self.record.actions))
         random.seed(pinned)
         np.random.seed(pinned % 2**32)
         try:
-            stuck = list(self.bench.timer.run([(0, lambda: results.append(work()))]))
+            stuck = list(self.harness.timer.run([(0, lambda: results.append(work()))]))
         except Stop:
             raise
         except Outage as outage:
-            self.bench.outages.append(cause_of(outage))
+            self.harness.outages.append(cause_of(outage))
             raise Stop from None
         except CRASH as error:
             self._crashed(error)
         if stuck:
             [(_, cause)] = stuck
             fix = "Bound the loop or the wait. If it is only slow, raise `timeout`."
-            self.report(Fault("hang", f"In {self._doing}, {cause}", fix), own=True)
+            self.report(Problem("hang", f"In {self._doing}, {cause}", fix), own=True)
             raise Stuck
         return results[0]
 
-    def report(self, *faults: Fault, own: bool = False) -> None:
-        problems = self.bench.problems
-        for kind, message, fix in faults:
-            if self.blame and not own and (kind, fix) not in problems:
-                kind, message, fix = self.blame._replace(message=f"{self.blame.message}: {message.rstrip('.')}.")
-            problem = Problem(kind, message, fix, self.record.seed, list(self.record.moves))
-            if len(problem.moves) < len(problems.setdefault((kind, fix), problem).moves):
-                problems[kind, fix] = problem  # the shortest way to it
+    def report(self, *faults: Problem, own: bool = False) -> None:
+        """With `own`, they stand as they are even in a replay."""
+        for fault in faults:
+            if self.blame and not own and (fault.kind, fault.fix) not in self.harness.problems:
+                fault = replace(self.blame, message=f"{self.blame.message}: {fault.message.rstrip('.')}.")
+            self.harness.add(replace(fault, seed=self.record.seed, moves=list(self.record.actions)))
 
-    def stop(self, *faults: Fault, own: bool = False) -> NoReturn:
+    def stop(self, *faults: Problem, own: bool = False) -> NoReturn:
         self.report(*faults, own=own)
         raise Stop
 
-    def require(self, faults: Iterable[Fault], *, own: bool = False) -> None:
+    def require(self, faults: Iterable[Problem], *, own: bool = False) -> None:
         if found := list(faults):
             self.stop(*found, own=own)
 
@@ -243,29 +248,29 @@ class Walk:
             cause, _, fix = str(error).partition(". ")
             message = f"{self._doing} failed: {cause}."
         else:
-            fix = f"Mend what {name_of(self.bench.game)} does or returns there. {advice}"
-        self.stop(Fault("crash", message, fix.strip()), own=self.nosy and method == "view")
+            fix = f"Mend what {name_of(self.harness.game)} does or returns there. {advice}"
+        self.stop(Problem("crash", message, fix.strip()), own=self.all_views and method == "view")
 
-    def _movers(self) -> tuple[str, ...]:
+    def _acting(self) -> tuple[str, ...]:
         self._doing = "to_act()"
-        movers = self.state.to_act()
-        self.require(shapes.of_movers(movers, self._agents))
-        return tuple(movers)
+        acting = self.state.to_act()
+        self.require(contracts.of_acting(acting, self._agents))
+        return tuple(acting)
 
-    def _look(self, rewards: dict[str, float], movers: tuple[str, ...]) -> None:
-        wanted = movers or tuple(self._agents)
-        views = {agent: self._view(agent, movers) for agent in (self._agents[::-1] if self.nosy else wanted)}
-        self.record.moments.append(Moment(rewards, movers, {agent: views[agent] for agent in wanted}))
+    def _look(self, rewards: dict[str, float], acting: tuple[str, ...]) -> None:
+        wanted = acting or tuple(self._agents)
+        views = {agent: self._view(agent, acting) for agent in (self._agents[::-1] if self.all_views else wanted)}
+        self.record.moments.append(Moment(rewards, acting, {agent: views[agent] for agent in wanted}))
 
-    def _view(self, agent: str, movers: tuple[str, ...]) -> View:
+    def _view(self, agent: str, acting: tuple[str, ...]) -> View:
         self._doing = f"view({agent!r})"
-        if agent not in movers:
-            self._doing += " out of turn" if movers else " after the end"
+        if agent not in acting:
+            self._doing += " out of turn" if acting else " after the end"
         view = self.state.view(agent)
-        self.require(shapes.of_view(view, agent, to_act=agent in movers), own=self.nosy)
-        if self.nosy and (difference := contrast(agent, view, self.state.view(agent))):
+        self.require(contracts.of_view(view, agent, to_act=agent in acting), own=self.all_views)
+        if self.all_views and (difference := contrast(agent, view, self.state.view(agent))):
             fix = "Let view() only read. Draw random numbers, count and clear what was new in step()."
-            self.stop(Fault("view", f"A view changed when it was asked for twice: {difference}.", fix), own=True)
-        self.report(*shapes.of_messages(self._seen.get(agent, view), view, agent), own=self.nosy)
+            self.stop(Problem("view", f"A view changed when it was asked for twice: {difference}.", fix), own=True)
+        self.report(*contracts.of_messages(self._seen.get(agent, view), view, agent), own=self.all_views)
         self._seen[agent] = view
         return view
