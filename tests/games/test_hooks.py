@@ -188,7 +188,7 @@ def test_check_names_the_misspellings_of_a_game_its_state_and_the_policy(caplog)
     checked = sparring.check(game, episodes=1, policy=having(Heads, probabilites=lambda self, requests: None))
     meant = [note.rpartition(" ")[2] for note in checked.notes if "Did you mean" in note]
     assert (checked.problems, meant) == ([], ["`worst_return`?", "`probabilities`?", "`wind_up`?"])
-    assert "Did you mean `probabilities`?" in caplog.text
+    assert not caplog.text
 
 
 def test_check_refuses_a_states_hook_of_the_wrong_type():

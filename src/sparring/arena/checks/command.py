@@ -152,9 +152,8 @@ def _take_notes(harness: Harness, walks: Sequence[Walk]) -> None:
         if not (ended or harness.problems or npcs_of(harness.game)):  # a random judge may be all that is wrong
             raise SparringError(f"Nothing could be checked. {said}")
         harness.notes["outage"] = said
-    returns = {
-        tuple(w.record.total(agent) + w.bonus.get(agent, 0) for agent in players_of(harness.game)) for w in ended
-    }
+    players = players_of(harness.game)
+    returns = {tuple(walk.record.total(agent) + walk.bonus.get(agent, 0) for agent in players) for walk in ended}
     if len(ended) > 1 and len(returns) == 1 and not harness.found("reward"):
         harness.notes["flat"] = (
             f"Every episode gave the same return ({', '.join(f'{x:g}' for x in returns.pop())}), so a policy that "

@@ -5,14 +5,13 @@ import shlex
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import comb
 from pathlib import Path
 from typing import Any
 
 from sparring.arena.tournament.entrants import Entrants, game_entry, inputs_of, recall_game
-from sparring.arena.tournament.fixtures import games_played, has_rivals
-from sparring.arena.tournament.loop import MatchLoop, Progress
+from sparring.arena.tournament.loop import MatchLoop, Progress, games_played, has_rivals
 from sparring.core import registry
 from sparring.core.errors import Interrupted, SparringError
 from sparring.core.specs import split_commas
@@ -169,9 +168,8 @@ def arena(
         else:
             if folder:
                 stack.enter_context(folder.claimed(force=force))
-            manifest, games, entrants = _open_new(
-                game, [*policies, *add], budget, seed or 0, split, stored=bool(folder)
-            )
+            founders = [*policies, *add]
+            manifest, games, entrants = _open_new(game, founders, budget, seed or 0, split, stored=bool(folder))
             past, notes = None, _notes_on_scoring(games)
         scheduler = registry.build("schedule", schedule or manifest.schedule)
         manifest.schedule = registry.describe("schedule", scheduler, schedule or manifest.schedule)
@@ -242,16 +240,13 @@ def _finish(
         results = _results_of(loop)
         rated = rate(results, **rating)
     unrated = [f"{x.name} has no game to be rated by." for x in manifest.entrants if x.name not in rated.ratings]
-    found: dict[str, Any] = vars(rated) | {
-        "notes": [*notes, *loop.notes, *_notes_on_forfeits(results), *unrated, *rated.notes]
-    }
-    path = folder.path if folder else None
+    notes = [*notes, *loop.notes, *_notes_on_forfeits(results), *unrated, *rated.notes]
     return Tournament(
-        **found,
+        **vars(replace(rated, notes=notes)),
         games=games_played(results),
         budget=manifest.budget,
         settled=loop.settled,
         usage=results.usage(),
-        path=path,
+        path=folder.path if folder else None,
         results=results,
     )
