@@ -165,7 +165,7 @@ def test_each_held_out_task_is_played_once_in_each_repeat():
     assert "no test split" in sparring.eval(Quiz(), lambda view: "1").notes[0]
 
 
-def test_policies_share_their_luck_and_it_is_not_that_of_play():
+def test_policies_share_their_seeds_and_they_are_not_those_of_play():
     together, alone = sparring.eval("leduc", "mcts:2", "random", tasks=8), sparring.eval("leduc", "random", tasks=8)
     assert together.policies[1] == alone.policies[0]
     first, second = together.results.split("evaluated").values()

@@ -121,6 +121,12 @@ def test_a_run_on_a_list_without_splits_is_scored_on_tasks_that_it_never_saw(tmp
     assert sparring.eval(game, "random", split="test").tasks == 4
 
 
+def test_a_run_with_brackets_in_its_name_is_scored_on_its_held_out_tasks(tmp_path):
+    game, out = "tests.learn.test_holdout:Listed", tmp_path / "run(lr=1)"
+    sparring.train("kuhn-table", out=out, settings={"game": game, "updates": 1, "episodes": 8, "evaluate.every": 0})
+    assert sparring.eval(game, str(out)).tasks == 4
+
+
 def test_transcripts_of_held_out_prompts_are_left_out_and_counted(tmp_path, caplog):
     task = Task(PROMPTS[:30], lambda: 0, test=PROMPTS[30:])
     turns = [[("system", "Be brief."), ("user", f"{prompt}\n"), ("assistant", "Yes.")] for prompt in PROMPTS]

@@ -11,10 +11,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple, TypeVar, Unpack
 
-from sparring.core import registry
 from sparring.core.errors import SparringError
 from sparring.core.seeding import derive
-from sparring.core.specs import split_call
 from sparring.games import Game, load_game
 from sparring.games.base import GameInfo, name_of, on_split, players_of, scoring_of
 from sparring.games.holdout import HOLD_OUT, hold_out
@@ -25,8 +23,7 @@ from sparring.play.runner import run_from_each_seat
 from sparring.play.tabulation import Played
 from sparring.policies import Policy, load_policy
 from sparring.policies.base import Trainable
-from sparring.policies.loading import NamedPolicy, load_named_policy, load_npcs
-from sparring.runs import find_checkpoint
+from sparring.policies.loading import NamedPolicy, checkpoint_of, load_named_policy, load_npcs
 from sparring.stats import Figure, holm, mean_of, p_value, padded, paired, pass_hat, wilson
 from sparring.tables import Results, Steps
 from sparring.tables.io import output_table
@@ -199,9 +196,7 @@ def _choose_tasks(
 
 def _held_out_by(spec: Any, game: Game) -> float:
     """The share of the game's tasks that this run held out, or 0 if it is no run that was trained on the game."""
-    name = split_call(str(spec))[0] if isinstance(spec, str | Path) else ""
-    kind, _, _ = name.partition(":")
-    checkpoint = find_checkpoint(name) if name and kind not in registry.names("policy") else None
+    checkpoint = checkpoint_of(spec)
     if not checkpoint:
         return 0.0
     config = checkpoint.manifest.get("config", {})

@@ -100,8 +100,8 @@ class Evaluator:
         by_game = settings.opponents
         if isinstance(by_game, list):
             by_game = dict.fromkeys(self._games, by_game)
-        for name in by_game.keys() - self._games.keys():
-            raise unknown("game in evaluate.opponents:", name, self._games)
+        if strangers := by_game.keys() - self._games.keys():
+            raise unknown("game in evaluate.opponents:", min(strangers), self._games)
         self._judges = {
             name: self._judge(game, policies, by_game.get(name, [])) for name, (game, policies) in self._games.items()
         }

@@ -60,7 +60,7 @@ class Cells:
     def _worst(self) -> float:
         """The return against the worst bot, cross-fitted: chosen on one half of the episodes, scored on the other.
 
-        The least of the plain means is too low, as it picks out bad luck. It stands in if a bot has only one episode.
+        The least of the plain means is too low, as it picks out the noise. It stands in if a bot has only one episode.
         """
         if self._counts.min() < 2:
             return float(self._means.min())
@@ -68,15 +68,11 @@ class Cells:
         return float(second[first.argmin()] + first[second.argmin()]) / 2
 
     def _sum(self, weights: Floats) -> Figure:
-        mean, half_width, count = (
-            float(weights @ self._means),
-            self._half_width(weights, _TAIL),
-            self._counts[weights > 0].sum(),
-        )
-        return _figure(mean, mean - half_width, mean + half_width, count)
+        mean, half_width = float(weights @ self._means), self._half_width(weights, _TAIL)
+        return _figure(mean, mean - half_width, mean + half_width, self._counts[weights > 0].sum())
 
     def _least(self, sums: Floats, estimate: float) -> Figure:
-        """An interval for the least true sum. Any one sum may be low by luck, so the upper end allows for them all."""
+        """An interval for the least true sum. One sum may be low by chance, so the upper end allows for them all."""
         low = np.min([row @ self._means - self._half_width(row, _TAIL) for row in sums])
         high = np.min([row @ self._means + self._half_width(row, _TAIL / len(sums)) for row in sums])
         return _figure(estimate, float(low), float(high), self._counts.sum())
@@ -223,11 +219,11 @@ def _specs(
         others = dict.fromkeys(players, (f"bot:{bot} as opponent", Bot(bot, game=game))) | npcs
         seatings[bot] = each_seating(dict.fromkeys(players, own), others, [[agent] for agent in players])
     specs, opponents = [], {}
-    for lap in range(episodes):
+    for repeat in range(episodes):
         for bot in bots:
-            number = lap * len(everyone) + everyone.index(bot)  # it seeds the actions, so no split may change it
-            seats = seatings[bot][lap % len(players)]
-            specs.append(EpisodeSpec(game, seats, number, number, derive(seed, "population", bot, lap)))
+            number = repeat * len(everyone) + everyone.index(bot)  # it seeds the actions, so no split may change it
+            policies = seatings[bot][repeat % len(players)]
+            specs.append(EpisodeSpec(game, policies, number, number, derive(seed, "population", bot, repeat)))
             opponents[number] = bot
     return specs, opponents
 

@@ -28,9 +28,9 @@ def duel(
 ) -> Results:
     """What `run` gives as its results, for specs of one game that all `can_duel`."""
     margins = spread(specs, progress, partial(_margins, rollout_config.at_once))
+    first, second = RRPS.agents
     rows = []
     for spec, margin in zip(specs, margins, strict=True):
-        first, second = RRPS.agents
         rows += [_result(spec, first, margin), _result(spec, second, -margin)]
     return Results(rows)
 

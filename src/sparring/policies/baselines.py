@@ -13,7 +13,7 @@ from sparring.core.seeding import uniform
 from sparring.core.user_code import is_ours
 from sparring.games import ToolCall, View
 from sparring.games.base import Action, GameInfo, any_action, name_of
-from sparring.games.matrix.two_modes import GAP
+from sparring.games.matrix.diagnostic import GAP
 from sparring.games.messages import write_action
 from sparring.policies.base import Decision, Policy, Request
 from sparring.policies.distribution import Distribution, legal_actions

@@ -12,7 +12,7 @@ from sparring.core.errors import Quit, printable
 from sparring.games import Message, Tool, View, read_move
 from sparring.games.messages import write_action
 from sparring.policies.base import Decision, Request
-from sparring.policies.wrappers import PERSON, stay_home
+from sparring.policies.wrappers import PERSON, require_driver
 
 _STOP_DRAWING: ContextVar[Callable[[], None]] = ContextVar("stop_drawing", default=lambda: None)
 _QUIT = "/quit"
@@ -32,7 +32,7 @@ class Human:
     """You, at the terminal."""
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
-        stay_home(PERSON)
+        require_driver(PERSON)
         return [self._decide(request) for request in requests]
 
     def ended(self, agent: str, view: View, total: float) -> None:

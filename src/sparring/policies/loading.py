@@ -62,7 +62,7 @@ def expand(spec: Any) -> Any:
     if not isinstance(spec, str | Path):
         return spec
     name, settings = split_run(str(spec))
-    if isinstance(spec, str) and name.partition(":")[0] in registry.names("policy"):
+    if _is_built_in(spec, name):
         kind, _, argument = name.partition(":")
         stored = _pinned_path(argument) if kind in _STORED_IN and argument else None
         return {"kind": kind, _STORED_IN[kind]: str(stored), **settings} if stored else spec
@@ -79,13 +79,23 @@ def expand(spec: Any) -> Any:
     return str(spec)
 
 
+def checkpoint_of(spec: Any) -> Checkpoint | None:
+    """The checkpoint that a name such as `RUN@best(temperature=0)` stands for. None for any other policy."""
+    if not isinstance(spec, str | Path):
+        return None
+    name, _ = split_run(str(spec))
+    return None if _is_built_in(spec, name) else find_checkpoint(name)
+
+
+def _is_built_in(spec: str | Path, name: str) -> bool:
+    return isinstance(spec, str) and name.partition(":")[0] in registry.names("policy")
+
+
 def in_place_of(old: Any, new: Any) -> Any:
     """The policy `new`. If that names a run of the same kind as `old`, it gets those of its settings that apply."""
-    if not (isinstance(old, str | Mapping) and isinstance(new, str | Path)):
+    if not (isinstance(old, str | Mapping) and checkpoint_of(new)):
         return new
-    name, own = split_run(str(new))
-    if (isinstance(new, str) and name.partition(":")[0] in registry.names("policy")) or not find_checkpoint(name):
-        return new
+    _, own = split_run(str(new))
     table = {"kind": old} if isinstance(old, str) else old
     kind, given = split_run(str(table.get("kind")))
     saved = expand(new)

@@ -53,7 +53,7 @@ class CFR(Distribution):
         for state in decisions:
             [agent] = state.to_act()
             chances = average.action_probabilities(state.spiel)
-            actions = state.moves(state.spiel.current_player())
+            actions = state.legal(state.spiel.current_player())
             self._strategy[agent, state.view(agent)] = [chances[action] for action in actions.values()]
 
     def distribution(self, agent: str, view: View) -> list[float]:
@@ -105,5 +105,5 @@ class MCTS:
             seed=derive(request.seed, "search") % 2**31,
             verbose=False,
         )
-        names = {action: name for name, action in state.moves(state.spiel.current_player()).items()}
+        names = {action: name for name, action in state.legal(state.spiel.current_player()).items()}
         return names[bot.step(state.spiel)]

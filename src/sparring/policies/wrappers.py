@@ -31,7 +31,7 @@ class DriverOnly(BaseException):
     """This work cannot be done on a worker, for the reason given. It is no Exception, which a game might swallow."""
 
 
-def stay_home(reason: str) -> None:
+def require_driver(reason: str) -> None:
     if os.environ.get(ON_WORKER):
         raise DriverOnly(reason)
 

@@ -180,8 +180,8 @@ def _check_game(game: Game | None) -> None:
     check_repeatable(game)
     state = game.start(0)
     try:
-        if movers := state.to_act():
-            agent, branch = movers[0], StateInfo(state).branch
+        if acting := state.to_act():
+            agent, branch = acting[0], StateInfo(state).branch
             if branch:
                 branch(agent, 0)  # it may refuse
             elif len(game.agents) > 1:

@@ -22,7 +22,7 @@ from sparring.policies.api.wire import ChatCompletion, to_send, to_store, token_
 from sparring.policies.base import Decision, Request
 from sparring.policies.chat.conversation import Conversation, build_messages
 from sparring.policies.dispatch import Submit
-from sparring.policies.wrappers import API, stay_home
+from sparring.policies.wrappers import API, require_driver
 
 
 class _History(NamedTuple):
@@ -77,7 +77,7 @@ class ChatAPI(Settings):
     literal = ("model",)
 
     def __post_init__(self) -> None:
-        stay_home(API)
+        require_driver(API)
         super().__post_init__()
         key = find_key(str(self.url), self.api_key_env)
         check_keyless([self.model, self.url, self.name, self.extra_body], key)

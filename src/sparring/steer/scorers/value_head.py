@@ -44,7 +44,7 @@ class FeatureEncoder:
         if layout.box:
             encoded = [*action, 1] if action is not None else [0] * (len(layout.box) + 1)
         else:
-            encoded = [action == other for other in layout.moves]
+            encoded = [action == other for other in layout.actions]
         padding, identity = [0] * (layout.width - len(view.features)), [agent == other for other in layout.agents]
         return np.array([*view.features, *padding, *identity, *encoded], np.float32)
 
