@@ -9,7 +9,7 @@ import pytest
 
 import sparring
 from sparring import SparringError, Steps
-from sparring.tables import io
+from sparring.tables.importers import read_log
 from tests.helpers import ROOT
 
 CENTRED = "grpo(scale=none)"
@@ -203,6 +203,6 @@ def test_real_logs_give_their_known_counts(tmp_path, name, expected, mean_return
     ],
 )
 def test_real_tables_that_are_not_steps_are_read_and_say_what_they_lack(name, rows, lacks):
-    assert len(io.read(real(name))) == rows
+    assert len(read_log(real(name))) == rows
     with pytest.raises(SparringError, match=lacks):
         sparring.credit(real(name), "grpo")

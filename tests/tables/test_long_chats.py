@@ -220,3 +220,51 @@ def test_play_holds_and_stores_a_chat_once(tmp_path, suffix):
     assert len(Steps.read(out).arrow["messages"][-1]) == 400
     assert memory[1] < 11 * memory[0]
     assert disk[1] < 11 * disk[0]
+
+
+@pytest.mark.parametrize("place", [10, -1])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda row: {"observation_added": "[REDACTED]" + row["observation_added"]},
+        lambda row: {"observation_added": None},
+        lambda row: {"messages_added": [{"role": "system", "content": "Be brief."}, *row["messages_added"]]},
+        lambda row: {"prompt_tokens_added": row["prompt_tokens_added"][1:]},
+        lambda row: {"prompt_tokens_kept": None},
+    ],
+    ids=["longer text", "text taken for missing", "another message", "a token fewer", "no offset"],
+)
+def test_an_edit_that_would_shift_a_conversation_is_refused(tmp_path, edit, place):
+    path = written(chat_rows(40), tmp_path / "steps.jsonl")
+    rows = [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+    rows[place] |= edit(rows[place])
+    path.write_text("\n".join(map(json.dumps, rows)))
+    with pytest.raises(SparringError, match=f"row {place % 40 + 1} was changed"):
+        Steps.read(path)
+
+
+def test_a_message_that_was_edited_is_so_in_all_later_rows(tmp_path):
+    rows = chat_rows(40)
+    secret, path = rows[10]["messages"][-1]["content"], written(rows, tmp_path / "steps.jsonl")
+    stored = [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+    stored[10]["messages_added"][0]["content"] = "[REDACTED]"
+    path.write_text("\n".join(map(json.dumps, stored)))
+    expected = [[x | {"content": "[REDACTED]"} if x["content"] == secret else x for x in r["messages"]] for r in rows]
+    assert Steps.read(path).arrow["messages"].to_pylist() == expected
+
+
+@each_format
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"Previous Turn": 3},
+        {"Agent": "Ada"},
+        {"previous_turn": 3, "messages_added": 2},
+        {"sparring_version": "0.1.0"},
+        {"sparring_version": 1},
+    ],
+    ids=str,
+)
+def test_columns_of_the_user_that_are_named_like_ours_come_back(tmp_path, suffix, own):
+    rows = [row | own for row in chat_rows(40)]
+    assert Steps.read(written(rows, tmp_path / f"steps.{suffix}")).rows() == rows

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from sparring import SparringError, Steps
-from sparring.tables import io
+from sparring.tables.importers import read_log
 
 CSV = 'episode,turn,action,reward,failed\n007,0,"a, é",0.5,false\n007,1,4,-1.25,false\n7,0,04,1500,true\n'
 SEMICOLONS = "episode;turn;action;reward;failed\n007;0;a, é;0,5;false\n007;1;4;-1,25;false\n7;0;04;1500;true\n"
@@ -118,18 +118,18 @@ def test_unknown_columns_change_type_only_when_nothing_is_lost(saved):
     columns = kept | typed
     text = "\n".join(",".join(f'"{cell}"' for cell in row) for row in [columns, *zip(*columns.values(), strict=True)])
     expected = kept | {"n": [1, -2], "x": [0.001, None], "ok": [True, False], "list": [[1], []]}
-    assert io.read(saved("a.csv", text)).to_pydict() == expected
+    assert read_log(saved("a.csv", text)).to_pydict() == expected
 
 
 def test_a_table_without_any_of_our_names_is_found_below_its_title(saved):
     path = saved("votes.csv", "Votes, first round\n\n;left;right;margin\n0;a;b;0,5\n")
-    assert io.read(path).to_pylist() == [{"column_1": 0, "left": "a", "right": "b", "margin": 0.5}]
+    assert read_log(path).to_pylist() == [{"column_1": 0, "left": "a", "right": "b", "margin": 0.5}]
 
 
 def test_json_that_arrow_cannot_type_is_kept(saved):
     path = saved("a.jsonl", '{"a": 1, "b": {}, "c": "\\ud83d"}\n{"a": ["x"], "d": 100000000000000000000}')
     expected = {"a": [1, ["x"]], "b": [{}, None], "c": ["?", None], "d": [None, "100000000000000000000"]}
-    assert io.read(path).to_pydict() == expected
+    assert read_log(path).to_pydict() == expected
 
 
 def test_mapped_columns_are_copied_from_the_cells_as_written(saved):
@@ -141,24 +141,24 @@ def test_mapped_columns_are_copied_from_the_cells_as_written(saved):
 
 def test_a_mapping_takes_fields_sums_and_row_numbers():
     rows = [{"a": 1, "info": {"b": 4.0}}, {"a": 2, "info": {"b": math.nan}}, {"a": None, "info": None}]
-    table = io.read(rows, {"episode": "row_number", "reward": "a + -0.5*info.b"})
+    table = read_log(rows, {"episode": "row_number", "reward": "a + -0.5*info.b"})
     assert table.select(["episode", "reward"]).to_pydict() == {"episode": [1, 2, 3], "reward": [-1, 2, None]}
     with pytest.raises(SparringError, match=r"--column reward=info.c.*Did you mean 'info.b'"):
-        io.read(rows, {"reward": "info.c"})
+        read_log(rows, {"reward": "info.c"})
 
 
 def test_a_bad_cell_is_an_error_only_in_a_column_that_is_needed(saved):
     path = saved("a.csv", "episode,reward,Embedding\n0,1,[1]\n1,1,[1 2]\n")
-    assert io.read(path)["embedding"].to_pylist() == ["[1]", "[1 2]"]
+    assert read_log(path)["embedding"].to_pylist() == ["[1]", "[1 2]"]
     with pytest.raises(SparringError, match=r"Row 2 has '\[1 2\]' in the column 'embedding'"):
-        io.read(path, needs=["embedding"])
+        read_log(path, needs=["embedding"])
 
 
 def test_string_views_and_categories_can_be_sliced():
     table = pa.table(
         {"episode": pa.array(["a", "b"], pa.string_view()), "reward": pa.array(["1", "2"]).dictionary_encode()}
     )
-    assert Steps(io.read(table)).take([1]).rows() == [{"episode": "b", "reward": 2}]
+    assert Steps(read_log(table)).take([1]).rows() == [{"episode": "b", "reward": 2}]
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "jsonl", "json", "csv", "tsv"])

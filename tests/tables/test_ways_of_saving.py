@@ -14,7 +14,7 @@ import pytest
 import sparring
 from sparring import SparringError, Steps, Task
 from sparring.games.classic.solo import AGENT
-from sparring.tables import io as storage
+from sparring.tables.importers import read_log
 from tests.helpers import cli_here
 
 CENTRED = "grpo(scale=none)"
@@ -97,11 +97,11 @@ def test_a_tasks_rows_are_the_same_however_the_file_was_saved(tmp_path):
     ],
 )
 def test_which_rows_a_table_has(saved, text, first_cells):
-    assert storage.read(saved(text)).column(0).to_pylist() == first_cells
+    assert read_log(saved(text)).column(0).to_pylist() == first_cells
 
 
 def test_cells_that_were_left_off_are_missing(saved):
-    assert storage.read(saved("m,x,y\na,1\nb,2,3\n")).to_pydict() == {"m": ["a", "b"], "x": [1, 2], "y": [None, 3]}
+    assert read_log(saved("m,x,y\na,1\nb,2,3\n")).to_pydict() == {"m": ["a", "b"], "x": [1, 2], "y": [None, 3]}
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_cells_that_were_left_off_are_missing(saved):
 )
 def test_a_doubtful_row_is_named(saved, text, message):
     with pytest.raises(SparringError, match=message):
-        storage.read(saved(text))
+        read_log(saved(text))
 
 
 def test_the_user_is_told_what_became_of_a_row_called_total(saved):

@@ -2,5 +2,6 @@
 
 from sparring.tables.results import Results
 from sparring.tables.steps import Steps
+from sparring.tables.table import Floats, Ints, combine, first_rows, sum_by  # noqa: F401 (private, but used everywhere)
 
 __all__ = ["Results", "Steps"]

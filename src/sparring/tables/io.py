@@ -4,7 +4,6 @@ import inspect
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +17,10 @@ from sparring.core.limits import MB, NESTING, RECORD_MB
 from sparring.core.outputs import output_file
 from sparring.core.specs import TABLE_SUFFIXES
 from sparring.tables import cells, delimited, prefixes, records, shards
-from sparring.tables.schema import Raw, check_distinct, clean
+from sparring.tables.schema import Raw, check_distinct
 from sparring.tables.summaries import without_summaries
 
-VERSION = 2  # which added prefix compression
 _VERSION_KEY = b"sparring.version"  # in Parquet's metadata
-_VERSION_COLUMN = "sparring_version"  # from version 2 on, since text files have no metadata
 ALSO_READ = {".pq": ".parquet", ".ndjson": ".jsonl", ".txt": ".csv"}  # Excel's "Unicode Text" ends in .txt
 _READ = (*TABLE_SUFFIXES, *ALSO_READ)
 _CHAT_ROWS = 256  # read at a time, as whole conversations can pass the 2 GB that one Arrow array holds
@@ -47,7 +44,9 @@ def write(table: pa.Table, path: Path, *, force: bool, compact: bool = True) -> 
     if path.exists() and not force:
         raise SparringError(f"{path} already exists. Choose another name, or pass --force to replace it.")
     if compact:
-        table = _compacted(table, suffix)
+        # Parquet's dictionary holds each message once by itself, and so leaves `messages` whole for every reader.
+        whole = ["messages"] if suffix == ".parquet" and _has_message_lists(table.schema) else []
+        table = prefixes.compressed(table, [name for name in prefixes.GROWING if name not in whole])
     with atomic(path) as scratch:
         if suffix == ".parquet":
             try:
@@ -62,22 +61,12 @@ def write(table: pa.Table, path: Path, *, force: bool, compact: bool = True) -> 
                 records.write(table, file, lines=suffix == ".jsonl")
 
 
-def _compacted(table: pa.Table, suffix: str) -> pa.Table:
-    """Parquet's dictionary holds each message once by itself, and so leaves `messages` whole for every reader."""
-    by_dictionary = suffix == ".parquet" and _has_message_lists(table.schema)
-    names = [name for name in prefixes.GROWING if not (by_dictionary and name == "messages")]
-    compressed = prefixes.compressed(table, names)
-    if compressed is None:
-        return table
-    return compressed.append_column(_VERSION_COLUMN, pa.repeat(VERSION, len(table)))
-
-
 def _has_message_lists(schema: pa.Schema) -> bool:
     return any(field.name == "messages" and pa.types.is_nested(field.type) for field in schema)
 
 
 def _write_parquet(table: pa.Table, path: Path) -> None:
-    version = VERSION if _VERSION_COLUMN in table.column_names else 1  # the oldest that holds it
+    version = prefixes.version_of(table) or 1  # the oldest that holds it
     options: dict[str, Any] = {}
     if _has_message_lists(table.schema):
         # By default a dictionary is given up at 1 MB. That is right for floats, which seldom repeat.
@@ -93,33 +82,24 @@ def _leaves_without_floats(schema: pa.Schema) -> list[str]:
     return [leaf.path for leaf in leaves if leaf.physical_type not in ("FLOAT", "DOUBLE")]
 
 
-def read(source: Any, columns: Mapping[str, str] | None = None, needs: Collection[str] = ()) -> pa.Table:
-    """A table whose columns have our names and types, whatever it is a table of.
+def load(source: Any, expected: Collection[str] = (), unwrap: records.Unwrap = records.unwrapped) -> Raw:
+    """Any source's table as it is, which `schema.clean` then gives our names and types.
 
     Args:
         source: A file, a folder, a pattern or a list of these; one of our tables, an Arrow table, a pandas or Polars
             frame, rows, or a dict of columns.
-        columns: Our names to the source's. The source's columns are kept too.
-        needs: Columns that the caller will use. They are found in any letter case, and a bad cell is an error.
+        expected: Names that a header may have.
+        unwrap: Finds the records in a file of one JSON value.
     """
-    columns = columns or {}
-    raw = load(source, [*columns.values(), *needs])
-    with naming(source):
-        return clean(raw, columns, needs)
-
-
-def load(source: Any, expected: Collection[str]) -> Raw:
-    """Any source's table as it is. `expected` are names that a header may have."""
     if files := files_of(source):
-        return shards.joined(files, [read_raw(file, expected) for file in files])
+        return shards.joined(files, [read_raw(file, expected, unwrap) for file in files])
     return raw_from_memory(source)
 
 
 def raw_from_memory(data: Any) -> Raw:
     """A frame that was made from a spreadsheet still has its totals. One of our own tables has none."""
     table = from_memory(data)
-    raw = Raw(table if "arrow" in getattr(data, "__dict__", {}) else without_summaries(table))
-    return prefixes.expanded(_without_version(raw, "The table"))
+    return prefixes.expanded(Raw(table if "arrow" in getattr(data, "__dict__", {}) else without_summaries(table)))
 
 
 def files_of(source: Any) -> list[Path] | None:
@@ -149,23 +129,13 @@ def format_of(path: Path, aliases: Mapping[str, str] | None = None) -> str:
 
 
 def read_raw(path: Path, expected: Collection[str], unwrap: records.Unwrap = records.unwrapped) -> Raw:
-    """`expected` are names that a header may have, and `unwrap` finds the records in a file of one JSON value."""
+    """As `load`, for one file."""
     suffix = format_of(path, ALSO_READ)
     raw = Raw(_read_parquet(path)) if suffix == ".parquet" else _read_written(path, suffix, expected, unwrap)
-    raw = _without_version(raw, path)
     with naming(path):
         raw = prefixes.expanded(raw)
         _check_row_sizes(raw.table)
     return raw
-
-
-def _without_version(raw: Raw, source: Path | str) -> Raw:
-    """Refuses the rows of a newer format."""
-    if _VERSION_COLUMN not in raw.table.column_names:
-        return raw
-    for version in set(map(str, raw.table[_VERSION_COLUMN].drop_null().to_pylist())):
-        check_version(source, {"version": version}, VERSION)
-    return replace(raw, table=raw.table.drop_columns(_VERSION_COLUMN), untyped=set(raw.untyped) - {_VERSION_COLUMN})
 
 
 def _read_written(path: Path, suffix: str, expected: Collection[str], unwrap: records.Unwrap) -> Raw:
@@ -184,7 +154,7 @@ def _read_parquet(path: Path) -> pa.Table:
         # Given a Python file, Arrow's threads may still hold its buffers at exit, which aborts the process.
         with pa.OSFile(str(path)) as handle, pq.ParquetFile(handle, **_depth_allowed()) as file:
             version = (file.schema_arrow.metadata or {}).get(_VERSION_KEY)  # only our own files have one
-            check_version(path, {"version": (version or b"1").decode()}, VERSION)
+            check_version(path, {"version": (version or b"1").decode()}, prefixes.VERSION)
             with naming(path):
                 _check_nesting(file.schema_arrow)
                 for group in map(file.metadata.row_group, range(file.num_row_groups)):  # before it is decompressed

@@ -1,8 +1,8 @@
 """Prefix compression, so that a conversation is stored once although each of its rows repeats the turns before it.
 
-In a file, a column X that grows from turn to turn is replaced by `X_kept` and `X_added`. A row's X is the first
-`X_kept` items or characters of the X in the same agent's row at `previous_turn`, followed by `X_added`. Rows refer to
-each other by episode, agent and turn, so another tool may sort them, or drop whole episodes.
+In a file, a column X that grows from turn to turn is split. A row's X is the first `X_kept` items or characters of the
+X in the same agent's row at `previous_turn`, followed by `X_added`. Rows refer to each other by episode, agent and
+turn, so another tool may sort them, or drop whole episodes. `X_added_length` shows an edit that would shift later rows.
 """
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
@@ -14,15 +14,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparring.core.errors import SparringError
+from sparring.core.io import check_version
 from sparring.tables import cells
 from sparring.tables.cells import Array
 from sparring.tables.schema import COLUMNS, Raw, check_distinct, plain
 
 GROWING_LISTS = ("messages", "prompt_tokens")
 GROWING = (*GROWING_LISTS, "observation", "view")
-PREVIOUS_TURN = "previous_turn"
-_OURS = {PREVIOUS_TURN, *(f"{name}_{part}" for name in GROWING for part in ("kept", "added"))}
+VERSION = 2  # of the tables' format, which is 1 without prefix compression
+VERSION_COLUMN = "sparring_version"  # of a compressed table, since text files have no metadata
+_PREVIOUS_TURN = "previous_turn"
+_PARTS = ("kept", "added", "added_length")
+_OURS = {_PREVIOUS_TURN, *(f"{name}_{part}" for name in GROWING for part in _PARTS)}
 _TRAJECTORY = ("group", "episode", "agent")
+_READ = {*_OURS, *GROWING, *_TRAJECTORY, "turn"}  # in any spelling, as a spreadsheet may change a header
 # Whole cells suit every other tool, so a column is split only where the past is this many times what is new,
 _SPLIT_RATIO = 3
 _SHORT_TEXT = 256  # and, for text, where the mean cell has more bytes than this.
@@ -31,52 +36,64 @@ _SHARE_RATIO = 16  # sharing memory costs a chunk for each row, which only long 
 Cell = Any  # text, a Python list or an Arrow array
 
 
-def compressed(table: pa.Table, names: Collection[str]) -> pa.Table | None:
-    """The table with each of these columns split that grows from turn to turn, or None if none does."""
+def compressed(table: pa.Table, names: Collection[str]) -> pa.Table:
+    """The table with each of these columns split that grows from turn to turn."""
     present = table.column_names
-    if not {"episode", "turn"}.issubset(present) or not _OURS.isdisjoint(present):
-        return None
+    mistakable = any(name in _OURS or (name not in _READ and plain(name) in _READ) for name in present)
+    if mistakable or VERSION_COLUMN in present or not {"episode", "turn"}.issubset(present):
+        return table
     long = [name for name in names if name in present and _may_grow(name, table[name], table["turn"])]
     if not long:
-        return None
+        return table
     trajectories = _trajectories(table)
     if any(len({*rows.values()}) < len(rows) for rows in trajectories):  # rows could not refer to each other
-        return None
-    splits = {name: split for name in long if (split := _split(table[name], trajectories))}
-    if not splits:
-        return None
-    for name, (kept, added) in splits.items():
-        place = table.column_names.index(name)
-        table = table.set_column(place, f"{name}_added", added).add_column(place, f"{name}_kept", kept)
+        return table
+    for name in long:
+        if parts := _split(table[name], trajectories):
+            place = table.column_names.index(name)
+            table = table.remove_column(place)
+            for offset, (part, column) in enumerate(zip(_PARTS, parts, strict=True)):
+                table = table.add_column(place + offset, f"{name}_{part}", column)
+    if table.column_names == present:
+        return table
     previous = {row: earlier for rows in trajectories for earlier, row in pairwise(rows)}
     earlier_rows = pa.array([previous.get(row) for row in range(len(table))], pa.int64())
-    return table.append_column(PREVIOUS_TURN, table["turn"].take(earlier_rows))
+    table = table.append_column(_PREVIOUS_TURN, table["turn"].take(earlier_rows))
+    return table.append_column(VERSION_COLUMN, pa.repeat(VERSION, len(table)))
 
 
 def expanded(raw: Raw) -> Raw:
     """The inverse of `compressed`, for a table from any kind of file. Other tables are returned as they are."""
-    present = set(map(plain, raw.table.column_names))
-    names = [name for name in GROWING if len({f"{name}_kept", f"{name}_added", PREVIOUS_TURN} & present) > 1]
+    version, present = version_of(raw.table), set(map(plain, raw.table.column_names))
+    if version:
+        check_version("The table", {"version": version}, VERSION)
+        raw = replace(raw, table=raw.table.drop_columns(VERSION_COLUMN), untyped=set(raw.untyped) - {VERSION_COLUMN})
+    telling = 2 if version else 3  # without our version, two such columns are likelier the user's own
+    names = [name for name in GROWING if len({f"{name}_kept", f"{name}_added", _PREVIOUS_TURN} & present) >= telling]
     if not names:
         return raw
-    spelt = {name: plain(name) for name in raw.table.column_names if plain(name) in {*_OURS, *_TRAJECTORY, "turn"}}
-    table = raw.table.rename_columns([spelt.get(name, name) for name in raw.table.column_names])
-    raw = replace(raw, table=table, untyped={spelt.get(name, name) for name in raw.untyped})
-    check_distinct(table.column_names)
-    missing = {"turn", PREVIOUS_TURN, *(f"{name}_{part}" for name in names for part in ("kept", "added"))} - present
+    missing = {"turn", _PREVIOUS_TURN, *(f"{name}_{part}" for name in names for part in _PARTS)} - present
     if missing:
         raise SparringError(f"The column {min(missing)!r} is missing, so the rows' {names[0]} cannot be put together.")
+    spelt = {name: plain(name) if plain(name) in _READ else name for name in raw.table.column_names}
+    table = raw.table.rename_columns([spelt[name] for name in raw.table.column_names])
+    check_distinct(table.column_names)
+    raw = replace(raw, table=table, untyped={spelt[name] for name in raw.untyped})
     links = list(_links(table, raw.decimal))
     for name in names:
-        kept = _numbers(table, f"{name}_kept", raw.decimal)
-        added = _read_cells(raw, name, f"{name}_added")
-        if name in table.column_names:  # files were joined, and some had whole cells
-            whole = _read_cells(raw, name, name).to_pylist()
-            added = cells.array([x if k is None else y for x, y, k in zip(whole, added.to_pylist(), kept, strict=True)])
+        if name in table.column_names:
             table = table.drop_columns(name)
-        column = _join(name, kept, added, links)
-        table = table.set_column(table.column_names.index(f"{name}_added"), name, column).drop_columns(f"{name}_kept")
-    return replace(raw, table=table.drop_columns(PREVIOUS_TURN), untyped=set(raw.untyped) - _OURS - set(names))
+        table = table.set_column(table.column_names.index(f"{name}_added"), name, _joined(raw, name, links))
+        table = table.drop_columns([f"{name}_kept", f"{name}_added_length"])
+    untyped = set(raw.untyped).intersection(table.column_names) - {_PREVIOUS_TURN, *names}
+    return replace(raw, table=table.drop_columns(_PREVIOUS_TURN), untyped=untyped)
+
+
+def version_of(table: pa.Table) -> int | None:
+    """The version that the rows state. A column of that name that holds anything else is the user's own."""
+    column = table[VERSION_COLUMN] if table.column_names.count(VERSION_COLUMN) == 1 else pa.nulls(0)
+    stated = {str(value).removesuffix(".0") for value in column.drop_null().to_pylist()} - {"nan"}
+    return max(map(int, stated), default=None) if all(x.isdecimal() and int(x) > 1 for x in stated) else None
 
 
 def shared_lists(lists: Sequence[Sequence[Any] | None], trajectories: Sequence[Hashable]) -> Array | None:
@@ -154,8 +171,8 @@ def _trajectories(table: pa.Table, decimal: str | None = ".") -> list[dict[int, 
     return [*found.values(), *({row: 0.0} for row, turn in enumerate(turns) if turn is None)]
 
 
-def _split(column: Array, trajectories: Sequence[dict[int, float]]) -> tuple[Array, Array] | None:
-    """The columns `kept` and `added`, or None if the cells hardly grow. A constant opening is no growth."""
+def _split(column: Array, trajectories: Sequence[dict[int, float]]) -> tuple[Array, ...] | None:
+    """The columns of `_PARTS`, or None if the cells hardly grow. A constant opening is no growth."""
     scalars = list(column)
     kept: list[int | None] = [None] * len(column)
     added: list[Cell] = [None] * len(column)
@@ -172,12 +189,13 @@ def _split(column: Array, trajectories: Sequence[dict[int, float]]) -> tuple[Arr
             earlier = cell
     if past <= _SPLIT_RATIO * new:
         return None
-    return pa.array(kept, pa.int64()), _column(added, column)
+    lengths = [None if cell is None else len(cell) for cell in added]
+    return pa.array(kept, pa.int64()), _column(added, column), pa.array(lengths, pa.int64())
 
 
 def _links(table: pa.Table, decimal: str | None) -> Iterator[tuple[int, int | None]]:
     """Each row, with the row that it refers to, which has been yielded before it. None if that is not there."""
-    previous_turns = _numbers(table, PREVIOUS_TURN, decimal)
+    previous_turns = _numbers(table, _PREVIOUS_TURN, decimal)
     for rows in _trajectories(table, decimal):
         by_turn: dict[float | None, int] = {}
         for row, turn in rows.items():
@@ -189,21 +207,33 @@ def _links(table: pa.Table, decimal: str | None) -> Iterator[tuple[int, int | No
                 )
 
 
-def _join(name: str, kept: Sequence[Any], added: Array, links: Sequence[tuple[int, int | None]]) -> Array:
-    """The whole cells."""
+def _joined(raw: Raw, name: str, links: Sequence[tuple[int, int | None]]) -> Array:
+    """The whole cells of a split column."""
+    kept, lengths = (_numbers(raw.table, f"{name}_{part}", raw.decimal) for part in ("kept", "added_length"))
+    added = _read_cells(raw, name, f"{name}_added")
+    if name in raw.table.column_names:  # files were joined, and some had whole cells
+        each = zip(_read_cells(raw, name, name).to_pylist(), added.to_pylist(), lengths, strict=True)
+        added = cells.array([unsplit if length is None else rest for unsplit, rest, length in each])
     if not (cells.is_text(added) or _is_list(added) or _is_json_lists(added) or added.null_count == len(added)):
         raise SparringError(f"The column '{name}_added' must hold either text or lists.")
     whole = [_cell(scalar) for scalar in added]
     for row, earlier in links:
+        start, rest = None if earlier is None else whole[earlier], whole[row]
+        if kept[row] is None and lengths[row] is None:
+            continue
+        if kept[row] is None or lengths[row] != len(rest or ()):
+            raise SparringError(
+                f"The {name}_added or {name}_kept of row {row + 1} was changed, which would shift the rows after it. "
+                "Edit the rows that Steps.read gives, which are complete."
+            )
         if not kept[row]:
             continue
-        start = None if earlier is None else whole[earlier]
         if start is None or kept[row] not in range(len(start) + 1):
             raise SparringError(
                 f"Row {row + 1} continues the {name} of an earlier row, which is missing or was changed. "
                 "Keep whole episodes, or filter the rows that Steps.read gives, which are complete."
             )
-        start, rest = start[: int(kept[row])], whole[row]
+        start = start[: int(kept[row])]
         if rest is None:  # other tools take empty text for a missing value
             whole[row] = start
         else:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from sparring.core.errors import SparringError
 from sparring.tables import cells, io
+from sparring.tables.schema import clean
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.floating[Any]]
@@ -39,11 +40,9 @@ class Table:
     @classmethod
     def read(cls, path: str | Path) -> Self:
         """Read a Parquet, JSON Lines or CSV file."""
-        arrow = io.read(Path(path))
-        try:
-            return cls(arrow)
-        except SparringError as error:
-            raise SparringError(f"{path}: {error}") from error
+        raw = io.load(Path(path))
+        with io.naming(Path(path)):
+            return cls(clean(raw, {}, ()))
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:

@@ -1,29 +1,26 @@
 """Recognises other tools' logs by their columns, and turns them into step tables."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from types import ModuleType
 from typing import Any
 
 import pyarrow as pa
 
 from sparring.tables import io
-from sparring.tables.importers import (
-    chat,
-    inspect_ai,
-    nemo_gym,
-    tau2_bench,
-    tau_bench,
-    trl,
-    verifiers,
-    verifiers_traces,
-    verl,
-)
+from sparring.tables.importers import chat, inspect_ai, nemo_gym, tau_bench, trl, verifiers, verl
 from sparring.tables.importers.base import Log, check_keys, require
 from sparring.tables.schema import Raw, clean, plain
 
-# From the most telling columns to the least.
-_IMPORTERS = (nemo_gym, tau2_bench, inspect_ai, verl, trl, tau_bench, verifiers_traces, verifiers, chat)
+_IMPORTERS = [  # by the columns that they are known by, from the most telling to the least
+    ({"responses_create_params", "response"}, nemo_gym.convert),
+    ({"task_id", "messages", "termination_reason", "reward_info"}, tau_bench.convert_tau2),
+    (inspect_ai.COLUMNS, inspect_ai.convert),
+    ({"input", "output", "score"}, verl.convert),
+    (trl.COLUMNS, trl.convert),
+    ({"task_id", "traj"}, tau_bench.convert),
+    ({"traces", "task"}, verifiers.convert_traces),
+    ({"example_id", "prompt", "completion"}, verifiers.convert_results),
+]
 _TEXTS = ("prompt", "completion", "system", "input", "output")
 _OTHER_NAMES = (
     *("conversations", "conversation", "tools", "traj", "trajectory", "traces", "score", "label", "info"),
@@ -32,7 +29,12 @@ _OTHER_NAMES = (
 
 
 def read_log(source: Any, columns: Mapping[str, str] | None = None, needs: Collection[str] = ()) -> pa.Table:
-    """As `io.read`, for a table that `recognise` is to be given."""
+    """Any source's table with our names and types, for `recognise`.
+
+    Args:
+        columns: Our names to the source's. The source's columns are kept too.
+        needs: Columns that the caller will use. They are found in any letter case, and a bad cell is an error.
+    """
     columns = columns or {}
     raw = io.load(source, [*columns.values(), *needs])
     with io.naming(source):
@@ -48,17 +50,19 @@ def clean_log(raw: Raw, columns: Mapping[str, str], needs: Collection[str] = ())
     return clean(raw, columns, needs)
 
 
-def importer_of(columns: set[str]) -> ModuleType | None:
-    return None if "episode" in columns else next((x for x in _IMPORTERS if x.matches(columns)), None)
+def importer_of(columns: set[str]) -> Callable[[pa.Table], Log] | None:
+    if "episode" in columns:
+        return None
+    for known_by, convert in _IMPORTERS:
+        if known_by <= columns:
+            return convert
+    return chat.convert if chat.matches(columns) else None
 
 
 def recognise(table: pa.Table) -> Log:
     """The steps in a table. One with an `episode` column is a step table already."""
-    importer = importer_of(set(table.column_names))
-    return importer.convert(table) if importer else _step_table(table)
-
-
-def _step_table(table: pa.Table) -> Log:
+    if convert := importer_of(set(table.column_names)):
+        return convert(table)
     require(table, "episode", "reward")
     check_keys(table, "episode", "group", "agent")
     pooled = "There is no column 'group', so all episodes are one group. To name one: --column group=NAME."

@@ -14,18 +14,15 @@ from sparring.tables.importers.base import Log, Row, field, replaced, values, wi
 from sparring.tables.importers.chat import as_steps, conversations, replies
 from sparring.tables.schema import Raw
 
+COLUMNS = {"id", "epoch", "target", "messages"}
 # As Inspect's value_to_float counts them: correct, partly correct, incorrect, no answer.
 _GRADES = {"C": 1.0, "P": 0.5, "I": 0.0, "N": 0.0}
 _ANSWERS = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
 
 
-def matches(columns: set[str]) -> bool:
-    return {"id", "epoch", "target", "messages"} <= columns
-
-
 def with_grades_as_numbers(raw: Raw) -> Raw:
     """Done before the columns are mapped, so that `--column reward=scores.NAME.value` finds numbers."""
-    if not matches(set(raw.table.column_names)) or "scores" not in raw.table.column_names:
+    if not {*COLUMNS, "scores"}.issubset(raw.table.column_names):
         return raw
     scores = cells.array([_graded(decoded(own)) for own in values(raw.table, "scores")])
     table = replaced(raw.table, {"scores": scores, "original_scores": raw.table["scores"]})

@@ -9,10 +9,6 @@ from sparring.tables.importers.chat import as_steps, conversations, replies, wit
 _REQUEST = "responses_create_params"
 
 
-def matches(columns: set[str]) -> bool:
-    return {_REQUEST, "response"} <= columns
-
-
 def convert(table: pa.Table) -> Log:
     requests, responses = values(table, _REQUEST), values(table, "response")
     items = pa.table(

@@ -1,13 +1,12 @@
-"""tau-bench's results: a record for each trial of each task."""
+"""The results of tau-bench and tau2-bench: a record for each trial of each task."""
 
 import pyarrow as pa
 
-from sparring.tables.importers.base import Log, field, values, with_defaults
+from sparring.tables.importers.base import Log, Row, field, replaced, values, with_defaults
 from sparring.tables.importers.chat import as_steps, conversations, replies
 
-
-def matches(columns: set[str]) -> bool:
-    return {"task_id", "traj"} <= columns
+_LIMITS = ("max_steps", "timeout", "context_window_exceeded")
+_NOT_THE_AGENTS = ("infrastructure_error", "user_error")  # the user is another model
 
 
 def convert(table: pa.Table) -> Log:
@@ -22,3 +21,34 @@ def convert(table: pa.Table) -> Log:
         error=errors,
     )
     return Log("tau-bench", as_steps(table, (replies([], own) for own in conversations(table, "traj")), ["traj"]))
+
+
+def convert_tau2(table: pa.Table) -> Log:
+    reasons = values(table, "termination_reason")
+    table = with_defaults(table, reward=[field(info, "reward") for info in values(table, "reward_info")])
+    failed = [
+        x in _NOT_THE_AGENTS or reward is None for x, reward in zip(reasons, values(table, "reward"), strict=True)
+    ]
+    table = with_defaults(
+        table,
+        group=values(table, "task_id"),
+        truncated=[reason in _LIMITS for reason in reasons],
+        failed=failed,
+        error=[reason if own else None for reason, own in zip(reasons, failed, strict=True)],
+    )
+    chats = conversations(table, "messages")
+    seen = [[message for message in chat if not _is_users_own(message)] for chat in chats]
+    if seen != chats:
+        table = replaced(table, {"original_messages": table["messages"]})
+    return Log("tau2-bench", as_steps(table, map(_replies, seen), ["messages"]))
+
+
+def _is_users_own(message: Row) -> bool:
+    """The user may have tools too. The agent sees neither the calls nor their results."""
+    return message.get("requestor") == "user" or (message["role"] == "user" and bool(message.get("tool_calls")))
+
+
+def _replies(chat: list[Row]) -> list[Row]:
+    """The benchmark opens with a fixed greeting in the agent's name."""
+    greets = bool(chat) and chat[0]["role"] == "assistant" and not chat[0].get("tool_calls")
+    return replies(chat[:1], chat[1:]) if greets else replies([], chat)

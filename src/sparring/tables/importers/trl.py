@@ -9,11 +9,7 @@ from sparring.core.errors import SparringError
 from sparring.tables.importers.base import Log, replaced, values, with_defaults
 from sparring.tables.importers.chat import as_steps, conversations, replies
 
-_OWN = {"step", "prompt", "completion", "advantage"}
-
-
-def matches(columns: set[str]) -> bool:
-    return columns >= _OWN
+COLUMNS = {"step", "prompt", "completion", "advantage"}
 
 
 def convert(table: pa.Table) -> Log:
@@ -38,7 +34,7 @@ def _reward_function(table: pa.Table) -> str:
     names = [
         column.name
         for column in table.schema
-        if column.name not in {*_OWN, "group"}
+        if column.name not in {*COLUMNS, "group"}
         and (pa.types.is_floating(column.type) or pa.types.is_integer(column.type))
     ]
     if len(names) != 1:

@@ -12,10 +12,6 @@ from sparring.tables.importers.base import Log, check_keys, check_rewards, numbe
 _PADDING = re.compile(r"pad[0-9a-f]{32}_\d+_0")  # the uid of a row that only fills a batch
 
 
-def matches(columns: set[str]) -> bool:
-    return {"input", "output", "score"} <= columns
-
-
 def convert(table: pa.Table) -> Log:
     notes = ["The reward is the column 'reward', not 'score'."] if "reward" in table.column_names else []
     if not notes:
