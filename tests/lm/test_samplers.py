@@ -124,6 +124,7 @@ def test_a_second_sampler_trains_with_the_importance_weights_of_its_own_logprobs
     assert sampler.versions == [0, 1, 2]
     steps, network, logged = steps_of(tmp_path, 2), network_of(tmp_path, 1), Run(tmp_path).metrics()[2]
     assert (set(steps_of(tmp_path, 1)["policy_version"]), set(steps["policy_version"])) == ({0}, {1})
+    assert logged["output_tokens"] == pytest.approx(np.mean([len(tokens) for tokens in steps["tokens"]]))
     adapter = [weight.requires_grad_() for name, weight in network.named_parameters() if "lora" in name]
     assert all(weight.any() for weight in adapter)  # half of them began at 0
     trainers, samplers = (token_logprobs(network, steps, tokenizer, x) for x in (1.0, scale))
@@ -262,9 +263,15 @@ def test_act_works_inside_a_running_event_loop(tiny, sampler):
     assert asyncio.run(cell()) == policy.act(requests(3))
 
 
-def test_the_local_sampler_batches_concurrent_calls_and_keeps_to_the_interface(tiny, monkeypatch):
-    sampler, stock, sizes, generate = load(tiny())._local_sampler, Stock(tiny()), [], Packed.generate
+def test_the_requests_of_one_act_are_one_batch_of_the_local_sampler(tiny, monkeypatch):
+    sizes, generate = [], Packed.generate
     monkeypatch.setattr(Packed, "generate", lambda self, x, how: (sizes.append(len(x)), generate(self, x, how)))
+    load(tiny(), mode="reason").act(requests(5))
+    assert sizes == [5]
+
+
+def test_the_local_sampler_keeps_to_the_interface(tiny):
+    sampler, stock = load(tiny())._local_sampler, Stock(tiny())
     params = SamplingParams(max_tokens=3, temperature=0, seed=0, stop_token_ids=(1,))
     asked = [((5, 6), params), ((7,), replace(params, max_tokens=2)), ((8, 9), params)]
 
@@ -273,7 +280,6 @@ def test_the_local_sampler_batches_concurrent_calls_and_keeps_to_the_interface(t
         return await asyncio.gather(sampler.logprobs((5, 6), [(7, 8), (9,)]), *calls)
 
     [scored, *replies], [expected_scores, *expected_replies] = asyncio.run(ask(sampler)), asyncio.run(ask(stock))
-    assert sizes == [2, 1]
     assert [reply.tokens for reply in replies] == [reply.tokens for reply in expected_replies]
     for completion, expected in zip(scored, expected_scores, strict=True):
         assert completion.logprobs == pytest.approx(expected.logprobs, abs=1e-4)

@@ -15,7 +15,7 @@ from sparring.policies.chat.conversation import Chat
 from sparring.policies.chat.renderer import Renderer
 from sparring.policies.chat.template import Template
 from sparring.policies.lm.acting import Actor
-from sparring.policies.lm.samplers import SamplingParams
+from sparring.policies.lm.engines.base import TokenSampler
 from sparring.policies.lm.samplers.local import LocalSampler
 from tests.helpers import run_contents
 from tests.lm.templates import NAMES, for_family, tokenizer_with
@@ -68,9 +68,7 @@ class Parrot:
 
 
 def reply(chat, view, text, *, limit=200, budget=None, memory=None, prefix=()):
-    params = SamplingParams(
-        max_tokens=limit, temperature=1.0, seed=0, stop_token_ids=tuple(chat.renderer.template.ends)
-    )
+    params = TokenSampler(1.0, limit, tuple(chat.renderer.template.ends))
     sampler = LocalSampler(SimpleNamespace(engine=Parrot(chat.renderer.tokenizer, text)))
     request = Request(view=view, agent="a", memory=memory, prefix=prefix)
     return Actor(chat, sampler).generate([request], params, budget)[0]

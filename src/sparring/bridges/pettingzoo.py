@@ -70,7 +70,7 @@ class Numbering:
 
 class _OpenSpielNumbering(Numbering):
     def legal(self, state: Any, agent: str, view: View) -> dict[int, str]:
-        return {number: action for action, number in state.moves(state.game.agents.index(agent)).items()}
+        return {number: action for action, number in state.legal(state.game.agents.index(agent)).items()}
 
 
 class _Surveyor(Uniform):

@@ -82,7 +82,7 @@ class RolloutBuffer:
     def _action_column(self, actions: NDArray[Any]) -> pa.Array:
         if self._layout.box:
             return _lists(actions, np.ones(actions.shape, bool))
-        return pa.array(self._layout.moves).take(actions)
+        return pa.array(self._layout.actions).take(actions)
 
     def _observation_columns(
         self, observations: Observations, env: Any, agent: Any, kept: NDArray[np.bool_]
@@ -92,10 +92,10 @@ class RolloutBuffer:
         columns = {"features": _lists(observations.features[env, agent], own & kept)}
         if layout.global_width:
             columns["global_features"] = _lists(observations.global_features[env], kept.repeat(layout.global_width, 1))
-        if layout.moves:
+        if layout.actions:
             legal = observations.legal[env, agent] & kept
             _, actions = np.nonzero(legal)
-            columns["legal"] = _lists(pa.array(layout.moves).take(actions), legal)
+            columns["legal"] = _lists(pa.array(layout.actions).take(actions), legal)
         return columns
 
 
@@ -202,7 +202,7 @@ class Collector:
         rows, agent = np.nonzero(observations.acting)
         lasting = self._seeds[envs][observations.acting]
         features, legal = observations.features[observations.acting], observations.legal[observations.acting]
-        if not np.isfinite(features).all() or (self._layout.moves and not legal.any(1).all()):
+        if not np.isfinite(features).all() or (self._layout.actions and not legal.any(1).all()):
             raise SparringError(f"{name_of(self._game)} gave a feature that is not finite, or left no action legal.")
         seeds = rng.mixed(lasting, self._step_count[envs][rows])
         made, columns = self._policy.act_on(Situations(self._layout, agent, features, legal, seeds, lasting))

@@ -12,7 +12,8 @@ from sparring.policies.base import Decision, Request
 from sparring.policies.chat.conversation import Chat, ChatPrompt
 from sparring.policies.chat.renderer import Tokens
 from sparring.policies.distribution import Menu, legal_actions
-from sparring.policies.lm.samplers.base import Completion, SamplingParams, ThinkingBudget
+from sparring.policies.lm.engines.base import Sample, ThinkingBudget, TokenSampler
+from sparring.policies.lm.samplers.base import Completion
 from sparring.policies.lm.samplers.external import ExternalSampler
 from sparring.policies.lm.samplers.local import LocalSampler
 
@@ -20,11 +21,12 @@ _DISTRIBUTIONS_KEPT = 16_384
 
 
 class Actor:
-    """Renders each request, asks the sampler about all of them concurrently, and reads its completions."""
+    """Renders each request, asks the sampler about all of them at once, and reads its completions."""
 
     def __init__(self, chat: Chat, sampler: LocalSampler | ExternalSampler) -> None:
         self._chat, self._renderer, self.sampler = chat, chat.renderer, sampler
         self._distributions: dict[Hashable, Menu] = {}
+        self._knows_version = isinstance(sampler, ExternalSampler)  # the source stamps the local one's rows
 
     def forget(self) -> None:
         self._distributions.clear()
@@ -34,61 +36,69 @@ class Actor:
         if len(self._distributions) > _DISTRIBUTIONS_KEPT:
             self.forget()
         keys = [(request.view, request.memory, temperature) for request in requests]
-        distinct = dict(zip(keys, requests, strict=True))
-        new = {key: request for key, request in distinct.items() if key not in self._distributions}
-        calls = [self._distribution(request, temperature) for request in new.values()]
-        self._distributions.update(zip(new, self.sampler.gather(calls), strict=True))
+        asked: dict[Hashable, tuple[Request, ChatPrompt]] = {}
+        to_score = []
+        for key, request in dict(zip(keys, requests, strict=True)).items():
+            if key in self._distributions:
+                continue
+            choices = self._renderer.choices(legal_actions(request.view))
+            if prompt := self._chat.fit(request, choices.longest):
+                asked[key] = request, prompt
+                to_score.append((prompt.tokens, choices))
+            else:
+                self._distributions[key] = Menu([1.0], [self._chat.full])
+        scored = iter(self.sampler.score_choices(to_score, temperature) if to_score else ())
+        for asked_key, (request, prompt) in asked.items():
+            decisions = [self._chosen(request, prompt, action, next(scored)) for action in legal_actions(request.view)]
+            odds = np.array([exp(decision.columns["logprob"]) for decision in decisions])
+            self._distributions[asked_key] = Menu((odds / odds.sum()).tolist(), decisions)
         return [self._distributions[key] for key in keys]
 
-    def generate(
-        self, requests: Sequence[Request], params: SamplingParams, thinking_budget: int | None
-    ) -> list[Decision]:
-        """A freely generated reply to each request, which brings its own seed."""
-        return self.sampler.gather([self._generate(request, params, thinking_budget) for request in requests])
-
-    async def _distribution(self, request: Request, temperature: float) -> Menu:
-        actions = legal_actions(request.view)
-        choices = self._renderer.choices(actions)
-        prompt = self._chat.fit(request, choices.longest)
-        if not prompt:
-            return Menu([1.0], [self._chat.full])
-        scored = await self.sampler.score_choices(prompt.tokens, choices, temperature)
-        decisions = [
-            make_decision(self._chat, request, prompt, completion, action, action, **self._version(completion))
-            for action, completion in zip(actions, scored, strict=True)
+    def generate(self, requests: Sequence[Request], sampler: TokenSampler, budget: int | None) -> list[Decision]:
+        """A freely generated reply to each request, with a thinking budget of so many tokens."""
+        chat, limit = self._chat, sampler.max_new_tokens
+        asked = [(request, chat.fit(request, len(request.prefix) + limit)) for request in requests]
+        samples = [self._sample(request, prompt, budget) for request, prompt in asked if prompt]
+        completions = iter(self.sampler.generate_batch(samples, sampler) if samples else ())
+        return [
+            self._generated(request, prompt, next(completions), limit, budget) if prompt else chat.full
+            for request, prompt in asked
         ]
-        odds = np.array([exp(decision.columns["logprob"]) for decision in decisions])
-        return Menu((odds / odds.sum()).tolist(), decisions)
 
-    async def _generate(self, request: Request, params: SamplingParams, thinking_budget: int | None) -> Decision:
-        """A reply that the token limit cuts is an invalid action, whatever it has said so far."""
-        prefix, decode = tuple(request.prefix), self._renderer.tokenizer.decode
-        prompt = self._chat.fit(request, len(prefix) + params.max_tokens)
-        if not prompt:
-            return self._chat.full
-
+    def _sample(self, request: Request, prompt: ChatPrompt, budget: int | None) -> Sample:
         def closing(tokens: Sequence[int]) -> Tokens:
-            thought = prompt.thinking(decode([*prefix, *tokens]))
+            thought = prompt.thinking(self._renderer.tokenizer.decode([*request.prefix, *tokens]))
             return self._renderer.end_of_thinking(thought) if thought else ()
 
-        budget = None if thinking_budget is None else ThinkingBudget(thinking_budget - len(prefix), closing)
-        params = replace(params, seed=request.seed, cache_prompt=self._chat.remembers(request.view))
-        completion = await self.sampler.generate(prompt.tokens + prefix, params, budget)
+        return Sample(
+            (*prompt.tokens, *request.prefix),
+            request.seed,
+            cache=self._chat.remembers(request.view),
+            budget=None if budget is None else ThinkingBudget(budget - len(request.prefix), closing),
+        )
+
+    def _chosen(self, request: Request, prompt: ChatPrompt, action: str, completion: Completion) -> Decision:
+        more: dict[str, Any] = {"policy_version": completion.version} if self._knows_version else {}
+        return make_decision(self._chat, request, prompt, completion, action, action, **more)
+
+    def _generated(
+        self, request: Request, prompt: ChatPrompt, completion: Completion, limit: int, budget: int | None
+    ) -> Decision:
+        """A reply that the token limit cuts is an invalid action, whatever it has said so far."""
+        prefix = tuple(request.prefix)
         tokens = [*prefix, *completion.tokens]
-        if len(tokens) > params.max_tokens:  # the prefix counts too
+        if len(tokens) > limit:  # the prefix counts too
             completion = replace(completion, finish_reason="length")
-        content = self._renderer.without_ending(tokens[: params.max_tokens], completion.finish_reason)
-        text = decode(content)
+        content = self._renderer.without_ending(tokens[:limit], completion.finish_reason)
+        text = self._renderer.tokenizer.decode(content)
         answer = self._chat.read(text, request.view, prompt)
         action = answer.action if completion.finish_reason == "stop" else None
-        more = {"reasoning": answer.reasoning, **self._version(completion)}
-        if budget:
+        more: dict[str, Any] = {"reasoning": answer.reasoning}
+        if self._knows_version:
+            more["policy_version"] = completion.version
+        if budget is not None:
             more["forced_tokens"] = list(completion.forced)
         return make_decision(self._chat, request, prompt, completion, action, text, content, prefix, **more)
-
-    def _version(self, completion: Completion) -> dict[str, Any]:
-        """Only an external sampler knows which weights it used. The source stamps the local one's rows."""
-        return {"policy_version": completion.version} if isinstance(self.sampler, ExternalSampler) else {}
 
 
 def make_decision(

@@ -24,8 +24,9 @@ from sparring.policies.chat.parsers import DELIMITERS
 from sparring.policies.chat.renderer import Renderer
 from sparring.policies.chat.template import Template
 from sparring.policies.lm.acting import Actor
+from sparring.policies.lm.engines.base import TokenSampler
 from sparring.policies.lm.model import Model, choose_device, choose_dtype
-from sparring.policies.lm.samplers.base import SamplingParams, Weights
+from sparring.policies.lm.samplers.base import Weights
 from sparring.policies.lm.samplers.external import ExternalSampler
 from sparring.policies.lm.samplers.local import LocalSampler
 from sparring.policies.lm.teacher_forcing import TeacherForcer
@@ -150,13 +151,12 @@ class LanguageModel:
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         self._forget_if_changed()
-        chooses = self._chat.chooses
-        params = SamplingParams(
-            max_tokens=self.max_new_tokens, temperature=self.temperature, seed=0, stop_token_ids=tuple(self._ends)
-        )
-        distributions = iter(self._actor.distributions([r for r in requests if chooses(r.view)], self.temperature))
-        replies = iter(self._actor.generate([r for r in requests if not chooses(r.view)], params, self.thinking_budget))
-        return [next(distributions).draw(r.seed, r.prefix) if chooses(r.view) else next(replies) for r in requests]
+        asked = [(request, self._chat.chooses(request.view)) for request in requests]
+        listed, free = [r for r, chooses in asked if chooses], [r for r, chooses in asked if not chooses]
+        sampler = TokenSampler(self.temperature, self.max_new_tokens, tuple(self._ends))
+        distributions = iter(self._actor.distributions(listed, self.temperature))
+        replies = iter(self._actor.generate(free, sampler, self.thinking_budget))
+        return [next(distributions).draw(r.seed, r.prefix) if chooses else next(replies) for r, chooses in asked]
 
     def probabilities(self, requests: Sequence[Request]) -> list[Sequence[float]] | None:
         """Each legal action's chance. None where a view does not settle it: in `reason` mode, or with a history."""

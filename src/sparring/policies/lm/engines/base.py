@@ -12,13 +12,26 @@ from sparring.policies.chat.renderer import Choices, Tokens
 from sparring.policies.softmax import log_distribution, logprob_and_entropy
 
 
+class ThinkingBudget(NamedTuple):
+    """Ends a thought that is open after `tokens` tokens of a reply, or that opens later.
+
+    `closing(reply)` gives the tokens that end the thought which is open in a reply, or none.
+    """
+
+    tokens: int
+    closing: Callable[[Sequence[int]], Tokens]
+
+    def forced_after(self, reply: Sequence[int]) -> Tokens:
+        return self.closing(reply) if len(reply) >= self.tokens else ()
+
+
 @dataclass(eq=False)
 class Sample:
     """A reply that is being generated. It has its own seed, so it does not depend on what it is batched with.
 
     Attributes:
         cache: Keep its keys and values, as a later prompt may begin with it.
-        force: From the tokens so far, any that must come next. Once it has given some, it is not asked again.
+        budget: It closes at most one thought.
         forced: By position, the tokens that are put in and not drawn. Each has probability 1.
     """
 
@@ -29,7 +42,7 @@ class Sample:
     entropies: list[float] = field(default_factory=list)
     finish_reason: Literal["stop", "length"] | None = None
     cache: bool = False
-    force: Callable[[Sequence[int]], Tokens] | None = None
+    budget: ThinkingBudget | None = None
     forced: dict[int, int] = field(default_factory=dict)
 
 
@@ -50,8 +63,8 @@ class TokenSampler:
         logprobs, entropies = logprob_and_entropy(log_probs, tokens).tolist()
         for sample, token, logprob, entropy in zip(samples, tokens.tolist(), logprobs, entropies, strict=True):
             position = len(sample.tokens)
-            if sample.force and not sample.forced:
-                sample.forced = dict(enumerate(sample.force(sample.tokens), position))
+            if sample.budget and not sample.forced:
+                sample.forced = dict(enumerate(sample.budget.forced_after(sample.tokens), position))
             if position in sample.forced:
                 token, logprob, entropy = sample.forced[position], 0.0, 0.0
             sample.tokens.append(token)

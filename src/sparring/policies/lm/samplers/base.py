@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from sparring.policies.chat.renderer import Tokens
 
@@ -85,16 +85,3 @@ class Sampler(Protocol):
 
     def set_weights(self, weights: Weights, version: int) -> None:
         """Use these weights in all later calls. `version` is the number of updates that they have had."""
-
-
-class ThinkingBudget(NamedTuple):
-    """Ends a thought that is open after `tokens` tokens of a reply, or that opens later.
-
-    `closing(reply)` gives the tokens that end the thought which is open in a reply, or none.
-    """
-
-    tokens: int
-    closing: Callable[[Sequence[int]], Tokens]
-
-    def forced_after(self, reply: Sequence[int]) -> Tokens:
-        return self.closing(reply) if len(reply) >= self.tokens else ()

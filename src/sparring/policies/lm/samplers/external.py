@@ -13,7 +13,8 @@ from sparring.core.event_loops import BackgroundLoop, result_of
 from sparring.core.seeding import derive
 from sparring.core.user_code import user_code
 from sparring.policies.chat.renderer import Choices, Tokens
-from sparring.policies.lm.samplers.base import Completion, Sampler, SamplingParams, ThinkingBudget, Weights
+from sparring.policies.lm.engines.base import Sample, TokenSampler
+from sparring.policies.lm.samplers.base import Completion, Sampler, SamplingParams, Weights
 from sparring.policies.softmax import log_distribution
 
 Result = TypeVar("Result")
@@ -26,7 +27,7 @@ _METHODS = {
 
 
 class ExternalSampler:
-    """Gives any `Sampler` what the local one does natively: a thinking budget, and scores among listed choices."""
+    """Gives any `Sampler` what the local one does natively: batches, a thinking budget, and scores among choices."""
 
     def __init__(self, sampler: Sampler) -> None:
         self._sampler, self._name = sampler, f"The sampler {type(sampler).__name__}"
@@ -34,8 +35,28 @@ class ExternalSampler:
         if missing:
             raise SparringError(f"{self._name} lacks {' and '.join(missing)}.")
 
-    async def generate(self, prompt: Tokens, params: SamplingParams, budget: ThinkingBudget | None) -> Completion:
-        """With a budget: sample up to it, close any thought that is open there, and sample the rest."""
+    def generate_batch(self, samples: Sequence[Sample], sampler: TokenSampler) -> list[Completion]:
+        return _concurrently([self._complete(sample, sampler) for sample in samples])
+
+    def score_choices(self, asked: Sequence[tuple[Tokens, Choices]], temperature: float) -> list[Completion]:
+        """Each prompt's choices in turn, renormalised at each fork among the tokens that may follow."""
+        scored = _concurrently([self._score(prompt, choices, temperature) for prompt, choices in asked])
+        return [completion for completions in scored for completion in completions]
+
+    def set_weights(self, weights: Weights, version: int) -> None:
+        with user_code(self._name):
+            self._sampler.set_weights(weights, version)
+
+    async def _complete(self, sample: Sample, sampler: TokenSampler) -> Completion:
+        """With a thinking budget: sample up to it, close any thought that is open there, and sample the rest."""
+        prompt, budget = sample.prompt, sample.budget
+        params = SamplingParams(
+            max_tokens=sampler.max_new_tokens,
+            temperature=sampler.temperature,
+            seed=sample.seed,
+            stop_token_ids=sampler.ends,
+            cache_prompt=sample.cache,
+        )
         if budget is None:
             return await self._generate(prompt, params)
         first = min(max(budget.tokens, 1), params.max_tokens)
@@ -51,8 +72,7 @@ class ExternalSampler:
                 return replace(reply, forced=range(position, position + len(closing)))
         return reply
 
-    async def score_choices(self, prompt: Tokens, choices: Choices, temperature: float) -> list[Completion]:
-        """Each choice's log-probabilities, renormalised at each fork among the tokens that may follow."""
+    async def _score(self, prompt: Tokens, choices: Choices, temperature: float) -> list[Completion]:
         with user_code(self._name):
             scored = list(await self._sampler.logprobs(prompt, choices.sequences))
         for completion in scored:
@@ -80,24 +100,6 @@ class ExternalSampler:
             )
             for tokens in choices.sequences
         ]
-
-    def set_weights(self, weights: Weights, version: int) -> None:
-        with user_code(self._name):
-            self._sampler.set_weights(weights, version)
-
-    def gather(self, calls: Sequence[Coroutine[Any, Any, Result]]) -> list[Result]:
-        """Run calls of this sampler concurrently, on a background event loop. An error or Ctrl-C cancels them all."""
-
-        async def run_all() -> list[Result]:
-            tasks = [asyncio.create_task(call) for call in calls]
-            try:
-                return await asyncio.gather(*tasks)
-            finally:
-                for task in tasks:
-                    task.cancel()
-
-        with _LOOP.tasks() as start:
-            return result_of(start(run_all()))
 
     async def _generate(self, prompt: Tokens, params: SamplingParams) -> Completion:
         with user_code(self._name):
@@ -128,6 +130,21 @@ class ExternalSampler:
         for name, values in (("logprobs", answer.logprobs), ("entropies", answer.entropies)):
             if values is not None and len(values) != len(answer.tokens):
                 raise SparringError(f"{self._name} returned {len(values)} {name} for {len(answer.tokens)} tokens.")
+
+
+def _concurrently(calls: Sequence[Coroutine[Any, Any, Result]]) -> list[Result]:
+    """Run the calls on a background event loop. An error or Ctrl-C cancels them all."""
+
+    async def run_all() -> list[Result]:
+        tasks = [asyncio.create_task(call) for call in calls]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    with _LOOP.tasks() as start:
+        return result_of(start(run_all()))
 
 
 def _has_method(sampler: Any, name: str) -> bool:
