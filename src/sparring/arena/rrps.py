@@ -36,10 +36,10 @@ def duel(
 
 
 def _margins(at_once: int, specs: Sequence[EpisodeSpec], progress: Progress) -> list[int]:
-    """What the first seat wins in each episode."""
+    """What the first agent wins in each episode."""
     margins, wanted = [], max(_player(policy).together for policy in policies_of(specs))
     for batch in batches(specs, min(at_once, max(wanted, _FEW))):
-        margins += _returns(batch)[::2]
+        margins += _play(batch)
         progress(len(batch))
     return margins
 
@@ -50,24 +50,23 @@ def _player(policy: Policy) -> Any:
     return act.__self__ if getattr(act, "__func__", None) is Player.act else None
 
 
-def _returns(specs: Sequence[EpisodeSpec]) -> list[int]:
-    """The return in each seat. Seats 2i and 2i + 1 face each other, so a seat's opponent is `seat ^ 1`."""
-    seats = [(spec, agent) for spec in specs for agent in RRPS.agents]
+def _play(specs: Sequence[EpisodeSpec]) -> list[int]:
+    """The first agent's return in each episode. Agents 2i and 2i + 1 face each other, so an opponent is `agent ^ 1`."""
     game: Any = specs[0].game
-    players, places = [_player(spec.policy_of(agent)) for spec, agent in seats], range(len(seats))
-    distinct = {id(player): player for player in players}.values()
-    teams = [[seat for seat in places if players[seat] is player] for player in distinct]
+    paths = [(spec.group_seed, spec.episode, name) for spec in specs for name in RRPS.agents]
+    players = [_player(spec.policy_of(name)) for spec in specs for name in RRPS.agents]
+    agents, distinct = range(len(players)), {id(player): player for player in players}.values()
+    teams = [[agent for agent in agents if players[agent] is player] for player in distinct]
     minds = [player.mind(len(team)) for player, team in zip(distinct, teams, strict=True)]
-    paths = [(spec.group_seed, spec.episode, agent) for spec, agent in seats]
-    throws: Sequence[Throw | None] = [None] * len(seats)
-    actions, totals = [0] * len(seats), [0] * len(seats)
+    throws: Sequence[Throw | None] = [None] * len(agents)
+    actions, totals = [0] * len(agents), [0] * len(specs)
     for step in range(game.rounds):
         for mind, team in zip(minds, teams, strict=True):
-            cues = [(throws[seat], derive(*paths[seat], step, 0)) for seat in team]  # the seed of a first try
-            for seat, action in zip(team, mind(cues), strict=True):
-                actions[seat] = action
-        throws = [(actions[seat], actions[seat ^ 1]) for seat in places]
-        totals = [totals[seat] + payoff(actions[seat], actions[seat ^ 1]) for seat in places]
+            cues = [(throws[agent], derive(*paths[agent], step, 0)) for agent in team]  # the seed of a first try
+            for agent, action in zip(team, mind(cues), strict=True):
+                actions[agent] = action
+        throws = [(actions[agent], actions[agent ^ 1]) for agent in agents]
+        totals = [total + payoff(actions[2 * i], actions[2 * i + 1]) for i, total in enumerate(totals)]
     return totals
 
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import product
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -27,6 +27,13 @@ _STATES_PER_STEP = 100  # of the limit, for each step that an episode may last
 _METHODS = ("to_act", "view", "successors", "key", "information_key")
 _Successor = tuple[float, EnumerableState, Outcome]
 _Edge = tuple[int, int, float, list[int], list[float]]  # its parent, child, chance, choices and rewards
+
+
+class Situation(NamedTuple):
+    """An information state."""
+
+    agent: str
+    view: View
 
 
 class NotEnumerable(SparringError):
@@ -97,14 +104,13 @@ def crashes_blamed_on(game: str) -> Iterator[None]:
 class Enumeration:
     """Every way that a game says it can go. Use `GameGraph`, which also verifies what the game says.
 
-    A *situation* is an information state, a *choice* is one action in one, and a *profile* is each choice's
-    probability. Where an agent is an int, it is an index into `agents`.
+    A *choice* is one action in one information state, and a *profile* is each choice's probability. Where an agent is
+    an int, it is an index into `agents`.
 
     Attributes:
         parent, child, chance: [edges] One edge for each state, joint action and chance outcome.
         choice, reward: [edges, agents]
         levels: The edges by the depth of their parent, so that an edge comes after all that lead to it.
-        situations: For each information state, its agent and view.
         first_choice: For each information state, the index of its first choice; the others follow.
         number_of: Each state's number, by its key.
         situation_of: Each information state's number, by its agent and information key.
@@ -124,7 +130,7 @@ class Enumeration:
         size = info.estimate_size() if info.estimate_size else 0
         if size > 10 * max(max_states, MAX_STATES):
             raise self._too_large(f"about {size:.0e} histories")
-        self.situations: list[tuple[str, View]] = []
+        self.situations: list[Situation] = []
         self.first_choice: list[int] = []
         self.choices = 1
         self.situation_of: dict[tuple[str, Hashable], int] = {}
@@ -217,16 +223,16 @@ class Enumeration:
             if not self.trusted and len(set(view.actions)) < len(view.actions):
                 slip = f"{located(state, 'view')} lists the actions {brief(view.actions)}."
                 raise BrokenGame(slip, "List each once.")
-            self.situations.append((agent, view))
+            self.situations.append(Situation(agent, view))
             self.first_choice.append(self.choices)
             self.choices += len(view.actions)
-        elif not self.trusted and (difference := contrast(agent, self.situations[index][1], state.view(agent))):
+        elif not self.trusted and (difference := contrast(agent, self.situations[index].view, state.view(agent))):
             raise BrokenGame(
                 f"Two states have the same {located(state, 'information_key')}, {brief(state.information_key(agent))}, "
                 f"but different views: {difference}.",
                 "Put into information_key() all that the agent's views have shown it.",
             )
-        return enumerate(self.situations[index][1].actions or (), self.first_choice[index])
+        return enumerate(self.situations[index].view.actions or (), self.first_choice[index])
 
     def _depths(self) -> Ints:
         """The longest way to each state."""

@@ -159,7 +159,7 @@ def _number_of(graph: Enumeration, state: EnumerableState) -> int:
     if set(acting) != known.keys():
         raise BrokenGame(f"{_same_key(state)} but {list(known)} act in one and {acting} in the other.", _FULLER_KEY)
     for agent, situation in known.items():
-        if difference := contrast(agent, graph.situations[situation][1], state.view(agent)):
+        if difference := contrast(agent, graph.situations[situation].view, state.view(agent)):
             raise BrokenGame(f"{_same_key(state)} but different views: {difference}.", _FULLER_KEY)
         if graph.situation_of.get((agent, state.information_key(agent))) != situation:
             raise BrokenGame(f"{_same_key(state)} but not the same information_key({agent!r}).", _FULLER_KEY)
@@ -176,7 +176,7 @@ def _joint_actions(graph: Enumeration, number: int) -> list[tuple[dict[str, str]
     by_choices = defaultdict(list)
     for edge, choices in zip(edges, graph.choice[edges.start : edges.stop].tolist(), strict=True):
         by_choices[tuple(filter(None, choices))].append(edge)
-    menus = [enumerate(graph.situations[at][1].actions or (), graph.first_choice[at]) for at in known.values()]
+    menus = [enumerate(graph.situations[at].view.actions or (), graph.first_choice[at]) for at in known.values()]
     found = []
     for joint in product(*menus):
         choices, actions = zip(*joint, strict=True)
@@ -258,16 +258,18 @@ def verify_information_keys(graph: Enumeration, *, best_responses: bool) -> None
     """
     keys = [key for _, key in graph.situation_of]
     if best_responses and (situation := forgetful_situation(graph)) is not None:
+        agent = graph.situations[situation].agent
         raise BrokenGame(
-            f"In {graph.name}, information_key() forgets something that matters: {graph.situations[situation][0]} has "
-            f"the key {brief(keys[situation])} after different views or actions of its own, which tell states apart.",
+            f"In {graph.name}, information_key() forgets something that matters: {agent} has the key "
+            f"{brief(keys[situation])} after different views or actions of its own, which tell states apart.",
             "Put the agent's earlier views and actions into it.",
         )
     if pair := _leaking_situations(graph):
-        agent, view = graph.situations[pair[0]]
+        one, other = pair
+        agent, view = graph.situations[one]
         raise BrokenGame(
-            f"In {graph.name}, information_key() knows more than {agent} has seen: it is {brief(keys[pair[0]])} or "
-            f"{brief(keys[pair[1]])} after the same views and actions, the last view being {brief(view.observation)}.",
+            f"In {graph.name}, information_key() knows more than {agent} has seen: it is {brief(keys[one])} or "
+            f"{brief(keys[other])} after the same views and actions, the last view being {brief(view.observation)}.",
             "Leave out what is hidden from the agent, or else show it in the agent's view when it is to act.",
         )
 
@@ -323,7 +325,7 @@ def _knowledge_sets(graph: Enumeration, agent: int) -> Iterator[frozenset[int]]:
         while waiting:
             state = waiting.pop()
             if situation[state] >= 0:
-                by_view[graph.situations[situation[state]][1]].append(state)
+                by_view[graph.situations[situation[state]].view].append(state)
             else:
                 new = {child[edge] for edge in graph.edges_of(state)} - met - {END}
                 met |= new

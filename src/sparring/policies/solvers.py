@@ -74,8 +74,8 @@ def _decisions(state: OpenSpielState) -> Iterator[OpenSpielState]:
 class MCTS:
     """OpenSpiel's Monte Carlo tree search, as in mcts:100.
 
-    The defaults are those of the MARS paper's opponent. Where cards are hidden it searches one redrawn
-    deal, so it never peeks, but it plays such games poorly.
+    The defaults are those of the MARS paper's opponent. Where cards are hidden it searches one random
+    redraw of them, so it never peeks, but it plays such games poorly.
 
     Attributes:
         iterations: Searches per action.

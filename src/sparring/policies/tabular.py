@@ -144,7 +144,7 @@ class TrainableTable(Distribution):
     typical_learning_rate = 0.05
 
     def __init__(self, start: str | None = None, *, shared: bool = False, any_game: bool | None = None) -> None:
-        self.start, self.shared = start and str(Path(start).resolve()), shared
+        self.start, self.shared = str(Path(start).resolve()) if start else None, shared
         self.any_game, self._games = any_game, set[str]()
         self._logits = GrowingTable[tuple[str, str, str]]()  # by agent, observation and action
         self._weights: dict[str, Tensor] = {}

@@ -92,12 +92,13 @@ class ByAgent:
         return decide([self._policy_of(request.agent) for request in requests], requests)
 
     def probabilities(self, requests: Sequence[Request]) -> list[Sequence[float]] | None:
+        if not all(map(knows_probabilities, self.policies.values())):
+            return None
         answers = {}
-        for agent, policy in self.policies.items():
-            if not knows_probabilities(policy):
-                return None
+        for agent in dict.fromkeys(request.agent for request in requests):
+            policy: Any = self._policy_of(agent)
             answers[agent] = iter(policy.probabilities([request for request in requests if request.agent == agent]))
-        return [next(answers[request.agent]) for request in requests if self._policy_of(request.agent)]
+        return [next(answers[request.agent]) for request in requests]
 
     def check_game(self, game: Game) -> None:
         for agent, policy in self.policies.items():

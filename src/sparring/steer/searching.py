@@ -27,7 +27,12 @@ from sparring.policies.loading import describe_policy, load_npcs
 from sparring.steer.scorer import LoadedScorer
 from sparring.steer.steered import Steered, with_usage
 
-Route = Sequence[tuple[View, Decision]]
+
+class Planned(NamedTuple):
+    """A decision, and the view in which to take it."""
+
+    view: View
+    decision: Decision
 
 
 class SearchMemory(NamedTuple):
@@ -35,12 +40,12 @@ class SearchMemory(NamedTuple):
 
     Attributes:
         base: The base's own memory.
-        ahead: The actions that are still planned, each with the view in which to take it.
+        ahead: The actions that are still planned.
         gave_up: No world could be made. A replay only gets harder as the episode goes on, so it tries no more.
     """
 
     base: Any = None
-    ahead: Route = ()
+    ahead: Sequence[Planned] = ()
     gave_up: bool = False
 
 
@@ -56,13 +61,13 @@ class Search:
     request: Request
     roots: list[Node] = field(default_factory=list)
     lost: list[Node] = field(default_factory=list)
-    route: Route = ()
+    route: Sequence[Planned] = ()
     gave_up: bool = False
     scorer_calls: int = 0
 
     def take(self, end: Node) -> None:
         steps = pairwise(reversed([*end.path()]))
-        self.route = [(node.request.view, child.decision) for node, child in steps if child.decision]
+        self.route = [Planned(node.request.view, child.decision) for node, child in steps if child.decision]
 
 
 class RestOfEpisode:
@@ -112,7 +117,7 @@ class Searching(Steered):
         searches = []
         for request in requests:
             memory, ahead, gave_up = request.memory or SearchMemory()
-            expected = ahead and ahead[0][0] == request.view
+            expected = ahead and ahead[0].view == request.view
             searches.append(Search(replace(request, memory=memory), route=ahead if expected else (), gave_up=gave_up))
         self.search([search for search in searches if not (search.route or search.gave_up)])
         routeless = [search.request for search in searches if not search.route]
@@ -167,7 +172,7 @@ class Searching(Steered):
             if errors and not self._warned:
                 self._warned = True
                 logging.getLogger("sparring").warning("A search failed, so its base acts alone. %s", errors[0])
-        chosen = unsteered or search.route[0][1]
+        chosen = unsteered or search.route[0].decision
         chosen = replace(chosen, memory=SearchMemory(chosen.memory, search.route[1:], search.gave_up))
         return with_usage(chosen, calls, search.scorer_calls, failed_branches=len(errors))
 

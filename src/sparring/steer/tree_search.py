@@ -13,7 +13,7 @@ from sparring.play.tree_search import Node, Tree, back_propagate, search
 from sparring.policies import Decision
 from sparring.policies.wrappers import distinct, propose, usable
 from sparring.steer.scorer import Ballot, ScorerInfo
-from sparring.steer.searching import Search, Searching
+from sparring.steer.searching import Planned, Search, Searching
 
 
 @dataclass(kw_only=True, eq=False, config=STRICT)
@@ -75,7 +75,7 @@ class TreeSearch(Searching):
             if len(actions) > 1:
                 yield x, actions
             else:
-                x.route = [(x.request.view, actions[0])]
+                x.route = [Planned(x.request.view, actions[0])]
 
     def _judged(
         self, parents: Sequence[Node], owners: Mapping[Tree, Search], rollouts: dict[Node, Episode]

@@ -109,7 +109,7 @@ class ProgressAdvantageScorer:
 
     def __init__(self, run: str, *, first: str | None = None, any_game: bool = False, game: Any = None) -> None:
         checkpoint = find_checkpoint(str(run))
-        start = checkpoint and find_checkpoint(first or f"{_folder_of(str(run))}@0")
+        start = find_checkpoint(first or f"{_folder_of(str(run))}@0") if checkpoint else None
         if not (checkpoint and start):
             raise SparringError(f"There is no run folder {run} for progress-advantage.")
         self.run, self.first = str(checkpoint.path.resolve()), str(start.path.resolve())
