@@ -3,17 +3,25 @@
 import dataclasses
 import inspect
 import re
+import textwrap
 from importlib import import_module
 from pathlib import Path
-from typing import Protocol
+from typing import Literal, Protocol, get_args, get_origin
 
 import typer.main
 
 import sparring
 from sparring.cli.app import app
-from sparring.core import registry
+from sparring.core import limits, registry
 from sparring.core.built_in import PRESETS
-from sparring.core.specs import written_settings
+from sparring.core.specs import written, written_settings
+from sparring.games import load_game
+from sparring.games.base import GameInfo, StateInfo, players_of
+from sparring.games.hooks import METHOD
+from sparring.learn import NetworkLearner, OffPolicyLearner, Schedule
+from sparring.learn.config import Config
+from sparring.policies.base import PolicyInfo
+from sparring.steer.scorer import ScorerInfo
 from sparring.tables import schema
 
 METHOD_KINDS = ("estimator", "loss", "learner", "scorer", "rating", "schedule")
@@ -23,18 +31,25 @@ TABLE = "read write joined __getitem__ rows take with_columns ids"
 # All methods of a protocol are public, and of any other class only these.
 MEMBERS = {
     "ArrayGame": "uniforms initial advance features legal global_features describe",
+    "Learner": "build learn read_data exploring credit attach current adam minimize build_model state_dict",
     "Loss": "__call__",
+    "NetworkLearner": "trajectories",
+    "OffPolicyLearner": "step warming_up",
     "Played": "returns",
     "Positions": "ratio",
+    "ReplayBuffer": "add sample",
     "Results": f"{TABLE} mean_return standard_error outcomes invalid_rate metrics usage",
     "Steps": f"{TABLE} trajectories flag in_failed_episode",
+    "TargetNetwork": "soft_update",
+    "Term": "__call__",
     "Trained": "metrics",
+    "Transitions": "inputs next_inputs",
 }
 METHODS = """# Methods
 
 Set an estimator as `learner.estimator` and a loss as `learner.loss`, or give an estimator to `credit`, `audit` or a
 [bridge](bridges.md), with any settings: `"grpo(scale=none)"`. [Which estimator?](estimators.md) compares them. A
-learner is a recipe's `learner.kind`, and those for networks [share some settings](networks.md#what-the-learners-share).
+learner is a recipe's `learner.kind`, and those for networks [share some keys](recipe-keys.md#learners-for-networks).
 A rating is the `--method` of [`rate`](rating.md), and a schedule is an [arena's](arena.md).
 
 R is an agent's return in an episode, G_t its return from its t-th decision on, A the advantage, and z GRPO's z-score.
@@ -49,7 +64,60 @@ PRESET = "{summary}\n\nIt is `{spec}`.\n\nPaper: {paper}\nFollows: {follows}"
 CATALOGUE = """# Games, policies and recipes
 
 This page is made from the catalogue, which `sparring list` prints. [Games and policies](games-and-policies.md) says how
-to name one with other settings, and leads to each one's guide."""
+to name one with other settings, and leads to each one's guide. A game's rules are quoted as its first player is shown
+them, at the default settings and with seed 0."""
+RECIPE_KEYS = """# Recipe keys
+
+This page is made from the code. It has every key of a [recipe](training.md), which `--set` names with dots, as in
+`--set evaluate.every=5`. A key without a default is unset. The settings of other games, policies and learners are in
+the [catalogue](catalogue.md) and under [Methods](methods.md)."""
+LEARNER_KEYS = "These are the keys of the default `kind`, [`policy-gradient`](methods.md#policy-gradient)."
+POLICY_KEYS = 'These are the keys of a [language model](language-models.md), whose `kind` is `"hf"`.'
+NETWORK_KEYS = """Under `[learner]`, all [learners for networks](networks.md) have these keys. Each has
+[its own defaults](methods.md#learners), and those here are what [yours](own-learner.md) inherits."""
+OFF_POLICY_KEYS = "Those with a replay buffer or data also have these:"
+HOOKS = """# Optional hooks
+
+This page is made from the code. It lists the attributes and methods that a [game](game-interface.md), its states, a
+[policy](own-policy.md) or a [scorer](own-scorer.md) may have beyond those that it must. One that is `None` counts as
+missing. One of the wrong type is *refused* when its object is loaded, *refused on use* by the commands that need it, or
+*ignored*."""
+IF_WRONG = {"refuse": "refused", "refuse on use": "refused on use", "ignore": "ignored"}
+LIMITS = """# Limits
+
+This page is made from the code. An input that passes a limit is refused with exit status 2 and a message that names the
+limit and how to raise it. The two limits on turns are treated otherwise: the episode is truncated and counted as that,
+or `check` reports it.
+
+{refusing}
+
+## Raising a limit
+
+`--limit` comes before the command, and may be repeated:
+
+```sh
+sparring --limit record_mb=500 --limit nesting=60 play kuhn random
+```
+
+It sets an environment variable, here `SPARRING_LIMIT_RECORD_MB` and `SPARRING_LIMIT_NESTING`. Set these yourself in
+Python, and on other machines that read your files. The other flags are arguments of the command's function.
+
+## Where a larger game is sampled
+
+Two limits refuse nothing. Past them, a game is played and not enumerated.
+
+{sampling}
+
+## What the limits leave open
+
+- The size of a file has no limit, and it is read whole into memory. A giant record is found before that.
+- A game that has an `estimate_size()`, as OpenSpiel's do, is refused before it is enumerated. Any other is enumerated
+  up to the limit, so give a large game of your own that method.
+- A setting's own range, such as a game's most `players`, is with that setting, and cannot be raised.
+- All episodes in progress keep their rows in memory. For long ones, lower `--at-once`.
+- Text that only looks like nested lists, such as a model's reply, stays text.
+- Time and money have their own settings: [`--timeout`](own-game.md#outages-and-time-limits), and
+  [`--max-cost`](api-cost.md)."""
 COMMANDS = """# Commands
 
 This page is made from the command line's own help. Each command is also a [function](api.md) of the same name.
@@ -68,14 +136,24 @@ even without an underscore. `sparring.eval` and `sparring.list` are left out of 
 no builtin."""
 
 
+def split_docstring(thing):
+    """A docstring's opening text, and its sections of attributes or arguments."""
+    docstring = (inspect.getdoc(thing) or "").replace("It may also have:\n", "It may also have:\nArgs:\n")
+    text, *sections = re.split(r"\n+(?:Attributes|Args):\n", docstring)
+    return text, sections
+
+
+def split_section(section):
+    """The meanings that a section lists by name, and any text that follows them."""
+    items, _, rest = section.partition("\n\n")
+    lines = items.replace("\n        ", " ").splitlines()
+    return dict(line.strip().partition(": ")[::2] for line in lines), rest
+
+
 def prose(thing):
     """A docstring as Markdown: its sections become lists, and its papers links."""
-    written = (inspect.getdoc(thing) or "").replace("It may also have:\n", "It may also have:\nArgs:\n")
-    text, *sections = re.split(r"\n+(?:Attributes|Args):\n", written)
-    for section in sections:
-        items, _, rest = section.partition("\n\n")
-        lines = items.replace("\n        ", " ").splitlines()
-        meanings = dict(line.strip().partition(": ")[::2] for line in lines)
+    text, sections = split_docstring(thing)
+    for meanings, rest in map(split_section, sections):
         hidden = getattr(thing, "internal", ())
         text += "\n\n" + "\n".join(f"- `{key}`: {meaning}" for key, meaning in meanings.items() if key not in hidden)
         text += f"\n\n{rest}" if rest else ""
@@ -95,7 +173,16 @@ def entry_text(kind, entry):
     if built_here:
         facts |= {"Needs": getattr(built, "needs", ()), "Claims": getattr(built, "invariances", ())}
     listed = " ".join(f"{title}: `{', '.join(items)}`." for title, items in facts.items() if items)
-    return f"### `{name}`\n\n{text}\n\n{listed}".strip()
+    needs_settings = "required" in entry["parameters"].values()
+    rules = rules_of(name) if kind == "game" and not needs_settings else ""
+    return "\n\n".join(filter(None, [f"### `{name}`", text, listed, rules]))
+
+
+def rules_of(name):
+    game = load_game(name)
+    rules = game.start(0).view(players_of(game)[0]).rules
+    lines = [textwrap.fill(line, 100, break_on_hyphens=False) for line in rules.splitlines()]
+    return "\n".join(["```text", *lines, "```"])
 
 
 def kinds(*names):
@@ -118,6 +205,169 @@ def recipes():
 def columns():
     rows = [[f"`{c.name}`", c.type, c.meaning, c.provider.value] for c in schema.COLUMNS.values()]
     return table(["column", "type", "meaning", "comes from"], rows)
+
+
+def meanings_of(cls):
+    """What the docstrings of a class and its bases say of each setting. One line may describe several."""
+    found = {}
+    for base in reversed(cls.__mro__):
+        _, sections = split_docstring(base)
+        for meanings, _ in map(split_section, sections):
+            found |= {key: meaning for keys, meaning in meanings.items() for key in keys.split(", ")}
+    return found
+
+
+def nested_in(field):
+    """The class of a setting that is a table with keys of its own, or None."""
+    kinds = (field.annotation, *get_args(field.annotation))
+    return next((kind for kind in kinds if hasattr(kind, "__pydantic_fields__") and kind is not Schedule), None)
+
+
+def default_of(field):
+    if field.is_required():
+        return "required"
+    default = field.get_default(call_default_factory=True)
+    return "" if default in (None, (), [], {}) or nested_in(field) else f"`{written(default)}`"
+
+
+def choices_of(field):
+    if get_origin(field.annotation) is not Literal:
+        return ""
+    return f" One of {', '.join(f'`{choice}`' for choice in get_args(field.annotation))}."
+
+
+def table_name(prefix, key, field):
+    return f"{prefix}{key}.NAME" if get_origin(field.annotation) is dict else f"{prefix}{key}"
+
+
+def key_table(cls, prefix="", without=()):
+    """A row for each setting of a class. One that is a table links to its own section."""
+    meanings, rows = meanings_of(cls), []
+    for key in sorted(cls.__pydantic_fields__, key=lambda key: key not in cls.__annotations__):  # inherited ones last
+        field, meaning = cls.__pydantic_fields__[key], linked(meanings.get(key, ""))
+        if nested_in(field):
+            name = table_name(prefix, key, field)
+            meaning += f" See [`[{name}]`](#{name.replace('.', '').lower()})."
+        elif meaning and not all(f"`{choice}`" in meaning for choice in get_args(field.annotation)):
+            meaning += choices_of(field)
+        if key not in without:
+            rows.append([f"`{key}`", default_of(field), meaning.strip()])
+    return table(["key", "default", "meaning"], rows)
+
+
+def key_sections(cls, prefix=""):
+    """The table of a class's settings, and then a section for each that is a table itself."""
+    yield key_table(cls, prefix)
+    for key, field in cls.__pydantic_fields__.items():
+        inner, name = nested_in(field), table_name(prefix, key, field)
+        if inner:
+            summary, _ = split_docstring(inner)
+            yield from (f"## `[{name}]`", linked(summary), *key_sections(inner, f"{name}."))
+
+
+def recipe_keys():
+    (learner, _), (model, _) = registry.parse("learner", "policy-gradient"), registry.parse("policy", "hf")
+    schedule, _ = split_docstring(Schedule)
+    yield from ("## Top level", *key_sections(Config))
+    yield from ("## `[policy]`", POLICY_KEYS, *key_sections(model, "policy."))
+    yield from ("## `[learner]`", LEARNER_KEYS, *key_sections(learner, "learner."))
+    yield from ("## Learners for networks", NETWORK_KEYS, key_table(NetworkLearner), OFF_POLICY_KEYS)
+    yield key_table(OffPolicyLearner, without=NetworkLearner.__pydantic_fields__)
+    yield from ("## A schedule", schedule, key_table(Schedule))
+
+
+def hook_rows(info):
+    """A row for each hook, with the comment above it in the source. One without shares that of the hook before it."""
+    declared = re.findall(r"((?:^    # .*\n)*)^    (\w+): (.+?)(?: \| None)? = ", inspect.getsource(info), re.MULTILINE)
+    assert [name for _, name, _ in declared] == list(info.hooks())
+    comment = ""
+    for above, name, annotation in declared:
+        hook = info.hooks()[name]
+        comment = " ".join(line.removeprefix("    # ") for line in above.splitlines()) or comment
+        wanted = f"`{annotation}`" if hook.type is METHOD else hook.type.wanted
+        default = f"`{hook.default}`" if isinstance(hook.default, int) else ""
+        yield [f"`{name}`", wanted, default, IF_WRONG[hook.if_wrong], comment]
+
+
+def hooks():
+    for title, info in {"Games": GameInfo, "States": StateInfo, "Policies": PolicyInfo, "Scorers": ScorerInfo}.items():
+        yield from (f"## {title}", table(["hook", "type", "default", "if of another", "meaning"], hook_rows(info)))
+
+
+def limit_table(*rows):
+    cells = [[what, f"{default:,}", raised_by, met_by] for what, default, raised_by, met_by in rows]
+    return table(["what", "default", "raised by", "met by"], cells)
+
+
+def limits_page():
+    """tests/test_limits.py sets each row against what the commands do."""
+
+    def by_flag(what, limit, met_by):
+        most = f"; at most {limit.ceiling}" if limit.ceiling else ""
+        return what + most, limit.default, f"`--limit {limit.name}=N`", met_by
+
+    def by_setting(what, kind, name, key, met_by):
+        cls, _ = registry.parse(kind, name)
+        return what, cls.__pydantic_fields__[key].default, f"`{name}({key}=N)`", met_by
+
+    def default(command, name):
+        return inspect.signature(command).parameters[name].default
+
+    recipe, states = Config(game="kuhn"), default(sparring.exploit, "max_states")
+    refusing = limit_table(
+        by_flag("megabytes in one record: a line, or a row of a table", limits.RECORD_MB, "whatever reads a file"),
+        by_flag("levels of lists and objects within each other", limits.NESTING, "the same, and `--set`"),
+        ("turns in an episode", recipe.max_turns, "`--max-turns`; in a recipe `max_turns`", "whatever plays"),
+        (
+            "turns after which a game is reported as endless",
+            default(sparring.check, "max_turns"),
+            "`check --max-turns`",
+            "`check`",
+        ),
+        (
+            "states of a game that is enumerated",
+            states,
+            "`--max-states`; `exact-q(max_states=N)`",
+            "`exploit`, `audit`, that scorer",
+        ),
+        ("steps in an episode of such a game", states // 100, "`--max-states`, to 100 times the steps", "the same"),
+        by_setting("histories of a game that CFR solves", "policy", "cfr", "max_histories", "that policy"),
+        by_flag("states times joint actions of an array game that is solved", limits.PAYOFFS, "`equilibrium-fit`"),
+        by_setting("deals in a negotiation's table", "game", "negotiation", "max_deals", "that game"),
+        by_flag("listed actions of a Gymnasium or PettingZoo environment", limits.MOVES, "those games"),
+        by_flag("numbers in one of their observations", limits.FEATURES, "those games"),
+        ("agents in a ranking", default(sparring.rate, "max_agents"), "`--max-agents`", "`rate`"),
+        (
+            "matches that are made from scores or votes, or taken one by one from counts",
+            default(sparring.rate, "max_matches"),
+            "`--max-matches`",
+            "`rate`",
+        ),
+        by_flag("votes, with their counts", limits.VOTES, "`rate`"),
+        by_setting(
+            "agents that an exact Kemeny ranking must order at once",
+            "rating",
+            "kemeny",
+            "max_ordered",
+            "`rate`, `arena`",
+        ),
+        ("throws against a bot of `rrps`", 10_000, "nothing", "those bots"),
+    )
+    sampling = limit_table(
+        (
+            "states of a game that training judges exactly",
+            recipe.evaluate.max_states,
+            "`evaluate.max_states`",
+            "`train`, `compare`",
+        ),
+        (
+            "states of a game that is probed exactly",
+            default(sparring.probe, "max_states"),
+            "`probe --max-states`",
+            "`probe`",
+        ),
+    )
+    return LIMITS.format(refusing=refusing, sampling=sampling)
 
 
 def command_line():
@@ -193,6 +443,9 @@ def pages():
         "catalogue.md": [CATALOGUE, *kinds("game", "policy"), *recipes()],
         "commands.md": [COMMANDS, *commands()],
         "columns.md": [COLUMNS, columns()],
+        "recipe-keys.md": [RECIPE_KEYS, *recipe_keys()],
+        "hooks.md": [HOOKS, *hooks()],
+        "limits.md": [limits_page()],
         "api.md": [API, *api()],
     }
     return {name: "\n\n".join(filter(None, blocks)) + "\n" for name, blocks in parts.items()}

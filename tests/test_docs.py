@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 import sparring
 from docs import reference
 from sparring.cli.app import app
-from sparring.learn.config import Config
 from tests.helpers import FROM_DATA, REAL_MODEL, RECIPES, ROOT, STEERED, WITH_A_NETWORK, finished, launch, shortened
+from tests.releases.surface import recipe_keys
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SHORT = {"updates": 2, "episodes": 16, "evaluate.episodes": 4}
@@ -94,7 +94,7 @@ def test_commands_code_and_links(page, tiny, tmp_path, monkeypatch):
         linked = page.parent / (target or page.name)
         assert linked.exists()
         if anchor:
-            assert f"#-{anchor}\n" in linked.read_text("utf-8").lower().replace(" ", "-").replace("`", "")
+            assert f"#-{anchor}\n" in re.sub(r"[`\[\].]", "", linked.read_text("utf-8").lower().replace(" ", "-"))
 
 
 def test_the_reference_is_what_the_code_says():
@@ -114,12 +114,20 @@ def test_the_example_estimator_in_the_manual_is_the_one_that_ships():
 
 
 def test_every_setting_is_in_the_manual():
-    manual = "".join(page.read_text("utf-8") for page in PAGES)
+    """Each has a row on the page of recipe keys, in its own table's section and with a meaning."""
+    _, *parts = re.split(r"^## (.*)$", reference.pages()["recipe-keys.md"], flags=re.MULTILINE)
+    rows = {
+        title: dict(re.findall(r"^\| `(\w+)` \| .*? \| (.*) \|$", text, re.MULTILINE))
+        for title, text in zip(parts[::2], parts[1::2], strict=True)
+    }
     [learner, *_], policies = sparring.list("learners")["learners"], sparring.list("policies")["policies"]
     [model] = [policy for policy in policies if policy["name"] == "hf"]
-    settings = {*Config.model_fields, *Config(game="", policy="").evaluate.model_dump()}
-    settings |= {*learner["parameters"], *model["parameters"]}
-    assert {key for key in settings if f"`{key}`" not in manual} == set()
+    keys = {"`[learner]`": learner["parameters"], "`[policy]`": model["parameters"]}
+    for name, accepted in recipe_keys():
+        table = name.removeprefix("recipe.").replace("roles", "roles.NAME")
+        keys["Top level" if name == "recipe" else f"`[{table}]`"] = accepted["by_name"]
+    assert [(title, key) for title, names in keys.items() for key in names if key not in rows[title]] == []
+    assert [(title, key) for title, meanings in rows.items() for key, meaning in meanings.items() if not meaning] == []
 
 
 def test_every_package_that_exports_names_is_in_the_reference():

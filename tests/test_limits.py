@@ -76,7 +76,7 @@ PAST = {
     "`--limit record_mb=N`": "credit giant.jsonl --method grpo",
     "`--limit nesting=N`": f"train kuhn-table --out run --set game={'[' * 41}{']' * 41}",
     "`--max-states`; `exact-q(max_states=N)`": "exploit connect-four random",
-    "`--max-states`, to 100 times the ticks": "exploit games.py:Walk random",
+    "`--max-states`, to 100 times the steps": "exploit games.py:Walk random",
     "`cfr(max_histories=N)`": "play connect-four cfr",
     "`--limit payoffs=N`": f"{FIT} --set 'game=games.py:Vast(states=1250001)'",
     "`negotiation(max_deals=N)`": "play 'negotiation(options=[9,9,9,9,9,9,9,9,9,9])' random",

@@ -19,9 +19,11 @@ class Schedule:
     As a setting it also takes a number, which stays constant. A resume with more `updates` stretches it.
 
     Attributes:
-        end: By default the value stays at `start`.
+        start: The value at the first update.
+        end: The value at the last. By default it stays at `start`.
         fraction: Reach `end` after this fraction of the run instead, and stay there. Above 1 it is never reached.
         over: Reach it at this update, however long the run is.
+        shape: The curve between the two: `linear` or `cosine`.
         warmup: The first updates get 1/warmup, 2/warmup, ... of the value.
     """
 
