@@ -66,8 +66,6 @@ class Layout:
     def indices(self) -> dict[str, int]:
         return {action: index for index, action in enumerate(self.actions)}
 
-    moves, places = property(lambda self: self.actions), property(lambda self: self.indices)  # until callers move
-
     @cached_property
     def allowed(self) -> NDArray[np.bool_]:
         """[agents, actions]"""

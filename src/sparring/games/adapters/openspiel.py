@@ -106,8 +106,6 @@ class OpenSpielState:
             self._action_ids[player] = dict(zip(names, legal, strict=True))
         return self._action_ids[player]
 
-    moves = legal  # until callers move
-
     def resolve_chance(self) -> None:
         """Play chance's actions until somebody has to decide."""
         while self.spiel.is_chance_node():
