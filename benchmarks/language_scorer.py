@@ -1,4 +1,4 @@
-"""The figures of docs/language-scorer.md: a language model scores the moves of frozen players, on held-out starts.
+"""The figures of docs/results/steering.md: a language model scores the moves of frozen players, on held-out starts.
 
     python benchmarks/language_scorer.py exact served [--seed 0] [--run FOLDER] [--small]
 

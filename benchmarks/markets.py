@@ -1,4 +1,4 @@
-"""The figures of docs/markets.md: scripted players in both markets, and firms that were trained.
+"""The figures of docs/results/social.md: scripted players in both markets, and firms that were trained.
 
     python benchmarks/markets.py [scripted] [trained] [--small]
 

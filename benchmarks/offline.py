@@ -1,4 +1,4 @@
-"""The figures of docs/offline.md: IQL against cloning, RIQL on a corrupted log, going on online, and FQL.
+"""The figures of docs/results/networks.md: IQL against cloning, RIQL on a corrupted log, going on online, and FQL.
 
     python benchmarks/offline.py mixed corrupted online modes [--seeds 5] [--small]
 

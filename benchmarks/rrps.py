@@ -1,4 +1,4 @@
-"""The figures of docs/rrps.md.
+"""The figures of docs/results/social.md.
 
     python benchmarks/rrps.py bots TABLE.csv    every bot against every bot, beside the published table
     python benchmarks/rrps.py score POLICY...   each against all bots, and against the two splits apart

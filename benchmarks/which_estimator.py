@@ -1,4 +1,4 @@
-"""Make the tables of docs/estimators.md, from audits and from comparisons.
+"""Make the tables of docs/results/estimators.md, from audits and from comparisons.
 
     python benchmarks/which_estimator.py table|model [--keep FOLDER] [--small]
 

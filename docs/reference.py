@@ -48,14 +48,15 @@ MEMBERS = {
 METHODS = """# Methods
 
 Set an estimator as `learner.estimator` and a loss as `learner.loss`, or give an estimator to `credit`, `audit` or a
-[bridge](bridges.md), with any settings: `"grpo(scale=none)"`. [Which estimator?](estimators.md) compares them. A
+[bridge](../concepts/bridges.md), with any settings: `"grpo(scale=none)"`. [Which estimator?](../how-to/estimators.md)
+compares them. A
 learner is a recipe's `learner.kind`, and those for networks [share some keys](recipe-keys.md#learners-for-networks).
-A rating is the `--method` of [`rate`](rating.md), and a schedule is an [arena's](arena.md).
+A rating is the `--method` of [`rate`](../how-to/rating.md), and a schedule is an [arena's](../how-to/arena.md).
 
 R is an agent's return in an episode, G_t its return from its t-th decision on, A the advantage, and z GRPO's z-score.
 A mean or std over a group takes one agent's rows, and no formula pools different policies. Where there is a `singleton`
 setting, a group of one gets 0, or with `raw` is taken to have mean 0 and std 1, as in verl. *Claims* are
-[invariances](audit.md#invariances), at the default settings.
+[invariances](../how-to/audit.md#invariances), at the default settings.
 
 This page is made from the catalogue. Each method names its paper, if it has one, and says what it follows: the authors'
 code, another library's, the paper, a summary of it, or our own reading. The [steered policies](catalogue.md#best-of-n)
@@ -63,23 +64,26 @@ do the same."""
 PRESET = "{summary}\n\nIt is `{spec}`.\n\nPaper: {paper}\nFollows: {follows}"
 CATALOGUE = """# Games, policies and recipes
 
-This page is made from the catalogue, which `sparring list` prints. [Games and policies](games-and-policies.md) says how
+This page is made from the catalogue, which `sparring list` prints.
+[Games and policies](../how-to/games-and-policies.md) says how
 to name one with other settings, and leads to each one's guide. A game's rules are quoted as its first player is shown
 them, at the default settings and with seed 0."""
 RECIPE_KEYS = """# Recipe keys
 
-This page is made from the code. It has every key of a [recipe](training.md), which `--set` names with dots, as in
+This page is made from the code. It has every key of a [recipe](../how-to/training.md), which `--set` names with dots,
+as in
 `--set evaluate.every=5`. A key without a default is unset. The settings of other games, policies and learners are in
 the [catalogue](catalogue.md) and under [Methods](methods.md)."""
 LEARNER_KEYS = "These are the keys of the default `kind`, [`policy-gradient`](methods.md#policy-gradient)."
-POLICY_KEYS = 'These are the keys of a [language model](language-models.md), whose `kind` is `"hf"`.'
-NETWORK_KEYS = """Under `[learner]`, all [learners for networks](networks.md) have these keys. Each has
-[its own defaults](methods.md#learners), and those here are what [yours](own-learner.md) inherits."""
+POLICY_KEYS = 'These are the keys of a [language model](../how-to/language-models.md), whose `kind` is `"hf"`.'
+NETWORK_KEYS = """Under `[learner]`, all [learners for networks](../how-to/networks.md) have these keys. Each has
+[its own defaults](methods.md#learners), and those here are what [yours](../how-to/own-learner.md) inherits."""
 OFF_POLICY_KEYS = "Those with a replay buffer or data also have these:"
 HOOKS = """# Optional hooks
 
 This page is made from the code. It lists the attributes and methods that a [game](game-interface.md), its states, a
-[policy](own-policy.md) or a [scorer](own-scorer.md) may have beyond those that it must. One that is `None` counts as
+[policy](../how-to/own-policy.md) or a [scorer](../how-to/own-scorer.md) may have beyond those that it must. One that is
+`None` counts as
 missing. One of the wrong type is *refused* when its object is loaded, *refused on use* by the commands that need it, or
 *ignored*."""
 IF_WRONG = {"refuse": "refused", "refuse on use": "refused on use", "ignore": "ignored"}
@@ -116,8 +120,8 @@ Two limits refuse nothing. Past them, a game is played and not enumerated.
 - A setting's own range, such as a game's most `players`, is with that setting, and cannot be raised.
 - All episodes in progress keep their rows in memory. For long ones, lower `--at-once`.
 - Text that only looks like nested lists, such as a model's reply, stays text.
-- Time and money have their own settings: [`--timeout`](own-game.md#outages-and-time-limits), and
-  [`--max-cost`](api-cost.md)."""
+- Time and money have their own settings: [`--timeout`](../how-to/own-game.md#outages-and-time-limits), and
+  [`--max-cost`](../how-to/api-cost.md)."""
 COMMANDS = """# Commands
 
 This page is made from the command line's own help. Each command is also a [function](api.md) of the same name.
@@ -454,4 +458,4 @@ def pages():
 if __name__ == "__main__":
     registry.CATALOGUE.write_text(registry.catalogue_text(), "utf-8")  # first, as the pages are made from it
     for name, text in pages().items():
-        Path(__file__).with_name(name).write_text(text, "utf-8")
+        (Path(__file__).with_name("reference") / name).write_text(text, "utf-8")

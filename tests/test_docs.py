@@ -17,7 +17,7 @@ from sparring.cli.app import app
 from tests.helpers import FROM_DATA, REAL_MODEL, RECIPES, ROOT, STEERED, WITH_A_NETWORK, finished, launch, shortened
 from tests.releases.surface import recipe_keys
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 SHORT = {"updates": 2, "episodes": 16, "evaluate.episodes": 4}
 
 
@@ -76,7 +76,7 @@ def run_code(code, model, names):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_commands_code_and_links(page, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, names = page.read_text("utf-8"), {}  # a block of code may go on from an earlier one
@@ -98,7 +98,9 @@ def test_commands_code_and_links(page, tiny, tmp_path, monkeypatch):
 
 
 def test_the_reference_is_what_the_code_says():
-    stale = [name for name, text in reference.pages().items() if (ROOT / "docs" / name).read_text("utf-8") != text]
+    stale = [
+        name for name, text in reference.pages().items() if (ROOT / "docs/reference" / name).read_text("utf-8") != text
+    ]
     assert not stale, "run: python docs/reference.py"
 
 
@@ -106,11 +108,11 @@ def test_the_reference_is_what_the_code_says():
 def test_the_manual_builds(tmp_path):
     """Strictly: a page outside the menu, or a link that leads nowhere, is an error."""
     subprocess.run([sys.executable, "-m", "mkdocs", "build", "--site-dir", tmp_path], cwd=ROOT, check=True)
-    assert {page.stem for page in PAGES[1:]} <= {page.stem for page in tmp_path.glob("*.html")}
+    assert {page.stem for page in PAGES[1:]} <= {page.stem for page in tmp_path.rglob("*.html")}
 
 
 def test_the_example_estimator_in_the_manual_is_the_one_that_ships():
-    assert (ROOT / "examples/turn_centred.py").read_text() in (ROOT / "docs/own-estimator.md").read_text("utf-8")
+    assert (ROOT / "examples/turn_centred.py").read_text() in (ROOT / "docs/how-to/own-estimator.md").read_text("utf-8")
 
 
 def test_every_setting_is_in_the_manual():

@@ -1,4 +1,4 @@
-"""Each limit in docs/limits.md is refused when passed, names what raises it, and can be raised.
+"""Each limit in docs/reference/limits.md is refused when passed, names what raises it, and can be raised.
 
 Every command here runs in a child process with a cap on its memory and CPU time.
 """
@@ -90,7 +90,9 @@ PAST = {
 }
 TURNS, ENDLESS = "`--max-turns`; in a recipe `max_turns`", "`check --max-turns`"
 JUDGED, PROBED = "`evaluate.max_states`", "`probe --max-states`"
-ROWS = re.findall(r"^\| .+? \| ([\d,]+) \| (.+?) \|", (ROOT / "docs/limits.md").read_text("utf-8"), re.MULTILINE)
+ROWS = re.findall(
+    r"^\| .+? \| ([\d,]+) \| (.+?) \|", (ROOT / "docs/reference/limits.md").read_text("utf-8"), re.MULTILINE
+)
 STATED = {raised_by: number for number, raised_by in ROWS}
 GIANTS = {
     "giant.jsonl": '{"episode": 0}\n{"response": "',

@@ -18,7 +18,7 @@ from tests.api.faulty import Answer, ask, fails, first_move, says
 from tests.helpers import ROOT
 
 KEY = "tk/3f9a+77c1e0b2"
-PAGE = "".join((ROOT / f"docs/{name}.md").read_text("utf-8") for name in ("human", "api-cost", "api-models"))
+PAGE = "".join((ROOT / f"docs/how-to/{name}.md").read_text("utf-8") for name in ("human", "api-cost", "api-models"))
 
 
 @pytest.mark.parametrize("model", ["qwen3:8b", "org/model@main", "@cf/org/model:free", "a.toml"])

@@ -360,4 +360,4 @@ def test_bad_input(bad):
 
 @pytest.mark.parametrize("name", ["nim.py", "nim_players.py"])
 def test_the_guide_shows_the_examples_that_ship(name):
-    assert (ROOT / "examples" / name).read_text() in (ROOT / "docs/own-game.md").read_text("utf-8")
+    assert (ROOT / "examples" / name).read_text() in (ROOT / "docs/how-to/own-game.md").read_text("utf-8")

@@ -97,7 +97,7 @@ def test_an_estimator_keeps_its_state_between_steps():
 
 
 def test_the_manuals_arguments(tmp_path, monkeypatch, pytestconfig):
-    page = (pytestconfig.rootpath / "docs/verl.md").read_text("utf-8")
+    page = (pytestconfig.rootpath / "docs/how-to/verl.md").read_text("utf-8")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text(
         "class Mine:\n    def __call__(self, steps):\n        return {'advantage': -steps['reward']}\n"

@@ -189,7 +189,7 @@ def test_a_run_on_a_task_in_memory_runs_and_resumes(tiny, tmp_path):
 
 
 def test_the_guide_shows_the_examples_that_ship_and_every_setting_is_explained():
-    page, folder = (ROOT / "docs/tasks.md").read_text("utf-8"), ROOT / "examples/tasks"
+    page, folder = (ROOT / "docs/how-to/tasks.md").read_text("utf-8"), ROOT / "examples/tasks"
     assert all(path.read_text() in page for path in folder.glob("*.*"))
     assert len((folder / "shop.py").read_text().splitlines()) <= 15
     settings = {field.name for field in dataclasses.fields(Task)} - {*Task.internal}
