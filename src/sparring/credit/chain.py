@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sparring.tables import Steps
-from sparring.tables.table import Floats, Ints
+from sparring.tables import Floats, Ints, Steps
 
 
 class Chain:

@@ -9,11 +9,12 @@ import numpy as np
 
 from sparring.core import registry
 from sparring.core.errors import SparringError
-from sparring.credit.estimator import estimate, groups_without_signal, pools
+from sparring.credit import maths
+from sparring.credit.estimator import estimate, groups_without_signal
+from sparring.credit.groups import Groups
 from sparring.tables import Steps, io
 from sparring.tables.importers import read_log, recognise
 from sparring.tables.importers.base import lookalikes
-from sparring.tables.table import first_rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,16 +93,13 @@ def credit(
 
 
 def _why_no_signal(steps: Steps) -> str:
-    trajectory = steps.trajectories()
-    returns = np.bincount(trajectory, steps["reward"])
-    _, first, group = np.unique(pools(steps)[first_rows(trajectory)], return_index=True, return_inverse=True)
-    reasons = []
-    alone = len(returns) == len(first)
+    groups, reasons = Groups(steps), []
+    returns, alone = groups.returns, groups.alone.all()
     if alone:
         reasons.append("no group has two episodes of the same agent and policy to compare")
     if np.ptp(returns) == 0:
         reasons.append(f"every return is {returns[0]:g}")
-    elif not alone and (returns == returns[first][group]).all():
+    elif not alone and (returns == maths.highest(returns, groups.group)).all():
         reasons.append("within each group, an agent's return is the same in every episode")
     why = ", and ".join(reasons) or "the returns differ, but this method gives every row an advantage of 0"
     return f"No learning signal: {why}."

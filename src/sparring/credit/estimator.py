@@ -2,27 +2,28 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, Literal, Protocol, TypeVar, dataclass_transform
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pydantic import Field
+from pydantic.dataclasses import dataclass
 
 from sparring.core import registry
 from sparring.core.errors import SparringError
 from sparring.core.user_code import user_code
 from sparring.credit.tokens import Tokens, as_lists, token_counts
-from sparring.tables import Steps
+from sparring.tables import Floats, Steps
 from sparring.tables.schema import COLUMNS, Column, Provider
-from sparring.tables.table import Floats
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Scale = Literal["group", "none"]
 ORDER, CONSTANT, SHIFT = ALL = ("row-order", "constant-groups", "shifted-rewards")
 OPPONENTS = "opponents"  # in `wants`: training also gives it the rows of the agents that it does not train
 _NEEDED = {"number": "a number", "numbers": "a list of numbers"}
+_Class = TypeVar("_Class")
 
 
 class BrokenEstimator(SparringError):
@@ -43,6 +44,12 @@ class Estimator(Protocol):
 
     def __call__(self, steps: Steps) -> Mapping[str, Any]:
         """New columns in row order: `advantage`, and any others."""
+
+
+@dataclass_transform(kw_only_default=True)
+def with_settings(cls: type[_Class]) -> type[_Class]:
+    """Make a class's fields its settings: given by keyword, validated and frozen."""
+    return dataclass(cls, frozen=True, kw_only=True, config=registry.STRICT)  # type: ignore[return-value]
 
 
 class Formula(ABC):
@@ -186,9 +193,8 @@ def check_columns(steps: Steps, needs: Collection[str], wants: Collection[str] =
     """Raise unless `needs` are there, and they and any of `wants` are filled in every episode that has not failed."""
     for name in needs:
         if name not in steps:
-            about = (
-                f" ({COLUMNS[name].meaning}). It comes from {COLUMNS[name].provider.value}" if name in COLUMNS else ""
-            )
+            known = COLUMNS.get(name)
+            about = f" ({known.meaning}). It comes from {known.provider.value}" if known else ""
             raise SparringError(
                 f"The table has no column {name!r}, which this estimator needs{about}. "
                 f"If a file has it under another name, pass --column {name}=THAT."

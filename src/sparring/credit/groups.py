@@ -10,8 +10,7 @@ from sparring.core.errors import SparringError
 from sparring.credit import maths
 from sparring.credit.estimator import Formula, batches, pools
 from sparring.credit.tokens import token_counts
-from sparring.tables import Steps
-from sparring.tables.table import Floats, Ints, first_rows, sum_by
+from sparring.tables import Floats, Ints, Steps, first_rows, sum_by
 
 Singleton = Literal["zero", "raw"]
 

@@ -10,8 +10,7 @@ from sparring.core.errors import SparringError, unknown
 from sparring.credit.chain import Chain
 from sparring.credit.estimator import CONSTANT, ORDER, SHIFT, BrokenEstimator, Estimator, run
 from sparring.credit.groups import Groups
-from sparring.tables import Steps
-from sparring.tables.table import Floats
+from sparring.tables import Floats, Steps
 
 _Advantages = Callable[[Steps], Floats]
 _ROUNDING = 1e-5  # of the largest advantage, or of 1: some float32 operations' worth

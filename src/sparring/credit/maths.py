@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from sparring.tables.table import Floats, Ints, sum_by
+from sparring.tables import Floats, Ints, sum_by
 
 CONSTANT_RANGE = 1e-9
 

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from sparring.core.errors import SparringError
 from sparring.credit.chain import Chain
-from sparring.tables import Steps
-from sparring.tables.table import Floats, Ints
+from sparring.tables import Floats, Ints, Steps
 
 
 class Tokens:

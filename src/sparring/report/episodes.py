@@ -15,10 +15,9 @@ from sparring.credit.estimator import pools
 from sparring.games import View
 from sparring.play.views import after_news
 from sparring.report.text import number, shortened
-from sparring.tables import Results, Steps
+from sparring.tables import Floats, Ints, Results, Steps, first_rows, sum_by
 from sparring.tables.cells import is_text
 from sparring.tables.messages import text_of
-from sparring.tables.table import Floats, Ints, first_rows, sum_by
 
 MOST_TURNS, MOST_CHARACTERS = 200, 4000  # of one episode, and of one text
 TEXTS = ("observation", "reasoning", "response", "action", "error")

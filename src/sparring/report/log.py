@@ -15,8 +15,7 @@ from sparring.report.page import Page
 from sparring.report.rating import ranking
 from sparring.report.viewer import RECORDED, CreditedEpisodes, credits, has_numbers, viewer
 from sparring.stats import Figure
-from sparring.tables import Steps
-from sparring.tables.table import Floats, Ints, combine, first_rows
+from sparring.tables import Floats, Ints, Steps, combine, first_rows
 
 _AGENTS_SHOWN = 24
 

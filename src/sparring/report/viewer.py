@@ -18,8 +18,7 @@ from sparring.report.episodes import MOST_CHARACTERS, MOST_TURNS, TEXTS, Episode
 from sparring.report.page import as_json
 from sparring.report.text import counted, shortened
 from sparring.report.triage import KINDS, Triaged, triage
-from sparring.tables import Steps
-from sparring.tables.table import Floats
+from sparring.tables import Floats, Steps
 
 _READ, _WORK = 2000, 60_000  # the episodes that triage reads, and how many short turns they may be worth
 _SHOWN, _BYTES = 300, 4_000_000

@@ -2,16 +2,14 @@ from typing import Literal
 
 import numpy as np
 from pydantic import PositiveFloat
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.estimator import CONSTANT, ORDER, Scale
+from sparring.credit.estimator import CONSTANT, ORDER, Scale, with_settings
 from sparring.credit.groups import EpisodeFormula, Groups, Singleton
-from sparring.tables.table import Floats
+from sparring.tables import Floats
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class AGRAE(EpisodeFormula):
     """Asymmetric GRPO: weights easy tasks first and hard ones later, and damps early positive advantages.
 

@@ -1,15 +1,12 @@
 import numpy as np
 from pydantic import PositiveFloat
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
-from sparring.credit.estimator import ORDER, Formula
+from sparring.credit.estimator import ORDER, Formula, with_settings
 from sparring.credit.groups import Groups
-from sparring.tables import Steps
-from sparring.tables.table import Floats
+from sparring.tables import Floats, Steps
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class AAPO(Formula):
     """GRPO plus the clipped margin over the reference policy's return, so that tied groups keep a signal.
 

@@ -1,15 +1,13 @@
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.estimator import CONSTANT, ORDER
+from sparring.credit.estimator import CONSTANT, ORDER, with_settings
 from sparring.credit.groups import EpisodeFormula, Groups, Singleton
-from sparring.tables.table import Floats
+from sparring.tables import Floats
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class ADORA(EpisodeFormula):
     """GRPO, down-weighted on tasks where no successful rollout is longer than the mean failure.
 

@@ -3,17 +3,15 @@ from typing import Literal
 
 import numpy as np
 from pydantic import PositiveFloat
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.estimator import CONSTANT, SHIFT, Fraction, check_columns
+from sparring.credit.estimator import CONSTANT, SHIFT, Fraction, check_columns, with_settings
 from sparring.credit.groups import EpisodeFormula, Groups, Singleton
 from sparring.credit.tokens import Tokens, token_counts
-from sparring.tables.table import Floats
+from sparring.tables import Floats
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class CANON(EpisodeFormula):
     """Conditional advantage: splits a group by length or entropy, and uses each half as a baseline.
 

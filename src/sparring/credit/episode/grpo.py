@@ -2,17 +2,14 @@ from typing import Literal
 
 import numpy as np
 from pydantic import PositiveFloat
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.estimator import Formula, batches
+from sparring.credit.estimator import Formula, batches, with_settings
 from sparring.credit.groups import Groups, Singleton
-from sparring.tables import Steps
-from sparring.tables.table import Floats
+from sparring.tables import Floats, Steps
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class GRPO(Formula):
     """Group-normalised return: the z-score over the rollouts of one prompt and agent.
 

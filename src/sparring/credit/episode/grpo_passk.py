@@ -1,15 +1,13 @@
 import numpy as np
 from pydantic import PositiveFloat
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.estimator import Scale
+from sparring.credit.estimator import Scale, with_settings
 from sparring.credit.groups import EpisodeFormula, Groups
-from sparring.tables.table import Floats
+from sparring.tables import Floats
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class GRPOPassK(EpisodeFormula):
     """Pass@k advantage: only a group's best rollout is credited, with its margin over the second best.
 

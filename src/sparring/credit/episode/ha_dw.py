@@ -8,7 +8,7 @@ from pydantic.dataclasses import dataclass
 from sparring.core.registry import STRICT
 from sparring.credit.estimator import batches
 from sparring.credit.groups import EpisodeFormula, Groups
-from sparring.tables.table import Floats, first_rows
+from sparring.tables import Floats, first_rows
 
 
 @dataclass(kw_only=True, config=STRICT)

@@ -1,13 +1,11 @@
 from pydantic import PositiveFloat
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
-from sparring.credit.estimator import CONSTANT, ORDER
+from sparring.credit.estimator import CONSTANT, ORDER, with_settings
 from sparring.credit.groups import EpisodeFormula, Groups
-from sparring.tables.table import Floats
+from sparring.tables import Floats
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class MAPO(EpisodeFormula):
     """Mixed advantage: blends GRPO's z-score with the relative deviation, by how certain a task's outcome is.
 
@@ -27,6 +25,5 @@ class MAPO(EpisodeFormula):
         groups.require_returns("mapo", 0)
         share = groups.mean(groups.returns == 1)
         uncertainty = 4 * share * (1 - share)
-        return uncertainty * groups.z(self.eps) + (1 - uncertainty) * groups.centred / (
-            groups.mean(groups.returns) + self.eps
-        )
+        mean = groups.mean(groups.returns)
+        return uncertainty * groups.z(self.eps) + (1 - uncertainty) * groups.centred / (mean + self.eps)

@@ -1,13 +1,12 @@
 import numpy as np
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
 from sparring.credit import maths
+from sparring.credit.estimator import with_settings
 from sparring.credit.groups import EpisodeFormula, Groups, Singleton
-from sparring.tables.table import Floats
+from sparring.tables import Floats
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class OPO(EpisodeFormula):
     """Optimal reward baseline: the return minus the group's mean return, weighted by each rollout's length L.
 

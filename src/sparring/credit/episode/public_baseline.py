@@ -1,16 +1,13 @@
 import numpy as np
-from pydantic.dataclasses import dataclass
 
 from sparring.core.errors import unknown
-from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.estimator import Formula
+from sparring.credit.estimator import Formula, with_settings
 from sparring.credit.groups import Groups
-from sparring.tables import Steps
-from sparring.tables.table import Floats, combine, first_rows
+from sparring.tables import Floats, Steps, combine, first_rows
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class PublicBaseline(Formula):
     """Shared team baseline: the return minus the mean over a group's rollouts and a team's agents.
 

@@ -2,15 +2,14 @@ from typing import Annotated, Literal
 
 import numpy as np
 from pydantic import Field, PositiveFloat
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
 from sparring.credit import maths
+from sparring.credit.estimator import with_settings
 from sparring.credit.groups import EpisodeFormula, Groups, Singleton
-from sparring.tables.table import Floats
+from sparring.tables import Floats
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class QAE(EpisodeFormula):
     """Quantile baseline: the return minus a quantile of its group's returns, over their std.
 

@@ -1,13 +1,12 @@
 import numpy as np
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
 from sparring.credit import maths
+from sparring.credit.estimator import with_settings
 from sparring.credit.groups import EpisodeFormula, Groups
-from sparring.tables.table import Floats
+from sparring.tables import Floats
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class RAPO(EpisodeFormula):
     """GRPO's z-score, scaled up by the inverse share of groups whose returns are not all equal.
 

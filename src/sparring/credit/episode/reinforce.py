@@ -1,16 +1,12 @@
 from collections.abc import Collection
 
-from pydantic.dataclasses import dataclass
-
-from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import rewards_to_go
-from sparring.credit.estimator import ORDER, Formula, Fraction, batches
-from sparring.tables import Steps
-from sparring.tables.table import Floats
+from sparring.credit.estimator import ORDER, Formula, Fraction, batches, with_settings
+from sparring.tables import Floats, Steps
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class RewardToGo(Formula):
     """REINFORCE: the reward-to-go, with no baseline.
 

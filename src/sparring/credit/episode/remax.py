@@ -1,13 +1,9 @@
-from pydantic.dataclasses import dataclass
-
-from sparring.core.registry import STRICT
 from sparring.credit.chain import rewards_to_go
-from sparring.credit.estimator import ORDER, Formula
-from sparring.tables import Steps
-from sparring.tables.table import Floats
+from sparring.credit.estimator import ORDER, Formula, with_settings
+from sparring.tables import Floats, Steps
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class ReMax(Formula):
     """Greedy baseline: the reward-to-go minus the return of one greedy rollout of the same task.
 

@@ -1,12 +1,11 @@
 import numpy as np
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
+from sparring.credit.estimator import with_settings
 from sparring.credit.groups import EpisodeFormula, Groups, Singleton
-from sparring.tables.table import Floats
+from sparring.tables import Floats
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class RLOO(EpisodeFormula):
     """Leave-one-out baseline: the return minus the mean of the group's other rollouts, which is unbiased.
 

@@ -7,8 +7,7 @@ from pydantic.dataclasses import dataclass
 from sparring.core.registry import STRICT
 from sparring.credit.chain import Chain
 from sparring.credit.estimator import Formula, Fraction
-from sparring.tables import Steps
-from sparring.tables.table import Floats, first_rows
+from sparring.tables import Floats, Steps, first_rows
 
 
 @dataclass(kw_only=True, config=STRICT)

@@ -1,16 +1,14 @@
 from typing import Literal
 
 import numpy as np
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.estimator import CONSTANT, ORDER, Fraction, pools
+from sparring.credit.estimator import CONSTANT, ORDER, Fraction, pools, with_settings
 from sparring.credit.groups import EpisodeFormula, Groups
-from sparring.tables.table import Floats
+from sparring.tables import Floats
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class Staged(EpisodeFormula):
     """Prefix-conditioned baseline, for groups whose rollouts start from different prefixes of a search tree.
 

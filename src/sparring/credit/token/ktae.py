@@ -4,18 +4,15 @@ from typing import Any
 
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveFloat
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.estimator import CONSTANT, ORDER, Formula
+from sparring.credit.estimator import CONSTANT, ORDER, Formula, with_settings
 from sparring.credit.groups import Groups
 from sparring.credit.tokens import Tokens
-from sparring.tables import Steps
-from sparring.tables.table import Floats, combine, first_rows, sum_by
+from sparring.tables import Floats, Steps, combine, first_rows, sum_by
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class KTAE(Formula):
     """Key-token advantage: GRPO plus a bonus for each token id that is associated with success in its group.
 

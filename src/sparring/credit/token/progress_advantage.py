@@ -4,20 +4,17 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import PositiveFloat
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import Chain
-from sparring.credit.estimator import ORDER, SHIFT, Formula
+from sparring.credit.estimator import ORDER, SHIFT, Formula, with_settings
 from sparring.credit.tokens import Tokens
-from sparring.tables import Steps
-from sparring.tables.table import Floats, Ints, sum_by
+from sparring.tables import Floats, Ints, Steps, sum_by
 
 Summary = Literal["sum", "mean", "last", "min", "max"]
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class ProgressAdvantage(Formula):
     """Implicit process reward: the log-probability ratio of the policy to the reference, which needs no reward.
 

@@ -3,17 +3,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import PositiveInt
-from pydantic.dataclasses import dataclass
 
 from sparring.core.errors import SparringError
-from sparring.core.registry import STRICT
-from sparring.credit.estimator import ORDER, Formula, Fraction
+from sparring.credit.estimator import ORDER, Formula, Fraction, with_settings
 from sparring.credit.groups import Groups
 from sparring.credit.tokens import Tokens
 from sparring.tables import Steps
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class SPOChain(Formula):
     """Segment-level Monte Carlo advantage: fresh rollouts estimate the value before low-probability tokens.
 

@@ -4,12 +4,10 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
-from pydantic.dataclasses import dataclass
 
 from sparring.core.errors import SparringError
-from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.estimator import Formula, Scale
+from sparring.credit.estimator import Formula, Scale, with_settings
 from sparring.credit.groups import Groups
 from sparring.credit.tokens import as_lists, token_counts
 from sparring.tables import Steps
@@ -33,7 +31,7 @@ class _Segment(NamedTuple):
 _ROOT = _Node(-1, 0)
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class SPOTree(Formula):
     """Tree-based Monte Carlo advantage: each segment of a rollout tree gets its value minus its parent's.
 
@@ -61,9 +59,8 @@ class SPOTree(Formula):
             forks[parent].add(start)
         segments = []
         for line, origin in enumerate(origins):
-            first = (
-                _Node(-1 - groups.group[line], -np.inf) if origin == _ROOT else origin
-            )  # each group has its own root
+            root = _Node(-1 - groups.group[line], -np.inf)  # each group has its own
+            first = root if origin == _ROOT else origin
             nodes = [first, *(_Node(line, start) for start in (*sorted(forks[line]), np.inf))]
             segments += [_Segment(line, parent, child) for parent, child in pairwise(nodes)]
         segments.sort(key=lambda segment: -segment.parent.turn)  # so that a child's value is known before its parent's

@@ -2,19 +2,16 @@ from typing import Any
 
 import numpy as np
 from pydantic import PositiveFloat
-from pydantic.dataclasses import dataclass
 
 from sparring.core.errors import SparringError
-from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.estimator import ORDER, Formula, Fraction, batches
+from sparring.credit.estimator import ORDER, Formula, Fraction, batches, with_settings
 from sparring.credit.tokens import Tokens
 from sparring.credit.turn.gae import Bootstrap, generalised, value_after
-from sparring.tables import Steps
-from sparring.tables.table import Floats, sum_by
+from sparring.tables import Floats, Steps, sum_by
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class TokenGAE(Formula):
     """Token-level GAE with a critic, over an agent's own tokens across turns.
 

@@ -2,17 +2,14 @@ from typing import Literal
 
 import numpy as np
 from pydantic import PositiveFloat
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import Chain
-from sparring.credit.estimator import OPPONENTS, ORDER, Formula, Fraction, pools
-from sparring.tables import Steps
-from sparring.tables.table import Floats, Ints, combine, first_rows, sum_by
+from sparring.credit.estimator import OPPONENTS, ORDER, Formula, Fraction, pools, with_settings
+from sparring.tables import Floats, Ints, Steps, combine, first_rows, sum_by
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class AdvantageAlignment(Formula):
     """Opponent shaping: adds the other agent's advantage, weighted by this agent's own past advantages.
 

@@ -3,20 +3,17 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat
-from pydantic.dataclasses import dataclass
 
 from sparring.core.errors import SparringError
-from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import rewards_to_go
-from sparring.credit.estimator import CONSTANT, SHIFT, Formula, Fraction, Scale, check_columns, pools
+from sparring.credit.estimator import CONSTANT, SHIFT, Formula, Fraction, Scale, check_columns, pools, with_settings
 from sparring.credit.tokens import Tokens
 from sparring.credit.turn.gigpo import EpisodeStats, episode_term
-from sparring.tables import Steps
-from sparring.tables.table import Floats, Ints, combine
+from sparring.tables import Floats, Ints, Steps, combine
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class BiPACE(Formula):
     """GiGPO with steps grouped by clusters of the policy's hidden states, and a Q-value for each action.
 

@@ -2,17 +2,14 @@ from collections.abc import Collection
 from typing import Literal
 
 import numpy as np
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import Chain
-from sparring.credit.estimator import ORDER, Formula, pools
-from sparring.tables import Steps
-from sparring.tables.table import Floats, combine
+from sparring.credit.estimator import ORDER, Formula, pools, with_settings
+from sparring.tables import Floats, Steps, combine
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class Blockwise(Formula):
     """Blockwise advantage: each block of text is credited with its own reward, minus a stratified baseline.
 

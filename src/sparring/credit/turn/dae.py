@@ -1,15 +1,12 @@
 import numpy as np
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import Chain
-from sparring.credit.estimator import Formula, Fraction
-from sparring.tables import Steps
-from sparring.tables.table import Floats, Ints, sum_by
+from sparring.credit.estimator import Formula, Fraction, with_settings
+from sparring.tables import Floats, Ints, Steps, sum_by
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class DAE(Formula):
     """Direct advantage estimation: a least-squares split of each return into value, skill and luck.
 

@@ -1,16 +1,13 @@
 import numpy as np
 from pydantic import PositiveFloat
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import Chain
-from sparring.credit.estimator import Formula
-from sparring.tables import Steps
-from sparring.tables.table import Floats, combine
+from sparring.credit.estimator import Formula, with_settings
+from sparring.tables import Floats, Steps, combine
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class DayBaseline(Formula):
     """Per-timestep normalised return: the clipped z-score over all of the batch's decisions at one step.
 

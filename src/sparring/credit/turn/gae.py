@@ -2,20 +2,17 @@ from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic.dataclasses import dataclass
 
 from sparring.core.errors import SparringError
-from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import Chain
-from sparring.credit.estimator import ORDER, Formula, Fraction, batches
-from sparring.tables import Steps
-from sparring.tables.table import Floats
+from sparring.credit.estimator import ORDER, Formula, Fraction, batches, with_settings
+from sparring.tables import Floats, Steps
 
 Bootstrap = Literal["next", "last", "zero"]
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class GAE(Formula):
     """Generalised advantage estimation (GAE) with a critic, over an agent's own decisions.
 

@@ -1,16 +1,13 @@
 import numpy as np
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import Chain
-from sparring.credit.estimator import Formula, Fraction, Scale, pools
+from sparring.credit.estimator import Formula, Fraction, Scale, pools, with_settings
 from sparring.credit.turn.gae import generalised
-from sparring.tables import Steps
-from sparring.tables.table import Floats
+from sparring.tables import Floats, Steps
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class GAGPO(Formula):
     """Critic-free GAE: a state's value is the mean reward-to-go of the group's steps with that observation.
 

@@ -4,20 +4,17 @@ from typing import Literal
 
 import numpy as np
 from pydantic import NonNegativeFloat
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import rewards_to_go
-from sparring.credit.estimator import ORDER, Formula, Fraction, Scale, pools
+from sparring.credit.estimator import ORDER, Formula, Fraction, Scale, pools, with_settings
 from sparring.credit.groups import Groups
-from sparring.tables import Steps
-from sparring.tables.table import Floats, Ints, first_rows
+from sparring.tables import Floats, Ints, Steps, first_rows
 
 EpisodeStats = Literal["rows", "episodes"]
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class GiGPO(Formula):
     """Group-in-group advantage: the episode's, plus a step-level one among steps with the same observation.
 

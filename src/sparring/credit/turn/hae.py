@@ -1,16 +1,13 @@
 from typing import Literal
 
 import numpy as np
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
 from sparring.credit.chain import Chain
-from sparring.credit.estimator import ORDER, Formula, Fraction
-from sparring.tables import Steps
-from sparring.tables.table import Floats
+from sparring.credit.estimator import ORDER, Formula, Fraction, with_settings
+from sparring.tables import Floats, Steps
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class HAE(Formula):
     """Hierarchical GAE, for an agent that at each turn keeps or switches its subgoal, and then acts.
 

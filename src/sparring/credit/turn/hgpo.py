@@ -2,18 +2,15 @@ from collections.abc import Iterator
 
 import numpy as np
 from pydantic import NonNegativeFloat, NonNegativeInt
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import Chain
-from sparring.credit.estimator import Formula, Fraction, Scale, pools
+from sparring.credit.estimator import Formula, Fraction, Scale, pools, with_settings
 from sparring.credit.turn.gigpo import episode_term
-from sparring.tables import Steps
-from sparring.tables.table import Floats, combine
+from sparring.tables import Floats, Steps, combine
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class HGPO(Formula):
     """Hierarchy-of-groups advantage: compares steps that share a history, weighting longer matches more.
 

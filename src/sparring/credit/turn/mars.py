@@ -1,16 +1,13 @@
 import numpy as np
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import Chain, rewards_to_go
-from sparring.credit.estimator import ORDER, Formula, Fraction, batches
+from sparring.credit.estimator import ORDER, Formula, Fraction, batches, with_settings
 from sparring.credit.tokens import token_counts
-from sparring.tables import Steps
-from sparring.tables.table import Floats, Ints
+from sparring.tables import Floats, Ints, Steps
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class MARS(Formula):
     """Turn-level advantage for self-play: the reward-to-go minus a mean baseline for each game and agent.
 
@@ -36,7 +33,7 @@ class MARS(Formula):
         return maths.centre(rewards_to_go(steps, self.gamma), steps.ids(*pool))
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class MARSReleased(Formula):
     """MARS as its released trainer computes it: rewards are whitened before they are summed, unlike the paper.
 

@@ -2,17 +2,14 @@ from collections.abc import Collection
 
 import numpy as np
 from pydantic import NonNegativeFloat
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import Chain
-from sparring.credit.estimator import ORDER, Formula, Fraction, batches, pools
-from sparring.tables import Steps
-from sparring.tables.table import Floats, combine
+from sparring.credit.estimator import ORDER, Formula, Fraction, batches, pools, with_settings
+from sparring.tables import Floats, Steps, combine
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class PositionBaseline(Formula):
     """Per-timestep baseline: the reward-to-go minus its mean over the group's rollouts that reach that step.
 

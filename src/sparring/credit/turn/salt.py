@@ -8,8 +8,7 @@ from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.credit.chain import Chain
 from sparring.credit.estimator import Wrapper, pools, run
-from sparring.tables import Steps
-from sparring.tables.table import combine
+from sparring.tables import Steps, combine
 
 
 @dataclass(kw_only=True, config=STRICT)

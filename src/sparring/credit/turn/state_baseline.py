@@ -1,15 +1,12 @@
 import numpy as np
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
+from sparring.credit import maths
 from sparring.credit.chain import rewards_to_go
-from sparring.credit.estimator import Formula, Fraction
-from sparring.credit.maths import centre
-from sparring.tables import Steps
-from sparring.tables.table import Floats
+from sparring.credit.estimator import Formula, Fraction, with_settings
+from sparring.tables import Floats, Steps
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class StateBaseline(Formula):
     """Tabular value baseline: the reward-to-go minus its leave-one-out mean at the same observation.
 
@@ -33,8 +30,8 @@ class StateBaseline(Formula):
         role = ("game", "agent", "policy")
         for columns in (role, (*role, "observation")):  # the finer baseline wins where it exists
             pool, own = steps.ids(*columns), steps.ids(*columns, "group", "episode")
-            centred = centre(returns, pool)
-            others = np.bincount(pool)[pool] - np.bincount(own)[own]
-            total = np.bincount(pool, centred)[pool] - np.bincount(own, centred)[own]
+            centred = maths.centre(returns, pool)
+            others = maths.count(pool) - maths.count(own)
+            total = maths.total(centred, pool) - maths.total(centred, own)
             advantage = np.where(others > 0, centred - total / np.maximum(others, 1), advantage)
         return advantage

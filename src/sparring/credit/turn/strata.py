@@ -2,17 +2,14 @@ from typing import Annotated
 
 import numpy as np
 from pydantic import Field, NonNegativeFloat
-from pydantic.dataclasses import dataclass
 
-from sparring.core.registry import STRICT
 from sparring.credit import maths
-from sparring.credit.estimator import Formula, pools
+from sparring.credit.estimator import Formula, pools, with_settings
 from sparring.credit.groups import Groups
-from sparring.tables import Steps
-from sparring.tables.table import Floats, combine
+from sparring.tables import Floats, Steps, combine
 
 
-@dataclass(frozen=True, kw_only=True, config=STRICT)
+@with_settings
 class StraTA(Formula):
     """Two-level GRPO, for an agent that writes a strategy and then plays several rollouts with it.
 
