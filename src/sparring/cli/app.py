@@ -6,6 +6,7 @@ import io
 import logging
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +16,7 @@ import sparring
 from sparring.cli import display
 from sparring.cli.credit import audit, credit
 from sparring.cli.eval import evaluate, population, probe
-from sparring.cli.options import Columns, Force, GameName, Json, PolicyNames, parse_columns
+from sparring.cli.options import Columns, Force, GameName, Json, PolicyNames, keywords
 from sparring.cli.play import check, play
 from sparring.cli.rate import arena, rate
 from sparring.cli.streams import exit_bounded, guarded
@@ -50,15 +51,6 @@ def _shared(
     set_limits(limit or ())
 
 
-app.command()(guarded(train))
-app.command()(guarded(play))
-app.command()(guarded(check))
-app.command("eval")(guarded(evaluate))
-app.command()(guarded(population))
-
-
-@app.command()
-@guarded
 def exploit(
     game: GameName,
     policies: PolicyNames,
@@ -74,16 +66,6 @@ def exploit(
     display.print_by_agent(["value", "gain from a best response"], [result.values, result.gains])
 
 
-app.command()(guarded(credit))
-app.command()(guarded(audit))
-app.command()(guarded(compare))
-app.command()(guarded(probe))
-app.command()(guarded(rate))
-app.command()(guarded(arena))
-
-
-@app.command()
-@guarded
 def report(
     path: Annotated[
         Path,
@@ -98,18 +80,13 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write one HTML page with curves, rankings and episodes, which works offline."""
-    written = sparring.report(path, out=out, columns=parse_columns(columns), seed=seed, force=force)
+    written = sparring.report(path, **keywords(locals(), "path"))
     if as_json:
         display.print_json(vars(written))
         return
     display.print_text("\n".join([*(f"Warning: {warning}" for warning in written.warnings), f"Report: {written.path}"]))
 
 
-app.command()(guarded(export))
-
-
-@app.command("list")
-@guarded
 def list_(
     kind: Annotated[
         str | None,
@@ -119,6 +96,12 @@ def list_(
 ) -> None:
     """Show the catalogue, with parameters."""
     (display.print_json if as_json else display.print_catalogue)(sparring.list(kind))
+
+
+_COMMANDS: list[Callable[..., None]] = [train, play, check, evaluate, population, exploit, credit, audit, compare]
+_COMMANDS += [probe, rate, arena, report, export, list_]
+for _command in _COMMANDS:  # in the order of --help
+    app.command({"evaluate": "eval", "list_": "list"}.get(_command.__name__))(guarded(_command))
 
 
 @exit_bounded()

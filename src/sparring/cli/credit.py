@@ -8,8 +8,7 @@ import typer
 
 import sparring
 from sparring.cli import display
-from sparring.cli.options import Columns, Force, GameName, Json, Settings, names_of, parse_columns
-from sparring.core.specs import parse_assignment
+from sparring.cli.options import Columns, Force, GameName, Json, Settings, StepsFile, keywords, names_of
 
 if TYPE_CHECKING:
     from sparring.exact.findings import Audited, Figures
@@ -29,17 +28,14 @@ def credit(
             help="A name from `sparring list estimators`, or file.py:Class.", autocompletion=names_of("estimator")
         ),
     ],
-    out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="Write the steps: .parquet, .jsonl, .json, .csv or .tsv.")
-    ] = None,
+    out: StepsFile = None,
     settings: Settings = None,
     columns: Columns = None,
     force: Force = False,
     as_json: Json = False,
 ) -> None:
     """Add advantages to a log, and count the groups that give no signal."""
-    changes = dict(map(parse_assignment, settings or ()))
-    result = sparring.credit(file, method, settings=changes, columns=parse_columns(columns), out=out, force=force)
+    result = sparring.credit(file, **keywords(locals(), "file"))
     if as_json:
         display.print_json({key: value for key, value in vars(result).items() if key != "steps"})
         return
@@ -77,20 +73,10 @@ def audit(
     as_json: Json = False,
 ) -> None:
     """Measure estimators' bias and variance against the exact policy gradient."""
+    given = keywords(locals(), "game", "methods", "policies")
     with display.progress_bar("batch") as (bar, task):
-        audited = sparring.audit(
-            game,
-            *methods or (),
-            policy=policies or "random",
-            episodes=episodes,
-            group_size=group_size,
-            batches=batches,
-            against=against,
-            value_noise=value_noise,
-            seed=seed,
-            max_states=max_states,
-            progress=lambda done, total: bar.update(task, completed=done, total=total),
-        )
+        given["progress"] = lambda done, total: bar.update(task, completed=done, total=total)
+        audited = sparring.audit(game, *methods or (), policy=policies or "random", **given)
     if as_json:
         from sparring.runs.saved import stamped
 

@@ -4,7 +4,7 @@ import json
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -33,6 +33,11 @@ def print_text(text: str, *, error: bool = False) -> None:
     print(printable(text), file=sys.stderr if error else OUTPUT.get(), flush=True)
 
 
+def print_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        print_text(f"Note: {note}")
+
+
 def print_figures(title: str, figures: Mapping[str, float]) -> None:
     """One line, or none if there are no figures."""
     shown = [f"{name} {x:,}" if isinstance(x, int) else f"{name} {x:.4g}" for name, x in figures.items()]
@@ -55,8 +60,7 @@ def print_training(history: Sequence[Mapping[str, Any]]) -> None:
     def total(column: str) -> Any:
         return sum(value for row in history for name, value in row.items() if name.endswith(column))
 
-    for note in cut_notes({limit: total(column) for limit, column in CUT_BY.items()}):
-        print_text(f"Note: {note}")
+    print_notes(cut_notes({limit: total(column) for limit, column in CUT_BY.items()}))
     if cached := total("cached_replies"):
         print_text(f"Replies from a cache: {cached:,}")
 
@@ -105,16 +109,10 @@ def training_progress() -> Iterator[Callable[[dict[str, Any], int], None]]:
 
 
 @contextmanager
-def episode_progress(episodes: int) -> Iterator[Callable[[int], None]]:
-    with progress_bar("episode") as (bar, task):
-        yield lambda finished: bar.update(task, advance=finished, total=episodes)
-
-
-@contextmanager
-def counted_progress(unit: str) -> Iterator[Callable[[int, int], None]]:
-    """For work that reports how much more is done, and of what total."""
+def counted_progress(unit: str, total: int | None = None) -> Iterator[Callable[..., None]]:
+    """For work that reports how much more is done, and of what total unless that is known."""
     with progress_bar(unit) as (bar, task):
-        yield lambda finished, total: bar.update(task, advance=finished, total=total)
+        yield lambda finished, total=total: bar.update(task, advance=finished, total=total)
 
 
 @contextmanager

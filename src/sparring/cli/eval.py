@@ -26,11 +26,10 @@ def evaluate(
     out: options.StepsFile = None,
     force: options.Force = False,
     as_json: options.Json = False,
-    **given: Any,
+    **play_options: Any,
 ) -> None:
     """Score policies on the same held-out tasks, with pass^k and paired differences."""
-    given |= {"split": split, "repeats": repeats, "tasks": tasks, "opponent": opponent, "seed": seed}
-    given |= {"pass_at": pass_at, "out": out, "force": force}
+    given = options.keywords(locals(), "game", "policies")
     with display.counted_progress("episode") as progress:
         found = sparring.eval(game, *policies, progress=progress, **given)
     if as_json:
@@ -68,8 +67,7 @@ def _print_eval(found: "Evaluated") -> None:
     display.print_text(f"Brackets hold 95% intervals over tasks. A pass is a return of at least {found.pass_at:g}.")
     if len(found.differences) > 1:
         display.print_text(f"The verdicts allow for there being {len(found.differences)} pairs.")
-    for note in found.notes:
-        display.print_text(f"Note: {note}")
+    display.print_notes(found.notes)
 
 
 def _print_details(score: "Score") -> None:
@@ -94,11 +92,12 @@ def population(
     split: Annotated[str | None, typer.Option(help="Which of the bots: train or test. By default all.")] = None,
     seed: Annotated[int, typer.Option(help="The same seed gives the same random draws.")] = 0,
     as_json: options.Json = False,
-    **given: Any,
+    **play_options: Any,
 ) -> None:
     """Score a policy against each of a game's bots: return, exploitability and their difference."""
+    given = options.keywords(locals())
     with display.counted_progress("episode") as progress:
-        found = sparring.population(game, policy, episodes=episodes, split=split, seed=seed, progress=progress, **given)
+        found = sparring.population(progress=progress, **given)
     (_print_population_json if as_json else _print_population)(found)
 
 
@@ -125,8 +124,7 @@ def _print_population(found: "PopulationScore") -> None:
     display.print_figures("Episodes", found.outcomes)
     display.print_text(f"Invalid actions: {found.invalid_rate:.1%}")
     display.print_figures("Used", found.usage)
-    for note in found.notes:
-        display.print_text(f"Note: {note}")
+    display.print_notes(found.notes)
 
 
 @options.with_play_options
@@ -142,12 +140,12 @@ def probe(
     seed: Annotated[int, typer.Option(help="The same seed gives the same episodes.")] = 0,
     max_states: Annotated[int, typer.Option(min=1, help="Sample a game with more states.")] = 20_000,
     as_json: options.Json = False,
-    **given: Any,
+    **play_options: Any,
 ) -> None:
     """Score a policy against itself, the game's reference players, and a best response."""
-    given |= {"episodes": episodes, "updates": updates, "seed": seed, "max_states": max_states}
+    given = options.keywords(locals())
     with display.counted_progress("step") as progress:
-        found = sparring.probe(game, policy, progress=progress, **given)
+        found = sparring.probe(progress=progress, **given)
     if as_json:
         display.print_json(dataclasses.asdict(found))
     else:
@@ -168,8 +166,5 @@ def _print_probe(found: "Probed") -> None:
         display.print_text("")
         actions = [", ".join(f"{action} {p:.2f}" for action, p in own.items()) for own in found.strategy.values()]
         display.print_table(["observation", "actions"], list(zip(found.strategy, actions, strict=True)))
-        display.print_text(
-            f"It plays like {found.resembles}." if found.resembles else "It plays like none of the bots."
-        )
-    for note in found.notes:
-        display.print_text(f"Note: {note}")
+        display.print_text(f"It plays like {found.resembles or 'none of the bots'}.")
+    display.print_notes(found.notes)

@@ -1,6 +1,6 @@
 """Arguments and flags that several commands share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from inspect import Parameter, signature
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from sparring.core.errors import SparringError
+from sparring.core.specs import parse_assignment
 
 
 def names_of(kind: str) -> Callable[[str], list[str]]:
@@ -32,7 +33,9 @@ GameName = Annotated[
 MaxCost = Annotated[float | None, typer.Option(help="The most that API policies may spend, resumes included.")]
 Workers = Annotated[int, typer.Option(help="Spread the work over so many Ray workers. 0: stay in this process.")]
 Cluster = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use this Ray cluster: HOST:PORT, or auto.")]
-StepsFile = Annotated[Path | None, typer.Option("--out", "-o", help="Write the steps: .parquet, .jsonl, .csv...")]
+StepsFile = Annotated[
+    Path | None, typer.Option("--out", "-o", help="Write the steps: .parquet, .jsonl, .json, .csv or .tsv.")
+]
 RecipeName = Annotated[
     str | None,
     typer.Argument(help="A name from `sparring list recipes`, or a TOML file.", autocompletion=names_of("recipe")),
@@ -63,7 +66,7 @@ def _play_options(
 
 
 def with_play_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the flags of `PlayOptions`. Its `**` parameter receives them."""
+    """Give a command the flags of `PlayOptions`, which it receives as `**play_options`."""
     own = [given for given in signature(command).parameters.values() if given.kind != Parameter.VAR_KEYWORD]
     shared = signature(_play_options)
     vars(command)["__signature__"] = shared.replace(parameters=[*own, *shared.parameters.values()])
@@ -82,5 +85,13 @@ def parse_pairs(flag: str, example: str, given: list[str] | None, split: Any = s
     return pairs
 
 
-def parse_columns(given: list[str] | None) -> dict[str, str]:
-    return parse_pairs("--column", "OURS=THEIRS, as in reward=score", given)
+def keywords(arguments: Mapping[str, Any], *without: str) -> dict[str, Any]:
+    """A command's `locals()` as keywords for its function in the API, whose defaults stand for the unset ones."""
+    given = {name: value for name, value in arguments.items() if value is not None and name not in without}
+    given |= given.pop("play_options", {})
+    if "settings" in given:
+        given["settings"] = dict(map(parse_assignment, given["settings"]))
+    if "columns" in given:
+        given["columns"] = parse_pairs("--column", "OURS=THEIRS, as in reward=score", given["columns"])
+    del given["as_json"]
+    return given

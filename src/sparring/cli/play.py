@@ -27,11 +27,11 @@ def play(
     group_size: Annotated[int, typer.Option(help="Rollouts for each seed or task.")] = 1,
     force: options.Force = False,
     as_json: options.Json = False,
-    **given: Any,
+    **play_options: Any,
 ) -> None:
     """Play episodes, and show each player's mean return."""
-    given |= {"episodes": episodes, "seed": seed, "group_size": group_size, "out": out, "force": force}
-    with display.episode_progress(episodes) as progress:
+    given = options.keywords(locals(), "game", "policies")
+    with display.counted_progress("episode", episodes) as progress:
         played = sparring.play(game, *policies, progress=progress, **given)
     results, agents = played.results, played.results.split("agent")
     npcs = {agent: agents.pop(agent)["policy"][0].removesuffix(f" as {agent}") for agent in played.cast}
@@ -64,8 +64,7 @@ def _print_totals(results: "Results") -> None:
         display.print_text(f"  {count} forfeit: {cause}")
     display.print_figures("Mean of the game's metrics", results.metrics())
     display.print_figures("Used", results.usage())
-    for note in cut_notes(results.cut_replies()):
-        display.print_text(f"Note: {note}")
+    display.print_notes(cut_notes(results.cut_replies()))
 
 
 def check(
@@ -78,10 +77,9 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """Play a game, and report the contracts that it breaks. Exits with 1 if there are any."""
-    with display.episode_progress(episodes) as progress, redirect_stdout(sys.stderr):  # a new game is full of prints
-        checked = sparring.check(
-            game, episodes=episodes, seed=seed, timeout=timeout, max_turns=max_turns, policy=policy, progress=progress
-        )
+    given = options.keywords(locals())
+    with display.counted_progress("episode", episodes) as progress, redirect_stdout(sys.stderr):  # a new game prints
+        checked = sparring.check(progress=progress, **given)
     if as_json:
         display.print_json(dataclasses.asdict(checked))
     else:
@@ -93,8 +91,7 @@ def check(
 def _print_check(checked: "Checked") -> None:
     for number, problem in enumerate(checked.problems, 1):
         display.print_text(f"{number}. {problem.message}{_where(problem)}\n   Fix: {problem.fix}")
-    for note in checked.notes:
-        display.print_text(f"Note: {note}")
+    display.print_notes(checked.notes)
     count = len(checked.problems)
     played = f" in {checked.episodes} episode{'s' if checked.episodes > 1 else ''}" if checked.episodes else ""
     display.print_text(f"{checked.game}: {count or 'no'} problem{'' if count == 1 else 's'}{played}.")

@@ -7,7 +7,6 @@ import typer
 
 import sparring
 from sparring.cli import display, options
-from sparring.core.specs import parse_assignment
 
 if TYPE_CHECKING:
     from sparring.rate import Rated
@@ -46,21 +45,9 @@ def rate(
     as_json: options.Json = False,
 ) -> None:
     """Rank agents from results, with confidence intervals and diagnostics."""
-    rated = sparring.rate(
-        file,
-        method,
-        settings=dict(map(parse_assignment, settings or ())),
-        columns=options.parse_columns(columns),
-        outcomes=options.parse_pairs("--outcome", "VALUE=MEANING, as in resigned=b", outcomes, str.rpartition),
-        ignore=ignore or (),
-        only=only or (),
-        higher=higher or (),
-        lower=lower or (),
-        anchor=anchor,
-        max_agents=max_agents,
-        max_matches=max_matches,
-    )
-    show(rated, as_json=as_json)
+    given = options.keywords(locals(), "file")
+    given["outcomes"] = options.parse_pairs("--outcome", "VALUE=MEANING, as in resigned=b", outcomes, str.rpartition)
+    _print_rating(sparring.rate(file, **given), as_json=as_json)
 
 
 def _as_saved(rated: "Rated") -> dict[str, Any]:
@@ -73,7 +60,7 @@ def _as_saved(rated: "Rated") -> dict[str, Any]:
     return stamped("rating", found)
 
 
-def show(rated: "Rated", *, as_json: bool) -> None:
+def _print_rating(rated: "Rated", *, as_json: bool) -> None:
     if as_json:
         display.print_json(_as_saved(rated))
         return
@@ -136,14 +123,10 @@ def arena(
     as_json: options.Json = False,
 ) -> None:
     """Run a tournament: schedule matches, play them with the seats swapped, and rate the policies."""
-    given: dict[str, Any] = {"budget": budget, "out": out, "resume": resume, "add": add or (), "schedule": schedule}
-    given |= {"split": split, "seed": seed, "method": method, "anchor": anchor, "max_cost": max_cost, "force": force}
-    given |= {"retries": retries, "invalid": invalid, "max_turns": max_turns, "timeout": timeout, "at_once": at_once}
-    given["settings"] = dict(map(parse_assignment, settings or ()))
-    given |= {"workers": workers, "cluster": cluster}
+    given = options.keywords(locals(), "games", "policies")
     with display.exit_if_interrupted(), display.counted_progress("game") as progress:
         found = sparring.arena(games, *policies or (), progress=progress, **given)
-    show(found, as_json=as_json)
+    _print_rating(found, as_json=as_json)
     if not as_json:
         settled = ", after which the top was settled" if found.settled else ""
         saved = f" Saved in {found.path}." if found.path else ""

@@ -8,9 +8,9 @@ import typer
 
 import sparring
 from sparring.cli import display
-from sparring.cli.options import Cluster, Columns, Force, Json, MaxCost, RecipeName, Settings, Workers, parse_columns
+from sparring.cli.options import Cluster, Columns, Force, Json, MaxCost, RecipeName, Settings, Workers, keywords
 from sparring.core.errors import SparringError
-from sparring.core.specs import parse_alternatives, parse_assignment
+from sparring.core.specs import parse_alternatives
 from sparring.distributed.ranks import rank, together
 
 if TYPE_CHECKING:
@@ -32,11 +32,11 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Train a policy by self-play, or from data."""
-    changes = dict(map(parse_assignment, settings or ())) | ({} if max_cost is None else {"max_cost": max_cost})
-    given: dict[str, Any] = {"columns": parse_columns(columns), "seed": seed, "resume": resume, "force": force}
-    given |= {"workers": workers, "cluster": cluster}
+    given = keywords(locals(), "max_cost")
+    if max_cost is not None:
+        given.setdefault("settings", {})["max_cost"] = max_cost
     with display.exit_if_interrupted(), display.training_progress() as progress:
-        trained = sparring.train(recipe, out=out, settings=changes, progress=progress, **given)
+        trained = sparring.train(progress=progress, **given)
     if rank() > 0:
         return
     if as_json:
@@ -65,17 +65,16 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Train a recipe over a grid of settings and seeds, and compare the results."""
-    grid, changes = _parse_grid(vary or []), dict(map(parse_assignment, settings or ()))
-    options: dict[str, Any] = {"seeds": seeds, "seed": seed, "metric": metric, "resume": resume, "force": force}
-    options |= {"max_cost": max_cost, "workers": workers, "cluster": cluster}
+    given = keywords(locals())
+    given["vary"] = _parse_grid(vary or [])
     with display.exit_if_interrupted(), display.training_progress() as progress:
-        compared = sparring.compare(recipe, vary=grid, out=out, settings=changes, progress=progress, **options)
+        compared = sparring.compare(progress=progress, **given)
     if rank() > 0:
         return
     if as_json:
         display.print_json(dataclasses.asdict(compared))
     else:
-        _print(compared)
+        _print_comparison(compared)
 
 
 def _parse_grid(texts: list[str]) -> dict[str, list[Any]]:
@@ -87,7 +86,7 @@ def _parse_grid(texts: list[str]) -> dict[str, list[Any]]:
     return grid
 
 
-def _print(compared: "Compared") -> None:
+def _print_comparison(compared: "Compared") -> None:
     """Two narrow tables, since one wide table would fold its numbers in 80 columns."""
     count, variants = len(compared.seeds), compared.variants
     seeds = f"{count} seeds, with 95% intervals" if count > 1 else "1 seed"
@@ -115,7 +114,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a trained language model as a folder that Transformers loads, with a model card."""
-    exported = sparring.export(run, out=out, merge=merge, quote_prompt=quote_prompt, force=force)
+    exported = sparring.export(**keywords(locals()))
     if as_json:
         display.print_json(dataclasses.asdict(exported))
         return

@@ -51,18 +51,20 @@ def code_files(path: Path) -> list[Path]:
 
 @lru_cache(1024)
 def _parsed(source: bytes) -> tuple[bytes, list[tuple[int, str]]]:
-    """The code without its layout, and what it may import, each with its number of leading dots."""
+    """The code without its layout, and its imports."""
     try:
         tree = ast.parse(source)
     except SyntaxError:
         return source, []
-    imports: list[tuple[int, str]] = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            imports += [(0, alias.name) for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            imports += [(node.level, f"{node.module or ''}.{alias.name}".strip(".")) for alias in node.names]
+    imports = [found for node in ast.walk(tree) for found in _imports(node)]
     return ast.unparse(tree).encode(errors="backslashreplace"), imports
+
+
+def _imports(node: ast.AST) -> list[tuple[int, str]]:
+    """What a statement may import, each with its number of leading dots."""
+    if isinstance(node, ast.ImportFrom):
+        return [(node.level, f"{node.module or ''}.{alias.name}".strip(".")) for alias in node.names]
+    return [(0, alias.name) for alias in node.names] if isinstance(node, ast.Import) else []
 
 
 def _module_files(importer: Path, level: int, module: str, roots: list[Path]) -> Iterator[Path]:
@@ -87,9 +89,8 @@ def source_of(name: str) -> Path | None:
 
 
 def modules_of(node: ast.AST) -> set[str]:
-    if isinstance(node, ast.ImportFrom):
-        return {"." if node.level else (node.module or "").partition(".")[0]}
-    return {x.name.partition(".")[0] for x in node.names} if isinstance(node, ast.Import) else set()
+    """The top-level modules that a statement imports. A relative import gives "."."""
+    return {"." if level else module.partition(".")[0] for level, module in _imports(node)}
 
 
 def outermost(path: Path) -> Path:
@@ -100,7 +101,10 @@ def outermost(path: Path) -> Path:
 
 
 def imported_by(path: Path, nodes: list[ast.AST]) -> list[Path]:
-    """The files of its own package, and of the modules and packages beside it that these nodes import."""
+    """The files of its own package, and of the modules and packages beside it that these nodes import.
+
+    It is coarser than `code_files`, but arenas have stored hashes of just these files, as runs have of those.
+    """
     top = outermost(path)
     installed = is_installed(top)  # its neighbours are then every library
     names = sorted({name for node in nodes for name in modules_of(node)} - {"."})
