@@ -13,8 +13,7 @@ from sparring.credit import maths
 from sparring.credit.estimator import estimate, groups_without_signal
 from sparring.credit.groups import Groups
 from sparring.tables import Steps, io
-from sparring.tables.importers import read_log, recognise
-from sparring.tables.importers.base import lookalikes
+from sparring.tables.importers import read_log, recognise_filled
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,9 +62,7 @@ def credit(
         estimator = registry.build("estimator", registry.changed("estimator", method, settings))
         table = read_log(source, columns, getattr(estimator, "needs", ()))
     with io.naming(source):
-        if not len(table):
-            raise SparringError("The table has no rows.")
-        log = recognise(table)
+        log = recognise_filled(table)
         steps = Steps(log.steps)
         episode = steps.ids("group", "episode")
         failed = np.bincount(episode, steps.flag("failed")) > 0
@@ -76,7 +73,7 @@ def credit(
     if target:
         steps.write(target, force=force)
     groups, silent = int(steps.ids("group").max()) + 1, groups_without_signal(steps)
-    notes = [*log.notes, *lookalikes(log.steps)]
+    notes = list(log.notes)
     if silent == groups:
         notes.append(_why_no_signal(steps.take(~failed[episode])))
     return Credited(

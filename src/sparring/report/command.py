@@ -5,12 +5,10 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import pyarrow as pa
+from typing import Any
 
 from sparring.core.errors import SparringError
-from sparring.core.outputs import output_file
+from sparring.core.io import output_file
 from sparring.exact.findings import Audited
 from sparring.rate import Rated, rate
 from sparring.report.audit import audit_page
@@ -25,63 +23,56 @@ from sparring.runs.comparison import Comparison
 from sparring.runs.saved import read_saved
 from sparring.runs.workspace import REPORT, is_report
 from sparring.tables import Steps, io
-from sparring.tables.importers import clean_log, importer_of, recognise
-from sparring.tables.importers.base import lookalikes
+from sparring.tables.importers import clean_log, importer_of, recognise_filled
 from sparring.tables.schema import plain
 
 _OF_TURNS = {"turn", "observation", "obs", "action", "act"}  # no table of results, matches or scores has these
 
 
-class _Options(NamedTuple):
-    out: Path
-    columns: Mapping[str, str]
-    seed: int
-
-
-def _page_of(source: Any, options: _Options) -> Page:
-    if not isinstance(source, Path):
-        return _of_result(source, "", options)
-    if source.is_dir():
-        return _of_folder(source, options)
-    return _of_result(read_saved(source, {"audit": Audited, "rating": Rated}) or source, source.name, options)
-
-
-def _of_folder(path: Path, options: _Options) -> Page:
-    run, comparison, arena = Run(path), Comparison(path), ArenaFolder(path)
-    if not (run.started() or comparison.started() or arena.started()):
-        try:
-            io.files_of(path)
-        except SparringError as error:
-            raise SparringError(f"{path} holds no run, comparison or arena, and no table in shards. {error}") from None
-        return _of_table(path, path.name, options)
-    _refuse_columns(options)
-    if run.started():
-        return run_so_far(run, options.seed)
-    return comparison_page(comparison, options.out) if comparison.started() else arena_page(arena, options.seed)
-
-
-def _of_result(source: Any, name: str, options: _Options) -> Page:
+def _page_of(source: Any, out: Path, columns: Mapping[str, str], seed: int) -> Page:
+    name = source.name if isinstance(source, Path) else ""
+    if isinstance(source, Path):
+        source = _opened(source)
     parts = getattr(source, "__dict__", {})
-    if not isinstance(source, Audited | Rated):
+    if not isinstance(source, Run | Comparison | ArenaFolder | Audited | Rated):
         table = parts["steps"] if len(parts.get("steps") or ()) else parts.get("results", source)
-        return _of_table(table, name, options)
-    _refuse_columns(options)
-    if isinstance(source, Audited):
-        return audit_page(source)
-    if parts.get("path"):
-        return arena_page(ArenaFolder(parts["path"]), options.seed, source)
-    return rating_page(source, name)
+        return _table_page(table, name, columns, seed)
+    if columns:
+        raise SparringError("--column names the columns of a table, and this is none. Leave it out.")
+    match source:
+        case Run():
+            return run_so_far(source, seed)
+        case Comparison():
+            return comparison_page(source, out)
+        case ArenaFolder():
+            return arena_page(source, seed)
+        case Audited():
+            return audit_page(source)
+    return arena_page(ArenaFolder(parts["path"]), seed, source) if parts.get("path") else rating_page(source, name)
 
 
-def _of_table(source: Any, name: str, options: _Options) -> Page:
+def _opened(path: Path) -> Any:
+    """The work in a folder or the saved result in a file. Any other path is a table's, and is returned."""
+    if not path.is_dir():
+        return read_saved(path, {"audit": Audited, "rating": Rated}) or path
+    for folder in (Run(path), Comparison(path), ArenaFolder(path)):
+        if folder.started():
+            return folder
+    try:
+        io.files_of(path)
+    except SparringError as error:
+        raise SparringError(f"{path} holds no run, comparison or arena, and no table in shards. {error}") from None
+    return path
+
+
+def _table_page(source: Any, name: str, columns: Mapping[str, str], seed: int) -> Page:
     """A table is a log if its columns say so. Any other is offered to `rate`, which types the cells in its own way."""
-    columns = options.columns
     raw = io.load(source, [*columns.values()])
     if _is_log({plain(column) for column in (*raw.table.column_names, *columns)}):
         with io.naming(source):
-            return _of_log(clean_log(raw, columns), name, options.seed)
+            return log_page(recognise_filled(clean_log(raw, columns)), name, seed)
     try:
-        return rating_page(rate(source, columns=options.columns), name)
+        return rating_page(rate(source, columns=columns), name)
     except SparringError as error:
         raise SparringError(
             f"{error} If it is a log of episodes, name its columns with --column episode=NAME --column reward=NAME."
@@ -91,18 +82,6 @@ def _of_table(source: Any, name: str, options: _Options) -> Page:
 def _is_log(names: set[str]) -> bool:
     required = names & {*Steps.required}
     return len(required) == 2 or bool(required and names & _OF_TURNS) or importer_of(names) is not None
-
-
-def _of_log(table: pa.Table, name: str, seed: int) -> Page:
-    if not len(table):
-        raise SparringError("The table has no rows.")
-    log = recognise(table)
-    return log_page(Steps(log.steps), name, log.format, [*log.notes, *lookalikes(log.steps)], seed)
-
-
-def _refuse_columns(options: _Options) -> None:
-    if options.columns:
-        raise SparringError("--column names the columns of a table, and this is none. Leave it out.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,9 +123,7 @@ def report(
         raise SparringError(f"A report is one HTML file, so it cannot be {target}. Give a name that ends in .html.")
     refresh = own is not None and own.resolve() == target.resolve() and is_report(own)
     with nullcontext(target.absolute()) if refresh else output_file(target, force=force) as file:
-        page = _page_of(
-            path if path and not hasattr(source, "ranking") else source, _Options(file, columns or {}, seed)
-        )
+        page = _page_of(path if path and not hasattr(source, "ranking") else source, file, columns or {}, seed)
     page.write(file)
     return Reported(path=target, kind=page.kind, warnings=[str(alarm) for alarm in page.alarms])
 

@@ -49,9 +49,8 @@ class Episodes:
     @cached_property
     def peers(self) -> tuple[Floats, Floats]:
         """For each trajectory, the mean return and the number of its group's rollouts that did not fail."""
-        pool, sound = pools(self.steps)[self.starts], self.sound[self.starts]
-        count = sum_by(pool, sound)[pool]
-        return np.bincount(pool, np.where(sound, self.returns, 0))[pool] / np.where(count, count, np.nan), count
+        pool = pools(self.steps)[self.starts]
+        return known_means(pool, self.returns)[pool], sum_by(pool, self.sound[self.starts])[pool]
 
     @cached_property
     def scoring(self) -> str | None:
@@ -166,6 +165,13 @@ class Episodes:
     @cached_property
     def _ends(self) -> Ints:
         return np.cumsum(self.lengths)
+
+
+def known_means(ids: Ints, values: Floats) -> Floats:
+    """Each id's mean over the values that are known. NaN for an id without any."""
+    known = np.isfinite(values)
+    count = np.bincount(ids, known)
+    return np.bincount(ids, np.where(known, values, 0)) / np.where(count, count, np.nan)
 
 
 def _transcript(messages: list[dict[str, Any]]) -> str:

@@ -1,6 +1,6 @@
 """The page of a step table, or of another tool's log."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -10,19 +10,20 @@ from sparring.core.errors import SparringError
 from sparring.rate import rate
 from sparring.report import alarms
 from sparring.report.charts import Curves, axis_of, curves
-from sparring.report.episodes import Episodes
+from sparring.report.episodes import Episodes, known_means
 from sparring.report.page import Page
 from sparring.report.rating import ranking
-from sparring.report.viewer import RECORDED, CreditedEpisodes, credits, has_numbers, viewer
+from sparring.report.viewer import RECORDED, CreditedEpisodes, has_numbers, viewer
 from sparring.stats import Figure
-from sparring.tables import Floats, Ints, Steps, combine, first_rows
+from sparring.tables import Ints, Steps, combine, first_rows
+from sparring.tables.importers.base import Log
 
 _AGENTS_SHOWN = 24
 
 
-def log_page(steps: Steps, name: str, layout: str, notes: Sequence[str], seed: int) -> Page:
-    episodes = Episodes(steps)
-    batch = CreditedEpisodes(episodes, credits(steps))
+def log_page(log: Log, name: str, seed: int) -> Page:
+    steps = Steps(log.steps)
+    episodes = CreditedEpisodes(steps)
     players, entropy = _players(episodes), _entropy(episodes)
     charts = list(_returns_by_update(episodes))
     if entropy:
@@ -32,12 +33,12 @@ def log_page(steps: Steps, name: str, layout: str, notes: Sequence[str], seed: i
     return Page(
         kind="log",
         title=name or "Episodes",
-        summary=" ".join([f"Read as: {layout}.", *notes]),
+        summary=" ".join([f"Read as: {log.format}.", *log.notes]),
         facts={title: f"{count:,}" for title, count in facts.items()},
         alarms=[
-            *_no_signal(batch),
+            *_no_signal(episodes),
             *alarms.collapse([entropy[update].mean for update in sorted(entropy)]),
-            *problems(episodes),
+            *_problems(episodes),
         ],
         content={
             "players": players,
@@ -45,7 +46,7 @@ def log_page(steps: Steps, name: str, layout: str, notes: Sequence[str], seed: i
             "axis": axis_of([player["return"] for player in players if player["return"]], 0),
             "charts": charts,
             "ranking": _ranking(steps),
-            "viewer": viewer([batch], seed),
+            "viewer": viewer([episodes], seed),
         },
     )
 
@@ -59,23 +60,23 @@ def _outcomes(episodes: Episodes) -> dict[str, int]:
     return {name: int(count) for name, count in (counts | {k: n for k, n in rare.items() if n}).items()}
 
 
-def problems(episodes: Episodes) -> Iterator[alarms.Alarm]:
+def _problems(episodes: Episodes) -> Iterator[alarms.Alarm]:
     steps = episodes.steps
     column = "policy" if steps.ids("policy").any() else "agent"
     who = steps.ids(column)
-    shares = _means(who, np.where(episodes.sound, steps.flag("invalid"), np.nan))
+    shares = known_means(who, np.where(episodes.sound, steps.flag("invalid"), np.nan))
     names = steps.arrow[column].take(first_rows(who)).to_pylist() if column in steps else ["the agent"]
     yield from alarms.invalid_actions(dict(zip(map(str, names), shares.tolist(), strict=True)), "here")
     yield from alarms.failures(episodes.failed.sum(), f"of {len(episodes):,}", episodes.commonest_error())
 
 
-def _no_signal(batch: CreditedEpisodes) -> Iterator[alarms.Alarm]:
+def _no_signal(episodes: CreditedEpisodes) -> Iterator[alarms.Alarm]:
     """By the log's own advantages, or else by GRPO's. A group that failed altogether is another matter."""
-    episodes, name = batch.episodes, RECORDED if RECORDED in batch.credits else "grpo"
-    if name in batch.credits and episodes.sound.any():
+    name = RECORDED if RECORDED in episodes.credits else "grpo"
+    if name in episodes.credits and episodes.sound.any():
         group = episodes.steps.ids("group")
         sound = np.bincount(group, episodes.sound) > 0
-        silent = np.bincount(group, np.abs(batch.credits[name].values) > 0)[sound] == 0
+        silent = np.bincount(group, np.abs(episodes.credits[name].values) > 0)[sound] == 0
         where = f"the {len(silent):,} groups" if len(silent) > 1 else "the groups"
         where += "" if name == RECORDED else f" under {name}"
         yield from alarms.no_signal(silent.mean(), where, alone=episodes.alone)
@@ -88,7 +89,7 @@ def _players(episodes: Episodes) -> list[dict[str, Any]]:
     ]
     labels = {name: steps.arrow[name].take(first_rows(player)[:_AGENTS_SHOWN]).to_pylist() for name in names}
     returns, counts = _mean_returns(episodes, player, _AGENTS_SHOWN), np.bincount(player[episodes.starts])
-    invalid = _means(player, np.where(episodes.sound, steps.flag("invalid"), np.nan))
+    invalid = known_means(player, np.where(episodes.sound, steps.flag("invalid"), np.nan))
     return [
         {
             "name": " · ".join(str(own[place]) for own in labels.values()) or "agent",
@@ -121,7 +122,7 @@ def _entropy(episodes: Episodes) -> dict[float, Figure]:
     if not (clock and column):
         return {}
     update = steps.ids(clock)
-    means = _means(update, steps[column].astype(float)) * (1 if column == "entropy" else -1)
+    means = known_means(update, steps[column].astype(float)) * (1 if column == "entropy" else -1)
     each = zip(steps[clock][first_rows(update)].tolist(), means.tolist(), strict=True)
     return {x: Figure(mean) for x, mean in each if np.isfinite(mean)}
 
@@ -143,13 +144,6 @@ def _mean_returns(episodes: Episodes, cell: Ints, most: int | None = None) -> di
     parts = np.split(order, np.flatnonzero(np.diff(cell[order])) + 1)
     sound = episodes.sound[episodes.starts]
     return {int(cell[rows[0]]): results.take(rows).return_interval() for rows in parts[:most] if sound[rows].any()}
-
-
-def _means(ids: Ints, values: Floats) -> Floats:
-    """Each id's mean over the values that are known. NaN for an id without any."""
-    known = np.isfinite(values)
-    count = np.bincount(ids, known)
-    return np.bincount(ids, np.where(known, values, 0)) / np.where(count, count, np.nan)
 
 
 def _ranking(steps: Steps) -> dict[str, Any] | None:

@@ -9,10 +9,9 @@ import numpy as np
 from sparring.rate import Rated, Record, rate
 from sparring.report import alarms
 from sparring.report.charts import axis_of
-from sparring.report.episodes import Episodes
 from sparring.report.page import Page
 from sparring.report.text import shortened
-from sparring.report.viewer import CreditedEpisodes, credits, viewer
+from sparring.report.viewer import CreditedEpisodes, viewer
 from sparring.runs.arena import ArenaFolder
 from sparring.stats import Figure
 from sparring.tables import Results, Steps
@@ -23,18 +22,15 @@ _BATCHES_READ = 8
 
 
 def rating_page(rated: Rated, name: str) -> Page:
+    failed = sum(count for cause, count in rated.left_out.items() if cause.startswith("failed"))
     return Page(
         kind="rating",
         title=name or "Ranking",
         summary=f"Read as: {rated.format}.",
         facts=_headlines(rated),
-        alarms=[*_failures(rated)],
+        alarms=[*alarms.failures(failed, "here", None)],
         content={"ranking": ranking(rated)},
     )
-
-
-def _failures(rated: Rated) -> Iterator[alarms.Alarm]:
-    return alarms.failures(sum(n for cause, n in rated.left_out.items() if cause.startswith("failed")), "here", None)
 
 
 def _headlines(rated: Rated) -> dict[str, str]:
@@ -100,6 +96,5 @@ def _viewer(folder: ArenaFolder, seed: int) -> dict[str, Any] | None:
     parts = [steps for steps in (Steps.read(files[place]) for place in places) if len(steps)]
     if not parts:
         return None
-    steps = Steps.joined(parts)
     source = f"From {len(places)} of the arena's {len(files):,} batches." if len(places) < len(files) else ""
-    return viewer([CreditedEpisodes(Episodes(steps), credits(steps))], seed, source)
+    return viewer([CreditedEpisodes(Steps.joined(parts))], seed, source)

@@ -34,7 +34,6 @@ ESTIMATORS = {  # only ours, as a folder or a log must not get to name code
     "gae": "The critic's TD errors from this turn on.",
     "reinforce": "The reward from this turn on, with no baseline.",
 }
-
 WITHIN_GROUPS = ("grpo", "rloo", "gigpo")
 
 
@@ -51,32 +50,27 @@ class Credit(NamedTuple):
         return float(np.quantile(sizes, 0.95)) if len(sizes) else 0.0
 
 
-def credits(steps: Steps, recorded_by: str = "") -> dict[str, Credit]:
-    """The table's own advantages, and those of each estimator that its columns allow, before any sampling."""
-    sound, found = ~steps.in_failed_episode(), {}
-    column = next((name for name in ("advantage", "original_advantage") if has_numbers(steps, name)), None)
-    if column:
-        trained = steps.flag("trained") if "trained" in steps else True
-        meaning = f"What training used: {recorded_by}." if recorded_by else f"The table's own column {column}."
-        found[RECORDED] = Credit(meaning, np.where(sound & trained, steps[column].astype(float), np.nan))
-    for name, meaning in ESTIMATORS.items():
-        with suppress(SparringError), np.errstate(all="ignore"):
-            advantages = run(registry.build("estimator", name), steps)["advantage"]
-            found[name] = Credit(meaning, np.where(sound, advantages, np.nan))
-    return found
+class CreditedEpisodes(Episodes):
+    """Episodes with the table's own advantages, and those of each estimator that its columns allow."""
+
+    def __init__(self, steps: Steps, recorded_by: str = "") -> None:
+        super().__init__(steps)
+        self.credits: dict[str, Credit] = {}
+        column = next((name for name in ("advantage", "original_advantage") if has_numbers(steps, name)), None)
+        if column:
+            counts = self.sound & steps.flag("trained") if "trained" in steps else self.sound
+            meaning = f"What training used: {recorded_by}." if recorded_by else f"The table's own column {column}."
+            self.credits[RECORDED] = Credit(meaning, np.where(counts, steps[column].astype(float), np.nan))
+        for name, meaning in ESTIMATORS.items():
+            with suppress(SparringError), np.errstate(all="ignore"):
+                advantages = run(registry.build("estimator", name), steps)["advantage"]
+                self.credits[name] = Credit(meaning, np.where(self.sound, advantages, np.nan))
 
 
 def has_numbers(steps: Steps, column: str) -> bool:
     kind = steps.arrow[column].type if column in steps else pa.null()
     numeric = pa.types.is_floating(kind) or pa.types.is_integer(kind)
     return numeric and bool(np.isfinite(steps[column].astype(float)).any())
-
-
-class CreditedEpisodes(NamedTuple):
-    """Episodes whose advantages were computed together."""
-
-    episodes: Episodes
-    credits: Mapping[str, Credit]
 
 
 class _Candidate(NamedTuple):
@@ -91,7 +85,7 @@ def viewer(batches: Sequence[CreditedEpisodes], seed: int, source: str = "") -> 
     pools = [_candidates(batch, seed, len(batches)) for batch in batches]
     pool = [candidate for some in zip_longest(*pools) for candidate in some if candidate]
     muted = _normal_play(pool)
-    idle = WITHIN_GROUPS if all(batch.episodes.alone for batch in batches) else ()
+    idle = WITHIN_GROUPS if all(batch.alone for batch in batches) else ()
     names = [name for name in batches[-1].credits if name not in idle and all(name in x.credits for x in batches)]
     shown = list(_fitting(_chosen(pool, muted), names))
     scales = {name: max(batch.credits[name].scale for batch in batches) for name in names}
@@ -107,8 +101,8 @@ def viewer(batches: Sequence[CreditedEpisodes], seed: int, source: str = "") -> 
 
 
 def _candidates(batch: CreditedEpisodes, seed: int, batches: int) -> list[_Candidate]:
-    numbers = batch.episodes.sample(seed, _READ // batches, _WORK // batches)
-    each = zip(numbers.tolist(), batch.episodes.turns(numbers), strict=True)
+    numbers = batch.sample(seed, _READ // batches, _WORK // batches)
+    each = zip(numbers.tolist(), batch.turns(numbers), strict=True)
     return [_Candidate(batch, number, turns, triage(turns)) for number, turns in each]
 
 
@@ -145,8 +139,7 @@ def _fitting(chosen: Sequence[_Candidate], estimators: Sequence[str]) -> Iterato
 
 
 def _episode(candidate: _Candidate, estimators: Sequence[str]) -> dict[str, Any]:
-    (episodes, credits), turns = candidate.batch, candidate.turns
-    turns = _with_context(episodes, turns)
+    episodes, turns = candidate.batch, _with_context(candidate.batch, candidate.turns)
     rows = [turn["row"] for turn in turns]
     sizes = [len(turn[name]) for turn in turns for name in _TEXTS if name in turn]
     most = _EPISODE_CHARACTERS // len(sizes) if sum(sizes) > _EPISODE_CHARACTERS else None
@@ -158,7 +151,7 @@ def _episode(candidate: _Candidate, estimators: Sequence[str]) -> dict[str, Any]
         "players": [_player(episodes, turn) for turn in players.values()],
         "turns": [_turn(turn, [*players].index(turn.get("agent", "")), most) for turn in turns],
         "rewards": _rounded(episodes.rewards[rows]),
-        "advantages": [_rounded(credits[name].values[rows]) for name in estimators],
+        "advantages": [_rounded(episodes.credits[name].values[rows]) for name in estimators],
         "signals": candidate.triaged.signals,
         "points": candidate.triaged.points,
     }
@@ -200,7 +193,7 @@ def _rounded(values: Any) -> list[float | None]:
 def _sampling_note(
     batches: Sequence[CreditedEpisodes], read: int, shown: Sequence[Mapping[str, Any]], muted: Sequence[str]
 ) -> str:
-    total, rows = sum(len(batch.episodes) for batch in batches), sum(len(batch.episodes.steps) for batch in batches)
+    total, rows = sum(len(batch) for batch in batches), sum(len(batch.steps) for batch in batches)
     notes = [f"All {counted(total, 'episode')}." if total > 1 else "One episode."]
     if len(shown) < total:
         among = f" among {read:,} that were read" if read < total else ""

@@ -10,9 +10,9 @@ from typing import Any
 from pydantic import BaseModel
 
 from sparring.core.errors import unknown
-from sparring.core.io import check_version, read_json, remove, write_json, writing
-from sparring.runs.contents import MANIFEST, Damaged, contents_of, read_record, relocated, written_files
-from sparring.runs.workspace import CONTENTS, delete, files_in
+from sparring.core.io import read_versioned, remove, write_json, writing
+from sparring.runs.contents import MANIFEST, contents_of, relocated, written_files
+from sparring.runs.workspace import CONTENTS, Damaged, delete, files_in, read_record
 
 VERSION = 1
 POOL_VERSION = 2  # from 2 on, a large pool's earlier games are in the run's log of them
@@ -80,9 +80,7 @@ class Checkpoint:
         return self.path / "pool.json"
 
     def read_pool(self) -> dict[str, Any]:
-        state = read_json(self.pool)
-        check_version(self.pool, state, POOL_VERSION)
-        return state
+        return read_versioned(self.pool, POOL_VERSION)
 
     def write_pool(self, state: dict[str, Any]) -> None:
         write_json(self.pool, {"version": POOL_VERSION, **state})
@@ -90,11 +88,7 @@ class Checkpoint:
     def read_source_state(self) -> dict[str, Any]:
         """The episodes that were in progress, if any were."""
         path = self.path / _SOURCE_STATE
-        if not path.exists():
-            return {}
-        state = read_json(path)
-        check_version(path, state, VERSION)
-        return state
+        return read_versioned(path, VERSION) if path.exists() else {}
 
     def write_source_state(self, state: dict[str, Any]) -> None:
         if state:
@@ -106,8 +100,10 @@ class Checkpoint:
             raise unknown(f"role in {self.path},", name, [folder.name for folder in self.path.glob(f"{ROLES}/*")])
         return Checkpoint(self.path / ROLES / name)
 
-    def has_remains(self) -> bool:
-        """Whether a checkpoint was here, however damaged it is."""
+    def is_stored(self) -> bool:
+        """Whether it is or was its run's, however damaged. A copy that the user keeps under another number is not."""
+        if self.readable:
+            return self.update == int(self.path.name)
         return any((self.path / name).is_file() for name in (MANIFEST, CONTENTS, "learner.json"))
 
     def delete(self) -> None:

@@ -12,15 +12,14 @@ import re
 from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from sparring.core.errors import SparringError
-from sparring.core.io import PARTIAL, check_version, read_json, write_json
+from sparring.core.io import PARTIAL, write_json
 from sparring.core.specs import each_text, file_in, files_named, texts_in, with_file
 from sparring.core.user_files import code_hash, file_hash, source_of
-from sparring.runs.workspace import CONTENTS, INPUTS, STAGE, absolute, files_in, what_is_wrong
+from sparring.runs.workspace import CONTENTS, INPUTS, STAGE, Damaged, absolute, files_in, read_record, read_stored
 
 VERSION = 1
 MANIFEST, ADAPTER = "checkpoint.json", "adapter_config.json"
@@ -41,11 +40,6 @@ _UNLISTED = (  # all that release 0.1.0, which kept no list, wrote into a checkp
 )
 _UNLISTED_PLACES = re.compile(r"(roles/[\w-]+/)?(scorer/)?[^/]+")
 _NOT_FOR_PLAY = (".*", CONTENTS, "learner.*", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.onnx", "*.h5")
-_Record = TypeVar("_Record", bound=BaseModel)
-
-
-class Damaged(SparringError):
-    """A stored file is missing, or no longer holds what was written."""
 
 
 class Hashed(NamedTuple):
@@ -124,25 +118,9 @@ class Contents(Links):
     files: dict[str, str]  # their hashes, by their paths
 
 
-def read_record(path: Path, model: type[_Record], newest: int = VERSION) -> _Record:
-    """Read a versioned JSON file. A damaged one raises `Damaged`, which one from a later release does not."""
-    content = _read(path)
-    if not (isinstance(content, dict) and "version" in content):
-        raise Damaged(f"{path} is damaged: it has no format version.")
-    check_version(path, content, newest)
-    try:
-        return model.model_validate(content)
-    except ValidationError as error:
-        raise Damaged(f"{path} is damaged: {what_is_wrong(error)}") from error
-
-
-def write_record(path: Path, record: BaseModel) -> None:
-    write_json(path, {"version": VERSION, **record.model_dump()})
-
-
 def write_contents(folder: Path, files: list[Path], links: Links) -> None:
     hashes = {file.as_posix(): _hash(folder / file) for file in files}
-    write_record(folder / CONTENTS, Contents(files=hashes, inputs=links.inputs, sources=links.sources))
+    write_json(folder / CONTENTS, {"version": VERSION, **links.model_dump(), "files": hashes})
 
 
 def contents_of(folder: Path) -> tuple[Path, Contents]:
@@ -150,14 +128,14 @@ def contents_of(folder: Path) -> tuple[Path, Contents]:
     folder = absolute(folder)
     for home in _homes(folder):
         if (home / CONTENTS).is_file() and (home == folder or (home / MANIFEST).is_file()):
-            return home, read_record(home / CONTENTS, Contents)
+            return home, read_record(home / CONTENTS, Contents, VERSION)
     return folder, Contents(files={})
 
 
 def written_files(folder: Path) -> list[Path]:
     """The files that we wrote into a checkpoint, an export or a copy. The list of them comes last."""
     try:
-        names = [*read_record(folder / CONTENTS, Contents).files]
+        names = [*read_record(folder / CONTENTS, Contents, VERSION).files]
     except Damaged:
         found = [file for file in files_in(folder) if _UNLISTED_PLACES.fullmatch(file.as_posix())]
         names = [str(file) for file in found if any(fnmatch(file.name, x) for x in _UNLISTED.split())]
@@ -176,7 +154,7 @@ def check_whole(folder: Path) -> None:
     if not contents.files:
         for file in written_files(folder):
             if file.suffix == ".json" and file.name != CONTENTS:
-                _read(file)
+                read_stored(file)
 
 
 def located(names: Any, folder: Path) -> Any:
@@ -205,7 +183,7 @@ def named_then(name: str) -> str:
     if os.path.exists(set_aside):  # noqa: PTH110
         return str(set_aside)
     if checkpoint and (home / RECORD).is_file():
-        replaced = int(checkpoint.name) not in _read(home / RECORD).get("kept", ())
+        replaced = int(checkpoint.name) not in read_stored(home / RECORD).get("kept", ())
     else:
         replaced = is_export(path) and (path / CONTENTS).exists()
     if replaced:
@@ -245,7 +223,7 @@ def names_in(path: Path) -> Iterator[str]:
     """The texts in a stored policy's files that may name another which it depends on."""
     for file in policy_files(path).values():
         if file.name in NAMING:
-            names = texts_in(_read(file).get(NAMING[file.name]))
+            names = texts_in(read_stored(file).get(NAMING[file.name]))
             yield from (name for name in names if file.name == ADAPTER or Path(name).is_absolute())
 
 
@@ -292,15 +270,8 @@ def _is_of_first_release(folder: Path) -> bool:
 def _hash(file: Path) -> str:
     """A file's hash. The folders of paths in it do not count, as a worker with its own disk has another root."""
     if file.name in NAMING:
-        content = each_text(_read(file), lambda text: re.sub("/.*/", "/", text))
+        content = each_text(read_stored(file), lambda text: re.sub("/.*/", "/", text))
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
     if file.suffix in (".json", ".jinja", ".txt", ".md"):  # Git may change the ends of their lines
         return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
     return file_hash(file)
-
-
-def _read(file: Path) -> Any:
-    try:
-        return read_json(file)
-    except SparringError as error:
-        raise Damaged(str(error)) from error

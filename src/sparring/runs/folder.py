@@ -13,34 +13,24 @@ import tomli_w
 from pydantic import BaseModel, Field
 
 from sparring.core.errors import SparringError
-from sparring.core.io import (
-    check_version,
-    read_json,
-    read_text,
-    read_toml,
-    write_json,
-    write_text,
-    writing,
-)
+from sparring.core.io import check_version, read_text, read_toml, read_versioned, write_json, write_text, writing
 from sparring.core.specs import file_in, texts_in
 from sparring.runs.checkpoint import Checkpoint, Retention, thinned
 from sparring.runs.contents import (
     FIRST_RELEASE,
     MANIFEST,
     RECORD,
-    Damaged,
     Links,
     check_whole,
     is_stored_policy,
     named_then,
-    read_record,
-    write_record,
     written_files,
 )
 from sparring.runs.inputs import Inputs, keep_first_release, pinned, split_run
 from sparring.runs.workspace import (
     LOCK,
     SNAPSHOT,
+    Damaged,
     Workspace,
     absolute,
     files_in,
@@ -48,6 +38,7 @@ from sparring.runs.workspace import (
     leftovers,
     merged_into,
     numbered,
+    read_record,
     refuse_overlap,
     remove_leftovers,
 )
@@ -107,7 +98,7 @@ class Run(Workspace):
 
     def record(self) -> Record:
         if self._record.exists():
-            return read_record(self._record, Record)
+            return read_record(self._record, Record, VERSION)
         kept = [checkpoint.update for checkpoint in self.checkpoints()]
         if not is_report(self.report):
             return Record(kept=kept)
@@ -150,7 +141,7 @@ class Run(Workspace):
         if which.isdecimal():  # a pool asks at every update, which must not cost a look at every checkpoint
             self.settle()
             checkpoint = self._checkpoint_at(int(which))
-            if _is_stored(checkpoint):
+            if checkpoint.is_stored():
                 return _first_whole([checkpoint])
         stored = self._stored()
         if not stored:
@@ -222,7 +213,7 @@ class Run(Workspace):
         write_text(self._config, f"{_MARK}\n{tomli_w.dumps({'version': VERSION, **config})}")
 
     def write_record(self, record: Record) -> None:
-        write_record(self._record, record)
+        write_json(self._record, {"version": VERSION, **record.model_dump()})
 
     def write_steps(self, update: int, steps: Steps, keep: int) -> None:
         """Store an update's steps if it has any, and thin the earlier ones out to `keep`."""
@@ -240,9 +231,7 @@ class Run(Workspace):
         table.write(self.reward, force=True)
 
     def read_reward(self) -> tuple[Table, dict[str, Any]]:
-        about = read_json(self._about_reward)
-        check_version(self._about_reward, about, VERSION)
-        return Table.read(self.reward), about
+        return Table.read(self.reward), read_versioned(self._about_reward, VERSION)
 
     def log(self, row: Mapping[str, Any]) -> None:
         _append(self._metrics, row)
@@ -306,7 +295,7 @@ class Run(Workspace):
     def _stored(self) -> list[Checkpoint]:
         """All checkpoints, damaged ones too."""
         self.settle()
-        return [checkpoint for checkpoint in map(Checkpoint, numbered(self._checkpoints)) if _is_stored(checkpoint)]
+        return [checkpoint for checkpoint in map(Checkpoint, numbered(self._checkpoints)) if checkpoint.is_stored()]
 
     def _checkpoint_at(self, update: int) -> Checkpoint:
         return Checkpoint(self._checkpoints / f"{update:06}")
@@ -367,11 +356,6 @@ def _append(path: Path, row: Mapping[str, Any]) -> None:
         file.write(json.dumps(row) + "\n")
         file.flush()
         os.fsync(file.fileno())  # a checkpoint must never be ahead of a log
-
-
-def _is_stored(checkpoint: Checkpoint) -> bool:
-    """Whether it is or was a checkpoint of the run. A copy that the user keeps under another number is not."""
-    return checkpoint.update == int(checkpoint.path.name) if checkpoint.readable else checkpoint.has_remains()
 
 
 def _split(name: str) -> tuple[Run, str]:

@@ -101,16 +101,12 @@ def source_files(settings: Any) -> dict[str, Path]:
     found = {}
     for text in texts_in(settings):
         name = file_in(text) or (text if Path(text).is_absolute() else None)
+        module, _, member = text.partition("(")[0].partition(":")
         if name and files_named(absolute(name)):
             found[name] = absolute(name)
-        elif (name := _module_in(text)) and (source := source_of(name)):
-            found[name] = source
+        elif member.isidentifier() and (source := source_of(module)):
+            found[module] = source
     return {name: path for name, path in found.items() if not is_installed(path)}
-
-
-def _module_in(text: str) -> str | None:
-    module, _, member = text.partition("(")[0].partition(":")
-    return module if member.isidentifier() else None
 
 
 class Inputs:

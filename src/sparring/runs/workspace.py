@@ -25,7 +25,11 @@ STAGE = f".next{PARTIAL}"  # new work, until it has shown that it works
 _COMMITTED = ".next"  # the same from then on, while it is moved into place
 _REPLACED = ".replaced.json"  # inside that: the old work's files, until they are deleted
 _LEFTOVER = re.compile(r"\.(.+\.\d+|\d{6,}|\.?next|.*-[0-9a-f]{12})")  # of a write, a checkpoint, a stage or a copy
-_Manifest = TypeVar("_Manifest", bound=BaseModel)
+_Record = TypeVar("_Record", bound=BaseModel)
+
+
+class Damaged(SparringError):
+    """A stored file is missing, or no longer holds what was written."""
 
 
 class Workspace(ABC):
@@ -149,13 +153,13 @@ class Workspace(ABC):
             remove(new)
 
 
-class Described(Workspace, Generic[_Manifest]):
+class Described(Workspace, Generic[_Record]):
     """A folder with a manifest in JSON, which holds its `mark` and its `version`."""
 
     file: str
     mark: str
     version: int
-    model: type[_Manifest]
+    model: type[_Record]
 
     def started(self) -> bool:
         path = self.path / self.file
@@ -164,23 +168,36 @@ class Described(Workspace, Generic[_Manifest]):
     def own_files(self) -> Iterable[Path]:
         return [*super().own_files(), self.path / self.file]
 
-    def manifest(self) -> _Manifest:
+    def manifest(self) -> _Record:
         self.settle()
         if not self.started():
             raise SparringError(f"There is no {self.holds} in {self.path}. Start one with --out.")
-        path = self.path / self.file
-        content = read_json(path)
-        check_version(path, content, self.version)
-        try:
-            return self.model.model_validate(content)
-        except ValidationError as error:
-            raise SparringError(f"{path} is damaged: {what_is_wrong(error)}") from error
+        return read_record(self.path / self.file, self.model, self.version)
 
-    def write_manifest(self, manifest: _Manifest, **more: Any) -> None:
+    def write_manifest(self, manifest: _Record, **more: Any) -> None:
         remove_leftovers(self.path)
-        write_json(
-            self.path / self.file, {"format": self.mark, "version": self.version, **manifest.model_dump(), **more}
-        )
+        stamp = {"format": self.mark, "version": self.version}
+        write_json(self.path / self.file, stamp | manifest.model_dump() | more)
+
+
+def read_stored(path: Path) -> Any:
+    """A JSON file that we wrote."""
+    try:
+        return read_json(path)
+    except SparringError as error:
+        raise Damaged(str(error)) from error
+
+
+def read_record(path: Path, model: type[_Record], newest: int) -> _Record:
+    """Read a versioned JSON file. A damaged one raises `Damaged`, which one from a later release does not."""
+    content = read_stored(path)
+    if not (isinstance(content, dict) and "version" in content):
+        raise Damaged(f"{path} is damaged: it has no format version.")
+    check_version(path, content, newest)
+    try:
+        return model.model_validate(content)
+    except ValidationError as error:
+        raise Damaged(f"{path} is damaged: {what_is_wrong(error)}") from error
 
 
 def what_is_wrong(error: ValidationError) -> str:

@@ -1,9 +1,11 @@
-"""The one reader and writer of tables: Parquet, JSON Lines, JSON, CSV and TSV."""
+"""The one reader and writer of tables: Parquet, JSON Lines, JSON, CSV and TSV, in one file or in shards."""
 
 import inspect
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from glob import glob, has_magic
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sparring.core.errors import SparringError, listed
-from sparring.core.io import atomic, check_version, read_text, writing
+from sparring.core.io import atomic, check_version, output_file, read_text, writing
 from sparring.core.limits import MB, NESTING, RECORD_MB
-from sparring.core.outputs import output_file
-from sparring.core.specs import TABLE_SUFFIXES
-from sparring.tables import cells, delimited, prefixes, records, shards
+from sparring.core.specs import TABLE_SUFFIXES, shards_in
+from sparring.tables import cells, delimited, prefixes, records
 from sparring.tables.schema import Raw, check_distinct
 from sparring.tables.summaries import without_summaries
 
@@ -24,6 +25,7 @@ _VERSION_KEY = b"sparring.version"  # in Parquet's metadata
 ALSO_READ = {".pq": ".parquet", ".ndjson": ".jsonl", ".txt": ".csv"}  # Excel's "Unicode Text" ends in .txt
 _READ = (*TABLE_SUFFIXES, *ALSO_READ)
 _CHAT_ROWS = 256  # read at a time, as whole conversations can pass the 2 GB that one Arrow array holds
+_SPLIT = re.compile(r"(?i)(?<![a-z])(train|test|val|valid|validation|dev|eval)(?![a-z])")
 
 
 @contextmanager
@@ -92,7 +94,7 @@ def load(source: Any, expected: Collection[str] = (), unwrap: records.Unwrap = r
         unwrap: Finds the records in a file of one JSON value.
     """
     if files := files_of(source):
-        return shards.joined(files, [read_raw(file, expected, unwrap) for file in files])
+        return _joined(files, [read_raw(file, expected, unwrap) for file in files])
     return raw_from_memory(source)
 
 
@@ -102,18 +104,13 @@ def raw_from_memory(data: Any) -> Raw:
     return prefixes.expanded(Raw(table if "arrow" in getattr(data, "__dict__", {}) else without_summaries(table)))
 
 
-def files_of(source: Any) -> list[Path] | None:
-    """The files of a path, a folder, a pattern or a list of these. None for rows in memory."""
-    return shards.files_of(source, _READ)
-
-
 @contextmanager
 def naming(source: Any, only: type[SparringError] = SparringError) -> Iterator[None]:
     """Start an error's message with the file that it is about."""
     try:
         yield
     except only as error:
-        if not shards.names_files(source, _READ):
+        if not _names_files(source):
             raise
         name = listed([*map(str, source)], 3) if isinstance(source, list | tuple) else source
         raise SparringError(f"{name}: {error}") from error
@@ -245,3 +242,86 @@ def object_columns(frame: Any) -> dict[str, list[Any]]:
         for name, column in frame.items()
         if isinstance(name, str) and column.dtype == object
     }
+
+
+def files_of(source: Any) -> list[Path] | None:
+    """The files of a path, a folder, a pattern or a list of these. None for rows in memory."""
+    if not _names_files(source):
+        return None
+    items = source if isinstance(source, list | tuple) else [source]
+    files = [file for item in items for file in _files_at(Path(item).expanduser())]
+    if len({file.resolve() for file in files}) < len(files):
+        raise SparringError(f"A file is named twice among {listed([*map(str, files)])}. Name each once.")
+    return files
+
+
+def _names_files(source: Any) -> bool:
+    if isinstance(source, list | tuple):
+        return bool(source) and all(_is_path(item) for item in source)
+    return isinstance(source, str | PathLike)
+
+
+def _is_path(item: Any) -> bool:
+    """A prompt is text too, and may end in the name of a file."""
+    if not isinstance(item, str) or "\n" in item or len(item) > 1000:
+        return isinstance(item, PathLike)
+    ends_as_table = Path(item).suffix.lower() in _READ
+    if ends_as_table and " " not in item:
+        return True
+    return (ends_as_table or "/" in item.strip("/")) and bool(glob(item))  # noqa: PTH207 (it may be absolute)
+
+
+def _files_at(path: Path) -> list[Path]:
+    try:
+        is_folder, exists = path.is_dir(), path.exists()
+    except OSError as error:
+        raise SparringError(f"Cannot read {path}: {error.strerror}.") from error
+    if not is_folder and (exists or not has_magic(str(path))):
+        return [path]
+    files = sorted(filter(Path.is_file, shards_in(path, _READ)), key=_in_order)
+    if is_folder:
+        files = [file for file in files if not file.name.startswith((".", "_"))]
+    if not files:
+        raise SparringError(f"No file of a table is in {path}." if is_folder else f"No file of a table matches {path}.")
+    kinds = {(file.suffix.lower(), *_SPLIT.findall(file.stem.lower())) for file in files}
+    if is_folder and len(kinds) > 1:
+        raise SparringError(
+            f"The files in {path} differ in format or split: {listed([file.name for file in files])}. "
+            f"Name those that you mean, as in '{path / 'NAME*'}{files[0].suffix}'."
+        )
+    return files
+
+
+def _in_order(file: Path) -> list[str]:
+    """So that 9 comes before 10."""
+    return [part.zfill(30) if part.isdecimal() else part for part in re.split(r"(\d+)", str(file))]
+
+
+def _joined(files: Sequence[Path], parts: Sequence[Raw]) -> Raw:
+    """The rows of all files, in order. A column that a file lacks is empty there."""
+    if len(parts) == 1:
+        return parts[0]
+    for part in parts:
+        check_distinct(part.table.column_names)
+    names = dict.fromkeys(name for part in parts for name in part.table.column_names)
+    table = pa.table({name: _joined_column(name, parts) for name in names})
+    untyped = {name for part in parts for name in part.untyped if cells.is_text(table[name])}
+    marks = {part.decimal for part in parts}
+    sizes = {file: len(part.table) for file, part in zip(files, parts, strict=True)}
+    captions = [caption for part in parts for caption in part.captions]
+    return Raw(table, untyped, marks.pop() if len(marks) == 1 else None, sizes, captions)
+
+
+def _joined_column(name: str, parts: Sequence[Raw]) -> cells.Array:
+    own = [
+        part.table[name] if name in part.table.column_names else pa.chunked_array([pa.nulls(len(part.table))])
+        for part in parts
+    ]
+    if len({column.type for column in own}) == 1:
+        return pa.chunked_array([chunk for column in own for chunk in column.chunks], own[0].type)
+    values: list[Any] = []
+    has_lists = any(map(cells.is_nested, own))
+    for part, column in zip(parts, own, strict=True):
+        is_json_text = has_lists and name in part.untyped  # as a CSV file holds lists
+        values += map(cells.decoded, column.to_pylist()) if is_json_text else cells.unpadded(column)
+    return cells.array(values)

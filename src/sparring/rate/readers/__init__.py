@@ -9,7 +9,7 @@ from sparring.core.errors import SparringError, listed
 from sparring.rate.readers import episodes, matches, payoffs, scores, votes
 from sparring.rate.readers.leaderboard import Choice
 from sparring.rate.readers.sheet import EXPECTED, Reading, Sheet
-from sparring.tables import cells, io, records, shards
+from sparring.tables import cells, io, records
 from sparring.tables.importers.base import lookalike
 from sparring.tables.schema import Raw
 
@@ -42,9 +42,7 @@ def _raw(source: Any, named: Iterable[str]) -> Raw:
         return io.raw_from_memory(_unnested(source) or source)
     if absent := [file for file in files if not file.exists()]:
         raise SparringError(f"There is no file or folder {absent[0]}.")
-    expected = [*EXPECTED, *named]
-    parts = [io.read_raw(file, expected, lambda x: _unnested(x) or records.unwrapped(x)) for file in files]
-    return shards.joined(files, parts)
+    return io.load(source, [*EXPECTED, *named], lambda x: _unnested(x) or records.unwrapped(x))
 
 
 def _read_sheet(sheet: Sheet) -> Reading:

@@ -6,9 +6,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from sparring.core.errors import SparringError
 from sparring.tables import io
 from sparring.tables.importers import chat, inspect_ai, nemo_gym, tau_bench, trl, verifiers, verl
-from sparring.tables.importers.base import Log, check_keys, require
+from sparring.tables.importers.base import Log, check_keys, lookalikes, require
 from sparring.tables.schema import Raw, clean, plain
 
 _IMPORTERS = [  # by the columns that they are known by, from the most telling to the least
@@ -57,6 +58,14 @@ def importer_of(columns: set[str]) -> Callable[[pa.Table], Log] | None:
         if known_by <= columns:
             return convert
     return chat.convert if chat.matches(columns) else None
+
+
+def recognise_filled(table: pa.Table) -> Log:
+    """As `recognise`, for a command that needs rows, and shows the notes."""
+    if not len(table):
+        raise SparringError("The table has no rows.")
+    log = recognise(table)
+    return log._replace(notes=[*log.notes, *lookalikes(log.steps)])
 
 
 def recognise(table: pa.Table) -> Log:
