@@ -27,6 +27,7 @@ def small_workloads(tiny, monkeypatch):
     ("command", "expected"),
     [
         ("update_speed.py kuhn --layers 4 --repeats 1", "| kuhn | top 4 | warm |"),
+        (f"update_speed.py kuhn --layers 0 --beside {ROOT}", "| kuhn | all | none |"),
         ("contributions.py kuhn free-text", "| + trunk cache |"),
         ("credit_speed.py 1000", "as fast as a plain loop"),
         ("which_estimator.py table --small", "| `oracle` |"),
