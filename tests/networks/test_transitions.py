@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -101,3 +104,12 @@ def test_adam_is_pytorchs_with_clipping():
         plain.step()
         plain.zero_grad()
     torch.testing.assert_close(ours, theirs)
+
+
+def test_adam_does_not_import_torchs_compiler():
+    """That would take longer than a small run."""
+    step = "w = torch.ones(1, requires_grad=True); w.sum().backward(); build_optimizer(lambda: {'w': w}).step(1, 0)"
+    code = f"import sys, torch; from sparring.learn.optim import build_optimizer; {step}; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "torch.optim.adamw" in modules
+    assert "torch._dynamo" not in modules

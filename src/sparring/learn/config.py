@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -24,8 +24,10 @@ from sparring.arena.matches import EvaluationSettings
 from sparring.core import registry
 from sparring.core.errors import SparringError, unknown
 from sparring.core.io import check_version, read_toml
+from sparring.core.seeding import derive
 from sparring.core.specs import anchored, assign, each_text, file_in, flatten, texts_in, with_file
-from sparring.play.config import RolloutConfig
+from sparring.games import Game
+from sparring.play.config import EpisodeSpec, PolicyMapping, RolloutConfig, episode_specs
 from sparring.policies.api.address import refuse_keys
 from sparring.policies.loading import in_place_of
 from sparring.runs import Run
@@ -215,6 +217,13 @@ class Config(RolloutConfig):
     @property
     def resets(self) -> float:
         return self.data.resets if self.data else 0.0
+
+    def training_specs(
+        self, games: Sequence[tuple[Game, PolicyMapping]], count: int, group_size: int, first: int, path: str = "train"
+    ) -> list[EpisodeSpec]:
+        """So many episodes from the number `first` on, with seeds from this path, and never a held-out task."""
+        seed = derive(self.seed, path)
+        return episode_specs(games, count, group_size, seed, first, tasks=self.evaluate.training_tasks)
 
     @field_validator("game", mode="before")
     @classmethod

@@ -50,7 +50,7 @@ def build_optimizer(
             )
         return Optimizer(weights, partial(shampoo, weight_decay=weight_decay), optimism)
     fused = fused and all(weight.is_cpu for weight in tensors)
-    settings = {"beta1": betas[0], "beta2": betas[1], "eps": eps, "weight_decay": weight_decay}
+    settings: dict[str, Any] = {"beta1": betas[0], "beta2": betas[1], "eps": eps, "weight_decay": weight_decay}
     return Optimizer(weights, partial(_adam, decoupled=decoupled, fused=fused, foreach=not fused, **settings), optimism)
 
 

@@ -22,7 +22,7 @@ from sparring.learn.config import Config, RoleSettings
 from sparring.learn.sources.base import TrainedPolicy
 from sparring.learn.sources.dataset import Data
 from sparring.learn.weights import WeightVersions
-from sparring.play.config import EpisodeSpec, PolicyMapping, episode_specs
+from sparring.play.config import EpisodeSpec, PolicyMapping
 from sparring.play.tabulation import merged, rows_of
 from sparring.policies import Policy, load_policy
 from sparring.policies.base import Trainable, forget
@@ -261,8 +261,7 @@ class Roles:
 
     def _specs(self, update: int) -> list[EpisodeSpec]:
         config, games = self._config, [(game, self.policies(game)) for game in self.games]
-        seed, tasks = derive(config.seed, "train"), config.evaluate.training_tasks
-        specs = episode_specs(games, config.episodes, 1, seed, update * config.episodes, tasks=tasks)
+        specs = config.training_specs(games, config.episodes, group_size=1, first=update * config.episodes)
         return [spec._replace(rewards=config.rewards) for spec in specs]
 
     def _learner_spec(self, name: str) -> Any:

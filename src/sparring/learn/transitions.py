@@ -147,10 +147,6 @@ class Trajectories:
         refuse_rows(steps, doubled, lambda row: f"is one of two actions of {agents[seat[row]]} in the same step.")
         return rows
 
-    def check_joint_steps(self) -> None:
-        """Refuse a table in which some agent is missing from a step."""
-        _ = self.joint_steps
-
     def transitions(self, n_step: int = 1, *, team: bool = False) -> Transitions:
         """The n-step transitions of the rows whose next state is known."""
         rows, end = self.rows, np.arange(len(self.rows))

@@ -18,7 +18,6 @@ from sparring.games.base import GameInfo, name_of, players_of
 from sparring.games.holdout import held_out_keys, task_key
 from sparring.learn.config import Config, DataSettings
 from sparring.learn.sources.base import Source
-from sparring.play.config import episode_specs
 from sparring.play.runner import run
 from sparring.play.tabulation import NO_STEPS
 from sparring.policies.loading import label, load_policy_mapping
@@ -174,9 +173,7 @@ def _played(config: Config, settings: DataSettings, games: Sequence[Game]) -> St
     games_and_policies = [
         (game, load_policy_mapping([spec], game)) for spec in _listed(settings.policy) for game in games
     ]
-    specs = episode_specs(
-        games_and_policies, settings.episodes, 1, derive(config.seed, "data"), tasks=config.evaluate.training_tasks
-    )
+    specs = config.training_specs(games_and_policies, settings.episodes, group_size=1, first=0, path="data")
     return run([spec._replace(features=True) for spec in specs], config).steps
 
 

@@ -8,13 +8,12 @@ import numpy as np
 import pyarrow.compute as pc
 
 from sparring.core.errors import SparringError, unknown
-from sparring.core.seeding import derive
 from sparring.games import Game
 from sparring.games.base import name_of, players_of
 from sparring.learn.config import Config
 from sparring.learn.sources.base import Metrics, Source, TrainedPolicy
 from sparring.learn.sources.providers import needs_forks, with_needed_columns
-from sparring.play.config import EpisodeSpec, PolicyMapping, RolloutConfig, episode_specs
+from sparring.play.config import EpisodeSpec, PolicyMapping, RolloutConfig
 from sparring.play.episode import Episode
 from sparring.play.runner import play_out, report_failures
 from sparring.play.tabulation import Played, rows_of, tabulate
@@ -92,15 +91,9 @@ class Rollouts(RolloutSource):
         self._names = [policy.name for policy in trained]
 
     def plan(self, update: int, games: Sequence[Game]) -> RolloutPlan:
-        config = self._config
-        specs = episode_specs(
-            list(zip(games, self._policies, strict=True)),
-            config.episodes,
-            config.group_size,
-            derive(config.seed, self.seed_path),
-            first=(update - 1) * config.episodes,
-            tasks=config.evaluate.training_tasks,
-        )
+        config, with_policies = self._config, list(zip(games, self._policies, strict=True))
+        first = (update - 1) * config.episodes
+        specs = config.training_specs(with_policies, config.episodes, config.group_size, first, self.seed_path)
         features = any(isinstance(trained.policy, ArrayPolicy) for trained in self._trained)
         if config.rewards or features:
             specs = [spec._replace(rewards=config.rewards, features=features) for spec in specs]

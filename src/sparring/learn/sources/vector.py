@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from sparring.core.errors import SparringError
-from sparring.core.seeding import derive
 from sparring.games import ArrayGame, Game, rng
 from sparring.games.array_game import ArrayVectorEnv
 from sparring.games.base import GameInfo, name_of
@@ -15,7 +14,7 @@ from sparring.games.rng import Seeds
 from sparring.learn.config import Config
 from sparring.learn.sources.base import Source
 from sparring.learn.sources.rollouts import metric_prefix
-from sparring.play.config import EpisodeSpec, PolicyMapping, episode_specs
+from sparring.play.config import EpisodeSpec, PolicyMapping
 from sparring.play.vector import Collector, Rollout, play_vectorised
 from sparring.tables import Steps
 from sparring.tables.steps import row_error
@@ -27,7 +26,6 @@ class VectorRollouts(Source):
 
     def __init__(self, games: Sequence[Game], policies: Sequence[PolicyMapping], config: Config) -> None:
         self._games, self._policies, self._config = games, policies, config
-        self._seed = derive(config.seed, "train")
 
     def next(self, update: int) -> Steps:
         rollouts = self._collect(update)
@@ -52,7 +50,7 @@ class VectorRollouts(Source):
 
     def _specs(self, first: int, count: int) -> list[EpisodeSpec]:
         config, games = self._config, list(zip(self._games, self._policies, strict=True))
-        return episode_specs(games, count, config.group_size, self._seed, first, tasks=config.evaluate.training_tasks)
+        return config.training_specs(games, count, config.group_size, first)
 
 
 class VectorSegments(VectorRollouts):

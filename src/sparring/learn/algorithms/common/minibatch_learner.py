@@ -9,7 +9,7 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from sparring.core.seeding import derive
-from sparring.learn.algorithms.base import DataUse, Learner, LearnerContext, Metrics, configurable, mean_metrics
+from sparring.learn.algorithms.base import DataUse, Learner, Metrics, configurable, mean_metrics
 from sparring.learn.algorithms.common.demonstrations import demonstrations
 from sparring.learn.schedule import Schedule, default_rate
 from sparring.policies.base import Trainable
@@ -43,7 +43,7 @@ class MinibatchLearner(Learner):
     max_grad_norm: NonNegativeFloat = 0.0
 
     @abstractmethod
-    def read(self, steps: Steps, context: LearnerContext) -> int:
+    def read(self, steps: Steps) -> int:
         """Take in the data, and say how many examples it has."""
 
     @abstractmethod
@@ -52,8 +52,9 @@ class MinibatchLearner(Learner):
 
     def read_data(self) -> None:
         if self.context.data is not None:
-            self._count = self.read(self.context.data, self.context)
-        self.read_held_out()
+            self._count = self.read(self.context.data)
+        if self.context.held_out:
+            self.read_held_out(self.context.held_out)
 
     def build(self) -> None:
         self.learning_rate = self.learning_rate or default_rate(self.policy, self.optimizer, for_language_model=1e-3)
@@ -64,15 +65,14 @@ class MinibatchLearner(Learner):
         """What `model` scores with."""
         return self.policy
 
-    def read_held_out(self) -> None:
-        self._held_out = self.context.held_out and demonstrations(self.policy, self.context.held_out, self.context)
+    def read_held_out(self, steps: Steps) -> None:
+        self._held_out = demonstrations(self.policy, steps, self.context)
 
     def learn(self, steps: Steps) -> Metrics:
         rate, first = self.current_rate(), self.updates * self.gradient_steps
         return mean_metrics(self._step(first + index, rate) for index in range(self.gradient_steps))
 
     def held_out_logprob(self) -> float:
-        assert self._held_out
         return self._held_out.total_logprob(self.model) / len(self._held_out.sizes)
 
     def _step(self, number: int, rate: float) -> dict[str, float]:

@@ -114,7 +114,7 @@ def check_agents(trajectories: Trajectories, context: LearnerContext) -> Traject
     """Refuse a missing row where all agents always act: it would join two states that do not follow each other."""
     game, *others = context.games
     if isinstance(game, ArrayGame) and not others and len(context.agents) == len(game.agents):
-        trajectories.check_joint_steps()
+        _ = trajectories.joint_steps  # raises if an agent is missing from a step
     return trajectories
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from sparring.core.errors import SparringError
 from sparring.credit.estimator import Fraction
 from sparring.credit.tokens import token_counts
-from sparring.learn.algorithms.base import LearnerContext, configurable
+from sparring.learn.algorithms.base import configurable
 from sparring.learn.algorithms.common.demonstrations import teacher_forced
 from sparring.learn.algorithms.common.minibatch_learner import MinibatchLearner
 from sparring.learn.model import backpropagate
@@ -81,10 +81,10 @@ class SoftQ(MinibatchLearner):
     def loss(self, path: TokenPath, logprob: Tensor, value: Tensor) -> dict[str, Tensor]:
         """Metrics, of which one is the `loss`."""
 
-    def read(self, steps: Steps, context: LearnerContext) -> int:
+    def read(self, steps: Steps) -> int:
         if not isinstance(self.policy, HasLogits):
             raise SparringError(f"The learner {self.name} trains a language model or a trainable-table.")
-        self._steps = own = teacher_forced(self.policy, steps, context.games)
+        self._steps = own = teacher_forced(self.policy, steps, self.context.games)
         self._open = self.policy.open_positions(own)
         owner = np.repeat(np.arange(len(own)), token_counts(own))  # each position's row
         row, counts, episode = owner[self._open], ~own.flag(self.left_out), own["episode"]

@@ -10,7 +10,7 @@ from sparring.games import ArrayGame
 from sparring.games.array_game import Array
 from sparring.games.base import GameInfo, name_of
 from sparring.games.tabular_model import TabularModel, Unsolved, places_in
-from sparring.learn.algorithms.base import Learner, LearnerContext, Metrics, configurable
+from sparring.learn.algorithms.base import Learner, Metrics, configurable
 from sparring.learn.algorithms.imitation.recovered import Recovered, reward_table
 from sparring.learn.transitions import Trajectories
 from sparring.policies.network.rows import refuse_rows
@@ -53,7 +53,8 @@ class EquilibriumFit(Learner):
     gamma: float = Field(0.9, ge=0, lt=1)
     rationality: PositiveFloat = 1.0
 
-    def attach(self, policy: Any, context: LearnerContext) -> None:
+    def build(self) -> None:
+        context, policy = self.context, self.policy
         game: Any = context.games[0]
         hooks = GameInfo(game)
         solvable = isinstance(game, ArrayGame) and game.moves and hooks.all_states and hooks.reward_terms
@@ -62,7 +63,6 @@ class EquilibriumFit(Learner):
             raise SparringError(f"The equilibrium fit needs {needs}. For other games, try mamql or iq-learn.")
         if not isinstance(policy, TrainableTable) or policy.shared:
             raise SparringError("The equilibrium fit fills a table for each agent. Set policy=trainable-table.")
-        super().attach(policy, context)
         assert context.data
         self._game, self._model = game, TabularModel(game)
         self._known: tuple[Array, Array, Array] | None = None  # the curvature at the present weights

@@ -5,7 +5,7 @@ from pydantic import PositiveFloat
 from torch import Tensor
 
 from sparring.core.errors import SparringError
-from sparring.learn.algorithms.base import LearnerContext, configurable
+from sparring.learn.algorithms.base import configurable
 from sparring.learn.algorithms.common.soft_q import SoftQ, TokenPath, mean_over
 from sparring.tables import Steps
 from sparring.tables.table import Ints
@@ -35,9 +35,9 @@ class ShiQ(SoftQ):
 
     kl_coef: PositiveFloat = 0.1
 
-    def read(self, steps: Steps, context: LearnerContext) -> int:
+    def read(self, steps: Steps) -> int:
         self._reference: dict[str, Tensor] = {}
-        count = super().read(steps, context)
+        count = super().read(steps)
         if not self.path.known.any():
             raise SparringError("No row of the data says what came next. Record its episodes with `sparring play`.")
         return count

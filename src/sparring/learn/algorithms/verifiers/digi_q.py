@@ -12,10 +12,10 @@ from sparring.core.errors import SparringError
 from sparring.core.seeding import derive
 from sparring.credit.estimator import Fraction
 from sparring.distributed.ranks import on_first_rank
-from sparring.learn.algorithms.base import LearnerContext, configurable
+from sparring.learn.algorithms.base import configurable
 from sparring.learn.algorithms.common.decisions import LoggedDecision, trajectories
 from sparring.learn.algorithms.common.minibatch_learner import MinibatchLearner
-from sparring.learn.algorithms.verifiers.regression import EncodedQueries, ValueRegression
+from sparring.learn.algorithms.verifiers.base import EncodedQueries, ValueRegression
 from sparring.learn.model import nll_backward
 from sparring.policies import Decision, Request, load_policy
 from sparring.policies.loading import describe_policy, label
@@ -57,9 +57,7 @@ class DigiQ(ValueRegression):
 
     def build(self) -> None:
         super().build()
-        module = self.scorer.regressor.module
-        assert module
-        self.target = TargetNetwork(module)
+        self.target = TargetNetwork(self.scorer.regressor.module)
 
     def _step(self, number: int, rate: float) -> dict[str, float]:
         metrics = super()._step(number, rate)
@@ -74,7 +72,7 @@ class _TDExamples:
         states = [Query.of(x.agent, view) for x in made for view in (x.view, x.after or x.view)]
         self._asked, self._learner = EncodedQueries(scorer, [x.query for x in made] + states), learner
         self._reward = torch.tensor([x.reward for x in made], dtype=torch.float64)
-        self._discount = torch.tensor([learner.gamma * (not x.terminated) for x in made], dtype=torch.float64)
+        self._discount = torch.tensor([0.0 if x.terminated else learner.gamma for x in made], dtype=torch.float64)
 
     def __len__(self) -> int:
         return len(self._reward)
@@ -104,12 +102,12 @@ class DigiQActor(MinibatchLearner):
     n: PositiveInt = 16
     threshold: float = 0.1
 
-    def read(self, steps: Steps, context: LearnerContext) -> int:
-        teacher = load_policy(self.teacher, context.games[0])
+    def read(self, steps: Steps) -> int:
+        teacher = load_policy(self.teacher, self.context.games[0])
         if not (isinstance(teacher, Steered) and ScorerInfo(teacher.scorer).values):
             raise SparringError(f"The teacher {label(self.teacher)} has no scorer with values. Name a run of digi-q.")
         self.teacher = describe_policy(teacher, self.teacher)  # so that a resumed run has the same checkpoint
-        best, states = self._best_actions(teacher, steps, context)
+        best, states = self._best_actions(teacher, steps)
         if not best:
             raise SparringError(f"No action has an advantage above {self.threshold:g}. Lower learner.threshold.")
         self._best, _ = rows_for(self.policy, [*best.values()])
@@ -124,19 +122,19 @@ class DigiQActor(MinibatchLearner):
         return {"loss": loss, "kept": len(kept) / len(examples)}
 
     @on_first_rank  # so that a teacher behind an API is paid once
-    def _best_actions(self, teacher: Steered, steps: Steps, context: LearnerContext) -> tuple[dict[int, Proposal], int]:
+    def _best_actions(self, teacher: Steered, steps: Steps) -> tuple[dict[int, Proposal], int]:
         """The best candidate in each state where it passes the threshold, and how many states there are."""
-        ballots, best = self._ballots(teacher, steps, context), {}
+        ballots, best = self._ballots(teacher, steps), {}
         values = teacher.scorer.values([ballot.request for ballot in ballots])
         for row, ((request, own), q, v) in enumerate(zip(ballots, teacher.scored(ballots), values, strict=True)):
             if max(q) - v > self.threshold:
                 best[row] = Proposal(request.agent, request.view, own[q.index(max(q))].action)
         return best, len(ballots)
 
-    def _ballots(self, teacher: Steered, steps: Steps, context: LearnerContext) -> list[Ballot]:
-        made = [x for own in trajectories(steps, context.games) for x in own if x.action is not None]
+    def _ballots(self, teacher: Steered, steps: Steps) -> list[Ballot]:
+        made = [x for own in trajectories(steps, self.context.games) for x in own if x.action is not None]
         requests = [
-            Request(view=x.view, agent=x.agent, episode=row, seed=derive(context.seed, "actor", row))
+            Request(view=x.view, agent=x.agent, episode=row, seed=derive(self.context.seed, "actor", row))
             for row, x in enumerate(made)
         ]
         tries = propose([teacher.policy] * len(made), requests, self.n - 1) if self.n > 1 else [[]] * len(made)

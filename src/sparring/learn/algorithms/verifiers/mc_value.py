@@ -1,7 +1,7 @@
 from sparring.credit.estimator import Fraction
 from sparring.learn.algorithms.base import configurable
 from sparring.learn.algorithms.common.decisions import LoggedDecision, returns_to_go
-from sparring.learn.algorithms.verifiers.regression import Example, LabelledQueries, ValueRegression
+from sparring.learn.algorithms.verifiers.base import Example, LabelledQueries, ValueRegression
 from sparring.steer.scorer import Query
 
 

@@ -1,17 +1,14 @@
 from collections.abc import Sequence
 from random import Random
-from typing import Any, ClassVar
+from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
 from sparring.credit.estimator import Fraction
 from sparring.learn.algorithms.base import configurable
-from sparring.learn.algorithms.verifiers.regression import Example, LabelledQueries, backpropagate
-from sparring.learn.algorithms.verifiers.searching import TreeLearner
+from sparring.learn.algorithms.verifiers.base import Example, LabelledQueries, TreeLearner, proposal_of
 from sparring.play.tree_search import Explorer, Node
 from sparring.steer.scorer import Query
-from sparring.steer.scorers.value_model import ValueModel
-from sparring.tables.table import Ints
 
 
 @configurable
@@ -32,9 +29,6 @@ class QLASS(TreeLearner):
         nodes: At most so many of a tree are learnt from.
     """
 
-    trains: ClassVar = ValueModel, "value-model"
-
-    batch_size: NonNegativeInt = 0
     gamma: Fraction = 0.9
     width: PositiveInt = 2
     depth: PositiveInt = 8
@@ -47,11 +41,9 @@ class QLASS(TreeLearner):
         self.grow(explorer, roots)
         found = [pair for root in roots for pair in self._labelled(root)]
         if found:
-            self._examples = LabelledQueries(self.scorer, [Example(_query(node), label) for node, label in found])
+            examples = [Example(Query.of(*proposal_of(node)), label) for node, label in found]
+            self._examples = LabelledQueries(self.scorer, examples)
         return [(node, {"label": label}) for node, label in found]
-
-    def backward(self, examples: Ints) -> dict[str, float]:
-        return backpropagate(self._examples.loss(examples))
 
     def grow(self, explorer: Explorer, roots: Sequence[Node]) -> None:
         queue, left = list(roots), {root.tree: self.rollouts for root in roots}
@@ -94,9 +86,3 @@ def scaled(values: Sequence[float]) -> list[float]:
 
 def _depth(node: Node) -> int:
     return sum(1 for _ in node.path()) - 1
-
-
-def _query(node: Node) -> Query:
-    assert node.parent
-    assert node.decision
-    return Query.of(node.tree.agent, node.parent.request.view, node.decision.action)

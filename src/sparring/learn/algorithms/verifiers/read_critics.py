@@ -1,12 +1,13 @@
 from collections import defaultdict
+from itertools import takewhile
 from math import fsum, isclose
 from statistics import fmean
 
 from sparring.core.errors import SparringError, listed
 from sparring.credit.estimator import Fraction
-from sparring.learn.algorithms.base import LearnerContext, configurable
+from sparring.learn.algorithms.base import configurable
 from sparring.learn.algorithms.common.decisions import LoggedDecision, ReturnToGo, returns_to_go
-from sparring.learn.algorithms.verifiers.regression import Example, LabelledQueries, ValueRegression
+from sparring.learn.algorithms.verifiers.base import Example, LabelledQueries, ValueRegression
 from sparring.steer.scorer import Query
 from sparring.tables import Steps
 
@@ -31,14 +32,14 @@ class ReAdCritics(ValueRegression):
     gamma: Fraction = 1.0
     order: tuple[str, ...] = ()
 
-    def read(self, steps: Steps, context: LearnerContext) -> int:
-        team = self.order or self.scorer.team or tuple(context.agents)
-        if sorted(team) != sorted(context.agents):
-            raise SparringError(f"learner.order must name each of {listed(context.agents)} once.")
+    def read(self, steps: Steps) -> int:
+        team = self.order or self.scorer.team or tuple(self.context.agents)
+        if sorted(team) != sorted(self.context.agents):
+            raise SparringError(f"learner.order must name each of {listed(self.context.agents)} once.")
         if team != self.scorer.team and self.scorer.weights():
             raise SparringError("This scorer was trained for another team, or another order. Train a new one.")
         self.scorer.team = team
-        return super().read(steps, context)
+        return super().read(steps)
 
     def examples(self, logs: list[list[LoggedDecision]]) -> LabelledQueries:
         _check_shared(logs)
@@ -57,8 +58,8 @@ def _example(together: list[tuple[LoggedDecision, ReturnToGo]]) -> Example:
 
 def _joint(together: list[LoggedDecision]) -> Query:
     """The query for a joint step, with the actions up to the first that was invalid."""
-    actions = [decision.action for decision in together]
-    return Query(tuple((x.agent, x.view) for x in together), tuple(actions[: [*actions, None].index(None)]))
+    actions = takewhile(lambda action: action is not None, (decision.action for decision in together))
+    return Query(tuple((x.agent, x.view) for x in together), tuple(actions))
 
 
 def _check_shared(logs: list[list[LoggedDecision]]) -> None:

@@ -4,16 +4,16 @@ from math import inf
 from typing import Any, ClassVar, Literal
 
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from sparring.core.seeding import pick
 from sparring.learn.algorithms.base import configurable
-from sparring.learn.algorithms.verifiers.searching import TreeLearner
-from sparring.learn.model import MicroBatch
+from sparring.learn.algorithms.verifiers.base import TreeLearner, proposal_of
+from sparring.learn.model import backpropagate
 from sparring.play.tree_search import Explorer, Node, keep_mean, search, uct
 from sparring.policies.base import Trainable
-from sparring.steer.likelihood import Proposal, logprobs, rows_for
+from sparring.steer.likelihood import logprobs, rows_for
 from sparring.steer.scorers.log_ratio import LogRatio
 from sparring.tables.table import Ints
 
@@ -39,9 +39,8 @@ class StepQ(TreeLearner):
         roots: At the `start` of the episode, as in the paper, or `anywhere` along an episode of the base.
     """
 
-    trains: ClassVar = LogRatio, "log-ratio"
+    scorer_class: ClassVar = LogRatio
 
-    batch_size: NonNegativeInt = 0
     gradient_steps: PositiveInt = 1
     iterations: PositiveInt = 30
     width: PositiveInt = 5
@@ -69,15 +68,18 @@ class StepQ(TreeLearner):
                     yield node, earned
 
         search(
-            *(explorer, roots, self.iterations, self.width),
+            explorer,
+            roots,
+            self.iterations,
+            self.width,
             priority=partial(uct, exploration=self.exploration),
             appraise=appraise,
             back_up=keep_mean,
             done=lambda root: self.goal is not None and best_return[root.tree] >= self.goal,
         )
         found = [pair for root in roots for pair in self._pairs(root, best_node[root.tree])]
-        self._pairs_of_actions = [[_proposal(node) for node in pair] for pair in found]
-        return [(a, {"rejected": _proposal(b).action, "advantage": a.value - b.value}) for a, b in found]
+        self._pairs_of_actions = [[proposal_of(node) for node in pair] for pair in found]
+        return [(a, {"rejected": proposal_of(b).action, "advantage": a.value - b.value}) for a, b in found]
 
     def backward(self, examples: Ints) -> dict[str, float]:
         """A pair may span micro-batches. So one pass finds the scores, and another backpropagates their gradient."""
@@ -87,11 +89,7 @@ class StepQ(TreeLearner):
         loss = preference_loss(better, worse)
         (grad_outputs,) = torch.autograd.grad(loss, own)
         steps, owner = rows_for(scorer.learnt, actions)
-
-        def surrogate(batch: MicroBatch) -> tuple[Tensor, dict[str, float]]:
-            return (batch.logprob * grad_outputs[owner[batch.positions]].to(batch.logprob)).sum(), {}
-
-        self.model.forward_backward(steps, surrogate)
+        backpropagate(self.model, steps, grad_outputs[owner])
         return {"loss": loss.item(), "accuracy": ((better - worse).sign().mean().item() + 1) / 2}
 
     def _pairs(self, root: Node, best: Node) -> list[tuple[Node, Node]]:
@@ -122,9 +120,3 @@ def _anywhere(explorer: Explorer, roots: Sequence[Node]) -> list[Node]:
         if line and turns:
             moved.append(Node(root.tree, line, turns[pick([1] * len(turns), next(root.tree.numbers))]))
     return moved
-
-
-def _proposal(node: Node) -> Proposal:
-    assert node.parent
-    assert node.decision
-    return Proposal(node.tree.agent, node.parent.request.view, node.decision.action)
