@@ -104,17 +104,18 @@ def probe(
     if (episodes is not None and episodes < 2) or (updates or 0) < 0:
         raise SparringError("episodes must be 2 or more, and updates 0 or more.")
     warnings = _on_settings(policy, game)
-    policy, length = load_policy(policy, game), GameInfo(game).rounds * len(players_of(game))
-    bots = {name: load_policy({"kind": "bot", "bot": name}, game) for name in _reference_players(game)}
+    policy, info = load_policy(policy, game), GameInfo(game)
+    length = info.rounds * len(players_of(game))
+    bots = {name: load_policy({"kind": "bot", "bot": name}, game) for name in info.bots if name not in info.cast_bots}
     episodes = episodes or max(10, _EPISODES * _SHORT // max(length, _SHORT))
     prober = _Prober(game, policy, rollout_config, episodes, derive(seed, "probe"), max_states)
     if prober.graph or updates is None:
         cheap = not _is_costly(policy) and length <= _SHORT and find_spec("torch")
         updates = _UPDATES if cheap and not prober.graph else 0
     with budget_and_workers(options):
-        alone, against = prober.meet(policy), dict[str, Meeting]()
+        alone, against = prober.meet(policy, policy), dict[str, Meeting]()
         for name, bot in bots.items():
-            against[name] = prober.meet(bot)
+            against[name] = prober.meet(policy, bot)
             progress(1, len(bots) + updates)
         best, found_by, notes = prober.best_response(bots, against, updates, lambda: progress(1, len(bots) + updates))
     strategy, resembles = prober.strategy(bots)
@@ -132,10 +133,6 @@ def probe(
         outcomes=dict(prober.endings),
         notes=[*warnings, *_on_endings(prober.endings), *notes],
     )
-
-
-def _reference_players(game: Game) -> list[str]:
-    return [name for name in GameInfo(game).bots if name not in GameInfo(game).cast_bots]
 
 
 def _on_settings(policy: Any, game: Game) -> list[str]:
@@ -179,9 +176,6 @@ class _Prober:
         except NotEnumerable:
             self.graph = None
 
-    def meet(self, other: Policy) -> Meeting:
-        return self._meet(self._policy, other)
-
     def best_response(
         self, bots: Mapping[str, Policy], against: Mapping[str, Meeting], updates: int, progress: Callable[[], None]
     ) -> tuple[float | None, str | None, list[str]]:
@@ -189,7 +183,7 @@ class _Prober:
             found = measure(self.graph, self.graph.profile(dict.fromkeys(self._players, self._policy)))
             return (fmean(found.values.values()) + found.exploitability) / self.rounds, "exact", []
         two = len(sides_of(self._game)) == 2
-        earned = {f"bot:{x}": against[x].other if two else self._meet(bot, self._policy).own for x, bot in bots.items()}
+        earned = {f"bot:{x}": against[x].other if two else self.meet(bot, self._policy).own for x, bot in bots.items()}
         notes = [
             "The best response is a lower bound: the best of the bots"
             + (f" and of a table after {updates} updates." if updates else ". --updates trains a table too.")
@@ -197,7 +191,7 @@ class _Prober:
         if updates:
             try:
                 response = train_response(self._game, self._policy, self._rollout_config, updates, self._seed, progress)
-                earned["training"] = self._meet(response, self._policy).own
+                earned["training"] = self.meet(response, self._policy).own
             except NeedsActions:
                 notes = ["The best response is a lower bound: the best of the bots, as a table cannot write free text."]
         found_by = max(earned, key=earned.__getitem__, default=None)
@@ -222,7 +216,7 @@ class _Prober:
         }
         return own, min((name for name in gaps if gaps[name] <= _ALIKE), key=gaps.__getitem__, default=None)
 
-    def _meet(self, one: Policy, rest: Policy) -> Meeting:
+    def meet(self, one: Policy, rest: Policy) -> Meeting:
         """`one` takes each side in turn, and `rest` has all the others."""
         players = self._players
         if self.graph and knows_probabilities(rest):

@@ -240,7 +240,7 @@ class _IndependentBatch(_LockstepBatch):
 
 def _show_the_end(episode: Episode) -> None:
     for agent, view in episode.last_views.items():
-        _, policy = episode.spec.seats[agent]
+        policy = episode.spec.policy_of(agent)
         if episode.outcome == "truncated" and agent in episode.latest and isinstance(policy, HasStates):
             episode.latest[agent]["next_prompt_tokens"] = policy.prompt_tokens(view, episode.memory[agent])
         if ended := PolicyInfo(policy).ended:

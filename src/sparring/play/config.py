@@ -68,7 +68,7 @@ class EpisodeSpec(NamedTuple):
     tokens that its next reply starts with. An agent in `rewards` gets on its rows a weighted sum of agents' rewards and
     the game's metrics, in place of its own reward. With `features`, rows also hold what another policy learns from.
 
-    For a search: a `traced` episode keeps its requests. It stops at `pause`, when that agent is to move and there are
+    For a search: a `traced` episode keeps its requests. It stops at `pause`, when that agent is to act and there are
     at least so many rows. Its agents start with these `memories`.
     """
 

@@ -17,7 +17,7 @@ from sparring.games.base import Action, GameCrash, GameInfo, StateInfo, any_acti
 from sparring.play.config import EpisodeSpec, RolloutConfig, turn_limit_reached
 from sparring.play.record import EpisodeRecord
 from sparring.play.replay import Replay, sole_culprit
-from sparring.play.views import final_messages, news
+from sparring.play.views import news
 from sparring.policies import Decision, Request
 from sparring.policies.base import PolicyInfo
 from sparring.policies.chat.conversation import has_malformed_call
@@ -359,7 +359,8 @@ class Episode(EpisodeRecord):
                     row |= {f"next_{name}": x for name, x in self._view_columns(agent, self.last_views[agent]).items()}
         for agent, count in self._message_counts.items():
             with crashes_ignored():  # it is no part of the score, so it must not change it
-                if messages := final_messages(self.state.view(agent), count):
+                told = self.state.view(agent).messages[count:]  # after its last reply
+                if messages := [{"role": m.role, "content": m.content} for m in told if m.role != "assistant"]:
                     self.latest[agent]["final_messages"] = messages
 
 

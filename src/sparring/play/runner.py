@@ -11,7 +11,7 @@ from sparring.core.errors import Quit, SparringError
 from sparring.play.batch import play_batch
 from sparring.play.config import EpisodeSpec, PolicyMapping, RolloutConfig, batches, policies_of, repeat_for_seatings
 from sparring.play.episode import Episode
-from sparring.play.executor import Progress, spread
+from sparring.play.executor import Play, Progress, spread
 from sparring.play.forfeits import Forfeits
 from sparring.play.replay import check_repeatable
 from sparring.play.tabulation import Played, tabulate
@@ -19,8 +19,6 @@ from sparring.policies.base import forget
 from sparring.tables import Results, Steps
 
 _Table = TypeVar("_Table", Steps, Results)
-
-
 TIMEOUT = ContextVar("TIMEOUT", default=RolloutConfig().timeout)  # of the batch in progress, for a policy that searches
 _FAILED_AT_FIRST = 32  # episodes, after which no more are tried
 
@@ -137,9 +135,8 @@ def _play(
     for spec in specs:
         if spec.opening or spec.traced or spec.prefix:
             check_repeatable(spec.game)
-    config = rollout_config.alone()
-    here, on_worker = (partial(play, config, forkable=forkable) for play in (_here, _on_worker))
-    episodes = spread(specs, progress, here, on_worker)
+    here = partial(_here, rollout_config.alone(), forkable=forkable)
+    episodes = spread(specs, progress, here, partial(_on_worker, here))
     for episode, spec in zip(episodes, specs, strict=True):
         episode.spec = spec
     return episodes
@@ -155,9 +152,7 @@ def _here(
         TIMEOUT.reset(token)
 
 
-def _on_worker(
-    rollout_config: RolloutConfig, specs: Sequence[EpisodeSpec], progress: Progress, *, forkable: bool
-) -> list[Episode]:
+def _on_worker(play: Play[Episode], specs: Sequence[EpisodeSpec], progress: Progress) -> list[Episode]:
     for policy in policies_of(specs):
         forget(policy)  # what a worker happened to play before must not change its rounding
-    return [episode.portable() for episode in _here(rollout_config, specs, progress, forkable=forkable)]
+    return [episode.portable() for episode in play(specs, progress)]

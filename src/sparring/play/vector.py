@@ -47,17 +47,11 @@ class RolloutBuffer:
     """The steps of a vector env, which become a step table."""
 
     def __init__(self, layout: Layout) -> None:
-        self._layout, self._steps = layout, list[_VectorStep]()
-
-    def __len__(self) -> int:
-        return len(self._steps)
-
-    def add(self, step: _VectorStep) -> None:
-        self._steps.append(step)
+        self._layout, self.steps = layout, list[_VectorStep]()
 
     def table(self, constants: Mapping[str, str]) -> Steps:
         """A row for each decision. One whose episode is truncated, or goes on after the rollout, has `next_*` too."""
-        steps, agents = self._steps, self._layout.agents
+        steps, agents = self.steps, self._layout.agents
         observations = Observations(*_concatenated(step.observations for step in steps))
         next_observations = Observations(*_concatenated(step.next_observations for step in steps))
         env, agent = acted = np.nonzero(observations.acting)
@@ -151,11 +145,11 @@ class Collector:
         """Step until all episodes have ended; or so many `steps`, resetting an env that ends to an `upcoming` one."""
         buffer, returns, envs = RolloutBuffer(self._layout), [self._returns[:0]], self._all
         observations = self._env.see(envs)
-        while len(envs) and len(buffer) != steps:
+        while len(envs) and len(buffer.steps) != steps:
             actions, columns = self._decide(envs, observations)
             ids = {"group": self._group[envs], "episode": self._episode[envs], "tick": self._step_count[envs]}
             stepped, after = self._step(envs, actions, observations.acting)
-            buffer.add(_VectorStep(ids, observations, actions, columns, stepped, after))
+            buffer.steps.append(_VectorStep(ids, observations, actions, columns, stepped, after))
             ended = (after.acting <= (stepped.terminated | stepped.truncated)).all(1)  # no agent goes on
             observations = after
             if upcoming:

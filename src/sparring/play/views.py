@@ -20,11 +20,6 @@ def news(view: View, earlier: View | None) -> str | None:
     return _ENCODER.encode(told) if told else None
 
 
-def final_messages(view: View, known: int) -> list[dict[str, str]]:
-    """What an agent was told after its last reply, which it made to the first `known` messages."""
-    return [{"role": m.role, "content": m.content} for m in view.messages[known:] if m.role != "assistant"]
-
-
 def after_news(earlier: View, text: str | None) -> View:
     """The inverse of `news`. Raises ValueError or TypeError for text that it did not write after this view."""
     told = dict(json.loads(text or "{}"))

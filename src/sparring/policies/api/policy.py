@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from pydantic.dataclasses import dataclass
@@ -13,11 +14,10 @@ from sparring.core import registry
 from sparring.core.errors import Fatal, Outage, cause_of
 from sparring.core.event_loops import result_of
 from sparring.policies.api.address import check_keyless, find_key
-from sparring.policies.api.budget import BUDGET, Meter
-from sparring.policies.api.cache import Cache
+from sparring.policies.api.budget import BUDGET, Meter, user_cache
 from sparring.policies.api.server import LOOP, Filtered, Server, TooLong
 from sparring.policies.api.settings import Settings
-from sparring.policies.api.traffic import Endpoint, Fetched, Traffic
+from sparring.policies.api.traffic import Fetched, Traffic
 from sparring.policies.api.wire import ChatCompletion, to_send, to_store, token_columns
 from sparring.policies.base import Decision, Request
 from sparring.policies.chat.conversation import Conversation, build_messages
@@ -81,8 +81,9 @@ class ChatAPI(Settings):
         super().__post_init__()
         key = find_key(str(self.url), self.api_key_env)
         check_keyless([self.model, self.url, self.name, self.extra_body], key)
-        self._endpoint = Endpoint(self, Server(str(self.url), key))
-        self._shared_cache = Cache(self.cache) if self.cache else None
+        self._server = Server(str(self.url), key)
+        folder = user_cache() / "api" if self.cache is True else self.cache
+        self._shared_cache = Path(folder).expanduser().absolute() if folder else None
         self._warned = False
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
@@ -108,9 +109,9 @@ class ChatAPI(Settings):
                 f"max_cost needs the prices of {self.name}. Set its input_price and output_price, for a million "
                 "tokens each. For a free model, set them to 0."
             )
-        cache = Cache(budget.ledger.replies) if budget and self.cache is None else self._shared_cache
+        cache = budget.ledger.replies if budget and self.cache is None else self._shared_cache
         meter = Meter(self, budget) if budget and self.input_price is not None and not self.free else None
-        return Traffic(self._endpoint, cache, meter)
+        return Traffic(self, self._server, cache, meter)
 
     async def _decide(self, request: Request, traffic: Traffic) -> Decision:
         conversation = build_messages(request.view, request.memory.conversation if request.memory else None)

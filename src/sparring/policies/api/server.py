@@ -99,12 +99,18 @@ class Attempt(NamedTuple):
 
 
 class Server:
-    """A client for one server. Nothing that it returns or raises holds the key."""
+    """A client for one server. Nothing that it returns or raises holds the key.
+
+    Attributes:
+        next_start: No request may start before this time, in any session.
+        has_accepted: It has taken a request with the policy's settings, now or in an earlier run.
+    """
 
     def __init__(self, url: str, key: str) -> None:
         import openai
 
         self.url, self._key = url, key
+        self.next_start, self.has_accepted = 0.0, False
         base, _, query = url.partition("?")
         self._client = client = openai.AsyncOpenAI(
             base_url=base,
@@ -175,18 +181,13 @@ class Server:
 def _explain(
     status: int, content: Any, headers: Mapping[str, str], cause: str, usage: Usage | None
 ) -> ChatCompletion | Exception:
+    """An error's outcome: a completion if the model did reply, in a way that could not be used, or an exception."""
     error = json.dumps(content, ensure_ascii=False)
-    if finish_reason := _model_fault(error):
-        written = _part(_part(content, "error"), "failed_generation")
-        return ChatCompletion.unusable(str(written or cause), finish_reason, usage)
+    for pattern, finish_reason in ((_MALFORMED, "malformed_call"), (_REPLY_FILTERED, "content_filter")):
+        if pattern.search(error):
+            written = _part(_part(content, "error"), "failed_generation")
+            return ChatCompletion.unusable(str(written or cause), finish_reason, usage)
     return _classify(status, error, headers, cause)
-
-
-def _model_fault(error: str) -> str | None:
-    """The finish reason, if this error says that the model did reply, and that its reply could not be used."""
-    if _MALFORMED.search(error):
-        return "malformed_call"
-    return "content_filter" if _REPLY_FILTERED.search(error) else None
 
 
 def _classify(status: int, error: str, headers: Mapping[str, str], cause: str) -> Exception:

@@ -2,25 +2,29 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+import os
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from random import SystemRandom
+from tempfile import TemporaryFile
 from time import monotonic
 from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential
 
-from sparring.core.errors import Fatal, Outage
+from sparring.core.errors import Fatal, Outage, SparringError
+from sparring.core.io import PARTIAL, read_json, writing
 from sparring.policies.api.budget import Meter
-from sparring.policies.api.cache import Cache, load, store
 from sparring.policies.api.server import Attempt, Refused, Server, Unavailable
 from sparring.policies.api.settings import Settings
 from sparring.policies.api.wire import ChatCompletion
 
 T = TypeVar("T")
+CACHE_VERSION = 1
 _FIRST_WAIT, _LONGEST_WAIT, _LONGEST_ASKED_WAIT = 0.5, 8.0, 120.0  # seconds
 _POLL = 0.01  # seconds between looks at the budget, by the one request at the head of the queue
 _FAILURES_IN_A_ROW = 8  # or `concurrency` if that is more, after which the waiting requests fail unsent
@@ -41,16 +45,6 @@ class Fetched(NamedTuple):
 
 
 @dataclass
-class Endpoint:
-    """A server, and what a policy knows of it from one session to the next."""
-
-    settings: Settings
-    server: Server
-    next_start: float = 0.0
-    has_accepted: bool = False  # a request with these settings has been taken, now or in an earlier run
-
-
-@dataclass
 class _Tries:
     """What one request has used up. A wait for its turn is no part of that."""
 
@@ -61,17 +55,22 @@ class _Tries:
 
 
 class Traffic:
-    """The requests of one session. It lives on the background loop, so nothing here needs a thread lock."""
+    """The requests of one session. It lives on the background loop, so nothing here needs a thread lock.
 
-    def __init__(self, endpoint: Endpoint, cache: Cache | None, meter: Meter | None) -> None:
-        self._endpoint, self._settings, self._cache, self._meter = endpoint, endpoint.settings, cache, meter
-        self._slots, self._queue = asyncio.Semaphore(endpoint.settings.concurrency), asyncio.Lock()
+    The `cache` is a folder with one file for each reply, so that processes share it without locks.
+    """
+
+    def __init__(self, settings: Settings, server: Server, cache: Path | None, meter: Meter | None) -> None:
+        self._settings, self._server, self._cache, self._meter = settings, server, cache, meter
+        self._slots, self._queue = asyncio.Semaphore(settings.concurrency), asyncio.Lock()
         self._stopping = asyncio.Event()
         self._error: Exception | None = None  # the first
         self._answered = self._failed = 0
         self._failures: list[Outage] = []  # since the last answer
-        if cache:
-            cache.prepare()
+        if cache:  # find out that nothing can be stored before anything is paid for
+            with _writing_cache(cache):
+                cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+                TemporaryFile(dir=cache).close()
 
     async def guarded(self, job: Callable[[], Awaitable[T]]) -> T:
         """Run the job. Its error stops the session, and every job that this cuts short raises the same one."""
@@ -89,20 +88,22 @@ class Traffic:
     def check_accepted(self) -> None:
         """Raise if the server has refused requests and never taken one."""
         refusals = [failure for failure in self._failures if isinstance(failure, Refused)]
-        if refusals and not self._endpoint.has_accepted:
+        if refusals and not self._server.has_accepted:
             raise Fatal(f"{refusals[0]} It has taken no request, so check the settings of this model.")
 
     async def fetch(self, body: Mapping[str, Any], seed: int) -> Fetched:
         """The reply, from the cache or the server. Raises an Outage, or TooLong, for what costs this request only."""
         if not self._cache:
             return await self._send(body)
-        entry = self._cache.entry(self._endpoint.server.url, body, seed)
+        # The seed keeps two samples apart, and the order of a tool's parameters counts.
+        request = json.dumps([CACHE_VERSION, self._server.url, sorted(body.items()), seed])
+        entry = self._cache / f"{sha256(request.encode()).hexdigest()}.json"
         async with _ENTRIES_IN_HAND.setdefault(entry, asyncio.Lock()):  # equal requests are paid for once
-            if completion := load(entry):
-                self._endpoint.has_accepted = True
+            if completion := _load(entry):
+                self._server.has_accepted = True
                 return Fetched(completion, 0.0, 0.0, cached=True)
             answer = await self._send(body)
-            store(entry, answer.completion)
+            _store(entry, answer.completion)
             return answer
 
     async def _send(self, body: Mapping[str, Any]) -> Fetched:
@@ -122,18 +123,18 @@ class Traffic:
                 completion: ChatCompletion = await retrying(self._try, body, tries)
             except Outage as failure:
                 # It speaks of the whole server only if no other request fared better in the meantime.
-                if answered == self._answered and not (isinstance(failure, Refused) and self._endpoint.has_accepted):
+                if answered == self._answered and not (isinstance(failure, Refused) and self._server.has_accepted):
                     self._failures.append(failure)
                     self._failed += 1
                 raise
-            self._answered, self._failures, self._endpoint.has_accepted = self._answered + 1, [], True
+            self._answered, self._failures, self._server.has_accepted = self._answered + 1, [], True
         cost = self._settings.cost(completion.usage)
         return Fetched(completion, None if cost is None else cost + tries.cost_of_failures, tries.seconds)
 
     def _check_circuit(self, failed_before: int) -> None:
         """The circuit breaker. A server that has worked may recover, so then only failures during the wait count."""
         in_a_row = len(self._failures)
-        if self._endpoint.has_accepted:
+        if self._server.has_accepted:
             in_a_row = min(in_a_row, self._failed - failed_before)
         if in_a_row >= max(_FAILURES_IN_A_ROW, self._settings.concurrency):
             raise Outage(str(self._failures[-1]))
@@ -144,7 +145,7 @@ class Traffic:
         reservation = self._meter.reserve(size) if self._meter else None
         started, result = monotonic(), Attempt(_Stop())  # which stands if the try is cancelled
         try:
-            result = await self._endpoint.server.ask(body, min(settings.timeout, settings.deadline - tries.seconds))
+            result = await self._server.ask(body, min(settings.timeout, settings.deadline - tries.seconds))
         finally:
             if self._meter and reservation:
                 self._meter.settle(reservation, result.usage, billable=result.billable)
@@ -166,27 +167,24 @@ class Traffic:
 
     def _hold_back_others(self, state: RetryCallState) -> None:
         if wait := _asked_wait(state):  # the server would turn them away too
-            self._endpoint.next_start = max(self._endpoint.next_start, monotonic() + wait)
+            self._server.next_start = max(self._server.next_start, monotonic() + wait)
 
     async def _take_turn(self, size: int) -> None:
         """Wait until the budget and the rate limit let a request of so many bytes start."""
         async with self._queue:
             while True:
-                self._check_going()
-                room, wait = not self._meter or self._meter.has_room(size), self._endpoint.next_start - monotonic()
+                if self._stopping.is_set():
+                    raise _Stop
+                room, wait = not self._meter or self._meter.has_room(size), self._server.next_start - monotonic()
                 if room and wait <= 0:
                     break
                 await asyncio.sleep(min(wait, _POLL) if room else _POLL)
             if self._settings.requests_per_minute:
-                self._endpoint.next_start = monotonic() + 60 / self._settings.requests_per_minute
+                self._server.next_start = monotonic() + 60 / self._settings.requests_per_minute
 
     async def _sleep(self, seconds: float) -> None:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._stopping.wait(), seconds)
-
-    def _check_going(self) -> None:
-        if self._stopping.is_set():
-            raise _Stop
 
 
 def _asked_wait(state: RetryCallState) -> float | None:
@@ -198,3 +196,29 @@ def _back_off(state: RetryCallState) -> float:
         return asked
     # Not tenacity's jitter, which draws from the global generator that a user's game may have seeded.
     return wait_exponential(_FIRST_WAIT, _LONGEST_WAIT)(state) * SystemRandom().uniform(0.75, 1)
+
+
+def _load(entry: Path) -> ChatCompletion | None:
+    """The stored reply, or None if it is missing or damaged."""
+    try:
+        stored = read_json(entry)
+        return ChatCompletion.model_validate(stored["reply"]) if stored["version"] == CACHE_VERSION else None
+    except (SparringError, ValueError, TypeError, KeyError):
+        return None
+
+
+def _store(entry: Path, completion: ChatCompletion) -> None:
+    """Write atomically, but without fsync, for which every other request would wait too."""
+    scratch = entry.with_suffix(f".{os.getpid()}{PARTIAL}")
+    with _writing_cache(entry):
+        scratch.write_text(json.dumps({"version": CACHE_VERSION, "reply": completion.model_dump(exclude_unset=True)}))
+        scratch.replace(entry)
+
+
+@contextmanager
+def _writing_cache(path: Path) -> Iterator[None]:
+    try:
+        with writing(path):
+            yield
+    except SparringError as error:
+        raise Fatal(f"{error} Set the API model's `cache` to another folder, or to false.") from error

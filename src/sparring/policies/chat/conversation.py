@@ -133,7 +133,7 @@ class Chat:
     def __init__(
         self, renderer: Renderer, *, reason: bool, history: bool = False, limit: float = inf, drops: bool = False
     ) -> None:
-        self.renderer, self.limit = renderer, limit
+        self.renderer, self._template, self.limit = renderer, renderer.template, limit
         self._reason, self._history, self._drops = reason, history, drops
         self.full = Decision(None, truncated=f"The context of {limit} tokens is full.")
         self._first = lru_cache(_CACHED_PROMPTS)(lambda view: self._next(view, None))
@@ -172,14 +172,14 @@ class Chat:
     def read(self, text: str, view: View, prompt: Prompt) -> Answer:
         action, reasoning = read_reply(prompt.opening + text, view.actions)
         if action and view.tools and view.actions is None:
-            message = self.renderer.parse_message(action, view.tools)
+            message = self._template.tool_parser.parse(action, view.tools)
             action = None if has_malformed_call(message, view.tools) else write_action(message.content, message.calls)
         return Answer(action, reasoning)
 
     def reply_for(self, action: str, view: View, prompt: Prompt, thought: str = "") -> str:
         """A reply that is read as this action."""
         if view.actions is None and view.tools:
-            action = self.renderer.format_message(read_move(action, view.tools))
+            action = self._template.format_message(read_move(action, view.tools))
         elif view.actions and self._reason:
             action = f"[{action}]"
         return self.renderer.format_reply(action, prompt, thought)
@@ -187,7 +187,7 @@ class Chat:
     def after(self, prompt: ChatPrompt, text: str, tokens: Sequence[int], *, valid: bool) -> History:
         """The history once a reply is added. Its `tokens` are without those that end it."""
         conversation = prompt.conversation.after(Message("assistant", prompt.opening + text), valid=valid)
-        return History(conversation, (*prompt.spans, self.renderer.reply_span(text, tokens)))
+        return History(conversation, (*prompt.spans, Span(self._template.escape_reply(text), tuple(tokens))))
 
     def _next(self, view: View, history: History | None) -> ChatPrompt:
         earlier, spans = history or (None, ())
@@ -196,7 +196,8 @@ class Chat:
 
 def logged_conversation(row: Mapping[str, Any]) -> Conversation:
     """A logged row's `messages` and `tools`, in the form that a policy has them in play."""
-    tools = _tools(decoded(row.get("tools")) or [])
+    schemas = decoded(row.get("tools")) or []
+    tools = tuple(map(_tool, schemas if isinstance(schemas, list) else [schemas]))
     messages = [
         read_move(message.content, tools) if message.role == "assistant" and not message.calls else message
         for message in as_messages(decoded(row["messages"]))
@@ -214,15 +215,10 @@ def logged_reply(row: Mapping[str, Any], tools: Sequence[Tool]) -> Message:
     return read_move((action or "") if text is None else text, tools)
 
 
-def _tools(schemas: Any) -> tuple[Tool, ...]:
-    listed = schemas if isinstance(schemas, list) else [schemas]
-    functions = [decoded(field(schema, "function") or schema) for schema in listed]
-    if not all(field(function, "name") for function in functions):
+def _tool(schema: Any) -> Tool:
+    function = decoded(field(schema, "function") or schema)
+    if not field(function, "name"):
         raise SparringError("needs in 'tools' a list of functions, each with a 'name', as OpenAI's API takes them.")
-    return tuple(map(_tool, functions))
-
-
-def _tool(function: Mapping[str, Any]) -> Tool:
     parameters = decoded(function.get("parameters") or function.get("input_schema"))  # Anthropic's name for them
     return Tool(
         function["name"], function.get("description") or "", **({"parameters": parameters} if parameters else {})

@@ -87,9 +87,6 @@ class ToolParser(NamedTuple):
     format_call: Callable[[ToolCall], str]
     parse: Callable[[str, Sequence[Tool]], Message]
 
-    def format_message(self, message: Message) -> str:
-        return "\n".join(filter(None, [message.content, *map(self.format_call, message.calls)]))
-
 
 def describe_tools(tools: Sequence[Tool]) -> str:
     """The tools as plain text, for a chat template that takes none. `PLAIN` calls take a third of JSON's tokens."""

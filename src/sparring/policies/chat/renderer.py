@@ -112,18 +112,6 @@ class Renderer:
         content, trailer = tuple(tokens[:-1]), self.ending[:-1]
         return content[: -len(trailer)] if trailer and content[-len(trailer) :] == trailer else content
 
-    def reply_span(self, text: str, tokens: Sequence[int]) -> Span:
-        """A reply as later prompts hold it. Its `tokens` are `without_ending`."""
-        return Span(self.template.escape_reply(text), tuple(tokens))
-
-    def parse_message(self, answer: str, tools: Sequence[Tool]) -> Message:
-        """An answer, with the tool calls that it makes in the model's own format."""
-        return self.template.tool_parser.parse(answer, tools)
-
-    def format_message(self, message: Message) -> str:
-        """A message's text, with its tool calls in the model's own format."""
-        return self.template.tool_parser.format_message(message) if message.calls else message.content
-
     def format_reply(self, answer: str, prompt: Prompt, thought: str = "") -> str:
         """The reply that gives this answer. The `thought` comes first only where the template has opened one."""
         return (thought if prompt.thinking() else "") + self._lead_to_answer(prompt.opening) + answer

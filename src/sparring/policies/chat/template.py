@@ -173,6 +173,11 @@ class Template:
         except TemplateError as error:
             raise SparringError(f"The model's chat template refuses this conversation: {error}") from error
 
+    def format_message(self, message: Message) -> str:
+        """A message's text, with its tool calls in the model's own format."""
+        calls = [self.tool_parser.format_call(call) for call in message.calls]
+        return "\n".join(filter(None, [message.content, *calls]))
+
     def closing(self, thought: Delimiters) -> str:
         """The text that leads from an open thought to the answer."""
         return self.format.closing if thought == self.format.delimiters else thought.closing
@@ -198,7 +203,7 @@ class Template:
     def _messages(self, conversation: Sequence[Message], *, has_tool_role: bool) -> Messages:
         messages: Messages = []
         for message in conversation:
-            role, text = message.role, self.tool_parser.format_message(message) if message.calls else message.content
+            role, text = message.role, self.format_message(message)
             content = self.escape_reply(text) if role == "assistant" else self.escape_special_tokens(text, foreign=True)
             if role == "tool" and not has_tool_role:
                 role, content = "user", f"Result: {content}"

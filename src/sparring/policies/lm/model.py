@@ -9,7 +9,12 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
+import transformers
+from huggingface_hub import try_to_load_from_cache
+from safetensors import SafetensorError, safe_open
 from torch import nn
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import logging
 
 from sparring.core.errors import SparringError, unknown
 from sparring.core.io import read_json
@@ -17,6 +22,7 @@ from sparring.core.user_files import file_hash
 from sparring.runs.contents import located
 from sparring.runs.inputs import LARGE
 
+_ADAPTER = "adapter_model.safetensors"
 # One copy of a base model's weights, however many adapters play on it.
 _loaded: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
 
@@ -52,19 +58,18 @@ def _copy_modules(base: Any, *, share: bool) -> Any:
 
 def _leaves_base_alone(folder: Path, config: Mapping[str, Any]) -> bool:
     """Loading some adapters writes to the base: those that hold embeddings, or that start from its weights."""
-    from safetensors import safe_open
-
-    path = folder / "adapter_model.safetensors"
-    if not path.is_file() or config.get("init_lora_weights", True) not in (True, False, "gaussian"):
+    if not (folder / _ADAPTER).is_file() or config.get("init_lora_weights", True) not in (True, False, "gaussian"):
         return False
-    with safe_open(path, "pt") as file:
-        return all(".lora_" in name for name in file.keys())  # noqa: SIM118
+    return all(".lora_" in name for name in _adapter_weight_names(folder))
+
+
+def _adapter_weight_names(folder: Path) -> list[str]:
+    with safe_open(folder / _ADAPTER, "pt") as file:
+        return file.keys()
 
 
 def _commit_of(name: str, revision: str | None) -> str | None:
     """The commit of a model that has been downloaded from the Hub."""
-    from huggingface_hub import try_to_load_from_cache
-
     cached = try_to_load_from_cache(name, "config.json", revision=revision)
     return Path(cached).parent.name if isinstance(cached, str) else revision  # .../snapshots/COMMIT/config.json
 
@@ -82,8 +87,6 @@ class Model:
     """
 
     def __init__(self, source: str, revision: str | None, device: torch.device, dtype: torch.dtype) -> None:
-        from transformers import AutoConfig, AutoTokenizer
-
         folder = Path(source).expanduser()
         self.source = base = str(folder.resolve()) if folder.is_dir() else source
         self._peft: Any = None
@@ -97,12 +100,14 @@ class Model:
                 )
         self._base_name = base
         with _loading(base):
-            self.base_config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=False)
+            self.base_config = transformers.AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=False)
             self.multimodal = _is_multimodal(self.base_config)
             loader = _auto_class(self.base_config, folder if has_adapter else None)
             self._base = _load_base(loader, base, revision, device, dtype)  # held, so that others find it loaded
             self.network = _copy_modules(self._base, share=not has_adapter or _leaves_base_alone(folder, adapter))
-            self.tokenizer = AutoTokenizer.from_pretrained(base, revision=revision, trust_remote_code=False)
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(
+                base, revision=revision, trust_remote_code=False
+            )
             if self.multimodal:
                 _check_causal(self.network)
         self.revision = None if Path(base).is_dir() else _commit_of(base, revision)
@@ -140,7 +145,6 @@ class Model:
             (chosen if top else self.network).requires_grad_(True)
             return
         from peft import LoraConfig, get_peft_model
-        from transformers.pytorch_utils import Conv1D
 
         inside = set(chosen.modules())
         linear = {n: m for n, m in self.network.named_modules() if m in inside and isinstance(m, nn.Linear | Conv1D)}
@@ -234,17 +238,14 @@ def _is_multimodal(config: Any) -> bool:
 
 def _auto_class(config: Any, adapter: Path | None) -> Any:
     """A multimodal model is loaded whole if it has no class for text alone, or if its adapter names it so."""
-    from safetensors import safe_open
-    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     if not _is_multimodal(config):
-        return AutoModelForCausalLM
+        return transformers.AutoModelForCausalLM
     whole = config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     if adapter and not whole:
-        with safe_open(adapter / "adapter_model.safetensors", "pt") as file:
-            whole = any(".language_model." in name for name in file.keys())  # noqa: SIM118
-    return AutoModelForImageTextToText if whole else AutoModelForCausalLM
+        whole = any(".language_model." in name for name in _adapter_weight_names(adapter))
+    return transformers.AutoModelForImageTextToText if whole else transformers.AutoModelForCausalLM
 
 
 @torch.no_grad()
@@ -261,8 +262,6 @@ def _check_causal(network: Any) -> None:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Keep Transformers' progress bars out of ours."""
-    from transformers.utils import logging
-
     previous = logging.set_tqdm_hook(lambda tqdm, args, kwargs: tqdm(*args, **kwargs | {"disable": True}))
     try:
         yield
@@ -272,8 +271,6 @@ def _quiet() -> Iterator[None]:
 
 @contextmanager
 def _loading(name: str) -> Iterator[None]:
-    from safetensors import SafetensorError
-
     try:
         with _quiet():
             yield

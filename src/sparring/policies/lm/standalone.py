@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from sparring.core.io import read_json, write_json
@@ -49,8 +50,6 @@ def served_template(template: Template) -> str | dict[str, str]:
 
 def write_standalone(policy: Mapping[str, Any], folder: Path, *, merge: bool) -> Model:
     """Write the weights, a tokenizer that prompts as the policy does, and generation settings that sample so."""
-    from transformers import GenerationConfig
-
     adapter = [] if merge else list(Path(policy["model"]).glob("adapter_*"))
     # Whole weights stay in float32, as bfloat16 would round much of what was learnt away. A mere base is only read.
     model = Model(policy["model"], None, torch.device("cpu"), torch.bfloat16 if adapter else torch.float32)
@@ -66,7 +65,7 @@ def write_standalone(policy: Mapping[str, Any], folder: Path, *, merge: bool) ->
         if model.has_adapter:
             model.merge()
         model.save(folder)
-    GenerationConfig(
+    transformers.GenerationConfig(
         do_sample=True,
         temperature=float(policy["temperature"]),
         top_k=0,
@@ -84,12 +83,10 @@ def _use_names_of_base(model: Model, folder: Path) -> None:
 
     A server loads the whole base, and skips an adapter's weights if their names are not those of the whole.
     """
-    from transformers import AutoModelForImageTextToText
-
     if not model.multimodal or model.network.config.model_type == model.base_config.model_type:
         return
     with torch.device("meta"):
-        whole = AutoModelForImageTextToText.from_config(model.base_config)
+        whole = transformers.AutoModelForImageTextToText.from_config(model.base_config)
     short, full = (_name_of_decoder(network) for network in (model.network, whole))
 
     def renamed(name: str) -> str:

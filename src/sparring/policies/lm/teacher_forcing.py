@@ -71,7 +71,7 @@ class TeacherForcer:
             )
         chat, renderer, conversation = self._chat, self._renderer, logged_conversation(row)
         prompt = chat.render(conversation, history.spans if history else ())
-        text = renderer.format_message(logged_reply(row, conversation.tools))
+        text = renderer.template.format_message(logged_reply(row, conversation.tools))
         if not text and not row.get("invalid"):
             raise SparringError("has no reply. Fill in its 'response', or name that with --column response=NAME.")
         if delimiters_of(text):

@@ -7,6 +7,7 @@ from math import inf
 from typing import Any, Literal
 
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -71,8 +72,6 @@ class Padded:
         return Features(contexts, rows, logits.flatten(0, 1), None)
 
     def _generate(self, samples: Sequence[Sample], sampler: TokenSampler) -> None:
-        from transformers import GenerationConfig
-
         end = min(sampler.ends)
 
         def draw(_: Tensor, logits: Tensor) -> Tensor:
@@ -85,7 +84,7 @@ class Padded:
         tokens, mask = self._pad([sample.prompt for sample in samples], left=True)
         # The model's own generation settings, such as a repetition penalty, would be applied before ours.
         own_settings = self.model.generation_config
-        self.model.generation_config = GenerationConfig(
+        self.model.generation_config = transformers.GenerationConfig(
             max_new_tokens=sampler.max_new_tokens, eos_token_id=end, pad_token_id=end, do_sample=False, use_cache=True
         )
         try:
