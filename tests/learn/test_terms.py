@@ -104,6 +104,11 @@ class Mean(Term):
         return positions.logprob.mean(), {}
 
 
+class LogsAColumn(Term):
+    def __call__(self, positions):
+        return positions.logprob, {"logprob": positions.logprob[:, None]}
+
+
 class Unknown(PreferFirst):
     needs = ("distrbution",)
 
@@ -112,6 +117,7 @@ class Unknown(PreferFirst):
     ("term", "message"),
     [
         (Mean, "Mean must return a tensor with one value for each position"),
+        (LogsAColumn, "LogsAColumn must return.*a dict of such tensors"),
         (Unknown, "distrbution"),
         ("ppo-clip", "must subclass sparring.learn.losses.Term"),
     ],
@@ -119,6 +125,18 @@ class Unknown(PreferFirst):
 def test_a_wrong_term_is_told_what_is_wrong(term, message):
     with pytest.raises(SparringError, match=message):
         update(learner_of(TrainableTable(), terms=[term]), bandit([1, 0], "xy"))
+
+
+def test_an_entropy_that_was_not_asked_for_is_none_and_not_zero():
+    seen = []
+
+    class Peeking(Term):
+        def __call__(self, positions):
+            seen.append(positions.entropy)
+            return positions.logprob, {}
+
+    update(learner_of(TrainableTable(), terms=[Peeking]), bandit([1, 0], "xy"))
+    assert seen == [None]
 
 
 def test_free_text_has_no_distribution(tiny):

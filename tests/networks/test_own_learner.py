@@ -72,7 +72,42 @@ class WithTorchsOwn(NetworkLearner):
         return {}
 
 
-@pytest.mark.parametrize("learner", [DOUBLE_DQN, f"{__name__}:WithTorchsOwn"], ids=["double dqn", "torch.optim"])
+class Counter:
+    count = 0
+
+    def state_dict(self):
+        return {"count": self.count, "table": torch.zeros(2)}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+class Crowded(Learner):
+    """Its attributes have names that a checkpoint already uses, and two of its modules share a layer."""
+
+    needs, sync_every, learning_rate = ("ref_logprob",), 3, 0.1
+
+    def build(self):
+        self.model = self.build_model(self.policy)
+        trunk = torch.nn.Linear(1, 1, bias=False)
+        torch.nn.init.ones_(trunk.weight)
+        self.reference, self.critic = torch.nn.Sequential(trunk), torch.nn.Sequential(trunk)
+        self.optimizer, self.sampler = self.adam(self.critic), Counter()
+
+    def learn(self, steps):
+        self.sampler.count += 1
+        self.model.forward_backward(steps, lambda batch: (-batch.logprob.mean(), {}))
+        self.model.optim_step(0.1, 0)
+        self.minimize(self.optimizer, self.critic(torch.ones(1)).square().sum())
+        with self.context.weights.scoring_as_reference():
+            return {"count": self.sampler.count, "reference": self.model.forward(steps).logprob.mean()}
+
+
+@pytest.mark.parametrize(
+    "learner",
+    [DOUBLE_DQN, f"{__name__}:WithTorchsOwn", f"{__name__}:Crowded"],
+    ids=["double dqn", "torch.optim", "crowded"],
+)
 def test_a_learner_without_state_code_resumes_exactly(tmp_path, learner):
     assert_resumes_exactly(tmp_path, recipe(f"{__name__}:Corridor", learner, updates=4, episodes=16))
 
@@ -176,6 +211,8 @@ def scheduler(self):
     [
         ("result", (1, {}), "Given.learn must return a dict of metrics.*returned a tuple"),
         ("result", {"loss": torch.zeros(3)}, r"returned 'loss' with the shape \(3,\)"),
+        ("result", {"update": 7}, "Given logs 'update', which is the run's own"),
+        ("make_part", lambda self: self.context.weights.scoring_as_reference(), "reference is kept only for"),
         ("result", {"loss": "low"}, "returned 'loss' with 'low'"),
         ("result", {"loss": np.float32("nan")}, "diverged: loss is not finite"),
         ("make_part", lambda self: torch.nn.Parameter(torch.zeros(1)), "cannot hold Given.part"),

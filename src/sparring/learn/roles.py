@@ -231,7 +231,7 @@ class Roles:
             policy,
             sync_every=learner.sync_every,
             warm_updates=config.warm_updates,
-            keep_reference=bool(learner.needs & _REFERENCE_COLUMNS),
+            keep_reference=not _REFERENCE_COLUMNS.isdisjoint(learner.needs),
         )
         learner.attach(policy, self._context(name, weights))
         if checkpoint:

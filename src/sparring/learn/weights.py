@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
+from sparring.core.errors import SparringError
 from sparring.distributed.ranks import on_first_rank
 from sparring.policies.base import Trainable
 
@@ -70,12 +71,12 @@ class WeightVersions:
     @contextmanager
     def reference(self) -> Iterator[None]:
         """Inside, the policy plays as the reference does."""
-        with self._playing_as(self._reference), self._using_sampler(enabled=False):
+        with self._playing_as(self._kept_reference()), self._using_sampler(enabled=False):
             yield
 
     def scoring_as_reference(self) -> AbstractContextManager[None]:
         """Inside, the policy scores as the reference does. What it has kept from sampling survives."""
-        return self._swapped(self._reference)
+        return self._swapped(self._kept_reference())
 
     def state_dict(self) -> dict[str, Any]:
         return {"reference": self._reference, "sampler": self._sampler}
@@ -89,6 +90,11 @@ class WeightVersions:
 
         self._reference = restored("reference") if self._keep_reference else {}  # or that key is the learner's own
         self._sampler, self.latest = restored("sampler"), update
+
+    def _kept_reference(self) -> Snapshot:
+        if not self._keep_reference:
+            raise SparringError('The reference is kept only for a learner whose `needs` has "ref_logprob". Add that.')
+        return self._reference
 
     def _keep(self, update: int) -> None:
         self.latest = update

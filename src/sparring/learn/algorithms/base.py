@@ -18,7 +18,6 @@ from sparring.core import registry
 from sparring.core.errors import SparringError
 from sparring.core.io import read_json, write_json
 from sparring.core.seeding import derive
-from sparring.core.specs import flatten
 from sparring.core.user_code import user_code
 from sparring.credit.estimator import asked_for
 from sparring.distributed.ranks import world_size
@@ -39,6 +38,8 @@ if TYPE_CHECKING:
 Metrics = dict[str, Any]  # numbers, or tensors that hold one
 DataUse = Literal["none", "optional", "needed"]
 _Class = TypeVar("_Class")
+_RUNS_METRICS = ("update", "score")  # which number its checkpoints, and pick the best
+_WEIGHT_VERSIONS = ("reference", "sampler")  # their keys in a checkpoint
 
 
 @dataclass_transform(kw_only_default=True, field_specifiers=(Field,))
@@ -203,6 +204,8 @@ class Learner(ABC):
             if not (isinstance(name, str) and isinstance(numbers[name], int | float)):
                 found = f"the shape {tuple(value.shape)}" if is_array else f"{value!r:.40}"
                 raise SparringError(f"{rule} It returned {name!r} with {found}.")
+            if name in _RUNS_METRICS:
+                raise SparringError(f"{type(self).__name__} logs {name!r}, which is the run's own metric. Rename it.")
         return numbers
 
     def adam(self, *modules: "nn.Module", l2: float = 0.0, **settings: Any) -> "Optimizer":
@@ -236,11 +239,14 @@ class Learner(ABC):
 
         from sparring.learn.optim import Optimizer
 
-        return {
-            name.removeprefix("_"): Optimizer.around(part) if isinstance(part, torch.optim.Optimizer) else part
-            for name, part in vars(self).items()
-            if hasattr(part, "state_dict") and part is not self.policy
-        }
+        parts = {}
+        for name, part in vars(self).items():
+            if hasattr(part, "state_dict") and part is not self.policy:
+                key = name.removeprefix("_")
+                if key in parts or key in _WEIGHT_VERSIONS:  # as with an `optimizer` beside that of `build_model`
+                    key = f"own_{name}"
+                parts[key] = Optimizer.around(part) if isinstance(part, torch.optim.Optimizer) else part
+        return parts
 
     def state_dict(self) -> dict[str, Any]:
         """All that a resume needs, apart from the policy. A value is JSON data or a dict of tensors."""
@@ -318,20 +324,26 @@ def _check_class(cls: Any) -> None:
 
 
 def save_state(state: Mapping[str, Any], folder: Path) -> None:
-    """Dicts of tensors go to learner.safetensors, and all else to learner.json."""
+    """The tensors in each dict go to learner.safetensors, and all else to learner.json."""
     from safetensors.torch import save_file
     from torch import Tensor
 
-    tensors = {
-        key: value
-        for key, value in state.items()
-        if isinstance(value, dict) and any(isinstance(x, Tensor) for x in value.values())
-    }
-    save_file({name: x.contiguous() for name, x in flatten(tensors).items()}, folder / "learner.safetensors")
+    tensors, plain, storages = {}, {}, set()
+    for key, value in state.items():
+        own = {name: x for name, x in value.items() if isinstance(x, Tensor)} if isinstance(value, dict) else {}
+        if not own:
+            plain[key] = value
+        elif len(own) < len(value):
+            plain[key] = {name: x for name, x in value.items() if name not in own}
+        for name, tensor in own.items():
+            storage = tensor.untyped_storage().data_ptr()  # safetensors refuses a shared one, as of a common trunk
+            tensors[f"{key}.{name}"] = (tensor.clone() if storage in storages else tensor).contiguous()
+            storages.add(storage)
+    save_file(tensors, folder / "learner.safetensors")
     try:
-        write_json(folder / "learner.json", {key: value for key, value in state.items() if key not in tensors})
+        write_json(folder / "learner.json", plain)
     except TypeError as error:
-        raise SparringError(f"A state_dict may hold only text, numbers, lists and dicts: {error}.") from error
+        raise SparringError(f"Each value of a state_dict must be JSON data or a dict of tensors: {error}.") from error
 
 
 def load_state(folder: Path) -> dict[str, Any]:

@@ -151,6 +151,7 @@ class Objective:
         terms = [Weighted(loss, 1.0), *terms]
         self._decision_terms = [each for each in terms if DISTRIBUTIONS & set(each.term.needs)]
         self._token_terms = [each for each in terms if not DISTRIBUTIONS & set(each.term.needs)]
+        self._needs_entropy = any("entropy" in each.term.needs for each in self._token_terms)
         sequence = batch.sequence[batch.counted]
         self._weight = batch.spread(loss.weights(sequence))
         self._columns = batch.columns({name for each in terms for name in each.term.needs}, self._weight)
@@ -167,9 +168,8 @@ class Objective:
 
     def backward(self) -> dict[str, float]:
         """Accumulate the gradient, and return what was measured on the way. An optimiser step must follow."""
-        needs_entropy = any("entropy" in each.term.needs for each in self._token_terms)
         loss_fn = partial(self._token_loss, self._shared_log_ratio())
-        output = self._model.forward_backward(self._batch.steps, loss_fn, "entropy" if needs_entropy else None)
+        output = self._model.forward_backward(self._batch.steps, loss_fn, "entropy" if self._needs_entropy else None)
         self._current = output.logprob.double().numpy()
         if self._old is None:
             self._old = self._current
@@ -191,7 +191,7 @@ class Objective:
             old_logprob=part.logprob.detach() if self._old is None else here(self._old),
             advantage=here(self._batch.advantage),
             shared_log_ratio=None if shared_log_ratio is None else here(shared_log_ratio),
-            entropy=part.extra,
+            entropy=part.extra if self._needs_entropy else None,
             ref_logprob=columns.get("ref_logprob"),
             columns=columns,
         )
@@ -261,9 +261,11 @@ class Objective:
 
 def _checked(term: Loss | Term, positions: Positions) -> tuple[Tensor, Mapping[str, Tensor]]:
     """A mean or a column in place of [positions] would broadcast, and scale the gradient unseen."""
+    shape = positions.logprob.shape
     match term(positions):
-        case (Tensor() as values, Mapping() as logged) if values.shape == positions.logprob.shape:
-            return values, logged
+        case (Tensor() as values, Mapping() as logged) if values.shape == shape:
+            if all(np.shape(each) in (shape, ()) for each in logged.values()):
+                return values, logged
     raise SparringError(
         f"{type(term).__name__} must return a tensor with one value for each position, as `positions.logprob` has, "
         "and a dict of such tensors to log."
