@@ -20,7 +20,7 @@ from tests.networks.toys import ONE_STATE, Arms, assert_resumes_exactly, recipe,
 
 EXAMPLE = ROOT / "examples/double_dqn.py"
 DOUBLE_DQN = {"kind": f"{EXAMPLE}:DoubleDQN", "batch_size": 64, "gradient_steps": 2}
-GUIDE = (ROOT / "docs/own-learner.md").read_text("utf-8")
+GUIDE = (ROOT / "docs/how-to/own-learner.md").read_text("utf-8")
 
 
 class Corridor(ArrayGame):
