@@ -14,8 +14,9 @@ from sparring.games.base import name_of
 from sparring.policies import Policy, load_policy
 from sparring.policies.loading import describe_policy, load_named_policy
 from sparring.runs.arena import Entry
-from sparring.runs.contents import Damaged, source_hash
+from sparring.runs.contents import source_hash
 from sparring.runs.inputs import source_files
+from sparring.runs.workspace import Damaged
 
 _VOUCHED_FOR = "unchanged"  # a user writes it in place of an object's fingerprint that cannot be checked
 
