@@ -240,6 +240,9 @@ def test_a_class_is_told_what_it_lacks(tiny):
         (Completion(tokens=[5, 1], logprobs=[0.0], finish_reason="stop", version=0), "1 logprobs for 2 tokens"),
         (Completion(tokens=[5], logprobs=[0.0], finish_reason="stop", version=0), "must end with its first stop token"),
         (Completion(tokens=[5], logprobs=[0.0], finish_reason="abort", version=0), "finish_reason 'abort'"),
+        (Completion(tokens=[1], logprobs=[0.4], finish_reason="stop", version=0), "the logprob 0.4"),
+        (Completion(tokens=[1], logprobs=[None], finish_reason="stop", version=0), "the logprob None"),
+        (Completion(tokens=[1], logprobs=[0.0], finish_reason="stop", version="v1"), "the version 'v1'"),
     ],
 )
 def test_an_answer_that_training_could_not_use_is_refused(tiny, answer, message):
@@ -251,6 +254,17 @@ def test_an_answer_that_training_could_not_use_is_refused(tiny, answer, message)
 
     with pytest.raises(SparringError, match=message):
         load(tiny(), sampler=Wrong, mode="reason").act(requests(2))
+
+
+def test_a_sampler_may_answer_with_tensors(tiny):
+    class Tensors(Scripted):
+        def __init__(self): ...
+
+        async def generate(self, prompt, params):
+            return Completion(tokens=torch.tensor([5, 1]), logprobs=-torch.ones(2), finish_reason="stop", version=0)
+
+    steps = sparring.play("kuhn", load(tiny(), sampler=Tensors, mode="reason"), episodes=1).steps
+    assert (steps.arrow["tokens"].to_pylist(), list(steps["logprob"])) == ([[5, 1]], [-2])
 
 
 @pytest.mark.parametrize("sampler", ["local", SPEC])

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Coroutine, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +13,7 @@ from sparring.core.errors import SparringError
 from sparring.core.event_loops import BackgroundLoop, result_of
 from sparring.core.seeding import derive
 from sparring.core.user_code import user_code
+from sparring.games.base import is_finite
 from sparring.policies.chat.renderer import Choices, Tokens
 from sparring.policies.lm.engines.base import Sample, TokenSampler
 from sparring.policies.lm.samplers.base import Completion, Sampler, SamplingParams, Weights
@@ -19,6 +21,7 @@ from sparring.policies.softmax import log_distribution
 
 Result = TypeVar("Result")
 _LOOP = BackgroundLoop("sampler")
+_ROUNDING = 1e-3  # by which a log-probability may be above 0
 _METHODS = {
     "generate": "async def generate(self, prompt, params)",
     "logprobs": "async def logprobs(self, prompt, continuations)",
@@ -75,8 +78,7 @@ class ExternalSampler:
     async def _score(self, prompt: Tokens, choices: Choices, temperature: float) -> list[Completion]:
         with user_code(self._name):
             scored = list(await self._sampler.logprobs(prompt, choices.sequences))
-        for completion in scored:
-            self._check(completion, "logprobs")
+        scored = [self._checked(completion, "logprobs") for completion in scored]
         if [tuple(completion.tokens) for completion in scored] != list(choices.sequences):
             raise SparringError(f"{self._name} must return from `logprobs` each continuation's own tokens, in order.")
         raw = {
@@ -104,7 +106,7 @@ class ExternalSampler:
     async def _generate(self, prompt: Tokens, params: SamplingParams) -> Completion:
         with user_code(self._name):
             reply = await self._sampler.generate(prompt, params)
-        self._check(reply, "generate")
+        reply = self._checked(reply, "generate")
         size = len(reply.tokens)
         stops = [position for position, token in enumerate(reply.tokens) if token in params.stop_token_ids]
         stopped = reply.finish_reason == "stop" and stops == [size - 1] and size <= params.max_tokens
@@ -124,12 +126,21 @@ class ExternalSampler:
         rest = await self._generate((*prompt, *start.tokens), params)
         return _spliced(start, len(start.tokens), rest)
 
-    def _check(self, answer: Completion, method: str) -> None:
+    def _checked(self, answer: Completion, method: str) -> Completion:
+        """The answer with plain numbers in place of any arrays or tensors."""
         if not isinstance(answer, Completion):
             raise SparringError(f"{self._name} returned a {type(answer).__name__} from `{method}`, not a Completion.")
         for name, values in (("logprobs", answer.logprobs), ("entropies", answer.entropies)):
             if values is not None and len(values) != len(answer.tokens):
                 raise SparringError(f"{self._name} returned {len(values)} {name} for {len(answer.tokens)} tokens.")
+        if not isinstance(answer.version, Integral):
+            raise SparringError(f"{self._name} returned the version {answer.version!r}. Give that of `set_weights`.")
+        for logprob in answer.logprobs:
+            if not (is_finite(logprob) and logprob <= _ROUNDING):
+                raise SparringError(f"{self._name} returned the logprob {logprob}. Each must be finite, and 0 or less.")
+        entropies = None if answer.entropies is None else list(map(float, answer.entropies))
+        tokens, logprobs = list(map(int, answer.tokens)), list(map(float, answer.logprobs))
+        return replace(answer, tokens=tokens, logprobs=logprobs, entropies=entropies)
 
 
 def _concurrently(calls: Sequence[Coroutine[Any, Any, Result]]) -> list[Result]:
