@@ -62,3 +62,28 @@ def test_a_server_that_recovers_is_asked_again_in_the_same_session(server):
     server.script = [first_move] + [fails(500)] * 8
     with server.policy(concurrency=1, max_retries=0).remote_session() as submit:
         assert ask(submit, 1) + ask(submit, 8) + ask(submit, 1) == ["pass", *[None] * 8, "pass"]
+
+
+def test_some_hangs_do_not_end_a_batch_whose_other_episodes_wait_for_a_reply(server):
+    got_through, others_ended, ended = threading.Event(), threading.Event(), []
+
+    def work(task: int):
+        while task and not others_ended.wait(0.001):
+            pass
+
+    def answer(body):
+        task = int(body["messages"][0]["content"])
+        if len(body["messages"]) == 1:
+            return replace(says(f"work(task={task})"), before=lambda: task == 0 or got_through.wait(PATIENCE))
+        got_through.set()
+        return replace(says("done"), before=lambda: others_ended.wait(PATIENCE))
+
+    def progress(count):
+        ended.append(count)
+        if sum(ended) == 5:
+            others_ended.set()
+
+    server.otherwise = answer
+    task = Task([str(number) for number in range(6)], lambda: 1, [work], concurrency=6, worst_return=-1)
+    played = sparring.play(task, server.policy(), episodes=6, timeout=0.5, progress=progress)
+    assert played.results.outcomes() == {"finished": 1, "forfeit": 5}

@@ -154,6 +154,7 @@ class _IndependentBatch(_LockstepBatch):
         self._events: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._scripted: list[tuple[Policy, Request, Future[Decision]]] = []  # the requests yet to be asked
         self._stuck: list[int] = []
+        self._furthest = -1  # the most rows after which a step has ended in time
         self._pool = self._timeout.threads if self._concurrency > 1 else None
         self._live = len(episodes)
         # An episode stays on its thread, so one that shared it with a slow episode would have to wait.
@@ -202,8 +203,10 @@ class _IndependentBatch(_LockstepBatch):
         if stuck:
             episodes[index] = episodes[index].abandoned(stuck)
             self._stuck.append(index)
-            if not any(len(other.rows) > len(episodes[index].rows) for other in episodes):  # none has got further
+            if self._furthest < len(episodes[index].rows):  # none has got past this point
                 self._stop_if_hopeless(self._stuck, stuck)
+        elif not episodes[index].fault:
+            self._furthest = max(self._furthest, len(episodes[index].rows))
         if episodes[index].outcome:
             self._live -= 1
         elif stuck:
