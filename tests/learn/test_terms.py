@@ -109,6 +109,10 @@ class LogsAColumn(Term):
         return positions.logprob, {"logprob": positions.logprob[:, None]}
 
 
+class NoComma(PreferFirst):
+    needs = "distribution"
+
+
 class Unknown(PreferFirst):
     needs = ("distrbution",)
 
@@ -118,6 +122,7 @@ class Unknown(PreferFirst):
     [
         (Mean, "Mean must return a tensor with one value for each position"),
         (LogsAColumn, "LogsAColumn must return.*a dict of such tensors"),
+        (NoComma, "NoComma.needs must be a tuple"),
         (Unknown, "distrbution"),
         ("ppo-clip", "must subclass sparring.learn.losses.Term"),
     ],

@@ -12,7 +12,7 @@ import sparring
 from sparring import SparringError
 from sparring.core import registry
 from sparring.games import ArrayGame
-from sparring.learn import Learner, LearnerContext, NetworkLearner, OffPolicyLearner, configurable
+from sparring.learn import Learner, LearnerContext, NetworkLearner, OffPolicyLearner, ReplayBuffer, configurable
 from sparring.play.tabulation import NO_STEPS
 from tests.helpers import ROOT
 from tests.networks.teams import every_play, set_outputs
@@ -217,6 +217,9 @@ def scheduler(self):
         ("result", {"loss": np.float32("nan")}, "diverged: loss is not finite"),
         ("make_part", lambda self: torch.nn.Parameter(torch.zeros(1)), "cannot hold Given.part"),
         ("make_part", lambda self: [torch.nn.Linear(1, 1)], "cannot hold Given.part"),
+        ("make_part", lambda self: [self.adam(self.policy.module)], "cannot hold Given.part"),
+        ("make_part", lambda self: {"player_0": ReplayBuffer(8)}, "cannot hold Given.part"),
+        ("credit", lambda self, steps, others: None, "Given.credit must return the steps"),
         ("make_part", scheduler, "cannot hold Given.part"),
     ],
 )

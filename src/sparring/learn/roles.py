@@ -135,6 +135,8 @@ class Roles:
                 continue
             others = steps.take(~rows & ~steps.in_failed_episode()) if OPPONENTS in role.learner.needs else None
             by_role[role.name] = own if warm_start else role.learner.credit(own, others)
+            if not isinstance(by_role[role.name], Steps):
+                raise SparringError(f"{type(role.learner).__name__}.credit must return the steps, as a `Steps`.")
             untrained &= ~rows
         return CreditedBatch(steps, by_role, untrained, imitated=warm_start)
 

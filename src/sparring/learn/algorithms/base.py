@@ -275,13 +275,17 @@ class Learner(ABC):
         """Refuse a part that a resumed run would silently start afresh."""
         from torch import nn, optim
 
+        stored = {id(part) for part in [*self.parts().values(), self.context.weights]}
         for name, part in vars(self).items():
             items = [*part.values()] if isinstance(part, dict) else part
-            nested = isinstance(items, list | tuple) and any(isinstance(x, nn.Module | optim.Optimizer) for x in items)
+            nested = isinstance(items, list | tuple) and any(
+                hasattr(item, "state_dict") and id(item) not in stored for item in items
+            )
             if nested or isinstance(part, nn.Parameter | optim.lr_scheduler.LRScheduler):
                 raise SparringError(
                     f"A checkpoint cannot hold {type(self).__name__}.{name}. Keep weights in a torch.nn.Module, such "
-                    "as a ModuleList, each optimiser in an attribute of its own, and a rate as a `Schedule` setting."
+                    "as a ModuleList, each optimiser or buffer in an attribute of its own, and a rate as a `Schedule` "
+                    "setting."
                 )
 
 

@@ -218,6 +218,8 @@ def _build(spec: Any, base: type) -> Any:
         raise SparringError(
             f"{type(built).__name__} is in {setting}, so it must subclass sparring.learn.losses.{base.__name__}."
         )
+    if isinstance(built.needs, str):  # type: ignore[attr-defined]
+        raise SparringError(f'{type(built).__name__}.needs must be a tuple, as in ("entropy",).')
     return built
 
 
