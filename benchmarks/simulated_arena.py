@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from sparring.arena.schedulers import Schedule, Tally, batch_size
+from sparring.arena.schedulers import Scheduler, Tally, batch_size
 from sparring.core.seeding import derive
 from sparring.rate import readers
 from sparring.rate.data import Evidence, Matches, TaskScores
@@ -95,7 +95,7 @@ class Rounds(NamedTuple):
 
 
 def trial(
-    world: World, schedule: Schedule, stops: Collection[int], seed: int, *, in_turn: bool = False
+    world: World, schedule: Scheduler, stops: Collection[int], seed: int, *, in_turn: bool = False
 ) -> Iterator[Rounds]:
     """Yields after each batch, of the size that an arena's has, and after each number of rounds in `stops`.
 

@@ -33,7 +33,7 @@ MEMBERS = {
     "ArrayGame": "uniforms initial advance features legal global_features describe",
     "Learner": "build learn read_data exploring credit attach current adam minimize build_model state_dict",
     "Loss": "__call__",
-    "NetworkLearner": "trajectories",
+    "NetworkLearner": "trajectories build_value_network build_q_network",
     "OffPolicyLearner": "step warming_up",
     "Played": "returns",
     "Positions": "ratio",

@@ -228,5 +228,5 @@ def test_a_users_function_takes_a_step_and_resumes_and_bad_state_is_named(tmp_pa
     settings = {"learner.estimator": f"{tmp_path}/mine.py:last", "updates": 1}
     sparring.train("maze-table", out=tmp_path / "run", settings=settings)
     assert sparring.train(resume=tmp_path / "run", settings={"updates": 2}).metrics["grad_norm"] > 0
-    with pytest.raises(SparringError, match="state_dict may hold only"):
+    with pytest.raises(SparringError, match="state_dict must be JSON data"):
         sparring.train("maze-table", out=tmp_path / "odd", settings={"learner.estimator": f"{tmp_path}/mine.py:Odd"})

@@ -140,6 +140,9 @@ def test_a_large_pool_keeps_every_game_once_across_a_crash(tmp_path, monkeypatch
     assert run.checkpoint().read_pool()["games"] == []
     assert sum(row["games"] for row in run.pool_games(run.checkpoint())) == 8 * 8
     assert sum(row["games"] for row in run.pool_games(run.checkpoint("5"))) == 5 * 8
+    (whole.path / "pool-games.jsonl").unlink()
+    with pytest.raises(sparring.SparringError, match=r"pool-games\.jsonl is missing"):
+        sparring.rate(whole.path)
     sparring.train(recipe | {"updates": 1}, out=run.path, force=True)
     assert not (run.path / "pool-games.jsonl").exists()
 

@@ -22,7 +22,7 @@ TABLE = {"game": "kuhn", "policy": "trainable-table", "episodes": 8, "evaluate":
 
 def table_in_training(game, needs=()):
     policy = sparring.load_policy("trainable-table", game)
-    return TrainedPolicy("ours", policy, WeightVersions(policy), needs)
+    return TrainedPolicy("ours", policy, WeightVersions(policy, keep_reference=True), needs)
 
 
 def rollouts(name, needs=()):

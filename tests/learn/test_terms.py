@@ -117,9 +117,24 @@ class Unknown(PreferFirst):
     needs = ("distrbution",)
 
 
+class Forgetful(ExactKL):
+    needs = ()
+
+
+class Textual(PreferFirst):
+    needs = ("action",)
+
+
+class Undecorated(Mean):
+    power: float = 2.0
+
+
 @pytest.mark.parametrize(
     ("term", "message"),
     [
+        (Forgetful, "only if it is named in the class's `needs`"),
+        (Textual, "does not hold numbers"),
+        ({"kind": Undecorated, "power": 1}, "Put @dataclass"),
         (Mean, "Mean must return a tensor with one value for each position"),
         (LogsAColumn, "LogsAColumn must return.*a dict of such tensors"),
         (NoComma, "NoComma.needs must be a tuple"),

@@ -227,3 +227,33 @@ def test_wrong_metrics_and_parts_that_would_not_resume_are_refused(tmp_path, mon
     monkeypatch.setattr(Given, name, value)
     with pytest.raises(SparringError, match=message):
         sparring.train(recipe(Arms(), f"{__name__}:Given", updates=1), out=tmp_path)
+
+
+class RunningMean(NetworkLearner):
+    def build(self):
+        self.mean, self.count, self.scale = torch.zeros(()), 0, torch.ones((), requires_grad=True)
+        self.q = self.build_q_network()
+        self.optimizer = torch.optim.SGD([self.scale], lr=0.1)
+
+    def learn(self, steps):
+        self.mean, self.count = self.mean + len(steps), self.count + 1
+        self.optimizer.zero_grad()
+        self.scale.square().backward()
+        self.optimizer.step()
+        return {"mean": self.mean, "count": self.count, "scale": self.scale}
+
+
+def test_plain_tensors_and_numbers_are_resumed(tmp_path):
+    recipe = {"game": "two-step", "policy": "network", "learner": f"{__name__}:RunningMean", "episodes": 2}
+    sparring.train(recipe | {"updates": 2, "evaluate": {"every": 0}}, out=tmp_path)
+    metrics = sparring.train(resume=tmp_path, settings={"updates": 3}).metrics
+    assert (metrics["mean"], metrics["count"], metrics["scale"]) == (24, 3, pytest.approx(0.8**3))
+
+
+def test_the_guides_actor_critic_learns_to_agree(tmp_path):
+    (tmp_path / "a2c.py").write_text(GUIDE.partition("# a2c.py")[2].partition("```")[0])
+    learner = {"kind": f"{tmp_path}/a2c.py:A2C", "learning_rate": 0.01}
+    recipe = {"game": "trap", "policy": "network", "learner": learner, "updates": 40, "episodes": 64}
+    run = sparring.train(recipe | {"evaluate": {"every": 40}}, out=tmp_path / "run")
+    assert run.history[0]["score"] < 0
+    assert run.metrics["score"] > 4.5  # agreeing pays at least 5, and anything else -20

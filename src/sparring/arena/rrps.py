@@ -20,7 +20,7 @@ _FEW = 8  # episodes at once, unless a mind gains from more: many bots push each
 def can_duel(spec: EpisodeSpec, rollout_config: RolloutConfig) -> bool:
     """Whether `duel` can play it. A `Player` has no invalid action or outage, so only `max_turns` could matter."""
     whole = type(spec.game) is RRPS and spec.game.decisions <= rollout_config.max_turns and not spec.opening
-    return whole and all(_player(policy) for _, policy in spec.seats.values())
+    return whole and all(_player(policy) for _, policy in spec.policies.values())
 
 
 def duel(

@@ -68,7 +68,7 @@ class Tally:
         return np.nonzero(np.triu(np.outer(self.able, self.able), 1))
 
 
-class Schedule(Protocol):
+class Scheduler(Protocol):
     """Chooses pairs. It keeps no state, so a resumed arena chooses as an unbroken one would.
 
     It may also have:
@@ -102,7 +102,7 @@ class RoundRobin:
             yield int(a[best]), int(b[best])
 
 
-class Uniform:
+class UniformPairs:
     """Any pair, at random: the baseline for the others.
 
     Paper: active evaluation, arXiv:2601.07651.

@@ -98,8 +98,9 @@ def training_progress() -> Iterator[Callable[[dict[str, Any], int], None]]:
             if "score" in row or not live.startswith(("score", "exploitability")):
                 name = next((name for name in ("exploitability", "score", "loss") if name in row), None)
                 live = f"{name} {row[name]:.4f}" if name else live
+            shown = f"last {live}" if "score" not in row and live.startswith(("score", "exploitability")) else live
             done = row.get("done", row["update"])  # a comparison counts over all of its runs
-            text = f"{printable(row['variant'])}, seed {row['seed']}  {live}" if "variant" in row else live
+            text = f"{printable(row['variant'])}, seed {row['seed']}  {shown}" if "variant" in row else shown
             bar.update(task, completed=done, total=updates, live=text)
             if bar.disable and time.monotonic() - printed > _SECONDS_BETWEEN_LINES:
                 printed = time.monotonic()

@@ -159,7 +159,7 @@ CLASSES = {
     },
     "schedule": {
         "round-robin": "sparring.arena.schedulers:RoundRobin",
-        "uniform": "sparring.arena.schedulers:Uniform",
+        "uniform": "sparring.arena.schedulers:UniformPairs",
         "ucb": "sparring.arena.schedulers:UCB",
         "active": "sparring.arena.schedulers:Active",
     },

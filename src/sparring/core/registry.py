@@ -64,6 +64,9 @@ def build(kind: str, spec: Any, **offered: Any) -> Any:
     settings = {key: value for key, value in offered.items() if key in defaults} | settings
     if all(p.kind != p.VAR_KEYWORD for p in inspect.signature(cls).parameters.values()):
         unexpected = [key for key in settings if key not in defaults]
+        if unexpected and unexpected[0] in inspect.get_annotations(cls) and not is_ours(cls):
+            decorator = "@configurable" if kind == "learner" else "@dataclass(frozen=True, kw_only=True)"
+            raise SparringError(f"{label} does not take its field {unexpected[0]!r}. Put {decorator} on the class.")
         if unexpected:
             raise unknown(f"{label} setting", unexpected[0], defaults.keys() - offered.keys())
     for key, default in defaults.items():

@@ -238,7 +238,7 @@ class WorkerPool(ExitStack):
         for index, spec in enumerate(specs):
             group = spec.group, spec.group_seed
             groups.setdefault(group, []).append(index)
-            reasons = [refused[id(x)] for x in (spec.game, *map(spec.policy_of, spec.seats)) if id(x) in refused]
+            reasons = [refused[id(x)] for x in (spec.game, *map(spec.policy_of, spec.policies)) if id(x) in refused]
             if spec.traced or spec.pause or reasons:
                 say_kept_here(reasons[0] if reasons else "a search keeps its episodes open")
                 staying.add(group)

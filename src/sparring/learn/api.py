@@ -25,7 +25,7 @@ from sparring.policies.api.budget import spending_limit
 from sparring.report.run import write_report
 from sparring.runs import Checkpoint, Run
 from sparring.runs.contents import IF_MOVED, RECORD, named_then
-from sparring.runs.folder import CONFIG, CodeChange, Record
+from sparring.runs.folder import CONFIG, CodeChange, RunRecord
 from sparring.runs.inputs import Pins, pinning, source_files
 from sparring.runs.workspace import absolute
 
@@ -128,7 +128,7 @@ def _begin(trainer: Trainer, run: Run, pins: Pins) -> None:
     refuse_keys(trainer.checkpointer.resolved)  # this also has what the games' own files say
     links = run.inputs.links(run.path, pins.used, trainer.checkpointer.resolved)
     run.write_config(trainer.checkpointer.resolved)
-    run.write_record(Record(inputs=links.inputs, sources=links.sources))
+    run.write_record(RunRecord(inputs=links.inputs, sources=links.sources))
     if trainer.roles.data:
         trainer.roles.data.write(run.data)
 

@@ -170,6 +170,12 @@ def diverged(sign: str) -> SparringError:
     return SparringError(f"Training has diverged: {sign}. Lower learner.learning_rate.")
 
 
+@torch.no_grad()
+def check_weights(weights: list[Tensor]) -> None:
+    if weights and not torch.stack(torch._foreach_norm(weights)).isfinite().all():
+        raise diverged("a weight is not finite")
+
+
 def check_metrics(metrics: Mapping[str, float]) -> None:
     for name, value in metrics.items():
         if not isfinite(value):

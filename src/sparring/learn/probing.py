@@ -271,7 +271,9 @@ class _AgainstFrozen(RolloutWrapper):
 
     def plan(self, update: int, games: Sequence[Game]) -> RolloutPlan:
         plan = self.source.plan(update, games)
-        game, own = plan.specs[0].game, plan.specs[0].seats
+        game, own = plan.specs[0].game, plan.specs[0].policies
         others = {**own, **dict.fromkeys(players_of(game), ("frozen", self._frozen))}
         seatings = each_seating(own, others, sides_of(game))
-        return replace(plan, specs=[spec._replace(seats=seatings[spec.group % len(seatings)]) for spec in plan.specs])
+        return replace(
+            plan, specs=[spec._replace(policies=seatings[spec.group % len(seatings)]) for spec in plan.specs]
+        )

@@ -62,7 +62,7 @@ def turn_limit_reached(game: str, max_turns: int) -> str:
 class EpisodeSpec(NamedTuple):
     """An episode to play. The episodes of a group share `group_seed`, and with it the task.
 
-    `seats` has the label and the policy of each agent.
+    `policies` has the label and the policy of each agent.
 
     A branch first replays its `opening` of agents, observations and decisions. Then `prefix` names an agent, and the
     tokens that its next reply starts with. An agent in `rewards` gets on its rows a weighted sum of agents' rewards and
@@ -73,7 +73,7 @@ class EpisodeSpec(NamedTuple):
     """
 
     game: Game
-    seats: PolicyMapping
+    policies: PolicyMapping
     group: int
     episode: int
     group_seed: int
@@ -86,17 +86,17 @@ class EpisodeSpec(NamedTuple):
     memories: Mapping[str, Any] = {}
 
     def policy_of(self, agent: str) -> Policy:
-        _, policy = self.seats[agent]
+        _, policy = self.policies[agent]
         return policy
 
     def label_of(self, agent: str) -> str:
-        label, _ = self.seats[agent]
+        label, _ = self.policies[agent]
         return label
 
 
 def policies_of(specs: Iterable[EpisodeSpec]) -> list[Policy]:
     """Each distinct policy that plays in these episodes."""
-    mappings = {id(spec.seats): spec.seats for spec in specs}.values()
+    mappings = {id(spec.policies): spec.policies for spec in specs}.values()
     return list({id(policy): policy for mapping in mappings for _, policy in mapping.values()}.values())
 
 
@@ -152,8 +152,8 @@ def repeat_for_seatings(specs: Sequence[EpisodeSpec], seatings: Iterable[PolicyM
     """
     groups = specs[-1].group - specs[0].group + 1
     return [
-        spec._replace(seats=seats, group=spec.group + lap * groups, episode=spec.episode + lap * len(specs))
-        for lap, seats in enumerate(seatings)
+        spec._replace(policies=policies, group=spec.group + lap * groups, episode=spec.episode + lap * len(specs))
+        for lap, policies in enumerate(seatings)
         for spec in specs
     ]
 

@@ -160,7 +160,7 @@ class Episode(EpisodeRecord):
 
     def _row(self, request: Request, action: Action | None, *, invalid: bool) -> dict[str, Any]:
         agent = request.agent
-        label, _ = self.spec.seats[agent]
+        label, _ = self.spec.policies[agent]
         row = {
             **self.about,
             "agent": agent,
@@ -349,7 +349,7 @@ class Episode(EpisodeRecord):
         truncated = self.outcome == "truncated"
         if truncated:
             self._read_global_features()
-        for agent, (_, policy) in self.spec.seats.items():
+        for agent, (_, policy) in self.spec.policies.items():
             if (truncated and agent in self.latest) or PolicyInfo(policy).ended:
                 self.last_views[agent] = self.state.view(agent)
         if truncated:  # a critic must be able to value that state

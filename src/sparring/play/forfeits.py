@@ -113,11 +113,11 @@ class Forfeits:
         """Let stand-ins play. Non-player agents may cost money, so they play only to show that they work."""
         if isinstance(spec.game, Task) or not is_ours(spec.game):
             _announce(name_of(spec.game))
-        kept = {agent: spec.seats[agent] for agent in npcs_of(spec.game)} if real_npcs else {}
+        kept = {agent: spec.policies[agent] for agent in npcs_of(spec.game)} if real_npcs else {}
 
         def stand_in(number: int, reply: str) -> EpisodeSpec:
-            seats = dict.fromkeys(spec.game.agents, ("stand-in", StandIn(reply))) | kept
-            return EpisodeSpec(spec.game, seats, spec.group, number, spec.group_seed, rewards=spec.rewards)
+            policies = dict.fromkeys(spec.game.agents, ("stand-in", StandIn(reply))) | kept
+            return EpisodeSpec(spec.game, policies, spec.group, number, spec.group_seed, rewards=spec.rewards)
 
         brief = self._rollout_config.model_copy(update={"max_turns": min(self._rollout_config.max_turns, _MOST_TURNS)})
         replies, played = [*_WRONG_REPLIES, *borrowed], list[Episode]()

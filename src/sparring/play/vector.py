@@ -113,7 +113,7 @@ def can_vectorise(game: Game, policies: PolicyMapping) -> bool:
 
 def play_vectorised(specs: Sequence[EpisodeSpec], max_turns: int, timeout: float = 0) -> Rollout:
     """Play whole episodes of one game, each in an env of its own."""
-    with closing(Collector(specs[0].game, specs[0].seats, len(specs), max_turns, timeout)) as collector:
+    with closing(Collector(specs[0].game, specs[0].policies, len(specs), max_turns, timeout)) as collector:
         collector.reset(np.arange(len(specs)), specs)
         return collector.collect()
 

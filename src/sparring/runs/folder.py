@@ -58,7 +58,7 @@ class CodeChange(BaseModel):
     files: list[str]
 
 
-class Record(Links):
+class RunRecord(Links):
     """A run's record: what it depends on, and whether it has finished.
 
     Attributes:
@@ -96,14 +96,14 @@ class Run(Workspace):
         check_version(self._config, config, VERSION)
         return self.record().rebased(config, self.path)
 
-    def record(self) -> Record:
+    def record(self) -> RunRecord:
         if self._record.exists():
-            return read_record(self._record, Record, VERSION)
+            return read_record(self._record, RunRecord, VERSION)
         kept = [checkpoint.update for checkpoint in self.checkpoints()]
         if not is_report(self.report):
-            return Record(kept=kept)
+            return RunRecord(kept=kept)
         with self.report.open("rb") as page:  # release 0.1.0 kept no record, and wrote its report last
-            return Record(kept=kept, finished=page.read(len(SNAPSHOT)) != SNAPSHOT.encode())
+            return RunRecord(kept=kept, finished=page.read(len(SNAPSHOT)) != SNAPSHOT.encode())
 
     def is_linked(self) -> bool:
         """Whether it has copies of its inputs, as a run of release 0.1.0 has not until it is resumed."""
@@ -121,6 +121,8 @@ class Run(Workspace):
 
     def pool_games(self, checkpoint: Checkpoint) -> list[dict[str, Any]]:
         """The tallies of all games that the run's pool had played by this checkpoint."""
+        if checkpoint.read_pool().get("frozen") and not self._pool_log.exists():
+            raise SparringError(f"{self._pool_log} is missing. It has most of this pool's games, so restore it.")
         logged = [row for row in _read_log(self._pool_log) if row["update"] <= checkpoint.update]
         return [tally for row in [*logged, checkpoint.read_pool()] for tally in row["games"]]
 
@@ -212,7 +214,7 @@ class Run(Workspace):
     def write_config(self, config: Mapping[str, Any]) -> None:
         write_text(self._config, f"{_MARK}\n{tomli_w.dumps({'version': VERSION, **config})}")
 
-    def write_record(self, record: Record) -> None:
+    def write_record(self, record: RunRecord) -> None:
         write_json(self._record, {"version": VERSION, **record.model_dump()})
 
     def write_steps(self, update: int, steps: Steps, keep: int) -> None:

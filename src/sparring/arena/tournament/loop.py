@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from sparring.arena.schedulers import Schedule, Tally, batch_size
+from sparring.arena.schedulers import Scheduler, Tally, batch_size
 from sparring.arena.tournament.entrants import Entrants, OutputFiles
 from sparring.core.errors import Quit
 from sparring.core.seeding import derive
@@ -129,7 +129,7 @@ class MatchLoop:
     """
 
     def __init__(
-        self, manifest: Manifest, games: Sequence[Game], entrants: Entrants, schedule: Schedule, past: Results | None
+        self, manifest: Manifest, games: Sequence[Game], entrants: Entrants, schedule: Scheduler, past: Results | None
     ) -> None:
         self._manifest, self._games, self._entrants, self._schedule = manifest, games, entrants, schedule
         self._matchmaker = Matchmaker(manifest, games, entrants, past)

@@ -92,7 +92,7 @@ def navigator(view: View) -> str:
     return warning if step != proposal and warning in view.actions else step
 
 
-class Walk:
+class MazeWalk:
     """One try at a maze, by two agents or by one that sees it all."""
 
     def __init__(self, maze: MazeMap, walkers: Sequence[str], talk: Talk, turns: int) -> None:
@@ -217,8 +217,8 @@ class SplitMazeState:
     """One walk, or the pair's and then the solo one."""
 
     def __init__(self, game: SplitMaze, maze: MazeMap) -> None:
-        pair = Walk(maze, game.agents, game.talk, game.turns)
-        solo = Walk(maze, game.agents[:1], "none", game.turns // 2)
+        pair = MazeWalk(maze, game.agents, game.talk, game.turns)
+        solo = MazeWalk(maze, game.agents[:1], "none", game.turns // 2)
         self._agents, self._walks = game.agents, {"pair": [pair], "solo": [solo], "both": [pair, solo]}[game.walk]
         self._scores: list[float] = []  # of the walks that are over
 

@@ -18,7 +18,7 @@ from sparring.core import registry
 from sparring.core.errors import SparringError
 from sparring.core.io import read_json, write_json
 from sparring.core.seeding import derive
-from sparring.core.user_code import user_code
+from sparring.core.user_code import is_ours, user_code
 from sparring.credit.estimator import asked_for
 from sparring.distributed.ranks import world_size
 from sparring.games import Game
@@ -85,7 +85,8 @@ class Learner(ABC):
 
     The trainer calls `attach` once, and then `credit` and `update` on each batch. The base counts the updates, seeds
     `rng` anew for each, and stops a run that has diverged. Checkpoints hold each attribute from `build` that has a
-    `state_dict`, such as a module, an optimiser or a replay buffer. Nothing else may carry over between updates.
+    `state_dict`, such as a module, an optimiser or a replay buffer, and in your own learner each that is a tensor or a
+    number. Nothing else may carry over between updates.
 
     Attributes:
         policy, context: What `attach` was given.
@@ -143,7 +144,9 @@ class Learner(ABC):
         self.policy, self.context, self.updates = policy, context, 0
         self.rng = torch.Generator().manual_seed(context.seed)
         self.read_data()
+        before = set(vars(self))
         self.build()
+        self._plain_state = _PlainState(self, vars(self).keys() - before) if not is_ours(type(self)) else None
         self._check_storable()
 
     def exploring(self) -> AbstractContextManager[None]:
@@ -160,15 +163,14 @@ class Learner(ABC):
     @final
     def update(self, steps: Steps) -> dict[str, float]:
         """One update: `learn`, between the seeding of `rng` and the check for divergence."""
-        from sparring.learn.optim import check_metrics, diverged
+        from sparring.learn.optim import check_metrics, check_weights
 
         self.rng.manual_seed(derive(self.context.seed, self.updates))
         metrics = {} if self.learning_rate is None else {"learning_rate": self.current_rate()}
         with user_code(f"The learner {type(self).__name__}"):
             metrics |= self.as_numbers(self.learn(steps), "learn")
         check_metrics(metrics)
-        if not all(weight.isfinite().all() for weight in self.policy.weights().values()):
-            raise diverged("a weight is not finite")
+        check_weights([*self.policy.weights().values()])
         self.updates += 1
         return metrics
 
@@ -289,6 +291,26 @@ class Learner(ABC):
                 )
 
 
+class _PlainState:
+    """The tensors and numbers among some attributes of a user's learner, such as a running mean, as one part."""
+
+    def __init__(self, owner: Learner, names: Set[str]) -> None:
+        self._attributes, self._names = vars(owner), sorted(names)
+
+    def state_dict(self) -> dict[str, Any]:
+        from torch import Tensor
+
+        values = {name: self._attributes.get(name) for name in self._names}
+        return {name: value for name, value in values.items() if isinstance(value, Tensor | int | float)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, value in state.items():
+            if getattr(self._attributes.get(name), "requires_grad", False):
+                self._attributes[name].data.copy_(value)  # an optimiser refers to this very tensor
+            else:
+                self._attributes[name] = value
+
+
 def mean_metrics(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
     """The mean of each metric, over the rows that have it."""
     values = defaultdict(list)
@@ -341,7 +363,7 @@ def save_state(state: Mapping[str, Any], folder: Path) -> None:
             plain[key] = {name: x for name, x in value.items() if name not in own}
         for name, tensor in own.items():
             storage = tensor.untyped_storage().data_ptr()  # safetensors refuses a shared one, as of a common trunk
-            tensors[f"{key}.{name}"] = (tensor.clone() if storage in storages else tensor).contiguous()
+            tensors[f"{key}.{name}"] = (tensor.clone() if storage in storages else tensor).detach().contiguous()
             storages.add(storage)
     save_file(tensors, folder / "learner.safetensors")
     try:

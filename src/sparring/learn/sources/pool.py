@@ -200,14 +200,14 @@ class AgainstPool(RolloutWrapper):
         members = self.pool.draw([spec.group_seed for spec in groups.values()])
         policies = {}
         for (group, spec), member in zip(groups.items(), members, strict=True):
-            own = self._own_agents(spec.seats)
+            own = self._own_agents(spec.policies)
             if member == CURRENT or not own:
-                policies[group] = spec.seats
+                policies[group] = spec.policies
                 continue
-            with_member = {**spec.seats, **dict.fromkeys(own, self._load(member, spec.game))}
-            seatings = each_seating(spec.seats, with_member, [[agent] for agent in own])
+            with_member = {**spec.policies, **dict.fromkeys(own, self._load(member, spec.game))}
+            seatings = each_seating(spec.policies, with_member, [[agent] for agent in own])
             policies[group] = seatings[group // len(self.games) % len(seatings)]
-        return replace(plan, specs=[spec._replace(seats=policies[spec.group]) for spec in plan.specs])
+        return replace(plan, specs=[spec._replace(policies=policies[spec.group]) for spec in plan.specs])
 
     def play(self, plan: RolloutPlan) -> RolloutBatch:
         """Score the games. A win is a higher return; where chips count, the points are linear in the margin."""
@@ -233,7 +233,7 @@ class AgainstPool(RolloutWrapper):
     def _margins(self, episode: Episode) -> dict[Member, float]:
         """The trained policy's mean return minus that of the member that it met, if it met one."""
         returns: dict[str, list[float]] = {}
-        for agent, (label, _) in episode.spec.seats.items():
+        for agent, (label, _) in episode.spec.policies.items():
             returns.setdefault(label, []).append(episode.returns[agent])
         met = returns.keys() & self._drawn.keys()
         return {self._drawn[label]: fmean(returns[self._trained]) - fmean(returns[label]) for label in met}

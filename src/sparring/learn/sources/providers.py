@@ -116,8 +116,10 @@ def greedy_return(steps: Steps, context: ProviderContext) -> Steps:
     name, greedy = context.trained.name, ("greedy", Greedy(context.trained.policy))
     specs = {}
     for spec in (episode.spec for episode in context.episodes):
-        seats = {agent: greedy if label == name else (label, policy) for agent, (label, policy) in spec.seats.items()}
-        specs[spec.group] = spec._replace(seats=seats, opening=())
+        policies = {
+            agent: greedy if label == name else (label, policy) for agent, (label, policy) in spec.policies.items()
+        }
+        specs[spec.group] = spec._replace(policies=policies, opening=())
     by_group = dict(zip(specs, play_out(list(specs.values()), context.rollout_config), strict=True))
     rollouts = [by_group[episode.spec.group] for episode in context.episodes]
     return _with_returns(steps, "greedy_return", rollouts, context)

@@ -20,7 +20,7 @@ from sparring.learn.algorithms.base import Learner, LearnerContext, Metrics, con
 from sparring.learn.optim import check_values
 from sparring.learn.schedule import Schedule
 from sparring.learn.transitions import ReplayBuffer, Trajectories, Transitions
-from sparring.policies.network.layers import MLPShape
+from sparring.policies.network.layers import AgentMLP, MLPShape, QNetwork
 from sparring.policies.network.policy import Network
 from sparring.tables import Steps
 
@@ -49,6 +49,14 @@ class NetworkLearner(Learner):
     def critic_shape(self) -> MLPShape:
         hidden = self.policy.hidden if self.critic_hidden is None else self.critic_hidden
         return self.policy.shape._replace(hidden=hidden)
+
+    def build_value_network(self) -> AgentMLP:
+        """A critic V(s), of `critic_hidden`. Called with features and seats, it gives [1, rows, 1]."""
+        return AgentMLP(self.layout.width, 1, self.critic_shape, self.rng)
+
+    def build_q_network(self, copies: int = 2) -> QNetwork:
+        """An ensemble of critics Q(s, a). Called with features, seats and actions, it gives [copies, rows]."""
+        return QNetwork(self.layout, self.critic_shape, self.rng, copies)
 
     def attach(self, policy: Any, context: LearnerContext) -> None:
         if not isinstance(policy, self.policy_class):
@@ -84,7 +92,7 @@ class NetworkLearner(Learner):
                 )
 
     def trajectories(self, steps: Steps) -> Trajectories:
-        """A step table as tensors. Its `transitions()` can go into a replay buffer."""
+        """A step table as tensors. Its `transitions(n_step=1)` are `Transitions`, for a loss or a replay buffer."""
         return Trajectories(steps, self.layout, self.gamma, self.extra)
 
     def exploring(self) -> AbstractContextManager[None]:

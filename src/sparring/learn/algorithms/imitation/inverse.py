@@ -14,7 +14,6 @@ from sparring.learn.algorithms.imitation.recovered import Recovered, reward_tabl
 from sparring.learn.schedule import Schedule
 from sparring.learn.transitions import Transitions
 from sparring.policies.network.distributions import Categorical
-from sparring.policies.network.layers import QNetwork
 
 _IDENTIFIED = "Identified: how each agent ranks its actions, all that follows included, in the situations shown."
 _SHAPING = (
@@ -54,7 +53,7 @@ class InverseRL(OffPolicyLearner):
         super().attach(policy, context)
 
     def build(self) -> None:
-        self.reward = QNetwork(self.layout, self.critic_shape, self.rng, copies=1)
+        self.reward = self.build_q_network(1)
         self.optimizer = self.adam(self.policy.module, l2=self.l2)
 
     def batch(self) -> Transitions:

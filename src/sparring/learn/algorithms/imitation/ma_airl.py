@@ -7,7 +7,7 @@ from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.imitation.inverse import InverseRL, soft_value
 from sparring.learn.transitions import Transitions
 from sparring.policies.network.distributions import Categorical, gather_action
-from sparring.policies.network.layers import AgentMLP, TargetNetwork
+from sparring.policies.network.layers import TargetNetwork
 
 
 @configurable
@@ -37,7 +37,7 @@ class MAAIRL(InverseRL):
 
     def build(self) -> None:
         super().build()
-        self.potential = AgentMLP(self.layout.width, 1, self.critic_shape, self.rng)
+        self.potential = self.build_value_network()
         self.discriminator_optimizer = self.adam(self.reward, self.potential, l2=self.discriminator_l2)
         self.target = TargetNetwork(self.policy.module)
 

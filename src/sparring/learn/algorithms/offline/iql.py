@@ -11,7 +11,7 @@ from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.common.network_learner import OffPolicyLearner
 from sparring.learn.transitions import Transitions
 from sparring.policies.network.distributions import SquashedGaussian
-from sparring.policies.network.layers import AgentMLP, QNetwork, TargetNetwork
+from sparring.policies.network.layers import AgentMLP, TargetNetwork
 
 
 @configurable
@@ -52,8 +52,8 @@ class IQL(OffPolicyLearner):
     squared_error: bool = False
 
     def build(self) -> None:
-        self.critic = QNetwork(self.layout, self.critic_shape, self.rng, self.critics)
-        self.value = AgentMLP(self.layout.width, 1, self.critic_shape, self.rng)
+        self.critic = self.build_q_network(self.critics)
+        self.value = self.build_value_network()
         if self.standardize:
             new = [] if self.policy.trained else [cast(AgentMLP, self.policy.module)]
             for layers in (self.critic.layers, self.value, *new):

@@ -12,7 +12,7 @@ from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.common.network_learner import OffPolicyLearner
 from sparring.learn.transitions import Transitions
 from sparring.policies.network.distributions import Categorical
-from sparring.policies.network.layers import QNetwork, TargetNetwork
+from sparring.policies.network.layers import TargetNetwork
 
 
 @configurable
@@ -67,7 +67,7 @@ class SAC(OffPolicyLearner):
         self.actor_optimizer = self.adam(self.policy.module, self.temperature)
 
     def new_critic(self) -> nn.Module:
-        return QNetwork(self.layout, self.critic_shape, self.rng)
+        return self.build_q_network()
 
     def exploring(self) -> AbstractContextManager[None]:
         return self.policy.exploring(1.0, epsilon=self.warmup_epsilon if self.warming_up else 0.0)

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from sparring.core.errors import SparringError, unknown
+from sparring.core.errors import SparringError, cause_of, unknown
 from sparring.credit import maths
 from sparring.credit.tokens import Tokens, token_counts
 from sparring.learn.losses import Loss, Positions, Term
@@ -71,7 +71,10 @@ class Batch:
             return np.divide(self._share_of_successes(), weight, out=np.zeros(len(weight)), where=weight != 0)
         if name not in self.steps:
             raise unknown("column in a loss term's needs:", name, [*self.steps.arrow.column_names, *_FROM_THE_MODEL])
-        return self._tokens[name] if pa.types.is_list(self.steps.arrow[name].type) else self.steps[name][self.row]
+        values = self._tokens[name] if pa.types.is_list(self.steps.arrow[name].type) else self.steps[name][self.row]
+        if values.dtype.kind not in "biuf":
+            raise SparringError(f"A loss term needs the column {name!r}, which does not hold numbers.")
+        return values
 
     def _share_of_successes(self) -> Floats:
         """Equal shares for the valid actions of episodes with a return above 0."""
@@ -130,9 +133,15 @@ class Weighted(NamedTuple):
 class Objective:
     """Fixes all that depends on the whole batch, so that any split into micro-batches gives the same gradient.
 
+    A position has three log-probabilities. `batch.sampled` is the sampler's. The *present* one is the trainer's, at
+    the weights that are about to take a step. The *old* one is what a ratio is taken against:
+
+        on-policy           the trainer's before its first step, so that clipping never acts on mere rounding
+        with `importance`   the same, and a weight makes up the gap from there to the sampler's
+        otherwise           the sampler's
+
     Args:
-        on_policy: The batch was sampled from the present weights by the trainer's own engine. The old
-            log-probabilities are then the trainer's: the sampler's differ by rounding, on which clipping must not act.
+        on_policy: The trainer's own engine sampled the batch, from the present weights.
         grid: Every legal action of every row, if a term needs a distribution.
     """
 
@@ -155,29 +164,29 @@ class Objective:
         sequence = batch.sequence[batch.counted]
         self._weight = batch.spread(loss.weights(sequence))
         self._columns = batch.columns({name for each in terms for name in each.term.needs}, self._weight)
-        self._current: Floats | None = None  # the log-probabilities at the present weights, once known
-        self._old: Floats | None = None  # left so on-policy, until the first backward pass gives them
+        self._present_logprobs: Floats | None = None  # until a pass has computed them
+        self._old_logprobs: Floats | None = None  # on-policy, until the first pass
         self._correction: Floats = np.ones(len(batch.row))
         self._metrics: dict[str, float] = {}
         if importance:
-            self._old = self._logprobs()
-            weights = importance((self._old - batch.sampled)[batch.counted], sequence)
+            self._old_logprobs = self._logprobs()
+            weights = importance((self._old_logprobs - batch.sampled)[batch.counted], sequence)
             self._correction, self._metrics = batch.spread(weights), {"importance_weight": float(weights.mean())}
         elif not on_policy or loss.corrects_sampler:
-            self._old = batch.sampled
+            self._old_logprobs = batch.sampled
 
     def backward(self) -> dict[str, float]:
         """Accumulate the gradient, and return what was measured on the way. An optimiser step must follow."""
         loss_fn = partial(self._token_loss, self._shared_log_ratio())
         output = self._model.forward_backward(self._batch.steps, loss_fn, "entropy" if self._needs_entropy else None)
-        self._current = output.logprob.double().numpy()
-        if self._old is None:
-            self._old = self._current
+        self._present_logprobs = output.logprob.double().numpy()
+        if self._old_logprobs is None:
+            self._old_logprobs = self._present_logprobs
         metrics = output.metrics
         if self._grid:
-            by_decision = self._decision_backward(self._grid, self._old)
+            by_decision = self._decision_backward(self._grid, self._old_logprobs)
             metrics |= by_decision | {"loss": metrics["loss"] + by_decision["loss"]}
-        self._current = None
+        self._present_logprobs = None
         gap = (output.logprob - output.logprob.new_tensor(self._batch.sampled)).expm1().abs().max().item()
         return metrics | self._metrics | {"ratio_gap": gap}
 
@@ -188,7 +197,7 @@ class Objective:
         columns = {name: here(values) for name, values in self._columns.items()}
         positions = Positions(
             logprob=part.logprob,
-            old_logprob=part.logprob.detach() if self._old is None else here(self._old),
+            old_logprob=part.logprob.detach() if self._old_logprobs is None else here(self._old_logprobs),
             advantage=here(self._batch.advantage),
             shared_log_ratio=None if shared_log_ratio is None else here(shared_log_ratio),
             entropy=part.extra if self._needs_entropy else None,
@@ -250,19 +259,30 @@ class Objective:
         if not self._loss.shares_ratio:
             return None
         batch, counted = self._batch, self._batch.counted
-        gap = np.zeros(counted.sum()) if self._old is None else (self._logprobs() - self._old)[counted]
+        gap = (
+            np.zeros(counted.sum()) if self._old_logprobs is None else (self._logprobs() - self._old_logprobs)[counted]
+        )
         return batch.spread(self._loss.shared_log_ratio(gap, batch.row[counted], batch.sequence[counted]))
 
     def _logprobs(self) -> Floats:
-        if self._current is None:
-            self._current = logprobs(self._model, self._batch.steps)
-        return self._current
+        if self._present_logprobs is None:
+            self._present_logprobs = logprobs(self._model, self._batch.steps)
+        return self._present_logprobs
 
 
 def _checked(term: Loss | Term, positions: Positions) -> tuple[Tensor, Mapping[str, Tensor]]:
     """A mean or a column in place of [positions] would broadcast, and scale the gradient unseen."""
     shape = positions.logprob.shape
-    match term(positions):
+    try:
+        result = term(positions)
+    except (AttributeError, TypeError, KeyError) as error:
+        if "NoneType" not in str(error) and not isinstance(error, KeyError):
+            raise
+        raise SparringError(
+            f"{type(term).__name__} stopped with {cause_of(error).rstrip('.')}. `positions` has a column, `entropy`, "
+            f"`ref_logprob` or a distribution only if it is named in the class's `needs`, which is {term.needs}."
+        ) from error
+    match result:
         case (Tensor() as values, Mapping() as logged) if values.shape == shape:
             if all(np.shape(each) in (shape, ()) for each in logged.values()):
                 return values, logged

@@ -106,10 +106,10 @@ class TreeLearner(ScorerLearner):
 
     def _with_base(self, spec: EpisodeSpec) -> tuple[EpisodeSpec, str]:
         """The episode with the base policy for the trained agents, and which of those searches."""
-        own = [agent for agent, (_, policy) in spec.seats.items() if policy is self.policy]
-        base = {agent: (spec.seats[agent][0], self.policy.policy) for agent in own}
+        own = [agent for agent, (_, policy) in spec.policies.items() if policy is self.policy]
+        base = {agent: (spec.policies[agent][0], self.policy.policy) for agent in own}
         lap = spec.episode // len(self.context.games)
-        return spec._replace(seats={**spec.seats, **base}), own[lap % len(own)]
+        return spec._replace(policies={**spec.policies, **base}), own[lap % len(own)]
 
 
 def proposal_of(node: Node) -> Proposal:
@@ -121,7 +121,7 @@ def proposal_of(node: Node) -> Proposal:
 
 def _row(number: int, node: Node) -> dict[str, Any]:
     agent, view, action = proposal_of(node)
-    policy, _ = node.line.spec.seats[agent]
+    policy, _ = node.line.spec.policies[agent]
     about = {"game": node.line.about["game"], "group": number, "episode": number, "agent": agent, "policy": policy}
     return about | {"observation": view.observation, "turn": 0, "action": action, "reward": 0.0}
 
