@@ -132,9 +132,9 @@ def report(name, found, options):
 
 
 def plot(worlds, path):
-    from matplotlib.figure import Figure
+    import matplotlib.figure
 
-    figure = Figure((3.6 * len(worlds) + 1.5, 3.4), layout="constrained")
+    figure = matplotlib.figure.Figure((3.6 * len(worlds) + 1.5, 3.4), layout="constrained")
     for axes, (name, found) in zip(figure.subplots(1, len(worlds), squeeze=False)[0], worlds.items(), strict=True):
         for title in [x for x in (OURS, PEER, "batch SCO", "online Elo", "uniform averaging") if x in found]:
             at, errors = found[title]

@@ -9,6 +9,7 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+from markdown.extensions.toc import slugify
 from typer.testing import CliRunner
 
 import sparring
@@ -94,7 +95,8 @@ def test_commands_code_and_links(page, tiny, tmp_path, monkeypatch):
         linked = page.parent / (target or page.name)
         assert linked.exists()
         if anchor:
-            assert f"#-{anchor}\n" in re.sub(r"[`\[\].]", "", linked.read_text("utf-8").lower().replace(" ", "-"))
+            headings = re.findall(r"^#+ (.*)", linked.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [slugify(heading, "-") for heading in headings]
 
 
 def test_the_reference_is_what_the_code_says():

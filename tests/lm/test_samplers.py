@@ -243,6 +243,8 @@ def test_a_class_is_told_what_it_lacks(tiny):
         (Completion(tokens=[1], logprobs=[0.4], finish_reason="stop", version=0), "the logprob 0.4"),
         (Completion(tokens=[1], logprobs=[None], finish_reason="stop", version=0), "the logprob None"),
         (Completion(tokens=[1], logprobs=[0.0], finish_reason="stop", version="v1"), "the version 'v1'"),
+        (Completion(tokens=[10**6, 1], logprobs=[0.0, 0.0], finish_reason="stop", version=0), "the token 1000000"),
+        (Completion(tokens=[-100, 1], logprobs=[0.0, 0.0], finish_reason="stop", version=0), "the token -100"),
     ],
 )
 def test_an_answer_that_training_could_not_use_is_refused(tiny, answer, message):

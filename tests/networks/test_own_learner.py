@@ -221,6 +221,7 @@ def scheduler(self):
         ("make_part", lambda self: {"player_0": ReplayBuffer(8)}, "cannot hold Given.part"),
         ("credit", lambda self, steps, others: None, "Given.credit must return the steps"),
         ("make_part", scheduler, "cannot hold Given.part"),
+        ("sync_every", 0, "sync_every must be 1 or more, not 0"),
     ],
 )
 def test_wrong_metrics_and_parts_that_would_not_resume_are_refused(tmp_path, monkeypatch, name, value, message):
@@ -232,7 +233,7 @@ def test_wrong_metrics_and_parts_that_would_not_resume_are_refused(tmp_path, mon
 class RunningMean(NetworkLearner):
     def build(self):
         self.mean, self.count, self.scale = torch.zeros(()), 0, torch.ones((), requires_grad=True)
-        self.q = self.build_q_network()
+        self.name, self.q = "running mean", self.build_q_network()
         self.optimizer = torch.optim.SGD([self.scale], lr=0.1)
 
     def learn(self, steps):

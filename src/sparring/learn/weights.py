@@ -36,6 +36,8 @@ class WeightVersions:
     def __init__(
         self, policy: Trainable, *, sync_every: int = 1, warm_updates: int = 0, keep_reference: bool = False
     ) -> None:
+        if sync_every < 1:
+            raise SparringError(f"The learner's sync_every must be 1 or more, not {sync_every}.")
         self._policy, self._sync_every, self._warm_updates = policy, sync_every, warm_updates
         self._keep_reference = keep_reference
         self._sampled = policy if isinstance(policy, HasSampler) else None

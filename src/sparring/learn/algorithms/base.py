@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import is_dataclass
+from functools import cached_property
 from math import prod
 from pathlib import Path
 from statistics import fmean
@@ -125,7 +126,7 @@ class Learner(ABC):
     def learn(self, steps: Steps) -> Metrics:
         """Improve the policy on one batch, and return a dict of metrics."""
 
-    @property
+    @cached_property  # which a subclass may also assign to
     def name(self) -> str:
         return registry.name_of("learner", type(self))
 

@@ -131,6 +131,10 @@ class Model:
         """The longest sequence that it takes."""
         return getattr(self.network.config.get_text_config(), "max_position_embeddings", None) or inf
 
+    @property
+    def vocab_size(self) -> int:
+        return self.network.config.get_text_config().vocab_size
+
     def make_trainable(self, rank: int, alpha: float, top: int, targets: Sequence[str], seed: int) -> None:
         """Add an adapter of this rank, or for rank 0 unfreeze the weights. A loaded adapter is kept."""
         if self.has_adapter:

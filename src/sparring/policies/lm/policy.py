@@ -144,7 +144,8 @@ class LanguageModel:
         if isinstance(sampler, LocalSampler):
             self.sampler, self._sampler_actor = "local", self._local_actor
         else:
-            self.sampler, self._sampler_actor = sampler, Actor(self._chat, ExternalSampler(sampler))
+            self.sampler = sampler
+            self._sampler_actor = Actor(self._chat, ExternalSampler(sampler, self._model.vocab_size))
         self._actor = self._sampler_actor  # the one that `act` uses
 
     # Playing

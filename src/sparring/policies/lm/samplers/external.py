@@ -32,8 +32,9 @@ _METHODS = {
 class ExternalSampler:
     """Gives any `Sampler` what the local one does natively: batches, a thinking budget, and scores among choices."""
 
-    def __init__(self, sampler: Sampler) -> None:
+    def __init__(self, sampler: Sampler, vocab_size: int) -> None:
         self._sampler, self._name = sampler, f"The sampler {type(sampler).__name__}"
+        self._vocab_size = vocab_size
         missing = [f"`{line}`" for name, line in _METHODS.items() if not _has_method(sampler, name)]
         if missing:
             raise SparringError(f"{self._name} lacks {' and '.join(missing)}.")
@@ -140,6 +141,12 @@ class ExternalSampler:
                 raise SparringError(f"{self._name} returned the logprob {logprob}. Each must be finite, and 0 or less.")
         entropies = None if answer.entropies is None else list(map(float, answer.entropies))
         tokens, logprobs = list(map(int, answer.tokens)), list(map(float, answer.logprobs))
+        for token in tokens:
+            if not 0 <= token < self._vocab_size:
+                raise SparringError(
+                    f"{self._name} returned the token {token}, and the model has {self._vocab_size:,} tokens. "
+                    "It must serve the policy's own model."
+                )
         return replace(answer, tokens=tokens, logprobs=logprobs, entropies=entropies)
 
 
