@@ -2,7 +2,7 @@
 
     python benchmarks/api_concurrency.py [--episodes 32] [--latency 0.2] [--repeats 3]
 
-The server is another process on a loopback port, which waits and then plays the first legal move. The cache is on
+The server is another process on a loopback port, which waits and then plays the first legal action. The cache is on
 and starts empty. Each timing is the median of the repeats, and includes opening the connections.
 """
 

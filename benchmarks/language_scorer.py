@@ -1,4 +1,4 @@
-"""The figures of docs/results/steering.md: a language model scores the moves of frozen players, on held-out starts.
+"""The figures of docs/results/steering.md: a language model scores the actions of frozen players, on held-out starts.
 
     python benchmarks/language_scorer.py exact served [--seed 0] [--run FOLDER] [--small]
 
@@ -63,7 +63,7 @@ def exact(scorer, options):
 
 
 def served(scorer, options):
-    """An invalid move is replaced by a random one. All players have the same seeds, and so the same replies."""
+    """An invalid action is replaced by a random one. All players have the same seeds, and so the same replies."""
     with nullcontext("random") if options.small else server(options.folder) as spec:
         base = sparring.load_policy(spec, GAME)
         scorers = {"first valid of 5": Constant(), "`majority` of 5": "majority", "best-of-5, trained scorer": scorer}
@@ -105,7 +105,7 @@ def whole_episodes(players, episodes, seed):
 
 
 def in_brackets():
-    """Has the server sample, open each reply with "[" and end it at "]". Else four replies in five hold no move."""
+    """Has the server sample, open each reply with "[" and end it at "]". Else four replies in five hold no action."""
     from transformers import AutoTokenizer
 
     encode = AutoTokenizer.from_pretrained(MODEL).encode

@@ -50,12 +50,12 @@ def on_tasks(draw, theta, tasks, each):
     return Matches(len(theta), a, b, score * 1.0, np.ones(len(a)), task), blurred(theta, 0.7 * 2**0.5)
 
 
-def swapped(draw, theta, deals):
-    """Each deal favours the first seat by a normal with a std of 2, and is played from both."""
-    (a, b), luck = pairs(draw, len(theta), deals), np.tile(draw.normal(0, 2, deals), 2)
+def swapped(draw, theta, seeds):
+    """Each seed favours the first seat by a normal with a std of 2, and is played from both."""
+    (a, b), luck = pairs(draw, len(theta), seeds), np.tile(draw.normal(0, 2, seeds), 2)
     a, b = np.r_[a, b], np.r_[b, a]
-    score = draw.random(2 * deals) < expit(theta[a] - theta[b] + luck)
-    return Matches(len(theta), a, b, score * 1.0, np.ones(2 * deals), np.tile(np.arange(deals), 2)), blurred(theta, 2)
+    score = draw.random(2 * seeds) < expit(theta[a] - theta[b] + luck)
+    return Matches(len(theta), a, b, score * 1.0, np.ones(2 * seeds), np.tile(np.arange(seeds), 2)), blurred(theta, 2)
 
 
 def uneven_seats(draw, theta, count):
@@ -86,7 +86,7 @@ CASES = {
     "50 agents, 1,000 games": (50, independent, 1000),
     "8 agents, 400 games, 40% of them draws": (8, independent, 400, 0.4),
     "8 agents, 400 games in uneven seats, the first worth 100 points": (8, uneven_seats, 400),
-    "8 agents, 200 deals played from both seats": (8, swapped, 200),
+    "8 agents, 200 seeds played from both seats": (8, swapped, 200),
     "8 agents, 10 tasks of 200 games": (8, on_tasks, 10, 200),
     "8 agents, 50 tasks of 40 games": (8, on_tasks, 50, 40),
     "8 agents, 100 games chosen by `active`": (8, scheduled, 100),

@@ -84,7 +84,7 @@ def main(workload, layers, repeats):
             assert len(steps) == trainer.workload.decisions, len(steps)
             seconds.setdefault(cache, []).append(median(timings))
         batches.append([row["messages"] for row in steps.rows()])
-    # A move is one token and the end token; TRL is let off with the one.
+    # An action is one token and the end token; TRL is let off with the one.
     reply = {"reply_tokens": 1 if trainer.workload.game else REPLY_TOKENS}
     print(json.dumps({"seconds": seconds, "peak_gb": peak_gb(), "batches": batches, "reply": reply}))
 

@@ -43,7 +43,7 @@ def train(options, recipe, name, seed, settings=None):
 
 @torch.no_grad()
 def fitted(run, features):
-    """The team's value of each pair of moves, where both agents see these features."""
+    """The team's value of each pair of actions, where both agents see these features."""
     folder, seen = Run(run.path), torch.tensor([[features] * 2], dtype=torch.float32)
     learner = build_trainer(configure(folder.config(), {}, ""), folder.checkpoint()).roles.trained[0].learner
     first, second = learner.policy.module(seen, torch.tensor([[0, 1]]))[0, 0]

@@ -125,7 +125,7 @@ def cli_capped(arguments, cwd, memory, seconds):
 
 
 class Script:
-    """Plays the listed moves in order, whichever seat asks, and remembers what it was asked."""
+    """Plays the listed actions in order, whichever seat asks, and remembers what it was asked."""
 
     def __init__(self, *moves):
         self.moves, self.requests = iter(moves), []

@@ -71,8 +71,8 @@ def test_the_base_commands_need_no_extra(wheel, tmp_path):
         "report credited.parquet -o steps.html",
         "report arena -o arena.html",
     ]
-    command, surroundings = [sys.executable, "-c", WITHOUT_EXTRAS, *lines], os.environ | {"PYTHONPATH": str(wheel)}
-    printed = subprocess.check_output(command, cwd=tmp_path, env=surroundings, text=True)
+    command, environment = [sys.executable, "-c", WITHOUT_EXTRAS, *lines], os.environ | {"PYTHONPATH": str(wheel)}
+    printed = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
     home, _, credited, audited, arena, rated, *reports = map(json.loads, printed.splitlines())
     assert home.startswith(str(wheel))
     assert (credited["episodes"], credited["groups"]) == (40, 10)

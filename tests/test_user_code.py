@@ -82,7 +82,7 @@ def test_results_are_shown_although_the_users_code_took_stdout(tmp_path):
     assert "1 finished" in shown
 
 
-def test_a_reward_that_always_raises_is_reported_although_every_move_is_invalid():
+def test_a_reward_that_always_raises_is_reported_although_every_action_is_invalid():
     with pytest.raises(SparringError, match="SystemExit"):
         sparring.play(Task(["Go."], lambda: sys.exit(0)), lambda view: None, episodes=1)
 

@@ -98,7 +98,7 @@ def test_processes_share_the_cache_and_a_kill_keeps_what_was_answered(server, ca
     server.otherwise = server.hang()
     processes = [subprocess.Popen([*SPARRING, "play", "kuhn", spec, "--episodes=1"]) for _ in range(2)]
     try:
-        while len(server.bodies) < 4:  # both have written the first move's entry, and wait for the second move
+        while len(server.bodies) < 4:  # both have written the first action's entry, and wait for the second
             assert all(process.poll() is None for process in processes)
             time.sleep(0.02)
     finally:

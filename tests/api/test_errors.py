@@ -86,7 +86,7 @@ def test_an_overflow_is_neither_retried_nor_missing_data(server, answer):
 
 
 @pytest.mark.parametrize("answer", MALFORMED.values(), ids=MALFORMED)
-def test_a_malformed_call_is_an_invalid_move_and_is_not_drawn_again(server, answer):
+def test_a_malformed_call_is_an_invalid_action_and_is_not_drawn_again(server, answer):
     server.script = [answer]
     for _ in range(2):
         decision = ask(server.policy(cache=True), TOOLS)
@@ -145,7 +145,7 @@ def test_a_filter_counts_against_the_agent_once_its_own_words_are_in_the_prompt(
     assert played.results.outcomes()["failed"] == 1  # the second, in which it had said nothing
 
 
-def test_a_filtered_reply_is_an_invalid_move(server):
+def test_a_filtered_reply_is_an_invalid_action(server):
     server.script = [error(400, "Output blocked by content filtering policy")]
     decision = ask(server.policy())
     assert (decision.action, decision.error, decision.columns["finish_reason"]) == (None, None, "content_filter")

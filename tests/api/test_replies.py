@@ -73,7 +73,7 @@ def roles(body):
         (FREE, Answer({"choices": [{"message": {"content": "Hello"}}]}), "Hello", ""),
     ],
 )
-def test_a_reply_is_a_move_or_an_invalid_one_and_never_an_outage(server, view, answer, move, reasoning):
+def test_a_reply_is_an_action_or_an_invalid_one_and_never_an_outage(server, view, answer, move, reasoning):
     server.script = [answer]
     decision = ask(server.policy(), view)
     assert (decision.action, decision.columns["reasoning"], decision.error) == (move, reasoning, None)

@@ -18,7 +18,7 @@ from sparring.stats import paired, pass_hat, student, wilson
 
 
 class Quiz:
-    """A move is the return that it earns, and the view names the task."""
+    """An action is the return that it earns, and the view names the task."""
 
     agents = ("solver",)
 
@@ -57,7 +57,7 @@ class Question:
 
 
 class Answers:
-    """Gives the listed moves for each task in turn. "down" is an outage."""
+    """Gives the listed actions for each task in turn. "down" is an outage."""
 
     def __init__(self, name, *moves):
         self.name, self.moves = name, [iter(own) for own in moves]

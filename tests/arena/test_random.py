@@ -1,4 +1,4 @@
-"""`random` in games that list no moves."""
+"""`random` in games that list no actions."""
 
 import json
 from typing import Annotated, Literal
@@ -31,7 +31,7 @@ def moves(view, count=200):
     return [decision.action for decision in load_policy("random").act(requests)]
 
 
-def test_calls_fit_the_schema_and_some_moves_are_plain_replies():
+def test_calls_fit_the_schema_and_some_actions_are_plain_replies():
     tools = [Tool("order", parameters=Order.model_json_schema()), Tool("wait")]
     view = View(observation="", messages=[Message("user", "Where is order 4711, for Ada?")], tools=tools)
     read = [read_move(move, tools) for move in moves(view)]
@@ -43,7 +43,7 @@ def test_calls_fit_the_schema_and_some_moves_are_plain_replies():
     assert 40 < sum(bool(message.content) and not message.calls for message in read) < 80
 
 
-def test_it_takes_example_moves_but_not_the_names_of_speakers():
+def test_it_takes_example_actions_but_not_the_names_of_speakers():
     text = "[GAME] Reply as in '[9]'.\n[Player 1] [4]\n[GAME] Available moves: '[0]', '[1]'"
     played = moves(View(observation=text))
     assert set(played) == {"[0]", "[1]", "[4]", "[9]"}
@@ -56,13 +56,13 @@ def test_as_a_simulated_user_it_both_talks_and_leaves():
 
 
 @pytest.mark.parametrize("text", ["", "Say anything at all."])
-def test_a_move_depends_on_its_seed_alone(text):
+def test_an_action_depends_on_its_seed_alone(text):
     view = View(observation=text)
     assert moves(view)[:50] == moves(view, 50)
     assert all(moves(view))
 
 
-def test_listed_moves_are_drawn_as_if_alone():
+def test_listed_actions_are_drawn_as_if_alone():
     listed = [Request(view=View(observation="", actions=list("abc")), agent="a", seed=seed) for seed in range(20)]
     mixed = [request for one in listed for request in (one, Request(view=View(observation="x"), agent="b"))]
     assert load_policy("random").act(mixed)[::2] == load_policy("random").act(listed)

@@ -225,7 +225,7 @@ def test_a_mask_of_another_form_is_refused(space, mask):
 
 
 class Maskable(gymnasium.Env):
-    """As sb3-contrib's MaskablePPO wants it. Only the legal moves pay."""
+    """As sb3-contrib's MaskablePPO wants it. Only the legal actions pay."""
 
     action_space, observation_space = spaces.MultiDiscrete([3, 2]), spaces.Discrete(1)
 

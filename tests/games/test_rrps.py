@@ -36,7 +36,7 @@ def plans_for(game, *policies, episodes=1):
 
 
 def replies(player, opponent, throws):
-    """The player's moves and points against a function of the throws so far, each as (its own move, the other's)."""
+    """The player's actions and points against a function of the throws so far, each as (its own action, the other's)."""
     policy, state, memory = load_policy(player), load_game(f"rrps(rounds={throws})").start(0), None
     history, points = [], []
     for seed in range(throws):
@@ -112,7 +112,7 @@ def test_no_order_or_batch_changes_an_episode_and_the_fast_path_agrees():
     assert sorted(duel(specs, RolloutConfig(at_once=3)).rows(), key=lambda row: row["episode"]) == plain
 
 
-def test_the_fast_path_leaves_to_the_runner_what_needs_a_referee():
+def test_the_fast_path_leaves_to_the_runner_what_needs_its_rules():
     class Cheat(type(load_policy("q-learner"))):
         def act(self, requests):
             return [Decision("well")] * len(requests)
@@ -184,7 +184,7 @@ def test_a_table_learns_to_beat_a_bot(tmp_path):
 
 
 def test_the_q_learner_reaches_the_values_of_the_bellman_equation():
-    """Against rock the best is 1 for ever, worth 1 / (1 - 0.5) = 2. So the moves are worth 0, 1 and -1, plus 1."""
+    """Against rock the best is 1 for ever, worth 1 / (1 - 0.5) = 2. So the actions are worth 0, 1 and -1, plus 1."""
     player = load_policy("q-learner(recall=0, learning_rate=0.5, gamma=0.5, epsilon=1)")
     mind, last = player.mind(1), None
     for seed in range(300):

@@ -11,7 +11,7 @@ from tests.networks.toys import Arms, assert_resumes_exactly
 
 @dataclass
 class Levers(Arms):
-    """The move b pays, if the other agents make it too. Every move also pays a `wage`."""
+    """The action b pays, if the other agents make it too. Every action also pays a `wage`."""
 
     pays: tuple = (0.0, 0.0)
 
@@ -56,7 +56,7 @@ def test_the_others_play_is_part_of_the_equilibrium(tmp_path):
 
 @dataclass
 class Leaving(Levers):
-    """The move a terminates, and after b the episode is only cut off."""
+    """The action a terminates, and after b the episode is only cut off."""
 
     def advance(self, states, actions, seeds):
         return states, np.zeros(actions.shape), actions[:, 0] == 0

@@ -76,9 +76,9 @@ def test_what_training_cannot_supply_is_said_before_it_starts(tmp_path, name):
     assert not (tmp_path / "run").exists()
 
 
-def test_the_greedy_return_is_that_of_the_likeliest_moves():
+def test_the_greedy_return_is_that_of_the_likeliest_actions():
     parts = Parts("stopping", config={"episodes": 400}, estimator="remax", learning_rate=0.3)
-    assert not parts.update()["greedy_return"].any()  # a tie goes to the first move, which is to stop at once
+    assert not parts.update()["greedy_return"].any()  # a tie goes to the first action, which is to stop at once
     parts.update(15)
     steps = parts.update()
     assert set(steps["greedy_return"]) == {0, 2}  # it now digs to the bottom, with its group's luck

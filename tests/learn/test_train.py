@@ -91,7 +91,7 @@ def test_a_match_gives_each_seats_own_return(tmp_path):
     assert metrics["vs_random/return/player_1"] == pytest.approx(-0.2968, abs=0.07)
 
 
-def test_evaluation_never_uses_a_training_deal(tmp_path):
+def test_evaluation_never_uses_a_training_seed(tmp_path):
     game, seeds = sparring.load_game("connect-four"), []
     start, game.start = game.start, lambda seed: seeds.append(seed) or start(seed)
     sparring.train("kuhn-table", out=tmp_path, settings={"game": game, "evaluate.episodes": 16, **QUICK})

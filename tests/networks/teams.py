@@ -47,7 +47,7 @@ def set_outputs(network, outputs):
 
 @torch.no_grad()
 def table(learner, features):
-    """A Q-learner's value for each pair of moves, where both agents see these features."""
+    """A Q-learner's value for each pair of actions, where both agents see these features."""
     seen = torch.tensor([[features] * 2], dtype=torch.float32)
     first, second = learner.policy.module(seen, torch.tensor([[0, 1]]))[0, 0]
     return learner.mix(torch.cartesian_prod(first, second)[None], seen.flatten(1)).view(len(first), -1).numpy()

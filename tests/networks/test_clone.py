@@ -33,7 +33,7 @@ def test_continuous_actions(tmp_path):
 
 
 def test_l2_is_on_the_sum_of_squares(tmp_path):
-    """A weight and a bias for each move share the gap d between the logits, so the penalty is l2 * d^2 / 4."""
+    """A weight and a bias for each action share the gap d between the logits, so the penalty is l2 * d^2 / 4."""
     settings = {"data": shown(tmp_path, "a"), "updates": 10, "policy": {"kind": "network", "hidden": []}}
     learner = trained(tmp_path / "run", Arms(pays=(0, 0)), CLONE | {"l2": 0.4}, **settings)
     best = brentq(lambda p: 1 - p - 0.4 * np.log(p / (1 - p)) / 2, 0.5, 0.999)

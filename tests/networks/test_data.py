@@ -107,7 +107,7 @@ def test_a_log_needs_no_game(tmp_path):
 
 
 def test_held_out_likelihood_is_of_episodes_that_are_not_learnt_from(tmp_path, caplog):
-    """Each episode has a move of its own, so what is learnt from the others makes it less likely."""
+    """Each episode has an action of its own, so what is learnt from the others makes it less likely."""
     log = [{"episode": n, "features": [1], "action": move} for n, move in enumerate("abcd")]
     data = {"path": log, "held_out": 0.25, "patience": 2}
     run = train(tmp_path, data, Arms((0, 0, 0, 0)), CLONE, updates=50, evaluate={"every": 1, "episodes": 2})

@@ -24,7 +24,7 @@ LINEAR = {"kind": "network", "hidden": []}
 
 
 def shown(moves="aaaaaaabbc", **columns):
-    """Demonstrations of one move each, without rewards."""
+    """Demonstrations of one action each, without rewards."""
     return [{"episode": i, "features": [1.0], "action": move, **columns} for i, move in enumerate(moves)]
 
 
@@ -134,7 +134,7 @@ def test_logged_rewards_are_never_read(tmp_path, kind):
 
 
 def test_a_diverging_run_stops_and_keeps_its_checkpoint(tmp_path):
-    """A move that only the learner makes is not bounded by the released loss."""
+    """An action that only the learner makes is not bounded by the released loss."""
     learner = {"kind": "mamql-released", "learning_rate": 1.0, "max_value": 20, "gradient_steps": 10}
     with pytest.raises(SparringError, match=r"diverged.*What was saved stands"):
         sparring.train(recipe(Arms(), learner, data=shown("a")), out=tmp_path)

@@ -22,7 +22,7 @@ POLICY = {"kind": "relational-network", "hidden": [16]}
 
 @dataclass
 class Relay(Arms):
-    """Two ticks. In the first no move matters, and in the second the first agent has `pays`, and the other gets 3."""
+    """Two steps. In the first no action matters, and in the second the first agent has `pays`, and the other gets 3."""
 
     players: int = 2
     ticks: int = 2
@@ -53,7 +53,7 @@ def opinionated(game, **settings):
     """A policy whose moves depend on all that it sees, and whose latents are not equally likely."""
     policy = load_policy(POLICY | settings, game)
     policy.module.actor.weight1.detach().mul_(200)
-    policy.module.actor.bias1.detach()[..., 1] += 2  # so that no move is all but certain in the resource game
+    policy.module.actor.bias1.detach()[..., 1] += 2  # so that no action is all but certain in the resource game
     policy.module.prior.bias1.detach().copy_(4 * torch.arange(1.0, 7).log())
     policy.module.prior.weight1.detach().zero_()
     return policy

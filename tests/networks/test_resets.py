@@ -36,26 +36,26 @@ def walks(*lengths):
 
 
 def started(game, share, count, *lengths):
-    lanes = WithResets(game, Steps([row | {"reward": 0} for row in walks(*lengths)]), share).vector_env(count)
-    lanes.start(np.arange(count), np.arange(count, dtype=np.uint64))
-    return lanes
+    envs = WithResets(game, Steps([row | {"reward": 0} for row in walks(*lengths)]), share).vector_env(count)
+    envs.start(np.arange(count), np.arange(count, dtype=np.uint64))
+    return envs
 
 
 @pytest.mark.parametrize(("share", "chance"), [(0, 0.00098), (0.5, 0.0504), (1, 0.0999)])
 def test_uniform_play_reaches_the_end_of_the_chain_far_more_often(share, chance):
     count, draw = 100_000, np.random.default_rng(0)
-    lanes, going, reached = started(Chain(), share, count, 10), np.arange(count), 0
+    envs, going, reached = started(Chain(), share, count, 10), np.arange(count), 0
     while len(going):
-        rewards, terminated, _ = lanes.step(going, draw.integers(2, size=(len(going), 1)))
+        rewards, terminated, _ = envs.step(going, draw.integers(2, size=(len(going), 1)))
         going, reached = going[~terminated[:, 0]], reached + rewards.sum()
     assert reached / count == pytest.approx(chance, abs=4 * (chance / count) ** 0.5)
 
 
 def test_a_demonstration_is_drawn_first_and_then_a_step_whose_clock_is_kept():
-    lanes = started(Chain(ticks=4), 1, 20_000, 1, 10)  # ticks past the game's limit cannot be started from
-    assert np.bincount(lanes.states) / 20_000 == pytest.approx([5 / 8, 1 / 8, 1 / 8, 1 / 8], abs=0.015)
-    last = lanes.states == 3
-    assert (lanes.step(np.arange(20_000), np.ones((20_000, 1), int)).truncated[:, 0] == last).all()
+    envs = started(Chain(ticks=4), 1, 20_000, 1, 10)  # steps past the game's limit cannot be started from
+    assert np.bincount(envs.states) / 20_000 == pytest.approx([5 / 8, 1 / 8, 1 / 8, 1 / 8], abs=0.015)
+    last = envs.states == 3
+    assert (envs.step(np.arange(20_000), np.ones((20_000, 1), int)).truncated[:, 0] == last).all()
 
 
 @pytest.mark.parametrize(("learner", "segment"), [("ppo", 0), ({"kind": "sac", "warmup": 0, "gradient_steps": 1}, 3)])

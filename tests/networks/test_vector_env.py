@@ -1,4 +1,4 @@
-"""Play in lanes against the plain runner, which is given the same moves."""
+"""Play in a vector env against the plain runner, which is given the same actions."""
 
 import random
 from dataclasses import dataclass

@@ -42,7 +42,7 @@ class Arms(ArrayGame):
 
 @dataclass
 class Parabola(Arms):
-    """The same with one number as the move, which pays `top - steepness * (move - best)^2`."""
+    """The same with one number as the action, which pays `top - steepness * (action - best)^2`."""
 
     best: float = 0.3
     steepness: float = 1.0

@@ -188,7 +188,7 @@ def test_a_full_context_is_a_built_in_games_forfeit():
 
 
 class Doors:
-    """Each move costs `toll`, and one door costs 5 more."""
+    """Each action costs `toll`, and one door costs 5 more."""
 
     agents = ("a",)
 
@@ -248,7 +248,7 @@ def test_the_last_tool_result_is_stored(tmp_path, suffix, turns):
     assert row["final_messages"] == [{"role": "tool", "content": "Oslo"}]
 
 
-def test_a_malformed_call_is_an_invalid_move_for_any_policy():
+def test_a_malformed_call_is_an_invalid_action_for_any_policy():
     def look():
         return "Oslo"
 

@@ -43,7 +43,7 @@ def answer(monkeypatch, capsys):
         (None, b"\nIt is f(x), I think.\n", "It is f(x), I think.", 2),
     ],
 )
-def test_a_move_by_name_or_number_and_another_try_after_a_typo(answer, actions, typed, move, prompts):
+def test_an_action_by_name_or_number_and_another_try_after_a_typo(answer, actions, typed, move, prompts):
     decision, shown = answer(View(observation="Go.", actions=actions), typed)
     assert (decision.action, shown.count("> ")) == (move, prompts)
 
@@ -67,12 +67,12 @@ def test_control_characters_never_reach_the_terminal(answer, capsys):
     assert (shown + capsys.readouterr().err).replace("\n", "").isprintable()
 
 
-def test_quitting_is_no_move(answer):
+def test_quitting_is_no_action(answer):
     with pytest.raises(SparringError, match="You quit"):
         answer(TALK, b"/quit\n")
 
 
-def test_piped_moves_play_whole_episodes_and_json_stays_clean(tmp_path):
+def test_piped_actions_play_whole_episodes_and_json_stays_clean(tmp_path):
     (tmp_path / "low.py").write_text("def first(view):\n    return view.actions[0]\n")
     moves = "3\nfour\n4\n5\n" * 2  # the middle row, while the other takes 0 and 1
     done = cli("play", "tic-tac-toe", "human", "low.py:first", "--episodes=2", "--json", input=moves, cwd=tmp_path)

@@ -102,7 +102,7 @@ def test_the_process_exits_although_a_game_sleeps_for_ever():
     assert (done.returncode, done.stdout) == (0, "{'a': 1.0}\n")
 
 
-def test_a_policys_outage_is_no_invalid_move():
+def test_a_policys_outage_is_no_invalid_action():
     def patchy(view):
         if "king" in view.observation:
             raise Outage("No connection.")
@@ -114,7 +114,7 @@ def test_a_policys_outage_is_no_invalid_move():
     assert set(played.results.sound()["return"]) == {2, -2}
 
 
-def test_a_failed_move_fails_the_rows_of_a_simultaneous_one():
+def test_a_failed_action_fails_the_rows_of_a_simultaneous_one():
     class Half:
         def act(self, requests):
             return [
@@ -147,7 +147,7 @@ def test_the_command_line_counts_failures():
 
 
 @pytest.mark.parametrize("estimator", ["grpo", "remax", "aapo", "spo-chain", "gae"])
-def test_training_neither_punishes_nor_rewards_the_move_that_met_an_outage(tmp_path, estimator):
+def test_training_neither_punishes_nor_rewards_the_action_that_met_an_outage(tmp_path, estimator):
     settings = {"game": Flaky(["win", "lose", "down"]), "updates": 2, "episodes": 32, "group_size": 8}
     settings |= {"learner.estimator": estimator, "evaluate.episodes": 20, "learner.entropy_coef": 0}
     trained = sparring.train("kuhn-table", out=tmp_path, settings=settings)

@@ -78,7 +78,7 @@ def test_retries_are_bounded_and_counted():
     assert [own.invalid_rate() for own in played.results.split("agent").values()] == [2 / 3, 1]
 
 
-def test_only_the_offender_retries_a_simultaneous_move():
+def test_only_the_offender_retries_a_simultaneous_action():
     steps = once("openspiel:matrix_rps", "Lizard", "Rock", "Paper", retries=1).steps
     assert steps["agent"].tolist() == ["player_0", "player_1", "player_0"]
     assert (steps["reward"].tolist(), set(steps["tick"])) == ([0, -1, 1], {0})
@@ -107,7 +107,7 @@ def test_each_seat_keeps_its_own_memory_and_words():
     assert "SECRET" not in repr([request.view for request in talker.requests])
 
 
-def test_a_group_shares_its_deal_but_not_its_draws():
+def test_a_group_shares_its_seed_but_not_its_draws():
     sparring.play("kuhn", script := Script(*["bet"] * 160), episodes=80, group_size=4)
     cards = np.array([request.view.observation for request in script.requests[:80]]).reshape(20, 4)
     assert (cards == cards[:, :1]).all()
@@ -144,7 +144,7 @@ def test_errors(game, policies, options, message):
         sparring.play(game, *policies, **options)
 
 
-def test_a_fork_gives_each_move_back_to_the_agent_that_made_it():
+def test_a_fork_gives_each_action_back_to_the_agent_that_made_it():
     game, rollout_config = sparring.load_game("openspiel:matrix_rps"), RolloutConfig(retries=1)
     seats = dict.fromkeys(game.agents, ("script", script := Script("?", "Rock", "Paper", "Scissors")))
     [parent] = play_out([EpisodeSpec(game, seats, 0, 0, 0)], rollout_config, forkable=True)

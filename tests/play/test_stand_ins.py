@@ -10,7 +10,7 @@ from tests.play.test_forfeits import FULL, Deciding, Doors, Echo
 
 @pytest.mark.parametrize("move", [None, FULL, "<tool_call>{oops"], ids=["invalid", "overflow", "malformed"])
 @pytest.mark.parametrize("passes", [lambda reply: reply == "0", lambda reply: True], ids=["some", "all"])
-def test_an_invalid_move_costs_0_where_a_task_is_passed_or_failed(move, passes):
+def test_an_invalid_action_costs_0_where_a_task_is_passed_or_failed(move, passes):
     asked = []
 
     def look():
@@ -53,7 +53,7 @@ def test_no_sandbox_is_set_up_for_them():
     assert len(made) == 1
 
 
-def test_they_make_no_move_in_a_game_with_side_effects():
+def test_they_make_no_action_in_a_game_with_side_effects():
     moves = []
     game = Echo(read=moves.append)
     game.side_effects = True

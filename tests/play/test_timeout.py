@@ -96,7 +96,7 @@ def test_no_thread_goes_on_working_after_a_hang_in_a_concurrent_task(tool):
             assert not thread.is_alive()
 
 
-def test_an_episode_keeps_its_thread_after_another_in_its_lane_was_broken_off():
+def test_an_episode_keeps_its_thread_after_another_on_that_thread_was_broken_off():
     class Store:
         def __init__(self):
             self.db = sqlite3.connect(":memory:")
@@ -239,9 +239,9 @@ def test_what_only_a_worker_process_could_survive_is_named(tmp_path, code, statu
 def test_a_hang_in_a_game_of_arrays_stops_the_play():
     class Stuck(type(sparring.load_game("mini-gems"))):
         def vector_env(self, count):
-            lanes = super().vector_env(count)
-            lanes.step = lambda *arguments: sleep()
-            return lanes
+            envs = super().vector_env(count)
+            envs.step = lambda *arguments: sleep()
+            return envs
 
     game = Stuck()
     seats = dict.fromkeys(game.agents, ("network", sparring.load_policy("network", game)))

@@ -175,7 +175,7 @@ def test_an_arena(show, tmp_path):
 
 
 def played(name, group, *turns):
-    """A turn is an agent, its move, its reward, and perhaps other columns."""
+    """A turn is an agent, its action, its reward, and perhaps other columns."""
     blank = {"episode": name, "group": group, "observation": "go on", "invalid": False, "failed": False}
     return [blank | {"agent": agent, "action": move, "reward": pay} | dict(*more) for agent, move, pay, *more in turns]
 

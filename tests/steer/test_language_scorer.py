@@ -27,7 +27,7 @@ def scores(policy, game):
 
 
 def plain_logprob(network, columns, rivals):
-    """Token by token. A listed move is renormalised over the tokens that lead to one of its `rivals`."""
+    """Token by token. A listed action is renormalised over the tokens that lead to one of its `rivals`."""
     prompt, tokens, total = [*columns["prompt_tokens"]], [*columns["tokens"]], 0
     logits = network(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 :]
     for place, token in enumerate(tokens):
@@ -39,7 +39,7 @@ def plain_logprob(network, columns, rivals):
 @pytest.mark.parametrize("listed", [True, False], ids=["listed moves", "free text"])
 def test_it_starts_at_ln_2_follows_the_plain_gradient_and_learns(tiny, tmp_path, monkeypatch, listed):
     game, gradients, step = Word(listed), {}, Optimizer.step
-    model = f"hf:{tiny()}(layers=1, token_budget=8)"  # so small that the moves of a pair are in two passes
+    model = f"hf:{tiny()}(layers=1, token_budget=8)"  # so small that the actions of a pair are in two passes
     recipe = {
         "game": game,
         "policy": {

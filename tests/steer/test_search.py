@@ -41,7 +41,7 @@ class Word:
 
 @dataclass
 class Speller:
-    """It remembers its moves, and fails a share of its calls."""
+    """It remembers its actions, and fails a share of its calls."""
 
     a: float = 0.5
     failing: float = 0.0

@@ -18,7 +18,7 @@ PAIRS = [*product(range(3), range(3)), (0, 2), (0, 2), (1, 1)]  # uneven, so tha
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """The critics of a log with those pairs of moves, in each order."""
+    """The critics of a log with those pairs of actions, in each order."""
     folder, base = tmp_path_factory.mktemp("read"), {"updates": 8, "evaluate.every": 0, "data.episodes": len(PAIRS)}
 
     def train(order):

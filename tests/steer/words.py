@@ -1,4 +1,4 @@
-"""A game of one move, for language models."""
+"""A game of one action, for language models."""
 
 from dataclasses import dataclass
 
