@@ -42,6 +42,7 @@ MEMBERS = {
     "Steps": f"{TABLE} trajectories flag in_failed_episode",
     "TargetNetwork": "soft_update",
     "Term": "__call__",
+    "TrainableModel": "forward_backward optim_step",
     "Trained": "metrics",
     "Transitions": "inputs next_inputs",
 }

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import sparring
 from sparring import SparringError, Steps
 from sparring.core import registry
 from sparring.credit.estimator import compares_within_groups, estimate, groups_without_signal
@@ -148,11 +149,28 @@ def test_errors_name_their_cause(spec, change, message):
 
 @pytest.mark.parametrize(
     ("result", "message"),
-    [({"advantage": [0.0]}, "finite number for each row"), ({"advantage": [0, 0], "mine": [1]}, "'mine' without one")],
+    [
+        ({"advantage": [0.0]}, r"finite number for each row. It has the shape \(1,\), for 2 rows"),
+        ({"advantage": [0, np.nan]}, "NaN or infinite in 1 of 2 rows"),
+        ([0, 0], "a list without that key"),
+        ({"advantage": [0, 0], "mine": [1]}, "'mine' without one"),
+    ],
 )
 def test_the_result_of_a_users_estimator_is_checked(result, message):
     with pytest.raises(SparringError, match=message):
         estimate(lambda steps: result, make_steps([[1], [2]]))
+
+
+def test_needs_without_their_comma_are_not_read_letter_by_letter():
+    class Slip:
+        needs = "group"
+
+        def __call__(self, steps):
+            return {"advantage": steps["reward"]}
+
+    for command in (lambda: sparring.audit("kuhn", Slip()), lambda: estimate(Slip(), make_steps([[1], [2]]))):
+        with pytest.raises(SparringError, match=r'Slip.needs must be a tuple, with a comma: \("group",\)'):
+            command()
 
 
 def test_observations_may_be_objects():

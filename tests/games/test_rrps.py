@@ -36,7 +36,7 @@ def plans_for(game, *policies, episodes=1):
 
 
 def replies(player, opponent, throws):
-    """The player's actions and points against a function of the throws so far, each as (its own action, the other's)."""
+    """The player's actions and points against a function of the throws so far, each as (its own, the other's)."""
     policy, state, memory = load_policy(player), load_game(f"rrps(rounds={throws})").start(0), None
     history, points = [], []
     for seed in range(throws):

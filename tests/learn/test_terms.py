@@ -135,7 +135,7 @@ class Undecorated(Mean):
         (Forgetful, "only if it is named in the class's `needs`"),
         (Textual, "does not hold numbers"),
         ({"kind": Undecorated, "power": 1}, "Put @dataclass"),
-        (Mean, "Mean must return a tensor with one value for each position"),
+        (Mean, r"Mean must return a tensor with one value for each position.*the shape \(\) for 2 positions"),
         (LogsAColumn, "LogsAColumn must return.*a dict of such tensors"),
         (NoComma, "NoComma.needs must be a tuple"),
         (Unknown, "distrbution"),

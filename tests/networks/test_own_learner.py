@@ -1,5 +1,6 @@
 """The public learner interface, through the guide's Double DQN and through classes that get it wrong."""
 
+import collections
 import re
 from dataclasses import dataclass
 
@@ -249,6 +250,73 @@ def test_plain_tensors_and_numbers_are_resumed(tmp_path):
     sparring.train(recipe | {"updates": 2, "evaluate": {"every": 0}}, out=tmp_path)
     metrics = sparring.train(resume=tmp_path, settings={"updates": 3}).metrics
     assert (metrics["mean"], metrics["count"], metrics["scale"]) == (24, 3, pytest.approx(0.8**3))
+
+
+class Hoarder(Learner):
+    decay = 1.0
+
+    def build(self):
+        self.by_agent = collections.defaultdict(lambda: collections.defaultdict(float))
+        self.seen, self.recent = collections.Counter(), collections.deque(maxlen=2)
+        self.mean, self.first, self.activation = np.zeros(2, np.float32), None, np.tanh
+        self.scales = [torch.ones((), requires_grad=True)]
+        self.optimizer = torch.optim.SGD(self.scales, lr=0.1)
+
+    def learn(self, steps):
+        self.by_agent[np.str_("a"), 0][self.updates] += 2
+        self.seen[self.updates] += 1
+        self.recent.append({"n": np.int8(self.updates + 1)})
+        self.mean += [1, 2]
+        self.first, self.decay = self.first or {(self.updates + 7, "x")}, self.decay / 2
+        self.optimizer.zero_grad()
+        self.scales[0].square().backward()
+        self.optimizer.step()
+        assert (self.mean.dtype, type(self.recent[0]["n"]), self.first) == (np.float32, np.int8, {(7, "x")})
+        sums = {"nested": sum(self.by_agent["a", 0].values()), "recent": sum(each["n"] for each in self.recent)}
+        return sums | {"seen": self.seen.total(), "mean": self.mean[1], "decay": self.decay, "scale": self.scales[0]}
+
+
+def test_arrays_and_collections_of_plain_data_are_resumed_as_their_own_kind(tmp_path):
+    recipe = {"game": "kuhn", "policy": "trainable-table", "learner": f"{__name__}:Hoarder", "episodes": 2}
+    sparring.train(recipe | {"updates": 2, "evaluate": {"every": 0}}, out=tmp_path)
+    metrics = sparring.train(resume=tmp_path, settings={"updates": 3}).metrics
+    expected = {"nested": 6, "recent": 2 + 3, "seen": 3, "mean": 6, "decay": 1 / 8, "scale": 0.8**3}
+    assert {name: metrics[name] for name in expected} == pytest.approx(expected)
+
+
+class OwnReplay(NetworkLearner):
+    def build(self):
+        self.activations, self.memory = [torch.tanh], []
+
+    def learn(self, steps):
+        self.memory.append(self.trajectories(steps).transitions())
+        return {}
+
+
+class StoresItself(OwnReplay):
+    def state_dict(self):
+        return super().state_dict() | {"batches": len(self.memory)}
+
+
+def test_a_collection_that_would_not_resume_is_refused_in_the_first_update(tmp_path):
+    with pytest.raises(SparringError, match=r"cannot hold what OwnReplay\.memory collects"):
+        sparring.train(recipe(Arms(), f"{__name__}:OwnReplay", updates=9), out=tmp_path)
+    assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 1
+    run = sparring.train(recipe(Arms(), f"{__name__}:StoresItself", updates=2), out=tmp_path, force=True)
+    assert run.metrics["update"] == 2
+
+
+@pytest.mark.parametrize("model", [False, True], ids=["table", "language model"])
+def test_the_guides_reinforce_takes_the_step_of_the_built_in_one(tiny, tmp_path, model):
+    """Its baselines start at 0. So its first gradient is that of plain returns, over the number of rows."""
+    (tmp_path / "reinforce.py").write_text(GUIDE.partition("# reinforce.py")[2].partition("```")[0])
+    policy = {"kind": "hf", "model": tiny(), "token_budget": 64} if model else "trainable-table"
+    recipe = {"game": "kuhn", "policy": policy, "episodes": 8, "updates": 1, "evaluate": {"every": 0}}
+    built_in = {"estimator": "reinforce", "loss": "reinforce(aggregate=token-sum)"}
+    own = sparring.train(recipe | {"learner": f"{tmp_path}/reinforce.py:Reinforce"}, out=tmp_path / "own").metrics
+    ours = sparring.train(recipe | {"learner": built_in}, out=tmp_path / "ours").metrics
+    assert own["grad_norm"] * own["decisions"] == pytest.approx(ours["grad_norm"], rel=1e-4)
+    assert ours["grad_norm"] > 0
 
 
 def test_the_guides_actor_critic_learns_to_agree(tmp_path):

@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from sparring.core.errors import SparringError
-from sparring.credit.estimator import Estimator, estimate
+from sparring.credit.estimator import Estimator, estimate, needs_of
 from sparring.tables import Steps
 from sparring.tables.table import Floats
 
@@ -46,7 +46,7 @@ def token_advantages(estimator: Estimator, episodes: Sequence[TokenEpisode], rem
         return advantages
     steps = Steps([row for index, episode in usable.items() for row in _keyed_rows(index, episode)])
     name = type(estimator).__name__
-    absent = [column for column in getattr(estimator, "needs", ()) if column not in steps]
+    absent = [column for column in needs_of(estimator) if column not in steps]
     if absent:
         raise SparringError(f"The estimator {name} needs {', '.join(map(repr, absent))}. {remedy}")
     places = [advantages[index][turn] for index, episode in usable.items() for turn in episode.turns]  # views

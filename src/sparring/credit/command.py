@@ -10,7 +10,7 @@ import numpy as np
 from sparring.core import registry
 from sparring.core.errors import SparringError
 from sparring.credit import maths
-from sparring.credit.estimator import estimate, groups_without_signal
+from sparring.credit.estimator import estimate, groups_without_signal, needs_of
 from sparring.credit.groups import Groups
 from sparring.tables import Steps, io
 from sparring.tables.importers import read_log, recognise_filled
@@ -60,7 +60,7 @@ def credit(
     """
     with io.output_table(out, force=force) as target:
         estimator = registry.build("estimator", registry.changed("estimator", method, settings))
-        table = read_log(source, columns, getattr(estimator, "needs", ()))
+        table = read_log(source, columns, needs_of(estimator))
     with io.naming(source):
         log = recognise_filled(table)
         steps = Steps(log.steps)

@@ -82,9 +82,17 @@ class Formula(ABC):
     def advantages(self, steps: Steps) -> Floats | Mapping[str, Any]: ...
 
 
+def needs_of(method: Any) -> Collection[str]:
+    """The `needs` of an estimator or a loss term. Without its comma, a tuple of one would be read letter by letter."""
+    needs = getattr(method, "needs", ())
+    if isinstance(needs, str):
+        raise BrokenEstimator(f'{type(method).__name__}.needs must be a tuple, with a comma: ("{needs}",).')
+    return needs
+
+
 def asked_for(estimator: Estimator) -> set[str]:
     """The columns that it needs or wants."""
-    return {*getattr(estimator, "needs", ()), *getattr(estimator, "wants", ())}
+    return {*needs_of(estimator), *getattr(estimator, "wants", ())}
 
 
 def compares_within_groups(estimator: Estimator | None) -> bool:
@@ -108,12 +116,17 @@ def run(estimator: Estimator, steps: Steps) -> dict[str, Any]:
     if not callable(estimator):
         raise BrokenEstimator(f"{label} is not an estimator: it needs a __call__(steps) method.")
     if not isinstance(estimator, Formula):
-        check_columns(steps, getattr(estimator, "needs", ()))
+        check_columns(steps, needs_of(estimator))
     with user_code(f"The estimator {label}"):
         columns = estimator(steps)
-    advantage = np.asarray(columns.get("advantage", ()) if isinstance(columns, Mapping) else (), float)
-    if advantage.shape != (len(steps),) or not np.isfinite(advantage).all():
-        raise BrokenEstimator(f"{label} must return a dict whose 'advantage' has a finite number for each row.")
+    rule = f"{label} must return a dict whose 'advantage' has a finite number for each row."
+    if not isinstance(columns, Mapping) or "advantage" not in columns:
+        raise BrokenEstimator(f"{rule} It returned a {type(columns).__name__} without that key.")
+    advantage = np.asarray(columns["advantage"], float)
+    if advantage.shape != (len(steps),):
+        raise BrokenEstimator(f"{rule} It has the shape {advantage.shape}, for {len(steps)} rows.")
+    if unfit := int((~np.isfinite(advantage)).sum()):
+        raise BrokenEstimator(f"{rule} It is NaN or infinite in {unfit} of {len(steps)} rows.")
     for name, column in columns.items():
         if not hasattr(column, "__len__") or len(column) != len(steps):
             raise BrokenEstimator(f"{label} returned a {name!r} without one entry for each row.")
@@ -173,7 +186,7 @@ class Wrapper(Formula):
 
     @property
     def needs(self) -> Collection[str]:
-        return (*getattr(self.estimator, "needs", ()), *self.own_needs)
+        return (*needs_of(self.estimator), *self.own_needs)
 
     @property
     def wants(self) -> Collection[str]:

@@ -11,7 +11,7 @@ import numpy as np
 from sparring.core import registry
 from sparring.core.errors import SparringError, unknown
 from sparring.core.seeding import derive
-from sparring.credit.estimator import BrokenEstimator, Estimator, asked_for, run
+from sparring.credit.estimator import BrokenEstimator, Estimator, asked_for, needs_of, run
 from sparring.credit.invariances import Violation, check_invariances
 from sparring.exact.findings import Audited, Finding, Gauge, Moments, finding
 from sparring.exact.graph import MAX_STATES, GameGraph
@@ -120,7 +120,7 @@ class _Trial:
         steps = sample.steps
         if self.embeddings is not None:
             steps = steps.with_columns({"embedding": self.embeddings.take(sample.choice)})
-        if missing := [name for name in getattr(self.estimator, "needs", ()) if name not in steps]:
+        if missing := [name for name in needs_of(self.estimator) if name not in steps]:
             about = f" ({COLUMNS[missing[0]].meaning})" if missing[0] in COLUMNS else ""
             self.obstacle = "It works on tokens." if "token" in missing[0] else f"It needs {missing[0]}{about}."
         if self.obstacle:

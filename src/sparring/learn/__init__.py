@@ -14,6 +14,7 @@ from sparring.runs.comparison import Compared, Variant
 
 if TYPE_CHECKING:
     from sparring.learn.algorithms.common.network_learner import NetworkLearner, OffPolicyLearner
+    from sparring.learn.model import MicroBatch, TrainableModel
     from sparring.learn.transitions import ReplayBuffer, Transitions
     from sparring.policies.network.layers import QNetwork, TargetNetwork
 
@@ -23,6 +24,7 @@ __all__ = [
     "Learner",
     "LearnerContext",
     "Meeting",
+    "MicroBatch",
     "NetworkLearner",
     "OffPolicyLearner",
     "Probed",
@@ -30,6 +32,7 @@ __all__ = [
     "ReplayBuffer",
     "Schedule",
     "TargetNetwork",
+    "TrainableModel",
     "Trained",
     "Transitions",
     "Variant",
@@ -42,6 +45,7 @@ __all__ = [
 
 _NEED_TORCH = {
     "learn.algorithms.common.network_learner": ("NetworkLearner", "OffPolicyLearner"),
+    "learn.model": ("MicroBatch", "TrainableModel"),
     "learn.transitions": ("ReplayBuffer", "Transitions"),
     "policies.network.layers": ("QNetwork", "TargetNetwork"),
 }

@@ -25,8 +25,16 @@ Extra = Literal["entropy", "logsumexp"] | None  # what is computed at each posit
 
 
 class MicroBatch(NamedTuple):
-    """The model's output at the positions of some whole rows."""
+    """The model's output for some whole rows of a step table, with an entry for each token, or else each decision.
 
+    Attributes:
+        rows: The row that each entry is in. So `steps["advantage"][rows]` lines up with `logprob`.
+        positions: Its number among the entries of the whole table, in row order.
+        logprob: Of what was sampled, at the present weights. It has a gradient.
+        extra: The `entropy` or the `logsumexp`, if one was asked for.
+    """
+
+    rows: Ints
     positions: Ints
     logprob: Tensor
     extra: Tensor
@@ -57,7 +65,8 @@ class TrainableModel:
     def forward_backward(self, steps: Steps, loss_fn: LossFn, extra: Extra = None) -> Output:
         """Add the gradient of the sum of `loss_fn` over the micro-batches to what has accumulated.
 
-        The model chooses the micro-batches, so `loss_fn` must weight each position as the whole table requires.
+        `loss_fn` takes a `MicroBatch`, and returns a loss and a dict of numbers, whose sums are the result's `metrics`.
+        The model chooses the micro-batches, so it must weight each position as the whole table requires.
         """
         metrics: dict[str, float] = defaultdict(float)
         scores = torch.zeros(2, int(token_counts(steps).sum()))
@@ -76,11 +85,13 @@ class TrainableModel:
         return self.optimizer.step(learning_rate, max_grad_norm)
 
     def _micro_batches(self, steps: Steps, extra: Extra) -> Iterator[MicroBatch]:
+        row = np.repeat(np.arange(len(steps)), token_counts(steps))  # [positions]
         if extra == "logsumexp":
             for positions, scores in cast(HasLogits, self.policy).soft_values(steps):
-                yield MicroBatch(positions, *scores)
+                yield MicroBatch(row[positions], positions, *scores)
         else:
-            yield from map(MicroBatch._make, self.policy.score(steps, entropy=extra == "entropy"))
+            for positions, logprob, entropy in self.policy.score(steps, entropy=extra == "entropy"):
+                yield MicroBatch(row[positions], positions, logprob, entropy)
 
 
 class DataParallelModel(TrainableModel):
@@ -104,10 +115,10 @@ class DataParallelModel(TrainableModel):
 
     def _micro_batches(self, steps: Steps, extra: Extra) -> Iterator[MicroBatch]:
         own = shard(steps, ranks.world_size()) == ranks.rank()  # [rows]
-        positions = np.flatnonzero(np.repeat(own, token_counts(steps)))
+        rows, positions = np.flatnonzero(own), np.flatnonzero(np.repeat(own, token_counts(steps)))
         if own.any():
             for batch in super()._micro_batches(steps.take(own), extra):
-                yield batch._replace(positions=positions[batch.positions])
+                yield batch._replace(rows=rows[batch.rows], positions=positions[batch.positions])
 
     @contextmanager
     def _summed_gradients(self) -> Iterator[None]:

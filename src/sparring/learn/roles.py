@@ -17,7 +17,8 @@ from sparring.credit.estimator import OPPONENTS
 from sparring.distributed import ranks
 from sparring.games import Game
 from sparring.games.base import name_of, npcs_of, players_of
-from sparring.learn.algorithms.base import Learner, LearnerContext, build_learner, load_state, save_state
+from sparring.learn.algorithms.base import Learner, LearnerContext, build_learner
+from sparring.learn.algorithms.state import load_state, save_state
 from sparring.learn.config import Config, RoleSettings
 from sparring.learn.sources.base import TrainedPolicy
 from sparring.learn.sources.dataset import Data

@@ -1,4 +1,4 @@
-"""The base class of every learner, and how a learner's state is stored. It imports torch only once it is used."""
+"""The base class of every learner. It imports torch only once it is used."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -17,12 +17,12 @@ from pydantic.dataclasses import dataclass
 
 from sparring.core import registry
 from sparring.core.errors import SparringError
-from sparring.core.io import read_json, write_json
 from sparring.core.seeding import derive
 from sparring.core.user_code import is_ours, user_code
 from sparring.credit.estimator import asked_for
 from sparring.distributed.ranks import world_size
 from sparring.games import Game
+from sparring.learn.algorithms.state import PlainAttributes
 from sparring.learn.schedule import Schedule
 from sparring.learn.weights import WeightVersions
 from sparring.play.config import EpisodeSpec, RolloutConfig
@@ -86,8 +86,8 @@ class Learner(ABC):
 
     The trainer calls `attach` once, and then `credit` and `update` on each batch. The base counts the updates, seeds
     `rng` anew for each, and stops a run that has diverged. Checkpoints hold each attribute from `build` that has a
-    `state_dict`, such as a module, an optimiser or a replay buffer, and in your own learner each that is a tensor or a
-    number. Nothing else may carry over between updates.
+    `state_dict`, such as a module, an optimiser or a replay buffer, and in your own learner also numbers, tensors and
+    arrays, and dicts and lists of them. Nothing else may carry over between updates.
 
     Attributes:
         policy, context: What `attach` was given.
@@ -145,9 +145,10 @@ class Learner(ABC):
         self.policy, self.context, self.updates = policy, context, 0
         self.rng = torch.Generator().manual_seed(context.seed)
         self.read_data()
-        before = set(vars(self))
+        before = dict(vars(self))
         self.build()
-        self._plain_state = _PlainState(self, vars(self).keys() - before) if not is_ours(type(self)) else None
+        if not is_ours(type(self)):  # ours keep all their state in parts that have a `state_dict`
+            self._plain_attributes = PlainAttributes(self, before)
         self._check_storable()
 
     def exploring(self) -> AbstractContextManager[None]:
@@ -172,6 +173,8 @@ class Learner(ABC):
             metrics |= self.as_numbers(self.learn(steps), "learn")
         check_metrics(metrics)
         check_weights([*self.policy.weights().values()])
+        if not (self.updates or is_ours(type(self))):
+            self.state_dict()  # so that what no checkpoint can hold is refused now, and not hours later
         self.updates += 1
         return metrics
 
@@ -292,26 +295,6 @@ class Learner(ABC):
                 )
 
 
-class _PlainState:
-    """The tensors and numbers among some attributes of a user's learner, such as a running mean, as one part."""
-
-    def __init__(self, owner: Learner, names: Set[str]) -> None:
-        self._attributes, self._names = vars(owner), sorted(names)
-
-    def state_dict(self) -> dict[str, Any]:
-        from torch import Tensor
-
-        values = {name: self._attributes.get(name) for name in self._names}
-        return {name: value for name, value in values.items() if isinstance(value, Tensor | int | float)}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, value in state.items():
-            if getattr(self._attributes.get(name), "requires_grad", False):
-                self._attributes[name].data.copy_(value)  # an optimiser refers to this very tensor
-            else:
-                self._attributes[name] = value
-
-
 def mean_metrics(rows: Iterable[Mapping[str, float]]) -> dict[str, float]:
     """The mean of each metric, over the rows that have it."""
     values = defaultdict(list)
@@ -348,41 +331,3 @@ def _check_class(cls: Any) -> None:
         raise SparringError(f"The learner {label} lacks the method {' and '.join(missing)}.")
     if is_dataclass(cls) and cls.__dataclass_params__.frozen:
         raise SparringError(f"The learner {label} is frozen, but has state. Use @sparring.learn.configurable on it.")
-
-
-def save_state(state: Mapping[str, Any], folder: Path) -> None:
-    """The tensors in each dict go to learner.safetensors, and all else to learner.json."""
-    from safetensors.torch import save_file
-    from torch import Tensor
-
-    tensors, plain, storages = {}, {}, set()
-    for key, value in state.items():
-        own = {name: x for name, x in value.items() if isinstance(x, Tensor)} if isinstance(value, dict) else {}
-        if not own:
-            plain[key] = value
-        elif len(own) < len(value):
-            plain[key] = {name: x for name, x in value.items() if name not in own}
-        for name, tensor in own.items():
-            storage = tensor.untyped_storage().data_ptr()  # safetensors refuses a shared one, as of a common trunk
-            tensors[f"{key}.{name}"] = (tensor.clone() if storage in storages else tensor).detach().contiguous()
-            storages.add(storage)
-    save_file(tensors, folder / "learner.safetensors")
-    try:
-        write_json(folder / "learner.json", plain)
-    except TypeError as error:
-        raise SparringError(f"Each value of a state_dict must be JSON data or a dict of tensors: {error}.") from error
-
-
-def load_state(folder: Path) -> dict[str, Any]:
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
-
-    state = read_json(folder / "learner.json")
-    try:
-        tensors = load_file(folder / "learner.safetensors")
-    except (OSError, SafetensorError) as error:
-        raise SparringError(f"{folder} is damaged ({error}). Delete it to resume from the one before.") from error
-    for path, tensor in tensors.items():
-        key, _, name = path.partition(".")
-        state.setdefault(key, {})[name] = tensor
-    return state

@@ -17,7 +17,7 @@ Aggregate = Literal["token-mean", "token-sum", "seq-mean-token-mean", "seq-mean-
 
 
 class Positions(NamedTuple):
-    """A micro-batch as flat tensors, with no padding. A position is a token, or a decision where there are no tokens.
+    """What a loss term is given: flat tensors with no padding. A position is a token, or else a whole decision.
 
     The fields from `entropy` on are filled only for a term that names them in its `needs`. For a term that needs a
     distribution, a position is always a whole decision.

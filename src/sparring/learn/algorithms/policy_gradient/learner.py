@@ -8,7 +8,14 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, Type
 
 from sparring.core import registry
 from sparring.core.errors import SparringError
-from sparring.credit.estimator import asked_for, check_trainable, estimate, groups_without_signal, in_group_with_signal
+from sparring.credit.estimator import (
+    asked_for,
+    check_trainable,
+    estimate,
+    groups_without_signal,
+    in_group_with_signal,
+    needs_of,
+)
 from sparring.credit.tokens import Tokens, token_counts
 from sparring.learn.algorithms.base import Learner, Metrics, configurable
 from sparring.learn.algorithms.policy_gradient.critic import Critic, CriticSettings
@@ -102,8 +109,8 @@ class PolicyGradient(Learner):
         ]
         self._terms = [(term, term.coef) for term in built_in if not term.coef.always_zero]
         self._terms += [(term, _SCHEDULE.validate_python(term.coef)) for term in own]
-        self._loss_needs = {*self.loss.needs, *(name for term, _ in self._terms for name in term.needs)}
-        check_trainable(getattr(self.estimator, "needs", ()), has_tokens=True)
+        self._loss_needs = {*needs_of(self.loss), *(name for term, _ in self._terms for name in needs_of(term))}
+        check_trainable(needs_of(self.estimator), has_tokens=True)
         if self.importance and self.loss.corrects_sampler:
             raise SparringError("This loss corrects for the sampler by itself. Leave learner.importance out.")
 
@@ -114,7 +121,7 @@ class PolicyGradient(Learner):
 
     def build(self) -> None:
         policy, needs = self.policy, self.needs
-        check_trainable(getattr(self.estimator, "needs", ()), has_tokens=isinstance(policy, HasStates))
+        check_trainable(needs_of(self.estimator), has_tokens=isinstance(policy, HasStates))
         self._planned = self.context.updates
         self.learning_rate = self.learning_rate or default_rate(policy, self.optimizer, for_language_model=1e-4)
         settings = {"betas": self.betas, "weight_decay": self.weight_decay, "optimism": self.optimism}
@@ -218,8 +225,6 @@ def _build(spec: Any, base: type) -> Any:
         raise SparringError(
             f"{type(built).__name__} is in {setting}, so it must subclass sparring.learn.losses.{base.__name__}."
         )
-    if isinstance(built.needs, str):  # type: ignore[attr-defined]
-        raise SparringError(f'{type(built).__name__}.needs must be a tuple, as in ("entropy",).')
     return built
 
 

@@ -259,9 +259,8 @@ class Objective:
         if not self._loss.shares_ratio:
             return None
         batch, counted = self._batch, self._batch.counted
-        gap = (
-            np.zeros(counted.sum()) if self._old_logprobs is None else (self._logprobs() - self._old_logprobs)[counted]
-        )
+        old = self._old_logprobs
+        gap = np.zeros(counted.sum()) if old is None else (self._logprobs() - old)[counted]
         return batch.spread(self._loss.shared_log_ratio(gap, batch.row[counted], batch.sequence[counted]))
 
     def _logprobs(self) -> Floats:
@@ -283,10 +282,14 @@ def _checked(term: Loss | Term, positions: Positions) -> tuple[Tensor, Mapping[s
             f"`ref_logprob` or a distribution only if it is named in the class's `needs`, which is {term.needs}."
         ) from error
     match result:
-        case (Tensor() as values, Mapping() as logged) if values.shape == shape:
-            if all(np.shape(each) in (shape, ()) for each in logged.values()):
+        case (Tensor() as values, Mapping() as logged):
+            odd = [np.shape(each) for each in logged.values() if np.shape(each) not in (shape, ())]
+            if values.shape == shape and not odd:
                 return values, logged
+            found = f"It returned the shape {tuple(odd[0] if odd else values.shape)} for {shape[0]} positions."
+        case _:
+            found = f"It returned a {type(result).__name__}. With nothing to log, write `return values, {{}}`."
     raise SparringError(
         f"{type(term).__name__} must return a tensor with one value for each position, as `positions.logprob` has, "
-        "and a dict of such tensors to log."
+        f"and a dict of such tensors to log. {found}"
     )
