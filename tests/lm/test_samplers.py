@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import sparring
 from sparring import Outage, Request, SparringError, Steps, View
+from sparring.core import registry
 from sparring.policies.lm.engines.packed import Packed
 from sparring.policies.lm.samplers import Completion, SamplingParams
 from sparring.runs import Run
@@ -311,3 +312,14 @@ def test_ctrl_c_interrupts_the_local_sampler_and_leaves_it_usable(tiny, monkeypa
         patch.setattr(Packed, "generate", interrupted)
         policy.act(requests(5))
     assert policy.act(requests(3)) == expected
+
+
+def test_a_users_policy_that_passes_attributes_on_to_a_model_can_be_recorded(tiny):
+    class Logged:
+        def __init__(self):
+            self.inner = load(tiny())
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    assert registry.describe("policy", Logged(), None).keys() == {"kind"}

@@ -7,6 +7,8 @@ import pytest
 
 import sparring
 from sparring import SparringError
+from sparring.runs import Run
+from tests.helpers import ROOT
 from tests.runs.test_inputs import BRIEF, MODEL, TABLE, exploitability, project, scoring, steered  # noqa: F401
 
 OPPONENTS = {"evaluate": {"every": 1, "episodes": 40, "opponents": ["A", "table:A/checkpoints/000002/table.json"]}}
@@ -71,6 +73,36 @@ def test_a_comparison_gives_further_seeds_the_old_input():
     shutil.rmtree("A")
     sparring.compare(resume="C", seeds=3)
     assert Path("C", *expected.parts[1:]).read_text() == expected.read_text()
+
+
+@pytest.mark.parametrize(
+    ("learner", "rate"), [({"estimator": "grpo"}, 1e-4), ({"learning_rate": 0.3}, 0.3), ("clone", 1e-3)]
+)
+def test_a_variant_that_had_not_begun_gets_the_defaults_of_the_others(learner, rate):
+    recipe = {"game": "kuhn", "policy": "trainable-table", "learner": learner, "updates": 1}
+    recipe |= {"data": {"policy": "random", "episodes": 4}} if learner == "clone" else {}
+    sparring.compare(recipe, vary={"episodes": [8, 16]}, seeds=1, out="C")
+    shutil.rmtree("C/runs/2-episodes-16")
+    as_first_release()
+    _, second = sparring.compare(resume="C", seeds=2).variants
+    for config in (Run(path).config() for path in second.runs):
+        assert config["learner"]["learning_rate"]["start"] == rate
+        assert (config["group_size"], config["evaluate"]["hold_out"]) == (1, 0)  # which a new grpo run refuses
+
+
+def test_a_finished_comparison_takes_more_seeds_after_its_project_has_moved(monkeypatch, tmp_path_factory):
+    shutil.copy(ROOT / "examples/nim.py", "nim.py")
+    sparring.compare(TABLE | {"game": "nim.py:Nim"}, vary={"episodes": [16]}, seeds=1, out="C")
+    [first] = Path("C").glob("runs/*/seed-0")
+    sparring.report(sparring.train(resume=first).path)  # it has ended
+    as_first_release()
+    manifest = Path("C/comparison.json")
+    manifest.write_text(manifest.read_text().replace('"sources"', '"unknown"'))
+    moved = tmp_path_factory.mktemp("moved")
+    for name in ("nim.py", "C"):
+        shutil.move(name, moved)
+    monkeypatch.chdir(moved)
+    assert sparring.compare(resume="C", seeds=2).seeds == [0, 1]
 
 
 def test_a_moved_project_resumes_through_a_link(tmp_path, monkeypatch):

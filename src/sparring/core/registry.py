@@ -142,7 +142,7 @@ def describe(kind: str, built: Any, spec: Any = None) -> dict[str, Any]:
                 f"Cannot record the {kind} {table['kind']} for a later resume: keep its argument {key!r} as "
                 "an attribute of that name, holding text, a number, a list or a dict."
             )
-    for key in getattr(built, "recorded_if_set", ()):  # so that a new setting changes no stored fingerprint
+    for key in getattr(type(built), "recorded_if_set", ()):  # so that a new setting changes no stored fingerprint
         if table.get(key) == _defaults(type(built))[key]:
             del table[key]
     return {key: value for key, value in table.items() if value is not None}

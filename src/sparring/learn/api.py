@@ -53,14 +53,16 @@ class Trained:
         return f"Trained(path={str(self.path)!r}, metrics={self.metrics})"
 
 
-def start_run(recipe: Any, run: Run, settings: Mapping[str, Any], progress: Progress, *, force: bool) -> Trained:
+def start_run(
+    recipe: Any, run: Run, settings: Mapping[str, Any], progress: Progress, *, force: bool, settled: bool = False
+) -> Trained:
     """Train a new run. One that is in the folder is replaced only once the new one has made its first update."""
     config = configure(read_recipe(recipe), settings, "The recipe" if isinstance(recipe, Mapping) else str(recipe))
     check_installed(config.track)
     with first_rank_context(run.claimed(force=force)), first_rank_context(run.staged()) as stage:
         replacing = on_first_rank(run.started)()
         with spending_limit(config.max_cost, run.ledger_of_new_work()), pinning() as pins:
-            trainer = build_trainer(config)
+            trainer = build_trainer(config, settled=settled)
             inputs = [*pins.used.values(), *files_read(config, trainer.checkpointer.resolved)]
             on_first_rank(run.refuse_to_replace)(inputs)
             _begin(trainer, stage, pins)
@@ -103,6 +105,12 @@ def files_read(config: Config, settings: Any) -> list[Path]:
     return [file for path in (*source_files(settings).values(), *data) for file in files_named(path)]
 
 
+def names_lost_file(settings: Any) -> bool:
+    """Whether an absolute path in them leads nowhere, as once a project of release 0.1.0 has moved."""
+    named = (Path(file_in(text) or text) for text in texts_in(settings))
+    return any(path.is_absolute() and not os.path.exists(path) for path in named)  # noqa: PTH110
+
+
 def _check_resumable(config: Config, run: Run, last: Checkpoint) -> None:
     check_unchanged(config, upgraded(last.config), run.path)
     if config.updates < last.update:
@@ -114,8 +122,7 @@ def _trainer_of_first_release(config: Config, last: Checkpoint | None, pins: Pin
     try:
         trainer = build_trainer(config, last)
     except SparringError as error:
-        named = (Path(file_in(text) or text) for text in texts_in(config.model_dump()))
-        if IF_MOVED not in str(error) and any(x.is_absolute() and not os.path.exists(x) for x in named):  # noqa: PTH110
+        if IF_MOVED not in str(error) and names_lost_file(config.model_dump()):
             raise SparringError(f"{error} {IF_MOVED}") from error
         raise
     for path in pins.used.values():

@@ -44,8 +44,12 @@ class BuiltSource(NamedTuple):
     resolved: Mapping[str, Any] = {}
 
 
-def build_trainer(config: Config, checkpoint: Checkpoint | None = None) -> Trainer:
-    """A trainer for a new run, or for one that goes on from a checkpoint. Nothing is written to disk."""
+def build_trainer(config: Config, checkpoint: Checkpoint | None = None, *, settled: bool = False) -> Trainer:
+    """A trainer for a new run, or for one that goes on from a checkpoint. Nothing is written to disk.
+
+    Settings that are `settled`, as by a checkpoint, can no longer be changed. So poor ones get only a warning.
+    """
+    settled = settled or checkpoint is not None
     games = [load_game(spec) for spec in config.game or []]
     held_out = [load_game(spec) for spec in config.evaluate.held_out]
     run = Run(checkpoint.path.parent.parent) if checkpoint else None
@@ -54,9 +58,9 @@ def build_trainer(config: Config, checkpoint: Checkpoint | None = None) -> Train
     data = _load_data(config, games, run)
     with naming(config.data and config.data.path, only=BadRow):
         roles = Roles(config, games or [LoggedGame(cast(Data, data).steps)], checkpoint, data)
-    if not checkpoint:
+    if not settled:
         config = with_group_size(config, [role.learner for role in roles.trained])
-    _check_learns(config, roles, resumed=bool(checkpoint))
+    _check_learns(config, roles, settled=settled)
 
     built = build_source(config, roles, previous=history[-1] if history else {})
     evaluator = PeriodicEvaluator(config, roles, held_out, [row["score"] for row in history if "score" in row])
@@ -180,13 +184,13 @@ def _check_ranks_agree(config: Config, roles: Roles) -> None:
         raise SparringError("The processes have different models or seeds. Each must have the same recipe and files.")
 
 
-def _check_learns(config: Config, roles: Roles, *, resumed: bool) -> None:
+def _check_learns(config: Config, roles: Roles, *, settled: bool) -> None:
     """Refuse settings that would be ignored, or change no weight. A stored run cannot change them, so it is told."""
     problems = [_unused_wrappers(config, roles)]
     for role in roles.trained:
         problems += [_rate_runs_out(role.learner, config.updates - config.warm_updates), _starts_at_rest(role.learner)]
     for problem in filter(None, problems):
-        if not resumed:
+        if not settled:
             raise SparringError(problem)
         logging.getLogger(__name__).warning(
             f"{problem} That takes a new run, with --set policy=RUN to go on from this one."

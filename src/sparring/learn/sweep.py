@@ -17,11 +17,13 @@ from pydantic import ValidationError, create_model
 
 from sparring.core import registry
 from sparring.core.errors import Interrupted, SparringError, extras_explained, listed, unknown
+from sparring.core.user_code import is_ours
+from sparring.credit.turn.bipace import BiPACE
 from sparring.distributed.ranks import first_rank_context, on_first_rank, together
 from sparring.games import load_game
 from sparring.games.base import npcs_of
 from sparring.learn.algorithms.base import build_learner
-from sparring.learn.api import files_read, resume_run, start_run, try_first_update
+from sparring.learn.api import files_read, names_lost_file, resume_run, start_run, try_first_update
 from sparring.learn.build import build_trainer, with_group_size
 from sparring.learn.config import Config, configure, read_recipe, upgraded
 from sparring.learn.signals import old_work_stands, stop_requests
@@ -273,16 +275,39 @@ def _train_all(
 
 @on_first_rank
 def _trial_spec(trial: _Trial, folder: Comparison, manifest: ComparisonManifest) -> dict[str, Any]:
-    """All that a trial is trained from. A further seed repeats a run of its variant, with that release's defaults."""
+    """All that a trial is trained from. All runs of a comparison have the defaults of the release that began it."""
     recipe, settings = manifest.rebased([manifest.grid.recipe, _settings_of(manifest.grid, trial.cell)], folder.path)
     copies = manifest.copies(folder.path)
-    if earlier := next((run for run in folder.started_runs(trial.cell).values() if _has_learnt(run)), None):
+    of_first_release = any(run.record().kept and _has_learnt(run) for run in folder.own_runs())
+    learnt = (run for run in folder.started_runs(trial.cell).values() if _has_learnt(run))
+    if earlier := next((run for run in learnt if run.is_linked() or not names_lost_file(run.config())), None):
         recipe, settings = upgraded(earlier.config()), {}
         copies |= earlier.copies()
+    elif of_first_release:
+        settings |= _first_release_defaults(configure(recipe, settings, f"The variant {trial.cell.name}"))
     limit = {} if manifest.max_cost is None else {"max_cost": manifest.max_cost}
     resumed = {"updates": trial.updates, **limit}
     settings |= {"seed": trial.seed, **resumed}
-    return {"name": trial.name, "recipe": recipe, "settings": settings, "resumed": resumed, "copies": [*copies.items()]}
+    return {
+        "name": trial.name,
+        "recipe": recipe,
+        "settings": settings,
+        "resumed": resumed,
+        "copies": [*copies.items()],
+        "settled": of_first_release,
+    }
+
+
+def _first_release_defaults(config: Config) -> dict[str, Any]:
+    """What release 0.1.0 gave the settings that `config` leaves open, where that has changed since."""
+    learner = build_learner(config.learner)
+    defaults: dict[str, Any] = {"evaluate.hold_out": 0.0, "group_size": config.group_size}
+    has_rate = is_ours(type(learner)) and "learning_rate" in inspect.signature(type(learner)).parameters
+    if has_rate and learner.learning_rate is None:
+        defaults["learner.learning_rate"] = 1e-4 if learner.name == "policy-gradient" else 1e-3
+    if isinstance(learner.estimator, BiPACE) and learner.estimator.radius is None:
+        defaults["learner.estimator.radius"] = 0.1
+    return defaults
 
 
 @on_first_rank
@@ -308,7 +333,7 @@ def _train(run: Run, spec: Mapping[str, Any], progress: Progress) -> None:
         if _has_learnt(run):
             resume_run(run, spec["resumed"], progress)
         else:
-            start_run(spec["recipe"], run, spec["settings"], progress, force=True)
+            start_run(spec["recipe"], run, spec["settings"], progress, force=True, settled=spec["settled"])
     gc.collect()  # a model holds cycles, and would still be in memory when the next one loads
 
 
