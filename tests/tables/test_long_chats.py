@@ -104,6 +104,16 @@ def test_joined_files_may_be_of_either_version(tmp_path):
     assert Steps.read(tmp_path / "all.jsonl").rows() == rows
 
 
+def test_pandas_may_save_a_csv_file_in_which_a_turn_adds_nothing(tmp_path):
+    rows = chat_rows(60)
+    rows[0]["observation"], rows[-1]["observation"] = "", rows[-3]["observation"]
+    rows = [row | {"observation": row["observation"].replace("\r", "")} for row in rows]
+    frame = pd.read_csv(written(rows, tmp_path / "ours.csv"))
+    assert (frame["observation_added_length"] == 0).sum() == 2
+    frame.to_csv(tmp_path / "saved.csv", index=False)
+    assert list(Steps.read(tmp_path / "saved.csv")["observation"]) == [row["observation"] for row in rows]
+
+
 def test_the_header_may_be_respelt(tmp_path):
     rows = chat_rows(40)
     header, body = written(rows, tmp_path / "steps.csv").read_bytes().split(b"\n", 1)

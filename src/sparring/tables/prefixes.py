@@ -221,6 +221,8 @@ def _joined(raw: Raw, name: str, links: Sequence[tuple[int, int | None]]) -> Arr
         start, rest = None if earlier is None else whole[earlier], whole[row]
         if kept[row] is None and lengths[row] is None:
             continue
+        if lengths[row] == 0 and rest == "'":  # empty text in CSV, which is not decoded once a tool unquotes the header
+            whole[row] = rest = ""
         if kept[row] is None or lengths[row] != len(rest or ()):
             raise SparringError(
                 f"The {name}_added or {name}_kept of row {row + 1} was changed, which would shift the rows after it. "
