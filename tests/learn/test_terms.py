@@ -109,6 +109,18 @@ class LogsAColumn(Term):
         return positions.logprob, {"logprob": positions.logprob[:, None]}
 
 
+class Detached(Term):
+    def __call__(self, positions):
+        return positions.logprob.detach(), {}
+
+
+class DetachedDistribution(Term):
+    needs = ("distribution",)
+
+    def __call__(self, positions):
+        return positions.distribution.detach()[:, 0], {}
+
+
 class NoComma(PreferFirst):
     needs = "distribution"
 
@@ -137,6 +149,8 @@ class Undecorated(Mean):
         ({"kind": Undecorated, "power": 1}, "Put @dataclass"),
         (Mean, r"Mean must return a tensor with one value for each position.*the shape \(\) for 2 positions"),
         (LogsAColumn, "LogsAColumn must return.*a dict of such tensors"),
+        (Detached, "Detached returned values without a gradient"),
+        (DetachedDistribution, "DetachedDistribution returned values without a gradient"),
         (NoComma, "NoComma.needs must be a tuple"),
         (Unknown, "distrbution"),
         ("ppo-clip", "must subclass sparring.learn.losses.Term"),
@@ -145,6 +159,15 @@ class Undecorated(Mean):
 def test_a_wrong_term_is_told_what_is_wrong(term, message):
     with pytest.raises(SparringError, match=message):
         update(learner_of(TrainableTable(), terms=[term]), bandit([1, 0], "xy"))
+
+
+def test_a_term_may_only_log():
+    class Logging(Term):
+        def __call__(self, positions):
+            return torch.zeros_like(positions.logprob), {"probability": positions.logprob.exp()}
+
+    metrics = update(learner_of(TrainableTable(), terms=[Logging]), bandit([1, 0], "xy"))
+    assert metrics["probability"] == pytest.approx(0.5)
 
 
 def test_an_entropy_that_was_not_asked_for_is_none_and_not_zero():

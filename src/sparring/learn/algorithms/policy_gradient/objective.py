@@ -285,6 +285,7 @@ def _checked(term: Loss | Term, positions: Positions) -> tuple[Tensor, Mapping[s
         case (Tensor() as values, Mapping() as logged):
             odd = [np.shape(each) for each in logged.values() if np.shape(each) not in (shape, ())]
             if values.shape == shape and not odd:
+                _check_gradient(term, values, positions)
                 return values, logged
             found = f"It returned the shape {tuple(odd[0] if odd else values.shape)} for {shape[0]} positions."
         case _:
@@ -293,3 +294,12 @@ def _checked(term: Loss | Term, positions: Positions) -> tuple[Tensor, Mapping[s
         f"{type(term).__name__} must return a tensor with one value for each position, as `positions.logprob` has, "
         f"and a dict of such tensors to log. {found}"
     )
+
+
+def _check_gradient(term: Loss | Term, values: Tensor, positions: Positions) -> None:
+    """A detached term would show in the logged loss, and train nothing."""
+    if positions.logprob.requires_grad and not values.requires_grad and values.any():
+        raise SparringError(
+            f"{type(term).__name__} returned values without a gradient, so it would change nothing. Compute them from "
+            "`logprob`, `entropy` or `distribution`, without `detach` or NumPy. A term that only logs returns zeros."
+        )
