@@ -140,6 +140,11 @@ def test_list_imports_no_optional_library_and_so_is_the_same_without_them():
     assert registry.parse("learner", "ppo")[0].__doc__.splitlines()[0] in listed
 
 
+def test_printing_a_recipe_imports_no_torch():
+    run = "from sparring.cli.app import app; app(['recipe', 'kuhn-lm'], standalone_mode=False)"
+    assert python(f"import sys; {run}; print('torch' in sys.modules)").endswith("\nFalse")
+
+
 def test_without_torch_play_works_and_training_says_what_to_install(tmp_path):
     start = "import sys; sys.modules['torch'] = None; import sparring; "
     assert python(start + "print(len(sparring.play('kuhn', 'cfr').results), len(sparring.list()))") == "200 9"

@@ -9,7 +9,8 @@ from typer.testing import CliRunner
 
 from sparring import Steps
 from sparring.cli.app import app
-from tests.helpers import cli, cli_here
+from sparring.core import registry
+from tests.helpers import cli, cli_here, run_contents
 
 
 def as_json(*arguments):
@@ -33,6 +34,27 @@ def test_bash_completes_commands_flags_and_names():
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
     offered = subprocess.check_output(["bash", "-c", script], env=os.environ | {"PATH": path}, text=True)
     assert offered.split() == ["exploit", "--resume", "kuhn-table", "tic-tac-toe", "mcts", "gigpo"]
+
+
+def test_recipe_prints_each_file_as_it_is_written():
+    for name, path in registry.recipes().items():
+        assert cli_here("recipe", name).stdout == path.read_text("utf-8")
+    assert json.loads(cli_here("recipe", "kuhn-table", "--json").stdout)["game"] == "kuhn"
+
+
+def test_a_printed_recipe_trains_as_its_name_does(tmp_path):
+    (tmp_path / "my.toml").write_text(cli_here("recipe", "kuhn-table").stdout)
+    for recipe, out in (("my.toml", "printed"), ("kuhn-table", "named")):
+        assert (
+            cli_here("train", recipe, "--set=updates=2", "--set=episodes=16", "-o", out, cwd=tmp_path).returncode == 0
+        )
+    assert run_contents(tmp_path / "printed") == run_contents(tmp_path / "named")
+
+
+def test_an_unknown_recipe_gets_a_suggestion_and_nothing_on_stdout():
+    done = cli_here("recipe", "kuhn-tabel")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr == "Error: Unknown recipe 'kuhn-tabel'. Did you mean 'kuhn-table'?\n"
 
 
 def test_exploit():

@@ -49,8 +49,11 @@ def run_command(line, model):
     elif program == "sparring":
         if arguments[0] == "train":
             arguments += [f"--set={key}={value}" for key, value in cut_short(arguments, model).items()]
+        arguments, file = (arguments[:-2], arguments[-1]) if arguments[-2:-1] == [">"] else (arguments, None)
         result = CliRunner().invoke(app, arguments, catch_exceptions=False)
         assert result.exit_code == 0, result.output
+        if file:
+            Path(file).write_text(result.stdout)
     elif program == "accelerate":
         assert arguments[0] == "launch"
         arguments += [f"--set={k}={x}" for k, x in cut_short(arguments[arguments.index("train") :], model).items()]

@@ -20,7 +20,7 @@ from sparring.cli.options import Columns, Force, GameName, Json, PolicyNames, ke
 from sparring.cli.play import check, play
 from sparring.cli.rate import arena, rate
 from sparring.cli.streams import exit_bounded, guarded
-from sparring.cli.train import compare, export, train
+from sparring.cli.train import compare, export, recipe, train
 from sparring.core.errors import SparringError, extras_explained
 from sparring.core.limits import LIMITS, set_limits
 
@@ -99,7 +99,7 @@ def list_(
 
 
 _COMMANDS: list[Callable[..., None]] = [train, play, check, evaluate, population, exploit, credit, audit, compare]
-_COMMANDS += [probe, rate, arena, report, export, list_]
+_COMMANDS += [probe, rate, arena, report, export, list_, recipe]
 for _command in _COMMANDS:  # in the order of --help
     app.command({"evaluate": "eval", "list_": "list"}.get(_command.__name__))(guarded(_command))
 

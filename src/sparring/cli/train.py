@@ -1,6 +1,7 @@
-"""The commands about training: `train`, `compare` and `export`."""
+"""The commands about training: `train`, `recipe`, `compare` and `export`."""
 
 import dataclasses
+import tomllib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -8,8 +9,19 @@ import typer
 
 import sparring
 from sparring.cli import display
-from sparring.cli.options import Cluster, Columns, Force, Json, MaxCost, RecipeName, Settings, Workers, keywords
-from sparring.core.errors import SparringError
+from sparring.cli.options import (
+    Cluster,
+    Columns,
+    Force,
+    Json,
+    MaxCost,
+    RecipeName,
+    Settings,
+    Workers,
+    keywords,
+    names_of,
+)
+from sparring.core.errors import SparringError, unknown
 from sparring.core.specs import parse_alternatives
 from sparring.distributed.ranks import rank, together
 
@@ -31,7 +43,7 @@ def train(
     force: Force = False,
     as_json: Json = False,
 ) -> None:
-    """Train a policy by self-play, or from data."""
+    """Train a policy on a task or a game, or from data."""
     given = keywords(locals(), "max_cost")
     if max_cost is not None:
         given.setdefault("settings", {})["max_cost"] = max_cost
@@ -44,6 +56,23 @@ def train(
         return
     display.print_training(trained.history)
     display.print_text(f"Run: {trained.path}\nReport: {trained.path / 'report.html'}")
+
+
+def recipe(
+    name: Annotated[str, typer.Argument(help="One from `sparring list recipes`.", autocompletion=names_of("recipe"))],
+    as_json: Json = False,
+) -> None:
+    """Print a recipe that ships, with its comments, to start your own from."""
+    from sparring.core.registry import recipes
+
+    shipped = recipes()
+    if name not in shipped:
+        raise unknown("recipe", name, shipped)
+    text = shipped[name].read_text("utf-8")
+    if as_json:
+        display.print_json(tomllib.loads(text))
+    else:
+        display.print_text(text.removesuffix("\n"))
 
 
 @together(reraise=False)
