@@ -26,7 +26,7 @@ def train(recipe, seed, folder):
     print(f"{recipe}, seed {seed}: {time.perf_counter() - start:.0f} s, {gigabytes(usage):.2f} GB")
     first, *_, last = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
     for name in first:
-        if "exploitability" in name or "vs_" in name:
+        if "exploitability" in name or "vs_" in name or "eval/" in name:
             print(f"  {name}: {first[name]:.4f} -> {last[name]:.4f}", flush=True)
 
 

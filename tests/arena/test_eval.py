@@ -220,7 +220,7 @@ def test_only_one_model_is_in_memory_at_a_time():
         ([], {"tasks": 0}, "tasks must be"),
         ([], {"repeats": 0}, "repeats"),
         ([], {"pass_at": float("nan")}, "pass_at"),
-        ([], {"opponent": "random"}, "no seat for an opponent"),
+        ([], {"opponent": "random"}, "has one player, so leave out `opponent`"),
         ([], {"out": "steps.txt"}, "txt"),
     ],
 )

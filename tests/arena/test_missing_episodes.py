@@ -64,9 +64,9 @@ def test_a_population_allows_for_a_bot_that_was_never_finished():
 def test_the_score_that_picks_the_best_checkpoint_counts_failed_episodes_as_lost(tmp_path):
     settings = {"game": Flaky(["win", "down"]), "updates": 1, "episodes": 8, "evaluate.episodes": 40}
     first = sparring.train("kuhn-table", out=tmp_path, settings=settings).history[0]
-    won = 40 - first["vs_self/failed_episodes"]
-    assert (first["vs_self/return"], first["score"]) == (1, won / 40)
-    assert (first["vs_self/low"], first["vs_self/high"]) == pytest.approx((wilson(won, 40).low, 1))
+    won = 40 - first["eval/failed_episodes"]
+    assert (first["eval/return"], first["score"]) == (1, won / 40)
+    assert (first["eval/low"], first["eval/high"]) == pytest.approx((wilson(won, 40).low, 1))
 
 
 def test_holm_steps_down_and_stops_at_the_first_miss():

@@ -156,8 +156,8 @@ def test_in_training(tmp_path):
         assert set(steps["advantage"][own]) == {steps["advantage"].min()} != {0}
     assert trained.metrics["cut_by_max_new_tokens"] == rows["cut"].sum()
     first = trained.history[0]
-    assert first["score"] == first["vs_self/return"] < 0
-    assert "vs_self/failed_episodes" not in first
+    assert first["score"] == first["eval/return"] < 0
+    assert "eval/failed_episodes" not in first
 
 
 def test_summaries_name_the_limit_and_count_cached_replies(url, tmp_path):

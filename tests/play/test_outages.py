@@ -157,7 +157,7 @@ def test_training_neither_punishes_nor_rewards_the_action_that_met_an_outage(tmp
     assert trained.metrics["return/a"] == pytest.approx(np.mean(steps["action"][~down] == "win"))
     assert not steps["advantage"][down].any()
     assert not steps["trained"][down].any()
-    assert trained.history[0]["vs_self/failed_episodes"] > 0
+    assert trained.history[0]["eval/failed_episodes"] > 0
 
 
 def test_a_game_runs_on_the_callers_thread_and_leaves_its_signals_as_they_were():

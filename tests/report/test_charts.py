@@ -30,3 +30,10 @@ def test_an_evaluation_return_has_a_band(logged, expected):
     [line] = chart.lines
     assert len(line.band.split()) == 4
     assert [text for _, _, text in line.readings] == [expected] * 2
+
+
+def test_a_lone_player_has_one_line_for_evaluation_and_one_for_training():
+    names = ["eval/return", "eval/return/a", "eval/game/hits", "return", "return/a", "game/hits", "decisions", "loss"]
+    charts = metric_charts([dict.fromkeys(names, 1.0) | {"update": update} for update in range(2)])
+    titles = ["Return in evaluation", "Return in training", "hits in training"]
+    assert [(chart.title, len(chart.lines)) for chart in charts] == [(title, 1) for title in titles]

@@ -123,7 +123,7 @@ def evaluate(
         policies: Names such as `RUN@best` or `api:MODEL@URL`, policies, or functions of a view.
         split: Which of the game's sets of tasks. By default `test`, if it has one, or if one of the policies is a
             run that held test tasks out of it.
-        repeats: How often each task is played from each seat.
+        repeats: How often each task is played; with several players, from each seat.
         tasks: How many. By default all of a fixed list, or else 100 seeds.
         opponent: Plays the other agents. By default `random`, and in a team game the policy itself.
         pass_at: The least return that is a pass.
@@ -229,7 +229,7 @@ def _sides_and_others(game: Game, opponent: Any) -> tuple[list[list[str]], dict[
     """The agents that the policy plays at a time, and the policies of all the others."""
     players = players_of(game)
     if len(players) == 1 and opponent is not None:
-        raise SparringError(f"{name_of(game)} has one player, so there is no seat for an opponent.")
+        raise SparringError(f"{name_of(game)} has one player, so leave out `opponent`.")
     if len(players) == 1 or (opponent is None and scoring_of(game) == "team"):
         return [players], load_npcs(game)
     name, policy = load_named_policy("random" if opponent is None else opponent, game)

@@ -28,6 +28,7 @@ from sparring.tables import Results
 from sparring.tables.table import Floats
 
 SELF = "self"
+_ALONE = "eval"  # starts the names of a lone player's metrics, as `vs_OPPONENT` does those of a match
 _JUDGED = "the judged"
 
 
@@ -38,7 +39,8 @@ class EvaluationSettings(BaseModel):
         every: Evaluate after this many updates, and also before the first and after the last. 0: never.
         opponents: Policies to play, for all games or by game; `self` is the seating of training. A game with
             none is judged exactly if it can be, else against `random` (or `self`, if no trained agents are rivals).
-        episodes: For each opponent and seat.
+            A task, or any other game with one player, needs none.
+        episodes: How many are played; with several players, for each opponent and seat.
         held_out: Games that are evaluated but never trained on. They do not count towards the score.
         hold_out: The share of a fixed list of tasks that is kept out of training for validation. A list without a test
             split loses as much again, for `eval`. 0 trains on all.
@@ -128,7 +130,7 @@ class Evaluator:
             else:
                 matches = {label: self._match(game, policies, opponent) for label, opponent in judge.items()}
                 scores[name] = fmean(match.pop("score") for match in matches.values())
-                metrics = {f"vs_{label}/{key}": x for label, match in matches.items() for key, x in match.items()}
+                metrics = {f"{label}/{key}": x for label, match in matches.items() for key, x in match.items()}
             prefix = f"{name}/" if len(self._games) > 1 else ""
             evaluation.metrics |= {prefix + key: value for key, value in metrics.items()}
         evaluation.metrics["score"] = fmean(scores[name] for name in self._trained)
@@ -148,10 +150,14 @@ class Evaluator:
     def _judge(
         self, game: Game, policies: PolicyMapping, opponents: list[str]
     ) -> GameGraph | dict[str, Policy | None] | None:
-        """How to evaluate a game: on its graph, against opponents by name, or (None) by its own `exact_metrics`."""
+        """How to evaluate a game: on its graph, by a match for each label, or (None) by its own `exact_metrics`."""
         if not self._judged_agents(game, policies):
-            raise SparringError(f"No trained role has a seat in {name_of(game)}.")
+            raise SparringError(f"No trained role plays in {name_of(game)}.")
         names = opponents or [SELF if self._by_return(game, policies) else "random"]
+        players = players_of(game)
+        alone = len(players) == 1 and not opponents
+        if len(players) == 1 and players == self._judged_agents(game, policies) and set(opponents) - {SELF}:
+            _say_once(f"{name_of(game)} has one player, so it meets none of evaluate.opponents. Name none for it.")
         whole = not self._tasks.get(name_of(game))  # an exact value is that of all tasks
         if whole and not opponents and all(knows_probabilities(policy) for _, policy in policies.values()):
             if GameInfo(game).exact_metrics:
@@ -160,8 +166,11 @@ class Evaluator:
                 return GameGraph(game, self._settings.max_states, raised_by="evaluate.max_states")
             except NotEnumerable as reason:
                 if isinstance(game, EnumerableGame) and self._settings.every:
-                    _say_once(f"{reason} The run is not judged exactly: its score is the return against {names[0]}.")
-        return {name: None if name == SELF else load_policy(name, game) for name in names}
+                    measured = "mean return" if alone else f"return against {names[0]}"
+                    _say_once(f"{reason} The run is not judged exactly: its score is the {measured}.")
+        if alone:
+            return {_ALONE: None}
+        return {f"vs_{name}": None if name == SELF else load_policy(name, game) for name in names}
 
     def _match(self, game: Game, policies: PolicyMapping, opponent: Policy | None) -> dict[str, float]:
         """The return in each judged seat, with the opponent in all other players' seats, on the same seeds.

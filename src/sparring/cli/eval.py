@@ -18,7 +18,9 @@ def evaluate(
     game: options.GameName,
     policies: Annotated[list[str], typer.Argument(help="Each is scored: random, hf:NAME, api:MODEL@URL, RUN@best...")],
     split: Annotated[str | None, typer.Option(help="Which of the game's sets of tasks. By default test.")] = None,
-    repeats: Annotated[int, typer.Option(help="How often each task is played from each seat.")] = 1,
+    repeats: Annotated[
+        int, typer.Option(help="How often each task is played; with several players, from each seat.")
+    ] = 1,
     tasks: Annotated[int | None, typer.Option(help="By default all of a fixed list, or else 100 seeds.")] = None,
     opponent: Annotated[str | None, typer.Option(help="By default random; in a team game, the policy itself.")] = None,
     pass_at: Annotated[float, typer.Option(help="The least return that is a pass.")] = 1.0,
@@ -79,7 +81,7 @@ def _print_details(score: "Score") -> None:
         display.print_text(f"  {count} forfeit: {cause}")
     if len(score.pass_k) > 2:
         display.print_figures("  pass^k", {f"k={k}": figure.mean for k, figure in score.pass_k.items()})
-    display.print_figures("  Mean of the game's metrics", score.metrics)
+    display.print_figures("  Mean of each metric", score.metrics)
     display.print_figures("  Used", score.usage)
     display.print_figures("  Used by the other agents", score.others_usage)
 

@@ -62,7 +62,7 @@ def _print_totals(results: "Results") -> None:
     display.print_text("Episodes: " + ", ".join(f"{count} {name}" for name, count in results.outcomes().items()))
     for cause, count in list(results.reasons("forfeit").items())[:3]:
         display.print_text(f"  {count} forfeit: {cause}")
-    display.print_figures("Mean of the game's metrics", results.metrics())
+    display.print_figures("Mean of each metric", results.metrics())
     display.print_figures("Used", results.usage())
     display.print_notes(cut_notes(results.cut_replies()))
 

@@ -15,6 +15,7 @@ from sparring.core.specs import file_in, files_named, texts_in
 from sparring.distributed.ranks import first_rank_context, on_first_rank, rank, together
 from sparring.learn.build import build_trainer
 from sparring.learn.config import Config, check_unchanged, configure, read_recipe, upgraded
+from sparring.learn.evaluator import logging_as_before
 from sparring.learn.logging import check_installed, tracking
 from sparring.learn.signals import old_work_stands, resume_explained
 from sparring.learn.trainer import Progress, Trainer
@@ -84,7 +85,7 @@ def try_first_update(config: Config, run: Run, progress: Progress) -> None:
 
 def resume_run(run: Run, settings: Mapping[str, Any], progress: Progress) -> Trained:
     """Go on from a run's last whole checkpoint."""
-    config = configure(upgraded(on_first_rank(run.config)()), settings, str(run.path / CONFIG))
+    config = configure(migrated(on_first_rank(run.config)(), run), settings, str(run.path / CONFIG))
     if not run.started():
         raise SparringError(f"{run.path} holds only a recipe. Start a run from it, with --out.")
     check_installed(config.track)
@@ -96,6 +97,13 @@ def resume_run(run: Run, settings: Mapping[str, Any], progress: Progress) -> Tra
             trainer = build_trainer(config, last) if run.is_linked() else _trainer_of_first_release(config, last, pins)
             _reopen(trainer, run, pins, last)
             return _finish(trainer, run, progress)
+
+
+@on_first_rank
+def migrated(stored: Mapping[str, Any], run: Run) -> dict[str, Any]:
+    """A run's stored settings, as this release must have them to go on as the run's own did."""
+    of_first_release = run.metrics() if run.record().kept else []
+    return logging_as_before(upgraded(stored), dict.fromkeys(name for row in of_first_release for name in row))
 
 
 def files_read(config: Config, settings: Any) -> list[Path]:
@@ -112,7 +120,7 @@ def names_lost_file(settings: Any) -> bool:
 
 
 def _check_resumable(config: Config, run: Run, last: Checkpoint) -> None:
-    check_unchanged(config, upgraded(last.config), run.path)
+    check_unchanged(config, migrated(last.config, run), run.path)
     if config.updates < last.update:
         raise SparringError(f"{run.path} has done {last.update} updates, so updates cannot be {config.updates}.")
 
@@ -193,7 +201,7 @@ def train(
     force: bool = False,
     progress: Progress = lambda row, updates: None,
 ) -> Trained:
-    """Train a policy by self-play, or from data. Ctrl-C and SIGTERM save the run and raise `Interrupted`.
+    """Train a policy on a task or a game, or from data. Ctrl-C and SIGTERM save the run and raise `Interrupted`.
 
     Under `accelerate launch` or `torchrun`, call it on every rank. Each gets the same result, with its own policy.
 
@@ -206,7 +214,8 @@ def train(
         resume: The folder of a run to go on with, in place of `recipe` and `out`.
         workers, cluster: As in `play`. They are no settings of the run, so a resume may have others.
         force: Replace the run that is in `out`, once the new one has made its first update.
-        progress: Called after each update with its metrics and the number of updates.
+        progress: Called after each update with its metrics and the number of updates. The metrics also hold the
+            `seconds` that it took.
     """
     settings = {**(settings or {}), **({} if seed is None else {"seed": seed})}
     settings |= {f"data.columns.{ours}": theirs for ours, theirs in (columns or {}).items()}

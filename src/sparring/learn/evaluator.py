@@ -1,8 +1,10 @@
 """Evaluation during training: when it is due, which figure is the score, and early stopping."""
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from sparring.arena.matches import Evaluation, Evaluator
+from sparring.arena.matches import SELF, Evaluation, Evaluator
 from sparring.distributed.ranks import on_first_rank
 from sparring.games import Game
 from sparring.learn.config import Config
@@ -51,3 +53,20 @@ class PeriodicEvaluator:
     def _is_due(self, update: int) -> bool:
         config, every = self._config, self._config.evaluate.every
         return every > 0 and (update % every == 0 or update in (config.warm_updates, config.updates))
+
+
+def logging_as_before(stored: Mapping[str, Any], logged: Iterable[str]) -> dict[str, Any]:
+    """Settings of release 0.1.0, under which the metrics that it `logged` keep their names, so that no curve breaks.
+
+    That release gave a lone player the opponent `self` by default, which must now be named.
+    """
+    evaluate = stored.get("evaluate", {})
+    named = evaluate.get("opponents") or {}
+    games = [found[1] for name in logged if (found := re.fullmatch(r"(?:(.+)/)?vs_self/.+", name))]
+    if not games or isinstance(named, list):
+        return dict(stored)
+    if None in games:  # the metrics of a run's only game do not name it
+        opponents = named if any(named.values()) else [SELF]
+    else:
+        opponents = named | {game: named.get(game) or [SELF] for game in games}
+    return {**stored, "evaluate": {**evaluate, "opponents": opponents}}

@@ -23,9 +23,10 @@ from sparring.distributed.ranks import first_rank_context, on_first_rank, togeth
 from sparring.games import load_game
 from sparring.games.base import npcs_of
 from sparring.learn.algorithms.base import build_learner
-from sparring.learn.api import files_read, names_lost_file, resume_run, start_run, try_first_update
+from sparring.learn.api import files_read, migrated, names_lost_file, resume_run, start_run, try_first_update
 from sparring.learn.build import build_trainer, with_group_size
-from sparring.learn.config import Config, configure, read_recipe, upgraded
+from sparring.learn.config import Config, configure, read_recipe
+from sparring.learn.evaluator import logging_as_before
 from sparring.learn.signals import old_work_stands, stop_requests
 from sparring.learn.trainer import Progress, Row
 from sparring.play.executor import EXECUTOR, say_kept_here, using_workers
@@ -281,10 +282,11 @@ def _trial_spec(trial: _Trial, folder: Comparison, manifest: ComparisonManifest)
     of_first_release = any(run.record().kept and _has_learnt(run) for run in folder.own_runs())
     learnt = (run for run in folder.started_runs(trial.cell).values() if _has_learnt(run))
     if earlier := next((run for run in learnt if run.is_linked() or not names_lost_file(run.config())), None):
-        recipe, settings = upgraded(earlier.config()), {}
+        recipe, settings = migrated(earlier.config(), earlier), {}
         copies |= earlier.copies()
     elif of_first_release:
-        settings |= _first_release_defaults(configure(recipe, settings, f"The variant {trial.cell.name}"))
+        config = configure(recipe, settings, f"The variant {trial.cell.name}")
+        settings |= _first_release_defaults(config, manifest.metric)
     limit = {} if manifest.max_cost is None else {"max_cost": manifest.max_cost}
     resumed = {"updates": trial.updates, **limit}
     settings |= {"seed": trial.seed, **resumed}
@@ -298,10 +300,12 @@ def _trial_spec(trial: _Trial, folder: Comparison, manifest: ComparisonManifest)
     }
 
 
-def _first_release_defaults(config: Config) -> dict[str, Any]:
+def _first_release_defaults(config: Config, metric: str) -> dict[str, Any]:
     """What release 0.1.0 gave the settings that `config` leaves open, where that has changed since."""
     learner = build_learner(config.learner)
     defaults: dict[str, Any] = {"evaluate.hold_out": 0.0, "group_size": config.group_size}
+    evaluate = logging_as_before({"evaluate": config.evaluate.model_dump()}, [metric])["evaluate"]
+    defaults["evaluate.opponents"] = evaluate["opponents"]
     has_rate = is_ours(type(learner)) and "learning_rate" in inspect.signature(type(learner)).parameters
     if has_rate and learner.learning_rate is None:
         defaults["learner.learning_rate"] = 1e-4 if learner.name == "policy-gradient" else 1e-3

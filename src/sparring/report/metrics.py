@@ -11,6 +11,8 @@ from sparring.stats import Figure
 
 Rows = Sequence[Mapping[str, Any]]
 _MOST_CHARTS = 24
+_IN_TRAINING = r"(?!.*vs_|(?:.+/)?eval/(?:return|game)/)"
+_LOSS = "Loss"  # drawn only for a run on data: that of RL says little about its progress
 # In order of interest. The first group of a pattern is the game or role, if it is named.
 _CHARTS = {
     r"(.+/)?exploitability": "Exploitability (exact; 0 is an equilibrium)",
@@ -19,15 +21,16 @@ _CHARTS = {
     r"(.+/)?weight/.+": "Weights of the reward's terms",
     r"(.+/)?held_out_logprob": "Log-probability of held-out actions",
     r"(?!.*game/)(.+/)?value/.+": "Return (exact)",
-    r"(.+/)?vs_self/return(?:/.+)?": "Return in evaluation",
+    r"(.+/)?(?:eval|vs_self)/return(?:/.+)?": "Return in evaluation",
     r"(.+/)?vs_(?!self/)(.+)/return(?:/.+)?": "Return against {}",
-    r"(?!.*vs_)(.+/)?return/.+": "Return in training",
+    rf"{_IN_TRAINING}(.+/)?return/.+": "Return in training",
+    r"(?!.*game/)(.+/)?loss": _LOSS,
     r"()pool/rating": "Rating in the pool (Elo scale)",
     r"()failed_episodes": "Failed episodes",
     r"(.+/)?entropy": "Entropy per decision (nats)",
     r"()invalid_rate": "Share of invalid actions",
     r"(.+/)?groups_without_signal": "Groups without a signal",
-    r"(?!.*vs_)(.+/)?game/(.+)": "{} in training",
+    rf"{_IN_TRAINING}(.+/)?game/(.+)": "{} in training",
     r"(.+/)?value_loss": "The critic's loss",
     r"(.+/)?kl": "Divergence from the starting policy",
     r"(?!.*game/)(.+/)?response_tokens": "Tokens per decision",
@@ -44,6 +47,8 @@ def metric_charts(rows: Rows) -> list[Curves]:
     names = dict.fromkeys(name for row in rows for name in row)
     found: dict[str, list[str]] = {}
     for pattern, title in _CHARTS.items():
+        if title == _LOSS and "decisions" in names:
+            continue
         for name in names:
             if match := re.fullmatch(pattern, name):
                 game = f"{shortened(match[1][:-1])}: " if match[1] else ""
@@ -53,6 +58,8 @@ def metric_charts(rows: Rows) -> list[Curves]:
 
 
 def _chart(title: str, names: Sequence[str], rows: Rows) -> Curves:
+    if len(names) == 2 and names[1].startswith(f"{names[0]}/"):  # the mean over one agent is that agent's
+        names = names[:1]
     lines = {_label(name, names): {row["update"]: _figure(row, name) for row in rows if name in row} for name in names}
     never_negative = all(figure.mean >= 0 for line in lines.values() for figure in line.values())
     return curves(title, lines, zero=never_negative and not re.search("return|value/|rating", names[0]))

@@ -64,7 +64,7 @@ def _page(run: Run, games: Sequence[Game], seed: int) -> Page:
         "strategies": _retried(lambda: _strategies(run, games), unread) or [],
         "reward": _retried(lambda: _reward_section(run), unread),
         "viewer": viewer([*batches.values()], seed, source) if batches else None,
-        "config": tomli_w.dumps(config).splitlines(),
+        "config": tomli_w.dumps(_shown(config)).splitlines(),
     }
     return Page(
         kind="run",
@@ -74,6 +74,12 @@ def _page(run: Run, games: Sequence[Game], seed: int) -> Page:
         alarms=[*alarms.of_training(rows, config, cause), *dict.fromkeys(unread)],
         content=content,
     )
+
+
+def _shown(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Without an empty list of opponents, which would puzzle one who trains on a task."""
+    evaluate = {key: value for key, value in config.get("evaluate", {}).items() if value or key != "opponents"}
+    return {**config, "evaluate": evaluate}
 
 
 def _retried(read: Callable[[], _Part], unread: list[alarms.Alarm]) -> _Part | None:
