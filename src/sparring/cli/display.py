@@ -13,6 +13,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
+from sparring.cli.status import TrainingStatus, loss_names
 from sparring.cli.streams import OUTPUT
 from sparring.core.errors import Interrupted, printable
 
@@ -53,9 +54,11 @@ def print_training(history: Sequence[Mapping[str, Any]]) -> None:
     """The headline figures before and after."""
     from sparring.tables.results import CUT_BY, cut_notes
 
-    first, last = history[0], history[-1]
-    rows = [[name, first.get(name), last[name]] for name in _headlines(last)]
-    print_table(["", f"update {first['update']}", f"update {last['update']}"], rows)
+    last = history[-1]
+    if names := _headlines(last):
+        first = next(row for row in history if not row.keys().isdisjoint(names))  # update 0 has only an evaluation
+        rows = [[name, first.get(name), last[name]] for name in names]
+        print_table(["", f"update {first['update']}", f"update {last['update']}"], rows)
 
     def total(column: str) -> Any:
         return sum(value for row in history for name, value in row.items() if name.endswith(column))
@@ -90,21 +93,18 @@ def exit_if_interrupted() -> Iterator[None]:
 
 @contextmanager
 def training_progress() -> Iterator[Callable[[dict[str, Any], int], None]]:
-    with progress_bar("update") as (bar, task):
-        live, printed = "", -float("inf")
+    with progress_bar("update", timed=False) as (bar, task):
+        status, due = TrainingStatus(), -float("inf")
 
         def show(row: dict[str, Any], updates: int) -> None:
-            nonlocal live, printed
-            if "score" in row or not live.startswith(("score", "exploitability")):
-                name = next((name for name in ("exploitability", "score", "loss") if name in row), None)
-                live = f"{name} {row[name]:.4f}" if name else live
-            shown = f"last {live}" if "score" not in row and live.startswith(("score", "exploitability")) else live
-            done = row.get("done", row["update"])  # a comparison counts over all of its runs
-            text = f"{printable(row['variant'])}, seed {row['seed']}  {shown}" if "variant" in row else shown
+            nonlocal due
+            done, now = row.get("done", row["update"]), time.monotonic()  # a comparison counts over all of its runs
+            text = printable(status.after(row, updates - done, now))
             bar.update(task, completed=done, total=updates, live=text)
-            if bar.disable and time.monotonic() - printed > _SECONDS_BETWEEN_LINES:
-                printed = time.monotonic()
-                print_text(f"update {done}/{updates}  {text}", error=True)
+            if bar.disable and (now >= due or done == updates):
+                print_text(f"update {done}/{updates}  {text}".rstrip(), error=True)
+                if row["update"]:  # update 0 has no reward and no pace, so the next line must not wait
+                    due = now + _SECONDS_BETWEEN_LINES
 
         yield show
 
@@ -117,13 +117,19 @@ def counted_progress(unit: str, total: int | None = None) -> Iterator[Callable[.
 
 
 @contextmanager
-def progress_bar(unit: str) -> Iterator[tuple[bars.Progress, bars.TaskID]]:
-    """A progress bar, which goes away for good once a person is asked for an action."""
+def progress_bar(unit: str, *, timed: bool = True) -> Iterator[tuple[bars.Progress, bars.TaskID]]:
+    """A progress bar, which goes away for good once a person is asked for an action. `timed`: with the time left."""
     from sparring.policies.human import sharing_terminal
 
     console = _console(stderr=True)
     live = bars.TextColumn("{task.fields[live]}", markup=False)
-    columns = (unit, bars.MofNCompleteColumn(), bars.BarColumn(), bars.TimeRemainingColumn(), live)
+    columns = (
+        unit,
+        bars.MofNCompleteColumn(),
+        bars.BarColumn(),
+        *([bars.TimeRemainingColumn()] if timed else []),
+        live,
+    )
     bar = bars.Progress(
         *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
     )
@@ -132,14 +138,19 @@ def progress_bar(unit: str) -> Iterator[tuple[bars.Progress, bars.TaskID]]:
 
 
 def _headlines(row: Mapping[str, Any]) -> list[str]:
-    evaluated = [name for name in row if name.endswith(("exploitability", "return", "held_out_logprob", "expert_kl"))]
+    endings = ("exploitability", "/return", "normalized_return", "held_out_logprob", "expert_kl")
+    evaluated = [name for name in row if name.endswith(endings)]
     evaluated += [name for name in row if "weight/" in name]
     if "exploitability" in row and row["score"] != -row["exploitability"]:
         evaluated.insert(0, "score")  # the return, as against a frozen player
+    returns = [name for name in row if "return/" in name]
+    if len(returns) == 1 and "return" in row:  # with one agent, its name adds nothing
+        returns = ["return"]
+    losses = [] if "decisions" in row and (evaluated or returns) else loss_names(row)  # on data, nothing is played
     failing = [name for name in row if name.endswith("invalid_rate") and row[name]]
     own = [name for name in row if "game/" in name]
-    own = [name for name in own if "vs_" in name] or own  # evaluation also has them from before training
-    return (evaluated or [name for name in row if "return/" in name]) + own + failing
+    own = [name for name in own if "vs_" in name or "eval/game/" in name] or own  # these are also from before training
+    return (evaluated or returns) + losses + own + failing
 
 
 def print_table(titles: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

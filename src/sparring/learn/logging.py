@@ -25,8 +25,8 @@ def tracking(run: Run, trackers: Sequence[str], progress: Progress) -> Iterator[
     """Yields a `progress` that also feeds the trackers. One that is new to the run first gets the rows so far."""
 
     def log_all(row: Row, updates: int) -> None:
-        for log in logs:
-            log(row)
+        for log in logs:  # they get what `metrics.jsonl` has, which is no timing
+            log({name: value for name, value in row.items() if name != "seconds"})
         progress(row, updates)
 
     with ExitStack() as stack:

@@ -2,9 +2,11 @@
 
 import gc
 import logging
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from sparring.distributed.ranks import on_first_rank
@@ -14,10 +16,11 @@ from sparring.learn.evaluator import PeriodicEvaluator
 from sparring.learn.roles import Roles
 from sparring.learn.signals import saved_and_stopped, stop_requests
 from sparring.learn.sources.base import Source
+from sparring.learn.sources.rollouts import metric_prefix
 from sparring.runs import Run
 
 Row = dict[str, Any]  # the metrics of one update
-Progress = Callable[[Row, int], None]  # gets each row, and the number of updates in the run
+Progress = Callable[[Row, int], None]  # gets each row with the `seconds` it took, and the number of updates in the run
 
 
 @dataclass
@@ -54,7 +57,7 @@ class Trainer:
         evaluation = self.evaluator.evaluate(update)
 
         # Save: the metrics, and the steps and a checkpoint when they are due.
-        row = {"update": update, **self.source.metrics, **losses, **evaluation.metrics}
+        row = {"update": update, **self.source.metrics, **self._mean_return(), **losses, **evaluation.metrics}
         self.checkpointer.save(run, row, evaluation, batch)
         return row
 
@@ -67,13 +70,14 @@ class Trainer:
                 if self.evaluator.out_of_patience():
                     _warn(f"Stopped early, as the held-out likelihood no longer rises. The best is {run.path}@best.")
                     return
+                started = time.monotonic()
                 row = self.step(run, update) if update > 0 else self._start(run)
                 self.next_update = update + 1
 
                 signal = stop_signal() if update < last else None
                 if signal or update == until:
                     self.checkpointer.ensure_checkpoint(run, update)
-                self._report(row, progress)
+                self._report(row | {"seconds": time.monotonic() - started}, progress)
                 if signal:
                     raise saved_and_stopped(run, update, signal)
                 if update == until:
@@ -85,6 +89,19 @@ class Trainer:
         row = {"update": 0, **evaluation.metrics}
         self.checkpointer.save(run, row, evaluation)
         return row
+
+    def _mean_return(self) -> Row:
+        """The training reward: the mean, over the trained agents, of their returns in the batch, if it has any."""
+        roles, metrics = self.roles, self.source.metrics
+        trained = {role.name for role in roles.trained}
+        names = [
+            f"{metric_prefix(game, roles.games)}return/{agent}"
+            for game in roles.games
+            for agent, (role, _) in roles.policies(game).items()
+            if role in trained
+        ]
+        returns = [metrics[name] for name in names if name in metrics]
+        return {"return": fmean(returns)} if returns else {}
 
     @on_first_rank
     def _report(self, row: Row, progress: Progress) -> None:
