@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from sparring import Steps
 from sparring.cli.app import app
 from sparring.core import registry
+from sparring.learn.config import read_recipe
 from tests.helpers import cli, cli_here, run_contents
 
 
@@ -36,9 +37,12 @@ def test_bash_completes_commands_flags_and_names():
     assert offered.split() == ["exploit", "--resume", "kuhn-table", "tic-tac-toe", "mcts", "gigpo"]
 
 
-def test_recipe_prints_each_file_as_it_is_written():
+def test_recipe_prints_each_as_it_is_written_but_for_where_its_files_are(tmp_path):
     for name, path in registry.recipes().items():
-        assert cli_here("recipe", name).stdout == path.read_text("utf-8")
+        text = cli_here("recipe", name).stdout
+        assert text.replace(f"{path.parent.resolve()}/", "") == path.read_text("utf-8")
+        (tmp_path / "my.toml").write_text(text, "utf-8")
+        assert read_recipe(tmp_path / "my.toml") == read_recipe(name)
     assert json.loads(cli_here("recipe", "kuhn-table", "--json").stdout)["game"] == "kuhn"
 
 

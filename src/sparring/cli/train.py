@@ -1,6 +1,7 @@
 """The commands about training: `train`, `recipe`, `compare` and `export`."""
 
 import dataclasses
+import json
 import tomllib
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -22,7 +23,7 @@ from sparring.cli.options import (
     names_of,
 )
 from sparring.core.errors import SparringError, unknown
-from sparring.core.specs import parse_alternatives
+from sparring.core.specs import anchored, parse_alternatives, texts_in
 from sparring.distributed.ranks import rank, together
 
 if TYPE_CHECKING:
@@ -69,6 +70,9 @@ def recipe(
     if name not in shipped:
         raise unknown("recipe", name, shipped)
     text = shipped[name].read_text("utf-8")
+    for value in texts_in(tomllib.loads(text)):  # a file that ships beside the recipe will not be beside its copy
+        if (found := anchored(value, shipped[name].parent)) != value:
+            text = text.replace(f'"{value}"', json.dumps(found, ensure_ascii=False))
     if as_json:
         display.print_json(tomllib.loads(text))
     else:
