@@ -123,13 +123,8 @@ def progress_bar(unit: str, *, timed: bool = True) -> Iterator[tuple[bars.Progre
 
     console = _console(stderr=True)
     live = bars.TextColumn("{task.fields[live]}", markup=False)
-    columns = (
-        unit,
-        bars.MofNCompleteColumn(),
-        bars.BarColumn(),
-        *([bars.TimeRemainingColumn()] if timed else []),
-        live,
-    )
+    left = [bars.TimeRemainingColumn()] if timed else []
+    columns: list[str | bars.ProgressColumn] = [unit, bars.MofNCompleteColumn(), bars.BarColumn(), *left, live]
     bar = bars.Progress(
         *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
     )
