@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from sparring.policies import Decision, Policy, Request, load_policy
     from sparring.rate import rate
     from sparring.report import report
+    from sparring.server.command import serve
     from sparring.tables import Results, Steps
 
 __version__ = "0.1.0"
@@ -52,6 +53,7 @@ __all__ = [
     "probe",
     "rate",
     "report",
+    "serve",
     "train",
 ]
 
@@ -69,6 +71,7 @@ _HOMES = {
     "policies": ("Decision", "Policy", "Request", "load_policy"),
     "rate": ("rate",),
     "report": ("report",),
+    "server.command": ("serve",),
     "tables": ("Results", "Steps"),
 }
 

@@ -19,6 +19,7 @@ from sparring.cli.eval import evaluate, population, probe
 from sparring.cli.options import Columns, Force, GameName, Json, PolicyNames, keywords
 from sparring.cli.play import check, play
 from sparring.cli.rate import arena, rate
+from sparring.cli.serve import serve
 from sparring.cli.streams import exit_bounded, guarded
 from sparring.cli.train import compare, export, recipe, train
 from sparring.core.errors import SparringError, extras_explained
@@ -99,7 +100,7 @@ def list_(
 
 
 _COMMANDS: list[Callable[..., None]] = [train, play, check, evaluate, population, exploit, credit, audit, compare]
-_COMMANDS += [probe, rate, arena, report, export, list_, recipe]
+_COMMANDS += [probe, rate, arena, report, export, serve, list_, recipe]
 for _command in _COMMANDS:  # in the order of --help
     app.command({"evaluate": "eval", "list_": "list"}.get(_command.__name__))(guarded(_command))
 

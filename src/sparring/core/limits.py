@@ -57,7 +57,8 @@ VOTES = Limit("votes", 10_000_000, "votes")
 MOVES = Limit("moves", 100_000, "moves")
 FEATURES = Limit("features", 10_000, "numbers")
 PAYOFFS = Limit("payoffs", 5_000_000, "payoffs for each agent")
-LIMITS = {limit.name: limit for limit in (RECORD_MB, NESTING, VOTES, MOVES, FEATURES, PAYOFFS)}
+REQUEST_MB = Limit("request_mb", 4, "MB")
+LIMITS = {limit.name: limit for limit in (RECORD_MB, NESTING, VOTES, MOVES, FEATURES, PAYOFFS, REQUEST_MB)}
 
 
 def set_limits(assignments: Iterable[str]) -> None:

@@ -225,6 +225,8 @@ class GameInfo(CachedInfo):
 
     # Playing it changes the outside world, so no search may branch or replay it.
     side_effects: bool = hook(FLAG, False)
+    # Of a task: the user's own agent, whose calls of a model are the decisions.
+    outside_agent: Any = hook(_ANYTHING, if_wrong="ignore")
     # How many of its episodes may take a step at once, each on a thread.
     concurrency: int = hook(COUNT, 1)
     # How many decisions a long episode has, so that `population` keeps fewer in progress.

@@ -3,15 +3,19 @@
 A model in this process gets its requests in fixed batches, one for each step, since its rounding depends on them and
 exact resume on that. Where every policy is remote or scripted, each episode advances on its own instead. The episodes
 come out the same either way: each draw has a seed of its own, and an episode records its decisions in a fixed order.
+
+Outside agents run on threads of their own, and an episode is advanced only once its agent has made a call or ended.
 """
 
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from concurrent import futures
 from concurrent.futures import Future
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from queue import SimpleQueue
 
-from sparring.core.errors import CRASH, Fatal, Outage, SparringError, crashes_ignored
+from sparring.core.errors import CRASH, Fatal, Outage, SparringError, crashes_ignored, extras_explained
 from sparring.core.event_loops import next_item
 from sparring.core.user_code import user_code
 from sparring.games.base import GameInfo
@@ -24,6 +28,7 @@ from sparring.policies.dispatch import decide, is_remote
 
 _STUCK_AT_FIRST = 5  # groups, after which no more are waited for
 _MOST_THREADS = 256  # beyond so many, independent episodes share threads
+_PATIENCE = 5.0  # seconds without news, after which a batch goes on without the outside agents that are still busy
 
 
 def play_batch(
@@ -32,10 +37,22 @@ def play_batch(
     """The ended episodes, in the order of their specs."""
     policies = [PolicyInfo(policy) for policy in policies_of(specs)]
     games = {id(spec.game): GameInfo(spec.game) for spec in specs}.values()
-    can_overlap = any(policy.remote for policy in policies) or any(game.concurrency > 1 for game in games)
+    outside = any(game.outside_agent for game in games)
+    can_overlap = outside or any(policy.remote for policy in policies) or any(game.concurrency > 1 for game in games)
     independent = can_overlap and not any(policy.needs_fixed_batches for policy in policies)
-    episodes = [Episode(spec, rollout_config, forkable=forkable) for spec in specs]
-    return (_IndependentBatch if independent else _LockstepBatch)(episodes, rollout_config.timeout).play(progress)
+    episodes = [_episode_class(spec)(spec, rollout_config, forkable=forkable) for spec in specs]
+    batch = (_IndependentBatch if independent else _LockstepBatch)(episodes, rollout_config.timeout)
+    with user_code("Your agent") if outside else nullcontext():
+        return batch.play(progress)
+
+
+def _episode_class(spec: EpisodeSpec) -> type[Episode]:
+    if not GameInfo(spec.game).outside_agent:
+        return Episode
+    with extras_explained():
+        from sparring.play.agent_episode import AgentEpisode
+
+    return AgentEpisode
 
 
 def score_group(group: Sequence[Episode]) -> None:
@@ -78,6 +95,10 @@ class _LockstepBatch:
         self._threads = [index % episode.game.concurrency for index, episode in enumerate(episodes)]
         ours = all(map(is_self_contained, {id(spec.game): spec.game for spec in specs}.values()))
         self._timeout = Timeout(0 if ours else seconds, self._concurrency)
+        self._unstarted = deque(range(len(episodes)))
+        agents = [agent for episode in episodes if (agent := episode.game.outside_agent)]
+        self._room = min((agent.concurrency for agent in agents), default=len(episodes))  # for episodes in progress
+        self._late: set[int] = set()
 
     def play(self, progress: Progress) -> list[Episode]:
         episodes = self._episodes
@@ -93,16 +114,37 @@ class _LockstepBatch:
         return episodes
 
     def _play_to_end(self, progress: Progress) -> None:
-        episodes, live = self._episodes, list(range(len(self._episodes)))
-        while live:
-            self._advance_all(live)
-            before, live = len(live), [index for index in live if not episodes[index].outcome]
+        episodes, live = self._episodes, list[int]()
+        while live or self._unstarted:
+            started = [self._unstarted.popleft() for _ in range(min(self._room - len(live), len(self._unstarted)))]
+            self._advance_all(started)
+            # An outside agent that has only just been started has yet to make its first call.
+            going_on = self._ready(live + [index for index in started if episodes[index].ready])
+            self._advance_all(going_on)
+            before, live = len(live) + len(started), [index for index in live + started if not episodes[index].outcome]
             progress(before - len(live))
             asked = [(episodes[index], request) for index in live for request in episodes[index].requests()]
             policies = [self._policies[id(episode.spec.policy_of(request.agent))] for episode, request in asked]
             decisions = decide(policies, [request for _, request in asked])
             for (episode, request), decision in zip(asked, decisions, strict=True):
                 episode.record(request, decision)
+
+    def _ready(self, live: list[int]) -> list[int]:
+        """The episodes that can be advanced. Outside agents are waited for, so that the batches are always the same.
+
+        But not for ever: one may be slow, or be waiting for a lock that another holds until it has its reply.
+        """
+        busy = {ready: index for index in live if (ready := self._episodes[index].ready)}
+        if not busy:
+            return live
+        while busy := {ready: index for ready, index in busy.items() if not ready.done()}:
+            some_ready = len(busy) < len(live)
+            if some_ready and self._late.issuperset(busy.values()):
+                break
+            if not futures.wait(busy, _PATIENCE, futures.FIRST_COMPLETED).done and some_ready:
+                break
+        self._late = set(busy.values())
+        return [index for index in live if index not in self._late]
 
     def _advance_all(self, indices: list[int]) -> None:
         """An episode that gets stuck and has not ended is advanced once more, which is its forfeit."""
@@ -172,8 +214,8 @@ class _IndependentBatch(_LockstepBatch):
             if self._pool:
                 stack.enter_context(user_code("Your code"))
                 stack.callback(self._pool.cancel)
-            for index in range(len(self._episodes)):
-                self._advance(index)
+            for _ in range(min(self._room, len(self._unstarted))):
+                self._advance(self._unstarted.popleft())
             while self._live:
                 before = self._live
                 for _ in range(max(1, self._events.qsize())):
@@ -184,7 +226,10 @@ class _IndependentBatch(_LockstepBatch):
 
     def _advance(self, index: int) -> None:
         """Start the episode's next step, or queue it for this thread."""
-        pool = self._pool
+        pool, ready = self._pool, self._episodes[index].ready
+        if ready and not ready.done():
+            ready.add_done_callback(lambda _: self._events.put(partial(self._advance, index)))
+            return
         if pool is None:
             self._events.put(partial(self._advance_here, index))
             return
@@ -209,6 +254,8 @@ class _IndependentBatch(_LockstepBatch):
             self._furthest = max(self._furthest, len(episodes[index].rows))
         if episodes[index].outcome:
             self._live -= 1
+            if self._unstarted:
+                self._advance(self._unstarted.popleft())
         elif stuck:
             self._advance(index)  # which is its forfeit
         else:
@@ -226,9 +273,9 @@ class _IndependentBatch(_LockstepBatch):
     def _ask_scripted(self) -> None:
         """Ask the policies in this process, each once for all its requests that are ready."""
         if self._scripted:
-            policies, requests, futures = zip(*self._scripted, strict=True)
+            policies, requests, answers = zip(*self._scripted, strict=True)
             self._scripted = []
-            for future, decision in zip(futures, decide(policies, requests), strict=True):
+            for future, decision in zip(answers, decide(policies, requests), strict=True):
                 future.set_result(decision)
 
     def _record_when_answered(self, index: int, asked: list[tuple[Request, Future[Decision]]]) -> None:

@@ -7,6 +7,7 @@ game crashes or hangs, or a non-player agent cannot go on. Only what no player c
 import copy
 import logging
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import cache, partial
 from typing import Any
 
@@ -35,7 +36,10 @@ class Episode(EpisodeRecord):
         needs_closing: Its state has a `close` that has not been called.
         asked: If it is traced, the request of each row.
         last_views: Of a truncated episode, or one with a policy that is to be told how it ended.
+        ready: If it is waiting for an outside agent, this is done once `advance` may be called.
     """
+
+    ready: Future[None] | None = None
 
     def __init__(self, spec: EpisodeSpec, rollout_config: RolloutConfig, *, forkable: bool = False) -> None:
         super().__init__(spec)
@@ -214,12 +218,15 @@ class Episode(EpisodeRecord):
         if self.spec.features and (read := self._hooks.global_features):
             self._global_features = tuple(map(float, read()))
 
-    def _start(self) -> None:
+    def _open_state(self) -> None:
         self.state = self.spec.game.start(self.spec.group_seed)
         self._hooks = StateInfo(self.state)
         self.needs_closing = self._hooks.close is not None
         if (task := self._hooks.task) is not None:
             self.about["task"] = str(task)
+
+    def _start(self) -> None:
+        self._open_state()
         self._begin_step()
         for agent, observation, decision in self.spec.opening:
             asked = [] if self.outcome else [request for request in self.requests() if request.agent == agent]

@@ -131,8 +131,10 @@ class Forfeits:
 
 
 def _is_harmless_to_try(game: Game) -> bool:
-    """Stand-ins call no tool, so in a task only the making of its class of tools can change the outside world."""
-    return not GameInfo(game).side_effects or (isinstance(game, Task) and not game.toolbox.maker)
+    """Stand-ins call no tool, so in a task only its class of tools or its own agent can change the outside world."""
+    return not GameInfo(game).side_effects or (
+        isinstance(game, Task) and not (game.toolbox.maker or game.outside_agent)
+    )
 
 
 @cache

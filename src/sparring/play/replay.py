@@ -72,6 +72,11 @@ class Replay:
 
 def check_repeatable(game: Game) -> None:
     """Refuse to branch a game in which an action that is only tried out would really be made."""
+    if GameInfo(game).outside_agent:
+        raise SparringError(
+            f"This method branches off in the middle of an episode, and the agent of {name_of(game)} is a program "
+            "that cannot be copied there. Use one that plays whole episodes, such as grpo, gigpo or gae."
+        )
     if GameInfo(game).side_effects:
         raise SparringError(
             f"This method tries actions out in branches, and each branch would really run the tools of {name_of(game)} "

@@ -133,7 +133,7 @@ class Timeout:
         if self._stack is None:
             return None
         stop_breaking_off()
-        return _give_up(self._seconds, self._stack, overdue)
+        return give_up(self._seconds, self._stack, overdue)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if time.monotonic() >= self._deadlines[self._slot]:
@@ -163,7 +163,7 @@ class Timeout:
             pool.cancel()
 
 
-def _give_up(seconds: float, stack: Sequence[FrameSummary], error: BaseException | None) -> str:
+def give_up(seconds: float, stack: Sequence[FrameSummary], error: BaseException | None) -> str:
     """Say where a call hung. That may be on the event loop, or in a query that was interrupted and has raised."""
     HUNG.set()
     seen = [stack, *(frames_of(other) for other in (error, error and error.__context__) if other)]
@@ -241,7 +241,7 @@ class ThreadPool:
             self._left_behind = False
             monitor.interrupt_queries()
         if call.stack is not None:
-            return _give_up(self._seconds, call.stack, call.error)
+            return give_up(self._seconds, call.stack, call.error)
         if call.error:
             raise call.error
         return None

@@ -19,6 +19,26 @@ from sparring.tables.table import Floats, Ints
 if TYPE_CHECKING:
     from torch import Tensor
 
+STOP_SEQUENCE = "stop_sequence"  # the `finish_reason` of a reply that ended at a text of `ReplyOptions.stop`
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyOptions:
+    """What the client of an endpoint asks of a language model's reply.
+
+    Attributes:
+        max_tokens: It can lower the policy's own limit, but not raise it.
+        stop: The reply ends before the first of these texts.
+        temperature: In place of the policy's own.
+        tool_choice, response_format: As Chat Completions has them. Only an API model's server can enforce them.
+    """
+
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    temperature: float | None = None
+    tool_choice: Any = None
+    response_format: Any = None
+
 
 @dataclass(slots=True, kw_only=True)
 class Request:
@@ -33,6 +53,7 @@ class Request:
         branch: Where the game allows, makes from a seed a copy of the state with all hidden things redrawn. A game
             of one agent that has no such method is replayed, which raises an Outage if no replay fits.
         prefix: For a language model, the tokens that its reply must start with.
+        options: For a language model, what the client has asked for if the request came through an endpoint.
     """
 
     view: View
@@ -42,6 +63,7 @@ class Request:
     memory: Any = None
     branch: Callable[[int], State] | None = None
     prefix: Sequence[int] = ()
+    options: ReplyOptions = ReplyOptions()
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ from itertools import groupby
 from typing import Any
 
 from sparring.arena.checks import contracts, replays
+from sparring.arena.checks.agent import check_agent
 from sparring.arena.checks.contracts import Problem
 from sparring.arena.checks.harness import Harness, Stop, Walk, harness_for, random_actions
 from sparring.core.errors import SparringError, cause_of
@@ -57,7 +58,7 @@ def check(
         policy: What plays, where random actions do not get far. Non-player agents are always played by `random`.
         progress: Told how many more episodes have been played.
     """
-    RolloutConfig.of(timeout=timeout, max_turns=max_turns)
+    config = RolloutConfig.of(timeout=timeout, max_turns=max_turns)
     if episodes < 1:
         raise SparringError(f"episodes must be 1 or more, not {episodes}.")
     try:
@@ -73,6 +74,8 @@ def check(
     player = build_policy(policy, game)  # `load_policy` would warn of the misspellings, which are notes here
     if check_game := PolicyInfo(player).check_game:
         check_game(game)
+    if GameInfo(game).outside_agent:
+        return Checked(name_of(game), episodes, *check_agent(game, player, episodes, seed, config, progress))
     size = 2 if GameInfo(game).score_group else 1
     specs = episode_specs([(game, {})], episodes + episodes % size, size, derive(seed, "check"))
     walks: list[Walk] = []

@@ -10,12 +10,14 @@ from sparring.core.errors import SparringError, crashes_explained, crashes_ignor
 from sparring.core.seeding import derive, uniform
 from sparring.core.user_code import is_ours
 from sparring.games.holdout import task_key
+from sparring.games.messages import Message
 from sparring.games.tasks.references import fingerprint, is_code, keep, recall, refer, resolve
-from sparring.games.tasks.rows import Row, as_row, read_prompt, read_rows, spelling
+from sparring.games.tasks.rows import Row, as_row, read_rows
 from sparring.games.tasks.views import chat_view
 from sparring.tables.io import files_of, naming
 
 Check = Callable[[Row], str]  # raises if the row is unfit, or else gives the text by which equal tasks are known
+Opening = Callable[[Row], list[Message]]
 _DRAWS = 1000
 _FEW_PROMPTS = 10
 _SAMPLE = 128  # rows, among which a function with up to 2,000 prompts repeats one 98 times in 100
@@ -29,8 +31,10 @@ class Splits:
         table: The settings that give the same rows again.
     """
 
-    def __init__(self, data: Any, test: Any, prompt: str, expected: Collection[str], check: Check) -> None:
-        self._prompt, self._expected, self._check = prompt, expected, check
+    def __init__(
+        self, data: Any, test: Any, prompt: str, expected: Collection[str], check: Check, opening: Opening
+    ) -> None:
+        self._prompt, self._expected, self._check, self._opening = prompt, expected, check, opening
         self.table: dict[str, Any] = {}
         self._sets: dict[str, Any] = {"train": self._load("data", data)}
         train = self._sets["train"]
@@ -95,10 +99,9 @@ class Splits:
 
     def _question(self, row: Row) -> str:
         """What the agent is first to answer, whatever the system prompt or the examples before it."""
-        field = spelling(row, self._prompt)
-        if field is None or row[field] in (None, ""):  # a simulated user opens
+        said = [message for message in self._opening(row) if message.role != "system"]
+        if not said:  # a simulated user opens
             return self._check(row)
-        said = [message for message in read_prompt(row[field]) if message.role != "system"]
         return task_key(chat_view("", said).observation)
 
     def _load(self, setting: str, spec: Any) -> Any:

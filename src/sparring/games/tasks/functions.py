@@ -71,7 +71,7 @@ class RowFunction:
     def check(self, row: Row, prompt: str) -> None:
         """Raise unless this row can supply it."""
         for name in self._ours:
-            if self._asks_for(name) and name in row and name != prompt:
+            if self.asks_for(name) and name in row and name != prompt:
                 raise SparringError(
                     f"{self.name} asks for {name!r}, which is both a field of the row and a name that the task "
                     "supplies. Rename the field."
@@ -80,12 +80,12 @@ class RowFunction:
 
     def arguments(self, row: Row, ours: Mapping[str, Any]) -> dict[str, Any]:
         rest = {str(key): value for key, value in row.items()} if self._takes_all else {}
-        return rest | self._from(row) | {name: ours[name] for name in self._ours if self._asks_for(name)}
+        return rest | self._from(row) | {name: ours[name] for name in self._ours if self.asks_for(name)}
 
     def __call__(self, arguments: Row) -> Any:
         return call_with(self.function, self.parameters, arguments)
 
-    def _asks_for(self, name: str) -> bool:
+    def asks_for(self, name: str) -> bool:
         return self._takes_all or name in self.parameters
 
     def _from(self, row: Row) -> dict[str, Any]:

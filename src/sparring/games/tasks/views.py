@@ -40,9 +40,27 @@ def fill(setting: str, template: str, row: Row) -> str:
     return filled
 
 
+def placeholders(template: str) -> list[str]:
+    """The names in braces, in order."""
+    return [*dict.fromkeys(found["name"] for found in _PLACEHOLDER.finditer(template) if found["name"])]
+
+
+def fill_prompt(template: str, row: Row) -> str:
+    """Like `fill_system`, but each name in braces must be a field that has a value."""
+    for name in placeholders(template):
+        key = spelling(row, name)
+        if key is None:
+            raise SparringError(
+                f"prompt: {unknown('field', name, map(str, row))} For plain text, write {{{{{name}}}}}."
+            )
+        if row[key] is None:
+            raise SparringError(f"prompt: the field {name!r} has no value.")
+    return fill_system(template, row)
+
+
 def system_fields(template: str, row: Row) -> set[str]:
     """The fields of the row that a system prompt names. A name that is nearly a field's is taken for a slip."""
-    names = {found["name"] for found in _PLACEHOLDER.finditer(template) if found["name"]}
+    names = placeholders(template)
     for name in names:
         if spelling(row, name) is None and get_close_matches(name, list(map(str, row)), cutoff=0.7):
             raise SparringError(

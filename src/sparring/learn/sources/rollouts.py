@@ -15,6 +15,7 @@ from sparring.learn.sources.base import Metrics, Source, TrainedPolicy
 from sparring.learn.sources.providers import needs_forks, with_needed_columns
 from sparring.play.config import EpisodeSpec, PolicyMapping, RolloutConfig
 from sparring.play.episode import Episode
+from sparring.play.replay import check_repeatable
 from sparring.play.runner import play_out, report_failures
 from sparring.play.tabulation import Played, rows_of, tabulate
 from sparring.policies.base import ArrayPolicy
@@ -89,6 +90,9 @@ class Rollouts(RolloutSource):
     ) -> None:
         self.games, self._policies, self._trained, self._config = games, policies, trained, config
         self._names = [policy.name for policy in trained]
+        if any(map(needs_forks, trained)):
+            for game in games:
+                check_repeatable(game)
 
     def plan(self, update: int, games: Sequence[Game]) -> RolloutPlan:
         config, with_policies = self._config, list(zip(games, self._policies, strict=True))

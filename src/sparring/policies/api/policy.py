@@ -117,7 +117,8 @@ class ChatAPI(Settings):
         conversation = build_messages(request.view, request.memory.conversation if request.memory else None)
         while True:
             try:
-                answer = await traffic.fetch(self.fields(request.seed) | to_send(conversation), request.seed)
+                body = self.fields(request.seed, request.options) | to_send(conversation)
+                answer = await traffic.fetch(body, request.seed)
             except Outage as outage:
                 if not isinstance(outage, Filtered):
                     return Decision(None, error=cause_of(outage))

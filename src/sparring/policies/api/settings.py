@@ -9,11 +9,14 @@ from pydantic.dataclasses import dataclass
 
 from sparring.core import registry
 from sparring.core.errors import SparringError
-from sparring.policies.api.address import KEY_ADVICE, locate
+from sparring.policies.api.address import KEY_ADVICE, is_openai_host, locate
 from sparring.policies.api.wire import Usage
+from sparring.policies.base import ReplyOptions
 
 _SAMPLING = ("temperature", "top_p", "max_tokens", "max_completion_tokens", "reasoning_effort")
 _RESERVED = {"model", "messages", "tools", "stream", "n"}
+_LIMITS = ("max_tokens", "max_completion_tokens")
+_NO_OPTIONS = ReplyOptions()
 
 
 @dataclass(config=registry.STRICT, eq=False)
@@ -64,7 +67,7 @@ class Settings:
     def token_limit(self) -> int | None:
         """The limit on a reply's tokens. If two are sent it is the larger, as a server may read either."""
         sent = self.fields(seed=0)
-        limits = [sent.get("max_tokens"), sent.get("max_completion_tokens")]
+        limits = [sent.get(name) for name in _LIMITS]
         return max((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
 
     def cost(self, usage: Usage | None) -> float | None:
@@ -77,11 +80,18 @@ class Settings:
             fresh * self.input_price + usage.cached_tokens * cached_price + usage.output_tokens * self.output_price
         ) / 1e6
 
-    def fields(self, seed: int) -> dict[str, Any]:
+    def fields(self, seed: int, options: ReplyOptions = _NO_OPTIONS) -> dict[str, Any]:
         """A request's body, but for the conversation."""
         sampling = {name: value for name in _SAMPLING if (value := getattr(self, name)) is not None}
         seeding = {"seed": seed % 2**31} if self.send_seed else {}  # some servers take no more than 32 bits
-        return {"model": self.model, **sampling, **seeding, **(self.extra_body or {})}
+        body = {"model": self.model, **sampling, **seeding, **(self.extra_body or {})}
+        asked = {name: value for name, value in vars(options).items() if value not in (None, ())}
+        if most := asked.pop("max_tokens", None):
+            # OpenAI's reasoning models refuse the older name, which is the only one that some other servers know.
+            usual = "max_completion_tokens" if is_openai_host(str(self.url)) else "max_tokens"
+            limits = {name: body[name] for name in _LIMITS if isinstance(body.get(name), int)} or {usual: most}
+            asked |= {name: min(limit, most) for name, limit in limits.items()}
+        return body | asked
 
     @property
     def _prices(self) -> set[float | None]:

@@ -1,15 +1,18 @@
 """From requests to decisions through a sampler: choosing among the listed actions, or generating freely."""
 
+from bisect import bisect_left
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 from math import exp, isnan
 from typing import Any
 
 import numpy as np
 
 from sparring.core.errors import SparringError
-from sparring.policies.base import Decision, Request
+from sparring.policies.base import STOP_SEQUENCE, Decision, Request
 from sparring.policies.chat.conversation import Chat, ChatPrompt
+from sparring.policies.chat.parsers import split_reasoning
 from sparring.policies.chat.renderer import Tokens
 from sparring.policies.distribution import Menu, legal_actions
 from sparring.policies.lm.engines.base import Sample, ThinkingBudget, TokenSampler
@@ -56,12 +59,12 @@ class Actor:
 
     def generate(self, requests: Sequence[Request], sampler: TokenSampler, budget: int | None) -> list[Decision]:
         """A freely generated reply to each request, with a thinking budget of so many tokens."""
-        chat, limit = self._chat, sampler.max_new_tokens
-        asked = [(request, chat.fit(request, len(request.prefix) + limit)) for request in requests]
+        chat, most = self._chat, sampler.max_new_tokens
+        asked = [(request, chat.fit(request, len(request.prefix) + _limit(request, most))) for request in requests]
         samples = [self._sample(request, prompt, budget) for request, prompt in asked if prompt]
         completions = iter(self.sampler.generate_batch(samples, sampler) if samples else ())
         return [
-            self._generated(request, prompt, next(completions), limit, budget) if prompt else chat.full
+            self._generated(request, prompt, next(completions), most, budget) if prompt else chat.full
             for request, prompt in asked
         ]
 
@@ -70,35 +73,79 @@ class Actor:
             thought = prompt.thinking(self._renderer.tokenizer.decode([*request.prefix, *tokens]))
             return self._renderer.end_of_thinking(thought) if thought else ()
 
+        def suffices(tokens: Sequence[int]) -> bool:
+            return len(tokens) == options.max_tokens or self._before_stop(request, prompt, tokens) is not None
+
+        options = request.options
         return Sample(
             (*prompt.tokens, *request.prefix),
             request.seed,
             cache=self._chat.remembers(request.view),
             budget=None if budget is None else ThinkingBudget(budget - len(request.prefix), closing),
+            suffices=suffices if options.max_tokens or options.stop else None,
         )
+
+    def _before_stop(self, request: Request, prompt: ChatPrompt, tokens: Sequence[int]) -> str | None:
+        """The text before the request's first stop text, or None if it has none. One in a thought does not count."""
+        if not request.options.stop:
+            return None
+        text = self._renderer.tokenizer.decode(tokens)
+        _, answer = split_reasoning(prompt.opening + text)
+        begins = max(len(text) - len(answer or ""), 0)
+        places = [text.index(stop, begins) for stop in request.options.stop if stop in text[begins:]]
+        return text[: min(places)] if places else None
 
     def _chosen(self, request: Request, prompt: ChatPrompt, action: str, completion: Completion) -> Decision:
         more: dict[str, Any] = {"policy_version": completion.version} if self._knows_version else {}
         return make_decision(self._chat, request, prompt, completion, action, action, **more)
 
     def _generated(
-        self, request: Request, prompt: ChatPrompt, completion: Completion, limit: int, budget: int | None
+        self, request: Request, prompt: ChatPrompt, completion: Completion, most: int, budget: int | None
     ) -> Decision:
         """A reply that the token limit cuts is an invalid action, whatever it has said so far."""
-        prefix = tuple(request.prefix)
+        prefix, limit = tuple(request.prefix), _limit(request, most)
+        before_stop = partial(self._before_stop, request, prompt)
+        completion = _first(completion, limit)
+        if before_stop(completion.tokens) is not None:  # only the local sampler has ended there by itself
+            drawn = completion.tokens
+            needed = bisect_left(range(len(drawn)), True, key=lambda size: before_stop(drawn[:size]) is not None)
+            completion = _first(completion, needed)
         tokens = [*prefix, *completion.tokens]
         if len(tokens) > limit:  # the prefix counts too
             completion = replace(completion, finish_reason="length")
         content = self._renderer.without_ending(tokens[:limit], completion.finish_reason)
-        text = self._renderer.tokenizer.decode(content)
-        answer = self._chat.read(text, request.view, prompt)
-        action = answer.action if completion.finish_reason == "stop" else None
+        text, stopped = self._renderer.tokenizer.decode(content), before_stop(content)
+        answer = self._chat.read(text if stopped is None else stopped, request.view, prompt)
+        action = answer.action if completion.finish_reason == "stop" or stopped is not None else None
         more: dict[str, Any] = {"reasoning": answer.reasoning}
         if self._knows_version:
             more["policy_version"] = completion.version
         if budget is not None:
             more["forced_tokens"] = list(completion.forced)
-        return make_decision(self._chat, request, prompt, completion, action, text, content, prefix, **more)
+        decision = make_decision(self._chat, request, prompt, completion, action, text, content, prefix, **more)
+        if stopped is None:
+            return decision
+        # The tokens of the stop text were drawn, so they are learnt from. But the conversation goes on without them.
+        memory = self._chat.after(prompt, stopped, self._renderer.encode_reply(stopped), valid=action is not None)
+        return Decision(action, columns={**decision.columns, "finish_reason": STOP_SEQUENCE}, memory=memory)
+
+
+def _limit(request: Request, most: int) -> int:
+    return min(request.options.max_tokens or most, most)
+
+
+def _first(completion: Completion, size: int) -> Completion:
+    """The completion, cut after so many tokens."""
+    if len(completion.tokens) <= size:
+        return completion
+    return replace(
+        completion,
+        tokens=completion.tokens[:size],
+        logprobs=completion.logprobs[:size],
+        entropies=completion.entropies and completion.entropies[:size],
+        forced=[position for position in completion.forced if position < size],
+        finish_reason="length",
+    )
 
 
 def make_decision(

@@ -33,6 +33,7 @@ class Sample:
         cache: Keep its keys and values, as a later prompt may begin with it.
         budget: It closes at most one thought.
         forced: By position, the tokens that are put in and not drawn. Each has probability 1.
+        suffices: Whether these tokens are all that will be used, so that the rest need not be drawn.
     """
 
     prompt: Tokens
@@ -44,6 +45,7 @@ class Sample:
     cache: bool = False
     budget: ThinkingBudget | None = None
     forced: dict[int, int] = field(default_factory=dict)
+    suffices: Callable[[Sequence[int]], bool] | None = None
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class TokenSampler:
             sample.entropies.append(entropy)
             if token in self.ends:
                 sample.finish_reason = "stop"
-            elif len(sample.tokens) == self.max_new_tokens:
+            elif len(sample.tokens) == self.max_new_tokens or (sample.suffices and sample.suffices(sample.tokens)):
                 sample.finish_reason = "length"
 
 
