@@ -39,6 +39,7 @@ class Provider(Enum):
     CRITIC = "`train`, from the critic"
     HIDDEN_STATES = "`train`, from a language model's hidden states"
     REFERENCE = "`train`, from the reference policy"
+    TEACHER = "`train`, from the recipe's `[teacher]`"
     GREEDY_ROLLOUTS = "`train`, from one greedy rollout for each group"
     REFERENCE_ROLLOUTS = "`train`, from one rollout of the reference policy for each episode"
     BRANCH_ROLLOUTS = "`train`, from rollouts that branch off at chosen tokens"
@@ -125,7 +126,11 @@ _COLUMNS = {
         Column("scorer_calls", "number", "calls to the scorer", coerced=False),
     ],
     Provider.EVALUATION: [Column("evaluated", "id", "the policy under test", coerced=False)],
-    Provider.IMPORTER: [Column("loss_weight", "number", "the weight of an imported reply, if it is not 1")],
+    Provider.IMPORTER: [
+        Column("loss_weight", "number", "the weight of an imported reply, if it is not 1"),
+        Column("pair", "id", "the two episodes that a preference compares", coerced=False),
+        Column("preferred", "flag", "the episode is the better of its `pair`", coerced=False),
+    ],
     Provider.TRAINING: [
         Column("update", "number", "the update that the row was used in"),
         Column("trained", "flag", "the row is of a policy that was being trained"),
@@ -144,6 +149,10 @@ _COLUMNS = {
         Column("ref_logprob", "number", "the reference policy's log-probability of the action", dense=True),
         Column("ref_token_logprobs", "numbers", "the reference's log-probability of each token", dense=True),
     ],
+    Provider.TEACHER: [
+        Column("teacher_logprob", "number", "the teacher's log-probability of the action", dense=True),
+        Column("teacher_token_logprobs", "numbers", "the teacher's log-probability of each token", dense=True),
+    ],
     Provider.GREEDY_ROLLOUTS: [
         Column("greedy_return", "number", "the return of a greedy rollout of the same task", dense=True)
     ],
@@ -160,6 +169,7 @@ _COLUMNS = {
     Provider.ESTIMATOR: [
         Column("advantage", "number", "the advantage of the decision"),
         Column("token_advantages", "numbers", "each token's advantage, if they differ; `advantage` is their mean"),
+        Column("teacher_advantages", "numbers", "the part of `token_advantages` that comes from a teacher"),
         Column("token_mask", "list", "whether each token is in the loss", coerced=False),
         Column("value_target", "number", "what a critic should have predicted", coerced=False),
     ],

@@ -118,13 +118,21 @@ class Data:
         return np.isin(names, agents)
 
     def _draw_held_out(self, seed: int) -> NDArray[np.bool_]:
-        """Which rows are held out: whole episodes, as the rows of one are far from independent."""
-        episode, share = self.steps.ids("group", "episode"), self._settings.held_out
-        count = int(episode.max()) + 1
+        """Which rows are held out: whole episodes, as their rows are far from independent, or a prompt's pairs."""
+        steps, share = self.steps, self._settings.held_out
+        if has_pairs(steps):
+            noun, unit = ("prompt", steps.ids("group")) if "group" in steps else ("pair", steps.ids("pair"))
+        else:
+            noun, unit = "episode", steps.ids("group", "episode")
+        count = int(unit.max()) + 1
         if share and count < 2:
-            raise SparringError("The data has one episode, so none can be held out. Set data.held_out=0.")
+            raise SparringError(f"The data has one {noun}, so none can be held out. Set data.held_out=0.")
         held = min(max(round(share * count), 1), count - 1) if share else 0
-        return np.random.default_rng(seed).permutation(count)[episode] < held
+        return np.random.default_rng(seed).permutation(count)[unit] < held
+
+
+def has_pairs(steps: Steps) -> bool:
+    return "pair" in steps and "preferred" in steps
 
 
 def without_held_out(steps: Steps, games: Sequence[Game], share: float) -> Steps:

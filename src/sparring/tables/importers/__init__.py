@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from sparring.core.errors import SparringError
 from sparring.tables import io
-from sparring.tables.importers import chat, inspect_ai, nemo_gym, tau_bench, trl, verifiers, verl
+from sparring.tables.importers import chat, inspect_ai, nemo_gym, preferences, tau_bench, trl, verifiers, verl
 from sparring.tables.importers.base import Log, check_keys, lookalikes, require
 from sparring.tables.schema import Raw, clean, plain
 
@@ -21,8 +21,9 @@ _IMPORTERS = [  # by the columns that they are known by, from the most telling t
     ({"task_id", "traj"}, tau_bench.convert),
     ({"traces", "task"}, verifiers.convert_traces),
     ({"example_id", "prompt", "completion"}, verifiers.convert_results),
+    (set(preferences.SIDES), preferences.convert),
 ]
-_TEXTS = ("prompt", "completion", "system", "input", "output")
+_TEXTS = ("prompt", "completion", "system", "input", "output", *preferences.SIDES)
 _OTHER_NAMES = (
     *("conversations", "conversation", "tools", "traj", "trajectory", "traces", "score", "label", "info"),
     *("step", "uid", "group_id", "task_id", "prompt_id", "example_id", "is_truncated", "termination_reason"),

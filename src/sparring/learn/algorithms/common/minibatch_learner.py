@@ -12,6 +12,7 @@ from sparring.core.seeding import derive
 from sparring.learn.algorithms.base import DataUse, Learner, Metrics, configurable, mean_metrics
 from sparring.learn.algorithms.common.demonstrations import demonstrations
 from sparring.learn.schedule import Schedule, default_rate
+from sparring.learn.sources.dataset import has_pairs
 from sparring.policies.base import Trainable
 from sparring.tables import Steps
 from sparring.tables.table import Ints
@@ -34,6 +35,7 @@ class MinibatchLearner(Learner):
     data_use: ClassVar[DataUse] = "needed"
     needs_rewards: ClassVar = False
     data_parallel: ClassVar = True
+    compares: ClassVar[bool] = False  # it has a use for the rejected side of a preference pair, even without rewards
 
     learning_rate: Schedule | None = None
     optimizer: Literal["adam", "shampoo"] = "adam"
@@ -52,9 +54,9 @@ class MinibatchLearner(Learner):
 
     def read_data(self) -> None:
         if self.context.data is not None:
-            self._count = self.read(self.context.data)
+            self._count = self.read(self._usable(self.context.data))
         if self.context.held_out:
-            self.read_held_out(self.context.held_out)
+            self.read_held_out(self._usable(self.context.held_out))
 
     def build(self) -> None:
         self.learning_rate = self.learning_rate or default_rate(self.policy, self.optimizer, for_language_model=1e-3)
@@ -74,6 +76,11 @@ class MinibatchLearner(Learner):
 
     def held_out_logprob(self) -> float:
         return self._held_out.total_logprob(self.model) / len(self._held_out.sizes)
+
+    def _usable(self, steps: Steps) -> Steps:
+        """A learner that imitates must not imitate what was rejected."""
+        imitates = not (self.compares or self.needs_rewards)
+        return steps.take(steps.flag("preferred")) if imitates and has_pairs(steps) else steps
 
     def _step(self, number: int, rate: float) -> dict[str, float]:
         metrics = self.backward(self._batch(number))
