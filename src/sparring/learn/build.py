@@ -20,7 +20,9 @@ from sparring.learn.schedule import Schedule
 from sparring.learn.sources.base import Metrics, Source, Versioned
 from sparring.learn.sources.dataset import Data, Offline
 from sparring.learn.sources.pool import AgainstPool
+from sparring.learn.sources.providers import needs_teacher
 from sparring.learn.sources.rollouts import Rollouts, RolloutSource
+from sparring.learn.sources.teacher import Teachers, WithViews
 from sparring.learn.sources.vector import VectorRollouts, VectorSegments, WithResets
 from sparring.learn.sources.warm_start import TeacherRollouts, WarmStart
 from sparring.learn.sources.wrappers import Curriculum, GrowingHorizon, Resampling
@@ -33,7 +35,7 @@ from sparring.tables.steps import BadRow
 
 _USUAL_GROUP_SIZE = 8
 _WRAPPERS = ("pool", "horizon", "resample", "warm_start")  # the keys that change how rollouts are played
-_RESOLVED_BY_THE_PARTS = {"game", "data", "policy", "learner", "roles", "pool", "warm_start", "evaluate"}
+_RESOLVED_BY_THE_PARTS = {"game", "data", "policy", "learner", "roles", "pool", "warm_start", "teacher", "evaluate"}
 
 
 class BuiltSource(NamedTuple):
@@ -79,13 +81,19 @@ def build_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSource
         raise SparringError("This learner has to play, so the recipe needs a `game` beside its `data`.")
     games, trained = roles.games, [role.for_source() for role in roles.trained]
     policies = [roles.policies(game) for game in games]
+    _check_teacher(config, roles)
     if _runs_vectorised(config, roles):
         return BuiltSource(Versioned(_vector_source(config, roles, policies), trained))
     if not roles.plays:
         return BuiltSource(Offline())
 
     opponents, resolved = None, {}
-    rollouts: RolloutSource = Curriculum(Rollouts(games, policies, trained, config), previous)
+    if config.teacher:
+        teachers = Teachers(config.teacher, games)
+        trained = [teachers.given_to(policy) if needs_teacher(policy.needs) else policy for policy in trained]
+        resolved["teacher"] = teachers.resolved
+    rollouts: RolloutSource = Rollouts(games, policies, trained, config)
+    rollouts = Curriculum(WithViews(rollouts) if config.teacher else rollouts, previous)
     if config.horizon:
         rollouts = GrowingHorizon(rollouts, config.horizon, first=config.warm_updates + 1)
     if config.pool:
@@ -127,9 +135,23 @@ def _load_data(config: Config, games: Sequence[Game], resumed: Run | None) -> Da
     return Data(config, games, resumed.data if resumed else None)
 
 
+def _check_teacher(config: Config, roles: Roles) -> None:
+    taught = any(role.learner.plays and needs_teacher(role.learner.needs) for role in roles.trained)
+    if taught and not config.teacher:
+        raise SparringError(
+            "This learner needs a teacher. Add --set teacher=POLICY, or tell the student's own model more, as in "
+            "--set 'teacher.context=The answer is {answer}.'"
+        )
+    if config.teacher and not taught:
+        raise SparringError(
+            "Nothing in this recipe asks its `teacher`. Train with the learner policy-gradient, and set "
+            "learner.estimator=distill, or to keep the rewards 'distill(estimator=grpo)'."
+        )
+
+
 def _runs_vectorised(config: Config, roles: Roles) -> bool:
     """Whether the run can play in a vector env. Raises if it cannot, and has a setting that needs one."""
-    needs_runner = config.rewards or _wrappers_in(config)
+    needs_runner = config.rewards or config.teacher or _wrappers_in(config)
     can = (
         roles.plays
         and not needs_runner

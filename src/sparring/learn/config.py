@@ -123,6 +123,33 @@ class WarmStartSettings(BaseModel):
     min_return: float | None = None
 
 
+class TeacherSettings(BaseModel):
+    """The `[teacher]` table: who grades the student's own actions, for `distill`. A bare name is short for `policy`.
+
+    Attributes:
+        policy: A language model with the student's tokenizer, or any policy with probabilities. By default the
+            reference, the student as training found it, which needs a `context` to know more than the student.
+        context: Text that only the teacher's prompt has, in which `{field}` stands for a field of the task's row.
+    """
+
+    model_config = registry.STRICT
+    policy: Any = None
+    context: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_policy(cls, teacher: Any) -> Any:
+        if not isinstance(teacher, Mapping):
+            return {"policy": teacher}
+        return {"policy" if key == "kind" else key: value for key, value in teacher.items()}  # see specs.assign
+
+    @model_validator(mode="after")
+    def _knows_more(self) -> Self:
+        if self.policy is None and not self.context.strip():
+            raise ValueError("name a `policy`, or give the student's own model a `context`")
+        return self
+
+
 class DataSettings(BaseModel):
     """The `[data]` table: steps to learn from. A bare file name is short for its `path`.
 
@@ -130,7 +157,8 @@ class DataSettings(BaseModel):
         path: A step table, or a frame.
         columns: Our names to the table's.
         policy, episodes: Without a `path`, this policy plays so many episodes first. Those of a list take turns.
-        held_out: This share of the episodes is only used to measure their likelihood, at each evaluation.
+        held_out: This share of the episodes, or of the prompts of preference pairs, is only used to measure their
+            likelihood, at each evaluation.
         patience: Stop once that has not risen for so many evaluations. It then also picks the best checkpoint.
         resets: This share of the training episodes begins at a demonstrated state, with its clock.
     """
@@ -192,6 +220,7 @@ class Config(RolloutConfig):
     pool: PoolSettings | None = None
     horizon: HorizonSettings | None = None
     warm_start: WarmStartSettings | None = None
+    teacher: TeacherSettings | None = None
     max_cost: NonNegativeFloat | None = None
     seed: int = 0
     updates: NonNegativeInt = 100
@@ -308,6 +337,7 @@ def _unknown_key(key: str, recipe: Mapping[str, Any]) -> SparringError:
         "data": DataSettings,
         "horizon": HorizonSettings,
         "warm_start": WarmStartSettings,
+        "teacher": TeacherSettings,
     }
     if key.startswith("roles."):
         role, _, _ = key.rpartition(".")
@@ -318,8 +348,9 @@ def _unknown_key(key: str, recipe: Mapping[str, Any]) -> SparringError:
 
 
 def _spelt_out(key: str, value: Any) -> str:
-    """`data=FILE` is short for `data.path=FILE`, so it leaves the rest of a recipe's `[data]` as it is."""
-    return "data.path" if key == "data" and not (value is None or isinstance(value, Mapping)) else key
+    """`data=FILE` is short for `data.path=FILE`, so it leaves the rest of `[data]` as it is. So for `teacher`."""
+    bare = not (value is None or isinstance(value, Mapping))
+    return {"data": "data.path", "teacher": "teacher.policy"}.get(key, key) if bare else key
 
 
 def check_unchanged(config: Config, saved: Mapping[str, Any], run: Path) -> None:

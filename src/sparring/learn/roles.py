@@ -22,6 +22,7 @@ from sparring.learn.algorithms.state import load_state, save_state
 from sparring.learn.config import Config, RoleSettings
 from sparring.learn.sources.base import TrainedPolicy
 from sparring.learn.sources.dataset import Data
+from sparring.learn.sources.providers import needs_teacher
 from sparring.learn.weights import WeightVersions
 from sparring.play.config import EpisodeSpec, PolicyMapping
 from sparring.play.tabulation import merged, rows_of
@@ -185,12 +186,13 @@ class Roles:
         return self._mappings[id(game)]
 
     def held_out_metrics(self) -> dict[str, float]:
-        """Each role's log-likelihood of the held-out data, and their mean as `held_out_logprob`."""
+        """Each role's figures on the held-out data, and the mean of their log-likelihoods as `held_out_logprob`."""
         if not (self.data and self.data.holds_out):
             return {}
         with self.learning():
-            each = {f"{self._prefix(role)}held_out_logprob": role.learner.held_out_logprob() for role in self.trained}
-        return each | {"held_out_logprob": fmean(each.values())}
+            each = {self._prefix(role): role.learner.held_out_metrics() for role in self.trained}
+        metrics = {prefix + name: value for prefix, own in each.items() for name, value in own.items()}
+        return metrics | {"held_out_logprob": fmean(own["held_out_logprob"] for own in each.values())}
 
     def save(self, checkpoint: Checkpoint, **manifest: Any) -> dict[str, Any]:
         """Write all that is trained, and return the table that builds it as a policy."""
@@ -230,11 +232,12 @@ class Roles:
         if ranks.world_size() > 1:
             _check_data_parallel(learner, policy)
         policy.start_training(derive(config.seed, "weights") if name == MAIN else derive(config.seed, "weights", name))
+        teaches_itself = config.teacher is not None and config.teacher.policy is None and needs_teacher(learner.needs)
         weights = WeightVersions(
             policy,
             sync_every=learner.sync_every,
             warm_updates=config.warm_updates,
-            keep_reference=not _REFERENCE_COLUMNS.isdisjoint(learner.needs),
+            keep_reference=teaches_itself or not _REFERENCE_COLUMNS.isdisjoint(learner.needs),
         )
         learner.attach(policy, self._context(name, weights))
         if checkpoint:

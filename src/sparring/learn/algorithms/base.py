@@ -188,6 +188,10 @@ class Learner(ABC):
         """The mean log-probability of the actions in `context.held_out`."""
         raise SparringError(f"The learner {self.name} has no held_out_logprob(). Add it, or set data.held_out=0.")
 
+    def held_out_metrics(self) -> dict[str, float]:
+        """What each evaluation logs about `context.held_out`. Early stopping goes by its `held_out_logprob`."""
+        return {"held_out_logprob": self.held_out_logprob()}
+
     def current(self, schedule: Schedule | float) -> float:
         """A schedule's value in the update that is under way."""
         return schedule(self.updates + 1, self.context.updates) if isinstance(schedule, Schedule) else schedule

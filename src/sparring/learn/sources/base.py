@@ -1,7 +1,7 @@
 """The `Source` interface, from which the trainer gets each update's batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +12,9 @@ import pyarrow.compute as pc
 
 from sparring.distributed.ranks import on_first_rank
 from sparring.learn.weights import WeightVersions
+from sparring.play.episode import Episode
 from sparring.policies.base import Trainable
-from sparring.tables import Steps
+from sparring.tables import Floats, Steps
 
 Metrics = Mapping[str, float]
 
@@ -60,6 +61,7 @@ class TrainedPolicy:
         name: The `policy` column of its rows.
         needs: The columns that its rows must have.
         settings: An object whose attributes are those columns' settings, such as `rollouts` or `layer`.
+        teacher: From its rows and the episode of each, the teacher's log-probability at every position.
     """
 
     name: str
@@ -67,6 +69,7 @@ class TrainedPolicy:
     weights: WeightVersions
     needs: Collection[str] = ()
     settings: Any = None
+    teacher: Callable[[Steps, Sequence[Episode]], Floats] | None = None
 
 
 class Versioned(SourceWrapper):

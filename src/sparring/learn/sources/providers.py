@@ -4,7 +4,7 @@ To add one, give its columns a `Provider` in `tables/schema.py`, and its functio
 rollout fails, the episode that it was for becomes missing data too.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count
 
@@ -101,6 +101,18 @@ def token_logprobs(steps: Steps, context: ProviderContext) -> Steps:
     return steps.with_columns({"token_logprobs": as_lists(steps["logprob"], token_counts(steps))})
 
 
+def teacher_logprobs(steps: Steps, context: ProviderContext) -> Steps:
+    """`teacher_token_logprobs`, and their sum for each row as `teacher_logprob`."""
+    assert context.trained.teacher
+    scores, tokens = context.trained.teacher(steps, [e for e, _ in context.places()]), Tokens(steps, "tokens")
+    totals = np.bincount(tokens.row, scores, len(steps))
+    return steps.with_columns({"teacher_logprob": totals, "teacher_token_logprobs": tokens.lists(scores)})
+
+
+def needs_teacher(needs: Collection[str]) -> bool:
+    return any(COLUMNS[name].provider is Provider.TEACHER for name in needs if name in COLUMNS)
+
+
 def embedding(steps: Steps, context: ProviderContext) -> Steps:
     """The hidden state after each row's prompt at the settings' `layer`, if the policy has hidden states."""
     policy = context.trained.policy
@@ -157,6 +169,7 @@ def branch_values(steps: Steps, context: ProviderContext) -> Steps:
 PROVIDERS: dict[Provider, Callable[[Steps, ProviderContext], Steps]] = {
     Provider.TREE_ROLLOUTS: tree,
     Provider.LANGUAGE_MODEL: token_logprobs,
+    Provider.TEACHER: teacher_logprobs,
     Provider.HIDDEN_STATES: embedding,
     Provider.GREEDY_ROLLOUTS: greedy_return,
     Provider.REFERENCE_ROLLOUTS: ref_return,
