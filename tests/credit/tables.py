@@ -48,6 +48,7 @@ def _more(draw):
         "stratum": draw.randint(0, 1),
         "parent_episode": None,
         "parent_turn": None,
+        "teacher_token_logprobs": [-0.3 * (place + 1) for place in range(size)],
     }
 
 

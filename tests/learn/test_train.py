@@ -55,12 +55,14 @@ def test_self_play_nears_an_equilibrium(tmp_path, estimator):
         for name in registry.recipes()
         if name not in ["generalist-lm", *ON_THE_MAZE, *WITH_A_CHAT, *WITH_A_NETWORK, *FROM_DATA, *STEERED]
         and "equilibrium-fit" not in name  # which takes no gradient
-        and name != "maze-digi-q-actor"  # tests/steer has it
+        and name not in ("maze-digi-q-actor", "dpo-lm")  # tests/steer and test_dpo.py have them
     ],
 )
 def test_every_recipe_changes_its_policy(tiny, tmp_path, recipe):
     model = {"policy.model": tiny(), "policy.layers": 1, "evaluate.episodes": 2} if "-lm" in recipe else {}
     settings = {"learner.invalid_penalty": 1, **QUICK, **model} | ({"group_size": 8} if recipe == "ipd-lm" else {})
+    if recipe == "distill-lm":
+        settings["teacher"] = f"hf:{tiny('deep-llama')}"
     if recipe.startswith("bazaar"):  # many seats, and long prompts that never repeat
         settings |= {"game.rounds": 1, "updates": 1, "episodes": 2, "evaluate.every": 0}
         settings |= {"game.buyers": 2, "game.guardians": 2} if "lemons" in recipe else {}

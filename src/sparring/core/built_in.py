@@ -39,6 +39,9 @@ CLASSES = {
         "pettingzoo": "sparring.games.adapters.pettingzoo:PettingZooGame",
         "gym": "sparring.games.adapters.gymnasium:GymGame",
         "textarena": "sparring.games.adapters.textarena:TextArenaGame",
+        "reasoning-gym": "sparring.games.adapters.reasoning_gym:ReasoningGym",
+        "openenv": "sparring.games.adapters.openenv:OpenEnvGame",
+        "gem": "sparring.games.adapters.gem:GemGame",
     },
     "policy": {
         "random": "sparring.policies.baselines:Uniform",
@@ -103,6 +106,8 @@ CLASSES = {
         "spo-chain": "sparring.credit.token.spo_chain:SPOChain",
         "spo-tree": "sparring.credit.token.spo_tree:SPOTree",
         "progress-advantage": "sparring.credit.token.progress_advantage:ProgressAdvantage",
+        "best-of-group": "sparring.credit.episode.best_of_group:BestOfGroup",
+        "distill": "sparring.credit.distill:Distill",
         "capo": "sparring.credit.capo:CAPO",
     },
     "loss": {
@@ -116,6 +121,7 @@ CLASSES = {
         "clone": "sparring.learn.algorithms.imitation.clone:Clone",
         "inverse-soft-q": "sparring.learn.algorithms.imitation.inverse_soft_q:InverseSoftQ",
         "shiq": "sparring.learn.algorithms.offline.shiq:ShiQ",
+        "dpo": "sparring.learn.algorithms.offline.dpo:DPO",
         "step-q": "sparring.learn.algorithms.verifiers.step_q:StepQ",
         "mc-value": "sparring.learn.algorithms.verifiers.mc_value:MCValue",
         "qlass": "sparring.learn.algorithms.verifiers.qlass:QLASS",
@@ -196,6 +202,12 @@ PRESETS = {
             "REINFORCE++ with a baseline: the return minus its group's mean, whitened over the batch.",
             paper="arXiv:2501.03262.",
             follows="verl's code, with one position for each row.",
+        ),
+        "rejection-sampling": Preset(
+            "best-of-group(min_return=1)",
+            "Rejection-sampling fine-tuning: clones each group's best episode, if its return is at least 1.",
+            paper="arXiv:2410.08115.",
+            follows="the authors' code, with our own threshold, which suits returns of 0 and 1.",
         ),
         "turn-gae": Preset(
             "gae(gamma=0.99, whiten=true, bootstrap=zero)",

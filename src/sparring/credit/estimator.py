@@ -140,7 +140,7 @@ def estimate(estimator: Estimator, steps: Steps, others: Steps | None = None) ->
     """
     columns = run(estimator, Steps.joined([steps, others]) if others else steps)
     columns = {name: column[: len(steps)] for name, column in columns.items()} if others else columns
-    return steps.without("token_advantages", "token_mask").with_columns(columns)
+    return steps.without("token_advantages", "teacher_advantages", "token_mask").with_columns(columns)
 
 
 def groups_without_signal(steps: Steps) -> int:

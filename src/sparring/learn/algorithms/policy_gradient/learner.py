@@ -141,6 +141,8 @@ class PolicyGradient(Learner):
             self._optimizer.reset()  # a warm start's gradients have another scale
         rows = ~steps.in_failed_episode()
         metrics: Metrics = {"groups_without_signal": groups_without_signal(steps)}
+        if "teacher_logprob" in steps:
+            metrics["teacher_kl"] = float((steps["logprob"] - steps["teacher_logprob"])[rows].mean())
         if self._critic:
             metrics |= self._critic.learn(steps, rows)
         if self.skip_constant_groups:
@@ -229,11 +231,12 @@ def _build(spec: Any, base: type) -> Any:
 
 
 def _penalise_invalid(steps: Steps, penalty: float) -> Steps:
-    """An invalid action is never credited with what a retry or a substitute earned."""
+    """An invalid action is never credited with what a retry or a substitute earned. A teacher's praise stands."""
     invalid = steps.flag("invalid")
     if "token_advantages" in steps:
         tokens = Tokens(steps, "token_advantages")
         values = tokens["token_advantages"]
-        return steps.with_columns(tokens.columns(np.where(invalid[tokens.row], values.clip(max=0) - penalty, values)))
+        capped = values.clip(max=tokens["teacher_advantages"] if "teacher_advantages" in steps else 0) - penalty
+        return steps.with_columns(tokens.columns(np.where(invalid[tokens.row], capped, values)))
     values = steps["advantage"]
     return steps.with_columns({"advantage": np.where(invalid, values.clip(max=0) - penalty, values)})

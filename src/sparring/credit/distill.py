@@ -1,0 +1,55 @@
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from pydantic import NonNegativeFloat
+from pydantic.dataclasses import dataclass
+
+from sparring.core.registry import STRICT
+from sparring.credit.estimator import ORDER, SHIFT, Wrapper, run
+from sparring.credit.tokens import Tokens
+from sparring.tables import Floats, Steps
+
+NO_REWARD = "none"
+
+
+@dataclass(kw_only=True, config=STRICT)
+class Distill(Wrapper):
+    """On-policy distillation: a teacher grades each token that the student sampled, on top of any estimator or alone.
+
+        A_token = A + weight * (the teacher's logprob - the sampled logprob)
+
+    For one decision the expected gradient is that of E[A] - weight * KL(student || teacher). So with an unbiased,
+    unscaled A the student ends at teacher * exp(reward / weight), normalised, and without A at the teacher. A token is
+    not charged for the divergence at later ones. The recipe's `[teacher]` says who teaches.
+
+    Paper: arXiv:2603.10165.
+    Follows: the authors' code for the formula, which we read but did not run. Any estimator stands in for their judge.
+
+    Attributes:
+        estimator: Gives A from the rewards. With `none`, no reward is read.
+        weight: Of the teacher's term, in units of A.
+    """
+
+    own_needs = ("teacher_token_logprobs", "token_logprobs")
+    estimator: Any = NO_REWARD
+    weight: NonNegativeFloat = 1.0
+
+    def __post_init__(self) -> None:
+        if self.estimator != NO_REWARD:
+            super().__post_init__()
+
+    @property
+    def invariances(self) -> Collection[str]:
+        """Equal rewards still leave the teacher's term."""
+        both = (ORDER, SHIFT)
+        return both if self.estimator == NO_REWARD else [claim for claim in super().invariances if claim in both]
+
+    def advantages(self, steps: Steps) -> dict[str, Any]:
+        columns = {"advantage": np.zeros(len(steps))} if self.estimator == NO_REWARD else run(self.estimator, steps)
+        tokens = Tokens(steps.with_columns(columns), "token_logprobs")
+        earned: Floats = (
+            tokens["token_advantages"] if "token_advantages" in columns else columns["advantage"][tokens.row]
+        )
+        taught = self.weight * (tokens["teacher_token_logprobs"] - tokens["token_logprobs"])
+        return columns | tokens.columns(earned + taught) | {"teacher_advantages": tokens.lists(taught)}
