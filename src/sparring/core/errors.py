@@ -20,7 +20,9 @@ _EXTRAS = {
     **dict.fromkeys(("accelerate", "peft", "safetensors", "torch", "transformers"), "train"),
     **dict.fromkeys(("gymnasium", "mpe2", "pettingzoo", "pygame", "textarena"), "envs"),
     "openai": "api",
-    **{name: name for name in ("ray", "tensorboard", "trl", "wandb")},
+    "reasoning_gym": "reasoning-gym",
+    "websockets": "openenv",
+    **{name: name for name in ("gem", "mcp", "ray", "tensorboard", "trl", "wandb")},
 }
 
 

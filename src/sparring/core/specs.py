@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import tomllib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from glob import glob, has_magic
@@ -14,6 +15,10 @@ from sparring.core.limits import NESTING, within_nesting
 
 TABLE_SUFFIXES = (".parquet", ".jsonl", ".json", ".csv", ".tsv")
 _FILE = re.compile(r"(\w{2,}:)?([^\n:]+\.(?:py|toml|jsonl?|csv|tsv|parquet|txt))(:[\w.]+)?(\(.*\))?", re.I | re.DOTALL)
+MCP = "mcp:"  # before the command or the URL of a server of tools
+_COMMAND = re.compile(rf"{MCP}(?!\s*\w+://)(.*?)(\(\s*\w+\s*=.*\))?\s*", re.DOTALL)
+_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|[^\s"'])+""")
+_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh")
 _RUN = re.compile(r"([^\n\0:@()]{1,250})((?:@\w+)?(?:\(.*\))?)")
 _TOKEN = re.compile(r""""(?:\\.|[^"])*"|'[^']*'|[][(){},]""")
 _UNCLOSED = "The brackets round a name's settings do not match. Write name(key=value, ...)."
@@ -111,6 +116,8 @@ def anchored(value: Any, folder: Path) -> Any:
         return {key: _anchored_folder(key, anchored(inner, folder), folder) for key, inner in value.items()}
     if isinstance(value, list):
         return [anchored(inner, folder) for inner in value]
+    if isinstance(value, str) and value.startswith(MCP):
+        return _anchored_command(value, folder)
     if isinstance(value, str) and (name := file_in(value)) and os.path.isfile(folder / name):  # noqa: PTH113
         return with_file(value, (folder / name).resolve())
     return value
@@ -131,15 +138,24 @@ def shards_in(path: Path, suffixes: Collection[str]) -> list[Path]:
 
 
 def file_in(text: str) -> str | None:
-    """The file that a name such as `table:FILE` or `FILE:Class(key=value)` would stand on."""
+    """The file that a name such as `table:FILE` or `FILE:Class(key=value)` would stand on, or a command's script."""
+    if text.startswith(MCP):
+        return next((word for word, _ in _words(text) if word.endswith(_SCRIPTS)), None)
     named = _FILE.fullmatch(text)
     return named[2] if named else None
 
 
 def with_file(text: str, file: Path) -> str:
     """The same name, on another file. Any other text is taken for a bare path."""
+    if text.startswith(MCP) and (script := file_in(text)):
+        return _with_words(text, {script: str(file)})
     named = _FILE.fullmatch(text)
     return f"{text[: named.start(2)]}{file}{text[named.end(2) :]}" if named else str(file)
+
+
+def has_password(text: str) -> bool:
+    """Whether it holds a URL with a user's name and password."""
+    return bool(re.search(r"://[^/:@\s]*:[^/\s]+@", text))
 
 
 def each_text(value: Any, change: Callable[[str], str]) -> Any:
@@ -157,6 +173,29 @@ def texts_in(value: Any) -> Iterator[str]:
             yield from texts_in(inner)
     elif isinstance(value, str):
         yield value
+
+
+def _words(text: str) -> list[tuple[str, slice]]:
+    """The words of `mcp:COMMAND(settings)` as a shell would read them, each with its place in the text."""
+    command = _COMMAND.fullmatch(text)
+    found = _WORD.finditer(text, *command.span(1)) if command else ()
+    try:
+        return [("".join(shlex.split(word[0])), slice(*word.span())) for word in found]
+    except ValueError:  # whoever runs it says what is wrong
+        return []
+
+
+def _with_words(text: str, changes: Mapping[str, str]) -> str:
+    for word, place in reversed(_words(text)):
+        if word in changes:
+            text = f"{text[: place.start]}{shlex.quote(changes[word])}{text[place.stop :]}"
+    return text
+
+
+def _anchored_command(text: str, folder: Path) -> str:
+    """A word without a dot or a slash may be a subcommand. Links stay, as a virtual environment's Python is one."""
+    paths = {word: folder.resolve() / word for word, _ in _words(text) if re.search(r"[./]", word)}
+    return _with_words(text, {word: str(path) for word, path in paths.items() if os.path.exists(path)})  # noqa: PTH110
 
 
 def _anchored_folder(key: str, value: Any, folder: Path) -> Any:

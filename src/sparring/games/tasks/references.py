@@ -11,7 +11,7 @@ from typing import Any
 from sparring.core import registry
 from sparring.core.errors import SparringError
 from sparring.core.seeding import derive
-from sparring.core.specs import anchored
+from sparring.core.specs import MCP, anchored
 
 _CODE = re.compile(r"(.+\.py|[\w.]+):\w+")
 _MEMORY = "memory:"
@@ -19,7 +19,12 @@ _KEPT: dict[str, Any] = {}  # what no file holds, so that this process can resum
 
 
 def is_code(spec: Any) -> bool:
-    return isinstance(spec, str) and bool(_CODE.fullmatch(spec))
+    return isinstance(spec, str) and bool(_CODE.fullmatch(spec)) and not spec.startswith(MCP)
+
+
+def is_function(spec: Any) -> bool:
+    """Whether it is a function, or may name one."""
+    return callable(spec) or is_code(spec) or (isinstance(spec, str) and spec.startswith(_MEMORY))
 
 
 def recall(spec: Any) -> Any:
@@ -51,6 +56,8 @@ def refer(thing: Any) -> Any:
         return anchored(str(thing), Path.cwd())
     if isinstance(thing, int | float):
         return thing
+    if isinstance(thing, Mapping) and thing.get("type") == "function":  # a tool's schema, whose nulls TOML would lose
+        return json.dumps(thing, default=dict)
     if isinstance(thing, Mapping):
         return {key: refer(inner) for key, inner in thing.items() if inner is not None}
     if isinstance(thing, list | tuple):

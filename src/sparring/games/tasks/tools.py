@@ -4,20 +4,28 @@ import dataclasses
 import inspect
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial, partialmethod, singledispatchmethod
-from typing import Annotated, Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import docstring_parser
 from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
-from sparring.core.errors import CRASH, Fatal, Outage, SparringError, unknown
+from sparring.core.errors import CRASH, Fatal, Outage, SparringError, extras_explained, unknown
+from sparring.core.io import read_json
 from sparring.core.redaction import redact
+from sparring.core.specs import MCP
 from sparring.games.messages import Tool, ToolCall
 from sparring.games.tasks.functions import EMPTY, RowFunction, call_with, is_async, parameters_of, run_sync
-from sparring.games.tasks.references import called, resolve
+from sparring.games.tasks.references import called, is_code, is_function, resolve
 from sparring.games.tasks.rows import Row
+from sparring.games.tasks.schemas import GivenSignature, read_schema
+
+if TYPE_CHECKING:
+    from sparring.games.tasks.mcp_server import McpServer
 
 _CONFIG = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
@@ -110,12 +118,19 @@ class ToolResult(NamedTuple):
     whole: bool = True
 
 
+class _NoState:
+    """Stands for an episode that has no instance, so that a server can tell it from the others."""
+
+
 class Toolbox:
-    """Plain functions, and the public methods of at most one class, of which each episode gets an instance.
+    """Functions, MCP servers, and the public methods of at most one class, of which each episode gets an instance.
+
+    A function or a method is offered under the schema of its name, if one is given.
 
     Attributes:
         maker: That class.
-        functions: Each tool by name.
+        functions: Each tool by name, except those of the servers.
+        at_once: The most episodes in progress that the servers allow, if they have a limit.
     """
 
     def __init__(self, specs: Any, max_result: int) -> None:
@@ -123,21 +138,33 @@ class Toolbox:
         self.functions: dict[str, Callable[..., Any]] = {}
         self._methods: set[str] = set()
         self._max_result = max_result
+        self._servers: list[McpServer] = []
+        self._served: dict[str, McpServer] = {}
+        self._given: dict[str, tuple[Tool, str | None]] = {}  # each schema, and the file or module that holds it
         self._add(specs)
-        self._signatures = {name: Signature(name, function) for name, function in self.functions.items()}
-        self.tools = tuple(signature.tool for signature in self._signatures.values())
+        self._signatures: dict[str, Signature | GivenSignature] = {name: self._paired(name) for name in self._given}
+        self._signatures |= {name: Signature(name, x) for name, x in self.functions.items() if name not in self._given}
+        served = [tool for server in self._servers for tool in server.tools]
+        self.tools = (*(signature.tool for signature in self._signatures.values()), *served)
+        self.at_once = min((server.at_once for server in self._servers if server.at_once), default=None)
         # A connection may belong to the thread that opened it, so an instance with async methods stays on theirs.
         self._on_loop = any(is_async(self.functions[name]) for name in self._methods)
 
     def open(self, row: Row) -> Any:
         """The state of a new episode."""
-        if not self.maker:
-            return None
-        return run_sync(partial(self.maker, self.maker.arguments(row, {"row": row})), on_loop=self._on_loop)
+        state: Any = _NoState() if self._servers else None
+        if self.maker:
+            state = run_sync(partial(self.maker, self.maker.arguments(row, {"row": row})), on_loop=self._on_loop)
+        for server in self._servers:
+            server.open(state)
+        return state
 
     def close(self, state: Any) -> None:
-        if hasattr(state, "close"):
-            run_sync(state.close, on_loop=self._on_loop)
+        with ExitStack() as stack:
+            for server in self._servers:
+                stack.callback(server.close, state)
+            if hasattr(state, "close"):
+                run_sync(state.close, on_loop=self._on_loop)
 
     def run(self, calls: Sequence[ToolCall], state: Any) -> list[ToolResult]:
         """An answer to each call, in order."""
@@ -146,6 +173,8 @@ class Toolbox:
     def _call(self, call: ToolCall, state: Any) -> ToolResult:
         try:
             arguments, method = self._read(call), call.name in self._methods
+            if call.name in self._served:
+                return ToolResult(*self._served[call.name].call(call.name, arguments, state))
             function = getattr(state, call.name) if method else self.functions[call.name]
             work = partial(call_with, function, self._signatures[call.name].parameters, arguments)
             return _as_result(run_sync(work, on_loop=method and self._on_loop), self._max_result)
@@ -159,14 +188,16 @@ class Toolbox:
     def _read(self, call: ToolCall) -> dict[str, Any]:
         if not call.name:
             raise SparringError('Cannot read that call. Write JSON: {"name": ..., "arguments": {...}}.')
-        if call.name not in self._signatures:
-            raise unknown("tool", call.name, self._signatures)
-        signature = self._signatures[call.name]
-        usage = f"{call.name}({', '.join(signature.parameters)})"
+        tool = next((tool for tool in self.tools if tool.name == call.name), None)
+        if not tool:
+            raise unknown("tool", call.name, [tool.name for tool in self.tools])
+        usage = f"{call.name}({', '.join(tool.parameters.get('properties', ()))})"
         if isinstance(call.arguments, str):
             raise SparringError(f"Cannot read the arguments for {usage}.")
+        if call.name in self._served:  # the server checks them
+            return dict(call.arguments)
         try:
-            return signature.validated(call.arguments)
+            return self._signatures[call.name].validated(call.arguments)
         except ValidationError as error:
             problems = "; ".join(f"{'.'.join(map(str, p['loc']))}: {p['msg']}" for p in error.errors())
             raise SparringError(f"Bad arguments for {usage}. {problems}.") from error
@@ -179,17 +210,57 @@ class Toolbox:
             text += f"\n[cut: {'' if answer.whole else 'at least '}{extra} more characters]"
         return answer._replace(text=text)
 
-    def _add(self, spec: Any) -> None:
-        tool = resolve(spec)
+    def _add(self, spec: Any, source: str | None = None) -> None:
+        tool, source = resolve(spec), spec.rpartition(":")[0] if is_code(spec) else source
         if isinstance(tool, list | tuple):
             for inner in tool:
-                self._add(inner)
+                self._add(inner, source)
+        elif isinstance(tool, str) and tool.startswith(MCP):
+            self._add_server(tool)
+        elif isinstance(tool, Mapping) and all(map(is_function, tool.values())):
+            for name, function in tool.items():
+                self._name(name, resolve(function))
+        elif (schemas := _schemas_in(tool)) is not None:
+            self._add_schemas(schemas, source)
         elif inspect.isclass(tool):
             self._add_class(tool)
         elif callable(tool) and called(tool) != "lambda":
             self._name(called(tool), tool)
         else:
-            raise SparringError(f"A tool is a function with a name, a class or 'file.py:name', not {spec!r:.80}.")
+            raise SparringError(
+                "A tool is a function with a name, a class, 'file.py:name', 'mcp:COMMAND', 'mcp:URL', a schema or a "
+                f".json file of schemas, not {spec!r:.80}."
+            )
+
+    def _add_server(self, spec: str) -> None:
+        with extras_explained():
+            from sparring.games.tasks.mcp_server import McpServer
+        server = McpServer(spec)
+        self._servers.append(server)
+        for tool in server.tools:
+            self._check_free(tool.name, server)
+            self._served[tool.name] = server
+
+    def _add_schemas(self, schemas: Sequence[Any], source: str | None) -> None:
+        for tool in map(read_schema, schemas):
+            if tool.name in self._given:
+                raise SparringError(f"Two schemas are called {tool.name!r}. Rename one.")
+            self._given[tool.name] = tool, source
+
+    def _paired(self, name: str) -> GivenSignature:
+        """The function of a schema is among the tools, or else it stands in the same file as the schema."""
+        tool, source = self._given[name]
+        if name not in self.functions:
+            beside = None
+            with suppress(SparringError):
+                beside = source and resolve(f"{source}:{name}")
+            if not callable(beside):
+                raise SparringError(
+                    f"The schema {name!r} has no function. Add one of that name to `tools`, or a table of functions "
+                    "by name."
+                )
+            self._name(name, beside)
+        return GivenSignature(tool, self.functions[name])
 
     def _add_class(self, cls: type) -> None:
         if self.maker:
@@ -206,11 +277,29 @@ class Toolbox:
                 self._methods.add(name)
 
     def _name(self, name: str, function: Callable[..., Any]) -> None:
-        if name in self.functions:
-            raise SparringError(f"Two tools are called {name!r}. Rename one.")
+        self._check_free(name)
+        if not callable(function):
+            raise SparringError(f"The tool {name} is {function!r:.80}, which is not a function.")
         if inspect.isasyncgenfunction(function):
             raise SparringError(f"The tool {name} is an async generator. Let it return a list.")
         self.functions[name] = function
+
+    def _check_free(self, name: str, server: "McpServer | None" = None) -> None:
+        if name in self.functions or name in self._served:
+            server = server or self._served.get(name)
+            fix = f"Leave out that of {server.name}, by adding (only=[...])." if server else "Rename one."
+            raise SparringError(f"Two tools are called {name!r}. {fix}")
+
+
+def _schemas_in(spec: Any) -> Sequence[Any] | None:
+    """The schemas that it stands for, if it is one, a file of them, or the JSON text that a run records of one."""
+    if isinstance(spec, str | Path) and str(spec).lower().endswith(".json"):
+        content = read_json(Path(spec).expanduser())
+        return content if isinstance(content, list) else [content]
+    if isinstance(spec, str) and spec.startswith("{"):
+        with suppress(ValueError):
+            return [json.loads(spec)]
+    return [spec] if isinstance(spec, Mapping) else None
 
 
 def _is_method(member: Any) -> bool:
