@@ -17,7 +17,7 @@ test: .venv/.dev
 	$(MAKE) --no-print-directory --jobs 2 lint pytest
 
 # Adds real models, clusters, browsers, the benchmarks and the manual's commands.
-test-all: test .venv/verl
+test-all: test .venv/verl .venv/openenv .venv/gem
 	$(BIN)/pytest --numprocesses 2 -m slow
 
 pytest: .venv/.dev
@@ -47,3 +47,12 @@ $(BIN)/python:
 .venv/verl: tests/bridges/verl-requirements.txt | $(BIN)/python
 	rm -rf $@
 	$(PIP) --no-deps --target $@ --requirement $<
+
+# OpenEnv's server needs mcp 1, and we need mcp 2. So it gets a folder too, and none of our constraints.
+.venv/openenv: tests/games/openenv-requirements.txt | $(BIN)/python
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-compile --no-deps --target $@ --requirement $<
+
+# GEM would hold nltk and reasoning-gym at old versions, and Python below 3.12.1. Its games need none of that.
+.venv/gem: | $(BIN)/python
+	$(PIP) --no-deps --ignore-requires-python --target $@ gem-llm==0.1.0

@@ -22,7 +22,7 @@ from tests.games.test_games import dealt
 from tests.helpers import SHORT_GAMES
 
 # These need an argument, and are no one game.
-ON_OTHERS = {"task", "matrix", "openspiel", "pettingzoo", "gym", "textarena"}
+ON_OTHERS = {"task", "matrix", "openspiel", "pettingzoo", "gym", "textarena", "reasoning-gym", "openenv", "gem"}
 GAMES = [SHORT_GAMES.get(name, name) for name in CLASSES["game"] if name not in ON_OTHERS]
 each_game = pytest.mark.parametrize("name", GAMES)
 

@@ -1,4 +1,4 @@
-"""What the three adapters share: their settings, their record for a resume, and the course of an episode."""
+"""What the adapters share: their settings, their record for a resume, and the course of an episode."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -17,6 +17,7 @@ from sparring.games.base import Action, Outcome, Scoring, View, check_actions, f
 
 Source = str | Callable[..., Any]
 _SEEDS = 2**31  # the most that every library takes
+_UNNAMED = ("rules", "move_names")  # settings that are too long for a game's name
 
 
 class Adapter(ABC):
@@ -39,14 +40,18 @@ class Adapter(ABC):
         self.settings, self.factory = dict(settings), env if callable(env) else None
         if not isinstance(env, str):
             env = f"{env.__module__}:{getattr(env, '__qualname__', type(env).__name__)}"
-        elif ":" in env and env.rpartition(":")[2].isidentifier():
+        elif self.names_function(env):
             self.factory = registry.load_object(env)
             env = anchored(env, Path.cwd())
         self.source: str = env
         self._given = {key: value for key, value in ours.items() if value is not None} | self.settings
-        shown = [f"{key}={_spelt(x)}" for key, x in sorted(self._given.items()) if key not in ("rules", "move_names")]
+        shown = [f"{key}={_spelt(x)}" for key, x in sorted(self._given.items()) if key not in _UNNAMED]
         self.name = f"{self.prefix}:{Path(env).name if self.factory else env}"
         self.name += f"({', '.join(shown)})" if shown else ""
+
+    def names_function(self, env: str) -> bool:
+        """Whether it is `file.py:name` or `module:name`, and not one of the library's ids."""
+        return ":" in env and env.rpartition(":")[2].isidentifier()
 
     @abstractmethod
     def make(self) -> Any:
