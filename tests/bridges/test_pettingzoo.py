@@ -22,6 +22,7 @@ WITH_ARGUMENT = SHORT_GAMES | {
     "textarena": "textarena:TicTacToe-v0",
     "task": {"kind": "task", "data": [{"prompt": "Say a word."}], "reward": lambda reply: len(reply)},
 }
+SLOW_TO_LOAD = {"gem", "openenv", "reasoning-gym"}  # a server, or seconds of imports
 
 
 @dataclass
@@ -75,7 +76,7 @@ def play_out(env, *actions, seed=0):
     return reports
 
 
-@pytest.mark.parametrize("game", [*CLASSES["game"], "own-game"])
+@pytest.mark.parametrize("game", [*(name for name in CLASSES["game"] if name not in SLOW_TO_LOAD), "own-game"])
 def test_pettingzoos_own_tests_pass(game):
     game = sparring.load_game(Auction(1000) if game == "own-game" else WITH_ARGUMENT.get(game, game))
     envs = [to_pettingzoo(game), to_pettingzoo(game)]
