@@ -37,6 +37,8 @@ def cut_short(arguments, model):
         )
     elif "-lm" in arguments[1]:
         settings = settings | {"policy.model": model, "policy.layers": 2, "policy.max_new_tokens": 8}
+    if arguments[1] == "distill-lm":
+        settings = settings | {"teacher": f"hf:{model}(temperature=0.5)"}
     return settings
 
 
