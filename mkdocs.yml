@@ -49,11 +49,15 @@ nav:
       - how-to/language-models.md
       - how-to/lm-memory.md
       - how-to/fine-tuning.md
+      - how-to/dpo.md
+      - how-to/distillation.md
+      - how-to/serve.md
       - how-to/export.md
       - how-to/api-models.md
       - how-to/api-cost.md
   - How to bring a task or a game:
       - how-to/tasks.md
+      - how-to/own-agent.md
       - how-to/task-rewards.md
       - how-to/task-tools.md
       - how-to/simulated-user.md
@@ -65,6 +69,7 @@ nav:
       - how-to/human.md
       - how-to/adapters.md
       - how-to/textarena.md
+      - how-to/text-environments.md
       - how-to/to-pettingzoo.md
   - How to scale:
       - how-to/workers.md
@@ -127,6 +132,7 @@ nav:
   - Results:
       - results/index.md
       - results/training.md
+      - results/post-training.md
       - results/speed.md
       - results/estimators.md
       - results/ratings.md

@@ -125,8 +125,8 @@ Two limits refuse nothing. Past them, a game is played and not enumerated.
   [`--max-cost`](../how-to/api-cost.md)."""
 COMMANDS = """# Commands
 
-This page is made from the command line's own help. Each command is also a [function](api.md) of the same name.
-Results go to stdout and progress to stderr. Bad input exits with status 2 and one message."""
+This page is made from the command line's own help. Each command but `recipe` is also a [function](api.md) of the same
+name. Results go to stdout and progress to stderr. Bad input exits with status 2 and one message."""
 COLUMNS = """# The columns of the step table
 
 This page is made from the schema. A step table has one row per decision, and only `episode` and `reward` are required.
@@ -322,6 +322,7 @@ def limits_page():
     refusing = limit_table(
         by_flag("megabytes in one record: a line, or a row of a table", limits.RECORD_MB, "whatever reads a file"),
         by_flag("levels of lists and objects within each other", limits.NESTING, "the same, and `--set`"),
+        by_flag("megabytes in the body of a request", limits.REQUEST_MB, "`serve` and your own agent, as a 413"),
         ("turns in an episode", recipe.max_turns, "`--max-turns`; in a recipe `max_turns`", "whatever plays"),
         (
             "turns after which a game is reported as endless",

@@ -3,8 +3,11 @@
 import pkgutil
 import re
 import shlex
+import shutil
+import signal
 import subprocess
 import sys
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from pathlib import Path
 
@@ -15,7 +18,18 @@ from typer.testing import CliRunner
 import sparring
 from docs import reference
 from sparring.cli.app import app
-from tests.helpers import FROM_DATA, REAL_MODEL, RECIPES, ROOT, STEERED, WITH_A_NETWORK, finished, launch, shortened
+from tests.helpers import (
+    FROM_DATA,
+    REAL_MODEL,
+    RECIPES,
+    ROOT,
+    SPARRING,
+    STEERED,
+    WITH_A_NETWORK,
+    finished,
+    launch,
+    shortened,
+)
 from tests.releases.surface import recipe_keys
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -68,6 +82,18 @@ def run_command(line, model):
         assert program in ("source", "pip"), f"nothing tests: {line}"
 
 
+@contextmanager
+def serving(line, model):
+    """Runs `sparring serve` on a free port in place of the manual's, and gives its address."""
+    _, *arguments = shlex.split(line.replace(REAL_MODEL, model).replace("8000", "0"))
+    with subprocess.Popen([*SPARRING, *arguments], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield re.search(r"http://(\S+)/v1", process.stdout.readline())[1]
+        finally:
+            process.send_signal(signal.SIGINT)
+    assert process.returncode == 0
+
+
 def run_code(code, model, names):
     def with_few_episodes(function):
         def shortened(*arguments, settings=(), **options):
@@ -83,17 +109,25 @@ def run_code(code, model, names):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_commands_code_and_links(page, tiny, tmp_path, monkeypatch):
+def test_commands_code_and_links(page, tiny, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "examples/sql", "examples/sql")
+    recipe = Path("examples/sql/sft.toml")
+    recipe.write_text(recipe.read_text().replace(REAL_MODEL, tiny("deep-llama")).replace("layers = 8", "layers = 2"))
+    request.addfinalizer((servers := ExitStack()).close)
+    address = ""
     text, names = page.read_text("utf-8"), {}  # a block of code may go on from an earlier one
     for saved_as, language, code in re.findall(r"(?:Saved as `(\S+)`:\n\n)?```(\w+)\n(.*?)```", text, re.DOTALL):
         if name := saved_as or "".join(re.findall(r"\A# (\w+\.\w+)\n", code)):
             Path(name).write_text(code)
         elif language == "sh":
             for line in code.splitlines():
-                run_command(line, tiny("deep-llama"))
+                if line.startswith("sparring serve "):
+                    address = servers.enter_context(serving(line, tiny("deep-llama")))
+                else:
+                    run_command(line, tiny("deep-llama"))
         elif language == "python":
-            run_code(code, tiny("deep-llama"), names)
+            run_code(code.replace("127.0.0.1:8000", address) if address else code, tiny("deep-llama"), names)
         else:
             assert language == "text"
     for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", text):

@@ -89,6 +89,7 @@ PAST = {
     "nothing": "play 'rrps(rounds=10001)' bot:rockbot",
 }
 TURNS, ENDLESS = "`--max-turns`; in a recipe `max_turns`", "`check --max-turns`"
+REQUEST = "`--limit request_mb=N`"  # tests/server passes it
 JUDGED, PROBED = "`evaluate.max_states`", "`probe --max-states`"
 ROWS = re.findall(
     r"^\| .+? \| ([\d,]+) \| (.+?) \|", (ROOT / "docs/reference/limits.md").read_text("utf-8"), re.MULTILINE
@@ -165,7 +166,7 @@ def nested(levels):
 
 
 def test_the_page_has_each_limit_once():
-    assert sorted(raised_by for _, raised_by in ROWS) == sorted([*PAST, TURNS, ENDLESS, JUDGED, PROBED])
+    assert sorted(raised_by for _, raised_by in ROWS) == sorted([*PAST, TURNS, ENDLESS, REQUEST, JUDGED, PROBED])
     assert {f"`--limit {name}=N`" for name in LIMITS} <= STATED.keys()
 
 

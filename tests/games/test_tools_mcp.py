@@ -152,7 +152,7 @@ def test_processes_are_bounded_and_a_dropped_episode_frees_its_own():
     box = Toolbox(f"{NOTES}(processes=1)", 100)
     first, second = box.open({}), box.open({})
     process = psutil.Process(int(call(box, first, "pid")[0]))
-    with pytest.raises(SparringError, match="--at-once 1"):
+    with pytest.raises(SparringError, match="processes=N"):
         call(box, second, "pid")
     del first
     assert call(box, second, "note", text="a") == ("a", False)

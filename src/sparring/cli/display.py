@@ -133,7 +133,7 @@ def progress_bar(unit: str, *, timed: bool = True) -> Iterator[tuple[bars.Progre
 
 
 def _headlines(row: Mapping[str, Any]) -> list[str]:
-    endings = ("exploitability", "/return", "normalized_return", "held_out_logprob", "expert_kl")
+    endings = ("exploitability", "/return", "normalized_return", "held_out_logprob", "held_out_accuracy", "expert_kl")
     evaluated = [name for name in row if name.endswith(endings)]
     evaluated += [name for name in row if "weight/" in name]
     if "exploitability" in row and row["score"] != -row["exploitability"]:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import sys
 import tomllib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from glob import glob, has_magic
@@ -153,6 +154,19 @@ def with_file(text: str, file: Path) -> str:
     return f"{text[: named.start(2)]}{file}{text[named.end(2) :]}" if named else str(file)
 
 
+def split_command(command: str) -> list[str]:
+    """Its words, as a shell would read them."""
+    try:
+        return shlex.split(command)
+    except ValueError as error:
+        raise SparringError(f"Cannot read a command: {error}.") from error
+
+
+def program_of(words: list[str]) -> list[str]:
+    """The `python` on the path is another one than ours, unless our virtual environment was activated."""
+    return [sys.executable, *words[1:]] if words[:1] == ["python"] else words
+
+
 def has_password(text: str) -> bool:
     """Whether it holds a URL with a user's name and password."""
     return bool(re.search(r"://[^/:@\s]*:[^/\s]+@", text))
@@ -193,13 +207,20 @@ def _with_words(text: str, changes: Mapping[str, str]) -> str:
 
 
 def _anchored_command(text: str, folder: Path) -> str:
+    paths = {word: _anchored_word(word, folder) for word, _ in _words(text)}
+    return _with_words(text, {word: path for word, path in paths.items() if path != word})
+
+
+def _anchored_word(word: Any, folder: Path) -> Any:
     """A word without a dot or a slash may be a subcommand. Links stay, as a virtual environment's Python is one."""
-    paths = {word: folder.resolve() / word for word, _ in _words(text) if re.search(r"[./]", word)}
-    return _with_words(text, {word: str(path) for word, path in paths.items() if os.path.exists(path)})  # noqa: PTH110
+    is_path = isinstance(word, str) and re.search(r"[./]", word) and os.path.exists(folder / word)  # noqa: PTH110
+    return str(folder.resolve() / word) if is_path else word
 
 
 def _anchored_folder(key: str, value: Any, folder: Path) -> Any:
-    """Only data and a steered policy's parts, as a run may well be named after its game."""
+    """Only data, a steered policy's parts and a program's words, as a run may well be named after its game."""
+    if key == "agent_command" and isinstance(value, str | list):
+        return [_anchored_word(word, folder) for word in (split_command(value) if isinstance(value, str) else value)]
     if key in ("data", "test", "path") and isinstance(value, list):
         return [_anchored_folder(key, inner, folder) for inner in value]
     if key in ("data", "test", "path") and isinstance(value, str) and value and files_named(folder / value):

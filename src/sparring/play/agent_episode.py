@@ -23,6 +23,7 @@ from sparring.play.episode import Episode
 from sparring.policies import Decision, Request
 from sparring.policies.api.wire import to_store
 from sparring.policies.chat.conversation import Conversation
+from sparring.policies.chat.parsers import describe_tools
 from sparring.server.calls import Call, Memories, Reply
 from sparring.server.episodes import Endpoint, wake
 
@@ -198,8 +199,8 @@ class AgentEpisode(Episode):
 
 
 def _conversation(view: View, decision: Decision) -> dict[str, Any]:
-    """What SFT needs of a row that has no tokens."""
-    if "prompt_tokens" in decision.columns:
-        return {}
-    tools = {"tools": json.dumps([tool.schema() for tool in view.tools])} if view.tools else {}
-    return {"messages": to_store(Conversation(view.rules, tuple(view.messages))), **tools}
+    """What another model needs to make its own prompt for this row, as in SFT or distillation."""
+    messages = decision.columns.get("messages") or to_store(Conversation(view.rules, tuple(view.messages)))
+    if not view.tools or describe_tools(view.tools) in messages[0]["content"]:
+        return {"messages": messages}
+    return {"messages": messages, "tools": json.dumps([tool.schema() for tool in view.tools])}

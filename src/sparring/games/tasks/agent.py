@@ -1,13 +1,14 @@
 """A task's outside agent: what its function or program is given for a row, and how its episode is scored."""
 
 import json
-import shlex
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from sparring.core.errors import SparringError
+from sparring.core.redaction import redact
+from sparring.core.specs import has_password, program_of, split_command
 from sparring.games.base import GameCrash, Outcome, View, is_finite
 from sparring.games.messages import Message
 from sparring.games.tasks.functions import RowFunction
@@ -149,10 +150,11 @@ def _function(spec: Any) -> RowFunction:
 
 
 def _command(command: str | list[str]) -> list[str]:
-    try:
-        words = shlex.split(command) if isinstance(command, str) else command
-    except ValueError as error:
-        raise SparringError(f"agent_command: {error}.") from error
+    words = program_of(split_command(command) if isinstance(command, str) else command)
+    if any(redact(word) != word or has_password(word) for word in words):
+        raise SparringError(
+            "agent_command holds a secret, and a run would record it. The program gets your environment."
+        )
     if not (words and shutil.which(words[0])):
         raise SparringError(f"agent_command: there is no program {(words or [''])[0]!r}. No shell reads the command.")
     return words

@@ -2,8 +2,6 @@
 
 import json
 import os
-import shlex
-import sys
 import tempfile
 import threading
 import weakref
@@ -22,7 +20,7 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 from sparring.core import registry
 from sparring.core.errors import Fatal, Outage, Overdue, SparringError, unknown
 from sparring.core.redaction import mark_secret, redact
-from sparring.core.specs import MCP, has_password, split_call
+from sparring.core.specs import MCP, has_password, program_of, split_call, split_command
 from sparring.games.messages import Tool
 from sparring.games.tasks.mcp_connection import Connection
 
@@ -127,12 +125,7 @@ class McpServer:
         return settings
 
     def _command(self) -> list[str]:
-        try:
-            words = shlex.split(self._target)
-        except ValueError as error:
-            raise SparringError(f"Cannot read the command of {self.name}: {error}.") from error
-        # The `python` on the path is another one unless our virtual environment was activated.
-        return [sys.executable, *words[1:]] if words[:1] == ["python"] else words
+        return program_of(split_command(self._target))
 
     def _forget_connections(self) -> None:
         self._connections: dict[int, Connection] = {}
@@ -174,9 +167,8 @@ class McpServer:
     def _check_room(self) -> None:
         if self.at_once and len(self._connections) >= self.at_once:
             raise Fatal(
-                f"Each episode has its own process of {self.name}, and {self.at_once} are running. Play fewer episodes "
-                f"at once, with --at-once {self.at_once} or a recipe's at_once. Or add (processes=N) to allow more, or "
-                "(shared=true) if the server keeps no state."
+                f"Each episode has its own process of {self.name}, and {self.at_once} are running. Lower group_size, "
+                "or add (processes=N) to allow more, or (shared=true) if the server keeps no state."
             )
 
     def _connect(self) -> Connection:

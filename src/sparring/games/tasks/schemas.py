@@ -1,4 +1,4 @@
-"""Tools that come with a schema, as OpenAI's APIs take them. The agent is shown it as it was written."""
+"""Tools that come with a schema, as OpenAI's APIs take them."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -11,7 +11,7 @@ from sparring.games.tasks.functions import EMPTY, parameters_of
 
 
 class GivenTool(Tool):
-    """A tool whose `schema` keeps `strict` and the order of the keys, since a chat template may print both."""
+    """A tool whose `schema` keeps all that was written, such as `strict`, for the server of an API model."""
 
     _function: dict[str, Any]
 

@@ -14,6 +14,7 @@ from pydantic.dataclasses import dataclass
 from sparring.core import registry
 from sparring.core.errors import SparringError, unknown
 from sparring.core.io import read_text
+from sparring.core.specs import anchored
 from sparring.games.base import AGENT, Outcome, Scoring
 from sparring.games.messages import Message
 from sparring.games.tasks.agent import AgentState, OutsideAgent
@@ -42,7 +43,8 @@ class Task:
     Attributes:
         data: A file, list or frame of rows, or a function that makes a row from a seed.
         reward: Paid at the end. A function, a list of them, or a table that names each.
-        tools: Functions, and at most one class, which is made for each episode and whose public methods are tools.
+        tools: Functions, OpenAI's schemas, `mcp:` servers, and at most one class, which is made for each episode and
+            whose public methods are tools.
         system: The agent's system prompt, in which `{field}` stands for a field of the row.
         prompt: The field that holds the prompt, or a template in which `{field}` stands for a field of the row.
         test: The rows of the test split, or the fraction of `data` to hold out.
@@ -150,6 +152,7 @@ class Task:
         # Named at once, so that making the task again is enough to resume a run on it.
         code = [key for key in (*_REWARDS, "tools", "agent", USER, JUDGE) if getattr(self, key) is not None]
         self._names = {key: refer(getattr(self, key)) for key in code} | self._splits.table
+        self._names |= anchored({"agent_command": self.agent_command}, Path.cwd())
         if self.group_reward:
             self.score_group = self._score_group
 
@@ -164,6 +167,10 @@ class Task:
     def task_keys(self) -> list[str] | None:
         """The text by which equal tasks are known, for each task of a fixed list."""
         return self._splits.keys(self.split)
+
+    @property
+    def at_once(self) -> int | None:
+        return self.toolbox.at_once
 
     @property
     def side_effects(self) -> bool:

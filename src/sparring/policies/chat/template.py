@@ -241,7 +241,8 @@ class Template:
         defaults: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
     ) -> str:
-        schemas = [tool.schema() for tool in tools] or None
+        # Clients add `strict` to a schema or reorder its keys, which must not change the prompt that was trained on.
+        schemas = [Tool.schema(tool) for tool in tools] or None
         ours: dict[str, Any] = {"tools": schemas, "add_generation_prompt": add_generation_prompt, "tokenize": False}
         if self.date:  # Transformers lets no function in as an argument, so the date is written into the template
             day, text = datetime.date.fromisoformat(self.date), self.tokenizer.get_chat_template(tools=schemas)

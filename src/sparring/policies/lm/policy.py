@@ -181,6 +181,10 @@ class LanguageModel:
 
     # The renderer
 
+    @property
+    def chat(self) -> Chat:
+        return self._chat
+
     def prompt_tokens(self, view: View, memory: Any = None) -> Sequence[int]:
         fitting = self._chat.fit(Request(view=view, agent="", memory=memory), 0)
         return fitting.tokens if fitting else self._chat.prompt(view, memory).tokens[-int(self._chat.limit) :]

@@ -28,7 +28,7 @@ class Grader:
 
     def __init__(self, teacher: LanguageModel, student: LanguageModel) -> None:
         self._teacher, self._student = teacher, student
-        self._chat, self._theirs = _chat_of(teacher), _chat_of(student)
+        self._chat, self._theirs = teacher.chat, student.chat
         self._same_template = _template_of(self._chat) == _template_of(self._theirs)
         if teacher is not student:
             self._check()
@@ -87,13 +87,9 @@ class Grader:
 
 def token_by_token(student: LanguageModel, row: Mapping[str, Any], chances: Floats) -> Floats:
     """From a chance for each legal action, the log-probability of each of the row's tokens given those before it."""
-    sequences, tokens = _chat_of(student).renderer.choices(tuple(row["legal"])).sequences, tuple(row["tokens"])
+    sequences, tokens = student.chat.renderer.choices(tuple(row["legal"])).sequences, tuple(row["tokens"])
     still_open = np.array([[x[:length] == tokens[:length] for x in sequences] for length in range(len(tokens) + 1)])
     return np.diff(np.log(still_open @ chances))
-
-
-def _chat_of(policy: LanguageModel) -> Chat:
-    return policy._chat
 
 
 def _template_of(chat: Chat) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ import numpy as np
 from sparring.core.errors import SparringError, listed
 from sparring.credit.chain import Chain
 from sparring.games import Game, View
-from sparring.games.base import Action, name_of, players_of
+from sparring.games.base import Action, GameInfo, name_of, players_of
 from sparring.games.layout import random_views
 from sparring.games.logged import LoggedGame
 from sparring.learn.transitions import terminal_rows
@@ -83,6 +83,8 @@ class _ViewIndex:
     @cached_property
     def _seen(self) -> dict[str, tuple[str, dict[str, set[Any]], set[Any]]]:
         """For each agent its rules, the lists of legal actions for each observation, and all of those."""
+        if GameInfo(self._game).outside_agent:  # whose rows have their whole prompts
+            return {}
         rules, menus = defaultdict[str, set[str]](set), defaultdict[str, Any](lambda: defaultdict(set))
         for agent, view, _ in random_views(self._game):
             if view.messages or view.actions is None:  # random play says nothing, so it would see too little

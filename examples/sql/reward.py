@@ -1,0 +1,2 @@
+def correct(reply: str, answer: str) -> bool:
+    return reply.strip().rstrip(".") == answer
