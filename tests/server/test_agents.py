@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import socket
 import sqlite3
+import subprocess
 import sys
 import threading
 import time
@@ -16,8 +18,9 @@ import pytest
 import sparring
 from sparring import Decision, Outage, SparringError, Steps, Task
 from sparring.play import batch
+from sparring.play.config import RolloutConfig, episode_specs
 from sparring.runs import Run
-from tests.helpers import run_contents
+from tests.helpers import SPARRING, run_contents
 from tests.server.helpers import TOOLS, Echo, adder, say, scripted_model, user
 
 WORDS = [{"word": word} for word in "abcd"]
@@ -280,7 +283,7 @@ def chatter(client):
         (crash, True, "forfeit", "The agent raised KeyError: 'lost' (test_agents.py, line"),
         (exits, True, "forfeit", "SystemExit"),
         (outage, True, "failed", "The database is down."),
-        (spin, False, "failed", "did not answer within 1 s"),
+        (spin, False, "failed", "did not answer within 2 s"),
         (query, True, "forfeit", "in query"),
         (chatter, True, "forfeit", "more than 5 calls"),
         (lambda client: "B", False, "failed", "without a call"),
@@ -295,7 +298,7 @@ def test_trouble_costs_only_its_own_episode(echo, trouble, after_a_reply, outcom
         return trouble(client) if word == "b" else reply
 
     sparring.play(Task(WORDS, shouted, agent=lambda client: say(client, "?")), Echo(), episodes=1)  # imports the client
-    timeout = 1 if trouble in (spin, query) else 60
+    timeout = 2 if trouble in (spin, query) else 60
     played = sparring.play(Task(WORDS, shouted, agent=agent, turns=5), echo, episodes=4, timeout=timeout)
     assert by_word(played, "outcome") == ["finished", outcome, "finished", "finished"]
     assert by_word(played, "return") == [1, 0 if outcome == "forfeit" else None, 1, 1]
@@ -303,6 +306,82 @@ def test_trouble_costs_only_its_own_episode(echo, trouble, after_a_reply, outcom
     for thread in threads:
         thread.join(30)
         assert not thread.is_alive()
+
+
+def test_a_crash_that_drops_a_parallel_call_is_still_a_forfeit_but_a_client_s_timeout_is_not():
+    dropped = threading.Semaphore(0)
+
+    class Slow(Echo):
+        def act(self, requests):
+            for request in requests:
+                assert request.view.observation != "slow" or dropped.acquire(timeout=60)
+            return super().act(requests)
+
+    def agent(word, client):
+        reply = say(client, word)
+        try:
+            if word in "bc":
+                say(client.with_options(timeout=0.3, max_retries=0), "slow")
+        except openai.APITimeoutError:
+            time.sleep(0.1)  # the server hears of the hang-up
+            dropped.release()
+            if word == "c":
+                raise
+        return int(reply) if word == "b" else reply
+
+    played = sparring.play(Task(WORDS, shouted, agent=agent), Slow(), episodes=4)
+    assert by_word(played, "outcome") == ["finished", "forfeit", "failed", "finished"]
+
+
+def test_stalling_escapes_no_loss():
+    def agent(word, client):
+        say(client, word)
+        return chatter(client) if word == "b" else {"cost": -1}
+
+    own = sparring.play(Task(WORDS, agent=agent, weights={"cost": 2, "calls": 3}), Echo(), episodes=4, max_turns=3)
+    assert by_word(own, "return") == [-2] * 4
+    scored = sparring.play(Task(WORDS, lambda reply: -1 - (not reply), agent=agent), Echo(), episodes=4, max_turns=3)
+    assert (by_word(scored, "outcome")[1], by_word(scored, "return")) == ("truncated", [-1, -2, -1, -1])
+
+
+def test_an_async_agent_that_blocks_the_loop_forfeits_alone():
+    async def agent(word, client):
+        async with client:
+            response = await client.chat.completions.create(model="m", messages=user(word))
+        if word == "b" and blocks:
+            spin(client)
+        await asyncio.sleep(0.2)
+        return response.choices[0].message.content
+
+    task, blocks = Task(WORDS, shouted, agent=agent, safe_to_repeat=False), False
+    assert sparring.play(task, Echo(), episodes=4).returns == {"player_0": 1}
+    blocks = True
+    specs = episode_specs([(task, {"player_0": ("echo", Echo())})], 4, 1, 0)
+    episodes = sorted(
+        batch.play_batch(RolloutConfig(timeout=2), specs, int, forkable=False), key=lambda x: x.about["task"]
+    )
+    assert [episode.outcome == "forfeit" for episode in episodes] == [False, True, False, False]
+    assert "test_agents.py" in episodes[1].reason
+    blocks = False
+    assert sparring.play(task, Echo(), episodes=4).returns == {"player_0": 1}
+
+
+def test_an_agent_s_own_clients_pass_no_proxy_and_leave_no_socket_open(monkeypatch):
+    clients = []
+
+    def agent(prompt, base_url, api_key):
+        clients.append(openai.OpenAI(base_url=base_url, api_key=api_key, max_retries=0))
+        return clients[-1].chat.completions.create(model="m", messages=prompt).choices[0].message.content == "HI"
+
+    with socket.socket() as proxy:  # it does not listen, so it would refuse
+        proxy.bind(("127.0.0.1", 0))
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.setenv(name, "")
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        played = sparring.play(Task([{"prompt": user("hi")}], agent=agent), Echo(), episodes=4)
+    assert played.returns == {"player_0": 1}
+    port = clients[0].base_url.port
+    assert not [x for x in psutil.Process().net_connections() if x.raddr and x.raddr.port == port]
 
 
 def test_an_outage_of_the_model_fails_the_episode_whatever_the_agent_makes_of_it():
@@ -376,6 +455,7 @@ print(reply["choices"][0]["message"]["content"])
 """
 
 
+@pytest.mark.slow
 def test_a_program_as_the_agent(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "the-real-key")
     (tmp_path / "my agent.py").write_text(PROGRAM)
@@ -384,7 +464,7 @@ def test_a_program_as_the_agent(tmp_path, monkeypatch):
     command = f"{sys.executable} 'my agent.py' {{word}} {tmp_path}/pids"
     settings = {"data": "rows.csv", "prompt": "Say {word}", "reward": "reward.py:f", "agent_command": command}
     (tmp_path / "task.toml").write_text("".join(f"{key} = {json.dumps(x)}\n" for key, x in settings.items()))
-    played = sparring.play(str(tmp_path / "task.toml"), Echo(), episodes=4, timeout=3)
+    played = sparring.play(str(tmp_path / "task.toml"), Echo(), episodes=4, timeout=5)
     assert by_word(played, "outcome") == ["finished", "forfeit", "failed", "forfeit"]
     assert by_word(played, "return") == [1, 0, None, 0]
     assert by_word(played, "reason")[1] == "The agent ended with the status 1. It broke."
@@ -393,6 +473,21 @@ def test_a_program_as_the_agent(tmp_path, monkeypatch):
     ]
     _, alive = psutil.wait_procs(processes, 2)
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+
+
+@pytest.mark.slow
+def test_a_program_gets_no_field_that_it_does_not_name_and_ends_with_the_command(tmp_path):
+    code = "import os, sys, time; open('new', 'w').write(f'{os.getpid()}{sys.stdin.read()}'); os.rename('new', 'pid')"
+    (tmp_path / "agent.py").write_text(f"{code}; time.sleep(600)")
+    (tmp_path / "rows.csv").write_text("word,answer\na,secret\n")
+    (tmp_path / "task.toml").write_text('data = "rows.csv"\nagent_command = "python agent.py {other}"')
+    with subprocess.Popen([*SPARRING, "play", "task.toml", "random", "--episodes", "1"], cwd=tmp_path) as command:
+        while not (tmp_path / "pid").exists():
+            assert command.poll() is None
+            time.sleep(0.05)
+        program = psutil.Process(int((tmp_path / "pid").read_text()))
+        command.terminate()
+    assert all(x.status() == psutil.STATUS_ZOMBIE for x in psutil.wait_procs([program], 5)[1])
 
 
 def test_a_program_s_last_line_is_its_own_reward():
@@ -411,6 +506,7 @@ def test_a_program_s_last_line_is_its_own_reward():
         ({"agent": crash, "agent_command": "true"}, "not both"),
         ({"agent": crash, "roles": ["a", "a"]}, "different names"),
         ({"agent_command": "no-such-program x"}, "there is no program 'no-such-program'"),
+        ({"agent_command": "true {wrod}"}, "Did you mean 'word'"),
         ({"roles": ["a"]}, "for your own `agent`"),
     ],
 )

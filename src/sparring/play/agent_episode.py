@@ -7,6 +7,7 @@ that is the reply's doing. Before any reply, or by an `Outage`, the episode fail
 import json
 import threading
 from collections import deque
+from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -16,6 +17,7 @@ from sparring.core.seeding import derive
 from sparring.games import Outcome, View
 from sparring.games.base import AGENT
 from sparring.games.messages import write_action
+from sparring.games.tasks.agent import CALLS
 from sparring.games.tasks.task import Task
 from sparring.play.agent_process import AgentProcess, ProgramFailed, after
 from sparring.play.config import EpisodeSpec, RolloutConfig, turn_limit_reached
@@ -102,9 +104,9 @@ class AgentEpisode(Episode):
 
     def _wait(self) -> None:
         """The agent's time runs only while it has all its replies."""
-        self.ready = self._endpoint.news
-        if self._config.timeout:
-            self._watchdog = after(self._config.timeout, partial(wake, self.ready))
+        agent, self.ready = self._agent, self._endpoint.news
+        if agent and self._config.timeout:
+            self._watchdog = after(self._config.timeout, partial(_time_up, agent, self.ready))
 
     def _step_game(self) -> None:
         agent = self._agent
@@ -113,15 +115,13 @@ class AgentEpisode(Episode):
             return
         self._stop_waiting()
         calls, rewards, ended = self._endpoint.take()
-        if self._endpoint.misuse:
-            raise self._endpoint.misuse
         self._pay_calls(rewards)
-        if ended:
+        if agent.overdue:
+            self._break_down(agent.where_stuck(self._config.timeout), None)
+        elif ended:
             self._conclude(agent)
-        elif calls:
-            self._ask(calls)
         else:
-            self._break_down(agent.hang(self._config.timeout), None)
+            self._ask(calls)
 
     def _ask(self, calls: list[Call]) -> None:
         """Calls that were made at once arrive in any order, so that is not left to pick their seeds."""
@@ -131,7 +131,11 @@ class AgentEpisode(Episode):
             self._forfeit(self._suspects or list(self._task.players))
         elif made > self._config.max_turns:
             self._stop_agent()
-            self._truncate(turn_limit_reached(self.about["game"], self._config.max_turns))
+            self.reason = turn_limit_reached(self.about["game"], self._config.max_turns)
+            if self.state.scores_answers:
+                self._truncate(self.reason)
+            else:  # only the agent could have said what it has earned, and stalling must escape no loss
+                self._forfeit(self._suspects or list(self._task.players))
         else:
             for call in sorted(calls, key=lambda call: repr((call.model, call.view.messages))):
                 request = Request(
@@ -152,7 +156,7 @@ class AgentEpisode(Episode):
             row = self.rows[self._row_of[call]]
             self._pay_row(row, self.state.replied(row["agent"], call.view, reply.message))
         for call, reward in rewards:
-            self._pay_row(self.rows[self._row_of[call]], self.state.pay_call({"calls": reward}))
+            self._pay_row(self.rows[self._row_of[call]], self.state.pay_call({CALLS: reward}))
 
     def _pay_row(self, row: dict[str, Any], reward: float) -> None:
         role = row["agent"]
@@ -167,7 +171,7 @@ class AgentEpisode(Episode):
             raise error
         if isinstance(error, Outage):
             self.fail(cause_of(error))
-        elif self._endpoint.gave_up and error:
+        elif self._endpoint.hung_up and agent.timed_out:
             self.fail(_GAVE_UP, error)
         elif error:
             cause = str(error) if isinstance(error, ProgramFailed) else f"The agent raised {cause_of(error)}"
@@ -196,6 +200,12 @@ class AgentEpisode(Episode):
             self._stop_waiting()
             self._endpoint.close()
             agent.stop()
+
+
+def _time_up(agent: AgentProcess, news: Future[None]) -> None:
+    if not news.done():  # or it is only waiting for the rest of its batch
+        agent.break_off()
+        wake(news)
 
 
 def _conversation(view: View, decision: Decision) -> dict[str, Any]:

@@ -2,14 +2,17 @@
 
 import json
 import os
+import re
 import signal
+import ssl
 import subprocess
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from tempfile import TemporaryFile
 from typing import Any
+from urllib.request import getproxies_environment
 
 from sparring.core.errors import Outage, extras_explained
 from sparring.games.tasks.agent import AgentState, OutsideAgent
@@ -34,13 +37,15 @@ class AgentProcess:
 
     Attributes:
         ended: Then it has a `result` or an `error`.
+        overdue: It was broken off.
     """
 
     def __init__(self, agent: OutsideAgent, state: AgentState, endpoint: Endpoint) -> None:
-        self.ended = False
+        self.ended = self.overdue = False
         self.result: Any = None
         self._endpoint = endpoint
         self._program: subprocess.Popen[bytes] | None = None
+        _bypass_proxies()
         work = self._function(agent.function, state) if agent.function else self._started(agent, state)
 
         def keep_result() -> None:
@@ -48,18 +53,37 @@ class AgentProcess:
 
         self._call = TimedCall(keep_result, lambda call: None, deadline=0)  # a deadline lets it be broken off
         _RUNNING.add(self)
-        threading.Thread(target=self._run, name="sparring-agent", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="sparring-agent", daemon=True)
+        self._thread.start()
 
     @property
     def error(self) -> BaseException | None:
         return self._call.error
 
-    def hang(self, seconds: float) -> str:
-        """Break it off, and say where it was stuck."""
+    @property
+    def timed_out(self) -> bool:
+        """Whether its error is a timeout. Each client has its own class for that, and a program only its words."""
+        names = [str(self.error)] if isinstance(self.error, ProgramFailed) else []
+        error = self.error
+        while error:
+            names.append(type(error).__name__)
+            error = error.__context__
+        return bool(re.search("timeout|timed out", " ".join(names), re.IGNORECASE))
+
+    def break_off(self) -> None:
+        """Its time is up. A function gets a moment to end, so that its error shows where it was."""
+        self.overdue = True
+        if not self._program:
+            self._call.break_off()
+            self._thread.join(2 * _GRACE)
+
+    def where_stuck(self, seconds: float) -> str:
+        """Raises an Outage if another agent is to blame, by blocking their event loop."""
         if self._program:
             return f"The agent made no call and did not end within {seconds:g} s (the setting `timeout`)."
-        self._call.break_off()
-        return give_up(seconds, self._call.stack or [], None)
+        if isinstance(self.error, Outage):
+            raise self.error
+        return give_up(seconds, self._call.stack or [], self.error)
 
     def stop(self) -> None:
         """End it, and all that a program has started. Its endpoint is to be closed first."""
@@ -70,7 +94,7 @@ class AgentProcess:
             self._program = None
         elif not self.ended:
             _STRAGGLERS.add(self)
-            after(_GRACE, self._break_off)
+            after(_GRACE, self._end_straggler)
         if not _RUNNING and _STRAGGLERS:  # one may be in an endless query, and all queries are interrupted
             if any(not other.ended and other._call.stack for other in _STRAGGLERS.copy()):
                 monitor.interrupt_queries()
@@ -81,7 +105,7 @@ class AgentProcess:
         self.ended = True
         self._endpoint.agent_ends()
 
-    def _break_off(self) -> None:
+    def _end_straggler(self) -> None:
         if not self.ended:
             self._call.break_off()
 
@@ -89,7 +113,7 @@ class AgentProcess:
         endpoint = self._endpoint
         ours = {"base_url": endpoint.base_url, "api_key": API_KEY, "reward_call": endpoint.reward_call}
         if function.asks_for("client"):
-            ours["client"] = _client(is_async(function.function), os.getpid()).copy(base_url=endpoint.base_url)
+            ours["client"] = _client(endpoint.base_url, asynchronous=is_async(function.function))
         arguments = function.arguments(state.row, ours | {"prompt": state.prompt, "row": state.row})
         return partial(run_sync, partial(function, arguments))
 
@@ -116,11 +140,29 @@ class AgentProcess:
                 said.seek(0)
                 text = said.read().decode(errors="replace").strip()
             if status:
-                cause = f"The agent ended with the status {status}. {text.rpartition(chr(10))[2][:300]}".strip()
+                lines = re.findall(r"^\S*(?:Error|Exception)\b.*", text, re.MULTILINE) or text.splitlines() or [""]
+                cause = f"The agent ended with the status {status}. {lines[-1][:300]}".strip()
                 raise Outage(cause) if status == os.EX_TEMPFAIL else ProgramFailed(cause)
             return text
 
         return wait
+
+
+@contextmanager
+def programs_end_with_us() -> Iterator[None]:
+    """Each has a session of its own, so a signal that ends this process would leave them running."""
+
+    def end_all(number: int, frame: Any) -> None:
+        for agent in _RUNNING.copy():
+            agent.stop()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    with ExitStack() as stack:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if threading.current_thread() is threading.main_thread() and signal.getsignal(number) == signal.SIG_DFL:
+                stack.callback(signal.signal, number, signal.signal(number, end_all))
+        yield
 
 
 def after(seconds: float, callback: Callable[[], None]) -> threading.Timer:
@@ -133,24 +175,31 @@ def after(seconds: float, callback: Callable[[], None]) -> threading.Timer:
 
 def _environment(base_url: str) -> dict[str, str]:
     """The user's real keys for these APIs are replaced, so that a program which ignores the address spends nothing."""
-    direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK]))
     return {
         **os.environ,
         **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), base_url),
         "ANTHROPIC_BASE_URL": base_url.removesuffix("/v1"),
         **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), API_KEY),
-        **dict.fromkeys(("NO_PROXY", "no_proxy"), direct),
     }
 
 
-@cache
-def _client(asynchronous: bool, process: int) -> Any:
-    """Its copies share its connections. It waits as long as a batch takes, and goes through no proxy."""
+def _bypass_proxies() -> None:
+    """An agent's own client would send its prompts, and its secret address, to a proxy that the environment names."""
+    proxies = getproxies_environment()
+    direct = proxies.get("no", "")
+    if proxies.keys() & {"http", "all"} and direct != "*" and LOOPBACK not in direct:
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{direct},{LOOPBACK}".lstrip(",")
+
+
+def _client(base_url: str, *, asynchronous: bool) -> Any:
+    """A new one, as an agent may close it. It waits as long as a batch takes."""
     with extras_explained():
         import openai
 
+    settings: dict[str, Any] = {"base_url": base_url, "api_key": API_KEY, "timeout": None}
     if asynchronous:
-        return openai.AsyncOpenAI(
-            api_key=API_KEY, timeout=None, http_client=openai.DefaultAsyncHttpxClient(trust_env=False)
-        )
-    return openai.OpenAI(api_key=API_KEY, timeout=None, http_client=openai.DefaultHttpxClient(trust_env=False))
+        return openai.AsyncOpenAI(**settings, http_client=openai.DefaultAsyncHttpxClient(verify=_certificates()))
+    return openai.OpenAI(**settings, http_client=openai.DefaultHttpxClient(verify=_certificates()))
+
+
+_certificates = cache(ssl.create_default_context)  # reading them is most of what a client costs

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent import futures
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from functools import partial
 from queue import SimpleQueue
 
@@ -40,19 +40,17 @@ def play_batch(
     outside = any(game.outside_agent for game in games)
     can_overlap = outside or any(policy.remote for policy in policies) or any(game.concurrency > 1 for game in games)
     independent = can_overlap and not any(policy.needs_fixed_batches for policy in policies)
-    episodes = [_episode_class(spec)(spec, rollout_config, forkable=forkable) for spec in specs]
-    batch = (_IndependentBatch if independent else _LockstepBatch)(episodes, rollout_config.timeout)
-    with user_code("Your agent") if outside else nullcontext():
-        return batch.play(progress)
-
-
-def _episode_class(spec: EpisodeSpec) -> type[Episode]:
-    if not GameInfo(spec.game).outside_agent:
-        return Episode
+    batch = partial(_IndependentBatch if independent else _LockstepBatch, seconds=rollout_config.timeout)
+    if not outside:
+        return batch([Episode(spec, rollout_config, forkable=forkable) for spec in specs]).play(progress)
     with extras_explained():
         from sparring.play.agent_episode import AgentEpisode
+        from sparring.play.agent_process import programs_end_with_us
 
-    return AgentEpisode
+    kinds = [AgentEpisode if GameInfo(spec.game).outside_agent else Episode for spec in specs]
+    episodes = [kind(spec, rollout_config, forkable=forkable) for kind, spec in zip(kinds, specs, strict=True)]
+    with user_code("Your agent"), programs_end_with_us():
+        return batch(episodes).play(progress)
 
 
 def score_group(group: Sequence[Episode]) -> None:

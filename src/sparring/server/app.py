@@ -98,7 +98,7 @@ async def read_body(request: Request, model: Any) -> Any:
 class Server:
     """Serves an app from the moment that it is made. Port 0 takes any free one."""
 
-    def __init__(self, app: FastAPI, host: str = LOOPBACK, port: int = 0) -> None:
+    def __init__(self, app: FastAPI, host: str = LOOPBACK, port: int = 0, *, keep_alive: bool = True) -> None:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
             listener = socket.create_server((host, port), family=family, backlog=2048)
@@ -106,7 +106,8 @@ class Server:
             raise SparringError(f"Cannot listen on port {port} of {host}: {error}.") from error
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each reply would wait 40 ms for an ACK
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        config = uvicorn.Config(app, lifespan="off", ws="none", log_config=None, access_log=False)
+        headers = [] if keep_alive else [("Connection", "close")]
+        config = uvicorn.Config(app, lifespan="off", ws="none", log_config=None, access_log=False, headers=headers)
         config.timeout_keep_alive, config.timeout_graceful_shutdown = _KEEP_ALIVE, 1
         self._server = uvicorn.Server(config)
         self._serving = _LOOP.start(self._server.serve([listener]))

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from fastapi import Request
 from pydantic import BaseModel, FiniteFloat
 
-from sparring.core.errors import SparringError, unknown
+from sparring.core.errors import unknown
 from sparring.games.base import AGENT, is_finite
 from sparring.server.app import Server, make_app, read_body
 from sparring.server.calls import Call, Refusal
@@ -42,7 +42,6 @@ class Endpoint:
 
     Attributes:
         news: Done once there is something to `take`.
-        misuse: A fault in the agent or the task that no reply can have caused, and that must stop the command.
     """
 
     def __init__(self, roles: Sequence[str]) -> None:
@@ -52,7 +51,6 @@ class Endpoint:
         self._taken, self._agent_ended = 0, False
         self._rewards: list[tuple[Call, float]] = []
         self.news: Future[None] = Future()
-        self.misuse: SparringError | None = None
         with _STARTING:
             self.base_url = f"{_server(os.getpid()).url}{_PREFIX.format(token=self._token)}/v1"
         _OPEN[self._token] = self
@@ -61,8 +59,7 @@ class Endpoint:
         """A request that its client gave up on and sent again is the same call, with one reply and one row."""
         if self._roles and call.model not in self._roles:
             problem = unknown("role", call.model, self._roles)
-            self.misuse = SparringError(f"The `model` of each call must be one of the task's `roles`. {problem}")
-            raise Refusal(404, str(self.misuse), "model_not_found")
+            raise Refusal(404, f"The `model` of a call must be one of the task's `roles`. {problem}", "model_not_found")
         with self._lock:
             if self._agent_ended or self._token not in _OPEN:
                 raise _ended()
@@ -100,9 +97,9 @@ class Endpoint:
             wake(self.news)
 
     @property
-    def gave_up(self) -> bool:
-        """Whether the agent has hung up on its last call."""
-        return bool(self._calls) and self._calls[-1].abandoned
+    def hung_up(self) -> bool:
+        """Whether the agent has dropped a call before its reply."""
+        return any(call.abandoned for call in self._calls)
 
     def close(self) -> None:
         """Refuse the calls that are waiting, and all later ones."""
@@ -142,4 +139,4 @@ def _server(process: int) -> Server:
             raise Refusal(404, str(error)) from error
         return body.model_dump()
 
-    return Server(app)
+    return Server(app, keep_alive=False)  # agents drop their clients unclosed, which would pile up open sockets

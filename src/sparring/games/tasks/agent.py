@@ -16,8 +16,11 @@ from sparring.games.tasks.references import resolve
 from sparring.games.tasks.rewards import Parts
 from sparring.games.tasks.rows import Row, spelling
 from sparring.games.tasks.state import TaskSetup, TaskState
-from sparring.games.tasks.views import JUDGE, fill_system, placeholders
+from sparring.games.tasks.views import JUDGE, fields_named, fill_system, placeholders
+from sparring.tables.cells import decoded
+from sparring.tables.messages import is_chat
 
+CALLS = "calls"  # the part of the reward that the agent attaches to single calls
 _SUPPLIED = ("base_url", "api_key", "client", "reward_call", "prompt", "row")
 _FUNCTIONS_AT_ONCE, _PROGRAMS_AT_ONCE = 64, 16
 
@@ -44,6 +47,7 @@ class OutsideAgent:
     def check(self, row: Row) -> None:
         if self.function:
             self.function.check(row, "prompt")
+        fields_named("agent_command", " ".join(self.command), row)
 
     def question(self, row: Row) -> str:
         """What tells the tasks apart if the rows have no prompt: the fields that the agent gets."""
@@ -59,16 +63,19 @@ class AgentState(TaskState):
     """Scores the episode of an outside agent. It is told of each call and of the end, and only a judge is asked to act.
 
     Attributes:
-        prompt: As the agent gets it: text, or a list of messages if the row has more than a user's.
+        prompt: As the agent gets it: text, a list of messages, or "" if the task has none.
+        scores_answers: The task has a reward or a judge. If not, the agent gives its own reward.
     """
 
     def __init__(self, game: TaskSetup, task: str, row: Row, agent: OutsideAgent) -> None:
         super().__init__(game, task, row)
         self._printed = bool(agent.command)
-        opening = game.opening(row)
-        self.row, self.prompt = row, opening[0].content if len(opening) == 1 else row[spelling(row, game.prompt) or ""]
+        self.row, self.prompt = row, _prompt_of(row, game.prompt)
+        self.scores_answers = bool(game.rewards["reward"].functions or game.group_reward or JUDGE in game.cast)
         self._role, self._running, self._calls_paid = game.players[0], True, False
         self._own_parts: Parts = {}
+        if CALLS in game.weights:  # a part with a weight must be there in every episode
+            self._add_turn_parts({CALLS: 0.0})
 
     def to_act(self) -> Sequence[str]:
         if self._running:
@@ -100,8 +107,8 @@ class AgentState(TaskState):
 
     def conclude(self, result: Any) -> Outcome:
         """Score what the agent has returned. If that is None, the model's last reply is its answer."""
-        game, self._running = self._game, False
-        if not (game.rewards["reward"].functions or game.group_reward or JUDGE in game.cast):
+        self._running = False
+        if not self.scores_answers:
             self._own_parts = self._own_reward(result)
         elif result is not None:
             if str(result) != self._reply:  # a judge reads the messages
@@ -134,6 +141,14 @@ class AgentState(TaskState):
             f"The agent gave {result!r:.80} on task {self.task}. The task has no `reward`, so the agent must give its "
             "own: a finite number, or a dict of them."
         )
+
+
+def _prompt_of(row: Row, setting: str) -> Any:
+    key = spelling(row, setting)
+    if key is None:
+        return fill_system(setting, row) if placeholders(setting) else ""
+    written = decoded(row[key])  # a cell of a CSV file holds messages as text
+    return written if is_chat(written) else row[key]
 
 
 def _function(spec: Any) -> RowFunction:

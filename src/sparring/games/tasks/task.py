@@ -25,7 +25,7 @@ from sparring.games.tasks.rewards import Parts, Rewards
 from sparring.games.tasks.rows import Row, read_prompt, spelling
 from sparring.games.tasks.state import TaskState
 from sparring.games.tasks.tools import Toolbox
-from sparring.games.tasks.views import JUDGE, USER, fill, fill_prompt, placeholders, system_fields
+from sparring.games.tasks.views import JUDGE, USER, fields_named, fill, fill_prompt, placeholders
 from sparring.tables.schema import plain
 
 _REWARDS = ("reward", "turn_reward", "group_reward", "metrics")
@@ -236,7 +236,7 @@ class Task:
         return " ".join(" ".join(said).split())
 
     def _check_system(self, row: Row) -> None:
-        named = system_fields(self.system, row)
+        named = fields_named("system", self.system, row)
         if self._system_fields is None:
             self._system_fields = named
             asked = {plain(name) for rewards in self.rewards.values() for x in rewards.functions for name in x.fields}

@@ -58,13 +58,13 @@ def fill_prompt(template: str, row: Row) -> str:
     return fill_system(template, row)
 
 
-def system_fields(template: str, row: Row) -> set[str]:
-    """The fields of the row that a system prompt names. A name that is nearly a field's is taken for a slip."""
+def fields_named(setting: str, template: str, row: Row) -> set[str]:
+    """The fields of the row that a template for `fill_system` names. One that is nearly a field's is a slip."""
     names = placeholders(template)
     for name in names:
         if spelling(row, name) is None and get_close_matches(name, list(map(str, row)), cutoff=0.7):
             raise SparringError(
-                f"system: {unknown('field', name, map(str, row))} For plain text, write {{{{{name}}}}}."
+                f"{setting}: {unknown('field', name, map(str, row))} For plain text, write {{{{{name}}}}}."
             )
     return {name for name in names if spelling(row, name) is not None}
 
