@@ -69,6 +69,12 @@ def test_a_benchmark_runs(tmp_path, monkeypatch, capfd, command, expected):
     assert expected in capfd.readouterr().out
 
 
+def test_the_endpoint_is_timed_on_the_same_tokens(tiny, capsys):
+    """A random model calls no tool, so both sides end with its first reply."""
+    import_module("outside_agent").speed(f"hf:{tiny()}(max_new_tokens=2)", 1)
+    assert "times as long" in capsys.readouterr().out
+
+
 def test_both_sides_of_the_speed_benchmark_write_free_text(monkeypatch, capsys):
     """In this process. The run on Kuhn poker, above, gives each side its own."""
 
