@@ -16,6 +16,7 @@ from sparring import Outage, SparringError, Task
 from sparring.core.specs import anchored, file_in, with_file
 from sparring.games.messages import ToolCall
 from sparring.games.tasks.tools import Toolbox
+from sparring.play.config import batches, episode_specs
 from tests.games.servers import FOLDER, dead_url, serving
 from tests.helpers import cli, cli_here
 
@@ -166,6 +167,7 @@ def test_a_busy_process_ends_with_ours(tmp_path):
 import pathlib, threading, time
 from sparring.games.messages import ToolCall
 from sparring.games.tasks.tools import Toolbox
+from sparring.play.config import batches, episode_specs
 box, path = Toolbox({NOTES + "(shared=true)"!r}, 100), pathlib.Path({str(tmp_path / "pid")!r})
 threading.Thread(target=box.run, args=([ToolCall("hang", {{"path": str(path)}})], None), daemon=True).start()
 while not (path.exists() and path.read_text()):
@@ -276,3 +278,10 @@ def test_the_paths_in_a_command_are_anchored(tmp_path):
     assert file_in(spec) == paths[1]
     assert with_file("mcp:node a.js -v", Path("/x y/a.js")) == "mcp:node '/x y/a.js' -v"
     assert file_in("mcp:http://localhost/a.py") is None
+
+
+@slow
+def test_a_task_is_played_in_batches_that_its_processes_allow():
+    task = Task(["Go."], lambda: 1, tools=f"{NOTES}(processes=2)")
+    specs = episode_specs([(task, {})], 5, 1, 0)
+    assert [len(batch) for batch in batches(specs, 100)] == [2, 2, 1]

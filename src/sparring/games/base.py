@@ -230,7 +230,7 @@ class GameInfo(CachedInfo):
     # How many of its episodes may take a step at once, each on a thread.
     concurrency: int = hook(COUNT, 1)
     # The most of its episodes that may be in progress, where each holds something scarce. A group is never split.
-    at_once: int | None = hook(COUNT)
+    max_in_progress: int | None = hook(COUNT, if_wrong="ignore")
     # How many decisions a long episode has, so that `population` keeps fewer in progress.
     decisions: int = hook(COUNT, 1, "refuse on use")
     # How many rounds a repeated game has, for `probe`.

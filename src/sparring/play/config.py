@@ -163,7 +163,7 @@ def batches(specs: Sequence[EpisodeSpec], at_once: int) -> Iterator[list[Episode
     if any(PolicyInfo(policy).ended for policy in policies_of(specs)):
         at_once = 1
     for game in {id(spec.game): spec.game for spec in specs}.values():
-        at_once = min(at_once, GameInfo(game).at_once or at_once)
+        at_once = min(at_once, GameInfo(game).max_in_progress or at_once)
     batch: list[EpisodeSpec] = []
     for _, members in groupby(specs, lambda spec: spec.group):
         group = list(members)

@@ -169,7 +169,7 @@ class Task:
         return self._splits.keys(self.split)
 
     @property
-    def at_once(self) -> int | None:
+    def max_in_progress(self) -> int | None:
         return self.toolbox.at_once
 
     @property
