@@ -29,10 +29,12 @@ def task_of(name):
 def model(tmp_path_factory):
     """A random model that has learnt by heart how a script plays in each framework."""
     folder = tmp_path_factory.mktemp("frameworks")
-    base = save_tiny_model("llama", folder / "base")
-    played = [sparring.play(task_of(name), adder, episodes=1) for name in NAMES]
+    base = save_tiny_model("wide-llama", folder / "base")
+    played = [sparring.play(task_of(name), adder, episodes=8) for name in NAMES]  # with other ids of calls
     assert [each.returns for each in played] == [{"player_0": 1}] * len(NAMES)
-    steps = Steps.joined([each.steps.with_columns({"episode": [n] * 2}) for n, each in enumerate(played)])
+    steps = Steps.joined(
+        [each.steps.with_columns({"episode": each.steps["episode"] + 8 * n}) for n, each in enumerate(played)]
+    )
     # The system prompt of smolagents would be thousands of this model's tokens, so each of its long lines becomes one.
     tokenizer, network = AutoTokenizer.from_pretrained(base), AutoModelForCausalLM.from_pretrained(base)
     tokenizer.add_tokens([x for x in steps.rows()[-1]["messages"][0]["content"].splitlines() if len(x) > 12])
@@ -43,11 +45,12 @@ def model(tmp_path_factory):
     steps.write(folder / "calls.parquet")
     recipe = {
         "data": str(folder / "calls.parquet"),
-        "updates": 1,
+        "updates": 2,
         "policy": {"kind": "hf", "model": base, "lora_rank": 0, "max_new_tokens": 40, "token_budget": 2048},
-        "learner": {"kind": "clone", "learning_rate": 1e-2, "gradient_steps": 150, "batch_size": 4},
+        "learner": {"kind": "clone", "learning_rate": 3e-3, "gradient_steps": 75, "batch_size": 0},
     }
     sparring.train(recipe, out=folder / "sft")
+    assert Run(folder / "sft").metrics()[-1]["loss"] < 0.01
     return folder / "sft"
 
 
