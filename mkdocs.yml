@@ -75,6 +75,7 @@ nav:
       - how-to/workers.md
       - how-to/cluster.md
       - how-to/accelerate.md
+      - how-to/vllm.md
   - How to assign credit:
       - how-to/estimators.md
       - how-to/audit.md

@@ -115,7 +115,7 @@ def test_commands_code_and_links(page, tiny, tmp_path, monkeypatch, request):
     recipe = Path("examples/sql/sft.toml")
     recipe.write_text(recipe.read_text().replace(REAL_MODEL, tiny("deep-llama")).replace("layers = 8", "layers = 2"))
     request.addfinalizer((servers := ExitStack()).close)
-    address = ""
+    address = "127.0.0.1:8000"  # of the manual's server
     text, names = page.read_text("utf-8"), {}  # a block of code may go on from an earlier one
     for saved_as, language, code in re.findall(r"(?:Saved as `(\S+)`:\n\n)?```(\w+)\n(.*?)```", text, re.DOTALL):
         if name := saved_as or "".join(re.findall(r"\A# (\w+\.\w+)\n", code)):
@@ -125,9 +125,9 @@ def test_commands_code_and_links(page, tiny, tmp_path, monkeypatch, request):
                 if line.startswith("sparring serve "):
                     address = servers.enter_context(serving(line, tiny("deep-llama")))
                 else:
-                    run_command(line, tiny("deep-llama"))
+                    run_command(line.replace("127.0.0.1:8000", address), tiny("deep-llama"))
         elif language == "python":
-            run_code(code.replace("127.0.0.1:8000", address) if address else code, tiny("deep-llama"), names)
+            run_code(code.replace("127.0.0.1:8000", address), tiny("deep-llama"), names)
         else:
             assert language == "text"
     for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", text):

@@ -288,7 +288,7 @@ def test_the_requests_of_one_act_are_one_batch_of_the_local_sampler(tiny, monkey
 
 
 def test_the_local_sampler_keeps_to_the_interface(tiny):
-    sampler, stock = load(tiny())._local_sampler, Stock(tiny())
+    sampler, stock = load(tiny()).local_sampler, Stock(tiny())
     params = SamplingParams(max_tokens=3, temperature=0, seed=0, stop_token_ids=(1,))
     asked = [((5, 6), params), ((7,), replace(params, max_tokens=2)), ((8, 9), params)]
 

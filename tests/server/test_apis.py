@@ -162,7 +162,7 @@ def test_what_is_not_supported_is_refused(url):
         ours.responses.create(model="m", input="?", previous_response_id="resp_1")
     with pytest.raises(anthropic.BadRequestError, match="prefilled"):
         theirs.messages.create(model="m", max_tokens=1, messages=[*user("?"), {"role": "assistant", "content": "{"}])
-    with pytest.raises(openai.NotFoundError, match="This server has POST /v1/chat/completions"):
+    with pytest.raises(openai.NotFoundError, match="This server has /v1/chat/completions"):
         ours.embeddings.create(model="m", input="?")
 
 
@@ -192,10 +192,10 @@ def test_a_port_in_use_and_a_policy_that_writes_nothing(url):
 
 
 def test_requests_that_come_while_it_is_busy_are_one_batch_and_a_crash_costs_only_its_own(monkeypatch):
-    from sparring.server.command import Batcher
+    from sparring.server.command import ChatService
 
-    arrived, begun, submit = threading.Semaphore(0), threading.Event(), Batcher.submit
-    monkeypatch.setattr(Batcher, "submit", lambda *a, **k: [submit(*a, **k), arrived.release()][0])
+    arrived, begun, submit = threading.Semaphore(0), threading.Event(), ChatService.submit
+    monkeypatch.setattr(ChatService, "submit", lambda *a, **k: [submit(*a, **k), arrived.release()][0])
 
     class Busy(Echo):
         def act(self, requests):

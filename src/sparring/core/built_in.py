@@ -66,6 +66,7 @@ CLASSES = {
     },
     "sampler": {
         "local": "sparring.policies.lm.samplers.local:LocalSampler",
+        "vllm": "sparring.policies.lm.samplers.vllm:VLLM",
     },
     "estimator": {
         "reinforce": "sparring.credit.episode.reinforce:RewardToGo",

@@ -360,7 +360,9 @@ def check_unchanged(config: Config, saved: Mapping[str, Any], run: Path) -> None
         game.pop("safe_to_repeat", None)  # a permission, which changes nothing that is learnt
     for key in sorted((now.keys() | then.keys()) - set(FREE_ON_RESUME)):
         newly_pinned = key.endswith(".date") and key not in then  # release 0.1.0 did not record a template's date
-        if not newly_pinned and not _same(now.get(key), then.get(key)):
+        if not (newly_pinned or re.search(r"\.sampler\.(url|folder|patience)$", key)) and not _same(
+            now.get(key), then.get(key)
+        ):
             raise SparringError(
                 f"{run} was trained with {key} = {then.get(key)!r}, not {now.get(key)!r}. A resume may change only "
                 f"{', '.join(FREE_ON_RESUME)}. To go on under other settings, start a new run with policy={run}."

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import uvicorn
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import TypeAdapter, ValidationError
 from starlette.exceptions import HTTPException
@@ -21,7 +21,7 @@ from sparring.server.apis.base import Body, Json
 from sparring.server.apis.chat import ChatCompletions
 from sparring.server.apis.messages import Messages
 from sparring.server.apis.responses import Responses
-from sparring.server.calls import Call, Refusal, Reply
+from sparring.server.calls import Call, Pending, Refusal
 
 LOOPBACK = "127.0.0.1"
 _LOOP = BackgroundLoop("server")
@@ -45,9 +45,19 @@ class Backend(Protocol):
         """Take a call, and return the one whose reply it gets. With `resent`, its client says that it is a retry."""
 
 
+def empty_app(check_access: Callable[[Request], object]) -> FastAPI:
+    """An app whose errors have the APIs' shapes. `check_access` raises a Refusal for what may not be served."""
+
+    async def admit(request: Request) -> None:
+        check_access(request)
+
+    handlers: dict[Any, Any] = {Refusal: _refused, HTTPException: _no_route}
+    return FastAPI(openapi_url=None, exception_handlers=handlers, dependencies=[Depends(admit)])
+
+
 def make_app(backend_of: Callable[[Request], Backend], prefix: str = "") -> FastAPI:
     """The routes, under this prefix. `backend_of` raises a Refusal for a request that may not be served."""
-    app = FastAPI(openapi_url=None, exception_handlers={Refusal: _refused, HTTPException: _no_route})
+    app = empty_app(backend_of)
 
     def add_route(path: str, api: type[Body]) -> None:
         @app.post(prefix + path)
@@ -55,7 +65,7 @@ def make_app(backend_of: Callable[[Request], Backend], prefix: str = "") -> Fast
             backend = backend_of(request)
             body = await read_body(request, api)
             resent = request.headers.get("x-stainless-retry-count", "0") != "0"  # as the official clients count
-            reply = await _reply_to(backend.submit(body.call(), resent=resent), request)
+            reply = await reply_to(backend.submit(body.call(), resent=resent), request)
             if body.stream:
                 return Response("".join(body.events(reply)), media_type="text/event-stream")
             return JSONResponse(body.response(reply))
@@ -117,7 +127,7 @@ class Server:
         result_of(self._serving)
 
 
-async def _reply_to(call: Call, request: Request) -> Reply:
+async def reply_to(call: Pending, request: Request) -> Any:
     replied, hung_up = asyncio.wrap_future(call.reply), asyncio.ensure_future(request.receive())
     replied.add_done_callback(lambda done: done.exception())  # or asyncio would log one that nobody waits for
     either: list[asyncio.Future[Any]] = [replied, hung_up]
@@ -135,5 +145,6 @@ async def _refused(request: Request, refusal: Refusal) -> Response:
 
 
 async def _no_route(request: Request, error: HTTPException) -> Response:
-    routes = "POST /v1/chat/completions, /v1/responses and /v1/messages, and GET /v1/models"
+    paths = (route.path.rpartition("}")[2] for route in request.app.routes)
+    routes = ", ".join(path for path in paths if not path.startswith("/v1/v1"))
     return await _refused(request, Refusal(error.status_code, f"{error.detail}. This server has {routes}."))

@@ -64,20 +64,30 @@ class Reply:
         return f"{prefix}_{self.key}{index}"
 
 
-@dataclass(eq=False)
-class Call:
-    """One request for a reply.
+@dataclass(eq=False, kw_only=True)
+class Pending:
+    """A request that another thread answers.
 
     Attributes:
         abandoned: Its client has hung up before the reply came.
     """
 
+    reply: Future[Any] = field(default_factory=Future)
+    abandoned: bool = False
+
+    def refuse(self, refusal: Refusal) -> None:
+        if not self.reply.done():
+            self.reply.set_exception(refusal)
+
+
+@dataclass(eq=False)
+class Call(Pending):
+    """One request for a `Reply`."""
+
     model: str
     view: View
     options: ReplyOptions
     seed: int | None = None
-    reply: Future[Reply] = field(default_factory=Future)
-    abandoned: bool = False
 
     @classmethod
     def of(cls, model: str, messages: list[Any], tools: list[Any], options: ReplyOptions, seed: int | None) -> "Call":
@@ -110,10 +120,6 @@ class Call:
             self.reply.set_result(self._reply(decision, seed))
             return self.reply.result()
         return None
-
-    def refuse(self, refusal: Refusal) -> None:
-        if not self.reply.done():
-            self.reply.set_exception(refusal)
 
     def _reply(self, decision: Decision, seed: int) -> Reply:
         """A reply that was cut or cannot be read is passed on as text, as any server would. The client decides."""

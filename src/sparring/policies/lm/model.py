@@ -98,7 +98,7 @@ class Model:
                 raise SparringError(
                     f"The base model of {source} is no longer in {base}. Put it back, or link it there."
                 )
-        self._base_name = base
+        self.base_name = base
         with _loading(base):
             self.base_config = transformers.AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=False)
             self.multimodal = _is_multimodal(self.base_config)
@@ -194,7 +194,7 @@ class Model:
         with _quiet():
             if self.has_adapter:
                 # The base is shared with every policy on the same weights, so it may bear the name of another copy.
-                self._peft.peft_config["default"].base_model_name_or_path = self._base_name
+                self._peft.peft_config["default"].base_model_name_or_path = self.base_name
                 self._peft.save_pretrained(folder, save_embedding_layers=False)
                 (folder / "README.md").unlink(missing_ok=True)  # an empty model card
             else:

@@ -57,7 +57,8 @@ class LanguageModel:
         template_args: For the chat template, such as {enable_thinking = false}.
         date: For a chat template that writes today's date, as in "2025-01-31". By default the day on which the
             model is loaded, which a run records.
-        sampler: What draws the tokens: `local`, in this process, or your own `Sampler`, as in `file.py:Class`.
+        sampler: What draws the tokens: `local`, in this process; `vllm:URL`; or your own `Sampler`, as in
+            `file.py:Class`.
         lora_rank: Of the adapter that training adds. 0 trains the weights themselves.
         lora_alpha: The adapter is scaled by lora_alpha / lora_rank.
         lora_targets: The linear layers to adapt, such as q_proj. By default all of them, and a mixture's experts.
@@ -139,8 +140,8 @@ class LanguageModel:
         """There is always a local one, for exact probabilities and for weights that the other does not have."""
         offered = {"model": self.model, "revision": self.revision, "trainable": self._trainable}
         sampler = registry.build("sampler", self.sampler, **offered)
-        self._local_sampler = LocalSampler(self._trainable)
-        self._local_actor = Actor(self._chat, self._local_sampler)
+        self.local_sampler = LocalSampler(self._trainable)
+        self._local_actor = Actor(self._chat, self.local_sampler)
         if isinstance(sampler, LocalSampler):
             self.sampler, self._sampler_actor = "local", self._local_actor
         else:
@@ -184,6 +185,10 @@ class LanguageModel:
     @property
     def chat(self) -> Chat:
         return self._chat
+
+    @property
+    def vocab_size(self) -> int:
+        return self._model.vocab_size
 
     def prompt_tokens(self, view: View, memory: Any = None) -> Sequence[int]:
         fitting = self._chat.fit(Request(view=view, agent="", memory=memory), 0)
@@ -286,7 +291,7 @@ class LanguageModel:
         """Drop all that was computed from the weights."""
         self._local_actor.forget()
         self._sampler_actor.forget()
-        self._local_sampler.reset(keep_graph=keep_graph)
+        self.local_sampler.reset(keep_graph=keep_graph)
         self._changes = self._trainable.changes
 
     def _forget_if_changed(self) -> None:

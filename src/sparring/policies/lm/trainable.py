@@ -43,12 +43,12 @@ class TrainableLM:
     """
 
     def __init__(self, model: Model, renderer: Renderer, settings: EngineSettings, *, chooses: bool) -> None:
-        self._model, self._renderer, self._settings, self._chooses = model, renderer, settings, chooses
+        self.model, self._renderer, self._settings, self._chooses = model, renderer, settings, chooses
         self.weights = self._find_weights()
 
     @cached_property
     def engine(self) -> Engine:
-        network, settings = self._model.network, self._settings
+        network, settings = self.model.network, self._settings
         stored = longest_stored(settings.gradient_checkpointing, network.device, settings.token_budget)
         padded = Padded(network, settings.token_budget, settings.kv_budget, stored)
         if not settings.share_prefixes:
@@ -57,13 +57,13 @@ class TrainableLM:
             return Packed(padded, settings.frozen_cache_bytes, self._renderer.template.ends)
         except Unsupported as reason:
             logging.getLogger("sparring").warning(
-                "%s runs on the slower padded engine, without prefix sharing: %s.", self._model.source, reason
+                "%s runs on the slower padded engine, without prefix sharing: %s.", self.model.source, reason
             )
             return padded
 
     @cached_property
     def hidden_states(self) -> "HiddenStates":
-        return HiddenStates(self._model.network)
+        return HiddenStates(self.model.network)
 
     @property
     def changes(self) -> int:
@@ -71,7 +71,7 @@ class TrainableLM:
         return sum(weight._version for weight in self.weights.values())
 
     def make_trainable(self, rank: int, alpha: float, top: int, targets: Sequence[str], seed: int) -> None:
-        self._model.make_trainable(rank, alpha, top, targets, seed)
+        self.model.make_trainable(rank, alpha, top, targets, seed)
         self.weights = self._find_weights()
         for name in ("engine", "hidden_states"):  # both depend on which layers are frozen
             vars(self).pop(name, None)
@@ -108,7 +108,7 @@ class TrainableLM:
         return Reply(tuple(row["prompt_tokens"]), tuple(row["tokens"]), choices, tuple(row.get("forced_tokens") or ()))
 
     def _find_weights(self) -> dict[str, Tensor]:
-        return {name: weight for name, weight in self._model.network.named_parameters() if weight.requires_grad}
+        return {name: weight for name, weight in self.model.network.named_parameters() if weight.requires_grad}
 
 
 class HiddenStates:

@@ -20,7 +20,7 @@ from sparring.policies.lm.samplers.base import Completion, Sampler, SamplingPara
 from sparring.policies.softmax import log_distribution
 
 Result = TypeVar("Result")
-_LOOP = BackgroundLoop("sampler")
+LOOP = BackgroundLoop("sampler")
 _ROUNDING = 1e-3  # by which a log-probability may be above 0
 _METHODS = {
     "generate": "async def generate(self, prompt, params)",
@@ -161,7 +161,7 @@ def _concurrently(calls: Sequence[Coroutine[Any, Any, Result]]) -> list[Result]:
             for task in tasks:
                 task.cancel()
 
-    with _LOOP.tasks() as start:
+    with LOOP.tasks() as start:
         return result_of(start(run_all()))
 
 

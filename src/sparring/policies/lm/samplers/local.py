@@ -28,7 +28,7 @@ class LocalSampler:
         return completion
 
     async def logprobs(self, prompt: Tokens, continuations: Sequence[Tokens]) -> list[Completion]:
-        return self._score([Reply(prompt, tokens) for tokens in continuations], 1.0, keep=False)
+        return self.score_batch([(prompt, tokens) for tokens in continuations])
 
     def set_weights(self, weights: Weights, version: int) -> None:
         """It shares the weights, so there is nothing to copy."""
@@ -52,6 +52,10 @@ class LocalSampler:
             )
             for sample in samples
         ]
+
+    def score_batch(self, asked: Sequence[tuple[Tokens, Tokens]], temperature: float = 1.0) -> list[Completion]:
+        """Each prompt's continuation, over the whole vocabulary."""
+        return self._score([Reply(prompt, tokens) for prompt, tokens in asked], temperature, keep=False)
 
     def score_choices(self, asked: Sequence[tuple[Tokens, Choices]], temperature: float) -> list[Completion]:
         """Each prompt's choices in turn, renormalised at each fork. Only their rows of the output head are used."""

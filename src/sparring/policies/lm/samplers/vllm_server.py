@@ -1,0 +1,213 @@
+"""One vLLM server: its requests, the check that it has our model, and giving it weights, also after a restart."""
+
+import asyncio
+import logging
+import re
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from math import inf
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import numpy as np
+from scipy.special import log_softmax
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, stop_after_delay, wait_exponential
+
+from sparring.core.errors import Outage, SparringError
+from sparring.tables.table import Floats
+
+PROBE = "The quick brown fox doesn't jump over 12 lazy dogs.\nQuestion: why not?"
+_PROBE_TEMPERATURE = 2.0
+_QUICKEST_RESTART = 0.1  # seconds
+_TOLERANCE = 0.3  # of a logit. It is to pass bfloat16's rounding, and not another model.
+# A server takes its defaults for these from the model's files, and training could not match them.
+_PLAIN = {"top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_FLAGS = {
+    "/v1/load_lora_adapter": "Start it with --enable-lora, and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 in its environment.",
+    "/collective_rpc": "To train all weights, start it with VLLM_SERVER_DEV_MODE=1 in its environment.",
+}
+
+
+class _Down(Exception):
+    """The server does not answer, or has lost our weights. It may be restarting."""
+
+
+@dataclass(frozen=True)
+class Version:
+    """Weights that the servers are to have, and what our own model gives with them.
+
+    Attributes:
+        folder: None for the base model that a server was started with.
+        adapter: Its name, if it is one. It is never used again, as the server's prefix cache goes by it.
+        probe: The tokens of `PROBE`.
+        next_logits: After them.
+    """
+
+    number: int
+    folder: Path | None
+    adapter: str | None
+    probe: Sequence[int]
+    next_logits: Floats
+
+
+class Server:
+    """A client for one server. It lives on the samplers' event loop.
+
+    Attributes:
+        busy: How many requests it has in hand.
+    """
+
+    def __init__(self, url: str, key: str, model: str, patience: float) -> None:
+        self.url, self._model, self._patience = url, model, patience
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        limits = httpx2.Limits(max_connections=256, keepalive_expiry=2)  # vLLM closes an idle connection after 5 s
+        timeout = httpx2.Timeout(patience, connect=10, pool=None)
+        self._client = httpx2.AsyncClient(base_url=url, headers=self._headers, limits=limits, timeout=timeout)
+        self._syncing = asyncio.Lock()
+        self._has: Version | None = None
+        self._adapter: str | None = None  # the one that we have loaded last
+        self._name = self._started = ""
+        self._connected = self._waiting = False
+        self._last_seen = -inf
+        self.busy = 0
+
+    async def complete(self, version: Version, **body: Any) -> Mapping[str, Any]:
+        """The completion under these weights. A server that has worked before is waited for, until patience ends."""
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(_Down),
+            stop=stop_after_delay(self._patience if self._connected else 0),
+            wait=wait_exponential(0.1, max=5),
+            before_sleep=self._lost,
+            reraise=True,
+        )
+        self.busy += 1
+        try:
+            return await retrying(self._complete, version, body)
+        except _Down as down:
+            raise (Outage if self._connected else SparringError)(f"The vLLM server {self.url} {down}") from down
+        finally:
+            self.busy -= 1
+
+    def unload(self) -> None:
+        """Take our adapter off the server. It does not need the event loop, which is gone when the process exits."""
+        if self._adapter:
+            with suppress(httpx2.HTTPError):
+                httpx2.post(
+                    f"{self.url}/v1/unload_lora_adapter", json={"lora_name": self._adapter}, headers=self._headers
+                )
+
+    async def _complete(self, version: Version, body: Mapping[str, Any]) -> Mapping[str, Any]:
+        async with self._syncing:
+            if self._has is not version:
+                await self._load(version)
+                await self._check(version)
+                self._has, self._connected, self._waiting = version, True, False
+        started, choice = self._started, await self._ask(version, body)
+        # A lost adapter is an error. But a server that has lost whole weights would answer with its base model.
+        if version.folder and not version.adapter:
+            await self._check_same_process(started)
+        return choice
+
+    async def _check_same_process(self, started: str) -> None:
+        async with self._syncing:
+            if started != self._started or time.monotonic() - self._last_seen > _QUICKEST_RESTART:
+                if await self._start_time() != started:
+                    raise _Down("has restarted.")
+                self._last_seen = time.monotonic()
+
+    def _lost(self, state: RetryCallState) -> None:
+        self._has = None
+        if not self._waiting and state.attempt_number > 1:
+            self._waiting = True
+            logging.getLogger("sparring").warning(
+                "The vLLM server %s is down. Waiting up to %g s for it to come back.", self.url, self._patience
+            )
+
+    async def _load(self, version: Version) -> None:
+        cards = (await self._request("GET", "/v1/models")).json()["data"]
+        self._name = next(card["id"] for card in cards if not card.get("parent"))
+        loaded = {card["id"] for card in cards}
+        if version.adapter and version.adapter not in loaded:
+            adapter = {"lora_name": version.adapter, "lora_path": str(version.folder)}
+            await self._request("POST", "/v1/load_lora_adapter", adapter)
+        elif version.folder and not version.adapter:
+            self._started = await self._start_time()
+            call = {"method": "reload_weights", "kwargs": {"weights_path": str(version.folder)}}
+            await self._request("POST", "/collective_rpc", call)
+            await self._request("POST", "/reset_prefix_cache")
+        if self._adapter in loaded - {version.adapter}:
+            await self._request("POST", "/v1/unload_lora_adapter", {"lora_name": self._adapter})
+        self._adapter = version.adapter
+
+    async def _check(self, version: Version) -> None:
+        """Set the server against our own scores, which also shows weights that it took but does not use."""
+        start = f"Start it as `vllm serve {self._model}`."
+        text = {"model": self._name, "prompt": PROBE, "add_special_tokens": False}
+        if (await self._request("POST", "/tokenize", text)).json()["tokens"] != list(version.probe):
+            raise SparringError(f"The vLLM server {self.url} has another tokenizer than the policy. {start}")
+        logits = version.next_logits
+        tokens = np.argsort(-logits)[np.unique(np.geomspace(1, len(logits) / 2, 16, dtype=int)) - 1].tolist()
+        choice = await self._ask(version, asking_for(version.probe, tokens) | {"temperature": _PROBE_TEMPERATURE})
+        theirs = np.array([next_logprobs(choice)[token] for token in tokens])
+        # Each as the mean difference of the logits.
+        tempered, raw = (t * np.abs(theirs - log_softmax(logits / t)[tokens]).mean() for t in (_PROBE_TEMPERATURE, 1))
+        if raw < min(tempered, _TOLERANCE):
+            raise SparringError(
+                f"The vLLM server {self.url} does not give the log-probabilities that it samples with. Start it with "
+                "--logprobs-mode processed_logprobs."
+            )
+        if not tempered <= _TOLERANCE:
+            raise SparringError(
+                f"The vLLM server {self.url} has other weights than the policy: with {self._name}, its "
+                f"logits are {tempered:.2f} away. {start} A run that trained all weights has left its own there."
+            )
+
+    async def _ask(self, version: Version, body: Mapping[str, Any]) -> Mapping[str, Any]:
+        whole = {"model": version.adapter or self._name, "return_token_ids": True, **_PLAIN, **body}
+        [choice] = (await self._request("POST", "/v1/completions", whole)).json()["choices"]
+        if choice["finish_reason"] not in ("stop", "length"):
+            raise _Down(f"has broken a reply off ({choice['finish_reason']}).")
+        return choice
+
+    async def _start_time(self) -> str:
+        metrics = (await self._request("GET", "/metrics")).text
+        if found := re.search(r"^process_start_time_seconds.*", metrics, re.MULTILINE):
+            return found[0]
+        raise SparringError(
+            f"The vLLM server {self.url} does not say when it started, so a restart would lose the weights unseen. "
+            "To train all weights, start it with --api-server-count 1."
+        )
+
+    async def _request(self, method: str, path: str, body: Any = None) -> httpx2.Response:
+        try:
+            response = await self._client.request(method, path, json=body)
+        except httpx2.TransportError as error:
+            raise _Down(f"does not answer: {str(error) or type(error).__name__}.") from None
+        if response.is_success:
+            return response
+        said, status = " ".join(response.text.split())[:300], response.status_code
+        lost_adapter = status == 404 and path == "/v1/completions" and self._connected
+        if lost_adapter or (status >= 500 and path not in _FLAGS):
+            raise _Down(f"answered {status}: {said}")
+        advice = _FLAGS.get(path, "") if said == '{"detail":"Not Found"}' else ""
+        if path in _FLAGS and not advice:
+            advice = "It must see the sampler's `folder` under the same path, and allow the adapter's --max-lora-rank."
+        raise SparringError(f"The vLLM server {self.url} answered {status} to {path}: {said} {advice}".strip())
+
+
+def asking_for(prompt: Sequence[int], tokens: Sequence[int]) -> dict[str, Any]:
+    """The request for how likely each of these tokens is to come next.
+
+    `prompt_logprobs` would score a whole reply at once. But it passes the prefix cache by, and with an adapter it has
+    crashed vLLM 0.32 on a CPU.
+    """
+    scores = {"logprobs": 0, "logprob_token_ids": tokens, "return_tokens_as_token_ids": True}
+    return {"prompt": prompt, "max_tokens": 1, "temperature": 1.0, **scores}
+
+
+def next_logprobs(choice: Mapping[str, Any]) -> dict[int, float]:
+    [scores] = choice["logprobs"]["top_logprobs"]
+    return {int(name.removeprefix("token_id:")): logprob for name, logprob in scores.items()}
