@@ -128,6 +128,7 @@ def test_a_server_that_is_not_there_or_is_no_sampler(tiny):
 
 @pytest.mark.parametrize("rank", [8, 0], ids=["an adapter", "all weights"])
 @pytest.mark.parametrize("seen", [True, False], ids=["down for a while", "back unseen"])
+@pytest.mark.slow
 def test_a_restart_loses_nothing(tiny, tmp_path, rank, seen):
     """With `sync_every`, no new weights are due when it is back."""
 
@@ -153,10 +154,12 @@ def test_a_restart_loses_nothing(tiny, tmp_path, rank, seen):
         assert row["token_logprobs"] == pytest.approx(expected["token_logprobs"], abs=1e-3)
 
 
-def test_a_server_that_stays_down_stops_the_run_and_a_resume_may_name_another(tiny, tmp_path):
+@pytest.mark.parametrize("rank", [8, 0], ids=["an adapter", "all weights"])
+@pytest.mark.slow
+def test_a_server_that_stays_down_stops_the_run_and_a_resume_may_name_another(tiny, tmp_path, rank):
     with ExitStack() as stack:
         url = stack.enter_context(serving(tiny()))
-        settings = recipe(Served(tiny(), f"{url}(patience=2)")) | {"checkpoint_every": 1}
+        settings = recipe(Served(tiny(), f"{url}(patience=5)"), lora_rank=rank) | {"checkpoint_every": 1}
         with pytest.raises(SparringError, match=r"Every episode failed.*does not answer"):
             sparring.train(settings, out=tmp_path, progress=lambda row, updates: row["update"] == 1 and stack.close())
     with serving(tiny()) as url:

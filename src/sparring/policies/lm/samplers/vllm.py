@@ -1,6 +1,7 @@
 """The sampler `vllm:URL`: rollouts on one or more vLLM servers."""
 
 import asyncio
+import gc
 import secrets
 import shutil
 import weakref
@@ -41,6 +42,7 @@ class VLLM:
         self,
         url: str | list[str],
         trainable: SkipValidation[Any],
+        trains_all_weights: bool,
         folder: str | None = None,
         api_key_env: str | None = None,
         patience: PositiveFloat = 600.0,
@@ -57,8 +59,8 @@ class VLLM:
             raise SparringError(f"Cannot write weights to the sampler's folder {folder}: {error.strerror}.") from error
         weakref.finalize(self, _clean_up, self._servers, self._folder)
         self._version = self._scored(0, None, None)
-        if model.has_adapter:  # a policy that is not trained is never given weights
-            self.set_weights(Weights(tensors=trainable.weights, is_adapter=True, save=model.save), 0)
+        if model.has_adapter or trains_all_weights:  # a checkpoint's, which no server was started with
+            self.set_weights(Weights(tensors=trainable.weights, is_adapter=model.has_adapter, save=model.save), 0)
         self._connect()
 
     def as_table(self) -> dict[str, Any]:
@@ -85,7 +87,6 @@ class VLLM:
 
     async def logprobs(self, prompt: Tokens, continuations: Sequence[Tokens]) -> list[Completion]:
         version, server = self._version, self._server_for(prompt, remember=False)
-
         following: dict[Tokens, set[int]] = defaultdict(set)  # the trie of the continuations
         for tokens in continuations:
             for size, token in enumerate(tokens):
@@ -108,8 +109,10 @@ class VLLM:
 
     def set_weights(self, weights: Weights, version: int) -> None:
         for server in () if weights.is_adapter else self._servers:
+            if _OVERWRITTEN.get(server.url, self) is not self:
+                gc.collect()  # the policy of a run that has ended refers to itself
             if _OVERWRITTEN.setdefault(server.url, self) is not self:
-                raise SparringError(f"Two policies cannot both train all their weights on the server {server.url}.")
+                raise SparringError(f"Two policies cannot both have all their weights on the server {server.url}.")
         name, before = f"sparring-{version}-{secrets.token_hex(4)}", self._version.folder
         weights.save(self._folder / name)
         self._version = self._scored(version, self._folder / name, name if weights.is_adapter else None)

@@ -61,7 +61,7 @@ class Server:
     """
 
     def __init__(self, url: str, key: str, model: str, patience: float) -> None:
-        self.url, self._model, self._patience = url, model, patience
+        self.url, self._advice, self._patience = url, f"Start it as `vllm serve {model}`.", patience
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         limits = httpx2.Limits(max_connections=256, keepalive_expiry=2)  # vLLM closes an idle connection after 5 s
         timeout = httpx2.Timeout(patience, connect=10, pool=None)
@@ -129,6 +129,9 @@ class Server:
     async def _load(self, version: Version) -> None:
         cards = (await self._request("GET", "/v1/models")).json()["data"]
         self._name = next(card["id"] for card in cards if not card.get("parent"))
+        text = {"model": self._name, "prompt": PROBE, "add_special_tokens": False}
+        if (await self._request("POST", "/tokenize", text)).json()["tokens"] != list(version.probe):
+            raise SparringError(f"The vLLM server {self.url} has another tokenizer than the policy. {self._advice}")
         loaded = {card["id"] for card in cards}
         if version.adapter and version.adapter not in loaded:
             adapter = {"lora_name": version.adapter, "lora_path": str(version.folder)}
@@ -144,10 +147,6 @@ class Server:
 
     async def _check(self, version: Version) -> None:
         """Set the server against our own scores, which also shows weights that it took but does not use."""
-        start = f"Start it as `vllm serve {self._model}`."
-        text = {"model": self._name, "prompt": PROBE, "add_special_tokens": False}
-        if (await self._request("POST", "/tokenize", text)).json()["tokens"] != list(version.probe):
-            raise SparringError(f"The vLLM server {self.url} has another tokenizer than the policy. {start}")
         logits = version.next_logits
         tokens = np.argsort(-logits)[np.unique(np.geomspace(1, len(logits) / 2, 16, dtype=int)) - 1].tolist()
         choice = await self._ask(version, asking_for(version.probe, tokens) | {"temperature": _PROBE_TEMPERATURE})
@@ -162,7 +161,7 @@ class Server:
         if not tempered <= _TOLERANCE:
             raise SparringError(
                 f"The vLLM server {self.url} has other weights than the policy: with {self._name}, its "
-                f"logits are {tempered:.2f} away. {start} A run that trained all weights has left its own there."
+                f"logits are {tempered:.2f} away. {self._advice} A run with lora_rank = 0 leaves its own there."
             )
 
     async def _ask(self, version: Version, body: Mapping[str, Any]) -> Mapping[str, Any]:
