@@ -139,8 +139,7 @@ class LanguageModel:
     def _build_samplers(self) -> None:
         """There is always a local one, for exact probabilities and for weights that the other does not have."""
         offered = {"model": self.model, "revision": self.revision, "trainable": self._trainable}
-        offered |= {"trains_all_weights": self.lora_rank == 0}
-        sampler = registry.build("sampler", self.sampler, **offered)
+        sampler = registry.build("sampler", self.sampler, **offered, trains_all_weights=self.lora_rank == 0)
         self.local_sampler = LocalSampler(self._trainable)
         self._local_actor = Actor(self._chat, self.local_sampler)
         if isinstance(sampler, LocalSampler):
