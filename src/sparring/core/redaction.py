@@ -30,6 +30,15 @@ def redact(text: str) -> str:
     return text
 
 
+def has_password(text: str) -> bool:
+    """Whether it holds a URL with a user's name and password."""
+    return bool(_PASSWORD_IN_ADDRESS.search(text))
+
+
+def holds_secret(text: str) -> bool:
+    return redact(text) != text or has_password(text)
+
+
 def mask(text: str, secret: str, label: str = "[key]") -> str:
     """The text with the label in place of the secret, as it is or as Python, JSON, a URL or HTML would spell it."""
     for spelling in _spellings(secret):

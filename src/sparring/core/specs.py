@@ -167,11 +167,6 @@ def program_of(words: list[str]) -> list[str]:
     return [sys.executable, *words[1:]] if words[:1] == ["python"] else words
 
 
-def has_password(text: str) -> bool:
-    """Whether it holds a URL with a user's name and password."""
-    return bool(re.search(r"://[^/:@\s]*:[^/\s]+@", text))
-
-
 def each_text(value: Any, change: Callable[[str], str]) -> Any:
     """Nested tables and lists, with each text in them changed."""
     if isinstance(value, Mapping):

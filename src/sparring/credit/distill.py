@@ -24,7 +24,7 @@ class Distill(Wrapper):
     not charged for the divergence at later ones. The recipe's `[teacher]` says who teaches.
 
     Paper: arXiv:2603.10165.
-    Follows: the authors' code for the formula, which we read but did not run. Any estimator stands in for their judge.
+    Follows: the authors' code for the formula, which we did not run. Any estimator stands in for their judge.
 
     Attributes:
         estimator: Gives A from the rewards. With `none`, no reward is read.

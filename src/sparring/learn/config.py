@@ -123,6 +123,13 @@ class WarmStartSettings(BaseModel):
     min_return: float | None = None
 
 
+def _as_table(given: Any, main: str) -> dict[str, Any]:
+    """A table for which a bare value is short: that value is its key `main`."""
+    if not isinstance(given, Mapping):
+        return {main: given}
+    return {main if key == "kind" else key: value for key, value in given.items()}  # see specs.assign
+
+
 class TeacherSettings(BaseModel):
     """The `[teacher]` table: who grades the student's own actions, for `distill`. A bare name is short for `policy`.
 
@@ -139,9 +146,7 @@ class TeacherSettings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _bare_policy(cls, teacher: Any) -> Any:
-        if not isinstance(teacher, Mapping):
-            return {"policy": teacher}
-        return {"policy" if key == "kind" else key: value for key, value in teacher.items()}  # see specs.assign
+        return _as_table(teacher, "policy")
 
     @model_validator(mode="after")
     def _knows_more(self) -> Self:
@@ -175,9 +180,7 @@ class DataSettings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _bare_path(cls, data: Any) -> Any:
-        if not isinstance(data, Mapping):
-            return {"path": data}
-        return {"path" if key == "kind" else key: value for key, value in data.items()}  # see specs.assign
+        return _as_table(data, "path")
 
     @model_validator(mode="after")
     def _can_stop(self) -> Self:
@@ -360,9 +363,8 @@ def check_unchanged(config: Config, saved: Mapping[str, Any], run: Path) -> None
         game.pop("safe_to_repeat", None)  # a permission, which changes nothing that is learnt
     for key in sorted((now.keys() | then.keys()) - set(FREE_ON_RESUME)):
         newly_pinned = key.endswith(".date") and key not in then  # release 0.1.0 did not record a template's date
-        if not (newly_pinned or re.search(r"\.sampler\.(url|folder|patience)$", key)) and not _same(
-            now.get(key), then.get(key)
-        ):
+        of_the_server = re.search(r"\.sampler\.(url|folder|patience)$", key)
+        if not (newly_pinned or of_the_server or _same(now.get(key), then.get(key))):
             raise SparringError(
                 f"{run} was trained with {key} = {then.get(key)!r}, not {now.get(key)!r}. A resume may change only "
                 f"{', '.join(FREE_ON_RESUME)}. To go on under other settings, start a new run with policy={run}."

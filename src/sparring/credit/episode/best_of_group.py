@@ -24,7 +24,7 @@ class BestOfGroup(Formula):
     action is never kept.
 
     Paper: arXiv:2410.08115.
-    Follows: the authors' code for the three filters, which we read but did not run. The rounding is our own.
+    Follows: the authors' code for the three filters, which we did not run. The rounding is our own.
 
     Attributes:
         keep: The share of the groups whose best episode is kept.

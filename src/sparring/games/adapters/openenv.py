@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from pydantic import FiniteFloat, PositiveInt, validate_call
 
 from sparring.core.errors import SparringError, crashes_explained, unknown
-from sparring.core.specs import has_password
+from sparring.core.redaction import has_password
 from sparring.games.adapters.base import Adapter, library_seed
 from sparring.games.base import AGENT, Outcome, View, check_actions, forfeit_at
 from sparring.games.messages import Message, Tool, ToolCall, read_move

@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from sparring.core.errors import SparringError
-from sparring.core.redaction import redact
-from sparring.core.specs import has_password, program_of, split_command
+from sparring.core.redaction import holds_secret
+from sparring.core.specs import program_of, split_command
 from sparring.games.base import GameCrash, Outcome, View, is_finite
 from sparring.games.messages import Message
 from sparring.games.tasks.functions import RowFunction
@@ -166,7 +166,7 @@ def _function(spec: Any) -> RowFunction:
 
 def _command(command: str | list[str]) -> list[str]:
     words = program_of(split_command(command) if isinstance(command, str) else command)
-    if any(redact(word) != word or has_password(word) for word in words):
+    if any(map(holds_secret, words)):
         raise SparringError(
             "agent_command holds a secret, and a run would record it. The program gets your environment."
         )

@@ -19,8 +19,8 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 
 from sparring.core import registry
 from sparring.core.errors import Fatal, Outage, Overdue, SparringError, unknown
-from sparring.core.redaction import mark_secret, redact
-from sparring.core.specs import MCP, has_password, program_of, split_call, split_command
+from sparring.core.redaction import holds_secret, mark_secret
+from sparring.core.specs import MCP, program_of, split_call, split_command
 from sparring.games.messages import Tool
 from sparring.games.tasks.mcp_connection import Connection
 
@@ -108,7 +108,7 @@ class McpServer:
             raise SparringError(f"Bad mcp setting: {registry.explain(error)}") from error
         if settings.api_key_env:
             mark_secret(settings.api_key_env)
-        if redact(self._target) != self._target or has_password(self._target):
+        if holds_secret(self._target):
             raise SparringError(
                 "An MCP server's command or URL holds a secret, and a run would record it. Name its environment "
                 "variable instead, as in mcp:COMMAND(env=[NAME]) or mcp:URL(api_key_env=NAME)."

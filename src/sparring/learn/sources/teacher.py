@@ -11,7 +11,7 @@ import numpy as np
 from sparring.core.errors import SparringError
 from sparring.credit.tokens import Tokens
 from sparring.games import Game, View
-from sparring.games.base import StateInfo, name_of
+from sparring.games.base import close_state, name_of
 from sparring.games.tasks.rows import Row, spelling
 from sparring.games.tasks.views import fill
 from sparring.learn.config import TeacherSettings
@@ -150,8 +150,8 @@ def _task_row(episode: Episode) -> Row:
             )
         return state.facts()["row"]
     finally:
-        if played is None and (close := StateInfo(state).close):
-            close()
+        if played is None:
+            close_state(state)
 
 
 def _views(steps: Steps) -> Iterator[View]:
