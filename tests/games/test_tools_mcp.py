@@ -81,7 +81,7 @@ def test_a_shared_process_is_one_for_all_episodes():
     [process] = servers_running()
     with pytest.raises(Outage, match="is down"):
         call(task.toolbox, None, "crash")
-    assert not process.is_running()
+    process.wait(timeout=60)  # its pipes close a moment before it is gone
     box = pickle.loads(pickle.dumps(task.toolbox))
     assert call(box, None, "note", text="b") == call(task.toolbox, None, "note", text="b") == ("b", False)
     processes = servers_running()
