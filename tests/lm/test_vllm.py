@@ -6,6 +6,7 @@ That server must have SmolLM2-135M-Instruct in float32, with the flags in docs/h
 import gc
 import os
 import threading
+import time
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -57,6 +58,14 @@ def adapters_on(url):
     return [card["id"] for card in httpx.get(f"{url}/models").json()["data"] if card["parent"]]
 
 
+def eventually(condition):
+    """Old weights are cleared away in the background. The deadline only ends a test that would hang."""
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
 def gaps_of(run):
     return [row["ratio_gap"] for row in Run(run).metrics()[1:]]
 
@@ -66,6 +75,9 @@ def test_the_server_agrees_with_the_trainer_after_every_sync(server, mode, tmp_p
     trained = sparring.train(recipe(server, mode=mode), out=tmp_path)
     assert len(gaps_of(tmp_path)) == 3
     assert max(gaps_of(tmp_path)) < 1e-4
+    eventually(lambda: adapters_on(server.url) == [])  # the last version has had no request yet
+    with trained.policy.using_sampler():
+        assert [decision.columns["policy_version"] for decision in trained.policy.act(requests(2))] == [3, 3]
     assert len(adapters_on(server.url)) == 1
     del trained
     gc.collect()
@@ -192,7 +204,8 @@ def test_a_frozen_role_is_a_further_adapter(tiny, tmp_path):
         sparring.train(recipe(Served(tiny(), url), updates=1), out=tmp_path / "first")
         gc.collect()
         frozen = {"player_1": {"policy": {"kind": str(tmp_path / "first"), "sampler": f"vllm:{url}"}}}
-        counts = []
         settings = recipe(Served(tiny(), url), updates=1) | {"roles": frozen}
+        settings["learner"]["sync_every"] = 2  # so that the learner's first adapter stays
+        counts = []
         sparring.train(settings, out=tmp_path / "second", progress=lambda *_: counts.append(len(adapters_on(url))))
     assert counts[-1] == 2

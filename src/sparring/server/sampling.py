@@ -56,13 +56,17 @@ class _Job(Pending):
 
 
 class SamplingService:
-    """A base model and the adapters that were loaded on it, by name. All of them share the base's weights."""
+    """A base model and the adapters that were loaded on it, by name. All of them share the base's weights.
+
+    A request keeps the model that it found on arriving, whatever is loaded or unloaded while it waits.
+    """
 
     def __init__(self, policy: Policy, name: str, batch_size: int) -> None:
         if not isinstance(policy, LanguageModel):
             raise SparringError(f"A sampler serves a local model, as in hf:NAME, and {name} is none.")
         self._base, self._models, self._started = name, {name: policy}, time.time()
         self._settings = {setting: getattr(policy, setting) for setting in _ENGINE_SETTINGS}
+        self._loading = asyncio.Lock()  # so that changes take effect in the order in which they were asked for
         self.batcher: Batcher[_Job] = Batcher(_answer, batch_size)
 
     def app(self, check_access: Callable[[Request], None]) -> FastAPI:
@@ -103,18 +107,21 @@ class SamplingService:
 
     async def _load_adapter(self, request: Request) -> None:
         body = await read_body(request, _Adapter)
-        if body.lora_name in self._models:
-            raise Refusal(400, f"{body.lora_name!r} is loaded already.")
-        self._models[body.lora_name] = await self._loaded(body.lora_path)
+        async with self._loading:
+            if body.lora_name in self._models:
+                raise Refusal(400, f"{body.lora_name!r} is loaded already.")
+            self._models[body.lora_name] = await self._loaded(body.lora_path)
 
     async def _unload_adapter(self, request: Request) -> None:
         name = (await read_body(request, _Adapter)).lora_name
-        if name == self._base or not self._models.pop(name, None):
-            raise Refusal(404, f"There is no adapter {name!r}.")
+        async with self._loading:
+            if name == self._base or not self._models.pop(name, None):
+                raise Refusal(404, f"There is no adapter {name!r}.")
 
     async def _reload(self, request: Request) -> None:
         body = await read_body(request, _Reload)
-        self._models[self._base] = await self._loaded(body.kwargs["weights_path"])
+        async with self._loading:
+            self._models[self._base] = await self._loaded(body.kwargs["weights_path"])
 
     def _named(self, name: str) -> LanguageModel:
         if name not in self._models:

@@ -4,12 +4,12 @@ import asyncio
 import logging
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import httpx2
 import numpy as np
@@ -19,6 +19,8 @@ from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, sto
 from sparring.core.errors import Outage, SparringError
 from sparring.tables.table import Floats
 
+T = TypeVar("T")
+Json = Mapping[str, Any]
 PROBE = "The quick brown fox doesn't jump over 12 lazy dogs.\nQuestion: why not?"
 _PROBE_TEMPERATURE = 2.0
 _QUICKEST_RESTART = 0.1  # seconds
@@ -35,7 +37,27 @@ class _Down(Exception):
     """The server does not answer, or has lost our weights. It may be restarting."""
 
 
-@dataclass(frozen=True)
+class InFlight:
+    """Counts the requests that are inside a `with` block."""
+
+    def __init__(self) -> None:
+        self.count, self._none = 0, asyncio.Event()
+
+    def __enter__(self) -> None:
+        self.count += 1
+        self._none.clear()
+
+    def __exit__(self, *error: object) -> None:
+        self.count -= 1
+        if not self.count:
+            self._none.set()
+
+    async def drained(self) -> None:
+        while self.count:
+            await self._none.wait()
+
+
+@dataclass(frozen=True, eq=False)
 class Version:
     """Weights that the servers are to have, and what our own model gives with them.
 
@@ -44,6 +66,7 @@ class Version:
         adapter: Its name, if it is one. It is never used again, as the server's prefix cache goes by it.
         probe: The tokens of `PROBE`.
         next_logits: After them.
+        requests: Those that need these weights, on any server.
     """
 
     number: int
@@ -51,10 +74,19 @@ class Version:
     adapter: str | None
     probe: Sequence[int]
     next_logits: Floats
+    requests: InFlight = field(default_factory=InFlight)
+
+    @property
+    def overwrites(self) -> bool:
+        """Whether they take the place of a server's own weights."""
+        return bool(self.folder and not self.adapter)
 
 
 class Server:
     """A client for one server. It lives on the samplers' event loop.
+
+    Requests are admitted in the order of their coming. Adapters are loaded side by side, but whole weights only once
+    the requests under those before have ended. So each reply comes from one version.
 
     Attributes:
         busy: How many requests it has in hand.
@@ -66,60 +98,82 @@ class Server:
         limits = httpx2.Limits(max_connections=256, keepalive_expiry=2)  # vLLM closes an idle connection after 5 s
         timeout = httpx2.Timeout(patience, connect=10, pool=None)
         self._client = httpx2.AsyncClient(base_url=url, headers=self._headers, limits=limits, timeout=timeout)
-        self._syncing = asyncio.Lock()
-        self._has: Version | None = None
-        self._adapter: str | None = None  # the one that we have loaded last
+        self._syncing, self._watching, self._admitted = asyncio.Lock(), asyncio.Lock(), InFlight()
+        self._checked: set[Version] = set()  # which it is known to have
+        self._adapters: set[str] = set()  # which it may have
         self._name = self._started = ""
         self._connected = self._waiting = False
         self._last_seen = -inf
         self.busy = 0
 
-    async def complete(self, version: Version, **body: Any) -> Mapping[str, Any]:
-        """The completion under these weights. A server that has worked before is waited for, until patience ends."""
+    async def patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Repeat the attempt while a server that has worked before is down, until patience ends."""
         retrying = AsyncRetrying(
             retry=retry_if_exception_type(_Down),
             stop=stop_after_delay(self._patience if self._connected else 0),
             wait=wait_exponential(0.1, max=5),
-            before_sleep=self._lost,
+            before_sleep=self._warn,
             reraise=True,
         )
         self.busy += 1
         try:
-            return await retrying(self._complete, version, body)
+            return await retrying(attempt)
         except _Down as down:
             raise (Outage if self._connected else SparringError)(f"The vLLM server {self.url} {down}") from down
         finally:
             self.busy -= 1
 
-    def unload(self) -> None:
-        """Take our adapter off the server. It does not need the event loop, which is gone when the process exits."""
-        if self._adapter:
-            with suppress(httpx2.HTTPError):
-                httpx2.post(
-                    f"{self.url}/v1/unload_lora_adapter", json={"lora_name": self._adapter}, headers=self._headers
-                )
+    async def complete(self, version: Version, bodies: Sequence[Json]) -> list[Json]:
+        """One attempt at these completions, all under the same weights."""
+        with version.requests:
+            async with self._syncing:
+                if version not in self._checked:
+                    await self._load(version)
+                    await self._check(version)
+                    self._checked.add(version)
+                    self._connected, self._waiting = True, False
+            with self._admitted:
+                try:
+                    return await self._ask_all(version, bodies)
+                except _Down:
+                    self._checked.clear()
+                    raise
 
-    async def _complete(self, version: Version, body: Mapping[str, Any]) -> Mapping[str, Any]:
+    async def unload(self, version: Version) -> None:
+        """A server that is down has lost the adapter, or is asked once more by `clean_up`."""
         async with self._syncing:
-            if self._has is not version:
-                await self._load(version)
-                await self._check(version)
-                self._has, self._connected, self._waiting = version, True, False
-        started, choice = self._started, await self._ask(version, body)
+            self._checked.discard(version)
+            if version.adapter in self._adapters:
+                with suppress(httpx2.TransportError):
+                    await self._client.post("/v1/unload_lora_adapter", json={"lora_name": version.adapter})
+                    self._adapters.discard(version.adapter)
+
+    def clean_up(self, prefix: str) -> None:
+        """Unload the adapters whose names begin so. It does not need the event loop, which is gone at the exit."""
+        with suppress(httpx2.HTTPError):
+            for name in self._adapters.copy():
+                if name.startswith(prefix):
+                    httpx2.post(f"{self.url}/v1/unload_lora_adapter", json={"lora_name": name}, headers=self._headers)
+
+    async def _ask_all(self, version: Version, bodies: Sequence[Json]) -> list[Json]:
+        asked = [asyncio.ensure_future(self._ask(version, body)) for body in bodies]
+        await asyncio.gather(*asked, return_exceptions=True)  # after an error too, as the others still use the weights
+        choices = [each.result() for each in asked]
         # A lost adapter is an error. But a server that has lost whole weights would answer with its base model.
-        if version.folder and not version.adapter:
-            await self._check_same_process(started)
-        return choice
+        if version.overwrites:
+            await self._check_same_process()
+        return choices
 
-    async def _check_same_process(self, started: str) -> None:
-        async with self._syncing:
-            if started != self._started or time.monotonic() - self._last_seen > _QUICKEST_RESTART:
-                if await self._start_time() != started:
+    async def _check_same_process(self) -> None:
+        answered = time.monotonic()
+        async with self._watching:
+            if answered - self._last_seen > _QUICKEST_RESTART:
+                now = time.monotonic()
+                if await self._start_time() != self._started:
                     raise _Down("has restarted.")
-                self._last_seen = time.monotonic()
+                self._last_seen = now
 
-    def _lost(self, state: RetryCallState) -> None:
-        self._has = None
+    def _warn(self, state: RetryCallState) -> None:
         if not self._waiting and state.attempt_number > 1:
             self._waiting = True
             logging.getLogger("sparring").warning(
@@ -132,18 +186,18 @@ class Server:
         text = {"model": self._name, "prompt": PROBE, "add_special_tokens": False}
         if (await self._request("POST", "/tokenize", text)).json()["tokens"] != list(version.probe):
             raise SparringError(f"The vLLM server {self.url} has another tokenizer than the policy. {self._advice}")
-        loaded = {card["id"] for card in cards}
-        if version.adapter and version.adapter not in loaded:
-            adapter = {"lora_name": version.adapter, "lora_path": str(version.folder)}
-            await self._request("POST", "/v1/load_lora_adapter", adapter)
-        elif version.folder and not version.adapter:
+        if version.overwrites:
+            await self._admitted.drained()
+            self._checked.clear()
             self._started = await self._start_time()
             call = {"method": "reload_weights", "kwargs": {"weights_path": str(version.folder)}}
             await self._request("POST", "/collective_rpc", call)
-            await self._request("POST", "/reset_prefix_cache")
-        if self._adapter in loaded - {version.adapter}:
-            await self._request("POST", "/v1/unload_lora_adapter", {"lora_name": self._adapter})
-        self._adapter = version.adapter
+            # Or it keeps its cache while it still works on a request that was cancelled.
+            await self._request("POST", "/reset_prefix_cache?reset_running_requests=true")
+        elif version.adapter and version.adapter not in {card["id"] for card in cards}:
+            self._adapters.add(version.adapter)
+            adapter = {"lora_name": version.adapter, "lora_path": str(version.folder)}
+            await self._request("POST", "/v1/load_lora_adapter", adapter)
 
     async def _check(self, version: Version) -> None:
         """Set the server against our own scores, which also shows weights that it took but does not use."""
@@ -164,7 +218,7 @@ class Server:
                 f"logits are {tempered:.2f} away. {self._advice} A run with lora_rank = 0 leaves its own there."
             )
 
-    async def _ask(self, version: Version, body: Mapping[str, Any]) -> Mapping[str, Any]:
+    async def _ask(self, version: Version, body: Json) -> Json:
         whole = {"model": version.adapter or self._name, "return_token_ids": True, **_PLAIN, **body}
         [choice] = (await self._request("POST", "/v1/completions", whole)).json()["choices"]
         if choice["finish_reason"] not in ("stop", "length"):
@@ -207,6 +261,6 @@ def asking_for(prompt: Sequence[int], tokens: Sequence[int]) -> dict[str, Any]:
     return {"prompt": prompt, "max_tokens": 1, "temperature": 1.0, **scores}
 
 
-def next_logprobs(choice: Mapping[str, Any]) -> dict[int, float]:
+def next_logprobs(choice: Json) -> dict[int, float]:
     [scores] = choice["logprobs"]["top_logprobs"]
     return {int(name.removeprefix("token_id:")): logprob for name, logprob in scores.items()}
