@@ -209,3 +209,13 @@ def test_a_frozen_role_is_a_further_adapter(tiny, tmp_path):
         counts = []
         sparring.train(settings, out=tmp_path / "second", progress=lambda *_: counts.append(len(adapters_on(url))))
     assert counts[-1] == 2
+
+
+@pytest.mark.parametrize("ranks", [(0, 0), (0, 8), (8, 0)])
+def test_whole_weights_need_a_server_to_themselves(tiny, ranks):
+    with serving(tiny()) as url:
+        first = sparring.load_policy(policy_of(Served(tiny(), url), lora_rank=ranks[0]))
+        with pytest.raises(SparringError, match="Two policies cannot share the server"):
+            sparring.load_policy(policy_of(Served(tiny(), url), lora_rank=ranks[1]))
+        del first
+        sparring.load_policy(policy_of(Served(tiny(), url), lora_rank=ranks[1]))

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, pairwise
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import brentq
@@ -20,12 +20,15 @@ from sparring.learn.sources.rollouts import RolloutBatch, RolloutPlan, RolloutSo
 from sparring.play.config import PolicyMapping, each_seating
 from sparring.play.episode import Episode
 from sparring.policies import Policy, load_policy
-from sparring.policies.base import forget
+from sparring.policies.base import HasStates, forget
 from sparring.policies.loading import NamedPolicy, describe_policy, load_own
 from sparring.rate.methods.base import ELO
 from sparring.rate.methods.bradley_terry import strengths
 from sparring.runs import Run
 from sparring.runs.checkpoint import thinned
+
+if TYPE_CHECKING:
+    from sparring.policies.lm.samplers.vllm_model import ServedModel
 
 Member = int | str  # a checkpoint's update, a fixed player's name, or CURRENT
 CURRENT = "current"
@@ -160,6 +163,8 @@ class Pool:
 class AgainstPool(RolloutWrapper):
     """Plays the trained policy against opponents from a pool, and tells the pool how the games went.
 
+    If that policy is an adapter on vLLM servers, its checkpoints play there too.
+
     Attributes:
         resolved: The pool's settings, with each fixed player written out.
     """
@@ -182,6 +187,7 @@ class AgainstPool(RolloutWrapper):
         specs = {f"fixed:{index}": spec for index, spec in enumerate(settings.fixed)}
         self._fixed = {name_of(game): {name: load_policy(x, game) for name, x in specs.items()} for game in games}
         self._past: dict[int, Policy] = {}
+        self._host = _adapter_host(trained[0].policy)
         self._drawn: dict[str, Member] = {}  # in this update, by the label of their rows
         self.pool = Pool(settings, list(specs))
         fixed = [describe_policy(policy, specs[name]) for name, policy in self._fixed[name_of(games[0])].items()]
@@ -242,7 +248,10 @@ class AgainstPool(RolloutWrapper):
         """Drop the checkpoints that cannot be drawn, and what the other members have cached."""
         active = self.pool.odds()
         self._drawn.clear()
-        self._past = {update: policy for update, policy in self._past.items() if update in active}
+        for update in [update for update in self._past if update not in active]:
+            dropped: Any = self._past.pop(update)
+            if self._host:
+                dropped.sampler.unload()
         for policy in chain(self._past.values(), *(players.values() for players in self._fixed.values())):
             forget(policy)
 
@@ -251,7 +260,16 @@ class AgainstPool(RolloutWrapper):
             label, policy = member, self._fixed[name_of(game)][member]
         else:
             if member not in self._past:
-                self._past[member] = load_own(self._run.checkpoint(str(member)), game)
+                sampler = {"sampler": self._host.further_adapter(member)} if self._host else {}
+                self._past[member] = load_own(self._run.checkpoint(str(member)), game, **sampler)
             label, policy = f"{self._trained}@{member}", self._past[member]
         self._drawn[label] = member
         return label, policy
+
+
+def _adapter_host(policy: Policy) -> "ServedModel | None":
+    if not isinstance(policy, HasStates):
+        return None
+    from sparring.policies.lm.samplers.vllm_model import adapter_host  # needs torch
+
+    return adapter_host(policy)
