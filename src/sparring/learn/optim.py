@@ -160,10 +160,16 @@ def _whitened(gradient: Tensor, state: State) -> Tensor:
     rank = len(gradient)
     older = state["window"][-(_SHAMPOO_WINDOW - 1) * rank :] if "window" in state else gradient[:0]
     state["window"] = torch.cat([older, gradient])
-    window = state["window"].cpu().double()  # float32 would lose the small eigenvalues, which are the point
+    # float32 would lose the small eigenvalues, which are the point.
+    window = state["window"].to(float64_device(gradient.device)).double()
     values, vectors = torch.linalg.eigh(window @ window.T * rank / len(window))
     scale = (values.clamp(min=0) + _SHAMPOO_DAMPING * values[-1] + 1e-30).rsqrt()
     return ((vectors[-rank:] * scale) @ vectors.T @ window).to(gradient)
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Where to solve in float64 for a model on this device: on the same, except that MPS has no float64."""
+    return torch.device("cpu") if device.type == "mps" else device
 
 
 def diverged(sign: str) -> SparringError:

@@ -14,6 +14,7 @@ from sparring.credit.chain import rewards_to_go
 from sparring.credit.tokens import Tokens, as_lists, token_counts
 from sparring.distributed.ranks import on_first_rank
 from sparring.learn.losses.terms import value_loss
+from sparring.learn.optim import float64_device
 from sparring.policies.base import HasStates, Trainable
 from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints, first_rows
@@ -45,32 +46,46 @@ class ValueTable:
 class ValueHead:
     """A linear value head, fitted by damped Newton steps. No gradient reaches the model.
 
-    The prompts of one game look almost alike, so plain gradient steps would crawl.
+    The prompts of one game look almost alike, so plain gradient steps would crawl. The inputs are an array on the
+    CPU, and on any other `device` a tensor there, where the steps are then solved.
     """
 
-    def __init__(self, policy: HasStates, layer: int | None, ridge: float) -> None:
-        self._policy, self._layer, self._ridge = policy, layer, ridge
+    def __init__(self, policy: HasStates, layer: int | None, ridge: float, device: torch.device) -> None:
+        self._policy, self._layer, self._ridge, self._device = policy, layer, ridge, device
         self.state: dict[str, Any] = {"weights": [], "bias": 0.0}
 
     def inputs(self, steps: Steps, *, per_token: bool) -> tuple[Ints, Any]:
         case, states = self._policy.hidden_states(steps, layer=self._layer, per_token=per_token)
-        states = states.astype(np.float64)
-        return case, states / np.linalg.norm(states, axis=1, keepdims=True).clip(1e-30)
+        states = states if self._device.type == "cpu" else torch.as_tensor(states, device=self._device)
+        states = _like(states, states)
+        return case, states / _library(states).linalg.norm(states, axis=1, keepdims=True).clip(1e-30)
 
-    def predict(self, inputs: Floats) -> Floats:
-        return inputs @ self._weights(inputs) + self.state["bias"]
+    def predict(self, inputs: Any) -> Floats:
+        return np.array((inputs @ self._weights(inputs)).tolist()) + self.state["bias"]
 
-    def descend(self, inputs: Floats, gradient: Floats, share: Floats) -> None:
+    def descend(self, inputs: Any, gradient: Floats, share: Floats) -> None:
+        xp, gradient, share = _library(inputs), _like(inputs, gradient), _like(inputs, share)
         middle = share @ inputs
         centred = inputs - middle
         curvature = centred.T * share @ centred
-        curvature += np.eye(len(curvature)) * (self._ridge * np.trace(curvature) + 1e-12)
-        step = -np.linalg.solve(curvature, gradient @ centred)
+        identity = xp.eye(len(curvature), dtype=xp.float64, device=inputs.device)
+        curvature += identity * (self._ridge * xp.trace(curvature) + 1e-12)
+        step = -xp.linalg.solve(curvature, gradient @ centred)
         bias = self.state["bias"] - gradient.sum() - middle @ step
         self.state = {"weights": (self._weights(inputs) + step).tolist(), "bias": float(bias)}
 
-    def _weights(self, inputs: Floats) -> Floats:
-        return np.array(self.state["weights"] or np.zeros(inputs.shape[1]))
+    def _weights(self, inputs: Any) -> Any:
+        return _like(inputs, self.state["weights"] or np.zeros(inputs.shape[1]))
+
+
+def _library(array: Any) -> Any:
+    return torch if isinstance(array, torch.Tensor) else np
+
+
+def _like(array: Any, values: Any) -> Any:
+    """The values in float64, in that array's library and on its device."""
+    xp = _library(array)
+    return xp.asarray(values, dtype=xp.float64, device=array.device)
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -100,7 +115,10 @@ class Critic:
 
     def __init__(self, settings: CriticSettings, policy: Trainable, *, per_token: bool) -> None:
         self._settings, self._per_token = settings, per_token
-        self.head = ValueHead(policy, settings.layer, settings.ridge) if isinstance(policy, HasStates) else ValueTable()
+        self.head: ValueHead | ValueTable = ValueTable()
+        if isinstance(policy, HasStates):
+            device = float64_device(next(iter(policy.weights().values())).device)
+            self.head = ValueHead(policy, settings.layer, settings.ridge, device)
 
     @on_first_rank  # which saves it
     def annotate(self, steps: Steps) -> Steps:
