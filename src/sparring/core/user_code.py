@@ -35,6 +35,11 @@ def user_code(what: str) -> Iterator[None]:
             os.chdir(ours)
 
 
+def has_changed_directory() -> bool:
+    """Whether the user's code works in another directory than ours, so that `user_code` goes there and back."""
+    return _working_directory() in _moved
+
+
 def is_ours(thing: Any) -> bool:
     """Whether this function, class or object's class is part of Sparring."""
     return str(getattr(thing, "__module__", "")).startswith("sparring.")

@@ -20,6 +20,7 @@ from sparring.learn.schedule import Schedule
 from sparring.learn.sources.base import Metrics, Source, Versioned
 from sparring.learn.sources.dataset import Data, Offline
 from sparring.learn.sources.pool import AgainstPool
+from sparring.learn.sources.prefetch import Prefetch
 from sparring.learn.sources.providers import needs_teacher
 from sparring.learn.sources.rollouts import Rollouts, RolloutSource
 from sparring.learn.sources.teacher import Teachers, WithViews
@@ -27,7 +28,9 @@ from sparring.learn.sources.vector import VectorRollouts, VectorSegments, WithRe
 from sparring.learn.sources.warm_start import TeacherRollouts, WarmStart
 from sparring.learn.sources.wrappers import Curriculum, GrowingHorizon, Resampling
 from sparring.learn.trainer import Trainer
+from sparring.learn.weights import HasSampler
 from sparring.play.config import PolicyMapping
+from sparring.play.executor import EXECUTOR
 from sparring.play.vector import can_vectorise
 from sparring.runs import Checkpoint, Run
 from sparring.tables.io import naming
@@ -82,6 +85,8 @@ def build_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSource
     games, trained = roles.games, [role.for_source() for role in roles.trained]
     policies = [roles.policies(game) for game in games]
     _check_teacher(config, roles)
+    if config.max_staleness:
+        _check_asynchronous(config, roles)
     if _runs_vectorised(config, roles):
         return BuiltSource(Versioned(_vector_source(config, roles, policies), trained))
     if not roles.plays:
@@ -102,7 +107,7 @@ def build_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSource
     if config.resample:
         rollouts = Resampling(rollouts, config)
 
-    source: Source = rollouts
+    source: Source = Prefetch(rollouts, trained, config.max_staleness) if config.max_staleness else rollouts
     if config.warm_start:
         teacher = TeacherRollouts(games, policies, trained, config, config.warm_start)
         source = WarmStart(source, Curriculum(teacher, previous={}), config.warm_updates)
@@ -146,6 +151,35 @@ def _check_teacher(config: Config, roles: Roles) -> None:
         raise SparringError(
             "Nothing in this recipe asks its `teacher`. Train with the learner policy-gradient, and set "
             "learner.estimator=distill, or to keep the rewards 'distill(estimator=grpo)'."
+        )
+
+
+def _check_asynchronous(config: Config, roles: Roles) -> None:
+    for role in roles.trained:
+        learner = role.learner
+        if not learner.plays:
+            raise SparringError(f"The learner {learner.name} has no rollouts to overlap with. Set max_staleness=0.")
+        if not isinstance(role.policy, HasSampler):
+            raise SparringError(
+                "Only a language model's rollouts can overlap its updates. Set max_staleness=0. To train a table or a "
+                "network on stale rows, set learner.sync_every."
+            )
+        if type(learner).exploring is not Learner.exploring:
+            raise SparringError(
+                f"The learner {learner.name} has its own `exploring`, which cannot reach rollouts that overlap the "
+                "update. Set max_staleness=0."
+            )
+        if learner.sync_every > config.max_staleness + 1:
+            raise SparringError(
+                f"With learner.sync_every={learner.sync_every}, rows get {learner.sync_every - 1} versions old. Lower "
+                "it, or raise max_staleness."
+            )
+    if config.pool:
+        raise SparringError("A pool's games cannot be played ahead. Set max_staleness=0.")
+    if EXECUTOR.get():
+        raise SparringError(
+            "Rollouts that overlap the update are not sent to Ray workers. Leave out --workers and --cluster, or set "
+            "max_staleness=0."
         )
 
 

@@ -208,6 +208,8 @@ class Config(RolloutConfig):
             1, and its default is the divisor of `episodes` nearest to 8.
         resample: Play a group again with a new seed, up to this many times, while all of its returns are equal.
             The metrics are those of the first try.
+        max_staleness: Above 0, a language model's rollouts overlap its updates. They wait rather than be more than so
+            many versions old when they are learnt from.
         checkpoint_every: Keep a checkpoint after this many updates. The first, best and last are kept anyway.
         steps_every: Store the step table after every so many updates, and after the last. 0: only the last.
         keep_checkpoints, keep_steps: Past so many of those, they are thinned out evenly over the run. 0: never.
@@ -231,6 +233,7 @@ class Config(RolloutConfig):
     segment: NonNegativeInt = 0
     group_size: PositiveInt = 1
     resample: NonNegativeInt = 0
+    max_staleness: NonNegativeInt = 0
     checkpoint_every: PositiveInt = 50
     steps_every: NonNegativeInt = 1
     keep_checkpoints: NonNegativeInt = 10
@@ -249,6 +252,10 @@ class Config(RolloutConfig):
     @property
     def resets(self) -> float:
         return self.data.resets if self.data else 0.0
+
+    def evaluates_after(self, update: int) -> bool:
+        every = self.evaluate.every
+        return every > 0 and (update % every == 0 or update in (self.warm_updates, self.updates))
 
     def training_specs(
         self, games: Sequence[tuple[Game, PolicyMapping]], count: int, group_size: int, first: int, path: str = "train"

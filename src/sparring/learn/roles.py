@@ -110,10 +110,11 @@ class Roles:
     @contextmanager
     def learning(self) -> Iterator[None]:
         """Span one update, within which a trained policy may keep what it has computed."""
-        for mapping in self._mappings.values():
-            for name, policy in mapping.values():
-                if name not in self._in_training:
-                    forget(policy)
+        if not self._config.max_staleness:  # or else they are playing, and the rollout thread sees to it
+            for mapping in self._mappings.values():
+                for name, policy in mapping.values():
+                    if name not in self._in_training:
+                        forget(policy)
         with ExitStack() as stack:
             for role in self.trained:
                 stack.enter_context(role.policy.learning())
@@ -238,6 +239,7 @@ class Roles:
             sync_every=learner.sync_every,
             warm_updates=config.warm_updates,
             keep_reference=teaches_itself or not _REFERENCE_COLUMNS.isdisjoint(learner.needs),
+            asynchronous=config.max_staleness > 0,
         )
         learner.attach(policy, self._context(name, weights))
         if checkpoint:

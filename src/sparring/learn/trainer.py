@@ -4,7 +4,7 @@ import gc
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -40,7 +40,7 @@ class Trainer:
     def step(self, run: Run, update: int) -> Row:
         """Make one update, and return its metrics."""
         with self.roles.learning():
-            # Roll out: play a batch of episodes with the sampler's weights.
+            # Roll out: play a batch of episodes with the sampler's weights. With `max_staleness` it was begun earlier.
             with self.roles.exploring():
                 steps = self.source.next(update)
 
@@ -53,8 +53,9 @@ class Trainer:
         # Sync: the sampler gets the new weights, every `sync_every` updates.
         self.roles.sync(update)
 
-        # Evaluate: on held-out seeds or tasks, every `evaluate.every` updates.
-        evaluation = self.evaluator.evaluate(update)
+        # Evaluate: on held-out seeds or tasks, every `evaluate.every` updates. It needs the games to itself.
+        with self.source.paused() if self.config.evaluates_after(update) else nullcontext():
+            evaluation = self.evaluator.evaluate(update)
 
         # Save: the metrics, and the steps and a checkpoint when they are due.
         row = {"update": update, **self.source.metrics, **self._mean_return(), **losses, **evaluation.metrics}
@@ -65,7 +66,7 @@ class Trainer:
         """Train to the end, or pause after the update `until`. A pause, Ctrl-C and SIGTERM all leave a checkpoint."""
         last = self.config.updates
         self.checkpointer.open(run)
-        with stop_requests() as stop_signal, _old_objects_frozen():
+        with stop_requests() as stop_signal, _old_objects_frozen(), self.source.running(min(until or last, last)):
             for update in range(self.next_update, last + 1):
                 if self.evaluator.out_of_patience():
                     _warn(f"Stopped early, as the held-out likelihood no longer rises. The best is {run.path}@best.")

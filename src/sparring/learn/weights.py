@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol, cast, runtime_checkable
 
 from sparring.core.errors import SparringError
 from sparring.distributed.ranks import on_first_rank
@@ -10,6 +11,9 @@ from sparring.policies.base import Trainable
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from sparring.policies.lm.policy import LanguageModel
+    from sparring.policies.lm.replica import Replica
 
 Snapshot = Mapping[str, "Tensor"]
 
@@ -29,17 +33,25 @@ class HasSampler(Protocol):
 class WeightVersions:
     """Syncs a trained policy's weights to its sampler, and keeps its reference. A version is an update's number.
 
+    If it is `asynchronous`, a replica of the policy plays its rollouts, and is synced too.
+
     Attributes:
         latest: The version of the weights that are being trained.
     """
 
     def __init__(
-        self, policy: Trainable, *, sync_every: int = 1, warm_updates: int = 0, keep_reference: bool = False
+        self,
+        policy: Trainable,
+        *,
+        sync_every: int = 1,
+        warm_updates: int = 0,
+        keep_reference: bool = False,
+        asynchronous: bool = False,
     ) -> None:
         if sync_every < 1:
             raise SparringError(f"The learner's sync_every must be 1 or more, not {sync_every}.")
         self._policy, self._sync_every, self._warm_updates = policy, sync_every, warm_updates
-        self._keep_reference = keep_reference
+        self._keep_reference, self._asynchronous = keep_reference, asynchronous
         self._sampled = policy if isinstance(policy, HasSampler) else None
         self._reference: Snapshot = {}
         self._sampler: Snapshot = {}
@@ -59,8 +71,15 @@ class WeightVersions:
 
     @property
     def samples_exactly(self) -> bool:
-        """Whether the sampler's log-probabilities are the trainer's own at the same weights, up to rounding."""
-        return self._sampled is None or self._sampled.samples_exactly
+        """Whether the sampler's log-probabilities are the trainer's own at the synced weights, up to rounding."""
+        return not self._asynchronous and (self._sampled is None or self._sampled.samples_exactly)
+
+    @cached_property
+    def replica(self) -> "Replica":
+        """It is made at the first sync, so only on the first rank."""
+        from sparring.policies.lm.replica import Replica  # needs torch
+
+        return Replica(cast("LanguageModel", self._policy))
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
@@ -109,6 +128,8 @@ class WeightVersions:
     def _send(self) -> None:
         if self._sampled and self._sent != self.version:
             self._sampled.set_sampler_weights(self.version)
+            if self._asynchronous:
+                self.replica.offer(self.version)
             self._sent = self.version
 
     def _using_sampler(self, *, enabled: bool) -> AbstractContextManager[None]:

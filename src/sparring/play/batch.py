@@ -23,7 +23,7 @@ from sparring.play.config import EpisodeSpec, RolloutConfig, policies_of
 from sparring.play.episode import PAUSED, Episode
 from sparring.play.executor import Progress
 from sparring.play.timeout import TimedCall, Timeout, Work, is_self_contained, timed
-from sparring.policies.base import Decision, HasStates, Policy, PolicyInfo, Request
+from sparring.policies.base import Decision, HasPrompts, Policy, PolicyInfo, Request
 from sparring.policies.dispatch import decide, is_remote
 
 _STUCK_AT_FIRST = 5  # groups, after which no more are waited for
@@ -289,7 +289,7 @@ class _IndependentBatch(_LockstepBatch):
 def _show_the_end(episode: Episode) -> None:
     for agent, view in episode.last_views.items():
         policy = episode.spec.policy_of(agent)
-        if episode.outcome == "truncated" and agent in episode.latest and isinstance(policy, HasStates):
+        if episode.outcome == "truncated" and agent in episode.latest and isinstance(policy, HasPrompts):
             episode.latest[agent]["next_prompt_tokens"] = policy.prompt_tokens(view, episode.memory[agent])
         if ended := PolicyInfo(policy).ended:
             ended(agent, view, episode.returns[agent])

@@ -33,6 +33,7 @@ from sparring.core.user_code import (
     user_code,
 )
 from sparring.play import monitor
+from sparring.play.background import RolloutThread
 from sparring.policies import Decision, Policy, Request
 from sparring.policies.base import PolicyInfo
 from sparring.policies.baselines import FunctionPolicy, is_users
@@ -346,8 +347,10 @@ class TimedPolicy:
 def timed(policy: Policy, seconds: float) -> Policy:
     """The policy with a time limit, where it needs one and can have one.
 
-    A person may think for any time, a remote policy has its own, and none is moved to another thread for a limit.
+    A person may think for any time, a remote policy has its own, and none leaves its caller's thread for a limit.
+    On the rollout thread it has left that already.
     """
     info = PolicyInfo(policy)
-    limited = seconds and is_users(policy) and can_signal() and not (info.ended or info.remote)
+    possible = can_signal() or isinstance(threading.current_thread(), RolloutThread)
+    limited = seconds and is_users(policy) and possible and not (info.ended or info.remote)
     return TimedPolicy(policy, seconds) if limited else policy

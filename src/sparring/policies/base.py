@@ -181,10 +181,15 @@ class HasLogits(Trainable, Protocol):
 
 
 @runtime_checkable
-class HasStates(Protocol):
-    """A language model whose hidden states can be read."""
+class HasPrompts(Protocol):
+    """A language model that can say how a view would be put to it."""
 
     def prompt_tokens(self, view: View, memory: Any = None) -> Sequence[int]: ...
+
+
+@runtime_checkable
+class HasStates(HasPrompts, Protocol):
+    """A language model whose hidden states can be read."""
 
     def hidden_states(self, steps: Steps, *, layer: int | None, per_token: bool = False) -> tuple[Ints, Any]:
         """[distinct, width] hidden states, and which of them comes before each row's reply, or each token."""

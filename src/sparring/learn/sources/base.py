@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,14 @@ class Source(ABC):
     def next(self, update: int) -> Steps:
         """The batch for this update. The first update is 1."""
 
+    def running(self, last: int) -> AbstractContextManager[None]:
+        """Spans the calls of `next`, which go no further than the update `last`. Inside, it may play ahead."""
+        return nullcontext()
+
+    def paused(self) -> AbstractContextManager[None]:
+        """Inside, it plays nothing, so that others may use the run's games and frozen policies."""
+        return nullcontext()
+
     def state_dict(self) -> dict[str, Any]:
         """The episodes in progress, as JSON data."""
         return {}
@@ -45,6 +53,12 @@ class SourceWrapper(Source):
 
     def __init__(self, source: Source) -> None:
         self.source = source
+
+    def running(self, last: int) -> AbstractContextManager[None]:
+        return self.source.running(last)
+
+    def paused(self) -> AbstractContextManager[None]:
+        return self.source.paused()
 
     def state_dict(self) -> dict[str, Any]:
         return self.source.state_dict()

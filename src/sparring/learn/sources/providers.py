@@ -74,6 +74,11 @@ def needs_forks(trained: TrainedPolicy) -> bool:
     return bool(_needed(trained) & {Provider.TREE_ROLLOUTS, Provider.BRANCH_ROLLOUTS})
 
 
+def needs_rollouts(trained: TrainedPolicy) -> bool:
+    """Whether its providers play further episodes."""
+    return needs_forks(trained) or bool(_needed(trained) & {Provider.GREEDY_ROLLOUTS, Provider.REFERENCE_ROLLOUTS})
+
+
 def tree(steps: Steps, context: ProviderContext) -> Steps:
     """`parent_episode` and `parent_turn`, with the rows of the branches. It runs first, as those need columns too."""
     shape, explorer = context.trained.settings, Explorer(context.rollout_config)

@@ -34,21 +34,29 @@ class RolloutPlan:
 
 @dataclass(frozen=True)
 class RolloutBatch:
-    """The episodes of a plan once they have been played, with their step table and metrics."""
+    """The episodes of a plan once they have been played, with their step table and metrics.
+
+    Attributes:
+        first_tries: The episodes as they were first played, before any group was played again.
+    """
 
     plan: RolloutPlan
     episodes: list[Episode]
     steps: Steps
     metrics: Metrics
+    first_tries: Sequence[Episode]
 
 
 class RolloutSource(Source):
-    """A source that plans episodes, plays them and makes steps of them. Wrappers can change each of the three."""
+    """A source that plans episodes, plays them, observes how they went and makes steps of them.
+
+    Wrappers can change each of the four. `play` may run on another thread and ahead of its turn, so it keeps no state.
+    """
 
     games: Sequence[Game]
 
     def next(self, update: int) -> Steps:
-        batch = self.play(self.plan(update, self.games))
+        batch = self.observe(self.play(self.plan(update, self.games)))
         self.metrics = batch.metrics
         return self.to_steps(batch)
 
@@ -58,6 +66,10 @@ class RolloutSource(Source):
 
     @abstractmethod
     def play(self, plan: RolloutPlan) -> RolloutBatch: ...
+
+    def observe(self, batch: RolloutBatch) -> RolloutBatch:
+        """Take note of what later plans depend on. It may add metrics."""
+        return batch
 
     @abstractmethod
     def to_steps(self, batch: RolloutBatch) -> Steps:
@@ -75,6 +87,9 @@ class RolloutWrapper(RolloutSource):
 
     def play(self, plan: RolloutPlan) -> RolloutBatch:
         return self.source.play(plan)
+
+    def observe(self, batch: RolloutBatch) -> RolloutBatch:
+        return self.source.observe(batch)
 
     def to_steps(self, batch: RolloutBatch) -> Steps:
         return self.source.to_steps(batch)
@@ -112,7 +127,7 @@ class Rollouts(RolloutSource):
             raise SparringError(f"No episode had a single action to learn from. {cause}")
         if plan.update == 1:
             self._check_reward_names(episodes)
-        return RolloutBatch(plan, episodes, played.steps, self._metrics(played))
+        return RolloutBatch(plan, episodes, played.steps, self._metrics(played), first_tries=episodes)
 
     def to_steps(self, batch: RolloutBatch) -> Steps:
         return with_needed_columns(batch.steps, batch.episodes, self._trained, batch.plan.rollout_config)

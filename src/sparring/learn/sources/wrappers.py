@@ -29,8 +29,8 @@ class Curriculum(RolloutWrapper):
     def plan(self, update: int, games: Sequence[Game]) -> RolloutPlan:
         return self.source.plan(update, [self._adapted(game) for game in games])
 
-    def play(self, plan: RolloutPlan) -> RolloutBatch:
-        batch = self.source.play(plan)
+    def observe(self, batch: RolloutBatch) -> RolloutBatch:
+        batch = self.source.observe(batch)
         self._previous = batch.metrics
         return batch
 

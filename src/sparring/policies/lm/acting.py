@@ -24,12 +24,15 @@ _DISTRIBUTIONS_KEPT = 16_384
 
 
 class Actor:
-    """Renders each request, asks the sampler about all of them at once, and reads its completions."""
+    """Renders each request, asks the sampler about all of them at once, and reads its completions.
 
-    def __init__(self, chat: Chat, sampler: LocalSampler | ExternalSampler) -> None:
+    With `versioned`, the local sampler's rows get their `policy_version` here, as those of any other sampler do.
+    """
+
+    def __init__(self, chat: Chat, sampler: LocalSampler | ExternalSampler, *, versioned: bool = False) -> None:
         self._chat, self._renderer, self.sampler = chat, chat.renderer, sampler
         self._distributions: dict[Hashable, Menu] = {}
-        self._knows_version = isinstance(sampler, ExternalSampler)  # the source stamps the local one's rows
+        self._knows_version = versioned or isinstance(sampler, ExternalSampler)  # or else the source stamps the rows
 
     def forget(self) -> None:
         self._distributions.clear()

@@ -153,20 +153,24 @@ class LanguageModel:
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         self._forget_if_changed()
+        return self.act_through(self._actor, requests)
+
+    def act_through(self, actor: Actor, requests: Sequence[Request]) -> list[Decision]:
+        """It only reads the policy's settings, so a replica may call it from another thread."""
         asked = [(request, self._chat.chooses(request.view)) for request in requests]
         listed, free = [r for r, chooses in asked if chooses], [r for r, chooses in asked if not chooses]
-        distributions = iter(self._actor.distributions(listed, self.temperature))
-        replies = iter(self._generate(free))
+        distributions = iter(actor.distributions(listed, self.temperature))
+        replies = iter(self._generate(actor, free))
         return [next(distributions).draw(r.seed, r.prefix) if chooses else next(replies) for r, chooses in asked]
 
-    def _generate(self, requests: Sequence[Request]) -> list[Decision]:
+    def _generate(self, actor: Actor, requests: Sequence[Request]) -> list[Decision]:
         """One batch for each temperature that is asked for."""
         temperatures = [self.temperature if r.options.temperature is None else r.options.temperature for r in requests]
         replies = {}
         for temperature in dict.fromkeys(temperatures):
             batch = [request for request, own in zip(requests, temperatures, strict=True) if own == temperature]
             sampler = TokenSampler(temperature, self.max_new_tokens, tuple(self._ends))
-            replies[temperature] = iter(self._actor.generate(batch, sampler, self.thinking_budget))
+            replies[temperature] = iter(actor.generate(batch, sampler, self.thinking_budget))
         return [next(replies[temperature]) for temperature in temperatures]
 
     def probabilities(self, requests: Sequence[Request]) -> list[Sequence[float]] | None:

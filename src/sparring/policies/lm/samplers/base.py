@@ -84,4 +84,7 @@ class Sampler(Protocol):
         """Score each continuation's tokens, at temperature 1 over the whole vocabulary."""
 
     def set_weights(self, weights: Weights, version: int) -> None:
-        """Use these weights in all later calls. `version` is the number of updates that they have had."""
+        """Use these weights in all later calls. `version` is the number of updates that they have had.
+
+        With `max_staleness` it is called from another thread than the event loop's, while other calls are in flight.
+        """

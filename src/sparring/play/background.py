@@ -1,0 +1,63 @@
+"""A thread that plays batches of episodes in order, while the caller does other work."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_GRACE = 30.0  # seconds for an interrupted batch to close its games, before the thread is left behind
+
+
+class RolloutThread(threading.Thread):
+    """Runs calls one at a time, in the context of the code that made it. After one has raised, no other starts."""
+
+    def __init__(self) -> None:
+        super().__init__(name="sparring-rollouts", daemon=True)
+        self._caller = copy_context()
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
+        self._playing = threading.Lock()
+        self._turnstile = threading.Lock()  # or this thread could take `_playing` again before a waiting caller does
+        self._halted = False
+        self.start()
+
+    def submit(self, call: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        self._calls.put((call, future))
+        return future
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Wait for the call in progress, and start no other inside."""
+        with self._turnstile, self._playing:
+            yield
+
+    def close(self) -> None:
+        """Drop the calls that wait, and end the one in progress as Ctrl-C would, so that it closes what it opened."""
+        self._halted = True
+        if self._playing.locked() and self.ident:
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident), ctypes.py_object(KeyboardInterrupt))
+        self._calls.put(None)
+        self.join(_GRACE)
+
+    def run(self) -> None:
+        with suppress(KeyboardInterrupt):  # that of `close` may come just after the call has ended
+            while item := self._calls.get():
+                with self._turnstile:
+                    pass
+                with self._playing:
+                    if not self._halted:
+                        self._settle(*item)
+
+    def _settle(self, call: Callable[[], T], future: Future[T]) -> None:
+        try:
+            result = self._caller.run(call)
+        except BaseException as error:
+            self._halted = True
+            future.set_exception(error)
+        else:
+            future.set_result(result)
