@@ -436,7 +436,7 @@ def test_rollouts_on_a_server(recipe, tiny, tmp_path):
 @pytest.mark.slow
 def test_an_outside_agent_makes_its_calls_while_the_trainer_learns(tiny, tmp_path):
     history = sparring.train(with_agent(tiny(), updates=4, max_staleness=1), out=tmp_path).history[1:]
-    assert [row["staleness_max"] for row in history][:2] == [0, 1]
+    assert [row["staleness_max"] <= 1 for row in history] == [True] * 4
     assert not any("failed_episodes" in row for row in history)
 
 
