@@ -5,9 +5,9 @@ from numpy.testing import assert_allclose
 
 from sparring import SparringError
 from sparring.core import registry
+from sparring.credit.importance import Importance
 from sparring.learn.losses.base import Positions
-from sparring.learn.losses.importance import Importance
-from sparring.learn.losses.policy import PPOClip, Reinforce
+from sparring.learn.losses.policy import DPPO, PPOClip, Reinforce
 from sparring.learn.losses.terms import KL, value_loss
 from sparring.learn.schedule import Schedule
 from tests.helpers import reference_cases
@@ -73,16 +73,20 @@ def test_a_value_gains_nothing_beyond_its_clip():
 
 
 @pytest.mark.parametrize(
-    ("settings", "expected"),
+    ("settings", "expected", "clipped"),
     [
-        ({}, [2, 0.5, 1]),
-        ({"mode": "mask", "lower": 0.6}, [0, 0, 1]),
-        ({"level": "sequence"}, [1.5, 1.5, 1]),
-        ({"level": "sequence", "normalize": True}, [1.2, 1.2, 0.8]),
+        ({}, [2, 0.5, 1], [1, 0, 0]),
+        ({"lower": 0.6}, [2, 0.5, 1], [1, 0, 0]),
+        ({"mode": "mask", "lower": 0.6}, [0, 0, 1], [1, 1, 0]),
+        ({"level": "sequence"}, [1.5, 1.5, 1], [0, 0, 0]),
+        ({"level": "sequence", "upper": 1.2}, [1.2, 1.2, 1], [1, 1, 0]),
+        ({"level": "sequence", "normalize": True}, [1.2, 1.2, 0.8], [0, 0, 0]),
     ],
 )
-def test_importance_weights(settings, expected):
-    assert_allclose(Importance(**settings)(np.log([3, 0.5, 1]), np.array([0, 0, 1])), expected)
+def test_importance_weights(settings, expected, clipped):
+    importance, gap, sequence = Importance(**settings), np.log([3, 0.5, 1]), np.array([0, 0, 1])
+    assert_allclose(importance(gap, sequence), expected)
+    assert importance.clips(gap, sequence).tolist() == clipped
 
 
 @pytest.mark.parametrize(
@@ -93,6 +97,31 @@ def test_the_weight_that_each_loss_gives_a_token(spec, expected):
     logprob = tensor(np.log([0.5, 0.5, 2, 7]))
     registry.build("loss", spec)(Positions(logprob, tensor([0] * 4), tensor([1, -1, 1, -1])))[0].sum().backward()
     assert_allclose(logprob.grad, expected)
+
+
+@pytest.mark.parametrize(
+    ("sampler", "now", "advantage", "gradient"),
+    [
+        (0.5, 0.75, 2, 0),  # it has risen by 0.25, as the advantage wants
+        (0.5, 0.75, -2, 3),  # so it may come back
+        (0.5, 0.25, -2, 0),
+        (0.5, 0.25, 2, -1),
+        (0.5, 0.65, 2, -2.6),  # PPO would clip these two
+        (0.001, 0.1, 2, -200),
+        (0.99, 0.78, -2, 0),
+    ],
+)
+def test_dppo_drops_a_token_that_has_moved_far_in_the_advantages_direction(sampler, now, advantage, gradient):
+    logprob = tensor(np.log([now]))
+    values, logged = DPPO()(Positions(logprob, tensor(np.log([sampler])), tensor([advantage])))
+    values.sum().backward()
+    assert logprob.grad.item() == pytest.approx(gradient)
+    assert logged["clip_fraction"].item() == (gradient == 0)
+
+
+def test_dppo_has_a_bound_for_each_direction_and_counts_no_token_without_an_advantage():
+    positions = Positions(tensor(np.log([0.75, 0.35, 0.1])), tensor(np.log([0.5] * 3)), tensor([1, -1, 0]))
+    assert DPPO(clip_low=0.1, clip_high=0.3)(positions)[1]["clip_fraction"].tolist() == [False, True, False]
 
 
 def test_kl_vectors():

@@ -116,6 +116,7 @@ CLASSES = {
         "ppo-clip": "sparring.learn.losses.policy:PPOClip",
         "cispo": "sparring.learn.losses.policy:CISPO",
         "sao": "sparring.learn.losses.policy:SAO",
+        "dppo": "sparring.learn.losses.policy:DPPO",
     },
     "learner": {
         "policy-gradient": "sparring.learn.algorithms.policy_gradient.learner:PolicyGradient",

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from sparring.core.registry import STRICT
 from sparring.credit import maths
+from sparring.credit.importance import DPPO_BOUND, dppo_mask
 from sparring.learn.losses.base import Loss, Positions
 from sparring.tables.table import Floats, Ints
 
@@ -104,3 +105,30 @@ class SAO(Loss):
         ratio = positions.ratio().detach()
         near = (ratio > 1 - self.clip_low) & (ratio < 1 + self.clip_high)
         return -ratio * near * positions.advantage * positions.logprob, {"clip_fraction": ~near}
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class DPPO(Loss):
+    """Divergence PPO, for a stale sampler: a token is dropped once its probability has moved far in A's direction.
+
+        -A * r, or 0 where A > 0 and p - q > clip_high, or A < 0 and q - p > clip_low
+
+    p is the token's probability now, q the sampler's, and r = p / q. So a rare token may grow many times over, where
+    PPO's clip would stop it. `learner.importance` must stay off. The bounds mean little for a continuous action,
+    whose p and q are densities.
+
+    Paper: arXiv:2602.04879.
+    Follows: prime-rl's code for the binary total variation mask, without its KL term. verl's also caps r at 20.
+
+    Attributes:
+        clip_low, clip_high: How far the probability may fall and rise.
+    """
+
+    corrects_sampler = True
+    clip_low: NonNegativeFloat = DPPO_BOUND
+    clip_high: NonNegativeFloat = DPPO_BOUND
+
+    def __call__(self, positions: Positions) -> tuple[Tensor, dict[str, Tensor]]:
+        moved = positions.logprob.exp() - positions.old_logprob.exp()
+        masked = dppo_mask(moved, positions.advantage, self.clip_low, self.clip_high)
+        return -positions.advantage * positions.ratio() * ~masked, {"clip_fraction": masked}

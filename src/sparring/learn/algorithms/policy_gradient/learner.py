@@ -16,6 +16,7 @@ from sparring.credit.estimator import (
     in_group_with_signal,
     needs_of,
 )
+from sparring.credit.importance import Importance
 from sparring.credit.tokens import Tokens, token_counts
 from sparring.learn.algorithms.base import Learner, Metrics, configurable
 from sparring.learn.algorithms.policy_gradient.critic import Critic, CriticSettings
@@ -28,7 +29,6 @@ from sparring.learn.algorithms.policy_gradient.objective import (
     Weighted,
 )
 from sparring.learn.losses import Loss, Term
-from sparring.learn.losses.importance import Importance
 from sparring.learn.losses.terms import EntropyBonus, KLKind, KLPenalty, SelfImitation
 from sparring.learn.model import logprobs, nll_backward
 from sparring.learn.schedule import Schedule, default_rate

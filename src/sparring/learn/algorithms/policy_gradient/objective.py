@@ -12,9 +12,9 @@ from torch import Tensor
 
 from sparring.core.errors import SparringError, cause_of, unknown
 from sparring.credit import maths
+from sparring.credit.importance import Importance
 from sparring.credit.tokens import Tokens, token_counts
 from sparring.learn.losses import Loss, Positions, Term
-from sparring.learn.losses.importance import Importance
 from sparring.learn.model import MicroBatch, TrainableModel, backpropagate, logprobs
 from sparring.policies.base import PolicyInfo, Trainable
 from sparring.tables import Steps
@@ -170,8 +170,13 @@ class Objective:
         self._metrics: dict[str, float] = {}
         if importance:
             self._old_logprobs = self._logprobs()
-            weights = importance((self._old_logprobs - batch.sampled)[batch.counted], sequence)
-            self._correction, self._metrics = batch.spread(weights), {"importance_weight": float(weights.mean())}
+            gap = (self._old_logprobs - batch.sampled)[batch.counted]
+            weights = importance(gap, sequence)
+            self._correction = batch.spread(weights)
+            self._metrics = {
+                "importance_weight": float(weights.mean()),
+                "importance_clip_fraction": float(importance.clips(gap, sequence).mean()),
+            }
         elif not on_policy or loss.corrects_sampler:
             self._old_logprobs = batch.sampled
 

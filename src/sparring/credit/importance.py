@@ -1,14 +1,17 @@
-"""Importance sampling, for rollouts from a stale or an inexact sampler."""
+"""Importance sampling, for rollouts from a stale or an inexact sampler. Training and the audit share it."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import NonNegativeFloat, PositiveFloat
 from pydantic.dataclasses import dataclass
 
 from sparring.core.registry import STRICT
 from sparring.credit import maths
 from sparring.tables.table import Floats, Ints
+
+DPPO_BOUND = 0.2
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -30,13 +33,22 @@ class Importance:
 
     def __call__(self, gap: Floats, sequence: Ints) -> Floats:
         """`gap` is the trained policy's log-probability minus the sampler's, at each position."""
-        whole = self.level == "sequence"
-        weight = np.exp((maths.total(gap, sequence) if whole else gap).clip(-20, 20))
-        if self.mode == "truncate":
-            weight = np.minimum(weight, self.upper)
-        else:
-            weight = np.where((weight >= (self.lower or 0)) & (weight <= self.upper), weight, 0.0)
+        outside = self.upper if self.mode == "truncate" else 0.0
+        weight = np.where(self.clips(gap, sequence), outside, self._ratio(gap, sequence))
         if self.normalize and len(weight):
-            mean = np.average(weight, weights=1 / maths.count(sequence) if whole else None)
+            mean = np.average(weight, weights=1 / maths.count(sequence) if self.level == "sequence" else None)
             weight = weight / mean if mean > 1e-8 else weight
         return weight
+
+    def clips(self, gap: Floats, sequence: Ints) -> NDArray[np.bool_]:
+        """Which positions have their weight truncated or masked."""
+        ratio, lower = self._ratio(gap, sequence), self.lower if self.mode == "mask" else None
+        return (ratio > self.upper) | (ratio < (lower or 0))
+
+    def _ratio(self, gap: Floats, sequence: Ints) -> Floats:
+        return np.exp((maths.total(gap, sequence) if self.level == "sequence" else gap).clip(-20, 20))
+
+
+def dppo_mask(moved: Any, advantage: Any, low: float = DPPO_BOUND, high: float = DPPO_BOUND) -> Any:
+    """Which positions DPPO drops, for arrays or tensors. `moved` is the probability now minus the sampler's."""
+    return ((advantage > 0) & (moved > high)) | ((advantage < 0) & (moved < -low))
