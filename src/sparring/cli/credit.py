@@ -12,6 +12,7 @@ from sparring.cli.options import Columns, Force, GameName, Json, Settings, Steps
 
 if TYPE_CHECKING:
     from sparring.exact.findings import Audited, Figures
+    from sparring.exact.staleness import StalenessAudit
 
 
 def credit(
@@ -69,26 +70,44 @@ def audit(
     against: Annotated[str, typer.Option(help="The method from which paired differences are taken.")] = "reinforce",
     value_noise: Annotated[float, typer.Option(help="The error of each state's value, for a critic.")] = 0.0,
     seed: Annotated[int, typer.Option(help="The same seed gives the same batches.")] = 0,
+    staleness: Annotated[
+        int | None,
+        typer.Option(metavar="K", help="Audit the corrections for a sampler that is K updates old, exactly."),
+    ] = None,
+    step_size: Annotated[float, typer.Option(help="How far each of those updates moves a logit, at most.")] = 0.1,
     max_states: Annotated[int, typer.Option(min=1, help="Refuse a game with more states.")] = 1_000_000,
     as_json: Json = False,
 ) -> None:
     """Measure estimators' bias and variance against the exact policy gradient."""
     given = keywords(locals(), "game", "methods", "policies")
+    from sparring.exact import Audited
+    from sparring.report.audit import no_gradient
+
     with display.progress_bar("batch") as (bar, task):
         given["progress"] = lambda done, total: bar.update(task, completed=done, total=total)
         audited = sparring.audit(game, *methods or (), policy=policies or "random", **given)
     if as_json:
         from sparring.runs.saved import stamped
 
-        display.print_json(stamped("audit", dataclasses.asdict(audited)))
-    else:
+        display.print_json(stamped("audit" if staleness is None else "staleness", dataclasses.asdict(audited)))
+        return
+    if audited.zero_gradient:
+        display.print_text(no_gradient(audited.zero_gradient))
+    if isinstance(audited, Audited):
         _print_audit(audited)
+    else:
+        _print_staleness(audited)
+
+
+def _print_staleness(audited: "StalenessAudit") -> None:
+    from sparring.report.staleness import COLUMNS, cells, summary
+
+    if audited.corrections:
+        display.print_table(["correction", *COLUMNS], [[x.name, *cells(x)] for x in audited.corrections])
+        display.print_text("\n".join([*summary(audited), "--json has each agent's figures."]))
 
 
 def _print_audit(audited: "Audited") -> None:
-    if audited.zero_gradient:
-        agents = ", ".join(audited.zero_gradient)
-        display.print_text(f"The exact gradient of {agents} is 0, as at an equilibrium, so there is none to estimate.")
     if not audited.methods:
         return
     rows = [

@@ -3,5 +3,16 @@
 from sparring.exact.auditing import audit
 from sparring.exact.exploitability import Exploitation, exploit
 from sparring.exact.findings import Audited, Figures, Finding
+from sparring.exact.staleness import Correction, ExactFigures, StalenessAudit
 
-__all__ = ["Audited", "Exploitation", "Figures", "Finding", "audit", "exploit"]
+__all__ = [
+    "Audited",
+    "Correction",
+    "ExactFigures",
+    "Exploitation",
+    "Figures",
+    "Finding",
+    "StalenessAudit",
+    "audit",
+    "exploit",
+]

@@ -3,8 +3,9 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from inspect import signature
 from itertools import pairwise
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from sparring.credit.invariances import Violation, check_invariances
 from sparring.exact.findings import Audited, Finding, Gauge, Moments, finding
 from sparring.exact.graph import MAX_STATES, GameGraph
 from sparring.exact.simulation import Batches, BatchSampler
+from sparring.exact.staleness import STEP_SIZE, StalenessAudit, audit_staleness
 from sparring.exact.values import exact_gradient
 from sparring.games import load_game
 from sparring.play.config import check_groups
@@ -33,7 +35,11 @@ _BLOCKS = 40
 _LARGEST_BLOCK = 2**22  # batches times choices
 
 
-def audit(
+@overload
+def audit(game: Any, *methods: Any, staleness: None = None, **settings: Any) -> Audited: ...
+@overload
+def audit(game: Any, *methods: Any, staleness: int, **settings: Any) -> StalenessAudit: ...
+def audit(  # type: ignore[misc]
     game: Any,
     *methods: Any,
     policy: Any = "random",
@@ -43,10 +49,14 @@ def audit(
     against: str = "reinforce",
     value_noise: float = 0.0,
     seed: int = 0,
+    staleness: int | None = None,
+    step_size: float = STEP_SIZE,
     max_states: int = MAX_STATES,
     progress: Callable[[int, int], None] = lambda done, batches: None,
-) -> Audited:
+) -> Audited | StalenessAudit:
     """Measure how well estimators point along the exact policy gradient, all on the same batches.
+
+    With `staleness`, give instead the exact bias and noise of each correction for a stale sampler.
 
     Args:
         game: One that can be enumerated.
@@ -59,9 +69,16 @@ def audit(
         against: The method from which paired differences are taken.
         value_noise: The standard deviation of the error in each state's value, for methods with a critic.
         seed: The same seed gives the same batches.
+        staleness: `policy` plays the episodes, and the gradient is wanted so many exact updates later.
+        step_size: How far each of those updates moves the logit that moves most.
         max_states: A larger game is refused.
         progress: Told how many of the batches are done.
     """
+    if staleness is not None:
+        unused = {"group_size": group_size, "batches": batches, "against": against, "value_noise": value_noise}
+        _refuse("with staleness, which sums over all histories with one exact baseline", method=methods, **unused)
+        return audit_staleness(game, policy, staleness, step_size, episodes, max_states)
+    _refuse("without staleness", step_size=step_size)
     check_groups(episodes, group_size)
     batches = max(_DEFAULT_EPISODES // episodes, _BLOCKS) if batches is None else batches
     if batches < 3 or not 0 <= value_noise < np.inf:
@@ -104,6 +121,14 @@ def audit(
         methods=_findings(trials, blocks, gauge, graph.agents, against),
         not_applicable={name: trial.obstacle for name, trial in trials.items() if trial.obstacle},
     )
+
+
+def _refuse(where: str, **settings: Any) -> None:
+    """A setting that was changed, and would have no effect."""
+    defaults = {"method": ()} | {name: given.default for name, given in signature(audit).parameters.items()}
+    for name, value in settings.items():
+        if value != defaults[name]:
+            raise SparringError(f"{name} has no use {where}. Leave it out.")
 
 
 @dataclass

@@ -30,18 +30,30 @@ class Moments(NamedTuple):
     estimates: Floats
 
 
+def scopes_of(graph: GameGraph) -> Floats:
+    """[choices, scopes]: 1 where a choice counts. Scope 0 is all agents together, and then comes each."""
+    situation = graph.situation_of_choice()
+    owner = np.array([graph.agents.index(agent) for agent, _ in graph.situations])[situation]
+    scopes = np.column_stack([owner >= 0, owner[:, None] == np.arange(len(graph.agents))]) * 1.0
+    scopes[situation < 0] = 0
+    return scopes
+
+
+def negligible(graph: GameGraph, length: Any) -> Any:
+    """Whether a gradient of this length is 0 but for rounding."""
+    return length <= _NEGLIGIBLE * np.abs(graph.reward).max()
+
+
 class Gauge:
-    """Compares estimated gradients with the exact one. Scope 0 is all agents together, and then comes each."""
+    """Compares estimated gradients with the exact one, in each scope."""
 
     def __init__(self, graph: GameGraph, profile: Floats, exact: ExactGradient) -> None:
         self._profile, self._exact = profile, exact
         self._situation, self._first = graph.situation_of_choice(), graph.first_choice
-        owner = np.array([graph.agents.index(agent) for agent, _ in graph.situations])[self._situation]
-        self._scopes = np.column_stack([owner >= 0, owner[:, None] == np.arange(len(graph.agents))]) * 1.0
-        self._scopes[self._situation < 0] = 0  # [choices, scopes]
+        self._scopes = scopes_of(graph)
         self._toward = exact.gradient[:, None] * self._scopes
         length = np.linalg.norm(self._toward, axis=0)
-        self.flat = length <= _NEGLIGIBLE * np.abs(graph.reward).max()
+        self.flat = negligible(graph, length)
         self._length = np.where(self.flat, np.nan, length)
 
     def measure(self, sample: Batches, advantage: Floats, batches: int, episodes: int) -> Moments:

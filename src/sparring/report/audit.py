@@ -37,6 +37,10 @@ def audit_page(audited: Audited) -> Page:
     )
 
 
+def no_gradient(agents: Sequence[str]) -> str:
+    return f"The exact gradient of {', '.join(agents)} is 0, as at an equilibrium, so there is none to estimate."
+
+
 def _row(found: Finding) -> dict[str, Any]:
     figures = {name: _figure(found, name) for name in _FIGURES}
     return figures | {
@@ -64,9 +68,7 @@ def _scatter(rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
 
 def _alarms(audited: Audited) -> Iterator[Alarm]:
     if audited.zero_gradient:
-        agents = ", ".join(audited.zero_gradient)
-        text = f"The exact gradient of {agents} is 0, as at an equilibrium, so there is none to estimate."
-        yield Alarm("No gradient", f"{text} Audit another policy.")
+        yield Alarm("No gradient", f"{no_gradient(audited.zero_gradient)} Audit another policy.")
     lost = [found.method for found in audited.methods if found.bias is None]
     if lost:
         yield Alarm("Lost in noise", f"The mean estimate of {listed(lost)} cannot be told from 0. Try more batches.")

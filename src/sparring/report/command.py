@@ -10,6 +10,7 @@ from typing import Any
 from sparring.core.errors import SparringError
 from sparring.core.io import output_file
 from sparring.exact.findings import Audited
+from sparring.exact.staleness import StalenessAudit
 from sparring.rate import Rated, rate
 from sparring.report.audit import audit_page
 from sparring.report.comparison import comparison_page
@@ -17,6 +18,7 @@ from sparring.report.log import log_page
 from sparring.report.page import Page
 from sparring.report.rating import arena_page, rating_page
 from sparring.report.run import run_so_far
+from sparring.report.staleness import staleness_page
 from sparring.runs import Run
 from sparring.runs.arena import ArenaFolder
 from sparring.runs.comparison import Comparison
@@ -34,7 +36,7 @@ def _page_of(source: Any, out: Path, columns: Mapping[str, str], seed: int) -> P
     if isinstance(source, Path):
         source = _opened(source)
     parts = getattr(source, "__dict__", {})
-    if not isinstance(source, Run | Comparison | ArenaFolder | Audited | Rated):
+    if not isinstance(source, Run | Comparison | ArenaFolder | Audited | StalenessAudit | Rated):
         table = parts["steps"] if len(parts.get("steps") or ()) else parts.get("results", source)
         return _table_page(table, name, columns, seed)
     if columns:
@@ -48,13 +50,15 @@ def _page_of(source: Any, out: Path, columns: Mapping[str, str], seed: int) -> P
             return arena_page(source, seed)
         case Audited():
             return audit_page(source)
+        case StalenessAudit():
+            return staleness_page(source)
     return arena_page(ArenaFolder(parts["path"]), seed, source) if parts.get("path") else rating_page(source, name)
 
 
 def _opened(path: Path) -> Any:
     """The work in a folder or the saved result in a file. Any other path is a table's, and is returned."""
     if not path.is_dir():
-        return read_saved(path, {"audit": Audited, "rating": Rated}) or path
+        return read_saved(path, {"audit": Audited, "staleness": StalenessAudit, "rating": Rated}) or path
     for folder in (Run(path), Comparison(path), ArenaFolder(path)):
         if folder.started():
             return folder
@@ -89,7 +93,7 @@ class Reported:
     """A page that was written.
 
     Attributes:
-        kind: What the source was taken for: `run`, `comparison`, `arena`, `audit`, `rating` or `log`.
+        kind: What the source was taken for: `run`, `comparison`, `arena`, `audit`, `staleness`, `rating` or `log`.
         warnings: Those at the top of the page, each in a few sentences.
     """
 
