@@ -1,12 +1,13 @@
 # Each target sets up .venv for itself. Needs Python 3.11 or newer.
 PYTHON ?= python3
 SEED ?= 0
+DEVICE ?= cuda
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # Few of the installed modules are ever imported, so each is compiled on first use, and must then be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all pytest lint docs benchmark
+.PHONY: demo test test-all test-gpu gpu pytest lint docs benchmark
 
 demo: .venv/.train
 	$(BIN)/sparring train kuhn-lm --seed $(SEED) --out runs/demo --force
@@ -19,6 +20,14 @@ test: .venv/.dev
 # Adds real models, clusters, browsers, the benchmarks and the manual's commands.
 test-all: test .venv/verl .venv/openenv .venv/gem
 	$(BIN)/pytest --numprocesses 2 -m slow
+
+# With BIN=FOLDER it takes the Python that is there and installs nothing, for a machine without a network.
+test-gpu: gpu $(if $(filter .venv/bin,$(BIN)),.venv/.dev)
+	$(BIN)/python -m tests.gpu.run --device $(DEVICE)
+
+# Asks the driver, so that nobody waits for an install only to be refused.
+gpu:
+	@test "$(DEVICE)" = cpu || nvidia-smi --list-gpus 2>/dev/null || { echo 'nvidia-smi finds no GPU. `make test-gpu DEVICE=cpu` tries the same steps without one.' >&2; exit 1; }
 
 pytest: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 -m 'not slow'
