@@ -118,7 +118,7 @@ class DPPO(Loss):
     whose p and q are densities.
 
     Paper: arXiv:2602.04879.
-    Follows: prime-rl's code for the binary total variation mask, without its KL term. verl's also caps r at 20.
+    Follows: verl's code for the binary total variation mask. As in prime-rl's, which has the same mask, r has no cap.
 
     Attributes:
         clip_low, clip_high: How far the probability may fall and rise.
