@@ -23,7 +23,8 @@ def run_all(device, scratch):
     from tests.tiny_models import ARCHITECTURES
 
     on_cpu = device == "cpu"
-    model = save_random_model(scratch / "model", **ARCHITECTURES["deep-llama"][1] if on_cpu else {})
+    tiny = ARCHITECTURES["deep-llama"][1] | {"vocab_size": 4096}
+    model = save_random_model(scratch / "model", **tiny if on_cpu else {})
     demo = ["train", "kuhn-lm", f"--set=policy.model={model}", f"--set=updates={DEMO_UPDATES[device]}"]
     stages = [
         ["-m", "pytest", "--quiet", *AGREEMENT],
