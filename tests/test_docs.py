@@ -76,8 +76,8 @@ def run_command(line, model):
         done = finished(launch(*arguments[1:]))
         assert done.returncode == 0, done.stderr
         assert done.stdout.count("Report: ") == 1
-    elif program == "python":  # test_benchmarks.py runs these
-        assert f'"{Path(arguments[0]).name}' in (ROOT / "tests/test_benchmarks.py").read_text()
+    elif program == "python":  # the benchmarks' own tests run these
+        assert any(f'"{Path(arguments[0]).name}' in file.read_text() for file in ROOT.glob("tests/test_*benchmark*.py"))
     else:
         assert program in ("source", "pip"), f"nothing tests: {line}"
 
