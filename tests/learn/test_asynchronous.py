@@ -18,14 +18,15 @@ from numpy.testing import assert_allclose
 from transformers import AutoTokenizer
 
 import sparring
-from sparring import Interrupted, Outcome, SparringError, View
+from sparring import Interrupted, Outcome, SparringError, Task, View
 from sparring.core import user_code
 from sparring.learn.algorithms.policy_gradient.learner import PolicyGradient
 from sparring.learn.roles import Roles
 from sparring.play.background import RolloutThread
 from sparring.runs import Run
 from tests.helpers import SPARRING, finished, launch
-from tests.lm.test_samplers import Stock, network_of, steps_of, token_logprobs
+from tests.learn.test_resume import signal_at
+from tests.lm.test_samplers import Scripted, Stock, network_of, steps_of, token_logprobs
 from tests.server.test_agents import recipe as with_agent
 
 EPISODES = 4
@@ -265,10 +266,10 @@ def test_evaluation_and_further_rollouts_have_the_game_to_themselves(recipe, tmp
 def test_a_run_that_is_stopped_with_batches_ahead_loses_and_repeats_no_task(recipe, tiny, tmp_path, monkeypatch):
     sparring.train(recipe, settings={"max_staleness": 0}, out=tmp_path / "whole")
     LEDGER.__init__()
-    with monkeypatch.context() as patch, pytest.raises(Interrupted, match="Saved update 2"):  # noqa: PT012
+    with monkeypatch.context() as patch:
         slow_trainer(patch)
-        stop = lambda row, updates: row["update"] == 1 and os.kill(os.getpid(), signal.SIGINT)  # noqa: E731
-        sparring.train(recipe, out=tmp_path / "run", progress=stop)
+        with pytest.raises(Interrupted, match="Saved update 2"):
+            sparring.train(recipe, out=tmp_path / "run", progress=signal_at(1))
     assert LEDGER.steps == 4 * EPISODES
     LEDGER.steps = 2 * EPISODES
     slow_trainer(monkeypatch)
@@ -356,8 +357,7 @@ def test_time_limits_hold_on_the_rollout_thread(recipe, tmp_path):
 
 
 @pytest.mark.parametrize("needs", ["signal", "connection", "directory"])
-@pytest.mark.parametrize("episodes", [range(EPISODES), [EPISODES - 1]], ids=["all", "one"])
-def test_code_that_cannot_leave_the_main_thread_is_refused(recipe, tmp_path, monkeypatch, needs, episodes):
+def test_code_that_cannot_leave_the_main_thread_is_refused(recipe, tmp_path, monkeypatch, needs):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(user_code, "_moved", {})
     connection = sqlite3.connect(":memory:")
@@ -366,11 +366,36 @@ def test_code_that_cannot_leave_the_main_thread_is_refused(recipe, tmp_path, mon
         "connection": (lambda: connection.execute("select 1"), "needs the main thread"),
         "directory": (lambda: os.chdir(Path.home()), "changes the working directory"),
     }[needs]
-    LEDGER.on_step = lambda steps: steps in episodes and call()
+    LEDGER.on_step = lambda steps: steps == EPISODES - 1 and call()
     with pytest.raises(SparringError, match=f"Your code {complaint}.*set max_staleness=0"):
         sparring.train(recipe, out=tmp_path / "run")
     connection.close()
     assert len(Run(tmp_path / "run").metrics()) == 1
+
+
+def alarmed(reply: str):
+    """Sets a handler, as a tool or as a reward."""
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    return 1.0
+
+
+def unpaid(reply):
+    return 0.0
+
+
+class Caller(Scripted):
+    def __init__(self, model):
+        self.model = model
+        call = '<tool_call>{"name": "alarmed", "arguments": {"reply": "x"}}</tool_call><|end|>'
+        super().__init__(AutoTokenizer.from_pretrained(model), call)
+
+
+@pytest.mark.parametrize("uses", [{"tools": [alarmed], "reward": unpaid}, {"reward": alarmed}], ids=["tool", "reward"])
+def test_nor_does_such_a_tool_or_reward_count_against_the_agent(recipe, tmp_path, uses):
+    settings = {"game": Task([{"prompt": "Go.", "answer": "x"}], **uses), "episodes": 1, "evaluate.hold_out": 0}
+    settings |= {"policy.sampler": f"{__name__}:Caller", "policy.max_new_tokens": 99}
+    with pytest.raises(SparringError, match=r"^Your code needs the main thread\. [^.]*signal only works in main"):
+        sparring.train(recipe, settings=settings, out=tmp_path)
 
 
 class Deaf(Stock):

@@ -1,17 +1,23 @@
 """Guards round a user's code in our process: its `sys.exit`, its working directory, and interrupting it."""
 
 import os
+import re
 import sys
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from traceback import FrameSummary
 from types import FrameType
 from typing import Any
 
-from sparring.core.errors import Overdue, SparringError, cause_of
+from sparring.core.errors import Fatal, Overdue, SparringError, cause_of
 
 HUNG = threading.Event()  # set once a call has been given up
+IN_BACKGROUND = ContextVar("in_background", default=False)  # true for what the rollout thread of a run calls
+_ADVICE = "With max_staleness, episodes are played on another thread. Change that code, or set max_staleness=0."
+# What Python's `signal`, SQLite and Math-Verify raise on any thread but the one that they belong to.
+_NEEDS_ITS_THREAD = re.compile("only works in main thread|in that same thread|support threaded environment")
 _moved: dict[str, str] = {}  # from our working directory to the one that the user's code changed to
 
 
@@ -35,9 +41,16 @@ def user_code(what: str) -> Iterator[None]:
             os.chdir(ours)
 
 
-def has_changed_directory() -> bool:
-    """Whether the user's code works in another directory than ours, so that `user_code` goes there and back."""
-    return _working_directory() in _moved
+def refuse_if_bound_to_thread(crash: BaseException) -> None:
+    """Raise if the rollout thread is to blame for this crash, which would otherwise count against the agent."""
+    if IN_BACKGROUND.get() and _NEEDS_ITS_THREAD.search(str(crash)):
+        raise Fatal(f"Your code needs the main thread. {cause_of(crash).rstrip('.')}. {_ADVICE}") from crash
+
+
+def refuse_changed_directory() -> None:
+    """All threads have one working directory, so `user_code` cannot go to the user's and back on two at once."""
+    if _working_directory() in _moved:
+        raise Fatal(f"Your code changes the working directory, which the trainer shares. {_ADVICE}")
 
 
 def is_ours(thing: Any) -> bool:

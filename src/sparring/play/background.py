@@ -9,6 +9,8 @@ from contextvars import copy_context
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from sparring.core.user_code import IN_BACKGROUND
+
 T = TypeVar("T")
 _GRACE = 30.0  # seconds for an interrupted batch to close its games, before the thread is left behind
 
@@ -19,6 +21,7 @@ class RolloutThread(threading.Thread):
     def __init__(self) -> None:
         super().__init__(name="sparring-rollouts", daemon=True)
         self._caller = copy_context()
+        self._caller.run(IN_BACKGROUND.set, True)
         self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
         self._playing = threading.Lock()
         self._turnstile = threading.Lock()  # or this thread could take `_playing` again before a waiting caller does

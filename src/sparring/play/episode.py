@@ -13,6 +13,7 @@ from typing import Any
 
 from sparring.core.errors import CRASH, Fatal, Outage, SparringError, cause_of, crashes_ignored
 from sparring.core.seeding import derive
+from sparring.core.user_code import refuse_if_bound_to_thread
 from sparring.games import Game, Outcome, State, View, read_move
 from sparring.games.base import Action, GameCrash, GameInfo, StateInfo, any_action, players_of, scoring_of
 from sparring.play.config import EpisodeSpec, RolloutConfig, turn_limit_reached
@@ -126,6 +127,8 @@ class Episode(EpisodeRecord):
 
     def crashed(self, error: BaseException) -> None:
         """Handle an exception from the game. It costs this episode only, but a broken contract is raised."""
+        if not isinstance(error, Fatal):
+            refuse_if_bound_to_thread(error)
         to_blame = self._suspects or self.unpriced
         if isinstance(error, SparringError) and not (isinstance(error, GameCrash) and to_blame):
             raise error

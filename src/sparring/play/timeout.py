@@ -25,6 +25,7 @@ from sparring.core.errors import LIBRARIES, Overdue, SparringError, frames_of, i
 from sparring.core.event_loops import next_item
 from sparring.core.user_code import (
     HUNG,
+    IN_BACKGROUND,
     allow_breaking_off,
     break_off,
     frames_below,
@@ -33,7 +34,6 @@ from sparring.core.user_code import (
     user_code,
 )
 from sparring.play import monitor
-from sparring.play.background import RolloutThread
 from sparring.policies import Decision, Policy, Request
 from sparring.policies.base import PolicyInfo
 from sparring.policies.baselines import FunctionPolicy, is_users
@@ -351,6 +351,6 @@ def timed(policy: Policy, seconds: float) -> Policy:
     On the rollout thread it has left that already.
     """
     info = PolicyInfo(policy)
-    possible = can_signal() or isinstance(threading.current_thread(), RolloutThread)
+    possible = can_signal() or IN_BACKGROUND.get()
     limited = seconds and is_users(policy) and possible and not (info.ended or info.remote)
     return TimedPolicy(policy, seconds) if limited else policy

@@ -18,6 +18,7 @@ from sparring.core.errors import CRASH, Fatal, Outage, SparringError, extras_exp
 from sparring.core.io import read_json
 from sparring.core.redaction import redact
 from sparring.core.specs import MCP
+from sparring.core.user_code import refuse_if_bound_to_thread
 from sparring.games.messages import Tool, ToolCall
 from sparring.games.tasks.functions import EMPTY, RowFunction, call_with, is_async, parameters_of, run_sync
 from sparring.games.tasks.references import called, is_code, is_function, resolve
@@ -183,6 +184,7 @@ class Toolbox:
         except SparringError as error:
             return ToolResult(f"Error: {error}", failed=True)
         except CRASH as error:
+            refuse_if_bound_to_thread(error)
             return ToolResult(f"{type(error).__name__}: {error}".removesuffix(": "), failed=True)
 
     def _read(self, call: ToolCall) -> dict[str, Any]:

@@ -1,9 +1,8 @@
 """Asynchronous rollouts: a wrapper that plays the next batches on another thread, while the trainer learns."""
 
-import re
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -14,19 +13,15 @@ import pyarrow.compute as pc
 
 from sparring.core.errors import SparringError
 from sparring.core.event_loops import result_of
-from sparring.core.user_code import has_changed_directory
+from sparring.core.user_code import refuse_changed_directory
 from sparring.games.base import GameInfo
 from sparring.learn.sources.base import Metrics, Source, TrainedPolicy
 from sparring.learn.sources.providers import needs_rollouts
 from sparring.learn.sources.rollouts import RolloutBatch, RolloutPlan, RolloutSource
 from sparring.play.background import RolloutThread
 from sparring.play.config import EpisodeSpec, policies_of
-from sparring.play.runner import AllFailed
 from sparring.policies.base import Policy, forget
 from sparring.tables import Steps
-
-# What Python's `signal`, SQLite and Math-Verify raise on any thread but the one that they belong to.
-_NEEDS_ITS_THREAD = re.compile("only works in main thread|in that same thread|support threaded environment")
 
 
 class Prefetch(Source):
@@ -106,12 +101,8 @@ class Prefetch(Source):
             replica.refresh()
         for policy in policies_of(specs):
             forget(policy)
-        try:
-            batch = self.source.play(replace(plan, specs=specs))
-        except AllFailed as error:
-            _check_can_leave_main_thread([str(error)])
-            raise
-        _check_can_leave_main_thread(episode.reason or "" for episode in batch.episodes)
+        batch = self.source.play(replace(plan, specs=specs))
+        refuse_changed_directory()
         played = [episode.spec for episode in batch.episodes]
         restored = _substituted(played, {id(replica): policy for policy, replica in pairs})
         for episode, spec in zip(batch.episodes, restored, strict=True):
@@ -146,15 +137,6 @@ def _substituted(specs: Sequence[EpisodeSpec], by_id: Mapping[int, Policy]) -> l
         for key, mapping in {id(spec.policies): spec.policies for spec in specs}.items()
     }
     return [spec._replace(policies=mappings[id(spec.policies)]) for spec in specs]
-
-
-def _check_can_leave_main_thread(causes: Iterable[str]) -> None:
-    """Such a crash would otherwise count against the reply before it. And all threads have one working directory."""
-    advice = "With max_staleness, episodes are played on another thread. Change that code, or set max_staleness=0."
-    if cause := next(filter(_NEEDS_ITS_THREAD.search, causes), None):
-        raise SparringError(f"Your code needs the main thread. {cause.rstrip('.')}. {advice}")
-    if has_changed_directory():
-        raise SparringError(f"Your code changes the working directory, which the trainer shares. {advice}")
 
 
 @contextmanager
