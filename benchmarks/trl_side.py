@@ -1,18 +1,19 @@
 """Times TRL's GRPOTrainer on given prompts, with every setting in its favour. Reads its job from stdin."""
 
+import copy
 import gc
 import json
+import os
 import sys
 import tempfile
-import time
-from itertools import pairwise
+from functools import partial
 
 import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
-from workloads import MODEL, peak_gb
+from workloads import MODEL, now, peak_gb
 
 
 class InOrder(GRPOTrainer):
@@ -25,19 +26,19 @@ class InOrder(GRPOTrainer):
 
 
 class Clock(TrainerCallback):
-    def __init__(self):
-        self.ticks = []
+    def __init__(self, device):
+        self.device = device
 
     def on_train_begin(self, *args, **kwargs):
         gc.freeze()
-        self.ticks.append(time.perf_counter())
+        self.start = now(self.device)
 
     def on_step_end(self, *args, **kwargs):
-        self.ticks.append(time.perf_counter())
+        self.seconds = now(self.device) - self.start
 
 
-def load(layers):
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+def load(layers, device, dtype):
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=getattr(torch, dtype)).to(device)
     depth = model.config.num_hidden_layers
     lora = LoraConfig(
         task_type="CAUSAL_LM",
@@ -49,23 +50,47 @@ def load(layers):
     return get_peft_model(model, lora)
 
 
-def train(model, batches, micro_batch, reply_tokens):
-    """The seconds that each update took."""
+def rollouts(conversations, prompts, trainer, *, generate):
+    """Each conversation as one sequence, with a mask on what the model did not write.
+
+    Generation goes as in TRL's own loop for tools: each turn is one call, on all conversations from their start, until
+    the longest reply has ended. What it writes is then replaced by what Sparring wrote, so that the lengths agree.
+    """
+    model = trainer.model
+    for turns in zip(*conversations, strict=True) if generate else ():
+        rows = {"input_ids": [turn["prompt_tokens"] for turn in turns]}
+        batch = trainer.processing_class.pad(rows, padding_side="left", return_tensors="pt").to(model.device)
+        config = copy.deepcopy(trainer.generation_config)
+        config.max_new_tokens = max(len(turn["tokens"]) for turn in turns)
+        model.generate(**batch, generation_config=config)
+    output = {"prompt_ids": [], "completion_ids": [], "env_mask": [], "logprobs": None}
+    for turns in conversations:
+        start, whole = len(turns[0]["prompt_tokens"]), turns[-1]["prompt_tokens"] + turns[-1]["tokens"]
+        written = {len(turn["prompt_tokens"]) + index for turn in turns for index in range(len(turn["tokens"]))}
+        output["prompt_ids"].append(whole[:start])
+        output["completion_ids"].append(whole[start:])
+        output["env_mask"].append([int(index in written) for index in range(start, len(whole))])
+    return output
+
+
+def train(model, conversations, micro_batch, *, generate=True):
+    """The seconds that one update takes."""
+    device, one_turn = model.device.type, len(conversations[0]) == 1
     with tempfile.TemporaryDirectory() as folder:
         config = GRPOConfig(
             folder,
-            use_cpu=True,
-            bf16=False,  # on by default, and many times slower on most CPUs
+            use_cpu=device == "cpu",
+            bf16=model.dtype == torch.bfloat16,  # on by default, and many times slower on most CPUs
             activation_checkpointing=False,  # on by default; it would add a forward pass
             beta=0.0,  # no reference pass
             disable_dropout=True,
             pad_to_multiple_of=None,
             per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=len(batches[0]) // micro_batch,
-            num_generations=min(8, len(batches[0])),
-            max_completion_length=reply_tokens,
+            gradient_accumulation_steps=len(conversations) // micro_batch,
+            num_generations=min(8, len(conversations)),
+            max_completion_length=max(len(turn["tokens"]) for turns in conversations for turn in turns),
             generation_kwargs={"eos_token_id": 0},  # as on our side, replies run to their full length
-            max_steps=len(batches),
+            max_steps=1,
             logging_strategy="no",
             save_strategy="no",
             report_to="none",
@@ -73,19 +98,30 @@ def train(model, batches, micro_batch, reply_tokens):
         )
         trainer = InOrder(
             model,
-            lambda completions, **_: [float(len(reply[0]["content"]) % 7) for reply in completions],
+            lambda completions, **_: [float(index % 7) for index in range(len(completions))],
             args=config,
-            train_dataset=Dataset.from_dict({"prompt": [prompt for batch in batches for prompt in batch]}),
-            callbacks=[clock := Clock()],
+            train_dataset=Dataset.from_dict({"prompt": [turns[0]["messages"] for turns in conversations]}),
+            rollout_func=None if generate and one_turn else partial(rollouts, conversations, generate=generate),
+            callbacks=[clock := Clock(device)],
         )
         trainer.train()
-    return [end - start for start, end in pairwise(clock.ticks)]
+    return clock.seconds
 
 
-def main(layers, batches, micro_batch, reply_tokens):
-    model = load(layers)
-    train(model, [batches[0][: max(2, micro_batch)]], micro_batch, reply_tokens)  # to warm up, and to grow the heap
-    print(json.dumps({"seconds": train(model, batches, micro_batch, reply_tokens), "peak_gb": peak_gb()}))
+def main(layers, turns, micro_batches, device, dtype):
+    """With several micro-batches, it times only the gradient of a few rows at each, as nothing else depends on it."""
+    os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
+    conversations = {}
+    for turn in turns:
+        conversations.setdefault(turn["episode"], []).append(turn)
+    conversations, model = list(conversations.values()), load(layers, device, dtype)
+    sizes = [size for size in micro_batches if size <= len(conversations)]
+    train(model, conversations[: max(2, sizes[0])], sizes[0], generate=False)  # to warm up, and to grow the heap
+    if len(micro_batches) > 1:
+        seconds = {size: train(model, conversations[: sizes[-1]], size, generate=False) for size in sizes}
+        print(json.dumps({"best": min(seconds, key=seconds.get), "seconds": seconds}))
+    else:
+        print(json.dumps({"seconds": train(model, conversations, sizes[0]), "peak_gb": peak_gb(device)}))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 """Time one whole update (sampling, gradient and optimiser step) beside TRL's GRPOTrainer.
 
-    python benchmarks/update_speed.py [WORKLOAD...] [--layers 0 4] [--repeats 1] [--beside CHECKOUT]
+    python benchmarks/update_speed.py [WORKLOAD...] [--layers 0 4] [--repeats 3] [--device cuda] [--beside CHECKOUT]
 
 Both sides get the same model, LoRA layers, dtype, threads and optimiser, and TRL is fed the very prompts that
-Sparring decided on. Each measurement has a process of its own, so that peak memory can be compared.
+Sparring decided on, at the micro-batch that is fastest for it. The two take turns, and the median counts. Each
+measurement has a process of its own, so that peak memory can be compared. The floor is the time that the update's
+matrix products would take at the rate of a large one.
 
-With --beside, the peer is another checkout of Sparring in place of TRL, and the two take turns.
+With --beside, the peer is another checkout of Sparring in place of TRL.
 """
 
 import argparse
@@ -15,7 +17,7 @@ import platform
 import subprocess
 import sys
 from pathlib import Path
-from statistics import fmean
+from statistics import median
 
 from workloads import WORKLOADS
 
@@ -30,58 +32,60 @@ def measure(script, checkout=None, **job):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def compare_with_checkout(checkout, workload, layers, repeats):
-    """The best of each side's timings, as noise only ever adds time."""
-    seconds = {checkout: {}, None: {}}
-    for repeat in range(repeats):
-        for side in (None, checkout) if repeat % 2 else (checkout, None):
-            measured = measure("sparring_side.py", side, workload=workload, layers=layers, repeats=1)
-            for cache, timings in measured["seconds"].items():
-                seconds[side].setdefault(cache, []).extend(timings)
-    for cache, ours in seconds[None].items():
-        theirs = seconds[checkout][cache]
-        listed = [", ".join(f"{x:.3g}" for x in timings) for timings in (theirs, ours)]
-        cells = [workload, f"top {layers}" if layers else "all", cache, *listed, f"{min(theirs) / min(ours):.2f}x"]
-        print("| " + " | ".join(cells) + " |", flush=True)
+def spread(timings):
+    return f"{median(timings):.3g} ({min(timings):.3g} to {max(timings):.3g})"
 
 
-def compare(workload, layers, repeats, micro_batch):
-    ours = measure("sparring_side.py", workload=workload, layers=layers, repeats=repeats)
-    theirs = measure("trl_side.py", layers=layers, batches=ours["batches"], micro_batch=micro_batch, **ours["reply"])
-    for cache, seconds in ours["seconds"].items():
-        cells = [
-            workload,
-            f"top {layers}" if layers else "all",
-            cache,
-            f"{fmean(theirs['seconds']):.1f}",
-            f"{fmean(seconds):.2f}",
-            f"{sum(theirs['seconds']) / sum(seconds):.1f}x",
-            f"{theirs['peak_gb']:.2f}",
-            f"{ours['peak_gb']:.2f}",
-        ]
-        print("| " + " | ".join(cells) + " |", flush=True)
+def print_row(workload, layers, *cells):
+    print("| " + " | ".join(map(str, [workload, f"top {layers}" if layers else "all", *cells])) + " |", flush=True)
+
+
+def compare_with_checkout(workload, layers, options):
+    job, sides = {"workload": workload, "layers": layers, "device": options.device}, (options.beside, None)
+    runs = [[measure("sparring_side.py", side, **job)["seconds"] for side in sides] for _ in range(options.repeats)]
+    for cache in runs[0][0]:
+        theirs, ours = ([seconds[cache] for seconds in side] for side in zip(*runs, strict=True))
+        print_row(workload, layers, cache, spread(theirs), spread(ours), f"{median(theirs) / median(ours):.2f}x")
+
+
+def compare_with_trl(workload, layers, options):
+    job, ours, theirs = {"layers": layers, "device": options.device}, [], []
+    sizes = options.micro_batches or ([1, 2, 4, 8] if options.device == "cpu" else [8, 16, 32, 64])
+    for _ in range(options.repeats):
+        ours.append(measure("sparring_side.py", workload=workload, **job))
+        same = job | {key: ours[-1][key] for key in ("turns", "dtype")}
+        if len(sizes) > 1:
+            sizes = [measure("trl_side.py", micro_batches=sorted(sizes), **same)["best"]]
+        theirs.append(measure("trl_side.py", micro_batches=sizes, **same))
+    trl, floor = [run["seconds"] for run in theirs], median(run["floor"] for run in ours)
+    memory = [f"{median(run['peak_gb'] for run in side):.2f}" for side in (theirs, ours)]
+    for cache in ours[0]["seconds"]:
+        seconds = [run["seconds"][cache] for run in ours]
+        times = spread(trl), spread(seconds), f"{median(trl) / median(seconds):.1f}x"
+        above = ("-", "-") if cache == "warm" else (f"{floor:.3g}", f"{median(seconds) / floor:.2f}x")
+        print_row(workload, layers, cache, sizes[0], *times, *above, *memory)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
-    parser.add_argument("--layers", nargs="+", type=int, default=[0, 4], help="top layers to adapt; 0 is all")
-    parser.add_argument("--repeats", type=int, default=1, help="updates timed, after a small one to warm up")
-    parser.add_argument("--micro-batch", type=int, default=8, help="rows in one of TRL's training passes")
+    parser.add_argument("--layers", nargs="+", type=int, default=[0], help="top layers to adapt; 0 is all")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each side")
+    parser.add_argument("--micro-batches", nargs="+", type=int, help="those that TRL chooses from")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--beside", type=Path, help="a checkout of another commit")
     options = parser.parse_args()
     print(platform.platform(), "\n")
     if options.beside:
-        print("| workload | LoRA layers | trunk cache | the other, s | this one, s | speed-up |\n" + "|---" * 6 + "|")
+        columns = "the other, s | this one, s | speed-up"
     else:
-        print("| workload | LoRA layers | trunk cache | TRL, s | Sparring, s | speed-up | TRL, GB | Sparring, GB |")
-        print("|---" * 8 + "|")
+        columns = (
+            "TRL's micro-batch | TRL, s | Sparring, s | speed-up | floor, s | over the floor | TRL, GB | Sparring, GB"
+        )
+    print(f"| workload | LoRA layers | trunk cache | {columns} |\n" + "|---" * (columns.count("|") + 4) + "|")
     for layers in options.layers:
         for workload in options.workloads:
-            if options.beside:
-                compare_with_checkout(options.beside, workload, layers, options.repeats)
-            else:
-                compare(workload, layers, options.repeats, options.micro_batch)
+            (compare_with_checkout if options.beside else compare_with_trl)(workload, layers, options)
 
 
 if __name__ == "__main__":

@@ -64,7 +64,9 @@ def computed(monkeypatch):
     """How many tokens each pass through the model has had."""
     sizes, run = [], Decoder.run
     monkeypatch.setattr(
-        Decoder, "run", lambda self, tokens, *rest: sizes.append(len(tokens)) or run(self, tokens, *rest)
+        Decoder,
+        "run",
+        lambda self, tokens, *rest, **more: sizes.append(len(tokens)) or run(self, tokens, *rest, **more),
     )
     return sizes
 

@@ -1,6 +1,7 @@
 """The packed and padded engines against the slowest possible oracle: a stock model, one row at a time."""
 
 import random
+from functools import partial
 from math import inf
 
 import pytest
@@ -54,7 +55,7 @@ def objective(positions, logprob, entropy):
     return (torch.sin(torch.as_tensor(positions) + 1.0) * (logprob + 0.3 * entropy)).sum() / 10
 
 
-def oracle(policy, base, steps, folder):
+def oracle(policy, base, steps, folder, *, entropy=True):
     policy.save(folder)
     if policy.lora_rank:
         model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), folder, is_trainable=True)
@@ -73,17 +74,19 @@ def oracle(policy, base, steps, folder):
             logprobs.append(distribution.logits[allowed.index(token)])
             entropies.append(distribution.entropy())
     logprobs, entropies = torch.stack(logprobs), torch.stack(entropies)
+    entropies = entropies * entropy
     objective(range(len(logprobs)), logprobs, entropies).backward()
     return logprobs.detach(), entropies.detach(), {name: weight.grad for name, weight in model.named_parameters()}
 
 
-def check(model, folder, **settings):
+def check(model, folder, *, entropy=True, ends=None, **settings):
     policy = trained_a_little(model, **settings)
+    policy._ends = ends or policy._ends
     with policy.learning():
         steps = sample(policy, requests())
-        logprobs, entropies, gradients = oracle(policy, model, steps, folder)
+        logprobs, entropies, gradients = oracle(policy, model, steps, folder, entropy=entropy)
         seen = []
-        for scores in policy.score(steps):
+        for scores in policy.score(steps, entropy=entropy):
             torch.testing.assert_close(scores.logprob, logprobs[scores.positions], atol=1e-4, rtol=0)
             torch.testing.assert_close(scores.entropy, entropies[scores.positions], atol=1e-4, rtol=0)
             if scores.logprob.requires_grad:
@@ -121,6 +124,11 @@ def test_architectures(tiny, tmp_path, name, mode, settings):
         {"gradient_checkpointing": True, "layers": 2, "token_budget": 100},
         {"gradient_checkpointing": True, "lora_rank": 0},
         {"gradient_checkpointing": True, "tuned": False},
+        {"trunk_cache_mb": 0},
+        {"trunk_cache_mb": 0.06},
+        {"lora_targets": ["v_proj", "up_proj"], "lora_alpha": 5},
+        {"entropy": False},
+        {"entropy": False, "lora_rank": 0},
     ],
     ids=str,
 )
@@ -133,16 +141,23 @@ def test_gradient_checkpointing_gives_the_same_gradient(tiny, tmp_path, name):
     check(tiny(name), tmp_path, mode="reason", gradient_checkpointing=True)
 
 
+def bytes_kept(model, **settings):
+    policy, sizes = trained_a_little(model, **settings), []
+    with policy.learning(), torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes), lambda _: 0):
+        list(policy.score(sample(policy, requests())))
+    return sum(sizes)
+
+
 @pytest.mark.parametrize("tuned", [True, False])
 @pytest.mark.parametrize("mode", ["choose", "reason"])
 def test_gradient_checkpointing_keeps_far_less_for_the_gradient(tiny, mode, tuned):
-    def bytes_kept(**settings):
-        policy, sizes = trained_a_little(tiny("deep-llama"), mode=mode, tuned=tuned, **settings), []
-        with policy.learning(), torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes), lambda _: 0):
-            list(policy.score(sample(policy, requests())))
-        return sum(sizes)
+    kept = partial(bytes_kept, tiny("deep-llama"), mode=mode, tuned=tuned, trunk_cache_mb=0)
+    assert 4 * kept(gradient_checkpointing=True) < kept() == kept(gradient_checkpointing=False)
 
-    assert 4 * bytes_kept(gradient_checkpointing=True) < bytes_kept() == bytes_kept(gradient_checkpointing=False)
+
+def test_an_update_from_the_recorded_stream_keeps_as_little(tiny):
+    kept = partial(bytes_kept, tiny("deep-llama"), mode="reason")
+    assert 4 * kept() < kept(trunk_cache_mb=0)
 
 
 @pytest.mark.parametrize(("device", "longest"), [("cpu", inf), ("cuda", 512), ("mps", 512)])
@@ -172,9 +187,9 @@ def passes(monkeypatch):
     """Every pass through the model, as (tokens, layers)."""
     seen, run = [], Decoder.run
 
-    def counted(self, tokens, positions, attend, layers, *rest):
+    def counted(self, tokens, positions, attend, layers, *rest, **more):
         seen.append((len(tokens), layers))
-        return run(self, tokens, positions, attend, layers, *rest)
+        return run(self, tokens, positions, attend, layers, *rest, **more)
 
     monkeypatch.setattr(Decoder, "run", counted)
     return seen
@@ -200,12 +215,13 @@ def test_generation_shares_prompts_and_drops_finished_replies(tiny, passes):
     policy = trained_a_little(tiny(), mode="reason")
     passes.clear()
     steps = Steps([{"episode": 0, "reward": 0, **decision.columns} for decision in policy.act(requests())])
-    assert sum(tokens for tokens, _ in passes) == len(prefixes(steps)) + sum(len(t) - 1 for t in steps["tokens"])
+    shared = {prefix for prefix in prefixes(steps) if list(prefix) not in list(map(list, steps["prompt_tokens"]))}
+    assert sum(tokens for tokens, _ in passes) == len(shared) + sum(map(len, steps["tokens"]))  # each runs its last
 
 
 @pytest.mark.parametrize("mode", ["choose", "reason"])
 def test_no_pass_exceeds_the_token_budget(tiny, passes, mode):
-    policy = trained_a_little(tiny(), mode=mode, token_budget=150)
+    policy = trained_a_little(tiny(), mode=mode, token_budget=150, trunk_cache_mb=0)
     with policy.learning():
         steps = sample(policy, requests())
         list(policy.score(steps))

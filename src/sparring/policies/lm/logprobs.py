@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sparring.policies.chat.renderer import Choices, Tokens
 from sparring.policies.lm.engines.base import Context, Engine, Features
+from sparring.policies.lm.engines.linear import float32_weight, product
 from sparring.policies.softmax import log_distribution, logprob_and_entropy, logprob_and_value
 
 _LOGITS_AT_ONCE = 2**22
@@ -62,12 +63,16 @@ def score_replies(
     free = [context for context in readers if not context.choices]
     for features in chain.from_iterable(engine.forward(part, sampling=sampling) for part in (listed, free) if part):
         pairs = [(i, rows) for c, rows in zip(features.contexts, features.rows, strict=True) for i in readers[c]]
-        scores = _score(features, [(replies[index], rows) for index, rows in pairs], measure)
+        plain = None if entropy or values else temperature
+        scores = _score(features, [(replies[index], rows) for index, rows in pairs], measure, plain)
         del features  # or the padded engine's logits would live through the next forward pass
         yield [index for index, _ in pairs], scores
 
 
-def _score(features: Features, replies: list[tuple[Reply, Sequence[int]]], measure: _Measure) -> Tensor:
+def _score(
+    features: Features, replies: list[tuple[Reply, Sequence[int]]], measure: _Measure, temperature: float | None
+) -> Tensor:
+    """The `temperature` is given where `measure` gives no more than the log-probability."""
     rows, targets, options, places, length = [], [], [], [], 0
     for reply, reply_rows in replies:
         for t in reply.open_positions():
@@ -83,6 +88,8 @@ def _score(features: Features, replies: list[tuple[Reply, Sequence[int]]], measu
     if options:
         chosen = torch.tensor([row.index(target) for row, target in zip(options, targets, strict=True)], device=device)
         scores = measure(_logits_of(options, values, features.head), chosen)
+    elif temperature and values.requires_grad and _is_frozen(features.head):
+        scores = _fused_head(values, features.head, torch.tensor(targets, device=device), temperature)
     else:
         scores = _among_all(values, features.head, torch.tensor(targets, device=device), measure)
     return scores.new_zeros(2, length).index_copy(1, torch.tensor(places, device=device), scores)
@@ -107,6 +114,33 @@ def _among_all(values: Tensor, head: nn.Linear | None, targets: Tensor, measure:
     if head is None:
         return score(values, targets)
     # The backward pass recomputes each chunk's logits, so only one chunk of them exists at a time.
-    size = max(128, _LOGITS_AT_ONCE // head.out_features)
-    chunks = zip(values.split(size), targets.split(size), strict=True)
+    chunks = _chunks(values, targets, head)
     return torch.cat([checkpoint(score, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks], 1)
+
+
+def _is_frozen(head: nn.Linear | None) -> TypeGuard[nn.Linear]:
+    return head is not None and not any(weight.requires_grad for weight in head.parameters())
+
+
+def _fused_head(values: Tensor, head: nn.Linear, targets: Tensor, temperature: float) -> Tensor:
+    """Each log-probability, with its gradient worked out at once, so that no logits are kept or computed twice.
+
+    That gradient is the target's row of the head, minus the mean row under the distribution.
+    """
+    weight, logprobs, slopes = float32_weight(head), [], []
+    with torch.no_grad():
+        for chunk, chosen in _chunks(values.float() / temperature, targets, head):
+            logits = product(chunk, weight)
+            if head.bias is not None:
+                logits += head.bias.float() / temperature
+            picked = logits.sub_(logits.amax(1, keepdim=True)).gather(1, chosen[:, None])
+            total = logits.exp_().sum(1, keepdim=True)
+            logprobs.append((picked - total.log())[:, 0])
+            slopes.append((weight[chosen] - logits @ weight / total) / temperature)
+    logprob = torch.cat(logprobs) + ((values - values.detach()) * torch.cat(slopes)).sum(1)
+    return torch.stack([logprob, torch.zeros_like(logprob)])
+
+
+def _chunks(values: Tensor, targets: Tensor, head: nn.Linear) -> Iterator[tuple[Tensor, Tensor]]:
+    size = max(256, _LOGITS_AT_ONCE // head.out_features)
+    return zip(values.split(size), targets.split(size), strict=True)

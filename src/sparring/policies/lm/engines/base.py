@@ -1,15 +1,17 @@
 """What both engines offer: forward passes and generation. Also how a token is drawn from logits."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sparring.core.seeding import uniform
 from sparring.policies.chat.renderer import Choices, Tokens
-from sparring.policies.softmax import log_distribution, logprob_and_entropy
+from sparring.policies.softmax import log_distribution
 
 
 class ThinkingBudget(NamedTuple):
@@ -59,10 +61,12 @@ class TokenSampler:
     def extend(self, samples: Sequence[Sample], logits: Tensor) -> None:
         """Add one token to each sample, from its row of `logits`."""
         log_probs = log_distribution(logits, self.temperature)
-        totals = log_probs.exp().cumsum(-1)
+        probs = log_probs.exp()
+        totals = probs.cumsum(-1)
         draws = totals.new_tensor([1 - uniform(sample.seed, len(sample.tokens)) for sample in samples])
         tokens = torch.searchsorted(totals, draws[:, None] * totals[:, -1:])[:, 0].clamp(max=totals.shape[1] - 1)
-        logprobs, entropies = logprob_and_entropy(log_probs, tokens).tolist()
+        chosen = log_probs.gather(1, tokens[:, None])[:, 0]
+        logprobs, entropies = torch.stack([chosen, -probs.mul_(log_probs).nansum(-1)]).tolist()  # 0 * -inf counts as 0
         for sample, token, logprob, entropy in zip(samples, tokens.tolist(), logprobs, entropies, strict=True):
             position = len(sample.tokens)
             if sample.budget and not sample.forced:
@@ -110,3 +114,9 @@ class Engine(Protocol):
 
     def reset(self, *, learning: bool = False) -> None:
         """Forget all that depends on the trainable weights. With `learning`, a gradient will be asked for."""
+
+
+def attention_backends(device: torch.device) -> AbstractContextManager[None]:
+    """All but cuDNN's, which plans anew for each shape of attention, and ours hardly ever repeat."""
+    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel(backends) if device.type == "cuda" else nullcontext()

@@ -1,79 +1,28 @@
 """A Transformers model that runs a chosen range of its layers, with attention supplied by the caller.
 
-It goes through Transformers' attention interface, so the model's own code still does everything else, and a
-call from outside behaves as it always did. Its linear layers get faster or more precise kernels.
+It goes through Transformers' attention interface, so the model's own code still does everything else, and a call from
+outside behaves as it always did. Only the layers of the Llama family are replaced, inside such a pass.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.autograd.function import once_differentiable
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from sparring.policies.lm.engines.linear import speed_up_linear_layers
+from sparring.policies.lm.engines.llama import FusedLayer, Rotation
 from sparring.policies.lm.model import decoder_layers, frozen_depth
 
 # (layer, query [tokens, kv heads, group, d], key and value [tokens, kv heads, d], scale) -> shaped as query
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 _NAME = "sparring"
-_float32_copies = WeakIdKeyDictionary()  # of frozen heads, which all adapters on one base share
-
-
-def keep_logits_in_float32(model: Any) -> None:
-    """bfloat16 would round a logit of 20 to a multiple of 0.125, and move its probability by up to 6%."""
-    head = model.get_output_embeddings()
-    head = getattr(head, "base_layer", head)
-    if isinstance(head, nn.Linear) and head.weight.dtype != torch.float32:
-        head.forward = partial(_in_float32, head)  # type: ignore[method-assign]
-
-
-def _in_float32(head: nn.Linear, x: Tensor) -> Tensor:
-    if not head.weight.requires_grad and head.weight not in _float32_copies:
-        _float32_copies[head.weight] = head.weight.float()
-    weight = head.weight.float() if head.weight.requires_grad else _float32_copies[head.weight]
-    return nn.functional.linear(x.float(), weight, None if head.bias is None else head.bias.float())
-
-
-def _speed_up_linear_layers(model: Any) -> None:
-    has_mkl = model.device.type == "cpu" and model.dtype == torch.float32 and torch.backends.mkl.is_available()
-    for module in model.modules():
-        if has_mkl and type(module) is nn.Linear and min(module.weight.shape) >= 128:
-            module.forward = partial(_few_rows, module)  # type: ignore[method-assign]
-        elif _is_plain_lora(module):
-            module.forward = partial(_lora_in_place, module, *module.active_adapters)
-
-
-def _few_rows(module: nn.Linear, x: Tensor) -> Tensor:
-    """For a few dozen rows, as in decoding, MKL on Intel CPUs computes W x' much faster than x W'."""
-    rows = x.numel() // x.shape[-1]
-    if not 8 <= rows <= 56:
-        return nn.functional.linear(x, module.weight, module.bias)
-    output = (module.weight @ x.reshape(rows, -1).T).T.contiguous().view(*x.shape[:-1], -1)
-    return output if module.bias is None else output + module.bias
-
-
-def _is_plain_lora(module: Any) -> bool:
-    if not hasattr(module, "lora_A"):
-        return False
-    from peft.tuners.lora import Linear
-
-    if type(module) is not Linear or module.lora_variant or module.active_adapters != list(module.lora_B):
-        return False
-    [up, *more] = module.lora_B.values()
-    return not more and up.bias is None and up.weight.dtype == module.base_layer.weight.dtype
-
-
-def _lora_in_place(module: Any, adapter: str, x: Tensor) -> Tensor:
-    """PEFT makes three more tensors of the output's size. They take time, and leave holes in the heap."""
-    rows = x.reshape(-1, x.shape[-1])
-    down, up = module.lora_A[adapter].weight, module.lora_B[adapter].weight
-    output = module.base_layer(rows).addmm_(rows @ down.T, up.T, alpha=module.scaling[adapter])
-    return output.view(*x.shape[:-1], -1)
 
 
 class Unsupported(Exception):
@@ -84,19 +33,26 @@ class Unsupported(Exception):
 class _Pass:
     attend: Attend
     layers: range
-    boundary: int
-    given: Tensor | None  # stands in for the frozen layers' output
-    frozen: Tensor | None = None
+    boundary: int  # the first layer above the frozen ones
+    given: Tensor | None
+    record: bool
+    fused: dict[int, FusedLayer] | None
+    stream: list[Tensor] = field(default_factory=list)
+    rotation: Rotation | None = None
     layer: int = 0
 
 
 class Decoder:
     """The body and head of a model.
 
+    The *stream* of some tokens is [tokens, n, width]: the frozen layers' output, and if it was recorded, the output of
+    each layer above them.
+
     Attributes:
         depth: The number of layers.
         frozen_depth: How many of the lowest layers are frozen under trainable ones; 0 if nothing above them is trained.
         reach: The longest sequence in which every token sees all earlier ones.
+        fused: Whether its layers run as `FusedLayer`s. Only those gain from a recorded stream.
     """
 
     def __init__(self, model: Any) -> None:
@@ -112,22 +68,35 @@ class Decoder:
         layers = decoder_layers(model)
         self.depth, self.frozen_depth = len(layers), frozen_depth(model, layers)
         self.reach: float = getattr(config, "sliding_window", None) or float("inf")
+        self.fused = all(map(FusedLayer.fits, layers))
         AttentionInterface.register(_NAME, _attention)
         AttentionMaskInterface.register(_NAME, sdpa_mask)
         model.set_attn_implementation(_NAME)
         for index, layer in enumerate(layers):
-            layer.forward = partial(_gated_layer, layer, index)
-        _speed_up_linear_layers(model)
+            layer.forward = partial(_gated_layer, layer, index, self.fused)
+        speed_up_linear_layers(model)
 
     def run(
-        self, tokens: Tensor, positions: Tensor, attend: Attend, layers: range, frozen: Tensor | None = None
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attend: Attend,
+        layers: range,
+        given: Tensor | None = None,
+        *,
+        record: bool = False,
+        fused: dict[int, FusedLayer] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The final hidden states of a flat run of tokens, and the frozen layers' output for them.
+        """The final hidden states of a flat run of tokens, and their stream.
 
-        If `layers` starts above the frozen layers, `frozen` stands in for their output. If it stops there, only the
-        second result has a meaning.
+        If `layers` stops at the frozen layers, only the stream has a meaning.
+
+        Args:
+            given: Their stream, which stands in for the frozen layers. If it was recorded, at these weights, no layer
+                runs now: each runs in the backward pass, as in activation checkpointing.
+            fused: A dict that passes without a gradient may share while the weights stay the same.
         """
-        state = _Pass(attend, layers, self.frozen_depth, frozen)
+        state = _Pass(attend, layers, self.frozen_depth, given, record, fused)
         output = self.body(
             input_ids=tokens[None],
             position_ids=positions[None],
@@ -135,20 +104,61 @@ class Decoder:
             use_cache=False,
             sparring_pass=state,
         )
-        if state.frozen is None:
+        if not state.stream:
             raise Unsupported("it does not hand extra arguments on to its layers")
-        return output.last_hidden_state[0], state.frozen
+        return output.last_hidden_state[0], torch.stack(state.stream, 1)
 
 
-def _gated_layer(layer: nn.Module, index: int, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if state := kwargs.get("sparring_pass"):
-        if index == state.boundary:
-            hidden = hidden if state.given is None else state.given[None]
-            state.frozen = hidden[0].detach()
-        if index not in state.layers:
-            return hidden
+def _gated_layer(layer: nn.Module, index: int, fused: bool, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    state: _Pass | None = kwargs.get("sparring_pass")
+    if state is None:
+        return type(layer).forward(layer, hidden, *args, **kwargs)
+    if index == state.boundary:
+        if index and state.given is not None:
+            hidden = state.given[None, :, 0]
+        state.stream[:] = [hidden[0].detach()]
+    if index not in state.layers:
+        return hidden
+    if not fused:
         state.layer = index
-    return type(layer).forward(layer, hidden, *args, **kwargs)
+        return type(layer).forward(layer, hidden, *args, **kwargs)
+    state.rotation = state.rotation or Rotation.of(*kwargs["position_embeddings"])
+    output = _fused_layer(layer, index, hidden.squeeze(0), state)
+    if state.record and index >= state.boundary:
+        state.stream.append(output)
+    return output[None]
+
+
+def _fused_layer(layer: nn.Module, index: int, x: Tensor, state: _Pass) -> Tensor:
+    rotation, attend, kept = state.rotation, partial(state.attend, index), {} if state.fused is None else state.fused
+    assert rotation
+    if state.given is not None and state.given.shape[1] > 1:
+        trained = [weight for weight in layer.parameters() if weight.requires_grad]
+        output = state.given[:, index - state.boundary + 1]
+        return _Recomputed.apply(
+            lambda x: FusedLayer(layer)(x, rotation, attend, gradient_only=True), output, x, *trained
+        )
+    if index not in kept:
+        kept[index] = FusedLayer(layer)
+    return kept[index](x, rotation, attend)
+
+
+class _Recomputed(torch.autograd.Function):
+    """Activation checkpointing of a layer whose output is known, so that it runs only in the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Callable[[Tensor], Tensor], output: Tensor, x: Tensor, *weights: Tensor) -> Tensor:
+        ctx.run, ctx.weights = run, weights
+        ctx.save_for_backward(x)
+        return output.detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            output = ctx.run(x)
+        return None, None, *torch.autograd.grad(output, [x, *ctx.weights], grad)
 
 
 def _attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:

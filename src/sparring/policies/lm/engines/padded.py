@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from sparring.policies.chat.renderer import Tokens
-from sparring.policies.lm.engines.base import Context, Features, Sample, TokenSampler
-from sparring.policies.lm.engines.decoder import keep_logits_in_float32
+from sparring.policies.lm.engines.base import Context, Features, Sample, TokenSampler, attention_backends
+from sparring.policies.lm.engines.linear import keep_logits_in_float32
 from sparring.policies.lm.model import decoder_layers
 
 
@@ -67,7 +67,8 @@ class Padded:
         tokens, mask = self._pad([context.tokens for context in contexts], left=False)
         width = tokens.shape[1]
         rows = [range(i * width + len(c.prompt) - 1, i * width + len(c.tokens)) for i, c in enumerate(contexts)]
-        with activation_checkpointing(self.model, wanted=tokens.numel() > self.longest_stored):
+        recomputes = tokens.numel() > self.longest_stored
+        with activation_checkpointing(self.model, wanted=recomputes), attention_backends(tokens.device):
             logits = self.model(input_ids=tokens, attention_mask=mask, use_cache=False).logits
         return Features(contexts, rows, logits.flatten(0, 1), None)
 
@@ -88,7 +89,8 @@ class Padded:
             max_new_tokens=sampler.max_new_tokens, eos_token_id=end, pad_token_id=end, do_sample=False, use_cache=True
         )
         try:
-            self.model.generate(input_ids=tokens, attention_mask=mask, logits_processor=[draw])
+            with attention_backends(tokens.device):
+                self.model.generate(input_ids=tokens, attention_mask=mask, logits_processor=[draw])
         finally:
             self.model.generation_config = own_settings
 

@@ -1,7 +1,7 @@
 """A prefix tree of tokens that have been through the model, so that each prefix is computed once."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from sparring.policies.chat.renderer import Tokens
+from sparring.policies.lm.engines.base import attention_backends
 from sparring.policies.lm.engines.decoder import Decoder
-from sparring.tables.table import Ints
 
 ROOT = -1
+Given = Callable[[int, int], Tensor]  # from a sequence's index and a position, the stream from there to its end
 
 
 class PrefixTree:
@@ -20,16 +21,15 @@ class PrefixTree:
 
     Attributes:
         grows: False if it is extended only once. It then stores no keys, so a layer may be run again.
-        keys, values: For each layer that is run, [nodes, kv heads, d].
-        hidden, frozen: [nodes, width], the model's final hidden states and the frozen layers' output.
+        planes: The keys and the values of each layer that is run, [nodes, kv heads, d].
+        hidden, stream: The nodes' final hidden states and their stream, as the decoder gives them.
     """
 
     def __init__(self, decoder: Decoder, layers: range, *, grows: bool = True) -> None:
         self._decoder, self.layers, self.grows = decoder, layers, grows
         self._children: dict[tuple[int, int], int] = {}
-        self.keys: dict[int, Tensor] = {}
-        self.values: dict[int, Tensor] = {}
-        self.hidden = self.frozen = torch.empty(0)
+        self.planes: dict[Hashable, Tensor] = {}
+        self.hidden = self.stream = torch.empty(0)
 
     def __len__(self) -> int:
         return len(self._children)
@@ -37,100 +37,102 @@ class PrefixTree:
     def fork(self) -> "PrefixTree":
         """A tree that starts with this one's nodes and grows on its own."""
         fork = copy.copy(self)
-        fork._children, fork.keys, fork.values = dict(self._children), dict(self.keys), dict(self.values)
+        fork._children, fork.planes = dict(self._children), dict(self.planes)
         return fork
 
     def path(self, sequence: Tokens) -> list[int]:
         """The nodes of as much of `sequence` as is in the tree."""
         return walk(self._children, sequence)
 
-    def planes(self) -> list[Tensor]:
-        """All that later tokens need of the nodes."""
-        return [self.frozen, *self.keys.values(), *self.values.values()]
-
-    def adopt(self, children: dict[tuple[int, int], int], planes: Sequence[Tensor]) -> None:
-        """Start with nodes that were computed elsewhere. Their hidden states are not known, and read as 0."""
-        self._children, self.frozen, depth = children, planes[0], len(self.layers)
-        self.keys = dict(zip(self.layers, planes[1 : 1 + depth], strict=True))
-        self.values = dict(zip(self.layers, planes[1 + depth :], strict=True))
-        self.hidden = self.frozen.new_zeros(len(children), self._decoder.head.in_features)
-
     def missing(self, sequences: Sequence[Tokens]) -> int:
         """How many nodes these sorted sequences would add."""
-        return sum(len(s) - max(len(self.path(s)), n) for s, n in zip(sequences, _overlaps(sequences), strict=True))
+        return sum(len(s) - max(len(self.path(s)), n) for s, n in zip(sequences, overlaps(sequences), strict=True))
 
-    def extend(self, sequences: Sequence[Tokens], frozen: Callable[[int], Tensor] | None = None) -> list[list[int]]:
-        """Add sorted sequences, and return each one's nodes.
-
-        If the tree starts above the frozen layers, `frozen(i)` gives the frozen layers' output along sequence i.
-        """
-        first, paths, given = len(self), [], []
-        new: list[tuple[int, int, int]] = []  # token, position, and a sequence that it lies on
+    def extend(self, sequences: Sequence[Tokens], given: Given | None = None) -> list[list[int]]:
+        """Add sorted sequences, and return each one's nodes. Above the frozen layers, their stream must be `given`."""
+        first, paths, streams = len(self), [], []
+        new: list[tuple[int, int]] = []  # token and position
         for index, sequence in enumerate(sequences):
             path = self.path(sequence)
-            if frozen and len(path) < len(sequence):
-                given.append(frozen(index)[len(path) :])
+            if given and len(path) < len(sequence):
+                streams.append(given(index, len(path)))
             for token in sequence[len(path) :]:
-                node = first + len(new)
-                new.append((token, len(path), index))
-                self._children[path[-1] if path else ROOT, token] = node
+                node = self._children[path[-1] if path else ROOT, token] = first + len(new)
+                new.append((token, len(path)))
                 path.append(node)
             paths.append(path)
         if new:
-            tokens, positions, owners = torch.tensor(new).T.contiguous()
             device = self._decoder.device
-            attend = _TreeAttention(self, first, paths, owners.numpy(), device)
-            hidden, below = self._decoder.run(
-                tokens.to(device), positions.to(device), attend, self.layers, torch.cat(given) if given else None
+            tokens, positions = torch.tensor(new, device=device).T
+            attend = TreeAttention(paths, range(first, len(self)), self._store if self.grows else None, device)
+            hidden, stream = self._decoder.run(
+                tokens, positions, attend, self.layers, torch.cat(streams) if streams else None
             )
             self.hidden = torch.cat([self.hidden, hidden]) if first else hidden
-            self.frozen = torch.cat([self.frozen, below]) if first else below
+            self.stream = torch.cat([self.stream, stream]) if first else stream
         return paths
 
+    def _store(self, name: Hashable, new: Tensor) -> Tensor:
+        self.planes[name] = torch.cat([self.planes[name], new]) if name in self.planes else new
+        return self.planes[name]
 
-class _TreeAttention:
-    """Attention of the new nodes over their ancestors, in blocks.
 
-    One mask over the whole tree would cost the square of its size. The nodes are in depth-first order, so a
-    block of them has few ancestors outside itself, and giving each block only those makes the cost linear.
+class TreeAttention:
+    """Attention of a tree's new nodes over their ancestors, in blocks.
+
+    One mask over the whole tree would cost the square of its size. In depth-first order, a run of nodes has few
+    ancestors outside itself, and giving each block only those makes the cost linear.
+
+    Args:
+        paths: The nodes along each of some sorted sequences.
+        new: Those that are run now, in the order in which they first appear.
+        store: Takes a plane's name and its entries for the new nodes, and returns the whole plane. None if all are new.
     """
 
     def __init__(
-        self, tree: PrefixTree, first: int, paths: list[list[int]], owners: Ints, device: torch.device
+        self,
+        paths: Sequence[Sequence[int]],
+        new: Sequence[int],
+        store: Callable[[Hashable, Tensor], Tensor] | None,
+        device: torch.device,
     ) -> None:
-        self._stores = (tree.keys, tree.values) if tree.grows else None
-        longest = max(map(len, paths))
-        padded, depth = np.full((len(paths), longest), len(tree)), np.zeros(len(tree), np.int64)
-        for index, path in enumerate(paths):
-            padded[index, : len(path)], depth[path] = path, np.arange(len(path))
-        size = max(128 if device.type == "cpu" else 1024, longest // 4)
+        self._store = store
+        along = np.concatenate(paths).astype(np.int64)
+        _, first = np.unique(along, return_index=True)
+        _, from_end = np.unique(along[::-1], return_index=True)
+        order, sequence = np.argsort(first), np.repeat(np.arange(len(paths)), list(map(len, paths)))
+        # In depth-first order: each node, and the first and the last sequence that go through it.
+        nodes, begins, ends = along[first[order]], sequence[first[order]], sequence[::-1][from_end[order]]
+        queries = np.flatnonzero(np.isin(nodes, new))
+        size = max(128 if device.type == "cpu" else 1024, max(map(len, paths)) // 4)
+        blocks = (queries - queries[0]) * -(-(np.ptp(queries) + 1) // size) // (np.ptp(queries) + 1)
         self._masks: list[Tensor] = []
         visible = []
-        for block in np.array_split(np.arange(first, len(tree)), -(-len(owners) // size)):
-            lines = padded[owners[block - first]]  # [block, depth]: the path that each node lies on
-            keys = np.unique(lines[lines <= block[:, None]])
-            mask = (lines[:, depth[keys]] == keys) & (keys <= block[:, None])
-            self._masks.append(torch.from_numpy(np.where(mask, 0, -np.inf).astype(np.float32, "C")).to(device))
-            visible.append(keys)
+        for block in np.split(queries, np.flatnonzero(np.diff(blocks)) + 1):
+            keys = np.flatnonzero(ends[: block[-1] + 1] >= begins[block[0]])
+            query, begin = torch.from_numpy(np.stack([block, begins[block]])).to(device)[:, :, None]
+            key, end = torch.from_numpy(np.stack([keys, ends[keys]])).to(device)
+            self._masks.append(torch.where((key <= query) & (begin <= end), 0.0, -torch.inf))
+            visible.append(nodes[keys])
         self._visible = torch.from_numpy(np.concatenate(visible)).to(device)
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        blocks = []
-        for store, new in zip(self._stores or ({}, {}), (key, value), strict=True):
-            store[layer] = torch.cat([store[layer], new]) if layer in store else new
-            blocks.append(store[layer].index_select(0, self._visible).split([m.shape[1] for m in self._masks]))
+        if self._store:
+            key, value = self._store((layer, "key"), key), self._store((layer, "value"), value)
+        keys, values = (x.index_select(0, self._visible).split([m.shape[1] for m in self._masks]) for x in (key, value))
         outputs = []
-        for q, k, v, mask in zip(query.split([len(m) for m in self._masks]), *blocks, self._masks, strict=True):
+        for q, k, v, mask in zip(query.split([len(m) for m in self._masks]), keys, values, self._masks, strict=True):
             # The kv heads serve as the batch, so that a group of query heads shares one without a copy.
             k, v = (x.transpose(0, 1)[:, None].expand(-1, q.shape[2], -1, -1) for x in (k, v))
             if q.device.type != "cpu":  # with a stride of 0 and a mask, CUDA's kernel can read the wrong row of it
                 k, v = k.contiguous(), v.contiguous()
-            output = scaled_dot_product_attention(q.permute(1, 2, 0, 3), k, v, mask.to(q.dtype), scale=scale)
+            with attention_backends(q.device):
+                output = scaled_dot_product_attention(q.permute(1, 2, 0, 3), k, v, mask.to(q.dtype), scale=scale)
             outputs.append(output.permute(2, 0, 1, 3))
         return torch.cat(outputs)
 
 
-def walk(children: Mapping[tuple[int, int], int], sequence: Tokens) -> list[int]:
+def walk(children: Mapping[tuple[int, int], int], sequence: Sequence[int]) -> list[int]:
     """The nodes along a sequence, as far as they go. `children` has each node by its parent and token."""
     nodes, node = [], ROOT
     for token in sequence:
@@ -142,11 +144,11 @@ def walk(children: Mapping[tuple[int, int], int], sequence: Tokens) -> list[int]
     return nodes
 
 
-def common_length(a: Tokens, b: Tokens) -> int:
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
-def _overlaps(sequences: Sequence[Tokens]) -> list[int]:
+def overlaps(sequences: Sequence[Sequence[int]]) -> list[int]:
     """How many leading tokens each sequence shares with the one before it."""
     return [common_length(a, b) for a, b in zip([(), *sequences], sequences, strict=False)]
 
@@ -157,7 +159,7 @@ def packs(sequences: Sequence[Tokens], budget: int) -> Iterator[slice]:
     A sequence takes along those that it begins with, so the turns of a conversation are computed as one.
     What is shared across a cut is computed twice, so each cut is made where that share is smallest.
     """
-    shared, start = [*_overlaps(sequences), 0], 0
+    shared, start = [*overlaps(sequences), 0], 0
     while start < len(sequences):
         size, cut, waste = len(sequences[start]), start + 1, 1.0
         for end in range(start + 1, len(sequences) + 1):
