@@ -14,7 +14,14 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).parents[2]
-AGREEMENT = ["tests/gpu/test_agreement.py"]
+AGREEMENT = [
+    "tests/gpu/test_agreement.py",
+    "tests/lm/test_paths_agree.py::test_architectures",
+    "tests/lm/test_paths_agree.py::test_full_weights_and_tight_budgets",
+    "tests/lm/test_paths_agree.py::test_gradient_checkpointing_gives_the_same_gradient",
+    "tests/lm/test_conversations.py::test_carried_and_merged_turns_give_what_a_stock_model_gives_row_by_row",
+    "tests/lm/test_models.py::test_the_paths_agree_in_bfloat16",
+]
 DEMO_UPDATES = {"cuda": 40, "cpu": 2}  # random weights show that the recipe runs, and not how well it learns
 
 

@@ -57,7 +57,7 @@ def test_the_device_agrees_with_a_stock_model(models, tmp_path, name, settings, 
         for positions, logprob, entropy in policy.score(steps):
             scored[positions] = logprob.detach().cpu().numpy()
             if logprob.requires_grad:
-                objective(positions, logprob.cpu(), entropy.cpu()).backward()
+                objective(positions, logprob, entropy).backward()
 
     gap, error = TOLERANCES[dtype]
     np.testing.assert_allclose(np.concatenate(steps["token_logprobs"]), logprobs, atol=gap, rtol=0)

@@ -101,12 +101,12 @@ def test_carried_and_merged_turns_give_what_a_stock_model_gives_row_by_row(tiny,
         steps = sparring.play(Talk(), policy, episodes=6, group_size=2).steps
         logprobs, _, gradients = oracle(policy, tiny(name), steps.with_columns({"legal": [[]] * len(steps)}), tmp_path)
         for scores in policy.score(steps):
-            torch.testing.assert_close(scores.logprob, logprobs[scores.positions], atol=1e-4, rtol=0)
+            torch.testing.assert_close(scores.logprob.cpu(), logprobs[scores.positions], atol=1e-4, rtol=0)
             objective(*scores).backward()
     sampled = torch.tensor([x for row in steps.rows() for x in row["token_logprobs"]])
     torch.testing.assert_close(sampled, logprobs, atol=1e-4, rtol=0)
     for key, weight in policy.weights().items():
-        torch.testing.assert_close(weight.grad, gradients[key], atol=1e-4, rtol=0)
+        torch.testing.assert_close(weight.grad.cpu(), gradients[key], atol=1e-4, rtol=0)
 
 
 def test_no_token_of_a_chat_is_computed_twice_in_play_or_in_training(tiny, computed):

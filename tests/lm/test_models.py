@@ -148,7 +148,7 @@ def test_the_paths_agree_in_bfloat16(tiny, name, mode):
         gap = np.abs(logprobs(TrainableModel(policy, None), steps) - sampled)
         assert gap.max() < 0.1
         assert gap.mean() < 0.02
-    logits = plain._model.network(torch.tensor([[5, 6]])).logits
+    logits = plain._model.network(torch.tensor([[5, 6]], device=choose_device("auto"))).logits
     assert (logits != logits.bfloat16()).float().mean() > 0.9
 
 

@@ -36,12 +36,14 @@ def requests(count=14, seed=0):
 
 
 def trained_a_little(model, **settings):
-    policy = sparring.load_policy({"kind": "hf", "model": model, "max_new_tokens": 9, "temperature": 0.7, **settings})
+    """On CUDA if it is there, where the default would be bfloat16."""
+    defaults = {"kind": "hf", "model": model, "max_new_tokens": 9, "temperature": 0.7, "dtype": "float32"}
+    policy = sparring.load_policy(defaults | settings)
     policy.start_training(0)
     noise = torch.Generator().manual_seed(1)
     with torch.no_grad():  # a fresh adapter is 0, which would hide half of its gradient
         for weight in policy.weights().values():
-            weight += 0.05 * torch.randn(weight.shape, generator=noise)
+            weight += 0.05 * torch.randn(weight.shape, generator=noise).to(weight)
     return policy
 
 
@@ -52,7 +54,7 @@ def sample(policy, asked):
 
 
 def objective(positions, logprob, entropy):
-    return (torch.sin(torch.as_tensor(positions) + 1.0) * (logprob + 0.3 * entropy)).sum() / 10
+    return (torch.sin(torch.as_tensor(positions) + 1.0) * (logprob + 0.3 * entropy).cpu()).sum() / 10
 
 
 def oracle(policy, base, steps, folder, *, entropy=True):
@@ -87,8 +89,8 @@ def check(model, folder, *, entropy=True, ends=None, **settings):
         logprobs, entropies, gradients = oracle(policy, model, steps, folder, entropy=entropy)
         seen = []
         for scores in policy.score(steps, entropy=entropy):
-            torch.testing.assert_close(scores.logprob, logprobs[scores.positions], atol=1e-4, rtol=0)
-            torch.testing.assert_close(scores.entropy, entropies[scores.positions], atol=1e-4, rtol=0)
+            torch.testing.assert_close(scores.logprob.cpu(), logprobs[scores.positions], atol=1e-4, rtol=0)
+            torch.testing.assert_close(scores.entropy.cpu(), entropies[scores.positions], atol=1e-4, rtol=0)
             if scores.logprob.requires_grad:
                 objective(*scores).backward()
             seen += scores.positions.tolist()
@@ -97,7 +99,7 @@ def check(model, folder, *, entropy=True, ends=None, **settings):
     torch.testing.assert_close(sampled, logprobs, atol=1e-4, rtol=0)  # so every first ratio is 1
     assert max(gradients[name].abs().max() for name in policy.weights()) > 0.01
     for name, weight in policy.weights().items():
-        torch.testing.assert_close(weight.grad, gradients[name], atol=1e-4, rtol=0)
+        torch.testing.assert_close(weight.grad.cpu(), gradients[name], atol=1e-4, rtol=0)
     return policy
 
 
