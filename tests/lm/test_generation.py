@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from sparring.policies.lm.engines import decoding, linear
+from sparring.policies.lm.engines import decoding, linear, prefix_cache
 from sparring.policies.lm.engines.base import Sample, TokenSampler
 from sparring.policies.lm.engines.decoder import Decoder
 from sparring.policies.lm.engines.decoding_attention import DecodingAttention, sharing
@@ -22,6 +22,7 @@ RARE_ENDS = (1, *range(130, 145))
 @pytest.fixture
 def short_rounds(monkeypatch):
     monkeypatch.setattr(decoding, "_LEAST_ROOM", 4)
+    monkeypatch.setattr(prefix_cache, "_FIRST_SIZE", 1)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sparring.policies.chat.renderer import Tokens
 from sparring.policies.lm.engines.base import Context, Features, Sample, TokenSampler
+from sparring.policies.lm.engines.budgets import is_out_of_memory
 from sparring.policies.lm.engines.decoder import Decoder, Unsupported
 from sparring.policies.lm.engines.decoding import STREAM, Generation, Recording
 from sparring.policies.lm.engines.linear import pack_frozen_weights
@@ -96,9 +97,11 @@ class Packed:
         try:
             self._check_head()
             self._check_tree()
-        except (Unsupported, torch.OutOfMemoryError):
+        except Unsupported:
             raise
         except Exception as error:  # a model's own code can raise anything, and the padded engine may still work
+            if is_out_of_memory(error):
+                raise
             raise Unsupported(f"its layers cannot be run on a tree ({error!r})") from error
 
     def reset(self, *, learning: bool = False) -> None:

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from sparring.policies.lm.engines.prefix_tree import ROOT, walk
 
+_FIRST_SIZE = 16_384
+
 
 class PrefixCache:
     """An LRU prefix tree of at most `capacity` tokens. A token has one slot, which is a row in each plane.
 
     Attributes:
-        planes: By name, [capacity, ...].
+        planes: By name, [slots, ...]. They grow with use.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -22,7 +24,7 @@ class PrefixCache:
         self._slots: dict[tuple[int, int], int] = {}  # by the parent's slot and the token
         self._used = np.zeros(capacity, np.int64)  # never later for a token than for its ancestors
         self._free: Iterator[int] = iter(range(capacity))
-        self._time = 0
+        self._time = self._needed = 0
 
     def __len__(self) -> int:
         return len(self._slots)
@@ -49,13 +51,17 @@ class PrefixCache:
         while len(path) < len(sequence) and (slot := self._free_slot()) is not None:
             self._slots[path[-1] if path else ROOT, sequence[len(path)]] = slot
             self._used[slot] = self._time
+            self._needed = max(self._needed, slot + 1)
             path.append(slot)
         return range(known, len(path))
 
     def write(self, slots: Tensor, name: Hashable, rows: Tensor) -> Tensor:
         """Returns the whole plane."""
-        if name not in self.planes:
-            self.planes[name] = rows.new_empty(self.capacity, *rows.shape[1:])
+        plane = self.planes.get(name, rows[:0])
+        if len(plane) < self._needed:
+            size = min(self.capacity, max(_FIRST_SIZE, 2 * self._needed))
+            self.planes[name] = rows.new_empty(size, *rows.shape[1:])
+            self.planes[name][: len(plane)] = plane
         return self.planes[name].index_copy_(0, slots, rows)
 
     def read(self, slots: Sequence[int], name: Hashable) -> Tensor:
