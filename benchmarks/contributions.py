@@ -43,9 +43,8 @@ class PaddedWithoutHead(Padded):
 
 
 def head_where_scored(policy):
-    policy._trainable.engine = PaddedWithoutHead(
-        policy._model.network, policy.token_budget, policy.kv_budget, float("inf")
-    )
+    tokens, kv, _ = policy._trainable.budgets
+    policy._trainable.engine = PaddedWithoutHead(policy._model.network, tokens, kv, float("inf"))
 
 
 def plain_generation(policy):

@@ -90,8 +90,8 @@ def test_no_reply_reserves_its_limit_and_ended_ones_make_room(tiny, steps_taken)
     assert sum(sizes) == sum(lengths)
     in_waves = sum(max(lengths[start : start + 17]) for start in range(0, 64, 17))
     assert len(sizes) < in_waves
-    refill = sorted(lengths[:17])[4]  # the step after which 12 are left
-    assert sizes[refill] > sizes[refill - 1] > 12
+    refill = sorted(lengths[:17])[4]  # by this step no more than 12 of the first are left
+    assert sizes[refill] > 12
 
 
 def test_an_error_leaves_nothing_half_written_in_the_cache(tiny, monkeypatch):

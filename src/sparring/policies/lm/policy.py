@@ -63,11 +63,13 @@ class LanguageModel:
         lora_alpha: The adapter is scaled by lora_alpha / lora_rank.
         lora_targets: The linear layers to adapt, such as q_proj. By default all of them, and a mixture's experts.
         layers: Train only this many top layers, which lets the rest be cached. 0 trains all.
-        token_budget: The most tokens in one forward pass, which bounds the memory of an update.
+        token_budget: The most tokens in one forward pass, which bounds the memory of an update. By default 512 on
+            a CPU. On a GPU, this and the two other budgets come from its free memory.
         gradient_checkpointing: Run each layer again for the gradient, which saves most of a pass's memory. By
             default only on a GPU, and for a sequence that is longer than `token_budget`.
-        kv_budget: The most tokens in the key-value cache while generating, and again between turns.
-        trunk_cache_mb: Memory for the output of the frozen lower layers.
+        kv_budget: The most tokens in the key-value cache while generating, which holds them twice. By default
+            16,384 on a CPU.
+        trunk_cache_mb: Memory for the layers' outputs that the update reuses. By default 1,024 on a CPU.
         tuned: False turns prefix sharing off, and runs padded rows.
         revision: The base model's branch or commit on the Hub.
         device: By default CUDA if it is there, or else the CPU.
@@ -93,10 +95,10 @@ class LanguageModel:
     lora_alpha: PositiveFloat = 16.0
     lora_targets: tuple[str, ...] = ()
     layers: NonNegativeInt = 0
-    token_budget: PositiveInt = 512
+    token_budget: PositiveInt | Literal["auto"] = "auto"
     gradient_checkpointing: bool | Literal["auto"] = "auto"
-    kv_budget: PositiveInt = 16_384
-    trunk_cache_mb: NonNegativeFloat = 1024.0
+    kv_budget: PositiveInt | Literal["auto"] = "auto"
+    trunk_cache_mb: NonNegativeFloat | Literal["auto"] = "auto"
     tuned: bool = True
     revision: str | None = None
     device: str = "auto"
@@ -112,7 +114,7 @@ class LanguageModel:
             share_prefixes=self.tuned,
             token_budget=self.token_budget,
             kv_budget=self.kv_budget,
-            frozen_cache_bytes=int(self.trunk_cache_mb * 2**20),
+            trunk_cache_mb=self.trunk_cache_mb,
             gradient_checkpointing=self.gradient_checkpointing,
         )
         self._trainable = TrainableLM(self._model, self._renderer, engine, chooses=self.mode == "choose")
@@ -159,8 +161,9 @@ class LanguageModel:
         """It only reads the policy's settings, so a replica may call it from another thread."""
         asked = [(request, self._chat.chooses(request.view)) for request in requests]
         listed, free = [r for r, chooses in asked if chooses], [r for r, chooses in asked if not chooses]
-        distributions = iter(actor.distributions(listed, self.temperature))
-        replies = iter(self._generate(actor, free))
+        with self._trainable.out_of_memory_explained():
+            distributions = iter(actor.distributions(listed, self.temperature))
+            replies = iter(self._generate(actor, free))
         return [next(distributions).draw(r.seed, r.prefix) if chooses else next(replies) for r, chooses in asked]
 
     def _generate(self, actor: Actor, requests: Sequence[Request]) -> list[Decision]:
@@ -259,7 +262,8 @@ class LanguageModel:
     def learning(self) -> Iterator[None]:
         self.forget(keep_graph=True)  # also what evaluation left behind, which must not shape a training batch
         try:
-            yield
+            with self._trainable.out_of_memory_explained():
+                yield
         finally:
             self.forget()
 

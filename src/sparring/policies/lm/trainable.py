@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -11,8 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sparring.core.errors import SparringError, listed
 from sparring.policies.chat.renderer import Renderer, Tokens
 from sparring.policies.lm.engines.base import Engine
+from sparring.policies.lm.engines.budgets import Budgets, automatic, is_out_of_memory
 from sparring.policies.lm.engines.decoder import Unsupported
 from sparring.policies.lm.engines.packed import Packed
 from sparring.policies.lm.engines.padded import Padded, longest_stored
@@ -29,9 +32,9 @@ class EngineSettings:
     """Which engine runs the model, and its budgets. `LanguageModel` explains them."""
 
     share_prefixes: bool
-    token_budget: int
-    kv_budget: int
-    frozen_cache_bytes: int
+    token_budget: int | Literal["auto"]
+    kv_budget: int | Literal["auto"]
+    trunk_cache_mb: float | Literal["auto"]
     gradient_checkpointing: bool | Literal["auto"]
 
 
@@ -47,14 +50,33 @@ class TrainableLM:
         self.weights = self._find_weights()
 
     @cached_property
+    def budgets(self) -> Budgets:
+        given = {name: getattr(self._settings, name) for name in Budgets._fields}
+        chosen = automatic(self.model.network, checkpointing=self._settings.gradient_checkpointing is True)
+        return chosen._replace(**{name: value for name, value in given.items() if value != "auto"})
+
+    @contextmanager
+    def out_of_memory_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            raise SparringError(
+                f"{self.model.source} ran out of memory on {self.model.network.device}. Lower the policy's budgets, "
+                f"which are {listed([f'{name}={value:.0f}' for name, value in self.budgets._asdict().items()])}. "
+                "Or set gradient_checkpointing=true, train fewer `layers`, or lower max_context."
+            ) from error
+
+    @cached_property
     def engine(self) -> Engine:
-        network, settings = self.model.network, self._settings
-        stored = longest_stored(settings.gradient_checkpointing, network.device, settings.token_budget)
-        padded = Padded(network, settings.token_budget, settings.kv_budget, stored)
+        network, settings, budgets = self.model.network, self._settings, self.budgets
+        stored = longest_stored(settings.gradient_checkpointing, network.device, budgets.token_budget)
+        padded = Padded(network, budgets.token_budget, budgets.kv_budget, stored)
         if not settings.share_prefixes:
             return padded
         try:
-            return Packed(padded, settings.frozen_cache_bytes, self._renderer.template.ends)
+            return Packed(padded, int(budgets.trunk_cache_mb * 2**20), self._renderer.template.ends)
         except Unsupported as reason:
             logging.getLogger("sparring").warning(
                 "%s runs on the slower padded engine, without prefix sharing: %s.", self.model.source, reason
@@ -73,7 +95,7 @@ class TrainableLM:
     def make_trainable(self, rank: int, alpha: float, top: int, targets: Sequence[str], seed: int) -> None:
         self.model.make_trainable(rank, alpha, top, targets, seed)
         self.weights = self._find_weights()
-        for name in ("engine", "hidden_states"):  # both depend on which layers are frozen
+        for name in ("budgets", "engine", "hidden_states"):  # all depend on which layers are frozen
             vars(self).pop(name, None)
 
     def score(self, steps: Steps, temperature: float, **what: bool) -> Iterator[tuple[Ints, Tensor]]:

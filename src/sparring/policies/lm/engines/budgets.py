@@ -1,12 +1,9 @@
-"""How many tokens an engine takes at once, and the error when that is too many."""
+"""How many tokens an engine takes at once: fixed on a CPU, and from the free memory on a GPU."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
-from sparring.core.errors import SparringError
 from sparring.policies.lm.model import decoder_layers, frozen_depth
 
 _MB = 2**20
@@ -60,16 +57,6 @@ def kv_bytes(network: Any) -> int:
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
     shared_heads = getattr(config, "num_key_value_heads", None) or heads
     return 2 * len(decoder_layers(network)) * shared_heads * size * network.dtype.itemsize
-
-
-@contextmanager
-def out_of_memory_explained(advice: str) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise SparringError(f"Out of memory. {advice}") from error
 
 
 def is_out_of_memory(error: Exception) -> bool:
