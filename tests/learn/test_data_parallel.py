@@ -225,11 +225,11 @@ def test_a_script_under_torchrun_prints_its_error_once(tmp_path):
 
 
 @pytest.mark.parametrize(("rank", "status"), [(0, 2), (1, 0)])
-def test_sharding_is_refused_by_the_first_process(tmp_path, monkeypatch, rank, status):
-    for name, value in {"ACCELERATE_USE_FSDP": "true", "WORLD_SIZE": 2, "RANK": rank, "LOCAL_RANK": rank}.items():
+def test_deepspeed_is_refused_by_the_first_process(tmp_path, monkeypatch, rank, status):
+    for name, value in {"ACCELERATE_USE_DEEPSPEED": "true", "WORLD_SIZE": 2, "RANK": rank, "LOCAL_RANK": rank}.items():
         monkeypatch.setenv(name, str(value))
     done = cli_here("train", "kuhn-lm", "--out", tmp_path / "run")
-    assert (done.returncode, "FSDP is not used" in done.stderr) == (status, rank == 0)
+    assert (done.returncode, "DeepSpeed is not used" in done.stderr) == (status, rank == 0)
 
 
 def test_shares_keep_prefixes_together_and_even_out_what_is_new():

@@ -125,10 +125,10 @@ def test_a_large_pool_keeps_every_game_once_across_a_crash(tmp_path, monkeypatch
     recipe = TABLE | {"pool": pool, "updates": 8, "episodes": 8, "evaluate": {"every": 0}}
     whole, write = sparring.train(recipe, out=tmp_path / "whole"), Run.write_checkpoint
 
-    def crash_at_6(run, update, fill):
+    def crash_at_6(run, update):
         if update == 6:
             raise MemoryError
-        return write(run, update, fill)
+        return write(run, update)
 
     monkeypatch.setattr(Run, "write_checkpoint", crash_at_6)
     with pytest.raises(MemoryError):

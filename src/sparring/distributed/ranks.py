@@ -20,9 +20,11 @@ from sparring.core.errors import Interrupted, SparringError, cause_of, extras_ex
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
-_SHARDING = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP", "MEGATRON_LM": "Megatron-LM"}
+_REFUSED = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}
+_USE_FSDP = "ACCELERATE_USE_FSDP"
 _TIMEOUT = timedelta(days=365)  # the others wait while the first rank plays; a death is noticed at once all the same
 _DIED = "Another process of the launcher has died, perhaps for want of memory."
+DIFFERENT = "The processes have different models or seeds. Each must have the same recipe and files."
 
 
 class _World:
@@ -35,6 +37,7 @@ class _World:
         self.rank, self.size, self.dist = state.process_index, state.num_processes, torch.distributed
         self.gloo = self.dist.new_group(backend="gloo", timeout=_TIMEOUT)  # waiting on NCCL would keep a GPU busy
         self.in_step = True  # false once a collective has raised, after which the others expect no further one
+        self.fsdp = os.environ.get(_USE_FSDP, "").lower() == "true"
         atexit.register(state.destroy_process_group)
 
 
@@ -48,6 +51,18 @@ def rank() -> int:
 
 def world_size() -> int:
     return world.size if (world := _WORLD.get()) else 1
+
+
+def launched_with_fsdp() -> bool:
+    """Whether Accelerate's launcher was given --use_fsdp."""
+    return world.fsdp if (world := _WORLD.get()) else False
+
+
+def group_for(device: Any) -> Any:
+    """The process group of all ranks, for tensors on this device."""
+    world = _WORLD.get()
+    assert world
+    return world.gloo if device.type == "cpu" else world.dist.group.WORLD
 
 
 def all_gather(value: _T, place: str = "all_gather") -> list[_T]:
@@ -78,6 +93,15 @@ def all_reduce(tensors: Sequence[Any]) -> None:
     try:
         for work in [world.dist.all_reduce(x, group=world.gloo if x.is_cpu else None, async_op=True) for x in tensors]:
             work.wait()
+    except RuntimeError as error:
+        raise SparringError(_DIED) from error
+
+
+def checked(collective: Callable[..., _T], output: Any, *args: Any, **kwargs: Any) -> _T:
+    """Call one of torch's collectives, once every rank has come to the same with an `output` of the same size."""
+    all_gather(None, f"{collective.__name__} of {output.numel()}")
+    try:
+        return collective(output, *args, **kwargs)
     except RuntimeError as error:
         raise SparringError(_DIED) from error
 
@@ -117,11 +141,11 @@ def together(*, reraise: bool = True) -> Iterator[None]:
         yield
         return
     first = os.environ["RANK"] == "0"
-    for key, name in _SHARDING.items():
+    for key, name in _REFUSED.items():
         if os.environ.get(f"ACCELERATE_USE_{key}", "").lower() == "true":
             if not first:
                 sys.exit(0)
-            raise SparringError(f"Each process holds the whole model, so {name} is not used. Launch with --multi_gpu.")
+            raise SparringError(f"{name} is not used. Launch with --multi_gpu, or to shard the model with --use_fsdp.")
     with ExitStack() as stack:
         _enter(_join(), stack)
         try:
@@ -142,6 +166,8 @@ def _enter(world: _World, stack: ExitStack) -> None:
     stack.callback(_WORLD.reset, _WORLD.set(world))
     # Or a job or a process that this one starts would take itself for one of the launcher's.
     stack.callback(os.environ.update, LOCAL_RANK=os.environ.pop("LOCAL_RANK"))
+    if _USE_FSDP in os.environ:  # under which Transformers would load the weights on one rank only
+        stack.callback(os.environ.update, {_USE_FSDP: os.environ.pop(_USE_FSDP)})
     if world.rank > 0:
         nowhere = stack.enter_context(open(os.devnull, "w"))  # noqa: PTH123, SIM115
         stack.enter_context(redirect_stdout(nowhere))

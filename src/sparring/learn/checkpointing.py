@@ -5,15 +5,17 @@ from typing import Any
 
 from sparring.arena.matches import Evaluation
 from sparring.core.io import write_json
-from sparring.distributed.ranks import on_first_rank
+from sparring.distributed.ranks import first_rank_context, on_first_rank
+from sparring.distributed.sharding import gathered, shards_of
 from sparring.learn.algorithms.imitation.recovered import write_recovered
+from sparring.learn.algorithms.state import save_shards
 from sparring.learn.config import Config
 from sparring.learn.roles import CreditedBatch, Roles
 from sparring.learn.sources.base import Source
 from sparring.learn.sources.pool import AgainstPool
 from sparring.policies.tabular import VERSION as TABLE_VERSION
 from sparring.runs import Checkpoint, Run
-from sparring.runs.checkpoint import Retention
+from sparring.runs.checkpoint import ROLES, Retention
 
 
 class Checkpointer:
@@ -47,7 +49,6 @@ class Checkpointer:
         self._retention = run.retention(self._config.keep_checkpoints, always=[self._config.warm_updates])
         self._prune()
 
-    @on_first_rank
     def save(
         self, run: Run, row: Mapping[str, Any], evaluation: Evaluation, batch: CreditedBatch | None = None
     ) -> None:
@@ -56,18 +57,12 @@ class Checkpointer:
         Every evaluated update gets a checkpoint, since it may be the best. Pruning drops that once it is not.
         """
         config, update = self._config, row["update"]
-        last = update == config.updates
-        if batch and (last or (config.steps_every and update % config.steps_every == 0)):
-            run.write_steps(update, batch.table(), config.keep_steps)
-        run.log(row)
-        regular = update % config.checkpoint_every == 0 or update == config.warm_updates
-        if self._pool and self._pool.admits(update):
-            run.log_pool_games(update, self._pool.admit(update))
-            regular = True
-        if regular or last or evaluation.metrics:
+        self._log(run, row, batch)
+        joins_pool = self._pool is not None and self._pool.admits(update)
+        regular = update % config.checkpoint_every == 0 or update == config.warm_updates or joins_pool
+        if regular or update == config.updates or evaluation.metrics:
             self._checkpoint(run, update, evaluation, regular=regular)
 
-    @on_first_rank
     def ensure_checkpoint(self, run: Run, update: int) -> None:
         """Write a checkpoint of the latest update, unless it has one."""
         if self._saved != update:
@@ -84,20 +79,41 @@ class Checkpointer:
         learners = [role.learner for role in roles.trained]
         write_recovered(run, learners, roles.games, checkpoint.update, rewarded=data.rewarded)
 
+    @on_first_rank
+    def _log(self, run: Run, row: Mapping[str, Any], batch: CreditedBatch | None) -> None:
+        config, update = self._config, row["update"]
+        if batch and (update == config.updates or (config.steps_every and update % config.steps_every == 0)):
+            run.write_steps(update, batch.table(), config.keep_steps)
+        run.log(row)
+        if self._pool and self._pool.admits(update):
+            run.log_pool_games(update, self._pool.admit(update))
+
     def _checkpoint(self, run: Run, update: int, evaluation: Evaluation, *, regular: bool) -> None:
-        about = {"update": update, "score": evaluation.metrics.get("score"), "keep": regular}
-
-        def write(checkpoint: Checkpoint) -> None:
-            policy = self._roles.save(checkpoint, **about)
-            checkpoint.write_source_state(self._source.state_dict())
-            if self._pool:
-                checkpoint.write_pool(self._pool.state_dict())
-            if evaluation.strategies:
-                write_json(checkpoint.strategies, {"version": TABLE_VERSION, "games": evaluation.strategies})
-            checkpoint.write_manifest(**about, policy=policy, config=self.resolved)
-
-        self._retention.add(run.write_checkpoint(update, write))
+        """The first rank writes all that is whole, and then each its own shards."""
+        trained = self._roles.trained
+        with first_rank_context(run.write_checkpoint(update)) as draft:
+            with gathered(*(role.policy for role in trained), saving=True):
+                self._write(draft, evaluation, update=update, score=evaluation.metrics.get("score"), keep=regular)
+            for role in trained:
+                if shards_of(role.policy):
+                    folder = draft.path / ROLES / role.name if len(trained) > 1 else draft.path
+                    save_shards(role.weights.state_dict() | role.learner.state_dict(), folder)
         self._saved = update
+        self._retain(run.checkpoint_at(update))
+
+    @on_first_rank
+    def _write(self, draft: Checkpoint, evaluation: Evaluation, **about: Any) -> None:
+        policy = self._roles.save(draft, **about)
+        draft.write_source_state(self._source.state_dict())
+        if self._pool:
+            draft.write_pool(self._pool.state_dict())
+        if evaluation.strategies:
+            write_json(draft.strategies, {"version": TABLE_VERSION, "games": evaluation.strategies})
+        draft.write_manifest(**about, policy=policy, config=self.resolved)
+
+    @on_first_rank
+    def _retain(self, checkpoint: Checkpoint) -> None:
+        self._retention.add(checkpoint)
         self._prune()
 
     def _prune(self) -> None:

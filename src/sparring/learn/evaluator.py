@@ -6,6 +6,7 @@ from typing import Any
 
 from sparring.arena.matches import SELF, Evaluation, Evaluator
 from sparring.distributed.ranks import on_first_rank
+from sparring.distributed.sharding import gathered
 from sparring.games import Game
 from sparring.learn.config import Config
 from sparring.learn.roles import Roles
@@ -30,11 +31,15 @@ class PeriodicEvaluator:
             names = [role.name for role in roles.trained]
             self._in_games = Evaluator(seen, unseen, names, config.evaluate, config, config.seed)
 
-    @on_first_rank
     def evaluate(self, update: int) -> Evaluation:
         """The evaluation after this update, which is empty unless one is due."""
-        if not self._is_due(update):
+        if not self._config.evaluates_after(update):
             return Evaluation()
+        with gathered(*(role.policy for role in self._roles.trained)):
+            return self._evaluate()
+
+    @on_first_rank
+    def _evaluate(self) -> Evaluation:
         evaluation = self._in_games() if self._in_games else Evaluation()
         metrics, likelihoods = evaluation.metrics, self._roles.held_out_metrics()
         metrics |= likelihoods
@@ -49,10 +54,6 @@ class PeriodicEvaluator:
         """Whether `data.patience` evaluations have gone by since the best score."""
         patience = self._config.patience
         return bool(patience) and evaluations_since_best(self._scores) >= patience
-
-    def _is_due(self, update: int) -> bool:
-        config, every = self._config, self._config.evaluate.every
-        return every > 0 and (update % every == 0 or update in (config.warm_updates, config.updates))
 
 
 def logging_as_before(stored: Mapping[str, Any], logged: Iterable[str]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from itertools import pairwise
-from typing import Literal, NamedTuple, cast
+from typing import TYPE_CHECKING, Literal, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -16,10 +16,14 @@ from torch import Tensor
 
 from sparring.credit.tokens import token_counts
 from sparring.distributed import ranks
+from sparring.distributed.sharding import is_sharded
 from sparring.learn.optim import Optimizer
 from sparring.policies.base import HasLogits, Trainable
 from sparring.tables import Steps
 from sparring.tables.table import Floats, Ints, first_rows
+
+if TYPE_CHECKING:
+    from sparring.distributed.fsdp import ShardedLM
 
 Extra = Literal["entropy", "logsumexp"] | None  # what is computed at each position beside the log-probability
 
@@ -122,7 +126,7 @@ class DataParallelModel(TrainableModel):
 
     @contextmanager
     def _summed_gradients(self) -> Iterator[None]:
-        weights = self.policy.weights()
+        weights = {name: x for name, x in self.policy.weights().items() if not is_sharded(x)}  # FSDP sums the others
         if ranks.rank():  # what has accumulated is the same on all ranks, and must count once
             for weight in weights.values():
                 weight.grad = None
@@ -135,6 +139,27 @@ class DataParallelModel(TrainableModel):
                 weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.contiguous()
                 gradients.append(weight.grad)
         ranks.all_reduce(gradients)
+
+
+class ShardedModel(DataParallelModel):
+    """One rank's shard of a language model, under FSDP. The ranks make their passes together."""
+
+    def __init__(self, policy: Trainable, optimizer: Optimizer, shards: "ShardedLM") -> None:
+        super().__init__(policy, optimizer)
+        self._shards = shards
+
+    def forward_backward(self, steps: Steps, loss_fn: LossFn, extra: Extra = None) -> Output:
+        def always_with_a_gradient(batch: MicroBatch) -> tuple[Tensor, Mapping[str, float]]:
+            """The other ranks need this one in their backward pass."""
+            loss, metrics = loss_fn(batch)
+            return loss + batch.logprob[:0].sum(), metrics
+
+        return super().forward_backward(steps, always_with_a_gradient, extra)
+
+    def _micro_batches(self, steps: Steps, extra: Extra) -> Iterator[MicroBatch]:
+        batches = super()._micro_batches(steps, extra)
+        alone = ranks.world_size() == 1  # as the first rank is while it evaluates, with the model gathered
+        return batches if alone else self._shards.in_lockstep(batches)
 
 
 def shard(steps: Steps, count: int) -> Ints:

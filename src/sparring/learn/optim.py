@@ -12,6 +12,8 @@ from torch.optim.adam import adam
 from torch.optim.adamw import adamw
 
 from sparring.core.errors import SparringError
+from sparring.distributed import ranks
+from sparring.distributed.sharding import is_sharded, local
 
 Weights = Callable[[], Mapping[str, Tensor]]  # asked at every step, because a table grows as it meets new states
 State = dict[str, Tensor]  # what a rule remembers of one weight
@@ -117,7 +119,10 @@ class Optimizer:
 
 def _clip(gradients: list[Tensor], max_norm: float) -> float:
     """`clip_grad_norm_` without its grouping by device, which costs a small network as much as Adam's step."""
+    sharded, gradients = is_sharded(gradients[0]), [*map(local, gradients)]
     total = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+    if sharded:
+        total = torch.linalg.vector_norm(total.new_tensor(ranks.all_gather(total.item(), "the gradient's norm")))
     norm = total.item()
     if not isfinite(norm):
         raise diverged("the gradient is not finite")
@@ -178,7 +183,7 @@ def diverged(sign: str) -> SparringError:
 
 @torch.no_grad()
 def check_weights(weights: list[Tensor]) -> None:
-    if weights and not torch.stack(torch._foreach_norm(weights)).isfinite().all():
+    if weights and not torch.stack(torch._foreach_norm([*map(local, weights)])).isfinite().all():
         raise diverged("a weight is not finite")
 
 

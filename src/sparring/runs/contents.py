@@ -39,7 +39,8 @@ _UNLISTED = (  # all that release 0.1.0, which kept no list, wrote into a checkp
     "added_tokens.json vocab.json merges.txt"
 )
 _UNLISTED_PLACES = re.compile(r"(roles/[\w-]+/)?(scorer/)?[^/]+")
-_NOT_FOR_PLAY = (".*", CONTENTS, "learner.*", "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.onnx", "*.h5")
+_FOR_A_RESUME = ("learner.*", "shard-*-model-*-of-*.safetensors")
+_NOT_FOR_PLAY = (".*", CONTENTS, *_FOR_A_RESUME, "*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.onnx", "*.h5")
 
 
 class Hashed(NamedTuple):

@@ -4,8 +4,8 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -142,7 +142,7 @@ class Run(Workspace):
         """The `last` whole checkpoint, the `best` whole one, or that of a numbered update."""
         if which.isdecimal():  # a pool asks at every update, which must not cost a look at every checkpoint
             self.settle()
-            checkpoint = self._checkpoint_at(int(which))
+            checkpoint = self.checkpoint_at(int(which))
             if checkpoint.is_stored():
                 return _first_whole([checkpoint])
         stored = self._stored()
@@ -243,16 +243,16 @@ class Run(Workspace):
         if games:
             _append(self._pool_log, {"update": update, "games": games})
 
-    def write_checkpoint(self, update: int, write: Callable[[Checkpoint], None]) -> Checkpoint:
-        """Have `write` fill a new checkpoint, which then appears whole or not at all."""
-        checkpoint = self._checkpoint_at(update)
+    @contextmanager
+    def write_checkpoint(self, update: int) -> Iterator[Checkpoint]:
+        """Yield a draft to fill, which then appears as this update's checkpoint, whole or not at all."""
+        checkpoint = self.checkpoint_at(update)
         with merged_into(checkpoint.path) as scratch:
             scratch.mkdir()
             draft = Checkpoint(scratch)
-            write(draft)
+            yield draft
             self.inputs.seal(scratch, files_in(scratch), draft.manifest["config"])
             refuse_overlap(scratch, checkpoint.path)
-        return checkpoint
 
     def retention(self, keep: int, always: Collection[int]) -> Retention:
         """A retention policy that knows the checkpoints so far."""
@@ -299,7 +299,7 @@ class Run(Workspace):
         self.settle()
         return [checkpoint for checkpoint in map(Checkpoint, numbered(self._checkpoints)) if checkpoint.is_stored()]
 
-    def _checkpoint_at(self, update: int) -> Checkpoint:
+    def checkpoint_at(self, update: int) -> Checkpoint:
         return Checkpoint(self._checkpoints / f"{update:06}")
 
     def _tracker_files(self, tracked: Collection[str]) -> Iterator[Path]:

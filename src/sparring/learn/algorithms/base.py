@@ -21,6 +21,7 @@ from sparring.core.seeding import derive
 from sparring.core.user_code import is_ours, user_code
 from sparring.credit.estimator import asked_for
 from sparring.distributed.ranks import world_size
+from sparring.distributed.sharding import shards_of
 from sparring.games import Game
 from sparring.learn.algorithms.state import PlainAttributes
 from sparring.learn.schedule import Schedule
@@ -236,10 +237,12 @@ class Learner(ABC):
         self, policy: Trainable, kind: Literal["adam", "shampoo"] = "adam", **settings: Any
     ) -> "TrainableModel":
         """The policy with its optimiser, which checkpoints hold. The `settings` are those of `build_optimizer`."""
-        from sparring.learn.model import DataParallelModel, TrainableModel
+        from sparring.learn.model import DataParallelModel, ShardedModel, TrainableModel
         from sparring.learn.optim import build_optimizer
 
         self._optimizer = build_optimizer(policy.weights, kind, **settings)
+        if shards := shards_of(policy):
+            return ShardedModel(policy, self._optimizer, shards)
         model = DataParallelModel if world_size() > 1 else TrainableModel
         return model(policy, self._optimizer)
 

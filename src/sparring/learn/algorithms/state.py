@@ -1,5 +1,6 @@
 """How a learner's state is stored: as JSON and safetensors, and never as a pickle, which could run code on loading."""
 
+import warnings
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,13 +11,16 @@ import numpy as np
 from sparring.core.errors import SparringError
 from sparring.core.io import read_json, write_json
 from sparring.core.user_code import is_ours
+from sparring.distributed import ranks
+from sparring.distributed.sharding import is_sharded
 
 _COLLECTIONS = {"list": list, "tuple": tuple, "set": set}
 _GROWING = (dict, list, set, deque)
+_SHARDS = "learner.shards"
 
 
 def save_state(state: Mapping[str, Any], folder: Path) -> None:
-    """The tensors in each dict go to learner.safetensors, and all else to learner.json."""
+    """The tensors in each dict go to learner.safetensors, and all else to learner.json. Shards are left out."""
     from safetensors.torch import save_file
     from torch import Tensor
 
@@ -28,6 +32,8 @@ def save_state(state: Mapping[str, Any], folder: Path) -> None:
         elif len(own) < len(value):
             plain[key] = {name: x for name, x in value.items() if name not in own}
         for name, tensor in own.items():
+            if is_sharded(tensor):
+                continue
             storage = tensor.untyped_storage().data_ptr()  # safetensors refuses a shared one, as of a common trunk
             tensors[f"{key}.{name}"] = (tensor.clone() if storage in storages else tensor).detach().contiguous()
             storages.add(storage)
@@ -38,19 +44,68 @@ def save_state(state: Mapping[str, Any], folder: Path) -> None:
         raise SparringError(f"Each value of a state_dict must be JSON data or a dict of tensors: {error}.") from error
 
 
-def load_state(folder: Path) -> dict[str, Any]:
+def save_shards(state: Mapping[str, Any], folder: Path) -> None:
+    """Every rank writes its part of the sharded tensors. The writer is that for safetensors, as the default pickles."""
+    import torch
+    from torch.distributed.checkpoint import CheckpointException, HuggingFaceStorageWriter, save
+
+    dicts = {key: value for key, value in state.items() if isinstance(value, dict)}
+    shards = {f"{key}.{name}": x for key, value in dicts.items() for name, x in value.items() if is_sharded(x)}
+    if not any(ranks.all_gather(bool(shards), "save_shards")):
+        return
+    writer = HuggingFaceStorageWriter(str(folder / _SHARDS), save_distributed=True)
+    try:
+        save(shards, storage_writer=writer, process_group=ranks.group_for(torch.device("cpu")))
+    except CheckpointException as error:  # which every rank gets, with each one's cause
+        rank, (cause, _) = min(error.failures.items())
+        raise SparringError(f"Process {rank} cannot write its shard of the checkpoint: {cause}.") from error
+
+
+def load_state(folder: Path, weights: Mapping[str, Any]) -> dict[str, Any]:
+    """What was saved by any number of ranks. What belongs to one of these `weights` is sharded as that is now."""
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
     state = read_json(folder / "learner.json")
     try:
         tensors = load_file(folder / "learner.safetensors")
+        if any(map(is_sharded, weights.values())):
+            tensors = {path: _placed(tensor, path, weights) for path, tensor in tensors.items()}
+        if (folder / _SHARDS).is_dir():
+            tensors |= _load_shards(folder / _SHARDS, weights)
     except (OSError, SafetensorError) as error:
         raise SparringError(f"{folder} is damaged ({error}). Delete it to resume from the one before.") from error
     for path, tensor in tensors.items():
         key, _, name = path.partition(".")
         state.setdefault(key, {})[name] = tensor
     return state
+
+
+def _load_shards(folder: Path, weights: Mapping[str, Any]) -> dict[str, Any]:
+    """Each rank reads only the parts that it is to hold."""
+    import torch
+    from torch.distributed.checkpoint import CheckpointException, HuggingFaceStorageReader, load
+
+    reader = HuggingFaceStorageReader(str(folder))
+    saved: dict[str, Any] = reader.read_metadata().state_dict_metadata
+    tensors = {path: _placed(torch.empty(x.size, dtype=x.properties.dtype), path, weights) for path, x in saved.items()}
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")  # which `no_dist` asks for
+            load(tensors, storage_reader=reader, no_dist=True)
+    except CheckpointException as error:
+        raise OSError(error.failures[0][0]) from error
+    return tensors
+
+
+def _placed(tensor: Any, path: str, weights: Mapping[str, Any]) -> Any:
+    """This rank's part of a whole tensor, if its path, such as `optimizer.NAME/exp_avg`, names a sharded weight."""
+    from torch.distributed.tensor import distribute_tensor
+
+    weight = weights.get(path.partition(".")[2].partition("/")[0])
+    if weight is None or not is_sharded(weight) or weight.shape != tensor.shape:
+        return tensor
+    return distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)
 
 
 class PlainAttributes:

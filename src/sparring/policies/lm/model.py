@@ -1,8 +1,9 @@
 """Loading, adapting and saving a Transformers model."""
 
 import copy
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,17 @@ from sparring.runs.inputs import LARGE
 _ADAPTER = "adapter_model.safetensors"
 # One copy of a base model's weights, however many adapters play on it.
 _loaded: WeakValueDictionary[Hashable, Any] = WeakValueDictionary()
+_TO_SHARD = ContextVar("to_shard", default=False)
+
+
+@contextmanager
+def loading_to_shard() -> Iterator[None]:
+    """Inside, a model stays on the CPU, so that only its shard need reach a GPU. Full weights are in float32."""
+    token = _TO_SHARD.set(True)
+    try:
+        yield
+    finally:
+        _TO_SHARD.reset(token)
 
 
 def _load_base(loader: Any, name: str, revision: str | None, device: torch.device, dtype: torch.dtype) -> Any:
@@ -79,6 +91,7 @@ class Model:
 
     Attributes:
         network: The Transformers model, with any adapter inside it.
+        device: Where it runs.
         source: Where it came from: a name on the Hugging Face Hub, or an absolute path.
         revision: The commit of the base model, if that is on the Hub.
         base_config: The configuration in the base model's files.
@@ -90,6 +103,7 @@ class Model:
         folder = Path(source).expanduser()
         self.source = base = str(folder.resolve()) if folder.is_dir() else source
         self._peft: Any = None
+        self.device, device = device, torch.device("cpu") if _TO_SHARD.get() else device
         has_adapter = (folder / "adapter_config.json").is_file()
         if has_adapter:
             adapter = read_json(folder / "adapter_config.json")
@@ -175,6 +189,17 @@ class Model:
             self._peft = get_peft_model(self.network, config, revision=self.revision)
         self.network.eval()
 
+    def release_weights(self, kept: Collection[torch.Tensor]) -> dict[str, nn.Parameter]:
+        """Put empty weights in place of all but those `kept`, and return them by name. The rest goes to the device."""
+        named = {name: weight for name, weight in self.network.named_parameters() if weight not in kept}
+        empty = {weight: nn.Parameter(weight.new_empty(0), weight.requires_grad) for weight in named.values()}
+        for module in self.network.modules():
+            for name, weight in [*module.named_parameters(recurse=False)]:
+                setattr(module, name, empty.get(weight, weight))  # the old one may be shared with other policies
+        self._base = None
+        self.network.to(self.device)
+        return {name: empty[weight] for name, weight in named.items()}
+
     def targets(self) -> dict[str, list[str]]:
         """The full names of what the adapter adapts, by the keys of PEFT's configuration."""
         tuner = self._peft.base_model
@@ -228,6 +253,8 @@ def choose_device(name: str) -> torch.device:
 
 def choose_dtype(name: str, device: torch.device, *, full_weights: bool) -> torch.dtype:
     """bfloat16 crawls on most CPUs, and rounds small updates of full weights away."""
+    if full_weights and _TO_SHARD.get():
+        return torch.float32
     if name == "auto":
         native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native and not full_weights else torch.float32

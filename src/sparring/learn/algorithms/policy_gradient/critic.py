@@ -13,6 +13,7 @@ from sparring.core.registry import STRICT
 from sparring.credit.chain import rewards_to_go
 from sparring.credit.tokens import Tokens, as_lists, token_counts
 from sparring.distributed.ranks import on_first_rank
+from sparring.distributed.sharding import gathered
 from sparring.learn.losses.terms import value_loss
 from sparring.learn.optim import float64_device
 from sparring.policies.base import HasStates, Trainable
@@ -114,15 +115,19 @@ class Critic:
     """Supplies `value` or `token_values` to an estimator, and learns from the targets that it gives back."""
 
     def __init__(self, settings: CriticSettings, policy: Trainable, *, per_token: bool) -> None:
-        self._settings, self._per_token = settings, per_token
+        self._settings, self._policy, self._per_token = settings, policy, per_token
         self.head: ValueHead | ValueTable = ValueTable()
         if isinstance(policy, HasStates):
             device = float64_device(next(iter(policy.weights().values())).device)
             self.head = ValueHead(policy, settings.layer, settings.ridge, device)
 
-    @on_first_rank  # which saves it
     def annotate(self, steps: Steps) -> Steps:
         """Add the values, as they stand before the critic has seen this batch's rewards."""
+        with gathered(self._policy):
+            return self._annotate(steps)
+
+    @on_first_rank  # which saves it
+    def _annotate(self, steps: Steps) -> Steps:
         self._case, self._inputs = self.head.inputs(steps, per_token=self._per_token)
         values = self.head.predict(self._inputs)[self._case]
         columns: dict[str, Any] = {"value": values}
