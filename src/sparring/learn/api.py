@@ -13,6 +13,7 @@ from typing import Any
 from sparring.core.errors import SparringError, extras_explained, listed
 from sparring.core.specs import file_in, files_named, texts_in
 from sparring.distributed.ranks import first_rank_context, on_first_rank, rank, together
+from sparring.distributed.sharding import unshard
 from sparring.learn.build import build_trainer
 from sparring.learn.config import Config, check_unchanged, configure, read_recipe, upgraded
 from sparring.learn.evaluator import logging_as_before
@@ -178,6 +179,8 @@ def _finish(trainer: Trainer, run: Run, progress: Progress) -> Trained:
     with tracking(run, trackers, progress) as tracked, resume_explained(run):
         trainer.run(run, tracked)
     _write_results(trainer, run)
+    for role in trainer.roles.trained:
+        unshard(role.policy)
     return Trained(run.path, on_first_rank(run.metrics)(), trainer.roles.policy)
 
 

@@ -9,6 +9,7 @@ from sparring.core.errors import SparringError, listed
 from sparring.credit.estimator import compares_within_groups
 from sparring.credit.token.progress_advantage import ProgressAdvantage
 from sparring.distributed import ranks
+from sparring.distributed.sharding import is_sharded
 from sparring.games import Game, load_game
 from sparring.games.logged import LoggedGame
 from sparring.learn.algorithms.base import Learner, build_learner
@@ -235,9 +236,12 @@ def _describe(games: Sequence[Game], specs: Sequence[Any]) -> list[Any]:
 def _check_ranks_agree(config: Config, roles: Roles) -> None:
     """No weights are ever sent, so every rank must begin with the same."""
     weights = [(name, weight.detach()) for role in roles.trained for name, weight in role.policy.weights().items()]
-    own = config.seed, [(name, weight.shape, f"{weight.norm():.4g}") for name, weight in weights]
+    own = (
+        config.seed,
+        [(name, weight.shape, f"{weight.norm():.4g}") for name, weight in weights if not is_sharded(weight)],
+    )
     if any(other != own for other in ranks.all_gather(own)):
-        raise SparringError("The processes have different models or seeds. Each must have the same recipe and files.")
+        raise SparringError(ranks.DIFFERENT)
 
 
 def _check_learns(config: Config, roles: Roles, *, settled: bool) -> None:

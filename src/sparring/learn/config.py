@@ -35,7 +35,7 @@ from sparring.runs.folder import CONFIG, VERSION
 
 # These do not change what is learnt, so a resumed run may change them.
 _STORAGE = ("checkpoint_every", "steps_every", "keep_checkpoints", "keep_steps", "track")
-FREE_ON_RESUME = ("updates", *_STORAGE, "evaluate.every", "timeout", "max_cost")
+FREE_ON_RESUME = ("updates", *_STORAGE, "evaluate.every", "timeout", "max_cost", "fsdp")
 
 
 class RoleSettings(BaseModel):
@@ -210,6 +210,7 @@ class Config(RolloutConfig):
             The metrics are those of the first try.
         max_staleness: Above 0, a language model's rollouts overlap its updates. They wait rather than be more than so
             many versions old when they are learnt from.
+        fsdp: Under a launcher, shard each trained model over the processes. In one process it changes nothing.
         checkpoint_every: Keep a checkpoint after this many updates. The first, best and last are kept anyway.
         steps_every: Store the step table after every so many updates, and after the last. 0: only the last.
         keep_checkpoints, keep_steps: Past so many of those, they are thinned out evenly over the run. 0: never.
@@ -234,6 +235,7 @@ class Config(RolloutConfig):
     group_size: PositiveInt = 1
     resample: NonNegativeInt = 0
     max_staleness: NonNegativeInt = 0
+    fsdp: bool = False
     checkpoint_every: PositiveInt = 50
     steps_every: NonNegativeInt = 1
     keep_checkpoints: NonNegativeInt = 10

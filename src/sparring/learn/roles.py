@@ -14,7 +14,8 @@ from sparring.core.errors import SparringError, unknown
 from sparring.core.seeding import derive
 from sparring.core.specs import assign, flatten
 from sparring.credit.estimator import OPPONENTS
-from sparring.distributed import ranks
+from sparring.distributed import ranks, sharding
+from sparring.distributed.idle_sampler import for_this_rank
 from sparring.games import Game
 from sparring.games.base import name_of, npcs_of, players_of
 from sparring.learn.algorithms.base import Learner, LearnerContext, build_learner
@@ -218,12 +219,14 @@ class Roles:
         return main | {"roles": tables} if tables else main
 
     def _build(self, name: str, learner: Learner, checkpoint: Checkpoint | None) -> TrainedRole:
-        config, spec = self._config, self._settings[name].policy
-        if checkpoint:  # which names no sampler, so that it plays anywhere
-            sampler = {"sampler": spec["sampler"]} if isinstance(spec, Mapping) and "sampler" in spec else {}
-            policy = load_own(checkpoint, self.games[0], **sampler)
-        else:
-            policy = load_policy(spec, self.games[0])
+        config, spec = self._config, for_this_rank(self._settings[name].policy)
+        sharded = ranks.world_size() > 1 and (config.fsdp or ranks.launched_with_fsdp())
+        with sharding.loading(sharded=sharded):
+            if checkpoint:  # which names no sampler, so that it plays anywhere
+                sampler = {"sampler": spec["sampler"]} if isinstance(spec, Mapping) and "sampler" in spec else {}
+                policy = load_own(checkpoint, self.games[0], **sampler)
+            else:
+                policy = load_policy(spec, self.games[0])
         if isinstance(policy, ByAgent):
             raise SparringError(f"{label(spec)} holds several roles. Name the one to train: RUN(role=NAME).")
         if not isinstance(policy, Trainable):
@@ -232,8 +235,11 @@ class Roles:
             raise SparringError(f"The role {name} is trained, so no other role can have the same policy object.")
         if ranks.world_size() > 1:
             _check_data_parallel(learner, policy)
-        policy.start_training(derive(config.seed, "weights") if name == MAIN else derive(config.seed, "weights", name))
+        seed = derive(config.seed, "weights") if name == MAIN else derive(config.seed, "weights", name)
+        sharding.start_training(policy, seed, sharded=sharded)
         teaches_itself = config.teacher is not None and config.teacher.policy is None and needs_teacher(learner.needs)
+        if any(map(sharding.is_sharded, policy.weights().values())):
+            _check_no_lone_swap(learner, config, teaches_itself=teaches_itself)
         weights = WeightVersions(
             policy,
             sync_every=learner.sync_every,
@@ -243,7 +249,7 @@ class Roles:
         )
         learner.attach(policy, self._context(name, weights))
         if checkpoint:
-            state = load_state(checkpoint.path)
+            state = load_state(checkpoint.path, policy.weights())
             weights.load_state_dict(state, checkpoint.update)
             learner.load_state_dict(state)
         return TrainedRole(name, policy, learner, weights)
@@ -293,6 +299,19 @@ def _check_data_parallel(learner: Learner, policy: Trainable) -> None:
         f"The {what} cannot be trained data-parallel. That takes a language model that plays, and a learner such as "
         "policy-gradient or clone. Start this run without `accelerate launch`."
     )
+
+
+def _check_no_lone_swap(learner: Learner, config: Config, *, teaches_itself: bool) -> None:
+    """Earlier versions of sharded weights are sharded too, so the first rank cannot swap them in by itself."""
+    has_reference = not _REFERENCE_COLUMNS.isdisjoint(learner.needs)
+    swaps = {
+        "learner.sync_every above 1": learner.sync_every > 1,
+        "rollouts of the reference policy": "ref_return" in learner.needs,
+        "the student's own model as its teacher": teaches_itself,
+        "data.held_out beside a reference policy": has_reference and config.data and config.data.held_out,
+    }
+    if what := next(filter(swaps.get, swaps), None):
+        raise SparringError(f"With fsdp, {what} needs an adapter. Set policy.lora_rank above 0, or fsdp=false.")
 
 
 def all_roles(config: Config, games: Sequence[Game]) -> dict[str, RoleSettings]:

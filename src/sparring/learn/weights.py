@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast, runtime_checkable
 
 from sparring.core.errors import SparringError
 from sparring.distributed.ranks import on_first_rank
+from sparring.distributed.sharding import gathered
 from sparring.policies.base import Trainable
 
 if TYPE_CHECKING:
@@ -67,7 +68,8 @@ class WeightVersions:
         """After an update: give the sampler the new weights, if they are due."""
         self._keep(update)
         if self.version == update:
-            self._send()
+            with gathered(self._policy):
+                self._send()
 
     @property
     def samples_exactly(self) -> bool:

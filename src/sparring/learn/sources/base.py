@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparring.distributed.ranks import on_first_rank
+from sparring.distributed.sharding import gathered
 from sparring.learn.weights import WeightVersions
 from sparring.play.episode import Episode
 from sparring.policies.base import Trainable
@@ -97,7 +98,8 @@ class Versioned(SourceWrapper):
         self._trained = trained
 
     def next(self, update: int) -> Steps:
-        steps, self.metrics = self._sample(update)
+        with gathered(*(trained.policy for trained in self._trained)):
+            steps, self.metrics = self._sample(update)
         return steps.with_columns({"update": np.full(len(steps), update), "policy_version": self._versions(steps)})
 
     @on_first_rank

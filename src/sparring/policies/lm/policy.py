@@ -2,7 +2,7 @@
 
 import copy
 import datetime
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY
 from math import inf
@@ -248,10 +248,13 @@ class LanguageModel:
 
     # The trainable model
 
-    def start_training(self, seed: int) -> None:
+    def start_training(self, seed: int, shard: Callable[[TrainableLM, Any], Any] | None = None) -> None:
+        """`shard` gets the trainable model and the dtype to compute in. What it returns is kept as `fsdp`."""
         if self.temperature == 0:
             raise SparringError("A policy cannot learn at temperature 0, where it tries nothing new. Use 1.")
         self._trainable.make_trainable(self.lora_rank, self.lora_alpha, self.layers, self.lora_targets, seed)
+        if shard:
+            self.fsdp = shard(self._trainable, choose_dtype(self.dtype, self._model.device, full_weights=False))
         self._actor = self._local_actor
         self.forget()
 

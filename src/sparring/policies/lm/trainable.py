@@ -43,16 +43,22 @@ class TrainableLM:
 
     Attributes:
         weights: The trainable ones, by name.
+        sharded: FSDP has the weights, so an engine must keep nothing that it has made from them.
     """
+
+    sharded = False
 
     def __init__(self, model: Model, renderer: Renderer, settings: EngineSettings, *, chooses: bool) -> None:
         self.model, self._renderer, self._settings, self._chooses = model, renderer, settings, chooses
-        self.weights = self._find_weights()
+        self.weights = self.find_weights()
 
     @cached_property
     def budgets(self) -> Budgets:
+        return self.budgets_for(self.model.network)
+
+    def budgets_for(self, network: Any) -> Budgets:
         given = {name: getattr(self._settings, name) for name in Budgets._fields}
-        chosen = automatic(self.model.network, checkpointing=self._settings.gradient_checkpointing is True)
+        chosen = automatic(network, checkpointing=self._settings.gradient_checkpointing is True)
         return chosen._replace(**{name: value for name, value in given.items() if value != "auto"})
 
     @contextmanager
@@ -70,13 +76,19 @@ class TrainableLM:
 
     @cached_property
     def engine(self) -> Engine:
-        network, settings, budgets = self.model.network, self._settings, self.budgets
+        return self.engine_on(self.model.network, self.budgets)
+
+    def engine_on(self, network: Any, budgets: Budgets) -> Engine:
+        """An engine for the model's modules, or for a copy of them."""
+        settings = self._settings
         stored = longest_stored(settings.gradient_checkpointing, network.device, budgets.token_budget)
         padded = Padded(network, budgets.token_budget, budgets.kv_budget, stored)
         if not settings.share_prefixes:
             return padded
         try:
-            return Packed(padded, int(budgets.trunk_cache_mb * 2**20), self._renderer.template.ends)
+            return Packed(
+                padded, int(budgets.trunk_cache_mb * 2**20), self._renderer.template.ends, sharded=self.sharded
+            )
         except Unsupported as reason:
             logging.getLogger("sparring").warning(
                 "%s runs on the slower padded engine, without prefix sharing: %s.", self.model.source, reason
@@ -94,7 +106,7 @@ class TrainableLM:
 
     def make_trainable(self, rank: int, alpha: float, top: int, targets: Sequence[str], seed: int) -> None:
         self.model.make_trainable(rank, alpha, top, targets, seed)
-        self.weights = self._find_weights()
+        self.weights = self.find_weights()
         for name in ("budgets", "engine", "hidden_states"):  # all depend on which layers are frozen
             vars(self).pop(name, None)
 
@@ -129,7 +141,7 @@ class TrainableLM:
         choices = self._renderer.choices(tuple(row["legal"])) if row.get("legal") else None
         return Reply(tuple(row["prompt_tokens"]), tuple(row["tokens"]), choices, tuple(row.get("forced_tokens") or ()))
 
-    def _find_weights(self) -> dict[str, Tensor]:
+    def find_weights(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.model.network.named_parameters() if weight.requires_grad}
 
 

@@ -9,6 +9,7 @@ import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from sparring.core.seeding import derive
+from sparring.distributed.sharding import total
 from sparring.learn.algorithms.base import DataUse, Learner, Metrics, configurable, mean_metrics
 from sparring.learn.algorithms.common.demonstrations import demonstrations
 from sparring.learn.schedule import Schedule, default_rate
@@ -87,7 +88,7 @@ class MinibatchLearner(Learner):
         if self.l2:
             penalty = self.l2 * torch.stack([weight.square().sum() for weight in self.policy.weights().values()]).sum()
             penalty.backward()
-            metrics["loss"] += penalty.item()
+            metrics["loss"] += total(penalty)
         return metrics | {"grad_norm": self.model.optim_step(rate, self.max_grad_norm)}
 
     def _batch(self, number: int) -> Ints:

@@ -34,7 +34,8 @@ def within(free: int, network: Any, *, checkpointing: bool) -> Budgets:
 
     Each is rounded down to a power of 2, so that it seldom changes from one start to the next.
     """
-    free -= _OPTIMISER_BYTES * sum(weight.numel() for weight in network.parameters() if weight.requires_grad)
+    trained = [weight for weight in network.parameters() if weight.requires_grad]
+    free -= _OPTIMISER_BYTES * sum((x.to_local() if hasattr(x, "to_local") else x).numel() for x in trained)  # a shard
     tokens = free // 2 // activation_bytes(network, checkpointing=checkpointing)
     cached = free // 4 // (2 * kv_bytes(network))  # decoding holds a second copy
     return Budgets(_rounded(tokens, 128, 16_384), _rounded(cached, 1024, 2**20), _rounded(free // 8 // _MB, 1, 2**16))
