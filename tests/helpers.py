@@ -21,7 +21,7 @@ from sparring.core.specs import flatten
 ROOT = Path(__file__).parent.parent
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_THE_MAZE = ["maze-lm", "dapo", "steppo", "turn-ppo", "vl-dac", "vapo", "canopy", "off-policy-grpo"]  # with a model
-WITH_A_CHAT = ["tool-lm", "phantom-lm", "tool-4b", "mars-generalist"]
+WITH_A_CHAT = ["tool-lm", "phantom-lm", "tool-4b", "tool-8b", "mars-generalist"]
 RECIPES = {name: flatten(read_toml(path)) for name, path in registry.recipes().items()}
 WITH_A_NETWORK = [
     name for name, keys in RECIPES.items() if "network" in keys.get("policy.kind", keys.get("policy", ""))

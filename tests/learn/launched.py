@@ -27,15 +27,19 @@ def counted(view):
     return view.actions[-1]
 
 
+def whole(tensor):
+    return tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor.detach().clone()
+
+
 def observed(keep_all=False, seed_by_rank=False, **arguments):
     """Train, or compare. Returns the gradient of each step, and the reply tokens in each rank's shard of each batch."""
     seen, step, shard = {"gradients": [], "tokens": [], "reports": 0, "history": None}, Optimizer.step, model.shard
 
     def noted_step(self, *settings):
         weights = self._weights()
-        seen["gradients"].append({name: x.grad.clone() for name, x in weights.items() if x.grad is not None})
+        seen["gradients"].append({name: whole(x.grad) for name, x in weights.items() if x.grad is not None})
         norm = step(self, *settings)
-        seen["weights"] = {name: x.detach().clone() for name, x in weights.items()}
+        seen["weights"] = {name: whole(x) for name, x in weights.items()}
         return norm
 
     def noted_shards(steps, count):

@@ -222,6 +222,8 @@ def test_each_recipe_with_a_chat_runs_on_a_tiny_model(tiny, tmp_path, recipe):
     }
     if recipe == "mars-generalist":
         settings |= {"episodes": 3, "policy.thinking_budget": 2, "invalid": "random", "max_turns": 4}
+    if recipe == "tool-8b":  # stale rows would have a gap. test_fsdp.py runs it as it is
+        settings |= {"max_staleness": 0}
     if recipe == "phantom-lm":
         settings |= {"warm_start.updates": 1}
     metrics = sparring.train(recipe, out=tmp_path, settings=settings).metrics
