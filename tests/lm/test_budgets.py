@@ -51,19 +51,22 @@ def test_a_given_budget_stands_and_a_cpus_are_fixed(tiny):
 
 
 @pytest.mark.parametrize("stage", ["sampling", "backward"])
-def test_running_out_of_memory_names_the_budgets(tiny, tmp_path, monkeypatch, stage):
+def test_running_out_of_memory_names_the_budgets_and_a_resume_may_lower_them(tiny, tmp_path, monkeypatch, stage):
     run = Decoder.run
 
     def too_much(*_):
         torch.empty(2**60, dtype=torch.uint8)
 
-    def greedy(self, tokens, *rest, **more):
-        hidden, stream = run(self, tokens, *rest, **more)
-        if hidden.requires_grad:
+    def greedy(self, tokens, positions, *rest, **more):
+        """It has room for one sequence."""
+        hidden, stream = run(self, tokens, positions, *rest, **more)
+        if hidden.requires_grad and len(tokens) > positions.max() + 1:
             too_much() if stage == "sampling" else hidden.register_hook(too_much)
         return hidden, stream
 
     monkeypatch.setattr(Decoder, "run", greedy)
     policy = {"kind": "hf", "model": tiny(), "token_budget": 4000, "device": "cpu"}
     with pytest.raises(SparringError, match=r"out of memory on cpu.*token_budget=4000, kv_budget=16384, trunk_"):
-        sparring.train({"game": "kuhn", "policy": policy, "updates": 1, "episodes": 8}, out=tmp_path / "run")
+        sparring.train({"game": "kuhn", "policy": policy, "updates": 1, "episodes": 32}, out=tmp_path / "run")
+    resumed = sparring.train(resume=tmp_path / "run", settings={"policy.token_budget": 1})
+    assert (resumed.metrics["update"], resumed.policy.token_budget) == (1, 1)

@@ -36,6 +36,7 @@ from sparring.runs.folder import CONFIG, VERSION
 # These do not change what is learnt, so a resumed run may change them.
 _STORAGE = ("checkpoint_every", "steps_every", "keep_checkpoints", "keep_steps", "track")
 FREE_ON_RESUME = ("updates", *_STORAGE, "evaluate.every", "timeout", "max_cost", "fsdp")
+MEMORY_SETTINGS = ("token_budget", "kv_budget", "trunk_cache_mb", "gradient_checkpointing")  # a language model's
 
 
 class RoleSettings(BaseModel):
@@ -373,10 +374,13 @@ def check_unchanged(config: Config, saved: Mapping[str, Any], run: Path) -> None
     for key in sorted((now.keys() | then.keys()) - set(FREE_ON_RESUME)):
         newly_pinned = key.endswith(".date") and key not in then  # release 0.1.0 did not record a template's date
         of_the_server = re.search(r"\.sampler\.(url|folder|patience)$", key)
-        if not (newly_pinned or of_the_server or _same(now.get(key), then.get(key))):
+        table, _, name = key.rpartition(".")
+        of_memory = name in MEMORY_SETTINGS and then.get(f"{table}.kind") == "hf"
+        if not (newly_pinned or of_the_server or of_memory or _same(now.get(key), then.get(key))):
             raise SparringError(
                 f"{run} was trained with {key} = {then.get(key)!r}, not {now.get(key)!r}. A resume may change only "
-                f"{', '.join(FREE_ON_RESUME)}. To go on under other settings, start a new run with policy={run}."
+                f"{', '.join(FREE_ON_RESUME)} and a language model's budgets. To go on under other settings, start a "
+                f"new run with policy={run}."
             )
 
 

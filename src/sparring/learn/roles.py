@@ -20,7 +20,7 @@ from sparring.games import Game
 from sparring.games.base import name_of, npcs_of, players_of
 from sparring.learn.algorithms.base import Learner, LearnerContext, build_learner
 from sparring.learn.algorithms.state import load_state, save_state
-from sparring.learn.config import Config, RoleSettings
+from sparring.learn.config import MEMORY_SETTINGS, Config, RoleSettings
 from sparring.learn.sources.base import TrainedPolicy
 from sparring.learn.sources.dataset import Data
 from sparring.learn.sources.providers import needs_teacher
@@ -222,9 +222,10 @@ class Roles:
         config, spec = self._config, for_this_rank(self._settings[name].policy)
         sharded = ranks.world_size() > 1 and (config.fsdp or ranks.launched_with_fsdp())
         with sharding.loading(sharded=sharded):
-            if checkpoint:  # which names no sampler, so that it plays anywhere
-                sampler = {"sampler": spec["sampler"]} if isinstance(spec, Mapping) and "sampler" in spec else {}
-                policy = load_own(checkpoint, self.games[0], **sampler)
+            if checkpoint:  # which names no sampler, so that it plays anywhere, and may have had other budgets
+                given = spec if isinstance(spec, Mapping) else {}
+                settings = {key: given[key] for key in ("sampler", *MEMORY_SETTINGS) if key in given}
+                policy = load_own(checkpoint, self.games[0], **settings)
             else:
                 policy = load_policy(spec, self.games[0])
         if isinstance(policy, ByAgent):

@@ -71,7 +71,7 @@ class TrainableLM:
             raise SparringError(
                 f"{self.model.source} ran out of memory on {self.model.network.device}. Lower the policy's budgets, "
                 f"which are {listed([f'{name}={value:.0f}' for name, value in self.budgets._asdict().items()])}. "
-                "Or set gradient_checkpointing=true, train fewer `layers`, or lower max_context."
+                "Or set gradient_checkpointing=true. A new run can also train fewer `layers`, or lower max_context."
             ) from error
 
     @cached_property
