@@ -248,6 +248,10 @@ class LanguageModel:
 
     # The trainable model
 
+    @property
+    def trainable(self) -> TrainableLM:
+        return self._trainable
+
     def start_training(self, seed: int, shard: Callable[[TrainableLM, Any], Any] | None = None) -> None:
         """`shard` gets the trainable model and the dtype to compute in. What it returns is kept as `fsdp`."""
         if self.temperature == 0:
