@@ -16,6 +16,7 @@ from sparring.core.errors import SparringError
 from sparring.policies import Policy, load_policy
 from sparring.policies.lm.engines.base import Sample, TokenSampler
 from sparring.policies.lm.policy import LanguageModel
+from sparring.policies.lm.samplers import Completion
 from sparring.server.apis.base import Json
 from sparring.server.app import empty_app, read_body, reply_to
 from sparring.server.batching import Batcher
@@ -32,6 +33,7 @@ class _Completions(BaseModel):
     seed: NonNegativeInt = Field(default_factory=lambda: secrets.randbits(63))
     stop_token_ids: tuple[int, ...] = ()
     logprob_token_ids: list[NonNegativeInt] = []  # they are scored as the first token
+    prompt_logprobs: Literal[0] | None = None
 
 
 class _Text(BaseModel):
@@ -71,7 +73,7 @@ class SamplingService:
 
     def app(self, check_access: Callable[[Request], None]) -> FastAPI:
         app = empty_app(check_access)
-        for path, route in {"/v1/models": self._list, "/metrics": self._metrics}.items():
+        for path, route in {"/v1/models": self._list, "/metrics": self._metrics, "/server_info": self._info}.items():
             app.get(path)(route)
         posts: dict[str, Callable[..., Any]] = {
             "/v1/completions": self._complete,
@@ -90,6 +92,10 @@ class SamplingService:
 
     async def _metrics(self) -> Response:
         return Response(f"process_start_time_seconds {self._started}\n", media_type="text/plain")
+
+    async def _info(self) -> Json:
+        """As from a vLLM that keeps adapters off its output head, and so can be asked for `prompt_logprobs`."""
+        return {"vllm_config": {"lora_config": {"target_modules": []}}}
 
     async def _complete(self, request: Request) -> Json:
         body: _Completions = await read_body(request, _Completions)
@@ -148,9 +154,20 @@ def _answer(jobs: Sequence[_Job]) -> None:
         replies = policy.local_sampler.generate_batch(samples, sampler)
         asked = [(tuple(job.body.prompt), (token,)) for job in batch for token in job.body.logprob_token_ids]
         scored = iter(policy.local_sampler.score_batch(asked, sampler.temperature or 1.0))
+        prompts = [tuple(job.body.prompt) for job in batch if job.body.prompt_logprobs is not None]
+        echoed = iter(policy.local_sampler.score_batch([(prompt[:1], prompt[1:]) for prompt in prompts]))
         for job, reply in zip(batch, replies, strict=True):
             wanted = {f"token_id:{token}": next(scored).logprobs[0] for token in job.body.logprob_token_ids}
-            logprobs = {"token_logprobs": reply.logprobs, "top_logprobs": [wanted]}
             job.reply.set_result(
-                {"token_ids": reply.tokens, "logprobs": logprobs, "finish_reason": reply.finish_reason}
+                {
+                    "token_ids": reply.tokens,
+                    "logprobs": {"token_logprobs": reply.logprobs, "top_logprobs": [wanted]},
+                    "prompt_logprobs": None if job.body.prompt_logprobs is None else _by_token(next(echoed)),
+                    "finish_reason": reply.finish_reason,
+                }
             )
+
+
+def _by_token(prompt: Completion) -> list[Json | None]:
+    """Nothing comes before a prompt's first token, so it has no score."""
+    return [None, *({str(token): {"logprob": x}} for token, x in zip(prompt.tokens, prompt.logprobs, strict=True))]

@@ -47,12 +47,16 @@ class Teachers:
         self._settings, self.resolved = settings, settings.model_dump(exclude={"policy"})
         self._policies: dict[str, Policy | None] = dict.fromkeys(map(name_of, games))
         if settings.policy is not None:
-            loaded = [load_policy(settings.policy, game) for game in games]
+            first = load_policy(settings.policy, games[0])
+            spec = first if isinstance(first, HasStates) else settings.policy  # one language model does for all games
+            loaded = [first, *(load_policy(spec, game) for game in games[1:])]
             self._policies = dict(zip(self._policies, loaded, strict=True))
-            self.resolved["policy"] = describe_policy(loaded[0], settings.policy)
+            self.resolved["policy"] = describe_policy(first, settings.policy)
 
     def given_to(self, student: TrainedPolicy) -> TrainedPolicy:
-        by_game = {name: self._teacher(policy, student) for name, policy in self._policies.items()}
+        distinct = {id(policy): policy for policy in self._policies.values()}
+        teachers = {key: self._teacher(policy, student) for key, policy in distinct.items()}
+        by_game = {name: teachers[id(policy)] for name, policy in self._policies.items()}
 
         def logprobs(steps: Steps, episodes: Sequence[Episode]) -> Floats:
             row = Tokens(steps, "tokens").row

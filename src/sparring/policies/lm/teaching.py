@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,9 @@ from sparring.credit.tokens import Tokens
 from sparring.games import Message, Tool
 from sparring.policies.chat.conversation import Chat, logged_conversation
 from sparring.policies.chat.parsers import PLAIN
+from sparring.policies.lm.logprobs import Reply
 from sparring.policies.lm.policy import LanguageModel
+from sparring.policies.lm.samplers.vllm_model import ServedModel, adapter_host
 from sparring.tables import Floats, Steps
 
 _PROBE = (Message("user", "?"),)
@@ -24,6 +26,9 @@ class Grader:
 
     The teacher reads the row's `messages` in its own chat template, with its own default system message and at its own
     temperature. Each row stands alone, so no prompt has to extend another.
+
+    It is scored on the vLLM servers that it names, or on the student's if it can be a further adapter there, or else in
+    this process. Servers keep the weights that it had at the first call.
     """
 
     def __init__(self, teacher: LanguageModel, student: LanguageModel) -> None:
@@ -32,6 +37,8 @@ class Grader:
         self._same_template = _template_of(self._chat) == _template_of(self._theirs)
         if teacher is not student:
             self._check()
+            if self._served:
+                self._served.connect()
 
     def __call__(self, steps: Steps, hints: Sequence[str], tools: Sequence[Sequence[Tool]]) -> Floats:
         """[tokens] log-probabilities. A row whose prompt is too long for the teacher keeps its sampled ones."""
@@ -46,6 +53,13 @@ class Grader:
         if fits.any():
             logprobs[fits[tokens.row]] = self._score(steps.with_columns({"prompt_tokens": prompts}).take(fits))
         return logprobs
+
+    @cached_property
+    def _served(self) -> ServedModel | None:
+        if self._teacher is not self._student and isinstance(self._teacher.sampler, ServedModel):
+            return self._teacher.sampler
+        host = adapter_host(self._student)
+        return host.hosted(self._teacher.trainable) if host else None
 
     def _prompt(self, row: Mapping[str, Any], hint: str, tools: Sequence[Tool]) -> Sequence[int]:
         if self._same_template and not hint:
@@ -62,10 +76,24 @@ class Grader:
     def _score(self, steps: Steps) -> Floats:
         if self._student.mode == "reason":
             steps = steps.without("legal")  # or a teacher in choose mode would score the reply among the actions
+        if self._served:
+            return np.concatenate(self._served.score(self._replies(steps), self._teacher.temperature))
         logprobs = np.zeros(len(Tokens(steps, "tokens").row))
         for positions, logprob, _ in self._teacher.score(steps, entropy=False):
             logprobs[positions] = logprob.double().cpu().numpy()
         return logprobs
+
+    def _replies(self, steps: Steps) -> list[Reply]:
+        read = [name for name in ("prompt_tokens", "tokens", "legal", "forced_tokens") if name in steps]
+        return [
+            Reply(
+                tuple(row["prompt_tokens"]),
+                tuple(row["tokens"]),
+                self._chat.renderer.choices(tuple(row["legal"])) if row.get("legal") else None,
+                tuple(row.get("forced_tokens") or ()),
+            )
+            for row in steps.arrow.select(read).to_pylist()
+        ]
 
     def _check(self) -> None:
         teacher, own, theirs = self._teacher, self._chat.renderer, self._theirs.renderer

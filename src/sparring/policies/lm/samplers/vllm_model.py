@@ -6,15 +6,19 @@ import shutil
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
+import numpy as np
 import torch
+from scipy.special import log_softmax
 
 from sparring.core.errors import SparringError
 from sparring.core.event_loops import result_of
 from sparring.policies.chat.renderer import Tokens
+from sparring.policies.lm.logprobs import Reply
 from sparring.policies.lm.samplers.base import Completion, SamplingParams, Weights
 from sparring.policies.lm.samplers.external import LOOP
 from sparring.policies.lm.samplers.vllm_server import PROBE, Json, Server, Version, asking_for, next_logprobs
@@ -58,6 +62,11 @@ class ServedModel:
     def further_adapter(self, version: int) -> dict[str, Any]:
         """The `sampler` of another policy on the same base model, which shares these servers."""
         return {"kind": ServedModel, "servers": self._servers, "folder": str(self._folder.parent), "version": version}
+
+    def hosted(self, trainable: TrainableLM) -> "ServedModel | None":
+        """That model as it is now, on these servers. None unless it is this base model, or an adapter on it."""
+        own, other = (model.network.get_input_embeddings().weight for model in (self._model, trainable.model))
+        return ServedModel(self._servers, str(self._folder.parent), trainable) if own is other else None
 
     def connect(self) -> None:
         """Load and check the weights now, so that a mismatch is refused before a run has begun."""
@@ -111,6 +120,40 @@ class ServedModel:
         before, self._version = self._version, self._saved(version, weights.save, is_adapter=weights.is_adapter)
         self._server_of = {}  # nothing that they have cached is of use now
         LOOP.start(_retire(before, self._servers))
+
+    def score(self, replies: Sequence[Reply], temperature: float) -> list[list[float]]:
+        """The log-probability of each reply's tokens, under weights that no longer change."""
+        with LOOP.tasks() as start:
+            scores = {reply: start(self._score(reply, temperature)) for reply in dict.fromkeys(replies)}
+            return [result_of(scores[reply]) for reply in replies]
+
+    async def _score(self, reply: Reply, temperature: float) -> list[float]:
+        prompt, tokens, positions = reply.prompt, reply.tokens, reply.open_positions()
+        server = self._server_for(prompt, remember=False)
+        plain = temperature == 1 and not reply.choices  # all that `prompt_logprobs` can give
+        if plain and (whole := await server.patiently(partial(self._score_at_once, server, prompt, tokens))):
+            scores = {at: whole[at] for at in positions}
+        else:  # in turn, so that the server has cached what comes before
+            scores = {at: await self._score_token(server, reply, at, temperature) for at in positions}
+        return [scores.get(at, 0.0) for at in range(len(tokens))]
+
+    async def _score_token(self, server: Server, reply: Reply, at: int, temperature: float) -> float:
+        before, token = reply.prompt + reply.tokens[:at], reply.tokens[at]
+        if reply.choices:
+            options = reply.choices.forks[reply.tokens[:at]]
+            raw = [each.logprobs[0] for each in await self.logprobs(before, [(option,) for option in options])]
+            return float(log_softmax(np.divide(raw, temperature))[options.index(token)])
+        _, [choice] = await self._complete(server, [asking_for(before, [token], temperature)])
+        return next_logprobs(choice)[token]
+
+    async def _score_at_once(self, server: Server, prompt: Tokens, tokens: Tokens) -> list[float] | None:
+        """The last token is not part of the prompt, so that a reply may fill the server's context."""
+        if not await server.scores_prompts():
+            return None
+        body = asking_for(prompt + tokens[:-1], tokens[-1:]) | {"prompt_logprobs": 0}
+        [choice] = await server.complete(self._version, [body])
+        earlier = zip(choice["prompt_logprobs"][len(prompt) :], tokens[:-1], strict=True)
+        return [*(entry[str(token)]["logprob"] for entry, token in earlier), next_logprobs(choice)[tokens[-1]]]
 
     async def _complete(self, server: Server, bodies: Sequence[Json]) -> tuple[int, list[Json]]:
         """The completions, and their version. A repeat takes the newest weights, so no server goes back to others."""

@@ -103,6 +103,7 @@ class Server:
         self._adapters: set[str] = set()  # which it may have
         self._name = self._started = ""
         self._connected = self._waiting = False
+        self._scores_prompts: bool | None = None
         self._last_seen = -inf
         self.busy = 0
 
@@ -137,7 +138,30 @@ class Server:
                     return await self._ask_all(version, bodies)
                 except _Down:
                     self._checked.clear()
+                    self._scores_prompts = None  # it may come back with other flags
                     raise
+
+    async def scores_prompts(self) -> bool:
+        """Whether it is known to survive `prompt_logprobs`.
+
+        Where adapters may reach the output head, vLLM 0.32 gives the head an adapter for each request of the batch,
+        also when its rows are one prompt's tokens. On a CPU that ends the server as soon as two requests meet.
+        """
+        async with self._syncing:
+            if self._scores_prompts is None:
+                try:
+                    info = (await self._request("GET", "/server_info?config_format=json")).json()
+                except SparringError:  # it says so only with VLLM_SERVER_DEV_MODE=1
+                    self._scores_prompts = False
+                else:
+                    self._scores_prompts = not _adapts_head(info["vllm_config"]["lora_config"])
+                if not self._scores_prompts:
+                    logging.getLogger("sparring").warning(
+                        "The vLLM server %s takes a request for each token that a teacher scores. To score whole "
+                        "replies, start it with VLLM_SERVER_DEV_MODE=1 and a --lora-target-modules without lm_head.",
+                        self.url,
+                    )
+            return self._scores_prompts
 
     async def unload(self, version: Version) -> None:
         """A server that is down has lost the adapter, or is asked once more by `clean_up`."""
@@ -203,7 +227,7 @@ class Server:
         """Set the server against our own scores, which also shows weights that it took but does not use."""
         logits = version.next_logits
         tokens = np.argsort(-logits)[np.unique(np.geomspace(1, len(logits) / 2, 16, dtype=int)) - 1].tolist()
-        choice = await self._ask(version, asking_for(version.probe, tokens) | {"temperature": _PROBE_TEMPERATURE})
+        choice = await self._ask(version, asking_for(version.probe, tokens, _PROBE_TEMPERATURE))
         theirs = np.array([next_logprobs(choice)[token] for token in tokens])
         # Each as the mean difference of the logits.
         tempered, raw = (t * np.abs(theirs - log_softmax(logits / t)[tokens]).mean() for t in (_PROBE_TEMPERATURE, 1))
@@ -251,14 +275,15 @@ class Server:
         raise SparringError(f"The vLLM server {self.url} answered {status} to {path}: {said} {advice}".strip())
 
 
-def asking_for(prompt: Sequence[int], tokens: Sequence[int]) -> dict[str, Any]:
-    """The request for how likely each of these tokens is to come next.
+def _adapts_head(lora_config: Json | None) -> bool:
+    targets = lora_config["target_modules"] if lora_config else []
+    return targets is None or any("lm_head" in name for name in targets)
 
-    `prompt_logprobs` would score a whole reply at once. But it passes the prefix cache by, and with an adapter it has
-    crashed vLLM 0.32 on a CPU.
-    """
+
+def asking_for(prompt: Sequence[int], tokens: Sequence[int], temperature: float = 1.0) -> dict[str, Any]:
+    """The request for how likely each of these tokens is to come next. It uses the server's prefix cache."""
     scores = {"logprobs": 0, "logprob_token_ids": tokens, "return_tokens_as_token_ids": True}
-    return {"prompt": prompt, "max_tokens": 1, "temperature": 1.0, **scores}
+    return {"prompt": prompt, "max_tokens": 1, "temperature": temperature, **scores}
 
 
 def next_logprobs(choice: Json) -> dict[int, float]:
