@@ -1,4 +1,4 @@
-"""Pool members and teachers on vLLM servers, against plain Transformers. See test_vllm.py for the servers."""
+"""Several adapters on a vLLM server (versions, pool members and teachers), against plain Transformers."""
 
 import gc
 import threading
@@ -75,6 +75,16 @@ def test_pool_members_play_as_further_adapters_while_they_can_be_drawn(server, p
         assert row["policy_version"] == version
         expected = plain(server.model, adapter, row["prompt_tokens"], row["tokens"], 0.8)
         assert_allclose(row["token_logprobs"], expected, atol=1e-4)
+
+
+def test_each_asynchronous_row_is_from_the_version_that_it_names(server, plain, tmp_path):  # noqa: F811
+    settings = recipe(server, updates=4, mode="reason") | {"max_staleness": 2, "checkpoint_every": 1}
+    sparring.train(settings, out=tmp_path)
+    for row in rows_in(tmp_path):
+        adapter = Run(tmp_path).checkpoint(str(row["policy_version"])).path
+        expected = plain(server.model, adapter, row["prompt_tokens"], row["tokens"], 0.8)
+        assert_allclose(row["token_logprobs"], expected, atol=1e-4)
+    eventually(lambda: set(versions_on(server.url)) <= {4})
 
 
 def only_on_a_server(method):
