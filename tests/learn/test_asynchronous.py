@@ -280,6 +280,19 @@ def test_a_run_that_is_stopped_with_batches_ahead_loses_and_repeats_no_task(reci
     assert_versions_are_true(tmp_path / "run", 5, AutoTokenizer.from_pretrained(tiny()))
 
 
+def test_a_pool_is_drawn_from_ahead_and_counts_each_game_once(recipe, tiny, tmp_path):
+    """Batch n is drawn after update n - 3, from that checkpoint and the first. The resume draws three at once."""
+    pool = {"mode": "match-quality", "every": 1, "active": 2, "size": 1}
+    with pytest.raises(Interrupted, match="Saved update 4"):
+        sparring.train(recipe | {"game": "kuhn", "pool": pool, "updates": 8}, out=tmp_path, progress=signal_at(3))
+    assert sum(row["games"] for row in Run(tmp_path).checkpoint().read_pool()["games"]) == 4 * EPISODES
+    sparring.train(resume=tmp_path)
+    assert sum(row["games"] for row in Run(tmp_path).checkpoint().read_pool()["games"]) == 8 * EPISODES
+    for update, newest in zip(range(1, 9), [0, 0, 0, 1, 4, 4, 4, 5], strict=True):
+        met = set(steps_of(tmp_path, update)["policy"]) - {"learner"}
+        assert met in ({f"learner@{newest}"}, {"learner@0"})
+
+
 class Doomed(Guess):
     """Kills its process as it starts the fifth batch, which is after update 2 and before update 5."""
 
@@ -422,7 +435,6 @@ class Exploring(PolicyGradient):
         ({"learner": "clone", "data": {"policy": "random", "episodes": 2}}, {}, "clone has no rollouts"),
         ({"learner": f"{__name__}:Exploring"}, {}, "has its own `exploring`"),
         ({"learner": {"sync_every": 4}}, {}, "rows get 3 versions old"),
-        ({"game": "kuhn", "pool": {}}, {}, "A pool's games"),
         ({}, {"workers": 1}, "not sent to Ray workers"),
     ],
 )

@@ -175,8 +175,6 @@ def _check_asynchronous(config: Config, roles: Roles) -> None:
                 f"With learner.sync_every={learner.sync_every}, rows get {learner.sync_every - 1} versions old. Lower "
                 "it, or raise max_staleness."
             )
-    if config.pool:
-        raise SparringError("A pool's games cannot be played ahead. Set max_staleness=0.")
     if EXECUTOR.get():
         raise SparringError(
             "Rollouts that overlap the update are not sent to Ray workers. Leave out --workers and --cluster, or set "

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import chain, pairwise
+from itertools import pairwise
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -188,7 +188,7 @@ class AgainstPool(RolloutWrapper):
         self._fixed = {name_of(game): {name: load_policy(x, game) for name, x in specs.items()} for game in games}
         self._past: dict[int, Policy] = {}
         self._host = _adapter_host(trained[0].policy)
-        self._drawn: dict[str, Member] = {}  # in this update, by the label of their rows
+        self._drawn: dict[int, dict[str, Member]] = {}  # by update until it is observed, and by the label of their rows
         self.pool = Pool(settings, list(specs))
         fixed = [describe_policy(policy, specs[name]) for name, policy in self._fixed[name_of(games[0])].items()]
         self.resolved = settings.model_dump(exclude={"fixed"}) | {"fixed": fixed}
@@ -201,7 +201,7 @@ class AgainstPool(RolloutWrapper):
     def plan(self, update: int, games: Sequence[Game]) -> RolloutPlan:
         """Give each group one opponent, for all of the trained agents but one. That one rotates over the groups."""
         self._unload()
-        plan = self.source.plan(update, games)
+        plan, self._drawn[update] = self.source.plan(update, games), {}
         groups = {spec.group: spec for spec in plan.specs}
         members = self.pool.draw([spec.group_seed for spec in groups.values()])
         policies = {}
@@ -210,19 +210,28 @@ class AgainstPool(RolloutWrapper):
             if member == CURRENT or not own:
                 policies[group] = spec.policies
                 continue
-            with_member = {**spec.policies, **dict.fromkeys(own, self._load(member, spec.game))}
+            label, policy = self._load(member, spec.game)
+            self._drawn[update][label] = member
+            with_member = {**spec.policies, **dict.fromkeys(own, (label, policy))}
             seatings = each_seating(spec.policies, with_member, [[agent] for agent in own])
             policies[group] = seatings[group // len(self.games) % len(seatings)]
         return replace(plan, specs=[spec._replace(policies=policies[spec.group]) for spec in plan.specs])
 
     def play(self, plan: RolloutPlan) -> RolloutBatch:
+        """Members begin each batch with empty caches, as they would after a resume."""
+        opponents = {id(x): x for spec in plan.specs for label, x in spec.policies.values() if label != self._trained}
+        for policy in opponents.values():
+            forget(policy)
+        return self.source.play(plan)
+
+    def observe(self, batch: RolloutBatch) -> RolloutBatch:
         """Score the games. A win is a higher return; where chips count, the points are linear in the margin."""
-        batch = self.source.play(plan)
+        batch, drawn = self.source.observe(batch), self._drawn.pop(batch.plan.update)
         games = [
             (episode.spec.game, member, margin)
-            for episode in batch.episodes
+            for episode in batch.first_tries
             if not episode.failed
-            for member, margin in self._margins(episode).items()
+            for member, margin in self._margins(episode, drawn).items()
         ]
         widest: dict[str, float] = {}
         for game, _, margin in games:
@@ -236,24 +245,21 @@ class AgainstPool(RolloutWrapper):
     def _own_agents(self, policies: PolicyMapping) -> list[str]:
         return [agent for agent, (name, _) in policies.items() if name == self._trained]
 
-    def _margins(self, episode: Episode) -> dict[Member, float]:
+    def _margins(self, episode: Episode, drawn: Mapping[str, Member]) -> dict[Member, float]:
         """The trained policy's mean return minus that of the member that it met, if it met one."""
         returns: dict[str, list[float]] = {}
         for agent, (label, _) in episode.spec.policies.items():
             returns.setdefault(label, []).append(episode.returns[agent])
-        met = returns.keys() & self._drawn.keys()
-        return {self._drawn[label]: fmean(returns[self._trained]) - fmean(returns[label]) for label in met}
+        met = returns.keys() & drawn.keys()
+        return {drawn[label]: fmean(returns[self._trained]) - fmean(returns[label]) for label in met}
 
     def _unload(self) -> None:
-        """Drop the checkpoints that cannot be drawn, and what the other members have cached."""
-        active = self.pool.odds()
-        self._drawn.clear()
+        """Drop the checkpoints that cannot be drawn, and that no batch is yet to be played against."""
+        active = {*self.pool.odds(), *(member for drawn in self._drawn.values() for member in drawn.values())}
         for update in [update for update in self._past if update not in active]:
             dropped: Any = self._past.pop(update)
             if self._host:
                 dropped.sampler.unload()
-        for policy in chain(self._past.values(), *(players.values() for players in self._fixed.values())):
-            forget(policy)
 
     def _load(self, member: Member, game: Game) -> NamedPolicy:
         if isinstance(member, str):
@@ -263,7 +269,6 @@ class AgainstPool(RolloutWrapper):
                 sampler = {"sampler": self._host.further_adapter(member)} if self._host else {}
                 self._past[member] = load_own(self._run.checkpoint(str(member)), game, **sampler)
             label, policy = f"{self._trained}@{member}", self._past[member]
-        self._drawn[label] = member
         return label, policy
 
 
