@@ -34,7 +34,7 @@ def steps_taken(monkeypatch):
         result = run(self, tokens, positions, attend, *rest, **more)
         if isinstance(attend, DecodingAttention):
             spans = attend._shared[0, "key"], attend._own[0, "key"]
-            seen.append((len(tokens), sum(span.shape[0] * span.shape[2] for span in spans)))
+            seen.append((len(tokens), sum(span.numel() for span in spans) // attend._own[0, "key"][0, :, 0].numel()))
         return result
 
     monkeypatch.setattr(Decoder, "run", counted)
@@ -156,7 +156,7 @@ def test_the_update_runs_a_recorded_layer_only_in_its_backward_pass(tiny, monkey
 @pytest.mark.parametrize("mode", ["choose", "reason"])
 def test_weights_get_a_float16_copy_only_if_it_is_exact(tiny, tmp_path, mode):
     def copied(policy):
-        return [weight in linear._float16_copies for weight in policy._model.network.lm_head.parameters()]
+        return [bool(linear._float16_copies.get(weight)) for weight in policy._model.network.lm_head.parameters()]
 
     source, rounded = tiny("wide-llama"), str(tmp_path / "rounded")
     AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).float().save_pretrained(rounded)

@@ -1,7 +1,7 @@
 """Log-probabilities of replies, with the output head applied only where a token is scored."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, starmap
 from typing import NamedTuple, TypeGuard
 
 import torch
@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from sparring.policies.chat.renderer import Choices, Tokens
 from sparring.policies.lm.engines.base import Context, Engine, Features
-from sparring.policies.lm.engines.linear import float32_weight, product
+from sparring.policies.lm.engines.linear import float32_weight
 from sparring.policies.softmax import log_distribution, logprob_and_entropy, logprob_and_value
 
 _LOGITS_AT_ONCE = 2**22
@@ -127,17 +127,17 @@ def _fused_head(values: Tensor, head: nn.Linear, targets: Tensor, temperature: f
 
     That gradient is the target's row of the head, minus the mean row under the distribution.
     """
-    weight, logprobs, slopes = float32_weight(head), [], []
-    with torch.no_grad():
-        for chunk, chosen in _chunks(values.float() / temperature, targets, head):
-            logits = product(chunk, weight)
-            if head.bias is not None:
-                logits += head.bias.float() / temperature
-            picked = logits.sub_(logits.amax(1, keepdim=True)).gather(1, chosen[:, None])
-            total = logits.exp_().sum(1, keepdim=True)
-            logprobs.append((picked - total.log())[:, 0])
-            slopes.append((weight[chosen] - logits @ weight / total) / temperature)
-    logprob = torch.cat(logprobs) + ((values - values.detach()) * torch.cat(slopes)).sum(1)
+    weight, bias = float32_weight(head), None if head.bias is None else head.bias.float() / temperature
+
+    @torch.no_grad()
+    def score(rows: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+        logits = nn.functional.linear(rows.float() / temperature, weight, bias)
+        picked = logits.sub_(logits.amax(1, keepdim=True)).gather(1, chosen[:, None])
+        total = logits.exp_().sum(1, keepdim=True)
+        return (picked - total.log())[:, 0], (weight[chosen] - logits @ weight / total) / temperature
+
+    logprobs, gradients = zip(*starmap(score, _chunks(values, targets, head)), strict=True)
+    logprob = torch.cat(logprobs) + ((values - values.detach()) * torch.cat(gradients)).sum(1)
     return torch.stack([logprob, torch.zeros_like(logprob)])
 
 

@@ -17,7 +17,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from sparring.policies.lm.engines.linear import speed_up_linear_layers
-from sparring.policies.lm.engines.llama import FusedLayer, Rotation
+from sparring.policies.lm.engines.llama import FusedLayer, Rotation, projections
 from sparring.policies.lm.model import decoder_layers, frozen_depth
 
 # (layer, query [tokens, kv heads, group, d], key and value [tokens, kv heads, d], scale) -> shaped as query
@@ -53,6 +53,7 @@ class Decoder:
         frozen_depth: How many of the lowest layers are frozen under trainable ones; 0 if nothing above them is trained.
         reach: The longest sequence in which every token sees all earlier ones.
         fused: Whether its layers run as `FusedLayer`s. Only those gain from a recorded stream.
+        linear_groups: Its layers' linear layers, in the groups that run as one.
     """
 
     def __init__(self, model: Any) -> None:
@@ -69,6 +70,8 @@ class Decoder:
         self.depth, self.frozen_depth = len(layers), frozen_depth(model, layers)
         self.reach: float = getattr(config, "sliding_window", None) or float("inf")
         self.fused = all(map(FusedLayer.fits, layers))
+        alone = [[module] for module in layers.modules() if type(module) is nn.Linear]
+        self.linear_groups = [group for layer in layers for group in projections(layer)] if self.fused else alone
         AttentionInterface.register(_NAME, _attention)
         AttentionMaskInterface.register(_NAME, sdpa_mask)
         model.set_attn_implementation(_NAME)

@@ -4,7 +4,7 @@ A reply attends to two spans: the prefix that its group shares, and the rest, wh
 the KV cache once, as a step that gathered them would move more bytes than the model's weights have.
 """
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -59,21 +59,23 @@ class DecodingAttention:
         self._own_slots, own_mask = self._padded([path[depth:] for path in paths])
         self._start = own_mask.shape[1]
         masks = [shared_mask[self._group.tolist()], own_mask, own_mask.new_zeros(len(paths), room)]
-        self._mask = torch.cat(masks, 1)[:, None, None]
-        self._shared: dict[Hashable, Tensor] = {}  # [groups, kv heads, depth, d]
+        self._mask = torch.cat(masks, 1)[:, None]
+        self._shared: dict[Hashable, Tensor] = {}  # [groups * kv heads, depth, d]
         self._own: dict[Hashable, Tensor] = {}  # [replies, kv heads, length, d]
-        self._lay_out()
+        self._layouts: dict[int, tuple[Tensor, Tensor]] = {}  # by the number of kv heads
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        (shared_keys, keys), (shared_values, values) = (
-            self._spans((layer, "key"), key),
-            self._spans((layer, "value"), value),
-        )
-        query = query.float() * scale  # as in PyTorch's attention: bfloat16 would round a score of 30 to within 0.06
-        scores = torch.cat([self._by_group(query, shared_keys.mT), query @ keys.mT], -1)
-        weights = scores.add_(self._mask[..., : scores.shape[-1]]).softmax(-1)
-        shared, own = weights.split([shared_keys.shape[2], keys.shape[2]], -1)
-        return (own @ values).add_(self._by_group(shared, shared_values)).to(value.dtype)
+        shared_keys, keys = self._spans((layer, "key"), key)
+        shared_values, values = self._spans((layer, "value"), value)
+        replies, kv_heads, heads, _ = query.shape
+        # In float32, as in PyTorch's attention: bfloat16 would round a score of 30 to within 0.06.
+        query = (query.float() * scale).reshape(len(keys), heads, -1)
+        scores = torch.cat([self._by_group(query, shared_keys.mT, kv_heads), query.bmm(keys.mT)], -1)
+        length = scores.shape[-1]
+        scores.view(replies, -1, length).add_(self._mask.narrow(2, 0, length))
+        shared, own = scores.softmax(-1).split([shared_keys.shape[1], keys.shape[1]], -1)
+        output = self._by_group(shared, shared_values, kv_heads).baddbmm_(own, values)
+        return output.view(replies, kv_heads, heads, -1).to(value.dtype)
 
     def added(self) -> dict[Hashable, Tensor]:
         """The keys and values of the steps so far, [replies, kv heads, steps, d]."""
@@ -90,20 +92,19 @@ class DecodingAttention:
                 plane.index_copy_(0, target, plane.index_select(0, source))
         self._own = {name: plane[:count] for name, plane in self._own.items()}
         self._mask, self._group = self._mask[:count], self._group[order]
-        if count:
-            self._lay_out()
+        self._layouts.clear()
         return order.tolist()
 
-    def _spans(self, name: Hashable, new: Tensor) -> Iterator[Tensor]:
-        """The shared span and the own one, which now ends with `new`."""
+    def _spans(self, name: Hashable, new: Tensor) -> tuple[Tensor, Tensor]:
+        """The shared span and the own one, which now ends with `new`. Both have the kv heads in their first axis."""
         if not self.steps:
             plane = self._planes.get(name, new[:0])  # there is none if every prompt is a single token
-            self._shared[name] = plane[self._shared_slots].transpose(1, 2).contiguous()
+            self._shared[name] = _gathered(plane, self._shared_slots).contiguous().flatten(0, 1)
             self._own[name] = new.new_empty(len(new), new.shape[1], self._start + self._room, new.shape[2])
-            self._own[name][:, :, : self._start] = plane[self._own_slots].transpose(1, 2)
-        own = self._own[name][:, :, : self._start + self.steps + 1]
-        own[:, :, -1] = new
-        yield from (self._shared[name].float(), own.float())
+            self._own[name][:, :, : self._start] = _gathered(plane, self._own_slots)
+        own, last = self._own[name], self._start + self.steps
+        own.select(2, last).copy_(new)
+        return self._shared[name].float(), own.flatten(0, 1).narrow(1, 0, last + 1).float()
 
     def _padded(self, rows: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
         """The slots and their mask. The padding is a slot that has been written, so that it is finite."""
@@ -114,17 +115,26 @@ class DecodingAttention:
         slots[slots < 0] = slots.max(initial=0)
         return torch.from_numpy(slots).to(self._device), torch.where(padding, -torch.inf, 0.0)
 
-    def _lay_out(self) -> None:
-        """Give each reply a place in [groups, width], so that a group's replies share one product."""
+    def _by_group(self, x: Tensor, matrices: Tensor, kv_heads: int) -> Tensor:
+        """[replies * kv heads, heads, n] times each reply's group's [n, m]. A group's replies share one product."""
+        if kv_heads not in self._layouts:
+            self._layouts[kv_heads] = self._layout(kv_heads)
+        sources, places = self._layouts[kv_heads]
+        heads, (count, inner, outer) = x.shape[1], matrices.shape
+        product = x.index_select(0, sources).view(count, len(sources) // count * heads, inner).bmm(matrices)
+        return product.view(len(sources), heads, outer).index_select(0, places)
+
+    def _layout(self, kv_heads: int) -> tuple[Tensor, Tensor]:
+        """The maps from [groups, kv heads, the largest group's replies] to [replies, kv heads], and back."""
         group, order, rank = self._group, np.argsort(self._group, kind="stable"), np.empty_like(self._group)
         rank[order] = np.arange(len(group)) - np.searchsorted(group[order], group[order])
-        self._width = int(rank.max()) + 1
-        places, replies = group * self._width + rank, np.zeros(len(self._shared_slots) * self._width, np.int64)
-        replies[places] = np.arange(len(group))
-        self._places, self._replies = (torch.from_numpy(x).to(self._device) for x in (places, replies))
+        width = rank.max() + 1
+        places = ((group[:, None] * kv_heads + np.arange(kv_heads)) * width + rank[:, None]).ravel()
+        sources = np.zeros(len(self._shared_slots) * kv_heads * width, np.int64)
+        sources[places] = np.arange(len(places))
+        return torch.from_numpy(sources).to(self._device), torch.from_numpy(places).to(self._device)
 
-    def _by_group(self, x: Tensor, matrices: Tensor) -> Tensor:
-        """[replies, kv heads, heads, n] times each reply's group's [kv heads, n, m]."""
-        x = x.index_select(0, self._replies).unflatten(0, (len(matrices), self._width)).transpose(1, 2).flatten(2, 3)
-        product = (x @ matrices).unflatten(2, (self._width, x.shape[2] // self._width))
-        return product.transpose(1, 2).flatten(0, 1).index_select(0, self._places)
+
+def _gathered(plane: Tensor, slots: Tensor) -> Tensor:
+    """[rows, kv heads, length, d] for [rows, length] slots."""
+    return plane.index_select(0, slots.flatten()).view(*slots.shape, *plane.shape[1:]).transpose(1, 2)

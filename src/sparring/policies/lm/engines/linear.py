@@ -1,7 +1,7 @@
 """Faster or more precise kernels for linear layers, with their LoRA adapters."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -10,37 +10,105 @@ from torch.autograd.function import once_differentiable
 from torch.utils.weak import WeakIdKeyDictionary
 
 _FEW_ROWS = 192
-_MOST_PACKED_BYTES = 2**30
+_MOST_PACKED = 2**29  # weights
 _float32_copies = WeakIdKeyDictionary()  # of frozen heads, which all adapters on one base share
-_float16_copies = WeakIdKeyDictionary()  # of frozen weights, packed for FBGEMM
+_float16_copies = WeakIdKeyDictionary()  # packed for FBGEMM, by a group's first weight and then by its size
 
 
 class FusedLinear:
-    """Linear layers that read one input, as one node of the autograd graph. It is good until a weight changes.
+    """Linear layers that read one input, as one layer and one node of the graph. It is good until a weight changes.
 
-    Their adapters share one product with the input, and add to the outputs in place. An adapter in float32 on a
-    bfloat16 model is cast down, as autocast and vLLM do.
+    Their adapters are one adapter too, which adds to the output in place. One in float32 on a bfloat16 model is cast
+    down, as autocast and vLLM do.
     """
 
     def __init__(self, *modules: Any) -> None:
         bases = [getattr(module, "base_layer", module) for module in modules]
-        self._weights, self._biases = [base.weight for base in bases], [base.bias for base in bases]
-        dtype, downs = self._weights[0].dtype, []
-        self._ups: list[Tensor | None] = [None] * len(modules)
+        self.weights = [base.weight for base in bases]
+        self.sizes, first = [len(weight) for weight in self.weights], self.weights[0]
+        self._packed = None if first.requires_grad else _float16_copies.get(first, {}).get(len(bases))
+        self._bias = None
+        if any(base.bias is not None for base in bases):
+            self._bias = torch.cat([first.new_zeros(len(x.weight)) if x.bias is None else x.bias for x in bases])
+        self.ranks, self._scales, self._adapters = [0] * len(bases), list[float](), list[Tensor]()
         for index, module in enumerate(modules):
             if module is not bases[index]:
-                [adapter] = module.active_adapters
-                downs.append(module.lora_A[adapter].weight * module.scaling[adapter])
-                self._ups[index] = module.lora_B[adapter].weight.to(dtype)
-        self._down = torch.cat(downs).to(dtype) if downs else None
+                [name] = module.active_adapters
+                self.ranks[index] = module.r[name]
+                self._scales += [module.scaling[name]]
+                self._adapters += [module.lora_A[name].weight, module.lora_B[name].weight]
 
-    def __call__(self, x: Tensor, *, gradient_only: bool = False) -> list[Tensor]:
-        """Each layer's output for [rows, features]. With `gradient_only` the values are not computed."""
+    def __call__(self, x: Tensor, *, gradient_only: bool = False) -> Tensor:
+        """The layers' outputs side by side, for [rows, features]. With `gradient_only` the values are not computed."""
         if torch.is_grad_enabled():
-            outputs = _Linear.apply(gradient_only, x, self._down, *self._weights, *self._ups)
+            y = _Linear.apply(self, gradient_only, x, *self.weights, *self._adapters)
         else:
-            outputs = _outputs(x, self._weights, _low_rank(x, self._down, self._ups), self._ups)
-        return [y if bias is None else y + bias for y, bias in zip(outputs, self._biases, strict=True)]
+            y = self.output(x, self.low_rank(x))
+        return y if self._bias is None else y + self._bias
+
+    def low_rank(self, x: Tensor) -> Tensor | None:
+        """[ranks, rows]. MKL is several times faster with the rank as the first axis."""
+        return torch.mm(self.down, x.T) if self._adapters else None
+
+    def output(self, x: Tensor, low: Tensor | None) -> Tensor:
+        """On a CPU few rows, as in decoding, wait for the weights to be read."""
+        few = x.is_cpu and len(x) <= _FEW_ROWS
+        if few and self._packed is not None:
+            y = torch.ops.quantized.linear_dynamic_fp16(x, self._packed)
+        elif few:  # MKL computes the transpose much faster
+            y = torch.cat([weight @ x.contiguous().T for weight in self.weights]).T.contiguous()
+        else:
+            y = x.new_empty(len(x), sum(self.sizes))
+            for weight, part in zip(self.weights, y.split(self.sizes, 1), strict=True):
+                torch.mm(x, weight.T, out=part)
+        return y if low is None else y.addmm_(low.T, self.up)
+
+    @cached_property
+    def down(self) -> Tensor:
+        """[ranks, inputs], with the adapters' scales in it."""
+        return self.scaled(self._adapters[::2]).to(self.weights[0].dtype)
+
+    @cached_property
+    def up(self) -> Tensor:
+        """[ranks, outputs], block-diagonal."""
+        ups, empty = iter(self._adapters[1::2]), self._adapters[0].new_empty
+        blocks = [next(ups).T if rank else empty(0, size) for rank, size in zip(self.ranks, self.sizes, strict=True)]
+        return torch.block_diag(*blocks).to(self.weights[0].dtype)
+
+    def scaled(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat([part * scale for part, scale in zip(parts, self._scales, strict=True)])
+
+
+class _Linear(torch.autograd.Function):
+    """Autograd would make a gradient of the input's size for each weight and each adapter, and then add them up."""
+
+    @staticmethod
+    def forward(ctx: Any, linear: FusedLinear, gradient_only: bool, x: Tensor, *matrices: Tensor) -> Tensor:
+        ctx.linear, low = linear, linear.low_rank(x)
+        ctx.save_for_backward(x, low, *matrices)
+        return x.new_zeros(()).expand(len(x), sum(linear.sizes)) if gradient_only else linear.output(x, low)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        linear, (x, low, *matrices) = ctx.linear, ctx.saved_tensors
+        parts, (_, _, needs_x, *needed) = grad.split(linear.sizes, 1), ctx.needs_input_grad
+        grad_x, grad_adapters = None, []
+        if needs_x:
+            grad_x = parts[0] @ matrices[0]
+            for part, weight in zip(parts[1:], matrices[1:], strict=False):
+                grad_x.addmm_(part, weight)
+        if low is not None:
+            adapted = [(part, own) for part, own in zip(parts, low.split(linear.ranks), strict=True) if len(own)]
+            ups = matrices[len(parts) + 1 :: 2]
+            grad_lows = [up.to(x.dtype).T @ part.T for up, (part, _) in zip(ups, adapted, strict=True)]
+            grad_downs = (linear.scaled(grad_lows) @ x).split([len(own) for _, own in adapted])
+            for grad_down, (part, own) in zip(grad_downs, adapted, strict=True):
+                grad_adapters += [grad_down, (own @ part).T]
+            if grad_x is not None:
+                grad_x.addmm_(torch.cat(grad_lows).T, linear.down)
+        grad_weights = [part.T @ x if wanted else None for part, wanted in zip(parts, needed, strict=False)]
+        return None, None, grad_x, *grad_weights, *grad_adapters
 
 
 def can_fuse(module: Any) -> bool:
@@ -63,20 +131,30 @@ def speed_up_linear_layers(model: Any) -> None:
             module.forward = partial(_alone, module)
 
 
-def pack_frozen_weights(model: Any) -> None:
-    """Give a small float32 model on an x86 CPU a second copy of its frozen weights, which is half as much to read.
+def pack_frozen_weights(groups: Iterable[Sequence[Any]]) -> None:
+    """Give the frozen float32 weights of a small model on an x86 CPU a second copy, which is half as much to read.
 
     It is in float16, and only of weights that this leaves as they are, as it does those that were published in 16 bits.
-    The inputs, products and sums stay in float32.
+    The inputs, products and sums stay in float32. Each group of linear layers is to be one `FusedLinear`.
     """
-    if model.device.type != "cpu" or model.dtype != torch.float32 or torch.backends.quantized.engine != "x86":
+    weights = [[getattr(module, "base_layer", module).weight for module in group] for group in groups]
+    frozen = [group for group in weights if all(map(_can_pack, group))]
+    if torch.backends.quantized.engine != "x86" or sum(x.numel() for group in frozen for x in group) > _MOST_PACKED:
         return
-    linear = [module.weight for module in model.modules() if type(module) is nn.Linear]
-    frozen = [weight for weight in linear if not weight.requires_grad and min(weight.shape) >= 128]
-    for weight in frozen if sum(2 * weight.numel() for weight in frozen) <= _MOST_PACKED_BYTES else ():
-        # By rows, to need little memory. The bound is float16's rounding next to 0.
-        if weight not in _float16_copies and all((x.half() - x).abs().max() <= 2**-25 for x in weight.split(1024)):
-            _float16_copies[weight] = torch.ops.quantized.linear_prepack_fp16(weight, None)
+    for group in frozen:
+        copies = _float16_copies.setdefault(group[0], {})
+        if len(group) not in copies and all(map(_is_float16, group)):
+            joined = torch.cat(group) if len(group) > 1 else group[0]
+            copies[len(group)] = torch.ops.quantized.linear_prepack_fp16(joined, None)
+
+
+def _can_pack(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad and weight.shape[1] >= 128
+
+
+def _is_float16(weight: Tensor) -> bool:
+    """By rows, to need little memory. The bound is float16's rounding next to 0."""
+    return all((rows.half() - rows).abs().max() <= 2**-25 for rows in weight.split(256))
 
 
 def keep_logits_in_float32(model: Any) -> None:
@@ -100,64 +178,4 @@ def _in_float32(head: nn.Linear, x: Tensor) -> Tensor:
 
 
 def _alone(module: nn.Module, x: Tensor) -> Tensor:
-    [output] = FusedLinear(module)(x.reshape(-1, x.shape[-1]))
-    return output.contiguous().view(*x.shape[:-1], -1)
-
-
-def product(x: Tensor, weight: Tensor) -> Tensor:
-    """x W', without a gradient. On a CPU few rows, as in decoding, wait for the weight to be read."""
-    if not x.is_cpu:
-        return x @ weight.T
-    packed = None if weight.requires_grad else _float16_copies.get(weight)
-    if packed is not None:
-        return torch.ops.quantized.linear_dynamic_fp16(x, packed)
-    return (weight @ x.contiguous().T).T if len(x) <= _FEW_ROWS else x @ weight.T
-
-
-def _low_rank(x: Tensor, down: Tensor | None, ups: Sequence[Tensor | None]) -> Sequence[Tensor]:
-    """The input in each layer's adapter, [rank, rows]. MKL is several times faster with the rank as the first axis."""
-    ranks = [0 if up is None else up.shape[1] for up in ups]
-    return (x.T[:0] if down is None else down @ x.T).split(ranks)
-
-
-def _outputs(
-    x: Tensor, weights: Sequence[Tensor], lows: Sequence[Tensor], ups: Sequence[Tensor | None]
-) -> list[Tensor]:
-    return [
-        product(x, weight) if up is None else product(x, weight).addmm_(low.T, up.T)
-        for weight, low, up in zip(weights, lows, ups, strict=True)
-    ]
-
-
-class _Linear(torch.autograd.Function):
-    """Autograd would make a gradient of the input's size for each weight and each adapter, and then add them up."""
-
-    @staticmethod
-    def forward(ctx: Any, gradient_only: bool, x: Tensor, down: Tensor | None, *matrices: Any) -> tuple[Tensor, ...]:
-        weights, ups = matrices[: len(matrices) // 2], matrices[len(matrices) // 2 :]
-        lows = _low_rank(x, down, ups)
-        ctx.save_for_backward(x, down, *weights, *ups, *lows)
-        if gradient_only:
-            return tuple(x.new_zeros(()).expand(len(x), len(weight)) for weight in weights)
-        return tuple(_outputs(x, weights, lows, ups))
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        x, down, *saved = ctx.saved_tensors
-        count = len(grads)
-        weights, ups, lows = saved[:count], saved[count : 2 * count], saved[2 * count :]
-        _, needs_x, _, *needed = ctx.needs_input_grad
-        grad_x = grad_down = None
-        if needs_x:
-            grad_x = grads[0] @ weights[0]
-            for grad, weight in zip(grads[1:], weights[1:], strict=True):
-                grad_x.addmm_(grad, weight)
-        if down is not None:
-            grad_low = torch.cat([up.T @ grad.T for grad, up in zip(grads, ups, strict=True) if up is not None])
-            grad_down = grad_low @ x
-            if grad_x is not None:
-                grad_x.addmm_(grad_low.T, down)
-        grad_weights = [grad.T @ x if needed[index] else None for index, grad in enumerate(grads)]
-        grad_ups = [(lows[index] @ grad).T if needed[count + index] else None for index, grad in enumerate(grads)]
-        return None, grad_x, grad_down, *grad_weights, *grad_ups
+    return FusedLinear(module)(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)

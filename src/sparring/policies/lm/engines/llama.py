@@ -32,31 +32,35 @@ class FusedLayer:
     """Runs a layer on a flat run of tokens. It is good until a weight changes."""
 
     def __init__(self, layer: Any) -> None:
-        self._layer = layer
-        self._qkv, self._out, self._gate_up, self._down = (FusedLinear(*group) for group in _projections(layer))
+        self._attention = attention = layer.self_attn
+        self._first_norm, self._second_norm = layer.input_layernorm, layer.post_attention_layernorm
+        self._head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else ()
+        self._qkv, self._out, self._gate_up, self._down = (FusedLinear(*group) for group in projections(layer))
 
     @staticmethod
     def fits(layer: Any) -> bool:
         if type(layer).forward.__qualname__ not in _FORWARDS or layer.mlp.config.hidden_act != "silu":
             return False
-        return all(can_fuse(module) for group in _projections(layer) for module in group)
+        return all(can_fuse(module) for group in projections(layer) for module in group)
 
     def __call__(
         self, x: Tensor, rotate: Rotation, attend: Callable[..., Tensor], *, gradient_only: bool = False
     ) -> Tensor:
         """[tokens, width] in and out. With `gradient_only` the last projection is left out, and the value is wrong."""
-        layer, attention = self._layer, self._layer.self_attn
-        projected = self._qkv(_normed(x, layer.input_layernorm))
-        query, key, value = (y.contiguous().view(len(x), -1, attention.head_dim) for y in projected)
-        if hasattr(attention, "q_norm"):
-            query, key = _normed(query, attention.q_norm), _normed(key, attention.k_norm)
-        mixed = attend(rotate(query).unflatten(1, (key.shape[1], -1)), rotate(key), value, attention.scaling)
-        x = x + self._out(mixed.flatten(1))[0]
-        gate, up = self._gate_up(_normed(x, layer.post_attention_layernorm))
-        return x + self._down(silu(gate) * up, gradient_only=gradient_only)[0]
+        attention = self._attention
+        projected = self._qkv(_normed(x, self._first_norm)).view(len(x), -1, attention.head_dim)
+        heads, kv_heads, _ = (size // attention.head_dim for size in self._qkv.sizes)
+        both, value = projected.split([heads + kv_heads, kv_heads], 1)
+        if self._head_norms:
+            both = torch.cat([*map(_normed, both.split([heads, kv_heads], 1), self._head_norms)], 1)
+        query, key = rotate(both).split([heads, kv_heads], 1)
+        mixed = attend(query.unflatten(1, (kv_heads, -1)), key, value, attention.scaling)
+        x = x + self._out(mixed.flatten(1))
+        gate, up = self._gate_up(_normed(x, self._second_norm)).chunk(2, 1)
+        return x + self._down(silu(gate) * up, gradient_only=gradient_only)
 
 
-def _projections(layer: Any) -> list[list[Any]]:
+def projections(layer: Any) -> list[list[Any]]:
     """In groups that read one input."""
     attention, mlp = layer.self_attn, layer.mlp
     qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
