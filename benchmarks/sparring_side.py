@@ -24,6 +24,7 @@ class FreeText:
     """A prompt of random words, and after each reply but the last a few more. The rewards are arbitrary."""
 
     agents = ("writer",)
+    worst_return = -6
 
     def __init__(self, chat, turns):
         self.losses, self.turns = itertools.cycle(range(7)), turns

@@ -156,7 +156,7 @@ def test_the_update_runs_a_recorded_layer_only_in_its_backward_pass(tiny, monkey
 @pytest.mark.parametrize("mode", ["choose", "reason"])
 def test_weights_get_a_float16_copy_only_if_it_is_exact(tiny, tmp_path, mode):
     def copied(policy):
-        return [bool(linear._float16_copies.get(weight)) for weight in policy._model.network.lm_head.parameters()]
+        return [bool(linear._float16_copies.get(policy._model.network.model.layers[0].mlp.down_proj.weight))]
 
     source, rounded = tiny("wide-llama"), str(tmp_path / "rounded")
     AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16).float().save_pretrained(rounded)

@@ -142,5 +142,5 @@ def _fused_head(values: Tensor, head: nn.Linear, targets: Tensor, temperature: f
 
 
 def _chunks(values: Tensor, targets: Tensor, head: nn.Linear) -> Iterator[tuple[Tensor, Tensor]]:
-    size = max(256, _LOGITS_AT_ONCE // head.out_features)
+    size = max(160 if values.is_cpu else 512, _LOGITS_AT_ONCE // head.out_features)
     return zip(values.split(size), targets.split(size), strict=True)

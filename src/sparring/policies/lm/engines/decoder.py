@@ -97,7 +97,7 @@ class Decoder:
         Args:
             given: Their stream, which stands in for the frozen layers. If it was recorded, at these weights, no layer
                 runs now: each runs in the backward pass, as in activation checkpointing.
-            fused: A dict that passes without a gradient may share while the weights stay the same.
+            fused: A dict that passes may share while the weights stay the same.
         """
         state = _Pass(attend, layers, self.frozen_depth, given, record, fused)
         output = self.body(

@@ -134,7 +134,7 @@ class Generation:
             claimed = {row: recording.cache.claim(row.recorded, row.sequence[: at + 1]) for row, at in last.items()}
             if new := [(index, row.recorded[at]) for index, (row, at) in enumerate(places) if at in claimed[row]]:
                 indices, slots = torch.tensor(new, device=decoder.device).T
-                recording.cache.write(slots, STREAM, stream.index_select(0, indices))
+                recording.cache.write(slots, STREAM, stream if len(new) == len(stream) else stream[indices])
         return hidden
 
     def _cache_replies(self, rows: Sequence[_Row], indices: Sequence[int], attention: DecodingAttention) -> None:

@@ -1,7 +1,7 @@
 """Faster or more precise kernels for linear layers, with their LoRA adapters."""
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import torch
@@ -55,8 +55,8 @@ class FusedLinear:
         few = x.is_cpu and len(x) <= _FEW_ROWS
         if few and self._packed is not None:
             y = torch.ops.quantized.linear_dynamic_fp16(x, self._packed)
-        elif few:  # MKL computes the transpose much faster
-            y = torch.cat([weight @ x.contiguous().T for weight in self.weights]).T.contiguous()
+        elif few:
+            y = torch.cat([_transposed_product(x, weight) for weight in self.weights], 1)
         else:
             y = x.new_empty(len(x), sum(self.sizes))
             for weight, part in zip(self.weights, y.split(self.sizes, 1), strict=True):
@@ -94,7 +94,9 @@ class _Linear(torch.autograd.Function):
         linear, (x, low, *matrices) = ctx.linear, ctx.saved_tensors
         parts, (_, _, needs_x, *needed) = grad.split(linear.sizes, 1), ctx.needs_input_grad
         grad_x, grad_adapters = None, []
-        if needs_x:
+        if needs_x and x.is_cpu and 8 < len(x) <= 64:
+            grad_x = reduce(torch.add, map(_transposed_product, parts, (weight.T for weight in matrices))).contiguous()
+        elif needs_x:
             grad_x = parts[0] @ matrices[0]
             for part, weight in zip(parts[1:], matrices[1:], strict=False):
                 grad_x.addmm_(part, weight)
@@ -146,6 +148,12 @@ def pack_frozen_weights(groups: Iterable[Sequence[Any]]) -> None:
         if len(group) not in copies and all(map(_is_float16, group)):
             joined = torch.cat(group) if len(group) > 1 else group[0]
             copies[len(group)] = torch.ops.quantized.linear_prepack_fp16(joined, None)
+
+
+def _transposed_product(x: Tensor, weight: Tensor) -> Tensor:
+    """x W' for few rows. MKL computes W x' much faster, above all for a multiple of 16."""
+    padded = nn.functional.pad(x, (0, 0, 0, -len(x) % 16 if len(x) > 8 else 0))
+    return (weight @ padded.contiguous().T).T[: len(x)]
 
 
 def _can_pack(weight: Tensor) -> bool:

@@ -87,7 +87,7 @@ class Packed:
         self._padded, self._budget, self._cache_bytes = padded, padded.token_budget, cache_bytes
         self._decoder = decoder = Decoder(padded.model)
         if not sharded:
-            pack_frozen_weights([*decoder.linear_groups, [decoder.head]])
+            pack_frozen_weights(decoder.linear_groups)
         self._all, self._top = range(decoder.depth), range(decoder.frozen_depth, decoder.depth)
         self._frozen_budget = cache_bytes if decoder.frozen_depth else 0
         self._replays = decoder.fused and not sharded

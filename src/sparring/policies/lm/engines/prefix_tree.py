@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from sparring.policies.chat.renderer import Tokens
 from sparring.policies.lm.engines.base import attention_backends
 from sparring.policies.lm.engines.decoder import Decoder
+from sparring.policies.lm.engines.llama import FusedLayer
 
 ROOT = -1
 Given = Callable[[int, int], Tensor]  # from a sequence's index and a position, the stream from there to its end
@@ -29,6 +31,7 @@ class PrefixTree:
         self._decoder, self.layers, self.grows = decoder, layers, grows
         self._children: dict[tuple[int, int], int] = {}
         self.planes: dict[Hashable, Tensor] = {}
+        self._fused: dict[int, FusedLayer] | None = {} if grows else None
         self.hidden = self.stream = torch.empty(0)
 
     def __len__(self) -> int:
@@ -50,12 +53,12 @@ class PrefixTree:
 
     def extend(self, sequences: Sequence[Tokens], given: Given | None = None) -> list[list[int]]:
         """Add sorted sequences, and return each one's nodes. Above the frozen layers, their stream must be `given`."""
-        first, paths, streams = len(self), [], []
+        first, paths, starts = len(self), [], []
         new: list[tuple[int, int]] = []  # token and position
         for index, sequence in enumerate(sequences):
             path = self.path(sequence)
-            if given and len(path) < len(sequence):
-                streams.append(given(index, len(path)))
+            if len(path) < len(sequence):
+                starts.append((index, len(path)))
             for token in sequence[len(path) :]:
                 node = self._children[path[-1] if path else ROOT, token] = first + len(new)
                 new.append((token, len(path)))
@@ -65,9 +68,8 @@ class PrefixTree:
             device = self._decoder.device
             tokens, positions = torch.tensor(new, device=device).T
             attend = TreeAttention(paths, range(first, len(self)), self._store if self.grows else None, device)
-            hidden, stream = self._decoder.run(
-                tokens, positions, attend, self.layers, torch.cat(streams) if streams else None
-            )
+            stream = _joined((given(index, start) for index, start in starts), len(new)) if given else None
+            hidden, stream = self._decoder.run(tokens, positions, attend, self.layers, stream, fused=self._fused)
             self.hidden = torch.cat([self.hidden, hidden]) if first else hidden
             self.stream = torch.cat([self.stream, stream]) if first else stream
         return paths
@@ -130,6 +132,16 @@ class TreeAttention:
                 output = scaled_dot_product_attention(q.permute(1, 2, 0, 3), k, v, mask.to(q.dtype), scale=scale)
             outputs.append(output.permute(2, 0, 1, 3))
         return torch.cat(outputs)
+
+
+def _joined(parts: Iterator[Tensor], rows: int) -> Tensor:
+    """`torch.cat`, without all of its parts in memory at once."""
+    first = next(parts)
+    whole, end = first.new_empty(rows, *first.shape[1:]), 0
+    for part in chain([first], parts):
+        whole[end : end + len(part)] = part
+        end += len(part)
+    return whole
 
 
 def walk(children: Mapping[tuple[int, int], int], sequence: Sequence[int]) -> list[int]:
