@@ -75,7 +75,9 @@ nav:
       - how-to/workers.md
       - how-to/cluster.md
       - how-to/accelerate.md
+      - how-to/fsdp.md
       - how-to/vllm.md
+      - how-to/asynchronous.md
   - How to assign credit:
       - how-to/estimators.md
       - how-to/audit.md

@@ -26,8 +26,8 @@ def small_workloads(tiny, monkeypatch):
 @pytest.mark.parametrize(
     ("command", "expected"),
     [
-        ("update_speed.py kuhn --layers 4 --repeats 1", "| kuhn | top 4 | warm |"),
-        (f"update_speed.py kuhn --layers 0 --beside {ROOT}", "| kuhn | all | none |"),
+        ("update_speed.py kuhn --layers 4 --repeats 1 --micro-batches 8", "| kuhn | top 4 | warm | 8 |"),
+        (f"update_speed.py kuhn --repeats 1 --beside {ROOT}", "| kuhn | all | none |"),
         ("contributions.py kuhn free-text", "| + trunk cache |"),
         ("credit_speed.py 1000", "as fast as a plain loop"),
         ("which_estimator.py table --small", "| `oracle` |"),
@@ -75,7 +75,8 @@ def test_the_endpoint_is_timed_on_the_same_tokens(tiny, capsys):
     assert "times as long" in capsys.readouterr().out
 
 
-def test_both_sides_of_the_speed_benchmark_write_free_text(monkeypatch, capsys):
+@pytest.mark.parametrize("workload", ["nothing-shared", "agent"])
+def test_both_sides_of_the_speed_benchmark_write_free_text(monkeypatch, capsys, workload):
     """In this process. The run on Kuhn poker, above, gives each side its own."""
 
     def measure(script, **job):
@@ -84,6 +85,6 @@ def test_both_sides_of_the_speed_benchmark_write_free_text(monkeypatch, capsys):
         return json.loads(capsys.readouterr().out.splitlines()[-1])
 
     monkeypatch.setattr("update_speed.measure", measure)
-    monkeypatch.setattr(sys, "argv", ["update_speed.py", "nothing-shared", "--layers", "0", "--repeats", "1"])
+    monkeypatch.setattr(sys, "argv", ["update_speed.py", workload, "--repeats", "1"])
     import_module("update_speed").main()
-    assert "| nothing-shared | all | none |" in capsys.readouterr().out
+    assert f"| {workload} | all | none |" in capsys.readouterr().out

@@ -19,10 +19,12 @@ AGREEMENT = [
     "tests/lm/test_paths_agree.py::test_architectures",
     "tests/lm/test_paths_agree.py::test_full_weights_and_tight_budgets",
     "tests/lm/test_paths_agree.py::test_gradient_checkpointing_gives_the_same_gradient",
+    "tests/lm/test_generation.py::test_no_budget_changes_a_reply",
     "tests/lm/test_conversations.py::test_carried_and_merged_turns_give_what_a_stock_model_gives_row_by_row",
     "tests/lm/test_models.py::test_the_paths_agree_in_bfloat16",
 ]
 DEMO_UPDATES = {"cuda": 40, "cpu": 2}  # random weights show that the recipe runs, and not how well it learns
+WORKLOADS = {"cuda": ["kuhn", "free-text", "agent"], "cpu": ["kuhn", "--micro-batches", "8"]}
 
 
 def run_all(device, scratch):
@@ -37,7 +39,7 @@ def run_all(device, scratch):
         ["-m", "pytest", "--quiet", *AGREEMENT],
         ["-m", "sparring", *demo, f"--set=policy.device={device}", f"--out={scratch / 'demo'}"],
         ["-m", "sparring", "exploit", "kuhn", str(scratch / "demo")],
-        ["benchmarks/update_speed.py", "--device", device, *(["kuhn", "--layers", "4"] if on_cpu else [])],
+        ["benchmarks/update_speed.py", "--device", device, "--repeats", "1", *WORKLOADS[device]],
     ]
     # The tests take CUDA if they see it.
     env = (

@@ -97,9 +97,16 @@ class WeightVersions:
         with self._playing_as(self._kept_reference()), self._using_sampler(enabled=False):
             yield
 
-    def scoring_as_reference(self) -> AbstractContextManager[None]:
-        """Inside, the policy scores as the reference does. What it has kept from sampling survives."""
-        return self._swapped(self._kept_reference())
+    @contextmanager
+    def scoring_as_reference(self) -> Iterator[None]:
+        """Inside, the policy scores as the reference does. What it has kept from sampling survives.
+
+        There is no gradient, since a pass that had one would use what the newest weights have left for it.
+        """
+        import torch
+
+        with self._swapped(self._kept_reference()), torch.no_grad():
+            yield
 
     def state_dict(self) -> dict[str, Any]:
         return {"reference": self._reference, "sampler": self._sampler}

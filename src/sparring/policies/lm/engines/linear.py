@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.weak import WeakIdKeyDictionary
 
 _FEW_ROWS = 192
+_HAS_MKL = torch.backends.mkl.is_available()
 _MOST_PACKED = 2**29  # weights
 _float32_copies = WeakIdKeyDictionary()  # of frozen heads, which all adapters on one base share
 _float16_copies = WeakIdKeyDictionary()  # packed for FBGEMM, by a group's first weight and then by its size
@@ -52,7 +53,7 @@ class FusedLinear:
 
     def output(self, x: Tensor, low: Tensor | None) -> Tensor:
         """On a CPU few rows, as in decoding, wait for the weights to be read."""
-        few = x.is_cpu and len(x) <= _FEW_ROWS
+        few = _on_mkl(x) and len(x) <= _FEW_ROWS
         if few and self._packed is not None:
             y = torch.ops.quantized.linear_dynamic_fp16(x, self._packed)
         elif few:
@@ -94,7 +95,7 @@ class _Linear(torch.autograd.Function):
         linear, (x, low, *matrices) = ctx.linear, ctx.saved_tensors
         parts, (_, _, needs_x, *needed) = grad.split(linear.sizes, 1), ctx.needs_input_grad
         grad_x, grad_adapters = None, []
-        if needs_x and x.is_cpu and 8 < len(x) <= 64:
+        if needs_x and _on_mkl(x) and 8 < len(x) <= 64:
             grad_x = reduce(torch.add, map(_transposed_product, parts, (weight.T for weight in matrices))).contiguous()
         elif needs_x:
             grad_x = parts[0] @ matrices[0]
@@ -127,9 +128,10 @@ def can_fuse(module: Any) -> bool:
 
 def speed_up_linear_layers(model: Any) -> None:
     """For the model's own code. PEFT makes three more tensors of the output's size, which takes time and memory."""
-    has_mkl = model.device.type == "cpu" and model.dtype == torch.float32
     for module in model.modules():
-        if can_fuse(module) and (hasattr(module, "lora_A") or (has_mkl and min(module.weight.shape) >= 128)):
+        if can_fuse(module) and (
+            hasattr(module, "lora_A") or (_on_mkl(module.weight) and min(module.weight.shape) >= 128)
+        ):
             module.forward = partial(_alone, module)
 
 
@@ -150,6 +152,10 @@ def pack_frozen_weights(groups: Iterable[Sequence[Any]]) -> None:
             copies[len(group)] = torch.ops.quantized.linear_prepack_fp16(joined, None)
 
 
+def _on_mkl(x: Tensor) -> bool:
+    return _HAS_MKL and x.is_cpu and x.dtype == torch.float32
+
+
 def _transposed_product(x: Tensor, weight: Tensor) -> Tensor:
     """x W' for few rows. MKL computes W x' much faster, above all for a multiple of 16."""
     padded = nn.functional.pad(x, (0, 0, 0, -len(x) % 16 if len(x) > 8 else 0))
@@ -157,7 +163,7 @@ def _transposed_product(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _can_pack(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and not weight.requires_grad and weight.shape[1] >= 128
+    return _on_mkl(weight) and not weight.requires_grad and weight.shape[1] >= 128
 
 
 def _is_float16(weight: Tensor) -> bool:
