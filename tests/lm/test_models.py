@@ -126,7 +126,7 @@ def test_keys_have_no_stride_of_0_off_the_cpu(monkeypatch):
     )
     decoder = Mock(Decoder, device=torch.device("meta"))
     query, key = torch.empty(3, 2, 2, 8, device="meta"), torch.empty(3, 2, 8, device="meta")
-    decoder.run = lambda tokens, positions, attend, *_: (attend(0, query, key, key, 1.0), key)
+    decoder.run = lambda tokens, positions, attend, *_, **__: (attend(0, query, key, key, 1.0), key)
     prefix_tree.PrefixTree(decoder, range(1)).extend([(5, 6, 7)])
     assert min(strides) > 0
 
@@ -156,7 +156,7 @@ def test_the_paths_agree_in_bfloat16(tiny, name, mode):
     "loss", ["ppo-clip(clip_low=1e-6, clip_high=1e-6)", "ppo-clip(ratio=turn, clip_low=1e-6, clip_high=1e-6)"]
 )
 def test_rounding_in_the_sampler_is_not_clipped(tiny, tmp_path, loss):
-    policy = f"hf:{tiny()}(mode=reason, max_new_tokens=9, dtype=bfloat16)"
+    policy = f"hf:{tiny()}(mode=reason, max_new_tokens=9, dtype=bfloat16, trunk_cache_mb=0)"  # or it is reused
     recipe = {"game": "kuhn", "policy": policy, "updates": 1, "episodes": 8, "invalid": "random"}
     recipe |= {"learner": {"loss": loss, "invalid_penalty": 1}, "evaluate": {"every": 0}}
     metrics = sparring.train(recipe, out=tmp_path / "run").metrics
