@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, inject_adapter_in_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from sparring.policies.lm.engines import decoding, linear, prefix_cache
@@ -164,3 +165,18 @@ def test_weights_get_a_float16_copy_only_if_it_is_exact(tiny, tmp_path, mode):
     assert copied(check(rounded, tmp_path / "a", mode=mode, entropy=False)) == [True]
     assert copied(check(rounded, tmp_path / "b", mode=mode, lora_rank=0)) == [False]
     assert copied(check(source, tmp_path / "c", mode=mode)) == [False]
+
+
+@pytest.mark.parametrize("rows", [3, 13, 200])
+def test_fused_linear_layers_give_autograds_gradient_also_after_a_pass_without_one(rows):
+    torch.manual_seed(0)
+    sizes = {"a": (5, True), "b": (7, False), "c": (3, True)}
+    layers = torch.nn.ModuleDict({name: torch.nn.Linear(6, size, bias) for name, (size, bias) in sizes.items()})
+    inject_adapter_in_model(LoraConfig(r=2, target_modules=["a", "c"], init_lora_weights=False), layers)
+    x, grad = torch.randn(rows, 6, requires_grad=True), torch.randn(rows, 15)
+    inputs, plain = [x, *layers.requires_grad_().parameters()], torch.cat([layer(x) for layer in layers.values()], 1)
+    with torch.no_grad():
+        fused = linear.FusedLinear(*layers.values())
+        torch.testing.assert_close(fused(x), plain)
+    expected = torch.autograd.grad(plain, inputs, grad)
+    torch.testing.assert_close(torch.autograd.grad(fused(x), inputs, grad), expected, atol=1e-4, rtol=1e-4)

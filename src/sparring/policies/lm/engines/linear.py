@@ -28,9 +28,9 @@ class FusedLinear:
         self.weights = [base.weight for base in bases]
         self.sizes, first = [len(weight) for weight in self.weights], self.weights[0]
         self._packed = None if first.requires_grad else _float16_copies.get(first, {}).get(len(bases))
-        self._bias = None
+        self._biases = []  # joined at each call, which may be the first that wants their gradient
         if any(base.bias is not None for base in bases):
-            self._bias = torch.cat([first.new_zeros(len(x.weight)) if x.bias is None else x.bias for x in bases])
+            self._biases = [first.new_zeros(len(base.weight)) if base.bias is None else base.bias for base in bases]
         self.ranks, self._scales, self._adapters = [0] * len(bases), list[float](), list[Tensor]()
         for index, module in enumerate(modules):
             if module is not bases[index]:
@@ -45,7 +45,7 @@ class FusedLinear:
             y = _Linear.apply(self, gradient_only, x, *self.weights, *self._adapters)
         else:
             y = self.output(x, self.low_rank(x))
-        return y if self._bias is None else y + self._bias
+        return y + torch.cat(self._biases) if self._biases else y
 
     def low_rank(self, x: Tensor) -> Tensor | None:
         """[ranks, rows]. MKL is several times faster with the rank as the first axis."""
