@@ -97,16 +97,9 @@ class WeightVersions:
         with self._playing_as(self._kept_reference()), self._using_sampler(enabled=False):
             yield
 
-    @contextmanager
-    def scoring_as_reference(self) -> Iterator[None]:
-        """Inside, the policy scores as the reference does. What it has kept from sampling survives.
-
-        There is no gradient, since a pass that had one would use what the newest weights have left for it.
-        """
-        import torch
-
-        with self._swapped(self._kept_reference()), torch.no_grad():
-            yield
+    def scoring_as_reference(self) -> AbstractContextManager[None]:
+        """Inside, the policy scores as the reference does. What it has kept from sampling survives."""
+        return self._scoring_as(self._kept_reference())
 
     def state_dict(self) -> dict[str, Any]:
         return {"reference": self._reference, "sampler": self._sampler}
@@ -150,6 +143,14 @@ class WeightVersions:
     @contextmanager
     def _playing_as(self, weights: Snapshot) -> Iterator[None]:
         with self._swapped(weights), self._policy.learning():  # so that no cached result crosses in or out
+            yield
+
+    @contextmanager
+    def _scoring_as(self, weights: Snapshot) -> Iterator[None]:
+        """Without a gradient, since a pass that had one would use what the newest weights have left for it."""
+        import torch
+
+        with self._swapped(weights), torch.no_grad():
             yield
 
     @contextmanager
