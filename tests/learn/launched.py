@@ -75,7 +75,7 @@ def breaking(self, steps, score=LanguageModel.score, **what):
         if (self.token_budget, os.environ["RANK"]) == (FIRST_FAILS, "0"):
             raise sparring.SparringError("The first has failed.")
         if (self.token_budget, os.environ["RANK"]) == (SECOND_FAILS, "1"):
-            raise MemoryError("none left")
+            raise LookupError("none left")
         if (self.token_budget, os.environ["RANK"]) == (SECOND_DIES, "1"):
             os.kill(os.getpid(), signal.SIGKILL)
         if (self.token_budget, os.environ["RANK"]) == (SECOND_IS_STOPPED, "1"):

@@ -177,7 +177,7 @@ def test_what_cannot_be_shared_out_is_refused_before_the_folder_is_touched(two):
     ("name", "message"),
     [
         ("first-fails", "The first has failed."),
-        ("second-fails", "Process 1 of the launcher failed: MemoryError: none left"),
+        ("second-fails", "Process 1 of the launcher failed: LookupError: none left"),
     ],
 )
 def test_a_failure_in_any_process_is_the_first_one_s_error(two, name, message):
