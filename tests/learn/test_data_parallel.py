@@ -104,13 +104,17 @@ def assert_same_gradients(found, expected):
         torch.testing.assert_close(ours, theirs, atol=1e-5 * min(largest, 1), rtol=0)
 
 
-@pytest.mark.parametrize("name", COMPARED)
-def test_two_processes_give_the_gradient_of_one(two, start, tmp_path, name):
-    together, alone = seen(two, name), launched.observed(**start(tmp_path, COMPARED[name]))
+def assert_same_training(together, alone):
     assert together.get("error") is alone.get("error") is None
     assert_same_gradients(together["gradients"], alone["gradients"])
     for ours, theirs in zip(together["history"], alone["history"], strict=True):
         assert ours == pytest.approx(theirs, abs=1e-5, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", COMPARED)
+def test_two_processes_give_the_gradient_of_one(two, start, tmp_path, name):
+    together = seen(two, name)
+    assert_same_training(together, launched.observed(**start(tmp_path, COMPARED[name])))
     busy = {(first > 0, second > 0) for first, second in together["tokens"]}
     assert busy == {{"first-idle": (False, True), "second-idle": (True, False)}.get(name, (True, True))}
 

@@ -14,7 +14,15 @@ import sparring
 from sparring.runs import Run
 from tests.helpers import ROOT, finished, launch, run_contents
 from tests.learn import launched, launched_fsdp
-from tests.learn.test_data_parallel import DATA, KUHN, ONE_MOVE, TWO, WRITING, assert_same_gradients, seen
+from tests.learn.test_data_parallel import (
+    DATA,
+    KUHN,
+    ONE_MOVE,
+    TWO,
+    WRITING,
+    assert_same_training,
+    seen,
+)
 from tests.lm.test_paths_agree import trained_a_little
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("fsdp")]
@@ -88,11 +96,7 @@ def two(start, tiny, tmp_path_factory):
 
 @pytest.mark.parametrize("name", COMPARED)
 def test_two_shards_give_the_gradient_of_one_process(two, start, tmp_path, name):
-    sharded, alone = seen(two, name), launched.observed(**start(tmp_path, COMPARED[name]))
-    assert sharded.get("error") is alone.get("error") is None
-    assert_same_gradients(sharded["gradients"], alone["gradients"])
-    for ours, theirs in zip(sharded["history"], alone["history"], strict=True):
-        assert ours == pytest.approx(theirs, abs=1e-5, rel=1e-5)
+    assert_same_training(seen(two, name), launched.observed(**start(tmp_path, COMPARED[name])))
 
 
 def test_the_updates_ran_on_prefix_trees(two):

@@ -1,14 +1,14 @@
 """Log-probabilities of replies, with the output head applied only where a token is scored."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain, starmap
-from typing import NamedTuple, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from sparring.policies.chat.renderer import Choices, Tokens
+from sparring.policies.chat.renderer import Choices, Renderer, Tokens
 from sparring.policies.lm.engines.base import Context, Engine, Features
 from sparring.policies.lm.engines.linear import float32_weight
 from sparring.policies.softmax import log_distribution, logprob_and_entropy, logprob_and_value
@@ -25,6 +25,12 @@ class Reply(NamedTuple):
     tokens: Tokens
     choices: Choices | None = None
     forced: Tokens = ()  # positions
+
+    @classmethod
+    def of_row(cls, row: Mapping[str, Any], renderer: Renderer) -> "Reply":
+        """A row of a step table. If it lists its `legal` actions, those are its choices."""
+        choices = renderer.choices(tuple(row["legal"])) if row.get("legal") else None
+        return cls(tuple(row["prompt_tokens"]), tuple(row["tokens"]), choices, tuple(row.get("forced_tokens") or ()))
 
     def open_positions(self) -> Sequence[int]:
         """Where the model had a say. Any other token was the only way on, and has probability 1."""

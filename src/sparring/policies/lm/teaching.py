@@ -85,15 +85,7 @@ class Grader:
 
     def _replies(self, steps: Steps) -> list[Reply]:
         read = [name for name in ("prompt_tokens", "tokens", "legal", "forced_tokens") if name in steps]
-        return [
-            Reply(
-                tuple(row["prompt_tokens"]),
-                tuple(row["tokens"]),
-                self._chat.renderer.choices(tuple(row["legal"])) if row.get("legal") else None,
-                tuple(row.get("forced_tokens") or ()),
-            )
-            for row in steps.arrow.select(read).to_pylist()
-        ]
+        return [Reply.of_row(row, self._chat.renderer) for row in steps.arrow.select(read).to_pylist()]
 
     def _check(self) -> None:
         teacher, own, theirs = self._teacher, self._chat.renderer, self._theirs.renderer

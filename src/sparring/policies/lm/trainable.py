@@ -135,11 +135,7 @@ class TrainableLM:
         columns = ["prompt_tokens", "tokens", *(name for name in optional if name in steps)]
         reply_of_row = steps.ids(*columns)
         rows = steps.arrow.select(columns).take(first_rows(reply_of_row)).to_pylist()
-        return reply_of_row, [self._reply(row) for row in rows]
-
-    def _reply(self, row: dict[str, Any]) -> Reply:
-        choices = self._renderer.choices(tuple(row["legal"])) if row.get("legal") else None
-        return Reply(tuple(row["prompt_tokens"]), tuple(row["tokens"]), choices, tuple(row.get("forced_tokens") or ()))
+        return reply_of_row, [Reply.of_row(row, self._renderer) for row in rows]
 
     def find_weights(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.model.network.named_parameters() if weight.requires_grad}

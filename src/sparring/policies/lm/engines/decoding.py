@@ -61,9 +61,8 @@ class Generation:
     @torch.no_grad()
     def __call__(self, samples: Sequence[Sample], sampler: TokenSampler) -> None:
         capacity = max(self.kv_budget, max(len(sample.prompt) for sample in samples) + sampler.max_new_tokens)
-        if (
-            self.kv_cache.capacity < capacity
-        ):  # one long reply runs alone, and a conversation should not outgrow it soon
+        if self.kv_cache.capacity < capacity:
+            # One long reply runs alone, and a conversation should not outgrow its cache soon.
             self.kv_cache = PrefixCache(capacity if capacity == self.kv_budget else capacity * 5 // 4)
         self.kv_cache.hold({sample.prompt for sample in samples})
         waiting = sorted(samples, key=lambda sample: sample.prompt)
@@ -97,10 +96,8 @@ class Generation:
         passes = -(-len(new) // self.token_budget)
         for index in range(passes):
             places = new[index * len(new) // passes : (index + 1) * len(new) // passes]
-            paths, slots = (
-                [row.slots[: at + 1] for row, at in dict(places).items()],
-                [row.slots[at] for row, at in places],
-            )
+            paths = [row.slots[: at + 1] for row, at in dict(places).items()]
+            slots = [row.slots[at] for row, at in places]
             store = partial(self.kv_cache.write, torch.tensor(slots, device=self.decoder.device))
             self._run(places, TreeAttention(paths, slots, store, self.decoder.device))
 
