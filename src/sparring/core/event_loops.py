@@ -11,6 +11,8 @@ from functools import cache
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from sparring.core.interruption import check_interrupted
+
 T = TypeVar("T")
 _STARTING = threading.RLock()  # a finalizer may start work while it is held
 _POLL = 0.2  # seconds. A thread can be told to stop only between waits.
@@ -61,6 +63,7 @@ class BackgroundLoop:
 def result_of(future: futures.Future[T]) -> T:
     """`future.result()`, in a way that a time limit can break off on any thread."""
     while not future.done():
+        check_interrupted()
         futures.wait([future], _POLL)
     return future.result()
 
@@ -68,6 +71,7 @@ def result_of(future: futures.Future[T]) -> T:
 def next_item(queue: "SimpleQueue[T]") -> T:
     """`queue.get()`, in a way that a time limit can break off on any thread."""
     while True:
+        check_interrupted()
         try:
             return queue.get(timeout=_POLL)
         except Empty:

@@ -1,14 +1,14 @@
 """A thread that plays batches of episodes in order, while the caller does other work."""
 
-import ctypes
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import copy_context
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from sparring.core.interruption import interrupt
 from sparring.core.user_code import IN_BACKGROUND
 
 T = TypeVar("T")
@@ -42,19 +42,17 @@ class RolloutThread(threading.Thread):
     def close(self) -> None:
         """Drop the calls that wait, and end the one in progress as Ctrl-C would, so that it closes what it opened."""
         self._halted = True
-        if self._playing.locked() and self.ident:
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self.ident), ctypes.py_object(KeyboardInterrupt))
+        interrupt(self)
         self._calls.put(None)
         self.join(_GRACE)
 
     def run(self) -> None:
-        with suppress(KeyboardInterrupt):  # that of `close` may come just after the call has ended
-            while item := self._calls.get():
-                with self._turnstile:
-                    pass
-                with self._playing:
-                    if not self._halted:
-                        self._settle(*item)
+        while item := self._calls.get():
+            with self._turnstile:
+                pass
+            with self._playing:
+                if not self._halted:
+                    self._settle(*item)
 
     def _settle(self, call: Callable[[], T], future: Future[T]) -> None:
         try:

@@ -17,6 +17,7 @@ from queue import SimpleQueue
 
 from sparring.core.errors import CRASH, Fatal, Outage, SparringError, crashes_ignored, extras_explained
 from sparring.core.event_loops import next_item
+from sparring.core.interruption import check_interrupted
 from sparring.core.user_code import user_code
 from sparring.games.base import GameInfo
 from sparring.play.config import EpisodeSpec, RolloutConfig, policies_of
@@ -114,6 +115,7 @@ class _LockstepBatch:
     def _play_to_end(self, progress: Progress) -> None:
         episodes, live = self._episodes, list[int]()
         while live or self._unstarted:
+            check_interrupted()
             started = [self._unstarted.popleft() for _ in range(min(self._room - len(live), len(self._unstarted)))]
             self._advance_all(started)
             # An outside agent that has only just been started has yet to make its first call.
@@ -136,6 +138,7 @@ class _LockstepBatch:
         if not busy:
             return live
         while busy := {ready: index for ready, index in busy.items() if not ready.done()}:
+            check_interrupted()
             some_ready = len(busy) < len(live)
             if some_ready and self._late.issuperset(busy.values()):
                 break

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from sparring.core.interruption import check_interrupted
 from sparring.core.seeding import uniform
 from sparring.policies.chat.renderer import Choices, Tokens
 from sparring.policies.softmax import log_distribution
@@ -60,6 +61,7 @@ class TokenSampler:
 
     def extend(self, samples: Sequence[Sample], logits: Tensor) -> None:
         """Add one token to each sample, from its row of `logits`."""
+        check_interrupted()
         log_probs = log_distribution(logits, self.temperature)
         probs = log_probs.exp()
         totals = probs.cumsum(-1)

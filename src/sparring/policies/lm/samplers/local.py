@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from sparring.core.interruption import check_interrupted
 from sparring.policies.chat.renderer import Choices, Tokens
 from sparring.policies.lm.engines.base import Sample, TokenSampler
 from sparring.policies.lm.logprobs import Reply, score_replies
@@ -67,6 +68,7 @@ class LocalSampler:
         """With `keep` the engine may keep its work, for later turns and for the update."""
         scored = {}
         for indices, scores in score_replies(self._model.engine, replies, temperature, sampling=keep):
+            check_interrupted()
             parts = scores.cpu().split([len(replies[index].tokens) for index in indices], 1)
             for index, part in zip(indices, parts, strict=True):
                 logprobs, entropies = part.tolist()
