@@ -20,7 +20,7 @@ from sparring.report.charts import margin
 from sparring.report.text import counted, number, shortened
 from sparring.runs.workspace import SNAPSHOT, is_report
 
-_STYLES, _SCRIPTS = ("page.css", "viewer.css"), ("page.js", "viewer.js")
+_FIRST = ("address", "page")  # the other styles and scripts build on these
 _LONGEST_TEXT = 4000
 
 
@@ -71,7 +71,7 @@ def _templates() -> Environment:
         lstrip_blocks=True,
         finalize=lambda value: shortened(value, _LONGEST_TEXT) if type(value) is str else value,
     )
-    style, script = _joined(_STYLES), _joined(_SCRIPTS)
+    style, script = _joined(".css"), _joined(".js")
     policy = (
         f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; img-src data:; "
         "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
@@ -81,8 +81,10 @@ def _templates() -> Environment:
     return templates
 
 
-def _joined(names: Sequence[str]) -> Markup:
-    return Markup("".join(files("sparring.report").joinpath("templates", name).read_text("utf-8") for name in names))
+def _joined(suffix: str) -> Markup:
+    parts = [part for part in files("sparring.report").joinpath("templates").iterdir() if part.name.endswith(suffix)]
+    parts.sort(key=lambda part: (part.name.removesuffix(suffix) not in _FIRST, part.name))
+    return Markup("".join(part.read_text("utf-8") for part in parts))
 
 
 def _hash(text: str) -> str:

@@ -1,4 +1,3 @@
-"use strict";
 
 // Text only ever enters the page as a text node, and the page's policy refuses any string as markup.
 function make(tag, properties, ...children) {
@@ -11,11 +10,16 @@ function dataOf(element) {
   return JSON.parse(element.querySelector(":scope > script").textContent);
 }
 
+// The address's `section` names the heading to scroll to, once the other scripts have drawn their parts.
 function linkSections() {
-  for (const heading of document.querySelectorAll("h2")) {
-    heading.id = `to-${heading.textContent.toLowerCase().replaceAll(" ", "-")}`;
-    document.querySelector("nav div").append(make("a", { href: `#${heading.id}` }, heading.textContent));
+  const headings = new Map([...document.querySelectorAll("h2")].map((h) => [h.textContent.toLowerCase().replaceAll(" ", "-"), h]));
+  for (const [section, heading] of headings) {
+    const onclick = (event) => (event.preventDefault(), address.set({ section }), heading.scrollIntoView());
+    document.querySelector("nav div").append(make("a", { href: `#section=${section}`, onclick }, heading.textContent));
   }
+  const scroll = () => headings.get(address.get("section"))?.scrollIntoView();
+  addEventListener("DOMContentLoaded", scroll);
+  addEventListener("hashchange", scroll);
 }
 
 // The legend gives each line's value at the pointer, or where the arrow keys have led, or else at the end.
