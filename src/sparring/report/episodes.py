@@ -1,9 +1,11 @@
 """A step table grouped into episodes: statistics over all of them, and the turns of a sample."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
+from hashlib import sha256
 from itertools import islice
 from typing import Any
 
@@ -99,6 +101,12 @@ class Episodes:
         drawn = self._within(order, most - len(marked), work - self._work[marked].sum())
         return np.r_[drawn, np.setdiff1d(marked, drawn)]
 
+    def key(self, episode: int) -> str:
+        """Its name in a page's address: its update, group and id, which no later row or other batch changes."""
+        row = self.rows(episode)[0]
+        parts = [self.steps.arrow[name][row].as_py() for name in ("update", "group", "episode") if name in self.steps]
+        return ".".join(map(_key_part, parts))
+
     def rows(self, episode: int) -> Ints:
         """In order of play. Of a long episode, the first and the last."""
         end = self._ends[episode]
@@ -172,6 +180,12 @@ def known_means(ids: Ints, values: Floats) -> Floats:
     known = np.isfinite(values)
     count = np.bincount(ids, known)
     return np.bincount(ids, np.where(known, values, 0)) / np.where(count, count, np.nan)
+
+
+def _key_part(cell: Any) -> str:
+    """Text that could be mistaken or mangled in an address stands as its hash."""
+    text = str(cell)
+    return text if re.fullmatch(r"[\w-]{1,40}", text, re.ASCII) else "*" + sha256(ascii(cell).encode()).hexdigest()[:12]
 
 
 def _transcript(messages: list[dict[str, Any]]) -> str:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import zip_longest
 from math import isfinite
 from typing import Any, NamedTuple
+from urllib.parse import urlencode
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +19,7 @@ from sparring.report.episodes import MOST_CHARACTERS, MOST_TURNS, TEXTS, Episode
 from sparring.report.page import as_json
 from sparring.report.text import counted, shortened
 from sparring.report.triage import KINDS, Triaged, triage
-from sparring.tables import Floats, Steps
+from sparring.tables import Floats, Ints, Steps
 
 _READ, _WORK = 2000, 60_000  # the episodes that triage reads, and how many short turns they may be worth
 _SHOWN, _BYTES = 300, 4_000_000
@@ -80,19 +81,41 @@ class _Candidate(NamedTuple):
     triaged: Triaged
 
 
-def viewer(batches: Sequence[CreditedEpisodes], seed: int, source: str = "") -> dict[str, Any]:
-    """The viewer's data. `source` says which episodes the batches are, if not all that there were."""
+def viewer_link(batch: Episodes, number: int, beside: int | None = None, **view: Any) -> str:
+    """The `href` that opens an episode, perhaps beside another. `view` has more of the address, such as filters."""
+    chosen = {"episode": batch.key(number)} | ({} if beside is None else {"beside": batch.key(beside)})
+    return "#" + urlencode({"section": "episodes", **chosen, **view}, errors="replace")
+
+
+def viewer(
+    batches: Sequence[CreditedEpisodes],
+    seed: int,
+    source: str = "",
+    *,
+    evaluation: bool = False,
+    pinned: Sequence[int] = (),
+) -> dict[str, Any]:
+    """The viewer's data.
+
+    Args:
+        source: Says which episodes the batches are, if not all that there were.
+        evaluation: Failures come first, and credit is left out.
+        pinned: The numbers of the last batch's episodes that must be on the page.
+    """
     pools = [_candidates(batch, seed, len(batches)) for batch in batches]
     pool = [candidate for some in zip_longest(*pools) for candidate in some if candidate]
     muted = _normal_play(pool)
     idle = WITHIN_GROUPS if all(batch.alone for batch in batches) else ()
     names = [name for name in batches[-1].credits if name not in idle and all(name in x.credits for x in batches)]
-    shown = list(_fitting(_chosen(pool, muted), names))
+    wanted = _read(batches[-1], np.array([*dict.fromkeys(pinned)])) if len(pinned) else []
+    others = [x for x in _chosen(pool, muted) if x.batch is not batches[-1] or x.number not in pinned]
+    shown = list(_fitting([*wanted, *others], names))
     scales = {name: max(batch.credits[name].scale for batch in batches) for name in names}
     return {
         "note": f"{source} {_sampling_note(batches, len(pool), shown, muted)}".strip(),
         "data": {
             "estimators": [{"name": x, "meaning": batches[-1].credits[x].meaning, "scale": scales[x]} for x in names],
+            "evaluation": evaluation,
             "kinds": KINDS,
             "muted": muted,
             "episodes": shown,
@@ -101,7 +124,10 @@ def viewer(batches: Sequence[CreditedEpisodes], seed: int, source: str = "") -> 
 
 
 def _candidates(batch: CreditedEpisodes, seed: int, batches: int) -> list[_Candidate]:
-    numbers = batch.sample(seed, _READ // batches, _WORK // batches)
+    return _read(batch, batch.sample(seed, _READ // batches, _WORK // batches))
+
+
+def _read(batch: CreditedEpisodes, numbers: Ints) -> list[_Candidate]:
     each = zip(numbers.tolist(), batch.turns(numbers), strict=True)
     return [_Candidate(batch, number, turns, triage(turns)) for number, turns in each]
 
@@ -146,6 +172,7 @@ def _episode(candidate: _Candidate, estimators: Sequence[str]) -> dict[str, Any]
     players = {turn.get("agent", ""): turn for turn in turns}
     return {
         **{name: turns[0][name] for name in ("episode", "group", "game", "task", "update") if name in turns[0]},
+        "key": episodes.key(candidate.number),
         "length": int(episodes.lengths[candidate.number]),
         "failed": bool(episodes.failed[candidate.number]),
         "players": [_player(episodes, turn) for turn in players.values()],
