@@ -4,7 +4,7 @@ import html
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from urllib.parse import quote, unquote
 
@@ -25,9 +25,24 @@ def mark_secret(variable: str) -> None:
 
 def redact(text: str) -> str:
     """The text with `[NAME]` in place of the value of each variable that is named like a secret."""
-    for name, secret in sorted(_secrets(), key=lambda found: -len(found[1])):  # one may be part of another
-        text = mask(text, secret, f"[{name}]")
-    return text
+    return redactor()(text)
+
+
+def redactor() -> Callable[[str], str]:
+    """As `redact`, for many texts: it reads the environment only once."""
+    secrets = sorted(_secrets(), key=lambda found: -len(found[1]))  # one may be part of another
+
+    def hide(text: str) -> str:
+        for name, secret in secrets:
+            text = mask(text, secret, f"[{name}]")
+        return text
+
+    return hide
+
+
+def without_passwords(text: str) -> str:
+    """The text without the user's name and password of any URL in it."""
+    return _PASSWORD_IN_ADDRESS.sub("://[password]@", text)
 
 
 def has_password(text: str) -> bool:

@@ -274,6 +274,8 @@ class StateInfo(Info):
     close: Callable[[], None] | None = hook(METHOD, if_wrong="ignore")
     # The name of the task that it poses.
     task: str | int | None = hook(_LABEL, if_wrong="ignore")
+    # That task's fields, such as its answer and category, for reports and `eval --by`. No policy is shown them.
+    task_fields: Mapping[str, Any] = hook(MAPPING, _EMPTY, "ignore")
     # In a repeated game, the number of the round, from 0. Its rows get it as a column.
     round: int | None = hook(_INDEX, if_wrong="ignore")
     # These three make it an `EnumerableState`.

@@ -23,6 +23,7 @@ from sparring.play.views import news
 from sparring.policies import Decision, Request
 from sparring.policies.base import PolicyInfo
 from sparring.policies.chat.conversation import has_malformed_call
+from sparring.tables.task_fields import fields_text
 
 PAUSED = "paused"  # an outcome that only a search sees
 _NPC_TURNS = 10_000  # beyond the limit on the players' turns
@@ -227,6 +228,10 @@ class Episode(EpisodeRecord):
         self.needs_closing = self._hooks.close is not None
         if (task := self._hooks.task) is not None:
             self.about["task"] = str(task)
+            if self.game.split:
+                self.about["split"] = self.game.split
+        if fields := self._hooks.task_fields:
+            self.task_fields = fields_text(fields)
 
     def _start(self) -> None:
         self._open_state()

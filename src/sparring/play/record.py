@@ -11,7 +11,7 @@ from sparring.policies import Decision
 
 _PORTABLE = (
     *("about", "rows", "columns", "memories", "latest", "unanswered", "returns", "earned", "metrics"),
-    *("outcome", "reason", "fault", "unpriced", "text_players", "undecided"),
+    *("outcome", "reason", "fault", "unpriced", "text_players", "undecided", "task_fields"),
 )
 
 
@@ -20,6 +20,7 @@ class EpisodeRecord:
 
     Attributes:
         about: The columns that all its rows share.
+        task_fields: The fields of its task as JSON, from before it began.
         rows, columns: Each row, and what its policy added to it.
         memories: That policy's memory after each row, if the episode is to be forked.
         latest: Each agent's last row.
@@ -37,6 +38,7 @@ class EpisodeRecord:
     def __init__(self, spec: EpisodeSpec) -> None:
         self.spec = spec
         self.about: dict[str, Any] = {"game": name_of(spec.game), "group": spec.group, "episode": spec.episode}
+        self.task_fields: str | None = None
         self.rows: list[dict[str, Any]] = []
         self.columns: list[Mapping[str, Any]] = []
         self.memories: list[Any] = []

@@ -8,6 +8,7 @@ from functools import partial
 from typing import TypeVar
 
 from sparring.core.errors import Quit, SparringError
+from sparring.core.redaction import redactor
 from sparring.play.batch import play_batch
 from sparring.play.config import EpisodeSpec, PolicyMapping, RolloutConfig, batches, policies_of, repeat_for_seatings
 from sparring.play.episode import Episode
@@ -17,6 +18,7 @@ from sparring.play.replay import check_repeatable
 from sparring.play.tabulation import Played, tabulate
 from sparring.policies.base import forget
 from sparring.tables import Results, Steps
+from sparring.tables.task_fields import fields_text, read_object
 
 _Table = TypeVar("_Table", Steps, Results)
 TIMEOUT = ContextVar("TIMEOUT", default=RolloutConfig().timeout)  # of the batch in progress, for a policy that searches
@@ -139,7 +141,18 @@ def _play(
     episodes = spread(specs, progress, here, partial(_on_worker, here))
     for episode, spec in zip(episodes, specs, strict=True):
         episode.spec = spec
+    _hide_secrets(episodes)
     return episodes
+
+
+def _hide_secrets(episodes: Sequence[Episode]) -> None:
+    """A worker on another machine has masked only the secrets of its own environment."""
+    with_fields = [(episode, episode.task_fields) for episode in episodes if episode.task_fields]
+    if with_fields:
+        hide = redactor()
+        for episode, text in with_fields:
+            if hide(text) != text:
+                episode.task_fields = fields_text(read_object(text), hide)
 
 
 def _here(

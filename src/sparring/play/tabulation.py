@@ -11,12 +11,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from sparring.core.errors import SparringError
-from sparring.games.base import GameInfo, players_of
+from sparring.games.base import GameInfo, npcs_of, players_of
 from sparring.play.episode import Episode
 from sparring.tables import Results, Steps
 from sparring.tables.prefixes import GROWING_LISTS, shared_lists
 from sparring.tables.results import BOUNDS, CUT_BY, USAGE
 from sparring.tables.table import from_rows
+from sparring.tables.task_fields import EPISODE_METRICS, TASK_FIELDS, metrics_text
 
 NO_STEPS = pa.table({"episode": pa.array([], pa.int64()), "reward": pa.array([], pa.float64())})
 
@@ -71,7 +72,7 @@ def _step_table(episodes: Sequence[Episode], *, whole: bool) -> pa.Table:
     extras: list[Mapping[str, Any]] = []
     for episode in episodes:
         added = _without_decision(episode) if whole else []
-        rows += episode.rows + added
+        rows += _with_explanation(episode.rows + added, episode)
         extras += episode.columns + [{}] * len(added)
     if not rows:
         return NO_STEPS
@@ -95,6 +96,21 @@ def _step_table(episodes: Sequence[Episode], *, whole: bool) -> pa.Table:
     return table
 
 
+def _explanation(episode: Episode) -> dict[str, str]:
+    """The columns that say what the task was, and what the return is made of."""
+    texts = {TASK_FIELDS: episode.task_fields, EPISODE_METRICS: metrics_text(episode.metrics)}
+    return {name: text for name, text in texts.items() if text}
+
+
+def _with_explanation(rows: list[dict[str, Any]], episode: Episode) -> list[dict[str, Any]]:
+    """It stands on one row only, however long the episode: a player's first, as training drops a simulated user's."""
+    if rows and (explanation := _explanation(episode)):
+        npcs = npcs_of(episode.spec.game)
+        first = next((place for place, row in enumerate(rows) if row["agent"] not in npcs), 0)
+        rows[first] = rows[first] | explanation
+    return rows
+
+
 def _without_decision(episode: Episode) -> list[dict[str, Any]]:
     rows = episode.unanswered
     if episode.failed and not rows and not episode.rows:
@@ -116,7 +132,7 @@ def bounds_of(game: GameInfo) -> dict[str, float]:
 
 def _results(episode: Episode) -> list[dict[str, Any]]:
     game = GameInfo(episode.spec.game)
-    of_game = {"scoring": game.scoring, **bounds_of(game)}
+    of_game, explanation = {"scoring": game.scoring, **bounds_of(game)}, _explanation(episode)
     results: dict[str, dict[str, Any]] = {
         agent: {
             **episode.metrics,
@@ -134,6 +150,7 @@ def _results(episode: Episode) -> list[dict[str, Any]]:
             "invalid_moves": 0,
             "input_tokens": 0,
             "output_tokens": 0,
+            **explanation,
         }
         for seat, (agent, total) in enumerate(episode.returns.items())
     }

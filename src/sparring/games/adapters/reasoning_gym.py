@@ -39,6 +39,8 @@ class ReasoningGymState(AdapterState):
     def reset(self, seed: int) -> None:
         number, self._entry = self.game.pose(seed)
         self.task = f"{self.game.split}-{number}"
+        asked = {"question": self._entry["question"], "answer": self._entry.get("answer")}
+        self.task_fields = asked | (self._entry.get("metadata") or {}) | asked
         self._messages = [Message("user", self._entry["question"])]
         self.acting = (AGENT,)
 

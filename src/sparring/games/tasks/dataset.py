@@ -1,18 +1,20 @@
 """The rows that a task poses, in its train and test splits."""
 
-from collections.abc import Callable, Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from sparring.core.errors import SparringError, crashes_explained, crashes_ignored
+from sparring.core.redaction import redactor
 from sparring.core.seeding import derive, uniform
 from sparring.core.user_code import is_ours
 from sparring.games.holdout import task_key
 from sparring.games.messages import Message
 from sparring.games.tasks.references import fingerprint, is_code, keep, recall, refer, resolve
-from sparring.games.tasks.rows import Row, as_row, read_rows
+from sparring.games.tasks.rows import Row, as_row, id_of, read_rows
 from sparring.games.tasks.views import chat_view
 from sparring.tables.io import files_of, naming
 
@@ -49,6 +51,7 @@ class Splits:
             self._border = None if is_ours(train) else self._find_border(train)
         self.names = tuple(self._sets)
         fixed = {name: [row for _, _, row in rows] for name, rows in self._sets.items() if not callable(rows)}
+        self._ids = {name: _ids(name, {number: row for number, _, row in self._sets[name]}) for name in fixed}
         if fixed:
             self.table["checksum"] = fingerprint(list(fixed.values()))
         self._keys = {name: [*map(self._question, rows)] for name, rows in fixed.items()}
@@ -65,13 +68,13 @@ class Splits:
         return self._keys.get(split)
 
     def pose(self, split: str, seed: int) -> tuple[str, Row]:
-        """A task's name, and a copy of its row that the episode is free to change."""
+        """A task's id, and a copy of its row that the episode is free to change."""
         rows = self._sets[split]
         if callable(rows):
             number, row = self._made(rows, split, seed)
-        else:
-            number, _, row = rows[seed % len(rows)]
-        return f"{split}-{number}", deepcopy(row)
+            return f"{split}-{number}", deepcopy(row)  # nothing shows that the function's own ids are distinct
+        _, _, row = rows[seed % len(rows)]
+        return self._ids[split][seed % len(rows)], deepcopy(row)
 
     def _made(self, make: Callable[[int], Any], split: str, seed: int) -> tuple[int, Row]:
         """A row that belongs to the other split is drawn again."""
@@ -125,6 +128,15 @@ class Splits:
             return self._check(row)
         except SparringError as error:
             raise SparringError(f"Row {number}: {error}") from error
+
+
+def _ids(split: str, rows: Mapping[int, Row]) -> list[str]:
+    """Each row's own id, or else its place, as `train-3`. Statistics go by these, so a repeated id gets both."""
+    hide, places = redactor(), [f"{split}-{number}" for number in rows]
+    ids = [hide(id_of(row) or place) for row, place in zip(rows.values(), places, strict=True)]
+    while len(counts := Counter(ids)) < len(ids):
+        ids = [f"{own} ({place})" if counts[own] > 1 else own for own, place in zip(ids, places, strict=True)]
+    return ids
 
 
 def _first(make: Callable[[int], Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Iterable, Mapping
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from sparring.tables.schema import Raw, check_distinct, plain
 from sparring.tables.summaries import records_without_summaries
 
 Row = Mapping[str, Any]
+_IDS = ("id", "task_id", "example_id", "problem_id", "question_id", "instance_id", "unique_id", "uid", "uuid")
+_LONGEST_ID = 200
 
 
 def read_rows(source: Any, prompt: str, expected: Collection[str]) -> list[Row]:
@@ -43,6 +46,17 @@ def as_row(record: Any, prompt: str) -> Row:
 def spelling(row: Row, name: str) -> str | None:
     """The row's own name for a field, which may differ in case and spaces."""
     return name if name in row else next((key for key in row if plain(str(key)) == plain(name)), None)
+
+
+def id_of(row: Row) -> str | None:
+    """The row's own id, if it has one."""
+    fields = {plain(str(name)): value for name, value in row.items()}
+    for value in map(fields.get, _IDS):
+        if isinstance(value, float) and value.is_integer():  # a frame's whole numbers, if one is missing
+            value = int(value)
+        if isinstance(value, str | Integral) and 0 < len(text := str(value).strip()) <= _LONGEST_ID:
+            return text.encode(errors="replace").decode()
+    return None
 
 
 def read_prompt(prompt: Any) -> list[Message]:

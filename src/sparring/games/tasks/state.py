@@ -57,6 +57,10 @@ class TaskState:
         self._end_parts: Parts = {}
         self._state = game.toolbox.open(row)
 
+    @property
+    def task_fields(self) -> Row:
+        return self._row
+
     def to_act(self) -> Sequence[str]:
         return [self._next] if self._next else []
 

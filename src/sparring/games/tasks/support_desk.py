@@ -111,11 +111,19 @@ def make_ticket(seed: int) -> dict[str, Any]:
         while other == number and _is_allowed(request, progress) != allowed:
             progress = _progress(rng)
         order |= progress
-    done = {"cancel": {"status": "cancelled"}, "address": {"address": new_address}, "refund": {"status": "refunded"}}
+    done: dict[str, dict[str, Any]] = {
+        "cancel": {"status": "cancelled"},
+        "address": {"address": new_address},
+        "refund": {"status": "refunded"},
+    }
     wanted = deepcopy(orders)
-    wanted[number] |= done[request] if allowed else {"declined": True}
+    change = done[request] if allowed else {"declined": True}
+    wanted[number] |= change
     return {
         "prompt": REQUESTS[request].format(item=orders[number]["item"]),
+        "request": request,
+        "allowed": allowed,
+        "expected": {"order": number, **change},
         "email": orders[number]["email"],
         "details": f' The new address is "{new_address}".' if request == "address" else "",
         "orders": orders,

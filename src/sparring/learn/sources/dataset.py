@@ -28,7 +28,7 @@ from sparring.tables.importers.chat import text_of
 from sparring.tables.schema import ROW_NUMBER
 from sparring.tables.steps import row_error
 
-_NAMING_A_TASK = ("episode", "game", "task", "observation", "messages")  # columns
+_NAMING_A_TASK = ("episode", "game", "task", "split", "observation", "messages")  # columns
 _LISTS = ("features", "next_features", "global_features", "next_global_features", "legal", "next_legal")
 
 
@@ -164,7 +164,8 @@ def _poses(row: Mapping[str, Any], keys: Collection[str]) -> bool:
 
 def _is_test(row: Mapping[str, Any], games: Collection[str]) -> bool:
     """Whether `eval` wrote this row on a test task. That shows for generated tasks too, which are in no list."""
-    return row.get("game") in games and str(row.get("task")).startswith("test-")
+    split = row.get("split") or str(row.get("task")).partition("-")[0]  # without the column, the id is `test-3`
+    return row.get("game") in games and split == "test"
 
 
 def _prompts(row: Mapping[str, Any]) -> Iterator[str]:

@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 
@@ -11,10 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparring.core.errors import SparringError
+from sparring.core.redaction import redactor
 from sparring.tables import cells
 from sparring.tables.cells import decoded
 from sparring.tables.records import from_records
-from sparring.tables.schema import ROW_NUMBER, plain
+from sparring.tables.schema import COLUMNS, ROW_NUMBER, plain
+from sparring.tables.task_fields import EPISODE_METRICS, TASK_FIELDS, fields_text, metrics_text
 
 Row = dict[str, Any]
 
@@ -126,14 +129,45 @@ def with_defaults(table: pa.Table, **columns: Sequence[Any]) -> pa.Table:
     return table
 
 
+def explained(table: pa.Table, fields: Iterable[Row], metrics: Iterable[Row], ids: Sequence[Any] = ()) -> pa.Table:
+    """With each record's `task`, `task_fields` and `episode_metrics`, as far as any record has them."""
+    hide = redactor()
+    columns = {
+        "task": ids,
+        TASK_FIELDS: [fields_text({k: x for k, x in own.items() if x not in (None, "")}, hide) for own in fields],
+        EPISODE_METRICS: [metrics_text({k: float(x) for k, x in own.items() if _is_finite(x)}) for own in metrics],
+    }
+    return with_defaults(table, **{name: own for name, own in columns.items() if any(x is not None for x in own)})
+
+
+def unread(table: pa.Table, read: Collection[str]) -> tuple[list[Row], list[Row]]:
+    """Each record's fields and metrics, in the columns that are not ours nor `read`. Floats and flags are metrics."""
+    fields: list[Row] = [{} for _ in range(len(table))]
+    metrics: list[Row] = [{} for _ in range(len(table))]
+    for column in table.schema:
+        if column.name not in {*COLUMNS, ROW_NUMBER, *read} - {"split"} and not column.name.startswith("original_"):
+            measured = pa.types.is_floating(column.type) or pa.types.is_boolean(column.type)
+            for own, value in zip(metrics if measured else fields, values(table, column.name), strict=True):
+                own[column.name] = value
+    return fields, metrics
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) < math.inf
+
+
 def replaced(table: pa.Table, columns: Mapping[str, Any], without: Iterable[str] = ()) -> pa.Table:
     dropped = set(without)
     return pa.table({name: table[name] for name in table.column_names if name not in dropped} | dict(columns))
 
 
 def spread(records: pa.Table, steps: Sequence[Sequence[Row]], without: Iterable[str]) -> pa.Table:
-    """A row for each step of each record, with the record's other columns repeated."""
+    """A row for each step of each record, with the record's other columns repeated, but its fields and metrics."""
     rows = np.repeat(np.arange(len(records)), [len(own) for own in steps])
     added = from_records(step for own in steps for step in own)
-    kept = replaced(records, {}, without).take(rows)
-    return replaced(kept, dict(zip(added.column_names, added.columns, strict=True)))
+    firsts = pa.array(rows, mask=np.diff(rows, prepend=-1) == 0)
+    kept = {
+        name: records[name].take(firsts if name in (TASK_FIELDS, EPISODE_METRICS) else rows)
+        for name in replaced(records, {}, without).column_names
+    }
+    return pa.table(kept | dict(zip(added.column_names, added.columns, strict=True)))

@@ -8,7 +8,18 @@ import pyarrow as pa
 
 from sparring.core.errors import SparringError
 from sparring.tables.cells import decoded
-from sparring.tables.importers.base import Log, Row, check_keys, check_rewards, numbered, spread, values, with_defaults
+from sparring.tables.importers.base import (
+    Log,
+    Row,
+    check_keys,
+    check_rewards,
+    explained,
+    numbered,
+    spread,
+    unread,
+    values,
+    with_defaults,
+)
 from sparring.tables.messages import calls_of, is_chat, media_in, read_messages, text_of, weight_of
 
 _WHOLE = ("messages", "conversations", "conversation")
@@ -117,6 +128,8 @@ def convert(table: pa.Table) -> Log:
     if "reward" not in table.column_names and "label" in table.column_names and table["label"].type == pa.bool_():
         table = table.append_column("reward", table["label"].cast(pa.int64()))  # TRL's unpaired preferences
         notes.append("The reward is the column 'label'.")
+    read = (*_WHOLE, *_TASKS, "prompt", "completion", "system", "tools", "step")
+    table = explained(table, *unread(table, read), values(table, task) if task and task != "group" else ())
     return Log("OpenAI messages", as_steps(table, map(replies, prompts, completions), [whole or "messages"]), notes)
 
 

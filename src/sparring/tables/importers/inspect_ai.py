@@ -10,9 +10,10 @@ import pyarrow as pa
 from sparring.core.errors import SparringError
 from sparring.tables import cells
 from sparring.tables.cells import decoded
-from sparring.tables.importers.base import Log, Row, field, replaced, values, with_defaults
+from sparring.tables.importers.base import Log, Row, explained, field, replaced, values, with_defaults
 from sparring.tables.importers.chat import as_steps, conversations, replies
 from sparring.tables.schema import Raw
+from sparring.tables.task_fields import read_object
 
 COLUMNS = {"id", "epoch", "target", "messages"}
 # As Inspect's value_to_float counts them: correct, partly correct, incorrect, no answer.
@@ -54,9 +55,24 @@ def convert(table: pa.Table) -> Log:
         truncated=[limit is not None for limit in values(table, "limit")],
         failed=[reward is None or math.isnan(reward) for reward in values(table, "reward")],
     )
+    fields = map(_fields, *(values(table, name) for name in ("target", "choices", "metadata")))
+    table = explained(table, fields, map(_scores, values(table, "scores")), values(table, "id"))
     chats = zip(conversations(table, "messages"), values(table, "attachments"), strict=True)
     steps = [_replies(_attached(chat, decoded(attachments) or {})) for chat, attachments in chats]
     return Log("Inspect", as_steps(table, steps, ["messages", "events", "attachments"]), notes)
+
+
+def _fields(target: Any, choices: Any, metadata: Any) -> Row:
+    own = {name: value for name, value in {"target": target, "choices": choices}.items() if value not in (None, "")}
+    return own | {f"metadata.{name}" if name in own else name: value for name, value in read_object(metadata).items()}
+
+
+def _scores(scores: Any) -> Row:
+    found: Row = {}
+    for name, score in read_object(scores).items():
+        value = field(score, "value")
+        found |= {f"{name}/{key}": x for key, x in value.items()} if isinstance(value, dict) else {name: value}
+    return found
 
 
 def _only_scorer(table: pa.Table) -> str:

@@ -3,7 +3,7 @@
 import pyarrow as pa
 
 from sparring.tables import cells
-from sparring.tables.importers.base import Log, field, numbered, values, with_defaults
+from sparring.tables.importers.base import Log, explained, field, numbered, unread, values, with_defaults
 from sparring.tables.importers.chat import as_steps, conversations, replies, with_system
 
 _REQUEST = "responses_create_params"
@@ -29,6 +29,8 @@ def convert(table: pa.Table) -> Log:
         failed=[error is not None for error in errors],
         error=errors,
     )
+    read = (_REQUEST, "tools", "agent_ref", "_ng_task_index", "_ng_rollout_index")
+    table = explained(table, *unread(table, read), values(table, "_ng_task_index"))
     steps = map(replies, prompts, conversations(items, "response.output"))
     notes = [] if indexed else ["Episodes with the same input are a group."]
     return Log("NeMo Gym", as_steps(table, steps, [_REQUEST, "response"]), notes)

@@ -1,9 +1,12 @@
 """The results of tau-bench and tau2-bench: a record for each trial of each task."""
 
+from typing import Any
+
 import pyarrow as pa
 
-from sparring.tables.importers.base import Log, Row, field, replaced, values, with_defaults
+from sparring.tables.importers.base import Log, Row, explained, field, replaced, values, with_defaults
 from sparring.tables.importers.chat import as_steps, conversations, replies
+from sparring.tables.task_fields import read_object
 
 _LIMITS = ("max_steps", "timeout", "context_window_exceeded")
 _NOT_THE_AGENTS = ("infrastructure_error", "user_error")  # the user is another model
@@ -20,6 +23,9 @@ def convert(table: pa.Table) -> Log:
         failed=[error is not None for error in errors],
         error=errors,
     )
+    fields = [read_object(field(info, "task")) for info in infos]
+    metrics = [read_object(field(info, "reward_info", "info")) for info in infos]
+    table = explained(table, fields, metrics, values(table, "task_id"))
     return Log("tau-bench", as_steps(table, (replies([], own) for own in conversations(table, "traj")), ["traj"]))
 
 
@@ -36,11 +42,25 @@ def convert_tau2(table: pa.Table) -> Log:
         failed=failed,
         error=[reason if own else None for reason, own in zip(reasons, failed, strict=True)],
     )
+    infos = values(table, "reward_info")
+    parts = [
+        {f"reward/{name}": x for name, x in read_object(field(info, "reward_breakdown")).items()} for info in infos
+    ]
+    table = explained(table, map(_expected, infos), parts, values(table, "task_id"))
     chats = conversations(table, "messages")
     seen = [[message for message in chat if not _is_users_own(message)] for chat in chats]
     if seen != chats:
         table = replaced(table, {"original_messages": table["messages"]})
     return Log("tau2-bench", as_steps(table, map(_replies, seen), ["messages"]))
+
+
+def _expected(reward_info: Any) -> Row:
+    """The calls that the agent was to make, and what it was to say, as the checks of its reward name them."""
+    checked = {"actions": ("action_checks", "action"), "outputs": ("communicate_checks", "info")}
+    return {
+        name: [field(check, key) for check in field(reward_info, checks) or ()] or None
+        for name, (checks, key) in checked.items()
+    }
 
 
 def _is_users_own(message: Row) -> bool:

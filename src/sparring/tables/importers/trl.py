@@ -6,7 +6,7 @@ from itertools import groupby
 import pyarrow as pa
 
 from sparring.core.errors import SparringError
-from sparring.tables.importers.base import Log, replaced, values, with_defaults
+from sparring.tables.importers.base import Log, explained, replaced, unread, values, with_defaults
 from sparring.tables.importers.chat import as_steps, conversations, replies
 
 COLUMNS = {"step", "prompt", "completion", "advantage"}
@@ -26,6 +26,7 @@ def convert(table: pa.Table) -> Log:
         runs = groupby(zip(values(table, "step"), prompts, strict=True))
         table = with_defaults(table, group=[group for group, (_, run) in enumerate(runs) for _ in run])
         notes.append("Consecutive rows with the same step and prompt are a group.")
+    table = explained(table, *unread(table, COLUMNS))
     table = replaced(table, {"original_advantage": table["advantage"]}, ["advantage"])
     return Log("TRL completions", as_steps(table, map(replies, prompts, completions)), notes)
 

@@ -7,23 +7,31 @@ from typing import Any
 import pyarrow as pa
 
 from sparring.core.errors import SparringError
+from sparring.tables import cells
 from sparring.tables.cells import decoded
 from sparring.tables.importers.base import (
     Log,
     Row,
+    explained,
     field,
     not_finite,
     numbered,
     replaced,
     spread,
+    unread,
     values,
     with_defaults,
 )
 from sparring.tables.importers.chat import as_steps, conversations, ended, replies, step
 from sparring.tables.messages import read_messages
 from sparring.tables.records import from_records
+from sparring.tables.task_fields import read_object
 
 _READ = ("traces", "reward", "ok", "failed", "errors")
+_OF_ROLLOUT = (  # in results, neither a field of the task nor a metric
+    *("example_id", "prompt", "completion", "trajectory", "is_truncated", "is_completed", "stop_condition", "timing"),
+    *("generation_ms", "scoring_ms", "total_ms", "token_usage", "tool_defs", "oai_tools", "answer", "info", "metrics"),
+)
 _LIMITS = ("max_turns", "max_input_tokens", "max_output_tokens", "max_total_tokens", "context_length")
 
 
@@ -35,6 +43,7 @@ def convert_results(table: pa.Table) -> Log:
         truncated=[bool(truncated) for truncated in values(table, "is_truncated")],
         failed=[bool(error) for error in values(table, "error")],
     )
+    table = _explained_results(table)
     steps = _replies(table)
     for row, trajectory in enumerate(map(decoded, values(table, "trajectory"))):
         if trajectory:  # it has each call's real prompt, which an environment may have rewritten
@@ -46,6 +55,21 @@ def convert_results(table: pa.Table) -> Log:
             if called:
                 steps[row] = [*called[:-1], {"final_messages": steps[row][-1].get("final_messages")} | called[-1]]
     return Log("verifiers (results)", as_steps(table, steps, ["prompt", "completion", "trajectory"]))
+
+
+def _explained_results(table: pa.Table) -> pa.Table:
+    """Its own column `task` names the environment, which is one more field."""
+    fields, metrics = unread(table, _OF_ROLLOUT)
+    tasks, examples = (len(set(numbered(values(table, name)))) for name in ("task", "example_id"))
+    mapped = "original_task" in table.column_names or tasks >= examples > 1  # the user has named the tasks' ids
+    columns = ("answer", "original_task" if mapped else "task", "info", "metrics")
+    for row, (answer, environment, info, measured) in enumerate(zip(*(values(table, x) for x in columns), strict=True)):
+        named = {name: x for name, x in {"answer": answer, "task": environment}.items() if x not in (None, "")}
+        fields[row] = named | fields[row] | read_object(info) | named
+        metrics[row] |= read_object(measured)
+    if "task" in table.column_names and not mapped:
+        table = replaced(table, {"original_task": table["task"]}, ["task"])
+    return explained(table, fields, metrics, values(table, "example_id"))
 
 
 def _replies(table: pa.Table) -> list[list[Row]]:
@@ -72,7 +96,24 @@ def convert_traces(table: pa.Table) -> Log:
     if notes:
         groups = numbered(zip(values(table, "env"), values(table, "task"), groups, strict=True))
     table = replaced(table, {"group": groups, "episode": range(len(table))})
+    tasks = values(table, "task")
+    fields = [read_object(field(task, "data") or task) for task in tasks]
+    table = explained(table, fields, map(_measured, values(table, "traces")))
+    keys = [field(task, "key") for task in tasks]
+    if None not in keys:
+        table = replaced(table, {"task": cells.array(keys), "original_task": table["task"]})
     return Log("verifiers (traces)", spread(table, steps, ["traces"]), notes)
+
+
+def _measured(traces: Any) -> Row:
+    """The parts of an episode's rewards, and its metrics. With several agents, each one's name comes first."""
+    found: Row = {}
+    several = len({field(trace, "agent", "name") for trace in decoded(traces) or []}) > 1
+    for trace in decoded(traces) or []:
+        parts = {f"reward/{name}": field(part, "score") for name, part in read_object(trace.get("rewards")).items()}
+        whose = f"{field(trace, 'agent', 'name')}/" if several else ""
+        found |= {whose + name: value for name, value in (parts | read_object(trace.get("metrics"))).items()}
+    return found
 
 
 def _episode(episode: Row) -> list[Row]:

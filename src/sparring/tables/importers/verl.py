@@ -7,7 +7,17 @@ import pyarrow as pa
 
 from sparring.core.errors import SparringError
 from sparring.tables import cells
-from sparring.tables.importers.base import Log, check_keys, check_rewards, numbered, replaced, values, with_defaults
+from sparring.tables.importers.base import (
+    Log,
+    check_keys,
+    check_rewards,
+    explained,
+    numbered,
+    replaced,
+    unread,
+    values,
+    with_defaults,
+)
 
 _PADDING = re.compile(r"pad[0-9a-f]{32}_\d+_0")  # the uid of a row that only fills a batch
 
@@ -24,6 +34,9 @@ def convert(table: pa.Table) -> Log:
     if not all(real):
         table = table.filter(real)
         notes.append(f"Rows with which verl padded its batches are left out: {real.count(False)}.")
+    fields, metrics = unread(table, ("input", "output", "score", "step", "uid", "request_id", "gts", "pred"))
+    answers = values(table, "gts")
+    table = explained(table, ({"ground_truth": x} | own for x, own in zip(answers, fields, strict=True)), metrics)
     table = with_defaults(table, observation=values(table, "input"), response=values(table, "output"))
     uids = [re.fullmatch(r"(?P<group>.+)_(?P<episode>[^_]+)_(?P<part>\d+)", str(uid)) for uid in values(table, "uid")]
     if all(uids):
