@@ -20,6 +20,7 @@ _EXTRAS = {
     **dict.fromkeys(("accelerate", "peft", "safetensors", "torch", "transformers"), "train"),
     **dict.fromkeys(("gymnasium", "mpe2", "pettingzoo", "pygame", "textarena"), "envs"),
     "openai": "api",
+    **dict.fromkeys(("matplotlib", "pandas"), "plots"),
     **dict.fromkeys(("fastapi", "uvicorn"), "serve"),
     "reasoning_gym": "reasoning-gym",
     "websockets": "openenv",
