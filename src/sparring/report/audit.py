@@ -8,13 +8,14 @@ from sparring.core.errors import listed
 from sparring.exact.auditing import ORACLE
 from sparring.exact.findings import Audited, Figures, Finding
 from sparring.report.alarms import Alarm
-from sparring.report.charts import axis_of, extent, logarithmic, through_zero
+from sparring.report.charts import axis_of, extent, logarithmic, through_zero, with_ends
 from sparring.report.page import Page
 from sparring.report.text import counted, shortened
 from sparring.stats import Figure
 
 _SMALL_BIAS = 1e-3
 _FIGURES = ("alignment", "bias", "scale", "noise")
+_GROUPS = {"Not clearly biased": False, "Clearly biased": True}
 
 
 def audit_page(audited: Audited) -> Page:
@@ -63,7 +64,23 @@ def _scatter(rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
     biases = [row["bias"] for row in points]
     error = median(bias.mean - bias.low if bias.low is not None else 0 for bias in biases)  # not to be magnified
     y = through_zero(extent(biases), max(error, _SMALL_BIAS))
-    return {"points": points, "x": logarithmic([row["noise"].mean for row in points]), "y": y}
+    x = logarithmic([row["noise"].mean for row in points])
+    groups = {name: [row for row in points if row["biased"] == biased] for name, biased in _GROUPS.items()}
+    figure = {  # as templates/figures.js describes a scatter
+        "kind": "scatter",
+        "title": "Bias against noise",
+        "note": "Bias is 1 - cos(mean estimate, exact gradient), and noise is the variance over the squared mean. "
+        "Both axes are logarithmic, that of bias except near 0. Bars are 95% intervals.",
+        "x": x.exported("Noise"),
+        "y": y.exported("Bias"),
+        "series": [{"name": name, "points": [*map(_exported, own)]} for name, own in groups.items()],
+    }
+    return {"points": points, "x": x, "y": y, "figure": figure}
+
+
+def _exported(row: dict[str, Any]) -> list[Any]:
+    noise, *ends = with_ends(row["noise"])
+    return [noise, *with_ends(row["bias"]), *ends, row["name"]]
 
 
 def _alarms(audited: Audited) -> Iterator[Alarm]:

@@ -1,10 +1,11 @@
 """Chart layout: axes and lines, in percent of the chart. The templates draw them as SVG, so they fit any screen."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import asinh, ceil, floor, isclose, isfinite, log10
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -13,14 +14,21 @@ from sparring.stats import Figure
 
 _MOST_POINTS, _MOST_LINES = 200, 16
 _MARGIN = 0.04
+_LONGEST_NAME = 1000
 
 
 @dataclass(frozen=True)
 class Axis:
+    """A `symlog` scale is linear within about `small` of 0."""
+
     low: float
     high: float
     ticks: Sequence[float]
-    warp: Callable[[float], float] = float
+    scale: Literal["linear", "log", "symlog"] = "linear"
+    small: float = 1
+
+    def warp(self, value: float) -> float:
+        return {"linear": float, "log": log10, "symlog": lambda x: asinh(2 * x / self.small)}[self.scale](value)
 
     def at(self, value: float) -> float:
         """From the left. What is out of range lies on the edge."""
@@ -30,6 +38,10 @@ class Axis:
     def down(self, value: float) -> float:
         """From the top."""
         return round(100 - self.at(value), 2)
+
+    def exported(self, label: str) -> dict[str, Any]:
+        """As templates/figures.js describes an axis."""
+        return vars(self) | {"label": label, "ticks": [(tick, number(tick, 5)) for tick in self.ticks]}
 
 
 def linear(values: Iterable[float | None], *, whole: bool = False) -> Axis:
@@ -51,7 +63,7 @@ def logarithmic(values: Sequence[float]) -> Axis:
     low, high = min(values) / 1.25, max(values) * 1.25
     factors = (1, 1.5, 2, 3, 5, 7) if high < 20 * low else (1, 3) if high < 1000 * low else (1,)
     marks = [factor * 10.0**power for power in range(floor(log10(low)), ceil(log10(high))) for factor in factors]
-    return Axis(low, high, [x for x in marks if low <= x <= high], log10)
+    return Axis(low, high, [x for x in marks if low <= x <= high], "log")
 
 
 def through_zero(values: Sequence[float], small: float) -> Axis:
@@ -59,7 +71,7 @@ def through_zero(values: Sequence[float], small: float) -> Axis:
     small = 10.0 ** round(log10(small))
     marks = [small * 10**power for power in range(ceil(log10(max(*values, small) / small)) + 1)]
     low = min(*values, 0) - small / 4
-    return Axis(low, marks[-1], [*(-x for x in marks if -x >= low), 0, *marks], lambda x: asinh(2 * x / small))
+    return Axis(low, marks[-1], [*(-x for x in marks if -x >= low), 0, *marks], "symlog", small)
 
 
 def axis_of(figures: Iterable[Figure], *more: float) -> Axis:
@@ -80,6 +92,8 @@ class Series(NamedTuple):
     band: str
     dots: list[tuple[float, float]]
     readings: list[tuple[float, str, str]]
+    points: Mapping[float, Figure]
+    averaged: int  # how many values each point is the mean of
 
 
 class Curves(NamedTuple):
@@ -89,6 +103,31 @@ class Curves(NamedTuple):
     y: Axis
     lines: list[Series]
     note: str
+
+    def exported(self) -> dict[str, Any]:
+        """As templates/figures.js describes a chart."""
+        series = [
+            {
+                "name": shortened(line.label, _LONGEST_NAME),
+                "averaged": line.averaged,
+                "points": [(float(x), *with_ends(y)) for x, y in line.points.items()],
+            }
+            for line in self.lines
+        ]
+        bands = "Bands are 95% intervals. " if any(line.band for line in self.lines) else ""
+        return {
+            "kind": "curves",
+            "title": self.title,
+            "note": (bands + self.note).strip(),
+            "x": self.x.exported(self.unit),
+            "y": self.y.exported(re.split(r", | \((?!nats)", self.title)[0]),  # the title, without its remarks
+            "series": series,
+        }
+
+
+def with_ends(figure: Figure) -> list[float | None]:
+    """The mean and the ends of its interval, as JSON can hold them."""
+    return [float(x) if x is not None and isfinite(x) else None for x in (figure.mean, figure.low, figure.high)]
 
 
 def curves(
@@ -101,10 +140,11 @@ def curves(
     x = linear((x for own in shown.values() for x in own), whole=True)
     y = axis_of((figure for own in shown.values() for figure in own.values()), *([0] if zero else []))
     notes = [f"The first {_MOST_LINES} of {len(named):,} lines."] if len(named) > _MOST_LINES else []
-    size = ceil(max(map(len, finite.values()), default=0) / _MOST_POINTS)
-    if size > 1:
+    sizes = {name: ceil(len(finite[name]) / _MOST_POINTS) for name in shown}
+    if (size := max(sizes.values(), default=0)) > 1:
         notes.append(f"A point is the mean of up to {size:,}.")
-    return Curves(title, unit, x, y, [_line(name, own, x, y) for name, own in shown.items()], " ".join(notes))
+    lines = [_line(name, own, sizes[name], x, y) for name, own in shown.items()]
+    return Curves(title, unit, x, y, lines, " ".join(notes))
 
 
 def _thinned(points: Mapping[float, Figure]) -> dict[float, Figure]:
@@ -122,17 +162,19 @@ def _thinned(points: Mapping[float, Figure]) -> dict[float, Figure]:
     return {x: Figure(y, low, high) if isfinite(low + high) else Figure(y) for x, (y, low, high) in means.items()}
 
 
-def _line(label: str, points: Mapping[float, Figure], x: Axis, y: Axis) -> Series:
+def _line(label: str, points: Mapping[float, Figure], averaged: int, x: Axis, y: Axis) -> Series:
     def listed(pairs: Iterable[tuple[float, Any]]) -> str:
         return " ".join(f"{x.at(u):g},{y.down(value):g}" for u, value in pairs)
 
     bounded = [(u, figure) for u, figure in points.items() if figure.high is not None]
     return Series(
-        shortened(label),
+        label,
         path=listed((u, figure.mean) for u, figure in points.items()),
         band=listed([*((u, figure.high) for u, figure in bounded), *((u, figure.low) for u, figure in bounded[::-1])]),
         dots=[(x.at(u), y.down(figure.mean)) for u, figure in points.items()] if len(points) <= 25 else [],
         readings=[(x.at(u), number(u, 6), reading(figure)) for u, figure in points.items()],
+        points=points,
+        averaged=averaged,
     )
 
 

@@ -20,7 +20,7 @@ from sparring.report.charts import margin
 from sparring.report.text import counted, number, shortened
 from sparring.runs.workspace import SNAPSHOT, is_report
 
-_FIRST = ("address", "page")  # the other styles and scripts build on these
+_FIRST = ("address", "figure-layout", "figures", "page")  # the other styles and scripts build on these
 _LONGEST_TEXT = 4000
 
 

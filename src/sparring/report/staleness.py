@@ -10,10 +10,10 @@ COLUMNS = {"bias": ".1e", "scale": ".3f", "noise": ".3f", "error": ".3f", "clipp
 
 
 def staleness_page(audited: StalenessAudit) -> Page:
-    tables = {"All agents": [(correction.name, cells(correction)) for correction in audited.corrections]}
+    tables = {"All agents": [(correction.name, _row(correction)) for correction in audited.corrections]}
     for correction in audited.corrections:
         for agent, figures in correction.agents.items() if len(correction.agents) > 1 else ():
-            tables.setdefault(f"Agent {agent}", []).append((correction.name, cells(figures)))
+            tables.setdefault(f"Agent {agent}", []).append((correction.name, _row(figures)))
     return Page(
         kind="staleness",
         title=f"Audit of staleness on {audited.game}",
@@ -21,6 +21,10 @@ def staleness_page(audited: StalenessAudit) -> Page:
         alarms=[Alarm("No gradient", no_gradient(audited.zero_gradient))] if audited.zero_gradient else [],
         content={"columns": COLUMNS, "tables": tables if audited.corrections else {}},
     )
+
+
+def _row(figures: ExactFigures) -> list[tuple[float | None, str]]:
+    return list(zip((getattr(figures, name) for name in COLUMNS), cells(figures), strict=True))
 
 
 def cells(figures: ExactFigures) -> list[str]:

@@ -23,8 +23,9 @@ function linkSections() {
 }
 
 // The legend gives each line's value at the pointer, or where the arrow keys have led, or else at the end.
+// A finger hides what it points at, so its reading stays when it lifts.
 function makeReadable(figure) {
-  const lines = dataOf(figure), plot = figure.querySelector(".plot"), cursor = figure.querySelector(".cursor");
+  const lines = dataOf(figure).readings, plot = figure.querySelector(".plot"), cursor = figure.querySelector(".cursor");
   const stops = [...new Map(lines.flat().map(([x, update]) => [x, update]))].sort((a, b) => a[0] - b[0]);
   const nearest = (points, x) => points.reduce((a, b) => (Math.abs(b[0] - x) < Math.abs(a[0] - x) ? b : a));
   let place;
@@ -43,20 +44,23 @@ function makeReadable(figure) {
 
   if (!stops.length) return;
   read(Infinity, false);
-  plot.addEventListener("pointermove", (event) => {
-    const box = plot.firstElementChild.getBoundingClientRect();
-    read(stops.indexOf(nearest(stops, (100 * (event.clientX - box.left)) / box.width)));
-  });
+  for (const pointing of ["pointerdown", "pointermove"]) {
+    plot.addEventListener(pointing, (event) => {
+      const box = plot.firstElementChild.getBoundingClientRect();
+      read(stops.indexOf(nearest(stops, (100 * (event.clientX - box.left)) / box.width)));
+    });
+  }
   plot.addEventListener("keydown", (event) => {
     const target = { ArrowLeft: place - 1, ArrowRight: place + 1, Home: 0, End: Infinity }[event.key];
     if (target === undefined) return;
     event.preventDefault();
     read(target);
   });
-  for (const leaving of ["pointerleave", "blur"]) plot.addEventListener(leaving, () => read(Infinity, false));
+  plot.addEventListener("pointerleave", (event) => event.pointerType === "mouse" && read(Infinity, false));
+  plot.addEventListener("blur", () => read(Infinity, false));
 }
 
-// Each label takes the first free place beside its point. One that finds none shows under the pointer.
+// Each label takes the first free place beside its point. One that finds none shows when its point is picked.
 function placeLabels(figure) {
   const frame = figure.getBoundingClientRect(), labels = [...figure.querySelectorAll(".point text")];
   const taken = [...figure.querySelectorAll(".point rect, svg > text")].map((mark) => mark.getBoundingClientRect());
@@ -73,6 +77,31 @@ function placeLabels(figure) {
   for (const label of labels) label.classList.toggle("crowded", !places.some((place) => fits(label, place)));
 }
 
+// The point nearest to the pointer, or where the arrow keys have led, is named below the chart with its figures.
+function makePickable(figure) {
+  const points = [...figure.querySelectorAll(".point")], plot = figure.querySelector(".plot");
+  let place = -1;
+
+  function pick(index) {
+    place = Math.max(0, Math.min(index, points.length - 1));
+    points.forEach((point, own) => point.classList.toggle("picked", own === place));
+    figure.querySelector("output").textContent = points[place].dataset.reading;
+  }
+
+  for (const pointing of ["pointerdown", "pointermove"]) {
+    plot.addEventListener(pointing, (event) => {
+      const boxes = points.map((point) => point.querySelector("rect").getBoundingClientRect());
+      const gaps = boxes.map((box) => Math.hypot(box.x + box.width / 2 - event.clientX, box.y + box.height / 2 - event.clientY));
+      pick(gaps.indexOf(Math.min(...gaps)));
+    });
+  }
+  plot.addEventListener("keydown", (event) => {
+    const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (step) event.preventDefault(), pick(place + step);
+  });
+}
+
 linkSections();
+document.querySelectorAll(".scatter").forEach(makePickable);
 document.querySelectorAll(".curves").forEach(makeReadable);
 for (const figure of document.querySelectorAll(".scatter")) new ResizeObserver(() => placeLabels(figure)).observe(figure);
