@@ -29,6 +29,7 @@ WITH_A_NETWORK = [
 FROM_DATA = [name for name, keys in RECIPES.items() if "-lm" in name and "data.policy" in keys]
 STEERED = [name for name, keys in RECIPES.items() if "policy.base" in keys or "policy.base.kind" in keys]
 SHORT_GAMES = {  # for tests that play every game many times
+    "liars-dice": "liars-dice(sides=3)",
     "rrps": "rrps(rounds=5, recall=2)",
     "mini-gems": "mini-gems(ticks=5)",
     "gems": "gems(size=3, ticks=5)",

@@ -70,6 +70,16 @@ def leduc():
     yield "player_0", [dealt("leduc", 3, card, 2, 1, 5) for card in (0, 2, 4)]
 
 
+def three_player_kuhn():
+    yield "player_1", [dealt("three-player-kuhn", card, 1, other, 0) for card, other in ((0, 2), (2, 3), (3, 0))]
+    yield "player_0", [dealt("three-player-kuhn", 1, card, other, 0, 1, 1) for card, other in ((0, 2), (2, 3))]
+
+
+def liars_dice():
+    yield "player_1", [dealt("liars-dice", roll, 2, 1) for roll in range(6)]
+    yield "player_0", [dealt("liars-dice", 2, roll, 1, 7) for roll in range(6)]
+
+
 def hanabi(name, other, own):
     """The last card of one hand is a yellow 1 or a yellow 2."""
     yield "player_0", [dealt(name, *own, card, *other) for card in (2, 3)]
@@ -152,7 +162,9 @@ def after_a_round(name, moves, others):
 # For each game, an agent and states that differ only in what is hidden from it. None: the game hides nothing.
 HIDDEN = {
     "kuhn": kuhn,
+    "three-player-kuhn": three_player_kuhn,
     "leduc": leduc,
+    "liars-dice": liars_dice,
     "tic-tac-toe": None,
     "connect-four": None,
     "mini-hanabi": lambda: hanabi("mini-hanabi", [0, 1, 0], [0, 2]),

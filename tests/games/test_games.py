@@ -1,13 +1,16 @@
 import random
+from itertools import product
 
 import pytest
+from open_spiel.python.policy import TabularPolicy
 
 import sparring
 from sparring import SparringError, load_game
 from sparring.games.adapters.openspiel import OpenSpielState
 from tests.helpers import Script
 
-NAMED = ["kuhn", "leduc", "tic-tac-toe", "connect-four", "mini-hanabi", "simple-hanabi"]
+NAMED = ["kuhn", "three-player-kuhn", "leduc", "liars-dice", "tic-tac-toe", "connect-four"]
+NAMED += ["mini-hanabi", "simple-hanabi"]
 OTHERS = ["kuhn_poker(players=3)", "matrix_rps", "goofspiel(num_cards=3)", "2048", "coop_box_pushing", "negotiation"]
 
 
@@ -48,6 +51,32 @@ def test_leduc_in_words():
         "Round 1: opponent raise, you call.\nShared card: king.\nRound 2: opponent raise.\nPot: 10. Your card: queen"
     )
     assert state.view("player_1").actions == ("fold", "call", "raise")
+
+
+def test_three_player_kuhn_in_words():
+    view = dealt("three-player-kuhn", 3, 0, 1, 0, 1, 0).view("player_0")
+    assert view.observation == "You are player 0. Moves so far: you pass, player 1 bet, player 2 pass. Your card: ace"
+
+
+def test_liars_dice_in_words():
+    view = dealt("liars-dice:4", 0, 2, 1, 5).view("player_0")
+    assert view.observation == "Bids so far: you 'one 2', opponent 'two 2s'. Your die: 1"
+    assert view.actions == ("two 3s", "two 4s", "liar")
+
+
+def test_liars_dice_pays_as_its_rules_say():
+    for first, second, count, face in product(range(1, 5), range(1, 5), (1, 2), range(1, 5)):
+        state = dealt("liars-dice:4", first - 1, second - 1)
+        state.step({"player_0": f"one {face}" if count == 1 else f"two {face}s"})
+        true = sum(die in (face, 4) for die in (first, second)) >= count
+        assert state.step({"player_1": "liar"}).rewards["player_0"] == (1 if true else -1)
+
+
+@pytest.mark.parametrize(("name", "count"), [("three-player-kuhn", 48), ("liars-dice:4", 1024)])
+def test_the_words_tell_apart_exactly_openspiels_information_states(name, count):
+    game = load_game(name)
+    states = TabularPolicy(game.spiel).states  # one for each information state
+    assert len({game.observe(state, state.current_player()) for state in states}) == len(states) == count
 
 
 def test_boards_in_words():
@@ -111,6 +140,7 @@ def test_an_illegal_action_never_reaches_openspiel():
         ("openspiel:kuhn_poker(seats=3)", "Unknown parameter 'seats'"),
         ("openspiel:mfg_crowd_modelling", "mean-field"),
         ("kuhn:3", "takes no argument"),
+        ("liars-dice:1", "sides: input should be greater than or equal to 2"),
     ],
 )
 def test_a_bad_name_gets_one_message(name, message, capfd):

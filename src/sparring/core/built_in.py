@@ -5,7 +5,9 @@ from typing import NamedTuple
 CLASSES = {
     "game": {
         "kuhn": "sparring.games.classic.poker:Kuhn",
+        "three-player-kuhn": "sparring.games.classic.poker:ThreePlayerKuhn",
         "leduc": "sparring.games.classic.poker:Leduc",
+        "liars-dice": "sparring.games.classic.liars_dice:LiarsDice",
         "tic-tac-toe": "sparring.games.classic.boards:TicTacToe",
         "connect-four": "sparring.games.classic.boards:ConnectFour",
         "mini-hanabi": "sparring.games.classic.hanabi:MiniHanabi",

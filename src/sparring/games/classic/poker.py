@@ -7,7 +7,8 @@ from typing import Any
 
 from sparring.games.adapters.openspiel import OpenSpielGame
 
-_RANKS = ("jack", "queen", "king")
+_RANKS = ("jack", "queen", "king", "ace")
+_KUHN_ACTIONS = ("pass", "bet")
 _LEDUC_ACTIONS = ("fold", "call", "raise")
 
 
@@ -29,7 +30,31 @@ class Kuhn(OpenSpielGame):
         return _kuhn_words(state.information_state_string(player), player)
 
     def name_action(self, state: Any, player: int, action: int) -> str:
-        return ("pass", "bet")[action]
+        return _KUHN_ACTIONS[action]
+
+
+class ThreePlayerKuhn(OpenSpielGame):
+    """Kuhn poker for three: four cards, one bet, 48 situations."""
+
+    name = "three-player-kuhn"
+    rules = (
+        "You are playing Kuhn poker for three. The deck has four cards: jack (lowest), queen, king and ace (highest). "
+        "Each player puts 1 chip in the pot and gets one hidden card. In turn, each may pass or bet 1 more chip. "
+        "After the first bet, each of the other two has one turn to bet to call, or pass to fold and lose the pot. "
+        "The highest card of those who have not folded wins the pot. Win as many chips as you can."
+    )
+
+    def __init__(self) -> None:
+        super().__init__("kuhn_poker(players=3)")
+
+    def observe(self, state: Any, player: int) -> str:
+        history = state.history()  # each player's card, and then the moves
+        seats = ["you" if seat == player else f"player {seat}" for seat in range(3)]
+        moves = ", ".join(f"{seats[turn % 3]} {_KUHN_ACTIONS[action]}" for turn, action in enumerate(history[3:]))
+        return f"You are player {player}. Moves so far: {moves or 'none'}. Your card: {_RANKS[history[player]]}"
+
+    def name_action(self, state: Any, player: int, action: int) -> str:
+        return _KUHN_ACTIONS[action]
 
 
 class Leduc(OpenSpielGame):
