@@ -2,8 +2,10 @@
 
 from sparring.arena.checks.command import Checked, check
 from sparring.arena.checks.contracts import Problem
-from sparring.arena.eval import Difference, Evaluated, Score, evaluate
+from sparring.arena.eval import Evaluated, evaluate
 from sparring.arena.populations import PopulationScore, population
+from sparring.arena.scoreboard import Difference, Score
+from sparring.arena.slices import Slice
 from sparring.arena.tournament.command import Tournament, arena
 from sparring.core.callable_package import call_through
 from sparring.stats import Figure
@@ -16,6 +18,7 @@ __all__ = [
     "PopulationScore",
     "Problem",
     "Score",
+    "Slice",
     "Tournament",
     "arena",
     "check",

@@ -5,12 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import combinations
-from math import inf, isfinite
+from math import isfinite
 from pathlib import Path
-from statistics import fmean
-from typing import Any, NamedTuple, TypeVar, Unpack
+from typing import Any, TypeVar, Unpack
 
+from sparring.arena.scoreboard import Difference, Score, Scoreboard
+from sparring.arena.slices import Slice, fields_of_tasks, posed_fields, slices_of, spelt
+from sparring.arena.stored import EvaluatedWith, with_results
 from sparring.core.errors import SparringError
 from sparring.core.seeding import derive
 from sparring.games import Game, load_game
@@ -23,67 +24,25 @@ from sparring.play.runner import run_from_each_seat
 from sparring.play.tabulation import Played
 from sparring.policies import Policy, load_policy
 from sparring.policies.base import Trainable
-from sparring.policies.loading import NamedPolicy, checkpoint_of, load_named_policy, load_npcs
-from sparring.stats import Figure, holm, mean_of, p_value, padded, paired, pass_hat, wilson
+from sparring.policies.loading import checkpoint_of, load_named_policy, load_npcs
+from sparring.policies.wrappers import made_greedy
+from sparring.results import Chart, Intervals, Result, Rows, columns_of
+from sparring.stats import Figure
 from sparring.tables import Results, Steps
 from sparring.tables.io import output_table
 from sparring.tables.results import cut_notes
 
 _Table = TypeVar("_Table", Steps, Results)
 _SEEDS = 100  # the tasks of a game that has no fixed list
-_ROUNDING = 1e-9  # ten rewards of 0.1 are a pass at 1
-_Tries = dict[int, list[list[float]]]  # the returns by task and seat
 
 
 @dataclass(frozen=True)
-class Score:
-    """One policy's figures. A failed episode is in no mean, and each interval allows for it at its worst and best.
-
-    Attributes:
-        mean_return: Each task counts equally, and within it each seat. None if no task was completed.
-        pass_k: For each k, the chance that k tries at a task all pass.
-        outcomes: How many episodes were finished, forfeit, truncated and failed.
-        failures: How many failed for each cause.
-        forfeits: How many were forfeited for each cause other than an invalid action, such as a full context.
-        cut_replies: How many replies reached a token limit, by the setting that holds it.
-        usage, others_usage: Tokens and cost: its own, and those of the opponent and non-player agents.
-    """
-
-    policy: str
-    mean_return: Figure | None
-    pass_k: dict[int, Figure]
-    metrics: dict[str, float]
-    outcomes: dict[str, int]
-    failures: dict[str, int]
-    invalid_rate: float
-    usage: dict[str, float]
-    others_usage: dict[str, float]
-    forfeits: dict[str, int] = field(default_factory=dict)
-    cut_replies: dict[str, int] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Difference:
-    """The return of `first` minus that of `second`, on the tasks that both completed.
-
-    Attributes:
-        better: The one that is ahead beyond chance, if either is. That allows for the number of pairs, and must hold
-            however the failed episodes would have ended.
-    """
-
-    first: str
-    second: str
-    difference: Figure | None
-    better: str | None
-    verdict: str
-
-
-@dataclass(frozen=True)
-class Evaluated:
+class Evaluated(Result):
     """What `eval` found.
 
     Attributes:
         split: The set of tasks, if the game has such sets.
+        slices: For each field in `by`, each policy on the tasks with each value of it. The weakest come first.
         unscored: Each policy that could not be played to the end, with the cause.
         steps, results: Of all policies. `group` numbers the tasks, and `evaluated` names the policy under test.
     """
@@ -99,6 +58,50 @@ class Evaluated:
     notes: list[str]
     steps: Steps = field(repr=False)
     results: Results = field(repr=False)
+    slices: list[Slice] = field(default_factory=list)
+    greedy: bool = False
+
+    def _rows(self) -> Rows:
+        """Each policy on all tasks, and then each slice."""
+        whole = {"field": None, "value": None} if self.slices else {}
+        rows: list[dict[str, Any]] = []
+        for score in self.policies:
+            row = {"policy": score.policy, **whole, **_mean_columns(score.mean_return)}
+            for k in sorted({1, self.repeats}):
+                row |= columns_of(score.pass_k.get(k), f"pass^{k}")
+            row |= {"invalid_rate": score.invalid_rate, **score.outcomes}
+            rows.append(row | {f"game/{name}": mean for name, mean in score.metrics.items()})
+        for own in self.slices:
+            row = {"policy": own.policy, "field": own.field, "value": own.value, **_mean_columns(own.mean_return)}
+            rows.append(row | {"stands_out": own.stands_out})
+        return rows
+
+    def _charts(self) -> Mapping[str, Chart]:
+        label, means = (
+            "mean return, with 95% interval",
+            {x.policy: x.mean_return for x in self.policies if x.mean_return},
+        )
+        charts = {"policies": Intervals(title=self.game, x_label=label, y_label="policy", series={"all tasks": means})}
+        for name in dict.fromkeys(own.field for own in self.slices):
+            series: dict[str, dict[str, Figure]] = defaultdict(dict)
+            for own in self.slices:
+                if own.field == name and own.mean_return:
+                    series[own.policy][own.value] = own.mean_return
+            chart = Intervals(title=f"{self.game}, by {name}", x_label=label, y_label=name, series=dict(series))
+            charts[f"by {name}"] = chart
+        return charts
+
+    def _facts(self) -> Mapping[str, Any]:
+        facts = {"game": self.game, "tasks": self.tasks, "returns": {x.policy: x.mean_return for x in self.policies}}
+        return facts | ({"weakest": self.slices[0].name} if self.slices and self.slices[0].stands_out else {})
+
+    def _notes(self) -> Sequence[str]:
+        unscored = [f"{name} was not scored. {cause}" for name, cause in self.unscored.items()]
+        return [*unscored, *(pair.verdict for pair in self.differences), *self.notes]
+
+
+def _mean_columns(mean: Figure | None) -> dict[str, Any]:
+    return {"tasks": mean.samples if mean else 0, **columns_of(mean, "return")}
 
 
 @takes_play_options
@@ -110,6 +113,8 @@ def evaluate(
     tasks: int | None = None,
     opponent: Any = None,
     pass_at: float = 1.0,
+    by: str | Sequence[str] = (),
+    greedy: bool = False,
     seed: int = 0,
     out: str | Path | None = None,
     force: bool = False,
@@ -127,6 +132,8 @@ def evaluate(
         tasks: How many. By default all of a fixed list, or else 100 seeds.
         opponent: Plays the other agents. By default `random`, and in a team game the policy itself.
         pass_at: The least return that is a pass.
+        by: Fields of the tasks, such as `category`. Each policy is also scored on the tasks with each of their values.
+        greedy: The policies play their likeliest action, and a language model writes at temperature 0.
         seed: The same seed gives the same tasks and the same random draws, whichever policies are listed.
         progress: Told how many more episodes have finished, and how many there are in all.
     """
@@ -138,10 +145,15 @@ def evaluate(
         tasks = _how_many(game, chosen, tasks)
         sides, others = _sides_and_others(game, opponent)
         specs = episode_specs([(game, {})], tasks * repeats, repeats, derive(seed, "eval"), tasks=lambda game: chosen)
+        by = spelt([by] if isinstance(by, str) else by, posed_fields(game, [x.group_seed for x in specs[::repeats]]))
+        notes: list[str] = []
         loaders, each = _loaders(policies, game), len(specs) * len(sides)
 
-        def play(policy: NamedPolicy) -> Played:
-            seatings = each_seating(dict.fromkeys(game.agents, policy), others, sides)
+        def play(name: str, policy: Policy) -> Played:
+            seated = made_greedy(policy) if greedy else policy
+            if greedy and seated is policy:
+                notes.append(f"{name} has no likeliest action, and played as it always does.")
+            seatings = each_seating(dict.fromkeys(game.agents, (name, seated)), others, sides)
             return run_from_each_seat(specs, seatings, rollout_config, lambda done: progress(done, each * len(loaders)))
 
         with budget_and_workers(options):
@@ -150,28 +162,41 @@ def evaluate(
     for index, (name, own) in enumerate(played.items()):
         results[name] = _labelled(own.results, name, index * each)
         step_tables.append(_labelled(own.steps, name, index * each))
-    steps = Steps.joined(step_tables)
-    if target:
-        steps.write(target, force=force)
-    scoreboard = _Scoreboard(results, len(sides), repeats)
-    scores, joined = [scoreboard.score(name, pass_at) for name in results], Results.joined(list(results.values()))
-    notes = cut_notes(joined.cut_replies())
+    joined = Results.joined(list(results.values()))
+    notes += cut_notes(joined.cut_replies())
     if split is None and GameInfo(game).task_count:
         notes.append(f"{name_of(game)} has no test split, so these are all its tasks, also any that training saw.")
+    settings = EvaluatedWith(seatings=len(sides), repeats=repeats, pass_at=pass_at, greedy=greedy, by=by)
+    steps = with_results(Steps.joined(step_tables), joined, settings, notes)
+    if target:
+        steps.write(target, force=force)
+    scoreboard = Scoreboard(results, len(sides), repeats)
     return Evaluated(
-        name_of(game), split, tasks, repeats, pass_at, scores, scoreboard.differences(), unscored, notes, steps, joined
+        game=name_of(game),
+        split=split,
+        tasks=tasks,
+        repeats=repeats,
+        pass_at=pass_at,
+        policies=[scoreboard.score(name, pass_at) for name in results],
+        differences=scoreboard.differences(),
+        unscored=unscored,
+        notes=notes,
+        steps=steps,
+        results=joined,
+        slices=slices_of(scoreboard, fields_of_tasks(joined), by) if by else [],
+        greedy=greedy,
     )
 
 
 def _play_each(
-    loaders: dict[str, Callable[[], Policy]], play: Callable[[NamedPolicy], Played]
+    loaders: dict[str, Callable[[], Policy]], play: Callable[[str, Policy], Played]
 ) -> tuple[dict[str, Played], dict[str, str]]:
     """What each policy played, and for any that could not be played to the end, the cause."""
     played: dict[str, Played] = {}
     unscored: dict[str, str] = {}
     for place, (name, load) in enumerate(loaders.items()):
         try:
-            played[name] = play((name, load()))
+            played[name] = play(name, load())
         except SparringError as error:  # what the others have played, and perhaps paid for, is kept
             if not played and place == len(loaders) - 1:
                 raise
@@ -264,112 +289,3 @@ def _labelled(table: _Table, name: str, first_episode: int) -> _Table:
     if not len(table):
         return table
     return table.with_columns({"episode": table["episode"] + first_episode, "evaluated": [name] * len(table)})
-
-
-class _Gaps(NamedTuple):
-    """One policy's return minus another's, on each task that both completed, and on all at their worst and best."""
-
-    completed: list[float]
-    worst: list[float]
-    best: list[float]
-
-
-class _Scoreboard:
-    """Statistics of each policy's `results`, whose `group` is the task. Each is played from `seatings` seatings."""
-
-    def __init__(self, results: Mapping[str, Results], seatings: int, repeats: int) -> None:
-        self._results, self._seatings, self._repeats = results, seatings, repeats
-        self._episodes = seatings * repeats
-        self._own = {name: rows.take(rows["policy"] == name) for name, rows in results.items()}
-        self._span = Results.joined(list(self._own.values())).span()
-        # A policy that leaves all its losses unresolved shows what losing costs only in its opponent's rows.
-        self._worst, self._best = Results.joined(list(results.values())).limits()
-        # Each policy's mean on each task: of its completed episodes, and of all at their worst and at their best.
-        self._means = {
-            (name, missing): self._task_means(name, missing)
-            for name in results
-            for missing in (None, self._worst, self._best)
-        }
-
-    def score(self, name: str, pass_at: float) -> Score:
-        results, own = self._results[name], self._own[name]
-        mean, worst, best = (self._mean(name, missing) for missing in (None, self._worst, self._best))
-        tries = [self._returns(name, missing) for missing in (None, -inf, inf)]
-        pass_k = {k: _widened(*(self._passes(x, k, pass_at) for x in tries)) for k in range(1, self._repeats + 1)}
-        return Score(
-            policy=name,
-            mean_return=_widened(mean, worst, best),
-            pass_k={k: figure for k, figure in pass_k.items() if figure},
-            metrics=own.metrics(),
-            outcomes=dict.fromkeys(("finished", "forfeit", "truncated", "failed"), 0) | own.outcomes(),
-            failures=own.reasons("failed"),
-            invalid_rate=own.invalid_rate(),
-            usage=own.usage(),
-            others_usage=results.take(results["policy"] != name).usage(),
-            forfeits=own.reasons("forfeit"),
-            cut_replies=own.cut_replies(),
-        )
-
-    def differences(self) -> list[Difference]:
-        gaps = {pair: self._gaps(*pair) for pair in combinations(self._results, 2)}
-        clear = holm([self._p_value(pair.worst, pair.best) for pair in gaps.values()])
-        return [self._difference(*pair, gaps[pair], clear=own) for pair, own in zip(gaps, clear, strict=True)]
-
-    def _returns(self, name: str, missing: float | None) -> _Tries:
-        """Its returns, with `missing` for each failed episode. With None, a task that lacks a seat is left out."""
-        own = self._own[name].sound() if missing is None else self._own[name]
-        episodes: dict[tuple[int, int], dict[str, float]] = defaultdict(dict)
-        columns = (own["group"], own["episode"], own["agent"], own.filled(missing or 0.0))
-        for task, episode, agent, total in zip(*(column.tolist() for column in columns), strict=True):
-            episodes[task, episode][agent] = total
-        tasks: dict[int, dict[tuple[str, ...], list[float]]] = defaultdict(lambda: defaultdict(list))
-        for (task, _), returns in episodes.items():
-            tasks[task][tuple(returns)].append(fmean(returns.values()))
-        return {task: list(seats.values()) for task, seats in tasks.items() if len(seats) == self._seatings}
-
-    def _task_means(self, name: str, missing: float | None) -> dict[int, float]:
-        return {task: fmean(map(fmean, seats)) for task, seats in self._returns(name, missing).items()}
-
-    def _mean(self, name: str, missing: float | None) -> Figure | None:
-        means = list(self._means[name, missing].values())
-        low, high = self._span or (-inf, inf)
-        within = all(low <= mean <= high for mean in means)
-        return mean_of(means, self._episodes, self._span if within else None) if means else None
-
-    def _passes(self, returns: _Tries, k: int, pass_at: float) -> Figure | None:
-        chances = [
-            fmean(pass_hat(sum(x >= pass_at - _ROUNDING for x in tries), len(tries), k) for tries in seats)
-            for seats in returns.values()
-            if min(map(len, seats)) >= k
-        ]
-        return wilson(chances, self._episodes) if chances else None
-
-    def _gaps(self, first: str, second: str) -> _Gaps:
-        def between(own: float | None, other: float | None) -> list[float]:
-            ours, theirs = self._means[first, own], self._means[second, other]
-            return [ours[task] - theirs[task] for task in ours if task in theirs]
-
-        return _Gaps(between(None, None), between(self._worst, self._best), between(self._best, self._worst))
-
-    def _p_value(self, worst: list[float], best: list[float]) -> float:
-        """The p-value with the failed episodes at whichever extreme brings the two policies closer."""
-        if len(worst) < 2 or fmean(worst) <= 0 <= fmean(best):
-            return 1.0
-        return p_value(padded(worst if fmean(worst) > 0 else best, self._episodes, self._span))
-
-    def _difference(self, first: str, second: str, gaps: _Gaps, *, clear: bool) -> Difference:
-        gap = _widened(*(paired(own, self._episodes, self._span) if own else None for own in gaps))
-        if gap is None:
-            return Difference(first, second, None, None, f"{first} and {second} completed no task in common.")
-        if not any(gaps.worst + gaps.best):
-            return Difference(first, second, gap, None, f"{first} and {second} earned the same on every task.")
-        if clear:
-            ahead, behind = (first, second) if fmean(gaps.worst) > 0 else (second, first)
-            return Difference(first, second, gap, ahead, f"{ahead} is better than {behind}.")
-        return Difference(first, second, gap, None, f"These tasks cannot tell {first} from {second}.")
-
-
-def _widened(*figures: Figure | None) -> Figure | None:
-    """The completed episodes' figure, widened to cover those with the failed ones at their worst and their best."""
-    completed, worst, best = figures
-    return completed.widened(worst, best) if completed and worst and best else completed

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from sparring.arena import Evaluated, Figure, PopulationScore, Score
     from sparring.learn import Probed
 
+_SLICES_SHOWN = 40  # of one field
+
 
 @options.with_play_options
 def evaluate(
@@ -24,6 +26,10 @@ def evaluate(
     tasks: Annotated[int | None, typer.Option(help="By default all of a fixed list, or else 100 seeds.")] = None,
     opponent: Annotated[str | None, typer.Option(help="By default random; in a team game, the policy itself.")] = None,
     pass_at: Annotated[float, typer.Option(help="The least return that is a pass.")] = 1.0,
+    by: Annotated[
+        list[str] | None, typer.Option(metavar="FIELD", help="Also score by this field of the tasks; may be repeated.")
+    ] = None,
+    greedy: Annotated[bool, typer.Option("--greedy", help="Play the likeliest action: temperature 0.")] = False,
     seed: Annotated[int, typer.Option(help="The same seed gives the same tasks and random draws.")] = 0,
     out: options.StepsFile = None,
     force: options.Force = False,
@@ -36,7 +42,7 @@ def evaluate(
         found = sparring.eval(game, *policies, progress=progress, **given)
     if as_json:
         figures = {name: value for name, value in vars(found).items() if name not in ("steps", "results")}
-        lists = {name: [*map(_as_json, figures[name])] for name in ("policies", "differences")}
+        lists = {name: [*map(_as_json, figures[name])] for name in ("policies", "differences", "slices")}
         display.print_json(figures | lists)
     else:
         _print_eval(found)
@@ -52,8 +58,8 @@ def _as_json(result: Any) -> dict[str, Any]:
 
 
 def _print_eval(found: "Evaluated") -> None:
-    which = f"{found.split} " if found.split else ""
-    display.print_text(f"{found.game}: {found.tasks} {which}task(s), {found.repeats} time(s) each.")
+    which, how = f"{found.split} " if found.split else "", ", greedily" if found.greedy else ""
+    display.print_text(f"{found.game}: {found.tasks} {which}task(s), {found.repeats} time(s) each{how}.")
     ks = sorted({1, found.repeats})
     display.print_table(
         ["policy", "mean return", *(f"pass^{k}" for k in ks)],
@@ -61,6 +67,7 @@ def _print_eval(found: "Evaluated") -> None:
     )
     for score in found.policies:
         _print_details(score)
+    _print_slices(found)
     display.print_text("")
     for pair in found.differences:
         gap = pair.difference
@@ -70,6 +77,22 @@ def _print_eval(found: "Evaluated") -> None:
     if len(found.differences) > 1:
         display.print_text(f"The verdicts allow for there being {len(found.differences)} pairs.")
     display.print_notes(found.notes)
+
+
+def _print_slices(found: "Evaluated") -> None:
+    from sparring.arena.slices import verdict_on
+
+    for name in dict.fromkeys(own.field for own in found.slices):
+        slices = [own for own in found.slices if own.field == name]
+        display.print_text(f"\nBy {name}, weakest first")
+        display.print_table(
+            [name, "policy", "tasks", "mean return", ""],
+            [[x.value, x.policy, x.tasks, x.mean_return, "stands out" * x.stands_out] for x in slices[:_SLICES_SHOWN]],
+        )
+        if slices[_SLICES_SHOWN:]:
+            display.print_text(f"And {len(slices) - _SLICES_SHOWN:,} more, which --json has.")
+    if found.slices:
+        display.print_text(f"\n{verdict_on(found.slices)}")
 
 
 def _print_details(score: "Score") -> None:

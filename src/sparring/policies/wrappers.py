@@ -3,6 +3,7 @@
 `DriverOnly` is how a policy that must stay in the user's process refuses to play on a worker.
 """
 
+import copy
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from sparring.core.seeding import derive, uniform
 from sparring.games import Game, View
 from sparring.games.base import any_action
 from sparring.policies.base import Decision, Policy, PolicyInfo, Request, Trainable, forget, knows_probabilities
+from sparring.policies.baselines import Uniform
 from sparring.policies.dispatch import decide
 from sparring.policies.distribution import legal_actions
 from sparring.policies.loading import load_policy
@@ -43,7 +45,8 @@ class Greedy:
     policy: Any
 
     def act(self, requests: Sequence[Request]) -> Sequence[Decision]:
-        if knows_probabilities(self.policy) and not any(r.view.messages or r.view.actions is None for r in requests):
+        writes = any(r.view.messages or r.view.actions is None for r in requests)
+        if knows_probabilities(self.policy) and not (writes and hasattr(self.policy, "temperature")):
             chances = map(list, self.policy.probabilities(requests))
             return [Decision(legal_actions(r.view)[p.index(max(p))]) for r, p in zip(requests, chances, strict=True)]
         usual, self.policy.temperature = self.policy.temperature, 0.0
@@ -51,6 +54,29 @@ class Greedy:
             return self.policy.act(requests)
         finally:
             self.policy.temperature = usual
+
+    def probabilities(self, requests: Sequence[Request]) -> list[list[float]] | None:
+        if not knows_probabilities(self.policy):
+            return None
+        chances = map(list, self.policy.probabilities(requests))
+        return [[float(place == p.index(max(p))) for place in range(len(p))] for p in chances]
+
+    def forget(self) -> None:
+        forget(self.policy)
+
+
+def made_greedy(policy: Policy) -> Policy:
+    """The policy playing its likeliest action. One that has none, such as a script or `random`, is returned itself."""
+    if isinstance(policy, ByAgent):
+        distinct = {id(own): made_greedy(own) for own in policy.policies.values()}
+        return ByAgent({agent: distinct[id(own)] for agent, own in policy.policies.items()})
+    if isinstance(policy, Uniform) or PolicyInfo(policy).ended:
+        return policy
+    if PolicyInfo(policy).remote and hasattr(policy, "temperature"):  # a wrapper would make its episodes wait in step
+        cold = copy.copy(policy)
+        cold.temperature = 0.0
+        return cold
+    return Greedy(policy) if hasattr(policy, "temperature") or knows_probabilities(policy) else policy
 
 
 @dataclass(frozen=True)

@@ -128,7 +128,10 @@ _COLUMNS = {
         Column("failed_calls", "number", "how many of them failed", coerced=False),
         Column("scorer_calls", "number", "calls to the scorer", coerced=False),
     ],
-    Provider.EVALUATION: [Column("evaluated", "id", "the policy under test", coerced=False)],
+    Provider.EVALUATION: [
+        Column("evaluated", "id", "the policy under test", coerced=False),
+        Column("evaluation", "text", "on one row of an episode, JSON of its results and of the settings of `eval`"),
+    ],
     Provider.IMPORTER: [
         Column("loss_weight", "number", "the weight of an imported reply, if it is not 1"),
         Column("pair", "id", "the two episodes that a preference compares", coerced=False),

@@ -195,6 +195,11 @@ class Task:
         task, row = self._splits.pose(self.split, seed)
         return AgentState(self, task, row, self.outside_agent) if self.outside_agent else TaskState(self, task, row)
 
+    def row_of(self, seed: int) -> Row:
+        """The row that this seed poses. Unlike `start`, it opens no tools."""
+        _, row = self._splits.pose(self.split, seed)
+        return row
+
     def as_table(self) -> dict[str, Any]:
         table = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)} | self._names
         return {key: value for key, value in table.items() if value is not None}
@@ -293,6 +298,9 @@ class Generated:
 
     def start(self, seed: int) -> TaskState:
         return self._task.start(seed)
+
+    def row_of(self, seed: int) -> Row:
+        return self._task.row_of(seed)
 
     def for_split(self, name: str) -> Self:
         return dataclasses.replace(self, split=name)  # type: ignore[type-var]
