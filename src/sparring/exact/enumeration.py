@@ -115,6 +115,7 @@ class Enumeration:
         number_of: Each state's number, by its key.
         situation_of: Each information state's number, by its agent and information key.
         trusted: The game and its states are Sparring's own, which our tests verify.
+        has_metrics, truncates: Whether any outcome has metrics, or is a truncation. The edges hold neither.
     """
 
     def __init__(self, game: Game, max_states: int, raised_by: str) -> None:
@@ -136,7 +137,7 @@ class Enumeration:
         self.situation_of: dict[tuple[str, Hashable], int] = {}
         self.number_of: dict[Hashable, int] = {}
         self._unvisited: list[tuple[Hashable, EnumerableState, int]] = []
-        self.trusted = is_ours(game)
+        self.trusted, self.has_metrics, self.truncates = is_ours(game), False, False
         with crashes_blamed_on(self.name):
             self._enumerate(game)
 
@@ -148,6 +149,16 @@ class Enumeration:
     def situation_of_choice(self) -> Ints:
         """[choices]: the information state of each; -1 for NO_CHOICE."""
         return np.searchsorted(self.first_choice, np.arange(self.choices), side="right") - 1
+
+    def agent_of_choice(self) -> Ints:
+        """[choices]: the agent whose choice each is; -1 for NO_CHOICE."""
+        agents = np.array([*(self.agents.index(agent) for agent, _ in self.situations), -1])
+        return agents[self.situation_of_choice()]
+
+    def uniform(self) -> Floats:
+        """The profile in which all legal actions are equally likely."""
+        sizes = np.diff([NO_CHOICE, *self.first_choice, self.choices])
+        return np.repeat(1 / sizes, sizes)
 
     def situation_of_state(self, agent: int) -> Ints:
         """[states]: that agent's information state in each; -1 where it is not to act."""
@@ -202,6 +213,8 @@ class Enumeration:
             choices = [chosen[agent][0] if agent in chosen else NO_CHOICE for agent in self.agents]
             actions = {agent: action for agent, (_, action) in chosen.items()}
             for chance, after, outcome in successors_of(state, actions, self.agents):
+                self.has_metrics |= bool(outcome.metrics)
+                self.truncates |= bool(outcome.truncated and not outcome.terminated)
                 child = END if has_ended(after, outcome) else self._number(after, step + 1)
                 yield number, child, float(chance), choices, [float(outcome.rewards.get(a, 0)) for a in self.agents]
             self._require_unchanged(state, key)

@@ -27,6 +27,15 @@ def reach_of(graph: Enumeration, weight: Floats) -> Floats:
     return reach
 
 
+def visits(graph: Enumeration, profile: Floats) -> Floats:
+    """[choices]: how often each is made in an episode, on average."""
+    weight = graph.edge_probabilities(profile)
+    flow = reach_of(graph, weight)[graph.parent] * weight
+    made = sum_by(graph.choice.ravel(), flow.repeat(len(graph.agents)), graph.choices)
+    made[NO_CHOICE] = 0
+    return made
+
+
 def best_response(graph: Enumeration, profile: Floats, agent: int) -> Floats:
     """The profile in which this agent plays as well as it can against the others, knowing only what it may.
 

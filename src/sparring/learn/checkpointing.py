@@ -7,6 +7,7 @@ from sparring.arena.matches import Evaluation
 from sparring.core.io import write_json
 from sparring.distributed.ranks import first_rank_context, on_first_rank
 from sparring.distributed.sharding import gathered, shards_of
+from sparring.games.base import name_of
 from sparring.learn.algorithms.imitation.recovered import write_recovered
 from sparring.learn.algorithms.state import save_shards
 from sparring.learn.config import Config
@@ -14,6 +15,7 @@ from sparring.learn.roles import CreditedBatch, Roles
 from sparring.learn.sources.base import Source
 from sparring.learn.sources.pool import AgainstPool
 from sparring.policies.tabular import VERSION as TABLE_VERSION
+from sparring.policies.tabular import write_table
 from sparring.runs import Checkpoint, Run
 from sparring.runs.checkpoint import ROLES, Retention
 
@@ -105,6 +107,8 @@ class Checkpointer:
     def _write(self, draft: Checkpoint, evaluation: Evaluation, **about: Any) -> None:
         policy = self._roles.save(draft, **about)
         draft.write_source_state(self._source.state_dict())
+        if average := self._source.average():
+            write_table(draft.average, average, games=[name_of(game) for game in self._roles.games])
         if self._pool:
             draft.write_pool(self._pool.state_dict())
         if evaluation.strategies:

@@ -15,6 +15,7 @@ from sparring.policies.base import Policy, PolicyInfo
 from sparring.policies.baselines import FunctionPolicy, as_policy
 from sparring.runs import Checkpoint, find_checkpoint
 from sparring.runs.contents import ADAPTER, is_stored_policy
+from sparring.runs.folder import find_average
 from sparring.runs.inputs import pinned, pinning, split_run
 from sparring.runs.workspace import absolute
 
@@ -66,6 +67,8 @@ def expand(spec: Any) -> Any:
         kind, _, argument = name.partition(":")
         stored = _pinned_path(argument) if kind in _STORED_IN and argument else None
         return {"kind": kind, _STORED_IN[kind]: str(stored), **settings} if stored else spec
+    if average := find_average(name):
+        return {"kind": "table", "path": str(average), **settings}
     if checkpoint := find_checkpoint(name):
         if "role" in settings:
             checkpoint = _role(checkpoint, str(settings.pop("role")))

@@ -76,6 +76,11 @@ class Checkpoint:
         return self.path / "strategies.json"
 
     @property
+    def average(self) -> Path:
+        """The table file with the average of the run's policies so far, if its source keeps one."""
+        return self.path / "average.json"
+
+    @property
     def pool(self) -> Path:
         return self.path / "pool.json"
 

@@ -48,6 +48,7 @@ from sparring.tables.table import Table
 VERSION = 1
 CONFIG = "config.toml"
 EVENTS = ".sparring"  # ends the names of our files for TensorBoard
+_AVERAGE = "average"
 _MARK = "# A Sparring run."
 
 
@@ -315,8 +316,23 @@ class Run(Workspace):
 
 def find_checkpoint(name: str) -> Checkpoint | None:
     """The checkpoint meant by `RUN`, `RUN@best`, `RUN@120` or its own path; None if no folder is meant."""
-    path = pinned(name, lambda: _find(name))
+    path = None if _split(name)[1] == _AVERAGE else pinned(name, lambda: _find(name))
     return Checkpoint(path) if path else None
+
+
+def find_average(name: str) -> Path | None:
+    """The table file meant by `RUN@average`, or by a checkpoint's path with `@average`. None for any other name."""
+
+    def find() -> Path | None:
+        checkpoint = _find(name.rpartition("@")[0])
+        if checkpoint and not Checkpoint(checkpoint).average.exists():
+            raise SparringError(
+                f"There is no {name}: only a run that plays on its game's graph keeps an average policy. Train with "
+                "--set graph=true."
+            )
+        return checkpoint and Checkpoint(checkpoint).average
+
+    return pinned(name, find) if _split(name)[1] == _AVERAGE else None
 
 
 def named_in_first_release(settings: Any) -> dict[str, Path]:

@@ -15,6 +15,7 @@ from sparring.distributed.sharding import gathered
 from sparring.learn.weights import WeightVersions
 from sparring.play.episode import Episode
 from sparring.policies.base import Trainable
+from sparring.policies.tabular import Strategy
 from sparring.tables import Floats, Steps
 
 Metrics = Mapping[str, float]
@@ -41,12 +42,16 @@ class Source(ABC):
         """Inside, it plays nothing, so that others may use the run's games and frozen policies."""
         return nullcontext()
 
+    def average(self) -> Strategy | None:
+        """The average of the policies that have played, if it keeps one. `RUN@average` plays that."""
+        return None
+
     def state_dict(self) -> dict[str, Any]:
-        """The episodes in progress, as JSON data."""
+        """What it carries from one batch to the next, such as the episodes in progress, as JSON data."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
-        """Go on with those episodes."""
+        """Go on from there."""
 
 
 class SourceWrapper(Source):
@@ -60,6 +65,9 @@ class SourceWrapper(Source):
 
     def paused(self) -> AbstractContextManager[None]:
         return self.source.paused()
+
+    def average(self) -> Strategy | None:
+        return self.source.average()
 
     def state_dict(self) -> dict[str, Any]:
         return self.source.state_dict()
