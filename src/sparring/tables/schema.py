@@ -110,6 +110,7 @@ _COLUMNS = {
         Column("prompt_tokens", "numbers", "the token ids of the prompt"),
         Column("next_prompt_tokens", "numbers", "on a truncated row, those of the prompt that would have come next"),
         Column("tokens", "numbers", "the token ids that were sampled", dense=True),
+        Column("token_texts", "list", "the text of each token; a character in parts is its last one's", coerced=False),
         Column("token_logprobs", "numbers", "the log-probability of each token", dense=True),
         Column("token_entropies", "numbers", "the entropy at each token", dense=True),
         Column("forced_tokens", "numbers", "the positions in `tokens` that a thinking budget put in"),

@@ -19,6 +19,7 @@ from sparring.policies.lm.engines.base import Sample, ThinkingBudget, TokenSampl
 from sparring.policies.lm.samplers.base import Completion
 from sparring.policies.lm.samplers.external import ExternalSampler
 from sparring.policies.lm.samplers.local import LocalSampler
+from sparring.policies.lm.spelling import Speller
 
 _DISTRIBUTIONS_KEPT = 16_384
 
@@ -32,6 +33,7 @@ class Actor:
     def __init__(self, chat: Chat, sampler: LocalSampler | ExternalSampler, *, versioned: bool = False) -> None:
         self._chat, self._renderer, self.sampler = chat, chat.renderer, sampler
         self._distributions: dict[Hashable, Menu] = {}
+        self._speller = Speller(chat.renderer.tokenizer)
         self._knows_version = versioned or isinstance(sampler, ExternalSampler)  # or else the source stamps the rows
 
     def forget(self) -> None:
@@ -99,7 +101,9 @@ class Actor:
         return text[: min(places)] if places else None
 
     def _chosen(self, request: Request, prompt: ChatPrompt, action: str, completion: Completion) -> Decision:
-        more: dict[str, Any] = {"policy_version": completion.version} if self._knows_version else {}
+        more: dict[str, Any] = {"token_texts": self._speller.texts(completion.tokens)}
+        if self._knows_version:
+            more["policy_version"] = completion.version
         return make_decision(self._chat, request, prompt, completion, action, action, **more)
 
     def _generated(
@@ -120,7 +124,7 @@ class Actor:
         text, stopped = self._renderer.tokenizer.decode(content), before_stop(content)
         answer = self._chat.read(text if stopped is None else stopped, request.view, prompt)
         action = answer.action if completion.finish_reason == "stop" or stopped is not None else None
-        more: dict[str, Any] = {"reasoning": answer.reasoning}
+        more: dict[str, Any] = {"reasoning": answer.reasoning, "token_texts": self._speller.texts(completion.tokens)}
         if self._knows_version:
             more["policy_version"] = completion.version
         if budget is not None:
