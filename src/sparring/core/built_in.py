@@ -91,6 +91,7 @@ CLASSES = {
         "mars": "sparring.credit.turn.mars:MARS",
         "mars-released": "sparring.credit.turn.mars:MARSReleased",
         "state-baseline": "sparring.credit.turn.state_baseline:StateBaseline",
+        "history-baseline": "sparring.credit.turn.history_baseline:HistoryBaseline",
         "position-baseline": "sparring.credit.turn.position_baseline:PositionBaseline",
         "day-baseline": "sparring.credit.turn.day_baseline:DayBaseline",
         "gae": "sparring.credit.turn.gae:GAE",
