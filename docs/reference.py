@@ -26,7 +26,7 @@ from sparring.tables import schema
 
 METHOD_KINDS = ("estimator", "loss", "learner", "scorer", "rating", "schedule")
 PACKAGES = ("", "arena", "bridges", "credit", "exact", "games", "learn", "learn.losses", "play", "rate")
-PACKAGES += ("policies", "policies.lm.samplers", "report", "steer", "tables")
+PACKAGES += ("policies", "policies.lm.samplers", "report", "results", "steer", "tables")
 TABLE = "read write joined __getitem__ rows take with_columns ids"
 # All methods of a protocol are public, and of any other class only these.
 MEMBERS = {
@@ -38,6 +38,7 @@ MEMBERS = {
     "Played": "returns",
     "Positions": "ratio",
     "ReplayBuffer": "add sample",
+    "Result": "to_pandas plot",
     "Results": f"{TABLE} mean_return standard_error outcomes invalid_rate metrics usage",
     "Steps": f"{TABLE} trajectories flag in_failed_episode",
     "TargetNetwork": "soft_update",

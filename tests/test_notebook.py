@@ -1,4 +1,4 @@
-"""The guides' game and task, defined in the cells of a real Jupyter kernel, whose event loop is running."""
+"""Results, and the guides' game and task, in the cells of a real Jupyter kernel, whose event loop is running."""
 
 import pytest
 from jupyter_client.manager import start_new_kernel
@@ -9,24 +9,38 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def cell(tmp_path):
-    """Runs code in the kernel, and returns what it printed."""
+def outputs(tmp_path):
+    """Runs code in the kernel, and returns the content of each message that it sent."""
     manager, client = start_new_kernel(cwd=str(tmp_path), startup_timeout=120)
 
     def run(code):
-        printed = []
-
-        def note(message):
-            if message["content"].get("name") == "stdout":
-                printed.append(message["content"]["text"])
-
-        reply = client.execute_interactive(code, output_hook=note, timeout=600)["content"]
+        sent = []
+        reply = client.execute_interactive(code, output_hook=sent.append, timeout=600)["content"]
         assert reply["status"] == "ok", "\n".join(reply["traceback"])
-        return "".join(printed).strip()
+        return [message["content"] for message in sent]
 
     yield run
     client.stop_channels()
     manager.shutdown_kernel(now=True)
+
+
+@pytest.fixture
+def cell(outputs):
+    """Runs code in the kernel, and returns what it printed."""
+    return lambda code: "".join(sent["text"] for sent in outputs(code) if sent.get("name") == "stdout").strip()
+
+
+def test_a_result_shows_as_a_table_and_its_figure_shows_once(outputs):
+    def shown(code, kind="image/png"):
+        return [sent["data"][kind] for sent in outputs(code) if kind in sent.get("data", ())]
+
+    [view] = shown("import sparring; exploited = sparring.exploit('kuhn', 'random'); exploited", "text/html")
+    assert "<td>player_0</td><td>0.125</td><td>0.375</td>" in view
+    assert len(shown("exploited.plot()")) == 1  # before pyplot has set up the notebook
+    assert len(shown("import matplotlib.pyplot as plt; figure, ax = plt.subplots(); exploited.plot(ax=ax)")) == 1
+    assert len(shown("exploited.plot()")) == 1
+    assert len(shown("figure = exploited.plot(); figure.savefig('figure.pdf'); figure")) == 1
+    assert shown("'a later cell'") == []
 
 
 def test_a_game_and_a_task_from_cells_are_checked_played_and_trained(cell, tiny):

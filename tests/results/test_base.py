@@ -119,6 +119,13 @@ def test_two_results_share_the_callers_axes_and_their_legend():
     assert len({line.get_color() for line in ax.lines}) == 3
 
 
+def test_intervals_on_shared_axes_keep_their_own_names():
+    ax = SCORED.plot().axes[0]
+    Scored("maze", {"c": Figure(2)}).plot(ax=ax)
+    assert texts(ax.get_yticklabels()) == ["a", "b", "c"]
+    assert ax.lines[-2].get_xydata().tolist() == [[2, 2]]
+
+
 def test_a_wrong_chart_is_named():
     with pytest.raises(SparringError, match=r"Unknown chart 'curve'\. Did you mean 'curves'"):
         SCORED.plot("curve")

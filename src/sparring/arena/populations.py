@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, Unpack
 
@@ -19,9 +19,10 @@ from sparring.play.executor import Progress
 from sparring.play.runner import run
 from sparring.policies.baselines import Bot
 from sparring.policies.loading import NamedPolicy, load_named_policy, load_npcs
+from sparring.results import Chart, Result, Rows, columns_of
 from sparring.stats import ALPHA, Figure, t_quantile
 from sparring.tables import Results
-from sparring.tables.results import cut_notes
+from sparring.tables.results import cut_notes, returns_chart
 from sparring.tables.table import Floats
 
 Games = Sequence[tuple[str, float]]  # against one bot: the policy's seat and its return, in the order of the episodes
@@ -110,7 +111,7 @@ def _variance(games: Games) -> float:
 
 
 @dataclass(frozen=True)
-class PopulationScore:
+class PopulationScore(Result):
     """What `population` found. A failed episode is in no mean, and each interval allows for it at its worst and best.
 
     Attributes:
@@ -141,6 +142,19 @@ class PopulationScore:
     usage: dict[str, float]
     notes: list[str]
     results: Results = field(repr=False)
+
+    def _facts(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("game", "policy", "mean_return", "exploitability", "worst_bot")}
+
+    def _rows(self) -> Rows:
+        return [{"bot": bot, **columns_of(figure, "return")} for bot, figure in self._worst_first().items()]
+
+    def _charts(self) -> dict[str, Chart]:
+        title = f"{self.policy} against the bots of {self.game}"
+        return {"bot": replace(returns_chart(self._worst_first(), "bot"), title=title)}
+
+    def _worst_first(self) -> dict[str, Figure]:
+        return dict(sorted(self.against.items(), key=lambda item: item[1].mean))
 
 
 @takes_play_options

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,12 +12,18 @@ from sparring.core.errors import SparringError
 from sparring.credit import maths
 from sparring.credit.estimator import estimate, groups_without_signal, needs_of
 from sparring.credit.groups import Groups
+from sparring.results import Chart, Result, Rows
 from sparring.tables import Steps, io
 from sparring.tables.importers import read_log, recognise_filled
 
+if TYPE_CHECKING:
+    import pandas
+
+_SHOWN = ("group", "episode", "agent", "turn", "action", "reward", "advantage")
+
 
 @dataclass(frozen=True, kw_only=True)
-class Credited:
+class Credited(Result):
     """A log with its advantages.
 
     Attributes:
@@ -37,6 +43,18 @@ class Credited:
     failed_episodes: int
     truncated_episodes: int
     notes: tuple[str, ...]
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """Its steps as a data frame. Needs the extra `plots`."""
+        return self.steps.to_pandas()
+
+    def _rows(self) -> Rows:
+        """For a notebook's view, which has no room for all columns."""
+        return self.steps.arrow.select([name for name in _SHOWN if name in self.steps])
+
+    def _charts(self) -> dict[str, Chart]:
+        charts = self.steps._charts()
+        return {name: charts[name] for name in sorted(charts, key=lambda name: name != "advantage")}
 
 
 def credit(

@@ -10,12 +10,21 @@ from sparring.credit.invariances import Violation
 from sparring.exact.graph import GameGraph
 from sparring.exact.simulation import Batches
 from sparring.exact.values import ExactGradient
-from sparring.stats import t_quantile
+from sparring.results import Chart, Intervals, Result, Rows, Scatter, columns_of
+from sparring.results.charts import MEANS
+from sparring.stats import Figure, t_quantile
 from sparring.tables.table import Floats
 
 _NEGLIGIBLE = 1e-9
 _ROUNDING = 1e-9  # a bias that is no larger comes from the floats
 _CLEAR = 10  # the mean has a direction only once its square is this many times its own variance
+AXES = {
+    "alignment": "alignment (mean cosine with the exact gradient)",
+    "bias": "bias (1 - cosine of the mean estimate)",
+    "scale": "scale (1 is the exact gradient's length)",
+    "noise": "noise (variance over squared mean)",
+    "advantage_error": "advantage error (share of the exact mean square)",
+}
 
 
 class Moments(NamedTuple):
@@ -118,6 +127,11 @@ class Figures:
     advantage_error: float | None
     intervals: dict[str, tuple[float, float] | None]
 
+    def figure(self, name: str) -> Figure | None:
+        """One of them with its interval."""
+        value = getattr(self, name)
+        return None if value is None else Figure(value, *self.intervals.get(name) or ())
+
     @property
     def biased(self) -> bool:
         """Whether the interval of the bias leaves out 0."""
@@ -154,7 +168,7 @@ class Finding(Figures):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Audited:
+class Audited(Result):
     """An audit. `audited["grpo"]` is one method's finding.
 
     Attributes:
@@ -173,6 +187,30 @@ class Audited:
 
     def __getitem__(self, method: str) -> Finding:
         return {found.method: found for found in self.methods}[method]
+
+    def _rows(self) -> Rows:
+        rows = []
+        for found in self.methods:
+            row: dict[str, Any] = {"method": found.method}
+            for name in AXES:
+                row |= columns_of(found.figure(name), name)
+            rows.append(row | {"biased": found.biased})
+        return rows
+
+    def _charts(self) -> dict[str, Chart]:
+        title, charts = f"Audit on {self.game}", dict[str, Chart]()
+        ranked = sorted(self.methods, key=lambda found: -(found.alignment or 0))
+        figures = {name: {x.method: figure for x in ranked if (figure := x.figure(name))} for name in AXES}
+        for name, own in figures.items():
+            if own:
+                charts[name] = Intervals(title=title, x_label=AXES[name], y_label="estimator", series={MEANS: own})
+        noise, bias = figures["noise"], figures["bias"]
+        if points := {method: (noise[method], bias[method]) for method in noise if method in bias}:
+            charts["bias-noise"] = Scatter(title=title, x_label=AXES["noise"], y_label=AXES["bias"], points=points)
+        return charts
+
+    def _notes(self) -> list[str]:
+        return [f"The exact gradient of {agent} is 0, so there is none to estimate." for agent in self.zero_gradient]
 
 
 def finding(

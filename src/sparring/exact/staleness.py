@@ -10,17 +10,24 @@ import numpy as np
 from sparring.core.errors import SparringError
 from sparring.credit import maths
 from sparring.credit.importance import Importance, dppo_mask
-from sparring.exact.findings import negligible, scopes_of
+from sparring.exact.findings import AXES, negligible, scopes_of
 from sparring.exact.graph import GameGraph, NotEnumerable
 from sparring.exact.histories import Histories, count_decisions, unfold
 from sparring.exact.values import exact_gradient
 from sparring.games import load_game
 from sparring.policies.loading import load_policy_mapping
+from sparring.results import Chart, Intervals, Result, Rows
+from sparring.stats import Figure
 from sparring.tables.table import Floats, sum_by
 
 STEP_SIZE = 0.1
 MAX_STALENESS = 1000
 _ROUNDING = 1e-12  # a bias that is no larger comes from the floats
+_AXES = {
+    **{name: AXES[name] for name in ("bias", "scale", "noise")},
+    "error": "error (mean squared, over the squared gradient)",
+    "clipped": "share of decisions whose weight is truncated or masked",
+}
 _UNCAPPED = 1e9  # above any ratio that `Importance` gives
 _IMPORTANCE = {
     "token-truncate": Importance(),
@@ -59,7 +66,7 @@ class Correction(ExactFigures):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StalenessAudit:
+class StalenessAudit(Result):
     """An audit of the corrections for a stale sampler. `audited["dppo"]` is one's figures.
 
     Attributes:
@@ -79,6 +86,16 @@ class StalenessAudit:
 
     def __getitem__(self, name: str) -> Correction:
         return {correction.name: correction for correction in self.corrections}[name]
+
+    def _rows(self) -> Rows:
+        return [{"correction": x.name} | {name: getattr(x, name) for name in _AXES} for x in self.corrections]
+
+    def _charts(self) -> dict[str, Chart]:
+        title, charts = f"Corrections on {self.game}, at a staleness of {self.staleness}", dict[str, Chart]()
+        for name, label in _AXES.items():
+            if own := {x.name: Figure(value) for x in self.corrections if (value := getattr(x, name)) is not None}:
+                charts[name] = Intervals(title=title, x_label=label, y_label="correction", series={"exact": own})
+        return charts
 
 
 def audit_staleness(

@@ -5,6 +5,7 @@ Under a launcher every rank runs this, and what touches the folder is `on_first_
 
 import logging
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,15 +26,20 @@ from sparring.policies import Policy
 from sparring.policies.api.address import refuse_keys
 from sparring.policies.api.budget import spending_limit
 from sparring.report.run import write_report
+from sparring.results import Chart, Curves, Result, Rows
 from sparring.runs import Checkpoint, Run
 from sparring.runs.contents import IF_MOVED, RECORD, named_then
 from sparring.runs.folder import CONFIG, CodeChange, RunRecord
 from sparring.runs.inputs import Pins, pinning, source_files
 from sparring.runs.workspace import absolute
+from sparring.stats import Figure
+
+# What `plot` draws unless it is told: the first of these that the run has logged.
+_HEADLINES = ("exploitability", r"(eval|vs_[^/]+)/return", "score", r"return/.+", "loss")
 
 
 @dataclass(frozen=True)
-class Trained:
+class Trained(Result):
     """A finished run.
 
     Attributes:
@@ -51,8 +57,28 @@ class Trained:
         """The last row."""
         return self.history[-1]
 
-    def __repr__(self) -> str:
-        return f"Trained(path={str(self.path)!r}, metrics={self.metrics})"
+    def _facts(self) -> dict[str, Any]:
+        last = {name: [row[name] for row in self.history if name in row][-1] for name in self._logged()[:1]}
+        return {"path": self.path, "updates": self.metrics["update"], **last}
+
+    def _rows(self) -> Rows:
+        return self.history
+
+    def _charts(self) -> dict[str, Chart]:
+        return {name: self._curve(name) for name in self._logged()}
+
+    def _logged(self) -> list[str]:
+        """The metrics that are numbers, with the headline first."""
+        names = {name: None for row in self.history for name, x in row.items() if isinstance(x, int | float)}
+        headlines = (name for pattern in _HEADLINES for name in names if re.fullmatch(pattern, name))
+        return [name for name in dict.fromkeys([*headlines, *names]) if name != "update"]
+
+    def _curve(self, name: str) -> Curves:
+        """A match's return is logged with the ends of its interval."""
+        match, rows = name.removesuffix("return"), [row for row in self.history if name in row]
+        line = {row["update"]: Figure(row[name], row.get(f"{match}low"), row.get(f"{match}high")) for row in rows}
+        title = "Training" + (", with 95% intervals" if any(x.low is not None for x in line.values()) else "")
+        return Curves(title=title, x_label="update", y_label=name, lines={self.path.name: line})
 
 
 def start_run(

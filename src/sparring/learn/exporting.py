@@ -19,6 +19,7 @@ from sparring.policies.chat.conversation import Chat
 from sparring.policies.chat.renderer import Renderer
 from sparring.policies.chat.template import NO_THINKING, Template
 from sparring.policies.loading import MAIN, expand
+from sparring.results import Result
 from sparring.runs import Checkpoint, Run, find_checkpoint
 from sparring.runs.contents import CARD, CARD_MARK, stands_on
 from sparring.runs.export import ExportFolder
@@ -173,7 +174,7 @@ def _code(text: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Exported:
+class Exported(Result):
     """A model that was written out.
 
     Attributes:

@@ -26,7 +26,9 @@ from sparring.policies import Policy, load_policy
 from sparring.policies.base import HasStates, PolicyInfo, knows_probabilities
 from sparring.policies.distribution import NeedsActions
 from sparring.policies.loading import load_npcs
+from sparring.results import Chart, Intervals, Result, Rows, columns_of
 from sparring.runs import find_checkpoint
+from sparring.stats import Figure
 
 _LEARNER = {"estimator": "position-baseline", "learning_rate": {"start": 0.3, "end": 0.05}, "betas": (0.8, 0.99)}
 _FEW = 12  # observations, up to which the strategy is shown
@@ -46,7 +48,7 @@ class Meeting:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Probed:
+class Probed(Result):
     """Every figure is a mean reward per round, over the policy's seats.
 
     Attributes:
@@ -72,6 +74,34 @@ class Probed:
     resembles: str | None
     outcomes: dict[str, int]
     notes: list[str]
+
+    def _meetings(self) -> dict[str, tuple[Figure | None, Figure | None]]:
+        """By opponent, what the policy earns and what the others do."""
+        itself = _figure(self.self, self.self_stderr)
+        bots = {
+            bot: (_figure(x.own, x.own_stderr), _figure(x.other, x.other_stderr)) for bot, x in self.against.items()
+        }
+        best = {} if self.best_response is None else {"best response": (None, Figure(self.best_response))}
+        return {"itself": (itself, itself), **bots, **best}
+
+    def _rows(self) -> Rows:
+        return [
+            {"opponent": name, **columns_of(own, "own"), **columns_of(other, "other")}
+            for name, (own, other) in self._meetings().items()
+        ]
+
+    def _charts(self) -> dict[str, Chart]:
+        meetings = self._meetings()
+        series = {
+            "the policy": {name: own for name, (own, _) in meetings.items() if own},
+            "its opponent": {name: other for name, (_, other) in meetings.items() if other},
+        }
+        label = f"reward per round ({'exact' if self.exact else 'mean, 95% interval'})"
+        return {"reward": Intervals(title=f"Probe on {self.game}", x_label=label, y_label="opponent", series=series)}
+
+
+def _figure(mean: float, standard_error: float | None) -> Figure:
+    return Figure.normal(mean, standard_error) if standard_error else Figure(mean)
 
 
 @takes_play_options

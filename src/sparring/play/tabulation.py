@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 from sparring.core.errors import SparringError
 from sparring.games.base import GameInfo, npcs_of, players_of
 from sparring.play.episode import Episode
+from sparring.results import Chart, Result, Rows, columns_of
+from sparring.stats import Figure
 from sparring.tables import Results, Steps
 from sparring.tables.prefixes import GROWING_LISTS, shared_lists
-from sparring.tables.results import BOUNDS, CUT_BY, USAGE
+from sparring.tables.results import BOUNDS, CUT_BY, USAGE, returns_chart
 from sparring.tables.table import from_rows
 from sparring.tables.task_fields import EPISODE_METRICS, TASK_FIELDS, metrics_text
 
@@ -23,7 +25,7 @@ NO_STEPS = pa.table({"episode": pa.array([], pa.int64()), "reward": pa.array([],
 
 
 @dataclass(frozen=True)
-class Played:
+class Played(Result):
     """The tables of some episodes: `steps` has a row per decision, and `results` one per agent and episode.
 
     Attributes:
@@ -39,6 +41,20 @@ class Played:
         """Each player's mean return, over the episodes that did not fail."""
         agents = self.results.split("agent")
         return {agent: results.mean_return() for agent, results in agents.items() if agent not in self.cast}
+
+    def _figures(self) -> dict[str, Figure]:
+        return {agent: own for agent, own in self.results.returns_by("agent").items() if agent not in self.cast}
+
+    def _facts(self) -> dict[str, Any]:
+        returns = {agent: figure.mean for agent, figure in self._figures().items()}
+        return {"episodes": self.results.outcomes(), "returns": returns}
+
+    def _rows(self) -> Rows:
+        return [{"agent": agent, **columns_of(figure, "return")} for agent, figure in self._figures().items()]
+
+    def _charts(self) -> dict[str, Chart]:
+        figures = self._figures()
+        return {"agent": returns_chart(figures, "agent")} if figures else {}
 
 
 def tabulate(episodes: Sequence[Episode], *, steps: bool = True, whole: bool = False) -> Played:

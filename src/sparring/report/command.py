@@ -19,6 +19,7 @@ from sparring.report.page import Page
 from sparring.report.rating import arena_page, rating_page
 from sparring.report.run import run_so_far
 from sparring.report.staleness import staleness_page
+from sparring.results import Result
 from sparring.runs import Run
 from sparring.runs.arena import ArenaFolder
 from sparring.runs.comparison import Comparison
@@ -89,7 +90,7 @@ def _is_log(names: set[str]) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reported:
+class Reported(Result):
     """A page that was written.
 
     Attributes:
@@ -100,6 +101,9 @@ class Reported:
     path: Path
     kind: str
     warnings: list[str]
+
+    def _notes(self) -> list[str]:
+        return self.warnings
 
 
 def report(

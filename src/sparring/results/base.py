@@ -1,4 +1,4 @@
-"""The base of every command's result."""
+"""The base of every result. A subclass gives its `_rows` and `_charts`, and may choose its `_facts` and `_notes`."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -21,10 +21,7 @@ Rows: TypeAlias = Sequence[Mapping[str, Any]] | pa.Table
 
 
 class Result:
-    """What a command returns. It shows as a table in a notebook, and has `to_pandas()` and `plot()`.
-
-    A subclass gives its `_rows` and its `_charts`, and may choose its `_facts` and `_notes`.
-    """
+    """What a command returns. It shows as a table in a notebook, and has `to_pandas()` and `plot()`."""
 
     def __init_subclass__(cls) -> None:
         # `@dataclass` writes a repr of every field, unless the class itself has one.

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 from sparring.stats import Figure
 
+MEANS = "mean, 95% interval"  # what a legend calls the usual series
+
 
 @dataclass(frozen=True, kw_only=True)
 class Intervals:
     """A row for each name, from the top down, with a point and a bar for each series that has a figure there.
 
     Attributes:
-        series: By what the legend calls it, such as "mean and 95% interval", the figure of each name.
+        series: By what the legend calls it, the figure of each name.
         reference: Where a line marks the value to compare with, such as 0.
     """
 

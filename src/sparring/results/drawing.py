@@ -8,7 +8,6 @@ from typing import Any
 
 import matplotlib.figure
 import numpy as np
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import CenteredNorm, LinearSegmentedColormap
 from matplotlib.ticker import MaxNLocator
@@ -25,7 +24,7 @@ _DIVERGING = LinearSegmentedColormap.from_list("orange to blue", ["#d55e00", "#f
 _AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # a name may hold `$` or `_`
 _NAME, _TITLE = 40, 60  # characters on a line
 _WIDTH, _HEIGHT, _MARGIN, _ROW, _TALLEST = 6.4, 4.0, 1.5, 0.25, 60.0  # inches
-_LEGEND_ROWS = 16
+_LEGEND_ROWS, _LEGEND_LINE = 16, 22  # entries in a column, and points for a legend under the title
 _LABELLED_CELLS, _MARKED_POINTS = 12, 12  # up to so many columns show their numbers, and points their markers
 
 
@@ -54,7 +53,8 @@ def draw(chart: Chart, ax: Axes) -> Axes:
             _heat_map(chart, ax)
         case Scatter():
             _scatter(chart, ax)
-    ax.set_title(textwrap.fill(shortened(chart.title, 2 * _TITLE), _TITLE), **_AS_TEXT)
+    title = textwrap.fill(shortened(chart.title, 2 * _TITLE), _TITLE)
+    ax.set_title(title, pad=_LEGEND_LINE if _on_top(chart) else None, **_AS_TEXT)
     ax.set_xlabel(shortened(chart.x_label, _TITLE), **_AS_TEXT)
     ax.set_ylabel(shortened(chart.y_label, _TITLE), **_AS_TEXT)
     ax.spines[["top", "right"]].set_visible(False)
@@ -65,16 +65,17 @@ def _size(chart: Chart) -> tuple[float, float]:
     """Large enough to give each name a line."""
     match chart:
         case Intervals():
-            names, width = _names(chart.series.values()), _WIDTH
+            names = _names(chart.series.values())
+            width = _WIDTH - 1 + (0 if _on_top(chart) else _length(chart.series) + 0.7)
             height = _MARGIN + _ROW * (len(names) * (1 + len(chart.series)) / 2 + 2)
         case HeatMap():
             names, columns = [*chart.cells], _columns(chart)
-            width = max(_WIDTH - _MARGIN, _MARGIN + _ROW * len(columns), 0.55 * min(len(columns), _LABELLED_CELLS) + 2)
+            width = max(_WIDTH - _MARGIN, 2 + _ROW * len(columns), 0.55 * min(len(columns), _LABELLED_CELLS) + 2)
             height = max(_HEIGHT, _MARGIN + _ROW * len(names)) + _length(columns) * 0.7
         case Curves() | Scatter():
             names = [*(chart.lines if isinstance(chart, Curves) else chart.points)]
             return _WIDTH - 1 + (_length(names) + 0.7) * _legend_columns(len(names)), _HEIGHT
-    return min(max(width, width - 1 + _length(names)), _TALLEST), min(height, _TALLEST)
+    return min(width + _length(names), _TALLEST), min(height, _TALLEST)
 
 
 def _length(names: Iterable[str]) -> float:
@@ -83,28 +84,36 @@ def _length(names: Iterable[str]) -> float:
 
 
 def _intervals(chart: Intervals, ax: Axes) -> None:
-    rows = {name: row for row, name in enumerate(_names(chart.series.values()))}
+    """Its rows go under those of any chart that is there."""
+    above = [label.get_text() for label in ax.get_yticklabels()] if _entries(ax) else []
+    rows = {name: row for row, name in enumerate(_names(chart.series.values()), start=len(above))}
     shared = sum(map(len, chart.series.values())) > len(rows)
-    entries = {}
-    for index, (label, figures) in enumerate(chart.series.items()):
-        shift = 0.6 * ((index + 0.5) / len(chart.series) - 0.5) if shared else 0
+    entries = _entries(ax)
+    for place, (label, figures) in enumerate(chart.series.items()):
+        shift = 0.5 * ((place + 0.5) / len(chart.series) - 0.5) if shared else 0
         y, (mean, low, high) = np.array([rows[name] + shift for name in figures]), _ends(figures.values())
-        ax.hlines(y, low, high, color=_colour(index))
-        [entries[label]] = ax.plot(mean, y, linestyle="", **_point(index))
+        ax.hlines(y, low, high, color=_colour(len(entries)))
+        entries.append((ax.plot(mean, y, linestyle="", **_point(len(entries)))[0], label))
     if chart.reference is not None:
         ax.axvline(chart.reference, color="0.5", linewidth=0.8, zorder=1)
-    ax.set_yticks(range(len(rows)), [shortened(name, _NAME) for name in rows], **_AS_TEXT)
-    ax.set_ylim(len(rows) - 0.5, -0.5)
-    _grid(ax, "x")
-    _legend(ax, entries)
+    names = [*above, *(shortened(name, _NAME) for name in rows)]
+    ax.set_yticks(range(len(names)), names, **_AS_TEXT)
+    ax.set_ylim(len(names) - 0.5, -0.5)
+    _grid(ax, "both")
+    _legend(ax, entries, on_top=_on_top(chart))
+
+
+def _on_top(chart: Chart) -> bool:
+    """Whether its legend fits on a line under the title."""
+    return isinstance(chart, Intervals) and sum(len(label) + 6 for label in chart.series) <= _TITLE
 
 
 def _curves(chart: Curves, ax: Axes) -> None:
-    entries = {}
-    for index, (name, line) in enumerate(chart.lines.items(), start=len(ax.lines)):
+    entries = _entries(ax)
+    for index, (name, line) in enumerate(chart.lines.items(), start=len(entries)):
         x, (mean, low, high) = [*line], _ends(line.values())
         style = _point(index) if len(x) <= _MARKED_POINTS else {"color": _colour(index)}
-        [entries[name]] = ax.plot(x, mean, linestyle=_DASHES[index % len(_DASHES)], **style)
+        entries.append((ax.plot(x, mean, linestyle=_DASHES[index % len(_DASHES)], **style)[0], name))
         if len(x) == 1:  # a band of no width would not be seen
             ax.vlines(x, low, high, color=_colour(index))
         elif np.isfinite(low).any():
@@ -115,12 +124,12 @@ def _curves(chart: Curves, ax: Axes) -> None:
 
 
 def _scatter(chart: Scatter, ax: Axes) -> None:
-    entries = {}
-    for index, (name, point) in enumerate(chart.points.items(), start=len(ax.lines)):
+    entries = _entries(ax)
+    for index, (name, point) in enumerate(chart.points.items(), start=len(entries)):
         (x, y), (left, bottom), (right, top) = _ends(point)
         ax.hlines(y, left, right, color=_colour(index), linewidth=1)
         ax.vlines(x, bottom, top, color=_colour(index), linewidth=1)
-        [entries[name]] = ax.plot([x], [y], linestyle="", **_point(index))
+        entries.append((ax.plot([x], [y], linestyle="", **_point(index))[0], name))
     _grid(ax, "both")
     _legend(ax, entries)
 
@@ -135,7 +144,9 @@ def _heat_map(chart: HeatMap, ax: Axes) -> None:
         norm = CenteredNorm(chart.centre, reach)
         image = ax.imshow(values, cmap=_DIVERGING, norm=norm, aspect="auto", interpolation="none")
     ax.figure.colorbar(image, ax=ax).set_label(shortened(chart.legend, _TITLE), **_AS_TEXT)
-    slanted: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    slanted: dict[str, Any] = (
+        {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if _length(columns) > _ROW else {}
+    )
     ax.set_xticks(range(len(columns)), [shortened(name, _NAME) for name in columns], **slanted, **_AS_TEXT)
     ax.set_yticks(range(len(values)), [shortened(name, _NAME) for name in chart.cells], **_AS_TEXT)
     ax.grid(False)
@@ -174,22 +185,22 @@ def _grid(ax: Axes, axis: Any) -> None:
     ax.set_axisbelow(True)
 
 
-def _legend(ax: Axes, entries: Mapping[str, Artist]) -> None:
-    """Beside the axes, where it hides nothing. It keeps the entries of what was drawn there before."""
-    before = ax.get_legend()
-    handles: Sequence[Any] = [*(before.legend_handles if before else ()), *entries.values()]
-    names = [*(text.get_text() for text in (before.get_texts() if before else ())), *entries]
-    # The names go in afterwards, as Matplotlib leaves out one that starts with an underscore.
-    legend = ax.legend(
-        handles,
-        [""] * len(names),
-        loc="upper left",
-        bbox_to_anchor=(1, 1),
-        ncols=_legend_columns(len(names)),
-        frameon=False,
-        fontsize="small",
+def _entries(ax: Axes) -> list[tuple[Any, str]]:
+    """What its legend has so far: each mark with its name."""
+    legend = ax.get_legend()
+    return [*zip(legend.legend_handles, (x.get_text() for x in legend.get_texts()), strict=True)] if legend else []
+
+
+def _legend(ax: Axes, entries: Sequence[tuple[Any, str]], *, on_top: bool = False) -> None:
+    """Outside the axes, where it hides nothing."""
+    place: dict[str, Any] = (
+        {"loc": "lower center", "bbox_to_anchor": (0.5, 1), "ncols": len(entries), "borderaxespad": 0}
+        if on_top
+        else {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": _legend_columns(len(entries))}
     )
-    for text, name in zip(legend.get_texts(), names, strict=True):
+    # The names go in afterwards, as Matplotlib leaves out one that starts with an underscore.
+    legend = ax.legend([mark for mark, _ in entries], [""] * len(entries), frameon=False, fontsize="small", **place)
+    for text, (_, name) in zip(legend.get_texts(), entries, strict=True):
         text.set(text=shortened(name, _NAME), **_AS_TEXT)
 
 

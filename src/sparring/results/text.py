@@ -43,7 +43,11 @@ def notebook_view(heading: str, rows: Sequence[Mapping[str, Any]], total: int, n
 
 
 def _cell(value: Any) -> str:
-    return "" if value is None else escape(shortened(value if isinstance(value, str) else _worded(value), _CELL))
+    return (
+        ""
+        if value is None
+        else escape(shortened(str(value) if isinstance(value, str | Path) else _worded(value), _CELL))
+    )
 
 
 def _worded(value: Any) -> str:

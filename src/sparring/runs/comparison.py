@@ -15,6 +15,7 @@ from pydantic import BaseModel, Field, NonNegativeFloat, PositiveInt
 from sparring.core.errors import SparringError, unknown
 from sparring.core.io import read_json
 from sparring.core.specs import texts_in
+from sparring.results import Chart, Curves, Intervals, Result, Rows, columns_of
 from sparring.runs.contents import Links, named_then
 from sparring.runs.folder import Run, named_in_first_release
 from sparring.runs.inputs import Inputs
@@ -25,6 +26,12 @@ Direction = Literal["higher", "lower"]
 _BETTER: dict[Direction, str] = {
     "lower": r"(.+/)?(exploitability|nash_conv|invalid_rate(/.+)?)",
     "higher": r"score|(.+/)?(return|value)(/.+)?",
+}
+_FIGURES = {
+    "final": "final",
+    "average": "average",
+    "final_difference": "final, minus the first variant's",
+    "average_difference": "average, minus the first variant's",
 }
 
 
@@ -148,7 +155,7 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class Compared:
+class Compared(Result):
     """A finished comparison.
 
     Attributes:
@@ -164,6 +171,35 @@ class Compared:
     seeds: list[int]
     variants: list[Variant]
     findings: list[str]
+
+    def _facts(self) -> dict[str, Any]:
+        finals = {variant.name: variant.final.mean for variant in self.variants}
+        return {"path": self.path, "metric": self.metric, "seeds": len(self.seeds), "final": finals}
+
+    def _rows(self) -> Rows:
+        rows = []
+        for variant in self.variants:
+            row = {"variant": variant.name, **variant.settings}
+            for name in _FIGURES:
+                row |= columns_of(getattr(variant, name), name)
+            rows.append(row)
+        return rows
+
+    def _charts(self) -> dict[str, Chart]:
+        title = f"Over {len(self.seeds)} seeds, with 95% intervals" if self.seeds[1:] else "On one seed"
+        metric = self.metric + (f" ({self.better} is better)" if self.better else "")
+        lines = {variant.name: variant.curve for variant in self.variants}
+        charts: dict[str, Chart] = {"curve": Curves(title=title, x_label="update", y_label=metric, lines=lines)}
+        for name, label in _FIGURES.items():
+            if own := {variant.name: figure for variant in self.variants if (figure := getattr(variant, name))}:
+                zero = 0 if name.endswith("difference") else None
+                charts[name] = Intervals(
+                    title=title, x_label=metric, y_label="variant", series={label: own}, reference=zero
+                )
+        return charts
+
+    def _notes(self) -> list[str]:
+        return self.findings
 
 
 def read_curve(run: Run, metric: str) -> dict[int, float]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from sparring.results.charts import MEANS, Chart, Intervals
 from sparring.stats import Figure, Span, limits_of, mean_of, span_of
 from sparring.tables.table import Floats, Ints, Table, first_rows
 
@@ -110,6 +111,14 @@ class Results(Table):
         episodes = self.take(self["outcome"] == outcome)._by_episode()
         return dict(Counter(filter(None, episodes.arrow["reason"].to_pylist())).most_common())
 
+    def returns_by(self, column: str) -> dict[str, Figure]:
+        """The mean return with its interval for each value of a column, but those whose episodes all failed."""
+        return {str(value): own.return_interval() for value, own in self.split(column).items() if len(own.sound())}
+
+    def _charts(self) -> dict[str, Chart]:
+        figures = {column: self.returns_by(column) for column in ("agent", "policy") if column in self}
+        return {column: returns_chart(own, column) for column, own in figures.items() if own}
+
     def _totals(self, *columns: str) -> dict[str, Any]:
         """The sum of each of these columns, without those that are absent or 0."""
         totals = {name: pc.sum(self.arrow[name]).as_py() for name in columns if name in self}
@@ -125,6 +134,10 @@ class Results(Table):
 
     def _by_episode(self) -> Self:
         return self.take(first_rows(self.ids("game", "group", "episode")))
+
+
+def returns_chart(figures: Mapping[str, Figure], by: str) -> Intervals:
+    return Intervals(title=f"Return by {by}", x_label="return per episode", y_label=by, series={MEANS: figures})
 
 
 def cut_notes(cut_replies: Mapping[str, int]) -> list[str]:

@@ -9,11 +9,15 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from sparring.core.errors import SparringError
+from sparring.results import Chart, HeatMap
 from sparring.tables import cells, io
 from sparring.tables.importers import read_log, recognise
 from sparring.tables.importers.base import not_finite, warn_of_lookalikes
+from sparring.tables.results import Results
 from sparring.tables.schema import ROW_NUMBER
-from sparring.tables.table import Ints, Table, first_rows
+from sparring.tables.table import Ints, Table, first_rows, sum_by
+
+_MAPPED = 24  # trajectories in a heat map, and decisions of each
 
 
 class Steps(Table):
@@ -60,6 +64,43 @@ class Steps(Table):
             return failed
         episode = self.ids("group", "episode")
         return np.bincount(episode, failed)[episode] > 0
+
+    def _charts(self) -> dict[str, Chart]:
+        if not len(self):
+            return {}
+        maps = {column: self._by_decision(column) for column in ("advantage", "reward") if column in self}
+        return self._returns()._charts() | maps
+
+    def _returns(self) -> Results:
+        """A row for each trajectory."""
+        trajectory = self.trajectories()
+        first = first_rows(trajectory)
+        kept = {name: self.arrow[name].take(first) for name in ("group", "task", "agent", "policy") if name in self}
+        own = {
+            "episode": self.ids("group", "episode")[first],
+            "return": sum_by(trajectory, self["reward"]),
+            "outcome": np.where(self.in_failed_episode()[first], "failed", "finished"),
+        }
+        return Results({"agent": ["all"] * len(first)} | kept | own)
+
+    def _by_decision(self, column: str) -> HeatMap:
+        """A column in the first decisions of the first trajectories."""
+        trajectory, lines = self.trajectories(), {}
+        keys = [key for key in ("group", "episode", "agent") if key in self]
+        for index in range(min(trajectory.max() + 1, _MAPPED)):
+            own = self.take(trajectory == index)
+            name = ", ".join(str(own[key][0]) for key in keys)
+            values = own[column][np.argsort(own.turns(), kind="stable")[:_MAPPED]]
+            lines[name] = {str(count): value for count, value in enumerate(values, 1)}
+        cut = np.bincount(trajectory)[:_MAPPED].max() > _MAPPED
+        return HeatMap(
+            title=f"{column.capitalize()} in the first {len(lines)} trajectories",
+            x_label="the agent's decision" + (f", up to the {_MAPPED}th" if cut else ""),
+            y_label=", ".join(keys),
+            legend=column,
+            cells=lines,
+            centre=0,
+        )
 
     def _validate(self) -> None:
         self._check_numbers("reward")

@@ -3,23 +3,28 @@
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from sparring.core.errors import SparringError
+from sparring.core.errors import SparringError, listed
+from sparring.results import Result, Rows
 from sparring.tables import cells, io
 from sparring.tables.schema import clean
+
+if TYPE_CHECKING:
+    import pandas
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.floating[Any]]
 _SPARSEST = 2  # possible keys for each row
+_NAMED_COLUMNS = 12  # in a repr
 
 
-class Table:
+class Table(Result):
     """An immutable table. Columns that it does not know are kept.
 
     It is made from an Arrow table, a pandas or Polars frame, a list of rows or a dict of columns.
@@ -74,7 +79,15 @@ class Table:
         return np.fromiter(values.to_pylist(), object) if cells.is_json(values) else values.to_numpy()
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({len(self)} rows: {', '.join(self.arrow.column_names)})"
+        return f"{type(self).__name__}({len(self)} rows: {listed(self.arrow.column_names, _NAMED_COLUMNS)})"
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """Its rows as a data frame. Needs the extra `plots`."""
+        frame = super().to_pandas()
+        for name in self.arrow.column_names:
+            if cells.is_json(self.arrow[name]):
+                frame[name] = self[name]
+        return frame
 
     def rows(self) -> list[dict[str, Any]]:
         """A dict for each row."""
@@ -117,6 +130,9 @@ class Table:
             codes.flags.writeable = False
             self._codes[key] = codes
         return self._codes[key]
+
+    def _rows(self) -> Rows:
+        return self.arrow
 
     def _validate(self) -> None:
         """Raise if the content breaks the table's contract."""

@@ -22,19 +22,26 @@ from sparring.policies import Policy, Request
 from sparring.policies.base import PolicyInfo
 from sparring.policies.dispatch import decide
 from sparring.policies.loading import build_policy
+from sparring.results import Result, Rows
 
 _ONCE_ENDLESS = 50  # steps that are still played and replayed of each episode
 _MOST_STATES = 10_000  # of a game that is enumerated
 
 
 @dataclass(frozen=True)
-class Checked:
+class Checked(Result):
     """What `check` found in `episodes` episodes. `notes` are worth knowing, but break no contract."""
 
     game: str
     episodes: int
     problems: list[Problem]
     notes: list[str]
+
+    def _facts(self) -> dict[str, Any]:
+        return {"game": self.game, "episodes": self.episodes, "problems": [problem.kind for problem in self.problems]}
+
+    def _rows(self) -> Rows:
+        return [{"kind": problem.kind, "message": problem.message, "seed": problem.seed} for problem in self.problems]
 
 
 def check(
