@@ -77,32 +77,6 @@ def certificates_are_read_once():
         yield
 
 
-@pytest.fixture(scope="session", autouse=True)
-def each_game_is_solved_once():
-    """Every report of a run on Leduc poker asks OpenSpiel for the same equilibrium, which takes seconds."""
-    import pyspiel
-
-    real, solved = pyspiel.CFRPlusSolver, {}
-
-    class Solver:
-        def __init__(self, game):
-            self.game, self.iterations = game, 0
-
-        def evaluate_and_update_policy(self):
-            self.iterations += 1
-
-        def average_policy(self):
-            if (key := (str(self.game), self.iterations)) not in solved:
-                solved[key] = real(self.game)
-                for _ in range(self.iterations):
-                    solved[key].evaluate_and_update_policy()
-            return solved[key].average_policy()
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pyspiel, "CFRPlusSolver", Solver)
-        yield
-
-
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Makes the folder of a small random model."""

@@ -62,7 +62,7 @@ def test_a_bad_table(tmp_path, row, more, message):
 @pytest.mark.parametrize(
     ("game", "policy", "message"),
     [
-        ("connect-four", "cfr", "too many for cfr"),
+        ("connect-four", "cfr", r"too large to enumerate.*cfr\(max_histories=N\)"),
         ("openspiel:matrix_rps", "mcts", "would peek"),
         ("mini-hanabi", "mcts", "would peek"),
         ("kuhn", "mcts:many", "iterations: input should be a valid integer"),

@@ -47,8 +47,8 @@ CLASSES = {
     },
     "policy": {
         "random": "sparring.policies.baselines:Uniform",
-        "mcts": "sparring.policies.solvers:MCTS",
-        "cfr": "sparring.policies.solvers:CFR",
+        "mcts": "sparring.policies.mcts:MCTS",
+        "cfr": "sparring.exact.cfr:CFR",
         "table": "sparring.policies.tabular:TablePolicy",
         "trainable-table": "sparring.policies.tabular:TrainableTable",
         "network": "sparring.policies.network.policy:Network",
