@@ -143,5 +143,6 @@ def run_contents(path):
     return {
         "metrics": (path / "metrics.jsonl").read_text().splitlines(),
         "steps": {p.name: Steps.read(p).rows() for p in path.glob("steps/*")},
+        "evaluations": {p.name: Steps.read(p).rows() for p in path.glob("evaluations/*")},
         "weights": {str(p.relative_to(path)): p.read_bytes() for p in weights},
     }

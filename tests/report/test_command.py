@@ -138,7 +138,7 @@ def test_frames_and_results_are_taken_too(tmp_path):
     sources = [
         (pd.DataFrame({"episode": [0, 1], "reward": [0, 1], "path": "a", "ranking": 1}), "log"),
         (sparring.play("kuhn", "random", episodes=2), "log"),
-        (sparring.eval("kuhn", "random", "mcts:2", tasks=2, opponent="random"), "log"),
+        (sparring.eval("kuhn", "random", "mcts:2", tasks=2, opponent="random"), "evaluation"),
         (sparring.arena("kuhn", "random", "mcts:2", budget=4), "rating"),
         (sparring.audit("kuhn", "grpo", episodes=8, batches=4), "audit"),
     ]

@@ -4,11 +4,14 @@ import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
+from math import ceil
 from statistics import fmean
 from typing import Annotated, Any, cast
 
+import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
 
+from sparring.arena.stored import EvaluatedWith, with_results
 from sparring.core.errors import SparringError, unknown
 from sparring.core.registry import STRICT
 from sparring.core.seeding import derive
@@ -19,17 +22,20 @@ from sparring.games.base import EnumerableGame, GameInfo, name_of, on_split, pla
 from sparring.games.holdout import HOLD_OUT, hold_out
 from sparring.play.config import PolicyMapping, RolloutConfig, each_seating, episode_specs
 from sparring.play.runner import run_from_each_seat
+from sparring.play.tabulation import Played
 from sparring.play.vector import can_vectorise, play_vectorised
 from sparring.policies import Policy, Request, load_policy
 from sparring.policies.base import HasProbabilities, forget, knows_probabilities
 from sparring.policies.tabular import Strategy
+from sparring.policies.wrappers import made_greedy
 from sparring.stats import Figure, mean_of, span_of
-from sparring.tables import Results
+from sparring.tables import Results, Steps, first_rows
+from sparring.tables.schema import COLUMNS
 from sparring.tables.table import Floats
 
 SELF = "self"
 _ALONE = "eval"  # starts the names of a lone player's metrics, as `vs_OPPONENT` does those of a match
-_JUDGED = "the judged"
+_FOR_LEARNING = [name for name, column in COLUMNS.items() if "token" in name and column.type in ("numbers", "list")]
 
 
 class EvaluationSettings(BaseModel):
@@ -41,6 +47,7 @@ class EvaluationSettings(BaseModel):
             none is judged exactly if it can be, else against `random` (or `self`, if no trained agents are rivals).
             A task, or any other game with one player, needs none.
         episodes: How many are played; with several players, for each opponent and seat.
+        greedy: The trained policies play their likeliest action, and a language model writes at temperature 0.
         held_out: Games that are evaluated but never trained on. They do not count towards the score.
         hold_out: The share of a fixed list of tasks that is kept out of training for validation. A list without a test
             split loses as much again, for `eval`. 0 trains on all.
@@ -51,6 +58,7 @@ class EvaluationSettings(BaseModel):
     every: NonNegativeInt = 10
     opponents: list[str] | dict[str, list[str]] = []
     episodes: PositiveInt = 200
+    greedy: bool = False
     held_out: list[Any] = []
     hold_out: Annotated[float, Field(ge=0, le=0.3)] = HOLD_OUT
     max_states: PositiveInt = 10_000
@@ -72,6 +80,7 @@ class Evaluation:
 
     metrics: dict[str, float] = field(default_factory=dict)
     strategies: dict[str, Strategy] = field(default_factory=dict)  # of the games that were judged exactly
+    steps: Steps | None = None  # of the matches, unless all were played in vector envs
 
 
 class Evaluator:
@@ -93,8 +102,8 @@ class Evaluator:
         seed: int,
     ) -> None:
         self._judged, self._settings, self._rollout_config, self._seed = judged, settings, rollout_config, seed
-        self._games = {name_of(game): (_on_validation(game), policies) for game, policies in games}
-        self._games |= {name_of(game): (on_split(game), policies) for game, policies in held_out}
+        self._games = {name_of(game): (_on_validation(game), self._seated(policies)) for game, policies in games}
+        self._games |= {name_of(game): (on_split(game), self._seated(policies)) for game, policies in held_out}
         self._tasks = {name_of(game): _validation_tasks(game, settings) for game, _ in games}
         self._trained = [name_of(game) for game, _ in games]
         if len(self._games) < len(games) + len(held_out):
@@ -108,12 +117,13 @@ class Evaluator:
             name: self._judge(game, policies, by_game.get(name, [])) for name, (game, policies) in self._games.items()
         }
 
-    def __call__(self) -> Evaluation:
-        evaluation, scores = Evaluation(), {}
+    def __call__(self, update: int = 0) -> Evaluation:
+        evaluation, scores, tables = Evaluation(), {}, list[Steps]()
         for name, judge in self._judges.items():
             game, policies = self._games[name]
             for _, policy in policies.values():
                 forget(policy)
+            prefix = f"{name}/" if len(self._games) > 1 else ""
             if isinstance(judge, GameGraph):
                 profile = judge.profile({agent: policy for agent, (_, policy) in policies.items()})
                 exact = measure(judge, profile)
@@ -128,13 +138,27 @@ class Evaluator:
                 metrics = dict(exact_metrics(partial(_probabilities, policies)))
                 scores[name] = metrics["score"]
             else:
-                matches = {label: self._match(game, policies, opponent) for label, opponent in judge.items()}
+                matches = {}
+                for label, opponent in judge.items():
+                    matches[label], steps = self._match(game, policies, opponent, f"update {update}")
+                    if steps:
+                        tables.append(_labelled(steps, update, prefix + label, tables))
                 scores[name] = fmean(match.pop("score") for match in matches.values())
                 metrics = {f"{label}/{key}": x for label, match in matches.items() for key, x in match.items()}
-            prefix = f"{name}/" if len(self._games) > 1 else ""
             evaluation.metrics |= {prefix + key: value for key, value in metrics.items()}
         evaluation.metrics["score"] = fmean(scores[name] for name in self._trained)
+        evaluation.steps = Steps.joined(tables) if tables else None
         return evaluation
+
+    def _seated(self, policies: PolicyMapping) -> PolicyMapping:
+        """The policies as they are evaluated."""
+        if not self._settings.greedy:
+            return policies
+        greedy = {label: made_greedy(policy) for label, policy in policies.values() if label in self._judged}
+        for label, policy in policies.values():
+            if greedy.get(label) is policy:
+                raise SparringError(f"evaluate.greedy: the policy of {label} has no likeliest action. Leave it out.")
+        return {agent: (label, greedy.get(label, policy)) for agent, (label, policy) in policies.items()}
 
     def _judged_agents(self, game: Game, policies: PolicyMapping) -> list[str]:
         """The judged agents. A non-player agent is among them only if no player is, as the game is not about it."""
@@ -172,8 +196,10 @@ class Evaluator:
             return {_ALONE: None}
         return {f"vs_{name}": None if name == SELF else load_policy(name, game) for name in names}
 
-    def _match(self, game: Game, policies: PolicyMapping, opponent: Policy | None) -> dict[str, float]:
-        """The return in each judged seat, with the opponent in all other players' seats, on the same seeds.
+    def _match(
+        self, game: Game, policies: PolicyMapping, opponent: Policy | None, name: str
+    ) -> tuple[dict[str, float], Steps | None]:
+        """The metrics and steps of each judged seat, with the opponent in all other players' seats, on the same seeds.
 
         The `score` counts an unresolved episode at its worst, so that no checkpoint is best for what it left unplayed.
         """
@@ -181,14 +207,37 @@ class Evaluator:
         specs = episode_specs([(game, policies)], count, 1, seed, tasks=lambda game: self._tasks.get(name_of(game)))
         config, judged = self._rollout_config, self._judged_agents(game, policies)
         if opponent is None and can_vectorise(game, policies):
-            return _vectorised_metrics(game, play_vectorised(specs, config.max_turns, config.timeout).returns)
-        own = {agent: (_JUDGED, policy) for agent, (_, policy) in policies.items()}
+            return _vectorised_metrics(game, play_vectorised(specs, config.max_turns, config.timeout).returns), None
+        own = {agent: (name, policy) for agent, (_, policy) in policies.items()}
         if opponent is None:
             seatings = each_seating(own, policies, [judged])
         else:
             others = {**policies, **dict.fromkeys(players_of(game), ("opponent", opponent))}
             seatings = each_seating(own, others, [[agent] for agent in judged])
-        return _match_metrics(run_from_each_seat(specs, seatings, config, steps=False).results)
+        played = run_from_each_seat(specs, seatings, config)
+        return _match_metrics(played.results, name), _stored(played, name, len(seatings), greedy=self._settings.greedy)
+
+
+def _stored(played: Played, name: str, seatings: int, *, greedy: bool) -> Steps | None:
+    """A match's steps as `eval` writes them. A short list is gone through several times, and a task is one `group`."""
+    steps, results = played.steps, played.results
+    if not len(steps):
+        return None
+    task = results.ids("task" if "task" in results else "group")
+    group = np.zeros(results["episode"].max() + 1, np.int64)
+    group[results["episode"]] = results["group"][first_rows(task)][task]
+    repeats = ceil(np.bincount(task[first_rows(results.ids("episode"))]).max() / seatings)
+    steps = steps.with_columns({"group": group[steps["episode"]], "evaluated": [name] * len(steps)})
+    results = results.with_columns({"group": group[results["episode"]], "evaluated": [name] * len(results)})
+    settings = EvaluatedWith(seatings=seatings, repeats=repeats, greedy=greedy)
+    return with_results(steps.without(*_FOR_LEARNING), results, settings)
+
+
+def _labelled(steps: Steps, update: int, match: str, earlier: Sequence[Steps]) -> Steps:
+    """With the update and the match, and with episodes and groups that are numbered on from the earlier matches'."""
+    first = int(earlier[-1]["episode"].max()) + 1 if earlier else 0
+    numbers = {"episode": steps["episode"] + first, "group": steps["group"] + first}
+    return steps.with_columns(numbers | {"update": [update] * len(steps), "match": [match] * len(steps)})
 
 
 def _on_validation(game: Game) -> Game:
@@ -218,8 +267,8 @@ def _say_once(notice: str) -> None:
     logging.getLogger("sparring").warning(notice)
 
 
-def _match_metrics(everyone: Results) -> dict[str, float]:
-    results = everyone.split("policy")[_JUDGED]
+def _match_metrics(everyone: Results, name: str) -> dict[str, float]:
+    results = everyone.split("policy")[name]
     metrics = {"return": results.mean_return(), **_interval_ends(results.return_interval())}
     worst, _ = everyone.limits()
     metrics |= {"score": float(results.filled(worst).mean()), "invalid_rate": results.invalid_rate()}

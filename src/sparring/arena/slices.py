@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import inf
 from typing import Any
@@ -18,7 +18,7 @@ from sparring.games.tasks.task import Generated, Task
 from sparring.stats import Figure, holm
 from sparring.tables import Floats
 from sparring.tables.schema import plain
-from sparring.tables.table import Table
+from sparring.tables.table import Table, first_rows
 from sparring.tables.task_fields import TASK_FIELDS, fields_text, read_object
 
 Fields = Mapping[str, Any]  # of one task. A field inside another has a dotted name
@@ -111,14 +111,22 @@ def _p_value(means: Floats, inside: NDArray[np.bool_]) -> float | None:
     return min(1.0, len(lows) * min(float(hypergeom.sf(own - 1, len(means), all_, size)) for all_, own in lows.items()))
 
 
-def fields_of_tasks(table: Table) -> dict[int, Fields]:
-    """The fields of each `group`, from the first of its rows that has any."""
+def fields_of_tasks(table: Table, columns: Collection[str] = ()) -> dict[int, Fields]:
+    """The fields of each `group`, from the first of its rows that has any. A log may have some as `columns` instead."""
     groups = table["group"].tolist()
     texts: dict[int, Any] = dict.fromkeys(groups)
     if TASK_FIELDS in table:
         for group, text in zip(groups, table.arrow[TASK_FIELDS].to_pylist(), strict=True):
             texts[group] = texts[group] or text
-    return {group: dict(_flattened(read_object(text))) for group, text in texts.items()}
+    own = table.arrow.select([name for name in dict.fromkeys(columns) if name in table])
+    firsts = own.take(first_rows(table.ids("group"))).to_pylist() if own.num_columns else [{}] * len(texts)
+    return {x: dict(_flattened(row | read_object(texts[x]))) for x, row in zip(texts, firsts, strict=True)}
+
+
+def expected_answer(fields: Fields) -> str:
+    """The field that is named like an answer, as text, or "" if there is none."""
+    names = (name for word in _ANSWERS for name in fields if word in plain(name) and fields[name] is not None)
+    return next((_as_text(fields[name]) for name in names), "")
 
 
 def posed_fields(game: Game, seeds: Iterable[int]) -> Iterator[Fields]:
@@ -185,7 +193,7 @@ def tasks_by_value(fields: Mapping[int, Fields], name: str) -> dict[str, list[in
 def _as_text(value: Any) -> str:
     if value is None or value == "":
         return NO_VALUE
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _flattened(fields: Fields, above: str = "", depth: int = 1) -> Iterator[tuple[str, Any]]:

@@ -76,6 +76,9 @@ def report(
         Path | None, typer.Option("--out", "-o", help="By default a folder's report.html, or a file's name with .html.")
     ] = None,
     columns: Columns = None,
+    by: Annotated[
+        list[str] | None, typer.Option(metavar="FIELD", help="Slice by this field of the tasks; may be repeated.")
+    ] = None,
     seed: Annotated[int, typer.Option(help="Picks the episodes that are shown, if there are too many.")] = 0,
     force: Force = False,
     as_json: Json = False,

@@ -13,7 +13,7 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
-from sparring.cli.status import TrainingStatus, loss_names
+from sparring.cli.status import TrainingStatus, interval_of, loss_names
 from sparring.cli.streams import OUTPUT
 from sparring.core.errors import Interrupted, printable
 
@@ -57,7 +57,7 @@ def print_training(history: Sequence[Mapping[str, Any]]) -> None:
     last = history[-1]
     if names := _headlines(last):
         first = next(row for row in history if not row.keys().isdisjoint(names))  # update 0 has only an evaluation
-        rows = [[name, first.get(name), last[name]] for name in names]
+        rows = [[name, *(_with_interval(row, name) for row in (first, last))] for name in names]
         print_table(["", f"update {first['update']}", f"update {last['update']}"], rows)
 
     def total(column: str) -> Any:
@@ -66,6 +66,11 @@ def print_training(history: Sequence[Mapping[str, Any]]) -> None:
     print_notes(cut_notes({limit: total(column) for limit, column in CUT_BY.items()}))
     if cached := total("cached_replies"):
         print_text(f"Replies from a cache: {cached:,}")
+
+
+def _with_interval(row: Mapping[str, Any], name: str) -> Any:
+    interval = interval_of(row, name)
+    return f"{row[name]:.4f}{interval}" if interval else row.get(name)
 
 
 def print_catalogue(catalogue: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:

@@ -1,5 +1,6 @@
 """What training's progress says after an update: the reward or the loss, the latest evaluation and the time left."""
 
+import re
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from statistics import fmean
@@ -27,7 +28,7 @@ class TrainingStatus:
         evaluation = figures.get("last", "")
         if "score" in row:
             name = "exploitability" if row.get("exploitability") == -row["score"] else "score"
-            evaluation = f"{name} {row[name]:z.4f}"
+            evaluation = f"{name} {row[name]:z.4f}{_interval_of_score(row)}"
             figures["last"] = f"last {evaluation}"
         return "  ".join(filter(None, [run, figures.get("training"), evaluation, self._time_left(row, left, now)]))
 
@@ -40,6 +41,20 @@ class TrainingStatus:
         self._times.append(now)
         minutes, seconds = divmod(round(left * (now - self._times[0]) / (len(self._times) - 1)), 60)
         return f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left"
+
+
+def interval_of(row: Mapping[str, Any], name: str) -> str:
+    """What follows a match's return in print: its 95% interval, if it has one."""
+    match = name.removesuffix("return")
+    if not name.endswith("/return") or f"{match}low" not in row:
+        return ""
+    return f" [{row[f'{match}low']:z.3f}, {row[f'{match}high']:z.3f}]"
+
+
+def _interval_of_score(row: Mapping[str, Any]) -> str:
+    """The score is a mean over matches, so it has an interval only if there is one match."""
+    matches = [name for name in row if re.fullmatch(r"(eval|vs_(?!.*/game/).+)/return", name)]  # of a run's only game
+    return interval_of(row, matches[0]) if len(matches) == 1 else ""
 
 
 def loss_names(row: Mapping[str, Any]) -> list[str]:

@@ -23,7 +23,7 @@ from sparring.core.specs import texts_in
 from sparring.core.user_files import code_files, is_installed, outermost, source_of
 from sparring.policies.wrappers import DriverOnly
 from sparring.runs.contents import NAMING, RECORD, contents_of
-from sparring.runs.folder import CONFIG
+from sparring.runs.folder import CONFIG, EVALUATIONS
 from sparring.runs.workspace import CONTENTS, absolute
 
 _MANIFESTS = (CONFIG, RECORD, CONTENTS, *NAMING)
@@ -179,7 +179,8 @@ def _is_input(path: Path) -> bool:
 
 def _needed_in(folder: Path) -> list[Path]:
     """What a model or a run holds and stands on, but nothing hidden and no table of steps."""
-    needed = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and path.name != "steps"]
+    tables = ("steps", EVALUATIONS)
+    needed = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and path.name not in tables]
     with suppress(SparringError):
         home, contents = contents_of(folder)
         if contents.files:

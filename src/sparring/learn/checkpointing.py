@@ -59,7 +59,7 @@ class Checkpointer:
         Every evaluated update gets a checkpoint, since it may be the best. Pruning drops that once it is not.
         """
         config, update = self._config, row["update"]
-        self._log(run, row, batch)
+        self._log(run, row, evaluation, batch)
         joins_pool = self._pool is not None and self._pool.admits(update)
         regular = update % config.checkpoint_every == 0 or update == config.warm_updates or joins_pool
         if regular or update == config.updates or evaluation.metrics:
@@ -82,10 +82,12 @@ class Checkpointer:
         write_recovered(run, learners, roles.games, checkpoint.update, rewarded=data.rewarded)
 
     @on_first_rank
-    def _log(self, run: Run, row: Mapping[str, Any], batch: CreditedBatch | None) -> None:
+    def _log(self, run: Run, row: Mapping[str, Any], evaluation: Evaluation, batch: CreditedBatch | None) -> None:
         config, update = self._config, row["update"]
         if batch and (update == config.updates or (config.steps_every and update % config.steps_every == 0)):
             run.write_steps(update, batch.table(), config.keep_steps)
+        if evaluation.steps:
+            run.write_evaluation(update, evaluation.steps, config.steps_every, config.keep_steps)
         run.log(row)
         if self._pool and self._pool.admits(update):
             run.log_pool_games(update, self._pool.admit(update))

@@ -214,6 +214,7 @@ class Config(RolloutConfig):
         fsdp: Under a launcher, shard each trained model over the processes. In one process it changes nothing.
         checkpoint_every: Keep a checkpoint after this many updates. The first, best and last are kept anyway.
         steps_every: Store the step table after every so many updates, and after the last. 0: only the last.
+            An evaluation's episodes stay likewise, and so do the first one's.
         keep_checkpoints, keep_steps: Past so many of those, they are thinned out evenly over the run. 0: never.
         track: Where the metrics go as well: `tensorboard`, `wandb`, or a list of both.
     """

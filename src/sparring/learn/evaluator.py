@@ -36,11 +36,11 @@ class PeriodicEvaluator:
         if not self._config.evaluates_after(update):
             return Evaluation()
         with gathered(*(role.policy for role in self._roles.trained)):
-            return self._evaluate()
+            return self._evaluate(update)
 
     @on_first_rank
-    def _evaluate(self) -> Evaluation:
-        evaluation = self._in_games() if self._in_games else Evaluation()
+    def _evaluate(self, update: int) -> Evaluation:
+        evaluation = self._in_games(update) if self._in_games else Evaluation()
         metrics, likelihoods = evaluation.metrics, self._roles.held_out_metrics()
         metrics |= likelihoods
         if likelihoods and (self._config.patience or "score" not in metrics):

@@ -226,7 +226,10 @@ class Episode(EpisodeRecord):
         self.state = self.spec.game.start(self.spec.group_seed)
         self._hooks = StateInfo(self.state)
         self.needs_closing = self._hooks.close is not None
-        if (task := self._hooks.task) is not None:
+        task, listed = self._hooks.task, self.game.task_count
+        if task is None and listed:  # or an interval would take each pass through the list for new tasks
+            task = self.spec.group_seed % listed
+        if task is not None:
             self.about["task"] = str(task)
             if self.game.split:
                 self.about["split"] = self.game.split

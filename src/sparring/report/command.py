@@ -1,6 +1,6 @@
 """The `report` command: tells what kind of thing a source is, and writes its page."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from os import PathLike
@@ -14,6 +14,7 @@ from sparring.exact.staleness import StalenessAudit
 from sparring.rate import Rated, rate
 from sparring.report.audit import audit_page
 from sparring.report.comparison import comparison_page
+from sparring.report.evaluation import evaluation_page, is_evaluation
 from sparring.report.log import log_page
 from sparring.report.page import Page
 from sparring.report.rating import arena_page, rating_page
@@ -30,21 +31,24 @@ from sparring.tables.importers import clean_log, importer_of, recognise_filled
 from sparring.tables.schema import plain
 
 _OF_TURNS = {"turn", "observation", "obs", "action", "act"}  # no table of results, matches or scores has these
+_NO_TASKS = "--by slices the episodes of an evaluation, a log or a run, and this is none of them. Leave it out."
 
 
-def _page_of(source: Any, out: Path, columns: Mapping[str, str], seed: int) -> Page:
+def _page_of(source: Any, out: Path, columns: Mapping[str, str], seed: int, by: Sequence[str]) -> Page:
     name = source.name if isinstance(source, Path) else ""
     if isinstance(source, Path):
         source = _opened(source)
     parts = getattr(source, "__dict__", {})
     if not isinstance(source, Run | Comparison | ArenaFolder | Audited | StalenessAudit | Rated):
         table = parts["steps"] if len(parts.get("steps") or ()) else parts.get("results", source)
-        return _table_page(table, name, columns, seed)
+        return _table_page(table, name, columns, seed, by)
     if columns:
         raise SparringError("--column names the columns of a table, and this is none. Leave it out.")
+    if by and not isinstance(source, Run):
+        raise SparringError(_NO_TASKS)
     match source:
         case Run():
-            return run_so_far(source, seed)
+            return run_so_far(source, seed, by)
         case Comparison():
             return comparison_page(source, out)
         case ArenaFolder():
@@ -70,12 +74,15 @@ def _opened(path: Path) -> Any:
     return path
 
 
-def _table_page(source: Any, name: str, columns: Mapping[str, str], seed: int) -> Page:
+def _table_page(source: Any, name: str, columns: Mapping[str, str], seed: int, by: Sequence[str]) -> Page:
     """A table is a log if its columns say so. Any other is offered to `rate`, which types the cells in its own way."""
     raw = io.load(source, [*columns.values()])
     if _is_log({plain(column) for column in (*raw.table.column_names, *columns)}):
         with io.naming(source):
-            return log_page(recognise_filled(clean_log(raw, columns)), name, seed)
+            log = recognise_filled(clean_log(raw, columns))
+            return evaluation_page(log, name, seed, by) if by or is_evaluation(log) else log_page(log, name, seed)
+    if by:
+        raise SparringError(_NO_TASKS)
     try:
         return rating_page(rate(source, columns=columns), name)
     except SparringError as error:
@@ -94,7 +101,8 @@ class Reported(Result):
     """A page that was written.
 
     Attributes:
-        kind: What the source was taken for: `run`, `comparison`, `arena`, `audit`, `staleness`, `rating` or `log`.
+        kind: What the source was taken for: `run`, `comparison`, `arena`, `audit`, `staleness`, `rating`,
+            `evaluation` or `log`.
         warnings: Those at the top of the page, each in a few sentences.
     """
 
@@ -111,6 +119,7 @@ def report(
     *,
     out: str | Path | None = None,
     columns: Mapping[str, str] | None = None,
+    by: str | Sequence[str] = (),
     seed: int = 0,
     force: bool = False,
 ) -> Reported:
@@ -121,6 +130,7 @@ def report(
             `--json` of `audit`, `rate` or `arena`; or what one of these functions, `train`, `compare` or `play` gave.
         out: The page. By default a folder's `report.html`, a file's name with `.html`, or else `report.html` here.
         columns: Our column names to the source's, such as `{"reward": "score"}`.
+        by: Fields of the tasks to slice an evaluation by. By default those that look like categories.
         seed: Picks the episodes that are shown, if there are too many for one page.
         force: Replace `out` if it exists. A folder's own report is brought up to date without it.
     """
@@ -131,7 +141,8 @@ def report(
         raise SparringError(f"A report is one HTML file, so it cannot be {target}. Give a name that ends in .html.")
     refresh = own is not None and own.resolve() == target.resolve() and is_report(own)
     with nullcontext(target.absolute()) if refresh else output_file(target, force=force) as file:
-        page = _page_of(path if path and not hasattr(source, "ranking") else source, file, columns or {}, seed)
+        fields = [by] if isinstance(by, str) else by
+        page = _page_of(path if path and not hasattr(source, "ranking") else source, file, columns or {}, seed, fields)
     page.write(file)
     return Reported(path=target, kind=page.kind, warnings=[str(alarm) for alarm in page.alarms])
 

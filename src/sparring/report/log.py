@@ -29,7 +29,7 @@ def log_page(log: Log, name: str, seed: int) -> Page:
     if entropy:
         charts.append(curves("Entropy per decision (nats)", {"entropy": entropy}))
     facts = {"Episodes": len(episodes), "Groups": int(steps.ids("group").max()) + 1, "Turns": len(steps)}
-    facts |= _outcomes(episodes)
+    facts |= outcomes(episodes)
     return Page(
         kind="log",
         title=name or "Episodes",
@@ -38,7 +38,7 @@ def log_page(log: Log, name: str, seed: int) -> Page:
         alarms=[
             *_no_signal(episodes),
             *alarms.collapse([entropy[update].mean for update in sorted(entropy)]),
-            *_problems(episodes),
+            *problems(episodes),
         ],
         content={
             "players": players,
@@ -51,7 +51,7 @@ def log_page(log: Log, name: str, seed: int) -> Page:
     )
 
 
-def _outcomes(episodes: Episodes) -> dict[str, int]:
+def outcomes(episodes: Episodes) -> dict[str, int]:
     """A reader takes "0 failed" to mean that every task was solved, so an outage is called missing data."""
     returns, counts = episodes.returns, {}
     if len(returns) == len(episodes) and episodes.scoring is None:
@@ -60,7 +60,7 @@ def _outcomes(episodes: Episodes) -> dict[str, int]:
     return {name: int(count) for name, count in (counts | {k: n for k, n in rare.items() if n}).items()}
 
 
-def _problems(episodes: Episodes) -> Iterator[alarms.Alarm]:
+def problems(episodes: Episodes) -> Iterator[alarms.Alarm]:
     steps = episodes.steps
     column = "policy" if steps.ids("policy").any() else "agent"
     who = steps.ids(column)

@@ -11,6 +11,7 @@ import tomli_w
 from sparring.core.errors import SparringError, cause_of
 from sparring.games import Game
 from sparring.report import alarms
+from sparring.report.evaluation import run_evaluations
 from sparring.report.metrics import Rows, logged_numbers, metric_charts
 from sparring.report.page import Page
 from sparring.report.reward import reward_section
@@ -34,23 +35,26 @@ def write_report(run: Run, trained_on: Sequence[Game]) -> None:
         )
 
 
-def run_so_far(run: Run, seed: int) -> Page:
+def run_so_far(run: Run, seed: int, by: Sequence[str] = ()) -> Page:
     config = run.config()
     finished = run.finished(config["updates"])  # asked first, as it may finish while the page is made
-    return replace(_page(run, [*solvable_games(config)], seed), snapshot=not finished)
+    return replace(_page(run, [*solvable_games(config)], seed, by), snapshot=not finished)
 
 
-def _page(run: Run, games: Sequence[Game], seed: int) -> Page:
+def _page(run: Run, games: Sequence[Game], seed: int, by: Sequence[str] = ()) -> Page:
     config, rows, unread = run.config(), logged_numbers(run), list[alarms.Alarm]()
     batches = _retried(lambda: _batches(run, config), unread) or {}
     best = _retried(run.best, unread)
     cause = next(filter(None, (batch.commonest_error() for batch in batches.values())), None)
     source = f"From update{'s' if len(batches) > 1 else ''} {' and '.join(map(str, batches))}."
+    evaluations = run_evaluations(run, by) if by else _retried(lambda: run_evaluations(run), unread)
+    show = evaluations.viewer if evaluations else viewer
     content = {
+        "evaluations": evaluations,
         "charts": metric_charts(rows),
         "strategies": _retried(lambda: strategy_section(run, games), unread) or [],
         "reward": _retried(lambda: reward_section(run), unread),
-        "viewer": viewer([*batches.values()], seed, source) if batches else None,
+        "viewer": show([*batches.values()], seed, source) if batches or evaluations else None,
         "config": tomli_w.dumps(_shown(config)).splitlines(),
     }
     return Page(

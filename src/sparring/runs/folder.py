@@ -47,6 +47,7 @@ from sparring.tables.table import Table
 
 VERSION = 1
 CONFIG = "config.toml"
+EVALUATIONS = "evaluations"
 EVENTS = ".sparring"  # ends the names of our files for TensorBoard
 _AVERAGE = "average"
 _MARK = "# A Sparring run."
@@ -85,7 +86,7 @@ class Run(Workspace):
         self.inputs = Inputs(self.path)
         self._config, self._record = self.path / CONFIG, self.path / RECORD
         self._metrics, self._pool_log = self.path / "metrics.jsonl", self.path / "pool-games.jsonl"
-        self._steps = self.path / "steps"
+        self._steps, self._evaluations = self.path / "steps", self.path / EVALUATIONS
         self._checkpoints = self.path / "checkpoints"
 
     def config(self) -> dict[str, Any]:
@@ -129,6 +130,10 @@ class Run(Workspace):
 
     def step_files(self) -> list[Path]:
         return numbered(self._steps, ".parquet")
+
+    def evaluation_files(self) -> list[Path]:
+        """The steps of its evaluations, each named by the update that it followed."""
+        return numbered(self._evaluations, ".parquet")
 
     def checkpoints(self) -> list[Checkpoint]:
         """The checkpoints whose manifests can be read."""
@@ -181,7 +186,7 @@ class Run(Workspace):
         config = {}
         with suppress(SparringError):  # a damaged run can be replaced too
             config = read_toml(self._config)
-        partial = [*leftovers(self._steps), *leftovers(self._checkpoints), *leftovers(self.inputs.folder)]
+        partial = [path for folder in self._subfolders for path in leftovers(folder)]
         return [
             *super().own_files(),
             *(file for path in partial for file in (path, *path.rglob("*")) if file.is_file()),
@@ -190,6 +195,7 @@ class Run(Workspace):
             *([self.data] if "data" in config else []),
             *([self.reward, self._about_reward] if "data" in config and self._about_reward.exists() else []),
             *self.step_files(),
+            *self.evaluation_files(),
             *(file for checkpoint in self._stored() for file in written_files(checkpoint.path)),
             *self.inputs.own_files(),
             *self._tracker_files(config.get("track", ())),
@@ -229,6 +235,14 @@ class Run(Workspace):
         for dropped in earlier.keys() - thinned(earlier, keep):
             earlier[dropped].unlink()
 
+    def write_evaluation(self, update: int, steps: Steps, every: int, keep: int) -> None:
+        """Store an evaluation's steps. Of the earlier ones, the first stays, and up to `keep` that `every` divides."""
+        steps.write(self._evaluations / f"{update:06}.parquet", force=True)
+        earlier = {int(path.stem): path for path in self.evaluation_files()[:-1]}
+        due = [number for number in earlier if number == 0 or (every and number % every == 0)]
+        for dropped in earlier.keys() - thinned(due, keep):
+            earlier[dropped].unlink()
+
     def write_reward(self, table: Table, **about: Any) -> None:
         write_json(self._about_reward, {"version": VERSION, **about})
         table.write(self.reward, force=True)
@@ -264,7 +278,7 @@ class Run(Workspace):
 
     def rewind(self, update: int) -> None:
         """Drop what was written after `update`, which a resumed run is about to write again."""
-        for folder in (self.path, self._steps, self._checkpoints, self.inputs.folder):
+        for folder in (self.path, *self._subfolders):
             remove_leftovers(folder)
         rows, later = self.metrics(), [path for path in self.step_files() if int(path.stem) > update]
         logs = [self._metrics]
@@ -275,10 +289,14 @@ class Run(Workspace):
         for checkpoint in self._stored():
             if int(checkpoint.path.name) > update:
                 checkpoint.set_aside()
-        for path in later:
+        for path in (*later, *(path for path in self.evaluation_files() if int(path.stem) > update)):
             path.unlink()
         for log in logs:
             write_text(log, "".join(json.dumps(row) + "\n" for row in _read_log(log) if row["update"] <= update))
+
+    @property
+    def _subfolders(self) -> tuple[Path, ...]:
+        return self._steps, self._evaluations, self._checkpoints, self.inputs.folder
 
     def _had_checkpoint(self, rows: list[dict[str, Any]]) -> bool:
         """Whether one of these last updates was saved. A kill may come between the very last and its checkpoint."""
