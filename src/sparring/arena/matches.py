@@ -237,7 +237,7 @@ def _labelled(steps: Steps, update: int, match: str, earlier: Sequence[Steps]) -
     """With the update and the match, and with episodes and groups that are numbered on from the earlier matches'."""
     first = int(earlier[-1]["episode"].max()) + 1 if earlier else 0
     numbers = {"episode": steps["episode"] + first, "group": steps["group"] + first}
-    return steps.with_columns(numbers | {"update": [update] * len(steps), "match": [match] * len(steps)})
+    return steps.with_columns(numbers | {"update": [update] * len(steps), "matchup": [match] * len(steps)})
 
 
 def _on_validation(game: Game) -> Game:

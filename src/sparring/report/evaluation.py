@@ -136,6 +136,6 @@ def run_evaluations(run: Run, by: Sequence[str] = ()) -> RunEvaluations | None:
     # Training's episodes are on the same page, and have numbers too.
     ids = {"episode": steps.ids("update", "episode"), "group": steps["group"]}
     steps = steps.with_columns({name: pa.array([f"eval-{x}" for x in own.tolist()]) for name, own in ids.items()})
-    batch, matches = CreditedEpisodes(steps), [*dict.fromkeys(steps["match"])][:_MOST_MATCHES]
-    found = {name: Findings(read_stored(steps, steps["match"] == name), batch, by, latest=True) for name in matches}
+    batch, matches = CreditedEpisodes(steps), [*dict.fromkeys(steps["matchup"])][:_MOST_MATCHES]
+    found = {name: Findings(read_stored(steps, steps["matchup"] == name), batch, by, latest=True) for name in matches}
     return RunEvaluations(batch, [*tables], found)

@@ -140,7 +140,7 @@ _COLUMNS = {
     ],
     Provider.TRAINING: [
         Column("update", "number", "the update that the row was used in"),
-        Column("match", "id", "in a run's evaluations, what its metrics start with, as `vs_random`", coerced=False),
+        Column("matchup", "id", "in a run's evaluation, what its metrics start with: `vs_random`", coerced=False),
         Column("trained", "flag", "the row is of a policy that was being trained"),
         Column("policy_version", "number", "how many updates the sampling weights had had"),
         Column("progress", "number", "the share of the planned updates that is done", dense=True),
