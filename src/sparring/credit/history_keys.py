@@ -18,7 +18,7 @@ class Timeline:
     Attributes:
         order: The table's row at each place.
         start: For each place, the first place of its episode.
-        end: And the last.
+        position: How many rows of its episode come before it.
     """
 
     def __init__(self, steps: Steps) -> None:
@@ -26,13 +26,14 @@ class Timeline:
         played_in_order = np.where(episode[1:] == episode[:-1], turn[1:] > turn[:-1], episode[1:] > episode[:-1]).all()
         self.order = np.arange(len(steps)) if played_in_order else _sorted(episode, turn)
         sizes = np.bincount(episode)
-        self.end = np.repeat(np.cumsum(sizes) - 1, sizes)
+        self._end = np.repeat(np.cumsum(sizes) - 1, sizes)
         self.start = np.repeat(np.cumsum(sizes) - sizes, sizes)
+        self.position = np.arange(len(steps)) - self.start
 
     def after(self, values: Floats) -> Floats:
         """The sum over the later rows of each row's episode, along the last axis."""
         sums = np.cumsum(values, axis=-1)
-        return sums.take(self.end, axis=-1) - sums
+        return sums.take(self._end, axis=-1) - sums
 
 
 def _sorted(episode: Ints, turn: np.ndarray) -> Ints:
@@ -54,8 +55,7 @@ def history_keys(steps: Steps, timeline: Timeline) -> tuple[Keys, Keys]:
     Many replies can mean one action, and a `logprob` is that of one reply, so the decision includes the reply.
     """
     order, start = timeline.order, timeline.start
-    position = (np.arange(len(order)) - start).astype(np.uint64)
-    seen = _mix(_keys(steps, "game", "policy", "agent", "observation")[order] + position)
+    seen = _mix(_keys(steps, "game", "policy", "agent", "observation")[order] + timeline.position.astype(np.uint64))
     done = _mix(seen + (_keys(steps, "action") + steps.flag("invalid"))[order])
     before = np.cumsum(done) - done
     history = before - before[start] + seen

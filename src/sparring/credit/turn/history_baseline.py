@@ -8,9 +8,10 @@ from pydantic import PositiveInt
 from pydantic.dataclasses import dataclass
 
 from sparring.core.registry import STRICT
-from sparring.credit.estimator import OPPONENTS, ORDER, Formula, Fraction
+from sparring.credit import maths
+from sparring.credit.estimator import OPPONENTS, ORDER, Formula, Fraction, pools
 from sparring.credit.history_keys import Keys, Timeline, distinct, history_keys
-from sparring.tables import Floats, Ints, Steps, cells, first_rows, sum_by
+from sparring.tables import Floats, Ints, Steps, cells, combine, first_rows, sum_by
 
 _LEAST_PROBABILITY = 1e-9  # dividing by less would drown the other rows in rounding
 
@@ -19,12 +20,15 @@ _LEAST_PROBABILITY = 1e-9  # dividing by less would drown the other rows in roun
 class HistoryBaseline(Formula):
     """A critic that sees every agent's view, as a baseline and as a control variate for each later action.
 
-        A_t = G_t - V(h_t) - sum over the later rows u, of any agent, of p'(a_u) / p(a_u) * (Q(h_u, a_u) - V(h_u))
+        R_t = G_t - sum over the later rows u, of any agent, of p'(a_u) / p(a_u) * (Q(h_u, a_u) - V(h_u))
+        A_t = R_t - V(h_t) - sum(R_t - Q(h_t, a_t) over the group's n other episodes) / (n + 1)
 
     A history h is the episode's rows so far and the present observation, so in self-play it holds the hidden cards.
-    Q is a table of running means for each agent, p is from `logprob`, p' is what p was when last seen, and V is the
-    mean of Q under p'. All but p come from earlier batches, so each term of the sum has mean 0 however wrong they are,
-    as long as an action that a history has had is still possible there. A row without a `logprob` adds no term.
+    Q is a table of running means of R for each agent, p is from `logprob`, p' is what p was when last seen, and V is the
+    mean of Q under p'. All but p come from earlier batches, so it is unbiased however wrong they are, as long as an
+    action that a history has had is still possible there. A row without a `logprob` adds nothing to the first sum. The
+    second takes out the luck that a group shares, such as a card that is yet to be seen. Both means are weighted by
+    `loss_weight`, where the table has it.
 
     Paper: none.
     Follows: our own design, on the control variate of VR-MCCFR (arXiv:1809.03057).
@@ -51,9 +55,11 @@ class HistoryBaseline(Formula):
         critic = _Critic(self._memory, *history_keys(steps, timeline))
         returns = _rewards_to_go(steps["reward"][order], agent, len(self._agents), timeline)
         returns -= timeline.after(critic.luck(probability))
-        advantage = np.empty(len(steps))
-        advantage[order] = returns[agent, np.arange(len(steps))] - critic.baseline(agent)
+        own = returns[agent, np.arange(len(steps))]
         weight = np.nan_to_num(_numbers(steps, "loss_weight"), nan=1.0)[order]
+        value, action_value = critic.values(agent)
+        advantage = np.empty(len(steps))
+        advantage[order] = own - value - _luck_of_group(steps, timeline, own - action_value, weight)
         self._memory = critic.fitted(returns, weight, probability, self.decay).take(slice(self.capacity))
         return advantage
 
@@ -92,7 +98,8 @@ class _Decisions(NamedTuple):
         return cls(history, key, np.zeros(len(key)), np.zeros(len(key)), np.zeros((agents, len(key))))
 
     def take(self, pairs: Any) -> "_Decisions":
-        return _Decisions(*(field[..., pairs] for field in self))
+        fields: list[Any] = [field[..., pairs] for field in self]
+        return _Decisions(*fields)
 
     def followed_by(self, *others: "_Decisions") -> "_Decisions":
         return _Decisions(*(np.concatenate(fields, axis=-1) for fields in zip(self, *others, strict=True)))
@@ -116,11 +123,13 @@ class _Critic:
         pairs = self._pairs
         return (pairs.probability * (pairs.q - self._expected)).take(self._pair, axis=1) * _ratio(1.0, probability)
 
-    def baseline(self, agent: Ints) -> Floats:
-        """The value of each row's history. Where probabilities are not known, the frequencies stand in."""
-        covered = self._total(self._pairs.probability)
-        value = covered * self._expected + (1 - covered) * self._mean(self._pairs.weight)
-        return value[agent, self._pair]
+    def values(self, agent: Ints) -> tuple[Floats, Floats]:
+        """V and Q of each row, for its own agent. Frequencies stand in for unknown probabilities, and V for a new Q."""
+        pairs = self._pairs
+        covered = self._total(pairs.probability)
+        value = covered * self._expected + (1 - covered) * self._mean(pairs.weight)
+        own = agent * len(covered) + self._pair
+        return value.take(own), np.where(pairs.weight > 0, pairs.q, value).take(own)
 
     def fitted(self, returns: Floats, weight: Floats, probability: Floats, decay: float) -> _Decisions:
         """The whole memory after these rows, with the pairs that they hold first."""
@@ -149,6 +158,14 @@ def _rewards_to_go(reward: np.ndarray, agent: Ints, agents: int, timeline: Timel
     rewards = own * reward.astype(float)
     latest = np.maximum.accumulate(np.where(own, np.arange(len(agent)), timeline.start), axis=1)
     return np.array([to_go[rows] for to_go, rows in zip(rewards + timeline.after(rewards), latest, strict=True)])
+
+
+def _luck_of_group(steps: Steps, timeline: Timeline, errors: Floats, weight: Floats) -> Floats | float:
+    """The critic's mean error at the same place in the group's other episodes, which were dealt the same cards."""
+    if steps.ids("group").max() == steps.ids("group", "episode").max():
+        return 0.0
+    pool = combine(pools(steps)[timeline.order], timeline.position)
+    return (maths.total(weight * errors, pool) - weight * errors) / (maths.total(weight, pool) - weight + 1)
 
 
 def _probabilities(steps: Steps) -> Floats:
