@@ -6,7 +6,7 @@ from pydantic import PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
 from sparring.core.registry import STRICT
-from sparring.credit.estimator import batches
+from sparring.credit.estimator import CONSTANT, ORDER, batches
 from sparring.credit.groups import EpisodeFormula, Groups
 from sparring.tables import Floats, first_rows
 
@@ -24,6 +24,7 @@ class HADW(EpisodeFormula):
     Follows: the paper's simpler variant; the window and the first anchor are our own.
     """
 
+    claims = (ORDER, CONSTANT)  # C does not shift with the rewards, once it is from earlier batches
     weight: PositiveFloat = 1.3
     window: PositiveInt = 10
     eps: PositiveFloat = 1e-6
