@@ -67,6 +67,9 @@ def audit(
     episodes: Annotated[int, typer.Option(help="Episodes in each batch.")] = 64,
     group_size: Annotated[int, typer.Option(help="Rollouts for each seed or task.")] = 8,
     batches: Annotated[int | None, typer.Option(help="By default as many as hold half a million episodes.")] = None,
+    warmup: Annotated[
+        int, typer.Option(help="Earlier batches, for an estimator that keeps state to learn from.")
+    ] = 100,
     against: Annotated[str, typer.Option(help="The method from which paired differences are taken.")] = "reinforce",
     value_noise: Annotated[float, typer.Option(help="The error of each state's value, for a critic.")] = 0.0,
     seed: Annotated[int, typer.Option(help="The same seed gives the same batches.")] = 0,
@@ -125,6 +128,8 @@ def _print_audit(audited: "Audited") -> None:
         f"{audited.batches} batches of {audited.episodes} episodes, in groups of {audited.group_size}. "
         "± is a 95% interval.\n* marks a bias whose interval leaves out 0. --json has each agent's figures."
     )
+    if audited.warmed_up:
+        display.print_text(audited.warmup_note)
     if any(found.bias is None for found in audited.methods):
         display.print_text("Lost in noise: the mean estimate cannot be told from 0. More --batches may show it.")
     claims = [(found, *claim) for found in audited.methods for claim in found.invariances.items()]

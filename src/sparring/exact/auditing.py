@@ -1,8 +1,9 @@
 """`audit`: compares the policy gradients that estimators give with the exact one."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from inspect import signature
 from itertools import pairwise
 from typing import Any, overload
@@ -32,6 +33,7 @@ ORACLE = "oracle"
 _BATCHES_TRIED = 8
 _DEFAULT_EPISODES = 2**19  # over all batches
 _BLOCKS = 40
+_WARMUP_BLOCK = 2**14  # episodes that are drawn at once
 _LARGEST_BLOCK = 2**22  # batches times choices
 
 
@@ -46,6 +48,7 @@ def audit(  # type: ignore[misc]
     episodes: int = 64,
     group_size: int = 8,
     batches: int | None = None,
+    warmup: int = 100,
     against: str = "reinforce",
     value_noise: float = 0.0,
     seed: int = 0,
@@ -66,6 +69,7 @@ def audit(  # type: ignore[misc]
         episodes: In each batch.
         group_size: How many episodes share one seed.
         batches: By default as many as hold half a million episodes.
+        warmup: An estimator with a `state_dict` first learns from so many other batches, which are not measured.
         against: The method from which paired differences are taken.
         value_noise: The standard deviation of the error in each state's value, for methods with a critic.
         seed: The same seed gives the same batches.
@@ -76,13 +80,16 @@ def audit(  # type: ignore[misc]
     """
     if staleness is not None:
         unused = {"group_size": group_size, "batches": batches, "against": against, "value_noise": value_noise}
+        unused |= {"warmup": warmup}
         _refuse("with staleness, which sums over all histories with one exact baseline", method=methods, **unused)
         return audit_staleness(game, policy, staleness, step_size, episodes, max_states)
     _refuse("without staleness", step_size=step_size)
     check_groups(episodes, group_size)
     batches = max(_DEFAULT_EPISODES // episodes, _BLOCKS) if batches is None else batches
-    if batches < 3 or not 0 <= value_noise < np.inf:
-        raise SparringError(f"batches ({batches}) must be 3 or more, and value_noise ({value_noise}) 0 or more.")
+    if batches < 3 or warmup < 0 or not 0 <= value_noise < np.inf:
+        raise SparringError(
+            f"batches ({batches}) must be 3 or more, and warmup ({warmup}) and value_noise ({value_noise}) 0 or more."
+        )
     trials = _trials(methods or list(registry.names("estimator")))
     if against not in trials:
         raise unknown("method to compare against:", against, trials)
@@ -97,6 +104,9 @@ def audit(  # type: ignore[misc]
     for trial in trials.values():
         if "embedding" in asked_for(trial.estimator):
             trial.embeddings = sampler.embeddings(policies, getattr(trial.estimator, "layer", -1))
+    learners = {name: trial for name, trial in trials.items() if warmup and hasattr(trial.estimator, "state_dict")}
+    apart = partial(BatchSampler, graph, profile, exact, value_noise, derive(seed, "audit", "warmup"))
+    _warm_up(learners.values(), apart, warmup, episodes, group_size)
 
     blocks: dict[str, list[Moments]] = {name: [] for name in trials}
     count = min(batches, max(_BLOCKS, batches * graph.choices // _LARGEST_BLOCK))
@@ -120,6 +130,7 @@ def audit(  # type: ignore[misc]
         zero_gradient=[agent for agent, flat in zip(graph.agents, gauge.flat[1:], strict=True) if flat],
         methods=_findings(trials, blocks, gauge, graph.agents, against),
         not_applicable={name: trial.obstacle for name, trial in trials.items() if trial.obstacle},
+        warmed_up={name: warmup for name, trial in learners.items() if blocks[name] and not trial.obstacle},
     )
 
 
@@ -141,7 +152,7 @@ class _Trial:
     invariances: Mapping[str, Violation] | None = None
     _runner: Runner | None = None
 
-    def advantages(self, sample: Batches) -> Floats | None:
+    def advantages(self, sample: Batches, *, warming_up: bool = False) -> Floats | None:
         steps = sample.steps
         if self.embeddings is not None:
             steps = steps.with_columns({"embedding": self.embeddings.take(sample.choice)})
@@ -151,6 +162,8 @@ class _Trial:
         if self.obstacle:
             return None
         try:
+            if warming_up:  # the claims are checked afterwards, when it has a state to break them with
+                return one_by_one(self.estimator, steps, sample.batch)
             if self._runner is None:
                 self._runner = fastest_runner(self.estimator, steps, sample.batch)
                 self.invariances = check_invariances(self.estimator, steps.take(steps["group"] < 64))
@@ -160,6 +173,19 @@ class _Trial:
         except SparringError as error:
             self.obstacle = str(error)
             return None
+
+
+def _warm_up(
+    trials: Collection[_Trial], new_sampler: Callable[[], BatchSampler], batches: int, episodes: int, group_size: int
+) -> None:
+    """The draws are a sampler's own, so that the batches which are measured stay the same."""
+    if not trials:
+        return
+    sampler, size = new_sampler(), max(_WARMUP_BLOCK // episodes, 1)
+    for done in range(0, batches, size):
+        sample = sampler.draw(min(size, batches - done), episodes, group_size)
+        for trial in trials:
+            trial.advantages(sample, warming_up=True)
 
 
 def _trials(methods: Sequence[Any]) -> dict[str, _Trial]:

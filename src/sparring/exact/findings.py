@@ -174,6 +174,7 @@ class Audited(Result):
     Attributes:
         zero_gradient: The agents whose exact gradient is 0, as at an equilibrium. If all are, `methods` is empty.
         not_applicable: Why each method that is not in `methods` could not be run.
+        warmed_up: For each method that keeps state, how many other batches it learnt from before it was measured.
     """
 
     game: str
@@ -184,9 +185,20 @@ class Audited(Result):
     zero_gradient: list[str]
     methods: list[Finding]
     not_applicable: dict[str, str]
+    warmed_up: dict[str, int] = field(default_factory=dict)
 
     def __getitem__(self, method: str) -> Finding:
         return {found.method: found for found in self.methods}[method]
+
+    @property
+    def warmup_note(self) -> str:
+        """A sentence that says who was warmed up, or nothing."""
+        if not self.warmed_up:
+            return ""
+        batches = max(self.warmed_up.values())
+        return (
+            f"Warmed up on {batches:,} earlier {'batch' if batches == 1 else 'batches'}: {', '.join(self.warmed_up)}."
+        )
 
     def _rows(self) -> Rows:
         rows = []
@@ -210,7 +222,8 @@ class Audited(Result):
         return charts
 
     def _notes(self) -> list[str]:
-        return [f"The exact gradient of {agent} is 0, so there is none to estimate." for agent in self.zero_gradient]
+        flat = [f"The exact gradient of {agent} is 0, so there is none to estimate." for agent in self.zero_gradient]
+        return [*flat, self.warmup_note] if self.warmed_up else flat
 
 
 def finding(

@@ -25,7 +25,7 @@ def audit_page(audited: Audited) -> Page:
         kind="audit",
         title=f"Audit on {audited.game}",
         summary=f"Each estimator against the exact policy gradient, on the same {audited.batches:,} batches of "
-        f"{counted(audited.episodes, 'episode')} in groups of {audited.group_size}.",
+        f"{counted(audited.episodes, 'episode')} in groups of {audited.group_size}. {audited.warmup_note}".strip(),
         facts=({"Best aligned estimator": shortened(best, 40)} if best else {})
         | {"Methods": str(len(rows)), "Clearly biased": str(sum(row["biased"] for row in rows))},
         alarms=[*_alarms(audited)],

@@ -23,11 +23,11 @@ class HistoryBaseline(Formula):
         R_t = G_t - sum over the later rows u, of any agent, of p'(a_u) / p(a_u) * (Q(h_u, a_u) - V(h_u))
         A_t = R_t - V(h_t) - sum(R_t - Q(h_t, a_t) over the group's n other episodes) / (n + 1)
 
-    A history h is the episode's rows so far and the present observation, so in self-play it holds the hidden cards.
-    Q is a table of running means of R for each agent, p is from `logprob`, p' is what p was when last seen, and V is the
+    A history h is the episode's rows so far and the present observation, so in self-play it holds the hidden cards. Q
+    is a table of running means of R for each agent, p is from `logprob`, p' is what p was when last seen, and V is the
     mean of Q under p'. All but p come from earlier batches, so it is unbiased however wrong they are, as long as an
     action that a history has had is still possible there. A row without a `logprob` adds nothing to the first sum. The
-    second takes out the luck that a group shares, such as a card that is yet to be seen. Both means are weighted by
+    second takes out the luck that a group shares, such as a card that is yet to be seen. Q and that sum are weighted by
     `loss_weight`, where the table has it.
 
     Paper: none.
