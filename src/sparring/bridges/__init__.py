@@ -1,4 +1,4 @@
-"""Our estimators inside other trainers (a subclass for TRL, a plug-in for verl), and our games inside PettingZoo."""
+"""Our estimators inside TRL (a subclass) and verl (a plug-in), our games in PettingZoo, our policies in OpenSpiel."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 from sparring.core.errors import extras_explained
 
 if TYPE_CHECKING:
+    from sparring.bridges.open_spiel import to_openspiel
     from sparring.bridges.pettingzoo import to_pettingzoo
     from sparring.bridges.trl import GRPOTrainer
 
-__all__ = ["GRPOTrainer", "to_pettingzoo"]
+__all__ = ["GRPOTrainer", "to_openspiel", "to_pettingzoo"]
 
-_LIBRARIES = {"GRPOTrainer": "trl", "to_pettingzoo": "pettingzoo"}  # each bridge's module is named as its library
+# Each bridge's module is named as its library.
+_LIBRARIES = {"GRPOTrainer": "trl", "to_openspiel": "open_spiel", "to_pettingzoo": "pettingzoo"}
 
 
 def __getattr__(name: str) -> Any:

@@ -29,6 +29,13 @@ class Menu(NamedTuple):
         return self.decisions[pick(chances, seed)]
 
 
+def menu_of(chances: Sequence[float], view: View) -> Menu:
+    legal = legal_actions(view)
+    entropy = -sum(chance * log(chance) for chance in chances if chance)
+    columns = [{"legal": legal, "logprob": log(p) if p else None, "entropy": entropy} for p in chances]
+    return Menu(chances, [Decision(action, columns=c) for action, c in zip(legal, columns, strict=True)])
+
+
 class Distribution(ABC):
     """A policy that is given by its probabilities."""
 
@@ -42,14 +49,8 @@ class Distribution(ABC):
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         keys = [(request.agent, request.view) for request in requests]
-        menus = {key: self._menu(*key) for key in dict.fromkeys(keys)}
+        menus = {key: menu_of(self.distribution(*key), key[1]) for key in dict.fromkeys(keys)}
         return [menus[key].draw(request.seed) for key, request in zip(keys, requests, strict=True)]
-
-    def _menu(self, agent: str, view: View) -> Menu:
-        chances, legal = self.distribution(agent, view), legal_actions(view)
-        entropy = -sum(chance * log(chance) for chance in chances if chance)
-        columns = [{"legal": legal, "logprob": log(p) if p else None, "entropy": entropy} for p in chances]
-        return Menu(chances, [Decision(action, columns=c) for action, c in zip(legal, columns, strict=True)])
 
 
 class Stated(Distribution):

@@ -28,7 +28,7 @@ def load_policy(spec: Any, game: Any = None) -> Policy:
     """The policy that `spec` names: `random`, `mcts:100`, `hf:NAME`, `RUN@best`, a function, and so on.
 
     `game` is needed by a policy that solves its game, such as `cfr`, and a table that does not fit it is refused.
-    A policy is returned as it is.
+    A policy is returned as it is. One of OpenSpiel's needs its `game`, and is wrapped.
     """
     game = None if game is None else load_game(game)
     policy = build_policy(spec, game)
@@ -44,8 +44,17 @@ def build_policy(spec: Any, game: Game | None) -> Policy:
     spec = expand(spec)
     if isinstance(spec, str | Mapping):
         named = registry.parse("policy", spec)[0]
-        spec = named if inspect.isfunction(named) else spec
-    return as_policy(registry.build("policy", spec, **({} if game is None else {"game": game})), spec)
+        spec = named if inspect.isfunction(named) or _is_openspiels(named) else spec
+    built = registry.build("policy", spec, **({} if game is None else {"game": game}))
+    if _is_openspiels(built):
+        from sparring.policies.openspiel import FromOpenSpiel  # imports OpenSpiel
+
+        return FromOpenSpiel(built, game)
+    return as_policy(built, spec)
+
+
+def _is_openspiels(policy: Any) -> bool:
+    return not (isinstance(policy, type) or hasattr(policy, "act")) and hasattr(policy, "action_probabilities")
 
 
 def load_own(checkpoint: Checkpoint, game: Game, **settings: Any) -> Policy:
@@ -149,6 +158,8 @@ def describe_policy(policy: Policy, spec: Any) -> dict[str, Any]:
     """The table that builds the policy again from any folder. Its game is handed to it, and is left out."""
     if isinstance(policy, FunctionPolicy):
         return registry.describe("policy", policy.function)
+    if hasattr(policy, "spiel_policy") and isinstance(named := expand(spec), str | Mapping):  # only its name builds it
+        return {"kind": named} if isinstance(named, str) else dict(named)
     return {key: x for key, x in registry.describe("policy", policy, expand(spec)).items() if key != "game"}
 
 
