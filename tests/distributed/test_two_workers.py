@@ -258,3 +258,14 @@ def test_work_that_kills_its_workers_is_given_up(monkeypatch):
     here = os.getpid()
     with pytest.raises(SparringError, match="2 workers in a row died over the same work"):
         sparring.play("kuhn", lambda view: os.getpid() == here or os._exit(1), episodes=1)
+
+
+def test_a_tasks_fields_come_back_without_a_secret_that_only_the_driver_knows(monkeypatch, answered):
+    monkeypatch.setenv("LATE_API_KEY", "sk-0123456789")
+    rows = [{"id": f"q{n}", "prompt": f"Q{n}", "note": "sk-0123456789"} for n in range(8)]
+    played = sparring.play(sparring.Task(rows, lambda reply: {"said": 1.0}), "random", episodes=8)
+    assert answered
+    assert {(row["task"], row["task_fields"], row["episode_metrics"]) for row in played.steps.rows()} == {
+        (f"q{n}", f'{{"id": "q{n}", "prompt": "Q{n}", "note": "[LATE_API_KEY]"}}', '{"reward/said": 1.0}')
+        for n in range(8)
+    }

@@ -1,11 +1,18 @@
 """A task's id and fields, and an episode's metrics, in the tables."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import sparring
+from sparring import Decision
+from sparring.learn.sources.dataset import without_held_out
+from sparring.play.config import RolloutConfig, episode_specs
+from sparring.play.runner import play_out
+from sparring.play.tabulation import tabulate
+from sparring.policies.loading import load_policy_mapping
 from sparring.tables import Steps
 from sparring.tables.task_fields import fields_text
 
@@ -122,3 +129,24 @@ def test_reasoning_gym_says_what_was_expected():
     [fields] = objects(sparring.play("reasoning-gym:chain_sum", say_yes, episodes=1).steps, "task_fields")
     terms = fields["expression"].replace("+ ", "+").replace("- ", "-").split()
     assert int(fields["answer"]) == sum(map(int, terms))
+
+
+def test_a_branch_has_its_tasks_fields_and_metrics_of_its_own():
+    task = quiz({"id": "only"}, user=lambda view: "Again.", turns=2)
+
+    def policy(requests):
+        return [Decision("yes" if request.episode == 0 else "no") for request in requests]
+
+    policies = load_policy_mapping([SimpleNamespace(act=policy)], task)
+    [episode] = play_out(episode_specs([(task, policies)], 1, 1, 0), RolloutConfig(), forkable=True)
+    steps = tabulate(play_out([episode.fork(2, 1)], RolloutConfig())).steps
+    assert (steps["action"].tolist(), set(steps["task"])) == (["yes", "Again.", "no"], {"only"})
+    assert objects(steps, "task_fields") == [{"prompt": "Q0", "answer": "yes", "id": "only"}]
+    assert objects(steps, "episode_metrics") == [{"reward/correct": 0, "reward/brief": 1}]
+
+
+def test_training_data_loses_test_episodes_by_their_split_and_not_by_their_id():
+    task = quiz({"id": "test-of-wits"}, test=[{"prompt": "Held out", "answer": "yes", "id": "x"}])
+    train, test = (sparring.play(task.for_split(name), say_yes, episodes=1).steps for name in ("train", "test"))
+    both = Steps.joined([train, test.with_columns({"episode": [1]})]).without("observation")
+    assert without_held_out(both, [task], 0.1)["task"].tolist() == ["test-of-wits"]

@@ -88,3 +88,13 @@ def test_a_mean_over_matches_gets_no_single_matchs_interval():
     row = {"update": 0, "score": 0.5, "vs_a/return": 0.5, "vs_a/low": 0.25, "vs_a/high": 0.75}
     assert TrainingStatus().after(row, 1, 0) == "score 0.5000 [0.250, 0.750]"
     assert TrainingStatus().after(row | {"vs_b/return": 0.5}, 1, 0) == "score 0.5000"
+
+
+def test_a_greedy_language_model_repeats_itself_and_its_tokens_are_not_stored(tiny, tmp_path):
+    task = sparring.Task([{"prompt": "Say something.", "answer": "x"}], lambda reply: len(reply) % 2)
+    policy = {"kind": "hf", "model": str(tiny("llama")), "max_new_tokens": 4}
+    recipe = {"game": task, "policy": policy, "updates": 1, "episodes": 4, "group_size": 4}
+    trained = sparring.train(recipe | {"evaluate": {"episodes": 4, "greedy": True}}, out=tmp_path)
+    evaluated, sampled = stored(tmp_path)[0], Steps.read(Run(tmp_path).step_files()[0])
+    assert (len(set(evaluated["response"])), len(set(sampled["response"])), trained.policy.temperature) == (1, 4, 1)
+    assert ("tokens" in sampled, "tokens" in evaluated, "messages" in evaluated) == (True, False, True)

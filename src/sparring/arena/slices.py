@@ -25,7 +25,10 @@ Fields = Mapping[str, Any]  # of one task. A field inside another has a dotted n
 NO_VALUE = "(none)"
 _DEEPEST = 3
 _MOST_FIELDS, _MOST_VALUES, _LONGEST_VALUE = 12, 60, 80  # of the fields that are taken for categories
-_ANSWERS = ("answer", "target", "expected", "ground_truth", "solution", "label")
+_ANSWERS = (  # what data sets call the right answer, from the most telling name to the least
+    *("expected", "expected_answer", "expected_output", "answer", "answers", "correct_answer", "final_answer"),
+    *("ground_truth", "gts", "gold", "target", "reference", "solution", "label"),
+)
 
 
 @dataclass(frozen=True)
@@ -123,10 +126,16 @@ def fields_of_tasks(table: Table, columns: Collection[str] = ()) -> dict[int, Fi
     return {x: dict(_flattened(row | read_object(texts[x]))) for x, row in zip(texts, firsts, strict=True)}
 
 
+def answer_field(fields: Fields) -> str | None:
+    """The field that is named like the right answer."""
+    names = {plain(name): name for name in fields}
+    return next((names[name] for name in _ANSWERS if name in names), None)
+
+
 def expected_answer(fields: Fields) -> str:
-    """The field that is named like an answer, as text, or "" if there is none."""
-    names = (name for word in _ANSWERS for name in fields if word in plain(name) and fields[name] is not None)
-    return next((_as_text(fields[name]) for name in names), "")
+    """That field as text, or "" if there is none."""
+    name = answer_field(fields)
+    return _as_text(fields[name]) if name else ""
 
 
 def posed_fields(game: Game, seeds: Iterable[int]) -> Iterator[Fields]:
@@ -172,7 +181,7 @@ def categories(fields: Mapping[int, Fields]) -> list[str]:
             counts[name] += not isinstance(value, dict)
     common = [name for name, count in counts.items() if 2 * count >= len(fields)]
     found: dict[frozenset[tuple[int, ...]], str] = {}
-    for name in sorted(common, key=lambda name: any(word in plain(name) for word in _ANSWERS)):
+    for name in sorted(common, key=lambda name: plain(name) in _ANSWERS):
         members = tasks_by_value(fields, name)
         if 2 <= len(members) <= min(_MOST_VALUES, len(fields) / 2) and max(map(len, members)) <= _LONGEST_VALUE:
             found.setdefault(frozenset(map(tuple, members.values())), name)
