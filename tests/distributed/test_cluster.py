@@ -131,6 +131,9 @@ def test_a_comparisons_run_goes_on_from_its_checkpoint_on_another_node(cluster, 
     for ours, theirs in zip(spread.variants, expected.variants, strict=True):
         [far], [near] = ours.runs, theirs.runs
         assert run_contents(far) == run_contents(near)
+        page = (far / "report.html").read_text("utf-8")
+        assert f"<h1>{ours.name}, seed 0</h1>" in page
+        assert '<a href="../../../report.html">' in page
         for run in (far, near):
             assert sparring.train(resume=run, settings={"updates": 5}).metrics["update"] == 5
         assert Run(far).config() == Run(near).config()

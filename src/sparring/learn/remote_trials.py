@@ -19,7 +19,7 @@ from sparring.distributed.pool import Task, WorkerPool
 from sparring.learn.trainer import Progress, Row
 from sparring.play.executor import Executor
 from sparring.runs import Checkpoint, Run
-from sparring.runs.comparison import ComparedRun
+from sparring.runs.comparison import ComparedRun, Comparison
 from sparring.runs.contents import RECORD
 from sparring.runs.folder import CONFIG
 from sparring.runs.workspace import INPUTS, merged_into
@@ -54,6 +54,8 @@ def train_on_workers(
             pool.uploads.add_named(settings)
             for file in files:
                 pool.uploads.add_named_in(file)
+            manifest = Comparison.around(run).path / Comparison.file
+            files[manifest] = manifest.read_bytes()  # the run's page takes its variant's name from there
         return partial(_train_on_worker, train, run, settings, files, lambda *report: queue.put((index, *report)))
 
     def poll() -> None:

@@ -48,7 +48,7 @@ def _page_of(source: Any, out: Path, columns: Mapping[str, str], seed: int, by: 
         raise SparringError(_NO_TASKS)
     match source:
         case Run():
-            return run_so_far(source, seed, by)
+            return run_so_far(source, out, seed, by)
         case Comparison():
             return comparison_page(source, out)
         case ArenaFolder():

@@ -45,6 +45,7 @@ def comparison_page(folder: Comparison, out: Path, compared: Compared | None = N
         alarms=[*_alarms(runs)],
         content={
             "compared": compared,
+            "metric": manifest.metric,
             "axis": axis_of(variant.final for variant in compared.variants) if compared else None,
             "charts": [*_charts(compared)] if compared else [_first_runs(runs, manifest.metric)],
             "seeds": sorted({seed for own in runs.values() for seed in own}),
@@ -54,6 +55,11 @@ def comparison_page(folder: Comparison, out: Path, compared: Compared | None = N
             "config": shared.splitlines(),
         },
     )
+
+
+def link(page: Path, out: Path) -> str:
+    """From the page `out` to another. It is relative, so that a folder with both can be moved."""
+    return quote(Path(os.path.relpath(page.resolve(), out.resolve().parent)).as_posix())
 
 
 def _charts(compared: Compared) -> Iterator[Curves]:
@@ -72,10 +78,9 @@ def _first_runs(runs: Runs, metric: str) -> Curves:
 
 def _cell(run: Run, metric: str, out: Path) -> dict[str, Any]:
     rows, updates = logged_numbers(run), run.config()["updates"]
-    link = Path(os.path.relpath(run.report.resolve(), out.resolve().parent)).as_posix()
     return {
         "last": next((row[metric] for row in rows[::-1] if metric in row), None),
-        "link": quote(link) if run.report.exists() else None,
+        "link": link(run.report, out) if run.report.exists() else None,
         "progress": "" if run.finished(updates) else f"update {rows[-1]['update'] if rows else 0:,} of {updates:,}",
     }
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import tomli_w
@@ -11,6 +12,7 @@ import tomli_w
 from sparring.core.errors import SparringError, cause_of
 from sparring.games import Game
 from sparring.report import alarms
+from sparring.report.comparison import link
 from sparring.report.evaluation import run_evaluations
 from sparring.report.metrics import Rows, logged_numbers, metric_charts
 from sparring.report.page import Page
@@ -19,6 +21,7 @@ from sparring.report.strategy import solvable_games, strategy_section
 from sparring.report.text import counted, number, shortened
 from sparring.report.viewer import CreditedEpisodes, viewer
 from sparring.runs import Run
+from sparring.runs.comparison import Comparison
 from sparring.tables import Steps
 
 _Part = TypeVar("_Part")
@@ -28,20 +31,20 @@ _TRIES = 3
 def write_report(run: Run, trained_on: Sequence[Game]) -> None:
     """Write a run's report when training ends. A fault in it is only a warning, as the run is saved."""
     try:
-        _page(run, trained_on, seed=0).refresh(run.report)
+        _page(run, trained_on, run.report, seed=0).refresh(run.report)
     except Exception as error:
         logging.getLogger("sparring").warning(
             "The run is saved, but its report is not: %s Try again with: sparring report %s", cause_of(error), run.path
         )
 
 
-def run_so_far(run: Run, seed: int, by: Sequence[str] = ()) -> Page:
+def run_so_far(run: Run, out: Path, seed: int, by: Sequence[str] = ()) -> Page:
     config = run.config()
     finished = run.finished(config["updates"])  # asked first, as it may finish while the page is made
-    return replace(_page(run, [*solvable_games(config)], seed, by), snapshot=not finished)
+    return replace(_page(run, [*solvable_games(config)], out, seed, by), snapshot=not finished)
 
 
-def _page(run: Run, games: Sequence[Game], seed: int, by: Sequence[str] = ()) -> Page:
+def _page(run: Run, games: Sequence[Game], out: Path, seed: int, by: Sequence[str] = ()) -> Page:
     config, rows, unread = run.config(), logged_numbers(run), list[alarms.Alarm]()
     batches = _retried(lambda: _batches(run, config), unread) or {}
     best = _retried(run.best, unread)
@@ -49,7 +52,11 @@ def _page(run: Run, games: Sequence[Game], seed: int, by: Sequence[str] = ()) ->
     source = f"From update{'s' if len(batches) > 1 else ''} {' and '.join(map(str, batches))}."
     evaluations = run_evaluations(run, by) if by else _retried(lambda: run_evaluations(run), unread)
     show = evaluations.viewer if evaluations else viewer
+    place = Run(run.path.resolve())
+    comparison = Comparison.around(place)
+    variant = comparison.variant_of(place)
     content = {
+        "comparison": link(comparison.report, out) if variant else None,
         "evaluations": evaluations,
         "charts": metric_charts(rows),
         "strategies": _retried(lambda: strategy_section(run, games), unread) or [],
@@ -59,7 +66,7 @@ def _page(run: Run, games: Sequence[Game], seed: int, by: Sequence[str] = ()) ->
     }
     return Page(
         kind="run",
-        title=run.path.resolve().name,
+        title=f"{variant}, seed {config['seed']}" if variant else place.path.name,
         summary=_summary(config, rows),
         facts=_headlines(config, rows) | ({"Best checkpoint": str(best.update)} if best else {}),
         alarms=[*alarms.of_training(rows, config, cause), *dict.fromkeys(unread)],

@@ -80,6 +80,11 @@ class Comparison(Described[ComparisonManifest]):
         super().__init__(path)
         self.runs = self.path / "runs"
 
+    @classmethod
+    def around(cls, run: Run) -> Self:
+        """Where a run's comparison is, if it has one. Only its place says so, which lets the folder be moved."""
+        return cls(run.path.parent.parent.parent)
+
     def run(self, cell: Cell, seed: int) -> Run:
         return ComparedRun(self.runs / cell.folder / f"seed-{seed}")
 
@@ -125,6 +130,12 @@ class Comparison(Described[ComparisonManifest]):
             runs = (self.run(cell, first + n) for cell in manifest.grid.variants for n in range(manifest.seeds))
             return [run for run in runs if run.started()]
         return []
+
+    def variant_of(self, run: Run) -> str | None:
+        """The name of a run's variant, if it is one of the grid's runs."""
+        if run.path not in (own.path for own in self.own_runs()):
+            return None
+        return next(cell.name for cell in super().manifest().grid.variants if cell.folder == run.path.parent.name)
 
     def own_files(self) -> list[Path]:
         of_runs = [file for run in self.own_runs() for file in (*run.own_files(), run.path / LOCK)]
