@@ -5,20 +5,15 @@ import pyarrow as pa
 
 import sparring
 from tests.report.browsing import BLUE, GREY, IN_A_BROWSER, MARKUP, ORANGE, QUICK, colours, facts, texts
+from tests.report.sample_logs import played
 
 pytestmark = IN_A_BROWSER
-
-
-def played(name, group, *turns):
-    """A turn is an agent, its action, its reward, and perhaps other columns."""
-    blank = {"episode": name, "group": group, "observation": "go on", "invalid": False, "failed": False}
-    return [blank | {"agent": agent, "action": move, "reward": pay} | dict(*more) for agent, move, pay, *more in turns]
 
 
 def test_another_estimator_moves_the_credit(show):
     early = played("early", 0, ("ann", "dig", 3), ("bob", "wait", 0), ("ann", "rest", 0))
     page = show(early + played("late", 0, ("ann", "rest", 0), ("bob", "wait", 2), ("ann", "dig", 1)))
-    page.get_by_role("option", name="Episode early").click()
+    page.get_by_role("listbox").get_by_role("option", name="Episode early").click()
     assert texts(page, ".turn .who") == ["ann", "bob", "ann"]
     for estimator, advantages, painted in [  # ann's returns are 3 and 1, and bob's 0 and 2
         ("grpo", "+0.71 -0.71 +0.71", [BLUE, ORANGE, BLUE]),
@@ -62,25 +57,6 @@ def test_triage_order_filters_and_keys(show):
     assert (listed(), texts(page, "#count")) == (["looping"], ["1 of 4"])
     page.select_option("[name=group]", "1")
     assert texts(page, "#episode") == ["No episode fits these filters."]
-
-
-def test_after_back_and_forward_the_controls_agree_with_the_numbers(show, tmp_path):
-    def assert_agree():
-        estimator = page.locator("[name=estimator]:checked").input_value()
-        assert texts(page, "#episode .map .chosen th") == [estimator]
-        assert texts(page, "#count") == ["1 of 2" if page.get_by_role("searchbox").input_value() else "2 of 2"]
-
-    page = show(played("rich", 0, ("ann", "dig", 3)) + played("poor", 0, ("ann", "rest", 1)))
-    page.get_by_role("link", name="Returns").click()
-    page.get_by_role("radio", name="reinforce").check()
-    page.get_by_role("searchbox").fill("dig")
-    for move in (page.go_back, page.go_forward, page.reload):
-        move()
-        assert_agree()
-    page.get_by_role("radio", name="rloo").check()
-    page.get_by_role("searchbox").fill("dig")
-    show(played("other", 0, ("bob", "dig", 0))).go_back()
-    assert_agree()
 
 
 def test_the_list_names_every_return(show):

@@ -184,7 +184,7 @@ def test_long_texts_and_episodes_cannot_swell_a_page(tmp_path):
     assert len(page.encode()) < 10_000_000
     assert all(note in page for note in ("of 10 episodes", "first and last 100 turns", "Long texts are cut"))
     first = viewed(page)[0]
-    assert first["turns"][-1]["response"].endswith(str(int(first["episode"]) * 250 + 249))
+    assert first["turns"][-1]["reply"]["text"].endswith(str(int(first["episode"]) * 250 + 249))
 
 
 def test_a_sample_follows_the_seed_and_keeps_the_whole_tables_advantages(tmp_path):

@@ -2,8 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from hashlib import sha256
 from itertools import islice
@@ -14,16 +13,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparring.credit.estimator import pools
-from sparring.games import View
-from sparring.play.views import after_news
 from sparring.report.text import number, shortened
 from sparring.tables import Floats, Ints, Results, Steps, first_rows, sum_by
-from sparring.tables.cells import is_text
+from sparring.tables.cells import is_text, unpadded
 from sparring.tables.messages import text_of
 
-MOST_TURNS, MOST_CHARACTERS = 200, 4000  # of one episode, and of one text
+MOST_TURNS, MOST_CHARACTERS = 200, 4000  # of one episode, and of one text that triage reads
 TEXTS = ("observation", "reasoning", "response", "action", "error")
 LABELS = ("episode", "group", "agent", "policy", "game", "task", "update")
+_SUPPORTING = ("user", "judge")  # agents that are part of a task
 _FROM_ONE_GROUP = 16  # episodes, before the next group has its turn
 _CHARACTERS_PER_TURN = 100  # which take as long to read as a turn without any
 
@@ -79,17 +77,67 @@ class Episodes:
         """Whether no episode has another to be compared with."""
         return bool(self.peers[1].max() <= 1)
 
+    @cached_property
+    def leads(self) -> Ints:
+        """The trajectory that each episode is about: of the policy under test or in training, or else the first."""
+        starts, episode = self.starts, self.of_row[self.starts]
+        tested = self._labels("policy", starts) == self._labels("evaluated", starts)
+        supporting = np.isin(self._labels("agent", starts), _SUPPORTING)
+        order = np.lexsort((self.steps.turns()[starts], supporting, ~self.steps.flag("trained")[starts], ~tested))
+        return order[np.unique(episode[order], return_index=True)[1]]
+
+    @cached_property
+    def scores(self) -> Floats:
+        """The return of each episode's lead."""
+        return self.returns[self.leads]
+
+    @cached_property
+    def shortfalls(self) -> Floats:
+        """Each score minus the best. It is 0 for missing data."""
+        return np.nan_to_num(self.scores - np.nanmax(self.scores, initial=-np.inf))
+
+    @cached_property
+    def checkpoints(self) -> Any:
+        """The policy of each episode's lead, with its update."""
+        rows = self.starts[self.leads]
+        return self._labels("policy", rows) + "@" + self._labels("update", rows)
+
+    def outcome(self, trajectory: int) -> str:
+        """In a word. Where returns are neither marks nor wins, by the mean of all that its agent got."""
+        own, mean = self.returns[trajectory], self._agent_means[trajectory]
+        if not self.sound[self.starts[trajectory]]:
+            return "missing data"
+        if self.scoring == "margin":
+            return "average" if np.isclose(own, mean) else "above average" if own > mean else "below average"
+        return ("lost", "drawn", "won")[int(own) + 1] if self.scoring else ("not passed", "passed")[int(own)]
+
+    def task(self, episode: int) -> tuple[str, str]:
+        """Its game and its task, each of which may be empty."""
+        games, tasks = self._tasks
+        return games[episode], tasks[episode]
+
+    def tries_of(self, task: tuple[str, str]) -> Ints:
+        games, tasks = self._tasks
+        return np.flatnonzero((games == task[0]) & (tasks == task[1]) & bool(task[1]))
+
+    def tries(self, episode: int) -> Ints:
+        """The other episodes of its task, or else of its group."""
+        tries = self.tries_of(self.task(episode))
+        tries = tries if len(tries) else np.flatnonzero(self._groups == self._groups[episode])
+        return tries[tries != episode]
+
     def commonest_error(self) -> str | None:
         failing = self.steps.flag("failed")
         errors = self.steps.arrow["error"].filter(failing).to_pylist() if "error" in self.steps else []
         return next((error for error, _ in Counter(map(str, filter(None, errors))).most_common(1)), None)
 
-    def sample(self, seed: int, most: int, work: int) -> Ints:
+    def sample(self, seed: int, most: int, work: int, *, lowest: bool = False) -> Ints:
         """Groups in random order, up to about `most` episodes and `work` turns.
 
         If some must be left out, the last places go to the problems that the columns show, which may be rare.
+        With `lowest`, a return below the best is one.
         """
-        random, group = np.random.default_rng(seed % 2**64), self.steps.ids("group")[first_rows(self.of_row)]
+        random, group = np.random.default_rng(seed % 2**64), self._groups
         order = np.lexsort((random.random(len(self)), random.permutation(group.max() + 1)[group]))
         starts = np.flatnonzero(np.diff(group[order], prepend=-1))
         place_in_group = np.arange(len(self)) - np.repeat(starts, np.diff(starts, append=len(self)))
@@ -97,7 +145,10 @@ class Episodes:
         if len(self) <= most and self._work.sum() <= work:
             return order
         marks = (self.failed, self.where(self.steps.flag("invalid")), self.truncated)
-        marked = np.concatenate([self._within(order[mark[order]], most // 10, work // 10) for mark in marks])
+        problems = [order[mark[order]] for mark in marks]
+        if lowest:
+            problems.append(order[np.argsort(self.shortfalls[order], kind="stable")])
+        marked = np.concatenate([self._within(own, most // 10, work // 10) for own in problems])
         drawn = self._within(order, most - len(marked), work - self._work[marked].sum())
         return np.r_[drawn, np.setdiff1d(marked, drawn)]
 
@@ -109,48 +160,65 @@ class Episodes:
 
     def rows(self, episode: int) -> Ints:
         """In order of play. Of a long episode, the first and the last."""
-        end = self._ends[episode]
-        rows = self._in_order[end - self.lengths[episode] : end]
+        rows = self._all_rows(episode)
         return rows if len(rows) <= MOST_TURNS else np.r_[rows[: MOST_TURNS // 2], rows[-MOST_TURNS // 2 :]]
 
-    def turns(self, episodes: Ints) -> Iterator[list[dict[str, Any]]]:
+    def turns(self, episodes: Ints, most: int | None = MOST_CHARACTERS) -> Iterator[list[dict[str, Any]]]:
         """Of each episode, with the `row` that they come from, and without what is empty or false."""
         parts = [self.rows(episode) for episode in episodes]
         rows = np.concatenate(parts)
         flags = {name: self.steps.flag(name) for name in ("invalid", "failed")} | {"truncated": self.steps.cut_off()}
         columns = {name: flag[rows].tolist() for name, flag in flags.items()}
         for name in (*TEXTS, *LABELS):
-            columns[name] = self._texts(name, rows, MOST_CHARACTERS if name in TEXTS else 80)
+            columns[name] = self._texts(name, rows, most if name in TEXTS else 80)
         turns = (
             {"row": row} | {name: cell for name, cell in zip(columns, cells, strict=True) if cell}
             for row, *cells in zip(rows.tolist(), *columns.values(), strict=True)
         )
         return (list(islice(turns, len(part))) for part in parts)
 
-    def messages_before(self, row: int) -> str:
-        """What an agent's first observation leaves out: the system prompt, and any examples."""
-        messages = self._messages("messages", row)
-        if not messages and "view" in self.steps:
-            with suppress(ValueError, TypeError):  # another tool's log may have a column of that name
-                return after_news(View(observation=""), self.steps.arrow["view"][row].as_py()).rules
-        examples = max((place + 1 for place, x in enumerate(messages) if x.get("role") == "assistant"), default=0)
-        briefing = [message for message in messages[examples:] if message.get("role") in ("system", "developer")]
-        return _transcript(messages[:examples] + briefing)
+    def cells(self, columns: Sequence[str], rows: Ints) -> list[dict[str, Any]]:
+        """Of each row, those of these columns that the table has."""
+        found = {name: unpadded(self.steps.arrow[name].take(rows)) for name in columns if name in self.steps}
+        return [{name: cells[place] for name, cells in found.items()} for place in range(len(rows))]
 
-    def messages_after(self, row: int) -> str:
-        """What came after an agent's last reply."""
-        return _transcript(self._messages("final_messages", row))
+    def first(self, column: str, episode: int) -> Any:
+        """An episode's first cell that is not null."""
+        if column not in self.steps:
+            return None
+        cells = self.steps.arrow[column].take(self._all_rows(episode)).drop_null()
+        return cells[0].as_py() if len(cells) else None
 
-    def _messages(self, column: str, row: int) -> list[dict[str, Any]]:
-        cell = self.steps.arrow[column][row].as_py() if column in self.steps else None
-        return [message for message in cell if isinstance(message, dict)] if isinstance(cell, list) else []
+    def _all_rows(self, episode: int) -> Ints:
+        end = self._ends[episode]
+        return self._in_order[end - self.lengths[episode] : end]
 
-    def _texts(self, name: str, rows: Ints, most: int) -> list[str]:
+    def _labels(self, column: str, rows: Ints) -> Any:
+        cells = self.steps.arrow[column].take(rows).to_pylist() if column in self.steps else [None] * len(rows)
+        return np.array(["" if cell is None else str(cell) for cell in cells], object)
+
+    @cached_property
+    def _groups(self) -> Ints:
+        return self.steps.ids("group")[first_rows(self.of_row)]
+
+    @cached_property
+    def _tasks(self) -> tuple[Any, Any]:
+        """Each episode's game and task."""
+        first = self.starts[self.leads]
+        return self._labels("game", first), self._labels("task", first)
+
+    @cached_property
+    def _agent_means(self) -> Floats:
+        agent = self.steps.ids("game", "agent")[self.starts]
+        return known_means(agent, self.returns)[agent]
+
+    def _texts(self, name: str, rows: Ints, most: int | None) -> list[str]:
         sources = (name, "messages", "features") if name == "observation" else (name,)
         found = next((source for source in sources if source in self.steps), None)
         if not found:
             return [""] * len(rows)
-        return [shortened(_text(cell), most) for cell in self.steps.arrow[found].take(rows).to_pylist()]
+        texts = map(_text, self.steps.arrow[found].take(rows).to_pylist())
+        return [shortened(text, most) if most else text for text in texts]
 
     def _within(self, episodes: Ints, most: int, work: float) -> Ints:
         """The first of them, and at least one."""
@@ -186,10 +254,6 @@ def _key_part(cell: Any) -> str:
     """Text that could be mistaken or mangled in an address stands as its hash."""
     text = str(cell)
     return text if re.fullmatch(r"[\w-]{1,40}", text, re.ASCII) else "*" + sha256(ascii(cell).encode()).hexdigest()[:12]
-
-
-def _transcript(messages: list[dict[str, Any]]) -> str:
-    return "\n\n".join(f"{x.get('role')}: {text_of(x)}{x.get('tool_calls') or ''}" for x in messages)
 
 
 def _text(cell: Any) -> str:
