@@ -94,7 +94,7 @@ def test_huge_fields_are_cut_and_the_small_ones_after_them_stay_whole():
     text = fields_text({f"doc{n}": "word " * 100_000 for n in range(20)} | {"tests": [1] * 99_999, "answer": [4, 2]})
     assert len(text) < 18_000
     assert json.loads(text)["answer"] == [4, 2]
-    assert json.loads(text)["doc0"].endswith("characters left out]")
+    assert json.loads(text)["doc0"] == "word " * 100 + "[… 499,500 characters left out]"
 
 
 def test_any_value_becomes_strict_json():

@@ -117,3 +117,16 @@ def test_credited_steps_show_their_credit_and_a_damaged_cell_is_named(page_of):
     damaged = Steps([row | {"evaluation": "{"} if row["episode"] == 2 else row for row in steps.rows()])
     with pytest.raises(SparringError, match="Row 3 has an 'evaluation'"):
         page_of(damaged)
+
+
+def test_a_policy_in_two_seats_gets_their_mean(page_of):
+    seats = [("left", 1), ("right", 5)]
+    rows = [{"episode": n, "agent": x, "policy": "p", "reward": r, "odd": n % 2} for n in range(4) for x, r in seats]
+    assert scores(page_of(rows, by="odd")[1])[0][0] == 3
+
+
+def test_a_log_in_which_every_episode_failed_says_so(page_of):
+    rollout = {"prompt": "?", "completion": "!", "reward": 0, "error": "No sandbox."}
+    written, text = page_of([rollout | {"example_id": n, "info": {"odd": n % 2}} for n in range(6)])
+    assert (written.kind, scores(text)) == ("evaluation", [])
+    assert "No sandbox." in written.warnings[0]

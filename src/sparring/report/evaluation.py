@@ -9,14 +9,14 @@ import pyarrow as pa
 
 from sparring.arena.stored import EvaluatedWith, Stored, is_stored, read_stored
 from sparring.core.errors import SparringError
-from sparring.report.episodes import Episodes
+from sparring.report.episodes import Episodes, known_means
 from sparring.report.findings import Findings
 from sparring.report.log import outcomes, problems
 from sparring.report.page import Page
 from sparring.report.text import shortened
 from sparring.report.viewer import Credit, CreditedEpisodes, has_numbers, viewer
 from sparring.runs import Run
-from sparring.tables import Steps
+from sparring.tables import Steps, first_rows
 from sparring.tables.importers.base import Log
 from sparring.tables.task_fields import EPISODE_METRICS, read_object
 
@@ -78,6 +78,9 @@ def _from_steps(episodes: Episodes) -> Stored:
     results = episodes.results.with_columns(columns | {"agent": ["agent"] * len(starts)})
     players = np.array([not name.endswith(f" as {agent}") for name, agent in zip(names, agents, strict=True)])
     results = results.take(players) if players.any() else results
+    seats = results.ids("episode", "policy")  # a policy that plays several agents gets their mean
+    means = pa.array(known_means(seats, results["return"].astype(float)), from_pandas=True)
+    results = results.take(first_rows(seats)).with_columns({"return": means})
     return Stored(results, EvaluatedWith(repeats=int(np.bincount(results.ids("policy", "group")).max())), [])
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
+from urllib.parse import urlencode
 
 import numpy as np
 
@@ -113,7 +114,12 @@ class Findings:
         return tasks_by_value(self._fields, own.field)[own.value]
 
     def _example_of(self, own: Slice) -> Example | None:
-        return self._example(own.policy, self._tasks_of(own))
+        """The viewer then lists that slice, unless a column makes it, which the viewer cannot filter by."""
+        example = self._example(own.policy, self._tasks_of(own))
+        if example is None or own.field in self._episodes.steps:
+            return example
+        narrowed = urlencode({"field": own.field, "value": own.value}, errors="replace")
+        return example._replace(href=f"{example.href}&{narrowed}")
 
     def _example(self, policy: str, tasks: Collection[int], *, whole: bool = False) -> Example | None:
         """Its worst episode on these tasks, unless even that is a pass. `whole`: they are all tasks, and no slice."""
@@ -154,7 +160,10 @@ class Findings:
     def _link(self, label: str, *episodes: int) -> Example:
         numbers = [int(number) for number in episodes]
         self.pinned += numbers
-        return Example(viewer_link(self._episodes, *numbers), [*map(self._episodes.key, numbers)], label)
+        # A run's viewer has training's episodes too, and puts no failures first by itself.
+        view = {"policy": self._scoreboard.policies[-1], "order": "lowest"} if self._latest else {}
+        href = viewer_link(self._episodes, numbers[0], numbers[1] if numbers[1:] else None, **view)
+        return Example(href, [*map(self._episodes.key, numbers)], label)
 
 
 def _played(own: Results) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from sparring.tables.cells import decoded
 TASK_FIELDS, EPISODE_METRICS = "task_fields", "episode_metrics"
 _MOST_FIELDS, _LONGEST_NAME = 100, 80
 _LONGEST_FIELD, _LONGEST_ROW = 4000, 16_000  # characters
+_SEARCHED = 10 * _LONGEST_FIELD  # characters of a field, so that a huge one costs no more time than that
 # Narrower than the names of secret variables: in a row, `answer_key`, `tokens` and `secret` are ordinary.
 _CREDENTIAL = re.compile(
     r"((api|access|secret|private)[-_ ]?key|(access|auth|api|bearer|refresh|session|hf|github)[-_ ]?token"
@@ -30,15 +31,17 @@ def fields_text(fields: Mapping[Any, Any], hide: Callable[[str], str] = redact) 
         hide: Masks the secrets in a text.
     """
     values = _without_credentials({str(name): _plain(x) for name, x in islice(fields.items(), _MOST_FIELDS)})
-    text = _dumped(values)
-    if len(text) <= _LONGEST_FIELD and without_passwords(hide(text)) == text:  # the usual case
-        return text if values else None
+    if not any(isinstance(value, str) and len(value) > _LONGEST_FIELD for value in values.values()):
+        text = _dumped(values)
+        if len(text) <= _LONGEST_FIELD and without_passwords(hide(text)) == text:  # the usual case
+            return text if values else None
     written = {name: value if isinstance(value, str) else _dumped(value) for name, value in values.items()}
-    masked = {name: without_passwords(hide(own)) for name, own in written.items()}  # first, as a cut may split a secret
+    # Before the cut, which could split a secret.
+    masked = {name: without_passwords(hide(own[:_SEARCHED])) for name, own in written.items()}
     most = _LONGEST_FIELD
     while sum(min(len(own), most) for own in masked.values()) > _LONGEST_ROW:
         most //= 2
-    kept = {name: _cut(own, most) for name, own in masked.items()}
+    kept = {name: _cut(own, most, unread=max(len(written[name]) - _SEARCHED, 0)) for name, own in masked.items()}
     return _dumped({_cut(hide(x), _LONGEST_NAME): values[x] if kept[x] == written[x] else kept[x] for x in values})
 
 
@@ -77,8 +80,9 @@ def _without_credentials(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: "[hidden]" if _CREDENTIAL.search(name) else value for name, value in fields.items()}
 
 
-def _cut(text: str, most: int) -> str:
-    return text if len(text) <= most else f"{text[:most]}[… {len(text) - most:,} characters left out]"
+def _cut(text: str, most: int, unread: int = 0) -> str:
+    left_out = len(text[most:]) + unread
+    return f"{text[:most]}[… {left_out:,} characters left out]" if left_out else text
 
 
 def _dumped(value: Any) -> str:
