@@ -111,7 +111,8 @@ def run_code(code, model, names):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_commands_code_and_links(page, tiny, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
-    shutil.copytree(ROOT / "examples/sql", "examples/sql")
+    for example in ("examples/sql", "examples/roles"):
+        shutil.copytree(ROOT / example, example)
     recipe = Path("examples/sql/sft.toml")
     recipe.write_text(recipe.read_text().replace(REAL_MODEL, tiny("deep-llama")).replace("layers = 8", "layers = 2"))
     request.addfinalizer((servers := ExitStack()).close)

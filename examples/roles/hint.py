@@ -3,7 +3,8 @@ import random
 from sparring import Outcome, View
 
 RULES = "The teller sees a colour and says a word. The guesser hears only the word. Both win if the guess is right."
-COLOURS, WORDS = ["red", "green", "blue"], ["sun", "sea", "sky"]
+COLOURS = ["red", "green", "blue", "black", "white"]
+WORDS = ["sun", "sea", "sky", "ash", "oak", "ice", "fog", "elm", "dew", "owl"]
 
 
 class Hint:

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from sparring.arena import arena, check, population
+    from sparring.arena import arena, check, crossplay, population
     from sparring.arena import evaluate as eval  # noqa: F401
     from sparring.core.errors import Interrupted, Outage, SparringError
     from sparring.core.isolation import isolated
@@ -43,6 +43,7 @@ __all__ = [
     "check",
     "compare",
     "credit",
+    "crossplay",
     "exploit",
     "export",
     "isolated",
@@ -59,7 +60,7 @@ __all__ = [
 
 _ALIASES = {"eval": ("arena", "evaluate"), "list": ("core.registry", "entries")}
 _HOMES = {
-    "arena": ("arena", "check", "population"),
+    "arena": ("arena", "check", "crossplay", "population"),
     "credit": ("credit",),
     "core.errors": ("Interrupted", "Outage", "SparringError"),
     "exact": ("audit", "exploit"),

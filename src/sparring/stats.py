@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from math import comb, sqrt
 from statistics import NormalDist, fmean, stdev
-from typing import Self
+from typing import Any, Self
 
 Span = tuple[float, float]  # the lowest and the highest value that there can be
 ALPHA = 0.05
@@ -87,10 +87,16 @@ def wilson(values: Sequence[float], episodes: int, span: Span = (0, 1)) -> Figur
     if count == 1:
         return student(values)
     flips = rate * (1 - rate) * (_Z / (spread.high - rate)) ** 2 if spread.high is not None else count
-    pull = _Z**2 / min(max(flips, count), count * episodes)
-    centre, margin = (rate + pull / 2) / (1 + pull), sqrt(pull * rate * (1 - rate) + pull**2 / 4) / (1 + pull)
-    low, high = (0.0 if rate == 0 else centre - margin), (1.0 if rate == 1 else centre + margin)
+    low, high = wilson_ends(rate, min(max(flips, count), count * episodes))
+    low, high = (0.0 if rate == 0 else low), (1.0 if rate == 1 else high)
     return Figure(fmean(values), floor + width * low, floor + width * high, count)
+
+
+def wilson_ends(rate: Any, flips: Any) -> tuple[Any, Any]:
+    """The ends of Wilson's score interval for a rate in so many coin flips. Both may be arrays."""
+    pull = _Z**2 / flips
+    centre, margin = (rate + pull / 2) / (1 + pull), (pull * rate * (1 - rate) + pull**2 / 4) ** 0.5 / (1 + pull)
+    return centre - margin, centre + margin
 
 
 def span_of(returns: Collection[float], scoring: str | None = None) -> Span | None:

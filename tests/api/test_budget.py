@@ -159,3 +159,12 @@ def test_a_damaged_ledger_is_not_taken_for_an_empty_one(tmp_path, content):
     (tmp_path / "spent.json").write_text(content)
     with pytest.raises(SparringError, match=r"spent\.json.*records what was spent"), spending_limit(1, tmp_path):
         pass
+
+
+def test_crossplay_has_one_budget_and_keeps_the_pairings_that_it_paid_for(server):
+    books = Books(server, 90)
+    found = sparring.crossplay("kuhn", "random", books.spec(), tasks=200, max_cost=1.2)
+    assert found.matrix["random"]["random"].samples == 200
+    causes = [cause for row in found.unplayed.values() for cause in row.values()]
+    assert [STOPPED in cause for cause in causes] == [True] * 3
+    assert 0.6 < books.billed <= 1.2

@@ -256,4 +256,4 @@ def test_the_guides_two_roles_agree_on_a_code(tmp_path):
     guides = (ROOT / "docs/how-to/roles.md").read_text("utf-8") + (ROOT / "docs/how-to/pools.md").read_text("utf-8")
     for file in (ROOT / "examples/roles").glob("*.*"):
         assert file.read_text() in guides
-    assert sparring.train(ROOT / "examples/roles/hint.toml", out=tmp_path).metrics["score"] > 0.9  # chance is 1/3
+    assert sparring.train(ROOT / "examples/roles/hint.toml", out=tmp_path).metrics["score"] > 0.9  # chance is 1/5

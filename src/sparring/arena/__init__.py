@@ -1,8 +1,10 @@
-"""Evaluation: `eval`, `population`, tournaments and `check`. Calling this package calls `arena`."""
+"""Evaluation: `eval`, `population`, `crossplay`, tournaments and `check`. Calling this package calls `arena`."""
 
 from sparring.arena.checks.command import Checked, check
 from sparring.arena.checks.contracts import Problem
+from sparring.arena.cross_play import CrossPlay, crossplay
 from sparring.arena.eval import Evaluated, evaluate
+from sparring.arena.pairings import Returns
 from sparring.arena.populations import PopulationScore, population
 from sparring.arena.scoreboard import Difference, Score
 from sparring.arena.slices import Slice
@@ -12,16 +14,19 @@ from sparring.stats import Figure
 
 __all__ = [
     "Checked",
+    "CrossPlay",
     "Difference",
     "Evaluated",
     "Figure",
     "PopulationScore",
     "Problem",
+    "Returns",
     "Score",
     "Slice",
     "Tournament",
     "arena",
     "check",
+    "crossplay",
     "evaluate",
     "population",
 ]

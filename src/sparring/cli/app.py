@@ -15,6 +15,7 @@ import typer
 import sparring
 from sparring.cli import display
 from sparring.cli.credit import audit, credit
+from sparring.cli.crossplay import crossplay
 from sparring.cli.eval import evaluate, population, probe
 from sparring.cli.options import Columns, Force, GameName, Json, PolicyNames, keywords
 from sparring.cli.play import check, play
@@ -103,7 +104,7 @@ def list_(
 
 
 _COMMANDS: list[Callable[..., None]] = [train, play, check, evaluate, population, exploit, credit, audit, compare]
-_COMMANDS += [probe, rate, arena, report, export, serve, list_, recipe]
+_COMMANDS += [probe, rate, arena, crossplay, report, export, serve, list_, recipe]
 for _command in _COMMANDS:  # in the order of --help
     app.command({"evaluate": "eval", "list_": "list"}.get(_command.__name__))(guarded(_command))
 

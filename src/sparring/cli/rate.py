@@ -1,5 +1,6 @@
 """The commands that rank policies: `rate` and `arena`."""
 
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -42,6 +43,7 @@ def rate(
     anchor: Anchor = None,
     max_agents: Annotated[int, typer.Option(help="Refuse more.")] = 10_000,
     max_matches: Annotated[int, typer.Option(help="The most that are made from scores or votes.")] = 30_000_000,
+    max_pairs: Annotated[int, typer.Option(help="The most pairs whose records --json holds.")] = 50_000,
     as_json: options.Json = False,
 ) -> None:
     """Rank agents from results, with confidence intervals and diagnostics."""
@@ -57,6 +59,7 @@ def _as_saved(rated: "Rated") -> dict[str, Any]:
     found["ranking"] = [vars(line) for line in rated.ranking]
     found["first_seat"] = vars(rated.first_seat) if rated.first_seat else None
     found["head_to_head"] = {a: {b: vars(x) for b, x in row.items()} for a, row in rated.head_to_head.items()}
+    found["records"] = rated.records and {x.name: getattr(rated.records, x.name) for x in fields(rated.records)}
     return stamped("rating", found)
 
 

@@ -14,11 +14,12 @@ from sparring.core.errors import SparringError, listed, unknown
 from sparring.rate import readers
 from sparring.rate.data import MAX_MATCHES, Evidence, Matches
 from sparring.rate.diagnostics import HeadToHead, split_half
-from sparring.rate.findings import Rated, Record, SeatAdvantage, Standing
+from sparring.rate.findings import Rated, Record, Records, SeatAdvantage, Standing
 from sparring.rate.methods.base import MIDDLE, Method, Ratings
 from sparring.rate.methods.bradley_terry import advantage, are_uneven, is_clear, were_swapped
 from sparring.rate.readers.leaderboard import Choice
 from sparring.rate.readers.sheet import Reading
+from sparring.rate.records import MAX_PAIRS, records_of
 from sparring.rate.uncertainty import Anchor, Fitted, against
 from sparring.stats import ALPHA
 from sparring.tables.table import Floats
@@ -44,6 +45,7 @@ def rate(
     anchor: str | None = None,
     max_agents: int = 10_000,
     max_matches: int = MAX_MATCHES,
+    max_pairs: int = MAX_PAIRS,
 ) -> Rated:
     """Rank agents from matches, votes, scores on tasks, a payoff table, or Sparring's own results.
 
@@ -61,7 +63,10 @@ def rate(
         anchor: `NAME` or `NAME=RATING`. That agent gets this rating, by default 1000, and intervals are for gaps to it.
         max_agents: More are refused, as memory grows with their square.
         max_matches: The most that are made from scores or votes, or taken one by one from counts.
+        max_pairs: The most pairs whose records are kept. If more met, they are those among the best agents.
     """
+    if max_pairs < 0:
+        raise SparringError(f"max_pairs must be 0 or more, not {max_pairs}.")
     ignore, only, higher, lower = ([x] if isinstance(x, str) else x for x in (ignore, only, higher, lower))
     reading = readers.read(source, columns or {}, outcomes or {}, ignore, Choice(only, higher, lower))
     evidence = reading.evidence
@@ -76,10 +81,10 @@ def rate(
     default = "nash-averaging" if evidence.kind == "payoffs" else "bradley-terry"
     built = registry.build("rating", registry.changed("rating", method or default, settings))
     reading = reading._replace(evidence=replace(evidence, max_matches=max_matches))
-    return _rank(reading, built, registry.name_of("rating", type(built)), anchor)
+    return _rank(reading, built, registry.name_of("rating", type(built)), anchor, max_pairs)
 
 
-def _rank(reading: Reading, method: Method, name: str, anchor: str | None) -> Rated:
+def _rank(reading: Reading, method: Method, name: str, anchor: str | None, max_pairs: int) -> Rated:
     evidence, names = reading.evidence, reading.evidence.names
     fixed = None if anchor is None else find_anchor(anchor, names)
     fitted = Fitted(evidence, method, fixed)
@@ -98,7 +103,9 @@ def _rank(reading: Reading, method: Method, name: str, anchor: str | None) -> Ra
     cycles, tops = named(pairs.cycles(clear=sampled)), named(top for top in matches.dominant() if len(top) > 1)
     place = {name: agent for agent, name in enumerate(names)}
     close = [(place[a.name], place[b.name]) for a, b in pairwise(ranking) if a.above_next is False]
-    duels = pairs.duels(close, np.array([place[line.name] for line in ranking])) if sampled and len(names) > 2 else []
+    order = np.array([place[line.name] for line in ranking])
+    records = records_of(evidence, order, max_pairs)
+    duels = pairs.duels(close, order) if sampled and len(names) > 2 else []
     duels = [duel for duel in duels[:_DUELS] if _holds_at_worst(evidence, *duel)]
     modelled = "first_seat" in ratings.details
     seat = advantage(matches) if modelled or (evidence.seated and were_swapped(matches)) else None
@@ -126,7 +133,8 @@ def _rank(reading: Reading, method: Method, name: str, anchor: str | None) -> Ra
         cycles=cycles,
         first_seat=seat,
         split_half=tau,
-        head_to_head=_head_to_head(evidence, matches, [place[line.name] for line in ranking[:_HEAD_TO_HEAD]]),
+        head_to_head=_head_to_head(records, [line.name for line in ranking[: min(_HEAD_TO_HEAD, records.agents)]]),
+        records=records,
         details=ratings.details,
         notes=said,
     )
@@ -174,15 +182,11 @@ def _standings(fitted: Fitted) -> list[Standing]:
     return ranking
 
 
-def _head_to_head(evidence: Evidence, matches: Matches, agents: list[int]) -> dict[str, dict[str, Record]]:
-    names, points = [evidence.names[agent] for agent in agents], matches.wins[agents][:, agents].toarray()
-    games, records = (points + points.T).round(9), {name: dict[str, Record]() for name in names}
-    for a, b in np.argwhere(games):
-        if evidence.payoff is None:
-            records[names[a]][names[b]] = Record(score=float(points[a, b] / games[a, b]), games=float(games[a, b]))
-        elif not np.isnan(payoff := evidence.payoff[agents[a], agents[b]]):
-            records[names[a]][names[b]] = Record(score=float(payoff), games=None)
-    return records
+def _head_to_head(records: Records, names: Sequence[str]) -> dict[str, dict[str, Record]]:
+    return {
+        name: {other: record for b, other in enumerate(names) if (record := records.between(a, b))}
+        for a, name in enumerate(names)
+    }
 
 
 def _games(evidence: Evidence) -> Floats:

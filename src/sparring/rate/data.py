@@ -35,6 +35,7 @@ class Matches:
         count: How many equal matches the row stands for.
         cluster: Equal for matches that share their randomness, as on one task. None: all are independent.
         margin: What `a` won, where the scores are on another scale for each pair.
+        outcome: 1, 0.5 or 0 as `a` won, drew or lost, where `score` does not tell. NaN: the source does not either.
     """
 
     agents: int
@@ -44,6 +45,7 @@ class Matches:
     count: Floats
     cluster: Ints | None = None
     margin: Floats | None = None
+    outcome: Floats | None = None
 
     @classmethod
     def of_wins(cls, wins: Floats) -> Self:
@@ -52,8 +54,8 @@ class Matches:
         return cls(len(wins), a, b, np.ones(len(a)), wins[a, b])
 
     def take(self, rows: Any) -> Self:
-        cluster, margin = (None if x is None else x[rows] for x in (self.cluster, self.margin))
-        return type(self)(self.agents, self.a[rows], self.b[rows], self.score[rows], self.count[rows], cluster, margin)
+        optional: list[Any] = [None if x is None else x[rows] for x in (self.cluster, self.margin, self.outcome)]
+        return type(self)(self.agents, self.a[rows], self.b[rows], self.score[rows], self.count[rows], *optional)
 
     def games_by_seat(self) -> tuple[Floats, Floats]:
         """How many games each agent played as `a`, and how many as `b`."""

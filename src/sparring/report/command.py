@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from sparring.arena import CrossPlay
 from sparring.core.errors import SparringError
 from sparring.core.io import output_file
 from sparring.exact.findings import Audited
@@ -14,6 +15,7 @@ from sparring.exact.staleness import StalenessAudit
 from sparring.rate import Rated, rate
 from sparring.report.audit import audit_page
 from sparring.report.comparison import comparison_page
+from sparring.report.crossplay import crossplay_page
 from sparring.report.evaluation import evaluation_page, is_evaluation
 from sparring.report.log import log_page
 from sparring.report.page import Page
@@ -39,13 +41,17 @@ def _page_of(source: Any, out: Path, columns: Mapping[str, str], seed: int, by: 
     if isinstance(source, Path):
         source = _opened(source)
     parts = getattr(source, "__dict__", {})
-    if not isinstance(source, Run | Comparison | ArenaFolder | Audited | StalenessAudit | Rated):
+    if not isinstance(source, Run | Comparison | ArenaFolder | Audited | StalenessAudit | CrossPlay | Rated):
         table = parts["steps"] if len(parts.get("steps") or ()) else parts.get("results", source)
         return _table_page(table, name, columns, seed, by)
     if columns:
         raise SparringError("--column names the columns of a table, and this is none. Leave it out.")
     if by and not isinstance(source, Run):
         raise SparringError(_NO_TASKS)
+    return _result_page(source, name, out, seed, by)
+
+
+def _result_page(source: Any, name: str, out: Path, seed: int, by: Sequence[str]) -> Page:
     match source:
         case Run():
             return run_so_far(source, out, seed, by)
@@ -57,13 +63,17 @@ def _page_of(source: Any, out: Path, columns: Mapping[str, str], seed: int, by: 
             return audit_page(source)
         case StalenessAudit():
             return staleness_page(source)
-    return arena_page(ArenaFolder(parts["path"]), seed, source) if parts.get("path") else rating_page(source, name)
+        case CrossPlay():
+            return crossplay_page(source, seed)
+    path = getattr(source, "path", None)
+    return arena_page(ArenaFolder(path), seed, source) if path else rating_page(source, name)
 
 
 def _opened(path: Path) -> Any:
     """The work in a folder or the saved result in a file. Any other path is a table's, and is returned."""
     if not path.is_dir():
-        return read_saved(path, {"audit": Audited, "staleness": StalenessAudit, "rating": Rated}) or path
+        kinds = {"audit": Audited, "staleness": StalenessAudit, "rating": Rated, "crossplay": CrossPlay}
+        return read_saved(path, kinds) or path
     for folder in (Run(path), Comparison(path), ArenaFolder(path)):
         if folder.started():
             return folder
@@ -102,7 +112,7 @@ class Reported(Result):
 
     Attributes:
         kind: What the source was taken for: `run`, `comparison`, `arena`, `audit`, `staleness`, `rating`,
-            `evaluation` or `log`.
+            `evaluation`, `crossplay` or `log`.
         warnings: Those at the top of the page, each in a few sentences.
     """
 
@@ -127,7 +137,8 @@ def report(
 
     Args:
         source: A folder, in which work may still be going on; a file or frame that `credit` or `rate` reads; the saved
-            `--json` of `audit`, `rate` or `arena`; or what one of these functions, `train`, `compare` or `play` gave.
+            `--json` of `audit`, `rate`, `arena` or `crossplay`; or what one of these functions, `train`,
+            `compare` or `play` gave.
         out: The page. By default a folder's `report.html`, a file's name with `.html`, or else `report.html` here.
         columns: Our column names to the source's, such as `{"reward": "score"}`.
         by: Fields of the tasks to slice an evaluation by. By default those that look like categories.

@@ -6,9 +6,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from sparring.rate import Rated, Record, rate
+from sparring.rate import Rated, rate
 from sparring.report import alarms
 from sparring.report.charts import axis_of
+from sparring.report.head_to_head import head_to_head
 from sparring.report.page import Page
 from sparring.report.text import shortened
 from sparring.report.viewer import CreditedEpisodes, viewer
@@ -17,7 +18,6 @@ from sparring.stats import Figure
 from sparring.tables import Results, Steps
 
 _AGENTS_SHOWN = 200
-_SHADES = 5  # on each side of an even score
 _BATCHES_READ = 8
 
 
@@ -47,25 +47,8 @@ def ranking(rated: Rated) -> dict[str, Any]:
         "lines": list(zip(lines, figures, strict=True)),
         "axis": axis_of(figures),
         "digits": 0 if rated.unit.startswith("Elo") else 3,
-        "map": _head_to_head(rated),
+        "head_to_head": head_to_head(rated),
     }
-
-
-def _head_to_head(rated: Rated) -> dict[str, Any] | None:
-    met = rated.head_to_head
-    cells = [cell for row in met.values() for cell in row.values()]
-    if not cells:
-        return None
-    payoffs, widest = cells[0].games is None, max(abs(cell.score) for cell in cells) or 1
-    rows = {name: [(cell, cell and _shade(cell, widest)) for cell in map(row.get, met)] for name, row in met.items()}
-    return {"rows": rows, "payoffs": payoffs}
-
-
-def _shade(record: Record, widest_payoff: float) -> int:
-    """From -5, for the heaviest loss, to 5. Two draws are added, so that a single win does not look like a rout."""
-    if record.games is None:
-        return round(_SHADES * record.score / widest_payoff)
-    return round(_SHADES * (2 * record.score - 1) * record.games / (record.games + 2))
 
 
 def arena_page(folder: ArenaFolder, seed: int, rated: Rated | None = None) -> Page:

@@ -1,4 +1,4 @@
-"""Saved results: the JSON that `audit`, `rate` and `arena` print, which `report` reads again."""
+"""Saved results: the JSON that `audit`, `rate`, `arena` and `crossplay` print, which `report` reads again."""
 
 from collections.abc import Mapping
 from pathlib import Path

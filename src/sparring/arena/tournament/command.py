@@ -105,6 +105,9 @@ class Tournament(Rated):
     path: Path | None
     results: Results = field(repr=False)
 
+    def _facts(self) -> Mapping[str, Any]:
+        return {**super()._facts(), "games": self.games, "budget": self.budget}
+
 
 def arena(
     game: Any = None,

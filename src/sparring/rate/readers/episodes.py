@@ -16,7 +16,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparring.core.errors import SparringError
-from sparring.rate.data import UNBOUNDED, Evidence, Matches, TaskScores, highest, pairs_within, unbounded, within
+from sparring.rate.data import (
+    UNBOUNDED,
+    Evidence,
+    Matches,
+    TaskScores,
+    by_sign,
+    highest,
+    pairs_within,
+    unbounded,
+    within,
+)
 from sparring.rate.readers.matches import SELF_PLAY
 from sparring.rate.readers.sheet import Reading, Sheet, compacted, numbered
 from sparring.runs import Run
@@ -94,7 +104,9 @@ def _from_pool(run: Run) -> Reading | None:
         wins[own, other] += row["points"]
         wins[other, own] += row["games"] - row["points"]
     how = "the games of a run's pool, each credited to the checkpoint that the learner became next"
-    return Reading(Evidence(kind="matches", names=names, played=Matches.of_wins(wins)), how)
+    played = Matches.of_wins(wins)
+    played = replace(played, outcome=np.full(len(played.a), np.nan))
+    return Reading(Evidence(kind="matches", names=names, played=played), how)
 
 
 def from_steps(steps: Steps) -> Reading:
@@ -191,7 +203,9 @@ def _compared(results: Results) -> Reading:
         names=kept,
         tasks=tasks,
         games=[games[x] for x in game_of] if len(games) > 1 else (),
-        played=Matches(len(kept), a, b, score, np.ones(len(a)), cluster, margin if in_one_unit else None),
+        played=Matches(
+            len(kept), a, b, score, np.ones(len(a)), cluster, margin if in_one_unit else None, by_sign(margin)
+        ),
         scored=TaskScores.averaged(own, task[rated], returns[rated]),
         seated=bool(rival.all()),
         figures=_figures(results, who, episode, returns, rival, np.unique(who[rated])),

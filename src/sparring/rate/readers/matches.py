@@ -34,6 +34,7 @@ class _Results(NamedTuple):
     Attributes:
         seated: Whether the first player had the first seat.
         skipped: The rows that the user said are no matches. Any other without a score is a missing result.
+        pooled: The rows whose games are known only by their sum, so that wins and draws cannot be counted.
     """
 
     score: Floats
@@ -42,6 +43,7 @@ class _Results(NamedTuple):
     seated: bool = True
     skipped: Any = False
     margin: Floats | None = None
+    pooled: Any = False
 
 
 def read(sheet: Sheet) -> Reading | None:
@@ -71,7 +73,10 @@ def read(sheet: Sheet) -> Reading | None:
     margin = None if found.margin is None else found.margin[rows]
     if margin is not None and cluster is None and (count > 1).any():
         cluster = np.arange(len(rows))  # a margin with a count may be a mean, which hides how much the games varied
-    matches = Matches(len(names), a, b, score[due], count[due], cluster, margin)
+    pooled, outcome = np.broadcast_to(found.pooled, due.shape)[due], None
+    if margin is not None or pooled.any():
+        outcome = np.where(pooled, np.nan, by_sign(score[due] - 0.5 if margin is None else margin))
+    matches = Matches(len(names), a, b, score[due], count[due], cluster, margin, outcome)
     played = matches.take(~lost)
     figures = _tokens_per_win(sheet, played, rows[~lost])
     evidence = Evidence(kind="matches", names=names, tasks=tasks, played=played, seated=found.seated, figures=figures)
@@ -101,7 +106,7 @@ def _in_seats(sheet: Sheet, sides: tuple[str, str]) -> _Results | None:
         columns = [*wins, *filter(None, [sheet.column("draws", "ties")])]
         counts = np.stack([sheet.counts(column) for column in columns])
         scores = np.broadcast_to(np.array([[1], [0], [0.5]])[: len(columns)], counts.shape)
-        return _Results(scores, counts, f"totals in {sheet.shown(*columns)}")
+        return _Results(scores, counts, f"totals in {sheet.shown(*columns)}", pooled=(counts % 1).any(0))
     if points and ("score_a" in sheet.named or not outcome):
         score = by_sign(sheet.numbers(points[0]) - sheet.numbers(points[1]))
         return _counted(sheet, score, f"the higher of {sheet.shown(*points)} wins")
@@ -121,7 +126,7 @@ def _by_margin(sheet: Sheet, column: str, sides: tuple[str, str]) -> _Results:
     known, score = ~np.isnan(margin) & ~sheet.failed, np.full(len(sheet), np.nan)
     score[known] = unbounded(margin[known], a[known], b[known], count=count[known])
     how = f"{sheet.shown(column)} is the first one's margin, {UNBOUNDED}"
-    return _Results(score[None], count[None], how, margin=margin)
+    return _Results(score[None], count[None], how, margin=margin, pooled=count > 1)
 
 
 def _in_both_orders(sheet: Sheet, columns: tuple[str, str], sides: tuple[str, str]) -> _Results:
@@ -148,7 +153,8 @@ def _counted(sheet: Sheet, score: Floats, how: str) -> _Results:
         how += f"; {sheet.shown(column)} is each row's number of games"
         if ((score * 2 % 1 > 0) & (count > 1)).any():
             shares = np.nan_to_num(np.stack([score, 1 - score]), nan=0.5)
-            return _Results(np.array([[1], [0]]) + 0 * score, shares * count, f"{how}, taken as wins and losses")
+            how += ", taken as wins and losses"
+            return _Results(np.array([[1], [0]]) + 0 * score, shares * count, how, pooled=True)
     return _Results(score[None], count[None], how)
 
 
