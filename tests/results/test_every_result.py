@@ -83,6 +83,12 @@ CASES = {
     "population": Case(
         lambda: sparring.population(Bidding(), Three(), episodes=2), "return", {"five": -2}, {"five": [-2], "zero": [3]}
     ),
+    "eval": Case(
+        lambda: sparring.eval(Bidding(), Three(), opponent=lambda view: "1", tasks=2),
+        "return",
+        {"Three": 2},
+        {"Three": [2]},
+    ),
     "check": Case(lambda: sparring.check(Overpaid()), "kind", {"reward": "reward"}, None),
     "export": Case(lambda: Exported("model", 7, True, "base", None), "update", {"model": 7}, None),  # without a model
     "report": Case(lambda: sparring.report(LOG), "kind", {"report.html": "log"}, None),

@@ -98,7 +98,7 @@ def _intervals(chart: Intervals, ax: Axes) -> None:
         ax.axvline(chart.reference, color="0.5", linewidth=0.8, zorder=1)
     names = [*above, *(shortened(name, _NAME) for name in rows)]
     ax.set_yticks(range(len(names)), names, **_AS_TEXT)
-    ax.set_ylim(len(names) - 0.5, -0.5)
+    ax.set_ylim(max(len(names), 1) - 0.5, -0.5)
     _grid(ax, "both")
     _legend(ax, entries, on_top=_on_top(chart))
 

@@ -68,7 +68,8 @@ class Steps(Table):
     def _charts(self) -> dict[str, Chart]:
         if not len(self):
             return {}
-        maps = {column: self._by_decision(column) for column in ("advantage", "reward") if column in self}
+        first = self.take(self.trajectories() < _MAPPED)
+        maps = {column: first._by_decision(column) for column in ("advantage", "reward") if column in self}
         return self._returns()._charts() | maps
 
     def _returns(self) -> Results:
@@ -84,15 +85,15 @@ class Steps(Table):
         return Results({"agent": ["all"] * len(first)} | kept | own)
 
     def _by_decision(self, column: str) -> HeatMap:
-        """A column in the first decisions of the first trajectories."""
+        """A column in the first decisions of each trajectory."""
         trajectory, lines = self.trajectories(), {}
         keys = [key for key in ("group", "episode", "agent") if key in self]
-        for index in range(min(trajectory.max() + 1, _MAPPED)):
+        for index in range(trajectory.max() + 1):
             own = self.take(trajectory == index)
             name = ", ".join(str(own[key][0]) for key in keys)
             values = own[column][np.argsort(own.turns(), kind="stable")[:_MAPPED]]
             lines[name] = {str(count): value for count, value in enumerate(values, 1)}
-        cut = np.bincount(trajectory)[:_MAPPED].max() > _MAPPED
+        cut = np.bincount(trajectory).max() > _MAPPED
         return HeatMap(
             title=f"{column.capitalize()} in the first {len(lines)} trajectories",
             x_label="the agent's decision" + (f", up to the {_MAPPED}th" if cut else ""),
