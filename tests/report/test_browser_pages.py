@@ -1,10 +1,11 @@
 """The pages of a run and of an audit, in a browser."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from playwright.sync_api import Error
+from playwright.sync_api import Error, expect
 
 import sparring
 from tests.helpers import cli_here
@@ -18,6 +19,7 @@ from tests.report.browsing import (
     centres,
     colours,
     facts,
+    on_both_screens,
     texts,
 )
 
@@ -85,3 +87,73 @@ def test_the_page_would_refuse_markup_that_got_in(show, tmp_path):
     assert sum("Content Security Policy" in str(complaint) for complaint in page.complaints) == 2
     page.complaints.clear()
     page.requests[:] = [path.as_uri()]
+
+
+@pytest.fixture(scope="module")
+def audited():
+    return sparring.audit("kuhn", "rloo", "grpo", "grpo-passk", batches=60)
+
+
+@on_both_screens
+def test_an_audit_sorts_by_any_column_and_the_address_holds_that(show, audited):
+    page = show(audited)
+    assert texts(page, ".terms dt") == ["oracle", "Alignment", "Bias", "Noise", "Scale"]
+    at_first = texts(page, "#methods [scope=row]")
+
+    def by(name):
+        return [found.method for found in sorted(audited.methods, key=lambda found: getattr(found, name))]
+
+    for name in ("method", "alignment", "noise", "scale", "bias"):
+        page.get_by_role("button", name=name.capitalize(), exact=True).press("Enter")
+        assert texts(page, "#methods [scope=row]") == by(name)
+        assert texts(page, "[aria-sort=ascending]") == [name.capitalize()]
+    page.get_by_role("button", name="Bias", exact=True).click()
+    page.reload()
+    assert (texts(page, "#methods [scope=row]"), texts(page, "[aria-sort=descending]")) == (by("bias")[::-1], ["Bias"])
+    page.go_back()
+    expect(page.locator("#methods [scope=row]")).to_have_text(by("bias"))
+    for _ in range(2):
+        page.get_by_role("button", name="Difference").click()
+        assert texts(page, "#methods [scope=row]")[-1] == "reinforce"  # which has none
+    page.get_by_role("button", name="Difference").click()
+    assert (texts(page, "#methods [scope=row]"), texts(page, "[aria-sort]")) == (at_first, [])
+
+
+def test_figures_that_look_the_same_sort_by_their_further_digits(show, audited):
+    methods = [replace(found, scale=1 - place / 1e6) for place, found in enumerate(audited.methods)]
+    page = show(replace(audited, methods=methods))
+    page.get_by_role("button", name="Scale").click()
+    assert set(texts(page, "#methods td:last-child")) == {"1.00"}
+    assert texts(page, "#methods [scope=row]") == [found.method for found in methods[::-1]]
+
+
+@pytest.mark.parametrize("screen", ["phone"])
+def test_a_tap_names_the_nearest_point_of_a_scatter(show, audited):
+    page = show(audited)
+    page.locator(".scatter").scroll_into_view_if_needed()
+    [(x, y)] = centres(page, ".biased rect")
+    page.touchscreen.tap(x - 12, y + 12)
+    found = audited["grpo-passk"]
+    assert texts(page, ".scatter output") == [f"grpo-passk: bias {found.bias:.2g}, noise {found.noise:.3g}"]
+
+
+@pytest.mark.parametrize("screen", ["phone"])
+def test_a_finger_reads_a_curve_and_still_scrolls_the_page(show, browser):
+    page = show([{"episode": n, "update": n, "reward": 10 * n} for n in range(5)])
+    chart, touch = page.locator(".curves").first, browser.new_cdp_session(page)
+    chart.evaluate("chart => chart.scrollIntoView({block: 'center'})")
+    dots = centres(chart, "circle")
+
+    def drag(start, end):
+        for index, (x, y) in enumerate(np.linspace(start, end, 8)):
+            event = {"type": "touchMove" if index else "touchStart", "touchPoints": [{"x": x, "y": y}]}
+            touch.send("Input.dispatchTouchEvent", event)
+        touch.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+
+    page.touchscreen.tap(*dots[1])
+    expect(chart.locator(".legend .note, .legend b")).to_have_text(["update 1", "10"])
+    drag(dots[2], [dots[3][0], dots[2][1]])
+    expect(chart.locator(".legend .note, .legend b")).to_have_text(["update 3", "30"])
+    before = page.evaluate("scrollY")
+    drag(dots[2], dots[2] + [0, 150])
+    page.wait_for_function("before => scrollY < before", arg=before)

@@ -82,6 +82,9 @@ def report(
     ] = None,
     seed: Annotated[int, typer.Option(help="Picks the episodes that are shown, if there are too many.")] = 0,
     force: Force = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep the page of a run, a comparison or an arena current until it ends.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Write one HTML page with curves, rankings and episodes, which works offline."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from sparring.report.page import Page
 from sparring.report.rating import arena_page, rating_page
 from sparring.report.run import run_so_far
 from sparring.report.staleness import staleness_page
+from sparring.report.watch import Work, watch_page
 from sparring.results import Result
 from sparring.runs import Run
 from sparring.runs.arena import ArenaFolder
@@ -132,6 +134,7 @@ def report(
     by: str | Sequence[str] = (),
     seed: int = 0,
     force: bool = False,
+    watch: bool = False,
 ) -> Reported:
     """Write one HTML page, which works offline, about a run, a comparison, an arena, an audit, a rating or a log.
 
@@ -144,6 +147,7 @@ def report(
         by: Fields of the tasks to slice an evaluation by. By default those that look like categories.
         seed: Picks the episodes that are shown, if there are too many for one page.
         force: Replace `out` if it exists. A folder's own report is brought up to date without it.
+        watch: Keep the page of a run, a comparison or an arena current, and return when that ends or at Ctrl-C.
     """
     path = _path_of(source)
     own = path / REPORT if path and path.is_dir() else None
@@ -153,9 +157,21 @@ def report(
     refresh = own is not None and own.resolve() == target.resolve() and is_report(own)
     with nullcontext(target.absolute()) if refresh else output_file(target, force=force) as file:
         fields = [by] if isinstance(by, str) else by
-        page = _page_of(path if path and not hasattr(source, "ranking") else source, file, columns or {}, seed, fields)
-    page.write(file)
+        shown: Any = _watchable(path, columns) if watch else path if path and not hasattr(source, "ranking") else source
+        make = partial(_page_of, shown, file, columns or {}, seed, fields)
+        page = None if watch else make()
+    if page is None:
+        page = watch_page(shown, make, file)
+    else:
+        page.write(file)
     return Reported(path=target, kind=page.kind, warnings=[str(alarm) for alarm in page.alarms])
+
+
+def _watchable(path: Path | None, columns: Mapping[str, str] | None) -> Work:
+    work = _opened(path) if path and path.is_dir() else None
+    if columns or not isinstance(work, Work):
+        raise SparringError("--watch follows the folder of a run, a comparison or an arena, and takes no --column.")
+    return work
 
 
 def _path_of(source: Any) -> Path | None:

@@ -31,6 +31,7 @@ class Page:
     Attributes:
         facts: The headline figures.
         snapshot: Whether it shows work that had not ended.
+        live_until: If it is opened before this time, it reloads itself.
     """
 
     kind: str
@@ -40,6 +41,7 @@ class Page:
     alarms: Sequence[Alarm] = ()
     content: Mapping[str, Any] = field(default_factory=dict)
     snapshot: bool = False
+    live_until: float | None = None
 
     def write(self, path: Path) -> None:
         text = _templates().get_template(f"{self.kind}.html").render(page=self, **self.content)

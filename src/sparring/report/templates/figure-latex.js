@@ -99,11 +99,12 @@ const figureAsLatex = (() => {
   function table(figure) {
     const { kind, columns, rows } = figure, isMap = kind === "map";
     const wraps = (at) => !isMap && rows.some((row) => row[at].text.length > LONG);
-    const aligned = columns.map(({ numeric }, at) => (isMap && at ? "c" : numeric ? "r" : wraps(at) ? tex`p{0.35\linewidth}` : "l")).join("");
-    const upright = isMap && columns.length > 5, heads = columns.map(({ name }) => (upright ? tex`\rotatebox{90}{${escaped(name)}}` : escaped(name)));
+    const aligned = columns.map(({ numeric }, at) => (isMap && at ? "c" : numeric ? "r" : wraps(at) ? tex`>{\raggedright\arraybackslash}p{0.35\linewidth}` : "l")).join("");
+    const upright = isMap && columns.map(({ name }) => name).join("  ").length > LONG;
+    const heads = columns.map(({ name }) => (upright ? tex`\rotatebox{90}{${escaped(name)}}` : escaped(name)));
     const head = [tex`\toprule`, tex`${heads.join(" & ")} \\`, tex`\midrule`];
     const body = rows.map((row) => tex`${row.map((cell, at) => written(cell, columns[at], row)).join(" & ")} \\`);
-    const packages = ["booktabs", ...(rows.flat().some((cell) => "shade" in cell) ? ["xcolor", "colortbl"] : [])];
+    const packages = ["booktabs", ...(aligned.includes("p{") ? ["array"] : []), ...(rows.flat().some((cell) => "shade" in cell) ? ["xcolor", "colortbl"] : [])];
     if (rows.length > LONG && !isMap) {
       const start = [tex`\begingroup\footnotesize\setlength{\tabcolsep}{3pt}`, tex`\begin{longtable}{${aligned}}`, tex`${caption(figure)} \\`];
       const lines = [...start, ...head, tex`\endfirsthead`, ...head, tex`\endhead`, ...body, tex`\bottomrule`, tex`\end{longtable}`, tex`\endgroup`];

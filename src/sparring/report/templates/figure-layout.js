@@ -7,7 +7,7 @@ const layout = (() => {
 
   // An estimate that errs on the wide side. A measure would depend on the device's fonts, and so would the file.
   function widthOf(text, size = FONT) {
-    const em = (c) => (/[ijlt.,:;!|'()[\] -]/.test(c) ? 0.34 : /[mwMW%@…]/.test(c) ? 0.95 : /[A-Z]/.test(c) ? 0.72 : c < "\u2e80" ? 0.58 : 1.1);
+    const em = (c) => (/[ijlt.,:;!|'()[\] -]/.test(c) ? 0.36 : /[mwMW%@…]/.test(c) ? 1 : /[A-Z±+=<>#&^~]/.test(c) ? 0.78 : c < "\u2e80" ? 0.63 : 1.1);
     return size * [...text].reduce((sum, c) => sum + em(c), 0);
   }
 
@@ -37,6 +37,7 @@ const layout = (() => {
   }
 
   // Each point of a scatter is named, at the nearest free place. `dx` and `dy` lead from it to the middle of its label.
+  // The places lie as on a clock that starts on the right. Those that are clear of the point's own bars come first.
   function labels(figure) {
     const [width, height] = PLOTS.scatter;
     const points = figure.series.flatMap((series) => series.points).map((point) => ({
@@ -47,7 +48,7 @@ const layout = (() => {
     const free = (box) => inside(box) && taken.every((other) => Math.abs(box.x - other.x) >= box.w + other.w || Math.abs(box.y - other.y) >= box.h + other.h);
     return points.map((own) => {
       const w = widthOf(own.text, FONT - 2) / 2 + 1, h = 4;
-      const places = Array.from({ length: 40 }, (_, ring) => [0, 6, 3, 9, 1, 11, 5, 7, 2, 10, 4, 8].map((hour) => {
+      const places = Array.from({ length: 40 }, (_, ring) => [11, 7, 1, 5, 10, 8, 2, 4, 0, 6, 9, 3].map((hour) => {
         const reach = 4 + 5 * ring, [cos, sin] = [Math.cos, Math.sin].map((f) => +f((hour * Math.PI) / 6).toFixed(3));
         const tip = [reach * cos, reach * sin];
         return { tip, far: ring > 0, w, h, x: own.x + tip[0] + w * Math.sign(cos), y: own.y + tip[1] + h * Math.sign(sin) };

@@ -87,7 +87,7 @@ const figureAsSvg = (() => {
     return { height: y + LINE + 4, parts };
   }
 
-  // A column with an axis is followed by its dots and intervals.
+  // A column with an axis is followed by its dots and intervals, and if `marked` by the next column's values as marks.
   function table({ columns, rows }) {
     const DRAWN = 150;
     const lines = [columns.map((column) => column.name), ...rows.map((row) => row.map(shown))].map((row) => row.map((own) => wrapped(own, 220)));
@@ -95,7 +95,7 @@ const figureAsSvg = (() => {
     for (const row of lines) tops.push(tops.at(-1) + 3 + LINE * Math.max(1, ...row.map((own) => own.length)));
     const height = tops.at(-1), parts = [];
     let x = 0;
-    columns.forEach(({ numeric, axis }, at) => {
+    columns.forEach(({ numeric, axis, marked }, at) => {
       const width = widest(lines.flatMap((row) => row[at])) + 2 * PAD, place = numeric ? x + width - PAD : x + PAD;
       rows.forEach((row, down) => "shade" in row[at] && parts.push(box(x, tops[down + 1], width, tops[down + 2] - tops[down + 1], `#${tint(row[at].shade)}`)));
       parts.push(lines.map((row, down) => row[at].map((own, more) => text(place, tops[down] + 11 + more * LINE, own, numeric ? "end" : "start"))));
@@ -107,12 +107,20 @@ const figureAsSvg = (() => {
       ]));
       parts.push(rows.map((row, down) => {
         const { value, low, high } = row[at], y = tops[down + 1] + 8;
-        return [low !== undefined && line(across(low), y, across(high), y, hue(0), { "stroke-width": 1.5, opacity: 0.6 }), value !== undefined && mark(across(value), y, 0)];
+        return [
+          low !== undefined && line(across(low), y, across(high), y, hue(0), { "stroke-width": 1.5, opacity: 0.6 }),
+          value !== undefined && mark(across(value), y, 0),
+          marked && line(across(row[at + 1].value), y - 5, across(row[at + 1].value), y + 5, "black", { "stroke-width": 1 }),
+        ];
       }));
       x += DRAWN + 4 * PAD;
     });
     const rules = [[0, 0.8], [tops[1], 0.5], [height, 0.8]].map(([y, thick]) => line(0, y, x, y, "black", { "stroke-width": thick }));
-    return { width: x, height, parts: [parts, rules] };
+    const marked = columns.findIndex((column) => column.marked);
+    if (marked < 0) return { width: x, height, parts: [parts, rules] };
+    const [own, other] = columns.slice(marked).map((column) => column.name), next = widthOf(own) + 30;
+    const key = moved(PAD, height + LINE, mark(2, -3, 0), text(9, 0, own), line(next, -8, next, 2, "black", { "stroke-width": 1 }), text(next + 6, 0, other));
+    return { width: x, height: height + LINE + 4, parts: [parts, rules, key] };
   }
 
   function map(figure) {
@@ -140,7 +148,7 @@ const figureAsSvg = (() => {
     const title = wrapped(figure.title, inner, FONT + 2), note = wrapped(figure.note, inner, FONT - 1);
     const top = title.length * LINE + PAD, below = top + body.height + 2;
     const [width, height] = [inner, below + note.length * (LINE - 2)].map((size) => Math.ceil(size + 2 * MARGIN));
-    const svg = node("svg", { width: `${width}pt`, height: `${height}pt`, viewBox: `0 0 ${width} ${height}`, "font-family": "Helvetica, Arial, sans-serif", "font-size": FONT },
+    const svg = node("svg", { width: `${width}pt`, height: `${height}pt`, viewBox: `0 0 ${width} ${height}`, "font-family": "Helvetica, Arial, Liberation Sans, sans-serif", "font-size": FONT },
       node("title", {}, plain(figure.title)), node("desc", {}, plain(figure.source)), box(0, 0, width, height, "white"),
       moved(MARGIN, MARGIN,
         title.map((own, at) => text(0, FONT + at * LINE, own, "start", { "font-size": FONT + 1, "font-weight": "bold" })),
