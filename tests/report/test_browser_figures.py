@@ -53,6 +53,11 @@ def sources(tmp_path_factory):
     }
 
 
+def unfolded(page):
+    page.locator(SHUT).evaluate_all("all => all.forEach(fold => fold.open = true)")
+    return page
+
+
 def button_of(figure, form):
     return figure.locator("xpath=(./*|following-sibling::*[1])[@class='downloads']").get_by_role("button", name=form)
 
@@ -109,7 +114,7 @@ def check_latex(files, folder):
 @on_both_screens
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_chart_and_table_downloads_as_valid_files(show, sources, kind, screen, tmp_path):
-    page, latex = show(sources[kind]), []
+    page, latex = unfolded(show(sources[kind])), []
     assert page.locator(FIGURES).count() == page.locator(".downloads").count() > 0
     loads = """async (svg) => {
         const image = Object.assign(new Image(), {src: `data:image/svg+xml,${encodeURIComponent(svg)}`});
@@ -186,13 +191,11 @@ def test_a_curves_files_have_its_points_and_say_if_it_was_thinned(show, tmp_path
     assert "A point is the mean of up to 2." in latex
 
 
-def test_a_strategy_card_names_its_situation_and_its_columns(show, sources):
-    card = show(sources["run"]).locator(".situation", has_text="opponent bet. Your card: queen")
-    table = card.filter(has_text="player_1").locator("table")
-    equilibrium = {row["Action"]: float(row["Equilibrium"]) for row in rows_of(table)}
-    assert sorted(equilibrium.values()) == pytest.approx([1 / 3, 2 / 3], abs=0.01)  # in every one of Kuhn poker
-    words = " ".join(words_in(download(table, "SVG")))
-    assert all(part in words for part in ("player_1", "Your card: queen", "Probability", "Equilibrium"))
+def test_a_strategy_is_saved_with_its_situations(show, sources):
+    rows = rows_of(unfolded(show(sources["run"])).locator("#strategy table"))
+    calling = [row for row in rows if row["Agent"] == "player_1" and "bet. Your card: queen" in row["Situation"]]
+    chances = sorted(float(row["Equilibrium"]) for row in calling)
+    assert chances == pytest.approx([1 / 3, 2 / 3], abs=0.01)  # in every equilibrium of Kuhn poker
 
 
 def test_users_text_stays_text_in_the_files(show, sources):
@@ -225,7 +228,7 @@ REACHABLE = """(selector) => [...document.querySelectorAll(`.facts, ${selector}`
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_phone_hides_no_figure(show, sources, kind):
-    page = show(sources[kind])
+    page = unfolded(show(sources[kind]))
     wide = page.evaluate(REACHABLE, FIGURES)
     page.set_viewport_size(SCREENS["phone"]["viewport"])
     narrow = page.evaluate(REACHABLE, FIGURES)
@@ -245,7 +248,7 @@ def test_a_page_prints_whole(show, sources, kind, tmp_path):
     assert page.locator(SHUT).count() == closed
 
     page.set_viewport_size({"width": 703, "height": 1000})  # A4, less its margins
-    page.emulate_media(media="print")
+    unfolded(page).emulate_media(media="print")
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(255, 255, 255)"
     assert page.locator("nav:visible, .downloads:visible").count() == 0
     beyond = """all => all.map(one => [one, one.closest(".card")].map(box => box.getBoundingClientRect().right))

@@ -87,7 +87,7 @@ const figureAsSvg = (() => {
     return { height: y + LINE + 4, parts };
   }
 
-  // A column with an axis is followed by its dots and intervals, and if `marked` by the next column's values as marks.
+  // A column with an axis is followed by its dots and intervals.
   function table({ columns, rows }) {
     const DRAWN = 150;
     const lines = [columns.map((column) => column.name), ...rows.map((row) => row.map(shown))].map((row) => row.map((own) => wrapped(own, 220)));
@@ -95,7 +95,7 @@ const figureAsSvg = (() => {
     for (const row of lines) tops.push(tops.at(-1) + 3 + LINE * Math.max(1, ...row.map((own) => own.length)));
     const height = tops.at(-1), parts = [];
     let x = 0;
-    columns.forEach(({ numeric, axis, marked }, at) => {
+    columns.forEach(({ numeric, axis }, at) => {
       const width = widest(lines.flatMap((row) => row[at])) + 2 * PAD, place = numeric ? x + width - PAD : x + PAD;
       rows.forEach((row, down) => "shade" in row[at] && parts.push(box(x, tops[down + 1], width, tops[down + 2] - tops[down + 1], `#${tint(row[at].shade)}`)));
       parts.push(lines.map((row, down) => row[at].map((own, more) => text(place, tops[down] + 11 + more * LINE, own, numeric ? "end" : "start"))));
@@ -110,17 +110,12 @@ const figureAsSvg = (() => {
         return [
           low !== undefined && line(across(low), y, across(high), y, hue(0), { "stroke-width": 1.5, opacity: 0.6 }),
           value !== undefined && mark(across(value), y, 0),
-          marked && line(across(row[at + 1].value), y - 5, across(row[at + 1].value), y + 5, "black", { "stroke-width": 1 }),
         ];
       }));
       x += DRAWN + 4 * PAD;
     });
     const rules = [[0, 0.8], [tops[1], 0.5], [height, 0.8]].map(([y, thick]) => line(0, y, x, y, "black", { "stroke-width": thick }));
-    const marked = columns.findIndex((column) => column.marked);
-    if (marked < 0) return { width: x, height, parts: [parts, rules] };
-    const [own, other] = columns.slice(marked).map((column) => column.name), next = widthOf(own) + 30;
-    const key = moved(PAD, height + LINE, mark(2, -3, 0), text(9, 0, own), line(next, -8, next, 2, "black", { "stroke-width": 1 }), text(next + 6, 0, other));
-    return { width: x, height: height + LINE + 4, parts: [parts, rules, key] };
+    return { width: x, height, parts: [parts, rules] };
   }
 
   function map(figure) {

@@ -7,8 +7,6 @@
 const figures = (() => {
   const NUMBER = /^[-+]?(\d[\d,]*\.?\d*|\.\d+)(e[-+]?\d+)?%?$/;
   const ASIDES = "small, .tag, .note:not(.margin)";
-  const CHANCES = { scale: "linear", low: 0, high: 1, ticks: [0, 0.25, 0.5, 0.75, 1].map((tick) => [tick, String(tick)]) };
-  const STRATEGY = ["Action", "", "Probability", "Equilibrium"]; // its cards have no room for headings
   const words = (node) => node?.textContent.replace(/\s+/g, " ").trim() ?? "";
 
   function without(element, selector) {
@@ -57,15 +55,13 @@ const figures = (() => {
     const columns = Array.from({ length: width }, (_, at) => {
       const head = headed ? all[0].cells[at] : undefined;
       return {
-        name: head ? cell(head).text : (STRATEGY[at] ?? ""),
+        name: head ? cell(head).text : "",
         numeric: rows.some((row) => "value" in row[at]),
-        drawn: all.some((row) => row.cells[at]?.matches(".range, .bar")),
+        drawn: all.some((row) => row.cells[at]?.matches(".range")),
         axis: JSON.parse(head?.dataset.axis ?? "null"),
       };
     });
     columns.forEach((column, at) => column.axis && column.drawn && joinDrawn(columns, rows, at));
-    const bar = element.querySelector(".bar")?.cellIndex; // of the chance on its right, and with a mark for the one after
-    if (bar) Object.assign(columns[bar + 1], { axis: CHANCES, marked: bar + 2 < width });
     const kept = (list) => list.filter((_, at) => !columns[at].drawn);
     const found = { kind: element.matches(".map") ? "map" : "table", columns: kept(columns), rows: rows.map(kept) };
     if (group) found.columns.push({ name: "Group" }), found.rows.forEach((row, at) => row.push({ text: groups[at], aside: "" }));
@@ -76,15 +72,14 @@ const figures = (() => {
   function titleOf(element) {
     if (element.matches("figure")) return dataOf(element).figure.title;
     const caption = element.caption && words(without(element.caption, ".note"));
-    const headings = [element.closest("section")?.querySelector("h2"), element.closest(".card").querySelector(":scope > b")];
-    return element.dataset.title || caption || headings.filter(Boolean).map(words).join(": ");
+    return element.dataset.title || caption || words(element.closest("section")?.querySelector("h2"));
   }
 
-  // What the page says of a table: in its caption or its card, in the notes beside that, or else under the heading.
+  // What the page says of a table: in its caption, in the notes beside its card, or else under the heading.
   function noteOf(element) {
     const card = element.closest(".card");
     const around = [card.previousElementSibling, card.nextElementSibling].filter((other) => other?.matches("p.note"));
-    const places = [card.querySelectorAll("caption .note, :scope > :is(pre, p.note)"), around, element.caption ? [] : card.parentNode.querySelectorAll(":scope > h2 + p.note")];
+    const places = [card.querySelectorAll("caption .note"), around, element.caption ? [] : card.parentNode.querySelectorAll(":scope > h2 + p.note")];
     const note = element.dataset.note ?? [...(places.find((notes) => notes.length) ?? [])].map(words).join(" ");
     return note.replace(/^with /, "With ").replace(/(?<=[\p{L}\d%])$/u, ".");
   }
