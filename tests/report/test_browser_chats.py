@@ -137,6 +137,14 @@ def test_the_first_difference_may_come_late_or_never(show):
         assert (texts(page, "#verdict"), texts(page, ".parting .action")) == ([verdict], marked)
 
 
+def test_a_model_and_a_script_that_see_one_hand_differ_only_in_their_moves(show):
+    hand = {"observation": "king", "legal": ["bet", "pass"], "reward": 0}
+    model = {"episode": 0, "action": "bet", "messages": [said("user", "Bet or pass? king")]}
+    page = show([hand | model, hand | {"episode": 1, "action": "pass", "view": '{"rules": "Poker."}'}])
+    page.locator("#compare").click()
+    assert texts(page, ".first-difference") == ["First difference: the reply"]
+
+
 @on_both_screens
 def test_tokens_are_coloured_where_the_estimator_is_token_level(show):
     words = {"response": "I bet", "tokens": [5, 6, 7], "token_texts": ["I", " bet", "<|end|>"]}

@@ -83,7 +83,7 @@ class Episodes:
         starts, episode = self.starts, self.of_row[self.starts]
         tested = self._labels("policy", starts) == self._labels("evaluated", starts)
         supporting = np.isin(self._labels("agent", starts), _SUPPORTING)
-        order = np.lexsort((self.steps.turns()[starts], supporting, ~self.steps.flag("trained")[starts], ~tested))
+        order = np.lexsort((self.steps.turns()[starts], supporting, self._labels("trained", starts) != "True", ~tested))
         return order[np.unique(episode[order], return_index=True)[1]]
 
     @cached_property
@@ -113,12 +113,10 @@ class Episodes:
 
     def task(self, episode: int) -> tuple[str, str]:
         """Its game and its task, each of which may be empty."""
-        games, tasks = self._tasks
-        return games[episode], tasks[episode]
+        return self._tasks[episode]
 
     def tries_of(self, task: tuple[str, str]) -> Ints:
-        games, tasks = self._tasks
-        return np.flatnonzero((games == task[0]) & (tasks == task[1]) & bool(task[1]))
+        return np.array(self._tries.get(task, []), np.int64)
 
     def tries(self, episode: int) -> Ints:
         """The other episodes of its task, or else of its group."""
@@ -202,10 +200,17 @@ class Episodes:
         return self.steps.ids("group")[first_rows(self.of_row)]
 
     @cached_property
-    def _tasks(self) -> tuple[Any, Any]:
-        """Each episode's game and task."""
-        first = self.starts[self.leads]
-        return self._labels("game", first), self._labels("task", first)
+    def _tasks(self) -> list[tuple[str, str]]:
+        rows = self.starts[self.leads]
+        return [*zip(self._labels("game", rows), self._labels("task", rows), strict=True)]
+
+    @cached_property
+    def _tries(self) -> dict[tuple[str, str], list[int]]:
+        tries: dict[tuple[str, str], list[int]] = {}
+        for episode, task in enumerate(self._tasks):
+            if task[1]:
+                tries.setdefault(task, []).append(episode)
+        return tries
 
     @cached_property
     def _agent_means(self) -> Floats:

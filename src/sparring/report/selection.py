@@ -13,6 +13,7 @@ from sparring.report.triage import Triaged, triage
 
 _READ, _WORK = 2000, 60_000  # the episodes that triage reads, and how many short turns they may be worth
 _SHOWN = 300
+_TRIES = 1000  # among which a partner is sought, as a table without groups is one group
 
 
 class Candidate(NamedTuple):
@@ -68,7 +69,7 @@ class Selection:
         own = found.batch
         for batch in self._batches:
             tries = own.tries(found.number) if batch is own else batch.tries_of(own.task(found.number))
-            if len(tries):
+            if len(tries := tries[:_TRIES]):
                 gaps = np.nan_to_num(np.abs(batch.scores[tries] - own.scores[found.number]))
                 same = batch.checkpoints[tries] == own.checkpoints[found.number]
                 yield batch, int(tries[np.lexsort((-gaps, same))[0]])

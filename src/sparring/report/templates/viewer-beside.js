@@ -43,7 +43,7 @@ class SideBySide {
       return {
         "one episode has ended": !turns[place],
         "who acts": players[speakers[place]]?.agent,
-        "what the agent was told": seen,
+        "what the agent was told": seen?.filter(({ role }) => !["rules", "prompt"].includes(role)), // each policy has these in its own form
         "the reply": [words, calls.map((call) => [call.name, call.arguments])],
         "a tool's result": calls.map((call) => call.result),
         "what followed": [after, error],

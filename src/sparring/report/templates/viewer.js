@@ -76,8 +76,8 @@ class Viewer {
     if (this.isNew("episode", narrowed, address.get("episode") || this.shown[0]?.key, address.get("beside"))) this.drawEpisode();
     for (const [episode, option] of this.options) option.ariaSelected = String(episode === this.current);
     this.list.setAttribute("aria-activedescendant", this.options.get(this.current)?.id ?? "");
-    this.showInList();
     if (this.estimators.length) this.paint();
+    this.showInList(); // last, as it lays the page out, after which new colours would fade in
   }
 
   // A part is drawn again only if what it shows has changed, so that its folds stay open.
