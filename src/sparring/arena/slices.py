@@ -178,7 +178,7 @@ def categories(fields: Mapping[int, Fields]) -> list[str]:
     counts: dict[str, int] = defaultdict(int)
     for own in fields.values():
         for name, value in own.items():
-            counts[name] += not isinstance(value, dict)
+            counts[name] += not isinstance(value, dict) and value not in (None, "", [])
     common = [name for name, count in counts.items() if 2 * count >= len(fields)]
     found: dict[frozenset[tuple[int, ...]], str] = {}
     for name in sorted(common, key=lambda name: plain(name) in _ANSWERS):

@@ -38,13 +38,13 @@ def evaluation_page(log: Log, name: str, seed: int, by: Sequence[str]) -> Page:
     stored = read_stored(steps) if is_stored(steps) else _from_steps(episodes)
     findings = Findings(stored, episodes, by)
     subject = _subject(steps, name, stored.settings)
-    read_as = [] if is_stored(steps) else [f"Read as: {log.format}.", *log.notes]
+    summary = [f"{', '.join(subject)}.", *stored.notes] if is_stored(steps) else [f"Read as: {log.format}.", *log.notes]
     facts = {"Tasks": int(stored.results.ids("group").max()) + 1, "Episodes": len(episodes)}
     facts |= outcomes(episodes) if stored.settings.pass_at == 1 else {}
     return Page(
         kind="evaluation",
         title=f"Weakest: {findings.weakest.name}" if findings.weakest else name or subject[0],
-        summary=" ".join([f"{', '.join(subject)}.", *read_as, *stored.notes]),
+        summary=" ".join(summary),
         facts={title: f"{count:,}" for title, count in facts.items()},
         alarms=[*problems(episodes)],
         content={
@@ -58,11 +58,11 @@ def evaluation_page(log: Log, name: str, seed: int, by: Sequence[str]) -> Page:
 def _subject(steps: Steps, name: str, settings: EvaluatedWith) -> list[str]:
     """What was evaluated, and how: "quiz", "test split", "3 tries at each task"."""
     first = steps.arrow.select([column for column in ("game", "split") if column in steps]).slice(0, 1).to_pylist()
-    about = first[0] if first and is_stored(steps) else {}
+    about = first[0] if first else {}
     parts = [
         shortened(about.get("game") or name or "Episodes"),
         f"{shortened(about['split'])} split" if about.get("split") else "",
-        f"{settings.repeats:,} tries at each task" if settings.repeats > 1 and is_stored(steps) else "",
+        f"{settings.repeats:,} tries at each task" if settings.repeats > 1 else "",
         "played greedily" if settings.greedy else "",
     ]
     return [*filter(None, parts)]

@@ -89,12 +89,14 @@ class Findings:
         }
 
     def _weakest_tasks(self, policy: str) -> list[dict[str, Any]]:
-        """Of a run, also tasks that it has learnt, where few are left that it fails."""
+        """Those with an episode that is no pass. Of a run, where few such are left, also those that it has learnt."""
         names = [policy, *(name for name in self._scoreboard.policies if name != policy)][:_BESIDE_A_TASK]
         means = {name: self._scoreboard.task_means(name).completed for name in names}
         own, other = means[policy], means[names[-1]]
         weak = set(self._tasks_of(self.weakest)) if self.weakest else set()
-        tasks = [task for task, mean in own.items() if self._latest or not is_pass(mean, self._settings.pass_at)]
+        played = self._played
+        failed = set(played["group"][(played["policy"] == policy) & ~is_pass(played["return"], self._settings.pass_at)])
+        tasks = [task for task in own if self._latest or task in failed]
         tasks.sort(key=lambda task: (own[task], task not in weak, other.get(task, np.inf) if self._latest else 0))
         rows = []
         for task in tasks[:_TASKS]:
