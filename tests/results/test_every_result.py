@@ -18,6 +18,7 @@ from tests.arena.test_population import Bidding, Three
 
 RETURNS = {"a": [1, 2, 6], "b": [0, 2, 4]}
 LOG = [{"episode": n, "agent": agent, "reward": x} for agent, own in RETURNS.items() for n, x in enumerate(own)]
+SCORES = [{"model": x["agent"], "task": x["episode"], "score": x["reward"]} for x in LOG]
 SHORT = {"updates": 2, "episodes": 8, "group_size": 4}
 UNIFORM = 11 / 24  # the exploitability of uniform play in Kuhn poker
 
@@ -39,6 +40,10 @@ class Overpaid(Bidding):
         super().__init__(edge=nan)
 
 
+def one(view):
+    return "1"
+
+
 def compare():
     vary = {"learner.learning_rate": [0.1]}
     return sparring.compare("kuhn-table", vary=vary, seeds=1, settings=SHORT, out="c", metric="exploitability")
@@ -46,7 +51,7 @@ def compare():
 
 CASES = {
     "play": Case(
-        lambda: sparring.play(Bidding(), Three(), lambda view: "1", episodes=2),
+        lambda: sparring.play(Bidding(), Three(), one, episodes=2),
         "return",
         {"first": 2},
         {"first": [2], "second": [-2]},
@@ -84,10 +89,24 @@ CASES = {
         lambda: sparring.population(Bidding(), Three(), episodes=2), "return", {"five": -2}, {"five": [-2], "zero": [3]}
     ),
     "eval": Case(
-        lambda: sparring.eval(Bidding(), Three(), opponent=lambda view: "1", tasks=2),
+        lambda: sparring.eval(Bidding(), Three(), opponent=one, tasks=2),
         "return",
         {"Three": 2},
         {"Three": [2]},
+    ),
+    "rate": Case(lambda: sparring.rate(SCORES, method="mean"), "rating", {1: 3, 2: 2}, {"a": [3], "b": [2]}),
+    "arena": Case(
+        lambda: sparring.arena(Bidding(), Three(), one, budget=4, out="a"),
+        "games",
+        {1: 4},
+        {"Three": [nan, 1], "one": [0, nan]},
+        "head_to_head",
+    ),
+    "crossplay": Case(
+        lambda: sparring.crossplay(Bidding(), Three(), one, tasks=2),
+        "return",
+        {"Three": 2},
+        {"Three": [0, 2], "one": [-2, 0]},
     ),
     "check": Case(lambda: sparring.check(Overpaid()), "kind", {"reward": "reward"}, None),
     "export": Case(lambda: Exported("model", 7, True, "base", None), "update", {"model": 7}, None),  # without a model
