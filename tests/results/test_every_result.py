@@ -97,8 +97,8 @@ CASES = {
     "rate": Case(lambda: sparring.rate(SCORES, method="mean"), "rating", {1: 3, 2: 2}, {"a": [3], "b": [2]}),
     "arena": Case(
         lambda: sparring.arena(Bidding(), Three(), one, budget=4, out="a"),
-        "games",
-        {1: 4},
+        "mean_return",
+        {1: 2},
         {"Three": [nan, 1], "one": [0, nan]},
         "head_to_head",
     ),

@@ -25,7 +25,8 @@ class Result:
 
     def __init_subclass__(cls) -> None:
         # `@dataclass` writes a repr of every field, unless the class itself has one.
-        cls.__repr__ = cls.__repr__  # type: ignore[method-assign]
+        nearest = next(base for base in cls.__mro__ if issubclass(base, Result) and "__repr__" in vars(base))
+        cls.__repr__ = nearest.__repr__  # type: ignore[method-assign]
 
     def to_pandas(self) -> "pandas.DataFrame":
         """Its figures as a tidy data frame. Needs the extra `plots`."""
