@@ -1,12 +1,14 @@
 """Make the tables of docs/results/estimators.md, from audits and from comparisons.
 
-    python benchmarks/which_estimator.py table|model [--keep FOLDER] [--small]
+    python benchmarks/which_estimator.py table|model|leduc [--keep FOLDER] [--small]
 
 `table` audits every estimator that can be, and trains a table with each. `model` trains the language model.
+`leduc` sets `history-baseline` against the best of all the others.
 """
 
 import argparse
 import tempfile
+from itertools import product
 from pathlib import Path
 
 from workloads import MODEL
@@ -14,6 +16,7 @@ from workloads import MODEL
 import sparring
 
 GAMES = ("kuhn", "maze")
+LEDUC = {"apart": "leduc", "merged": "openspiel:leduc_poker(suit_isomorphism=true)"}
 WITH_THE_MODEL = ["grpo", "gigpo", "bipace(radius=0.1)", "qae"]
 
 
@@ -76,14 +79,33 @@ def model(folder, small):
     print_table(["estimator", "final success, by seed", "mean over training", "less `grpo`'s"], rows)
 
 
+def leduc(folder, small):
+    rows = []
+    for suits, group_size, seed in [("apart", 8, 0)] if small else product(LEDUC, (8, 1), range(3)):
+        batches = 3 if small else None
+        audited = sparring.audit(LEDUC[suits], episodes=256, group_size=group_size, seed=seed, batches=batches)
+        oracle, ours = audited["oracle"], audited["history-baseline"]
+        others = sorted((x for x in audited.methods if x not in (oracle, ours)), key=lambda x: -(x.alignment or 0))
+        interval = ours.intervals["bias"]
+        cells = [suits, str(group_size), str(seed), f"{oracle.alignment:.3f}", f"{ours.alignment:.3f}"]
+        cells.append("{:z.4f} to {:z.4f}".format(*interval) if interval else "?")
+        for other in (others[0], next(found for found in others if not found.biased)):
+            closed = (ours.alignment - other.alignment) / (oracle.alignment - other.alignment)
+            cells += [f"`{other.method}` {other.alignment:.3f}", f"{closed:.1%}"]
+        rows.append(cells)
+    against = ["best other", "gap closed", "best other without bias", "gap closed"]
+    print_table(["suits", "group size", "seed", "`oracle`", "`history-baseline`", "its bias", *against], rows)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=["table", "model"])
+    parts = {"table": table, "model": model, "leduc": leduc}
+    parser.add_argument("part", choices=parts)
     parser.add_argument("--keep", type=Path, help="leave the comparison in this folder, or go on with the one there")
     parser.add_argument("--small", action="store_true", help="only check that it runs")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        {"table": table, "model": model}[options.part](options.keep or Path(scratch), options.small)
+        parts[options.part](options.keep or Path(scratch), options.small)
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ def small_workloads(tiny, monkeypatch):
         ("contributions.py kuhn free-text", "| + trunk cache |"),
         ("credit_speed.py 1000", "as fast as a plain loop"),
         ("which_estimator.py table --small", "| `oracle` |"),
+        ("which_estimator.py leduc --small", "| apart | 8 | 0 |"),
         ("which_estimator.py model --small", "| `gigpo` |"),
         ("library_coverage.py gym --max-turns 20", "| gym | 6 | 6 | 0 | 0 | 0 |"),
         ("api_concurrency.py --episodes 2 --latency 0.01 --repeats 1", "times as fast"),

@@ -191,6 +191,7 @@ RESUMED = {
     "stale sampler": {"learner.sync_every": 3, "learner.importance.level": "sequence", "learner.loss": "gspo"},
     "anchor": {"learner.estimator": "capo(estimator=ha-dw, switch=0.6)", "resample": 2},
     "reference": {"learner.estimator": "aapo"},
+    "histories": {"learner.estimator": "history-baseline"},
 }
 
 

@@ -35,7 +35,7 @@ class HistoryBaseline(Formula):
 
     Attributes:
         decay: How much of what is known of a history survives each visit to it.
-        capacity: How many pairs of history and action are kept. Those that were seen longest ago go first.
+        capacity: How many pairs of history and action are kept. The history that was seen longest ago goes first.
     """
 
     needs = ("observation", "action")
