@@ -130,3 +130,8 @@ def test_a_log_in_which_every_episode_failed_says_so(page_of):
     written, text = page_of([rollout | {"example_id": n, "info": {"odd": n % 2}} for n in range(6)])
     assert (written.kind, scores(text)) == ("evaluation", [])
     assert "No sandbox." in written.warnings[0]
+
+
+def test_steps_that_were_scored_anew_get_the_new_scores(page_of):
+    steps = sparring.eval(quiz(8), perfect).steps.with_columns({"stricter": [1, 0, 0, 0] * 2})
+    assert scores(page_of(steps, columns={"reward": "stricter"})[1])[0][0] == 0.25

@@ -58,6 +58,12 @@ def echo(request):
     return policy
 
 
+def test_an_episode_has_its_rows_id_and_fields_on_its_first_call():
+    steps = sparring.play(Task([SUMS[1] | {"id": "one"}], right, agent=tool_loop), adder, episodes=1).steps
+    assert steps["task"].tolist() == ["one", "one"]
+    assert steps["task_fields"].tolist() == ['{"prompt": "1 + 2?", "total": "3", "id": "one"}', None]
+
+
 def test_each_call_is_a_row_and_the_answer_is_scored():
     played = sparring.play(Task(SUMS, right, agent=tool_loop), adder, episodes=4)
     assert played.returns == {"player_0": 1.0}

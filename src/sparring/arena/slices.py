@@ -126,16 +126,10 @@ def fields_of_tasks(table: Table, columns: Collection[str] = ()) -> dict[int, Fi
     return {x: dict(_flattened(row | read_object(texts[x]))) for x, row in zip(texts, firsts, strict=True)}
 
 
-def answer_field(fields: Fields) -> str | None:
-    """The field that is named like the right answer."""
-    names = {plain(name): name for name in fields}
-    return next((names[name] for name in _ANSWERS if name in names), None)
-
-
 def expected_answer(fields: Fields) -> str:
-    """That field as text, or "" if there is none."""
-    name = answer_field(fields)
-    return _as_text(fields[name]) if name else ""
+    """The field that is named like the right answer, as text, or "" if there is none."""
+    names = {plain(name): name for name in fields}
+    return next((_as_text(fields[names[name]]) for name in _ANSWERS if name in names), "")
 
 
 def posed_fields(game: Game, seeds: Iterable[int]) -> Iterator[Fields]:

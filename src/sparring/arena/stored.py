@@ -7,6 +7,7 @@ episodes were left undecided.
 import json
 from collections import defaultdict
 from collections.abc import Sequence
+from math import isclose
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -14,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from sparring.core.errors import SparringError
 from sparring.runs.workspace import what_is_wrong
-from sparring.tables import Results, Steps, first_rows
+from sparring.tables import Results, Steps, first_rows, sum_by
 
 EVALUATION = "evaluation"
 
@@ -85,7 +86,7 @@ def with_results(steps: Steps, results: Results, settings: EvaluatedWith, notes:
 
 
 def is_stored(steps: Steps) -> bool:
-    return all(name in steps for name in (EVALUATION, "evaluated", "group"))
+    return all(name in steps for name in (EVALUATION, "evaluated", "group", "agent"))
 
 
 def read_stored(steps: Steps, rows: Any = None) -> Stored:
@@ -100,7 +101,7 @@ def read_stored(steps: Steps, rows: Any = None) -> Stored:
         raise SparringError(
             f"The column {EVALUATION!r} is empty. It stands on each episode's first row, so keep those."
         )
-    results = []
+    results, earned = [], _earned(steps)
     for cell, row, number in zip(cells, about, episode[held].tolist(), strict=True):
         for result in cell.results:
             if result.episode is None:
@@ -108,8 +109,20 @@ def read_stored(steps: Steps, rows: Any = None) -> Stored:
             else:
                 task = numbers.setdefault(result.group, len(steps) + len(numbers))
                 place = {"episode": -1 - result.episode, "group": task}
-            results.append({"return": None} | result.model_dump(by_alias=True, exclude_none=True) | place)
+            own: dict[str, Any] = {"return": None} | result.model_dump(by_alias=True, exclude_none=True) | place
+            total = earned.get((own["episode"], result.agent))
+            if total is not None and result.total is not None and not isclose(total, result.total, abs_tol=1e-9):
+                own["return"] = total  # the steps have been scored anew, as with `--column reward=NAME`
+            results.append(own)
     return Stored(Results(results), cells[0].settings, [note for cell in cells for note in cell.notes])
+
+
+def _earned(steps: Steps) -> dict[tuple[int, str], float]:
+    """The sum of each agent's rewards in each episode."""
+    trajectory = steps.trajectories()
+    starts = first_rows(trajectory)
+    keys = zip(steps.ids("group", "episode")[starts].tolist(), map(str, steps["agent"][starts]), strict=True)
+    return dict(zip(keys, sum_by(trajectory, steps["reward"].astype(float)).tolist(), strict=True))
 
 
 def _parsed(cell: Any, row: int) -> _Cell:
