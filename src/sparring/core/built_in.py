@@ -58,6 +58,7 @@ CLASSES = {
         "particles": "sparring.steer.particles:Particles",
         "tree-search": "sparring.steer.tree_search:TreeSearch",
         "veto": "sparring.steer.veto:Veto",
+        "mixture": "sparring.policies.mixture:Mixture",
         "bot": "sparring.policies.baselines:Bot",
         "predictor": "sparring.policies.rrps.predictor:Predictor",
         "q-learner": "sparring.policies.rrps.q_learner:QLearner",

@@ -13,12 +13,13 @@ from sparring.core.registry import STRICT
 from sparring.exact.average import Average
 from sparring.exact.enumeration import Enumeration, Situation
 from sparring.exact.graph import GameGraph
+from sparring.exact.ties import tied_choices
 from sparring.exact.values import reach_of, state_values
 from sparring.games import View
 from sparring.policies.baselines import Uniform
 from sparring.policies.distribution import Distribution
 from sparring.policies.loading import load_npcs
-from sparring.tables.table import Floats, Ints, sum_by
+from sparring.tables.table import Floats, sum_by
 
 _DEFAULT_WORK = 5_000_000  # edges of the graph, over all iterations
 _LEVEL_WORK = 100  # each level of the graph costs as much as so many edges
@@ -70,7 +71,8 @@ class CFR(Distribution):
 
 def cfr_plus(graph: Enumeration, start: Floats, iterations: int, frozen: Collection[str] = ()) -> Floats:
     """The average profile after so many iterations from `start`, to which the `frozen` agents keep."""
-    situation, owner, same = graph.situation_of_choice() + 1, graph.agent_of_choice(), _same_view(graph)
+    situation, owner = graph.situation_of_choice() + 1, graph.agent_of_choice()
+    same = tied_choices(graph, lambda seen: (seen.agent, seen.view))
     players = [index for index, agent in enumerate(graph.agents) if agent not in frozen]
     profile, regret, average = start, np.zeros(graph.choices), Average(graph)
     for iteration in range(1, iterations + 1):
@@ -92,10 +94,3 @@ def _counterfactual_values(graph: Enumeration, profile: Floats, agent: int) -> F
         raise SparringError(f"{graph.name} is too long for cfr: an agent has over 1e308 plans.")
     after = graph.reward[:, agent] + state_values(graph, profile)[graph.child, agent]
     return sum_by(graph.choice[:, agent], reach[graph.parent] * others * after, graph.choices)
-
-
-def _same_view(graph: Enumeration) -> Ints:
-    """[choices]: for each, the first choice that is the same action of the same agent at the same view."""
-    first: dict[Situation, int] = {}
-    shifts = [first.setdefault(seen, own) - own for seen, own in zip(graph.situations, graph.first_choice, strict=True)]
-    return np.arange(graph.choices) + np.array([*shifts, 0])[graph.situation_of_choice()]

@@ -63,24 +63,32 @@ class PoolSettings(BaseModel):
         mode: Who is drawn. `mirror`: the current policy. `fixed`: a fixed player. `lagged`: an active checkpoint.
             `random`: either. `match-quality`: another active member, in proportion to 4p(1 - p), where p is the
             chance of beating it. `ts-dist`: the same with weight 1 - its gap in rating / the sum of all gaps.
+            `psro`: any checkpoint or fixed player, by the mixture that `meta_solver` finds for its seat.
         fixed: Policies that never change. They are always active.
         every: A checkpoint joins after this many updates.
-        active: How many checkpoints can be drawn, the current policy among them: the newest, or in the last two
-            modes the closest in rating.
-        size: In the last two modes, the closest are sought among the newest and so many more, spread over the run.
+        active: How many checkpoints can be drawn, the current policy among them: the newest, or in the modes
+            that go by rating the closest.
+        size: In those modes, the closest are sought among the newest and so many more, spread over the run.
         share: Of the groups, that draw an opponent at all. The others are self-play.
+        meta_solver: Of `psro`. `nash`: the equilibrium of the members' payoff table. `uniform`: fictitious play.
+        payoff_episodes: For each entry of that table, where it cannot be exact.
     """
 
     model_config = registry.STRICT
-    mode: Literal["mirror", "fixed", "lagged", "random", "match-quality", "ts-dist"] = "random"
+    mode: Literal["mirror", "fixed", "lagged", "random", "match-quality", "ts-dist", "psro"] = "random"
     fixed: list[Any] = []
     every: PositiveInt = 10
     active: PositiveInt = 5
     size: PositiveInt = 50
     share: Annotated[float, Field(ge=0, le=1)] = 1.0
+    meta_solver: Literal["nash", "uniform"] = "nash"
+    payoff_episodes: PositiveInt = 200
 
     @model_validator(mode="after")
-    def _fixed_players_suit_the_mode(self) -> Self:
+    def _settings_suit_the_mode(self) -> Self:
+        for key in ("active", "size", "share") if self.mode == "psro" else ("meta_solver", "payoff_episodes"):
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"pool.{key} has no effect in the mode {self.mode}")
         if self.mode == "fixed" and not self.fixed:
             raise ValueError("the mode fixed needs players in pool.fixed")
         if self.mode in ("mirror", "lagged") and self.fixed:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -76,8 +77,8 @@ def expand(spec: Any) -> Any:
         kind, _, argument = name.partition(":")
         stored = _pinned_path(argument) if kind in _STORED_IN and argument else None
         return {"kind": kind, _STORED_IN[kind]: str(stored), **settings} if stored else spec
-    if average := find_average(name):
-        return {"kind": "table", "path": str(average), **settings}
+    if average := _pools_mixture(name) or _average_table(name):
+        return average | settings
     if checkpoint := find_checkpoint(name):
         if "role" in settings:
             checkpoint = _role(checkpoint, str(settings.pop("role")))
@@ -89,6 +90,30 @@ def expand(spec: Any) -> Any:
     if ":" not in name and not name.lower().endswith(".toml") and {"/", "\\", "@"} & set(name):
         raise SparringError(f"There is no run folder {name}. For a language model, write hf:{name}.")
     return str(spec)
+
+
+def _average_table(name: str) -> dict[str, Any] | None:
+    path = find_average(name)
+    return {"kind": "table", "path": str(path)} if path else None
+
+
+def _pools_mixture(name: str) -> dict[str, Any] | None:
+    """What `RUN@average` stands for in a PSRO run whose mixture does not fit into one table."""
+    run, _, which = name.rpartition("@")
+    checkpoint = None
+    # Only its members are inputs. If the run is gone, the name may still stand for a copy of its table.
+    with pinning({}), suppress(SparringError):
+        checkpoint = find_checkpoint(run) if which == "average" and run else None
+    if not checkpoint or checkpoint.average.exists() or not checkpoint.pool.exists():
+        return None
+    meta_game = checkpoint.read_pool().get("meta_game")
+    if not (meta_game and meta_game["members"]):
+        return None
+    fixed = {f"fixed:{index}": table for index, table in enumerate(checkpoint.config["pool"]["fixed"])}
+    members = [fixed.get(member) or f"{checkpoint.path.parents[1]}@{member}" for member in meta_game["members"]]
+    used = [index for index, row in enumerate(zip(*meta_game["weights"].values(), strict=True)) if any(row)]
+    weights = {agent: [row[index] for index in used] for agent, row in meta_game["weights"].items()}
+    return {"kind": "mixture", "policies": [members[index] for index in used], "weights": weights}
 
 
 def checkpoint_of(spec: Any) -> Checkpoint | None:

@@ -1,10 +1,11 @@
 """An opponent pool for self-play: past checkpoints and fixed players, their ratings, and its source wrapper."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 from scipy.optimize import brentq
@@ -14,14 +15,16 @@ from sparring.core.errors import SparringError
 from sparring.core.seeding import pick, uniform
 from sparring.games import Game
 from sparring.games.base import name_of, scoring_of
-from sparring.learn.config import PoolSettings
+from sparring.learn.config import Config, PoolSettings
 from sparring.learn.sources.base import TrainedPolicy
+from sparring.learn.sources.meta_game import Member, MetaGame
 from sparring.learn.sources.rollouts import RolloutBatch, RolloutPlan, RolloutSource, RolloutWrapper
-from sparring.play.config import PolicyMapping, each_seating
+from sparring.play.config import EpisodeSpec, PolicyMapping, each_seating
 from sparring.play.episode import Episode
 from sparring.policies import Policy, load_policy
 from sparring.policies.base import HasStates, forget
 from sparring.policies.loading import NamedPolicy, describe_policy, load_own
+from sparring.policies.tabular import Strategy
 from sparring.rate.methods.base import ELO
 from sparring.rate.methods.bradley_terry import strengths
 from sparring.runs import Run
@@ -30,8 +33,7 @@ from sparring.runs.checkpoint import thinned
 if TYPE_CHECKING:
     from sparring.policies.lm.samplers.vllm_model import ServedModel
 
-Member = int | str  # a checkpoint's update, a fixed player's name, or CURRENT
-CURRENT = "current"
+CURRENT = "current"  # the member that is the policy in training
 FITTED_TOGETHER = 32  # checkpoints, after which ratings are frozen
 
 
@@ -51,10 +53,13 @@ class Pool:
 
     A small pool fits all ratings to all games. A larger one freezes them, and fits only the current policy's, to its
     games since the last checkpoint joined. So the cost of an update does not grow with the run.
+
+    Attributes:
+        meta_game: In the mode `psro` it draws in the pool's place, and its state is part of the pool's.
     """
 
-    def __init__(self, settings: PoolSettings, fixed: Sequence[str]) -> None:
-        self._settings, self._fixed = settings, list(fixed)
+    def __init__(self, settings: PoolSettings, fixed: Sequence[str], meta_game: MetaGame | None = None) -> None:
+        self._settings, self._fixed, self.meta_game = settings, list(fixed), meta_game
         self._checkpoints: list[int] = []
         self._games: dict[tuple[Member, Member], _Tally] = {}  # with the points of the first of the two
         self._frozen: dict[Member, float] = {}
@@ -72,7 +77,7 @@ class Pool:
             return []
         ratings[update] = ratings[CURRENT]
         self._checkpoints = sorted({update, *self.candidates()})
-        self._frozen = {member: ratings[member] for member in self._members()}
+        self._frozen = {member: ratings[member] for member in self.members()}
         retired, self._games = self._game_rows(), {}
         return retired
 
@@ -88,6 +93,8 @@ class Pool:
     def candidates(self) -> list[int]:
         """The checkpoints that may yet be drawn, newest first. The run keeps these. None ever comes back."""
         newest = self._checkpoints[::-1]
+        if self.meta_game:  # a later equilibrium may need any of them
+            return newest
         recent = newest[: self._settings.active - 1]
         if self._settings.mode in ("lagged", "random"):
             return recent
@@ -122,15 +129,18 @@ class Pool:
             "games": self._game_rows(),
             "ratings": {str(member): rating for member, rating in self.ratings().items()},
             "frozen": bool(self._frozen),
+            **({"meta_game": self.meta_game.state_dict()} if self.meta_game else {}),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._checkpoints = list(state["checkpoints"])
         self._games = {(row["of"], row["against"]): _Tally(row["points"], row["games"]) for row in state["games"]}
         if state.get("frozen"):
-            self._frozen = {member: state["ratings"][str(member)] for member in self._members()}
+            self._frozen = {member: state["ratings"][str(member)] for member in self.members()}
+        if self.meta_game:
+            self.meta_game.load_state_dict(state["meta_game"])
 
-    def _members(self) -> list[Member]:
+    def members(self) -> list[Member]:
         return [*self._checkpoints, *self._fixed]
 
     def _game_rows(self) -> list[dict[str, Any]]:
@@ -145,7 +155,7 @@ class Pool:
             wins[place[own], place[other]] += tally.points
             wins[place[other], place[own]] += tally.games - tally.points
         found = strengths(wins)
-        origin = next(iter(self._members()), CURRENT)
+        origin = next(iter(self.members()), CURRENT)
         return dict(zip(place, (ELO * (found - found[place[origin]])).tolist(), strict=True))
 
     def _fit_current(self) -> float:
@@ -189,7 +199,8 @@ class AgainstPool(RolloutWrapper):
         self._past: dict[int, Policy] = {}
         self._host = _adapter_host(trained[0].policy)
         self._drawn: dict[int, dict[str, Member]] = {}  # by update until it is observed, and by the label of their rows
-        self.pool = Pool(settings, list(specs))
+        self._meta_game = self._build_meta_game(settings, policies) if settings.mode == "psro" else None
+        self.pool = Pool(settings, list(specs), self._meta_game)
         fixed = [describe_policy(policy, specs[name]) for name, policy in self._fixed[name_of(games[0])].items()]
         self.resolved = settings.model_dump(exclude={"fixed"}) | {"fixed": fixed}
 
@@ -198,23 +209,27 @@ class AgainstPool(RolloutWrapper):
         self._run = run
         self._past.clear()
 
+    def average(self) -> Strategy | None:
+        return self._meta_game.average() if self._meta_game else None
+
     def plan(self, update: int, games: Sequence[Game]) -> RolloutPlan:
-        """Give each group one opponent, for all of the trained agents but one. That one rotates over the groups."""
+        """Give each group opponents for all of the trained agents but one. That one rotates over the groups."""
+        plan = self.source.plan(update, games)
+        if self._meta_game:
+            config = cast(Config, plan.rollout_config)
+            if config.max_staleness:
+                raise SparringError(
+                    "The mode psro must know each batch's mixture before it is played. Set max_staleness=0."
+                )
+            self._meta_game.update(self.pool.members(), config)
         self._unload()
-        plan, self._drawn[update] = self.source.plan(update, games), {}
-        groups = {spec.group: spec for spec in plan.specs}
-        members = self.pool.draw([spec.group_seed for spec in groups.values()])
+        groups, self._drawn[update] = {spec.group: spec for spec in plan.specs}, {}
         policies = {}
-        for (group, spec), member in zip(groups.items(), members, strict=True):
-            own = self._own_agents(spec.policies)
-            if member == CURRENT or not own:
-                policies[group] = spec.policies
-                continue
-            label, policy = self._load(member, spec.game)
-            self._drawn[update][label] = member
-            with_member = {**spec.policies, **dict.fromkeys(own, (label, policy))}
-            seatings = each_seating(spec.policies, with_member, [[agent] for agent in own])
-            policies[group] = seatings[group // len(self.games) % len(seatings)]
+        for (group, spec), members in zip(groups.items(), self._draw([*groups.values()]), strict=True):
+            opponents = {agent: self._load(member, spec.game) for agent, member in members.items()}
+            self._drawn[update] |= {opponents[agent][0]: member for agent, member in members.items()}
+            seatings = each_seating(spec.policies, {**spec.policies, **opponents}, [[agent] for agent in members])
+            policies[group] = seatings[group // len(self.games) % len(seatings)] if members else spec.policies
         return replace(plan, specs=[spec._replace(policies=policies[spec.group]) for spec in plan.specs])
 
     def play(self, plan: RolloutPlan) -> RolloutBatch:
@@ -240,7 +255,24 @@ class AgainstPool(RolloutWrapper):
             scale = widest[name_of(game)] if scoring_of(game) == "margin" else abs(margin)
             self.pool.record(member, 0.5 + 0.5 * margin / (scale or 1))
         metrics = {"pool/rating": self.pool.ratings()[CURRENT], "pool/games": len(games)}
+        if self._meta_game:
+            metrics |= self._meta_game.metrics(batch.plan.update)
         return replace(batch, metrics={**batch.metrics, **metrics})
+
+    def _build_meta_game(self, settings: PoolSettings, policies: Sequence[PolicyMapping]) -> MetaGame:
+        if len(self.games) > 1:
+            raise SparringError(f"The mode psro solves one game, and this run has {len(self.games)}.")
+        return MetaGame(settings, self.games[0], policies[0], self._own_agents(policies[0]), self._borrow)
+
+    def _draw(self, groups: Sequence[EpisodeSpec]) -> list[dict[str, Member]]:
+        """For each group, a member for each trained agent, or none at all in self-play."""
+        if self._meta_game:
+            return [self._meta_game.draw(spec.group_seed) for spec in groups]
+        members = self.pool.draw([spec.group_seed for spec in groups])
+        return [
+            {} if member == CURRENT else dict.fromkeys(self._own_agents(spec.policies), member)
+            for spec, member in zip(groups, members, strict=True)
+        ]
 
     def _own_agents(self, policies: PolicyMapping) -> list[str]:
         return [agent for agent, (name, _) in policies.items() if name == self._trained]
@@ -255,11 +287,23 @@ class AgainstPool(RolloutWrapper):
 
     def _unload(self) -> None:
         """Drop the checkpoints that cannot be drawn, and that no batch is yet to be played against."""
-        active = {*self.pool.odds(), *(member for drawn in self._drawn.values() for member in drawn.values())}
+        drawable = self._meta_game.support() if self._meta_game else self.pool.odds()
+        active = {*drawable, *(member for drawn in self._drawn.values() for member in drawn.values())}
         for update in [update for update in self._past if update not in active]:
-            dropped: Any = self._past.pop(update)
-            if self._host:
-                dropped.sampler.unload()
+            self._drop(update)
+
+    def _drop(self, update: int) -> None:
+        dropped: Any = self._past.pop(update)
+        if self._host:
+            dropped.sampler.unload()
+
+    @contextmanager
+    def _borrow(self, member: Member) -> Iterator[NamedPolicy]:
+        """A payoff table needs every checkpoint, which may not all fit in memory at once."""
+        was_loaded = member in self._past
+        yield self._load(member, self.games[0])
+        if isinstance(member, int) and not was_loaded:
+            self._drop(member)
 
     def _load(self, member: Member, game: Game) -> NamedPolicy:
         if isinstance(member, str):
