@@ -14,7 +14,6 @@ import pytest
 
 import sparring
 from sparring.report.charts import curves
-from sparring.report.page import Page
 from sparring.stats import Figure
 from tests.learn.test_equilibrium_fit import Levers, fit
 from tests.report.browsing import IN_A_BROWSER, MARKUP, QUICK, assert_to_scale, on_both_screens
@@ -22,7 +21,19 @@ from tests.report.conftest import SCREENS
 from tests.report.quiz import cannot_divide, careless, quiz
 
 pytestmark = IN_A_BROWSER
-KINDS = ["run", "reward", "comparison", "audit", "staleness", "rating", "crowd", "arena", "log", "evaluation"]
+KINDS = [
+    "run",
+    "reward",
+    "comparison",
+    "audit",
+    "staleness",
+    "rating",
+    "crowd",
+    "arena",
+    "log",
+    "evaluation",
+    "crossplay",
+]
 FIGURES = "figure, table:not(#viewer *)"
 SHUT = "details:not([open], #viewer *)"
 SVG = "{http://www.w3.org/2000/svg}"
@@ -49,6 +60,7 @@ def sources(tmp_path_factory):
         "crowd": ladder([f"agent-{n}" for n in range(45)]),
         "arena": sparring.arena("tic-tac-toe", "random", "mcts:5", budget=8, out=top / "arena").path,
         "log": rows,
+        "crossplay": sparring.crossplay("kuhn", "random", "cfr", tasks=8),
         "evaluation": sparring.eval(quiz(), careless, cannot_divide, repeats=2),
     }
 
@@ -169,12 +181,11 @@ def test_an_audits_files_have_every_digit(show, sources):
     assert {"Bias against noise", "Bias", "Noise", "Clearly biased", *rows} <= {*words}
 
 
-def test_a_curves_files_have_its_points_and_say_if_it_was_thinned(show, tmp_path):
+def test_a_curves_files_have_its_points_and_say_if_it_was_thinned(show, sources, monkeypatch):
     short = {n: Figure(n * n / 3, n * n / 3 - 1, n * n / 3 + 2) for n in range(4)}
     chart = curves("Return (exact)", {"short": short, "two\nlines": {n: Figure(n) for n in range(400)}})
-    content = {"charts": [chart], "reward": None, "viewer": None, "strategies": [], "config": []}
-    Page(kind="run", title="Run", summary="", content=content).write(tmp_path / "page.html")
-    figure = show(tmp_path / "page.html").locator(".curves")
+    monkeypatch.setattr("sparring.report.run.metric_charts", lambda rows: [chart])
+    figure = show(sources["run"]).locator(".curves")
     header, *rows = csv.reader(io.StringIO(download(figure, "CSV"), newline=""))
     assert header == ["series", "update", "value", "low", "high", "points_averaged"]
     assert [[float(x) for x in row[1:]] for row in rows[:4]] == [
@@ -214,7 +225,7 @@ def test_users_text_stays_text_in_the_files(show, sources):
 
 # For each piece of text and each mark: whether it is drawn, and can be brought into view by scrolling its own card.
 REACHABLE = """(selector) => [...document.querySelectorAll(`.facts, ${selector}`)].flatMap((figure) => {
-    const card = figure.closest(".card") ?? document.body, frame = card.getBoundingClientRect();
+    const card = figure.closest(".scroll, .card") ?? document.body, frame = card.getBoundingClientRect();
     const room = getComputedStyle(card).overflowX === "auto" ? card.scrollWidth : frame.width;
     const parts = [...figure.querySelectorAll(":not(script, .downloads *, .point text)")];
     const holdsText = (part) => [...part.childNodes].some((node) => node instanceof Text && node.data.trim());
