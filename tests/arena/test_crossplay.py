@@ -1,5 +1,6 @@
 """Cross-play against exact values, and how often its intervals hold them."""
 
+import gc
 import json
 import random
 import weakref
@@ -12,6 +13,7 @@ from scipy import stats
 
 import sparring
 from sparring import Outage, Outcome, Results, SparringError, View
+from sparring.arena.lineup import loaders_of
 from sparring.arena.pairings import Pairings
 from tests.helpers import ROOT, cli_here
 
@@ -217,3 +219,12 @@ def test_three_seeds_of_the_hint_game_agree_on_different_codes(tmp_path):
     assert found.self_play.mean < 1
     [note] = sparring.crossplay(f"{HINT}/hint.py:Hint", runs[0], f"{runs[1]}(role=teller)", tasks=2).notes
     assert "single role" in note
+
+
+def test_runs_with_several_roles_are_loaded_in_turn(tmp_path):
+    hint = ROOT / "examples/roles/hint"
+    run = sparring.train(f"{hint}.toml", out=tmp_path / "run", settings={"updates": 1}).path
+    loaders = loaders_of([str(run)] * 2, sparring.load_game(f"{hint}.py:Hint"))
+    loaded = [weakref.ref(load()) for load in loaders.values()]
+    gc.collect()
+    assert [policy() for policy in loaded] == [None, None]

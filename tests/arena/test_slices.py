@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 import sparring
 from sparring import SparringError
+from sparring.arena.slices import expected_answer
 from sparring.cli.app import app
 from sparring.games import Outcome, View
 from sparring.policies import Decision
@@ -161,3 +162,8 @@ def test_the_terminal_json_and_a_frame_have_the_slices():
     assert found.to_pandas()[["tasks", "return"]].to_numpy().tolist() == [[12, 0.5], [6, 0], [6, 1]]
     assert "weakest='topic = bad'" in repr(found)
     assert [label.get_text() for label in found.plot("by topic").axes[0].get_yticklabels()] == ["bad", "good"]
+
+
+@pytest.mark.parametrize("name", ["answer", "gold", "gts"])
+def test_the_expected_answer_goes_by_a_whole_name(name):
+    assert expected_answer({"answer_type": "number", name: "7"}) == "7"

@@ -61,7 +61,7 @@ class SignsState:
         return Outcome(rewards={"player_0": float(actions["player_0"] == self._sign)}, terminated=True)
 
 
-def train_signs(out, **settings):
+def train_signs(out, progress=lambda row, updates: None, **settings):
     recipe = {"game": "tests.report.quiz:Signs", "policy": "trainable-table", "updates": 4, "episodes": 32}
     recipe["evaluate"] = {"every": 2, "episodes": 120, "greedy": True}
-    return sparring.train(recipe, out=out, settings=settings)
+    return sparring.train(recipe, out=out, settings=settings, progress=progress)

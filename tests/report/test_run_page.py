@@ -95,3 +95,21 @@ def test_without_an_equilibrium_the_earliest_situations_come_first(run):
     assert [(row["agent"], "opponent bet" in row["observation"]) for row in section["rows"][:3]] == [
         ("player_0", False)
     ] * 3
+
+
+def test_a_runs_link_leads_to_a_page_while_the_comparison_goes_on(tmp_path):
+    pages = {}
+
+    def look(row, total):
+        page = tmp_path / "grid/report.html"
+        pages[row["seed"]] = page.read_text("utf-8") if page.exists() else ""
+
+    vary = {"learner.estimator": ["grpo"]}
+    sparring.compare("kuhn-table", vary=vary, seeds=2, seed=0, settings=SHORT, out=tmp_path / "grid", progress=look)
+    assert "comparison, unfinished" in pages[1]
+    assert ", unfinished" not in (tmp_path / "grid/report.html").read_text("utf-8")
+
+
+def test_only_our_own_enumerable_games_are_loaded_again():
+    games = ["kuhn", {"kind": "ipd"}, "tests.report.quiz:Signs", "phantom", {"kind": "task", "reward": "no.py:f"}]
+    assert [game.name for game in strategy.solvable_games({"game": games})] == ["kuhn", "ipd"]

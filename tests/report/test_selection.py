@@ -7,7 +7,8 @@ import pyarrow as pa
 
 import sparring
 from sparring import Steps
-from sparring.report.viewer import CreditedEpisodes, viewer, viewer_link
+from sparring.report.credited import CreditedEpisodes
+from sparring.report.viewer import viewer, viewer_link
 from tests.report.sample_logs import said
 
 

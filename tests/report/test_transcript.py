@@ -6,7 +6,8 @@ import pytest
 
 import sparring
 from sparring import Steps
-from sparring.report.viewer import CreditedEpisodes, viewer
+from sparring.report.credited import CreditedEpisodes
+from sparring.report.viewer import viewer
 from sparring.tables.importers import _IMPORTERS, chat, importer_of, read_log, recognise
 from tests.api.conftest import cache, server  # noqa: F401
 from tests.api.faulty import says
@@ -53,8 +54,8 @@ def test_results_find_their_calls_by_id():
 
 
 def test_a_result_that_could_be_either_calls_goes_to_neither():
-    """A step table does not keep the ids of the last reply's calls."""
-    messages = [ASK, calling(a=("sql", {"n": 1}), b=("sql", {"n": 2})), result("b", "two"), result("a", "one")]
+    both = said("assistant", None, tool_calls=[{"function": {"name": "sql", "arguments": {"n": n}}} for n in (1, 2)])
+    messages = [ASK, both, result("b", "two"), result("a", "one")]
     [turn] = turns_of([{"messages": messages, "reward": 1}])
     assert [found for *_, found in calls_in(turn)] == [None, None]
     assert [message["text"] for message in turn["after"]] == ["two", "one"]
@@ -138,3 +139,22 @@ def test_a_card_game_shows_the_hand_and_folds_the_models_prompt():
 @pytest.mark.parametrize("odd", [[said("narrator", "«x»")], ["«x»"], [{"speaker": "«x»"}], [said("user", ["«x»", 1])]])
 def test_messages_of_an_unknown_form_are_shown(odd):
     assert "«x»" in json.dumps(asked((odd, "Yes.")), ensure_ascii=False)
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_the_last_replys_results_find_their_calls_by_id(stored, tmp_path):
+    both = calling(a=("sql", {"query": "1"}), b=("sql", {"query": "2"}))
+    source = [{"messages": [ASK, both, result("b", "two"), result("a", "one")], "reward": 1}]
+    if stored:
+        Steps(recognise(read_log(source)).steps).write(tmp_path / "steps.csv")
+    [turn] = turns_of(tmp_path / "steps.csv" if stored else source)
+    assert calls_in(turn) == [("sql", [["query", "1"]], "one"), ("sql", [["query", "2"]], "two")]
+
+
+def test_a_script_reads_as_a_chat_in_evaluations(tmp_path):
+    recipe = {"game": "kuhn", "policy": "trainable-table", "updates": 1, "episodes": 8}
+    run = sparring.train(recipe | {"evaluate": {"opponents": ["random"], "episodes": 2}}, out=tmp_path / "run")
+    assert seen(turns_of(Steps.read(max((run.path / "evaluations").glob("*.parquet"))))[0])[0][0] == "rules"
+    turns = turns_of(sparring.eval("support-desk", "bot:solver", tasks=1).steps)
+    assert [role for role, _ in seen(turns[0])] == ["system", "tools", "user"]
+    assert any(call.get("result") for turn in turns for call in turn["reply"].get("calls", ()))

@@ -15,6 +15,7 @@ from sparring.report import command, watch
 from sparring.runs import Run
 from tests.helpers import SPARRING, cli_here
 from tests.report.browsing import IN_A_BROWSER, QUICK
+from tests.report.quiz import train_signs
 
 LIVE = "data-until="
 slow, needs_chromium = IN_A_BROWSER
@@ -214,3 +215,9 @@ def test_an_open_page_reloads_in_place_until_the_watcher_ends(watcher, show, bro
     browser.clock.set_system_time(time.time())
     page.reload()
     assert not reloads()
+
+
+def test_the_fields_to_slice_by_outlast_the_training(watcher):
+    watcher.options = {"by": "answer"}
+    train_signs(watcher.folder, progress=lambda row, updates: row["update"] == 3 and watcher.look())
+    assert "answer = sign: zero" in watcher.look()

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 
 from sparring import SparringError, Steps
+from sparring.tables import io
 from sparring.tables.importers import read_log
 
 CSV = 'episode,turn,action,reward,failed\n007,0,"a, é",0.5,false\n007,1,4,-1.25,false\n7,0,04,1500,true\n'
@@ -183,3 +184,16 @@ def test_awkward_values_come_back_as_they_were_written(tmp_path, suffix):
     }
     Steps(columns).write(path := tmp_path / f"steps.{suffix}")
     assert Steps.read(path).arrow.to_pydict() == columns
+
+
+@pytest.mark.parametrize("prompt", [[], ["Why?"], ["Be brief.", "Why?"]])
+def test_a_single_preference_pair_is_one_row(prompt, tmp_path):
+    pair = {side: [{"role": "assistant", "content": side}] for side in ("chosen", "rejected")}
+    pair |= {"prompt": [{"role": "user", "content": text} for text in prompt]} if prompt else {}
+    (tmp_path / "pairs.jsonl").write_text(json.dumps(pair) + "\n")
+    assert io.load(tmp_path / "pairs.jsonl").table.to_pylist() == [pair]
+
+
+def test_a_flag_that_holds_lists_is_refused_by_name():
+    with pytest.raises(SparringError, match=r"in the column 'trained'\. Write true or false"):
+        Steps({"episode": [0], "reward": [1.0], "trained": [[1, 0]]}).flag("trained")

@@ -8,19 +8,16 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from sparring.arena.eval import _choose_tasks, _how_many, _loaders
+from sparring.arena.lineup import greedy_or_noted, loaders_of, pose
 from sparring.arena.pairings import Pairings, Returns
 from sparring.core.errors import Quit, SparringError, listed, unknown
-from sparring.core.seeding import derive
 from sparring.games import Game, load_game
-from sparring.games.base import GameInfo, name_of, players_of, sides_of
+from sparring.games.base import name_of, players_of, sides_of
 from sparring.play.command import PlayOptions, budget_and_workers, rollout_config_of, takes_play_options
-from sparring.play.config import episode_specs
 from sparring.play.runner import run
 from sparring.play.tabulation import Played
 from sparring.policies import Policy
 from sparring.policies.loading import NamedPolicy, checkpoint_of, expand, load_npcs
-from sparring.policies.wrappers import made_greedy
 from sparring.results import Chart, HeatMap, Result, Rows, columns_of
 from sparring.tables import Results, Steps
 from sparring.tables.io import output_table
@@ -128,15 +125,14 @@ def crossplay(
     if len(policies) < 2 or repeats < 1:
         raise SparringError("Give at least two policies, and `repeats` of 1 or more.")
     with output_table(out, force=force) as target:
-        game, split, chosen = _choose_tasks(load_game(game), split, policies)
+        game, split, tasks, specs, notes = pose(load_game(game), policies, split, tasks, repeats, seed)
         own, others = _row_and_column(game, [row] if isinstance(row, str) else row)
-        tasks, npcs, loaders = _how_many(game, chosen, tasks), load_npcs(game), _loaders(policies, game)
-        specs = episode_specs([(game, {})], tasks * repeats, repeats, derive(seed, "eval"), tasks=lambda game: chosen)
-        total, notes = len(specs) * len(loaders) ** 2, list[str]()
+        npcs, loaders = load_npcs(game), loaders_of(policies, game)
+        total = len(specs) * len(loaders) ** 2
 
         def play(first: NamedPolicy, second: NamedPolicy) -> Played:
             if greedy:
-                first, second = ((name, _greedy(name, policy, notes)) for name, policy in (first, second))
+                first, second = ((name, greedy_or_noted(name, policy, notes)) for name, policy in (first, second))
             seating = dict.fromkeys(own, first) | dict.fromkeys(others, second) | npcs
             seated = [spec._replace(policies=seating) for spec in specs]
             return run(seated, rollout_config, lambda done: progress(done, total))
@@ -159,8 +155,6 @@ def crossplay(
             "The two sides' returns have a constant sum. The gap is then no measure of strength: above 0, the row's "
             "side does better against the opponent of its own policy than against others."
         )
-    if split is None and GameInfo(game).task_count:
-        notes.append(f"{name_of(game)} has no test split, so these are all its tasks, also any that training saw.")
     return CrossPlay(
         **vars(pairings.returns(own)),
         game=name_of(game),
@@ -179,12 +173,6 @@ def crossplay(
         steps=steps,
         results=results,
     )
-
-
-def _greedy(name: str, policy: Policy, notes: list[str]) -> Policy:
-    if (greedy := made_greedy(policy)) is policy:
-        notes.append(f"{name} has no likeliest action, and played as it always does.")
-    return greedy
 
 
 def _row_and_column(game: Game, row: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -1,31 +1,25 @@
 """The `eval` command: several policies on the same held-out tasks, with confidence intervals and paired tests."""
 
-import gc
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from math import isfinite
 from pathlib import Path
 from typing import Any, TypeVar, Unpack
 
+from sparring.arena.lineup import greedy_or_noted, loaders_of, pose
 from sparring.arena.scoreboard import Difference, Score, Scoreboard
 from sparring.arena.slices import Slice, fields_of_tasks, posed_fields, slices_of, spelt
 from sparring.arena.stored import EvaluatedWith, with_results
 from sparring.core.errors import SparringError
-from sparring.core.seeding import derive
 from sparring.games import Game, load_game
-from sparring.games.base import GameInfo, name_of, on_split, players_of, scoring_of
-from sparring.games.holdout import HOLD_OUT, hold_out
-from sparring.games.tasks.task import Task
+from sparring.games.base import name_of, players_of, scoring_of
 from sparring.play.command import PlayOptions, budget_and_workers, rollout_config_of, takes_play_options
-from sparring.play.config import each_seating, episode_specs
+from sparring.play.config import each_seating
 from sparring.play.runner import run_from_each_seat
 from sparring.play.tabulation import Played
-from sparring.policies import Policy, load_policy
-from sparring.policies.base import Trainable
-from sparring.policies.loading import checkpoint_of, load_named_policy, load_npcs
-from sparring.policies.wrappers import made_greedy
+from sparring.policies import Policy
+from sparring.policies.loading import load_named_policy, load_npcs
 from sparring.results import Chart, Intervals, Result, Rows, columns_of
 from sparring.stats import Figure
 from sparring.tables import Results, Steps
@@ -33,7 +27,6 @@ from sparring.tables.io import output_table
 from sparring.tables.results import cut_notes
 
 _Table = TypeVar("_Table", Steps, Results)
-_SEEDS = 100  # the tasks of a game that has no fixed list
 
 
 @dataclass(frozen=True)
@@ -141,18 +134,13 @@ def evaluate(
     if not policies or repeats < 1 or not isfinite(pass_at):
         raise SparringError("Give at least one policy, `repeats` of 1 or more, and a finite `pass_at`.")
     with output_table(out, force=force) as target:
-        game, split, chosen = _choose_tasks(load_game(game), split, policies)
-        tasks = _how_many(game, chosen, tasks)
+        game, split, tasks, specs, notes = pose(load_game(game), policies, split, tasks, repeats, seed)
         sides, others = _sides_and_others(game, opponent)
-        specs = episode_specs([(game, {})], tasks * repeats, repeats, derive(seed, "eval"), tasks=lambda game: chosen)
         by = spelt([by] if isinstance(by, str) else by, posed_fields(game, [x.group_seed for x in specs[::repeats]]))
-        notes: list[str] = []
-        loaders, each = _loaders(policies, game), len(specs) * len(sides)
+        loaders, each = loaders_of(policies, game), len(specs) * len(sides)
 
         def play(name: str, policy: Policy) -> Played:
-            seated = made_greedy(policy) if greedy else policy
-            if greedy and seated is policy:
-                notes.append(f"{name} has no likeliest action, and played as it always does.")
+            seated = greedy_or_noted(name, policy, notes) if greedy else policy
             seatings = each_seating(dict.fromkeys(game.agents, (name, seated)), others, sides)
             return run_from_each_seat(specs, seatings, rollout_config, lambda done: progress(done, each * len(loaders)))
 
@@ -164,8 +152,6 @@ def evaluate(
         step_tables.append(_labelled(own.steps, name, index * each))
     joined = Results.joined(list(results.values()))
     notes += cut_notes(joined.cut_replies())
-    if split is None and GameInfo(game).task_count:
-        notes.append(f"{name_of(game)} has no test split, so these are all its tasks, also any that training saw.")
     settings = EvaluatedWith(seatings=len(sides), repeats=repeats, pass_at=pass_at, greedy=greedy, by=by)
     steps = with_results(Steps.joined(step_tables), joined, settings, notes)
     if target:
@@ -204,52 +190,6 @@ def _play_each(
     return played, unscored
 
 
-def _choose_tasks(
-    game: Game, split: str | None, policies: Sequence[Any]
-) -> tuple[Game, str | None, Sequence[int] | None]:
-    """The game on its split, that split's name, and the numbers of its tasks if they are only part of the list."""
-    splits = GameInfo(game).splits
-    if (split or "test") in splits:
-        return on_split(game, split), split or "test", None
-    shares = [share for share in (_held_out_by(spec, game) for spec in policies) if share]
-    if (split or shares) and (parts := hold_out(game, min(shares, default=HOLD_OUT))):
-        chosen = {"test": parts.test, "validation": parts.validation}.get(split or "test")
-        if chosen:
-            return game, split or "test", chosen
-    return on_split(game, split), None, None
-
-
-def _held_out_by(spec: Any, game: Game) -> float:
-    """The share of the game's tasks that this run held out, or 0 if it is no run that was trained on the game."""
-    checkpoint = checkpoint_of(spec)
-    if not checkpoint:
-        return 0.0
-    config = checkpoint.manifest.get("config", {})
-    trained_on = config["game"] if isinstance(config.get("game"), list) else [config.get("game", "")]
-    if not any(_is_game(table if isinstance(table, dict) else {"kind": table}, game) for table in trained_on):
-        return 0.0
-    return config.get("evaluate", {}).get("hold_out", 0.0)
-
-
-def _is_game(table: dict[str, Any], game: Game) -> bool:
-    """Whether a run's table names this game. A task is known by its rows or their file, any other by its class."""
-    if isinstance(game, Task):
-        own = game.as_table()
-        return any(key in table and table[key] == own.get(key) for key in ("checksum", "data"))
-    return table["kind"].rpartition(":")[2] in (type(game).__name__, name_of(game))
-
-
-def _how_many(game: Game, chosen: Sequence[int] | None, tasks: int | None) -> int:
-    listed = len(chosen) if chosen else GameInfo(game).task_count
-    if tasks is not None and tasks < 1:
-        raise SparringError(f"tasks must be 1 or more, not {tasks}.")
-    if tasks and listed and tasks > listed:
-        raise SparringError(
-            f"{name_of(game)} has {listed} such tasks, not {tasks}. For more episodes, raise `repeats`."
-        )
-    return tasks or listed or _SEEDS
-
-
 def _sides_and_others(game: Game, opponent: Any) -> tuple[list[list[str]], dict[str, Any]]:
     """The agents that the policy plays at a time, and the policies of all the others."""
     players = players_of(game)
@@ -259,26 +199,6 @@ def _sides_and_others(game: Game, opponent: Any) -> tuple[list[list[str]], dict[
         return [players], load_npcs(game)
     name, policy = load_named_policy("random" if opponent is None else opponent, game)
     return [[agent] for agent in players], dict.fromkeys(players, (f"{name} as opponent", policy)) | load_npcs(game)
-
-
-def _loaders(specs: Sequence[Any], game: Game) -> dict[str, Callable[[], Policy]]:
-    """A loader for each policy. All are tried now, to find a bad one early, but of several models none is kept."""
-    loaders: dict[str, Callable[[], Policy]] = {}
-    for place, spec in enumerate(specs, 1):
-        name, policy = load_named_policy(spec, game)
-        name = f"{name} #{place}" if name in loaders else name
-        if len(specs) > 1 and isinstance(policy, Trainable) and policy is not spec:
-            loaders[name] = partial(_load_again, spec, game)
-            del policy
-            gc.collect()
-        else:
-            loaders[name] = partial(load_policy, policy)
-    return loaders
-
-
-def _load_again(spec: Any, game: Game) -> Policy:
-    gc.collect()  # a model refers to itself, so the last one may still be there
-    return load_policy(spec, game)
 
 
 def _labelled(table: _Table, name: str, first_episode: int) -> _Table:

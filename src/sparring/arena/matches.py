@@ -214,7 +214,7 @@ class Evaluator:
         else:
             others = {**policies, **dict.fromkeys(players_of(game), ("opponent", opponent))}
             seatings = each_seating(own, others, [[agent] for agent in judged])
-        played = run_from_each_seat(specs, seatings, config)
+        played = run_from_each_seat([spec._replace(features=True) for spec in specs], seatings, config)
         return _match_metrics(played.results, name), _stored(played, name, len(seatings), greedy=self._settings.greedy)
 
 

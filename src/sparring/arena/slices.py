@@ -123,7 +123,7 @@ def fields_of_tasks(table: Table, columns: Collection[str] = ()) -> dict[int, Fi
             texts[group] = texts[group] or text
     own = table.arrow.select([name for name in dict.fromkeys(columns) if name in table])
     firsts = own.take(first_rows(table.ids("group"))).to_pylist() if own.num_columns else [{}] * len(texts)
-    return {x: dict(_flattened(row | read_object(texts[x]))) for x, row in zip(texts, firsts, strict=True)}
+    return {x: flattened(row | read_object(texts[x])) for x, row in zip(texts, firsts, strict=True)}
 
 
 def expected_answer(fields: Fields) -> str:
@@ -146,7 +146,7 @@ def posed_fields(game: Game, seeds: Iterable[int]) -> Iterator[Fields]:
             if isinstance(error, Fatal | SparringError):
                 raise
             continue  # it is reported in the episode that meets it
-        yield dict(_flattened(read_object(text)))
+        yield flattened(read_object(text))
 
 
 def spelt(wanted: Sequence[str], tasks: Iterable[Fields]) -> list[str]:
@@ -199,8 +199,11 @@ def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _flattened(fields: Fields, above: str = "", depth: int = 1) -> Iterator[tuple[str, Any]]:
+def flattened(fields: Fields, above: str = "", depth: int = 1) -> Fields:
+    """Also with the fields inside others, under dotted names."""
+    found = {}
     for name, value in fields.items():
-        yield above + name, value
+        found[above + name] = value
         if depth < _DEEPEST:
-            yield from _flattened(read_object(value), f"{above}{name}.", depth + 1)
+            found |= flattened(read_object(value), f"{above}{name}.", depth + 1)
+    return found

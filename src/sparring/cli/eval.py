@@ -19,18 +19,18 @@ _SLICES_SHOWN = 40  # of one field
 def evaluate(
     game: options.GameName,
     policies: Annotated[list[str], typer.Argument(help="Each is scored: random, hf:NAME, api:MODEL@URL, RUN@best...")],
-    split: Annotated[str | None, typer.Option(help="Which of the game's sets of tasks. By default test.")] = None,
+    split: options.Split = None,
     repeats: Annotated[
         int, typer.Option(help="How often each task is played; with several players, from each seat.")
     ] = 1,
-    tasks: Annotated[int | None, typer.Option(help="By default all of a fixed list, or else 100 seeds.")] = None,
+    tasks: options.Tasks = None,
     opponent: Annotated[str | None, typer.Option(help="By default random; in a team game, the policy itself.")] = None,
     pass_at: Annotated[float, typer.Option(help="The least return that is a pass.")] = 1.0,
     by: Annotated[
         list[str] | None, typer.Option(metavar="FIELD", help="Also score by this field of the tasks; may be repeated.")
     ] = None,
-    greedy: Annotated[bool, typer.Option("--greedy", help="Play the likeliest action: temperature 0.")] = False,
-    seed: Annotated[int, typer.Option(help="The same seed gives the same tasks and random draws.")] = 0,
+    greedy: options.Greedy = False,
+    seed: options.TaskSeed = 0,
     out: options.StepsFile = None,
     force: options.Force = False,
     as_json: options.Json = False,

@@ -36,6 +36,10 @@ Cluster = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Use this R
 StepsFile = Annotated[
     Path | None, typer.Option("--out", "-o", help="Write the steps: .parquet, .jsonl, .json, .csv or .tsv.")
 ]
+Split = Annotated[str | None, typer.Option(help="Which of the game's sets of tasks. By default test.")]
+Tasks = Annotated[int | None, typer.Option(help="By default all of a fixed list, or else 100 seeds.")]
+Greedy = Annotated[bool, typer.Option("--greedy", help="Play the likeliest action: temperature 0.")]
+TaskSeed = Annotated[int, typer.Option(help="The same seed gives the same tasks and random draws.")]
 RecipeName = Annotated[
     str | None,
     typer.Argument(help="A name from `sparring list recipes`, or a TOML file.", autocompletion=names_of("recipe")),

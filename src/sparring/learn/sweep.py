@@ -33,7 +33,7 @@ from sparring.play.executor import EXECUTOR, say_kept_here, using_workers
 from sparring.policies.api.address import refuse_keys
 from sparring.policies.api.budget import spending_limit
 from sparring.policies.loading import expand
-from sparring.report.comparison import write_comparison
+from sparring.report.comparison import begin_comparison, write_comparison
 from sparring.runs import Run
 from sparring.runs.comparison import Cell, Compared, Comparison, ComparisonManifest, Grid, read_curve, summarise
 from sparring.runs.inputs import Inputs, Pins, pinning
@@ -264,6 +264,7 @@ def _train_all(
         with _blamed(pending[index].name):
             read_curve(pending[index].run, manifest.metric)  # find a wrong name now, and not after the last run
         done[index] = pending[index].updates
+        begin_comparison(folder)
         if number := stop():
             raise Interrupted("Stopped.", number)
 

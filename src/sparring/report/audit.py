@@ -6,12 +6,11 @@ from typing import Any
 
 from sparring.core.errors import listed
 from sparring.exact.auditing import ORACLE
-from sparring.exact.findings import Audited, Figures, Finding
+from sparring.exact.findings import Audited, Finding
 from sparring.report.alarms import Alarm
 from sparring.report.charts import axis_of, extent, logarithmic, through_zero, with_ends
 from sparring.report.page import Page
 from sparring.report.text import counted, shortened
-from sparring.stats import Figure
 
 _SMALL_BIAS = 1e-3
 _FIGURES = ("alignment", "bias", "scale", "noise")
@@ -43,18 +42,13 @@ def no_gradient(agents: Sequence[str]) -> str:
 
 
 def _row(found: Finding) -> dict[str, Any]:
-    figures = {name: _figure(found, name) for name in _FIGURES}
+    figures = {name: found.figure(name) for name in _FIGURES}
     return figures | {
         "name": found.method,
         "biased": found.biased,
         "bias_form": f"{{:z.{found.bias_decimals}f}}",
-        "difference": _figure(found.difference, "alignment"),
+        "difference": found.difference.figure("alignment"),
     }
-
-
-def _figure(figures: Figures, name: str) -> Figure | None:
-    value = getattr(figures, name)
-    return None if value is None else Figure(value, *figures.intervals.get(name) or ())
 
 
 def _scatter(rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:

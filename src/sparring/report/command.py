@@ -157,20 +157,24 @@ def report(
     refresh = own is not None and own.resolve() == target.resolve() and is_report(own)
     with nullcontext(target.absolute()) if refresh else output_file(target, force=force) as file:
         fields = [by] if isinstance(by, str) else by
-        shown: Any = _watchable(path, columns) if watch else path if path and not hasattr(source, "ranking") else source
+        shown: Any = path if path and not hasattr(source, "ranking") else source
+        if watch:
+            shown = _watchable(path, columns, fields)
         make = partial(_page_of, shown, file, columns or {}, seed, fields)
         page = None if watch else make()
     if page is None:
-        page = watch_page(shown, make, file)
+        page = watch_page(shown, make, file, sliced=bool(fields))
     else:
         page.write(file)
     return Reported(path=target, kind=page.kind, warnings=[str(alarm) for alarm in page.alarms])
 
 
-def _watchable(path: Path | None, columns: Mapping[str, str] | None) -> Work:
+def _watchable(path: Path | None, columns: Mapping[str, str] | None, by: Sequence[str]) -> Work:
     work = _opened(path) if path and path.is_dir() else None
     if columns or not isinstance(work, Work):
         raise SparringError("--watch follows the folder of a run, a comparison or an arena, and takes no --column.")
+    if by and not isinstance(work, Run):
+        raise SparringError(_NO_TASKS)
     return work
 
 

@@ -3,11 +3,12 @@
 import json
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from sparring.core.errors import listed
+from sparring.core.errors import SparringError, listed
 from sparring.report import alarms
 from sparring.report.charts import Curves, axis_of, curves
 from sparring.report.metrics import logged_numbers
@@ -21,6 +22,13 @@ Runs = Mapping[str, Mapping[int, Run]]  # by variant and seed
 
 def write_comparison(folder: Comparison, compared: Compared) -> None:
     comparison_page(folder, folder.report, compared).refresh(folder.report)
+
+
+def begin_comparison(folder: Comparison) -> None:
+    """Write a first page, as the pages of finished runs link to it."""
+    if not folder.report.exists():
+        with suppress(SparringError):  # it must not stop the training, which ends with the real page
+            comparison_page(folder, folder.report).write(folder.report)
 
 
 def comparison_page(folder: Comparison, out: Path, compared: Compared | None = None) -> Page:
@@ -43,6 +51,7 @@ def comparison_page(folder: Comparison, out: Path, compared: Compared | None = N
             "Runs" + (f" finished, of {planned}" if finished < planned else ""): str(finished),
         },
         alarms=[*_alarms(runs)],
+        snapshot=finished < planned,
         content={
             "compared": compared,
             "metric": manifest.metric,

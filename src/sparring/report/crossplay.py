@@ -7,10 +7,11 @@ from sparring.arena import CrossPlay, Returns
 from sparring.core.errors import listed
 from sparring.report import alarms
 from sparring.report.charts import axis_of
+from sparring.report.credited import CreditedEpisodes
 from sparring.report.head_to_head import SHADES
 from sparring.report.page import Page
 from sparring.report.text import counted, number, shortened
-from sparring.report.viewer import CreditedEpisodes, viewer
+from sparring.report.viewer import viewer
 from sparring.stats import Figure
 
 _POLICIES_SHOWN = 60

@@ -17,10 +17,11 @@ from sparring.report.text import number, shortened
 from sparring.tables import Floats, Ints, Results, Steps, first_rows, sum_by
 from sparring.tables.cells import is_text, unpadded
 from sparring.tables.messages import text_of
+from sparring.tables.schema import OF_A_TASK
 
 MOST_TURNS, MOST_CHARACTERS = 200, 4000  # of one episode, and of one text that triage reads
 TEXTS = ("observation", "reasoning", "response", "action", "error")
-LABELS = ("episode", "group", "agent", "policy", "game", "task", "update")
+LABELS = ("episode", "group", "agent", "policy", *OF_A_TASK, "update")
 _SUPPORTING = ("user", "judge")  # agents that are part of a task
 _FROM_ONE_GROUP = 16  # episodes, before the next group has its turn
 _CHARACTERS_PER_TURN = 100  # which take as long to read as a turn without any
@@ -111,11 +112,11 @@ class Episodes:
             return "average" if np.isclose(own, mean) else "above average" if own > mean else "below average"
         return ("lost", "drawn", "won")[int(own) + 1] if self.scoring else ("not passed", "passed")[int(own)]
 
-    def task(self, episode: int) -> tuple[str, str]:
-        """Its game and its task, each of which may be empty."""
+    def task(self, episode: int) -> tuple[str, ...]:
+        """Its game, split and task, each of which may be empty."""
         return self._tasks[episode]
 
-    def tries_of(self, task: tuple[str, str]) -> Ints:
+    def tries_of(self, task: tuple[str, ...]) -> Ints:
         return np.array(self._tries.get(task, []), np.int64)
 
     def tries(self, episode: int) -> Ints:
@@ -200,15 +201,15 @@ class Episodes:
         return self.steps.ids("group")[first_rows(self.of_row)]
 
     @cached_property
-    def _tasks(self) -> list[tuple[str, str]]:
+    def _tasks(self) -> list[tuple[str, ...]]:
         rows = self.starts[self.leads]
-        return [*zip(self._labels("game", rows), self._labels("task", rows), strict=True)]
+        return [*zip(*(self._labels(name, rows) for name in OF_A_TASK), strict=True)]
 
     @cached_property
-    def _tries(self) -> dict[tuple[str, str], list[int]]:
-        tries: dict[tuple[str, str], list[int]] = {}
+    def _tries(self) -> dict[tuple[str, ...], list[int]]:
+        tries: dict[tuple[str, ...], list[int]] = {}
         for episode, task in enumerate(self._tasks):
-            if task[1]:
+            if task[-1]:
                 tries.setdefault(task, []).append(episode)
         return tries
 

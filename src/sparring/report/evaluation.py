@@ -9,15 +9,17 @@ import pyarrow as pa
 
 from sparring.arena.stored import EvaluatedWith, Stored, is_stored, read_stored
 from sparring.core.errors import SparringError
+from sparring.report.credited import Credit, CreditedEpisodes, has_numbers
 from sparring.report.episodes import Episodes, known_means
 from sparring.report.findings import Findings
 from sparring.report.log import outcomes, problems
 from sparring.report.page import Page
 from sparring.report.text import shortened
-from sparring.report.viewer import Credit, CreditedEpisodes, has_numbers, viewer
+from sparring.report.viewer import viewer
 from sparring.runs import Run
 from sparring.tables import Steps, first_rows
 from sparring.tables.importers.base import Log
+from sparring.tables.schema import OF_A_TASK
 from sparring.tables.task_fields import EPISODE_METRICS, read_object
 
 _EVALUATORS = ("Inspect", "tau-bench", "tau2-bench", "verifiers (results)")  # the other formats are of training
@@ -33,7 +35,7 @@ def is_evaluation(log: Log) -> bool:
 def evaluation_page(log: Log, name: str, seed: int, by: Sequence[str]) -> Page:
     steps = Steps(log.steps)
     if "group" not in steps:  # as the log says nothing of tasks, each episode counts as one
-        steps = steps.with_columns({"group": steps.arrow["task" if "task" in steps else "episode"]})
+        steps = steps.with_columns({"group": steps.ids(*OF_A_TASK) if "task" in steps else steps.arrow["episode"]})
     episodes = CreditedEpisodes(steps)
     stored = read_stored(steps) if is_stored(steps) else _from_steps(episodes)
     findings = Findings(stored, episodes, by)

@@ -10,10 +10,11 @@ from sparring.core.errors import SparringError
 from sparring.rate import rate
 from sparring.report import alarms
 from sparring.report.charts import Curves, axis_of, curves
+from sparring.report.credited import RECORDED, CreditedEpisodes, has_numbers
 from sparring.report.episodes import Episodes, known_means
 from sparring.report.page import Page
 from sparring.report.rating import ranking
-from sparring.report.viewer import RECORDED, CreditedEpisodes, has_numbers, viewer
+from sparring.report.viewer import viewer
 from sparring.stats import Figure
 from sparring.tables import Ints, Steps, combine, first_rows
 from sparring.tables.importers.base import Log

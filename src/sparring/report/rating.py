@@ -9,10 +9,11 @@ import numpy as np
 from sparring.rate import Rated, rate
 from sparring.report import alarms
 from sparring.report.charts import axis_of
+from sparring.report.credited import CreditedEpisodes
 from sparring.report.head_to_head import head_to_head
 from sparring.report.page import Page
 from sparring.report.text import shortened
-from sparring.report.viewer import CreditedEpisodes, viewer
+from sparring.report.viewer import viewer
 from sparring.runs.arena import ArenaFolder
 from sparring.stats import Figure
 from sparring.tables import Results, Steps

@@ -13,13 +13,14 @@ from sparring.core.errors import SparringError, cause_of
 from sparring.games import Game
 from sparring.report import alarms
 from sparring.report.comparison import link
+from sparring.report.credited import CreditedEpisodes
 from sparring.report.evaluation import run_evaluations
 from sparring.report.metrics import Rows, logged_numbers, metric_charts
 from sparring.report.page import Page
 from sparring.report.reward import reward_section
 from sparring.report.strategy import solvable_games, strategy_section
 from sparring.report.text import counted, number, shortened
-from sparring.report.viewer import CreditedEpisodes, viewer
+from sparring.report.viewer import viewer
 from sparring.runs import Run
 from sparring.runs.comparison import Comparison
 from sparring.tables import Steps

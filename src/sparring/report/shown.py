@@ -6,9 +6,8 @@ from math import isfinite
 from typing import Any, NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
-from sparring.arena.slices import Fields, expected_answer, fields_of_tasks, tasks_by_value
+from sparring.arena.slices import Fields, expected_answer, flattened, tasks_by_value
 from sparring.report.credited import CreditedEpisodes
 from sparring.report.page import as_json
 from sparring.report.selection import Candidate
@@ -16,7 +15,7 @@ from sparring.report.text import shortened
 from sparring.report.transcript import COLUMNS, Shown, as_text, transcript
 from sparring.tables import Ints
 from sparring.tables.cells import decoded
-from sparring.tables.table import Table
+from sparring.tables.schema import OF_A_TASK
 from sparring.tables.task_fields import EPISODE_METRICS, TASK_FIELDS, read_object
 
 # The characters that a text is cut to, in turn, until its episode fits. The usual one may take more than its share.
@@ -49,7 +48,7 @@ def _about(candidate: Candidate, estimators: Sequence[str]) -> Shown:
     rows, players = [turn["row"] for turn in turns], {turn.get("agent"): turn for turn in turns}
     trajectories = [batch.trajectory[turn["row"]] for turn in players.values()]
     return {
-        **{name: turns[0][name] for name in ("episode", "group", "game", "task", "update") if name in turns[0]},
+        **{name: turns[0][name] for name in ("episode", "group", *OF_A_TASK, "update") if name in turns[0]},
         "key": batch.key(number),
         "length": int(batch.lengths[number]),
         "failed": bool(batch.failed[number]),
@@ -73,8 +72,7 @@ def _player(batch: CreditedEpisodes, turn: Mapping[str, Any]) -> Shown:
 
 
 def _task(batch: CreditedEpisodes, number: int) -> Fields:
-    """Its fields as `eval` reads them, in which one inside another has a dotted name."""
-    return fields_of_tasks(Table(pa.table({"group": [0], TASK_FIELDS: [batch.first(TASK_FIELDS, number)]})))[0]
+    return flattened(read_object(batch.first(TASK_FIELDS, number)))
 
 
 def _slices(task: Fields) -> list[list[str]]:

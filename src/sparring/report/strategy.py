@@ -12,7 +12,6 @@ from sparring.core.io import read_json
 from sparring.exact.graph import GameGraph
 from sparring.exact.values import reach_of
 from sparring.games import Game, load_game
-from sparring.games.adapters.openspiel import OpenSpielGame
 from sparring.games.base import name_of, npcs_of, scoring_of
 from sparring.policies import load_policy
 from sparring.policies.tabular import Strategy
@@ -39,13 +38,13 @@ def strategy_section(run: Run, games: Sequence[Game]) -> list[dict[str, Any]]:
 
 
 def solvable_games(config: Mapping[str, Any]) -> Iterator[Game]:
-    """Those of a run that are OpenSpiel's. Loading another could run a user's code."""
+    """Those of a run that are ours and can be enumerated. Another, or a non-player agent, could run a user's code."""
     specs = config.get("game", [])
     for spec in specs if isinstance(specs, list) else [specs]:
         with suppress(SparringError):
             target = CLASSES["game"].get(spec.get("kind", "") if isinstance(spec, dict) else spec)
-            if target and issubclass(registry.load_object(target), OpenSpielGame):
-                yield load_game(spec)
+            if target and hasattr(registry.load_object(target), "starts") and not npcs_of(game := load_game(spec)):
+                yield game
 
 
 def _side_by_side(learnt: Strategy, equilibrium: Strategy, reach: Reach) -> dict[str, Any]:

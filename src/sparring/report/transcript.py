@@ -21,7 +21,7 @@ from sparring.report.text import counted
 from sparring.tables.cells import decoded
 from sparring.tables.messages import ChatMessage, calls_of, media_in, read_messages, text_of
 
-COLUMNS = ("messages", "final_messages", "view", "tools", "legal")  # those that it reads beside a turn's texts
+COLUMNS = ("messages", "final_messages", "call_ids", "view", "tools", "legal")  # read beside a turn's texts
 Row = Mapping[str, Any]
 Shown = dict[str, Any]  # a message or a turn, as the page has it
 
@@ -83,7 +83,8 @@ class _Agent:
             place = int(bool(seen) and seen[0]["role"] == "system")
             seen.insert(place, {"role": "tools", "text": as_text(self._tools)})
         self._reply = reply
-        after = self._shown(_read(_listed(row.get("final_messages"))), reply)
+        ids = decoded(row.get("call_ids"))
+        after = self._shown(_read(_listed(row.get("final_messages"))), reply, ids if isinstance(ids, list) else ())
         chat = bool(context or reply.get("calls")) and not row.get("legal")
         return _filled(chat=chat, note=note, seen=seen, reply=reply, after=after, error=row.get("error"))
 
@@ -120,7 +121,7 @@ class _Agent:
                 note = "" if thread is self._threads[-1] else f"This goes on from turn {thread.turn}."
                 self._threads.remove(thread)
                 self._known.add(_gist(news[0]))
-                return self._shown(news[1:], thread.reply, news[0]), note
+                return self._shown(news[1:], thread.reply, _ids(news[0])), note
         return self._rewritten(context)
 
     def _opening(self, messages: list[ChatMessage]) -> list[Shown]:
@@ -150,19 +151,22 @@ class _Agent:
             kept_too = {"role": "gap", "text": f"{counted(len(messages), 'message')} from earlier turns"}
             seen += [kept_too] if repeated else self._shown(messages)
         self._known.update(map(_gist, news[:end]))
-        seen += self._shown(news[end:], echoed or (seen[-1] if end else None), news[end - 1] if end else None)
+        seen += self._shown(news[end:], echoed or (seen[-1] if end else None), _ids(news[end - 1]) if end else ())
         if not kept and not any(repeats):
             return seen, "A new conversation begins. The model sees only what follows."
         start = f"the first {counted(kept, 'message')} of turn {thread.turn}, and then " if kept else ""
         return seen, f"The history was rewritten. The model sees {start}what follows."
 
     def _shown(
-        self, messages: Sequence[ChatMessage], caller: Shown | None = None, echo: ChatMessage | None = None
+        self,
+        messages: Sequence[ChatMessage],
+        caller: Shown | None = None,
+        ids: Sequence[Any] = (),
     ) -> list[Shown]:
-        """Results go to their calls. `caller` is the reply before these messages, and `echo` has its calls' ids."""
+        """Results go to their calls. `caller` is the reply before these messages, and `ids` are of its calls."""
         self._known.update(map(_gist, messages))
         shown: list[Shown] = []
-        calls, ids = (caller or {}).get("calls", []), _ids(echo or {})
+        calls = (caller or {}).get("calls", [])
         for message in _with_results_apart(messages, len(calls)):
             if message["role"] == "tool" and (call := _call_of(message, calls, ids)):
                 call["result"] = _text(message)

@@ -5,14 +5,12 @@ from typing import Any
 from urllib.parse import urlencode
 
 from sparring.arena.slices import NO_VALUE
-from sparring.report.credited import RECORDED, WITHIN_GROUPS, Credit, CreditedEpisodes, has_numbers
+from sparring.report.credited import WITHIN_GROUPS, CreditedEpisodes
 from sparring.report.episodes import MOST_TURNS, Episodes
 from sparring.report.selection import Candidate, Selection, read
 from sparring.report.shown import Fitted, fitted
 from sparring.report.text import counted
 from sparring.report.triage import KINDS
-
-__all__ = ["RECORDED", "Credit", "CreditedEpisodes", "has_numbers", "viewer", "viewer_link"]
 
 _BYTES, _EPISODE_BYTES = 4_000_000, 300_000
 _MISSES = 10  # bundles that no longer fit, after which the page counts as full

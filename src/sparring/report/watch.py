@@ -29,9 +29,12 @@ _LEASE = 600  # seconds for which a page goes on reloading, in case the watcher 
 _log = logging.getLogger("sparring")
 
 
-def watch_page(work: Work, make: Callable[[], Page], file: Path) -> Page:
-    """Write what `make` gives whenever the folder has changed. Returns the last page, which reloads no more."""
-    target = _Target(work, file)
+def watch_page(work: Work, make: Callable[[], Page], file: Path, *, sliced: bool) -> Page:
+    """Write what `make` gives whenever the folder has changed. Returns the last page, which reloads no more.
+
+    The page that training ends with is left to stand, unless ours is `sliced` by fields that the user chose.
+    """
+    target = _Target(file, trainings=isinstance(work, Run) and not sliced and file.resolve() == work.report.resolve())
     try:
         _follow(work, make, target)
         page = make()
@@ -71,11 +74,11 @@ def _follow(work: Work, make: Callable[[], Page], target: "_Target") -> None:
 class _Target:
     """The page's file, which training and the user may write too. `live` is the last page of the live work."""
 
-    def __init__(self, work: Work, file: Path) -> None:
+    def __init__(self, file: Path, *, trainings: bool) -> None:
         self.file = file.resolve()
         self.live: Page | None = None
         self._replaceable = _stamp(self.file)  # what was there at the start, which `report` has checked
-        self._trainings = isinstance(work, Run) and self.file == work.report.resolve()
+        self._trainings = trainings
 
     def write(self, page: Page) -> None:
         """The draft is whole and on disk before the file is looked at, so that nothing slow lies in between."""

@@ -97,6 +97,8 @@ def unwrapped(value: Any) -> Iterable[Any]:
         rows = value.get(key)
         if isinstance(rows, list) and rows and isinstance(rows[0], dict) and "messages" in rows[0]:
             return rows
+    if is_chat(value.get("chosen")):  # one preference pair, whose lists of messages could pass for columns
+        return [value]
     parts = list(value.values())
     if all(isinstance(part, dict) and part.keys() == parts[0].keys() for part in parts):
         return ({name: part[key] for name, part in value.items()} for key in parts[0])

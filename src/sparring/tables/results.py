@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from sparring.results.charts import MEANS, Chart, Intervals
 from sparring.stats import Figure, Span, limits_of, mean_of, span_of
+from sparring.tables.schema import OF_A_TASK
 from sparring.tables.table import Floats, Ints, Table, first_rows
 
 USAGE = ("cached_tokens", "reasoning_tokens", "cost", "seconds", "calls", "scorer_calls")  # summed over the rows
@@ -125,7 +126,7 @@ class Results(Table):
         return {name: total for name, total in totals.items() if total}
 
     def _task_ids(self) -> Ints:
-        return self.ids(next((name for name in ("task", "group") if name in self), "episode"))
+        return self.ids(*OF_A_TASK) if "task" in self else self.ids("group" if "group" in self else "episode")
 
     def _means(self, returns: Floats) -> Floats:
         """The mean return of each task or group."""

@@ -99,6 +99,7 @@ _COLUMNS = {
         Column("next_global_features", "numbers", "likewise for `global_features`"),
         Column("next_view", "text", "likewise for `view`", coerced=False),
         Column("final_messages", "list", "on an agent's last row, the messages that came after its reply"),
+        Column("call_ids", "list", "on that row of an imported chat, the ids of the reply's calls if it has several"),
         Column("logprob", "number", "the action's log-probability; a network's is at temperature 1", dense=True),
         Column("entropy", "number", "the entropy of the decision, likewise", dense=True),
     ],
@@ -190,6 +191,7 @@ _COLUMNS = {
         Column("strategy", "id", "which strategy the episode follows", dense=True, coerced=False),
     ],
 }
+OF_A_TASK = ("game", "split", "task")  # what tells tasks apart, as two games or splits may use the same ids
 COLUMNS = {column.name: replace(column, provider=provider) for provider in _COLUMNS for column in _COLUMNS[provider]}
 # What a reader converts: those, and three columns of the result table.
 TYPES = {name: column.type for name, column in COLUMNS.items() if column.coerced}

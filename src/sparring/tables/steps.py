@@ -14,7 +14,7 @@ from sparring.tables import cells, io
 from sparring.tables.importers import read_log, recognise
 from sparring.tables.importers.base import not_finite, warn_of_lookalikes
 from sparring.tables.results import Results
-from sparring.tables.schema import ROW_NUMBER
+from sparring.tables.schema import OF_A_TASK, ROW_NUMBER
 from sparring.tables.table import Ints, Table, first_rows, sum_by
 
 _MAPPED = 24  # trajectories in a heat map, and decisions of each
@@ -50,7 +50,9 @@ class Steps(Table):
         if column not in self:
             return np.zeros(len(self), bool)
         values = self.arrow[column]
-        flags = cells.flags(column, values) if cells.is_text(values) else values.cast(pa.bool_())
+        flags = (
+            cells.flags(column, values) if cells.is_text(values) or cells.is_nested(values) else values.cast(pa.bool_())
+        )
         return flags.fill_null(False).to_numpy()
 
     def cut_off(self) -> NDArray[np.bool_]:
@@ -76,7 +78,7 @@ class Steps(Table):
         """A row for each trajectory."""
         trajectory = self.trajectories()
         first = first_rows(trajectory)
-        kept = {name: self.arrow[name].take(first) for name in ("group", "task", "agent", "policy") if name in self}
+        kept = {name: self.arrow[name].take(first) for name in ("group", *OF_A_TASK, "agent", "policy") if name in self}
         own = {
             "episode": self.ids("group", "episode")[first],
             "return": sum_by(trajectory, self["reward"]),

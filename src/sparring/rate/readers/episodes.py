@@ -37,7 +37,7 @@ from sparring.tables.schema import clean
 from sparring.tables.table import Floats, Ints, first_rows
 
 RIVALRIES = ("win-loss", "margin")
-_KEYS = ("game", "group", "episode", "task", "seed", "agent", "policy", "evaluated", "scoring")
+_KEYS = ("game", "group", "episode", "split", "task", "seed", "agent", "policy", "evaluated", "scoring")
 _EPISODE = ("game", "group", "episode")
 
 
@@ -296,7 +296,8 @@ def _task_names(results: Results) -> Any:
     if "seat" in results and "seed" in results and "seed" not in known:  # in our own tables it is the group's
         known = ["seed"]
     parts = [results.arrow[name].cast(pa.string()) for name in (*known, "episode")]
-    return pc.binary_join_element_wise(_text(results, "game"), pc.coalesce(*parts).fill_null(""), " ")
+    splits = [_text(results, "split")] if results.ids("split").any() else []  # they may use the same ids
+    return pc.binary_join_element_wise(_text(results, "game"), *splits, pc.coalesce(*parts).fill_null(""), " ")
 
 
 def _scoring(results: Results) -> Any:

@@ -15,7 +15,7 @@ function preparePrinting() {
   }
 
   addEventListener("beforeprint", () => {
-    opened = [...document.querySelectorAll("details:not([open], #viewer *)")];
+    opened = [...document.querySelectorAll("details:not([open], #viewer *), #episode .fold:not([open])")];
     for (const fold of opened) fold.open = true;
     fitTables();
   });

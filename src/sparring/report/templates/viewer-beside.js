@@ -8,7 +8,7 @@ class SideBySide {
   // The tries of its task, or else of its group. Those that differ most from it come first.
   partners(episode) {
     const { page } = this, own = page.player(episode);
-    const shared = episode.task ? ["game", "task"] : ["game", "group", "update"];
+    const shared = episode.task ? ["game", "split", "task"] : ["game", "group", "update"];
     const tries = page.episodes.filter((other) => other !== episode && shared.every((name) => other[name] === episode[name]));
     const gap = (other) => (other.failed ? -1 : Math.abs(page.player(other).return - own.return));
     const stranger = (other) => page.player(other).policy !== own.policy || other.update !== episode.update;
@@ -17,7 +17,7 @@ class SideBySide {
 
   label(episode, beside) {
     const { outcome, policy } = this.page.player(episode);
-    const differing = ["task", "update"].filter((name) => episode[name] && episode[name] !== beside[name]);
+    const differing = ["split", "task", "update"].filter((name) => episode[name] && episode[name] !== beside[name]);
     const about = [outcome, this.page.hasPolicies && policy, ...differing.map((name) => `${name} ${episode[name]}`)];
     return `Episode ${episode.episode}: ${about.filter(Boolean).join(", ")}`;
   }

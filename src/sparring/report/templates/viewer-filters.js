@@ -19,6 +19,7 @@ class EpisodeFilters {
       agent: of("agent"),
       policy: of("policy"),
       game: named("game"),
+      split: named("split"),
       update: named("update"),
       group: named("group"),
     };

@@ -36,9 +36,6 @@ class Viewer {
     // On a phone the controls and the list would fill the screen that a link to an episode leads to.
     const arrive = () => address.get("section") === "episodes" && address.get("episode") && this.reveal();
     for (const event of ["DOMContentLoaded", "hashchange"]) addEventListener(event, arrive);
-    let folded = [];
-    addEventListener("beforeprint", () => (folded = [...this.detail.querySelectorAll(".fold:not([open])")]).forEach((fold) => (fold.open = true)));
-    addEventListener("afterprint", () => folded.forEach((fold) => (fold.open = false)));
   }
 
   addSwitches() {

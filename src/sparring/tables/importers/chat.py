@@ -62,8 +62,14 @@ def replies(prompt: Sequence[Row], completion: Sequence[Row]) -> list[Row]:
     steps = [step([*prompt, *completion[:index]], completion[index]) for index in places]
     final = completion[places[-1] + 1 :]
     if final:
-        steps[-1]["final_messages"] = list(final)
+        steps[-1] |= ending(completion[places[-1]], final)
     return steps
+
+
+def ending(reply: Row, final: Sequence[Row]) -> Row:
+    """The columns for what followed the last reply. No later prompt has the ids by which results find its calls."""
+    ids = [str(call["id"]) for call in reply.get("tool_calls") or () if call.get("id")]
+    return {"final_messages": list(final)} | ({"call_ids": ids} if len(ids) > 1 else {})
 
 
 def step(seen: Sequence[Row], reply: Row) -> Row:

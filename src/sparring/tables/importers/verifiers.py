@@ -22,7 +22,7 @@ from sparring.tables.importers.base import (
     values,
     with_defaults,
 )
-from sparring.tables.importers.chat import as_steps, conversations, ended, replies, step
+from sparring.tables.importers.chat import as_steps, conversations, ended, ending, replies, step
 from sparring.tables.messages import read_messages
 from sparring.tables.records import from_records
 from sparring.tables.task_fields import read_object
@@ -53,7 +53,8 @@ def convert_results(table: pa.Table) -> Log:
             except SparringError as error:
                 raise SparringError(f"Row {row + 1} has a bad 'trajectory'. Its {error}") from error
             if called:
-                steps[row] = [*called[:-1], {"final_messages": steps[row][-1].get("final_messages")} | called[-1]]
+                end = {name: x for name, x in steps[row][-1].items() if name in ("final_messages", "call_ids")}
+                steps[row] = [*called[:-1], {"final_messages": None} | end | called[-1]]
     return Log("verifiers (results)", as_steps(table, steps, ["prompt", "completion", "trajectory"]))
 
 
@@ -146,7 +147,7 @@ def _trace(trace: Row, reward: Any) -> list[Row]:
     if not steps and nodes:
         steps = [{"messages": read_messages([node["message"] for node in nodes])}]
     elif steps and (final := _descendants(nodes, sampled[-1])):
-        steps[-1]["final_messages"] = read_messages(final)
+        steps[-1] |= ending(reply, read_messages(final))
     if reward is None:  # unless the user has mapped one
         parts = [part for part in (trace.get("rewards") or {}).values() if part]
         reward = sum(part["score"] * (1 if part.get("weight") is None else part["weight"]) for part in parts)
