@@ -44,7 +44,11 @@ nav:
       - how-to/roles.md
       - how-to/pools.md
       - how-to/compare.md
+  - How to read results:
       - how-to/reports.md
+      - how-to/viewer.md
+      - how-to/figures.md
+      - how-to/notebooks.md
   - How to use language models:
       - how-to/language-models.md
       - how-to/lm-memory.md
@@ -68,6 +72,7 @@ nav:
       - how-to/own-policy.md
       - how-to/human.md
       - how-to/adapters.md
+      - how-to/openspiel-policies.md
       - how-to/textarena.md
       - how-to/text-environments.md
       - how-to/to-pettingzoo.md
@@ -86,6 +91,7 @@ nav:
       - how-to/verl.md
   - How to evaluate and rate:
       - how-to/eval.md
+      - how-to/crossplay.md
       - how-to/rating.md
       - how-to/leaderboard.md
       - how-to/arena.md

@@ -108,9 +108,9 @@ sparring --limit record_mb=500 --limit nesting=60 play kuhn random
 It sets an environment variable, here `SPARRING_LIMIT_RECORD_MB` and `SPARRING_LIMIT_NESTING`. Set these yourself in
 Python, and on other machines that read your files. The other flags are arguments of the command's function.
 
-## Where a larger game is sampled
+## Limits that refuse nothing
 
-Two limits refuse nothing. Past them, a game is played and not enumerated.
+Past the first two, a game is played and not enumerated. Past the last, records are kept among the best agents.
 
 {sampling}
 
@@ -373,6 +373,7 @@ def limits_page():
             "`probe --max-states`",
             "`probe`",
         ),
+        ("pairs whose records are kept", default(sparring.rate, "max_pairs"), "`--max-pairs`", "`rate`"),
     )
     return LIMITS.format(refusing=refusing, sampling=sampling)
 
