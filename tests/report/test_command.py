@@ -207,7 +207,7 @@ def test_loops_do_not_count_where_they_are_normal_play(tmp_path, move, looping, 
 def test_a_group_counts_once_in_an_interval(tmp_path):
     """The groups' means are 1, 2 and 6, with a standard error of sqrt(7/3). Student's factor is 4.3027."""
     steps = make_steps([[0], [2], [2], [2], [5], [7]], group=[0, 0, 1, 1, 2, 2])
-    assert '3.000 <span class="note">± 6.572</span>' in text_of(steps, tmp_path)
+    assert '3.000 <span class="note margin">± 6.572</span>' in text_of(steps, tmp_path)
 
 
 def test_every_message_of_a_chat_is_on_the_page(tmp_path):
@@ -220,7 +220,7 @@ def test_every_message_of_a_chat_is_on_the_page(tmp_path):
 
 def test_a_page_gives_the_interval_that_eval_gives(tmp_path):
     page = text_of(make_steps([[1]] * 39), tmp_path)
-    assert '1.000 <span class="note">[0.910, 1.000]</span>' in page  # Wilson's: 39 / (39 + 1.96 ** 2)
+    assert '1.000 <span class="note margin">[0.910, 1.000]</span>' in page  # Wilson's: 39 / (39 + 1.96 ** 2)
 
 
 def test_the_headline_counts_the_tasks_that_were_not_passed(tmp_path):
