@@ -48,6 +48,11 @@ def test_of_several_policies_and_too_many_episodes_the_success_is_on_the_same_ta
     page.click(".finding .open")
     (_, wrong, expected), (outcome, right, same) = opened(page)
     assert (wrong, outcome, expected, same) == ("no idea", "passed", f"{right} exactly", expected)
+    assert {name.rpartition(":")[2] for name in texts(page, "#episodes .returns bdi")} == {
+        "careless",
+        "cannot_divide",
+        "perfect",
+    }
 
 
 @on_both_screens

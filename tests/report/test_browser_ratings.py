@@ -147,3 +147,12 @@ def test_a_crossplay_matrix(show, tmp_path):
     show(tmp_path / "saved.json")
     assert texts(page, ".pairings [class*=shade]") == [f"{x}.00" for x in (3, 0, 5, 1, 3, 5, 0, 1)]
     assert texts(page, "h1") == [MARKUP]
+
+
+@on_both_screens
+def test_a_link_to_a_pair_leads_to_its_record(show):
+    page = show(sparring.rate([game for n in range(40) for game in games(f"m{n}", f"m{n + 1}", *"aab")]))
+    file = page.url
+    page.goto("about:blank")
+    page.goto(f"{file}#first=m3&second=m4")
+    expect(page.locator("#record")).to_be_in_viewport()

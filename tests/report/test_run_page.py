@@ -113,3 +113,11 @@ def test_a_runs_link_leads_to_a_page_while_the_comparison_goes_on(tmp_path):
 def test_only_our_own_enumerable_games_are_loaded_again():
     games = ["kuhn", {"kind": "ipd"}, "tests.report.quiz:Signs", "phantom", {"kind": "task", "reward": "no.py:f"}]
     assert [game.name for game in strategy.solvable_games({"game": games})] == ["kuhn", "ipd"]
+
+
+def test_estimators_for_groups_are_not_offered_where_training_had_none(tmp_path):
+    settings = SHORT | {"group_size": 1, "evaluate.opponents": ["random"], "evaluate.episodes": 4}
+    page = (sparring.train("kuhn-table", out=tmp_path / "run", settings=settings).path / "report.html").read_text(
+        "utf-8"
+    )
+    assert [f'"name":"{name}"' in page for name in ("recorded", "mars", "grpo")] == [True, True, False]

@@ -208,7 +208,8 @@ class Rated(Result):
             row: {column: x.score if (x := records.between(a, b)) else None for b, column in names} for a, row in names
         }
         title = f"Ranking by {self.method}{which}"
-        ranking = Intervals(title=title, x_label=f"rating ({self.unit})", y_label="agent", series=series)
+        scale = self.unit.partition(", ")[0]  # the settings that follow would not fit under an axis
+        ranking = Intervals(title=title, x_label=f"rating ({scale})", y_label="agent", series=series)
         legend, centre = ("payoff", 0.0) if records.payoffs else ("share of the points", 0.5)
         heat = HeatMap(
             title="Head to head", x_label="opponent", y_label="agent", legend=legend, cells=cells, centre=centre

@@ -123,8 +123,9 @@ class RunEvaluations:
         """The viewer of these episodes after those of `training`. These were not learnt from, so they get no credit."""
         credits, none = training[-1].credits if training else {}, np.full(len(self.batch.steps), np.nan)
         self.batch.credits = {name: Credit(credit.meaning, none) for name, credit in credits.items()}
-        own = f"The evaluation{'s' * (len(self.updates) > 1)} after update {' and '.join(map(str, self.updates))}"
-        source = f"{source} {own}: the episodes named eval-N." if training else f"{own}."
+        plural, updates = "s" * (len(self.updates) > 1), " and ".join(map(str, self.updates))
+        own = f"the evaluation{plural} at update{plural} {updates}"
+        source = f"{source} Episodes named eval-N are from {own}." if training else f"From {own}."
         pinned = [number for findings in self.matches.values() for number in findings.pinned]
         return viewer([*training, self.batch], seed, source, evaluation=not training, pinned=pinned)
 

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import urlencode
 
+import numpy as np
+
 from sparring.arena.slices import NO_VALUE
 from sparring.report.credited import WITHIN_GROUPS, CreditedEpisodes
 from sparring.report.episodes import MOST_TURNS, Episodes
@@ -55,7 +57,8 @@ def viewer(
 
 
 def _estimators(batches: Sequence[CreditedEpisodes]) -> list[str]:
-    idle = WITHIN_GROUPS if all(batch.alone for batch in batches) else ()
+    credited = [x for x in batches if any(np.isfinite(credit.values).any() for credit in x.credits.values())]
+    idle = WITHIN_GROUPS if all(batch.alone for batch in credited or batches) else ()  # a run's evaluations have none
     return [name for name in batches[-1].credits if name not in idle and all(name in x.credits for x in batches)]
 
 

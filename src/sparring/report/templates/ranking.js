@@ -108,6 +108,9 @@ function exploreRanking(section) {
   });
   address.watch(drawPair);
   address.watch(drawSearch);
+  // A link to a pair leads to its record, below the whole ranking. A reload keeps its place.
+  const linked = performance.getEntriesByType("navigation")[0]?.type === "navigate" && !address.get("section");
+  if (linked && pickers.some(({ name }) => address.get(name))) addEventListener("DOMContentLoaded", () => section.scrollIntoView());
 }
 
 document.querySelectorAll("#head-to-head").forEach(exploreRanking);

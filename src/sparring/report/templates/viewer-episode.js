@@ -42,7 +42,7 @@ class EpisodeView {
   }
 
   heading() {
-    const { episode } = this, names = ["task", "split", "game", "group", "update"].filter((name) => episode[name]);
+    const { episode } = this, names = [...new Set(["task", "group", ...this.page.varying, "update"])].filter((name) => episode[name]);
     const about = names.flatMap((name, place) => [place ? ` · ${name} ` : `${name} `, make("bdi", {}, episode[name])]);
     const players = episode.players.map((player, place) => {
       const peers = player.peers > 1 && `, against a mean of ${written(player.mean)} in its group of ${player.peers}`;

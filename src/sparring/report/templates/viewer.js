@@ -12,7 +12,7 @@ class Viewer {
     this.sideBySide = new SideBySide(this);
     this.narrowing = ["search", ...Object.keys(this.filters.valuesOf)];
     this.hasPolicies = new Set(this.episodes.flatMap((episode) => episode.players.map((player) => player.policy))).size > 1;
-    this.hasUpdates = new Set(this.episodes.map((episode) => episode.update)).size > 1;
+    this.varying = ["split", "game", "update"].filter((name) => new Set(this.episodes.map((episode) => episode[name])).size > 1);
     this.usual = Math.max(0, this.estimators.findIndex((estimator) => estimator.scale));
     this.drawn = {};
     for (const episode of this.episodes) {
@@ -121,8 +121,9 @@ class Viewer {
   }
 
   option(episode, place) {
-    const returns = episode.failed ? [] : episode.players.map((player) => make("span", {}, make("bdi", {}, player.agent), `: ${written(player.return)}`));
-    const about = [episode.task && ["task ", make("bdi", {}, episode.task)], this.hasUpdates && [`update ${episode.update}`]].filter(Boolean);
+    const who = (player) => (episode.players.length === 1 && this.hasPolicies && player.policy) || player.agent;
+    const returns = episode.failed ? [] : episode.players.map((player) => make("span", {}, make("bdi", {}, who(player)), `: ${written(player.return)}`));
+    const about = [episode.task && ["task ", make("bdi", {}, episode.task)], this.varying.includes("update") && [`update ${episode.update}`]].filter(Boolean);
     const cells = episode.turns.slice(-Viewer.STRIP_TURNS).map(() => make("i", { className: "shade" }));
     return make(
       "div",
