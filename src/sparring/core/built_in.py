@@ -121,6 +121,9 @@ CLASSES = {
         "cispo": "sparring.learn.losses.policy:CISPO",
         "sao": "sparring.learn.losses.policy:SAO",
         "dppo": "sparring.learn.losses.policy:DPPO",
+        "mmd": "sparring.learn.losses.equilibria:MMD",
+        "neurd": "sparring.learn.losses.equilibria:NeuRD",
+        "proximal-kl": "sparring.learn.losses.equilibria:ProximalKL",
     },
     "learner": {
         "policy-gradient": "sparring.learn.algorithms.policy_gradient.learner:PolicyGradient",

@@ -42,17 +42,9 @@ class GameGraph(Enumeration):
         """[choices]: the probability of each. A policy is asked once about each distinct view."""
         known: dict[tuple[str, View], Sequence[float]] = {}
         for agent, policy in policies.items():
-            if not knows_probabilities(policy):
-                raise SparringError(
-                    f"The policy for {agent} does not know its own probabilities, so it has no exact value. "
-                    "Tables, cfr, random and language models in choose mode do; use `play` for the others."
-                )
             views = list(dict.fromkeys(view for other, view in self.situations if other == agent))
-            rows = policy.probabilities([Request(view=view, agent=agent) for view in views])
-            for view, row in zip(views, rows, strict=True):
-                if len(row) != len(view.actions or ()) or min(row) < 0 or not abs(fsum(row) - 1) < 1e-5:
-                    raise SparringError(f"{agent} at {view.observation!r} has the probabilities {list(row)}.")
-                known[agent, view] = row
+            rows = probabilities_of(policy, [Request(view=view, agent=agent) for view in views], agent)
+            known |= {(agent, view): row for view, row in zip(views, rows, strict=True)}
         return np.concatenate([[1.0], *(known[situation] for situation in self.situations)])
 
     def strategy(self, profile: Floats) -> Strategy:
@@ -61,3 +53,17 @@ class GameGraph(Enumeration):
         for (agent, view), first in zip(self.situations, self.first_choice, strict=True):
             strategy[agent][view.observation] = {a: float(profile[first + i]) for i, a in enumerate(view.actions or ())}
         return strategy
+
+
+def probabilities_of(policy: Policy, requests: Sequence[Request], who: str) -> Sequence[Sequence[float]]:
+    """Each request's probabilities, checked."""
+    if not knows_probabilities(policy):
+        raise SparringError(
+            f"The policy for {who} does not know its own probabilities, so it has no exact value. "
+            "Tables, cfr, random and language models in choose mode do; use `play` for the others."
+        )
+    rows = policy.probabilities(requests)
+    for request, row in zip(requests, rows, strict=True):
+        if len(row) != len(request.view.actions or ()) or min(row) < 0 or not abs(fsum(row) - 1) < 1e-5:
+            raise SparringError(f"{request.agent} at {request.view.observation!r} has the probabilities {list(row)}.")
+    return rows

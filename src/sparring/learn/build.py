@@ -16,6 +16,7 @@ from sparring.learn.algorithms.base import Learner, build_learner
 from sparring.learn.checkpointing import Checkpointer
 from sparring.learn.config import Config
 from sparring.learn.evaluator import PeriodicEvaluator
+from sparring.learn.on_graph import graph_source
 from sparring.learn.roles import Roles
 from sparring.learn.schedule import Schedule
 from sparring.learn.sources.base import Metrics, Source, Versioned
@@ -88,11 +89,24 @@ def build_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSource
     _check_teacher(config, roles)
     if config.max_staleness:
         _check_asynchronous(config, roles)
-    if _runs_vectorised(config, roles):
+    vectorised = _runs_vectorised(config, roles)
+    on_graph = graph_source(config, roles) if config.needs_graph or not vectorised else None
+    if vectorised and not on_graph:
         return BuiltSource(Versioned(_vector_source(config, roles, policies), trained))
     if not roles.plays:
         return BuiltSource(Offline())
 
+    source, opponents, resolved = BuiltSource(on_graph) if on_graph else _runner_source(config, roles, previous)
+    if config.warm_start:
+        teacher = TeacherRollouts(games, policies, trained, config, config.warm_start)
+        source = WarmStart(source, Curriculum(teacher, previous={}), config.warm_updates)
+        resolved = {**resolved, "warm_start": teacher.resolved}
+    return BuiltSource(Versioned(source, trained), opponents, resolved)
+
+
+def _runner_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSource:
+    games, trained = roles.games, [role.for_source() for role in roles.trained]
+    policies = [roles.policies(game) for game in games]
     opponents, resolved = None, {}
     if config.teacher:
         teachers = Teachers(config.teacher, games)
@@ -107,13 +121,8 @@ def build_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSource
         resolved["pool"] = opponents.resolved
     if config.resample:
         rollouts = Resampling(rollouts, config)
-
-    source: Source = Prefetch(rollouts, trained, config.max_staleness) if config.max_staleness else rollouts
-    if config.warm_start:
-        teacher = TeacherRollouts(games, policies, trained, config, config.warm_start)
-        source = WarmStart(source, Curriculum(teacher, previous={}), config.warm_updates)
-        resolved["warm_start"] = teacher.resolved
-    return BuiltSource(Versioned(source, trained), opponents, resolved)
+    source = Prefetch(rollouts, trained, config.max_staleness) if config.max_staleness else rollouts
+    return BuiltSource(source, opponents, resolved)
 
 
 def with_group_size(config: Config, learners: Iterable[Learner]) -> Config:

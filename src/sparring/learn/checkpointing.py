@@ -84,7 +84,8 @@ class Checkpointer:
     @on_first_rank
     def _log(self, run: Run, row: Mapping[str, Any], evaluation: Evaluation, batch: CreditedBatch | None) -> None:
         config, update = self._config, row["update"]
-        if batch and (update == config.updates or (config.steps_every and update % config.steps_every == 0)):
+        due = update == config.updates or (config.steps_every and update % config.steps_every == 0)
+        if batch and due and not config.exact_gradient:  # whose rows are no episodes
             run.write_steps(update, batch.table(), config.keep_steps)
         if evaluation.steps:
             run.write_evaluation(update, evaluation.steps, config.steps_every, config.keep_steps)

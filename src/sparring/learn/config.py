@@ -217,6 +217,12 @@ class Config(RolloutConfig):
             1, and its default is the divisor of `episodes` nearest to 8.
         resample: Play a group again with a new seed, up to this many times, while all of its returns are equal.
             The metrics are those of the first try.
+        graph: Play an enumerable game as arrays on its graph, where every policy gives its probabilities. `auto` does
+            so if it can, and if there are no more distinct views than `episodes`. `true` says why it cannot.
+        exploration: On the graph, one trained agent in each episode takes this share of its actions at random.
+            Importance weights make up for it, so states that the policy avoids are still learnt.
+        exact_gradient: On the graph, learn from the exact advantage of every action, in place of episodes and an
+            estimator. It tells a bad rule from noise.
         max_staleness: Above 0, a language model's rollouts overlap its updates. They wait rather than be more than so
             many versions old when they are learnt from.
         fsdp: Under a launcher, shard each trained model over the processes. In one process it changes nothing.
@@ -244,6 +250,9 @@ class Config(RolloutConfig):
     segment: NonNegativeInt = 0
     group_size: PositiveInt = 1
     resample: NonNegativeInt = 0
+    graph: bool | Literal["auto"] = "auto"
+    exploration: Annotated[float, Field(ge=0, le=1)] = 0.0
+    exact_gradient: bool = False
     max_staleness: NonNegativeInt = 0
     fsdp: bool = False
     checkpoint_every: PositiveInt = 50
@@ -264,6 +273,12 @@ class Config(RolloutConfig):
     @property
     def resets(self) -> float:
         return self.data.resets if self.data else 0.0
+
+    @property
+    def needs_graph(self) -> str | None:
+        """The first setting under which the run must play on its game's graph."""
+        asked = {"exact_gradient": self.exact_gradient, "exploration": self.exploration, "graph": self.graph is True}
+        return next((f"`{key}`" for key, value in asked.items() if value), None)
 
     def evaluates_after(self, update: int) -> bool:
         every = self.evaluate.every
@@ -327,7 +342,7 @@ def read_recipe(recipe: str | Path | Mapping[str, Any]) -> dict[str, Any]:
 
 def upgraded(stored: Mapping[str, Any]) -> dict[str, Any]:
     """A run's own settings, with each that its release did not have set to what that release did."""
-    return {**stored, "evaluate": {"hold_out": 0.0, **stored.get("evaluate", {})}}
+    return {"graph": False, **stored, "evaluate": {"hold_out": 0.0, **stored.get("evaluate", {})}}
 
 
 def _game_for_recipe(game: str | Path) -> SparringError:

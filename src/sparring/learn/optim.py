@@ -1,4 +1,4 @@
-"""Adam and Shampoo over named weights, with gradient clipping and a state without pickle; checks for divergence."""
+"""Adam, Shampoo and SGD over named weights, with clipping and a state without pickle; checks for divergence."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -18,6 +18,7 @@ from sparring.distributed.sharding import is_sharded, local
 Weights = Callable[[], Mapping[str, Tensor]]  # asked at every step, because a table grows as it meets new states
 State = dict[str, Tensor]  # what a rule remembers of one weight
 Rule = Callable[[list[Tensor], list[State], float], None]  # steps these weights, at this learning rate
+OptimizerKind = Literal["adam", "shampoo", "sgd"]
 
 _SHAMPOO_WINDOW = 8
 _SHAMPOO_DAMPING = 1e-6
@@ -27,7 +28,7 @@ _RENAMED = {"mean": "exp_avg", "square": "exp_avg_sq"}  # Adam's moments in a ne
 
 def build_optimizer(
     weights: Weights,
-    kind: Literal["adam", "shampoo"] = "adam",
+    kind: OptimizerKind = "adam",
     *,
     betas: tuple[float, float] = (0.9, 0.999),
     eps: float = 1e-8,
@@ -44,6 +45,8 @@ def build_optimizer(
             the device.
     """
     tensors = weights().values()
+    if kind == "sgd":
+        return Optimizer(weights, partial(_sgd, weight_decay=weight_decay), optimism)
     if kind == "shampoo":
         if not tensors or any(weight.dim() != 2 or min(weight.shape) > _SHAMPOO_MAX_RANK for weight in tensors):
             raise SparringError(
@@ -129,6 +132,11 @@ def _clip(gradients: list[Tensor], max_norm: float) -> float:
     if 0 < max_norm < norm:
         torch._foreach_mul_(gradients, max_norm / (total + 1e-6))
     return norm
+
+
+def _sgd(weights: list[Tensor], states: list[State], rate: float, *, weight_decay: float) -> None:
+    for weight in weights:
+        weight.mul_(1 - rate * weight_decay).sub_(cast(Tensor, weight.grad), alpha=rate)
 
 
 def _adam(weights: list[Tensor], states: list[State], rate: float, *, decoupled: bool, **settings: Any) -> None:

@@ -246,6 +246,8 @@ class Roles:
             sync_every=learner.sync_every,
             warm_updates=config.warm_updates,
             keep_reference=teaches_itself or not _REFERENCE_COLUMNS.isdisjoint(learner.needs),
+            reference_every=learner.reference_every,
+            reference_rate=learner.reference_rate,
             asynchronous=config.max_staleness > 0,
         )
         learner.attach(policy, self._context(name, weights))
@@ -268,6 +270,7 @@ class Roles:
             rollout_config=config,
             updates=max(config.updates - config.warm_updates, 0),
             weights=weights,
+            exact=config.exact_gradient,
         )
         if not self.data:
             return context

@@ -1,6 +1,6 @@
 """Schedules of hyperparameters, such as the learning rate, and its default."""
 
-from math import cos, pi
+from math import cos, pi, sqrt
 from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -23,7 +23,8 @@ class Schedule:
         end: The value at the last. By default it stays at `start`.
         fraction: Reach `end` after this fraction of the run instead, and stay there. Above 1 it is never reached.
         over: Reach it at this update, however long the run is.
-        shape: The curve between the two: `linear` or `cosine`.
+        shape: The curve between the two: `linear` or `cosine`. Or `inverse-sqrt`: `start` over the square root of the
+            update's number, but no less than `end`.
         warmup: The first updates get 1/warmup, 2/warmup, ... of the value.
     """
 
@@ -31,7 +32,7 @@ class Schedule:
     end: NonNegativeFloat | None = None
     fraction: PositiveFloat | None = None
     over: PositiveInt | None = None
-    shape: Literal["linear", "cosine"] = "linear"
+    shape: Literal["linear", "cosine", "inverse-sqrt"] = "linear"
     warmup: NonNegativeInt = 0
 
     @model_validator(mode="before")
@@ -45,6 +46,8 @@ class Schedule:
         if self.shape == "cosine":
             done = (1 - cos(pi * done)) / 2
         value = self.start if self.end is None else self.start + done * (self.end - self.start)
+        if self.shape == "inverse-sqrt":
+            value = max(self.start / sqrt(update), self.end or 0.0)
         return value * min(1.0, update / max(self.warmup, 1))
 
     def last_update(self, updates: int) -> int:

@@ -304,7 +304,7 @@ def _trial_spec(trial: _Trial, folder: Comparison, manifest: ComparisonManifest)
 def _first_release_defaults(config: Config, metric: str) -> dict[str, Any]:
     """What release 0.1.0 gave the settings that `config` leaves open, where that has changed since."""
     learner = build_learner(config.learner)
-    defaults: dict[str, Any] = {"evaluate.hold_out": 0.0, "group_size": config.group_size}
+    defaults: dict[str, Any] = {"graph": False, "evaluate.hold_out": 0.0, "group_size": config.group_size}
     evaluate = logging_as_before({"evaluate": config.evaluate.model_dump()}, [metric])["evaluate"]
     defaults["evaluate.opponents"] = evaluate["opponents"]
     has_rate = is_ours(type(learner)) and "learning_rate" in inspect.signature(type(learner)).parameters

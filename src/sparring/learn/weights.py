@@ -36,6 +36,10 @@ class WeightVersions:
 
     If it is `asynchronous`, a replica of the policy plays its rollouts, and is synced too.
 
+    Args:
+        reference_every, reference_rate: After so many updates, the reference moves this share of the way to the newest
+            weights. 0: never.
+
     Attributes:
         latest: The version of the weights that are being trained.
     """
@@ -47,12 +51,15 @@ class WeightVersions:
         sync_every: int = 1,
         warm_updates: int = 0,
         keep_reference: bool = False,
+        reference_every: int = 0,
+        reference_rate: float = 1.0,
         asynchronous: bool = False,
     ) -> None:
         if sync_every < 1:
             raise SparringError(f"The learner's sync_every must be 1 or more, not {sync_every}.")
         self._policy, self._sync_every, self._warm_updates = policy, sync_every, warm_updates
         self._keep_reference, self._asynchronous = keep_reference, asynchronous
+        self._reference_every, self._reference_rate = reference_every, reference_rate
         self._sampled = policy if isinstance(policy, HasSampler) else None
         self._reference: Snapshot = {}
         self._sampler: Snapshot = {}
@@ -123,6 +130,13 @@ class WeightVersions:
         self.latest = update
         if self._keep_reference and update <= self._warm_updates:  # the reference is where a warm start ends
             self._reference = self._snapshot()
+        elif (
+            self._keep_reference
+            and self._reference_every
+            and (update - self._warm_updates) % self._reference_every == 0
+        ):
+            rate, old = self._reference_rate, self._reference
+            self._reference = {name: rate * x + (1 - rate) * old.get(name, 0) for name, x in self._snapshot().items()}
         if self._sync_every > 1 and self.version == update:
             self._sampler = self._snapshot()
 

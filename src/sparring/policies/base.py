@@ -119,6 +119,8 @@ class PolicyInfo(CachedInfo):
     max_new_tokens: int | None = hook(COUNT, if_wrong="ignore")
     # Of a language model: these rows with the tokens of their `action`, which may be any legal one.
     encode_actions: Callable[[Steps], Steps] | None = hook(METHOD, if_wrong="ignore")
+    # Of a language model in choose mode: for each request, a `Menu` with the decision for each legal action.
+    menus: Callable[[Sequence[Request]], Any] | None = hook(METHOD, if_wrong="ignore")
 
     @property
     def remote(self) -> bool:

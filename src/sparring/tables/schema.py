@@ -135,7 +135,9 @@ _COLUMNS = {
         Column("evaluation", "text", "on one row of an episode, JSON of its results and of the settings of `eval`"),
     ],
     Provider.IMPORTER: [
-        Column("loss_weight", "number", "the weight of an imported reply, if it is not 1"),
+        Column(
+            "loss_weight", "number", "its weight in the loss, if not 1: an imported reply's, or that of `exploration`"
+        ),
         Column("pair", "id", "the two episodes that a preference compares", coerced=False),
         Column("preferred", "flag", "the episode is the better of its `pair`", coerced=False),
     ],

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from sparring.learn.model import TrainableModel
-    from sparring.learn.optim import Optimizer
+    from sparring.learn.optim import Optimizer, OptimizerKind
 
 Metrics = dict[str, Any]  # numbers, or tensors that hold one
 DataUse = Literal["none", "optional", "needed"]
@@ -67,6 +67,7 @@ class LearnerContext(NamedTuple):
         rollout_config: The limits under which those are played.
         updates: How many updates the run is to have, after any warm start.
         weights: Earlier versions of the policy's weights: the reference, and the sampler's.
+        exact: The source gives exact advantages, so no estimator is to run.
     """
 
     games: Sequence[Game] = ()
@@ -80,6 +81,7 @@ class LearnerContext(NamedTuple):
     rollout_config: RolloutConfig = RolloutConfig()
     updates: int = 0
     weights: WeightVersions | None = None
+    exact: bool = False
 
 
 class Learner(ABC):
@@ -99,6 +101,7 @@ class Learner(ABC):
         needs_rewards: Data without rewards is refused.
         estimator: Names the columns that the source must supply, and holds their settings.
         sync_every: The sampler gets the new weights after this many updates.
+        reference_every, reference_rate: After so many updates, the reference moves this share of the way to the policy.
         data_parallel: It may run under `accelerate launch`.
         trains_scorer: It trains the scorer of a steered policy.
         recovers_reward: It has `recovered()`, which gives the reward that it has inferred from the data.
@@ -114,6 +117,8 @@ class Learner(ABC):
     plays: bool = True
     estimator: Any = None
     sync_every: int = 1
+    reference_every: int = 0
+    reference_rate: float = 1.0
     learning_rate: Schedule | None = None
     max_grad_norm: float = 0.0
 
@@ -233,9 +238,7 @@ class Learner(ABC):
         loss.backward(inputs=optimizer.weights)
         return optimizer.step(rate_scale * self.current_rate(), self.max_grad_norm)
 
-    def build_model(
-        self, policy: Trainable, kind: Literal["adam", "shampoo"] = "adam", **settings: Any
-    ) -> "TrainableModel":
+    def build_model(self, policy: Trainable, kind: "OptimizerKind" = "adam", **settings: Any) -> "TrainableModel":
         """The policy with its optimiser, which checkpoints hold. The `settings` are those of `build_optimizer`."""
         from sparring.learn.model import DataParallelModel, ShardedModel, TrainableModel
         from sparring.learn.optim import build_optimizer

@@ -1,7 +1,7 @@
 """The interfaces of a policy loss and of a further loss term, and what both are given."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -13,7 +13,15 @@ from sparring.core.registry import STRICT
 from sparring.learn.schedule import Schedule
 from sparring.tables.table import Floats, Ints
 
-Aggregate = Literal["token-mean", "token-sum", "seq-mean-token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm"]
+Aggregate = Literal[
+    "token-mean",
+    "token-sum",
+    "seq-mean-token-mean",
+    "seq-mean-token-sum",
+    "seq-mean-token-sum-norm",
+    "state-mean",
+    "state-sum",
+]
 
 
 class Positions(NamedTuple):
@@ -32,8 +40,12 @@ class Positions(NamedTuple):
         distribution: [positions, actions] The log-probability of each legal action, in the order of the row's
             `legal`. It has a gradient. Padding is -10,000, so that its probability is 0 and no product is NaN.
         ref_distribution: [positions, actions] The same under the reference.
-        legal: [positions, actions] False in the padding. It comes with either distribution.
+        old_distribution: [positions, actions] The same before this update's first step.
+        action_advantages: [positions, actions] The mean advantage of each legal action, over the batch's rows with this
+            agent and observation. It is 0 for one that none of them took.
+        legal: [positions, actions] False in the padding. It comes with any of these four.
         columns: [positions] for each other name in `needs`, which is a column of the step table.
+        current: Gives the value that a setting of the type `Schedule` has in this update.
     """
 
     logprob: Tensor
@@ -46,6 +58,9 @@ class Positions(NamedTuple):
     ref_distribution: Tensor | None = None
     legal: Tensor | None = None
     columns: Mapping[str, Tensor] = {}
+    old_distribution: Tensor | None = None
+    action_advantages: Tensor | None = None
+    current: Callable[[Schedule], float] = lambda schedule: schedule.start
 
     def ratio(self) -> Tensor:
         """The importance ratio: the probability now, over that under the old weights."""
@@ -79,7 +94,9 @@ class Loss(ABC):
     Attributes:
         needs: As for a `Term`.
         aggregate: A *sequence* is one agent's whole episode. The `token-sum` kinds keep the direction of the
-            true gradient; `seq-mean-token-mean` shrinks long episodes. Follows verl's code.
+            true gradient; `seq-mean-token-mean` shrinks long episodes. Follows verl's code. Under our own `state-`
+            kinds each distinct observation counts once, however rare, and its rows with one action are merged into one
+            with their mean advantage.
         divisor: The constant that `seq-mean-token-sum-norm` divides by.
     """
 
@@ -100,6 +117,11 @@ class Loss(ABC):
     def shares_ratio(self) -> bool:
         return False
 
+    @property
+    def by_state(self) -> bool:
+        """Whether it is given merged rows, of which those of one state are a sequence."""
+        return self.aggregate.startswith("state-")
+
     def shared_log_ratio(self, gap: Floats, turn: Ints, sequence: Ints) -> Floats:
         """From each position's own log-ratio, the one that it shares with others."""
         return gap
@@ -117,5 +139,7 @@ class Loss(ABC):
             "seq-mean-token-mean": sequences * length[sequence],
             "seq-mean-token-sum": sequences,
             "seq-mean-token-sum-norm": sequences * (self.divisor or 1),
+            "state-mean": sequences,
+            "state-sum": 1,
         }
         return np.ones(len(sequence)) / divisors[self.aggregate]

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from sparring.credit.estimator import OPPONENTS
 from sparring.credit.tokens import Tokens, as_lists, token_counts
 from sparring.learn.sources.base import TrainedPolicy
 from sparring.play.config import RolloutConfig
@@ -67,6 +68,12 @@ def with_needed_columns(
     if not parts:
         return steps
     return merged([*parts, steps.take(rest)] if rest.any() else parts)
+
+
+def needs_episodes(trained: TrainedPolicy) -> bool:
+    """Whether it needs a column that a provider makes, or that only its own policy's `act` can."""
+    unknown = {name for name in trained.needs if name not in COLUMNS} - {OPPONENTS}
+    return bool(unknown or _needed(trained) & {*PROVIDERS, Provider.USER})
 
 
 def needs_forks(trained: TrainedPolicy) -> bool:

@@ -23,6 +23,7 @@ from sparring.policies.chat.conversation import Chat
 from sparring.policies.chat.parsers import DELIMITERS
 from sparring.policies.chat.renderer import Renderer
 from sparring.policies.chat.template import Template
+from sparring.policies.distribution import Menu
 from sparring.policies.lm.acting import Actor
 from sparring.policies.lm.engines.base import TokenSampler
 from sparring.policies.lm.model import Model, choose_device, choose_dtype
@@ -180,12 +181,15 @@ class LanguageModel:
         """Each legal action's chance. None where a view does not settle it: in `reason` mode, or with a history."""
         if self.mode == "reason" or self.history:
             return None
+        return [menu.probabilities for menu in self.menus(requests)]
+
+    def menus(self, requests: Sequence[Request]) -> list[Menu]:
         self._forget_if_changed()
-        distributions = self._local_actor.distributions(requests, self.temperature)
-        for distribution in distributions:
-            if reason := distribution.decisions[0].truncated:
+        menus = self._local_actor.distributions(requests, self.temperature)
+        for menu in menus:
+            if reason := menu.decisions[0].truncated:
                 raise SparringError(reason)
-        return [distribution.probabilities for distribution in distributions]
+        return menus
 
     # The renderer
 

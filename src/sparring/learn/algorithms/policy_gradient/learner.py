@@ -1,10 +1,10 @@
 """The policy-gradient learner: REINFORCE, PPO, GRPO and their kin, for tables, networks and language models."""
 
 from collections.abc import Mapping, Set
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, TypeAdapter
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, TypeAdapter
 
 from sparring.core import registry
 from sparring.core.errors import SparringError
@@ -27,10 +27,12 @@ from sparring.learn.algorithms.policy_gradient.objective import (
     Batch,
     Objective,
     Weighted,
+    merged_by_state,
 )
 from sparring.learn.losses import Loss, Term
 from sparring.learn.losses.terms import EntropyBonus, KLKind, KLPenalty, SelfImitation
 from sparring.learn.model import logprobs, nll_backward
+from sparring.learn.optim import OptimizerKind
 from sparring.learn.schedule import Schedule, default_rate
 from sparring.learn.weights import WeightVersions
 from sparring.policies.base import HasStates
@@ -59,8 +61,11 @@ class PolicyGradient(Learner):
             network, and 1e-4 for a language model.
         entropy_coef, kl_coef: The weights of the entropy bonus and the KL penalty, as numbers or schedules.
         kl_kind: The estimator of the KL divergence from the reference, the policy that training started with.
+        reference_every: After so many updates the reference moves to the policy, as in NashPG. 0: never.
+        reference_rate: The share of the way that its weights then go. 1 resets it.
         epochs: Optimiser steps on each batch.
-        optimizer: `shampoo`, for LoRA, tells similar prompts apart far sooner. Its rate is about 30 times Adam's.
+        optimizer: `adam`, `sgd` or `shampoo`. The last, for LoRA, tells similar prompts apart far sooner. Its rate is
+            about 30 times Adam's.
         betas: Adam's. Self-play goes round in circles under momentum, so the first is 0.
         optimism: Looks this many steps ahead, which damps that circling further.
         weight_decay: Decoupled, as in AdamW.
@@ -84,8 +89,10 @@ class PolicyGradient(Learner):
     entropy_coef: Schedule = 0.0  # type: ignore[assignment]
     kl_coef: Schedule = 0.0  # type: ignore[assignment]
     kl_kind: KLKind = "k3"
+    reference_every: NonNegativeInt = 0
+    reference_rate: Annotated[float, Field(gt=0, le=1)] = 1.0
     epochs: PositiveInt = 1
-    optimizer: Literal["adam", "shampoo"] = "adam"
+    optimizer: OptimizerKind = "adam"
     betas: tuple[_Beta, _Beta] = (0.0, 0.99)
     optimism: NonNegativeFloat = 0.0
     weight_decay: NonNegativeFloat = 0.0
@@ -113,6 +120,11 @@ class PolicyGradient(Learner):
         check_trainable(needs_of(self.estimator), has_tokens=True)
         if self.importance and self.loss.corrects_sampler:
             raise SparringError("This loss corrects for the sampler by itself. Leave learner.importance out.")
+        if self.reference_every and not self.needs & {*_REFERENCE_SCORES, "ref_return"}:
+            raise SparringError(
+                "reference_every moves a reference that nothing uses. Set learner.kl_coef, or the loss "
+                "mmd(magnet=reference)."
+            )
 
     @property
     def needs(self) -> Set[str]:
@@ -128,11 +140,12 @@ class PolicyGradient(Learner):
         self._model = self.build_model(policy, self.optimizer, fused=False, **settings)
         if not (self.importance or self._weights.samples_exactly or self.loss.corrects_sampler):
             self.importance = Importance()
-        has_critic = needs & {"value", "token_values"}
+        has_critic = needs & {"value", "token_values"} and not self.context.exact
         self._critic = Critic(self.critic, policy, per_token="token_values" in needs) if has_critic else None
 
     def credit(self, steps: Steps, others: Steps | None = None) -> Steps:
-        steps = estimate(self.estimator, self._annotate(steps), others)
+        steps = self._annotate(steps)
+        steps = steps if self.context.exact else estimate(self.estimator, steps, others)
         steps = _penalise_invalid(steps, self.invalid_penalty)
         return steps if "embedding" in self._loss_needs else steps.without("embedding")  # it would dwarf a stored table
 
@@ -148,7 +161,8 @@ class PolicyGradient(Learner):
         if self.skip_constant_groups:
             rows &= in_group_with_signal(steps)
         if not self._critic or self.updates >= self.critic.warmup:
-            metrics |= self._improve(Batch(steps.take(rows)))
+            steps = steps.take(rows)
+            metrics |= self._improve(Batch(merged_by_state(steps) if self.loss.by_state and len(steps) else steps))
         return metrics
 
     def imitate(self, steps: Steps, learning_rate: float | None) -> dict[str, float]:
@@ -196,6 +210,7 @@ class PolicyGradient(Learner):
             importance=self.importance,
             on_policy=self._on_policy(batch.steps),
             grid=self._action_grid(batch),
+            current=self.current,
         )
         metrics: dict[str, float] = {}
         for epoch in range(self.epochs):

@@ -1,7 +1,7 @@
 """The objective of one update: a policy loss and a list of further terms, as one gradient over a batch."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,14 +16,40 @@ from sparring.credit.importance import Importance
 from sparring.credit.tokens import Tokens, token_counts
 from sparring.learn.losses import Loss, Positions, Term
 from sparring.learn.model import MicroBatch, TrainableModel, backpropagate, logprobs
+from sparring.learn.schedule import Schedule
 from sparring.policies.base import PolicyInfo, Trainable
 from sparring.tables import Steps
-from sparring.tables.table import Floats, Ints
+from sparring.tables.table import Floats, Ints, first_rows, sum_by
 
-DISTRIBUTIONS = {"distribution", "ref_distribution"}
+DISTRIBUTIONS = {"distribution", "ref_distribution", "old_distribution", "action_advantages"}
 _FROM_THE_MODEL = {*DISTRIBUTIONS, "entropy", "legal"}
 NOT_COLUMNS = {*_FROM_THE_MODEL, "imitation_share"}  # what a term may need that no source supplies
 _PADDING = -1e4
+_STATE = ("game", "agent", "observation", "legal")
+
+
+def merged_by_state(steps: Steps) -> Steps:
+    """One row for each action taken in each state, with the mean advantage, and its share of the state as its weight.
+
+    A state's rows are numbered as one episode.
+    """
+    weight, case = _row_weights(steps), steps.ids(*_STATE, "action")
+    first, total = first_rows(case), sum_by(case, weight)
+    state = steps.ids(*_STATE)[first]
+    columns = {
+        "episode": state,
+        "advantage": _ratio(sum_by(case, weight * steps["advantage"]), total),
+        "loss_weight": _ratio(total, maths.total(total, state)),
+    }
+    return steps.take(first).without("group", "token_advantages").with_columns(columns)
+
+
+def _row_weights(steps: Steps) -> Floats:
+    return steps["loss_weight"] if "loss_weight" in steps else np.ones(len(steps))
+
+
+def _ratio(above: Floats, below: Floats) -> Floats:
+    return above / np.where(below > 0, below, 1)
 
 
 class Batch:
@@ -89,6 +115,7 @@ class ActionGrid:
     Attributes:
         legal: [rows, actions] False in the padding.
         reference: The reference's distribution, if it was set.
+        old: The distribution before the update's first step, once that has been taken.
     """
 
     def __init__(self, batch: Batch, policy: Trainable) -> None:
@@ -107,7 +134,18 @@ class ActionGrid:
         self.legal = torch.from_numpy(np.arange(counts.max()) < counts[:, None])
         taken = torch.from_numpy(self._each["action"] == steps["action"][row])
         self._taken = self.legal.masked_scatter(self.legal, taken).int().argmax(1, keepdim=True)
+        self._steps = steps
         self.reference: Tensor | None = None
+        self.old: Tensor | None = None
+
+    @cached_property
+    def advantages(self) -> Tensor:
+        """[rows, actions] The mean advantage of each action in the row's state, or 0 if no row there took it."""
+        steps, width = self._steps, self.legal.shape[1]
+        state, weight = steps.ids(*_STATE), _row_weights(steps)
+        cell, size = state * width + self._taken[:, 0].numpy(), (state.max() + 1) * width
+        means = _ratio(sum_by(cell, weight * steps["advantage"], size), sum_by(cell, weight, size))
+        return torch.from_numpy(means.reshape(-1, width)[state])
 
     def distribution(self, model: TrainableModel) -> Tensor:
         """[rows, actions] log-probabilities at the model's present weights, without a graph."""
@@ -143,6 +181,7 @@ class Objective:
     Args:
         on_policy: The trainer's own engine sampled the batch, from the present weights.
         grid: Every legal action of every row, if a term needs a distribution.
+        current: A schedule's value in this update.
     """
 
     def __init__(
@@ -155,14 +194,15 @@ class Objective:
         importance: Importance | None,
         on_policy: bool,
         grid: ActionGrid | None = None,
+        current: Callable[[Schedule], float] = lambda schedule: schedule.start,
     ) -> None:
-        self._model, self._batch, self._loss, self._grid = model, batch, loss, grid
+        self._model, self._batch, self._loss, self._grid, self._current = model, batch, loss, grid, current
         terms = [Weighted(loss, 1.0), *terms]
         self._decision_terms = [each for each in terms if DISTRIBUTIONS & set(each.term.needs)]
         self._token_terms = [each for each in terms if not DISTRIBUTIONS & set(each.term.needs)]
         self._needs_entropy = any("entropy" in each.term.needs for each in self._token_terms)
         sequence = batch.sequence[batch.counted]
-        self._weight = batch.spread(loss.weights(sequence))
+        self._weight = batch.spread(loss.weights(sequence)) * _row_weights(batch.steps)[batch.row]
         self._columns = batch.columns({name for each in terms for name in each.term.needs}, self._weight)
         self._present_logprobs: Floats | None = None  # until a pass has computed them
         self._old_logprobs: Floats | None = None  # on-policy, until the first pass
@@ -208,6 +248,7 @@ class Objective:
             entropy=part.extra if self._needs_entropy else None,
             ref_logprob=columns.get("ref_logprob"),
             columns=columns,
+            current=self._current,
         )
         return self._total(self._token_terms, positions, here, self._correction, int(self._batch.counted.sum()))
 
@@ -216,6 +257,8 @@ class Objective:
         batch, distribution = self._batch, grid.distribution(self._model).requires_grad_()
         first = batch.first_counted()
         rows = batch.row[first]
+        grid.old = distribution.detach() if grid.old is None else grid.old
+        needs_advantages = any("action_advantages" in each.term.needs for each in self._decision_terms)
 
         def here(values: np.ndarray) -> Tensor:
             return torch.tensor(values[first])
@@ -229,8 +272,11 @@ class Objective:
             ref_logprob=torch.tensor(batch.steps["ref_logprob"][rows]) if "ref_logprob" in columns else None,
             distribution=distribution,
             ref_distribution=grid.reference,
+            old_distribution=grid.old,
+            action_advantages=grid.advantages if needs_advantages else None,
             legal=grid.legal,
             columns=columns,
+            current=self._current,
         )
         correction = batch.product_by_row(self._correction)
         loss, metrics = self._total(self._decision_terms, positions, here, correction, len(rows))
