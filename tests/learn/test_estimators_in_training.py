@@ -55,7 +55,7 @@ def test_a_table_learns_the_maze(name):
 def test_a_language_model_takes_a_step(tiny, name):
     # progress-advantage is only as large as the distance from the reference, so the first step must be a real one.
     learner = {"estimator": name, "entropy_coef": 0.01, "learning_rate": 1e-3}
-    parts = Parts("maze(turns=6)", f"hf:{tiny()}(layers=1)", {"episodes": 48}, **learner)
+    parts = Parts("maze(turns=6)", f"hf:{tiny()}(layers=1)", {"episodes": 48, "graph": False}, **learner)
     parts.policy.temperature = 5.0
     assert parts.update(2)["advantage"].any()
     assert parts.metrics["ratio_gap"] < 1e-4 < parts.metrics["grad_norm"]
@@ -169,7 +169,8 @@ def test_progress_runs_from_0_over_the_planned_updates():
 
 
 def test_constant_groups_are_dealt_again_but_do_not_flatter_the_metrics():
-    plain, again = (Parts("maze(turns=5)", config={"episodes": 80, "resample": n}, estimator="grpo") for n in (0, 60))
+    configs = ({"episodes": 80, "resample": n, "graph": False} for n in (0, 60))
+    plain, again = (Parts("maze(turns=5)", config=config, estimator="grpo") for config in configs)
     plain.source.next(1)
     again.source.next(1)
     assert plain.source.metrics == again.source.metrics != {}

@@ -31,10 +31,10 @@ def meta_game_of(name, members, max_states=10_000, **settings):
     game = load_game(name)
     seating = dict.fromkeys(game.agents, ("learner", load_policy("random")))
     pool = PoolSettings(mode="psro", **settings)
-    meta = MetaGame(pool, game, seating, game.agents, lambda member: nullcontext((str(member), members[member])))
-    config = Config(game=name, evaluate={"every": 1, "max_states": max_states})
-    meta.update(range(len(members)), config)
-    return meta, lambda: meta.update(range(len(members)), config)
+    config = Config(game=name, pool=pool, evaluate={"every": 1, "max_states": max_states})
+    meta = MetaGame(config, game, seating, game.agents, lambda member: nullcontext((str(member), members[member])))
+    meta.update(range(len(members)))
+    return meta, lambda: meta.update(range(len(members)))
 
 
 def with_exact_responses(name, iterations, **settings):

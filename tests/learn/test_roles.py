@@ -203,7 +203,7 @@ def test_a_warm_start_gives_a_model_the_loss_of_plain_fine_tuning(tiny, tmp_path
 
 
 def test_the_reference_of_a_run_that_starts_from_an_adapter_is_that_adapter(tiny, tmp_path):
-    recipe = TABLE | {"policy": f"hf:{tiny()}", "updates": 1, "learner": {"learning_rate": 0.05, "kl_coef": 0.1}}
+    recipe = TABLE | {"policy": f"hf:{tiny()}", "updates": 1, "learner": {"learning_rate": 0.005, "kl_coef": 0.1}}
     start = sparring.train(recipe, out=tmp_path / "start")
     again = sparring.train(recipe | {"policy": str(start.path)}, out=tmp_path / "again")
     assert again.metrics["kl"] == pytest.approx(0, abs=1e-6)

@@ -9,8 +9,11 @@ import sparring
 from sparring import SparringError
 from sparring.runs import Run
 from tests.helpers import ROOT
-from tests.runs.test_inputs import BRIEF, MODEL, TABLE, exploitability, project, scoring, steered  # noqa: F401
+from tests.runs import test_inputs
+from tests.runs.test_inputs import exploitability, project, scoring, steered  # noqa: F401
 
+# That release played every game with the runner.
+BRIEF, MODEL, TABLE = (x | {"graph": False} for x in (test_inputs.BRIEF, test_inputs.MODEL, test_inputs.TABLE))
 OPPONENTS = {"evaluate": {"every": 1, "episodes": 40, "opponents": ["A", "table:A/checkpoints/000002/table.json"]}}
 DEPENDENTS = {"steered": BRIEF | scoring(steered("A")), "judged": TABLE | OPPONENTS}
 

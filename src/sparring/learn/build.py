@@ -117,7 +117,7 @@ def _runner_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSour
     if config.horizon:
         rollouts = GrowingHorizon(rollouts, config.horizon, first=config.warm_updates + 1)
     if config.pool:
-        rollouts = opponents = AgainstPool(rollouts, config.pool, policies, trained)
+        rollouts = opponents = AgainstPool(rollouts, config, policies, trained)
         resolved["pool"] = opponents.resolved
     if config.resample:
         rollouts = Resampling(rollouts, config)

@@ -345,8 +345,8 @@ def find_average(name: str) -> Path | None:
         checkpoint = _find(name.rpartition("@")[0])
         if checkpoint and not Checkpoint(checkpoint).average.exists():
             raise SparringError(
-                f"There is no {name}: only a run that plays on its game's graph keeps an average policy, if an "
-                "observation settles the legal actions. Train with --set graph=true."
+                f"There is no {name}: only a run that plays on its game's graph, or with pool.mode=psro, keeps an "
+                "average policy, and only if an observation settles the legal actions. Train with --set graph=true."
             )
         return checkpoint and Checkpoint(checkpoint).average
 

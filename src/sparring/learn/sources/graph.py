@@ -41,11 +41,6 @@ class GraphSource(Source):
         self._agent, self._uniform = graph.agent_of_choice(), graph.uniform()
         self._learners = [index for index, agent in enumerate(graph.agents) if policies[agent][0] in trained]
         self._average = Average(graph)
-        # The average is stored as a table, which knows a state only by its observation.
-        names = [(agent, view.observation, action) for agent, view in graph.situations for action in view.actions or ()]
-        self._alike = np.r_[0, 1 + Table({"name": list(map(repr, names))}).ids("name")]
-        legal = {(agent, view.observation, view.actions) for agent, view in graph.situations}
-        self._fits_a_table = len(legal) == len({key[:2] for key in legal})
 
     def next(self, update: int) -> Steps:
         rows, profile = self.choices()
@@ -55,8 +50,7 @@ class GraphSource(Source):
         return steps
 
     def average(self) -> Strategy | None:
-        kept = self._fits_a_table and self._average.total.any()
-        return self._graph.strategy(self._average.profile(self._alike)) if kept else None
+        return self._average.table()
 
     def state_dict(self) -> dict[str, Any]:
         return {"average": self._average.total.tolist()}
@@ -97,9 +91,9 @@ class GraphSource(Source):
     def _judge_average(self, update: int) -> dict[str, float]:
         """Only in self-play between rivals is an equilibrium what the average should near."""
         rivals = len(self._learners) == len(self._graph.agents) > 1
-        if not (rivals and self._fits_a_table and self._config.evaluates_after(update)):
+        if not (rivals and self._config.evaluates_after(update)):
             return {}
-        return {"average_exploitability": measure(self._graph, self._average.profile(self._alike)).exploitability}
+        return {"average_exploitability": measure(self._graph, self._average.as_table_plays()).exploitability}
 
 
 class GraphRollouts(GraphSource):

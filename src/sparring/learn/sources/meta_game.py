@@ -13,11 +13,10 @@ from sparring.core.seeding import pick
 from sparring.exact.average import Average
 from sparring.exact.exploitability import measure
 from sparring.exact.graph import ROOT, GameGraph, NotEnumerable
-from sparring.exact.ties import tied_choices
 from sparring.exact.values import state_values
 from sparring.games import Game
 from sparring.games.base import name_of, scoring_of
-from sparring.learn.config import Config, PoolSettings
+from sparring.learn.config import Config
 from sparring.play.config import PolicyMapping
 from sparring.play.runner import run
 from sparring.policies import Policy
@@ -49,31 +48,30 @@ class MetaGame:
         weights: [members, agents]
     """
 
-    _config: Config
-
     def __init__(
-        self, settings: PoolSettings, game: Game, policies: PolicyMapping, agents: Sequence[str], borrow: Loan
+        self, config: Config, game: Game, policies: PolicyMapping, agents: Sequence[str], borrow: Loan
     ) -> None:
+        settings = config.pool
+        assert settings
+        if config.max_staleness:
+            raise SparringError(
+                "The mode psro must know each batch's mixture before it is played. Set max_staleness=0."
+            )
         if settings.meta_solver == "nash" and (len(agents) != 2 or scoring_of(game) not in ("win-loss", "margin")):
             raise SparringError(
                 "The meta-solver nash needs two trained agents, in a game that is scored by win-loss or margin. "
                 f"{name_of(game)} has {len(agents)}, and is scored as {scoring_of(game)}. Set pool.meta_solver=uniform."
             )
-        self._settings, self._game, self._policies, self._agents, self._borrow = (
-            settings,
-            game,
-            policies,
-            agents,
-            borrow,
-        )
+        self._config, self._settings, self._borrow = config, settings, borrow
+        self._game, self._policies, self._agents = game, policies, agents
         self._members: list[Member] = []
         self._payoffs = np.zeros((0, 0, 2))  # [the first agent's member, the second's, agents]
         self._profiles: dict[Member, Floats] = {}
         self.weights = np.zeros((0, len(agents)))
 
-    def update(self, members: Sequence[Member], config: Config) -> None:
+    def update(self, members: Sequence[Member]) -> None:
         """Add those of the members that are new, and solve again."""
-        self._config, known = config, len(self._members)
+        known = len(self._members)
         self._members += [member for member in members if member not in self._members]
         if (size := len(self._members)) == known:
             return
@@ -101,15 +99,12 @@ class MetaGame:
         if self._payoffs.size:
             metrics["pool/value"] = float(self.weights[:, 0] @ self._payoffs[..., 0] @ self.weights[:, 1])
         if self._config.evaluates_after(update) and (graph := self._graph):
-            metrics["average_exploitability"] = measure(graph, self._mixture(graph)).exploitability
+            metrics["average_exploitability"] = measure(graph, self._mixture(graph).as_table_plays()).exploitability
         return metrics
 
     def average(self) -> Strategy | None:
-        """The mixture as one table, if the game can be enumerated and an observation says which actions are legal."""
-        if not (self._members and (graph := self._graph)):
-            return None
-        menus = {(agent, view.observation, view.actions) for agent, view in graph.situations}
-        return graph.strategy(self._mixture(graph)) if len(menus) == len({menu[:2] for menu in menus}) else None
+        """The mixture as one table, if the game can be enumerated."""
+        return self._mixture(self._graph).table() if self._members and self._graph else None
 
     def state_dict(self) -> dict[str, Any]:
         weights = dict(zip(self._agents, self.weights.T.tolist(), strict=True))
@@ -160,13 +155,12 @@ class MetaGame:
                 self._profiles[member] = graph.profile(seating)
         return self._profiles[member]
 
-    def _mixture(self, graph: GameGraph) -> Floats:
-        """As a table plays it, which reads only the observation."""
+    def _mixture(self, graph: GameGraph) -> Average:
         average = Average(graph)
         for member, row in self.support().items():
             weights = dict(zip(self._agents, row, strict=True))
             average.add(self._profile(graph, member), [weights.get(agent, 1.0) for agent in graph.agents])
-        return average.profile(tied_choices(graph, lambda x: (x.agent, x.view.observation, x.view.actions)))
+        return average
 
 
 def _forget_all(policies: Sequence[Policy]) -> None:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import brentq
@@ -184,11 +184,13 @@ class AgainstPool(RolloutWrapper):
     def __init__(
         self,
         source: RolloutSource,
-        settings: PoolSettings,
+        config: Config,
         policies: Sequence[PolicyMapping],
         trained: Sequence[TrainedPolicy],
     ) -> None:
         super().__init__(source)
+        settings = config.pool
+        assert settings
         if len(trained) > 1:
             raise SparringError("A pool holds the past of one policy, but several roles are trained. Train one.")
         self._trained, games = trained[0].name, self.games
@@ -199,7 +201,7 @@ class AgainstPool(RolloutWrapper):
         self._past: dict[int, Policy] = {}
         self._host = _adapter_host(trained[0].policy)
         self._drawn: dict[int, dict[str, Member]] = {}  # by update until it is observed, and by the label of their rows
-        self._meta_game = self._build_meta_game(settings, policies) if settings.mode == "psro" else None
+        self._meta_game = self._build_meta_game(config, policies) if settings.mode == "psro" else None
         self.pool = Pool(settings, list(specs), self._meta_game)
         fixed = [describe_policy(policy, specs[name]) for name, policy in self._fixed[name_of(games[0])].items()]
         self.resolved = settings.model_dump(exclude={"fixed"}) | {"fixed": fixed}
@@ -216,12 +218,7 @@ class AgainstPool(RolloutWrapper):
         """Give each group opponents for all of the trained agents but one. That one rotates over the groups."""
         plan = self.source.plan(update, games)
         if self._meta_game:
-            config = cast(Config, plan.rollout_config)
-            if config.max_staleness:
-                raise SparringError(
-                    "The mode psro must know each batch's mixture before it is played. Set max_staleness=0."
-                )
-            self._meta_game.update(self.pool.members(), config)
+            self._meta_game.update(self.pool.members())
         self._unload()
         groups, self._drawn[update] = {spec.group: spec for spec in plan.specs}, {}
         policies = {}
@@ -259,10 +256,10 @@ class AgainstPool(RolloutWrapper):
             metrics |= self._meta_game.metrics(batch.plan.update)
         return replace(batch, metrics={**batch.metrics, **metrics})
 
-    def _build_meta_game(self, settings: PoolSettings, policies: Sequence[PolicyMapping]) -> MetaGame:
+    def _build_meta_game(self, config: Config, policies: Sequence[PolicyMapping]) -> MetaGame:
         if len(self.games) > 1:
             raise SparringError(f"The mode psro solves one game, and this run has {len(self.games)}.")
-        return MetaGame(settings, self.games[0], policies[0], self._own_agents(policies[0]), self._borrow)
+        return MetaGame(config, self.games[0], policies[0], self._own_agents(policies[0]), self._borrow)
 
     def _draw(self, groups: Sequence[EpisodeSpec]) -> list[dict[str, Member]]:
         """For each group, a member for each trained agent, or none at all in self-play."""

@@ -19,6 +19,7 @@ from sparring.play.replay import check_repeatable
 from sparring.play.runner import play_out, report_failures
 from sparring.play.tabulation import Played, rows_of, tabulate
 from sparring.policies.base import ArrayPolicy
+from sparring.policies.tabular import Strategy
 from sparring.tables import Results, Steps
 
 
@@ -93,6 +94,9 @@ class RolloutWrapper(RolloutSource):
 
     def to_steps(self, batch: RolloutBatch) -> Steps:
         return self.source.to_steps(batch)
+
+    def average(self) -> Strategy | None:
+        return self.source.average()
 
 
 class Rollouts(RolloutSource):
