@@ -67,6 +67,7 @@ def test_an_audit(show, tmp_path):
     saved = tmp_path / "audit.json"
     saved.write_text(cli_here("audit", "kuhn", "--method=rloo", "--method=grpo-passk", "--batches=60", "--json").stdout)
     page, found = show(saved), {found["method"]: found for found in json.loads(saved.read_text())["methods"]}
+    assert facts(page)["Policy audited"] == "random"
     names = texts(page, ".point text")
     assert set(names) == {"oracle", "reinforce", "rloo", "grpo-passk"}
     across, down = centres(page, ".point rect").T

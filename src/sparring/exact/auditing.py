@@ -127,6 +127,7 @@ def audit(  # type: ignore[misc]
         group_size=group_size,
         batches=batches,
         against=against,
+        policies={agent: name for agent, (name, _) in named.items()},
         zero_gradient=[agent for agent, flat in zip(graph.agents, gauge.flat[1:], strict=True) if flat],
         methods=_findings(trials, blocks, gauge, graph.agents, against),
         not_applicable={name: trial.obstacle for name, trial in trials.items() if trial.obstacle},

@@ -175,6 +175,7 @@ class Audited(Result):
         zero_gradient: The agents whose exact gradient is 0, as at an equilibrium. If all are, `methods` is empty.
         not_applicable: Why each method that is not in `methods` could not be run.
         warmed_up: For each method that keeps state, how many other batches it learnt from before it was measured.
+        policies: The name of each agent's policy. Empty in an audit that was saved without them.
     """
 
     game: str
@@ -186,6 +187,7 @@ class Audited(Result):
     methods: list[Finding]
     not_applicable: dict[str, str]
     warmed_up: dict[str, int] = field(default_factory=dict)
+    policies: dict[str, str] = field(default_factory=dict)
 
     def __getitem__(self, method: str) -> Finding:
         return {found.method: found for found in self.methods}[method]

@@ -20,12 +20,14 @@ _GROUPS = {"Not clearly biased": False, "Clearly biased": True}
 def audit_page(audited: Audited) -> Page:
     rows = [_row(found) for found in sorted(audited.methods, key=lambda found: -(found.alignment or 0))]
     best = next((row["name"] for row in rows if row["name"] != ORACLE), None)
+    policy = ", ".join(shortened(name, 60) for name in dict.fromkeys(audited.policies.values()))
     return Page(
         kind="audit",
         title=f"Audit on {audited.game}",
         summary=f"Each estimator against the exact policy gradient, on the same {audited.batches:,} batches of "
         f"{counted(audited.episodes, 'episode')} in groups of {audited.group_size}. {audited.warmup_note}".strip(),
         facts=({"Best aligned estimator": shortened(best, 40)} if best else {})
+        | ({"Policy audited": policy} if policy else {})
         | {"Methods": str(len(rows)), "Clearly biased": str(sum(row["biased"] for row in rows))},
         alarms=[*_alarms(audited)],
         content={
