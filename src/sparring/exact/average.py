@@ -12,7 +12,7 @@ from sparring.exact.graph import GameGraph
 from sparring.exact.ties import tied_choices
 from sparring.exact.values import visits
 from sparring.policies.tabular import Strategy
-from sparring.tables.table import Floats, sum_by
+from sparring.tables.table import Floats, Ints, sum_by
 
 
 class Average:
@@ -33,25 +33,22 @@ class Average:
             # Against fixed opponents, visits are the agent's own reach times a constant of each information state.
             self.total[own] += own_weight * visits(self._graph, np.where(own, profile, self._uniform))[own]
 
-    def profile(self) -> Floats:
-        """Uniform where no profile ever gets."""
-        return self._normalised(self.total)
+    def profile(self, same: Ints | None = None) -> Floats:
+        """Uniform where no profile ever gets. Choices that have the `same` number are pooled."""
+        total = self.total if same is None else sum_by(same, self.total)[same]
+        situation = self._graph.situation_of_choice() + 1
+        reach = sum_by(situation, total)[situation]
+        return np.divide(total, reach, out=self._uniform.copy(), where=reach > 0)
 
     def as_table_plays(self) -> Floats:
         """The profile in which information states with the same observation are pooled, as a table must."""
-        same = tied_choices(self._graph, lambda x: (x.agent, x.view.observation, x.view.actions))
-        return self._normalised(sum_by(same, self.total)[same])
+        return self.profile(tied_choices(self._graph, lambda x: (x.agent, x.view.observation, x.view.actions)))
 
     def table(self) -> Strategy | None:
         """None while it is empty, or if an observation does not settle which actions are legal."""
         menus = {(agent, view.observation, view.actions) for agent, view in self._graph.situations}
         fits = len(menus) == len({menu[:2] for menu in menus})
         return self._graph.strategy(self.as_table_plays()) if fits and self.total.any() else None
-
-    def _normalised(self, total: Floats) -> Floats:
-        situation = self._graph.situation_of_choice() + 1
-        reach = sum_by(situation, total)[situation]
-        return np.divide(total, reach, out=self._uniform.copy(), where=reach > 0)
 
 
 def mixture(graph: GameGraph, profiles: Sequence[Floats], weights: ArrayLike) -> Floats:

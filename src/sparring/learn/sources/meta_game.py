@@ -55,7 +55,7 @@ class MetaGame:
         assert settings
         if config.max_staleness:
             raise SparringError(
-                "The mode psro must know each batch's mixture before it is played. Set max_staleness=0."
+                "The mode psro must know a batch's mixture before it is played. Set max_staleness=0."
             )
         if settings.meta_solver == "nash" and (len(agents) != 2 or scoring_of(game) not in ("win-loss", "margin")):
             raise SparringError(
