@@ -174,6 +174,7 @@ HIDDEN = {
     "trust-and-split": trust_and_split,
     "maze": None,
     "stopping": None,
+    "lock": None,
     "shop": None,
     "mini-gems": None,
     "gems": None,

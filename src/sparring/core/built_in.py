@@ -14,6 +14,7 @@ CLASSES = {
         "simple-hanabi": "sparring.games.classic.hanabi:SimpleHanabi",
         "maze": "sparring.games.classic.maze:Maze",
         "stopping": "sparring.games.classic.stopping:Stopping",
+        "lock": "sparring.games.classic.lock:Lock",
         "shop": "sparring.games.classic.shop:Shop",
         "mini-gems": "sparring.games.social.gems:MiniGems",
         "gems": "sparring.games.social.gems:Gems",
