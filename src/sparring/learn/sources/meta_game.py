@@ -54,9 +54,7 @@ class MetaGame:
         settings = config.pool
         assert settings
         if config.max_staleness:
-            raise SparringError(
-                "The mode psro must know a batch's mixture before it is played. Set max_staleness=0."
-            )
+            raise SparringError("The mode psro must know a batch's mixture before it is played. Set max_staleness=0.")
         if settings.meta_solver == "nash" and (len(agents) != 2 or scoring_of(game) not in ("win-loss", "margin")):
             raise SparringError(
                 "The meta-solver nash needs two trained agents, in a game that is scored by win-loss or margin. "
