@@ -13,6 +13,7 @@ from sparring.core.errors import unknown
 from sparring.core.io import read_versioned, remove, write_json, writing
 from sparring.runs.contents import MANIFEST, contents_of, relocated, written_files
 from sparring.runs.workspace import CONTENTS, Damaged, delete, files_in, read_record
+from sparring.tables import Steps, io
 
 VERSION = 1
 POOL_VERSION = 2  # from 2 on, a large pool's earlier games are in the run's log of them
@@ -91,13 +92,22 @@ class Checkpoint:
         write_json(self.pool, {"version": POOL_VERSION, **state})
 
     def read_source_state(self) -> dict[str, Any]:
-        """The episodes that were in progress, if any were."""
+        """What the source carries between batches, such as episodes in progress or a store of past ones."""
         path = self.path / _SOURCE_STATE
-        return read_versioned(path, VERSION) if path.exists() else {}
+        state = read_versioned(path, VERSION) if path.exists() else {}
+        tables = state.pop("tables", ())
+        return state | {key: Steps(io.load(self.path / f"{key}.parquet").table) for key in tables}
 
     def write_source_state(self, state: dict[str, Any]) -> None:
+        """Each value that is a step table gets a Parquet file, named after its key."""
+        tables = [key for key, value in state.items() if isinstance(value, Steps)]
+        for key in tables:
+            state[key].write(self.path / f"{key}.parquet")
         if state:
-            write_json(self.path / _SOURCE_STATE, {"version": VERSION, **state})
+            rest = {key: value for key, value in state.items() if key not in tables}
+            write_json(
+                self.path / _SOURCE_STATE, {"version": VERSION, **rest, **({"tables": tables} if tables else {})}
+            )
 
     def role(self, name: str) -> "Checkpoint":
         """Of a run that trains several roles, the part that holds one."""

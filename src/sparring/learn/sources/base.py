@@ -47,7 +47,7 @@ class Source(ABC):
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        """What it carries from one batch to the next, such as the episodes in progress, as JSON data."""
+        """What it carries from one batch to the next. Each value is JSON data, or `Steps` for a Parquet file."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
@@ -55,7 +55,11 @@ class Source(ABC):
 
 
 class SourceWrapper(Source):
-    """A source that changes the batches of another, whose state is its own."""
+    """A source that changes the batches of another.
+
+    Wrappers share one state. One that has any adds a key of its own to `super().state_dict()`, and in
+    `load_state_dict` passes the whole state on.
+    """
 
     def __init__(self, source: Source) -> None:
         self.source = source

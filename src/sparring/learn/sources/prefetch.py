@@ -15,7 +15,7 @@ from sparring.core.errors import SparringError
 from sparring.core.event_loops import result_of
 from sparring.core.user_code import refuse_changed_directory
 from sparring.games.base import GameInfo
-from sparring.learn.sources.base import Metrics, Source, TrainedPolicy
+from sparring.learn.sources.base import Metrics, SourceWrapper, TrainedPolicy
 from sparring.learn.sources.providers import needs_rollouts
 from sparring.learn.sources.rollouts import RolloutBatch, RolloutPlan, RolloutSource
 from sparring.play.background import RolloutThread
@@ -24,7 +24,7 @@ from sparring.policies.base import Policy, forget
 from sparring.tables import Steps
 
 
-class Prefetch(Source):
+class Prefetch(SourceWrapper):
     """Plays batches ahead of the trainer, and throttles them so that no row is more than `max_staleness` versions old.
 
     Batch n starts only once the sampler has version n - 1 - max_staleness. Nothing is dropped, which would favour
@@ -35,8 +35,11 @@ class Prefetch(Source):
     resume plays them again.
     """
 
+    source: RolloutSource
+
     def __init__(self, source: RolloutSource, trained: Sequence[TrainedPolicy], max_staleness: int) -> None:
-        self.source, self._trained, self._max_staleness = source, trained, max_staleness
+        super().__init__(source)
+        self._trained, self._max_staleness = trained, max_staleness
         self._ahead: deque[Future[RolloutBatch]] = deque()
         self._thread: RolloutThread | None = None
         self._waited = 0.0  # seconds, by the trainer since it last got a batch

@@ -11,7 +11,7 @@ from sparring.core.errors import SparringError, unknown
 from sparring.games import Game
 from sparring.games.base import name_of, players_of
 from sparring.learn.config import Config
-from sparring.learn.sources.base import Metrics, Source, TrainedPolicy
+from sparring.learn.sources.base import Metrics, Source, SourceWrapper, TrainedPolicy
 from sparring.learn.sources.providers import needs_forks, with_needed_columns
 from sparring.play.config import EpisodeSpec, PolicyMapping, RolloutConfig
 from sparring.play.episode import Episode
@@ -19,7 +19,6 @@ from sparring.play.replay import check_repeatable
 from sparring.play.runner import play_out, report_failures
 from sparring.play.tabulation import Played, rows_of, tabulate
 from sparring.policies.base import ArrayPolicy
-from sparring.policies.tabular import Strategy
 from sparring.tables import Results, Steps
 
 
@@ -77,11 +76,14 @@ class RolloutSource(Source):
         """The rows to learn from, with the columns that are needed."""
 
 
-class RolloutWrapper(RolloutSource):
+class RolloutWrapper(SourceWrapper, RolloutSource):
     """A rollout source that passes everything on to another. A subclass overrides what it changes."""
 
+    source: RolloutSource
+
     def __init__(self, source: RolloutSource) -> None:
-        self.source, self.games = source, source.games
+        super().__init__(source)
+        self.games = source.games
 
     def plan(self, update: int, games: Sequence[Game]) -> RolloutPlan:
         return self.source.plan(update, games)
@@ -94,9 +96,6 @@ class RolloutWrapper(RolloutSource):
 
     def to_steps(self, batch: RolloutBatch) -> Steps:
         return self.source.to_steps(batch)
-
-    def average(self) -> Strategy | None:
-        return self.source.average()
 
 
 class Rollouts(RolloutSource):
