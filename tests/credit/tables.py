@@ -29,7 +29,7 @@ def random_rows(seed, groups=3):
             for turn, agent in enumerate(agents):
                 last = agent not in agents[turn + 1 :]
                 rows.append(about | {"agent": agent, "turn": turn, "reward": last * draw.randint(0, 1), **_more(draw)})
-    return rows
+    return [row | {"hinted": row["episode"] % 2 == 1, "forced": int(row["turn"] < 2)} for row in rows]
 
 
 def _more(draw):

@@ -85,6 +85,7 @@ CLASSES = {
         "aapo": "sparring.credit.episode.aapo:AAPO",
         "ha-dw": "sparring.credit.episode.ha_dw:HADW",
         "a-grae": "sparring.credit.episode.a_grae:AGRAE",
+        "adhint": "sparring.credit.episode.adhint:ADHint",
         "adora": "sparring.credit.episode.adora:ADORA",
         "rapo": "sparring.credit.episode.rapo:RAPO",
         "public-baseline": "sparring.credit.episode.public_baseline:PublicBaseline",

@@ -21,6 +21,7 @@ from sparring.learn.roles import Roles
 from sparring.learn.schedule import Schedule
 from sparring.learn.sources.base import Metrics, Source, Versioned
 from sparring.learn.sources.dataset import Data, Offline
+from sparring.learn.sources.hints import check_hints, with_hints
 from sparring.learn.sources.pool import AgainstPool
 from sparring.learn.sources.prefetch import Prefetch
 from sparring.learn.sources.providers import needs_teacher
@@ -39,8 +40,19 @@ from sparring.tables.io import naming
 from sparring.tables.steps import BadRow
 
 _USUAL_GROUP_SIZE = 8
-_WRAPPERS = ("pool", "horizon", "resample", "warm_start")  # the keys that change how rollouts are played
-_RESOLVED_BY_THE_PARTS = {"game", "data", "policy", "learner", "roles", "pool", "warm_start", "teacher", "evaluate"}
+_WRAPPERS = ("pool", "horizon", "resample", "hints", "warm_start")  # the keys that change how rollouts are played
+_RESOLVED_BY_THE_PARTS = {
+    "game",
+    "data",
+    "policy",
+    "learner",
+    "roles",
+    "pool",
+    "warm_start",
+    "teacher",
+    "hints",
+    "evaluate",
+}
 
 
 class BuiltSource(NamedTuple):
@@ -87,6 +99,7 @@ def build_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSource
     games, trained = roles.games, [role.for_source() for role in roles.trained]
     policies = [roles.policies(game) for game in games]
     _check_teacher(config, roles)
+    check_hints(config, trained)
     if config.max_staleness:
         _check_asynchronous(config, roles)
     vectorised = _runs_vectorised(config, roles)
@@ -119,6 +132,9 @@ def _runner_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSour
     if config.pool:
         rollouts = opponents = AgainstPool(rollouts, config, policies, trained)
         resolved["pool"] = opponents.resolved
+    if config.hints:
+        rollouts = hinted = with_hints(rollouts, config, policies, trained)
+        resolved["hints"] = hinted.resolved
     if config.resample:
         rollouts = Resampling(rollouts, config)
     source = Prefetch(rollouts, trained, config.max_staleness) if config.max_staleness else rollouts

@@ -27,6 +27,7 @@ from sparring.core.io import check_version, read_toml
 from sparring.core.seeding import derive
 from sparring.core.specs import anchored, assign, each_text, file_in, flatten, texts_in, with_file
 from sparring.games import Game
+from sparring.learn.hint_settings import HintSettings
 from sparring.play.config import EpisodeSpec, PolicyMapping, RolloutConfig, episode_specs
 from sparring.policies.api.address import refuse_keys
 from sparring.policies.loading import in_place_of
@@ -243,6 +244,7 @@ class Config(RolloutConfig):
     horizon: HorizonSettings | None = None
     warm_start: WarmStartSettings | None = None
     teacher: TeacherSettings | None = None
+    hints: HintSettings | None = None
     max_cost: NonNegativeFloat | None = None
     seed: int = 0
     updates: NonNegativeInt = 100
@@ -375,6 +377,7 @@ def _unknown_key(key: str, recipe: Mapping[str, Any]) -> SparringError:
         "horizon": HorizonSettings,
         "warm_start": WarmStartSettings,
         "teacher": TeacherSettings,
+        "hints": HintSettings,
     }
     if key.startswith("roles."):
         role, _, _ = key.rpartition(".")

@@ -456,6 +456,7 @@ def _check(config: Config, metric: str) -> Hashable:
     specs = [config.policy, *named, *(config.pool.fixed if config.pool else ())]
     specs += [config.warm_start.teacher] if config.warm_start else []
     specs += [config.teacher.policy] if config.teacher else []
+    specs += [config.hints.demonstrator] if config.hints and config.hints.field is None else []
     specs += [spec for game in games for spec in npcs_of(game).values() if isinstance(spec, str | Mapping)]
     models = [_check_policy(spec) for spec in specs if spec is not None]
     return *models, repr((config.roles, config.pool and config.pool.mode, config.rewards))

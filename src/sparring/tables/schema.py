@@ -40,6 +40,7 @@ class Provider(Enum):
     HIDDEN_STATES = "`train`, from a language model's hidden states"
     REFERENCE = "`train`, from the reference policy"
     TEACHER = "`train`, from the recipe's `[teacher]`"
+    HINTS = "`train`, from the recipe's `[hints]`"
     GREEDY_ROLLOUTS = "`train`, from one greedy rollout for each group"
     REFERENCE_ROLLOUTS = "`train`, from one rollout of the reference policy for each episode"
     BRANCH_ROLLOUTS = "`train`, from rollouts that branch off at chosen tokens"
@@ -163,6 +164,10 @@ _COLUMNS = {
     Provider.TEACHER: [
         Column("teacher_logprob", "number", "the teacher's log-probability of the action", dense=True),
         Column("teacher_token_logprobs", "numbers", "the teacher's log-probability of each token", dense=True),
+    ],
+    Provider.HINTS: [
+        Column("hinted", "flag", "the agent had help in this episode", coerced=False),
+        Column("forced", "number", "how many of its positions a prefix supplied", dense=True, coerced=False),
     ],
     Provider.GREEDY_ROLLOUTS: [
         Column("greedy_return", "number", "the return of a greedy rollout of the same task", dense=True)

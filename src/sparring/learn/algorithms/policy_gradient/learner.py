@@ -221,9 +221,9 @@ class PolicyGradient(Learner):
         return metrics
 
     def _on_policy(self, steps: Steps) -> bool:
-        """Whether the trainer's own engine sampled every row, from the newest weights."""
+        """Whether the trainer's own engine sampled every row, from the newest weights and with no hint."""
         stale = "policy_version" in steps and (steps["policy_version"] != self._weights.latest).any()
-        return self._weights.samples_exactly and not stale
+        return self._weights.samples_exactly and not stale and not steps.flag("hinted").any()
 
     def _action_grid(self, batch: Batch) -> ActionGrid | None:
         if not self._loss_needs & DISTRIBUTIONS:
