@@ -6,7 +6,8 @@ from pydantic import PositiveFloat
 from sparring.credit import maths
 from sparring.credit.chain import Chain
 from sparring.credit.estimator import OPPONENTS, ORDER, Formula, Fraction, pools, with_settings
-from sparring.tables import Floats, Ints, Steps, combine, first_rows, sum_by
+from sparring.credit.rounds import Rounds
+from sparring.tables import Floats, Ints, Steps, combine, first_rows
 
 
 @with_settings
@@ -42,17 +43,11 @@ class AdvantageAlignment(Formula):
     claims = (ORDER,)
 
     def advantages(self, steps: Steps) -> Floats:
-        trajectory, counted = steps.trajectories(), Chain.of(steps).index
-        given = steps["round"].astype(np.float64) if "round" in steps else counted
-        number = np.unique(np.where(np.isnan(given), counted, given), return_inverse=True)[1]
-        cell = combine(trajectory, number)  # one agent's rows in one round
-        first = first_rows(cell)
-        trajectory, number = trajectory[first], number[first]
-        rounds = Chain(trajectory, np.lexsort((number, trajectory)))
-        to_go = rounds.sums(sum_by(cell, steps["reward"]) / self.reward_scale, self.gamma)
-        own = _leave_one_out(to_go, _pools(steps)[first], trajectory, number)
-        others = maths.total(own, combine(steps.ids("group", "episode")[first], number)) - own
-        return (own + self._weight(own, rounds) * others)[cell]
+        rounds = Rounds(steps)
+        to_go = rounds.chain.sums(rounds.rewards() / self.reward_scale, self.gamma)
+        own = _leave_one_out(to_go, _pools(steps)[rounds.first], rounds.trajectory, rounds.number)
+        others = maths.total(own, rounds.moment) - own
+        return (own + self._weight(own, rounds.chain) * others)[rounds.cell]
 
     def _weight(self, own: Floats, rounds: Chain) -> Floats | float:
         if self.variant == "cooperative":
