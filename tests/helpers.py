@@ -34,6 +34,7 @@ SHORT_GAMES = {  # for tests that play every game many times
     "mini-gems": "mini-gems(ticks=5)",
     "gems": "gems(size=3, ticks=5)",
     "ipd": "ipd(rounds=3)",
+    "coin-game": "coin-game(rounds=4)",
     "split": "split(rounds=3)",
     "trust-and-split": "trust-and-split(rounds=3)",
     "negotiation": "negotiation(players=3, options=[3, 4], blocks=1, table_seed=0)",

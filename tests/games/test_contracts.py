@@ -170,6 +170,7 @@ HIDDEN = {
     "mini-hanabi": lambda: hanabi("mini-hanabi", [0, 1, 0], [0, 2]),
     "simple-hanabi": lambda: hanabi("simple-hanabi", [0, 1, 0, 4, 4], [0, 2, 4, 5]),
     "ipd": None,
+    "coin-game": None,
     "split": None,
     "trust-and-split": trust_and_split,
     "maze": None,

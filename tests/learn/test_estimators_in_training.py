@@ -71,7 +71,7 @@ def test_a_model_that_writes_takes_a_step(tiny, name):
 
 @pytest.mark.parametrize("name", [*USERS_OWN, "ktae"])
 def test_what_training_cannot_supply_is_said_before_it_starts(tmp_path, name):
-    with pytest.raises(SparringError, match=r"only you can give|must be a language model"):
+    with pytest.raises(SparringError, match=r"learner.markers.\w+=REGEX|must be a language model"):
         sparring.train("maze-table", out=tmp_path / "run", settings={"learner.estimator": name})
     assert not (tmp_path / "run").exists()
 

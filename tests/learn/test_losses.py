@@ -32,7 +32,7 @@ def test_policy_loss_vectors(name):
         terms, logged = loss(Positions(logprob[mask], old[mask], advantage[mask], shared))
         if "is_weight" in given:
             terms = terms * tensor(given["is_weight"])[mask]
-        total = terms @ torch.tensor(loss.weights(sequence))
+        total = terms @ torch.tensor(loss.weights(sequence, sequence))
         total.backward()
         assert total.item() == pytest.approx(case["expected"]["loss"], abs=1e-7)
         assert_allclose(logprob.grad, case["expected"]["grad"], atol=1e-7)
@@ -152,10 +152,17 @@ def test_where_ppo_has_a_gradient():
 
 @pytest.mark.parametrize(
     ("aggregate", "expected"),
-    [("token-mean", 0.6), ("token-sum", 3), ("seq-mean-token-mean", 0), ("seq-mean-token-sum", 1.5)],
+    [
+        ("token-mean", 0.6),
+        ("token-sum", 3),
+        ("seq-mean-token-mean", 0),
+        ("seq-mean-token-sum", 1.5),
+        ("seq-mean-block-sum", 0.5),
+    ],
 )
 def test_replies_of_one_and_four_tokens(aggregate, expected):
-    assert PPOClip(aggregate=aggregate).weights(np.array([0, 1, 1, 1, 1])) @ [-1, 1, 1, 1, 1] == pytest.approx(expected)
+    weights = PPOClip(aggregate=aggregate).weights(np.array([0, 1, 1, 1, 1]), block=np.array([0, 1, 2, 2, 2]))
+    assert weights @ [-1, 1, 1, 1, 1] == pytest.approx(expected)
 
 
 def test_a_divisor_is_required():

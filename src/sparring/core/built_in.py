@@ -248,6 +248,12 @@ PRESETS = {
             paper="arXiv:2507.18071.",
             follows="verl's code, which keeps per-turn credit.",
         ),
+        "blockwise": Preset(
+            "ppo-clip(aggregate=seq-mean-block-sum)",
+            "The loss of the estimator `blockwise`: PPO's, in which each block counts once, however long it is.",
+            paper="arXiv:2602.10231.",
+            follows="the paper.",
+        ),
     },
     "learner": {
         "mappo": Preset(

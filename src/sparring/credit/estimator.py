@@ -140,7 +140,7 @@ def estimate(estimator: Estimator, steps: Steps, others: Steps | None = None) ->
     """
     columns = run(estimator, Steps.joined([steps, others]) if others else steps)
     columns = {name: column[: len(steps)] for name, column in columns.items()} if others else columns
-    return steps.without("token_advantages", "teacher_advantages", "token_mask").with_columns(columns)
+    return steps.without("token_advantages", "teacher_advantages", "token_mask", "token_blocks").with_columns(columns)
 
 
 def groups_without_signal(steps: Steps) -> int:
@@ -220,10 +220,10 @@ def check_columns(steps: Steps, needs: Collection[str], wants: Collection[str] =
 def check_trainable(needs: Collection[str], *, has_tokens: bool) -> None:
     """Raise if training could never supply one of these columns."""
     for name in needs:
-        if name in COLUMNS and COLUMNS[name].provider is Provider.USER:
+        if name in COLUMNS and COLUMNS[name].provider is Provider.GAME:
             raise SparringError(
-                f"This estimator needs the column {name!r} ({COLUMNS[name].meaning}), which only you can give. Run it "
-                "on your own table with `sparring credit`, or train with a class of your own that adds the column."
+                f"This estimator needs the column {name!r} ({COLUMNS[name].meaning}). Let the game list it in its "
+                f"`columns` and give it in `Outcome.columns`, or find it in each reply with learner.markers.{name}=REGEX."
             )
         if name in ("tokens", "token_entropies") and not has_tokens:
             raise SparringError(f"This estimator needs the column {name!r}, so the policy must be a language model.")

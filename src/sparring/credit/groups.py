@@ -8,6 +8,7 @@ import numpy as np
 
 from sparring.core.errors import SparringError
 from sparring.credit import maths
+from sparring.credit.chain import Chain
 from sparring.credit.estimator import Formula, batches, pools
 from sparring.credit.tokens import token_counts
 from sparring.tables import Floats, Ints, Steps, first_rows, sum_by
@@ -55,6 +56,14 @@ class Groups:
 
     def mean(self, values: np.ndarray, weights: np.ndarray | None = None) -> Floats:
         return maths.mean(values, self.group, weights)
+
+    def first_named(self, column: str) -> Ints:
+        """A number for the first value that each trajectory's rows have in that column. Those with none share 0."""
+        order, names = Chain.of(self.steps).order, np.zeros(len(self.first), np.int64)
+        named = order[self.steps.arrow[column].is_valid().to_numpy()[order]]
+        trajectories, first = np.unique(self.trajectory[named], return_index=True)
+        names[trajectories] = self.steps.ids(column)[named[first]] + 1
+        return names
 
     def refuse_singletons(self, method: str) -> None:
         if self.alone.any():

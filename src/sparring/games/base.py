@@ -135,12 +135,16 @@ class View:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Outcome:
-    """The result of one step. An agent that `rewards` leaves out gets 0; `metrics` join the results."""
+    """The result of one step. An agent that `rewards` leaves out gets 0; `metrics` join the results.
+
+    `columns` has, by agent, values for the row of its latest decision. The game lists their names in its `columns`.
+    """
 
     rewards: Mapping[str, float] = field(default_factory=dict)
     terminated: bool = False
     truncated: bool = False
     metrics: Mapping[str, float] = field(default_factory=dict)
+    columns: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
 
 class State(Protocol):
@@ -198,6 +202,8 @@ class GameInfo(CachedInfo):
     worst_return: float | None = hook(NUMBER)
     # Final rewards for the ended episodes of one group. If it raises, it is called again on parts of the group.
     score_group: Callable[[Sequence[State]], Iterable[Outcome]] | None = hook(METHOD)
+    # The columns that its outcomes add to the step table, for an estimator that needs them.
+    columns: Sequence[str] = hook(NAMES, (), "refuse on use")
 
     # The policy of each non-player agent, such as a simulated user.
     cast: Mapping[str, Any] = hook(MAPPING, _EMPTY)

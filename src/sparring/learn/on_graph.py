@@ -79,6 +79,8 @@ def _obstacles_in_game(game: Game, graph: GameGraph, max_turns: int) -> Iterator
     state = StateInfo(next(iter(game.starts()))[1])  # type: ignore[attr-defined]
     if graph.has_metrics or graph.truncates:
         yield "its outcomes have metrics or are truncations"
+    if GameInfo(game).columns:
+        yield "it has `columns` of its own"
     if state.round is not None or state.task is not None or state.task_fields or state.global_features:
         yield "its states have a `round`, a `task` or `global_features`"
     rules = {(agent, view.rules) for agent, view in graph.situations}

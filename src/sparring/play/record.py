@@ -5,9 +5,10 @@ from typing import Any, Self
 
 from sparring.core.errors import SparringError
 from sparring.games import Outcome
-from sparring.games.base import GameCrash, is_finite, name_of
+from sparring.games.base import GameCrash, GameInfo, is_finite, name_of
 from sparring.play.config import EpisodeSpec
 from sparring.policies import Decision
+from sparring.tables.schema import own_cell
 
 _PORTABLE = (
     *("about", "rows", "columns", "memories", "latest", "unanswered", "returns", "earned", "metrics"),
@@ -75,6 +76,8 @@ class EpisodeRecord:
             if not is_finite(value):
                 raise GameCrash(f"{self.about['game']} gave the metric {name!r} as {value!r}, not a finite number.")
             self.metrics[name] = float(value)
+        if outcome.columns:
+            self._describe(outcome.columns)
         for agent, weights in self.spec.rewards.items():
             if agent in self.returns:
                 totals = self.metrics | self.returns
@@ -107,6 +110,20 @@ class EpisodeRecord:
         copy = object.__new__(type(self))
         vars(copy).update({name: getattr(self, name) for name in _PORTABLE}, crash=None)
         return copy
+
+    def _describe(self, columns: Mapping[str, Mapping[str, Any]]) -> None:
+        """Put a game's own columns on each agent's latest row."""
+        game, listed = self.about["game"], GameInfo(self.spec.game).columns
+        for agent, own in columns.items():
+            if agent not in self.latest or not isinstance(own, Mapping):
+                raise SparringError(
+                    f"{game} gave columns={dict(columns)!r:.60}. Give a dict for each agent that has acted, as in "
+                    "columns={agent: {'switch': True}}."
+                )
+            for name, value in own.items():
+                if name not in listed:
+                    raise SparringError(f"{game} gave the column {name!r}. List that name in the game's `columns`.")
+                self.latest[agent][name] = own_cell(name, value, game)
 
     def _mark_end(self, outcome: str) -> None:
         self.outcome, cut = outcome, outcome == "truncated"

@@ -45,6 +45,8 @@ class Provider(Enum):
     REFERENCE_ROLLOUTS = "`train`, from one rollout of the reference policy for each episode"
     BRANCH_ROLLOUTS = "`train`, from rollouts that branch off at chosen tokens"
     TREE_ROLLOUTS = "`train`, from a tree of rollouts"
+    GAME = "`train`, from the game or from `learner.markers`"
+    MARKERS = "`train`, from `learner.markers`"
     ESTIMATOR = "an estimator"
     USER = "you"
 
@@ -153,6 +155,8 @@ _COLUMNS = {
         Column("value", "number", "a critic's value before the action", dense=True),
         Column("next_value", "number", "on a truncated row, a critic's value of what came next"),
         Column("token_values", "numbers", "a critic's value before each token", dense=True),
+        Column("value_high", "number", "a critic's value before the subgoal is chosen", dense=True),
+        Column("value_switch", "number", "a critic's value before the choice to keep or switch", dense=True),
     ],
     Provider.HIDDEN_STATES: [
         Column("embedding", "numbers", "the hidden state after the prompt; a run does not store it", dense=True)
@@ -181,21 +185,26 @@ _COLUMNS = {
     Provider.TREE_ROLLOUTS: [
         Column("parent_episode", "id", "the episode that this one branches from"),
         Column("parent_turn", "number", "the first turn that was played afresh"),
+        Column("parent_token", "number", "the first token of that turn that was sampled afresh"),
     ],
     Provider.ESTIMATOR: [
         Column("advantage", "number", "the advantage of the decision"),
         Column("token_advantages", "numbers", "each token's advantage, if they differ; `advantage` is their mean"),
         Column("teacher_advantages", "numbers", "the part of `token_advantages` that comes from a teacher"),
         Column("token_mask", "list", "whether each token is in the loss", coerced=False),
+        Column("token_blocks", "numbers", "the number of each token's block, for the loss", coerced=False),
         Column("value_target", "number", "what a critic should have predicted", coerced=False),
     ],
-    Provider.USER: [
+    Provider.GAME: [
         Column("switch", "flag", "whether the agent takes a new subgoal"),
-        Column("value_high", "number", "a critic's value before the subgoal is chosen", dense=True),
-        Column("value_switch", "number", "a critic's value before the choice to keep or switch", dense=True),
         Column("stratum", "id", "the outcome of the earlier blocks", coerced=False),
-        Column("prefix", "id", "which prefix the episode started from", dense=True, coerced=False),
-        Column("strategy", "id", "which strategy the episode follows", dense=True, coerced=False),
+        Column("prefix", "id", "on any row of an episode, which prefix it started from", coerced=False),
+        Column("strategy", "id", "on any row of an episode, which strategy it follows", coerced=False),
+        Column("writes_strategy", "flag", "the decision is the choice of that strategy", coerced=False),
+        Column("off_strategy", "flag", "the action neither followed the strategy nor made progress", coerced=False),
+    ],
+    Provider.MARKERS: [
+        Column("token_markers", "list", "for each token, null or the marker that ends its block", coerced=False)
     ],
 }
 OF_A_TASK = ("game", "split", "task")  # what tells tasks apart, as two games or splits may use the same ids
@@ -221,6 +230,22 @@ class Raw:
     decimal: str | None = "."
     files: Mapping[Path, int] = field(default_factory=dict)
     captions: Sequence[str] = ()
+
+
+def check_own_column(name: str, source: str) -> None:
+    """Refuse a column of a game or a marker that something else fills."""
+    if name in COLUMNS and COLUMNS[name].provider is not Provider.GAME:
+        raise SparringError(f"{source} cannot give the column {name!r}: it comes from {COLUMNS[name].provider.value}.")
+
+
+def own_cell(name: str, value: Any, source: str) -> Any:
+    """A game's value for one of its columns, in the type that every row of that column has."""
+    check_own_column(name, source)
+    if not isinstance(value, str | int | float | np.generic | None):
+        raise SparringError(f"{source} gave the column {name!r} as {value!r:.60}. Give text, a number or a bool.")
+    if value is None or name not in COLUMNS:
+        return value
+    return bool(value) if COLUMNS[name].type == "flag" else str(value)
 
 
 def plain(name: str) -> str:

@@ -3,9 +3,9 @@ from typing import Literal
 import numpy as np
 
 from sparring.credit import maths
-from sparring.credit.estimator import CONSTANT, ORDER, Fraction, pools, with_settings
+from sparring.credit.estimator import CONSTANT, ORDER, Fraction, with_settings
 from sparring.credit.groups import EpisodeFormula, Groups
-from sparring.tables import Floats
+from sparring.tables import Floats, combine
 
 
 @with_settings
@@ -15,7 +15,8 @@ class Staged(EpisodeFormula):
         a = R - alpha * V(prefix),  A = a - mean(a)
 
     V is the share of successes (R > `success_above`) among the group's episodes with that `prefix`. If `baseline` is
-    `optimistic` it is 1 when any succeeded, and if `pessimistic` when all did. Only you can give `prefix`.
+    `optimistic` it is 1 when any succeeded, and if `pessimistic` when all did. In training the game gives `prefix`.
+    A group shares its seed, so a non-player agent of the game should choose it.
 
     Paper: "Tree-OPO", arXiv:2509.09284.
     Follows: a summary of the paper.
@@ -29,6 +30,6 @@ class Staged(EpisodeFormula):
 
     def scores(self, groups: Groups) -> Floats:
         success = (groups.returns > self.success_above).astype(float)
-        rate = maths.mean(success, pools(groups.steps, "prefix")[groups.first])
+        rate = maths.mean(success, combine(groups.group, groups.first_named("prefix")))
         value = {"expectation": rate, "optimistic": np.ceil(rate), "pessimistic": np.floor(rate)}[self.baseline]
         return maths.centre(groups.returns - self.alpha * value, groups.group)

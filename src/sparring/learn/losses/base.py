@@ -19,6 +19,7 @@ Aggregate = Literal[
     "seq-mean-token-mean",
     "seq-mean-token-sum",
     "seq-mean-token-sum-norm",
+    "seq-mean-block-sum",
     "state-mean",
     "state-sum",
 ]
@@ -94,9 +95,10 @@ class Loss(ABC):
     Attributes:
         needs: As for a `Term`.
         aggregate: A *sequence* is one agent's whole episode. The `token-sum` kinds keep the direction of the
-            true gradient; `seq-mean-token-mean` shrinks long episodes. Follows verl's code. Under our own `state-`
-            kinds each distinct observation counts once, however rare, and its rows with one action are merged into one
-            with their mean advantage.
+            true gradient; `seq-mean-token-mean` shrinks long episodes. Follows verl's code. `seq-mean-block-sum`
+            adds up the means of a sequence's blocks, which are its rows or `blockwise`'s parts of them. Under our own
+            `state-` kinds each distinct observation counts once, however rare, and its rows with one action are merged
+            into one with their mean advantage.
         divisor: The constant that `seq-mean-token-sum-norm` divides by.
     """
 
@@ -126,8 +128,8 @@ class Loss(ABC):
         """From each position's own log-ratio, the one that it shares with others."""
         return gap
 
-    def weights(self, sequence: Ints) -> Floats:
-        """The weight of each position, given the sequence that it belongs to.
+    def weights(self, sequence: Ints, block: Ints) -> Floats:
+        """The weight of each position, given the sequence and the block that it belongs to.
 
         These are fixed once for the whole update, so any split into micro-batches gives the same gradient.
         """
@@ -139,6 +141,7 @@ class Loss(ABC):
             "seq-mean-token-mean": sequences * length[sequence],
             "seq-mean-token-sum": sequences,
             "seq-mean-token-sum-norm": sequences * (self.divisor or 1),
+            "seq-mean-block-sum": sequences * np.bincount(block)[block],
             "state-mean": sequences,
             "state-sum": 1,
         }

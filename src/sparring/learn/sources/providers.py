@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from sparring.credit.estimator import OPPONENTS
 from sparring.credit.tokens import Tokens, as_lists, token_counts
 from sparring.learn.sources.base import TrainedPolicy
+from sparring.learn.sources.branches import Origin, grow
 from sparring.play.config import RolloutConfig
 from sparring.play.episode import Episode
 from sparring.play.runner import play_out
 from sparring.play.tabulation import merged, rows_of, tabulate
-from sparring.play.tree_search import Explorer, Node, Tree
 from sparring.policies.base import HasStates
 from sparring.policies.wrappers import Greedy
 from sparring.tables import Steps
@@ -73,7 +73,7 @@ def with_needed_columns(
 def needs_episodes(trained: TrainedPolicy) -> bool:
     """Whether it needs a column that a provider makes, or that only its own policy's `act` can."""
     unknown = {name for name in trained.needs if name not in COLUMNS} - {OPPONENTS}
-    return bool(unknown or _needed(trained) & {*PROVIDERS, Provider.USER})
+    return bool(unknown or _needed(trained) & {*PROVIDERS, Provider.GAME, Provider.MARKERS})
 
 
 def needs_forks(trained: TrainedPolicy) -> bool:
@@ -87,23 +87,13 @@ def needs_rollouts(trained: TrainedPolicy) -> bool:
 
 
 def tree(steps: Steps, context: ProviderContext) -> Steps:
-    """`parent_episode` and `parent_turn`, with the rows of the branches. It runs first, as those need columns too."""
-    shape, explorer = context.trained.settings, Explorer(context.rollout_config)
-    root = Tree("", context.numbers)  # any agent's turn may fork
-    parent_episode: dict[Episode, int] = {}
-    parent_turn: dict[Episode, int] = {}
-    for turn in range(shape.interval, shape.interval * shape.depth + 1, shape.interval):
-        long_enough = [episode for episode in context.episodes if len(episode.rows) > turn]
-        nodes = [Node(root, episode, turn) for episode in long_enough]
-        forks = [node for node in nodes for _ in range(shape.width - 1)]
-        for branch, fork in zip(explorer.roll_out(forks), forks, strict=True):
-            if branch:
-                context.episodes.append(branch)
-                parent_episode[branch], parent_turn[branch] = fork.line.spec.episode, turn
-    own, _ = rows_of(tabulate(context.episodes).steps, context.trained.name)
-    episodes = [episode for episode, _ in context.places()]
-    columns = {"parent_episode": parent_episode, "parent_turn": parent_turn}
-    return own.with_columns({name: pa.array(map(x.get, episodes), pa.int64()) for name, x in columns.items()})
+    """`parent_episode` and its kin, with the rows of the branches. It runs first, as those need columns too."""
+    trained = context.trained
+    origins = grow(context.episodes, trained.name, trained.settings.forks, context.numbers, context.rollout_config)
+    context.episodes += origins
+    own, _ = rows_of(tabulate(context.episodes).steps, trained.name)
+    rows, names = [origins.get(episode) for episode, _ in context.places()], set(Origin._fields) & {*trained.needs}
+    return own.with_columns({x: pa.array([row and getattr(row, x) for row in rows], pa.int64()) for x in sorted(names)})
 
 
 def token_logprobs(steps: Steps, context: ProviderContext) -> Steps:

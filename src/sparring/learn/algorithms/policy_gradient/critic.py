@@ -111,15 +111,19 @@ class CriticSettings:
     ridge: PositiveFloat = 1e-4
 
 
+def head_for(policy: Trainable, settings: CriticSettings) -> ValueHead | ValueTable:
+    if not isinstance(policy, HasStates):
+        return ValueTable()
+    device = float64_device(next(iter(policy.weights().values())).device)
+    return ValueHead(policy, settings.layer, settings.ridge, device)
+
+
 class Critic:
     """Supplies `value` or `token_values` to an estimator, and learns from the targets that it gives back."""
 
     def __init__(self, settings: CriticSettings, policy: Trainable, *, per_token: bool) -> None:
         self._settings, self._policy, self._per_token = settings, policy, per_token
-        self.head: ValueHead | ValueTable = ValueTable()
-        if isinstance(policy, HasStates):
-            device = float64_device(next(iter(policy.weights().values())).device)
-            self.head = ValueHead(policy, settings.layer, settings.ridge, device)
+        self.head = head_for(policy, settings)
 
     def annotate(self, steps: Steps) -> Steps:
         """Add the values, as they stand before the critic has seen this batch's rewards."""
@@ -149,18 +153,19 @@ class Critic:
         """Fit the rows that were last annotated, where they are `sound` and have a target."""
         targets = self._targets(steps)
         known = np.isfinite(targets) & (np.repeat(sound, token_counts(steps)) if self._per_token else sound)
-        if not known.any():
-            return {}
-        case, size = self._case[known], len(self._inputs)
-        target, old = torch.tensor(targets[known]), torch.tensor(self.head.predict(self._inputs)[case])
+        return {"value_loss": self._fit(self.head, self._case[known], targets[known])} if known.any() else {}
+
+    def _fit(self, head: ValueHead | ValueTable, case: Ints, targets: Floats) -> float:
+        """Move the values of these inputs towards their targets, and return the loss before that."""
+        size, target, old = len(self._inputs), torch.tensor(targets), torch.tensor(head.predict(self._inputs)[case])
         losses = []
         for _ in range(self._settings.epochs):
-            value = torch.tensor(self.head.predict(self._inputs)[case], requires_grad=True)
+            value = torch.tensor(head.predict(self._inputs)[case], requires_grad=True)
             losses.append(value_loss(value, old, target, self._settings.value_clip).mean())
             [grad_outputs] = torch.autograd.grad(losses[-1], value)
             gradient = self._settings.learning_rate * np.bincount(case, grad_outputs.numpy(), size)
-            self.head.descend(self._inputs, gradient, np.bincount(case, minlength=size) / len(case))
-        return {"value_loss": losses[0].item()}
+            head.descend(self._inputs, gradient, np.bincount(case, minlength=size) / len(case))
+        return losses[0].item()
 
     def state_dict(self) -> dict[str, Any]:
         return self.head.state

@@ -1,9 +1,11 @@
 """The policy-gradient learner: REINFORCE, PPO, GRPO and their kin, for tables, networks and language models."""
 
 from collections.abc import Mapping, Set
+from dataclasses import field
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
+import pyarrow as pa
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, TypeAdapter
 
 from sparring.core import registry
@@ -17,7 +19,9 @@ from sparring.credit.estimator import (
     needs_of,
 )
 from sparring.credit.importance import Importance
+from sparring.credit.markers import Markers
 from sparring.credit.tokens import Tokens, token_counts
+from sparring.games.base import GameInfo
 from sparring.learn.algorithms.base import Learner, Metrics, configurable
 from sparring.learn.algorithms.policy_gradient.critic import Critic, CriticSettings
 from sparring.learn.algorithms.policy_gradient.objective import (
@@ -29,13 +33,14 @@ from sparring.learn.algorithms.policy_gradient.objective import (
     Weighted,
     merged_by_state,
 )
+from sparring.learn.algorithms.policy_gradient.subgoal_critic import HIGHER_VALUES, SubgoalCritic
 from sparring.learn.losses import Loss, Term
 from sparring.learn.losses.terms import EntropyBonus, KLKind, KLPenalty, SelfImitation
 from sparring.learn.model import logprobs, nll_backward
 from sparring.learn.optim import OptimizerKind
 from sparring.learn.schedule import Schedule, default_rate
 from sparring.learn.weights import WeightVersions
-from sparring.policies.base import HasStates
+from sparring.policies.base import HasStates, Trainable
 from sparring.tables import Steps
 
 _Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -72,6 +77,7 @@ class PolicyGradient(Learner):
         max_grad_norm: The gradient is scaled down to this norm. 0: never.
         invalid_penalty: An invalid action's advantage is at most 0, so that it is never credited with what
             a retry or a substitute earned, and this is taken off it.
+        markers: Regular expressions by name, which find the parts of a reply and give the columns of those names.
         critic: Used if the estimator needs values.
         imitation_coef: Adds this times the mean of -logprob over the episodes with a return above 0.
         skip_constant_groups: Leave groups without a signal out of the loss, and out of its denominator.
@@ -98,6 +104,7 @@ class PolicyGradient(Learner):
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: NonNegativeFloat = 1.0
     invalid_penalty: NonNegativeFloat = 0.0
+    markers: dict[str, str] = field(default_factory=dict)
     critic: CriticSettings = CriticSettings()
     imitation_coef: NonNegativeFloat = 0.0
     skip_constant_groups: bool = False
@@ -117,7 +124,11 @@ class PolicyGradient(Learner):
         self._terms = [(term, term.coef) for term in built_in if not term.coef.always_zero]
         self._terms += [(term, _SCHEDULE.validate_python(term.coef)) for term in own]
         self._loss_needs = {*needs_of(self.loss), *(name for term, _ in self._terms for name in needs_of(term))}
-        check_trainable(needs_of(self.estimator), has_tokens=True)
+        self._markers = Markers(self.markers)
+        if unmarked := [name for name in getattr(self.estimator, "blocks", ()) if name not in self.markers]:
+            raise SparringError(f"The block {unmarked[0]!r} needs a pattern that ends it, as learner.markers.{unmarked[0]}.")
+        if "parent_episode" in self.needs and not hasattr(self.estimator, "forks"):
+            raise SparringError("An estimator that needs `parent_episode` says where to fork, with `forks(moves)`.")
         if self.importance and self.loss.corrects_sampler:
             raise SparringError("This loss corrects for the sampler by itself. Leave learner.importance out.")
         if self.reference_every and not self.needs & {*_REFERENCE_SCORES, "ref_return"}:
@@ -133,15 +144,16 @@ class PolicyGradient(Learner):
 
     def build(self) -> None:
         policy, needs = self.policy, self.needs
-        check_trainable(needs_of(self.estimator), has_tokens=isinstance(policy, HasStates))
+        self._from_games = set.intersection(*(set(GameInfo(game).columns) for game in self.context.games))
+        given = self._from_games | self._markers.columns
+        check_trainable([x for x in needs_of(self.estimator) if x not in given], has_tokens=isinstance(policy, HasStates))
         self._planned = self.context.updates
         self.learning_rate = self.learning_rate or default_rate(policy, self.optimizer, for_language_model=1e-4)
         settings = {"betas": self.betas, "weight_decay": self.weight_decay, "optimism": self.optimism}
         self._model = self.build_model(policy, self.optimizer, fused=False, **settings)
         if not (self.importance or self._weights.samples_exactly or self.loss.corrects_sampler):
             self.importance = Importance()
-        has_critic = needs & {"value", "token_values"} and not self.context.exact
-        self._critic = Critic(self.critic, policy, per_token="token_values" in needs) if has_critic else None
+        self._critic = None if self.context.exact else _critic_for(needs, self.critic, policy)
 
     def credit(self, steps: Steps, others: Steps | None = None) -> Steps:
         steps = self._annotate(steps)
@@ -187,7 +199,9 @@ class PolicyGradient(Learner):
 
     def _annotate(self, steps: Steps) -> Steps:
         """Add the columns that take the learner's own model, critic or counter."""
-        needs, columns = self.needs, dict[str, Any]()
+        needs, steps = self.needs, self._markers.annotate(steps)
+        # A game may have had nothing to say in this batch.
+        columns: dict[str, Any] = {name: pa.nulls(len(steps)) for name in sorted(self._from_games) if name not in steps}
         if "progress" in needs:
             columns["progress"] = np.full(len(steps), min(1.0, self.updates / max(self._planned, 1)))
         if needs & _REFERENCE_SCORES:
@@ -233,6 +247,12 @@ class PolicyGradient(Learner):
             with self._weights.scoring_as_reference():
                 grid.reference = grid.distribution(self._model)
         return grid
+
+
+def _critic_for(needs: Set[str], settings: CriticSettings, policy: Trainable) -> Critic | None:
+    if not needs.isdisjoint(HIGHER_VALUES):
+        return SubgoalCritic(settings, policy)
+    return Critic(settings, policy, per_token="token_values" in needs) if needs & {"value", "token_values"} else None
 
 
 def _build(spec: Any, base: type) -> Any:

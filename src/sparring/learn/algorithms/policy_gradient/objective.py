@@ -19,7 +19,7 @@ from sparring.learn.model import MicroBatch, TrainableModel, backpropagate, logp
 from sparring.learn.schedule import Schedule
 from sparring.policies.base import PolicyInfo, Trainable
 from sparring.tables import Steps
-from sparring.tables.table import Floats, Ints, first_rows, sum_by
+from sparring.tables.table import Floats, Ints, combine, first_rows, sum_by
 
 DISTRIBUTIONS = {"distribution", "ref_distribution", "old_distribution", "action_advantages"}
 _FROM_THE_MODEL = {*DISTRIBUTIONS, "entropy", "legal"}
@@ -78,6 +78,10 @@ class Batch:
     def columns(self, names: Collection[str], weight: Floats) -> dict[str, Floats]:
         """What loss terms need from the table, by position. `weight` is each position's in the loss."""
         return {name: self._column(name, weight) for name in names if name not in _FROM_THE_MODEL}
+
+    def blocks(self) -> Ints:
+        """[positions] The block that each is in: its row, or a part of it if the estimator has cut it up."""
+        return combine(self.row, self._tokens["token_blocks"]) if "token_blocks" in self.steps else self.row
 
     def first_counted(self) -> Ints:
         """The first counted position of each row that has one. It stands for the row's whole decision."""
@@ -202,7 +206,7 @@ class Objective:
         self._token_terms = [each for each in terms if not DISTRIBUTIONS & set(each.term.needs)]
         self._needs_entropy = any("entropy" in each.term.needs for each in self._token_terms)
         sequence = batch.sequence[batch.counted]
-        self._weight = batch.spread(loss.weights(sequence)) * _row_weights(batch.steps)[batch.row]
+        self._weight = batch.spread(loss.weights(sequence, batch.blocks()[batch.counted])) * _row_weights(batch.steps)[batch.row]
         self._columns = batch.columns({name for each in terms for name in each.term.needs}, self._weight)
         self._present_logprobs: Floats | None = None  # until a pass has computed them
         self._old_logprobs: Floats | None = None  # on-policy, until the first pass
