@@ -85,6 +85,7 @@ nav:
       - how-to/asynchronous.md
   - How to assign credit:
       - how-to/estimators.md
+      - how-to/parts.md
       - how-to/audit.md
       - how-to/logs.md
       - how-to/trl.md

@@ -1,6 +1,6 @@
-"""Train a dilemma's recipe with Advantage Alignment and with the plain policy gradient, and probe both.
+"""Train a dilemma's recipe with its opponent shaping and with the plain policy gradient, and probe both.
 
-    python benchmarks/dilemmas.py RECIPE [SEED...] [--plot curves.png] [--set KEY=VALUE]
+    python benchmarks/dilemmas.py RECIPE [SEED...] [--plot curves.png] [--set KEY=VALUE] [--response N]
 
 The plain run is the same recipe with beta at 0 and no past opponents. Every figure is a reward per round.
 """
@@ -14,7 +14,10 @@ import sparring
 from sparring.core.specs import parse_assignment
 from sparring.learn.config import read_recipe
 
-VARIANTS = {"plain": {"learner.estimator.beta": 0, "pool.share": 0}, "aligned": {}}
+
+def variants(recipe):
+    alone = {"pool.share": 0} if "pool" in recipe else {}
+    return {"plain": {"learner.estimator.beta": 0, **alone}, "shaping": {}}
 
 
 def plot(histories, path):
@@ -38,19 +41,19 @@ def main():
     parser.add_argument("seeds", nargs="*", type=int, default=[0, 1, 2, 3, 4])
     parser.add_argument("--plot", type=Path, help="draw the curves in this file")
     parser.add_argument("--set", action="append", default=[], help="change a setting of both")
-    options, histories = parser.parse_args(), {name: [] for name in VARIANTS}
+    parser.add_argument("--response", type=int, help="updates for a best response that cannot be computed")
+    options = parser.parse_args()
+    recipe, histories = read_recipe(options.recipe), {}
     print("| seed | learner | against itself | a greedy bot earns | a best response earns | plays like | seconds |")
     print("|---" * 7 + "|")
     for seed in options.seeds:
-        for name, settings in VARIANTS.items():
+        for name, settings in variants(recipe).items():
             with tempfile.TemporaryDirectory() as folder:
-                start, settings = time.perf_counter(), settings | dict(map(parse_assignment, options.set))
+                start, settings = time.perf_counter(), dict(map(parse_assignment, options.set)) | settings
                 run = sparring.train(options.recipe, out=folder, seed=seed, settings=settings)
-                seconds, found = (
-                    time.perf_counter() - start,
-                    sparring.probe(read_recipe(options.recipe)["game"], run.policy),
-                )
-            histories[name].append(run.history)
+                seconds = time.perf_counter() - start
+                found = sparring.probe(recipe["game"], run.policy, updates=options.response)
+            histories.setdefault(name, []).append(run.history)
             greedy = found.against.get("always-defect") or found.against["always-greedy"]
             figures = " | ".join(f"{x:.2f}" for x in (found.self, greedy.other, found.best_response))
             print(f"| {seed} | {name} | {figures} | {found.resembles or ''} | {seconds:.0f} |", flush=True)

@@ -43,7 +43,7 @@ def test_policy_loss_vectors(name):
 def test_aggregate_vectors():
     for case in reference_cases("losses/aggregate"):
         values, mask = np.array(case["input"]["values"]), np.array(case["input"]["mask"], bool)
-        assert values[mask] @ Reinforce(**our_settings(case)).weights(mask.nonzero()[0]) == pytest.approx(
+        assert values[mask] @ Reinforce(**our_settings(case)).weights(*[mask.nonzero()[0]] * 2) == pytest.approx(
             case["expected"]
         )
 

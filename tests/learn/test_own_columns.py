@@ -13,8 +13,8 @@ import sparring
 from sparring import Outcome, SparringError, Steps, View
 from sparring.credit.markers import Markers
 from tests.credit.tables import columns_of
-from tests.helpers import check_resume
 from tests.learn.test_estimators_in_training import Parts
+from tests.networks.toys import assert_resumes_exactly
 
 AGENT, TEACHER = "player_0", "teacher"
 
@@ -174,22 +174,23 @@ def test_a_language_model_learns_each_part_of_its_reply(tiny, tmp_path, game, es
     assert last_returns(tmp_path, settings) > 0.9 * best  # uniform play earns half
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("game", "estimator", "learner"),
     [
         ("Errands", "hae", {}),
         ("Errands", "strata(rollouts=2)", {}),
         ("Prefixes", "staged", {}),
-        pytest.param("Subgoals", "hae", {"markers": SUBGOALS}, marks=pytest.mark.slow),
-        pytest.param("Subgoals", "spo-tree(unit=token, interval=3)", {}, marks=pytest.mark.slow),
-        pytest.param("OneReply", "blockwise(blocks=[answer, claim])", {"markers": BLOCKS}, marks=pytest.mark.slow),
+        ("Subgoals", "hae", {"markers": SUBGOALS}),
+        ("Subgoals", "spo-tree(unit=token, interval=3)", {}),
+        ("OneReply", "blockwise(blocks=[answer, claim])", {"markers": BLOCKS}),
     ],
 )
 def test_a_resume_is_exact(tiny, tmp_path, game, estimator, learner):
     settings = settings_of(game, estimator, **learner) | {"updates": 4, "steps_every": 1, "checkpoint_every": 2}
     if game in ("Subgoals", "OneReply"):
         settings |= {"policy": f"hf:{tiny()}(layers=1)", "episodes": 8}
-    check_resume("maze-table", tmp_path, settings)
+    assert_resumes_exactly(tmp_path, "maze-table", settings)
 
 
 def test_the_critic_of_hae_learns_the_exact_values():
@@ -267,7 +268,7 @@ def test_blocks_of_one_reply():
     assert got["token_blocks"] == [[0, 0, 1, 1], [0, 1, 1], [0, 1], [0, 0]]
     got = columns_of("blockwise(baseline=group, blocks=[answer, claim])", steps)
     assert got["token_advantages"][2] == [-0.5, 0.25]
-    with pytest.raises(SparringError, match="Unknown part of the reward.*'clam'"):
+    with pytest.raises(SparringError, match=r"Unknown part of the reward.*'clam'"):
         columns_of("blockwise(blocks=[answer, clam])", steps)
 
 

@@ -49,7 +49,9 @@ class HAE(Formula):
             return columns | {"advantage": action}
         tokens = Tokens(steps, TOKEN_MARKERS)
         blocks = [marked(tokens, "switch"), marked(tokens, "subgoal")]
-        return columns | tokens.columns(np.select(blocks, [switch[tokens.row], subgoal[tokens.row]], action[tokens.row]))
+        return columns | tokens.columns(
+            np.select(blocks, [switch[tokens.row], subgoal[tokens.row]], action[tokens.row])
+        )
 
 
 def segment_starts(steps: Steps) -> NDArray[np.bool_]:

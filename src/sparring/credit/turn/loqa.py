@@ -1,5 +1,3 @@
-from typing import Literal
-
 import numpy as np
 from pydantic import PositiveFloat
 from scipy.special import expit
@@ -15,9 +13,9 @@ from sparring.tables import Floats, Ints, Steps, combine, first_rows, sum_by
 class LOQA(Formula):
     """Opponent shaping that takes the other agent for a Q-learner, and moves its Q-values towards what pays this one.
 
-        A_k = a_k + beta * (G'_k - V'_k) * sum over t < k of gamma * (gamma * lam)^(k-t-1) * (1 - p_t) * a_t / temperature
+        A_k = a_k + beta * (G'_k - V'_k) * sum over t < k of gamma * (gamma * lam)^(k-t-1) * (1 - p_t) * a_t / T
 
-    a is this agent's advantage, and a prime marks the other agent. p_t is softmax(Q' / temperature) at the other's
+    a is this agent's TD error, and a prime marks the other agent. p_t is softmax(Q' / T) at the other's
     action, whose entry is its sampled return G'_t. This is the gradient of the paper's loss, -a_t * (log pi + log p_t),
     with its terms collected by decision. t counts rounds, as in `advantage-alignment`.
 
@@ -31,10 +29,9 @@ class LOQA(Formula):
     Attributes:
         gamma: Discount per round.
         lam: Shortens how far back an action is taken to move the other's Q-values, as in loaded DiCE.
-        temperature: Of the other's softmax, in units of the scaled rewards.
+        temperature: T, of the other's softmax, in units of the scaled rewards.
         beta: 1 is the paper's loss, and 0 a naive learner.
         reward_scale: Divides the rewards.
-        own: a is the one-step `td` error, or the `return` minus V.
     """
 
     needs = ("observation", "action")
@@ -45,7 +42,6 @@ class LOQA(Formula):
     temperature: PositiveFloat = 1.0
     beta: float = 1.0
     reward_scale: PositiveFloat = 1.0
-    own: Literal["td", "return"] = "td"
 
     def advantages(self, steps: Steps) -> Floats:
         rounds, role = Rounds(steps), steps.ids("policy", "game", "agent")
@@ -54,7 +50,7 @@ class LOQA(Formula):
         centred = maths.centre(to_go, combine(role[rounds.first], rounds.number))
         surprise = centred - (maths.total(centred, state) - centred) / np.maximum(maths.count(state) - 1, 1)
         value = to_go - surprise
-        own = reward + self.gamma * chain.following(value) - value if self.own == "td" else surprise
+        own = reward + self.gamma * chain.following(value) - value
         action, legal = steps.ids("action")[rounds.last], token_counts(steps, "legal")[rounds.last]
         doubt = _not_chosen(centred / self.temperature, state, action, legal)
 

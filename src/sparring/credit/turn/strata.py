@@ -21,7 +21,7 @@ class StraTA(Formula):
     An action gets GRPO's advantage among the episodes with the same `strategy`, minus `penalty` if its row is marked
     `off_strategy`. A strategy scores the mean return of its best episodes, a share `top` of them. GRPO's advantage
     among those scores is `strategy_advantage`. It goes to the rows that are marked `writes_strategy`, and to the
-    tokens of the marker `strategy`. An episode's strategy is the first that any of its rows names.
+    block of the marker `strategy`, where it first matches. An episode's strategy is the first that its rows name.
 
     Paper: arXiv:2605.06642.
     Follows: a summary of the paper; the numbers and the normalisation are our own. Strategies are sampled, and not
@@ -64,8 +64,10 @@ class StraTA(Formula):
         if TOKEN_MARKERS not in steps:
             return columns
         tokens = Tokens(steps, TOKEN_MARKERS)
-        by_token = np.where(marked(tokens, "strategy"), strategy[tokens.row], columns["advantage"][tokens.row])
-        return columns | tokens.columns(by_token)
+        block = marked(tokens, "strategy")
+        has_block = np.bincount(tokens.row, block, len(steps)) > 0
+        block &= (Chain.of(steps).backwards().sums(has_block) == 1)[tokens.row]  # a later match is part of the play
+        return columns | tokens.columns(np.where(block, strategy[tokens.row], columns["advantage"][tokens.row]))
 
     def _strategies(self, groups: Groups) -> Ints:
         if not self.rollouts:

@@ -28,7 +28,7 @@ def grow(
     numbers: Iterator[int],
     rollout_config: RolloutConfig,
 ) -> dict[Episode, Origin]:
-    """The branches of these episodes, level by level: each line, new or old, takes its next fork. A failed one is lost."""
+    """The branches of these episodes, level by level: each line, new or old, takes its next fork."""
     lines, origins = list(episodes), dict[Episode, Origin]()
     for level in count():
         due = [(line, fork) for line in lines for fork in forks(_moves(line, policy))[level : level + 1]]

@@ -126,7 +126,9 @@ class PolicyGradient(Learner):
         self._loss_needs = {*needs_of(self.loss), *(name for term, _ in self._terms for name in needs_of(term))}
         self._markers = Markers(self.markers)
         if unmarked := [name for name in getattr(self.estimator, "blocks", ()) if name not in self.markers]:
-            raise SparringError(f"The block {unmarked[0]!r} needs a pattern that ends it, as learner.markers.{unmarked[0]}.")
+            raise SparringError(
+                f"The block {unmarked[0]!r} needs a pattern that ends it, as learner.markers.{unmarked[0]}."
+            )
         if "parent_episode" in self.needs and not hasattr(self.estimator, "forks"):
             raise SparringError("An estimator that needs `parent_episode` says where to fork, with `forks(moves)`.")
         if self.importance and self.loss.corrects_sampler:
@@ -146,7 +148,9 @@ class PolicyGradient(Learner):
         policy, needs = self.policy, self.needs
         self._from_games = set.intersection(*(set(GameInfo(game).columns) for game in self.context.games))
         given = self._from_games | self._markers.columns
-        check_trainable([x for x in needs_of(self.estimator) if x not in given], has_tokens=isinstance(policy, HasStates))
+        check_trainable(
+            [x for x in needs_of(self.estimator) if x not in given], has_tokens=isinstance(policy, HasStates)
+        )
         self._planned = self.context.updates
         self.learning_rate = self.learning_rate or default_rate(policy, self.optimizer, for_language_model=1e-4)
         settings = {"betas": self.betas, "weight_decay": self.weight_decay, "optimism": self.optimism}

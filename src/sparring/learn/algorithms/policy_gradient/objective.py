@@ -206,7 +206,9 @@ class Objective:
         self._token_terms = [each for each in terms if not DISTRIBUTIONS & set(each.term.needs)]
         self._needs_entropy = any("entropy" in each.term.needs for each in self._token_terms)
         sequence = batch.sequence[batch.counted]
-        self._weight = batch.spread(loss.weights(sequence, batch.blocks()[batch.counted])) * _row_weights(batch.steps)[batch.row]
+        self._weight = (
+            batch.spread(loss.weights(sequence, batch.blocks()[batch.counted])) * _row_weights(batch.steps)[batch.row]
+        )
         self._columns = batch.columns({name for each in terms for name in each.term.needs}, self._weight)
         self._present_logprobs: Floats | None = None  # until a pass has computed them
         self._old_logprobs: Floats | None = None  # on-policy, until the first pass

@@ -59,5 +59,8 @@ def _places(steps: Steps) -> dict[str, Ints]:
     """For each value and row, the first token of its part: after none, one or both of the markers' blocks."""
     tokens = Tokens(steps, TOKEN_MARKERS)
     switch, subgoal = (np.bincount(tokens.row, marked(tokens, name), len(steps)) for name in ("switch", "subgoal"))
-    ends, before = np.cumsum(tokens.counts), {"value_switch": 0 * switch, "value_high": switch, "value": switch + subgoal}
+    ends, before = (
+        np.cumsum(tokens.counts),
+        {"value_switch": 0 * switch, "value_high": switch, "value": switch + subgoal},
+    )
     return {name: np.minimum(ends - tokens.counts + x.astype(np.int64), ends - 1) for name, x in before.items()}
