@@ -100,6 +100,7 @@ nav:
       - how-to/rrps.md
   - How to train networks and teams:
       - how-to/networks.md
+      - how-to/hindsight.md
       - how-to/teams.md
       - how-to/varying-teams.md
       - how-to/data.md

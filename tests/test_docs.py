@@ -49,7 +49,7 @@ def cut_short(arguments, model):
         settings = (
             settings | {"episodes": 4} | ({"data.episodes": 20} if "data.policy" in RECIPES[arguments[1]] else {})
         )
-    elif "-lm" in arguments[1]:
+    elif "-lm" in arguments[1] or arguments[1] in ("openclaw", "pi-play", "sac-glam"):
         settings = settings | {"policy.model": model, "policy.layers": 2, "policy.max_new_tokens": 8}
     if arguments[1] == "distill-lm":
         settings = settings | {"teacher": f"hf:{model}(temperature=0.5)"}

@@ -48,6 +48,8 @@ def _more(draw):
         "stratum": draw.randint(0, 1),
         "parent_episode": None,
         "parent_turn": None,
+        "verdict": size - 2,
+        "potential": (-0.5, 0.2, 0.95)[size - 1],
         "teacher_token_logprobs": [-0.3 * (place + 1) for place in range(size)],
     }
 

@@ -49,6 +49,17 @@ def test_the_answer_is_what_the_articles_say_and_no_hop_can_be_skipped(settings,
         assert not any(reached[-1] & named for relations in early for named in relations.values())
 
 
+def test_the_path_leads_from_the_subject_to_the_answer_by_facts_of_the_articles():
+    game = sparring.load_game("phantom")
+    for row in map(game.row_of, range(30)):
+        people, facts = {row["subject"]}, re.findall(r"(\w+)'s (\w+) is (\w+)\.", row["path"])
+        for relation in reversed(re.findall(r"the (\w+) of", row["prompt"])):
+            people = {other for person, how, other in facts if person in people and how == relation}
+        assert sorted(people) == row["answer"]
+        for person, relation, other in facts:
+            assert re.search(rf" {relation}(?: is|s are) [^.]*\b{other}\b", row["articles"][person])
+
+
 def test_articles_agree_with_each_other():
     game = sparring.load_game("phantom(people=50)")
     assert len({*WOMEN, *MEN}) == len(WOMEN + MEN)

@@ -18,7 +18,8 @@ from sparring.runs import Run
 from tests.helpers import ON_THE_MAZE, run_contents
 
 USERS_OWN = ["hae", "blockwise", "staged", "strata"]
-TRAINABLE = [name for name in registry.names("estimator") if name not in [*USERS_OWN, "distill", "adhint"]]  # own files
+IN_OTHER_FILES = ["distill", "adhint", "openclaw", "pi-play", "spae"]
+TRAINABLE = [name for name in registry.names("estimator") if name not in [*USERS_OWN, *IN_OTHER_FILES]]
 
 
 class Parts:

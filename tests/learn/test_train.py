@@ -7,7 +7,7 @@ from sparring import SparringError, Steps
 from sparring.core import registry
 from sparring.credit import GRPO
 from sparring.runs import Run
-from tests.helpers import FROM_DATA, ON_THE_MAZE, ROOT, STEERED, WITH_A_CHAT, WITH_A_NETWORK, run_contents
+from tests.helpers import FROM_DATA, ON_THE_MAZE, RECIPES, ROOT, STEERED, WITH_A_CHAT, WITH_A_NETWORK, run_contents
 
 QUICK = {"updates": 2, "episodes": 16}
 
@@ -54,12 +54,14 @@ def test_self_play_nears_an_equilibrium(tmp_path, estimator):
         name
         for name in registry.recipes()
         if name not in ["generalist-lm", *ON_THE_MAZE, *WITH_A_CHAT, *WITH_A_NETWORK, *FROM_DATA, *STEERED]
+        and name not in ("pi-play", "sac-glam")  # they have files of their own
         and "equilibrium-fit" not in name  # which takes no gradient
         and name not in ("maze-digi-q-actor", "dpo-lm")  # tests/steer and test_dpo.py have them
     ],
 )
 def test_every_recipe_changes_its_policy(tiny, tmp_path, recipe):
-    model = {"policy.model": tiny(), "policy.layers": 1, "evaluate.episodes": 2} if "-lm" in recipe else {}
+    model = {"policy.model": tiny(), "policy.layers": 1, "evaluate.episodes": 2}
+    model = model if "-lm" in recipe or "policy.model" in RECIPES[recipe] else {}
     settings = {"learner.invalid_penalty": 1, **QUICK, **model} | ({"group_size": 8} if recipe == "ipd-lm" else {})
     if recipe == "distill-lm":
         settings["teacher"] = f"hf:{tiny('deep-llama')}"

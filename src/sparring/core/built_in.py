@@ -104,6 +104,8 @@ CLASSES = {
         "bipace": "sparring.credit.turn.bipace:BiPACE",
         "gagpo": "sparring.credit.turn.gagpo:GAGPO",
         "salt": "sparring.credit.turn.salt:SALT",
+        "a3": "sparring.credit.turn.a3:A3",
+        "spae": "sparring.credit.turn.spae:SPAE",
         "dae": "sparring.credit.turn.dae:DAE",
         "hae": "sparring.credit.turn.hae:HAE",
         "blockwise": "sparring.credit.turn.blockwise:Blockwise",
@@ -117,6 +119,7 @@ CLASSES = {
         "progress-advantage": "sparring.credit.token.progress_advantage:ProgressAdvantage",
         "best-of-group": "sparring.credit.episode.best_of_group:BestOfGroup",
         "distill": "sparring.credit.distill:Distill",
+        "openclaw": "sparring.credit.token.openclaw:OpenClaw",
         "capo": "sparring.credit.capo:CAPO",
     },
     "loss": {
@@ -143,6 +146,7 @@ CLASSES = {
         "read-critics": "sparring.learn.algorithms.verifiers.read_critics:ReAdCritics",
         "ppo": "sparring.learn.algorithms.online.ppo:PPO",
         "sac": "sparring.learn.algorithms.online.sac:SAC",
+        "sac-glam": "sparring.learn.algorithms.online.sac_glam:SACGLAM",
         "qmix": "sparring.learn.algorithms.online.qmix:QMIX",
         "hasac": "sparring.learn.algorithms.online.hasac:HASAC",
         "cfcql": "sparring.learn.algorithms.offline.cfcql:CFCQL",
@@ -221,6 +225,12 @@ PRESETS = {
             "Rejection-sampling fine-tuning: clones each group's best episode, if its return is at least 1.",
             paper="arXiv:2410.08115.",
             follows="the authors' code, with our own threshold, which suits returns of 0 and 1.",
+        ),
+        "pi-play": Preset(
+            "distill(estimator=grpo, weight=0.1, final_weight=0)",
+            "GRPO with a fading teacher's term. The recipe pi-play adds the slow copy that teaches, and the examiner.",
+            paper="arXiv:2604.14054.",
+            follows="a summary of the paper. The weights, the sampled-token KL and the examiner's rule are our own.",
         ),
         "turn-gae": Preset(
             "gae(gamma=0.99, whiten=true, bootstrap=zero)",

@@ -11,6 +11,7 @@ from sparring.credit.tokens import Tokens
 from sparring.tables import Floats, Steps
 
 NO_REWARD = "none"
+_SCORES = ("teacher_token_logprobs", "token_logprobs")
 
 
 @dataclass(kw_only=True, config=STRICT)
@@ -24,18 +25,21 @@ class Distill(Wrapper):
     not charged for the divergence at later ones. The recipe's `[teacher]` says who teaches.
 
     Paper: arXiv:2603.10165.
-    Follows: the authors' code for the formula, which we did not run. Any estimator stands in for their judge.
+    Follows: the authors' code for the formula, which we did not run. Any estimator stands in for their judge, which
+    `openclaw` has.
 
     Attributes:
         estimator: Gives A from the rewards. With `none`, no reward is read.
         weight: Of the teacher's term, in units of A.
+        final_weight: If it is set, the weight goes there in a straight line over the run's planned updates.
     """
 
-    own_needs = ("teacher_token_logprobs", "token_logprobs")
     estimator: Any = NO_REWARD
     weight: NonNegativeFloat = 1.0
+    final_weight: NonNegativeFloat | None = None
 
     def __post_init__(self) -> None:
+        self.own_needs = _SCORES if self.final_weight is None else (*_SCORES, "progress")
         if self.estimator != NO_REWARD:
             super().__post_init__()
 
@@ -51,5 +55,8 @@ class Distill(Wrapper):
         earned: Floats = (
             tokens["token_advantages"] if "token_advantages" in columns else columns["advantage"][tokens.row]
         )
-        taught = self.weight * (tokens["teacher_token_logprobs"] - tokens["token_logprobs"])
+        weight = self.weight
+        if self.final_weight is not None:
+            weight += (self.final_weight - weight) * steps["progress"][tokens.row]
+        taught = weight * (tokens["teacher_token_logprobs"] - tokens["token_logprobs"])
         return columns | tokens.columns(earned + taught) | {"teacher_advantages": tokens.lists(taught)}

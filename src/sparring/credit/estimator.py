@@ -225,7 +225,7 @@ def check_trainable(needs: Collection[str], *, has_tokens: bool) -> None:
                 f"This estimator needs the column {name!r} ({COLUMNS[name].meaning}). Let the game list it in its "
                 f"`columns` and give it in `Outcome.columns`, or find it in replies with learner.markers.{name}=REGEX."
             )
-        if name in ("tokens", "token_entropies") and not has_tokens:
+        if name in ("tokens", "token_entropies", "potential") and not has_tokens:
             raise SparringError(f"This estimator needs the column {name!r}, so the policy must be a language model.")
 
 

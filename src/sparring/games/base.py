@@ -228,6 +228,8 @@ class GameInfo(CachedInfo):
     for_split: Callable[[str], Game] | None = hook(METHOD)
     # A curriculum: the game to train on next, from its mean metrics in the last batch.
     adapted: Callable[[Mapping[str, float]], Game] | None = hook(METHOD, if_wrong="refuse on use")
+    # For `hindsight`: from an episode's seed and actions, the seeds of the tasks whose goal those actions would meet.
+    achieved: Callable[[int, Sequence[Action]], Iterable[int]] | None = hook(METHOD, if_wrong="refuse on use")
 
     # Playing it changes the outside world, so no search may branch or replay it.
     side_effects: bool = hook(FLAG, False)

@@ -21,6 +21,8 @@ from sparring.learn.roles import Roles
 from sparring.learn.schedule import Schedule
 from sparring.learn.sources.base import Metrics, Source, Versioned
 from sparring.learn.sources.dataset import Data, Offline
+from sparring.learn.sources.examiner import Examiner
+from sparring.learn.sources.hindsight import Hindsight
 from sparring.learn.sources.hints import check_hints, with_hints
 from sparring.learn.sources.pool import AgainstPool
 from sparring.learn.sources.prefetch import Prefetch
@@ -40,7 +42,8 @@ from sparring.tables.io import naming
 from sparring.tables.steps import BadRow
 
 _USUAL_GROUP_SIZE = 8
-_WRAPPERS = ("pool", "horizon", "resample", "hints", "warm_start")  # the keys that change how rollouts are played
+# The keys that change how rollouts are played.
+_WRAPPERS = ("pool", "examiner", "hindsight", "horizon", "resample", "hints", "warm_start")
 _RESOLVED_BY_THE_PARTS = {
     "game",
     "data",
@@ -99,6 +102,7 @@ def build_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSource
     games, trained = roles.games, [role.for_source() for role in roles.trained]
     policies = [roles.policies(game) for game in games]
     _check_teacher(config, roles)
+    _check_hindsight(config, roles)
     check_hints(config, trained)
     if config.max_staleness:
         _check_asynchronous(config, roles)
@@ -126,6 +130,8 @@ def _runner_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSour
         trained = [teachers.given_to(policy) if needs_teacher(policy.needs) else policy for policy in trained]
         resolved["teacher"] = teachers.resolved
     rollouts: RolloutSource = Rollouts(games, policies, trained, config)
+    if config.examiner:
+        rollouts = Examiner(rollouts, config.examiner, config)
     rollouts = Curriculum(WithViews(rollouts) if config.teacher else rollouts, previous)
     if config.horizon:
         rollouts = GrowingHorizon(rollouts, config.horizon, first=config.warm_updates + 1)
@@ -137,6 +143,8 @@ def _runner_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSour
         resolved["hints"] = hinted.resolved
     if config.resample:
         rollouts = Resampling(rollouts, config)
+    if config.hindsight:
+        rollouts = Hindsight(rollouts, trained, config)
     source = Prefetch(rollouts, trained, config.max_staleness) if config.max_staleness else rollouts
     return BuiltSource(source, opponents, resolved)
 
@@ -173,11 +181,23 @@ def _check_teacher(config: Config, roles: Roles) -> None:
             "This learner needs a teacher. Add --set teacher=POLICY, or tell the student's own model more, as in "
             "--set 'teacher.context=The answer is {answer}.'"
         )
+    named = config.teacher and config.teacher.policy is not None
+    if named and any(role.learner.reference_every and not role.weights.reference_moves for role in roles.trained):
+        raise SparringError("reference_every moves a reference that nothing uses, as the teacher has its own `policy`.")
     if config.teacher and not taught:
         raise SparringError(
             "Nothing in this recipe asks its `teacher`. Train with the learner policy-gradient, and set "
             "learner.estimator=distill, or to keep the rewards 'distill(estimator=grpo)'."
         )
+
+
+def _check_hindsight(config: Config, roles: Roles) -> None:
+    for role in roles.trained:
+        if config.hindsight and not role.learner.off_policy:
+            raise SparringError(
+                f"No policy sampled the copies that `hindsight` makes, so the learner {role.learner.name} cannot learn "
+                "from them. Use an off-policy one: sac for a network, or sac-glam for a language model."
+            )
 
 
 def _check_asynchronous(config: Config, roles: Roles) -> None:

@@ -147,11 +147,18 @@ class TeacherSettings(BaseModel):
         policy: A language model with the student's tokenizer, or any policy with probabilities. By default the
             reference, the student as training found it, which needs a `context` to know more than the student.
         context: Text that only the teacher's prompt has, in which `{field}` stands for a field of the task's row.
+        judge: A policy, or a function of `reply` and `next_observation`. It gives each reply a verdict, and perhaps a
+            hint for the teacher's prompt. The teacher then grades only the replies for which it was told something.
+        votes: How often the judge is asked. The commonest verdict counts, and the longest hint.
+        judge_last: Also judge a reply that nothing followed, with an empty `next_observation`.
     """
 
     model_config = registry.STRICT
     policy: Any = None
     context: str = ""
+    judge: Any = None
+    votes: PositiveInt = 1
+    judge_last: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -160,9 +167,30 @@ class TeacherSettings(BaseModel):
 
     @model_validator(mode="after")
     def _knows_more(self) -> Self:
-        if self.policy is None and not self.context.strip():
-            raise ValueError("name a `policy`, or give the student's own model a `context`")
+        if self.judge is None and (self.votes > 1 or self.judge_last):
+            raise ValueError("`votes` and `judge_last` are for a `judge`")
+        if self.policy is None and self.judge is None and not self.context.strip():
+            raise ValueError("name a `policy`, or give the student's own model a `context` or a `judge`")
         return self
+
+
+class ExaminerSettings(BaseModel):
+    """The `[examiner]` table: a curriculum that learns how hard each group's task should be.
+
+    Attributes:
+        setting: The game's setting that it picks, such as `hops`. Evaluation keeps to the game as it was given.
+        values: What it picks from.
+        min_return: An episode with at least this return is a success.
+        rate: The share of the way that a value's mean reward goes towards that of each new group.
+        temperature: Of the softmax over those means.
+    """
+
+    model_config = registry.STRICT
+    setting: str
+    values: Annotated[list[Any], Field(min_length=2)]
+    min_return: float = 1.0
+    rate: Annotated[float, Field(gt=0, le=1)] = 0.1
+    temperature: PositiveFloat = 0.1
 
 
 class DataSettings(BaseModel):
@@ -218,6 +246,7 @@ class Config(RolloutConfig):
             1, and its default is the divisor of `episodes` nearest to 8.
         resample: Play a group again with a new seed, up to this many times, while all of its returns are equal.
             The metrics are those of the first try.
+        hindsight: An off-policy learner also gets each episode as a try at a task whose goal it happened to meet.
         graph: Play an enumerable game as arrays on its graph, where every policy gives its probabilities. `auto` does
             so if it can, and if there are no more distinct views than `episodes`. `true` says why it cannot.
         exploration: On the graph, one trained agent in each episode takes this share of its actions at random.
@@ -244,6 +273,7 @@ class Config(RolloutConfig):
     horizon: HorizonSettings | None = None
     warm_start: WarmStartSettings | None = None
     teacher: TeacherSettings | None = None
+    examiner: ExaminerSettings | None = None
     hints: HintSettings | None = None
     max_cost: NonNegativeFloat | None = None
     seed: int = 0
@@ -252,6 +282,7 @@ class Config(RolloutConfig):
     segment: NonNegativeInt = 0
     group_size: PositiveInt = 1
     resample: NonNegativeInt = 0
+    hindsight: bool = False
     graph: bool | Literal["auto"] = "auto"
     exploration: Annotated[float, Field(ge=0, le=1)] = 0.0
     exact_gradient: bool = False
@@ -377,6 +408,7 @@ def _unknown_key(key: str, recipe: Mapping[str, Any]) -> SparringError:
         "horizon": HorizonSettings,
         "warm_start": WarmStartSettings,
         "teacher": TeacherSettings,
+        "examiner": ExaminerSettings,
         "hints": HintSettings,
     }
     if key.startswith("roles."):

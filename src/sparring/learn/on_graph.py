@@ -15,7 +15,19 @@ from sparring.learn.sources.providers import needs_episodes
 from sparring.play.executor import say_kept_here
 from sparring.policies.base import knows_probabilities
 
-_RUNNERS_KEYS = ("pool", "horizon", "resample", "rewards", "teacher", "hints", "max_staleness", "segment", "resets")
+_RUNNERS_KEYS = (
+    "pool",
+    "horizon",
+    "resample",
+    "rewards",
+    "teacher",
+    "examiner",
+    "hindsight",
+    "hints",
+    "max_staleness",
+    "segment",
+    "resets",
+)
 
 
 def graph_source(config: Config, roles: Roles) -> GraphSource | None:

@@ -71,6 +71,10 @@ class WeightVersions:
         """The version of the weights that rollouts are sampled from."""
         return self.latest - max(self.latest - self._warm_updates, 0) % self._sync_every
 
+    @property
+    def reference_moves(self) -> bool:
+        return self._keep_reference and self._reference_every > 0
+
     def sync(self, update: int) -> None:
         """After an update: give the sampler the new weights, if they are due."""
         self._keep(update)
@@ -130,11 +134,7 @@ class WeightVersions:
         self.latest = update
         if self._keep_reference and update <= self._warm_updates:  # the reference is where a warm start ends
             self._reference = self._snapshot()
-        elif (
-            self._keep_reference
-            and self._reference_every
-            and (update - self._warm_updates) % self._reference_every == 0
-        ):
+        elif self.reference_moves and (update - self._warm_updates) % self._reference_every == 0:
             rate, old = self._reference_rate, self._reference
             self._reference = {name: rate * x + (1 - rate) * old.get(name, 0) for name, x in self._snapshot().items()}
         if self._sync_every > 1 and self.version == update:

@@ -41,6 +41,7 @@ class Provider(Enum):
     REFERENCE = "`train`, from the reference policy"
     TEACHER = "`train`, from the recipe's `[teacher]`"
     HINTS = "`train`, from the recipe's `[hints]`"
+    PROBE = "`train`, by asking a language model for its answer after each turn"
     GREEDY_ROLLOUTS = "`train`, from one greedy rollout for each group"
     REFERENCE_ROLLOUTS = "`train`, from one rollout of the reference policy for each episode"
     BRANCH_ROLLOUTS = "`train`, from rollouts that branch off at chosen tokens"
@@ -148,6 +149,7 @@ _COLUMNS = {
         Column("update", "number", "the update that the row was used in"),
         Column("matchup", "id", "in a run's evaluation, what its metrics start with: `vs_random`", coerced=False),
         Column("trained", "flag", "the row is of a policy that was being trained"),
+        Column("relabelled", "flag", "the row is of a copy that `hindsight` made", coerced=False),
         Column("policy_version", "number", "how many updates the sampling weights had had"),
         Column("progress", "number", "the share of the planned updates that is done", dense=True),
     ],
@@ -168,6 +170,11 @@ _COLUMNS = {
     Provider.TEACHER: [
         Column("teacher_logprob", "number", "the teacher's log-probability of the action", dense=True),
         Column("teacher_token_logprobs", "numbers", "the teacher's log-probability of each token", dense=True),
+        Column("verdict", "number", "its judge's verdict on the reply, from -1 to 1", dense=True, coerced=False),
+        Column("teacher_hint", "text", "its judge's hint, which only the teacher read", coerced=False),
+    ],
+    Provider.PROBE: [
+        Column("potential", "number", "from -1, sure and wrong after this turn, to 1", dense=True, coerced=False)
     ],
     Provider.HINTS: [
         Column("hinted", "flag", "the agent had help in this episode", coerced=False),

@@ -68,6 +68,10 @@ class Shop:
     def starts(self) -> Iterator[tuple[float, SoloState]]:
         return ((1 / self.task_count, self.start(task)) for task in range(self.task_count))
 
+    def achieved(self, seed: int, actions: Sequence[str]) -> list[int]:
+        """The wish that the purchase would have met, if this split has it."""
+        return [task for task, wish in enumerate(_wishes(self.split)) if [wish.product, wish.colour] == [*actions[1:]]]
+
     def view(self, trip: _Trip) -> View:
         match trip.picks:
             case ():

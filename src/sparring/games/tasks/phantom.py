@@ -76,6 +76,16 @@ def chains(
                 yield [relation, *rest], answer
 
 
+def path_of(world: World, subject: str, chain: list[str]) -> str:
+    """The facts that lead from the subject to the answer, hop by hop."""
+    people, facts = [subject], []
+    for relation in chain:
+        found = [(person, other) for person in people for other in world[person].get(relation, ())]
+        facts += [f"{person}'s {relation} is {other}." for person, other in found]
+        people = list(dict.fromkeys(other for _, other in found))
+    return " ".join(facts)
+
+
 def _grow_family(world: World, size: int, women: list[str], men: list[str], rng: Random) -> None:
     def born(names: list[str]) -> str:
         name = names.pop()
@@ -154,7 +164,8 @@ def _metrics(reply: str, subject: str, answer: list[str], hops: int, state: Libr
 class Phantom(Generated):
     """Answer a multi-hop question about a generated world, with a search tool. The reward is the answer's F1.
 
-    After PhantomWiki (github.com/kilian-group/phantom-wiki), with our own generator and shorter articles.
+    After PhantomWiki (github.com/kilian-group/phantom-wiki), with our own generator and shorter articles. A row's
+    `path` has the facts that lead to its `answer`, for a teacher's `context`.
 
     Attributes:
         hops: How many relations a question chains: a number, or the least and the most, up to 8.
@@ -201,5 +212,6 @@ class Phantom(Generated):
                         "subject": subject,
                         "answer": sorted(answer),
                         "hops": hops,
+                        "path": path_of(world, subject, chain),
                         "articles": {person: article(world, person) for person in world},
                     }

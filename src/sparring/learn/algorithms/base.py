@@ -103,6 +103,7 @@ class Learner(ABC):
         sync_every: The sampler gets the new weights after this many updates.
         reference_every, reference_rate: After so many updates, the reference moves this share of the way to the policy.
         data_parallel: It may run under `accelerate launch`.
+        off_policy: It can learn from rows that its policy did not sample, such as those of `hindsight`.
         trains_scorer: It trains the scorer of a steered policy.
         recovers_reward: It has `recovered()`, which gives the reward that it has inferred from the data.
     """
@@ -110,6 +111,7 @@ class Learner(ABC):
     data_use: ClassVar[DataUse] = "none"
     needs_rewards: ClassVar[bool] = True
     data_parallel: ClassVar[bool] = False
+    off_policy: ClassVar[bool] = False
     trains_scorer: ClassVar[bool] = False
     recovers_reward: ClassVar[bool] = False
 

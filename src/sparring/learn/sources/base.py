@@ -16,7 +16,7 @@ from sparring.learn.weights import WeightVersions
 from sparring.play.episode import Episode
 from sparring.policies.base import Trainable
 from sparring.policies.tabular import Strategy
-from sparring.tables import Floats, Steps
+from sparring.tables import Steps
 
 Metrics = Mapping[str, float]
 
@@ -88,7 +88,7 @@ class TrainedPolicy:
         name: The `policy` column of its rows.
         needs: The columns that its rows must have.
         settings: An object whose attributes are those columns' settings, such as `rollouts` or `layer`.
-        teacher: From its rows and the episode of each, the teacher's log-probability at every position.
+        teacher: From its rows, and the episode and turn of each, the columns that the teacher gives.
     """
 
     name: str
@@ -96,7 +96,7 @@ class TrainedPolicy:
     weights: WeightVersions
     needs: Collection[str] = ()
     settings: Any = None
-    teacher: Callable[[Steps, Sequence[Episode]], Floats] | None = None
+    teacher: Callable[[Steps, Sequence[tuple[Episode, int]]], Mapping[str, Any]] | None = None
 
 
 class Versioned(SourceWrapper):

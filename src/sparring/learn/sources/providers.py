@@ -16,6 +16,7 @@ from sparring.credit.estimator import OPPONENTS
 from sparring.credit.tokens import Tokens, as_lists, token_counts
 from sparring.learn.sources.base import TrainedPolicy
 from sparring.learn.sources.branches import Origin, grow
+from sparring.learn.sources.potential import potentials
 from sparring.play.config import RolloutConfig
 from sparring.play.episode import Episode
 from sparring.play.runner import play_out
@@ -104,11 +105,14 @@ def token_logprobs(steps: Steps, context: ProviderContext) -> Steps:
 
 
 def teacher_logprobs(steps: Steps, context: ProviderContext) -> Steps:
-    """`teacher_token_logprobs`, and their sum for each row as `teacher_logprob`."""
+    """The teacher's log-probabilities, and what any judge has said."""
     assert context.trained.teacher
-    scores, tokens = context.trained.teacher(steps, [e for e, _ in context.places()]), Tokens(steps, "tokens")
-    totals = np.bincount(tokens.row, scores, len(steps))
-    return steps.with_columns({"teacher_logprob": totals, "teacher_token_logprobs": tokens.lists(scores)})
+    return steps.with_columns(context.trained.teacher(steps, context.places()))
+
+
+def potential(steps: Steps, context: ProviderContext) -> Steps:
+    trained = context.trained
+    return steps.with_columns({"potential": potentials(trained.policy, trained.settings, context.places())})
 
 
 def needs_teacher(needs: Collection[str]) -> bool:
@@ -172,6 +176,7 @@ PROVIDERS: dict[Provider, Callable[[Steps, ProviderContext], Steps]] = {
     Provider.TREE_ROLLOUTS: tree,
     Provider.LANGUAGE_MODEL: token_logprobs,
     Provider.TEACHER: teacher_logprobs,
+    Provider.PROBE: potential,
     Provider.HIDDEN_STATES: embedding,
     Provider.GREEDY_ROLLOUTS: greedy_return,
     Provider.REFERENCE_ROLLOUTS: ref_return,

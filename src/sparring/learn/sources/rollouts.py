@@ -116,7 +116,7 @@ class Rollouts(RolloutSource):
         config, with_policies = self._config, list(zip(games, self._policies, strict=True))
         first = (update - 1) * config.episodes
         specs = config.training_specs(with_policies, config.episodes, config.group_size, first, self.seed_path)
-        features = any(isinstance(trained.policy, ArrayPolicy) for trained in self._trained)
+        features = any(isinstance(x.policy, ArrayPolicy) or "next_legal" in x.needs for x in self._trained)
         if config.rewards or features:
             specs = [spec._replace(rewards=config.rewards, features=features) for spec in specs]
         return RolloutPlan(update, specs, config, forkable=any(map(needs_forks, self._trained)))

@@ -1,21 +1,26 @@
 """The teacher of on-policy distillation, which says how likely it finds what the student has sampled."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 from string import Formatter
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from sparring.core.errors import SparringError
 from sparring.credit.tokens import Tokens
 from sparring.games import Game, View
-from sparring.games.base import close_state, name_of
-from sparring.games.tasks.rows import Row, spelling
+from sparring.games.base import name_of
+from sparring.games.tasks.rows import spelling
 from sparring.games.tasks.views import fill
 from sparring.learn.config import TeacherSettings
 from sparring.learn.sources.base import TrainedPolicy
+from sparring.learn.sources.episode_facts import Place, task_row
+from sparring.learn.sources.judge import Judge
 from sparring.learn.sources.rollouts import RolloutPlan, RolloutWrapper
 from sparring.play.episode import Episode
 from sparring.play.views import after_news
@@ -26,6 +31,7 @@ from sparring.tables import Floats, Steps
 
 LEAST_CHANCE = 1e-6  # for an action that a teacher never takes, whose log-probability would be infinite
 _SETTING = "teacher.context"
+_Teacher = Callable[[Steps, Sequence[str], Sequence[View]], Floats]  # from rows, with their hints and views
 
 
 class WithViews(RolloutWrapper):
@@ -40,11 +46,14 @@ class Teachers:
     """A recipe's `[teacher]`, loaded for each game.
 
     Attributes:
-        resolved: Its settings, with the policy written out.
+        resolved: Its settings, with the policy and the judge written out.
     """
 
     def __init__(self, settings: TeacherSettings, games: Sequence[Game]) -> None:
-        self._settings, self.resolved = settings, settings.model_dump(exclude={"policy"})
+        self._settings, self.resolved = settings, settings.model_dump(exclude={"policy", "judge"})
+        self._judge = None if settings.judge is None else Judge(settings)
+        if self._judge:
+            self.resolved["judge"] = self._judge.resolved
         self._policies: dict[str, Policy | None] = dict.fromkeys(map(name_of, games))
         if settings.policy is not None:
             first = load_policy(settings.policy, games[0])
@@ -54,25 +63,41 @@ class Teachers:
             self.resolved["policy"] = describe_policy(first, settings.policy)
 
     def given_to(self, student: TrainedPolicy) -> TrainedPolicy:
+        if "verdict" in student.needs and not self._judge:
+            raise SparringError("This estimator needs a verdict on each reply. Add --set teacher.judge=FILE.py:NAME.")
         distinct = {id(policy): policy for policy in self._policies.values()}
         teachers = {key: self._teacher(policy, student) for key, policy in distinct.items()}
         by_game = {name: teachers[id(policy)] for name, policy in self._policies.items()}
+        return replace(student, teacher=partial(self._columns, by_game, verdicts="verdict" in student.needs))
 
-        def logprobs(steps: Steps, episodes: Sequence[Episode]) -> Floats:
-            row = Tokens(steps, "tokens").row
-            scores = np.zeros(len(row))
-            for name, teacher in by_game.items():
-                if (own := steps["game"] == name).any():
-                    scores[own[row]] = teacher(steps.take(own), [*compress(episodes, own)])
-            return scores
+    def _columns(
+        self, by_game: Mapping[str, _Teacher], steps: Steps, places: Sequence[Place], *, verdicts: bool
+    ) -> dict[str, Any]:
+        """A row that is not graded keeps its sampled log-probabilities, so the teacher's term is 0 there."""
+        context = {x: hint_for(x, self._settings.context) for x in dict.fromkeys(episode for episode, _ in places)}
+        hints, columns = [context[episode] for episode, _ in places], dict[str, Any]()
+        if self._judge:
+            judgements = self._judge(places, verdicts=verdicts)
+            hints = [f"{hint}\n{said.hint}".strip() for hint, said in zip(hints, judgements, strict=True)]
+            columns["teacher_hint"] = pa.array([said.hint or None for said in judgements], pa.string())
+            if verdicts:
+                columns["verdict"] = [said.verdict for said in judgements]
+        always = self._settings.policy is not None and not self._judge
+        graded, views = np.array([always or bool(hint) for hint in hints]), [*_views(steps)]
+        tokens = Tokens(steps, "tokens")
+        scores = (tokens["token_logprobs"] if "tokens" in steps else steps["logprob"]).astype(float)
+        for name, teacher in by_game.items():
+            if (own := graded & (steps["game"] == name)).any():
+                scores[own[tokens.row]] = teacher(steps.take(own), [*compress(hints, own)], [*compress(views, own)])
+        totals = np.bincount(tokens.row, scores, len(steps))
+        return columns | {"teacher_logprob": totals, "teacher_token_logprobs": tokens.lists(scores)}
 
-        return replace(student, teacher=logprobs)
-
-    def _teacher(self, policy: Policy | None, student: TrainedPolicy) -> "_ModelTeacher | _ActionTeacher":
+    def _teacher(self, policy: Policy | None, student: TrainedPolicy) -> _Teacher:
         if isinstance(student.policy, HasStates) and (policy is None or isinstance(policy, HasStates)):
-            return _ModelTeacher(policy, student, self._settings.context)
+            return _ModelTeacher(policy, student)
         if policy is None or self._settings.context:
-            raise SparringError(f"{_SETTING} is text for a prompt, so student and teacher must be language models.")
+            text = _SETTING if self._settings.context else "A judge's hint"
+            raise SparringError(f"{text} is text for a prompt, so student and teacher must be language models.")
         if not knows_probabilities(policy):
             raise SparringError(
                 f"The teacher {label(self._settings.policy)} does not say how likely each action is, so it cannot "
@@ -82,28 +107,20 @@ class Teachers:
 
 
 class _ModelTeacher:
-    """A language model teaches another. Without a `policy` it is the reference, and needs a hint to teach."""
+    """A language model teaches another. Without a `policy` it is the reference."""
 
-    def __init__(self, policy: Any, student: TrainedPolicy, context: str) -> None:
+    def __init__(self, policy: Any, student: TrainedPolicy) -> None:
         from sparring.policies.lm.teaching import Grader  # needs Transformers
 
-        self._policy, self._student, self._context = policy, student, context
+        self._policy, self._weights = policy, student.weights
         model: Any = student.policy
-        self._grader = Grader(policy or model, model)
+        self._grader = Grader(policy or model, model, moves=policy is None and student.weights.reference_moves)
 
-    def __call__(self, steps: Steps, episodes: Sequence[Episode]) -> Floats:
-        hint_of = {episode: hint_for(episode, self._context) for episode in dict.fromkeys(episodes)}
-        hints, tools = [hint_of[episode] for episode in episodes], [view.tools for view in _views(steps)]
+    def __call__(self, steps: Steps, hints: Sequence[str], views: Sequence[View]) -> Floats:
         if self._policy:
             forget(self._policy)
-            return self._grader(steps, hints, tools)
-        tokens, hinted = Tokens(steps, "token_logprobs"), np.array([bool(hint) for hint in hints])
-        logprobs = tokens["token_logprobs"].copy()
-        if hinted.any():
-            with self._student.weights.scoring_as_reference():
-                graded = self._grader(steps.take(hinted), [*compress(hints, hinted)], [*compress(tools, hinted)])
-            logprobs[hinted[tokens.row]] = graded
-        return logprobs
+        with nullcontext() if self._policy else self._weights.scoring_as_reference():
+            return self._grader(steps, hints, [view.tools for view in views])
 
 
 class _ActionTeacher:
@@ -114,8 +131,8 @@ class _ActionTeacher:
             raise SparringError("A student in reason mode writes freely, so its teacher must be a language model.")
         self._policy, self._student = policy, student
 
-    def __call__(self, steps: Steps, episodes: Sequence[Episode]) -> Floats:
-        requests = [Request(view=view, agent=agent) for view, agent in zip(_views(steps), steps["agent"], strict=True)]
+    def __call__(self, steps: Steps, hints: Sequence[str], views: Sequence[View]) -> Floats:
+        requests = [Request(view=view, agent=agent) for view, agent in zip(views, steps["agent"], strict=True)]
         if not all(request.view.actions for request in requests):
             raise SparringError("This game does not list its actions, so student and teacher must be language models.")
         forget(self._policy)
@@ -137,25 +154,9 @@ def hint_for(episode: Episode, template: str) -> str:
         names = [name for _, name, _, _ in Formatter().parse(template) if name is not None]
     except ValueError:
         names = []  # `fill` says what is wrong
-    row = _task_row(episode) if names else {}
+    row = task_row(episode, _SETTING, "Write a brace as {{ or }}.") if names else {}
     hint = fill(_SETTING, template, row)
     return "" if any(row[spelling(row, name) or name] in (None, "") for name in names) else hint
-
-
-def _task_row(episode: Episode) -> Row:
-    """An episode that a worker played comes back without its state, so its task is posed once more."""
-    played = getattr(episode, "state", None)
-    state = episode.spec.game.start(episode.spec.group_seed) if played is None else played
-    try:
-        if not hasattr(state, "facts"):
-            raise SparringError(
-                f"{_SETTING} names a field of the task's row, and {name_of(episode.spec.game)} has no rows. "
-                "Write a brace as {{ or }}."
-            )
-        return state.facts()["row"]
-    finally:
-        if played is None:
-            close_state(state)
 
 
 def _views(steps: Steps) -> Iterator[View]:

@@ -28,11 +28,11 @@ class Grader:
     temperature. Each row stands alone, so no prompt has to extend another.
 
     It is scored on the vLLM servers that it names, or on the student's if it can be a further adapter there, or else in
-    this process. Servers keep the weights that it had at the first call.
+    this process. Servers keep the weights that it had at the first call, so a teacher that `moves` stays here.
     """
 
-    def __init__(self, teacher: LanguageModel, student: LanguageModel) -> None:
-        self._teacher, self._student = teacher, student
+    def __init__(self, teacher: LanguageModel, student: LanguageModel, *, moves: bool = False) -> None:
+        self._teacher, self._student, self._moves = teacher, student, moves
         self._chat, self._theirs = teacher.chat, student.chat
         self._same_template = _template_of(self._chat) == _template_of(self._theirs)
         if teacher is not student:
@@ -58,7 +58,7 @@ class Grader:
     def _served(self) -> ServedModel | None:
         if self._teacher is not self._student and isinstance(self._teacher.sampler, ServedModel):
             return self._teacher.sampler
-        host = adapter_host(self._student)
+        host = None if self._moves else adapter_host(self._student)
         return host.hosted(self._teacher.trainable) if host else None
 
     def _prompt(self, row: Mapping[str, Any], hint: str, tools: Sequence[Tool]) -> Sequence[int]:

@@ -141,6 +141,7 @@ class OffPolicyLearner(NetworkLearner):
         max_value: A run whose values pass this has diverged, and stops.
     """
 
+    off_policy: ClassVar = True
     team: ClassVar[bool] = False  # transitions are [steps, agents]
 
     gradient_steps: PositiveInt = 50

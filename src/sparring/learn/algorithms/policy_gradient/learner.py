@@ -133,7 +133,7 @@ class PolicyGradient(Learner):
             raise SparringError("An estimator that needs `parent_episode` says where to fork, with `forks(moves)`.")
         if self.importance and self.loss.corrects_sampler:
             raise SparringError("This loss corrects for the sampler by itself. Leave learner.importance out.")
-        if self.reference_every and not self.needs & {*_REFERENCE_SCORES, "ref_return"}:
+        if self.reference_every and not self.needs & {*_REFERENCE_SCORES, "ref_return", "teacher_token_logprobs"}:
             raise SparringError(
                 "reference_every moves a reference that nothing uses. Set learner.kl_coef, or the loss "
                 "mmd(magnet=reference)."
