@@ -35,7 +35,8 @@ class Estimator(Protocol):
 
     It may also have `wants` (columns that it uses if they are there), `invariances` (its claims, which the
     audit checks), `grouped` (true if it compares the episodes of a group, so that training needs groups of two or
-    more), and `state_dict` with `load_state_dict`.
+    more), `clones` (true if it picks what to imitate, so that it does not matter which policy sampled a row), and
+    `state_dict` with `load_state_dict`.
     """
 
     @property

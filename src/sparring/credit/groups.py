@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sparring.core.errors import SparringError
 from sparring.credit import maths
@@ -50,6 +51,9 @@ class Groups:
     def z(self, eps: float) -> Floats:
         """The z-score of each return within its group."""
         return self.centred / (self.std + eps)
+
+    def succeeded(self, above: float) -> NDArray[np.bool_]:
+        return self.returns.round(9) > above  # rewards of 0.1, 0.2 and -0.3 are no success
 
     def total(self, rows: np.ndarray) -> Floats:
         return sum_by(self.trajectory, rows)

@@ -61,6 +61,12 @@ def token_counts(steps: Steps, column: str = "tokens") -> Ints:
         raise SparringError(f"The column {column!r} must hold a list in each row.") from error
 
 
+def masked(steps: Steps, advantage: Floats) -> dict[str, Any]:
+    """The result of an estimator that filters: a row whose advantage is 0 is not in the loss, nor in its divisor."""
+    counts = token_counts(steps)
+    return {"advantage": advantage, "token_mask": as_lists(np.repeat(advantage != 0, counts), counts)}
+
+
 def as_lists(values: NDArray[Any], counts: Ints) -> pa.Array:
     """A list column, in which NaN becomes null."""
     offsets = np.concatenate([[0], np.cumsum(counts)]).astype(np.int32)

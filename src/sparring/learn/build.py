@@ -17,6 +17,7 @@ from sparring.learn.checkpointing import Checkpointer
 from sparring.learn.config import Config
 from sparring.learn.evaluator import PeriodicEvaluator
 from sparring.learn.on_graph import graph_source
+from sparring.learn.replaying import Replaying
 from sparring.learn.roles import Roles
 from sparring.learn.schedule import Schedule
 from sparring.learn.sources.base import Metrics, Source, Versioned
@@ -43,7 +44,7 @@ from sparring.tables.steps import BadRow
 
 _USUAL_GROUP_SIZE = 8
 # The keys that change how rollouts are played.
-_WRAPPERS = ("pool", "examiner", "hindsight", "horizon", "resample", "hints", "warm_start")
+_WRAPPERS = ("pool", "examiner", "hindsight", "horizon", "resample", "replay", "hints", "warm_start")
 _RESOLVED_BY_THE_PARTS = {
     "game",
     "data",
@@ -104,6 +105,7 @@ def build_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSource
     _check_teacher(config, roles)
     _check_hindsight(config, roles)
     check_hints(config, trained)
+    replaying = Replaying(config, roles)
     if config.max_staleness:
         _check_asynchronous(config, roles)
     vectorised = _runs_vectorised(config, roles)
@@ -113,15 +115,16 @@ def build_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSource
     if not roles.plays:
         return BuiltSource(Offline())
 
-    source, opponents, resolved = BuiltSource(on_graph) if on_graph else _runner_source(config, roles, previous)
+    built = BuiltSource(on_graph) if on_graph else _runner_source(config, roles, previous, replaying)
+    source, opponents, resolved = built
     if config.warm_start:
         teacher = TeacherRollouts(games, policies, trained, config, config.warm_start)
         source = WarmStart(source, Curriculum(teacher, previous={}), config.warm_updates)
         resolved = {**resolved, "warm_start": teacher.resolved}
-    return BuiltSource(Versioned(source, trained), opponents, resolved)
+    return BuiltSource(replaying.round_batches(Versioned(source, trained)), opponents, resolved)
 
 
-def _runner_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSource:
+def _runner_source(config: Config, roles: Roles, previous: Metrics, replaying: Replaying) -> BuiltSource:
     games, trained = roles.games, [role.for_source() for role in roles.trained]
     policies = [roles.policies(game) for game in games]
     opponents, resolved = None, {}
@@ -145,6 +148,7 @@ def _runner_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSour
         rollouts = Resampling(rollouts, config)
     if config.hindsight:
         rollouts = Hindsight(rollouts, trained, config)
+    rollouts = replaying.round_rollouts(rollouts)
     source = Prefetch(rollouts, trained, config.max_staleness) if config.max_staleness else rollouts
     return BuiltSource(source, opponents, resolved)
 

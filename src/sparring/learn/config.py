@@ -28,6 +28,7 @@ from sparring.core.seeding import derive
 from sparring.core.specs import anchored, assign, each_text, file_in, flatten, texts_in, with_file
 from sparring.games import Game
 from sparring.learn.hint_settings import HintSettings
+from sparring.learn.replay_settings import ReplaySettings
 from sparring.play.config import EpisodeSpec, PolicyMapping, RolloutConfig, episode_specs
 from sparring.policies.api.address import refuse_keys
 from sparring.policies.loading import in_place_of
@@ -271,6 +272,7 @@ class Config(RolloutConfig):
     rewards: dict[str, dict[str, float]] = Field(default_factory=dict)
     pool: PoolSettings | None = None
     horizon: HorizonSettings | None = None
+    replay: ReplaySettings | None = None
     warm_start: WarmStartSettings | None = None
     teacher: TeacherSettings | None = None
     examiner: ExaminerSettings | None = None
@@ -406,6 +408,7 @@ def _unknown_key(key: str, recipe: Mapping[str, Any]) -> SparringError:
         "pool": PoolSettings,
         "data": DataSettings,
         "horizon": HorizonSettings,
+        "replay": ReplaySettings,
         "warm_start": WarmStartSettings,
         "teacher": TeacherSettings,
         "examiner": ExaminerSettings,

@@ -23,6 +23,7 @@ _RUNNERS_KEYS = (
     "teacher",
     "examiner",
     "hindsight",
+    "replay",
     "hints",
     "max_staleness",
     "segment",

@@ -100,6 +100,7 @@ class Roles:
         learners = {name: build_learner(self._learner_spec(name)) for name, x in self._settings.items() if x.train}
         if len(set(map(id, learners.values()))) < len(learners):
             raise SparringError("Each trained role needs a learner of its own, so give `learner` as a table.")
+        self._partner_takes_data = any(learner.models_every_player for learner in learners.values())
         self.trained = [
             self._build(name, learner, checkpoint.role(name) if checkpoint and len(learners) > 1 else checkpoint)
             for name, learner in learners.items()
@@ -250,17 +251,17 @@ class Roles:
             reference_rate=learner.reference_rate,
             asynchronous=config.max_staleness > 0,
         )
-        learner.attach(policy, self._context(name, weights))
+        learner.attach(policy, self._context(name, learner, weights))
         if checkpoint:
             state = load_state(checkpoint.path, policy.weights())
             weights.load_state_dict(state, checkpoint.update)
             learner.load_state_dict(state)
         return TrainedRole(name, policy, learner, weights)
 
-    def _context(self, name: str, weights: WeightVersions) -> LearnerContext:
+    def _context(self, name: str, learner: Learner, weights: WeightVersions) -> LearnerContext:
         config = self._config
         played = (a for game in self.games for a in game.agents if a in self._role_of or a in players_of(game))
-        agents = [agent for agent in dict.fromkeys(played) if self._role_of.get(agent, MAIN) == name]
+        agents = [a for a in dict.fromkeys(played) if self._role_of.get(a, MAIN) == name or learner.models_every_player]
         context = LearnerContext(
             self.games,
             agents,
@@ -272,7 +273,7 @@ class Roles:
             weights=weights,
             exact=config.exact_gradient,
         )
-        if not self.data:
+        if not self.data or (learner.data_use == "none" and self._partner_takes_data):
             return context
         training, held_out = self.data.split(self.games, agents)
         return context._replace(data=training, held_out=held_out, rewarded=self.data.rewarded)
@@ -283,7 +284,13 @@ class Roles:
         return [spec._replace(rewards=config.rewards) for spec in specs]
 
     def _learner_spec(self, name: str) -> Any:
-        return overridden(self._config.learner, self._settings[name].learner)
+        """A role that names another kind of learner takes over only the settings that this kind has too."""
+        spec, changes = self._config.learner, self._settings[name].learner
+        if "kind" in changes and isinstance(spec, Mapping):
+            kinds = (registry.parse("learner", each)[0] for each in (spec, changes["kind"]))
+            usual, own = (getattr(kind, "__dataclass_fields__", {}) for kind in kinds)
+            spec = {key: value for key, value in spec.items() if key in own or key not in usual}
+        return overridden(spec, changes)
 
     def _prefix(self, role: TrainedRole) -> str:
         return f"{role.name}/" if len(self.trained) > 1 else ""

@@ -150,6 +150,7 @@ _COLUMNS = {
         Column("matchup", "id", "in a run's evaluation, what its metrics start with: `vs_random`", coerced=False),
         Column("trained", "flag", "the row is of a policy that was being trained"),
         Column("relabelled", "flag", "the row is of a copy that `hindsight` made", coerced=False),
+        Column("replayed", "flag", "the row is from a store of past episodes", coerced=False),
         Column("policy_version", "number", "how many updates the sampling weights had had"),
         Column("progress", "number", "the share of the planned updates that is done", dense=True),
     ],

@@ -9,7 +9,7 @@ from pydantic import Field
 from sparring.credit import maths
 from sparring.credit.estimator import ORDER, SHIFT, Formula, with_settings
 from sparring.credit.groups import Groups
-from sparring.credit.tokens import as_lists, token_counts
+from sparring.credit.tokens import masked
 from sparring.tables import Floats, Steps
 
 
@@ -32,6 +32,7 @@ class BestOfGroup(Formula):
     """
 
     grouped = True
+    clones = True
     keep: Annotated[float, Field(gt=0, le=1)] = 1.0
     min_return: float | None = None
 
@@ -42,8 +43,7 @@ class BestOfGroup(Formula):
     def advantages(self, steps: Steps) -> dict[str, Any]:
         groups = Groups(steps)
         kept = self._kept(groups)[groups.trajectory] & ~steps.flag("invalid")
-        counts = token_counts(steps)
-        return {"advantage": kept * 1.0, "token_mask": as_lists(np.repeat(kept, counts), counts)}
+        return masked(steps, kept * 1.0)
 
     def _kept(self, groups: Groups) -> NDArray[np.bool_]:
         place, agent = _places(groups), groups.steps.ids("policy", "game", "agent")[groups.first]

@@ -12,8 +12,11 @@ class RAPO(EpisodeFormula):
 
         A = groups / groups with a signal * (R - mean(R)) / std(R),  with ddof 0
 
+    The recipe `rapo` adds the paper's two rules for sampling: a task is pruned once nine in ten of a group succeed, and
+    its latest success replaces one member of a group that all failed.
+
     Paper: "Fathom-DeepResearch", arXiv:2509.24107.
-    Follows: the paper's advantage; its rules for sampling are left out.
+    Follows: the paper. One threshold of success for both rules is our own, as is the return of tasks when none is left.
     """
 
     def scores(self, groups: Groups) -> Floats:

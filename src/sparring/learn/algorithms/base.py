@@ -104,6 +104,7 @@ class Learner(ABC):
         reference_every, reference_rate: After so many updates, the reference moves this share of the way to the policy.
         data_parallel: It may run under `accelerate launch`.
         off_policy: It can learn from rows that its policy did not sample, such as those of `hindsight`.
+        models_every_player: It gets the `data` of all players, and not only of those that its policy plays.
         trains_scorer: It trains the scorer of a steered policy.
         recovers_reward: It has `recovered()`, which gives the reward that it has inferred from the data.
     """
@@ -112,6 +113,7 @@ class Learner(ABC):
     needs_rewards: ClassVar[bool] = True
     data_parallel: ClassVar[bool] = False
     off_policy: ClassVar[bool] = False
+    models_every_player: ClassVar[bool] = False
     trains_scorer: ClassVar[bool] = False
     recovers_reward: ClassVar[bool] = False
 

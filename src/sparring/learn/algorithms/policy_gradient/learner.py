@@ -144,6 +144,10 @@ class PolicyGradient(Learner):
         reference = {"ref_logprob"} if "ref_distribution" in self._loss_needs else set()
         return asked_for(self.estimator) | (self._loss_needs - NOT_COLUMNS) | reference
 
+    @property
+    def clones(self) -> bool:
+        return bool(getattr(self.estimator, "clones", False))
+
     def build(self) -> None:
         policy, needs = self.policy, self.needs
         self._from_games = set.intersection(*(set(GameInfo(game).columns) for game in self.context.games))
@@ -155,7 +159,7 @@ class PolicyGradient(Learner):
         self.learning_rate = self.learning_rate or default_rate(policy, self.optimizer, for_language_model=1e-4)
         settings = {"betas": self.betas, "weight_decay": self.weight_decay, "optimism": self.optimism}
         self._model = self.build_model(policy, self.optimizer, fused=False, **settings)
-        if not (self.importance or self._weights.samples_exactly or self.loss.corrects_sampler):
+        if not (self.importance or self._weights.samples_exactly or self.loss.corrects_sampler or self.clones):
             self.importance = Importance()
         self._critic = None if self.context.exact else _critic_for(needs, self.critic, policy)
 
