@@ -53,6 +53,7 @@ def small_workloads(tiny, monkeypatch):
         ("language_scorer.py exact served --small", "| `random` | 0.052 |"),
         ("distillation.py 0 --small", "| distilled, seed 0 | 0."),
         ("outside_agent.py learn 0 --small", "| 0 | 0.00 ["),
+        ("replay.py a3t targeted-acquisition --small", "| `a3t` | "),
         ("long_run.py short.toml --times 2", "| 4 | "),
         ("workers.py --budget 6 --iterations 2", "the same 6 games"),
         ("learning.py short.toml 0", "exploitability: 0.4583 -> "),

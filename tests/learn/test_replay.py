@@ -211,6 +211,7 @@ def resumes_exactly(recipe, settings, folder):
         ("r3", WITH_A_POOL),
         pytest.param("r3", OFTEN_TIED | {"warm_start": {"teacher": "random", "updates": 1}}, marks=pytest.mark.slow),
         ("rapo", {"game": "lock(length=1)", "replay.tasks": 5, "group_size": 2, "learner.learning_rate": 1e-3}),
+        pytest.param("r3", OFTEN_TIED | {"hints": {"demonstrator": "bot:solver"}}, marks=pytest.mark.slow),
         ("a3t", {"game": "lock(length=3)", "replay.capacity": 20}),
         pytest.param("digirl", {"learner.epochs": 2, "replay.capacity": 12}, marks=pytest.mark.slow),
         pytest.param("a3t", {"game": "lock(length=3)", "policy": "network"}, marks=pytest.mark.slow),
@@ -239,6 +240,32 @@ def test_a_language_model_replays_its_own_tokens_and_resumes_exactly(tiny, tmp_p
     kept = ("prompt_tokens", "tokens", "token_logprobs", "policy_version")
     sampled = [[row[name] for name in kept] for row in rows if not row["replayed"]]
     assert all([row[name] for name in kept] in sampled for row in rows if row["replayed"])
+
+
+@pytest.mark.slow
+def test_a_hard_task_is_also_posed_with_its_latest_failure(tiny, tmp_path):
+    policy = {"kind": "hf", "model": tiny(), "layers": 1, "temperature": 50.0}
+    settings = OFTEN_TIED | {"policy": policy, "replay.tasks": 4, "replay.reflect_below": 0.25}
+    run = resumes_exactly("r3", settings, tmp_path)
+    returns, failures, counts = {task: [] for task in "0123"}, {}, []
+    for metrics, steps in zip(run.history[1:], stored_steps(run), strict=True):
+        episodes = [steps.take(steps["episode"] == number).rows() for number in dict.fromkeys(steps["episode"])]
+        reflected = [rows for rows in episodes if rows[0].get("reflected")]
+        fresh = [rows for rows in episodes if not (rows[0].get("reflected") or rows[0]["replayed"])]
+        hard = [task for task, own in returns.items() if own and np.mean(own) < 0.25]
+        for task, rows in zip(np.repeat(hard, 2), reflected, strict=True):
+            assert f"its replies:\n{failures[task]}\nFind its mistake" in rows[0]["messages"][-1]["content"]
+            assert len(rows[0]["prompt_tokens"]) > len(fresh[0][0]["prompt_tokens"])
+        assert len({rows[0]["group"] for rows in episodes}) == 4 + len(hard)
+        assert not any(rows[0]["replayed"] for rows in reflected)
+        assert metrics["return"] == pytest.approx(np.mean([rows[-1]["reward"] for rows in fresh]))
+        assert metrics.get("extra_tokens", 0) == sum(len(row["tokens"]) for rows in reflected for row in rows)
+        counts.append(len(hard))
+        for rows in fresh:
+            returns[rows[0]["task"]].append(rows[-1]["reward"])
+            if not rows[-1]["reward"]:
+                failures[rows[0]["task"]] = "\n".join(row["response"] for row in rows)
+    assert any(0 < count < 4 for count in counts[3:])
 
 
 @pytest.mark.slow
@@ -271,6 +298,9 @@ def test_it_learns(tmp_path, recipe, updates, gain):
         ("r3", {"learner.estimator": "spo-tree"}, "branch off"),
         ("r3", {"replay.tries": 2}, "can only be cloned"),
         ("r3", {"replay.epsilon": 0.1}, "no effect without replay.tries"),
+        ("r3", {"replay.reflect_below": 0.2}, "must be a language model"),
+        ("rapo", {"replay.reflect_below": 0.2}, "set replay.mode=tied"),
+        ("a3t", {"hints": {"demonstrator": "bot:solver"}}, "both play a hard task again"),
         ("r3", {"replay.mod": "all"}, "replay.mode"),
         ("r3", {"exploration": 0.1}, "Only the runner can play with replay"),
         ("rapo", {"resample": 2}, "resample draws new tasks"),

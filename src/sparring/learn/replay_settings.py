@@ -20,6 +20,8 @@ class ReplaySettings(BaseModel):
         capacity: The most episodes in the store. The oldest go first.
         tasks: A game without a list of tasks cycles through so many seeds, so that each comes again. 0: none does.
         prune: A task is no longer posed once this share of a group has succeeded. When none is left, all come back.
+        reflect_below: A task whose mean return so far is below this also gets a group in which a language model is
+            shown its latest failure, and is asked to find the mistake. It needs the mode `tied`.
         tries: A task whose whole group has failed is played again with exploration, up to so many times. Its first
             success joins the group, as in A3T.
         epsilon: The share of the listed actions that such a try takes at random.
@@ -34,6 +36,7 @@ class ReplaySettings(BaseModel):
     capacity: PositiveInt = 1024
     tasks: NonNegativeInt = 0
     prune: Annotated[float, Field(gt=0, le=1)] | None = None
+    reflect_below: float | None = None
     tries: NonNegativeInt = 0
     epsilon: Annotated[float, Field(ge=0, le=1)] = 0.5
     reasons: bool = False
@@ -47,6 +50,7 @@ class ReplaySettings(BaseModel):
         idle = {} if self.fills_groups else dict.fromkeys(["count", "replace"], f"in the mode {self.mode}")
         idle |= {"capacity": "in the mode off"} if self.mode == "off" else {}
         idle |= {} if self.tries else dict.fromkeys(["epsilon", "reasons"], "without replay.tries")
+        idle |= {} if self.mode == "tied" else {"reflect_below": f"in the mode {self.mode}; set replay.mode=tied"}
         for key, when in idle.items():
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"replay.{key} has no effect {when}")

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 
 from sparring.core.errors import SparringError
+from sparring.games import Game
 from sparring.games.base import GameInfo, name_of
 from sparring.learn.config import Config
 from sparring.learn.replay_settings import ReplaySettings
@@ -11,11 +12,13 @@ from sparring.learn.roles import Roles, TrainedRole
 from sparring.learn.sources.acquisition import Acquisition
 from sparring.learn.sources.base import Source
 from sparring.learn.sources.providers import needs_forks
+from sparring.learn.sources.reflection import Reflection
 from sparring.learn.sources.replay import Replay
 from sparring.learn.sources.retries import Retries
 from sparring.learn.sources.rollouts import RolloutSource
 from sparring.learn.sources.store import EpisodeStore
 from sparring.learn.sources.task_order import FixedTasks, Pruning, task_count
+from sparring.policies.base import HasPrompts
 
 
 class Replaying:
@@ -26,6 +29,7 @@ class Replaying:
         self._partners = [role for role in roles.trained if role.learner.models_every_player]
         for obstacle in self._obstacles():
             raise SparringError(obstacle)
+        self._store = EpisodeStore((config.replay or ReplaySettings()).capacity, "replay")
 
     def round_rollouts(self, rollouts: RolloutSource) -> RolloutSource:
         """Those that change what is played."""
@@ -34,10 +38,13 @@ class Replaying:
         config, settings, fixed = self._config, self._config.replay, None
         if not settings:
             return rollouts
+        trained = [role.for_source() for role in self._roles.trained]
         if settings.tries:
-            rollouts = Retries(rollouts, settings, self._names)
+            rollouts = Retries(rollouts, settings, trained)
         if settings.tasks:
             rollouts = fixed = FixedTasks(rollouts, settings.tasks, config.seed)
+        if settings.reflect_below is not None:
+            rollouts = Reflection(rollouts, self._store, settings, trained)
         return Pruning(rollouts, config, self._names, fixed) if settings.prune else rollouts
 
     def round_batches(self, source: Source) -> Source:
@@ -46,7 +53,7 @@ class Replaying:
         if not settings or settings.mode == "off":
             return source
         self._warn_if_too_small(settings)
-        return Replay(source, EpisodeStore(settings.capacity, "replay"), self._names, self._config)
+        return Replay(source, self._store, self._names, self._config)
 
     def _warn_if_too_small(self, settings: ReplaySettings) -> None:
         tasks = sum(task_count(game, self._config) for game in self._roles.games)
@@ -79,21 +86,37 @@ def _obstacles_to_acquisition(config: Config, roles: Roles, partners: int) -> It
         yield "targeted-acquisition judges no held-out data. Set data.held_out=0, and evaluate against the oracle."
 
 
+def _plays_again(settings: ReplaySettings) -> str | None:
+    """The key under which a hard task is played once more within its batch."""
+    if settings.tries:
+        return "replay.tries"
+    return None if settings.reflect_below is None else "replay.reflect_below"
+
+
+def _obstacles_in_game(settings: ReplaySettings, config: Config, game: Game) -> Iterator[str]:
+    by_task, plays_again, info = settings.fills_groups or settings.prune, _plays_again(settings), GameInfo(game)
+    if by_task and not task_count(game, config):
+        yield f"{name_of(game)} has no list of tasks, so none would come again. Set replay.tasks, as to 64."
+    if by_task and info.adapted:
+        yield f"{name_of(game)} has a curriculum, which changes what a task is. Only replay.mode=all suits it."
+    if plays_again and info.outside_agent:
+        yield f"An outside agent writes its own prompts and makes its own moves, so {plays_again} cannot reach it."
+    if settings.tries and info.score_group:
+        yield f"{name_of(game)} scores a group as a whole, and a try is played alone. Set replay.tries=0."
+
+
 def _obstacles_in_run(settings: ReplaySettings, config: Config, roles: Roles) -> Iterator[str]:
-    by_task = settings.fills_groups or settings.prune
+    plays_again = _plays_again(settings)
     for game in roles.games:
-        if by_task and not task_count(game, config):
-            yield f"{name_of(game)} has no list of tasks, so none would come again. Set replay.tasks, as to 64."
-        if by_task and GameInfo(game).adapted:
-            yield f"{name_of(game)} has a curriculum, which changes what a task is. Only replay.mode=all suits it."
-        if settings.tries and GameInfo(game).outside_agent:
-            yield f"The agent of {name_of(game)} is a program, which lists no actions to explore. Set replay.tries=0."
+        yield from _obstacles_in_game(settings, config, game)
     if settings.tasks and all(GameInfo(game).task_count for game in roles.games):
         yield "replay.tasks is for a game without a list of tasks, and here each has one. Set replay.tasks=0."
     if config.resample and (settings.tasks or settings.prune or settings.tries):
         yield "resample draws new tasks, so it cannot go with replay.tasks, replay.prune or replay.tries."
-    if config.max_staleness and settings.tries:
-        yield "replay.tries cannot overlap the update. Set max_staleness=0."
+    if plays_again and config.max_staleness:
+        yield f"What {plays_again} plays cannot overlap the update. Set max_staleness=0."
+    if plays_again and config.hints:
+        yield f"`hints` and {plays_again} both play a hard task again. Leave out one of the two."
     if settings.replace and settings.count >= config.group_size:
         yield f"replay.replace would leave a group no fresh episode. Set group_size above {settings.count}."
 
@@ -121,5 +144,7 @@ def _obstacles_in_role(settings: ReplaySettings, role: TrainedRole) -> Iterator[
         yield "[replay] cannot go with an estimator whose rollouts branch off from the episodes. Use another."
     if (own := getattr(learner.estimator, "success_above", settings.success_above)) != settings.success_above:
         yield f"The estimator's success_above is {own:g}, and replay's {settings.success_above:g}. Make them equal."
+    if settings.reflect_below is not None and not isinstance(role.policy, HasPrompts):
+        yield "replay.reflect_below shows a failure as text, so the policy must be a language model."
     if settings.reasons and getattr(role.policy, "mode", None) != "reason":
         yield "replay.reasons needs a language model that writes its reasons. Set policy.mode=reason."

@@ -151,6 +151,7 @@ _COLUMNS = {
         Column("trained", "flag", "the row is of a policy that was being trained"),
         Column("relabelled", "flag", "the row is of a copy that `hindsight` made", coerced=False),
         Column("replayed", "flag", "the row is from a store of past episodes", coerced=False),
+        Column("reflected", "flag", "the agent's group was shown a stored failure", coerced=False),
         Column("policy_version", "number", "how many updates the sampling weights had had"),
         Column("progress", "number", "the share of the planned updates that is done", dense=True),
     ],

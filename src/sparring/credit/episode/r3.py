@@ -19,7 +19,7 @@ class R3(EpisodeFormula):
 
     An episode is truncated if a limit cut it or one of its replies. Entropies are those of tokens, or else of whole
     decisions. A `replayed` episode is in the mean and the std, but is neither ranked nor its group's success. The
-    recipe `r3` adds replay.
+    recipe `r3` adds replay, and `r3-lm` also reflection.
 
     Paper: "R3: Replay, Reflection, and Ranking Rewards for LLM Reinforcement Learning", arXiv:2601.19620.
     Follows: the paper. The defaults are our own, as is that ties share their mean and a lone episode earns 0.

@@ -10,7 +10,7 @@ from sparring.credit.tokens import Tokens
 from sparring.games import Game
 from sparring.games.base import name_of, players_of
 from sparring.learn.sources.base import TrainedPolicy
-from sparring.learn.sources.rollouts import RolloutBatch, RolloutPlan, RolloutSource, RolloutWrapper
+from sparring.learn.sources.rollouts import RolloutBatch, RolloutPlan, RolloutSource, RolloutWrapper, with_spending
 from sparring.learn.sources.store import EpisodeStore, with_replayed
 from sparring.play.config import EpisodeSpec
 from sparring.play.episode import Episode
@@ -67,7 +67,8 @@ class Acquisition(RolloutWrapper):
             steps = tabulate(answered).steps
             self._store.add(steps.with_columns({"policy": [self._partner.name] * len(steps)}))
             self._store.trim()
-        return replace(batch, metrics={**batch.metrics, "queries": len(specs), "acquired": len(self._store)})
+        metrics = with_spending(batch.metrics, episodes) | {"queries": len(specs), "acquired": len(self._store)}
+        return replace(batch, metrics=metrics)
 
     def to_steps(self, batch: RolloutBatch) -> Steps:
         steps, update = self.source.to_steps(batch), batch.plan.update

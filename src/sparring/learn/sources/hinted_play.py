@@ -36,7 +36,7 @@ def play_hinted(tries: Sequence[Try], plan: RolloutPlan, trained: Sequence[Train
     for episode, (spec, _) in zip(episodes, tries, strict=True):
         episode.spec = spec  # what a column provider plays from it gets no hint
     for student in trained:
-        _score_forced(episodes, student)
+        score_forced(episodes, student)
     return episodes
 
 
@@ -76,7 +76,7 @@ def returns_of(episodes: Sequence[Episode], trained: Sequence[TrainedPolicy]) ->
     return [fmean(episode.earned[agent] for agent in students_in(episode.spec, trained)) for episode in sound]
 
 
-def _score_forced(episodes: Sequence[Episode], student: TrainedPolicy) -> None:
+def score_forced(episodes: Sequence[Episode], student: TrainedPolicy) -> None:
     """Give what was forced the student's own log-probabilities and entropies, so that its ratio starts at 1."""
     import torch
 

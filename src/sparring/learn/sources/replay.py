@@ -48,6 +48,7 @@ class Replay(SourceWrapper):
         if update <= self._config.warm_updates:
             return steps
         own = np.isin(steps["policy"], self._trained) & ~steps.in_failed_episode()
+        own &= ~steps.flag("reflected")  # their prompt is not the task's
         if self._settings.fills_groups:
             batch = self._with_filled_groups(steps, np.flatnonzero(own))
         else:

@@ -10,7 +10,9 @@ from sparring.core.seeding import derive, uniform
 from sparring.games import Message
 from sparring.games.base import Action, any_action
 from sparring.learn.replay_settings import ReplaySettings
-from sparring.learn.sources.rollouts import RolloutBatch, RolloutPlan, RolloutSource, RolloutWrapper
+from sparring.learn.sources.base import TrainedPolicy
+from sparring.learn.sources.hinted_play import score_forced
+from sparring.learn.sources.rollouts import RolloutBatch, RolloutPlan, RolloutSource, RolloutWrapper, with_spending
 from sparring.learn.sources.task_order import successes
 from sparring.play.config import EpisodeSpec
 from sparring.play.episode import Episode
@@ -25,9 +27,9 @@ _WHY = "The move to make now is {action}. Say in one sentence why, without namin
 class Retries(RolloutWrapper):
     """Plays the task of each group that has no success again, until a try succeeds. Only that try joins the batch."""
 
-    def __init__(self, source: RolloutSource, settings: ReplaySettings, trained: Sequence[str]) -> None:
+    def __init__(self, source: RolloutSource, settings: ReplaySettings, trained: Sequence[TrainedPolicy]) -> None:
         super().__init__(source)
-        self._settings, self._trained = settings, trained
+        self._settings, self._trained, self._names = settings, trained, [student.name for student in trained]
 
     def play(self, plan: RolloutPlan) -> RolloutBatch:
         batch, outcomes = self.source.play(plan), defaultdict(list)
@@ -44,16 +46,18 @@ class Retries(RolloutWrapper):
             unsolved = [episode.spec for episode in episodes if not any(self._successes(episode))]
         for episode in found:  # a provider that plays it again must not explore
             episode.spec = episode.spec._replace(policies=groups[episode.spec.group].policies)
+        for student in self._trained:
+            score_forced(found, student)
         steps = Steps.joined([batch.steps, tabulate(found).steps]) if found else batch.steps
-        metrics = {**batch.metrics, "replay/tries": len(tried), "replay/found": len(found)}
+        metrics = with_spending(batch.metrics, tried) | {"replay/tries": len(tried), "replay/found": len(found)}
         return replace(batch, episodes=[*batch.episodes, *found], steps=steps, metrics=metrics)
 
     def _successes(self, episode: Episode) -> list[bool]:
-        return successes(episode, self._trained, self._settings.success_above)
+        return successes(episode, self._names, self._settings.success_above)
 
     def _exploring(self, specs: Sequence[EpisodeSpec], plan: RolloutPlan) -> list[EpisodeSpec]:
         """One explorer for each trained policy, so that all of its requests are still one batch."""
-        own = {name: policy for spec in specs for name, policy in spec.policies.values() if name in self._trained}
+        own = {name: policy for spec in specs for name, policy in spec.policies.values() if name in self._names}
         explorers = {name: Exploring(policy, self._settings, plan.update) for name, policy in own.items()}
         return [
             spec._replace(
@@ -65,7 +69,7 @@ class Retries(RolloutWrapper):
 
 @dataclass(frozen=True)
 class Exploring:
-    """Takes a random listed action with probability `epsilon`, and records it as the policy's own, with `logprob` 0.
+    """Takes a random listed action with probability `epsilon`, and records it as the policy's own, but `forced`.
 
     Attributes:
         update: Enters every seed, as the tries of two updates may have the same task and number.
@@ -89,13 +93,13 @@ class Exploring:
 
     def _forced(self, drawn: Sequence[tuple[Request, Action]]) -> list[Decision]:
         if not (self.settings.reasons and drawn):
-            return [_certain(self.policy.follow(request, action)) for request, action in drawn]
+            return [_marked(self.policy.follow(request, action)) for request, action in drawn]
         answers = self.policy.act([self._why(request, action) for request, action in drawn])
         decisions = []
         for (request, action), answer in zip(drawn, answers, strict=True):
             reason = (answer.columns.get("response") or "").strip()
             row = {"action": action, "response": f"{reason} [{action}]"}
-            decisions.append(_certain(self.policy.repeat(request, row, request.memory)))
+            decisions.append(_marked(self.policy.repeat(request, row, request.memory)))
         return decisions
 
     def _why(self, request: Request, action: Action) -> Request:
@@ -106,15 +110,5 @@ class Exploring:
         return replace(request, view=asked, options=ReplyOptions(max_tokens=max(self.policy.max_new_tokens // 2, 1)))
 
 
-def _certain(decision: Decision) -> Decision:
-    if decision.truncated:
-        return decision
-    columns = {
-        **decision.columns,
-        "logprob": 0.0,
-        "entropy": 0.0,
-        "forced": len(decision.columns.get("tokens", ())) or 1,
-    }
-    if "tokens" in columns:
-        columns |= {name: [0.0] * len(columns["tokens"]) for name in ("token_logprobs", "token_entropies")}
-    return replace(decision, columns=columns)
+def _marked(decision: Decision) -> Decision:
+    return replace(decision, columns={**decision.columns, "forced": len(decision.columns.get("tokens", ())) or 1})

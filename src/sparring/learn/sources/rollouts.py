@@ -19,6 +19,7 @@ from sparring.play.replay import check_repeatable
 from sparring.play.runner import play_out, report_failures
 from sparring.play.tabulation import Played, rows_of, tabulate
 from sparring.policies.base import ArrayPolicy
+from sparring.policies.wrappers import spent
 from sparring.tables import Results, Steps
 
 
@@ -185,6 +186,13 @@ class Rollouts(RolloutSource):
                     metrics[f"{prefix}return/{agent}"] = own.mean_return()
                     metrics[f"{prefix}invalid_rate/{agent}"] = own.invalid_rate()
         return metrics
+
+
+def with_spending(metrics: Metrics, extra: Sequence[Episode]) -> dict[str, float]:
+    """A batch's metrics, with the cost and the tokens of episodes that were played beyond its first tries."""
+    usage = spent(said for episode in extra for said in episode.columns[len(episode.spec.opening) :])
+    more = {"cost": usage.get("cost"), "extra_tokens": usage["output_tokens"]}
+    return {**metrics, **{name: metrics.get(name, 0) + amount for name, amount in more.items() if amount}}
 
 
 def metric_prefix(game: Game, games: Sequence[Game]) -> str:
