@@ -46,7 +46,8 @@ def test_a_recipe_learns_as_it_is_shipped(tmp_path, name, bar):
 
 
 def test_every_learner_has_a_recipe():
-    used = [read_recipe(name).get("learner", {}) for name in registry.recipes()]
+    recipes = [*map(read_recipe, registry.recipes())]
+    used = [table.get("learner", {}) for recipe in recipes for table in (recipe, *recipe.get("roles", {}).values())]
     kinds = {learner if isinstance(learner, str) else learner.get("kind", "policy-gradient") for learner in used}
     assert {registry.parse("learner", name)[0] for name in registry.names("learner")} == {
         registry.parse("learner", name)[0] for name in kinds
