@@ -56,6 +56,7 @@ nav:
       - how-to/fine-tuning.md
       - how-to/dpo.md
       - how-to/distillation.md
+      - how-to/self-training.md
       - how-to/serve.md
       - how-to/export.md
       - how-to/api-models.md

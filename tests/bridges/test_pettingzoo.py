@@ -20,6 +20,8 @@ WITH_ARGUMENT = SHORT_GAMES | {
     "gym": "gym:FrozenLake-v1",
     "pettingzoo": "pettingzoo:classic/rps-v2(max_cycles=3)",
     "textarena": "textarena:TicTacToe-v0",
+    "in-context": {"kind": "in-context", "base": "kuhn", "contexts": [{"name": "bold", "note": "Be bold."}]},
+    "dpa": {"kind": "dpa", "base": "tests.games.test_context:Replies", "parts": ["helpfulness", "verbosity"]},
     "task": {"kind": "task", "data": [{"prompt": "Say a word."}], "reward": lambda reply: len(reply)},
 }
 SLOW_TO_LOAD = {"gem", "openenv", "reasoning-gym"}  # a server, or seconds of imports

@@ -58,6 +58,7 @@ def test_self_play_nears_an_equilibrium(tmp_path, estimator):
         and name != "targeted-acquisition"  # test_acquisition.py has it
         and "equilibrium-fit" not in name  # which takes no gradient
         and name not in ("maze-digi-q-actor", "dpo-lm")  # tests/steer and test_dpo.py have them
+        and name not in ("optima-lm", "optima-dpo-lm", "dpa-lm")  # and test_self_training.py these
     ],
 )
 def test_every_recipe_changes_its_policy(tiny, tmp_path, recipe):

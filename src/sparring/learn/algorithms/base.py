@@ -28,6 +28,7 @@ from sparring.learn.schedule import Schedule
 from sparring.learn.weights import WeightVersions
 from sparring.play.config import EpisodeSpec, RolloutConfig
 from sparring.policies.base import Trainable
+from sparring.steer.notes import NOTES_ONLY, Notes
 from sparring.steer.steered import SCORER_ONLY, Steered
 from sparring.tables import Steps
 
@@ -106,6 +107,7 @@ class Learner(ABC):
         off_policy: It can learn from rows that its policy did not sample, such as those of `hindsight`.
         models_every_player: It gets the `data` of all players, and not only of those that its policy plays.
         trains_scorer: It trains the scorer of a steered policy.
+        writes_notes: It trains the text of a `notes` policy.
         recovers_reward: It has `recovered()`, which gives the reward that it has inferred from the data.
     """
 
@@ -115,6 +117,7 @@ class Learner(ABC):
     off_policy: ClassVar[bool] = False
     models_every_player: ClassVar[bool] = False
     trains_scorer: ClassVar[bool] = False
+    writes_notes: ClassVar[bool] = False
     recovers_reward: ClassVar[bool] = False
 
     # A subclass may make any of these a setting.
@@ -151,6 +154,8 @@ class Learner(ABC):
 
         if isinstance(policy, Steered) and not self.trains_scorer:
             raise SparringError(SCORER_ONLY)
+        if isinstance(policy, Notes) != self.writes_notes:
+            raise SparringError(NOTES_ONLY)
         self._check_data(context)
         self.policy, self.context, self.updates = policy, context, 0
         self.rng = torch.Generator().manual_seed(context.seed)

@@ -1,12 +1,11 @@
 from collections.abc import Sequence, Set
 from functools import cached_property
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
 from sparring.core.errors import SparringError
 from sparring.credit.tokens import token_counts
@@ -14,32 +13,35 @@ from sparring.games import Game
 from sparring.learn.algorithms.base import configurable
 from sparring.learn.algorithms.common.demonstrations import teacher_forced
 from sparring.learn.algorithms.common.minibatch_learner import MinibatchLearner
+from sparring.learn.algorithms.common.preferences import accuracy, preference_loss, sides
 from sparring.learn.model import backpropagate
 from sparring.learn.schedule import default_rate
-from sparring.learn.sources.dataset import has_pairs
 from sparring.policies.base import HasLogits
 from sparring.tables import Steps
-from sparring.tables.steps import BadRow, row_error
-from sparring.tables.table import Ints, first_rows, sum_by
+from sparring.tables.table import Ints
 
 
 class Pairs:
     """Preference pairs as rows that a policy can score. Pair k has the sides 2k, which was chosen, and 2k + 1."""
 
-    def __init__(self, policy: HasLogits, steps: Steps, games: Sequence[Game]) -> None:
-        side = _sides(steps)  # [trajectories]
-        own = teacher_forced(policy, steps, games)
+    def __init__(self, steps: Steps, side: Ints) -> None:
+        """`side` is that of each row."""
+        order = np.argsort(side, kind="stable")
+        self.count, self._steps = int(side.max()) // 2 + 1, steps.take(order)
+        self._starts = np.searchsorted(side[order], np.arange(2 * self.count + 1))
+
+    @classmethod
+    def logged(cls, policy: HasLogits, steps: Steps, games: Sequence[Game]) -> Self:
+        side, own = sides(steps), teacher_forced(policy, steps, games)
         own = own.take(~own.flag("blank"))
-        order = np.argsort(side[own["episode"]], kind="stable")
-        self.count, self._steps = len(side) // 2, own.take(order)
-        self._starts = np.searchsorted(side[self._steps["episode"]], np.arange(len(side) + 1))
+        return cls(own, side[own["episode"]])
 
     def take(self, pairs: Ints) -> tuple[Steps, Ints]:
         """Their rows, and the side of each position, with the pairs numbered as they are given."""
-        sides = [2 * pair + rejected for pair in pairs.tolist() for rejected in (0, 1)]
-        rows = [np.arange(self._starts[side], self._starts[side + 1]) for side in sides]
+        taken = [2 * pair + rejected for pair in pairs.tolist() for rejected in (0, 1)]
+        rows = [np.arange(self._starts[side], self._starts[side + 1]) for side in taken]
         steps = self._steps.take(np.concatenate(rows))
-        return steps, np.repeat(np.repeat(np.arange(len(sides)), [*map(len, rows)]), token_counts(steps))
+        return steps, np.repeat(np.repeat(np.arange(len(taken)), [*map(len, rows)]), token_counts(steps))
 
 
 @configurable
@@ -75,11 +77,11 @@ class DPO(MinibatchLearner):
     def read(self, steps: Steps) -> int:
         if not isinstance(self.policy, HasLogits):
             raise SparringError(f"The learner {self.name} trains a language model or a trainable-table.")
-        self._pairs = Pairs(self.policy, steps, self.context.games)
+        self._pairs = Pairs.logged(self.policy, steps, self.context.games)
         return self._pairs.count
 
     def read_held_out(self, steps: Steps) -> None:
-        pairs = Pairs(self.policy, steps, self.context.games)
+        pairs = Pairs.logged(self.policy, steps, self.context.games)
         self._held_out_pairs = pairs.take(np.arange(pairs.count))
 
     def build(self) -> None:
@@ -91,7 +93,7 @@ class DPO(MinibatchLearner):
         steps, side = self._pairs.take(examples)
         reference, logprob = self._reference(steps), self._logprobs(steps).requires_grad_()
         rewards = self._rewards(logprob - reference, side, len(examples))
-        loss = -logsigmoid(rewards[:, 0] - rewards[:, 1]).mean()
+        loss = preference_loss(*rewards.T)
         if self.imitation_coef:
             chosen = torch.from_numpy((side % 2 == 0) & self.policy.open_positions(steps))
             loss = loss - self.imitation_coef * (logprob * chosen).sum() / chosen.sum().clamp(min=1)
@@ -103,7 +105,7 @@ class DPO(MinibatchLearner):
         """The likelihood is that of the held-out preferences, so it starts at log 0.5."""
         steps, side = self._held_out_pairs
         rewards = self._rewards(self._logprobs(steps) - self._held_out_reference, side, int(side.max()) // 2 + 1)
-        metrics = {"logprob": logsigmoid(rewards[:, 0] - rewards[:, 1]).mean().item(), **_summary(rewards)}
+        metrics = {"logprob": -preference_loss(*rewards.T).item(), **_summary(rewards)}
         return {f"held_out_{name}": value for name, value in metrics.items()}
 
     @cached_property
@@ -124,24 +126,6 @@ class DPO(MinibatchLearner):
 
 
 def _summary(rewards: Tensor) -> dict[str, float]:
-    """A tie counts as half right, so the accuracy starts at 0.5."""
-    margin = rewards[:, 0] - rewards[:, 1]
-    each = {"accuracy": (margin.sign() + 1) / 2, "margin": margin, "chosen_reward": rewards[:, 0]}
-    return {name: values.mean().item() for name, values in each.items()}
-
-
-def _sides(steps: Steps) -> Ints:
-    """For each trajectory, twice its pair's number, plus 1 if it was rejected."""
-    if not has_pairs(steps):
-        raise BadRow(
-            "There are no preference pairs. They need the columns 'chosen' and 'rejected', and usually 'prompt'. For "
-            "other names: --column chosen=NAME --column rejected=NAME."
-        )
-    first = first_rows(steps.trajectories())
-    pair, preferred = steps.ids("pair", "agent")[first], steps.flag("preferred")[first]
-    odd = (sum_by(pair, preferred) != 1) | (sum_by(pair, ~preferred) != 1)
-    if odd.any():
-        raise row_error(
-            steps, first[odd[pair].argmax()], "is in a pair that does not have two episodes, of which one is preferred."
-        )
-    return 2 * pair + ~preferred
+    chosen, rejected = rewards.T
+    margin = (chosen - rejected).mean().item()
+    return {"accuracy": accuracy(chosen, rejected), "margin": margin, "chosen_reward": chosen.mean().item()}

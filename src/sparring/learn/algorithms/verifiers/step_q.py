@@ -5,10 +5,10 @@ from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
-from torch import Tensor
 
 from sparring.core.seeding import pick
 from sparring.learn.algorithms.base import configurable
+from sparring.learn.algorithms.common.preferences import accuracy, preference_loss
 from sparring.learn.algorithms.verifiers.base import TreeLearner, proposal_of
 from sparring.learn.model import backpropagate
 from sparring.play.tree_search import Explorer, Node, keep_mean, search, uct
@@ -90,7 +90,7 @@ class StepQ(TreeLearner):
         (grad_outputs,) = torch.autograd.grad(loss, own)
         steps, owner = rows_for(scorer.learnt, actions)
         backpropagate(self.model, steps, grad_outputs[owner])
-        return {"loss": loss.item(), "accuracy": ((better - worse).sign().mean().item() + 1) / 2}
+        return {"loss": loss.item(), "accuracy": accuracy(better, worse)}
 
     def _pairs(self, root: Node, best: Node) -> list[tuple[Node, Node]]:
         if self.pairs == "path":
@@ -106,10 +106,6 @@ def preference_pairs(parents: Sequence[Node]) -> list[tuple[Node, Node]]:
         if visited:
             pairs.append((max(visited, key=lambda child: child.value), min(visited, key=lambda child: child.value)))
     return [(better, worse) for better, worse in pairs if better is not worse]
-
-
-def preference_loss(better: Tensor, worse: Tensor) -> Tensor:
-    return -torch.nn.functional.logsigmoid(better - worse).mean()
 
 
 def _anywhere(explorer: Explorer, roots: Sequence[Node]) -> list[Node]:
