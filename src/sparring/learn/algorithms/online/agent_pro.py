@@ -149,9 +149,8 @@ class AgentPro(Learner):
             sides = [own] if GameInfo(spec.game).scoring == "team" else sides_of(spec.game)
             for side in [side for side in sides if set(side) & set(own)] or [own]:
                 seats = {x: (spec.label_of(x), version) if x in side else (_OPPONENT, first) for x in own}
-                number = {"group": len(specs), "episode": len(specs)}
-                specs.append(spec._replace(policies={**spec.policies, **seats}, features=True, **number))
-        return specs
+                specs.append(spec._replace(policies={**spec.policies, **seats}, features=True))
+        return [spec._replace(group=number, episode=number) for number, spec in enumerate(specs)]
 
     def _agents(self, spec: EpisodeSpec) -> list[str]:
         """Those that have the version on trial."""
