@@ -13,6 +13,7 @@ from sparring.credit.estimator import estimate
 from sparring.games.base import AGENT, GameInfo, StateInfo, on_split
 from sparring.games.classic.solo import SoloState
 from sparring.games.layout import layout_of
+from sparring.play.timeout import is_self_contained
 from tests.networks.toys import assert_resumes_exactly
 
 PAYS = {"long": (90, 90), "middling": (80, 40), "curt": (50, 0)}
@@ -56,6 +57,16 @@ def test_without_weights_the_game_pays_what_it_did():
     assert sparring.exploit(game, "random").exploitability == pytest.approx(11 / 24)
     assert GameInfo(game).scoring == "margin"
     assert not sparring.check(game, episodes=4).problems
+
+
+def test_a_users_game_is_still_verified_and_timed():
+    class Twice(Replies):
+        def view(self, position):
+            return View(observation="Reply.", actions=("curt", "curt"))
+
+    with pytest.raises(SparringError, match="List each once"):
+        sparring.exploit(in_context(Twice), "random")
+    assert [is_self_contained(in_context(game)) for game in (Replies, "kuhn")] == [False, True]
 
 
 def test_a_network_gets_the_features_and_no_vector_env_plays_without_them():

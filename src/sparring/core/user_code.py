@@ -1,5 +1,6 @@
 """Guards round a user's code in our process: its `sys.exit`, its working directory, and interrupting it."""
 
+import inspect
 import os
 import re
 import sys
@@ -54,8 +55,8 @@ def refuse_changed_directory() -> None:
 
 
 def is_ours(thing: Any) -> bool:
-    """Whether this function, class or object's class is part of Sparring."""
-    return str(getattr(thing, "__module__", "")).startswith("sparring.")
+    """Whether this function, class or object's class is part of Sparring. What a wrapper wraps decides."""
+    return str(getattr(inspect.unwrap(thing), "__module__", "")).startswith("sparring.")
 
 
 def frames_below(caller: FrameType | None, frame: FrameType | None) -> list[FrameType]:

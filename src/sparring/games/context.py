@@ -18,7 +18,7 @@ _PART = "reward/"  # before its name, in a task's metrics
 # The hooks that hold in any context. Those for arrays do not, as they would play the game without one.
 _SAME = {
     *("agents", "cast", "bots", "cast_bots", "bot_splits", "teams", "task_count", "task_keys", "splits", "split"),
-    *("side_effects", "concurrency", "max_in_progress", "decisions", "rounds", "simultaneous", "moves"),
+    *("side_effects", "concurrency", "max_in_progress", "decisions", "rounds", "simultaneous", "moves", "columns"),
 }
 _SAME_IF_UNWEIGHTED = {"scoring", "return_bounds", "worst_return"}
 
@@ -61,7 +61,7 @@ class ContextWrapper:
     contexts: Sequence[Context]
 
     def __post_init__(self) -> None:
-        self._wrapped = game = load_game(self.base)
+        self.__wrapped__ = game = load_game(self.base)  # so that a user's game is still verified and timed
         info, self._players, self.name = GameInfo(game), players_of(game), f"{name_of(game)} in context"
         if info.outside_agent:
             raise SparringError("Your own agent writes its own prompts, so it cannot be given a context.")
@@ -74,20 +74,20 @@ class ContextWrapper:
     def __getattr__(self, name: str) -> Any:
         """A hook is there only if the game has it."""
         if name in _SAME or (name in _SAME_IF_UNWEIGHTED and not self._weighted):
-            return getattr(self._wrapped, name)
+            return getattr(self.__wrapped__, name)
         if name in ("for_split", "adapted", "starts", "score_group", "estimate_size"):
-            return partial(getattr(self, f"_{name}"), getattr(self._wrapped, name))
+            return partial(getattr(self, f"_{name}"), getattr(self.__wrapped__, name))
         raise AttributeError(name)
 
     def start(self, seed: int) -> "ContextState":
-        return self._state(self._wrapped.start(seed), self.contexts[pick([1] * len(self.contexts), seed, "context")])
+        return self._state(self.__wrapped__.start(seed), self.contexts[pick([1] * len(self.contexts), seed, "context")])
 
     def as_table(self) -> dict[str, Any]:
         settings = TypeAdapter(type(self)).dump_python(self, mode="json", exclude={"base"})
-        return {"base": registry.describe("game", self._wrapped, self.base), **settings}
+        return {"base": registry.describe("game", self.__wrapped__, self.base), **settings}
 
     def _state(self, state: Any, context: Context) -> "ContextState":
-        return ContextState(state, context, self._players, scored_later=bool(GameInfo(self._wrapped).score_group))
+        return ContextState(state, context, self._players, scored_later=bool(GameInfo(self.__wrapped__).score_group))
 
     def _for_split(self, hook: Callable[[Any], Any], argument: Any) -> Self:
         return replace(self, base=hook(argument))  # type: ignore[type-var]

@@ -4,6 +4,7 @@ Calls run on the main thread where they can, as a signal handler or an SQLite co
 the `Monitor` raises it. On other threads a trace function does, and a thread that does not respond is left behind.
 """
 
+import inspect
 import signal
 import sys
 import threading
@@ -52,9 +53,9 @@ def can_signal() -> bool:
     return monitor.AVAILABLE and threading.current_thread() is threading.main_thread()
 
 
-def is_self_contained(game: object) -> bool:
+def is_self_contained(game: Any) -> bool:
     """Whether it is one of our games, and so needs no time limit. Tasks and adapters run others' code."""
-    module = type(game).__module__
+    module = type(inspect.unwrap(game)).__module__
     return module.startswith("sparring.games.") and not {"tasks", "adapters"} & set(module.split("."))
 
 
