@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from itertools import groupby
-from math import floor, log
+from math import log
 
 import numpy as np
 import pytest
@@ -85,7 +85,7 @@ def test_the_harder_a_group_finds_its_task_the_longer_its_prefix():
         loop.lean(dial, log(14))
     lengths = set()
     for group in loop.groups():
-        lengths.add(length := floor(2 * sum(not won(episode) for episode in group[:4])))  # 0.8 * 10 / 4
+        lengths.add(length := 2 * sum(not won(episode) for episode in group[:4]))  # 0.8 * 10 / 4
         for place, episode in enumerate(group):
             own = length if place >= 4 else 0
             assert [row["forced"] for row in episode] == [1] * own + [0] * (len(episode) - own)
@@ -192,6 +192,13 @@ def test_forced_moves_start_at_a_ratio_of_one(tiny, game, policy):
     assert metrics["ratio_gap"] < 1e-4
 
 
+def test_a_table_gets_its_prefix_beside_a_language_model(tiny):
+    against = {"roles": {"player_1": {"policy": f"hf:{tiny()}"}}}
+    loop = Loop("kuhn", more=against, demonstrator="random", w_min=1, w_max=1, hard_below=-9)
+    steps = loop.source.next(1)
+    assert_allclose(steps["logprob"][steps["forced"] > 0][:4], [log(0.5)] * 4)
+
+
 @pytest.mark.parametrize("solution", [SOLUTION, [SOLUTION], [{"role": "assistant", "content": SOLUTION}]], ids=str)
 def test_a_reply_begins_with_a_share_of_the_rows_solution(tiny, solution):
     policy = f"hf:{tiny()}(layers=1, max_new_tokens=40)"
@@ -290,6 +297,7 @@ def test_a_table_opens_the_lock_without_help(tmp_path, recipe):
         ({"hints.demonstrator": "field:solution", "game": task("")}, "'solution' is empty"),
         ({"game": task("a", group_reward=lambda reply: [0] * len(reply))}, "scores a group as a whole"),
         ({"game": "kuhn"}, "they are rivals"),
+        ({"game": task("a", agent=lambda client: "")}, "An outside agent"),
         ({"resample": 1}, "Set resample=0"),
         ({"group_size": 1, "learner.estimator": "reinforce"}, "half of each group"),
         ({"learner.estimator": "spo-tree"}, "branches off"),

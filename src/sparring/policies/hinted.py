@@ -59,7 +59,7 @@ class Progress(NamedTuple):
         return view.accepted(action) if observation in (None, view.observation) else None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Hinted(ABC):
     """Marks each row as `hinted`, and keeps the agent's `Progress`."""
 

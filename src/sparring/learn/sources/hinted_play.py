@@ -13,7 +13,8 @@ from sparring.learn.sources.rollouts import RolloutBatch, RolloutPlan
 from sparring.play.config import EpisodeSpec
 from sparring.play.episode import Episode
 from sparring.play.runner import play_out, report_failures
-from sparring.play.tabulation import tabulate
+from sparring.play.tabulation import rows_of, tabulate
+from sparring.policies.base import HasPrompts
 from sparring.policies.hinted import Hint, Hinted, Progress, wrapper_for
 from sparring.policies.wrappers import spent
 from sparring.tables import Floats
@@ -56,7 +57,7 @@ def with_hinted(
     own = spent(said for row, said in rows if row["policy"] in names)
     hinted = [episode for episode in episodes if any(said.get("hinted") for said in episode.columns)]
     metrics = {**batch.metrics, "hints/episodes": len(hinted), "hints/extra_decisions": own["calls"]}
-    if "tokens" in steps:
+    if any(isinstance(student.policy, HasPrompts) for student in trained):
         metrics["hints/extra_tokens"] = own["output_tokens"]
     if returns := returns_of(hinted, trained):
         metrics["hints/return"] = fmean(returns)
@@ -85,15 +86,16 @@ def score_forced(episodes: Sequence[Episode], student: TrainedPolicy) -> None:
     forced = np.array([e.rows[t]["policy"] == student.name and "forced" in e.columns[t] for e, t in places], bool)
     if not forced.any():
         return
-    steps = tabulate(episodes).steps.take(forced)
+    own, rows = rows_of(tabulate(episodes).steps, student.name)
+    steps = own.take(forced[rows])
     counts = token_counts(steps)
     scores = np.zeros((2, counts.sum()))
     with torch.no_grad():
         for positions, *both in student.policy.score(steps):
             scores[:, positions] = torch.stack(both).double().cpu().numpy()
-    for index, own in zip(np.flatnonzero(forced), np.split(scores, counts.cumsum()[:-1], axis=1), strict=True):
+    for index, part in zip(np.flatnonzero(forced), np.split(scores, counts.cumsum()[:-1], axis=1), strict=True):
         episode, turn = places[index]
-        episode.columns[turn] = _scored(episode.columns[turn], own)
+        episode.columns[turn] = _scored(episode.columns[turn], part)
 
 
 def _scored(columns: Mapping[str, Any], scores: Floats) -> dict[str, Any]:
