@@ -35,6 +35,7 @@ nav:
       - how-to/training.md
       - how-to/tune-learner.md
       - how-to/warm-start.md
+      - how-to/hints.md
       - how-to/replay.md
       - how-to/evaluate-in-training.md
       - how-to/invalid-actions.md

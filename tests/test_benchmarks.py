@@ -52,6 +52,8 @@ def small_workloads(tiny, monkeypatch):
         ("demonstrations.py counts:2 tabular-mamql:2 --small", "| 0.22 | 0.24 | met |"),
         ("language_scorer.py exact served --small", "| `random` | 0.052 |"),
         ("distillation.py 0 --small", "| distilled, seed 0 | 0."),
+        ("hints.py table 0 --length 4 --small", "| `actguide` | 1 | "),
+        ("hints.py model 0 --length 4 --small", "| GRPO, as many tokens | "),
         ("self_training.py 0 --small", "| optima, seed 0 | "),
         ("outside_agent.py learn 0 --small", "| 0 | 0.00 ["),
         ("replay.py a3t targeted-acquisition --small", "| `a3t` | "),

@@ -67,6 +67,8 @@ def test_every_recipe_changes_its_policy(tiny, tmp_path, recipe):
     settings = {"learner.invalid_penalty": 1, **QUICK, **model} | ({"group_size": 8} if recipe == "ipd-lm" else {})
     if recipe == "distill-lm":
         settings["teacher"] = f"hf:{tiny('deep-llama')}"
+    if recipe.startswith(("adhint", "actguide")):  # so that two small batches see a success
+        settings["game"] = "lock(length=4)"
     if recipe.startswith("bazaar"):  # many seats, and long prompts that never repeat
         settings |= {"game.rounds": 1, "updates": 1, "episodes": 2, "evaluate.every": 0}
         settings |= {"game.buyers": 2, "game.guardians": 2} if "lemons" in recipe else {}
