@@ -18,6 +18,7 @@ nav:
       - get-started/kuhn.md
       - get-started/transcripts-to-agent.md
       - get-started/first-audit.md
+  - how-to/which-method.md
   - Concepts:
       - concepts/glossary.md
       - concepts/tables.md

@@ -1,6 +1,6 @@
 """The figures of docs/results/post-training.md: `optima` against plain rejection sampling, at equal sampled tokens.
 
-    python benchmarks/self_training.py SEED... [--tokens 5000] [--small]
+    python benchmarks/self_training.py SEED... [--tokens 4000] [--small]
 
 Both train `optima-lm` with the same filter, loss and rate, so they differ only in Optima's terms for length and
 fluency. A run stops after the update in which it has sampled so many tokens. It then plays each test task once, at
@@ -53,7 +53,7 @@ def judged(policy, tasks):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("seeds", nargs="+", type=int)
-    parser.add_argument("--tokens", type=int, default=5000, help="sampled in each run")
+    parser.add_argument("--tokens", type=int, default=4000, help="sampled in each run")
     parser.add_argument("--small", action="store_true", help="only to see that it runs")
     options = parser.parse_args()
     tasks, budget = (2, 1) if options.small else (GAME.task_count, options.tokens)

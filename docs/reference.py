@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Literal, Protocol, get_args, get_origin
 
 import typer.main
+from markdown.extensions.toc import slugify
 
 import sparring
 from sparring.cli.app import app
 from sparring.core import limits, registry
 from sparring.core.built_in import PRESETS
+from sparring.core.problems import PROBLEMS, START
 from sparring.core.specs import written, written_settings
 from sparring.games import load_game
 from sparring.games.base import GameInfo, StateInfo, players_of
@@ -48,6 +50,12 @@ MEMBERS = {
     "Transitions": "inputs next_inputs",
 }
 METHODS = """# Methods
+
+The methods are grouped by the problem that they answer, as in `sparring list`.
+[Which method?](../how-to/which-method.md) has a command for each of those to try first. The last sections list all
+names by kind.
+
+{problems}
 
 Set an estimator as `learner.estimator` and a loss as `learner.loss`, or give an estimator to `credit`, `audit` or a
 [bridge](../concepts/bridges.md), with any settings: `"grpo(scale=none)"`. [Which estimator?](../how-to/estimators.md)
@@ -170,7 +178,7 @@ def linked(text):
     return re.sub(r"arXiv:(\d+\.\d+)", r"[\g<0>](https://arxiv.org/abs/\1)", text)
 
 
-def entry_text(kind, entry):
+def entry_text(kind, entry, heading=None):
     name, built_here = entry["name"], kind in ("estimator", "loss")  # their needs and claims depend on settings
     built = registry.build(kind, name) if built_here else registry.parse(kind, name)[0]
     preset = PRESETS.get(kind, {}).get(name)
@@ -181,7 +189,7 @@ def entry_text(kind, entry):
     listed = " ".join(f"{title}: `{', '.join(items)}`." for title, items in facts.items() if items)
     needs_settings = "required" in entry["parameters"].values()
     rules = rules_of(name) if kind == "game" and not needs_settings else ""
-    return "\n\n".join(filter(None, [f"### `{name}`", text, listed, rules]))
+    return "\n\n".join(filter(None, [f"### {heading or f'`{name}`'}", text, listed, rules]))
 
 
 def rules_of(name):
@@ -196,6 +204,39 @@ def kinds(*names):
         [(plural, entries)] = sparring.list(kind).items()
         yield f"## {plural.capitalize()}"
         yield from (entry_text(kind, entry) for entry in entries)
+
+
+def methods():
+    """A section for each problem. A method that is in several has its text in the first of those after `start`."""
+    catalogue = sparring.list()
+    groups, headings = registry.by_problem(catalogue), {}
+    for kind in METHOD_KINDS:  # a loss may have an estimator's name
+        for name in registry.public_names(kind):
+            headings[kind, name] = f"`{name}` ({kind})" if f"`{name}`" in headings.values() else f"`{name}`"
+
+    def link(kind, name, **_):
+        page = {"recipe": "catalogue.md#recipes", "policy": f"catalogue.md#{name}"}
+        return f"[`{name}`]({page.get(kind) or anchor(headings[kind, name])})"
+
+    def first(entries):
+        return ", ".join(link(**entry) for entry in entries if entry["first"])
+
+    rows = [[f"[{PROBLEMS[key].title}]({anchor(PROBLEMS[key].title)})", first(own)] for key, own in groups.items()]
+    yield METHODS.format(problems=table(["problem", "try first"], rows))
+    for key, own in groups.items():
+        yield f"## {PROBLEMS[key].title}"
+        yield table(["name", "kind", "what it is"], [[link(**x), x["kind"], linked(x["summary"])] for x in own])
+        for entry in own:
+            [home, *_] = sorted(entry["problems"], key=lambda problem: problem == START)
+            if home == key and entry["kind"] in METHOD_KINDS:
+                yield entry_text(entry["kind"], entry, headings[entry["kind"], entry["name"]])
+    for kind in METHOD_KINDS:
+        [plural] = sparring.list(kind)
+        yield from (f"## {plural.capitalize()}", ", ".join(link(kind, x) for x in sorted(registry.public_names(kind))))
+
+
+def anchor(heading):
+    return "#" + slugify(heading, "-")
 
 
 def table(titles, rows):
@@ -447,7 +488,7 @@ def api():
 
 def pages():
     parts = {
-        "methods.md": [METHODS, *kinds(*METHOD_KINDS)],
+        "methods.md": [*methods()],
         "catalogue.md": [CATALOGUE, *kinds("game", "policy"), *recipes()],
         "commands.md": [COMMANDS, *commands()],
         "columns.md": [COLUMNS, columns()],

@@ -17,6 +17,7 @@ from sparring.cli import display
 from sparring.cli.credit import audit, credit
 from sparring.cli.crossplay import crossplay
 from sparring.cli.eval import evaluate, population, probe
+from sparring.cli.listing import list_
 from sparring.cli.options import Columns, Force, GameName, Json, PolicyNames, keywords
 from sparring.cli.play import check, play
 from sparring.cli.rate import arena, rate
@@ -93,17 +94,6 @@ def report(
         display.print_json(vars(written))
         return
     display.print_text("\n".join([*(f"Warning: {warning}" for warning in written.warnings), f"Report: {written.path}"]))
-
-
-def list_(
-    kind: Annotated[
-        str | None,
-        typer.Argument(help="games, policies, estimators, losses, learners, scorers, ratings, schedules or recipes."),
-    ] = None,
-    as_json: Json = False,
-) -> None:
-    """Show the catalogue, with parameters."""
-    (display.print_json if as_json else display.print_catalogue)(sparring.list(kind))
 
 
 _COMMANDS: list[Callable[..., None]] = [train, play, check, evaluate, population, exploit, credit, audit, compare]

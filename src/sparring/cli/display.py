@@ -10,8 +10,9 @@ from typing import Any
 
 import typer
 from rich import progress as bars
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
 from rich.table import Table
+from rich.text import Text
 
 from sparring.cli.status import TrainingStatus, interval_of, loss_names
 from sparring.cli.streams import OUTPUT
@@ -71,19 +72,6 @@ def print_training(history: Sequence[Mapping[str, Any]]) -> None:
 def _with_interval(row: Mapping[str, Any], name: str) -> Any:
     interval = interval_of(row, name)
     return f"{row[name]:.4f}{interval}" if interval else row.get(name)
-
-
-def print_catalogue(catalogue: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
-    table = Table(box=None, show_header=False, pad_edge=False)
-    table.add_column(no_wrap=True)
-    for kind, entries in catalogue.items():
-        table.add_row(kind, style="bold")
-        for entry in entries:
-            table.add_row(f"  {entry['name']}", entry["summary"])
-            settings = [f"{key}={json.dumps(x, default=str)}" for key, x in entry["parameters"].items()]
-            if settings:
-                table.add_row("", ", ".join(settings).replace('"', ""), style="dim")
-    _console().print(table)
 
 
 @contextmanager
@@ -151,6 +139,19 @@ def _headlines(row: Mapping[str, Any]) -> list[str]:
     own = [name for name in row if "game/" in name]
     own = [name for name in own if "vs_" in name or "eval/game/" in name] or own  # these are also from before training
     return (evaluated or returns) + losses + own + failing
+
+
+def print_sections(sections: Mapping[str, Sequence[tuple[str, str, str]]]) -> None:
+    """Under each heading, rows of a name, a text and their style."""
+    parts: list[RenderableType] = []
+    width = max((len(name) for rows in sections.values() for name, _, _ in rows), default=0)
+    for heading, rows in sections.items():
+        table = Table(box=None, show_header=False, pad_edge=False)
+        table.add_column(no_wrap=True, min_width=width + 2)
+        for name, text, style in rows:
+            table.add_row(f"  {name}", text, style=style)
+        parts += [Text(heading, style="bold"), *([table] if rows else [])]
+    _console().print(Group(*parts))
 
 
 def print_table(titles: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

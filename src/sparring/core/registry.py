@@ -14,7 +14,7 @@ import json
 import re
 import runpy
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache
 from importlib import import_module, metadata, util
@@ -27,6 +27,7 @@ from pydantic import ConfigDict, ValidationError
 from sparring.core.built_in import CLASSES, INTERNAL, PRESETS
 from sparring.core.errors import SparringError, cause_of, extras_explained, unknown
 from sparring.core.io import read_toml
+from sparring.core.problems import PROBLEMS, problems_of
 from sparring.core.seeding import derive
 from sparring.core.specs import anchored, assign, split_call
 from sparring.core.user_code import is_ours, user_code
@@ -149,21 +150,37 @@ def describe(kind: str, built: Any, spec: Any = None) -> dict[str, Any]:
 
 
 def entries(kind: str | None = None) -> dict[str, list[dict[str, Any]]]:
-    """The catalogue: for each kind, in the plural, entries with a `name`, a `summary` and `parameters`.
+    """The catalogue: for each kind, in the plural, entries with a `name`, a `summary`, `parameters` and `problems`.
 
-    A parameter's value is its default: None if it is unset, and "required" if it must be given.
+    A parameter's value is its default: None if it is unset, and "required" if it must be given. `problems` are the
+    groups that `sparring list` shows a method or a recipe in.
 
     Args:
-        kind: Only this one: games, policies, estimators, losses, learners, scorers, ratings, schedules or recipes.
+        kind: Only this one: games, policies, estimators, losses, learners, scorers, ratings, schedules or recipes. Or
+            only what answers one problem, such as `sparse-reward`.
     """
-    kinds = [listed for listed in _LISTED if kind in (None, listed, _PLURALS[listed])]
+    kinds = [listed for listed in _LISTED if kind in (None, listed, _PLURALS[listed], *PROBLEMS)]
     if not kinds:
-        raise unknown("kind", str(kind), [_PLURALS[listed] for listed in _LISTED])
-    stored = json.loads(CATALOGUE.read_text("utf-8"))
-    return {
-        _PLURALS[kind]: [stored.get(f"{kind} {name}") or _entry(kind, name) for name in public_names(kind)]
-        for kind in kinds
-    }
+        raise unknown("kind or problem", str(kind), [*(_PLURALS[listed] for listed in _LISTED), *PROBLEMS])
+    stored, found = json.loads(CATALOGUE.read_text("utf-8")), dict[str, list[dict[str, Any]]]()
+    for listed in kinds:
+        for name in public_names(listed):
+            problems = problems_of(listed, name)
+            if kind not in PROBLEMS or kind in problems:
+                entry = stored.get(f"{listed} {name}") or _entry(listed, name)
+                found.setdefault(_PLURALS[listed], []).append(entry | {"problems": problems})
+    return found
+
+
+def by_problem(catalogue: Mapping[str, Sequence[Mapping[str, Any]]]) -> dict[str, list[dict[str, Any]]]:
+    """The same entries by problem: those to try `first`, and then the others, each with its `kind`."""
+    kinds, groups = {plural: kind for kind, plural in _PLURALS.items()}, {}
+    every = {f"{kinds[own]} {x['name']}": {**x, "kind": kinds[own]} for own in catalogue for x in catalogue[own]}
+    for key, problem in PROBLEMS.items():
+        members = [member for member in dict.fromkeys([*problem.first, *every]) if member in every]
+        if own := [every[x] | {"first": x in problem.first} for x in members if key in every[x]["problems"]]:
+            groups[key] = own
+    return groups
 
 
 def catalogue_text() -> str:
