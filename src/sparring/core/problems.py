@@ -41,6 +41,8 @@ PROBLEMS = {
             "estimator distill",
             "learner sac-glam",
             "recipe sac-glam",
+            "recipe adhint-lm",
+            "recipe actguide-lm",
             "recipe shop-hindsight",
             "recipe a3t",
         ),
