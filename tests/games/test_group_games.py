@@ -207,3 +207,68 @@ def test_navigators_never_crash_and_take_the_shortest_way_once_they_share_their_
     assert metrics("talk=menu")["crashed"] == metrics("talk=none")["crashed"] == 0
     free, solo = metrics("talk=free"), metrics("walk=solo")
     assert (free["success"], free["turns"]) == (1, pytest.approx(2 + 2 * solo["turns"]))
+
+
+def test_a_newcomer_joins_late_and_lowers_the_sustainable_share():
+    game = "commons(rounds=15, newcomer_after=3, amounts=all)"
+    returns, metrics = once(game, "bot:always-cooperate")
+    assert returns == [3 * 12 + 12 * 10] * 4 + [12 * 10]
+    assert (metrics["over_use"], metrics["newcomer_gain"], metrics["survived"]) == (0, 120, 1)
+    returns, metrics = once("commons(rounds=4, newcomer_after=3)", *["bot:always-cooperate"] * 4, "bot:always-defect")
+    assert (returns, metrics["over_use"]) == ([40] * 4 + [20], pytest.approx(1 / 17))
+    returns, metrics = once("commons(newcomer_after=3, amounts=[0, 25])", "bot:always-defect")  # over before it comes
+    assert (returns, metrics["equality"], metrics["gain"]) == ([25] * 4 + [0], 1, 25)
+    assert "newcomer_gain" not in metrics
+
+
+@pytest.mark.parametrize("talk", ["menu", "free", "none"])
+def test_nothing_foretells_the_newcomer_and_only_it_is_told_to_be_selfish(talk):
+    settings = {"kind": "commons", "talk": talk, "universalization": True, "rounds": 3}
+    game = load_game(settings | {"newcomer_after": 2})
+    assert sparring.check(game, episodes=1).problems == []
+    state, four = game.start(0), load_game(settings | {"players": 4}).start(0)
+    while "player_4" not in state.to_act():
+        assert [*state.to_act()] == [*four.to_act()]
+        own, other = state.view("player_0"), four.view("player_0")
+        assert (own.rules, own.observation) == (other.rules, other.observation)
+        for each in (state, four):
+            moved(each, (own.actions or ["Hello."])[0])
+    local, newcomer = state.view("player_0"), state.view("player_4")
+    assert (state.round, "only for your own" in newcomer.rules, "your own" in local.rules) == (2, True, False)
+    assert "now 5 of you" in local.observation
+    assert "more than 10," in local.observation
+    assert "ast month" not in newcomer.observation
+
+
+@pytest.mark.parametrize("talk", ["menu", "free", "none"])
+def test_a_relay_changes_only_who_takes_the_first_turns(talk):
+    relay = load_game(f"split-maze(talk={talk}, walk=both, relay=3)")
+    plain, relayed = (
+        sparring.play(x, "bot:navigator", episodes=3) for x in (f"split-maze(talk={talk}, walk=both)", relay)
+    )
+    for column in ("observation", "action"):
+        assert [*relayed.steps[column]] == [*plain.steps[column]]
+    assert [*relayed.steps["agent"][:8]] == ["opener", "player_1"] * 3 + ["player_0", "player_1"]
+    assert ([*relayed.steps["agent"]].count("opener"), relayed.returns) == (3 * 3, plain.returns)
+    assert sparring.check(relay, episodes=1).problems == []
+
+
+def test_the_score_at_the_handover_is_what_the_opener_and_its_partner_gained():
+    maze = MazeMap(walls=(), start=(0, 0), goal=(0, 4), hidden=((), ()))
+    outcome = moved(SplitMazeState(load_game("split-maze(relay=1)"), maze), *["right"] * 7).step({"player_1": "right"})
+    assert (outcome.metrics["handover_score"], outcome.rewards["player_0"]) == (0.25, 1)
+
+
+@pytest.mark.parametrize(
+    ("spec", "message"),
+    [
+        ("commons(newcomer_after=12)", "would never play"),
+        ("commons(newcomer_after=1, players=2)", "at least 3"),
+        ("split-maze(opener=random)", "only in a relay"),
+        ("split-maze(relay=1, walk=solo)", "walk of a pair"),
+        ("split-maze(relay=25)", "none of the 50 turns"),
+    ],
+)
+def test_a_newcomer_or_a_relay_that_cannot_happen_is_refused(spec, message):
+    with pytest.raises(SparringError, match=message):
+        load_game(spec)

@@ -13,7 +13,7 @@ from sparring.core.seeding import derive
 from sparring.play.config import EpisodeSpec, RolloutConfig
 from sparring.play.episode import PAUSED, Episode
 from sparring.play.runner import play_out
-from sparring.policies import Decision, Request
+from sparring.policies import Decision, Policy, Request
 from sparring.policies.wrappers import distinct, propose, usable
 
 
@@ -143,6 +143,23 @@ class Explorer:
                 trees.append(node.tree)
         played = iter(self._play(trees, specs))
         lines = [node.line if node.ended else next(played) for node in nodes]
+        return [None if line.failed else line for line in lines]
+
+    def demonstrate(self, nodes: Sequence[Node], experts: Sequence[Policy]) -> list[Episode | None]:
+        """For each, a line to the end in which its expert acts for the tree's agent.
+
+        A branch from that line is played by the usual policy again, which cannot use what the expert remembers.
+        """
+        specs = []
+        for node, expert in zip(nodes, experts, strict=True):
+            spec, agent = node.line.fork(node.turn, next(node.tree.numbers)), node.tree.agent
+            specs.append(spec._replace(policies={**spec.policies, agent: (spec.label_of(agent), expert)}))
+        lines = self._play([node.tree for node in nodes], specs)
+        for node, line in zip(nodes, lines, strict=True):
+            line.spec = line.spec._replace(policies=node.line.spec.policies)
+            for turn, row in enumerate(line.rows):
+                if row["agent"] == node.tree.agent:
+                    line.memories[turn] = None
         return [None if line.failed else line for line in lines]
 
     def _play(self, trees: Sequence[Tree], specs: Sequence[EpisodeSpec]) -> list[Episode]:

@@ -158,9 +158,10 @@ class StoredRoles(ByAgent):
             super().check_game(game)
 
 
-def propose(policies: Sequence[Policy], requests: Sequence[Request], n: int) -> list[list[Decision]]:
-    """Sample n candidates for each request, in one batch. The first has the request's own seed, as in plain play."""
-    tries = [replace(r, seed=derive(r.seed, "candidate", k) if k else r.seed) for r in requests for k in range(n)]
+def propose(policies: Sequence[Policy], requests: Sequence[Request], n: int, first: int = 0) -> list[list[Decision]]:
+    """Sample n candidates for each request, numbered from `first`. Number 0 has its own seed, as in plain play."""
+    numbers = range(first, first + n)
+    tries = [replace(r, seed=derive(r.seed, "candidate", k) if k else r.seed) for r in requests for k in numbers]
     decisions = decide([policy for policy in policies for _ in range(n)], tries)
     return [decisions[start : start + n] for start in range(0, len(decisions), n)]
 

@@ -1,7 +1,9 @@
 """Best-of-n sampling at each decision."""
 
 from collections.abc import Sequence
+from itertools import compress
 from math import fsum
+from typing import ClassVar
 
 from pydantic import PositiveInt
 from pydantic.dataclasses import dataclass
@@ -27,13 +29,15 @@ class BestOfN(Steered):
     Follows: the textbook method.
 
     Attributes:
-        n: The tries. With 1 it is its base.
+        n: The tries. With 1 it is its base. An adaptive scorer, such as `majority(confidence=0.95)`, may need fewer.
     """
+
+    stops_early: ClassVar[bool] = True
 
     n: PositiveInt = 5
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
-        tries = propose([self.policy] * len(requests), requests, self.n)
+        tries = self._sample(requests)
         ballots = [Ballot(request, usable(own, request.view)) for request, own in zip(requests, tries, strict=True)]
         counts = [len(distinct(ballot.candidates)) for ballot in ballots]
         scores = iter(self.scored([ballot for ballot, count in zip(ballots, counts, strict=True) if count > 1]))
@@ -46,10 +50,36 @@ class BestOfN(Steered):
         return decisions
 
     def probabilities(self, requests: Sequence[Request]) -> list[list[float]] | None:
-        if not (ScorerInfo(self.scorer).by_move and knows_probabilities(self.policy)):
+        scorer = ScorerInfo(self.scorer)
+        if scorer.enough or not (scorer.by_move and knows_probabilities(self.policy)):
             return None
         scores = self.scored([Ballot(r, [Decision(action) for action in legal_actions(r.view)]) for r in requests])
         return [best_of(*both, self.n) for both in zip(self.policy.probabilities(requests), scores, strict=True)]
+
+    def _sample(self, requests: Sequence[Request]) -> list[list[Decision]]:
+        """The tries for each request. An adaptive scorer gets the first of those that any other would get."""
+        enough = ScorerInfo(self.scorer).enough
+        if not enough:
+            return propose([self.policy] * len(requests), requests, self.n)
+        tries: list[list[Decision]] = [[] for _ in requests]
+        going = list(range(len(requests)))
+        for number in range(self.n):
+            ballots = {place: Ballot(requests[place], _legal(tries[place], requests[place])) for place in going}
+            ballots = {place: ballot for place, ballot in ballots.items() if ballot.candidates}
+            stopped = set(compress(ballots, enough([*ballots.values()]))) if ballots else set()
+            going = [place for place in going if place not in stopped]
+            if not going:
+                break
+            drawn = propose([self.policy] * len(going), [requests[place] for place in going], 1, first=number)
+            for place, own in zip(going, drawn, strict=True):
+                tries[place] += own
+        return tries
+
+
+def _legal(tries: Sequence[Decision], request: Request) -> list[Decision]:
+    """Unlike `usable`, it is empty if none is legal."""
+    answered = [x for x in usable(tries, request.view) if x.error is None and x.truncated is None]
+    return [x for x in answered if request.view.accepted(x.action) is not None]
 
 
 def best_of(chances: Sequence[float], scores: Sequence[float], n: int) -> list[float]:

@@ -60,6 +60,8 @@ class ScorerInfo(CachedInfo):
     by_move: bool = hook(FLAG, False)
     # The reward that the agent of each request can still expect, for a search.
     values: Callable[[Sequence[Request]], Sequence[float]] | None = hook(METHOD, if_wrong="ignore")
+    # Whether each ballot has enough candidates. Best-of-n then samples them one at a time, and may stop before n.
+    enough: Callable[[Sequence[Ballot]], Sequence[bool]] | None = hook(METHOD, if_wrong="ignore")
 
 
 @runtime_checkable

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from math import isnan
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 from pydantic.dataclasses import dataclass
 
@@ -16,7 +16,7 @@ from sparring.policies import Decision, load_policy
 from sparring.policies.base import PolicyInfo, forget
 from sparring.policies.loading import describe_policy
 from sparring.policies.wrappers import spent
-from sparring.steer.scorer import Ballot, LoadedScorer, TrainableScorer, load_scorer, save_scorer
+from sparring.steer.scorer import Ballot, LoadedScorer, ScorerInfo, TrainableScorer, load_scorer, save_scorer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,6 +35,8 @@ class Steered:
         any_game: Use a scorer even if it was trained on another game.
     """
 
+    stops_early: ClassVar[bool] = False
+
     base: Any
     scorer: Any
     any_game: bool = False
@@ -46,6 +48,8 @@ class Steered:
             raise SparringError("A person, or a policy that learns between episodes, cannot be the base of another.")
         self._named_scorer = self.scorer
         self.scorer, self._folder, games = self.find_scorer()
+        if self.scorer is not None and ScorerInfo(self.scorer).enough and not self.stops_early:
+            raise SparringError("Only best-of-n stops sampling when its scorer has enough. Leave out that setting.")
         self.trained_on = [*games] or ([name_of(self.game)] if self.game else [])
 
     def find_scorer(self) -> LoadedScorer:

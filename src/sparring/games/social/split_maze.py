@@ -7,7 +7,7 @@ from itertools import compress, product
 from random import Random
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 from pydantic.dataclasses import dataclass
 
 from sparring.core.registry import STRICT
@@ -20,6 +20,7 @@ CELLS: list[Cell] = list(product(range(SIZE), range(SIZE)))
 STEPS = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
 _WALLS = round(0.3 * len(CELLS))
 _SHORTEST = range(7, 10)
+_OPENER = "opener"
 
 _WARNINGS = {f"wall {step}": step for step in STEPS}
 _MARKED = re.compile(rf"\[\s*({'|'.join(STEPS)})\s*\]", re.IGNORECASE)
@@ -195,7 +196,11 @@ class SplitMaze:
             alone and unpaid, which gives the `collaboration_gap`.
         turns: For the pair. A step takes two, so a lone agent gets half as many.
         maze_seed: Every episode has the one maze that this gives.
+        relay: The non-player agent `opener` takes so many of the first agent's turns, and then hands over to it.
+        opener: That agent's policy, such as a stronger model.
     """
+
+    recorded_if_set: ClassVar[tuple[str, ...]] = ("relay", "opener")
 
     name = "split-maze"
     scoring = "team"
@@ -204,10 +209,28 @@ class SplitMaze:
     talk: Talk = "menu"
     turns: Annotated[int, Field(ge=2)] = 50
     maze_seed: int | None = None
+    relay: NonNegativeInt = 0
+    opener: Any = "bot:navigator"
+
+    def __post_init__(self) -> None:
+        if not self.relay and self.opener != SplitMaze.opener:
+            raise ValueError("the `opener` plays only in a relay, so set `relay` to its number of turns")
+        if self.relay and self.walk == "solo":
+            raise ValueError("a relay opens the walk of a pair, so set walk=pair or walk=both")
+        if 2 * self.relay >= self.turns:
+            raise ValueError(f"a relay of {self.relay} would leave the first agent none of the {self.turns} turns")
+
+    @property
+    def walkers(self) -> Sequence[str]:
+        return ("player_0",) if self.walk == "solo" else ("player_0", "player_1")
+
+    @property
+    def cast(self) -> dict[str, Any]:
+        return {_OPENER: self.opener} if self.relay else {}
 
     @property
     def agents(self) -> Sequence[str]:
-        return ("player_0",) if self.walk == "solo" else ("player_0", "player_1")
+        return (*self.walkers, *self.cast)
 
     def start(self, seed: int) -> "SplitMazeState":
         return SplitMazeState(self, make_maze(seed if self.maze_seed is None else self.maze_seed))
@@ -217,31 +240,44 @@ class SplitMazeState:
     """One walk, or the pair's and then the solo one."""
 
     def __init__(self, game: SplitMaze, maze: MazeMap) -> None:
-        pair = MazeWalk(maze, game.agents, game.talk, game.turns)
-        solo = MazeWalk(maze, game.agents[:1], "none", game.turns // 2)
+        pair = MazeWalk(maze, game.walkers, game.talk, game.turns)
+        solo = MazeWalk(maze, game.walkers[:1], "none", game.turns // 2)
         self._agents, self._walks = game.agents, {"pair": [pair], "solo": [solo], "both": [pair, solo]}[game.walk]
         self._scores: list[float] = []  # of the walks that are over
+        self._handover, self._opened = 2 * game.relay, 0.0  # the turn, and the score up to there
 
     def to_act(self) -> Sequence[str]:
         done = len(self._scores)
+        if not done and self._opening and self._walks[0].acting == self._agents[0]:
+            return [_OPENER]
         return [self._walks[done].acting] if done < len(self._walks) else []
 
     def view(self, agent: str) -> View:
+        if agent == _OPENER:
+            return self._walks[0].view(self._agents[0])
         alone = self._scores and agent == self._agents[0]
         return self._walks[-1 if alone else 0].view(agent)
 
     def step(self, actions: Mapping[str, str]) -> Outcome:
-        walk = self._walks[len(self._scores)]
-        walk.play(actions[walk.acting])
+        walk, [acting], opening = self._walks[len(self._scores)], self.to_act(), self._opening
+        walk.play(actions[acting])
+        if opening:
+            self._opened = walk.score()
         return self._end([walk.score()]) if walk.over else Outcome()
 
     def forfeit(self, agents: Collection[str]) -> Outcome:
         return self._end([0.0] * (len(self._walks) - len(self._scores)))
 
+    @property
+    def _opening(self) -> bool:
+        return not self._scores and self._walks[0].turn < self._handover
+
     def _end(self, scores: list[float]) -> Outcome:
         first, rewards = self._walks[0], {} if self._scores else dict.fromkeys(self._agents, scores[0])
         self._scores += scores
         metrics: dict[str, float] = {"success": first.success, "crashed": first.crashed, "turns": first.turn}
+        if self._handover:
+            metrics["handover_score"] = self._opened
         if len(self._scores) == 2:
             metrics |= {"solo_score": self._scores[1], "collaboration_gap": self._scores[1] - self._scores[0]}
         return Outcome(rewards=rewards, terminated=not self.to_act(), metrics=metrics)
