@@ -73,7 +73,7 @@ def test_an_audit(show, tmp_path):
     across, down = centres(page, ".point rect").T
     assert_to_scale(across, np.log([found[name]["noise"] for name in names]))
     assert np.argsort(-down).tolist() == np.argsort([found[name]["bias"] for name in names]).tolist()
-    assert texts(page, ".biased text") == ["grpo-passk"]  # it optimises the best of a group, and not the mean
+    assert texts(page, ".flagged text") == ["grpo-passk"]  # it optimises the best of a group, and not the mean
     assert texts(page, "#methods [scope=row]") == sorted(found, key=lambda name: -found[name]["alignment"])
 
 
@@ -132,7 +132,7 @@ def test_figures_that_look_the_same_sort_by_their_further_digits(show, audited):
 def test_a_tap_names_the_nearest_point_of_a_scatter(show, audited):
     page = show(audited)
     page.locator(".scatter").scroll_into_view_if_needed()
-    [(x, y)] = centres(page, ".biased rect")
+    [(x, y)] = centres(page, ".flagged rect")
     page.touchscreen.tap(x - 12, y + 12)
     found = audited["grpo-passk"]
     assert texts(page, ".scatter output") == [f"grpo-passk: bias {found.bias:.2g}, noise {found.noise:.3g}"]

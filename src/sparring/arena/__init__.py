@@ -2,6 +2,7 @@
 
 from sparring.arena.checks.command import Checked, check
 from sparring.arena.checks.contracts import Problem
+from sparring.arena.costs import Costs, PolicyCost
 from sparring.arena.cross_play import CrossPlay, crossplay
 from sparring.arena.eval import Evaluated, evaluate
 from sparring.arena.pairings import Returns
@@ -14,10 +15,12 @@ from sparring.stats import Figure
 
 __all__ = [
     "Checked",
+    "Costs",
     "CrossPlay",
     "Difference",
     "Evaluated",
     "Figure",
+    "PolicyCost",
     "PopulationScore",
     "Problem",
     "Returns",

@@ -7,6 +7,7 @@ from math import isfinite
 from pathlib import Path
 from typing import Any, TypeVar, Unpack
 
+from sparring.arena.costs import Costs, costs_of
 from sparring.arena.lineup import greedy_or_noted, loaders_of, pose
 from sparring.arena.scoreboard import Difference, Score, Scoreboard
 from sparring.arena.slices import Slice, fields_of_tasks, posed_fields, slices_of, spelt
@@ -20,7 +21,7 @@ from sparring.play.runner import run_from_each_seat
 from sparring.play.tabulation import Played
 from sparring.policies import Policy
 from sparring.policies.loading import load_named_policy, load_npcs
-from sparring.results import Chart, Intervals, Result, Rows, columns_of
+from sparring.results import Chart, Intervals, Result, Rows, Scatter, columns_of
 from sparring.stats import Figure
 from sparring.tables import Results, Steps
 from sparring.tables.io import output_table
@@ -36,6 +37,7 @@ class Evaluated(Result):
     Attributes:
         split: The set of tasks, if the game has such sets.
         slices: For each field in `by`, each policy on the tasks with each value of it. The weakest come first.
+        costs: The cost of a pass, and the frontier of cost against score. None if nothing was spent.
         unscored: Each policy that could not be played to the end, with the cause.
         steps, results: Of all policies. `group` numbers the tasks, and `evaluated` names the policy under test.
     """
@@ -53,15 +55,20 @@ class Evaluated(Result):
     results: Results = field(repr=False)
     slices: list[Slice] = field(default_factory=list)
     greedy: bool = False
+    costs: Costs | None = None
 
     def _rows(self) -> Rows:
         """Each policy on all tasks, and then each slice."""
         whole = {"field": None, "value": None} if self.slices else {}
         rows: list[dict[str, Any]] = []
+        costs = {own.policy: own for own in self.costs.policies} if self.costs else {}
         for score in self.policies:
             row = {"policy": score.policy, **whole, **_mean_columns(score.mean_return)}
             for k in sorted({1, self.repeats}):
                 row |= columns_of(score.pass_k.get(k), f"pass^{k}")
+            if spent := costs.get(score.policy):
+                row |= columns_of(spent.cost, "cost") | columns_of(spent.cost_of_pass, "cost_of_pass")
+                row |= {"cost_unit": self.costs and self.costs.unit, "on_frontier": spent.on_frontier}
             row |= {"invalid_rate": score.invalid_rate, **score.outcomes}
             rows.append(row | {f"game/{name}": mean for name, mean in score.metrics.items()})
         for own in self.slices:
@@ -82,6 +89,14 @@ class Evaluated(Result):
                     series[own.policy][own.value] = own.mean_return
             chart = Intervals(title=f"{self.game}, by {name}", x_label=label, y_label=name, series=dict(series))
             charts[f"by {name}"] = chart
+        if self.costs:
+            charts["cost"] = Scatter(
+                title=f"{self.game}, cost against score",
+                x_label=f"cost of an episode, in {self.costs.unit}",
+                y_label="mean return",
+                points={own.policy: (own.cost, own.mean_return) for own in self.costs.policies},
+                joined=[own.policy for own in self.costs.policies if own.on_frontier],
+            )
         return charts
 
     def _facts(self) -> Mapping[str, Any]:
@@ -171,6 +186,7 @@ def evaluate(
         results=joined,
         slices=slices_of(scoreboard, fields_of_tasks(joined), by) if by else [],
         greedy=greedy,
+        costs=costs_of(scoreboard, pass_at),
     )
 
 

@@ -1,6 +1,6 @@
 """The `population` command: a policy's mean and worst return against a game's bots, with confidence intervals."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
@@ -8,20 +8,23 @@ from typing import Any, Unpack
 
 import numpy as np
 
+from sparring.arena.regret import MatrixGame, Predicting, foresight
 from sparring.arena.rrps import can_duel, duel
 from sparring.core.errors import SparringError, unknown
 from sparring.core.seeding import derive
 from sparring.games import Game, load_game
 from sparring.games.base import GameInfo, name_of, on_split, players_of
+from sparring.games.social.repeated import AGENTS
 from sparring.play.command import PlayOptions, budget_and_workers, rollout_config_of, takes_play_options
 from sparring.play.config import EpisodeSpec, RolloutConfig, each_seating
 from sparring.play.executor import Progress
 from sparring.play.runner import run
+from sparring.play.tabulation import NO_STEPS, Played
 from sparring.policies.baselines import Bot
 from sparring.policies.loading import NamedPolicy, load_named_policy, load_npcs
 from sparring.results import Chart, Result, Rows, columns_of
-from sparring.stats import ALPHA, Figure, t_quantile
-from sparring.tables import Results
+from sparring.stats import ALPHA, Figure, Span, t_quantile
+from sparring.tables import Results, Steps
 from sparring.tables.results import cut_notes, returns_chart
 from sparring.tables.table import Floats
 
@@ -124,6 +127,10 @@ class PopulationScore(Result):
         outcomes, failures: How many episodes ended in each way, and how many failed for each cause.
         usage: The policy's tokens and cost.
         results: Of all agents. `bot` names the opponent of each episode.
+        regret: In `matrix` and `ipd`, by bot: what an exact best response earns more than the policy, in a round.
+        accuracy: With `predict`, by bot: the share of its actions that the policy predicted.
+        prediction_regret: With `predict`, for each bot that does not react: the regret of the best replies to those
+            predictions. If it is low and `regret` is high, the policy knows what is coming and does not use that.
     """
 
     game: str
@@ -142,12 +149,22 @@ class PopulationScore(Result):
     usage: dict[str, float]
     notes: list[str]
     results: Results = field(repr=False)
+    regret: dict[str, Figure] = field(default_factory=dict)
+    accuracy: dict[str, Figure] = field(default_factory=dict)
+    prediction_regret: dict[str, Figure] = field(default_factory=dict)
+
+    def by_bot(self) -> dict[str, dict[str, Figure]]:
+        """Those of `regret`, `accuracy` and `prediction_regret` that were measured."""
+        return {name: own for name in ("regret", "accuracy", "prediction_regret") if (own := getattr(self, name))}
 
     def _facts(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("game", "policy", "mean_return", "exploitability", "worst_bot")}
 
     def _rows(self) -> Rows:
-        return [{"bot": bot, **columns_of(figure, "return")} for bot, figure in self._worst_first().items()]
+        rows = {bot: {"bot": bot, **columns_of(figure, "return")} for bot, figure in self._worst_first().items()}
+        for name, figures in self.by_bot().items():
+            rows = {bot: row | columns_of(figures.get(bot), name) for bot, row in rows.items()}
+        return list(rows.values())
 
     def _charts(self) -> dict[str, Chart]:
         title = f"{self.policy} against the bots of {self.game}"
@@ -164,6 +181,7 @@ def population(
     *,
     episodes: int = 10,
     split: str | None = None,
+    predict: bool = False,
     seed: int = 0,
     progress: Callable[[int, int], None] = lambda episodes, total: None,
     **options: Unpack[PlayOptions],
@@ -175,6 +193,7 @@ def population(
         policy: A name such as `predictor`, `bot:greenberg` or `hf:NAME`, a policy, or a function of a view.
         episodes: How many against each bot. The policy takes the two seats in turn.
         split: Which of the game's sets of bots, such as `train` or `test`. By default all bots.
+        predict: In `matrix` or `ipd`, also ask the policy in each round what the bot will do. It doubles the calls.
         seed: The same seed gives the same random draws against a bot, whatever the policy and the split.
         progress: Told how many more episodes have finished, and how many there are in all.
     """
@@ -184,15 +203,24 @@ def population(
     game = on_split(load_game(game))
     bots = _bots(game, split)
     name, loaded = load_named_policy(policy, game)
+    matrix = MatrixGame.of(game)
+    if predict:
+        if not matrix:
+            raise SparringError(f"`predict` is for the games matrix and ipd, and not {name_of(game)}. Leave it out.")
+        loaded = Predicting(loaded, matrix.actions)
     specs, opponents = _specs(game, (name, loaded), bots, episodes, seed)
     with budget_and_workers(options):
-        results = _play(specs, rollout_config, lambda done: progress(done, len(specs)))
-    results = results.with_columns({"bot": [opponents[episode] for episode in results["episode"]]})
+        played = _play(specs, rollout_config, lambda done: progress(done, len(specs)), steps=predict)
+    results = played.results.with_columns({"bot": [opponents[episode] for episode in played.results["episode"]]})
     own = results.take(results["policy"] == name)
     cells = _cells(own.sound(), bots)
     low, high = (_cells(own, bots, missing) for missing in results.limits())
-    lows, highs = low.against(), high.against()
-    against = {bot: figure.widened(lows[bot], highs[bot]) for bot, figure in cells.against().items()}
+    against, notes = _against(cells, low, high), cut_notes(own.cut_replies())
+    measures = _predictions(matrix, played.steps, name, opponents) if matrix and predict else {}
+    if matrix and "truncated" in own.outcomes():
+        notes.append("The limit on turns cut episodes short, so there is no regret. Raise it with --max-turns.")
+    elif matrix:
+        measures["regret"] = _regret(matrix, own, bots, results.limits())
     worst = min(against, key=lambda bot: against[bot].mean)
     return PopulationScore(
         game=name_of(game),
@@ -209,8 +237,9 @@ def population(
         failures=own.reasons("failed"),
         invalid_rate=own.invalid_rate(),
         usage=own.usage(),
-        notes=_notes(bots, against) + cut_notes(own.cut_replies()),
+        notes=_notes(bots, against) + notes,
         results=results,
+        **measures,
     )
 
 
@@ -242,18 +271,48 @@ def _specs(
     return specs, opponents
 
 
-def _play(specs: Sequence[EpisodeSpec], rollout_config: RolloutConfig, progress: Progress) -> Results:
+def _play(specs: Sequence[EpisodeSpec], rollout_config: RolloutConfig, progress: Progress, *, steps: bool) -> Played:
     fitting = max(1, _ROWS // GameInfo(specs[0].game).decisions)
     rollout_config = rollout_config.model_copy(update={"at_once": min(rollout_config.at_once, fitting)})
     if all(can_duel(spec, rollout_config) for spec in specs):
-        return duel(specs, rollout_config, progress)
-    return run(specs, rollout_config, progress, steps=False).results
+        return Played(Steps(NO_STEPS), duel(specs, rollout_config, progress))
+    return run(specs, rollout_config, progress, steps=steps)
 
 
 def _cells(own: Results, bots: Sequence[str], missing: float = 0.0) -> Cells:
     """The statistics with `missing` as the return of each failed episode."""
     games = {bot: [*zip(its["agent"], its.filled(missing), strict=True)] for bot, its in own.split("bot").items()}
     return Cells({bot: games[bot] for bot in bots if bot in games})
+
+
+def _against(completed: Cells, lowest: Cells, highest: Cells) -> dict[str, Figure]:
+    """By bot, with intervals that allow for the failed episodes at both extremes."""
+    lows, highs = lowest.against(), highest.against()
+    return {bot: figure.widened(lows[bot], highs[bot]) for bot, figure in completed.against().items()}
+
+
+def _regret(matrix: MatrixGame, own: Results, bots: Sequence[str], limits: Span) -> dict[str, Figure]:
+    best = {(bot, agent): matrix.best_return(bot, seat) for bot in bots for seat, agent in enumerate(AGENTS)}
+    bests = np.array([best[key] for key in zip(own["bot"], own["agent"], strict=True)])
+
+    def regrets(missing: float) -> Results:
+        lost = np.maximum(bests - own.filled(missing), 0) / matrix.rounds
+        return own.with_columns({"return": lost})
+
+    worst, top = limits
+    extremes = (_cells(regrets(missing).without("outcome"), bots) for missing in (top, worst))
+    return _against(_cells(regrets(worst).sound(), bots), *extremes)
+
+
+def _predictions(
+    matrix: MatrixGame, steps: Steps, policy: str, opponents: Mapping[int, str]
+) -> dict[str, dict[str, Figure]]:
+    hits, missed = defaultdict(list), defaultdict(list)
+    for found in foresight(matrix, steps, policy):
+        hits[opponents[found.episode]].append((found.agent, found.accuracy))
+        missed[opponents[found.episode]].append((found.agent, found.regret))
+    steady = {bot: games for bot, games in missed.items() if not matrix.reacts(bot)}
+    return {"accuracy": Cells(hits).against(), "prediction_regret": Cells(steady).against()}
 
 
 def _notes(bots: Sequence[str], against: Mapping[str, Figure]) -> list[str]:

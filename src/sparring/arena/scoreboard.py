@@ -8,6 +8,8 @@ from math import inf
 from statistics import fmean
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from sparring.stats import Figure, holm, mean_of, p_value, padded, paired, pass_hat, wilson
 from sparring.tables import Results
 
@@ -118,6 +120,11 @@ class Scoreboard:
 
     def task_means(self, name: str) -> TaskMeans:
         return TaskMeans(*(self._means[name, missing] for missing in (None, self._worst, self._best)))
+
+    def completed(self, name: str) -> Results:
+        """Its own rows that its means are over."""
+        own = self._own[name].sound()
+        return own.take(np.isin(own["group"], [*self._means[name, None]]))
 
     def differences(self) -> list[Difference]:
         gaps = {pair: self._gaps(*pair) for pair in combinations(self._results, 2)}

@@ -43,6 +43,12 @@ class _Result(BaseModel):
     scoring: str | None = None
     worst_return: float | None = None
     best_return: float | None = None
+    decisions: int | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cached_replies: int | None = None
+    calls: float | None = None
+    cost: float | None = None
     episode: int | None = None
     group: int | None = None
     evaluated: str | None = None

@@ -9,7 +9,7 @@ import sparring
 from sparring.cli import display, options
 
 if TYPE_CHECKING:
-    from sparring.arena import Evaluated, Figure, PopulationScore, Score
+    from sparring.arena import Costs, Evaluated, Figure, PopulationScore, Score
     from sparring.learn import Probed
 
 _SLICES_SHOWN = 40  # of one field
@@ -43,7 +43,7 @@ def evaluate(
     if as_json:
         figures = {name: value for name, value in vars(found).items() if name not in ("steps", "results")}
         lists = {name: [*map(_as_json, figures[name])] for name in ("policies", "differences", "slices")}
-        display.print_json(figures | lists)
+        display.print_json(figures | lists | {"costs": found.costs and _as_json(found.costs)})
     else:
         _print_eval(found)
     for name, cause in found.unscored.items():
@@ -67,6 +67,8 @@ def _print_eval(found: "Evaluated") -> None:
     )
     for score in found.policies:
         _print_details(score)
+    if found.costs:
+        _print_costs(found.costs)
     _print_slices(found)
     display.print_text("")
     for pair in found.differences:
@@ -77,6 +79,35 @@ def _print_eval(found: "Evaluated") -> None:
     if len(found.differences) > 1:
         display.print_text(f"The verdicts allow for there being {len(found.differences)} pairs.")
     display.print_notes(found.notes)
+
+
+def _print_costs(costs: "Costs") -> None:
+    def shown(figure: "Figure | None") -> str:
+        if figure is None:
+            return "no pass"
+        mean, *ends = (f"{x:,.{costs.decimals}f}" for x in (figure.mean, figure.low, figure.high) if x is not None)
+        return f"{mean} [{', '.join(ends)}]" if ends else mean
+
+    several = len(costs.policies) > 1
+    display.print_text(f"\nCost in {costs.unit}, cheapest first")
+    display.print_table(
+        ["policy", "mean return", "of an episode", "of a pass", ""],
+        [
+            [
+                x.policy,
+                x.mean_return,
+                shown(x.cost),
+                shown(x.cost_of_pass),
+                "frontier" if several and x.on_frontier else "",
+            ]
+            for x in costs.policies
+        ],
+    )
+    if best := costs.cheapest_pass:
+        display.print_text(
+            f"With the cheapest policy for each of the {best.samples} task(s) that any passed, chosen in hindsight, "
+            f"a pass costs {shown(best)}."
+        )
 
 
 def _print_slices(found: "Evaluated") -> None:
@@ -115,6 +146,9 @@ def population(
     policy: Annotated[str, typer.Argument(help="Such as predictor, bot:greenberg, hf:NAME or RUN@best.")],
     episodes: Annotated[int, typer.Option(help="How many against each bot.")] = 10,
     split: Annotated[str | None, typer.Option(help="Which of the bots: train or test. By default all.")] = None,
+    predict: Annotated[
+        bool, typer.Option("--predict", help="In matrix or ipd, also ask a model what the bot will do next.")
+    ] = False,
     seed: Annotated[int, typer.Option(help="The same seed gives the same random draws.")] = 0,
     as_json: options.Json = False,
     **play_options: Any,
@@ -134,13 +168,20 @@ def _print_population_json(found: "PopulationScore") -> None:
     content = {name: value for name, value in vars(found).items() if name not in ("mean_return", "results")}
     content |= {name: figure.mean for name, figure in _headlines(found).items()}
     content["intervals"] = {name: [figure.low, figure.high] for name, figure in _headlines(found).items()}
-    content["against"] = {bot: _as_json(figure) for bot, figure in found.against.items()}
+    for name, figures in {"against": found.against, **found.by_bot()}.items():
+        content[name] = {bot: _as_json(figure) for bot, figure in figures.items()}
     display.print_json(content)
 
 
 def _print_population(found: "PopulationScore") -> None:
     ranked = sorted(found.against.items(), key=lambda pair: -pair[1].mean)
-    display.print_table(["bot", "return against it", "episodes"], [[bot, x, x.samples] for bot, x in ranked])
+    more = found.by_bot()
+    display.print_table(
+        ["bot", "return against it", *(name.replace("_", " ") for name in more), "episodes"],
+        [[bot, x, *(figures.get(bot) for figures in more.values()), x.samples] for bot, x in ranked],
+    )
+    if more:
+        display.print_text("Regret is what a best response earns more, in a round.")
     which = f"{found.split} " if found.split else ""
     display.print_text(f"\n{found.policy} against {len(ranked)} {which}bot(s) of {found.game}, with 95% intervals:")
     for name, figure in _headlines(found).items():

@@ -8,13 +8,12 @@ from sparring.core.errors import listed
 from sparring.exact.auditing import ORACLE
 from sparring.exact.findings import Audited, Finding
 from sparring.report.alarms import Alarm
-from sparring.report.charts import axis_of, extent, logarithmic, through_zero, with_ends
+from sparring.report.charts import Point, Scatter, axis_of, extent, logarithmic, through_zero
 from sparring.report.page import Page
-from sparring.report.text import counted, shortened
+from sparring.report.text import counted, number, shortened
 
 _SMALL_BIAS = 1e-3
 _FIGURES = ("alignment", "bias", "scale", "noise")
-_GROUPS = {"Not clearly biased": False, "Clearly biased": True}
 
 
 def audit_page(audited: Audited) -> Page:
@@ -53,7 +52,7 @@ def _row(found: Finding) -> dict[str, Any]:
     }
 
 
-def _scatter(rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+def _scatter(rows: Sequence[dict[str, Any]]) -> Scatter | None:
     points = [row for row in rows if row["bias"] and row["noise"] and row["noise"].mean > 0]
     if not points:
         return None
@@ -61,22 +60,21 @@ def _scatter(rows: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
     error = median(bias.mean - bias.low if bias.low is not None else 0 for bias in biases)  # not to be magnified
     y = through_zero(extent(biases), max(error, _SMALL_BIAS))
     x = logarithmic([row["noise"].mean for row in points])
-    groups = {name: [row for row in points if row["biased"] == biased] for name, biased in _GROUPS.items()}
-    figure = {  # as templates/figures.js describes a scatter
-        "kind": "scatter",
-        "title": "Bias against noise",
-        "note": "Bias is 1 - cos(mean estimate, exact gradient), and noise is the variance over the squared mean. "
+    return Scatter(
+        title="Bias against noise",
+        note="Bias is 1 - cos(mean estimate, exact gradient), and noise is the variance over the squared mean. "
         "Both axes are logarithmic, that of bias except near 0. Bars are 95% intervals.",
-        "x": x.exported("Noise"),
-        "y": y.exported("Bias"),
-        "series": [{"name": name, "points": [*map(_exported, own)]} for name, own in groups.items()],
-    }
-    return {"points": points, "x": x, "y": y, "figure": figure}
+        x=x,
+        y=y,
+        labels=("Noise", "Bias"),
+        groups=("Not clearly biased", "Clearly biased"),
+        points=[*map(_point, points)],
+    )
 
 
-def _exported(row: dict[str, Any]) -> list[Any]:
-    noise, *ends = with_ends(row["noise"])
-    return [noise, *with_ends(row["bias"]), *ends, row["name"]]
+def _point(row: dict[str, Any]) -> Point:
+    reading = f"bias {number(row['bias'].mean, 2)}, noise {number(row['noise'].mean)}"
+    return Point(row["name"], row["noise"], row["bias"], flagged=row["biased"], reading=reading)
 
 
 def _alarms(audited: Audited) -> Iterator[Alarm]:

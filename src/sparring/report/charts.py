@@ -125,6 +125,43 @@ class Curves(NamedTuple):
         }
 
 
+class Point(NamedTuple):
+    """A point of a scatter. A `flagged` one has another colour and shape, and `reading` is shown under the pointer."""
+
+    name: str
+    x: Figure
+    y: Figure
+    flagged: bool
+    reading: str
+
+
+class Scatter(NamedTuple):
+    """`labels` are of x and y, `groups` name the points that are not flagged and those that are."""
+
+    title: str
+    note: str
+    x: Axis
+    y: Axis
+    labels: tuple[str, str]
+    groups: tuple[str, str]
+    points: Sequence[Point]
+    line: Sequence[tuple[float, float]] = ()
+
+    def exported(self) -> dict[str, Any]:
+        """As templates/figures.js describes a scatter."""
+        series = [
+            {"name": name, "points": [_exported(point) for point in self.points if point.flagged == flagged]}
+            for name, flagged in zip(self.groups, (False, True), strict=True)
+        ]
+        axes = {"x": self.x.exported(self.labels[0]), "y": self.y.exported(self.labels[1])}
+        return {"kind": "scatter", "title": self.title, "note": self.note, **axes, "series": series, "line": self.line}
+
+
+def _exported(point: Point) -> list[Any]:
+    x, *ends = with_ends(point.x)
+    return [x, *with_ends(point.y), *ends, shortened(point.name, _LONGEST_NAME)]
+
+
 def with_ends(figure: Figure) -> list[float | None]:
     """The mean and the ends of its interval, as JSON can hold them."""
     return [float(x) if x is not None and isfinite(x) else None for x in (figure.mean, figure.low, figure.high)]

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from sparring.arena.stored import EvaluatedWith, Stored, is_stored, read_stored
 from sparring.core.errors import SparringError
+from sparring.report.costs import costs_section
 from sparring.report.credited import Credit, CreditedEpisodes, has_numbers
 from sparring.report.episodes import Episodes, known_means
 from sparring.report.findings import Findings
@@ -51,6 +52,7 @@ def evaluation_page(log: Log, name: str, seed: int, by: Sequence[str]) -> Page:
         alarms=[*problems(episodes)],
         content={
             "found": findings.content,
+            "costs": costs_section(findings.costs()),
             "metrics": _mean_metrics(episodes, stored),
             "viewer": viewer([episodes], seed, evaluation=True, pinned=findings.pinned),
         },

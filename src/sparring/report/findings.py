@@ -6,6 +6,7 @@ from urllib.parse import urlencode
 
 import numpy as np
 
+from sparring.arena.costs import Costs, costs_of
 from sparring.arena.scoreboard import Scoreboard, is_pass
 from sparring.arena.slices import Slice, categories, expected_answer, fields_of_tasks, slices_of, spelt, tasks_by_value
 from sparring.arena.stored import Stored
@@ -52,6 +53,9 @@ class Findings:
         self.weakest = self.slices[0] if self.slices and self.slices[0].stands_out else None
         self.pinned: list[int] = []
         self.content = self._content()
+
+    def costs(self) -> Costs | None:
+        return costs_of(self._scoreboard, self._settings.pass_at)
 
     def _scoreboard_of(self, names: Sequence[str]) -> Scoreboard:
         return Scoreboard({x: self._results[x] for x in names}, self._settings.seatings, self._settings.repeats)

@@ -1,6 +1,6 @@
 """The kinds of chart that a result can be. They hold only names and numbers, which `drawing` turns into a figure."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from sparring.stats import Figure
@@ -54,12 +54,13 @@ class HeatMap:
 
 @dataclass(frozen=True, kw_only=True)
 class Scatter:
-    """A point (x, y) for each name, with bars where those have intervals."""
+    """A point (x, y) for each name, with bars where those have intervals, and a line through the `joined` ones."""
 
     title: str
     x_label: str
     y_label: str
     points: Mapping[str, tuple[Figure, Figure]]
+    joined: Sequence[str] = ()
 
 
 Chart = Intervals | Curves | HeatMap | Scatter

@@ -125,6 +125,9 @@ def _curves(chart: Curves, ax: Axes) -> None:
 
 def _scatter(chart: Scatter, ax: Axes) -> None:
     entries = _entries(ax)
+    if chart.joined:
+        xs, ys = zip(*((x.mean, y.mean) for x, y in map(chart.points.__getitem__, chart.joined)), strict=True)
+        ax.plot(xs, ys, color="grey", linewidth=0.8, linestyle="--")
     for index, (name, point) in enumerate(chart.points.items(), start=len(entries)):
         (x, y), (left, bottom), (right, top) = _ends(point)
         ax.hlines(y, left, right, color=_colour(index), linewidth=1)

@@ -85,7 +85,8 @@ const figureAsLatex = (() => {
       ...(leader ? [tex`\draw[black!60, very thin] ${place(x, y)} -- ${shift(...leader)};`] : []),
       tex`\path ${place(x, y)} ${shift(dx, dy)} node[font=\scriptsize] {${escaped(text)}};`,
     ]);
-    return [...groups, ...names];
+    const joins = figure.line.length > 1 ? [tex`\draw[${colour(0)}, dashed] ${figure.line.map(([x, y]) => place(x, y)).join(" -- ")};`] : [];
+    return [...joins, ...groups, ...names];
   }
 
   // An interval that the page only draws is written out, with the decimals of its value.

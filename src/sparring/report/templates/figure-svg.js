@@ -70,7 +70,8 @@ const figureAsSvg = (() => {
       leader && line(x, y, x + leader[0], y + leader[1], FAINT, { "stroke-width": 0.25 }),
       text(x + dx, y + dy + 2.4, name, "middle", { "font-size": FONT - 2 }),
     ]);
-    return [points, names];
+    const joins = figure.line.slice(1).map(([u, v], at) => line(across(figure.line[at][0]), down(figure.line[at][1]), across(u), down(v), hue(0), { "stroke-dasharray": "3 2" }));
+    return [joins, points, names];
   }
 
   function legend({ kind, series }, width) {

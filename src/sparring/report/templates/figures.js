@@ -1,7 +1,7 @@
 
 // The one model of a figure, which each format of download is written from. All have `kind`, `title` and `note`.
 //   curves, scatter: axes `x` and `y`, and `series` of {name, points}. A point is [x, y, low, high], to which a scatter
-//     adds [x's low, x's high, name]. Python writes these (see charts.py).
+//     adds [x's low, x's high, name], and has a `line` of [x, y], which may be empty. Python writes these (see charts.py).
 //   table, map: `columns` of {name, numeric, axis}, and `rows` of cells. They are read off the page as it stands.
 //     A cell is {text, aside, value, low, high, shade}. A column with an axis is also drawn, as dots with intervals.
 const figures = (() => {
