@@ -120,6 +120,8 @@ nav:
       - how-to/negotiation.md
       - how-to/markets.md
       - how-to/group-games.md
+      - how-to/emergence.md
+      - how-to/linucb.md
   - How to extend Sparring:
       - how-to/extending.md
       - how-to/own-estimator.md

@@ -42,6 +42,8 @@ SHORT_GAMES = {  # for tests that play every game many times
     "red-black": "red-black(team_size=1, multipliers=[1, 3])",
     "auction": "auction(players=2, rounds=2)",
     "split-maze": "split-maze(turns=8)",
+    "group-guess": "group-guess(players=2, highest=2, rounds=4)",
+    "consult": "consult(rounds=3)",
     "bazaar-crash": "bazaar-crash(rounds=3)",
     "bazaar-lemons": "bazaar-lemons(rounds=2, buyers=3)",
 }

@@ -151,6 +151,12 @@ def split_maze():
         )
 
 
+def consult():
+    states = [load_game("consult").start(0) for _ in range(2)]
+    states[1].truth = ["other"] * 5
+    yield "player_0", states
+
+
 def after_a_round(name, moves, others):
     """The second agent, once the first has made each of some moves."""
     game = load_game(name)
@@ -193,6 +199,8 @@ HIDDEN = {
     "red-black": red_black,
     "auction": auction,
     "split-maze": split_maze,
+    "group-guess": lambda: after_a_round("group-guess", ["0", "1"], "0"),
+    "consult": consult,
     "bazaar-crash": lambda: after_a_round(
         "bazaar-crash(detail=full)", ["price 2, buy 20", "price 2, buy 60"], "price 2, buy 20"
     ),

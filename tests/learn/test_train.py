@@ -54,7 +54,7 @@ def test_self_play_nears_an_equilibrium(tmp_path, estimator):
         name
         for name in registry.recipes()
         if name not in ["generalist-lm", *ON_THE_MAZE, *WITH_A_CHAT, *WITH_A_NETWORK, *FROM_DATA, *STEERED]
-        and name not in ("pi-play", "sac-glam")  # they have files of their own
+        and name not in ("pi-play", "sac-glam", "mace")  # they have files of their own
         and name != "targeted-acquisition"  # test_acquisition.py has it
         and "equilibrium-fit" not in name  # which takes no gradient
         and name not in ("maze-digi-q-actor", "dpo-lm")  # tests/steer and test_dpo.py have them

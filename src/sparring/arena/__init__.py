@@ -9,6 +9,7 @@ from sparring.arena.pairings import Returns
 from sparring.arena.populations import PopulationScore, population
 from sparring.arena.scoreboard import Difference, Score
 from sparring.arena.slices import Slice
+from sparring.arena.synergy import Emergence, emergence
 from sparring.arena.tournament.command import Tournament, arena
 from sparring.core.callable_package import call_through
 from sparring.stats import Figure
@@ -18,6 +19,7 @@ __all__ = [
     "Costs",
     "CrossPlay",
     "Difference",
+    "Emergence",
     "Evaluated",
     "Figure",
     "PolicyCost",
@@ -30,6 +32,7 @@ __all__ = [
     "arena",
     "check",
     "crossplay",
+    "emergence",
     "evaluate",
     "population",
 ]

@@ -113,6 +113,8 @@ class PolicyInfo(CachedInfo):
 
     # Of a `Trainable`: its weights by name.
     weights: Callable[[], Mapping[str, "Tensor"]] | None = hook(METHOD, if_wrong="ignore")
+    # The name of the only learner that can train it.
+    trained_by: str | None = hook(TEXT, if_wrong="ignore")
     # The default of the learners that can train any policy.
     typical_learning_rate: float | None = hook(NUMBER)
     # Of a language model: the length of its longest reply.

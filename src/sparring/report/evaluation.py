@@ -11,6 +11,7 @@ from sparring.arena.stored import EvaluatedWith, Stored, is_stored, read_stored
 from sparring.core.errors import SparringError
 from sparring.report.costs import costs_section
 from sparring.report.credited import Credit, CreditedEpisodes, has_numbers
+from sparring.report.emergence import by_policy, emergence_section
 from sparring.report.episodes import Episodes, known_means
 from sparring.report.findings import Findings
 from sparring.report.log import outcomes, problems
@@ -53,6 +54,7 @@ def evaluation_page(log: Log, name: str, seed: int, by: Sequence[str]) -> Page:
         content={
             "found": findings.content,
             "costs": costs_section(findings.costs()),
+            "emergence": emergence_section(by_policy(steps), seed),
             "metrics": _mean_metrics(episodes, stored),
             "viewer": viewer([episodes], seed, evaluation=True, pinned=findings.pinned),
         },

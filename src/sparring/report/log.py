@@ -11,6 +11,7 @@ from sparring.rate import rate
 from sparring.report import alarms
 from sparring.report.charts import Curves, axis_of, curves
 from sparring.report.credited import RECORDED, CreditedEpisodes, has_numbers
+from sparring.report.emergence import by_policy, emergence_section
 from sparring.report.episodes import Episodes, known_means
 from sparring.report.page import Page
 from sparring.report.rating import ranking
@@ -46,6 +47,7 @@ def log_page(log: Log, name: str, seed: int) -> Page:
             "all_players": int(steps.ids("game", "agent", "policy").max()) + 1,
             "axis": axis_of([player["return"] for player in players if player["return"]], 0),
             "charts": charts,
+            "emergence": emergence_section(by_policy(steps), seed),
             "ranking": _ranking(steps),
             "viewer": viewer([episodes], seed),
         },

@@ -14,6 +14,7 @@ from sparring.games import Game
 from sparring.report import alarms
 from sparring.report.comparison import link
 from sparring.report.credited import CreditedEpisodes
+from sparring.report.emergence import emergence_section
 from sparring.report.evaluation import run_evaluations
 from sparring.report.metrics import Rows, logged_numbers, metric_charts
 from sparring.report.page import Page
@@ -60,6 +61,7 @@ def _page(run: Run, games: Sequence[Game], out: Path, seed: int, by: Sequence[st
         "comparison": link(comparison.report, out) if variant else None,
         "evaluations": evaluations,
         "charts": metric_charts(rows),
+        "emergence": emergence_section({f"update {n}": batch.steps for n, batch in batches.items()}, seed),
         "strategies": _retried(lambda: strategy_section(run, games), unread) or [],
         "reward": _retried(lambda: reward_section(run), unread),
         "viewer": show([*batches.values()], seed, source) if batches or evaluations else None,

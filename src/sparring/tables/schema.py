@@ -92,6 +92,7 @@ _COLUMNS = {
         Column("invalid", "flag", "the action was not legal"),
         Column("features", "numbers", "the observation as numbers, where the game has them"),
         Column("global_features", "numbers", "the state as numbers, for a critic"),
+        Column("action_features", "numbers", "the features by which `linucb` judged its action", coerced=False),
         Column("view", "text", "JSON of the rules, tools and messages new since the agent's last row", coerced=False),
         Column("terminated", "flag", "on an agent's last row: the episode ended"),
         Column("truncated", "flag", "on an agent's last row: a limit cut the episode off"),

@@ -27,7 +27,7 @@ from sparring.learn.algorithms.state import PlainAttributes
 from sparring.learn.schedule import Schedule
 from sparring.learn.weights import WeightVersions
 from sparring.play.config import EpisodeSpec, RolloutConfig
-from sparring.policies.base import Trainable
+from sparring.policies.base import PolicyInfo, Trainable
 from sparring.steer.notes import NOTES_ONLY, Notes
 from sparring.steer.steered import SCORER_ONLY, Steered
 from sparring.tables import Steps
@@ -156,6 +156,8 @@ class Learner(ABC):
             raise SparringError(SCORER_ONLY)
         if isinstance(policy, Notes) != self.writes_notes:
             raise SparringError(NOTES_ONLY)
+        if (only := PolicyInfo(policy).trained_by) and only != self.name:
+            raise SparringError(f"The learner {self.name} cannot train this policy. Set learner={only}.")
         self._check_data(context)
         self.policy, self.context, self.updates = policy, context, 0
         self.rng = torch.Generator().manual_seed(context.seed)
