@@ -193,6 +193,7 @@ RESUMED = {
     "stale sampler": {"learner.sync_every": 3, "learner.importance.level": "sequence", "learner.loss": "gspo"},
     "anchor": {"learner.estimator": "capo(estimator=ha-dw, switch=0.6)", "resample": 2},
     "reference": {"learner.estimator": "aapo"},
+    "clusters": {"learner.estimator": "a3"},
     "histories": {"learner.estimator": "history-baseline"},
 }
 

@@ -42,6 +42,10 @@ class Chain:
         places = np.arange(len(self.order))
         return self._unsort(places - np.maximum.accumulate(np.where(np.roll(self._ends, 1), places, 0)))
 
+    def split(self) -> list[Ints]:
+        """The positions of each trajectory, in the order of play."""
+        return np.split(self.order, np.flatnonzero(self._ends)[:-1] + 1)
+
     def following(self, values: NDArray[Any], end: Any = 0) -> NDArray[Any]:
         """The value at the next position, or `end` where there is none."""
         return np.where(self.last, end, self._unsort(np.roll(values[self.order], -1)))

@@ -20,7 +20,8 @@ class Signed(Formula):
     epoch.
 
     Paper: "ReAct Meets ActRe", arXiv:2403.14589.
-    Follows: our own reading. Which failures count is our own choice.
+    Follows: our own reading. Which failures count is our own choice, as are the `tries` and `epsilon` of the recipe
+    `a3t`.
 
     Attributes:
         success_above: A return above this is a success.

@@ -29,7 +29,7 @@ class Staged(EpisodeFormula):
     success_above: float = 0.0
 
     def scores(self, groups: Groups) -> Floats:
-        success = (groups.returns > self.success_above).astype(float)
+        success = groups.succeeded(self.success_above).astype(float)
         rate = maths.mean(success, combine(groups.group, groups.first_named("prefix")))
         value = {"expectation": rate, "optimistic": np.ceil(rate), "pessimistic": np.floor(rate)}[self.baseline]
         return maths.centre(groups.returns - self.alpha * value, groups.group)

@@ -84,10 +84,9 @@ class A3(Formula):
         """[rows, scopes + 3] each row's clusters, state and branch, numbered within its group and step."""
         sign, (codes, actions) = self._signer(), distinct(steps, "action")
         signatures = [() if action is None else tuple(sign(str(action))) for action in actions]
-        episodes = np.split(chain.order, np.flatnonzero(chain.last[chain.order])[:-1] + 1)
         members: dict[int, list[Ints]] = {}
         ids = steps["episode"]
-        for rows in sorted(episodes, key=lambda rows: ids[rows[0]]):
+        for rows in sorted(chain.split(), key=lambda rows: ids[rows[0]]):
             members.setdefault(pool[rows[0]], []).append(rows)
         labels = np.zeros((len(steps), len(self.scopes) + 3), np.int64)
         for group in members.values():

@@ -10,6 +10,7 @@ from sparring.credit.turn.spae import SPAE, step_potential
 from sparring.games import Message
 from sparring.games.tasks.rows import Row, spelling
 from sparring.learn.sources.episode_facts import Place, next_observations, task_row
+from sparring.policies.chat.conversation import as_shown
 from sparring.tables import Floats
 from sparring.tables.cells import decoded
 
@@ -23,8 +24,7 @@ def potentials(model: Any, settings: Any, places: Sequence[Place]) -> Floats:
     renderer, values, latest = model.chat.renderer, np.zeros(len(places)), dict[tuple[int, str], float]()
     asked = []
     for episode, turn in places:
-        messages = [Message(message["role"], message["content"]) for message in episode.columns[turn]["messages"]]
-        system = messages.pop(0).content if messages[0].role == "system" else ""
+        system, messages = as_shown(episode.columns[turn]["messages"])
         told = "\n\n".join(filter(None, [seen[episode][turn], question]))
         messages += [Message("assistant", episode.columns[turn]["response"]), Message("user", told)]
         prompt = renderer.render(messages, system=system, direct=True).tokens

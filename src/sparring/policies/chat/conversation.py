@@ -194,6 +194,12 @@ class Chat:
         return self.render(build_messages(view, earlier, reason=self._reason), spans, direct=self.chooses(view))
 
 
+def as_shown(stored: Sequence[Mapping[str, Any]]) -> tuple[str, list[Message]]:
+    """The system prompt and the other messages in a row that a model has sampled."""
+    messages = [Message(message["role"], message["content"]) for message in stored]
+    return messages.pop(0).content if messages[0].role == "system" else "", messages
+
+
 def logged_conversation(row: Mapping[str, Any]) -> Conversation:
     """A logged row's `messages` and `tools`, in the form that a policy has them in play."""
     schemas = decoded(row.get("tools")) or []

@@ -11,7 +11,7 @@ import torch
 from sparring.core.errors import SparringError
 from sparring.credit.tokens import Tokens
 from sparring.games import Message, Tool
-from sparring.policies.chat.conversation import Chat, logged_conversation
+from sparring.policies.chat.conversation import Chat, as_shown, logged_conversation
 from sparring.policies.chat.parsers import PLAIN
 from sparring.policies.lm.logprobs import Reply
 from sparring.policies.lm.policy import LanguageModel
@@ -64,8 +64,7 @@ class Grader:
     def _prompt(self, row: Mapping[str, Any], hint: str, tools: Sequence[Tool]) -> Sequence[int]:
         if self._same_template and not hint:
             return row["prompt_tokens"]
-        messages = [Message(message["role"], message["content"]) for message in row["messages"]]
-        system = messages.pop(0).content if messages[0].role == "system" else ""
+        system, messages = as_shown(row["messages"])
         tools = logged_conversation(row).tools if row.get("tools") else tools  # a row without a view lists its own
         if tools and self._theirs.renderer.template.tool_parser is PLAIN:
             tools = ()  # they are described in the messages already

@@ -8,8 +8,6 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from sparring.core.errors import SparringError, listed
 from sparring.credit.chain import Chain
 from sparring.games import Game, View
@@ -134,7 +132,7 @@ def trajectory_rows(steps: Steps, games: Sequence[Game], columns: Sequence[str] 
     invalid, ended = steps.flag("invalid").tolist(), terminal_rows(steps, chain).tolist()
     table = steps.arrow.select([name for name in columns if name in steps]) if columns else steps.arrow
     in_order = (row for batch in table.take(chain.order).to_batches(256) for row in batch.to_pylist())
-    for places in np.split(chain.order, np.flatnonzero(chain.last[chain.order])[:-1] + 1):
+    for places in chain.split():
         rows = list(islice(in_order, len(places)))
         agent, recorded = str(rows[0].get("agent", first_player)).strip(), str(rows[0].get("view")).startswith(_RULES)
         for row, place in zip(rows, places, strict=True):

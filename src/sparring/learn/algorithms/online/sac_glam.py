@@ -48,11 +48,12 @@ class SACGLAM(Learner):
         critic: (Q - y)^2,  actor: sum_a policy(a | s) * (alpha * log policy(a | s) - Q(s, a))
 
     The critic is a small network on the starting model's hidden states of the prompt and of the action. The recipe's
-    `hindsight` adds the paper's relabelling.
+    `hindsight` adds relabelling.
 
     Paper: arXiv:2410.12481.
-    Follows: the authors' code of a later project (LorisGaven/MAGELLAN), which we did not run. Ours are the critic's
-    frozen inputs, the target entropy, and probabilities that are normalised token by token.
+    Follows: the authors' code of a later project (LorisGaven/MAGELLAN), which we did not run. That has no
+    relabelling, which is our own reading. Also ours are the critic's frozen inputs, the target entropy, and
+    probabilities that are normalised token by token.
 
     Attributes:
         learning_rate: The actor's, or a schedule. By default 1e-4, and 30 times that for `shampoo`.
@@ -207,7 +208,7 @@ def transitions_of(steps: Steps, gamma: float, n_step: int) -> Iterator[Transiti
     chain = Chain.of(steps)
     names = ("prompt_tokens", "legal", "action", "reward", "next_prompt_tokens", "next_legal")
     rows, ended = steps.arrow.select([x for x in names if x in steps]).to_pylist(), terminal_rows(steps, chain)
-    for order in np.split(chain.order, np.flatnonzero(chain.last[chain.order])[:-1] + 1):
+    for order in chain.split():
         own, last = [rows[index] for index in order], rows[order[-1]]
         prompts: list[Prompt | None] = [Prompt(tuple(row["prompt_tokens"]), tuple(row["legal"])) for row in own]
         if ended[order[-1]]:
