@@ -11,7 +11,7 @@ from pydantic.dataclasses import dataclass
 from sparring.core.errors import SparringError
 from sparring.core.registry import STRICT
 from sparring.exact.average import Average
-from sparring.exact.enumeration import Enumeration, Situation
+from sparring.exact.enumeration import Situation
 from sparring.exact.graph import GameGraph
 from sparring.exact.ties import tied_choices
 from sparring.exact.values import reach_of, state_values
@@ -69,7 +69,7 @@ class CFR(Distribution):
         return self._strategy[situation]
 
 
-def cfr_plus(graph: Enumeration, start: Floats, iterations: int, frozen: Collection[str] = ()) -> Floats:
+def cfr_plus(graph: GameGraph, start: Floats, iterations: int, frozen: Collection[str] = ()) -> Floats:
     """The average profile after so many iterations from `start`, to which the `frozen` agents keep."""
     situation, owner = graph.situation_of_choice() + 1, graph.agent_of_choice()
     same = tied_choices(graph, lambda seen: (seen.agent, seen.view))
@@ -86,7 +86,7 @@ def cfr_plus(graph: Enumeration, start: Floats, iterations: int, frozen: Collect
     return average.profile(same)
 
 
-def _counterfactual_values(graph: Enumeration, profile: Floats, agent: int) -> Floats:
+def _counterfactual_values(graph: GameGraph, profile: Floats, agent: int) -> Floats:
     """[choices]: the agent's return from each of its own on, times the chance of getting there if it tries to."""
     others = graph.edge_probabilities(profile, without=agent)
     reach = reach_of(graph, others)
