@@ -64,6 +64,20 @@ def test_by_state_a_rare_state_counts_as_much_as_a_common_one(gradients):  # noq
     assert_allclose(gradients[0][:4], np.array([-common, common, -rare, rare]) / 2)
 
 
+def test_merged_rows_that_keep_their_counts_give_the_gradient_of_the_rows_themselves(gradients):  # noqa: F811
+    columns = {"observation": [*"cccc", "r"], "action": [*"xxxy", "x"], "loss_weight": [1, 1, 2, 4, 2]}
+    steps = make_steps([[1], [1], [4], [-1], [3]], **columns, agent="a" * 5, legal=[[*"xy"]] * 5, logprob=[-0.7] * 5)
+    update(learner_of(TrainableTable(), estimator="reinforce", loss="reinforce(aggregate=state-weighted-mean)"), steps)
+    common, rare = (1 + 1 + 8 + 4) / 2, 6 / 2  # the sum of weight * advantage * (1 - p), in the logit of x
+    assert_allclose(gradients[0][:4], np.array([-common, common, -rare, rare]) / 10)
+
+
+def test_the_logit_penalty_brings_back_an_action_that_the_softmax_has_lost():
+    logits, policy = np.array([40.0, -30.0, -10.0]), table_with([40.0, -30.0, -10.0])
+    update(learner_of(policy, terms="logit-penalty(coef=0.49)", **ONE_STEP), pulls([0], "x"))
+    assert_allclose(policy.distribution("a", VIEW), softmax(logits * (1 - 2 * 0.49)))
+
+
 @pytest.mark.parametrize(
     ("every", "rate", "expected"), [(0, 1, [0] * 4), (2, 1, [0, 2, 2, 4]), (1, 0.5, [0.5, 1.25, 2.125, 3.0625])]
 )

@@ -140,6 +140,7 @@ CLASSES = {
         "dppo": "sparring.learn.losses.policy:DPPO",
         "mmd": "sparring.learn.losses.equilibria:MMD",
         "neurd": "sparring.learn.losses.equilibria:NeuRD",
+        "logit-penalty": "sparring.learn.losses.equilibria:LogitPenalty",
         "proximal-kl": "sparring.learn.losses.equilibria:ProximalKL",
     },
     "learner": {

@@ -22,6 +22,7 @@ Aggregate = Literal[
     "seq-mean-block-sum",
     "state-mean",
     "state-sum",
+    "state-weighted-mean",
 ]
 
 
@@ -97,8 +98,8 @@ class Loss(ABC):
         aggregate: A *sequence* is one agent's whole episode. The `token-sum` kinds keep the direction of the
             true gradient; `seq-mean-token-mean` shrinks long episodes. Follows verl's code. `seq-mean-block-sum`
             adds up the means of a sequence's blocks, which are its rows or `blockwise`'s parts of them. Under our own
-            `state-` kinds each distinct observation counts once, however rare, and its rows with one action are merged
-            into one with their mean advantage.
+            `state-` kinds the rows with one observation and one action are merged into one with their mean advantage.
+            Each distinct observation then counts once, however rare, or in `state-weighted-mean` as often as it came.
         divisor: The constant that `seq-mean-token-sum-norm` divides by.
     """
 
@@ -144,5 +145,6 @@ class Loss(ABC):
             "seq-mean-block-sum": sequences * np.bincount(block)[block],
             "state-mean": sequences,
             "state-sum": 1,
+            "state-weighted-mean": 1,  # the merged rows carry their shares
         }
         return np.ones(len(sequence)) / divisors[self.aggregate]

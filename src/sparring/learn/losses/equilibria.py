@@ -1,4 +1,4 @@
-"""Losses and a term under which self-play nears an equilibrium. Each sees the whole distribution over the actions."""
+"""Losses and terms under which self-play nears an equilibrium. Each sees the whole distribution over the actions."""
 
 from typing import Literal
 
@@ -93,6 +93,23 @@ class ProximalKL(Term):
         assert positions.old_distribution is not None
         kl = (positions.distribution.exp() * (positions.distribution - positions.old_distribution)).sum(-1)
         return kl, {"proximal_kl": kl}
+
+
+class LogitPenalty(Term):
+    """A term for `learner.terms`: the sum of the squared logits, centred over the legal actions.
+
+    A network's logits drift apart until the softmax saturates, and then the gradient and the entropy bonus both vanish.
+    This pull grows with the distance, so an action that play has dropped can come back.
+
+    Paper: none.
+    Follows: our own design.
+    """
+
+    needs = ("distribution",)
+
+    def __call__(self, positions: Positions) -> tuple[Tensor, dict[str, Tensor]]:
+        squares = _centred(positions).square().sum(-1)
+        return squares, {"logit_penalty": squares}
 
 
 def _centred(positions: Positions, minus: Tensor | float = 0.0) -> Tensor:

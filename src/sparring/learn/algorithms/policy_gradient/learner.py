@@ -150,7 +150,8 @@ class PolicyGradient(Learner):
 
     def build(self) -> None:
         policy, needs = self.policy, self.needs
-        self._from_games = set.intersection(*(set(GameInfo(game).columns) for game in self.context.games))
+        offered = [set(GameInfo(game).columns) for game in self.context.games]
+        self._from_games = set.intersection(*offered) if offered else set()
         given = self._from_games | self._markers.columns
         check_trainable(
             [x for x in needs_of(self.estimator) if x not in given], has_tokens=isinstance(policy, HasStates)
@@ -182,7 +183,9 @@ class PolicyGradient(Learner):
             rows &= in_group_with_signal(steps)
         if not self._critic or self.updates >= self.critic.warmup:
             steps = steps.take(rows)
-            metrics |= self._improve(Batch(merged_by_state(steps) if self.loss.by_state and len(steps) else steps))
+            if self.loss.by_state and len(steps):
+                steps = merged_by_state(steps, self.loss.aggregate)
+            metrics |= self._improve(Batch(steps))
         return metrics
 
     def imitate(self, steps: Steps, learning_rate: float | None) -> dict[str, float]:

@@ -15,6 +15,7 @@ from sparring.credit import maths
 from sparring.credit.importance import Importance
 from sparring.credit.tokens import Tokens, token_counts
 from sparring.learn.losses import Loss, Positions, Term
+from sparring.learn.losses.base import Aggregate
 from sparring.learn.model import MicroBatch, TrainableModel, backpropagate, logprobs
 from sparring.learn.schedule import Schedule
 from sparring.policies.base import PolicyInfo, Trainable
@@ -28,18 +29,19 @@ _PADDING = -1e4
 _STATE = ("game", "agent", "observation", "legal")
 
 
-def merged_by_state(steps: Steps) -> Steps:
-    """One row for each action taken in each state, with the mean advantage, and its share of the state as its weight.
+def merged_by_state(steps: Steps, aggregate: Aggregate) -> Steps:
+    """One row for each action taken in each state, with the mean advantage. A state's rows are numbered as one episode.
 
-    A state's rows are numbered as one episode.
+    A row's weight is its share of the state, or under `state-weighted-mean` of the batch.
     """
     weight, case = _row_weights(steps), steps.ids(*_STATE, "action")
     first, total = first_rows(case), sum_by(case, weight)
     state = steps.ids(*_STATE)[first]
+    whole = maths.total(total, 0 * state if aggregate == "state-weighted-mean" else state)
     columns = {
         "episode": state,
         "advantage": _ratio(sum_by(case, weight * steps["advantage"]), total),
-        "loss_weight": _ratio(total, maths.total(total, state)),
+        "loss_weight": _ratio(total, whole),
     }
     return steps.take(first).without("group", "token_advantages").with_columns(columns)
 
