@@ -173,6 +173,7 @@ PROBLEMS = {
             "estimator role-baseline",
             "loss neurd",
             "loss proximal-kl",
+            "loss logit-penalty",
             "recipe kuhn-table",
             "recipe kuhn-lm",
             "recipe kuhn-reason-lm",
