@@ -62,6 +62,7 @@ def test_a_problem_lists_its_own_members_with_their_settings():
 
 
 def test_another_packages_method_closes_the_listing(monkeypatch):
+    assert cli_here("list", OTHER).stdout.strip() == "Nothing is in this group."
     monkeypatch.setitem(registry.names("estimator"), "theirs", "sparring.credit:MARS")
     *_, (key, [entry]) = registry.by_problem(sparring.list()).items()
     assert (key, entry["name"]) == (OTHER, "theirs")

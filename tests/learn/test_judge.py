@@ -158,6 +158,7 @@ def test_a_task_of_one_turn_is_told_that_nothing_was_judged(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("teacher", "message"),
     [
+        (None, "needs a verdict on each reply"),
         ({"policy": "random"}, "needs a verdict on each reply"),
         ({"policy": "random", "votes": 3}, "are for a `judge`"),
         ({"judge": down_for_left}, "A judge's hint is text for a prompt"),

@@ -10,17 +10,18 @@ import typer
 import sparring
 from sparring.cli import display
 from sparring.cli.options import Json
-from sparring.core.problems import PROBLEMS, START
+from sparring.core.problems import OTHER, PROBLEMS, START
 from sparring.core.registry import by_problem
 
 _Entries = Sequence[Mapping[str, Any]]
 _Row = tuple[str, str, str]
 _KINDS = "games, policies, estimators, losses, learners, scorers, ratings, schedules or recipes"
+_PROBLEMS = ", ".join(key for key in PROBLEMS if key != OTHER)
 _HINT = "For summaries and settings, name a problem or a kind: sparring list teacher"
 
 
 def list_(
-    kind: Annotated[str | None, typer.Argument(help=f"{_KINDS}; or a problem: {', '.join(PROBLEMS)}.")] = None,
+    kind: Annotated[str | None, typer.Argument(help=f"{_KINDS}; or a problem: {_PROBLEMS}.")] = None,
     as_json: Json = False,
 ) -> None:
     """Show the catalogue by problem, or one problem or kind with its parameters."""
@@ -36,7 +37,7 @@ def list_(
     for plural, entries in catalogue.items():
         if rest := [entry for entry in entries if not entry["problems"]]:
             sections[plural] = [*_in_full(rest)] if kind else [("", _names(rest), "")]
-    display.print_sections(sections if kind else sections | {_HINT: []})
+    display.print_sections((sections or {"Nothing is in this group.": []}) if kind else sections | {_HINT: []})
 
 
 def _in_brief(entries: _Entries, *, summaries: bool) -> Iterator[_Row]:

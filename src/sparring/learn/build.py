@@ -180,6 +180,9 @@ def _load_data(config: Config, games: Sequence[Game], resumed: Run | None) -> Da
 
 def _check_teacher(config: Config, roles: Roles) -> None:
     taught = any(role.learner.plays and needs_teacher(role.learner.needs) for role in roles.trained)
+    judged = any(role.learner.plays and "verdict" in role.learner.needs for role in roles.trained)
+    if judged and not (config.teacher and config.teacher.judge is not None):
+        raise SparringError("This estimator needs a verdict on each reply. Add --set teacher.judge=FILE.py:NAME.")
     if taught and not config.teacher:
         raise SparringError(
             "This learner needs a teacher. Add --set teacher=POLICY, or tell the student's own model more, as in "

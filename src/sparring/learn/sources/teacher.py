@@ -63,8 +63,6 @@ class Teachers:
             self.resolved["policy"] = describe_policy(first, settings.policy)
 
     def given_to(self, student: TrainedPolicy) -> TrainedPolicy:
-        if "verdict" in student.needs and not self._judge:
-            raise SparringError("This estimator needs a verdict on each reply. Add --set teacher.judge=FILE.py:NAME.")
         distinct = {id(policy): policy for policy in self._policies.values()}
         teachers = {key: self._teacher(policy, student) for key, policy in distinct.items()}
         by_game = {name: teachers[id(policy)] for name, policy in self._policies.items()}
