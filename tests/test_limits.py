@@ -90,7 +90,7 @@ PAST = {
 }
 TURNS, ENDLESS = "`--max-turns`; in a recipe `max_turns`", "`check --max-turns`"
 REQUEST = "`--limit request_mb=N`"  # tests/server passes it
-JUDGED, PROBED = "`evaluate.max_states`", "`probe --max-states`"
+JUDGED, PROBED, PAIRS = "`evaluate.max_states`", "`probe --max-states`", "`--max-pairs`"
 ROWS = re.findall(
     r"^\| .+? \| ([\d,]+) \| (.+?) \|", (ROOT / "docs/reference/limits.md").read_text("utf-8"), re.MULTILINE
 )
@@ -166,7 +166,8 @@ def nested(levels):
 
 
 def test_the_page_has_each_limit_once():
-    assert sorted(raised_by for _, raised_by in ROWS) == sorted([*PAST, TURNS, ENDLESS, REQUEST, JUDGED, PROBED])
+    tested = [*PAST, TURNS, ENDLESS, REQUEST, JUDGED, PROBED, PAIRS]
+    assert sorted(raised_by for _, raised_by in ROWS) == sorted(tested)
     assert {f"`--limit {name}=N`" for name in LIMITS} <= STATED.keys()
 
 
@@ -244,6 +245,7 @@ def test_the_other_defaults_are_those_on_the_page():
     assert {default(x, "max_turns") for x in (sparring.eval, sparring.population, sparring.probe)} == {STATED[TURNS]}
     assert default(sparring.check, "max_turns") == STATED[ENDLESS]
     assert default(sparring.probe, "max_states") == STATED[PROBED]
+    assert default(sparring.rate, "max_pairs") == STATED[PAIRS]
     assert f"{EvaluationSettings().max_states:,}" == STATED[JUDGED]
 
 

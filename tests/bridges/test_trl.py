@@ -147,6 +147,7 @@ def test_every_estimator_runs_or_names_what_only_the_user_has(tiny, tmp_path):
     masks, turns = ["1011", "11", "10101", "111"], [rewards(0.5, 0), None, rewards(0, 0.25, 0), None]
     trainer = scripted(tiny(), tmp_path, "grpo", masks, [0, 1, 0, 0], turns, beta=0.1, per_device_eval_batch_size=4)
     supplied = {"observation", "action", "tokens", "progress", "logprob", "ref_logprob", "token_logprobs", "entropy"}
+    supplied.add("ref_token_logprobs")
     for name in registry.names("estimator"):
         trainer.estimator = registry.build("estimator", name)
         if lacking := set(trainer.estimator.needs) - supplied:

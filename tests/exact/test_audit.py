@@ -177,7 +177,7 @@ def test_the_whole_catalogue_is_measured_or_marked():
         "oracle",
         *registry.names("estimator"),
     }
-    assert len(audited.not_applicable) == 16
+    assert len(audited.not_applicable) == 17
     assert audited.not_applicable["ktae"] == "It works on tokens."
     assert all(held for found in audited.methods for held in found.invariances.values())
 
