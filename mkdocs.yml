@@ -46,6 +46,7 @@ nav:
       - how-to/tracking.md
       - how-to/roles.md
       - how-to/pools.md
+      - how-to/equilibria.md
       - how-to/compare.md
   - How to read results:
       - how-to/reports.md

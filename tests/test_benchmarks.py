@@ -57,6 +57,8 @@ def small_workloads(tiny, monkeypatch):
         ("self_training.py 0 --small", "| optima, seed 0 | "),
         ("outside_agent.py learn 0 --small", "| 0 | 0.00 ["),
         ("replay.py a3t targeted-acquisition --small", "| `a3t` | "),
+        ("equilibria.py speed --small --repeats 1 --updates 1", "times as fast"),
+        ("equilibria.py curves leduc-table mccfr:leduc_poker --seeds 0 --small --plot c.png", "| average | 0 | 2,000 |"),
         ("long_run.py short.toml --times 2", "| 4 | "),
         ("workers.py --budget 6 --iterations 2", "the same 6 games"),
         ("learning.py short.toml 0", "exploitability: 0.4583 -> "),
