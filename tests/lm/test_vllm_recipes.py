@@ -18,7 +18,7 @@ def history(recipe, out, sampler, **settings):
 
 def test_kuhn_lm_takes_the_steps_that_it_takes_without_a_server(tmp_path):
     """Actions are drawn in the trainer, from the server's probabilities, so both runs play the same games."""
-    short = {"updates": 4, "evaluate.every": 1}
+    short = {"updates": 4, "evaluate.every": 1, "episodes": 1024, "graph": False}
     served = history("kuhn-lm", tmp_path / "served", f"vllm:{REAL_URL}", **short)
     assert len(gaps_of(tmp_path / "served")) == 4
     assert max(gaps_of(tmp_path / "served")) < 1e-4
