@@ -59,6 +59,7 @@ def small_workloads(tiny, monkeypatch):
         ("replay.py a3t targeted-acquisition --small", "| `a3t` | "),
         ("equilibria.py speed --small --repeats 1 --updates 1", "times as fast"),
         ("equilibria.py curves leduc-table mccfr:leduc_poker --seeds 0 --small --plot c.png", "| 0 | 2,000 |"),
+        ("generalist.py --games 4 --small", "| `grpo` | 0."),
         ("long_run.py short.toml --times 2", "| 4 | "),
         ("workers.py --budget 6 --iterations 2", "the same 6 games"),
         ("learning.py short.toml 0", "exploitability: 0.4583 -> "),
