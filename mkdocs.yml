@@ -151,6 +151,7 @@ nav:
       - results/index.md
       - results/training.md
       - results/post-training.md
+      - results/hints.md
       - results/speed.md
       - results/estimators.md
       - results/ratings.md

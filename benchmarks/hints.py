@@ -42,6 +42,11 @@ def evaluations(run):
     return np.array([(row["update"], used, row["score"]) for row, used in rows if "score" in row])
 
 
+def first_reward(run):
+    """The first update in which an episode without help opened the lock."""
+    return next((str(row["update"]) for row in Run(run).metrics() if row.get("return")), "never")
+
+
 def until(curve, budget):
     """The evaluations up to the first with that budget used."""
     return curve[: np.searchsorted(curve[:, 1], budget) + 1]
@@ -59,7 +64,7 @@ def train(recipe, out, seed, settings, budget=0):
 
 def report(name, curves):
     updates, used, scores = np.array([curve[-1] for curve in curves]).T
-    each = ", ".join(f"{score:.2g}" for score in scores)
+    each = ", ".join(f"{score:.3g}" for score in scores)
     learnt = "; ".join(next((f"{x:,.0f}" for _, x, score in curve if score >= LEARNT), "never") for curve in curves)
     print(f"| {name} | {updates.mean():.0f} | {used.mean():,.0f} | {each} | {student(scores.tolist())} | {learnt} |")
     return scores
@@ -75,7 +80,7 @@ def main():
     options = parser.parse_args()
     recipes, small = RECIPES[options.policy], SMALL if options.small else {}
     settings = SETTINGS[options.policy] | {"game": f"lock(length={options.length})"}
-    hinted, plain = {recipe: [] for recipe in recipes}, []
+    hinted, plain, rewarded = {recipe: [] for recipe in recipes}, [], []
     with tempfile.TemporaryDirectory() as folder:
         for seed in options.seeds:
             runs = (options.keep or Path(folder)) / f"seed-{seed}"
@@ -84,6 +89,7 @@ def main():
             budget = max(curves[-1][-1, 1] for curves in hinted.values())
             unhinted = settings | PLAIN | BATCH[options.policy] | small
             plain.append(train(recipes[0], runs / "grpo", seed, unhinted, budget))
+            rewarded.append(first_reward(runs / "grpo"))
     unit = "tokens" if options.policy == "model" else "decisions"
     print(f"| method | updates | {unit} | score on each seed | mean | {unit} until {LEARNT} |")
     print("|---|---|---|---|---|---|")
@@ -93,6 +99,7 @@ def main():
         gains = own - report(f"GRPO, as many {unit}", equal)
         print(f"| the difference | | | | {student(gains.tolist())} | |")
     report("GRPO, as many updates", [curve[curve[:, 0] <= curves[0][-1, 0]] for curve in plain])
+    print(f"GRPO's first reward came in update: {', '.join(rewarded)}")
 
 
 if __name__ == "__main__":
