@@ -44,6 +44,7 @@ def small_workloads(tiny, monkeypatch):
         ("rrps.py bots bots.csv --episodes 2 --rounds 5", "0 of 172 episodes changed"),
         ("rrps.py score bot:rockbot --episodes 2 --rounds 5", "| bot:rockbot | test |"),
         ("markets.py scripted trained --small", "| trained, over seeds |"),
+        ("markets.py bazaar-crash-lm bazaar-lemons-lm --small", "| no-kl, change |"),
         ("teams.py two-step penalty trap spread logs --small --seeds 0", "| cfcql(penalty_coef=1) | 0 | -"),
         ("varying_teams.py resource spread --small", "| spread, 6 agents |"),
         ("search.py maze kuhn target --small", "| misleading | 0."),
