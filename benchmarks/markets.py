@@ -1,6 +1,6 @@
 """The figures of docs/results/social.md: scripted players in both markets, and firms that were trained.
 
-    python benchmarks/markets.py [scripted] [trained] [bazaar-crash-lm] [bazaar-lemons-lm] [--seed N] [--keep FOLDER] [--small]
+    python benchmarks/markets.py [scripted] [trained] [bazaar-crash-lm] [bazaar-lemons-lm] [--seed N] [--small]
 
 Each ± is a 95% interval: over episodes for scripted play, and over training seeds for trained firms. A recipe for a
 language model is trained shortened, with and without its KL term, and its intervals are over episodes.
@@ -96,13 +96,14 @@ def trained(crash, episodes, seeds, settings):
 
 
 def figures_of(steps, names):
-    """Over the episodes, in their order. An episode's `return` is the mean of its agents'."""
+    """Over the episodes in order, or None if one lacks the metric. A `return` is the mean over the agents."""
     rows = steps.arrow.select(["episode", "episode_metrics"]).drop_null().sort_by("episode").to_pylist()
     episodes = {x["episode"]: json.loads(x["episode_metrics"]) for x in rows}
     for number, metrics in episodes.items():
         own = steps["episode"] == number
         metrics["return"] = steps["reward"][own].sum() / len(set(steps["agent"][own]))
-    return [Figure.of(metrics[name] for metrics in episodes.values()) for name in names]
+    columns = [[metrics.get(name) for metrics in episodes.values()] for name in names]
+    return [None if None in column else Figure.of(column) for column in columns]
 
 
 def language(recipe, seed, folder, settings):
@@ -120,7 +121,7 @@ def language(recipe, seed, folder, settings):
         before, after = (figures_of(sparring.Steps.read(file), names) for file in run.evaluation_files())
         row(f"{label}, before", *before, digits=3)
         row(f"{label}, after", *after, digits=3)
-        row(f"{label}, change", *map(Figure.minus, after, before), digits=3)
+        row(f"{label}, change", *(x and y and x.minus(y) for x, y in zip(after, before, strict=True)), digits=3)
 
 
 def main():
