@@ -173,7 +173,7 @@ def test_the_report_shows_each_roles_reward_and_what_is_not_identified(tmp_path)
     assert {(row["agent"], row["action"]): row["logged_reward"] for row in rows} == paid
     for text in ("Not identified:</b> the values themselves", "Nothing in this run sets", "By action", "never read"):
         assert text in page
-    assert f"{rows[-1]['reward']:z.2f}<small>{rows[-1]['chosen']}&times;" in page
+    assert f"{rows[-1]['reward']:z.2f}</span><small>{rows[-1]['chosen']}&times;" in page
     assert "&lt;script&gt;" in page
     (tmp_path / "reward.json").write_text(json.dumps({"version": 2}))
     with pytest.raises(SparringError, match="version"):
