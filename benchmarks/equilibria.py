@@ -4,8 +4,8 @@
     python benchmarks/equilibria.py curves leduc-table mccfr:leduc_poker --seeds 0 1 2 --plot curves.png
 
 `speed` trains `leduc-table` on the graph and with the runner, in turns. `curves` trains recipes, and runs OpenSpiel's
-outcome-sampling MCCFR (in C++) on the game after `mccfr:`, for as long as the recipe before it took. Its seconds leave
-out its evaluations, while a recipe's include everything but Python's imports.
+outcome-sampling MCCFR (in C++) on the game after `mccfr:`, for as long as the recipe before it took. Seconds
+there are CPU seconds, so set OMP_NUM_THREADS=1. MCCFR's leave out its evaluations, while a recipe's include them.
 """
 
 import argparse
@@ -55,11 +55,11 @@ def episodes_of(recipe, settings):
 
 
 def train(recipe, seed, settings):
-    lines, start, episodes = {}, time.perf_counter(), episodes_of(recipe, settings)
+    lines, start, episodes = {}, time.process_time(), episodes_of(recipe, settings)
 
     def note(row, _):
         for metric in METRICS.keys() & row.keys():
-            point = Point(row["update"] * episodes, time.perf_counter() - start, row[metric])
+            point = Point(row["update"] * episodes, time.process_time() - start, row[metric])
             lines.setdefault(METRICS[metric], []).append(point)
 
     with tempfile.TemporaryDirectory() as folder:
@@ -71,10 +71,10 @@ def mccfr(name, seed, seconds):
     game = pyspiel.load_game(name)
     solver, points, iterations, spent = pyspiel.OutcomeSamplingMCCFRSolver(game, seed=seed), [], 0, 0.0
     while spent < seconds:
-        more, start = max(1000, min(iterations // 2, 500_000)), time.perf_counter()
+        more, start = max(1000, min(iterations // 2, 500_000)), time.process_time()
         for _ in range(more):
             solver.run_iteration()  # a hand for each player
-        iterations, spent = iterations + more, spent + time.perf_counter() - start
+        iterations, spent = iterations + more, spent + time.process_time() - start
         nash_conv = pyspiel.nash_conv(game, solver.average_policy(), True)
         points.append(Point(iterations * game.num_players(), spent, nash_conv / game.num_players()))
     return {"average": points}
@@ -105,7 +105,7 @@ def plot(found, path):
                 shown = [point for point in points if point.hands]
                 x, y = [getattr(point, unit) for point in shown], [point.exploitability for point in shown]
                 axes.loglog(x, y, color=f"C{colour}", linewidth=1, label=None if place else label)
-        axes.set_xlabel(unit)
+        axes.set_xlabel(unit.replace("seconds", "CPU seconds"))
         axes.grid(alpha=0.3, which="both")
     figure.axes[0].set_ylabel("exploitability")
     figure.axes[0].legend(fontsize=8)

@@ -6,7 +6,7 @@ from safetensors.numpy import load
 
 from tests.helpers import run_contents
 
-TABLE = {"game": "kuhn", "policy": "trainable-table", "updates": 4, "episodes": 32, "group_size": 2}
+TABLE = {"game": "kuhn", "policy": "trainable-table", "updates": 4, "episodes": 32, "group_size": 2, "graph": False}
 
 
 def model_recipe(model, **policy):

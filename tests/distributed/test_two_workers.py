@@ -132,6 +132,14 @@ def test_training_gives_the_same_rows_metrics_and_weights(tmp_path, answered, se
     assert run_contents(tmp_path / "spread") == run_contents(tmp_path / "alone")
 
 
+def test_play_on_the_graph_stays_here_and_gives_the_same(tmp_path, answered):
+    recipe = TABLE | {"graph": "auto"}
+    sparring.train(recipe, out=tmp_path / "spread")
+    assert not answered
+    alone(sparring.train, recipe, out=tmp_path / "alone")
+    assert run_contents(tmp_path / "spread") == run_contents(tmp_path / "alone")
+
+
 @pytest.mark.parametrize(
     ("policy", "learner"),
     [

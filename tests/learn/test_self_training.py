@@ -10,7 +10,7 @@ from sparring import Outcome, Request, SparringError, Steps, Task, View
 from sparring.credit.episode.optima import Optima
 from sparring.games.base import AGENT
 from sparring.games.classic.solo import SoloState
-from sparring.learn.algorithms.online.optima_dpo import OptimaDPO
+from sparring.learn.algorithms.offline.optima_dpo import OptimaDPO
 from sparring.runs import Run
 from tests.credit.tables import advantages, like, random_rows
 from tests.networks.toys import assert_resumes_exactly

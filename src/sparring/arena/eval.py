@@ -81,7 +81,8 @@ class Evaluated(Result):
             "mean return, with 95% interval",
             {x.policy: x.mean_return for x in self.policies if x.mean_return},
         )
-        charts = {"policies": Intervals(title=self.game, x_label=label, y_label="policy", series={"all tasks": means})}
+        overall = Intervals(title=self.game, x_label=label, y_label="policy", series={"all tasks": means})
+        charts: dict[str, Chart] = {"policies": overall}
         for name in dict.fromkeys(own.field for own in self.slices):
             series: dict[str, dict[str, Figure]] = defaultdict(dict)
             for own in self.slices:

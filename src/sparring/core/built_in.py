@@ -150,7 +150,7 @@ CLASSES = {
         "inverse-soft-q": "sparring.learn.algorithms.imitation.inverse_soft_q:InverseSoftQ",
         "shiq": "sparring.learn.algorithms.offline.shiq:ShiQ",
         "dpo": "sparring.learn.algorithms.offline.dpo:DPO",
-        "optima-dpo": "sparring.learn.algorithms.online.optima_dpo:OptimaDPO",
+        "optima-dpo": "sparring.learn.algorithms.offline.optima_dpo:OptimaDPO",
         "marlhf": "sparring.learn.algorithms.offline.marlhf:MARLHF",
         "agent-pro": "sparring.learn.algorithms.online.agent_pro:AgentPro",
         "step-q": "sparring.learn.algorithms.verifiers.step_q:StepQ",

@@ -11,7 +11,7 @@ from sparring.credit.forks import Fork, Move, episode_name, own_tokens
 from sparring.credit.groups import Groups
 from sparring.credit.markers import TOKEN_MARKERS, marked
 from sparring.credit.tokens import Tokens
-from sparring.tables import Floats, Ints, Steps, combine
+from sparring.tables import Ints, Steps, combine, sum_by
 
 
 @with_settings
@@ -56,7 +56,7 @@ class StraTA(Formula):
         best = maths.rank(-groups.returns, pool) < np.ceil(self.top * maths.count(pool) - 1e-9)
         leader = plays & (maths.rank(groups.returns, pool) == 0)  # one episode stands for each strategy
         scores = maths.standardise(maths.mean(groups.returns, pool, best * 1.0)[leader], groups.group[leader])
-        strategy: Floats = np.bincount(kind[leader], scores, kind.max() + 1)[kind][groups.trajectory]
+        strategy = sum_by(kind[leader], scores, kind.max() + 1)[kind][groups.trajectory]
         action = maths.standardise(groups.returns, pool)[groups.trajectory] - self.penalty * steps.flag("off_strategy")
         columns: dict[str, Any] = {"advantage": np.where(writes, strategy, action), "strategy_advantage": strategy}
         if self.rollouts:

@@ -57,7 +57,7 @@ class CoinGame:
     rounds: PositiveInt = 50
 
     def __post_init__(self) -> None:
-        self.cells = list(product(range(self.size), repeat=2))
+        self.cells = list(product(range(self.size), range(self.size)))
         self.rules = (
             f"You and another player move at once on a {self.size}x{self.size} grid that wraps round at its edges. "
             f"Whoever moves onto the coin gets {_GAIN:g}. If it is the other's coin, the other loses {-_LOSS:g}. A new "

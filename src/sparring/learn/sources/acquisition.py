@@ -19,7 +19,7 @@ from sparring.play.runner import play_out, report_failures
 from sparring.play.tabulation import tabulate
 from sparring.policies import load_policy
 from sparring.policies.base import forget
-from sparring.tables import Floats, Steps
+from sparring.tables import Floats, Steps, sum_by
 
 _ORACLE = "oracle"
 
@@ -123,7 +123,7 @@ class Acquisition(RolloutWrapper):
         with torch.no_grad():
             for scores in self._partner.policy.score(steps, entropy=False):
                 logprobs[scores.positions] = scores.logprob.double().cpu().numpy()
-        return np.bincount(row, logprobs, len(steps))
+        return sum_by(row, logprobs, len(steps))
 
     def _query(self, action: _Action) -> EpisodeSpec:
         """The episode up to and with that action, and from there on the oracle in the partner's place."""

@@ -36,8 +36,8 @@ def play_hinted(tries: Sequence[Try], plan: RolloutPlan, trained: Sequence[Train
     episodes = play_out(specs, plan.rollout_config, forkable=plan.forkable)
     for episode, (spec, _) in zip(episodes, tries, strict=True):
         episode.spec = spec  # what a column provider plays from it gets no hint
-    for student in trained:
-        score_forced(episodes, student)
+    for each in trained:
+        score_forced(episodes, each)
     return episodes
 
 

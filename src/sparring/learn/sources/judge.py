@@ -87,7 +87,7 @@ class Judge:
 
     def _cases(self, places: Sequence[Place]) -> list[_Case]:
         seen = {episode: next_observations(episode) for episode in dict.fromkeys(episode for episode, _ in places)}
-        cases = []
+        cases: list[_Case] = []
         for episode, turn in places:
             if seen[episode][turn] is not None or self._settings.judge_last:
                 stored = episode.columns[turn].get("messages", ())
@@ -134,7 +134,8 @@ def _call(function: RowFunction, case: _Case) -> Judgement:
     verdict, hint = _parts(result)
     if isinstance(verdict, bool | np.bool_):
         verdict = 1 if verdict else -1
-    if not (verdict is None or (isinstance(verdict, Real) and abs(verdict) <= 1)) or not isinstance(hint, str | None):
+    told = isinstance(hint, str | None)
+    if not (verdict is None or (isinstance(verdict, Real) and abs(float(verdict)) <= 1)) or not told:
         raise SparringError(
             f"The judge {function.name}{function.place} returned {result!r:.80}. It must return a verdict from -1 to "
             "1, a hint as text, a pair of the two, or None."
@@ -159,7 +160,8 @@ def _ask(policy: Policy, cases: Sequence[_Case], *, verdicts: bool) -> list[Judg
         return policy.act(requests) if requests else []
 
     forget(policy)
-    transcripts = [[*x.messages, Message("assistant", x.reply), Message("next", x.next_observation)] for x in cases]
+    after: Any = "next"  # no chat has this role: it only labels a line of the transcript
+    transcripts = [[*x.messages, Message("assistant", x.reply), Message(after, x.next_observation)] for x in cases]
     views = [judge_view(_RUBRIC, _VERDICTS, messages) for messages in transcripts]
     picked = decisions("verdict", views) if verdicts else [Decision(None)] * len(cases)
     written = decisions("hint", (replace(x, actions=None, rules=_HINT_RULES) for x in views))

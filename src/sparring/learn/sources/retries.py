@@ -32,7 +32,7 @@ class Retries(RolloutWrapper):
         self._settings, self._trained, self._names = settings, trained, [student.name for student in trained]
 
     def play(self, plan: RolloutPlan) -> RolloutBatch:
-        batch, outcomes = self.source.play(plan), defaultdict(list)
+        batch, outcomes = self.source.play(plan), defaultdict[int, list[bool]](list)
         for episode in batch.episodes:
             outcomes[episode.spec.group] += self._successes(episode)
         groups = {spec.group: spec for spec in plan.specs if outcomes[spec.group] and not any(outcomes[spec.group])}

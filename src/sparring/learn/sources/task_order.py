@@ -71,7 +71,8 @@ class Pruning(RolloutWrapper):
 
     def observe(self, batch: RolloutBatch) -> RolloutBatch:
         batch = self.source.observe(batch)
-        self._observed, outcomes = self._ends.pop(batch.plan.update), defaultdict(list)
+        self._observed = self._ends.pop(batch.plan.update)
+        outcomes = defaultdict[tuple[str, int], list[bool]](list)
         for episode in batch.first_tries:
             task = name_of(episode.spec.game), task_of(episode.spec)
             outcomes[task] += successes(episode, self._trained, self._settings.success_above)

@@ -94,7 +94,7 @@ class SACGLAM(Learner):
         return {"ref_logprob", "next_legal"}
 
     def build(self) -> None:
-        if not (isinstance(self.policy, HasStates) and knows_probabilities(self.policy)):
+        if not all((isinstance(self.policy, HasStates), knows_probabilities(self.policy))):
             raise SparringError(
                 "sac-glam trains a language model in choose mode, without a history. For a network, use sac."
             )
