@@ -64,8 +64,8 @@ def reference_cases(name):
 
 def shortened(recipe):
     """Settings under which a recipe for a network takes a moment."""
-    keys, learner = RECIPES[recipe], RECIPES[recipe].get("learner.kind") or RECIPES[recipe]["learner"]
-    fields = registry.parse("learner", learner)[0].__dataclass_fields__
+    keys, learner = RECIPES[recipe], RECIPES[recipe].get("learner.kind")
+    fields = registry.parse("learner", learner or keys.get("learner", "policy-gradient"))[0].__dataclass_fields__
     small = {"gradient_steps": 2, "epochs": 2, "warmup": 4, "critic_warmup": 1, "batch_size": 16, "buffer": 50}
     settings = {f"learner.{key}": value for key, value in small.items() if key in fields}
     settings |= {"data.episodes": 4} if "data.policy" in keys else {}

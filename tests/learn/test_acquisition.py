@@ -35,10 +35,10 @@ def test_the_oracle_is_asked_about_the_newest_distinct_demands():
 @pytest.mark.slow
 @pytest.mark.parametrize(("every", "earned"), [(20, 6), (1000, 0)], ids=["with queries", "without"])
 def test_what_the_agent_truly_earns(tmp_path, every, earned):
-    run = sparring.train(
-        RECIPE, out=tmp_path, settings={"roles.partner.learner.every": every, "evaluate.every": 60, "updates": 60}
-    )
-    assert run.metrics["vs_bot:people/return/proposer"] == pytest.approx(earned, abs=0.2)
+    """By its likeliest demand: the clone values 9 little above 4, so the sampled policy keeps some of both."""
+    settings = {"roles.partner.learner.every": every, "evaluate.every": 60, "evaluate.greedy": True, "updates": 60}
+    run = sparring.train(RECIPE, out=tmp_path, settings=settings)
+    assert run.metrics["vs_bot:people/return/proposer"] == earned
 
 
 @pytest.mark.parametrize("model", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -7,6 +7,7 @@ from scipy.special import softmax
 
 import sparring
 from sparring import SparringError
+from sparring.learn.algorithms.policy_gradient.objective import merged_by_state
 from sparring.learn.schedule import Schedule
 from sparring.learn.weights import WeightVersions
 from sparring.policies.tabular import TrainableTable
@@ -70,6 +71,13 @@ def test_merged_rows_that_keep_their_counts_give_the_gradient_of_the_rows_themse
     update(learner_of(TrainableTable(), estimator="reinforce", loss="reinforce(aggregate=state-weighted-mean)"), steps)
     common, rare = (1 + 1 + 8 + 4) / 2, 6 / 2  # the sum of weight * advantage * (1 - p), in the logit of x
     assert_allclose(gradients[0][:4], np.array([-common, common, -rare, rare]) / 10)
+
+
+@pytest.mark.parametrize("column", ["features", "prompt_tokens"])
+def test_rows_that_a_policy_can_tell_apart_are_not_merged(column):
+    steps = pulls([1, 2, 6], "xxx").with_columns({column: [[0], [1], [0]], "advantage": [1.0, 2.0, 6.0]})
+    merged = merged_by_state(steps, "state-mean").rows()
+    assert [(row[column], row["advantage"]) for row in merged] == [([0], 3.5), ([1], 2.0)]
 
 
 def test_the_logit_penalty_brings_back_an_action_that_the_softmax_has_lost():

@@ -44,7 +44,7 @@ class Positions(NamedTuple):
         ref_distribution: [positions, actions] The same under the reference.
         old_distribution: [positions, actions] The same before this update's first step.
         action_advantages: [positions, actions] The mean advantage of each legal action, over the batch's rows with this
-            agent and observation. It is 0 for one that none of them took.
+            agent and input. It is 0 for one that none of them took.
         legal: [positions, actions] False in the padding. It comes with any of these four.
         columns: [positions] for each other name in `needs`, which is a column of the step table.
         current: Gives the value that a setting of the type `Schedule` has in this update.
@@ -98,8 +98,8 @@ class Loss(ABC):
         aggregate: A *sequence* is one agent's whole episode. The `token-sum` kinds keep the direction of the
             true gradient; `seq-mean-token-mean` shrinks long episodes. Follows verl's code. `seq-mean-block-sum`
             adds up the means of a sequence's blocks, which are its rows or `blockwise`'s parts of them. Under our own
-            `state-` kinds the rows with one observation and one action are merged into one with their mean advantage.
-            Each distinct observation then counts once, however rare, or in `state-weighted-mean` as often as it came.
+            `state-` kinds the rows with the same input and action are merged into one with their mean advantage.
+            Each distinct input then counts once, however rare, or in `state-weighted-mean` as often as it came.
         divisor: The constant that `seq-mean-token-sum-norm` divides by.
     """
 

@@ -26,7 +26,8 @@ DISTRIBUTIONS = {"distribution", "ref_distribution", "old_distribution", "action
 _FROM_THE_MODEL = {*DISTRIBUTIONS, "entropy", "legal"}
 NOT_COLUMNS = {*_FROM_THE_MODEL, "imitation_share"}  # what a term may need that no source supplies
 _PADDING = -1e4
-_STATE = ("game", "agent", "observation", "legal")
+# All that a policy may tell states apart by: a network reads features, and a chat's prompt holds its earlier turns.
+_STATE = ("game", "agent", "observation", "legal", "features", "prompt_tokens")
 
 
 def merged_by_state(steps: Steps, aggregate: Aggregate) -> Steps:
