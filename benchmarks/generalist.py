@@ -27,21 +27,16 @@ def exploitability(game, policy, _):
 def against_random(game, policy, games):
     seatings = [(policy, "random"), ("random", policy)]
     returns = [returns_of(game, policies, games // 2, seat) for seat, policies in enumerate(seatings)]
-    return shown(np.concatenate(returns))
+    return str(student(np.concatenate(returns).tolist()))
 
 
 def together(game, policy, games):
-    return shown(returns_of(game, [policy], games, 0))
+    return str(student(returns_of(game, [policy], games, 0).tolist()))
 
 
 def returns_of(game, policies, games, seat):
     results = sparring.play(game, *policies, episodes=games).results
     return results["return"][results["agent"] == load_game(game).agents[seat]]
-
-
-def shown(returns):
-    figure = student(returns.tolist())
-    return f"{figure.mean:.2f} ± {figure.high - figure.mean:.2f}"
 
 
 JUDGES = {
@@ -60,7 +55,7 @@ def main():
     parser.add_argument("--updates", type=int, default=60)
     parser.add_argument("--episodes", type=int, default=96, help="in an update")
     parser.add_argument("--games", type=int, default=100, help="played for each sampled figure")
-    parser.add_argument("--keep", type=Path, help="a folder for the runs")
+    parser.add_argument("--keep", type=Path, help="a folder for the runs, which go on from there")
     parser.add_argument("--small", action="store_true", help="only to see that it runs")
     options = parser.parse_args()
     settings = {"policy.model": MODEL, "updates": options.updates, "episodes": options.episodes, "group_size": 8}
@@ -76,7 +71,10 @@ def main():
         for estimator in ("mars", "grpo"):
             out = (options.keep or Path(folder)) / estimator
             own = settings | {"learner.estimator": estimator}
-            sparring.train("generalist-lm", out=out, seed=options.seed, settings=own)
+            if out.exists():
+                sparring.train(resume=out)
+            else:
+                sparring.train("generalist-lm", out=out, seed=options.seed, settings=own)
             report(f"`{estimator}`", str(out))
     report("the model at the start", f"hf:{MODEL}")
 

@@ -43,8 +43,7 @@ def main():
         ours, plain = ([outcome(recipe, common | x | {"seed": seed}) for seed in seeds] for x in ({}, changes))
         gain = student([a - b for (a, _), (b, _) in zip(ours, plain, strict=True)])
         first, second = (f"{fmean(x for x, _ in y):.3f} | {fmean(n for _, n in y):,.0f}" for y in (ours, plain))
-        interval = f"{gain.mean:+.3f} [{gain.low:+.3f}, {gain.high:+.3f}]"
-        print(f"| `{recipe}` | {first} | {label} | {second} | {interval} |", flush=True)
+        print(f"| `{recipe}` | {first} | {label} | {second} | {gain} |", flush=True)
 
 
 if __name__ == "__main__":

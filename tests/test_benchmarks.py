@@ -59,7 +59,7 @@ def small_workloads(tiny, monkeypatch):
         ("outside_agent.py learn 0 --small", "| 0 | 0.00 ["),
         ("replay.py a3t targeted-acquisition --small", "| `a3t` | "),
         ("equilibria.py speed --small --repeats 1 --updates 1", "times as fast"),
-        ("equilibria.py curves leduc-table mccfr:leduc_poker --seeds 0 --small --plot c.png", "| 0 | 2,000 |"),
+        ("equilibria.py curves leduc-table mccfr:kuhn_poker --seeds 0 --small --plot c.png", "poker` | average |"),
         ("generalist.py --games 4 --small", "| `grpo` | 0."),
         ("long_run.py short.toml --times 2", "| 4 | "),
         ("workers.py --budget 6 --iterations 2", "the same 6 games"),

@@ -130,7 +130,7 @@ def test_commands_code_and_links(page, tiny, tmp_path, monkeypatch, request):
         elif language == "python":
             run_code(code.replace("127.0.0.1:8000", address), tiny("deep-llama"), names)
         else:
-            assert language == "text"
+            assert language in ("text", "latex")  # the reports' tests run TeX
     for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", text):
         linked = page.parent / (target or page.name)
         assert linked.exists()

@@ -51,7 +51,8 @@ def show(browser, tmp_path):
         return page
 
     yield show
-    page.set_viewport_size({"width": 360, "height": 700})
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360, "a phone would have to scroll sideways"
+    if opened:  # a test that was skipped leaves a blank page
+        page.set_viewport_size({"width": 360, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360, "a phone would have to scroll sideways"
     page.close()
     assert (page.complaints, set(page.requests)) == ([], opened)

@@ -75,7 +75,7 @@ def test_markup_is_shown_as_text(show, tmp_path, monkeypatch):
     matches = [{"a": MARKUP, "b": '"><b>', "winner": winner} for winner in (MARKUP, MARKUP, '"><b>')]
     page = show(matches)
     assert_shown(page, "#ranking")
-    assert page.locator(".map td[title]").first.get_attribute("title") == f'{MARKUP} against "><b>, 3 games'
+    assert page.locator(".map [scope=col]").evaluate_all("all => all.map(one => one.title)") == [MARKUP, '"><b>']
     monkeypatch.setattr("sparring.games.classic.poker._kuhn_words", lambda state, seat: f"{MARKUP}{state}")
     trained = sparring.train("kuhn-table", out=tmp_path / "<img>", settings=QUICK | {"updates": 1})
     assert_shown(page := show(trained.path / "report.html"), "#strategy", ".observation")
