@@ -150,6 +150,7 @@ nav:
   - Results:
       - results/index.md
       - results/training.md
+      - results/equilibria.md
       - results/post-training.md
       - results/hints.md
       - results/speed.md
