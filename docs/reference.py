@@ -14,7 +14,7 @@ from markdown.extensions.toc import slugify
 import sparring
 from sparring.cli.app import app
 from sparring.core import limits, registry
-from sparring.core.built_in import PRESETS
+from sparring.core.built_in import CLASSES, PRESETS
 from sparring.core.problems import PROBLEMS, START
 from sparring.core.specs import written, written_settings
 from sparring.games import load_game
@@ -30,6 +30,10 @@ METHOD_KINDS = ("estimator", "loss", "learner", "scorer", "rating", "schedule")
 PACKAGES = ("", "arena", "bridges", "credit", "exact", "games", "learn", "learn.losses", "play", "rate")
 PACKAGES += ("policies", "policies.lm.samplers", "report", "results", "steer", "tables")
 TABLE = "read write joined __getitem__ rows take with_columns ids"
+ALIASES = {  # of types, which have no docstring
+    "sparring.learn.Fraction": "The type of a setting that lies between 0 and 1.",
+    "sparring.learn.Metrics": "The type of what `learn` returns: a dict of numbers, or of tensors that hold one.",
+}
 # All methods of a protocol are public, and of any other class only these.
 MEMBERS = {
     "ArrayGame": "uniforms initial advance features legal global_features describe",
@@ -472,18 +476,30 @@ def fields(cls):
     return [name for name in found if name[0] != "_" and name not in getattr(cls, "internal", ())]
 
 
+def member_table(cls):
+    rows = [
+        [f"`{key}{call(member) if callable(member) else ''}`", " ".join(member.__doc__.split("\n\n")[0].split())]
+        for key, member in members(cls).items()
+    ]
+    yield table(["member", "meaning"], rows) if rows else ""
+
+
 def api():
+    learners = {registry.parse("learner", name)[0]: name for name in CLASSES["learner"]}
     for name, thing in public_names().items():
         yield f"## `{name}`"
+        if name in ALIASES:
+            yield ALIASES[name]
+            continue
+        if thing in learners:
+            yield f"The learner [`{learners[thing]}`](methods.md#{learners[thing]}), to build on."
+            yield from member_table(thing)
+            continue
         if inspect.isfunction(thing):
             yield from (f"`{name.rpartition('.')[2]}{call(thing)}`", prose(thing))
             continue
         yield from (prose(thing), f"Fields: `{', '.join(fields(thing))}`." if fields(thing) else "")
-        rows = [
-            [f"`{key}{call(member) if callable(member) else ''}`", " ".join(member.__doc__.split("\n\n")[0].split())]
-            for key, member in members(thing).items()
-        ]
-        yield table(["member", "meaning"], rows) if rows else ""
+        yield from member_table(thing)
 
 
 def pages():

@@ -1,10 +1,10 @@
 """The training loop, its learners and their losses, and what trains repeatedly: comparisons and probes."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from sparring.core.errors import extras_explained
-from sparring.learn.algorithms.base import Learner, LearnerContext, configurable
+from sparring.core.lazy import on_first_use
+from sparring.credit.estimator import Fraction
+from sparring.learn.algorithms.base import Learner, LearnerContext, Metrics, configurable
 from sparring.learn.api import Trained, train
 from sparring.learn.exporting import Exported, export
 from sparring.learn.probing import Meeting, Probed, probe
@@ -14,16 +14,28 @@ from sparring.runs.comparison import Compared, Variant
 
 if TYPE_CHECKING:
     from sparring.learn.algorithms.common.network_learner import NetworkLearner, OffPolicyLearner
+    from sparring.learn.algorithms.offline.fql import FQL
+    from sparring.learn.algorithms.offline.iql import IQL
+    from sparring.learn.algorithms.online.ppo import PPO
+    from sparring.learn.algorithms.online.qmix import QMIX
+    from sparring.learn.algorithms.online.sac import SAC
     from sparring.learn.model import MicroBatch, TrainableModel
-    from sparring.learn.transitions import ReplayBuffer, Transitions
+    from sparring.learn.transitions import ReplayBuffer, Trajectories, Transitions
     from sparring.policies.network.layers import QNetwork, TargetNetwork
 
 __all__ = [
+    "FQL",
+    "IQL",
+    "PPO",
+    "QMIX",
+    "SAC",
     "Compared",
     "Exported",
+    "Fraction",
     "Learner",
     "LearnerContext",
     "Meeting",
+    "Metrics",
     "MicroBatch",
     "NetworkLearner",
     "OffPolicyLearner",
@@ -34,6 +46,7 @@ __all__ = [
     "TargetNetwork",
     "TrainableModel",
     "Trained",
+    "Trajectories",
     "Transitions",
     "Variant",
     "compare",
@@ -45,16 +58,14 @@ __all__ = [
 
 _NEED_TORCH = {
     "learn.algorithms.common.network_learner": ("NetworkLearner", "OffPolicyLearner"),
+    "learn.algorithms.offline.fql": ("FQL",),
+    "learn.algorithms.offline.iql": ("IQL",),
+    "learn.algorithms.online.ppo": ("PPO",),
+    "learn.algorithms.online.qmix": ("QMIX",),
+    "learn.algorithms.online.sac": ("SAC",),
     "learn.model": ("MicroBatch", "TrainableModel"),
-    "learn.transitions": ("ReplayBuffer", "Transitions"),
+    "learn.transitions": ("ReplayBuffer", "Trajectories", "Transitions"),
     "policies.network.layers": ("QNetwork", "TargetNetwork"),
 }
 
-
-def __getattr__(name: str) -> Any:
-    """What needs torch is imported on first use, as the base install has none."""
-    for module, names in _NEED_TORCH.items():
-        if name in names:
-            with extras_explained():
-                return getattr(import_module(f"sparring.{module}"), name)
-    raise AttributeError(f"module 'sparring.learn' has no attribute {name!r}")
+__getattr__ = on_first_use(__name__, _NEED_TORCH)
