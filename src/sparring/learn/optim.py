@@ -20,6 +20,7 @@ State = dict[str, Tensor]  # what a rule remembers of one weight
 Rule = Callable[[list[Tensor], list[State], float], None]  # steps these weights, at this learning rate
 OptimizerKind = Literal["adam", "shampoo", "sgd"]
 
+_ONE = torch.tensor(1.0)
 _SHAMPOO_WINDOW = 8
 _SHAMPOO_DAMPING = 1e-6
 _SHAMPOO_MAX_RANK = 128
@@ -56,7 +57,7 @@ def build_optimizer(
         return Optimizer(weights, partial(shampoo, weight_decay=weight_decay), optimism)
     fused = fused and all(weight.is_cpu for weight in tensors)
     settings: dict[str, Any] = {"beta1": betas[0], "beta2": betas[1], "eps": eps, "weight_decay": weight_decay}
-    return Optimizer(weights, partial(_adam, decoupled=decoupled, fused=fused, foreach=not fused, **settings), optimism)
+    return Optimizer(weights, partial(_adam, decoupled=decoupled, fused=fused, **settings), optimism)
 
 
 def numbered(weights: Iterable[Tensor]) -> Weights:
@@ -94,7 +95,12 @@ class Optimizer:
         weights = [weight for weight in self.weights if weight.grad is not None]
         if not weights:
             return 0.0
-        norm = _clip([cast(Tensor, weight.grad) for weight in weights], max_norm)
+        norm = clip_gradients([cast(Tensor, weight.grad) for weight in weights], max_norm)
+        self.apply(weights, learning_rate)
+        return norm
+
+    def apply(self, weights: list[Tensor], learning_rate: float) -> None:
+        """Apply these weights' gradients as they are, and clear them. Call it with autograd off."""
         before = {weight: weight.clone() for weight in weights} if self._optimism else {}
         self._rule(weights, [self._state[weight] for weight in weights], learning_rate)
         for weight in weights:
@@ -103,7 +109,6 @@ class Optimizer:
             step, state = weight - old, self._state[weight]
             weight.add_(self._optimism * (step - state.get("last_step", 0)))
             state["last_step"] = step
-        return norm
 
     def reset(self) -> None:
         self._state.clear()
@@ -120,7 +125,7 @@ class Optimizer:
             self._state[weights[name]][_RENAMED.get(key, key)] = tensor.to(device).clone()
 
 
-def _clip(gradients: list[Tensor], max_norm: float) -> float:
+def clip_gradients(gradients: list[Tensor], max_norm: float) -> float:
     """`clip_grad_norm_` without its grouping by device, which costs a small network as much as Adam's step."""
     sharded, gradients = is_sharded(gradients[0]), [*map(local, gradients)]
     total = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
@@ -139,15 +144,22 @@ def _sgd(weights: list[Tensor], states: list[State], rate: float, *, weight_deca
         weight.mul_(1 - rate * weight_decay).sub_(cast(Tensor, weight.grad), alpha=rate)
 
 
-def _adam(weights: list[Tensor], states: list[State], rate: float, *, decoupled: bool, **settings: Any) -> None:
+def _adam(
+    weights: list[Tensor], states: list[State], rate: float, *, decoupled: bool, fused: bool, **settings: Any
+) -> None:
     """`torch.optim`'s functional Adam. Its classes import torch's compiler, which takes longer than a small run."""
     for weight, state in zip(weights, states, strict=True):
         if not state:
             state.update(step=torch.tensor(0.0), exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
     gradients = [cast(Tensor, weight.grad) for weight in weights]
     means, squares, counts = ([state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step"))
-    step = adamw if decoupled else adam
-    step(weights, gradients, means, squares, [], counts, lr=rate, amsgrad=False, maximize=False, **settings)
+    settings |= {"lr": rate, "amsgrad": False, "maximize": False}
+    if fused:  # the kernel itself, as the way to it takes a small network twice as long as the step
+        torch._foreach_add_(counts, _ONE, alpha=1.0)
+        kernel = torch._fused_adamw_ if decoupled else torch._fused_adam_
+        kernel(weights, gradients, means, squares, [], counts, **settings)
+    else:
+        (adamw if decoupled else adam)(weights, gradients, means, squares, [], counts, foreach=True, **settings)
 
 
 def shampoo(weights: list[Tensor], states: list[State], rate: float, *, weight_decay: float = 0.0) -> None:

@@ -11,8 +11,8 @@ import threading
 import time
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from functools import partial
@@ -108,19 +108,26 @@ class Timeout:
         return results
 
     def _here(self, calls: Iterable[tuple[int, Work]]) -> Generator[tuple[int, str], None, None]:
-        if timed := self._seconds < inf:
-            self._other_handler = signal.signal(signal.SIGURG, self._on_signal)
-        try:
+        with self.listening():
             for index, (_, work) in enumerate(calls):
-                if cause := self._attempt(work):
+                if cause := self.attempt(work):
                     yield index, cause
                 else:
                     self.progressed = True
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Inside, the signal that a call's time is up is heard."""
+        if timed := self._seconds < inf:
+            self._other_handler = signal.signal(signal.SIGURG, self._on_signal)
+        try:
+            yield
         finally:
             if timed:
                 signal.signal(signal.SIGURG, self._other_handler or signal.SIG_DFL)
 
-    def _attempt(self, work: Work) -> str | None:
+    def attempt(self, work: Work) -> str | None:
+        """Run one call on this thread, while `listening`. If it is given up, say where it was stuck."""
         self._stack, self._caller, overdue = None, sys._getframe(), None
         try:
             try:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from sparring.core.errors import SparringError, crashes_explained
 from sparring.core.seeding import derive
+from sparring.core.user_code import user_code
 from sparring.games import Game, rng
 from sparring.games.base import GameInfo, name_of
 from sparring.games.layout import Layout, layout_of
@@ -123,7 +124,7 @@ class Collector:
 
     def __init__(self, game: Any, policies: PolicyMapping, count: int, max_turns: int, timeout: float = 0) -> None:
         say_kept_here(NETWORK)
-        self._game, self._layout, self._max_turns = game, layout_of(game), max_turns
+        self._name, self._layout, self._max_turns = name_of(game), layout_of(game), max_turns
         self._label, self._policy = cast(tuple[str, ArrayPolicy], next(iter(policies.values())))
         self._env: VectorEnv = game.vector_env(count)
         seconds = timeout * count if can_signal() and not is_self_contained(game) else 0
@@ -135,34 +136,13 @@ class Collector:
 
     def reset(self, envs: Ints, specs: Sequence[EpisodeSpec]) -> None:
         """Start these episodes in these envs."""
-        self._guarded(lambda: self._env.start(envs, np.array([spec.group_seed for spec in specs], np.uint64)))
-        own = np.array([derive(spec.group_seed, spec.episode) for spec in specs], np.uint64)
-        self._seeds[envs] = rng.mixed(own[:, None], np.arange(self._seeds.shape[1]))
-        self._group[envs], self._episode[envs] = [spec.group for spec in specs], [spec.episode for spec in specs]
-        self._step_count[envs], self._turns[envs], self._returns[envs] = 0, 0, 0
+        with self._timed():
+            self._reset(envs, specs)
 
     def collect(self, steps: int | None = None, upcoming: Iterator[EpisodeSpec] | None = None) -> Rollout:
         """Step until all episodes have ended; or so many `steps`, resetting an env that ends to an `upcoming` one."""
-        buffer, returns, envs = RolloutBuffer(self._layout), [self._returns[:0]], self._all
-        observations = self._env.see(envs)
-        while len(envs) and len(buffer.steps) != steps:
-            actions, columns = self._decide(envs, observations)
-            ids = {"group": self._group[envs], "episode": self._episode[envs], "tick": self._step_count[envs]}
-            stepped, after = self._step(envs, actions, observations.acting)
-            buffer.steps.append(_VectorStep(ids, observations, actions, columns, stepped, after))
-            ended = (after.acting <= (stepped.terminated | stepped.truncated)).all(1)  # no agent goes on
-            observations = after
-            if upcoming:
-                self._remember(actions)
-            if ended.any():
-                returns.append(self._returns[envs[ended]])
-                if upcoming:
-                    self.reset(envs[ended], [next(upcoming) for _ in range(ended.sum())])
-                else:
-                    envs = envs[~ended]
-                if len(envs):
-                    observations = self._env.see(envs)
-        return Rollout(buffer.table({"game": name_of(self._game), "policy": self._label}), np.concatenate(returns))
+        with self._timed():
+            return self._collect(steps, upcoming)
 
     def state_dict(self) -> dict[str, Any]:
         """Each episode in progress as its number and its actions, so that no env has to be pickled."""
@@ -182,7 +162,8 @@ class Collector:
         for left in range(lengths.max(), 0, -1):
             envs = np.flatnonzero(lengths >= left)
             actions = np.array([state["moves"][env][-left] for env in envs])
-            self._step(envs, actions, self._env.see(envs).acting)
+            with self._timed():
+                self._step(envs, actions, self._env.see(envs).acting)
             self._recent_actions.append(np.zeros((len(lengths), *actions.shape[1:]), actions.dtype))
             self._recent_actions[-1][envs] = actions
         return self._env.see(self._all).features.tolist() == state["features"]
@@ -192,37 +173,82 @@ class Collector:
             self._timeout.close()
         self._env.close()
 
+    def _reset(self, envs: Ints, specs: Sequence[EpisodeSpec]) -> None:
+        self._guarded(lambda: self._env.start(envs, np.array([spec.group_seed for spec in specs], np.uint64)))
+        own = np.array([derive(spec.group_seed, spec.episode) for spec in specs], np.uint64)
+        self._seeds[envs] = rng.mixed(own[:, None], np.arange(self._seeds.shape[1]))
+        self._group[envs], self._episode[envs] = [spec.group for spec in specs], [spec.episode for spec in specs]
+        self._step_count[envs], self._turns[envs], self._returns[envs] = 0, 0, 0
+
+    def _collect(self, steps: int | None, upcoming: Iterator[EpisodeSpec] | None) -> Rollout:
+        buffer, returns, envs = RolloutBuffer(self._layout), [self._returns[:0]], self._all
+        observations = self._env.see(envs)
+        while len(envs) and len(buffer.steps) != steps:
+            actions, columns = self._decide(envs, observations)
+            ids = {"group": self._group[envs], "episode": self._episode[envs], "tick": self._step_count[envs]}
+            stepped, after = self._step(envs, actions, observations.acting)
+            buffer.steps.append(_VectorStep(ids, observations, actions, columns, stepped, after))
+            ended = (after.acting <= (stepped.terminated | stepped.truncated)).all(1)  # no agent goes on
+            observations = after
+            if upcoming:
+                self._remember(actions)
+            if ended.any():
+                returns.append(self._returns[envs[ended]])
+                if upcoming:
+                    self._reset(envs[ended], [next(upcoming) for _ in range(ended.sum())])
+                else:
+                    envs = envs[~ended]
+                if len(envs):
+                    observations = self._env.see(envs)
+        return Rollout(buffer.table({"game": self._name, "policy": self._label}), np.concatenate(returns))
+
     def _decide(self, envs: Ints, observations: Observations) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:
         rows, agent = np.nonzero(observations.acting)
-        lasting = self._seeds[envs][observations.acting]
-        features, legal = observations.features[observations.acting], observations.legal[observations.acting]
+        env = envs[rows]
+        lasting, features, legal = (
+            self._seeds[env, agent],
+            observations.features[rows, agent],
+            observations.legal[rows, agent],
+        )
         if not np.isfinite(features).all() or (self._layout.actions and not legal.any(1).all()):
-            raise SparringError(f"{name_of(self._game)} gave a feature that is not finite, or left no action legal.")
-        seeds = rng.mixed(lasting, self._step_count[envs][rows])
+            raise SparringError(f"{self._name} gave a feature that is not finite, or left no action legal.")
+        seeds = rng.mixed(lasting, self._step_count[env])
         made, columns = self._policy.act_on(Situations(self._layout, agent, features, legal, seeds, lasting))
         actions = np.zeros((*observations.acting.shape, *made.shape[1:]), made.dtype)
-        actions[observations.acting] = made
+        actions[rows, agent] = made
         return actions, columns
 
     def _step(self, envs: Ints, actions: NDArray[Any], acting: NDArray[np.bool_]) -> tuple[Stepped, Observations]:
         stepped, after = self._guarded(lambda: (self._env.step(envs, actions), self._env.see(envs)))
         if not np.isfinite(stepped.rewards).all():
-            raise SparringError(f"{name_of(self._game)} gave a reward that is not finite.")
+            raise SparringError(f"{self._name} gave a reward that is not finite.")
         self._returns[envs] += stepped.rewards
         self._step_count[envs] += 1
         self._turns[envs] += acting.sum(1)
+        if self._turns.max() < self._max_turns:
+            return stepped, after
         limited = (self._turns[envs] >= self._max_turns)[:, None] & ~stepped.terminated
-        if limited.any() and (limited & ~stepped.truncated).any():
-            turn_limit_reached(name_of(self._game), self._max_turns)
+        if (limited & ~stepped.truncated).any():
+            turn_limit_reached(self._name, self._max_turns)
         return stepped._replace(truncated=stepped.truncated | limited), after
 
     def _remember(self, actions: NDArray[Any]) -> None:
         self._recent_actions.append(actions)
-        while len(self._recent_actions) > self._step_count.max():
+        for _ in range(len(self._recent_actions) - self._step_count.max()):
             self._recent_actions.popleft()
 
     def _guarded(self, call: Callable[[], T]) -> T:
         """Call the vector env. Its envs share their arrays, so a crash or a hang cannot be put down to one episode."""
-        name = name_of(self._game)
-        with crashes_explained(f"{name} crashed:"):
-            return self._timeout.insist([call], name)[0] if self._timeout else call()
+        results: list[T] = []
+        with crashes_explained(f"{self._name} crashed:"):
+            if not self._timeout:
+                return call()
+            if cause := self._timeout.attempt(lambda: results.append(call())):
+                raise SparringError(f"{self._name} is stuck: {cause}")
+        return results[0]
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        """Spans calls of `_guarded`. To set this up for each would take as long as a step of a fast game."""
+        with user_code("Your code"), self._timeout.listening() if self._timeout else nullcontext():
+            yield

@@ -55,6 +55,7 @@ class OneAgentEnv:
 
     def __init__(self, inner: Env[Any, Any]) -> None:
         self.inner, self.unwrapped, self.close = inner, inner.unwrapped, inner.close
+        self.has_action_masks = False
 
     def action_space(self, agent: str) -> Any:
         return self.inner.action_space
@@ -64,6 +65,7 @@ class OneAgentEnv:
 
     def reset(self, seed: int) -> tuple[ByAgent, ...]:
         observation, info = self.inner.reset(seed=seed)
+        self.has_action_masks = self.inner.has_wrapper_attr("action_masks")
         return {AGENT: observation}, {AGENT: info}
 
     def step(self, actions: ByAgent) -> tuple[ByAgent, ...]:
@@ -267,7 +269,7 @@ class LibraryVectorEnv:
         self._columns = {agent: column for column, agent in enumerate(layout.agents)}
         self._actions = [[game.menus[agent].get(action) for action in layout.actions] for agent in layout.agents]
         self._features = np.zeros((count, len(self._columns), layout.width), np.float32)
-        self._legal = np.repeat(layout.allowed[None], count, 0)
+        self._legal, self._allowed = np.repeat(layout.allowed[None], count, 0), [*layout.allowed]
         self._acting = np.zeros((count, len(self._columns)), bool)
 
     def start(self, envs: Ints, seeds: Seeds) -> None:
@@ -282,20 +284,22 @@ class LibraryVectorEnv:
         return Observations(self._features[envs], self._legal[envs], np.zeros((len(envs), 0)), self._acting[envs])
 
     def step(self, envs: Ints, actions: NDArray[Any]) -> Stepped:
-        outcomes = np.zeros((*actions.shape[:2], 3))
-        for row, (index, chosen) in enumerate(zip(envs.tolist(), actions.tolist(), strict=True)):
-            episode = self._episodes[index]
+        outcomes = []
+        for index, chosen in zip(envs.tolist(), actions.tolist(), strict=True):
+            episode, row = self._episodes[index], [(0.0, False, False)] * len(chosen)
             episode.words.prepare()
             episode.steps += 1
             made = {agent: self._action(column, chosen[column]) for agent, column in episode.acting.items()}
             observations, paid, ended, stopped, infos = episode.env.step(made)
             for agent, column in episode.acting.items():
                 terminated, cut = ended.get(agent, False), stopped.get(agent) or episode.steps == self._game.ticks
-                outcomes[row, column] = paid.get(agent, 0.0), terminated, cut and not terminated
+                row[column] = paid.get(agent, 0.0), terminated, cut and not terminated
                 if terminated or cut:
                     episode.gone.add(agent)
+            outcomes.append(row)
             self._take_in(index, observations, infos)
-        return Stepped(outcomes[..., 0], outcomes[..., 1] > 0, outcomes[..., 2] > 0)
+        table = np.array(outcomes, float)
+        return Stepped(table[..., 0], table[..., 1] > 0, table[..., 2] > 0)
 
     def close(self) -> None:
         while self._episodes:
@@ -320,7 +324,7 @@ class LibraryVectorEnv:
             self._features[index, column, : len(features)] = features
             mask = None if self._layout.box else _mask_in(observation, infos.get(agent), episode.env)
             if mask is None:
-                self._legal[index, column] = self._layout.allowed[column]
+                self._legal[index, column] = self._allowed[column]
             else:  # a truncated episode's last mask still says which actions its value may count on
                 legal = choices(actions, mask) if agent in episode.gone else legal_actions(agent, actions, mask)
                 names = [self._game.name_action(episode.words, agent, action) for action in legal]
@@ -336,7 +340,7 @@ def _mask_in(observation: Any, info: Any, env: Any) -> Any:
     for holder in (observation, info):
         if hasattr(holder, "keys") and "action_mask" in holder:
             return holder["action_mask"]
-    if isinstance(env, OneAgentEnv) and env.inner.has_wrapper_attr("action_masks"):
+    if isinstance(env, OneAgentEnv) and env.has_action_masks:
         method = env.inner.get_wrapper_attr("action_masks")
         return method() if callable(method) else None
     return None

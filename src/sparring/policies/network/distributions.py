@@ -1,9 +1,10 @@
 """The action distributions that a network's outputs stand for. Inside a network, a box is always -1 to 1."""
 
 from math import log, pi
+from typing import Any
 
-import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import softplus
 
@@ -30,13 +31,8 @@ class Categorical:
         return torch.nn.functional.one_hot(self.logits.argmax(-1), self.logits.shape[-1]).double()
 
     def inverse_cdf(self, quantiles: Tensor, temperature: float) -> Tensor:
-        """The actions for these uniform draws. In NumPy, whose calls are far cheaper on the few rows of one step."""
-        if temperature == 1:
-            probs = np.exp(self.log_probs.numpy(force=True))
-        else:
-            probs = self.probs(temperature).numpy(force=True)
-        totals = probs.cumsum(-1, dtype=float)
-        return torch.from_numpy((totals < quantiles.numpy() * totals[..., -1:]).sum(-1))
+        """The actions for these uniform draws."""
+        return torch.from_numpy(pick(self.probs(temperature).numpy(force=True), quantiles.numpy()))
 
 
 class SquashedGaussian:
@@ -68,6 +64,12 @@ class SquashedGaussian:
 
 
 ActionDistribution = Categorical | SquashedGaussian
+
+
+def pick(weights: NDArray[Any], quantiles: NDArray[Any]) -> NDArray[Any]:
+    """From [..., actions] and [..., 1] uniform draws, actions that are drawn in proportion to their weights."""
+    totals = weights.cumsum(-1, dtype=float)
+    return (totals < quantiles * totals[..., -1:]).sum(-1)
 
 
 def gather_action(values: Tensor, action: Tensor) -> Tensor:

@@ -66,7 +66,7 @@ class AgentMLP(nn.Module):
         self, inputs: int, outputs: int, shape: MLPShape, generator: torch.Generator, copies: int = 1, gain: float = 1.0
     ) -> None:
         super().__init__()
-        self._outputs, self._copies = outputs, copies
+        self.shape, self.copies, self._outputs = shape, copies, outputs
         self._one_hot = torch.eye(shape.seats) if shape.shared and shape.seat_input and shape.seats > 1 else None
         inputs += 0 if self._one_hot is None else shape.seats
         count = 1 if shape.shared else shape.seats
@@ -78,17 +78,22 @@ class AgentMLP(nn.Module):
         std, mean = torch.std_mean(samples, 0, correction=0)
         self.scale = torch.stack([mean, std.where(samples.amax(0) > samples.amin(0), 1.0)])
 
+    def prepared(self, inputs: Tensor, seat: Tensor) -> Tensor:
+        """What the first layer reads: [rows, inputs], standardised and with the agent as one-hot, where it does so."""
+        if (scale := self.scale) is not None:
+            mean, std = scale
+            inputs = torch.cat([(inputs[:, : len(mean)] - mean) / std, inputs[:, len(mean) :]], 1)
+        return inputs if self._one_hot is None else torch.cat([inputs, self._one_hot[seat]], 1)
+
     def forward(self, inputs: Tensor, seat: Tensor) -> Tensor:
         """[..., inputs] and [...] to [copies, ..., outputs]"""
         if seat.ndim != 1:
             return self.forward(inputs.flatten(0, -2), seat.flatten()).unflatten(1, seat.shape)
-        if self.scale is not None:
-            mean, std = self.scale
-            inputs = torch.cat([(inputs[:, : len(mean)] - mean) / std, inputs[:, len(mean) :]], 1)
-        if len(self.stacks) == 1:
-            return self.stacks[0](inputs if self._one_hot is None else torch.cat([inputs, self._one_hot[seat]], 1))
-        outputs = inputs.new_zeros(self._copies, len(seat), self._outputs)
-        for index, stack in enumerate(self.stacks):
+        inputs, stacks = self.prepared(inputs, seat), [*self.stacks]
+        if len(stacks) == 1:
+            return stacks[0].forward(inputs)
+        outputs = inputs.new_zeros(self.copies, len(seat), self._outputs)
+        for index, stack in enumerate(stacks):
             rows = (seat == index).nonzero()[:, 0]
             if len(rows):
                 outputs = outputs.index_copy(1, rows, stack(inputs.index_select(0, rows)))

@@ -22,10 +22,12 @@ from sparring.games.base import Action
 from sparring.games.layout import Layout, layout_of
 from sparring.policies.base import Decision, Request, Scores, Situations
 from sparring.policies.network import storage
-from sparring.policies.network.distributions import ActionDistribution, Categorical, SquashedGaussian
+from sparring.policies.network.distributions import ActionDistribution, Categorical, SquashedGaussian, pick
 from sparring.policies.network.layers import Activation, AgentMLP, MLPShape
 from sparring.policies.network.rows import EncodedRows
 from sparring.tables import Steps
+
+Array = NDArray[Any]
 
 
 @dataclass(config=registry.STRICT, eq=False)
@@ -103,16 +105,27 @@ class Network:
     def act_on(self, situations: Situations) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:
         box, (head, columns) = self.layout.box, self.head_in(situations)
         draws = rng.uniforms(situations.seeds, 1 + (len(box) if box else 1))
-        quantiles = torch.from_numpy(draws[:, 1:])
-        action, entropy = head.inverse_cdf(quantiles, self.temperature), head.entropy().numpy()
+        explores, quantiles = draws[:, 0] < self._epsilon, draws[:, 1:]
+        if isinstance(head, Categorical):
+            action, logprob, entropy = self._draw_listed(head, quantiles, explores, situations.legal)
+        else:
+            action, logprob, entropy = self._draw_point(head, *map(torch.from_numpy, (quantiles, explores)))
         if not np.isfinite(entropy).all():
             raise SparringError("The network gave numbers that are not finite.")
+        return box.stretched(action) if box else action, columns | {"logprob": logprob, "entropy": entropy}
+
+    def _draw_listed(self, head: Categorical, quantiles: Array, explores: Array, legal: Array) -> tuple[Array, ...]:
+        """Actions, log-probabilities and entropies. In NumPy, whose calls are far cheaper on the rows of one step."""
+        log_probs = head.log_probs.numpy()
+        probs = np.exp(log_probs)
+        action = pick(probs if self.temperature == 1 else head.probs(self.temperature).numpy(), quantiles)
         if self._epsilon:
-            legal, explores = map(torch.from_numpy, (situations.legal, draws[:, :1] < self._epsilon))
-            random = 2 * quantiles.float() - 1 if box else Categorical(legal * 0.0, legal).inverse_cdf(quantiles, 1.0)
-            action = random.where(explores if box else explores[:, 0], action)
-        columns |= {"logprob": head.log_prob(action).numpy(), "entropy": entropy}
-        return box.stretched(action.numpy()) if box else action.numpy(), columns
+            action = np.where(explores, pick(legal, quantiles), action)
+        return action, log_probs[np.arange(len(action)), action], -(probs * log_probs).sum(-1)
+
+    def _draw_point(self, head: SquashedGaussian, quantiles: Tensor, explores: Tensor) -> tuple[Array, ...]:
+        action = (2 * quantiles.float() - 1).where(explores[:, None], head.inverse_cdf(quantiles, self.temperature))
+        return action.numpy(), head.log_prob(action).numpy(), head.entropy().numpy()
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         situations = situations_of(requests, self.layout, self.seat_of)

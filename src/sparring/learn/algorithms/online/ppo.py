@@ -1,5 +1,4 @@
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,27 +9,14 @@ from sparring.credit.estimator import Fraction
 from sparring.credit.turn.gae import generalised
 from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.common.network_learner import NetworkLearner
-from sparring.learn.losses.base import Positions
-from sparring.learn.losses.policy import PPOClip
-from sparring.learn.losses.terms import value_loss
+from sparring.learn.algorithms.online.ppo_loss import PPOLoss, Samples
+from sparring.learn.optim import clip_gradients
 from sparring.learn.schedule import Schedule
 from sparring.learn.transitions import Trajectories
+from sparring.policies.network.backprop import Backprop, can_backprop
 from sparring.policies.network.layers import AgentMLP
+from sparring.policies.network.policy import Network
 from sparring.tables import Steps
-
-
-class _Samples(NamedTuple):
-    """A batch of decisions, with what stays fixed through an update's epochs."""
-
-    features: Tensor
-    seat: Tensor
-    legal: Tensor
-    action: Tensor
-    old_logprob: Tensor
-    advantage: Tensor
-    state: Tensor  # the critic's input
-    old_value: Tensor
-    value_target: Tensor
 
 
 @configurable
@@ -72,37 +58,41 @@ class PPO(NetworkLearner):
         width = layout.state_width if self.central else layout.width
         self.critic, self.scale = AgentMLP(width, 1, self.critic_shape, self.rng), _RunningScale()
         self.optimizer = self.adam(self.policy.module, self.critic, eps=1e-5)
+        networks = self.policy.module, self.critic
+        is_plain = type(self.policy).head is Network.head and not layout.box and all(map(can_backprop, networks))
+        self._passes = [*map(Backprop, networks)] if is_plain else []
 
     def learn(self, steps: Steps) -> Metrics:
-        batch, clip = self._batch(self.trajectories(steps)), self.current(self.clip)
-        clipping = PPOClip(clip_low=clip, clip_high=clip)
-        for _ in range(self.epochs):
-            for minibatch in self._minibatches(batch):
-                metrics = self._step(clipping, self.current(self.entropy_coef), minibatch)
-        return metrics | {"clip_fraction": metrics["clip_fraction"].float().mean()}
+        batch = self._batch(self.trajectories(steps))
+        loss = PPOLoss(self.current(self.clip), self.current(self.entropy_coef), self.value_coef, self.value_clip)
+        minibatches = (minibatch for _ in range(self.epochs) for minibatch in self._minibatches(batch))
+        return self._steps_by_hand(loss, minibatches) if self._passes else self._steps(loss, minibatches)
 
-    def _minibatches(self, batch: _Samples) -> Iterable[_Samples]:
+    def _steps(self, loss: PPOLoss, minibatches: Iterable[Samples]) -> Metrics:
+        for batch in minibatches:
+            metrics = loss(batch, self.policy.head(*batch.inputs), self.critic(batch.state, batch.seat).view(-1))
+            norm = self.minimize(self.optimizer, metrics["loss"])
+        return metrics | {"grad_norm": norm}
+
+    @torch.no_grad()
+    def _steps_by_hand(self, loss: PPOLoss, minibatches: Iterable[Samples]) -> Metrics:
+        """The same steps in half the time, for plain networks and listed actions."""
+        (actor, critic), weights, rate = self._passes, self.optimizer.weights, self.current_rate()
+        for batch in minibatches:
+            head, value = loss.backward_by_hand(batch, actor, critic)
+            norm = clip_gradients([actor.gradient, critic.gradient], self.max_grad_norm)
+            self.optimizer.apply(weights, rate)
+        return loss(batch, head, value) | {"grad_norm": norm}
+
+    def _minibatches(self, batch: Samples) -> Iterable[Samples]:
         count = len(batch.action)
         if not 0 < self.batch_size < count:
             return [batch]
         order = torch.randperm(count, generator=self.rng)
-        return map(_Samples._make, zip(*(column[order].split(self.batch_size) for column in batch), strict=True))
-
-    def _step(self, clipping: PPOClip, entropy_coef: float, batch: _Samples) -> Metrics:
-        head = self.policy.head(batch.features, batch.seat, batch.legal)
-        value = self.critic(batch.state, batch.seat).view(-1)
-        terms, metrics = clipping(Positions(head.log_prob(batch.action), batch.old_logprob, batch.advantage, None))
-        if self.value_clip:
-            error = value_loss(value, batch.old_value, batch.value_target, self.value_clip).mean()
-        else:
-            error = nn.functional.mse_loss(value, batch.value_target) / 2
-        loss = terms.mean().add(error, alpha=self.value_coef)
-        if entropy_coef:
-            loss = loss - entropy_coef * head.entropy().mean()
-        return {**metrics, "loss": loss, "value_loss": error, "grad_norm": self.minimize(self.optimizer, loss)}
+        return map(Samples._make, zip(*(column[order].split(self.batch_size) for column in batch), strict=True))
 
     @torch.no_grad()
-    def _batch(self, trajectories: Trajectories) -> _Samples:
+    def _batch(self, trajectories: Trajectories) -> Samples:
         rows = trajectories.rows
         state, after, reward = (
             self._central(trajectories) if self.central else (rows.features, rows.next_features, rows.reward)
@@ -116,7 +106,7 @@ class PPO(NetworkLearner):
             self.scale.update(target)
         advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
         logprob = self.policy.head(*rows.inputs).log_prob(rows.action)
-        return _Samples(*rows.inputs, rows.action, logprob, advantage, state, old_value, self.scale(target))
+        return Samples(*rows.inputs, rows.action, logprob, advantage, state, old_value, self.scale(target))
 
     def _central(self, trajectories: Trajectories) -> tuple[Tensor, Tensor, Tensor]:
         """For each row, the state now and next, and the team's reward."""
