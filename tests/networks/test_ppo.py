@@ -6,6 +6,11 @@ import torch
 
 import sparring
 from sparring.games import ArrayGame
+from sparring.learn import PPO
+from sparring.learn.algorithms.online.ppo_loss import PPOLoss, Samples
+from sparring.policies import AgentMLP, MLPShape
+from sparring.policies.network.backprop import Backprop
+from sparring.policies.network.distributions import Categorical
 from tests.networks.toys import ONE_STATE, Arms, Parabola, recipe, trained
 
 QUICK = {"kind": "ppo", "learning_rate": 0.02, "epochs": 4, "batch_size": 0}
@@ -53,6 +58,42 @@ def test_the_first_step_is_the_policy_gradient(tmp_path):
     gradient = -10 * learner.optimizer.state_dict()[f"{place}/exp_avg"].ravel()  # Adam's first mean is a tenth of it
     pays = np.array([3, 1, -1, 0])
     assert gradient.tolist() == pytest.approx((pays - pays.mean()) / pays.std() / 4, abs=0.015)
+
+
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+@pytest.mark.parametrize(("entropy_coef", "value_clip", "seats"), [(0.0, None, 1), (0.3, 0.2, 3)])
+def test_the_gradient_by_hand_is_autograds(activation, entropy_coef, value_clip, seats):
+    rng, rows, shape = torch.Generator().manual_seed(0), 200, MLPShape((6, 5), activation, seats)
+    actor, critic = AgentMLP(3, 4, shape, rng), AgentMLP(2, 1, shape, rng)
+    features, state = torch.randn(rows, 3, generator=rng), torch.randn(rows, 2, generator=rng)
+    actor.standardize(features * 2 + 1)
+    seat, action = torch.randint(seats, (rows,), generator=rng), torch.randint(4, (rows,), generator=rng)
+    legal = (torch.rand(rows, 4, generator=rng) < 0.6).scatter(1, action[:, None], True)
+    head, value = Categorical(actor(features, seat)[0], legal), critic(state, seat).view(-1)
+    moved, advantage, drifted, target = 0.3 * torch.randn(4, rows, generator=rng)
+    old_logprob, old_value = head.log_prob(action).detach() + moved, value.detach() + drifted
+    batch = Samples(features, seat, legal, action, old_logprob, advantage, state, old_value, target)
+    loss, weights = PPOLoss(0.2, entropy_coef, 0.7, value_clip), [*actor.parameters(), *critic.parameters()]
+
+    metrics = loss(batch, head, value)
+    expected = torch.autograd.grad(metrics["loss"], weights)
+    by_hand = loss(batch, *loss.backward_by_hand(batch, Backprop(actor), Backprop(critic)))
+    assert 0.1 < metrics["clip_fraction"] < 0.9
+    torch.testing.assert_close([weight.grad for weight in weights], list(expected), atol=1e-6, rtol=1e-4)
+    torch.testing.assert_close(by_hand, metrics)
+
+
+@pytest.mark.parametrize("kind", ["ppo", "mappo"])
+def test_a_run_by_hand_is_the_run_by_autograd(tmp_path, monkeypatch, kind):
+    def last_row(name):
+        learner = QUICK | {"kind": kind, "batch_size": 24, "learning_rate": 0.003}
+        return sparring.train(recipe(Secret(), learner, updates=3), out=tmp_path / name).metrics
+
+    monkeypatch.setattr(PPO, "_steps", None)
+    by_hand = last_row("by hand")
+    monkeypatch.undo()
+    monkeypatch.setattr("sparring.learn.algorithms.online.ppo.can_backprop", lambda module: False)
+    assert by_hand == pytest.approx(last_row("by autograd"), rel=1e-3, abs=1e-5)
 
 
 def test_clipping_bounds_an_update_however_many_epochs_it_has(tmp_path):
