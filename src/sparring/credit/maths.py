@@ -7,6 +7,11 @@ from sparring.tables import Floats, Ints, sum_by
 CONSTANT_RANGE = 1e-9
 
 
+def ratio(above: Floats | float, below: Floats) -> Floats:
+    """0 where there is nothing to divide by."""
+    return above / np.where(below > 0, below, np.inf)
+
+
 def total(values: Floats, pool: Ints) -> Floats:
     return sum_by(pool, values)[pool]
 

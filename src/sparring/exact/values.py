@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparring.core.errors import SparringError
+from sparring.credit import maths
 from sparring.exact.enumeration import NO_CHOICE, ROOT, Enumeration
 from sparring.tables.table import Floats, sum_by
 
@@ -83,10 +84,6 @@ def exact_gradient(graph: Enumeration, profile: Floats) -> ExactGradient:
     visits, earned = (sum_by(graph.choice.ravel(), x.ravel(), graph.choices) for x in (flow, flow * after))
     visits[NO_CHOICE] = earned[NO_CHOICE] = 0
     situation = graph.situation_of_choice().clip(0)
-    value = _ratio(sum_by(situation, earned), sum_by(situation, visits))[situation]
+    value = maths.ratio(sum_by(situation, earned), sum_by(situation, visits))[situation]
     gradient = earned - visits * value
-    return ExactGradient(gradient, _ratio(gradient, visits), value)
-
-
-def _ratio(above: Floats, below: Floats) -> Floats:
-    return above / np.where(below > 0, below, 1)
+    return ExactGradient(gradient, maths.ratio(gradient, visits), value)

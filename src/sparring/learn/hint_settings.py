@@ -1,14 +1,14 @@
 """The `[hints]` table of a recipe."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, Field, PositiveInt, model_validator
+from pydantic import BaseModel, PositiveInt, model_validator
 
 from sparring.core import registry
+from sparring.credit.estimator import Fraction
 from sparring.policies.hinted import PLAN
 
 FIELD = "field:"
-_Share = Annotated[float, Field(ge=0, le=1)]
 _OF_MODE = {"prefix": ("w_min", "w_max", "noise"), "text": ("probes", "tries", "prompt")}
 
 
@@ -33,9 +33,9 @@ class HintSettings(BaseModel):
     demonstrator: Any
     mode: Literal["prefix", "text"] = "prefix"
     hard_below: float = 0.0
-    w_min: _Share = 0.0
-    w_max: _Share = 0.7
-    noise: _Share = 0.0
+    w_min: Fraction = 0.0
+    w_max: Fraction = 0.7
+    noise: Fraction = 0.0
     probes: PositiveInt = 5
     tries: PositiveInt = 2
     prompt: str = f"Hint: these next moves, in this order, lead towards a solution.\n{PLAN}"

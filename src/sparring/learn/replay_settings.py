@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 
 from sparring.core import registry
+from sparring.credit.estimator import Fraction
 
 
 class ReplaySettings(BaseModel):
@@ -38,7 +39,7 @@ class ReplaySettings(BaseModel):
     prune: Annotated[float, Field(gt=0, le=1)] | None = None
     reflect_below: float | None = None
     tries: NonNegativeInt = 0
-    epsilon: Annotated[float, Field(ge=0, le=1)] = 0.5
+    epsilon: Fraction = 0.5
     reasons: bool = False
 
     @property

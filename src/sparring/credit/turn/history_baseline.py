@@ -121,7 +121,7 @@ class _Critic:
     def luck(self, probability: Floats) -> Floats:
         """[agents, rows]: how much better for each agent the row's action was than expected. Its mean is 0."""
         pairs = self._pairs
-        return (pairs.probability * (pairs.q - self._expected)).take(self._pair, axis=1) * _ratio(1.0, probability)
+        return (pairs.probability * (pairs.q - self._expected)).take(self._pair, axis=1) * maths.ratio(1.0, probability)
 
     def values(self, agent: Ints) -> tuple[Floats, Floats]:
         """V and Q of each row, for its own agent. Frequencies stand in for unknown probabilities, and V for a new Q."""
@@ -137,11 +137,11 @@ class _Critic:
         visits = np.bincount(pair, minlength=size)
         total = old.weight * decay ** self._total(visits) + sum_by(pair, weight, size)
         errors = np.array([sum_by(pair, weight * own, size) for own in returns]) - old.q * sum_by(pair, weight, size)
-        seen, taken = _ratio(sum_by(pair, probability, size), visits), visits > 0
+        seen, taken = maths.ratio(sum_by(pair, probability, size), visits), visits > 0
         # The actions that were not taken can have no more probability than is left.
         unseen = np.where(taken, 0.0, old.probability)
-        unseen *= _ratio(1 - self._total(seen), self._total(unseen)).clip(0, 1)
-        pairs = _Decisions(old.history, old.key, seen + unseen, total, old.q + _ratio(errors, total))
+        unseen *= maths.ratio(1 - self._total(seen), self._total(unseen)).clip(0, 1)
+        pairs = _Decisions(old.history, old.key, seen + unseen, total, old.q + maths.ratio(errors, total))
         return pairs.take(np.argsort(~taken, kind="stable")).followed_by(self._rest)
 
     def _total(self, values: np.ndarray) -> Floats:
@@ -149,7 +149,7 @@ class _Critic:
         return sum_by(self._history, values)[self._history]
 
     def _mean(self, weights: Floats) -> Floats:
-        return _ratio(np.array([self._total(weights * q) for q in self._pairs.q]), self._total(weights))
+        return maths.ratio(np.array([self._total(weights * q) for q in self._pairs.q]), self._total(weights))
 
 
 def _rewards_to_go(reward: np.ndarray, agent: Ints, agents: int, timeline: Timeline) -> Floats:
@@ -183,8 +183,3 @@ def _numbers(steps: Steps, column: str) -> Floats:
 
 def _codes(keys: Keys) -> Ints:
     return pa.array(keys).dictionary_encode().indices.to_numpy().astype(np.int64)
-
-
-def _ratio(above: Any, below: np.ndarray) -> Floats:
-    """0 where there is nothing to divide by."""
-    return above / np.where(below > 0, below, np.inf)

@@ -41,18 +41,14 @@ def merged_by_state(steps: Steps, aggregate: Aggregate) -> Steps:
     whole = maths.total(total, 0 * state if aggregate == "state-weighted-mean" else state)
     columns = {
         "episode": state,
-        "advantage": _ratio(sum_by(case, weight * steps["advantage"]), total),
-        "loss_weight": _ratio(total, whole),
+        "advantage": maths.ratio(sum_by(case, weight * steps["advantage"]), total),
+        "loss_weight": maths.ratio(total, whole),
     }
     return steps.take(first).without("group", "token_advantages").with_columns(columns)
 
 
 def _row_weights(steps: Steps) -> Floats:
     return steps["loss_weight"] if "loss_weight" in steps else np.ones(len(steps))
-
-
-def _ratio(above: Floats, below: Floats) -> Floats:
-    return above / np.where(below > 0, below, 1)
 
 
 class Batch:
@@ -151,7 +147,7 @@ class ActionGrid:
         steps, width = self._steps, self.legal.shape[1]
         state, weight = steps.ids(*_STATE), _row_weights(steps)
         cell, size = state * width + self._taken[:, 0].numpy(), (state.max() + 1) * width
-        means = _ratio(sum_by(cell, weight * steps["advantage"], size), sum_by(cell, weight, size))
+        means = maths.ratio(sum_by(cell, weight * steps["advantage"], size), sum_by(cell, weight, size))
         return torch.from_numpy(means.reshape(-1, width)[state])
 
     def distribution(self, model: TrainableModel) -> Tensor:
