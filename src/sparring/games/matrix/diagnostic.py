@@ -83,6 +83,22 @@ class Penalty(_TeamMatrix):
 
 
 @dataclass(config=STRICT)
+class WhoLeads(_TeamMatrix):
+    """A team gets 12 if its first player leads, and 8 if its second leads with care. From SeqComm's paper."""
+
+    name = "who-leads"
+    payoffs = np.array([[12, 6, 6], [-6, 8, 0], [-6, 0, 8]], float)
+    worst_return = -6.0
+    rules = (
+        "You and your partner each make one move, at the same time, and both get the same. Two As pay 12, and two Bs "
+        "or two Cs 8. A lone A pays 6 if it is player_0's, and -6 if it is player_1's. B with C pays 0."
+    )
+
+    def describe(self, state: Array, seat: int) -> str:
+        return f"You are {self.agents[seat]}. Make your move."
+
+
+@dataclass(config=STRICT)
 class TwoStep(ArrayGame):
     """One agent picks a game that always pays 7, or one that pays 8 only if both choose well. From QMIX's paper."""
 
@@ -206,3 +222,29 @@ class TwoModes(_OneStep):
 
     def describe(self, state: Array, seat: int) -> str:
         return "The wall is ahead."
+
+
+@dataclass(config=STRICT)
+class Sum(ArrayGame):
+    """Each agent sees a number from -10 to 10, and loses its distance from the sum of all. From HAMMER's paper."""
+
+    players: Annotated[int, Field(ge=2, le=1000)] = 2
+
+    rules = "Each player has a secret number from -10 to 10. Guess the sum of all. You lose your distance from it."
+    scoring = "solo"
+
+    def __post_init__(self) -> None:
+        self.name, self.agents = f"sum(players={self.players})", tuple(f"player_{n}" for n in range(self.players))
+        self.box, self.worst_return = Box([-10 * self.players], [10 * self.players]), -20.0 * self.players
+
+    def initial(self, seeds: Seeds) -> Array:
+        return 20 * self.uniforms(seeds, self.players) - 10
+
+    def advance(self, states: Array, actions: Array, seeds: Seeds) -> tuple[Array, Array, Array]:
+        return states, -abs(actions[..., 0] - states.sum(1, keepdims=True)), np.ones(len(states), bool)
+
+    def features(self, states: Array) -> Array:
+        return states[..., None] / 10
+
+    def describe(self, state: Array, seat: int) -> str:
+        return f"Your number is {state[seat]:.2f}."
