@@ -69,6 +69,12 @@ def regret(policy_for, seed, folder, small):
 
 
 _SUM = {"game": "sum(players=3)", "evaluate.episodes": 2000}
+_PPO = {
+    "policy.kind": "network",
+    "learner.kind": "ppo",
+    "learner.epochs": 8,
+    "learner.learning_rate": {"start": 0.003, "end": 0},
+}
 
 CLAIMS = [
     Claim(
@@ -101,7 +107,7 @@ CLAIMS = [
         "`sum(players=3)`",
         "return",
         partial(score, "sum-hammer", _SUM),
-        partial(score, "sum-hammer", _SUM | {"policy.kind": "network", "learner.kind": "ppo", "learner.epochs": 8}),
+        partial(score, "sum-hammer", _SUM | _PPO),
     ),
     Claim(
         "`smaa`",
@@ -109,7 +115,7 @@ CLAIMS = [
         "`shared-arms`",
         "regret in 2,500 rounds",
         partial(regret, lambda game: "smaa"),
-        partial(regret, partial(ExploreThenCommit, rounds=100)),
+        partial(regret, partial(ExploreThenCommit, rounds=200)),
         lower_is_better=True,
     ),
 ]

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring import SparringError
+from sparring.core.errors import SparringError
 from sparring.games import STRICT
 from sparring.games.wrappers.in_turn import CHAIR
 from sparring.policies import Decision, Request, load_policy

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pydantic import NonNegativeFloat
 from pydantic.dataclasses import dataclass
 
-from sparring import SparringError
+from sparring.core.errors import SparringError
 from sparring.games import STRICT
 from sparring.games.matrix.shared_arms import SharedArms
 from sparring.policies import Decision, Request

@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring import SparringError
+from sparring.core.errors import SparringError
 from sparring.games import STRICT, Outcome, View
 
 

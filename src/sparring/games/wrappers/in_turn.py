@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 from pydantic.dataclasses import dataclass
 
-from sparring import SparringError
+from sparring.core.errors import SparringError
 from sparring.games import STRICT, GameInfo, Layout, Outcome, View, describe, layout_of, load_game
 
 CHAIR = "chair"

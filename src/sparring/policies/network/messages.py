@@ -11,7 +11,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt
 from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
-from sparring import SparringError
+from sparring.core.errors import SparringError
 from sparring.games import STRICT, ArrayGame
 from sparring.policies import AgentMLP, Decision, MLPShape, Network, Request, Situations
 

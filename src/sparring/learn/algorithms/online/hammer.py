@@ -4,9 +4,9 @@ from typing import ClassVar
 import torch
 from pydantic import PositiveInt
 
-from sparring import Steps
 from sparring.learn import PPO, Fraction, Schedule, Trajectories, configurable
 from sparring.policies.network.messages import MessageNetwork
+from sparring.tables import Steps
 
 
 @configurable
