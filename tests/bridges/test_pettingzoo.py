@@ -21,6 +21,7 @@ WITH_ARGUMENT = SHORT_GAMES | {
     "pettingzoo": "pettingzoo:classic/rps-v2(max_cycles=3)",
     "textarena": "textarena:TicTacToe-v0",
     "in-context": {"kind": "in-context", "base": "kuhn", "contexts": [{"name": "bold", "note": "Be bold."}]},
+    "in-turn": "in-turn(base=two-step, order=random)",
     "dpa": {"kind": "dpa", "base": "tests.games.test_context:Replies", "parts": ["helpfulness", "verbosity"]},
     "task": {"kind": "task", "data": [{"prompt": "Say a word."}], "reward": lambda reply: len(reply)},
 }

@@ -23,7 +23,7 @@ from tests.helpers import SHORT_GAMES
 
 # These need an argument, and are no one game.
 ON_OTHERS = {"task", "matrix", "openspiel", "pettingzoo", "gym", "textarena", "reasoning-gym", "openenv", "gem"}
-ON_OTHERS |= {"in-context", "dpa"}
+ON_OTHERS |= {"in-context", "dpa", "in-turn"}
 GAMES = [SHORT_GAMES.get(name, name) for name in CLASSES["game"] if name not in ON_OTHERS]
 each_game = pytest.mark.parametrize("name", GAMES)
 
@@ -157,6 +157,13 @@ def consult():
     yield "player_0", states
 
 
+def sum_game():
+    states = [load_game("sum").start(0) for _ in range(2)]
+    states[1]._env.states[0, 0] += 1
+    states[1]._observed = states[1]._env.see(np.zeros(1, int))
+    yield "player_1", states
+
+
 def after_a_round(name, moves, others):
     """The second agent, once the first has made each of some moves."""
     game = load_game(name)
@@ -192,6 +199,9 @@ HIDDEN = {
     "penalty": None,
     "resource": None,
     "two-modes": None,
+    "who-leads": None,
+    "sum": sum_game,
+    "shared-arms": lambda: after_a_round("shared-arms", ["arm 1", "arm 2"], "arm 0"),
     "phantom": phantom,
     "support-desk": support_desk,
     "negotiation": negotiation,

@@ -217,6 +217,12 @@ PROBLEMS = {
             "recipe two-step-qmix",
             "recipe two-step-vdn",
             "recipe trap-hasac",
+            "recipe sequential-ppo",
+            "policy seqcomm",
+            "recipe seqcomm",
+            "learner hammer",
+            "recipe sum-hammer",
+            "policy smaa",
         ),
     ),
     "control": Problem(
