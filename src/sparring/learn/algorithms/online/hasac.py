@@ -50,7 +50,7 @@ class HASAC(SAC):
         with torch.no_grad():
             others, their_entropy = self._others(batch.next_inputs, agents - 1)
             critic = _agent_critic(self.target, after, others, agents - 1)
-            value, entropy = self._expected(critic, *(x[:, -1] for x in batch.next_inputs))
+            value, entropy = self.expected(critic, *(x[:, -1] for x in batch.next_inputs))
             y = batch.team_target(value + self.temperature.alpha * (entropy + their_entropy))
         return self.regress(y, state, *batch.action.unbind(1))
 

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from math import log
 from typing import Any, ClassVar, Literal
@@ -86,35 +87,44 @@ class SAC(OffPolicyLearner):
         return self.fit_critics(batch) | self.fit_actor(batch, self.critic)
 
     def fit_critics(self, batch: Transitions) -> Metrics:
+        """Make the targets y, and `regress` on them."""
         with torch.no_grad():
-            value, entropy = self._expected(self.target, *batch.next_inputs)
+            value, entropy = self.expected(self.target, *batch.next_inputs)
             y = batch.reward + batch.discount * (value + self.temperature.alpha * entropy)
         return self.regress(y, batch.features, batch.seat, batch.action)
 
-    def regress(self, y: Tensor, *taken: Tensor) -> Metrics:
+    def regress(self, y: Tensor, *taken: Tensor, weight: Tensor | float = 1.0) -> Metrics:
+        """One step of the critics, called with `taken`, towards y. Each row's squared error counts `weight` times."""
         q = self.critic(*taken)
-        loss = critic_loss(q, y, self.target(*taken) if self.value_clip else q, self.value_clip).sum()
+        loss = critic_loss(q, y, self.target(*taken) if self.value_clip else q, self.value_clip, weight).sum()
         self.minimize(self.critic_optimizer, loss)
         self.target.soft_update(self.target_rate)
         return {"value": self.checked_mean(q), "value_loss": loss}
 
     def fit_actor(self, batch: Transitions, critic: Any) -> Metrics:
+        """One step of the policy and the temperature, against these critics."""
         alpha = self.temperature.alpha
-        value, entropy = self._expected(critic, *batch.inputs)
+        value, entropy = self.expected(critic, *batch.inputs)
         loss = total = actor_loss(value, entropy, alpha, batch.extra["entropy"], self.entropy_penalty)
         if self.tune_entropy_coef:
             total = loss + self.temperature.loss(entropy, self._target_entropy(batch.legal))
         return {"loss": loss, "entropy_coef": alpha, "grad_norm": self.minimize(self.actor_optimizer, total)}
 
-    def _expected(self, critic: Any, features: Tensor, seat: Tensor, legal: Tensor) -> tuple[Tensor, Tensor]:
-        """The policy's mean Q and its entropy: exact, or from one draw."""
-        head = self.policy.head(features, seat, legal)
+    def aggregate(self, q: Tensor) -> Tensor:
+        """[critics, ...] to [...]: the one value that targets and the policy go by."""
+        return aggregated(q, self.q_aggregate)
+
+    def expected(
+        self, critic: Any, features: Tensor, seat: Tensor, legal: Tensor, of: Callable[[Tensor], Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The policy's mean Q and its entropy: exact, or from one draw. `of` takes the place of `aggregate`."""
+        head, of = self.policy.head(features, seat, legal), of or self.aggregate
         if isinstance(head, Categorical):
             with torch.no_grad():
-                q = aggregated(critic(features, seat), self.q_aggregate)
+                q = of(critic(features, seat))
             return (head.log_probs.exp() * q).sum(-1), head.entropy()
         action, logprob = head.sample(torch.randn(head.mean.shape, generator=self.rng))
-        return aggregated(critic(features, seat, action), self.q_aggregate), -logprob
+        return of(critic(features, seat, action)), -logprob
 
     def _target_entropy(self, legal: Tensor) -> Any:
         if self.target_entropy is not None:
@@ -141,10 +151,12 @@ def aggregated(q: Tensor, how: str) -> Tensor:
     return q.amin(0) if how == "min" else q.mean(0)
 
 
-def critic_loss(q: Tensor, y: Tensor, target_q: Tensor, clip: float | None) -> Tensor:
+def critic_loss(q: Tensor, y: Tensor, target_q: Tensor, clip: float | None, weight: Tensor | float = 1.0) -> Tensor:
     """The squared error of each critic. Unlike PPO's, the clipping compares two means over the batch."""
-    plain = (q - y).square().mean(-1)
-    return plain.maximum((target_q + (q - target_q).clamp(-clip, clip) - y).square().mean(-1)) if clip else plain
+    plain = (weight * (q - y).square()).mean(-1)
+    if not clip:
+        return plain
+    return plain.maximum((weight * (target_q + (q - target_q).clamp(-clip, clip) - y).square()).mean(-1))
 
 
 def actor_loss(value: Tensor, entropy: Tensor, alpha: float, old_entropy: Tensor, penalty: float) -> Tensor:
