@@ -46,6 +46,7 @@ MEMBERS = {
     "ReplayBuffer": "add sample",
     "Result": "to_pandas plot",
     "Results": f"{TABLE} mean_return standard_error outcomes invalid_rate metrics usage",
+    "SAC": "new_critic fit_critics regress fit_actor aggregate expected",
     "Steps": f"{TABLE} trajectories flag in_failed_episode",
     "TargetNetwork": "soft_update",
     "Term": "__call__",

@@ -68,6 +68,7 @@ def shortened(recipe):
     keys, learner = RECIPES[recipe], RECIPES[recipe].get("learner.kind")
     fields = registry.parse("learner", learner or keys.get("learner", "policy-gradient"))[0].__dataclass_fields__
     small = {"gradient_steps": 2, "epochs": 2, "warmup": 4, "critic_warmup": 1, "batch_size": 16, "buffer": 50}
+    small |= {"offline_updates": 1}
     settings = {f"learner.{key}": value for key, value in small.items() if key in fields}
     settings |= {"data.episodes": 4} if "data.policy" in keys else {}
     return settings | {"updates": 2, "episodes": 2 if "segment" in keys else 6, "evaluate.episodes": 2, "max_turns": 24}
