@@ -1,10 +1,11 @@
-"""The `relational-network` policy: attention over lists of entities.
+"""The `relational-network` policy, and what all networks over lists of entities share.
 
 No weight depends on how many entities there are, and no output on their order.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal, NamedTuple, NoReturn, Self, TypeVar, cast
 
 import numpy as np
@@ -38,6 +39,7 @@ class Scene(NamedTuple):
 
     @classmethod
     def of(cls, features: Tensor, entities: Entities) -> Self:
+        """Features that follow the last entity are left out."""
         sizes = [count * width for _, count, width in entities]
         own, *runs = features[..., : sum(sizes)].split(sizes, -1)
         return cls(own, {kind: x.unflatten(-1, shape) for (kind, *shape), x in zip(entities[1:], runs, strict=True)})
@@ -122,7 +124,49 @@ def through(stack: nn.Module, parts: Sequence[Tensor]) -> Tensor:
 
 
 @dataclass(config=registry.STRICT, eq=False, kw_only=True)
-class RelationalNetwork(Network):
+class EntityNetwork(Network):
+    """Base class of the networks over a view's entities, which play games with any number of each kind."""
+
+    hidden: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (64,)
+    shared: Literal[True] = True
+
+    def check(self, layout: Layout) -> None:
+        """Refuse a game that differs from its own in more than how many entities there are."""
+        _check_entities(layout.entities, min(layout.widths.values()))
+        own, theirs = _summary(self.layout), _summary(layout)
+        if theirs != own:
+            raise SparringError(f"This network was made for {own}, and the game has {theirs}.")
+
+    def seats(self, layout: Layout) -> NDArray[np.int64]:
+        self.check(layout)
+        return np.array([self.seat_of(agent) for agent in layout.agents], np.int64)
+
+    def act(self, requests: Sequence[Request]) -> list[Decision]:
+        return self._by_size(requests, lambda _, situations: decisions(situations, *self.act_on(situations)))
+
+    @torch.inference_mode()
+    def probabilities(self, requests: Sequence[Request]) -> list[Sequence[float]] | None:
+        return None if self.layout.box else self._by_size(requests, self._probabilities)
+
+    def _probabilities(self, requests: Sequence[Request], situations: Situations) -> list[Sequence[float]]:
+        head, _ = self.head_in(situations)
+        return self._of_legal_actions(requests, cast(Categorical, head).probs(self.temperature))
+
+    def _by_size(self, requests: Sequence[Request], answer: Callable[[list[Request], Situations], list[T]]) -> list[T]:
+        """One batch of requests may come from games of several sizes."""
+        rows, answers = defaultdict[tuple[int, Entities], list[int]](list), dict[int, T]()
+        for row, request in enumerate(requests):
+            rows[len(request.view.features), frozen(request.view.entities)].append(row)
+        for (width, entities), own in rows.items():
+            alike = [requests[row] for row in own]
+            layout = replace(self.layout, widths=dict.fromkeys(self.layout.agents, width), entities=entities)
+            self.check(layout)
+            answers |= zip(own, answer(alike, situations_of(alike, layout, self.seat_of)), strict=True)
+        return [answers[row] for row in range(len(requests))]
+
+
+@dataclass(config=registry.STRICT, eq=False, kw_only=True)
+class RelationalNetwork(EntityNetwork):
     """A network over a view's entities, for any number of agents. The learner `mra` trains it.
 
     Each agent draws a latent once per episode, with probabilities that depend on the number of agents. It picks
@@ -133,8 +177,6 @@ class RelationalNetwork(Network):
         latent: Every agent takes this one, and none is drawn.
     """
 
-    hidden: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (64,)
-    shared: Literal[True] = True
     seat_input: Literal[False] = False
     latents: PositiveInt = 6
     latent: NonNegativeInt | None = None
@@ -150,17 +192,11 @@ class RelationalNetwork(Network):
         return Relations(self.layout.entities, len(self.layout.actions), self.latents, self.shape, generator)
 
     def check(self, layout: Layout) -> None:
-        """Refuse a game that differs from its own in more than how many entities there are."""
         if layout.box:
             raise SparringError("relational-network needs listed actions, and these are continuous.")
-        _check_entities(layout.entities, min(layout.widths.values()))
-        own, theirs = _summary(self.layout), _summary(layout)
-        if theirs != own:
-            raise SparringError(f"This network was made for {own}, and the game has {theirs}.")
-
-    def seats(self, layout: Layout) -> NDArray[np.int64]:
-        self.check(layout)
-        return np.zeros(len(layout.agents), np.int64)
+        super().check(layout)
+        if AGENTS not in [kind for kind, *_ in layout.entities[1:]]:
+            raise SparringError(f"The entities {layout.entities} must list the others as {AGENTS!r}.")
 
     def prior(self, players: int) -> Tensor:
         """The probability of each latent."""
@@ -177,15 +213,8 @@ class RelationalNetwork(Network):
         latent = self._drawn(situations, scene)
         return self.head_for(scene, latent, legal), {"latent": latent.numpy()}
 
-    def act(self, requests: Sequence[Request]) -> list[Decision]:
-        return self._by_size(requests, lambda _, situations: decisions(situations, *self.act_on(situations)))
-
-    def probabilities(self, requests: Sequence[Request]) -> list[Sequence[float]]:
+    def _probabilities(self, requests: Sequence[Request], situations: Situations) -> list[Sequence[float]]:
         """Before an agent's first action its latent is still to be drawn, so they are a mixture."""
-        return self._by_size(requests, self._mixed)
-
-    @torch.inference_mode()
-    def _mixed(self, requests: Sequence[Request], situations: Situations) -> list[Sequence[float]]:
         scene, legal = self._seen(situations)
         each = self.head_for(scene, torch.arange(self.latents)[:, None], legal).probs(self.temperature)
         first = torch.tensor([[request.memory is None] for request in requests])
@@ -201,30 +230,18 @@ class RelationalNetwork(Network):
         totals = self.prior(scene.players).double().cumsum(0)
         return (totals < torch.from_numpy(rng.uniforms(rng.mixed(situations.lasting, _LATENT), 1)) * totals[-1]).sum(1)
 
-    def _by_size(self, requests: Sequence[Request], answer: Callable[[list[Request], Situations], list[T]]) -> list[T]:
-        """One batch of requests may come from games of several sizes."""
-        rows, answers = defaultdict[tuple[int, Entities], list[int]](list), dict[int, T]()
-        for row, request in enumerate(requests):
-            rows[len(request.view.features), frozen(request.view.entities)].append(row)
-        for (width, entities), own in rows.items():
-            alike = [requests[row] for row in own]
-            layout = Layout({"": width}, {"": self.layout.actions}, entities=entities)
-            self.check(layout)
-            answers |= zip(own, answer(alike, situations_of(alike, layout, self.seat_of)), strict=True)
-        return [answers[row] for row in range(len(requests))]
-
 
 def _check_entities(entities: Entities, width: int) -> None:
     if not entities:
         raise SparringError(
-            "relational-network needs a game that gives all agents the same `entities`, as in "
+            "This network needs a game that gives all agents the same `entities`, as in "
             '[["self", 1, 4], ["agents", 2, 2]], and this one does not.'
         )
     kinds, counts, widths = zip(*entities, strict=True)
-    if counts[0] != 1 or AGENTS not in kinds[1:] or len(set(kinds)) < len(kinds) or min(counts + widths) < 0:
+    if counts[0] != 1 or len(kinds) < 2 or len(set(kinds)) < len(kinds) or min(counts + widths) < 0:
         raise SparringError(
-            f"The entities {entities} must start with the one agent itself, list the others as {AGENTS!r}, name "
-            "each kind once, and have no negative size."
+            f"The entities {entities} must start with the one agent itself, list the others as {AGENTS!r} or as "
+            "another kind, name each kind once, and have no negative size."
         )
     needed = np.dot(counts, widths)
     if needed > width:
@@ -233,4 +250,4 @@ def _check_entities(entities: Entities, width: int) -> None:
 
 def _summary(layout: Layout) -> str:
     kinds = ", ".join(f"{kind} ({width} features)" for kind, _, width in layout.entities)
-    return f"the entities {kinds} and the actions {', '.join(layout.actions)}"
+    return f"the entities {kinds} and the actions {layout.box or ', '.join(layout.actions)}"

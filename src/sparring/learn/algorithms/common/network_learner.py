@@ -14,7 +14,7 @@ from sparring.core.errors import SparringError
 from sparring.credit.estimator import Fraction
 from sparring.games import ArrayGame
 from sparring.games.base import close_state, name_of
-from sparring.games.layout import Layout, layout_of
+from sparring.games.layout import Layout, frozen, layout_of
 from sparring.games.logged import LoggedGame
 from sparring.learn.algorithms.base import Learner, LearnerContext, Metrics, configurable, mean_metrics
 from sparring.learn.optim import check_values
@@ -22,6 +22,7 @@ from sparring.learn.schedule import Schedule
 from sparring.learn.transitions import ReplayBuffer, Trajectories, Transitions
 from sparring.policies.network.layers import AgentMLP, MLPShape, QNetwork
 from sparring.policies.network.policy import Network
+from sparring.policies.network.sets import SetLayers, SetNetwork
 from sparring.tables import Steps
 
 
@@ -50,13 +51,22 @@ class NetworkLearner(Learner):
         hidden = self.policy.hidden if self.critic_hidden is None else self.critic_hidden
         return self.policy.shape._replace(hidden=hidden)
 
-    def build_value_network(self) -> AgentMLP:
+    def build_value_network(self) -> AgentMLP | SetLayers:
         """A critic V(s), of `critic_hidden`. Called with features and seats, it gives [1, rows, 1]."""
+        if isinstance(self.policy, SetNetwork):
+            return self.policy.layers(0, 1, self.critic_shape, self.rng)
         return AgentMLP(self.layout.width, 1, self.critic_shape, self.rng)
 
     def build_q_network(self, copies: int = 2) -> QNetwork:
-        """An ensemble of critics Q(s, a). Called with features, seats and actions, it gives [copies, rows]."""
-        return QNetwork(self.layout, self.critic_shape, self.rng, copies)
+        """An ensemble of critics Q(s, a). Called with features, seats and actions, it gives [copies, rows].
+
+        Like the value network, it attends to the entities if the policy is a `set-network`.
+        """
+        critic = QNetwork(self.layout, self.critic_shape, self.rng, copies)
+        if isinstance(self.policy, SetNetwork):
+            sizes = len(self.layout.box or ()), len(self.layout.actions) or 1
+            critic.layers = self.policy.layers(*sizes, self.critic_shape, self.rng, copies)  # type: ignore[assignment]
+        return critic
 
     def attach(self, policy: Any, context: LearnerContext) -> None:
         if not isinstance(policy, self.policy_class):
@@ -112,6 +122,11 @@ def training_layout(policy: Network, context: LearnerContext) -> Layout:
     for layout in layouts:
         if layout.numbered:  # or else its actions are only those that were met
             policy.seats(layout)
+        if isinstance(policy, SetNetwork) and frozen(layout.entities) != frozen(own.entities):
+            raise SparringError(
+                f"This set-network trains with the entities {own.entities}, and a game has {layout.entities}. It plays "
+                "other sizes, as in evaluate.held_out. To train on several, use mra."
+            )
     added = {agent: layout for layout in layouts for agent in layout.agents if agent not in own.agents}
     widths = {agent: layout.widths[agent] for agent, layout in added.items()}
     menus = {agent: layout.menus[agent] for agent, layout in added.items()}
