@@ -32,6 +32,12 @@ class HistoryEncoder(nn.Module):
         return torch.zeros(len(counts), self.size).index_add(0, owner, self(steps)) / counts
 
 
+class EncodingMLP(AgentMLP):
+    """An MLP that is saved with the encoder that makes its last inputs."""
+
+    encoder: HistoryEncoder
+
+
 @dataclass(eq=False, kw_only=True)
 class HistoryNetwork(Network):
     """A network with a memory: beside its features, it reads an embedding of all that it has seen in the episode.
@@ -51,12 +57,12 @@ class HistoryNetwork(Network):
 
     @property
     def encoder(self) -> HistoryEncoder:
-        return cast(HistoryEncoder, self.module.encoder)
+        return cast(EncodingMLP, self.module).encoder
 
     def build(self, generator: torch.Generator) -> nn.Module:
         width, box = self.layout.width, self.layout.box
         outputs = 2 * len(box) if box else len(self.layout.actions)
-        module = AgentMLP(width + self.embedding, outputs, self.shape, generator, gain=0.01)
+        module = EncodingMLP(width + self.embedding, outputs, self.shape, generator, gain=0.01)
         module.encoder = HistoryEncoder(width, self.embedding, generator)
         return module
 

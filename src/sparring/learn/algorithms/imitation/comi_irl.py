@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, vstack
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
@@ -26,10 +26,11 @@ from sparring.tables import Steps
 
 def clusters(embeddings: Tensor, neighbours: int) -> NDArray[np.int64]:
     """Join each to its nearest by cosine, with all that tie. Numbers the connected components, the largest first."""
-    unit = normalize(embeddings.double())
-    distance = 1 - unit @ unit.T
-    reach = distance.kthvalue(min(neighbours + 1, len(unit)), keepdim=True).values
-    _, component = connected_components(csr_array((distance <= reach + 1e-9).numpy()), directed=False)
+    unit, links = normalize(embeddings.double()), []
+    for distance in (1 - some @ unit.T for some in unit.split(256)):
+        reach = distance.kthvalue(min(neighbours + 1, len(unit)), keepdim=True).values
+        links.append(csr_array((distance <= reach + 1e-9).numpy()))
+    _, component = connected_components(vstack(links), directed=False)
     return np.argsort(-np.bincount(component), kind="stable").argsort()[component]
 
 
@@ -39,8 +40,9 @@ class CoMIIRL(Learner):
 
     An encoder of whole episodes learns by InfoNCE between two views of each. Episodes that are linked through their
     nearest neighbours share an intention, and the learner `inverse` is run on each intention's rows. They are numbered
-    from the largest, 0, whose policy the run saves. The run's steps and its reward table have the column `intention`.
-    One episode between two intentions can merge them, so look at the logged sizes.
+    from the largest, 0, whose policy the run saves. The reward table has the column `intention`, and so has the data,
+    which an offline run stores as its last steps.
+    Look at the logged sizes: one episode between two intentions merges them, and many equal episodes split off.
 
     Paper: arXiv:2602.07496.
     Follows: the authors' code for the first of their three losses, and for the graph. Ours: the encoder, a mean over
@@ -108,7 +110,8 @@ class CoMIIRL(Learner):
         return self.fits[0][1].exploring()
 
     def credit(self, steps: Steps, others: Steps | None = None) -> Steps:
-        return steps if self.plays else self.data
+        """The last update of an offline run gets the labelled data, so that the run stores it."""
+        return self.data if not self.plays and self.updates + 1 == self.context.updates else steps
 
     def learn(self, steps: Steps) -> Metrics:
         steps = steps if self.plays else steps.slice(0, 0)
