@@ -64,6 +64,8 @@ CLASSES = {
         "trainable-table": "sparring.policies.tabular:TrainableTable",
         "network": "sparring.policies.network.policy:Network",
         "relational-network": "sparring.policies.network.relational:RelationalNetwork",
+        "set-network": "sparring.policies.network.sets:SetNetwork",
+        "history-network": "sparring.policies.network.history:HistoryNetwork",
         "flow-network": "sparring.policies.network.flow:FlowNetwork",
         "autoregressive-network": "sparring.learn.algorithms.online.arsq:AutoregressiveNetwork",
         "codebook-network": "sparring.learn.algorithms.imitation.maq:CodebookNetwork",
@@ -181,6 +183,9 @@ CLASSES = {
         "hammer": "sparring.learn.algorithms.online.hammer:HAMMER",
         "cfcql": "sparring.learn.algorithms.offline.cfcql:CFCQL",
         "mra": "sparring.learn.algorithms.online.mra:MRA",
+        "refil": "sparring.learn.algorithms.online.refil:REFIL",
+        "clam": "sparring.learn.algorithms.online.clam:CLAM",
+        "comi-irl": "sparring.learn.algorithms.imitation.comi_irl:CoMIIRL",
         "iql": "sparring.learn.algorithms.offline.iql:IQL",
         "fql": "sparring.learn.algorithms.offline.fql:FQL",
         "mamql": "sparring.learn.algorithms.imitation.mamql:MAMQL",
@@ -327,6 +332,13 @@ PRESETS = {
             "Stable discrete SAC: averaged, clipped critics, and a penalty on changes of entropy.",
             paper="arXiv:2209.10081.",
             follows="the authors' code.",
+        ),
+        "set-sac": Preset(
+            "sac(entropy_coef=0.4, tune_entropy_coef=false)",
+            "SAC for swarms, with policy=set-network: play stays random, so that like agents spread out.",
+            paper="arXiv:2011.08055.",
+            follows="the authors' code for the fixed temperature and the mask. The separate actor, the squared error, "
+            "the target rate and the smaller network are ours, and it trains at one size.",
         ),
         "riql": Preset(
             "iql(critics=5, quantile=0.25, sigma=1, standardize=true, squared_error=true)",

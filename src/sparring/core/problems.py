@@ -210,6 +210,12 @@ PROBLEMS = {
         more=(
             "learner vdn",
             "learner mra",
+            "learner set-sac",
+            "learner refil",
+            "learner clam",
+            "recipe resource-set-sac",
+            "recipe spread-refil",
+            "recipe ipd-clam",
             "learner cfcql",
             "estimator public-baseline",
             "recipe spread-mappo",
@@ -264,6 +270,8 @@ PROBLEMS = {
         first=("learner mamql", "learner equilibrium-fit"),
         more=(
             "learner ma-airl",
+            "learner comi-irl",
+            "recipe ipd-comi-irl",
             "learner iq-learn",
             "learner mamql-released",
             "recipe mini-gems-mamql",

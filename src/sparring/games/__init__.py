@@ -4,12 +4,15 @@ from sparring.core.registry import STRICT, describe
 from sparring.games.array_game import ArrayGame
 from sparring.games.base import Box, EnumerableGame, EnumerableState, Game, GameInfo, Outcome, State, View, load_game
 from sparring.games.layout import Layout, layout_of
+from sparring.games.base import Box, Entities, EnumerableGame, EnumerableState, Game, Outcome, State, View, load_game
+from sparring.games.layout import layout_of
 from sparring.games.messages import Message, Tool, ToolCall, read_move
 
 __all__ = [
     "STRICT",
     "ArrayGame",
     "Box",
+    "Entities",
     "EnumerableGame",
     "EnumerableState",
     "Game",

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from sparring.core.lazy import on_first_use
 from sparring.credit.estimator import Fraction
-from sparring.learn.algorithms.base import Learner, LearnerContext, Metrics, configurable
+from sparring.learn.algorithms.base import Learner, LearnerContext, Metrics, build_learner, configurable
 from sparring.learn.api import Trained, train
 from sparring.learn.exporting import Exported, export
 from sparring.learn.probing import Meeting, Probed, probe
@@ -49,6 +49,7 @@ __all__ = [
     "Trajectories",
     "Transitions",
     "Variant",
+    "build_learner",
     "compare",
     "configurable",
     "export",

@@ -7,14 +7,33 @@ from sparring.policies.base import Decision, Policy, Request, Situations
 from sparring.policies.loading import load_policy
 
 if TYPE_CHECKING:
+    from sparring.policies.network.distributions import Categorical, SquashedGaussian
     from sparring.policies.network.layers import AgentMLP, MLPShape
-    from sparring.policies.network.policy import Network
+    from sparring.policies.network.policy import Network, decisions, situations_of
+    from sparring.policies.network.relational import EntityNetwork, Scene
 
-__all__ = ["AgentMLP", "Decision", "MLPShape", "Network", "Policy", "Request", "Situations", "load_policy"]
+__all__ = [
+    "AgentMLP",
+    "Categorical",
+    "Decision",
+    "EntityNetwork",
+    "MLPShape",
+    "Network",
+    "Policy",
+    "Request",
+    "Scene",
+    "Situations",
+    "SquashedGaussian",
+    "decisions",
+    "load_policy",
+    "situations_of",
+]
 
 _NEED_TORCH = {
     "policies.network.layers": ("AgentMLP", "MLPShape"),
-    "policies.network.policy": ("Network",),
+    "policies.network.distributions": ("Categorical", "SquashedGaussian"),
+    "policies.network.policy": ("Network", "decisions", "situations_of"),
+    "policies.network.relational": ("EntityNetwork", "Scene"),
 }
 
 __getattr__ = on_first_use(__name__, _NEED_TORCH)
