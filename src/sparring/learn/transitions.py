@@ -33,7 +33,7 @@ class Transitions:
         features, next_features: [..., width] what it observes.
         legal, next_legal: [..., actions] which listed actions are legal.
         action: An index among the listed actions, or [..., size] a point of the box, scaled to lie within -1 and 1.
-        reward: What the agent gets until s'.
+        reward: What the agent gets until s'. A learner may give it one more axis, for the reward's parts.
         discount: What the value of s' is multiplied by: 0 after termination, and gamma after truncation too.
         global_features, next_global_features: [..., width] the game's state, if it gives one.
         extra: The columns that the learner has asked for.
@@ -71,8 +71,11 @@ class Transitions:
         return self.features.flatten(1), self.next_features.flatten(1)
 
     def team_target(self, next_value: Tensor) -> Tensor:
-        """[steps]: the agents' mean reward, and the team's next value unless all of them have terminated."""
-        return self.reward.mean(1) + self.discount.amax(1) * next_value
+        """[steps]: the agents' mean reward, and the team's next value unless all of them have terminated.
+
+        Where the reward has parts, it and `next_value` are [parts, steps].
+        """
+        return self.reward.mean(1).t() + self.discount.amax(1) * next_value
 
     def columns(self) -> dict[str, Tensor]:
         return {name: x for name, x in vars(self).items() if name != "extra"} | self.extra
@@ -154,7 +157,7 @@ class Trajectories:
         for _ in range(n_step - 1):
             further = ~self.chain.last[end] & self.known[self._next[end]]
             end, extended = np.where(further, self._next[end], end), torch.from_numpy(further)
-            reward = reward + extended * discount * rows.reward[end]
+            reward = reward + (extended * discount * rows.reward[end].t()).t()  # it may be [rows, parts]
             discount = (discount * rows.discount[end]).where(extended, discount)
         after = {name: x[end] for name, x in vars(rows).items() if name.startswith("next_") and n_step > 1}
         spanning = replace(rows, reward=reward, discount=discount, **after)

@@ -25,6 +25,13 @@ class SumMixer(nn.Module):
         return q.sum(-1)
 
 
+class NoMixer(nn.Module):
+    """Independent Q-learning: each agent's value stands alone."""
+
+    def forward(self, q: Tensor, state: Tensor) -> Tensor:
+        return q
+
+
 class MonotoneMixer(nn.Module):
     """QMIX's mixer: a network of one hidden layer, whose weights hypernetworks make from the state."""
 
@@ -60,25 +67,33 @@ class MixedQ(OffPolicyLearner):
     target_rate: Fraction = 0.005
 
     def build(self) -> None:
-        layout, hidden = self.layout, (64,) if self.critic_hidden is None else self.critic_hidden
         self.policy.temperature = 0.0
-        self.mix = (
-            SumMixer()
-            if self.mixer == "sum"
-            else MonotoneMixer(len(layout.agents), layout.state_width, hidden, self.rng)
-        )
+        self.mix = self.build_mixer()
         self.target, self.target_mix = TargetNetwork(self.policy.module), TargetNetwork(self.mix)
         self.optimizer = self.adam(self.policy.module, self.mix)
 
+    def build_mixer(self) -> nn.Module:
+        """A module that makes the team's value from its agents' values and the state."""
+        if self.mixer != "monotone":
+            return SumMixer() if self.team else NoMixer()
+        hidden = (64,) if self.critic_hidden is None else self.critic_hidden
+        return MonotoneMixer(len(self.layout.agents), self.layout.state_width, hidden, self.rng)
+
+    def agent_values(self, network: nn.Module, features: Tensor, seat: Tensor) -> Tensor:
+        """[steps, agents, actions], from the policy's module or its target. One more axis may lead, for the mixer."""
+        return network(features, seat)[0]
+
+    @torch.no_grad()
+    def targets(self, batch: Transitions) -> Tensor:
+        """y, with the next actions that the policy likes best, at the values that the target networks give them."""
+        best = self.policy.head(*batch.next_inputs).logits.argmax(-1)
+        own = gather_action(self.agent_values(self.target, batch.next_features, batch.seat), best)
+        later = self.target_mix(own, batch.states()[1])
+        return batch.team_target(later) if self.team else batch.reward + batch.discount * later
+
     def step(self, batch: Transitions) -> Metrics:
-        state, after = batch.states()
-        with torch.no_grad():
-            best = self.policy.head(*batch.next_inputs).logits.argmax(-1)
-            y = batch.team_target(
-                self.target_mix(gather_action(self.target(batch.next_features, batch.seat)[0], best), after)
-            )
-        own = self.policy.module(batch.features, batch.seat)[0]
-        value = self.mix(gather_action(own, batch.action), state)
+        y, own = self.targets(batch), self.agent_values(self.policy.module, batch.features, batch.seat)
+        value = self.mix(gather_action(own, batch.action), batch.states()[0])
         metrics = {"value": self.checked_mean(value), **self.losses(batch, own, value, (value - y).square().mean())}
         metrics["grad_norm"] = self.minimize(self.optimizer, metrics["loss"])
         self.target.soft_update(self.target_rate)
@@ -106,7 +121,8 @@ class QMIX(MixedQ):
     nothing, batches are steps and not episodes, the optimiser is Adam, and targets follow at every step.
 
     Attributes:
-        mixer: `monotone`, or `sum` for VDN.
+        mixer: `monotone`, `sum` for VDN, or `none` for DQN: each agent then learns from its own reward, and agents may
+            take turns.
         epsilon: The share of actions in training that are random, or a schedule.
         target_rate: The share of the way to the networks that their targets go at each step.
         critic_hidden: The widths of the layers that make W1 and w2. By default one of 64.
@@ -114,7 +130,12 @@ class QMIX(MixedQ):
 
     data_use: ClassVar = "optional"
 
+    mixer: Literal["monotone", "sum", "none"] = "monotone"  # type: ignore[assignment]
     epsilon: Schedule = Schedule(start=1.0, end=0.05)
+
+    @property
+    def team(self) -> bool:  # type: ignore[override]
+        return self.mixer != "none"
 
     @field_validator("epsilon")
     @classmethod
