@@ -1,22 +1,22 @@
 """Vector rewards: a game whose reward has several parts, under weights that each episode draws."""
 
 from collections.abc import Callable, Sequence
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, compress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import ConfigDict, PositiveInt
+from pydantic import PositiveInt, TypeAdapter
 from pydantic.dataclasses import dataclass
 
 from sparring import SparringError
-from sparring.games import ArrayGame, View, load_game
+from sparring.games import STRICT, ArrayGame, View, describe, load_game
 
 Array = NDArray[Any]
 _HOOKS = ("reward_terms", "restore")
 
 
-@dataclass(eq=False, config=ConfigDict(extra="forbid", allow_inf_nan=False))
+@dataclass(eq=False, config=STRICT)
 class Weighted(ArrayGame):
     """An array game in which each episode draws weights for the parts of the reward, and shows them as features.
 
@@ -46,12 +46,14 @@ class Weighted(ArrayGame):
     episodes: PositiveInt = 8
     reference: float = 0.0
     worst_return: float | None = None
+    scoring = "solo"
 
     def __post_init__(self) -> None:
-        game: Any = load_game(self.base)
+        game = load_game(self.base)
         if not (isinstance(game, ArrayGame) and game.moves and all(hasattr(game, x) for x in _HOOKS)):
             raise SparringError(f"weighted needs an ArrayGame with `moves`, {' and '.join(_HOOKS)}, as mini-gems is.")
         self.game: Any = game
+        self.__wrapped__ = game  # so that a user's game is still verified and timed
         self.agents, self.moves, self.ticks = game.agents, game.moves, game.ticks
         self.worst_return = game.worst_return if self.worst_return is None else self.worst_return
         start = np.asarray(game.initial(np.zeros(1, np.uint64)))
@@ -63,8 +65,13 @@ class Weighted(ArrayGame):
             raise SparringError("`per_agent` is for drawn weights. In `weights`, give a list for each agent instead.")
         self._choices = np.array([np.broadcast_to(x, shape) for x in self.weights]).reshape(-1, *shape)
         self.same_weights = not self.per_agent and bool((self._choices == self._choices[:, :1]).all())
-        self.name, self.scoring = f"{getattr(game, 'name', type(game).__name__)} weighted", "solo"
+        chosen = f" by {np.round(self._choices[:, 0] if self.same_weights else self._choices, 3).tolist()}"
+        self.name = f"{getattr(game, 'name', type(game).__name__)} weighted{chosen if self.weights else ''}"
         self.rules = f"{game.rules} But you are paid the weighted sum of {', '.join(self.parts)}.".strip()
+
+    def as_table(self) -> dict[str, Any]:
+        settings = TypeAdapter(type(self)).dump_python(self, mode="json", exclude={"base"}, exclude_none=True)
+        return {"base": describe("game", self.game, self.base), **settings}
 
     def initial(self, seeds: Array) -> Array:
         return _packed(self.game.initial(seeds), self._drawn(~seeds))  # the base draws from the seeds themselves
@@ -144,7 +151,7 @@ class Weighted(ArrayGame):
                 views = [
                     View(
                         observation=self.describe(state, seat),
-                        actions=np.extract(own, self.moves).tolist(),
+                        actions=[*compress(self.moves, own)],
                         rules=self.rules,
                         features=x,
                     )

@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import ConfigDict, PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
 from sparring import SparringError
-from sparring.games import ArrayGame, View
+from sparring.games import STRICT, ArrayGame, View
 from sparring.games.wrappers.weighted import Weighted
 from sparring.policies import (
     AgentMLP,
@@ -25,10 +26,8 @@ from sparring.policies import (
     load_policy,
 )
 
-_STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-
-@dataclass(config=_STRICT, eq=False, kw_only=True)
+@dataclass(config=STRICT, eq=False, kw_only=True)
 class VectorNetwork(Network):
     """A network with values for each part of the reward, which plays by their weighted sum.
 
@@ -98,7 +97,7 @@ class Composer(nn.Module):
         return (values[torch.arange(len(seat)), seat] if seat.ndim == 1 else values)[None]
 
 
-@dataclass(config=_STRICT, eq=False, kw_only=True)
+@dataclass(config=STRICT, eq=False, kw_only=True)
 class Composed(Network):
     """At each step, each agent follows the entry of a library of frozen policies that suits the episode's weights.
 
@@ -141,7 +140,7 @@ class Composed(Network):
         for index in np.unique(entry):
             rows, requests = entry == index, []
             for own, i, allowed in zip(seen[rows], situations.seat[rows], situations.legal[rows], strict=True):
-                view = View(observation="", actions=np.extract(allowed, self.game.moves).tolist(), features=own[i])
+                view = View(observation="", actions=[*compress(self.game.moves, allowed)], features=own[i])
                 requests.append(Request(view=view, agent=self.game.agents[i]))
             chances[rows[:, None] & situations.legal] = np.concatenate(self.entries[index].probabilities(requests))
         return Categorical(torch.from_numpy(chances).log().clamp(min=-1e4), legal), {"entry": entry}

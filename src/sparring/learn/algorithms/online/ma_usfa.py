@@ -30,6 +30,7 @@ class MAUSFA(VectorQ):
             another rule, all train psi.
         epsilon: The share of the composer's entries in training that are random, or a schedule.
         target_rate: As in `qmix`.
+        warmup: Nothing is learnt until there are so many transitions. Those updates count among the first.
     """
 
     policy_class: ClassVar = Composed
@@ -38,7 +39,6 @@ class MAUSFA(VectorQ):
 
     successor_updates: PositiveInt = 20
     n_step: Literal[1] = 1  # the next step may follow another entry
-    warmup: Literal[0] = 0
     mixer: Literal["sum"] = "sum"
     critic_hidden: None = None
 
