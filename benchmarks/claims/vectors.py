@@ -1,4 +1,4 @@
-"""Vector rewards, and DQN. Each side has the best of the learning rates 0.001, 0.003, 0.01 and 0.03 that were tried."""
+"""Vector rewards, and DQN. Each side has the best of three learning rates, a factor of 3 apart."""
 
 import numpy as np
 
@@ -17,7 +17,7 @@ def final(recipe, seed, folder, small, rate, settings):
     return sparring.train(recipe, out=folder, settings=common | settings | brief).metrics
 
 
-def mo_mix(seed, folder, small, rate=0.01):
+def mo_mix(seed, folder, small, rate=0.003):
     game = GEMS | {"grid": len(GRID) - 1, "episodes": 1 if small else 32}
     return final("mini-gems-mo-mix", seed, folder, small, rate, {"game": game})["hypervolume"]
 
@@ -34,7 +34,7 @@ def one_for_each_weight(seed, folder, small, rate=0.01):
 
 
 def composed(rule, rate):
-    def side(seed, folder, small, rate=rate):
+    def side(seed, folder, small):
         game = GEMS | {"per_agent": True, "pooled": True, "episodes": 1 if small else 32}
         return final("mini-gems-ma-usfa", seed, folder, small, rate, {"game": game, "policy.rule": rule})["score"]
 
@@ -60,7 +60,7 @@ CLAIMS = [
         "the rule `independent`",
         "`weighted:mini-gems`",
         "return",
-        composed("composer", 0.01),
+        composed("composer", 0.03),
         composed("independent", 0.01),
     ),
     Claim("`dqn`", "no replay buffer or target network", "CartPole", "return", dqn, without_replay),

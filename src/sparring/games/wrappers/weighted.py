@@ -13,7 +13,7 @@ from sparring import SparringError
 from sparring.games import STRICT, ArrayGame, View, describe, load_game
 
 Array = NDArray[Any]
-_HOOKS = ("reward_terms", "restore")
+_HOOKS, _GRID = ("reward_terms", "restore"), 10
 
 
 @dataclass(eq=False, config=STRICT)
@@ -42,7 +42,7 @@ class Weighted(ArrayGame):
     weights: tuple[tuple[float, ...] | tuple[tuple[float, ...], ...], ...] = ()
     per_agent: bool = False
     pooled: bool = False
-    grid: PositiveInt = 10
+    grid: PositiveInt = _GRID
     episodes: PositiveInt = 8
     reference: float = 0.0
     worst_return: float | None = None
@@ -61,8 +61,8 @@ class Weighted(ArrayGame):
         self._shape = shape = len(self.agents), len(self.parts)
         if any(np.shape(np.array(x, object)) not in (shape, shape[1:]) for x in self.weights):
             raise SparringError(f"Give `weights` for {', '.join(self.parts)}: one list, or one for each agent.")
-        if self.weights and self.per_agent:
-            raise SparringError("`per_agent` is for drawn weights. In `weights`, give a list for each agent instead.")
+        if self.weights and (self.per_agent or self.grid != _GRID):
+            raise SparringError("`per_agent` and `grid` are for drawn weights. Leave them out, or else `weights`.")
         self._choices = np.array([np.broadcast_to(x, shape) for x in self.weights]).reshape(-1, *shape)
         self.same_weights = not self.per_agent and bool((self._choices == self._choices[:, :1]).all())
         chosen = f" by {np.round(self._choices[:, 0] if self.same_weights else self._choices, 3).tolist()}"

@@ -116,9 +116,10 @@ class Composed(Network):
     bound: PositiveFloat = 4.0
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.game, Weighted) and self.game.pooled and len(self.library) > 1 and self.hidden):
-            needs = "a `library` of two or more policies, a hidden layer, and the game weighted(base=GAME, pooled=true)"
-            raise SparringError(f"The policy composed needs {needs}.")
+        if not (isinstance(self.game, Weighted) and self.game.pooled):
+            raise SparringError("The policy composed needs the game weighted(base=GAME, pooled=true).")
+        if not (len(self.library) > 1 and self.hidden and self.seat_input):
+            raise SparringError("The policy composed needs a `library` of two or more, `hidden` and `seat_input`.")
         self.entries: list[Any] = [load_policy(spec, self.game.game) for spec in self.library]
         for entry, table in zip(self.entries, self.as_table()["library"], strict=True):
             if "table" in table["kind"] or getattr(entry, "probabilities", lambda _: None)([]) is None:
@@ -144,9 +145,6 @@ class Composed(Network):
                 requests.append(Request(view=view, agent=self.game.agents[i]))
             chances[rows[:, None] & situations.legal] = np.concatenate(self.entries[index].probabilities(requests))
         return Categorical(torch.from_numpy(chances).log().clamp(min=-1e4), legal), {"entry": entry}
-
-    def seat_of(self, agent: str) -> int:
-        return self.game.agents.index(agent)  # even without `seat_input`, it must find its place in the features
 
     @contextmanager
     def straying(self, epsilon: float, entry: int | None = None) -> Iterator[None]:
