@@ -52,7 +52,8 @@ MEMBERS = {
     "Term": "__call__",
     "TrainableModel": "forward_backward optim_step",
     "Trained": "metrics",
-    "Transitions": "inputs next_inputs",
+    "QMIX": "build_mixer agent_values targets losses",
+    "Transitions": "inputs next_inputs states team_target",
 }
 METHODS = """# Methods
 

@@ -23,6 +23,7 @@ WITH_ARGUMENT = SHORT_GAMES | {
     "in-context": {"kind": "in-context", "base": "kuhn", "contexts": [{"name": "bold", "note": "Be bold."}]},
     "in-turn": "in-turn(base=two-step, order=random)",
     "dpa": {"kind": "dpa", "base": "tests.games.test_context:Replies", "parts": ["helpfulness", "verbosity"]},
+    "weighted": {"kind": "weighted", "base": "mini-gems(ticks=3)", "worst_return": 0},
     "task": {"kind": "task", "data": [{"prompt": "Say a word."}], "reward": lambda reply: len(reply)},
 }
 SLOW_TO_LOAD = {"gem", "openenv", "reasoning-gym"}  # a server, or seconds of imports

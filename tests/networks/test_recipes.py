@@ -29,6 +29,8 @@ class Learnt(Exception):
         ("cartpole-ppo", 475),  # Gymnasium's mark for solved
         ("kuhn-clone", -0.05),  # an equilibrium scores 0, and uniform play -11/24
         *((f"mini-gems-{x}", 0.5) for x in ("clone", "iql", "riql", "porl", "ma-airl", "mamql")),  # the expert's is 1
+        ("cartpole-dqn", 150),  # random play gets about 22
+        *((f"mini-gems-{x}", 2) for x in ("mo-mix", "ma-usfa")),  # own gems alone give about 1.6
         ("two-modes-fql", 0.5),
         ("two-step-qmix", 7.5),  # the safe branch pays 7, and the best 8
         ("two-step-cfcql", 7.5),

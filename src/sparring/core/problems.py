@@ -209,6 +209,8 @@ PROBLEMS = {
         first=("learner mappo", "learner qmix", "learner hasac"),
         more=(
             "learner vdn",
+            "learner mo-mix",
+            "learner ma-usfa",
             "learner mra",
             "learner set-sac",
             "learner refil",
@@ -231,15 +233,19 @@ PROBLEMS = {
             "learner hammer",
             "recipe sum-hammer",
             "policy smaa",
+            "recipe mini-gems-mo-mix",
+            "recipe mini-gems-ma-usfa",
         ),
     ),
     "control": Problem(
         "A small network should control one agent",
         first=("learner ppo", "learner sac"),
         more=(
+            "learner dqn",
             "learner sd-sac",
             "learner porl",
             "recipe cartpole-ppo",
+            "recipe cartpole-dqn",
             "recipe pendulum-sac",
             "learner arsq",
             "learner e2o",

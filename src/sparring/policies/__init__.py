@@ -4,10 +4,11 @@ from typing import TYPE_CHECKING
 
 from sparring.core.lazy import on_first_use
 from sparring.policies.base import Decision, Policy, Request, Situations
-from sparring.policies.loading import load_policy
+from sparring.policies.loading import describe_policy, load_policy
 
 if TYPE_CHECKING:
     from sparring.policies.network.distributions import Categorical, SquashedGaussian
+    from sparring.policies.network.distributions import Categorical
     from sparring.policies.network.layers import AgentMLP, MLPShape
     from sparring.policies.network.policy import Network, decisions, situations_of
     from sparring.policies.network.relational import EntityNetwork, Scene
@@ -27,9 +28,13 @@ __all__ = [
     "decisions",
     "load_policy",
     "situations_of",
+    "Situations",
+    "describe_policy",
+    "load_policy",
 ]
 
 _NEED_TORCH = {
+    "policies.network.distributions": ("Categorical",),
     "policies.network.layers": ("AgentMLP", "MLPShape"),
     "policies.network.distributions": ("Categorical", "SquashedGaussian"),
     "policies.network.policy": ("Network", "decisions", "situations_of"),
