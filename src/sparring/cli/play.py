@@ -92,6 +92,9 @@ def _print_check(checked: "Checked") -> None:
     for number, problem in enumerate(checked.problems, 1):
         display.print_text(f"{number}. {problem.message}{_where(problem)}\n   Fix: {problem.fix}")
     display.print_notes(checked.notes)
+    if horizon := checked.effective_horizon:
+        gap = "" if horizon.gap is None else f", with a gap of {horizon.gap:.3g}"
+        display.print_text(f"Effective horizon: greedy play on Q_{horizon.depth} of random play is optimal{gap}.")
     count = len(checked.problems)
     played = f" in {checked.episodes} episode{'s' if checked.episodes > 1 else ''}" if checked.episodes else ""
     display.print_text(f"{checked.game}: {count or 'no'} problem{'' if count == 1 else 's'}{played}.")

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -16,6 +16,7 @@ from sparring.core.errors import SparringError, cause_of
 from sparring.core.seeding import derive
 from sparring.core.user_code import is_ours
 from sparring.exact.graph import BrokenGame, GameGraph, NotEnumerable
+from sparring.exact.horizon import EffectiveHorizon, horizon_of
 from sparring.games.base import GameInfo, StateInfo, build_game, name_of, npcs_of, players_of
 from sparring.play.config import EpisodeSpec, RolloutConfig, episode_specs
 from sparring.policies import Policy, Request
@@ -26,16 +27,21 @@ from sparring.results import Result, Rows
 
 _ONCE_ENDLESS = 50  # steps that are still played and replayed of each episode
 _MOST_STATES = 10_000  # of a game that is enumerated
+_MOST_LEVELS = 200  # of one whose effective horizon is found, which takes the square of its length
 
 
 @dataclass(frozen=True)
 class Checked(Result):
-    """What `check` found in `episodes` episodes. `notes` are worth knowing, but break no contract."""
+    """What `check` found in `episodes` episodes. `notes` are worth knowing, but break no contract.
+
+    `effective_horizon` is there for a small game of one agent that can be enumerated, and hides nothing.
+    """
 
     game: str
     episodes: int
     problems: list[Problem]
     notes: list[str]
+    effective_horizon: EffectiveHorizon | None = None
 
     def _facts(self) -> dict[str, Any]:
         return {"game": self.game, "episodes": self.episodes, "problems": [problem.kind for problem in self.problems]}
@@ -94,9 +100,9 @@ def check(
             progress(size)
         _take_notes(harness, walks)
         replays.run_all(harness, [walk.record for walk in walks if walk.record.moments], spec)
-        if GameInfo(game).starts and not (is_ours(game) or harness.problems):  # it would be blamed for those
-            _enumerate(harness)
-    return Checked(name_of(game), len(walks), list(harness.problems.values()), list(harness.notes.values()))
+        wanted = GameInfo(game).starts and (len(game.agents) == 1 or not is_ours(game))
+        horizon = _enumerate(harness) if wanted and not harness.problems else None  # it would be blamed for those
+    return Checked(name_of(game), len(walks), list(harness.problems.values()), list(harness.notes.values()), horizon)
 
 
 def _play_group(harness: Harness, specs: Sequence[EpisodeSpec], player: Policy, max_turns: int) -> list[Walk]:
@@ -177,11 +183,16 @@ def _take_notes(harness: Harness, walks: Sequence[Walk]) -> None:
         )
 
 
-def _enumerate(harness: Harness) -> None:
+def _enumerate(harness: Harness) -> EffectiveHorizon | None:
     try:
-        GameGraph(harness.game, _MOST_STATES)
+        graph = GameGraph(harness.game, _MOST_STATES)
     except BrokenGame as broken:
         harness.add(Problem("enumeration", broken.fault, broken.fix))
     except NotEnumerable as reason:
         cause = str(reason).partition(". ")[0].rstrip(".")
-        harness.notes["enumeration"] = f"{cause}. So it was not checked in full; `sparring exploit` goes further."
+        if not is_ours(harness.game):
+            harness.notes["enumeration"] = f"{cause}. So it was not checked in full; `sparring exploit` goes further."
+    else:
+        with suppress(NotEnumerable):
+            return horizon_of(graph) if len(graph.levels) <= _MOST_LEVELS else None
+    return None

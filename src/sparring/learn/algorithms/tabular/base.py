@@ -1,6 +1,6 @@
 """What the learners for a `q-table` share: a step table as moves, and epsilon-greedy play."""
 
-from collections.abc import Set
+from collections.abc import Mapping, Sequence, Set
 from contextlib import AbstractContextManager
 from itertools import groupby
 from typing import Any, ClassVar, NamedTuple
@@ -19,7 +19,6 @@ class Move(NamedTuple):
 
     Attributes:
         after: The next state, also after truncation. None after termination.
-        cut: The episode was truncated here.
         step: How many of the trajectory's moves came before.
         future: The discounted rewards from here to the trajectory's last row.
     """
@@ -28,7 +27,6 @@ class Move(NamedTuple):
     action: str
     reward: float
     after: TableState | None
-    cut: bool = False
     step: int = 0
     future: float = 0.0
 
@@ -58,10 +56,11 @@ class TableLearner(Learner):
         self.policy.games.update(map(str, steps["game"]) if "game" in steps else ())
         return steps
 
-    def moves(self, steps: Steps, *, together: bool = False) -> list[Move]:
+    def moves(self, steps: Steps, *, together: bool = False, finite: bool = False) -> list[Move]:
         """The moves in order of play. A truncated row that does not say what came next is left out.
 
-        The next state is that of the same agent's next decision, or if they are `together`, of anyone's.
+        The next state is that of the same agent's next decision, or if they are `together`, of anyone's. With a
+        `finite` horizon, truncation counts as termination.
         """
         steps.require("observation", "legal", "action")
         steps = steps.take(~(steps.arrow["action"].is_null().to_numpy() & steps.flag("invalid")))
@@ -72,7 +71,7 @@ class TableLearner(Learner):
         met = {state[:2]: state.legal for state in states if state}
         for _, places in groupby(sorted(zip(chain, steps.turns(), range(len(rows)), strict=True)), lambda x: x[0]):
             own = [index for *_, index in places]
-            cut, future, backwards = not ended[own[-1]], 0.0, []
+            cut, future, backwards = not (finite or ended[own[-1]]), 0.0, []
             after = self._after(rows[own[-1]], met) if cut else None
             for step, index in reversed([*enumerate(own)]):
                 state, action, reward = states[index], str(rows[index]["action"]), rows[index]["reward"]
@@ -81,10 +80,16 @@ class TableLearner(Learner):
                     raise SparringError(f"Row {number} needs an 'observation', and a list 'legal' with its action.")
                 future = reward + self.gamma * future
                 if after or not cut:
-                    backwards.append(Move(state, action, reward, after, cut, step, future))
+                    backwards.append(Move(state, action, reward, after, step, future))
                 after, cut = state, False
             moves += reversed(backwards)
         return moves
+
+    def adopt(self, q: Mapping[TableState, Sequence[float]], backups: int) -> Metrics:
+        """Write a plan into the table."""
+        for state, values in q.items():
+            self.policy.assign(state, values)
+        return self.table_metrics() | {"backups": backups}
 
     def table_metrics(self) -> Metrics:
         """The number of states, and their mean value. The run stops if a value has passed `max_value`."""
