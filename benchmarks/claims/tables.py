@@ -25,7 +25,7 @@ def lake_return(policy):
 
 
 def on_the_lake(learner):
-    return lambda seed, out, small: lake_return(train(out, LAKE, learner, 2 if small else 50, 30, seed).policy)
+    return lambda seed, out, small: lake_return(train(out, LAKE, learner, 2 if small else 30, 20, seed).policy)
 
 
 def at_the_doors(rule):
@@ -70,10 +70,11 @@ def among_two(fit):
     return lambda seed, out, small: value(Steps3(), lamps_among_two(out, fit, 2 if small else 20, seed).policy)
 
 
-PLAIN = on_the_lake("q-learning(gamma=0.96, learning_rate=0.1)")
+TUNED = "(learning_rate=0.7, mix=0.4)"  # each side has the best of three settings
+PLAIN = on_the_lake("q-learning(gamma=0.96, learning_rate=0.3)")
 CLAIMS = [
-    Claim("`mapped-q`", "`q-learning`", f"`{LAKE}`", "return", on_the_lake("mapped-q"), PLAIN),
-    Claim("`log-q`", "`q-learning`", f"`{LAKE}`", "return", on_the_lake("log-q"), PLAIN),
+    Claim("`mapped-q`", "`q-learning`", f"`{LAKE}`", "return", on_the_lake(f"mapped-q{TUNED}"), PLAIN),
+    Claim("`log-q`", "`q-learning`", f"`{LAKE}`", "return", on_the_lake(f"log-q{TUNED}"), PLAIN),
     Claim("`rosac`", "`next=mean`", "two doors", "worst-case return", at_the_doors("min"), at_the_doors("mean")),
     Claim(
         "`sqirl`",
@@ -81,7 +82,7 @@ CLAIMS = [
         "`stopping`",
         "return",
         in_the_mine("sqirl(depth=2, gamma=1)", 3, 100),
-        in_the_mine("q-learning(gamma=1, learning_rate=0.1, epsilon=1)", 30, 10),
+        in_the_mine("q-learning(gamma=1, learning_rate={start=0.8, end=0.02}, epsilon=1)", 10, 30),
     ),
     Claim(
         "`dr-sac`",

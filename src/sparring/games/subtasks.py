@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring import SparringError
+from sparring.core.errors import SparringError
 from sparring.games import Outcome, View, load_game
 
 ADVERSARY = "adversary"

@@ -92,6 +92,7 @@ def check(
     size = 2 if GameInfo(game).score_group else 1
     specs = episode_specs([(game, {})], episodes + episodes % size, size, derive(seed, "check"))
     walks: list[Walk] = []
+    horizon = None  # a hang leaves the block early
     with harness_for(game, timeout) as harness:
         harness.note_misspellings(GameInfo(game))
         harness.note_misspellings(PolicyInfo(player))
@@ -101,7 +102,8 @@ def check(
         _take_notes(harness, walks)
         replays.run_all(harness, [walk.record for walk in walks if walk.record.moments], spec)
         wanted = GameInfo(game).starts and (len(game.agents) == 1 or not is_ours(game))
-        horizon = _enumerate(harness) if wanted and not harness.problems else None  # it would be blamed for those
+        if wanted and not harness.problems:  # it would be blamed for those
+            horizon = _enumerate(harness)
     return Checked(name_of(game), len(walks), list(harness.problems.values()), list(harness.notes.values()), horizon)
 
 
