@@ -26,6 +26,7 @@ ON_OTHERS = {"task", "matrix", "openspiel", "pettingzoo", "gym", "textarena", "r
 ON_OTHERS |= {"in-context", "dpa", "in-turn"}
 ON_OTHERS |= {"in-context", "dpa", "macro"}
 ON_OTHERS |= {"in-context", "dpa", "weighted"}
+ON_OTHERS |= {"in-context", "dpa", "subtasks"}
 GAMES = [SHORT_GAMES.get(name, name) for name in CLASSES["game"] if name not in ON_OTHERS]
 each_game = pytest.mark.parametrize("name", GAMES)
 

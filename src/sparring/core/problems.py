@@ -252,6 +252,23 @@ PROBLEMS = {
             "recipe two-modes-arsq",
         ),
     ),
+    "values": Problem(
+        "A game is small enough for a table of values",
+        first=("learner q-learning", "learner sqirl", "learner dr-sac"),
+        more=(
+            "learner mapped-q",
+            "learner log-q",
+            "learner rosac",
+            "learner rf-express",
+            "learner lamps",
+            "recipe maze-q-learning",
+            "recipe maze-rosac",
+            "recipe maze-lamps",
+            "recipe stopping-sqirl",
+            "recipe stopping-dr-sac",
+            "recipe lock-rf-express",
+        ),
+    ),
     "offline": Problem(
         "You have offline data with rewards, and cannot play",
         first=("learner iql", "learner shiq", "learner cfcql"),

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 from sparring.core.lazy import on_first_use
 from sparring.policies.base import Decision, Policy, Request, Situations
 from sparring.policies.loading import describe_policy, load_policy
+from sparring.policies.loading import load_policy
+from sparring.policies.tabular import QTable, TableState
 
 if TYPE_CHECKING:
     from sparring.policies.network.distributions import Categorical, SquashedGaussian
@@ -30,6 +32,14 @@ __all__ = [
     "situations_of",
     "Situations",
     "describe_policy",
+    "Decision",
+    "MLPShape",
+    "Network",
+    "Policy",
+    "QTable",
+    "Request",
+    "Situations",
+    "TableState",
     "load_policy",
 ]
 
