@@ -16,11 +16,11 @@ from sparring.learn.algorithms.base import Learner, build_learner
 from sparring.learn.checkpointing import Checkpointer
 from sparring.learn.config import Config
 from sparring.learn.evaluator import PeriodicEvaluator
-from sparring.learn.on_graph import graph_source
+from sparring.learn.on_graph import RUNNERS_WRAPPERS, graph_source
 from sparring.learn.replaying import Replaying
 from sparring.learn.roles import Roles
 from sparring.learn.schedule import Schedule
-from sparring.learn.sources.base import Metrics, Source, Versioned
+from sparring.learn.sources.base import Metrics, Source, TrainedPolicy, Versioned
 from sparring.learn.sources.dataset import Data, Offline
 from sparring.learn.sources.examiner import Examiner
 from sparring.learn.sources.hindsight import Hindsight
@@ -43,8 +43,7 @@ from sparring.tables.io import naming
 from sparring.tables.steps import BadRow
 
 _USUAL_GROUP_SIZE = 8
-# The keys that change how rollouts are played.
-_WRAPPERS = ("pool", "examiner", "hindsight", "horizon", "resample", "replay", "hints", "warm_start")
+_WRAPPERS = (*RUNNERS_WRAPPERS, "warm_start")  # the keys that change how rollouts are played
 _RESOLVED_BY_THE_PARTS = {
     "game",
     "data",
@@ -115,7 +114,7 @@ def build_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSource
     if not roles.plays:
         return BuiltSource(Offline())
 
-    built = BuiltSource(on_graph) if on_graph else _runner_source(config, roles, previous, replaying)
+    built = BuiltSource(on_graph) if on_graph else _runner_source(config, games, policies, trained, previous, replaying)
     source, opponents, resolved = built
     if config.warm_start:
         teacher = TeacherRollouts(games, policies, trained, config, config.warm_start)
@@ -124,9 +123,14 @@ def build_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSource
     return BuiltSource(replaying.round_batches(Versioned(source, trained)), opponents, resolved)
 
 
-def _runner_source(config: Config, roles: Roles, previous: Metrics, replaying: Replaying) -> BuiltSource:
-    games, trained = roles.games, [role.for_source() for role in roles.trained]
-    policies = [roles.policies(game) for game in games]
+def _runner_source(
+    config: Config,
+    games: Sequence[Game],
+    policies: Sequence[PolicyMapping],
+    trained: Sequence[TrainedPolicy],
+    previous: Metrics,
+    replaying: Replaying,
+) -> BuiltSource:
     opponents, resolved = None, {}
     if config.teacher:
         teachers = Teachers(config.teacher, games)

@@ -15,20 +15,9 @@ from sparring.learn.sources.providers import needs_episodes
 from sparring.play.executor import say_kept_here
 from sparring.policies.base import knows_probabilities
 
-_RUNNERS_KEYS = (
-    "pool",
-    "horizon",
-    "resample",
-    "rewards",
-    "teacher",
-    "examiner",
-    "hindsight",
-    "replay",
-    "hints",
-    "max_staleness",
-    "segment",
-    "resets",
-)
+# The keys that wrap the runner's source.
+RUNNERS_WRAPPERS = ("pool", "examiner", "hindsight", "horizon", "resample", "replay", "hints")
+_RUNNERS_KEYS = (*RUNNERS_WRAPPERS, "rewards", "teacher", "max_staleness", "segment", "resets")
 
 
 def graph_source(config: Config, roles: Roles) -> GraphSource | None:
