@@ -156,8 +156,8 @@ def entries(kind: str | None = None) -> dict[str, list[dict[str, Any]]]:
     groups that `sparring list` shows a method or a recipe in.
 
     Args:
-        kind: Only this one: games, policies, estimators, losses, learners, scorers, ratings, schedules or recipes. Or
-            only what answers one problem, such as `sparse-reward`.
+        kind: Only this one: games, policies, estimators, losses, learners, transforms, scorers, ratings, schedules or
+            recipes. Or only what answers one problem, such as `sparse-reward`.
     """
     kinds = [listed for listed in _LISTED if kind in (None, listed, _PLURALS[listed], *PROBLEMS)]
     if not kinds:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 from sparring.core import registry
@@ -20,6 +21,7 @@ from sparring.learn.on_graph import RUNNERS_WRAPPERS, graph_source
 from sparring.learn.replaying import Replaying
 from sparring.learn.roles import Roles
 from sparring.learn.schedule import Schedule
+from sparring.learn.sources.action_curriculum import ActionCurriculum
 from sparring.learn.sources.base import Metrics, Source, TrainedPolicy, Versioned
 from sparring.learn.sources.dataset import Data, Offline
 from sparring.learn.sources.examiner import Examiner
@@ -27,9 +29,10 @@ from sparring.learn.sources.hindsight import Hindsight
 from sparring.learn.sources.hints import check_hints, with_hints
 from sparring.learn.sources.pool import AgainstPool
 from sparring.learn.sources.prefetch import Prefetch
-from sparring.learn.sources.providers import needs_teacher
+from sparring.learn.sources.providers import needs_rollouts, needs_teacher
 from sparring.learn.sources.rollouts import Rollouts, RolloutSource
 from sparring.learn.sources.teacher import Teachers, WithViews
+from sparring.learn.sources.transformed import Transformed, build_transform
 from sparring.learn.sources.vector import VectorRollouts, VectorSegments, WithResets
 from sparring.learn.sources.warm_start import TeacherRollouts, WarmStart
 from sparring.learn.sources.wrappers import Curriculum, GrowingHorizon, Resampling
@@ -44,6 +47,14 @@ from sparring.tables.steps import BadRow
 
 _USUAL_GROUP_SIZE = 8
 _WRAPPERS = (*RUNNERS_WRAPPERS, "warm_start")  # the keys that change how rollouts are played
+# What each of these keys cannot go with, and why.
+_CLASHES = {
+    "transforms": (("replay", "exploration", "exact_gradient"), "needs batches of the policy's own fresh episodes"),
+    "action_curriculum": (
+        ("pool", "examiner", "hints", "replay", "segment", "resets", "max_staleness"),
+        "needs each batch to be whole episodes that the trained policy plays alone, in the current stage",
+    ),
+}
 _RESOLVED_BY_THE_PARTS = {
     "game",
     "data",
@@ -107,15 +118,27 @@ def build_source(config: Config, roles: Roles, previous: Metrics) -> BuiltSource
     replaying = Replaying(config, roles)
     if config.max_staleness:
         _check_asynchronous(config, roles)
+    _check_clashes(config, trained)
+    transforms = [build_transform(spec) for spec in config.transforms or ()]
+    if features := any(transform.needs_features for transform in transforms):  # which come with `next_legal`
+        trained = [replace(policy, needs={*policy.needs, "next_legal"}) for policy in trained]
     vectorised = _runs_vectorised(config, roles)
-    on_graph = graph_source(config, roles) if config.needs_graph or not vectorised else None
-    if vectorised and not on_graph:
-        return BuiltSource(Versioned(_vector_source(config, roles, policies), trained))
+    on_graph = graph_source(config, roles) if config.needs_graph or not (vectorised or features) else None
     if not roles.plays:
         return BuiltSource(Offline())
 
-    built = BuiltSource(on_graph) if on_graph else _runner_source(config, games, policies, trained, previous, replaying)
-    source, opponents, resolved = built
+    if on_graph or vectorised:
+        source, opponents, resolved = BuiltSource(on_graph or _vector_source(config, roles, policies))
+    else:
+        source, opponents, resolved = _runner_source(config, games, policies, trained, previous, replaying)
+    names = [policy.name for policy in trained]
+    if config.action_curriculum:
+        agents = [tuple(agent for agent, (name, _) in own.items() if name in names) for own in policies]
+        source = ActionCurriculum(source, agents, config)
+    if config.transforms:
+        source = Transformed(source, transforms, names, config)
+        tables = [registry.describe("transform", *pair) for pair in zip(transforms, config.transforms, strict=True)]
+        resolved = {**resolved, "transforms": tables[0] if len(tables) == 1 else tables}
     if config.warm_start:
         teacher = TeacherRollouts(games, policies, trained, config, config.warm_start)
         source = WarmStart(source, Curriculum(teacher, previous={}), config.warm_updates)
@@ -202,6 +225,14 @@ def _check_teacher(config: Config, roles: Roles) -> None:
         )
 
 
+def _check_clashes(config: Config, trained: Sequence[TrainedPolicy]) -> None:
+    for key, (others, reason) in _CLASHES.items():
+        if getattr(config, key) and (found := [other for other in others if getattr(config, other)]):
+            raise SparringError(f"`{key}` {reason}, so it cannot go with {listed(found)}.")
+    if config.transforms and any(map(needs_rollouts, trained)):
+        raise SparringError("This estimator plays further rollouts, which `transforms` do not reach. Use another.")
+
+
 def _check_hindsight(config: Config, roles: Roles) -> None:
     for role in roles.trained:
         if config.hindsight and not role.learner.off_policy:
@@ -240,7 +271,7 @@ def _check_asynchronous(config: Config, roles: Roles) -> None:
 
 def _runs_vectorised(config: Config, roles: Roles) -> bool:
     """Whether the run can play in a vector env. Raises if it cannot, and has a setting that needs one."""
-    needs_runner = config.rewards or config.teacher or _wrappers_in(config)
+    needs_runner = config.rewards or config.teacher or any(getattr(config, key) for key in _WRAPPERS)
     can = (
         roles.plays
         and not needs_runner
@@ -311,12 +342,8 @@ def _check_learns(config: Config, roles: Roles, *, settled: bool) -> None:
         )
 
 
-def _wrappers_in(config: Config) -> list[str]:
-    return [key for key in _WRAPPERS if getattr(config, key)]
-
-
 def _unused_wrappers(config: Config, roles: Roles) -> str | None:
-    keys = _wrappers_in(config)
+    keys = [key for key in (*_WRAPPERS, "transforms", "action_curriculum") if getattr(config, key)]
     if roles.plays or not keys:
         return None
     return (

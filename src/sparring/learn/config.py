@@ -115,6 +115,25 @@ class HorizonSettings(BaseModel):
         return self.limits[min(update // self.every, len(self.limits) - 1)]
 
 
+class StageSettings(BaseModel):
+    """One stage of `[[action_curriculum]]`, which unlocks the trained agents' moves by stages (arXiv:2604.00076).
+
+    It follows the authors' README for the stages, and the rest is ours. Values carry over. Locked moves are masked in
+    targets too, so a replay buffer is emptied when a stage begins. The schedule of `epsilon` runs anew over each stage,
+    or a new move would hardly be tried. Evaluation has all moves. The last stage lasts to the end of the run.
+
+    Attributes:
+        moves: All that the stage allows. By default every move.
+        updates: It ends after so many.
+        min_return: It ends sooner, once a batch's mean return reaches this. That includes what exploration costs.
+    """
+
+    model_config = registry.STRICT
+    moves: list[str] = []
+    updates: PositiveInt | None = None
+    min_return: float | None = None
+
+
 class WarmStartSettings(BaseModel):
     """The `[warm_start]` table: the run begins with SFT on a teacher's actions.
 
@@ -238,6 +257,8 @@ class Config(RolloutConfig):
         learner: How it is trained.
         roles: Agents with policies of their own, by name.
         rewards: For an agent, the weights of agents' rewards and of the game's metrics that it is trained on.
+        transforms: One reward transform, such as `novelty` or `file.py:Class`, or a list that is applied in order.
+        action_curriculum: A list of stages.
         max_cost: The most that API policies may spend over the whole run, resumes included.
         seed: The root of all the run's randomness.
         updates: How many batches to learn from.
@@ -270,8 +291,10 @@ class Config(RolloutConfig):
     learner: Any = "policy-gradient"
     roles: dict[Annotated[str, Field(pattern=r"^[\w-]+$")], RoleSettings] = Field(default_factory=dict)
     rewards: dict[str, dict[str, float]] = Field(default_factory=dict)
+    transforms: list[Any] | None = None
     pool: PoolSettings | None = None
     horizon: HorizonSettings | None = None
+    action_curriculum: list[StageSettings] = Field(default_factory=list)
     replay: ReplaySettings | None = None
     warm_start: WarmStartSettings | None = None
     teacher: TeacherSettings | None = None
@@ -332,6 +355,20 @@ class Config(RolloutConfig):
         if game == []:
             raise ValueError("name at least one game")
         return game if isinstance(game, list | tuple) else [game]
+
+    @field_validator("transforms", mode="before")
+    @classmethod
+    def _one_transform(cls, transforms: Any) -> Any:
+        return transforms if isinstance(transforms, list | tuple | None) else [transforms]
+
+    @field_validator("action_curriculum")
+    @classmethod
+    def _stages_end(cls, stages: list[StageSettings]) -> list[StageSettings]:
+        if not all(stage.updates for stage in stages[:-1]):
+            raise ValueError("each stage but the last needs its `updates`")
+        if stages and (stages[-1].updates or stages[-1].min_return is not None):
+            raise ValueError("the last stage lasts to the end of the run, so it takes no `updates` or `min_return`")
+        return stages
 
     @field_validator("track", mode="before")
     @classmethod
@@ -414,9 +451,8 @@ def _unknown_key(key: str, recipe: Mapping[str, Any]) -> SparringError:
         "examiner": ExaminerSettings,
         "hints": HintSettings,
     }
-    if key.startswith("roles."):
-        role, _, _ = key.rpartition(".")
-        tables[role] = RoleSettings
+    if model := {"roles": RoleSettings, "action_curriculum": StageSettings}.get(key.partition(".")[0]):
+        tables[key.rpartition(".")[0]] = model
     inner = [f"{table}.{name}" for table, model in tables.items() for name in model.model_fields]
     given = [name for name in flatten(recipe) if name.startswith(("game.", "policy.", "learner."))]
     return unknown("key", key, {*Config.model_fields, *inner, *given})

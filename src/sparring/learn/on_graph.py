@@ -17,7 +17,7 @@ from sparring.policies.base import knows_probabilities
 
 # The keys that wrap the runner's source.
 RUNNERS_WRAPPERS = ("pool", "examiner", "hindsight", "horizon", "resample", "replay", "hints")
-_RUNNERS_KEYS = (*RUNNERS_WRAPPERS, "rewards", "teacher", "max_staleness", "segment", "resets")
+_RUNNERS_KEYS = (*RUNNERS_WRAPPERS, "rewards", "teacher", "action_curriculum", "max_staleness", "segment", "resets")
 
 
 def graph_source(config: Config, roles: Roles) -> GraphSource | None:

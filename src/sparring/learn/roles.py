@@ -123,11 +123,11 @@ class Roles:
             yield
 
     @contextmanager
-    def exploring(self) -> Iterator[None]:
+    def exploring(self, stage: range | None = None) -> Iterator[None]:
         """Inside, each policy explores as its learner wants, such as epsilon-greedily."""
         with ExitStack() as stack:
             for role in self.trained:
-                stack.enter_context(role.learner.exploring())
+                stack.enter_context(role.learner.exploring_in(stage) if stage else role.learner.exploring())
             yield
 
     def credit(self, steps: Steps) -> CreditedBatch:

@@ -41,7 +41,7 @@ class Trainer:
         """Make one update, and return its metrics."""
         with self.roles.learning():
             # Roll out: play a batch of episodes with the sampler's weights. With `max_staleness` it was begun earlier.
-            with self.roles.exploring():
+            with self.roles.exploring(self.source.stage()):
                 steps = self.source.next(update)
 
             # Credit: each learner's estimator turns the rewards into advantages.

@@ -3,8 +3,8 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import is_dataclass
 from functools import cached_property
 from math import prod
@@ -47,7 +47,7 @@ _WEIGHT_VERSIONS = ("reference", "sampler")  # their keys in a checkpoint
 
 @dataclass_transform(kw_only_default=True, field_specifiers=(Field,))
 def configurable(cls: type[_Class]) -> type[_Class]:
-    """Class decorator that makes a learner's annotated attributes its settings, which a recipe can set.
+    """Class decorator that makes the annotated attributes of a learner or a transform settings that a recipe can set.
 
     It is a keyword-only pydantic dataclass, so each value is checked against its annotation.
     """
@@ -129,6 +129,8 @@ class Learner(ABC):
     learning_rate: Schedule | None = None
     max_grad_norm: float = 0.0
 
+    _stage: range | None = None
+
     def read_data(self) -> None:  # noqa: B027
         """Put `context.data` and `context.held_out` into the form that `learn` wants. Called before `build`."""
 
@@ -172,6 +174,22 @@ class Learner(ABC):
         """A context in which the policy plays the training rollouts, such as epsilon-greedily."""
         return nullcontext()
 
+    @contextmanager
+    def exploring_in(self, stage: range) -> Iterator[None]:
+        """As `exploring`, but the schedules that it reads run over these updates: a stage with its own legal moves."""
+        from sparring.learn.transitions import ReplayBuffer  # needs torch
+
+        if self.updates + 1 == stage.start > 1:  # older transitions would keep the new moves out of their targets
+            for part in self.parts().values():
+                if isinstance(part, ReplayBuffer):
+                    part.load_state_dict(ReplayBuffer(part.capacity).state_dict())
+        self._stage = stage
+        try:
+            with self.exploring():
+                yield
+        finally:
+            del self._stage
+
     def credit(self, steps: Steps, others: Steps | None = None) -> Steps:
         """The batch with the columns that `learn` reads and the run stores, such as `advantage`.
 
@@ -211,7 +229,8 @@ class Learner(ABC):
 
     def current(self, schedule: Schedule | float) -> float:
         """A schedule's value in the update that is under way."""
-        return schedule(self.updates + 1, self.context.updates) if isinstance(schedule, Schedule) else schedule
+        span = self._stage or range(1, self.context.updates + 1)
+        return schedule(self.updates + 2 - span.start, len(span)) if isinstance(schedule, Schedule) else schedule
 
     def current_rate(self) -> float:
         """The `learning_rate` of the update that is under way."""

@@ -46,6 +46,10 @@ class Source(ABC):
         """The average of the policies that have played, if it keeps one. `RUN@average` plays that."""
         return None
 
+    def stage(self) -> range | None:
+        """If the run goes by stages, the updates that the next batch's is to have, counted after any warm start."""
+        return None
+
     def state_dict(self) -> dict[str, Any]:
         """What it carries from one batch to the next. Each value is JSON data, or `Steps` for a Parquet file."""
         return {}
@@ -72,6 +76,9 @@ class SourceWrapper(Source):
 
     def average(self) -> Strategy | None:
         return self.source.average()
+
+    def stage(self) -> range | None:
+        return self.source.stage()
 
     def state_dict(self) -> dict[str, Any]:
         return self.source.state_dict()

@@ -25,7 +25,7 @@ class VectorRollouts(Source):
     """Whole episodes, played as arrays."""
 
     def __init__(self, games: Sequence[Game], policies: Sequence[PolicyMapping], config: Config) -> None:
-        self._games, self._policies, self._config = games, policies, config
+        self.games, self._policies, self._config = games, policies, config
 
     def next(self, update: int) -> Steps:
         rollouts = self._collect(update)
@@ -38,18 +38,18 @@ class VectorRollouts(Source):
         for game, rollout in rollouts:
             if len(rollout.returns):
                 means = zip(game.agents, rollout.returns.mean(0).tolist(), strict=True)
-                metrics |= {f"{metric_prefix(game, self._games)}return/{agent}": mean for agent, mean in means}
+                metrics |= {f"{metric_prefix(game, self.games)}return/{agent}": mean for agent, mean in means}
         self.metrics = metrics
         return steps
 
     def _collect(self, update: int) -> list[tuple[Game, Rollout]]:
         config = self._config
         specs = self._specs((update - 1) * config.episodes, config.episodes)
-        by_game = [(game, [spec for spec in specs if spec.game is game]) for game in self._games]
+        by_game = [(game, [spec for spec in specs if spec.game is game]) for game in self.games]
         return [(game, play_vectorised(own, config.max_turns, config.timeout)) for game, own in by_game if own]
 
     def _specs(self, first: int, count: int) -> list[EpisodeSpec]:
-        config, games = self._config, list(zip(self._games, self._policies, strict=True))
+        config, games = self._config, list(zip(self.games, self._policies, strict=True))
         return config.training_specs(games, count, config.group_size, first)
 
 

@@ -1,0 +1,1 @@
+"""Games that change who moves in another game, and how."""
