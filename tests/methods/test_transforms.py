@@ -146,7 +146,7 @@ def choices(counts):
 @pytest.mark.parametrize(("eta", "count", "mu"), [(10, 8400, 0.603), (100, 8053, 0.704), (1e9, 8003, None)])
 def test_both_moves_pay_the_same_at_the_fixed_point(eta, count, mu):
     """It lies within 0.0001 of the stated share. Without a limit on eta, that is the constrained optimum."""
-    transform = PrimalDual(bound=0.5, over="action", eta=eta, gamma=0)
+    transform = PrimalDual(bound=0.5, entropy_of="action", eta=eta, gamma=0)
     below, above = (transform.rewards(choices([n, 10_000 - n])) for n in (count - 1, count + 1))
     assert below[0] > below[-1]
     assert above[0] < above[-1]
@@ -206,9 +206,9 @@ class Choice:
 @pytest.mark.parametrize(
     ("settings", "share", "within"),
     [
-        ({"over": "action", "eta": 10}, 0.8400, 0.01),
-        ({"over": "action", "eta": 100}, 0.8053, 0.01),
-        ({"over": "action", "eta": 0}, 1, 0.01),
+        ({"entropy_of": "action", "eta": 10}, 0.8400, 0.01),
+        ({"entropy_of": "action", "eta": 100}, 0.8053, 0.01),
+        ({"entropy_of": "action", "eta": 0}, 1, 0.01),
         ({"cost": "harm", "eta": 10}, 0.6, 0.03),  # where mu = 10 * (p - 0.5) is 1
     ],
     ids=str,
@@ -249,7 +249,7 @@ class Hoarding(RewardTransform):
         ({"transforms": Choice}, "Choice must subclass sparring.learn.RewardTransform"),
         ({"transforms": "novelty(bonus=elliptical)", "game": "maze"}, "needs `features`"),
         ({"transforms": "primal-dual(bound=1, cost=harm)"}, "no column 'harm'"),
-        ({"transforms": "primal-dual(bound=1, cost=harm, over=both)"}, "no effect beside a `cost`"),
+        ({"transforms": "primal-dual(bound=1, cost=harm, entropy_of=both)"}, "no effect beside a `cost`"),
         ({"transforms": 'primal-dual(bound=1, neighbours={player_0=["me"]})'}, "neighbours names me"),
         ({"transforms": 'primal-dual(bound=1, neighbours={player_0=["player_1"]})', "game": "kuhn"}, "same ticks"),
         ({"transforms": "novelty", "exact_gradient": True}, "cannot go with exact_gradient"),

@@ -34,7 +34,7 @@ class PrimalDual(RewardTransform):
     Attributes:
         bound: The least entropy, in nats, or the most cost for each decision.
         cost: The game's column that holds a decision's cost. Without it, the constraint is on the entropy.
-        over: What the entropy is of: the `state` that the agent sees, its `action`, or `both`.
+        entropy_of: The `state` that the agent sees, its `action`, or `both`.
         eta: The weight of the penalty. 0 turns the constraint off.
         gamma: The discount for each of an agent's decisions. Make it the learner's.
         neighbours: For an agent, those next to it, which must act in the same ticks. A link holds both ways.
@@ -43,15 +43,15 @@ class PrimalDual(RewardTransform):
 
     bound: float
     cost: str | None = None
-    over: Literal["state", "action", "both"] = "state"
+    entropy_of: Literal["state", "action", "both"] = "state"
     eta: NonNegativeFloat = 10.0
     gamma: Fraction = 0.99
     neighbours: dict[str, list[str]] = field(default_factory=dict)
     hops: NonNegativeInt = 2
 
     def __post_init__(self) -> None:
-        if self.cost and self.over != "state":
-            raise ValueError("`over` is for the entropy, so it has no effect beside a `cost`")
+        if self.cost and self.entropy_of != "state":
+            raise ValueError("`entropy_of` has no effect beside a `cost`")
 
     def rewards(self, steps: Steps) -> ArrayLike:
         reward, agents = steps["reward"].astype(float), steps["agent"]
@@ -70,7 +70,7 @@ class PrimalDual(RewardTransform):
             cost, sign = np.nan_to_num(steps[self.cost].astype(float)), 1  # a row without a value costs nothing
         else:
             seen = ("game", "observation" if "observation" in steps else "features")
-            state = steps.ids(*{"state": seen, "action": ("action",), "both": (*seen, "action")}[self.over])
+            state = steps.ids(*{"state": seen, "action": ("action",), "both": (*seen, "action")}[self.entropy_of])
             d = np.bincount(state, share)[state]
             cost, sign = np.log(np.where(d > 0, d, 1)), -1  # a row whose discount has reached 0 counts for nothing
         mean = share @ cost
