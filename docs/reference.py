@@ -26,7 +26,7 @@ from sparring.policies.base import PolicyInfo
 from sparring.steer.scorer import ScorerInfo
 from sparring.tables import schema
 
-METHOD_KINDS = ("estimator", "loss", "learner", "scorer", "rating", "schedule")
+METHOD_KINDS = ("estimator", "loss", "learner", "transform", "scorer", "rating", "schedule")
 PACKAGES = ("", "arena", "bridges", "credit", "exact", "games", "learn", "learn.losses", "play", "rate")
 PACKAGES += ("policies", "policies.lm.samplers", "report", "results", "steer", "tables")
 TABLE = "read write joined __getitem__ rows take with_columns ids"
@@ -47,6 +47,7 @@ MEMBERS = {
     "Result": "to_pandas plot",
     "Results": f"{TABLE} mean_return standard_error outcomes invalid_rate metrics usage",
     "SAC": "new_critic fit_critics regress fit_actor aggregate expected",
+    "RewardTransform": "rewards current",
     "Steps": f"{TABLE} trajectories flag in_failed_episode",
     "TargetNetwork": "soft_update",
     "Term": "__call__",

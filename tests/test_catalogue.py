@@ -147,7 +147,7 @@ def test_printing_a_recipe_imports_no_torch():
 
 def test_without_torch_play_works_and_training_says_what_to_install(tmp_path):
     start = "import sys; sys.modules['torch'] = None; import sparring; "
-    assert python(start + "print(len(sparring.play('kuhn', 'cfr').results), len(sparring.list()))") == "200 9"
+    assert python(start + "print(len(sparring.play('kuhn', 'cfr').results), len(sparring.list()))") == "200 10"
     assert python(start + f"sparring.train('kuhn-table', out='{tmp_path}')").endswith("pip install '.[train]'")
 
 

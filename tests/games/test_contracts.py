@@ -27,6 +27,7 @@ ON_OTHERS |= {"in-context", "dpa", "in-turn"}
 ON_OTHERS |= {"in-context", "dpa", "macro"}
 ON_OTHERS |= {"in-context", "dpa", "weighted"}
 ON_OTHERS |= {"in-context", "dpa", "subtasks"}
+ON_OTHERS |= {"in-context", "dpa", "allowed"}
 GAMES = [SHORT_GAMES.get(name, name) for name in CLASSES["game"] if name not in ON_OTHERS]
 each_game = pytest.mark.parametrize("name", GAMES)
 

@@ -15,7 +15,7 @@ from sparring.core.registry import by_problem
 
 _Entries = Sequence[Mapping[str, Any]]
 _Row = tuple[str, str, str]
-_KINDS = "games, policies, estimators, losses, learners, scorers, ratings, schedules or recipes"
+_KINDS = "games, policies, estimators, losses, learners, transforms, scorers, ratings, schedules or recipes"
 _PROBLEMS = ", ".join(key for key in PROBLEMS if key != OTHER)
 _HINT = "For summaries and settings, name a problem or a kind: sparring list teacher"
 

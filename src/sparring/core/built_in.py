@@ -47,6 +47,7 @@ CLASSES = {
         "task": "sparring.games.tasks.task:Task",
         "in-context": "sparring.games.context:InContext",
         "subtasks": "sparring.games.subtasks:Subtasks",
+        "allowed": "sparring.games.wrappers.allowed:Allowed",
         "dpa": "sparring.games.dpa:DPA",
         "macro": "sparring.games.wrappers.macro:Macro",
         "weighted": "sparring.games.wrappers.weighted:Weighted",
@@ -204,6 +205,10 @@ CLASSES = {
         "mamql": "sparring.learn.algorithms.imitation.mamql:MAMQL",
         "ma-airl": "sparring.learn.algorithms.imitation.ma_airl:MAAIRL",
         "equilibrium-fit": "sparring.learn.algorithms.imitation.equilibrium_fit:EquilibriumFit",
+    },
+    "transform": {
+        "novelty": "sparring.learn.transforms.novelty:Novelty",
+        "primal-dual": "sparring.learn.transforms.primal_dual:PrimalDual",
     },
     "scorer": {
         "log-ratio": "sparring.steer.scorers.log_ratio:LogRatio",

@@ -45,6 +45,8 @@ PROBLEMS = {
             "recipe actguide-lm",
             "recipe shop-hindsight",
             "recipe a3t",
+            "transform novelty",
+            "recipe lake-novelty",
         ),
     ),
     "rare-reward": Problem(
@@ -235,6 +237,8 @@ PROBLEMS = {
             "policy smaa",
             "recipe mini-gems-mo-mix",
             "recipe mini-gems-ma-usfa",
+            "transform primal-dual",
+            "recipe resource-primal-dual",
         ),
     ),
     "control": Problem(
@@ -267,6 +271,7 @@ PROBLEMS = {
             "recipe stopping-sqirl",
             "recipe stopping-dr-sac",
             "recipe lock-rf-express",
+            "recipe action-curriculum",
         ),
     ),
     "offline": Problem(

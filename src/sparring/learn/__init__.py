@@ -9,6 +9,7 @@ from sparring.learn.api import Trained, train
 from sparring.learn.exporting import Exported, export
 from sparring.learn.probing import Meeting, Probed, probe
 from sparring.learn.schedule import Schedule
+from sparring.learn.sources.transformed import RewardTransform
 from sparring.learn.sweep import compare
 from sparring.runs.comparison import Compared, Variant
 
@@ -42,6 +43,7 @@ __all__ = [
     "Probed",
     "QNetwork",
     "ReplayBuffer",
+    "RewardTransform",
     "Schedule",
     "TargetNetwork",
     "TrainableModel",

@@ -150,6 +150,7 @@ _COLUMNS = {
         Column("update", "number", "the update that the row was used in"),
         Column("matchup", "id", "in a run's evaluation, what its metrics start with: `vs_random`", coerced=False),
         Column("trained", "flag", "the row is of a policy that was being trained"),
+        Column("raw_reward", "number", "the reward before the recipe's `transforms`", coerced=False),
         Column("relabelled", "flag", "the row is of a copy that `hindsight` made", coerced=False),
         Column("replayed", "flag", "the row is from a store of past episodes", coerced=False),
         Column("reflected", "flag", "the agent's group was shown a stored failure", coerced=False),
