@@ -23,11 +23,7 @@ from tests.helpers import SHORT_GAMES
 
 # These need an argument, and are no one game.
 ON_OTHERS = {"task", "matrix", "openspiel", "pettingzoo", "gym", "textarena", "reasoning-gym", "openenv", "gem"}
-ON_OTHERS |= {"in-context", "dpa", "in-turn"}
-ON_OTHERS |= {"in-context", "dpa", "macro"}
-ON_OTHERS |= {"in-context", "dpa", "weighted"}
-ON_OTHERS |= {"in-context", "dpa", "subtasks"}
-ON_OTHERS |= {"in-context", "dpa", "allowed"}
+ON_OTHERS |= {"in-context", "dpa", "in-turn", "macro", "weighted", "subtasks", "allowed"}
 GAMES = [SHORT_GAMES.get(name, name) for name in CLASSES["game"] if name not in ON_OTHERS]
 each_game = pytest.mark.parametrize("name", GAMES)
 

@@ -27,6 +27,9 @@ def arguments_of(function):
 
 def python_names():
     for name, thing in reference.public_names().items():
+        if name in reference.ALIASES:
+            yield name, {}
+            continue
         if inspect.isfunction(thing):
             yield name, arguments_of(thing)
             continue

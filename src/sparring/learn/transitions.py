@@ -106,6 +106,7 @@ class Trajectories:
 
     Attributes:
         rows: A transition for each of the `steps`.
+        chain: Their order along each agent's trajectory: `split()` gives the rows of each, and `index` a row's place.
         known: Where it is known what came next. That is false for a truncated row without `next_features`.
     """
 

@@ -5,11 +5,9 @@ from typing import TYPE_CHECKING
 from sparring.core.lazy import on_first_use
 from sparring.policies.base import Decision, Policy, Request, Situations
 from sparring.policies.loading import describe_policy, load_policy
-from sparring.policies.loading import load_policy
-from sparring.policies.tabular import QTable, TableState
+from sparring.policies.q_table import QTable, TableState
 
 if TYPE_CHECKING:
-    from sparring.policies.network.distributions import Categorical, SquashedGaussian
     from sparring.policies.network.distributions import Categorical
     from sparring.policies.network.layers import AgentMLP, MLPShape
     from sparring.policies.network.policy import Network, decisions, situations_of
@@ -23,30 +21,20 @@ __all__ = [
     "MLPShape",
     "Network",
     "Policy",
+    "QTable",
     "Request",
     "Scene",
     "Situations",
-    "SquashedGaussian",
+    "TableState",
     "decisions",
+    "describe_policy",
     "load_policy",
     "situations_of",
-    "Situations",
-    "describe_policy",
-    "Decision",
-    "MLPShape",
-    "Network",
-    "Policy",
-    "QTable",
-    "Request",
-    "Situations",
-    "TableState",
-    "load_policy",
 ]
 
 _NEED_TORCH = {
     "policies.network.distributions": ("Categorical",),
     "policies.network.layers": ("AgentMLP", "MLPShape"),
-    "policies.network.distributions": ("Categorical", "SquashedGaussian"),
     "policies.network.policy": ("Network", "decisions", "situations_of"),
     "policies.network.relational": ("EntityNetwork", "Scene"),
 }

@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt
 from pydantic.dataclasses import dataclass
 
 from sparring.core.errors import SparringError
-from sparring.games import STRICT
+from sparring.core.registry import STRICT
 from sparring.games.wrappers.in_turn import CHAIR
 from sparring.policies import Decision, Request, load_policy
 

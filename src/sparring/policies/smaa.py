@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat
 from pydantic.dataclasses import dataclass
 
 from sparring.core.errors import SparringError
-from sparring.games import STRICT
+from sparring.core.registry import STRICT
 from sparring.games.matrix.shared_arms import SharedArms
 from sparring.policies import Decision, Request
 

@@ -7,8 +7,8 @@ from typing import Annotated
 from pydantic import Field, PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring.core.errors import SparringError
-from sparring.games import STRICT, Outcome, View
+from sparring.core.registry import STRICT
+from sparring.games import Outcome, View, check_actions
 
 
 @dataclass(kw_only=True, config=STRICT)
@@ -46,9 +46,7 @@ class SharedArms:
 class SharedArmsState:
     def __init__(self, game: SharedArms, seed: int) -> None:
         self._game, self._luck, self.round = game, Random(seed), 0
-        self._last: dict[
-            str, tuple[str, float, int]
-        ] = {}  # each player's arm, its whole reward, and how many shared it
+        self._last = dict[str, tuple[str, float, int]]()  # each player's arm, its whole reward, and how many shared it
         self._regret, self._settled, self._earned = 0.0, 0, dict.fromkeys(game.agents, 0.0)
 
     def to_act(self) -> Sequence[str]:
@@ -62,9 +60,8 @@ class SharedArmsState:
         return View(observation=text, actions=game.moves, rules=game.rules, features=features)
 
     def step(self, actions: Mapping[str, str]) -> Outcome:
-        game, arms = self._game, [actions.get(agent, "") for agent in self.to_act()]
-        if not arms or not set(arms) <= set(game.moves):
-            raise SparringError(f"In each of {game.rounds} rounds, every player pulls one of {', '.join(game.moves)}.")
+        check_actions(actions, dict.fromkeys(self.to_act(), self._game.moves))
+        game, arms = self._game, [actions[agent] for agent in self.to_act()]
         means, size = dict(zip(game.moves, game.means, strict=True)), game.concentration
         paid = {arm: self._luck.betavariate(size * mean, size * (1 - mean)) for arm, mean in means.items()}
         count = {arm: arms.count(arm) for arm in means}

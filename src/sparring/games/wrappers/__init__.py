@@ -1,1 +1,1 @@
-"""Games that change who moves in another game, and how."""
+"""Games that change another game: who moves, with which moves, and for what reward."""

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass as plain_dataclass
 from dataclasses import replace
-from functools import partial
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -12,9 +11,10 @@ from pydantic.dataclasses import dataclass
 
 from sparring.core import registry
 from sparring.core.errors import SparringError, unknown
-from sparring.games.base import Action, GameInfo, Outcome, View, check_actions, load_game, name_of, players_of
+from sparring.games.base import Action, GameInfo, Outcome, View, check_actions, players_of
 from sparring.games.layout import Layout, layout_of, random_views
 from sparring.games.vector import Observations
+from sparring.games.wrappers.base import GameWrapper, StateWrapper
 from sparring.tables import Ints
 
 # These hooks would judge or solve the game with all its moves.
@@ -22,7 +22,7 @@ _DROPPED = {"exact_metrics", "restore", "all_states", "reward_terms"}
 
 
 @dataclass(eq=False, config=registry.STRICT)
-class Allowed:
+class Allowed(GameWrapper):
     """Any game with listed moves, in which the players have only some of them.
 
     Where none of those is legal, nothing is hidden. The rules are told as they were.
@@ -37,30 +37,21 @@ class Allowed:
     only: Annotated[tuple[str, ...], Field(min_length=1)]
     players: tuple[str, ...] = ()
 
+    keeps = GameInfo.hooks().keys() - _DROPPED
+
     def __post_init__(self) -> None:
-        self.__wrapped__ = game = load_game(self.base)  # so that a user's game is still verified and timed
-        self.name, self.agents, self._limited = name_of(game), game.agents, self.players or players_of(game)
-        if strangers := {*self.players} - {*game.agents}:
-            raise unknown(f"agent of {self.name},", min(strangers), game.agents)
-        self._check_moves(GameInfo(game))
+        super().__post_init__()
+        self.name, self.agents, self._limited = self.base_name, self.game.agents, self.players or players_of(self.game)
+        if strangers := {*self.players} - {*self.agents}:
+            raise unknown(f"agent of {self.name},", min(strangers), self.agents)
+        self._check_moves(GameInfo(self.game))
 
-    def __getattr__(self, name: str) -> Any:
-        """A hook is there only if the game has it, and is ours if we have one of that name."""
-        if name not in GameInfo.hooks() or name in _DROPPED:
-            raise AttributeError(name)
-        hook, ours = getattr(self.__wrapped__, name), getattr(self, f"_{name}", None)
-        return partial(ours, hook) if ours and hook else hook
-
-    def start(self, seed: int) -> "AllowedState":
-        return AllowedState(self.__wrapped__.start(seed), self.only, self._limited)
-
-    def as_table(self) -> dict[str, Any]:
-        base = registry.describe("game", self.__wrapped__, self.base)
-        return {"base": base, "only": [*self.only], "players": [*self.players]}
+    def wrap(self, state: Any, seed: int) -> "AllowedState":
+        return AllowedState(state, self.only, self._limited)
 
     def _check_moves(self, info: GameInfo) -> None:
         known = set(info.layout.actions if isinstance(info.layout, Layout) else info.moves)
-        for _, view, _ in () if known or info.side_effects else random_views(self.__wrapped__):
+        for _, view, _ in () if known or info.side_effects else random_views(self.game):
             known.update(view.actions or ())
             if known >= {*self.only}:
                 break
@@ -69,34 +60,17 @@ class Allowed:
         if strangers := {*self.only} - known:
             raise unknown(f"move of {self.name},", min(strangers), known)
 
-    def _for_split(self, hook: Callable[[Any], Any], argument: Any) -> Self:
-        return replace(self, base=hook(argument))
-
-    _adapted = _for_split
-
-    def _starts(self, hook: Callable[[], Any]) -> Iterator[tuple[float, "AllowedState"]]:
-        return ((chance, AllowedState(state, self.only, self._limited)) for chance, state in hook())
-
-    def _score_group(self, hook: Callable[[Any], Any], states: Sequence["AllowedState"]) -> Any:
-        return hook([own.state for own in states])
-
-    def _vector_env(self, hook: Callable[[int], Any], count: int) -> "_AllowedVectorEnv":
+    def around_vector_env(self, hook: Callable[[int], Any], count: int) -> "_AllowedVectorEnv":
         layout = layout_of(self)
         kept = np.isin(layout.actions, self.only) | ~np.isin(layout.agents, self._limited)[:, None]
         return _AllowedVectorEnv(hook(count), kept)
 
 
 @plain_dataclass(eq=False)
-class AllowedState:
+class AllowedState(StateWrapper):
     state: Any
     only: Sequence[str]
     limited: Sequence[str]
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "state" or name.startswith("_"):
-            raise AttributeError(name)
-        hook, ours = getattr(self.state, name), getattr(self, f"_{name}", None)
-        return partial(ours, hook) if ours and hook else hook
 
     def view(self, agent: str) -> View:
         view = self.state.view(agent)
@@ -108,10 +82,7 @@ class AllowedState:
         check_actions(actions, {agent: view.box or view.actions for agent, view in views.items()})
         return self.state.step(actions)
 
-    def _branch(self, hook: Callable[[str, int], Any], agent: str, seed: int) -> Self:
-        return replace(self, state=hook(agent, seed))
-
-    def _successors(self, hook: Callable[[Any], Any], actions: Any) -> Iterator[tuple[float, Self, Outcome]]:
+    def around_successors(self, hook: Callable[[Any], Any], actions: Any) -> Iterator[tuple[float, Self, Outcome]]:
         return ((chance, replace(self, state=state), outcome) for chance, state, outcome in hook(actions))
 
 

@@ -3,14 +3,15 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import KW_ONLY, replace
-from functools import cached_property, partial
+from functools import cached_property
 from random import Random
 from typing import Any, Literal, Self
 
 from pydantic.dataclasses import dataclass
 
 from sparring.core.errors import SparringError
-from sparring.games import STRICT, GameInfo, Layout, Outcome, View, describe, layout_of, load_game
+from sparring.core.registry import STRICT
+from sparring.games import GameInfo, GameWrapper, Layout, Outcome, StateWrapper, View, layout_of
 
 CHAIR = "chair"
 _RULE = "In this version, simultaneous moves are made in turn instead, and each player sees those before its own."
@@ -18,12 +19,12 @@ _RULE = "In this version, simultaneous moves are made in turn instead, and each 
 _SAME = {
     *("scoring", "return_bounds", "worst_return", "columns", "bots", "cast_bots", "bot_splits", "teams", "moves"),
     *("task_count", "task_keys", "splits", "split", "side_effects", "concurrency", "max_in_progress", "decisions"),
-    *("rounds", "estimate_size"),
+    *("rounds", "estimate_size", "for_split", "adapted", "starts", "score_group"),
 }
 
 
 @dataclass(eq=False, config=STRICT)
-class InTurn:
+class InTurn(GameWrapper):
     """Any game, in which agents that would move at once move one after another, and each sees the moves so far.
 
     Those are added to the observation, and to the features: for each agent a 1 if it has moved, and its move. The game
@@ -48,10 +49,11 @@ class InTurn:
     chair: Any = None
 
     simultaneous = False
+    keeps = _SAME
 
     def __post_init__(self) -> None:
-        self.__wrapped__ = game = load_game(self.base)  # so that a user's game is still verified and timed
-        name = GameInfo(game).name or type(game).__name__
+        super().__post_init__()
+        game, name = self.game, self.base_name
         if len(game.agents) < 2 or CHAIR in game.agents:
             raise SparringError(f"in-turn needs two agents or more, and none named {CHAIR}. {name} does not fit.")
         if (self.order == "intention") == (self.chair is None):
@@ -60,20 +62,8 @@ class InTurn:
         self.name, self.agents = f"{name} in {self.order} order", (*game.agents, *chair)
         self.cast = {**GameInfo(game).cast, **chair}
 
-    def __getattr__(self, name: str) -> Any:
-        """A hook is there only if the game has it."""
-        if name in _SAME:
-            return getattr(self.__wrapped__, name)
-        if name in ("for_split", "adapted", "starts", "score_group") and (hook := getattr(self.__wrapped__, name)):
-            return partial(getattr(self, f"_{name}"), hook)
-        raise AttributeError(name)
-
-    def start(self, seed: int) -> "InTurnState":
-        return InTurnState(self, self.__wrapped__.start(seed), seed)
-
-    def as_table(self) -> dict[str, Any]:
-        chair = {} if self.chair is None else {"chair": self.chair}
-        return {"base": describe("game", self.__wrapped__, self.base), "order": self.order, **chair}
+    def wrap(self, state: Any, seed: int) -> "InTurnState":
+        return InTurnState(self, state, seed)
 
     def shown(self, view: View, moves: Mapping[str, Any]) -> View:
         """The game's view, with the moves so far."""
@@ -91,20 +81,12 @@ class InTurn:
     @cached_property
     def _layout(self) -> Layout | None:
         try:
-            return layout_of(self.__wrapped__)
+            return layout_of(self.game)
         except SparringError:  # no network can play it
             return None
 
-    def _for_split(self, hook: Callable[[Any], Any], argument: Any) -> Self:
-        return replace(self, base=hook(argument))
-
-    _adapted = _for_split
-
-    def _starts(self, hook: Callable[[], Any]) -> Iterator[tuple[float, "InTurnState"]]:
+    def around_starts(self, hook: Callable[[], Any]) -> Iterator[tuple[float, "InTurnState"]]:
         return (way for chance, state in hook() for way in InTurnState(self, state, 0).each_mover(chance))
-
-    def _score_group(self, hook: Callable[[Any], Any], states: Sequence["InTurnState"]) -> Any:
-        return hook([own.state for own in states])
 
 
 def _numbers(layout: Layout, move: Any) -> list[float]:
@@ -116,7 +98,7 @@ def _numbers(layout: Layout, move: Any) -> list[float]:
     return [1.0, *(float(move == action) for action in layout.actions)]
 
 
-class InTurnState:
+class InTurnState(StateWrapper):
     """An episode in turns.
 
     Attributes:
@@ -128,14 +110,6 @@ class InTurnState:
     def __init__(self, game: InTurn, state: Any, seed: int) -> None:
         self.game, self.state, self.seed, self.tick, self.moves = game, state, seed, 0, dict[str, Any]()
         self._draw_mover()
-
-    def __getattr__(self, name: str) -> Any:
-        """A hook is there only if the game's state has it."""
-        if name in ("forfeit", "global_features", "close", "task", "task_fields", "round"):
-            return getattr(self.state, name)
-        if name in ("branch", "successors", "wind_up") and (hook := getattr(self.state, name)):
-            return partial(getattr(self, f"_{name}"), hook)
-        raise AttributeError(name)
 
     def to_act(self) -> Sequence[str]:
         return (self.mover,) if self._waiting() else ()
@@ -200,15 +174,15 @@ class InTurnState:
         self._draw_mover()
         return outcome
 
-    def _wind_up(self, hook: Callable[[], Outcome]) -> Outcome:
+    def around_wind_up(self, hook: Callable[[], Outcome]) -> Outcome:
         return self._after(hook())
 
-    def _branch(self, hook: Callable[[str, int], Any], agent: str, seed: int) -> Self:
+    def around_branch(self, hook: Callable[[str, int], Any], agent: str, seed: int) -> Self:
         twin = copy(self)
         twin.state, twin.seed = hook(self._waiting()[0] if agent == CHAIR else agent, seed), seed
         return twin
 
-    def _successors(self, hook: Callable[[Any], Any], actions: Any) -> Iterator[tuple[float, Self, Outcome]]:
+    def around_successors(self, hook: Callable[[Any], Any], actions: Any) -> Iterator[tuple[float, Self, Outcome]]:
         taken = copy(self)
         if not taken._take(actions):
             ways = [(1.0, taken)] if self.mover == CHAIR else taken.each_mover(1.0)

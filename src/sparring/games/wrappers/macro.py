@@ -2,17 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from os import PathLike
 from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring.core import registry
 from sparring.core.errors import SparringError
-from sparring.games import Box, Outcome, View, load_game
-from sparring.games.base import Action, GameInfo, check_actions, name_of
-from sparring.games.layout import Layout, layout_of
+from sparring.core.registry import STRICT
+from sparring.games import Box, GameInfo, GameWrapper, Layout, Outcome, StateWrapper, View, check_actions, layout_of
 
 DECODER = "decoder"
 
@@ -21,8 +18,8 @@ def code_names(codes: int) -> tuple[str, ...]:
     return tuple(f"code_{index}" for index in range(codes))
 
 
-@dataclass(eq=False, config=registry.STRICT)
-class Macro:
+@dataclass(eq=False, config=STRICT)
+class Macro(GameWrapper):
     """A game of one agent with continuous actions, in which it picks a code that stands for several ticks of them.
 
     The non-player agent `decoder` sees the game's features and then the code, one-hot. It answers with `length` actions
@@ -45,46 +42,40 @@ class Macro:
     scoring = "solo"
 
     def __post_init__(self) -> None:
-        self.__wrapped__ = game = load_game(self.base)  # so that a user's game is still verified and timed
-        layout, self.name = layout_of(game), f"{name_of(game)} in macros"
+        super().__post_init__()
+        game, layout, self.name = self.game, layout_of(self.game), f"{self.base_name} in macros"
         if len(game.agents) > 1 or not layout.box:
-            raise SparringError(f"macro needs a game of one agent with continuous actions, unlike {name_of(game)}.")
+            raise SparringError(f"macro needs a game of one agent with continuous actions, unlike {self.base_name}.")
         self.agents, self.cast, self.moves = (*game.agents, DECODER), {DECODER: self.decoder}, code_names(self.codes)
         self.layout = Layout(layout.widths, dict.fromkeys(game.agents, self.moves))
         self.window = Box([*layout.box.low] * self.length, [*layout.box.high] * self.length)
         self.worst_return = GameInfo(game).worst_return if self.gamma == 1 else None
 
-    def start(self, seed: int) -> "MacroState":
-        return MacroState(self, self.__wrapped__.start(seed))
-
-    def as_table(self) -> dict[str, Any]:
-        named = str(self.decoder) if isinstance(self.decoder, PathLike) else self.decoder
-        return {
-            "base": registry.describe("game", self.__wrapped__, self.base),
-            "decoder": named if isinstance(named, str | Mapping) else registry.describe("policy", named),
-            **{name: getattr(self, name) for name in ("codes", "length", "gamma")},
-        }
+    def wrap(self, state: Any, seed: int) -> "MacroState":
+        return MacroState(self, state)
 
 
-class MacroState:
+class MacroState(StateWrapper):
     """One episode, in which the player and the decoder take turns."""
 
+    keeps = ("forfeit", "wind_up", "close")
+
     def __init__(self, game: Macro, state: Any) -> None:
-        self._game, self._state, self._player = game, state, game.agents[0]
+        self._game, self.state, self._player = game, state, game.agents[0]
         self._code: str | None = None  # while it waits for the decoder
 
     def to_act(self) -> Sequence[str]:
-        return (DECODER,) if self._code else self._state.to_act()
+        return (DECODER,) if self._code else self.state.to_act()
 
     def view(self, agent: str) -> View:
-        game, view = self._game, self._state.view(self._player)
+        game, view = self._game, self.state.view(self._player)
         if agent == DECODER:
             features = (*view.features, *(float(move == self._code) for move in game.moves))
             return View(observation=f"{view.observation}\n{self._code or ''}", box=game.window, features=features)
         rules = f"{view.rules}\n\nYou pick a code, which stands for your next actions: {game.length} of them."
         return replace(view, rules=rules.strip(), actions=game.moves, box=None)
 
-    def step(self, actions: Mapping[str, Action]) -> Outcome:
+    def step(self, actions: Mapping[str, Any]) -> Outcome:
         game = self._game
         check_actions(actions, dict.fromkeys(self.to_act(), game.window if self._code else game.moves))
         if not self._code:
@@ -93,15 +84,9 @@ class MacroState:
         window, size = game.window.read(actions[DECODER]) or (), len(game.window) // game.length
         self._code, reward, metrics = None, 0.0, dict[str, float]()
         for tick in range(game.length):
-            outcome = self._state.step({self._player: window[tick * size : (tick + 1) * size]})
+            outcome = self.state.step({self._player: window[tick * size : (tick + 1) * size]})
             reward += game.gamma**tick * outcome.rewards.get(self._player, 0.0)
             metrics |= outcome.metrics
             if outcome.terminated or outcome.truncated:
                 break
         return replace(outcome, rewards={self._player: reward}, metrics=metrics, columns={})
-
-    def __getattr__(self, name: str) -> Any:
-        """These hooks are there only if the game's state has them."""
-        if name in ("forfeit", "wind_up", "close"):
-            return getattr(self._state, name)
-        raise AttributeError(name)

@@ -6,18 +6,19 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import PositiveInt, TypeAdapter
+from pydantic import PositiveInt
 from pydantic.dataclasses import dataclass
 
-from sparring import SparringError
-from sparring.games import STRICT, ArrayGame, View, describe, load_game
+from sparring.core.errors import SparringError
+from sparring.core.registry import STRICT
+from sparring.games import ArrayGame, GameWrapper, View
 
 Array = NDArray[Any]
 _HOOKS, _GRID = ("reward_terms", "restore"), 10
 
 
 @dataclass(eq=False, config=STRICT)
-class Weighted(ArrayGame):
+class Weighted(ArrayGame, GameWrapper):
     """An array game in which each episode draws weights for the parts of the reward, and shows them as features.
 
         an agent's reward = its weights . its parts
@@ -49,11 +50,10 @@ class Weighted(ArrayGame):
     scoring = "solo"
 
     def __post_init__(self) -> None:
-        game = load_game(self.base)
+        super().__post_init__()
+        game = self.game
         if not (isinstance(game, ArrayGame) and game.moves and all(hasattr(game, x) for x in _HOOKS)):
             raise SparringError(f"weighted needs an ArrayGame with `moves`, {' and '.join(_HOOKS)}, as mini-gems is.")
-        self.game: Any = game
-        self.__wrapped__ = game  # so that a user's game is still verified and timed
         self.agents, self.moves, self.ticks = game.agents, game.moves, game.ticks
         self.worst_return = game.worst_return if self.worst_return is None else self.worst_return
         start = np.asarray(game.initial(np.zeros(1, np.uint64)))
@@ -66,12 +66,8 @@ class Weighted(ArrayGame):
         self._choices = np.array([np.broadcast_to(x, shape) for x in self.weights]).reshape(-1, *shape)
         self.same_weights = not self.per_agent and bool((self._choices == self._choices[:, :1]).all())
         chosen = f" by {np.round(self._choices[:, 0] if self.same_weights else self._choices, 3).tolist()}"
-        self.name = f"{getattr(game, 'name', type(game).__name__)} weighted{chosen if self.weights else ''}"
+        self.name = f"{self.base_name} weighted{chosen if self.weights else ''}"
         self.rules = f"{game.rules} But you are paid the weighted sum of {', '.join(self.parts)}.".strip()
-
-    def as_table(self) -> dict[str, Any]:
-        settings = TypeAdapter(type(self)).dump_python(self, mode="json", exclude={"base"}, exclude_none=True)
-        return {"base": describe("game", self.game, self.base), **settings}
 
     def initial(self, seeds: Array) -> Array:
         return _packed(self.game.initial(seeds), self._drawn(~seeds))  # the base draws from the seeds themselves

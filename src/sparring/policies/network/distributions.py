@@ -20,9 +20,11 @@ class Categorical:
         self.log_probs = self.logits.log_softmax(-1)
 
     def log_prob(self, action: Tensor) -> Tensor:
+        """Of each row's action, which is an index."""
         return gather_action(self.log_probs, action)
 
     def entropy(self) -> Tensor:
+        """Of each row, in nats."""
         return -(self.log_probs.exp() * self.log_probs).sum(-1)
 
     def probs(self, temperature: float) -> Tensor:

@@ -32,12 +32,6 @@ class HistoryEncoder(nn.Module):
         return torch.zeros(len(counts), self.size).index_add(0, owner, self(steps)) / counts
 
 
-class EncodingMLP(AgentMLP):
-    """An MLP that is saved with the encoder that makes its last inputs."""
-
-    encoder: HistoryEncoder
-
-
 @dataclass(eq=False, kw_only=True)
 class HistoryNetwork(Network):
     """A network with a memory: beside its features, it reads an embedding of all that it has seen in the episode.
@@ -57,13 +51,11 @@ class HistoryNetwork(Network):
 
     @property
     def encoder(self) -> HistoryEncoder:
-        return cast(EncodingMLP, self.module).encoder
+        return cast(HistoryEncoder, self.module.encoder)
 
     def build(self, generator: torch.Generator) -> nn.Module:
-        width, box = self.layout.width, self.layout.box
-        outputs = 2 * len(box) if box else len(self.layout.actions)
-        module = EncodingMLP(width + self.embedding, outputs, self.shape, generator, gain=0.01)
-        module.encoder = HistoryEncoder(width, self.embedding, generator)
+        module = self.layers(self.embedding, self.outputs, self.shape, generator, gain=0.01)
+        module.encoder = HistoryEncoder(self.layout.width, self.embedding, generator)  # so that it is saved too
         return module
 
     @torch.inference_mode()

@@ -103,10 +103,14 @@ class AgentMLP(nn.Module):
 class QNetwork(nn.Module):
     """An ensemble of Q-functions. Each listed action has an output, and a continuous action is an input."""
 
-    def __init__(self, layout: Layout, shape: MLPShape, generator: torch.Generator, copies: int = 2) -> None:
+    def __init__(
+        self, layout: Layout, shape: MLPShape, generator: torch.Generator, copies: int = 2, layers: Any = None
+    ) -> None:
+        """`layers` is a policy's method of that name, for critics of its kind in place of MLPs."""
         super().__init__()
-        self._listed, box = not layout.box, len(layout.box or ())
-        self.layers = AgentMLP(layout.width + box, len(layout.actions) or 1, shape, generator, copies)
+        self._listed, box, outputs = not layout.box, len(layout.box or ()), len(layout.actions) or 1
+        inputs = box if layers else layout.width + box
+        self.layers: Any = (layers or AgentMLP)(inputs, outputs, shape, generator, copies)
 
     def forward(self, features: Tensor, seat: Tensor, action: Tensor | None = None) -> Tensor:
         """[copies, ...], or without an action [copies, ..., actions]"""

@@ -12,7 +12,7 @@ from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
 from sparring.core.errors import SparringError
-from sparring.games import STRICT, ArrayGame
+from sparring.games import ArrayGame
 from sparring.policies import AgentMLP, Decision, MLPShape, Network, Request, Situations
 
 _WHOLE_TEAM = "A message-network reads all agents' features, so it must play {} together, and each once in every step."
@@ -24,9 +24,8 @@ class _Messaged(nn.Module):
     def __init__(self, policy: "MessageNetwork", generator: torch.Generator) -> None:
         super().__init__()
         layout, size = policy.layout, policy.messages
-        outputs = 2 * len(layout.box) if layout.box else len(layout.actions)
         self._sizes, self._agents, self._noise = policy.sizes, len(layout.agents), policy.noise
-        self.actor = AgentMLP(layout.width + size, outputs, policy.shape, generator, gain=0.01)
+        self.actor = policy.layers(size, policy.outputs, policy.shape, generator, gain=0.01)
         self.centre = AgentMLP(self._sizes[1], self._agents * size, MLPShape(*policy.shape[:2]), generator)
 
     def forward(self, inputs: Tensor, seat: Tensor) -> Tensor:
@@ -36,7 +35,7 @@ class _Messaged(nn.Module):
         return self.actor(torch.cat([own, message], -1), seat)
 
 
-@dataclass(config=STRICT, eq=False)
+@dataclass(eq=False)
 class MessageNetwork(Network):
     """A network whose agents each get a message from a centre, which reads the features of them all.
 
@@ -81,15 +80,14 @@ class MessageNetwork(Network):
         return self.layout.agents.index(agent)
 
     def head_in(self, situations: Situations) -> tuple[Any, dict[str, NDArray[Any]]]:
-        seat, agents = self.seats(situations.layout)[situations.seat], len(self.layout.agents)
+        (features, seat, legal), agents = self.inputs(situations), len(self.layout.agents)
         if seat.tolist() != [*range(agents)] * (len(seat) // agents):
             raise SparringError(_WHOLE_TEAM.format(", ".join(self.layout.agents)))
         used = 2 + len(self.layout.box or ())  # the first draws pick the action
         draws = torch.from_numpy(ArrayGame.uniforms(situations.seeds, used + len(self.noise_columns))[:, used:].T)
         noise = dict(zip(self.noise_columns, torch.special.ndtri(draws).float(), strict=True))
-        features, joint = torch.from_numpy(situations.features), torch.arange(len(seat)).view(-1, agents)
-        inputs = self.widened(features, joint, [*noise.values()]), *map(torch.from_numpy, (seat, situations.legal))
-        return self.head(*inputs), {name: x.numpy() for name, x in noise.items()}
+        features = self.widened(features, torch.arange(len(seat)).view(-1, agents), [*noise.values()])
+        return self.head(features, seat, legal), {name: x.numpy() for name, x in noise.items()}
 
     def act(self, requests: Sequence[Request]) -> list[Decision]:
         episodes = [request.episode for request in requests]

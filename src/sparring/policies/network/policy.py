@@ -70,20 +70,37 @@ class Network:
     def shape(self) -> MLPShape:
         return MLPShape(self.hidden, self.activation, len(self.layout.agents), self.shared, self.seat_input)
 
+    @property
+    def outputs(self) -> int:
+        """How many numbers make an action distribution."""
+        return 2 * len(self.layout.box) if self.layout.box else len(self.layout.actions)
+
     def build(self, generator: torch.Generator) -> nn.Module:
-        """A new module, whose policy is close to uniform."""
-        outputs = 2 * len(self.layout.box) if self.layout.box else len(self.layout.actions)
-        return AgentMLP(self.layout.width, outputs, self.shape, generator, gain=0.01)
+        """A new `module`, whose policy is close to uniform. Checkpoints hold its weights."""
+        return self.layers(0, self.outputs, self.shape, generator, gain=0.01)
+
+    def layers(
+        self, extra: int, outputs: int, shape: MLPShape, generator: torch.Generator, copies: int = 1, gain: float = 1.0
+    ) -> Any:
+        """New layers that read the features and so many `extra` inputs. The critics are made of them too."""
+        return AgentMLP(self.layout.width + extra, outputs, shape, generator, copies, gain)
+
+    def distribution(self, outputs: Tensor, legal: Tensor) -> ActionDistribution:
+        """The one that these outputs stand for: a softmax over the legal actions, or a squashed Gaussian."""
+        return SquashedGaussian(outputs) if self.layout.box else Categorical(outputs, legal)
 
     def head(self, features: Tensor, seat: Tensor, legal: Tensor) -> Any:
         """The action distribution at temperature 1. A Q-learner reads its logits as values."""
-        outputs = self.module(features, seat).squeeze(0)
-        return SquashedGaussian(outputs) if self.layout.box else Categorical(outputs, legal)
+        return self.distribution(self.module(features, seat).squeeze(0), legal)
+
+    def inputs(self, situations: Situations) -> tuple[Tensor, Tensor, Tensor]:
+        """The features, seats and legal actions that `head` takes."""
+        seat = self.seats(situations.layout)[situations.seat]
+        return torch.from_numpy(situations.features), torch.from_numpy(seat), torch.from_numpy(situations.legal)
 
     def head_in(self, situations: Situations) -> tuple[ActionDistribution, dict[str, NDArray[Any]]]:
         """The action distribution in these situations, and columns that record how it came about."""
-        arrays = situations.features, self.seats(situations.layout)[situations.seat], situations.legal
-        return self.head(*map(torch.from_numpy, arrays)), {}
+        return self.head(*self.inputs(situations)), {}
 
     def seats(self, layout: Layout) -> NDArray[np.int64]:
         """Its own index for each agent of a game. A game that it does not fit is refused."""
@@ -103,6 +120,7 @@ class Network:
 
     @torch.inference_mode()
     def act_on(self, situations: Situations) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:
+        """An action for each situation, as an index or a point of the box, and columns for the rows."""
         box, (head, columns) = self.layout.box, self.head_in(situations)
         draws = rng.uniforms(situations.seeds, 1 + (len(box) if box else 1))
         explores, quantiles = draws[:, 0] < self._epsilon, draws[:, 1:]

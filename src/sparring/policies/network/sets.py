@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from sparring.core.errors import SparringError
 from sparring.games.base import Entities
 from sparring.policies.base import Situations
-from sparring.policies.network.distributions import Categorical, SquashedGaussian
 from sparring.policies.network.layers import AgentMLP, MLPShape
 from sparring.policies.network.relational import EntityNetwork, Scene
 
@@ -93,7 +92,6 @@ class SetNetwork(EntityNetwork):
     def layers(
         self, extra: int, outputs: int, shape: MLPShape, generator: torch.Generator, copies: int = 1, gain: float = 1.0
     ) -> SetLayers:
-        """New layers of its own kind, as for a critic, which read the features and so many `extra` inputs."""
         entities, size = self.layout.entities, self.hidden[0]
         attention = nn.ModuleList(EntityAttention(entities, size, self.heads, generator) for _ in range(copies))
         mlps = nn.ModuleList(AgentMLP(2 * size + extra, outputs, shape, generator, gain=gain) for _ in range(copies))
@@ -101,11 +99,8 @@ class SetNetwork(EntityNetwork):
 
     def build(self, generator: torch.Generator) -> nn.Module:
         self.check(self.layout)
-        outputs = 2 * len(self.layout.box) if self.layout.box else len(self.layout.actions)
-        return self.layers(0, outputs, self.shape, generator, gain=0.01)
+        return super().build(generator)
 
     def head_in(self, situations: Situations) -> tuple[Any, dict[str, NDArray[Any]]]:
-        arrays = situations.features, self.seats(situations.layout)[situations.seat], situations.legal
-        features, seat, legal = map(torch.from_numpy, arrays)
-        outputs = self.module(features, seat, entities=situations.layout.entities)[0]
-        return SquashedGaussian(outputs) if self.layout.box else Categorical(outputs, legal), {}
+        features, seat, legal = self.inputs(situations)
+        return self.distribution(self.module(features, seat, entities=situations.layout.entities)[0], legal), {}

@@ -12,8 +12,8 @@ from pydantic import PositiveFloat, PositiveInt
 from pydantic.dataclasses import dataclass
 from torch import Tensor, nn
 
-from sparring import SparringError
-from sparring.games import STRICT, ArrayGame, View
+from sparring.core.errors import SparringError
+from sparring.games import ArrayGame, View
 from sparring.games.wrappers.weighted import Weighted
 from sparring.policies import (
     AgentMLP,
@@ -27,7 +27,7 @@ from sparring.policies import (
 )
 
 
-@dataclass(config=STRICT, eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class VectorNetwork(Network):
     """A network with values for each part of the reward, which plays by their weighted sum.
 
@@ -97,7 +97,7 @@ class Composer(nn.Module):
         return (values[torch.arange(len(seat)), seat] if seat.ndim == 1 else values)[None]
 
 
-@dataclass(config=STRICT, eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True)
 class Composed(Network):
     """At each step, each agent follows the entry of a library of frozen policies that suits the episode's weights.
 
@@ -132,7 +132,7 @@ class Composed(Network):
         return Composer(self, generator)
 
     def head_in(self, situations: Situations) -> tuple[Categorical, dict[str, NDArray[Any]]]:
-        features, seat, legal = map(torch.from_numpy, (situations.features, situations.seat, situations.legal))
+        features, seat, legal = self.inputs(situations)
         best = self.module(features, seat)[0].argmax(-1).numpy() if self._forced is None else self._forced
         whether, which = ArrayGame.uniforms(~situations.seeds, 2).T  # the move is drawn from the seeds themselves
         entry = np.where(whether < self._straying, (which * len(self.entries)).astype(int), best)

@@ -20,9 +20,9 @@ from sparring.learn.algorithms.base import Learner, LearnerContext, Metrics, con
 from sparring.learn.optim import check_values
 from sparring.learn.schedule import Schedule
 from sparring.learn.transitions import ReplayBuffer, Trajectories, Transitions
-from sparring.policies.network.layers import AgentMLP, MLPShape, QNetwork
+from sparring.policies.network.layers import MLPShape, QNetwork
 from sparring.policies.network.policy import Network
-from sparring.policies.network.sets import SetLayers, SetNetwork
+from sparring.policies.network.sets import SetNetwork
 from sparring.tables import Steps
 
 
@@ -51,22 +51,13 @@ class NetworkLearner(Learner):
         hidden = self.policy.hidden if self.critic_hidden is None else self.critic_hidden
         return self.policy.shape._replace(hidden=hidden)
 
-    def build_value_network(self) -> AgentMLP | SetLayers:
+    def build_value_network(self) -> Any:
         """A critic V(s), of `critic_hidden`. Called with features and seats, it gives [1, rows, 1]."""
-        if isinstance(self.policy, SetNetwork):
-            return self.policy.layers(0, 1, self.critic_shape, self.rng)
-        return AgentMLP(self.layout.width, 1, self.critic_shape, self.rng)
+        return self.policy.layers(0, 1, self.critic_shape, self.rng)
 
     def build_q_network(self, copies: int = 2) -> QNetwork:
-        """An ensemble of critics Q(s, a). Called with features, seats and actions, it gives [copies, rows].
-
-        Like the value network, it attends to the entities if the policy is a `set-network`.
-        """
-        critic = QNetwork(self.layout, self.critic_shape, self.rng, copies)
-        if isinstance(self.policy, SetNetwork):
-            sizes = len(self.layout.box or ()), len(self.layout.actions) or 1
-            critic.layers = self.policy.layers(*sizes, self.critic_shape, self.rng, copies)  # type: ignore[assignment]
-        return critic
+        """An ensemble of critics Q(s, a). Called with features, seats and actions, it gives [copies, rows]."""
+        return QNetwork(self.layout, self.critic_shape, self.rng, copies, self.policy.layers)
 
     def attach(self, policy: Any, context: LearnerContext) -> None:
         if not isinstance(policy, self.policy_class):

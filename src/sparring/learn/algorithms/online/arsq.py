@@ -67,7 +67,7 @@ class AutoregressiveNetwork(Network):
 
     @torch.inference_mode()
     def act_on(self, situations: Situations) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:
-        features, seat = map(torch.from_numpy, (situations.features, self.seats(situations.layout)[situations.seat]))
+        features, seat, _ = self.inputs(situations)
         draws = torch.from_numpy(ArrayGame.uniforms(situations.seeds, len(self._strides)))
         chosen, entropy = torch.zeros(draws.shape, dtype=torch.int64), torch.zeros(len(draws))
         for choice in range(len(self._strides)):

@@ -103,7 +103,7 @@ class E2O(SAC):
         many.seeds[:] += np.tile(np.arange(self.candidates, dtype=np.uint64), count)
         (actions, columns), box = act_on(many), self.policy.layout.box
         points = ((actions - box.low) / np.subtract(box.high, box.low) * 2 - 1).astype(np.float32) if box else actions
-        q = self.critic(*map(torch.from_numpy, (many.features, self.policy.seats(layout)[many.seat], points)))
+        q = self.critic(*self.policy.inputs(many)[:2], torch.from_numpy(points))
         best = np.arange(count) * self.candidates + (q.mean(0) + q.std(0)).view(count, -1).argmax(-1).numpy()
         return actions[best], {name: column[best] for name, column in columns.items()}
 

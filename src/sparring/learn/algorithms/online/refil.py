@@ -11,7 +11,6 @@ from sparring.credit.estimator import Fraction
 from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.online.qmix import QMIX
 from sparring.learn.transitions import Transitions
-from sparring.policies.network.layers import TargetNetwork
 from sparring.policies.network.sets import SetLayers, SetNetwork
 
 _WIDTH = 32
@@ -59,11 +58,12 @@ class REFIL(QMIX):
     mixer: Literal["monotone"] = "monotone"
     weight: Fraction = 0.5
 
+    def build_mixer(self) -> nn.Module:
+        """Its weights start even."""
+        return EntityMixer(self.policy.layers(0, 3 * _WIDTH + 1, self.critic_shape, self.rng, gain=0.01))
+
     def build(self) -> None:
         super().build()
-        layers = self.policy.layers(0, 3 * _WIDTH + 1, self.critic_shape, self.rng, gain=0.01)  # even weights at first
-        self.mix = EntityMixer(layers)  # type: ignore[assignment]
-        self.target_mix, self.optimizer = TargetNetwork(self.mix), self.adam(self.policy.module, self.mix)
         players = count = len(self.layout.agents)
         columns = []
         for kind, size, _ in self.layout.entities[1:]:
@@ -87,11 +87,7 @@ class REFIL(QMIX):
     def losses(self, batch: Transitions, own: Tensor, value: Tensor, error: Tensor) -> Metrics:
         if not self.weight:
             return {"loss": error}
-        (state, after), same = batch.states(), self.split(len(batch))
-        with torch.no_grad():
-            best = self.policy.head(*batch.next_inputs).logits.argmax(-1, keepdim=True)
-            later = self.target(batch.next_features, batch.seat)[0].gather(-1, best)[..., 0]
-            y = batch.team_target(self.target_mix(later, after))
+        (state, _), same, y = batch.states(), self.split(len(batch)), self.targets(batch)
         masks = torch.stack([same, ~same])
         features, seat, action = (x.expand(2, *x.shape) for x in (batch.features, batch.seat, batch.action))
         halves = self.policy.module(features, seat, masks)[0].gather(-1, action[..., None])[..., 0]

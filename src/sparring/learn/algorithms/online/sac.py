@@ -68,6 +68,7 @@ class SAC(OffPolicyLearner):
         self.actor_optimizer = self.adam(self.policy.module, self.temperature)
 
     def new_critic(self) -> nn.Module:
+        """The ensemble of critics."""
         return self.build_q_network()
 
     def exploring(self) -> AbstractContextManager[None]:

@@ -5,17 +5,18 @@ from dataclasses import dataclass as plain_dataclass
 from dataclasses import replace
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, PositiveInt
+from pydantic import Field, PositiveInt
 from pydantic.dataclasses import dataclass
 
 from sparring.core.errors import SparringError
-from sparring.games import Outcome, View, load_game
+from sparring.core.registry import STRICT
+from sparring.games import GameWrapper, Outcome, StateWrapper, View, check_actions
 
 ADVERSARY = "adversary"
 
 
-@dataclass(eq=False, config=ConfigDict(extra="forbid", allow_inf_nan=False))
-class Subtasks:
+@dataclass(eq=False, config=STRICT)
+class Subtasks(GameWrapper):
     """A game of one agent, who has to reach goals in the order that an `adversary` picks. It is zero-sum.
 
     Each subtask starts where the last one ended. The adversary picks among the goals that are not met there. The game
@@ -35,28 +36,27 @@ class Subtasks:
     first: str | None = None
     bonus: float = 1.0
 
+    keeps = ("starts",)
+    scoring = "margin"
+
     def __post_init__(self) -> None:
-        self.__wrapped__ = game = load_game(self.base)  # so that a user's game is still verified and timed
-        if len(game.agents) != 1 or self.first not in (None, *self.goals):
+        super().__post_init__()
+        if len(self.game.agents) != 1 or self.first not in (None, *self.goals):
             raise SparringError("subtasks needs a `base` game of one agent, and any `first` must be among its `goals`.")
-        self.agents, self.scoring = (game.agents[0], ADVERSARY), "margin"
-        self.name = f"{getattr(game, 'name', type(game).__name__)} in subtasks"
-        if getattr(game, "starts", None):
-            self.starts = self._starts
+        self.agents, self.name = (self.game.agents[0], ADVERSARY), f"{self.base_name} in subtasks"
 
-    def start(self, seed: int) -> "SubtaskState":
-        return SubtaskState(self, self.__wrapped__.start(seed), self.first)
-
-    def _starts(self) -> Iterator[tuple[float, "SubtaskState"]]:
-        return ((p, SubtaskState(self, x, self.first)) for p, x in self.__wrapped__.starts())  # type: ignore[attr-defined]
+    def wrap(self, state: Any, seed: int) -> "SubtaskState":
+        return SubtaskState(self, state, self.first)
 
 
 @plain_dataclass(eq=False)
-class SubtaskState:
+class SubtaskState(StateWrapper):
     game: Subtasks
     state: Any
     subtask: str | None  # None while the adversary is to pick
     finished: int = 0
+
+    keeps = ("close",)
 
     def to_act(self) -> Sequence[str]:
         if self.finished == self.game.count or not self.state.to_act():
@@ -78,12 +78,9 @@ class SubtaskState:
         )
 
     def step(self, actions: Mapping[str, Any]) -> Outcome:
-        if not self.to_act():
-            raise SparringError("The episode is over, so no action can be taken.")
-        if self.subtask:
+        if self.subtask and self.to_act():
             return self._paid(self.state.step(actions))
-        if actions.get(ADVERSARY) not in self._open():
-            raise SparringError(f"{ADVERSARY} cannot play {actions.get(ADVERSARY)!r}. Legal: {self._open()}.")
+        check_actions(actions, dict.fromkeys(self.to_act(), self._open()))
         self.subtask = actions[ADVERSARY]
         return Outcome()
 
@@ -97,10 +94,6 @@ class SubtaskState:
 
     def information_key(self, agent: str) -> Hashable:
         return self.state.information_key(self.game.agents[0]), self.subtask, self.finished
-
-    def close(self) -> None:
-        if close := getattr(self.state, "close", None):
-            close()
 
     def _open(self) -> list[str]:
         seen = self.state.view(self.game.agents[0]).observation
