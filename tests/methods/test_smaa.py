@@ -88,7 +88,7 @@ def test_the_share_of_late_rounds_in_equilibrium(beta, episodes, low, high):
     [
         (lambda: sparring.play("trap", "smaa"), "smaa plays shared-arms"),
         (lambda: load_game("shared-arms(means=[0.5, 1])"), "less than 1"),
-        (lambda: load_game("shared-arms").start(0).step({"player_0": "arm 0"}), "every player pulls one of"),
+        (lambda: load_game("shared-arms").start(0).step({"player_0": "arm 0"}), "player_1 cannot play None"),
     ],
 )
 def test_bad_input_is_refused(attempt, message):

@@ -7,7 +7,7 @@ from sparring.tables import Floats, Ints, sum_by
 CONSTANT_RANGE = 1e-9
 
 
-def ratio(above: Floats | float, below: Floats) -> Floats:
+def ratio(above: Floats | float, below: Floats | Ints) -> Floats:
     """0 where there is nothing to divide by."""
     return above / np.where(below > 0, below, np.inf)
 

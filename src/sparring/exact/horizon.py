@@ -48,7 +48,8 @@ def horizon_of(graph: GameGraph) -> EffectiveHorizon:
     state[choice] = graph.parent
     best = backed_up(state_values(graph, best_response(graph, uniform, 0))[:, 0])
     optimal = _ties(best, by_state(np.maximum.reduceat, best)[state], np.abs(graph.reward).max())
-    values, size = state_values(graph, uniform)[:, 0], np.zeros(graph.states)
+    values = state_values(graph, uniform)[:, 0]
+    size = np.zeros_like(values)
     for _ in graph.levels:  # what random play is paid, whatever the sign: the scale of its rounding errors
         size = by_state(np.add.reduceat, uniform * backed_up(size, np.abs(graph.reward[:, 0])))
     for depth in range(1, len(graph.levels) + 1):

@@ -451,8 +451,8 @@ def _unknown_key(key: str, recipe: Mapping[str, Any]) -> SparringError:
         "examiner": ExaminerSettings,
         "hints": HintSettings,
     }
-    if model := {"roles": RoleSettings, "action_curriculum": StageSettings}.get(key.partition(".")[0]):
-        tables[key.rpartition(".")[0]] = model
+    if key.startswith(("roles.", "action_curriculum.")):
+        tables[key.rpartition(".")[0]] = RoleSettings if key.startswith("roles.") else StageSettings
     inner = [f"{table}.{name}" for table, model in tables.items() for name in model.model_fields]
     given = [name for name in flatten(recipe) if name.startswith(("game.", "policy.", "learner."))]
     return unknown("key", key, {*Config.model_fields, *inner, *given})

@@ -1,9 +1,9 @@
 """The base classes of a game that changes another, and of its states."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from pydantic import TypeAdapter
 
@@ -48,7 +48,8 @@ class GameWrapper(_Wrapper):
         return self.wrap(self.game.start(seed), seed)
 
     def as_table(self) -> dict[str, Any]:
-        parts = {name: registry.describe("policy", x) for name, x in vars(self).items() if hasattr(x, "act")}
+        given = {field.name: getattr(self, field.name) for field in fields(cast(Any, self)) if field.name != "base"}
+        parts = {name: registry.describe("policy", x) for name, x in given.items() if hasattr(x, "act") or callable(x)}
         parts["base"] = registry.describe("game", self.game, self.base)
         return parts | TypeAdapter(type(self)).dump_python(self, mode="json", exclude={*parts}, exclude_none=True)
 
@@ -75,7 +76,7 @@ class StateWrapper(_Wrapper):
     state: Any
 
     @property
-    def __wrapped__(self) -> Any:  # type: ignore[override]
+    def __wrapped__(self) -> Any:
         return self.state
 
     def around_branch(self, hook: Hook, agent: str, seed: int) -> Self:

@@ -35,15 +35,16 @@ class Backprop:
     """The two passes through an MLP of which `can_backprop` is true. It follows the weights as they change in place.
 
     Attributes:
+        weights: Its parameters.
         gradient: That of all weights in one vector, of which each weight's `grad` is a view.
     """
 
     def __init__(self, mlp: AgentMLP) -> None:
-        self._mlp, self._parameters = mlp, [*mlp.parameters()]
+        self._mlp, self.weights = mlp, [*mlp.stacks.parameters()]
         self._activate, self._activate_backward = _ACTIVATIONS[mlp.shape.activation]
-        self.gradient = torch.zeros(sum(sizes := [x.numel() for x in self._parameters]))
-        self._gradients = [*map(Tensor.view_as, self.gradient.split(sizes), self._parameters)]
-        matrices, gradients = [x.detach()[0] for x in self._parameters], [x[0] for x in self._gradients]
+        self.gradient = torch.zeros(sum(sizes := [x.numel() for x in self.weights]))
+        self._gradients = [*map(Tensor.view_as, self.gradient.split(sizes), self.weights)]
+        matrices, gradients = [x.detach()[0] for x in self.weights], [x[0] for x in self._gradients]
         self._layers = [*zip(matrices[::2], matrices[1::2], strict=True)]
         transposed, by_bias = [x.T for x in matrices[::2]], [x[0] for x in gradients[1::2]]
         self._reversed = [*zip(transposed, gradients[::2], by_bias, strict=True)][::-1]
@@ -66,5 +67,5 @@ class Backprop:
             torch.sum(gradient, 0, out=bias_gradient)
             if self._inputs:
                 gradient = self._activate_backward(gradient.mm(transposed), inputs)
-        for parameter, own in zip(self._parameters, self._gradients, strict=True):
+        for parameter, own in zip(self.weights, self._gradients, strict=True):
             parameter.grad = own

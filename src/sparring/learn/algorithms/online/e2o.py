@@ -99,7 +99,7 @@ class E2O(SAC):
     def most_promising(self, act_on: Callable[[Situations], Actions], situations: Situations) -> Actions:
         """For each situation, that one of the policy's `candidates` whose upper bound is the highest."""
         layout, count = situations.layout, len(situations.seat)
-        many = Situations(layout, *(x.repeat(self.candidates, 0) for x in situations[1:]))  # type: ignore[attr-defined]
+        many = Situations._make([layout, *(x.repeat(self.candidates, 0) for x in situations[1:])])
         many.seeds[:] += np.tile(np.arange(self.candidates, dtype=np.uint64), count)
         (actions, columns), box = act_on(many), self.policy.layout.box
         points = ((actions - box.low) / np.subtract(box.high, box.low) * 2 - 1).astype(np.float32) if box else actions

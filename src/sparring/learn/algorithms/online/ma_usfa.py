@@ -1,6 +1,6 @@
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal, cast
 
 import torch
 from pydantic import PositiveInt
@@ -67,7 +67,8 @@ class MAUSFA(VectorQ):
             legal = torch.ones(*entry.shape, len(self.policy.entries), dtype=torch.bool)
             return super().step(replace(batch, action=entry, reward=total, legal=legal, next_legal=legal))
         taken, together = (torch.arange(len(batch)), slice(None), entry[:, 0]), (entry == entry[:, :1]).all(1)
-        y = batch.reward + batch.discount[..., None] * self.target.copy.successors(batch.next_features[:, 0])[taken]
+        later = cast(Any, self.target.copy).successors(batch.next_features[:, 0])[taken]
+        y = batch.reward + batch.discount[..., None] * later
         psi = module.successors(batch.features[:, 0])[taken]
         metrics: Metrics = {
             "value": self.checked_mean(psi),

@@ -77,11 +77,11 @@ class PPO(NetworkLearner):
     @torch.no_grad()
     def _steps_by_hand(self, loss: PPOLoss, minibatches: Iterable[Samples]) -> Metrics:
         """The same steps in half the time, for plain networks and listed actions."""
-        (actor, critic), weights, rate = self._passes, self.optimizer.weights, self.current_rate()
+        (actor, critic), rate = self._passes, self.current_rate()
         for batch in minibatches:
             head, value = loss.backward_by_hand(batch, actor, critic)
             norm = clip_gradients([actor.gradient, critic.gradient], self.max_grad_norm)
-            self.optimizer.apply(weights, rate)
+            self.optimizer.apply([*actor.weights, *critic.weights], rate)
         return loss(batch, head, value) | {"grad_norm": norm}
 
     def _minibatches(self, batch: Samples) -> Iterable[Samples]:

@@ -8,7 +8,7 @@ from pydantic import NonNegativeFloat, field_validator
 from torch import Tensor, nn
 
 from sparring.credit.estimator import Fraction
-from sparring.learn.algorithms.base import Metrics, configurable
+from sparring.learn.algorithms.base import DataUse, Metrics, configurable
 from sparring.learn.algorithms.common.network_learner import OffPolicyLearner
 from sparring.learn.schedule import Schedule
 from sparring.learn.transitions import Transitions
@@ -128,7 +128,7 @@ class QMIX(MixedQ):
         critic_hidden: The widths of the layers that make W1 and w2. By default one of 64.
     """
 
-    data_use: ClassVar = "optional"
+    data_use: ClassVar[DataUse] = "optional"
 
     mixer: Literal["monotone", "sum", "none"] = "monotone"  # type: ignore[assignment]
     epsilon: Schedule = Schedule(start=1.0, end=0.05)

@@ -116,7 +116,13 @@ class SAC(OffPolicyLearner):
         return aggregated(q, self.q_aggregate)
 
     def expected(
-        self, critic: Any, features: Tensor, seat: Tensor, legal: Tensor, of: Callable[[Tensor], Tensor] | None = None
+        self,
+        critic: Any,
+        features: Tensor,
+        seat: Tensor,
+        legal: Tensor,
+        *,
+        of: Callable[[Tensor], Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The policy's mean Q and its entropy: exact, or from one draw. `of` takes the place of `aggregate`."""
         head, of = self.policy.head(features, seat, legal), of or self.aggregate

@@ -67,7 +67,7 @@ class TableLearner(Learner):
         rows = steps.arrow.select([name for name in _READ if name in steps]).to_pylist()
         ended = steps.flag("terminated") if "terminated" in steps else ~steps.flag("truncated")
         chain = (steps.ids("group", "episode") if together else steps.trajectories()).tolist()
-        states, moves = [self._state(row, row["observation"], row["legal"]) for row in rows], []
+        states, moves = [self._state(row, row["observation"], row["legal"]) for row in rows], list[Move]()
         met = {state[:2]: state.legal for state in states if state}
         for _, places in groupby(sorted(zip(chain, steps.turns(), range(len(rows)), strict=True)), lambda x: x[0]):
             own = [index for *_, index in places]

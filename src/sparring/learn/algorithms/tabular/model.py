@@ -28,7 +28,7 @@ class Tally:
 class Outlook(NamedTuple):
     """What a backup is given about the moves that have been tried."""
 
-    count: Floats  # [moves]
+    tries: Floats  # [moves]
     reward: Floats  # [moves], the mean
     chance: Floats  # [moves, outcomes], padded with 0
     value: Floats  # [moves, outcomes], 0 for termination

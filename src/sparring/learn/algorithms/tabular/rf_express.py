@@ -49,7 +49,7 @@ class RFExpress(TableLearner):
         sizes = len({state[:2] for state in met}) or 1, max((len(state.legal) for state in met), default=1), horizon
         factor = 1 + 1 / horizon if self.power == 1 else 1
         w, _ = self.by_step.plan(
-            lambda outlook: self.bonus(outlook.count, *sizes) + factor * outlook.expected,
+            lambda outlook: self.bonus(outlook.tries, *sizes) + factor * outlook.expected,
             untried=_UNTRIED * self.bonus(1, *sizes),
         )
         self.bound = max((max(row) for state, row in w.items() if not state.step), default=0.0)
