@@ -10,11 +10,47 @@ from sparring.learn.algorithms.base import Metrics, configurable
 from sparring.learn.algorithms.common.network_learner import OffPolicyLearner
 from sparring.learn.transitions import Transitions
 from sparring.policies.network.flow import FlowNetwork
-from sparring.policies.network.layers import AgentMLP, QNetwork, TargetNetwork
+from sparring.policies.network.layers import AgentMLP, MLPShape, TargetNetwork
+
+
+class FlowLearner(OffPolicyLearner):
+    """Base class of the offline learners whose policy makes an action from noise in one step. It has FQL's critics."""
+
+    plays = False
+    data_use: ClassVar = "needed"
+    policy_class: ClassVar = FlowNetwork
+    action_kinds: ClassVar = ("continuous",)
+
+    @property
+    def critic_shape(self) -> MLPShape:
+        return super().critic_shape._replace(layer_norm=True)
+
+    def build(self) -> None:
+        if self.held_out:
+            raise SparringError("A flow has no likelihood to judge held-out actions by. Set data.held_out=0.")
+        self.critic = self.build_q_network()
+        self.target = TargetNetwork(self.critic)
+
+    def noise(self, batch: Transitions) -> Tensor:
+        """Standard normal, in the shape of the actions."""
+        return torch.randn(batch.action.shape, generator=self.rng)
+
+    def value_loss(self, batch: Transitions) -> tuple[Tensor, Tensor]:
+        """The critics' loss, and their values of the logged actions."""
+        with torch.no_grad():
+            following = self.policy.generate(batch.next_features, batch.seat, self.noise(batch)).clamp(-1, 1)
+            y = batch.reward + batch.discount * self.target(batch.next_features, batch.seat, following).mean(0)
+        q = self.critic(batch.features, batch.seat, batch.action)
+        return (q - y).square().mean(), q
+
+    def q_loss(self, batch: Transitions, action: Tensor, *, normalize: bool) -> Tensor:
+        """What the critics add to the actor's loss for these actions. `normalize` divides by the mean size of Q."""
+        q = self.critic(batch.features, batch.seat, action.clamp(-1, 1)).mean(0)
+        return -q.mean() / (q.detach().abs().mean() if normalize else 1)
 
 
 @configurable
-class FQL(OffPolicyLearner):
+class FQL(FlowLearner):
     """Flow Q-learning: improves on a log of continuous actions, and keeps apart the ways in which it plays.
 
         flow: (v(s, (1 - t) * e + t * a, t) - (a - e))^2,  critics: (Q - r - gamma * Q_target(s', mu(s', e')))^2,
@@ -33,46 +69,36 @@ class FQL(OffPolicyLearner):
         target_rate: The share of the way to the critics that their targets go at each step.
     """
 
-    plays = False
-    data_use: ClassVar = "needed"
-    policy_class: ClassVar = FlowNetwork
-    action_kinds: ClassVar = ("continuous",)
-
     imitation_coef: PositiveFloat = 10.0
     flow_steps: PositiveInt = 10
     normalize_q: bool = False
     target_rate: Fraction = 0.005
 
     def build(self) -> None:
-        if self.held_out:
-            raise SparringError("A flow-network has no likelihood to judge held-out actions by. Set data.held_out=0.")
         size = len(self.layout.box or ())
         self.flow = AgentMLP(self.layout.width + size + 1, size, self.policy.shape, self.rng, gain=0.01)
-        self.critic = QNetwork(self.layout, self.critic_shape._replace(layer_norm=True), self.rng)
-        self.target, self.optimizer = TargetNetwork(self.critic), self.adam(self.critic, self.flow)
-        self.actor_optimizer = self.adam(self.policy.module)
+        super().build()
+        self.optimizer, self.actor_optimizer = self.adam(self.critic, self.flow), self.adam(self.policy.module)
 
     def step(self, batch: Transitions) -> Metrics:
         return self.fit_log(batch) | self.fit_actor(batch)
 
     def fit_log(self, batch: Transitions) -> Metrics:
-        with torch.no_grad():
-            following = self.policy.generate(batch.next_features, batch.seat, self._noise(batch)).clamp(-1, 1)
-            y = batch.reward + batch.discount * self.target(batch.next_features, batch.seat, following).mean(0)
-        q, noise = self.critic(batch.features, batch.seat, batch.action), self._noise(batch)
-        time = torch.rand(len(batch), 1, generator=self.rng)
-        velocity = self._velocity(batch, noise.lerp(batch.action, time), time)
-        value_loss, flow_loss = (q - y).square().mean(), (velocity - (batch.action - noise)).square().mean()
+        (value_loss, q), flow_loss = self.value_loss(batch), self.flow_errors(batch).mean()
         self.minimize(self.optimizer, value_loss + flow_loss)
         self.target.soft_update(self.target_rate)
         return {"value": self.checked_mean(q), "value_loss": value_loss, "flow_loss": flow_loss}
 
+    def flow_errors(self, batch: Transitions) -> Tensor:
+        """[rows, size]: the squared errors of the flow's velocity, at a random time on the way to each action."""
+        noise, time = self.noise(batch), torch.rand(len(batch), 1, generator=self.rng)
+        return (self._velocity(batch, noise.lerp(batch.action, time), time) - (batch.action - noise)).square()
+
     def fit_actor(self, batch: Transitions) -> Metrics:
-        noise = self._noise(batch)
+        noise = self.noise(batch)
         action = self.policy.generate(batch.features, batch.seat, noise)
         distance = (action - self.carried(batch, noise)).square().mean()
-        q = self.critic(batch.features, batch.seat, action.clamp(-1, 1)).mean(0)
-        loss = self.imitation_coef * distance - q.mean() / (q.detach().abs().mean() if self.normalize_q else 1)
+        loss = self.imitation_coef * distance + self.q_loss(batch, action, normalize=self.normalize_q)
         return {"loss": loss, "distance": distance, "grad_norm": self.minimize(self.actor_optimizer, loss)}
 
     @torch.no_grad()
@@ -85,6 +111,3 @@ class FQL(OffPolicyLearner):
 
     def _velocity(self, batch: Transitions, point: Tensor, time: Tensor) -> Tensor:
         return self.flow(torch.cat([batch.features, point, time], -1), batch.seat)[0]
-
-    def _noise(self, batch: Transitions) -> Tensor:
-        return torch.randn(batch.action.shape, generator=self.rng)

@@ -1,5 +1,5 @@
 from math import log
-from typing import Annotated, Any, ClassVar, cast
+from typing import Annotated, ClassVar, cast
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
@@ -68,7 +68,7 @@ class IQL(OffPolicyLearner):
         advantage = self.target(*taken).quantile(self.quantile, 0) - v
         weight = (self.beta * advantage.detach()).clamp(max=log(self.max_weight)).exp()
         value_loss = critic_loss(q - y, self.sigma).mean(-1).sum() + expectile_loss(advantage, self.expectile)
-        loss = (weight * self._imitation_loss(self.policy.head(*batch.inputs), batch.action)).mean()
+        loss = (weight * self.imitation_loss(batch)).mean()
         norm = self.minimize(self.optimizer, value_loss + loss)  # no two of the losses share a weight
         self.target.soft_update(self.target_rate)
         return {
@@ -79,7 +79,9 @@ class IQL(OffPolicyLearner):
             "effective_share": weight.mean().square() / weight.square().mean().clamp(min=1e-30),
         }
 
-    def _imitation_loss(self, head: Any, action: Tensor) -> Tensor:
+    def imitation_loss(self, batch: Transitions) -> Tensor:
+        """For each row, how badly the policy fits the logged action. The actor's loss is a weighted mean of it."""
+        head, action = self.policy.head(*batch.inputs), batch.action
         if not (self.squared_error and self.layout.box):
             return -head.log_prob(action)
         spread = SquashedGaussian(torch.cat([head.mean.detach(), head.log_std], -1))  # fitted too, for sampling
@@ -87,6 +89,7 @@ class IQL(OffPolicyLearner):
 
 
 def expectile_loss(error: Tensor, expectile: float) -> Tensor:
+    """The mean squared error, with the weight `expectile` on positive errors and the rest on negative ones."""
     return (torch.where(error < 0, 1 - expectile, expectile) * error.square()).mean()
 
 
