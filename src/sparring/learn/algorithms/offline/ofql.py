@@ -25,11 +25,12 @@ class OFQL(FlowLearner):
     the path from the action a to the normal noise e. The presets `meanflow-ql` and `bfq` have other cloning terms.
 
     Paper: arXiv:2508.13904.
-    Follows: the authors' code for the cloning term. Ours are the critics of `fql`, whose mean stands for their min and
-    for their random one, and the penalty outside the box, which is MeanFlowQL's. They play by the softmax of 50.
+    Follows: the authors' code for the cloning term. Ours are the mean of `fql`'s critics in place of their min and
+    their random one, and MeanFlowQL's penalty outside the box. They play with `pick=softmax` and 50 candidates.
 
     Attributes:
         cloning: `mean-velocity` fits u to y, at sorted logit-normal times, and divides each row's error by itself.
+            That is noisy where an action has few numbers, and a short run then clones the log too narrowly.
             `direct` has the network give x - u, with r = 0 and t uniform, and divides by the error's fifth root.
             `bootstrap` takes no derivative: a jump must equal two shorter ones, and a very short one must follow v.
         anchor: The share of the rows with r = t, or for `bootstrap` of the steps with very short jumps.
