@@ -75,6 +75,7 @@ CLASSES = {
         "codebook-network": "sparring.learn.algorithms.imitation.maq:CodebookNetwork",
         "vector-network": "sparring.policies.network.vectors:VectorNetwork",
         "composed": "sparring.policies.network.vectors:Composed",
+        "choosing-network": "sparring.policies.network.flow:ChoosingNetwork",
         "linucb": "sparring.policies.linucb:LinUCB",
         "best-of-n": "sparring.steer.best_of_n:BestOfN",
         "particles": "sparring.steer.particles:Particles",
@@ -202,6 +203,9 @@ CLASSES = {
         "dr-sac": "sparring.learn.algorithms.tabular.dr_sac:DRSAC",
         "rf-express": "sparring.learn.algorithms.tabular.rf_express:RFExpress",
         "lamps": "sparring.learn.algorithms.tabular.lamps:LAMPS",
+        "ofql": "sparring.learn.algorithms.offline.ofql:OFQL",
+        "safe-fql": "sparring.learn.algorithms.offline.safe_fql:SafeFQL",
+        "idql": "sparring.learn.algorithms.offline.idql:IDQL",
         "mamql": "sparring.learn.algorithms.imitation.mamql:MAMQL",
         "ma-airl": "sparring.learn.algorithms.imitation.ma_airl:MAAIRL",
         "equilibrium-fit": "sparring.learn.algorithms.imitation.equilibrium_fit:EquilibriumFit",
@@ -381,6 +385,19 @@ PRESETS = {
             "Logarithmic Q-learning: `mapped-q` with the logarithm throughout, so that tiny values stay apart.",
             paper="arXiv:2203.07171.",
             follows="our own reading, with our own rate and floor.",
+        "meanflow-ql": Preset(
+            "ofql(cloning=direct, normalize_q=false, learning_rate=1e-4)",
+            "MeanFlowQL: a one-step flow whose network gives the action itself. Its paper plays the best of 5.",
+            paper="arXiv:2511.13035.",
+            follows="the authors' code for the losses, whose alpha is 1 / `q_coef` and is not adapted here. The MLP in "
+            "place of a transformer, and a single action in the critics' target, are ours.",
+        ),
+        "bfq": Preset(
+            "ofql(cloning=bootstrap)",
+            "Bootstrapped flow Q-learning: a one-step flow in which a jump must equal two shorter ones.",
+            paper="arXiv:2606.10613.",
+            follows="a summary of the paper. The form of long jumps, plain times in place of sinusoids, and the "
+            "critics and Q term of `ofql` are ours.",
         ),
         "porl": Preset(
             "sac(warmup=5000, warmup_epsilon=0.1, critic_warmup=40, floor=0.01, entropy_coef=0.1)",

@@ -15,8 +15,9 @@ from sparring.runs.comparison import Compared, Variant
 
 if TYPE_CHECKING:
     from sparring.learn.algorithms.common.network_learner import NetworkLearner, OffPolicyLearner
-    from sparring.learn.algorithms.offline.fql import FQL
-    from sparring.learn.algorithms.offline.iql import IQL
+    from sparring.learn.algorithms.offline.fql import FQL, FlowLearner
+    from sparring.learn.algorithms.offline.iql import IQL, expectile_loss
+    from sparring.learn.algorithms.offline.safe_fql import safety_offset
     from sparring.learn.algorithms.online.ppo import PPO
     from sparring.learn.algorithms.online.qmix import QMIX
     from sparring.learn.algorithms.online.sac import SAC
@@ -32,6 +33,7 @@ __all__ = [
     "SAC",
     "Compared",
     "Exported",
+    "FlowLearner",
     "Fraction",
     "Learner",
     "LearnerContext",
@@ -54,15 +56,18 @@ __all__ = [
     "build_learner",
     "compare",
     "configurable",
+    "expectile_loss",
     "export",
     "probe",
+    "safety_offset",
     "train",
 ]
 
 _NEED_TORCH = {
     "learn.algorithms.common.network_learner": ("NetworkLearner", "OffPolicyLearner"),
-    "learn.algorithms.offline.fql": ("FQL",),
-    "learn.algorithms.offline.iql": ("IQL",),
+    "learn.algorithms.offline.fql": ("FQL", "FlowLearner"),
+    "learn.algorithms.offline.iql": ("IQL", "expectile_loss"),
+    "learn.algorithms.offline.safe_fql": ("safety_offset",),
     "learn.algorithms.online.ppo": ("PPO",),
     "learn.algorithms.online.qmix": ("QMIX",),
     "learn.algorithms.online.sac": ("SAC",),

@@ -9,6 +9,7 @@ from sparring.policies.q_table import QTable, TableState
 
 if TYPE_CHECKING:
     from sparring.policies.network.distributions import Categorical
+    from sparring.policies.network.flow import ChoosingNetwork, Critics
     from sparring.policies.network.layers import AgentMLP, MLPShape
     from sparring.policies.network.policy import Network, decisions, situations_of
     from sparring.policies.network.relational import EntityNetwork, Scene
@@ -34,6 +35,19 @@ __all__ = [
 
 _NEED_TORCH = {
     "policies.network.distributions": ("Categorical",),
+    "ChoosingNetwork",
+    "Critics",
+    "Decision",
+    "MLPShape",
+    "Network",
+    "Policy",
+    "Request",
+    "Situations",
+    "load_policy",
+]
+
+_NEED_TORCH = {
+    "policies.network.flow": ("ChoosingNetwork", "Critics"),
     "policies.network.layers": ("AgentMLP", "MLPShape"),
     "policies.network.policy": ("Network", "decisions", "situations_of"),
     "policies.network.relational": ("EntityNetwork", "Scene"),
