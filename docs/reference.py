@@ -38,11 +38,11 @@ ALIASES = {  # of types, which have no docstring
 MEMBERS = {
     "ArrayGame": "uniforms initial advance features legal global_features describe",
     "Categorical": "log_prob entropy",
-    "EntityNetwork": "check",
-    "GameWrapper": "wrap",
     "ChoosingNetwork": "velocity generate clone",
+    "EntityNetwork": "check",
     "FQL": "flow_errors",
     "FlowLearner": "noise value_loss q_loss",
+    "GameWrapper": "wrap",
     "IQL": "imitation_loss",
     "Learner": "build learn read_data exploring credit attach current adam minimize build_model state_dict",
     "Loss": "__call__",

@@ -23,9 +23,9 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_THE_MAZE = ["maze-lm", "dapo", "steppo", "turn-ppo", "vl-dac", "vapo", "canopy", "off-policy-grpo"]  # with a model
 WITH_A_CHAT = ["tool-lm", "phantom-lm", "tool-4b", "tool-8b", "mars-generalist"]
 RECIPES = {name: flatten(read_toml(path)) for name, path in registry.recipes().items()}
-WITH_A_NETWORK = [
-    name for name, keys in RECIPES.items() if "network" in keys.get("policy.kind", keys.get("policy", ""))
-]
+_POLICIES = {name: keys.get("policy.kind", keys.get("policy", "")) for name, keys in RECIPES.items()}
+WITH_A_NETWORK = [name for name, policy in _POLICIES.items() if "network" in policy or policy == "composed"]
+WITH_A_Q_TABLE = [name for name, policy in _POLICIES.items() if policy == "q-table"]
 FROM_DATA = [name for name, keys in RECIPES.items() if "-lm" in name and "data.policy" in keys]
 STEERED = [name for name, keys in RECIPES.items() if "policy.base" in keys or "policy.base.kind" in keys]
 SHORT_GAMES = {  # for tests that play every game many times
@@ -68,7 +68,7 @@ def shortened(recipe):
     keys, learner = RECIPES[recipe], RECIPES[recipe].get("learner.kind")
     fields = registry.parse("learner", learner or keys.get("learner", "policy-gradient"))[0].__dataclass_fields__
     small = {"gradient_steps": 2, "epochs": 2, "warmup": 4, "critic_warmup": 1, "batch_size": 16, "buffer": 50}
-    small |= {"offline_updates": 1}
+    small |= {"offline_updates": 1, "successor_updates": 1, "encoder_steps": 2}
     settings = {f"learner.{key}": value for key, value in small.items() if key in fields}
     settings |= {"data.episodes": 4} if "data.policy" in keys else {}
     return settings | {"updates": 2, "episodes": 2 if "segment" in keys else 6, "evaluate.episodes": 2, "max_turns": 24}

@@ -7,7 +7,17 @@ from sparring import SparringError, Steps
 from sparring.core import registry
 from sparring.credit import GRPO
 from sparring.runs import Run
-from tests.helpers import FROM_DATA, ON_THE_MAZE, RECIPES, ROOT, STEERED, WITH_A_CHAT, WITH_A_NETWORK, run_contents
+from tests.helpers import (
+    FROM_DATA,
+    ON_THE_MAZE,
+    RECIPES,
+    ROOT,
+    STEERED,
+    WITH_A_CHAT,
+    WITH_A_NETWORK,
+    WITH_A_Q_TABLE,
+    run_contents,
+)
 
 QUICK = {"updates": 2, "episodes": 16}
 
@@ -54,6 +64,7 @@ def test_self_play_nears_an_equilibrium(tmp_path, estimator):
         name
         for name in registry.recipes()
         if name not in ["generalist-lm", *ON_THE_MAZE, *WITH_A_CHAT, *WITH_A_NETWORK, *FROM_DATA, *STEERED]
+        and name not in WITH_A_Q_TABLE  # which takes no gradient, and is in tests/methods
         and name not in ("pi-play", "sac-glam", "mace")  # they have files of their own
         and name != "targeted-acquisition"  # test_acquisition.py has it
         and "equilibrium-fit" not in name  # which takes no gradient

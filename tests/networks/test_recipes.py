@@ -31,9 +31,7 @@ class Learnt(Exception):
         *((f"mini-gems-{x}", 0.5) for x in ("clone", "iql", "riql", "porl", "ma-airl", "mamql")),  # the expert's is 1
         ("cartpole-dqn", 150),  # random play gets about 22
         *((f"mini-gems-{x}", 2) for x in ("mo-mix", "ma-usfa")),  # own gems alone give about 1.6
-        *(
-            (f"mini-gems-{x}", 0.5) for x in ("clone", "iql", "idql", "riql", "porl", "ma-airl", "mamql")
-        ),  # the expert's is 1
+        ("mini-gems-idql", 0.5),
         ("two-modes-fql", 0.5),
         ("two-modes-ofql", 0.8),  # its log gets 0.65
         ("two-modes-safe-fql", 0.8),

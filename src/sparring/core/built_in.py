@@ -75,7 +75,7 @@ CLASSES = {
         "codebook-network": "sparring.learn.algorithms.imitation.maq:CodebookNetwork",
         "vector-network": "sparring.policies.network.vectors:VectorNetwork",
         "composed": "sparring.policies.network.vectors:Composed",
-        "choosing-network": "sparring.policies.network.flow:ChoosingNetwork",
+        "choosing-network": "sparring.policies.network.choosing:ChoosingNetwork",
         "linucb": "sparring.policies.linucb:LinUCB",
         "best-of-n": "sparring.steer.best_of_n:BestOfN",
         "particles": "sparring.steer.particles:Particles",
@@ -385,6 +385,7 @@ PRESETS = {
             "Logarithmic Q-learning: `mapped-q` with the logarithm throughout, so that tiny values stay apart.",
             paper="arXiv:2203.07171.",
             follows="our own reading, with our own rate and floor.",
+        ),
         "meanflow-ql": Preset(
             "ofql(cloning=direct, normalize_q=false, learning_rate=1e-4)",
             "MeanFlowQL: a one-step flow whose network gives the action itself. Its paper plays the best of 5.",

@@ -8,8 +8,9 @@ from sparring.policies.loading import describe_policy, load_policy
 from sparring.policies.q_table import QTable, TableState
 
 if TYPE_CHECKING:
+    from sparring.policies.network.choosing import ChoosingNetwork
+    from sparring.policies.network.critics import Critics
     from sparring.policies.network.distributions import Categorical
-    from sparring.policies.network.flow import ChoosingNetwork, Critics
     from sparring.policies.network.layers import AgentMLP, MLPShape
     from sparring.policies.network.policy import Network, decisions, situations_of
     from sparring.policies.network.relational import EntityNetwork, Scene
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 __all__ = [
     "AgentMLP",
     "Categorical",
+    "ChoosingNetwork",
+    "Critics",
     "Decision",
     "EntityNetwork",
     "MLPShape",
@@ -34,20 +37,9 @@ __all__ = [
 ]
 
 _NEED_TORCH = {
+    "policies.network.choosing": ("ChoosingNetwork",),
+    "policies.network.critics": ("Critics",),
     "policies.network.distributions": ("Categorical",),
-    "ChoosingNetwork",
-    "Critics",
-    "Decision",
-    "MLPShape",
-    "Network",
-    "Policy",
-    "Request",
-    "Situations",
-    "load_policy",
-]
-
-_NEED_TORCH = {
-    "policies.network.flow": ("ChoosingNetwork", "Critics"),
     "policies.network.layers": ("AgentMLP", "MLPShape"),
     "policies.network.policy": ("Network", "decisions", "situations_of"),
     "policies.network.relational": ("EntityNetwork", "Scene"),

@@ -56,11 +56,8 @@ class SafeFQL(FQL):
         return metrics
 
     def value_loss(self, batch: Transitions) -> tuple[Tensor, Tensor]:
-        state, taken, h = (
-            (batch.features, batch.seat),
-            (batch.features, batch.seat, batch.action),
-            batch.extra["margin"],
-        )
+        state, h = (batch.features, batch.seat), batch.extra["margin"]
+        taken = *state, batch.action
         with torch.no_grad():
             y = batch.reward + batch.discount * self.value(batch.next_features, batch.seat)[0, :, 0]
             y_c = h.lerp(h.maximum(self.safety_value(batch.next_features, batch.seat)[0, :, 0]), batch.discount)
