@@ -158,5 +158,6 @@ nav:
       - results/ratings.md
       - results/social.md
       - results/networks.md
+      - results/baselines.md
       - results/steering.md
       - results/libraries.md

@@ -2,13 +2,17 @@
 
     python benchmarks/control.py ppo sac
 
-The settings are those of our recipes, which take them from Stable-Baselines3's own tuned ones. The two libraries take
-turns seed by seed, after a short run of each that pays for the imports. Neither evaluates while it is timed.
+The settings are those of our recipes, which take them from Stable-Baselines3's own tuned ones, except that we tuned
+cartpole-ppo-fast. The two libraries take turns seed by seed, after a short run of each that pays for the imports.
+Neither evaluates while it is timed.
 """
 
 import argparse
 import tempfile
 import time
+from functools import partial
+from itertools import product
+from math import inf
 from statistics import fmean, median
 
 import torch
@@ -18,8 +22,10 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 import sparring
+from sparring.learn.config import read_recipe
 
 GOAL, WINDOW = 475, 20  # the mean return of the latest training episodes
+PPO_RECIPES = ("cartpole-ppo", "cartpole-ppo-fast")
 PPO_STEPS, PPO_BATCH, SAC_BATCH = 99_840, 256, 50
 
 
@@ -54,7 +60,7 @@ class Watching(BaseCallback):
         self._watch(len(ended), fmean(ended or [0]))
 
 
-def our_ppo(seed, steps, watch):
+def our_ppo(recipe, seed, steps, watch):
     def progress(row, updates):
         if row["update"]:
             watch(row["ended_episodes"], row.get("return/player_0", 0))
@@ -62,14 +68,26 @@ def our_ppo(seed, steps, watch):
     with tempfile.TemporaryDirectory() as out:
         settings = {"updates": steps // PPO_BATCH, "evaluate.every": 0}
         settings |= {"learner.learning_rate.fraction": 1, "learner.clip.fraction": 1}  # down to 0, as theirs
-        sparring.train("cartpole-ppo", out=out, seed=seed, settings=settings, progress=progress)
+        sparring.train(recipe, out=out, seed=seed, settings=settings, progress=progress)
 
 
-def their_ppo(seed, steps, watch):
-    settings = {"n_steps": 32, "batch_size": PPO_BATCH, "n_epochs": 20, "gamma": 0.98, "gae_lambda": 0.8}
-    schedules = {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left}
-    model = PPO("MlpPolicy", make_vec_env("CartPole-v1", 8, seed), seed=seed, device="cpu", **settings, **schedules)
-    model.learn(steps, Watching(watch))
+def their_ppo(recipe, seed, steps, watch):
+    ours = read_recipe(recipe)
+    learner = ours["learner"]
+    PPO(
+        "MlpPolicy",
+        make_vec_env("CartPole-v1", ours["episodes"], seed),
+        policy_kwargs={"net_arch": ours["policy"].get("hidden", [64, 64])},
+        n_steps=ours["segment"],
+        batch_size=learner["batch_size"],
+        n_epochs=learner["epochs"],
+        gamma=learner["gamma"],
+        gae_lambda=learner["lam"],
+        learning_rate=lambda left: learner["learning_rate"]["start"] * left,
+        clip_range=lambda left: learner["clip"]["start"] * left,
+        seed=seed,
+        device="cpu",
+    ).learn(steps, Watching(watch))
 
 
 def time_to_goal(train, seed, steps):
@@ -79,7 +97,7 @@ def time_to_goal(train, seed, steps):
         train(seed, steps, watch)
     except Reached:
         return time.perf_counter() - start, watch.steps
-    return float("inf"), float("inf")
+    return inf, inf
 
 
 def our_sac(seed, steps, episodes):
@@ -98,17 +116,22 @@ def their_sac(seed, steps, episodes):
 
 
 def compare_ppo(seeds, steps):
-    sides = {"Sparring": our_ppo, "Stable-Baselines3": their_ppo}
+    libraries = {"Sparring": our_ppo, "Stable-Baselines3": their_ppo}
+    sides = {(recipe, name): partial(train, recipe) for recipe in PPO_RECIPES for name, train in libraries.items()}
     for train in sides.values():
         time_to_goal(train, 0, PPO_BATCH)
     runs = [[time_to_goal(train, seed, steps) for train in sides.values()] for seed in seeds]
-    print(f"| PPO to {GOAL} | seconds, by seed | median | median steps |\n|---|---|---|---|")
-    medians = []
-    for name, own in zip(sides, zip(*runs, strict=True), strict=True):
+    print(f"| settings | library | seconds to {GOAL}, by seed | median | median steps | µs a step |\n{'|---' * 6}|")
+    medians = {}
+    for (recipe, name), own in zip(sides, zip(*runs, strict=True), strict=True):
         seconds, taken = zip(*own, strict=True)
-        medians.append(median(seconds))
-        print(f"| {name} | {', '.join(f'{x:.1f}' for x in seconds)} | {medians[-1]:.1f} | {median(taken):,} |")
-    print(f"\n{medians[1] / medians[0]:.2f} times as soon\n", flush=True)
+        medians[recipe, name] = median(seconds)
+        cost = median([1e6 * x / count for x, count in own if count < inf] or [inf])
+        each = ", ".join(f"{x:.1f}" for x in seconds)
+        print(f"| `{recipe}` | {name} | {each} | {median(seconds):.2f} | {median(taken):,.0f} | {cost:.0f} |")
+    for ours, theirs in product(PPO_RECIPES, repeat=2):
+        ratio = medians[theirs, "Stable-Baselines3"] / medians[ours, "Sparring"]
+        print(f"\nOurs with {ours}, against theirs with {theirs}: {ratio:.2f} times as soon", flush=True)
 
 
 def compare_sac(seeds, steps, episodes):
@@ -128,7 +151,7 @@ def compare_sac(seeds, steps, episodes):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=["ppo", "sac"])
-    parser.add_argument("--ppo-seeds", type=int, nargs="+", default=range(5))
+    parser.add_argument("--ppo-seeds", type=int, nargs="+", default=range(10))
     parser.add_argument("--sac-seeds", type=int, nargs="+", default=range(3))
     parser.add_argument("--small", action="store_true", help="only show that it runs")
     arguments = parser.parse_args()

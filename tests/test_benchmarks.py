@@ -50,6 +50,7 @@ def small_workloads(tiny, monkeypatch):
         ("search.py maze kuhn target --small", "| misleading | 0."),
         ("steering.py --small --plot c.png", "| tree-search, mc-value | "),
         ("control.py ppo sac --small", "times as fast"),
+        ("baselines.py --small --seeds 0", "| `dqn` | no replay buffer"),
         ("demonstrations.py counts:2 tabular-mamql:2 --small", "| 0.22 | 0.24 | met |"),
         ("language_scorer.py exact served --small", "| `random` | 0.052 |"),
         ("distillation.py 0 --small", "| distilled, seed 0 | 0."),

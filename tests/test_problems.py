@@ -12,6 +12,7 @@ from sparring.core.problems import OTHER, PROBLEMS, START, problems_of
 from tests.helpers import RECIPES, ROOT, cli_here
 
 OURS = {(kind, name) for table in (CLASSES, PRESETS, {"recipe": RECIPES}) for kind in table for name in table[kind]}
+WHICH_METHOD = (ROOT / "docs/how-to/which-method.md").read_text("utf-8")
 GROUPS = {key: problem for key, problem in PROBLEMS.items() if key != OTHER}
 
 
@@ -29,7 +30,7 @@ def test_a_group_has_real_names_and_a_few_to_try_first(key):
 
 
 def test_which_method_has_each_groups_first_names_with_a_command():
-    opening, *parts = re.split(r"^## (.*)$", (ROOT / "docs/how-to/which-method.md").read_text("utf-8"), flags=re.M)
+    opening, *parts = re.split(r"^## (.*)$", WHICH_METHOD, flags=re.M)
     assert parts[::2] == [problem.title for problem in GROUPS.values()]
     for problem, text in zip(GROUPS.values(), parts[1::2], strict=True):
         assert f"({reference.anchor(problem.title)})" in opening
@@ -40,6 +41,13 @@ def test_which_method_has_each_groups_first_names_with_a_command():
         settings = " ".join(str(value) for recipe in words & RECIPES.keys() for value in RECIPES[recipe].values())
         for kind, name in members:
             assert name in (words if kind == "recipe" else {*words, *re.findall(r"[\w-]+", settings)})
+
+
+def test_which_method_names_only_recipes_that_train_their_method():
+    rows = re.findall(r"^\| \[`([\w-]+)`\]\(.* \| `([\w-]+)(.*)` \|$", WHICH_METHOD, re.M)
+    assert len(rows) > 20
+    for name, recipe, changes in rows:
+        assert name in {recipe, *re.findall(r"[\w-]+", f"{[*RECIPES[recipe].values()]} {changes}")}
 
 
 def test_the_listing_starts_with_a_few_names_and_has_them_all():

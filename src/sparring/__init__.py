@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from sparring.server.command import serve
     from sparring.tables import Results, Steps
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # `sparring.list` and `sparring.eval` are public too. They are left out so that a star import hides no builtin.
 __all__ = [

@@ -98,9 +98,10 @@ FOR_MASKS = {name: {"game": "trap"} for name in ("sac", "e2o", "hammer", "rf-exp
 FOR_MASKS |= {
     "clam": {"game": "trap", "pool.fixed": ["random"], "evaluate.opponents": []},
     "rosac": {"game": "subtasks(base=maze, goals={west='column 0', north='row 0'}, first=west)"},
-    "digi-q-actor": {"game": "trap"},
+    "digi-q-actor": {"learner.threshold": -1},
     "clone": {"learner.l2": 0},  # which would count the raised output
 }
+SEEN = ("observation", "prompt_tokens", "legal", "global_features")
 each_learner = pytest.mark.parametrize("name", LEARNERS)
 
 
@@ -151,11 +152,7 @@ def ending(how, elsewhere):
             last = rows[own[-1]]
             after = rows[own[0]] if elsewhere else last
             last |= {"terminated": how == "terminated", "truncated": how == "truncated"}
-            last |= {
-                f"next_{key}": after[key]
-                for key in ("observation", "prompt_tokens", "legal", "global_features")
-                if key in after
-            }
+            last |= {f"next_{key}": after[key] for key in SEEN if key in after}
             if after.get("features"):
                 last["next_features"] = [x + elsewhere for x in after["features"]]
         return Steps(rows)

@@ -27,6 +27,7 @@ class Learnt(Exception):
     ("name", "bar"),
     [
         ("cartpole-ppo", 475),  # Gymnasium's mark for solved
+        ("cartpole-ppo-fast", 475),
         ("kuhn-clone", -0.05),  # an equilibrium scores 0, and uniform play -11/24
         *((f"mini-gems-{x}", 0.5) for x in ("clone", "iql", "riql", "porl", "ma-airl", "mamql")),  # the expert's is 1
         ("cartpole-dqn", 150),  # random play gets about 22

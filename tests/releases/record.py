@@ -21,6 +21,11 @@ RUNS = {
     "segments": ("cartpole-ppo", shortened("cartpole-ppo") | NARROW | {"segment": 4}),
     "replay": ("two-step-qmix", shortened("two-step-qmix") | NARROW),
     "demonstrations": ("mini-gems-mamql", shortened("mini-gems-mamql") | NARROW),
+    "q-table": ("stopping-dr-sac", BRIEF),
+    "critics": ("mini-gems-idql", shortened("mini-gems-idql") | NARROW),
+    "transforms": ("lake-novelty", BRIEF | {"episodes": 2}),
+    "curriculum": ("action-curriculum", BRIEF),
+    "wrapper": ("seqcomm", shortened("seqcomm") | NARROW),
     "scorer": ("tic-tac-toe-step-q", BRIEF | {"episodes": 2}),
 }
 

@@ -249,6 +249,7 @@ PROBLEMS = {
             "learner sd-sac",
             "learner porl",
             "recipe cartpole-ppo",
+            "recipe cartpole-ppo-fast",
             "recipe cartpole-dqn",
             "recipe pendulum-sac",
             "learner arsq",

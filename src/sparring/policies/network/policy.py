@@ -230,6 +230,7 @@ def situations_of(requests: Sequence[Request], layout: Layout, seat_of: Callable
 
 
 def decisions(situations: Situations, actions: NDArray[Any], columns: Mapping[str, NDArray[Any]]) -> list[Decision]:
+    """What a network's `act_on` has given for these situations, as the runner takes it."""
     layout, values = situations.layout, {name: column.tolist() for name, column in columns.items()}
     return [
         Decision(
