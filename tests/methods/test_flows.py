@@ -74,7 +74,7 @@ def test_two_exact_jumps_make_a_long_one():
 def untrained(tmp_path_factory):
     log = pulls([([move], 0) for move in np.linspace(-1, 1, 9)])
     path = tmp_path_factory.mktemp("ofql")
-    return trained(path, Parabola(), "ofql", data={"path": log}, policy=CHOOSING, updates=0)
+    return trained(path, Parabola(), "ofql(times=uniform)", data={"path": log}, policy=CHOOSING, updates=0)
 
 
 def probed(learner, u, **settings):
@@ -91,7 +91,7 @@ def probed(learner, u, **settings):
 
 def test_the_term_of_ofql(untrained):
     """u = x r + t^2 has the derivative v r + 2 t."""
-    loss, a, x, r, t = probed(untrained, lambda x, r, t: x * r + t**2, cloning="mean-velocity", anchor=0.25)
+    loss, a, x, r, t = probed(untrained, lambda x, r, t: x * r + t**2, cloning="mean-velocity", anchor=0.25, power=1)
     v = (x - a) / t
     error = (x * r + t**2 - v + (t - r) * (v * r + 2 * t)) ** 2
     assert loss == pytest.approx((error / (error + 1e-3)).mean().item(), rel=1e-4)
@@ -101,7 +101,7 @@ def test_the_term_of_ofql(untrained):
 
 def test_the_term_of_meanflow_ql(untrained):
     """g = 3 x t has the derivative 3 (v t + x)."""
-    loss, a, x, r, t = probed(untrained, lambda x, r, t: x - 3 * x * t, cloning="direct")
+    loss, a, x, r, t = probed(untrained, lambda x, r, t: x - 3 * x * t, cloning="direct", power=0.2)
     v = (x - a) / t
     target = x + (t - 1) * v - t * 3 * (v * t + x)
     error = (3 * x * t - target.clamp(-5, 5)) ** 2
@@ -114,7 +114,7 @@ def test_the_terms_of_bfq(untrained):
     def still(x, r, t):
         return 0 * x
 
-    long_jumps = [probed(untrained, u, cloning="bootstrap", anchor=0)[0] for u in (exact_velocity, still)]
+    long_jumps = [probed(untrained, u, cloning="bootstrap", anchor=0, power=0)[0] for u in (exact_velocity, still)]
     assert long_jumps == pytest.approx([0, 0], abs=1e-10)  # so without an anchor it may collapse
     assert probed(untrained, lambda x, r, t: x)[0] > 1e-4
     loss, a, x, r, t = probed(untrained, still, anchor=1)
@@ -126,6 +126,7 @@ def test_the_terms_of_bfq(untrained):
 @pytest.mark.parametrize(
     ("kind", "activation", "steps"),
     [
+        ("ofql(learning_rate=0.02, power=0, times=uniform)", "silu", 1500),
         ("meanflow-ql(learning_rate=0.02)", "silu", 800),
         ("bfq(learning_rate=0.01)", "relu", 3000),
         ("idql(learning_rate=0.02, flow_steps=50)", "silu", 800),
@@ -146,7 +147,7 @@ def test_a_clone_of_normal_actions_maps_noise_onto_them(tmp_path, kind, activati
 
 @pytest.mark.slow
 def test_the_term_of_ofql_finds_the_normal_flow_among_all_such(tmp_path):
-    """In a thousand steps an MLP gets only to a std of about 0.2. This shows that the term itself is not biased."""
+    """With the default settings an MLP gets only to a std of about 0.2. This shows that the term is not biased."""
     learner = trained(tmp_path, Parabola(), "ofql(batch_size=2048)", data={"path": NORMAL}, policy=CHOOSING, updates=0)
     weights = torch.nn.Parameter(torch.tensor([0.0, 1.0], dtype=torch.float64))
     optimizer = learner.adam(torch.nn.ParameterList([weights]))

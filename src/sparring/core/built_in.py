@@ -387,14 +387,14 @@ PRESETS = {
             follows="our own reading, with our own rate and floor.",
         ),
         "meanflow-ql": Preset(
-            "ofql(cloning=direct, normalize_q=false, learning_rate=1e-4)",
+            "ofql(cloning=direct, power=0.2, times=uniform, normalize_q=false, learning_rate=1e-4)",
             "MeanFlowQL: a one-step flow whose network gives the action itself. Its paper plays the best of 5.",
             paper="arXiv:2511.13035.",
             follows="the authors' code for the losses, whose alpha is 1 / `q_coef` and is not adapted here. The MLP in "
             "place of a transformer, and a single action in the critics' target, are ours.",
         ),
         "bfq": Preset(
-            "ofql(cloning=bootstrap)",
+            "ofql(cloning=bootstrap, power=0, times=uniform)",
             "Bootstrapped flow Q-learning: a one-step flow in which a jump must equal two shorter ones.",
             paper="arXiv:2606.10613.",
             follows="a summary of the paper. The form of long jumps, plain times in place of sinusoids, and the "

@@ -29,10 +29,12 @@ class OFQL(FlowLearner):
     their random one, and MeanFlowQL's penalty outside the box. They play with `pick=softmax` and 50 candidates.
 
     Attributes:
-        cloning: `mean-velocity` fits u to y, at sorted logit-normal times, and divides each row's error by itself.
-            That is noisy where an action has few numbers, and a short run then clones the log too narrowly.
-            `direct` has the network give x - u, with r = 0 and t uniform, and divides by the error's fifth root.
-            `bootstrap` takes no derivative: a jump must equal two shorter ones, and a very short one must follow v.
+        cloning: `mean-velocity` fits u to y. `direct` has the network give x - u, with r = 0. `bootstrap` takes no
+            derivative: a jump must equal two shorter ones, and a very short one must follow v.
+        power: Each row's squared error is divided by this power of itself, so that large ones count less. That keeps
+            modes sharp, but narrows them where an action has few numbers. For the log's own spread, take 0 and
+            uniform `times`.
+        times: How they are drawn: `uniform`, or `logit-normal`, which is sigmoid(normal(-0.4, 1)).
         anchor: The share of the rows with r = t, or for `bootstrap` of the steps with very short jumps.
         q_coef: How far the policy may leave the log for a higher Q. 0 is cloning.
         normalize_q: Divide the actor's Q by its mean size, so that `q_coef` does not depend on the scale of rewards.
@@ -42,6 +44,8 @@ class OFQL(FlowLearner):
     policy_class: ClassVar = ChoosingNetwork  # type: ignore[assignment]
 
     cloning: Literal["mean-velocity", "direct", "bootstrap"] = "mean-velocity"
+    power: Fraction = 1.0
+    times: Literal["uniform", "logit-normal"] = "logit-normal"
     anchor: Annotated[float, Field(gt=0, le=1)] = _ANCHOR
     q_coef: NonNegativeFloat = 0.1
     normalize_q: bool = True
@@ -71,22 +75,29 @@ class OFQL(FlowLearner):
     def cloning_loss(self, u: Velocity, batch: Transitions) -> Tensor:
         v, draws = self.noise(batch) - batch.action, torch.rand(3, len(batch), 1, generator=self.rng)
         if self.cloning == "direct":
-            t = draws[0]
+            t = self._times(draws[0])
             x = batch.action + t * v
             velocity, y = mean_velocity_and_target(u, x, 0 * t, t, v)
-            return _evened(x - velocity - (x - y).clamp(-5, 5), floor=1e-4, power=0.2)
+            return self._error(x - velocity - (x - y).clamp(-5, 5), floor=1e-4)
         if self.cloning == "mean-velocity":
-            r, t = (torch.randn(2, len(batch), 1, generator=self.rng) - 0.4).sigmoid().sort(0).values
+            r, t = self._times(draws[1:]).sort(0).values
             velocity, y = mean_velocity_and_target(u, batch.action + t * v, t.where(draws[0] < self.anchor, r), t, v)
-            return _evened(velocity - y, floor=1e-3, power=1.0)
+            return self._error(velocity - y)
         if draws[2, 0] < self.anchor:
-            t, gap = draws[0], 1e-3 * draws[1]
-            return (u(batch.action + t * v, (t - gap).relu(), t) - v).square().mean()
-        r, k, t = torch.rand(3, len(batch), 1, generator=self.rng).sort(0).values
+            t, gap = self._times(draws[0]), 1e-3 * draws[1]
+            return self._error(u(batch.action + t * v, (t - gap).relu(), t) - v)
+        r, k, t = self._times(torch.rand(3, len(batch), 1, generator=self.rng)).sort(0).values
         x = batch.action + t * v
         with torch.no_grad():
             landing = jump(u, jump(u, x, k, t), r, k)
-        return (jump(u, x, r, t) - landing).square().mean()
+        return self._error(jump(u, x, r, t) - landing)
+
+    def _times(self, uniforms: Tensor) -> Tensor:
+        return uniforms if self.times == "uniform" else (torch.special.ndtri(uniforms) - 0.4).sigmoid()
+
+    def _error(self, difference: Tensor, floor: float = 1e-3) -> Tensor:
+        error = difference.square().mean(-1)
+        return (error / (error.detach() + floor) ** self.power).mean()
 
 
 def mean_velocity_and_target(u: Velocity, x: Tensor, r: Tensor, t: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -98,9 +109,3 @@ def mean_velocity_and_target(u: Velocity, x: Tensor, r: Tensor, t: Tensor, v: Te
 def jump(u: Velocity, x: Tensor, r: Tensor, t: Tensor) -> Tensor:
     """Where the flow takes x from the time t back to r."""
     return x - (t - r) * u(x, r, t)
-
-
-def _evened(difference: Tensor, floor: float, power: float) -> Tensor:
-    """The mean squared error, with less weight on the rows where it is large."""
-    error = difference.square().mean(-1)
-    return (error / (error.detach() + floor) ** power).mean()
