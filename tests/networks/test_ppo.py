@@ -6,7 +6,7 @@ import torch
 
 import sparring
 from sparring.games import ArrayGame
-from sparring.learn import PPO
+from sparring.learn import PPO, LearnerContext
 from sparring.learn.algorithms.online.ppo_loss import PPOLoss, Samples
 from sparring.policies import AgentMLP, MLPShape
 from sparring.policies.network.backprop import Backprop
@@ -94,6 +94,19 @@ def test_a_run_by_hand_is_the_run_by_autograd(tmp_path, monkeypatch, kind):
     monkeypatch.undo()
     monkeypatch.setattr("sparring.learn.algorithms.online.ppo.can_backprop", lambda module: False)
     assert by_hand == pytest.approx(last_row("by autograd"), rel=1e-3, abs=1e-5)
+
+
+def test_a_subclass_trains_the_critic_that_it_has_put_in():
+    class Linear(PPO):
+        def build(self):
+            super().build()
+            self.critic = AgentMLP(1, 1, MLPShape(()), self.rng)
+            self.optimizer = self.adam(self.policy.module, self.critic)
+
+    learner = Linear(learning_rate=0.05, epochs=200, batch_size=0)
+    learner.attach(policy := sparring.load_policy("network", Arms((3, 3))), LearnerContext([Arms((3, 3))], ["p0"]))
+    learner.update(sparring.play(Arms((3, 3)), policy, episodes=4).steps)
+    assert value(learner, *ONE_STATE) == pytest.approx([3], abs=0.1)
 
 
 def test_clipping_bounds_an_update_however_many_epochs_it_has(tmp_path):

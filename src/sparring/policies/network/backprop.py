@@ -24,8 +24,8 @@ _ACTIVATIONS: dict[str, tuple[Callable[[Tensor], Tensor], Callable[[Tensor, Tens
 
 
 def can_backprop(module: nn.Module) -> bool:
-    """Whether it is one plain MLP, which all agents share."""
-    if type(module) is not AgentMLP:
+    """Whether it is one plain MLP, which all agents share, and of which nothing is frozen."""
+    if type(module) is not AgentMLP or not all(weight.requires_grad for weight in module.stacks.parameters()):
         return False
     shape = module.shape
     return shape.activation in _ACTIVATIONS and len(module.stacks) == module.copies == 1 and not shape.layer_norm

@@ -58,15 +58,18 @@ class PPO(NetworkLearner):
         width = layout.state_width if self.central else layout.width
         self.critic, self.scale = AgentMLP(width, 1, self.critic_shape, self.rng), _RunningScale()
         self.optimizer = self.adam(self.policy.module, self.critic, eps=1e-5)
-        networks = self.policy.module, self.critic
-        is_plain = type(self.policy).head is Network.head and not layout.box and all(map(can_backprop, networks))
-        self._passes = [*map(Backprop, networks)] if is_plain else []
 
     def learn(self, steps: Steps) -> Metrics:
         batch = self._batch(self.trajectories(steps))
         loss = PPOLoss(self.current(self.clip), self.current(self.entropy_coef), self.value_coef, self.value_clip)
         minibatches = (minibatch for _ in range(self.epochs) for minibatch in self._minibatches(batch))
-        return self._steps_by_hand(loss, minibatches) if self._passes else self._steps(loss, minibatches)
+        return self._steps_by_hand(loss, minibatches) if self._is_plain() else self._steps(loss, minibatches)
+
+    def _is_plain(self) -> bool:
+        """Whether the gradient has its closed form: nothing of the policy or the critic is a subclass's own."""
+        cls, networks = type(self.policy), (self.policy.module, self.critic)
+        usual_head = cls.head is Network.head and cls.distribution is Network.distribution
+        return usual_head and not self.layout.box and all(map(can_backprop, networks))
 
     def _steps(self, loss: PPOLoss, minibatches: Iterable[Samples]) -> Metrics:
         for batch in minibatches:
@@ -76,8 +79,8 @@ class PPO(NetworkLearner):
 
     @torch.no_grad()
     def _steps_by_hand(self, loss: PPOLoss, minibatches: Iterable[Samples]) -> Metrics:
-        """The same steps in half the time, for plain networks and listed actions."""
-        (actor, critic), rate = self._passes, self.current_rate()
+        """The same steps without autograd, which is faster."""
+        actor, critic, rate = Backprop(self.policy.module), Backprop(self.critic), self.current_rate()
         for batch in minibatches:
             head, value = loss.backward_by_hand(batch, actor, critic)
             norm = clip_gradients([actor.gradient, critic.gradient], self.max_grad_norm)
