@@ -90,6 +90,7 @@ def test_list():
         "estimators",
         "losses",
         "learners",
+        "transforms",
         "scorers",
         "ratings",
         "schedules",

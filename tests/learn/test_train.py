@@ -154,7 +154,7 @@ def test_a_game_in_place_of_a_recipe_is_told_where_it_goes(tmp_path, game):
     ("settings", "message"),
     [
         ({"update": 3}, "Unknown key 'update'. Did you mean 'updates'"),
-        ({"batches": 3, "batchez": 3}, "Unknown key 'batches'. Known: at_once, checkpoint_every"),
+        ({"batches": 3, "batchez": 3}, "Unknown key 'batches'. Known: action_curriculum, at_once, checkpoint_every"),
         ({"estimator": "grpo"}, "Did you mean 'learner.estimator'"),
         ({"evaluate.evry": 1}, "Did you mean 'evaluate.every'"),
         ({"learner.learning_rat": 1}, "Did you mean 'learning_rate'"),

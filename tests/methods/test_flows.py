@@ -191,7 +191,9 @@ def test_the_choice_among_points(pick, candidates, chance):
         lambda features, seat, action: action.T.relu(), lambda features, seat: 0.7 * features[None], None, expectile=0.7
     )
     seeds, features = np.arange(rows, dtype=np.uint64), np.ones((rows, 1), np.float32)
-    moves, _ = policy.act_on(Situations(policy.layout, np.zeros(rows, int), features, None, seeds, seeds))
+    moves, _ = policy.act_on(
+        Situations(policy.layout, np.zeros(rows, int), features, np.ones((rows, 0), bool), seeds, seeds)
+    )
     assert (moves > 0).mean() == pytest.approx(chance, abs=0.015)
 
 
