@@ -25,7 +25,7 @@ WITH_ARGUMENT = SHORT_GAMES | {
     "allowed": "allowed(base=trap, only=[A, B])",
     "dpa": {"kind": "dpa", "base": "tests.games.test_context:Replies", "parts": ["helpfulness", "verbosity"]},
     "weighted": {"kind": "weighted", "base": "mini-gems(ticks=3)", "worst_return": 0},
-    "subtasks": {"kind": "subtasks", "base": "maze", "goals": {"top": "row 0", "left": "column 0"}},
+    "subtasks": {"kind": "subtasks", "base": "maze", "goals": {"left": "column 0", "right": "column 3"}},
     "task": {"kind": "task", "data": [{"prompt": "Say a word."}], "reward": lambda reply: len(reply)},
 }
 SLOW_TO_LOAD = {"gem", "openenv", "reasoning-gym"}  # a server, or seconds of imports

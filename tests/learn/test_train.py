@@ -80,6 +80,8 @@ def test_every_recipe_changes_its_policy(tiny, tmp_path, recipe):
         settings["teacher"] = f"hf:{tiny('deep-llama')}"
     if recipe.startswith(("adhint", "actguide")):  # so that two small batches see a success
         settings["game"] = "lock(length=4)"
+    if recipe == "lake-novelty":  # whose bonus has fallen to 0 in the last update
+        settings["transforms.coef"] = 0.1
     if recipe.startswith("bazaar"):  # many seats, and long prompts that never repeat
         settings |= {"game.rounds": 1, "updates": 1, "episodes": 2, "evaluate.every": 0}
         settings |= {"game.buyers": 2, "game.guardians": 2} if "lemons" in recipe else {}
