@@ -55,8 +55,9 @@ def one_per_line(table):
 if __name__ == "__main__":
     release = Path(__file__).with_name(sparring.__version__)
     release.mkdir()  # what a release has recorded is never written again
-    with chdir(release):
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):  # an arena records where it was made
         write_folders()
+        shutil.copytree(scratch, release, dirs_exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         copy = shutil.copytree(release / "runs", Path(scratch, "runs"))
         (release / "resumed.json").write_text(one_per_line({name: resumed(copy / name) for name in RUNS}))
