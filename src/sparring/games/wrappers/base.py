@@ -8,19 +8,20 @@ from typing import Any, Self, cast
 from pydantic import TypeAdapter
 
 from sparring.core import registry
-from sparring.games.base import StateInfo, load_game, name_of
+from sparring.core.user_code import is_ours
+from sparring.games.base import load_game, name_of
 
 Hook = Callable[..., Any]
 
 
 class _Wrapper:
-    keeps: Collection[str] = ()
-    __wrapped__: Any
+    keeps: Collection[str] | None = ()
+    _inner: str  # the attribute that has what it wraps
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in self.keeps:
+        if name.startswith("_") or name == self._inner or not (self.keeps is None or name in self.keeps):
             raise AttributeError(name)
-        hook, around = getattr(self.__wrapped__, name), getattr(type(self), f"around_{name}", None)
+        hook, around = getattr(getattr(self, self._inner), name), getattr(type(self), f"around_{name}", None)
         return partial(around, self, hook) if around and hook else hook
 
 
@@ -34,11 +35,13 @@ class GameWrapper(_Wrapper):
     """
 
     base: Any
+    _inner = "game"
 
     def __post_init__(self) -> None:
         self.game: Any = load_game(self.base)
         self.base_name = name_of(self.game)
-        self.__wrapped__ = self.game  # so that a user's game is still verified and timed
+        if is_ours(type(self)):  # the base then decides whether it is verified and timed, as a user's code always is
+            self.__wrapped__ = self.game
 
     def wrap(self, state: Any, seed: int) -> Any:
         """Its own state for one of the base's, which it keeps as `state`."""
@@ -69,15 +72,12 @@ class StateWrapper(_Wrapper):
     """Base class of a `GameWrapper`'s states. A subclass is a dataclass with the base's `state`.
 
     Attributes:
-        keeps: As for the game. By default `to_act` and every hook.
+        keeps: As for the game. By default None, for all that the base's state has.
     """
 
-    keeps: Collection[str] = {"to_act", *StateInfo.hooks()}
+    keeps: Collection[str] | None = None
     state: Any
-
-    @property
-    def __wrapped__(self) -> Any:
-        return self.state
+    _inner = "state"
 
     def around_branch(self, hook: Hook, agent: str, seed: int) -> Self:
         return replace(self, state=hook(agent, seed))  # type: ignore[type-var]

@@ -107,6 +107,11 @@ class InTurnState(StateWrapper):
         mover: Who is to act.
     """
 
+    keeps = (
+        *("forfeit", "global_features", "close", "task", "task_fields", "round"),
+        *("branch", "successors", "wind_up"),
+    )
+
     def __init__(self, game: InTurn, state: Any, seed: int) -> None:
         self.game, self.state, self.seed, self.tick, self.moves = game, state, seed, 0, dict[str, Any]()
         self._draw_mover()
