@@ -338,7 +338,7 @@ def test_what_is_refused(spec, message):
 
 
 def test_misfits_are_refused(tmp_path):
-    with pytest.raises(SparringError, match="Row 2 needs"):
+    with pytest.raises(SparringError, match="Row 2 has the action 'c'"):
         attached("q-learning").update(table([("x", "a", 0), ("x", "c", 0)]))
     with pytest.raises(SparringError, match=r"are for learner\.candidates"):
         attached("lamps(fit=moments)", data=table([("x", "a", 0)]))
@@ -387,3 +387,14 @@ def test_they_learn_blackjack(tmp_path, learner):
     ]
     assert len(high) > 10
     assert np.mean(np.greater(high, 0)) > 0.75
+
+
+def test_a_logged_action_may_have_spaces_round_it_and_an_unknown_one_is_named(tmp_path):
+    def planned(action):
+        row = {"episode": 0, "observation": "here", "legal": ["go", "stop"], "action": action, "reward": 2.0}
+        recipe = {"policy": "q-table", "data": {"path": [row]}, "learner": "dr-sac(plays=false)", "updates": 1}
+        return sparring.train(recipe, out=tmp_path, force=True).policy.values
+
+    assert [*planned(" stop ").values()] == [{"go": 0, "stop": approx(2)}]
+    with pytest.raises(SparringError, match="Row 1 has the action 'Stop', which is not in its 'legal'"):
+        planned("Stop")

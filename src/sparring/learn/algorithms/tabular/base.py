@@ -12,6 +12,7 @@ from sparring.learn import Fraction, Learner, LearnerContext, Metrics, Schedule,
 from sparring.policies import QTable, TableState
 
 _READ = ("agent", "observation", "legal", "action", "reward", "next_observation", "next_legal")
+_NO_STATE = "needs an 'observation', and a list 'legal' with its action"
 
 
 class Move(NamedTuple):
@@ -74,10 +75,12 @@ class TableLearner(Learner):
             cut, future, backwards = not (finite or ended[own[-1]]), 0.0, []
             after = self._after(rows[own[-1]], met) if cut else None
             for step, index in reversed([*enumerate(own)]):
-                state, action, reward = states[index], str(rows[index]["action"]), rows[index]["reward"]
-                if state is None or action not in state.legal:
+                state, given, reward = states[index], str(rows[index]["action"]), rows[index]["reward"]
+                action = _among(state.legal, given) if state else None
+                if state is None or action is None:
                     number = steps["row_number"][index] if "row_number" in steps else index + 1
-                    raise SparringError(f"Row {number} needs an 'observation', and a list 'legal' with its action.")
+                    fault = f"has the action {given!r}, which is not in its 'legal'" if state else _NO_STATE
+                    raise SparringError(f"Row {number} {fault}.")
                 future = reward + self.gamma * future
                 if after or not cut:
                     backwards.append(Move(state, action, reward, after, step, future))
@@ -131,3 +134,8 @@ class EpsilonGreedy(TableLearner):
     def exploring(self) -> AbstractContextManager[None]:
         table, epsilon = self.policy, self.current(self.epsilon)
         return table.exploring(lambda state: table.greedy(table.q(state), epsilon))
+
+
+def _among(legal: Sequence[str], action: str) -> str | None:
+    """The legal action that this one is, apart from the spaces that a saved file may have round it."""
+    return action if action in legal else next((x for x in legal if x.strip() == action.strip()), None)
