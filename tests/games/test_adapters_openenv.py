@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -76,8 +77,9 @@ def test_a_server_with_one_session_plays_one_episode_after_another(url):
     assert list(played.results["return"]) == [1, 0, -1, *[1] * 20]
     assert script.requests[0].view.observation == "Say please."
     assert "What to say." in script.requests[0].view.rules
-    with pytest.raises(SparringError, match=r"allows 1\. Raise its max_concurrent_envs"):
-        sparring.play(game, lambda view: "please", episodes=2, group_size=2)
+    # A session is held open, as of two episodes that start together one may end before the other has connected.
+    with closing(sparring.load_game(game).start(0)), pytest.raises(SparringError, match=r"allows 1\. Raise its max_c"):
+        sparring.play(game, lambda view: "please", episodes=1)
 
 
 @slow
