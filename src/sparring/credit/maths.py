@@ -7,7 +7,7 @@ from sparring.tables import Floats, Ints, sum_by
 CONSTANT_RANGE = 1e-9
 
 
-def ratio(above: Floats | float, below: Floats | Ints) -> Floats:
+def ratio(above: Floats | Ints | float, below: Floats | Ints) -> Floats:
     """0 where there is nothing to divide by."""
     return above / np.where(below > 0, below, np.inf)
 
@@ -23,7 +23,7 @@ def count(pool: Ints) -> Ints:
 def mean(values: Floats, pool: Ints, weights: Floats | None = None) -> Floats:
     """The mean of each value's pool; 0 where the pool has no weight."""
     sums, sizes = np.bincount(pool, values if weights is None else values * weights), np.bincount(pool, weights)
-    return (sums / np.where(sizes > 0, sizes, 1))[pool]
+    return ratio(sums, sizes)[pool]
 
 
 def highest(values: Floats, pool: Ints) -> Floats:

@@ -205,11 +205,8 @@ class Collector:
     def _decide(self, envs: Ints, observations: Observations) -> tuple[NDArray[Any], dict[str, NDArray[Any]]]:
         rows, agent = np.nonzero(observations.acting)
         env = envs[rows]
-        lasting, features, legal = (
-            self._seeds[env, agent],
-            observations.features[rows, agent],
-            observations.legal[rows, agent],
-        )
+        lasting = self._seeds[env, agent]
+        features, legal = observations.features[rows, agent], observations.legal[rows, agent]
         if not np.isfinite(features).all() or (self._layout.actions and not legal.any(1).all()):
             raise SparringError(f"{self._name} gave a feature that is not finite, or left no action legal.")
         seeds = rng.mixed(lasting, self._step_count[env])

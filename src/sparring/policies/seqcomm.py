@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from random import Random
 from statistics import fmean
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field, PositiveInt
+from pydantic import PositiveInt
 from pydantic.dataclasses import dataclass
 
 from sparring.core.errors import SparringError
 from sparring.core.registry import STRICT
+from sparring.credit.estimator import Fraction
 from sparring.games.wrappers.in_turn import CHAIR
 from sparring.policies import Decision, Request, load_policy
 
@@ -39,7 +40,7 @@ class SeqComm:
     _: KW_ONLY
     orders: PositiveInt = 2
     horizon: PositiveInt = 5
-    gamma: Annotated[float, Field(ge=0, le=1)] = 0.99
+    gamma: Fraction = 0.99
     game: Any = None
 
     def __post_init__(self) -> None:

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field, PositiveInt
+from pydantic import PositiveInt
 from pydantic.dataclasses import dataclass
 
 from sparring.core.errors import SparringError
 from sparring.core.registry import STRICT
+from sparring.credit.estimator import Fraction
 from sparring.games import Box, GameInfo, GameWrapper, Layout, Outcome, StateWrapper, View, check_actions, layout_of
 
 DECODER = "decoder"
@@ -37,7 +38,7 @@ class Macro(GameWrapper):
     decoder: Any
     codes: PositiveInt = 16
     length: PositiveInt = 9
-    gamma: Annotated[float, Field(ge=0, le=1)] = 1.0
+    gamma: Fraction = 1.0
 
     scoring = "solo"
 

@@ -15,7 +15,6 @@ from sparring.policies.base import Situations
 from sparring.policies.network.critics import WithCritics
 from sparring.policies.network.distributions import Categorical
 from sparring.policies.network.flow import finite, normal_noise
-from sparring.policies.network.layers import AgentMLP
 
 _CANDIDATES = 64
 
@@ -43,7 +42,7 @@ class ChoosingNetwork(WithCritics):
 
     def build(self, generator: torch.Generator) -> nn.Module:
         if box := self.layout.box:
-            return AgentMLP(self.layout.width + len(box) + 2, len(box), self.shape, generator, gain=0.01)
+            return self.layers(len(box) + 2, len(box), self.shape, generator, gain=0.01)
         if self.pick != "best" and self.candidates != _CANDIDATES:
             raise SparringError(f"pick={self.pick} weights listed actions exactly. Leave candidates at {_CANDIDATES}.")
         return super().build(generator)

@@ -12,7 +12,6 @@ from sparring.core.errors import SparringError
 from sparring.games import Box, rng
 from sparring.policies.base import Situations
 from sparring.policies.network.critics import WithCritics
-from sparring.policies.network.layers import AgentMLP
 
 
 @dataclass(config=registry.STRICT, eq=False)
@@ -27,7 +26,7 @@ class FlowNetwork(WithCritics):
         box = self.layout.box
         if not box:
             raise SparringError("A flow-network makes continuous actions, and these are listed. Try iql and network.")
-        return AgentMLP(self.layout.width + len(box), len(box), self.shape, generator, gain=0.01)
+        return self.layers(len(box), len(box), self.shape, generator, gain=0.01)
 
     def generate(self, features: Tensor, seat: Tensor, noise: Tensor) -> Tensor:
         """An action that may lie outside the box."""
